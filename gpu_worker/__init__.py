@@ -1,0 +1,1 @@
+"""Weights, KV memory, kernels, sampling and collectives: what runs a plan."""

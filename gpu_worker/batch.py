@@ -1,0 +1,28 @@
+"""The flat, unpadded batch that one forward pass computes."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Batch:
+    """The tokens of many requests end to end, and where each request's KV lives.
+
+    Decoding requests come first, prompt chunks after them. Under a CUDA graph the batch is
+    padded: a padding token has slot -1 and a padding request has context length 0.
+    """
+
+    token_ids: Tensor  # [tokens] int32
+    positions: Tensor  # [tokens] int32
+    slots: Tensor  # [tokens] int64: block id * block size + offset; -1 writes nothing
+    query_starts: Tensor  # [requests + 1] int32: where each request's tokens begin
+    context_lens: Tensor  # [requests] int32: its tokens in the cache, this step's included
+    block_tables: Tensor  # [requests, blocks] int32; entries past the context are arbitrary
+
+    # The host knows these, so choosing a kernel and its grid never waits for the device.
+    num_decodes: int  # leading requests that have one token, plus any drafts
+    decode_tokens: int  # the tokens of those requests
+    max_decode_len: int  # the most that one of them has: 1 without drafts
+    prefill_lens: tuple[int, ...]  # the tokens of each request after them
+    max_context: int  # an upper bound on context_lens

@@ -1,0 +1,1 @@
+"""The Redis index of which replica holds which prefix."""

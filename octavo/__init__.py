@@ -1,0 +1,1 @@
+"""Octavo: an inference server for open-weight language models."""

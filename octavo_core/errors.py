@@ -1,0 +1,45 @@
+"""The errors a caller can see. Each front maps them to its own status codes."""
+
+
+class OctavoError(Exception):
+    """Base of every error whose message is meant for a person. It never quotes a prompt."""
+
+
+class StartupError(OctavoError):
+    """A service or `LLM` cannot start. The message is one sentence and says what to change."""
+
+
+class InvalidRequest(OctavoError, ValueError):
+    """The request can never be served as it stands."""
+
+    def __init__(self, field: str, reason: str) -> None:
+        super().__init__(field, reason)
+        self.field = field
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.reason}"
+
+
+class ContextTooLong(InvalidRequest):
+    """The prompt and `max_tokens` do not fit the model's context."""
+
+
+class ModelNotFound(OctavoError):
+    """No replica serves a model of that name."""
+
+
+class Unauthenticated(OctavoError):
+    """The API key is missing or wrong."""
+
+
+class Overloaded(OctavoError):
+    """Every queue that could take the request is full. Try again later."""
+
+
+class Unavailable(OctavoError):
+    """No replica could be reached in time, or the server is shutting down."""
+
+
+class RequestFailed(OctavoError):
+    """This request broke while it ran. No other request is affected."""

@@ -1,0 +1,50 @@
+"""What a replica announces about itself, and what its scheduler reports about its load."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelCard:
+    """All that a router must know of a model to serve it without its weights."""
+
+    name: str
+    # A digest of weights, tokenizer, template, rope settings, dtypes and block size. Replicas
+    # with one identity compute the same tokens, so a request may move between them.
+    identity: str
+    vocab_size: int
+    # Prompt plus output. Never more than the replica's KV pool holds.
+    max_model_len: int
+    block_size: int
+    eos_ids: tuple[int, ...] = ()
+    # From generation_config.json, under the names of `SamplingParams`.
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict)
+    # SHA-256 of the tokenizer bundle, in hex. Empty when the model serves token ids only.
+    tokenizer_digest: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ReplicaSpec:
+    """One copy of a model and the limits that every plan for it must keep."""
+
+    # New for every attachment, so that whatever was recorded about an earlier one is void.
+    id: str
+    model: ModelCard
+    # Block ids run from 0 to num_blocks - 1. None is reserved.
+    num_blocks: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    stages: int = 1  # of the pipeline
+    spec_tokens: int = 0  # the most it can draft for one request in one step
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Load:
+    """The work that a replica has in hand."""
+
+    replica_id: str
+    running: int
+    waiting: int
+    prefill_tokens: int  # known but not yet planned, over running and waiting requests
+    free_blocks: int  # held by no request, whether or not they still cache a prefix
+    draining: bool = False

@@ -1,0 +1,102 @@
+"""A request as the scheduler sees it, and the updates that come back for it.
+
+Everything here has passed validation at the edge and is trusted. One request is one choice.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    """How to choose a request's tokens, with every default filled in."""
+
+    max_tokens: int
+    min_tokens: int = 0  # stop ids are masked until this many tokens are out
+    temperature: float = 0.0  # exactly 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is no limit
+    min_p: float = 0.0
+    # The noise at each output position is a pure function of these two and the token id.
+    seed: int = 0
+    choice: int = 0
+    # The user's stop ids, and the model's EOS ids unless those are ignored.
+    stop_ids: frozenset[int] = frozenset()
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None  # how many alternatives to report; None reports nothing
+    prompt_logprobs: int | None = None
+    grammar: str = ""  # in llguidance's own format
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Request:
+    """A prompt, its settings and the tokens produced so far: enough to resume it anywhere."""
+
+    id: int
+    prompt: Ints
+    sampling: Sampling
+    cache_root: bytes
+    prompt_hashes: Sequence[bytes]  # one for each full block of the prompt
+    output: Sequence[int] = ()
+    priority: int = 0
+    label: str = ""  # the caller's `request_id`, for logs
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Logprobs:
+    """The model's own log-probabilities, before any penalty, mask or temperature."""
+
+    chosen: Floats  # [positions]
+    top_ids: Ints  # [positions, k], best first
+    top: Floats  # [positions, k]
+
+    def head(self, positions: int) -> "Logprobs":
+        return Logprobs(self.chosen[:positions], self.top_ids[:positions], self.top[:positions])
+
+    @staticmethod
+    def join(parts: Sequence["Logprobs"]) -> "Logprobs":
+        return Logprobs(
+            np.concatenate([part.chosen for part in parts]),
+            np.concatenate([part.top_ids for part in parts]),
+            np.concatenate([part.top for part in parts]),
+        )
+
+
+class End(StrEnum):
+    """Why a scheduler has let go of a request."""
+
+    STOP = "stop"  # the last token is one of its stop ids
+    LENGTH = "length"
+    FAILED = "failed"  # its own fault, which would recur anywhere
+    REFUSED = "refused"  # the queue was full
+    MOVED = "moved"  # the replica is draining or already gone; resuming costs no crash
+    LOST = "lost"  # the replica died or froze while it ran
+
+
+@dataclass(slots=True)
+class Update:
+    """What happened to one request in one step."""
+
+    request_id: int
+    offset: int  # of token_ids[0] in the request's output
+    token_ids: Sequence[int] = ()
+    logprobs: Logprobs | None = None  # for token_ids
+    # For every prompt token but the first. It comes with the first output token, and is None
+    # even then if the prompt is a single token.
+    prompt_logprobs: Logprobs | None = None
+    # Set each time the request leaves the queue: how many of its tokens were found cached.
+    cached_tokens: int | None = None
+    preempted: bool = False
+    drafted: int = 0  # when above 0, all of token_ids but the last were accepted drafts
+    end: End | None = None
+    error: str = ""

@@ -1,0 +1,37 @@
+"""Flags of the worker. All of them also apply to `LLM`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from octavo_core.settings.flags import Settings, flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(Settings):
+    served_model_name: str | None = flag(None, "Name that clients use; by default, MODEL.")
+    revision: str | None = flag(None, "Branch, tag or commit of a model on the hub.")
+    chat_template: str | None = flag(
+        None, "Jinja chat template, or a file that holds one, in place of the model's."
+    )
+    device: str = flag("auto", "auto, cpu, cuda or cuda:N.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag(
+        "auto", "Type of weights and KV. auto is float32 on a CPU and 16 bits on a GPU."
+    )
+    load_format: Literal["auto", "safetensors", "dummy"] = flag(
+        "auto", "dummy makes random weights from a config.json alone."
+    )
+    max_model_len: int | None = flag(
+        None, "Most tokens in a prompt and its output; by default, the most that fit.", least=2
+    )
+    max_num_seqs: int = flag(256, "Most requests in one step.", least=1)
+    max_num_batched_tokens: int | None = flag(
+        None, "Most tokens in one step; by default 8192 on a GPU and 512 on a CPU.", least=1
+    )
+    block_size: int = flag(16, "Tokens in a KV block, a power of two.", least=1, most=256)
+    gpu_memory_utilization: float = flag(
+        0.9, "Share of the GPU's memory for weights, activations and KV.", above=0, most=1
+    )
+    num_gpu_blocks_override: int | None = flag(
+        None, "Blocks in the KV pool, on any device, in place of the measured size.", least=1
+    )
+    enforce_eager: bool = flag(False, "Capture no CUDA graphs.")

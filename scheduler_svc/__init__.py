@@ -1,0 +1,1 @@
+"""Queues, the block ledger and batch plans for any number of replicas."""
