@@ -1,6 +1,8 @@
 """The flat, unpadded batch that one forward pass computes."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -26,3 +28,7 @@ class Batch:
     max_decode_len: int  # the most that one of them has: 1 without drafts
     prefill_lens: tuple[int, ...]  # the tokens of each request after them
     max_context: int  # an upper bound on context_lens
+
+    # What the first layer works out from the fields above for the later layers to reuse. So a
+    # batch serves one step: when its tensors change, make another (`replace` starts this afresh).
+    memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)

@@ -1,0 +1,1 @@
+"""The arithmetic of a step. Start at `ops.py`."""

@@ -1,0 +1,1 @@
+"""The operations in batched PyTorch, arranged for a CPU."""

@@ -1,0 +1,162 @@
+"""The operations that models and the sampler are written in, whatever the device.
+
+`TritonOps` runs them on a GPU and `TorchOps` on a CPU. `reference.py` says in a few lines what
+each one computes, and both are tested against that.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from gpu_worker.batch import Batch
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class KVCache:
+    """One layer's keys and values.
+
+    Heads come first, so what one head reads from one block is a single run of memory. A slot
+    that has not been written may hold anything, NaN included.
+    """
+
+    keys: Tensor  # [kv_heads, blocks, block_size, head_dim]
+    values: Tensor  # the same
+
+    @property
+    def kv_heads(self) -> int:
+        return self.keys.shape[0]
+
+    @property
+    def block_size(self) -> int:
+        return self.keys.shape[2]
+
+    @property
+    def head_dim(self) -> int:
+        return self.keys.shape[3]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class HeadNorm:
+    """An RMS norm over each query head and each key head, applied before rope."""
+
+    query_weight: Tensor  # [head_dim]
+    key_weight: Tensor  # [head_dim]
+    eps: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Draws:
+    """How to draw one token from each row of logits. Every tensor is [rows].
+
+    As in transformers, temperature applies first, then top-k, then top-p over what top-k left,
+    then min-p. Tokens that tie with the last one kept are kept too.
+    """
+
+    temperatures: Tensor  # float32; 0 is greedy
+    top_ks: Tensor  # int32; 0, or the vocabulary or more, is no limit
+    top_ps: Tensor  # float32; 1 is no limit
+    min_ps: Tensor  # float32; 0 is no limit
+    # A token's noise is a pure function of these three and its id.
+    seeds: Tensor  # int64
+    choices: Tensor  # int32
+    positions: Tensor  # int32: how many tokens of output come before this one
+
+    # What the host knows. True is always correct; False skips work.
+    any_random: bool = True  # some temperature is above 0
+    any_truncated: bool = True  # some such row sets top-k, top-p or min-p
+
+
+class Linear(Protocol):
+    """A weight matrix in whatever form the device multiplies fastest."""
+
+    def __call__(self, x: Tensor, /) -> Tensor:
+        """[tokens, inputs] -> [tokens, outputs], in a new tensor of the weight's dtype."""
+
+
+class Experts(Protocol):
+    """The gated MLPs of one mixture-of-experts layer that live on this rank."""
+
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, /) -> Tensor:
+        """Each token's weighted sum over its chosen experts: [tokens, hidden].
+
+        `ids` (integers) and `weights` (floats) are [tokens, top_k]. Ids count the experts of all
+        ranks, and one that lives elsewhere adds nothing.
+        """
+
+
+class Ops(Protocol):
+    """On a GPU no operation waits for the device, so all can be captured in a CUDA graph.
+
+    Kernels compile on first use, and never again for another size. To compile them all, run the
+    model on one decoding token and on the longest prompt chunk, and sample with both flags set.
+    """
+
+    def allocate_cache(
+        self, blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
+    ) -> KVCache:
+        """One layer's cache: 2 * blocks * block_size * kv_heads * head_dim elements."""
+
+    def prepare_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """`weight` is [outputs, inputs]. It is left as it is, so it can also be an embedding."""
+
+    def prepare_experts(self, gate_up: Tensor, down: Tensor, first_expert: int = 0) -> Experts:
+        """The experts numbered from `first_expert`, each a gated SiLU MLP.
+
+        `gate_up` is [experts, 2 * width, hidden], gates first; `down` is [experts, hidden, width].
+        """
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The norm of `x + residual`, and that sum. All are [tokens, hidden]."""
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        """silu(gate) * up: [tokens, 2 * width] -> [tokens, width]."""
+
+    def rope_and_store(
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        norm: HeadNorm | None = None,
+    ) -> Tensor:
+        """Rotate queries and keys, store keys and values, and return the queries.
+
+        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim] and may be overwritten. `cos_sin` is
+        [positions, head_dim] float32: head_dim / 2 cosines, then as many sines. Element i of a
+        head turns with element i + head_dim / 2. The result is [tokens, heads, head_dim].
+        """
+
+    def store(self, keys: Tensor, values: Tensor, cache: KVCache, batch: Batch) -> None:
+        """Store keys and values as they are. Both are [tokens, kv_heads, head_dim], any strides."""
+
+    def attention(
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+        softcap: float | None = None,
+    ) -> Tensor:
+        """Causal attention over the cache, which already holds this step's keys and values.
+
+        `queries` (any strides) and the result (contiguous) are [tokens, heads, head_dim]. A token
+        sees the last `window` positions, its own among them. A padding token's result is zero.
+        """
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        """[rows, vocabulary] float32, left as it is -> [rows] int32.
+
+        The result is a valid token id even for a row that is all NaN or all minus infinity.
+        """
+
+
+def select_ops(device: torch.device) -> Ops:
+    """The operations for a device. Triton is imported only where it will run."""
+    from gpu_worker.kernels.cpu.ops import TorchOps
+
+    return TorchOps(device)

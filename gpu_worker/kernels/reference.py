@@ -1,0 +1,110 @@
+"""What each operation computes, in plain PyTorch: the twins that the kernels are tested against.
+
+They are written to be read. `TorchOps` uses those that are also quick enough.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gpu_worker.batch import Batch
+from gpu_worker.kernels.noise import gumbel_noise
+from gpu_worker.kernels.ops import Draws, HeadNorm, KVCache
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    total = x if residual is None else x + residual
+    wide = total.float()
+    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    return normed.to(x.dtype) * weight, total
+
+
+def gated_silu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def rope_and_store(
+    qkv: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch, norm: HeadNorm | None = None
+) -> Tensor:
+    heads = qkv.unflatten(1, (-1, cache.head_dim))
+    queries, keys, values = heads.tensor_split((-2 * cache.kv_heads, -cache.kv_heads), dim=1)
+    if norm is not None:
+        queries, _ = rms_norm(queries, norm.query_weight, norm.eps)
+        keys, _ = rms_norm(keys, norm.key_weight, norm.eps)
+    cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
+
+    def rotate(x: Tensor) -> Tensor:
+        a, b = x.chunk(2, dim=-1)
+        return torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1).to(x.dtype)
+
+    store(rotate(keys), values, cache, batch)
+    return rotate(queries)
+
+
+def store(keys: Tensor, values: Tensor, cache: KVCache, batch: Batch) -> None:
+    live = batch.slots >= 0
+    cache.keys.flatten(1, 2)[:, batch.slots[live]] = keys[live].transpose(0, 1)
+    cache.values.flatten(1, 2)[:, batch.slots[live]] = values[live].transpose(0, 1)
+
+
+def attention(
+    queries: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    out = queries.new_zeros(queries.shape)
+    starts = batch.query_starts.tolist()
+    group = queries.shape[1] // cache.kv_heads
+    for request, context in enumerate(batch.context_lens.tolist()):
+        if context == 0:
+            continue
+        first, last = starts[request : request + 2]
+        seen = torch.arange(context, device=queries.device)
+        at = batch.block_tables[request, seen // cache.block_size], seen % cache.block_size
+        keys = cache.keys[:, *at].repeat_interleave(group, 0).float()
+        values = cache.values[:, *at].repeat_interleave(group, 0).float()
+        scores = torch.einsum("qhd,hkd->hqk", queries[first:last].float(), keys) * scale
+        if softcap is not None:
+            scores = torch.tanh(scores / softcap) * softcap
+        age = seen[context - (last - first) :, None] - seen
+        scores = scores.masked_fill((age < 0) | (age >= (window or context)), -torch.inf)
+        out[first:last] = torch.einsum("hqk,hkd->qhd", scores.softmax(-1), values)
+    return out
+
+
+def experts(
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, first_expert: int = 0
+) -> Tensor:
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for local in range(len(gate_up)):
+        share = (weights * (ids == first_expert + local)).sum(-1, keepdim=True)
+        out += share * F.linear(gated_silu(F.linear(x, gate_up[local])), down[local])
+    return out.to(x.dtype)
+
+
+def cutoffs(logits: Tensor, draws: Draws) -> Tensor:
+    """The lowest logit that each row keeps: [rows]."""
+    vocabulary = logits.shape[1]
+    ranked = logits.sort(descending=True).values
+    odds = ((ranked - ranked[:, :1]).double() / draws.temperatures[:, None]).exp()
+    top_ks = torch.where(draws.top_ks > 0, draws.top_ks, vocabulary).clamp(max=vocabulary)
+    kept = ranked >= ranked.gather(1, top_ks[:, None].long() - 1)
+    mass = (odds * kept).cumsum(-1)
+    top_ps = draws.top_ps[:, None]
+    kept &= (mass - odds < top_ps * mass[:, -1:]) | (top_ps >= 1)
+    kept &= odds >= draws.min_ps[:, None]
+    return ranked.gather(1, (kept.sum(-1, keepdim=True) - 1).clamp(min=0))[:, 0]
+
+
+def sample(logits: Tensor, draws: Draws) -> Tensor:
+    tokens = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+    noise = gumbel_noise(draws.seeds, draws.choices, draws.positions, tokens)
+    scores = logits + draws.temperatures[:, None] * noise
+    scores = scores.masked_fill(logits < cutoffs(logits, draws)[:, None], -torch.inf)
+    return scores.argmax(-1).int()
