@@ -42,6 +42,9 @@ class ServiceSettings(Settings):
     internal_tls_ca: str | None = flag(
         None, "Authority (PEM) that signed the schedulers' certificate; dials them over TLS."
     )
+    internal_tls_name: str = flag(
+        "octavo-scheduler", "Name that the schedulers' certificate must carry."
+    )
     log_level: Literal["debug", "info", "warning", "error"] = flag("info", "Least level to log.")
     log_format: Literal["text", "json"] = flag("text", "Form of log lines.")
 

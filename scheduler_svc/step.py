@@ -1,0 +1,65 @@
+"""One step, while it is being planned and then while it is in flight."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from octavo_core.plan import Admission, Plan
+from scheduler_svc.ledger import IndexEntry
+from scheduler_svc.progress import Seat
+
+
+class Step:
+    """Collects grants from a token budget, and remembers whom each entry of the plan was for."""
+
+    plan: Plan  # set by `seal`
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.seats: dict[Seat, int] = {}  # to its entry in the plan
+        self.indexed: list[IndexEntry] = []  # blocks that this step fills
+        self._admissions: list[Admission] = []
+        self._block_rows: list[int] = []
+        self._block_ids: list[int] = []
+        self._counts: list[int] = []
+        self._drafts: list[int] = []
+
+    def admit(self, seat: Seat) -> None:
+        request = seat.progress.request
+        admission = Admission(
+            row=seat.row,
+            token_ids=seat.progress.tokens(),
+            prompt_len=len(request.prompt),
+            computed=seat.planned,
+            sampling=request.sampling,
+        )
+        self._admissions.append(admission)
+        self.add_blocks(seat, seat.lease.blocks)
+
+    def add_blocks(self, seat: Seat, blocks: Sequence[int]) -> None:
+        self._block_rows += [seat.row] * len(blocks)
+        self._block_ids += blocks
+
+    def grant(self, seat: Seat, count: int, drafts: int = 0) -> None:
+        """Spend budget on a seat. A second grant lengthens its entry."""
+        if (entry := self.seats.get(seat)) is None:
+            self.seats[seat] = len(self._counts)
+            self._counts.append(count)
+            self._drafts.append(drafts)
+            seat.in_flight += 1
+        else:
+            self._counts[entry] += count
+        seat.planned += count + drafts
+        self.budget -= count + drafts
+
+    def seal(self, number: int) -> Plan:
+        self.plan = Plan(
+            number=number,
+            admissions=self._admissions,
+            block_rows=np.array(self._block_rows, dtype=np.int32),
+            block_ids=np.array(self._block_ids, dtype=np.int32),
+            rows=np.array([seat.row for seat in self.seats], dtype=np.int32),
+            counts=np.array(self._counts, dtype=np.int32),
+            drafts=np.array(self._drafts, dtype=np.int32),
+        )
+        return self.plan

@@ -1,0 +1,17 @@
+"""Programs that tests run, from PATH or from the folder that `make tools` fills."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def find_program(name):
+    """The program's path. A missing one fails the test: a skip would hide the gap."""
+    found = shutil.which(name, path=os.environ["PATH"] + os.pathsep + str(ROOT / ".tools/bin"))
+    if found is None:
+        pytest.fail(f"{name} is not installed; `make tools` fetches it.", pytrace=False)
+    return found
