@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from octavo_core.errors import StartupError
 from octavo_core.settings.flags import Settings, flag
 
 
@@ -14,8 +15,21 @@ class RouterSettings(Settings):
     replica_timeout: float = flag(
         60.0, "Seconds that a request waits for a replica when it has none.", least=0
     )
+    redis_timeout: float = flag(
+        0.02, "Seconds that a request waits for Redis before it is routed without.", above=0
+    )
+    max_open_requests: int = flag(
+        16384, "Requests that one router holds at once; more are refused.", least=1
+    )
     api_key: tuple[str, ...] = flag(
         (), "Key that clients must show. Repeat for several; each has its own cache.", secret=True
     )
     ssl_certfile: str | None = flag(None, "Certificate (PEM) of the public gRPC and HTTP ports.")
     ssl_keyfile: str | None = flag(None, "Private key (PEM) for --ssl-certfile.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(key.strip() for key in self.api_key):
+            raise StartupError("--api-key must not be empty.")
+        if bool(self.ssl_certfile) != bool(self.ssl_keyfile):
+            raise StartupError("--ssl-certfile and --ssl-keyfile must be given together.")

@@ -1,0 +1,34 @@
+"""The prefix lengths that are indexed.
+
+Indexing every block would make a long prompt thousands of keys. A router needs to know only
+roughly how much of a prompt a replica holds, so the index keeps four depths in each doubling:
+1 to 8, then 10, 12, 14, 16, 20, 24, 28, 32, 40 and so on. A match is understated by less than a
+fifth, and a prompt of 8,192 blocks has 48 rungs.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+SIGNIFICANT_BITS = 3
+
+
+class Rung(NamedTuple):
+    depth: int  # in blocks; 1 is the first
+    hash: bytes
+
+
+def _spacing(depth: int) -> int:
+    return 1 << max(0, depth.bit_length() - SIGNIFICANT_BITS)
+
+
+def is_rung(depth: int) -> bool:
+    return depth % _spacing(depth) == 0
+
+
+def ladder(block_hashes: Sequence[bytes]) -> list[Rung]:
+    """The indexed prefixes of a prompt, deepest first."""
+    rungs, depth = [], 1
+    while depth <= len(block_hashes):
+        rungs.append(Rung(depth, block_hashes[depth - 1]))
+        depth += _spacing(depth)
+    return rungs[::-1]

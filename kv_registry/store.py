@@ -1,0 +1,144 @@
+"""How the index lies in Redis, and the scripts that read and change it.
+
+    octavo:p:<block hash>   set          the replicas that hold this prefix
+    octavo:r:<replica id>   set          the prefixes that this replica holds
+    octavo:leases           sorted set   replica id -> when its entries lapse, on Redis's clock
+
+Every write renews its replica's lease, and any scheduler sweeps away the entries of a replica
+whose lease has run out. So the index never outgrows the caches of the live replicas, even when
+their scheduler is killed. Hashes travel joined into one argument, because redis-py spends more
+time on each argument than Redis spends on each key.
+"""
+
+import json
+import logging
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any
+
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import RedisError
+
+from octavo_core.errors import StartupError
+from octavo_core.hashing import HASH_BYTES
+
+log = logging.getLogger(__name__)
+
+FAILURES = (RedisError, OSError)
+SOCKET_SECONDS = 2.0
+# The most hashes that one script touches. Look-ups wait while a script runs.
+BATCH = 500
+# Of a prefix that hundreds of replicas hold, a random few are choice enough.
+MAX_HOLDERS = 16
+
+_NOW = "local now = tonumber(redis.call('TIME')[1])"
+
+# ARGV: replica id, lease seconds, hashes stored, hashes evicted.
+_WRITE = f"""
+{_NOW}
+local replica, own = ARGV[1], 'octavo:r:' .. ARGV[1]
+local lease = tonumber(redis.call('ZSCORE', 'octavo:leases', replica)) or 0
+redis.call('ZADD', 'octavo:leases', now + ARGV[2], replica)
+for command, hashes in pairs({{SADD = ARGV[3], SREM = ARGV[4]}}) do
+    for i = 1, #hashes, {HASH_BYTES} do
+        local hash = hashes:sub(i, i + {HASH_BYTES - 1})
+        redis.call(command, 'octavo:p:' .. hash, replica)
+        redis.call(command, own, hash)
+    end
+end
+return lease > now and 1 or 0
+"""
+
+_SWEEP = f"""
+{_NOW}
+local replica = redis.call('ZRANGE', 'octavo:leases', 0, now, 'BYSCORE', 'LIMIT', 0, 1)[1]
+if not replica then return 0 end
+local hashes = redis.call('SPOP', 'octavo:r:' .. replica, {BATCH})
+for _, hash in ipairs(hashes) do redis.call('SREM', 'octavo:p:' .. hash, replica) end
+if #hashes < {BATCH} then redis.call('ZREM', 'octavo:leases', replica) end
+return 1
+"""
+
+# ARGV: for each prompt, the hashes of its rungs, deepest first.
+_FIND = f"""
+local answers = {{}}
+for prompt, hashes in ipairs(ARGV) do
+    local holders, count = {{}}, 0
+    for i = 1, #hashes, {HASH_BYTES} do
+        local key = 'octavo:p:' .. hashes:sub(i, i + {HASH_BYTES - 1})
+        for _, replica in ipairs(redis.call('SRANDMEMBER', key, {MAX_HOLDERS})) do
+            if not holders[replica] then
+                holders[replica], count = (i - 1) / {HASH_BYTES}, count + 1
+            end
+        end
+        if count >= {MAX_HOLDERS} then break end
+    end
+    answers[prompt] = cjson.encode(holders)
+end
+return '[' .. table.concat(answers, ',') .. ']'
+"""
+
+
+class Store:
+    """One client of the index. Its coroutines raise one of `FAILURES` and never retry."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            self._redis: Any = Redis.from_url(
+                url,
+                socket_timeout=SOCKET_SECONDS,
+                socket_connect_timeout=SOCKET_SECONDS,
+                retry=Retry(NoBackoff(), 0),
+            )
+            # An unknown option in the URL would otherwise surface at the first command.
+            self._redis.connection_pool.make_connection()
+        except (ValueError, TypeError, RedisError):
+            # The cause may quote the URL, and with it the password.
+            raise StartupError(
+                "--redis-url must look like redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], "
+                "or rediss:// for TLS, with only options that redis-py knows."
+            ) from None
+        self._write = self._redis.register_script(_WRITE)
+        self._sweep = self._redis.register_script(_SWEEP)
+        self._find = self._redis.register_script(_FIND)
+        self.reachable: bool | None = None  # None until the first attempt has ended
+
+    async def write(
+        self, replica_id: str, lease_seconds: int, stored: Iterable[bytes], evicted: Iterable[bytes]
+    ) -> bool:
+        """Apply changes and renew the lease. False means that earlier entries may be missing."""
+        arguments = [replica_id, lease_seconds, b"".join(stored), b"".join(evicted)]
+        return bool(await self._write(args=arguments))
+
+    def entries(self, replica_id: str) -> AsyncIterator[bytes]:
+        """The hashes that the index has for a replica."""
+        scan: AsyncIterator[bytes] = self._redis.sscan_iter(f"octavo:r:{replica_id}", count=BATCH)
+        return scan
+
+    async def end_lease(self, replica_id: str) -> None:
+        await self._redis.zadd("octavo:leases", {replica_id: 0}, xx=True)
+
+    async def sweep(self) -> bool:
+        """Remove one batch of lapsed entries. False when there were none."""
+        return bool(await self._sweep())
+
+    async def find(self, ladders: Sequence[Sequence[bytes]]) -> list[dict[str, int]]:
+        """For each list of hashes: replica id -> position of the first that the replica holds."""
+        answers: list[dict[str, int]] = json.loads(
+            await self._find(args=[b"".join(hashes) for hashes in ladders])
+        )
+        return answers
+
+    def note_success(self) -> None:
+        if not self.reachable:
+            log.info("Redis is reachable.")
+        self.reachable = True
+
+    def note_failure(self, error: Exception) -> None:
+        if self.reachable is not False:
+            log.warning("Redis failed; requests are routed without it until it is back: %s", error)
+        self.reachable = False
+
+    async def close(self) -> None:
+        await self._redis.aclose()
