@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from octavo_core.errors import StartupError
 from octavo_core.settings.flags import Settings, flag
 
 
@@ -9,14 +10,35 @@ from octavo_core.settings.flags import Settings, flag
 class ParallelSettings(Settings):
     tensor_parallel_size: int = flag(1, "Ranks that share each layer.", least=1)
     pipeline_parallel_size: int = flag(1, "Stages that the layers are split into.", least=1)
-    enable_expert_parallel: bool = flag(False, "Place whole experts on ranks.")
+    enable_expert_parallel: bool = flag(
+        False, "Give the ranks that share a layer whole experts, not a slice of each."
+    )
     nnodes: int = flag(1, "Machines that the replica spans.", least=1)
     node_rank: int = flag(0, "This machine's number among them.", least=0)
     master_addr: str = flag("127.0.0.1", "Address of node 0.")
     master_port: int | None = flag(
         None, "Port at which ranks meet; 29500 across nodes, any on one.", least=1, most=65535
     )
+    rank_timeout: float = flag(
+        5.0, "Seconds of silence after which a rank counts as frozen.", least=1, most=86400
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ranks % self.nnodes:
+            raise StartupError(
+                f"--nnodes {self.nnodes} must divide the number of ranks, which is "
+                f"--tensor-parallel-size times --pipeline-parallel-size: {self.ranks}."
+            )
+        if self.node_rank >= self.nnodes:
+            raise StartupError(
+                f"--node-rank must be below --nnodes, {self.nnodes}, not {self.node_rank}."
+            )
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
     def local_ranks(self) -> int:
-        return self.tensor_parallel_size * self.pipeline_parallel_size // self.nnodes
+        return self.ranks // self.nnodes

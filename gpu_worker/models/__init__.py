@@ -1,0 +1,1 @@
+"""Reads a checkpoint and builds the part of its model that one rank runs."""

@@ -1,0 +1,98 @@
+"""A model's config.json, parsed into what the worker needs to know."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from octavo_core.errors import StartupError
+
+Json = Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """What is known of every model, including one that runs through transformers' code."""
+
+    model_type: str
+    vocab_size: int
+    max_context: int
+    dtype: str  # that the weights were published in: float32, bfloat16 or float16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rope:
+    """Rotary position settings. `rope.py` says what each kind does with them."""
+
+    kind: Literal["default", "linear", "llama3", "yarn"]
+    theta: float
+    factor: float = 1.0
+    trained_context: int = 0  # before it was stretched by `factor`
+    # A frequency that turns fewer times than the first over the trained context is slowed by
+    # the whole factor. One that turns more often than the second is left alone.
+    turns: tuple[float, float] = (0.0, 0.0)
+    truncate: bool = True  # YaRN rounds those two bounds to whole dimensions
+    amplitude: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    """A mixture of experts in place of the MLP, and its names in the checkpoint."""
+
+    count: int
+    chosen: int  # for each token
+    inner_size: int
+    layers: frozenset[int]
+    renormalize: bool = True  # the chosen experts' weights sum to 1
+    module: str = "mlp"
+    router: str = "gate"
+    # Either gate, up and down of each expert, or gate-and-up and down of all experts stacked.
+    names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderConfig(ModelConfig):
+    """A model that Octavo's own layers can run."""
+
+    hidden_size: int
+    inner_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    windows: tuple[int | None, ...]  # for each layer; None attends to the whole context
+    norm_eps: float
+    rope: Rope
+    tied_embeddings: bool
+    attention_scale: float
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+    experts: Experts | None = None
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+
+def size(raw: Json, key: str, default: int | None = None) -> int:
+    """A positive whole number from the config, where null means the default."""
+    value = default if raw.get(key) is None else raw[key]
+    if type(value) is not int or value < 1:
+        raise StartupError(f"config.json needs a positive whole {key}, not {value!r}.")
+    return value
+
+
+def number(raw: Json, key: str, default: float | None = None) -> float:
+    """A positive number from the config, where null means the default."""
+    value = default if raw.get(key) is None else raw[key]
+    if not isinstance(value, int | float) or not 0 < value < float("inf"):
+        raise StartupError(f"config.json needs a positive number for {key}, not {value!r}.")
+    return float(value)
+
+
+def published_dtype(raw: Json) -> str:
+    name = raw.get("dtype") or raw.get("torch_dtype")
+    return name if name in ("bfloat16", "float16") else "float32"

@@ -1,0 +1,63 @@
+"""Builds one rank's part of a checkpoint's model on a device."""
+
+import logging
+import time
+
+import torch
+
+from gpu_worker.kernels.ops import Ops
+from gpu_worker.models.checkpoint import Checkpoint
+from gpu_worker.models.config import DecoderConfig
+from gpu_worker.models.decoder import Decoder
+from gpu_worker.models.layers import Builder
+from gpu_worker.models.model import Model
+from gpu_worker.models.weights import DummyWeights, StoredWeights, Weights
+from gpu_worker.parallel.group import Group
+from gpu_worker.parallel.shares import check_layout
+from octavo_core.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    ops: Ops,
+    device: torch.device,
+    dtype: torch.dtype,
+    group: Group,
+    max_context: int | None = None,
+) -> Model:
+    """The model will take positions below `max_context`, by default all that it was made for."""
+    config, started = checkpoint.config, time.monotonic()
+    check_layout(config, group.tensor_size, group.stages, group.expert_parallel)
+    log.info("Loading %s weights of a %s model.", _kind(checkpoint), config.model_type)
+    model: Model
+    try:
+        if isinstance(config, DecoderConfig):
+            build = Builder(config, _weights(checkpoint, device, dtype), ops, group)
+            model = Decoder(build, max_context or config.max_context)
+        else:
+            # Imported late: it takes seconds, which the native families are spared.
+            from gpu_worker.models.fallback import load_fallback
+
+            model = load_fallback(checkpoint, ops, device, dtype)
+    except RuntimeError as error:
+        # The CPU's allocator has no exception of its own.
+        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        raise StartupError(
+            f"The weights do not fit in the memory of {device}; free some, or spread the model "
+            f"with --tensor-parallel-size or --pipeline-parallel-size."
+        ) from error
+    log.info("Loaded the weights in %.1f s.", time.monotonic() - started)
+    return model
+
+
+def _kind(checkpoint: Checkpoint) -> str:
+    return "the" if checkpoint.weight_files else "random"
+
+
+def _weights(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Weights:
+    if checkpoint.weight_files:
+        return StoredWeights(checkpoint.weight_files, device, dtype)
+    return DummyWeights(device, dtype)

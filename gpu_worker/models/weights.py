@@ -1,0 +1,99 @@
+"""Where layers get their weights: slices of safetensors files, or random numbers.
+
+A layer asks for each tensor by name and full shape, and keeps only its rank's slice. There is no
+empty model waiting to be filled in, so no parameter can be left unloaded.
+"""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from octavo_core.errors import StartupError
+
+Shape = tuple[int, ...]
+FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+class Weights(ABC):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.used: set[str] = set()
+
+    @property
+    @abstractmethod
+    def names(self) -> Collection[str]:
+        """The tensors that are stored."""
+
+    @abstractmethod
+    def _view(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor: ...
+
+    def empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, device=self.device, dtype=self.dtype)
+
+    def read(self, name: str, shape: Shape, *parts: range) -> Tensor:
+        """A tensor that must have this shape, cut to `parts` along its leading dimensions."""
+        out = self.empty(*map(len, parts), *shape[len(parts) :])
+        self.read_into(out, name, shape, *parts)
+        return out
+
+    def read_into(self, out: Tensor, name: str, shape: Shape, *parts: range) -> None:
+        """The same, straight into its place in a fused tensor."""
+        self.used.add(name)
+        out.copy_(self._view(name, shape, tuple(slice(part.start, part.stop) for part in parts)))
+
+
+class StoredWeights(Weights):
+    def __init__(self, files: Sequence[Path], device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self._files: dict[str, Path] = {}
+        for file in files:
+            try:
+                with safe_open(file, "pt") as stored:
+                    self._files.update(dict.fromkeys(stored.keys(), file))
+            except (SafetensorError, OSError) as error:
+                raise StartupError(f"{file} is damaged ({error}); download it again.") from error
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._files.keys()
+
+    def _view(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
+        if name not in self._files:
+            raise StartupError(f"The checkpoint lacks {name}, which its config.json calls for.")
+        # Opened for each tensor: pages of a mapped file count as the rank's memory until it is
+        # unmapped, and a slice of columns touches nearly all of a tensor's pages.
+        with safe_open(self._files[name], "pt") as file:
+            stored = file.get_slice(name)
+            if stored.get_dtype() not in FLOATS:
+                raise StartupError(
+                    f"{name} is stored as {stored.get_dtype()}, and quantised weights are not "
+                    f"supported."
+                )
+            if tuple(stored.get_shape()) != shape:
+                raise StartupError(
+                    f"{name} has shape {stored.get_shape()}, but config.json calls for "
+                    f"{list(shape)}."
+                )
+            view: Tensor = stored[index or slice(None)]
+            return view
+
+
+class DummyWeights(Weights):
+    """Seeded by each tensor's name, so every start and every layout gets the same model."""
+
+    @property
+    def names(self) -> Collection[str]:
+        return ()
+
+    def _view(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
+        if len(shape) < 2:
+            return self.empty(*shape).fill_(not name.endswith("bias"))[index]
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+        bound = shape[-1] ** -0.5  # a product then shrinks its input, so float16 cannot overflow
+        return self.empty(*shape).uniform_(-bound, bound, generator=generator)[index]

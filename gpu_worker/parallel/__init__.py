@@ -1,0 +1,1 @@
+"""Spreads one replica over several ranks, on one machine or many."""

@@ -1,0 +1,73 @@
+"""Where a rank stands in its replica, and the collectives that join it to the others.
+
+Ranks are numbered stage by stage. Those that share a layer talk the most, and this makes them
+neighbours, so they land on one machine:
+
+    stage 0:  0 1 2 3      a row is a tensor group: it sums partial results in every layer
+    stage 1:  4 5 6 7      a column hands hidden states down, once a step
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    """One rank's view of the replica. Alone, every collective is the identity."""
+
+    rank: int = 0
+    tensor_size: int = 1
+    stages: int = 1
+    expert_parallel: bool = False  # the tensor group holds whole experts, not slices of each
+    local_size: int = 1  # ranks on this machine
+    tensor_group: "dist.ProcessGroup | None" = None
+
+    @staticmethod
+    def single() -> "Group":
+        return Group()
+
+    @property
+    def size(self) -> int:
+        return self.tensor_size * self.stages
+
+    @property
+    def tensor_rank(self) -> int:
+        return self.rank % self.tensor_size
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.tensor_size
+
+    @property
+    def local_rank(self) -> int:
+        return self.rank % self.local_size
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrite the tensor with that of the tensor group's first rank."""
+        if self.tensor_size > 1:
+            dist.broadcast(tensor, self.rank - self.tensor_rank, group=self.tensor_group)
+
+    def sum(self, partial: Tensor) -> Tensor:
+        """Add up the tensor group's partial results, in place."""
+        if self.tensor_size > 1:
+            dist.all_reduce(partial, group=self.tensor_group)
+        return partial
+
+    def join(self, columns: Tensor) -> Tensor:
+        """Put the tensor group's [rows, n] side by side, as [rows, tensor_size * n]."""
+        if self.tensor_size == 1:
+            return columns
+        parts = [torch.empty_like(columns) for _ in range(self.tensor_size)]
+        dist.all_gather(parts, columns.contiguous(), group=self.tensor_group)
+        return torch.cat(parts, dim=1)
+
+    def min(self, value: int) -> int:
+        """The least value over all ranks of all stages. It waits for them: use it at start-up."""
+        if self.size == 1:
+            return value
+        least = torch.tensor([value], dtype=torch.int64)
+        dist.all_reduce(least, dist.ReduceOp.MIN)
+        return int(least)

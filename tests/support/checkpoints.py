@@ -1,0 +1,96 @@
+"""Small random checkpoints written by transformers, and transformers' answers for them."""
+
+import shutil
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils import logging
+
+# The sizes are awkward on purpose: few of them divide by two or three ranks.
+SIZES = {
+    "vocab_size": 131,
+    "hidden_size": 96,
+    "intermediate_size": 77,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.15,
+    "logits_scaling": 2.0,
+}
+# Each family with what sets it apart switched on.
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 11},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 32},
+    "granite": _GRANITE,
+    "mixtral": _EXPERTS,
+    "qwen3_moe": {
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 41,
+        "mlp_only_layers": [1],
+        "norm_topk_prob": True,
+    },
+    "granitemoe": _GRANITE | _EXPERTS | {"tie_word_embeddings": True},
+}
+TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "vocab.json", "merges.txt", "*.jinja")
+
+
+def write_checkpoint(folder, family="llama", *, seed=0, tokenizer=None, shard_size=None, **config):
+    """Save a random model of any `model_type`, with the tokenizer files of a folder if given.
+
+    With a tokenizer, pass a `vocab_size` that covers it.
+    """
+    logging.disable_progress_bar()
+    settings = SIZES | FAMILIES.get(family, {}) | config
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
+        _randomize(model)
+    model.save_pretrained(folder, **({"max_shard_size": shard_size} if shard_size else {}))
+    for pattern in TOKENIZER_FILES if tokenizer else ():
+        for file in Path(tokenizer).glob(pattern):
+            shutil.copyfile(file, Path(folder) / file.name)
+    return Path(folder)
+
+
+@torch.no_grad()
+def _randomize(model):
+    """transformers starts norms at 1, biases at 0 and attention nearly flat, which hides bugs."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.normal_(std=0.2)
+        elif parameter.ndim == 1:
+            parameter.add_(0.2 * torch.randn_like(parameter))
+        else:
+            parameter.normal_(std=parameter.shape[-1] ** -0.5 * 1.5)
+
+
+def reference_model(folder):
+    """transformers' own model, in float32 with its plainest attention."""
+    logging.disable_progress_bar()
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    ).eval()
+
+
+@torch.inference_mode()
+def greedy(reference, prompt, count):
+    """The next `count` tokens by argmax, with no generation config in the way."""
+    tokens, cache, inputs = [], None, list(prompt)
+    for _ in range(count):
+        output = reference(torch.tensor([inputs]), past_key_values=cache, use_cache=True)
+        cache, inputs = output.past_key_values, [int(output.logits[0, -1].argmax())]
+        tokens += inputs
+    return tokens
