@@ -97,16 +97,22 @@ async def resolve(addresses: Iterable[str]) -> set[str]:
     return found
 
 
-def dial_scheduler(address: str, settings: ServiceSettings) -> grpc.aio.Channel:
+def keepalive_options(settings: ServiceSettings) -> list[tuple[str, int]]:
+    """Pings that notice a peer which is frozen or cut off while its connection stays open."""
     timeout_ms = int(settings.heartbeat_timeout * 1000)
-    options: list[tuple[str, int | str]] = [
-        *CHANNEL_OPTIONS,
-        ("grpc.enable_http_proxy", 0),
-        # Pings notice a scheduler that is frozen or cut off, whose connection stays open.
+    return [
         ("grpc.keepalive_time_ms", 1000),
         ("grpc.keepalive_timeout_ms", timeout_ms),
         ("grpc.http2.ping_timeout_ms", timeout_ms),
         ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
+def dial_scheduler(address: str, settings: ServiceSettings) -> grpc.aio.Channel:
+    options: list[tuple[str, int | str]] = [
+        *CHANNEL_OPTIONS,
+        *keepalive_options(settings),
+        ("grpc.enable_http_proxy", 0),
     ]
     if settings.internal_tls_ca is None:
         return grpc.aio.insecure_channel(address, options)

@@ -142,7 +142,9 @@ class Planner:
         """Preempt for the first waiting request while it outranks the last running one."""
         while self._waiting and self._running:
             first, last = self._waiting[0], self._running[-1]
-            if first.order[0] >= last.progress.order[0] or self._fits(first, self._hit(first)):
+            if first.order[0] >= last.progress.order[0]:
+                return
+            if self._lets_another_compute(first) or self._fits(first, self._hit(first)):
                 return
             self._preempt(last)
 

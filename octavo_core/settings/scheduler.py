@@ -19,10 +19,3 @@ class PlannerSettings(Settings):
     max_queued_tokens: int = flag(
         4_000_000, "Prompt tokens that may wait for one replica.", least=1
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class SchedulerSettings(Settings):
-    step_timeout: float = flag(
-        120.0, "Seconds that one step may take before its replica counts as hung.", above=0
-    )

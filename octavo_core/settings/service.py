@@ -34,6 +34,9 @@ class ServiceSettings(Settings):
     heartbeat_timeout: float = flag(
         5.0, "Seconds of silence after which another service counts as frozen.", least=1
     )
+    step_timeout: float = flag(
+        120.0, "Seconds that one step may take before its replica counts as hung.", above=0
+    )
     internal_token: str | None = flag(
         None, "Secret that routers and workers must show to a scheduler.", secret=True
     )

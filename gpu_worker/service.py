@@ -1,0 +1,71 @@
+"""`octavo worker`: load the model, attach to a scheduler, and drain on SIGTERM."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from gpu_worker.engine import Engine
+from gpu_worker.link import Link
+from gpu_worker.loop import StepLoop
+from octavo_core import rpc
+from octavo_core.health import add_health
+from octavo_core.probes import serve_probes, termination, verdict
+from octavo_core.settings.service import WORKER_PORTS, DialSettings, ServiceSettings
+
+_WATCH_SECONDS = 0.1
+_CLOSE_SECONDS = 5.0
+
+
+async def serve(
+    load_engine: Callable[[], Engine], service: ServiceSettings, dial: DialSettings
+) -> None:
+    """Run a replica until it has drained. Raises if it breaks, so that it gets restarted."""
+    stop = termination()
+    for address in dial.scheduler_address:
+        rpc.split_address(address)  # a typo should not cost the time of a model's load
+    loop = StepLoop(load_engine)
+    link = Link(loop, service, dial)
+    # The ports first, so that a taken one is reported at once and probes see a model that loads.
+    async with _ports(service, lambda: link.attached and not stop.is_set()):
+        loop.start()
+        while not loop.loaded.done():
+            if stop.is_set():
+                return
+            await _watch(loop, service)
+        running = asyncio.create_task(link.run(loop.loaded.result()))
+        try:
+            while not stop.is_set() and not running.done():
+                await _watch(loop, service)
+            link.drain()
+            while not running.done():
+                await _watch(loop, service)
+            running.result()
+        finally:
+            running.cancel()
+            await asyncio.wait([running])
+            await asyncio.to_thread(loop.stop, _CLOSE_SECONDS)
+
+
+async def _watch(loop: StepLoop, service: ServiceSettings) -> None:
+    """Wait a moment, and raise if steps no longer advance."""
+    await asyncio.sleep(_WATCH_SECONDS)
+    loop.check(_WATCH_SECONDS, service.step_timeout)
+
+
+@asynccontextmanager
+async def _ports(service: ServiceSettings, ready: Callable[[], bool]) -> AsyncIterator[None]:
+    ports = service.ports(WORKER_PORTS)
+    server = rpc.new_server()
+    add_health(server, ready)
+    rpc.listen(server, service.host, ports.grpc)
+    routes = {
+        "/health": lambda: verdict(ready(), "loading, draining or without a scheduler"),
+        # A worker whose steps hang exits by itself, so to answer is to be alive.
+        "/health/live": lambda: verdict(True, ""),
+    }
+    with serve_probes(service.host, ports.http, routes):
+        await server.start()
+        try:
+            yield
+        finally:
+            await server.stop(grace=None)

@@ -1,0 +1,39 @@
+"""The standard gRPC health service, answering from a service's own state."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+_WATCH_SECONDS = 0.2
+
+
+def add_health(server: grpc.aio.Server, ready: Callable[[], bool], *services: str) -> None:
+    """Answer for the server as a whole, and for the services named."""
+    health_pb2_grpc.add_HealthServicer_to_server(_Health(ready, {"", *services}), server)
+
+
+class _Health:
+    def __init__(self, ready: Callable[[], bool], services: set[str]) -> None:
+        self._ready = ready
+        self._services = services
+
+    def _status(self, service: str) -> str:
+        if service not in self._services:
+            return "SERVICE_UNKNOWN"
+        return "SERVING" if self._ready() else "NOT_SERVING"
+
+    async def Check(self, request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
+        if request.service not in self._services:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
+        return health_pb2.HealthCheckResponse(status=self._status(request.service))
+
+    async def Watch(self, request: Any, context: object) -> AsyncIterator[Any]:
+        last = None
+        while True:
+            if (status := self._status(request.service)) != last:
+                last = status
+                yield health_pb2.HealthCheckResponse(status=status)
+            await asyncio.sleep(_WATCH_SECONDS)

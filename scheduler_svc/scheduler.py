@@ -1,0 +1,204 @@
+"""One planner for each replica, between any number of routers and any number of workers.
+
+Every event ends in `_advance`: fill the replica's window of plans, then pass on what came of it.
+"""
+
+import logging
+from dataclasses import replace
+from itertools import count
+
+from kv_registry.publisher import Publisher
+from octavo_core import wire
+from octavo_core.pb import internal_pb2 as pb
+from octavo_core.plan import StepResult
+from octavo_core.replica import ReplicaSpec
+from octavo_core.request import End, Request, Update
+from octavo_core.settings.scheduler import PlannerSettings
+from octavo_core.settings.service import ServiceSettings
+from scheduler_svc.links import ReplicaLink, RouterLink
+from scheduler_svc.planner import Planner
+
+logger = logging.getLogger(__name__)
+
+# Routers number their requests independently. A planner's id for one is this many times the
+# router's number, plus the router's own id.
+_IDS_PER_ROUTER = 1 << 64
+_HEARTBEAT_SECONDS = 0.4
+
+
+class Scheduler:
+    def __init__(
+        self, service: ServiceSettings, planning: PlannerSettings, publisher: Publisher | None
+    ) -> None:
+        self.replicas: dict[str, ReplicaLink] = {}
+        self.tokenizers: dict[str, bytes] = {}  # by digest, while a replica uses them
+        self.draining = False
+        self._service = service
+        self._planning = planning
+        self._publisher = publisher
+        self._routers: dict[int, RouterLink] = {}
+        self._router_numbers = count()
+        self._loads_changed = False
+        self._quiet_seconds = 0.0
+
+    # ---- Workers ----
+
+    def attach(self, spec: ReplicaSpec, tokenizer: bytes) -> ReplicaLink:
+        self.replicas[spec.id] = replica = ReplicaLink(Planner(spec, self._planning))
+        if tokenizer:
+            self.tokenizers[spec.model.tokenizer_digest] = tokenizer
+        if self._publisher:
+            self._publisher.attach(spec.id, replica.planner.ledger.snapshot)
+        tokens = spec.num_blocks * spec.model.block_size
+        logger.info("Replica %s serves %s with %d tokens of KV", spec.id, spec.model.name, tokens)
+        self._send_roster()
+        return replica
+
+    def complete(self, replica: ReplicaLink, result: StepResult) -> None:
+        if replica.id in self.replicas:
+            replica.stalled_seconds = 0.0
+            replica.planner.complete(result)
+            self._advance(replica)
+
+    def drain(self, replica: ReplicaLink, seconds: float) -> None:
+        """Take no more requests for a replica, and give the running ones `seconds` to end."""
+        if replica.id in self.replicas and replica.drain_seconds is None:
+            replica.drain_seconds = seconds
+            self._send_loads()
+            self._advance(replica)
+
+    def detach(self, replica: ReplicaLink, end: End, reason: str) -> None:
+        """Drop a replica. Its routers resume its requests elsewhere."""
+        if self.replicas.pop(replica.id, None) is None:
+            return
+        level = logging.WARNING if end is End.LOST else logging.INFO
+        logger.log(level, "Replica %s is gone: %s", replica.id, reason)
+        replica.close()
+        if self._publisher:
+            self._publisher.detach(replica.id)
+        used = {other.planner.spec.model.tokenizer_digest for other in self.replicas.values()}
+        self.tokenizers = {key: data for key, data in self.tokenizers.items() if key in used}
+        self._send_roster()
+        replica.planner.dismiss(running=end)
+        self._deliver(replica)
+
+    # ---- Routers ----
+
+    def connect(self) -> RouterLink:
+        router = RouterLink(next(self._router_numbers))
+        self._routers[router.number] = router
+        router.send_roster(self._roster())
+        router.send_loads(self._loads())
+        return router
+
+    def receive(self, router: RouterLink, message: pb.FromRouter) -> None:
+        """Apply all of a message before planning, so that what came together runs together."""
+        touched = [
+            self._submit(router, each.replica_id, wire.decode_submission(each))
+            for each in message.submissions
+        ]
+        touched += [self._abort(router, request_id) for request_id in message.aborts]
+        for replica in dict.fromkeys(filter(None, touched)):
+            self._advance(replica)
+
+    def disconnect(self, router: RouterLink) -> None:
+        self.receive(router, pb.FromRouter(aborts=router.placements))
+        del self._routers[router.number]
+
+    def _submit(
+        self, router: RouterLink, replica_id: str, choices: list[Request]
+    ) -> ReplicaLink | None:
+        router.submissions_seen += 1
+        self._loads_changed = True
+        replica = self.replicas.get(replica_id)
+        if replica is None or replica.drain_seconds is not None:
+            for request in choices:
+                router.send_update(Update(request.id, len(request.output), end=End.MOVED))
+            return None
+        logger.debug("Queued for %s", replica_id, extra={"request_id": choices[0].label})
+        router.placements.update({request.id: replica for request in choices})
+        base = router.number * _IDS_PER_ROUTER
+        replica.planner.submit([replace(request, id=base + request.id) for request in choices])
+        return replica
+
+    def _abort(self, router: RouterLink, request_id: int) -> ReplicaLink | None:
+        if replica := router.placements.pop(request_id, None):
+            replica.planner.abort(router.number * _IDS_PER_ROUTER + request_id)
+        return replica
+
+    # ---- Steps ----
+
+    def _advance(self, replica: ReplicaLink) -> None:
+        planner, draining = replica.planner, replica.drain_seconds is not None
+        if draining:
+            planner.dismiss(running=None)
+        while (plan := planner.plan()) is not None:
+            replica.send(plan)
+        self._deliver(replica)
+        if (changes := planner.ledger.take_changes()) and self._publisher:
+            self._publisher.record(replica.id, changes)
+        self._loads_changed = True
+        if draining and planner.idle:
+            self.detach(replica, End.MOVED, "it has drained")
+
+    def _deliver(self, replica: ReplicaLink) -> None:
+        for update in replica.planner.take_updates():
+            number, update.request_id = divmod(update.request_id, _IDS_PER_ROUTER)
+            router = self._routers[number]
+            if update.end:
+                router.placements.pop(update.request_id, None)
+            router.send_update(update)
+
+    # ---- Time ----
+
+    def tick(self, seconds: float) -> None:
+        """Let time pass: drop replicas that have stopped, and report loads."""
+        for replica in list(self.replicas.values()):
+            self._watch(replica, seconds)
+        self._quiet_seconds += seconds
+        if self._loads_changed or self._quiet_seconds >= _HEARTBEAT_SECONDS:
+            self._send_loads()
+
+    def start_draining(self) -> None:
+        self.draining = True
+        for replica in list(self.replicas.values()):
+            self.drain(replica, self._service.drain_timeout)
+
+    def close(self) -> None:
+        for router in self._routers.values():
+            router.close()
+
+    def _watch(self, replica: ReplicaLink, seconds: float) -> None:
+        replica.silent_seconds += seconds
+        if replica.planner.in_flight:
+            replica.stalled_seconds += seconds
+        if replica.drain_seconds is not None:
+            replica.drain_seconds -= seconds
+        if replica.silent_seconds > self._service.heartbeat_timeout:
+            self.detach(replica, End.LOST, "it has fallen silent (--heartbeat-timeout)")
+        elif replica.stalled_seconds > self._service.step_timeout:
+            self.detach(replica, End.LOST, "its step has not finished (--step-timeout)")
+        elif replica.drain_seconds is not None and replica.drain_seconds <= 0:
+            self.detach(replica, End.MOVED, "its time to drain is up (--drain-timeout)")
+
+    def _roster(self) -> pb.Roster:
+        specs = (replica.planner.spec for replica in self.replicas.values())
+        return pb.Roster(replicas=map(wire.encode_replica, specs))
+
+    def _loads(self) -> list[pb.Load]:
+        return [
+            wire.encode_load(replace(each.planner.load(), draining=each.drain_seconds is not None))
+            for each in self.replicas.values()
+        ]
+
+    def _send_roster(self) -> None:
+        roster = self._roster()
+        for router in self._routers.values():
+            router.send_roster(roster)
+        self._send_loads()
+
+    def _send_loads(self) -> None:
+        self._loads_changed, self._quiet_seconds = False, 0.0
+        loads = self._loads()
+        for router in self._routers.values():
+            router.send_loads(loads)

@@ -1,0 +1,77 @@
+"""`octavo scheduler`: start the ports, keep time, and drain on SIGTERM."""
+
+import asyncio
+import logging
+import time
+
+from kv_registry.publisher import Publisher
+from octavo_core import rpc
+from octavo_core.health import add_health
+from octavo_core.pb import internal_pb2_grpc
+from octavo_core.probes import serve_probes, termination, verdict
+from octavo_core.settings.scheduler import PlannerSettings
+from octavo_core.settings.service import SCHEDULER_PORTS, RegistrySettings, ServiceSettings
+from scheduler_svc.scheduler import Scheduler
+from scheduler_svc.servicer import Servicer
+
+logger = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.1
+
+
+class _Clock:
+    """Feeds the scheduler its time, and shows the probes that the event loop is turning."""
+
+    def __init__(self, scheduler: Scheduler, patience: float) -> None:
+        self._scheduler = scheduler
+        self._patience = patience
+        self._last = time.monotonic()
+
+    def turning(self) -> bool:
+        return time.monotonic() - self._last < self._patience
+
+    async def tick(self) -> None:
+        await asyncio.sleep(_TICK_SECONDS)
+        elapsed, self._last = time.monotonic() - self._last, time.monotonic()
+        # If this process was the one that stood still, the replicas are not to blame.
+        self._scheduler.tick(min(elapsed, 2 * _TICK_SECONDS))
+
+
+async def serve(
+    service: ServiceSettings, planning: PlannerSettings, registry: RegistrySettings
+) -> None:
+    stop = termination()
+    publisher = Publisher(registry.redis_url) if registry.redis_url else None
+    scheduler = Scheduler(service, planning, publisher)
+    clock = _Clock(scheduler, service.heartbeat_timeout)
+
+    def ready() -> bool:
+        return clock.turning() and not scheduler.draining
+
+    ports = service.ports(SCHEDULER_PORTS)
+    server = rpc.new_server(options=rpc.keepalive_options(service))
+    internal_pb2_grpc.add_SchedulerServicer_to_server(Servicer(scheduler, service), server)
+    add_health(server, ready)
+    tls = service.internal_tls_cert, service.internal_tls_key
+    address = rpc.join_address(service.host, rpc.listen(server, service.host, ports.grpc, *tls))
+    routes = {
+        "/health": lambda: verdict(ready(), "draining or stalled"),
+        "/health/live": lambda: verdict(clock.turning(), "stalled"),
+    }
+    with serve_probes(service.host, ports.http, routes):
+        await server.start()
+        logger.info("Scheduler listening on %s", address)
+        if not service.internal_token and service.host not in ("127.0.0.1", "::1", "localhost"):
+            logger.warning("Without --internal-token, whoever reaches this port can read prompts")
+        publishing = asyncio.create_task(publisher.run()) if publisher else None
+        try:
+            while not stop.is_set():
+                await clock.tick()
+            scheduler.start_draining()
+            while scheduler.replicas:
+                await clock.tick()
+        finally:
+            scheduler.close()
+            await server.stop(grace=1)
+            if publishing:
+                publishing.cancel()

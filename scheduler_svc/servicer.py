@@ -1,0 +1,123 @@
+"""The internal gRPC service: checks the caller, then joins its stream to the scheduler."""
+
+import asyncio
+import hashlib
+import hmac
+import logging
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from octavo_core import rpc, wire
+from octavo_core.pb import internal_pb2 as pb
+from octavo_core.pb import internal_pb2_grpc
+from octavo_core.replica import ReplicaSpec
+from octavo_core.request import End
+from octavo_core.settings.service import ServiceSettings
+from scheduler_svc.links import ReplicaLink, RouterLink
+from scheduler_svc.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Servicer(internal_pb2_grpc.SchedulerServicer):
+    def __init__(self, scheduler: Scheduler, settings: ServiceSettings) -> None:
+        self._scheduler = scheduler
+        self._token = dict(rpc.token_metadata(settings)).get(rpc.TOKEN_HEADER)
+
+    async def Attach(self, messages: AsyncIterator[pb.FromWorker], context: Context) -> None:
+        await self._authenticate(context)
+        spec, tokenizer = await _read_announcement(messages, context)
+        if self._scheduler.draining:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "this scheduler is draining")
+        if spec.id in self._scheduler.replicas:
+            await context.abort(grpc.StatusCode.ALREADY_EXISTS, f"{spec.id} is already attached")
+        replica = self._scheduler.attach(spec, tokenizer)
+        reader = asyncio.create_task(self._read_worker(replica, messages))
+        try:
+            await context.send_initial_metadata(())  # tells the worker that it is attached
+            async for plan in replica.messages():
+                await context.write(plan)
+        except grpc.aio.BaseError:
+            pass  # a write raced with the end of the stream
+        finally:
+            reader.cancel()
+            self._scheduler.detach(replica, End.LOST, "its stream ended")
+
+    async def _read_worker(
+        self, replica: ReplicaLink, messages: AsyncIterator[pb.FromWorker]
+    ) -> None:
+        try:
+            async for message in messages:
+                replica.silent_seconds = 0.0
+                if message.HasField("result"):
+                    self._scheduler.complete(replica, wire.decode_result(message.result))
+                elif message.HasField("drain_seconds"):
+                    self._scheduler.drain(replica, message.drain_seconds)
+        except Exception:
+            logger.exception("Cannot follow replica %s", replica.id)
+        self._scheduler.detach(replica, End.LOST, "its stream ended")
+
+    async def Connect(self, messages: AsyncIterator[pb.FromRouter], context: Context) -> None:
+        await self._authenticate(context)
+        router = self._scheduler.connect()
+        reader = asyncio.create_task(self._read_router(router, messages))
+        try:
+            async for message in router.messages():
+                await context.write(message)
+        except grpc.aio.BaseError:
+            pass  # as in Attach
+        finally:
+            reader.cancel()
+            self._scheduler.disconnect(router)
+
+    async def _read_router(
+        self, router: RouterLink, messages: AsyncIterator[pb.FromRouter]
+    ) -> None:
+        try:
+            async for message in messages:
+                self._scheduler.receive(router, message)
+        except Exception:
+            logger.exception("Cannot follow a router")
+        router.close()
+
+    async def FetchTokenizer(
+        self, request: pb.TokenizerDigest, context: Context
+    ) -> AsyncIterator[pb.Chunk]:
+        await self._authenticate(context)
+        if request.digest not in self._scheduler.tokenizers:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "no replica here has that tokenizer")
+        for chunk in wire.chunks(self._scheduler.tokenizers[request.digest]):
+            yield chunk
+
+    async def CountReplicas(self, request: pb.Empty, context: Context) -> pb.ReplicaCount:
+        await self._authenticate(context)
+        if self._scheduler.draining:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "this scheduler is draining")
+        return pb.ReplicaCount(replicas=len(self._scheduler.replicas))
+
+    async def _authenticate(self, context: Context) -> None:
+        shown = dict(context.invocation_metadata() or ()).get(rpc.TOKEN_HEADER, "")
+        if self._token and not hmac.compare_digest(str(shown).encode(), self._token.encode()):
+            reason = "the scheduler needs the same --internal-token"
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
+
+
+async def _read_announcement(
+    messages: AsyncIterator[pb.FromWorker], context: Context
+) -> tuple[ReplicaSpec, bytes]:
+    tokenizer = bytearray()
+    async for message in messages:
+        if message.HasField("replica"):
+            spec = wire.decode_replica(message.replica)
+            digest = hashlib.sha256(tokenizer).hexdigest() if tokenizer else ""
+            if digest == spec.model.tokenizer_digest:
+                return spec, bytes(tokenizer)
+            break
+        tokenizer += message.tokenizer.data
+    await context.abort(
+        grpc.StatusCode.INVALID_ARGUMENT, "a stream must open with a replica and its own tokenizer"
+    )
