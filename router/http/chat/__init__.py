@@ -1,0 +1,1 @@
+"""Chat completions: messages and tools going in; reasoning, content and calls coming out."""
