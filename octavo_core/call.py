@@ -14,6 +14,8 @@ class Chat:
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] = ()
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True  # end with the header of the assistant's turn
+    continue_final_message: bool = False  # instead, leave the last message open
 
 
 Prompt = str | Sequence[int] | Chat
@@ -31,6 +33,8 @@ class Call:
     request_id: str = ""
     # Stands for the caller's API key. Each tenant has a prefix cache of its own.
     tenant: str = ""
+    # Whether a text prompt gets what the tokenizer adds to one, such as BOS.
+    add_special_tokens: bool = True
     # Special tokens to write out rather than skip, such as the markers of a tool call.
     spoken_tokens: frozenset[str] = frozenset()
 

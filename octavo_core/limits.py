@@ -1,0 +1,27 @@
+"""A bound on every size that a client controls. docs/limits.md explains them to users.
+
+Each is above what real applications send, and is checked before the work that it bounds.
+"""
+
+MAX_PROMPT_CHARS = 4_000_000  # a text prompt, or a whole chat; about a million tokens
+MAX_PROMPT_TOKENS = 2_000_000  # the model's context is usually the tighter bound
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
+MAX_LABEL_CHARS = 1024  # `model`, `request_id` and `cache_salt`
+
+# JSON that a client writes: messages, tools, template variables and schemas.
+MAX_JSON_DEPTH = 64
+MAX_JSON_VALUES = 200_000
+
+MAX_CHOICES = 128  # `n`
+MAX_STOPS = 64
+MAX_STOP_CHARS = 4096  # all of a request's stop strings together
+MAX_STOP_IDS = 256
+MAX_LOGIT_BIASES = 1024
+MAX_LOGPROBS = 20  # alternatives at one position
+MAX_PROMPT_LOGPROBS = 1_000_000  # choices x prompt tokens x (1 + alternatives)
+
+MAX_GRAMMAR_CHARS = 512_000
+MAX_GRAMMAR_OPTIONS = 10_000  # strings in `choice`
+MAX_GRAMMAR_SECONDS = 2.0  # of processor time, to compile one
+MAX_GRAMMAR_BYTES = 1 << 30  # of memory, to compile one

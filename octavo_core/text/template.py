@@ -1,0 +1,136 @@
+"""Chat templates, rendered as transformers renders them.
+
+A template is code from the model's author, so it runs in Jinja's sandbox and sees only plain data.
+"""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from octavo_core.call import Chat
+from octavo_core.errors import InvalidRequest, StartupError
+from octavo_core.limits import MAX_PROMPT_CHARS
+
+# Marks the end of a message that the model is to continue. It ends in a space, which shows
+# whether the template trims messages.
+_CUT = "OCTAVO_CONTINUES_HERE "
+
+
+class ChatTemplate:
+    """A model's templates by name: "default", and perhaps "tool_use"."""
+
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        self._sources = sources
+        self._special_tokens = special_tokens
+        self.takes_tools = "tools" in (self.source(with_tools=True) or "")
+        self.reasons = any("think>" in source for source in sources.values())
+
+    def source(self, with_tools: bool = False) -> str | None:
+        if with_tools and "tool_use" in self._sources:
+            return self._sources["tool_use"]
+        return self._sources.get("default")
+
+    def render(self, chat: Chat) -> str:
+        """The prompt for a chat that has been through `clean_chat`."""
+        source = self.source(with_tools=bool(chat.tools))
+        if source is None:
+            reason = "this model has no chat template; send a prompt, or set --chat-template"
+            raise InvalidRequest("messages", reason)
+        *earlier, last = chat.messages
+        if chat.continue_final_message:
+            last = {**last, "content": last["content"] + _CUT}
+        variables = {
+            "documents": None,
+            **self._special_tokens,
+            **chat.template_kwargs,
+            "messages": [*earlier, last],
+            "tools": list(chat.tools) or None,
+            "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
+        }
+        text = _run(source, variables)
+        return _cut_open(text) if chat.continue_final_message else text
+
+
+def read_override(template_or_file: str) -> str:
+    """The source that `--chat-template` stands for, once it is known to compile."""
+    source = template_or_file
+    try:
+        if "{{" not in source and "{%" not in source:
+            source = Path(source).expanduser().read_text(encoding="utf-8-sig")
+        _compile(source)
+    except (OSError, UnicodeError) as error:
+        message = f"--chat-template is neither a Jinja template nor a readable file: {error}."
+        raise StartupError(message) from error
+    except jinja2.TemplateSyntaxError as error:
+        message = f"--chat-template has an error on line {error.lineno}: {error.message}"
+        raise StartupError(message) from error
+    return source
+
+
+def _run(source: str, variables: Mapping[str, Any]) -> str:
+    pieces, size = [], 0
+    try:
+        for piece in _compile(source).generate(variables):
+            pieces.append(piece)
+            if (size := size + len(piece)) > MAX_PROMPT_CHARS:
+                break
+    except _Refusal as refusal:
+        reason = f"the chat template refused them: {str(refusal)[:300]}"
+        raise InvalidRequest("messages", reason) from None
+    except Exception as error:  # its message could quote the prompt, so only its kind is told
+        reason = f"the chat template failed on them ({type(error).__name__})"
+        raise InvalidRequest("messages", reason) from None
+    if size > MAX_PROMPT_CHARS:
+        reason = f"the chat template makes more than {MAX_PROMPT_CHARS} characters of them"
+        raise InvalidRequest("messages", reason)
+    return "".join(pieces)
+
+
+def _cut_open(text: str) -> str:
+    before, found, after = text.rpartition(_CUT.rstrip())
+    if not found:
+        raise InvalidRequest("continue_final_message", "the chat template drops the last message")
+    return before if after.startswith(" ") else before.rstrip()
+
+
+class _Refusal(Exception):
+    """What a template raises on purpose, as when roles do not alternate."""
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it changes nothing."""
+
+    tags = {"generation"}  # noqa: RUF012 (the base class declares it so)
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: object) -> NoReturn:
+    raise _Refusal(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    # Jinja's own filter sorts keys and escapes HTML, which no model was trained on.
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+@lru_cache(maxsize=32)
+def _compile(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
+    return environment.from_string(source)

@@ -1,0 +1,107 @@
+"""A model's tokenizer, and the bundle in which it travels from a worker to the routers.
+
+The worker lets transformers work out what the model's files mean and keeps the outcome: one line
+of settings, then the definition of a `tokenizers` pipeline. A router rebuilds the tokenizer from
+that alone, so it gets transformers' ids without importing it, or the torch that it brings.
+"""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from octavo_core.errors import StartupError
+from octavo_core.text.template import ChatTemplate, read_override
+from octavo_core.text.vocabulary import token_bytes
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+
+
+def bundle_tokenizer(folder: str | Path, chat_template: str | None = None) -> bytes:
+    """Pack the tokenizer in a model's folder; empty if it has none. Equal files, equal bytes."""
+    if not any((Path(folder) / name).is_file() for name in _VOCABULARY_FILES):
+        if chat_template is not None:
+            raise StartupError("--chat-template needs a tokenizer, and this model has none.")
+        return b""
+    override = None if chat_template is None else read_override(chat_template)
+    loaded = _load_with_transformers(folder)
+    backend = loaded.backend_tokenizer
+    backend.no_padding()
+    backend.no_truncation()
+    templates = override or loaded.chat_template or {}
+    settings = {
+        "templates": {"default": templates} if isinstance(templates, str) else templates,
+        "special_tokens": {
+            name: token
+            for name, token in loaded.special_tokens_map.items()
+            if isinstance(token, str)
+        },
+        "split_special_tokens": bool(loaded.split_special_tokens),
+    }
+    return f"{json.dumps(settings, sort_keys=True)}\n{backend.to_str()}".encode()
+
+
+def _load_with_transformers(folder: str | Path) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # every kind of damaged file has an exception of its own
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise StartupError(f"The tokenizer in {folder} cannot be loaded: {cause}.") from error
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise StartupError(f"The tokenizer in {folder} is unsupported; it needs a tokenizer.json.")
+    return loaded
+
+
+class Tokenizer:
+    """Text to ids and back. It never changes once built, so threads may share it."""
+
+    def __init__(self, bundle: bytes) -> None:
+        header, _, definition = bundle.partition(b"\n")
+        settings = json.loads(header)
+        self._backend = tokenizers.Tokenizer.from_buffer(definition)
+        self._backend.encode_special_tokens = settings["split_special_tokens"]
+        self._bytes = token_bytes(self._backend)
+        added = self._backend.get_added_tokens_decoder()
+
+        self.vocab_size = len(self._bytes)  # the model's may be padded beyond it
+        self.added_ids = frozenset(added)
+        self.special_ids = frozenset(i for i, token in added.items() if token.special)
+        self.special_tokens: dict[str, str] = settings["special_tokens"]  # by role: "bos_token"
+        self.template = ChatTemplate(settings["templates"], self.special_tokens)
+        eos_id = self.token_id(self.special_tokens.get("eos_token", ""))
+        self.eos_ids = () if eos_id is None else (eos_id,)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # Of the library's calls, only those for a batch release the GIL.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        # Text that has been through a chat template brings its own BOS, and two harm the model.
+        bos = self.special_tokens.get("bos_token")
+        if bos and text.startswith(bos) and encoding.special_tokens_mask[0] and len(ids) > 1:
+            return ids[1:] if ids[0] == ids[1] else ids
+        return ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        """The text of a whole sequence. `Detokenizer` is for the continuation of one."""
+        [text] = self._backend.decode_batch([list(ids)], skip_special_tokens=skip_special_tokens)
+        return str(text)
+
+    def token_id(self, token: str) -> int | None:
+        """The id of a token as the vocabulary spells it, such as "<think>"."""
+        found: int | None = self._backend.token_to_id(token)
+        return found
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to a text. It may be part of a character; padding adds nothing."""
+        return self._bytes[token_id] if token_id < self.vocab_size else b""
+
+    def token_text(self, token_id: int) -> str:
+        return self.token_bytes(token_id).decode(errors="replace")
+
+    def definition(self) -> str:
+        """The pipeline in the form of a tokenizer.json."""
+        return str(self._backend.to_str())
