@@ -24,6 +24,12 @@ class RouterSettings(Settings):
     api_key: tuple[str, ...] = flag(
         (), "Key that clients must show. Repeat for several; each has its own cache.", secret=True
     )
+    allowed_origins: tuple[str, ...] = flag(
+        (), "Origin whose web pages may call the HTTP API (CORS), or *. May be repeated."
+    )
+    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral", "granite"] = flag(
+        "auto", "Form of the model's tool calls; auto reads it from the chat template."
+    )
     ssl_certfile: str | None = flag(None, "Certificate (PEM) of the public gRPC and HTTP ports.")
     ssl_keyfile: str | None = flag(None, "Private key (PEM) for --ssl-certfile.")
 

@@ -1,0 +1,139 @@
+"""The public gRPC port: `octavo.v1.Inference`, with standard health and reflection."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from octavo_core import api_wire, rpc
+from octavo_core.errors import OctavoError, RequestFailed
+from octavo_core.pb import inference_pb2 as pb
+from octavo_core.pb import inference_pb2_grpc
+from octavo_core.prepare import tokenize
+from octavo_core.settings.router import RouterSettings
+from octavo_core.settings.service import ROUTER_PORTS, ServiceSettings
+from router.dispatch import Dispatcher
+
+log = logging.getLogger(__name__)
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
+LIVENESS = "liveness"  # a name for health checks that is SERVING with or without replicas
+FLUSH_SECONDS = 3.0  # for the last messages of drained streams
+# The longest prompt fits even at four bytes a character.
+MAX_REQUEST_BYTES = 32 << 20
+# A larger request is decoded in a thread, and so is a reply with more logprobs encoded.
+SMALL_REQUEST_BYTES = 16 << 10
+FEW_LOGPROBS = 32
+_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    # Pings find a client that vanished without a word, whose requests would otherwise stay open.
+    ("grpc.keepalive_time_ms", 60_000),
+]
+
+
+class InferenceServicer:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        # A coroutine that writes, not a generator: gRPC cancels it when the client goes or the
+        # deadline passes, whereas a generator it would leave to the garbage collector.
+        dispatcher = self._dispatcher
+        async with self._answering(context) as tenant:
+            if request.HasField("chat") and request.ByteSize() > SMALL_REQUEST_BYTES:
+                call = await dispatcher.offload(api_wire.decode_call, request, tenant)
+            else:
+                call = api_wire.decode_call(request, tenant)
+            async with contextlib.aclosing(dispatcher.generate(call)) as deltas:
+                async for delta in deltas:
+                    if len(delta.logprobs) + len(delta.prompt_logprobs) > FEW_LOGPROBS:
+                        response = await dispatcher.offload(api_wire.encode_delta, delta)
+                    else:
+                        response = api_wire.encode_delta(delta)
+                    try:
+                        await context.write(response)
+                    except (grpc.aio.BaseError, grpc.aio.InternalError):
+                        return  # the client has gone
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        async with self._answering(context):
+            card, tokenizer = await self._dispatcher.resolve(request.model)
+
+            def answer() -> pb.TokenizeResponse:
+                ids = tokenize(api_wire.decode_prompt(request), card, tokenizer)
+                return pb.TokenizeResponse(token_ids=ids.tolist(), max_model_len=card.max_model_len)
+
+            return await self._dispatcher.offload(answer)
+
+    async def ListModels(self, _: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
+        async with self._answering(context):
+            return pb.ListModelsResponse(
+                models=[
+                    pb.Model(
+                        name=card.name,
+                        identity=card.identity,
+                        max_model_len=card.max_model_len,
+                        vocab_size=card.vocab_size,
+                        replicas=replicas,
+                    )
+                    for card, replicas in self._dispatcher.models()
+                ]
+            )
+
+    @contextlib.asynccontextmanager
+    async def _answering(self, context: Context) -> AsyncIterator[str]:
+        """Check the API key, yield its tenant, and turn any error into the call's status."""
+        try:
+            yield self._dispatcher.authenticate(_bearer(context))
+        except OctavoError as error:
+            await context.abort(*api_wire.status_of(error))
+        except Exception as error:
+            # gRPC would send the exception's own text, which might quote the prompt.
+            log.exception("A gRPC call failed unexpectedly.")
+            failure = RequestFailed(f"The router failed ({type(error).__name__}); see its log.")
+            await context.abort(*api_wire.status_of(failure))
+
+
+def _bearer(context: Context) -> str | None:
+    for name, value in context.invocation_metadata() or ():
+        if name == "authorization" and isinstance(value, str):
+            scheme, _, key = value.partition(" ")
+            return key.strip() if scheme.lower() == "bearer" else None
+    return None
+
+
+class GrpcFront:
+    def __init__(
+        self, dispatcher: Dispatcher, service: ServiceSettings, router: RouterSettings
+    ) -> None:
+        self._address = service.host, service.ports(ROUTER_PORTS).grpc
+        self._tls = router.ssl_certfile, router.ssl_keyfile
+        self._server = server = rpc.new_server(options=_OPTIONS)
+        self._health = health.aio.HealthServicer()
+        add_inference: Any = inference_pb2_grpc.add_InferenceServicer_to_server
+        add_inference(InferenceServicer(dispatcher), server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        names = (INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(names, server)
+
+    async def start(self) -> int:
+        """Start listening, unready, and return the port."""
+        port = rpc.listen(self._server, *self._address, *self._tls)
+        await self._health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
+        await self.set_ready(False)
+        await self._server.start()
+        return port
+
+    async def set_ready(self, ready: bool) -> None:
+        status = health_pb2.HealthCheckResponse
+        for name in ("", INFERENCE):
+            await self._health.set(name, status.SERVING if ready else status.NOT_SERVING)
+
+    async def stop(self) -> None:
+        await self._server.stop(FLUSH_SECONDS)

@@ -1,0 +1,68 @@
+"""Starts a router's parts, and stops them in the order that loses no stream."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import sys
+
+from kv_registry.finder import Finder
+from octavo_core import probes, rpc
+from octavo_core.settings.router import RouterSettings
+from octavo_core.settings.service import DialSettings, RegistrySettings, ServiceSettings
+from router.dispatch import Dispatcher
+from router.fleet import Fleet
+from router.grpc_front import GrpcFront
+from router.http.server import HttpFront
+
+log = logging.getLogger(__name__)
+
+# How long a thread that prepares a prompt may keep the interpreter from the event loop. The loop
+# asks for it back after every system call, so Python's 5 ms would add up.
+SWITCH_SECONDS = 0.001
+
+
+async def serve(
+    service: ServiceSettings, router: RouterSettings, dial: DialSettings, registry: RegistrySettings
+) -> None:
+    """Run a router until SIGTERM, then drain it."""
+    terminated = probes.termination()
+    fleet = Fleet(service, dial, linger=router.replica_timeout)
+    finder = None
+    if registry.redis_url and router.routing_policy == "prefix":
+        finder = Finder(registry.redis_url, router.redis_timeout)
+    dispatcher = Dispatcher(fleet, finder, router)
+    grpc_front = GrpcFront(dispatcher, service, router)
+    http_front = HttpFront(dispatcher, service, router)
+    sys.setswitchinterval(SWITCH_SECONDS)
+    gc.freeze()  # the collector need never walk the imported modules again
+
+    async with contextlib.AsyncExitStack() as started:
+        started.callback(dispatcher.close)
+        started.push_async_callback(http_front.stop)
+        http_port = await http_front.start()
+        grpc_port = await grpc_front.start()
+        started.push_async_callback(grpc_front.stop)
+        log.info(
+            "Listening for gRPC on %s and for HTTP on %s%s.",
+            rpc.join_address(service.host, grpc_port),
+            rpc.join_address(service.host, http_port),
+            ", with TLS" if router.ssl_certfile else "",
+        )
+        async with asyncio.TaskGroup() as group:
+            jobs = [fleet.run(), _report_readiness(fleet, dispatcher, grpc_front)]
+            tasks = [group.create_task(job) for job in (*jobs, *([finder.run()] if finder else []))]
+            await terminated.wait()
+            log.info("Draining %d open requests.", dispatcher.open_requests)
+            await dispatcher.drain(service.drain_timeout)
+            for task in tasks:
+                task.cancel()
+
+
+async def _report_readiness(fleet: Fleet, dispatcher: Dispatcher, front: GrpcFront) -> None:
+    ready = False
+    while True:
+        while dispatcher.ready == ready:
+            await fleet.changed()
+        ready = not ready
+        await front.set_ready(ready)
