@@ -85,23 +85,24 @@ class Store:
 
     def __init__(self, url: str) -> None:
         try:
-            self._redis: Any = Redis.from_url(
+            client: Any = Redis.from_url(
                 url,
                 socket_timeout=SOCKET_SECONDS,
                 socket_connect_timeout=SOCKET_SECONDS,
                 retry=Retry(NoBackoff(), 0),
             )
             # An unknown option in the URL would otherwise surface at the first command.
-            self._redis.connection_pool.make_connection()
+            client.connection_pool.make_connection()
         except (ValueError, TypeError, RedisError):
             # The cause may quote the URL, and with it the password.
             raise StartupError(
                 "--redis-url must look like redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], "
                 "or rediss:// for TLS, with only options that redis-py knows."
             ) from None
-        self._write = self._redis.register_script(_WRITE)
-        self._sweep = self._redis.register_script(_SWEEP)
-        self._find = self._redis.register_script(_FIND)
+        self._redis = client
+        self._write = client.register_script(_WRITE)
+        self._sweep = client.register_script(_SWEEP)
+        self._find = client.register_script(_FIND)
         self.reachable: bool | None = None  # None until the first attempt has ended
 
     async def write(

@@ -77,13 +77,10 @@ class Fleet:
                 return found
             try:
                 async with asyncio.timeout(deadline - time.monotonic()):
-                    await self.changed()
+                    await self._changed.wait()
             except TimeoutError:
                 return None
         raise Unavailable("The router is shutting down.")
-
-    async def changed(self) -> None:
-        await self._changed.wait()
 
     def close(self) -> None:
         """End every wait for a replica."""
@@ -138,8 +135,6 @@ class Fleet:
             if members == pool.replicas:
                 continue
             pool.set_replicas(members)
-            if self._closed:
-                continue
             log.info("Replicas of %s (identity %.12s): %d.", *key, len(members))
             if members:
                 self._emptied_at.pop(key, None)

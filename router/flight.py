@@ -146,28 +146,25 @@ class Flight:
         if self._deadline is None:
             self._deadline = time.monotonic() + timeout
         deadline, holders = self._deadline, await self._find_holders()
-        if self._refusers:
+        if not self._refusers:
+            found = await fleet.wait_for(lambda: self._route(holders), deadline)
+        else:
             found = self._route(holders) if len(self._refusers) < MAX_REFUSALS else None
-            if found is None:
-                return await self._wait_for_room(deadline)
-        elif (found := await fleet.wait_for(lambda: self._route(holders), deadline)) is None:
-            name, identity = self._key
-            return self.fail(
-                Unavailable(
-                    f"No replica of {name} (identity {identity[:12]}) could take the request "
-                    f"within {timeout:g} s (--replica-timeout)."
-                )
-            )
-        if self._unplaced:  # unless it failed during a wait
+        if not self._unplaced:
+            return  # it failed during a wait
+        if found:
             self._submit(*found)
-
-    async def _wait_for_room(self, deadline: float) -> None:
-        """A new call is refused at once, but one that is under way has earned some patience."""
-        if not self._has_output() or time.monotonic() > deadline:
+        elif not self._refusers:
+            model = "{} (identity {:.12})".format(*self._key)
+            reason = f"No replica of {model} could take the request within {timeout:g} s"
+            self.fail(Unavailable(f"{reason} (--replica-timeout)."))
+        elif self._has_output() and time.monotonic() < deadline:
+            # A new call is refused at once, but one that is under way waits for room.
+            await asyncio.sleep(REQUEUE_SECONDS)
+            self._refusers.clear()
+        else:
             reason = "The queues are full (--max-queued-requests, --max-queued-tokens)"
-            return self.fail(Overloaded(f"{reason}; try again later."))
-        await asyncio.sleep(REQUEUE_SECONDS)
-        self._refusers.clear()
+            self.fail(Overloaded(f"{reason}; try again later."))
 
     async def _find_holders(self) -> Holders | None:
         finder, pool = self._routing.finder, self._routing.fleet.pools.get(self._key)

@@ -6,11 +6,12 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
 
 from octavo_core import api_wire, rpc
 from octavo_core.errors import OctavoError, RequestFailed
+from octavo_core.health import add_health
 from octavo_core.pb import inference_pb2 as pb
 from octavo_core.pb import inference_pb2_grpc
 from octavo_core.prepare import tokenize
@@ -23,7 +24,6 @@ log = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext[Any, Any]
 
 INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
-LIVENESS = "liveness"  # a name for health checks that is SERVING with or without replicas
 FLUSH_SECONDS = 3.0  # for the last messages of drained streams
 # The longest prompt fits even at four bytes a character.
 MAX_REQUEST_BYTES = 32 << 20
@@ -115,25 +115,16 @@ class GrpcFront:
         self._address = service.host, service.ports(ROUTER_PORTS).grpc
         self._tls = router.ssl_certfile, router.ssl_keyfile
         self._server = server = rpc.new_server(options=_OPTIONS)
-        self._health = health.aio.HealthServicer()
-        add_inference: Any = inference_pb2_grpc.add_InferenceServicer_to_server
-        add_inference(InferenceServicer(dispatcher), server)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        inference_pb2_grpc.add_InferenceServicer_to_server(InferenceServicer(dispatcher), server)
+        add_health(server, lambda: dispatcher.ready, INFERENCE)
         names = (INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, server)
 
     async def start(self) -> int:
-        """Start listening, unready, and return the port."""
+        """Start listening and return the port."""
         port = rpc.listen(self._server, *self._address, *self._tls)
-        await self._health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
-        await self.set_ready(False)
         await self._server.start()
         return port
-
-    async def set_ready(self, ready: bool) -> None:
-        status = health_pb2.HealthCheckResponse
-        for name in ("", INFERENCE):
-            await self._health.set(name, status.SERVING if ready else status.NOT_SERVING)
 
     async def stop(self) -> None:
         await self._server.stop(FLUSH_SECONDS)

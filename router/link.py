@@ -53,7 +53,7 @@ class Link:
         self._settings = settings
         self._on_change = on_change
         self._channel = rpc.dial_scheduler(address, settings)
-        self._stub: Any = SchedulerStub(self._channel)  # type: ignore[no-untyped-call]
+        self._stub: Any = SchedulerStub(self._channel)
         self._open: dict[int, tuple[Replica, Deliver]] = {}
         self._submissions: deque[pb.Submission] = deque()
         self._aborts: list[int] = []
@@ -106,12 +106,12 @@ class Link:
         )
         try:
             done, _ = await asyncio.wait((receiver, watch), return_when=asyncio.FIRST_COMPLETED)
+            self._lose_everything()
             return done.pop().result()
         finally:
             for task in (sender, receiver, watch):
                 task.cancel()
             call.cancel()
-            self._lose_everything()
             await self._channel.close()
 
     async def _send(self, call: Any) -> None:
@@ -135,11 +135,10 @@ class Link:
                 self._silent_ticks = 0
                 if message.HasField("roster"):
                     self._take_roster(message.roster)
-                if message.HasField("updates"):
-                    for update in wire.decode_updates(message.updates):
-                        self._take_update(update)
                 if message.HasField("loads"):
                     self._take_loads(message.loads)
+                for update in wire.decode_updates(message.updates):
+                    self._take_update(update)
         except grpc.aio.AioRpcError as error:
             return _explain(error)
         return "it ended the stream"

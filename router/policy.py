@@ -135,4 +135,4 @@ def _scores(pool: Pool, lead: int, among: Mask) -> NDArray[np.uint64]:
     comes or goes moves only the leads that rank it first. The mixing is SplitMix64's."""
     mixed = (pool.keys ^ np.uint64(lead)) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return (mixed | np.uint64(1)) * among
+    return np.where(among, mixed | np.uint64(1), np.uint64(0))

@@ -50,19 +50,9 @@ async def serve(
             ", with TLS" if router.ssl_certfile else "",
         )
         async with asyncio.TaskGroup() as group:
-            jobs = [fleet.run(), _report_readiness(fleet, dispatcher, grpc_front)]
-            tasks = [group.create_task(job) for job in (*jobs, *([finder.run()] if finder else []))]
+            tasks = [group.create_task(part.run()) for part in (fleet, finder) if part]
             await terminated.wait()
             log.info("Draining %d open requests.", dispatcher.open_requests)
             await dispatcher.drain(service.drain_timeout)
             for task in tasks:
                 task.cancel()
-
-
-async def _report_readiness(fleet: Fleet, dispatcher: Dispatcher, front: GrpcFront) -> None:
-    ready = False
-    while True:
-        while dispatcher.ready == ready:
-            await fleet.changed()
-        ready = not ready
-        await front.set_ready(ready)
