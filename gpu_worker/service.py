@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
 from contextlib import asynccontextmanager
+from threading import Event, Thread
 
 from gpu_worker.engine import Engine
 from gpu_worker.link import Link
@@ -44,6 +46,34 @@ async def serve(
             running.cancel()
             await asyncio.wait([running])
             await asyncio.to_thread(loop.stop, _CLOSE_SECONDS)
+
+
+async def serve_follower(
+    follow: Callable[[Callable[[], None]], None], service: ServiceSettings
+) -> None:
+    """Run the ranks of a node other than the first, until the first closes the replica."""
+    stop, loaded = termination(), Event()
+    ended: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            follow(loaded.set)
+        except BaseException as error:
+            ended.set_exception(error)
+        else:
+            ended.set_result(None)
+
+    async with _ports(service, loaded.is_set):
+        Thread(target=run, name="ranks", daemon=True).start()
+        # When the whole replica is told to stop, its first node needs this one while it drains.
+        patience = service.drain_timeout
+        while not ended.done():
+            await asyncio.sleep(_WATCH_SECONDS)
+            if stop.is_set() and (
+                (patience := patience - _WATCH_SECONDS) < 0 or not loaded.is_set()
+            ):
+                return
+        ended.result()
 
 
 async def _watch(loop: StepLoop, service: ServiceSettings) -> None:

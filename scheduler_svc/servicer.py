@@ -109,15 +109,14 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
 async def _read_announcement(
     messages: AsyncIterator[pb.FromWorker], context: Context
 ) -> tuple[ReplicaSpec, bytes]:
-    tokenizer = bytearray()
+    tokenizer, spec = bytearray(), None
     async for message in messages:
         if message.HasField("replica"):
             spec = wire.decode_replica(message.replica)
-            digest = hashlib.sha256(tokenizer).hexdigest() if tokenizer else ""
-            if digest == spec.model.tokenizer_digest:
-                return spec, bytes(tokenizer)
             break
         tokenizer += message.tokenizer.data
-    await context.abort(
-        grpc.StatusCode.INVALID_ARGUMENT, "a stream must open with a replica and its own tokenizer"
-    )
+    digest = hashlib.sha256(tokenizer).hexdigest() if tokenizer else ""
+    if spec is None or spec.model.tokenizer_digest != digest:
+        reason = "a stream must open with a replica and its own tokenizer"
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, reason)
+    return spec, bytes(tokenizer)

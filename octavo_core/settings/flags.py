@@ -38,12 +38,24 @@ class Settings:
         for setting in fields(self):
             value = getattr(self, setting.name)
             if value is not None and (rule := _broken_rule(setting, value)):
-                raise StartupError(f"{flag_name(setting.name)} must be {rule}, not {value!r}.")
+                given = f", not {value!r}" if setting.repr else ""
+                raise StartupError(f"{flag_name(setting.name)} must be {rule}{given}.")
+
+    def variables(self) -> dict[str, str]:
+        """The environment that gives another process these settings."""
+        return {
+            variable_name(setting.name): " ".join(value) if isinstance(value, tuple) else str(value)
+            for setting in fields(self)
+            if (value := getattr(self, setting.name)) != setting.default
+        }
 
 
 def _broken_rule(setting: Field[Any], value: Any) -> str | None:
     if get_origin(setting.type) is Literal and value not in get_args(setting.type):
         return "one of " + ", ".join(get_args(setting.type))
+    # A variable holds the values of a repeated flag with spaces between them.
+    if isinstance(value, tuple) and any(each.split() != [each] for each in value):
+        return "one word each time"
     # Each test is written so that NaN fails it.
     if (least := setting.metadata["least"]) is not None and not value >= least:
         return f"at least {least}"

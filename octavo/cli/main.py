@@ -1,0 +1,51 @@
+"""The list of commands, and the one place where an error becomes a sentence."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from octavo.cli import clients, services
+from octavo.cli.options import with_settings
+from octavo_core.errors import OctavoError
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(version("octavo"))
+        raise typer.Exit
+
+
+def _octavo(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """An inference server for open-weight language models.
+
+    A service's flag --some-name can also be set as OCTAVO_SOME_NAME.
+    """
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        callback=_octavo, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    )
+    for command in (
+        services.serve,
+        services.router,
+        services.scheduler,
+        services.worker,
+        clients.chat,
+        clients.run_batch,
+    ):
+        app.command()(with_settings(command))
+    return app
+
+
+def main() -> None:
+    try:
+        build_app()(prog_name="octavo")
+    except OctavoError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,101 @@
+"""The commands that run services: all three together, or one to a container."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Coroutine
+from functools import partial
+from typing import Any, NoReturn
+
+from octavo.cli.options import Model
+from octavo.install import require_worker_extra
+from octavo.supervisor.child import die_with_supervisor
+from octavo.supervisor.layout import ServerSettings
+from octavo_core import logs
+from octavo_core.errors import OctavoError
+from octavo_core.settings.parallel import ParallelSettings
+from octavo_core.settings.router import RouterSettings
+from octavo_core.settings.scheduler import PlannerSettings
+from octavo_core.settings.serve import ServeSettings
+from octavo_core.settings.service import DialSettings, RegistrySettings, ServiceSettings
+from octavo_core.settings.worker import WorkerSettings
+
+logger = logging.getLogger(__name__)
+
+
+def serve(
+    model: Model,
+    worker: WorkerSettings,
+    replicas: ServeSettings,
+    parallel: ParallelSettings,
+    planning: PlannerSettings,
+    routing: RouterSettings,
+    registry: RegistrySettings,
+    service: ServiceSettings,
+) -> None:
+    """Serve a model: a router, a scheduler and workers, as supervised processes."""
+    from octavo.supervisor.server import run_server
+
+    logs.configure("serve", service)
+    run_server(
+        model, ServerSettings(worker, replicas, parallel, planning, routing, registry, service)
+    )
+
+
+def router(
+    routing: RouterSettings,
+    dial: DialSettings,
+    registry: RegistrySettings,
+    service: ServiceSettings,
+) -> None:
+    """Run one router: the public gRPC and HTTP ports."""
+    from router.service import serve
+
+    _run("router", service, serve(service, routing, dial, registry))
+
+
+def scheduler(
+    planning: PlannerSettings, registry: RegistrySettings, service: ServiceSettings
+) -> None:
+    """Run one scheduler, which plans the steps of any number of replicas."""
+    from scheduler_svc.service import serve
+
+    _run("scheduler", service, serve(service, planning, registry))
+
+
+def worker(
+    model: Model,
+    worker: WorkerSettings,
+    parallel: ParallelSettings,
+    dial: DialSettings,
+    service: ServiceSettings,
+) -> None:
+    """Run one replica of a model, or this machine's part of one."""
+    require_worker_extra()
+    from gpu_worker.parallel.launch import follow, start_engine
+    from gpu_worker.service import serve, serve_follower
+
+    if parallel.node_rank > 0:
+        _run("worker", service, serve_follower(partial(follow, model, worker, parallel), service))
+    _run("worker", service, serve(partial(start_engine, model, worker, parallel), service, dial))
+
+
+def _run(name: str, service: ServiceSettings, work: Coroutine[Any, Any, None]) -> NoReturn:
+    import uvloop
+
+    die_with_supervisor()
+    logs.configure(name, service)
+    status = 1
+    try:
+        uvloop.run(work)
+        status = 0
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    except OctavoError as error:
+        print(f"Error: {error}", file=sys.stderr)
+    except Exception:
+        logger.exception("The %s has failed", name)
+    # An orderly exit would wait for a thread that may be stuck in a kernel or a download.
+    sys.stdout.flush()
+    os._exit(status)

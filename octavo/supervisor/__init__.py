@@ -1,0 +1,1 @@
+"""`octavo serve`: the three services as child processes of one."""

@@ -1,0 +1,95 @@
+"""Which processes one server is made of, and what each is told."""
+
+import secrets
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from octavo.supervisor.devices import share_devices
+from octavo_core.errors import StartupError
+from octavo_core.probes import listen_socket
+from octavo_core.settings.flags import Settings
+from octavo_core.settings.parallel import ParallelSettings
+from octavo_core.settings.router import RouterSettings
+from octavo_core.settings.scheduler import PlannerSettings
+from octavo_core.settings.serve import ServeSettings
+from octavo_core.settings.service import (
+    ROUTER_PORTS,
+    DialSettings,
+    Ports,
+    RegistrySettings,
+    ServiceSettings,
+)
+from octavo_core.settings.worker import WorkerSettings
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    worker: WorkerSettings = field(default_factory=WorkerSettings)
+    replicas: ServeSettings = field(default_factory=ServeSettings)
+    parallel: ParallelSettings = field(default_factory=ParallelSettings)
+    planning: PlannerSettings = field(default_factory=PlannerSettings)
+    routing: RouterSettings = field(default_factory=RouterSettings)
+    registry: RegistrySettings = field(default_factory=RegistrySettings)
+    service: ServiceSettings = field(default_factory=ServiceSettings)
+
+
+class Role(NamedTuple):
+    command: str
+    ports: Ports
+    variables: dict[str, str]
+
+
+def lay_out(model: str, settings: ServerSettings) -> list[Role]:
+    """The router, the workers and the scheduler: the order in which to stop them."""
+    replicas, parallel = settings.replicas.data_parallel_size, settings.parallel
+    if replicas > 1 and parallel.nnodes > 1:
+        raise StartupError(
+            "--data-parallel-size cannot be combined with --nnodes; "
+            "start each replica with `octavo worker` instead."
+        )
+    devices = share_devices(settings.worker.device, replicas, parallel.local_ranks)
+    # Only the router faces the network, and even on loopback the others ask for a token.
+    token = settings.service.internal_token or secrets.token_urlsafe()
+    public = replace(settings.service, internal_token=token)
+    private = replace(public, host=LOOPBACK, port=0, grpc_port=0)
+    if parallel.node_rank > 0:
+        public = private
+    router, scheduler, *workers = _reserve_ports([public, private, *[private] * replicas])
+    dial = DialSettings(scheduler_address=(f"{LOOPBACK}:{scheduler.grpc_port}",))
+
+    roles = [
+        _role("worker", [settings.worker, parallel, dial], worker, OCTAVO_MODEL=model, **device)
+        for worker, device in zip(workers, devices, strict=True)
+    ]
+    if parallel.node_rank > 0:
+        return roles
+    return [
+        _role("router", [settings.routing, dial, settings.registry], router),
+        *roles,
+        _role("scheduler", [settings.planning, settings.registry], scheduler),
+    ]
+
+
+def _role(command: str, groups: list[Settings], service: ServiceSettings, **more: str) -> Role:
+    variables = {k: v for group in [*groups, service] for k, v in group.variables().items()}
+    return Role(command, service.ports(ROUTER_PORTS), variables | more)
+
+
+def _reserve_ports(services: list[ServiceSettings]) -> list[ServiceSettings]:
+    """Check the ports, and replace each 0 by a free one, which a restarted child takes again."""
+    with ExitStack() as held:
+
+        def reserve(host: str, port: int, flag: str) -> int:
+            return int(held.enter_context(listen_socket(host, port, flag)).getsockname()[1])
+
+        return [
+            replace(
+                service,
+                port=reserve(service.host, service.ports(ROUTER_PORTS).http, "--port"),
+                grpc_port=reserve(service.host, service.ports(ROUTER_PORTS).grpc, "--grpc-port"),
+            )
+            for service in services
+        ]
