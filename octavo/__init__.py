@@ -1,1 +1,65 @@
-"""Octavo: an inference server for open-weight language models."""
+"""Octavo: an inference server for open-weight language models.
+
+`LLM` runs a model in this process; `Client` and `AsyncClient` call a server. Everything outside
+`__all__` is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from octavo.results import CompletionOutput, Logprob, ModelInfo, RequestOutput, TimedOut
+from octavo_core.call import Delta, Receipt, TokenLogprob, Usage
+from octavo_core.errors import (
+    ContextTooLong,
+    InvalidRequest,
+    ModelNotFound,
+    OctavoError,
+    Overloaded,
+    RequestFailed,
+    StartupError,
+    Unauthenticated,
+    Unavailable,
+)
+from octavo_core.params import SamplingParams
+
+if TYPE_CHECKING:
+    from octavo.client import AsyncClient, Client
+    from octavo.llm import LLM
+
+__all__ = [
+    "LLM",
+    "AsyncClient",
+    "Client",
+    "CompletionOutput",
+    "ContextTooLong",
+    "Delta",
+    "InvalidRequest",
+    "Logprob",
+    "ModelInfo",
+    "ModelNotFound",
+    "OctavoError",
+    "Overloaded",
+    "Receipt",
+    "RequestFailed",
+    "RequestOutput",
+    "SamplingParams",
+    "StartupError",
+    "TimedOut",
+    "TokenLogprob",
+    "Unauthenticated",
+    "Unavailable",
+    "Usage",
+]
+
+# These bring gRPC or a tokenizer with them, so each is imported when it is first named.
+_HOMES = {"LLM": "octavo.llm", "Client": "octavo.client", "AsyncClient": "octavo.client"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'octavo' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -6,17 +6,19 @@ Servers decode calls and encode deltas; clients do the reverse.
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, fields
-from typing import Any, Literal, cast
+from typing import Any, Literal, TypeVar, cast
 
 import grpc
+from google.protobuf.message import Message
 
 from octavo_core import checks, errors, limits
 from octavo_core.call import Call, Chat, Delta, Prompt, Receipt, TokenLogprob, Usage
 from octavo_core.errors import InvalidRequest, OctavoError
-from octavo_core.grammar import grammar_field
-from octavo_core.params import SamplingParams
+from octavo_core.params import SamplingParams, grammar_field
 from octavo_core.pb import inference_pb2 as pb
 from octavo_core.text.messages import clean_chat
+
+M = TypeVar("M", bound=Message)
 
 _CODES: Mapping[type[OctavoError], grpc.StatusCode] = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
@@ -26,7 +28,7 @@ _CODES: Mapping[type[OctavoError], grpc.StatusCode] = {
     errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
     errors.RequestFailed: grpc.StatusCode.INTERNAL,
 }
-_ERROR_KEY = "octavo-error"  # trailing metadata: the error's class, which is finer than its code
+ERROR_KEY = "octavo-error"  # trailing metadata: the error's class, which is finer than its code
 # gRPC turns a status of about 8 kB into another error, and may spend 12 bytes on a character.
 _MAX_STATUS_CHARS = 600
 
@@ -34,7 +36,7 @@ _MAX_STATUS_CHARS = 600
 def status_of(error: OctavoError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, str], ...]]:
     """The arguments of `context.abort` for an error."""
     codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
-    trailers = ((_ERROR_KEY, type(error).__name__),)
+    trailers = ((ERROR_KEY, type(error).__name__),)
     return next(codes, grpc.StatusCode.INTERNAL), str(error)[:_MAX_STATUS_CHARS], trailers
 
 
@@ -42,7 +44,7 @@ def error_of(code: grpc.StatusCode, details: str, trailers: Iterable[Any] = ()) 
     """The error that a status stands for."""
     if code is grpc.StatusCode.INVALID_ARGUMENT:
         field, _, reason = details.partition(": ")
-        too_long = (_ERROR_KEY, errors.ContextTooLong.__name__) in map(tuple, trailers)
+        too_long = (ERROR_KEY, errors.ContextTooLong.__name__) in map(tuple, trailers)
         return (errors.ContextTooLong if too_long else InvalidRequest)(field, reason)
     for kind, known in _CODES.items():
         if known is code:
@@ -128,7 +130,7 @@ def encode_tokenize(prompt: str | Chat, model: str) -> pb.TokenizeRequest:
     return _build(pb.TokenizeRequest, model=model, **_encode_prompt(prompt))
 
 
-def _build(kind: type[Any], **values: object) -> Any:
+def _build(kind: type[M], **values: Any) -> M:
     """Set one field at a time, to name the one whose value protobuf will not take."""
     message = kind()
     for name, value in values.items():
@@ -162,7 +164,7 @@ def _encode_sampling(params: SamplingParams) -> pb.Sampling:
         copier = checks.JsonCopier(limits.MAX_GRAMMAR_CHARS)
         given["json_schema"] = json.dumps(copier.copy("json_schema", params.json_schema))
     set_fields = {name: value for name, value in given.items() if value is not None}
-    return cast(pb.Sampling, _build(pb.Sampling, **set_fields))
+    return _build(pb.Sampling, **set_fields)
 
 
 def _encode_chat(chat: Chat) -> pb.Chat:
@@ -182,7 +184,7 @@ def _encode_message(message: Mapping[str, Any]) -> pb.Message:
         arguments = json.dumps(function["arguments"])
         calls.append({"id": call.get("id"), "name": function.get("name"), "arguments": arguments})
     plain = {name: message.get(name) for name in ("role", "content", "name", "tool_call_id")}
-    return cast(pb.Message, _build(pb.Message, tool_calls=calls, **plain))
+    return _build(pb.Message, tool_calls=calls, **plain)
 
 
 # ---- Deltas ----
@@ -195,6 +197,10 @@ def encode_delta(delta: Delta) -> pb.GenerateResponse:
         response.prompt_logprobs.extend(map(_encode_logprob, delta.prompt_logprobs))
     if delta.finish_reason:
         response.finish_reason = delta.finish_reason
+    if isinstance(delta.stop_reason, str):
+        response.stop_string = delta.stop_reason
+    elif delta.stop_reason is not None:
+        response.stop_token_id = delta.stop_reason
     if delta.usage:
         response.usage.CopyFrom(pb.Usage(**asdict(delta.usage)))
     if delta.receipt:
@@ -203,6 +209,7 @@ def encode_delta(delta: Delta) -> pb.GenerateResponse:
 
 
 def decode_delta(response: pb.GenerateResponse) -> Delta:
+    stop_field = response.WhichOneof("stop_reason")
     return Delta(
         index=response.index,
         text=response.text,
@@ -210,6 +217,7 @@ def decode_delta(response: pb.GenerateResponse) -> Delta:
         logprobs=[_decode_logprob(each) for each in response.logprobs],
         prompt_logprobs=[_decode_logprob(each) for each in response.prompt_logprobs],
         finish_reason=cast(Literal["stop", "length"], response.finish_reason) or None,
+        stop_reason=getattr(response, stop_field) if stop_field else None,
         usage=decode_as(Usage, response.usage) if response.HasField("usage") else None,
         receipt=decode_as(Receipt, response.receipt) if response.HasField("receipt") else None,
     )

@@ -35,6 +35,8 @@ class Call:
     tenant: str = ""
     # Whether a text prompt gets what the tokenizer adds to one, such as BOS.
     add_special_tokens: bool = True
+    # Keep only this many of the prompt's last tokens; -1 keeps as many as fit.
+    truncate_prompt_tokens: int | None = None
     # Special tokens to write out rather than skip, such as the markers of a tool call.
     spoken_tokens: frozenset[str] = frozenset()
 
@@ -83,5 +85,6 @@ class Delta:
     # On a choice's first delta: one for each prompt token after the first.
     prompt_logprobs: Sequence[TokenLogprob] = ()
     finish_reason: Literal["stop", "length"] | None = None
+    stop_reason: str | int | None = None  # the stop string or stop id that ended it; None for EOS
     usage: Usage | None = None
     receipt: Receipt | None = None

@@ -84,12 +84,12 @@ class Choice:
         self.output: list[int] = []
         self.finished = False  # it wants no more tokens, because it has ended or failed
         self.error: RequestFailed | None = None
-        self.stop_reason: str | int | None = None  # the stop string or id that ended it
 
         self._request = prepared.requests[index]
         self._request_id = self._request.id
         self._tokenizer = tokenizer = prepared.tokenizer
         self._keep_stop = prepared.keep_stop
+        self._eos_ids = prepared.eos_ids
         self._detokenizer = Detokenizer(tokenizer, prepared.skipped_ids) if tokenizer else None
         self._stops = StopMatcher(prepared.stops, prepared.keep_stop) if prepared.stops else None
         self._account = _Account(now)
@@ -122,8 +122,8 @@ class Choice:
         try:
             self._account.record(update, now)
             if update.end is End.FAILED:
-                return self._fail(update.error or "the request failed on its replica")
-            if update.token_ids:
+                self._fail(update.error or "the request failed on its replica")
+            elif update.token_ids:
                 self._extend(update, now)
             if not self.finished and update.end in (End.STOP, End.LENGTH):
                 self._fail("the scheduler ended the request before its last token arrived")
@@ -145,6 +145,7 @@ class Choice:
             logprobs=self._logprobs,
             prompt_logprobs=self._prompt_logprobs,
             finish_reason=finish_reason,
+            stop_reason=self._stop_reason() if finish_reason == "stop" else None,
             usage=usage,
             receipt=receipt,
         )
@@ -166,7 +167,8 @@ class Choice:
             if logprobs:
                 self._logprobs.append(logprobs[position])
             if finish_reason := self._append(update.token_ids[position]):
-                return self._finish(finish_reason, now)
+                self._finish(finish_reason, now)
+                break
 
     def _append(self, token_id: int) -> Literal["stop", "length"] | None:
         """Add one token and its text, and say if the choice ends with it."""
@@ -181,11 +183,8 @@ class Choice:
             if self._stops:
                 text = self._stops.feed(text, may_stop=len(self.output) > sampling.min_tokens)
                 text += self._stops.flush() if is_last else ""
-                self.stop_reason = self._stops.found
             self._pieces.append(text)
-        if is_stop and self.stop_reason is None:
-            self.stop_reason = token_id
-        if self.stop_reason is not None:
+        if is_stop or (self._stops and self._stops.found):
             return "stop"
         return "length" if is_last else None
 
@@ -195,6 +194,11 @@ class Choice:
         usage = Usage(prompt_tokens, len(self.output), cached_tokens)
         self._ending = (reason, usage, self._account.receipt(self._request.sampling.seed, now))
         self.finished = True
+
+    def _stop_reason(self) -> str | int | None:
+        if self._stops and self._stops.found:
+            return self._stops.found
+        return None if self.output[-1] in self._eos_ids else self.output[-1]
 
     def _fail(self, reason: str) -> None:
         self.error = RequestFailed(reason)

@@ -14,25 +14,16 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from octavo_core import checks, limits
 from octavo_core.errors import InvalidRequest
 from octavo_core.grammar_trial import trial_compile
-from octavo_core.params import SamplingParams
+from octavo_core.params import SamplingParams, grammar_field
 from octavo_core.replica import ModelCard
 from octavo_core.text.thinking import THINK_CLOSE, THINK_OPEN, Thinking
 from octavo_core.text.tokenizer import Tokenizer
 
-_FIELDS = ("json_schema", "regex", "choice", "lark_grammar")
 # Between two parts of JSON: a space, or a line break and an indent. With no bound, a model that
 # is unsure writes blanks until it runs out of tokens.
 _JSON_WHITESPACE = r" |\n[ \t]{0,32}"
 _BLANKS = r"/[ \n]{1,4}/"  # around think tags
 _building = Lock()
-
-
-def grammar_field(params: SamplingParams) -> str | None:
-    """Which kind of constraint is set, if any."""
-    given = [name for name in _FIELDS if getattr(params, name) is not None]
-    if len(given) > 1:
-        raise InvalidRequest(given[1], f"cannot be combined with {given[0]}")
-    return given[0] if given else None
 
 
 def build_grammar(

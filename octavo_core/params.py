@@ -4,6 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from octavo_core.errors import InvalidRequest
+
+_GRAMMAR_FIELDS = ("json_schema", "regex", "choice", "lark_grammar")
+
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
@@ -33,3 +37,11 @@ class SamplingParams:
     regex: str | None = None
     choice: Sequence[str] | None = None
     lark_grammar: str | None = None
+
+
+def grammar_field(params: SamplingParams) -> str | None:
+    """Which kind of constraint is set, if any."""
+    given = [name for name in _GRAMMAR_FIELDS if getattr(params, name) is not None]
+    if len(given) > 1:
+        raise InvalidRequest(given[1], f"cannot be combined with {given[0]}")
+    return given[0] if given else None

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from octavo_core import checks, limits
 from octavo_core.call import Call, Chat, Prompt
 from octavo_core.errors import ContextTooLong, InvalidRequest
-from octavo_core.grammar import build_grammar, grammar_field
+from octavo_core.grammar import build_grammar
 from octavo_core.hashing import cache_root, hash_blocks
-from octavo_core.params import SamplingParams
+from octavo_core.params import SamplingParams, grammar_field
 from octavo_core.replica import ModelCard
 from octavo_core.request import Ints, Request, Sampling
 from octavo_core.sampling import resolve_sampling
@@ -32,8 +32,9 @@ class Prepared:
     requests: tuple[Request, ...]  # numbered from 0; `Choice.attempt` gives them real ids
     tokenizer: Tokenizer | None
     stops: StopStrings | None
-    keep_stop: bool
-    skipped_ids: frozenset[int]
+    keep_stop: bool  # whether the text ends after its stop, or before
+    eos_ids: frozenset[int]
+    skipped_ids: frozenset[int]  # special tokens that add no text
     thinking: Thinking
 
 
@@ -43,9 +44,9 @@ def prepare(call: Call, card: ModelCard, tokenizer: Tokenizer | None) -> Prepare
     if not isinstance(params, SamplingParams):
         raise checks.wrong_type("sampling", "SamplingParams", params)
     choices = checks.integer("n", 1 if params.n is None else params.n, 1, limits.MAX_CHOICES)
-    priority = checks.integer("priority", call.priority, -checks.INT32_MAX - 1)
-    label = checks.text("request_id", call.request_id, limits.MAX_LABEL_CHARS)
-    salt = checks.text("cache_salt", call.cache_salt, limits.MAX_LABEL_CHARS)
+    checks.integer("priority", call.priority, -checks.INT32_MAX - 1)
+    checks.text("request_id", call.request_id, limits.MAX_LABEL_CHARS)
+    checks.text("cache_salt", call.cache_salt, limits.MAX_LABEL_CHARS)
     stops = _stop_strings(params.stop, tokenizer)
     keep_stop = _option(params, "include_stop_str_in_output", default=False)
     skipped_ids = _skipped_ids(call, tokenizer)
@@ -53,28 +54,20 @@ def prepare(call: Call, card: ModelCard, tokenizer: Tokenizer | None) -> Prepare
     prompt = _prompt_ids(call, card, tokenizer)
     is_chat = isinstance(call.prompt, Chat)
     thinking = thinking_after(prompt, tokenizer, is_chat) if tokenizer else "never"
-    sampling = _sampling(params, card, tokenizer, len(prompt), thinking)
+    named_eos = (*card.eos_ids, *(tokenizer.eos_ids if tokenizer else ()))
+    eos_ids = frozenset(i for i in named_eos if 0 <= i < card.vocab_size)
+    sampling = resolve_sampling(params, card, eos_ids, len(prompt))
     _check_prompt_logprobs(sampling, choices * len(prompt))
+    if field := grammar_field(params):
+        grammar = build_grammar(params, card, _need(tokenizer, field), thinking)
+        sampling = replace(sampling, grammar=grammar)
 
-    root = cache_root(card.identity, salt=salt, tenant=call.tenant)
-    hashes = hash_blocks(root, prompt, card.block_size)
-    requests = tuple(
-        Request(
-            id=index,
-            prompt=prompt,
-            sampling=replace(sampling, choice=index),
-            cache_root=root,
-            prompt_hashes=hashes,
-            priority=priority,
-            label=label,
-        )
-        for index in range(choices)
-    )
     return Prepared(
-        requests=requests,
+        requests=_requests(call, card, prompt, sampling, choices),
         tokenizer=tokenizer,
         stops=stops,
         keep_stop=keep_stop,
+        eos_ids=eos_ids,
         skipped_ids=skipped_ids,
         thinking=thinking,
     )
@@ -99,18 +92,28 @@ def _need(tokenizer: Tokenizer | None, field: str) -> Tokenizer:
 
 
 def _prompt_ids(call: Call, card: ModelCard, tokenizer: Tokenizer | None) -> Ints:
-    ids = _encode(call.prompt, card, tokenizer, call.add_special_tokens, must_fit=True)
+    keep = _tokens_to_keep(call, card)
+    ids = _encode(call.prompt, card, tokenizer, call.add_special_tokens, must_fit=keep is None)
     if not len(ids):
         raise InvalidRequest("prompt", "must have at least one token")
-    # Under a grammar the tools take effect even if the model is never shown them.
     has_tools = isinstance(call.prompt, Chat) and len(call.prompt.tools) > 0
-    if has_tools and not (_need(tokenizer, "tools").template.takes_tools or _is_constrained(call)):
+    # Under a grammar, tools take effect even if the model is never shown them.
+    unseen = has_tools and not _need(tokenizer, "tools").template.takes_tools
+    if unseen and not grammar_field(call.params):
         raise InvalidRequest("tools", "this model's chat template ignores them (--chat-template)")
-    return ids
+    return ids if keep is None else ids[-keep:].copy()
 
 
-def _is_constrained(call: Call) -> bool:
-    return grammar_field(call.params) is not None
+def _tokens_to_keep(call: Call, card: ModelCard) -> int | None:
+    if call.truncate_prompt_tokens is None:
+        return None
+    keep = checks.integer("truncate_prompt_tokens", call.truncate_prompt_tokens, -1)
+    if keep == 0:
+        raise InvalidRequest("truncate_prompt_tokens", "must be -1 or at least 1")
+    if keep == -1:
+        output = checks.integer("max_tokens", call.params.max_tokens or 1, 1)
+        return max(1, card.max_model_len - output)
+    return keep
 
 
 def _encode(
@@ -139,20 +142,23 @@ def _refuse_if_far_too_long(text: str, card: ModelCard, tokenizer: Tokenizer) ->
         raise ContextTooLong("prompt", f"its more than {count} tokens do not fit {context}")
 
 
-def _sampling(
-    params: SamplingParams,
-    card: ModelCard,
-    tokenizer: Tokenizer | None,
-    prompt_tokens: int,
-    thinking: Thinking,
-) -> Sampling:
-    named = (*card.eos_ids, *(tokenizer.eos_ids if tokenizer else ()))
-    eos_ids = frozenset(token_id for token_id in named if 0 <= token_id < card.vocab_size)
-    sampling = resolve_sampling(params, card, eos_ids, prompt_tokens)
-    if field := grammar_field(params):
-        grammar = build_grammar(params, card, _need(tokenizer, field), thinking)
-        return replace(sampling, grammar=grammar)
-    return sampling
+def _requests(
+    call: Call, card: ModelCard, prompt: Ints, sampling: Sampling, choices: int
+) -> tuple[Request, ...]:
+    root = cache_root(card.identity, salt=call.cache_salt, tenant=call.tenant)
+    hashes = hash_blocks(root, prompt, card.block_size)
+    return tuple(
+        Request(
+            id=index,
+            prompt=prompt,
+            sampling=replace(sampling, choice=index),
+            cache_root=root,
+            prompt_hashes=hashes,
+            priority=int(call.priority),
+            label=call.request_id,
+        )
+        for index in range(choices)
+    )
 
 
 def _check_prompt_logprobs(sampling: Sampling, positions: int) -> None:

@@ -1,0 +1,296 @@
+"""`Client` and `AsyncClient`: a server's gRPC API in Octavo's own types and errors."""
+
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self, TypedDict, Unpack
+
+import grpc
+
+from octavo.results import ModelInfo, RequestOutput, TimedOut, join_request
+from octavo_core import api_wire
+from octavo_core.call import Call, Chat, Delta, Prompt
+from octavo_core.errors import InvalidRequest, OctavoError, Unauthenticated, Unavailable
+from octavo_core.params import SamplingParams
+from octavo_core.pb import inference_pb2 as pb
+from octavo_core.pb.inference_pb2_grpc import InferenceStub
+from octavo_core.rpc import CHANNEL_OPTIONS, read_pem
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class CallOptions(TypedDict, total=False):
+    model: str  # in place of the client's
+    timeout: float | None  # the same
+    priority: int
+    cache_salt: str
+    request_id: str
+
+
+class ChatOptions(CallOptions, total=False):
+    tools: Sequence[Mapping[str, Any]] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    add_generation_prompt: bool
+    continue_final_message: bool
+
+
+class _Connection:
+    """All that the two clients have in common, which is all but the waiting."""
+
+    _grpc: Any  # the module that makes the channel
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        model: str = "",
+        api_key: str | None = None,
+        tls: bool = False,
+        ca_file: str | Path | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Nothing is sent until the first call. `ca_file` implies `tls`.
+
+        `timeout` is in seconds and covers a whole call, the last token of a stream included.
+        """
+        if address.startswith(("http://", "https://")):
+            raise InvalidRequest("address", f"must be a gRPC HOST:PORT such as {DEFAULT_ADDRESS}")
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise Unauthenticated("An API key holds only printable ASCII characters.")
+        self.address = address
+        self._model, self._timeout = model, timeout
+        self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+        self._credentials = None
+        if tls or ca_file:
+            roots = read_pem(str(ca_file)) if ca_file else None
+            self._credentials = grpc.ssl_channel_credentials(roots)
+        self._channel: Any = None
+        self._inference: Any = None
+
+    @property
+    def _stub(self) -> Any:
+        # Opened on first use, since an asyncio channel belongs to the loop that makes it.
+        if self._channel is None:
+            options = list(CHANNEL_OPTIONS)
+            if self.address.startswith(("127.", "localhost:", "[::1]")):
+                options.append(("grpc.enable_http_proxy", 0))  # gRPC would proxy even these
+            if self._credentials:
+                channel = self._grpc.secure_channel(self.address, self._credentials, options)
+            else:
+                channel = self._grpc.insecure_channel(self.address, options)
+            self._inference = InferenceStub(channel)
+            self._channel = channel
+        return self._inference
+
+    def _call(self, prompt: Prompt, params: SamplingParams | None, options: CallOptions) -> Call:
+        known = ChatOptions if isinstance(prompt, Chat) else CallOptions
+        if unknown := options.keys() - known.__optional_keys__:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}; see SamplingParams")
+        return Call(
+            prompt=prompt,
+            params=SamplingParams() if params is None else params,
+            model=options.get("model", self._model),
+            priority=options.get("priority", 0),
+            cache_salt=options.get("cache_salt", ""),
+            request_id=options.get("request_id", ""),
+        )
+
+    def _send(self, method: str, request: object, options: CallOptions) -> Any:
+        timeout = options.get("timeout", self._timeout)
+        return getattr(self._stub, method)(request, timeout=timeout, metadata=self._metadata)
+
+    def _tokenize(self, prompt: str | Messages, options: ChatOptions) -> Any:
+        given = prompt if isinstance(prompt, str) else _chat(prompt, options)
+        request = api_wire.encode_tokenize(given, self._call(given, None, options).model)
+        return self._send("Tokenize", request, options)
+
+    @contextmanager
+    def _own_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            raise self._explain(error) from None
+
+    def _explain(self, error: Any) -> OctavoError:
+        code, details, trailers = error.code(), error.details() or "", error.trailing_metadata()
+        trailers = list(trailers or ())
+        if code is grpc.StatusCode.DEADLINE_EXCEEDED:
+            return TimedOut(f"The call to {self.address} did not end within its timeout.")
+        # A status without Octavo's trailer comes from gRPC itself.
+        if all(key != api_wire.ERROR_KEY for key, _ in trailers):
+            if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNIMPLEMENTED):
+                advice = "check the address and TLS, or start one with `octavo serve MODEL`"
+                lost = Unavailable(f"No Octavo server answers at {self.address}; {advice}.")
+                lost.add_note(f"gRPC says: {details}")
+                return lost
+            if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
+                return InvalidRequest("request", details)
+        return api_wire.error_of(code, details, trailers)
+
+
+def _chat(messages: Messages, options: ChatOptions) -> Chat:
+    return Chat(
+        messages,
+        options.get("tools") or (),
+        options.get("chat_template_kwargs") or {},
+        options.get("add_generation_prompt", True),
+        options.get("continue_final_message", False),
+    )
+
+
+def _whole(call: Call, deltas: Iterable[Delta]) -> RequestOutput:
+    choices: list[list[Delta]] = [[] for _ in range(call.params.n or 1)]
+    for delta in deltas:
+        choices[delta.index].append(delta)
+    return join_request(
+        choices,
+        request_id=call.request_id,
+        prompt=call.prompt,
+        prompt_token_ids=None if isinstance(call.prompt, str | Chat) else [*map(int, call.prompt)],
+        with_prompt_logprobs=call.params.prompt_logprobs is not None,
+    )
+
+
+def _models(response: pb.ListModelsResponse) -> list[ModelInfo]:
+    return [api_wire.decode_as(ModelInfo, model) for model in response.models]
+
+
+class Client(_Connection):
+    """Calls an Octavo server. Threads may share one.
+
+    Leaving a stream, by `break` or by `close()`, stops its work on the server.
+    """
+
+    _grpc = grpc
+
+    def generate(
+        self,
+        prompt: str | Sequence[int],
+        sampling_params: SamplingParams | None = None,
+        **options: Unpack[CallOptions],
+    ) -> RequestOutput:
+        call = self._call(prompt, sampling_params, options)
+        return _whole(call, list(self._stream(call, options)))
+
+    def generate_stream(
+        self,
+        prompt: str | Sequence[int],
+        sampling_params: SamplingParams | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Generator[Delta, None, None]:
+        return self._stream(self._call(prompt, sampling_params, options), options)
+
+    def chat(
+        self,
+        messages: Messages,
+        sampling_params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> RequestOutput:
+        call = self._call(_chat(messages, options), sampling_params, options)
+        return _whole(call, list(self._stream(call, options)))
+
+    def chat_stream(
+        self,
+        messages: Messages,
+        sampling_params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Generator[Delta, None, None]:
+        return self._stream(self._call(_chat(messages, options), sampling_params, options), options)
+
+    def tokenize(self, prompt: str | Messages, **options: Unpack[ChatOptions]) -> list[int]:
+        """The ids that `generate` would run for this text, or `chat` for these messages."""
+        with self._own_errors():
+            return list(self._tokenize(prompt, options).token_ids)
+
+    def models(self) -> list[ModelInfo]:
+        with self._own_errors():
+            return _models(self._send("ListModels", pb.ListModelsRequest(), {}))
+
+    def close(self) -> None:
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _stream(self, call: Call, options: CallOptions) -> Generator[Delta, None, None]:
+        responses = self._send("Generate", api_wire.encode_call(call), options)
+        try:
+            with self._own_errors():
+                yield from map(api_wire.decode_delta, responses)
+        finally:
+            responses.cancel()  # gRPC lets a call run on when its reader has left
+
+
+class AsyncClient(_Connection):
+    """`Client` for asyncio. The tasks of one event loop may share one."""
+
+    _grpc = grpc.aio
+
+    async def generate(
+        self,
+        prompt: str | Sequence[int],
+        sampling_params: SamplingParams | None = None,
+        **options: Unpack[CallOptions],
+    ) -> RequestOutput:
+        call = self._call(prompt, sampling_params, options)
+        return _whole(call, [delta async for delta in self._stream(call, options)])
+
+    def generate_stream(
+        self,
+        prompt: str | Sequence[int],
+        sampling_params: SamplingParams | None = None,
+        **options: Unpack[CallOptions],
+    ) -> AsyncGenerator[Delta, None]:
+        return self._stream(self._call(prompt, sampling_params, options), options)
+
+    async def chat(
+        self,
+        messages: Messages,
+        sampling_params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> RequestOutput:
+        call = self._call(_chat(messages, options), sampling_params, options)
+        return _whole(call, [delta async for delta in self._stream(call, options)])
+
+    def chat_stream(
+        self,
+        messages: Messages,
+        sampling_params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncGenerator[Delta, None]:
+        return self._stream(self._call(_chat(messages, options), sampling_params, options), options)
+
+    async def tokenize(self, prompt: str | Messages, **options: Unpack[ChatOptions]) -> list[int]:
+        with self._own_errors():
+            return list((await self._tokenize(prompt, options)).token_ids)
+
+    async def models(self) -> list[ModelInfo]:
+        with self._own_errors():
+            return _models(await self._send("ListModels", pb.ListModelsRequest(), {}))
+
+    async def close(self) -> None:
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            await channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _stream(self, call: Call, options: CallOptions) -> AsyncGenerator[Delta, None]:
+        responses = self._send("Generate", api_wire.encode_call(call), options)
+        try:
+            with self._own_errors():
+                while (response := await responses.read()) is not grpc.aio.EOF:
+                    yield api_wire.decode_delta(response)
+        finally:
+            responses.cancel()

@@ -1,0 +1,126 @@
+"""The step loop of `LLM`: the scheduler's planner and the worker's engine with no network between.
+
+As on a server, a window of plans is in flight, so step n+1 is launched before step n is read and
+the device never waits for Python.
+"""
+
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+
+from gpu_worker.engine import Engine, Step
+from octavo_core.choice import Choice
+from octavo_core.errors import RequestFailed
+from octavo_core.prepare import Prepared
+from octavo_core.request import End
+from octavo_core.settings.scheduler import PlannerSettings
+from scheduler_svc.planner import Planner
+
+# Told after each step how many choices have ended and how many tokens have been generated in it.
+Report = Callable[[int, int], None]
+
+
+class StepLoop:
+    def __init__(self, engine: Engine, settings: PlannerSettings) -> None:
+        self._engine = engine
+        self._planner = Planner(engine.spec, settings)
+        self._by_priority = settings.scheduling_policy == "priority"
+        self._steps: deque[Step] = deque()
+        self._live: dict[int, Choice] = {}
+        self._request_ids = count()
+        self.broken = False  # something was raised in mid-step, so no state can be trusted
+
+    def run(self, calls: Sequence[Prepared], report: Report) -> list[list[Choice]]:
+        """Generate every choice of every call. Ctrl-C abandons them and leaves the loop usable."""
+        now = time.monotonic()
+        choices = [[Choice(call, i, now) for i in range(len(call.requests))] for call in calls]
+        order = list(range(len(calls)))
+        if self._by_priority:  # the planner can rank only those that it has been given
+            order.sort(key=lambda i: calls[i].requests[0].priority)
+        backlog = deque(choice for i in order for choice in choices[i])
+        try:
+            with _interrupts_deferred() as deliver_interrupt:
+                while backlog or not self._planner.idle:
+                    self.broken = True
+                    self._submit(backlog)
+                    ended, tokens = self._step()
+                    self.broken = False
+                    report(ended, tokens)
+                    deliver_interrupt()
+        finally:
+            if not self.broken:  # steps still in flight are read, and dropped, by the next run
+                for request_id in self._live:
+                    self._planner.abort(request_id)
+            self._live.clear()
+        return choices
+
+    def _submit(self, backlog: deque[Choice]) -> None:
+        """Keep enough waiting to fill the batch. The planner's queue is bounded; this is not."""
+        spec = self._planner.spec
+        while backlog and len(self._live) < 2 * spec.max_num_seqs:
+            choice = backlog[0]
+            request = choice.attempt(next(self._request_ids), spec.id, "offline", time.monotonic())
+            self._planner.submit([request])
+            for update in self._planner.take_updates():  # there is one only if it was turned away
+                if update.end is End.REFUSED and self._live:
+                    return
+                raise RequestFailed(update.error)
+            self._live[request.id] = backlog.popleft()
+
+    def _step(self) -> tuple[int, int]:
+        while (plan := self._planner.plan()) is not None:
+            self._steps.append(self._engine.launch(plan))
+        self._deliver()
+        self._planner.complete(self._steps.popleft().result())
+        self._planner.ledger.take_changes()  # there is no registry to tell
+        return self._deliver()
+
+    def _deliver(self) -> tuple[int, int]:
+        now, ended, tokens = time.monotonic(), 0, 0
+        for update in self._planner.take_updates():
+            choice = self._live[update.request_id]
+            choice.feed(update, now)
+            tokens += len(update.token_ids)
+            if choice.finished:
+                ended += 1
+                del self._live[update.request_id]
+                self._planner.abort(update.request_id)  # it knows nothing of stop strings
+        return ended, tokens
+
+
+@contextmanager
+def _interrupts_deferred() -> Iterator[Callable[[], None]]:
+    """Hold Ctrl-C until the yielded function is called. A second Ctrl-C does not wait.
+
+    Python would raise it between any two instructions, leaving the planner and the engine at
+    odds about which plans have run.
+    """
+    usual = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+        yield lambda: None
+        return
+    held = False
+
+    def hold(*_: object) -> None:
+        nonlocal held
+        if held:
+            deliver()
+        else:
+            held = True
+
+    def deliver() -> None:
+        nonlocal held
+        if held:
+            held = False
+            usual(signal.SIGINT, None)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield deliver
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    deliver()
