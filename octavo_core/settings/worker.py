@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from octavo_core.errors import StartupError
 from octavo_core.settings.flags import Settings, flag
 
 
@@ -35,3 +36,24 @@ class WorkerSettings(Settings):
         None, "Blocks in the KV pool, on any device, in place of the measured size.", least=1
     )
     enforce_eager: bool = flag(False, "Capture no CUDA graphs.")
+    spec_method: Literal["auto", "ngram", "draft_model"] = flag(
+        "auto", "How to draft tokens. auto drafts only if --spec-model is given."
+    )
+    spec_model: str | None = flag(None, "Small model, with the same tokenizer, that drafts.")
+    spec_tokens: int = flag(
+        7, "Most tokens to draft for one request in one step.", least=1, most=15
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.block_size & (self.block_size - 1):
+            raise StartupError(f"--block-size must be a power of two, not {self.block_size}.")
+        if self.spec_method == "draft_model" and not self.spec_model:
+            raise StartupError("--spec-method draft_model needs --spec-model.")
+        if self.spec_method == "ngram" and self.spec_model:
+            raise StartupError("--spec-method ngram uses no model, so leave out --spec-model.")
+
+    @property
+    def max_drafts(self) -> int:
+        """`spec_tokens`, or 0 when nothing drafts."""
+        return self.spec_tokens if self.spec_model or self.spec_method == "ngram" else 0

@@ -1,0 +1,61 @@
+"""The memory and CPU time that this process really has.
+
+Inside a container the machine's totals are misleading: the limits that count are those of the
+process's control group and of every group above it, in either version of the cgroup interface.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+MOUNT = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+# Limit, usage, and the line of memory.stat for file cache that the kernel would give up.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+def available_memory(mount: Path = MOUNT, membership: Path = MEMBERSHIP) -> int:
+    """Bytes that can still be taken without swapping or meeting a limit."""
+    available = psutil.virtual_memory().available
+    for group in _groups("memory", mount, membership):
+        for limit_file, usage_file, cache_line in _MEMORY_FILES:
+            # A missing file is the other version's; "max" is no limit.
+            with contextlib.suppress(OSError, ValueError):
+                limit = int((group / limit_file).read_text())
+                usage = int((group / usage_file).read_text())
+                stat = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+                available = min(available, limit - usage + int(stat.get(cache_line, 0)))
+    return max(available, 0)
+
+
+def cpu_quota(mount: Path = MOUNT, membership: Path = MEMBERSHIP) -> float:
+    """How many cores' worth of time the process may use; infinite if there is no quota."""
+    cores = math.inf
+    for group in _groups("cpu", mount, membership):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):
+                words = " ".join((group / name).read_text() for name in files).split()
+                quota, period = map(int, words)
+                if quota > 0:
+                    cores = min(cores, quota / period)
+    return cores
+
+
+def _groups(controller: str, mount: Path, membership: Path) -> Iterator[Path]:
+    """The folders of the process's groups and their ancestors. Some may not be mounted."""
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        root = mount / controller if controllers else mount
+        group = Path(path.lstrip("/"))
+        yield from (root / folder for folder in (group, *group.parents))

@@ -1,0 +1,49 @@
+"""A model with its KV caches: give it a layout, and it returns hidden states."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gpu_worker.graphs import MAX_GRAPH_TOKENS, Graphs, Recorder
+from gpu_worker.kernels.ops import Ops
+from gpu_worker.layout import Layout, build_batch
+from gpu_worker.models.model import Model
+from gpu_worker.rows import Rows
+from gpu_worker.transfer import upload
+
+
+class Executor:
+    def __init__(
+        self, model: Model, tables: Rows, ops: Ops, num_blocks: int, dtype: torch.dtype
+    ) -> None:
+        self.model = model
+        self.caches = [
+            ops.allocate_cache(num_blocks, tables.block_size, kv_heads, head_dim, dtype)
+            for kv_heads, head_dim in model.kv_shapes
+        ]
+        self._tables = tables
+        self._dtype = dtype
+        self._graphs: Graphs | None = None
+
+    def capture(self, record: Recorder, max_width: int) -> None:
+        """Record graphs for decoding requests of up to `max_width` tokens each."""
+        if self.model.capturable:
+            incoming = None if self.model.first_stage else self.blank_hidden(MAX_GRAPH_TOKENS)
+            self._graphs = Graphs(self._tables, self._compute, record, max_width, incoming)
+
+    def blank_hidden(self, tokens: int) -> Tensor:
+        shape = (tokens, self.model.hidden_size)
+        return torch.zeros(shape, dtype=self._dtype, device=self._tables.device)
+
+    def run(self, layout: Layout, incoming: Tensor | None = None) -> Tensor:
+        """[tokens, hidden], which the next run may overwrite."""
+        if self._graphs and (shape := self._graphs.shape_for(layout)):
+            return self._graphs.replay(shape, layout, incoming)
+        indices = upload(layout.indices(self._tables), self._tables.device)
+        return self._compute(layout, indices, incoming)
+
+    def _compute(
+        self, layout: Layout, indices: Sequence[Tensor], incoming: Tensor | None
+    ) -> Tensor:
+        return self.model.forward(build_batch(self._tables, layout, indices), self.caches, incoming)

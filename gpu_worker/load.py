@@ -1,0 +1,181 @@
+"""From a model's name to a runner that is ready for its first plan."""
+
+import logging
+import socket
+import time
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from gpu_worker import memory
+from gpu_worker.card import describe_model, log_sampling_defaults
+from gpu_worker.device import choose_device, choose_dtype, limit_threads
+from gpu_worker.executor import Executor
+from gpu_worker.graphs import CudaRecorder
+from gpu_worker.kernels.ops import select_ops
+from gpu_worker.masks import GrammarCompiler
+from gpu_worker.models.checkpoint import open_checkpoint
+from gpu_worker.models.loader import load_model
+from gpu_worker.models.model import Model
+from gpu_worker.parallel.group import Group
+from gpu_worker.rehearsal import rehearse
+from gpu_worker.rows import Rows
+from gpu_worker.runner import Runner
+from gpu_worker.sampler import Sampler
+from gpu_worker.speculation.draft_model import ModelDrafter, Repadded
+from gpu_worker.speculation.drafter import Drafter
+from gpu_worker.speculation.ngram import NgramDrafter
+from gpu_worker.speculation.pairing import open_draft
+from gpu_worker.speculation.speculator import Speculator
+from octavo_core.errors import StartupError
+from octavo_core.replica import ReplicaSpec
+from octavo_core.settings.worker import WorkerSettings
+from octavo_core.text.tokenizer import Tokenizer, bundle_tokenizer
+
+log = logging.getLogger(__name__)
+
+DEFAULT_BUDGETS = {"cuda": 8192, "cpu": 512}
+
+
+def load_runner(model: str, settings: WorkerSettings, group: Group) -> Runner:
+    """Every rank of a replica calls this at once, and they agree on the size of the pool."""
+    device = choose_device(settings)
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(device)
+    elif group.size == 1:
+        limit_threads()
+
+    parts = _Parts(model, settings, group, device)
+    blocks = group.min(settings.num_gpu_blocks_override or _measure_blocks(parts))
+    context = memory.fit_context(settings, parts.context, blocks, on_gpu)
+    try:
+        runner = parts.assemble(blocks, context)
+        if on_gpu:
+            _warm_up(runner, settings)
+    except RuntimeError as error:
+        # The CPU's allocator has no exception of its own.
+        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        flag = "num-gpu-blocks-override" if settings.num_gpu_blocks_override else None
+        raise StartupError(
+            f"A KV pool of {blocks} blocks does not fit in the memory of {device}, so lower "
+            f"--{flag or 'gpu-memory-utilization'}."
+        ) from error
+
+    native = parts.checkpoint.config.max_context
+    memory.log_pool(blocks, settings.block_size, parts.block_bytes, context, native)
+    log_sampling_defaults(runner.spec.model)
+    return runner
+
+
+def _measure_blocks(parts: "_Parts") -> int:
+    settings = parts.settings
+    if parts.device.type == "cpu":
+        return memory.cpu_blocks(settings, parts.context, parts.block_bytes, parts.group.local_size)
+
+    def rehearse_on_one_block() -> None:
+        trial = parts.assemble(1, parts.context)
+        rehearse(trial)
+        trial.close()
+
+    room = memory.gpu_room(parts.device, rehearse_on_one_block, settings.gpu_memory_utilization)
+    return room // parts.block_bytes
+
+
+def _warm_up(runner: Runner, settings: WorkerSettings) -> None:
+    started = time.monotonic()
+    rehearse(runner)
+    if not settings.enforce_eager:
+        torch.cuda.empty_cache()
+        runner.capture(CudaRecorder())
+    log.info("Warmed up in %.1f s.", time.monotonic() - started)
+
+
+@dataclass(frozen=True, slots=True)
+class _DraftModel:
+    model: Model
+    context: int
+
+
+class _Parts:
+    """All that can be loaded before the size of the KV pool is known."""
+
+    def __init__(
+        self, name: str, settings: WorkerSettings, group: Group, device: torch.device
+    ) -> None:
+        self.settings = settings
+        self.group = group
+        self.device = device
+        self.checkpoint = open_checkpoint(name, settings)
+        config = self.checkpoint.config
+        self.context = memory.wanted_context(settings, config.max_context)
+        self._name = settings.served_model_name or name
+        self._bundle = bundle_tokenizer(self.checkpoint.folder, settings.chat_template)
+        self._tokenizer = Tokenizer(self._bundle) if self._bundle else None
+        self._dtype = choose_dtype(settings, device, config.dtype)
+        self._ops = select_ops(device)
+
+        # The draft model goes first, so that a mismatch is refused before the long wait.
+        self._draft = self._load_draft() if group.rank == 0 else None
+        self._model = load_model(
+            self.checkpoint, self._ops, device, self._dtype, group, self.context
+        )
+        models = [self._model, self._draft.model] if self._draft else [self._model]
+        self.block_bytes = memory.block_bytes(models, settings.block_size, self._dtype)
+
+    def _load_draft(self) -> _DraftModel | None:
+        if not self.settings.spec_model:
+            return None
+        draft = open_draft(self.settings.spec_model, self.settings, self._tokenizer)
+        context = min(self.context, draft.config.max_context)
+        model = load_model(draft, self._ops, self.device, self._dtype, Group.single(), context)
+        sizes = (draft.config.vocab_size, self.checkpoint.config.vocab_size)
+        return _DraftModel(model if sizes[0] == sizes[1] else Repadded(model, *sizes), context)
+
+    def assemble(self, blocks: int, context: int) -> Runner:
+        spec = self._spec(blocks, context)
+        card = spec.model
+        tables = Rows(spec.max_num_seqs, context, card.block_size, self.device)
+        sampler = Sampler(tables, self._ops, card.vocab_size)
+        executor = partial(
+            Executor, tables=tables, ops=self._ops, num_blocks=blocks, dtype=self._dtype
+        )
+        drafter: Drafter | None = None
+        if draft := self._draft:
+            drafter = ModelDrafter(executor(draft.model), tables, sampler, spec, draft.context)
+        elif self.settings.spec_method == "ngram" and self.group.rank == 0:
+            drafter = NgramDrafter(tables)
+        masking = self._tokenizer if self._model.last_stage else None
+        return Runner(
+            spec=spec,
+            tokenizer_bundle=self._bundle,
+            tables=tables,
+            executor=executor(self._model),
+            sampler=sampler,
+            speculator=Speculator(tables, drafter, self.group),
+            grammars=GrammarCompiler(masking, card.vocab_size, card.eos_ids),
+        )
+
+    def _spec(self, blocks: int, context: int) -> ReplicaSpec:
+        settings = self.settings
+        card = describe_model(
+            name=self._name,
+            checkpoint=self.checkpoint,
+            bundle=self._bundle,
+            tokenizer=self._tokenizer,
+            dtype=self._dtype,
+            block_size=settings.block_size,
+            max_model_len=context,
+        )
+        budget = settings.max_num_batched_tokens or DEFAULT_BUDGETS[self.device.type]
+        return ReplicaSpec(
+            id=socket.gethostname(),
+            model=card,
+            num_blocks=blocks,
+            max_num_seqs=settings.max_num_seqs,
+            max_num_batched_tokens=budget,
+            stages=self.group.stages,
+            spec_tokens=settings.max_drafts,
+        )

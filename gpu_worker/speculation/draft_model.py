@@ -1,0 +1,140 @@
+"""Drafts from a small model, which draws with the same noise as the large one.
+
+It has its own KV pool, addressed by the same block ids, so the scheduler's ledger serves both.
+That pool is filled lazily: a row's KV is brought up to date only when the row is asked for drafts,
+so a server that has stopped drafting pays nothing. The host keeps what this takes:
+
+- for each row, its *lag*: how many of the tokens before its next input may lack draft KV;
+- for each block, whether its draft KV is complete, which gives the draft model prefix hits too.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gpu_worker.batch import Batch
+from gpu_worker.executor import Executor
+from gpu_worker.graphs import Recorder
+from gpu_worker.kernels.ops import KVCache
+from gpu_worker.layout import Layout
+from gpu_worker.models.model import Model
+from gpu_worker.rows import Rows
+from gpu_worker.sampler import Sampler
+from gpu_worker.speculation.drafter import NO_DRAFT
+from gpu_worker.transfer import Array, upload
+from octavo_core.plan import Plan
+from octavo_core.replica import ReplicaSpec
+
+
+class Repadded:
+    """A model made to take and give the ids of another, whose vocabulary is padded differently."""
+
+    def __init__(self, model: Model, own_size: int, wanted_size: int) -> None:
+        self.kv_shapes = model.kv_shapes
+        self.first_stage = model.first_stage
+        self.last_stage = model.last_stage
+        self.hidden_size = model.hidden_size
+        self.capturable = model.capturable
+        self._model = model
+        self._own_size = own_size
+        self._wanted_size = wanted_size
+
+    def forward(
+        self, batch: Batch, caches: Sequence[KVCache], hidden: Tensor | None = None
+    ) -> Tensor:
+        batch.token_ids.clamp_(max=self._own_size - 1)
+        return self._model.forward(batch, caches, hidden)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self._model.logits(hidden)
+        return F.pad(logits, (0, self._wanted_size - self._own_size), value=-torch.inf)
+
+
+class ModelDrafter:
+    def __init__(
+        self, executor: Executor, tables: Rows, sampler: Sampler, spec: ReplicaSpec, context: int
+    ) -> None:
+        """`context` is the draft model's own, which may be shorter than the replica's."""
+        self.executor = executor
+        self._tables = tables
+        self._sampler = sampler
+        self._budget = spec.max_num_batched_tokens
+        self._context = context
+        self._lags = np.zeros(tables.count, np.int32)
+        self._complete = np.zeros(spec.num_blocks, np.bool_)
+        self._complete_blocks = np.zeros(tables.count, np.int32)  # leading ones, by row
+
+    def capture(self, record: Recorder) -> None:
+        self.executor.capture(record, max_width=2)
+
+    def track(self, plan: Plan, fresh_blocks: Sequence[int]) -> None:
+        self._complete[list(fresh_blocks)] = False
+        for admission in plan.admissions:
+            self._lags[admission.row] = admission.computed
+            self._complete_blocks[admission.row] = 0
+        plain = plan.drafts == 0
+        self._lags[plan.rows[plain]] += plan.counts[plain]
+
+    def propose(self, rows: Array, wanted: Array) -> Tensor:
+        tables = self._tables
+        shape = (len(rows), int(wanted.max()))
+        drafts = torch.full(shape, NO_DRAFT, dtype=torch.int32, device=tables.device)
+        depths = np.clip(self._context - tables.at_most[rows], 0, wanted)
+        self._catch_up(rows[depths > 0])
+        depths[self._lags[rows] > 1] = 0  # the rest of their prompts must wait for another step
+
+        for depth in range(int(depths.max())):
+            going = np.flatnonzero(depths > depth)
+            [index] = upload([going], tables.device)
+            drafts[index, depth] = self._draft_one(rows[going], depth)
+
+        # A row that has drafted lacks at most its last draft, which was never an input.
+        self._lags[rows] = np.where(depths > 0, 1, self._lags[rows] + 1)
+        # After a NaN there is no draft, and none may follow it.
+        return torch.where((drafts != NO_DRAFT).cumprod(dim=1).bool(), drafts, NO_DRAFT)
+
+    def _draft_one(self, rows: Array, depth: int) -> Tensor:
+        """Run the token at `depth` from each row's next input, and choose the one after it."""
+        lags = self._lags[rows] * (depth == 0)
+        hidden = self.executor.run(Layout.of(self._tables, rows, depth - lags, 1 + lags, len(rows)))
+        if lags.any():
+            [last] = upload([np.cumsum(1 + lags) - 1], hidden.device)
+            hidden = hidden[last]
+        logits = self.executor.model.logits(hidden)
+        return self._sampler.choose(logits, rows, np.full(len(rows), depth + 1, np.int32))
+
+    def _catch_up(self, rows: Array) -> None:
+        """Compute missing KV, within one step's budget, for the rows nearest to drafting first."""
+        budget, chunks = self._budget, []
+        for row in rows[np.argsort(self._lags[rows], kind="stable")].tolist():
+            self._skip_complete_blocks(row)
+            lag = int(self._lags[row])
+            if lag > 1 and budget:
+                count = min(lag, budget)
+                chunks.append((row, -lag, count))
+                budget -= count
+                self._lags[row] -= count
+            # As in a plan, one request may read what another in the same batch writes.
+            self._mark_complete_blocks(row)
+        if chunks:
+            chunk_rows, offsets, lens = np.array(chunks, np.int32).T
+            self.executor.run(Layout.of(self._tables, chunk_rows, offsets, lens, num_decodes=0))
+
+    def _skip_complete_blocks(self, row: int) -> None:
+        tables = self._tables
+        blocks, count = tables.blocks[row], int(self._complete_blocks[row])
+        while count < len(blocks) and self._complete[blocks[count]]:
+            count += 1
+        self._complete_blocks[row] = count
+        self._lags[row] = min(self._lags[row], tables.at_most[row] - count * tables.block_size)
+
+    def _mark_complete_blocks(self, row: int) -> None:
+        tables = self._tables
+        known = int(self._complete_blocks[row])
+        count = int(tables.at_least[row] - self._lags[row]) // tables.block_size
+        if count > known:
+            self._complete[tables.blocks[row][known:count]] = True
+            self._complete_blocks[row] = count
