@@ -97,7 +97,7 @@ class Mlp:
 
 
 class Embedding:
-    """A rank's run of the vocabulary. Gathering logits needs runs of one length, so it is padded."""
+    """A rank's run of the vocabulary. Runs are padded to one length, as gathering needs."""
 
     def __init__(self, build: Builder, name: str) -> None:
         vocab, width, group = build.config.vocab_size, build.config.hidden_size, build.group

@@ -1,9 +1,11 @@
 """Small random checkpoints written by transformers, and transformers' answers for them."""
 
+import json
 import shutil
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
 
@@ -81,7 +83,7 @@ def reference_model(folder):
     """transformers' own model, in float32 with its plainest attention."""
     logging.disable_progress_bar()
     return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     ).eval()
 
 
@@ -94,3 +96,15 @@ def greedy(reference, prompt, count):
         cache, inputs = output.past_key_values, [int(output.logits[0, -1].argmax())]
         tokens += inputs
     return tokens
+
+
+def edit_config(folder, *, drop=(), name="config.json", **changes):
+    path = Path(folder) / name
+    config = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps({k: v for k, v in config.items() if k not in drop} | changes))
+
+
+def edit_weights(folder, *, drop=(), add=None):
+    path = Path(folder) / "model.safetensors"
+    kept = {name: tensor.clone() for name, tensor in load_file(path).items() if name not in drop}
+    save_file(kept | (add or {}), path, {"format": "pt"})

@@ -1,0 +1,130 @@
+"""Architectures with no native description run through transformers, or are refused by name."""
+
+import logging
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, Starcoder2Model
+
+from octavo_core.errors import StartupError
+from tests.support.checkpoints import (
+    SIZES,
+    edit_config,
+    edit_weights,
+    reference_model,
+    write_checkpoint,
+)
+from tests.support.paged import assert_matches, load
+
+# The texts run to 45 tokens, far past these windows.
+MIXED = {
+    "sliding_window": 6,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}
+SERVED = {
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gemma3_text": MIXED | {"head_dim": 16},
+    "gemma2": MIXED
+    | {"head_dim": 16, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0},
+    "phi3": {"sliding_window": 6},
+    "cohere": {"logit_scale": 0.3},
+    "gpt_neox": {},
+    "opt": {"ffn_dim": 64, "word_embed_proj_dim": 48},
+    "qwen2_moe": MIXED
+    | {"use_sliding_window": True, "num_experts": 4, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+}
+
+
+@pytest.mark.parametrize("model_type", SERVED)
+def test_matches_transformers_own_attention(tmp_path, caplog, model_type):
+    write_checkpoint(tmp_path, model_type, **SERVED[model_type])
+    with caplog.at_level(logging.INFO, "gpu_worker"):
+        model = load(tmp_path)
+    assert f"{model_type} has no native description" in caplog.text
+    assert_matches(reference_model(tmp_path), model)
+
+
+def test_the_text_half_of_a_multimodal_model_is_served(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = AutoConfig.for_model(
+        "gemma3",
+        text_config=SIZES | SERVED["gemma3_text"],
+        vision_config=vision | {"num_attention_heads": 2, "image_size": 32},
+        mm_tokens_per_image=4,
+    )
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    assert_matches(reference_model(tmp_path), load(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "reason"),
+    [
+        ("t5", "not a decoder-only"),
+        ("vit", "not a decoder-only"),
+        ("mamba", "layers of type|attention be replaced"),
+        ("qwen3_next", "linear_attention"),
+        ("llama4_text", "chunked_attention"),
+        ("bloom", "does not let attention be replaced"),
+        ("never_heard_of_it", "does not know it"),
+    ],
+)
+def test_refused_from_the_config_alone(tmp_path, model_type, reason):
+    edit_config(tmp_path, model_type=model_type)
+    with pytest.raises(StartupError, match=f"'{model_type}' is not supported: .*({reason})"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "reason"),
+    [
+        ("gpt_oss", {"num_local_experts": 4, "intermediate_size": 32, "head_dim": 16}, "sinks"),
+        ("gemma3_text", {"use_bidirectional_attention": True, "head_dim": 16}, "later tokens"),
+        (
+            "deepseek_v3",
+            {"first_k_dense_replace": 3, "num_key_value_heads": 6, "q_lora_rank": 16},
+            "keys and values of different sizes",
+        ),
+    ],
+)
+def test_unusual_attention_is_refused(tmp_path, model_type, config, reason):
+    write_checkpoint(tmp_path, model_type, **config)
+    with pytest.raises(StartupError, match=f"'{model_type}' is not supported: .*{reason}"):
+        load(tmp_path)
+
+
+def test_a_model_that_mixes_tokens_outside_attention_fails_its_trial(tmp_path, monkeypatch):
+    write_checkpoint(tmp_path, "starcoder2")
+    plain = Starcoder2Model.forward
+
+    def with_token_shift(self, *args, **kwargs):
+        output = plain(self, *args, **kwargs)
+        output.last_hidden_state += 0.1 * torch.roll(output.last_hidden_state, 1, dims=1)
+        return output
+
+    load(tmp_path)
+    monkeypatch.setattr(Starcoder2Model, "forward", with_token_shift)
+    with pytest.raises(StartupError, match="paged attention changes its logits"):
+        load(tmp_path)
+
+
+def test_a_missing_parameter_is_an_error_and_not_random_numbers(tmp_path):
+    write_checkpoint(tmp_path, "gpt2")
+    edit_weights(tmp_path, drop=["transformer.h.1.mlp.c_fc.weight"])
+    with pytest.raises(StartupError, match=r"lacks transformer\.h\.1\.mlp\.c_fc\.weight"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["custom", "gpt2"])
+def test_a_checkpoints_own_code_is_never_run(tmp_path, model_type):
+    write_checkpoint(tmp_path, "gpt2")
+    witness = tmp_path / "ran"
+    (tmp_path / "own.py").write_text(f"open({str(witness)!r}, 'w').close()")
+    auto_map = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    edit_config(tmp_path, model_type=model_type, auto_map=auto_map)
+    if model_type == "custom":
+        with pytest.raises(StartupError, match="own code is never run"):
+            load(tmp_path)
+    else:
+        load(tmp_path)
+    assert not witness.exists()
