@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar, TypeVarTuple
 from kv_registry.finder import Finder
 from octavo_core.call import Call, Chat, Delta
 from octavo_core.errors import Overloaded, Unavailable
-from octavo_core.grammar import grammar_field
+from octavo_core.params import grammar_field
 from octavo_core.prepare import Prepared, prepare
 from octavo_core.replica import ModelCard
 from octavo_core.settings.router import RouterSettings

@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kv_registry.ladder import Rung
+from kv_registry.store import MAX_HOLDERS
 from router.pool import Pool, Replica
 
 Mask = NDArray[np.bool_]
@@ -79,15 +80,17 @@ def choose(
 
 
 def _cheapest(pool: Pool, demand: Demand, holders: Mapping[str, int], eligible: Mask) -> Route:
-    depths = np.zeros(len(pool.replicas))  # blocks that each replica has cached
-    for known in (holders, pool.prefixes.holders(demand.rungs)):
-        for replica_id, depth in known.items():
-            slot = pool.slots.get(replica_id)
-            if slot is not None and eligible[slot] and depth > depths[slot]:
-                depths[slot] = depth
+    depths = _cached_depths(pool, demand, holders, eligible)
+    deepest = depths.max()
+    copies = int(np.count_nonzero(depths == deepest))
+    weight: float = MISS_WEIGHT
+    if deepest and (sharers := _sharers_if_hot(pool, demand, deepest, copies)):
+        weight = 1 / sharers
+        if copies >= MAX_HOLDERS:  # only a sample is known, so take it to be everywhere
+            depths[:] = deepest
     misses = demand.prefill_tokens - depths * pool.card.block_size
     cost = (
-        _miss_weight(pool, demand, depths) * misses
+        weight * misses
         + pool.backlog
         + REQUEST_TOKENS * pool.requests
         + QUEUED_TOKENS * np.maximum(0, pool.requests + 1 - pool.max_seqs)
@@ -95,7 +98,6 @@ def _cheapest(pool: Pool, demand: Demand, holders: Mapping[str, int], eligible: 
     )
     tied = eligible & (cost < cost[eligible].min() + REQUEST_TOKENS)
     slot = int(_scores(pool, _lead(pool, demand), tied).argmax())
-    deepest = depths.max()
     if deepest and depths[slot] == deepest:
         reason = "prefix"
     else:
@@ -103,14 +105,24 @@ def _cheapest(pool: Pool, demand: Demand, holders: Mapping[str, int], eligible: 
     return Route(pool.replicas[slot], reason, int(misses[slot]))
 
 
-def _miss_weight(pool: Pool, demand: Demand, depths: NDArray[np.float64]) -> float:
-    """Low if the deepest cached prefix has more open calls than is its holders' fair share."""
-    deepest = depths.max()
-    if not deepest:
-        return MISS_WEIGHT
-    sharers = pool.prefixes.sharers(next(r.hash for r in demand.rungs if r.depth == deepest))
-    fair_share = pool.prefixes.calls * np.count_nonzero(depths == deepest) / len(depths)
-    return 1 / sharers if sharers >= max(HOT_SHARERS, fair_share) else MISS_WEIGHT
+def _cached_depths(
+    pool: Pool, demand: Demand, holders: Mapping[str, int], eligible: Mask
+) -> NDArray[np.float64]:
+    """The blocks of the prompt that each replica has cached, or is about to."""
+    depths = np.zeros(len(pool.replicas))
+    for known in (holders, pool.prefixes.holders(demand.rungs)):
+        for replica_id, depth in known.items():
+            slot = pool.slots.get(replica_id)
+            if slot is not None and eligible[slot] and depth > depths[slot]:
+                depths[slot] = depth
+    return depths
+
+
+def _sharers_if_hot(pool: Pool, demand: Demand, depth: float, copies: int) -> int:
+    """The open calls that share a prefix, if they are its holders' fair share or more; else 0."""
+    sharers = pool.prefixes.sharers(next(r.hash for r in demand.rungs if r.depth == depth))
+    fair_share = pool.prefixes.calls * copies / len(pool.replicas)
+    return sharers if sharers >= max(HOT_SHARERS, fair_share) else 0
 
 
 def _hash_with_bounded_load(pool: Pool, demand: Demand, eligible: Mask) -> tuple[int, str]:
