@@ -64,6 +64,16 @@ class Group:
         dist.all_gather(parts, columns.contiguous(), group=self.tensor_group)
         return torch.cat(parts, dim=1)
 
+    def send(self, tensor: Tensor) -> "dist.Work":
+        """Start passing a tensor to the next stage. It must not change until the work is done."""
+        work = dist.isend(tensor.contiguous(), self.rank + self.tensor_size)
+        assert work is not None
+        return work
+
+    def receive(self, tensor: Tensor) -> None:
+        """Fill a tensor with the next one that the stage before sends."""
+        dist.recv(tensor, self.rank - self.tensor_size)
+
     def min(self, value: int) -> int:
         """The least value over all ranks of all stages. It waits for them: use it at start-up."""
         if self.size == 1:
