@@ -1,0 +1,53 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: serve test test-slow test-gpu lint format stubs tools constraints clean
+
+serve: .venv/.worker ## Serve MODEL. Further flags go in ARGS.
+	$(BIN)/octavo serve $(MODEL) $(ARGS)
+
+test: .venv/.dev tools ## Run the tests. Options for pytest go in ARGS.
+	$(BIN)/pytest $(ARGS)
+
+test-slow: .venv/.dev tools ## Larger models, and installs into new environments.
+	$(BIN)/pytest -m slow --ignore tests/clients $(ARGS)
+
+test-gpu: .venv/.dev ## Only the tests that need a CUDA device.
+	$(BIN)/pytest -m gpu $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+stubs: .venv/.dev ## Regenerate octavo_core/pb from protos/.
+	$(BIN)/python scripts/generate_stubs.py
+
+tools: ## Fetch the programs that tests run, unless they are on PATH.
+	@scripts/fetch_tools.sh
+
+constraints: .venv/.dev ## Record the installed versions as the tested ones.
+	$(BIN)/python scripts/write_constraints.py
+
+clean:
+	rm -rf .venv .venv-clients .tools
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.worker: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing Octavo into .venv; the first time takes a few minutes."
+	$(INSTALL) --editable ".[worker]"
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing Octavo and its test tools into .venv."
+	$(INSTALL) --editable ".[worker,dev]"
+	@touch $@ .venv/.worker

@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Installs the programs that the tests run and that are not on PATH, from conda-forge into .tools.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+PATH="$PATH:$PWD/.tools/bin"
+
+missing=()
+for pair in redis-server:redis-server grpcurl:grpcurl helm:kubernetes-helm \
+    docker-compose:docker-compose; do
+    command -v "${pair%%:*}" >/dev/null || missing+=("${pair##*:}")
+done
+
+if ((${#missing[@]})); then
+    conda=$(command -v micromamba || command -v mamba || command -v conda) || {
+        echo "The tests need ${missing[*]}. Install them, or micromamba to have them fetched." >&2
+        exit 1
+    }
+    echo "Fetching ${missing[*]} into .tools."
+    [[ -d .tools/conda-meta ]] && verb=install || verb=create
+    "$conda" "$verb" --yes --quiet --prefix "$PWD/.tools" --override-channels \
+        --channel conda-forge "${missing[@]}"
+fi

@@ -1,0 +1,98 @@
+"""Drives the real planner against a stand-in engine, one plan or one result at a time."""
+
+from collections import defaultdict, deque
+from itertools import count
+
+import numpy as np
+
+from octavo_core.hashing import cache_root, hash_blocks
+from octavo_core.request import Request, Sampling
+from octavo_core.settings.scheduler import PlannerSettings
+from scheduler_svc.planner import Planner
+from tests.support.standin import StandInEngine, expected_output, stand_in_spec
+
+VOCAB_SIZE = 50
+
+
+class Rig:
+    def __init__(self, settings=None, engine=None, *, block_size=4, num_blocks=64, **limits):
+        self.spec = stand_in_spec(
+            vocab_size=VOCAB_SIZE, block_size=block_size, num_blocks=num_blocks, **limits
+        )
+        self.planner = Planner(self.spec, PlannerSettings(**settings or {}))
+        self.engine = StandInEngine(self.spec, **engine or {})
+        self.requests, self.outputs, self.ends = {}, {}, {}
+        self.updates = defaultdict(list)
+        self.results = deque()
+        self._ids = count()
+
+    def request(self, prompt, max_tokens=4, *, priority=0, salt="", output=(), **sampling):
+        root = cache_root(self.spec.model.identity, salt=salt)
+        request = Request(
+            id=next(self._ids),
+            prompt=np.array(prompt, np.int32),
+            sampling=Sampling(max_tokens=max_tokens, **sampling),
+            cache_root=root,
+            prompt_hashes=hash_blocks(root, list(prompt), self.spec.model.block_size),
+            output=output,
+            priority=priority,
+        )
+        self.requests[request.id], self.outputs[request.id] = request, list(output)
+        return request
+
+    def submit(self, *args, **kwargs):
+        request = self.request(*args, **kwargs)
+        self.planner.submit([request])
+        self._collect()
+        return request.id
+
+    def abort(self, request_id):
+        self.planner.abort(request_id)
+        self.ends.setdefault(request_id, "aborted")
+
+    def plan(self):
+        """Make a plan, if there is one to make. Its result is held back until `complete`."""
+        if (plan := self.planner.plan()) is not None:
+            self.results.append(self.engine.launch(plan).outcome)
+        self._collect()
+        return plan
+
+    def complete(self):
+        self.planner.complete(self.results.popleft())
+        self._collect()
+
+    def step(self):
+        plan = self.plan()
+        self.complete()
+        return plan
+
+    def finish(self):
+        """Run with a full window until nothing is left."""
+        for _ in range(20_000):
+            while self.plan() is not None:
+                pass
+            if self.planner.idle:
+                return
+            assert self.results, "requests are waiting, but nothing is planned"
+            self.complete()
+        raise AssertionError("requests never end")
+
+    def expected(self, request_id):
+        request = self.requests[request_id]
+        return expected_output(request.prompt, request.sampling, VOCAB_SIZE)
+
+    def cached(self, request_id):
+        """The tokens found cached, at each admission."""
+        return [u.cached_tokens for u in self.updates[request_id] if u.cached_tokens is not None]
+
+    def preemptions(self, request_id):
+        return sum(update.preempted for update in self.updates[request_id])
+
+    def _collect(self):
+        for update in self.planner.take_updates():
+            assert update.request_id not in self.ends, "an update came after the end"
+            assert update.offset == len(self.outputs[update.request_id]), "a gap or a repeat"
+            self.updates[update.request_id].append(update)
+            self.outputs[update.request_id] += update.token_ids
+            if update.end:
+                self.ends[update.request_id] = update.end
