@@ -30,6 +30,10 @@ class _Health:
             await context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
         return health_pb2.HealthCheckResponse(status=self._status(request.service))
 
+    async def List(self, request: Any, context: object) -> Any:
+        statuses = {name: {"status": self._status(name)} for name in self._services}
+        return health_pb2.HealthListResponse(statuses=statuses)
+
     async def Watch(self, request: Any, context: object) -> AsyncIterator[Any]:
         last = None
         while True:
