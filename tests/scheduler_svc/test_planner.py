@@ -239,3 +239,17 @@ def test_a_result_out_of_order_is_an_error():
     rig.plan()
     with pytest.raises(ValueError, match="result 7"):
         rig.planner.complete(replace(rig.results[0], number=7))
+
+
+def test_a_result_from_before_a_preemption_is_dropped_though_the_request_runs_again():
+    rig = Rig({"scheduling_policy": "priority", "plan_window": 3}, max_num_seqs=1)
+    request = rig.submit(tokens(3), 6, priority=1)
+    rig.plan()
+    urgent = rig.submit(tokens(3, 9), priority=0)
+    rig.plan()
+    rig.abort(urgent)
+    assert rig.plan().admissions[0].token_ids.tolist() == tokens(3)
+    rig.complete()
+    assert rig.outputs[request] == []
+    rig.finish()
+    assert rig.outputs[request] == rig.expected(request)

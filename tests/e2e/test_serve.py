@@ -1,0 +1,132 @@
+"""`octavo serve` as a supervisor: it starts, restarts and stops its children, or says why not."""
+
+import json
+import signal
+import socket
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from octavo import Client, SamplingParams
+from tests.support.services import Cluster, wait_for
+
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 100,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 4096,
+}
+DUMMY = {"load_format": "dummy", "device": "cpu", "num_gpu_blocks_override": 256}
+SEEDED = SamplingParams(seed=1, max_tokens=600, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A bare config.json, beside files that would shadow our packages if they were importable."""
+    path = tmp_path_factory.mktemp("model")
+    (path / "config.json").write_text(json.dumps(CONFIG))
+    for name in ("router", "octavo_core", "gpu_worker"):
+        (path / f"{name}.py").write_text("raise SystemExit('a file of the user was imported')")
+    return path
+
+
+def children(server, command=None):
+    found = []
+    for child in psutil.Process(server.process.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            found += [child] if command in (None, *child.cmdline()[-1:]) else []
+    return found
+
+
+def gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def stream_through(server, disturb):
+    """The tokens and receipt of a seeded stream that is disturbed after its first message."""
+    with Client(server.grpc_address) as client:
+        stream = client.generate_stream([1, 2, 3], SEEDED)
+        deltas = [next(stream)]
+        disturb()
+        deltas += stream
+    return [token for delta in deltas for token in delta.token_ids], deltas[-1].receipt
+
+
+def test_crashed_children_are_restarted_and_sigterm_lets_the_stream_finish(cluster, folder):
+    server = cluster.serve(".", cwd=folder, **DUMMY).ready()
+    wait_for(lambda: "Octavo is serving" in server.log)
+    undisturbed, _ = stream_through(server, lambda: None)
+    for command in ("worker", "scheduler"):
+        tokens, receipt = stream_through(server, children(server, command)[0].kill)
+        assert (tokens, receipt.migrations) == (undisturbed, 1)
+        assert f"The {command} was killed" in server.log
+
+    (router,) = children(server, "router")
+    router.kill()
+    wait_for(lambda: gone(router) and server.healthy())
+
+    last = children(server)
+    tokens, receipt = stream_through(server, lambda: server.signal(signal.SIGTERM))
+    assert (tokens, receipt.migrations) == (undisturbed, 0)
+    assert server.wait() == 0
+    assert all(map(gone, last))
+    assert "Traceback" not in server.log
+
+
+def test_data_parallel_replicas_share_the_load_and_ctrl_c_leaves_no_process(cluster, folder):
+    server = cluster.serve(folder, data_parallel_size=2, routing_policy="round-robin", **DUMMY)
+    wait_for(lambda: "Octavo is serving" in server.ready().log)
+    with Client(server.grpc_address) as client:
+        wait_for(lambda: client.models()[0].replicas == 2)
+        params = SamplingParams(seed=1, max_tokens=5)
+        first, second = (client.generate([1, 2, 3], params).outputs[0] for _ in range(2))
+    assert first.receipt.replica != second.receipt.replica
+    assert first.token_ids == second.token_ids
+    started = children(server)
+    server.signal(signal.SIGINT)
+    assert server.wait() == 130
+    assert len(started) == 4 and all(map(gone, started))
+    assert "Traceback" not in server.log
+
+
+def test_children_do_not_outlive_a_supervisor_that_is_killed(cluster, folder):
+    server = cluster.serve(folder, **DUMMY)
+    wait_for(lambda: len(children(server)) == 3)
+    started = children(server)
+    server.kill()
+    wait_for(lambda: all(map(gone, started)))
+
+
+def last_words(model, **options):
+    with Cluster() as cluster:
+        server = cluster.serve(model, **options)
+        assert server.wait() == 1
+        assert "Traceback" not in server.log
+        (sentence,) = (line for line in server.log.splitlines() if line.startswith("Error: "))
+        return sentence
+
+
+@pytest.mark.parametrize("flag", ["port", "grpc_port"])
+def test_a_taken_port_is_one_sentence(folder, flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        sentence = last_words(folder, **{flag: port})
+    assert (
+        sentence == f"Error: Port {port} is in use; choose another with --{flag.replace('_', '-')}."
+    )
+
+
+def test_a_model_that_cannot_load_is_one_sentence(tmp_path):
+    assert str(tmp_path / "absent") in last_words(tmp_path / "absent")
+
+
+def test_a_flag_out_of_bounds_is_one_sentence(folder):
+    sentence = last_words(folder, gpu_memory_utilization="nan")
+    assert sentence == "Error: --gpu-memory-utilization must be above 0, not nan."

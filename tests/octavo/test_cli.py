@@ -1,0 +1,82 @@
+from dataclasses import fields
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from octavo.cli.options import with_settings
+from octavo.supervisor.devices import share_devices
+from octavo.supervisor.layout import ServerSettings, lay_out
+from octavo_core.errors import StartupError
+from octavo_core.settings.parallel import ParallelSettings
+from octavo_core.settings.router import RouterSettings
+from octavo_core.settings.scheduler import PlannerSettings
+from octavo_core.settings.service import ServiceSettings
+
+
+def parse(arguments=(), env=None):
+    parsed = []
+
+    def command(routing: RouterSettings, planning: PlannerSettings, service: ServiceSettings):
+        parsed.extend([routing, planning, service])
+
+    app = typer.Typer()
+    app.command()(with_settings(command))
+    result = CliRunner().invoke(app, list(arguments), env=env, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return parsed
+
+
+GIVEN = [
+    RouterSettings(api_key=("a,b", "c"), routing_policy="round-robin"),
+    PlannerSettings(enable_prefix_caching=False),
+    ServiceSettings(port=0, drain_timeout=0.5),
+]
+
+
+def test_flags_fill_their_groups():
+    flags = "--api-key a,b --api-key c --routing-policy round-robin --no-enable-prefix-caching"
+    assert parse([*flags.split(), "--port=0", "--drain-timeout=0.5"]) == GIVEN
+
+
+def test_settings_reach_a_child_through_its_environment():
+    assert parse(env={k: v for group in GIVEN for k, v in group.variables().items()}) == GIVEN
+
+
+def test_a_flag_beats_its_variable():
+    assert parse(["--plan-window=3"], {"OCTAVO_PLAN_WINDOW": "1"})[1].plan_window == 3
+
+
+@pytest.mark.parametrize("key", ["", "two words"])
+def test_a_key_that_a_variable_could_not_carry_is_refused_without_being_shown(key):
+    with pytest.raises(StartupError) as refusal:
+        RouterSettings(api_key=(key,))
+    assert str(refusal.value) == "--api-key must be one word each time."
+
+
+def test_no_flag_is_defined_twice():
+    groups = [group.type for group in fields(ServerSettings)]
+    names = [setting.name for group in groups for setting in fields(group)]
+    assert len(names) == len(set(names))
+
+
+def test_only_the_router_takes_the_host_and_all_share_a_fresh_token():
+    service = ServiceSettings(host="127.0.0.2", port=0, grpc_port=0)
+    roles = lay_out("model", ServerSettings(service=service))
+    hosts = {role.command: role.variables.get("OCTAVO_HOST", "127.0.0.1") for role in roles}
+    assert hosts == {"router": "127.0.0.2", "worker": "127.0.0.1", "scheduler": "127.0.0.1"}
+    (token,) = {role.variables["OCTAVO_INTERNAL_TOKEN"] for role in roles}
+    assert len(token) > 20
+
+
+def test_a_later_node_runs_only_its_ranks():
+    parallel = ParallelSettings(tensor_parallel_size=2, nnodes=2, node_rank=1)
+    assert [role.command for role in lay_out("m", ServerSettings(parallel=parallel))] == ["worker"]
+
+
+def test_each_replica_gets_its_own_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    shares = [share["CUDA_VISIBLE_DEVICES"] for share in share_devices("auto", 2, 2)]
+    assert shares == ["4,5", "6,7"]
+    with pytest.raises(StartupError, match="needs 6 GPUs, but 4 are visible"):
+        share_devices("auto", 3, 2)

@@ -1,0 +1,97 @@
+"""The scheduler between routers and replicas, with time and results fed by hand."""
+
+from dataclasses import replace
+
+import pytest
+
+from octavo_core import wire
+from octavo_core.pb import internal_pb2 as pb
+from octavo_core.request import End
+from octavo_core.settings.scheduler import PlannerSettings
+from octavo_core.settings.service import ServiceSettings
+from scheduler_svc.scheduler import Scheduler
+from tests.support.planning import Rig
+
+
+class Bench:
+    def __init__(self, **limits):
+        self.rig = Rig(**limits)  # for its requests and its engine
+        service = ServiceSettings(heartbeat_timeout=5, step_timeout=20)
+        self.scheduler = Scheduler(service, PlannerSettings(), None)
+        self.replica = self.scheduler.attach(self.rig.spec, b"")
+        self.plans = self.replica.messages()
+
+    def submit(self, router, request_id, prompt, max_tokens=2):
+        request = self.rig.request(prompt, max_tokens)
+        submission = wire.encode_submission(self.replica.id, [replace(request, id=request_id)])
+        self.scheduler.receive(router, pb.FromRouter(submissions=[submission]))
+        return self.rig.expected(request.id)
+
+    async def run(self):
+        while self.replica.planner.in_flight:
+            plan = wire.decode_plan(await anext(self.plans))
+            self.scheduler.complete(self.replica, self.rig.engine.launch(plan).outcome)
+
+
+async def heard(router):
+    """The tokens and the end of each request, from the one message that has gathered."""
+    tokens, ends = {}, {}
+    for update in wire.decode_updates((await anext(router.messages())).updates):
+        tokens.setdefault(update.request_id, []).extend(update.token_ids)
+        ends[update.request_id] = update.end
+    return tokens, ends
+
+
+async def test_two_routers_may_use_the_same_request_id():
+    bench = Bench()
+    routers = [bench.scheduler.connect() for _ in range(2)]
+    expected = [bench.submit(router, 7, [i, 2, 3]) for i, router in enumerate(routers)]
+    await bench.run()
+    assert [(await heard(router))[0] for router in routers] == [{7: each} for each in expected]
+    assert [router.placements for router in routers] == [{}, {}]
+
+
+async def test_a_router_that_leaves_frees_its_blocks_and_harms_no_other():
+    bench = Bench()
+    leaving, staying = bench.scheduler.connect(), bench.scheduler.connect()
+    bench.submit(leaving, 1, [1] * 9, 100)
+    expected = bench.submit(staying, 1, [1] * 9)
+    bench.scheduler.disconnect(leaving)
+    await bench.run()
+    assert await heard(staying) == ({1: expected}, {1: End.LENGTH})
+    assert bench.replica.planner.load().free_blocks == bench.rig.spec.num_blocks
+
+
+@pytest.mark.parametrize(("heartbeats", "limit"), [(False, 5), (True, 20)])
+async def test_a_replica_is_lost_if_it_is_silent_or_its_step_never_ends(heartbeats, limit):
+    bench = Bench()
+    router = bench.scheduler.connect()
+    bench.submit(router, 1, [1, 2])
+    for _ in range(limit + 1):
+        assert bench.scheduler.replicas
+        if heartbeats:
+            bench.replica.silent_seconds = 0
+        bench.scheduler.tick(1)
+    assert not bench.scheduler.replicas
+    assert (await heard(router))[1] == {1: End.LOST}
+
+
+async def test_a_draining_replica_finishes_what_runs_and_moves_the_rest():
+    bench = Bench(max_num_seqs=1)
+    router = bench.scheduler.connect()
+    bench.submit(router, 1, [1, 2], 5)
+    bench.submit(router, 2, [3, 4])
+    bench.scheduler.drain(bench.replica, 3)
+    bench.submit(router, 3, [5, 6])
+    await bench.run()
+    assert (await heard(router))[1] == {1: End.LENGTH, 2: End.MOVED, 3: End.MOVED}
+    assert not bench.scheduler.replicas
+
+
+async def test_when_the_time_to_drain_is_up_running_requests_move_at_no_cost():
+    bench = Bench()
+    router = bench.scheduler.connect()
+    bench.submit(router, 1, [1, 2], 50)
+    bench.scheduler.drain(bench.replica, 3)
+    bench.scheduler.tick(3)
+    assert (await heard(router))[1] == {1: End.MOVED}
