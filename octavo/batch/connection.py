@@ -32,7 +32,7 @@ class Connection:
         self._shown_url = str(base.copy_with(userinfo=b""))
         self._client = httpx2.AsyncClient(
             base_url=base,
-            headers={"Authorization": f"Bearer {api_key}".encode()} if api_key else {},
+            headers={b"Authorization": f"Bearer {api_key}".encode()} if api_key else {},
             verify=tls,
             # A request may wait in a queue and then generate for as long as it likes.
             timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),

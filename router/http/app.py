@@ -1,20 +1,198 @@
-"""The HTTP routes."""
+"""The HTTP routes.
 
-from fastapi import FastAPI, Response
+A generating route reads its body into a typed request (`body`, `requests`), turns that into a job
+(`completions`, `chat`) and leaves the rest to `reply`, which drives the same dispatcher as gRPC.
+"""
 
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from pydantic_core import to_json
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from octavo_core.errors import ModelNotFound, OctavoError, Unavailable
 from octavo_core.settings.router import RouterSettings
 from router.dispatch import Dispatcher
+from router.http import requests, responses, tokens
+from router.http.access import RequireKey
+from router.http.body import parse_object, read_body, validate
+from router.http.chat.completions import chat_job
+from router.http.chat.dialect import Dialects
+from router.http.completions import completion_job
+from router.http.errors import error_response
+from router.http.job import Context
+from router.http.openapi import ERRORS, STREAMED, complete_document, takes
+from router.http.reply import Reply
+
+R = TypeVar("R", bound=requests.ModelRequest)
+
+INLINE_BODY_BYTES = 32_768  # a smaller body is parsed faster than it is handed to a thread
+BODY_SHAPES = (
+    requests.CompletionRequest,
+    requests.ChatRequest,
+    requests.TokenizeTextRequest,
+    requests.TokenizeChatRequest,
+    requests.DetokenizeRequest,
+)
 
 
 def build_app(dispatcher: Dispatcher, settings: RouterSettings) -> FastAPI:
-    app = FastAPI(title="Octavo")
+    app = FastAPI(
+        title="Octavo",
+        summary="An OpenAI-compatible API, with vLLM's extra fields.",
+        version=version("octavo"),
+        responses=ERRORS,
+        redoc_url=None,
+        redirect_slashes=False,
+    )
+    dialects = Dialects(settings.tool_call_parser)
+    app.include_router(_generation_routes(dispatcher, dialects))
+    app.include_router(_tokenizer_routes(dispatcher, dialects))
+    app.include_router(_model_routes(dispatcher))
+    app.include_router(_health_routes(dispatcher, app.version))
+    complete_document(app, BODY_SHAPES)
+    for kind in (OctavoError, HTTPException, Exception):
+        app.add_exception_handler(kind, _handle_error)
+    app.add_middleware(RequireKey, dispatcher=dispatcher)
+    if origins := settings.allowed_origins:  # added last, so it runs first: a preflight has no key
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    return app
 
-    @app.get("/health")
-    async def health() -> Response:
-        return Response(status_code=200 if dispatcher.ready else 503)
 
-    @app.get("/health/live")
-    async def live() -> Response:
+def _generation_routes(dispatcher: Dispatcher, dialects: Dialects) -> APIRouter:
+    routes = APIRouter(tags=["Generation"], responses=STREAMED)
+    hello = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 16}
+
+    @routes.post(
+        "/v1/chat/completions",
+        response_model=responses.ChatCompletion,
+        openapi_extra=takes(requests.ChatRequest, example=hello),
+    )
+    async def create_chat_completion(http: Request) -> Response:
+        request, context = await _receive(dispatcher, http, lambda _: requests.ChatRequest)
+        return Reply(dispatcher, await dispatcher.offload(chat_job, request, context, dialects))
+
+    @routes.post(
+        "/v1/completions",
+        response_model=responses.Completion,
+        openapi_extra=takes(requests.CompletionRequest, example={"prompt": "Once upon a time"}),
+    )
+    async def create_completion(http: Request) -> Response:
+        request, context = await _receive(dispatcher, http, lambda _: requests.CompletionRequest)
+        return Reply(dispatcher, await dispatcher.offload(completion_job, request, context))
+
+    return routes
+
+
+def _tokenizer_routes(dispatcher: Dispatcher, dialects: Dialects) -> APIRouter:
+    routes = APIRouter(tags=["Tokenizer"])
+    shapes = requests.TokenizeTextRequest, requests.TokenizeChatRequest
+
+    @routes.post(
+        "/tokenize",
+        response_model=responses.Tokenized,
+        openapi_extra=takes(*shapes, example={"prompt": "Hello!"}),
+    )
+    async def tokenize(http: Request) -> Response:
+        request, context = await _receive(dispatcher, http, tokens.shape_of)
+        return _json(await dispatcher.offload(tokens.tokenize, request, context, dialects))
+
+    @routes.post(
+        "/detokenize",
+        response_model=responses.Detokenized,
+        openapi_extra=takes(requests.DetokenizeRequest, example={"tokens": [100, 200]}),
+    )
+    async def detokenize(http: Request) -> Response:
+        request, context = await _receive(dispatcher, http, lambda _: requests.DetokenizeRequest)
+        return _json(await dispatcher.offload(tokens.detokenize, request, context))
+
+    @routes.get("/tokenizer_info")
+    async def tokenizer_info(model: str = "") -> responses.TokenizerInfo:
+        return tokens.tokenizer_info(Context(*await dispatcher.resolve(model)))
+
+    return routes
+
+
+def _model_routes(dispatcher: Dispatcher) -> APIRouter:
+    routes = APIRouter(tags=["Models"])
+    started = int(time.time())
+
+    def by_name() -> dict[str, responses.Model]:
+        """During an update one name has two identities. A client can rely on what both offer."""
+        served = dispatcher.models()
+        return {
+            name: {
+                "id": name,
+                "object": "model",
+                "created": started,
+                "owned_by": "octavo",
+                "root": name,
+                "parent": None,
+                "max_model_len": min(s.card.max_model_len for s in served if s.card.name == name),
+                "replicas": sum(s.replicas for s in served if s.card.name == name),
+            }
+            for name in sorted({each.card.name for each in served})
+        }
+
+    @routes.get("/v1/models")
+    async def list_models() -> responses.ModelList:
+        return {"object": "list", "data": list(by_name().values())}
+
+    @routes.get("/v1/models/{model:path}")
+    async def retrieve_model(model: str) -> responses.Model:
+        if found := by_name().get(model):
+            return found
+        raise ModelNotFound(f"No model is served as {model[:100]!r}.")
+
+    return routes
+
+
+def _health_routes(dispatcher: Dispatcher, release: str) -> APIRouter:
+    routes = APIRouter(tags=["Health"])
+
+    @routes.get("/health", response_class=Response)
+    async def ready() -> Response:
+        """200 while this router can take a request."""
+        if not dispatcher.ready:
+            raise Unavailable("Shutting down." if dispatcher.draining else "No replica is ready.")
         return Response()
 
-    return app
+    @routes.get("/health/live", response_class=Response)
+    async def live() -> Response:
+        """200 while the process answers at all."""
+        return Response()
+
+    @routes.get("/version")
+    async def show_version() -> dict[str, str]:
+        return {"version": release}
+
+    return routes
+
+
+async def _receive(
+    dispatcher: Dispatcher, http: Request, shape_of: Callable[[dict[str, Any]], type[R]]
+) -> tuple[R, Context]:
+    def parse(body: bytes) -> R:
+        document = parse_object(body)
+        return validate(document, shape_of(document))
+
+    body = await read_body(http)
+    small = len(body) <= INLINE_BODY_BYTES
+    request = parse(body) if small else await dispatcher.offload(parse, body)
+    card, tokenizer = await dispatcher.resolve(request.model)
+    request_id = http.headers.get("x-request-id", "")
+    return request, Context(card, tokenizer, http.state.tenant, request_id)
+
+
+def _json(content: object) -> Response:
+    return Response(to_json(content), media_type="application/json")
+
+
+async def _handle_error(_request: Request, error: Exception) -> Response:
+    return error_response(error)

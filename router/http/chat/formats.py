@@ -13,9 +13,6 @@ class ThinkTags(NamedTuple):
     closing: str
 
 
-THINK_TAGS = (ThinkTags("<think>", "</think>"), ThinkTags("[THINK]", "[/THINK]"))
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ToolFormat:
     openers: tuple[str, ...] = ()  # the first is the one the model was trained to write
@@ -39,8 +36,8 @@ MISTRAL = ToolFormat(
     openers=("[TOOL_CALLS]",), listed=True, infixes=("[CALL_ID]", "[ARGS]"), short_ids=True
 )
 GRANITE = ToolFormat(openers=("<|tool_call|>", "<tool_call>"), listed=True, unmarked=True)
-# What a model writes when a JSON schema constrains the whole reply.
-PLAIN_JSON = ToolFormat(unmarked=True)
+# What a grammar makes a model write when its own format is none of these.
+PLAIN_JSON = ToolFormat(listed=True, unmarked=True)
 
 TOOL_FORMATS = {
     "hermes": HERMES,

@@ -1,0 +1,129 @@
+"""From the bytes of a request to a typed value, or to an error that names the field at fault."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+
+from octavo_core.errors import InvalidRequest
+from octavo_core.limits import MAX_JSON_DEPTH, MAX_PROMPT_TOKENS
+from router.http.requests import Fields
+
+F = TypeVar("F", bound=Fields)
+Path = Sequence[str | int]
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_BODY_VALUES = 2 * MAX_PROMPT_TOKENS
+_MAX_NAME_CHARS = 200
+_TOO_DEEP = f"is nested more than {MAX_JSON_DEPTH} deep"
+
+
+async def read_body(request: Request) -> bytes:
+    # A web page can make a browser post any other type to a loopback port without asking first.
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if media_type != "application/json":
+        raise HTTPException(415, "The body must be sent with `Content-Type: application/json`.")
+    too_large = HTTPException(413, f"The body is larger than {MAX_BODY_BYTES} bytes.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise HTTPException(400, "The connection closed before the body ended.") from None
+    return bytes(body)
+
+
+def parse_object(body: bytes) -> dict[str, Any]:
+    try:
+        document = json.loads(body)
+    except RecursionError:
+        raise InvalidRequest("body", _TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        raise InvalidRequest("body", f"is not valid JSON ({error})") from None
+    except ValueError:
+        raise InvalidRequest("body", "is not UTF-8, or holds an overlong integer") from None
+    if not isinstance(document, dict):
+        raise InvalidRequest("body", "must be a JSON object")
+    _check_values(document)
+    return document
+
+
+def validate(document: dict[str, Any], shape: type[F]) -> F:
+    try:
+        return shape.model_validate(document)
+    except ValidationError as invalid:
+        faults = invalid.errors(include_url=False, include_context=False, include_input=False)
+    # Each branch of a union reports a fault. The one that got furthest is the one meant.
+    field = faults[0]["loc"][:1]
+    located = [(_locate(each, document), each) for each in faults if each["loc"][:1] == field]
+    path, fault = max(located, key=lambda pair: len(pair[0]))
+    raise InvalidRequest(_name(path), _reason(fault))
+
+
+def _check_values(document: dict[str, Any]) -> None:
+    """Refuses what Python's parser lets through and JSON cannot carry back out."""
+    pending: list[tuple[Path, Any]] = [((), document)]
+    values = 0
+    while pending:
+        path, container = pending.pop()
+        if len(path) >= MAX_JSON_DEPTH:
+            raise InvalidRequest(_name(path[:1]), _TOO_DEEP)
+        if (values := values + len(container)) > MAX_BODY_VALUES:
+            raise InvalidRequest("body", f"holds more than {MAX_BODY_VALUES} JSON values")
+        is_object = isinstance(container, dict)
+        if is_object and not _is_unicode("".join(container)):
+            raise InvalidRequest(_name(path), "has a key with a lone surrogate")
+        for key, value in container.items() if is_object else enumerate(container):
+            if (kind := type(value)) is int:
+                continue
+            if kind is str and not _is_unicode(value):
+                raise InvalidRequest(_name((*path, key)), "is not valid Unicode: a lone surrogate")
+            if kind is float and not math.isfinite(value):
+                raise InvalidRequest(_name((*path, key)), "must be a finite number")
+            if kind in (dict, list) and value:
+                pending.append(((*path, key), value))
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _locate(fault: ErrorDetails, document: Any) -> Path:
+    """The fault's place in the document, without the labels that pydantic gives to branches."""
+    path = []
+    for step in fault["loc"]:
+        in_object = isinstance(document, dict) and step in document
+        if in_object or (isinstance(document, list) and isinstance(step, int)):
+            document = document[step]
+            path.append(step)
+    return [*path, fault["loc"][-1]] if fault["type"] == "missing" else path
+
+
+def _name(path: Path) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
+    return "".join(steps).removeprefix(".")[:_MAX_NAME_CHARS] or "body"
+
+
+def _reason(fault: ErrorDetails) -> str:
+    match fault["type"]:
+        case "missing":
+            return "is required"
+        case "extra_forbidden" | "none_required":
+            return "is not supported; leave it out"
+        case "model_type":
+            return "must be an object"
+        case _:
+            return fault["msg"].replace("Input should", "must")
