@@ -1,10 +1,12 @@
 """The flat, unpadded batch that one forward pass computes."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -29,6 +31,14 @@ class Batch:
     prefill_lens: tuple[int, ...]  # the tokens of each request after them
     max_context: int  # an upper bound on context_lens
 
-    # What the first layer works out from the fields above for the later layers to reuse. So a
-    # batch serves one step: when its tensors change, make another (`replace` starts this afresh).
     memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def once(self, key: Hashable, derive: Callable[[], T]) -> T:
+        """Let the first layer work something out from this batch for all the later ones.
+
+        So a batch serves one step. When its tensors change, make another: `replace` will do.
+        """
+        if key not in self.memo:
+            self.memo[key] = derive()
+        value: T = self.memo[key]
+        return value

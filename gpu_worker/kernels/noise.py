@@ -16,6 +16,7 @@ GOLDEN_64 = 0x9E3779B97F4A7C15 - 2**64
 MULTIPLIERS_64 = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 MULTIPLIERS_32 = (0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32)
 BELOW_ONE = 1 - 2**-24  # the largest float32 that is
+MAX_TEMPERATURE = 1e30  # as flat as any higher one, and its product with the noise is finite
 
 
 def gumbel_noise(seeds: Tensor, choices: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:

@@ -21,20 +21,31 @@ class KVCache:
     that has not been written may hold anything, NaN included.
     """
 
-    keys: Tensor  # [kv_heads, blocks, block_size, head_dim]
-    values: Tensor  # the same
+    data: Tensor  # [2, kv_heads, blocks, block_size, head_dim], contiguous: keys, then values
+
+    @property
+    def keys(self) -> Tensor:
+        return self.data[0]
+
+    @property
+    def values(self) -> Tensor:
+        return self.data[1]
 
     @property
     def kv_heads(self) -> int:
-        return self.keys.shape[0]
+        return self.data.shape[1]
+
+    @property
+    def slots(self) -> int:
+        return self.data.shape[2] * self.data.shape[3]
 
     @property
     def block_size(self) -> int:
-        return self.keys.shape[2]
+        return self.data.shape[3]
 
     @property
     def head_dim(self) -> int:
-        return self.keys.shape[3]
+        return self.data.shape[4]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -151,12 +162,17 @@ class Ops(Protocol):
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         """[rows, vocabulary] float32, left as it is -> [rows] int32.
 
-        The result is a valid token id even for a row that is all NaN or all minus infinity.
+        The result is always a valid token id. NaN and infinity win, so a row is broken (it holds
+        one of them, or nothing but minus infinity) exactly when its token's logit is not finite.
         """
 
 
 def select_ops(device: torch.device) -> Ops:
     """The operations for a device. Triton is imported only where it will run."""
+    if device.type == "cuda":
+        from gpu_worker.kernels.gpu.ops import TritonOps
+
+        return TritonOps(device, torch.cuda.get_device_properties(device).multi_processor_count)
     from gpu_worker.kernels.cpu.ops import TorchOps
 
-    return TorchOps(device)
+    return TorchOps()

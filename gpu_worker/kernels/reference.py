@@ -1,6 +1,6 @@
 """What each operation computes, in plain PyTorch: the twins that the kernels are tested against.
 
-They are written to be read. `TorchOps` uses those that are also quick enough.
+They are written to be read, and nothing that serves requests calls them.
 """
 
 import torch
@@ -29,7 +29,7 @@ def gated_silu(gate_up: Tensor) -> Tensor:
 def rope_and_store(
     qkv: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch, norm: HeadNorm | None = None
 ) -> Tensor:
-    heads = qkv.unflatten(1, (-1, cache.head_dim))
+    heads = qkv.view(len(qkv), -1, cache.head_dim)
     queries, keys, values = heads.tensor_split((-2 * cache.kv_heads, -cache.kv_heads), dim=1)
     if norm is not None:
         queries, _ = rms_norm(queries, norm.query_weight, norm.eps)
@@ -105,6 +105,6 @@ def cutoffs(logits: Tensor, draws: Draws) -> Tensor:
 def sample(logits: Tensor, draws: Draws) -> Tensor:
     tokens = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
     noise = gumbel_noise(draws.seeds, draws.choices, draws.positions, tokens)
-    scores = logits + draws.temperatures[:, None] * noise
+    scores = logits + draws.temperatures[:, None].double() * noise
     scores = scores.masked_fill(logits < cutoffs(logits, draws)[:, None], -torch.inf)
     return scores.argmax(-1).int()

@@ -1,84 +1,87 @@
-"""Drives a `Model` over a paged cache by hand, with no runner or planner in between."""
+"""Batches over a paged cache, laid out to expose a kernel that reads what it should not."""
 
 import random
-from itertools import accumulate
 
 import torch
 
 from gpu_worker.batch import Batch
-from gpu_worker.kernels.ops import select_ops
-from gpu_worker.models.checkpoint import open_checkpoint
-from gpu_worker.models.loader import load_model
-from gpu_worker.parallel.group import Group
-from octavo_core.settings.worker import WorkerSettings
+from gpu_worker.kernels.ops import Draws
 
-CPU = torch.device("cpu")
-BLOCK = 4
+FAR_BLOCK = 2**31 - 1  # fills the tables past each context: following one is a wild read
 
 
-def load(folder, group=None, dtype=torch.float32, **settings):
-    checkpoint = open_checkpoint(str(folder), WorkerSettings(**settings))
-    return load_model(checkpoint, select_ops(CPU), CPU, dtype, group or Group.single())
+def make_batch(
+    decodes=(), prefills=(), *, block_size=16, blocks=None, spare_tokens=0, device="cpu"
+):
+    """Requests are (query tokens, context length) and get their blocks in a shuffled order.
+
+    Context 0 is a padding request. `spare_tokens` follow the decoding ones and belong to no
+    request. `blocks` are the ids to hand out; by default, from 1 up.
+    """
+    requests = [*decodes, *prefills]
+    needs = [-(-context // block_size) for _, context in requests]
+    free = list(blocks or range(1, sum(needs) + 1))
+    random.Random(0).shuffle(free)
+    tables, positions, slots, starts = [], [], [], [0]
+    for (length, context), need in zip(requests, needs, strict=True):
+        table = [free.pop() for _ in range(need)]
+        tables.append(table + [FAR_BLOCK] * (max(needs) + 1 - need))
+        own = range(context - length, context)
+        positions += own if context else [0] * length
+        slots += [
+            table[p // block_size] * block_size + p % block_size if context else -1 for p in own
+        ]
+        starts.append(starts[-1] + length)
+
+    def ints(values, dtype=torch.int32):
+        return torch.tensor(values, dtype=dtype, device=device)
+
+    return Batch(
+        token_ids=ints([0] * (starts[-1] + spare_tokens)),
+        positions=ints(positions + [0] * spare_tokens),
+        slots=ints(slots + [-1] * spare_tokens, torch.int64),
+        query_starts=ints(starts),
+        context_lens=ints([context for _, context in requests]),
+        block_tables=ints(tables),
+        num_decodes=len(decodes),
+        decode_tokens=starts[len(decodes)] + spare_tokens,
+        max_decode_len=max((length for length, _ in decodes), default=1),
+        prefill_lens=tuple(length for length, _ in prefills),
+        max_context=max(context for _, context in requests),
+    )
 
 
-def random_texts(lengths=(45, 9, 30), vocab=131):
-    rng = random.Random(0)
-    return [[rng.randrange(vocab) for _ in range(length)] for length in lengths]
-
-
-@torch.inference_mode()
-def paged_logits(stages, texts, dtype=torch.float32):
-    """Every position's logits, from prompt chunks and decodes mixed over shuffled, NaN blocks."""
-    width = -(-max(map(len, texts)) // BLOCK)
-    blocks = len(texts) * width
-    tables = torch.randperm(blocks, generator=torch.Generator().manual_seed(0)).view(-1, width)
-    caches = [[_poisoned(blocks, shape, dtype) for shape in stage.kv_shapes] for stage in stages]
-    logits, done = [[] for _ in texts], [0] * len(texts)
-    while live := [i for i, text in enumerate(texts) if done[i] < len(text)]:
-        # A text goes in chunks of 7 while they last, and its last few tokens one at a time.
-        counts = {i: 7 if len(texts[i]) - done[i] > 9 else 1 for i in live}
-        spans = [(i, range(done[i], done[i] + counts[i])) for i in sorted(live, key=counts.get)]
-        batch, hidden = _batch(texts, tables, spans), None
-        for stage, own in zip(stages, caches, strict=True):
-            hidden = stage.forward(batch, own, hidden)
-        rows = stages[-1].logits(hidden).split([len(span) for _, span in spans])
-        for (i, span), part in zip(spans, rows, strict=True):
-            logits[i].append(part)
-            done[i] = span.stop
-    return [torch.cat(parts) for parts in logits]
-
-
-@torch.inference_mode()
-def assert_matches(reference, *stages):
-    texts = random_texts()
-    for text, logits in zip(texts, paged_logits(stages, texts), strict=True):
-        expected = reference(torch.tensor([text]), use_cache=False).logits[0]
-        torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
-
-
-def _poisoned(blocks, shape, dtype):
-    cache = select_ops(CPU).allocate_cache(blocks, BLOCK, *shape, dtype)
-    cache.keys.fill_(torch.nan)
-    cache.values.fill_(torch.nan)
+def poisoned_cache(ops, batch, kv_heads, head_dim, dtype, block_size=16):
+    """A cache with random keys and values in the batch's contexts, and NaN everywhere else."""
+    blocks = int((batch.block_tables != FAR_BLOCK).sum()) + 2
+    cache = ops.allocate_cache(blocks, block_size, kv_heads, head_dim, dtype)
+    cache.data.fill_(torch.nan)
+    fill_contexts(cache, batch)
     return cache
 
 
-def _batch(texts, tables, spans):
-    def ints(values):
-        return torch.tensor(list(values), dtype=torch.int32)
+def fill_contexts(cache, batch):
+    for table, context in zip(batch.block_tables, batch.context_lens.tolist(), strict=True):
+        seen = torch.arange(context, device=table.device)
+        noise = torch.randn(2, cache.kv_heads, context, cache.head_dim).to(cache.data)
+        cache.data[:, :, table[seen // cache.block_size], seen % cache.block_size] = noise
 
-    places = [(i, position) for i, span in spans for position in span]
-    lengths = [len(span) for _, span in spans]
-    return Batch(
-        token_ids=ints(texts[i][p] for i, p in places),
-        positions=ints(p for _, p in places),
-        slots=torch.tensor([tables[i, p // BLOCK] * BLOCK + p % BLOCK for i, p in places]),
-        query_starts=ints(accumulate(lengths, initial=0)),
-        context_lens=ints(span.stop for _, span in spans),
-        block_tables=tables[[i for i, _ in spans]].int(),
-        num_decodes=lengths.count(1),
-        decode_tokens=lengths.count(1),
-        max_decode_len=1,
-        prefill_lens=tuple(length for length in lengths if length > 1),
-        max_context=max(span.stop for _, span in spans),
-    )
+
+def make_draws(rows, device="cpu", **fields):
+    """Each field is one value for all rows, or a value for each."""
+    defaults = {
+        "temperatures": (1.0, torch.float32),
+        "top_ks": (0, torch.int32),
+        "top_ps": (1.0, torch.float32),
+        "min_ps": (0.0, torch.float32),
+        "seeds": (range(rows), torch.int64),
+        "choices": (0, torch.int32),
+        "positions": (0, torch.int32),
+    }
+    tensors = {
+        name: torch.tensor(fields.pop(name, default), dtype=dtype, device=device)
+        .expand(rows)
+        .clone()
+        for name, (default, dtype) in defaults.items()
+    }
+    return Draws(**tensors, **fields)

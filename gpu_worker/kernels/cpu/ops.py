@@ -1,34 +1,47 @@
 """`Ops` for a CPU."""
 
-from functools import partial
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from gpu_worker.kernels import reference
-from gpu_worker.kernels.ops import Experts, KVCache, Linear
+from gpu_worker.batch import Batch
+from gpu_worker.kernels.cpu import layers, linear, sampling
+from gpu_worker.kernels.cpu.decode import decode_attention
+from gpu_worker.kernels.cpu.experts import GroupedExperts
+from gpu_worker.kernels.cpu.prefill import prefill_attention
+from gpu_worker.kernels.ops import Experts, KVCache
 
 
 class TorchOps:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    prepare_linear = staticmethod(linear.prepare_linear)
+    rms_norm = staticmethod(layers.rms_norm)
+    gated_silu = staticmethod(layers.gated_silu)
+    rope_and_store = staticmethod(layers.rope_and_store)
+    store = staticmethod(layers.store)
+    sample = staticmethod(sampling.sample)
 
     def allocate_cache(
         self, blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
     ) -> KVCache:
-        shape = (2, kv_heads, blocks, block_size, head_dim)
-        return KVCache(*torch.empty(shape, dtype=dtype, device=self._device))
-
-    def prepare_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return partial(F.linear, weight=weight, bias=bias)
+        # Left unwritten, the pool takes real memory only as its blocks come into use.
+        return KVCache(torch.empty((2, kv_heads, blocks, block_size, head_dim), dtype=dtype))
 
     def prepare_experts(self, gate_up: Tensor, down: Tensor, first_expert: int = 0) -> Experts:
-        return partial(reference.experts, gate_up=gate_up, down=down, first_expert=first_expert)
+        return GroupedExperts(gate_up, down, first_expert)
 
-    rms_norm = staticmethod(reference.rms_norm)
-    gated_silu = staticmethod(reference.gated_silu)
-    rope_and_store = staticmethod(reference.rope_and_store)
-    store = staticmethod(reference.store)
-    attention = staticmethod(reference.attention)
-    sample = staticmethod(reference.sample)
+    def attention(
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+        softcap: float | None = None,
+    ) -> Tensor:
+        pieces = []
+        if batch.num_decodes:
+            pieces += decode_attention(queries, cache, batch, scale, window, softcap)
+        if batch.prefill_lens:
+            pieces += prefill_attention(queries, cache, batch, scale, window, softcap)
+        if padding := queries.shape[0] - batch.decode_tokens - sum(batch.prefill_lens):
+            pieces.append(queries.new_zeros(padding, *queries.shape[1:]))
+        return pieces[0].contiguous() if len(pieces) == 1 else torch.cat(pieces)

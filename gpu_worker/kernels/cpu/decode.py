@@ -1,0 +1,121 @@
+"""Attention for decoding tokens on a CPU, straight from the paged cache.
+
+Gathering each request's keys and values into a padded tensor would cost as much as the attention
+itself, and one long request would pad all the others. So the step is cast as sparse algebra. A
+matrix has a row for each (token, head) and a column for each key in the cache, with an entry
+where the one sees the other. `sampled_addmm` fills the entries with dot products, a softmax runs
+along each row, and `embedding_bag` sums the values under those weights. Nothing is copied or
+padded, and no unwritten slot is read.
+"""
+
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpu_worker.batch import Batch
+from gpu_worker.kernels.ops import KVCache
+
+MAX_ENTRIES = 2**21  # in one pattern, give or take a token; bounds the temporaries
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Pattern:
+    """Which keys each head of some consecutive tokens sees."""
+
+    tokens: slice
+    matrix: Tensor  # sparse CSR [tokens * heads, keys], all zeros
+    row_starts: Tensor  # [tokens * heads + 1]
+    columns: Tensor  # [entries]
+    rows: Tensor  # [entries]
+    # The sparse product takes only float32, so the slots of a 16-bit cache are copied out and
+    # widened first. Columns then count those slots and not the whole cache's.
+    widened: Tensor | None
+
+
+def decode_attention(
+    queries: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+) -> list[Tensor]:
+    """The results for the batch's decoding tokens, as consecutive pieces."""
+    heads = queries.shape[1]
+    key = ("decode", heads, window, cache.data.shape, cache.data.dtype)
+    patterns = batch.once(key, lambda: _patterns(batch, cache, heads, window))
+    return [_attend(queries[each.tokens], cache, each, scale, softcap) for each in patterns]
+
+
+def _attend(
+    queries: Tensor, cache: KVCache, pattern: Pattern, scale: float, softcap: float | None
+) -> Tensor:
+    head_dim = queries.shape[2]
+    data = cache.data
+    if pattern.widened is not None:
+        data = data.flatten(2, 3).index_select(2, pattern.widened).float()
+    keys, values = data.view(2, -1, head_dim).unbind()
+    flat = queries.reshape(-1, head_dim).float()
+    scores = torch.sparse.sampled_addmm(pattern.matrix, flat, keys.T, alpha=scale).values()
+    if softcap is not None:
+        scores.div_(softcap).tanh_().mul_(softcap)
+    weights = _softmax(scores, pattern)
+    out, *_ = torch.embedding_bag(
+        values, pattern.columns, pattern.row_starts, False, 0, False, weights, True
+    )
+    return out.view(queries.shape).to(queries.dtype)
+
+
+def _softmax(scores: Tensor, pattern: Pattern) -> Tensor:
+    peaks = torch.segment_reduce(scores, "max", offsets=pattern.row_starts, unsafe=True)
+    odds = scores.sub_(peaks.index_select(0, pattern.rows)).exp_()
+    totals = torch.segment_reduce(odds, "sum", offsets=pattern.row_starts, unsafe=True)
+    return odds.div_(totals.index_select(0, pattern.rows))
+
+
+def _patterns(batch: Batch, cache: KVCache, heads: int, window: int | None) -> list[Pattern]:
+    tokens = torch.arange(batch.decode_tokens)
+    query_ends = batch.query_starts[1 : batch.num_decodes + 1].long()
+    requests = torch.searchsorted(query_ends, tokens, right=True).clamp_(max=batch.num_decodes - 1)
+    later = query_ends[requests] - 1 - tokens  # tokens of its request that come after each
+    ends = (batch.context_lens[requests] - later).clamp_(min=0) * (later >= 0)
+    lengths = ends if window is None else ends.clamp(max=window)
+
+    pieces = (lengths.cumsum(0) - lengths) * heads // MAX_ENTRIES
+    patterns, first = [], 0
+    for count in pieces.unique_consecutive(return_counts=True)[1].tolist():
+        part = slice(first, first + count)
+        owners, positions = _ranges(ends[part] - lengths[part], lengths[part])
+        blocks = batch.block_tables[requests[part][owners], positions // cache.block_size]
+        slots = blocks.long() * cache.block_size + positions % cache.block_size
+        patterns.append(_pattern(part, slots, lengths[part], cache, heads))
+        first += count
+    return patterns
+
+
+def _pattern(tokens: slice, slots: Tensor, lengths: Tensor, cache: KVCache, heads: int) -> Pattern:
+    """`slots` holds those that each token sees, `lengths` of them, token after token."""
+    widened, slots_per_head = None, cache.slots
+    if cache.data.dtype != torch.float32:
+        widened, slots = slots.unique(return_inverse=True)
+        slots_per_head = len(widened)
+    row_lengths = lengths.repeat_interleave(heads)
+    rows, seen = _ranges((lengths.cumsum(0) - lengths).repeat_interleave(heads), row_lengths)
+    kv_heads = torch.arange(len(row_lengths)) % heads // (heads // cache.kv_heads)
+    columns = slots.index_select(0, seen).add_((kv_heads * slots_per_head).index_select(0, rows))
+    row_starts = torch.cat((row_lengths.new_zeros(1), row_lengths.cumsum(0)))
+    shape = (len(row_lengths), cache.kv_heads * slots_per_head)
+    with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
+        matrix = torch.sparse_csr_tensor(
+            row_starts, columns, torch.zeros(len(columns)), shape, check_invariants=False
+        )
+    return Pattern(tokens, matrix, row_starts, columns, rows, widened)
+
+
+def _ranges(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """Many ranges end to end: which range each element is from, and the element."""
+    owners = torch.repeat_interleave(lengths)
+    shifts = starts - (lengths.cumsum(0) - lengths)
+    return owners, torch.arange(len(owners)).add_(shifts.index_select(0, owners))

@@ -1,0 +1,30 @@
+"""A mixture of experts on a CPU: group the tokens by expert, then one MLP for each group."""
+
+import torch
+from torch import Tensor
+
+from gpu_worker.kernels.cpu.layers import gated_silu
+from gpu_worker.kernels.cpu.linear import prepare_linear
+
+
+class GroupedExperts:
+    def __init__(self, gate_up: Tensor, down: Tensor, first_expert: int) -> None:
+        self._mlps = {
+            first_expert + local: (prepare_linear(gate_up[local]), prepare_linear(down[local]))
+            for local in range(len(gate_up))
+        }
+
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, /) -> Tensor:
+        ranked, order = ids.flatten().sort(stable=True)
+        experts, counts = (part.tolist() for part in ranked.unique_consecutive(return_counts=True))
+        tokens = order // ids.shape[1]
+        groups = x.index_select(0, tokens).split(counts)
+        outputs = [self._run(expert, group) for expert, group in zip(experts, groups, strict=True)]
+        weighted = torch.cat(outputs).float().mul_(weights.flatten()[order, None])
+        return torch.zeros(x.shape).index_add_(0, tokens, weighted).to(x.dtype)
+
+    def _run(self, expert: int, x: Tensor) -> Tensor:
+        if expert not in self._mlps:
+            return torch.zeros_like(x)
+        gate_up, down = self._mlps[expert]
+        return down(gated_silu(gate_up(x)))

@@ -1,0 +1,59 @@
+"""Norm, activation, rope and the KV write on a CPU.
+
+With few rows each PyTorch call costs more than its arithmetic, so these make as few as they can
+and share what depends only on the batch between layers.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gpu_worker.batch import Batch
+from gpu_worker.kernels.ops import HeadNorm, KVCache
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    total = x if residual is None else x + residual
+    return torch.rms_norm(total, weight.shape, weight, eps), total
+
+
+def gated_silu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate).mul_(up)
+
+
+def rope_and_store(
+    qkv: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch, norm: HeadNorm | None = None
+) -> Tensor:
+    _, kv_heads, _, _, head_dim = cache.data.shape
+    heads = qkv.view(qkv.shape[0], -1, head_dim)
+    queries, turning = heads[:, : -2 * kv_heads], heads[:, :-kv_heads]
+    if norm is not None:
+        keys = turning[:, -kv_heads:]
+        queries.copy_(torch.rms_norm(queries, (head_dim,), norm.query_weight, norm.eps))
+        keys.copy_(torch.rms_norm(keys, (head_dim,), norm.key_weight, norm.eps))
+    cos, sin = batch.once(("angles", id(cos_sin)), lambda: _angles(cos_sin, batch.positions))
+    torch.addcmul(turning * cos, turning.roll(head_dim // 2, -1), sin, out=turning)
+    _write(heads[:, -2 * kv_heads :], cache, batch)
+    return queries
+
+
+def store(keys: Tensor, values: Tensor, cache: KVCache, batch: Batch) -> None:
+    _write(torch.cat((keys, values), dim=1), cache, batch)
+
+
+def _angles(cos_sin: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Factors for a head and for that head with its halves swapped: [tokens, 1, head_dim]."""
+    cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
+    return torch.cat((cos, cos), dim=-1), torch.cat((-sin, sin), dim=-1)
+
+
+def _write(heads: Tensor, cache: KVCache, batch: Batch) -> None:
+    """`heads` is [tokens, 2 * kv_heads, head_dim]: keys, then values."""
+    slots = batch.slots
+    if batch.once("padded", lambda: bool((slots < 0).any())):
+        heads, slots = heads[slots >= 0], slots[slots >= 0]
+    _, count, head_dim = heads.shape
+    cache.data.view(count, -1, head_dim).index_copy_(1, slots, heads.transpose(0, 1))

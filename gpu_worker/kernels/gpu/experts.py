@@ -1,0 +1,171 @@
+# mypy: allow-untyped-defs, allow-untyped-decorators
+"""A mixture of experts on a GPU, in four launches and with no word from the host.
+
+A *pair* is one token with one of its chosen experts. `_route` sorts the pairs by expert.
+`_multiply` takes a tile of one expert's pairs through that expert's matrix: once for gate and up
+with the activation fused, and once for down. `_combine` sums each token's pairs. An expert that
+no token chose is never read, and there are no atomics, so the result is the same every run.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpu_worker.kernels.gpu.tiles import ceil_div, count_tiles, dense, locate_tile
+
+ROUTE_TILE = 1024  # pairs
+COMBINE_TILE = 512  # columns
+
+
+class Tiling(NamedTuple):
+    pairs: int
+    outputs: int  # of gate and of up each; down takes twice as many
+    input_bytes: int
+    warps: int
+
+
+# With few pairs for each expert the time goes to reading weights, and with many to arithmetic.
+FEW = Tiling(pairs=16, outputs=32, input_bytes=256, warps=4)
+MANY = Tiling(pairs=128, outputs=64, input_bytes=128, warps=8)
+
+
+class TritonExperts:
+    def __init__(self, gate_up: Tensor, down: Tensor, first_expert: int) -> None:
+        self._gate_up = dense(gate_up)
+        self._down = dense(down)
+        self._first = first_expert
+
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, /) -> Tensor:
+        experts, hidden, width = self._down.shape
+        (tokens, top_k), pairs = ids.shape, ids.numel()
+        ids = dense(ids)
+        order = x.new_empty(pairs, dtype=torch.int32)
+        starts = x.new_empty(experts + 1, dtype=torch.int32)
+        _route[(experts,)](ids, order, starts, pairs, self._first, ROUTE_TILE)
+
+        tiling = FEW if pairs <= FEW.pairs * experts else MANY
+        inner, outer = x.new_empty(pairs, width), x.new_empty(pairs, hidden)
+        _launch_multiply(dense(x), self._gate_up, inner, order, starts, tiling)
+        _launch_multiply(inner, self._down, outer, order, starts, tiling)
+
+        out = x.new_empty(tokens, hidden)
+        _combine[(tokens, ceil_div(hidden, COMBINE_TILE))](
+            outer, ids, dense(weights), out, self._first, experts, top_k, hidden, COMBINE_TILE
+        )
+        return out
+
+
+def _launch_multiply(
+    x: Tensor, weight: Tensor, out: Tensor, order: Tensor, starts: Tensor, tiling: Tiling
+) -> None:
+    (pairs, outputs), (experts, weight_rows, inputs) = out.shape, weight.shape
+    gated = weight_rows != outputs
+    tile_outputs = tiling.outputs if gated else 2 * tiling.outputs
+    programs = count_tiles(pairs, experts, tiling.pairs) * ceil_div(outputs, tile_outputs)
+    _multiply[(programs,)](
+        x,
+        weight,
+        out,
+        order,
+        starts,
+        EXPERTS=experts,
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        PAIRS_PER_ROW=pairs // x.shape[0],
+        GATED=gated,
+        TILE_PAIRS=tiling.pairs,
+        TILE_OUTPUTS=tile_outputs,
+        TILE_INPUTS=tiling.input_bytes // x.element_size(),
+        num_warps=tiling.warps,
+        num_stages=4,
+    )
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _route(ids, order, starts, pairs, FIRST: tl.constexpr, TILE: tl.constexpr):
+    """A counting sort. Each program finds where its expert's pairs begin, then lists them."""
+    expert = tl.program_id(0)
+    lanes = tl.arange(0, TILE)
+    before = tl.zeros((TILE,), tl.int32)
+    for first in range(0, pairs, TILE):
+        chosen = tl.load(ids + first + lanes, first + lanes < pairs, -1) - FIRST
+        before += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
+    cursor = tl.sum(before)
+    tl.store(starts + expert, cursor)
+    for first in range(0, pairs, TILE):
+        mine = tl.load(ids + first + lanes, first + lanes < pairs, -1) - FIRST == expert
+        tl.store(order + cursor + tl.cumsum(mine.to(tl.int32), 0) - 1, first + lanes, mine)
+        cursor += tl.sum(mine.to(tl.int32))
+    tl.store(starts + expert + 1, cursor, expert == tl.num_programs(0) - 1)
+
+
+@triton.jit
+def _multiply(
+    x,
+    weight,
+    out,
+    order,
+    starts,
+    EXPERTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
+    GATED: tl.constexpr,
+    TILE_PAIRS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+):
+    across = tl.cdiv(OUTPUTS, TILE_OUTPUTS)
+    expert, offset = locate_tile(tl.program_id(0) // across, starts, EXPERTS, 1, TILE_PAIRS)
+    first, end = tl.load(starts + expert) + offset, tl.load(starts + expert + 1)
+    if first >= end:
+        return
+    live = (first + tl.arange(0, TILE_PAIRS) < end)[:, None]
+    pair = tl.load(order + first + tl.arange(0, TILE_PAIRS)[:, None], live, 0).to(tl.int64)
+    columns = tl.program_id(0) % across * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
+    rows = x + pair // PAIRS_PER_ROW * INPUTS
+    matrix = weight + (expert.to(tl.int64) * (2 if GATED else 1) * OUTPUTS + columns) * INPUTS
+
+    result = tl.zeros((TILE_PAIRS, TILE_OUTPUTS), tl.float32)
+    up = tl.zeros((TILE_PAIRS, TILE_OUTPUTS), tl.float32)
+    for start in range(0, INPUTS, TILE_INPUTS):
+        dims = start + tl.arange(0, TILE_INPUTS)
+        a = tl.load(rows + dims[None, :], live & (dims[None, :] < INPUTS), 0.0)
+        inside = (dims[:, None] < INPUTS) & (columns < OUTPUTS)
+        b = tl.load(matrix + dims[:, None], inside, 0.0)
+        result = tl.dot(a, b, result, input_precision="ieee")
+        if GATED:
+            b = tl.load(matrix + OUTPUTS * INPUTS + dims[:, None], inside, 0.0)
+            up = tl.dot(a, b, up, input_precision="ieee")
+    if GATED:
+        result *= tl.sigmoid(result) * up
+    target = out + pair * OUTPUTS + columns
+    tl.store(target, result.to(out.dtype.element_ty), live & (columns < OUTPUTS))
+
+
+@triton.jit
+def _combine(
+    outer,
+    ids,
+    weights,
+    out,
+    FIRST: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    total = tl.zeros((TILE,), tl.float32)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        expert = tl.load(ids + pair) - FIRST
+        # The row of a pair whose expert lives elsewhere was never written.
+        written = (expert >= 0) & (expert < EXPERTS) & (columns < HIDDEN)
+        row = tl.load(outer + pair * HIDDEN + columns, written, 0.0).to(tl.float32)
+        total += row * tl.load(weights + pair).to(tl.float32)
+    tl.store(out + token * HIDDEN + columns, total.to(out.dtype.element_ty), columns < HIDDEN)

@@ -1,0 +1,118 @@
+# mypy: allow-untyped-defs, allow-untyped-decorators
+"""The inner loop of both attention kernels: an online softmax over keys in the paged cache.
+
+A program holds a tile of query rows and walks the keys a tile at a time (FlashAttention: Dao and
+others, arXiv 2205.14135). For each row it keeps the largest score so far, the sum of
+exponentials under that peak, and the values weighted by them, and rescales when the peak rises.
+Scores are in base 2, because `exp2` is one instruction.
+
+A row is one head of one token. The heads that share a KV head sit in the same tile, so a key
+that has been loaded serves all of them.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+# Finite, so that a row which has seen no key yet subtracts no infinity from an infinity.
+NO_PEAK = tl.constexpr(-1e30)
+
+
+@triton.jit
+def query_rows(
+    request, first_row, kv_head, query_starts, context_lens, window, SHAPE: tl.constexpr
+):
+    """Describe the tile of rows that starts at `first_row` of a request.
+
+    Returns each row's index in [tokens * heads], whether it exists, and its position; and the
+    range of keys that any of them sees.
+    """
+    start = tl.load(query_starts + request)
+    length = tl.load(query_starts + request + 1) - start
+    context = tl.load(context_lens + request)
+    row = first_row + tl.arange(0, SHAPE.rows)
+    token = row // SHAPE.group
+    index = ((start + token).to(tl.int64) * SHAPE.kv_heads + kv_head) * SHAPE.group
+    earlier = context - length
+    oldest = 0
+    if window is not None:
+        oldest = tl.maximum(earlier + first_row // SHAPE.group + 1 - window, 0)
+    end = tl.minimum(earlier + (first_row + SHAPE.rows - 1) // SHAPE.group + 1, context)
+    end = tl.where(first_row < length * SHAPE.group, end, 0)
+    return index + row % SHAPE.group, token < length, earlier + token, oldest, end
+
+
+@triton.jit
+def head_in_cache(cache, cache_slots, kv_head, SHAPE: tl.constexpr):
+    """Where one KV head's keys and values begin."""
+    stride = cache_slots.to(tl.int64) * SHAPE.head_dim
+    return cache + kv_head * stride, cache + (SHAPE.kv_heads + kv_head) * stride
+
+
+@triton.jit
+def row_pointers(base, index, live, SHAPE: tl.constexpr):
+    """Pointers to rows `index` of a [n, head_dim] array, and their mask."""
+    dims = tl.arange(0, SHAPE.padded_dim)[None, :]
+    return base + index[:, None] * SHAPE.head_dim + dims, live[:, None] & (dims < SHAPE.head_dim)
+
+
+@triton.jit
+def empty_state(SHAPE: tl.constexpr):
+    """Weighted values, peaks and totals before any key."""
+    weighted = tl.zeros((SHAPE.rows, SHAPE.padded_dim), tl.float32)
+    return (
+        weighted,
+        tl.full((SHAPE.rows,), NO_PEAK, tl.float32),
+        tl.zeros((SHAPE.rows,), tl.float32),
+    )
+
+
+@triton.jit
+def attend(
+    state, q, positions, head, table, first, end, scoring, MASKED: tl.constexpr, SHAPE: tl.constexpr
+):
+    """Fold keys `first` to `end` into the state.
+
+    Without `MASKED` they must be whole tiles that every row sees.
+    """
+    weighted, peak, total = state
+    keys, values = head
+    scale, window, softcap = scoring
+    for start in range(first, end, SHAPE.keys):
+        seen = start + tl.arange(0, SHAPE.keys)
+        # Slots past the end may hold NaN, which a zero weight would not cancel: never load them.
+        live = seen < end if MASKED else tl.full((SHAPE.keys,), True, tl.int1)
+        blocks = tl.load(table + seen // SHAPE.block_size, live, 0)
+        slots = blocks.to(tl.int64) * SHAPE.block_size + seen % SHAPE.block_size
+        at, inside = row_pointers(keys, slots, live, SHAPE)
+        # Without "ieee", float32 would be multiplied as TF32, which has 10 bits of fraction.
+        scores = tl.dot(q, tl.trans(tl.load(at, inside, 0.0)), input_precision="ieee")
+        if softcap is None:
+            scores *= scale * LOG2_E
+        else:
+            tanh = 2 * tl.sigmoid(scores * (2 * scale / softcap)) - 1
+            scores = tanh * (softcap * LOG2_E)
+        if MASKED:
+            age = positions[:, None] - seen[None, :]
+            visible = live[None, :] & (age >= 0)
+            if window is not None:
+                visible &= age < window
+            scores = tl.where(visible, scores, float("-inf"))
+
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        odds = tl.exp2(scores - new_peak[:, None])
+        shrink = tl.exp2(peak - new_peak)
+        at, inside = row_pointers(values, slots, live, SHAPE)
+        v = tl.load(at, inside, 0.0)
+        weighted = tl.dot(odds.to(v.dtype), v, weighted * shrink[:, None], input_precision="ieee")
+        total = total * shrink + tl.sum(odds, 1)
+        peak = new_peak
+    return weighted, peak, total
+
+
+@triton.jit
+def finish(state):
+    """Each row's result, and the base-2 log of its softmax's denominator. No keys give zeros."""
+    weighted, peak, total = state
+    total = tl.where(total == 0, 1.0, total)
+    return weighted * (1 / total)[:, None], peak + tl.log2(total)

@@ -1,0 +1,47 @@
+"""Every case runs on each implementation of `Ops` and is compared with `reference`."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from gpu_worker.kernels.ops import Ops, select_ops
+
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}
+
+
+@dataclass
+class Backend:
+    name: str
+    ops: Ops
+    device: str
+
+    def random(self, *shape, dtype=torch.float32, scale=1.0):
+        return (torch.randn(shape) * scale).to(self.device, dtype)
+
+    def assert_close(self, actual, expected):
+        tolerance = TOLERANCES[expected.dtype]
+        torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.fixture(params=["torch", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request):
+    torch.manual_seed(0)
+    if request.param != "interpreter":
+        device = "cuda" if request.param == "cuda" else "cpu"
+        yield Backend(request.param, select_ops(torch.device(device)), device)
+        return
+    pytest.importorskip("triton", minversion="3.7", reason="older interpreters fail on NumPy 2.4")
+    from gpu_worker.kernels.gpu.ops import TritonOps
+    from tests.support.triton_modes import interpreting
+
+    with interpreting():
+        # Few processors, so that small cases cover both split and unsplit contexts.
+        yield Backend("interpreter", TritonOps(torch.device("cpu"), processors=3), "cpu")
+
+
+@pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=["f32", "f16", "bf16"])
+def dtype(request, backend):
+    if request.param == torch.bfloat16 and backend.name == "interpreter":
+        pytest.skip("Triton's interpreter gets bfloat16 arithmetic wrong")
+    return request.param

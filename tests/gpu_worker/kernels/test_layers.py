@@ -1,0 +1,117 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from gpu_worker.kernels import reference
+from gpu_worker.kernels.cpu import linear
+from gpu_worker.kernels.ops import HeadNorm, KVCache
+from tests.support.paged import make_batch
+
+
+@pytest.mark.parametrize("with_residual", [False, True])
+@pytest.mark.parametrize("hidden", [64, 576])
+def test_rms_norm(backend, dtype, hidden, with_residual):
+    x, weight = backend.random(3, hidden, dtype=dtype), backend.random(hidden, dtype=dtype)
+    residual = backend.random(3, hidden, dtype=dtype) if with_residual else None
+    expected = reference.rms_norm(x.clone(), weight, 1e-2, residual)
+    for got, want in zip(backend.ops.rms_norm(x, weight, 1e-2, residual), expected, strict=True):
+        backend.assert_close(got, want)
+
+
+def test_rms_norm_of_values_whose_squares_overflow_float16(backend):
+    x = backend.random(2, 64, dtype=torch.float16, scale=3000)
+    weight = torch.ones_like(x[0])
+    out, _ = backend.ops.rms_norm(x, weight, 1e-6)
+    backend.assert_close(out, reference.rms_norm(x, weight, 1e-6)[0])
+
+
+@pytest.mark.parametrize("width", [5, 1536])
+def test_gated_silu(backend, dtype, width):
+    gate_up = backend.random(3, 2 * width, dtype=dtype)
+    gate_up[0, :2] = torch.tensor([-200, 200])
+    backend.assert_close(backend.ops.gated_silu(gate_up), reference.gated_silu(gate_up))
+
+
+def caches(backend, kv_heads, dim, dtype):
+    cache = backend.ops.allocate_cache(9, 4, kv_heads, dim, dtype)
+    cache.data.normal_()
+    return cache, KVCache(cache.data.clone())
+
+
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (15, 5, 80), (1, 1, 256)])
+def test_rope_and_store(backend, dtype, heads, kv_heads, dim, normed):
+    batch = make_batch([(1, 9), (1, 0)], [(4, 6)], block_size=4, device=backend.device)
+    cache, expected_cache = caches(backend, kv_heads, dim, dtype)
+    qkv = backend.random(6, (heads + 2 * kv_heads) * dim, dtype=dtype)
+    angles = backend.random(9, dim // 2, scale=3)
+    cos_sin = torch.cat((angles.cos(), angles.sin()), dim=1)
+    weights = [backend.random(dim, dtype=dtype) for _ in range(2)]
+    norm = HeadNorm(*weights, eps=1e-2) if normed else None
+
+    expected = reference.rope_and_store(qkv, cos_sin, expected_cache, batch, norm)
+    backend.assert_close(backend.ops.rope_and_store(qkv, cos_sin, cache, batch, norm), expected)
+    backend.assert_close(cache.keys, expected_cache.keys)
+    assert torch.equal(cache.values, expected_cache.values)
+
+
+def test_store_takes_any_strides(backend, dtype):
+    batch = make_batch([(1, 9), (1, 0)], [(4, 6)], block_size=4, device=backend.device)
+    cache, expected = caches(backend, 3, 80, dtype)
+    keys = backend.random(3, 6, 80, dtype=dtype).transpose(0, 1)
+    values = backend.random(6, 3, 160, dtype=dtype)[..., ::2]
+    backend.ops.store(keys, values, cache, batch)
+    reference.store(keys, values, expected, batch)
+    assert torch.equal(cache.data, expected.data)
+
+
+def test_padding_tokens_change_no_slot(backend):
+    batch = make_batch([(1, 0), (1, 0)], spare_tokens=1, block_size=4, device=backend.device)
+    cache, before = caches(backend, 2, 16, torch.float32)
+    backend.ops.rope_and_store(backend.random(3, 6 * 16), backend.random(1, 16), cache, batch)
+    backend.ops.store(backend.random(3, 2, 16), backend.random(3, 2, 16), cache, batch)
+    assert torch.equal(cache.data, before.data)
+
+
+@pytest.mark.parametrize("with_bias", [False, True])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 37, 1100), (1, 99, 24), (19, 70, 96)])
+def test_linear(backend, dtype, rows, outputs, inputs, with_bias):
+    weight = backend.random(outputs, inputs, dtype=dtype, scale=inputs**-0.5)
+    bias = backend.random(outputs, dtype=dtype) if with_bias else None
+    x = backend.random(rows, 2 * inputs, dtype=dtype)[:, inputs:]
+    before = weight.clone()
+    out = backend.ops.prepare_linear(weight, bias)(x)
+    wide_bias = bias.double() if with_bias else None
+    backend.assert_close(out, F.linear(x.double(), weight.double(), wide_bias).to(dtype))
+    assert torch.equal(weight, before)  # it may be the embedding too
+
+
+@pytest.mark.parametrize(
+    "make_weight",
+    [
+        pytest.param(lambda w: w.bfloat16().float(), id="from_bfloat16"),
+        pytest.param(lambda w: w, id="true_float32"),
+        pytest.param(lambda w: w.bfloat16().float() * 2**22, id="too_large_for_float16"),
+        pytest.param(lambda w: w.bfloat16().float() * 2**-14, id="too_small_for_float16"),
+    ],
+)
+def test_cpu_linear_keeps_float32_accuracy_whatever_the_weights(make_weight):
+    weight, x = make_weight(torch.randn(200, 576) * 0.05), torch.randn(5, 576)
+    exact = F.linear(x.double(), weight.double())
+    assert torch.dist(linear.prepare_linear(weight)(x), exact) < 1e-6 * exact.norm()
+
+
+@pytest.mark.skipif("fbgemm" not in torch.backends.quantized.supported_engines, reason="not x86")
+def test_cpu_linear_halves_the_weights_of_a_16_bit_checkpoint():
+    weight = (torch.randn(200, 576) * 0.02).bfloat16().float()
+    assert linear.half_packed(weight, None) is not None
+
+
+def test_cpu_linear_works_without_pytorchs_private_routes(monkeypatch):
+    def absent(*args):
+        raise RuntimeError("not built for this processor")
+
+    monkeypatch.setattr(torch.ops.quantized, "linear_prepack_fp16", absent)
+    monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", absent)
+    weight, bias, x = torch.randn(8, 16).half().float(), torch.randn(8), torch.randn(2, 16)
+    assert torch.equal(linear.prepare_linear(weight, bias)(x), F.linear(x, weight, bias))

@@ -1,0 +1,79 @@
+"""Two ways to exercise Triton kernels with no GPU, in one process.
+
+`TRITON_INTERPRET` is read once, when a kernel is decorated, so it cannot serve both. These
+redirect the launch instead, and the launchers run unchanged.
+"""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from unittest import mock
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+
+@cache
+def _interpreted(function):
+    return interpreter.InterpretedFunction(function)
+
+
+@contextmanager
+def interpreting():
+    """Launches run in Triton's interpreter, on CPU tensors."""
+
+    def launch(kernel, *args, **kwargs):
+        # A launch redirects `tl` by itself, but `tl.max` and its like are written on `tl.core`.
+        core = interpreter._patch_lang(tl.max.fn)
+        try:
+            with np.errstate(all="ignore"):  # a GPU does not warn of infinities either
+                _interpreted(kernel.fn).run(*args, **kwargs)
+        finally:
+            core.restore()
+
+    def call(function, *args, **kwargs):
+        return _interpreted(function.fn).rewrite()(*args, **kwargs)
+
+    with mock.patch.multiple(JITFunction, run=launch, __call__=call):
+        yield
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What one launch would have had compiled."""
+
+    kernel: JITFunction
+    source: ASTSource
+    target: GPUTarget
+    options: dict
+
+    def compile(self):
+        return triton.compile(self.source, target=self.target, options=self.options)
+
+
+@contextmanager
+def recording(capability=80):
+    """Launches run nothing. Yields the variants they ask for, keyed as Triton's own cache is."""
+    target = GPUTarget("cuda", capability, 32)
+    backend = make_backend(target)
+    variants = {}
+
+    @cache
+    def binder(kernel):
+        return create_function_from_signature(kernel.signature, kernel.params, backend)
+
+    def launch(kernel, *args, grid, warmup, **kwargs):
+        assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:]), grid
+        bound, specialization, extra = binder(kernel)(*args, **kwargs)
+        key = (kernel.__name__, str(specialization), str(extra))
+        if key not in variants:
+            options, *described = kernel._pack_args(backend, kwargs, bound, specialization, extra)
+            variants[key] = Variant(kernel, ASTSource(kernel, *described), target, options.__dict__)
+
+    with mock.patch.object(JITFunction, "run", launch):
+        yield variants
