@@ -23,6 +23,7 @@ class Admission:
     prompt_len: int
     computed: int  # leading tokens whose KV is cached; always fewer than all
     sampling: Sampling
+    label: str = ""  # for logs
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -55,6 +56,8 @@ class StepResult:
     prompt_logprobs: Mapping[int, Logprobs] = field(default_factory=dict)
     # Entries that broke. Their tokens are ignored, and plans in flight may still name their rows.
     errors: Mapping[int, str] = field(default_factory=dict)
+    # Places for drafts that were computed with no draft in them. A GPU cannot look first.
+    empty_places: int = 0
     device_seconds: float = 0.0  # spent on this step
     draft_seconds: float = 0.0  # the part of that spent drafting
     idle_seconds: float = 0.0  # between the step before and this one

@@ -96,6 +96,7 @@ def encode_plan(plan: Plan) -> pb.Plan:
                 prompt_len=admission.prompt_len,
                 computed=admission.computed,
                 sampling=_encode_sampling(admission.sampling),
+                label=admission.label,
             )
             for admission in plan.admissions
         ],
@@ -117,6 +118,7 @@ def decode_plan(message: pb.Plan) -> Plan:
                 prompt_len=admission.prompt_len,
                 computed=admission.computed,
                 sampling=_decode_sampling(admission.sampling),
+                label=admission.label,
             )
             for admission in message.admissions
         ],

@@ -159,21 +159,23 @@ class Plan(_message.Message):
     def __init__(self, number: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., block_rows: _Optional[bytes] = ..., block_ids: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., drafts: _Optional[bytes] = ...) -> None: ...
 
 class Admission(_message.Message):
-    __slots__ = ("row", "token_ids", "prompt_len", "computed", "sampling")
+    __slots__ = ("row", "token_ids", "prompt_len", "computed", "sampling", "label")
     ROW_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
     row: int
     token_ids: bytes
     prompt_len: int
     computed: int
     sampling: Sampling
-    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., prompt_len: _Optional[int] = ..., computed: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ...) -> None: ...
+    label: str
+    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., prompt_len: _Optional[int] = ..., computed: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., label: _Optional[str] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("number", "counts", "token_ids", "drafted", "logprobs", "prompt_logprobs", "errors", "device_seconds", "draft_seconds", "idle_seconds")
+    __slots__ = ("number", "counts", "token_ids", "drafted", "logprobs", "prompt_logprobs", "errors", "device_seconds", "draft_seconds", "idle_seconds", "empty_places")
     class LogprobsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -205,6 +207,7 @@ class StepResult(_message.Message):
     DEVICE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    EMPTY_PLACES_FIELD_NUMBER: _ClassVar[int]
     number: int
     counts: bytes
     token_ids: bytes
@@ -215,7 +218,8 @@ class StepResult(_message.Message):
     device_seconds: float
     draft_seconds: float
     idle_seconds: float
-    def __init__(self, number: _Optional[int] = ..., counts: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., drafted: _Optional[bytes] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., prompt_logprobs: _Optional[_Mapping[int, Logprobs]] = ..., errors: _Optional[_Mapping[int, str]] = ..., device_seconds: _Optional[float] = ..., draft_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ...) -> None: ...
+    empty_places: int
+    def __init__(self, number: _Optional[int] = ..., counts: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., drafted: _Optional[bytes] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., prompt_logprobs: _Optional[_Mapping[int, Logprobs]] = ..., errors: _Optional[_Mapping[int, str]] = ..., device_seconds: _Optional[float] = ..., draft_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., empty_places: _Optional[int] = ...) -> None: ...
 
 class FromRouter(_message.Message):
     __slots__ = ("submissions", "aborts")
@@ -331,3 +335,53 @@ class UpdateDetail(_message.Message):
     end: str
     error: str
     def __init__(self, logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., prompt_logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., preempted: _Optional[bool] = ..., drafted: _Optional[int] = ..., end: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
+
+class RecordQuery(_message.Message):
+    __slots__ = ("seconds", "steps")
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    seconds: float
+    steps: int
+    def __init__(self, seconds: _Optional[float] = ..., steps: _Optional[int] = ...) -> None: ...
+
+class Record(_message.Message):
+    __slots__ = ("replicas", "plan_window", "cpu_share", "redis_unreachable")
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    PLAN_WINDOW_FIELD_NUMBER: _ClassVar[int]
+    CPU_SHARE_FIELD_NUMBER: _ClassVar[int]
+    REDIS_UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
+    replicas: _containers.RepeatedCompositeFieldContainer[ReplicaRecord]
+    plan_window: int
+    cpu_share: float
+    redis_unreachable: bool
+    def __init__(self, replicas: _Optional[_Iterable[_Union[ReplicaRecord, _Mapping]]] = ..., plan_window: _Optional[int] = ..., cpu_share: _Optional[float] = ..., redis_unreachable: _Optional[bool] = ...) -> None: ...
+
+class ReplicaRecord(_message.Message):
+    __slots__ = ("replica", "load", "cached_blocks", "age_seconds", "summary", "steps")
+    class SummaryEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class StepsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    CACHED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    replica: Replica
+    load: Load
+    cached_blocks: int
+    age_seconds: float
+    summary: _containers.ScalarMap[str, float]
+    steps: _containers.ScalarMap[str, bytes]
+    def __init__(self, replica: _Optional[_Union[Replica, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., cached_blocks: _Optional[int] = ..., age_seconds: _Optional[float] = ..., summary: _Optional[_Mapping[str, float]] = ..., steps: _Optional[_Mapping[str, bytes]] = ...) -> None: ...

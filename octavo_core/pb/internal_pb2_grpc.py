@@ -54,6 +54,11 @@ class SchedulerStub:
                 request_serializer=octavo__core_dot_pb_dot_internal__pb2.Empty.SerializeToString,
                 response_deserializer=octavo__core_dot_pb_dot_internal__pb2.ReplicaCount.FromString,
                 _registered_method=True)
+        self.ReadRecord = channel.unary_unary(
+                '/octavo.internal.v1.Scheduler/ReadRecord',
+                request_serializer=octavo__core_dot_pb_dot_internal__pb2.RecordQuery.SerializeToString,
+                response_deserializer=octavo__core_dot_pb_dot_internal__pb2.Record.FromString,
+                _registered_method=True)
 
 
 class SchedulerServicer:
@@ -86,6 +91,13 @@ class SchedulerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadRecord(self, request, context):
+        """The flight recorder.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SchedulerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -108,6 +120,11 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.CountReplicas,
                     request_deserializer=octavo__core_dot_pb_dot_internal__pb2.Empty.FromString,
                     response_serializer=octavo__core_dot_pb_dot_internal__pb2.ReplicaCount.SerializeToString,
+            ),
+            'ReadRecord': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadRecord,
+                    request_deserializer=octavo__core_dot_pb_dot_internal__pb2.RecordQuery.FromString,
+                    response_serializer=octavo__core_dot_pb_dot_internal__pb2.Record.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -218,6 +235,33 @@ class Scheduler:
             '/octavo.internal.v1.Scheduler/CountReplicas',
             octavo__core_dot_pb_dot_internal__pb2.Empty.SerializeToString,
             octavo__core_dot_pb_dot_internal__pb2.ReplicaCount.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadRecord(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo.internal.v1.Scheduler/ReadRecord',
+            octavo__core_dot_pb_dot_internal__pb2.RecordQuery.SerializeToString,
+            octavo__core_dot_pb_dot_internal__pb2.Record.FromString,
             options,
             channel_credentials,
             insecure,
