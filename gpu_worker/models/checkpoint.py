@@ -29,7 +29,7 @@ class Checkpoint:
 
 def open_checkpoint(model: str, settings: WorkerSettings) -> Checkpoint:
     """Download what is missing. A model that cannot be served is refused before its weights are."""
-    folder = fetch(model, settings.revision, SMALL_FILES)
+    folder = fetch(model, settings.revision, SMALL_FILES, progress=False)
     if not (folder / "config.json").is_file():
         raise StartupError(f"{model} has no config.json, so it is not in transformers' format.")
     raw = _read_json(folder / "config.json")
@@ -92,7 +92,7 @@ def _weight_files(model: str, folder: Path) -> tuple[Path, ...]:
         raise StartupError(f"{folder / INDEX_FILE} names a file outside its folder.")
     if not all((folder / name).is_file() for name in names):
         # A snapshot's folder is named for its commit, which holds even if the branch moves on.
-        fetch(model, folder.name, names)
+        fetch(model, folder.name, names, progress=True)
     for name in names:
         if not (folder / name).is_file():
             raise StartupError(

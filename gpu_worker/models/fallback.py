@@ -68,7 +68,8 @@ class Fallback:
         caches: list[KVCache] = []
 
         def allocate(keys: Tensor) -> KVCache:
-            caches.append(self._ops.allocate_cache(1, TRIAL_BLOCK, *keys.shape[1:], dtype))
+            _, kv_heads, head_dim = keys.shape
+            caches.append(self._ops.allocate_cache(1, TRIAL_BLOCK, kv_heads, head_dim, dtype))
             return caches[-1]
 
         # The second chunk knows of the first only through the cache.

@@ -7,6 +7,7 @@ A key that a config leaves out takes the value that transformers gives it.
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from gpu_worker.models.config import (
     DecoderConfig,
@@ -164,7 +165,7 @@ def _experts(raw: Json) -> Experts:
 def _rope(raw: Json, context: int) -> Rope:
     """Read either layout: `rope_parameters`, or `rope_theta` beside `rope_scaling`."""
     given = {**raw, **(raw.get("rope_scaling") or raw.get("rope_parameters") or {})}
-    kind = given.get("rope_type") or given.get("type") or "default"
+    kind: Any = given.get("rope_type") or given.get("type") or "default"
     if kind not in ("default", "linear", "llama3", "yarn"):
         raise StartupError(
             f"Rope scaling of type {kind!r} is not supported; linear, llama3 and yarn are."

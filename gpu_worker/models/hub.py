@@ -3,9 +3,10 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from httpx2 import HTTPError
 from huggingface_hub import errors, snapshot_download
+from tqdm.auto import tqdm
 
 from octavo_core.errors import StartupError
 
@@ -13,7 +14,13 @@ from octavo_core.errors import StartupError
 SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken")
 
 
-def fetch(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
+class _NoBar(tqdm):  # type: ignore[type-arg]
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options["disable"] = True
+        super().__init__(*args, **options)
+
+
+def fetch(model: str, revision: str | None, patterns: Sequence[str], *, progress: bool) -> Path:
     """The model's folder, after downloading those matching files that are not cached yet."""
     path = Path(model).expanduser()
     if model and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a very long name)
@@ -23,9 +30,13 @@ def fetch(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
     try:
         # The hub's patterns match across slashes, and subfolders hold other formats.
         folder = snapshot_download(
-            model, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+            model,
+            revision=revision,
+            allow_patterns=list(patterns),
+            ignore_patterns=["*/*"],
+            tqdm_class=None if progress else _NoBar,
         )
-    except (OSError, HTTPError, errors.HFValidationError) as error:
+    except Exception as error:  # the hub's client lets those of its HTTP library through
         raise StartupError(_explain(error, model, revision)) from error
     return Path(folder)
 
@@ -50,9 +61,10 @@ def _explain(error: Exception, model: str, revision: str | None) -> str:
                 f"spelling, or set HF_TOKEN if it is private."
             )
         return f"The hub answered {status} when asked for {model}; try again, or give a folder."
-    if isinstance(error, errors.LocalEntryNotFoundError | HTTPError | ConnectionError):
-        return (
-            f"{model} is not fully cached and the hub cannot be reached; check the network and "
-            f"HF_HUB_OFFLINE, or give a folder."
-        )
-    return f"Downloading {model} failed ({error}); check the disk that HF_HOME names."
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+        return f"Saving {model} failed ({error.strerror}); check the disk that HF_HOME names."
+    kind = type(cause or error).__name__
+    return (
+        f"{model} is not fully cached and the hub cannot be reached ({kind}); check the "
+        f"network and HF_HUB_OFFLINE, or give a folder."
+    )

@@ -9,7 +9,7 @@ from collections import deque
 from dataclasses import dataclass, replace
 
 from gpu_worker.engine import Step
-from gpu_worker.parallel.line import Kind, Message
+from gpu_worker.parallel.line import Kind, Line, Message
 from gpu_worker.parallel.node import ReplicaBroken
 from gpu_worker.parallel.roster import Roster
 from octavo_core import wire
@@ -79,7 +79,7 @@ class Leader:
         )
 
     def _await_ranks(self) -> ReplicaSpec:
-        specs = {}
+        specs: dict[Line, ReplicaSpec] = {}
         while len(specs) < len(self._roster.ranks):
             message = self._roster.next(timeout=None)
             if message and message.kind is Kind.TOKENIZER:

@@ -25,7 +25,7 @@ def join_group(
 ) -> Group:
     """Rank 0 brings the listener: left to itself, torch would listen on every interface."""
     _use_interface_of(own_address)
-    store = dist.TCPStore(
+    store = dist.TCPStore(  # type: ignore[attr-defined]
         *meeting_address,
         world_size=parallel.ranks,
         is_master=listener is not None,
