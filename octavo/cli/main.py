@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from octavo.cli import clients, services
+from octavo.cli import bench, clients, services
 from octavo.cli.options import with_settings
 from octavo_core.errors import OctavoError
 
@@ -41,6 +41,7 @@ def build_app() -> typer.Typer:
         clients.run_batch,
     ):
         app.command()(with_settings(command))
+    app.add_typer(bench.app, name="bench")
     return app
 
 

@@ -1,0 +1,51 @@
+"""Octavo's Generate as a target."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from octavo.bench.target import Piece
+from octavo.client import AsyncClient
+from octavo_core.call import Call, Chat
+from octavo_core.errors import ModelNotFound
+
+CONNECT_SECONDS = 30.0
+
+
+class GrpcTarget:
+    def __init__(
+        self, address: str, model: str | None = None, api_key: str | None = None, tls: bool = False
+    ) -> None:
+        self.address, self.model = address, model or ""
+        self.vocab_size: int | None = None
+        self._client = AsyncClient(address, api_key=api_key, tls=tls, timeout=CONNECT_SECONDS)
+
+    async def open(self) -> None:
+        served = {each.name: each.vocab_size for each in await self._client.models()}
+        if not self.model and len(served) == 1:
+            [self.model] = served
+        if self.model not in served:
+            names = f"{', '.join(served)}; name one with --model" if served else "no model yet"
+            raise ModelNotFound(f"{self.address} serves {names}.")
+        self.vocab_size = served[self.model]
+
+    async def stream(self, call: Call) -> AsyncGenerator[Piece, None]:
+        prompt, params, salt = call.prompt, call.params, call.cache_salt
+        if isinstance(prompt, Chat):
+            deltas = self._client.chat_stream(
+                prompt.messages,
+                params,
+                tools=prompt.tools,
+                model=self.model,
+                cache_salt=salt,
+                timeout=None,
+            )
+        else:
+            deltas = self._client.generate_stream(
+                prompt, params, model=self.model, cache_salt=salt, timeout=None
+            )
+        async with aclosing(deltas):
+            async for delta in deltas:
+                yield Piece(bool(delta.token_ids), delta.text, delta.usage)
+
+    async def close(self) -> None:
+        await self._client.close()

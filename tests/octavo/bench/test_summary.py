@@ -1,0 +1,82 @@
+"""The arithmetic, against values worked out by hand."""
+
+from dataclasses import astuple
+
+import pytest
+
+from octavo.bench.summary import Objectives, summarize
+from octavo.bench.target import Sample
+from octavo_core.call import Usage
+
+
+def done(due, first, ended, tokens, *, sent=None, prompt=10, cached=0, gaps=(), asked=None):
+    return Sample(
+        max_tokens=asked or tokens,
+        due=due,
+        sent=due if sent is None else sent,
+        first=first,
+        ended=ended,
+        gaps=list(gaps),
+        usage=Usage(prompt, tokens, cached),
+    )
+
+
+def failed(due, ended, error, first=None):
+    return Sample(max_tokens=5, due=due, sent=due, first=first, ended=ended, error=error)
+
+
+# TTFT 100, 200, 400 and 300 ms; TPOT 100, 50, 200 and none; E2E 500, 700, 800 and 300.
+RUN = [
+    done(10.0, 10.1, 10.5, 5, gaps=[0.1, 0.3]),
+    done(10.0, 10.2, 10.7, 11, cached=8, gaps=[0.5]),
+    done(11.0, 11.4, 11.8, 3, sent=11.25, asked=9, gaps=[0.4]),
+    done(11.5, 11.8, 11.8, 1, prompt=30),
+    failed(11.9, 12.0, "refused", first=11.95),
+]
+
+
+def test_throughput_counts_what_succeeded_over_the_whole_time():
+    summary = summarize([RUN])
+    assert (summary.requests, summary.failed, summary.ended_early) == (5, 1, 1)
+    assert (summary.input_tokens, summary.cached_tokens, summary.output_tokens) == (60, 8, 20)
+    assert summary.seconds == 2.0  # the failure ended last
+    assert summary.requests_per_second == 2.0
+    assert (summary.input_tokens_per_second, summary.output_tokens_per_second) == (30.0, 10.0)
+
+
+def test_latencies_count_from_when_a_request_was_due():
+    summary = summarize([RUN])
+    # Of four values, the 90th percentile lies 0.7 of the way from the third to the fourth.
+    assert astuple(summary.ttft_ms) == pytest.approx((250, 250, 370, 397, 400))
+    assert astuple(summary.tpot_ms) == pytest.approx((350 / 3, 100, 180, 198, 200))
+    assert astuple(summary.e2e_ms) == pytest.approx((575, 600, 770, 797, 800))
+    assert astuple(summary.itl_ms) == pytest.approx((325, 350, 470, 497, 500))
+    assert summary.send_delay_ms.max == 250
+
+
+@pytest.mark.parametrize(
+    ("objectives", "good"),
+    [
+        (Objectives(), 4),
+        (Objectives(ttft_ms=250), 2),
+        (Objectives(tpot_ms=60), 2),  # one token has no later token to be slow
+        (Objectives(e2e_ms=750), 3),
+        (Objectives(ttft_ms=250, tpot_ms=60), 1),
+        (Objectives(e2e_ms=200), 0),  # the quick failure does not count
+    ],
+)
+def test_goodput_needs_every_objective_and_a_failure_meets_none(objectives, good):
+    summary = summarize([RUN], objectives)
+    assert (summary.goodput, summary.attainment) == (good / 2.0, good / 5)
+
+
+def test_repeats_are_pooled_without_the_time_between_them():
+    summary = summarize([[done(0, 0.5, 1, 10)], [done(50, 51, 53, 10)]])
+    assert (summary.run_seconds, summary.output_tokens_per_second) == ([1, 3], 5.0)
+
+
+def test_a_run_in_which_all_fail_has_its_causes_and_no_latencies():
+    errors = ["status 400: 90 tokens", "status 400: 123 tokens", "status 500: 90 tokens"]
+    summary = summarize([[failed(0, 1, error) for error in errors]])
+    assert summary.failures == {"status 400: 90 tokens": 2, "status 500: 90 tokens": 1}
+    assert (summary.ttft_ms, summary.output_tokens_per_second, summary.goodput) == (None, 0, 0)
