@@ -24,15 +24,26 @@ def _interpreted(function):
 
 
 @contextmanager
-def interpreting():
-    """Launches run in Triton's interpreter, on CPU tensors."""
+def interpreting(last_row_only=False):
+    """Launches run in Triton's interpreter, on CPU tensors.
 
-    def launch(kernel, *args, **kwargs):
+    `last_row_only` skips all but the last index of the grid's first axis, for huge tensors.
+    """
+    builder = interpreter.interpreter_builder
+
+    def launch(kernel, *args, grid, **kwargs):
+        skipped = grid[0] - 1 if last_row_only else 0
+
+        def enter(x, y, z):
+            builder.grid_dim = (*grid, 1, 1)[:3]
+            builder.grid_idx = (x + skipped, y, z)
+
         # A launch redirects `tl` by itself, but `tl.max` and its like are written on `tl.core`.
         core = interpreter._patch_lang(tl.max.fn)
         try:
-            with np.errstate(all="ignore"):  # a GPU does not warn of infinities either
-                _interpreted(kernel.fn).run(*args, **kwargs)
+            # A GPU does not warn of infinities either.
+            with np.errstate(all="ignore"), mock.patch.object(builder, "set_grid_idx", enter):
+                _interpreted(kernel.fn).run(*args, grid=(grid[0] - skipped, *grid[1:]), **kwargs)
         finally:
             core.restore()
 

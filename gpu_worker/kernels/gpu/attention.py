@@ -79,8 +79,11 @@ def attention(
     if requests := len(batch.prefill_lens):
         shape = _prefill_shape(cache, heads)
         tiles = count_tiles(sum(batch.prefill_lens) * shape.group, requests, shape.rows)
+        # A warp that holds more than 16 rows spills registers in the inner loop. Five stages
+        # come to two or three buffers, since some go to fetching block ids.
+        warps = max(4, shape.rows // 16)
         _prefill[(tiles * shape.kv_heads,)](
-            *shared, *sizes, batch.num_decodes, requests, shape, num_stages=3
+            *shared, *sizes, batch.num_decodes, requests, shape, num_warps=warps, num_stages=5
         )
     return out
 
@@ -121,7 +124,7 @@ def _prefill(
     table = tables + request.to(tl.int64) * table_stride
     scoring = (scale, window, softcap)
 
-    state = empty_state(SHAPE)
+    state = empty_state(q)
     if window is None:
         first = tl.maximum(tl.minimum(tl.min(positions), end), 0) // SHAPE.keys * SHAPE.keys
         state = attend(state, q, positions, head, table, 0, first, scoring, False, SHAPE)
@@ -152,7 +155,7 @@ def _decode(
     share = tl.cdiv(tl.maximum(end - oldest, 0), splits * SHAPE.keys) * SHAPE.keys
     first = oldest + split * share
     end = tl.minimum(first + share, end)
-    state = attend(empty_state(SHAPE), q, positions, head, table, first, end, scoring, True, SHAPE)
+    state = attend(empty_state(q), q, positions, head, table, first, end, scoring, True, SHAPE)
     result, log_total = finish(state)
     if splits == 1:
         whole, inside = row_pointers(out, index, live, SHAPE)

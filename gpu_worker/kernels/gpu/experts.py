@@ -123,8 +123,9 @@ def _multiply(
     first, end = tl.load(starts + expert) + offset, tl.load(starts + expert + 1)
     if first >= end:
         return
-    live = (first + tl.arange(0, TILE_PAIRS) < end)[:, None]
-    pair = tl.load(order + first + tl.arange(0, TILE_PAIRS)[:, None], live, 0).to(tl.int64)
+    ranks = first + tl.arange(0, TILE_PAIRS)
+    live = (ranks < end)[:, None]
+    pair = tl.load(order + ranks, ranks < end, 0).to(tl.int64)[:, None]
     columns = tl.program_id(0) % across * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
     rows = x + pair // PAIRS_PER_ROW * INPUTS
     matrix = weight + (expert.to(tl.int64) * (2 if GATED else 1) * OUTPUTS + columns) * INPUTS

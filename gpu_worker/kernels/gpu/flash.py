@@ -57,14 +57,10 @@ def row_pointers(base, index, live, SHAPE: tl.constexpr):
 
 
 @triton.jit
-def empty_state(SHAPE: tl.constexpr):
+def empty_state(q):
     """Weighted values, peaks and totals before any key."""
-    weighted = tl.zeros((SHAPE.rows, SHAPE.padded_dim), tl.float32)
-    return (
-        weighted,
-        tl.full((SHAPE.rows,), NO_PEAK, tl.float32),
-        tl.zeros((SHAPE.rows,), tl.float32),
-    )
+    totals = tl.zeros((q.shape[0],), tl.float32)
+    return tl.zeros(q.shape, tl.float32), totals + NO_PEAK, totals
 
 
 @triton.jit
@@ -81,7 +77,7 @@ def attend(
     for start in range(first, end, SHAPE.keys):
         seen = start + tl.arange(0, SHAPE.keys)
         # Slots past the end may hold NaN, which a zero weight would not cancel: never load them.
-        live = seen < end if MASKED else tl.full((SHAPE.keys,), True, tl.int1)
+        live = seen < end if MASKED else tl.full(seen.shape, True, tl.int1)
         blocks = tl.load(table + seen // SHAPE.block_size, live, 0)
         slots = blocks.to(tl.int64) * SHAPE.block_size + seen % SHAPE.block_size
         at, inside = row_pointers(keys, slots, live, SHAPE)

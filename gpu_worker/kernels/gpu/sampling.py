@@ -3,7 +3,7 @@
 
 Each row is cut into stretches, so that even one row occupies many processors. `_race` finds the
 winner of each stretch and `_pick` the winner among those. Greedy rows take the same path, with
-no noise.
+no noise. Ties go to the left, so padding past the vocabulary never wins.
 """
 
 import torch
@@ -61,10 +61,10 @@ def _race(
         x = tl.where(x >= tl.load(cutoffs + row, truncated != 0, -INFINITY), x, -INFINITY)
         seed, choice = tl.load(seeds + row), tl.load(choices + row)
         x += temperature * gumbel(random_bits(seed, choice, tl.load(positions + row), tokens))
-    best, winner = _first_best(x, tokens)
+    best, winner = tl.max(x, 0, return_indices=True)
     at = row * tl.num_programs(1) + tl.program_id(1)
     tl.store(scores + at, best)
-    tl.store(winners + at, winner)
+    tl.store(winners + at, tl.program_id(1) * STRETCH + winner)
 
 
 @triton.jit
@@ -72,14 +72,7 @@ def _pick(scores, winners, out, STRETCHES: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     index = tl.arange(0, BLOCK)
     x = tl.load(scores + row * STRETCHES + index, index < STRETCHES, -INFINITY)
-    _, stretch = _first_best(x, index)
-    tl.store(out + row, tl.load(winners + row * STRETCHES + stretch))
-
-
-@triton.jit
-def _first_best(scores, ids):
-    best = tl.max(scores)
-    return best, tl.min(tl.where(scores == best, ids, 2**31 - 1))
+    tl.store(out + row, tl.load(winners + row * STRETCHES + tl.argmax(x, 0)))
 
 
 @triton.jit

@@ -1,0 +1,162 @@
+"""Compile every kernel for real GPUs, from the very arguments that its launcher passes."""
+
+import importlib
+import pkgutil
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+
+from gpu_worker.kernels import gpu
+from gpu_worker.kernels.ops import HeadNorm
+from tests.support.paged import make_batch, make_draws
+
+pytest.importorskip("triton")
+
+from gpu_worker.kernels.gpu.ops import TritonOps
+from tests.support.triton_modes import recording
+
+OPS = TritonOps(torch.device("cpu"), processors=108)
+# Bytes a program may use. Code for sm_80 also has to fit sm_86 and sm_89, which have the least.
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+
+
+@dataclass(frozen=True)
+class Model:
+    """Runs each operation once on unwritten tensors. By default, Qwen3-30B-A3B's dimensions."""
+
+    dtype: torch.dtype = torch.bfloat16
+    heads: int = 32
+    kv_heads: int = 4
+    head_dim: int = 128
+    block_size: int = 16
+    window: int | None = None
+    softcap: float | None = None
+    hidden: int = 2048
+    width: int = 768
+    vocabulary: int = 151_936
+
+    def empty(self, *shape):
+        return torch.empty(shape, dtype=self.dtype)
+
+    def attend(self, batch, blocks=64):
+        cache = OPS.allocate_cache(
+            blocks, self.block_size, self.kv_heads, self.head_dim, self.dtype
+        )
+        qkv = self.empty(len(batch.slots), (self.heads + 2 * self.kv_heads) * self.head_dim)
+        norm = HeadNorm(self.empty(self.head_dim), self.empty(self.head_dim), 1e-6)
+        queries = OPS.rope_and_store(qkv, torch.empty(9, self.head_dim), cache, batch, norm)
+        OPS.store(queries[:, : self.kv_heads], queries[:, : self.kv_heads], cache, batch)
+        OPS.attention(queries, cache, batch, 0.1, self.window, self.softcap)
+
+    def feed_forward(self, tokens):
+        x, weight = self.empty(tokens, self.hidden), self.empty(self.hidden)
+        OPS.rms_norm(x, weight, 1e-6)
+        OPS.rms_norm(x, weight, 1e-6, x)
+        OPS.gated_silu(self.empty(tokens, 2 * self.width))
+        OPS.prepare_linear(self.empty(self.hidden, self.hidden), weight)(x[-1:])
+        gate_up = self.empty(16, 2 * self.width, self.hidden)
+        experts = OPS.prepare_experts(gate_up, self.empty(16, self.hidden, self.width))
+        experts(x, torch.empty(tokens, 8, dtype=torch.int64), torch.empty(tokens, 8))
+
+    def sample(self, draws):
+        OPS.sample(torch.empty(len(draws.seeds) + 1, self.vocabulary)[1:], draws)
+
+    def warm_up(self):
+        """What `Ops` says compiles everything."""
+        for batch in (make_batch([(1, 1)]), make_batch(prefills=[(512, 512)])):
+            self.attend(batch)
+            self.feed_forward(len(batch.slots))
+        self.sample(make_draws(1))
+
+
+def compile_all(capability, run):
+    with recording(capability) as variants:
+        run()
+    compiled = [variant.compile() for variant in variants.values()]
+    assert compiled
+    for kernel in compiled:
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
+        assert ".tf32" not in kernel.asm["ptx"], kernel.name
+    return compiled
+
+
+def launched_kernels():
+    """The name of every function in the package that is launched with a grid."""
+    names = set()
+    for found in pkgutil.iter_modules(gpu.__path__, f"{gpu.__name__}."):
+        module = importlib.import_module(found.name)
+        source = module.__loader__.get_source(found.name)
+        names |= {name for name in vars(module) if f" {name}[(" in source}
+    return names
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles_and_fits(capability):
+    compiled = compile_all(capability, Model().warm_up)
+    assert {kernel.name for kernel in compiled} == launched_kernels()
+    for kernel in compiled:
+        if kernel.name in ("_prefill", "_decode", "_multiply"):
+            assert "mma" in kernel.asm["ptx"], f"{kernel.name} uses no tensor cores"
+            assert "cp.async" in kernel.asm["ptx"], f"{kernel.name} does not overlap its loads"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_other_types_and_odd_sizes_compile_and_fit(capability, dtype):
+    model = Model(dtype, heads=9, kv_heads=3, head_dim=64, hidden=576, vocabulary=49_155)
+    compile_all(capability, model.warm_up)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"head_dim": 8, "block_size": 1},
+        {"head_dim": 80, "heads": 15, "kv_heads": 5},
+        {"head_dim": 96, "block_size": 256, "window": 4096},
+        {"head_dim": 128, "heads": 1, "kv_heads": 1},
+        {"head_dim": 256},
+        {"head_dim": 256, "window": 512, "softcap": 50.0},
+    ],
+    ids=str,
+)
+def test_other_attention_shapes_compile_and_fit(capability, dtype, changes):
+    batch = make_batch([(1, 1)], [(5, 5)])
+    compile_all(capability, lambda: Model(dtype, **changes).attend(batch))
+
+
+def misaligned(record):
+    """The same tensors, each one element into a larger buffer."""
+
+    def shift(tensor):
+        return torch.cat((tensor.flatten()[:1], tensor.flatten()))[1:].view(tensor.shape)
+
+    values = {name: getattr(record, name) for name in record.__slots__}
+    return replace(record, **{k: shift(v) for k, v in values.items() if torch.is_tensor(v)})
+
+
+def test_no_size_compiles_anything_after_the_warm_up():
+    model = Model(hidden=64, width=32, vocabulary=49_155, window=100)
+    with recording() as variants:
+        model.warm_up()
+        warm = set(variants)
+        for count in (1, 2, 3, 15, 16, 17, 32, 33, 256):
+            decodes = [(1, 16 * count - 16 + count % 2)] * count
+            for batch in (
+                make_batch(decodes),
+                make_batch([(min(count, 9), 40)] * count),
+                make_batch(decodes, [(count, count)] * min(count, 16)),
+            ):
+                model.attend(batch, blocks=count)
+                model.attend(misaligned(batch))
+                model.feed_forward(len(batch.slots))
+            for random, truncated in [(False, False), (True, False), (True, True)]:
+                draws = make_draws(count, any_random=random, any_truncated=truncated)
+                model.sample(draws)
+                model.sample(misaligned(draws))
+    assert set(variants) == warm
