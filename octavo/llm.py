@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from difflib import get_close_matches
-from importlib.util import find_spec
 from numbers import Integral
 from pathlib import Path
 from threading import Lock
@@ -17,6 +16,7 @@ from rich import progress
 from rich.console import Console
 
 from gpu_worker.engine import Engine
+from octavo.install import require_worker_extra
 from octavo.offline import Report, StepLoop
 from octavo.results import RequestOutput, join_request
 from octavo_core import checks
@@ -153,8 +153,7 @@ def _split_settings(
 
 
 def _start_engine(model: str, worker: WorkerSettings, parallel: ParallelSettings) -> Engine:
-    if find_spec("torch") is None:
-        raise StartupError("LLM needs PyTorch: install Octavo with its extra, octavo[worker].")
+    require_worker_extra()
     if parallel.node_rank:
         raise StartupError("LLM runs on node 0; start the other nodes with `octavo worker`.")
     from gpu_worker.parallel.launch import start_engine

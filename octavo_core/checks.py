@@ -6,7 +6,7 @@ quotes a string, since that could be a prompt.
 
 import json
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import KeysView, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -40,9 +40,10 @@ def integer(field: str, value: object, least: int, most: int = INT32_MAX) -> int
 
 
 def number(field: str, value: Any, least: float, most: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number:
         raise wrong_type(field, "a number", value)
-    if not (value <= most and not value < least):  # NaN fails the first test
+    if not least <= value <= most:  # NaN fails too
         raise InvalidRequest(field, f"must be a number from {least:g} to {most:g}")
     return float(value)
 
@@ -60,7 +61,9 @@ def text(field: str, value: object, most: int) -> str:
 
 
 def sequence(field: str, value: object, most: int) -> list[Any]:
-    listlike = isinstance(value, Sequence | Set) or (isinstance(value, np.ndarray) and value.ndim)
+    listlike = isinstance(value, Sequence | KeysView) or (
+        isinstance(value, np.ndarray) and value.ndim
+    )
     if not listlike or isinstance(value, str | bytes | bytearray):
         raise wrong_type(field, "a list", value)
     items: Any = value

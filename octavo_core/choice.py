@@ -164,26 +164,27 @@ class Choice:
         if update.logprobs:
             logprobs = SpelledLogprobs(update.token_ids, update.logprobs, self._tokenizer)
         for position in range(known, len(update.token_ids)):
-            if logprobs:
-                self._logprobs.append(logprobs[position])
-            if finish_reason := self._append(update.token_ids[position]):
+            entry = logprobs[position] if logprobs else None
+            finish_reason = self._append(update.token_ids[position])
+            if entry:
+                self._logprobs.append(entry)
+            if finish_reason:
                 self._finish(finish_reason, now)
                 break
 
     def _append(self, token_id: int) -> Literal["stop", "length"] | None:
         """Add one token and its text, and say if the choice ends with it."""
-        sampling = self._request.sampling
-        self.output.append(token_id)
+        sampling, count = self._request.sampling, len(self.output) + 1
         is_stop = token_id in sampling.stop_ids
-        is_last = is_stop or len(self.output) >= sampling.max_tokens
+        is_last = is_stop or count >= sampling.max_tokens
         if self._detokenizer:
             text = "" if is_stop and not self._keep_stop else self._detokenizer.feed(token_id)
-            if is_last:
-                text += self._detokenizer.flush()
+            text += self._detokenizer.flush() if is_last else ""
             if self._stops:
-                text = self._stops.feed(text, may_stop=len(self.output) > sampling.min_tokens)
+                text = self._stops.feed(text, may_stop=count > sampling.min_tokens)
                 text += self._stops.flush() if is_last else ""
             self._pieces.append(text)
+        self.output.append(token_id)
         if is_stop or (self._stops and self._stops.found):
             return "stop"
         return "length" if is_last else None

@@ -16,12 +16,10 @@ from octavo_core.errors import InvalidRequest
 from octavo_core.grammar_trial import trial_compile
 from octavo_core.params import SamplingParams, grammar_field
 from octavo_core.replica import ModelCard
+from octavo_core.schema import enforceable_schema
 from octavo_core.text.thinking import THINK_CLOSE, THINK_OPEN, Thinking
 from octavo_core.text.tokenizer import Tokenizer
 
-# Between two parts of JSON: a space, or a line break and an indent. With no bound, a model that
-# is unsure writes blanks until it runs out of tokens.
-_JSON_WHITESPACE = r" |\n[ \t]{0,32}"
 _BLANKS = r"/[ \n]{1,4}/"  # around think tags
 _building = Lock()
 
@@ -48,25 +46,18 @@ def build_grammar(
 
 def _answer(field: str, value: object) -> dict[str, Any]:
     if field == "json_schema":
-        return {"json_schema": _schema(field, value)}
+        return {"json_schema": enforceable_schema(field, value)}
     if field == "choice":
         return {"lark_grammar": _one_of(value)}
     source = checks.text(field, value, limits.MAX_GRAMMAR_CHARS)
-    if field == "regex":
-        # ASCII \d and \w, as in JSON Schema: nobody who writes \d wants the digits of every script.
-        return {"lark_grammar": f"start: /{regex_to_lark(source, 'dw')}/"}
-    return {"lark_grammar": source}
+    return {"lark_grammar": _whole_match(source) if field == "regex" else source}
 
 
-def _schema(field: str, given: object) -> dict[str, Any]:
-    if isinstance(given, str):
-        given = checks.parse_json(field, checks.text(field, given, limits.MAX_GRAMMAR_CHARS))
-    schema = checks.JsonCopier(limits.MAX_GRAMMAR_CHARS).object(
-        field, {} if given is True else given
-    )
-    if "x-guidance" in schema:  # it could lift the bound on whitespace, or excuse keywords
-        raise InvalidRequest(field, "x-guidance options are not supported")
-    return schema | {"x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}}
+def _whole_match(regex: str) -> str:
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it without a word
+        raise InvalidRequest("regex", "ends in a backslash that escapes nothing")
+    # ASCII \d and \w, as in JSON Schema: nobody who writes \d wants the digits of every script.
+    return f"start: /{regex_to_lark(regex, 'dw')}/"
 
 
 def _one_of(given: object) -> str:
@@ -95,7 +86,7 @@ def _thought_then_answer(tokenizer: Tokenizer, thinking: Thinking) -> str:
 
 def lark_json(schema: object, field: str = "tools") -> str:
     """The Lark expression for a JSON value of this schema, with whitespace bounded."""
-    return "%json " + json.dumps(_schema(field, schema))
+    return "%json " + json.dumps(enforceable_schema(field, schema))
 
 
 def lark_literal(text: str, tokenizer: Tokenizer) -> str:
@@ -153,7 +144,10 @@ def _fault(grammar: str, tokenizer: LLTokenizer) -> str | None:
 def _brief(error: str) -> str:
     if error.startswith("NoExtension"):
         return "no text can match it"
+    if "oneOf constraints are not supported" in error:
+        return "oneOf cannot be enforced when one value could match two branches; use anyOf"
+    error = error.replace("Unimplemented keys", "these keywords cannot be enforced")
     lines = [line for line in map(str.strip, error.splitlines()) if line]
     # A regex error names its cause last, after quoting the pattern.
-    causes = [line for line in lines if line.startswith("error: ")]
+    causes = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
     return (causes or lines)[0].partition("; following special tokens")[0][:300]

@@ -10,14 +10,18 @@ import resource
 import signal
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from threading import BoundedSemaphore
+
+from llguidance import LLMatcher, LLTokenizer
 
 from octavo_core.errors import Overloaded
 from octavo_core.limits import MAX_GRAMMAR_BYTES, MAX_GRAMMAR_SECONDS
 
 _WAIT_SECONDS = 30  # by the wall clock, for a turn and again for the child
-_turns = BoundedSemaphore(min(4, os.cpu_count() or 1))
+_STACK_BYTES = 2 << 20  # no more than any thread that a worker will use the grammar on
+_turns = threading.BoundedSemaphore(min(4, os.cpu_count() or 1))
 
 
 def trial_compile(grammar: str) -> str | None:
@@ -46,19 +50,26 @@ def trial_compile(grammar: str) -> str | None:
     return child.stdout.decode() or None
 
 
-def _main() -> None:
-    from llguidance import LLMatcher
+def _compile(grammar: str) -> str:
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
+    if matcher.is_error():  # perhaps only for naming a special token, which is not checked here
+        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+        warnings = [message for message in messages if not message.startswith("no tokenizer")]
+        return "\n".join(messages if failed else warnings)
+    matcher.compute_bitmask()  # some of the work is put off until now
+    return "\n".join(matcher.get_grammar_warnings())  # each is a part that would go unenforced
 
+
+def _main() -> None:
     grammar = sys.stdin.buffer.read().decode()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # macOS has no such limit, and a tighter one cannot be raised
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_GRAMMAR_BYTES, MAX_GRAMMAR_BYTES))
     # Processor time, so that a busy machine gives the same verdict. The signal ends the process.
     signal.setitimer(signal.ITIMER_PROF, MAX_GRAMMAR_SECONDS)
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-    # A warning means that a part of the grammar would go unenforced.
-    faults = [message for message in messages if failed or not message.startswith("no tokenizer")]
-    sys.stdout.buffer.write("\n".join(faults).encode())
+    threading.stack_size(_STACK_BYTES)
+    with ThreadPoolExecutor(1) as thread:
+        sys.stdout.buffer.write(thread.submit(_compile, grammar).result().encode())
 
 
 if __name__ == "__main__":

@@ -33,10 +33,7 @@ def resolve_sampling(
     params: SamplingParams, card: ModelCard, eos_ids: Set[int], prompt_tokens: int
 ) -> Sampling:
     """Check every field but the grammar and the text options, and fill in what is missing."""
-    numbers: dict[str, Any] = {
-        name: checks.number(name, _setting(name, params, card, default), least, most)
-        for name, (default, least, most) in _NUMBERS.items()
-    }
+    numbers: dict[str, Any] = {n: _setting(n, getattr(params, n), card) for n in _NUMBERS}
     if min(numbers["temperature"], numbers["top_p"]) < _GREEDY_BELOW:
         numbers |= {"temperature": 0.0, "top_p": 1.0}
     max_tokens = _max_tokens(params, card, prompt_tokens)
@@ -62,8 +59,19 @@ def _or(value: object, default: object) -> object:
     return default if value is None else value
 
 
-def _setting(name: str, params: SamplingParams, card: ModelCard, default: float) -> object:
-    return _or(getattr(params, name), card.sampling_defaults.get(name, default))
+def _setting(name: str, given: object, card: ModelCard) -> float:
+    ours, least, most = _NUMBERS[name]
+    if given is not None:
+        return checks.number(name, given, least, most)
+    return _models_default(name, card, least, most, otherwise=ours)
+
+
+def _models_default(
+    name: str, card: ModelCard, least: float, most: float, otherwise: float
+) -> float:
+    """A model's odd value is passed over, since no caller should be refused for it."""
+    value = card.sampling_defaults.get(name, otherwise)
+    return float(value if least <= value <= most else otherwise)
 
 
 def _max_tokens(params: SamplingParams, card: ModelCard, prompt_tokens: int) -> int:
@@ -72,7 +80,7 @@ def _max_tokens(params: SamplingParams, card: ModelCard, prompt_tokens: int) -> 
     if room < 1:
         raise ContextTooLong("prompt", f"its {prompt_tokens} tokens leave no room in {context}")
     if params.max_tokens is None:
-        return min(room, max(1, int(card.sampling_defaults.get("max_tokens", room))))
+        return int(_models_default("max_tokens", card, 1, room, otherwise=room))
     max_tokens = checks.integer("max_tokens", params.max_tokens, 1)
     if max_tokens > room:
         total = f"{prompt_tokens} prompt tokens and {max_tokens} more make"
@@ -81,13 +89,14 @@ def _max_tokens(params: SamplingParams, card: ModelCard, prompt_tokens: int) -> 
 
 
 def _top_k(params: SamplingParams, card: ModelCard) -> int:
-    given = _or(params.top_k, int(card.sampling_defaults.get("top_k", 0)))
+    given = _or(params.top_k, int(_models_default("top_k", card, 0, card.vocab_size, otherwise=0)))
     top_k = checks.integer("top_k", given, -1, checks.INT64_MAX)
     return top_k if 0 < top_k < card.vocab_size else 0
 
 
 def _stop_ids(params: SamplingParams, card: ModelCard, eos_ids: Set[int]) -> frozenset[int]:
     given = _or(params.stop_token_ids, ())
+    given = list(given) if isinstance(given, Set) else given
     own = checks.token_ids("stop_token_ids", given, limits.MAX_STOP_IDS, card.vocab_size)
     ignore_eos = checks.boolean("ignore_eos", _or(params.ignore_eos, False))
     return frozenset(own.tolist()).union(() if ignore_eos else eos_ids)

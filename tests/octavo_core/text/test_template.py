@@ -1,0 +1,139 @@
+import copy
+
+import pytest
+from transformers import AutoTokenizer
+
+from octavo_core import limits
+from octavo_core.call import Chat
+from octavo_core.errors import InvalidRequest, StartupError
+from octavo_core.prepare import tokenize
+from octavo_core.text.messages import clean_chat
+from octavo_core.text.template import ChatTemplate
+from octavo_core.text.tokenizer import Tokenizer, bundle_tokenizer
+from tests.support.texts import CARD, smollm, smollm_folder, write_sentencepiece
+
+ASK = [{"role": "user", "content": "Is 1 < 2 in Zürich?"}]
+TALK = [*ASK, {"role": "assistant", "content": "Yes, and "}]
+TOOL = {"type": "function", "function": {"name": "météo", "description": "<b> & 'c'"}}
+# Uses all that transformers adds to Jinja.
+RICH = """{{ bos_token }}{{ strftime_now("%Y")[:2] }}
+{% if tools %}{{ tools | tojson }}{{ tools[0] | tojson(indent=2) }}{% endif %}
+{% set ns = namespace(turns=0) %}
+{% for message in messages %}
+    {% if message.role == "skip" %}{% continue %}{% endif %}
+    {% set ns.turns = ns.turns + 1 %}
+    {% generation %}{{ ns.turns }}:{{ message.content | trim }}{% endgeneration %}
+{{ eos_token }}{% endfor %}
+{% if add_generation_prompt %}reply{{ mood }}{% endif %}"""
+
+
+def render(source, messages=ASK, **options):
+    return ChatTemplate({"default": source}, {}).render(clean_chat(Chat(messages, **options)))
+
+
+def load(folder, override=None):
+    return Tokenizer(bundle_tokenizer(folder, override))
+
+
+@pytest.fixture(scope="module", params=["smollm", "rich"])
+def pair(request, tmp_path_factory):
+    if request.param == "smollm":
+        return smollm(), AutoTokenizer.from_pretrained(smollm_folder())
+    folder = write_sentencepiece(tmp_path_factory.mktemp("rich"), chat_template=RICH)
+    return load(folder), AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("chat", "options"),
+    [
+        (Chat(ASK), {"add_generation_prompt": True}),
+        (Chat(TALK, add_generation_prompt=False), {}),
+        (Chat(TALK, continue_final_message=True), {"continue_final_message": True}),
+        (Chat(ASK, [TOOL]), {"tools": [TOOL], "add_generation_prompt": True}),
+        (Chat(ASK, (), {"mood": "!"}), {"mood": "!", "add_generation_prompt": True}),
+    ],
+)
+def test_chat_ids_equal_transformers(pair, chat, options):
+    ours, theirs = pair
+    expected = theirs.apply_chat_template(chat.messages, return_dict=False, **options)
+    assert tokenize(chat, CARD, ours).tolist() == expected
+
+
+def test_template_that_writes_bos_yields_one_bos(tmp_path):
+    ids = tokenize(Chat(ASK), CARD, load(write_sentencepiece(tmp_path))).tolist()
+    assert ids[0] == 1
+    assert ids.count(1) == 1
+
+
+def test_template_is_found_in_its_own_file(tmp_path):
+    (write_sentencepiece(tmp_path) / "chat_template.jinja").write_text("{{ 'from the file' }}")
+    assert load(tmp_path).template.render(Chat(ASK)) == "from the file"
+
+
+def test_named_template_for_tools_is_used_only_with_tools(tmp_path):
+    named = [
+        {"name": "default", "template": "plain"},
+        {"name": "tool_use", "template": "{{ tools | length }} tool"},
+    ]
+    template = load(write_sentencepiece(tmp_path, chat_template=named)).template
+    assert template.render(Chat(ASK)) == "plain"
+    assert template.render(Chat(ASK, [TOOL])) == "1 tool"
+    assert template.takes_tools
+
+
+def test_override_is_a_template_or_a_file(tmp_path):
+    source = "{{ messages[0].role }}" + " " * 5000
+    (write_sentencepiece(tmp_path) / "mine.txt").write_text(source, encoding="utf-8-sig")
+    for override in (source, str(tmp_path / "mine.txt")):
+        assert load(tmp_path, override).template.source() == source
+
+
+@pytest.mark.parametrize(
+    ("override", "message"), [("missing.jinja", "readable file"), ("\n{% if %}", "line 2")]
+)
+def test_bad_override_stops_the_start(tmp_path, override, message):
+    with pytest.raises(StartupError, match=message):
+        bundle_tokenizer(write_sentencepiece(tmp_path), override)
+
+
+def test_model_without_a_template_refuses_chat_and_names_the_flag():
+    with pytest.raises(InvalidRequest, match="--chat-template"):
+        ChatTemplate({}, {}).render(Chat(ASK))
+
+
+@pytest.mark.parametrize("source", ["{{ messages.__class__.__mro__ }}", "{{ messages.pop() }}"])
+def test_template_runs_in_a_sandbox(source):
+    with pytest.raises(InvalidRequest, match="SecurityError"):
+        render(source)
+
+
+def test_templates_own_refusal_is_passed_on():
+    with pytest.raises(InvalidRequest, match="roles must alternate"):
+        render("{{ raise_exception('roles must alternate') }}")
+
+
+def test_template_that_breaks_does_not_quote_the_prompt():
+    with pytest.raises(InvalidRequest) as caught:
+        render("{{ {}[messages[0].content].x }}")
+    assert "Zürich" not in str(caught.value)
+
+
+def test_template_cannot_write_without_end():
+    endless = "{% for i in range(99999) %}{% for j in range(99999) %}{{ 'x' * 9999 }}"
+    with pytest.raises(InvalidRequest, match=str(limits.MAX_PROMPT_CHARS)):
+        render(endless + "{% endfor %}{% endfor %}")
+
+
+def test_messages_reach_the_template_in_one_form_and_the_callers_are_untouched():
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    messages = [
+        {"role": "user", "content": parts, "name": None, "tool_calls": []},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+    ]
+    before = copy.deepcopy(messages)
+    user, assistant = clean_chat(Chat(messages)).messages
+    assert user == {"role": "user", "content": "one\ntwo"}
+    assert assistant["content"] == ""
+    assert assistant["tool_calls"][0]["function"]["arguments"] == {"a": 1}
+    assert messages == before

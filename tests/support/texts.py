@@ -1,0 +1,95 @@
+"""Tokenizers of both kinds for tests of text handling, and a short way to prepare a call."""
+
+import json
+from dataclasses import fields
+from functools import cache
+from pathlib import Path
+
+from tokenizers import AddedToken, decoders, models, normalizers, processors
+from tokenizers import Tokenizer as Backend
+
+from octavo_core.call import Call
+from octavo_core.params import SamplingParams
+from octavo_core.prepare import prepare
+from octavo_core.replica import ModelCard
+from octavo_core.text.tokenizer import Tokenizer
+from tests.support.standin import EOS, MODEL, VOCAB_SIZE, smollm_bundle
+
+CARD = ModelCard(
+    name="model",
+    identity="identity",
+    vocab_size=VOCAB_SIZE,
+    max_model_len=256,
+    block_size=4,
+    eos_ids=(EOS,),
+)
+BOS_TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{% endfor %}"
+_WORDS = ["▁hello", "▁world", "▁the", "ing", "▁▁", "é"]
+
+
+def smollm_folder():
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"]))
+
+
+@cache
+def smollm():
+    """SmolLM2's byte-level BPE."""
+    return Tokenizer(smollm_bundle())
+
+
+def smollm_with(*, template=None, added=(), special=()):
+    """The same with another template or more tokens, as its fine-tuned relatives have."""
+    header, _, definition = smollm_bundle().partition(b"\n")
+    settings, backend = json.loads(header), Backend.from_buffer(definition)
+    backend.add_tokens(list(added))
+    backend.add_special_tokens(list(special))
+    if template is not None:
+        settings["templates"] = {"default": template}
+    return Tokenizer(f"{json.dumps(settings)}\n{backend.to_str()}".encode())
+
+
+def write_sentencepiece(folder, **config):
+    """A small tokenizer built as Llama 2's and Mistral's are: ▁ for space, byte fallback, BOS."""
+    merges = [(word[:end], word[end]) for word in _WORDS for end in range(1, len(word))]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += [*"".join(_WORDS), *(left + right for left, right in merges)]
+    vocabulary = {piece: i for i, piece in enumerate(dict.fromkeys(pieces))}
+    backend = Backend(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    backend.add_special_tokens([AddedToken(piece, normalized=False) for piece in pieces[:3]])
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    backend.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", left=1),
+        ]
+    )
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    backend.save(str(folder / "tokenizer.json"))
+    usual = {
+        "tokenizer_class": "LlamaTokenizer",
+        "add_bos_token": True,
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "unk_token": "<unk>",
+        "chat_template": BOS_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(usual | config))
+    return folder
+
+
+def prepared(prompt="Once upon a time", *, card=CARD, tokenizer=..., **options):
+    """Keyword arguments are fields of `SamplingParams` or of `Call`."""
+    names = {field.name for field in fields(SamplingParams)} & options.keys()
+    params = SamplingParams(**{name: options.pop(name) for name in names})
+    tokenizer = smollm() if tokenizer is ... else tokenizer
+    return prepare(Call(prompt=prompt, params=params, **options), card, tokenizer)
+
+
+def sampling_of(*arguments, **options):
+    return prepared(*arguments, **options).requests[0].sampling
