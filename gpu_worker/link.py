@@ -10,6 +10,7 @@ import grpc
 
 from gpu_worker.engine import Engine
 from gpu_worker.loop import StepLoop
+from gpu_worker.metrics import WorkerMetrics
 from octavo_core import rpc, wire
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.pb.internal_pb2_grpc import SchedulerStub
@@ -26,6 +27,8 @@ _CENSUS_SECONDS = 2.0
 class Link:
     def __init__(self, loop: StepLoop, service: ServiceSettings, dial: DialSettings) -> None:
         self.attached = False
+        self.metrics = WorkerMetrics()
+        self.metrics.attached.set_function(lambda: self.attached)
         self._loop = loop
         self._service = service
         self._addresses = dial.scheduler_address
@@ -83,6 +86,7 @@ class Link:
         def report(result: StepResult) -> None:
             message = pb.FromWorker(result=wire.encode_result(result))
             events.call_soon_threadsafe(outbox.put_nowait, message)
+            self.metrics.observe(result)
 
         spec = replace(engine.spec, id=f"{engine.spec.id}-{secrets.token_hex(4)}")
         for chunk in wire.chunks(engine.tokenizer_bundle):
@@ -98,6 +102,8 @@ class Link:
                     logger.info("Attached to the scheduler at %s as %s", address, spec.id)
                 async for plan in call:
                     self._loop.submit(wire.decode_plan(plan), report)
+                    for each in plan.admissions:
+                        logger.debug("Given row %d", each.row, extra={"request_id": each.label})
             finally:
                 self.attached = False
                 for task in tasks:

@@ -6,11 +6,14 @@ from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from threading import Event, Thread
 
+from prometheus_client import CollectorRegistry
+
 from gpu_worker.engine import Engine
 from gpu_worker.link import Link
 from gpu_worker.loop import StepLoop
 from octavo_core import rpc
 from octavo_core.health import add_health
+from octavo_core.metrics import exposition, new_registry
 from octavo_core.probes import serve_probes, termination, verdict
 from octavo_core.settings.service import WORKER_PORTS, DialSettings, ServiceSettings
 
@@ -28,7 +31,7 @@ async def serve(
     loop = StepLoop(load_engine)
     link = Link(loop, service, dial)
     # The ports first, so that a taken one is reported at once and probes see a model that loads.
-    async with _ports(service, lambda: link.attached and not stop.is_set()):
+    async with _ports(service, lambda: link.attached and not stop.is_set(), link.metrics.registry):
         loop.start()
         while not loop.loaded.done():
             if stop.is_set():
@@ -63,7 +66,7 @@ async def serve_follower(
         else:
             ended.set_result(None)
 
-    async with _ports(service, loaded.is_set):
+    async with _ports(service, loaded.is_set, new_registry()):
         Thread(target=run, name="ranks", daemon=True).start()
         # When the whole replica is told to stop, its first node needs this one while it drains.
         patience = service.drain_timeout
@@ -83,7 +86,9 @@ async def _watch(loop: StepLoop, service: ServiceSettings) -> None:
 
 
 @asynccontextmanager
-async def _ports(service: ServiceSettings, ready: Callable[[], bool]) -> AsyncIterator[None]:
+async def _ports(
+    service: ServiceSettings, ready: Callable[[], bool], metrics: CollectorRegistry
+) -> AsyncIterator[None]:
     ports = service.ports(WORKER_PORTS)
     server = rpc.new_server()
     add_health(server, ready)
@@ -92,6 +97,7 @@ async def _ports(service: ServiceSettings, ready: Callable[[], bool]) -> AsyncIt
         "/health": lambda: verdict(ready(), "loading, draining or without a scheduler"),
         # A worker whose steps hang exits by itself, so to answer is to be alive.
         "/health/live": lambda: verdict(True, ""),
+        "/metrics": lambda: exposition(metrics),
     }
     with serve_probes(service.host, ports.http, routes):
         await server.start()

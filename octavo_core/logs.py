@@ -28,13 +28,21 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(line)
 
 
+class _TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        line = super().formatMessage(record)
+        # Quoted, since the caller chose it and it could hold a line break.
+        request_id = getattr(record, "request_id", None)
+        return f"{line} [request {request_id!r}]" if request_id else line
+
+
 def configure(service: str, settings: ServiceSettings) -> None:
     handler = logging.StreamHandler()
     if settings.log_format == "json":
         handler.setFormatter(_JsonFormatter(service))
     else:
         pattern = f"%(asctime)s {service:<9} %(levelname)-7s %(message)s"
-        handler.setFormatter(logging.Formatter(pattern, "%H:%M:%S"))
+        handler.setFormatter(_TextFormatter(pattern, "%H:%M:%S"))
     # Libraries stay at warnings whatever the level: their debug lines may quote a prompt.
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     for package in _PACKAGES:

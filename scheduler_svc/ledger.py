@@ -11,9 +11,12 @@ a replica runs every plan, in order, even if the request is aborted meanwhile.
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 # A block's hash, its depth (1 for a prompt's first block), and whether it was stored or evicted.
 CacheChange = tuple[bytes, int, bool]
+
+_MOST_GHOSTS = 1 << 16
 
 
 @dataclass(slots=True, eq=False)
@@ -46,10 +49,17 @@ class Ledger:
         self._by_block: dict[int, IndexEntry] = {}
         self._promised: Counter[bytes] = Counter()
         self._changes: list[CacheChange] = []
+        # The hashes of the latest evicted blocks, with the count of evictions at the time.
+        self._ghosts: OrderedDict[bytes, int] = OrderedDict()
+        self._evictions = 0
 
     @property
     def free_blocks(self) -> int:
         return len(self._blank) + len(self._cached)
+
+    @property
+    def held_blocks(self) -> int:
+        return self.num_blocks - self.free_blocks
 
     @property
     def cached_blocks(self) -> int:
@@ -66,6 +76,11 @@ class Ledger:
                 break
             blocks.append(entry.block)
         return blocks
+
+    def regret(self, missed: Sequence[bytes]) -> tuple[int, int]:
+        """How many of these leading blocks were evicted, and the further blocks to keep them."""
+        times = [self._ghosts[each] for each in takewhile(self._ghosts.__contains__, missed)]
+        return len(times), self._evictions - min(times, default=self._evictions)
 
     def is_promised(self, block_hash: bytes) -> bool:
         """Whether a running request will compute this block in a later plan."""
@@ -152,6 +167,11 @@ class Ledger:
         block, _ = self._cached.popitem(last=False)
         entry = self._by_block.pop(block)
         del self._by_hash[entry.hash]
+        self._ghosts[entry.hash] = self._evictions
+        self._ghosts.move_to_end(entry.hash)
+        self._evictions += 1
+        if len(self._ghosts) > min(8 * self.num_blocks, _MOST_GHOSTS):
+            self._ghosts.popitem(last=False)
         if entry.confirmed:
             self._changes.append((entry.hash, entry.depth, False))
         return block

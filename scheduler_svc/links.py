@@ -5,23 +5,46 @@ empties, so a slow peer delays nobody else.
 """
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
+from dataclasses import replace
 
 from octavo_core import wire
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.plan import Plan
+from octavo_core.record import ReplicaRecord
+from octavo_core.replica import Load
 from octavo_core.request import Update
 from scheduler_svc.planner import Planner
+from scheduler_svc.recorder import Recorder, summarize
 
 
 class ReplicaLink:
     def __init__(self, planner: Planner) -> None:
         self.planner = planner
         self.id = planner.spec.id
+        self.recorder = Recorder()
+        self.attached_at = time.time()
         self.silent_seconds = 0.0  # since its last message of any kind
         self.stalled_seconds = 0.0  # since its last result, while it had a plan to run
         self.drain_seconds: float | None = None  # left, once it is draining
         self._plans: asyncio.Queue[pb.Plan | None] = asyncio.Queue()  # bounded by the window
+
+    def load(self) -> Load:
+        return replace(self.planner.load(), draining=self.drain_seconds is not None)
+
+    def record(self, seconds: float, most_steps: int) -> ReplicaRecord:
+        now = time.time()
+        steps = self.recorder.steps(since=now - seconds)
+        first = max(0, len(steps["ended"]) - most_steps)
+        return ReplicaRecord(
+            spec=self.planner.spec,
+            load=self.load(),
+            cached_blocks=self.planner.ledger.cached_blocks,
+            age_seconds=now - self.attached_at,
+            summary=summarize(steps),
+            steps={name: column[first:] for name, column in steps.items()},
+        )
 
     def send(self, plan: Plan) -> None:
         self._plans.put_nowait(wire.encode_plan(plan))

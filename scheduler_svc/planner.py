@@ -13,13 +13,14 @@ from collections.abc import Sequence
 from itertools import count, takewhile
 
 from octavo_core.plan import Plan, StepResult
+from octavo_core.record import Hold
 from octavo_core.replica import Load, ReplicaSpec
 from octavo_core.request import End, Logprobs, Request, Update
 from octavo_core.settings.scheduler import PlannerSettings
 from scheduler_svc.drafting import DraftPolicy
 from scheduler_svc.ledger import Ledger
 from scheduler_svc.progress import Progress, Seat
-from scheduler_svc.step import Step
+from scheduler_svc.step import Census, Step
 from scheduler_svc.waiting import WaitingQueue
 
 
@@ -112,10 +113,12 @@ class Planner:
         self.ledger.release(seat.lease)
         seat.progress.seat = None
 
-    def _preempt(self, seat: Seat) -> None:
+    def _preempt(self, step: Step, seat: Seat) -> None:
         """Take a request's blocks. It will recompute whatever the cache has lost by then."""
         self._vacate(seat)
         progress = seat.progress
+        progress.preempted = True
+        step.preemptions += 1
         self._waiting.add(progress)
         self._updates.append(Update(progress.request.id, len(progress.output), preempted=True))
 
@@ -126,19 +129,22 @@ class Planner:
         if len(self._steps) >= self._window:
             return None
         step = Step(self.spec.max_num_batched_tokens)
-        self._make_way()
+        self._make_way(step)
         self._advance_decodes(step)
+        step.decodes = len(step.seats)
         # No prompt gets more than half of the budget until every other has had its turn.
         share = max(1, step.budget // 2)
         self._advance_prefills(step, share)
-        self._admit_waiting(step, share)
+        held_by = self._admit_waiting(step, share)
         self._advance_prefills(step, step.budget)
         if not step.seats:
             return None
         self._steps.append(step)
-        return step.seal(next(self._numbers))
+        requests = len(self._running), len(self._waiting)
+        blocks = self.ledger.held_blocks, self.ledger.blocks_for(self._waiting.tokens)
+        return step.seal(next(self._numbers), Census(*requests, *blocks, held_by))
 
-    def _make_way(self) -> None:
+    def _make_way(self, step: Step) -> None:
         """Preempt for the first waiting request while it outranks the last running one."""
         while self._waiting and self._running:
             first, last = self._waiting[0], self._running[-1]
@@ -146,7 +152,7 @@ class Planner:
                 return
             if self._lets_another_compute(first) or self._fits(first, self._hit(first)):
                 return
-            self._preempt(last)
+            self._preempt(step, last)
 
     def _advance_decodes(self, step: Step) -> None:
         seats = self._decoders()[: step.budget]
@@ -156,7 +162,7 @@ class Planner:
             if seat.progress.seat is not seat:
                 return  # preempted just now, like all that follow it
             if seat.planned + drafts >= len(seat.lease.blocks) * self.ledger.block_size:
-                if not self._free_a_slot(seat):
+                if not self._free_a_slot(step, seat):
                     continue
                 drafts = min(drafts, self.ledger.reach(seat.lease) - seat.planned - 1)
                 step.add_blocks(seat, self.ledger.grow(seat.lease, seat.planned + 1 + drafts))
@@ -179,12 +185,12 @@ class Planner:
         wanted = self._drafting.choose([seat.progress.request.id for seat in seats])
         return [min(drafts, seat.room - 1) for seat, drafts in zip(seats, wanted, strict=True)]
 
-    def _free_a_slot(self, seat: Seat) -> bool:
+    def _free_a_slot(self, step: Step, seat: Seat) -> bool:
         """Preempt from the back until the seat's next token fits. The last seat just waits."""
         while self.ledger.reach(seat.lease) <= seat.planned:
             if self._running[-1] is seat:
                 return False
-            self._preempt(self._running[-1])
+            self._preempt(step, self._running[-1])
         return True
 
     def _advance_prefills(self, step: Step, share: int) -> None:
@@ -195,19 +201,26 @@ class Planner:
     def _grant_prefill(self, step: Step, seat: Seat, share: int) -> None:
         tokens = min(seat.prefill_left, share, step.budget)
         seat.prefill_left -= tokens
+        step.prefill_tokens += tokens
         step.grant(seat, tokens)
         step.indexed += self.ledger.index(seat.lease, seat.planned)
 
-    def _admit_waiting(self, step: Step, share: int) -> None:
+    def _admit_waiting(self, step: Step, share: int) -> Hold:
+        """Seat waiting requests in order, and say what stopped the next one."""
         passed = 0
-        while passed < len(self._waiting) and step.budget and self._free_rows:
+        while passed < len(self._waiting):
             progress = self._waiting[passed]
+            if not self._free_rows:
+                return Hold.SEQUENCE_CAP
+            if not step.budget:
+                return Hold.TOKEN_BUDGET
             if self._lets_another_compute(progress):
                 passed += 1
             elif self._fits(progress, hit := self._hit(progress)):
                 self._grant_prefill(step, self._seat(step, progress, hit), share)
             else:
-                return  # no overtaking, or a long prompt might never get its blocks
+                return Hold.FREE_BLOCKS  # were it overtaken, a long prompt might wait for ever
+        return Hold.NOTHING
 
     def _reusable_hashes(self, progress: Progress) -> list[bytes]:
         if not self._settings.enable_prefix_caching or progress.wants_prompt_logprobs:
@@ -236,8 +249,11 @@ class Planner:
     def _seat(self, step: Step, progress: Progress, hit: Sequence[int]) -> Seat:
         size = self.ledger.block_size
         hashes = progress.hashes(size) if self._settings.enable_prefix_caching else []
-        lease = self.ledger.lease(hit, progress.known, hashes)
         cached = len(hit) * size
+        if not progress.preempted:
+            evicted, lacking = self.ledger.regret(self._reusable_hashes(progress)[len(hit) :])
+            step.count_lookup(progress.known, cached, evicted * size, lacking)
+        lease = self.ledger.lease(hit, progress.known, hashes)
         seat = Seat(progress, self._free_rows.pop(), lease, cached, progress.known - cached)
         progress.seat = seat
         self._waiting.remove(progress)
@@ -249,8 +265,8 @@ class Planner:
 
     # ---- Results come back ----
 
-    def complete(self, result: StepResult) -> None:
-        """Confirm the oldest plan in flight."""
+    def complete(self, result: StepResult) -> Step:
+        """Confirm the oldest plan in flight, and return its step."""
         if not self._steps or self._steps[0].plan.number != result.number:
             raise ValueError(f"result {result.number} is not for the oldest plan in flight")
         step = self._steps.popleft()
@@ -272,6 +288,7 @@ class Planner:
             elif sampled:
                 seat.planned -= 1 + drafts - sampled
                 self._confirm(seat, tokens[stop - sampled : stop], result, entry)
+        return step
 
     def _confirm(self, seat: Seat, sampled: list[int], result: StepResult, entry: int) -> None:
         progress = seat.progress

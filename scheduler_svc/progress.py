@@ -12,7 +12,7 @@ from scheduler_svc.ledger import Lease
 class Progress:
     """The confirmed side. It outlives preemption."""
 
-    __slots__ = ("_hashes", "awaited", "limit", "order", "output", "request", "seat")
+    __slots__ = ("_hashes", "awaited", "limit", "order", "output", "preempted", "request", "seat")
 
     def __init__(self, request: Request, order: tuple[int, int]) -> None:
         self.request = request
@@ -20,6 +20,7 @@ class Progress:
         self.output = list(request.output)
         self.limit = len(request.prompt) + request.sampling.max_tokens
         self.seat: Seat | None = None
+        self.preempted = False
         self.awaited: bytes | None = None  # a block that it lets another request compute
         self._hashes = request.prompt_hashes
 

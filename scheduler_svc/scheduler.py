@@ -3,7 +3,9 @@
 Every event ends in `_advance`: fill the replica's window of plans, then pass on what came of it.
 """
 
+import asyncio
 import logging
+import time
 from dataclasses import replace
 from itertools import count
 
@@ -11,6 +13,7 @@ from kv_registry.publisher import Publisher
 from octavo_core import wire
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.plan import StepResult
+from octavo_core.record import Record
 from octavo_core.replica import ReplicaSpec
 from octavo_core.request import End, Request, Update
 from octavo_core.settings.scheduler import PlannerSettings
@@ -33,6 +36,7 @@ class Scheduler:
         self.replicas: dict[str, ReplicaLink] = {}
         self.tokenizers: dict[str, bytes] = {}  # by digest, while a replica uses them
         self.draining = False
+        self.cpu_share = 0.0
         self._service = service
         self._planning = planning
         self._publisher = publisher
@@ -57,8 +61,9 @@ class Scheduler:
     def complete(self, replica: ReplicaLink, result: StepResult) -> None:
         if replica.id in self.replicas:
             replica.stalled_seconds = 0.0
-            replica.planner.complete(result)
+            step = replica.planner.complete(result)
             self._advance(replica)
+            replica.recorder.record(step, result, time.time())
 
     def drain(self, replica: ReplicaLink, seconds: float) -> None:
         """Take no more requests for a replica, and give the running ones `seconds` to end."""
@@ -149,6 +154,18 @@ class Scheduler:
                 router.placements.pop(update.request_id, None)
             router.send_update(update)
 
+    async def record(self, seconds: float, most_steps: int) -> Record:
+        replicas = []
+        for replica in list(self.replicas.values()):
+            replicas.append(replica.record(seconds, most_steps))
+            await asyncio.sleep(0)  # plans come first
+        return Record(
+            replicas=tuple(replicas),
+            plan_window=self._planning.plan_window,
+            cpu_share=self.cpu_share,
+            redis_unreachable=self._publisher is not None and not self._publisher.reachable,
+        )
+
     # ---- Time ----
 
     def tick(self, seconds: float) -> None:
@@ -186,10 +203,7 @@ class Scheduler:
         return pb.Roster(replicas=map(wire.encode_replica, specs))
 
     def _loads(self) -> list[pb.Load]:
-        return [
-            wire.encode_load(replace(each.planner.load(), draining=each.drain_seconds is not None))
-            for each in self.replicas.values()
-        ]
+        return [wire.encode_load(replica.load()) for replica in self.replicas.values()]
 
     def _send_roster(self) -> None:
         roster = self._roster()

@@ -3,20 +3,24 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 
 from kv_registry.publisher import Publisher
 from octavo_core import rpc
 from octavo_core.health import add_health
+from octavo_core.metrics import exposition, new_registry
 from octavo_core.pb import internal_pb2_grpc
-from octavo_core.probes import serve_probes, termination, verdict
+from octavo_core.probes import Reply, serve_probes, termination, verdict
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.service import SCHEDULER_PORTS, RegistrySettings, ServiceSettings
+from scheduler_svc.metrics import SchedulerMetrics
 from scheduler_svc.scheduler import Scheduler
 from scheduler_svc.servicer import Servicer
 
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
+_CPU_MEMORY_SECONDS = 10.0
 
 
 class _Clock:
@@ -31,10 +35,24 @@ class _Clock:
         return time.monotonic() - self._last < self._patience
 
     async def tick(self) -> None:
+        cpu_before = time.thread_time()
         await asyncio.sleep(_TICK_SECONDS)
         elapsed, self._last = time.monotonic() - self._last, time.monotonic()
+        surprise = time.thread_time() - cpu_before - self._scheduler.cpu_share * elapsed
+        self._scheduler.cpu_share += surprise / max(elapsed, _CPU_MEMORY_SECONDS)
         # If this process was the one that stood still, the replicas are not to blame.
         self._scheduler.tick(min(elapsed, 2 * _TICK_SECONDS))
+
+
+def _metrics_route(scheduler: Scheduler) -> Callable[[], Reply]:
+    registry, loop = new_registry(), asyncio.get_running_loop()
+    registry.register(SchedulerMetrics(scheduler))
+
+    async def scrape() -> Reply:
+        return exposition(registry)
+
+    # Probes are answered from a thread, which must not read replicas while the loop changes them.
+    return lambda: asyncio.run_coroutine_threadsafe(scrape(), loop).result()
 
 
 async def serve(
@@ -57,6 +75,7 @@ async def serve(
     routes = {
         "/health": lambda: verdict(ready(), "draining or stalled"),
         "/health/live": lambda: verdict(clock.turning(), "stalled"),
+        "/metrics": _metrics_route(scheduler),
     }
     with serve_probes(service.host, ports.http, routes):
         await server.start()

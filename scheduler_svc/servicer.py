@@ -12,6 +12,7 @@ import grpc
 from octavo_core import rpc, wire
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.pb import internal_pb2_grpc
+from octavo_core.record import encode_record
 from octavo_core.replica import ReplicaSpec
 from octavo_core.request import End
 from octavo_core.settings.service import ServiceSettings
@@ -98,6 +99,10 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
         if self._scheduler.draining:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "this scheduler is draining")
         return pb.ReplicaCount(replicas=len(self._scheduler.replicas))
+
+    async def ReadRecord(self, request: pb.RecordQuery, context: Context) -> pb.Record:
+        await self._authenticate(context)
+        return encode_record(await self._scheduler.record(request.seconds, request.steps))
 
     async def _authenticate(self, context: Context) -> None:
         shown = dict(context.invocation_metadata() or ()).get(rpc.TOKEN_HEADER, "")

@@ -1,18 +1,32 @@
 """One step, while it is being planned and then while it is in flight."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from octavo_core.plan import Admission, Plan
+from octavo_core.record import Hold
 from scheduler_svc.ledger import IndexEntry
 from scheduler_svc.progress import Seat
+
+
+class Census(NamedTuple):
+    """How things stood once a step was planned."""
+
+    running: int
+    waiting: int
+    held_blocks: int
+    waiting_blocks: int
+    held_by: Hold
 
 
 class Step:
     """Collects grants from a token budget, and remembers whom each entry of the plan was for."""
 
-    plan: Plan  # set by `seal`
+    # Set by `seal`.
+    plan: Plan
+    census: Census
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
@@ -23,6 +37,9 @@ class Step:
         self._block_ids: list[int] = []
         self._counts: list[int] = []
         self._drafts: list[int] = []
+        # For the flight recorder; `StepRecord` explains them.
+        self.decodes = self.prefill_tokens = self.drafts = self.preemptions = 0
+        self.admitted_tokens = self.cached_tokens = self.evicted_tokens = self.lacking_blocks = 0
 
     def admit(self, seat: Seat) -> None:
         request = seat.progress.request
@@ -32,9 +49,16 @@ class Step:
             prompt_len=len(request.prompt),
             computed=seat.planned,
             sampling=request.sampling,
+            label=request.label,
         )
         self._admissions.append(admission)
         self.add_blocks(seat, seat.lease.blocks)
+
+    def count_lookup(self, tokens: int, cached: int, evicted: int, lacking_blocks: int) -> None:
+        self.admitted_tokens += tokens
+        self.cached_tokens += cached
+        self.evicted_tokens += evicted
+        self.lacking_blocks = max(self.lacking_blocks, lacking_blocks)
 
     def add_blocks(self, seat: Seat, blocks: Sequence[int]) -> None:
         self._block_rows += [seat.row] * len(blocks)
@@ -52,7 +76,8 @@ class Step:
         seat.planned += count + drafts
         self.budget -= count + drafts
 
-    def seal(self, number: int) -> Plan:
+    def seal(self, number: int, census: Census) -> Plan:
+        self.census, self.drafts = census, sum(self._drafts)
         self.plan = Plan(
             number=number,
             admissions=self._admissions,

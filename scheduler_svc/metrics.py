@@ -1,0 +1,62 @@
+"""The scheduler's Prometheus metrics, read off its replicas when they are scraped."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from scheduler_svc.scheduler import Scheduler
+
+# A replica's series go when it does, so there are never more of them than replicas.
+_LABELS = ["model_name", "replica"]
+_GAUGES = {
+    "num_requests_running": "Requests that hold a row.",
+    "num_requests_waiting": "Requests in the queue.",
+    "kv_cache_usage_perc": "Share of the KV pool that requests hold, from 0 to 1.",
+    "kv_cache_cached_perc": "Share of the KV pool that only caches prefixes, from 0 to 1.",
+}
+_COUNTERS = {  # with the field of StepRecord that each one sums
+    "prefix_cache_queries": ("admitted_tokens", "Tokens looked up in the prefix cache."),
+    "prefix_cache_hits": ("cached_tokens", "Tokens found in the prefix cache."),
+    "prefix_cache_evicted": ("evicted_tokens", "Tokens missed because they had been evicted."),
+    "prefill_tokens": ("prefill_tokens", "Prompt tokens computed, recomputation included."),
+    "num_preemptions": ("preemptions", "Requests that lost their blocks to another."),
+    "spec_decode_num_draft_tokens": ("drafted_tokens", "Tokens drafted."),
+    "spec_decode_num_accepted_tokens": ("accepted_tokens", "Drafted tokens accepted."),
+    "step_device_seconds": ("device_seconds", "Time that the device spent on steps."),
+    "step_plan_wait_seconds": ("starved_seconds", "Time that it waited for a plan amid requests."),
+}
+
+
+class SchedulerMetrics(Collector):
+    """Collect on the scheduler's event loop."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+
+    def collect(self) -> Iterator[Metric]:
+        gauges = [
+            GaugeMetricFamily(f"octavo:{n}", doc, labels=_LABELS) for n, doc in _GAUGES.items()
+        ]
+        counters = {
+            field: CounterMetricFamily(f"octavo:{name}", doc, labels=_LABELS)
+            for name, (field, doc) in _COUNTERS.items()
+        }
+        steps = CounterMetricFamily("octavo:steps", "Steps completed.", labels=_LABELS)
+        for replica in self._scheduler.replicas.values():
+            labels = [replica.planner.spec.model.name, replica.id]
+            load, ledger = replica.planner.load(), replica.planner.ledger
+            held, cached = ledger.held_blocks, ledger.cached_blocks
+            levels = (
+                load.running,
+                load.waiting,
+                held / ledger.num_blocks,
+                cached / ledger.num_blocks,
+            )
+            for gauge, level in zip(gauges, levels, strict=True):
+                gauge.add_metric(labels, level)
+            totals = replica.recorder.totals()
+            for field, counter in counters.items():
+                counter.add_metric(labels, totals[field])
+            steps.add_metric(labels, replica.recorder.count)
+        yield from (*gauges, *counters.values(), steps)
