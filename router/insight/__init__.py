@@ -1,0 +1,1 @@
+"""What the server is doing and why it is slow: metrics, the doctor, traces and the dashboard."""
