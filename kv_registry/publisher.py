@@ -113,7 +113,7 @@ class Publisher:
     async def _republish(self, replica_id: str, source: _Source) -> None:
         # The lease comes first, so that no sweep removes entries after they have been read.
         await self._store.write(replica_id, self._lease_seconds, (), ())
-        indexed = {block_hash async for block_hash in self._store.entries(replica_id)}
+        indexed = await self._store.entries(replica_id)
         if replica_id not in self._sources:
             return
         cached = {block_hash for block_hash, depth in source.snapshot() if is_rung(depth)}

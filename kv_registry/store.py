@@ -10,9 +10,10 @@ their scheduler is killed. Hashes travel joined into one argument, because redis
 time on each argument than Redis spends on each key.
 """
 
+import asyncio
 import json
 import logging
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from typing import Any
 
 from redis.asyncio import Redis
@@ -26,7 +27,7 @@ from octavo_core.hashing import HASH_BYTES
 log = logging.getLogger(__name__)
 
 FAILURES = (RedisError, OSError)
-SOCKET_SECONDS = 2.0
+COMMAND_SECONDS = 2.0
 # The most hashes that one script touches. Look-ups wait while a script runs.
 BATCH = 500
 # Of a prefix that hundreds of replicas hold, a random few are choice enough.
@@ -87,8 +88,8 @@ class Store:
         try:
             client: Any = Redis.from_url(
                 url,
-                socket_timeout=SOCKET_SECONDS,
-                socket_connect_timeout=SOCKET_SECONDS,
+                socket_timeout=None,  # see `_promptly`
+                socket_connect_timeout=COMMAND_SECONDS,
                 retry=Retry(NoBackoff(), 0),
             )
             # An unknown option in the URL would otherwise surface at the first command.
@@ -110,24 +111,27 @@ class Store:
     ) -> bool:
         """Apply changes and renew the lease. False means that earlier entries may be missing."""
         arguments = [replica_id, lease_seconds, b"".join(stored), b"".join(evicted)]
-        return bool(await self._write(args=arguments))
+        return bool(await _promptly(self._write(args=arguments)))
 
-    def entries(self, replica_id: str) -> AsyncIterator[bytes]:
+    async def entries(self, replica_id: str) -> set[bytes]:
         """The hashes that the index has for a replica."""
-        scan: AsyncIterator[bytes] = self._redis.sscan_iter(f"octavo:r:{replica_id}", count=BATCH)
-        return scan
+        key, cursor, hashes = f"octavo:r:{replica_id}", None, set()
+        while cursor != 0:
+            cursor, batch = await _promptly(self._redis.sscan(key, cursor or 0, count=BATCH))
+            hashes.update(batch)
+        return hashes
 
     async def end_lease(self, replica_id: str) -> None:
-        await self._redis.zadd("octavo:leases", {replica_id: 0}, xx=True)
+        await _promptly(self._redis.zadd("octavo:leases", {replica_id: 0}, xx=True))
 
     async def sweep(self) -> bool:
         """Remove one batch of lapsed entries. False when there were none."""
-        return bool(await self._sweep())
+        return bool(await _promptly(self._sweep()))
 
     async def find(self, ladders: Sequence[Sequence[bytes]]) -> list[dict[str, int]]:
         """For each list of hashes: replica id -> position of the first that the replica holds."""
         answers: list[dict[str, int]] = json.loads(
-            await self._find(args=[b"".join(hashes) for hashes in ladders])
+            await _promptly(self._find(args=[b"".join(hashes) for hashes in ladders]))
         )
         return answers
 
@@ -143,3 +147,13 @@ class Store:
 
     async def close(self) -> None:
         await self._redis.aclose()
+
+
+async def _promptly(command: Awaitable[Any]) -> Any:
+    """redis-py's own timeout uses `wait_for`, which in Python 3.11 can swallow a cancellation and
+    so keep a service from ever stopping."""
+    try:
+        async with asyncio.timeout(COMMAND_SECONDS):
+            return await command
+    except TimeoutError:
+        raise TimeoutError(f"no answer within {COMMAND_SECONDS:g} s") from None

@@ -1,0 +1,145 @@
+"""Real workers on a small random model are killed, frozen and replaced under 32 seeded streams."""
+
+import asyncio
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+
+from octavo import SamplingParams
+from tests.fleet.traffic import Streams, connect, expect_replicas
+from tests.support.checkpoints import write_checkpoint
+from tests.support.services import PATIENCE, Cluster
+from tests.support.standin import MODEL, VOCAB_SIZE
+
+TOKENS = 48
+PATTERN = r"([a-z]{2,5}[0-9],){200}"
+KINDS = [
+    {"temperature": 0},
+    {"temperature": 1.0},
+    {"temperature": 0.8, "top_k": 40},
+    {"temperature": 1.0, "regex": PATTERN},
+    {"temperature": 0.7, "repetition_penalty": 1.3, "frequency_penalty": 0.5},
+    {"temperature": 1.0, "logprobs": 2},
+    {"temperature": 0.9, "min_p": 0.05, "regex": PATTERN},
+    {"temperature": 0, "presence_penalty": 1.0},
+]
+CALLS = [
+    (
+        f"Story number {seed}. " + "Once upon a time, " * (1 + seed % 5),
+        SamplingParams(
+            seed=seed,
+            max_tokens=TOKENS,
+            ignore_eos="regex" not in KINDS[seed % len(KINDS)] or None,
+            **KINDS[seed % len(KINDS)],
+        ),
+    )
+    for seed in range(32)
+]
+
+
+class Fleet:
+    """Two schedulers, a worker on each, and a router. Tests leave it whole."""
+
+    def __init__(self, cluster):
+        tokenizer = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"]))
+        sizes = {"hidden_size": 24, "num_hidden_layers": 2, "vocab_size": VOCAB_SIZE}
+        model = write_checkpoint(cluster.folder / "model", tokenizer=tokenizer, **sizes)
+        self.schedulers = [cluster.scheduler() for _ in range(2)]
+        self.router = cluster.router(self.schedulers, replica_timeout=PATIENCE)
+        options = {"device": "cpu", "num_gpu_blocks_override": 512, "drain_timeout": 0}
+        self.workers = [
+            cluster.worker(model, each, env={"OMP_NUM_THREADS": "1"}, **options)
+            for each in self.schedulers
+        ]
+        self.undisturbed = None
+
+
+@pytest.fixture(scope="module")
+def fleet():
+    with Cluster() as cluster:
+        yield Fleet(cluster)
+        print(cluster.logs())
+
+
+@pytest.fixture
+async def client(fleet):
+    async with await connect(fleet.router, replicas=2) as connected:
+        fleet.undisturbed = fleet.undisturbed or await Streams(connected, CALLS).finish()
+        yield connected
+
+
+async def under_way(client):
+    streams = Streams(client, CALLS)
+    await streams.reach(2)
+    return streams
+
+
+async def assert_unharmed(streams, fleet):
+    await streams.finish()
+    assert streams.tokens == fleet.undisturbed.tokens
+    assert streams.texts == fleet.undisturbed.texts
+    migrated = [call for call, r in zip(CALLS, streams.receipts, strict=True) if r.migrations]
+    assert len(migrated) >= 8
+    for deltas, (_, params) in zip(streams.deltas, CALLS, strict=True):
+        assert deltas[-1].usage.completion_tokens == TOKENS
+        logprobs = sum(len(delta.logprobs) for delta in deltas)
+        assert logprobs == (TOKENS if params.logprobs else 0)
+    return migrated
+
+
+async def test_undisturbed_streams_differ_use_both_replicas_and_obey_their_grammar(fleet, client):
+    streams = fleet.undisturbed
+    assert len(set(streams.texts)) == len(CALLS)
+    assert len({receipt.replica for receipt in streams.receipts}) == 2
+    assert not any(receipt.migrations for receipt in streams.receipts)
+    for text, (_, params) in zip(streams.texts, CALLS, strict=True):
+        assert not params.regex or re.fullmatch(r"([a-z]{2,5}[0-9],)+[a-z]{0,5}[0-9]?", text)
+
+
+async def test_streams_survive_a_frozen_worker(fleet, client):
+    streams = await under_way(client)
+    fleet.workers[0].signal(signal.SIGSTOP)
+    try:
+        await assert_unharmed(streams, fleet)
+    finally:
+        fleet.workers[0].signal(signal.SIGCONT)
+
+
+async def test_streams_survive_a_frozen_scheduler(fleet, client):
+    streams = await under_way(client)
+    fleet.schedulers[1].signal(signal.SIGSTOP)
+    try:
+        await assert_unharmed(streams, fleet)
+    finally:
+        fleet.schedulers[1].signal(signal.SIGCONT)
+
+
+async def test_streams_survive_a_killed_scheduler(fleet, client):
+    streams = await under_way(client)
+    fleet.schedulers[0].kill()
+    try:
+        await assert_unharmed(streams, fleet)
+    finally:
+        fleet.schedulers[0].start()
+
+
+async def test_streams_survive_a_killed_worker(fleet, client):
+    streams = await under_way(client)
+    fleet.workers[1].kill()
+    fleet.workers[1].start()
+    await assert_unharmed(streams, fleet)
+
+
+async def test_streams_survive_a_rolling_restart_of_all_workers(fleet, client):
+    migrated = []
+    for worker in fleet.workers:
+        await expect_replicas(client, 2)
+        streams = await under_way(client)
+        worker.signal(signal.SIGTERM)
+        assert await asyncio.to_thread(worker.wait) == 0
+        worker.start()
+        migrated += await assert_unharmed(streams, fleet)
+    assert any(params.regex for _, params in migrated)

@@ -1,0 +1,66 @@
+"""Streams that a test can disturb while they run."""
+
+import asyncio
+
+from octavo import AsyncClient
+from tests.support.services import PATIENCE
+
+
+async def until(condition):
+    async with asyncio.timeout(PATIENCE):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+
+
+async def replicas_of(client):
+    return sum(model.replicas for model in await client.models())
+
+
+async def connect(router, replicas, **options):
+    """A client of the router, once that knows of so many replicas."""
+    await asyncio.to_thread(router.ready)
+    client = AsyncClient(router.grpc_address, **options)
+    await expect_replicas(client, replicas)
+    return client
+
+
+async def expect_replicas(client, count):
+    async with asyncio.timeout(PATIENCE):
+        while await replicas_of(client) != count:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
+
+class Streams:
+    """Reads one stream for each (prompt, params), all at once."""
+
+    def __init__(self, client, calls):
+        self.deltas = [[] for _ in calls]
+        self._reading = asyncio.gather(
+            *(self._read(client, call, into) for call, into in zip(calls, self.deltas, strict=True))
+        )
+
+    @staticmethod
+    async def _read(client, call, into):
+        async for delta in client.generate_stream(*call):
+            into.append(delta)
+
+    @property
+    def tokens(self):
+        return [[token for delta in each for token in delta.token_ids] for each in self.deltas]
+
+    @property
+    def texts(self):
+        return ["".join(delta.text for delta in each) for each in self.deltas]
+
+    @property
+    def receipts(self):
+        return [each[-1].receipt for each in self.deltas]
+
+    async def reach(self, tokens):
+        """Wait until every stream has this many tokens."""
+        await until(lambda: min(map(len, self.tokens)) >= tokens or self._reading.done())
+        assert not self._reading.done(), self._reading.result()
+
+    async def finish(self):
+        await self._reading
+        return self

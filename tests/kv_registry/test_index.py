@@ -1,0 +1,206 @@
+"""The publisher and the finder against a real redis-server."""
+
+import asyncio
+import signal
+
+import pytest
+import redis
+
+from kv_registry import publisher as publishing
+from kv_registry.finder import Finder
+from kv_registry.ladder import is_rung, ladder
+from kv_registry.publisher import Publisher
+from kv_registry.store import MAX_HOLDERS
+from octavo_core.errors import StartupError
+from octavo_core.hashing import hash_blocks
+from tests.router.scripted import until
+from tests.support.certificates import write_certificate
+from tests.support.services import free_port
+
+
+def chain(tokens):
+    return hash_blocks(b"root", list(tokens), 1)
+
+
+class Cache:
+    """Stands in for a replica's ledger."""
+
+    def __init__(self, publisher, name):
+        self.publisher, self.name, self.blocks = publisher, name, {}
+        publisher.attach(name, self.blocks.items)
+
+    def store(self, hashes):
+        depths = {block_hash: depth for depth, block_hash in enumerate(hashes, 1)}
+        self.blocks.update(depths)
+        self.publisher.record(self.name, [(*entry, True) for entry in depths.items()])
+
+    def evict(self, hashes):
+        self.publisher.record(self.name, [(each, self.blocks.pop(each), False) for each in hashes])
+
+
+@pytest.fixture
+async def run():
+    tasks = []
+
+    def start(part):
+        part.task = asyncio.create_task(part.run())
+        tasks.append(part.task)
+        return part
+
+    yield start
+    for task in tasks:
+        task.cancel()
+    outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+    assert all(isinstance(outcome, asyncio.CancelledError) for outcome in outcomes), outcomes
+
+
+@pytest.fixture
+def store(cluster):
+    started = cluster.redis().ready()
+    with redis.Redis(port=started.port, host="127.0.0.1") as started.client:
+        yield started
+
+
+async def finds(finder, hashes, expected):
+    async with asyncio.timeout(60):
+        while await finder.find(ladder(hashes)) != expected:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+
+
+async def test_finder_reports_each_replicas_deepest_rung_through_stores_and_evictions(store, run):
+    publisher, finder = run(Publisher(store.url)), run(Finder(store.url, 5))
+    a, b, prompt = Cache(publisher, "a"), Cache(publisher, "b"), chain(range(100))
+    a.store(prompt[:70])
+    b.store(chain([*range(13), *range(500, 600)]))
+    await finds(finder, prompt, {"a": 64, "b": 12})
+    a.evict(prompt[30:70])
+    await finds(finder, prompt, {"a": 28, "b": 12})
+    prompts = [prompt[:length] for length in range(1, 9)] * 20 + [chain([7, 7])]
+    answers = await asyncio.gather(*(finder.find(ladder(each)) for each in prompts))
+    assert answers == [{"a": len(each), "b": len(each)} for each in prompts[:-1]] + [{}]
+
+
+async def test_longest_prompt_is_few_keys_and_a_popular_prefix_a_short_answer(store, run):
+    publisher, finder = run(Publisher(store.url)), run(Finder(store.url, 5))
+    prompt = chain(range(8192))
+    Cache(publisher, "long").store(prompt)
+    for i in range(50):
+        Cache(publisher, f"r{i}").store(prompt[:8])
+    await until(lambda: publisher.changes_written >= 48 + 50 * 8 and finder.reachable)
+    holders = await finder.find(ladder(prompt))
+    assert holders["long"] == 8192 and MAX_HOLDERS <= len(holders) <= MAX_HOLDERS + 1
+    assert len(store.client.keys("octavo:p:*")) == 48
+
+
+async def test_detached_replica_leaves_nothing_behind(store, run):
+    publisher = run(Publisher(store.url))
+    cache = Cache(publisher, "a")
+    for i in range(200):
+        cache.store(chain([i] * 8))
+    await until(lambda: store.client.dbsize() == 1600 + 2)
+    publisher.detach("a")
+    await until(lambda: store.client.dbsize() == 0)
+
+
+async def test_entries_of_a_dead_scheduler_lapse_and_those_of_a_live_one_do_not(store, run):
+    dead, live = (run(Publisher(store.url, lease_seconds=3)) for _ in range(2))
+    finder, prompt = run(Finder(store.url, 5)), chain(range(8))
+    Cache(dead, "dead").store(prompt)
+    Cache(live, "live").store(prompt[:4])
+    await finds(finder, prompt, {"dead": 8, "live": 4})
+    dead.task.cancel()
+    await finds(finder, prompt, {"live": 4})
+    assert store.client.dbsize() == 4 + 2
+
+
+@pytest.mark.parametrize("loss", ["flush", "restart", "old copy"])
+async def test_index_is_rebuilt_after_redis_loses_data(store, run, loss):
+    publisher, finder = run(Publisher(store.url)), run(Finder(store.url, 5))
+    cache, old, new = Cache(publisher, "a"), chain(range(8)), chain(range(1, 9))
+    cache.store(old)
+    await finds(finder, old, {"a": 8})
+    if loss == "old copy":
+        store.client.save()
+    cache.evict(old)
+    cache.store(new)
+    await finds(finder, new, {"a": 8})
+    if loss == "flush":
+        store.client.flushall()
+    else:
+        store.kill()
+        await until(lambda: not finder.reachable and not publisher.reachable)
+        store.start()
+    await finds(finder, new, {"a": 8})
+    await finds(finder, old, {})
+
+
+async def test_full_queue_is_dropped_and_made_good_from_the_ledger(store, run, monkeypatch):
+    monkeypatch.setattr(publishing, "MAX_QUEUED", 20)
+    publisher = run(Publisher(store.url))
+    cache = Cache(publisher, "a")
+    cache.store(chain(range(8)))
+    await until(lambda: store.client.scard("octavo:r:a") == 8)
+    before = publisher.republications
+    cache.evict(chain(range(8)))
+    for i in range(100):
+        cache.store(chain([i + 1] * 20))
+        assert len(publisher._sources["a"].queued) <= 20
+    cached = {block_hash for block_hash, depth in cache.blocks.items() if is_rung(depth)}
+    await until(lambda: store.client.smembers("octavo:r:a") == cached)
+    assert publisher.republications > before
+
+
+async def test_frozen_redis_is_given_up_on_and_then_not_asked(store, run):
+    finder, rungs = run(Finder(store.url, 0.02)), ladder(chain(range(8)))
+    await finds(finder, chain(range(8)), {})
+    store.signal(signal.SIGSTOP)
+    finder.outcomes.clear()
+    assert [await finder.find(rungs) for _ in range(100)] == [None] * 100
+    assert finder.outcomes["gave_up"] <= 2 and finder.outcomes["skipped"] >= 98
+    await until(lambda: not finder.reachable)
+    store.signal(signal.SIGCONT)
+    await finds(finder, chain(range(8)), {})
+
+
+async def test_redis_that_is_out_of_memory_costs_only_entries(store, run):
+    publisher, finder = run(Publisher(store.url)), run(Finder(store.url, 5))
+    store.client.config_set("maxmemory", 1)
+    Cache(publisher, "a").store(chain(range(8)))
+    await until(lambda: "errorstat_OOM" in store.client.info("errorstats"))
+    await finds(finder, chain(range(8)), {})
+    store.client.config_set("maxmemory", 0)
+    await finds(finder, chain(range(8)), {"a": 8})
+
+
+async def test_cancellation_is_never_lost_amid_a_command(store):
+    for turns in range(40):
+        task = asyncio.create_task(Finder(store.url, 5).run())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        assert (await asyncio.wait([task], timeout=10))[0]
+
+
+async def test_password_and_tls(cluster, run, caplog):
+    (cert, key), port = write_certificate(cluster.folder), free_port()
+    tls = ["--tls-port", str(port), "--tls-cert-file", cert, "--tls-key-file", key]
+    cluster.redis("--requirepass", "s3cret", "--tls-auth-clients", "no", *tls).ready()
+    url = f"rediss://:s3cret@127.0.0.1:{port}/2?ssl_ca_certs={cert}"
+    Cache(run(Publisher(url)), "a").store(chain(range(8)))
+    await finds(run(Finder(url, 5)), chain(range(8)), {"a": 8})
+
+    for bad in (url.replace("s3cret", "gue55"), url.partition("?")[0]):
+        caplog.clear()
+        finder = run(Finder(bad, 5))
+        await until(lambda: "Redis failed" in caplog.text)
+        assert await finder.find(ladder(chain(range(8)))) is None
+        assert "gue55" not in caplog.text and "s3cret" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "url", ["127.0.0.1:6379", "redis://:s3cret@127.0.0.1:port", "redis://:s3cret@127.0.0.1?x=1"]
+)
+def test_bad_url_is_refused_without_being_quoted(url):
+    with pytest.raises(StartupError, match="--redis-url") as caught:
+        Publisher(url)
+    assert "s3cret" not in str(caught.value)

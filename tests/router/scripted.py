@@ -1,0 +1,147 @@
+"""A stand-in scheduler that says only what a test tells it to, and a real router in-process."""
+
+import asyncio
+import contextlib
+import hashlib
+
+import grpc
+
+from octavo_core import rpc, wire
+from octavo_core.pb import inference_pb2_grpc, internal_pb2_grpc
+from octavo_core.pb import internal_pb2 as pb
+from octavo_core.replica import Load, ModelCard, ReplicaSpec
+from octavo_core.request import Update
+from octavo_core.settings.router import RouterSettings
+from octavo_core.settings.service import DialSettings, ServiceSettings
+from router.dispatch import Dispatcher
+from router.fleet import Fleet
+from router.grpc_front import GrpcFront
+
+PATIENCE = 60
+
+
+async def until(condition):
+    async with asyncio.timeout(PATIENCE):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+
+def spec(replica_id, *, name="m", identity="one", bundle=b"", block_size=16, max_model_len=4096):
+    card = ModelCard(
+        name=name,
+        identity=identity,
+        vocab_size=49152,
+        max_model_len=max_model_len,
+        block_size=block_size,
+        tokenizer_digest=hashlib.sha256(bundle).hexdigest() if bundle else "",
+    )
+    return ReplicaSpec(
+        id=replica_id, model=card, num_blocks=1000, max_num_seqs=64, max_num_batched_tokens=512
+    )
+
+
+class ScriptedScheduler(internal_pb2_grpc.SchedulerServicer):
+    def __init__(self, *replicas, bundle=b""):
+        self.replicas = replicas
+        self.bundle = bundle
+        self.draining = set()
+        self.silent = False
+        self.submissions = asyncio.Queue()
+        self.aborts = []
+        self.messages = self.connections = self.fetches = 0
+        self._outbox = asyncio.Queue()
+
+    async def __aenter__(self):
+        self._server = rpc.new_server()
+        internal_pb2_grpc.add_SchedulerServicer_to_server(self, self._server)
+        self.address = f"127.0.0.1:{rpc.listen(self._server, '127.0.0.1', 0)}"
+        await self._server.start()
+        return self
+
+    async def __aexit__(self, *_):
+        await self.crash()
+
+    async def crash(self):
+        await self._server.stop(None)
+
+    async def submission(self):
+        """The next submission: its replica's id and its requests."""
+        return await asyncio.wait_for(self.submissions.get(), PATIENCE)
+
+    def announce(self, *replicas):
+        self.replicas = replicas
+        roster = pb.Roster(replicas=map(wire.encode_replica, replicas))
+        self._outbox.put_nowait(pb.ToRouter(roster=roster))
+
+    def send(self, request, token_ids=(), *, at=None, end=None, error=""):
+        offset = len(request.output) if at is None else at
+        update = Update(request.id, offset, token_ids, end=end, error=error)
+        self._outbox.put_nowait(pb.ToRouter(updates=wire.encode_updates([update])))
+
+    async def Connect(self, messages, context):
+        self.connections += 1
+        self.announce(*self.replicas)
+        reader = asyncio.create_task(self._read(messages))
+        try:
+            while True:
+                try:
+                    async with asyncio.timeout(0.05):
+                        message = await self._outbox.get()
+                except TimeoutError:
+                    message = pb.ToRouter(loads=pb.Loads(loads=map(self._load, self.replicas)))
+                if not self.silent:
+                    await context.write(message)
+        finally:
+            reader.cancel()
+
+    async def FetchTokenizer(self, request, context):
+        self.fetches += 1
+        for chunk in wire.chunks(self.bundle):
+            yield chunk
+
+    def _load(self, replica):
+        figures = {"running": 0, "waiting": 0, "prefill_tokens": 0, "free_blocks": 1000}
+        draining = replica.id in self.draining
+        return wire.encode_load(Load(replica_id=replica.id, draining=draining, **figures))
+
+    async def _read(self, messages):
+        async for message in messages:
+            self.messages += 1
+            for each in message.submissions:
+                self.submissions.put_nowait((each.replica_id, wire.decode_submission(each)))
+            self.aborts += message.aborts
+
+
+class RunningRouter:
+    def __init__(self, dispatcher, channel):
+        self.dispatcher = dispatcher
+        self.channel = channel
+        self.stub = inference_pb2_grpc.InferenceStub(channel)
+
+    def replicas(self):
+        return sum(model.replicas for model in self.dispatcher.models())
+
+
+@contextlib.asynccontextmanager
+async def running_router(*schedulers, wait=True, heartbeat_timeout=30, channel_options=(), **flags):
+    service = ServiceSettings(grpc_port=0, heartbeat_timeout=heartbeat_timeout)
+    settings = RouterSettings(**flags)
+    dial = DialSettings(scheduler_address=tuple(each.address for each in schedulers))
+    fleet = Fleet(service, dial, settings.replica_timeout)
+    dispatcher = Dispatcher(fleet, None, settings)
+    front = GrpcFront(dispatcher, service, settings)
+    port = await front.start()
+    following = asyncio.create_task(fleet.run())
+    try:
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", channel_options) as channel:
+            router = RunningRouter(dispatcher, channel)
+            router.port = port
+            if wait:
+                await until(lambda: router.replicas() == sum(len(s.replicas) for s in schedulers))
+            yield router
+    finally:
+        await front.stop()
+        following.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await following
+        dispatcher.close()
