@@ -26,6 +26,12 @@ def choose_device(settings: WorkerSettings, local_rank: int = 0) -> torch.device
     return torch.device("cuda", index)
 
 
+def make_current(device: torch.device) -> None:
+    """Triton and CUDA graphs launch on the current device, which each thread sets for itself."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 def choose_dtype(settings: WorkerSettings, device: torch.device, native: str) -> torch.dtype:
     if settings.dtype != "auto":
         named: torch.dtype = getattr(torch, settings.dtype)
@@ -36,7 +42,7 @@ def choose_dtype(settings: WorkerSettings, device: torch.device, native: str) ->
     return torch.bfloat16 if has_bfloat16 and native != "float16" else torch.float16
 
 
-def limit_threads(local_ranks: int = 1) -> None:
+def limit_threads(local_ranks: int) -> None:
     """Share the cores among ranks. PyTorch counts the machine's cores, not the container's."""
     if "OMP_NUM_THREADS" not in os.environ:
         cores = min(torch.get_num_threads(), cpu_quota())

@@ -10,7 +10,7 @@ import torch
 
 from gpu_worker import memory
 from gpu_worker.card import describe_model, log_sampling_defaults
-from gpu_worker.device import choose_device, choose_dtype, limit_threads
+from gpu_worker.device import choose_device, choose_dtype, limit_threads, make_current
 from gpu_worker.executor import Executor
 from gpu_worker.graphs import CudaRecorder
 from gpu_worker.kernels.ops import select_ops
@@ -42,10 +42,9 @@ def load_runner(model: str, settings: WorkerSettings, group: Group) -> Runner:
     """Every rank of a replica calls this at once, and they agree on the size of the pool."""
     device = choose_device(settings)
     on_gpu = device.type == "cuda"
-    if on_gpu:
-        torch.cuda.set_device(device)
-    elif group.size == 1:
-        limit_threads()
+    make_current(device)
+    if not on_gpu and group.size == 1:  # a rank among several has taken its share already
+        limit_threads(local_ranks=1)
 
     parts = _Parts(model, settings, group, device)
     blocks = group.min(settings.num_gpu_blocks_override or _measure_blocks(parts))
@@ -118,7 +117,8 @@ class _Parts:
         self._ops = select_ops(device)
 
         # The draft model goes first, so that a mismatch is refused before the long wait.
-        self._draft = self._load_draft() if group.rank == 0 else None
+        self._drafts = group.rank == 0 and settings.max_drafts > 0
+        self._draft = self._load_draft() if self._drafts else None
         self._model = load_model(
             self.checkpoint, self._ops, device, self._dtype, group, self.context
         )
@@ -145,7 +145,7 @@ class _Parts:
         drafter: Drafter | None = None
         if draft := self._draft:
             drafter = ModelDrafter(executor(draft.model), tables, sampler, spec, draft.context)
-        elif self.settings.spec_method == "ngram" and self.group.rank == 0:
+        elif self._drafts:
             drafter = NgramDrafter(tables)
         masking = self._tokenizer if self._model.last_stage else None
         return Runner(

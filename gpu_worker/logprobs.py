@@ -84,10 +84,12 @@ class LogprobsReporter:
         return reports
 
     def _score(self, hidden: Tensor, token_ids: Tensor, alternatives: int) -> Logprobs:
-        chunks = zip(hidden.split(PROMPT_CHUNK), token_ids.split(PROMPT_CHUNK), strict=True)
+        chunks = [
+            slice(start, start + PROMPT_CHUNK) for start in range(0, len(hidden), PROMPT_CHUNK)
+        ]
         parts = [
-            _summarise(self._model.logits(states).log_softmax(dim=1), chosen, alternatives)
-            for states, chosen in chunks
+            _summarise(self._model.logits(hidden[at]).log_softmax(1), token_ids[at], alternatives)
+            for at in chunks
         ]
         return Logprobs(*(download(torch.cat(column)) for column in zip(*parts, strict=True)))
 

@@ -10,7 +10,6 @@ import logging
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 import torch
@@ -28,8 +27,6 @@ from octavo_core.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-COMPILED_GRAMMARS_KEPT = 64
-
 
 class GrammarCompiler:
     """Compiling can take a second, so it runs in threads while the prompt is computed."""
@@ -39,7 +36,6 @@ class GrammarCompiler:
     ) -> None:
         self.vocab_size = vocab_size
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="grammar")
-        self._compile_once = lru_cache(COMPILED_GRAMMARS_KEPT)(self._compile)
         self._tokenizer: Future[LLTokenizer] | None = None
         if tokenizer is not None:
             self._tokenizer = self._threads.submit(
@@ -48,20 +44,18 @@ class GrammarCompiler:
 
     def start(self, grammar: str, output: list[int]) -> Future[LLMatcher]:
         """A matcher that has replayed the output from before a preemption or a failover."""
-        return self._threads.submit(self._replay, grammar, output)
+        return self._threads.submit(self._compile, grammar, output)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _replay(self, grammar: str, output: list[int]) -> LLMatcher:
-        matcher = self._compile_once(grammar).deep_copy()
-        matcher.consume_tokens(output)
-        return matcher
-
-    def _compile(self, grammar: str) -> LLMatcher:
+    def _compile(self, grammar: str, output: list[int]) -> LLMatcher:
         if self._tokenizer is None:
             raise ValueError("the model has no tokenizer")
-        return new_matcher(self._tokenizer.result(), grammar)
+        # Afresh for every request: copies of a matcher share a lexer, and so share its failures.
+        matcher = new_matcher(self._tokenizer.result(), grammar)
+        matcher.consume_tokens(output)
+        return matcher
 
 
 @dataclass(slots=True, eq=False)

@@ -70,6 +70,7 @@ class Outcome:
             counts=counts,
             token_ids=np.maximum(self.token_ids[kept], 0),
             drafted=self.proposed.copy(),
+            empty_places=int((entries.drafts - self.proposed).sum()),
             logprobs={e: _own(part.head(counts[e])) for e, part in self.logprobs.items()},
             prompt_logprobs={entry: _own(part) for entry, part in self.prompt_logprobs.items()},
             errors=dict.fromkeys(broken.tolist(), NOTHING_TO_CHOOSE) | self.errors,

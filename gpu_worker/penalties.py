@@ -88,7 +88,7 @@ class Penalties:
         samples, rows, prompt_lens, strengths = upload(
             [*arrays, self._strengths[host_rows]], logits.device
         )
-        repetition, frequency, presence = strengths.split(1, dim=1)  # [samples, 1] each
+        repetition, frequency, presence = strengths.T[:, :, None]  # [samples, 1] each
         history = self._tables.tokens[rows, :context].long()  # [samples, context]
         index = torch.arange(context, device=logits.device)
         earlier = index < positions[samples, None]

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpu_worker.device import make_current
 from gpu_worker.entries import Entries
 from gpu_worker.executor import Executor
 from gpu_worker.graphs import Recorder
@@ -78,6 +79,7 @@ class Runner:
     def forward(self, plan: Plan, receive: Receive | None = None) -> Pass:
         """Apply a plan and run the model over its batch. Later stages must pass `receive`."""
         tables, last_stage = self.tables, self.executor.model.last_stage
+        make_current(tables.device)
         start = Mark(tables.device)
         self._apply(plan)
 

@@ -62,11 +62,13 @@ class Sampler:
         `logits` is [samples, vocabulary] float32, and is overwritten. A sample with a NaN, or
         with no token left to choose, yields NO_TOKEN.
         """
+        logits = logits.contiguous()
         places = self._locate(rows, offsets)
         self._penalties.apply(logits, rows, offsets, places.positions)
         token_ids = self._ops.sample(logits, places.draws)
         self._tables.tokens[places.rows, places.positions] = token_ids
-        return torch.where(logits.amax(dim=1).isfinite(), token_ids, NO_TOKEN)
+        sound = logits.gather(1, token_ids.long()[:, None]).isfinite()[:, 0]
+        return torch.where(sound, token_ids, NO_TOKEN)
 
     def _locate(self, host_rows: Array, host_offsets: Array) -> _Places:
         settings = self._settings[host_rows]

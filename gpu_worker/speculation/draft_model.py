@@ -28,6 +28,9 @@ from gpu_worker.transfer import Array, upload
 from octavo_core.plan import Plan
 from octavo_core.replica import ReplicaSpec
 
+# So few missing tokens ride along with the first draft, and need no pass of their own.
+SHORT_LAG = 3
+
 
 class Repadded:
     """A model made to take and give the ids of another, whose vocabulary is padded differently."""
@@ -68,7 +71,7 @@ class ModelDrafter:
         self._complete_blocks = np.zeros(tables.count, np.int32)  # leading ones, by row
 
     def capture(self, record: Recorder) -> None:
-        self.executor.capture(record, max_width=2)
+        self.executor.capture(record, max_width=1 + SHORT_LAG)
 
     def track(self, plan: Plan, fresh_blocks: Sequence[int]) -> None:
         self._complete[list(fresh_blocks)] = False
@@ -84,7 +87,7 @@ class ModelDrafter:
         drafts = torch.full(shape, NO_DRAFT, dtype=torch.int32, device=tables.device)
         depths = np.clip(self._context - tables.at_most[rows], 0, wanted)
         self._catch_up(rows[depths > 0])
-        depths[self._lags[rows] > 1] = 0  # the rest of their prompts must wait for another step
+        depths[self._lags[rows] > SHORT_LAG] = 0  # the rest of their prompts must wait a step
 
         for depth in range(int(depths.max())):
             going = np.flatnonzero(depths > depth)
@@ -112,7 +115,7 @@ class ModelDrafter:
         for row in rows[np.argsort(self._lags[rows], kind="stable")].tolist():
             self._skip_complete_blocks(row)
             lag = int(self._lags[row])
-            if lag > 1 and budget:
+            if lag > SHORT_LAG and budget:
                 count = min(lag, budget)
                 chunks.append((row, -lag, count))
                 budget -= count

@@ -41,7 +41,7 @@ class WorkerSettings(Settings):
     )
     spec_model: str | None = flag(None, "Small model, with the same tokenizer, that drafts.")
     spec_tokens: int = flag(
-        7, "Most tokens to draft for one request in one step.", least=1, most=15
+        7, "Most tokens to draft for one request in one step; 0 is off.", least=0, most=15
     )
 
     def __post_init__(self) -> None:

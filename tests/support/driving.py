@@ -65,11 +65,11 @@ class FixedDrafts:
         self._counts = counts
         self._turns = count()
 
-    def choose(self, request_ids, *_):
+    def choose(self, request_ids):
         turn = next(self._turns)
         return [self._counts[(turn + i) % len(self._counts)] for i in request_ids]
 
-    def observe(self, *_):
+    def observe(self, request_ids, plan, result):
         pass
 
     def forget(self, request_id):
@@ -128,3 +128,75 @@ class Driver:
 
     def tokens(self, prompts, samplings):
         return [answer.token_ids for answer in self.generate(prompts, samplings)]
+
+
+# Driver options for the ways in which a request's path through the engine can differ. The tight
+# pool suits `mixed_requests` at a block size of 4.
+SCENARIOS = {
+    "window 1": {"window": 1},
+    "window 2": {"window": 2},
+    "window 3": {"window": 3},
+    "tiny chunks": {"max_num_batched_tokens": 5},
+    "few rows": {"max_num_seqs": 2, "window": 3},
+    "tight pool": {"num_blocks": 24, "window": 3},
+}
+
+
+def mixed_requests(max_tokens=24):
+    """Prompts and settings that between them use every sampling field but the grammar."""
+    options = [
+        {},
+        {"temperature": 1.0, "seed": 1, "logprobs": 3},
+        {"temperature": 0.7, "seed": 2, "choice": 1, "top_k": 5, "prompt_logprobs": 2},
+        {"temperature": 1.3, "seed": -3, "top_p": 0.8, "min_p": 0.05},
+        {"repetition_penalty": 1.4, "logprobs": 0},
+        {"temperature": 0.5, "seed": 4, "frequency_penalty": 0.7, "presence_penalty": -1.5},
+        {"logit_bias": {7: 20.0, 9: -2.0}, "stop_ids": frozenset({7}), "min_tokens": 11},
+        {"temperature": 1.0, "seed": 5, "stop_ids": frozenset(range(0, 131, 9))},
+    ]
+    prompts = random_prompts([1, 4, 23, 9, 37, 16, 5, 12])
+    return prompts, [Sampling(max_tokens=max_tokens, **each) for each in options]
+
+
+def assert_same_answers(answers, expected):
+    assert [a.token_ids for a in answers] == [e.token_ids for e in expected]
+    assert [a.end for a in answers] == [e.end for e in expected]
+    for answer, wanted in zip(answers, expected, strict=True):
+        if wanted.logprob_parts:
+            _assert_close(answer.logprobs, wanted.logprobs)
+        if wanted.prompt_logprobs:
+            _assert_close(answer.prompt_logprobs, wanted.prompt_logprobs)
+
+
+def _assert_close(logprobs, wanted):
+    np.testing.assert_array_equal(logprobs.top_ids, wanted.top_ids)
+    np.testing.assert_allclose(logprobs.top, wanted.top, atol=1e-3)
+    np.testing.assert_allclose(logprobs.chosen, wanted.chosen, atol=1e-3)
+
+
+def each_alone(engine, prompts, samplings):
+    pairs = zip(prompts, samplings, strict=True)
+    return [Driver(engine, window=1).generate([prompt], each)[0] for prompt, each in pairs]
+
+
+def poison(executor):
+    """Fill the KV pool with NaN, so that reading a slot that was not written shows."""
+    for cache in executor.caches:
+        cache.keys.fill_(float("nan"))
+        cache.values.fill_(float("nan"))
+
+
+class RerunRecorder:
+    """A stand-in for CUDA graphs: it reruns the work on the shapes and buffers it was given."""
+
+    def __init__(self):
+        self.replays = 0
+
+    def __call__(self, work):
+        output = work().clone()
+
+        def replay():
+            self.replays += 1
+            return output.copy_(work())
+
+        return replay

@@ -1,0 +1,78 @@
+"""Padding and fixed buffers, on a CPU with a stand-in recorder and on a GPU with real graphs."""
+
+import numpy as np
+import pytest
+import torch
+
+from gpu_worker.graphs import MAX_GRAPH_TOKENS, graph_shapes
+from gpu_worker.layout import Layout
+from octavo_core.request import Sampling
+from tests.support.driving import (
+    SCENARIOS,
+    Driver,
+    RerunRecorder,
+    assert_same_answers,
+    each_alone,
+    load,
+    mixed_requests,
+    poison,
+    random_prompts,
+)
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def load_with_graphs(folder, device, **settings):
+    runner, recorder = load(folder, device=device, max_num_seqs=11, **settings), RerunRecorder()
+    if device == "cpu":
+        runner.capture(recorder)
+    return runner, recorder
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("drafter", [None, "ngram", "draft_model"])
+def test_graphs_give_the_answers_of_eager_steps(tiny_folder, device, drafter):
+    eager = each_alone(load(tiny_folder, device=device, enforce_eager=True), *mixed_requests())
+    spec_model = str(tiny_folder) if drafter == "draft_model" else None
+    runner, recorder = load_with_graphs(
+        tiny_folder, device, spec_method=drafter or "auto", spec_model=spec_model, spec_tokens=5
+    )
+    runner.speculator.trims = False
+    for scenario in ("window 1", "window 3", "tight pool"):
+        poison(runner.executor)
+        driver = Driver(runner, drafts=[2, 0, 5], **SCENARIOS[scenario])
+        answers = driver.generate(*mixed_requests())
+        assert_same_answers(answers, eager)
+        assert not spec_model or sum(a.accepted for a in answers) > 50
+    assert device != "cpu" or recorder.replays > 20
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_padding_touches_no_live_slot_or_row(tiny_folder, device):
+    runner, _ = load_with_graphs(tiny_folder, device, spec_method="ngram")
+    tables, cache = runner.tables, runner.executor.caches[0]
+    cache.keys.zero_()
+    driver = Driver(runner, window=1, drafts=[0])
+    for prompt in random_prompts([2, 9, 5, 6, 4, 7, 7]):
+        driver.submit(prompt, Sampling(max_tokens=9))
+    for _ in range(2):  # the second leaves seven rows in the buffers of a graph for eight
+        driver.step()
+    before = [cache.keys.clone(), tables.tokens.clone(), tables.computed.clone()]
+
+    rows = np.array([0, 1, 2, 3, 4], np.int32)
+    for lens in ([1, 1, 1, 1, 1], [1, 2, 1, 1, 1]):
+        with torch.inference_mode():
+            runner.executor.run(Layout.of(tables, rows, 0 * rows, np.array(lens, np.int32), 5))
+    changed = (cache.keys != before[0]).any(dim=3).any(dim=0).nonzero().tolist()
+    written = [(row, tables.at_least[row]) for row in rows] + [(1, tables.at_least[1] + 1)]
+    assert changed == sorted([tables.blocks[row][at // 4], at % 4] for row, at in written)
+    assert torch.equal(tables.tokens, before[1])
+    assert torch.equal(tables.computed, before[2])
+
+
+@pytest.mark.parametrize("max_requests", [1, 11, 256, 300, 1024])
+def test_every_plain_batch_has_a_graph_that_is_not_much_larger(max_requests):
+    sizes = [requests for requests, width in graph_shapes(max_requests, 8) if width == 1]
+    assert max(sizes) == min(max_requests, MAX_GRAPH_TOKENS)
+    for requests in range(1, max(sizes) + 1):
+        assert min(size for size in sizes if size >= requests) - requests < 16
