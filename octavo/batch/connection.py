@@ -28,7 +28,7 @@ class Connection:
     """One request at a time: httpx2's shared pool costs time in proportion to its size."""
 
     def __init__(self, url: str, api_key: str | None, tls: ssl.SSLContext) -> None:
-        base = _base_url(url)
+        base = base_url(url)
         self._shown_url = str(base.copy_with(userinfo=b""))
         self._client = httpx2.AsyncClient(
             base_url=base,
@@ -51,13 +51,12 @@ class Connection:
                 "--url must be the address of an OpenAI-compatible server."
             )
 
-    async def answer(self, line: Line, default_model: str | None) -> Record:
+    async def answer(self, line: Line) -> Record:
         try:
             request = parse_request(line)
         except BadLine as error:
             return make_record(line, error.custom_id, None, ("invalid_line", str(error)))
-        body = {"model": default_model, **request.body} if default_model else request.body
-        response = await self._post(request.route, json.dumps(body).encode())
+        response = await self._post(request.route, json.dumps(request.body).encode())
         reply = _json_object(response)
         summary = {
             "status_code": response.status_code,
@@ -100,7 +99,7 @@ class Connection:
             raise OctavoError(f"{self._shown_url} wants a valid key; give one with --api-key.")
 
 
-def _base_url(url: str) -> httpx2.URL:
+def base_url(url: str) -> httpx2.URL:
     """People give the server's address with or without the /v1 that SDKs want."""
     try:
         base = httpx2.URL(url.rstrip("/").removesuffix("/v1"))

@@ -4,7 +4,7 @@ import codecs
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -49,7 +49,7 @@ class BadLine(Exception):
         self.custom_id = custom_id
 
 
-def read_lines(path: Path) -> Iterator[Line]:
+def read_lines(path: Path) -> Generator[Line, None, None]:
     """The lines that are not blank. Bytes that are not UTF-8 spoil only their own line."""
     encoding = _encoding(path)
     position = 0
@@ -65,7 +65,7 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 
 def parse_request(line: Line) -> BatchRequest:
-    request = _parse_object(line.text)
+    request = parse_object(line.text)
     custom_id = request.get("custom_id")
     if not isinstance(custom_id, str | int):
         raise BadLine("custom_id is missing, or is not a string")
@@ -80,7 +80,7 @@ def parse_request(line: Line) -> BatchRequest:
     return BatchRequest(custom_id, request["url"], body)
 
 
-def _parse_object(text: str) -> dict[str, Any]:
+def parse_object(text: str) -> dict[str, Any]:
     if len(text) > MAX_LINE_CHARS:
         raise BadLine(f"longer than {MAX_LINE_CHARS} characters")
     if undecoded := UNDECODED_BYTE.search(text):

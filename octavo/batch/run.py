@@ -27,13 +27,12 @@ def run_batch(
     server: str | Callable[[], AbstractContextManager[str]],
     api_key: str | None = None,
     concurrency: int = 64,
-    model: str | None = None,
     overwrite: bool = False,
 ) -> Summary:
     """Answers every request of the input that the output does not answer yet.
 
     `server` is a URL, or starts a server and yields its URL. It is not called until the files
-    have been checked, nor if no work is left. `model` is for requests that name none.
+    have been checked, nor if no work is left.
     """
     if concurrency < 1:
         raise OctavoError(f"--concurrency must be at least 1, not {concurrency}.")
@@ -43,7 +42,7 @@ def run_batch(
             total = sum(1 for _ in read_lines(source))
             if not total:
                 raise OctavoError(f"{input_path} holds no requests.")
-            lines = read_lines(source)
+            lines = stack.enter_context(closing(read_lines(source)))
             results = stack.enter_context(closing(ResultFile(output_path)))
             if not overwrite:
                 results.skip_answered(lines)
@@ -51,7 +50,7 @@ def run_batch(
                 url = server if isinstance(server, str) else stack.enter_context(server())
                 tls = httpx2.create_ssl_context()
                 connections = [Connection(url, api_key, tls) for _ in range(min(concurrency, left))]
-                asyncio.run(_run(lines, total, results, connections, model))
+                asyncio.run(_run(lines, total, results, connections))
             return results.summary
     except OSError as error:
         raise OctavoError(f"{error.filename or output_path}: {error.strerror}.") from error
@@ -74,7 +73,6 @@ async def _run(
     total: int,
     results: ResultFile,
     connections: list[Connection],
-    model: str | None,
 ) -> None:
     async with AsyncExitStack() as stack:
         for connection in connections:
@@ -88,13 +86,12 @@ async def _run(
             results.write(record)
             bar.update(task, advance=1, failed=results.summary.failed)
 
-        await _answer_in_order(lines, connections, model, write)
+        await _answer_in_order(lines, connections, write)
 
 
 async def _answer_in_order(
     lines: Iterator[Line],
     connections: list[Connection],
-    model: str | None,
     write: Callable[[Record], None],
 ) -> None:
     numbered = enumerate(lines)
@@ -106,7 +103,7 @@ async def _answer_in_order(
         nonlocal written
         while await room.acquire() and (job := next(numbered, None)):
             position, line = job
-            finished[position] = await connection.answer(line, model)
+            finished[position] = await connection.answer(line)
             while written in finished:
                 write(finished.pop(written))
                 written += 1

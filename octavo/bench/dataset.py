@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from octavo.batch.lines import BadLine, _parse_object, read_lines
+from octavo.batch.lines import BadLine, parse_object, read_lines
 from octavo.bench.workload import Conversation, Span, Turn
 from octavo_core.call import Chat, Prompt
 from octavo_core.errors import OctavoError
@@ -30,7 +30,7 @@ def read_dataset(
         if path.exists() and not path.is_file():
             raise OctavoError(f"--dataset must be a regular file, and {path} is not.")
         for line in islice(read_lines(path), count):
-            body = _body(_parse_object(line.text))
+            body = _body(parse_object(line.text))
             own = None if override else _length(body)
             turns = [Turn(each, own or lengths.randint(*outputs)) for each in _prompts(body)]
             conversations.append(turns)

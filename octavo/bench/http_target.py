@@ -6,7 +6,7 @@ from typing import Any
 
 import httpx2
 
-from octavo.batch.connection import LOOPBACK_HOSTS, _base_url
+from octavo.batch.connection import LOOPBACK_HOSTS, base_url
 from octavo.bench.target import Piece
 from octavo_core.call import Call, Chat, Usage
 from octavo_core.errors import ModelNotFound, OctavoError, RequestFailed, Unavailable
@@ -26,7 +26,7 @@ class HttpTarget:
         api_key: str | None = None,
         extra_body: Mapping[str, Any] | None = None,
     ) -> None:
-        self._url = _base_url(url)
+        self._url = base_url(url)
         self.address, self.model = str(self._url.copy_with(userinfo=b"")), model or ""
         self._headers = {b"Content-Type": b"application/json"}
         if api_key:

@@ -103,13 +103,14 @@ def _is_unicode(text: str) -> bool:
 
 def _locate(fault: ErrorDetails, document: Any) -> Path:
     """The fault's place in the document, without the labels that pydantic gives to branches."""
+    missing = fault["loc"][-1:] if fault["type"] == "missing" else ()
     path = []
-    for step in fault["loc"]:
+    for step in fault["loc"][: len(fault["loc"]) - len(missing)]:
         in_object = isinstance(document, dict) and step in document
         if in_object or (isinstance(document, list) and isinstance(step, int)):
             document = document[step]
             path.append(step)
-    return [*path, fault["loc"][-1]] if fault["type"] == "missing" else path
+    return [*path, *missing]
 
 
 def _name(path: Path) -> str:

@@ -39,6 +39,10 @@ _KINDS: Mapping[type, _Kind] = {
 def error_body(error: Exception) -> ErrorResponse:
     if isinstance(error, HTTPException):
         message = error.detail
+    elif isinstance(error, errors.ContextTooLong):
+        # Frameworks shorten a conversation when the message, not the code, has these words.
+        words = "This model's maximum context length is exceeded (context_length_exceeded)"
+        message = f"{error}. {words}."
     elif isinstance(error, errors.OctavoError):
         message = str(error)
     else:  # its text could quote a prompt
