@@ -7,6 +7,7 @@ round trip itself: while one is overdue, or the last one failed, callers do not 
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -26,10 +27,9 @@ class Finder:
         self._timeout = timeout
         # Look-ups not yet sent. One leaves when its caller gives up, which bounds them.
         self._waiting: dict[asyncio.Future[Holders | None], Sequence[Rung]] = {}
-        self._overdue_at: float | None = None
+        self._overdue_at = math.inf
         self._work = asyncio.Event()
         self.outcomes: Counter[str] = Counter()  # answered, gave_up or skipped
-        self.longest_wait = 0.0
 
     @property
     def reachable(self) -> bool:
@@ -37,8 +37,7 @@ class Finder:
 
     async def find(self, rungs: Sequence[Rung]) -> Holders | None:
         """Some of the replicas that hold the most of a ladder; None if Redis did not say."""
-        started = time.monotonic()
-        if not self.reachable or (self._overdue_at is not None and started > self._overdue_at):
+        if not self.reachable or time.monotonic() > self._overdue_at:
             self.outcomes["skipped"] += 1
             return None
         loop = asyncio.get_running_loop()
@@ -52,7 +51,6 @@ class Finder:
             timer.cancel()
             self._waiting.pop(answer, None)
         self.outcomes["gave_up" if holders is None else "answered"] += 1
-        self.longest_wait = max(self.longest_wait, time.monotonic() - started)
         return holders
 
     async def run(self) -> None:
@@ -79,7 +77,7 @@ class Finder:
                 _settle(answer, None)
             return
         finally:
-            self._overdue_at = None
+            self._overdue_at = math.inf
         self._store.note_success()
         for (answer, rungs), positions in zip(batch.items(), found, strict=True):
             _settle(answer, {replica: rungs[at].depth for replica, at in positions.items()})

@@ -6,9 +6,11 @@ brings back. Closing the stream, for whatever reason, aborts the work.
 
 import asyncio
 import contextlib
+import secrets
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple, TypeVar, TypeVarTuple
 
 from kv_registry.finder import Finder
@@ -21,6 +23,7 @@ from octavo_core.settings.router import RouterSettings
 from octavo_core.text.tokenizer import Tokenizer
 from router.fleet import Fleet
 from router.flight import Flight, Routing, Superseded
+from router.insight.metrics import RouterMetrics
 from router.keys import Keyring
 from router.pool import Pool
 
@@ -42,6 +45,7 @@ class ServedModel(NamedTuple):
 class Dispatcher:
     def __init__(self, fleet: Fleet, finder: Finder | None, settings: RouterSettings) -> None:
         self.routing = Routing(fleet, finder, settings)
+        self.metrics = RouterMetrics()
         self.draining = False
         self.open_requests = 0
         self._fleet = fleet
@@ -82,12 +86,16 @@ class Dispatcher:
         A call that is not admitted raises before the first delta. After that only `Unavailable`,
         `Overloaded` and `RequestFailed` can end it.
         """
-        with self._admitted(1):
+        if call.request_id == "":
+            call = replace(call, request_id=secrets.token_hex(8))
+        with self.metrics.meter() as meter, self._admitted(1):
             while True:
                 pool = await self._pool_for(call.model)
                 prepared = await self._prepare(call, pool.card)
+                meter.start(pool.card.name, len(prepared.requests))
                 with contextlib.suppress(Superseded), self._flight(pool, prepared) as flight:
                     while delta := await flight.next():
+                        meter.see(delta)
                         yield delta
                     return
 

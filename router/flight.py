@@ -199,6 +199,8 @@ class Flight:
         self._unplaced.clear()
         link.submit(replica, requests, route.prefill_tokens, self._deliver)
         routing.routes[route.reason] += 1
+        extra = {"request_id": self._request.label}
+        log.debug("Sent to %s (%s).", replica.id, route.reason, extra=extra)
         if routing.finder:
             self._count_in((pool, replica.id))
 

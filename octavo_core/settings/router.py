@@ -1,5 +1,6 @@
 """Flags of the router."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -30,6 +31,9 @@ class RouterSettings(Settings):
     tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral", "granite"] = flag(
         "auto", "Form of the model's tool calls; auto reads it from the chat template."
     )
+    metrics_from: tuple[str, ...] = flag(
+        (), "NAME=URL of another service's /metrics to serve with this router's. May be repeated."
+    )
     ssl_certfile: str | None = flag(None, "Certificate (PEM) of the public gRPC and HTTP ports.")
     ssl_keyfile: str | None = flag(None, "Private key (PEM) for --ssl-certfile.")
 
@@ -39,3 +43,5 @@ class RouterSettings(Settings):
             raise StartupError("--api-key must not be empty.")
         if bool(self.ssl_certfile) != bool(self.ssl_keyfile):
             raise StartupError("--ssl-certfile and --ssl-keyfile must be given together.")
+        if not all(re.fullmatch(r"[^=]+=https?://\S+", source) for source in self.metrics_from):
+            raise StartupError("--metrics-from must look like NAME=http://HOST:PORT/metrics.")
