@@ -68,8 +68,12 @@ class Variant:
 
 
 @contextmanager
-def recording(capability=80):
-    """Launches run nothing. Yields the variants they ask for, keyed as Triton's own cache is."""
+def recording(capability=80, *, run=False):
+    """Yields the variants that launches ask for, keyed as Triton's own cache is.
+
+    The launches do nothing else unless `run` is set.
+    """
+    real_launch = JITFunction.run
     target = GPUTarget("cuda", capability, 32)
     backend = make_backend(target)
     variants = {}
@@ -85,6 +89,8 @@ def recording(capability=80):
         if key not in variants:
             options, *described = kernel._pack_args(backend, kwargs, bound, specialization, extra)
             variants[key] = Variant(kernel, ASTSource(kernel, *described), target, options.__dict__)
+        if run:
+            real_launch(kernel, *args, grid=grid, warmup=warmup, **kwargs)
 
     with mock.patch.object(JITFunction, "run", launch):
         yield variants

@@ -1,0 +1,50 @@
+"""The real planner, runner and decoder over the Triton kernels, in the interpreter."""
+
+from dataclasses import replace
+
+import pytest
+
+from gpu_worker.rehearsal import rehearse
+from octavo_core.request import Sampling
+from tests.support.checkpoints import write_checkpoint
+from tests.support.driving import Driver, assert_same_answers, load, poison
+
+pytest.importorskip("triton")
+
+from tests.support.triton_modes import recording
+
+SETTINGS = {
+    "max_num_seqs": 3,
+    "max_num_batched_tokens": 8,
+    "max_model_len": 24,
+    "num_gpu_blocks_override": 16,
+    "spec_method": "ngram",
+    "spec_tokens": 2,
+}
+
+
+@pytest.mark.parametrize("backend", ["interpreter"], indirect=True)
+def test_gives_the_cpus_tokens_and_compiles_nothing_after_rehearsal(backend, tmp_path, monkeypatch):
+    # Head norms, one layer of experts and one dense layer: every kernel takes part.
+    sizes = {"num_hidden_layers": 2, "hidden_size": 32, "num_experts": 3, "num_key_value_heads": 1}
+    folder = write_checkpoint(tmp_path, "qwen3_moe", head_dim=16, **sizes)
+    greedy = Sampling(max_tokens=4, logprobs=2)
+    samplings = [
+        replace(greedy, logit_bias={5: 50.0}),  # repeats itself, so drafts are accepted
+        replace(greedy, temperature=0.9, top_k=20, top_p=0.9, seed=3),
+    ]
+    prompts = [[5, 5, 5, 5], [9, 8, 7, 6, 5, 4, 3, 2, 1, 9, 8]]
+    expected = Driver(load(folder, **SETTINGS)).generate(prompts, samplings)
+
+    monkeypatch.setattr("gpu_worker.load.select_ops", lambda device: backend.ops)
+    runner = load(folder, **SETTINGS)
+    with recording(run=True) as variants:
+        rehearse(runner)
+        warm = set(variants)
+        poison(runner.executor)
+        answers = Driver(runner, drafts=[2]).generate(prompts, samplings)
+
+    assert_same_answers(answers, expected)
+    assert answers[0].accepted > 0
+    assert set(variants) == warm
+    assert {"_prefill", "_decode", "_multiply", "_matvec", "_cutoff"} <= {key[0] for key in warm}
