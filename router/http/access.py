@@ -6,8 +6,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from octavo_core.errors import Unauthenticated
 from router.dispatch import Dispatcher
 from router.http.errors import error_response
+from router.insight import routes as insight
 
-OPEN_PATHS = frozenset({"/health", "/health/live", "/docs", "/openapi.json"})
+OPEN_PATHS = frozenset({"/health", "/health/live", "/docs", "/openapi.json"}) | insight.OPEN_PATHS
 
 
 class RequireKey:

@@ -10,16 +10,18 @@ from importlib.metadata import version
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from octavo_core.errors import ModelNotFound, OctavoError, Unavailable
+from octavo_core.errors import InvalidRequest, ModelNotFound, OctavoError, Unavailable
 from octavo_core.settings.router import RouterSettings
+from octavo_core.settings.service import ServiceSettings
 from router.dispatch import Dispatcher
 from router.http import requests, responses, tokens
 from router.http.access import RequireKey
-from router.http.body import parse_object, read_body, validate
+from router.http.body import parse_object, read_body, reason_of, validate
 from router.http.chat.completions import chat_job
 from router.http.chat.dialect import Dialects
 from router.http.completions import completion_job
@@ -27,6 +29,7 @@ from router.http.errors import error_response
 from router.http.job import Context
 from router.http.openapi import ERRORS, STREAMED, complete_document, takes
 from router.http.reply import Reply
+from router.insight.routes import insight_routes
 
 R = TypeVar("R", bound=requests.ModelRequest)
 
@@ -40,22 +43,24 @@ BODY_SHAPES = (
 )
 
 
-def build_app(dispatcher: Dispatcher, settings: RouterSettings) -> FastAPI:
+def build_app(
+    dispatcher: Dispatcher, service: ServiceSettings, settings: RouterSettings
+) -> FastAPI:
     app = FastAPI(
         title="Octavo",
         summary="An OpenAI-compatible API, with vLLM's extra fields.",
         version=version("octavo"),
         responses=ERRORS,
         redoc_url=None,
-        redirect_slashes=False,
     )
     dialects = Dialects(settings.tool_call_parser)
     app.include_router(_generation_routes(dispatcher, dialects))
     app.include_router(_tokenizer_routes(dispatcher, dialects))
     app.include_router(_model_routes(dispatcher))
     app.include_router(_health_routes(dispatcher, app.version))
+    app.include_router(insight_routes(dispatcher, service))
     complete_document(app, BODY_SHAPES)
-    for kind in (OctavoError, HTTPException, Exception):
+    for kind in (OctavoError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _handle_error)
     app.add_middleware(RequireKey, dispatcher=dispatcher)
     if origins := settings.allowed_origins:  # added last, so it runs first: a preflight has no key
@@ -195,4 +200,7 @@ def _json(content: object) -> Response:
 
 
 async def _handle_error(_request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):  # in the query string, which FastAPI parses
+        fault = error.errors()[0]
+        error = InvalidRequest(fault["loc"][-1], reason_of(fault))
     return error_response(error)

@@ -66,7 +66,7 @@ def validate(document: dict[str, Any], shape: type[F]) -> F:
     field = faults[0]["loc"][:1]
     located = [(_locate(each, document), each) for each in faults if each["loc"][:1] == field]
     path, fault = max(located, key=lambda pair: len(pair[0]))
-    raise InvalidRequest(_name(path), _reason(fault))
+    raise InvalidRequest(_name(path), reason_of(fault))
 
 
 def _check_values(document: dict[str, Any]) -> None:
@@ -118,7 +118,7 @@ def _name(path: Path) -> str:
     return "".join(steps).removeprefix(".")[:_MAX_NAME_CHARS] or "body"
 
 
-def _reason(fault: ErrorDetails) -> str:
+def reason_of(fault: ErrorDetails) -> str:
     match fault["type"]:
         case "missing":
             return "is required"

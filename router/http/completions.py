@@ -91,6 +91,9 @@ class CompletionWriter:
             speller = Speller(context.tokenizer, request.return_tokens_as_token_ids)
             self._columns = LogprobColumns(request.logprobs, speller)
 
+    def opening(self) -> None:
+        return None
+
     def write(self, delta: Delta) -> CompletionChoice:
         choice: CompletionChoice = {
             "index": self._index,

@@ -63,7 +63,9 @@ def respelled(spellings: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except errors.InvalidRequest as error:
-        raise type(error)(spellings.get(error.field, error.field), error.reason) from None
+        start, clash, other = error.reason.partition("cannot be combined with ")
+        reason = start + clash + spellings.get(other, other)
+        raise type(error)(spellings.get(error.field, error.field), reason) from None
 
 
 def _kind(error: Exception) -> _Kind:

@@ -44,6 +44,9 @@ class Context:
 
 
 class ChoiceWriter(Protocol):
+    def opening(self) -> ChoiceFields | None:
+        """What a stream says of the choice before its first delta, if anything."""
+
     def write(self, delta: Delta) -> ChoiceFields | None:
         """The choice as a chunk shows it, or None if this delta adds nothing to show."""
 
@@ -58,7 +61,7 @@ class Job:
     calls: Sequence[Call]  # one for each prompt
     prompt_tokens: Sequence[int]  # of each call; needed only for continuous usage
     new_writer: Callable[[int, int], ChoiceWriter]  # from a call's number and a choice's index
-    # Fields of the reply itself, from the first delta of its first choice.
+    # Fields of the reply itself, from its first choice. In a stream they go with the opening.
     preamble: Callable[[Delta], PromptFields] | None = None
     # From the name of a field in an error to the name under which the client sent it.
     spellings: Mapping[str, str]

@@ -9,7 +9,6 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Any
 from urllib.parse import quote
 
 from pydantic_core import to_json
@@ -21,9 +20,11 @@ from octavo_core.errors import OctavoError
 from router.dispatch import Dispatcher
 from router.http.errors import error_body, respelled
 from router.http.job import ChoiceWriter, Job
-from router.http.responses import TokenUsage
+from router.http.responses import ChoiceFields, PromptFields, TokenUsage
 
 logger = logging.getLogger(__name__)
+
+ChoiceKey = tuple[int, int]  # the number of the call, and the index within it
 
 DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = (
@@ -100,7 +101,7 @@ class _Run:
 class _Whole(_Run):
     def __init__(self, dispatcher: Dispatcher, job: Job, send: Send) -> None:
         super().__init__(dispatcher, job, send)
-        self._choices: dict[tuple[int, int], _Merger] = {}
+        self._choices: dict[ChoiceKey, _Merger] = {}
 
     async def run(self) -> None:
         await self._generate(self._collect)
@@ -149,8 +150,8 @@ class _Merger:
 class _Stream(_Run):
     def __init__(self, dispatcher: Dispatcher, job: Job, send: Send) -> None:
         super().__init__(dispatcher, job, send)
-        self._writers: dict[tuple[int, int], ChoiceWriter] = {}
-        self._generated: dict[tuple[int, int], int] = {}
+        self._writers: dict[ChoiceKey, ChoiceWriter] = {}
+        self._generated: dict[ChoiceKey, int] = {}
         self._unadmitted = set(range(len(job.calls)))
         self._started = asyncio.Event()
 
@@ -187,17 +188,20 @@ class _Stream(_Run):
 
     def _encode(self, number: int, delta: Delta) -> bytes:
         job, key = self._job, (number, delta.index)
-        chunk: dict[str, Any] = {**job.head}
+        events = b""
         if key not in self._writers:
-            self._writers[key] = job.new_writer(*key)
-            if job.preamble and key == (0, 0):
-                chunk |= job.preamble(delta)
-        if job.request.stream_options.continuous_usage_stats:
-            self._generated[key] = self._generated.get(key, 0) + len(delta.token_ids)
-            chunk["usage"] = _usage(job.prompt_tokens[number], self._generated[key])
-        if (choice := self._writers[key].write(delta)) is None:
+            self._writers[key], self._generated[key] = job.new_writer(*key), 0
+            preamble = job.preamble(delta) if job.preamble and key == (0, 0) else {}
+            events = self._chunk(key, self._writers[key].opening(), preamble)
+        self._generated[key] += len(delta.token_ids)
+        return events + self._chunk(key, self._writers[key].write(delta), {})
+
+    def _chunk(self, key: ChoiceKey, choice: ChoiceFields | None, extra: PromptFields) -> bytes:
+        if choice is None:
             return b""
-        chunk["choices"] = [choice]
+        chunk = {**self._job.head, "choices": [choice], **extra}
+        if self._job.request.stream_options.continuous_usage_stats:
+            chunk["usage"] = _usage(self._job.prompt_tokens[key[0]], self._generated[key])
         return _event(chunk)
 
 

@@ -45,7 +45,7 @@ class Annotatable(Fields):
 
 
 class TextPart(Annotatable):
-    type: Literal["text"] = "text"
+    type: Literal["text", "input_text", "output_text"] = "text"
     text: str
 
 

@@ -36,7 +36,7 @@ class HttpFront:
         self._serving: asyncio.Task[None] | None = None
         self._server = _EmbeddedServer(
             uvicorn.Config(
-                build_app(dispatcher, router),
+                build_app(dispatcher, service, router),
                 lifespan="off",
                 ws="none",
                 log_config=None,

@@ -42,8 +42,9 @@ def chat_job(request: ChatRequest, context: Context, dialects: Dialects) -> Job:
         constraint = tool_constraint(request, constraint, form, tokenizer)
     names = {tool.function.name for tool in request.tools}
 
-    def new_writer(_number: int, _index: int) -> ChatWriter:
+    def new_writer(_number: int, index: int) -> ChatWriter:
         return ChatWriter(
+            index,
             request,
             MessageParser(think, form, names) if think or form else None,
             Speller(tokenizer, request.return_tokens_as_token_ids),

@@ -14,6 +14,7 @@ from router.http.responses import AssistantMessage, AssistantToolCall, ChatChoic
 class ChatWriter:
     def __init__(
         self,
+        index: int,
         request: ChatRequest,
         parser: MessageParser | None,  # None if the reply can only be content
         speller: Speller,
@@ -21,13 +22,18 @@ class ChatWriter:
         echo: str = "",
         short_ids: bool = False,
     ) -> None:
+        self._index = index
         self._request = request
         self._parser = parser
         self._speller = speller
         self._echo = echo
         self._short_ids = short_ids
-        self._started = False
         self._has_body = False  # content or a call has been written
+
+    def opening(self) -> ChatChoice:
+        """The role has a chunk of its own, as with OpenAI: some clients read no text from it."""
+        message: AssistantMessage = {"role": "assistant", "content": None if self._parser else ""}
+        return {"index": self._index, "delta": message, "logprobs": None, "finish_reason": None}
 
     def write(self, delta: Delta) -> ChatChoice | None:
         message = self._message(delta)
@@ -39,8 +45,7 @@ class ChatWriter:
         return choice
 
     def whole(self, delta: Delta) -> ChatChoice:
-        message = self._message(delta)
-        message.setdefault("content", None)
+        message: AssistantMessage = {"role": "assistant", "content": None, **self._message(delta)}
         for call in message.get("tool_calls", ()):
             del call["index"]
         choice = self._choice(delta)
@@ -50,7 +55,7 @@ class ChatWriter:
     def _choice(self, delta: Delta) -> ChatChoice:
         request, parser = self._request, self._parser
         choice: ChatChoice = {
-            "index": delta.index,
+            "index": self._index,
             "logprobs": None,
             "finish_reason": delta.finish_reason,
         }
@@ -74,11 +79,8 @@ class ChatWriter:
             self._add_parsed(message, self._parser, delta)
         else:
             message["content"] = delta.text
-        if not self._started:
-            self._started = True
-            message["role"] = "assistant"
-            if self._echo:
-                message["content"] = self._echo + (message.get("content") or "")
+        if self._echo:
+            message["content"], self._echo = self._echo + (message.get("content") or ""), ""
         return message
 
     def _add_parsed(self, message: AssistantMessage, parser: MessageParser, delta: Delta) -> None:
