@@ -6,6 +6,8 @@ leader never is, so it can always end the ranks and raise.
 """
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from gpu_worker.engine import Step
@@ -35,9 +37,10 @@ class Leader:
     def launch(self, plan: Plan) -> Step:
         self.check()
         body = wire.encode_plan(plan).SerializeToString()
-        for line in self._roster.ranks.values():
-            line.send(Kind.PLAN, body)
-        self._running.append(step := _RelayedStep(self))
+        with self._all_or_none():
+            for line in self._roster.ranks.values():
+                line.send(Kind.PLAN, body)
+            self._running.append(step := _RelayedStep(self))
         return step
 
     def check(self) -> None:
@@ -56,14 +59,27 @@ class Leader:
         try:
             message = self._roster.next(timeout)
         except ReplicaBroken as error:
-            self._ended = str(error)
-            self._roster.dismiss(self._ended)
+            self._break(str(error))
             raise
         if message and message.kind is Kind.RESULT:
-            self._finish_step(message)
+            with self._all_or_none():
+                self._finish_step(message)
         elif message and message.kind is Kind.DRAFTED:
             self._draft_seconds += message.json()
         return message is not None
+
+    def _break(self, reason: str) -> None:
+        self._ended = reason
+        self._roster.dismiss(reason)
+
+    @contextmanager
+    def _all_or_none(self) -> Iterator[None]:
+        """If Ctrl-C let only some ranks hear a message, they would wait for the rest for ever."""
+        try:
+            yield
+        except BaseException:
+            self._break("The replica was interrupted in the middle of a message to its ranks.")
+            raise
 
     def _finish_step(self, message: Message) -> None:
         for line in self._earlier_stages:

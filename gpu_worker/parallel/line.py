@@ -89,7 +89,7 @@ class Line:
                 if kind is not Kind.BEAT:
                     self._deliver(Message(self, kind, body))
         except TimeoutError:
-            ending = f"has been silent for {self.patience} seconds (--rank-timeout)"
+            ending = f"has been silent for {self.patience:g} s (--rank-timeout)"
         except (OSError, ValueError):
             ending = "has died or lost its connection"
         self._deliver(Message(self, Kind.LOST, ending.encode()))

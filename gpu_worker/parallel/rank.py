@@ -40,6 +40,7 @@ def main() -> None:
     except OctavoError as error:
         line.send(Kind.FAILED, str(error).encode())
     except Exception as error:
+        time.sleep(BEAT_SECONDS)  # if a peer's death is the cause, the leader ends this rank first
         log.exception("Failed.")
         line.send(Kind.FAILED, f"Rank {assignment.rank} failed ({type(error).__name__}).".encode())
     # To exit now would break the others' collectives, and their errors might be heard first.
@@ -86,14 +87,11 @@ class _Forwarder(logging.Handler):
     def __init__(self, line: Line, rank: int) -> None:
         super().__init__()
         self._line, self._rank = line, rank
+        self.setFormatter(logging.Formatter(f"Rank {rank}: %(message)s"))
 
     def emit(self, record: logging.LogRecord) -> None:
         if self._rank == 0 or record.levelno != logging.INFO:  # all would say much the same
-            text = f"Rank {self._rank}: {self.format(record)}"
-            self._line.send_json(Kind.LOG, [record.name, record.levelno, text])
-
-    def format(self, record: logging.LogRecord) -> str:
-        return logging.Formatter().format(record)
+            self._line.send_json(Kind.LOG, [record.name, record.levelno, self.format(record)])
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
 """Flags that spread one replica over several ranks."""
 
+import re
 from dataclasses import dataclass
 
 from octavo_core.errors import StartupError
 from octavo_core.settings.flags import Settings, flag
+
+_ADDRESS = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?|[\da-fA-F]*(:[\da-fA-F]*){2,7}", re.ASCII)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,10 @@ class ParallelSettings(Settings):
             raise StartupError(
                 f"--nnodes {self.nnodes} must divide the number of ranks, which is "
                 f"--tensor-parallel-size times --pipeline-parallel-size: {self.ranks}."
+            )
+        if not _ADDRESS.fullmatch(self.master_addr) or self.master_addr in ("0.0.0.0", "::"):
+            raise StartupError(
+                f"--master-addr must be one name or IP address of node 0, not {self.master_addr!r}."
             )
         if self.node_rank >= self.nnodes:
             raise StartupError(

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from gpu_worker.parallel.rendezvous import join_group
 from octavo_core.settings.parallel import ParallelSettings
-from tests.support.paged import CPU, load, paged_logits, random_texts
+from tests.support.logits import CPU, load, paged_logits, random_texts
 
 RANKS = 4
 LENGTHS = (19, 3)

@@ -13,7 +13,7 @@ from gpu_worker.models.checkpoint import open_checkpoint
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import edit_config, edit_weights, write_checkpoint
-from tests.support.paged import load
+from tests.support.logits import load
 
 INDEX = "model.safetensors.index.json"
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -58,6 +58,7 @@ def nudge_one_number(folder):
         ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"rope_parameters": {"rope_theta": float("nan")}}, "rope_theta"),
         ({"rope_parameters": "yarn"}, "malformed"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 7.0}}}, "by layer type"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"hidden_size": "96"}, "hidden_size"),

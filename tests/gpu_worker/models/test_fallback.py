@@ -14,7 +14,7 @@ from tests.support.checkpoints import (
     reference_model,
     write_checkpoint,
 )
-from tests.support.paged import assert_matches, load
+from tests.support.logits import assert_matches, load
 
 # The texts run to 45 tokens, far past these windows.
 MIXED = {

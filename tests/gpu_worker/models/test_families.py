@@ -14,7 +14,7 @@ from tests.support.checkpoints import (
     reference_model,
     write_checkpoint,
 )
-from tests.support.paged import assert_matches, load, paged_logits, random_texts
+from tests.support.logits import assert_matches, load, paged_logits, random_texts
 
 TRAINED = {"original_max_position_embeddings": 64, "factor": 4.0}
 ROPES = {
@@ -126,7 +126,7 @@ def test_dummy_weights_need_only_a_config_and_never_change(tmp_path, family):
 def test_native_families_load_without_importing_transformers(tmp_path):
     write_checkpoint(tmp_path)
     script = (
-        "import sys; from tests.support.paged import load; load(sys.argv[1]); "
+        "import sys; from tests.support.logits import load; load(sys.argv[1]); "
         "sys.exit('transformers' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)

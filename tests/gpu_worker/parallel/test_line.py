@@ -41,4 +41,4 @@ def test_beats_keep_a_quiet_line_open(ends):
 def test_silence_ends_the_line_and_frees_a_stuck_sender(ends):
     line, inbox = listen(ends[0], patience=1)
     line.send(Kind.PLAN, bytes(64 << 20))  # far more than the sockets can hold
-    assert "silent for 1 seconds" in inbox.get(timeout=PATIENCE).text()
+    assert "silent for 1 s" in inbox.get(timeout=PATIENCE).text()

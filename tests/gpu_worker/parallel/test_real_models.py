@@ -5,6 +5,7 @@ from contextlib import closing
 from functools import cache
 
 import pytest
+import torch
 from openai import OpenAI
 from transformers import AutoTokenizer
 
@@ -99,3 +100,16 @@ def test_granite_calls_a_tool_with_its_experts_on_two_ranks(cluster):
     [call] = choice.message.tool_calls
     assert call.function.name == "get_weather"
     assert json.loads(call.function.arguments) == {"city": "Lisbon"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "layout", [{"tensor": 2}, {"tensor": 2, "experts": True}, {"stages": 2}], ids=str
+)
+def test_two_gpus_over_nccl_with_graphs(tmp_path, layout):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    reference = reference_model(write_checkpoint(tmp_path, "qwen3_moe"))
+    prompts = random_prompts([23, 5, 40])
+    expected = [greedy(reference, prompt, TOKENS) for prompt in prompts]
+    assert generated(start(tmp_path, device="cuda", dtype="float32", **layout), prompts) == expected

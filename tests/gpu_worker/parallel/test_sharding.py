@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.checkpoints import FAMILIES, reference_model, write_checkpoint
-from tests.support.paged import load, paged_logits, random_texts
+from tests.support.logits import load, paged_logits, random_texts
 from tests.support.programs import ROOT
 from tests.support.services import wait_for
 from tests.support.sharded_rank import LENGTHS, RANKS

@@ -1,0 +1,54 @@
+"""Each rank's memory on the CPU, at its peak while loading and once loaded. Linux only.
+
+    python benchmarks/rank_memory.py [--model MODEL] [--layouts 1x1 2x1 2x1e 1x2 2x2]
+
+A layout is tensor size x pipeline size, with an e for expert parallelism.
+"""
+
+import argparse
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+
+from gpu_worker.parallel.launch import start_engine
+from octavo_core.settings.parallel import ParallelSettings
+from octavo_core.settings.worker import WorkerSettings
+
+
+def mebibytes(pid: int, field: str) -> int:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+) kB", status)[0]) // 1024
+
+
+def measure(model: str, layout: str) -> str:
+    tensor, stages = map(int, layout.removesuffix("e").split("x"))
+    parallel = ParallelSettings(
+        tensor_parallel_size=tensor,
+        pipeline_parallel_size=stages,
+        enable_expert_parallel=layout.endswith("e"),
+        rank_timeout=60,
+    )
+    worker = WorkerSettings(device="cpu", num_gpu_blocks_override=16)  # leaves the KV pool out
+    with closing(start_engine(model, worker, parallel)):
+        ranks = psutil.Process().children() or [psutil.Process()]
+        peak, loaded = ([mebibytes(rank.pid, key) for rank in ranks] for key in ("VmHWM", "VmRSS"))
+    return f"{layout:6} peak {peak} MiB, loaded {loaded} MiB"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--layouts", nargs="+", default=["1x1", "2x1", "2x1e", "1x2", "2x2"])
+    options = parser.parse_args()
+    for layout in options.layouts:
+        # A process's peak never falls, so each layout gets a new one.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            print(pool.submit(measure, options.model, layout).result(), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""Drives a `Model` over a paged cache by hand, with no runner or planner in between."""
+
+import random
+from itertools import accumulate
+
+import torch
+
+from gpu_worker.batch import Batch
+from gpu_worker.kernels.ops import select_ops
+from gpu_worker.models.checkpoint import open_checkpoint
+from gpu_worker.models.loader import load_model
+from gpu_worker.parallel.group import Group
+from octavo_core.settings.worker import WorkerSettings
+
+CPU = torch.device("cpu")
+BLOCK = 4
+
+
+def load(folder, group=None, dtype=torch.float32, **settings):
+    checkpoint = open_checkpoint(str(folder), WorkerSettings(**settings))
+    return load_model(checkpoint, select_ops(CPU), CPU, dtype, group or Group.single())
+
+
+def random_texts(lengths=(45, 9, 30), vocab=131):
+    rng = random.Random(0)
+    return [[rng.randrange(vocab) for _ in range(length)] for length in lengths]
+
+
+@torch.inference_mode()
+def paged_logits(stages, texts, dtype=torch.float32):
+    """Every position's logits, from prompt chunks and decodes mixed over shuffled, NaN blocks."""
+    width = -(-max(map(len, texts)) // BLOCK)
+    blocks = len(texts) * width
+    tables = torch.randperm(blocks, generator=torch.Generator().manual_seed(0)).view(-1, width)
+    caches = [[_poisoned(blocks, shape, dtype) for shape in stage.kv_shapes] for stage in stages]
+    logits, done = [[] for _ in texts], [0] * len(texts)
+    while live := [i for i, text in enumerate(texts) if done[i] < len(text)]:
+        # A text goes in chunks of 7 while they last, and its last few tokens one at a time.
+        counts = {i: 7 if len(texts[i]) - done[i] > 9 else 1 for i in live}
+        spans = [(i, range(done[i], done[i] + counts[i])) for i in sorted(live, key=counts.get)]
+        batch, hidden = _batch(texts, tables, spans), None
+        for stage, own in zip(stages, caches, strict=True):
+            hidden = stage.forward(batch, own, hidden)
+        rows = stages[-1].logits(hidden).split([len(span) for _, span in spans])
+        for (i, span), part in zip(spans, rows, strict=True):
+            logits[i].append(part)
+            done[i] = span.stop
+    return [torch.cat(parts) for parts in logits]
+
+
+@torch.inference_mode()
+def assert_matches(reference, *stages):
+    texts = random_texts()
+    for text, logits in zip(texts, paged_logits(stages, texts), strict=True):
+        expected = reference(torch.tensor([text]), use_cache=False).logits[0]
+        torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
+
+
+def _poisoned(blocks, shape, dtype):
+    cache = select_ops(CPU).allocate_cache(blocks, BLOCK, *shape, dtype)
+    cache.keys.fill_(torch.nan)
+    cache.values.fill_(torch.nan)
+    return cache
+
+
+def _batch(texts, tables, spans):
+    def ints(values):
+        return torch.tensor(list(values), dtype=torch.int32)
+
+    places = [(i, position) for i, span in spans for position in span]
+    lengths = [len(span) for _, span in spans]
+    return Batch(
+        token_ids=ints(texts[i][p] for i, p in places),
+        positions=ints(p for _, p in places),
+        slots=torch.tensor([tables[i, p // BLOCK] * BLOCK + p % BLOCK for i, p in places]),
+        query_starts=ints(accumulate(lengths, initial=0)),
+        context_lens=ints(span.stop for _, span in spans),
+        block_tables=tables[[i for i, _ in spans]].int(),
+        num_decodes=lengths.count(1),
+        decode_tokens=lengths.count(1),
+        max_decode_len=1,
+        prefill_lens=tuple(length for length in lengths if length > 1),
+        max_context=max(span.stop for _, span in spans),
+    )
