@@ -1,0 +1,255 @@
+"""`octavo run-batch` against a real router, with a stand-in worker that says what it is told."""
+
+import gzip
+import json
+import signal
+import subprocess
+import tracemalloc
+from contextlib import contextmanager
+
+import pytest
+
+from octavo.batch import Summary, connection, lines, run_batch
+from octavo_core.errors import OctavoError
+from tests.support.services import OCTAVO, PATIENCE, Cluster, free_port, wait_for
+from tests.support.standin import MODEL, script
+
+KEY = "batch-key"
+ANSWERS = ["né 😀", "two\u2028lines", "three"]
+
+
+@pytest.fixture(scope="module")
+def router():
+    with Cluster() as cluster:
+        scheduler = cluster.scheduler()
+        cluster.stand_in(scheduler, step_seconds=0.002)
+        yield cluster.router(scheduler, api_key=KEY, max_open_requests=8).ready()
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tmp_path / "in.jsonl"
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+@pytest.fixture
+def run(router, source, output):
+    def run(content=None, **options):
+        if content is not None:
+            source.write_bytes(content.encode() if isinstance(content, str) else content)
+        return run_batch(source, output, **{"server": router.http_url, "api_key": KEY} | options)
+
+    return run
+
+
+def request(custom_id, answer="ok", **changes):
+    body = {"messages": [{"role": "user", "content": f"é {script(answer)}"}]}
+    line = {"custom_id": custom_id, "method": "POST", "url": "/v1/chat/completions", "body": body}
+    return json.dumps(line | changes, ensure_ascii=False) + "\n"
+
+
+CLEAN = "".join(request(f"id-{answer}", answer) for answer in ANSWERS)
+
+
+def records(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def answers(path):
+    return [
+        (each["custom_id"], each["response"]["body"]["choices"][0]["message"]["content"])
+        for each in records(path)
+    ]
+
+
+def never():
+    raise AssertionError("the server was not needed")
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        pytest.param(CLEAN, id="clean"),
+        pytest.param(CLEAN.encode("utf-8-sig"), id="BOM"),
+        pytest.param(CLEAN.replace("\n", "\r\n"), id="CRLF"),
+        pytest.param(CLEAN.replace("\n", "\r"), id="CR"),
+        pytest.param("\n" + CLEAN.replace("\n", " \n\t\n"), id="blank lines"),
+        pytest.param(CLEAN.removesuffix("\n"), id="no final newline"),
+        pytest.param(CLEAN.replace("\n", "\r\n").encode("utf-16"), id="PowerShell"),
+        pytest.param(CLEAN.encode("utf-16-be"), id="UTF-16 without a mark"),
+        pytest.param(CLEAN.encode("utf-32"), id="UTF-32"),
+        pytest.param(CLEAN.replace("\n", "\n\ufeff") + "\x1a", id="joined files"),
+    ],
+)
+def test_file_gives_the_same_results_however_it_was_saved(run, output, saved):
+    assert run(saved) == Summary(succeeded=3)
+    assert answers(output) == [(f"id-{answer}", answer) for answer in ANSWERS]
+    assert run(CLEAN, server=never) == Summary(succeeded=3, skipped=3)
+
+
+def test_bad_line_gets_an_error_with_its_number_and_the_rest_go_on(run, output, monkeypatch):
+    monkeypatch.setattr(lines, "MAX_LINE_CHARS", 1000)
+    bad = {
+        "not JSON": b'{"custom_id": \n',
+        "one whole JSON object": b"[1]\n",
+        "not UTF-8": request("latin").encode("cp1252"),
+        "longer than": request("long", "x" * 3000).encode(),
+        "custom_id": request(None).encode(),
+        "method": request("m", method="GET").encode(),
+        "url": request("u", url="/v1/embeddings").encode(),
+        "body is missing": request("b", body=None).encode(),
+        "stream": request("s", body={"stream": True}).encode(),
+        "top_p": request("t", url="/v1/completions", body={"prompt": "a", "top_p": 7}).encode(),
+    }
+    summary = run(b"\n" + b"".join(bad.values()) + request("good").encode())
+    assert summary == Summary(succeeded=1, failed=len(bad))
+    *failures, good = records(output)
+    for number, (cause, record) in enumerate(zip(bad, failures, strict=True), 2):
+        assert record["error"]["line"] == number
+        assert record["error"]["message"].startswith(f"line {number}: ")
+        assert cause in record["error"]["message"]
+    assert (failures[-1]["custom_id"], failures[-1]["response"]["status_code"]) == ("t", 400)
+    assert (good["error"], good["response"]["status_code"]) == (None, 200)
+
+
+def test_results_keep_the_input_order_and_wait_out_a_full_server(run, output):
+    texts = ["slow " * 60, *map(str, range(40))]
+    assert run("".join(map(request, range(41), texts)), concurrency=16) == Summary(succeeded=41)
+    assert answers(output) == list(enumerate(texts))
+
+
+@pytest.mark.parametrize("cut", [0, 5, 60])
+def test_run_resumes_after_the_last_whole_result(run, output, cut):
+    run(CLEAN)
+    first, second, _ = output.read_bytes().splitlines(keepends=True)
+    output.write_bytes(first + second[:cut])
+    assert run() == Summary(succeeded=3, skipped=1)
+    assert output.read_bytes().startswith(first)
+    assert [text for _, text in answers(output)] == ANSWERS
+
+
+def test_output_of_other_work_is_kept_unless_it_may_be_overwritten(run, output):
+    run(CLEAN)
+    for other in (output.read_bytes(), b"my notes"):
+        output.write_bytes(other)
+        with pytest.raises(OctavoError, match=r"Line 1 .* --overwrite"):
+            run(request("id-né 😀", "changed"), server=never)
+        with pytest.raises(OctavoError, match="--api-key"):
+            run(overwrite=True, api_key="wrong")
+        assert output.read_bytes() == other
+    assert run(overwrite=True) == Summary(succeeded=1)
+    assert answers(output) == [("id-né 😀", "changed")]
+
+
+def test_faults_of_the_files_are_named_before_a_server_starts(run, source, tmp_path):
+    with pytest.raises(OctavoError, match=r"in\.jsonl: No such file"):
+        run(server=never)
+    for content, cause in [
+        ("\n", "no requests"),
+        (gzip.compress(CLEAN.encode()), "compressed"),
+        (CLEAN.encode("utf-16")[:-1], "UTF-16"),
+    ]:
+        with pytest.raises(OctavoError, match=cause):
+            run(content, server=never)
+    source.write_bytes(CLEAN.encode())
+    with pytest.raises(OctavoError, match="same file"):
+        run_batch(source, source, server=never, overwrite=True)
+    with pytest.raises(OctavoError, match=r"out\.jsonl: No such file"):
+        run_batch(source, tmp_path / "missing" / "out.jsonl", server=never)
+
+
+def test_two_runs_cannot_write_one_file(run, router):
+    @contextmanager
+    def second_run_meanwhile():
+        with pytest.raises(OctavoError, match="Another run"):
+            run()
+        yield f"{router.http_url}/v1/"
+
+    assert run(CLEAN, server=second_run_meanwhile) == Summary(succeeded=3)
+
+
+def test_wrong_address_is_named(run, router):
+    for url, cause in [
+        (f"http://127.0.0.1:{free_port()}", "Cannot reach"),
+        (f"{router.http_url}/elsewhere", "status 404"),
+        (router.grpc_address, "http://HOST:PORT"),
+    ]:
+        with pytest.raises(OctavoError, match=cause):
+            run(CLEAN, server=url)
+
+
+def test_server_that_stops_serving_ends_the_run_and_fails_no_line(
+    run, output, cluster, monkeypatch
+):
+    monkeypatch.setattr(connection, "OUTAGE_SECONDS", 0.1)
+    alone = cluster.router(f"127.0.0.1:{free_port()}", replica_timeout=0)
+    wait_for(lambda: "Listening" in alone.log)
+    with pytest.raises(OctavoError, match=r"status 503.*resume"):
+        run(CLEAN, server=alone.http_url)
+    assert records(output) == []
+
+
+def test_memory_does_not_grow_with_the_file(run):
+    def peak(count):
+        tracemalloc.start()
+        try:
+            assert run(overwrite=True, concurrency=2).failed == count
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    line = request("x" * 10_000, url="/nowhere")
+    run(line * 100)
+    small = peak(100)
+    run(line * 1500, overwrite=True)
+    assert peak(1500) < small + len(line) * 100
+
+
+def test_command_resumes_after_ctrl_c_and_reads_a_pipe(router, source, output):
+    texts = [f"{number} " * 8 for number in range(60)]
+    source.write_text("".join(map(request, range(60), texts)), encoding="utf-8")
+    command = [*OCTAVO, "run-batch", "-o", output, "--url", router.http_url, "--api-key", KEY]
+    with subprocess.Popen(
+        [*command, "-i", source, "--concurrency", "1"], stderr=subprocess.PIPE
+    ) as first:
+        wait_for(lambda: output.exists() and output.stat().st_size)
+        first.send_signal(signal.SIGINT)
+        assert b"Traceback" not in first.communicate()[1]
+    done = len(records(output))
+    assert 0 < done < len(texts)
+
+    second = subprocess.run(
+        [*command, "-i", "/dev/stdin"],
+        input=source.read_bytes(),
+        capture_output=True,
+        timeout=PATIENCE,
+    )
+    assert f"60 succeeded, 0 failed ({done} from an earlier run)." in second.stderr.decode()
+    assert "60/60" in second.stderr.decode()
+    assert answers(output) == list(enumerate(texts))
+
+
+@pytest.mark.slow
+def test_command_loads_a_model_of_its_own(source, output):
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    body = {"model": MODEL, "messages": messages, "temperature": 0, "max_tokens": 8}
+    source.write_text(request("france", body=body), encoding="utf-8")
+    command = [
+        *OCTAVO,
+        "run-batch",
+        "-i",
+        source,
+        "-o",
+        output,
+        "--model",
+        MODEL,
+        "--device",
+        "cpu",
+    ]
+    subprocess.run(command, check=True, timeout=PATIENCE)
+    [(_, answer)] = answers(output)
+    assert "Paris" in answer
