@@ -183,8 +183,10 @@ def _encode_message(message: Mapping[str, Any]) -> pb.Message:
         function = call.get("function", call)
         arguments = json.dumps(function["arguments"])
         calls.append({"id": call.get("id"), "name": function.get("name"), "arguments": arguments})
-    plain = {name: message.get(name) for name in ("role", "content", "name", "tool_call_id")}
-    return _build(pb.Message, tool_calls=calls, **plain)
+    if not message.keys() <= set(pb.Message.DESCRIPTOR.fields_by_name):
+        known = ", ".join(pb.Message.DESCRIPTOR.fields_by_name)
+        raise InvalidRequest("messages", f"over gRPC a message may hold only {known}")
+    return _build(pb.Message, **{**message, "tool_calls": calls})
 
 
 # ---- Deltas ----

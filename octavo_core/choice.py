@@ -9,10 +9,10 @@ import logging
 from dataclasses import replace
 from typing import Literal
 
-from octavo_core.call import Delta, Receipt, TokenLogprob, Usage
+from octavo_core.call import Delta, Receipt, Usage
 from octavo_core.errors import RequestFailed
 from octavo_core.prepare import Prepared
-from octavo_core.request import End, Request, Update
+from octavo_core.request import End, Logprobs, Request, Update
 from octavo_core.text.detokenizer import Detokenizer
 from octavo_core.text.logprobs import SpelledLogprobs
 from octavo_core.text.stops import StopMatcher
@@ -97,7 +97,7 @@ class Choice:
         # What the reader has not yet taken.
         self._taken = 0
         self._pieces: list[str] = []
-        self._logprobs: list[TokenLogprob] = []
+        self._logprobs: list[Logprobs] = []
         self._prompt_logprobs: SpelledLogprobs | tuple[()] = ()
         self._ending: tuple[Literal["stop", "length"], Usage, Receipt] | None = None
 
@@ -132,17 +132,21 @@ class Choice:
             self._fail(f"its output could not be read ({type(error).__name__})")
 
     def take(self) -> Delta | None:
-        """All that is new as one delta, so that a slow reader costs messages rather than memory."""
+        """All that is new as one delta, so a reader that lags gets fewer and larger ones."""
         if len(self.output) == self._taken:
             if self.error:
                 raise self.error
             return None
         finish_reason, usage, receipt = self._ending or (None, None, None)
+        token_ids = self.output[self._taken :]
+        logprobs: SpelledLogprobs | tuple[()] = ()
+        if self._logprobs:
+            logprobs = SpelledLogprobs(token_ids, Logprobs.join(self._logprobs), self._tokenizer)
         delta = Delta(
             index=self.index,
             text="".join(self._pieces),
-            token_ids=self.output[self._taken :],
-            logprobs=self._logprobs,
+            token_ids=token_ids,
+            logprobs=logprobs,
             prompt_logprobs=self._prompt_logprobs,
             finish_reason=finish_reason,
             stop_reason=self._stop_reason() if finish_reason == "stop" else None,
@@ -160,17 +164,13 @@ class Choice:
         if update.prompt_logprobs and not self.output:
             prompt = self._request.prompt[1:]
             self._prompt_logprobs = SpelledLogprobs(prompt, update.prompt_logprobs, self._tokenizer)
-        logprobs = None
-        if update.logprobs:
-            logprobs = SpelledLogprobs(update.token_ids, update.logprobs, self._tokenizer)
         for position in range(known, len(update.token_ids)):
-            entry = logprobs[position] if logprobs else None
-            finish_reason = self._append(update.token_ids[position])
-            if entry:
-                self._logprobs.append(entry)
-            if finish_reason:
+            if finish_reason := self._append(update.token_ids[position]):
                 self._finish(finish_reason, now)
                 break
+        if update.logprobs and (end := len(self.output) - update.offset) > known:
+            new, given = slice(known, end), update.logprobs
+            self._logprobs.append(Logprobs(given.chosen[new], given.top_ids[new], given.top[new]))
 
     def _append(self, token_id: int) -> Literal["stop", "length"] | None:
         """Add one token and its text, and say if the choice ends with it."""

@@ -5,6 +5,7 @@ A grammar that is complete allows only EOS, so a constrained reply ends like any
 """
 
 import json
+import re
 from functools import lru_cache
 from threading import Lock
 from typing import Any
@@ -21,6 +22,10 @@ from octavo_core.text.thinking import THINK_CLOSE, THINK_OPEN, Thinking
 from octavo_core.text.tokenizer import Tokenizer
 
 _BLANKS = r"/[ \n]{1,4}/"  # around think tags
+# llguidance compiles these, but one would take sampled tokens back and the other go unread.
+_UNHONOURED_ATTRIBUTE = re.compile(
+    r"^[ \t]*+[\w?!.-]++[ \t]*+\[(?:.*?,)??[ \t]*+(stop|temperature)[ \t]*+=", re.MULTILINE
+)
 _building = Lock()
 
 
@@ -38,7 +43,10 @@ def build_grammar(
     parts = [{"name": "answer", **_answer(field, getattr(params, field))}]
     if thinking != "never":
         parts.insert(0, {"lark_grammar": _thought_then_answer(tokenizer, thinking)})
-    grammar = json.dumps({"grammars": parts})
+    grammar = json.dumps({"grammars": parts}, ensure_ascii=False, separators=(",", ":"))
+    most = min(limits.MAX_GRAMMAR_BYTES, limits.MAX_CALL_GRAMMAR_BYTES // (params.n or 1))
+    if (size := len(grammar.encode())) > most:
+        raise InvalidRequest(field, f"takes {size} bytes; with this n the limit is {most}")
     if fault := _fault(grammar, grammar_tokenizer(tokenizer, card.vocab_size, card.eos_ids)):
         raise InvalidRequest(field, fault)
     return grammar
@@ -50,7 +58,14 @@ def _answer(field: str, value: object) -> dict[str, Any]:
     if field == "choice":
         return {"lark_grammar": _one_of(value)}
     source = checks.text(field, value, limits.MAX_GRAMMAR_CHARS)
-    return {"lark_grammar": _whole_match(source) if field == "regex" else source}
+    return {"lark_grammar": _whole_match(source) if field == "regex" else _checked_lark(source)}
+
+
+def _checked_lark(source: str) -> str:
+    if found := _UNHONOURED_ATTRIBUTE.search(source):
+        advice = {"stop": "use suffix=", "temperature": "set the request's own"}[found[1]]
+        raise InvalidRequest("lark_grammar", f"a rule's {found[1]}= is not supported; {advice}")
+    return source
 
 
 def _whole_match(regex: str) -> str:
@@ -64,8 +79,9 @@ def _one_of(given: object) -> str:
     items = checks.sequence("choice", given, limits.MAX_GRAMMAR_OPTIONS)
     if not items:
         raise InvalidRequest("choice", "must hold at least one option")
-    options = [checks.text("choice", item, limits.MAX_GRAMMAR_CHARS) for item in items]
-    checks.text("choice", "".join(options), limits.MAX_GRAMMAR_CHARS)
+    options = checks.JsonCopier(limits.MAX_GRAMMAR_CHARS).copy("choice", items)
+    for option in options:
+        checks.text("choice", option, limits.MAX_GRAMMAR_CHARS)
     return "start: OPTION\nOPTION: " + " | ".join(map(_quoted, options))
 
 

@@ -3,7 +3,8 @@
 Each is above what real applications send, and is checked before the work that it bounds.
 """
 
-MAX_PROMPT_CHARS = 4_000_000  # a text prompt, or a whole chat; about a million tokens
+# A text prompt or a whole chat, both in characters and in UTF-8 bytes: about a million tokens.
+MAX_PROMPT_CHARS = 4_000_000
 MAX_PROMPT_TOKENS = 2_000_000  # the model's context is usually the tighter bound
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
@@ -23,5 +24,8 @@ MAX_PROMPT_LOGPROBS = 1_000_000  # choices x prompt tokens x (1 + alternatives)
 
 MAX_GRAMMAR_CHARS = 512_000
 MAX_GRAMMAR_OPTIONS = 10_000  # strings in `choice`
-MAX_GRAMMAR_SECONDS = 2.0  # of processor time, to compile one
-MAX_GRAMMAR_BYTES = 1 << 30  # of memory, to compile one
+# Each choice carries its own copy to its worker, where one plan may admit hundreds.
+MAX_GRAMMAR_BYTES = 768_000  # in llguidance's format
+MAX_CALL_GRAMMAR_BYTES = 4_000_000  # that, times `n`
+MAX_COMPILE_SECONDS = 2.0  # of processor time, for one grammar
+MAX_COMPILE_BYTES = 1 << 30

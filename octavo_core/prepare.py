@@ -127,6 +127,9 @@ def _encode(
     if isinstance(prompt, str):
         tokenizer = _need(tokenizer, "prompt")
         text = checks.text("prompt", prompt, limits.MAX_PROMPT_CHARS)
+        if (size := len(text.encode())) > limits.MAX_PROMPT_CHARS:
+            reason = f"takes {size} bytes as UTF-8; the limit is {limits.MAX_PROMPT_CHARS}"
+            raise InvalidRequest("prompt", reason)
         if must_fit:
             _refuse_if_far_too_long(text, card, tokenizer)
         ids = tokenizer.encode(text, checks.boolean("add_special_tokens", add_special))

@@ -11,7 +11,8 @@ from octavo_core.text.tokenizer import Tokenizer
 class SpelledLogprobs(Sequence[TokenLogprob]):
     """A view of the arrays that makes each entry when it is read.
 
-    A long prompt has a million entries, too many to make on a router's event loop.
+    A long prompt has up to a million entries, too many to make on a router's event loop, and
+    arrays are also far smaller to keep for a reader that has stalled.
     """
 
     def __init__(

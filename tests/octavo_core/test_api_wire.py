@@ -45,6 +45,7 @@ CHAT = Chat(
             "role": "assistant",
             "tool_calls": [{"id": "1", "type": "function", "function": FUNCTION}],
         },
+        {"role": "assistant", "content": "Let me see.", "reasoning_content": "Hm."},
         {"role": "tool", "content": "sunny", "tool_call_id": "1"},
     ],
     [{"type": "function", "function": {"name": "f"}}],
@@ -78,6 +79,11 @@ def test_call_arrives_as_it_was_sent_and_zero_is_not_unset(prompt, params):
 
 def test_chat_arrives_as_it_was_sent():
     assert clean_chat(sent(Call(prompt=CHAT)).prompt) == clean_chat(CHAT)
+
+
+def test_message_key_that_the_proto_lacks_is_not_dropped_in_silence():
+    with pytest.raises(errors.InvalidRequest, match="may hold only role, content"):
+        api_wire.encode_call(Call(prompt=Chat([{"role": "user", "contents": "hi"}])))
 
 
 def test_chat_from_a_stock_client_gets_the_generation_prompt():

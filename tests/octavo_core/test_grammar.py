@@ -56,6 +56,7 @@ INT64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
         ({"regex": r"\d+/[a-c]"}, ["12/b"], ["12/", "x12/b", "٣/a"]),
         ({"choice": ["yes", "yes!", "a.b", *ODD]}, ["yes", "yes!", *ODD], ["ye", "axb"]),
         ({"lark_grammar": 'start: "(" start ")" | "x"'}, ["((x))"], ["((x)"]),
+        ({"lark_grammar": 'start: "[stop=" w\nw[suffix="!"]: /a+/'}, ["[stop=aa!"], ["[stop=a"]),
         ({"lark_grammar": 'start: <filename> "x"'}, ["<filename>x"], ["x"]),
     ],
 )
@@ -137,16 +138,26 @@ def test_keyword_that_cannot_be_enforced_is_refused_by_name(keyword, schema):
         ("regex", r"[^\s\S]", "no text can match"),
         ("choice", [], "at least one"),
         ("choice", "ab", "a list"),
+        ("lark_grammar", 'start: word "."\nword[capture, stop="!"]: /[a-c]+/', "suffix="),
+        ("lark_grammar", "start[temperature=0.5]: /[a-c]+/", "temperature="),
+        ("regex", "🙂" * 200_000, str(limits.MAX_GRAMMAR_BYTES)),
         ("lark_grammar", "start: missing", "missing"),
         ("lark_grammar", "start: <absent>", "unknown special token"),
         ("lark_grammar", 'start: %json {"not": {}, "x-guidance": {"lenient": true}}', "not"),
     ],
+    ids=lambda value: ascii(value)[:30],
 )
 def test_bad_grammar_is_refused_with_its_cause(field, value, cause):
     error = refusal(**{field: value})
     assert error.field == field
     assert cause in error.reason
     assert len(error.reason) <= 300
+
+
+def test_large_grammar_may_not_be_copied_for_many_choices():
+    large = {"title": "a" * 100_000}
+    assert sampling_of(json_schema=large, n=8).grammar
+    assert "with this n" in refusal(json_schema=large, n=128).reason
 
 
 def test_grammar_that_is_slow_to_compile_is_cut_off():

@@ -1,4 +1,7 @@
 import math
+import os
+import subprocess
+import sys
 from contextlib import suppress
 from dataclasses import fields, replace
 from itertools import combinations
@@ -13,6 +16,7 @@ from octavo_core.call import Chat
 from octavo_core.errors import ContextTooLong, InvalidRequest
 from octavo_core.params import SamplingParams
 from octavo_core.prepare import detokenize, tokenize
+from tests.support.standin import smollm_bundle
 from tests.support.texts import CARD, prepared, sampling_of, smollm, smollm_with
 
 VOCAB = CARD.vocab_size
@@ -316,3 +320,46 @@ def test_any_python_value_is_refused_or_survives_the_way_to_a_scheduler(prompt, 
         arrived = wire.decode_submission(wire.encode_submission("replica", requests))
         assert [each.sampling for each in arrived] == [each.sampling for each in requests]
         assert 0 < len(arrived[0].prompt) + arrived[0].sampling.max_tokens <= CARD.max_model_len
+
+
+WORST = """
+import resource, sys
+from octavo_core import limits
+from octavo_core.call import Call, Chat
+from octavo_core.errors import InvalidRequest
+from octavo_core.params import SamplingParams
+from octavo_core.prepare import prepare
+from octavo_core.replica import ModelCard
+from octavo_core.text.tokenizer import Tokenizer
+
+tokenizer, most = Tokenizer(sys.stdin.buffer.read()), limits.MAX_PROMPT_CHARS
+card = ModelCard(name="", identity="", vocab_size=49152, max_model_len=32768, block_size=16)
+doubling = [0]
+for _ in range(60):
+    doubling = [doubling, doubling]
+resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
+resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+for prompt, options in [
+    ("7" * most, {}),
+    ("𓀀" * most, {}),
+    (range(10**12), {}),
+    (Chat([{"role": "user", "content": "a" * most}] * limits.MAX_MESSAGES), {}),
+    (Chat([{"role": "user", "extra": doubling}]), {}),
+    ("a", {"stop": ["a" * most] * limits.MAX_STOPS}),
+    ("a", {"choice": ["a" * limits.MAX_GRAMMAR_CHARS] * limits.MAX_GRAMMAR_OPTIONS}),
+    ("a", {"json_schema": "[" * limits.MAX_GRAMMAR_CHARS}),
+    ("a", {"lark_grammar": "a[" + ", " * (limits.MAX_GRAMMAR_CHARS // 3)}),
+]:
+    try:
+        prepare(Call(prompt=prompt, params=SamplingParams(**options)), card, tokenizer)
+    except InvalidRequest as error:
+        print(error.field)
+"""
+
+
+def test_worst_inputs_are_refused_under_a_cap_on_memory_and_processor_time():
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
+    command = [sys.executable, "-c", WORST]
+    said = subprocess.check_output(command, input=smollm_bundle(), env=environment).decode()
+    prompts, messages = ["prompt"] * 3, ["messages[0]"] * 2
+    assert said.split() == [*prompts, *messages, "stop", "choice", "json_schema", "lark_grammar"]
