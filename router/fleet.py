@@ -145,9 +145,9 @@ class Fleet:
 
     def _add_pool(self, card: ModelCard) -> None:
         for other in self.pools.values():
-            if other.card.name == card.name and other.replicas:
+            if other.card.name == card.name:
                 log.warning(
-                    "%s is now served under two identities, %.12s and %.12s, which differ in %s. "
+                    "%s has come under two identities, %.12s and %.12s, which differ in %s. "
                     "No request moves between them.",
                     *(card.name, other.card.identity, card.identity, _difference(other.card, card)),
                 )

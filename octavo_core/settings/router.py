@@ -17,7 +17,7 @@ class RouterSettings(Settings):
         60.0, "Seconds that a request waits for a replica when it has none.", least=0
     )
     redis_timeout: float = flag(
-        0.02, "Seconds that a request waits for Redis before it is routed without.", above=0
+        0.03, "Seconds that a request waits for Redis before it is routed without.", above=0
     )
     max_open_requests: int = flag(
         16384, "Requests that one router holds at once; more are refused.", least=1

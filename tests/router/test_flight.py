@@ -120,7 +120,7 @@ async def test_request_waits_for_a_replica_of_its_own_identity(caplog):
         replica, [request] = await scheduler.submission()
         scheduler.send(request, [2], end=End.LENGTH)
         assert (replica, await call) == ("again", [1, 2])
-    assert "m is now served under two identities" in caplog.text
+    assert "m has come under two identities" in caplog.text
     assert "block size (16 and 32)" in caplog.text
 
 

@@ -1,0 +1,183 @@
+"""What one router, one scheduler and one Redis can carry, and what a failing Redis costs a call.
+
+    python -m benchmarks.capacity
+
+The three are real processes, and the workers timed stand-ins. The load generator shares the
+machine with them, so throughput would measure the machine. Each figure is instead the CPU time
+that one process spent on a unit of work, under a load that leaves every process time to spare.
+"""
+
+import argparse
+import asyncio
+import random
+import signal
+import time
+import timeit
+from collections.abc import Awaitable
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import Any
+
+import httpx2
+import psutil
+import redis
+import uvloop
+
+from kv_registry.ladder import ladder
+from octavo import AsyncClient, SamplingParams
+from octavo_core.hashing import hash_blocks
+from router.policy import Demand, choose
+from router.pool import Pool, Replica
+from tests.fleet.traffic import connect
+from tests.support.services import Cluster, Service
+from tests.support.standin import stand_in_spec
+
+PROMPT_TOKENS = 1024
+STEP_SECONDS = 0.025
+ONE_TOKEN = SamplingParams(max_tokens=1)
+WORDS = ["time", "year", "people", "way", "day", "man", "thing", "life", "world", "school"]
+
+
+def report(label: str, value: float, unit: str) -> None:
+    print(f"{label:<58}{value:>10,.1f} {unit}", flush=True)
+
+
+async def cpu_us(services: list[Service], work: Awaitable[Any]) -> list[float]:
+    """The microseconds of CPU that each service spends, over all its threads, during `work`."""
+
+    def spent() -> list[float]:
+        return [sum(psutil.Process(each.process.pid).cpu_times()[:2]) for each in services]
+
+    before = spent()
+    await work
+    return [1e6 * (end - start) for start, end in zip(before, spent(), strict=True)]
+
+
+def stream(clients: list[AsyncClient], streams: int, tokens: int) -> Awaitable[Any]:
+    params = SamplingParams(max_tokens=tokens, ignore_eos=True)
+    return asyncio.gather(
+        *(clients[i % len(clients)].generate([i + 10], params) for i in range(streams))
+    )
+
+
+async def stream_over_http(router: Service, streams: int, tokens: int) -> None:
+    body = {"model": "stand-in", "prompt": "Hello", "stream": True}
+    body |= {"max_tokens": tokens, "ignore_eos": True}
+    async with httpx2.AsyncClient(base_url=router.http_url, trust_env=False, timeout=60) as http:
+        posts = (http.post("/v1/completions", json=body) for _ in range(streams))
+        for response in await asyncio.gather(*posts):
+            response.raise_for_status()
+
+
+async def streaming(cluster: Cluster) -> None:
+    """One replica. Two batch sizes part the scheduler's cost of a step from that of a token."""
+    scheduler = cluster.scheduler()
+    routers = [cluster.router(scheduler) for _ in range(4)]
+    cluster.stand_in(scheduler, replicas=1, no_check_kv=True, step_seconds=STEP_SECONDS)
+    async with AsyncExitStack() as stack:
+        clients = [await stack.enter_async_context(await connect(each, 1)) for each in routers]
+        both, steps = [scheduler, routers[0]], 240
+        await stream(clients, 8, 8)
+        few, few_router = await cpu_us(both, stream(clients[:1], 4, steps))
+        many, router = await cpu_us(both, stream(clients[:1], 64, steps))
+        spread, _ = await cpu_us(both, stream(clients, 64, steps))
+        _, http = await cpu_us(both, stream_over_http(routers[0], 64, steps))
+    for name, small, large in (("Scheduler", few, many), ("Router", few_router, router)):
+        token = (large - small) / (60 * steps)
+        report(f"{name}, a step of one replica", small / steps - 4 * token, "us")
+        report(f"{name}, a token in it", token, "us")
+    report(
+        "Scheduler, each further router that a step writes to", (spread - many) / 3 / steps, "us"
+    )
+    report("Router, a token over HTTP, with its share of the step", http / (64 * steps), "us")
+
+
+async def calls(cluster: Cluster) -> None:
+    """Cold prompts into full caches, so that each is looked up, stored, and evicts another."""
+    store = cluster.redis().ready()
+    scheduler = cluster.scheduler(redis_url=store.url)
+    router = cluster.router(scheduler, redis_url=store.url)
+    cluster.stand_in(scheduler, replicas=4, no_check_kv=True, step_seconds=STEP_SECONDS)
+    services, count = [router, scheduler, store], 800
+    async with await connect(router, 4) as client:
+
+        async def send(as_text: bool) -> None:
+            for _ in range(count // 8):
+                words = " ".join(random.choices(WORDS, k=PROMPT_TOKENS))
+                ids = random.choices(range(10, 40_000), k=PROMPT_TOKENS)
+                await client.generate(words if as_text else ids, ONE_TOKEN)
+
+        await asyncio.gather(*(send(False) for _ in range(4)))
+        by_id = await cpu_us(services, asyncio.gather(*(send(False) for _ in range(8))))
+        by_text = await cpu_us(services, asyncio.gather(*(send(True) for _ in range(8))))
+        for name, spent in zip(("Router", "Scheduler", "Redis"), by_id, strict=True):
+            report(f"{name}, a call of {PROMPT_TOKENS:,} token ids", spent / count, "us")
+        report("Router, the same as text", by_text[0] / count, "us")
+        with redis.Redis("127.0.0.1", store.port) as admin:
+            used = sum(admin.memory_usage(key, 0) for key in admin.scan_iter(count=1000))
+            report("Redis, memory for an entry", used / len(admin.keys("octavo:p:*")), "bytes")
+        await failing_redis(client, store)
+
+
+async def failing_redis(client: AsyncClient, store: Service) -> None:
+    """The slowest whole call bounds the wait for Redis, beyond what it takes when all is well."""
+
+    async def slowest(seconds: float) -> float:
+        end, longest = time.monotonic() + seconds, 0.0
+        while (started := time.monotonic()) < end:
+            delta = (await client.generate(random.choices(range(99), k=64), ONE_TOKEN)).outputs[0]
+            assert delta.receipt
+            longest = max(longest, time.monotonic() - started - delta.receipt.prefill_seconds)
+        return longest
+
+    with redis.Redis("127.0.0.1", store.port) as admin:
+        for state, cause in (
+            ("healthy", lambda: None),
+            ("flushed", admin.flushall),
+            ("frozen", lambda: store.signal(signal.SIGSTOP)),
+            ("thawed", lambda: store.signal(signal.SIGCONT)),
+            ("killed", lambda: store.signal(signal.SIGKILL)),
+        ):
+            load = asyncio.gather(*(slowest(3) for _ in range(8)))
+            await asyncio.sleep(0.5)
+            cause()
+            report(f"Slowest call less its prefill, Redis {state}", 1000 * max(await load), "ms")
+
+
+async def watching(cluster: Cluster) -> None:
+    """Load reports about 256 replicas, which a trickle of calls keeps at ten a second."""
+    scheduler = cluster.scheduler()
+    router = cluster.router(scheduler)
+    replicas, seconds = 256, 5
+    cluster.stand_in(scheduler, b"", replicas=replicas, no_check_kv=True, step_seconds=0.1)
+    async with await connect(router, replicas) as client:
+        spent = await cpu_us([router, scheduler], stream([client], 1, 10 * seconds))
+    for name, each in zip(("Router", "Scheduler"), spent, strict=True):
+        report(f"{name}, keeping track of a replica", each / replicas / seconds, "us a second")
+
+
+async def choosing(_: Cluster) -> None:
+    rungs = ladder(hash_blocks(b"", range(PROMPT_TOKENS), 16))
+    demand = Demand(prefill_tokens=PROMPT_TOKENS, context_tokens=2000, rungs=rungs)
+    holders = {f"r{i}": 8 for i in range(16)}
+    spec = stand_in_spec()
+    pool = Pool(spec.model)
+    for size in (16, 1000):
+        pool.set_replicas([Replica(replace(spec, id=f"r{i}"), "") for i in range(size)])
+        runs = timeit.repeat(lambda: choose("prefix", pool, demand, holders), number=1000, repeat=3)
+        report(f"Router, choosing among {size:,} replicas", 1000 * min(runs), "us")
+
+
+PARTS = {part.__name__: part for part in (streaming, calls, watching, choosing)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--part", action="append", choices=PARTS, help="by default, all")
+    for name in parser.parse_args().part or PARTS:
+        with Cluster() as cluster:
+            uvloop.run(PARTS[name](cluster))
+
+
+if __name__ == "__main__":
+    main()
