@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test test-slow test-gpu lint format stubs tools constraints clean
+.PHONY: serve test test-slow test-gpu lint format stubs docs surface tools constraints clean
 
 serve: .venv/.worker ## Serve MODEL. Further flags go in ARGS.
 	$(BIN)/octavo serve $(MODEL) $(ARGS)
@@ -29,6 +29,12 @@ format: .venv/.dev
 
 stubs: .venv/.dev ## Regenerate octavo_core/pb from protos/.
 	$(BIN)/python scripts/generate_stubs.py
+
+docs: .venv/.dev ## Rewrite the tables of flags in docs/configuration.md.
+	$(BIN)/python scripts/write_flags_doc.py
+
+surface: .venv/.dev ## Record additions to the public surface.
+	$(BIN)/python scripts/public_surface.py
 
 tools: ## Fetch the programs that tests run, unless they are on PATH.
 	@scripts/fetch_tools.sh

@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
 # Installs the programs that the tests run and that are not on PATH, from conda-forge into .tools.
+# The browser is not there, and comes from the system's packages.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH="$PATH:$PWD/.tools/bin"
 
 missing=()
 for pair in redis-server:redis-server grpcurl:grpcurl helm:kubernetes-helm \
-    docker-compose:docker-compose; do
+    docker-compose:docker-compose openssl:openssl; do
     command -v "${pair%%:*}" >/dev/null || missing+=("${pair##*:}")
 done
 
@@ -19,4 +20,14 @@ if ((${#missing[@]})); then
     [[ -d .tools/conda-meta ]] && verb=install || verb=create
     "$conda" "$verb" --yes --quiet --prefix "$PWD/.tools" --override-channels \
         --channel conda-forge "${missing[@]}"
+fi
+
+if ! command -v chromium >/dev/null; then
+    if ((EUID)) || ! command -v apt-get >/dev/null; then
+        echo "The dashboard's tests need chromium on PATH, as from \`apt-get install chromium\`." >&2
+        exit 0 # only those tests fail
+    fi
+    echo "Installing chromium."
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium >/dev/null
 fi

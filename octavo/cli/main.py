@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from octavo.cli import bench, clients, services
+from octavo.cli import bench, clients, insight, services
 from octavo.cli.options import with_settings
 from octavo_core.errors import OctavoError
 
@@ -39,6 +39,8 @@ def build_app() -> typer.Typer:
         services.worker,
         clients.chat,
         clients.run_batch,
+        insight.doctor,
+        insight.trace,
     ):
         app.command()(with_settings(command))
     app.add_typer(bench.app, name="bench")

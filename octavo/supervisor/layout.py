@@ -66,8 +66,11 @@ def lay_out(model: str, settings: ServerSettings) -> list[Role]:
     ]
     if parallel.node_rank > 0:
         return roles
+    sources = {"scheduler": scheduler} | {f"worker-{i}": each for i, each in enumerate(workers)}
+    urls = (f"{name}=http://{LOOPBACK}:{each.port}/metrics" for name, each in sources.items())
+    routing = replace(settings.routing, metrics_from=(*urls, *settings.routing.metrics_from))
     return [
-        _role("router", [settings.routing, dial, settings.registry], router),
+        _role("router", [routing, dial, settings.registry], router),
         *roles,
         _role("scheduler", [settings.planning, settings.registry], scheduler),
     ]

@@ -86,7 +86,6 @@ def _describe(replica: ReplicaRecord) -> dict[str, Any]:
     shown = "decodes", "prefill_tokens", "device_seconds"
     return asdict(replica.load) | {
         "model": replica.spec.model.name,
-        "has_tokenizer": bool(replica.spec.model.tokenizer_digest),
         "blocks": replica.spec.num_blocks,
         "cached_blocks": replica.cached_blocks,
         "steps": [[step[field] for field in shown] for step in steps_of(replica)],

@@ -159,21 +159,23 @@ def _prefixes_evicted(replica: ReplicaRecord) -> Finding | None:
 
 def _drafts_wasted(replica: ReplicaRecord) -> Finding | None:
     summary = replica.summary
-    if summary.drafted_tokens < 32:
+    # The planner drafts ever less when drafts fail, so few of them is a symptom too.
+    futile = summary.decodes >= 400 and summary.accepted_tokens < 0.02 * summary.decodes
+    if not replica.spec.spec_tokens or (summary.drafted_tokens < 100 and not futile):
         return None
     spent = summary.draft_seconds + summary.token_cost * summary.drafted_tokens
     # An accepted token saves its request one step, which the others in that step still need.
     batch = max(1.0, summary.running_seconds / max(busy_seconds(summary), 1e-9))
     saved = summary.accepted_tokens * (summary.fixed_cost / batch + summary.token_cost)
-    acceptance = summary.accepted_tokens / summary.drafted_tokens
-    if acceptance >= 0.05 and (spent <= saved or not summary.fixed_cost):
+    if not futile and (spent <= saved or not summary.fixed_cost):
         return None
     return Finding(
         code="speculation",
         title="Speculation does not pay",
-        evidence=f"{acceptance:.0%} of {summary.drafted_tokens:,.0f} drafts were accepted. "
-        f"They cost about {spent:.2f} s and saved about {saved:.2f} s.",
-        advice="Turn it off, which also frees a draft model's memory, or try another drafter.",
+        evidence=f"{summary.accepted_tokens:,.0f} of {summary.drafted_tokens:,.0f} drafts were "
+        f"accepted, beside {summary.decodes:,.0f} tokens decoded. They cost about {spent:.2f} s "
+        f"and saved about {saved:.2f} s.",
+        advice="If this traffic is typical, turn it off, which frees a draft model's memory.",
         flag="--spec-tokens",
         value=0,
         weight=max(0.0, spent - saved) / max(busy_seconds(summary), 1e-9),

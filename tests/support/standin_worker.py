@@ -76,6 +76,7 @@ def main():
     parser.add_argument("--bundle", type=Path, help="a tokenizer bundle; none serves ids only")
     parser.add_argument("--replicas", type=int, help="this many, on timers instead of a step loop")
     parser.add_argument("--no-check-kv", action="store_true")
+    parser.add_argument("--reject-drafts", action="store_true", help="otherwise half are right")
     args = parser.parse_args()
 
     def given(names):
@@ -84,7 +85,8 @@ def main():
     def engine():
         bundle = args.bundle.read_bytes() if args.bundle else b""
         spec = stand_in_spec(bundle=bundle, **given(SPEC))
-        return StandInEngine(spec, bundle, check_kv=not args.no_check_kv, **given(ENGINE))
+        options = given(ENGINE) | ({"accept": lambda _: 0} if args.reject_drafts else {})
+        return StandInEngine(spec, bundle, check_kv=not args.no_check_kv, **options)
 
     service = ServiceSettings(**given(SERVICE))
     dial = DialSettings(scheduler_address=tuple(args.scheduler_address))

@@ -1,0 +1,83 @@
+"""The commands that ask a running server what it is doing."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from octavo.cli.options import ApiKey
+from octavo_core.errors import OctavoError, Unauthenticated, Unavailable
+from octavo_core.settings.service import ROUTER_PORTS
+
+Url = Annotated[str, typer.Argument(help="The router's HTTP address.")]
+Seconds = Annotated[float, typer.Option(min=1, max=86_400, help="How far back to look.")]
+
+_LOCAL = f"http://127.0.0.1:{ROUTER_PORTS.http}"
+
+
+def doctor(
+    url: Url = _LOCAL,
+    seconds: Seconds = 60,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    api_key: ApiKey = None,
+) -> None:
+    """Name what slows a server down, with the evidence and the flag to try."""
+    diagnosis = json.loads(_fetch(url, "/doctor", seconds, api_key))
+    if as_json:
+        typer.echo(json.dumps(diagnosis, indent=2))
+        return
+    console = Console(highlight=False)
+    if diagnosis["healthy"] and diagnosis["busy_seconds"]:
+        console.print(f"[green]Healthy.[/] Nothing held requests back in the last {seconds:g} s.")
+    elif diagnosis["healthy"]:
+        console.print(f"[green]Healthy,[/] but idle for the last {seconds:g} s. Ask under load.")
+    for number, finding in enumerate(diagnosis["findings"], 1):
+        console.print(Text(f"{number}. {finding['title']}", "bold yellow"))
+        console.print(Padding(_explain(finding), (0, 0, 1, 3), expand=False))
+
+
+def _explain(finding: dict[str, Any]) -> Text:
+    text = Text(f"{finding['evidence']}\n{finding['advice']}")
+    if finding["value"] is not None:
+        text.append("\nTry: ").append(f"{finding['flag']} {finding['value']}", "bold cyan")
+    elif finding["flag"]:
+        text.append("\nCheck: ").append(finding["flag"], "bold cyan")
+    if replicas := finding["replicas"]:
+        more = f" and {len(replicas) - 4} more" * (len(replicas) > 4)
+        text.append(f"\nSeen on {', '.join(replicas[:4])}{more}", "dim")
+    return text
+
+
+def trace(
+    url: Url = _LOCAL,
+    output: Annotated[Path, typer.Option("--output", "-o")] = Path("octavo-trace.json"),
+    seconds: Seconds = 60,
+    api_key: ApiKey = None,
+) -> None:
+    """Save a server's recent steps as a timeline that Perfetto opens."""
+    timeline = _fetch(url, "/trace", seconds, api_key)
+    try:
+        output.write_bytes(timeline)
+    except OSError as error:
+        raise OctavoError(f"Cannot write {output}: {error.strerror}.") from None
+    typer.echo(f"Saved {output}. Open it in Perfetto (ui.perfetto.dev).")
+
+
+def _fetch(url: str, path: str, seconds: float, api_key: str | None) -> bytes:
+    import httpx2
+
+    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    try:
+        reply = httpx2.get(base + path, params={"seconds": seconds}, headers=headers, timeout=60)
+    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+        raise Unavailable(f"No router's HTTP port answers at {base} ({error}).") from None
+    if reply.status_code == 401:
+        raise Unauthenticated(f"{base} needs a valid --api-key.")
+    if reply.status_code != 200:
+        raise Unavailable(f"{base}{path} answered {reply.status_code}; is that an Octavo router?")
+    return reply.content

@@ -1,0 +1,191 @@
+"""Each condition is brought about on real services, with timed stand-in workers."""
+
+import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count, pairwise
+
+import httpx2
+import pytest
+
+from octavo import Client, Overloaded, SamplingParams
+from tests.support.services import OCTAVO, Cluster, free_port, wait_for
+
+_serial = count(10)
+
+
+def prompts(number, length):
+    """Prompts that share no prefix."""
+    return [[next(_serial)] + [5] * (length - 1) for _ in range(number)]
+
+
+def findings(router):
+    diagnosis = httpx2.get(f"{router.http_url}/doctor").raise_for_status().json()
+    assert diagnosis["healthy"] == (not diagnosis["findings"])
+    return {finding["code"]: finding for finding in diagnosis["findings"]}
+
+
+def octavo(*arguments):
+    return subprocess.run([*OCTAVO, *arguments], capture_output=True, text=True, check=False)
+
+
+@pytest.fixture(scope="module")
+def services():
+    with Cluster() as cluster:
+        # A deep window, so that a busy test machine does not starve the stand-ins.
+        scheduler = cluster.scheduler(plan_window=8)
+        yield cluster, scheduler, cluster.router(scheduler, routing_policy="round-robin")
+
+
+@pytest.fixture
+def serve(services, request):
+    """Starts replicas of a model of this test's own. They leave, with their record, at its end."""
+    cluster, scheduler, router = services
+    started = []
+
+    def replicas():
+        return sum(m["replicas"] for m in httpx2.get(f"{router.http_url}/v1/models").json()["data"])
+
+    def serve(*workers):
+        for options in workers:
+            options = {"name": request.node.name, "step_seconds": 0.02} | options
+            started.append(cluster.stand_in(scheduler, b"", no_check_kv=True, **options))
+        wait_for(lambda: router.healthy() and replicas() == len(workers))
+        return router
+
+    yield serve
+    for worker in started:
+        worker.kill()
+    wait_for(lambda: not router.healthy())
+
+
+def test_a_healthy_run_gets_no_finding(serve, send):
+    options = {"token_seconds": 1e-4, "spec_tokens": 4}
+    router = serve(options, options)
+    assert "idle" in octavo("doctor", router.http_url).stdout
+    send(router, prompts(48, 100), 60, at_once=12)
+    assert findings(router) == {}
+    assert octavo("doctor", router.http_url).stdout.startswith("Healthy. Nothing held")
+
+
+def test_a_small_kv_pool(serve, send):
+    router = serve({"num_blocks": 24})
+    send(router, prompts(12, 40), 56)
+    found = findings(router)
+    assert list(found) == ["kv_pool"]
+    assert (found["kv_pool"]["flag"], found["kv_pool"]["value"] >= 48) == (
+        "--num-gpu-blocks-override",
+        True,
+    )
+
+
+def test_a_low_sequence_cap_as_the_command_tells_it(serve, send):
+    router = serve({"max_num_seqs": 2})
+    send(router, prompts(12, 40), 20)
+    assert list(findings(router)) == ["sequence_cap"]
+    told = octavo("doctor", router.http_url).stdout
+    assert "All 2 rows were taken" in told
+    assert "Try: --max-num-seqs 16" in told
+    (finding,) = json.loads(octavo("doctor", router.http_url, "--json").stdout)["findings"]
+    assert (finding["flag"], finding["value"]) == ("--max-num-seqs", 16)
+
+
+def test_a_small_token_budget(serve, send):
+    router = serve({"max_num_batched_tokens": 32, "token_seconds": 1e-5})
+    send(router, prompts(16, 200), 2)
+    found = findings(router)
+    assert list(found) == ["token_budget"]
+    assert found["token_budget"]["value"] == 128
+
+
+def test_long_prefills_that_stall_decodes(serve, send):
+    router = serve({"token_seconds": 4e-4, "max_num_batched_tokens": 4096})
+    with ThreadPoolExecutor() as pool:
+        streams = pool.submit(send, router, prompts(4, 8), 80)
+        wait_for(lambda: "decode" in httpx2.get(f"{router.http_url}/trace").text)
+        send(router, prompts(2, 2000), 1, at_once=1)
+        streams.result()
+    found = findings(router)
+    assert list(found) == ["prefill_stalls"]
+    assert found["prefill_stalls"]["value"] == 256  # three decode steps' worth is 162 tokens
+
+
+def test_prefixes_evicted_before_reuse(serve, send):
+    router = serve({"num_blocks": 40})
+    documents = prompts(6, 161)  # 60 blocks to cache
+    send(router, documents * 3, 1, at_once=1)
+    found = findings(router)
+    assert list(found) == ["prefixes_evicted"]
+    assert 61 <= found["prefixes_evicted"]["value"] <= 90
+
+
+def test_uneven_replicas(serve, send):
+    router = serve({"step_seconds": 0.02}, {"step_seconds": 0.1})
+    send(router, prompts(24, 8), 20)
+    found = findings(router)
+    assert list(found) == ["uneven"]
+    assert (found["uneven"]["flag"], found["uneven"]["value"]) == (
+        "--routing-policy",
+        "least-loaded",
+    )
+
+
+def test_speculation_that_does_not_pay(serve, send):
+    router = serve({"spec_tokens": 4, "token_seconds": 1e-3, "reject_drafts": True})
+    send(router, prompts(8, 8), 60)
+    found = findings(router)
+    assert list(found) == ["speculation"]
+    assert found["speculation"]["evidence"].startswith("0 of")
+
+
+def test_plain_overload_is_not_blamed_on_a_limit(serve, send):
+    router = serve({"step_seconds": 0.005, "token_seconds": 2e-4, "max_num_batched_tokens": 200})
+    send(router, prompts(60, 200), 8)
+    found = findings(router)
+    assert list(found) == ["overload"]
+    assert found["overload"]["value"] > 1
+
+
+def test_a_starved_device_and_an_unreachable_redis(cluster, send):
+    nowhere = f"redis://127.0.0.1:{free_port()}"
+    scheduler = cluster.scheduler(plan_window=1, redis_url=nowhere)
+    router = cluster.router(scheduler, redis_url=nowhere)
+    cluster.stand_in(scheduler, b"", no_check_kv=True)  # its steps take no time at all
+    cluster.ready()
+    assert list(findings(router)) == ["redis"]
+    assert "this router and 1 of 1 schedulers" in findings(router)["redis"]["evidence"]
+    wait_for(lambda: send(router, prompts(1, 8), 1000) and "starved" in findings(router))
+    assert (findings(router)["starved"]["flag"], findings(router)["starved"]["value"]) == (
+        "--plan-window",
+        2,
+    )
+
+
+def test_no_replica_and_then_refusals(cluster):
+    scheduler = cluster.scheduler()
+    router = cluster.router(scheduler, max_open_requests=1)
+    wait_for(lambda: "Connected" in router.log)
+    assert list(findings(router)) == ["unreachable"]
+    cluster.stand_in(scheduler, b"")
+    with Client(router.ready().grpc_address) as client, pytest.raises(Overloaded):
+        client.generate([1, 2], SamplingParams(n=2))
+    assert list(findings(router)) == ["refusals"]
+
+
+def test_the_trace_has_every_step_in_order_and_what_held_the_queue(serve, send, tmp_path):
+    router = serve({"max_num_seqs": 2})
+    send(router, prompts(4, 40), 10)
+    assert octavo("trace", router.http_url, "-o", tmp_path / "trace.json").returncode == 0
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    steps = [event for event in events if event["ph"] == "X" and "args" in event]
+    assert sum(step["args"]["prefill_tokens"] for step in steps) == 4 * 40
+    assert sum(step["args"]["sampled_tokens"] for step in steps) == 4 * 10
+    assert {step["dur"] for step in steps} == {20_000}
+    assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(steps))
+    assert "sequence cap" in {event["name"] for event in events}
+
+
+def test_no_server_is_one_sentence():
+    failed = octavo("doctor", f"127.0.0.1:{free_port()}")
+    assert failed.returncode == 1
+    assert failed.stderr.startswith("Error: No router's HTTP port answers at")

@@ -1,0 +1,60 @@
+import pytest
+
+from octavo_core.record import Hold, StepRecord
+from scheduler_svc.recorder import Recorder, summarize
+from tests.support.planning import Rig
+
+
+def record_all(rig, recorder):
+    now = 0
+    while rig.plan() is not None:
+        now += 1
+        result = rig.results.popleft()
+        recorder.record(rig.planner.complete(result), result, now)
+
+
+def test_a_step_is_recorded_under_the_right_names():
+    rig, recorder = Rig(engine={"step_seconds": 7.0}, max_num_seqs=2), Recorder()
+    for tail in (1, 2, 3):
+        rig.submit([5, 5, 5, 5, tail, tail], 2)
+    record_all(rig, recorder)
+    first = StepRecord(*(column[0] for column in recorder.steps(since=0).values()))
+    assert first == StepRecord(
+        ended=1,
+        device_seconds=7,
+        draft_seconds=0,
+        starved_seconds=0,
+        decodes=0,
+        prefill_tokens=8,
+        drafted_tokens=0,
+        accepted_tokens=0,
+        sampled_tokens=2,
+        admitted_tokens=12,
+        cached_tokens=4,
+        evicted_tokens=0,
+        lacking_blocks=0,
+        preemptions=0,
+        running=2,
+        waiting=1,
+        held_blocks=3,
+        waiting_blocks=2,
+        held_by=Hold.SEQUENCE_CAP,
+    )
+
+
+@pytest.mark.parametrize("tokens", [3, 8, 21])
+def test_the_ring_keeps_the_latest_steps_and_the_totals_keep_all(tokens):
+    rig, recorder = Rig(), Recorder(capacity=8)
+    rig.submit([1], tokens)
+    record_all(rig, recorder)
+    assert recorder.steps(since=0)["ended"].tolist() == list(range(1, tokens + 1))[-8:]
+    assert recorder.steps(since=tokens - 2)["ended"].tolist() == [tokens - 1, tokens]
+    assert recorder.totals()["sampled_tokens"] == tokens
+
+
+def test_the_summary_recovers_what_a_step_costs():
+    rig, recorder = Rig(engine={"step_seconds": 0.5, "token_seconds": 0.01}), Recorder()
+    rig.submit([1] * 40, 5)
+    record_all(rig, recorder)
+    summary = summarize(recorder.steps(since=0))
+    assert (summary.fixed_cost, summary.token_cost) == pytest.approx((0.5, 0.01))
