@@ -80,7 +80,7 @@ def _max_tokens(params: SamplingParams, card: ModelCard, prompt_tokens: int) -> 
     if room < 1:
         raise ContextTooLong("prompt", f"its {prompt_tokens} tokens leave no room in {context}")
     if params.max_tokens is None:
-        return int(_models_default("max_tokens", card, 1, room, otherwise=room))
+        return room
     max_tokens = checks.integer("max_tokens", params.max_tokens, 1)
     if max_tokens > room:
         total = f"{prompt_tokens} prompt tokens and {max_tokens} more make"

@@ -218,15 +218,14 @@ def test_truncation_keeps_the_end_of_the_prompt(keep, kept):
 
 
 def test_request_outranks_the_models_defaults_which_outrank_ours():
-    defaults = {"temperature": 0.6, "top_k": 20.0, "top_p": 0.9, "max_tokens": 100.0}
+    defaults = {"temperature": 0.6, "top_k": 20.0, "top_p": 0.9}
     card = replace(CARD, sampling_defaults=defaults)
     ours, models = sampling_of([5] * 6), sampling_of([5] * 6, card=card)
     asked = sampling_of(card=card, temperature=0, top_k=0, max_tokens=200)
     assert (ours.temperature, ours.top_k, ours.top_p, ours.max_tokens) == (1, 0, 1, 250)
-    assert (models.temperature, models.top_k, models.max_tokens) == (0.6, 20, 100)
+    assert (models.temperature, models.top_k, models.max_tokens) == (0.6, 20, 250)
     assert (asked.temperature, asked.top_k, asked.max_tokens) == (0, 0, 200)
     assert sampling_of(card=card, temperature=2).top_p == 0.9
-    assert sampling_of([5] * 250, card=card).max_tokens == 6
 
 
 def test_odd_default_of_a_model_does_not_refuse_every_request():
