@@ -33,7 +33,7 @@ class ReplicaLink:
     def load(self) -> Load:
         return replace(self.planner.load(), draining=self.drain_seconds is not None)
 
-    def record(self, seconds: float, most_steps: int) -> ReplicaRecord:
+    async def record(self, seconds: float, most_steps: int) -> ReplicaRecord:
         now = time.time()
         steps = self.recorder.steps(since=now - seconds)
         first = max(0, len(steps["ended"]) - most_steps)
@@ -42,7 +42,7 @@ class ReplicaLink:
             load=self.load(),
             cached_blocks=self.planner.ledger.cached_blocks,
             age_seconds=now - self.attached_at,
-            summary=summarize(steps),
+            summary=await asyncio.to_thread(summarize, steps),  # plans must not wait for it
             steps={name: column[first:] for name, column in steps.items()},
         )
 

@@ -3,6 +3,9 @@
 Recording is one row written into an array. All arithmetic waits until somebody asks.
 """
 
+from bisect import bisect_right
+from operator import itemgetter
+
 import numpy as np
 
 from octavo_core.plan import StepResult
@@ -27,7 +30,7 @@ class Recorder:
         drafted = accepted = 0
         if step.drafts:
             drafted = int(result.drafted.sum())
-            accepted = len(result.token_ids) - np.count_nonzero(result.counts)
+            accepted = len(result.token_ids) - int(np.count_nonzero(result.counts))
         # A device that was idle before a step of nothing but newcomers just had nothing to do.
         continues = len(step.seats) > len(step.plan.admissions)
         position = self.count % len(self._ring)
@@ -61,8 +64,12 @@ class Recorder:
         """A column for each field, over the steps still in the ring that ended after `since`."""
         position = self.count % len(self._ring)
         older = self._ring[position:] if self.count >= len(self._ring) else self._ring[:0]
-        rows = np.concatenate([part[part[:, 0] > since] for part in (older, self._ring[:position])])
+        rows = np.concatenate([_after(older, since), _after(self._ring[:position], since)])
         return dict(zip(StepRecord._fields, rows.T, strict=True))
+
+
+def _after(rows: Column, since: float) -> Column:
+    return rows[bisect_right(rows, since, key=itemgetter(0)) :]
 
 
 def summarize(steps: dict[str, Column]) -> Summary:

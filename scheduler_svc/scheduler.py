@@ -3,7 +3,6 @@
 Every event ends in `_advance`: fill the replica's window of plans, then pass on what came of it.
 """
 
-import asyncio
 import logging
 import time
 from dataclasses import replace
@@ -155,10 +154,7 @@ class Scheduler:
             router.send_update(update)
 
     async def record(self, seconds: float, most_steps: int) -> Record:
-        replicas = []
-        for replica in list(self.replicas.values()):
-            replicas.append(replica.record(seconds, most_steps))
-            await asyncio.sleep(0)  # plans come first
+        replicas = [await each.record(seconds, most_steps) for each in list(self.replicas.values())]
         return Record(
             replicas=tuple(replicas),
             plan_window=self._planning.plan_window,

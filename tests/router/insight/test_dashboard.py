@@ -74,8 +74,8 @@ def test_the_page_needs_the_key_and_then_shows_the_load(page):
     expect(page.locator("#replicas .waiting").first).to_have_text(re.compile("^[1-9]"))
     expect(page.locator("#replicas .pool").first).to_contain_text(re.compile(r"[1-9]\d?% in use"))
     expect(page.locator("#findings")).to_contain_text("--max-num-seqs")
-    inked = """() => [...document.querySelectorAll("main canvas")].map(canvas =>
-        canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data.some(Boolean))"""
+    inked = """() => [...document.querySelectorAll("main canvas")].map(c =>
+        c.getContext("2d").getImageData(0, 0, c.width, c.height).data.some(Boolean))"""
     assert page.evaluate(inked) == [True] * 5
 
 
