@@ -11,13 +11,18 @@ padded, and no unwritten slot is read.
 import warnings
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gpu_worker.batch import Batch
+from gpu_worker.kernels.cpu.prefill import slots_of
 from gpu_worker.kernels.ops import KVCache
 
 MAX_ENTRIES = 2**21  # in one pattern, give or take a token; bounds the temporaries
+MAX_GATHERED = 384  # keys. Copying that few for a lone token is quicker than a sparse product.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -28,7 +33,7 @@ class Pattern:
     matrix: Tensor  # sparse CSR [tokens * heads, keys], all zeros
     row_starts: Tensor  # [tokens * heads + 1]
     columns: Tensor  # [entries]
-    rows: Tensor  # [entries]
+    runs: tuple[NDArray[np.int64], NDArray[np.int64]]  # start and length of each row with entries
     # The sparse product takes only float32, so the slots of a 16-bit cache are copied out and
     # widened first. Columns then count those slots and not the whole cache's.
     widened: Tensor | None
@@ -43,6 +48,11 @@ def decode_attention(
     softcap: float | None,
 ) -> list[Tensor]:
     """The results for the batch's decoding tokens, as consecutive pieces."""
+    if batch.decode_tokens == batch.num_decodes == 1 and softcap is None:
+        size = cache.block_size
+        slots = batch.once(("alone", window, size), lambda: _slots_alone(batch, size, window))
+        if slots is not None:
+            return [_attend_alone(queries[:1], cache, slots, scale)]
     heads = queries.shape[1]
     key = ("decode", heads, window, cache.data.shape, cache.data.dtype)
     patterns = batch.once(key, lambda: _patterns(batch, cache, heads, window))
@@ -69,10 +79,30 @@ def _attend(
 
 
 def _softmax(scores: Tensor, pattern: Pattern) -> Tensor:
-    peaks = torch.segment_reduce(scores, "max", offsets=pattern.row_starts, unsafe=True)
-    odds = scores.sub_(peaks.index_select(0, pattern.rows)).exp_()
-    totals = torch.segment_reduce(odds, "sum", offsets=pattern.row_starts, unsafe=True)
-    return odds.div_(totals.index_select(0, pattern.rows))
+    """In place, along rows of unequal length. NumPy reduces those far faster than PyTorch."""
+    flat, (starts, lengths) = scores.numpy(), pattern.runs
+    with np.errstate(invalid="ignore"):  # a broken request's NaN is for the sampler to report
+        flat -= np.maximum.reduceat(flat, starts).repeat(lengths)
+        scores.exp_()
+        flat /= np.add.reduceat(flat, starts).repeat(lengths)
+    return scores
+
+
+def _attend_alone(queries: Tensor, cache: KVCache, slots: Tensor, scale: float) -> Tensor:
+    """One token. The heads that share a KV head stand in for a run of queries."""
+    _, kv_heads, _, _, head_dim = cache.data.shape
+    seen = cache.data.view(2, 1, kv_heads, -1, head_dim).index_select(3, slots)
+    grouped = queries.reshape(1, kv_heads, -1, head_dim)
+    return F.scaled_dot_product_attention(grouped, *seen.unbind(), scale=scale).view(queries.shape)
+
+
+def _slots_alone(batch: Batch, block_size: int, window: int | None) -> Tensor | None:
+    """The slots that the batch's only decoding token sees, if they are few."""
+    context = int(batch.context_lens[0])
+    oldest = 0 if window is None else max(0, context - window)
+    if not 0 < context - oldest <= MAX_GATHERED:
+        return None
+    return slots_of(batch, 0, torch.arange(oldest, context), block_size)
 
 
 def _patterns(batch: Batch, cache: KVCache, heads: int, window: int | None) -> list[Pattern]:
@@ -88,8 +118,7 @@ def _patterns(batch: Batch, cache: KVCache, heads: int, window: int | None) -> l
     for count in pieces.unique_consecutive(return_counts=True)[1].tolist():
         part = slice(first, first + count)
         owners, positions = _ranges(ends[part] - lengths[part], lengths[part])
-        blocks = batch.block_tables[requests[part][owners], positions // cache.block_size]
-        slots = blocks.long() * cache.block_size + positions % cache.block_size
+        slots = slots_of(batch, requests[part][owners], positions, cache.block_size)
         patterns.append(_pattern(part, slots, lengths[part], cache, heads))
         first += count
     return patterns
@@ -111,7 +140,9 @@ def _pattern(tokens: slice, slots: Tensor, lengths: Tensor, cache: KVCache, head
         matrix = torch.sparse_csr_tensor(
             row_starts, columns, torch.zeros(len(columns)), shape, check_invariants=False
         )
-    return Pattern(tokens, matrix, row_starts, columns, rows, widened)
+    filled = row_lengths > 0
+    runs = row_starts[:-1][filled].numpy(), row_lengths[filled].numpy()
+    return Pattern(tokens, matrix, row_starts, columns, runs, widened)
 
 
 def _ranges(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,8 @@ With few rows each PyTorch call costs more than its arithmetic, so these make as
 and share what depends only on the batch between layers.
 """
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,7 +18,7 @@ def rms_norm(
     x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     total = x if residual is None else x + residual
-    return torch.rms_norm(total, weight.shape, weight, eps), total
+    return _normalized(total, weight, eps), total
 
 
 def gated_silu(gate_up: Tensor) -> Tensor:
@@ -32,8 +34,8 @@ def rope_and_store(
     queries, turning = heads[:, : -2 * kv_heads], heads[:, :-kv_heads]
     if norm is not None:
         keys = turning[:, -kv_heads:]
-        queries.copy_(torch.rms_norm(queries, (head_dim,), norm.query_weight, norm.eps))
-        keys.copy_(torch.rms_norm(keys, (head_dim,), norm.key_weight, norm.eps))
+        queries.copy_(_normalized(queries, norm.query_weight, norm.eps))
+        keys.copy_(_normalized(keys, norm.key_weight, norm.eps))
     cos, sin = batch.once(("angles", id(cos_sin)), lambda: _angles(cos_sin, batch.positions))
     torch.addcmul(turning * cos, turning.roll(head_dim // 2, -1), sin, out=turning)
     _write(heads[:, -2 * kv_heads :], cache, batch)
@@ -42,6 +44,17 @@ def rope_and_store(
 
 def store(keys: Tensor, values: Tensor, cache: KVCache, batch: Batch) -> None:
     _write(torch.cat((keys, values), dim=1), cache, batch)
+
+
+def _normalized(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    inverse = torch.addcmul(_scalar(eps), length, length, value=1 / x.shape[-1]).rsqrt_()
+    return (x * inverse).to(x.dtype).mul_(weight)
+
+
+@functools.cache
+def _scalar(value: float) -> Tensor:
+    return torch.tensor(value, dtype=torch.float32)
 
 
 def _angles(cos_sin: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:

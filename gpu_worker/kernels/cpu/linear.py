@@ -23,7 +23,7 @@ _CHECKED_AT_ONCE = 2**20  # elements; keeps the check's temporaries small
 
 def prepare_linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
     weight = weight.detach().contiguous()
-    # oneDNN takes 16-bit types only where the processor has them, and is then the faster.
+    # oneDNN accepts a 16-bit type only if the processor can compute in it, so it goes first there.
     routes = (
         (half_packed, onednn_packed)
         if weight.dtype == torch.float32

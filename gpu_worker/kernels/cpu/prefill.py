@@ -51,14 +51,19 @@ def prefill_attention(
     return pieces
 
 
+def slots_of(batch: Batch, requests: Tensor | int, positions: Tensor, block_size: int) -> Tensor:
+    """Where in the cache these positions of these requests are."""
+    blocks = batch.block_tables[requests, positions // block_size].long()
+    return blocks * block_size + positions % block_size
+
+
 def _chunks(batch: Batch, block_size: int, window: int | None) -> list[Chunk]:
     chunks, first = [], batch.decode_tokens
     contexts = batch.context_lens.tolist()
     for request, length in enumerate(batch.prefill_lens, start=batch.num_decodes):
         oldest = 0 if window is None else max(0, contexts[request] - length + 1 - window)
         positions = torch.arange(oldest, contexts[request])
-        blocks = batch.block_tables[request, positions // block_size].long()
-        slots = blocks * block_size + positions % block_size
+        slots = slots_of(batch, request, positions, block_size)
         chunks.append(Chunk(slice(first, first + length), slots))
         first += length
     return chunks

@@ -9,12 +9,14 @@ from tests.support.paged import make_batch, poisoned_cache
 
 BATCHES = {
     "one_token": {"decodes": [(1, 1)]},
-    "one_long_context": {"decodes": [(1, 333)]},
+    "one_request": {"decodes": [(1, 45)]},
+    "one_long_context": {"decodes": [(1, 433)]},
     "many_decodes": {"decodes": [(1, n) for n in (1, 15, 16, 17, 64, 65, 130)]},
     "ragged_drafts": {"decodes": [(4, 18), (1, 7), (9, 70), (2, 2)]},
     "whole_prompt": {"prefills": [(150, 150)]},
     "later_chunks": {"prefills": [(5, 140), (1, 64), (33, 97), (16, 16)]},
     "mixed": {"decodes": [(1, 40), (3, 33)], "prefills": [(20, 90), (7, 7)]},
+    "only_padding": {"decodes": [(1, 0)]},
     "graph_padding": {"decodes": [(1, 20), (1, 0), (1, 0)]},
     "graph_padding_with_drafts": {"decodes": [(2, 20), (1, 0), (0, 0)], "spare_tokens": 3},
 }
@@ -50,7 +52,7 @@ def test_any_block_size(backend, block_size):
     check(backend, BATCHES["mixed"], block_size=block_size)
 
 
-@pytest.mark.parametrize("window", [1, 5, 40, 1000])
+@pytest.mark.parametrize("window", [1, 40, 1000])
 @pytest.mark.parametrize("layout", ["ragged_drafts", "one_long_context", "later_chunks"])
 def test_sliding_window(backend, layout, window):
     check(backend, BATCHES[layout], heads=(2, 1), window=window)

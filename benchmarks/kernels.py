@@ -1,0 +1,233 @@
+"""Time each operation beside a baseline, in one run.
+
+    python benchmarks/kernels.py               # on a GPU if there is one
+    python benchmarks/kernels.py --device cpu
+
+A GPU gets Llama-3.1-8B's shapes and Qwen3-30B-A3B's experts in bfloat16; a CPU gets
+SmolLM2-135M's and granite-3.1-1b-a400m's in float32. Every call starts with cold caches, as it does
+in a model. On a GPU it is replayed from a CUDA graph, so Python's launch time is left out.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from rich.console import Console
+from rich.table import Table
+from torch import Tensor
+
+from gpu_worker.batch import Batch
+from gpu_worker.kernels import reference
+from gpu_worker.kernels.ops import Draws, KVCache, select_ops
+
+BLOCK_SIZE = 16
+Work = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    dtype: torch.dtype
+    heads: tuple[int, int, int]  # query heads, KV heads, head size
+    prompt: int
+    decodes: tuple[tuple[int, int], ...]  # requests, context
+    linears: tuple[tuple[int, int, int], ...]  # rows, outputs, inputs
+    experts: tuple[int, int, int, int]  # experts, top-k, hidden, width
+    expert_tokens: tuple[int, ...]
+    logits: tuple[tuple[int, int], ...]  # rows, vocabulary
+
+
+SIZES = {
+    "cuda": Sizes(
+        torch.bfloat16,
+        heads=(32, 8, 128),
+        prompt=4096,
+        decodes=((1, 1024), (1, 32_768), (64, 1024), (256, 1024)),
+        linears=((1, 6144, 4096), (1, 28_672, 4096), (1, 4096, 14_336), (1, 1024, 2048)),
+        experts=(128, 8, 2048, 768),
+        expert_tokens=(1, 64, 4096),
+        logits=((1, 128_256), (256, 128_256)),
+    ),
+    "cpu": Sizes(
+        torch.float32,
+        heads=(9, 3, 64),
+        prompt=512,
+        decodes=((1, 2048), (16, 512)),
+        linears=((1, 3072, 576), (16, 3072, 576), (256, 3072, 576)),
+        experts=(32, 8, 1024, 512),
+        expert_tokens=(1, 64),
+        logits=((16, 49_152),),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    work: Work
+    baseline_name: str
+    baseline: Work
+    bytes_read: int = 0  # the least that the work must read, where that is what limits it
+
+
+class Bench:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.sizes, self.ops = device, SIZES[device.type], select_ops(device)
+        self.ballast = torch.zeros(2**26, device=device)  # 256 MiB, more than any cache holds
+
+    def random(self, *shape: int, scale: float = 1.0) -> Tensor:
+        """Values that bfloat16 can hold, as a checkpoint's are."""
+        values = torch.randn(shape, device=self.device).mul_(scale)
+        return values.bfloat16().to(self.sizes.dtype)
+
+    def seconds(self, work: Work) -> float:
+        work()
+        if self.device.type == "cuda":
+            from triton.testing import do_bench
+
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                work()
+            return float(do_bench(graph.replay, return_mode="median")) / 1e3
+        times = []
+        for _ in range(9):
+            self.ballast.sum()
+            started = time.perf_counter()
+            work()
+            times.append(time.perf_counter() - started)
+        return statistics.median(times)
+
+    def paged(self, requests: int, context: int, length: int) -> tuple[Tensor, KVCache, Batch]:
+        """Requests whose last `length` tokens are computed, over shuffled blocks."""
+        (heads, kv_heads, dim), blocks = self.sizes.heads, requests * context // BLOCK_SIZE
+        ints = torch.zeros(requests * length, dtype=torch.int32, device=self.device)
+        decodes = requests if length == 1 else 0
+        batch = Batch(
+            token_ids=ints,
+            positions=ints,
+            slots=ints.long(),
+            query_starts=torch.arange(requests + 1, device=self.device).int() * length,
+            context_lens=ints[:requests] + context,
+            block_tables=torch.randperm(blocks, device=self.device).int().view(requests, -1),
+            num_decodes=decodes,
+            decode_tokens=decodes,
+            max_decode_len=1,
+            prefill_lens=(length,) * (requests - decodes),
+            max_context=context,
+        )
+        cache = KVCache(self.random(2, kv_heads, blocks, BLOCK_SIZE, dim))
+        return self.random(requests * length, heads, dim), cache, batch
+
+    def attention(self, requests: int, context: int, length: int) -> Case:
+        queries, cache, batch = self.paged(requests, context, length)
+        dim = cache.head_dim
+        keys, values = cache.data.view(2, requests, cache.kv_heads, context, dim).unbind()
+        by_head = queries.view(requests, length, -1, dim).transpose(1, 2)
+        return Case(
+            f"decode {requests} x {context}" if length == 1 else f"prefill {context}",
+            lambda: self.ops.attention(queries, cache, batch, dim**-0.5),
+            "SDPA, not paged",
+            lambda: F.scaled_dot_product_attention(
+                by_head, keys, values, is_causal=length > 1, enable_gqa=True
+            ),
+            cache.data.nbytes if length == 1 else 0,
+        )
+
+    def linear(self, rows: int, outputs: int, inputs: int) -> Case:
+        weight, x = self.random(outputs, inputs, scale=0.05), self.random(rows, inputs)
+        prepared = self.ops.prepare_linear(weight)
+        return Case(
+            f"linear {rows} x {inputs} -> {outputs}",
+            lambda: prepared(x),
+            "F.linear",
+            lambda: F.linear(x, weight),
+            2 * weight.numel() if rows == 1 else 0,
+        )
+
+    def experts(self) -> Iterator[Case]:
+        count, top_k, hidden, width = self.sizes.experts
+        gate_up = self.random(count, 2 * width, hidden, scale=0.05)
+        down = self.random(count, hidden, width, scale=0.05)
+        prepared = self.ops.prepare_experts(gate_up, down)
+
+        def case(tokens: int) -> Case:
+            x = self.random(tokens, hidden)
+            weights, ids = torch.rand(tokens, count, device=self.device).topk(top_k)
+            return Case(
+                f"experts, {tokens} tokens",
+                lambda: prepared(x, ids, weights),
+                "every expert",
+                lambda: reference.experts(x, ids, weights, gate_up, down),
+                len(ids.unique()) * 3 * width * hidden * 2,
+            )
+
+        return map(case, self.sizes.expert_tokens)
+
+    def sampling(self, rows: int, vocabulary: int) -> Iterator[Case]:
+        logits = self.random(rows, vocabulary, scale=3).float()
+        ones = torch.ones(rows, device=self.device)
+        zeros = torch.zeros_like(ones, dtype=torch.int32)
+        plain = Draws(
+            temperatures=ones,
+            top_ks=zeros,
+            top_ps=ones,
+            min_ps=ones * 0,
+            seeds=torch.arange(rows, device=self.device),
+            choices=zeros,
+            positions=zeros,
+            any_truncated=False,
+        )
+        top_p = replace(plain, top_ps=ones * 0.9, any_truncated=True)
+
+        def case(name: str, draws: Draws) -> Case:
+            twin = reference.sample
+            return Case(
+                f"{name}, {rows} rows",
+                lambda: self.ops.sample(logits, draws),
+                "sorting" if draws.any_random else "argmax",
+                lambda: twin(logits, draws) if draws.any_random else logits.argmax(-1),
+            )
+
+        yield case("greedy", replace(plain, temperatures=ones * 0, any_random=False))
+        yield case("temperature", plain)
+        yield case("top-p", top_p)
+        yield case("top-k, top-p", replace(top_p, top_ks=zeros + 50))
+
+    def cases(self) -> Iterator[Case]:
+        sizes = self.sizes
+        yield self.attention(1, sizes.prompt, sizes.prompt)
+        yield from (self.attention(*shape, 1) for shape in sizes.decodes)
+        yield from (self.linear(*shape) for shape in sizes.linears)
+        yield from self.experts()
+        for shape in sizes.logits:
+            yield from self.sampling(*shape)
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--device", choices=SIZES, default=None)
+    name = parser.parse_args().device or ("cuda" if torch.cuda.is_available() else "cpu")
+    torch.manual_seed(0)
+    bench = Bench(torch.device(name))
+    bandwidth = bench.ballast.nbytes / bench.seconds(bench.ballast.sum)
+    hardware = (
+        torch.cuda.get_device_name() if name == "cuda" else f"{torch.get_num_threads()} cores"
+    )
+    table = Table(
+        *("Operation", "µs", "Baseline", "Baseline µs", "Times faster", "Share of bandwidth"),
+        title=f"{hardware}; a plain sum reads {bandwidth / 1e9:.0f} GB/s",
+    )
+    for case in bench.cases():
+        ours, theirs = bench.seconds(case.work), bench.seconds(case.baseline)
+        share = f"{case.bytes_read / ours / bandwidth:.0%}" if case.bytes_read else ""
+        times = (f"{ours * 1e6:.0f}", case.baseline_name, f"{theirs * 1e6:.0f}")
+        table.add_row(case.name, *times, f"{theirs / ours:.2f}", share)
+    Console(width=110).print(table)
+
+
+if __name__ == "__main__":
+    main()
