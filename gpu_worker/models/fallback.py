@@ -26,6 +26,12 @@ TRIAL_TOKENS = 12
 TRIAL_BLOCK = 16
 # What these arguments of transformers' attention interface ask for; ours does none of it.
 EXTRAS = {"s_aux": "sinks", "position_bias": "a position bias", "alibi": "ALiBi"}
+# Left to a config or to its own defaults, transformers may fetch kernels from the hub and run them.
+LOCAL_CODE = {
+    "trust_remote_code": False,
+    "attn_implementation": "eager",
+    "experts_implementation": "eager",
+}
 
 
 class Fallback:
@@ -185,10 +191,9 @@ def _stored(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     model, report = AutoModelForCausalLM.from_pretrained(
         checkpoint.folder,
         dtype=dtype,
-        attn_implementation="eager",
         use_safetensors=True,
-        trust_remote_code=False,
         output_loading_info=True,
+        **LOCAL_CODE,
     )
     if missing := report["missing_keys"]:  # which transformers has filled with random numbers
         raise StartupError(f"The checkpoint lacks {min(missing)}, which its config.json calls for.")
@@ -199,6 +204,4 @@ def _dummy(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return AutoModelForCausalLM.from_config(
-            config, dtype=dtype, attn_implementation="eager", trust_remote_code=False
-        )
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, **LOCAL_CODE)

@@ -166,9 +166,7 @@ def _rope(raw: Json, context: int) -> Rope:
     """Read either layout: `rope_parameters`, or `rope_theta` beside `rope_scaling`."""
     section = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if any(isinstance(value, dict) for value in section.values()):
-        raise StartupError(
-            f"Rope settings by layer type are not supported for {raw['model_type']}."
-        )
+        raise StartupError(f"{raw['model_type']} takes no rope settings by layer type.")
     given = {**raw, **section}
     kind: Any = given.get("rope_type") or given.get("type") or "default"
     if kind not in ("default", "linear", "llama3", "yarn"):

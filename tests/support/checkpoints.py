@@ -46,6 +46,7 @@ FAMILIES = {
     },
     "granitemoe": _GRANITE | _EXPERTS | {"tie_word_embeddings": True},
 }
+PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
 TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "vocab.json", "merges.txt", "*.jinja")
 
 
@@ -58,7 +59,7 @@ def write_checkpoint(folder, family="llama", *, seed=0, tokenizer=None, shard_si
     settings = SIZES | FAMILIES.get(family, {}) | config
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings), **PLAIN)
         _randomize(model)
     model.save_pretrained(folder, **({"max_shard_size": shard_size} if shard_size else {}))
     for pattern in TOKENIZER_FILES if tokenizer else ():
@@ -82,9 +83,7 @@ def _randomize(model):
 def reference_model(folder):
     """transformers' own model, in float32 with its plainest attention."""
     logging.disable_progress_bar()
-    return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
-    ).eval()
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **PLAIN).eval()
 
 
 @torch.inference_mode()

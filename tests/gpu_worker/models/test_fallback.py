@@ -4,6 +4,7 @@ import logging
 
 import pytest
 import torch
+from huggingface_hub import constants
 from transformers import AutoConfig, AutoModelForCausalLM, Starcoder2Model
 
 from octavo_core.errors import StartupError
@@ -34,6 +35,11 @@ SERVED = {
     | {"use_sliding_window": True, "num_experts": 4, "num_experts_per_tok": 2}
     | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
 }
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
 
 @pytest.mark.parametrize("model_type", SERVED)
@@ -128,3 +134,10 @@ def test_a_checkpoints_own_code_is_never_run(tmp_path, model_type):
     else:
         load(tmp_path)
     assert not witness.exists()
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_kernels_that_a_config_names_are_not_fetched(tmp_path, load_format):
+    write_checkpoint(tmp_path, "qwen2_moe", **SERVED["qwen2_moe"])
+    edit_config(tmp_path, attn_implementation="acme/attention", experts_implementation="sonicmoe")
+    load(tmp_path, load_format=load_format)  # offline, so a fetch would fail it
