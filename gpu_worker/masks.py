@@ -74,6 +74,15 @@ class Tails:
     arrival: Mark
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class _Line:
+    """A matcher, the row of the bitmask that it fills next, and the drafts still ahead of it."""
+
+    matcher: LLMatcher
+    index: int
+    drafts: list[int]
+
+
 class GrammarMasks:
     def __init__(self, tables: Rows, compiler: GrammarCompiler, max_drafts: int) -> None:
         self._tables = tables
@@ -134,7 +143,7 @@ class GrammarMasks:
         _forbid(logits, entries.first_samples[tails.entries][owners] + offsets, bitmask)
         return errors
 
-    def _fill(self, bitmask: Array, lines: list["_Line"]) -> None:
+    def _fill(self, bitmask: Array, lines: list[_Line]) -> None:
         """One round of masks for the known tokens, then one for each draft that they allow."""
         speculative = False
         while lines := [line for line in lines if not line.matcher.is_error()]:
@@ -150,15 +159,6 @@ class GrammarMasks:
                     matcher.consume_token(line.drafts[0])
                     following.append(_Line(matcher, line.index + 1, line.drafts[1:]))
             lines, speculative = following, True
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class _Line:
-    """A matcher, the row of the bitmask that it fills next, and the drafts still ahead of it."""
-
-    matcher: LLMatcher
-    index: int
-    drafts: list[int]
 
 
 def _allows(mask: Array, token: int) -> bool:

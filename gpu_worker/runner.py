@@ -84,13 +84,14 @@ class Runner:
         self._apply(plan)
 
         drafts = self.speculator.draft(plan, receive)
-        drafted = Mark(tables.device) if drafts and not receive else start
+        drafted = Mark(tables.device) if drafts else start
         entries = Entries(plan, drafts.places if drafts else plan.drafts, tables)
         tails = self._masks.fetch_tails(entries)
 
         incoming = None
         if receive:
             receive(incoming := self.executor.blank_hidden(entries.layout.num_tokens))
+            start = drafted = Mark(tables.device)  # waiting for the stage before is idle time
         hidden = self.executor.run(entries.layout, incoming)
         tables.advance(entries.rows, entries.counts, entries.drafts)
 
@@ -193,3 +194,4 @@ class Runner:
         self._grammars.close()
         self._last_end.wait()
         del self.tables, self.executor, self.speculator, self._sampler, self._masks, self._logprobs
+        torch.cuda.empty_cache()
