@@ -95,6 +95,12 @@ class Publisher:
             await self._store.close()
 
     async def _publish(self) -> None:
+        # Sweeping comes first: a Redis that is full refuses every write until it has been done.
+        if time.monotonic() >= self._sweep_at or not self.reachable:
+            if await self._store.sweep():
+                self._work.set()
+            else:
+                self._sweep_at = time.monotonic() + RENEW_SECONDS
         for replica_id, source in list(self._sources.items()):
             if source.in_doubt:
                 await self._republish(replica_id, source)
@@ -103,12 +109,7 @@ class Publisher:
                 await self._write(replica_id, source, changes)
         while self._departed:
             await self._store.end_lease(self._departed.pop())
-        if time.monotonic() >= self._sweep_at:
-            if await self._store.sweep():
-                self._work.set()
-            else:
-                self._sweep_at = time.monotonic() + RENEW_SECONDS
-            self._store.note_success()
+        self._store.note_success()
 
     async def _republish(self, replica_id: str, source: _Source) -> None:
         # The lease comes first, so that no sweep removes entries after they have been read.

@@ -88,7 +88,7 @@ class Dispatcher:
         """
         if call.request_id == "":
             call = replace(call, request_id=secrets.token_hex(8))
-        with self.metrics.meter() as meter, self._admitted(1):
+        with self.metrics.meter() as meter, self.admitted(1):
             while True:
                 pool = await self._pool_for(call.model)
                 prepared = await self._prepare(call, pool.card)
@@ -117,7 +117,8 @@ class Dispatcher:
             threads.shutdown(wait=False, cancel_futures=True)
 
     @contextlib.contextmanager
-    def _admitted(self, requests: int) -> Iterator[None]:
+    def admitted(self, requests: int) -> Iterator[None]:
+        """Count so many requests as open, or raise `Overloaded`."""
         limit = self._settings.max_open_requests
         if self.open_requests + requests > limit:
             raise Overloaded(
@@ -134,7 +135,7 @@ class Dispatcher:
 
     @contextlib.contextmanager
     def _flight(self, pool: Pool, prepared: Prepared) -> Iterator[Flight]:
-        with self._admitted(len(prepared.requests) - 1):
+        with self.admitted(len(prepared.requests) - 1):
             flight = Flight(self.routing, pool, prepared)
             self._flights.add(flight)
             try:

@@ -133,6 +133,7 @@ class Flight:
         extra = {"request_id": self._request.label}
         log.debug("A request was %s at token %d.", end, len(choice.output), extra=extra)
         self._deadline = None
+        self._refusers.clear()
         self._crashes[choice.index] += end is End.LOST
         if self._crashes[choice.index] > MAX_CRASHES:
             reason = f"{MAX_CRASHES + 1} replicas were lost while they ran this request"

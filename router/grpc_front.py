@@ -69,7 +69,8 @@ class InferenceServicer:
                 ids = tokenize(api_wire.decode_prompt(request), card, tokenizer)
                 return pb.TokenizeResponse(token_ids=ids.tolist(), max_model_len=card.max_model_len)
 
-            return await self._dispatcher.offload(answer)
+            with self._dispatcher.admitted(1):
+                return await self._dispatcher.offload(answer)
 
     async def ListModels(self, _: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
         async with self._answering(context):

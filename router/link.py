@@ -10,6 +10,7 @@ import hashlib
 import logging
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import grpc
@@ -38,7 +39,13 @@ class _Sent(NamedTuple):
     number: int
     replica_id: str
     requests: int
-    prefill_tokens: int
+
+
+@dataclass(slots=True)
+class _Open:
+    replica: Replica
+    deliver: Deliver
+    prefill_tokens: int  # counted against the replica until the first token
 
 
 class Link:
@@ -54,7 +61,7 @@ class Link:
         self._on_change = on_change
         self._channel = rpc.dial_scheduler(address, settings)
         self._stub: Any = SchedulerStub(self._channel)
-        self._open: dict[int, tuple[Replica, Deliver]] = {}
+        self._open: dict[int, _Open] = {}
         self._submissions: deque[pb.Submission] = deque()
         self._aborts: list[int] = []
         self._outgoing = asyncio.Event()
@@ -69,14 +76,15 @@ class Link:
         self._submissions.append(wire.encode_submission(replica.id, requests))
         self._outgoing.set()
         self._submitted += 1
-        self._unseen.append(_Sent(self._submitted, replica.id, len(requests), prefill_tokens))
+        self._unseen.append(_Sent(self._submitted, replica.id, len(requests)))
         replica.add(len(requests), prefill_tokens)
         for request in requests:
-            self._open[request.id] = replica, deliver
+            self._open[request.id] = _Open(replica, deliver, prefill_tokens)
+            prefill_tokens = 0  # the other choices share the first one's
 
     def abort(self, request_id: int) -> None:
         if entry := self._open.pop(request_id, None):
-            entry[0].release()
+            entry.replica.add(-1, -entry.prefill_tokens)
             self._aborts.append(request_id)
             self._outgoing.set()
 
@@ -141,6 +149,9 @@ class Link:
                     self._take_update(update)
         except grpc.aio.AioRpcError as error:
             return _explain(error)
+        except Exception:  # it costs this scheduler's stream, not the router
+            log.exception("Cannot follow the scheduler at %s.", self.address)
+            return "it sent what this router cannot read"
         return "it ended the stream"
 
     async def _watch(self) -> str:
@@ -168,28 +179,29 @@ class Link:
         entry = self._open.get(update.request_id)
         if entry is None:
             return  # aborted while this was on its way
-        replica, deliver = entry
+        replica = entry.replica
         if update.end:
             del self._open[update.request_id]
-            replica.release()
+            replica.add(-1, -entry.prefill_tokens)
             # This can come before the roster that says so, and the request must not go back.
             if update.end in (End.MOVED, End.LOST) and not replica.leaving:
                 replica.leaving = True
                 self._on_change()
-        deliver(update)
+        elif entry.prefill_tokens and update.token_ids:
+            replica.add(0, -entry.prefill_tokens)
+            entry.prefill_tokens = 0
+        entry.deliver(update)
 
     def _take_loads(self, loads: pb.Loads) -> None:
         while self._unseen and self._unseen[0].number <= loads.submissions_seen:
             self._unseen.popleft()
         requests: Counter[str] = Counter()
-        tokens: Counter[str] = Counter()
         for sent in self._unseen:
             requests[sent.replica_id] += sent.requests
-            tokens[sent.replica_id] += sent.prefill_tokens
         changed = False
         for load in map(wire.decode_load, loads.loads):
             if replica := self.replicas.get(load.replica_id):
-                replica.report(load, requests[replica.id], tokens[replica.id])
+                replica.report(load, requests[replica.id])
                 if load.draining and not replica.leaving:
                     replica.leaving = changed = True
         if changed:
@@ -199,9 +211,10 @@ class Link:
         if self.replicas:
             self.replicas = {}
             self._on_change()
-        lost, self._open = self._open, {}
-        for request_id, (replica, deliver) in lost.items():
-            deliver(Update(request_id, 0, end=End.MOVED if replica.leaving else End.LOST))
+        for request_id in list(self._open):
+            if entry := self._open.pop(request_id, None):  # a delivery may abort others
+                end = End.MOVED if entry.replica.leaving else End.LOST
+                entry.deliver(Update(request_id, 0, end=end))
 
 
 def _explain(error: grpc.aio.AioRpcError) -> str:

@@ -1,7 +1,8 @@
 """What a router knows of the replicas of one model: who they are and how busy.
 
 A scheduler reports load ten times a second, and a burst arrives faster than that. So the router
-counts its own requests as it sends them, and takes from a report only what it could not know.
+counts its own work as it sends it and sees it done, and takes from a report only what it could not
+know: the work of other routers, and the free KV.
 """
 
 from collections import Counter
@@ -26,9 +27,9 @@ class Replica:
         self.scheduler = scheduler
         self.key = int.from_bytes(blake2b(spec.id.encode(), digest_size=8).digest())
         self.leaving = False  # for good: one that comes back has a new id
-        self._own = 0  # this router's open requests
-        self._others = 0  # those of other routers, as last reported
-        self._backlog = 0
+        # Open requests and the prefill that they still need: this router's, and other routers'.
+        self._own = self._own_prefill = 0
+        self._others = self._others_prefill = 0
         self._free_tokens = spec.num_blocks * spec.model.block_size
         self._column = np.zeros(3)
 
@@ -38,23 +39,24 @@ class Replica:
         self._write()
 
     def add(self, requests: int, prefill_tokens: int) -> None:
+        """Count this router's work as it is sent, and with negative numbers as it is done."""
         self._own += requests
-        self._backlog += prefill_tokens
+        self._own_prefill += prefill_tokens
         self._write()
 
-    def release(self) -> None:
-        self._own -= 1
-        self._write()
-
-    def report(self, load: Load, unseen_requests: int, unseen_tokens: int) -> None:
-        """Take in a report made before the scheduler had seen this much of our work."""
-        self._others = max(0, load.running + load.waiting - max(0, self._own - unseen_requests))
-        self._backlog = load.prefill_tokens + unseen_tokens
+    def report(self, load: Load, unseen_requests: int) -> None:
+        """Take in a report made before the scheduler had seen so many of our requests."""
+        total = load.running + load.waiting
+        self._others = max(0, total - max(0, self._own - unseen_requests))
+        # A step's worth is done by the time that the report is used.
+        lasting = max(0, load.prefill_tokens - self.spec.max_num_batched_tokens)
+        self._others_prefill = lasting * self._others // max(1, total)
         self._free_tokens = load.free_blocks * self.spec.model.block_size
         self._write()
 
     def _write(self) -> None:
-        self._column[:] = self._own + self._others, self._backlog, self._free_tokens
+        backlog = self._own_prefill + self._others_prefill
+        self._column[:] = self._own + self._others, backlog, self._free_tokens
 
 
 class OpenPrefixes:

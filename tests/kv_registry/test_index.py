@@ -172,6 +172,16 @@ async def test_redis_that_is_out_of_memory_costs_only_entries(store, run):
     await finds(finder, chain(range(8)), {"a": 8})
 
 
+async def test_full_redis_is_still_swept(store, run):
+    dead = run(Publisher(store.url, lease_seconds=2))
+    Cache(dead, "dead").store(chain(range(8)))
+    await until(lambda: store.client.dbsize() == 8 + 2)
+    dead.task.cancel()
+    store.client.config_set("maxmemory", 1)
+    Cache(run(Publisher(store.url)), "live").store(chain(range(8)))
+    await until(lambda: store.client.dbsize() == 0)
+
+
 async def test_cancellation_is_never_lost_amid_a_command(store):
     for turns in range(40):
         task = asyncio.create_task(Finder(store.url, 5).run())

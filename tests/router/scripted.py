@@ -75,8 +75,10 @@ class ScriptedScheduler(internal_pb2_grpc.SchedulerServicer):
 
     def send(self, request, token_ids=(), *, at=None, end=None, error=""):
         offset = len(request.output) if at is None else at
-        update = Update(request.id, offset, token_ids, end=end, error=error)
-        self._outbox.put_nowait(pb.ToRouter(updates=wire.encode_updates([update])))
+        self.send_all([Update(request.id, offset, token_ids, end=end, error=error)])
+
+    def send_all(self, updates):
+        self._outbox.put_nowait(pb.ToRouter(updates=wire.encode_updates(updates)))
 
     async def Connect(self, messages, context):
         self.connections += 1

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,7 +17,7 @@ from octavo_core.errors import (
     Unavailable,
 )
 from octavo_core.params import SamplingParams
-from octavo_core.request import End
+from octavo_core.request import End, Update
 from tests.router.scripted import ScriptedScheduler, running_router, spec, until
 
 
@@ -226,6 +227,23 @@ async def test_requests_of_a_lost_scheduler_go_to_another(failure, caplog):
     assert f"Lost the scheduler at {first.address}" in caplog.text
 
 
+async def test_last_crash_of_several_choices_at_once_harms_no_other_call():
+    async with scheduler_of(3) as scheduler, running_router(scheduler) as router:
+        doomed = start(router, n=3, temperature=1.0)
+        for _ in range(2):
+            _, requests = await scheduler.submission()
+            scheduler.send_all([Update(each.id, 0, end=End.LOST) for each in requests])
+        await scheduler.submission()
+        bystander = start(router, max_tokens=1)
+        await scheduler.submission()
+        scheduler.send_all([Update(0, 0, end=SimpleNamespace(value="not an end"))])
+        with pytest.raises(RequestFailed, match="3 replicas were lost"):
+            await doomed
+        _, [request] = await scheduler.submission()
+        scheduler.send(request, [1], end=End.LENGTH)
+        assert (await bystander, scheduler.connections) == ([1], 2)
+
+
 async def test_stall_of_the_router_is_not_taken_for_a_frozen_scheduler(caplog):
     caplog.set_level(logging.WARNING)
     async with scheduler_of(1) as s, running_router(s, heartbeat_timeout=1) as router:
@@ -245,6 +263,21 @@ async def test_submissions_that_arrive_together_share_a_message():
             call.cancel()
         await until(lambda: len(scheduler.aborts) == 100)
         assert scheduler.messages == 2
+
+
+async def test_prefill_is_counted_from_dispatch_to_the_first_token():
+    async with scheduler_of(1) as scheduler, running_router(scheduler) as router:
+        [pool] = router.dispatcher.routing.fleet.pools.values()
+        served, cancelled = start(router, n=2, temperature=1.0), start(router)
+        _, [request, _] = await scheduler.submission()
+        assert (pool.requests[0], pool.backlog[0]) == (3, 80)
+        scheduler.send(request, [1])
+        await until(lambda: served.deltas)
+        assert (pool.requests[0], pool.backlog[0]) == (3, 40)
+        served.cancel()
+        cancelled.cancel()
+        await until(lambda: len(scheduler.aborts) == 3)
+        assert (pool.requests[0], pool.backlog[0]) == (0, 0)
 
 
 async def test_admission_counts_choices_and_frees_them():

@@ -68,22 +68,22 @@ def test_longest_cached_prefix_wins_and_only_the_rest_is_counted():
     ("state", "expected"),
     [
         (load(running=5, prefill_tokens=500), ("r0", "prefix")),
-        (load(prefill_tokens=20_000), ("r1", "load")),
+        (load(running=1, prefill_tokens=20_000), ("r1", "load")),
         (load(running=200), ("r1", "load")),
     ],
 )
 def test_cached_prefix_is_weighed_against_load(state, expected):
     pool = pool_of(2)
-    pool.replicas[0].report(state, 0, 0)
+    pool.replicas[0].report(state, 0)
     route = choose("prefix", pool, demand(text(0, 1100)), {"r0": 64})
     assert (route.replica.id, route.reason) == expected
 
 
 def test_replica_without_free_kv_or_a_free_row_is_passed_over():
     pool = pool_of([replica("no-kv"), replica("no-row", max_num_seqs=2), replica("busier")])
-    pool.replicas[0].report(load(running=2, free_blocks=1), 0, 0)
-    pool.replicas[1].report(load(running=2), 0, 0)
-    pool.replicas[2].report(load(running=6), 0, 0)
+    pool.replicas[0].report(load(running=2, free_blocks=1), 0)
+    pool.replicas[1].report(load(running=2), 0)
+    pool.replicas[2].report(load(running=6), 0)
     chosen = {choose("prefix", pool, demand(text(i, 1000)), {}).replica.id for i in range(20)}
     assert chosen == {"busier"}
 
@@ -163,9 +163,9 @@ def test_report_adds_other_routers_load_to_what_it_could_not_have_seen():
     pool = pool_of(1)
     pool.replicas[0].add(5, 500)
     # The scheduler has seen three of our five, and has four from elsewhere.
-    pool.replicas[0].report(load(running=7, prefill_tokens=40), 2, 200)
-    assert (pool.requests[0], pool.backlog[0]) == (9, 240)
-    pool.replicas[0].release()
+    pool.replicas[0].report(load(running=7, prefill_tokens=512 + 700), 2)
+    assert (pool.requests[0], pool.backlog[0]) == (9, 500 + 400)
+    pool.replicas[0].add(-1, 0)
     pool.set_replicas([replica("new"), *pool.replicas])
     assert list(pool.requests) == [0, 8]
 
@@ -178,4 +178,4 @@ def test_open_prefixes_forget_a_call_that_has_closed():
     prefixes.remove(rungs, "b")
     assert prefixes.holders(rungs) == {"a": 6}
     prefixes.remove(rungs, "a")
-    assert (prefixes.holders(rungs), prefixes.sharers(rungs[0].hash), prefixes.calls) == ({}, 0, 0)
+    assert (prefixes.holders(rungs), prefixes.sharers(rungs[0].hash), prefixes.calls) == ({}, 0)
