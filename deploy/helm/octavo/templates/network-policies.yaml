@@ -1,0 +1,53 @@
+{{/* Peers: the fleet's pods of some services, in any release. Takes (root, services). */}}
+{{- define "octavo.members" -}}
+- podSelector:
+    matchLabels:
+      app.kubernetes.io/name: octavo
+      app.kubernetes.io/part-of: {{ include "octavo.fleet" (first .) | quote }}
+    matchExpressions:
+      - {key: app.kubernetes.io/component, operator: In, values: {{ rest . | toJson }}}
+{{- with (first .).Values.networkPolicy.members }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{- $policy := .Values.networkPolicy }}
+{{- range $service := list "router" "scheduler" "worker" "redis" }}
+{{- if and $policy.enabled (get $.Values $service).enabled }}
+{{- with merge (dict "service" $service) $ }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "octavo.metadata" . | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "octavo.selector" . | nindent 6 }}
+  policyTypes: [Ingress]
+  {{- /* A worker on one node only dials out, so it may have no rule at all. */}}
+  {{- if or (ne $service "worker") (gt (int .Values.worker.nodes) 1) $policy.monitoring }}
+  ingress:
+  {{- end }}
+    {{- if eq $service "router" }}
+    - ports: [{port: http}, {port: grpc}]
+      {{- with $policy.clients }}
+      from: {{ toJson . }}
+      {{- end }}
+    {{- else if eq $service "scheduler" }}
+    - ports: [{port: grpc}]
+      from: {{- include "octavo.members" (list . "router" "worker") | nindent 8 }}
+    {{- else if eq $service "redis" }}
+    - ports: [{port: redis}]
+      from: {{- include "octavo.members" (list . "router" "scheduler") | nindent 8 }}
+    {{- else if gt (int .Values.worker.nodes) 1 }}
+    # Ranks take any free port, and nothing but this rule keeps strangers from them.
+    - from:
+        - podSelector:
+            matchLabels: {{- include "octavo.selector" . | nindent 14 }}
+    {{- end }}
+    {{- if and $policy.monitoring (ne $service "redis") }}
+    - ports: [{port: http}]
+      from: {{ toJson $policy.monitoring }}
+    {{- end }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,133 @@
+"""Real processes from the very commands, variables and probes of the Compose file and the chart."""
+
+import json
+import ssl
+import urllib.error
+import urllib.request
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import redis
+
+from octavo import Client, SamplingParams
+from tests.deploy import chart, compose
+from tests.deploy.containers import Engine
+from tests.deploy.tiny import NEW_TOKENS, PROMPT
+from tests.support.certificates import write_certificate
+from tests.support.services import wait_for
+from tests.support.standin import MODEL
+
+GREEDY = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True)
+CPU_WORKER = {"device": "cpu", "env": [{"name": "OMP_NUM_THREADS", "value": "1"}]}
+
+
+def client_of(engine, host):
+    return Client(engine.address(host, 50051))
+
+
+def wait_for_log(process, words):
+    wait_for(lambda: words in process.log, f"{process.log_path.stem} to say {words!r}")
+
+
+def generate(client):
+    return list(client.generate(PROMPT, GREEDY).outputs[0].token_ids)
+
+
+def assert_redis_is_used(engine, password):
+    [host] = engine.hosts("redis")
+    url = f"redis://{engine.address(host, 6379)}"
+    with redis.from_url(url) as stranger, pytest.raises(redis.AuthenticationError):
+        stranger.ping()
+    with redis.from_url(url, password=password) as index:
+        wait_for(lambda: index.keys("octavo:p:*"), "the scheduler to publish a prefix")
+    for host in engine.hosts("router"):
+        wait_for_log(engine.processes[host], "Redis is reachable")
+
+
+def test_the_compose_file_serves_and_stops_in_good_order(cluster, tiny):
+    engine = Engine(cluster, compose.containers(compose.configure()), {MODEL: tiny.folder})
+    [router] = engine.hosts("router")
+    engine.start(router, *engine.hosts("scheduler"), *engine.hosts("redis"))
+    wait_for_log(engine.processes[router], "Listening")
+    assert not engine.probe(router, "health")
+
+    engine.start(*engine.hosts("worker"))
+    engine.wait(*engine.hosts())
+    with client_of(engine, router) as client:
+        wait_for(lambda: client.models()[0].replicas == 2, "both workers")
+        assert generate(client) == tiny.answer
+    assert_redis_is_used(engine, "local-only")
+
+    for service in ("router", "worker", "scheduler", "redis"):
+        assert set(engine.stop(*engine.hosts(service))) == {0}
+
+
+def test_four_releases_with_keys_and_tls_form_one_fleet(cluster, tiny):
+    cert, key = write_certificate(cluster.folder)
+    pair = {"tls.crt": Path(cert).read_text(), "tls.key": Path(key).read_text()}
+    own_secrets = {
+        "public": pair,
+        "private": pair | {"ca.crt": pair["tls.crt"]},
+        "clients": {"keys": "first-key second-key\n"},
+    }
+    shared = {"internal": {"tlsSecret": "private"}, "redis": {"urlSecret": "the-redis-redis"}}
+    front = {"replicas": 1, "tlsSecret": "public", "apiKeySecret": "clients"}
+    named = CPU_WORKER | {"args": ["--served-model-name", "tiny"]}
+    objects = [
+        *chart.alone("router", router=front, **shared),
+        *chart.alone("scheduler", **shared),
+        *chart.alone("worker", worker=named, **shared),
+        *chart.alone("redis"),
+    ]
+    engine = Engine(cluster, chart.containers(objects, own_secrets), {MODEL: tiny.folder})
+    [router], [worker] = engine.hosts("router"), engine.hosts("worker")
+
+    # With no scheduler yet, Kubernetes must send these two no traffic and restart neither.
+    engine.start(router, worker)
+    engine.wait(router, kinds=["startup", "liveness"])
+    engine.wait(worker, kinds=["liveness"])
+    for host, kind in [(router, "readiness"), (worker, "readiness"), (worker, "startup")]:
+        assert not engine.probe(host, kind)
+
+    engine.start(*engine.hosts("scheduler"), *engine.hosts("redis"))
+    engine.wait(*engine.hosts())
+    context = ssl.create_default_context(cafile=cert)
+    context.check_hostname = False  # the certificate names no container's address
+
+    def complete(api_key):
+        body = {"model": "tiny", "prompt": PROMPT, "max_tokens": NEW_TOKENS, "temperature": 0}
+        request = urllib.request.Request(
+            f"https://{engine.address(router, 8000)}/v1/completions",
+            json.dumps(body).encode(),
+            {"Authorization": f"Bearer {api_key}", "Content-Type": "application/json"},
+        )
+        with urllib.request.urlopen(request, context=context) as response:
+            return json.load(response)["choices"][0]["text"]
+
+    assert complete("first-key") == complete("second-key") == tiny.text
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        complete("third-key")
+    assert_redis_is_used(engine, chart.secrets(objects)["the-redis-redis"]["password"])
+
+
+def test_two_pods_of_the_chart_form_one_replica(cluster, tiny):
+    objects = chart.render(
+        router={"replicas": 1},
+        scheduler={"replicas": 1},
+        worker=CPU_WORKER | {"nodes": 2, "pipelineParallelSize": 2},
+    )
+    engine = Engine(cluster, chart.containers(objects), {MODEL: tiny.folder})
+    engine.start(*engine.hosts())
+    engine.wait(*engine.hosts())
+    with client_of(engine, *engine.hosts("router")) as client:
+        assert [model.replicas for model in client.models()] == [1]
+        assert generate(client) == tiny.answer
+        assert_redis_is_used(engine, chart.secrets(objects)["octavo-redis"]["password"])
+
+        # As in an upgrade: both pods are deleted together, and the stream that they run ends whole.
+        stream = client.generate_stream(PROMPT, replace(GREEDY, max_tokens=100))
+        deltas = [next(stream)]
+        assert engine.stop(*engine.hosts("worker")) == [0, 0]
+        deltas += stream
+    assert sum(len(delta.token_ids) for delta in deltas) == 100
