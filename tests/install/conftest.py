@@ -1,0 +1,3 @@
+from tests.deploy.conftest import tiny
+
+__all__ = ["tiny"]
