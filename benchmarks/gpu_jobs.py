@@ -1,0 +1,231 @@
+"""One job of gpu_figures.py, which describes it on standard input.
+
+All three engines are timed by the same function on the same lengths, prefill included. vLLM's
+Python need not have Octavo, so each engine imports its own libraries.
+"""
+
+import asyncio
+import json
+import os
+import random
+import re
+import statistics
+import sys
+import time
+import urllib.request
+from collections.abc import Callable
+from contextlib import aclosing
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+MAX_SEQS, MAX_BATCHED_TOKENS, LONG_PROMPT = 256, 8192, 32_000
+ENOUGH_SECONDS, MOST_RUNS = 3.0, 3  # a workload is repeated until it reaches either
+WARM_UP_TOKENS = 16
+RUNNING_STREAMS = 8
+
+Lengths = list[list[int]]  # tokens in and out, for each request
+# Takes prompts, their output lengths and sampling settings; gives the tokens generated.
+Generate = Callable[[list[list[int]], list[int], dict[str, Any]], int]
+
+
+class Job:
+    def __init__(self, description: dict[str, Any]) -> None:
+        self.given, self.started = description, time.perf_counter()
+
+    def record(self, name: str, value: float) -> None:
+        with Path(self.given["output"]).open("a") as file:
+            print(json.dumps([self.given["shape"], self.given["engine"], name, value]), file=file)
+
+    def ready(self) -> None:
+        self.record(self.given["start"], time.perf_counter() - self.started)
+
+    def scaled(self, count: int) -> int:
+        return int(-(-count // self.given["divisor"]))
+
+    def prompt(self, length: int) -> list[int]:
+        """New each time, so that no prefix cache helps."""
+        return random.choices(range(10, self.given["vocab_size"]), k=length)
+
+    def time_once(self, generate: Generate, lengths: Lengths, **sampling: Any) -> float:
+        prompts, outputs = [self.prompt(n) for n, _ in lengths], [n for _, n in lengths]
+        start = time.perf_counter()
+        generated = generate(prompts, outputs, sampling)
+        seconds = time.perf_counter() - start
+        if generated != sum(outputs):
+            raise RuntimeError(f"{generated} tokens were generated, and not {sum(outputs)}")
+        return seconds
+
+    def time_workloads(self, generate: Generate) -> None:
+        for name, workload in self.given["workloads"].items():
+            lengths, temperature = workload["lengths"], workload["temperature"]
+            brief = [[n_in, min(n_out, WARM_UP_TOKENS)] for n_in, n_out in lengths]
+            self.time_once(generate, brief, temperature=temperature)
+            runs: list[float] = []
+            while sum(runs) < ENOUGH_SECONDS and len(runs) < MOST_RUNS:
+                runs.append(self.time_once(generate, lengths, temperature=temperature))
+            self.record(name, statistics.median(runs))
+
+    def worker_flags(self) -> dict[str, Any]:
+        os.environ["TRITON_CACHE_DIR"] = self.given["triton_cache"]
+        on_cpu = {"num_gpu_blocks_override": 1024} if self.given["device"] == "cpu" else {}
+        return on_cpu | {
+            "device": self.given["device"],
+            "load_format": "dummy",
+            "max_num_seqs": self.scaled(MAX_SEQS),
+            "max_num_batched_tokens": self.scaled(MAX_BATCHED_TOKENS),
+            "max_model_len": self.scaled(LONG_PROMPT + 768),
+        }
+
+
+def run_vllm(job: Job) -> None:
+    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    import vllm
+
+    limits = {"max_num_seqs": MAX_SEQS, "max_num_batched_tokens": MAX_BATCHED_TOKENS}
+    flags = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 8192}
+    llm = vllm.LLM(job.given["folder"], **(limits | flags | job.given["settings"]))
+    job.ready()
+    job.time_workloads(_offline(llm, vllm.SamplingParams, detokenize=False))
+
+
+def run_llm(job: Job) -> None:
+    import octavo
+
+    with octavo.LLM(job.given["folder"], **job.worker_flags()) as llm:
+        job.ready()
+        generate = _offline(llm, octavo.SamplingParams)
+        job.time_workloads(generate)
+        job.record("mixed kernels", _share_in_kernels(job, generate))
+
+
+def _offline(llm: Any, params_type: Any, **fixed: Any) -> Generate:
+    def generate(prompts: list[list[int]], outputs: list[int], sampling: dict[str, Any]) -> int:
+        params = [params_type(max_tokens=n, ignore_eos=True, **sampling, **fixed) for n in outputs]
+        inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+        results = llm.generate(inputs, params, use_tqdm=False)
+        return sum(len(result.outputs[0].token_ids) for result in results)
+
+    return generate
+
+
+def _share_in_kernels(job: Job, generate: Generate) -> float:
+    """Short requests that end at all times put a few prompts into nearly every step.
+
+    A step that is bound by launches leaves gaps between its kernels, which only a profile sees.
+    The wall time is from a run of its own, because the profiler slows the host.
+    """
+    from torch.profiler import ProfilerActivity, profile
+
+    lengths = [[48, 8 + index % 32] for index in range(job.scaled(3 * MAX_SEQS))]
+    seconds = job.time_once(generate, lengths, temperature=0)
+    on_gpu = job.given["device"] != "cpu"
+    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as trace:
+        job.time_once(generate, lengths, temperature=0)
+    clock = "self_device_time_total" if on_gpu else "self_cpu_time_total"
+    return float(sum(getattr(each, clock) for each in trace.key_averages())) / 1e6 / seconds
+
+
+def run_services(job: Job) -> None:
+    import uvloop
+
+    from octavo import AsyncClient
+    from octavo.supervisor.layout import ServerSettings
+    from octavo.supervisor.server import local_server
+    from octavo_core.settings.service import ServiceSettings
+    from octavo_core.settings.worker import WorkerSettings
+
+    service = ServiceSettings(port=0, grpc_port=0)
+    settings = ServerSettings(WorkerSettings(**job.worker_flags()), service=service)
+    with (
+        local_server(job.given["folder"], settings) as server,
+        asyncio.Runner(loop_factory=uvloop.new_event_loop) as loop,
+    ):
+        job.ready()
+        if not job.given["workloads"]:
+            return
+        client, cache = AsyncClient(server.grpc_address), Path(job.given["triton_cache"])
+        compiled = len(list(cache.rglob("*.cubin")))
+
+        def generate(prompts: list[list[int]], outputs: list[int], sampling: dict[str, Any]) -> int:
+            return loop.run(_generate_all(client, prompts, outputs, sampling))
+
+        job.time_workloads(generate)
+        _time_decoding(job, generate, server.http_url)
+        loop.run(_watch_a_long_prefill(job, client))
+        if compiled:  # none would mean that this is not where kernels go
+            job.record("compiled", len(list(cache.rglob("*.cubin"))) - compiled)
+        loop.run(client.close())
+
+
+async def _generate_all(
+    client: Any, prompts: list[list[int]], outputs: list[int], sampling: dict[str, Any]
+) -> int:
+    from octavo import SamplingParams
+
+    async def one(prompt: list[int], length: int) -> int:
+        stream = client.generate_stream(
+            prompt, SamplingParams(max_tokens=length, ignore_eos=True, **sampling)
+        )
+        return sum([len(delta.token_ids) async for delta in stream])
+
+    return sum(await asyncio.gather(*map(one, prompts, outputs)))
+
+
+def _time_decoding(job: Job, generate: Generate, url: str) -> None:
+    """Prompts of a few tokens, so that nearly all of the time is decoding."""
+    batch = [[4, job.scaled(192)]] * job.scaled(MAX_SEQS)
+    cases: dict[str, tuple[Lengths, dict[str, Any]]] = {
+        "greedy": (batch, {"temperature": 0}),
+        "truncated": (batch, {"temperature": 0.8, "top_k": 50, "top_p": 0.9}),
+    }
+    for name, (lengths, sampling) in [*cases.items()] * 2:
+        before = _device_seconds(url)
+        job.record(name, seconds := job.time_once(generate, lengths, **sampling))
+        job.record(f"{name} busy", (_device_seconds(url) - before) / seconds)
+    before = _device_seconds(url)
+    seconds = job.time_once(generate, job.given["workloads"]["W1"]["lengths"], temperature=0)
+    job.record("W1 busy", (_device_seconds(url) - before) / seconds)
+
+
+def _device_seconds(url: str) -> float:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"{url}/metrics") as response:
+        text = response.read().decode()
+    [total] = re.findall(r"^octavo:worker_step_seconds_sum\S* (\S+)$", text, re.MULTILINE)
+    return float(total)
+
+
+async def _watch_a_long_prefill(job: Job, client: Any) -> None:
+    """It takes at least four steps, so no stream should be silent for half of it."""
+    from octavo import SamplingParams
+
+    endless = SamplingParams(max_tokens=job.scaled(LONG_PROMPT), ignore_eos=True, temperature=0)
+    running = asyncio.Barrier(RUNNING_STREAMS + 1)
+
+    async def listen(arrivals: list[float]) -> None:
+        async with aclosing(client.generate_stream(job.prompt(16), endless)) as stream:
+            await anext(stream)
+            await running.wait()
+            async for delta in stream:
+                arrivals += [time.perf_counter()] * len(delta.token_ids)
+
+    streams: list[list[float]] = [[] for _ in range(RUNNING_STREAMS)]
+    prompt = job.prompt(job.scaled(LONG_PROMPT))
+    async with asyncio.TaskGroup() as group:
+        listeners = [group.create_task(listen(arrivals)) for arrivals in streams]
+        await running.wait()
+        start = time.perf_counter()
+        await client.generate(prompt, SamplingParams(max_tokens=1))
+        end = time.perf_counter()
+        for listener in listeners:
+            listener.cancel()
+    during = [[start, *(t for t in arrivals if start < t < end), end] for arrivals in streams]
+    job.record("fewest tokens", min(len(times) - 2 for times in during))
+    silence = max(after - before for times in during for before, after in pairwise(times))
+    job.record("silence", silence / (end - start))
+
+
+if __name__ == "__main__":
+    this = Job(json.load(sys.stdin))
+    {"Octavo": run_services, "LLM": run_llm, "vLLM": run_vllm}[this.given["engine"]](this)
