@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test test-slow test-gpu lint format stubs docs surface tools constraints clean
+.PHONY: serve test test-slow test-clients test-gpu lint format stubs docs surface tools constraints clean
 
 serve: .venv/.worker ## Serve MODEL. Further flags go in ARGS.
 	$(BIN)/octavo serve $(MODEL) $(ARGS)
@@ -13,6 +13,9 @@ test: .venv/.dev tools ## Run the tests. Options for pytest go in ARGS.
 
 test-slow: .venv/.dev tools ## Larger models, and installs into new environments.
 	$(BIN)/pytest -m slow --ignore tests/clients $(ARGS)
+
+test-clients: .venv/.dev .venv-clients/.ready ## lm-eval, guidellm, LangChain and schemathesis.
+	$(BIN)/pytest -m slow tests/clients $(ARGS)
 
 test-gpu: .venv/.dev ## Only the tests that need a CUDA device.
 	$(BIN)/pytest -m gpu $(ARGS)
@@ -47,6 +50,11 @@ clean:
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+.venv-clients/.ready: tests/clients/requirements.txt
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/python -m pip install --quiet --requirement $<
+	@touch $@
 
 .venv/.worker: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing Octavo into .venv; the first time takes a few minutes."
