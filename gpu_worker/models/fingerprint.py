@@ -30,9 +30,9 @@ def fingerprint(config: Json, weight_files: Sequence[Path]) -> str:
 
 
 def _file_digest(path: Path) -> str:
+    if digest := _hub_digest(path):
+        return digest
     path = path.resolve()
-    if path.parent.name == "blobs" and SHA256.fullmatch(path.name):
-        return path.name
     if path.stat().st_size < WORTH_REMEMBERING:
         return _hash(path)
     note = _note_for(path)
@@ -45,6 +45,15 @@ def _file_digest(path: Path) -> str:
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(digest)
     return digest
+
+
+def _hub_digest(path: Path) -> str | None:
+    """Link by link: the hub's blob may lead on to a shared store, whose names are other hashes."""
+    while not (path.parent.name == "blobs" and SHA256.fullmatch(path.name)):
+        if not path.is_symlink():
+            return None
+        path = path.parent / path.readlink()
+    return path.name
 
 
 def _hash(path: Path) -> str:

@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import socket
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
 import pytest
-from huggingface_hub import constants, get_session
+from huggingface_hub import close_session, constants, get_session, set_client_factory
+from huggingface_hub.utils._http import default_client_factory
 
 from gpu_worker.models import fingerprint
 from gpu_worker.models.checkpoint import open_checkpoint
@@ -59,8 +61,40 @@ class StandInHub(BaseHTTPRequestHandler):
         pass
 
 
-def stay_on_loopback(request):
-    assert request.url.host == "127.0.0.1", f"a request was about to go to {request.url}"
+class Guard:
+    """Points the hub's client at a port of the test's own, and stops any request to another."""
+
+    def __init__(self, monkeypatch):
+        self.stopped = []
+        self._monkeypatch, self._port = monkeypatch, None
+
+    def point_at(self, port):
+        self._port, endpoint = port, f"http://127.0.0.1:{port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        self._monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        self._monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+
+    def new_session(self):
+        session = default_client_factory()
+        session.event_hooks["request"].insert(0, self._check)
+        return session
+
+    def _check(self, request):
+        if (request.url.host, request.url.port) != ("127.0.0.1", self._port):
+            self.stopped.append(str(request.url))
+            raise AssertionError(f"a request was about to go to {request.url}")
+
+
+@pytest.fixture(autouse=True)
+def guard(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)  # which has a client of its own
+    guard = Guard(monkeypatch)
+    # A factory, because the client replaces its session after a failure to connect.
+    set_client_factory(guard.new_session)
+    yield guard
+    set_client_factory(default_client_factory)
+    assert guard.stopped == []  # the code under test turns any exception into a sentence
 
 
 @pytest.fixture(scope="module")
@@ -69,16 +103,12 @@ def source(tmp_path_factory):
 
 
 @pytest.fixture
-def hub(source, tmp_path, monkeypatch):
+def hub(source, tmp_path, monkeypatch, guard):
     with ThreadingHTTPServer(("127.0.0.1", 0), StandInHub) as server:
         server.files = {file.name: file.read_bytes() for file in source.iterdir()}
         server.files |= {name: name.encode() for name in DECOYS}
         Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setitem(get_session().event_hooks, "request", [stay_on_loopback])
+        guard.point_at(server.server_port)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
@@ -93,6 +123,15 @@ def opened(model, **settings):
 
 def names(folder):
     return {str(file.relative_to(folder)) for file in folder.rglob("*")}
+
+
+def test_the_guard_outlives_a_session(guard):
+    close_session()
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        url = f"http://127.0.0.1:{other.getsockname()[1]}/"
+        with pytest.raises(AssertionError, match="about to go"):
+            get_session().get(url, timeout=1)
+    assert guard.stopped.pop() == url
 
 
 def test_only_configs_and_the_indexed_weights_are_downloaded(hub, source):
@@ -117,13 +156,24 @@ def test_a_download_has_its_folders_fingerprint_without_being_hashed(hub, source
     assert opened("acme/tiny").fingerprint == expected
 
 
-def test_without_a_network_a_cached_model_opens_and_another_is_explained(hub):
+def test_a_download_in_the_store_that_repositories_share_is_not_hashed(hub, tmp_path, monkeypatch):
+    downloaded = opened("acme/tiny")
+    (store := tmp_path / "blobs" / "ab").mkdir(parents=True)
+    for number, file in enumerate(downloaded.weight_files):
+        blob = file.resolve()
+        blob.symlink_to(blob.rename(store / f"ab{number:062x}"))  # named by another kind of hash
+    monkeypatch.delattr(fingerprint, "_hash")
+    assert opened(downloaded.folder).fingerprint == downloaded.fingerprint
+
+
+def test_without_a_network_a_cached_model_opens_and_another_is_explained(hub, guard):
     cached = opened("acme/tiny")
-    hub.shutdown()
-    hub.server_close()
-    assert opened("acme/tiny") == cached
-    with pytest.raises(StartupError, match="acme/other is not fully cached and the hub cannot be"):
-        opened("acme/other")
+    with socket.socket() as deaf:  # holds a port that refuses every connection
+        deaf.bind(("127.0.0.1", 0))
+        guard.point_at(deaf.getsockname()[1])
+        assert opened("acme/tiny") == cached
+        with pytest.raises(StartupError, match="acme/other is not fully cached and the hub cannot"):
+            opened("acme/other")
 
 
 @pytest.mark.parametrize(
