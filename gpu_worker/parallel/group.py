@@ -41,10 +41,6 @@ class Group:
     def stage(self) -> int:
         return self.rank // self.tensor_size
 
-    @property
-    def local_rank(self) -> int:
-        return self.rank % self.local_size
-
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrite the tensor with that of the tensor group's first rank."""
         if self.tensor_size > 1:

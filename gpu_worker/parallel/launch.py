@@ -12,7 +12,7 @@ import logging
 import socket
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -20,7 +20,7 @@ from typing import Any
 from gpu_worker.engine import Engine
 from gpu_worker.models.checkpoint import Checkpoint, open_checkpoint
 from gpu_worker.parallel.leader import Leader
-from gpu_worker.parallel.line import BEAT_SECONDS, LOADING_PATIENCE, Kind, Line, Message
+from gpu_worker.parallel.line import BEAT_SECONDS, Kind, Line, Message, loading_patience
 from gpu_worker.parallel.node import Node, ReplicaBroken
 from gpu_worker.parallel.roster import REMINDER_SECONDS, Roster
 from gpu_worker.parallel.shares import check_layout
@@ -81,7 +81,8 @@ def follow(
     peer = _dial(parallel)
     leader, node = peer.getpeername()[:2], None
     with ExitStack() as stack:
-        line = stack.enter_context(closing(Line(peer, inbox.put, LOADING_PATIENCE)))
+        line = Line(peer, inbox.put, loading_patience(parallel.rank_timeout))
+        stack.callback(line.close)
         terms = _terms(checkpoint, worker, parallel)
         line.send_json(Kind.HELLO, {"node": parallel.node_rank, "terms": terms})
         failure: type[OctavoError] = StartupError

@@ -16,9 +16,13 @@ from threading import Event, Lock, Thread
 from typing import Any, NamedTuple
 
 BEAT_SECONDS = 0.5
-# Loading native libraries holds the GIL, and with it the beats, for much longer than a step does.
-LOADING_PATIENCE = 120.0
+_LOADING_PATIENCE = 120.0
 _HEADER = struct.Struct("!BI")  # kind, length
+
+
+def loading_patience(rank_timeout: float) -> float:
+    """Loading native libraries holds the GIL, and with it the beats, far longer than a step."""
+    return max(rank_timeout, _LOADING_PATIENCE)
 
 
 class Kind(IntEnum):

@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import signal
 import socket
 import sys
 import time
@@ -19,6 +20,8 @@ log = logging.getLogger("gpu_worker.parallel.rank")  # __name__ is __main__
 
 
 def main() -> None:
+    # systemd and Slurm signal every process of a job, and the worker needs its ranks to drain.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     assignment: Assignment = pickle.load(sys.stdin.buffer)
     Thread(target=_die_with, args=(assignment.parent,), name="parent", daemon=True).start()
     inbox: SimpleQueue[Message] = SimpleQueue()

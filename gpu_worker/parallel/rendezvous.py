@@ -8,7 +8,9 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from gpu_worker.device import make_current
 from gpu_worker.parallel.group import Group
+from octavo_core.errors import StartupError
 from octavo_core.settings.parallel import ParallelSettings
 
 # The lines find a failed rank. This only has to outlast the slowest rank's loading.
@@ -32,8 +34,8 @@ def join_group(
         timeout=_TIMEOUT,
         master_listen_fd=listener.detach() if listener else None,
     )
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    _agree_on_device(store, rank, device)
+    make_current(device)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=parallel.ranks, timeout=_TIMEOUT
@@ -54,6 +56,17 @@ def join_group(
     )
     _warm_up(group, device)
     return group
+
+
+def _agree_on_device(store: "dist.Store", rank: int, device: torch.device) -> None:
+    """A node whose GPUs are missing picks its CPU, and NCCL would wait for it without a word."""
+    if rank == 0:
+        store.set("device", device.type)
+    elif (first := store.get("device").decode()) != device.type:
+        raise StartupError(
+            f"Rank {rank} computes on {device.type} but rank 0 on {first}; check that every node "
+            f"sees its GPUs, or give all the same --device."
+        )
 
 
 def _use_interface_of(address: str) -> None:

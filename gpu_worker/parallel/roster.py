@@ -7,7 +7,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from gpu_worker.parallel.line import LOADING_PATIENCE, Kind, Line, Message
+from gpu_worker.parallel.line import Kind, Line, Message, loading_patience
 from gpu_worker.parallel.node import Node, ReplicaBroken
 from octavo_core.errors import StartupError
 from octavo_core.settings.parallel import ParallelSettings
@@ -31,10 +31,10 @@ class Roster:
     def gather(self, listener: socket.socket, terms: dict[str, Any]) -> None:
         """Wait until all have called, however long a node takes to start, and let them begin."""
         listener.settimeout(_ACCEPT_SECONDS)
-        reminder = time.monotonic()
+        reminder, patience = time.monotonic(), loading_patience(self._parallel.rank_timeout)
         while len(self.ranks) < self._parallel.ranks:
             with suppress(TimeoutError, ConnectionError):
-                self._lines.append(Line(listener.accept()[0], self._inbox.put, LOADING_PATIENCE))
+                self._lines.append(Line(listener.accept()[0], self._inbox.put, patience))
             while message := self.next(0):
                 if message.kind is Kind.HELLO:
                     self._admit(message, terms)

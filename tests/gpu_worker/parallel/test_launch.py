@@ -9,9 +9,13 @@ from contextlib import closing
 from threading import Event, Thread
 
 import pytest
+import torch
+import torch.distributed as dist
 
 from gpu_worker.parallel.launch import follow
 from gpu_worker.parallel.node import ReplicaBroken
+from gpu_worker.parallel.rendezvous import _agree_on_device
+from octavo import Client, SamplingParams
 from octavo_core.errors import StartupError
 from octavo_core.request import Sampling
 from octavo_core.settings.parallel import ParallelSettings
@@ -119,7 +123,15 @@ def test_nodes_that_disagree_both_say_on_what(folder, tmp_path, difference):
         second.result(PATIENCE)
 
 
-def test_two_nodes_form_one_replica_and_close_together(folder):
+def test_a_rank_without_the_gpu_that_rank_0_has_is_refused():
+    store = dist.HashStore()
+    _agree_on_device(store, 0, torch.device("cuda", 0))
+    _agree_on_device(store, 1, torch.device("cuda", 1))
+    with pytest.raises(StartupError, match="Rank 2 computes on cpu but rank 0 on cuda"):
+        _agree_on_device(store, 2, torch.device("cpu"))
+
+
+def test_two_nodes_form_one_replica_that_only_its_leader_closes(folder):
     port, ready = free_port(), Event()
     first = in_thread(first_node, folder, port)
     wait_for(rank_processes)
@@ -129,10 +141,27 @@ def test_two_nodes_form_one_replica_and_close_together(folder):
         engine = first.result(PATIENCE)
     with closing(engine):
         assert ready.wait(PATIENCE)
+        for rank in rank_processes().values():
+            rank.terminate()  # as systemd does when it asks the worker to drain
         tokens = Driver(engine).tokens([PROMPT], Sampling(max_tokens=8))
         assert tokens == [greedy(reference_model(folder), PROMPT, 8)]
         assert not second.done()
     assert second.result(PATIENCE) is None
+
+
+@pytest.mark.slow
+def test_data_parallel_replicas_each_have_ranks_of_their_own(cluster, folder):
+    layout = {"data_parallel_size": 2, "tensor_parallel_size": 2, "rank_timeout": 60}
+    server = cluster.serve(folder, device="cpu", routing_policy="round-robin", **layout).ready()
+    with Client(server.grpc_address) as client:
+        wait_for(lambda: client.models()[0].replicas == 2, "both replicas")
+        params = SamplingParams(max_tokens=8, temperature=0)
+        streams = [list(client.generate_stream(PROMPT, params)) for _ in range(2)]
+    expected = greedy(reference_model(folder), PROMPT, 8)
+    assert [[t for delta in deltas for t in delta.token_ids] for deltas in streams] == [
+        expected
+    ] * 2
+    assert len({deltas[-1].receipt.replica for deltas in streams}) == 2
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@ from queue import Empty, SimpleQueue
 
 import pytest
 
-from gpu_worker.parallel.line import Kind, Line
+from gpu_worker.parallel.line import Kind, Line, loading_patience
 from tests.support.services import PATIENCE
 
 
@@ -36,6 +36,10 @@ def test_beats_keep_a_quiet_line_open(ends):
         inbox.get(timeout=2.5)
     other.close()
     assert inbox.get(timeout=PATIENCE).kind is Kind.LOST
+
+
+def test_loading_is_never_given_less_time_than_a_step():
+    assert (loading_patience(5), loading_patience(600)) == (120, 600)
 
 
 def test_silence_ends_the_line_and_frees_a_stuck_sender(ends):
