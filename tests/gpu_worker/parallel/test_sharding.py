@@ -7,6 +7,8 @@ import sys
 import pytest
 import torch
 
+from gpu_worker.models.weights import StoredWeights
+from gpu_worker.parallel.group import Group
 from tests.support.checkpoints import FAMILIES, reference_model, write_checkpoint
 from tests.support.logits import load, paged_logits, random_texts
 from tests.support.programs import ROOT
@@ -75,6 +77,28 @@ def test_two_three_and_four_ranks_match_transformers(folder, by_rank, name):
 def test_dummy_weights_are_one_model_in_every_layout(folder, by_rank):
     whole = load(folder / "dummy", load_format="dummy")
     assert_every_layout_gives(paged_logits([whole], random_texts(LENGTHS)), "dummy", by_rank)
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_a_rank_reads_only_its_share_of_the_weights(tmp_path, monkeypatch, name):
+    write_checkpoint(tmp_path, name, **SMALL)
+    view, sizes = StoredWeights._view, []
+
+    def counting(*arguments):
+        sizes.append((tensor := view(*arguments)).numel())
+        return tensor
+
+    def numbers_read(**layout):
+        sizes.clear()
+        load(tmp_path, Group(**layout))
+        return sum(sizes)
+
+    monkeypatch.setattr(StoredWeights, "_view", counting)
+    whole = numbers_read()
+    # Norms and routers are read whole, and odd sizes leave the first rank a little more.
+    assert numbers_read(tensor_size=2) < 0.52 * whole
+    assert numbers_read(stages=2) < 0.52 * whole
+    assert numbers_read(tensor_size=2, stages=2) < 0.26 * whole
 
 
 def test_a_rank_holds_only_its_share_of_the_kv(by_rank):
