@@ -45,7 +45,7 @@ COPY --from=build /dist/*.whl /dist/
 RUN pip install --no-deps /dist/*.whl
 # A new Docker volume takes the owner of the folder that it covers.
 RUN install --directory --owner 10001 --group 10001 /cache
-ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton
+ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton XDG_CACHE_HOME=/cache
 # Where some Kubernetes providers mount the driver.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001

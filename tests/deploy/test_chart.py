@@ -170,10 +170,12 @@ def test_ranks_get_shared_memory(releases):
 
 
 def test_a_slow_load_is_given_its_time():
-    objects = alone("worker", worker={"startupSeconds": 7201})
+    objects = render(worker={"startupSeconds": 7201})
     probe = container(pods(objects)["worker"])["startupProbe"]
     assert probe["periodSeconds"] * probe["failureThreshold"] >= 7201
-    assert of_kind(objects, "Deployment")[0]["spec"]["progressDeadlineSeconds"] > 7201
+    specs = {each["metadata"]["name"]: each["spec"] for each in of_kind(objects, "Deployment")}
+    for waiting in ("octavo-worker", "octavo-router"):
+        assert specs[waiting]["progressDeadlineSeconds"] > 7201
 
 
 def test_pods_are_not_killed_before_they_have_drained():

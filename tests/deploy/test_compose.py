@@ -34,7 +34,7 @@ def test_two_workers_share_a_cache_and_can_be_scaled(services):
     assert not worker.keys() & {"container_name", "hostname", "ports", "network_mode"}
     [volume] = worker["volumes"]
     assert volume["type"] == "volume"
-    for cache in ("HF_HOME", "TRITON_CACHE_DIR"):
+    for cache in ("HF_HOME", "TRITON_CACHE_DIR", "XDG_CACHE_HOME"):
         assert Path(image("worker").env[cache]).is_relative_to(volume["target"])
     assert int(worker["shm_size"]) >= 2**30
 

@@ -11,7 +11,7 @@ spec:
   {{- with .minReadySeconds }}
   minReadySeconds: {{ . }}
   {{- end }}
-  progressDeadlineSeconds: {{ add .own.startupSeconds 600 }}
+  progressDeadlineSeconds: {{ add .own.startupSeconds (.waitSeconds | default 0) 600 }}
   strategy: {type: RollingUpdate, rollingUpdate: {{ toJson .own.strategy }}}
   selector:
     matchLabels: {{- include "octavo.selector" . | nindent 6 }}

@@ -11,7 +11,8 @@
 
 {{- if .Values.router.enabled }}
 {{- with merge (dict "service" "router" "own" .Values.router) . }}
-{{ include "octavo.deployment" . }}
+{{- /* A new fleet's routers are not ready until a worker has loaded its model. */}}
+{{ include "octavo.deployment" (merge (dict "waitSeconds" .Values.worker.startupSeconds) .) }}
 ---
 apiVersion: v1
 kind: Service
