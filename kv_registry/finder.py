@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from kv_registry.ladder import Rung
-from kv_registry.store import FAILURES, Store
+from kv_registry.store import Store
 
 Holders = dict[str, int]  # replica id -> blocks of the prompt that it holds, at least
 
@@ -71,16 +71,16 @@ class Finder:
         self._overdue_at = time.monotonic() + self._timeout
         try:
             found = await self._store.find([[r.hash for r in rungs] for rungs in batch.values()])
-        except FAILURES as error:
+            for (answer, rungs), positions in zip(batch.items(), found, strict=True):
+                _settle(answer, {replica: rungs[at].depth for replica, at in positions.items()})
+        except Exception as error:  # a hint must never take the router down
             self._store.note_failure(error)
             for answer in (*batch, *self._waiting):
                 _settle(answer, None)
-            return
+        else:
+            self._store.note_success()
         finally:
             self._overdue_at = math.inf
-        self._store.note_success()
-        for (answer, rungs), positions in zip(batch.items(), found, strict=True):
-            _settle(answer, {replica: rungs[at].depth for replica, at in positions.items()})
 
 
 def _settle(answer: asyncio.Future[Holders | None], holders: Holders | None) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from kv_registry.ladder import is_rung
-from kv_registry.store import BATCH, FAILURES, Store
+from kv_registry.store import BATCH, Store
 
 Snapshot = Callable[[], Iterable[tuple[bytes, int]]]
 
@@ -81,7 +81,7 @@ class Publisher:
                 self._work.clear()
                 try:
                     await self._publish()
-                except FAILURES as error:
+                except Exception as error:
                     self._store.note_failure(error)
                     for source in self._sources.values():
                         source.doubt()

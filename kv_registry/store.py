@@ -26,7 +26,6 @@ from octavo_core.hashing import HASH_BYTES
 
 log = logging.getLogger(__name__)
 
-FAILURES = (RedisError, OSError)
 COMMAND_SECONDS = 2.0
 # The most hashes that one script touches. Look-ups wait while a script runs.
 BATCH = 500
@@ -82,7 +81,8 @@ return '[' .. table.concat(answers, ',') .. ']'
 
 
 class Store:
-    """One client of the index. Its coroutines raise one of `FAILURES` and never retry."""
+    """One client of the index. Its coroutines never retry, and may raise any exception: redis-py
+    lets through those of its transport, and of parsing whatever the other end sent."""
 
     def __init__(self, url: str) -> None:
         try:

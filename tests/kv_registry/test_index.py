@@ -10,7 +10,7 @@ from kv_registry import publisher as publishing
 from kv_registry.finder import Finder
 from kv_registry.ladder import is_rung, ladder
 from kv_registry.publisher import Publisher
-from kv_registry.store import MAX_HOLDERS
+from kv_registry.store import MAX_HOLDERS, Store
 from octavo_core.errors import StartupError
 from octavo_core.hashing import hash_blocks
 from tests.router.scripted import until
@@ -180,6 +180,24 @@ async def test_full_redis_is_still_swept(store, run):
     store.client.config_set("maxmemory", 1)
     Cache(run(Publisher(store.url)), "live").store(chain(range(8)))
     await until(lambda: store.client.dbsize() == 0)
+
+
+async def test_entry_that_cannot_be_read_costs_only_its_look_up(store, run):
+    finder, hashes = run(Finder(store.url, 5)), chain(range(8))
+    await finds(finder, hashes, {})
+    store.client.sadd(b"octavo:p:" + hashes[0], b"\xff is no replica's id")
+    assert await finder.find(ladder(hashes)) is None
+    await finds(finder, chain(range(1, 9)), {})
+
+
+async def test_publisher_outlives_an_error_that_is_not_redis_own(store, run, monkeypatch):
+    async def closed(*_):
+        monkeypatch.undo()
+        raise RuntimeError("the handler is closed")  # as uvloop's transports say
+
+    monkeypatch.setattr(Store, "write", closed)
+    Cache(run(Publisher(store.url)), "a").store(chain(range(8)))
+    await finds(run(Finder(store.url, 5)), chain(range(8)), {"a": 8})
 
 
 async def test_cancellation_is_never_lost_amid_a_command(store):
