@@ -18,6 +18,9 @@ from octavo_core.request import Update
 from scheduler_svc.planner import Planner
 from scheduler_svc.recorder import Recorder, summarize
 
+# In one message, so that the backlog of a router that lags is not encoded, or read, all at once.
+MOST_UPDATES = 8192
+
 
 class ReplicaLink:
     def __init__(self, planner: Planner) -> None:
@@ -85,7 +88,7 @@ class RouterLink:
         self._wake.set()
 
     async def messages(self) -> AsyncIterator[pb.ToRouter]:
-        """Each carries all that has gathered since the last one."""
+        """Each carries what has gathered since the last one."""
         while True:
             if self._updates or self._roster is not None or self._loads is not None:
                 roster, loads, self._roster, self._loads = self._roster, self._loads, None, None
@@ -98,7 +101,7 @@ class RouterLink:
 
     def _take_updates(self) -> pb.Updates:
         # Prompt logprobs can run to many megabytes, so a message has one set at most.
-        heavy = (i + 1 for i, update in enumerate(self._updates) if update.prompt_logprobs)
-        end = next(heavy, len(self._updates))
+        first = self._updates[:MOST_UPDATES]
+        end = next((i + 1 for i, update in enumerate(first) if update.prompt_logprobs), len(first))
         taken, self._updates = self._updates[:end], self._updates[end:]
         return wire.encode_updates(taken)

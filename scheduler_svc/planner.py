@@ -208,7 +208,7 @@ class Planner:
     def _admit_waiting(self, step: Step, share: int) -> Hold:
         """Seat waiting requests in order, and say what stopped the next one."""
         passed = 0
-        while passed < len(self._waiting):
+        while passed < len(self._waiting) and not step.bulky:
             progress = self._waiting[passed]
             if not self._free_rows:
                 return Hold.SEQUENCE_CAP

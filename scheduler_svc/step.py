@@ -10,6 +10,10 @@ from octavo_core.record import Hold
 from scheduler_svc.ledger import IndexEntry
 from scheduler_svc.progress import Seat
 
+# A cached prompt spends next to none of the token budget, yet travels whole. Unchecked, a crowd of
+# long ones would make a plan that takes seconds to build and is too large for gRPC to send.
+MOST_ADMITTED_BYTES = 4 << 20
+
 
 class Census(NamedTuple):
     """How things stood once a step was planned."""
@@ -33,6 +37,7 @@ class Step:
         self.seats: dict[Seat, int] = {}  # to its entry in the plan
         self.indexed: list[IndexEntry] = []  # blocks that this step fills
         self._admissions: list[Admission] = []
+        self._admitted_bytes = 0
         self._block_rows: list[int] = []
         self._block_ids: list[int] = []
         self._counts: list[int] = []
@@ -40,6 +45,11 @@ class Step:
         # For the flight recorder; `StepRecord` explains them.
         self.decodes = self.prefill_tokens = self.drafts = self.preemptions = 0
         self.admitted_tokens = self.cached_tokens = self.evicted_tokens = self.lacking_blocks = 0
+
+    @property
+    def bulky(self) -> bool:
+        """Whether further admissions should be left to the next plan."""
+        return self._admitted_bytes >= MOST_ADMITTED_BYTES
 
     def admit(self, seat: Seat) -> None:
         request = seat.progress.request
@@ -52,6 +62,7 @@ class Step:
             label=request.label,
         )
         self._admissions.append(admission)
+        self._admitted_bytes += admission.token_ids.nbytes + len(request.sampling.grammar)
         self.add_blocks(seat, seat.lease.blocks)
 
     def count_lookup(self, tokens: int, cached: int, evicted: int, lacking_blocks: int) -> None:

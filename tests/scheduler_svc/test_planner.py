@@ -108,6 +108,14 @@ def test_requests_that_arrive_together_compute_a_cold_prefix_once(budget):
     assert rig.engine.computed_tokens == 40 + 6
 
 
+def test_a_crowd_of_cached_prompts_is_spread_over_plans_of_bounded_size(monkeypatch):
+    monkeypatch.setattr("scheduler_svc.step.MOST_ADMITTED_BYTES", 3 * 41 * 4)
+    rig = Rig()
+    requests = [rig.submit(tokens(41), 1) for _ in range(8)]
+    assert [len(rig.step().admissions) for _ in range(3)] == [3, 3, 2]
+    assert [rig.outputs[r] for r in requests] == [rig.expected(r) for r in requests]
+
+
 def test_an_abort_leaves_hits_only_on_blocks_that_plans_in_flight_will_write():
     rig = Rig(max_num_batched_tokens=8)
     aborted = rig.submit(tokens(30))

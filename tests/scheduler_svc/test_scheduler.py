@@ -6,9 +6,10 @@ import pytest
 
 from octavo_core import wire
 from octavo_core.pb import internal_pb2 as pb
-from octavo_core.request import End
+from octavo_core.request import End, Update
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.service import ServiceSettings
+from scheduler_svc.links import MOST_UPDATES, RouterLink
 from scheduler_svc.scheduler import Scheduler
 from tests.support.planning import Rig
 
@@ -95,3 +96,12 @@ async def test_when_the_time_to_drain_is_up_running_requests_move_at_no_cost():
     bench.scheduler.drain(bench.replica, 3)
     bench.scheduler.tick(3)
     assert (await heard(router))[1] == {1: End.MOVED}
+
+
+async def test_the_backlog_of_a_router_goes_out_in_order_in_bounded_messages():
+    router = RouterLink(0)
+    for offset in range(MOST_UPDATES + 5):
+        router.send_update(Update(1, offset, [7]))
+    router.close()
+    offsets = [list(message.updates.offsets) async for message in router.messages()]
+    assert offsets == [list(range(MOST_UPDATES)), list(range(MOST_UPDATES, MOST_UPDATES + 5))]
