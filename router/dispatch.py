@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import secrets
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -88,12 +89,16 @@ class Dispatcher:
         """
         if call.request_id == "":
             call = replace(call, request_id=secrets.token_hex(8))
+        crashes: Counter[int] = Counter()
         with self.metrics.meter() as meter, self.admitted(1):
             while True:
                 pool = await self._pool_for(call.model)
                 prepared = await self._prepare(call, pool.card)
                 meter.start(pool.card.name, len(prepared.requests))
-                with contextlib.suppress(Superseded), self._flight(pool, prepared) as flight:
+                with (
+                    contextlib.suppress(Superseded),
+                    self._flight(pool, prepared, crashes) as flight,
+                ):
                     while delta := await flight.next():
                         meter.see(delta)
                         yield delta
@@ -134,9 +139,9 @@ class Dispatcher:
                 self._idle.set()
 
     @contextlib.contextmanager
-    def _flight(self, pool: Pool, prepared: Prepared) -> Iterator[Flight]:
+    def _flight(self, pool: Pool, prepared: Prepared, crashes: Counter[int]) -> Iterator[Flight]:
         with self.admitted(len(prepared.requests) - 1):
-            flight = Flight(self.routing, pool, prepared)
+            flight = Flight(self.routing, pool, prepared, crashes)
             self._flights.add(flight)
             try:
                 yield flight

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from octavo_core import rpc
-from octavo_core.errors import InvalidRequest, ModelNotFound, Unavailable
+from octavo_core.errors import InvalidRequest, ModelNotFound, StartupError, Unavailable
 from octavo_core.replica import ModelCard
 from octavo_core.settings.service import DialSettings, ServiceSettings
 from octavo_core.text.tokenizer import Tokenizer
@@ -107,18 +107,26 @@ class Fleet:
         """A scheduler that leaves DNS keeps its stream, since it may only be draining."""
         complaint = ""
         while address in self._addresses:
-            link = self.links[address] = Link(address, self._service, self._regroup)
-            try:
-                reason = await link.run()
-            finally:
-                del self.links[address]
-            if link.greeted:
+            greeted, reason = await self._connect(address)
+            if greeted:
                 log.warning("Lost the scheduler at %s: %s.", address, reason)
                 complaint = ""
             elif reason != complaint:
                 log.warning("Waiting for the scheduler at %s: %s.", address, reason)
                 complaint = reason
             await asyncio.sleep(REDIAL_SECONDS)
+
+    async def _connect(self, address: str) -> tuple[bool, str]:
+        """Serve one stream. Returns whether the scheduler answered, and why the stream ended."""
+        try:
+            link = self.links[address] = Link(address, self._service, self._regroup)
+        except StartupError as error:  # the authority's file is read anew, and may be in mid-swap
+            return False, str(error).rstrip(".")
+        try:
+            reason = await link.run()
+        finally:
+            del self.links[address]
+        return link.greeted, reason
 
     def _regroup(self) -> None:
         groups: defaultdict[PoolKey, dict[str, Replica]] = defaultdict(dict)

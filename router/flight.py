@@ -48,13 +48,15 @@ class Routing:
     settings: RouterSettings
     request_ids: Iterator[int] = field(default_factory=lambda: count(1))
     routes: Counter[str] = field(default_factory=Counter)  # submissions, by route reason
-    returns: Counter[End] = field(default_factory=Counter)  # requests given back unfinished
 
 
 class Flight:
     """Call `next` until it returns None, and `close` in any case."""
 
-    def __init__(self, routing: Routing, pool: Pool, prepared: Prepared) -> None:
+    def __init__(
+        self, routing: Routing, pool: Pool, prepared: Prepared, crashes: Counter[int]
+    ) -> None:
+        """`crashes` are by choice, and belong to the call: it may start afresh in a new flight."""
         now = time.monotonic()
         self._routing = routing
         self._key = pool_key(pool.card)
@@ -66,7 +68,7 @@ class Flight:
         self._unread: dict[int, Choice] = {}  # choices with something to take, oldest first
         self._counted_in: tuple[Pool, str] | None = None
         self._refusers: set[str] = set()
-        self._crashes: Counter[int] = Counter()
+        self._crashes = crashes
         self._deadline: float | None = None  # for finding a replica that accepts it
         self._error: OctavoError | None = None
         self._news = asyncio.Event()
@@ -124,7 +126,6 @@ class Flight:
             self._refusers.clear()
 
     def _take_back(self, choice: Choice, end: End, replica_id: str) -> None:
-        self._routing.returns[end] += 1
         self._unplaced.append(choice)
         self._news.set()
         if end is End.REFUSED:
@@ -178,7 +179,7 @@ class Flight:
         pool = fleet.pools.get(self._key)
         if pool is None or not pool.replicas:
             renewed = any(other.card.name == self._key[0] for other in fleet.serving())
-            if renewed and not self._placed and not self._has_output():
+            if renewed and self._unplaced and not self._placed and not self._has_output():
                 raise Superseded
             return None
         demand = Demand(

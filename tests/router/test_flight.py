@@ -14,11 +14,12 @@ from octavo_core.errors import (
     ModelNotFound,
     Overloaded,
     RequestFailed,
+    StartupError,
     Unavailable,
 )
 from octavo_core.params import SamplingParams
 from octavo_core.request import End, Update
-from tests.router.scripted import ScriptedScheduler, running_router, spec, until
+from tests.router.scripted import PATIENCE, ScriptedScheduler, running_router, spec, until
 
 
 def start(router, model="", **params):
@@ -138,6 +139,17 @@ async def test_request_with_no_output_starts_afresh_on_the_identity_that_replace
         assert new.cache_root != old.cache_root
 
 
+async def test_crashes_still_count_after_a_fresh_start_on_another_identity():
+    async with scheduler_of(1) as scheduler, running_router(scheduler) as router:
+        call = start(router)
+        for identity in ("two", "one", "two"):
+            _, [request] = await scheduler.submission()
+            scheduler.send(request, end=End.LOST)
+            scheduler.announce(spec(f"after-{request.id}", identity=identity))
+        with pytest.raises(RequestFailed, match="3 replicas were lost"):
+            await asyncio.wait_for(call, PATIENCE)
+
+
 async def test_wait_for_a_replica_is_bounded():
     async with (
         scheduler_of(1) as scheduler,
@@ -242,6 +254,18 @@ async def test_last_crash_of_several_choices_at_once_harms_no_other_call():
         _, [request] = await scheduler.submission()
         scheduler.send(request, [1], end=End.LENGTH)
         assert (await bystander, scheduler.connections) == ([1], 2)
+
+
+async def test_authority_that_is_unreadable_for_a_moment_only_delays_a_connection(
+    monkeypatch, caplog
+):
+    def dial(*_):
+        monkeypatch.undo()
+        raise StartupError("Cannot read ca.pem: No such file or directory.")
+
+    monkeypatch.setattr("octavo_core.rpc.dial_scheduler", dial)
+    async with scheduler_of(1) as scheduler, running_router(scheduler):
+        assert "Cannot read ca.pem" in caplog.text
 
 
 async def test_stall_of_the_router_is_not_taken_for_a_frozen_scheduler(caplog):
