@@ -1,7 +1,9 @@
 """The router's /metrics: its own, and under `octavo serve` those of the other services too."""
 
 import asyncio
+import ssl
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 import httpx2
 from prometheus_client import generate_latest
@@ -62,10 +64,17 @@ async def scrape(dispatcher: Dispatcher, sources: Sequence[str]) -> bytes:
     if not sources:
         return own
     names, urls = zip(*(source.split("=", 1) for source in sources), strict=True)
-    async with httpx2.AsyncClient(timeout=SCRAPE_SECONDS, trust_env=False) as client:
+    tls = await dispatcher.offload(_tls_context)
+    async with httpx2.AsyncClient(timeout=SCRAPE_SECONDS, trust_env=False, verify=tls) as client:
         texts = await asyncio.gather(*(_fetch(client, url) for url in urls))
     merged = _Merged(own, list(zip(names, texts, strict=True)))
     return await dispatcher.offload(generate_latest, merged)
+
+
+@cache
+def _tls_context() -> ssl.SSLContext:
+    """Left to itself, each new client would stall every stream while it read the authorities."""
+    return httpx2.create_ssl_context(trust_env=False)
 
 
 async def _fetch(client: httpx2.AsyncClient, url: str) -> str | None:
