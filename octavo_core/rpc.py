@@ -36,12 +36,9 @@ CHANNEL_OPTIONS = [
 ]
 
 
-def new_server(
-    interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
-    options: Sequence[tuple[str, int]] = (),
-) -> grpc.aio.Server:
+def new_server(options: Sequence[tuple[str, int]] = ()) -> grpc.aio.Server:
     merged = dict(_SERVER_OPTIONS) | dict(options)
-    return grpc.aio.server(interceptors=interceptors, options=list(merged.items()))
+    return grpc.aio.server(options=list(merged.items()))
 
 
 def listen(

@@ -1,0 +1,54 @@
+"""The scheduler's gRPC port, in this process."""
+
+import asyncio
+import hashlib
+from dataclasses import replace
+
+import grpc
+import pytest
+
+from octavo_core import rpc, wire
+from octavo_core.pb import internal_pb2 as pb
+from octavo_core.pb.internal_pb2_grpc import SchedulerStub, add_SchedulerServicer_to_server
+from octavo_core.settings.scheduler import PlannerSettings
+from octavo_core.settings.service import ServiceSettings
+from scheduler_svc.scheduler import Scheduler
+from scheduler_svc.servicer import Servicer
+from tests.support.standin import stand_in_spec
+
+SETTINGS = ServiceSettings(internal_token="token-of-the-fleet", heartbeat_timeout=60)
+METHODS = list(pb.DESCRIPTOR.services_by_name["Scheduler"].methods)
+
+
+@pytest.fixture
+async def channel():
+    server = rpc.new_server()
+    scheduler = Scheduler(SETTINGS, PlannerSettings(), None)
+    add_SchedulerServicer_to_server(Servicer(scheduler, SETTINGS), server)
+    port = rpc.listen(server, "127.0.0.1", 0)
+    await server.start()
+    async with rpc.dial_scheduler(f"127.0.0.1:{port}", SETTINGS) as dialled:
+        yield dialled
+    await server.stop(None)
+
+
+@pytest.mark.parametrize("token", [None, "token-of-another"])
+@pytest.mark.parametrize("method", METHODS, ids=lambda method: method.name)
+async def test_every_method_of_the_protocol_needs_the_token(channel, method, token):
+    metadata = rpc.token_metadata(replace(SETTINGS, internal_token=token))
+    path = f"/{method.containing_service.full_name}/{method.name}"
+    call = channel.unary_stream(path)(b"", metadata=metadata)
+    assert await asyncio.wait_for(call.code(), 60) == grpc.StatusCode.UNAUTHENTICATED
+
+
+async def test_an_internal_message_may_pass_grpcs_default_size_limit(channel):
+    bundle, spec = bytes(5 << 20), stand_in_spec()
+    digest = hashlib.sha256(bundle).hexdigest()
+    spec = replace(spec, model=replace(spec.model, tokenizer_digest=digest))
+    stub, metadata = SchedulerStub(channel), rpc.token_metadata(SETTINGS)
+    worker = stub.Attach(metadata=metadata)
+    await worker.write(pb.FromWorker(tokenizer=pb.Chunk(data=bundle)))
+    await worker.write(pb.FromWorker(replica=wire.encode_replica(spec)))
+    await worker.initial_metadata()
+    chunks = stub.FetchTokenizer(pb.TokenizerDigest(digest=digest), metadata=metadata)
+    assert b"".join([chunk.data async for chunk in chunks]) == bundle
