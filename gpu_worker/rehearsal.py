@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from gpu_worker.runner import Runner
+from gpu_worker.speculation.draft_model import SHORT_LAG
 from octavo_core.plan import Admission, Plan
 from octavo_core.replica import ReplicaSpec
 from octavo_core.request import Sampling
@@ -55,6 +56,10 @@ def _plans(spec: ReplicaSpec) -> Iterator[Plan]:
     requests = min(requests, budget // (1 + drafts))
     cached = [longest - 1 - drafts] + [0] * (requests - 1)
     yield _plan(spec, _COSTLIEST, cached, counts=[1] * requests, drafts=drafts)
+
+    # A draft model has kernels of its own for one row alone, and for catching up on a prompt.
+    if drafts:
+        yield _plan(spec, _GREEDY, [min(SHORT_LAG + 1, longest - 2)], counts=[1], drafts=1)
 
     for sampling in (_RANDOM, _GREEDY):
         yield _plan(spec, sampling, cached=[0], counts=[min(2, longest, budget)])

@@ -3,14 +3,16 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from gpu_worker.rehearsal import rehearse
 from octavo_core.request import Sampling
 from tests.support.checkpoints import write_checkpoint
-from tests.support.driving import Driver, assert_same_answers, load, poison
+from tests.support.driving import Driver, assert_same_answers, load, poison, random_prompts
 
 pytest.importorskip("triton")
 
+from gpu_worker.kernels.gpu.ops import TritonOps
 from tests.support.triton_modes import recording
 
 SETTINGS = {
@@ -48,3 +50,30 @@ def test_gives_the_cpus_tokens_and_compiles_nothing_after_rehearsal(backend, tmp
     assert answers[0].accepted > 0
     assert set(variants) == warm
     assert {"_prefill", "_decode", "_multiply", "_matvec", "_cutoff"} <= {key[0] for key in warm}
+
+
+class UnlaunchedOps(TritonOps):
+    """For launches that are only recorded, and so leave their results unwritten."""
+
+    def sample(self, logits, draws):
+        return super().sample(logits.zero_(), draws).zero_()
+
+
+@pytest.mark.parametrize("draft_context", [256, 32])
+def test_rehearsal_also_compiles_the_kernels_of_a_draft_model(
+    tiny_folder, tmp_path, monkeypatch, draft_context
+):
+    """Its sizes are its own, and one row alone takes other kernels than many do."""
+    sizes = {"hidden_size": 48, "num_hidden_layers": 1, "max_position_embeddings": draft_context}
+    ops = UnlaunchedOps(torch.device("cpu"), processors=1)
+    monkeypatch.setattr("gpu_worker.load.select_ops", lambda device: ops)
+    draft = str(write_checkpoint(tmp_path, **sizes))
+    runner = load(tiny_folder, spec_model=draft, max_num_batched_tokens=128)
+    with recording() as variants:
+        rehearse(runner)
+        warm = set(variants)
+        for lengths in ([9], [1, 20, 5]):
+            driver = Driver(runner, drafts=[3])
+            answers = driver.generate(random_prompts(lengths), Sampling(max_tokens=8))
+            assert all(answer.drafted for answer in answers)
+    assert set(variants) == warm
