@@ -6,7 +6,9 @@ addresses it was recorded with. So there is one graph for each of a ladder of sh
 padded up to the nearest, and its indices are copied into that graph's own buffer.
 """
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,11 +33,17 @@ class CudaRecorder:
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
+        # PyTorch's default capture stream is one for the whole process, on whichever GPU captured
+        # first. And graphs of one stream share cuBLAS's workspace, which the first to go frees.
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     def __call__(self, work: Recording) -> Recording:
         work()  # kernels cannot compile, nor libraries start, during a capture
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+        with (
+            _no_collection(),
+            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+        ):
             output = work()
 
         def replay() -> Tensor:
@@ -43,6 +51,18 @@ class CudaRecorder:
             return output
 
         return replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Garbage may hold an older graph, and destroying one would break the capture under way."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def graph_shapes(max_requests: int, max_width: int) -> list[tuple[int, int]]:

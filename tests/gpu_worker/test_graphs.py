@@ -1,32 +1,29 @@
 """Padding and fixed buffers, on a CPU with a stand-in recorder and on a GPU with real graphs."""
 
+import gc
+from contextlib import contextmanager
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
 
-from gpu_worker.graphs import MAX_GRAPH_TOKENS, graph_shapes
+from gpu_worker.graphs import MAX_GRAPH_TOKENS, CudaRecorder, graph_shapes
 from gpu_worker.layout import Layout
 from octavo_core.request import Sampling
 from tests.support.driving import (
     SCENARIOS,
     Driver,
-    RerunRecorder,
     assert_same_answers,
     each_alone,
     load,
+    load_with_graphs,
     mixed_requests,
     poison,
     random_prompts,
 )
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-def load_with_graphs(folder, device, **settings):
-    runner, recorder = load(folder, device=device, max_num_seqs=11, **settings), RerunRecorder()
-    if device == "cpu":
-        runner.capture(recorder)
-    return runner, recorder
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -37,7 +34,6 @@ def test_graphs_give_the_answers_of_eager_steps(tiny_folder, device, drafter):
     runner, recorder = load_with_graphs(
         tiny_folder, device, spec_method=drafter or "auto", spec_model=spec_model, spec_tokens=5
     )
-    runner.speculator.trims = False
     for scenario in ("window 1", "window 3", "tight pool"):
         poison(runner.executor)
         driver = Driver(runner, drafts=[2, 0, 5], **SCENARIOS[scenario])
@@ -76,3 +72,19 @@ def test_every_plain_batch_has_a_graph_that_is_not_much_larger(max_requests):
     assert max(sizes) == min(max_requests, MAX_GRAPH_TOKENS)
     for requests in range(1, max(sizes) + 1):
         assert min(size for size in sizes if size >= requests) - requests < 16
+
+
+def test_each_recorder_captures_on_its_own_stream_with_no_garbage_collection(monkeypatch):
+    streams, collecting = [], []
+
+    @contextmanager
+    def capture(graph, pool=None, stream=None, capture_error_mode="global"):
+        streams.append(stream)
+        yield
+
+    monkeypatch.setattr(torch, "cuda", Mock(graph=capture, Stream=object))
+    one, other = CudaRecorder(), CudaRecorder()
+    for record in (one, one, other):
+        record(lambda: collecting.append(gc.isenabled()))
+    assert None not in streams and streams[0] is streams[1] is not streams[2]
+    assert collecting == [True, False] * 3 and gc.isenabled()

@@ -200,3 +200,12 @@ class RerunRecorder:
             return output.copy_(work())
 
         return replay
+
+
+def load_with_graphs(folder, device, **settings):
+    """On a CPU, a runner that pads its batches and computes empty places, as a GPU's does."""
+    runner, recorder = load(folder, device=device, max_num_seqs=11, **settings), RerunRecorder()
+    if device == "cpu":
+        runner.capture(recorder)
+        runner.speculator.trims = False
+    return runner, recorder
