@@ -167,6 +167,9 @@ def _allows(mask: Array, token: int) -> bool:
 
 def _forbid(logits: Tensor, host_samples: Array, bitmask: Array) -> None:
     samples, words = upload([host_samples, bitmask], logits.device)
-    bits = torch.arange(32, dtype=torch.int32, device=logits.device)
-    forbidden = ((words[:, :, None] >> bits) & 1 == 0).flatten(1)[:, : logits.shape[1]]
+    # Unpacked by the byte: as int32, each temporary would be as large as the logits, and the
+    # rehearsal that sized the KV pool had no grammar.
+    octets = words.view(torch.uint8)
+    bits = torch.arange(8, dtype=torch.uint8, device=logits.device)
+    forbidden = ((octets[:, :, None] >> bits) & 1 == 0).flatten(1)[:, : logits.shape[1]]
     logits[samples] = logits[samples].masked_fill_(forbidden, -torch.inf)
