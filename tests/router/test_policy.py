@@ -178,4 +178,4 @@ def test_open_prefixes_forget_a_call_that_has_closed():
     prefixes.remove(rungs, "b")
     assert prefixes.holders(rungs) == {"a": 6}
     prefixes.remove(rungs, "a")
-    assert (prefixes.holders(rungs), prefixes.sharers(rungs[0].hash), prefixes.calls) == ({}, 0)
+    assert (prefixes.holders(rungs), prefixes.sharers(rungs[0].hash), prefixes.calls) == ({}, 0, 0)
