@@ -7,18 +7,22 @@
 Plans, results and beats travel on the lines. Tensors travel between ranks by torch.distributed.
 """
 
+import ipaddress
 import json
 import logging
+import os
+import secrets
 import socket
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from gpu_worker.engine import Engine
 from gpu_worker.models.checkpoint import Checkpoint, open_checkpoint
+from gpu_worker.parallel.door import Door, knock
 from gpu_worker.parallel.leader import Leader
 from gpu_worker.parallel.line import BEAT_SECONDS, Kind, Line, Message, loading_patience
 from gpu_worker.parallel.node import Node, ReplicaBroken
@@ -45,7 +49,9 @@ _LOCAL_FLAGS = {
 _NAME_SECONDS = 60  # a pod's own name takes a while to appear in DNS
 
 
-def start_engine(model: str, worker: WorkerSettings, parallel: ParallelSettings) -> Engine:
+def start_engine(
+    model: str, worker: WorkerSettings, parallel: ParallelSettings, token: str | None = None
+) -> Engine:
     """Load a model on node 0, and return once every rank is ready."""
     if parallel.node_rank:
         raise StartupError(f"Node {parallel.node_rank} only follows; run it with `octavo worker`.")
@@ -57,12 +63,19 @@ def start_engine(model: str, worker: WorkerSettings, parallel: ParallelSettings)
         return load_runner(model, worker, Group(expert_parallel=parallel.enable_expert_parallel))
     checkpoint = _open(model, worker, parallel)
     worker = replace(worker, served_model_name=worker.served_model_name or model)
-    with _listen(parallel) as listener:
-        node = Node(str(checkpoint.folder), worker, parallel, listener.getsockname()[:2])
+    token = _token(parallel, token)
+    with closing(Door(_listen(parallel), token)) as door:
+        if not token and not ipaddress.ip_address(door.address[0]).is_loopback:
+            log.warning(
+                "Whoever reaches %s port %d can join as a rank and be sent prompts; "
+                "give every node the same --internal-token.",
+                *door.address,
+            )
+        node = Node(str(checkpoint.folder), worker, parallel, door.address, token)
         roster = Roster(parallel, node)
         try:
-            roster.gather(listener, _terms(checkpoint, worker, parallel))
-            listener.close()
+            roster.gather(door, _terms(checkpoint, worker, parallel))
+            door.close()
             return Leader(roster, parallel)
         except BaseException as error:
             known = isinstance(error, OctavoError)
@@ -73,12 +86,17 @@ def start_engine(model: str, worker: WorkerSettings, parallel: ParallelSettings)
 
 
 def follow(
-    model: str, worker: WorkerSettings, parallel: ParallelSettings, ready: Callable[[], object]
+    model: str,
+    worker: WorkerSettings,
+    parallel: ParallelSettings,
+    token: str | None,
+    ready: Callable[[], object],
 ) -> None:
     """Run the ranks of a node other than 0. Returns when the leader closes; raises if it breaks."""
     checkpoint = _open(model, worker, parallel)
     inbox: SimpleQueue[Message] = SimpleQueue()
-    peer = _dial(parallel)
+    token = _token(parallel, token)
+    peer = _dial(parallel, token)
     leader, node = peer.getpeername()[:2], None
     with ExitStack() as stack:
         line = Line(peer, inbox.put, loading_patience(parallel.rank_timeout))
@@ -88,7 +106,7 @@ def follow(
         failure: type[OctavoError] = StartupError
         while (message := _next_message(line, inbox, node)).kind is not Kind.STOP:
             if message.kind is Kind.START:
-                node = Node(str(checkpoint.folder), worker, parallel, leader)
+                node = Node(str(checkpoint.folder), worker, parallel, leader, token)
                 stack.callback(node.close)
             elif message.kind is Kind.READY:
                 line.patience, failure = parallel.rank_timeout, ReplicaBroken
@@ -128,6 +146,13 @@ def _terms(
     return dict(json.loads(json.dumps(terms)))
 
 
+def _token(parallel: ParallelSettings, given: str | None) -> str:
+    """What the replica's members prove to each other. `LLM` has no flag, only the variable."""
+    if parallel.nnodes == 1:
+        return secrets.token_urlsafe()
+    return given or os.environ.get("OCTAVO_INTERNAL_TOKEN", "")
+
+
 def _port(parallel: ParallelSettings) -> int:
     return parallel.master_port or (DEFAULT_PORT if parallel.nnodes > 1 else 0)
 
@@ -148,13 +173,13 @@ def _listen(parallel: ParallelSettings) -> socket.socket:
         time.sleep(1)
 
 
-def _dial(parallel: ParallelSettings) -> socket.socket:
+def _dial(parallel: ParallelSettings, token: str) -> socket.socket:
     """Nodes start in any order, and node 0 may have a long download to finish first."""
     address = parallel.master_addr, _port(parallel)
     reminder = time.monotonic()
     while True:
         try:
-            return socket.create_connection(address, timeout=5)
+            return knock(address, token, timeout=5)
         except OSError as error:
             if time.monotonic() >= reminder:
                 log.info("Waiting for node 0 at %s port %d (%s).", *address, error)

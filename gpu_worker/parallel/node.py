@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from octavo_core.errors import OctavoError
 from octavo_core.settings.parallel import ParallelSettings
@@ -22,13 +22,14 @@ class ReplicaBroken(OctavoError):
 
 @dataclass(frozen=True, kw_only=True)
 class Assignment:
-    """What a rank's process is told at birth."""
+    """What a rank's process is told at birth, through a pipe that only its parent holds."""
 
     rank: int
     folder: str
     worker: WorkerSettings
     parallel: ParallelSettings
     leader: tuple[str, int]
+    token: str = field(repr=False)
     parent: int
     log_level: int
 
@@ -40,6 +41,7 @@ class Node:
         worker: WorkerSettings,
         parallel: ParallelSettings,
         leader: tuple[str, int],
+        token: str,
     ) -> None:
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         first = parallel.node_rank * parallel.local_ranks
@@ -51,6 +53,7 @@ class Node:
                     worker=worker,
                     parallel=parallel,
                     leader=leader,
+                    token=token,
                     parent=os.getpid(),
                     log_level=logging.getLogger("gpu_worker").getEffectiveLevel(),
                 )

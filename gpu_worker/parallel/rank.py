@@ -11,6 +11,7 @@ from dataclasses import replace
 from queue import SimpleQueue
 from threading import Event, Thread
 
+from gpu_worker.parallel.door import knock
 from gpu_worker.parallel.line import BEAT_SECONDS, Kind, Line, Message
 from gpu_worker.parallel.node import Assignment
 from octavo_core import wire
@@ -32,9 +33,9 @@ def main() -> None:
         inbox.put(message)
 
     try:
-        peer = socket.create_connection(assignment.leader)
-    except OSError:
-        return  # the leader has given up already, and says why itself
+        peer = knock(assignment.leader, assignment.token)
+    except (OSError, OctavoError):
+        sys.exit(1)  # a leader that has given up says why itself; any other is told of this death
     line = Line(peer, deliver, patience=None)  # its own launcher watches the leader
     logging.basicConfig(handlers=[_Forwarder(line, assignment.rank)])
     logging.getLogger("gpu_worker").setLevel(assignment.log_level)

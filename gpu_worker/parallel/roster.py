@@ -1,12 +1,11 @@
 """The leader's lines to every rank and to every other node's launcher."""
 
 import logging
-import socket
 import time
-from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from gpu_worker.parallel.door import Door
 from gpu_worker.parallel.line import Kind, Line, Message, loading_patience
 from gpu_worker.parallel.node import Node, ReplicaBroken
 from octavo_core.errors import StartupError
@@ -28,13 +27,12 @@ class Roster:
         self._names: dict[Line, str] = {}  # of those that have said who they are
         self._meeting_port = 0
 
-    def gather(self, listener: socket.socket, terms: dict[str, Any]) -> None:
+    def gather(self, door: Door, terms: dict[str, Any]) -> None:
         """Wait until all have called, however long a node takes to start, and let them begin."""
-        listener.settimeout(_ACCEPT_SECONDS)
         reminder, patience = time.monotonic(), loading_patience(self._parallel.rank_timeout)
         while len(self.ranks) < self._parallel.ranks:
-            with suppress(TimeoutError, ConnectionError):
-                self._lines.append(Line(listener.accept()[0], self._inbox.put, patience))
+            for peer in door.admit(_ACCEPT_SECONDS):
+                self._lines.append(Line(peer, self._inbox.put, patience))
             while message := self.next(0):
                 if message.kind is Kind.HELLO:
                     self._admit(message, terms)
@@ -42,7 +40,7 @@ class Roster:
                 raise ReplicaBroken(casualty)
             absent = sorted(set(range(1, self._parallel.nnodes)) - set(self.nodes))
             if absent and time.monotonic() >= reminder:
-                log.info("Waiting at %s port %d for nodes %s.", *listener.getsockname()[:2], absent)
+                log.info("Waiting at %s port %d for nodes %s.", *door.address, absent)
                 reminder += REMINDER_SECONDS
         for line in self._lines:
             if line not in self._names:

@@ -13,7 +13,7 @@ from octavo.install import require_worker_extra
 from octavo.supervisor.child import die_with_supervisor
 from octavo.supervisor.layout import ServerSettings
 from octavo_core import logs
-from octavo_core.errors import OctavoError
+from octavo_core.errors import OctavoError, StartupError
 from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.scheduler import PlannerSettings
@@ -37,6 +37,11 @@ def serve(
     """Serve a model: a router, a scheduler and workers, as supervised processes."""
     from octavo.supervisor.server import run_server
 
+    if parallel.nnodes > 1 and not service.internal_token:
+        # The supervisor would make one up, which no other node could know.
+        raise StartupError(
+            "With --nnodes, give every node the same --internal-token (OCTAVO_INTERNAL_TOKEN)."
+        )
     logs.configure("serve", service)
     run_server(
         model, ServerSettings(worker, replicas, parallel, planning, routing, registry, service)
@@ -76,9 +81,10 @@ def worker(
     from gpu_worker.parallel.launch import follow, start_engine
     from gpu_worker.service import serve, serve_follower
 
+    replica = model, worker, parallel, service.internal_token
     if parallel.node_rank > 0:
-        _run("worker", service, serve_follower(partial(follow, model, worker, parallel), service))
-    _run("worker", service, serve(partial(start_engine, model, worker, parallel), service, dial))
+        _run("worker", service, serve_follower(partial(follow, *replica), service))
+    _run("worker", service, serve(partial(start_engine, *replica), service, dial))
 
 
 def _run(name: str, service: ServiceSettings, work: Coroutine[Any, Any, None]) -> NoReturn:

@@ -1,5 +1,6 @@
 """Starting and ending a replica's processes, on one node and on two."""
 
+import logging
 import signal
 import socket
 import subprocess
@@ -25,6 +26,7 @@ from tests.support.driving import Driver
 from tests.support.replicas import WORKER, alive, rank_processes, start
 from tests.support.services import PATIENCE, free_port, wait_for
 
+TOKEN = "known-to-both-nodes"
 PROMPT = [5, 80, 17, 3, 99]
 SCRIPT = """
 import sys
@@ -63,11 +65,11 @@ def in_thread(function, *args, **options):
     return outcome
 
 
-def second_node(folder, port, ready=lambda: None, **worker):
+def second_node(folder, port, ready=lambda: None, token=None, **worker):
     parallel = ParallelSettings(
         pipeline_parallel_size=2, nnodes=2, node_rank=1, master_port=port, rank_timeout=60
     )
-    return in_thread(follow, str(folder), WorkerSettings(**WORKER | worker), parallel, ready)
+    return in_thread(follow, str(folder), WorkerSettings(**WORKER | worker), parallel, token, ready)
 
 
 def first_node(folder, port):
@@ -131,22 +133,37 @@ def test_a_rank_without_the_gpu_that_rank_0_has_is_refused():
         _agree_on_device(store, 2, torch.device("cpu"))
 
 
-def test_two_nodes_form_one_replica_that_only_its_leader_closes(folder):
+def test_two_nodes_form_one_replica_that_only_its_leader_closes(folder, monkeypatch, caplog):
+    monkeypatch.setenv("OCTAVO_INTERNAL_TOKEN", TOKEN)  # as `LLM` gets it
+    caplog.set_level(logging.DEBUG, "gpu_worker")
     port, ready = free_port(), Event()
     first = in_thread(first_node, folder, port)
     wait_for(rank_processes)
     with socket.create_connection(("127.0.0.1", port)) as probe:  # as a health check might
         probe.sendall(b"GET / HTTP/1.1\r\n\r\n")
-        second = second_node(folder, port, ready.set)
+        # With the token, this node's other flag would end the meeting.
+        with pytest.raises(StartupError, match="has refused this node's token"):
+            second_node(folder, port, token="another", max_num_seqs=3).result(PATIENCE)
+        second = second_node(folder, port, ready.set, TOKEN)
         engine = first.result(PATIENCE)
     with closing(engine):
         assert ready.wait(PATIENCE)
         for rank in rank_processes().values():
+            assert TOKEN not in " ".join(rank.cmdline())
             rank.terminate()  # as systemd does when it asks the worker to drain
         tokens = Driver(engine).tokens([PROMPT], Sampling(max_tokens=8))
         assert tokens == [greedy(reference_model(folder), PROMPT, 8)]
         assert not second.done()
     assert second.result(PATIENCE) is None
+    assert "Refused a caller at 127.0.0.1" in caplog.text
+    assert TOKEN not in caplog.text
+
+
+def test_serve_does_not_make_up_a_token_that_other_nodes_would_need(cluster, folder):
+    server = cluster.serve(folder, tensor_parallel_size=2, nnodes=2, master_port=free_port())
+    assert server.wait() == 1
+    assert "give every node the same --internal-token" in server.log
+    assert "Traceback" not in server.log
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ spec:
     - ports: [{port: redis}]
       from: {{- include "octavo.members" (list . "router" "scheduler") | nindent 8 }}
     {{- else if gt (int .Values.worker.nodes) 1 }}
-    # Ranks take any free port, and nothing but this rule keeps strangers from them.
+    # torch.distributed takes any free port, and nothing but this rule keeps strangers from it.
     - from:
         - podSelector:
             matchLabels: {{- include "octavo.selector" . | nindent 14 }}
