@@ -22,6 +22,12 @@ class RouterSettings(Settings):
     max_open_requests: int = flag(
         16384, "Requests that one router holds at once; more are refused.", least=1
     )
+    max_connections: int = flag(
+        20000, "HTTP connections that one router serves at once; more are refused.", least=1
+    )
+    request_read_timeout: float = flag(
+        60.0, "Seconds that an HTTP client gets to send one whole request.", above=0
+    )
     api_key: tuple[str, ...] = flag(
         (), "Key that clients must show. Repeat for several; each has its own cache.", secret=True
     )

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import ssl
 from collections.abc import Generator
+from functools import partial
+from typing import cast
 
 import uvicorn
 
@@ -13,6 +15,7 @@ from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import ROUTER_PORTS, ServiceSettings
 from router.dispatch import Dispatcher
 from router.http.app import build_app
+from router.http.connection import Connection, Gate
 
 # Longer than the 60 s for which load balancers and SDKs reuse an idle connection. Were we to close
 # first, a request could be sent down a closing socket.
@@ -37,6 +40,7 @@ class HttpFront:
         self._server = _EmbeddedServer(
             uvicorn.Config(
                 build_app(dispatcher, service, router),
+                http=cast(type[asyncio.Protocol], partial(Connection, Gate(router))),
                 lifespan="off",
                 ws="none",
                 log_config=None,

@@ -1,0 +1,231 @@
+"""Bounds on HTTP connections: how many, how slow, and how large before a request is whole.
+
+uvicorn has none of these. Its only timer runs between two requests, and it keeps whatever headers
+and pipelined requests it is sent.
+"""
+
+import asyncio
+import logging
+import resource
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any
+
+import httptools
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from octavo_core.errors import Overloaded
+from octavo_core.settings.router import RouterSettings
+from router.http.errors import error_response
+
+log = logging.getLogger(__name__)
+
+MAX_HEAD_BYTES = 65_536  # the request line and the headers
+MAX_SURPLUS = 1024  # connections past the limit, kept until they can be told so
+OTHER_FILES = 6144  # those, gRPC clients, schedulers, Redis and pipes
+# A router that is merely full must not look dead, or its supervisor would restart it.
+PROBE_PATHS = frozenset({"/health", "/health/live", "/metrics"})
+
+
+class Gate:
+    """The connections of one port."""
+
+    def __init__(self, settings: RouterSettings) -> None:
+        wanted = settings.max_connections
+        files = _allow_open_files(wanted + OTHER_FILES)
+        self.limit = min(wanted, files - min(OTHER_FILES, files // 4))
+        self.read_timeout = settings.request_read_timeout
+        cause = "--max-connections" if self.limit == wanted else f"`ulimit -Hn` is {files}"
+        if self.limit < wanted:
+            log.info("At most %d HTTP connections will be served: %s.", self.limit, cause)
+        self.refusal = Overloaded(
+            f"The router holds its limit of {self.limit} connections ({cause}); try again later."
+        )
+        self._most_surplus = min(MAX_SURPLUS, files // 8)
+        self._served: set[Connection] = set()
+        self._surplus: dict[Connection, None] = {}  # oldest first
+
+    def enter(self, connection: "Connection") -> bool:
+        """Whether there is room for it. The newest always gets a hearing: it may be a probe."""
+        if len(self._served) < self.limit:
+            self._served.add(connection)
+            return True
+        self._surplus[connection] = None
+        if len(self._surplus) > self._most_surplus:
+            oldest = next(iter(self._surplus))
+            self.leave(oldest)
+            oldest.dismiss(self.refusal)
+        return False
+
+    def leave(self, connection: "Connection") -> None:
+        self._served.discard(connection)
+        self._surplus.pop(connection, None)
+
+
+def _allow_open_files(wanted: int) -> int:
+    """Raises the soft limit, often 1,024, as far as is needed and allowed. Returns how far."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
+        return wanted
+    raised = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    with suppress(ValueError, OSError):  # macOS has a lower ceiling than it reports
+        resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+        return raised
+    return soft
+
+
+class Connection(HttpToolsProtocol):
+    """Takes one request at a time, and runs a clock whenever it is the client's turn."""
+
+    def __init__(self, gate: Gate, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._gate = gate
+        self._surplus = False
+        self._clock: asyncio.TimerHandle | None = None
+        self._receiving = False  # a request has begun and is not yet whole
+        self._deaf = False  # nothing more that the client sends will be read as a request
+        self._framing_bytes = 0  # read since the last piece of a body
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_clock()
+        if not self._gate.enter(self):
+            self._surplus = True
+            self.app = _OnlyProbes(self.app, self._gate.refusal)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._gate.leave(self)
+        self._stop_clock()
+        super().connection_lost(exc)
+
+    def dismiss(self, error: Exception) -> None:
+        """Closes the connection, saying why unless the request already has an answer."""
+        self._deaf = True
+        is_current = self.cycle is not None and self.cycle.scope is self.scope
+        if not (is_current and self.cycle.response_started):
+            self.transport.write(_last_words(error))
+        if self._responding:
+            self.cycle.disconnected = True
+        self.transport.close()
+
+    def data_received(self, data: bytes) -> None:
+        if self._deaf:
+            return
+        self._unset_keepalive_if_required()
+        # In slices, because the parser tells of a header only when it has all of it.
+        rest = memoryview(data)
+        while rest and not self._deaf:
+            room = MAX_HEAD_BYTES - self._framing_bytes
+            if room <= 0:
+                reason = f"The request line and headers are larger than {MAX_HEAD_BYTES} bytes."
+                self.dismiss(HTTPException(431, reason))
+                return
+            self._framing_bytes += len(piece := rest[:room])
+            rest = rest[self._parse(piece) :]
+        if self._receiving or not self._responding:
+            self._start_clock()
+
+    def _parse(self, piece: memoryview) -> int:
+        """Returns how many bytes it has used."""
+        try:
+            try:
+                self.parser.feed_data(piece)
+            except httptools.HttpParserUpgrade as upgrade:
+                if self._offers_upgrade and not self._deaf:
+                    self._decline_upgrade()
+                return int(upgrade.args[0])
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            if not self._deaf:
+                self.dismiss(HTTPException(400, "The request is not valid HTTP/1.1."))
+        return len(piece)
+
+    def _decline_upgrade(self) -> None:
+        """Java's client offers HTTP/2 with every request, and the parser would skip its body."""
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        lines = [b"%s %s HTTP/%s" % (method, self.url, version)]
+        lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.feed_data(b"\r\n".join([*lines, b"", b""]))
+
+    def on_message_begin(self) -> None:
+        if self._responding:
+            # Pipelining. The client sends again what is unanswered when the connection closes.
+            self._deaf, self.cycle.keep_alive = True, False
+        if self._deaf:
+            raise _Unwanted
+        self._receiving = True
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        if not self._offers_upgrade:
+            self._framing_bytes = 0
+            super().on_headers_complete()
+            if self._surplus:
+                self.cycle.keep_alive = False
+
+    def on_body(self, body: bytes) -> None:
+        self._framing_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self._offers_upgrade:
+            self._receiving, self._framing_bytes = False, 0
+            self._stop_clock()
+            super().on_message_complete()
+
+    @property
+    def _responding(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    @property
+    def _offers_upgrade(self) -> bool:
+        return self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)
+
+    def _start_clock(self) -> None:
+        if self._clock is None:
+            self._clock = self.loop.call_later(self._gate.read_timeout, self._time_out)
+
+    def _stop_clock(self) -> None:
+        if self._clock is not None:
+            self._clock.cancel()
+            self._clock = None
+
+    def _time_out(self) -> None:
+        if self.transport.is_closing():
+            return
+        if self._receiving:
+            limit = f"{self._gate.read_timeout:g} s (--request-read-timeout)"
+            self.dismiss(HTTPException(408, f"The request did not arrive whole within {limit}."))
+        else:  # a pool that opened it ahead of need would take a 408 for its next answer
+            self.transport.close()
+
+
+class _Unwanted(Exception):
+    """Stops the parser."""
+
+
+class _OnlyProbes:
+    """The application as a connection past the limit sees it."""
+
+    def __init__(self, app: ASGIApp, refusal: Exception) -> None:
+        self._app = app
+        self._refusal = refusal
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in PROBE_PATHS:
+            await self._app(scope, receive, send)
+            return
+        # Closing on a client that is still sending would reset it before it read the answer.
+        while (await receive()).get("more_body"):
+            pass
+        await error_response(self._refusal)(scope, receive, send)
+
+
+def _last_words(error: Exception) -> bytes:
+    response = error_response(error)
+    status = HTTPStatus(response.status_code)
+    lines = [f"HTTP/1.1 {status.value} {status.phrase}".encode(), b"connection: close"]
+    lines += [b"%s: %s" % header for header in response.raw_headers]
+    return b"\r\n".join([*lines, b"", bytes(response.body)])
