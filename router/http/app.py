@@ -22,6 +22,7 @@ from router.dispatch import Dispatcher
 from router.http import requests, responses, tokens
 from router.http.access import RequireKey
 from router.http.body import parse_object, read_body, reason_of, validate
+from router.http.budget import BodyBudget
 from router.http.chat.completions import chat_job
 from router.http.chat.dialect import Dialects
 from router.http.completions import completion_job
@@ -62,6 +63,7 @@ def build_app(
     complete_document(app, BODY_SHAPES)
     for kind in (OctavoError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _handle_error)
+    app.add_middleware(BodyBudget)
     app.add_middleware(RequireKey, dispatcher=dispatcher)
     if origins := settings.allowed_origins:  # added last, so it runs first: a preflight has no key
         app.add_middleware(

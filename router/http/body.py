@@ -19,6 +19,9 @@ Path = Sequence[str | int]
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_BODY_VALUES = 2 * MAX_PROMPT_TOKENS
+# Strings, keys, arrays and objects, which cost far more than token ids do.
+MAX_BODY_PARTS = 500_000
+_SCAN_CHARS = 65_536
 _MAX_NAME_CHARS = 200
 _TOO_DEEP = f"is nested more than {MAX_JSON_DEPTH} deep"
 
@@ -44,13 +47,18 @@ async def read_body(request: Request) -> bytes:
 
 def parse_object(body: bytes) -> dict[str, Any]:
     try:
-        document = json.loads(body)
+        text = body.decode(json.detect_encoding(body), "surrogatepass")
+    except UnicodeError:
+        raise InvalidRequest("body", "is not UTF-8") from None
+    _check_size(text)
+    try:
+        document = json.loads(text)
     except RecursionError:
         raise InvalidRequest("body", _TOO_DEEP) from None
     except json.JSONDecodeError as error:
         raise InvalidRequest("body", f"is not valid JSON ({error})") from None
     except ValueError:
-        raise InvalidRequest("body", "is not UTF-8, or holds an overlong integer") from None
+        raise InvalidRequest("body", "holds an overlong integer") from None
     if not isinstance(document, dict):
         raise InvalidRequest("body", "must be a JSON object")
     _check_values(document)
@@ -69,16 +77,37 @@ def validate(document: dict[str, Any], shape: type[F]) -> F:
     raise InvalidRequest(_name(path), reason_of(fault))
 
 
+def _check_size(text: str) -> None:
+    """Counts what the parser would build, since it holds the GIL until it has built it all.
+
+    A body of nothing but `[],` would take twenty times its size and stall every stream.
+    """
+    if len(text) <= MAX_BODY_PARTS:
+        return
+    commas = brackets = quotes = 0
+    carried = ""  # a backslash whose escape ends in the next piece
+    for start in range(0, len(text), _SCAN_CHARS):
+        piece = (carried + text[start : start + _SCAN_CHARS]).replace("\\\\", "")
+        carried = "\\" if piece.endswith("\\") else ""
+        spans = piece.replace('\\"', "").split('"')
+        unquoted = "".join(spans[quotes % 2 :: 2])
+        quotes += len(spans) - 1
+        commas += unquoted.count(",")
+        brackets += unquoted.count("[") + unquoted.count("{")
+        if commas >= MAX_BODY_VALUES:
+            raise InvalidRequest("body", f"holds more than {MAX_BODY_VALUES} JSON values")
+        if brackets + quotes // 2 > MAX_BODY_PARTS:
+            reason = f"holds more than {MAX_BODY_PARTS} JSON strings, arrays and objects"
+            raise InvalidRequest("body", reason)
+
+
 def _check_values(document: dict[str, Any]) -> None:
     """Refuses what Python's parser lets through and JSON cannot carry back out."""
     pending: list[tuple[Path, Any]] = [((), document)]
-    values = 0
     while pending:
         path, container = pending.pop()
         if len(path) >= MAX_JSON_DEPTH:
             raise InvalidRequest(_name(path[:1]), _TOO_DEEP)
-        if (values := values + len(container)) > MAX_BODY_VALUES:
-            raise InvalidRequest("body", f"holds more than {MAX_BODY_VALUES} JSON values")
         is_object = isinstance(container, dict)
         if is_object and not _is_unicode("".join(container)):
             raise InvalidRequest(_name(path), "has a key with a lone surrogate")
@@ -124,6 +153,8 @@ def reason_of(fault: ErrorDetails) -> str:
             return "is required"
         case "extra_forbidden" | "none_required":
             return "is not supported; leave it out"
+        case "string_too_long":
+            return fault["msg"].replace("String should", "must")
         case "model_type":
             return "must be an object"
         case _:

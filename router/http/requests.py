@@ -8,6 +8,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from octavo_core.limits import MAX_LABEL_CHARS
+
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 JsonObject = dict[str, Any]
@@ -123,7 +125,9 @@ class StreamOptions(Fields):
 
 
 class ModelRequest(Fields):
-    model: str = Field("", description="May be left out when one model is served.")
+    model: str = Field(
+        "", max_length=MAX_LABEL_CHARS, description="May be left out when one model is served."
+    )
 
 
 class GenerationRequest(ModelRequest):
