@@ -5,6 +5,7 @@ blocking and thread-safe; a router does it off its event loop.
 """
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from octavo_core import checks, limits
 from octavo_core.call import Call, Chat, Prompt
@@ -184,6 +185,11 @@ def _stop_strings(stop: object, tokenizer: Tokenizer | None) -> StopStrings | No
         raise InvalidRequest("stop", "a stop string may not be empty")
     checks.text("stop", "".join(stops), limits.MAX_STOP_CHARS)
     _need(tokenizer, "stop")
+    return _automaton(tuple(stops))
+
+
+@lru_cache(maxsize=32)  # one may take a megabyte, and every prompt of a batch has the same
+def _automaton(stops: tuple[str, ...]) -> StopStrings:
     return StopStrings(stops)
 
 

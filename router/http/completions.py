@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pydantic_core import to_json
+
 from octavo_core.call import Delta, Prompt
 from octavo_core.errors import InvalidRequest
 from octavo_core.params import SamplingParams
 from router.http import job
-from router.http.constraints import constraint_of
+from router.http.constraints import Constraint, constraint_of
 from router.http.errors import respelled
 from router.http.job import Context, Job
 from router.http.logprobs import LogprobColumns, Speller, ranked_logprobs
@@ -16,6 +18,7 @@ from router.http.responses import CompletionChoice
 
 MAX_BATCH_CHOICES = 2048  # prompts x n
 MAX_BATCH_LOGPROBS = 4_000_000  # choices x prompt tokens x (1 + alternatives)
+MAX_BATCH_GRAMMAR_BYTES = 32_000_000  # choices x the constraint as it was sent
 
 
 def completion_job(request: CompletionRequest, context: Context) -> Job:
@@ -36,6 +39,7 @@ def completion_job(request: CompletionRequest, context: Context) -> Job:
         job.call_of(prompt, params, request, context, head, add_special_tokens=special)
         for prompt in _prompts(request)
     ]
+    _check_grammar_copies(constraint, len(calls), request.n)
     with respelled(spellings):
         ids = [job.prompt_ids(call, request, context) for call in calls]
     _check_reply_size(ids, params, request.n)
@@ -59,6 +63,15 @@ def _prompts(request: CompletionRequest) -> Sequence[Prompt]:
         asked = f"{len(given)} prompts with n = {request.n}"
         raise InvalidRequest("prompt", f"{asked} make more than {MAX_BATCH_CHOICES} choices")
     return list(given) if is_batch else [given]
+
+
+def _check_grammar_copies(constraint: Constraint | None, prompts: int, n: int) -> None:
+    """Each choice carries a copy. `prepare` bounds those of one prompt, and this a batch's."""
+    if constraint is None or prompts == 1:
+        return
+    if (size := len(to_json(constraint.value)) * prompts * n) > MAX_BATCH_GRAMMAR_BYTES:
+        reason = f"takes {size} bytes over all choices; the limit is {MAX_BATCH_GRAMMAR_BYTES}"
+        raise InvalidRequest(constraint.field, f"{reason}, so send fewer prompts")
 
 
 def _check_reply_size(prompts: Sequence[list[int]], params: SamplingParams, n: int) -> None:

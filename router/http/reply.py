@@ -70,6 +70,8 @@ class _Run:
             try:
                 async with asyncio.TaskGroup() as group:
                     for number in range(len(self._job.calls)):
+                        if number:  # a short prompt is prepared on the loop, and there may be many
+                            await asyncio.sleep(0)
                         group.create_task(self._follow(number, consume))
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None

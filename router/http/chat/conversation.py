@@ -108,17 +108,17 @@ def _spelled(calls: list[tuple[str, Any]], form: ToolFormat) -> str:
 
 def _results_as_user(turns: list[Turn]) -> list[Turn]:
     """Such a model knows no tool role, and its template may insist that turns alternate."""
-    merged: list[Turn] = []
+    runs: list[list[Turn]] = []
     after_result = False
     for turn in turns:
         if is_result := turn["role"] == "tool":
             turn = {"role": "user", "content": f"<tool_response>{turn['content']}</tool_response>"}
         if after_result and turn["role"] == "user":
-            merged[-1]["content"] += "\n" + turn["content"]
+            runs[-1].append(turn)
         else:
-            merged.append(turn)
+            runs.append([turn])
         after_result = is_result
-    return merged
+    return [{**run[0], "content": "\n".join(turn["content"] for turn in run)} for run in runs]
 
 
 def _describe_tools(turns: list[Turn], tools: list[dict[str, Any]], form: ToolFormat) -> list[Turn]:

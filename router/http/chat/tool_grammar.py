@@ -33,11 +33,15 @@ def tool_constraint(
             raise InvalidRequest("tool_choice", "names a function that is not among the tools")
         several = False
 
+    # Frameworks send a response format with every turn, also with those that must call a tool.
+    if answer and answer.kind != "json_schema":
+        raise InvalidRequest(answer.field, "cannot be combined with tools")
+
     rules = _Rules(form, tokenizer, several)
     if choice != "auto":
         start = rules.only_calls()
     elif answer:
-        if answer.kind != "json_schema" or not form.openers:
+        if not form.openers:
             raise InvalidRequest(answer.field, 'cannot be combined with tool_choice "auto"')
         start = rules.calls_or_json(lark_json(answer.value, answer.field))
     elif any(function.strict for function in functions):

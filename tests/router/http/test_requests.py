@@ -3,14 +3,17 @@
 import json
 from functools import cache
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo_core.call import TokenLogprob
-from octavo_core.errors import InvalidRequest
+from octavo_core.errors import InvalidRequest, Overloaded
 from octavo_core.prepare import prepare
 from octavo_core.text.tokenizer import Tokenizer
+from router.http import body
 from router.http.body import parse_object, validate
+from router.http.budget import SMALL_BODY_BYTES, BodyBudget
 from router.http.chat.completions import chat_job
 from router.http.chat.dialect import Dialects
 from router.http.completions import completion_job
@@ -101,6 +104,44 @@ def test_any_request_is_understood_or_refused_with_a_400(document):
 def test_null_is_the_same_as_absent(names):
     [plain, _], [nulled, _] = calls_of(COMPLETION), calls_of(COMPLETION | dict.fromkeys(names))
     assert (nulled.prompt, nulled.params) == (plain.prompt, plain.params)
+
+
+@given(st.lists(st.text('\\"[{,a', max_size=6), max_size=6), st.integers(1, 9))
+def test_body_is_measured_exactly_before_it_is_parsed_whatever_its_strings_hold(texts, piece):
+    sent = json.dumps({"texts": texts}).encode() + b" " * 10
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(body, "_SCAN_CHARS", piece)
+        patch.setattr(body, "MAX_BODY_PARTS", len(texts) + 3)
+        assert parse_object(sent) == {"texts": texts}
+        patch.setattr(body, "MAX_BODY_PARTS", len(texts) + 2)
+        patch.setattr(json, "loads", None)
+        with pytest.raises(InvalidRequest, match="holds more than"):
+            parse_object(sent)
+
+
+async def test_open_bodies_share_a_budget_from_which_small_ones_are_exempt():
+    async def app(scope, receive, _send):
+        await receive()
+        for size in scope["meanwhile"]:
+            await request(size)
+
+    async def request(size, meanwhile=()):
+        async def receive():
+            return {"body": bytes(size)}
+
+        await budget({"meanwhile": meanwhile}, receive, None)
+
+    budget = BodyBudget(app, most=100_000)
+    await request(50_000, meanwhile=[50_000, 50_000])
+    with pytest.raises(Overloaded, match="100000 bytes"):
+        await request(50_000, meanwhile=[50_001])
+    await request(100_000, meanwhile=[SMALL_BODY_BYTES])
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_constraint_that_tools_would_override_is_refused(choice):
+    with pytest.raises(InvalidRequest, match="guided_regex: cannot be combined with tools"):
+        calls_of(CHAT | {"tool_choice": choice, "guided_regex": "a"})
 
 
 def test_every_sampling_field_reaches_the_call():
