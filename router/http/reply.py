@@ -70,11 +70,19 @@ class _Run:
             try:
                 async with asyncio.TaskGroup() as group:
                     for number in range(len(self._job.calls)):
-                        if number:  # a short prompt is prepared on the loop, and there may be many
-                            await asyncio.sleep(0)
+                        if number:
+                            await self._wait_for_a_turn()
                         group.create_task(self._follow(number, consume))
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
+
+    async def _wait_for_a_turn(self) -> None:
+        """Waits until a text thread is free.
+
+        Started all at once, a batch's prompts would be prepared ahead of everyone else's: the long
+        ones in those threads, and the short ones in a single turn of the event loop.
+        """
+        await self._dispatcher.offload(lambda: None)
 
     async def _follow(self, number: int, consume: Callable[[int, Delta], Awaitable[None]]) -> None:
         job = self._job

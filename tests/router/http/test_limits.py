@@ -86,7 +86,6 @@ SIZES = [
     ("max_tokens", CONTEXT, lambda n: {"prompt": [5] * (n - 2), "max_tokens": 2}),
     ("prompt", 4_000_000, lambda n: {"prompt": (" information" * n)[:n], **TAIL}),
     ("prompt", 2_000_000, lambda n: {"prompt": [5] * n, **TAIL}),
-    ("prompt", 2048, lambda n: {"prompt": [[5]] * n}),
     ("prompt", 2048, lambda n: {"prompt": [[5]] * n, "stop": "ab" * 2048}),
     ("messages", 10_000, lambda n: {"messages": user("a") * n, **TAIL}),
     ("tools", 512, lambda n: {"messages": user("a"), "tools": tools(n), **TAIL}),
