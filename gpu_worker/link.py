@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import random
 import secrets
 from dataclasses import replace
@@ -37,10 +38,11 @@ class Link:
         self._draining = False
         self._last_complaint = ""
 
-    def drain(self) -> None:
+    def drain(self, within: float = math.inf) -> None:
         """Ask the scheduler to let the replica go. `run` returns when it has."""
         self._draining = True
-        self._outbox.put_nowait(pb.FromWorker(drain_seconds=self._service.drain_timeout))
+        seconds = min(within, self._service.drain_timeout)
+        self._outbox.put_nowait(pb.FromWorker(drain_seconds=seconds))
 
     async def run(self, engine: Engine) -> None:
         """Stay attached to some scheduler, whichever of them come and go."""

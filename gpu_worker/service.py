@@ -1,6 +1,7 @@
 """`octavo worker`: load the model, attach to a scheduler, and drain on SIGTERM."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
@@ -17,15 +18,25 @@ from octavo_core.metrics import exposition, new_registry
 from octavo_core.probes import serve_probes, termination, verdict
 from octavo_core.settings.service import WORKER_PORTS, DialSettings, ServiceSettings
 
+logger = logging.getLogger(__name__)
+
 _WATCH_SECONDS = 0.1
 _CLOSE_SECONDS = 5.0
+# After a drain's time is up, the first node has yet to hear so and to close the replica.
+_PARTING_SECONDS = 10.0
 
 
 async def serve(
-    load_engine: Callable[[], Engine], service: ServiceSettings, dial: DialSettings
+    load_engine: Callable[[], Engine],
+    service: ServiceSettings,
+    dial: DialSettings,
+    leaving: Future[float] | None = None,
 ) -> None:
-    """Run a replica until it has drained. Raises if it breaks, so that it gets restarted."""
-    stop = termination()
+    """Run a replica until it has drained. Raises if it breaks, so that it gets restarted.
+
+    It drains on SIGTERM, or when `leaving` gives the seconds that another of its nodes has left.
+    """
+    stop, leaving = termination(), leaving or Future()
     for address in dial.scheduler_address:
         rpc.split_address(address)  # a typo should not cost the time of a model's load
     loop = StepLoop(load_engine)
@@ -39,9 +50,14 @@ async def serve(
             await _watch(loop, service)
         running = asyncio.create_task(link.run(loop.loaded.result()))
         try:
-            while not stop.is_set() and not running.done():
+            while not (stop.is_set() or leaving.done() or running.done()):
                 await _watch(loop, service)
-            link.drain()
+            stop.set()
+            if leaving.done():
+                logger.info("Draining, because another node of the replica is leaving")
+                link.drain(within=leaving.result())
+            else:
+                link.drain()
             while not running.done():
                 await _watch(loop, service)
             running.result()
@@ -52,29 +68,35 @@ async def serve(
 
 
 async def serve_follower(
-    follow: Callable[[Callable[[], None]], None], service: ServiceSettings
+    follow: Callable[[Callable[[], None], Future[float]], None], service: ServiceSettings
 ) -> None:
     """Run the ranks of a node other than the first, until the first closes the replica."""
     stop, loaded = termination(), Event()
+    leaving: Future[float] = Future()
     ended: Future[None] = Future()
 
     def run() -> None:
         try:
-            follow(loaded.set)
+            follow(loaded.set, leaving)
         except BaseException as error:
             ended.set_exception(error)
         else:
             ended.set_result(None)
 
-    async with _ports(service, loaded.is_set, new_registry()):
+    async with _ports(service, lambda: loaded.is_set() and not stop.is_set(), new_registry()):
         Thread(target=run, name="ranks", daemon=True).start()
-        # When the whole replica is told to stop, its first node needs this one while it drains.
-        patience = service.drain_timeout
+        patience = service.drain_timeout + _PARTING_SECONDS
         while not ended.done():
             await asyncio.sleep(_WATCH_SECONDS)
-            if stop.is_set() and (
-                (patience := patience - _WATCH_SECONDS) < 0 or not loaded.is_set()
-            ):
+            if not stop.is_set():
+                continue
+            if not loaded.is_set():
+                return
+            # A replica cannot do without a node, so all of it drains, and needs this one meanwhile.
+            if not leaving.done():
+                leaving.set_result(service.drain_timeout)
+            if (patience := patience - _WATCH_SECONDS) < 0:
+                logger.warning("Leaving, though node 0 has not drained (--drain-timeout)")
                 return
         ended.result()
 

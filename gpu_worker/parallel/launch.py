@@ -15,6 +15,7 @@ import secrets
 import socket
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from queue import Empty, SimpleQueue
@@ -50,9 +51,16 @@ _NAME_SECONDS = 60  # a pod's own name takes a while to appear in DNS
 
 
 def start_engine(
-    model: str, worker: WorkerSettings, parallel: ParallelSettings, token: str | None = None
+    model: str,
+    worker: WorkerSettings,
+    parallel: ParallelSettings,
+    token: str | None = None,
+    leaving: Future[float] | None = None,
 ) -> Engine:
-    """Load a model on node 0, and return once every rank is ready."""
+    """Load a model on node 0, and return once every rank is ready.
+
+    `leaving` is given a number of seconds when another node asks for a drain within that time.
+    """
     if parallel.node_rank:
         raise StartupError(f"Node {parallel.node_rank} only follows; run it with `octavo worker`.")
     if parallel.ranks == 1:
@@ -76,7 +84,7 @@ def start_engine(
         try:
             roster.gather(door, _terms(checkpoint, worker, parallel))
             door.close()
-            return Leader(roster, parallel)
+            return Leader(roster, parallel, leaving or Future())
         except BaseException as error:
             known = isinstance(error, OctavoError)
             roster.dismiss(str(error) if known else "Node 0 stopped while the replica started.")
@@ -91,8 +99,12 @@ def follow(
     parallel: ParallelSettings,
     token: str | None,
     ready: Callable[[], object],
+    leaving: Future[float],
 ) -> None:
-    """Run the ranks of a node other than 0. Returns when the leader closes; raises if it breaks."""
+    """Run the ranks of a node other than 0. Returns when the leader closes; raises if it breaks.
+
+    Give `leaving` a number of seconds to ask the leader for a drain within that time.
+    """
     checkpoint = _open(model, worker, parallel)
     inbox: SimpleQueue[Message] = SimpleQueue()
     token = _token(parallel, token)
@@ -111,6 +123,7 @@ def follow(
             elif message.kind is Kind.READY:
                 line.patience, failure = parallel.rank_timeout, ReplicaBroken
                 log.info("Node %d has joined its replica.", parallel.node_rank)
+                leaving.add_done_callback(lambda done: line.send_json(Kind.DRAIN, done.result()))
                 ready()
             elif message.kind is Kind.FAILED:
                 raise failure(message.text())

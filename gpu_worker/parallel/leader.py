@@ -7,6 +7,7 @@ leader never is, so it can always end the ranks and raise.
 
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -23,9 +24,9 @@ from octavo_core.settings.parallel import ParallelSettings
 
 
 class Leader:
-    def __init__(self, roster: Roster, parallel: ParallelSettings) -> None:
+    def __init__(self, roster: Roster, parallel: ParallelSettings, leaving: Future[float]) -> None:
         """Returns once every rank has loaded its share."""
-        self._roster = roster
+        self._roster, self._leaving = roster, leaving
         before_last_stage = range(parallel.ranks - parallel.tensor_parallel_size)
         self._earlier_stages = [roster.ranks[rank] for rank in before_last_stage]
         self._running: deque[_RelayedStep] = deque()
@@ -66,6 +67,8 @@ class Leader:
                 self._finish_step(message)
         elif message and message.kind is Kind.DRAFTED:
             self._draft_seconds += message.json()
+        elif message and message.kind is Kind.DRAIN and not self._leaving.done():
+            self._leaving.set_result(message.json())
         return message is not None
 
     def _break(self, reason: str) -> None:

@@ -35,6 +35,7 @@ class Kind(IntEnum):
     RESULT = auto()
     DRAFTED = auto()  # JSON: seconds that the first stage spent drafting
     LOG = auto()  # JSON: logger, level, text
+    DRAIN = auto()  # JSON: a node has to leave, and can give the streams this many seconds
     STOP = auto()  # the replica is closing in good order
     FAILED = auto()  # a sentence for a person
     LOST = auto()  # how the line ended; made up by this end, and always the last message

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Coroutine
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, NoReturn
 
@@ -84,7 +85,8 @@ def worker(
     replica = model, worker, parallel, service.internal_token
     if parallel.node_rank > 0:
         _run("worker", service, serve_follower(partial(follow, *replica), service))
-    _run("worker", service, serve(partial(start_engine, *replica), service, dial))
+    leaving: Future[float] = Future()
+    _run("worker", service, serve(partial(start_engine, *replica, leaving), service, dial, leaving))
 
 
 def _run(name: str, service: ServiceSettings, work: Coroutine[Any, Any, None]) -> NoReturn:

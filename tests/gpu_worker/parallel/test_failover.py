@@ -10,7 +10,7 @@ from octavo import Client, SamplingParams
 from tests.support.checkpoints import greedy, reference_model, write_checkpoint
 from tests.support.driving import random_prompts
 from tests.support.replicas import alive, rank_processes
-from tests.support.services import free_port, wait_for
+from tests.support.services import PATIENCE, free_port, wait_for
 
 PROMPTS = random_prompts([20] * 4)
 TOKENS = 150
@@ -56,3 +56,42 @@ def test_streams_move_and_no_rank_is_left(cluster, tmp_path, victim, blow, verdi
     if members["node 0"].is_running() and victim == "node 0":
         members["node 0"].kill()  # as its supervisor or a liveness probe would
     wait_for(lambda: not any(map(alive, members.values())), "every member to end")
+
+
+@pytest.mark.parametrize("seconds", [0, pytest.param(PATIENCE, marks=pytest.mark.slow)])
+def test_sigterm_to_a_later_node_alone_drains_the_replica(cluster, tmp_path, seconds):
+    """With time the streams finish, and with none they move, however long node 0 would wait."""
+    secret = {"env": {"OCTAVO_INTERNAL_TOKEN": "shared-by-all"}}
+    folder, scheduler = write_checkpoint(tmp_path), cluster.scheduler(**secret)
+    router = cluster.router(scheduler, replica_timeout=PATIENCE, **secret)
+    layout = {"tensor_parallel_size": 2, "nnodes": 2, "master_port": free_port()}
+    flags = {"device": "cpu", "rank_timeout": 60} | layout | secret
+    first = cluster.worker(folder, scheduler, drain_timeout=PATIENCE, **flags)
+    second = cluster.worker(folder, scheduler, node_rank=1, drain_timeout=seconds, **flags)
+    reference = reference_model(folder)
+    expected = [greedy(reference, prompt, TOKENS) for prompt in PROMPTS]
+    cluster.ready()
+    ranks = [rank_processes(node.process.pid)[i] for i, node in enumerate((first, second))]
+
+    with Client(router.grpc_address) as client:
+        params = SamplingParams(max_tokens=TOKENS, temperature=0)
+        streams = [client.generate_stream(prompt, params) for prompt in PROMPTS]
+        streams = [chain([next(stream)], stream) for stream in streams]
+        ranks[1].suspend()  # so that the streams cannot end before the drain begins
+        second.signal(signal.SIGTERM)
+        wait_for(lambda: "another node of the replica is leaving" in first.log, "the drain")
+        if seconds:
+            assert not first.healthy()
+            assert not second.healthy()
+            ranks[1].resume()
+        else:
+            cluster.worker(folder, scheduler, device="cpu", **secret)
+        streams = [list(stream) for stream in streams]
+
+    assert [[t for delta in deltas for t in delta.token_ids] for deltas in streams] == expected
+    assert any(deltas[-1].receipt.migrations for deltas in streams) == (not seconds)
+    assert ("it has drained" if seconds else "its time to drain is up") in scheduler.log
+    assert (first.wait(), second.wait()) == (0, 0)
+    assert "has not drained" not in second.log
+    assert "shared-by-all" not in cluster.logs()
+    wait_for(lambda: not any(map(alive, ranks)), "every rank to end")

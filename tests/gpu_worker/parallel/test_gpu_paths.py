@@ -6,14 +6,16 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 
+from gpu_worker.graphs import CudaRecorder
 from gpu_worker.load import load_runner
 from gpu_worker.parallel.group import Group
 from gpu_worker.rehearsal import rehearse
 from octavo_core.request import Sampling
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import greedy, reference_model, write_checkpoint
-from tests.support.driving import Driver, RerunRecorder, random_prompts
+from tests.support.driving import Driver, forbid_eager_steps, random_prompts
 from tests.support.replicas import WORKER
+from tests.support.tape import TapeRecorder, capturable_ops
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,10 +74,14 @@ def folder(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("model"), "qwen3_moe")
 
 
-def warmed_up(folder, group, recorder):
+def warmed_up(folder, group, recorder, device="cpu"):
     drafting = {"spec_model": str(folder), "spec_tokens": 2}
     limits = {"max_num_seqs": 4, "max_num_batched_tokens": 32}
-    runner = load_runner(str(folder), WorkerSettings(**WORKER | drafting | limits), group)
+    placing = {"device": device, "dtype": "float32", "enforce_eager": True}
+    with capturable_ops():
+        runner = load_runner(
+            str(folder), WorkerSettings(**WORKER | drafting | limits | placing), group
+        )
     runner.speculator.trims = False
     rehearse(runner)
     runner.capture(recorder)
@@ -100,14 +106,16 @@ def test_ranks_that_share_a_layer_warm_up_with_the_same_collectives(folder, stag
     assert set(recorded) == {"sum"}
 
 
-def test_stages_that_replay_graphs_give_transformers_tokens(folder):
-    recorders = [RerunRecorder() for _ in range(3)]
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_stages_that_replay_graphs_give_transformers_tokens(folder, device):
+    recorders = [TapeRecorder() if device == "cpu" else CudaRecorder() for _ in range(3)]
     stages = [
-        warmed_up(folder, Unconnected(rank=rank, stages=3), recorder)
+        warmed_up(folder, Unconnected(rank=rank, stages=3), recorder, device)
         for rank, recorder in enumerate(recorders)
     ]
+    for stage in stages:
+        forbid_eager_steps(stage)
     reference, prompts = reference_model(folder), random_prompts([23, 5, 11])
     answers = Driver(Pipeline(stages), drafts=[2, 0, 1]).generate(prompts, Sampling(max_tokens=12))
     assert [each.token_ids for each in answers] == [greedy(reference, p, 12) for p in prompts]
     assert all(each.accepted for each in answers)
-    assert all(recorder.replays for recorder in recorders)

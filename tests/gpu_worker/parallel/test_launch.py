@@ -69,7 +69,9 @@ def second_node(folder, port, ready=lambda: None, token=None, **worker):
     parallel = ParallelSettings(
         pipeline_parallel_size=2, nnodes=2, node_rank=1, master_port=port, rank_timeout=60
     )
-    return in_thread(follow, str(folder), WorkerSettings(**WORKER | worker), parallel, token, ready)
+    return in_thread(
+        follow, str(folder), WorkerSettings(**WORKER | worker), parallel, token, ready, Future()
+    )
 
 
 def first_node(folder, port):
