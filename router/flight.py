@@ -71,6 +71,7 @@ class Flight:
         self._crashes = crashes
         self._deadline: float | None = None  # for finding a replica that accepts it
         self._error: OctavoError | None = None
+        self._placing: asyncio.Task[None] | None = None
         self._news = asyncio.Event()
 
     async def next(self) -> Delta | None:
@@ -83,9 +84,16 @@ class Flight:
                 return delta
             if self._error:
                 raise self._error
-            if self._unplaced:
-                await self._place()
-            elif self._placed:
+            if self._placing and self._placing.done():
+                placing, self._placing = self._placing, None
+                placing.result()
+            elif self._unplaced and not self._placing:
+                if not self._placed:
+                    await self._place()
+                else:  # on the side, so that the running choices' tokens flow during its waits
+                    self._placing = asyncio.create_task(self._place())
+                    self._placing.add_done_callback(lambda _: self._news.set())
+            elif self._placed or self._placing:
                 self._news.clear()
                 await self._news.wait()
             else:
@@ -104,6 +112,9 @@ class Flight:
         self._placed.clear()
         self._unplaced.clear()
         self._count_in(None)
+        if self._placing:
+            self._placing.cancel()
+            self._placing = None
 
     # ---- From the scheduler ----
 

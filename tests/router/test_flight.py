@@ -76,6 +76,37 @@ async def test_choices_travel_together_and_only_unfinished_ones_move():
         assert (moved.sampling.choice, tokens(call.deltas, 1)) == (1, [7, 8])
 
 
+@pytest.mark.parametrize("outcome", ["placed", "cancelled"])
+async def test_running_choices_flow_while_a_sibling_waits_for_a_replica(outcome):
+    async with scheduler_of(1) as s, running_router(s, replica_timeout=3600) as router:
+        call = start(router, n=2, max_tokens=2, temperature=1.0)
+        _, [zero, one] = await s.submission()
+        s.send(zero, [5], end=End.MOVED)
+        await until(lambda: tokens(call.deltas) == [5] and router.replicas() == 0)
+        s.send(one, [7])
+        await until(lambda: tokens(call.deltas, 1) == [7])
+        s.send(one, [8], at=1, end=End.LENGTH)
+        await until(lambda: tokens(call.deltas, 1) == [7, 8])
+        if outcome == "placed":
+            s.announce(spec("again"))
+            _, [moved] = await s.submission()
+            s.send(moved, [6], end=End.LENGTH)
+            assert await call == [5, 6]
+        else:
+            call.cancel()
+        await until(lambda: not any("Flight._place" in repr(t) for t in asyncio.all_tasks()))
+
+
+async def test_choice_that_finds_no_replica_in_time_ends_its_running_siblings():
+    async with scheduler_of(1) as s, running_router(s, replica_timeout=0.1) as router:
+        call = start(router, n=2, temperature=1.0)
+        _, [zero, one] = await s.submission()
+        s.send(zero, [5], end=End.MOVED)
+        with pytest.raises(Unavailable, match="--replica-timeout"):
+            await asyncio.wait_for(call, PATIENCE)
+        await until(lambda: s.aborts == [one.id])
+
+
 async def test_third_crash_ends_a_request_and_drains_do_not_count():
     async with scheduler_of(8) as scheduler, running_router(scheduler) as router:
         call = start(router, max_tokens=100)
