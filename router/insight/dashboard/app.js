@@ -18,8 +18,10 @@ function element(tag, ...children) {
   return node;
 }
 
+// Never in the browser's storage, which /docs shares with a script that it loads from a CDN.
+let key = "";
+
 function call(path, options = {}) {
-  const key = sessionStorage.getItem("octavo-key");
   const headers = { "Content-Type": "application/json" };
   if (key) headers.Authorization = `Bearer ${key}`;
   return fetch(path, { ...options, headers });
@@ -116,9 +118,7 @@ async function refresh() {
   const locked = reply.status === 401;
   $("sign-in").hidden = !locked;
   document.querySelector("main").hidden = locked;
-  if (locked) {
-    return setStatus(sessionStorage.getItem("octavo-key") ? "Wrong key" : "Key needed", "bad");
-  }
+  if (locked) return setStatus(key ? "Wrong key" : "Key needed", "bad");
   const state = await reply.json();
   showCharts(state);
   showReplicas(state.replicas);
@@ -204,7 +204,7 @@ $("try").addEventListener("submit", async (event) => {
 
 $("sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
-  sessionStorage.setItem("octavo-key", $("key").value.trim());
+  key = $("key").value.trim();
   $("key").value = "";
 });
 

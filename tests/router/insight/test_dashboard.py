@@ -61,7 +61,7 @@ def sign_in(page, key):
     page.get_by_role("button", name="Show").click()
 
 
-def test_the_page_needs_the_key_and_then_shows_the_load(page):
+def test_the_page_needs_the_key_shows_the_load_and_stores_nothing(page):
     expect(page.get_by_role("status")).to_have_text("Key needed")
     sign_in(page, "not-a-key")
     expect(page.get_by_role("status")).to_have_text("Wrong key")
@@ -77,6 +77,11 @@ def test_the_page_needs_the_key_and_then_shows_the_load(page):
     inked = """() => [...document.querySelectorAll("main canvas")].map(c =>
         c.getContext("2d").getImageData(0, 0, c.width, c.height).data.some(Boolean))"""
     assert page.evaluate(inked) == [True] * 5
+
+    stored = "JSON.stringify([sessionStorage, localStorage, document.cookie, location.href])"
+    assert KEY not in page.evaluate(stored)
+    page.reload()
+    expect(page.get_by_role("status")).to_have_text("Key needed")
 
 
 def test_a_prompt_gets_its_receipt_and_the_answer_is_only_text(page):
