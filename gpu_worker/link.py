@@ -82,7 +82,7 @@ class Link:
         if self._draining:
             return
         # An outbox for each attachment, so that results for an earlier scheduler go nowhere.
-        self._outbox = outbox = asyncio.Queue()
+        self._outbox = outbox = asyncio.Queue[pb.FromWorker]()
         events = asyncio.get_running_loop()
 
         def report(result: StepResult) -> None:
