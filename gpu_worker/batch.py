@@ -30,6 +30,9 @@ class Batch:
     max_decode_len: int  # the most that one of them has: 1 without drafts
     prefill_lens: tuple[int, ...]  # the tokens of each request after them
     max_context: int  # an upper bound on context_lens
+    # A graph with prompt chunks serves any lengths, so there the host knows only upper bounds:
+    # of `prefill_lens`, just their number and their sum. Only `TritonOps` takes such a batch.
+    bounds_only: bool = False
 
     memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gpu_worker.graphs import MAX_GRAPH_TOKENS, Graphs, Recorder
+from gpu_worker.graphs import Graphs, Recorder, chunked_shapes, decode_shapes, launch_bound_tokens
 from gpu_worker.kernels.ops import Ops
 from gpu_worker.layout import Layout, build_batch
 from gpu_worker.models.model import Model
@@ -26,11 +26,19 @@ class Executor:
         self._dtype = dtype
         self._graphs: Graphs | None = None
 
-    def capture(self, record: Recorder, max_width: int) -> None:
-        """Record graphs for decoding requests of up to `max_width` tokens each."""
-        if self.model.capturable:
-            incoming = None if self.model.first_stage else self.blank_hidden(MAX_GRAPH_TOKENS)
-            self._graphs = Graphs(self._tables, self._compute, record, max_width, incoming)
+    def capture(self, record: Recorder, max_width: int, budget: int, mixed: bool = True) -> None:
+        """Record graphs for decoding requests of up to `max_width` tokens, and for prompt chunks.
+
+        `budget` is the most tokens in a batch, and `mixed` is whether one can hold both kinds.
+        """
+        if not self.model.capturable:
+            return
+        requests = self._tables.count
+        tokens = min(budget, launch_bound_tokens(self.model.hidden_size))
+        shapes = decode_shapes(requests, max_width)
+        shapes += chunked_shapes(requests, max_width, tokens, mixed)
+        incoming = None if self.model.first_stage else self.blank_hidden(max(shapes).tokens)
+        self._graphs = Graphs(self._tables, self._compute, record, shapes, incoming)
 
     def blank_hidden(self, tokens: int) -> Tensor:
         shape = (tokens, self.model.hidden_size)

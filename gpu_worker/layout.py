@@ -6,7 +6,8 @@ decoding tokens and drafts all take this one path.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +24,23 @@ def ragged(lens: Array) -> tuple[Array, Array]:
     return runs, (np.arange(len(runs)) - (np.cumsum(lens) - lens)[runs]).astype(np.int32)
 
 
+class GraphShape(NamedTuple):
+    """The most that one CUDA graph has room for."""
+
+    tokens: int
+    decodes: int
+    width: int  # tokens of one decoding request
+    chunks: int = 0
+
+    def holds(self, layout: "Layout") -> bool:
+        return (
+            layout.num_tokens <= self.tokens
+            and layout.num_decodes <= self.decodes
+            and layout.max_decode_len <= self.width
+            and len(layout.prefill_lens) <= self.chunks
+        )
+
+
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Layout:
     """Request i computes lens[i] tokens of row rows[i], from its next input plus offsets[i]."""
@@ -31,34 +49,54 @@ class Layout:
     offsets: Array
     lens: Array
     num_tokens: int  # more than the sum of lens only when padded
+
+    # As in `Batch`. Once padded they follow from the shape alone, since a graph cannot change them.
     num_decodes: int
+    decode_tokens: int
     max_decode_len: int
+    prefill_lens: tuple[int, ...]
     max_context: int
+    bounds_only: bool = False
 
     @staticmethod
     def of(tables: Rows, rows: Array, offsets: Array, lens: Array, num_decodes: int) -> "Layout":
+        tokens, prefill_lens = int(lens.sum()), tuple(lens[num_decodes:].tolist())
         return Layout(
             rows=rows,
             offsets=offsets,
             lens=lens,
-            num_tokens=int(lens.sum()),
+            num_tokens=tokens,
             num_decodes=num_decodes,
+            decode_tokens=tokens - sum(prefill_lens),
             max_decode_len=int(lens[:num_decodes].max(initial=1)),
+            prefill_lens=prefill_lens,
             max_context=tables.longest(rows, offsets + lens),
         )
 
-    def padded(self, tables: Rows, requests: int, width: int) -> "Layout":
-        """The same decoding requests in the fixed shape of a CUDA graph."""
-        extra = requests - len(self.rows)
-        return replace(
-            self,
-            rows=_extend(self.rows, tables.spare, extra),
-            offsets=_extend(self.offsets, -1, extra),  # so that the context ends at 0
-            lens=_extend(self.lens, 1, extra),
-            num_tokens=requests * width,
-            num_decodes=requests,
-            max_decode_len=width,
+    def padded(self, tables: Rows, shape: GraphShape) -> "Layout":
+        """The same requests in a graph's shape. Their tokens stay where they were."""
+        split = self.num_decodes
+
+        def fill(values: Array, filler: int) -> Array:
+            filled = np.full(shape.decodes + shape.chunks, filler, np.int32)
+            filled[:split] = values[:split]
+            filled[shape.decodes :][: len(values) - split] = values[split:]
+            return filled
+
+        # Ahead of chunks a padding request must be empty. Elsewhere it takes a token, so that
+        # attention writes every token's result and needs no zeroed buffer.
+        length = 0 if shape.chunks else 1
+        return Layout(
+            rows=fill(self.rows, tables.spare),
+            offsets=fill(self.offsets, -length),  # so that the context ends at 0
+            lens=fill(self.lens, length),
+            num_tokens=shape.tokens,
+            num_decodes=shape.decodes,
+            decode_tokens=min(shape.tokens, shape.decodes * shape.width),
+            max_decode_len=shape.width,
+            prefill_lens=(shape.tokens, *[0] * shape.chunks)[: shape.chunks],
             max_context=tables.max_len,
+            bounds_only=shape.chunks > 0,
         )
 
     def indices(self, tables: Rows) -> list[Array]:
@@ -75,17 +113,12 @@ class Layout:
         return [token_rows, token_offsets, self.rows.astype(np.int64), ends, query_starts]
 
 
-def _extend(values: Array, filler: int, count: int) -> Array:
-    return np.concatenate([values, np.full(count, filler)])
-
-
 def build_batch(tables: Rows, layout: Layout, indices: Sequence[Tensor]) -> Batch:
     """Look up tokens, positions and slots. Nothing waits, so a CUDA graph can hold all of it."""
     token_rows, token_offsets, rows, ends, query_starts = indices
     size = tables.block_size
     positions = tables.computed[token_rows] + token_offsets
     slots = tables.block_tables[token_rows, positions // size].long() * size + positions % size
-    prefill_lens = tuple(layout.lens[layout.num_decodes :].tolist())
     return Batch(
         token_ids=tables.tokens[token_rows, positions],
         positions=positions,
@@ -94,8 +127,9 @@ def build_batch(tables: Rows, layout: Layout, indices: Sequence[Tensor]) -> Batc
         context_lens=tables.computed[rows] + ends,
         block_tables=tables.block_tables[rows, : -(-layout.max_context // size)],
         num_decodes=layout.num_decodes,
-        decode_tokens=layout.num_tokens - sum(prefill_lens),
+        decode_tokens=layout.decode_tokens,
         max_decode_len=layout.max_decode_len,
-        prefill_lens=prefill_lens,
+        prefill_lens=layout.prefill_lens,
         max_context=layout.max_context,
+        bounds_only=layout.bounds_only,
     )

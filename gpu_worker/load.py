@@ -12,7 +12,7 @@ from gpu_worker import memory
 from gpu_worker.card import describe_model, log_sampling_defaults
 from gpu_worker.device import choose_device, choose_dtype, limit_threads, make_current
 from gpu_worker.executor import Executor
-from gpu_worker.graphs import CudaRecorder
+from gpu_worker.graphs import MAX_DECODE_TOKENS, CudaRecorder, launch_bound_tokens
 from gpu_worker.kernels.ops import select_ops
 from gpu_worker.masks import GrammarCompiler
 from gpu_worker.models.checkpoint import open_checkpoint
@@ -79,8 +79,15 @@ def _measure_blocks(parts: "_Parts") -> int:
         rehearse(trial)
         trial.close()
 
-    room = memory.gpu_room(parts.device, rehearse_on_one_block, settings.gpu_memory_utilization)
+    utilization = settings.gpu_memory_utilization
+    room = memory.gpu_room(parts.device, rehearse_on_one_block, utilization, parts.graph_share)
     return room // parts.block_bytes
+
+
+def _graph_share(models: list[Model], budget: int) -> float:
+    """The largest graph as a share of the largest step. All graphs use the same scratch memory."""
+    limits = [launch_bound_tokens(model.hidden_size) for model in models if model.capturable]
+    return min(max(MAX_DECODE_TOKENS, *limits) / budget, 1.0) if limits else 0.0
 
 
 def _warm_up(runner: Runner, settings: WorkerSettings) -> None:
@@ -88,7 +95,10 @@ def _warm_up(runner: Runner, settings: WorkerSettings) -> None:
     rehearse(runner)
     if not settings.enforce_eager:
         torch.cuda.empty_cache()
+        free, _ = torch.cuda.mem_get_info()
         runner.capture(CudaRecorder())
+        taken = free - torch.cuda.mem_get_info()[0]
+        log.info("The CUDA graphs take %.2f GiB.", taken / memory.GIB)
     log.info("Warmed up in %.1f s.", time.monotonic() - started)
 
 
@@ -124,6 +134,8 @@ class _Parts:
         )
         models = [self._model, self._draft.model] if self._draft else [self._model]
         self.block_bytes = memory.block_bytes(models, settings.block_size, self._dtype)
+        self._budget = settings.max_num_batched_tokens or DEFAULT_BUDGETS[device.type]
+        self.graph_share = 0.0 if settings.enforce_eager else _graph_share(models, self._budget)
 
     def _load_draft(self) -> _DraftModel | None:
         if not self.settings.spec_model:
@@ -169,13 +181,12 @@ class _Parts:
             block_size=settings.block_size,
             max_model_len=context,
         )
-        budget = settings.max_num_batched_tokens or DEFAULT_BUDGETS[self.device.type]
         return ReplicaSpec(
             id=socket.gethostname(),
             model=card,
             num_blocks=blocks,
             max_num_seqs=settings.max_num_seqs,
-            max_num_batched_tokens=budget,
+            max_num_batched_tokens=self._budget,
             stages=self.group.stages,
             spec_tokens=settings.max_drafts,
         )

@@ -28,8 +28,13 @@ def cpu_blocks(settings: WorkerSettings, context: int, per_block: int, local_ran
     return min(affordable, settings.max_num_seqs * -(-context // settings.block_size))
 
 
-def gpu_room(device: torch.device, rehearse: Callable[[], None], utilization: float) -> int:
-    """The bytes left for KV, given that `rehearse` takes as much as any step will."""
+def gpu_room(
+    device: torch.device, rehearse: Callable[[], None], utilization: float, graph_share: float
+) -> int:
+    """The bytes left for KV, given that `rehearse` takes as much as any step will.
+
+    CUDA graphs keep scratch memory of their own, taken to be `graph_share` of that.
+    """
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_reserved(device)
@@ -42,10 +47,10 @@ def gpu_room(device: torch.device, rehearse: Callable[[], None], utilization: fl
         ) from error
     peak = torch.cuda.max_memory_reserved(device) - before
     torch.cuda.empty_cache()
-    # The driver also counts what lies outside PyTorch: kernels, NCCL and other processes. The
-    # share that stays free is what the CUDA graphs are recorded in.
+    # The driver also counts what lies outside PyTorch: kernels, NCCL and other processes. What
+    # it needs for the graphs themselves comes out of the share that stays free.
     free, total = torch.cuda.mem_get_info(device)
-    return int(free - peak - total * (1 - utilization))
+    return int(free - peak * (1 + graph_share) - total * (1 - utilization))
 
 
 def wanted_context(settings: WorkerSettings, native: int) -> int:

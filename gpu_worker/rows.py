@@ -88,4 +88,4 @@ class Rows:
 
     def longest(self, rows: Array, beyond: Array | int) -> int:
         """An upper bound on `computed + beyond` over these rows."""
-        return min(int((self.at_most[rows] + beyond).max()), self.max_len)
+        return min(int((self.at_most[rows] + beyond).max(initial=0)), self.max_len)

@@ -180,8 +180,8 @@ class Runner:
 
     @torch.inference_mode()
     def capture(self, record: Recorder) -> None:
-        """Record the graphs that decoding steps will replay from now on."""
-        self.executor.capture(record, 1 + self.spec.spec_tokens)
+        """Record the graphs that small steps will replay from now on."""
+        self.executor.capture(record, 1 + self.spec.spec_tokens, self.spec.max_num_batched_tokens)
         self.speculator.capture(record)
 
     def check(self) -> None:

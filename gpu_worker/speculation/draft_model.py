@@ -71,7 +71,7 @@ class ModelDrafter:
         self._complete_blocks = np.zeros(tables.count, np.int32)  # leading ones, by row
 
     def capture(self, record: Recorder) -> None:
-        self.executor.capture(record, max_width=1 + SHORT_LAG)
+        self.executor.capture(record, 1 + SHORT_LAG, self._budget, mixed=False)
 
     def track(self, plan: Plan, fresh_blocks: Sequence[int]) -> None:
         self._complete[list(fresh_blocks)] = False

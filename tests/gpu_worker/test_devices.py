@@ -36,7 +36,7 @@ def test_logprobs_follow_those_of_transformers(tmp_path, device, family, dtype, 
     # In 16 bits, rounding would send some tokens to other experts, so there each takes all five.
     routing = {"num_experts_per_tok": 5} if (family, dtype) == ("qwen3_moe", "bfloat16") else {}
     folder = write_checkpoint(tmp_path, family, **routing)
-    runner, _ = load_with_graphs(folder, device, dtype=dtype, spec_method="ngram", spec_tokens=2)
+    runner = load_with_graphs(folder, device, dtype=dtype, spec_method="ngram", spec_tokens=2)
     poison(runner.executor)
     prompts = random_prompts([2, 70, 11])
     sampling = Sampling(max_tokens=16, temperature=1.0, top_p=0.9, logprobs=0, prompt_logprobs=0)
@@ -63,7 +63,7 @@ def write_byte_tokenizer(folder):
 def test_a_grammar_holds_with_drafts_and_steps_in_flight(tmp_path, device):
     words = write_byte_tokenizer(tmp_path / "tokenizer")
     folder = write_checkpoint(tmp_path / "model", tokenizer=words, vocab_size=259)
-    runner, _ = load_with_graphs(folder, device, spec_method="ngram", spec_tokens=3)
+    runner = load_with_graphs(folder, device, spec_method="ngram", spec_tokens=3)
     card, tokenizer = runner.spec.model, Tokenizer(runner.tokenizer_bundle)
     regex = r"(ab ){5}[0-9]{6}"
     free = Sampling(max_tokens=30, temperature=1.0, stop_ids=frozenset(card.eos_ids))
@@ -78,7 +78,7 @@ def test_a_grammar_holds_with_drafts_and_steps_in_flight(tmp_path, device):
 
 
 def test_closing_one_runner_leaves_the_graphs_of_another_sound(tiny_folder, device):
-    first, second = (load_with_graphs(tiny_folder, device, dtype="auto")[0] for _ in range(2))
+    first, second = (load_with_graphs(tiny_folder, device, dtype="auto") for _ in range(2))
     requests = random_prompts([3, 2, 3]), Sampling(max_tokens=8)  # too short for a cache hit
     expected = Driver(second).tokens(*requests)
     first.close()

@@ -8,20 +8,29 @@ import numpy as np
 import pytest
 import torch
 
-from gpu_worker.graphs import MAX_GRAPH_TOKENS, CudaRecorder, graph_shapes
+from gpu_worker.graphs import (
+    MAX_DECODE_TOKENS,
+    CudaRecorder,
+    chunked_shapes,
+    decode_shapes,
+    launch_bound_tokens,
+)
 from gpu_worker.layout import Layout
+from gpu_worker.rows import Rows
 from octavo_core.request import Sampling
 from tests.support.driving import (
     SCENARIOS,
     Driver,
     assert_same_answers,
     each_alone,
+    forbid_eager_steps,
     load,
     load_with_graphs,
     mixed_requests,
     poison,
     random_prompts,
 )
+from tests.support.tape import TapeRecorder
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -31,21 +40,22 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 def test_graphs_give_the_answers_of_eager_steps(tiny_folder, device, drafter):
     eager = each_alone(load(tiny_folder, device=device, enforce_eager=True), *mixed_requests())
     spec_model = str(tiny_folder) if drafter == "draft_model" else None
-    runner, recorder = load_with_graphs(
+    runner = load_with_graphs(
         tiny_folder, device, spec_method=drafter or "auto", spec_model=spec_model, spec_tokens=5
     )
-    for scenario in ("window 1", "window 3", "tight pool"):
+    forbid_eager_steps(runner)
+    for scenario in ("window 1", "window 3", "tight pool", "tiny chunks"):
         poison(runner.executor)
         driver = Driver(runner, drafts=[2, 0, 5], **SCENARIOS[scenario])
         answers = driver.generate(*mixed_requests())
         assert_same_answers(answers, eager)
-        assert not spec_model or sum(a.accepted for a in answers) > 50
-    assert device != "cpu" or recorder.replays > 20
+        roomy = scenario != "tiny chunks"
+        assert not spec_model or sum(a.accepted for a in answers) > (50 if roomy else 0)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_padding_touches_no_live_slot_or_row(tiny_folder, device):
-    runner, _ = load_with_graphs(tiny_folder, device, spec_method="ngram")
+    runner = load_with_graphs(tiny_folder, device, spec_method="ngram")
     tables, cache = runner.tables, runner.executor.caches[0]
     cache.keys.zero_()
     driver = Driver(runner, window=1, drafts=[0])
@@ -68,10 +78,58 @@ def test_padding_touches_no_live_slot_or_row(tiny_folder, device):
 
 @pytest.mark.parametrize("max_requests", [1, 11, 256, 300, 1024])
 def test_every_plain_batch_has_a_graph_that_is_not_much_larger(max_requests):
-    sizes = [requests for requests, width in graph_shapes(max_requests, 8) if width == 1]
-    assert max(sizes) == min(max_requests, MAX_GRAPH_TOKENS)
+    sizes = [shape.decodes for shape in decode_shapes(max_requests, 8) if shape.width == 1]
+    assert max(sizes) == min(max_requests, MAX_DECODE_TOKENS)
     for requests in range(1, max(sizes) + 1):
         assert min(size for size in sizes if size >= requests) - requests < 16
+
+
+def layout_of(tables, decodes, chunks):
+    lens = np.array([*decodes, *chunks], np.int32)
+    return Layout.of(tables, np.arange(len(lens)), 0 * lens, lens, len(decodes))
+
+
+@pytest.mark.parametrize(
+    ("hidden_size", "limit", "graphs"), [(1024, 2048, 24), (2048, 1024, 18), (4096, 256, 9)]
+)
+def test_a_short_ladder_holds_mixed_steps_until_launches_stop_mattering(hidden_size, limit, graphs):
+    tables = Rows(256, 4096, 16, torch.device("cpu"))
+    shapes = chunked_shapes(256, 8, launch_bound_tokens(hidden_size), mixed=True)
+    assert (len(shapes), shapes[-1].tokens) == (graphs, limit)
+    for decodes in ([], [1], [8, 1, 3, 1, 1], [1] * 33, [1] * 250):
+        for chunk in range(2, limit - sum(decodes) + 1, 7):
+            layout = layout_of(tables, decodes, [chunk])
+            shape = next(shape for shape in shapes if shape.holds(layout))
+            assert shape.tokens - layout.num_tokens < min(max(layout.num_tokens, 64), 512)
+            assert shape.decodes <= max(4, 8 * len(decodes))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_step_that_no_graph_holds_runs_eagerly(tiny_folder, device):
+    """It has more chunks than its tokens make room for."""
+    requests = random_prompts([3] * 9), Sampling(max_tokens=2)
+    runner = load_with_graphs(tiny_folder, device, max_num_batched_tokens=64)
+    assert not runner.executor._graphs.shape_for(layout_of(runner.tables, [], [3] * 9))
+    eager = load(tiny_folder, device=device, enforce_eager=True)
+    assert Driver(runner).tokens(*requests) == Driver(eager).tokens(*requests)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_replay_sees_new_values_in_tensors_and_nowhere_else(device):
+    """What makes the stand-in worth testing with: it behaves as a real graph does."""
+    record = TapeRecorder() if device == "cpu" else CudaRecorder()
+    buffer = torch.ones(3, device=device)
+    host = {"scale": 2, "length": 2, "tensor": buffer}
+    replay = record(lambda: host["tensor"][: host["length"]] * host["scale"])
+    host.update(scale=7, length=3, tensor=torch.zeros_like(buffer))
+    buffer.fill_(5)
+    assert replay().tolist() == [10, 10]
+
+
+@pytest.mark.parametrize("read", [int, torch.nonzero])
+def test_the_stand_in_refuses_work_that_waits_for_the_device(read):
+    with pytest.raises(AssertionError, match="waits for the device"):
+        TapeRecorder()(lambda: read(torch.ones(1)))
 
 
 def test_each_recorder_captures_on_its_own_stream_with_no_garbage_collection(monkeypatch):

@@ -9,7 +9,8 @@ import torch
 from gpu_worker import load as loading
 from gpu_worker import logprobs, runner
 from gpu_worker.rehearsal import rehearse
-from tests.support.driving import Driver, RerunRecorder, load, mixed_requests
+from tests.support.driving import Driver, load, mixed_requests
+from tests.support.tape import TapeRecorder
 
 
 class Shapes:
@@ -45,7 +46,7 @@ def test_steps_run_on_a_device_that_holds_no_values(tiny_folder, monkeypatch, dr
     spec_model = str(tiny_folder) if drafter == "draft_model" else None
     blind = load(tiny_folder, spec_method=drafter, spec_model=spec_model, max_num_batched_tokens=64)
     rehearse(blind)
-    blind.capture(RerunRecorder())
+    blind.capture(TapeRecorder())
     answers = Driver(blind, drafts=[3, 0]).generate(*mixed_requests(max_tokens=4))
     assert all(answer.end for answer in answers)
     assert {tensor.device.type for tensor in downloads} == {"meta"}

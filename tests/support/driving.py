@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field, replace
 from itertools import count
+from unittest.mock import Mock
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from octavo_core.request import End, Logprobs, Request, Sampling
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.worker import WorkerSettings
 from scheduler_svc.planner import Planner
+from tests.support.tape import TapeRecorder, capturable_ops
 
 
 def load(folder, **settings):
@@ -186,26 +188,18 @@ def poison(executor):
         cache.values.fill_(float("nan"))
 
 
-class RerunRecorder:
-    """A stand-in for CUDA graphs: it reruns the work on the shapes and buffers it was given."""
-
-    def __init__(self):
-        self.replays = 0
-
-    def __call__(self, work):
-        output = work().clone()
-
-        def replay():
-            self.replays += 1
-            return output.copy_(work())
-
-        return replay
+def forbid_eager_steps(runner):
+    """From now on, a forward pass that replays no graph fails."""
+    for owner in (runner, runner.speculator.drafter):
+        if hasattr(owner, "executor"):
+            owner.executor._compute = Mock(side_effect=AssertionError("no graph holds this step"))
 
 
 def load_with_graphs(folder, device, **settings):
     """On a CPU, a runner that pads its batches and computes empty places, as a GPU's does."""
-    runner, recorder = load(folder, device=device, max_num_seqs=11, **settings), RerunRecorder()
+    with capturable_ops():
+        runner = load(folder, device=device, **{"max_num_seqs": 11} | settings)
     if device == "cpu":
-        runner.capture(recorder)
+        runner.capture(TapeRecorder())
         runner.speculator.trims = False
-    return runner, recorder
+    return runner

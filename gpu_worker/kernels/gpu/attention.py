@@ -6,6 +6,9 @@ is bound by memory, and a small batch has too few (request, head) pairs to keep 
 So each context is split between programs, and a last kernel merges their results. How many
 splits there are depends on the batch's size and never on its contexts, so one CUDA graph serves
 every length.
+
+The host's counts only size grids and buffers, so upper bounds will do. Programs read the lengths
+from the device, and those left without a query exit at once.
 """
 
 from typing import NamedTuple
@@ -22,6 +25,7 @@ from gpu_worker.kernels.gpu.flash import (
     empty_state,
     finish,
     head_in_cache,
+    is_spare,
     query_rows,
     row_pointers,
 )
@@ -58,7 +62,7 @@ def attention(
     tokens, heads, head_dim = queries.shape
     # The kernels write only tokens that belong to a request.
     all_owned = batch.max_decode_len <= 1 and tokens == batch.num_decodes + sum(batch.prefill_lens)
-    allocate = queries.new_empty if all_owned else queries.new_zeros
+    allocate = queries.new_empty if all_owned and not batch.bounds_only else queries.new_zeros
     out = allocate(queries.shape)
     tables = batch.block_tables
     shared = (queries, out, cache.data, batch.query_starts, batch.context_lens, tables)
@@ -76,6 +80,7 @@ def attention(
         if splits > 1:
             _merge[(rows,)](parts, log_totals, out, splits, MAX_SPLITS, shape)
 
+    # Chunks go last: with only a bound on the decoding tokens, `_merge` zeroes some of theirs.
     if requests := len(batch.prefill_lens):
         shape = _prefill_shape(cache, heads)
         tiles = count_tiles(sum(batch.prefill_lens) * shape.group, requests, shape.rows)
@@ -115,6 +120,8 @@ def _prefill(
         program // SHAPE.kv_heads, query_starts + first_request, requests, SHAPE.group, SHAPE.rows
     )
     request += first_request
+    if is_spare(request, first_row, query_starts, SHAPE):
+        return
     index, live, positions, first, end = query_rows(
         request, first_row, kv_head, query_starts, context_lens, window, SHAPE
     )
@@ -141,10 +148,12 @@ def _decode(
 ):  # fmt: skip
     kv_head = tl.program_id(0) % SHAPE.kv_heads
     tile = tl.program_id(0) // SHAPE.kv_heads
-    request = tile // tiles
+    request, first_row = tile // tiles, tile % tiles * SHAPE.rows
+    if is_spare(request, first_row, query_starts, SHAPE):
+        return
     split, splits = tl.program_id(1), tl.num_programs(1)
     index, live, positions, oldest, end = query_rows(
-        request, tile % tiles * SHAPE.rows, kv_head, query_starts, context_lens, window, SHAPE
+        request, first_row, kv_head, query_starts, context_lens, window, SHAPE
     )
     at, inside = row_pointers(queries, index, live, SHAPE)
     q = tl.load(at, inside, 0.0)

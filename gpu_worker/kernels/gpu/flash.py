@@ -19,10 +19,17 @@ NO_PEAK = tl.constexpr(-1e30)
 
 
 @triton.jit
+def is_spare(request, first_row, query_starts, SHAPE: tl.constexpr):
+    """Whether a tile starts past its request's last row."""
+    length = tl.load(query_starts + request + 1) - tl.load(query_starts + request)
+    return first_row >= length * SHAPE.group
+
+
+@triton.jit
 def query_rows(
     request, first_row, kv_head, query_starts, context_lens, window, SHAPE: tl.constexpr
 ):
-    """Describe the tile of rows that starts at `first_row` of a request.
+    """Describe the tile of rows that starts at `first_row` of a request, and is not spare.
 
     Returns each row's index in [tokens * heads], whether it exists, and its position; and the
     range of keys that any of them sees.
@@ -38,7 +45,6 @@ def query_rows(
     if window is not None:
         oldest = tl.maximum(earlier + first_row // SHAPE.group + 1 - window, 0)
     end = tl.minimum(earlier + (first_row + SHAPE.rows - 1) // SHAPE.group + 1, context)
-    end = tl.where(first_row < length * SHAPE.group, end, 0)
     return index + row % SHAPE.group, token < length, earlier + token, oldest, end
 
 

@@ -1,14 +1,23 @@
-"""The real planner, runner and decoder over the Triton kernels, in the interpreter."""
+"""The real planner, runner and decoder over the Triton kernels, in the interpreter or on a GPU."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
+from gpu_worker.graphs import CudaRecorder
 from gpu_worker.rehearsal import rehearse
 from octavo_core.request import Sampling
 from tests.support.checkpoints import write_checkpoint
-from tests.support.driving import Driver, assert_same_answers, load, poison, random_prompts
+from tests.support.driving import (
+    Driver,
+    assert_same_answers,
+    forbid_eager_steps,
+    load,
+    poison,
+    random_prompts,
+)
+from tests.support.tape import TapeRecorder
 
 pytest.importorskip("triton")
 
@@ -25,7 +34,9 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("backend", ["interpreter"], indirect=True)
+@pytest.mark.parametrize(
+    "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
 def test_gives_the_cpus_tokens_and_compiles_nothing_after_rehearsal(backend, tmp_path, monkeypatch):
     # Head norms, one layer of experts and one dense layer: every kernel takes part.
     sizes = {"num_hidden_layers": 2, "hidden_size": 32, "num_experts": 3, "num_key_value_heads": 1}
@@ -39,14 +50,19 @@ def test_gives_the_cpus_tokens_and_compiles_nothing_after_rehearsal(backend, tmp
     expected = Driver(load(folder, **SETTINGS)).generate(prompts, samplings)
 
     monkeypatch.setattr("gpu_worker.load.select_ops", lambda device: backend.ops)
-    runner = load(folder, **SETTINGS)
+    runner = load(folder, device=backend.device, enforce_eager=True, **SETTINGS)
     with recording(run=True) as variants:
         rehearse(runner)
         warm = set(variants)
         poison(runner.executor)
         answers = Driver(runner, drafts=[2]).generate(prompts, samplings)
+        runner.capture(CudaRecorder() if backend.name == "cuda" else TapeRecorder())
+        forbid_eager_steps(runner)
+        poison(runner.executor)
+        replayed = Driver(runner, drafts=[2]).generate(prompts, samplings)
 
     assert_same_answers(answers, expected)
+    assert_same_answers(replayed, expected)
     assert answers[0].accepted > 0
     assert set(variants) == warm
     assert {"_prefill", "_decode", "_multiply", "_matvec", "_cutoff"} <= {key[0] for key in warm}

@@ -1,0 +1,86 @@
+"""The Triton kernels in graphs with prompt chunks: captured on padding, replayed on requests."""
+
+import numpy as np
+import pytest
+import torch
+
+from gpu_worker.executor import Executor
+from gpu_worker.graphs import CudaRecorder, Graphs
+from gpu_worker.kernels import reference
+from gpu_worker.layout import GraphShape, Layout, build_batch
+from gpu_worker.rows import Rows
+from gpu_worker.transfer import upload
+from tests.support.paged import fill_contexts
+from tests.support.tape import TapeRecorder
+
+pytestmark = pytest.mark.parametrize(
+    "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+
+HEADS, DIM, BLOCK_SIZE, ROWS, CONTEXT = 3, 16, 4, 8, 96
+# Decoding requests and chunks, as (tokens, earlier tokens). Each finds what the last one left.
+STEPS = [
+    ([(6, 70), (1, 9)], [(17, 40), (2, 0), (9, 3)]),  # every place is taken
+    ([], [(5, 0)]),
+    ([(1, 33)], [(1, 6), (12, 66)]),
+    ([(2, 5)], []),
+    ([], [(32, 0)]),
+]
+
+
+class OneAttention:
+    """A model of one attention layer, whose input is its queries, keys and values."""
+
+    kv_shapes = ((1, DIM),)
+
+    def __init__(self, ops, cos_sin, window):
+        self.ops, self.cos_sin, self.window = ops, cos_sin, window
+
+    def forward(self, batch, caches, qkv):
+        queries = self.ops.rope_and_store(qkv, self.cos_sin, caches[0], batch)
+        return self.ops.attention(queries, caches[0], batch, 0.25, self.window)
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "dtype"),
+    [
+        (GraphShape(32, decodes=2, width=3, chunks=3), None, torch.float32),  # split contexts
+        (GraphShape(48, decodes=8, width=6, chunks=4), 20, torch.float16),
+        (GraphShape(32, decodes=0, width=1, chunks=3), None, torch.float32),  # a draft model's
+    ],
+)
+@torch.inference_mode()
+def test_one_graph_serves_any_lengths_and_padding_writes_no_slot(backend, shape, window, dtype):
+    device = torch.device(backend.device)
+    tables = Rows(ROWS, CONTEXT, BLOCK_SIZE, device)
+    blocks = ROWS * CONTEXT // BLOCK_SIZE
+    tables.block_tables[:ROWS] = torch.randperm(blocks).view(ROWS, -1)
+    cos_sin = backend.random(CONTEXT, DIM, scale=0.5)
+    model, twin = (OneAttention(ops, cos_sin, window) for ops in (backend.ops, reference))
+    executor = Executor(model, tables, backend.ops, blocks, dtype)
+    [cache] = executor.caches
+    record = CudaRecorder() if backend.name == "cuda" else TapeRecorder()
+    incoming = backend.random(shape.tokens, (HEADS + 2) * DIM, dtype=dtype)
+    graphs = Graphs(tables, executor._compute, record, [shape], incoming)
+
+    for decodes, chunks in STEPS:
+        decodes = [(min(length, shape.width), at) for length, at in decodes[: shape.decodes]]
+        lens, earlier = np.array(decodes + chunks, np.int32).reshape(-1, 2).T
+        rows = np.arange(len(lens))[::-1].copy()
+        tables.at_most[rows] = earlier
+        tables.computed[:ROWS] = torch.from_numpy(tables.at_most)
+        layout = Layout.of(tables, rows, 0 * lens, lens, len(decodes))
+        batch = build_batch(tables, layout, upload(layout.indices(tables), device))
+        cache.data.fill_(torch.nan)
+        fill_contexts(cache, batch)
+        cache.data.flatten(2, 3)[:, :, batch.slots] = torch.nan
+        expected_cache = type(cache)(cache.data.clone())
+        qkv = backend.random(layout.num_tokens, incoming.shape[1], dtype=dtype)
+
+        assert graphs.shape_for(layout) == shape
+        out = graphs.replay(shape, layout, qkv)
+        if layout.num_tokens:
+            backend.assert_close(out, twin.forward(batch, [expected_cache], qkv))
+        assert not out.as_strided((shape.tokens, HEADS, DIM), out.stride())[len(out) :].any()
+        assert torch.equal(cache.data.isnan(), expected_cache.data.isnan())
+        backend.assert_close(cache.data.nan_to_num(), expected_cache.data.nan_to_num())
