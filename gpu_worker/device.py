@@ -2,6 +2,9 @@
 
 import os
 import re
+import shutil
+import sysconfig
+from pathlib import Path
 
 import torch
 
@@ -23,7 +26,39 @@ def choose_device(settings: WorkerSettings, local_rank: int = 0) -> torch.device
             f"GPU {index} is needed but PyTorch sees {visible} GPUs, so change --device, "
             "run fewer ranks, or install a CUDA build of PyTorch."
         )
+    _require_ampere(index)
+    _require_c_compiler()
     return torch.device("cuda", index)
+
+
+def _require_ampere(index: int) -> None:
+    major, minor = torch.cuda.get_device_capability(index)
+    if major < 8:
+        raise StartupError(
+            f"GPU {index} ({torch.cuda.get_device_name(index)}) has compute capability "
+            f"{major}.{minor} and the kernels need 8.0 (Ampere) or later, so choose another GPU "
+            "with --device cuda:N or pass --device cpu."
+        )
+
+
+def _require_c_compiler() -> None:
+    """Triton builds a Python extension at its first launch. This looks where it will look."""
+    named = os.environ.get("CC")
+    compilers = ["gcc", "clang"] if named is None else [named]
+    if not any(shutil.which(compiler) for compiler in compilers):
+        problem = "none is on PATH" if named is None else f"CC names {named!r}, which is not found"
+        raise StartupError(
+            f"Triton needs a C compiler to run on a GPU and {problem}, so install gcc or clang, "
+            "or set CC to a compiler's path."
+        )
+    folders = [sysconfig.get_path("include", "posix_prefix")]
+    for variable in ("CPATH", "C_INCLUDE_PATH"):
+        folders += os.environ.get(variable, "").split(os.pathsep)
+    if not any(Path(folder, "Python.h").exists() for folder in folders):
+        raise StartupError(
+            f"Triton needs Python's headers to run on a GPU and {folders[0]} has no Python.h, so "
+            "install them (python3-dev on Debian and Ubuntu)."
+        )
 
 
 def make_current(device: torch.device) -> None:
@@ -38,8 +73,7 @@ def choose_dtype(settings: WorkerSettings, device: torch.device, native: str) ->
         return named
     if device.type == "cpu":
         return torch.float32  # most CPUs only emulate 16-bit arithmetic
-    has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
-    return torch.bfloat16 if has_bfloat16 and native != "float16" else torch.float16
+    return torch.float16 if native == "float16" else torch.bfloat16
 
 
 def limit_threads(local_ranks: int) -> None:

@@ -2,15 +2,19 @@ import json
 import logging
 import shutil
 import weakref
+from unittest.mock import Mock
 
 import psutil
 import pytest
 import torch
 
 from gpu_worker import device, memory
+from gpu_worker.load import _Parts
+from gpu_worker.parallel.group import Group
 from gpu_worker.rehearsal import rehearse
 from octavo_core.errors import StartupError
 from octavo_core.request import Sampling
+from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import write_checkpoint
 from tests.support.driving import Driver, load
 
@@ -75,6 +79,65 @@ def test_what_cannot_start_gets_one_sentence(tiny_folder, monkeypatch, settings,
     with pytest.raises(StartupError, match=message) as raised:
         load(tiny_folder, **settings)
     assert ". " not in str(raised.value)
+
+
+@pytest.fixture
+def gpu_machine(tmp_path, monkeypatch):
+    """Two mock cards, an Ampere and a Turing, and a folder that holds gcc and Python.h."""
+    cuda = Mock(device_count=lambda: 2, get_device_capability=[(8, 0), (7, 5)].__getitem__)
+    cuda.get_device_name.return_value = "Tesla T4"
+    monkeypatch.setattr(torch, "cuda", cuda)
+    monkeypatch.setattr(device, "sysconfig", Mock(get_path=lambda *_: str(tmp_path)))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for name in ("CC", "CPATH", "C_INCLUDE_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("gcc", "Python.h"):
+        (tmp_path / name).touch(0o755)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("name", "missing", "compiler", "message"),
+    [
+        ("cuda:1", None, None, r"GPU 1 \(Tesla T4\).*7\.5.*Ampere.*--device"),
+        ("auto", "gcc", None, "C compiler.*none is on PATH.*install gcc"),
+        ("cuda", None, "icc", "C compiler.*CC names 'icc'"),
+        ("cuda", "Python.h", None, "no Python.h.*python3-dev"),
+    ],
+)
+def test_a_gpu_that_triton_cannot_use_gets_one_sentence(
+    gpu_machine, monkeypatch, name, missing, compiler, message
+):
+    if missing:
+        (gpu_machine / missing).unlink()
+    if compiler:
+        monkeypatch.setenv("CC", compiler)
+    with pytest.raises(StartupError, match=message) as raised:
+        load(gpu_machine, device=name)  # before any model is looked for
+    assert ". " not in str(raised.value)
+    assert device.choose_device(WorkerSettings(device="cpu")).type == "cpu"
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang", "named"])
+def test_any_compiler_that_triton_would_find_will_do(gpu_machine, monkeypatch, compiler):
+    path = (gpu_machine / "gcc").rename(gpu_machine / compiler)
+    if compiler == "named":
+        monkeypatch.setenv("CC", str(path))
+    assert device.choose_device(WorkerSettings()) == torch.device("cuda", 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "room"),
+    [({}, 6750), ({"max_num_batched_tokens": 64}, 6000), ({"enforce_eager": True}, 7000)],
+)
+def test_the_gpu_pool_leaves_scratch_memory_for_graphs(tiny_folder, monkeypatch, settings, room):
+    """A step takes 1,000 bytes, and the largest graph has 2,048 tokens or a step's budget."""
+    settings = WorkerSettings(**{"max_num_batched_tokens": 8192} | settings)
+    parts = _Parts(str(tiny_folder), settings, Group.single(), torch.device("cpu"))
+    cuda = Mock(memory_reserved=lambda _: 0, max_memory_reserved=lambda _: 1000)
+    cuda.mem_get_info.return_value = (13_000, 20_000)
+    monkeypatch.setattr(torch, "cuda", cuda)
+    assert memory.gpu_room(parts.device, Mock(), 0.75, parts.graph_share) == room
 
 
 def test_the_identity_covers_what_changes_tokens_and_nothing_else(tiny_folder, tmp_path):
