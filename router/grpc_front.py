@@ -34,6 +34,7 @@ _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     # Pings find a client that vanished without a word, whose requests would otherwise stay open.
     ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.server_handshake_timeout_ms", 20_000),  # a silent connection gives its place back
 ]
 
 
@@ -115,7 +116,8 @@ class GrpcFront:
     ) -> None:
         self._address = service.host, service.ports(ROUTER_PORTS).grpc
         self._tls = router.ssl_certfile, router.ssl_keyfile
-        self._server = server = rpc.new_server(options=_OPTIONS)
+        limit = ("grpc.max_allowed_incoming_connections", router.max_grpc_connections)
+        self._server = server = rpc.new_server(options=[*_OPTIONS, limit])
         inference_pb2_grpc.add_InferenceServicer_to_server(InferenceServicer(dispatcher), server)
         add_health(server, lambda: dispatcher.ready, INFERENCE)
         names = (INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME)

@@ -25,6 +25,9 @@ class RouterSettings(Settings):
     max_connections: int = flag(
         20000, "HTTP connections that one router serves at once; more are refused.", least=1
     )
+    max_grpc_connections: int = flag(
+        4096, "gRPC connections to one router, each of any number of calls.", least=1
+    )
     request_read_timeout: float = flag(
         60.0, "Seconds that an HTTP client gets to send one whole request.", above=0
     )

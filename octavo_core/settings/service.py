@@ -38,7 +38,9 @@ class ServiceSettings(Settings):
         120.0, "Seconds that one step may take before its replica counts as hung.", above=0
     )
     internal_token: str | None = flag(
-        None, "Secret that routers and workers must show to a scheduler.", secret=True
+        None,
+        "Secret that routers and workers show to a scheduler, and a replica's nodes to each other.",
+        secret=True,
     )
     internal_tls_cert: str | None = flag(None, "Certificate (PEM) of a scheduler's gRPC port.")
     internal_tls_key: str | None = flag(None, "Private key (PEM) for --internal-tls-cert.")

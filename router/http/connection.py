@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 MAX_HEAD_BYTES = 65_536  # the request line and the headers
 MAX_SURPLUS = 1024  # connections past the limit, kept until they can be told so
-OTHER_FILES = 6144  # those, gRPC clients, schedulers, Redis and pipes
+OTHER_FILES = 2048  # those, schedulers, Redis and pipes
 # A router that is merely full must not look dead, or its supervisor would restart it.
 PROBE_PATHS = frozenset({"/health", "/health/live", "/metrics"})
 
@@ -33,9 +33,9 @@ class Gate:
     """The connections of one port."""
 
     def __init__(self, settings: RouterSettings) -> None:
-        wanted = settings.max_connections
-        files = _allow_open_files(wanted + OTHER_FILES)
-        self.limit = min(wanted, files - min(OTHER_FILES, files // 4))
+        wanted, others = settings.max_connections, settings.max_grpc_connections + OTHER_FILES
+        files = _allow_open_files(wanted + others)
+        self.limit = min(wanted, files - min(others, files // 4))
         self.read_timeout = settings.request_read_timeout
         cause = "--max-connections" if self.limit == wanted else f"`ulimit -Hn` is {files}"
         if self.limit < wanted:

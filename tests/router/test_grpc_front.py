@@ -51,6 +51,28 @@ async def with_text():
         yield s, router, *router.dispatcher.routing.fleet.tokenizers.values()
 
 
+async def test_a_connection_past_the_limit_is_closed_until_a_place_is_free():
+    async def answers(port):
+        own_connection = [("grpc.use_local_subchannel_pool", 1)]
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", own_connection) as channel:
+            try:
+                await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+            except grpc.aio.AioRpcError as error:
+                assert error.code() == Code.UNAVAILABLE
+                return False
+            return True
+
+    limit = {"max_grpc_connections": 1}
+    async with ScriptedScheduler(spec("r0")) as s, running_router(s, **limit) as router:
+        assert await health(router) == "SERVING"
+        assert not await answers(router.port)
+        assert await health(router) == "SERVING"
+        await router.channel.close()
+        async with asyncio.timeout(60):
+            while not await answers(router.port):  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+
+
 async def test_health_follows_the_replicas(plain):
     scheduler, router = plain
     assert await health(router) == "SERVING"
