@@ -1,0 +1,184 @@
+"""A server under more than it should be given.
+
+python -m benchmarks.pressure streams-real      2,000 streams at once on SmolLM2-135M-Instruct
+python -m benchmarks.pressure streams-stand-in  10,000 on timed stand-in workers
+python -m benchmarks.pressure overload          ten times what the real model can serve
+python -m benchmarks.pressure long-prompt       128,000 tokens of text beside a running stream
+"""
+
+import argparse
+import asyncio
+import multiprocessing
+import random
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count, pairwise
+
+import grpc
+import httpx2
+import numpy as np
+import uvloop
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from benchmarks.soak.fleet import gauge
+from octavo import AsyncClient, Overloaded, SamplingParams
+from tests.support.services import Cluster, Service, wait_for
+from tests.support.standin import MODEL
+
+_seeds = count()
+
+
+def fresh_prompt(length: int) -> list[int]:
+    return random.Random(next(_seeds)).choices(range(1000, 40_000), k=length)
+
+
+def exactly(tokens: int) -> SamplingParams:
+    return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
+
+
+def _probe(http_url: str, grpc_address: str, started, stop, slowest) -> None:
+    with grpc.insecure_channel(grpc_address) as channel, httpx2.Client(timeout=60) as http:
+        stub = health_pb2_grpc.HealthStub(channel)
+        checks = (
+            lambda: http.get(f"{http_url}/health").raise_for_status(),
+            lambda: stub.Check(health_pb2.HealthCheckRequest()),
+        )
+        while not stop.wait(0.1):
+            for index, check in enumerate(checks):
+                asked = time.perf_counter()
+                check()
+                slowest[index] = max(slowest[index], time.perf_counter() - asked)
+            started.set()
+
+
+@contextmanager
+def health_checks(router: Service) -> Iterator[None]:
+    """From a process of their own, so that the busy client does not count against the server."""
+    spawn = multiprocessing.get_context("spawn")
+    started, stop, slowest = spawn.Event(), spawn.Event(), spawn.Array("d", 2)
+    arguments = router.http_url, router.grpc_address, started, stop, slowest
+    prober = spawn.Process(target=_probe, args=arguments, daemon=True)
+    prober.start()
+    started.wait(60)
+    yield
+    stop.set()
+    prober.join()
+    assert prober.exitcode == 0, "a health check failed"
+    print(f"slowest health check: HTTP {slowest[0] * 1e3:.0f} ms, gRPC {slowest[1] * 1e3:.0f} ms")
+
+
+async def crowd(router: Service, streams: int, tokens: int) -> None:
+    spans = []
+
+    async def one(client: AsyncClient) -> None:
+        stream = client.generate_stream(fresh_prompt(2), exactly(tokens))
+        arrivals = [time.perf_counter() async for delta in stream for _ in delta.token_ids]
+        assert len(arrivals) == tokens
+        spans.append((arrivals[0], arrivals[-1]))
+
+    started = time.perf_counter()
+    with health_checks(router):
+        async with AsyncClient(router.grpc_address) as client:
+            await asyncio.gather(*(one(client) for _ in range(streams)))
+    changes = sorted(
+        (time, step) for span in spans for time, step in zip(span, (1, -1), strict=True)
+    )
+    together = np.cumsum([step for _, step in changes]).max()
+    print(
+        f"{streams:,} streams of {tokens} tokens, all whole, in "
+        f"{time.perf_counter() - started:.0f} s; {together:,} were mid-answer at one moment"
+    )
+
+
+async def streams_real(cluster: Cluster) -> None:
+    limits = {"max_num_seqs": 2000, "max_num_batched_tokens": 4096, "num_gpu_blocks_override": 4096}
+    await crowd(cluster.serve(MODEL, **limits).ready(), 2000, 5)
+
+
+async def streams_stand_in(cluster: Cluster) -> None:
+    scheduler = cluster.scheduler()
+    router = cluster.router(scheduler)
+    cluster.stand_in(scheduler, replicas=10, max_num_seqs=1280, step_seconds=1.5, no_check_kv=True)
+    cluster.ready()
+    await asyncio.to_thread(wait_for, lambda: gauge(router, "replicas") == [10])
+    await crowd(router, 10_000, 16)
+
+
+async def overload(cluster: Cluster, seconds: float = 30) -> None:
+    server = cluster.serve(MODEL, max_num_seqs=16, max_queued_requests=16).ready()
+    served, refused = [], []
+
+    async def one(client: AsyncClient) -> None:
+        asked = time.perf_counter()
+        try:
+            await client.generate(fresh_prompt(16), exactly(8))
+            served.append(time.perf_counter())
+        except Overloaded:
+            refused.append(time.perf_counter() - asked)
+
+    def rate() -> float:
+        """Requests a second, from the end of the first batch to that of the last."""
+        ends = [served[i] for i in range(15, len(served), 16)]
+        served.clear()
+        return 16 * (len(ends) - 1) / (ends[-1] - ends[0])
+
+    async def saturate(client: AsyncClient) -> float:
+        async def user(until: float) -> None:
+            while time.perf_counter() < until:
+                await one(client)
+
+        await asyncio.gather(*(user(time.perf_counter() + seconds / 2) for _ in range(24)))
+        return rate()
+
+    async with AsyncClient(server.grpc_address) as client:
+        before = await saturate(client)
+        async with asyncio.TaskGroup() as group:
+            due, end = time.perf_counter(), time.perf_counter() + seconds
+            while (due := due + random.expovariate(10 * before)) < end:
+                await asyncio.sleep(due - time.perf_counter())
+                group.create_task(one(client))
+        admitted = rate()
+        after = await saturate(client)
+    p50, p99 = np.percentile(refused, [50, 99]) * 1e3
+    print(f"peak {before:.2f} requests a second before and {after:.2f} after")
+    print(
+        f"at ten times that: {admitted:.2f}, or {admitted / max(before, after):.0%} of the better"
+    )
+    print(f"{len(refused):,} refused, in {p50:.1f} ms at the median and {p99:.1f} ms at p99")
+
+
+async def long_prompt(cluster: Cluster) -> None:
+    scheduler = cluster.scheduler()
+    router = cluster.router(scheduler)
+    limits = {"max_model_len": 140_000, "num_blocks": 20_000}
+    cluster.stand_in(scheduler, step_seconds=0.02, no_check_kv=True, **limits)
+    cluster.ready()
+    words = ["the", "of", "and", "river", "stone", "light", "under", "again"]
+    text = " ".join(random.Random(0).choices(words, k=128_000))
+
+    async def longest_pause(client: AsyncClient) -> float:
+        times = [time.perf_counter() async for _ in client.generate_stream("Hi", exactly(150))]
+        return max(after - before for before, after in pairwise(times)) * 1e3
+
+    async with AsyncClient(router.grpc_address) as client:
+        alone = await longest_pause(client)
+        stream = asyncio.create_task(longest_pause(client))
+        await asyncio.sleep(0.3)
+        usage = (await client.generate(text, exactly(1))).outputs[0].usage
+        assert not stream.done(), "the stream ended before the long prompt did"
+        print(
+            f"longest pause of a stream with 20 ms steps: {alone:.0f} ms alone, "
+            f"{await stream:.0f} ms beside a prompt of {usage.prompt_tokens:,} tokens"
+        )
+
+
+if __name__ == "__main__":
+    trials = streams_real, streams_stand_in, overload, long_prompt
+    by_name = {trial.__name__.replace("_", "-"): trial for trial in trials}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("trial", choices=by_name)
+    with Cluster() as started_cluster:
+        uvloop.run(asyncio.wait_for(by_name[parser.parse_args().trial](started_cluster), 600))

@@ -1,0 +1,104 @@
+"""The processes under test, the faults that befall them, and their vital signs."""
+
+import asyncio
+import signal
+from typing import NamedTuple
+
+import httpx2
+import psutil
+import redis
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.checkpoints import write_checkpoint
+from tests.support.services import Cluster, Service, wait_for
+from tests.support.texts import write_sentencepiece
+
+HEARTBEAT_SECONDS = 2
+FAULTS = [
+    *(("kill", target) for target in ("worker", "scheduler", "redis")),
+    *(("freeze", target) for target in ("worker", "scheduler", "redis")),
+    ("drain", "worker"),
+    ("drain", "scheduler"),
+    ("flush", "redis"),
+]
+
+
+class Vitals(NamedTuple):
+    megabytes: float
+    threads: int
+    descriptors: int
+
+
+class Fleet:
+    """Redis, a router, two schedulers and two real workers on a tiny random model.
+
+    The first scheduler and the first worker are only ever frozen, so that they, like the router,
+    live long enough to show a leak.
+    """
+
+    def __init__(self, cluster: Cluster) -> None:
+        folder = cluster.folder / "model"
+        folder.mkdir()
+        sizes = {"vocab_size": 320, "num_hidden_layers": 1, "max_position_embeddings": 1024}
+        write_checkpoint(write_sentencepiece(folder), eos_token_id=2, **sizes)
+        common = {"heartbeat_timeout": HEARTBEAT_SECONDS, "drain_timeout": 0.2}
+        self.redis = cluster.redis()
+        registry = {"redis_url": self.redis.url}
+        self.schedulers = [
+            cluster.scheduler(scheduling_policy="priority", **registry, **common) for _ in range(2)
+        ]
+        self.router = cluster.router(self.schedulers, **registry, **common)
+        limits = {"num_gpu_blocks_override": 160, "max_num_seqs": 64, "device": "cpu"}
+        self.workers = [
+            cluster.worker(
+                folder, self.schedulers, env={"OMP_NUM_THREADS": "1"}, **limits, **common
+            )
+            for _ in range(2)
+        ]
+        cluster.ready()
+
+    async def suffer(self, fault: str, target: str, pick: float) -> None:
+        """Inflict one fault and undo it. `pick`, from 0 to 1, chooses among those it may befall."""
+        group = {"worker": self.workers, "scheduler": self.schedulers, "redis": [self.redis]}[
+            target
+        ]
+        if fault == "flush":
+            with redis.Redis.from_url(self.redis.url) as connection:
+                connection.flushall()
+        elif fault == "freeze":
+            service = group[int(pick * len(group))]
+            service.signal(signal.SIGSTOP)
+            await asyncio.sleep(HEARTBEAT_SECONDS + 1)
+            service.signal(signal.SIGCONT)
+        else:
+            service = group[-1]
+            service.signal(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
+            status = await asyncio.to_thread(service.wait)
+            if fault == "drain" and status != 0:
+                raise AssertionError(f"a drained {target} exited with {status}:\n{service.log}")
+            await asyncio.to_thread(service.start().ready)
+
+    def vitals(self) -> dict[str, Vitals]:
+        def of(service: Service) -> Vitals:
+            process = psutil.Process(service.process.pid)
+            megabytes = round(process.memory_info().rss / 2**20, 1)
+            return Vitals(megabytes, process.num_threads(), process.num_fds())
+
+        witnesses = self.router, self.schedulers[0], self.workers[0]
+        return dict(zip(("router", "scheduler", "worker"), map(of, witnesses), strict=True))
+
+    def wait_until_idle(self) -> None:
+        """Both replicas are attached, no request is held anywhere, and every block is free."""
+
+        def idle() -> bool:
+            usage = [v for each in self.schedulers for v in gauge(each, "kv_cache_usage_perc")]
+            waiting = [v for each in self.schedulers for v in gauge(each, "num_requests_waiting")]
+            return usage == waiting == [0, 0] and gauge(self.router, "open_requests") == [0]
+
+        wait_for(idle, "every block to be free")
+
+
+def gauge(service: Service, name: str) -> list[float]:
+    text = httpx2.get(f"{service.http_url}/metrics", timeout=60).text
+    families = text_string_to_metric_families(text)
+    return [s.value for each in families if each.name == f"octavo:{name}" for s in each.samples]
