@@ -58,7 +58,11 @@ def join_group(
     return group
 
 
-def _agree_on_device(store: "dist.Store", rank: int, device: torch.device) -> None:
+def _agree_on_device(
+    store: dist.Store,  # type: ignore[name-defined]
+    rank: int,
+    device: torch.device,
+) -> None:
     """A node whose GPUs are missing picks its CPU, and NCCL would wait for it without a word."""
     if rank == 0:
         store.set("device", device.type)

@@ -91,9 +91,9 @@ def _softmax(scores: Tensor, pattern: Pattern) -> Tensor:
 def _attend_alone(queries: Tensor, cache: KVCache, slots: Tensor, scale: float) -> Tensor:
     """One token. The heads that share a KV head stand in for a run of queries."""
     _, kv_heads, _, _, head_dim = cache.data.shape
-    seen = cache.data.view(2, 1, kv_heads, -1, head_dim).index_select(3, slots)
+    keys, values = cache.data.view(2, 1, kv_heads, -1, head_dim).index_select(3, slots).unbind()
     grouped = queries.reshape(1, kv_heads, -1, head_dim)
-    return F.scaled_dot_product_attention(grouped, *seen.unbind(), scale=scale).view(queries.shape)
+    return F.scaled_dot_product_attention(grouped, keys, values, scale=scale).view(queries.shape)
 
 
 def _slots_alone(batch: Batch, block_size: int, window: int | None) -> Tensor | None:
@@ -115,7 +115,7 @@ def _patterns(batch: Batch, cache: KVCache, heads: int, window: int | None) -> l
 
     pieces = (lengths.cumsum(0) - lengths) * heads // MAX_ENTRIES
     patterns, first = [], 0
-    for count in pieces.unique_consecutive(return_counts=True)[1].tolist():
+    for count in torch.unique_consecutive(pieces, return_counts=True)[1].tolist():
         part = slice(first, first + count)
         owners, positions = _ranges(ends[part] - lengths[part], lengths[part])
         slots = slots_of(batch, requests[part][owners], positions, cache.block_size)
@@ -128,7 +128,7 @@ def _pattern(tokens: slice, slots: Tensor, lengths: Tensor, cache: KVCache, head
     """`slots` holds those that each token sees, `lengths` of them, token after token."""
     widened, slots_per_head = None, cache.slots
     if cache.data.dtype != torch.float32:
-        widened, slots = slots.unique(return_inverse=True)
+        widened, slots = torch.unique(slots, return_inverse=True)
         slots_per_head = len(widened)
     row_lengths = lengths.repeat_interleave(heads)
     rows, seen = _ranges((lengths.cumsum(0) - lengths).repeat_interleave(heads), row_lengths)

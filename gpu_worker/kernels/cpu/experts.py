@@ -16,9 +16,10 @@ class GroupedExperts:
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, /) -> Tensor:
         ranked, order = ids.flatten().sort(stable=True)
-        experts, counts = (part.tolist() for part in ranked.unique_consecutive(return_counts=True))
+        runs = torch.unique_consecutive(ranked, return_counts=True)
+        experts, counts = (part.tolist() for part in runs)
         tokens = order // ids.shape[1]
-        groups = x.index_select(0, tokens).split(counts)
+        groups = x.index_select(0, tokens).split_with_sizes(counts)
         outputs = [self._run(expert, group) for expert, group in zip(experts, groups, strict=True)]
         weighted = torch.cat(outputs).float().mul_(weights.flatten()[order, None])
         return torch.zeros(x.shape).index_add_(0, tokens, weighted).to(x.dtype)

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-decorators
 """Paged attention on a GPU: one kernel for prompt chunks and one for decoding tokens.
 
 Prefill is bound by arithmetic, so it takes tall tiles and masks only along the diagonal. Decoding
@@ -110,9 +110,11 @@ def _decode_shape(cache: KVCache, heads: int) -> Shape:
 
 @triton.jit(do_not_specialize=[*PER_STEP, "first_request", "requests"])
 def _prefill(
-    queries, out, cache, query_starts, context_lens, tables, table_stride, cache_slots,
-    scale, window, softcap, first_request, requests, SHAPE: tl.constexpr,
-):  # fmt: skip
+    queries: tl.tensor, out: tl.tensor, cache: tl.tensor, query_starts: tl.tensor,
+    context_lens: tl.tensor, tables: tl.tensor, table_stride: tl.tensor, cache_slots: tl.tensor,
+    scale: tl.tensor, window: tl.tensor, softcap: tl.tensor, first_request: tl.tensor,
+    requests: tl.tensor, SHAPE: tl.constexpr,
+) -> None:  # fmt: skip
     # A request's last tiles see the most keys. Starting them first shortens the tail.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head = program % SHAPE.kv_heads
@@ -143,9 +145,11 @@ def _prefill(
 
 @triton.jit(do_not_specialize=[*PER_STEP, "tiles"])
 def _decode(
-    queries, out, cache, query_starts, context_lens, tables, table_stride, cache_slots,
-    scale, window, softcap, parts, log_totals, tiles, SHAPE: tl.constexpr,
-):  # fmt: skip
+    queries: tl.tensor, out: tl.tensor, cache: tl.tensor, query_starts: tl.tensor,
+    context_lens: tl.tensor, tables: tl.tensor, table_stride: tl.tensor, cache_slots: tl.tensor,
+    scale: tl.tensor, window: tl.tensor, softcap: tl.tensor, parts: tl.tensor,
+    log_totals: tl.tensor, tiles: tl.tensor, SHAPE: tl.constexpr,
+) -> None:  # fmt: skip
     kv_head = tl.program_id(0) % SHAPE.kv_heads
     tile = tl.program_id(0) // SHAPE.kv_heads
     request, first_row = tile // tiles, tile % tiles * SHAPE.rows
@@ -176,7 +180,10 @@ def _decode(
 
 
 @triton.jit(do_not_specialize=["splits"])
-def _merge(parts, log_totals, out, splits, MAX_SPLITS: tl.constexpr, SHAPE: tl.constexpr):
+def _merge(
+    parts: tl.tensor, log_totals: tl.tensor, out: tl.tensor, splits: tl.tensor,
+    MAX_SPLITS: tl.constexpr, SHAPE: tl.constexpr,
+) -> None:  # fmt: skip
     """Average one row's partial results, each weighted by its share of the softmax."""
     row = tl.program_id(0).to(tl.int64)
     index = row * splits + tl.arange(0, MAX_SPLITS)

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-decorators
 """A mixture of experts on a GPU, in four launches and with no word from the host.
 
 A *pair* is one token with one of its chosen experts. `_route` sorts the pairs by expert.
@@ -85,7 +85,10 @@ def _launch_multiply(
 
 
 @triton.jit(do_not_specialize=["pairs"])
-def _route(ids, order, starts, pairs, FIRST: tl.constexpr, TILE: tl.constexpr):
+def _route(
+    ids: tl.tensor, order: tl.tensor, starts: tl.tensor, pairs: tl.tensor, FIRST: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:  # fmt: skip
     """A counting sort. Each program finds where its expert's pairs begin, then lists them."""
     expert = tl.program_id(0)
     lanes = tl.arange(0, TILE)
@@ -104,20 +107,11 @@ def _route(ids, order, starts, pairs, FIRST: tl.constexpr, TILE: tl.constexpr):
 
 @triton.jit
 def _multiply(
-    x,
-    weight,
-    out,
-    order,
-    starts,
-    EXPERTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    PAIRS_PER_ROW: tl.constexpr,
-    GATED: tl.constexpr,
-    TILE_PAIRS: tl.constexpr,
-    TILE_OUTPUTS: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, order: tl.tensor, starts: tl.tensor,
+    EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
+    GATED: tl.constexpr, TILE_PAIRS: tl.constexpr, TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
-):
+) -> None:  # fmt: skip
     across = tl.cdiv(OUTPUTS, TILE_OUTPUTS)
     expert, offset = locate_tile(tl.program_id(0) // across, starts, EXPERTS, 1, TILE_PAIRS)
     first, end = tl.load(starts + expert) + offset, tl.load(starts + expert + 1)
@@ -149,16 +143,9 @@ def _multiply(
 
 @triton.jit
 def _combine(
-    outer,
-    ids,
-    weights,
-    out,
-    FIRST: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    TILE: tl.constexpr,
-):
+    outer: tl.tensor, ids: tl.tensor, weights: tl.tensor, out: tl.tensor, FIRST: tl.constexpr,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, HIDDEN: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     total = tl.zeros((TILE,), tl.float32)

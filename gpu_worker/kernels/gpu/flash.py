@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-decorators
 """The inner loop of both attention kernels: an online softmax over keys in the paged cache.
 
 A program holds a tile of query rows and walks the keys a tile at a time (FlashAttention: Dao and
@@ -19,7 +19,9 @@ NO_PEAK = tl.constexpr(-1e30)
 
 
 @triton.jit
-def is_spare(request, first_row, query_starts, SHAPE: tl.constexpr):
+def is_spare(
+    request: tl.tensor, first_row: tl.tensor, query_starts: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tensor:
     """Whether a tile starts past its request's last row."""
     length = tl.load(query_starts + request + 1) - tl.load(query_starts + request)
     return first_row >= length * SHAPE.group
@@ -27,8 +29,9 @@ def is_spare(request, first_row, query_starts, SHAPE: tl.constexpr):
 
 @triton.jit
 def query_rows(
-    request, first_row, kv_head, query_starts, context_lens, window, SHAPE: tl.constexpr
-):
+    request: tl.tensor, first_row: tl.tensor, kv_head: tl.tensor, query_starts: tl.tensor,
+    context_lens: tl.tensor, window: tl.tensor, SHAPE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """Describe the tile of rows that starts at `first_row` of a request, and is not spare.
 
     Returns each row's index in [tokens * heads], whether it exists, and its position; and the
@@ -49,21 +52,25 @@ def query_rows(
 
 
 @triton.jit
-def head_in_cache(cache, cache_slots, kv_head, SHAPE: tl.constexpr):
+def head_in_cache(
+    cache: tl.tensor, cache_slots: tl.tensor, kv_head: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tuple:
     """Where one KV head's keys and values begin."""
     stride = cache_slots.to(tl.int64) * SHAPE.head_dim
     return cache + kv_head * stride, cache + (SHAPE.kv_heads + kv_head) * stride
 
 
 @triton.jit
-def row_pointers(base, index, live, SHAPE: tl.constexpr):
+def row_pointers(
+    base: tl.tensor, index: tl.tensor, live: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tuple:
     """Pointers to rows `index` of a [n, head_dim] array, and their mask."""
     dims = tl.arange(0, SHAPE.padded_dim)[None, :]
     return base + index[:, None] * SHAPE.head_dim + dims, live[:, None] & (dims < SHAPE.head_dim)
 
 
 @triton.jit
-def empty_state(q):
+def empty_state(q: tl.tensor) -> tl.tuple:
     """Weighted values, peaks and totals before any key."""
     totals = tl.zeros((q.shape[0],), tl.float32)
     return tl.zeros(q.shape, tl.float32), totals + NO_PEAK, totals
@@ -71,8 +78,9 @@ def empty_state(q):
 
 @triton.jit
 def attend(
-    state, q, positions, head, table, first, end, scoring, MASKED: tl.constexpr, SHAPE: tl.constexpr
-):
+    state: tl.tuple, q: tl.tensor, positions: tl.tensor, head: tl.tuple, table: tl.tensor,
+    first: tl.tensor, end: tl.tensor, scoring: tl.tuple, MASKED: tl.constexpr, SHAPE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """Fold keys `first` to `end` into the state.
 
     Without `MASKED` they must be whole tiles that every row sees.
@@ -113,7 +121,7 @@ def attend(
 
 
 @triton.jit
-def finish(state):
+def finish(state: tl.tuple) -> tl.tuple:
     """Each row's result, and the base-2 log of its softmax's denominator. No keys give zeros."""
     weighted, peak, total = state
     total = tl.where(total == 0, 1.0, total)

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-decorators
 """Norm, activation, rope and the KV write: each reads its input once and computes in float32."""
 
 import torch
@@ -29,7 +29,10 @@ def rms_norm(
 
 
 @triton.jit
-def _rms_norm(x, residual, weight, out, total, eps, HIDDEN: tl.constexpr, BLOCK: tl.constexpr):
+def _rms_norm(
+    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, total: tl.tensor,
+    eps: tl.tensor, HIDDEN: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
     inside = columns < HIDDEN
     at = tl.program_id(0).to(tl.int64) * HIDDEN + columns
@@ -53,7 +56,9 @@ def gated_silu(gate_up: Tensor) -> Tensor:
 
 
 @triton.jit
-def _gated_silu(gate_up, out, WIDTH: tl.constexpr, TILE: tl.constexpr):
+def _gated_silu(
+    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64) * WIDTH
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = columns < WIDTH
@@ -105,22 +110,11 @@ def _launch_rope(
 
 @triton.jit(do_not_specialize=["positions", "slots", "cache_slots"])
 def _rope_and_store(
-    qkv,
-    queries,
-    cache,
-    cos_sin,
-    query_weight,
-    key_weight,
-    eps,
-    positions,
-    slots,
-    cache_slots,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HALF: tl.constexpr,
-    BLOCK: tl.constexpr,
-    TILE: tl.constexpr,
-):
+    qkv: tl.tensor, queries: tl.tensor, cache: tl.tensor, cos_sin: tl.tensor,
+    query_weight: tl.tensor, key_weight: tl.tensor, eps: tl.tensor, positions: tl.tensor,
+    slots: tl.tensor, cache_slots: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
     """One token and a tile of its heads: queries, keys, values. `a` and `b` are their halves."""
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
@@ -154,7 +148,10 @@ def _rope_and_store(
 
 
 @triton.jit
-def _head_weights(query_weight, key_weight, is_query, dim, HALF: tl.constexpr, FROM: tl.constexpr):
+def _head_weights(
+    query_weight: tl.tensor, key_weight: tl.tensor, is_query: tl.tensor, dim: tl.tensor,
+    HALF: tl.constexpr, FROM: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     for_queries = tl.load(query_weight + FROM + dim, dim < HALF, 0.0)
     for_keys = tl.load(key_weight + FROM + dim, dim < HALF, 0.0)
     return tl.where(is_query, for_queries, for_keys).to(tl.float32)

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-decorators
 """Matrix products on a GPU: cuBLAS, except for a single row.
 
 One row leaves tensor cores nothing to do. All that counts is streaming the weights with enough
@@ -36,15 +36,9 @@ class TritonLinear:
 
 @triton.jit
 def _matvec(
-    x,
-    weight,
-    bias,
-    out,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    TILE_OUTPUTS: tl.constexpr,
-    TILE_INPUTS: tl.constexpr,
-):
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr,
+) -> None:  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     live = rows < OUTPUTS
     # Threads keep their own sums, and meet only once, after the loop.

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-decorators
 """Gumbel-max sampling on a GPU, with the noise of `noise.py` hashed in registers.
 
 Each row is cut into stretches, so that even one row occupies many processors. `_race` finds the
@@ -49,9 +49,10 @@ def sample(logits: Tensor, draws: Draws) -> Tensor:
 
 @triton.jit(do_not_specialize=["truncated", "temperatures", "seeds", "choices", "positions"])
 def _race(
-    logits, scores, winners, cutoffs, truncated, temperatures, seeds, choices, positions,
-    VOCABULARY: tl.constexpr, STRETCH: tl.constexpr,
-):  # fmt: skip
+    logits: tl.tensor, scores: tl.tensor, winners: tl.tensor, cutoffs: tl.tensor,
+    truncated: tl.tensor, temperatures: tl.tensor, seeds: tl.tensor, choices: tl.tensor,
+    positions: tl.tensor, VOCABULARY: tl.constexpr, STRETCH: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     tokens = tl.program_id(1) * STRETCH + tl.arange(0, STRETCH)
     x = tl.load(logits + row * VOCABULARY + tokens, tokens < VOCABULARY, -INFINITY)
@@ -68,7 +69,10 @@ def _race(
 
 
 @triton.jit
-def _pick(scores, winners, out, STRETCHES: tl.constexpr, BLOCK: tl.constexpr):
+def _pick(
+    scores: tl.tensor, winners: tl.tensor, out: tl.tensor, STRETCHES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     index = tl.arange(0, BLOCK)
     x = tl.load(scores + row * STRETCHES + index, index < STRETCHES, -INFINITY)
@@ -76,7 +80,9 @@ def _pick(scores, winners, out, STRETCHES: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def random_bits(seed, choice, position, tokens):
+def random_bits(
+    seed: tl.tensor, choice: tl.tensor, position: tl.tensor, tokens: tl.tensor
+) -> tl.tensor:
     golden = tl.full((), 0x9E3779B97F4A7C15, tl.uint64)
     counter = (choice.to(tl.uint64) << 32) | position.to(tl.uint64)
     key = _mix_64(_mix_64(seed.to(tl.uint64) + golden) + counter * golden)
@@ -85,7 +91,7 @@ def random_bits(seed, choice, position, tokens):
 
 
 @triton.jit
-def gumbel(bits):
+def gumbel(bits: tl.tensor) -> tl.tensor:
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2**-31, BELOW_ONE)
     # -log(1 - u). Triton has no log1p of its own, so small values take the series.
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5 + u / 6)))))
@@ -93,14 +99,14 @@ def gumbel(bits):
 
 
 @triton.jit
-def _mix_64(x):
+def _mix_64(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 30)) * tl.full((), 0xBF58476D1CE4E5B9, tl.uint64)
     x = (x ^ (x >> 27)) * tl.full((), 0x94D049BB133111EB, tl.uint64)
     return x ^ (x >> 31)
 
 
 @triton.jit
-def _mix_32(x):
+def _mix_32(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * tl.full((), 0x85EBCA6B, tl.uint32)
     x = (x ^ (x >> 13)) * tl.full((), 0xC2B2AE35, tl.uint32)
     return x ^ (x >> 16)

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-decorators
 """Cutting groups of rows into tiles when only the device knows how large each group is.
 
 A tile may not straddle two groups (requests, or experts), and the host must choose the grid
@@ -16,7 +16,9 @@ def count_tiles(rows: int, groups: int, tile: int) -> int:
 
 
 @triton.jit
-def locate_tile(tile, starts, groups, SCALE: tl.constexpr, TILE: tl.constexpr):
+def locate_tile(
+    tile: tl.tensor, starts: tl.tensor, groups: tl.tensor, SCALE: tl.constexpr, TILE: tl.constexpr
+) -> tl.tuple:
     """A tile's group, and its first row within that group. A spare tile starts past the end.
 
     Group i has `SCALE * (starts[i + 1] - starts[i])` rows.

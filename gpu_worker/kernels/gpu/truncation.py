@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-decorators
 """Top-k, top-p and min-p with no sort.
 
 Each of them keeps the logits at or above some cutoff. For top-k and top-p the cutoff is the
@@ -41,9 +41,10 @@ def cutoffs(logits: Tensor, draws: Draws) -> Tensor:
 
 @triton.jit(do_not_specialize=["temperatures", "top_ks", "top_ps", "min_ps"])
 def _cutoff(
-    logits, scratch, out, temperatures, top_ks, top_ps, min_ps,
-    VOCABULARY: tl.constexpr, LANES: tl.constexpr,
-):  # fmt: skip
+    logits: tl.tensor, scratch: tl.tensor, out: tl.tensor, temperatures: tl.tensor,
+    top_ks: tl.tensor, top_ps: tl.tensor, min_ps: tl.tensor, VOCABULARY: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCABULARY
     scratch += row * VOCABULARY
@@ -75,7 +76,9 @@ def _cutoff(
 
 
 @triton.jit
-def _store_lane_maxima(logits, scratch, count, LANES: tl.constexpr):
+def _store_lane_maxima(
+    logits: tl.tensor, scratch: tl.tensor, count: tl.tensor, LANES: tl.constexpr
+) -> tl.tensor:
     """Returns the greatest of them. NaN counts as infinity."""
     lanes = tl.arange(0, LANES)
     maxima = tl.full((LANES,), -INFINITY, tl.float32)
@@ -88,7 +91,9 @@ def _store_lane_maxima(logits, scratch, count, LANES: tl.constexpr):
 
 
 @triton.jit
-def _copy_from(floor, source, scratch, count, LANES: tl.constexpr):
+def _copy_from(
+    floor: tl.tensor, source: tl.tensor, scratch: tl.tensor, count: tl.tensor, LANES: tl.constexpr
+) -> tl.tensor:
     """Pack the finite values at or above `floor` into the scratch row, and count them."""
     lanes = tl.arange(0, LANES)
     copied = 0
@@ -104,7 +109,10 @@ def _copy_from(floor, source, scratch, count, LANES: tl.constexpr):
 
 
 @triton.jit
-def _bisect(values, count, target, best, sharpness, LANES: tl.constexpr):
+def _bisect(
+    values: tl.tensor, count: tl.tensor, target: tl.tensor, best: tl.tensor, sharpness: tl.tensor,
+    LANES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The highest value with `target` weight at or above it; minus infinity if none has."""
     total, low, _ = _weigh(values, count, -INFINITY, best, sharpness, LANES)
     low = tl.where(total >= target, low, -INFINITY)
@@ -120,7 +128,10 @@ def _bisect(values, count, target, best, sharpness, LANES: tl.constexpr):
 
 
 @triton.jit
-def _weigh(values, count, pivot, best, sharpness, LANES: tl.constexpr):
+def _weigh(
+    values: tl.tensor, count: tl.tensor, pivot: tl.tensor, best: tl.tensor, sharpness: tl.tensor,
+    LANES: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """The weight of the values above a pivot, the least of them, and the greatest of the rest."""
     lanes = tl.arange(0, LANES)
     weight = tl.zeros((LANES,), tl.float32)
