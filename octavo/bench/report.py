@@ -5,7 +5,6 @@ import os
 import platform
 from dataclasses import asdict, astuple, dataclass, field
 from datetime import UTC, datetime
-from importlib.metadata import version
 from typing import Any
 
 from rich import box
@@ -15,6 +14,7 @@ from rich.table import Column, Table
 from octavo.bench.summary import Objectives, Spread, Summary
 from octavo.bench.traffic import Level
 from octavo.bench.workload import Workload
+from octavo_core.version import installed_version
 
 NOTABLE_DELAY_MS = 50.0
 
@@ -35,7 +35,7 @@ class Report:
             "model": self.model,
             "date": datetime.now(UTC).isoformat(timespec="seconds"),
             "client": {
-                "octavo": version("octavo"),
+                "octavo": installed_version(),
                 "platform": platform.platform(),
                 "cores": os.cpu_count(),
             },

@@ -1,7 +1,6 @@
 """The list of commands, and the one place where an error becomes a sentence."""
 
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
@@ -9,11 +8,12 @@ import typer
 from octavo.cli import bench, clients, insight, services
 from octavo.cli.options import with_settings
 from octavo_core.errors import OctavoError
+from octavo_core.version import installed_version
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(version("octavo"))
+        typer.echo(installed_version())
         raise typer.Exit
 
 

@@ -6,7 +6,6 @@ A generating route reads its body into a typed request (`body`, `requests`), tur
 
 import time
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -18,6 +17,7 @@ from starlette.middleware.cors import CORSMiddleware
 from octavo_core.errors import InvalidRequest, ModelNotFound, OctavoError, Unavailable
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import ServiceSettings
+from octavo_core.version import installed_version
 from router.dispatch import Dispatcher
 from router.http import requests, responses, tokens
 from router.http.access import RequireKey
@@ -50,7 +50,7 @@ def build_app(
     app = FastAPI(
         title="Octavo",
         summary="An OpenAI-compatible API, with vLLM's extra fields.",
-        version=version("octavo"),
+        version=installed_version(),
         responses=ERRORS,
         redoc_url=None,
     )

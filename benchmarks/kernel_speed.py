@@ -1,7 +1,7 @@
 """Time each operation beside a baseline, in one run.
 
-    python benchmarks/kernels.py               # on a GPU if there is one
-    python benchmarks/kernels.py --device cpu
+    python benchmarks/kernel_speed.py               # on a GPU if there is one
+    python benchmarks/kernel_speed.py --device cpu
 
 A GPU gets Llama-3.1-8B's shapes and Qwen3-30B-A3B's experts in bfloat16; a CPU gets
 SmolLM2-135M's and granite-3.1-1b-a400m's in float32. Every call starts with cold caches, as it does
