@@ -92,6 +92,27 @@ async def streaming(cluster: Cluster) -> None:
     report("Router, a token over HTTP, with its share of the step", http / (64 * steps), "us")
 
 
+async def saturated(cluster: Cluster) -> None:
+    """More tokens than one router can send singly, so that messages and steps merge."""
+    scheduler = cluster.scheduler()
+    router = cluster.router(scheduler)
+    replicas, streams, steps = 4, 512, 400
+    cluster.stand_in(scheduler, replicas=replicas, no_check_kv=True, step_seconds=STEP_SECONDS)
+    params = SamplingParams(max_tokens=steps, ignore_eos=True)
+    async with await connect(router, replicas) as client:
+
+        async def messages(prompt: int) -> int:
+            return sum([1 async for _ in client.generate_stream([prompt], params)])
+
+        started, counts = time.monotonic(), asyncio.gather(*map(messages, range(10, 10 + streams)))
+        spent = await cpu_us([scheduler, router], counts)
+        seconds, tokens = time.monotonic() - started, streams * steps
+    report(f"Saturated by {streams} streams, delivered", tokens / seconds, "tokens a second")
+    report("Saturated, in a message", tokens / sum(counts.result()), "tokens")
+    for name, each in zip(("Scheduler", "Router"), spent, strict=True):
+        report(f"{name}, a token when saturated, all included", each / tokens, "us")
+
+
 async def calls(cluster: Cluster) -> None:
     """Cold prompts into full caches, so that each is looked up, stored, and evicts another."""
     store = cluster.redis().ready()
@@ -168,7 +189,7 @@ async def choosing(_: Cluster) -> None:
         report(f"Router, choosing among {size:,} replicas", 1000 * min(runs), "us")
 
 
-PARTS = {part.__name__: part for part in (streaming, calls, watching, choosing)}
+PARTS = {part.__name__: part for part in (streaming, saturated, calls, watching, choosing)}
 
 
 def main() -> None:

@@ -3,12 +3,14 @@
 python -m benchmarks.pressure streams-real      2,000 streams at once on SmolLM2-135M-Instruct
 python -m benchmarks.pressure streams-stand-in  10,000 on timed stand-in workers
 python -m benchmarks.pressure overload          ten times what the real model can serve
+python -m benchmarks.pressure overload-shared   the same, with every process on every core
 python -m benchmarks.pressure long-prompt       128,000 tokens of text beside a running stream
 """
 
 import argparse
 import asyncio
 import multiprocessing
+import os
 import random
 import time
 from collections.abc import Iterator
@@ -26,6 +28,7 @@ from octavo import AsyncClient, Overloaded, SamplingParams
 from tests.support.services import Cluster, Service, wait_for
 from tests.support.standin import MODEL
 
+OPENED_A_SECOND = 150
 _seeds = count()
 
 
@@ -71,7 +74,8 @@ def health_checks(router: Service) -> Iterator[None]:
 async def crowd(router: Service, streams: int, tokens: int) -> None:
     spans = []
 
-    async def one(client: AsyncClient) -> None:
+    async def one(client: AsyncClient, index: int) -> None:
+        await asyncio.sleep(index / OPENED_A_SECOND)
         stream = client.generate_stream(fresh_prompt(2), exactly(tokens))
         arrivals = [time.perf_counter() async for delta in stream for _ in delta.token_ids]
         assert len(arrivals) == tokens
@@ -80,7 +84,7 @@ async def crowd(router: Service, streams: int, tokens: int) -> None:
     started = time.perf_counter()
     with health_checks(router):
         async with AsyncClient(router.grpc_address) as client:
-            await asyncio.gather(*(one(client) for _ in range(streams)))
+            await asyncio.gather(*(one(client, index) for index in range(streams)))
     changes = sorted(
         (time, step) for span in spans for time, step in zip(span, (1, -1), strict=True)
     )
@@ -93,20 +97,35 @@ async def crowd(router: Service, streams: int, tokens: int) -> None:
 
 async def streams_real(cluster: Cluster) -> None:
     limits = {"max_num_seqs": 2000, "max_num_batched_tokens": 4096, "num_gpu_blocks_override": 4096}
-    await crowd(cluster.serve(MODEL, **limits).ready(), 2000, 5)
+    await crowd(cluster.serve(MODEL, **limits).ready(), 2000, 6)
 
 
 async def streams_stand_in(cluster: Cluster) -> None:
     scheduler = cluster.scheduler()
     router = cluster.router(scheduler)
-    cluster.stand_in(scheduler, replicas=10, max_num_seqs=1280, step_seconds=1.5, no_check_kv=True)
+    cluster.stand_in(scheduler, replicas=10, max_num_seqs=1280, step_seconds=4.0, no_check_kv=True)
     cluster.ready()
     await asyncio.to_thread(wait_for, lambda: gauge(router, "replicas") == [10])
-    await crowd(router, 10_000, 16)
+    await crowd(router, 10_000, 21)
 
 
-async def overload(cluster: Cluster, seconds: float = 30) -> None:
-    server = cluster.serve(MODEL, max_num_seqs=16, max_queued_requests=16).ready()
+async def overload(cluster: Cluster) -> None:
+    """The worker has a core to itself, as it would a GPU. Children inherit this process's cores."""
+    own, *others = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, others)
+    scheduler = cluster.scheduler(max_queued_requests=16)
+    router = cluster.router(scheduler)
+    os.sched_setaffinity(0, [own])
+    cluster.worker(MODEL, scheduler, max_num_seqs=16, env={"OMP_NUM_THREADS": "1"})
+    os.sched_setaffinity(0, others)
+    await flood(router.ready())
+
+
+async def overload_shared(cluster: Cluster) -> None:
+    await flood(cluster.serve(MODEL, max_num_seqs=16, max_queued_requests=16).ready())
+
+
+async def flood(server: Service, seconds: float = 30) -> None:
     served, refused = [], []
 
     async def one(client: AsyncClient) -> None:
@@ -174,7 +193,7 @@ async def long_prompt(cluster: Cluster) -> None:
 
 
 if __name__ == "__main__":
-    trials = streams_real, streams_stand_in, overload, long_prompt
+    trials = streams_real, streams_stand_in, overload, overload_shared, long_prompt
     by_name = {trial.__name__.replace("_", "-"): trial for trial in trials}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter

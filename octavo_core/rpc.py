@@ -24,6 +24,7 @@ _SERVER_OPTIONS = [
     # Past these, gRPC cancels calls with no reason given. Our own admission sheds load instead.
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
+    ("grpc.server_max_unrequested_time_in_server", 3600),  # seconds; 30 by default
     # Let peers ping a quiet connection.
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.keepalive_permit_without_calls", 1),

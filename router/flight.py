@@ -25,6 +25,7 @@ from router.fleet import Fleet, pool_key
 from router.link import Link
 from router.policy import Demand, Route, choose
 from router.pool import Pool
+from router.waker import Waker
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class Routing:
     settings: RouterSettings
     request_ids: Iterator[int] = field(default_factory=lambda: count(1))
     routes: Counter[str] = field(default_factory=Counter)  # submissions, by route reason
+    waker: Waker = field(default_factory=Waker)
 
 
 class Flight:
@@ -123,7 +125,7 @@ class Flight:
         choice.feed(update, time.monotonic())
         if choice.ready:
             self._unread[choice.index] = choice
-            self._news.set()
+            self._routing.waker.wake(self._news)
         if choice.finished:
             del self._placed[update.request_id]
             link.abort(update.request_id)  # still running there if a stop string ended it

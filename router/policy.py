@@ -84,8 +84,10 @@ def _cheapest(pool: Pool, demand: Demand, holders: Mapping[str, int], eligible: 
     deepest = depths.max()
     copies = int(np.count_nonzero(depths == deepest))
     weight: float = MISS_WEIGHT
+    lead = _lead(pool, demand)
     if deepest and (sharers := _sharers_if_hot(pool, demand, deepest, copies)):
         weight = 1 / sharers
+        lead = random.getrandbits(64)  # or the same replicas would win every tie
         if copies >= MAX_HOLDERS:  # only a sample is known, so take it to be everywhere
             depths[:] = deepest
     misses = demand.prefill_tokens - depths * pool.card.block_size
@@ -97,7 +99,7 @@ def _cheapest(pool: Pool, demand: Demand, holders: Mapping[str, int], eligible: 
         + np.maximum(0, pool.backlog + misses - pool.free_tokens)
     )
     tied = eligible & (cost < cost[eligible].min() + REQUEST_TOKENS)
-    slot = int(_scores(pool, _lead(pool, demand), tied).argmax())
+    slot = int(_scores(pool, lead, tied).argmax())
     if deepest and depths[slot] == deepest:
         reason = "prefix"
     else:
