@@ -78,13 +78,13 @@ LLAMA_1B = SHAPES["llama8b"] | {
 class Run:
     answers: list[Answer] = field(default_factory=list)
     seconds: float = 0.0
-    prompt_seconds: float = 0.0  # until every request has its first token
+    prompt_seconds: float = 0.0  # until every request of the first batch has its first token
 
 
 def race(
     drivers: dict[str, Driver], prompts: Sequence[list[int]], samplings: Sequence[Sampling]
 ) -> dict[str, Run]:
-    """Whoever has had the least time takes the next step."""
+    """Whoever has had the least time takes the next step. Its queue refills each free row."""
     runs = {
         name: Run([driver.submit(*pair) for pair in zip(prompts, samplings, strict=True)])
         for name, driver in drivers.items()
@@ -92,7 +92,8 @@ def race(
     while busy := [name for name, driver in drivers.items() if not driver.planner.idle]:
         name = min(busy, key=lambda each: runs[each].seconds)
         run, started = runs[name], time.perf_counter()
-        prompting = not all(answer.token_ids for answer in run.answers)
+        first_batch = run.answers[: drivers[name].engine.spec.max_num_seqs]
+        prompting = not all(answer.token_ids for answer in first_batch)
         drivers[name].step()
         run.seconds += time.perf_counter() - started
         if prompting:
@@ -163,8 +164,10 @@ def speed(args: argparse.Namespace) -> None:
             report(work, serve(texts[:1], args.max_tokens))
     else:
         mixed = [text for texts in zip(*WORK.values(), strict=True) for text in texts]
-        batch = [mixed[index % len(mixed)] for index in range(args.concurrency)]
-        report(f"all kinds, {args.concurrency} at once", serve(batch, args.max_tokens))
+        batch = [mixed[index % len(mixed)] for index in range(args.requests or args.concurrency)]
+        report(
+            f"{len(batch)} of all kinds, {args.concurrency} at once", serve(batch, args.max_tokens)
+        )
 
 
 def step_seconds(runner: Any, requests: int, drafts: int, context: int, steps: int = 40) -> float:
@@ -218,6 +221,7 @@ def main() -> None:
     real.add_argument("--spec-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     real.add_argument("--device", default="auto")
     real.add_argument("--concurrency", type=int, default=1)
+    real.add_argument("--requests", type=int, help="above concurrency 1; by default, one batch")
     real.add_argument("--max-tokens", type=int, default=96)
     real.set_defaults(run=speed)
     shapes = modes.add_parser("step-cost")

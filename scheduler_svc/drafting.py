@@ -5,30 +5,33 @@ has time to spare the stake is small, and on a busy one it is nearly a whole tok
 measures both sides, from the results of steps alone, and drafts only as deep as pays:
 
 - `Odds` knows how often each request's drafts are proposed and accepted;
-- `Prices` knows what drafts add to a step, at each size of batch.
+- `Prices` knows what drafts add to a step, at each size of batch;
+- `Reading` knows what a draft model takes to catch up on a request that starts to draft.
 
-Neither learns while nothing is drafted, so now and then one request is *probed*. Probes cost time,
-and so does the first draft for a request, for which a draft model must read its prompt. Such losses
+None learns while nothing is drafted, so now and then one request is *probed*. Probes and lost bets
 run up a debt that gains, and a small share of every step, pay off. There is no probe in debt, and a
 request starts to draft only if the expected gains would soon clear it.
 """
 
 import math
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from statistics import median_low
 
 import numpy as np
 from numpy.typing import NDArray
 
 from octavo_core.plan import Plan, StepResult
+from scheduler_svc.progress import Seat
 
 PROBE_SHARE = 0.01  # of the device's time
 PROBE_STEPS = 4
 PROBE_DRAFTS = 2
 HORIZON = 16  # steps: how far ahead gains are counted on, and how long they are remembered
 MARGIN = 1.05  # by which drafts must seem to beat their cost, for the estimates are rough
+PAYBACK_TOKENS = 128  # within which a request's gains must repay the reading of its prompt
 PLAIN_STEP_EVERY = 48  # steps, so that there is a recent one to compare with
 
 
@@ -165,6 +168,40 @@ class Prices:
                 extras.squares = self.FADE * extras.squares + places**2
 
 
+class Reading:
+    """Before its first draft for a request, a draft model must read the tokens that it missed."""
+
+    FADE = 0.9
+    FEW = 32  # tokens; the time for fewer is mostly that of the drafts
+
+    def __init__(self) -> None:
+        self._read: dict[int, int] = {}  # by request: its length when it was last asked for drafts
+        self._under_way: Counter[int] = Counter()  # by request: tokens being read
+        self._seconds = self._tokens = 0.0
+
+    def seconds_a_token(self, seats: Sequence[Seat]) -> NDArray[np.float64]:
+        """[requests, 1]: the reading, spread over the output that could repay it."""
+        shares = [[self._unread(seat) / min(seat.room, PAYBACK_TOKENS)] for seat in seats]
+        return np.array(shares) * self._seconds / max(self._tokens, 1)
+
+    def _unread(self, seat: Seat) -> int:
+        unread = seat.planned - self._read.get(seat.progress.request.id, 0)
+        return unread if unread > self.FEW else 0
+
+    def ask(self, seat: Seat) -> None:
+        self._under_way[seat.progress.request.id] += self._unread(seat)
+        self._read[seat.progress.request.id] = seat.planned
+
+    def learn(self, request_ids: Sequence[int | None], seconds: float) -> None:
+        if tokens := sum(self._under_way.pop(id_, 0) for id_ in request_ids if id_ is not None):
+            self._seconds = self.FADE * self._seconds + seconds
+            self._tokens = self.FADE * self._tokens + tokens
+
+    def forget(self, request_id: int) -> None:
+        self._read.pop(request_id, None)
+        self._under_way.pop(request_id, None)
+
+
 class DraftPolicy:
     """The planner asks only when the replica can draft, and cuts the answer to what fits."""
 
@@ -172,15 +209,16 @@ class DraftPolicy:
         self._most = most
         self._odds = Odds()
         self._prices = Prices()
+        self._reading = Reading()
         self._steps = 0
         self._debt = 0.0  # seconds; below zero, recent gains
         self._drafting: set[int] = set()  # the requests that have started and not stopped
         self._probed: int | None = None
         self._probe_steps = 0
 
-    def choose(self, request_ids: Sequence[int]) -> list[int]:
+    def choose(self, seats: Sequence[Seat]) -> list[int]:
         """The drafts wanted for each of the requests that decode in the next step."""
-        requests = len(request_ids)
+        requests, request_ids = len(seats), [seat.progress.request.id for seat in seats]
         plain_seconds = self._prices.plain_seconds(requests)
         if not plain_seconds or self._prices.plain_age(requests, self._steps) >= PLAIN_STEP_EVERY:
             return [0] * requests
@@ -188,20 +226,22 @@ class DraftPolicy:
         drafts = [0] * requests
         # While nothing is drafted little changes, and planning should cost next to nothing.
         if self._drafting or self._steps % PROBE_STEPS == 0:
-            drafts, saving = self._best_drafts(request_ids, [True] * requests, plain_seconds)
+            drafts, saving = self._best_drafts(seats, [True] * requests, plain_seconds)
             if any(drafts) and self._debt > HORIZON * saving * plain_seconds:
                 started = [request_id in self._drafting for request_id in request_ids]
-                drafts, _ = self._best_drafts(request_ids, started, plain_seconds)
-        self._probe(request_ids, drafts)
+                drafts, _ = self._best_drafts(seats, started, plain_seconds)
+        self._probe(seats, request_ids, drafts)
         self._drafting.difference_update(request_ids)
-        self._drafting.update(id_ for id_, count in zip(request_ids, drafts, strict=True) if count)
+        for seat in compress(seats, drafts):
+            self._drafting.add(seat.progress.request.id)
+            self._reading.ask(seat)
         return drafts
 
     def _best_drafts(
-        self, request_ids: Sequence[int], allowed: list[bool], plain_seconds: float
+        self, seats: Sequence[Seat], allowed: list[bool], plain_seconds: float
     ) -> tuple[list[int], float]:
         """The counts that should yield the most tokens a second, and the share of time saved."""
-        requests = len(request_ids)
+        requests, request_ids = len(seats), [seat.progress.request.id for seat in seats]
         if (round_price := self._prices.round(requests)) is None:
             return [0] * requests, 0.0  # until a probe has measured it
         accepted, proposed = np.hsplit(self._odds.of(request_ids, self._steps), 2)
@@ -211,26 +251,33 @@ class DraftPolicy:
         prices = self._prices.place(requests, plain_seconds) * np.maximum(
             proposed, self._prices.pads
         )
+        # [requests, depths]: a step's part of the reading.
+        reading = self._reading.seconds_a_token(seats) * (1 + gains.cumsum(axis=1)) / plain_seconds
 
         # Time is worth the tokens it would otherwise yield: at first those of a plain step, then
         # those of the best choice found at that rate.
         rate, taken = float(requests), np.zeros(gains.shape, np.bool_)
         for _ in range(2):
             surplus = np.maximum(gains - MARGIN * rate * prices, 0)
-            profits = np.cumsum(surplus.sum(axis=0) - MARGIN * rate * round_price)
+            nets = np.maximum(surplus.cumsum(axis=1) - MARGIN * rate * reading, 0)
+            profits = nets.sum(axis=0) - MARGIN * rate * round_price * depths
             if profits.max() <= 0:
                 break
             depth = int(profits.argmax()) + 1
-            taken = (surplus > 0) & (depths <= depth)
+            taken = (surplus > 0) & (depths <= depth) & (nets[:, depth - 1, None] > 0)
             cost = 1 + depth * round_price + (prices * taken).sum()
+            cost += reading[taken[:, 0], depth - 1].sum()
             rate = (requests + gains[taken].sum()) / cost
         return taken.sum(axis=1).tolist(), 1 - requests / rate
 
-    def _probe(self, request_ids: Sequence[int], drafts: list[int]) -> None:
+    def _probe(self, seats: Sequence[Seat], request_ids: Sequence[int], drafts: list[int]) -> None:
         """When nothing would be drafted, give one request a few drafts for a few steps."""
         if not self._probe_steps and self._debt <= 0 and not any(drafts):
             self._debt = 0.0
-            self._probed = request_ids[self._steps // PROBE_STEPS % len(request_ids)]
+            probed = seats[self._steps // PROBE_STEPS % len(seats)]
+            if self._probed is None:  # nobody knows yet what reading its prompt will cost
+                probed = min(seats, key=lambda seat: seat.planned)
+            self._probed = probed.progress.request.id
             self._probe_steps = PROBE_STEPS
         if self._probe_steps:
             self._probe_steps -= 1
@@ -243,7 +290,9 @@ class DraftPolicy:
         self._steps += 1
         self._prices.learn(plan, result, self._steps)
         loss, accepted = result.draft_seconds, 0
-        for entry in np.flatnonzero(plan.drafts).tolist():
+        entries = np.flatnonzero(plan.drafts).tolist()
+        self._reading.learn([request_ids[entry] for entry in entries], result.draft_seconds)
+        for entry in entries:
             gained = max(int(result.counts[entry]) - 1, 0)
             accepted += gained
             if (request_id := request_ids[entry]) is not None:
@@ -261,4 +310,5 @@ class DraftPolicy:
     def forget(self, request_id: int) -> None:
         """The request has ended."""
         self._odds.forget(request_id)
+        self._reading.forget(request_id)
         self._drafting.discard(request_id)

@@ -182,7 +182,7 @@ class Planner:
     def _drafts_wanted(self, seats: Sequence[Seat]) -> list[int]:
         if not self.spec.spec_tokens or not seats:
             return [0] * len(seats)
-        wanted = self._drafting.choose([seat.progress.request.id for seat in seats])
+        wanted = self._drafting.choose(seats)
         return [min(drafts, seat.room - 1) for seat, drafts in zip(seats, wanted, strict=True)]
 
     def _free_a_slot(self, step: Step, seat: Seat) -> bool:

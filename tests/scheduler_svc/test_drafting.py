@@ -146,6 +146,16 @@ def test_drafts_that_do_not_pay_cost_little(device, concurrency, acceptance):
     assert speed_up(device, concurrency, acceptance) > 0.96
 
 
+def test_a_prompt_is_not_read_for_a_reply_too_short_to_repay_it():
+    device = replace(CPU, place=0.04, round=0.3)
+    plain, drafting = (
+        Simulation(device, 32, lambda *_: 0.95, most, tokens=24).run(64) for most in (0, 7)
+    )
+    probed = {request for request, _, asked in drafting.asked if asked}
+    assert 1 <= len(probed) <= 2
+    assert plain.seconds / drafting.seconds > 0.97
+
+
 def mean_drafts(simulation, where):
     return np.mean([asked for request, output, asked in simulation.asked if where(request, output)])
 

@@ -67,8 +67,8 @@ class FixedDrafts:
         self._counts = counts
         self._turns = count()
 
-    def choose(self, request_ids):
-        turn = next(self._turns)
+    def choose(self, seats):
+        turn, request_ids = next(self._turns), [seat.progress.request.id for seat in seats]
         return [self._counts[(turn + i) % len(self._counts)] for i in request_ids]
 
     def observe(self, request_ids, plan, result):
