@@ -1,6 +1,6 @@
 """A server under more than it should be given.
 
-python -m benchmarks.pressure streams-real      2,000 streams at once on SmolLM2-135M-Instruct
+python -m benchmarks.pressure streams-real      2,048 streams at once on SmolLM2-135M-Instruct
 python -m benchmarks.pressure streams-stand-in  10,000 on timed stand-in workers
 python -m benchmarks.pressure overload          ten times what the real model can serve
 python -m benchmarks.pressure overload-shared   the same, with every process on every core
@@ -9,6 +9,7 @@ python -m benchmarks.pressure long-prompt       128,000 tokens of text beside a 
 
 import argparse
 import asyncio
+import gc
 import multiprocessing
 import os
 import random
@@ -28,7 +29,6 @@ from octavo import AsyncClient, Overloaded, SamplingParams
 from tests.support.services import Cluster, Service, wait_for
 from tests.support.standin import MODEL
 
-OPENED_A_SECOND = 150
 _seeds = count()
 
 
@@ -71,11 +71,12 @@ def health_checks(router: Service) -> Iterator[None]:
     print(f"slowest health check: HTTP {slowest[0] * 1e3:.0f} ms, gRPC {slowest[1] * 1e3:.0f} ms")
 
 
-async def crowd(router: Service, streams: int, tokens: int) -> None:
+async def crowd(router: Service, streams: int, tokens: int, ramp_seconds: float = 0) -> None:
     spans = []
+    gc.disable()  # the client's own pauses would turn the ramp into bursts
 
     async def one(client: AsyncClient, index: int) -> None:
-        await asyncio.sleep(index / OPENED_A_SECOND)
+        await asyncio.sleep(ramp_seconds * index / streams)
         stream = client.generate_stream(fresh_prompt(2), exactly(tokens))
         arrivals = [time.perf_counter() async for delta in stream for _ in delta.token_ids]
         assert len(arrivals) == tokens
@@ -96,8 +97,8 @@ async def crowd(router: Service, streams: int, tokens: int) -> None:
 
 
 async def streams_real(cluster: Cluster) -> None:
-    limits = {"max_num_seqs": 2000, "max_num_batched_tokens": 4096, "num_gpu_blocks_override": 4096}
-    await crowd(cluster.serve(MODEL, **limits).ready(), 2000, 6)
+    limits = {"max_num_seqs": 2048, "max_num_batched_tokens": 4096, "num_gpu_blocks_override": 4096}
+    await crowd(cluster.serve(MODEL, **limits).ready(), 2048, 6)
 
 
 async def streams_stand_in(cluster: Cluster) -> None:
@@ -106,7 +107,7 @@ async def streams_stand_in(cluster: Cluster) -> None:
     cluster.stand_in(scheduler, replicas=10, max_num_seqs=1280, step_seconds=4.0, no_check_kv=True)
     cluster.ready()
     await asyncio.to_thread(wait_for, lambda: gauge(router, "replicas") == [10])
-    await crowd(router, 10_000, 21)
+    await crowd(router, 10_000, 21, ramp_seconds=67)
 
 
 async def overload(cluster: Cluster) -> None:

@@ -36,6 +36,9 @@ async def serve(
     http_front = HttpFront(dispatcher, service, router)
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.freeze()  # the collector need never walk the imported modules again
+    # A full collection walks every open stream, and stops them all meanwhile. By default there is
+    # one each time that their number grows by a quarter; now one takes two million new objects.
+    gc.set_threshold(2000, 10, 100)
 
     async with contextlib.AsyncExitStack() as started:
         started.callback(dispatcher.close)
