@@ -117,9 +117,9 @@ def _uneven(pool: list[ReplicaRecord], policy: str) -> Iterator[Finding]:
 
 
 def _overload(pool: list[ReplicaRecord], found: list[Finding]) -> Iterator[Finding]:
-    explained = {name for each in found if each.code in _EXPLAIN_A_QUEUE for name in each.replicas}
-    full = [each for each in pool if is_queueing(each.summary) and each.spec.id not in explained]
-    if not full:
+    full = [each for each in pool if is_queueing(each.summary)]
+    # Replicas share their load, so a limit that holds one back may be why the others are full.
+    if not full or any(each.code in _EXPLAIN_A_QUEUE for each in found):
         return
     busy = sum(busy_seconds(each.summary) for each in full)
     running = sum(each.summary.running_seconds for each in full) / busy

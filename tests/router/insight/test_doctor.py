@@ -146,6 +146,14 @@ def test_plain_overload_is_not_blamed_on_a_limit(serve, send):
     assert found["overload"]["value"] > 1
 
 
+def test_no_replica_is_asked_for_while_a_limit_holds_one_back(serve, send):
+    full = {"step_seconds": 0.005, "token_seconds": 2e-4, "max_num_batched_tokens": 200}
+    router = serve(full, {"step_seconds": 0.01, "max_num_seqs": 2})
+    send(router, prompts(120, 200), 8)
+    found = findings(router)
+    assert "sequence_cap" in found and "overload" not in found
+
+
 def test_a_starved_device_and_an_unreachable_redis(cluster, send):
     nowhere = f"redis://127.0.0.1:{free_port()}"
     scheduler = cluster.scheduler(plan_window=1, redis_url=nowhere)
