@@ -113,6 +113,8 @@ async def streams_stand_in(cluster: Cluster) -> None:
 async def overload(cluster: Cluster) -> None:
     """The worker has a core to itself, as it would a GPU. Children inherit this process's cores."""
     own, *others = os.sched_getaffinity(0)
+    if not others:
+        raise SystemExit("This trial needs two cores.")
     os.sched_setaffinity(0, others)
     scheduler = cluster.scheduler(max_queued_requests=16)
     router = cluster.router(scheduler)

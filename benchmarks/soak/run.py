@@ -12,6 +12,7 @@ from tests.support.services import Cluster
 
 CLIENTS = 96
 CHECKPOINTS = 4
+LEAST_WHOLE = 0.85  # of all requests; 8% leave of their own accord
 # What a process may gain over the second half of a run without counting as a leak.
 SLACK = Vitals(megabytes=16, threads=4, descriptors=8)
 
@@ -29,6 +30,10 @@ class Report:
     def problems(self) -> list[str]:
         found = [f"{n} times {what}" for what, n in self.outcomes.items() if "WRONG" in what]
         found += [f"a traceback in the log of {name}" for name in self.tracebacks]
+        if self.outcomes["whole"] <= LEAST_WHOLE * self.outcomes.total():
+            found.append(f"only {self.outcomes['whole']} requests were served whole")
+        if not (self.migrations and self.preemptions):
+            found.append("no request was moved, or none preempted, so the run shows too little")
         halfway, end = self.vitals[CHECKPOINTS // 2 - 1], self.vitals[-1]
         for service in end:
             signs = zip(Vitals._fields, halfway[service], end[service], SLACK, strict=True)
