@@ -34,7 +34,9 @@ _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     # Pings find a client that vanished without a word, whose requests would otherwise stay open.
     ("grpc.keepalive_time_ms", 60_000),
-    ("grpc.server_handshake_timeout_ms", 20_000),  # a silent connection gives its place back
+    # Silent and idle connections give their places back. A client's next call reconnects.
+    ("grpc.server_handshake_timeout_ms", 20_000),
+    ("grpc.max_connection_idle_ms", 300_000),
 ]
 
 
