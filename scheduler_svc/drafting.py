@@ -275,8 +275,8 @@ class DraftPolicy:
         if not self._probe_steps and self._debt <= 0 and not any(drafts):
             self._debt = 0.0
             probed = seats[self._steps // PROBE_STEPS % len(seats)]
-            if self._probed is None:  # nobody knows yet what reading its prompt will cost
-                probed = min(seats, key=lambda seat: seat.planned)
+            if self._probed is None:  # the cheapest prompt from which to learn what reading costs
+                probed = min(seats, key=lambda seat: (seat.planned <= Reading.FEW, seat.planned))
             self._probed = probed.progress.request.id
             self._probe_steps = PROBE_STEPS
         if self._probe_steps:
