@@ -6,6 +6,7 @@ same result. Other weights go to oneDNN. Both routes are private to PyTorch and 
 processors, so each is tried, and `F.linear` is what remains.
 """
 
+import os
 from contextlib import suppress
 from functools import partial
 
@@ -49,6 +50,10 @@ def half_packed(weight: Tensor, bias: Tensor | None) -> Linear | None:
 
 
 def onednn_packed(weight: Tensor, bias: Tensor | None) -> Linear:
+    # oneDNN and PyTorch each keep a kernel for every number of rows that they have seen. Their
+    # default of 1,024 comes to 650 MiB. Both read this when they make their first.
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "128")
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, None)
     multiply = torch.ops.mkldnn._linear_pointwise.default
     return lambda x: multiply(x, packed, bias, "none", [], "")
