@@ -31,7 +31,7 @@ def git_url(source):
     author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
     for arguments in (["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "Test"]):
         run("git", *arguments, cwd=source)
-    return f"git+{source.as_uri()}"
+    return f"git+file://localhost{source}"  # older pips refuse a URL with no host
 
 
 @pytest.fixture(scope="module")
