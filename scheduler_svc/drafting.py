@@ -182,7 +182,7 @@ class Reading:
     def seconds_a_token(self, seats: Sequence[Seat]) -> NDArray[np.float64]:
         """[requests, 1]: the reading, spread over the output that could repay it."""
         shares = [[self._unread(seat) / min(seat.room, PAYBACK_TOKENS)] for seat in seats]
-        return np.array(shares) * self._seconds / max(self._tokens, 1)
+        return np.array(shares, np.float64) * (self._seconds / max(self._tokens, 1))
 
     def _unread(self, seat: Seat) -> int:
         unread = seat.planned - self._read.get(seat.progress.request.id, 0)
