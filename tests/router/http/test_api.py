@@ -447,8 +447,9 @@ def test_closed_socket_aborts_every_prompt_of_the_request(router, http, stream):
     head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
     with socket.create_connection(("127.0.0.1", router.port)) as connection:
         connection.sendall((head + body).encode())
-        assert http.get("/v1/models").is_success
-        wait_for(lambda: not has_room(), "both prompts to be admitted")
+        # Not by asking for room, which could take it from this very request.
+        wait_for(lambda: "octavo:open_requests 2.0" in http.get("/metrics").text, "both prompts")
+        assert not has_room()
     wait_for(has_room)
     assert complete(http, **ENDLESS | {"max_tokens": 1}).is_success
 
