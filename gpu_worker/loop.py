@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from threading import Thread
 
 from gpu_worker.engine import Engine, Step
@@ -26,7 +26,7 @@ _IDLE_POLL_SECONDS = 0.2
 class StepLoop:
     def __init__(self, load_engine: Callable[[], Engine]) -> None:
         self.loaded: Future[Engine] = Future()
-        self._inbox: SimpleQueue[tuple[Plan, Report]] = SimpleQueue()
+        self._inbox: Queue[tuple[Plan, Report]] = Queue()
         self._running: deque[tuple[Step, Report]] = deque()
         self._stalled_seconds = 0.0
         self._failure: BaseException | None = None

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Any
 
 from gpu_worker.engine import Engine
@@ -106,7 +106,7 @@ def follow(
     Give `leaving` a number of seconds to ask the leader for a drain within that time.
     """
     checkpoint = _open(model, worker, parallel)
-    inbox: SimpleQueue[Message] = SimpleQueue()
+    inbox: Queue[Message] = Queue()
     token = _token(parallel, token)
     peer = _dial(parallel, token)
     leader, node = peer.getpeername()[:2], None
@@ -131,7 +131,7 @@ def follow(
                 raise failure(f"Node 0 {message.text()}.")
 
 
-def _next_message(line: Line, inbox: SimpleQueue[Message], node: Node | None) -> Message:
+def _next_message(line: Line, inbox: Queue[Message], node: Node | None) -> Message:
     while True:
         try:
             return inbox.get(timeout=BEAT_SECONDS)

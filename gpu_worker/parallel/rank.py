@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 from dataclasses import replace
-from queue import SimpleQueue
+from queue import Queue
 from threading import Event, Thread
 
 from gpu_worker.parallel.door import knock
@@ -25,7 +25,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     assignment: Assignment = pickle.load(sys.stdin.buffer)
     Thread(target=_die_with, args=(assignment.parent,), name="parent", daemon=True).start()
-    inbox: SimpleQueue[Message] = SimpleQueue()
+    inbox: Queue[Message] = Queue()
 
     def deliver(message: Message) -> None:
         if message.kind is Kind.LOST:
@@ -52,7 +52,7 @@ def main() -> None:
 
 
 def _run(
-    assignment: Assignment, line: Line, inbox: SimpleQueue[Message], family: socket.AddressFamily
+    assignment: Assignment, line: Line, inbox: Queue[Message], family: socket.AddressFamily
 ) -> None:
     rank, parallel = assignment.rank, assignment.parallel
     hello, meeting = {"rank": rank}, None

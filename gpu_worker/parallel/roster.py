@@ -2,7 +2,7 @@
 
 import logging
 import time
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Any
 
 from gpu_worker.parallel.door import Door
@@ -22,7 +22,7 @@ class Roster:
         self.ranks: dict[int, Line] = {}
         self.nodes: dict[int, Line] = {}
         self._parallel, self._node = parallel, node
-        self._inbox: SimpleQueue[Message] = SimpleQueue()
+        self._inbox: Queue[Message] = Queue()
         self._lines: list[Line] = []
         self._names: dict[Line, str] = {}  # of those that have said who they are
         self._meeting_port = 0

@@ -9,7 +9,7 @@ leader to the earlier stages, ahead of any plan that needs it.
 import logging
 import time
 from collections import deque
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 
 import torch.distributed as dist
 from torch import Tensor
@@ -34,7 +34,7 @@ class Stage:
         self._passed_on: deque[tuple[Pass, list[dist.Work]]] = deque()  # on the others
         self._started = 0.0
 
-    def serve(self, inbox: SimpleQueue[Message]) -> None:
+    def serve(self, inbox: Queue[Message]) -> None:
         while True:
             self._report_finished()
             try:

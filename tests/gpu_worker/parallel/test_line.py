@@ -1,5 +1,5 @@
 import socket
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 
 import pytest
 
@@ -16,7 +16,7 @@ def ends():
 
 
 def listen(end, patience=None):
-    inbox = SimpleQueue()
+    inbox = Queue()
     return Line(end, inbox.put, patience), inbox
 
 
