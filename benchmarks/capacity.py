@@ -23,14 +23,14 @@ import psutil
 import redis
 import uvloop
 
-from kv_registry.ladder import ladder
+from kv_registry.prefix_keys import ladder
 from octavo import AsyncClient, SamplingParams
-from octavo_core.hashing import hash_blocks
-from router.policy import Demand, choose
-from router.pool import Pool, Replica
+from octavo_core.protocol.hashing import hash_blocks
+from router.routing.policy import Demand, choose
+from router.routing.pool import Pool, Replica
 from tests.fleet.traffic import connect
+from tests.support.fake_engine import stand_in_spec
 from tests.support.services import Cluster, Service
-from tests.support.standin import stand_in_spec
 
 PROMPT_TOKENS = 1024
 STEP_SECONDS = 0.025

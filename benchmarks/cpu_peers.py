@@ -27,7 +27,7 @@ import torch
 import uvloop
 from transformers import AutoModelForCausalLM
 
-from gpu_worker.kernels.ops import select_ops
+from gpu_worker.kernels.select import select_ops
 from octavo.bench.grpc_target import GrpcTarget
 from octavo.bench.http_target import HttpTarget
 from octavo.bench.presets import PRESETS

@@ -20,9 +20,10 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
-from gpu_worker.batch import Batch
 from gpu_worker.kernels import reference
-from gpu_worker.kernels.ops import Draws, KVCache, select_ops
+from gpu_worker.kernels.forward_batch import Batch
+from gpu_worker.kernels.ops import Draws, KVCache
+from gpu_worker.kernels.select import select_ops
 
 BLOCK_SIZE = 16
 Work = Callable[[], object]

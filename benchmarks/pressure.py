@@ -24,10 +24,10 @@ import numpy as np
 import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from benchmarks.soak.fleet import gauge
 from octavo import AsyncClient, Overloaded, SamplingParams
+from tests.soak.fleet import gauge
+from tests.support.fake_engine import MODEL
 from tests.support.services import Cluster, Service, wait_for
-from tests.support.standin import MODEL
 
 _seeds = count()
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from gpu_worker.parallel.launch import start_engine
+from gpu_worker.multiproc.launch import start_engine
 from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.worker import WorkerSettings
 

@@ -21,7 +21,7 @@ import numpy as np
 import uvloop
 
 from octavo import AsyncClient, SamplingParams
-from octavo_core.hashing import hash_blocks
+from octavo_core.protocol.hashing import hash_blocks
 from tests.fleet.traffic import connect
 from tests.support.services import Cluster, Service
 

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from octavo_core.call import Call
-from octavo_core.choice import Choice
-from octavo_core.hashing import hash_blocks
-from octavo_core.params import SamplingParams
-from octavo_core.prepare import prepare
-from octavo_core.replica import ModelCard
-from octavo_core.request import Update
+from octavo_core.api.call import Call
+from octavo_core.api.sampling_params import SamplingParams
+from octavo_core.frontend.input_processor import prepare
+from octavo_core.frontend.output_processor import Choice
+from octavo_core.protocol.hashing import hash_blocks
+from octavo_core.protocol.replica import ModelCard
+from octavo_core.protocol.request import Update
 from octavo_core.text.detokenizer import Detokenizer
 from octavo_core.text.stops import StopMatcher, StopStrings
 from octavo_core.text.tokenizer import Tokenizer, bundle_tokenizer

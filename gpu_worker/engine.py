@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from octavo_core.plan import Plan, StepResult
-from octavo_core.replica import ReplicaSpec
+from octavo_core.protocol.plan import Plan, StepResult
+from octavo_core.protocol.replica import ReplicaSpec
 
 
 class Step(Protocol):

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from kv_registry.ladder import is_rung
+from kv_registry.prefix_keys import is_rung
 from kv_registry.store import BATCH, Store
 
 Snapshot = Callable[[], Iterable[tuple[bytes, int]]]

@@ -22,7 +22,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
 from octavo_core.errors import StartupError
-from octavo_core.hashing import HASH_BYTES
+from octavo_core.protocol.hashing import HASH_BYTES
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from octavo.results import CompletionOutput, Logprob, ModelInfo, RequestOutput, TimedOut
-from octavo_core.call import Delta, Receipt, TokenLogprob, Usage
+from octavo_core.api.call import Delta, Receipt, TokenLogprob, Usage
+from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import (
     ContextTooLong,
     InvalidRequest,
@@ -20,7 +21,6 @@ from octavo_core.errors import (
     Unauthenticated,
     Unavailable,
 )
-from octavo_core.params import SamplingParams
 
 if TYPE_CHECKING:
     from octavo.client import AsyncClient, Client

@@ -5,8 +5,8 @@ from contextlib import closing, suppress
 from importlib import import_module
 
 from octavo.client import DEFAULT_ADDRESS, Client
+from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import ContextTooLong, ModelNotFound, OctavoError
-from octavo_core.params import SamplingParams
 
 History = list[dict[str, str]]
 

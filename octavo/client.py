@@ -8,13 +8,13 @@ from typing import Any, Self, TypedDict, Unpack
 import grpc
 
 from octavo.results import ModelInfo, RequestOutput, TimedOut, join_request
-from octavo_core import api_wire
-from octavo_core.call import Call, Chat, Delta, Prompt
+from octavo_core.api.call import Call, Chat, Delta, Prompt
+from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import InvalidRequest, OctavoError, Unauthenticated, Unavailable
-from octavo_core.params import SamplingParams
+from octavo_core.frontend import grpc_codec
 from octavo_core.pb import inference_pb2 as pb
 from octavo_core.pb.inference_pb2_grpc import InferenceStub
-from octavo_core.rpc import CHANNEL_OPTIONS, read_pem
+from octavo_core.runtime.rpc import CHANNEL_OPTIONS, read_pem
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
@@ -103,7 +103,7 @@ class _Connection:
 
     def _tokenize(self, prompt: str | Messages, options: ChatOptions) -> Any:
         given = prompt if isinstance(prompt, str) else _chat(prompt, options)
-        request = api_wire.encode_tokenize(given, self._call(given, None, options).model)
+        request = grpc_codec.encode_tokenize(given, self._call(given, None, options).model)
         return self._send("Tokenize", request, options)
 
     @contextmanager
@@ -119,7 +119,7 @@ class _Connection:
         if code is grpc.StatusCode.DEADLINE_EXCEEDED:
             return TimedOut(f"The call to {self.address} did not end within its timeout.")
         # A status without Octavo's trailer comes from gRPC itself.
-        if all(key != api_wire.ERROR_KEY for key, _ in trailers):
+        if all(key != grpc_codec.ERROR_KEY for key, _ in trailers):
             if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNIMPLEMENTED):
                 advice = "check the address and TLS, or start one with `octavo serve MODEL`"
                 lost = Unavailable(f"No Octavo server answers at {self.address}; {advice}.")
@@ -127,7 +127,7 @@ class _Connection:
                 return lost
             if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
                 return InvalidRequest("request", details)
-        return api_wire.error_of(code, details, trailers)
+        return grpc_codec.error_of(code, details, trailers)
 
 
 def _chat(messages: Messages, options: ChatOptions) -> Chat:
@@ -154,7 +154,7 @@ def _whole(call: Call, deltas: Iterable[Delta]) -> RequestOutput:
 
 
 def _models(response: pb.ListModelsResponse) -> list[ModelInfo]:
-    return [api_wire.decode_as(ModelInfo, model) for model in response.models]
+    return [grpc_codec.decode_as(ModelInfo, model) for model in response.models]
 
 
 class Client(_Connection):
@@ -220,10 +220,10 @@ class Client(_Connection):
         self.close()
 
     def _stream(self, call: Call, options: CallOptions) -> Generator[Delta, None, None]:
-        responses = self._send("Generate", api_wire.encode_call(call), options)
+        responses = self._send("Generate", grpc_codec.encode_call(call), options)
         try:
             with self._own_errors():
-                yield from map(api_wire.decode_delta, responses)
+                yield from map(grpc_codec.decode_delta, responses)
         finally:
             responses.cancel()  # gRPC lets a call run on when its reader has left
 
@@ -287,10 +287,10 @@ class AsyncClient(_Connection):
         await self.close()
 
     async def _stream(self, call: Call, options: CallOptions) -> AsyncGenerator[Delta, None]:
-        responses = self._send("Generate", api_wire.encode_call(call), options)
+        responses = self._send("Generate", grpc_codec.encode_call(call), options)
         try:
             with self._own_errors():
                 while (response := await responses.read()) is not grpc.aio.EOF:
-                    yield api_wire.decode_delta(response)
+                    yield grpc_codec.decode_delta(response)
         finally:
             responses.cancel()

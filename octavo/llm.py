@@ -19,12 +19,12 @@ from gpu_worker.engine import Engine
 from octavo.install import require_worker_extra
 from octavo.offline import Report, StepLoop
 from octavo.results import RequestOutput, join_request
-from octavo_core import checks
-from octavo_core.call import Call, Chat, Delta
-from octavo_core.choice import Choice
+from octavo_core.api import checks
+from octavo_core.api.call import Call, Chat, Delta
+from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import InvalidRequest, StartupError, Unavailable
-from octavo_core.params import SamplingParams
-from octavo_core.prepare import Prepared, detokenize, prepare, tokenize
+from octavo_core.frontend.input_processor import Prepared, detokenize, prepare, tokenize
+from octavo_core.frontend.output_processor import Choice
 from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.worker import WorkerSettings
@@ -156,7 +156,7 @@ def _start_engine(model: str, worker: WorkerSettings, parallel: ParallelSettings
     require_worker_extra()
     if parallel.node_rank:
         raise StartupError("LLM runs on node 0; start the other nodes with `octavo worker`.")
-    from gpu_worker.parallel.launch import start_engine
+    from gpu_worker.multiproc.launch import start_engine
 
     return start_engine(model, worker, parallel)
 

@@ -13,12 +13,12 @@ from contextlib import contextmanager
 from itertools import count
 
 from gpu_worker.engine import Engine, Step
-from octavo_core.choice import Choice
 from octavo_core.errors import RequestFailed
-from octavo_core.prepare import Prepared
-from octavo_core.request import End
+from octavo_core.frontend.input_processor import Prepared
+from octavo_core.frontend.output_processor import Choice
+from octavo_core.protocol.request import End
 from octavo_core.settings.scheduler import PlannerSettings
-from scheduler_svc.planner import Planner
+from scheduler_svc.core.planner import Planner
 
 # Told after each step how many choices have ended and how many tokens have been generated in it.
 Report = Callable[[int, int], None]

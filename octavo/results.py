@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from octavo_core.call import Delta, Receipt, TokenLogprob, Usage
+from octavo_core.api.call import Delta, Receipt, TokenLogprob, Usage
 from octavo_core.errors import OctavoError
 
 

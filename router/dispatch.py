@@ -14,19 +14,19 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple, TypeVar, TypeVarTuple
 
-from kv_registry.finder import Finder
-from octavo_core.call import Call, Chat, Delta
+from kv_registry.lookup import Finder
+from octavo_core.api.call import Call, Chat, Delta
+from octavo_core.api.sampling_params import grammar_field
 from octavo_core.errors import Overloaded, Unavailable
-from octavo_core.params import grammar_field
-from octavo_core.prepare import Prepared, prepare
-from octavo_core.replica import ModelCard
+from octavo_core.frontend.input_processor import Prepared, prepare
+from octavo_core.protocol.replica import ModelCard
 from octavo_core.settings.router import RouterSettings
 from octavo_core.text.tokenizer import Tokenizer
-from router.fleet import Fleet
-from router.flight import Flight, Routing, Superseded
-from router.insight.metrics import RouterMetrics
 from router.keys import Keyring
-from router.pool import Pool
+from router.metrics import RouterMetrics
+from router.routing.fleet import Fleet
+from router.routing.placement import Flight, Routing, Superseded
+from router.routing.pool import Pool
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

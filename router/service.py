@@ -6,14 +6,14 @@ import gc
 import logging
 import sys
 
-from kv_registry.finder import Finder
-from octavo_core import probes, rpc
+from kv_registry.lookup import Finder
+from octavo_core.runtime import probes, rpc
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import DialSettings, RegistrySettings, ServiceSettings
 from router.dispatch import Dispatcher
-from router.fleet import Fleet
-from router.grpc_front import GrpcFront
+from router.grpc_server import GrpcFront
 from router.http.server import HttpFront
+from router.routing.fleet import Fleet
 
 log = logging.getLogger(__name__)
 

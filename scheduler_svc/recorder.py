@@ -8,9 +8,9 @@ from operator import itemgetter
 
 import numpy as np
 
-from octavo_core.plan import StepResult
-from octavo_core.record import Column, Hold, StepRecord, Summary
-from scheduler_svc.step import Step
+from octavo_core.protocol.plan import StepResult
+from octavo_core.protocol.step_stats import Column, Hold, StepRecord, Summary
+from scheduler_svc.core.plan_builder import Step
 
 CAPACITY = 16384  # steps
 

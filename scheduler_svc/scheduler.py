@@ -9,16 +9,16 @@ from dataclasses import replace
 from itertools import count
 
 from kv_registry.publisher import Publisher
-from octavo_core import wire
 from octavo_core.pb import internal_pb2 as pb
-from octavo_core.plan import StepResult
-from octavo_core.record import Record
-from octavo_core.replica import ReplicaSpec
-from octavo_core.request import End, Request, Update
+from octavo_core.protocol import codec
+from octavo_core.protocol.plan import StepResult
+from octavo_core.protocol.replica import ReplicaSpec
+from octavo_core.protocol.request import End, Request, Update
+from octavo_core.protocol.step_stats import Record
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.service import ServiceSettings
-from scheduler_svc.links import ReplicaLink, RouterLink
-from scheduler_svc.planner import Planner
+from scheduler_svc.core.planner import Planner
+from scheduler_svc.streams import ReplicaLink, RouterLink
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ class Scheduler:
     def receive(self, router: RouterLink, message: pb.FromRouter) -> None:
         """Apply all of a message before planning, so that what came together runs together."""
         touched = [
-            self._submit(router, each.replica_id, wire.decode_submission(each))
+            self._submit(router, each.replica_id, codec.decode_submission(each))
             for each in message.submissions
         ]
         touched += [self._abort(router, request_id) for request_id in message.aborts]
@@ -196,10 +196,10 @@ class Scheduler:
 
     def _roster(self) -> pb.Roster:
         specs = (replica.planner.spec for replica in self.replicas.values())
-        return pb.Roster(replicas=map(wire.encode_replica, specs))
+        return pb.Roster(replicas=map(codec.encode_replica, specs))
 
     def _loads(self) -> list[pb.Load]:
-        return [wire.encode_load(replica.load()) for replica in self.replicas.values()]
+        return [codec.encode_load(replica.load()) for replica in self.replicas.values()]
 
     def _send_roster(self) -> None:
         roster = self._roster()

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 
 from kv_registry.publisher import Publisher
-from octavo_core import rpc
-from octavo_core.health import add_health
-from octavo_core.metrics import exposition, new_registry
 from octavo_core.pb import internal_pb2_grpc
-from octavo_core.probes import Reply, serve_probes, termination, verdict
+from octavo_core.runtime import rpc
+from octavo_core.runtime.health import add_health
+from octavo_core.runtime.metrics import exposition, new_registry
+from octavo_core.runtime.probes import Reply, serve_probes, termination, verdict
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.service import SCHEDULER_PORTS, RegistrySettings, ServiceSettings
 from scheduler_svc.metrics import SchedulerMetrics

@@ -9,15 +9,16 @@ from typing import Any
 
 import grpc
 
-from octavo_core import rpc, wire
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.pb import internal_pb2_grpc
-from octavo_core.record import encode_record
-from octavo_core.replica import ReplicaSpec
-from octavo_core.request import End
+from octavo_core.protocol import codec
+from octavo_core.protocol.replica import ReplicaSpec
+from octavo_core.protocol.request import End
+from octavo_core.protocol.step_stats import encode_record
+from octavo_core.runtime import rpc
 from octavo_core.settings.service import ServiceSettings
-from scheduler_svc.links import ReplicaLink, RouterLink
 from scheduler_svc.scheduler import Scheduler
+from scheduler_svc.streams import ReplicaLink, RouterLink
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
             async for message in messages:
                 replica.silent_seconds = 0.0
                 if message.HasField("result"):
-                    self._scheduler.complete(replica, wire.decode_result(message.result))
+                    self._scheduler.complete(replica, codec.decode_result(message.result))
                 elif message.HasField("drain_seconds"):
                     self._scheduler.drain(replica, message.drain_seconds)
         except Exception:
@@ -91,7 +92,7 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
         await self._authenticate(context)
         if request.digest not in self._scheduler.tokenizers:
             await context.abort(grpc.StatusCode.NOT_FOUND, "no replica here has that tokenizer")
-        for chunk in wire.chunks(self._scheduler.tokenizers[request.digest]):
+        for chunk in codec.chunks(self._scheduler.tokenizers[request.digest]):
             yield chunk
 
     async def CountReplicas(self, request: pb.Empty, context: Context) -> pb.ReplicaCount:
@@ -117,7 +118,7 @@ async def _read_announcement(
     tokenizer, spec = bytearray(), None
     async for message in messages:
         if message.HasField("replica"):
-            spec = wire.decode_replica(message.replica)
+            spec = codec.decode_replica(message.replica)
             break
         tokenizer += message.tokenizer.data
     digest = hashlib.sha256(tokenizer).hexdigest() if tokenizer else ""

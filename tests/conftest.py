@@ -3,8 +3,8 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.fake_engine import MODEL
 from tests.support.services import Cluster
-from tests.support.standin import MODEL
 
 # The same examples on every run, and no verdict that depends on the machine's speed.
 settings.register_profile(

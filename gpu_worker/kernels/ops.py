@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from gpu_worker.batch import Batch
+from gpu_worker.kernels.forward_batch import Batch
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -165,14 +165,3 @@ class Ops(Protocol):
         The result is always a valid token id. NaN and infinity win, so a row is broken (it holds
         one of them, or nothing but minus infinity) exactly when its token's logit is not finite.
         """
-
-
-def select_ops(device: torch.device) -> Ops:
-    """The operations for a device. Triton is imported only where it will run."""
-    if device.type == "cuda":
-        from gpu_worker.kernels.gpu.ops import TritonOps
-
-        return TritonOps(device, torch.cuda.get_device_properties(device).multi_processor_count)
-    from gpu_worker.kernels.cpu.ops import TorchOps
-
-    return TorchOps()

@@ -1,1 +1,1 @@
-"""Reads a checkpoint and builds the part of its model that one rank runs."""
+"""Whole models: Octavo's own decoder, and transformers' code for other families."""

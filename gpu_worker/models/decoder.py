@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from gpu_worker.batch import Batch
+from gpu_worker.distributed.sharding import share
+from gpu_worker.kernels.forward_batch import Batch
 from gpu_worker.kernels.ops import KVCache
-from gpu_worker.models.layers import Attention, Builder, Embedding, Head, Mlp
-from gpu_worker.models.mixture import Mixture
-from gpu_worker.models.rope import rope_table
-from gpu_worker.parallel.shares import share
+from gpu_worker.layers.linear import Attention, Builder, Embedding, Head, Mlp
+from gpu_worker.layers.moe import Mixture
+from gpu_worker.layers.rope import rope_table
 from octavo_core.errors import StartupError
 
 EMBEDDING = "model.embed_tokens.weight"

@@ -5,15 +5,15 @@ import time
 
 import torch
 
+from gpu_worker.checkpoint.checkpoint import Checkpoint
+from gpu_worker.checkpoint.config import DecoderConfig
+from gpu_worker.checkpoint.weights import DummyWeights, StoredWeights, Weights
+from gpu_worker.distributed.group import Group
+from gpu_worker.distributed.sharding import check_layout
 from gpu_worker.kernels.ops import Ops
-from gpu_worker.models.checkpoint import Checkpoint
-from gpu_worker.models.config import DecoderConfig
+from gpu_worker.layers.linear import Builder
 from gpu_worker.models.decoder import Decoder
-from gpu_worker.models.layers import Builder
 from gpu_worker.models.model import Model
-from gpu_worker.models.weights import DummyWeights, StoredWeights, Weights
-from gpu_worker.parallel.group import Group
-from gpu_worker.parallel.shares import check_layout
 from octavo_core.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def load_model(
             model = Decoder(build, max_context or config.max_context)
         else:
             # Imported late: it takes seconds, which the native families are spared.
-            from gpu_worker.models.fallback import load_fallback
+            from gpu_worker.models.transformers_backend import load_fallback
 
             model = load_fallback(checkpoint, ops, device, dtype)
     except RuntimeError as error:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from gpu_worker.batch import Batch
+from gpu_worker.kernels.forward_batch import Batch
 from gpu_worker.kernels.ops import KVCache
 
 

@@ -15,18 +15,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpu_worker.batch import Batch
-from gpu_worker.executor import Executor
-from gpu_worker.graphs import Recorder
+from gpu_worker.batch.layout import Layout
+from gpu_worker.batch.request_table import Rows
+from gpu_worker.forward.cuda_graph import Recorder
+from gpu_worker.forward.model_forward import Executor
+from gpu_worker.kernels.forward_batch import Batch
 from gpu_worker.kernels.ops import KVCache
-from gpu_worker.layout import Layout
 from gpu_worker.models.model import Model
-from gpu_worker.rows import Rows
-from gpu_worker.sampler import Sampler
+from gpu_worker.platform.copies import Array, upload
+from gpu_worker.sampling.sampler import Sampler
 from gpu_worker.speculation.drafter import NO_DRAFT
-from gpu_worker.transfer import Array, upload
-from octavo_core.plan import Plan
-from octavo_core.replica import ReplicaSpec
+from octavo_core.protocol.plan import Plan
+from octavo_core.protocol.replica import ReplicaSpec
 
 # So few missing tokens ride along with the first draft, and need no pass of their own.
 SHORT_LAG = 3

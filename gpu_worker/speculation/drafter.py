@@ -5,9 +5,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from gpu_worker.graphs import Recorder
-from gpu_worker.transfer import Array
-from octavo_core.plan import Plan
+from gpu_worker.forward.cuda_graph import Recorder
+from gpu_worker.platform.copies import Array
+from octavo_core.protocol.plan import Plan
 
 NO_DRAFT = -1
 

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gpu_worker.graphs import Recorder
-from gpu_worker.rows import Rows
+from gpu_worker.batch.request_table import Rows
+from gpu_worker.forward.cuda_graph import Recorder
+from gpu_worker.platform.copies import Array, upload
 from gpu_worker.speculation.drafter import NO_DRAFT
-from gpu_worker.transfer import Array, upload
-from octavo_core.plan import Plan
+from octavo_core.protocol.plan import Plan
 
 SHORTEST_MATCH = 2
 LONGEST_MATCH = 6

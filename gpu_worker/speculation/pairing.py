@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gpu_worker.models.checkpoint import Checkpoint, open_checkpoint
+from gpu_worker.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 from octavo_core.text.tokenizer import Tokenizer, bundle_tokenizer

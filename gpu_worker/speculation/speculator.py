@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.entries import Entries
-from gpu_worker.graphs import Recorder
-from gpu_worker.layout import ragged
-from gpu_worker.parallel.group import Group
-from gpu_worker.rows import Rows
-from gpu_worker.sampler import NO_TOKEN
+from gpu_worker.batch.layout import ragged
+from gpu_worker.batch.request_table import Rows
+from gpu_worker.batch.step_inputs import Entries
+from gpu_worker.distributed.group import Group
+from gpu_worker.forward.cuda_graph import Recorder
+from gpu_worker.platform.copies import Array, upload
+from gpu_worker.sampling.sampler import NO_TOKEN
 from gpu_worker.speculation.drafter import NO_DRAFT, Drafter
-from gpu_worker.transfer import Array, upload
-from octavo_core.plan import Plan
+from octavo_core.protocol.plan import Plan
 
 
 @dataclass(frozen=True, slots=True, eq=False)

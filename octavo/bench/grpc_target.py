@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 from octavo.bench.target import Piece
 from octavo.client import AsyncClient
-from octavo_core.call import Call, Chat
+from octavo_core.api.call import Call, Chat
 from octavo_core.errors import ModelNotFound
 
 CONNECT_SECONDS = 30.0

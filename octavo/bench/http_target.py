@@ -8,7 +8,7 @@ import httpx2
 
 from octavo.batch.connection import LOOPBACK_HOSTS, base_url
 from octavo.bench.target import Piece
-from octavo_core.call import Call, Chat, Usage
+from octavo_core.api.call import Call, Chat, Usage
 from octavo_core.errors import ModelNotFound, OctavoError, RequestFailed, Unavailable
 
 CONNECT_SECONDS = 30.0

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from octavo.bench.workload import Span, Workload
-from octavo_core.params import SamplingParams
+from octavo_core.api.sampling_params import SamplingParams
 
 PRESETS = {
     preset.name: preset

@@ -14,7 +14,7 @@ from rich.table import Column, Table
 from octavo.bench.summary import Objectives, Spread, Summary
 from octavo.bench.traffic import Level
 from octavo.bench.workload import Workload
-from octavo_core.version import installed_version
+from octavo_core.runtime.version import installed_version
 
 NOTABLE_DELAY_MS = 50.0
 

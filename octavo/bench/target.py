@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from octavo_core.call import Call, Usage
+from octavo_core.api.call import Call, Usage
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ from typing import Any
 
 from octavo.bench.target import Sample, Target
 from octavo.bench.workload import Conversation, Turn, Workload
-from octavo_core.call import Call, Chat
+from octavo_core.api.call import Call, Chat
 from octavo_core.errors import OctavoError, RequestFailed
 
 EARLIER_TURN_FAILED = "not sent, because an earlier turn failed"

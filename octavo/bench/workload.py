@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from octavo_core.call import Chat, Prompt
+from octavo_core.api.call import Chat, Prompt
+from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import OctavoError
-from octavo_core.params import SamplingParams
 
 FIRST_TOKEN_ID = 10  # most vocabularies begin with their special tokens
 LONGEST = 10_000_000  # tokens

@@ -9,8 +9,8 @@ import typer
 
 from octavo.cli.options import ApiKey
 from octavo.supervisor.layout import ServerSettings
+from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import StartupError
-from octavo_core.params import SamplingParams
 from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.serve import ServeSettings

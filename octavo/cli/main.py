@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from octavo.cli import bench, clients, insight, services
+from octavo.cli import bench, clients, diagnostics, services
 from octavo.cli.options import with_settings
 from octavo_core.errors import OctavoError
-from octavo_core.version import installed_version
+from octavo_core.runtime.version import installed_version
 
 
 def _print_version(wanted: bool) -> None:
@@ -39,8 +39,8 @@ def build_app() -> typer.Typer:
         services.worker,
         clients.chat,
         clients.run_batch,
-        insight.doctor,
-        insight.trace,
+        diagnostics.doctor,
+        diagnostics.trace,
     ):
         app.command()(with_settings(command))
     app.add_typer(bench.app, name="bench")

@@ -13,8 +13,8 @@ from octavo.cli.options import Model
 from octavo.install import require_worker_extra
 from octavo.supervisor.child import die_with_supervisor
 from octavo.supervisor.layout import ServerSettings
-from octavo_core import logs
 from octavo_core.errors import OctavoError, StartupError
+from octavo_core.runtime import logs
 from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.scheduler import PlannerSettings
@@ -79,8 +79,8 @@ def worker(
 ) -> None:
     """Run one replica of a model, or this machine's part of one."""
     require_worker_extra()
-    from gpu_worker.parallel.launch import follow, start_engine
-    from gpu_worker.service import serve, serve_follower
+    from gpu_worker.multiproc.launch import follow, start_engine
+    from gpu_worker.service.serve import serve, serve_follower
 
     replica = model, worker, parallel, service.internal_token
     if parallel.node_rank > 0:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from octavo.supervisor.devices import share_devices
 from octavo_core.errors import StartupError
-from octavo_core.probes import listen_socket
+from octavo_core.runtime.probes import listen_socket
 from octavo_core.settings.flags import Settings
 from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.router import RouterSettings

@@ -17,7 +17,7 @@ from octavo.install import require_worker_extra
 from octavo.supervisor.child import Child
 from octavo.supervisor.layout import LOOPBACK, Role, ServerSettings, lay_out
 from octavo_core.errors import StartupError
-from octavo_core.rpc import join_address
+from octavo_core.runtime.rpc import join_address
 
 logger = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import overload
 
-from octavo_core.call import TokenLogprob
-from octavo_core.request import Ints, Logprobs
+from octavo_core.api.call import TokenLogprob
+from octavo_core.protocol.request import Ints, Logprobs
 from octavo_core.text.tokenizer import Tokenizer
 
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from octavo_core import checks
-from octavo_core.call import Chat
+from octavo_core.api import checks
+from octavo_core.api.call import Chat
+from octavo_core.api.limits import MAX_MESSAGES, MAX_PROMPT_CHARS, MAX_TOOLS
 from octavo_core.errors import InvalidRequest
-from octavo_core.limits import MAX_MESSAGES, MAX_PROMPT_CHARS, MAX_TOOLS
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 

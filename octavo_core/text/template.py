@@ -16,9 +16,9 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from octavo_core.call import Chat
+from octavo_core.api.call import Chat
+from octavo_core.api.limits import MAX_PROMPT_CHARS
 from octavo_core.errors import InvalidRequest, StartupError
-from octavo_core.limits import MAX_PROMPT_CHARS
 
 # Marks the end of a message that the model is to continue. It ends in a space, which shows
 # whether the template trims messages.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from octavo_core.request import Ints
+from octavo_core.protocol.request import Ints
 from octavo_core.text.tokenizer import Tokenizer
 
 THINK_OPEN = "<think>"

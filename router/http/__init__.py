@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP front: a thin layer over the request path that gRPC also takes."""
+"""The HTTP server: connections, limits on bodies, API keys, and the table of routes."""

@@ -4,11 +4,13 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from octavo_core.errors import Unauthenticated
+from router.diagnostics import routes as diagnostics
 from router.dispatch import Dispatcher
-from router.http.errors import error_response
-from router.insight import routes as insight
+from router.openai.errors import error_response
 
-OPEN_PATHS = frozenset({"/health", "/health/live", "/docs", "/openapi.json"}) | insight.OPEN_PATHS
+OPEN_PATHS = (
+    frozenset({"/health", "/health/live", "/docs", "/openapi.json"}) | diagnostics.OPEN_PATHS
+)
 
 
 class RequireKey:

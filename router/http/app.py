@@ -14,23 +14,23 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
+from octavo_core.chat.template_probe import Dialects
 from octavo_core.errors import InvalidRequest, ModelNotFound, OctavoError, Unavailable
+from octavo_core.runtime.version import installed_version
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import ServiceSettings
-from octavo_core.version import installed_version
+from router.diagnostics.routes import diagnostic_routes
 from router.dispatch import Dispatcher
-from router.http import requests, responses, tokens
 from router.http.access import RequireKey
 from router.http.body import parse_object, read_body, reason_of, validate
 from router.http.budget import BodyBudget
-from router.http.chat.completions import chat_job
-from router.http.chat.dialect import Dialects
-from router.http.completions import completion_job
-from router.http.errors import error_response
-from router.http.job import Context
 from router.http.openapi import ERRORS, STREAMED, complete_document, takes
-from router.http.reply import Reply
-from router.insight.routes import insight_routes
+from router.openai import requests, schemas
+from router.openai.chat import chat_job
+from router.openai.completions import completion_job
+from router.openai.errors import error_response
+from router.openai.job import Context
+from router.openai.reply import Reply
 
 R = TypeVar("R", bound=requests.ModelRequest)
 
@@ -59,7 +59,7 @@ def build_app(
     app.include_router(_tokenizer_routes(dispatcher, dialects))
     app.include_router(_model_routes(dispatcher))
     app.include_router(_health_routes(dispatcher, app.version))
-    app.include_router(insight_routes(dispatcher, service))
+    app.include_router(diagnostic_routes(dispatcher, service))
     complete_document(app, BODY_SHAPES)
     for kind in (OctavoError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _handle_error)
@@ -78,7 +78,7 @@ def _generation_routes(dispatcher: Dispatcher, dialects: Dialects) -> APIRouter:
 
     @routes.post(
         "/v1/chat/completions",
-        response_model=responses.ChatCompletion,
+        response_model=schemas.ChatCompletion,
         openapi_extra=takes(requests.ChatRequest, example=hello),
     )
     async def create_chat_completion(http: Request) -> Response:
@@ -87,7 +87,7 @@ def _generation_routes(dispatcher: Dispatcher, dialects: Dialects) -> APIRouter:
 
     @routes.post(
         "/v1/completions",
-        response_model=responses.Completion,
+        response_model=schemas.Completion,
         openapi_extra=takes(requests.CompletionRequest, example={"prompt": "Once upon a time"}),
     )
     async def create_completion(http: Request) -> Response:
@@ -103,25 +103,25 @@ def _tokenizer_routes(dispatcher: Dispatcher, dialects: Dialects) -> APIRouter:
 
     @routes.post(
         "/tokenize",
-        response_model=responses.Tokenized,
+        response_model=schemas.Tokenized,
         openapi_extra=takes(*shapes, example={"prompt": "Hello!"}),
     )
     async def tokenize(http: Request) -> Response:
-        request, context = await _receive(dispatcher, http, tokens.shape_of)
-        return _json(await dispatcher.offload(tokens.tokenize, request, context, dialects))
+        request, context = await _receive(dispatcher, http, tokenization.shape_of)
+        return _json(await dispatcher.offload(tokenization.tokenize, request, context, dialects))
 
     @routes.post(
         "/detokenize",
-        response_model=responses.Detokenized,
+        response_model=schemas.Detokenized,
         openapi_extra=takes(requests.DetokenizeRequest, example={"tokens": [100, 200]}),
     )
     async def detokenize(http: Request) -> Response:
         request, context = await _receive(dispatcher, http, lambda _: requests.DetokenizeRequest)
-        return _json(await dispatcher.offload(tokens.detokenize, request, context))
+        return _json(await dispatcher.offload(tokenization.detokenize, request, context))
 
     @routes.get("/tokenizer_info")
-    async def tokenizer_info(model: str = "") -> responses.TokenizerInfo:
-        return tokens.tokenizer_info(Context(*await dispatcher.resolve(model)))
+    async def tokenizer_info(model: str = "") -> schemas.TokenizerInfo:
+        return tokenization.tokenizer_info(Context(*await dispatcher.resolve(model)))
 
     return routes
 
@@ -130,7 +130,7 @@ def _model_routes(dispatcher: Dispatcher) -> APIRouter:
     routes = APIRouter(tags=["Models"])
     started = int(time.time())
 
-    def by_name() -> dict[str, responses.Model]:
+    def by_name() -> dict[str, schemas.Model]:
         """During an update one name has two identities. A client can rely on what both offer."""
         served = dispatcher.models()
         return {
@@ -148,11 +148,11 @@ def _model_routes(dispatcher: Dispatcher) -> APIRouter:
         }
 
     @routes.get("/v1/models")
-    async def list_models() -> responses.ModelList:
+    async def list_models() -> schemas.ModelList:
         return {"object": "list", "data": list(by_name().values())}
 
     @routes.get("/v1/models/{model:path}")
-    async def retrieve_model(model: str) -> responses.Model:
+    async def retrieve_model(model: str) -> schemas.Model:
         if found := by_name().get(model):
             return found
         raise ModelNotFound(f"No model is served as {model[:100]!r}.")

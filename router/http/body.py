@@ -10,9 +10,9 @@ from pydantic_core import ErrorDetails
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
+from octavo_core.api.limits import MAX_JSON_DEPTH, MAX_PROMPT_TOKENS
 from octavo_core.errors import InvalidRequest
-from octavo_core.limits import MAX_JSON_DEPTH, MAX_PROMPT_TOKENS
-from router.http.requests import Fields
+from router.openai.requests import Fields
 
 F = TypeVar("F", bound=Fields)
 Path = Sequence[str | int]

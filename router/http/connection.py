@@ -18,7 +18,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from octavo_core.errors import Overloaded
 from octavo_core.settings.router import RouterSettings
-from router.http.errors import error_response
+from router.openai.errors import error_response
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
 from router.http.access import OPEN_PATHS
-from router.http.requests import Fields
-from router.http.responses import ErrorResponse
+from router.openai.requests import Fields
+from router.openai.schemas import ErrorResponse
 
 _REFERENCE = "#/components/schemas/{model}"
 ERRORS: dict[int | str, dict[str, Any]] = {

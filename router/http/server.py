@@ -10,7 +10,7 @@ from typing import cast
 import uvicorn
 
 from octavo_core.errors import StartupError
-from octavo_core.probes import listen_socket
+from octavo_core.runtime.probes import listen_socket
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import ROUTER_PORTS, ServiceSettings
 from router.dispatch import Dispatcher

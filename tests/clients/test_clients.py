@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.standin import MODEL
+from tests.support.fake_engine import MODEL
 
 pytestmark = pytest.mark.slow
 

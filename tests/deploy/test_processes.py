@@ -15,8 +15,8 @@ from tests.deploy import chart, compose
 from tests.deploy.containers import Engine
 from tests.deploy.tiny import NEW_TOKENS, PROMPT
 from tests.support.certificates import write_certificate
+from tests.support.fake_engine import MODEL
 from tests.support.services import wait_for
-from tests.support.standin import MODEL
 
 GREEDY = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True)
 CPU_WORKER = {"device": "cpu", "env": [{"name": "OMP_NUM_THREADS", "value": "1"}]}

@@ -7,7 +7,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from tests.support.checkpoints import greedy, reference_model, write_checkpoint
-from tests.support.standin import MODEL, VOCAB_SIZE
+from tests.support.fake_engine import MODEL, VOCAB_SIZE
 
 # Several blocks long, so that Redis hears of it.
 PROMPT = "A router, a scheduler and a worker start in any order and find each other. " * 4

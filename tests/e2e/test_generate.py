@@ -12,9 +12,9 @@ from transformers import AutoTokenizer
 
 from octavo import Client, SamplingParams
 from tests.support.checkpoints import greedy, reference_model, write_checkpoint
+from tests.support.fake_engine import MODEL
 from tests.support.programs import find_program
 from tests.support.services import wait_for
-from tests.support.standin import MODEL
 
 
 def grpcurl(*arguments):

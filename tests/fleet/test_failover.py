@@ -11,8 +11,8 @@ from huggingface_hub import snapshot_download
 from octavo import SamplingParams
 from tests.fleet.traffic import Streams, connect, expect_replicas
 from tests.support.checkpoints import write_checkpoint
+from tests.support.fake_engine import MODEL, VOCAB_SIZE
 from tests.support.services import PATIENCE, Cluster
-from tests.support.standin import MODEL, VOCAB_SIZE
 
 TOKENS = 48
 PATTERN = r"([a-z]{2,5}[0-9],){200}"

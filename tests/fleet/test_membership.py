@@ -7,10 +7,10 @@ import pytest
 
 from octavo import SamplingParams
 from octavo_core.errors import ModelNotFound, Overloaded, RequestFailed, Unavailable
-from octavo_core.request import Sampling
+from octavo_core.protocol.request import Sampling
 from tests.fleet.traffic import Streams, connect, expect_replicas, until
+from tests.support.fake_engine import expected_output
 from tests.support.services import PATIENCE
-from tests.support.standin import expected_output
 
 IDS_ONLY = {"bundle": b""}
 

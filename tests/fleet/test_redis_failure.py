@@ -7,9 +7,9 @@ import signal
 import redis
 
 from octavo import SamplingParams
-from octavo_core.request import Sampling
+from octavo_core.protocol.request import Sampling
 from tests.fleet.traffic import connect, until
-from tests.support.standin import expected_output
+from tests.support.fake_engine import expected_output
 
 LEAD, DOCUMENT, READERS = 256, 1024, 3
 

@@ -5,7 +5,7 @@ from huggingface_hub import snapshot_download
 
 from tests.support.checkpoints import reference_model, write_checkpoint
 from tests.support.driving import load
-from tests.support.standin import MODEL
+from tests.support.fake_engine import MODEL
 
 
 @pytest.fixture(scope="session")

@@ -13,9 +13,9 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from octavo_core.grammar import build_grammar
-from octavo_core.params import SamplingParams
-from octavo_core.request import End, Sampling
+from octavo_core.api.sampling_params import SamplingParams
+from octavo_core.protocol.request import End, Sampling
+from octavo_core.structured.grammar import build_grammar
 from octavo_core.text.tokenizer import Tokenizer
 from tests.support.checkpoints import reference_model, write_checkpoint
 from tests.support.driving import Driver, load_with_graphs, poison, random_prompts

@@ -3,10 +3,10 @@
 import pytest
 from transformers import AutoTokenizer
 
-from octavo_core.request import Sampling
+from octavo_core.protocol.request import Sampling
 from tests.support.checkpoints import greedy, reference_model
 from tests.support.driving import Driver, each_alone, load
-from tests.support.standin import MODEL
+from tests.support.fake_engine import MODEL
 
 TOKENS = 12
 TEXTS = ["The capital of France is", "def fibonacci(n):\n    if n < 2:\n        return n\n", "Once"]

@@ -7,12 +7,12 @@ import pytest
 import redis
 
 from kv_registry import publisher as publishing
-from kv_registry.finder import Finder
-from kv_registry.ladder import is_rung, ladder
+from kv_registry.lookup import Finder
+from kv_registry.prefix_keys import is_rung, ladder
 from kv_registry.publisher import Publisher
 from kv_registry.store import MAX_HOLDERS, Store
 from octavo_core.errors import StartupError
-from octavo_core.hashing import hash_blocks
+from octavo_core.protocol.hashing import hash_blocks
 from tests.router.scripted import until
 from tests.support.certificates import write_certificate
 from tests.support.services import free_port

@@ -13,10 +13,10 @@ import pytest
 import octavo
 from octavo import AsyncClient, Client, SamplingParams
 from octavo.chat import run_chat
-from octavo_core.request import Sampling
+from octavo_core.protocol.request import Sampling
 from tests.support.certificates import write_certificate
+from tests.support.fake_engine import expected_output, script
 from tests.support.services import OCTAVO, PATIENCE, Cluster, free_port, wait_for
-from tests.support.standin import expected_output, script
 from tests.support.texts import smollm
 
 KEY, FAILS = "a-key", 999

@@ -13,9 +13,9 @@ import torch
 
 import octavo
 from octavo import LLM, ContextTooLong, InvalidRequest, SamplingParams, StartupError, Unavailable
-from octavo_core.request import Sampling
+from octavo_core.protocol.request import Sampling
 from tests.support.checkpoints import greedy, reference_model, write_checkpoint
-from tests.support.standin import (
+from tests.support.fake_engine import (
     StandInEngine,
     expected_output,
     script,

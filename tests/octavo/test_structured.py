@@ -8,8 +8,8 @@ from jsonschema import Draft202012Validator
 
 from octavo import LLM, SamplingParams
 from tests.support.checkpoints import write_checkpoint
+from tests.support.fake_engine import EOS, VOCAB_SIZE
 from tests.support.schemas import SCHEMAS
-from tests.support.standin import EOS, VOCAB_SIZE
 from tests.support.texts import smollm, smollm_folder
 
 SAMPLES = 4

@@ -6,16 +6,17 @@ import hashlib
 
 import grpc
 
-from octavo_core import rpc, wire
 from octavo_core.pb import inference_pb2_grpc, internal_pb2_grpc
 from octavo_core.pb import internal_pb2 as pb
-from octavo_core.replica import Load, ModelCard, ReplicaSpec
-from octavo_core.request import Update
+from octavo_core.protocol import codec
+from octavo_core.protocol.replica import Load, ModelCard, ReplicaSpec
+from octavo_core.protocol.request import Update
+from octavo_core.runtime import rpc
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import DialSettings, ServiceSettings
 from router.dispatch import Dispatcher
-from router.fleet import Fleet
-from router.grpc_front import GrpcFront
+from router.grpc_server import GrpcFront
+from router.routing.fleet import Fleet
 
 PATIENCE = 60
 
@@ -70,7 +71,7 @@ class ScriptedScheduler(internal_pb2_grpc.SchedulerServicer):
 
     def announce(self, *replicas):
         self.replicas = replicas
-        roster = pb.Roster(replicas=map(wire.encode_replica, replicas))
+        roster = pb.Roster(replicas=map(codec.encode_replica, replicas))
         self._outbox.put_nowait(pb.ToRouter(roster=roster))
 
     def send(self, request, token_ids=(), *, at=None, end=None, error=""):
@@ -78,7 +79,7 @@ class ScriptedScheduler(internal_pb2_grpc.SchedulerServicer):
         self.send_all([Update(request.id, offset, token_ids, end=end, error=error)])
 
     def send_all(self, updates):
-        self._outbox.put_nowait(pb.ToRouter(updates=wire.encode_updates(updates)))
+        self._outbox.put_nowait(pb.ToRouter(updates=codec.encode_updates(updates)))
 
     async def Connect(self, messages, context):
         self.connections += 1
@@ -98,19 +99,19 @@ class ScriptedScheduler(internal_pb2_grpc.SchedulerServicer):
 
     async def FetchTokenizer(self, request, context):
         self.fetches += 1
-        for chunk in wire.chunks(self.bundle):
+        for chunk in codec.chunks(self.bundle):
             yield chunk
 
     def _load(self, replica):
         figures = {"running": 0, "waiting": 0, "prefill_tokens": 0, "free_blocks": 1000}
         draining = replica.id in self.draining
-        return wire.encode_load(Load(replica_id=replica.id, draining=draining, **figures))
+        return codec.encode_load(Load(replica_id=replica.id, draining=draining, **figures))
 
     async def _read(self, messages):
         async for message in messages:
             self.messages += 1
             for each in message.submissions:
-                self.submissions.put_nowait((each.replica_id, wire.decode_submission(each)))
+                self.submissions.put_nowait((each.replica_id, codec.decode_submission(each)))
             self.aborts += message.aborts
 
 

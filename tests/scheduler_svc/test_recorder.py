@@ -1,6 +1,6 @@
 import pytest
 
-from octavo_core.record import Hold, StepRecord
+from octavo_core.protocol.step_stats import Hold, StepRecord
 from scheduler_svc.recorder import Recorder, summarize
 from tests.support.planning import Rig
 

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from octavo_core import wire
 from octavo_core.pb import internal_pb2 as pb
-from octavo_core.request import End, Update
+from octavo_core.protocol import codec
+from octavo_core.protocol.request import End, Update
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.service import ServiceSettings
-from scheduler_svc.links import MOST_UPDATES, RouterLink
 from scheduler_svc.scheduler import Scheduler
+from scheduler_svc.streams import MOST_UPDATES, RouterLink
 from tests.support.planning import Rig
 
 
@@ -24,20 +24,20 @@ class Bench:
 
     def submit(self, router, request_id, prompt, max_tokens=2):
         request = self.rig.request(prompt, max_tokens)
-        submission = wire.encode_submission(self.replica.id, [replace(request, id=request_id)])
+        submission = codec.encode_submission(self.replica.id, [replace(request, id=request_id)])
         self.scheduler.receive(router, pb.FromRouter(submissions=[submission]))
         return self.rig.expected(request.id)
 
     async def run(self):
         while self.replica.planner.in_flight:
-            plan = wire.decode_plan(await anext(self.plans))
+            plan = codec.decode_plan(await anext(self.plans))
             self.scheduler.complete(self.replica, self.rig.engine.launch(plan).outcome)
 
 
 async def heard(router):
     """The tokens and the end of each request, from the one message that has gathered."""
     tokens, ends = {}, {}
-    for update in wire.decode_updates((await anext(router.messages())).updates):
+    for update in codec.decode_updates((await anext(router.messages())).updates):
         tokens.setdefault(update.request_id, []).extend(update.token_ids)
         ends[update.request_id] = update.end
     return tokens, ends

@@ -7,14 +7,15 @@ from dataclasses import replace
 import grpc
 import pytest
 
-from octavo_core import rpc, wire
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.pb.internal_pb2_grpc import SchedulerStub, add_SchedulerServicer_to_server
+from octavo_core.protocol import codec
+from octavo_core.runtime import rpc
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.service import ServiceSettings
 from scheduler_svc.scheduler import Scheduler
 from scheduler_svc.servicer import Servicer
-from tests.support.standin import stand_in_spec
+from tests.support.fake_engine import stand_in_spec
 
 SETTINGS = ServiceSettings(internal_token="token-of-the-fleet", heartbeat_timeout=60)
 METHODS = list(pb.DESCRIPTOR.services_by_name["Scheduler"].methods)
@@ -48,7 +49,7 @@ async def test_an_internal_message_may_pass_grpcs_default_size_limit(channel):
     stub, metadata = SchedulerStub(channel), rpc.token_metadata(SETTINGS)
     worker = stub.Attach(metadata=metadata)
     await worker.write(pb.FromWorker(tokenizer=pb.Chunk(data=bundle)))
-    await worker.write(pb.FromWorker(replica=wire.encode_replica(spec)))
+    await worker.write(pb.FromWorker(replica=codec.encode_replica(spec)))
     await worker.initial_metadata()
     chunks = stub.FetchTokenizer(pb.TokenizerDigest(digest=digest), metadata=metadata)
     assert b"".join([chunk.data async for chunk in chunks]) == bundle

@@ -9,7 +9,7 @@ from functools import cache
 
 import tokenizers
 
-from tests.support.standin import VOCAB_SIZE, smollm_bundle
+from tests.support.fake_engine import VOCAB_SIZE, smollm_bundle
 
 WIDE_VOCAB_SIZE = VOCAB_SIZE + 8
 

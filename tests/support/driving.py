@@ -7,13 +7,13 @@ from unittest.mock import Mock
 
 import numpy as np
 
-from gpu_worker.load import load_runner
-from gpu_worker.parallel.group import Group
-from octavo_core.hashing import cache_root, hash_blocks
-from octavo_core.request import End, Logprobs, Request, Sampling
+from gpu_worker.distributed.group import Group
+from gpu_worker.startup.builder import load_runner
+from octavo_core.protocol.hashing import cache_root, hash_blocks
+from octavo_core.protocol.request import End, Logprobs, Request, Sampling
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.worker import WorkerSettings
-from scheduler_svc.planner import Planner
+from scheduler_svc.core.planner import Planner
 from tests.support.tape import TapeRecorder, capturable_ops
 
 

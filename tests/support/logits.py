@@ -5,11 +5,11 @@ from itertools import accumulate
 
 import torch
 
-from gpu_worker.batch import Batch
-from gpu_worker.kernels.ops import select_ops
-from gpu_worker.models.checkpoint import open_checkpoint
+from gpu_worker.checkpoint.checkpoint import open_checkpoint
+from gpu_worker.distributed.group import Group
+from gpu_worker.kernels.forward_batch import Batch
+from gpu_worker.kernels.select import select_ops
 from gpu_worker.models.loader import load_model
-from gpu_worker.parallel.group import Group
 from octavo_core.settings.worker import WorkerSettings
 
 CPU = torch.device("cpu")

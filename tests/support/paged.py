@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from gpu_worker.batch import Batch
+from gpu_worker.kernels.forward_batch import Batch
 from gpu_worker.kernels.ops import Draws
 
 FAR_BLOCK = 2**31 - 1  # fills the tables past each context: following one is a wild read

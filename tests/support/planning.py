@@ -5,11 +5,11 @@ from itertools import count
 
 import numpy as np
 
-from octavo_core.hashing import cache_root, hash_blocks
-from octavo_core.request import Request, Sampling
+from octavo_core.protocol.hashing import cache_root, hash_blocks
+from octavo_core.protocol.request import Request, Sampling
 from octavo_core.settings.scheduler import PlannerSettings
-from scheduler_svc.planner import Planner
-from tests.support.standin import StandInEngine, expected_output, stand_in_spec
+from scheduler_svc.core.planner import Planner
+from tests.support.fake_engine import StandInEngine, expected_output, stand_in_spec
 
 VOCAB_SIZE = 50
 

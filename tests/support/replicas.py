@@ -2,7 +2,7 @@
 
 import psutil
 
-from gpu_worker.parallel.launch import start_engine
+from gpu_worker.multiproc.launch import start_engine
 from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.worker import WorkerSettings
 
@@ -25,7 +25,7 @@ def rank_processes(parent=None):
     """The live ranks that a process has started, by number."""
     ranks = {}
     for child in psutil.Process(parent).children():
-        if alive(child) and "gpu_worker.parallel.rank" in (command := child.cmdline()):
+        if alive(child) and "gpu_worker.multiproc.rank_main" in (command := child.cmdline()):
             ranks[int(command[-1])] = child
     return ranks
 

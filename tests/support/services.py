@@ -13,8 +13,8 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from tests.support.fake_engine import smollm_bundle
 from tests.support.programs import ROOT, find_program
-from tests.support.standin import smollm_bundle
 
 PATIENCE = 240  # seconds; only a failing test waits this long
 OCTAVO = [sys.executable, "-P", "-m", "octavo"]
@@ -159,10 +159,10 @@ class Cluster:
         return self._start("worker", [*OCTAVO, "worker", str(model)], schedulers, **options)
 
     def stand_in(self, schedulers, bundle=None, **options):
-        """See standin_worker.py for the options. The tokenizer is SmolLM2's; b"" gives none."""
+        """See fake_worker.py for the options. The tokenizer is SmolLM2's; b"" gives none."""
         path = self.folder / f"bundle-{len(self.services)}"
         path.write_bytes(smollm_bundle() if bundle is None else bundle)
-        command = [sys.executable, "-m", "tests.support.standin_worker"]
+        command = [sys.executable, "-m", "tests.support.fake_worker"]
         return self._start("stand-in", command, schedulers, bundle=path, **options)
 
     def redis(self, *arguments):

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from gpu_worker.parallel.rendezvous import join_group
+from gpu_worker.multiproc.rendezvous import join_group
 from octavo_core.settings.parallel import ParallelSettings
 from tests.support.logits import CPU, load, paged_logits, random_texts
 

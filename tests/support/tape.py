@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils._pytree import tree_leaves
 
-from gpu_worker import load
 from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.startup import builder
 
 WAITING = {"nonzero", "masked_select", "repeat_interleave"}  # their shapes depend on values
 
@@ -134,11 +134,11 @@ def _read_lengths(batch):
 @contextmanager
 def capturable_ops():
     """Runners loaded within it get `CapturableOps` in place of the CPU's own."""
-    select = load.select_ops
+    select = builder.select_ops
 
     def choose(device):
         ops = select(device)
         return CapturableOps() if isinstance(ops, TorchOps) else ops
 
-    with mock.patch.object(load, "select_ops", choose):
+    with mock.patch.object(builder, "select_ops", choose):
         yield

@@ -8,12 +8,12 @@ from pathlib import Path
 from tokenizers import AddedToken, decoders, models, normalizers, processors
 from tokenizers import Tokenizer as Backend
 
-from octavo_core.call import Call
-from octavo_core.params import SamplingParams
-from octavo_core.prepare import prepare
-from octavo_core.replica import ModelCard
+from octavo_core.api.call import Call
+from octavo_core.api.sampling_params import SamplingParams
+from octavo_core.frontend.input_processor import prepare
+from octavo_core.protocol.replica import ModelCard
 from octavo_core.text.tokenizer import Tokenizer
-from tests.support.standin import EOS, MODEL, VOCAB_SIZE, smollm_bundle
+from tests.support.fake_engine import EOS, MODEL, VOCAB_SIZE, smollm_bundle
 
 CARD = ModelCard(
     name="model",

@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpu_worker.batch import Batch
 from gpu_worker.kernels.cpu.prefill import slots_of
+from gpu_worker.kernels.forward_batch import Batch
 from gpu_worker.kernels.ops import KVCache
 
 MAX_ENTRIES = 2**21  # in one pattern, give or take a token; bounds the temporaries

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from gpu_worker.batch import Batch
 from gpu_worker.kernels.cpu import layers, linear, sampling
 from gpu_worker.kernels.cpu.decode import decode_attention
 from gpu_worker.kernels.cpu.experts import GroupedExperts
 from gpu_worker.kernels.cpu.prefill import prefill_attention
+from gpu_worker.kernels.forward_batch import Batch
 from gpu_worker.kernels.ops import Experts, KVCache
 
 

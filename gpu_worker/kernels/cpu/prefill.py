@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpu_worker.batch import Batch
+from gpu_worker.kernels.forward_batch import Batch
 from gpu_worker.kernels.ops import KVCache
 
 MAX_QUERIES = 128  # in a tile

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_worker.batch import Batch
+from gpu_worker.kernels.forward_batch import Batch
 from gpu_worker.kernels.gpu.flash import (
     NO_PEAK,
     attend,

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_worker.batch import Batch
+from gpu_worker.kernels.forward_batch import Batch
 from gpu_worker.kernels.gpu.tiles import ceil_div, dense, power_of_two
 from gpu_worker.kernels.ops import HeadNorm, KVCache
 

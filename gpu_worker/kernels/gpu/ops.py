@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gpu_worker.batch import Batch
+from gpu_worker.kernels.forward_batch import Batch
 from gpu_worker.kernels.gpu import layers, sampling
 from gpu_worker.kernels.gpu.attention import attention
 from gpu_worker.kernels.gpu.experts import TritonExperts

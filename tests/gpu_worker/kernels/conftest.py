@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from gpu_worker.kernels.ops import Ops, select_ops
+from gpu_worker.kernels.ops import Ops
+from gpu_worker.kernels.select import select_ops
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}
 

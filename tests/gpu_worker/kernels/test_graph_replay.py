@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from gpu_worker.executor import Executor
-from gpu_worker.graphs import CudaRecorder, Graphs
+from gpu_worker.batch.layout import GraphShape, Layout, build_batch
+from gpu_worker.batch.request_table import Rows
+from gpu_worker.forward.cuda_graph import CudaRecorder, Graphs
+from gpu_worker.forward.model_forward import Executor
 from gpu_worker.kernels import reference
-from gpu_worker.layout import GraphShape, Layout, build_batch
-from gpu_worker.rows import Rows
-from gpu_worker.transfer import upload
+from gpu_worker.platform.copies import upload
 from tests.support.paged import fill_contexts
 from tests.support.tape import TapeRecorder
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gpu_worker.graphs import CudaRecorder
-from gpu_worker.rehearsal import rehearse
-from octavo_core.request import Sampling
+from gpu_worker.forward.cuda_graph import CudaRecorder
+from gpu_worker.startup.warmup import rehearse
+from octavo_core.protocol.request import Sampling
 from tests.support.checkpoints import write_checkpoint
 from tests.support.driving import (
     Driver,
@@ -49,7 +49,7 @@ def test_gives_the_cpus_tokens_and_compiles_nothing_after_rehearsal(backend, tmp
     prompts = [[5, 5, 5, 5], [9, 8, 7, 6, 5, 4, 3, 2, 1, 9, 8]]
     expected = Driver(load(folder, **SETTINGS)).generate(prompts, samplings)
 
-    monkeypatch.setattr("gpu_worker.load.select_ops", lambda device: backend.ops)
+    monkeypatch.setattr("gpu_worker.startup.builder.select_ops", lambda device: backend.ops)
     runner = load(folder, device=backend.device, enforce_eager=True, **SETTINGS)
     with recording(run=True) as variants:
         rehearse(runner)
@@ -82,7 +82,7 @@ def test_rehearsal_also_compiles_the_kernels_of_a_draft_model(
     """Its sizes are its own, and one row alone takes other kernels than many do."""
     sizes = {"hidden_size": 48, "num_hidden_layers": 1, "max_position_embeddings": draft_context}
     ops = UnlaunchedOps(torch.device("cpu"), processors=1)
-    monkeypatch.setattr("gpu_worker.load.select_ops", lambda device: ops)
+    monkeypatch.setattr("gpu_worker.startup.builder.select_ops", lambda device: ops)
     draft = str(write_checkpoint(tmp_path, **sizes))
     runner = load(tiny_folder, spec_model=draft, max_num_batched_tokens=128)
     with recording() as variants:

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from gpu_worker.parallel.group import Group
+from gpu_worker.distributed.group import Group
 from tests.support.checkpoints import (
     FAMILIES,
     edit_config,

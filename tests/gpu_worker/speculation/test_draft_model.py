@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from octavo_core.errors import StartupError
-from octavo_core.request import Sampling
+from octavo_core.protocol.request import Sampling
 from tests.support.checkpoints import greedy
 from tests.support.driving import SCENARIOS, Driver, load, mixed_requests, poison, random_prompts
 

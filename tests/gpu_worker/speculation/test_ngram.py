@@ -3,7 +3,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gpu_worker.rows import Rows
+from gpu_worker.batch.request_table import Rows
 from gpu_worker.speculation.drafter import NO_DRAFT
 from gpu_worker.speculation.ngram import LONGEST_MATCH, SHORTEST_MATCH, NgramDrafter
 

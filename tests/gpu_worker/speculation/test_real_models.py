@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from octavo_core.request import Sampling
+from octavo_core.protocol.request import Sampling
 from tests.support.driving import Driver, assert_same_answers, load
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from octavo_core.request import End, Sampling
+from octavo_core.protocol.request import End, Sampling
 from tests.support.checkpoints import greedy
 from tests.support.driving import (
     SCENARIOS,

@@ -11,8 +11,8 @@ import pytest
 
 from octavo.batch import Summary, connection, lines, run_batch
 from octavo_core.errors import OctavoError
+from tests.support.fake_engine import MODEL, script
 from tests.support.services import OCTAVO, PATIENCE, Cluster, free_port, wait_for
-from tests.support.standin import MODEL, script
 
 KEY = "batch-key"
 ANSWERS = ["né 😀", "two\u2028lines", "three"]

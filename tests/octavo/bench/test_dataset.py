@@ -4,7 +4,7 @@ import pytest
 
 from octavo.bench.dataset import read_dataset
 from octavo.bench.workload import Span, Turn
-from octavo_core.call import Chat
+from octavo_core.api.call import Chat
 from octavo_core.errors import OctavoError
 
 HELLO = {"role": "user", "content": "héllo"}

@@ -10,7 +10,7 @@ import pytest
 from octavo.bench.http_target import HttpTarget
 from octavo.bench.traffic import Level, Traffic
 from octavo.bench.workload import Span, Workload
-from octavo_core.call import Call, Chat, Usage
+from octavo_core.api.call import Call, Chat, Usage
 
 USAGE = {"choices": [], "usage": {"prompt_tokens": 4, "completion_tokens": 3}}
 TOKEN = {"choices": [{"text": "a", "finish_reason": None}]}

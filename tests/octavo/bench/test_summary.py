@@ -6,7 +6,7 @@ import pytest
 
 from octavo.bench.summary import Objectives, summarize
 from octavo.bench.target import Sample
-from octavo_core.call import Usage
+from octavo_core.api.call import Usage
 
 
 def done(due, first, ended, tokens, *, sent=None, prompt=10, cached=0, gaps=(), asked=None):

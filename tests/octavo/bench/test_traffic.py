@@ -9,7 +9,7 @@ from scipy import stats
 from octavo.bench.target import Piece
 from octavo.bench.traffic import EARLIER_TURN_FAILED, Level, Traffic, arrivals
 from octavo.bench.workload import Span, Workload
-from octavo_core.call import Usage
+from octavo_core.api.call import Usage
 from octavo_core.errors import Overloaded
 
 WORKLOAD = Workload(count=6, inputs=Span(4, 4), outputs=Span(2, 2))

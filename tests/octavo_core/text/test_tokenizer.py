@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from octavo_core.errors import StartupError
 from octavo_core.text.detokenizer import Detokenizer
 from octavo_core.text.tokenizer import Tokenizer, bundle_tokenizer
-from tests.support.standin import smollm_bundle
+from tests.support.fake_engine import smollm_bundle
 from tests.support.texts import smollm, smollm_folder, write_sentencepiece
 
 PIECES = ["hello", " world", " the", "ing", "  ", "\n", "é", "日本", "🙂", "</s>", "<|im_end|>"]

@@ -1,0 +1,91 @@
+"""The row tables: each running request's tokens, position and blocks, kept on the device.
+
+A step reads its inputs from these tables and writes its samples back, so the next step can be
+launched before the host has seen them. The host follows along with counts alone. It cannot know
+how many drafts a step in flight will accept, so it keeps bounds on each position, not the value.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpu_worker.platform.copies import Array, upload
+from octavo_core.protocol.plan import Admission, Plan
+
+
+class Rows:
+    def __init__(self, count: int, max_len: int, block_size: int, device: torch.device) -> None:
+        self.count = count
+        self.max_len = max_len
+        self.block_size = block_size
+        self.device = device
+        self.spare = count  # one more row, never admitted, for padding to point at
+
+        # Whatever lies past a row's known tokens is stale, but always a valid token id.
+        self.tokens = self._table(count + 1, max_len)
+        self.computed = self._table(count + 1)  # tokens with KV: the position of the next input
+        self.block_tables = self._table(count + 1, -(-max_len // block_size))
+
+        self.blocks: list[list[int]] = [[] for _ in range(count)]
+        self.prompt_lens = np.zeros(count, np.int32)
+        self.uncomputed = np.zeros(count, np.int32)  # known tokens without KV; 1 while decoding
+        self.at_least = np.zeros(count, np.int32)  # at_least <= computed <= at_most
+        self.at_most = np.zeros(count, np.int32)
+        self.tenancies = np.zeros(count, np.int64)  # tells a row's request from the one before
+
+    def _table(self, *shape: int) -> Tensor:
+        # NumPy's zeros cost no memory until they are written.
+        return torch.from_numpy(np.zeros(shape, np.int32)).to(self.device)
+
+    def apply(self, plan: Plan) -> list[int]:
+        """Take in a plan's admissions and blocks. Returns the blocks that are not cache hits."""
+        if plan.admissions:
+            self._admit(list(plan.admissions))
+        if not len(plan.block_ids):
+            return []
+        columns, fresh = [], []
+        for row, block in zip(plan.block_rows.tolist(), plan.block_ids.tolist(), strict=True):
+            column = len(self.blocks[row])
+            self.blocks[row].append(block)
+            columns.append(column)
+            if (column + 1) * self.block_size > self.at_least[row]:
+                fresh.append(block)
+        rows, at, ids = upload([plan.block_rows, np.array(columns), plan.block_ids], self.device)
+        self.block_tables[rows, at] = ids
+        return fresh
+
+    def _admit(self, admissions: list[Admission]) -> None:
+        admitted = np.array([admission.row for admission in admissions])
+        cached = np.array([admission.computed for admission in admissions], np.int32)
+        prompts = [admission.token_ids for admission in admissions]
+        rows, computed, *token_ids = upload([admitted, cached, *prompts], self.device)
+        self.computed[rows] = computed
+        for admission, known in zip(admissions, token_ids, strict=True):
+            self.tokens[admission.row, : len(known)] = known
+            self.blocks[admission.row] = []
+            self.prompt_lens[admission.row] = admission.prompt_len
+            self.uncomputed[admission.row] = len(known) - admission.computed
+        self.at_least[admitted] = self.at_most[admitted] = cached
+        self.tenancies[admitted] += 1
+
+    def advance(self, rows: Array, counts: Array, drafts: Array) -> None:
+        """Count a step's known tokens as computed. Its drafts count only once accepted."""
+        self.computed.index_add_(0, *upload([rows, counts], self.device))
+        self.uncomputed[rows] = np.maximum(self.uncomputed[rows] - counts, 1)
+        self.at_least[rows] += counts
+        self.at_most[rows] += counts + drafts
+
+    def settle(self, rows: Array, tenancies: Array, drafts: Array, accepted: Array) -> None:
+        """Tighten the bounds, now that the host has learnt how a step's drafts fared."""
+        same = self.tenancies[rows] == tenancies
+        self.at_least[rows] += same * accepted
+        self.at_most[rows] -= same * (drafts - accepted)
+
+    def write(self, rows: Array, offsets: Array, token_ids: Tensor) -> None:
+        """Put tokens at these offsets from each row's next input."""
+        device_rows, device_offsets = upload([rows, offsets], self.device)
+        self.tokens[device_rows, self.computed[device_rows] + device_offsets] = token_ids
+
+    def longest(self, rows: Array, beyond: Array | int) -> int:
+        """An upper bound on `computed + beyond` over these rows."""
+        return min(int((self.at_most[rows] + beyond).max(initial=0)), self.max_len)

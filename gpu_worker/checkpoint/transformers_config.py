@@ -1,0 +1,66 @@
+"""Decides from its config whether a model outside the native families can be served."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+from gpu_worker.checkpoint.config import Json, ModelConfig, published_dtype
+from octavo_core.errors import StartupError
+
+ORDINARY_LAYERS = {"full_attention", "sliding_attention"}
+UNSTATED_CONTEXT = 2048
+
+
+def unsupported(model_type: str, reason: str) -> StartupError:
+    return StartupError(f"The architecture {model_type!r} is not supported: {reason}.")
+
+
+def first_line(error: Exception) -> str:
+    """transformers' errors run to paragraphs."""
+    return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".:")
+
+
+def describe(folder: Path, raw: Json) -> ModelConfig:
+    name = raw["model_type"]
+    if name not in CONFIG_MAPPING:
+        raise unsupported(
+            name, "transformers does not know it, and a model's own code is never run"
+        )
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # its validators raise many kinds
+        raise unsupported(name, f"transformers rejects its config ({first_line(error)})") from error
+    if reason := _obstacle(config):
+        raise unsupported(name, reason)
+    text = config.get_text_config()
+    return ModelConfig(
+        model_type=name,
+        vocab_size=text.vocab_size,
+        max_context=_max_context(text),
+        dtype=published_dtype({**(raw.get("text_config") or {}), **raw}),
+    )
+
+
+def _obstacle(config: Any) -> str | None:
+    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return "it is not a decoder-only language model"
+    model_class, text = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config.get_text_config()
+    saved_as = config.architectures or []
+    generators = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+    if saved_as and model_class.__name__ not in saved_as and not saved_as[0].endswith(generators):
+        return f"a {saved_as[0]} does not generate text"
+    if unusual := set(getattr(text, "layer_types", None) or ()) - ORDINARY_LAYERS:
+        return f"it has layers of type {', '.join(sorted(unusual))}"
+    if not model_class.is_backend_compatible():
+        return "its code in transformers does not let attention be replaced"
+    return None
+
+
+def _max_context(text: Any) -> int:
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length transformers switches frequencies for the whole batch, which would
+        # change other requests and spoil every cached key.
+        return int(rope["original_max_position_embeddings"])
+    return int(getattr(text, "max_position_embeddings", None) or UNSTATED_CONTEXT)

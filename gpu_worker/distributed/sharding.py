@@ -1,0 +1,67 @@
+"""Which heads, layers, columns and experts fall to each rank.
+
+Ranks add up their partial results, and a sum does not care whether its terms cost the same. So
+nothing needs to divide evenly: shares simply differ by one.
+"""
+
+from dataclasses import dataclass
+
+from gpu_worker.checkpoint.config import DecoderConfig, ModelConfig
+from octavo_core.errors import StartupError
+
+
+def share(total: int, parts: int, index: int) -> range:
+    """One of `parts` consecutive runs that cover `range(total)`. The longer ones come first."""
+    length, longer = divmod(total, parts)
+    start = index * length + min(index, longer)
+    return range(start, start + length + (index < longer))
+
+
+@dataclass(frozen=True)
+class Heads:
+    """A rank's query heads, and the KV heads that they read."""
+
+    query: range
+    kv: range
+
+
+def share_heads(heads: int, kv_heads: int, ranks: int, rank: int) -> Heads:
+    readers = heads // kv_heads  # query heads for each KV head
+    if ranks <= kv_heads:
+        kv = share(kv_heads, ranks, rank)
+        return Heads(range(kv.start * readers, kv.stop * readers), kv)
+    # Ranks outnumber KV heads, so several hold a copy of each one and split its readers.
+    kv_head = next(head for head in range(kv_heads) if rank in share(ranks, kv_heads, head))
+    holders = share(ranks, kv_heads, kv_head)
+    mine, first = share(readers, len(holders), holders.index(rank)), kv_head * readers
+    return Heads(range(first + mine.start, first + mine.stop), range(kv_head, kv_head + 1))
+
+
+def check_layout(config: ModelConfig, tensor_size: int, stages: int, expert_parallel: bool) -> None:
+    """Refuse a layout that would leave some rank with nothing to hold."""
+    name = config.model_type
+    if not isinstance(config, DecoderConfig):
+        if tensor_size * stages > 1 or expert_parallel:
+            raise StartupError(
+                f"{name} runs through transformers' code, which Octavo does not split across "
+                f"ranks; use --data-parallel-size in place of tensor, pipeline or expert flags."
+            )
+        return
+    if expert_parallel and config.experts is None:
+        raise StartupError(f"{name} has no experts; drop --enable-expert-parallel.")
+    limits = {"attention heads": config.heads, "MLP columns": config.inner_size}
+    if config.experts and expert_parallel:
+        limits["experts"] = config.experts.count
+    elif config.experts:
+        limits["columns in an expert"] = config.experts.inner_size
+    what, most = min(limits.items(), key=lambda limit: limit[1])
+    if tensor_size > most:
+        raise StartupError(
+            f"This model has {most} {what}, so --tensor-parallel-size can be 1 to {most}, "
+            f"not {tensor_size}."
+        )
+    if stages > config.layers:
+        raise StartupError(
+            f"This model has {config.layers} layers, so --pipeline-parallel-size can be 1 to "
+            f"{config.layers}, not {stages}."
+        )

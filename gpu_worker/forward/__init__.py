@@ -1,0 +1,1 @@
+"""A model's forward pass over its KV cache, run eagerly or replayed from a graph."""

@@ -1,0 +1,161 @@
+"""CUDA graphs for the steps that launching kernels would otherwise hold up.
+
+A forward pass is hundreds of small kernels, and launching them one by one takes the host longer
+than the GPU needs to run them. A graph replays them all in one call, but only on the shapes and
+addresses it was recorded with. So there is one graph for each of a ladder of shapes, a batch is
+padded up to the nearest, and its indices are copied into that graph's own buffer. Kernels
+read every length from there: the shape only sizes their grids.
+"""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpu_worker.batch.layout import GraphShape, Layout
+from gpu_worker.batch.request_table import Rows
+from gpu_worker.platform.copies import pack, unpack
+
+# Beyond this, decoding keeps the GPU busy for longer than the launches take.
+MAX_DECODE_TOKENS = 512
+# The ladder for steps with prompt chunks. It can be coarse: it ends where the GPU's work takes
+# about as long as the launches, so padding spends time that the GPU would have spent waiting.
+CHUNKED_TOKENS = (64, 128, 256, 512, 768, 1024, 1536, 2048)
+TOKENS_PER_CHUNK = 16  # a graph has room for one chunk to this many tokens
+
+Compute = Callable[[Layout, Sequence[Tensor], Tensor | None], Tensor]
+Recording = Callable[[], Tensor]
+# Takes a function and gives one that repeats its device work, without running its Python.
+Recorder = Callable[[Recording], Recording]
+
+
+class CudaRecorder:
+    """Its graphs share their scratch memory, so use each output before the next replay."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        # PyTorch's default capture stream is one for the whole process, on whichever GPU captured
+        # first. And graphs of one stream share cuBLAS's workspace, which the first to go frees.
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+
+    def __call__(self, work: Recording) -> Recording:
+        work()  # kernels cannot compile, nor libraries start, during a capture
+        graph = torch.cuda.CUDAGraph()
+        with (
+            _no_collection(),
+            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+        ):
+            output = work()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Garbage may hold an older graph, and destroying one would break the capture under way."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def decode_shapes(max_requests: int, max_width: int) -> list[GraphShape]:
+    """For steps that only decode, smallest first. Shapes with drafts get a coarser ladder."""
+    doubling = [2**power for power in range(MAX_DECODE_TOKENS.bit_length())]
+    fine = [*doubling, *range(8, 128, 8), *range(128, MAX_DECODE_TOKENS, 16)]
+    sizes = {
+        (min(requests, max_requests), width)
+        for width in {min(width, max_width) for width in doubling}
+        for requests in (fine if width == 1 else doubling)
+    }
+    shapes = [GraphShape(requests * width, requests, width) for requests, width in sizes]
+    fitting = [shape for shape in shapes if shape.tokens <= MAX_DECODE_TOKENS]
+    return sorted(fitting, key=lambda shape: (shape.tokens, shape.width))
+
+
+def launch_bound_tokens(hidden_size: int) -> int:
+    """About how many tokens a GPU takes through a layer while the host launches one.
+
+    An estimate, from 26 * hidden_size^2 operations a token, 500 TFLOPS and 0.2 ms of launches.
+    Up to 256 tokens the time goes to reading weights, so padding is cheap for any model.
+    """
+    return min(max(2**32 // hidden_size**2, 256), CHUNKED_TOKENS[-1])
+
+
+def chunked_shapes(
+    max_requests: int, max_width: int, max_tokens: int, mixed: bool
+) -> list[GraphShape]:
+    """For steps with prompt chunks, and if `mixed` with decoding requests too. Smallest first."""
+    # Attention splits long contexts by the room for decoding requests, so a few need a small one.
+    rooms = (4, 32, max_requests) if mixed else (0,)
+    shapes = {
+        GraphShape(
+            tokens,
+            decodes=min(room, max_requests, tokens),
+            width=max_width,
+            chunks=min(max(tokens // TOKENS_PER_CHUNK, 4), max_requests),
+        )
+        for tokens in {min(tokens, max_tokens) for tokens in CHUNKED_TOKENS}
+        for room in rooms
+    }
+    return sorted(shapes)
+
+
+@dataclass(frozen=True, slots=True)
+class _Graph:
+    inputs: Tensor  # the packed indices that it reads
+    replay: Recording
+
+
+class Graphs:
+    def __init__(
+        self,
+        tables: Rows,
+        compute: Compute,
+        record: Recorder,
+        shapes: Sequence[GraphShape],
+        incoming: Tensor | None,
+    ) -> None:
+        """A batch takes the first of `shapes` that holds it.
+
+        `incoming` is a [most tokens, hidden] buffer, on a stage that is not the first.
+        """
+        self._tables = tables
+        self._incoming = incoming
+        self._shapes = shapes
+        # Largest first, so that the others fit in the scratch memory that it leaves.
+        self._graphs = {
+            shape: self._capture(compute, record, shape) for shape in sorted(shapes, reverse=True)
+        }
+
+    def _capture(self, compute: Compute, record: Recorder, shape: GraphShape) -> _Graph:
+        none = np.zeros(0, np.int32)
+        empty = Layout.of(self._tables, none, none, none, num_decodes=0)
+        layout = empty.padded(self._tables, shape)  # all padding: it writes no KV
+        arrays = layout.indices(self._tables)
+        inputs = pack(arrays, self._tables.device).to(self._tables.device)
+        indices = unpack(inputs, arrays)
+        incoming = None if self._incoming is None else self._incoming[: layout.num_tokens]
+        return _Graph(inputs, record(lambda: compute(layout, indices, incoming)))
+
+    def shape_for(self, layout: Layout) -> GraphShape | None:
+        return next((shape for shape in self._shapes if shape.holds(layout)), None)
+
+    def replay(self, shape: GraphShape, layout: Layout, incoming: Tensor | None) -> Tensor:
+        graph = self._graphs[shape]
+        arrays = layout.padded(self._tables, shape).indices(self._tables)
+        graph.inputs.copy_(pack(arrays, self._tables.device), non_blocking=True)
+        if self._incoming is not None and incoming is not None:
+            self._incoming[: layout.num_tokens] = incoming
+        return graph.replay()[: layout.num_tokens]

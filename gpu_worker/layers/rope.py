@@ -1,0 +1,41 @@
+"""The table of rotary position angles.
+
+Each pair of a head's elements turns at its own frequency. To stretch a model's context by some
+factor, linear scaling slows every frequency by it. llama3 and YaRN slow only the low ones, which
+tell distant positions apart, leave the high ones alone, and blend those between.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gpu_worker.checkpoint.config import Rope
+
+
+def rope_table(rope: Rope, head_dim: int, positions: int) -> Tensor:
+    """[positions, head_dim] float32: a cosine for each frequency, then a sine for each."""
+    frequencies = 1 / rope.theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    slowed = _slowed_share(rope, frequencies)
+    frequencies = frequencies * (1 - slowed) + frequencies / rope.factor * slowed
+    angles = torch.outer(torch.arange(positions).float(), frequencies)
+    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.amplitude)
+
+
+def _slowed_share(rope: Rope, frequencies: Tensor) -> Tensor:
+    """For each frequency, from 0 (left alone) to 1 (divided by the whole factor)."""
+    few, many = rope.turns
+    if rope.kind == "llama3":  # blends by the number of turns
+        turns = frequencies * rope.trained_context / (2 * math.pi)
+        return ((many - turns) / max(many - few, 1e-3)).clamp(0, 1)
+    if rope.kind == "yarn":  # blends by the index of the frequency
+        count = len(frequencies)
+        first, last = (
+            count * math.log(rope.trained_context / (2 * math.pi * turns), rope.theta)
+            for turns in (many, few)
+        )
+        if rope.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * count - 1)
+        return ((torch.arange(count) - first) / (last - first or 1e-3)).clamp(0, 1)
+    return torch.full_like(frequencies, rope.kind == "linear")

@@ -1,0 +1,207 @@
+"""Runs transformers' own model code, with Octavo's paged attention plugged into it.
+
+transformers sees the flat batch as one long sequence with explicit positions and no cache. That
+is right as long as attention is the only thing that mixes tokens. No config says whether it is,
+so each model is tried at start-up: a short text is computed both ways, and the logits must agree.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+
+from gpu_worker.checkpoint.checkpoint import Checkpoint
+from gpu_worker.checkpoint.transformers_config import first_line, unsupported
+from gpu_worker.kernels.forward_batch import Batch
+from gpu_worker.kernels.ops import KVCache, Ops
+from octavo_core.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+TRIAL_TOKENS = 12
+TRIAL_BLOCK = 16
+# What these arguments of transformers' attention interface ask for; ours does none of it.
+EXTRAS = {"s_aux": "sinks", "position_bias": "a position bias", "alibi": "ALiBi"}
+# Left to a config or to its own defaults, transformers may fetch kernels from the hub and run them.
+LOCAL_CODE = {
+    "trust_remote_code": False,
+    "attn_implementation": "eager",
+    "experts_implementation": "eager",
+}
+
+
+class Fallback:
+    """A `Model` for a decoder that has no description in `families.py`."""
+
+    def __init__(self, model: Any, ops: Ops) -> None:
+        self.first_stage = self.last_stage = True
+        self.capturable = False  # model code is free to wait for the device
+        self.hidden_size = 0  # this and kv_shapes are learnt in the trial
+        self.kv_shapes: Sequence[tuple[int, int]] = []
+        self._model, self._ops = model, ops
+        self._name, self._config = model.config.model_type, model.config.get_text_config()
+        self._body = model.get_decoder()
+
+    def forward(
+        self, batch: Batch, caches: Sequence[KVCache], hidden: Tensor | None = None
+    ) -> Tensor:
+        remaining = iter(caches)
+        return self._run_body(batch, lambda keys: next(remaining))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Models scale or cap logits in their own ways, so run the model with its body skipped."""
+        self._body.forward = lambda *_, **__: self._output_type(last_hidden_state=hidden[None])
+        try:
+            unused = torch.zeros((1, len(hidden)), dtype=torch.int64, device=hidden.device)
+            logits: Tensor = self._model(input_ids=unused, use_cache=False).logits[0]
+        finally:
+            del self._body.forward
+        return logits.float()
+
+    @torch.inference_mode()
+    def switch_to_paged_attention(self) -> None:
+        """Switch, and refuse the model unless it then computes what it did before."""
+        device, dtype = self._model.device, self._model.dtype
+        length = min(TRIAL_TOKENS, getattr(self._config, "max_position_embeddings", TRIAL_TOKENS))
+        tokens = (torch.arange(length, device=device) * 37 + 11) % self._config.vocab_size
+        expected = self._model(input_ids=tokens[None], use_cache=False).logits[0].float()
+        AttentionInterface.register("octavo", _attention)
+        self._model.set_attn_implementation("octavo")
+        caches: list[KVCache] = []
+
+        def allocate(keys: Tensor) -> KVCache:
+            _, kv_heads, head_dim = keys.shape
+            caches.append(self._ops.allocate_cache(1, TRIAL_BLOCK, kv_heads, head_dim, dtype))
+            return caches[-1]
+
+        # The second chunk knows of the first only through the cache.
+        first = self._run_body(_chunk(tokens, 0, length // 2), allocate)
+        second = self.forward(_chunk(tokens, length // 2, length), caches)
+        error = (self.logits(torch.cat([first, second])) - expected).norm()
+        spread = (expected - expected.mean(-1, keepdim=True)).norm()
+        if not caches or not error <= spread * (1e-3 if dtype == torch.float32 else 0.2):
+            raise unsupported(self._name, f"paged attention changes its logits in {dtype}")
+        self.hidden_size = first.shape[1]
+        self.kv_shapes = [(cache.kv_heads, cache.head_dim) for cache in caches]
+
+    def _run_body(self, batch: Batch, next_cache: Callable[[Tensor], KVCache]) -> Tensor:
+        calls = count()
+
+        def attend(module: Any, queries: Tensor, keys: Tensor, values: Tensor, **given: Any) -> Any:
+            if feature := _unusual(module, keys, values, given):
+                raise unsupported(self._name, f"its attention uses {feature}")
+            window = self._window(getattr(module, "layer_idx", next(calls)), given)
+            scale = given.get("scaling") or queries.shape[-1] ** -0.5
+            cache = next_cache(keys)
+            self._ops.store(keys, values, cache, batch)
+            return self._ops.attention(queries, cache, batch, scale, window, given.get("softcap"))
+
+        output = self._body(
+            input_ids=batch.token_ids[None].long(),
+            position_ids=batch.positions[None].long(),
+            use_cache=False,
+            paged_attention=attend,
+        )
+        self._output_type = type(output)
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def _window(self, layer: int | None, given: dict[str, Any]) -> int | None:
+        """Some models state their window only in a mask, and no mask is built for our attention."""
+        kinds = getattr(self._config, "layer_types", None)
+        if kinds and layer is not None and kinds[layer] != "sliding_attention":
+            return None
+        return given.get("sliding_window") or getattr(self._config, "sliding_window", None) or None
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    paged_attention: Callable[..., Tensor],
+    **given: Any,
+) -> tuple[Tensor, None]:
+    """transformers' interface: [1, heads, tokens, dim] in, and [1, tokens, heads, dim] out."""
+    flat = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    return paged_attention(module, *flat, mask=attention_mask, **given)[None], None
+
+
+def _unusual(module: Any, keys: Tensor, values: Tensor, given: dict[str, Any]) -> str | None:
+    if not getattr(module, "is_causal", True) or given.get("is_causal") is False:
+        return "later tokens too"
+    if keys.shape != values.shape:
+        return "keys and values of different sizes"
+    if given["mask"] is not None:
+        return "a mask of its own"
+    return next((what for key, what in EXTRAS.items() if given.get(key) is not None), None)
+
+
+def _chunk(tokens: Tensor, start: int, stop: int) -> Batch:
+    """Part of one request that lives in block 0."""
+
+    def ints(*values: int) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=tokens.device)
+
+    positions = ints(*range(start, stop))
+    return Batch(
+        token_ids=tokens[start:stop].int(),
+        positions=positions,
+        slots=positions.long(),
+        query_starts=ints(0, stop - start),
+        context_lens=ints(stop),
+        block_tables=ints(0)[None],
+        num_decodes=0,
+        decode_tokens=0,
+        max_decode_len=1,
+        prefill_lens=(stop - start,),
+        max_context=stop,
+    )
+
+
+def load_fallback(
+    checkpoint: Checkpoint, ops: Ops, device: torch.device, dtype: torch.dtype
+) -> Fallback:
+    name = checkpoint.config.model_type
+    log.info(
+        "%s has no native description, so it runs through transformers' model code with "
+        "Octavo's paged attention, and without CUDA graphs.",
+        name,
+    )
+    try:
+        model = _stored(checkpoint, dtype) if checkpoint.weight_files else _dummy(checkpoint, dtype)
+        fallback = Fallback(model.to(device).eval().requires_grad_(False), ops)
+        fallback.switch_to_paged_attention()
+    except (StartupError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # hundreds of architectures can fail in as many ways
+        raise StartupError(
+            f"transformers cannot run this {name} model with paged attention ({first_line(error)})."
+        ) from error
+    return fallback
+
+
+def _stored(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    model, report = AutoModelForCausalLM.from_pretrained(
+        checkpoint.folder,
+        dtype=dtype,
+        use_safetensors=True,
+        output_loading_info=True,
+        **LOCAL_CODE,
+    )
+    if missing := report["missing_keys"]:  # which transformers has filled with random numbers
+        raise StartupError(f"The checkpoint lacks {min(missing)}, which its config.json calls for.")
+    return model
+
+
+def _dummy(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, **LOCAL_CODE)

@@ -1,0 +1,1 @@
+"""Runs one replica as several rank processes, on one machine or many."""

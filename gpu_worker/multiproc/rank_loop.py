@@ -1,0 +1,74 @@
+"""A rank's step loop. Every rank gets every plan, in one order, and decides nothing itself.
+
+A stage that is not last runs its layers, starts sending their output on, and turns to the next
+plan at once. That is all it takes for stages to overlap: the scheduler keeps several plans over
+disjoint requests in flight. Only the last stage samples, so each result goes back through the
+leader to the earlier stages, ahead of any plan that needs it.
+"""
+
+import logging
+import time
+from collections import deque
+from queue import Empty, Queue
+
+import torch.distributed as dist
+from torch import Tensor
+
+from gpu_worker.distributed.group import Group
+from gpu_worker.engine import Step
+from gpu_worker.multiproc.channel import Kind, Line, Message
+from gpu_worker.runner.model_runner import Pass, Runner
+from octavo_core.pb import internal_pb2 as pb
+from octavo_core.protocol import codec
+from octavo_core.protocol.plan import Plan, StepResult
+
+log = logging.getLogger(__name__)
+
+_BUSY_POLL_SECONDS = 0.0001  # blocking on a step instead would leave the next plan unlaunched
+
+
+class Stage:
+    def __init__(self, runner: Runner, group: Group, line: Line) -> None:
+        self._runner, self._group, self._line = runner, group, line
+        self._sampling: deque[Step] = deque()  # on the last stage
+        self._passed_on: deque[tuple[Pass, list[dist.Work]]] = deque()  # on the others
+        self._started = 0.0
+
+    def serve(self, inbox: Queue[Message]) -> None:
+        while True:
+            self._report_finished()
+            try:
+                message = inbox.get(timeout=_BUSY_POLL_SECONDS if self._sampling else None)
+            except Empty:
+                continue
+            if message.kind is Kind.PLAN:
+                self._launch(codec.decode_plan(pb.Plan.FromString(message.body)))
+            elif message.kind is Kind.RESULT:
+                self._absorb(codec.decode_result(pb.StepResult.FromString(message.body)))
+
+    def _launch(self, plan: Plan) -> None:
+        group, self._started = self._group, time.time()
+        launched = self._runner.forward(plan, self._receive if group.stage > 0 else None)
+        if group.stage == group.stages - 1:
+            self._sampling.append(self._runner.sample(launched))
+        else:
+            self._passed_on.append((launched, [group.send(part) for part in launched.outgoing]))
+        log.debug("Ran plan %d from %.6f to %.6f.", plan.number, self._started, time.time())
+
+    def _receive(self, tensor: Tensor) -> None:
+        self._group.receive(tensor)
+        self._started = time.time()  # waiting for the stage before is not work
+
+    def _report_finished(self) -> None:
+        while self._sampling and self._sampling[0].done():
+            result = self._sampling.popleft().result()
+            if self._group.tensor_rank == 0:  # the others have drawn the same tokens
+                self._line.send(Kind.RESULT, codec.encode_result(result).SerializeToString())
+
+    def _absorb(self, result: StepResult) -> None:
+        launched, sends = self._passed_on.popleft()
+        for send in sends:
+            send.wait()
+        drafting = self._runner.absorb(launched, result).draft_seconds - result.draft_seconds
+        if drafting and self._group.rank == 0:
+            self._line.send_json(Kind.DRAFTED, drafting)

@@ -1,0 +1,91 @@
+"""Brings a rank into torch.distributed: NCCL for tensors on a GPU, gloo for those on the CPU."""
+
+import os
+import socket
+from datetime import timedelta
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from gpu_worker.distributed.group import Group
+from gpu_worker.platform.device import make_current
+from octavo_core.errors import StartupError
+from octavo_core.settings.parallel import ParallelSettings
+
+# The lines find a failed rank. This only has to outlast the slowest rank's loading.
+_TIMEOUT = timedelta(hours=2)
+
+
+def join_group(
+    rank: int,
+    parallel: ParallelSettings,
+    device: torch.device,
+    own_address: str,
+    meeting_address: tuple[str, int],
+    listener: socket.socket | None,
+) -> Group:
+    """Rank 0 brings the listener: left to itself, torch would listen on every interface."""
+    _use_interface_of(own_address)
+    store = dist.TCPStore(  # type: ignore[attr-defined]
+        *meeting_address,
+        world_size=parallel.ranks,
+        is_master=listener is not None,
+        timeout=_TIMEOUT,
+        master_listen_fd=listener.detach() if listener else None,
+    )
+    _agree_on_device(store, rank, device)
+    make_current(device)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=parallel.ranks, timeout=_TIMEOUT
+    )
+    width, stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+    # Every rank must take part in making every group, its own or not.
+    rows = [
+        dist.new_group(list(range(stage * width, (stage + 1) * width)), timeout=_TIMEOUT)
+        for stage in range(stages)
+    ]
+    group = Group(
+        rank=rank,
+        tensor_size=width,
+        stages=stages,
+        expert_parallel=parallel.enable_expert_parallel,
+        local_size=parallel.local_ranks,
+        tensor_group=rows[rank // width],
+    )
+    _warm_up(group, device)
+    return group
+
+
+def _agree_on_device(
+    store: dist.Store,  # type: ignore[name-defined]
+    rank: int,
+    device: torch.device,
+) -> None:
+    """A node whose GPUs are missing picks its CPU, and NCCL would wait for it without a word."""
+    if rank == 0:
+        store.set("device", device.type)
+    elif (first := store.get("device").decode()) != device.type:
+        raise StartupError(
+            f"Rank {rank} computes on {device.type} but rank 0 on {first}; check that every node "
+            f"sees its GPUs, or give all the same --device."
+        )
+
+
+def _use_interface_of(address: str) -> None:
+    """Talk over the interface that reaches the leader: on one machine, that is loopback."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == address for entry in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")  # "=" asks for an exact match
+
+
+def _warm_up(group: Group, device: torch.device) -> None:
+    """NCCL takes its buffers on first use, which must come before the KV pool takes the rest."""
+    probe = torch.zeros((1, 1), device=device)
+    group.join(group.sum(probe))
+    if group.stage > 0:
+        group.receive(probe)
+    if group.stage < group.stages - 1:
+        group.send(probe).wait()

@@ -1,1 +1,0 @@
-"""Spreads one replica over several ranks, on one machine or many."""

@@ -1,0 +1,1 @@
+"""The machine: devices, container limits, and copies between host and device."""

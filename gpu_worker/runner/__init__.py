@@ -1,0 +1,1 @@
+"""The model runner, which turns a plan into a step result."""

@@ -1,0 +1,85 @@
+"""A step in flight, and how its copies become a `StepResult` once they have arrived."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpu_worker.batch.request_table import Rows
+from gpu_worker.batch.step_inputs import Entries
+from gpu_worker.platform.copies import Array, Mark
+from gpu_worker.sampling.sampler import NO_TOKEN
+from octavo_core.protocol.plan import StepResult
+from octavo_core.protocol.request import Logprobs
+
+NOTHING_TO_CHOOSE = (
+    "no token can be chosen: the model's logits are not finite, or the request's settings "
+    "forbid every token"
+)
+
+
+@dataclass(slots=True, eq=False)
+class Timeline:
+    """When the device reached each part of a step."""
+
+    previous_end: Mark
+    start: Mark
+    drafted: Mark
+    end: Mark
+
+    @property
+    def device_seconds(self) -> float:
+        return self.end.seconds_since(self.start)
+
+    @property
+    def draft_seconds(self) -> float:
+        return self.drafted.seconds_since(self.start)
+
+    @property
+    def idle_seconds(self) -> float:
+        return self.start.seconds_since(self.previous_end)
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class Outcome:
+    """The runner's `Step`. Its arrays are downloads, unreadable until the timeline has ended."""
+
+    number: int
+    tables: Rows
+    entries: Entries
+    timeline: Timeline
+    token_ids: Array = field(default_factory=lambda: np.zeros(0, np.int32))  # by sample
+    proposed: Array  # drafts, by entry
+    accepted: Array
+    logprobs: dict[int, Logprobs] = field(default_factory=dict)  # for all of an entry's samples
+    prompt_logprobs: dict[int, Logprobs] = field(default_factory=dict)
+    errors: dict[int, str] = field(default_factory=dict)
+
+    def done(self) -> bool:
+        return self.timeline.end.reached()
+
+    def result(self) -> StepResult:
+        self.timeline.end.wait()
+        entries = self.entries
+        if entries.drafts.any():
+            self.tables.settle(entries.rows, entries.tenancies, entries.drafts, self.accepted)
+        counts = np.minimum(entries.samples, 1 + self.accepted).astype(np.int32)
+        kept = entries.sample_offsets < counts[entries.sample_entries]
+        broken = entries.sample_entries[kept & (self.token_ids == NO_TOKEN)]
+        return StepResult(
+            number=self.number,
+            counts=counts,
+            token_ids=np.maximum(self.token_ids[kept], 0),
+            drafted=self.proposed.copy(),
+            empty_places=int((entries.drafts - self.proposed).sum()),
+            logprobs={e: _own(part.head(counts[e])) for e, part in self.logprobs.items()},
+            prompt_logprobs={entry: _own(part) for entry, part in self.prompt_logprobs.items()},
+            errors=dict.fromkeys(broken.tolist(), NOTHING_TO_CHOOSE) | self.errors,
+            device_seconds=self.timeline.device_seconds,
+            draft_seconds=self.timeline.draft_seconds,
+            idle_seconds=self.timeline.idle_seconds,
+        )
+
+
+def _own(logprobs: Logprobs) -> Logprobs:
+    """A copy, so that a caller who keeps it does not keep pinned memory."""
+    return Logprobs(logprobs.chosen.copy(), logprobs.top_ids.copy(), logprobs.top.copy())

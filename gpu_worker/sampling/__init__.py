@@ -1,0 +1,1 @@
+"""From logits to tokens: penalties, grammar bitmasks, the draw, and logprobs."""

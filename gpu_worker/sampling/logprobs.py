@@ -1,0 +1,100 @@
+"""Log-probabilities of sampled tokens and of prompts.
+
+They are the model's own, taken before any bias, penalty, mask or temperature, so they mean the
+same whatever the request's settings.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpu_worker.batch.request_table import Rows
+from gpu_worker.batch.step_inputs import Entries
+from gpu_worker.models.model import Model
+from gpu_worker.platform.copies import Array, download, upload
+from octavo_core.protocol.plan import Admission
+from octavo_core.protocol.request import Logprobs
+
+# A prompt's logits are made this many positions at a time: all at once could take gigabytes.
+PROMPT_CHUNK = 256
+_UNWANTED = -1
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Distributions:
+    """The log-softmax of the samples whose requests asked, kept while their logits change."""
+
+    logprobs: Tensor  # [asking samples, vocabulary]
+    samples: Tensor  # [asking samples]
+    spans: list[tuple[int, int, int]]  # each entry, its samples and its alternatives
+
+    def report(self, token_ids: Tensor) -> dict[int, Logprobs]:
+        """By entry. Like every download, they are filled in once the step is done."""
+        most = max(alternatives for _, _, alternatives in self.spans)
+        chosen = token_ids[self.samples].clamp(min=0)
+        chosen_values, top_ids, top = map(download, _summarise(self.logprobs, chosen, most))
+        reports, start = {}, 0
+        for entry, count, k in self.spans:
+            span = slice(start, start + count)
+            reports[entry] = Logprobs(chosen_values[span], top_ids[span, :k], top[span, :k])
+            start += count
+        return reports
+
+
+class LogprobsReporter:
+    def __init__(self, tables: Rows, model: Model) -> None:
+        self._tables = tables
+        self._model = model
+        # How many alternatives each row wants.
+        self._for_output = np.full(tables.count, _UNWANTED)
+        self._for_prompt = np.full(tables.count, _UNWANTED)
+
+    def admit(self, admission: Admission) -> None:
+        s = admission.sampling
+        self._for_output[admission.row] = _UNWANTED if s.logprobs is None else s.logprobs
+        delivered = len(admission.token_ids) > admission.prompt_len  # with the first token
+        unwanted = s.prompt_logprobs is None or delivered
+        self._for_prompt[admission.row] = _UNWANTED if unwanted else s.prompt_logprobs
+
+    def keep(self, logits: Tensor, entries: Entries) -> Distributions | None:
+        alternatives: Array = self._for_output[entries.rows]
+        asking = (alternatives != _UNWANTED) & (entries.samples > 0)
+        if not asking.any():
+            return None
+        [samples] = upload([np.flatnonzero(asking[entries.sample_entries])], logits.device)
+        spans = [
+            (entry, int(entries.samples[entry]), int(alternatives[entry]))
+            for entry in np.flatnonzero(asking).tolist()
+        ]
+        return Distributions(logits[samples].log_softmax(dim=1), samples, spans)
+
+    def of_prompts(self, hidden: Tensor, entries: Entries) -> dict[int, Logprobs]:
+        """By entry, for the prompt tokens that its chunk predicts."""
+        reports = {}
+        for entry in np.flatnonzero(self._for_prompt[entries.rows] != _UNWANTED).tolist():
+            row, position = int(entries.rows[entry]), int(entries.positions[entry])
+            count = min(entries.counts[entry], self._tables.prompt_lens[row] - 1 - position)
+            if count > 0:
+                first = entries.first_tokens[entry]
+                predicted = self._tables.tokens[row, position + 1 : position + 1 + count]
+                alternatives = int(self._for_prompt[row])
+                reports[entry] = self._score(hidden[first : first + count], predicted, alternatives)
+        return reports
+
+    def _score(self, hidden: Tensor, token_ids: Tensor, alternatives: int) -> Logprobs:
+        chunks = [
+            slice(start, start + PROMPT_CHUNK) for start in range(0, len(hidden), PROMPT_CHUNK)
+        ]
+        parts = [
+            _summarise(self._model.logits(hidden[at]).log_softmax(1), token_ids[at], alternatives)
+            for at in chunks
+        ]
+        return Logprobs(*(download(torch.cat(column)) for column in zip(*parts, strict=True)))
+
+
+def _summarise(logprobs: Tensor, chosen: Tensor, alternatives: int) -> tuple[Tensor, ...]:
+    """The fields of `Logprobs`, from [positions, vocabulary]."""
+    top, top_ids = logprobs.topk(min(alternatives, logprobs.shape[1]), dim=1)
+    return logprobs.gather(1, chosen.long()[:, None])[:, 0], top_ids.int(), top

@@ -1,0 +1,27 @@
+"""The worker's Prometheus metrics: its device's time, as the device saw it."""
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from octavo_core.protocol.plan import StepResult
+from octavo_core.runtime.metrics import SECONDS, new_registry
+
+
+class WorkerMetrics:
+    def __init__(self) -> None:
+        self.registry = registry = new_registry()
+        self.attached = Gauge(
+            "octavo:worker_attached", "1 while attached to a scheduler.", registry=registry
+        )
+        self._step = Histogram(
+            "octavo:worker_step_seconds",
+            "A step's device time.",
+            buckets=SECONDS,
+            registry=registry,
+        )
+        self._idle = Counter(
+            "octavo:worker_idle_seconds", "Time between steps, for any reason.", registry=registry
+        )
+
+    def observe(self, result: StepResult) -> None:
+        self._step.observe(result.device_seconds)
+        self._idle.inc(max(0.0, result.idle_seconds))

@@ -1,0 +1,129 @@
+"""`octavo worker`: load the model, attach to a scheduler, and drain on SIGTERM."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from contextlib import asynccontextmanager
+from threading import Event, Thread
+
+from prometheus_client import CollectorRegistry
+
+from gpu_worker.engine import Engine
+from gpu_worker.service.scheduler_client import Link
+from gpu_worker.service.step_loop import StepLoop
+from octavo_core.runtime import rpc
+from octavo_core.runtime.health import add_health
+from octavo_core.runtime.metrics import exposition, new_registry
+from octavo_core.runtime.probes import serve_probes, termination, verdict
+from octavo_core.settings.service import WORKER_PORTS, DialSettings, ServiceSettings
+
+logger = logging.getLogger(__name__)
+
+_WATCH_SECONDS = 0.1
+_CLOSE_SECONDS = 5.0
+# After a drain's time is up, the first node has yet to hear so and to close the replica.
+_PARTING_SECONDS = 10.0
+
+
+async def serve(
+    load_engine: Callable[[], Engine],
+    service: ServiceSettings,
+    dial: DialSettings,
+    leaving: Future[float] | None = None,
+) -> None:
+    """Run a replica until it has drained. Raises if it breaks, so that it gets restarted.
+
+    It drains on SIGTERM, or when `leaving` gives the seconds that another of its nodes has left.
+    """
+    stop, leaving = termination(), leaving or Future()
+    for address in dial.scheduler_address:
+        rpc.split_address(address)  # a typo should not cost the time of a model's load
+    loop = StepLoop(load_engine)
+    link = Link(loop, service, dial)
+    # The ports first, so that a taken one is reported at once and probes see a model that loads.
+    async with _ports(service, lambda: link.attached and not stop.is_set(), link.metrics.registry):
+        loop.start()
+        while not loop.loaded.done():
+            if stop.is_set():
+                return
+            await _watch(loop, service)
+        running = asyncio.create_task(link.run(loop.loaded.result()))
+        try:
+            while not (stop.is_set() or leaving.done() or running.done()):
+                await _watch(loop, service)
+            stop.set()
+            if leaving.done():
+                logger.info("Draining, because another node of the replica is leaving")
+                link.drain(within=leaving.result())
+            else:
+                link.drain()
+            while not running.done():
+                await _watch(loop, service)
+            running.result()
+        finally:
+            running.cancel()
+            await asyncio.wait([running])
+            await asyncio.to_thread(loop.stop, _CLOSE_SECONDS)
+
+
+async def serve_follower(
+    follow: Callable[[Callable[[], None], Future[float]], None], service: ServiceSettings
+) -> None:
+    """Run the ranks of a node other than the first, until the first closes the replica."""
+    stop, loaded = termination(), Event()
+    leaving: Future[float] = Future()
+    ended: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            follow(loaded.set, leaving)
+        except BaseException as error:
+            ended.set_exception(error)
+        else:
+            ended.set_result(None)
+
+    async with _ports(service, lambda: loaded.is_set() and not stop.is_set(), new_registry()):
+        Thread(target=run, name="ranks", daemon=True).start()
+        patience = service.drain_timeout + _PARTING_SECONDS
+        while not ended.done():
+            await asyncio.sleep(_WATCH_SECONDS)
+            if not stop.is_set():
+                continue
+            if not loaded.is_set():
+                return
+            # A replica cannot do without a node, so all of it drains, and needs this one meanwhile.
+            if not leaving.done():
+                leaving.set_result(service.drain_timeout)
+            if (patience := patience - _WATCH_SECONDS) < 0:
+                logger.warning("Leaving, though node 0 has not drained (--drain-timeout)")
+                return
+        ended.result()
+
+
+async def _watch(loop: StepLoop, service: ServiceSettings) -> None:
+    """Wait a moment, and raise if steps no longer advance."""
+    await asyncio.sleep(_WATCH_SECONDS)
+    loop.check(_WATCH_SECONDS, service.step_timeout)
+
+
+@asynccontextmanager
+async def _ports(
+    service: ServiceSettings, ready: Callable[[], bool], metrics: CollectorRegistry
+) -> AsyncIterator[None]:
+    ports = service.ports(WORKER_PORTS)
+    server = rpc.new_server()
+    add_health(server, ready)
+    rpc.listen(server, service.host, ports.grpc)
+    routes = {
+        "/health": lambda: verdict(ready(), "loading, draining or without a scheduler"),
+        # A worker whose steps hang exits by itself, so to answer is to be alive.
+        "/health/live": lambda: verdict(True, ""),
+        "/metrics": lambda: exposition(metrics),
+    }
+    with serve_probes(service.host, ports.http, routes):
+        await server.start()
+        try:
+            yield
+        finally:
+            await server.stop(grace=None)

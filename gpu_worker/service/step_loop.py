@@ -1,0 +1,82 @@
+"""The step loop: launch each plan as it arrives, and report each step as it ends.
+
+It runs in a thread of its own, and the network is somebody else's business. With a window of
+plans, step n+1 is already queued on the device when step n ends, so the device never waits.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import closing
+from queue import Empty, Queue
+from threading import Thread
+
+from gpu_worker.engine import Engine, Step
+from octavo_core.errors import Unavailable
+from octavo_core.protocol.plan import Plan, StepResult
+
+Report = Callable[[StepResult], None]
+
+# Blocking on a step would leave the next plan unlaunched until that step had ended. So while one
+# is running, the loop waits on its inbox instead, and looks at the device this often.
+_BUSY_POLL_SECONDS = 0.0001
+_IDLE_POLL_SECONDS = 0.2
+
+
+class StepLoop:
+    def __init__(self, load_engine: Callable[[], Engine]) -> None:
+        self.loaded: Future[Engine] = Future()
+        self._inbox: Queue[tuple[Plan, Report]] = Queue()
+        self._running: deque[tuple[Step, Report]] = deque()
+        self._stalled_seconds = 0.0
+        self._failure: BaseException | None = None
+        self._stopping = False
+        # The thread that uses the engine also loads it: torch's current device is per thread.
+        self._thread = Thread(target=self._run, args=(load_engine,), name="steps", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def submit(self, plan: Plan, report: Report) -> None:
+        """Queue a plan. `report` is called from the loop's thread."""
+        self._inbox.put((plan, report))
+
+    def check(self, elapsed: float, step_timeout: float) -> None:
+        """Raise if the engine has broken, or has gone `step_timeout` without ending a step."""
+        if self._failure:
+            raise self._failure
+        if self.loaded.done():
+            self._stalled_seconds += elapsed
+        if self._stalled_seconds > step_timeout:
+            raise Unavailable(f"A step has taken over {step_timeout:g} seconds (--step-timeout).")
+
+    def stop(self, timeout: float) -> None:
+        self._stopping = True
+        self._thread.join(timeout)
+
+    def _run(self, load_engine: Callable[[], Engine]) -> None:
+        try:
+            with closing(load_engine()) as engine:
+                self.loaded.set_result(engine)
+                while not self._stopping:
+                    self._launch_next(engine)
+                    self._report_finished()
+        except BaseException as error:
+            self._failure = error
+
+    def _launch_next(self, engine: Engine) -> None:
+        try:
+            patience = _BUSY_POLL_SECONDS if self._running else _IDLE_POLL_SECONDS
+            plan, report = self._inbox.get(timeout=patience)
+        except Empty:
+            engine.check()
+            if not self._running:
+                self._stalled_seconds = 0.0
+        else:
+            self._running.append((engine.launch(plan), report))
+
+    def _report_finished(self) -> None:
+        while self._running and self._running[0][0].done():
+            step, report = self._running.popleft()
+            report(step.result())
+            self._stalled_seconds = 0.0

@@ -1,0 +1,56 @@
+"""The model card: a replica's identity, and all else that a router needs to serve it."""
+
+import hashlib
+import json
+import logging
+
+import torch
+
+from gpu_worker.checkpoint.checkpoint import Checkpoint
+from octavo_core.protocol.replica import ModelCard
+from octavo_core.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def describe_model(
+    *,
+    name: str,
+    checkpoint: Checkpoint,
+    bundle: bytes,
+    tokenizer: Tokenizer | None,
+    dtype: torch.dtype,
+    block_size: int,
+    max_model_len: int,
+) -> ModelCard:
+    """The identity leaves out the device, the parallel layout and drafts, which change no token."""
+    vocab_size = checkpoint.config.vocab_size
+    eos_ids = {*checkpoint.eos_ids, *(tokenizer.eos_ids if tokenizer else ())}
+    digest = hashlib.sha256(bundle).hexdigest() if bundle else ""
+    traits = {
+        "checkpoint": checkpoint.fingerprint,  # the weights and the config, rope included
+        "tokenizer": digest,  # the template too
+        "dtype": str(dtype),
+        "block_size": block_size,
+        "eos_ids": sorted(eos_ids),
+        "sampling_defaults": dict(checkpoint.sampling_defaults),
+    }
+    return ModelCard(
+        name=name,
+        identity=hashlib.sha256(json.dumps(traits, sort_keys=True).encode()).hexdigest()[:32],
+        vocab_size=vocab_size,
+        max_model_len=max_model_len,
+        block_size=block_size,
+        eos_ids=tuple(sorted(token for token in eos_ids if token < vocab_size)),
+        sampling_defaults=checkpoint.sampling_defaults,
+        tokenizer_digest=digest,
+    )
+
+
+def log_sampling_defaults(card: ModelCard) -> None:
+    found = ", ".join(f"{name} {value}" for name, value in card.sampling_defaults.items())
+    log.info(
+        "Sampling settings come from the request, then generation_config.json (%s), then the "
+        "neutral defaults (temperature 1, no truncation, no penalty).",
+        found or "which sets none",
+    )

@@ -1,0 +1,1 @@
+"""The public types of a call, and the limits that it must keep."""

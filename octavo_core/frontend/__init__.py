@@ -1,0 +1,1 @@
+"""From a call to requests, and from their tokens back to text."""

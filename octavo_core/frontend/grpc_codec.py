@@ -1,0 +1,241 @@
+"""The public protocol's messages and statuses, to and from Octavo's own types.
+
+Servers decode calls and encode deltas; clients do the reverse.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, fields
+from typing import Any, Literal, TypeVar, cast
+
+import grpc
+from google.protobuf.message import Message
+
+from octavo_core import errors
+from octavo_core.api import checks, limits
+from octavo_core.api.call import Call, Chat, Delta, Prompt, Receipt, TokenLogprob, Usage
+from octavo_core.api.sampling_params import SamplingParams, grammar_field
+from octavo_core.errors import InvalidRequest, OctavoError
+from octavo_core.pb import inference_pb2 as pb
+from octavo_core.text.messages import clean_chat
+
+M = TypeVar("M", bound=Message)
+
+_CODES: Mapping[type[OctavoError], grpc.StatusCode] = {
+    errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.ModelNotFound: grpc.StatusCode.NOT_FOUND,
+    errors.Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
+    errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
+    errors.RequestFailed: grpc.StatusCode.INTERNAL,
+}
+ERROR_KEY = "octavo-error"  # trailing metadata: the error's class, which is finer than its code
+# gRPC turns a status of about 8 kB into another error, and may spend 12 bytes on a character.
+_MAX_STATUS_CHARS = 600
+
+
+def status_of(error: OctavoError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, str], ...]]:
+    """The arguments of `context.abort` for an error."""
+    codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
+    trailers = ((ERROR_KEY, type(error).__name__),)
+    return next(codes, grpc.StatusCode.INTERNAL), str(error)[:_MAX_STATUS_CHARS], trailers
+
+
+def error_of(code: grpc.StatusCode, details: str, trailers: Iterable[Any] = ()) -> OctavoError:
+    """The error that a status stands for."""
+    if code is grpc.StatusCode.INVALID_ARGUMENT:
+        field, _, reason = details.partition(": ")
+        too_long = (ERROR_KEY, errors.ContextTooLong.__name__) in map(tuple, trailers)
+        return (errors.ContextTooLong if too_long else InvalidRequest)(field, reason)
+    for kind, known in _CODES.items():
+        if known is code:
+            return kind(details)
+    return errors.RequestFailed(f"{code.name}: {details}")
+
+
+# ---- Calls ----
+
+
+def decode_call(request: pb.GenerateRequest, tenant: str = "") -> Call:
+    return Call(
+        prompt=decode_prompt(request),
+        params=_decode_sampling(request.sampling),
+        model=checks.text("model", request.model, limits.MAX_LABEL_CHARS),
+        priority=request.priority,
+        cache_salt=request.cache_salt,
+        request_id=request.request_id,
+        tenant=tenant,
+    )
+
+
+def decode_prompt(request: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
+    if request.HasField("prompt"):
+        return request.prompt
+    if request.HasField("chat"):
+        return _decode_chat(request.chat)
+    if isinstance(request, pb.GenerateRequest) and request.HasField("tokens"):
+        return checks.sequence("tokens", request.tokens.ids, limits.MAX_PROMPT_TOKENS)
+    raise InvalidRequest("prompt", "the request has no prompt, tokens or chat")
+
+
+def _decode_sampling(message: pb.Sampling) -> SamplingParams:
+    # Lists stay protobuf's own, so that their lengths are checked before they are copied.
+    given = {field.name: value for field, value in message.ListFields()}
+    if "choice" in given:
+        given["choice"] = message.choice.options
+    return SamplingParams(**given)
+
+
+def _decode_chat(chat: pb.Chat) -> Chat:
+    messages = checks.sequence("messages", chat.messages, limits.MAX_MESSAGES)
+    tools = checks.sequence("tools", chat.tools, limits.MAX_TOOLS)
+    if sum(len(message.tool_calls) for message in messages) > limits.MAX_MESSAGES:
+        raise InvalidRequest("messages", f"hold more than {limits.MAX_MESSAGES} tool calls")
+    checks.text("tools", "".join(tools), limits.MAX_PROMPT_CHARS)
+    variables = checks.text("template_kwargs", chat.template_kwargs, limits.MAX_PROMPT_CHARS)
+    return Chat(
+        [_decode_message(message) for message in messages],
+        [checks.parse_json(f"tools[{i}]", tool) for i, tool in enumerate(tools)],
+        checks.parse_json("template_kwargs", variables or "{}"),
+        chat.add_generation_prompt or not chat.HasField("add_generation_prompt"),
+        chat.continue_final_message,
+    )
+
+
+def _decode_message(message: pb.Message) -> dict[str, Any]:
+    decoded = {field.name: value for field, value in message.ListFields()}
+    decoded["tool_calls"] = [
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
+        for call in message.tool_calls
+    ]
+    return decoded
+
+
+def encode_call(call: Call) -> pb.GenerateRequest:
+    return _build(
+        pb.GenerateRequest,
+        model=call.model,
+        sampling=_encode_sampling(call.params),
+        priority=call.priority,
+        cache_salt=call.cache_salt,
+        request_id=call.request_id,
+        **_encode_prompt(call.prompt),
+    )
+
+
+def encode_tokenize(prompt: str | Chat, model: str) -> pb.TokenizeRequest:
+    return _build(pb.TokenizeRequest, model=model, **_encode_prompt(prompt))
+
+
+def _build(kind: type[M], **values: Any) -> M:
+    """Set one field at a time, to name the one whose value protobuf will not take."""
+    message = kind()
+    for name, value in values.items():
+        try:
+            message.MergeFrom(kind(**{name: value}))
+        except (TypeError, ValueError, OverflowError):
+            raise InvalidRequest(name, "has the wrong type, or a value out of range") from None
+    return message
+
+
+def _encode_prompt(prompt: Prompt) -> dict[str, object]:
+    if isinstance(prompt, str):
+        return {"prompt": checks.text("prompt", prompt, limits.MAX_PROMPT_CHARS)}
+    if isinstance(prompt, Chat):
+        return {"chat": _encode_chat(clean_chat(prompt))}
+    ids = checks.token_ids("prompt", prompt, limits.MAX_PROMPT_TOKENS, checks.INT32_MAX)
+    return {"tokens": pb.Tokens(ids=ids.tolist())}
+
+
+def _encode_sampling(params: SamplingParams) -> pb.Sampling:
+    if not isinstance(params, SamplingParams):
+        raise checks.wrong_type("sampling", "SamplingParams", params)
+    grammar_field(params)  # a oneof would keep the last of two without a word
+    given = {field.name: getattr(params, field.name) for field in fields(params)}
+    if isinstance(params.stop, str):
+        given["stop"] = [params.stop]
+    if params.choice is not None:
+        options = checks.sequence("choice", params.choice, limits.MAX_GRAMMAR_OPTIONS)
+        given["choice"] = {"options": options}
+    if not isinstance(params.json_schema, str | None):
+        copier = checks.JsonCopier(limits.MAX_GRAMMAR_CHARS)
+        given["json_schema"] = json.dumps(copier.copy("json_schema", params.json_schema))
+    set_fields = {name: value for name, value in given.items() if value is not None}
+    return _build(pb.Sampling, **set_fields)
+
+
+def _encode_chat(chat: Chat) -> pb.Chat:
+    return pb.Chat(
+        messages=[_encode_message(message) for message in chat.messages],
+        tools=[json.dumps(tool) for tool in chat.tools],
+        template_kwargs=json.dumps(chat.template_kwargs) if chat.template_kwargs else "",
+        add_generation_prompt=chat.add_generation_prompt,
+        continue_final_message=chat.continue_final_message,
+    )
+
+
+def _encode_message(message: Mapping[str, Any]) -> pb.Message:
+    calls = []
+    for call in message.get("tool_calls", ()):
+        function = call.get("function", call)
+        arguments = json.dumps(function["arguments"])
+        calls.append({"id": call.get("id"), "name": function.get("name"), "arguments": arguments})
+    if not message.keys() <= set(pb.Message.DESCRIPTOR.fields_by_name):
+        known = ", ".join(pb.Message.DESCRIPTOR.fields_by_name)
+        raise InvalidRequest("messages", f"over gRPC a message may hold only {known}")
+    return _build(pb.Message, **{**message, "tool_calls": calls})
+
+
+# ---- Deltas ----
+
+
+def encode_delta(delta: Delta) -> pb.GenerateResponse:
+    response = pb.GenerateResponse(index=delta.index, text=delta.text, token_ids=delta.token_ids)
+    if delta.logprobs or delta.prompt_logprobs:
+        response.logprobs.extend(map(_encode_logprob, delta.logprobs))
+        response.prompt_logprobs.extend(map(_encode_logprob, delta.prompt_logprobs))
+    if delta.finish_reason:
+        response.finish_reason = delta.finish_reason
+    if isinstance(delta.stop_reason, str):
+        response.stop_string = delta.stop_reason
+    elif delta.stop_reason is not None:
+        response.stop_token_id = delta.stop_reason
+    if delta.usage:
+        response.usage.CopyFrom(pb.Usage(**asdict(delta.usage)))
+    if delta.receipt:
+        response.receipt.CopyFrom(pb.Receipt(**asdict(delta.receipt)))
+    return response
+
+
+def decode_delta(response: pb.GenerateResponse) -> Delta:
+    stop_field = response.WhichOneof("stop_reason")
+    return Delta(
+        index=response.index,
+        text=response.text,
+        token_ids=list(response.token_ids),
+        logprobs=[_decode_logprob(each) for each in response.logprobs],
+        prompt_logprobs=[_decode_logprob(each) for each in response.prompt_logprobs],
+        finish_reason=cast(Literal["stop", "length"], response.finish_reason) or None,
+        stop_reason=getattr(response, stop_field) if stop_field else None,
+        usage=decode_as(Usage, response.usage) if response.HasField("usage") else None,
+        receipt=decode_as(Receipt, response.receipt) if response.HasField("receipt") else None,
+    )
+
+
+def decode_as(kind: type[Any], message: object) -> Any:
+    """The dataclass whose fields have the same names as the message's."""
+    return kind(**{field.name: getattr(message, field.name) for field in fields(kind)})
+
+
+def _encode_logprob(entry: TokenLogprob) -> pb.TokenLogprob:
+    top = [_encode_logprob(each) for each in entry.top]
+    return pb.TokenLogprob(token_id=entry.token_id, text=entry.text, logprob=entry.logprob, top=top)
+
+
+def _decode_logprob(message: pb.TokenLogprob) -> TokenLogprob:
+    top = tuple(map(_decode_logprob, message.top))
+    return TokenLogprob(message.token_id, message.text, message.logprob, top)

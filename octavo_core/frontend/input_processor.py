@@ -1,0 +1,207 @@
+"""The edge: a `Call` from anyone becomes `Request`s that every service trusts.
+
+Whatever can be wrong with a call is found here, before it has a place in any queue. The work is
+blocking and thread-safe; a router does it off its event loop.
+"""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from octavo_core.api import checks, limits
+from octavo_core.api.call import Call, Chat, Prompt
+from octavo_core.api.sampling_params import SamplingParams, grammar_field
+from octavo_core.errors import ContextTooLong, InvalidRequest
+from octavo_core.frontend.resolve_sampling import resolve_sampling
+from octavo_core.protocol.hashing import cache_root, hash_blocks
+from octavo_core.protocol.replica import ModelCard
+from octavo_core.protocol.request import Ints, Request, Sampling
+from octavo_core.structured.grammar import build_grammar
+from octavo_core.text.messages import clean_chat
+from octavo_core.text.stops import StopStrings
+from octavo_core.text.thinking import THINK_CLOSE, THINK_OPEN, Thinking, thinking_after
+from octavo_core.text.tokenizer import Tokenizer
+
+# Real text has about four characters a token, so this many for each token of context is suspect.
+_SUSPECT_CHARS_PER_TOKEN = 8
+_CHEAP_CHARS = 100_000
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Prepared:
+    """A call's requests, one for each choice, and how to turn their tokens into text."""
+
+    requests: tuple[Request, ...]  # numbered from 0; `Choice.attempt` gives them real ids
+    tokenizer: Tokenizer | None
+    stops: StopStrings | None
+    keep_stop: bool  # whether the text ends after its stop, or before
+    eos_ids: frozenset[int]
+    skipped_ids: frozenset[int]  # special tokens that add no text
+    thinking: Thinking
+
+
+def prepare(call: Call, card: ModelCard, tokenizer: Tokenizer | None) -> Prepared:
+    """Validate a call and tokenise its prompt, or raise `InvalidRequest` naming the field."""
+    params = call.params
+    if not isinstance(params, SamplingParams):
+        raise checks.wrong_type("sampling", "SamplingParams", params)
+    choices = checks.integer("n", 1 if params.n is None else params.n, 1, limits.MAX_CHOICES)
+    checks.integer("priority", call.priority, -checks.INT32_MAX - 1)
+    checks.text("request_id", call.request_id, limits.MAX_LABEL_CHARS)
+    checks.text("cache_salt", call.cache_salt, limits.MAX_LABEL_CHARS)
+    stops = _stop_strings(params.stop, tokenizer)
+    keep_stop = _option(params, "include_stop_str_in_output", default=False)
+    skipped_ids = _skipped_ids(call, tokenizer)
+
+    prompt = _prompt_ids(call, card, tokenizer)
+    is_chat = isinstance(call.prompt, Chat)
+    thinking = thinking_after(prompt, tokenizer, is_chat) if tokenizer else "never"
+    named_eos = (*card.eos_ids, *(tokenizer.eos_ids if tokenizer else ()))
+    eos_ids = frozenset(i for i in named_eos if 0 <= i < card.vocab_size)
+    sampling = resolve_sampling(params, card, eos_ids, len(prompt))
+    _check_prompt_logprobs(sampling, choices * len(prompt))
+    if field := grammar_field(params):
+        grammar = build_grammar(params, card, _need(tokenizer, field), thinking)
+        sampling = replace(sampling, grammar=grammar)
+
+    return Prepared(
+        requests=_requests(call, card, prompt, sampling, choices),
+        tokenizer=tokenizer,
+        stops=stops,
+        keep_stop=keep_stop,
+        eos_ids=eos_ids,
+        skipped_ids=skipped_ids,
+        thinking=thinking,
+    )
+
+
+def tokenize(
+    prompt: Prompt, card: ModelCard, tokenizer: Tokenizer | None, add_special_tokens: bool = True
+) -> Ints:
+    """The ids that `prepare` would run for a prompt, whether or not they fit the context."""
+    return _encode(prompt, card, tokenizer, add_special_tokens, must_fit=False)
+
+
+def detokenize(token_ids: object, card: ModelCard, tokenizer: Tokenizer | None) -> str:
+    ids = checks.token_ids("tokens", token_ids, limits.MAX_PROMPT_TOKENS, card.vocab_size)
+    return _need(tokenizer, "tokens").decode(ids.tolist())
+
+
+def _need(tokenizer: Tokenizer | None, field: str) -> Tokenizer:
+    if tokenizer is None:
+        raise InvalidRequest(field, "this model has no tokenizer, so it serves token ids only")
+    return tokenizer
+
+
+def _prompt_ids(call: Call, card: ModelCard, tokenizer: Tokenizer | None) -> Ints:
+    keep = _tokens_to_keep(call, card)
+    ids = _encode(call.prompt, card, tokenizer, call.add_special_tokens, must_fit=keep is None)
+    if not len(ids):
+        raise InvalidRequest("prompt", "must have at least one token")
+    has_tools = isinstance(call.prompt, Chat) and len(call.prompt.tools) > 0
+    # Under a grammar, tools take effect even if the model is never shown them.
+    unseen = has_tools and not _need(tokenizer, "tools").template.takes_tools
+    if unseen and not grammar_field(call.params):
+        raise InvalidRequest("tools", "this model's chat template ignores them (--chat-template)")
+    return ids if keep is None else ids[-keep:].copy()
+
+
+def _tokens_to_keep(call: Call, card: ModelCard) -> int | None:
+    if call.truncate_prompt_tokens is None:
+        return None
+    keep = checks.integer("truncate_prompt_tokens", call.truncate_prompt_tokens, -1)
+    if keep == 0:
+        raise InvalidRequest("truncate_prompt_tokens", "must be -1 or at least 1")
+    if keep == -1:
+        output = checks.integer("max_tokens", call.params.max_tokens or 1, 1)
+        return max(1, card.max_model_len - output)
+    return keep
+
+
+def _encode(
+    prompt: Prompt, card: ModelCard, tokenizer: Tokenizer | None, add_special: bool, must_fit: bool
+) -> Ints:
+    ids: object = prompt
+    if isinstance(prompt, Chat):
+        tokenizer = _need(tokenizer, "messages")
+        # A template writes its own BOS.
+        prompt, add_special = tokenizer.template.render(clean_chat(prompt)), False
+    if isinstance(prompt, str):
+        tokenizer = _need(tokenizer, "prompt")
+        text = checks.text("prompt", prompt, limits.MAX_PROMPT_CHARS)
+        if (size := len(text.encode())) > limits.MAX_PROMPT_CHARS:
+            reason = f"takes {size} bytes as UTF-8; the limit is {limits.MAX_PROMPT_CHARS}"
+            raise InvalidRequest("prompt", reason)
+        if must_fit:
+            _refuse_if_far_too_long(text, card, tokenizer)
+        ids = tokenizer.encode(text, checks.boolean("add_special_tokens", add_special))
+    # Even a tokenizer's own ids are checked: it may have more tokens than the model has rows.
+    return checks.token_ids("prompt", ids, limits.MAX_PROMPT_TOKENS, card.vocab_size)
+
+
+def _refuse_if_far_too_long(text: str, card: ModelCard, tokenizer: Tokenizer) -> None:
+    """Spare tokenising megabytes when the start of them is already too much."""
+    head = max(_CHEAP_CHARS, _SUSPECT_CHARS_PER_TOKEN * card.max_model_len)
+    if len(text) > 2 * head and (count := len(tokenizer.encode(text[:head]))) > card.max_model_len:
+        context = f"the model's context of {card.max_model_len} tokens (--max-model-len)"
+        raise ContextTooLong("prompt", f"its more than {count} tokens do not fit {context}")
+
+
+def _requests(
+    call: Call, card: ModelCard, prompt: Ints, sampling: Sampling, choices: int
+) -> tuple[Request, ...]:
+    root = cache_root(card.identity, salt=call.cache_salt, tenant=call.tenant)
+    hashes = hash_blocks(root, prompt, card.block_size)
+    return tuple(
+        Request(
+            id=index,
+            prompt=prompt,
+            sampling=replace(sampling, choice=index),
+            cache_root=root,
+            prompt_hashes=hashes,
+            priority=int(call.priority),
+            label=call.request_id,
+        )
+        for index in range(choices)
+    )
+
+
+def _check_prompt_logprobs(sampling: Sampling, positions: int) -> None:
+    if sampling.prompt_logprobs is None:
+        return
+    entries = positions * (1 + sampling.prompt_logprobs)
+    if entries > limits.MAX_PROMPT_LOGPROBS:
+        reason = f"the reply would hold {entries}; the limit is {limits.MAX_PROMPT_LOGPROBS}"
+        raise InvalidRequest("prompt_logprobs", reason)
+
+
+def _stop_strings(stop: object, tokenizer: Tokenizer | None) -> StopStrings | None:
+    if stop is None:
+        return None
+    given = checks.sequence("stop", [stop] if isinstance(stop, str) else stop, limits.MAX_STOPS)
+    stops = [checks.text("stop", each, limits.MAX_STOP_CHARS) for each in given]
+    if not stops:
+        return None
+    if not all(stops):
+        raise InvalidRequest("stop", "a stop string may not be empty")
+    checks.text("stop", "".join(stops), limits.MAX_STOP_CHARS)
+    _need(tokenizer, "stop")
+    return _automaton(tuple(stops))
+
+
+@lru_cache(maxsize=32)  # one may take a megabyte, and every prompt of a batch has the same
+def _automaton(stops: tuple[str, ...]) -> StopStrings:
+    return StopStrings(stops)
+
+
+def _option(params: SamplingParams, name: str, default: bool) -> bool:
+    value = getattr(params, name)
+    return default if value is None else checks.boolean(name, value)
+
+
+def _skipped_ids(call: Call, tokenizer: Tokenizer | None) -> frozenset[int]:
+    if not _option(call.params, "skip_special_tokens", default=True) or tokenizer is None:
+        return frozenset()
+    # Without its tags, reasoning could not be told from the answer.
+    spoken = {tokenizer.token_id(token) for token in (*call.spoken_tokens, THINK_OPEN, THINK_CLOSE)}
+    specials = tokenizer.special_ids
+    return specials if specials.isdisjoint(spoken) else specials - spoken

@@ -1,0 +1,206 @@
+"""One choice of a call, from its scheduler's updates to the deltas that its caller reads.
+
+The token log here is the authority on what has been generated. It outlives any one attempt, and
+it alone decides where the choice ends, so a choice that has ended is never resumed. There is no
+I/O and no clock: the router and `LLM` both drive this class and tell it the time.
+"""
+
+import logging
+from dataclasses import replace
+from typing import Literal
+
+from octavo_core.api.call import Delta, Receipt, Usage
+from octavo_core.errors import RequestFailed
+from octavo_core.frontend.input_processor import Prepared
+from octavo_core.protocol.request import End, Logprobs, Request, Update
+from octavo_core.text.detokenizer import Detokenizer
+from octavo_core.text.logprobs import SpelledLogprobs
+from octavo_core.text.stops import StopMatcher
+
+logger = logging.getLogger(__name__)
+
+Phase = Literal["queue", "prefill", "decode"]
+
+
+class _Account:
+    """What goes on the receipt. Every moment belongs to one phase, so they add up to the whole."""
+
+    def __init__(self, now: float) -> None:
+        self.replica = self.route_reason = ""
+        self.phase: Phase = "queue"
+        self.cached_tokens: int | None = None
+        self._since = now
+        self._seconds = {"queue": 0.0, "prefill": 0.0, "decode": 0.0}
+        self._attempt_ran = False
+        self._preemptions = self._migrations = self._drafted = self._accepted = 0
+
+    def attempt(self, replica: str, route_reason: str, now: float) -> None:
+        self.replica, self.route_reason = replica, route_reason
+        self._migrations += self._attempt_ran  # leaving a queue moves no work
+        self._attempt_ran = False
+        self._enter("queue", now)
+
+    def record(self, update: Update, now: float) -> None:
+        if update.cached_tokens is not None:
+            self._enter("prefill", now)
+            # After a preemption it finds its own blocks, which saved the caller nothing.
+            if self.cached_tokens is None:
+                self.cached_tokens = update.cached_tokens
+        if update.token_ids and self.phase != "decode":
+            self._enter("decode", now)
+        if update.drafted:
+            self._drafted += update.drafted
+            self._accepted += max(0, len(update.token_ids) - 1)
+        if update.preempted:
+            self._preemptions += 1
+            self._enter("queue", now)
+
+    def receipt(self, seed: int, now: float) -> Receipt:
+        self._enter(self.phase, now)
+        return Receipt(
+            seed=seed,
+            replica=self.replica,
+            route_reason=self.route_reason,
+            queue_seconds=self._seconds["queue"],
+            prefill_seconds=self._seconds["prefill"],
+            decode_seconds=self._seconds["decode"],
+            preemptions=self._preemptions,
+            migrations=self._migrations,
+            drafted_tokens=self._drafted,
+            accepted_tokens=self._accepted,
+        )
+
+    def _enter(self, phase: Phase, now: float) -> None:
+        self._seconds[self.phase] += now - self._since
+        self.phase, self._since = phase, now
+        self._attempt_ran |= phase != "queue"
+
+
+class Choice:
+    """Call `attempt` for each submission, `feed` with each update and `take` at any pace."""
+
+    def __init__(self, prepared: Prepared, index: int, now: float) -> None:
+        self.index = index
+        self.output: list[int] = []
+        self.finished = False  # it wants no more tokens, because it has ended or failed
+        self.error: RequestFailed | None = None
+
+        self._request = prepared.requests[index]
+        self._request_id = self._request.id
+        self._tokenizer = tokenizer = prepared.tokenizer
+        self._keep_stop = prepared.keep_stop
+        self._eos_ids = prepared.eos_ids
+        self._detokenizer = Detokenizer(tokenizer, prepared.skipped_ids) if tokenizer else None
+        self._stops = StopMatcher(prepared.stops, prepared.keep_stop) if prepared.stops else None
+        self._account = _Account(now)
+
+        # What the reader has not yet taken.
+        self._taken = 0
+        self._pieces: list[str] = []
+        self._logprobs: list[Logprobs] = []
+        self._prompt_logprobs: SpelledLogprobs | tuple[()] = ()
+        self._ending: tuple[Literal["stop", "length"], Usage, Receipt] | None = None
+
+    @property
+    def ready(self) -> bool:
+        """Whether `take` has a delta to give or an error to raise."""
+        return len(self.output) > self._taken or self.error is not None
+
+    def attempt(self, request_id: int, replica: str, route_reason: str, now: float) -> Request:
+        """The request that goes on from here. Updates for earlier attempts no longer count."""
+        self._request_id = request_id
+        self._account.attempt(replica, route_reason, now)
+        sampling = self._request.sampling
+        if self.output:  # the prompt's logprobs came with the first token
+            sampling = replace(sampling, prompt_logprobs=None)
+        return replace(self._request, id=request_id, sampling=sampling, output=tuple(self.output))
+
+    def feed(self, update: Update, now: float) -> None:
+        """Take in an update. A fault in doing so fails this choice and goes no further."""
+        if self.finished or update.request_id != self._request_id:
+            return
+        try:
+            self._account.record(update, now)
+            if update.end is End.FAILED:
+                self._fail(update.error or "the request failed on its replica")
+            elif update.token_ids:
+                self._extend(update, now)
+            if not self.finished and update.end in (End.STOP, End.LENGTH):
+                self._fail("the scheduler ended the request before its last token arrived")
+        except Exception as error:
+            logger.exception("request %r failed while its output was read", self._request.label)
+            self._fail(f"its output could not be read ({type(error).__name__})")
+
+    def take(self) -> Delta | None:
+        """All that is new as one delta, so a reader that lags gets fewer and larger ones."""
+        if len(self.output) == self._taken:
+            if self.error:
+                raise self.error
+            return None
+        finish_reason, usage, receipt = self._ending or (None, None, None)
+        token_ids = self.output[self._taken :]
+        logprobs: SpelledLogprobs | tuple[()] = ()
+        if self._logprobs:
+            logprobs = SpelledLogprobs(token_ids, Logprobs.join(self._logprobs), self._tokenizer)
+        delta = Delta(
+            index=self.index,
+            text="".join(self._pieces),
+            token_ids=token_ids,
+            logprobs=logprobs,
+            prompt_logprobs=self._prompt_logprobs,
+            finish_reason=finish_reason,
+            stop_reason=self._stop_reason() if finish_reason == "stop" else None,
+            usage=usage,
+            receipt=receipt,
+        )
+        self._taken = len(self.output)
+        self._pieces, self._logprobs, self._prompt_logprobs = [], [], ()
+        return delta
+
+    def _extend(self, update: Update, now: float) -> None:
+        known = len(self.output) - update.offset  # how many of its tokens the log already has
+        if known < 0:
+            return  # It follows a gap. The log never has one.
+        if update.prompt_logprobs and not self.output:
+            prompt = self._request.prompt[1:]
+            self._prompt_logprobs = SpelledLogprobs(prompt, update.prompt_logprobs, self._tokenizer)
+        for position in range(known, len(update.token_ids)):
+            if finish_reason := self._append(update.token_ids[position]):
+                self._finish(finish_reason, now)
+                break
+        if update.logprobs and (end := len(self.output) - update.offset) > known:
+            new, given = slice(known, end), update.logprobs
+            self._logprobs.append(Logprobs(given.chosen[new], given.top_ids[new], given.top[new]))
+
+    def _append(self, token_id: int) -> Literal["stop", "length"] | None:
+        """Add one token and its text, and say if the choice ends with it."""
+        sampling, count = self._request.sampling, len(self.output) + 1
+        is_stop = token_id in sampling.stop_ids
+        is_last = is_stop or count >= sampling.max_tokens
+        if self._detokenizer:
+            text = "" if is_stop and not self._keep_stop else self._detokenizer.feed(token_id)
+            text += self._detokenizer.flush() if is_last else ""
+            if self._stops:
+                text = self._stops.feed(text, may_stop=count > sampling.min_tokens)
+                text += self._stops.flush() if is_last else ""
+            self._pieces.append(text)
+        self.output.append(token_id)
+        if is_stop or (self._stops and self._stops.found):
+            return "stop"
+        return "length" if is_last else None
+
+    def _finish(self, reason: Literal["stop", "length"], now: float) -> None:
+        prompt_tokens = len(self._request.prompt)
+        cached_tokens = min(self._account.cached_tokens or 0, prompt_tokens)
+        usage = Usage(prompt_tokens, len(self.output), cached_tokens)
+        self._ending = (reason, usage, self._account.receipt(self._request.sampling.seed, now))
+        self.finished = True
+
+    def _stop_reason(self) -> str | int | None:
+        if self._stops and self._stops.found:
+            return self._stops.found
+        return None if self.output[-1] in self._eos_ids else self.output[-1]
+
+    def _fail(self, reason: str) -> None:
+        self.error = RequestFailed(reason)
+        self.finished = True

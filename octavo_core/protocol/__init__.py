@@ -1,0 +1,1 @@
+"""What routers, schedulers and workers say to each other."""

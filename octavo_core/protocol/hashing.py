@@ -1,0 +1,35 @@
+"""Block hashes: a name for a prefix that is the same in every process.
+
+A block's hash covers its tokens and its parent's hash, so it stands for the whole prefix. A
+collision would hand one user another's KV, hence a cryptographic hash.
+"""
+
+from collections.abc import Sequence
+from hashlib import blake2b
+
+import numpy as np
+
+from octavo_core.protocol.request import Ints
+
+HASH_BYTES = 16
+
+
+def cache_root(identity: str, *, salt: str = "", tenant: str = "") -> bytes:
+    """The parent of a prompt's first block. Prompts under different roots share nothing."""
+    digest = blake2b(digest_size=HASH_BYTES, person=b"octavo.root")
+    for tag, value in ((b"I", identity), (b"S", salt), (b"T", tenant)):
+        data = value.encode()
+        digest.update(tag + len(data).to_bytes(8, "little") + data)
+    return digest.digest()
+
+
+def hash_blocks(parent: bytes, token_ids: Sequence[int] | Ints, block_size: int) -> list[bytes]:
+    """Hash each full block of the tokens that follow `parent`."""
+    data = np.asarray(token_ids, dtype="<i4").tobytes()
+    step = 4 * block_size
+    hashes = []
+    for start in range(0, len(data) - step + 1, step):
+        fields = b"P" + parent + b"K" + data[start : start + step]
+        parent = blake2b(fields, digest_size=HASH_BYTES, person=b"octavo.block").digest()
+        hashes.append(parent)
+    return hashes

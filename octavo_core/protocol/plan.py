@@ -1,0 +1,63 @@
+"""A plan tells a replica what to compute in one step; a result tells the scheduler what came out.
+
+A replica runs every plan it is sent, in order. The scheduler leans on that: it hands a freed row
+or block to another request at once, and lets a request read a block that an earlier plan, or
+another request in the same plan, writes.
+
+Plans hold counts, never sampled tokens, so the scheduler can plan step n+1 before it has seen
+step n. The replica keeps each request's tokens and position in a *row* of its own tables.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from octavo_core.protocol.request import Ints, Logprobs, Sampling
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Admission:
+    """Gives a row to a request. Whatever the row held, its block list too, is forgotten."""
+
+    row: int
+    token_ids: Ints  # the prompt, then any output from before a preemption or a failover
+    prompt_len: int
+    computed: int  # leading tokens whose KV is cached; always fewer than all
+    sampling: Sampling
+    label: str = ""  # for logs
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Plan:
+    """One step, as a difference from the step before. Apply the fields in order."""
+
+    number: int
+    admissions: Sequence[Admission]
+    # Append block_ids[i] to the block list of row block_rows[i].
+    block_rows: Ints
+    block_ids: Ints
+    # The batch. Entry i computes the next counts[i] known tokens of row rows[i], and samples if
+    # they are the last known ones. A decoding entry (count 1) may add up to drafts[i] drafted
+    # tokens. Entries come in no particular order.
+    rows: Ints
+    counts: Ints
+    drafts: Ints
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class StepResult:
+    """The outcome of one plan. Arrays and keys go by the plan's entries."""
+
+    number: int
+    counts: Ints  # tokens sampled: 0 amid a prompt, else 1 plus the accepted drafts
+    token_ids: Ints  # all of them, entry after entry
+    drafted: Ints  # drafts that were really proposed
+    logprobs: Mapping[int, Logprobs] = field(default_factory=dict)
+    # For the prompt tokens that this step's chunk predicts.
+    prompt_logprobs: Mapping[int, Logprobs] = field(default_factory=dict)
+    # Entries that broke. Their tokens are ignored, and plans in flight may still name their rows.
+    errors: Mapping[int, str] = field(default_factory=dict)
+    # Places for drafts that were computed with no draft in them. A GPU cannot look first.
+    empty_places: int = 0
+    device_seconds: float = 0.0  # spent on this step
+    draft_seconds: float = 0.0  # the part of that spent drafting
+    idle_seconds: float = 0.0  # between the step before and this one

@@ -1,0 +1,149 @@
+"""The flight record: what each replica's recent steps ran, and what held the next request back.
+
+It holds counts and times, never a token. A scheduler keeps it; routers read it for
+`octavo doctor`, `octavo trace` and the dashboard.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo_core.pb import internal_pb2 as pb
+from octavo_core.protocol import codec
+from octavo_core.protocol.replica import Load, ReplicaSpec
+
+Column = NDArray[np.float64]
+
+
+class Hold(IntEnum):
+    """Why the first waiting request was left out of a step."""
+
+    NOTHING = 0
+    TOKEN_BUDGET = 1
+    SEQUENCE_CAP = 2
+    FREE_BLOCKS = 3
+
+
+class StepRecord(NamedTuple):
+    ended: float  # when its result reached the scheduler, in seconds since 1970
+    device_seconds: float
+    draft_seconds: float
+    starved_seconds: float  # the device was idle before it, with requests under way
+    decodes: int
+    prefill_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
+    sampled_tokens: int
+    # Of the requests that it admitted for the first time: their tokens, those found cached, those
+    # that had been cached but were evicted, and how many more blocks would have kept them.
+    admitted_tokens: int
+    cached_tokens: int
+    evicted_tokens: int
+    lacking_blocks: int
+    preemptions: int
+    # As its plan was made.
+    running: int
+    waiting: int
+    held_blocks: int
+    waiting_blocks: int
+    held_by: Hold
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Summary:
+    """A stretch of one replica's steps, boiled down to what the doctor asks."""
+
+    span_seconds: float = 0  # from the first step's start to the last one's end
+    device_seconds: float = 0
+    draft_seconds: float = 0
+    starved_seconds: float = 0
+    # The time of the steps that left a request waiting, by the reason.
+    budget_seconds: float = 0
+    cap_seconds: float = 0
+    blocks_seconds: float = 0
+    # The integrals over time of the numbers of requests.
+    running_seconds: float = 0
+    waiting_seconds: float = 0
+    peak_requests: float = 0
+    peak_blocks: float = 0  # that running and waiting requests wanted between them
+    preemptions: float = 0
+    admitted_tokens: float = 0
+    evicted_tokens: float = 0
+    lacking_blocks: float = 0
+    drafted_tokens: float = 0
+    accepted_tokens: float = 0
+    # A step costs about fixed_cost + token_cost * its tokens. Both are 0 if the steps were all
+    # of a size, which says nothing of the split.
+    fixed_cost: float = 0
+    token_cost: float = 0
+    held_step_seconds: float = 0  # the mean of the steps that left a request waiting
+    decode_step_seconds: float = 0  # the median of the steps with no prompt in them
+    decoding_seconds: float = 0  # summed over the requests that were decoding
+    decodes: float = 0
+    # The part of decoding_seconds spent in steps that a long prompt chunk made far slower.
+    stalled_seconds: float = 0
+    stalled_step_seconds: float = 0
+    stalled_step_tokens: float = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ReplicaRecord:
+    spec: ReplicaSpec
+    load: Load
+    cached_blocks: int
+    age_seconds: float
+    summary: Summary
+    steps: Mapping[str, Column]  # by the fields of StepRecord, oldest first
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Record:
+    """One scheduler's."""
+
+    replicas: tuple[ReplicaRecord, ...]
+    plan_window: int
+    cpu_share: float  # of one core, lately
+    redis_unreachable: bool
+
+
+def encode_record(record: Record) -> pb.Record:
+    return pb.Record(
+        replicas=[
+            pb.ReplicaRecord(
+                replica=codec.encode_replica(each.spec),
+                load=codec.encode_load(each.load),
+                cached_blocks=each.cached_blocks,
+                age_seconds=each.age_seconds,
+                summary=asdict(each.summary),
+                steps={name: column.astype("<f8").tobytes() for name, column in each.steps.items()},
+            )
+            for each in record.replicas
+        ],
+        plan_window=record.plan_window,
+        cpu_share=record.cpu_share,
+        redis_unreachable=record.redis_unreachable,
+    )
+
+
+def decode_record(message: pb.Record) -> Record:
+    return Record(
+        replicas=tuple(
+            ReplicaRecord(
+                spec=codec.decode_replica(each.replica),
+                load=codec.decode_load(each.load),
+                cached_blocks=each.cached_blocks,
+                age_seconds=each.age_seconds,
+                # A scheduler of another version may know other figures.
+                summary=Summary(**{name: each.summary.get(name, 0) for name in asdict(Summary())}),
+                steps={name: np.frombuffer(data, "<f8") for name, data in each.steps.items()},
+            )
+            for each in message.replicas
+        ),
+        plan_window=message.plan_window,
+        cpu_share=message.cpu_share,
+        redis_unreachable=message.redis_unreachable,
+    )

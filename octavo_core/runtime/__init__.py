@@ -1,0 +1,1 @@
+"""What every service process needs: gRPC, health, probes, metrics and logs."""

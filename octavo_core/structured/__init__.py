@@ -1,0 +1,1 @@
+"""Structured output: schemas, regexes and choices as grammars."""

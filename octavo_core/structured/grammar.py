@@ -1,0 +1,169 @@
+"""Structured output: the four kinds of constraint become one grammar in llguidance's format.
+
+The edge builds the grammar and proves that it compiles; a worker then uses it to mask logits.
+A grammar that is complete allows only EOS, so a constrained reply ends like any other.
+"""
+
+import json
+import re
+from functools import lru_cache
+from threading import Lock
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+
+from octavo_core.api import checks, limits
+from octavo_core.api.sampling_params import SamplingParams, grammar_field
+from octavo_core.errors import InvalidRequest
+from octavo_core.protocol.replica import ModelCard
+from octavo_core.structured.json_schema import enforceable_schema
+from octavo_core.structured.sandbox import trial_compile
+from octavo_core.text.thinking import THINK_CLOSE, THINK_OPEN, Thinking
+from octavo_core.text.tokenizer import Tokenizer
+
+_BLANKS = r"/[ \n]{1,4}/"  # around think tags
+# llguidance compiles these, but one would take sampled tokens back and the other go unread.
+_UNHONOURED_ATTRIBUTE = re.compile(
+    r"^[ \t]*+[\w?!.-]++[ \t]*+\[(?:.*?,)??[ \t]*+(stop|temperature)[ \t]*+=", re.MULTILINE
+)
+_building = Lock()
+
+
+def build_grammar(
+    params: SamplingParams, card: ModelCard, tokenizer: Tokenizer, thinking: Thinking
+) -> str:
+    """The grammar for `Sampling`, or "" if the request is free. It blocks while it compiles."""
+    if (field := grammar_field(params)) is None:
+        return ""
+    for name in ("ignore_eos", "min_tokens"):
+        if getattr(params, name):  # both would forbid the only token that can end a grammar
+            raise InvalidRequest(name, f"cannot be combined with {field}")
+    if not _eos_ids(tokenizer, card.vocab_size, card.eos_ids):
+        raise InvalidRequest(field, "this model has no EOS token to end a constrained reply with")
+    parts = [{"name": "answer", **_answer(field, getattr(params, field))}]
+    if thinking != "never":
+        parts.insert(0, {"lark_grammar": _thought_then_answer(tokenizer, thinking)})
+    grammar = json.dumps({"grammars": parts}, ensure_ascii=False, separators=(",", ":"))
+    most = min(limits.MAX_GRAMMAR_BYTES, limits.MAX_CALL_GRAMMAR_BYTES // (params.n or 1))
+    if (size := len(grammar.encode())) > most:
+        raise InvalidRequest(field, f"takes {size} bytes; with this n the limit is {most}")
+    if fault := _fault(grammar, grammar_tokenizer(tokenizer, card.vocab_size, card.eos_ids)):
+        raise InvalidRequest(field, fault)
+    return grammar
+
+
+def _answer(field: str, value: object) -> dict[str, Any]:
+    if field == "json_schema":
+        return {"json_schema": enforceable_schema(field, value)}
+    if field == "choice":
+        return {"lark_grammar": _one_of(value)}
+    source = checks.text(field, value, limits.MAX_GRAMMAR_CHARS)
+    return {"lark_grammar": _whole_match(source) if field == "regex" else _checked_lark(source)}
+
+
+def _checked_lark(source: str) -> str:
+    if found := _UNHONOURED_ATTRIBUTE.search(source):
+        advice = {"stop": "use suffix=", "temperature": "set the request's own"}[found[1]]
+        raise InvalidRequest("lark_grammar", f"a rule's {found[1]}= is not supported; {advice}")
+    return source
+
+
+def _whole_match(regex: str) -> str:
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it without a word
+        raise InvalidRequest("regex", "ends in a backslash that escapes nothing")
+    # ASCII \d and \w, as in JSON Schema: nobody who writes \d wants the digits of every script.
+    return f"start: /{regex_to_lark(regex, 'dw')}/"
+
+
+def _one_of(given: object) -> str:
+    items = checks.sequence("choice", given, limits.MAX_GRAMMAR_OPTIONS)
+    if not items:
+        raise InvalidRequest("choice", "must hold at least one option")
+    options = checks.JsonCopier(limits.MAX_GRAMMAR_CHARS).copy("choice", items)
+    for option in options:
+        checks.text("choice", option, limits.MAX_GRAMMAR_CHARS)
+    return "start: OPTION\nOPTION: " + " | ".join(map(_quoted, options))
+
+
+def _thought_then_answer(tokenizer: Tokenizer, thinking: Thinking) -> str:
+    """Free text up to the closing think tag, and only then the caller's grammar."""
+    close = lark_literal(THINK_CLOSE, tokenizer)
+    if close.startswith("<["):
+        # Spelling the tag out would end the reasoning for a reader, but not for the grammar.
+        thought = f"thought: TEXT {close}\nTEXT: /(?s:.*)/ & ~(/(?s:.*)/ SPELLED /(?s:.*)/)"
+        thought += f"\nSPELLED: {_quoted(THINK_CLOSE)}"
+    else:
+        thought = f"thought[lazy]: /(?s:.*)/ {close}"
+    reasoning = f"thought {_BLANKS}?"
+    if thinking == "may":
+        reasoning = f"({lark_literal(THINK_OPEN, tokenizer)} {reasoning})?"
+    return f"start: {reasoning} @answer\n{thought}"
+
+
+def lark_json(schema: object, field: str = "tools") -> str:
+    """The Lark expression for a JSON value of this schema, with whitespace bounded."""
+    return "%json " + json.dumps(enforceable_schema(field, schema))
+
+
+def lark_literal(text: str, tokenizer: Tokenizer) -> str:
+    """The Lark expression for a marker, which may be a token that no string can match."""
+    token_id = tokenizer.token_id(text)
+    # llguidance counts an added token in angle brackets as special, whatever the tokenizer says.
+    bracketed = token_id in tokenizer.added_ids and text.startswith("<") and text.endswith(">")
+    return f"<[{token_id}]>" if bracketed or token_id in tokenizer.special_ids else _quoted(text)
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def grammar_tokenizer(
+    tokenizer: Tokenizer, vocab_size: int, eos_ids: tuple[int, ...]
+) -> LLTokenizer:
+    """The tokenizer as llguidance needs it: as wide as the model's logits, with every EOS id."""
+    with _building:  # a burst of requests builds it once
+        return _grammar_tokenizer(tokenizer, vocab_size, _eos_ids(tokenizer, vocab_size, eos_ids))
+
+
+def _eos_ids(tokenizer: Tokenizer, vocab_size: int, eos_ids: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted({i for i in (*eos_ids, *tokenizer.eos_ids) if 0 <= i < vocab_size}))
+
+
+@lru_cache(maxsize=4)
+def _grammar_tokenizer(
+    tokenizer: Tokenizer, vocab_size: int, eos_ids: tuple[int, ...]
+) -> LLTokenizer:
+    definition = tokenizer.definition()
+    if tokenizer.vocab_size > vocab_size:  # tokens added for images, which have no logit
+        parsed = json.loads(definition)
+        parsed["added_tokens"] = [t for t in parsed["added_tokens"] if t["id"] < vocab_size]
+        definition = json.dumps(parsed)
+    return LLTokenizer(definition, n_vocab=vocab_size, eos_token=list(eos_ids))
+
+
+def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    """A matcher at the grammar's start, whose errors do not quote what it has read."""
+    return LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+
+
+@lru_cache(maxsize=128)  # an application sends the same few schemas again and again
+def _fault(grammar: str, tokenizer: LLTokenizer) -> str | None:
+    """Why a worker could not use this grammar, if it could not."""
+    if fault := trial_compile(grammar):
+        return _brief(fault)
+    # Now that it is known to be cheap, take the worker's first step, with the real tokens.
+    matcher = new_matcher(tokenizer, grammar)
+    matcher.compute_bitmask()
+    return _brief(matcher.get_error()) if matcher.is_error() else None
+
+
+def _brief(error: str) -> str:
+    if error.startswith("NoExtension"):
+        return "no text can match it"
+    if "oneOf constraints are not supported" in error:
+        return "oneOf cannot be enforced when one value could match two branches; use anyOf"
+    error = error.replace("Unimplemented keys", "these keywords cannot be enforced")
+    lines = [line for line in map(str.strip, error.splitlines()) if line]
+    # A regex error names its cause last, after quoting the pattern.
+    causes = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
+    return (causes or lines)[0].partition("; following special tokens")[0][:300]

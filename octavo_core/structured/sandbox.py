@@ -1,0 +1,45 @@
+"""Compiles a grammar for the first time in a child process, under limits on time and memory.
+
+A few hundred bytes of schema can take exponential time, or recurse until native code overflows
+its stack. A thread could be neither stopped nor survived; a process can.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+from octavo_core.api.limits import MAX_COMPILE_BYTES, MAX_COMPILE_SECONDS
+from octavo_core.errors import Overloaded
+from octavo_core.structured import sandbox_main
+
+_WAIT_SECONDS = 30  # by the wall clock, for a turn and again for the child
+_turns = threading.BoundedSemaphore(min(4, os.cpu_count() or 1))
+
+
+def trial_compile(grammar: str) -> str | None:
+    """What is wrong with a grammar, as far as can be told without a tokenizer."""
+    program = [sys.executable, "-P", sandbox_main.__file__]  # -P: its folder shadows no module
+    busy = Overloaded("too many new grammars are being compiled; try again")
+    if not _turns.acquire(timeout=_WAIT_SECONDS):
+        raise busy
+    try:
+        child = subprocess.run(
+            [*program, str(MAX_COMPILE_SECONDS), str(MAX_COMPILE_BYTES)],
+            input=grammar.encode(),
+            capture_output=True,
+            timeout=_WAIT_SECONDS,
+            start_new_session=True,  # Ctrl-C is for the parent
+        )
+    except subprocess.TimeoutExpired:
+        raise busy from None
+    finally:
+        _turns.release()
+    if child.returncode == -signal.SIGPROF:
+        return f"is too complex: it takes more than {MAX_COMPILE_SECONDS:g} seconds to compile"
+    if child.returncode in (-signal.SIGABRT, -signal.SIGSEGV, -signal.SIGBUS):
+        return "is too complex: it takes too much memory to compile, or is nested too deeply"
+    if child.returncode:
+        raise RuntimeError(f"the grammar compiler failed: {child.stderr.decode()[-500:]}")
+    return child.stdout.decode() or None

@@ -1,0 +1,1 @@
+"""The doctor, the trace and the dashboard."""

@@ -1,0 +1,202 @@
+"""What can be wrong with one replica, each as a function of its flight record.
+
+A queue alone does not say what to change. If most of a step's time is its fixed cost (reading the
+weights, launching kernels), a larger batch is nearly free and the limit that stops it is at
+fault. If not, the device is simply full, and only another replica helps.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from octavo_core.protocol.step_stats import Record, ReplicaRecord, Summary
+
+# A condition must last this long, and take this share of a replica's busy time, to be reported.
+LEAST_SECONDS = 1.0
+HELD_SHARE = 0.3
+STALLED_SHARE = 0.2
+STARVED_SHARE = 0.15
+EVICTED_SHARE = 0.2
+# Above this share of fixed cost a batch is worth enlarging. The budget that is advised against
+# stalls leaves a share of 1 / PREFILL_SLOWDOWN, which is less, so the two never pull apart.
+ROOMY_SHARE = 0.4
+PREFILL_SLOWDOWN = 4
+BUSY_SCHEDULER = 0.7
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Finding:
+    code: str
+    title: str
+    evidence: str
+    advice: str
+    flag: str | None = None
+    value: int | str | None = None
+    replicas: tuple[str, ...] = ()
+    weight: float = 1.0  # roughly the share of time or work at stake; the heaviest comes first
+
+
+def busy_seconds(summary: Summary) -> float:
+    return summary.device_seconds + summary.starved_seconds
+
+
+def held_seconds(summary: Summary) -> float:
+    return summary.budget_seconds + summary.cap_seconds + summary.blocks_seconds
+
+
+def is_queueing(summary: Summary) -> bool:
+    return _lasts(held_seconds(summary), busy_seconds(summary), HELD_SHARE)
+
+
+def examine(replica: ReplicaRecord, scheduler: Record) -> Iterator[Finding]:
+    for symptom in (_limit_too_low, _prefill_stalls, _prefixes_evicted, _drafts_wasted):
+        if finding := symptom(replica):
+            yield finding
+    if finding := _starved(replica.summary, scheduler):
+        yield finding
+
+
+def _lasts(seconds: float, whole: float, share: float) -> bool:
+    return seconds >= max(LEAST_SECONDS, share * whole)
+
+
+def _power_of_two(at_least: float) -> int:
+    return 1 << math.ceil(math.log2(max(1.0, at_least)))
+
+
+def _limit_too_low(replica: ReplicaRecord) -> Finding | None:
+    spec, summary = replica.spec, replica.summary
+    if not is_queueing(summary):
+        return None
+    longest = max(summary.budget_seconds, summary.cap_seconds, summary.blocks_seconds)
+    measured = summary.fixed_cost + summary.token_cost > 0
+    fixed_share = min(1.0, summary.fixed_cost / max(summary.held_step_seconds, 1e-9))
+    thrashing = longest == summary.blocks_seconds and summary.preemptions >= 2
+    if measured and fixed_share < ROOMY_SHARE and not thrashing:
+        return None
+    share = longest / busy_seconds(summary)
+    waiting = summary.waiting_seconds / busy_seconds(summary)
+    evidence = f"for {share:.0%} of the time, with {waiting:.1f} waiting on average."
+    if measured and fixed_share >= ROOMY_SHARE:
+        evidence += f" {fixed_share:.0%} of such a step is fixed cost, so a larger one is cheap."
+    if longest == summary.blocks_seconds:
+        return _pool_finding(
+            "kv_pool",
+            "The KV pool is too small",
+            f"Too few of the {spec.num_blocks:,} blocks were free {evidence} "
+            f"There were {summary.preemptions:.0f} preemptions.",
+            min(4 * spec.num_blocks, max(2 * spec.num_blocks, 1.25 * summary.peak_blocks)),
+            share,
+        )
+    if longest == summary.cap_seconds:
+        return Finding(
+            code="sequence_cap",
+            title="The sequence cap keeps requests waiting",
+            evidence=f"All {spec.max_num_seqs} rows were taken {evidence}",
+            advice="Let more requests run at once.",
+            flag="--max-num-seqs",
+            value=min(8 * spec.max_num_seqs, _power_of_two(summary.peak_requests)),
+            weight=share,
+        )
+    return Finding(
+        code="token_budget",
+        title="The token budget keeps requests waiting",
+        evidence=f"The budget of {spec.max_num_batched_tokens:,} tokens ran out {evidence}",
+        advice="Let a step take more tokens.",
+        flag="--max-num-batched-tokens",
+        value=_power_of_two(4 * spec.max_num_batched_tokens),
+        weight=share,
+    )
+
+
+def _pool_finding(code: str, title: str, evidence: str, blocks: float, weight: float) -> Finding:
+    return Finding(
+        code=code,
+        title=title,
+        evidence=evidence,
+        advice="Enlarge the pool. On a GPU, raise --gpu-memory-utilization or add a replica.",
+        flag="--num-gpu-blocks-override",
+        value=math.ceil(blocks),
+        weight=weight,
+    )
+
+
+def _prefill_stalls(replica: ReplicaRecord) -> Finding | None:
+    summary = replica.summary
+    if not _lasts(summary.stalled_seconds, summary.decoding_seconds, STALLED_SHARE):
+        return None
+    slow, usual = summary.stalled_step_seconds, summary.decode_step_seconds
+    affordable = summary.stalled_step_tokens * (PREFILL_SLOWDOWN - 1) * usual / (slow - usual)
+    share = summary.stalled_seconds / summary.decoding_seconds
+    return Finding(
+        code="prefill_stalls",
+        title="Long prompts stall the running streams",
+        evidence=f"A step with {summary.stalled_step_tokens:,.0f} prompt tokens takes "
+        f"{slow * 1e3:,.0f} ms and one with none {usual * 1e3:,.1f} ms. "
+        f"Streams spent {share:.0%} of their time in the slow ones.",
+        advice="Cut prompts into smaller chunks. Their first token will come a little later.",
+        flag="--max-num-batched-tokens",
+        value=max(32, _power_of_two(affordable)),
+        weight=share,
+    )
+
+
+def _prefixes_evicted(replica: ReplicaRecord) -> Finding | None:
+    spec, summary = replica.spec, replica.summary
+    least = max(8 * spec.model.block_size, EVICTED_SHARE * summary.admitted_tokens)
+    if summary.evicted_tokens < least:
+        return None
+    share = summary.evicted_tokens / summary.admitted_tokens
+    return _pool_finding(
+        "prefixes_evicted",
+        "Cached prefixes are evicted before they are reused",
+        f"{share:.0%} of prompt tokens had been cached and were computed again. "
+        f"{summary.lacking_blocks:,.0f} more blocks would have kept them.",
+        1.1 * (spec.num_blocks + summary.lacking_blocks),
+        share,
+    )
+
+
+def _drafts_wasted(replica: ReplicaRecord) -> Finding | None:
+    summary = replica.summary
+    # The planner drafts ever less when drafts fail, so few of them is a symptom too.
+    futile = summary.decodes >= 400 and summary.accepted_tokens < 0.02 * summary.decodes
+    if not replica.spec.spec_tokens or (summary.drafted_tokens < 100 and not futile):
+        return None
+    spent = summary.draft_seconds + summary.token_cost * summary.drafted_tokens
+    # An accepted token saves its request one step, which the others in that step still need.
+    batch = max(1.0, summary.running_seconds / max(busy_seconds(summary), 1e-9))
+    saved = summary.accepted_tokens * (summary.fixed_cost / batch + summary.token_cost)
+    if not futile and (spent <= saved or not summary.fixed_cost):
+        return None
+    return Finding(
+        code="speculation",
+        title="Speculation does not pay",
+        evidence=f"{summary.accepted_tokens:,.0f} of {summary.drafted_tokens:,.0f} drafts were "
+        f"accepted, beside {summary.decodes:,.0f} tokens decoded. They cost about {spent:.2f} s "
+        f"and saved about {saved:.2f} s.",
+        advice="If this traffic is typical, turn it off, which frees a draft model's memory.",
+        flag="--spec-tokens",
+        value=0,
+        weight=max(0.0, spent - saved) / max(busy_seconds(summary), 1e-9),
+    )
+
+
+def _starved(summary: Summary, scheduler: Record) -> Finding | None:
+    if not _lasts(summary.starved_seconds, busy_seconds(summary), STARVED_SHARE):
+        return None
+    share = summary.starved_seconds / busy_seconds(summary)
+    deeper = scheduler.cpu_share < BUSY_SCHEDULER and scheduler.plan_window < 4
+    return Finding(
+        code="starved",
+        title="The device waits for plans",
+        evidence=f"It was idle for {share:.0%} of the time that it had requests under way, with "
+        f"a window of {scheduler.plan_window} and its scheduler at "
+        f"{scheduler.cpu_share:.0%} of a core.",
+        advice="Keep more plans in flight, to cover the round trip."
+        if deeper
+        else "Give the scheduler a core of its own near its workers, or add a scheduler.",
+        flag="--plan-window" if deeper else None,
+        value=scheduler.plan_window + 1 if deeper else None,
+        weight=share,
+    )

@@ -1,1 +1,0 @@
-"""Chat completions: messages and tools going in; reasoning, content and calls coming out."""

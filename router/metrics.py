@@ -1,0 +1,120 @@
+"""The router's Prometheus metrics: what its clients were sent, and how long they waited."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from prometheus_client import Counter, Histogram
+
+from octavo_core.api.call import Delta
+from octavo_core.errors import OctavoError, Overloaded
+from octavo_core.runtime.metrics import SECONDS, new_registry
+
+HISTORY_SECONDS = 300
+
+
+@dataclass(slots=True)
+class Second:
+    """One second of all models' traffic, for the dashboard and the doctor."""
+
+    time: int
+    tokens: int = 0
+    finished: int = 0
+    refused: int = 0
+    first_tokens: int = 0
+    first_token_seconds: float = 0.0
+    gaps: int = 0
+    gap_seconds: float = 0.0
+
+
+class RouterMetrics:
+    def __init__(self) -> None:
+        self.registry = new_registry()
+        self.history: deque[Second] = deque(maxlen=HISTORY_SECONDS)
+        self.first_token = self._histogram("time_to_first_token", "From a call to a first token.")
+        self.gap = self._histogram("inter_token_latency", "From one token to the next.")
+        self.queued = self._histogram("request_queue_time", "A request's time in queues.")
+        self.whole = self._histogram("e2e_request_latency", "From a call to a last token.")
+        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of finished calls.")
+        self.tokens = self._counter("generation_tokens", "Tokens sent to clients.")
+        self.migrations = self._counter("migrations", "Moves of finished requests to a replica.")
+        self.finished = self._counter("request_success", "Choices finished.", "finished_reason")
+        self.failed = self._counter("request_failure", "Calls cut short or refused.", "reason")
+
+    @contextmanager
+    def meter(self) -> Iterator["Meter"]:
+        """Measure one call for the length of a `with` block."""
+        meter = Meter(self)
+        try:
+            yield meter
+        except BaseException as error:
+            if not meter.complete:
+                self.failed.labels(meter.model, _reason(error)).inc()
+                self.this_second().refused += isinstance(error, Overloaded)
+            raise
+
+    def this_second(self) -> Second:
+        now = int(time.time())
+        if not self.history or self.history[-1].time != now:
+            self.history.append(Second(now))
+        return self.history[-1]
+
+    def _histogram(self, name: str, doc: str) -> Histogram:
+        name = f"octavo:{name}_seconds"
+        return Histogram(name, doc, ["model_name"], buckets=SECONDS, registry=self.registry)
+
+    def _counter(self, name: str, doc: str, *labels: str) -> Counter:
+        return Counter(f"octavo:{name}", doc, ["model_name", *labels], registry=self.registry)
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, OctavoError):
+        return type(error).__name__
+    return "RequestFailed" if isinstance(error, Exception) else "Cancelled"
+
+
+class Meter:
+    """Call `start` once the call is valid, then `see` with each delta."""
+
+    def __init__(self, metrics: RouterMetrics) -> None:
+        # Only the name of a model that is served becomes a label, never what a caller wrote.
+        self.model = ""
+        self._metrics = metrics
+        self._started = time.monotonic()
+        self._last_seen: dict[int, float] = {}
+        self._choices = self._finished = 0
+
+    @property
+    def complete(self) -> bool:
+        return self._finished == self._choices > 0
+
+    def start(self, model: str, choices: int) -> None:
+        self.model, self._choices = model, choices
+        self._tokens = self._metrics.tokens.labels(model)
+        self._gap = self._metrics.gap.labels(model)
+
+    def see(self, delta: Delta) -> None:
+        now, count, second = time.monotonic(), len(delta.token_ids), self._metrics.this_second()
+        self._tokens.inc(count)
+        second.tokens += count
+        if (last := self._last_seen.get(delta.index)) is None:
+            self._metrics.first_token.labels(self.model).observe(now - self._started)
+            second.first_tokens += 1
+            second.first_token_seconds += now - self._started
+        else:
+            self._gap.observe((now - last) / count)
+            second.gaps += count
+            second.gap_seconds += now - last
+        self._last_seen[delta.index] = now
+        if delta.usage and delta.receipt:
+            metrics, model = self._metrics, self.model
+            if not self._finished:  # choices share their prompt
+                metrics.prompt_tokens.labels(model).inc(delta.usage.prompt_tokens)
+            self._finished += 1
+            second.finished += 1
+            metrics.finished.labels(model, delta.finish_reason).inc()
+            metrics.whole.labels(model).observe(now - self._started)
+            metrics.queued.labels(model).observe(delta.receipt.queue_seconds)
+            metrics.migrations.labels(model).inc(delta.receipt.migrations)

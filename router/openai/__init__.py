@@ -1,0 +1,1 @@
+"""The OpenAI-compatible API: its schemas, and their translation to and from calls."""

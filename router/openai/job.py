@@ -1,0 +1,140 @@
+"""What a generating route hands to `Reply`: the calls to make, and how to write what they yield.
+
+Building a job may tokenise and render templates, so it is done off the event loop.
+"""
+
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from octavo_core.api import checks, limits
+from octavo_core.api.call import Call, Delta, Prompt
+from octavo_core.api.sampling_params import SamplingParams
+from octavo_core.errors import InvalidRequest
+from octavo_core.frontend.input_processor import prepare
+from octavo_core.protocol.replica import ModelCard
+from octavo_core.text.tokenizer import Tokenizer
+from router.openai.constraints import Constraint
+from router.openai.requests import GenerationRequest
+from router.openai.schemas import ChoiceFields, Head, PromptFields
+
+# These mean the same in a request and in `SamplingParams`.
+_SAMPLING_FIELDS = (
+    *("n", "min_tokens", "temperature", "top_p", "top_k", "min_p", "logit_bias"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "prompt_logprobs"),
+    *("stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What is known of a request besides its body."""
+
+    card: ModelCard
+    tokenizer: Tokenizer | None
+    tenant: str = ""
+    request_id: str = ""  # from the X-Request-Id header
+
+    def need_tokenizer(self, field: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InvalidRequest(field, "this model has no tokenizer, so it serves token ids only")
+        return self.tokenizer
+
+
+class ChoiceWriter(Protocol):
+    def opening(self) -> ChoiceFields | None:
+        """What a stream says of the choice before its first delta, if anything."""
+
+    def write(self, delta: Delta) -> ChoiceFields | None:
+        """The choice as a chunk shows it, or None if this delta adds nothing to show."""
+
+    def whole(self, delta: Delta) -> ChoiceFields:
+        """The choice as an unstreamed reply shows it, given all its deltas as one."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    request: GenerationRequest
+    head: Head
+    calls: Sequence[Call]  # one for each prompt
+    prompt_tokens: Sequence[int]  # of each call; needed only for continuous usage
+    new_writer: Callable[[int, int], ChoiceWriter]  # from a call's number and a choice's index
+    # Fields of the reply itself, from its first choice. In a stream they go with the opening.
+    preamble: Callable[[Delta], PromptFields] | None = None
+    # From the name of a field in an error to the name under which the client sent it.
+    spellings: Mapping[str, str]
+    prompt_only: bool = False  # the one token that a request must generate is not wanted
+
+
+def new_head(prefix: str, kind: str, request: GenerationRequest, context: Context) -> Head:
+    label = context.request_id or request.request_id or uuid.uuid4().hex
+    checks.text("request_id", label, limits.MAX_LABEL_CHARS - len(prefix))
+    created = int(time.time())
+    return {"id": prefix + label, "object": kind, "created": created, "model": context.card.name}
+
+
+def max_tokens_of(request: GenerationRequest) -> int | None:
+    newer = request.max_completion_tokens
+    return request.max_tokens if newer is None else newer
+
+
+def sampling_of(
+    request: GenerationRequest, constraint: Constraint | None, **overrides: Any
+) -> SamplingParams:
+    if request.best_of not in (None, request.n):
+        raise InvalidRequest("best_of", "is supported only when it equals n")
+    fields = {name: getattr(request, name) for name in _SAMPLING_FIELDS}
+    fields["max_tokens"] = max_tokens_of(request)
+    fields["seed"] = None if request.seed == -1 else request.seed  # vLLM's "no seed"
+    if constraint:
+        fields[constraint.kind] = constraint.value
+    return SamplingParams(**fields | overrides)
+
+
+def spellings_of(request: GenerationRequest, constraint: Constraint | None) -> dict[str, str]:
+    spellings = {constraint.kind: constraint.field} if constraint else {}
+    if request.max_completion_tokens is not None:
+        spellings["max_tokens"] = "max_completion_tokens"
+    return spellings
+
+
+def prompt_ids(call: Call, request: GenerationRequest, context: Context) -> list[int]:
+    """The ids that a call will run, if the reply has to tell anything about them."""
+    counted = request.stream and request.stream_options.continuous_usage_stats
+    shown = request.echo or request.return_token_ids or request.prompt_logprobs is not None
+    if not (counted or shown):
+        return []
+    plain = replace(call, params=SamplingParams(max_tokens=call.params.max_tokens))
+    ids: list[int] = prepare(plain, context.card, context.tokenizer).requests[0].prompt.tolist()
+    return ids
+
+
+def call_of(
+    prompt: Prompt,
+    params: SamplingParams,
+    request: GenerationRequest,
+    context: Context,
+    head: Head,
+    **options: Any,
+) -> Call:
+    return Call(
+        prompt=prompt,
+        params=params,
+        model=context.card.name,
+        priority=request.priority,
+        cache_salt=request.cache_salt,
+        request_id=head["id"],
+        tenant=context.tenant,
+        truncate_prompt_tokens=request.truncate_prompt_tokens,
+        **options,
+    )
+
+
+def add_extras(choice: ChoiceFields, delta: Delta, request: GenerationRequest) -> None:
+    if request.return_token_ids:
+        choice["token_ids"] = list(delta.token_ids)
+    if delta.receipt:
+        choice["stop_reason"] = delta.stop_reason
+        choice["receipt"] = delta.receipt

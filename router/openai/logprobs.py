@@ -1,0 +1,116 @@
+"""Log-probabilities in the three layouts that clients read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from octavo_core.api.call import TokenLogprob
+from octavo_core.text.tokenizer import Tokenizer
+from router.openai.schemas import (
+    ChatAlternative,
+    ChatLogprobs,
+    CompletionLogprobs,
+    PromptLogprobs,
+    RankedLogprob,
+)
+
+LEAST_LOGPROB = -9999.0  # stands for minus infinity, which JSON cannot spell
+
+
+@dataclass(frozen=True, slots=True)
+class Speller:
+    tokenizer: Tokenizer | None
+    as_ids: bool
+
+    def text(self, token_id: int) -> str:
+        if self.as_ids or self.tokenizer is None:
+            return f"token_id:{token_id}"
+        return self.tokenizer.token_text(token_id)
+
+    def bytes_of(self, token_id: int) -> bytes:
+        return self.tokenizer.token_bytes(token_id) if self.tokenizer else b""
+
+    def width(self, token_id: int) -> int:
+        """How many characters begin in a token, which may hold only part of one."""
+        return sum(byte & 0xC0 != 0x80 for byte in self.bytes_of(token_id))
+
+
+def chat_logprobs(entries: Sequence[TokenLogprob], top: int, speller: Speller) -> ChatLogprobs:
+    def spell(entry: TokenLogprob) -> ChatAlternative:
+        return {
+            "token": speller.text(entry.token_id),
+            "logprob": _finite(entry),
+            "bytes": list(speller.bytes_of(entry.token_id)),
+        }
+
+    return {
+        "content": [
+            {**spell(entry), "top_logprobs": [spell(other) for other in entry.top[:top]]}
+            for entry in entries
+        ]
+    }
+
+
+class LogprobColumns:
+    """The layout of /v1/completions: parallel lists, with each token's offset in the text."""
+
+    def __init__(self, top: int, speller: Speller) -> None:
+        self._top = top
+        self._speller = speller
+        self._offset = 0
+        self._columns = _empty_columns()
+
+    def add_prompt(self, ids: Sequence[int], entries: Sequence[TokenLogprob], text: str) -> None:
+        # Offsets count back from the text's end: its start lacks a BOS that the tokenizer added.
+        self._offset = len(text) - sum(map(self._speller.width, ids))
+        self._add_row(ids[0], None, None)  # nothing predicts the first token
+        self.add(entries)
+
+    def add(self, entries: Sequence[TokenLogprob]) -> None:
+        for entry in entries:
+            alternatives: dict[str, float] = {}
+            for other in _with_chosen(entry, self._top):
+                # Best first, so of two tokens with one spelling the better one stays.
+                alternatives.setdefault(self._speller.text(other.token_id), _finite(other))
+            self._add_row(entry.token_id, _finite(entry), alternatives)
+
+    def take(self) -> CompletionLogprobs:
+        columns, self._columns = self._columns, _empty_columns()
+        return columns
+
+    def _add_row(self, token_id: int, logprob: float | None, top: dict[str, float] | None) -> None:
+        self._columns["tokens"].append(self._speller.text(token_id))
+        self._columns["token_logprobs"].append(logprob)
+        self._columns["top_logprobs"].append(top)
+        self._columns["text_offset"].append(max(0, self._offset))
+        self._offset += self._speller.width(token_id)
+
+
+def ranked_logprobs(entries: Sequence[TokenLogprob], top: int) -> PromptLogprobs:
+    """vLLM's `prompt_logprobs`: for each position, a mapping by token id, its own token first."""
+    positions: PromptLogprobs = [None]
+    for entry in entries:
+        ranks = {other.token_id: rank for rank, other in enumerate(entry.top, 1)}
+        tokens: dict[int, RankedLogprob] = {
+            other.token_id: {
+                "logprob": _finite(other),
+                "rank": ranks.get(other.token_id),
+                "decoded_token": other.text,
+            }
+            for other in (entry, *entry.top[:top])
+        }
+        positions.append(tokens)
+    return positions
+
+
+def _with_chosen(entry: TokenLogprob, top: int) -> list[TokenLogprob]:
+    """The alternatives and the chosen token, with the very number that is reported for it."""
+    best = [entry if other.token_id == entry.token_id else other for other in entry.top[:top]]
+    return [*best, entry]
+
+
+def _finite(entry: TokenLogprob) -> float:
+    return entry.logprob if entry.logprob > LEAST_LOGPROB else LEAST_LOGPROB
+
+
+def _empty_columns() -> CompletionLogprobs:
+    return {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}

@@ -1,0 +1,241 @@
+"""The JSON that comes in: OpenAI's fields and vLLM's extras.
+
+Only shapes are checked here. Ranges are checked by the input processor, for every front alike.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from octavo_core.api.limits import MAX_LABEL_CHARS
+
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+Texts = Annotated[list[str], Field(fail_fast=True)]
+JsonObject = dict[str, Any]
+
+
+class Fields(BaseModel):
+    """A JSON object in which null means absent and an unknown field is refused by name.
+
+    Clients send many fields that ask for nothing, so two kinds pass without being declared.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    # Fields that could not change the reply, whatever their value.
+    ignored: ClassVar[frozenset[str]] = frozenset()
+    # Features that Octavo lacks, each with the values that leave it off.
+    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_asks_for_nothing(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {
+            name: value
+            for name, value in given.items()
+            if not (value is None or name in cls.ignored or value in cls.neutral.get(name, ()))
+        }
+
+
+class Annotatable(Fields):
+    """Part of a conversation. Clients send our replies back with notes of their own attached."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class TextPart(Annotatable):
+    type: Literal["text", "input_text", "output_text"] = "text"
+    text: str
+
+
+class FunctionCall(Annotatable):
+    name: str
+    arguments: str | JsonObject = "{}"
+
+
+class ToolCall(Annotatable):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(Annotatable):
+    role: str = Field(min_length=1)
+    content: str | Annotated[list[TextPart | str], Field(fail_fast=True)] = ""
+    name: str | None = None
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    # These would carry meaning, so they may not pass as notes.
+    function_call: None = None
+    audio: None = None
+
+
+class Function(Annotatable):
+    name: str = Field(min_length=1, max_length=256)
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool = False
+
+
+class Tool(Annotatable):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedTool(Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class JsonSchemaFormat(Fields):
+    ignored = frozenset({"name", "description", "strict"})  # a schema is always enforced
+
+    json_schema: JsonObject = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+
+class StructuredOutputs(Fields):
+    ignored = frozenset({"disable_fallback"})
+    neutral: ClassVar = {
+        "disable_any_whitespace": (False,),
+        "disable_additional_properties": (False,),
+    }
+
+    json_schema: JsonObject | str | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Texts | None = None
+    grammar: str | None = Field(None, description="In Lark or GBNF.")
+
+
+class StreamOptions(Fields):
+    ignored = frozenset({"include_obfuscation"})
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ModelRequest(Fields):
+    model: str = Field(
+        "", max_length=MAX_LABEL_CHARS, description="May be left out when one model is served."
+    )
+
+
+class GenerationRequest(ModelRequest):
+    ignored = frozenset(
+        {"user", "metadata", "safety_identifier", "service_tier", "prediction"}
+        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+        | {"guided_decoding_backend", "spaces_between_special_tokens"}
+    )
+    neutral: ClassVar = {
+        "allowed_token_ids": ([],),
+        "bad_words": ([],),
+        "early_stopping": (False,),
+        "function_call": ("none",),
+        "functions": ([],),
+        "kv_transfer_params": ({},),
+        "length_penalty": (1,),
+        "logits_processors": ([],),
+        "mm_processor_kwargs": ({},),
+        "modalities": (["text"],),
+        "store": (False,),
+        "suffix": ("",),
+        "use_beam_search": (False,),
+        "verbosity": ("medium",),
+        "vllm_xargs": ({},),
+    }
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = 1
+    best_of: int | None = Field(None, description="Only if it equals `n`.")
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, description="Overrides `max_tokens`.")
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    stop: str | Texts | None = None
+    stop_token_ids: TokenIds | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+
+    # At most one constraint among these.
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
+    guided_json: JsonObject | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Texts | None = None
+    guided_grammar: str | None = None
+
+    echo: bool = False
+    prompt_logprobs: int | None = Field(None, ge=0)
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    truncate_prompt_tokens: int | None = Field(
+        None, ge=-1, description="Keep only the last so many; -1 keeps as many as fit."
+    )
+    priority: int = Field(0, description="Lower runs first, under the priority policy.")
+    cache_salt: str = ""
+    request_id: str = ""
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: str | TokenIds | Texts | Annotated[list[TokenIds], Field(fail_fast=True)]
+    max_tokens: int | None = 16
+    logprobs: int | None = Field(None, ge=0)
+    add_special_tokens: bool = True
+
+
+class Conversation(Fields):
+    """All that goes into a chat's prompt."""
+
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    tools: list[Tool] = Field([], fail_fast=True)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    documents: list[JsonObject] = Field([], fail_fast=True)
+    reasoning_effort: str | None = None
+    chat_template_kwargs: JsonObject = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: Literal[False] = Field(False, description="A template writes its own.")
+
+
+class ChatRequest(GenerationRequest, Conversation):
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0)
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+
+
+class TokenizeRequest(ModelRequest):
+    return_token_strs: bool = False
+
+
+class TokenizeTextRequest(TokenizeRequest):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class TokenizeChatRequest(TokenizeRequest, Conversation):
+    pass
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: TokenIds

@@ -1,0 +1,212 @@
+"""The router's picture of the fleet: a link to every scheduler, and their replicas in pools."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TypeVar
+
+from octavo_core.errors import InvalidRequest, ModelNotFound, StartupError, Unavailable
+from octavo_core.protocol.replica import ModelCard
+from octavo_core.runtime import rpc
+from octavo_core.settings.service import DialSettings, ServiceSettings
+from octavo_core.text.tokenizer import Tokenizer
+from router.routing.pool import Pool, Replica
+from router.routing.scheduler_client import Link
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+PoolKey = tuple[str, str]  # name and identity
+
+RESOLVE_SECONDS = 2.0
+REDIAL_SECONDS = 0.25
+REFETCH_SECONDS = 2.0
+
+
+def pool_key(card: ModelCard) -> PoolKey:
+    return card.name, card.identity
+
+
+class Fleet:
+    """A pool outlives its last replica by `linger` seconds, so that its requests wait for the
+    next one and are not told that there is no such model."""
+
+    def __init__(self, service: ServiceSettings, dial: DialSettings, linger: float) -> None:
+        for address in dial.scheduler_address:
+            rpc.split_address(address)
+        if service.internal_tls_ca:
+            rpc.read_pem(service.internal_tls_ca)
+        self._service = service
+        self._names = dial.scheduler_address
+        self._linger = linger
+        self.links: dict[str, Link] = {}
+        self.pools: dict[PoolKey, Pool] = {}
+        self.tokenizers: dict[str, Tokenizer] = {}  # by digest
+        self._addresses: set[str] = set()
+        self._emptied_at: dict[PoolKey, float] = {}
+        self._fetching: set[str] = set()
+        self._closed = False
+        self._tasks = asyncio.TaskGroup()
+        self._changed = asyncio.Event()
+
+    def serving(self) -> list[Pool]:
+        """The pools that can take a request now."""
+        return [pool for pool in self.pools.values() if pool.replicas and self._has_tokenizer(pool)]
+
+    def pool_for(self, name: str) -> Pool | None:
+        """The pool for a new request, or None if it has to wait for one."""
+        serving = self.serving()
+        names = sorted({pool.card.name for pool in serving})
+        if not name and len(names) > 1:
+            raise InvalidRequest("model", f"must be one of {', '.join(names)}")
+        if pools := [pool for pool in serving if not name or pool.card.name == name]:
+            # Several only during an update. By load, each gets the share that it can carry.
+            return pools[0] if len(pools) == 1 else min(pools, key=lambda p: p.requests.mean())
+        if names and all(known != name for known, _ in self.pools):
+            raise ModelNotFound(
+                f"No model is served as {name[:100]!r}. The models are: {', '.join(names)}."
+            )
+        return None
+
+    async def wait_for(self, find: Callable[[], T | None], deadline: float) -> T | None:
+        """Call `find` whenever the fleet changes, until it finds something or time is up."""
+        while not self._closed:
+            if (found := find()) is not None:
+                return found
+            try:
+                async with asyncio.timeout(deadline - time.monotonic()):
+                    await self._changed.wait()
+            except TimeoutError:
+                return None
+        raise Unavailable("The router is shutting down.")
+
+    def close(self) -> None:
+        """End every wait for a replica."""
+        self._closed = True
+        self.wake_waiters()
+
+    def wake_waiters(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def run(self) -> None:
+        """Follow the schedulers until cancelled."""
+        followers: dict[str, asyncio.Task[None]] = {}
+        async with self._tasks:
+            while True:
+                self._addresses = await rpc.resolve(self._names)
+                followers = {at: task for at, task in followers.items() if not task.done()}
+                for address in self._addresses - followers.keys():
+                    followers[address] = self._tasks.create_task(self._follow(address))
+                self._forget_retired()
+                await asyncio.sleep(RESOLVE_SECONDS)
+
+    async def _follow(self, address: str) -> None:
+        """A scheduler that leaves DNS keeps its stream, since it may only be draining."""
+        complaint = ""
+        while address in self._addresses:
+            greeted, reason = await self._connect(address)
+            if greeted:
+                log.warning("Lost the scheduler at %s: %s.", address, reason)
+                complaint = ""
+            elif reason != complaint:
+                log.warning("Waiting for the scheduler at %s: %s.", address, reason)
+                complaint = reason
+            await asyncio.sleep(REDIAL_SECONDS)
+
+    async def _connect(self, address: str) -> tuple[bool, str]:
+        """Serve one stream. Returns whether the scheduler answered, and why the stream ended."""
+        try:
+            link = self.links[address] = Link(address, self._service, self._regroup)
+        except StartupError as error:  # the authority's file is read anew, and may be in mid-swap
+            return False, str(error).rstrip(".")
+        try:
+            reason = await link.run()
+        finally:
+            del self.links[address]
+        return link.greeted, reason
+
+    def _regroup(self) -> None:
+        groups: defaultdict[PoolKey, dict[str, Replica]] = defaultdict(dict)
+        for link in self.links.values():
+            for replica in link.replicas.values():
+                if not replica.leaving:
+                    # By id, since one scheduler may have been reached at two addresses.
+                    groups[pool_key(replica.spec.model)].setdefault(replica.id, replica)
+        for key, replicas in groups.items():
+            if key not in self.pools:
+                self._add_pool(next(iter(replicas.values())).spec.model)
+        for key, pool in self.pools.items():
+            members = list(groups[key].values())
+            if members == pool.replicas:
+                continue
+            pool.set_replicas(members)
+            log.info("Replicas of %s (identity %.12s): %d.", *key, len(members))
+            if members:
+                self._emptied_at.pop(key, None)
+                self._need_tokenizer(pool)
+            else:
+                self._emptied_at[key] = time.monotonic()
+        self.wake_waiters()
+
+    def _add_pool(self, card: ModelCard) -> None:
+        for other in self.pools.values():
+            if other.card.name == card.name:
+                log.warning(
+                    "%s has come under two identities, %.12s and %.12s, which differ in %s. "
+                    "No request moves between them.",
+                    *(card.name, other.card.identity, card.identity, _difference(other.card, card)),
+                )
+        self.pools[pool_key(card)] = Pool(card)
+
+    def _forget_retired(self) -> None:
+        for key, since in list(self._emptied_at.items()):
+            if time.monotonic() - since > self._linger:
+                del self._emptied_at[key], self.pools[key]
+        digests = {pool.card.tokenizer_digest for pool in self.pools.values()}
+        for digest in self.tokenizers.keys() - digests:
+            del self.tokenizers[digest]
+
+    def _has_tokenizer(self, pool: Pool) -> bool:
+        return not pool.card.tokenizer_digest or pool.card.tokenizer_digest in self.tokenizers
+
+    def _need_tokenizer(self, pool: Pool) -> None:
+        digest = pool.card.tokenizer_digest
+        if not self._has_tokenizer(pool) and digest not in self._fetching:
+            self._fetching.add(digest)
+            self._tasks.create_task(self._fetch_tokenizer(digest))
+
+    async def _fetch_tokenizer(self, digest: str) -> None:
+        """Ask each scheduler that has it in turn, for as long as any does."""
+        try:
+            while sources := [link for link in self.links.values() if _offers(link, digest)]:
+                for link in sources:
+                    try:
+                        bundle = await link.fetch_tokenizer(digest)
+                        self.tokenizers[digest] = await asyncio.to_thread(Tokenizer, bundle)
+                    except Exception as error:  # one model's broken files must not stop the rest
+                        log.error("No tokenizer %.12s from %s: %s.", digest, link.address, error)
+                    else:
+                        return self.wake_waiters()
+                await asyncio.sleep(REFETCH_SECONDS)
+        finally:
+            self._fetching.discard(digest)
+
+
+def _offers(link: Link, digest: str) -> bool:
+    return any(each.spec.model.tokenizer_digest == digest for each in link.replicas.values())
+
+
+def _difference(old: ModelCard, new: ModelCard) -> str:
+    visible = [
+        f"{label} ({getattr(old, field)!s:.12} and {getattr(new, field)!s:.12})"
+        for field, label in (
+            ("block_size", "block size"),
+            ("vocab_size", "vocabulary"),
+            ("tokenizer_digest", "tokenizer or chat template"),
+        )
+        if getattr(old, field) != getattr(new, field)
+    ]
+    return ", ".join(visible) or "weights, dtype or rope settings"

@@ -1,0 +1,127 @@
+"""What a router knows of the replicas of one model: who they are and how busy.
+
+A scheduler reports load ten times a second, and a burst arrives faster than that. So the router
+counts its own work as it sends it and sees it done, and takes from a report only what it could not
+know: the work of other routers, and the free KV.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from hashlib import blake2b
+from itertools import islice
+
+import numpy as np
+
+from kv_registry.prefix_keys import Rung
+from kv_registry.store import MAX_HOLDERS
+from octavo_core.protocol.replica import Load, ModelCard, ReplicaSpec
+
+
+class Replica:
+    """One replica as this router sees it."""
+
+    def __init__(self, spec: ReplicaSpec, scheduler: str) -> None:
+        self.spec = spec
+        self.id = spec.id
+        self.scheduler = scheduler
+        self.key = int.from_bytes(blake2b(spec.id.encode(), digest_size=8).digest())
+        self.leaving = False  # for good: one that comes back has a new id
+        # Open requests and the prefill that they still need: this router's, and other routers'.
+        self._own = self._own_prefill = 0
+        self._others = self._others_prefill = 0
+        self._free_tokens = spec.num_blocks * spec.model.block_size
+        self._column = np.zeros(3)
+
+    def seat(self, column: np.ndarray) -> None:
+        """Keep (requests, backlog, free tokens) in this view of a pool's table from now on."""
+        self._column = column
+        self._write()
+
+    def add(self, requests: int, prefill_tokens: int) -> None:
+        """Count this router's work as it is sent, and with negative numbers as it is done."""
+        self._own += requests
+        self._own_prefill += prefill_tokens
+        self._write()
+
+    def report(self, load: Load, unseen_requests: int) -> None:
+        """Take in a report made before the scheduler had seen so many of our requests."""
+        total = load.running + load.waiting
+        self._others = max(0, total - max(0, self._own - unseen_requests))
+        # A step's worth is done by the time that the report is used.
+        lasting = max(0, load.prefill_tokens - self.spec.max_num_batched_tokens)
+        self._others_prefill = lasting * self._others // max(1, total)
+        self._free_tokens = load.free_blocks * self.spec.model.block_size
+        self._write()
+
+    def _write(self) -> None:
+        backlog = self._own_prefill + self._others_prefill
+        self._column[:] = self._own + self._others, backlog, self._free_tokens
+
+
+class OpenPrefixes:
+    """The prefixes of this router's open calls, and where those went.
+
+    Redis learns of a prefix only once it is computed. This knows at once where a cold one is on
+    its way to, and it knows which prefixes are in demand.
+    """
+
+    def __init__(self) -> None:
+        self._replicas: dict[bytes, Counter[str]] = {}
+        self.calls = 0
+
+    def add(self, rungs: Sequence[Rung], replica_id: str) -> None:
+        self.calls += 1
+        for _, block_hash in rungs:
+            if (counts := self._replicas.get(block_hash)) is None:
+                counts = self._replicas[block_hash] = Counter()
+            counts[replica_id] += 1
+
+    def remove(self, rungs: Sequence[Rung], replica_id: str) -> None:
+        self.calls -= 1
+        for _, block_hash in rungs:
+            counts = self._replicas[block_hash]
+            if counts[replica_id] > 1:
+                counts[replica_id] -= 1
+            elif len(counts) > 1:
+                counts.pop(replica_id)
+            else:
+                del self._replicas[block_hash]
+
+    def holders(self, rungs: Sequence[Rung]) -> dict[str, int]:
+        """Replicas that are running the deepest of these rungs that any is, with its depth."""
+        for depth, block_hash in rungs:
+            if counts := self._replicas.get(block_hash):
+                return dict.fromkeys(islice(counts, MAX_HOLDERS), depth)
+        return {}
+
+    def sharers(self, block_hash: bytes) -> int:
+        counts = self._replicas.get(block_hash)
+        return counts.total() if counts else 0
+
+
+class Pool:
+    """The replicas of one name and identity that take requests; any can continue another's.
+
+    Their figures lie in arrays, so that weighing a thousand costs little more than weighing two.
+    """
+
+    def __init__(self, card: ModelCard) -> None:
+        self.card = card
+        self.prefixes = OpenPrefixes()
+        self.turn = 0  # of round-robin
+        self.set_replicas([])
+
+    def set_replicas(self, replicas: Sequence[Replica]) -> None:
+        self.replicas = replicas
+        self.slots = {replica.id: slot for slot, replica in enumerate(replicas)}
+        self.keys = np.array([replica.key for replica in replicas], np.uint64)
+        self.max_lens = np.array([replica.spec.model.max_model_len for replica in replicas])
+        self.max_seqs = np.array([replica.spec.max_num_seqs for replica in replicas])
+        table = np.zeros((3, len(replicas)))
+        self.requests, self.backlog, self.free_tokens = table
+        for slot, replica in enumerate(replicas):
+            replica.seat(table[:, slot])
+        if replicas:
+            # Contexts differ with the devices' memory. What fits the least can move anywhere.
+            self.card = replace(replicas[0].spec.model, max_model_len=int(self.max_lens.min()))

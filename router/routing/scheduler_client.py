@@ -1,0 +1,224 @@
+"""A router's connection to one scheduler: one stream that carries all of its requests.
+
+Submitting and aborting only append to an outbox, and whatever gathers there during one write
+travels in the next. Updates are handed to their requests synchronously, so nothing that a client
+does can hold up the stream. When the stream ends, every request on it is told that it was lost.
+"""
+
+import asyncio
+import hashlib
+import logging
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import grpc
+
+from octavo_core.pb import internal_pb2 as pb
+from octavo_core.pb.internal_pb2_grpc import SchedulerStub
+from octavo_core.protocol import codec
+from octavo_core.protocol.request import End, Request, Update
+from octavo_core.runtime import rpc
+from octavo_core.settings.service import ServiceSettings
+from router.routing.pool import Replica
+
+log = logging.getLogger(__name__)
+
+Deliver = Callable[[Update], None]
+
+TICK_SECONDS = 0.25
+MESSAGE_BYTES = 4 << 20  # a batch of submissions closes once it is this large
+FETCH_SECONDS = 120.0
+
+
+class FetchFailed(Exception):
+    """A scheduler did not deliver a tokenizer. The message says why."""
+
+
+class _Sent(NamedTuple):
+    number: int
+    replica_id: str
+    requests: int
+
+
+@dataclass(slots=True)
+class _Open:
+    replica: Replica
+    deliver: Deliver
+    prefill_tokens: int  # counted against the replica until the first token
+
+
+class Link:
+    """Lasts as long as its stream. `on_change` is called when the usable replicas change."""
+
+    def __init__(
+        self, address: str, settings: ServiceSettings, on_change: Callable[[], None]
+    ) -> None:
+        self.address = address
+        self.replicas: dict[str, Replica] = {}
+        self.greeted = False
+        self._settings = settings
+        self._on_change = on_change
+        self._channel = rpc.dial_scheduler(address, settings)
+        self._stub: Any = SchedulerStub(self._channel)
+        self._open: dict[int, _Open] = {}
+        self._submissions: deque[pb.Submission] = deque()
+        self._aborts: list[int] = []
+        self._outgoing = asyncio.Event()
+        self._submitted = 0
+        self._unseen: deque[_Sent] = deque()  # submissions that no load report includes yet
+        self._silent_ticks = 0
+
+    def submit(
+        self, replica: Replica, requests: Sequence[Request], prefill_tokens: int, deliver: Deliver
+    ) -> None:
+        """Send the choices of one prompt. Each gets updates until one ends it or it is aborted."""
+        self._submissions.append(codec.encode_submission(replica.id, requests))
+        self._outgoing.set()
+        self._submitted += 1
+        self._unseen.append(_Sent(self._submitted, replica.id, len(requests)))
+        replica.add(len(requests), prefill_tokens)
+        for request in requests:
+            self._open[request.id] = _Open(replica, deliver, prefill_tokens)
+            prefill_tokens = 0  # the other choices share the first one's
+
+    def abort(self, request_id: int) -> None:
+        if entry := self._open.pop(request_id, None):
+            entry.replica.add(-1, -entry.prefill_tokens)
+            self._aborts.append(request_id)
+            self._outgoing.set()
+
+    async def fetch_tokenizer(self, digest: str) -> bytes:
+        call = self._stub.FetchTokenizer(
+            pb.TokenizerDigest(digest=digest),
+            metadata=rpc.token_metadata(self._settings),
+            timeout=FETCH_SECONDS,
+        )
+        try:
+            bundle = b"".join([chunk.data async for chunk in call])
+        except grpc.aio.AioRpcError as error:
+            raise FetchFailed(_explain(error)) from None
+        finally:
+            call.cancel()
+        if hashlib.sha256(bundle).hexdigest() != digest:
+            raise FetchFailed("its files do not match their digest")
+        return bundle
+
+    async def run(self) -> str:
+        """Serve the stream until it ends, and say why it did."""
+        call = self._stub.Connect(metadata=rpc.token_metadata(self._settings))
+        sender = asyncio.create_task(self._send(call))
+        receiver, watch = (
+            asyncio.create_task(self._receive(call)),
+            asyncio.create_task(self._watch()),
+        )
+        try:
+            done, _ = await asyncio.wait((receiver, watch), return_when=asyncio.FIRST_COMPLETED)
+            self._lose_everything()
+            return done.pop().result()
+        finally:
+            for task in (sender, receiver, watch):
+                task.cancel()
+            call.cancel()
+            await self._channel.close()
+
+    async def _send(self, call: Any) -> None:
+        while await self._outgoing.wait():
+            message, size = pb.FromRouter(), 0
+            while self._submissions and size < MESSAGE_BYTES:
+                size += self._submissions[0].ByteSize()
+                message.submissions.append(self._submissions.popleft())
+            if not self._submissions:  # or an abort could overtake its own submission
+                message.aborts.extend(self._aborts)
+                self._aborts.clear()
+                self._outgoing.clear()
+            try:
+                await call.write(message)
+            except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+                return  # the receiver learns why
+
+    async def _receive(self, call: Any) -> str:
+        try:
+            async for message in call:
+                self._silent_ticks = 0
+                if message.HasField("roster"):
+                    self._take_roster(message.roster)
+                if message.HasField("loads"):
+                    self._take_loads(message.loads)
+                for update in codec.decode_updates(message.updates):
+                    self._take_update(update)
+        except grpc.aio.AioRpcError as error:
+            return _explain(error)
+        except Exception:  # it costs this scheduler's stream, not the router
+            log.exception("Cannot follow the scheduler at %s.", self.address)
+            return "it sent what this router cannot read"
+        return "it ended the stream"
+
+    async def _watch(self) -> str:
+        """Return when the scheduler has gone silent.
+
+        Silence is counted in ticks of this loop, not by the clock. After a stall of the router
+        itself the scheduler's messages are waiting to be read, and the stall counts as one tick.
+        """
+        while self._silent_ticks * TICK_SECONDS <= self._settings.heartbeat_timeout:
+            await asyncio.sleep(TICK_SECONDS)
+            self._silent_ticks += 1
+        return f"it was silent for --heartbeat-timeout ({self._settings.heartbeat_timeout:g} s)"
+
+    def _take_roster(self, roster: pb.Roster) -> None:
+        if not self.greeted:
+            log.info("Connected to the scheduler at %s.", self.address)
+        self.greeted = True
+        self.replicas = {
+            each.id: self.replicas.get(each.id) or Replica(codec.decode_replica(each), self.address)
+            for each in roster.replicas
+        }
+        self._on_change()
+
+    def _take_update(self, update: Update) -> None:
+        entry = self._open.get(update.request_id)
+        if entry is None:
+            return  # aborted while this was on its way
+        replica = entry.replica
+        if update.end:
+            del self._open[update.request_id]
+            replica.add(-1, -entry.prefill_tokens)
+            # This can come before the roster that says so, and the request must not go back.
+            if update.end in (End.MOVED, End.LOST) and not replica.leaving:
+                replica.leaving = True
+                self._on_change()
+        elif entry.prefill_tokens and update.token_ids:
+            replica.add(0, -entry.prefill_tokens)
+            entry.prefill_tokens = 0
+        entry.deliver(update)
+
+    def _take_loads(self, loads: pb.Loads) -> None:
+        while self._unseen and self._unseen[0].number <= loads.submissions_seen:
+            self._unseen.popleft()
+        requests: Counter[str] = Counter()
+        for sent in self._unseen:
+            requests[sent.replica_id] += sent.requests
+        changed = False
+        for load in map(codec.decode_load, loads.loads):
+            if replica := self.replicas.get(load.replica_id):
+                replica.report(load, requests[replica.id])
+                if load.draining and not replica.leaving:
+                    replica.leaving = changed = True
+        if changed:
+            self._on_change()
+
+    def _lose_everything(self) -> None:
+        if self.replicas:
+            self.replicas = {}
+            self._on_change()
+        for request_id in list(self._open):
+            if entry := self._open.pop(request_id, None):  # a delivery may abort others
+                end = End.MOVED if entry.replica.leaving else End.LOST
+                entry.deliver(Update(request_id, 0, end=end))
+
+
+def _explain(error: grpc.aio.AioRpcError) -> str:
+    if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+        return "it refused this router's --internal-token, which must equal the scheduler's"
+    return f"{error.code().name}: {error.details()}"

@@ -1,0 +1,1 @@
+"""The planner and its parts. They have no I/O, clock or thread."""

@@ -1,0 +1,81 @@
+"""How far one request has come: what is confirmed, and what is only planned."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from octavo_core.protocol.hashing import hash_blocks
+from octavo_core.protocol.request import End, Ints, Logprobs, Request
+from scheduler_svc.core.block_pool import Lease
+
+
+class Progress:
+    """The confirmed side. It outlives preemption."""
+
+    __slots__ = ("_hashes", "awaited", "limit", "order", "output", "preempted", "request", "seat")
+
+    def __init__(self, request: Request, order: tuple[int, int]) -> None:
+        self.request = request
+        self.order = order  # (priority, arrival): lower runs first and is preempted last
+        self.output = list(request.output)
+        self.limit = len(request.prompt) + request.sampling.max_tokens
+        self.seat: Seat | None = None
+        self.preempted = False
+        self.awaited: bytes | None = None  # a block that it lets another request compute
+        self._hashes = request.prompt_hashes
+
+    @property
+    def known(self) -> int:
+        return len(self.request.prompt) + len(self.output)
+
+    @property
+    def wants_prompt_logprobs(self) -> bool:
+        # Once there is output, they have been delivered.
+        return self.request.sampling.prompt_logprobs is not None and not self.output
+
+    def tokens(self, start: int = 0) -> Ints:
+        prompt = self.request.prompt
+        output = np.array(self.output[max(0, start - len(prompt)) :], dtype=np.int32)
+        return np.concatenate([prompt[start:], output])
+
+    def hashes(self, block_size: int, start: int = 0) -> list[bytes]:
+        """The hashes of its full blocks of known tokens, from block `start` on."""
+        done = len(self._hashes)
+        if done < self.known // block_size:
+            parent = self._hashes[-1] if done else self.request.cache_root
+            more = hash_blocks(parent, self.tokens(done * block_size), block_size)
+            self._hashes = [*self._hashes, *more]  # a new list: choices share the prompt's
+        return list(self._hashes[start:])
+
+    def append(self, sampled: list[int]) -> tuple[list[int], End | None]:
+        """Add tokens up to the first that ends the request. Returns those kept, and the end."""
+        sampling = self.request.sampling
+        for count, token in enumerate(sampled, 1):
+            self.output.append(token)
+            if token in sampling.stop_ids:
+                return sampled[:count], End.STOP
+            if len(self.output) >= sampling.max_tokens:
+                return sampled[:count], End.LENGTH
+        return sampled, None
+
+
+@dataclass(slots=True, eq=False)
+class Seat:
+    """The planned side: one stay on the replica, from admission to the end or a preemption.
+
+    A plan remembers seats, not requests, so a result that outlived its seat is recognised.
+    """
+
+    progress: Progress
+    row: int
+    lease: Lease
+    # Tokens with KV once every plan in flight has run. An upper bound: drafts may be rejected.
+    planned: int
+    prefill_left: int  # known at admission and not yet planned
+    in_flight: int = 0  # plans that name it and have no result yet
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+
+    @property
+    def room(self) -> int:
+        """How many more tokens it may be asked to sample. The last one never needs KV."""
+        return self.progress.limit - self.planned - 1

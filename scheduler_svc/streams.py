@@ -1,0 +1,107 @@
+"""The scheduler's end of a stream: what it knows of one replica, or of one router.
+
+Nothing here waits for the network. Messages are left in an outbox that the stream's own task
+empties, so a slow peer delays nobody else.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+from octavo_core.pb import internal_pb2 as pb
+from octavo_core.protocol import codec
+from octavo_core.protocol.plan import Plan
+from octavo_core.protocol.replica import Load
+from octavo_core.protocol.request import Update
+from octavo_core.protocol.step_stats import ReplicaRecord
+from scheduler_svc.core.planner import Planner
+from scheduler_svc.recorder import Recorder, summarize
+
+# In one message, so that the backlog of a router that lags is not encoded, or read, all at once.
+MOST_UPDATES = 8192
+
+
+class ReplicaLink:
+    def __init__(self, planner: Planner) -> None:
+        self.planner = planner
+        self.id = planner.spec.id
+        self.recorder = Recorder()
+        self.attached_at = time.time()
+        self.silent_seconds = 0.0  # since its last message of any kind
+        self.stalled_seconds = 0.0  # since its last result, while it had a plan to run
+        self.drain_seconds: float | None = None  # left, once it is draining
+        self._plans: asyncio.Queue[pb.Plan | None] = asyncio.Queue()  # bounded by the window
+
+    def load(self) -> Load:
+        return replace(self.planner.load(), draining=self.drain_seconds is not None)
+
+    async def record(self, seconds: float, most_steps: int) -> ReplicaRecord:
+        now = time.time()
+        steps = self.recorder.steps(since=now - seconds)
+        first = max(0, len(steps["ended"]) - most_steps)
+        return ReplicaRecord(
+            spec=self.planner.spec,
+            load=self.load(),
+            cached_blocks=self.planner.ledger.cached_blocks,
+            age_seconds=now - self.attached_at,
+            summary=await asyncio.to_thread(summarize, steps),  # plans must not wait for it
+            steps={name: column[first:] for name, column in steps.items()},
+        )
+
+    def send(self, plan: Plan) -> None:
+        self._plans.put_nowait(codec.encode_plan(plan))
+
+    def close(self) -> None:
+        self._plans.put_nowait(None)
+
+    async def messages(self) -> AsyncIterator[pb.Plan]:
+        while (plan := await self._plans.get()) is not None:
+            yield plan
+
+
+class RouterLink:
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.placements: dict[int, ReplicaLink] = {}  # by the router's id for each request
+        self.submissions_seen = 0
+        self._updates: list[Update] = []
+        self._roster: pb.Roster | None = None
+        self._loads: pb.Loads | None = None
+        self._closed = False
+        self._wake = asyncio.Event()
+
+    def send_update(self, update: Update) -> None:
+        self._updates.append(update)
+        self._wake.set()
+
+    def send_roster(self, roster: pb.Roster) -> None:
+        self._roster = roster
+        self._wake.set()
+
+    def send_loads(self, loads: list[pb.Load]) -> None:
+        self._loads = pb.Loads(loads=loads, submissions_seen=self.submissions_seen)
+        self._wake.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake.set()
+
+    async def messages(self) -> AsyncIterator[pb.ToRouter]:
+        """Each carries what has gathered since the last one."""
+        while True:
+            if self._updates or self._roster is not None or self._loads is not None:
+                roster, loads, self._roster, self._loads = self._roster, self._loads, None, None
+                yield pb.ToRouter(updates=self._take_updates(), roster=roster, loads=loads)
+            elif self._closed:
+                return
+            else:
+                self._wake.clear()
+                await self._wake.wait()
+
+    def _take_updates(self) -> pb.Updates:
+        # Prompt logprobs can run to many megabytes, so a message has one set at most.
+        first = self._updates[:MOST_UPDATES]
+        end = next((i + 1 for i, update in enumerate(first) if update.prompt_logprobs), len(first))
+        taken, self._updates = self._updates[:end], self._updates[end:]
+        return codec.encode_updates(taken)

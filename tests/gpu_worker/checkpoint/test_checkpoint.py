@@ -1,0 +1,176 @@
+"""Opening a folder: what is learnt from it, and what is refused in one sentence."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from gpu_worker.checkpoint import fingerprint
+from gpu_worker.checkpoint.checkpoint import open_checkpoint
+from octavo_core.errors import StartupError
+from octavo_core.settings.worker import WorkerSettings
+from tests.support.checkpoints import edit_config, edit_weights, write_checkpoint
+from tests.support.logits import load
+
+INDEX = "model.safetensors.index.json"
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("original"))
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "model")
+
+
+def opened(folder, **settings):
+    return open_checkpoint(str(folder), WorkerSettings(**settings))
+
+
+def refusal(folder, **settings):
+    with pytest.raises(StartupError) as caught:
+        load(folder, **settings)
+    sentence = str(caught.value)
+    assert sentence.endswith(".")
+    assert "\n" not in sentence
+    return sentence
+
+
+def nudge_one_number(folder):
+    weight = load_file(folder / "model.safetensors")[UP].clone()
+    weight[40, 50] += 0.5
+    edit_weights(folder, add={UP: weight})
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"quantization": {"bits": 4}}, "quantised"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
+        ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
+        ({"rope_parameters": {"rope_theta": float("nan")}}, "rope_theta"),
+        ({"rope_parameters": "yarn"}, "malformed"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 7.0}}}, "by layer type"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"hidden_size": "96"}, "hidden_size"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"num_key_value_heads": 4}, "6 heads cannot share 4"),
+        ({"model_type": None}, "no model_type"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
+        ({"intermediate_size": 80}, "has shape [77, 96], but config.json calls for [80, 96]"),
+        ({"num_hidden_layers": 4}, "lacks model.layers.3."),
+        ({"num_hidden_layers": 2}, "holds model.layers.2."),
+        ({"attention_bias": True}, "lacks model.layers.0.self_attn.q_proj.bias"),
+    ],
+)
+def test_a_config_that_cannot_be_served_is_refused(folder, changes, cause):
+    edit_config(folder, **changes)
+    assert cause in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        ({"drop": [UP]}, f"lacks {UP}"),
+        ({"drop": ["lm_head.weight"]}, "lacks lm_head.weight"),
+        ({"add": {UP: torch.zeros(77, 96, dtype=torch.int8)}}, "stored as I8"),
+        ({"add": {UP.replace("weight", "bias"): torch.ones(77)}}, "up_proj.bias, which has no"),
+    ],
+)
+def test_weights_that_do_not_fit_the_config_are_refused(folder, edit, cause):
+    edit_weights(folder, **edit)
+    assert cause in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("config.json", None, "no config.json"),
+        ("config.json", b"{", "cannot be read as JSON"),
+        ("config.json", b"[]", "must hold a JSON object"),
+        ("generation_config.json", b"\xff", "cannot be read as JSON"),
+        ("model.safetensors", None, "only safetensors"),
+        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1", "damaged"),
+    ],
+)
+def test_a_missing_or_damaged_file_is_named(folder, name, content, cause):
+    (folder / name).unlink()
+    if content is not None:
+        (folder / name).write_bytes(content)
+    assert cause in refusal(folder)
+    assert name in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("weight_map", "cause"),
+    [
+        ({UP: "model-2.safetensors"}, "no model-2.safetensors"),
+        ({UP: "../model.safetensors"}, "outside its folder"),
+        (None, "no weight_map"),
+    ],
+)
+def test_a_broken_index_is_refused(folder, weight_map, cause):
+    (folder / "model.safetensors").unlink()
+    (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    assert cause in refusal(folder)
+
+
+def test_a_path_that_is_no_folder_is_refused(folder):
+    assert "give the folder" in refusal(folder / "config.json")
+    assert "neither a folder nor a model name" in refusal(folder / "absent")
+    assert "neither a folder nor a model name" in refusal("")
+
+
+def test_weights_too_large_for_memory_are_one_sentence(folder):
+    edit_config(folder, vocab_size=2**50)
+    assert "do not fit in the memory" in refusal(folder, load_format="dummy")
+
+
+def test_eos_ids_unite_both_configs(folder):
+    edit_config(folder, eos_token_id=7)
+    edit_config(folder, name="generation_config.json", eos_token_id=[9, 2, 5000])
+    assert opened(folder).eos_ids == (2, 7, 9)
+
+
+def test_sampling_defaults_come_from_the_generation_config(folder):
+    assert opened(folder).sampling_defaults == {}
+    given = {"temperature": 0.6, "top_k": 20, "top_p": None, "num_beams": 4}
+    edit_config(folder, name="generation_config.json", **given)
+    assert opened(folder).sampling_defaults == {"temperature": 0.6, "top_k": 20}
+
+
+def test_yarn_stretches_the_context(folder):
+    assert opened(folder).config.max_context == 256
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    edit_config(folder, rope_scaling=yarn)
+    assert opened(folder).config.max_context == 1024
+
+
+def test_the_fingerprint_follows_the_content_and_not_the_place(original, folder):
+    assert opened(folder).fingerprint == opened(original).fingerprint
+    seen = {opened(folder).fingerprint, opened(folder, load_format="dummy").fingerprint}
+    nudge_one_number(folder)
+    seen.add(opened(folder).fingerprint)
+    edit_config(folder, rope_parameters={"rope_theta": 7.0})
+    assert len(seen | {opened(folder).fingerprint}) == 4
+
+
+def test_a_large_file_is_hashed_again_only_if_it_changes(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(fingerprint, "WORTH_REMEMBERING", 0)
+    before, stat = opened(folder).fingerprint, (folder / "model.safetensors").stat()
+    with monkeypatch.context() as patch:
+        patch.delattr(fingerprint, "_hash")
+        assert opened(folder).fingerprint == before
+    nudge_one_number(folder)
+    os.utime(folder / "model.safetensors", ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert opened(folder).fingerprint != before

@@ -1,0 +1,196 @@
+"""The real hub client, against a stand-in hub on loopback."""
+
+import hashlib
+import json
+import socket
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+import pytest
+from huggingface_hub import close_session, constants, get_session, set_client_factory
+from huggingface_hub.utils._http import default_client_factory
+
+from gpu_worker.checkpoint import fingerprint
+from gpu_worker.checkpoint.checkpoint import open_checkpoint
+from octavo_core.errors import StartupError
+from octavo_core.settings.worker import WorkerSettings
+from tests.support.checkpoints import write_checkpoint
+
+COMMIT = "c0ffee" * 6 + "0123"
+DECOYS = ["pytorch_model.bin", "modeling_own.py", "consolidated.safetensors", "onnx/config.json"]
+
+
+class StandInHub(BaseHTTPRequestHandler):
+    """Offers acme/tiny, and acme/gated whose files it withholds."""
+
+    def do_GET(self):
+        path, files = self.path.partition("?")[0], self.server.files
+        if "/acme/down" in path:
+            self._reply(500)
+        elif "/acme/tiny" not in path and "/acme/gated" not in path:
+            self._reply(404, code="RepoNotFound")
+        elif path.endswith("/revision/nightly"):
+            self._reply(404, code="RevisionNotFound")
+        elif "/tree/" in path:
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": COMMIT}
+                for name, data in files.items()
+            ]
+            self._reply(200, json.dumps(tree).encode())
+        elif path.startswith("/api/"):
+            siblings = [{"rfilename": name} for name in files]
+            self._reply(200, json.dumps({"id": "x", "sha": COMMIT, "siblings": siblings}).encode())
+        elif "/acme/gated" in path:
+            self._reply(403, code="GatedRepo")
+        else:
+            self._reply(200, files[path.partition(f"{COMMIT}/")[2]])
+
+    do_HEAD = do_GET
+
+    def _reply(self, status, body=b"", code=""):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Error-Code", code)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+class Guard:
+    """Points the hub's client at a port of the test's own, and stops any request to another."""
+
+    def __init__(self, monkeypatch):
+        self.stopped = []
+        self._monkeypatch, self._port = monkeypatch, None
+
+    def point_at(self, port):
+        self._port, endpoint = port, f"http://127.0.0.1:{port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        self._monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        self._monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+
+    def new_session(self):
+        session = default_client_factory()
+        session.event_hooks["request"].insert(0, self._check)
+        return session
+
+    def _check(self, request):
+        if (request.url.host, request.url.port) != ("127.0.0.1", self._port):
+            self.stopped.append(str(request.url))
+            raise AssertionError(f"a request was about to go to {request.url}")
+
+
+@pytest.fixture(autouse=True)
+def guard(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)  # which has a client of its own
+    guard = Guard(monkeypatch)
+    # A factory, because the client replaces its session after a failure to connect.
+    set_client_factory(guard.new_session)
+    yield guard
+    set_client_factory(default_client_factory)
+    assert guard.stopped == []  # the code under test turns any exception into a sentence
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("source"), shard_size="400KB")
+
+
+@pytest.fixture
+def hub(source, tmp_path, monkeypatch, guard):
+    with ThreadingHTTPServer(("127.0.0.1", 0), StandInHub) as server:
+        server.files = {file.name: file.read_bytes() for file in source.iterdir()}
+        server.files |= {name: name.encode() for name in DECOYS}
+        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        guard.point_at(server.server_port)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        yield server
+        server.shutdown()
+
+
+def opened(model, **settings):
+    return open_checkpoint(str(model), WorkerSettings(**settings))
+
+
+def names(folder):
+    return {str(file.relative_to(folder)) for file in folder.rglob("*")}
+
+
+def test_the_guard_outlives_a_session(guard):
+    close_session()
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        url = f"http://127.0.0.1:{other.getsockname()[1]}/"
+        with pytest.raises(AssertionError, match="about to go"):
+            get_session().get(url, timeout=1)
+    assert guard.stopped.pop() == url
+
+
+def test_only_configs_and_the_indexed_weights_are_downloaded(hub, source):
+    assert names(opened("acme/tiny").folder) == names(source)
+
+
+def test_dummy_weights_download_none(hub):
+    assert not list(opened("acme/tiny", load_format="dummy").folder.glob("*.safetensors"))
+
+
+def test_a_model_is_refused_before_its_weights_are_downloaded(hub, tmp_path):
+    config = json.loads(hub.files["config.json"]) | {"quantization_config": {"bits": 4}}
+    hub.files["config.json"] = json.dumps(config).encode()
+    with pytest.raises(StartupError, match="quantised"):
+        opened("acme/tiny")
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_a_download_has_its_folders_fingerprint_without_being_hashed(hub, source, monkeypatch):
+    expected = opened(source).fingerprint
+    monkeypatch.delattr(fingerprint, "_hash")
+    assert opened("acme/tiny").fingerprint == expected
+
+
+def test_a_download_in_the_store_that_repositories_share_is_not_hashed(hub, tmp_path, monkeypatch):
+    downloaded = opened("acme/tiny")
+    (store := tmp_path / "blobs" / "ab").mkdir(parents=True)
+    for number, file in enumerate(downloaded.weight_files):
+        blob = file.resolve()
+        blob.symlink_to(blob.rename(store / f"ab{number:062x}"))  # named by another kind of hash
+    monkeypatch.delattr(fingerprint, "_hash")
+    assert opened(downloaded.folder).fingerprint == downloaded.fingerprint
+
+
+def test_without_a_network_a_cached_model_opens_and_another_is_explained(hub, guard):
+    cached = opened("acme/tiny")
+    with socket.socket() as deaf:  # holds a port that refuses every connection
+        deaf.bind(("127.0.0.1", 0))
+        guard.point_at(deaf.getsockname()[1])
+        assert opened("acme/tiny") == cached
+        with pytest.raises(StartupError, match="acme/other is not fully cached and the hub cannot"):
+            opened("acme/other")
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "sentence"),
+    [
+        ("acme/tyni", None, "no model of that name"),
+        ("acme/gated", None, "is gated.*HF_TOKEN"),
+        ("acme/tiny", "nightly", "no revision 'nightly'"),
+        ("acme/down", None, "answered 500"),
+    ],
+)
+def test_what_the_hub_refuses_is_explained(hub, model, revision, sentence):
+    with pytest.raises(StartupError, match=sentence):
+        opened(model, revision=revision)
+
+
+def test_a_repository_with_only_pickled_weights_is_refused(hub):
+    hub.files = {name: data for name, data in hub.files.items() if "safetensors" not in name}
+    with pytest.raises(StartupError, match="only safetensors"):
+        opened("acme/tiny")

@@ -1,0 +1,110 @@
+"""Real gloo ranks, each with its slice of the weights, give transformers' logits."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from gpu_worker.checkpoint.weights import StoredWeights
+from gpu_worker.distributed.group import Group
+from tests.support.checkpoints import FAMILIES, reference_model, write_checkpoint
+from tests.support.logits import load, paged_logits, random_texts
+from tests.support.programs import ROOT
+from tests.support.services import wait_for
+from tests.support.sharded_rank import LENGTHS, RANKS
+
+SMALL = {"num_hidden_layers": 2}
+CHECKPOINTS = {family: (family, SMALL) for family in FAMILIES} | {
+    "biases": ("llama", SMALL | {"attention_bias": True, "mlp_bias": True}),
+    "15 heads over 5": (
+        "llama",
+        SMALL
+        | {"hidden_size": 120, "num_attention_heads": 15, "num_key_value_heads": 5}
+        | {"vocab_size": 49155, "tie_word_embeddings": True},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharding")
+    for name, (family, config) in CHECKPOINTS.items():
+        write_checkpoint(folder / name, family, **config)
+    write_checkpoint(folder / "dummy", **SMALL)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def by_rank(folder):
+    """For each rank: (checkpoint, tensor size, expert parallel) -> (logits, KV shapes)."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port, fd = listener.getsockname()[1], listener.fileno()
+        command = [sys.executable, "-m", "tests.support.sharded_rank", folder]
+        ranks = [
+            subprocess.Popen([*command, str(rank), str(port), str(fd)], pass_fds=[fd], cwd=ROOT)
+            for rank in range(RANKS)
+        ]
+    try:
+        wait_for(lambda: any(r.poll() for r in ranks) or all(r.poll() == 0 for r in ranks))
+        assert [rank.poll() for rank in ranks] == [0] * RANKS
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return [torch.load(folder / f"rank-{rank}.pt") for rank in range(RANKS)]
+
+
+def assert_every_layout_gives(expected, name, by_rank):
+    layouts = [key for key in by_rank[0] if key[0] == name]
+    assert {size for _, size, _ in layouts} == {2, 3, 4}
+    for key in layouts:
+        logits = by_rank[0][key][0]
+        torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
+        # Every rank samples for itself, so a difference in the last bit could split them.
+        for other in by_rank[1 : key[1]]:
+            torch.testing.assert_close(other[key][0], logits, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+@torch.inference_mode()
+def test_two_three_and_four_ranks_match_transformers(folder, by_rank, name):
+    reference = reference_model(folder / name)
+    expected = [reference(torch.tensor([text])).logits[0] for text in random_texts(LENGTHS)]
+    assert_every_layout_gives(expected, name, by_rank)
+
+
+def test_dummy_weights_are_one_model_in_every_layout(folder, by_rank):
+    whole = load(folder / "dummy", load_format="dummy")
+    assert_every_layout_gives(paged_logits([whole], random_texts(LENGTHS)), "dummy", by_rank)
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_a_rank_reads_only_its_share_of_the_weights(tmp_path, monkeypatch, name):
+    write_checkpoint(tmp_path, name, **SMALL)
+    view, sizes = StoredWeights._view, []
+
+    def counting(*arguments):
+        sizes.append((tensor := view(*arguments)).numel())
+        return tensor
+
+    def numbers_read(**layout):
+        sizes.clear()
+        load(tmp_path, Group(**layout))
+        return sum(sizes)
+
+    monkeypatch.setattr(StoredWeights, "_view", counting)
+    whole = numbers_read()
+    # Norms and routers are read whole, and odd sizes leave the first rank a little more.
+    assert numbers_read(tensor_size=2) < 0.52 * whole
+    assert numbers_read(stages=2) < 0.52 * whole
+    assert numbers_read(tensor_size=2, stages=2) < 0.26 * whole
+
+
+def test_a_rank_holds_only_its_share_of_the_kv(by_rank):
+    def kv_heads(name, size):
+        return [results[name, size, False][1][0][0] for results in by_rank[:size]]
+
+    assert kv_heads("15 heads over 5", 2) == [3, 2]
+    assert kv_heads("15 heads over 5", 4) == [2, 1, 1, 1]
+    assert kv_heads("llama", 4) == [1, 1, 1, 1]  # two copies of each of two

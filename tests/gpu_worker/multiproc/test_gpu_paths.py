@@ -1,0 +1,121 @@
+"""What only ranks on GPUs do (rehearse, record graphs, keep every draft's place), done on a CPU."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+from gpu_worker.distributed.group import Group
+from gpu_worker.forward.cuda_graph import CudaRecorder
+from gpu_worker.startup.builder import load_runner
+from gpu_worker.startup.warmup import rehearse
+from octavo_core.protocol.request import Sampling
+from octavo_core.settings.worker import WorkerSettings
+from tests.support.checkpoints import greedy, reference_model, write_checkpoint
+from tests.support.driving import Driver, forbid_eager_steps, random_prompts
+from tests.support.replicas import WORKER
+from tests.support.tape import TapeRecorder, capturable_ops
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unconnected(Group):
+    """Notes each collective in place of running it."""
+
+    calls: list = field(default_factory=list)
+
+    def min(self, value):
+        return value
+
+    def broadcast(self, tensor):
+        self.calls.append(("broadcast", tensor.shape, tensor.dtype))
+
+    def sum(self, partial):
+        assert partial.is_contiguous()  # as NCCL needs
+        self.calls.append(("sum", partial.shape, partial.dtype))
+        return partial
+
+    def join(self, columns):
+        self.calls.append(("join", columns.shape, columns.dtype))
+        return torch.cat([columns] * self.tensor_size, dim=1)
+
+
+class Pipeline:
+    """An engine that takes each plan through its stages in turn."""
+
+    def __init__(self, stages):
+        self.spec, self._stages = stages[0].spec, stages
+
+    def launch(self, plan):
+        sent, passes = deque(), []
+        for stage in self._stages:
+            receive = (lambda tensor: tensor.copy_(sent.popleft())) if passes else None
+            passes.append(stage.forward(plan, receive))
+            assert not sent
+            sent.extend(passes[-1].outgoing)
+        outcome = self._stages[-1].sample(passes.pop())
+        return PipedStep(outcome, list(zip(self._stages[:-1], passes, strict=True)))
+
+
+@dataclass
+class PipedStep:
+    outcome: object
+    earlier: list
+
+    def result(self):
+        result = self.outcome.result()
+        for stage, launched in self.earlier:
+            stage.absorb(launched, result)
+        return result
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), "qwen3_moe")
+
+
+def warmed_up(folder, group, recorder, device="cpu"):
+    drafting = {"spec_model": str(folder), "spec_tokens": 2}
+    limits = {"max_num_seqs": 4, "max_num_batched_tokens": 32}
+    placing = {"device": device, "dtype": "float32", "enforce_eager": True}
+    with capturable_ops():
+        runner = load_runner(
+            str(folder), WorkerSettings(**WORKER | drafting | limits | placing), group
+        )
+    runner.speculator.trims = False
+    rehearse(runner)
+    runner.capture(recorder)
+    return runner
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_ranks_that_share_a_layer_warm_up_with_the_same_collectives(folder, stage):
+    """Only rank 0 drafts, and 3 ranks split nothing evenly. One unpaired call would hang NCCL."""
+    groups = [Unconnected(rank=3 * stage + i, tensor_size=3, stages=2) for i in range(3)]
+    recorded = []
+
+    def recorder(work):
+        before = len(group.calls)
+        work()
+        recorded.extend(name for name, *_ in group.calls[before:])
+        return work
+
+    for group in groups:
+        warmed_up(folder, group, recorder)
+    assert groups[0].calls == groups[1].calls == groups[2].calls
+    assert set(recorded) == {"sum"}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_stages_that_replay_graphs_give_transformers_tokens(folder, device):
+    recorders = [TapeRecorder() if device == "cpu" else CudaRecorder() for _ in range(3)]
+    stages = [
+        warmed_up(folder, Unconnected(rank=rank, stages=3), recorder, device)
+        for rank, recorder in enumerate(recorders)
+    ]
+    for stage in stages:
+        forbid_eager_steps(stage)
+    reference, prompts = reference_model(folder), random_prompts([23, 5, 11])
+    answers = Driver(Pipeline(stages), drafts=[2, 0, 1]).generate(prompts, Sampling(max_tokens=12))
+    assert [each.token_ids for each in answers] == [greedy(reference, p, 12) for p in prompts]
+    assert all(each.accepted for each in answers)

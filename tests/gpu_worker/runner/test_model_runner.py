@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+import torch
+
+from gpu_worker.runner.async_output import NOTHING_TO_CHOOSE
+from gpu_worker.startup.warmup import rehearse
+from octavo_core.protocol.request import End, Sampling
+from tests.support.checkpoints import greedy
+from tests.support.driving import (
+    SCENARIOS,
+    Driver,
+    assert_same_answers,
+    each_alone,
+    load,
+    mixed_requests,
+    poison,
+    random_prompts,
+)
+
+GREEDY = Sampling(max_tokens=12)
+
+
+@pytest.fixture(scope="module")
+def alone(tiny_runner):
+    return each_alone(tiny_runner, *mixed_requests())
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_request_gets_the_answer_it_would_get_alone(tiny_runner, alone, scenario):
+    poison(tiny_runner.executor)
+    answers = Driver(tiny_runner, **SCENARIOS[scenario]).generate(*mixed_requests())
+    assert_same_answers(answers, alone)
+    assert any(answer.preemptions for answer in answers) == (scenario == "tight pool")
+
+
+def test_a_cache_hit_changes_no_answer(tiny_runner, alone):
+    driver = Driver(tiny_runner)
+    driver.generate(*mixed_requests())
+    answers = driver.generate(*mixed_requests())
+    assert_same_answers(answers, alone)
+    assert answers[4].cached_tokens == 36
+
+
+def test_a_request_resumed_elsewhere_goes_on_as_it_would_have(tiny_runner, alone):
+    driver = Driver(tiny_runner)
+    answers = [
+        driver.submit(prompt, sampling, output=whole.token_ids[: len(whole.token_ids) // 2])
+        for prompt, sampling, whole in zip(*mixed_requests(), alone, strict=True)
+    ]
+    driver.finish()
+    assert [answer.token_ids for answer in answers] == [whole.token_ids for whole in alone]
+
+
+def test_a_row_is_reused_while_plans_for_its_aborted_request_are_in_flight(
+    tiny_runner, tiny_reference
+):
+    first, second = random_prompts([9, 6])
+    driver = Driver(tiny_runner, window=3, max_num_seqs=1)
+    driver.submit(first, Sampling(max_tokens=50, logit_bias={3: 50.0}, logprobs=2))
+    driver.step()
+    driver.planner.abort(0)
+    [answer] = driver.generate([second], GREEDY)
+    assert answer.token_ids == greedy(tiny_reference, second, 12)
+    assert not answer.logprob_parts
+
+
+def test_a_request_that_fills_the_context_and_the_pool_exactly_is_served(
+    tiny_folder, tiny_reference
+):
+    runner = load(tiny_folder, num_gpu_blocks_override=5)
+    assert runner.spec.model.max_model_len == 21
+    [prompt] = random_prompts([9])
+    assert Driver(runner, window=3).tokens([prompt], GREEDY) == [greedy(tiny_reference, prompt, 12)]
+
+
+def test_nan_logits_fail_that_request_alone(tiny_runner, tiny_reference):
+    doomed, healthy = random_prompts([8, 8])
+    driver = Driver(tiny_runner, window=3)
+    answers = [driver.submit(prompt, GREEDY) for prompt in (doomed, healthy)]
+    driver.step()
+    tiny_runner.executor.caches[0].values[:, tiny_runner.tables.blocks[0][0]] = torch.nan
+    driver.finish()
+    assert (answers[0].end, answers[0].error) == (End.FAILED, NOTHING_TO_CHOOSE)
+    assert answers[0].token_ids == greedy(tiny_reference, doomed, 3)
+    assert answers[1].token_ids == greedy(tiny_reference, healthy, 12)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_a_request_with_every_token_forbidden_fails_alone(tiny_runner, tiny_reference, temperature):
+    prompts = random_prompts([5, 7])
+    nothing = Sampling(
+        max_tokens=4, min_tokens=2, stop_ids=frozenset(range(131)), temperature=temperature
+    )
+    failed, healthy = Driver(tiny_runner).generate(prompts, [nothing, GREEDY])
+    assert (failed.end, failed.token_ids) == (End.FAILED, [])
+    assert healthy.token_ids == greedy(tiny_reference, prompts[1], 12)
+
+
+def test_steps_report_their_time(tiny_runner):
+    driver = Driver(tiny_runner)
+    driver.generate(random_prompts([5]), GREEDY)
+    times = np.array([(r.device_seconds, r.idle_seconds, r.draft_seconds) for r in driver.results])
+    assert (times[:, :2] > 0).all()
+    assert (times[:, 2] == 0).all()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"max_num_batched_tokens": 1, "spec_method": "ngram"},
+        {"max_model_len": 2, "spec_method": "ngram"},
+        {"max_model_len": 20, "max_num_batched_tokens": 100, "num_gpu_blocks_override": 5},
+    ],
+)
+def test_rehearsal_fits_any_limits_and_leaves_no_trace(tiny_folder, tiny_reference, settings):
+    runner = load(tiny_folder, **settings)
+    rehearse(runner)
+    assert Driver(runner).tokens([[5]], Sampling(max_tokens=1)) == [greedy(tiny_reference, [5], 1)]

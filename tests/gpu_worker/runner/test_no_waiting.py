@@ -1,0 +1,74 @@
+"""Launching a step must never make the host wait for the device."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from gpu_worker.runner import model_runner
+from gpu_worker.sampling import logprobs
+from gpu_worker.startup import builder as loading
+from gpu_worker.startup.warmup import rehearse
+from tests.support.driving import Driver, load, mixed_requests
+from tests.support.tape import TapeRecorder
+
+
+class Shapes:
+    """A stand-in for the model and its operations, which makes tensors of the right shapes."""
+
+    kv_shapes, hidden_size = [(1, 1)], 8
+    first_stage = last_stage = capturable = True
+
+    def allocate_cache(self, *_):
+        return None
+
+    def forward(self, batch, caches, hidden=None):
+        return batch.slots.float()[:, None].repeat(1, self.hidden_size)
+
+    def logits(self, hidden):
+        return hidden[:, :1].repeat(1, 131)
+
+    def sample(self, logits, draws):
+        return logits.argmax(1).int() + draws.positions
+
+
+@pytest.mark.parametrize("drafter", ["ngram", "draft_model"])
+def test_steps_run_on_a_device_that_holds_no_values(tiny_folder, monkeypatch, drafter):
+    """Reading a meta tensor raises, as does arithmetic between one and a host tensor."""
+    monkeypatch.setattr(loading, "choose_device", lambda _: torch.device("meta"))
+    monkeypatch.setattr(loading, "select_ops", lambda _: Shapes())
+    monkeypatch.setattr(loading, "load_model", lambda *_: Shapes())
+    downloads = []
+    for module in (model_runner, logprobs):
+        monkeypatch.setattr(
+            module, "download", lambda t: downloads.append(t) or np.zeros(t.shape, np.int32)
+        )
+    spec_model = str(tiny_folder) if drafter == "draft_model" else None
+    blind = load(tiny_folder, spec_method=drafter, spec_model=spec_model, max_num_batched_tokens=64)
+    rehearse(blind)
+    blind.capture(TapeRecorder())
+    answers = Driver(blind, drafts=[3, 0]).generate(*mixed_requests(max_tokens=4))
+    assert all(answer.end for answer in answers)
+    assert {tensor.device.type for tensor in downloads} == {"meta"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("drafter", [None, "ngram", "draft_model"])
+def test_a_launch_never_synchronises(tiny_folder, drafter, eager):
+    spec_model = str(tiny_folder) if drafter == "draft_model" else None
+    speculation = {"spec_method": drafter or "auto", "spec_model": spec_model}
+    on_gpu = load(tiny_folder, device="cuda", dtype="auto", enforce_eager=eager, **speculation)
+
+    def launch(plan):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return on_gpu.launch(plan)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    driver = Driver(SimpleNamespace(spec=on_gpu.spec, launch=launch), window=3, drafts=[3, 0])
+    answers = driver.generate(*mixed_requests())
+    assert not any(answer.error for answer in answers)
+    assert all(result.device_seconds > 0 for result in driver.results)

@@ -1,0 +1,67 @@
+from threading import Event
+
+import pytest
+
+from gpu_worker.service.step_loop import StepLoop
+from octavo_core.errors import StartupError, Unavailable
+from tests.support.services import wait_for
+
+
+class GatedEngine:
+    """A stand-in whose plans are events: each step ends when its event is set."""
+
+    def __init__(self):
+        self.launched, self.closed = [], False
+
+    def launch(self, gate):
+        self.launched.append(gate)
+        return type("Step", (), {"done": gate.is_set, "result": lambda _: gate})()
+
+    def check(self):
+        pass
+
+    def close(self):
+        self.closed = True
+
+
+@pytest.fixture
+def running():
+    engine = GatedEngine()
+    loop = StepLoop(lambda: engine)
+    loop.start()
+    yield loop, engine
+    loop.stop(timeout=60)
+    assert engine.closed
+
+
+def test_a_plan_that_arrives_mid_step_is_launched_before_that_step_ends(running):
+    loop, engine = running
+    gates, reported = [Event(), Event()], []
+    for count, gate in enumerate(gates, 1):
+        loop.submit(gate, reported.append)
+        wait_for(lambda count=count: len(engine.launched) == count)
+    assert reported == []
+    for gate in reversed(gates):
+        gate.set()
+    wait_for(lambda: len(reported) == 2)
+    assert reported == gates
+
+
+def test_a_step_that_never_ends_fails_the_worker(running):
+    loop, engine = running
+    loop.submit(Event(), print)
+    wait_for(lambda: engine.launched)
+    loop.check(6, step_timeout=10)
+    with pytest.raises(Unavailable, match="--step-timeout"):
+        loop.check(6, step_timeout=10)
+
+
+def test_a_failure_to_load_reaches_the_service():
+    def load():
+        raise StartupError("No such model.")
+
+    loop = StepLoop(load)
+    loop.start()
+    loop.stop(timeout=60)
+    with pytest.raises(StartupError, match="No such model"):
+        loop.check(0, step_timeout=10)

@@ -1,0 +1,104 @@
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+
+from octavo_core.protocol import codec
+from octavo_core.protocol.plan import Admission, Plan, StepResult
+from octavo_core.protocol.replica import Load, ModelCard, ReplicaSpec
+from octavo_core.protocol.request import End, Logprobs, Request, Sampling, Update
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+SAMPLING = Sampling(
+    max_tokens=9,
+    min_tokens=2,
+    temperature=0.7,
+    top_p=0.9,
+    top_k=5,
+    min_p=0.1,
+    seed=-(2**63),
+    choice=3,
+    stop_ids=frozenset({4, 2}),
+    presence_penalty=-1.0,
+    frequency_penalty=0.5,
+    repetition_penalty=1.1,
+    logit_bias={7: -100.0},
+    logprobs=0,
+    grammar="start: /a/",
+)
+TOP_TWO = Logprobs(np.float32([-np.inf]), ints([5, 6]), np.float32([[-0.5, -1.5]]))
+TOP_NONE = Logprobs(np.float32([-1, -2]), ints([], []), np.float32([[], []]))
+CARD = ModelCard(
+    name="n",
+    identity="i",
+    vocab_size=9,
+    max_model_len=8,
+    block_size=4,
+    eos_ids=(1, 2),
+    sampling_defaults={"top_k": 3.0},
+    tokenizer_digest="d",
+)
+REPLICA = ReplicaSpec(
+    id="r", model=CARD, num_blocks=7, max_num_seqs=6, max_num_batched_tokens=5, spec_tokens=2
+)
+LOAD = Load(replica_id="r", running=1, waiting=2, prefill_tokens=2**40, free_blocks=3)
+PLAN = Plan(
+    number=2**40,
+    admissions=[
+        Admission(row=1, token_ids=ints(1, 2, 3), prompt_len=2, computed=1, sampling=SAMPLING)
+    ],
+    block_rows=ints(1, 1),
+    block_ids=ints(0, 2**31 - 1),
+    rows=ints(1),
+    counts=ints(2),
+    drafts=ints(0),
+)
+RESULT = StepResult(
+    number=4,
+    counts=ints(1, 2, 0),
+    token_ids=ints(5, 6, 7),
+    drafted=ints(0, 3, 0),
+    logprobs={0: TOP_TWO},
+    prompt_logprobs={2: TOP_NONE},
+    errors={1: "why"},
+    device_seconds=0.25,
+)
+
+
+def over_the_wire(message):
+    return type(message).FromString(message.SerializeToString())
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("replica", REPLICA), ("load", LOAD), ("plan", PLAN), ("result", RESULT)]
+)
+def test_a_value_survives_the_wire(name, value):
+    message = over_the_wire(getattr(codec, f"encode_{name}")(value))
+    np.testing.assert_equal(asdict(getattr(codec, f"decode_{name}")(message)), asdict(value))
+
+
+def test_updates_survive_the_wire():
+    updates = [
+        Update(2**64 - 1, 0, [], cached_tokens=0),
+        Update(1, 5, [7]),
+        Update(2, 0, [8], logprobs=TOP_TWO, prompt_logprobs=TOP_NONE),
+        Update(3, 1, [], preempted=True),
+        Update(4, 2, [9, 10], drafted=3, end=End.STOP),
+        Update(5, 0, [], end=End.FAILED, error="why"),
+    ]
+    decoded = codec.decode_updates(over_the_wire(codec.encode_updates(updates)))
+    np.testing.assert_equal(list(map(asdict, decoded)), list(map(asdict, updates)))
+
+
+def test_the_choices_of_a_prompt_carry_it_once():
+    shared = {"prompt": np.arange(1000, dtype=np.int32), "sampling": SAMPLING, "priority": -1}
+    shared |= {"cache_root": b"r" * 16, "prompt_hashes": [b"a" * 16, b"b" * 16], "label": "l"}
+    choices = [Request(id=i, output=[i], **shared) for i in range(4)]
+    message = over_the_wire(codec.encode_submission("r", choices))
+    assert message.ByteSize() < 2 * 4000
+    decoded = codec.decode_submission(message)
+    np.testing.assert_equal(list(map(asdict, decoded)), list(map(asdict, choices)))

@@ -1,0 +1,192 @@
+"""Whatever JSON a client sends is either understood or refused by name."""
+
+import json
+from functools import cache
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from octavo_core.api.call import TokenLogprob
+from octavo_core.chat.template_probe import Dialects
+from octavo_core.errors import InvalidRequest, Overloaded
+from octavo_core.frontend.input_processor import prepare
+from octavo_core.text.tokenizer import Tokenizer
+from router.http import body
+from router.http.body import parse_object, validate
+from router.http.budget import SMALL_BODY_BYTES, BodyBudget
+from router.openai.chat import chat_job
+from router.openai.completions import completion_job
+from router.openai.errors import error_response
+from router.openai.job import Context
+from router.openai.logprobs import LogprobColumns, Speller, chat_logprobs, ranked_logprobs
+from router.openai.requests import ChatRequest, CompletionRequest
+from tests.support.fake_engine import smollm_bundle, stand_in_spec
+from tests.support.openai_api import WEATHER_TOOL, user
+
+CALL = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+CHAT = {
+    "messages": [
+        *user([{"type": "text", "text": "Hi"}]),
+        {"role": "assistant", "content": None, "tool_calls": [CALL]},
+        {"role": "tool", "tool_call_id": "a", "content": "Rain"},
+    ],
+    "tools": [WEATHER_TOOL],
+    "stream_options": {"include_usage": True},
+    "response_format": {"type": "text"},
+    "logit_bias": {"5": 1},
+}
+COMPLETION = {"prompt": [[5, 6], [7]], "stop": ["."], "echo": True, "logprobs": 1}
+
+SCALARS = st.one_of(
+    st.sampled_from([None, True, 0, 1, -1, 2**31, 10**400, "", "auto", "required", "\ud800"]),
+    st.floats(),
+    st.text(max_size=4),
+)
+KEYS = st.sampled_from(["type", "function", "name", "json", "text", "role", "5", "\udfff"])
+VALUES = st.recursive(
+    SCALARS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@cache
+def context():
+    return Context(stand_in_spec().model, Tokenizer(smollm_bundle()))
+
+
+def calls_of(document):
+    parsed = parse_object(json.dumps(document).encode())
+    if "prompt" in document:
+        return completion_job(validate(parsed, CompletionRequest), context()).calls
+    return chat_job(validate(parsed, ChatRequest), context(), Dialects("auto")).calls
+
+
+def places(value):
+    keys = (
+        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    )
+    for key in keys:
+        yield value, key
+        yield from places(value[key])
+
+
+@st.composite
+def damaged_requests(draw):
+    """A good request with one value replaced, at any depth, or with any field added."""
+    good, shape = draw(st.sampled_from([(CHAT, ChatRequest), (COMPLETION, CompletionRequest)]))
+    document = json.loads(json.dumps(good))
+    fields = [(document, name) for name in (*shape.model_fields, *shape.neutral)]
+    spots = [*places(document), *fields]
+    container, key = spots[draw(st.integers(0, len(spots) - 1))]
+    container[key] = draw(VALUES)
+    return document
+
+
+def test_undamaged_requests_are_understood():
+    assert [len(calls_of(document)) for document in (CHAT, COMPLETION)] == [1, 2]
+
+
+@settings(max_examples=600)
+@given(damaged_requests())
+def test_any_request_is_understood_or_refused_with_a_400(document):
+    try:
+        for call in calls_of(document):
+            prepare(call, context().card, context().tokenizer)
+    except InvalidRequest as error:
+        response = error_response(error)
+        assert response.status_code == 400
+        assert json.loads(response.body)["error"]["param"]
+
+
+@given(st.sets(st.sampled_from(sorted(set(CompletionRequest.model_fields) - set(COMPLETION)))))
+def test_null_is_the_same_as_absent(names):
+    [plain, _], [nulled, _] = calls_of(COMPLETION), calls_of(COMPLETION | dict.fromkeys(names))
+    assert (nulled.prompt, nulled.params) == (plain.prompt, plain.params)
+
+
+@given(st.lists(st.text('\\"[{,a', max_size=6), max_size=6), st.integers(1, 9))
+def test_body_is_measured_exactly_before_it_is_parsed_whatever_its_strings_hold(texts, piece):
+    sent = json.dumps({"texts": texts}).encode() + b" " * 10
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(body, "_SCAN_CHARS", piece)
+        patch.setattr(body, "MAX_BODY_PARTS", len(texts) + 3)
+        assert parse_object(sent) == {"texts": texts}
+        patch.setattr(body, "MAX_BODY_PARTS", len(texts) + 2)
+        patch.setattr(json, "loads", None)
+        with pytest.raises(InvalidRequest, match="holds more than"):
+            parse_object(sent)
+
+
+async def test_open_bodies_share_a_budget_from_which_small_ones_are_exempt():
+    async def app(scope, receive, _send):
+        await receive()
+        for size in scope["meanwhile"]:
+            await request(size)
+
+    async def request(size, meanwhile=()):
+        async def receive():
+            return {"body": bytes(size)}
+
+        await budget({"meanwhile": meanwhile}, receive, None)
+
+    budget = BodyBudget(app, most=100_000)
+    await request(50_000, meanwhile=[50_000, 50_000])
+    with pytest.raises(Overloaded, match="100000 bytes"):
+        await request(50_000, meanwhile=[50_001])
+    await request(100_000, meanwhile=[SMALL_BODY_BYTES])
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_constraint_that_tools_would_override_is_refused(choice):
+    with pytest.raises(InvalidRequest, match="guided_regex: cannot be combined with tools"):
+        calls_of(CHAT | {"tool_choice": choice, "guided_regex": "a"})
+
+
+def test_every_sampling_field_reaches_the_call():
+    fields = {
+        "n": 2,
+        "max_tokens": 9,
+        "min_tokens": 3,
+        "seed": 4,
+        "top_k": 5,
+        "stop": "x",
+        "temperature": 0.1,
+        "top_p": 0.2,
+        "min_p": 0.3,
+        "stop_token_ids": [6],
+        "presence_penalty": 0.4,
+        "frequency_penalty": 0.5,
+        "repetition_penalty": 1.1,
+        "ignore_eos": True,
+        "logprobs": 7,
+        "prompt_logprobs": 8,
+    }
+    extras = {"prompt": "Hi", "priority": -2, "cache_salt": "s", "logit_bias": {"7": -100}}
+    [call] = calls_of(fields | extras)
+    assert {name: getattr(call.params, name) for name in fields} == fields
+    assert (call.priority, call.cache_salt, call.params.logit_bias) == (-2, "s", {7: -100})
+
+
+def test_worse_token_with_the_same_spelling_does_not_overwrite_the_better():
+    speller = Speller(context().tokenizer, as_ids=False)
+    better, worse = [each for each in range(300) if speller.text(each) == "\ufffd"][:2]
+    columns = LogprobColumns(1, speller)
+    columns.add([TokenLogprob(worse, "", -3.0, (TokenLogprob(better, "", -0.5),))])
+    written = columns.take()
+    assert (written["token_logprobs"], written["top_logprobs"]) == ([-3.0], [{"\ufffd": -0.5}])
+
+
+def test_logprob_of_minus_infinity_is_still_a_json_number():
+    impossible = TokenLogprob(5, "", float("-inf"), (TokenLogprob(6, "", float("-inf")),))
+    speller = Speller(None, as_ids=True)
+    columns = LogprobColumns(1, speller)
+    columns.add([impossible])
+    layouts = (
+        columns.take(),
+        chat_logprobs([impossible], 1, speller),
+        ranked_logprobs([impossible], 1),
+    )
+    for layout in layouts:
+        assert "-9999" in json.dumps(layout, allow_nan=False)

@@ -1,0 +1,181 @@
+import random
+from collections import Counter
+
+import pytest
+
+from kv_registry.prefix_keys import ladder
+from octavo_core.protocol.hashing import hash_blocks
+from octavo_core.protocol.replica import Load, ModelCard, ReplicaSpec
+from router.routing.policy import Demand, choose
+from router.routing.pool import Pool, Replica
+
+CARD = ModelCard(name="m", identity="i", vocab_size=1000, max_model_len=8192, block_size=16)
+POLICIES = ["prefix", "hash-only", "least-loaded", "round-robin"]
+
+
+def replica(name, max_num_seqs=256, max_model_len=8192):
+    card = ModelCard(
+        name="m", identity="i", vocab_size=1000, max_model_len=max_model_len, block_size=16
+    )
+    spec = ReplicaSpec(
+        id=name, model=card, num_blocks=4096, max_num_seqs=max_num_seqs, max_num_batched_tokens=512
+    )
+    return Replica(spec, "scheduler")
+
+
+def pool_of(replicas):
+    pool = Pool(CARD)
+    pool.set_replicas(
+        [replica(f"r{i}") for i in range(replicas)] if isinstance(replicas, int) else replicas
+    )
+    return pool
+
+
+def text(seed, length):
+    return random.Random(seed).choices(range(1000), k=length)
+
+
+def demand(tokens):
+    rungs = ladder(hash_blocks(b"root", tokens, 16))
+    return Demand(prefill_tokens=len(tokens), context_tokens=len(tokens) + 10, rungs=rungs)
+
+
+def load(running=0, prefill_tokens=0, free_blocks=4096):
+    return Load(
+        replica_id="",
+        running=running,
+        waiting=0,
+        prefill_tokens=prefill_tokens,
+        free_blocks=free_blocks,
+    )
+
+
+def dispatch(policy, pool, tokens, holders):
+    """Choose, and count the request as a link and a flight would."""
+    asked = demand(tokens)
+    route = choose(policy, pool, asked, holders)
+    route.replica.add(1, route.prefill_tokens)
+    pool.prefixes.add(asked.rungs, route.replica.id)
+    return route
+
+
+def test_longest_cached_prefix_wins_and_only_the_rest_is_counted():
+    route = choose("prefix", pool_of(8), demand(text(0, 1100)), {"r2": 16, "r5": 64, "gone": 64})
+    assert (route.replica.id, route.reason, route.prefill_tokens) == ("r5", "prefix", 1100 - 1024)
+
+
+@pytest.mark.parametrize(
+    ("state", "expected"),
+    [
+        (load(running=5, prefill_tokens=500), ("r0", "prefix")),
+        (load(running=1, prefill_tokens=20_000), ("r1", "load")),
+        (load(running=200), ("r1", "load")),
+    ],
+)
+def test_cached_prefix_is_weighed_against_load(state, expected):
+    pool = pool_of(2)
+    pool.replicas[0].report(state, 0)
+    route = choose("prefix", pool, demand(text(0, 1100)), {"r0": 64})
+    assert (route.replica.id, route.reason) == expected
+
+
+def test_replica_without_free_kv_or_a_free_row_is_passed_over():
+    pool = pool_of([replica("no-kv"), replica("no-row", max_num_seqs=2), replica("busier")])
+    pool.replicas[0].report(load(running=2, free_blocks=1), 0)
+    pool.replicas[1].report(load(running=2), 0)
+    pool.replicas[2].report(load(running=6), 0)
+    chosen = {choose("prefix", pool, demand(text(i, 1000)), {}).replica.id for i in range(20)}
+    assert chosen == {"busier"}
+
+
+@pytest.mark.parametrize("replicas", [2, 8, 64])
+@pytest.mark.parametrize("holders", [None, {}, {"r0": 64}], ids=["no-redis", "cold", "one-holder"])
+def test_burst_that_shares_a_system_prompt_is_spread(replicas, holders):
+    pool, system = pool_of(replicas), text(0, 1024)
+    counts = Counter(
+        dispatch("prefix", pool, system + text(i + 1, 100), holders).replica.id
+        for i in range(32 * replicas)
+    )
+    assert max(counts.values()) <= 1.25 * 32
+
+
+def test_second_request_for_a_cold_document_follows_the_first_before_redis_knows():
+    pool, document = pool_of(8), text(0, 2048)
+    first = dispatch("prefix", pool, document + text(1, 30), {})
+    second = dispatch("prefix", pool, document + text(2, 30), {})
+    assert (first.reason, second.reason) == ("hash", "prefix")
+    assert second.replica is first.replica
+
+
+def test_conversation_keeps_its_replica_while_its_system_prompt_is_hot():
+    pool, system = pool_of(4), text(0, 1024)
+    for i in range(40):
+        dispatch("prefix", pool, system + text(i + 1, 100), dict.fromkeys(pool.slots, 64))
+    pool.replicas[3].add(5, 0)
+    holders = dict.fromkeys(pool.slots, 64) | {"r3": 96}
+    assert choose("prefix", pool, demand(system + text(99, 600)), holders).replica.id == "r3"
+
+
+def test_hashing_is_even_agrees_across_routers_and_moves_only_a_leavers_share():
+    names = [f"r{i}" for i in range(8)]
+    demands = [demand(text(i, 300)) for i in range(800)]
+
+    def placements(names):
+        pool = pool_of([replica(name) for name in names])
+        return [choose("hash-only", pool, each, None).replica.id for each in demands]
+
+    before, after = placements(names), placements(names[1:])
+    assert before == placements(names[::-1])
+    assert all(65 <= count <= 135 for count in Counter(before).values())
+    assert all(old == new for old, new in zip(before, after, strict=True) if old != "r0")
+
+
+def test_hashing_goes_by_the_leading_blocks_alone():
+    pool, lead = pool_of(64), text(0, 256)
+    routes = [choose("prefix", pool, demand(lead + text(i, 50 * i)), None) for i in range(20)]
+    assert len({(route.replica.id, route.reason) for route in routes}) == 1
+    assert routes[0].reason == "hash"
+
+
+def test_least_loaded_and_round_robin_ignore_the_cache():
+    pool = pool_of(3)
+    pool.replicas[0].add(2, 0)
+    pool.replicas[2].add(1, 0)
+    asked = demand(text(0, 1100))
+    assert choose("least-loaded", pool, asked, {"r0": 64}).replica.id == "r1"
+    turns = [choose("round-robin", pool, asked, {"r0": 64}).replica.id for _ in range(6)]
+    assert turns[:3] == turns[3:] and set(turns) == {"r0", "r1", "r2"}
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_no_policy_picks_a_refuser_or_a_context_that_is_too_short(policy):
+    pool = pool_of([replica("full"), replica("short", max_model_len=512), *map(replica, "ab")])
+    for each in pool.replicas[2:]:
+        each.add(50, 0)
+    holders = {"full": 64, "short": 64}
+    for i in range(20):
+        assert choose(policy, pool, demand(text(i, 1100)), holders, {"full"}).replica.id in "ab"
+    assert choose(policy, pool, demand(text(0, 1100)), holders, {"full", "a", "b"}) is None
+    assert pool.card.max_model_len == 512
+
+
+def test_report_adds_other_routers_load_to_what_it_could_not_have_seen():
+    pool = pool_of(1)
+    pool.replicas[0].add(5, 500)
+    # The scheduler has seen three of our five, and has four from elsewhere.
+    pool.replicas[0].report(load(running=7, prefill_tokens=512 + 700), 2)
+    assert (pool.requests[0], pool.backlog[0]) == (9, 500 + 400)
+    pool.replicas[0].add(-1, 0)
+    pool.set_replicas([replica("new"), *pool.replicas])
+    assert list(pool.requests) == [0, 8]
+
+
+def test_open_prefixes_forget_a_call_that_has_closed():
+    prefixes, rungs = pool_of(1).prefixes, demand(text(0, 100)).rungs
+    for replica_id in "aab":
+        prefixes.add(rungs, replica_id)
+    prefixes.remove(rungs, "a")
+    prefixes.remove(rungs, "b")
+    assert prefixes.holders(rungs) == {"a": 6}
+    prefixes.remove(rungs, "a")
+    assert (prefixes.holders(rungs), prefixes.sharers(rungs[0].hash), prefixes.calls) == ({}, 0, 0)

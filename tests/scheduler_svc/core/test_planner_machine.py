@@ -1,0 +1,164 @@
+"""The real planner under any order of arrivals, aborts, plans and late results.
+
+The stand-in engine fails if a plan reads a KV slot that holds anything but that request's prefix.
+"""
+
+import random
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from octavo_core.protocol.request import End
+from tests.support.planning import VOCAB_SIZE, Rig
+
+POISON = VOCAB_SIZE - 1
+STEMS = [[], [1] * 9, [1] * 4 + [2] * 8, list(range(10, 22))]
+seen = Counter()
+
+
+class Machine(RuleBasedStateMachine):
+    rig = None
+
+    @initialize(
+        block_size=st.sampled_from([1, 2, 4]),
+        pool_tokens=st.sampled_from([24, 32, 48, 160]),
+        max_num_seqs=st.sampled_from([8, 4, 2, 1]),
+        budget=st.sampled_from([16, 64, 5, 2, 1]),
+        window=st.sampled_from([2, 3, 1]),
+        stages=st.sampled_from([1, 1, 2, 3]),
+        spec_tokens=st.sampled_from([0, 0, 1, 5]),
+        policy=st.sampled_from(["fcfs", "priority"]),
+        caching=st.sampled_from([True, True, True, False]),
+        seed=st.integers(0, 9),
+    )
+    def start(self, block_size, pool_tokens, budget, window, policy, caching, seed, **limits):
+        chance = random.Random(seed)
+        self.rig = Rig(
+            {
+                "plan_window": window,
+                "scheduling_policy": policy,
+                "enable_prefix_caching": caching,
+                "max_queued_requests": 8,
+            },
+            {"accept": lambda drafts: chance.randint(0, drafts), "fail_on": POISON},
+            block_size=block_size,
+            num_blocks=pool_tokens // block_size,
+            max_num_batched_tokens=budget,
+            **limits,
+        )
+        # Any number of drafts must be safe, so the policy is replaced by chance.
+        most = limits["spec_tokens"]
+        self.rig.planner._drafting.choose = lambda ids, *_: [chance.randint(0, most) for _ in ids]
+        self.published = set()
+
+    @rule(
+        stem=st.sampled_from(STEMS),
+        tail=st.lists(st.sampled_from([1, 2, 3, 4, 5, 6, POISON]), min_size=1, max_size=3),
+        max_tokens=st.sampled_from([10, 6, 20, 2, 1]),
+        priority=st.integers(0, 2),
+        stops=st.sampled_from([0, 0, 8]),
+        prompt_logprobs=st.sampled_from([None, None, None, 1]),
+        n=st.integers(1, 3),
+    )
+    def arrive(self, stem, tail, max_tokens, priority, stops, prompt_logprobs, n):
+        prompt = stem + tail
+        max_tokens = min(max_tokens, self.rig.spec.model.max_model_len - len(prompt))
+        for choice in range(n):
+            self.rig.submit(
+                prompt,
+                max_tokens,
+                priority=priority,
+                temperature=1.0,
+                choice=choice,
+                stop_ids=frozenset(range(stops)),
+                logprobs=1,
+                prompt_logprobs=prompt_logprobs,
+            )
+
+    @precondition(lambda self: self.rig.ends)
+    @rule(data=st.data())
+    def continue_a_conversation(self, data):
+        earlier = data.draw(st.sampled_from(sorted(self.rig.ends)))
+        prompt = [*self.rig.requests[earlier].prompt, *self.rig.outputs[earlier], 3]
+        self.rig.submit(prompt[: self.rig.spec.model.max_model_len - 2], 2)
+
+    @precondition(lambda self: len(self.rig.ends) < len(self.rig.requests))
+    @rule(data=st.data())
+    def abort(self, data):
+        self.rig.abort(data.draw(st.sampled_from(sorted(self.rig.requests.keys() - self.rig.ends))))
+        seen["aborted with a plan in flight"] += bool(self.rig.results)
+
+    @rule()
+    def plan(self):
+        self.rig.plan()
+
+    @precondition(lambda self: self.rig.results)
+    @rule()
+    def complete(self):
+        self.rig.complete()
+
+    @rule(steps=st.integers(1, 6))
+    def run(self, steps):
+        for _ in range(steps):
+            while self.rig.plan() is not None:
+                pass
+            if self.rig.results:
+                self.rig.complete()
+
+    @invariant()
+    def published_blocks_match_the_ledger(self):
+        ledger = self.rig.planner.ledger
+        for block_hash, depth, stored in ledger.take_changes():
+            (self.published.add if stored else self.published.remove)((block_hash, depth))
+        assert self.published == set(ledger.snapshot())
+
+    @invariant()
+    def every_block_is_held_or_free(self):
+        planner = self.rig.planner
+        held = {block for seat in planner._running for block in seat.lease.blocks}
+        assert len(held) + planner.ledger.free_blocks == self.rig.spec.num_blocks
+
+    def teardown(self):
+        if (rig := self.rig) is None:
+            return
+        rig.finish()
+        assert rig.ends.keys() == rig.requests.keys()
+        assert rig.planner.load().free_blocks == rig.spec.num_blocks
+        assert rig.planner.load().prefill_tokens == 0
+        for request_id, end in rig.ends.items():
+            self.check_request(request_id, end)
+
+    def check_request(self, request_id, end):
+        rig = self.rig
+        request, output = rig.requests[request_id], rig.outputs[request_id]
+        updates, expected = rig.updates[request_id], rig.expected(request_id)
+        assert output == (expected if end in (End.STOP, End.LENGTH) else expected[: len(output)])
+        if end not in ("aborted", End.REFUSED):
+            assert (end is End.FAILED) == (POISON in request.prompt)
+        if request.sampling.logprobs:
+            assert [t for u in updates if u.logprobs for t in u.logprobs.top_ids[:, 0]] == output
+        if request.sampling.prompt_logprobs and output:
+            scored = [t for u in updates if u.prompt_logprobs for t in u.prompt_logprobs.top_ids]
+            assert [top[0] for top in scored] == request.prompt[1:].tolist()
+        seen[end] += 1
+        seen["preempted"] += rig.preemptions(request_id)
+        seen["cache hit"] += any(rig.cached(request_id))
+        seen["draft accepted"] += any(len(u.token_ids) > 1 for u in updates)
+        seen["draft rejected"] += any(u.drafted >= len(u.token_ids) > 0 for u in updates)
+
+
+def test_planner_reads_only_right_slots_leaks_no_block_and_ends_every_request():
+    run_state_machine_as_test(Machine, settings=settings(max_examples=300, stateful_step_count=40))
+    # The run proves little unless it reached the hard cases.
+    wanted = ["preempted", "cache hit", "draft accepted", "draft rejected", "aborted"]
+    wanted += ["aborted with a plan in flight", End.STOP, End.LENGTH, End.FAILED, End.REFUSED]
+    assert [case for case in wanted if seen[case] < 20] == [], seen

@@ -1,0 +1,261 @@
+"""A stand-in for a model, for testing everything around one. It imports no torch.
+
+It follows plans as a real runner does and records which prefix each KV slot was computed from,
+so a plan that reads a wrong or unwritten slot fails loudly. Its tokens are a hash of the prefix,
+the seed and the choice: the same wherever a request runs.
+
+A prompt that contains `<<say:TEXT>>` (TEXT in base64; see `script`) is answered with TEXT and EOS.
+"""
+
+import base64
+import hashlib
+import os
+import re
+import signal
+import time
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from octavo_core.protocol.plan import StepResult
+from octavo_core.protocol.replica import ModelCard, ReplicaSpec
+from octavo_core.protocol.request import Logprobs, Sampling
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB_SIZE, EOS = 49152, 2
+FIRST_WORD = 1000  # lower ids include special tokens and lone bytes
+
+
+def script(text):
+    """What to put in a prompt so that the stand-in answers with `text`."""
+    return f"<<say:{base64.b64encode(text.encode()).decode()}>>"
+
+
+def extend(state, token):
+    """The stand-in's KV for a token: a digest of it and of all before it."""
+    return (state * 1_000_003 + int(token) + 1) % (2**61 - 1)
+
+
+def pick(state, sampling, vocab_size):
+    noise = (sampling.seed, sampling.choice) if sampling.temperature else ()
+    first = FIRST_WORD if vocab_size > 2 * FIRST_WORD else 0
+    return first + hash((state, *noise)) % (vocab_size - first)
+
+
+def expected_output(prompt, sampling, vocab_size=VOCAB_SIZE):
+    """What an undisturbed request yields, worked out with no planner and no KV."""
+    state, output = 0, []
+    for token in prompt:
+        state = extend(state, token)
+    while len(output) < sampling.max_tokens and not (output and output[-1] in sampling.stop_ids):
+        output.append(pick(state, sampling, vocab_size))
+        state = extend(state, output[-1])
+    return output
+
+
+@cache
+def smollm_bundle():
+    from huggingface_hub import snapshot_download
+
+    from octavo_core.text.tokenizer import bundle_tokenizer
+
+    return bundle_tokenizer(Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"])))
+
+
+def stand_in_spec(
+    name="stand-in",
+    *,
+    identity=None,
+    bundle=b"",
+    vocab_size=VOCAB_SIZE,
+    block_size=16,
+    num_blocks=4096,
+    max_model_len=8192,
+    max_num_seqs=256,
+    max_num_batched_tokens=2048,
+    **more,
+):
+    card = ModelCard(
+        name=name,
+        identity=identity or f"{name}/{block_size}",
+        vocab_size=vocab_size,
+        max_model_len=min(max_model_len, num_blocks * block_size + 1),
+        block_size=block_size,
+        eos_ids=(EOS,),
+        tokenizer_digest=hashlib.sha256(bundle).hexdigest() if bundle else "",
+    )
+    limits = {"max_num_seqs": max_num_seqs, "max_num_batched_tokens": max_num_batched_tokens}
+    return ReplicaSpec(id="stand-in", model=card, num_blocks=num_blocks, **limits, **more)
+
+
+@dataclass
+class Row:
+    tokens: list
+    prompt_len: int
+    computed: int
+    sampling: Sampling
+    scripted: list | None
+    states: list  # what each position's KV should be
+    blocks: list = field(default_factory=list)
+
+
+@dataclass
+class TimedStep:
+    outcome: StepResult
+    ends: float
+
+    def done(self):
+        return time.monotonic() >= self.ends
+
+    def result(self):
+        time.sleep(max(0.0, self.ends - time.monotonic()))
+        return self.outcome
+
+
+class StandInEngine:
+    """A step takes step_seconds, plus token_seconds for each token in it.
+
+    `accept(drafts)` says how many drafts are right. Without `check_kv`, slots are not tracked,
+    which makes a step cheap. A prompt with `crash_on` in it kills the process; one with `fail_on`
+    fails alone.
+    """
+
+    def __init__(
+        self,
+        spec,
+        bundle=b"",
+        *,
+        step_seconds=0.0,
+        token_seconds=0.0,
+        check_kv=True,
+        accept=lambda drafts: drafts // 2,
+        crash_on=None,
+        fail_on=None,
+    ):
+        self.spec, self.tokenizer_bundle = spec, bundle
+        self.computed_tokens = 0
+        self._times = step_seconds, token_seconds
+        self._check_kv, self._accept = check_kv, accept
+        self._crash_on, self._fail_on = crash_on, fail_on
+        self._rows, self._slots = {}, {}
+        self._busy_until = time.monotonic()
+
+    def launch(self, plan):
+        spent = int(plan.counts.sum() + plan.drafts.sum())
+        assert 0 < spent <= self.spec.max_num_batched_tokens
+        assert len(set(plan.rows.tolist())) == len(plan.rows)
+        for admission in plan.admissions:
+            self._admit(admission)
+        for row, block in zip(plan.block_rows.tolist(), plan.block_ids.tolist(), strict=True):
+            assert 0 <= block < self.spec.num_blocks
+            self._rows[row].blocks.append(block)
+        rows = [self._rows[row] for row in plan.rows.tolist()]
+        entries = list(zip(rows, plan.counts.tolist(), plan.drafts.tolist(), strict=True))
+        starts = [row.computed for row in rows]
+        sampled = [self._compute(*entry) for entry in entries]
+        # As in a real layer, the whole batch writes its KV before any of it attends.
+        if self._check_kv:
+            for row in rows:
+                held = [self._slots.get(self._slot(row, at)) for at in range(row.computed)]
+                assert held == row.states[: row.computed], "a wrong or unwritten slot was read"
+        self.computed_tokens += spent
+        now, seconds = time.monotonic(), self._times[0] + self._times[1] * spent
+        idle = max(0.0, now - self._busy_until)
+        self._busy_until += idle + seconds
+        result = StepResult(
+            number=plan.number,
+            counts=np.array([len(tokens) for tokens in sampled], np.int32),
+            token_ids=np.array([token for tokens in sampled for token in tokens], np.int32),
+            drafted=plan.drafts,
+            logprobs={
+                i: _logprobs(tokens, row.sampling.logprobs)
+                for i, (row, tokens) in enumerate(zip(rows, sampled, strict=True))
+                if tokens and row.sampling.logprobs is not None
+            },
+            prompt_logprobs={
+                i: _logprobs(predicted, row.sampling.prompt_logprobs)
+                for i, (row, start) in enumerate(zip(rows, starts, strict=True))
+                if row.sampling.prompt_logprobs is not None
+                and (predicted := row.tokens[start + 1 : min(row.computed + 1, row.prompt_len)])
+            },
+            errors={
+                i: "the stand-in was told to fail"
+                for i, row in enumerate(rows)
+                if self._fail_on is not None and self._fail_on in row.tokens[: row.prompt_len]
+            },
+            device_seconds=seconds,
+            idle_seconds=idle,
+        )
+        return TimedStep(result, self._busy_until)
+
+    def check(self):
+        pass
+
+    def close(self):
+        pass
+
+    def _admit(self, admission):
+        tokens, prompt_len = admission.token_ids.tolist(), admission.prompt_len
+        assert 0 <= admission.row < self.spec.max_num_seqs
+        assert admission.computed < len(tokens)
+        if self._crash_on is not None and self._crash_on in tokens[:prompt_len]:
+            os.kill(os.getpid(), signal.SIGKILL)
+        states = list(accumulate(tokens, extend, initial=0))[1:]
+        scripted = self._script(tokens[:prompt_len])
+        row = Row(tokens, prompt_len, admission.computed, admission.sampling, scripted, states)
+        self._rows[admission.row] = row
+
+    def _script(self, prompt):
+        if not self.tokenizer_bundle or not self._check_kv:
+            return None
+        tokenizer = _tokenizer(self.tokenizer_bundle)
+        if not (found := re.findall(r"<<say:([\w+/=]*)>>", tokenizer.decode(prompt))):
+            return None
+        text = base64.b64decode(found[-1]).decode()
+        return [*map(int, tokenizer.encode(text, add_special_tokens=False)), EOS]
+
+    def _compute(self, row, count, drafts):
+        start, end = row.computed, row.computed + count
+        assert count > 0 and end <= len(row.tokens)
+        assert end + drafts < self.spec.model.max_model_len
+        assert not drafts or (count == 1 and end == len(row.tokens))
+        sampled = []
+        if end == len(row.tokens):
+            sampled = [self._sample(row) for _ in range(1 + (drafts and self._accept(drafts)))]
+        row.computed = end + max(0, len(sampled) - 1)
+        if self._check_kv:
+            for at in range(start, end + drafts):
+                right = at < row.computed
+                self._slots[self._slot(row, at)] = row.states[at] if right else "a rejected draft"
+        return sampled
+
+    def _sample(self, row):
+        if row.scripted:
+            token = row.scripted[min(len(row.tokens) - row.prompt_len, len(row.scripted) - 1)]
+        else:
+            token = pick(row.states[-1], row.sampling, self.spec.model.vocab_size)
+        row.tokens.append(token)
+        row.states.append(extend(row.states[-1], token))
+        return token
+
+    def _slot(self, row, position):
+        index, offset = divmod(position, self.spec.model.block_size)
+        return row.blocks[index], offset
+
+
+@cache
+def _tokenizer(bundle):
+    from octavo_core.text.tokenizer import Tokenizer
+
+    return Tokenizer(bundle)
+
+
+def _logprobs(tokens, k):
+    """Each token has log-probability -1 and is the likeliest; the ids below it follow."""
+    ranks = np.arange(k, dtype=np.int32)
+    top_ids = np.abs(np.array(tokens, np.int32)[:, None] - ranks)
+    top = np.tile(-1 - ranks, (len(tokens), 1)).astype(np.float32)
+    return Logprobs(np.full(len(tokens), -1, np.float32), top_ids, top)

@@ -1,0 +1,101 @@
+"""A worker process whose replicas are stand-ins. The link to the scheduler is the real one."""
+
+import argparse
+import asyncio
+import time
+from pathlib import Path
+
+import uvloop
+
+from gpu_worker.service.scheduler_client import Link
+from gpu_worker.service.serve import serve
+from octavo_core.runtime import logs
+from octavo_core.runtime.probes import serve_probes, termination, verdict
+from octavo_core.settings.service import DialSettings, ServiceSettings
+from tests.support.fake_engine import StandInEngine, stand_in_spec
+
+SPEC = {
+    "name": str,
+    "identity": str,
+    "vocab_size": int,
+    "block_size": int,
+    "num_blocks": int,
+    "max_model_len": int,
+    "max_num_seqs": int,
+    "max_num_batched_tokens": int,
+    "spec_tokens": int,
+}
+ENGINE = {"step_seconds": float, "token_seconds": float, "crash_on": int, "fail_on": int}
+SERVICE = {
+    "port": int,
+    "grpc_port": int,
+    "drain_timeout": float,
+    "heartbeat_timeout": float,
+    "step_timeout": float,
+    "internal_token": str,
+    "internal_tls_ca": str,
+    "log_level": str,
+}
+
+
+class TimerLoop:
+    """Stands in for the step loop too: timers, so that one process can hold many replicas."""
+
+    def __init__(self, engine):
+        self.engine = engine
+        self._last = None
+
+    def submit(self, plan, report):
+        self._last = asyncio.create_task(self._finish(self.engine.launch(plan), report, self._last))
+
+    @staticmethod
+    async def _finish(step, report, previous):
+        await asyncio.sleep(max(0.0, step.ends - time.monotonic()))
+        if previous:
+            await previous
+        report(step.outcome)
+
+
+async def serve_many(engines, service, dial):
+    stop = termination()
+    links = [Link(TimerLoop(engine), service, dial) for engine in engines]
+    routes = {"/health": lambda: verdict(all(link.attached for link in links), "not attached")}
+    with serve_probes(service.host, service.port, routes):
+        running = asyncio.gather(*map(Link.run, links, engines))
+        await stop.wait()
+        for link in links:
+            link.drain()
+        await running
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, kind in (SPEC | ENGINE | SERVICE).items():
+        parser.add_argument("--" + name.replace("_", "-"), type=kind)
+    parser.add_argument("--scheduler-address", action="append", required=True)
+    parser.add_argument("--bundle", type=Path, help="a tokenizer bundle; none serves ids only")
+    parser.add_argument("--replicas", type=int, help="this many, on timers instead of a step loop")
+    parser.add_argument("--no-check-kv", action="store_true")
+    parser.add_argument("--reject-drafts", action="store_true", help="otherwise half are right")
+    args = parser.parse_args()
+
+    def given(names):
+        return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+    def engine():
+        bundle = args.bundle.read_bytes() if args.bundle else b""
+        spec = stand_in_spec(bundle=bundle, **given(SPEC))
+        options = given(ENGINE) | ({"accept": lambda _: 0} if args.reject_drafts else {})
+        return StandInEngine(spec, bundle, check_kv=not args.no_check_kv, **options)
+
+    service = ServiceSettings(**given(SERVICE))
+    dial = DialSettings(scheduler_address=tuple(args.scheduler_address))
+    logs.configure("stand-in", service)
+    if args.replicas:
+        uvloop.run(serve_many([engine() for _ in range(args.replicas)], service, dial))
+    else:
+        uvloop.run(serve(engine, service, dial))
+
+
+if __name__ == "__main__":
+    main()
