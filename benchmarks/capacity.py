@@ -23,13 +23,13 @@ import psutil
 import redis
 import uvloop
 
-from kv_registry.prefix_keys import ladder
+from kv_registry.prefix_keys import indexed_prefixes
 from octavo import AsyncClient, SamplingParams
 from octavo_core.protocol.hashing import hash_blocks
-from router.routing.policy import Demand, choose
+from router.routing.policy import RouteInput, choose
 from router.routing.pool import Pool, Replica
 from tests.fleet.traffic import connect
-from tests.support.fake_engine import stand_in_spec
+from tests.support.fake_engine import fake_spec
 from tests.support.services import Cluster, Service
 
 PROMPT_TOKENS = 1024
@@ -73,7 +73,7 @@ async def streaming(cluster: Cluster) -> None:
     """One replica. Two batch sizes part the scheduler's cost of a step from that of a token."""
     scheduler = cluster.scheduler()
     routers = [cluster.router(scheduler) for _ in range(4)]
-    cluster.stand_in(scheduler, replicas=1, no_check_kv=True, step_seconds=STEP_SECONDS)
+    cluster.fake_worker(scheduler, replicas=1, no_check_kv=True, step_seconds=STEP_SECONDS)
     async with AsyncExitStack() as stack:
         clients = [await stack.enter_async_context(await connect(each, 1)) for each in routers]
         both, steps = [scheduler, routers[0]], 240
@@ -97,7 +97,7 @@ async def saturated(cluster: Cluster) -> None:
     scheduler = cluster.scheduler()
     router = cluster.router(scheduler)
     replicas, streams, steps = 4, 512, 400
-    cluster.stand_in(scheduler, replicas=replicas, no_check_kv=True, step_seconds=STEP_SECONDS)
+    cluster.fake_worker(scheduler, replicas=replicas, no_check_kv=True, step_seconds=STEP_SECONDS)
     params = SamplingParams(max_tokens=steps, ignore_eos=True)
     async with await connect(router, replicas) as client:
 
@@ -118,7 +118,7 @@ async def calls(cluster: Cluster) -> None:
     store = cluster.redis().ready()
     scheduler = cluster.scheduler(redis_url=store.url)
     router = cluster.router(scheduler, redis_url=store.url)
-    cluster.stand_in(scheduler, replicas=4, no_check_kv=True, step_seconds=STEP_SECONDS)
+    cluster.fake_worker(scheduler, replicas=4, no_check_kv=True, step_seconds=STEP_SECONDS)
     services, count = [router, scheduler, store], 800
     async with await connect(router, 4) as client:
 
@@ -170,7 +170,7 @@ async def watching(cluster: Cluster) -> None:
     scheduler = cluster.scheduler()
     router = cluster.router(scheduler)
     replicas, seconds = 256, 5
-    cluster.stand_in(scheduler, b"", replicas=replicas, no_check_kv=True, step_seconds=0.1)
+    cluster.fake_worker(scheduler, b"", replicas=replicas, no_check_kv=True, step_seconds=0.1)
     async with await connect(router, replicas) as client:
         spent = await cpu_us([router, scheduler], stream([client], 1, 10 * seconds))
     for name, each in zip(("Router", "Scheduler"), spent, strict=True):
@@ -178,14 +178,18 @@ async def watching(cluster: Cluster) -> None:
 
 
 async def choosing(_: Cluster) -> None:
-    rungs = ladder(hash_blocks(b"", range(PROMPT_TOKENS), 16))
-    demand = Demand(prefill_tokens=PROMPT_TOKENS, context_tokens=2000, rungs=rungs)
+    prefix_keys = indexed_prefixes(hash_blocks(b"", range(PROMPT_TOKENS), 16))
+    route_input = RouteInput(
+        prefill_tokens=PROMPT_TOKENS, context_tokens=2000, prefix_keys=prefix_keys
+    )
     holders = {f"r{i}": 8 for i in range(16)}
-    spec = stand_in_spec()
+    spec = fake_spec()
     pool = Pool(spec.model)
     for size in (16, 1000):
         pool.set_replicas([Replica(replace(spec, id=f"r{i}"), "") for i in range(size)])
-        runs = timeit.repeat(lambda: choose("prefix", pool, demand, holders), number=1000, repeat=3)
+        runs = timeit.repeat(
+            lambda: choose("prefix", pool, route_input, holders), number=1000, repeat=3
+        )
         report(f"Router, choosing among {size:,} replicas", 1000 * min(runs), "us")
 
 

@@ -51,7 +51,7 @@ PREFILL_ROWS = 512  # more gain nothing
 Engine = Callable[[Workload], float]  # runs a workload, and gives the seconds that it took
 
 
-def served(loop: asyncio.Runner, target: Target) -> Engine:
+def served(loop: asyncio.ModelRunner, target: Target) -> Engine:
     def run(workload: Workload) -> float:
         traffic = Traffic(target, workload).run(workload.draw(), Level(workload.concurrency))
         summary = summarize([loop.run(traffic)])
@@ -215,7 +215,7 @@ def main() -> None:
             flags = args.llama_flags.split()
             url = stack.enter_context(llama_server(args.llama_server, args.gguf, flags))
         octavo = stack.enter_context(local_server(MODEL, ServerSettings(worker, service=service)))
-        loop = stack.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
+        loop = stack.enter_context(asyncio.ModelRunner(loop_factory=uvloop.new_event_loop))
         targets: dict[str, Target] = {OCTAVO: GrpcTarget(octavo.grpc_address)}
         if url:
             targets[LLAMA] = HttpTarget(url)

@@ -22,7 +22,7 @@ from octavo.bench.summary import summarize
 from octavo.bench.traffic import Level
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OPERATIONS = ("attention", "rope_and_store", "rms_norm", "gated_silu", "sample")
+OPERATIONS = ("attention", "rope_and_store", "rms_norm", "silu_and_mul", "sample")
 
 
 def install_stopwatches(seconds: Counter[str]) -> None:

@@ -21,8 +21,8 @@ from rich.table import Table
 from torch import Tensor
 
 from gpu_worker.kernels import reference
-from gpu_worker.kernels.forward_batch import Batch
-from gpu_worker.kernels.ops import Draws, KVCache
+from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.ops import KVCache, SamplingMetadata
 from gpu_worker.kernels.select import select_ops
 
 BLOCK_SIZE = 16
@@ -101,17 +101,19 @@ class Bench:
             times.append(time.perf_counter() - started)
         return statistics.median(times)
 
-    def paged(self, requests: int, context: int, length: int) -> tuple[Tensor, KVCache, Batch]:
+    def paged(
+        self, requests: int, context: int, length: int
+    ) -> tuple[Tensor, KVCache, ForwardBatch]:
         """Requests whose last `length` tokens are computed, over shuffled blocks."""
         (heads, kv_heads, dim), blocks = self.sizes.heads, requests * context // BLOCK_SIZE
         ints = torch.zeros(requests * length, dtype=torch.int32, device=self.device)
         decodes = requests if length == 1 else 0
-        batch = Batch(
+        batch = ForwardBatch(
             token_ids=ints,
             positions=ints,
-            slots=ints.long(),
-            query_starts=torch.arange(requests + 1, device=self.device).int() * length,
-            context_lens=ints[:requests] + context,
+            slot_mapping=ints.long(),
+            query_start_loc=torch.arange(requests + 1, device=self.device).int() * length,
+            seq_lens=ints[:requests] + context,
             block_tables=torch.randperm(blocks, device=self.device).int().view(requests, -1),
             num_decodes=decodes,
             decode_tokens=decodes,
@@ -171,7 +173,7 @@ class Bench:
         logits = self.random(rows, vocabulary, scale=3).float()
         ones = torch.ones(rows, device=self.device)
         zeros = torch.zeros_like(ones, dtype=torch.int32)
-        plain = Draws(
+        plain = SamplingMetadata(
             temperatures=ones,
             top_ks=zeros,
             top_ps=ones,
@@ -183,13 +185,13 @@ class Bench:
         )
         top_p = replace(plain, top_ps=ones * 0.9, any_truncated=True)
 
-        def case(name: str, draws: Draws) -> Case:
+        def case(name: str, metadata: SamplingMetadata) -> Case:
             twin = reference.sample
             return Case(
                 f"{name}, {rows} rows",
-                lambda: self.ops.sample(logits, draws),
-                "sorting" if draws.any_random else "argmax",
-                lambda: twin(logits, draws) if draws.any_random else logits.argmax(-1),
+                lambda: self.ops.sample(logits, metadata),
+                "sorting" if metadata.any_random else "argmax",
+                lambda: twin(logits, metadata) if metadata.any_random else logits.argmax(-1),
             )
 
         yield case("greedy", replace(plain, temperatures=ones * 0, any_random=False))

@@ -104,7 +104,9 @@ async def streams_real(cluster: Cluster) -> None:
 async def streams_stand_in(cluster: Cluster) -> None:
     scheduler = cluster.scheduler()
     router = cluster.router(scheduler)
-    cluster.stand_in(scheduler, replicas=10, max_num_seqs=1280, step_seconds=4.0, no_check_kv=True)
+    cluster.fake_worker(
+        scheduler, replicas=10, max_num_seqs=1280, step_seconds=4.0, no_check_kv=True
+    )
     cluster.ready()
     await asyncio.to_thread(wait_for, lambda: gauge(router, "replicas") == [10])
     await crowd(router, 10_000, 21, ramp_seconds=67)
@@ -174,7 +176,7 @@ async def long_prompt(cluster: Cluster) -> None:
     scheduler = cluster.scheduler()
     router = cluster.router(scheduler)
     limits = {"max_model_len": 140_000, "num_blocks": 20_000}
-    cluster.stand_in(scheduler, step_seconds=0.02, no_check_kv=True, **limits)
+    cluster.fake_worker(scheduler, step_seconds=0.02, no_check_kv=True, **limits)
     cluster.ready()
     words = ["the", "of", "and", "river", "stone", "light", "under", "again"]
     text = " ".join(random.Random(0).choices(words, k=128_000))

@@ -25,10 +25,10 @@ def mebibytes(pid: int, field: str) -> int:
 
 
 def measure(model: str, layout: str) -> str:
-    tensor, stages = map(int, layout.removesuffix("e").split("x"))
+    tensor, pp_size = map(int, layout.removesuffix("e").split("x"))
     parallel = ParallelSettings(
         tensor_parallel_size=tensor,
-        pipeline_parallel_size=stages,
+        pipeline_parallel_size=pp_size,
         enable_expert_parallel=layout.endswith("e"),
         rank_timeout=60,
     )

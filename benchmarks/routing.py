@@ -115,7 +115,7 @@ def start_workers(cluster: Cluster, scheduler: Service, args: argparse.Namespace
         step = args.step_ms / 1000
         times = {"step_seconds": step, "token_seconds": step / TOKENS_PER_STEP_TIME}
         limits = {"num_blocks": CACHE_BLOCKS, "vocab_size": VOCAB_SIZE, "no_check_kv": True}
-        cluster.stand_in(scheduler, b"", replicas=args.replicas, **limits, **times)
+        cluster.fake_worker(scheduler, b"", replicas=args.replicas, **limits, **times)
         return
     from tests.support.checkpoints import write_checkpoint
 

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from octavo_core.api.call import Call
+from octavo_core.api.call import GenerateInput
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.frontend.input_processor import prepare
-from octavo_core.frontend.output_processor import Choice
+from octavo_core.frontend.output_processor import OutputProcessor
 from octavo_core.protocol.hashing import hash_blocks
-from octavo_core.protocol.replica import ModelCard
+from octavo_core.protocol.replica import ModelSpec
 from octavo_core.protocol.request import Update
 from octavo_core.text.detokenizer import Detokenizer
 from octavo_core.text.stops import StopMatcher, StopStrings
@@ -40,15 +40,15 @@ def sample_ids(tokenizer: Tokenizer, count: int) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False)[:count]
 
 
-def workloads(tokenizer: Tokenizer, card: ModelCard, count: int) -> dict[str, Work]:
+def workloads(tokenizer: Tokenizer, card: ModelSpec, count: int) -> dict[str, Work]:
     ids = sample_ids(tokenizer, count)
     text, pieces = tokenizer.decode(ids), list(map(tokenizer.token_text, ids))
     stops, near_miss = StopStrings(STOPS), StopStrings(["a" * 4095 + "b"])
     params = SamplingParams(max_tokens=count, stop=STOPS, ignore_eos=True)
-    prepared = prepare(Call(prompt="x", params=params), card, tokenizer)
+    prepared = prepare(GenerateInput(prompt="x", params=params), card, tokenizer)
 
     def stream() -> None:
-        choice = Choice(prepared, 0, 0.0)
+        choice = OutputProcessor(prepared, 0, 0.0)
         for offset, token in enumerate(ids):
             choice.feed(Update(0, offset, [token]), 0.0)
             choice.take()
@@ -56,7 +56,7 @@ def workloads(tokenizer: Tokenizer, card: ModelCard, count: int) -> dict[str, Wo
     return {
         "tokenising": lambda: tokenizer.encode(text),
         "hashing": lambda: hash_blocks(bytes(16), ids, card.block_size),
-        "all of prepare": lambda: prepare(Call(prompt=text), card, tokenizer),
+        "all of prepare": lambda: prepare(GenerateInput(prompt=text), card, tokenizer),
         "detokenising": lambda: list(map(Detokenizer(tokenizer, frozenset()).feed, ids)),
         "64 stop strings": lambda: list(map(StopMatcher(stops).feed, pieces)),
         "endless near miss": lambda: list(map(StopMatcher(near_miss).feed, ["aaaa"] * count)),
@@ -86,7 +86,7 @@ def main() -> None:
     if not Path(model).is_dir():
         folder = snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.model"])
     tokenizer = Tokenizer(bundle_tokenizer(folder))
-    card = ModelCard(
+    card = ModelSpec(
         name=model, identity="", vocab_size=tokenizer.vocab_size, max_model_len=2**18, block_size=16
     )
     small, large = (workloads(tokenizer, card, size) for size in SIZES)

@@ -6,7 +6,7 @@ from octavo_core.protocol.plan import Plan, StepResult
 from octavo_core.protocol.replica import ReplicaSpec
 
 
-class Step(Protocol):
+class LaunchedStep(Protocol):
     """A plan that has been launched."""
 
     def done(self) -> bool:
@@ -27,7 +27,7 @@ class Engine(Protocol):
     def tokenizer_bundle(self) -> bytes:
         """What `Tokenizer` is built from; empty when the model serves token ids only."""
 
-    def launch(self, plan: Plan) -> Step:
+    def launch(self, plan: Plan) -> LaunchedStep:
         """Start a plan. Earlier steps need not have been read; plan numbers may restart."""
 
     def check(self) -> None:

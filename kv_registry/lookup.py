@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from kv_registry.prefix_keys import Rung
+from kv_registry.prefix_keys import PrefixKey
 from kv_registry.store import Store
 
 Holders = dict[str, int]  # replica id -> blocks of the prompt that it holds, at least
@@ -21,12 +21,12 @@ PROBE_SECONDS = 0.5
 MAX_BATCH = 64
 
 
-class Finder:
+class PrefixLookup:
     def __init__(self, url: str, timeout: float) -> None:
         self._store = Store(url)
         self._timeout = timeout
         # Look-ups not yet sent. One leaves when its caller gives up, which bounds them.
-        self._waiting: dict[asyncio.Future[Holders | None], Sequence[Rung]] = {}
+        self._waiting: dict[asyncio.Future[Holders | None], Sequence[PrefixKey]] = {}
         self._overdue_at = math.inf
         self._work = asyncio.Event()
         self.outcomes: Counter[str] = Counter()  # answered, gave_up or skipped
@@ -35,7 +35,7 @@ class Finder:
     def reachable(self) -> bool:
         return bool(self._store.reachable)
 
-    async def find(self, rungs: Sequence[Rung]) -> Holders | None:
+    async def find(self, prefix_keys: Sequence[PrefixKey]) -> Holders | None:
         """Some of the replicas that hold the most of a ladder; None if Redis did not say."""
         if not self.reachable or time.monotonic() > self._overdue_at:
             self.outcomes["skipped"] += 1
@@ -43,7 +43,7 @@ class Finder:
         loop = asyncio.get_running_loop()
         answer: asyncio.Future[Holders | None] = loop.create_future()
         timer = loop.call_later(self._timeout, _settle, answer, None)
-        self._waiting[answer] = rungs
+        self._waiting[answer] = prefix_keys
         self._work.set()
         try:
             holders = await answer
@@ -70,9 +70,13 @@ class Finder:
         batch = {answer: self._waiting.pop(answer) for answer in list(self._waiting)[:MAX_BATCH]}
         self._overdue_at = time.monotonic() + self._timeout
         try:
-            found = await self._store.find([[r.hash for r in rungs] for rungs in batch.values()])
-            for (answer, rungs), positions in zip(batch.items(), found, strict=True):
-                _settle(answer, {replica: rungs[at].depth for replica, at in positions.items()})
+            found = await self._store.find(
+                [[r.hash for r in prefix_keys] for prefix_keys in batch.values()]
+            )
+            for (answer, prefix_keys), positions in zip(batch.items(), found, strict=True):
+                _settle(
+                    answer, {replica: prefix_keys[at].depth for replica, at in positions.items()}
+                )
         except Exception as error:  # a hint must never take the router down
             self._store.note_failure(error)
             for answer in (*batch, *self._waiting):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 SIGNIFICANT_BITS = 3
 
 
-class Rung(NamedTuple):
+class PrefixKey(NamedTuple):
     depth: int  # in blocks; 1 is the first
     hash: bytes
 
@@ -21,14 +21,14 @@ def _spacing(depth: int) -> int:
     return 1 << max(0, depth.bit_length() - SIGNIFICANT_BITS)
 
 
-def is_rung(depth: int) -> bool:
+def is_indexed_depth(depth: int) -> bool:
     return depth % _spacing(depth) == 0
 
 
-def ladder(block_hashes: Sequence[bytes]) -> list[Rung]:
+def indexed_prefixes(block_hashes: Sequence[bytes]) -> list[PrefixKey]:
     """The indexed prefixes of a prompt, deepest first."""
-    rungs, depth = [], 1
+    prefix_keys, depth = [], 1
     while depth <= len(block_hashes):
-        rungs.append(Rung(depth, block_hashes[depth - 1]))
+        prefix_keys.append(PrefixKey(depth, block_hashes[depth - 1]))
         depth += _spacing(depth)
-    return rungs[::-1]
+    return prefix_keys[::-1]

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from kv_registry.prefix_keys import is_rung
+from kv_registry.prefix_keys import is_indexed_depth
 from kv_registry.store import BATCH, Store
 
 Snapshot = Callable[[], Iterable[tuple[bytes, int]]]
@@ -26,11 +26,11 @@ MAX_QUEUED = 20_000  # changes, for each replica
 class _Source:
     snapshot: Snapshot
     queued: dict[bytes, bool] = field(default_factory=dict)  # hash -> whether it is now stored
-    in_doubt: bool = True
+    needs_resync: bool = True
     renew_at: float = 0.0
 
     def doubt(self) -> None:
-        self.in_doubt = True
+        self.needs_resync = True
         self.queued.clear()
 
 
@@ -64,10 +64,10 @@ class Publisher:
     def record(self, replica_id: str, changes: Iterable[tuple[bytes, int, bool]]) -> None:
         """Note (hash, depth, stored) of confirmed blocks. Depth 1 is a prompt's first block."""
         source = self._sources.get(replica_id)
-        if source is None or source.in_doubt:
+        if source is None or source.needs_resync:
             return
         for block_hash, depth, stored in changes:
-            if is_rung(depth):
+            if is_indexed_depth(depth):
                 source.queued[block_hash] = stored
         if source.queued:
             self._work.set()
@@ -102,7 +102,7 @@ class Publisher:
             else:
                 self._sweep_at = time.monotonic() + RENEW_SECONDS
         for replica_id, source in list(self._sources.items()):
-            if source.in_doubt:
+            if source.needs_resync:
                 await self._republish(replica_id, source)
             elif source.queued or time.monotonic() >= source.renew_at:
                 changes, source.queued = source.queued, {}
@@ -117,8 +117,8 @@ class Publisher:
         indexed = await self._store.entries(replica_id)
         if replica_id not in self._sources:
             return
-        cached = {block_hash for block_hash, depth in source.snapshot() if is_rung(depth)}
-        source.in_doubt = False
+        cached = {block_hash for block_hash, depth in source.snapshot() if is_indexed_depth(depth)}
+        source.needs_resync = False
         self.republications += 1
         changes = dict.fromkeys(cached - indexed, True) | dict.fromkeys(indexed - cached, False)
         await self._write(replica_id, source, changes)

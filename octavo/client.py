@@ -8,7 +8,7 @@ from typing import Any, Self, TypedDict, Unpack
 import grpc
 
 from octavo.results import ModelInfo, RequestOutput, TimedOut, join_request
-from octavo_core.api.call import Call, Chat, Delta, Prompt
+from octavo_core.api.call import Chat, Delta, GenerateInput, Prompt
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import InvalidRequest, OctavoError, Unauthenticated, Unavailable
 from octavo_core.frontend import grpc_codec
@@ -84,11 +84,13 @@ class _Connection:
             self._channel = channel
         return self._inference
 
-    def _call(self, prompt: Prompt, params: SamplingParams | None, options: CallOptions) -> Call:
+    def _call(
+        self, prompt: Prompt, params: SamplingParams | None, options: CallOptions
+    ) -> GenerateInput:
         known = ChatOptions if isinstance(prompt, Chat) else CallOptions
         if unknown := options.keys() - known.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}; see SamplingParams")
-        return Call(
+        return GenerateInput(
             prompt=prompt,
             params=SamplingParams() if params is None else params,
             model=options.get("model", self._model),
@@ -140,7 +142,7 @@ def _chat(messages: Messages, options: ChatOptions) -> Chat:
     )
 
 
-def _whole(call: Call, deltas: Iterable[Delta]) -> RequestOutput:
+def _whole(call: GenerateInput, deltas: Iterable[Delta]) -> RequestOutput:
     choices: list[list[Delta]] = [[] for _ in range(call.params.n or 1)]
     for delta in deltas:
         choices[delta.index].append(delta)
@@ -219,7 +221,7 @@ class Client(_Connection):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _stream(self, call: Call, options: CallOptions) -> Generator[Delta, None, None]:
+    def _stream(self, call: GenerateInput, options: CallOptions) -> Generator[Delta, None, None]:
         responses = self._send("Generate", grpc_codec.encode_call(call), options)
         try:
             with self._own_errors():
@@ -286,7 +288,9 @@ class AsyncClient(_Connection):
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _stream(self, call: Call, options: CallOptions) -> AsyncGenerator[Delta, None]:
+    async def _stream(
+        self, call: GenerateInput, options: CallOptions
+    ) -> AsyncGenerator[Delta, None]:
         responses = self._send("Generate", grpc_codec.encode_call(call), options)
         try:
             with self._own_errors():

@@ -17,14 +17,14 @@ from rich.console import Console
 
 from gpu_worker.engine import Engine
 from octavo.install import require_worker_extra
-from octavo.offline import Report, StepLoop
+from octavo.offline import OfflineLoop, Report
 from octavo.results import RequestOutput, join_request
 from octavo_core.api import checks
-from octavo_core.api.call import Call, Chat, Delta
+from octavo_core.api.call import Chat, Delta, GenerateInput
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import InvalidRequest, StartupError, Unavailable
 from octavo_core.frontend.input_processor import Prepared, detokenize, prepare, tokenize
-from octavo_core.frontend.output_processor import Choice
+from octavo_core.frontend.output_processor import OutputProcessor
 from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.worker import WorkerSettings
@@ -52,7 +52,7 @@ class LLM:
         self._close_engine = weakref.finalize(self, engine.close)
         self._card = engine.spec.model
         self._tokenizer = Tokenizer(engine.tokenizer_bundle) if engine.tokenizer_bundle else None
-        self._loop: StepLoop | None = StepLoop(engine, planner)
+        self._loop: OfflineLoop | None = OfflineLoop(engine, planner)
         self._lock = Lock()
 
     @property
@@ -72,7 +72,7 @@ class LLM:
         params = _one_each("sampling_params", sampling_params, SamplingParams(), len(given))
         priorities = _one_each("priority", priority, 0, len(given))
         calls = [
-            Call(params=each, priority=rank, request_id=str(i), **_prompt_fields(prompt))
+            GenerateInput(params=each, priority=rank, request_id=str(i), **_prompt_fields(prompt))
             for i, (prompt, each, rank) in enumerate(zip(given, params, priorities, strict=True))
         ]
         return self._run(calls, use_tqdm)
@@ -118,7 +118,7 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, calls: Sequence[Call], show_progress: bool) -> list[RequestOutput]:
+    def _run(self, calls: Sequence[GenerateInput], show_progress: bool) -> list[RequestOutput]:
         prepared = [self._prepare(call, len(calls)) for call in calls]
         total = sum(len(each.requests) for each in prepared)
         with self._lock:
@@ -130,7 +130,7 @@ class LLM:
                 choices = self._loop.run(prepared, report)
         return list(map(_result, calls, prepared, choices))
 
-    def _prepare(self, call: Call, batch: int) -> Prepared:
+    def _prepare(self, call: GenerateInput, batch: int) -> Prepared:
         try:
             return prepare(call, self._card, self._tokenizer)
         except InvalidRequest as error:
@@ -187,7 +187,9 @@ def _one_each(field: str, given: Any, default: Any, count: int) -> Sequence[Any]
     return given
 
 
-def _result(call: Call, prepared: Prepared, choices: Sequence[Choice]) -> RequestOutput:
+def _result(
+    call: GenerateInput, prepared: Prepared, choices: Sequence[OutputProcessor]
+) -> RequestOutput:
     result = join_request(
         [_deltas(choice) for choice in choices],
         request_id=call.request_id,
@@ -202,7 +204,7 @@ def _result(call: Call, prepared: Prepared, choices: Sequence[Choice]) -> Reques
     return result
 
 
-def _deltas(choice: Choice) -> list[Delta]:
+def _deltas(choice: OutputProcessor) -> list[Delta]:
     # `take` raises only once there is no output left to give.
     return [delta] if choice.output and (delta := choice.take()) else []
 

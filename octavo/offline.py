@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 
-from gpu_worker.engine import Engine, Step
+from gpu_worker.engine import Engine, LaunchedStep
 from octavo_core.errors import RequestFailed
 from octavo_core.frontend.input_processor import Prepared
-from octavo_core.frontend.output_processor import Choice
+from octavo_core.frontend.output_processor import OutputProcessor
 from octavo_core.protocol.request import End
 from octavo_core.settings.scheduler import PlannerSettings
 from scheduler_svc.core.planner import Planner
@@ -24,20 +24,22 @@ from scheduler_svc.core.planner import Planner
 Report = Callable[[int, int], None]
 
 
-class StepLoop:
+class OfflineLoop:
     def __init__(self, engine: Engine, settings: PlannerSettings) -> None:
         self._engine = engine
         self._planner = Planner(engine.spec, settings)
         self._by_priority = settings.scheduling_policy == "priority"
-        self._steps: deque[Step] = deque()
-        self._live: dict[int, Choice] = {}
+        self._steps: deque[LaunchedStep] = deque()
+        self._live: dict[int, OutputProcessor] = {}
         self._request_ids = count()
         self.broken = False  # something was raised in mid-step, so no state can be trusted
 
-    def run(self, calls: Sequence[Prepared], report: Report) -> list[list[Choice]]:
+    def run(self, calls: Sequence[Prepared], report: Report) -> list[list[OutputProcessor]]:
         """Generate every choice of every call. Ctrl-C abandons them and leaves the loop usable."""
         now = time.monotonic()
-        choices = [[Choice(call, i, now) for i in range(len(call.requests))] for call in calls]
+        choices = [
+            [OutputProcessor(call, i, now) for i in range(len(call.requests))] for call in calls
+        ]
         order = list(range(len(calls)))
         if self._by_priority:  # the planner can rank only those that it has been given
             order.sort(key=lambda i: calls[i].requests[0].priority)
@@ -58,7 +60,7 @@ class StepLoop:
             self._live.clear()
         return choices
 
-    def _submit(self, backlog: deque[Choice]) -> None:
+    def _submit(self, backlog: deque[OutputProcessor]) -> None:
         """Keep enough waiting to fill the batch. The planner's queue is bounded; this is not."""
         spec = self._planner.spec
         while backlog and len(self._live) < 2 * spec.max_num_seqs:
@@ -76,7 +78,7 @@ class StepLoop:
             self._steps.append(self._engine.launch(plan))
         self._deliver()
         self._planner.complete(self._steps.popleft().result())
-        self._planner.ledger.take_changes()  # there is no registry to tell
+        self._planner.block_pool.take_changes()  # there is no registry to tell
         return self._deliver()
 
     def _deliver(self) -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """The one path of a request through the router, whichever front it came by.
 
-`generate` admits a call, finds its model, turns it into requests, and streams what its `Flight`
+`generate` admits a call, finds its model, turns it into requests, and streams what its `Placement`
 brings back. Closing the stream, for whatever reason, aborts the work.
 """
 
@@ -14,18 +14,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple, TypeVar, TypeVarTuple
 
-from kv_registry.lookup import Finder
-from octavo_core.api.call import Call, Chat, Delta
+from kv_registry.lookup import PrefixLookup
+from octavo_core.api.call import Chat, Delta, GenerateInput
 from octavo_core.api.sampling_params import grammar_field
 from octavo_core.errors import Overloaded, Unavailable
 from octavo_core.frontend.input_processor import Prepared, prepare
-from octavo_core.protocol.replica import ModelCard
+from octavo_core.protocol.replica import ModelSpec
 from octavo_core.settings.router import RouterSettings
 from octavo_core.text.tokenizer import Tokenizer
 from router.keys import Keyring
 from router.metrics import RouterMetrics
 from router.routing.fleet import Fleet
-from router.routing.placement import Flight, Routing, Superseded
+from router.routing.placement import ModelReplaced, Placement, Routing
 from router.routing.pool import Pool
 
 T = TypeVar("T")
@@ -39,20 +39,20 @@ SHORT_TOKENS = 2048
 
 
 class ServedModel(NamedTuple):
-    card: ModelCard
+    card: ModelSpec
     replicas: int
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, finder: Finder | None, settings: RouterSettings) -> None:
-        self.routing = Routing(fleet, finder, settings)
+    def __init__(self, fleet: Fleet, lookup: PrefixLookup | None, settings: RouterSettings) -> None:
+        self.routing = Routing(fleet, lookup, settings)
         self.metrics = RouterMetrics()
         self.draining = False
         self.open_requests = 0
         self._fleet = fleet
         self._settings = settings
         self._keyring = Keyring(settings.api_key)
-        self._flights: set[Flight] = set()
+        self._placements: set[Placement] = set()
         self._idle = asyncio.Event()
         # A grammar may take seconds to compile, and plain prompts must not queue behind that.
         self._text_threads = ThreadPoolExecutor(TEXT_THREADS, "text")
@@ -72,7 +72,7 @@ class Dispatcher:
         served = [ServedModel(pool.card, len(pool.replicas)) for pool in self._fleet.serving()]
         return sorted(served, key=lambda model: model.card.name)
 
-    async def resolve(self, name: str) -> tuple[ModelCard, Tokenizer | None]:
+    async def resolve(self, name: str) -> tuple[ModelSpec, Tokenizer | None]:
         """The model of that name, or with no name the only one."""
         card = (await self._pool_for(name)).card
         return card, self._fleet.tokenizers.get(card.tokenizer_digest)
@@ -81,7 +81,7 @@ class Dispatcher:
         """Do blocking work on text in a thread, so that no stream waits for it."""
         return await asyncio.get_running_loop().run_in_executor(self._text_threads, function, *args)
 
-    async def generate(self, call: Call) -> AsyncGenerator[Delta, None]:
+    async def generate(self, call: GenerateInput) -> AsyncGenerator[Delta, None]:
         """Stream a call's deltas. Use `contextlib.aclosing`, since closing is what aborts it.
 
         A call that is not admitted raises before the first delta. After that only `Unavailable`,
@@ -96,10 +96,10 @@ class Dispatcher:
                 prepared = await self._prepare(call, pool.card)
                 meter.start(pool.card.name, len(prepared.requests))
                 with (
-                    contextlib.suppress(Superseded),
-                    self._flight(pool, prepared, crashes) as flight,
+                    contextlib.suppress(ModelReplaced),
+                    self._flight(pool, prepared, crashes) as placement,
                 ):
-                    while delta := await flight.next():
+                    while delta := await placement.next():
                         meter.see(delta)
                         yield delta
                     return
@@ -113,8 +113,8 @@ class Dispatcher:
                 while self.open_requests:
                     self._idle.clear()
                     await self._idle.wait()
-        for flight in self._flights:
-            flight.fail(Unavailable("The router shut down before the end (--drain-timeout)."))
+        for placement in self._placements:
+            placement.fail(Unavailable("The router shut down before the end (--drain-timeout)."))
         self._fleet.close()
 
     def close(self) -> None:
@@ -139,15 +139,15 @@ class Dispatcher:
                 self._idle.set()
 
     @contextlib.contextmanager
-    def _flight(self, pool: Pool, prepared: Prepared, crashes: Counter[int]) -> Iterator[Flight]:
+    def _flight(self, pool: Pool, prepared: Prepared, crashes: Counter[int]) -> Iterator[Placement]:
         with self.admitted(len(prepared.requests) - 1):
-            flight = Flight(self.routing, pool, prepared, crashes)
-            self._flights.add(flight)
+            placement = Placement(self.routing, pool, prepared, crashes)
+            self._placements.add(placement)
             try:
-                yield flight
+                yield placement
             finally:
-                self._flights.remove(flight)
-                flight.close()
+                self._placements.remove(placement)
+                placement.close()
 
     async def _pool_for(self, name: str) -> Pool:
         def find() -> Pool | None:
@@ -161,7 +161,7 @@ class Dispatcher:
             raise Unavailable(f"No replica became ready within {timeout:g} s (--replica-timeout).")
         return pool
 
-    async def _prepare(self, call: Call, card: ModelCard) -> Prepared:
+    async def _prepare(self, call: GenerateInput, card: ModelSpec) -> Prepared:
         arguments = call, card, self._fleet.tokenizers.get(card.tokenizer_digest)
         if grammar_field(call.params):
             loop = asyncio.get_running_loop()
@@ -169,7 +169,7 @@ class Dispatcher:
         return prepare(*arguments) if _is_short(call) else await self.offload(prepare, *arguments)
 
 
-def _is_short(call: Call) -> bool:
+def _is_short(call: GenerateInput) -> bool:
     if isinstance(call.prompt, Chat) or not isinstance(call.prompt, Sized):
         return False
     return len(call.prompt) <= (SHORT_TEXT if isinstance(call.prompt, str) else SHORT_TOKENS)

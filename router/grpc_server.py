@@ -113,7 +113,7 @@ def _bearer(context: Context) -> str | None:
     return None
 
 
-class GrpcFront:
+class GrpcServer:
     def __init__(
         self, dispatcher: Dispatcher, service: ServiceSettings, router: RouterSettings
     ) -> None:

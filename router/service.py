@@ -6,13 +6,13 @@ import gc
 import logging
 import sys
 
-from kv_registry.lookup import Finder
+from kv_registry.lookup import PrefixLookup
 from octavo_core.runtime import probes, rpc
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import DialSettings, RegistrySettings, ServiceSettings
 from router.dispatch import Dispatcher
-from router.grpc_server import GrpcFront
-from router.http.server import HttpFront
+from router.grpc_server import GrpcServer
+from router.http.server import HttpServer
 from router.routing.fleet import Fleet
 
 log = logging.getLogger(__name__)
@@ -28,12 +28,12 @@ async def serve(
     """Run a router until SIGTERM, then drain it."""
     terminated = probes.termination()
     fleet = Fleet(service, dial, linger=router.replica_timeout)
-    finder = None
+    lookup = None
     if registry.redis_url and router.routing_policy == "prefix":
-        finder = Finder(registry.redis_url, router.redis_timeout)
-    dispatcher = Dispatcher(fleet, finder, router)
-    grpc_front = GrpcFront(dispatcher, service, router)
-    http_front = HttpFront(dispatcher, service, router)
+        lookup = PrefixLookup(registry.redis_url, router.redis_timeout)
+    dispatcher = Dispatcher(fleet, lookup, router)
+    grpc_front = GrpcServer(dispatcher, service, router)
+    http_front = HttpServer(dispatcher, service, router)
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.freeze()  # the collector need never walk the imported modules again
     # A full collection walks every open stream, and stops them all meanwhile. By default there is
@@ -53,7 +53,7 @@ async def serve(
             ", with TLS" if router.ssl_certfile else "",
         )
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(part.run()) for part in (fleet, finder) if part]
+            tasks = [group.create_task(part.run()) for part in (fleet, lookup) if part]
             await terminated.wait()
             log.info("Draining %d open requests.", dispatcher.open_requests)
             await dispatcher.drain(service.drain_timeout)

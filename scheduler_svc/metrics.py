@@ -45,13 +45,13 @@ class SchedulerMetrics(Collector):
         steps = CounterMetricFamily("octavo:steps", "Steps completed.", labels=_LABELS)
         for replica in self._scheduler.replicas.values():
             labels = [replica.planner.spec.model.name, replica.id]
-            load, ledger = replica.planner.load(), replica.planner.ledger
-            held, cached = ledger.held_blocks, ledger.cached_blocks
+            load, block_pool = replica.planner.load(), replica.planner.block_pool
+            held, cached = block_pool.held_blocks, block_pool.cached_blocks
             levels = (
                 load.running,
                 load.waiting,
-                held / ledger.num_blocks,
-                cached / ledger.num_blocks,
+                held / block_pool.num_blocks,
+                cached / block_pool.num_blocks,
             )
             for gauge, level in zip(gauges, levels, strict=True):
                 gauge.add_metric(labels, level)

@@ -9,8 +9,8 @@ from operator import itemgetter
 import numpy as np
 
 from octavo_core.protocol.plan import StepResult
-from octavo_core.protocol.step_stats import Column, Hold, StepRecord, Summary
-from scheduler_svc.core.plan_builder import Step
+from octavo_core.protocol.step_stats import BlockedReason, Column, StepRecord, StepSummary
+from scheduler_svc.core.plan_builder import PlanBuilder
 
 CAPACITY = 16384  # steps
 
@@ -26,13 +26,13 @@ class Recorder:
         self._ring = np.zeros((capacity, len(StepRecord._fields)))
         self._overwritten = np.zeros(len(StepRecord._fields))  # sums over the ring's earlier laps
 
-    def record(self, step: Step, result: StepResult, now: float) -> None:
+    def record(self, step: PlanBuilder, result: StepResult, now: float) -> None:
         drafted = accepted = 0
         if step.drafts:
             drafted = int(result.drafted.sum())
             accepted = len(result.token_ids) - int(np.count_nonzero(result.counts))
         # A device that was idle before a step of nothing but newcomers just had nothing to do.
-        continues = len(step.seats) > len(step.plan.admissions)
+        continues = len(step.scheduled) > len(step.plan.new_requests)
         position = self.count % len(self._ring)
         self._ring[position] = (  # StepRecord's fields; to build one would double the cost
             now,
@@ -49,7 +49,7 @@ class Recorder:
             step.evicted_tokens,
             step.lacking_blocks,
             step.preemptions,
-            *step.census,
+            *step.stats,
         )
         self.count += 1
         if position == len(self._ring) - 1:
@@ -72,10 +72,10 @@ def _after(rows: Column, since: float) -> Column:
     return rows[bisect_right(rows, since, key=itemgetter(0)) :]
 
 
-def summarize(steps: dict[str, Column]) -> Summary:
+def summarize(steps: dict[str, Column]) -> StepSummary:
     device, ended, held_by = steps["device_seconds"], steps["ended"], steps["held_by"]
     if not len(ended):
-        return Summary()
+        return StepSummary()
     seconds = device + steps["starved_seconds"]
     decodes, prefill = steps["decodes"], steps["prefill_tokens"]
     tokens = decodes + prefill + steps["drafted_tokens"]
@@ -83,14 +83,14 @@ def summarize(steps: dict[str, Column]) -> Summary:
     decode_step = float(np.median(device[prefill == 0])) if (prefill == 0).any() else 0.0
     stalls = (decodes > 0) & (prefill >= STALL_TOKENS) & (device > STALL_FACTOR * decode_step)
     stalls &= decode_step > 0
-    return Summary(
+    return StepSummary(
         span_seconds=max(ended[-1] - ended[0] + device[0], seconds.sum()),
         device_seconds=device.sum(),
         draft_seconds=steps["draft_seconds"].sum(),
         starved_seconds=steps["starved_seconds"].sum(),
-        budget_seconds=seconds[held_by == Hold.TOKEN_BUDGET].sum(),
-        cap_seconds=seconds[held_by == Hold.SEQUENCE_CAP].sum(),
-        blocks_seconds=seconds[held_by == Hold.FREE_BLOCKS].sum(),
+        budget_seconds=seconds[held_by == BlockedReason.TOKEN_BUDGET].sum(),
+        cap_seconds=seconds[held_by == BlockedReason.SEQUENCE_CAP].sum(),
+        blocks_seconds=seconds[held_by == BlockedReason.FREE_BLOCKS].sum(),
         running_seconds=float(seconds @ steps["running"]),
         waiting_seconds=float(seconds @ steps["waiting"]),
         peak_requests=(steps["running"] + steps["waiting"]).max(),
@@ -103,7 +103,7 @@ def summarize(steps: dict[str, Column]) -> Summary:
         accepted_tokens=steps["accepted_tokens"].sum(),
         fixed_cost=fixed_cost,
         token_cost=token_cost,
-        held_step_seconds=_mean(device[held_by != Hold.NOTHING]),
+        held_step_seconds=_mean(device[held_by != BlockedReason.NOTHING]),
         decode_step_seconds=decode_step,
         decoding_seconds=float(device @ decodes),
         decodes=decodes.sum(),

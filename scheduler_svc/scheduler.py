@@ -18,7 +18,7 @@ from octavo_core.protocol.step_stats import Record
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.service import ServiceSettings
 from scheduler_svc.core.planner import Planner
-from scheduler_svc.streams import ReplicaLink, RouterLink
+from scheduler_svc.streams import ReplicaStream, RouterStream
 
 logger = logging.getLogger(__name__)
 
@@ -32,46 +32,46 @@ class Scheduler:
     def __init__(
         self, service: ServiceSettings, planning: PlannerSettings, publisher: Publisher | None
     ) -> None:
-        self.replicas: dict[str, ReplicaLink] = {}
+        self.replicas: dict[str, ReplicaStream] = {}
         self.tokenizers: dict[str, bytes] = {}  # by digest, while a replica uses them
         self.draining = False
         self.cpu_share = 0.0
         self._service = service
         self._planning = planning
         self._publisher = publisher
-        self._routers: dict[int, RouterLink] = {}
+        self._routers: dict[int, RouterStream] = {}
         self._router_numbers = count()
         self._loads_changed = False
         self._quiet_seconds = 0.0
 
     # ---- Workers ----
 
-    def attach(self, spec: ReplicaSpec, tokenizer: bytes) -> ReplicaLink:
-        self.replicas[spec.id] = replica = ReplicaLink(Planner(spec, self._planning))
+    def attach(self, spec: ReplicaSpec, tokenizer: bytes) -> ReplicaStream:
+        self.replicas[spec.id] = replica = ReplicaStream(Planner(spec, self._planning))
         if tokenizer:
             self.tokenizers[spec.model.tokenizer_digest] = tokenizer
         if self._publisher:
-            self._publisher.attach(spec.id, replica.planner.ledger.snapshot)
+            self._publisher.attach(spec.id, replica.planner.block_pool.snapshot)
         tokens = spec.num_blocks * spec.model.block_size
         logger.info("Replica %s serves %s with %d tokens of KV", spec.id, spec.model.name, tokens)
         self._send_roster()
         return replica
 
-    def complete(self, replica: ReplicaLink, result: StepResult) -> None:
+    def complete(self, replica: ReplicaStream, result: StepResult) -> None:
         if replica.id in self.replicas:
             replica.stalled_seconds = 0.0
             step = replica.planner.complete(result)
             self._advance(replica)
             replica.recorder.record(step, result, time.time())
 
-    def drain(self, replica: ReplicaLink, seconds: float) -> None:
+    def drain(self, replica: ReplicaStream, seconds: float) -> None:
         """Take no more requests for a replica, and give the running ones `seconds` to end."""
         if replica.id in self.replicas and replica.drain_seconds is None:
             replica.drain_seconds = seconds
             self._send_loads()
             self._advance(replica)
 
-    def detach(self, replica: ReplicaLink, end: End, reason: str) -> None:
+    def detach(self, replica: ReplicaStream, end: End, reason: str) -> None:
         """Drop a replica. Its routers resume its requests elsewhere."""
         if self.replicas.pop(replica.id, None) is None:
             return
@@ -83,19 +83,19 @@ class Scheduler:
         used = {other.planner.spec.model.tokenizer_digest for other in self.replicas.values()}
         self.tokenizers = {key: data for key, data in self.tokenizers.items() if key in used}
         self._send_roster()
-        replica.planner.dismiss(running=end)
+        replica.planner.evict_all(end_running=end)
         self._deliver(replica)
 
     # ---- Routers ----
 
-    def connect(self) -> RouterLink:
-        router = RouterLink(next(self._router_numbers))
+    def connect(self) -> RouterStream:
+        router = RouterStream(next(self._router_numbers))
         self._routers[router.number] = router
         router.send_roster(self._roster())
         router.send_loads(self._loads())
         return router
 
-    def receive(self, router: RouterLink, message: pb.FromRouter) -> None:
+    def receive(self, router: RouterStream, message: pb.FromRouter) -> None:
         """Apply all of a message before planning, so that what came together runs together."""
         touched = [
             self._submit(router, each.replica_id, codec.decode_submission(each))
@@ -105,13 +105,13 @@ class Scheduler:
         for replica in dict.fromkeys(filter(None, touched)):
             self._advance(replica)
 
-    def disconnect(self, router: RouterLink) -> None:
+    def disconnect(self, router: RouterStream) -> None:
         self.receive(router, pb.FromRouter(aborts=router.placements))
         del self._routers[router.number]
 
     def _submit(
-        self, router: RouterLink, replica_id: str, choices: list[Request]
-    ) -> ReplicaLink | None:
+        self, router: RouterStream, replica_id: str, choices: list[Request]
+    ) -> ReplicaStream | None:
         router.submissions_seen += 1
         self._loads_changed = True
         replica = self.replicas.get(replica_id)
@@ -125,27 +125,27 @@ class Scheduler:
         replica.planner.submit([replace(request, id=base + request.id) for request in choices])
         return replica
 
-    def _abort(self, router: RouterLink, request_id: int) -> ReplicaLink | None:
+    def _abort(self, router: RouterStream, request_id: int) -> ReplicaStream | None:
         if replica := router.placements.pop(request_id, None):
             replica.planner.abort(router.number * _IDS_PER_ROUTER + request_id)
         return replica
 
     # ---- Steps ----
 
-    def _advance(self, replica: ReplicaLink) -> None:
+    def _advance(self, replica: ReplicaStream) -> None:
         planner, draining = replica.planner, replica.drain_seconds is not None
         if draining:
-            planner.dismiss(running=None)
+            planner.evict_all(end_running=None)
         while (plan := planner.plan()) is not None:
             replica.send(plan)
         self._deliver(replica)
-        if (changes := planner.ledger.take_changes()) and self._publisher:
+        if (changes := planner.block_pool.take_changes()) and self._publisher:
             self._publisher.record(replica.id, changes)
         self._loads_changed = True
         if draining and planner.idle:
             self.detach(replica, End.MOVED, "it has drained")
 
-    def _deliver(self, replica: ReplicaLink) -> None:
+    def _deliver(self, replica: ReplicaStream) -> None:
         for update in replica.planner.take_updates():
             number, update.request_id = divmod(update.request_id, _IDS_PER_ROUTER)
             router = self._routers[number]
@@ -181,7 +181,7 @@ class Scheduler:
         for router in self._routers.values():
             router.close()
 
-    def _watch(self, replica: ReplicaLink, seconds: float) -> None:
+    def _watch(self, replica: ReplicaStream, seconds: float) -> None:
         replica.silent_seconds += seconds
         if replica.planner.in_flight:
             replica.stalled_seconds += seconds

@@ -10,7 +10,7 @@ from octavo_core.pb import internal_pb2_grpc
 from octavo_core.runtime import rpc
 from octavo_core.runtime.health import add_health
 from octavo_core.runtime.metrics import exposition, new_registry
-from octavo_core.runtime.probes import Reply, serve_probes, termination, verdict
+from octavo_core.runtime.probes import ProbeReply, health_reply, serve_probes, termination
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.service import SCHEDULER_PORTS, RegistrySettings, ServiceSettings
 from scheduler_svc.metrics import SchedulerMetrics
@@ -44,11 +44,11 @@ class _Clock:
         self._scheduler.tick(min(elapsed, 2 * _TICK_SECONDS))
 
 
-def _metrics_route(scheduler: Scheduler) -> Callable[[], Reply]:
+def _metrics_route(scheduler: Scheduler) -> Callable[[], ProbeReply]:
     registry, loop = new_registry(), asyncio.get_running_loop()
     registry.register(SchedulerMetrics(scheduler))
 
-    async def scrape() -> Reply:
+    async def scrape() -> ProbeReply:
         return exposition(registry)
 
     # Probes are answered from a thread, which must not read replicas while the loop changes them.
@@ -73,8 +73,8 @@ async def serve(
     tls = service.internal_tls_cert, service.internal_tls_key
     address = rpc.join_address(service.host, rpc.listen(server, service.host, ports.grpc, *tls))
     routes = {
-        "/health": lambda: verdict(ready(), "draining or stalled"),
-        "/health/live": lambda: verdict(clock.turning(), "stalled"),
+        "/health": lambda: health_reply(ready(), "draining or stalled"),
+        "/health/live": lambda: health_reply(clock.turning(), "stalled"),
         "/metrics": _metrics_route(scheduler),
     }
     with serve_probes(service.host, ports.http, routes):

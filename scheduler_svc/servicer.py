@@ -18,7 +18,7 @@ from octavo_core.protocol.step_stats import encode_record
 from octavo_core.runtime import rpc
 from octavo_core.settings.service import ServiceSettings
 from scheduler_svc.scheduler import Scheduler
-from scheduler_svc.streams import ReplicaLink, RouterLink
+from scheduler_svc.streams import ReplicaStream, RouterStream
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
             self._scheduler.detach(replica, End.LOST, "its stream ended")
 
     async def _read_worker(
-        self, replica: ReplicaLink, messages: AsyncIterator[pb.FromWorker]
+        self, replica: ReplicaStream, messages: AsyncIterator[pb.FromWorker]
     ) -> None:
         try:
             async for message in messages:
@@ -77,7 +77,7 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
             self._scheduler.disconnect(router)
 
     async def _read_router(
-        self, router: RouterLink, messages: AsyncIterator[pb.FromRouter]
+        self, router: RouterStream, messages: AsyncIterator[pb.FromRouter]
     ) -> None:
         try:
             async for message in messages:

@@ -22,7 +22,7 @@ from scheduler_svc.recorder import Recorder, summarize
 MOST_UPDATES = 8192
 
 
-class ReplicaLink:
+class ReplicaStream:
     def __init__(self, planner: Planner) -> None:
         self.planner = planner
         self.id = planner.spec.id
@@ -43,7 +43,7 @@ class ReplicaLink:
         return ReplicaRecord(
             spec=self.planner.spec,
             load=self.load(),
-            cached_blocks=self.planner.ledger.cached_blocks,
+            cached_blocks=self.planner.block_pool.cached_blocks,
             age_seconds=now - self.attached_at,
             summary=await asyncio.to_thread(summarize, steps),  # plans must not wait for it
             steps={name: column[first:] for name, column in steps.items()},
@@ -60,10 +60,10 @@ class ReplicaLink:
             yield plan
 
 
-class RouterLink:
+class RouterStream:
     def __init__(self, number: int) -> None:
         self.number = number
-        self.placements: dict[int, ReplicaLink] = {}  # by the router's id for each request
+        self.placements: dict[int, ReplicaStream] = {}  # by the router's id for each request
         self.submissions_seen = 0
         self._updates: list[Update] = []
         self._roster: pb.Roster | None = None

@@ -89,17 +89,17 @@ def _enum_facts(enum: EnumDescriptor) -> Iterator[str]:
 def command_facts(name: str, command: Any) -> Iterator[str]:
     yield f"{name} requires [{', '.join(each.name for each in command.params if each.required)}]"
     for position, parameter in enumerate(command.params):
-        spellings = [*parameter.opts, *parameter.secondary_opts]
+        aliases = [*parameter.opts, *parameter.secondary_opts]
         if parameter.param_type_name == "argument":
-            spellings = [f"<{position}: {parameter.name}>"]
+            aliases = [f"<{position}: {parameter.name}>"]
         annotation = parameter.type_descriptor.annotation
         choices = get_args(annotation) if get_origin(annotation) is Literal else ()
         kind = "choice" if choices else _spell(annotation)
         variable = f", or {parameter.envvar}" if parameter.envvar else ""
-        for spelling in spellings:
+        for spelling in aliases:
             yield f"{name} {spelling}: {kind} = {parameter.default!r}{variable}"
         for choice in choices:
-            yield f"{name} {spellings[0]} may be {choice}"
+            yield f"{name} {aliases[0]} may be {choice}"
     for word, subcommand in getattr(command, "commands", {}).items():
         yield from command_facts(f"{name} {word}", subcommand)
 

@@ -1,4 +1,4 @@
-"""From a list of rows and counts to the `Batch` that a model computes.
+"""From a list of rows and counts to the `ForwardBatch` that a model computes.
 
 The host knows how many tokens each request brings, so it lays the batch out. It does not know
 the tokens or their positions, so the device looks those up in the row tables. Prompt chunks,
@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.batch.request_table import Rows
-from gpu_worker.kernels.forward_batch import Batch
+from gpu_worker.batch.request_table import RequestTable
+from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.platform.copies import Array
 
 
@@ -50,7 +50,7 @@ class Layout:
     lens: Array
     num_tokens: int  # more than the sum of lens only when padded
 
-    # As in `Batch`. Once padded they follow from the shape alone, since a graph cannot change them.
+    # As in `ForwardBatch`. Once padded they follow from the shape alone, which a graph fixes.
     num_decodes: int
     decode_tokens: int
     max_decode_len: int
@@ -59,7 +59,9 @@ class Layout:
     bounds_only: bool = False
 
     @staticmethod
-    def of(tables: Rows, rows: Array, offsets: Array, lens: Array, num_decodes: int) -> "Layout":
+    def of(
+        request_table: RequestTable, rows: Array, offsets: Array, lens: Array, num_decodes: int
+    ) -> "Layout":
         tokens, prefill_lens = int(lens.sum()), tuple(lens[num_decodes:].tolist())
         return Layout(
             rows=rows,
@@ -70,10 +72,10 @@ class Layout:
             decode_tokens=tokens - sum(prefill_lens),
             max_decode_len=int(lens[:num_decodes].max(initial=1)),
             prefill_lens=prefill_lens,
-            max_context=tables.longest(rows, offsets + lens),
+            max_context=request_table.longest(rows, offsets + lens),
         )
 
-    def padded(self, tables: Rows, shape: GraphShape) -> "Layout":
+    def padded(self, request_table: RequestTable, shape: GraphShape) -> "Layout":
         """The same requests in a graph's shape. Their tokens stay where they were."""
         split = self.num_decodes
 
@@ -87,7 +89,7 @@ class Layout:
         # attention writes every token's result and needs no zeroed buffer.
         length = 0 if shape.chunks else 1
         return Layout(
-            rows=fill(self.rows, tables.spare),
+            rows=fill(self.rows, request_table.spare),
             offsets=fill(self.offsets, -length),  # so that the context ends at 0
             lens=fill(self.lens, length),
             num_tokens=shape.tokens,
@@ -95,37 +97,41 @@ class Layout:
             decode_tokens=min(shape.tokens, shape.decodes * shape.width),
             max_decode_len=shape.width,
             prefill_lens=(shape.tokens, *[0] * shape.chunks)[: shape.chunks],
-            max_context=tables.max_len,
+            max_context=request_table.max_len,
             bounds_only=shape.chunks > 0,
         )
 
-    def indices(self, tables: Rows) -> list[Array]:
+    def indices(self, request_table: RequestTable) -> list[Array]:
         """What `build_batch` needs on the device. A padding token has the spare row."""
         requests, places = ragged(self.lens)
-        token_rows = np.full(self.num_tokens, tables.spare, np.int64)
+        token_rows = np.full(self.num_tokens, request_table.spare, np.int64)
         token_rows[: len(requests)] = self.rows[requests]
         token_offsets = np.zeros(self.num_tokens, np.int32)
         token_offsets[: len(requests)] = self.offsets[requests] + places
-        token_offsets[token_rows == tables.spare] = 0
-        query_starts = np.zeros(len(self.lens) + 1, np.int32)
-        np.cumsum(self.lens, out=query_starts[1:])
+        token_offsets[token_rows == request_table.spare] = 0
+        query_start_loc = np.zeros(len(self.lens) + 1, np.int32)
+        np.cumsum(self.lens, out=query_start_loc[1:])
         ends = (self.offsets + self.lens).astype(np.int32)
-        return [token_rows, token_offsets, self.rows.astype(np.int64), ends, query_starts]
+        return [token_rows, token_offsets, self.rows.astype(np.int64), ends, query_start_loc]
 
 
-def build_batch(tables: Rows, layout: Layout, indices: Sequence[Tensor]) -> Batch:
+def build_batch(
+    request_table: RequestTable, layout: Layout, indices: Sequence[Tensor]
+) -> ForwardBatch:
     """Look up tokens, positions and slots. Nothing waits, so a CUDA graph can hold all of it."""
-    token_rows, token_offsets, rows, ends, query_starts = indices
-    size = tables.block_size
-    positions = tables.computed[token_rows] + token_offsets
-    slots = tables.block_tables[token_rows, positions // size].long() * size + positions % size
-    return Batch(
-        token_ids=tables.tokens[token_rows, positions],
+    token_rows, token_offsets, rows, ends, query_start_loc = indices
+    size = request_table.block_size
+    positions = request_table.computed[token_rows] + token_offsets
+    slots = (
+        request_table.block_tables[token_rows, positions // size].long() * size + positions % size
+    )
+    return ForwardBatch(
+        token_ids=request_table.tokens[token_rows, positions],
         positions=positions,
-        slots=torch.where(token_rows == tables.spare, -1, slots),
-        query_starts=query_starts,
-        context_lens=tables.computed[rows] + ends,
-        block_tables=tables.block_tables[rows, : -(-layout.max_context // size)],
+        slot_mapping=torch.where(token_rows == request_table.spare, -1, slots),
+        query_start_loc=query_start_loc,
+        seq_lens=request_table.computed[rows] + ends,
+        block_tables=request_table.block_tables[rows, : -(-layout.max_context // size)],
         num_decodes=layout.num_decodes,
         decode_tokens=layout.decode_tokens,
         max_decode_len=layout.max_decode_len,

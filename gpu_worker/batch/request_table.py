@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.platform.copies import Array, upload
-from octavo_core.protocol.plan import Admission, Plan
+from gpu_worker.platform.copies import Array, to_device
+from octavo_core.protocol.plan import NewRequest, Plan
 
 
-class Rows:
+class RequestTable:
     def __init__(self, count: int, max_len: int, block_size: int, device: torch.device) -> None:
         self.count = count
         self.max_len = max_len
@@ -29,9 +29,9 @@ class Rows:
         self.blocks: list[list[int]] = [[] for _ in range(count)]
         self.prompt_lens = np.zeros(count, np.int32)
         self.uncomputed = np.zeros(count, np.int32)  # known tokens without KV; 1 while decoding
-        self.at_least = np.zeros(count, np.int32)  # at_least <= computed <= at_most
-        self.at_most = np.zeros(count, np.int32)
-        self.tenancies = np.zeros(count, np.int64)  # tells a row's request from the one before
+        self.min_computed = np.zeros(count, np.int32)  # at_least <= computed <= at_most
+        self.max_computed = np.zeros(count, np.int32)
+        self.generations = np.zeros(count, np.int64)  # tells a row's request from the one before
 
     def _table(self, *shape: int) -> Tensor:
         # NumPy's zeros cost no memory until they are written.
@@ -39,8 +39,8 @@ class Rows:
 
     def apply(self, plan: Plan) -> list[int]:
         """Take in a plan's admissions and blocks. Returns the blocks that are not cache hits."""
-        if plan.admissions:
-            self._admit(list(plan.admissions))
+        if plan.new_requests:
+            self._admit(list(plan.new_requests))
         if not len(plan.block_ids):
             return []
         columns, fresh = [], []
@@ -48,44 +48,46 @@ class Rows:
             column = len(self.blocks[row])
             self.blocks[row].append(block)
             columns.append(column)
-            if (column + 1) * self.block_size > self.at_least[row]:
+            if (column + 1) * self.block_size > self.min_computed[row]:
                 fresh.append(block)
-        rows, at, ids = upload([plan.block_rows, np.array(columns), plan.block_ids], self.device)
+        rows, at, ids = to_device([plan.block_rows, np.array(columns), plan.block_ids], self.device)
         self.block_tables[rows, at] = ids
         return fresh
 
-    def _admit(self, admissions: list[Admission]) -> None:
-        admitted = np.array([admission.row for admission in admissions])
-        cached = np.array([admission.computed for admission in admissions], np.int32)
-        prompts = [admission.token_ids for admission in admissions]
-        rows, computed, *token_ids = upload([admitted, cached, *prompts], self.device)
+    def _admit(self, new_requests: list[NewRequest]) -> None:
+        admitted = np.array([new_request.row for new_request in new_requests])
+        cached = np.array([new_request.computed for new_request in new_requests], np.int32)
+        prompts = [new_request.token_ids for new_request in new_requests]
+        rows, computed, *token_ids = to_device([admitted, cached, *prompts], self.device)
         self.computed[rows] = computed
-        for admission, known in zip(admissions, token_ids, strict=True):
-            self.tokens[admission.row, : len(known)] = known
-            self.blocks[admission.row] = []
-            self.prompt_lens[admission.row] = admission.prompt_len
-            self.uncomputed[admission.row] = len(known) - admission.computed
-        self.at_least[admitted] = self.at_most[admitted] = cached
-        self.tenancies[admitted] += 1
+        for new_request, known in zip(new_requests, token_ids, strict=True):
+            self.tokens[new_request.row, : len(known)] = known
+            self.blocks[new_request.row] = []
+            self.prompt_lens[new_request.row] = new_request.prompt_len
+            self.uncomputed[new_request.row] = len(known) - new_request.computed
+        self.min_computed[admitted] = self.max_computed[admitted] = cached
+        self.generations[admitted] += 1
 
     def advance(self, rows: Array, counts: Array, drafts: Array) -> None:
         """Count a step's known tokens as computed. Its drafts count only once accepted."""
-        self.computed.index_add_(0, *upload([rows, counts], self.device))
+        self.computed.index_add_(0, *to_device([rows, counts], self.device))
         self.uncomputed[rows] = np.maximum(self.uncomputed[rows] - counts, 1)
-        self.at_least[rows] += counts
-        self.at_most[rows] += counts + drafts
+        self.min_computed[rows] += counts
+        self.max_computed[rows] += counts + drafts
 
-    def settle(self, rows: Array, tenancies: Array, drafts: Array, accepted: Array) -> None:
+    def record_accepted(
+        self, rows: Array, generations: Array, drafts: Array, accepted: Array
+    ) -> None:
         """Tighten the bounds, now that the host has learnt how a step's drafts fared."""
-        same = self.tenancies[rows] == tenancies
-        self.at_least[rows] += same * accepted
-        self.at_most[rows] -= same * (drafts - accepted)
+        same = self.generations[rows] == generations
+        self.min_computed[rows] += same * accepted
+        self.max_computed[rows] -= same * (drafts - accepted)
 
     def write(self, rows: Array, offsets: Array, token_ids: Tensor) -> None:
         """Put tokens at these offsets from each row's next input."""
-        device_rows, device_offsets = upload([rows, offsets], self.device)
+        device_rows, device_offsets = to_device([rows, offsets], self.device)
         self.tokens[device_rows, self.computed[device_rows] + device_offsets] = token_ids
 
     def longest(self, rows: Array, beyond: Array | int) -> int:
         """An upper bound on `computed + beyond` over these rows."""
-        return min(int((self.at_most[rows] + beyond).max(initial=0)), self.max_len)
+        return min(int((self.max_computed[rows] + beyond).max(initial=0)), self.max_len)

@@ -3,32 +3,32 @@
 import numpy as np
 
 from gpu_worker.batch.layout import Layout, ragged
-from gpu_worker.batch.request_table import Rows
+from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.platform.copies import Array
 from octavo_core.protocol.plan import Plan
 
 
-class Entries:
+class StepInputs:
     """Arrays go by the plan's entries. Only the layout has another order: decoding ones first."""
 
-    def __init__(self, plan: Plan, drafts: Array, tables: Rows) -> None:
+    def __init__(self, plan: Plan, drafts: Array, request_table: RequestTable) -> None:
         self.rows = plan.rows
         self.counts = plan.counts
         self.drafts = drafts  # places for drafts in the batch
-        self.tenancies = tables.tenancies[plan.rows]
-        self.positions = tables.at_least[plan.rows]  # exact amid a prompt
+        self.generations = request_table.generations[plan.rows]
+        self.positions = request_table.min_computed[plan.rows]  # exact amid a prompt
 
         decoding = plan.counts == 1
         order = np.argsort(~decoding, kind="stable")
         lens = (plan.counts + drafts)[order]
         self.layout = Layout.of(
-            tables, plan.rows[order], np.zeros_like(lens), lens, int(decoding.sum())
+            request_table, plan.rows[order], np.zeros_like(lens), lens, int(decoding.sum())
         )
         self.first_tokens = np.empty(len(order), np.int64)  # in the flat batch
         self.first_tokens[order] = np.cumsum(lens) - lens
 
         # An entry that reaches its last known token samples there, and after each draft.
-        self.samples = (tables.uncomputed[plan.rows] == plan.counts) * (1 + drafts)
+        self.samples = (request_table.uncomputed[plan.rows] == plan.counts) * (1 + drafts)
         self.first_samples = np.cumsum(self.samples) - self.samples
         self.sample_entries, self.sample_offsets = ragged(self.samples)
 

@@ -31,16 +31,16 @@ class Rope:
     # the whole factor. One that turns more often than the second is left alone.
     turns: tuple[float, float] = (0.0, 0.0)
     truncate: bool = True  # YaRN rounds those two bounds to whole dimensions
-    amplitude: float = 1.0
+    attention_factor: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experts:
+class MoEConfig:
     """A mixture of experts in place of the MLP, and its names in the checkpoint."""
 
     count: int
-    chosen: int  # for each token
-    inner_size: int
+    top_k: int  # experts for each token
+    intermediate_size: int
     layers: frozenset[int]
     renormalize: bool = True  # the chosen experts' weights sum to 1
     module: str = "mlp"
@@ -54,7 +54,7 @@ class DecoderConfig(ModelConfig):
     """A model that Octavo's own layers can run."""
 
     hidden_size: int
-    inner_size: int
+    intermediate_size: int
     heads: int
     kv_heads: int
     head_dim: int
@@ -70,7 +70,7 @@ class DecoderConfig(ModelConfig):
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    experts: Experts | None = None
+    experts: MoEConfig | None = None
 
     @property
     def layers(self) -> int:

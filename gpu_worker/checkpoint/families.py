@@ -11,8 +11,8 @@ from typing import Any
 
 from gpu_worker.checkpoint.config import (
     DecoderConfig,
-    Experts,
     Json,
+    MoEConfig,
     Rope,
     number,
     published_dtype,
@@ -66,7 +66,7 @@ def qwen3_moe(raw: Json) -> DecoderConfig:
     every, dense = size(raw, "decoder_sparse_step", 1), raw.get("mlp_only_layers") or ()
     experts = replace(
         _experts({"num_local_experts": raw["num_experts"], **raw}),
-        inner_size=size(raw, "moe_intermediate_size", 768),
+        intermediate_size=size(raw, "moe_intermediate_size", 768),
         layers=frozenset(range(every - 1, config.layers, every)) - frozenset(dense),
         renormalize=bool(raw.get("norm_topk_prob")),
     )
@@ -117,7 +117,7 @@ def _decoder(raw: Json) -> DecoderConfig:
         max_context=context,
         dtype=published_dtype(raw),
         hidden_size=hidden_size,
-        inner_size=size(raw, "intermediate_size"),
+        intermediate_size=size(raw, "intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
@@ -150,14 +150,14 @@ def _windows(raw: Json, first_sliding: int = 0) -> tuple[int | None, ...]:
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)
 
 
-def _experts(raw: Json) -> Experts:
+def _experts(raw: Json) -> MoEConfig:
     count, chosen = size(raw, "num_local_experts", 8), size(raw, "num_experts_per_tok", 2)
     if chosen > count:
         raise StartupError(f"config.json sends each token to {chosen} of only {count} experts.")
-    return Experts(
+    return MoEConfig(
         count=count,
-        chosen=chosen,
-        inner_size=size(raw, "intermediate_size"),
+        top_k=chosen,
+        intermediate_size=size(raw, "intermediate_size"),
         layers=frozenset(range(size(raw, "num_hidden_layers"))),
     )
 
@@ -190,11 +190,11 @@ def _rope(raw: Json, context: int) -> Rope:
         factor=factor,
         turns=(number(given, "beta_slow", 1.0), number(given, "beta_fast", 32.0)),
         truncate=bool(given.get("truncate", True)),
-        amplitude=number(given, "attention_factor", _yarn_amplitude(given, factor)),
+        attention_factor=number(given, "attention_factor", _yarn_attention_factor(given, factor)),
     )
 
 
-def _yarn_amplitude(given: Json, factor: float) -> float:
+def _yarn_attention_factor(given: Json, factor: float) -> float:
     """A longer context flattens the softmax, so YaRN makes queries and keys a little longer."""
     growth = 0.1 * math.log(max(factor, 1.0))
     if given.get("mscale") and given.get("mscale_all_dim"):

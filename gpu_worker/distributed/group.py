@@ -19,11 +19,11 @@ class Group:
     """One rank's view of the replica. Alone, every collective is the identity."""
 
     rank: int = 0
-    tensor_size: int = 1
-    stages: int = 1
+    tp_size: int = 1
+    pp_size: int = 1
     expert_parallel: bool = False  # the tensor group holds whole experts, not slices of each
     local_size: int = 1  # ranks on this machine
-    tensor_group: "dist.ProcessGroup | None" = None
+    tp_group: "dist.ProcessGroup | None" = None
 
     @staticmethod
     def single() -> "Group":
@@ -31,44 +31,44 @@ class Group:
 
     @property
     def size(self) -> int:
-        return self.tensor_size * self.stages
+        return self.tp_size * self.pp_size
 
     @property
-    def tensor_rank(self) -> int:
-        return self.rank % self.tensor_size
+    def tp_rank(self) -> int:
+        return self.rank % self.tp_size
 
     @property
-    def stage(self) -> int:
-        return self.rank // self.tensor_size
+    def pp_rank(self) -> int:
+        return self.rank // self.tp_size
 
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrite the tensor with that of the tensor group's first rank."""
-        if self.tensor_size > 1:
-            dist.broadcast(tensor, self.rank - self.tensor_rank, group=self.tensor_group)
+        if self.tp_size > 1:
+            dist.broadcast(tensor, self.rank - self.tp_rank, group=self.tp_group)
 
-    def sum(self, partial: Tensor) -> Tensor:
+    def all_reduce(self, partial: Tensor) -> Tensor:
         """Add up the tensor group's partial results, in place."""
-        if self.tensor_size > 1:
-            dist.all_reduce(partial, group=self.tensor_group)
+        if self.tp_size > 1:
+            dist.all_reduce(partial, group=self.tp_group)
         return partial
 
-    def join(self, columns: Tensor) -> Tensor:
+    def all_gather(self, columns: Tensor) -> Tensor:
         """Put the tensor group's [rows, n] side by side, as [rows, tensor_size * n]."""
-        if self.tensor_size == 1:
+        if self.tp_size == 1:
             return columns
-        parts = [torch.empty_like(columns) for _ in range(self.tensor_size)]
-        dist.all_gather(parts, columns.contiguous(), group=self.tensor_group)
+        parts = [torch.empty_like(columns) for _ in range(self.tp_size)]
+        dist.all_gather(parts, columns.contiguous(), group=self.tp_group)
         return torch.cat(parts, dim=1)
 
     def send(self, tensor: Tensor) -> "dist.Work":
         """Start passing a tensor to the next stage. It must not change until the work is done."""
-        work = dist.isend(tensor.contiguous(), self.rank + self.tensor_size)
+        work = dist.isend(tensor.contiguous(), self.rank + self.tp_size)
         assert work is not None
         return work
 
     def receive(self, tensor: Tensor) -> None:
         """Fill a tensor with the next one that the stage before sends."""
-        dist.recv(tensor, self.rank - self.tensor_size)
+        dist.recv(tensor, self.rank - self.tp_size)
 
     def min(self, value: int) -> int:
         """The least value over all ranks of all stages. It waits for them: use it at start-up."""

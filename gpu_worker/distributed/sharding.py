@@ -37,11 +37,11 @@ def share_heads(heads: int, kv_heads: int, ranks: int, rank: int) -> Heads:
     return Heads(range(first + mine.start, first + mine.stop), range(kv_head, kv_head + 1))
 
 
-def check_layout(config: ModelConfig, tensor_size: int, stages: int, expert_parallel: bool) -> None:
+def check_layout(config: ModelConfig, tp_size: int, pp_size: int, expert_parallel: bool) -> None:
     """Refuse a layout that would leave some rank with nothing to hold."""
     name = config.model_type
     if not isinstance(config, DecoderConfig):
-        if tensor_size * stages > 1 or expert_parallel:
+        if tp_size * pp_size > 1 or expert_parallel:
             raise StartupError(
                 f"{name} runs through transformers' code, which Octavo does not split across "
                 f"ranks; use --data-parallel-size in place of tensor, pipeline or expert flags."
@@ -49,19 +49,19 @@ def check_layout(config: ModelConfig, tensor_size: int, stages: int, expert_para
         return
     if expert_parallel and config.experts is None:
         raise StartupError(f"{name} has no experts; drop --enable-expert-parallel.")
-    limits = {"attention heads": config.heads, "MLP columns": config.inner_size}
+    limits = {"attention heads": config.heads, "MLP columns": config.intermediate_size}
     if config.experts and expert_parallel:
         limits["experts"] = config.experts.count
     elif config.experts:
-        limits["columns in an expert"] = config.experts.inner_size
+        limits["columns in an expert"] = config.experts.intermediate_size
     what, most = min(limits.items(), key=lambda limit: limit[1])
-    if tensor_size > most:
+    if tp_size > most:
         raise StartupError(
             f"This model has {most} {what}, so --tensor-parallel-size can be 1 to {most}, "
-            f"not {tensor_size}."
+            f"not {tp_size}."
         )
-    if stages > config.layers:
+    if pp_size > config.layers:
         raise StartupError(
             f"This model has {config.layers} layers, so --pipeline-parallel-size can be 1 to "
-            f"{config.layers}, not {stages}."
+            f"{config.layers}, not {pp_size}."
         )

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from gpu_worker.batch.layout import GraphShape, Layout
-from gpu_worker.batch.request_table import Rows
+from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.platform.copies import pack, unpack
 
 # Beyond this, decoding keeps the GPU busy for longer than the launches take.
@@ -30,10 +30,10 @@ TOKENS_PER_CHUNK = 16  # a graph has room for one chunk to this many tokens
 Compute = Callable[[Layout, Sequence[Tensor], Tensor | None], Tensor]
 Recording = Callable[[], Tensor]
 # Takes a function and gives one that repeats its device work, without running its Python.
-Recorder = Callable[[Recording], Recording]
+GraphCapture = Callable[[Recording], Recording]
 
 
-class CudaRecorder:
+class CudaGraphCapture:
     """Its graphs share their scratch memory, so use each output before the next replay."""
 
     def __init__(self) -> None:
@@ -118,12 +118,12 @@ class _Graph:
     replay: Recording
 
 
-class Graphs:
+class GraphRunner:
     def __init__(
         self,
-        tables: Rows,
+        request_table: RequestTable,
         compute: Compute,
-        record: Recorder,
+        record: GraphCapture,
         shapes: Sequence[GraphShape],
         incoming: Tensor | None,
     ) -> None:
@@ -131,7 +131,7 @@ class Graphs:
 
         `incoming` is a [most tokens, hidden] buffer, on a stage that is not the first.
         """
-        self._tables = tables
+        self._request_table = request_table
         self._incoming = incoming
         self._shapes = shapes
         # Largest first, so that the others fit in the scratch memory that it leaves.
@@ -139,12 +139,12 @@ class Graphs:
             shape: self._capture(compute, record, shape) for shape in sorted(shapes, reverse=True)
         }
 
-    def _capture(self, compute: Compute, record: Recorder, shape: GraphShape) -> _Graph:
+    def _capture(self, compute: Compute, record: GraphCapture, shape: GraphShape) -> _Graph:
         none = np.zeros(0, np.int32)
-        empty = Layout.of(self._tables, none, none, none, num_decodes=0)
-        layout = empty.padded(self._tables, shape)  # all padding: it writes no KV
-        arrays = layout.indices(self._tables)
-        inputs = pack(arrays, self._tables.device).to(self._tables.device)
+        empty = Layout.of(self._request_table, none, none, none, num_decodes=0)
+        layout = empty.padded(self._request_table, shape)  # all padding: it writes no KV
+        arrays = layout.indices(self._request_table)
+        inputs = pack(arrays, self._request_table.device).to(self._request_table.device)
         indices = unpack(inputs, arrays)
         incoming = None if self._incoming is None else self._incoming[: layout.num_tokens]
         return _Graph(inputs, record(lambda: compute(layout, indices, incoming)))
@@ -154,8 +154,8 @@ class Graphs:
 
     def replay(self, shape: GraphShape, layout: Layout, incoming: Tensor | None) -> Tensor:
         graph = self._graphs[shape]
-        arrays = layout.padded(self._tables, shape).indices(self._tables)
-        graph.inputs.copy_(pack(arrays, self._tables.device), non_blocking=True)
+        arrays = layout.padded(self._request_table, shape).indices(self._request_table)
+        graph.inputs.copy_(pack(arrays, self._request_table.device), non_blocking=True)
         if self._incoming is not None and incoming is not None:
             self._incoming[: layout.num_tokens] = incoming
         return graph.replay()[: layout.num_tokens]

@@ -6,58 +6,67 @@ import torch
 from torch import Tensor
 
 from gpu_worker.batch.layout import Layout, build_batch
-from gpu_worker.batch.request_table import Rows
+from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.forward.cuda_graph import (
-    Graphs,
-    Recorder,
+    GraphCapture,
+    GraphRunner,
     chunked_shapes,
     decode_shapes,
     launch_bound_tokens,
 )
 from gpu_worker.kernels.ops import Ops
 from gpu_worker.models.model import Model
-from gpu_worker.platform.copies import upload
+from gpu_worker.platform.copies import to_device
 
 
-class Executor:
+class ModelForward:
     def __init__(
-        self, model: Model, tables: Rows, ops: Ops, num_blocks: int, dtype: torch.dtype
+        self,
+        model: Model,
+        request_table: RequestTable,
+        ops: Ops,
+        num_blocks: int,
+        dtype: torch.dtype,
     ) -> None:
         self.model = model
         self.caches = [
-            ops.allocate_cache(num_blocks, tables.block_size, kv_heads, head_dim, dtype)
+            ops.allocate_cache(num_blocks, request_table.block_size, kv_heads, head_dim, dtype)
             for kv_heads, head_dim in model.kv_shapes
         ]
-        self._tables = tables
+        self._request_table = request_table
         self._dtype = dtype
-        self._graphs: Graphs | None = None
+        self._graphs: GraphRunner | None = None
 
-    def capture(self, record: Recorder, max_width: int, budget: int, mixed: bool = True) -> None:
+    def capture(
+        self, record: GraphCapture, max_width: int, budget: int, mixed: bool = True
+    ) -> None:
         """Record graphs for decoding requests of up to `max_width` tokens, and for prompt chunks.
 
         `budget` is the most tokens in a batch, and `mixed` is whether one can hold both kinds.
         """
         if not self.model.capturable:
             return
-        requests = self._tables.count
+        requests = self._request_table.count
         tokens = min(budget, launch_bound_tokens(self.model.hidden_size))
         shapes = decode_shapes(requests, max_width)
         shapes += chunked_shapes(requests, max_width, tokens, mixed)
         incoming = None if self.model.first_stage else self.blank_hidden(max(shapes).tokens)
-        self._graphs = Graphs(self._tables, self._compute, record, shapes, incoming)
+        self._graphs = GraphRunner(self._request_table, self._compute, record, shapes, incoming)
 
     def blank_hidden(self, tokens: int) -> Tensor:
         shape = (tokens, self.model.hidden_size)
-        return torch.zeros(shape, dtype=self._dtype, device=self._tables.device)
+        return torch.zeros(shape, dtype=self._dtype, device=self._request_table.device)
 
     def run(self, layout: Layout, incoming: Tensor | None = None) -> Tensor:
         """[tokens, hidden], which the next run may overwrite."""
         if self._graphs and (shape := self._graphs.shape_for(layout)):
             return self._graphs.replay(shape, layout, incoming)
-        indices = upload(layout.indices(self._tables), self._tables.device)
+        indices = to_device(layout.indices(self._request_table), self._request_table.device)
         return self._compute(layout, indices, incoming)
 
     def _compute(
         self, layout: Layout, indices: Sequence[Tensor], incoming: Tensor | None
     ) -> Tensor:
-        return self.model.forward(build_batch(self._tables, layout, indices), self.caches, incoming)
+        return self.model.forward(
+            build_batch(self._request_table, layout, indices), self.caches, incoming
+        )

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class Batch:
+class ForwardBatch:
     """The tokens of many requests end to end, and where each request's KV lives.
 
     Decoding requests come first, prompt chunks after them. Under a CUDA graph the batch is
@@ -19,9 +19,9 @@ class Batch:
 
     token_ids: Tensor  # [tokens] int32
     positions: Tensor  # [tokens] int32
-    slots: Tensor  # [tokens] int64: block id * block size + offset; -1 writes nothing
-    query_starts: Tensor  # [requests + 1] int32: where each request's tokens begin
-    context_lens: Tensor  # [requests] int32: its tokens in the cache, this step's included
+    slot_mapping: Tensor  # [tokens] int64: block id * block size + offset; -1 writes nothing
+    query_start_loc: Tensor  # [requests + 1] int32: where each request's tokens begin
+    seq_lens: Tensor  # [requests] int32: its tokens in the cache, this step's included
     block_tables: Tensor  # [requests, blocks] int32; entries past the context are arbitrary
 
     # The host knows these, so choosing a kernel and its grid never waits for the device.

@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from gpu_worker.kernels.forward_batch import Batch
+from gpu_worker.kernels.forward_batch import ForwardBatch
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -58,7 +58,7 @@ class HeadNorm:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class Draws:
+class SamplingMetadata:
     """How to draw one token from each row of logits. Every tensor is [rows].
 
     As in transformers, temperature applies first, then top-k, then top-p over what top-k left,
@@ -123,7 +123,7 @@ class Ops(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum. All are [tokens, hidden]."""
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
+    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
         """silu(gate) * up: [tokens, 2 * width] -> [tokens, width]."""
 
     def rope_and_store(
@@ -131,7 +131,7 @@ class Ops(Protocol):
         qkv: Tensor,
         cos_sin: Tensor,
         cache: KVCache,
-        batch: Batch,
+        batch: ForwardBatch,
         norm: HeadNorm | None = None,
     ) -> Tensor:
         """Rotate queries and keys, store keys and values, and return the queries.
@@ -141,14 +141,14 @@ class Ops(Protocol):
         head turns with element i + head_dim / 2. The result is [tokens, heads, head_dim].
         """
 
-    def store(self, keys: Tensor, values: Tensor, cache: KVCache, batch: Batch) -> None:
+    def store(self, keys: Tensor, values: Tensor, cache: KVCache, batch: ForwardBatch) -> None:
         """Store keys and values as they are. Both are [tokens, kv_heads, head_dim], any strides."""
 
     def attention(
         self,
         queries: Tensor,
         cache: KVCache,
-        batch: Batch,
+        batch: ForwardBatch,
         scale: float,
         window: int | None = None,
         softcap: float | None = None,
@@ -159,7 +159,7 @@ class Ops(Protocol):
         sees the last `window` positions, its own among them. A padding token's result is zero.
         """
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
         """[rows, vocabulary] float32, left as it is -> [rows] int32.
 
         The result is always a valid token id. NaN and infinity win, so a row is broken (it holds

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpu_worker.kernels.forward_batch import Batch
+from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.noise import gumbel_noise
-from gpu_worker.kernels.ops import Draws, HeadNorm, KVCache
+from gpu_worker.kernels.ops import HeadNorm, KVCache, SamplingMetadata
 
 
 def rms_norm(
@@ -21,13 +21,13 @@ def rms_norm(
     return normed.to(x.dtype) * weight, total
 
 
-def gated_silu(gate_up: Tensor) -> Tensor:
+def silu_and_mul(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
     return F.silu(gate) * up
 
 
 def rope_and_store(
-    qkv: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch, norm: HeadNorm | None = None
+    qkv: Tensor, cos_sin: Tensor, cache: KVCache, batch: ForwardBatch, norm: HeadNorm | None = None
 ) -> Tensor:
     heads = qkv.view(len(qkv), -1, cache.head_dim)
     queries, keys, values = heads.tensor_split((-2 * cache.kv_heads, -cache.kv_heads), dim=1)
@@ -44,24 +44,24 @@ def rope_and_store(
     return rotate(queries)
 
 
-def store(keys: Tensor, values: Tensor, cache: KVCache, batch: Batch) -> None:
-    live = batch.slots >= 0
-    cache.keys.flatten(1, 2)[:, batch.slots[live]] = keys[live].transpose(0, 1)
-    cache.values.flatten(1, 2)[:, batch.slots[live]] = values[live].transpose(0, 1)
+def store(keys: Tensor, values: Tensor, cache: KVCache, batch: ForwardBatch) -> None:
+    live = batch.slot_mapping >= 0
+    cache.keys.flatten(1, 2)[:, batch.slot_mapping[live]] = keys[live].transpose(0, 1)
+    cache.values.flatten(1, 2)[:, batch.slot_mapping[live]] = values[live].transpose(0, 1)
 
 
 def attention(
     queries: Tensor,
     cache: KVCache,
-    batch: Batch,
+    batch: ForwardBatch,
     scale: float,
     window: int | None = None,
     softcap: float | None = None,
 ) -> Tensor:
     out = queries.new_zeros(queries.shape)
-    starts = batch.query_starts.tolist()
+    starts = batch.query_start_loc.tolist()
     group = queries.shape[1] // cache.kv_heads
-    for request, context in enumerate(batch.context_lens.tolist()):
+    for request, context in enumerate(batch.seq_lens.tolist()):
         if context == 0:
             continue
         first, last = starts[request : request + 2]
@@ -84,27 +84,27 @@ def experts(
     out = torch.zeros_like(x, dtype=torch.float32)
     for local in range(len(gate_up)):
         share = (weights * (ids == first_expert + local)).sum(-1, keepdim=True)
-        out += share * F.linear(gated_silu(F.linear(x, gate_up[local])), down[local])
+        out += share * F.linear(silu_and_mul(F.linear(x, gate_up[local])), down[local])
     return out.to(x.dtype)
 
 
-def cutoffs(logits: Tensor, draws: Draws) -> Tensor:
+def cutoffs(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     """The lowest logit that each row keeps: [rows]."""
     vocabulary = logits.shape[1]
     ranked = logits.sort(descending=True).values
-    odds = ((ranked - ranked[:, :1]).double() / draws.temperatures[:, None]).exp()
-    top_ks = torch.where(draws.top_ks > 0, draws.top_ks, vocabulary).clamp(max=vocabulary)
+    odds = ((ranked - ranked[:, :1]).double() / metadata.temperatures[:, None]).exp()
+    top_ks = torch.where(metadata.top_ks > 0, metadata.top_ks, vocabulary).clamp(max=vocabulary)
     kept = ranked >= ranked.gather(1, top_ks[:, None].long() - 1)
     mass = (odds * kept).cumsum(-1)
-    top_ps = draws.top_ps[:, None]
+    top_ps = metadata.top_ps[:, None]
     kept &= (mass - odds < top_ps * mass[:, -1:]) | (top_ps >= 1)
-    kept &= odds >= draws.min_ps[:, None]
+    kept &= odds >= metadata.min_ps[:, None]
     return ranked.gather(1, (kept.sum(-1, keepdim=True) - 1).clamp(min=0))[:, 0]
 
 
-def sample(logits: Tensor, draws: Draws) -> Tensor:
+def sample(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     tokens = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
-    noise = gumbel_noise(draws.seeds, draws.choices, draws.positions, tokens)
-    scores = logits + draws.temperatures[:, None].double() * noise
-    scores = scores.masked_fill(logits < cutoffs(logits, draws)[:, None], -torch.inf)
+    noise = gumbel_noise(metadata.seeds, metadata.choices, metadata.positions, tokens)
+    scores = logits + metadata.temperatures[:, None].double() * noise
+    scores = scores.masked_fill(logits < cutoffs(logits, metadata)[:, None], -torch.inf)
     return scores.argmax(-1).int()

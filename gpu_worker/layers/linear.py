@@ -16,7 +16,7 @@ from gpu_worker.checkpoint.config import DecoderConfig
 from gpu_worker.checkpoint.weights import Weights
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import share, share_heads
-from gpu_worker.kernels.forward_batch import Batch
+from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import HeadNorm, KVCache, Linear, Ops
 
 
@@ -30,7 +30,7 @@ class Builder:
     group: Group
 
     def share(self, total: int) -> range:
-        return share(total, self.group.tensor_size, self.group.tensor_rank)
+        return share(total, self.group.tp_size, self.group.tp_rank)
 
     def norm(self, name: str, width: int | None = None) -> Tensor:
         return self.weights.read(f"{name}.weight", (width or self.config.hidden_size,))
@@ -52,13 +52,13 @@ class Builder:
         weight = self.weights.read(f"{name}.weight", (width, inputs), range(width), columns)
         offset = self.weights.read(f"{name}.bias", (width,)) if bias else None
         # The terms are summed, so only one of them may carry the bias.
-        return self.ops.prepare_linear(weight, offset if self.group.tensor_rank == 0 else None)
+        return self.ops.prepare_linear(weight, offset if self.group.tp_rank == 0 else None)
 
 
 class Attention:
     def __init__(self, build: Builder, name: str, window: int | None) -> None:
         config, group, dim = build.config, build.group, build.config.head_dim
-        heads = share_heads(config.heads, config.kv_heads, group.tensor_size, group.tensor_rank)
+        heads = share_heads(config.heads, config.kv_heads, group.tp_size, group.tp_rank)
         query = range(heads.query.start * dim, heads.query.stop * dim)
         kv = range(heads.kv.start * dim, heads.kv.stop * dim)
         parts = [
@@ -77,15 +77,15 @@ class Attention:
         self.kv_shape = (len(heads.kv), dim)
         self.ops, self.scale, self.window = build.ops, config.attention_scale, window
 
-    def __call__(self, x: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, cos_sin: Tensor, cache: KVCache, batch: ForwardBatch) -> Tensor:
         queries = self.ops.rope_and_store(self.qkv(x), cos_sin, cache, batch, self.norm)
         attended = self.ops.attention(queries, cache, batch, self.scale, self.window)
         return self.output(attended.flatten(1))
 
 
-class Mlp:
+class MLP:
     def __init__(self, build: Builder, name: str) -> None:
-        inner, bias = build.config.inner_size, build.config.mlp_bias
+        inner, bias = build.config.intermediate_size, build.config.mlp_bias
         mine = build.share(inner)
         parts = [(f"{name}.gate_proj", inner, mine), (f"{name}.up_proj", inner, mine)]
         self.gate_up = build.split_outputs(parts, bias)
@@ -93,7 +93,7 @@ class Mlp:
         self.ops = build.ops
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.ops.gated_silu(self.gate_up(x)))
+        return self.down(self.ops.silu_and_mul(self.gate_up(x)))
 
 
 class Embedding:
@@ -101,8 +101,8 @@ class Embedding:
 
     def __init__(self, build: Builder, name: str) -> None:
         vocab, width, group = build.config.vocab_size, build.config.hidden_size, build.group
-        length = -(-vocab // group.tensor_size)
-        self.first = group.tensor_rank * length
+        length = -(-vocab // group.tp_size)
+        self.first = group.tp_rank * length
         rows = range(vocab)[self.first : self.first + length]
         self.table = build.weights.empty(length, width)
         self.table[len(rows) :] = 0
@@ -110,20 +110,20 @@ class Embedding:
         self.group = group
 
     def __call__(self, token_ids: Tensor) -> Tensor:
-        if self.group.tensor_size == 1:
+        if self.group.tp_size == 1:
             return F.embedding(token_ids, self.table)
         rows = token_ids - self.first
         nearest = rows.clamp(0, len(self.table) - 1)
         found = F.embedding(nearest, self.table)
-        return self.group.sum(found.masked_fill_((rows != nearest)[:, None], 0))
+        return self.group.all_reduce(found.masked_fill_((rows != nearest)[:, None], 0))
 
 
-class Head:
+class LMHead:
     def __init__(self, build: Builder, embedding: Embedding) -> None:
         self.project = build.ops.prepare_linear(embedding.table)
         self.config, self.group = build.config, build.group
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        logits = self.group.join(self.project(hidden))[:, : self.config.vocab_size]
+        logits = self.group.all_gather(self.project(hidden))[:, : self.config.vocab_size]
         logits = logits.float().contiguous()
         return logits if self.config.logit_scale == 1 else logits.mul_(self.config.logit_scale)

@@ -8,18 +8,18 @@ for the decoder to sum, so no token is sent anywhere and no shape depends on the
 import torch
 from torch import Tensor
 
-from gpu_worker.checkpoint.config import Experts
+from gpu_worker.checkpoint.config import MoEConfig
 from gpu_worker.layers.linear import Builder
 
 
-class Mixture:
-    def __init__(self, build: Builder, name: str, experts: Experts) -> None:
+class MoE:
+    def __init__(self, build: Builder, name: str, experts: MoEConfig) -> None:
         hidden = build.config.hidden_size
-        held, columns = range(experts.count), range(experts.inner_size)
+        held, columns = range(experts.count), range(experts.intermediate_size)
         if build.group.expert_parallel:
             held = build.share(experts.count)
         else:
-            columns = build.share(experts.inner_size)
+            columns = build.share(experts.intermediate_size)
         gate_up = build.weights.empty(len(held), 2 * len(columns), hidden)
         down = build.weights.empty(len(held), hidden, len(columns))
         gate, up = gate_up.chunk(2, dim=1)
@@ -28,15 +28,15 @@ class Mixture:
         router = build.weights.read(f"{name}.{experts.router}.weight", (experts.count, hidden))
         self.router = build.ops.prepare_linear(router)
         self.experts = build.ops.prepare_experts(gate_up, down, held.start)
-        self.chosen, self.renormalize = experts.chosen, experts.renormalize
+        self.top_k, self.renormalize = experts.top_k, experts.renormalize
 
     def __call__(self, x: Tensor) -> Tensor:
         scores = self.router(x)  # [tokens, experts]
         if self.renormalize:  # which comes to a softmax over the chosen experts alone
-            best, ids = scores.topk(self.chosen)
+            best, ids = scores.topk(self.top_k)
             weights = best.softmax(-1, dtype=torch.float32)
         else:
-            weights, ids = scores.softmax(-1, dtype=torch.float32).topk(self.chosen)
+            weights, ids = scores.softmax(-1, dtype=torch.float32).topk(self.top_k)
         return self.experts(x, ids, weights)
 
 
@@ -44,9 +44,13 @@ Matrices = tuple[Tensor, Tensor, Tensor]  # gate, up and down of the experts hel
 
 
 def _read_separate(
-    build: Builder, name: str, experts: Experts, held: range, columns: range, into: Matrices
+    build: Builder, name: str, experts: MoEConfig, held: range, columns: range, into: Matrices
 ) -> None:
-    hidden, inner, read = build.config.hidden_size, experts.inner_size, build.weights.read_into
+    hidden, inner, read = (
+        build.config.hidden_size,
+        experts.intermediate_size,
+        build.weights.read_into,
+    )
     for expert, gate, up, down in zip(held, *into, strict=True):
         names = [f"{name}.experts.{expert}.{matrix}.weight" for matrix in experts.names]
         read(gate, names[0], (inner, hidden), columns)
@@ -55,9 +59,13 @@ def _read_separate(
 
 
 def _read_stacked(
-    build: Builder, name: str, experts: Experts, held: range, columns: range, into: Matrices
+    build: Builder, name: str, experts: MoEConfig, held: range, columns: range, into: Matrices
 ) -> None:
-    hidden, inner, read = build.config.hidden_size, experts.inner_size, build.weights.read_into
+    hidden, inner, read = (
+        build.config.hidden_size,
+        experts.intermediate_size,
+        build.weights.read_into,
+    )
     gate, up, down = into
     gate_up_name, down_name = (f"{name}.{matrix}.weight" for matrix in experts.names)
     shape = (experts.count, 2 * inner, hidden)

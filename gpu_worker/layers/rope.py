@@ -19,7 +19,7 @@ def rope_table(rope: Rope, head_dim: int, positions: int) -> Tensor:
     slowed = _slowed_share(rope, frequencies)
     frequencies = frequencies * (1 - slowed) + frequencies / rope.factor * slowed
     angles = torch.outer(torch.arange(positions).float(), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.amplitude)
+    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.attention_factor)
 
 
 def _slowed_share(rope: Rope, frequencies: Tensor) -> Tensor:

@@ -12,10 +12,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from gpu_worker.distributed.sharding import share
-from gpu_worker.kernels.forward_batch import Batch
+from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import KVCache
-from gpu_worker.layers.linear import Attention, Builder, Embedding, Head, Mlp
-from gpu_worker.layers.moe import Mixture
+from gpu_worker.layers.linear import MLP, Attention, Builder, Embedding, LMHead
+from gpu_worker.layers.moe import MoE
 from gpu_worker.layers.rope import rope_table
 from octavo_core.errors import StartupError
 
@@ -31,14 +31,19 @@ class Layer:
         self.mlp_norm = build.norm(f"{name}.post_attention_layernorm")
         self.mlp: Callable[[Tensor], Tensor]
         if config.experts and index in config.experts.layers:
-            self.mlp = Mixture(build, f"{name}.{config.experts.module}", config.experts)
+            self.mlp = MoE(build, f"{name}.{config.experts.module}", config.experts)
         else:
-            self.mlp = Mlp(build, f"{name}.mlp")
+            self.mlp = MLP(build, f"{name}.mlp")
         self.config, self.ops, self.group = config, build.ops, build.group
         _refuse_unread(build, f"{name}.")
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, cache: KVCache, batch: Batch
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        cos_sin: Tensor,
+        cache: KVCache,
+        batch: ForwardBatch,
     ) -> tuple[Tensor, Tensor]:
         x, residual = self.ops.rms_norm(x, self.attention_norm, self.config.norm_eps, residual)
         x = self._complete(self.attention(x, cos_sin, cache, batch))
@@ -46,7 +51,7 @@ class Layer:
         return self._complete(self.mlp(x)), residual
 
     def _complete(self, partial: Tensor) -> Tensor:
-        return _scaled(self.group.sum(partial), self.config.residual_scale)
+        return _scaled(self.group.all_reduce(partial), self.config.residual_scale)
 
 
 class Decoder:
@@ -57,16 +62,16 @@ class Decoder:
         self.config, self.ops = config, build.ops
         self.hidden_size = config.hidden_size
         self.capturable = True
-        self.first_stage = group.stage == 0
-        self.last_stage = group.stage == group.stages - 1
+        self.first_stage = group.pp_rank == 0
+        self.last_stage = group.pp_rank == group.pp_size - 1
         # The largest tensors come first, so that their passing copies do not add to the peak.
         if self.first_stage:
             self.embedding = Embedding(build, EMBEDDING)
         if self.last_stage:
-            self.head = Head(build, self._output_embedding(build))
+            self.head = LMHead(build, self._output_embedding(build))
             self.norm = build.norm("model.norm")
         self.cos_sin = rope_table(config.rope, config.head_dim, max_context).to(device)
-        indices = share(config.layers, group.stages, group.stage)
+        indices = share(config.layers, group.pp_size, group.pp_rank)
         quiet = None if group.rank == 0 else True  # None shows the bar on a terminal only
         progress = tqdm(indices, "Loading weights", unit="layer", leave=False, disable=quiet)
         self.layers = [Layer(build, index) for index in progress]
@@ -76,7 +81,7 @@ class Decoder:
         _refuse_unread(build, f"model.layers.{config.layers}.")
 
     def forward(
-        self, batch: Batch, caches: Sequence[KVCache], hidden: Tensor | None = None
+        self, batch: ForwardBatch, caches: Sequence[KVCache], hidden: Tensor | None = None
     ) -> Tensor:
         if self.first_stage:
             hidden = _scaled(self.embedding(batch.token_ids), self.config.embedding_scale)

@@ -29,7 +29,7 @@ def load_model(
 ) -> Model:
     """The model will take positions below `max_context`, by default all that it was made for."""
     config, started = checkpoint.config, time.monotonic()
-    check_layout(config, group.tensor_size, group.stages, group.expert_parallel)
+    check_layout(config, group.tp_size, group.pp_size, group.expert_parallel)
     log.info("Loading %s weights of a %s model.", _kind(checkpoint), config.model_type)
     model: Model
     try:
@@ -38,9 +38,9 @@ def load_model(
             model = Decoder(build, max_context or config.max_context)
         else:
             # Imported late: it takes seconds, which the native families are spared.
-            from gpu_worker.models.transformers_backend import load_fallback
+            from gpu_worker.models.transformers_backend import load_transformers_backend
 
-            model = load_fallback(checkpoint, ops, device, dtype)
+            model = load_transformers_backend(checkpoint, ops, device, dtype)
     except RuntimeError as error:
         # The CPU's allocator has no exception of its own.
         if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from gpu_worker.kernels.forward_batch import Batch
+from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import KVCache
 
 
@@ -19,7 +19,7 @@ class Model(Protocol):
     capturable: bool  # `forward` and `logits` may run inside a CUDA graph
 
     def forward(
-        self, batch: Batch, caches: Sequence[KVCache], hidden: Tensor | None = None
+        self, batch: ForwardBatch, caches: Sequence[KVCache], hidden: Tensor | None = None
     ) -> Tensor:
         """Run its layers, writing their KV, and return [tokens, hidden_size].
 

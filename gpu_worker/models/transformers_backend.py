@@ -16,7 +16,7 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.checkpoint.transformers_config import first_line, unsupported
-from gpu_worker.kernels.forward_batch import Batch
+from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import KVCache, Ops
 from octavo_core.errors import StartupError
 
@@ -34,7 +34,7 @@ LOCAL_CODE = {
 }
 
 
-class Fallback:
+class TransformersBackend:
     """A `Model` for a decoder that has no description in `families.py`."""
 
     def __init__(self, model: Any, ops: Ops) -> None:
@@ -47,7 +47,7 @@ class Fallback:
         self._body = model.get_decoder()
 
     def forward(
-        self, batch: Batch, caches: Sequence[KVCache], hidden: Tensor | None = None
+        self, batch: ForwardBatch, caches: Sequence[KVCache], hidden: Tensor | None = None
     ) -> Tensor:
         remaining = iter(caches)
         return self._run_body(batch, lambda keys: next(remaining))
@@ -88,7 +88,7 @@ class Fallback:
         self.hidden_size = first.shape[1]
         self.kv_shapes = [(cache.kv_heads, cache.head_dim) for cache in caches]
 
-    def _run_body(self, batch: Batch, next_cache: Callable[[Tensor], KVCache]) -> Tensor:
+    def _run_body(self, batch: ForwardBatch, next_cache: Callable[[Tensor], KVCache]) -> Tensor:
         calls = count()
 
         def attend(module: Any, queries: Tensor, keys: Tensor, values: Tensor, **given: Any) -> Any:
@@ -143,19 +143,19 @@ def _unusual(module: Any, keys: Tensor, values: Tensor, given: dict[str, Any]) -
     return next((what for key, what in EXTRAS.items() if given.get(key) is not None), None)
 
 
-def _chunk(tokens: Tensor, start: int, stop: int) -> Batch:
+def _chunk(tokens: Tensor, start: int, stop: int) -> ForwardBatch:
     """Part of one request that lives in block 0."""
 
     def ints(*values: int) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=tokens.device)
 
     positions = ints(*range(start, stop))
-    return Batch(
+    return ForwardBatch(
         token_ids=tokens[start:stop].int(),
         positions=positions,
-        slots=positions.long(),
-        query_starts=ints(0, stop - start),
-        context_lens=ints(stop),
+        slot_mapping=positions.long(),
+        query_start_loc=ints(0, stop - start),
+        seq_lens=ints(stop),
         block_tables=ints(0)[None],
         num_decodes=0,
         decode_tokens=0,
@@ -165,9 +165,9 @@ def _chunk(tokens: Tensor, start: int, stop: int) -> Batch:
     )
 
 
-def load_fallback(
+def load_transformers_backend(
     checkpoint: Checkpoint, ops: Ops, device: torch.device, dtype: torch.dtype
-) -> Fallback:
+) -> TransformersBackend:
     name = checkpoint.config.model_type
     log.info(
         "%s has no native description, so it runs through transformers' model code with "
@@ -176,7 +176,7 @@ def load_fallback(
     )
     try:
         model = _stored(checkpoint, dtype) if checkpoint.weight_files else _dummy(checkpoint, dtype)
-        fallback = Fallback(model.to(device).eval().requires_grad_(False), ops)
+        fallback = TransformersBackend(model.to(device).eval().requires_grad_(False), ops)
         fallback.switch_to_paged_attention()
     except (StartupError, torch.OutOfMemoryError):
         raise

@@ -11,9 +11,9 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from gpu_worker.engine import Step
+from gpu_worker.engine import LaunchedStep
 from gpu_worker.multiproc.channel import Kind, Line, Message
-from gpu_worker.multiproc.members import Roster
+from gpu_worker.multiproc.members import Members
 from gpu_worker.multiproc.node import ReplicaBroken
 from octavo_core.errors import StartupError
 from octavo_core.pb import internal_pb2 as pb
@@ -23,10 +23,10 @@ from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.settings.parallel import ParallelSettings
 
 
-class Leader:
-    def __init__(self, roster: Roster, parallel: ParallelSettings, leaving: Future[float]) -> None:
+class MultiprocExecutor:
+    def __init__(self, roster: Members, parallel: ParallelSettings, leaving: Future[float]) -> None:
         """Returns once every rank has loaded its share."""
-        self._roster, self._leaving = roster, leaving
+        self._members, self._leaving = roster, leaving
         before_last_stage = range(parallel.ranks - parallel.tensor_parallel_size)
         self._earlier_stages = [roster.ranks[rank] for rank in before_last_stage]
         self._running: deque[_RelayedStep] = deque()
@@ -35,11 +35,11 @@ class Leader:
         self.tokenizer_bundle = b""
         self.spec = self._await_ranks()
 
-    def launch(self, plan: Plan) -> Step:
+    def launch(self, plan: Plan) -> LaunchedStep:
         self.check()
         body = codec.encode_plan(plan).SerializeToString()
         with self._all_or_none():
-            for line in self._roster.ranks.values():
+            for line in self._members.ranks.values():
                 line.send(Kind.PLAN, body)
             self._running.append(step := _RelayedStep(self))
         return step
@@ -51,14 +51,14 @@ class Leader:
     def close(self) -> None:
         if not self._ended:
             self._ended = "The replica has been closed."
-            self._roster.dismiss()
+            self._members.dismiss()
 
     def hear(self, timeout: float | None) -> bool:
         """Act on the next message from the ranks, if one comes in time."""
         if self._ended:
             raise ReplicaBroken(self._ended)
         try:
-            message = self._roster.next(timeout)
+            message = self._members.next(timeout)
         except ReplicaBroken as error:
             self._break(str(error))
             raise
@@ -73,7 +73,7 @@ class Leader:
 
     def _break(self, reason: str) -> None:
         self._ended = reason
-        self._roster.dismiss(reason)
+        self._members.dismiss(reason)
 
     @contextmanager
     def _all_or_none(self) -> Iterator[None]:
@@ -91,7 +91,7 @@ class Leader:
         # Waiting for the first stage's drafting time would stall the pipeline, so it is counted
         # with a later step.
         drafting, self._draft_seconds = self._draft_seconds, 0.0
-        self._running.popleft().outcome = replace(
+        self._running.popleft().output = replace(
             result,
             device_seconds=result.device_seconds + drafting,
             draft_seconds=result.draft_seconds + drafting,
@@ -99,34 +99,34 @@ class Leader:
 
     def _await_ranks(self) -> ReplicaSpec:
         specs: dict[Line, ReplicaSpec] = {}
-        while len(specs) < len(self._roster.ranks):
-            message = self._roster.next(timeout=None)
+        while len(specs) < len(self._members.ranks):
+            message = self._members.next(timeout=None)
             if message and message.kind is Kind.TOKENIZER:
                 self.tokenizer_bundle = message.body
             elif message and message.kind is Kind.READY:
                 specs[message.line] = codec.decode_replica(pb.Replica.FromString(message.body))
-        first = specs[self._roster.ranks[0]]
-        for rank, line in self._roster.ranks.items():
+        first = specs[self._members.ranks[0]]
+        for rank, line in self._members.ranks.items():
             if specs[line].model.identity != first.model.identity:
                 raise StartupError(
                     f"Rank {rank} and rank 0 differ in tokenizer or dtype; give every node the "
                     f"same files and the same --dtype."
                 )
-        self._roster.declare_ready()
+        self._members.declare_ready()
         return first
 
 
 @dataclass
 class _RelayedStep:
-    leader: Leader
-    outcome: StepResult | None = None
+    leader: MultiprocExecutor
+    output: StepResult | None = None
 
     def done(self) -> bool:
-        if self.outcome is None:
+        if self.output is None:
             self.leader.check()
-        return self.outcome is not None
+        return self.output is not None
 
     def result(self) -> StepResult:
-        while self.outcome is None:
+        while self.output is None:
             self.leader.hear(timeout=None)
-        return self.outcome
+        return self.output

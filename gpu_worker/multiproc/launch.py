@@ -26,8 +26,8 @@ from gpu_worker.distributed.sharding import check_layout
 from gpu_worker.engine import Engine
 from gpu_worker.multiproc.auth import Door, knock
 from gpu_worker.multiproc.channel import BEAT_SECONDS, Kind, Line, Message, loading_patience
-from gpu_worker.multiproc.executor import Leader
-from gpu_worker.multiproc.members import REMINDER_SECONDS, Roster
+from gpu_worker.multiproc.executor import MultiprocExecutor
+from gpu_worker.multiproc.members import REMINDER_SECONDS, Members
 from gpu_worker.multiproc.node import Node, ReplicaBroken
 from octavo_core.errors import OctavoError, StartupError
 from octavo_core.settings.flags import flag_name
@@ -80,11 +80,11 @@ def start_engine(
                 *door.address,
             )
         node = Node(str(checkpoint.folder), worker, parallel, door.address, token)
-        roster = Roster(parallel, node)
+        roster = Members(parallel, node)
         try:
             roster.gather(door, _terms(checkpoint, worker, parallel))
             door.close()
-            return Leader(roster, parallel, leaving or Future())
+            return MultiprocExecutor(roster, parallel, leaving or Future())
         except BaseException as error:
             known = isinstance(error, OctavoError)
             roster.dismiss(str(error) if known else "Node 0 stopped while the replica started.")
@@ -137,8 +137,8 @@ def _next_message(line: Line, inbox: Queue[Message], node: Node | None) -> Messa
             return inbox.get(timeout=BEAT_SECONDS)
         except Empty:
             # The leader cannot miss a rank that died before it called.
-            if node and (casualty := node.casualty()):
-                line.send(Kind.FAILED, casualty.encode())
+            if node and (dead_rank := node.dead_rank()):
+                line.send(Kind.FAILED, dead_rank.encode())
 
 
 def _open(model: str, worker: WorkerSettings, parallel: ParallelSettings) -> Checkpoint:

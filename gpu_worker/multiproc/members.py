@@ -17,7 +17,7 @@ _ACCEPT_SECONDS = 0.05
 REMINDER_SECONDS = 30.0
 
 
-class Roster:
+class Members:
     def __init__(self, parallel: ParallelSettings, node: Node) -> None:
         self.ranks: dict[int, Line] = {}
         self.nodes: dict[int, Line] = {}
@@ -36,8 +36,8 @@ class Roster:
             while message := self.next(0):
                 if message.kind is Kind.HELLO:
                     self._admit(message, terms)
-            if casualty := self._node.casualty():
-                raise ReplicaBroken(casualty)
+            if dead_rank := self._node.dead_rank():
+                raise ReplicaBroken(dead_rank)
             absent = sorted(set(range(1, self._parallel.nnodes)) - set(self.nodes))
             if absent and time.monotonic() >= reminder:
                 log.info("Waiting at %s port %d for nodes %s.", *door.address, absent)
@@ -71,7 +71,7 @@ class Roster:
                 raise ReplicaBroken(message.text())
             elif message.kind is Kind.LOST:
                 lost = f"{self._names[message.line]} {message.text()}."
-                raise ReplicaBroken(self._node.casualty() or lost)
+                raise ReplicaBroken(self._node.dead_rank() or lost)
             else:
                 return message
 

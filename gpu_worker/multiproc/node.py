@@ -59,7 +59,7 @@ class Node:
                 )
             )
 
-    def casualty(self) -> str | None:
+    def dead_rank(self) -> str | None:
         """A sentence about a rank that has died. One that was dismissed exits with 0."""
         for rank, process in self._processes.items():
             if code := process.poll():
@@ -86,6 +86,6 @@ def _spawn(assignment: Assignment) -> subprocess.Popen[bytes]:
         process_group=0,
     )
     assert process.stdin
-    with suppress(BrokenPipeError), process.stdin:  # `casualty` tells of an early death
+    with suppress(BrokenPipeError), process.stdin:  # `dead_rank` tells of an early death
         pickle.dump(assignment, process.stdin)
     return process

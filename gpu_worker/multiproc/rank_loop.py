@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gpu_worker.distributed.group import Group
-from gpu_worker.engine import Step
+from gpu_worker.engine import LaunchedStep
 from gpu_worker.multiproc.channel import Kind, Line, Message
-from gpu_worker.runner.model_runner import Pass, Runner
+from gpu_worker.runner.model_runner import ForwardPass, ModelRunner
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
 from octavo_core.protocol.plan import Plan, StepResult
@@ -27,11 +27,11 @@ log = logging.getLogger(__name__)
 _BUSY_POLL_SECONDS = 0.0001  # blocking on a step instead would leave the next plan unlaunched
 
 
-class Stage:
-    def __init__(self, runner: Runner, group: Group, line: Line) -> None:
+class RankLoop:
+    def __init__(self, runner: ModelRunner, group: Group, line: Line) -> None:
         self._runner, self._group, self._line = runner, group, line
-        self._sampling: deque[Step] = deque()  # on the last stage
-        self._passed_on: deque[tuple[Pass, list[dist.Work]]] = deque()  # on the others
+        self._sampling: deque[LaunchedStep] = deque()  # on the last stage
+        self._passed_on: deque[tuple[ForwardPass, list[dist.Work]]] = deque()  # on the others
         self._started = 0.0
 
     def serve(self, inbox: Queue[Message]) -> None:
@@ -48,8 +48,8 @@ class Stage:
 
     def _launch(self, plan: Plan) -> None:
         group, self._started = self._group, time.time()
-        launched = self._runner.forward(plan, self._receive if group.stage > 0 else None)
-        if group.stage == group.stages - 1:
+        launched = self._runner.forward(plan, self._receive if group.pp_rank > 0 else None)
+        if group.pp_rank == group.pp_size - 1:
             self._sampling.append(self._runner.sample(launched))
         else:
             self._passed_on.append((launched, [group.send(part) for part in launched.outgoing]))
@@ -62,7 +62,7 @@ class Stage:
     def _report_finished(self) -> None:
         while self._sampling and self._sampling[0].done():
             result = self._sampling.popleft().result()
-            if self._group.tensor_rank == 0:  # the others have drawn the same tokens
+            if self._group.tp_rank == 0:  # the others have drawn the same tokens
                 self._line.send(Kind.RESULT, codec.encode_result(result).SerializeToString())
 
     def _absorb(self, result: StepResult) -> None:

@@ -62,7 +62,7 @@ def _run(
     line.send_json(Kind.HELLO, hello)
 
     # Imported late, so that the leader hears from this rank while torch loads.
-    from gpu_worker.multiproc.rank_loop import Stage
+    from gpu_worker.multiproc.rank_loop import RankLoop
     from gpu_worker.multiproc.rendezvous import join_group
     from gpu_worker.platform.device import choose_device, limit_threads
     from gpu_worker.startup.builder import load_runner
@@ -75,7 +75,7 @@ def _run(
     if rank == 0:
         line.send(Kind.TOKENIZER, runner.tokenizer_bundle)
     line.send(Kind.READY, codec.encode_replica(runner.spec).SerializeToString())
-    Stage(runner, group, line).serve(inbox)
+    RankLoop(runner, group, line).serve(inbox)
 
 
 def _die_with(parent: int) -> None:

@@ -40,19 +40,19 @@ def join_group(
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=parallel.ranks, timeout=_TIMEOUT
     )
-    width, stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+    width, pp_size = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
     # Every rank must take part in making every group, its own or not.
     rows = [
-        dist.new_group(list(range(stage * width, (stage + 1) * width)), timeout=_TIMEOUT)
-        for stage in range(stages)
+        dist.new_group(list(range(pp_rank * width, (pp_rank + 1) * width)), timeout=_TIMEOUT)
+        for pp_rank in range(pp_size)
     ]
     group = Group(
         rank=rank,
-        tensor_size=width,
-        stages=stages,
+        tp_size=width,
+        pp_size=pp_size,
         expert_parallel=parallel.enable_expert_parallel,
         local_size=parallel.local_ranks,
-        tensor_group=rows[rank // width],
+        tp_group=rows[rank // width],
     )
     _warm_up(group, device)
     return group
@@ -84,8 +84,8 @@ def _use_interface_of(address: str) -> None:
 def _warm_up(group: Group, device: torch.device) -> None:
     """NCCL takes its buffers on first use, which must come before the KV pool takes the rest."""
     probe = torch.zeros((1, 1), device=device)
-    group.join(group.sum(probe))
-    if group.stage > 0:
+    group.all_gather(group.all_reduce(probe))
+    if group.pp_rank > 0:
         group.receive(probe)
-    if group.stage < group.stages - 1:
+    if group.pp_rank < group.pp_size - 1:
         group.send(probe).wait()

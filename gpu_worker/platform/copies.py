@@ -25,7 +25,7 @@ _DTYPES = {
 }
 
 
-def upload(arrays: Sequence[Array], device: torch.device) -> list[Tensor]:
+def to_device(arrays: Sequence[Array], device: torch.device) -> list[Tensor]:
     """Send several arrays to the device in one copy."""
     return unpack(pack(arrays, device).to(device, non_blocking=True), arrays)
 
@@ -53,13 +53,13 @@ def _offsets(arrays: Sequence[Array]) -> list[int]:
     return [0, *accumulate(-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in arrays)]
 
 
-def download(tensor: Tensor) -> Array:
-    """Start a copy to the host. The array holds the values once a later `Mark` is reached."""
+def to_host(tensor: Tensor) -> Array:
+    """Start a copy to the host. The array holds the values once a later `Event` is reached."""
     host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
     return host.copy_(tensor, non_blocking=True).numpy()
 
 
-class Mark:
+class Event:
     """A point in the device's queue of work. A CPU has no queue, so there it is simply now."""
 
     def __init__(self, device: torch.device) -> None:
@@ -76,7 +76,7 @@ class Mark:
         if self._event is not None:
             self._event.synchronize()
 
-    def seconds_since(self, earlier: "Mark") -> float:
+    def seconds_since(self, earlier: "Event") -> float:
         """The device's time between two marks that it has reached."""
         if self._event is None:
             return self._time - earlier._time

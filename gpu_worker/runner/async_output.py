@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpu_worker.batch.request_table import Rows
-from gpu_worker.batch.step_inputs import Entries
-from gpu_worker.platform.copies import Array, Mark
+from gpu_worker.batch.request_table import RequestTable
+from gpu_worker.batch.step_inputs import StepInputs
+from gpu_worker.platform.copies import Array, Event
 from gpu_worker.sampling.sampler import NO_TOKEN
 from octavo_core.protocol.plan import StepResult
 from octavo_core.protocol.request import Logprobs
@@ -21,10 +21,10 @@ NOTHING_TO_CHOOSE = (
 class Timeline:
     """When the device reached each part of a step."""
 
-    previous_end: Mark
-    start: Mark
-    drafted: Mark
-    end: Mark
+    previous_end: Event
+    start: Event
+    drafted: Event
+    end: Event
 
     @property
     def device_seconds(self) -> float:
@@ -40,12 +40,12 @@ class Timeline:
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
-class Outcome:
-    """The runner's `Step`. Its arrays are downloads, unreadable until the timeline has ended."""
+class AsyncOutput:
+    """A `LaunchedStep`. Its arrays are copies in flight, valid once the timeline has ended."""
 
     number: int
-    tables: Rows
-    entries: Entries
+    request_table: RequestTable
+    inputs: StepInputs
     timeline: Timeline
     token_ids: Array = field(default_factory=lambda: np.zeros(0, np.int32))  # by sample
     proposed: Array  # drafts, by entry
@@ -59,18 +59,20 @@ class Outcome:
 
     def result(self) -> StepResult:
         self.timeline.end.wait()
-        entries = self.entries
-        if entries.drafts.any():
-            self.tables.settle(entries.rows, entries.tenancies, entries.drafts, self.accepted)
-        counts = np.minimum(entries.samples, 1 + self.accepted).astype(np.int32)
-        kept = entries.sample_offsets < counts[entries.sample_entries]
-        broken = entries.sample_entries[kept & (self.token_ids == NO_TOKEN)]
+        inputs = self.inputs
+        if inputs.drafts.any():
+            self.request_table.record_accepted(
+                inputs.rows, inputs.generations, inputs.drafts, self.accepted
+            )
+        counts = np.minimum(inputs.samples, 1 + self.accepted).astype(np.int32)
+        kept = inputs.sample_offsets < counts[inputs.sample_entries]
+        broken = inputs.sample_entries[kept & (self.token_ids == NO_TOKEN)]
         return StepResult(
             number=self.number,
             counts=counts,
             token_ids=np.maximum(self.token_ids[kept], 0),
             drafted=self.proposed.copy(),
-            empty_places=int((entries.drafts - self.proposed).sum()),
+            empty_draft_slots=int((inputs.drafts - self.proposed).sum()),
             logprobs={e: _own(part.head(counts[e])) for e, part in self.logprobs.items()},
             prompt_logprobs={entry: _own(part) for entry, part in self.prompt_logprobs.items()},
             errors=dict.fromkeys(broken.tolist(), NOTHING_TO_CHOOSE) | self.errors,

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from gpu_worker.batch.layout import ragged
-from gpu_worker.batch.request_table import Rows
-from gpu_worker.batch.step_inputs import Entries
-from gpu_worker.forward.cuda_graph import Recorder
-from gpu_worker.forward.model_forward import Executor
-from gpu_worker.platform.copies import Mark, download, upload
+from gpu_worker.batch.request_table import RequestTable
+from gpu_worker.batch.step_inputs import StepInputs
+from gpu_worker.forward.cuda_graph import GraphCapture
+from gpu_worker.forward.model_forward import ModelForward
+from gpu_worker.platform.copies import Event, to_device, to_host
 from gpu_worker.platform.device import make_current
-from gpu_worker.runner.async_output import Outcome, Timeline
-from gpu_worker.sampling.grammar_bitmask import GrammarCompiler, GrammarMasks, Tails
+from gpu_worker.runner.async_output import AsyncOutput, Timeline
+from gpu_worker.sampling.grammar_bitmask import GrammarCompiler, GrammarMasks, NewestTokens
 from gpu_worker.sampling.logprobs import LogprobsReporter
 from gpu_worker.sampling.sampler import Sampler
 from gpu_worker.speculation.speculator import Drafts, Speculator
@@ -33,14 +33,14 @@ Receive = Callable[[Tensor], None]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class Pass:
+class ForwardPass:
     """A forward pass that has been launched."""
 
     number: int
-    entries: Entries
+    inputs: StepInputs
     hidden: Tensor  # [tokens, hidden]
     drafts: Drafts | None
-    tails: Tails | None
+    newest: NewestTokens | None
     timeline: Timeline
 
     @property
@@ -49,128 +49,130 @@ class Pass:
         return [self.drafts.token_ids, self.hidden] if self.drafts else [self.hidden]
 
 
-class Runner:
+class ModelRunner:
     def __init__(
         self,
         *,
         spec: ReplicaSpec,
         tokenizer_bundle: bytes,
-        tables: Rows,
-        executor: Executor,
+        request_table: RequestTable,
+        model_forward: ModelForward,
         sampler: Sampler,
         speculator: Speculator,
         grammars: GrammarCompiler,
     ) -> None:
         self.spec = spec
         self.tokenizer_bundle = tokenizer_bundle
-        self.tables = tables
-        self.executor = executor
+        self.request_table = request_table
+        self.model_forward = model_forward
         self.speculator = speculator
         self._sampler = sampler
         self._grammars = grammars
-        self._masks = GrammarMasks(tables, grammars, spec.spec_tokens)
-        self._logprobs = LogprobsReporter(tables, executor.model)
-        self._last_end = Mark(tables.device)
+        self._masks = GrammarMasks(request_table, grammars, spec.spec_tokens)
+        self._logprobs = LogprobsReporter(request_table, model_forward.model)
+        self._last_end = Event(request_table.device)
 
-    def launch(self, plan: Plan) -> Outcome:
+    def launch(self, plan: Plan) -> AsyncOutput:
         return self.sample(self.forward(plan))
 
     @torch.inference_mode()
-    def forward(self, plan: Plan, receive: Receive | None = None) -> Pass:
+    def forward(self, plan: Plan, receive: Receive | None = None) -> ForwardPass:
         """Apply a plan and run the model over its batch. Later stages must pass `receive`."""
-        tables, last_stage = self.tables, self.executor.model.last_stage
-        make_current(tables.device)
-        start = Mark(tables.device)
+        request_table, last_stage = self.request_table, self.model_forward.model.last_stage
+        make_current(request_table.device)
+        start = Event(request_table.device)
         self._apply(plan)
 
         drafts = self.speculator.draft(plan, receive)
-        drafted = Mark(tables.device) if drafts else start
-        entries = Entries(plan, drafts.places if drafts else plan.drafts, tables)
-        tails = self._masks.fetch_tails(entries)
+        drafted = Event(request_table.device) if drafts else start
+        inputs = StepInputs(plan, drafts.places if drafts else plan.drafts, request_table)
+        newest = self._masks.fetch_newest(inputs)
 
         incoming = None
         if receive:
-            receive(incoming := self.executor.blank_hidden(entries.layout.num_tokens))
-            start = drafted = Mark(tables.device)  # waiting for the stage before is idle time
-        hidden = self.executor.run(entries.layout, incoming)
-        tables.advance(entries.rows, entries.counts, entries.drafts)
+            receive(incoming := self.model_forward.blank_hidden(inputs.layout.num_tokens))
+            start = drafted = Event(
+                request_table.device
+            )  # waiting for the stage before is idle time
+        hidden = self.model_forward.run(inputs.layout, incoming)
+        request_table.advance(inputs.rows, inputs.counts, inputs.drafts)
 
         timeline = Timeline(self._last_end, start, drafted, end=drafted)
         if not last_stage:
             hidden = hidden.clone()  # it is sent later, and a graph reuses its output
             self._finish(timeline)
-        return Pass(
+        return ForwardPass(
             number=plan.number,
-            entries=entries,
+            inputs=inputs,
             hidden=hidden,
             drafts=drafts,
-            tails=tails,
+            newest=newest,
             timeline=timeline,
         )
 
     def _apply(self, plan: Plan) -> None:
-        self.speculator.track(plan, fresh_blocks=self.tables.apply(plan))
-        for admission in plan.admissions:
-            self._sampler.admit(admission)
-            if self.executor.model.last_stage:
-                self._masks.admit(admission)
-                self._logprobs.admit(admission)
+        self.speculator.track(plan, fresh_blocks=self.request_table.apply(plan))
+        for new_request in plan.new_requests:
+            self._sampler.admit(new_request)
+            if self.model_forward.model.last_stage:
+                self._masks.admit(new_request)
+                self._logprobs.admit(new_request)
 
     @torch.inference_mode()
-    def sample(self, forward: Pass) -> Outcome:
+    def sample(self, forward: ForwardPass) -> AsyncOutput:
         """Choose the pass's tokens, check its drafts, and start copying the results back."""
-        entries = forward.entries
-        no_drafts = np.zeros_like(entries.counts)
-        outcome = Outcome(
+        inputs = forward.inputs
+        no_drafts = np.zeros_like(inputs.counts)
+        output = AsyncOutput(
             number=forward.number,
-            tables=self.tables,
-            entries=entries,
+            request_table=self.request_table,
+            inputs=inputs,
             timeline=forward.timeline,
             proposed=no_drafts,
             accepted=no_drafts,
-            prompt_logprobs=self._logprobs.of_prompts(forward.hidden, entries),
+            prompt_logprobs=self._logprobs.of_prompts(forward.hidden, inputs),
         )
-        if entries.samples.any():
+        if inputs.samples.any():
             logits = self._logits(forward)
-            distributions = self._logprobs.keep(logits, entries)
-            if forward.tails:
-                outcome.errors = self._masks.apply(logits, entries, forward.tails)
-            rows = entries.rows[entries.sample_entries]
-            token_ids = self._sampler.choose(logits, rows, entries.sample_offsets)
-            outcome.token_ids = download(token_ids)
+            distributions = self._logprobs.keep(logits, inputs)
+            if forward.newest:
+                output.errors = self._masks.apply(logits, inputs, forward.newest)
+            rows = inputs.rows[inputs.sample_entries]
+            token_ids = self._sampler.choose(logits, rows, inputs.sample_offsets)
+            output.token_ids = to_host(token_ids)
             if distributions:
-                outcome.logprobs = distributions.report(token_ids)
+                output.logprobs = distributions.report(token_ids)
             if forward.drafts:
-                verdict = self.speculator.verify(forward.drafts, entries, token_ids)
-                outcome.proposed, outcome.accepted = map(download, verdict)
+                verdict = self.speculator.verify(forward.drafts, inputs, token_ids)
+                output.proposed, output.accepted = map(to_host, verdict)
         self._finish(forward.timeline)
-        return outcome
+        return output
 
-    def _logits(self, forward: Pass) -> Tensor:
-        hidden, tokens = forward.hidden, forward.entries.sampled_tokens()
+    def _logits(self, forward: ForwardPass) -> Tensor:
+        hidden, tokens = forward.hidden, forward.inputs.sampled_tokens()
         if len(tokens) < len(hidden):
-            [index] = upload([tokens], hidden.device)
+            [index] = to_device([tokens], hidden.device)
             hidden = hidden[index]
-        return self.executor.model.logits(hidden)
+        return self.model_forward.model.logits(hidden)
 
     def _finish(self, timeline: Timeline) -> None:
-        timeline.end = self._last_end = Mark(self.tables.device)
+        timeline.end = self._last_end = Event(self.request_table.device)
 
     @torch.inference_mode()
-    def absorb(self, forward: Pass, result: StepResult) -> StepResult:
+    def absorb(self, forward: ForwardPass, result: StepResult) -> StepResult:
         """On a stage that does not sample, learn what was sampled. Adds this stage's seconds."""
-        tables, entries = self.tables, forward.entries
+        request_table, inputs = self.request_table, forward.inputs
         # A later plan may already have given a row to another request.
-        counts = result.counts * (tables.tenancies[entries.rows] == entries.tenancies)
+        counts = result.counts * (request_table.generations[inputs.rows] == inputs.generations)
         owners, offsets = ragged(result.counts)
         kept = counts[owners] > 0
         if kept.any():
             accepted = np.maximum(counts - 1, 0).astype(np.int32)
-            arrays = [result.token_ids[kept], entries.rows, accepted]
-            token_ids, rows, device_accepted = upload(arrays, tables.device)
-            tables.write(entries.rows[owners[kept]], offsets[kept], token_ids)
-            tables.computed.index_add_(0, rows, device_accepted)
-            tables.settle(entries.rows, entries.tenancies, entries.drafts, accepted)
+            arrays = [result.token_ids[kept], inputs.rows, accepted]
+            token_ids, rows, device_accepted = to_device(arrays, request_table.device)
+            request_table.write(inputs.rows[owners[kept]], offsets[kept], token_ids)
+            request_table.computed.index_add_(0, rows, device_accepted)
+            request_table.record_accepted(inputs.rows, inputs.generations, inputs.drafts, accepted)
         forward.timeline.end.wait()
         return replace(
             result,
@@ -179,9 +181,11 @@ class Runner:
         )
 
     @torch.inference_mode()
-    def capture(self, record: Recorder) -> None:
+    def capture(self, record: GraphCapture) -> None:
         """Record the graphs that small steps will replay from now on."""
-        self.executor.capture(record, 1 + self.spec.spec_tokens, self.spec.max_num_batched_tokens)
+        self.model_forward.capture(
+            record, 1 + self.spec.spec_tokens, self.spec.max_num_batched_tokens
+        )
         self.speculator.capture(record)
 
     def check(self) -> None:
@@ -193,5 +197,12 @@ class Runner:
             return
         self._grammars.close()
         self._last_end.wait()
-        del self.tables, self.executor, self.speculator, self._sampler, self._masks, self._logprobs
+        del (
+            self.request_table,
+            self.model_forward,
+            self.speculator,
+            self._sampler,
+            self._masks,
+            self._logprobs,
+        )
         torch.cuda.empty_cache()

@@ -18,10 +18,10 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from torch import Tensor
 
 from gpu_worker.batch.layout import ragged
-from gpu_worker.batch.request_table import Rows
-from gpu_worker.batch.step_inputs import Entries
-from gpu_worker.platform.copies import Array, Mark, download, upload
-from octavo_core.protocol.plan import Admission
+from gpu_worker.batch.request_table import RequestTable
+from gpu_worker.batch.step_inputs import StepInputs
+from gpu_worker.platform.copies import Array, Event, to_device, to_host
+from octavo_core.protocol.plan import NewRequest
 from octavo_core.structured.grammar import grammar_tokenizer, new_matcher
 from octavo_core.text.tokenizer import Tokenizer
 
@@ -65,17 +65,17 @@ class _Constraint:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Tails:
+class NewestTokens:
     """The newest tokens of a step's constrained entries, on their way to the host."""
 
-    entries: Array  # [constrained]
+    inputs: Array  # [constrained]
     computed: Array  # [constrained]
     tokens: Array  # [constrained, 2 * width]: from the first that the matcher has not seen
-    arrival: Mark
+    arrival: Event
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Line:
+class _Cursor:
     """A matcher, the row of the bitmask that it fills next, and the drafts still ahead of it."""
 
     matcher: LLMatcher
@@ -84,66 +84,71 @@ class _Line:
 
 
 class GrammarMasks:
-    def __init__(self, tables: Rows, compiler: GrammarCompiler, max_drafts: int) -> None:
-        self._tables = tables
+    def __init__(
+        self, request_table: RequestTable, compiler: GrammarCompiler, max_drafts: int
+    ) -> None:
+        self._request_table = request_table
         self._compiler = compiler
         # What the row's last step may have produced, then this step's drafts.
         self._tail = np.arange(2 * (1 + max_drafts))
         self._constraints: dict[int, _Constraint] = {}
-        self._constrained = np.zeros(tables.count, np.bool_)
+        self._constrained = np.zeros(request_table.count, np.bool_)
         self._workers = LLExecutor(torch.get_num_threads())
 
-    def admit(self, admission: Admission) -> None:
-        row, grammar = admission.row, admission.sampling.grammar
+    def admit(self, new_request: NewRequest) -> None:
+        row, grammar = new_request.row, new_request.sampling.grammar
         if previous := self._constraints.pop(row, None):
             previous.matcher.cancel()
         self._constrained[row] = bool(grammar)
         if grammar:
             matcher = self._compiler.start(
-                grammar, admission.token_ids[admission.prompt_len :].tolist()
+                grammar, new_request.token_ids[new_request.prompt_len :].tolist()
             )
-            self._constraints[row] = _Constraint(matcher, len(admission.token_ids))
+            self._constraints[row] = _Constraint(matcher, len(new_request.token_ids))
 
-    def fetch_tails(self, entries: Entries) -> Tails | None:
+    def fetch_newest(self, inputs: StepInputs) -> NewestTokens | None:
         """Call it once the drafts are in the tables, and before the forward pass."""
-        chosen = np.flatnonzero(self._constrained[entries.rows] & (entries.samples > 0))
+        chosen = np.flatnonzero(self._constrained[inputs.rows] & (inputs.samples > 0))
         if not len(chosen):
             return None
-        tables, host_rows = self._tables, entries.rows[chosen]
+        request_table, host_rows = self._request_table, inputs.rows[chosen]
         seen = np.array([self._constraints[row].seen for row in host_rows.tolist()])
-        places = np.minimum(seen[:, None] + self._tail, tables.max_len - 1)
-        rows, columns = upload([host_rows, places], tables.device)
-        computed, tokens = tables.computed[rows], tables.tokens[rows[:, None], columns]
-        return Tails(chosen, download(computed), download(tokens), Mark(tables.device))
+        places = np.minimum(seen[:, None] + self._tail, request_table.max_len - 1)
+        rows, columns = to_device([host_rows, places], request_table.device)
+        computed, tokens = (
+            request_table.computed[rows],
+            request_table.tokens[rows[:, None], columns],
+        )
+        return NewestTokens(chosen, to_host(computed), to_host(tokens), Event(request_table.device))
 
-    def apply(self, logits: Tensor, entries: Entries, tails: Tails) -> dict[int, str]:
+    def apply(self, logits: Tensor, inputs: StepInputs, newest: NewestTokens) -> dict[int, str]:
         """Forbid tokens in place. Returns the entries whose grammars have broken."""
-        tails.arrival.wait()
-        owners, offsets = ragged(entries.samples[tails.entries])
+        newest.arrival.wait()
+        owners, offsets = ragged(inputs.samples[newest.inputs])
         bitmask = allocate_token_bitmask(len(owners), self._compiler.vocab_size)
         bitmask[:] = 0  # where no matcher gets to, nothing is allowed
         errors, lines, matchers = {}, [], {}
         firsts = np.flatnonzero(offsets == 0).tolist()
-        for index, (entry, first) in enumerate(zip(tails.entries.tolist(), firsts, strict=True)):
-            constraint = self._constraints[int(entries.rows[entry])]
+        for index, (entry, first) in enumerate(zip(newest.inputs.tolist(), firsts, strict=True)):
+            constraint = self._constraints[int(inputs.rows[entry])]
             if failure := constraint.matcher.exception():
                 log.error("A grammar could not be compiled: %s", type(failure).__name__)
                 errors[entry] = "the grammar could not be compiled for this model"
                 continue
-            unseen = int(tails.computed[index] + entries.counts[entry]) - constraint.seen
-            tail = tails.tokens[index].tolist()
+            unseen = int(newest.computed[index] + inputs.counts[entry]) - constraint.seen
+            tail = newest.tokens[index].tolist()
             matchers[entry] = matcher = constraint.matcher.result()
             matcher.consume_tokens(tail[:unseen])
             constraint.seen += unseen
-            lines.append(_Line(matcher, first, tail[unseen : unseen + entries.drafts[entry]]))
+            lines.append(_Cursor(matcher, first, tail[unseen : unseen + inputs.drafts[entry]]))
         self._fill(bitmask, lines)
         for entry, matcher in matchers.items():
             if matcher.is_error():
                 errors[entry] = f"the grammar failed: {matcher.get_error().splitlines()[0]:.200}"
-        _forbid(logits, entries.first_samples[tails.entries][owners] + offsets, bitmask)
+        _forbid(logits, inputs.first_samples[newest.inputs][owners] + offsets, bitmask)
         return errors
 
-    def _fill(self, bitmask: Array, lines: list[_Line]) -> None:
+    def _fill(self, bitmask: Array, lines: list[_Cursor]) -> None:
         """One round of masks for the known tokens, then one for each draft that they allow."""
         speculative = False
         while lines := [line for line in lines if not line.matcher.is_error()]:
@@ -157,7 +162,7 @@ class GrammarMasks:
                     # Drafts go into a copy, for not every grammar can take a token back.
                     matcher = line.matcher if speculative else line.matcher.deep_copy()
                     matcher.consume_token(line.drafts[0])
-                    following.append(_Line(matcher, line.index + 1, line.drafts[1:]))
+                    following.append(_Cursor(matcher, line.index + 1, line.drafts[1:]))
             lines, speculative = following, True
 
 
@@ -166,7 +171,7 @@ def _allows(mask: Array, token: int) -> bool:
 
 
 def _forbid(logits: Tensor, host_samples: Array, bitmask: Array) -> None:
-    samples, words = upload([host_samples, bitmask], logits.device)
+    samples, words = to_device([host_samples, bitmask], logits.device)
     # Unpacked by the byte: as int32, each temporary would be as large as the logits, and the
     # rehearsal that sized the KV pool had no grammar.
     octets = words.view(torch.uint8)

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.batch.request_table import Rows
-from gpu_worker.batch.step_inputs import Entries
+from gpu_worker.batch.request_table import RequestTable
+from gpu_worker.batch.step_inputs import StepInputs
 from gpu_worker.models.model import Model
-from gpu_worker.platform.copies import Array, download, upload
-from octavo_core.protocol.plan import Admission
+from gpu_worker.platform.copies import Array, to_device, to_host
+from octavo_core.protocol.plan import NewRequest
 from octavo_core.protocol.request import Logprobs
 
 # A prompt's logits are made this many positions at a time: all at once could take gigabytes.
@@ -34,7 +34,7 @@ class Distributions:
         """By entry. Like every download, they are filled in once the step is done."""
         most = max(alternatives for _, _, alternatives in self.spans)
         chosen = token_ids[self.samples].clamp(min=0)
-        chosen_values, top_ids, top = map(download, _summarise(self.logprobs, chosen, most))
+        chosen_values, top_ids, top = map(to_host, _summarise(self.logprobs, chosen, most))
         reports, start = {}, 0
         for entry, count, k in self.spans:
             span = slice(start, start + count)
@@ -44,41 +44,41 @@ class Distributions:
 
 
 class LogprobsReporter:
-    def __init__(self, tables: Rows, model: Model) -> None:
-        self._tables = tables
+    def __init__(self, request_table: RequestTable, model: Model) -> None:
+        self._request_table = request_table
         self._model = model
         # How many alternatives each row wants.
-        self._for_output = np.full(tables.count, _UNWANTED)
-        self._for_prompt = np.full(tables.count, _UNWANTED)
+        self._for_output = np.full(request_table.count, _UNWANTED)
+        self._for_prompt = np.full(request_table.count, _UNWANTED)
 
-    def admit(self, admission: Admission) -> None:
-        s = admission.sampling
-        self._for_output[admission.row] = _UNWANTED if s.logprobs is None else s.logprobs
-        delivered = len(admission.token_ids) > admission.prompt_len  # with the first token
+    def admit(self, new_request: NewRequest) -> None:
+        s = new_request.sampling
+        self._for_output[new_request.row] = _UNWANTED if s.logprobs is None else s.logprobs
+        delivered = len(new_request.token_ids) > new_request.prompt_len  # with the first token
         unwanted = s.prompt_logprobs is None or delivered
-        self._for_prompt[admission.row] = _UNWANTED if unwanted else s.prompt_logprobs
+        self._for_prompt[new_request.row] = _UNWANTED if unwanted else s.prompt_logprobs
 
-    def keep(self, logits: Tensor, entries: Entries) -> Distributions | None:
-        alternatives: Array = self._for_output[entries.rows]
-        asking = (alternatives != _UNWANTED) & (entries.samples > 0)
+    def keep(self, logits: Tensor, inputs: StepInputs) -> Distributions | None:
+        alternatives: Array = self._for_output[inputs.rows]
+        asking = (alternatives != _UNWANTED) & (inputs.samples > 0)
         if not asking.any():
             return None
-        [samples] = upload([np.flatnonzero(asking[entries.sample_entries])], logits.device)
+        [samples] = to_device([np.flatnonzero(asking[inputs.sample_entries])], logits.device)
         spans = [
-            (entry, int(entries.samples[entry]), int(alternatives[entry]))
+            (entry, int(inputs.samples[entry]), int(alternatives[entry]))
             for entry in np.flatnonzero(asking).tolist()
         ]
         return Distributions(logits[samples].log_softmax(dim=1), samples, spans)
 
-    def of_prompts(self, hidden: Tensor, entries: Entries) -> dict[int, Logprobs]:
+    def of_prompts(self, hidden: Tensor, inputs: StepInputs) -> dict[int, Logprobs]:
         """By entry, for the prompt tokens that its chunk predicts."""
         reports = {}
-        for entry in np.flatnonzero(self._for_prompt[entries.rows] != _UNWANTED).tolist():
-            row, position = int(entries.rows[entry]), int(entries.positions[entry])
-            count = min(entries.counts[entry], self._tables.prompt_lens[row] - 1 - position)
+        for entry in np.flatnonzero(self._for_prompt[inputs.rows] != _UNWANTED).tolist():
+            row, position = int(inputs.rows[entry]), int(inputs.positions[entry])
+            count = min(inputs.counts[entry], self._request_table.prompt_lens[row] - 1 - position)
             if count > 0:
-                first = entries.first_tokens[entry]
-                predicted = self._tables.tokens[row, position + 1 : position + 1 + count]
+                first = inputs.first_tokens[entry]
+                predicted = self._request_table.tokens[row, position + 1 : position + 1 + count]
                 alternatives = int(self._for_prompt[row])
                 reports[entry] = self._score(hidden[first : first + count], predicted, alternatives)
         return reports
@@ -91,7 +91,7 @@ class LogprobsReporter:
             _summarise(self._model.logits(hidden[at]).log_softmax(1), token_ids[at], alternatives)
             for at in chunks
         ]
-        return Logprobs(*(download(torch.cat(column)) for column in zip(*parts, strict=True)))
+        return Logprobs(*(to_host(torch.cat(column)) for column in zip(*parts, strict=True)))
 
 
 def _summarise(logprobs: Tensor, chosen: Tensor, alternatives: int) -> tuple[Tensor, ...]:

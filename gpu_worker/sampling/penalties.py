@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from gpu_worker.batch.layout import ragged
-from gpu_worker.batch.request_table import Rows
-from gpu_worker.platform.copies import Array, upload
-from octavo_core.protocol.plan import Admission
+from gpu_worker.batch.request_table import RequestTable
+from gpu_worker.platform.copies import Array, to_device
+from octavo_core.protocol.plan import NewRequest
 
 # Bounds the scratch tensors, which are [samples, vocabulary] and [samples, context].
 CHUNK_ELEMENTS = 2**24
@@ -30,22 +30,22 @@ class _Biases:
 
 
 class Penalties:
-    def __init__(self, tables: Rows) -> None:
-        self._tables = tables
+    def __init__(self, request_table: RequestTable) -> None:
+        self._request_table = request_table
         self._biases: dict[int, _Biases] = {}
-        self._biased_until = np.zeros(tables.count, np.int32)
-        self._strengths = np.zeros((tables.count, 3), np.float32)
-        self._penalised = np.zeros(tables.count, np.bool_)
+        self._biased_until = np.zeros(request_table.count, np.int32)
+        self._strengths = np.zeros((request_table.count, 3), np.float32)
+        self._penalised = np.zeros(request_table.count, np.bool_)
 
-    def admit(self, admission: Admission) -> None:
-        row, s = admission.row, admission.sampling
+    def admit(self, new_request: NewRequest) -> None:
+        row, s = new_request.row, new_request.sampling
         strengths = (s.repetition_penalty, s.frequency_penalty, s.presence_penalty)
         self._strengths[row] = strengths
         self._penalised[row] = strengths != (1, 0, 0)
 
         biases = [(token, bias, _FOREVER) for token, bias in s.logit_bias.items()]
         if s.min_tokens:
-            end = admission.prompt_len + s.min_tokens
+            end = new_request.prompt_len + s.min_tokens
             biases += [(token, -np.inf, end) for token in s.stop_ids]
         self._biased_until[row] = max((end for _, _, end in biases), default=0)
         if biases:
@@ -56,12 +56,12 @@ class Penalties:
 
     def apply(self, logits: Tensor, rows: Array, offsets: Array, positions: Tensor) -> None:
         """Adjust [samples, vocabulary] logits in place, for the tokens due at `positions`."""
-        biased = np.flatnonzero(self._biased_until[rows] > self._tables.at_least[rows])
+        biased = np.flatnonzero(self._biased_until[rows] > self._request_table.min_computed[rows])
         if len(biased):
             self._add_biases(logits, biased, rows[biased], positions)
         penalised = np.flatnonzero(self._penalised[rows])
         if len(penalised):
-            context = self._tables.longest(rows[penalised], offsets[penalised])
+            context = self._request_table.longest(rows[penalised], offsets[penalised])
             size = max(CHUNK_ELEMENTS // max(context, logits.shape[1]), 1)
             for start in range(0, len(penalised), size):
                 chunk = penalised[start : start + size]
@@ -76,7 +76,7 @@ class Penalties:
             np.concatenate([each.values for each in biases]),
             np.concatenate([each.ends for each in biases]),
         ]
-        samples, token_ids, values, ends = upload(arrays, logits.device)
+        samples, token_ids, values, ends = to_device(arrays, logits.device)
         due = torch.where(positions[samples] < ends, values, 0.0)
         logits.view(-1).index_add_(0, samples * logits.shape[1] + token_ids, due)
 
@@ -84,12 +84,12 @@ class Penalties:
         self, logits: Tensor, chosen: Array, host_rows: Array, positions: Tensor, context: int
     ) -> None:
         """Repetition counts the prompt and the output; frequency and presence, the output alone."""
-        arrays = [chosen, host_rows, self._tables.prompt_lens[host_rows]]
-        samples, rows, prompt_lens, strengths = upload(
+        arrays = [chosen, host_rows, self._request_table.prompt_lens[host_rows]]
+        samples, rows, prompt_lens, strengths = to_device(
             [*arrays, self._strengths[host_rows]], logits.device
         )
         repetition, frequency, presence = strengths.T[:, :, None]  # [samples, 1] each
-        history = self._tables.tokens[rows, :context].long()  # [samples, context]
+        history = self._request_table.tokens[rows, :context].long()  # [samples, context]
         index = torch.arange(context, device=logits.device)
         earlier = index < positions[samples, None]
         in_output = earlier & (index >= prompt_lens[:, None])

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.batch.request_table import Rows
-from gpu_worker.kernels.ops import Draws, Ops
-from gpu_worker.platform.copies import Array, upload
+from gpu_worker.batch.request_table import RequestTable
+from gpu_worker.kernels.ops import Ops, SamplingMetadata
+from gpu_worker.platform.copies import Array, to_device
 from gpu_worker.sampling.penalties import Penalties
-from octavo_core.protocol.plan import Admission
+from octavo_core.protocol.plan import NewRequest
 
 NO_TOKEN = -1
 
@@ -32,29 +32,29 @@ _SETTINGS = np.dtype(
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Places:
+class _SamplePositions:
     rows: Tensor  # [samples] int64
     positions: Tensor  # [samples] int32
-    draws: Draws
+    metadata: SamplingMetadata
 
 
 class Sampler:
-    def __init__(self, tables: Rows, ops: Ops, vocab_size: int) -> None:
-        self._tables = tables
+    def __init__(self, request_table: RequestTable, ops: Ops, vocab_size: int) -> None:
+        self._request_table = request_table
         self._ops = ops
         self._vocab_size = vocab_size
-        self._settings = np.zeros(tables.count, _SETTINGS)
-        self._truncates = np.zeros(tables.count, np.bool_)
-        self._penalties = Penalties(tables)
+        self._settings = np.zeros(request_table.count, _SETTINGS)
+        self._truncates = np.zeros(request_table.count, np.bool_)
+        self._penalties = Penalties(request_table)
 
-    def admit(self, admission: Admission) -> None:
-        s = admission.sampling
+    def admit(self, new_request: NewRequest) -> None:
+        s = new_request.sampling
         top_k = s.top_k if s.top_k < self._vocab_size else 0
         seed = (s.seed + 2**63) % 2**64 - 2**63
-        self._settings[admission.row] = (s.temperature, top_k, s.top_p, s.min_p, seed, s.choice)
+        self._settings[new_request.row] = (s.temperature, top_k, s.top_p, s.min_p, seed, s.choice)
         limited = top_k > 0 or s.top_p < 1 or s.min_p > 0
-        self._truncates[admission.row] = s.temperature > 0 and limited
-        self._penalties.admit(admission)
+        self._truncates[new_request.row] = s.temperature > 0 and limited
+        self._penalties.admit(new_request)
 
     def choose(self, logits: Tensor, rows: Array, offsets: Array) -> Tensor:
         """Fill the places at these offsets from each row's next input, and return their tokens.
@@ -65,20 +65,24 @@ class Sampler:
         logits = logits.contiguous()
         places = self._locate(rows, offsets)
         self._penalties.apply(logits, rows, offsets, places.positions)
-        token_ids = self._ops.sample(logits, places.draws)
-        self._tables.tokens[places.rows, places.positions] = token_ids
+        token_ids = self._ops.sample(logits, places.metadata)
+        self._request_table.tokens[places.rows, places.positions] = token_ids
         sound = logits.gather(1, token_ids.long()[:, None]).isfinite()[:, 0]
         return torch.where(sound, token_ids, NO_TOKEN)
 
-    def _locate(self, host_rows: Array, host_offsets: Array) -> _Places:
+    def _locate(self, host_rows: Array, host_offsets: Array) -> _SamplePositions:
         settings = self._settings[host_rows]
-        arrays = [host_rows.astype(np.int64), host_offsets, self._tables.prompt_lens[host_rows]]
+        arrays = [
+            host_rows.astype(np.int64),
+            host_offsets,
+            self._request_table.prompt_lens[host_rows],
+        ]
         arrays += [settings[name] for name in _SETTINGS.names or ()]
-        rows, offsets, prompt_lens, temperatures, top_ks, top_ps, min_ps, seeds, choices = upload(
-            arrays, self._tables.device
+        rows, offsets, prompt_lens, temperatures, top_ks, top_ps, min_ps, seeds, choices = (
+            to_device(arrays, self._request_table.device)
         )
-        positions = self._tables.computed[rows] + offsets
-        draws = Draws(
+        positions = self._request_table.computed[rows] + offsets
+        metadata = SamplingMetadata(
             temperatures=temperatures,
             top_ks=top_ks,
             top_ps=top_ps,
@@ -89,4 +93,4 @@ class Sampler:
             any_random=bool(settings["temperature"].any()),
             any_truncated=bool(self._truncates[host_rows].any()),
         )
-        return _Places(rows, positions, draws)
+        return _SamplePositions(rows, positions, metadata)

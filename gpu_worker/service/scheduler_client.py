@@ -26,7 +26,7 @@ _RETRY_SECONDS = 0.5
 _CENSUS_SECONDS = 2.0
 
 
-class Link:
+class SchedulerClient:
     def __init__(self, loop: StepLoop, service: ServiceSettings, dial: DialSettings) -> None:
         self.attached = False
         self.metrics = WorkerMetrics()
@@ -105,7 +105,7 @@ class Link:
                     logger.info("Attached to the scheduler at %s as %s", address, spec.id)
                 async for plan in call:
                     self._loop.submit(codec.decode_plan(plan), report)
-                    for each in plan.admissions:
+                    for each in plan.new_requests:
                         logger.debug("Given row %d", each.row, extra={"request_id": each.label})
             finally:
                 self.attached = False

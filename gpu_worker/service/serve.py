@@ -10,12 +10,12 @@ from threading import Event, Thread
 from prometheus_client import CollectorRegistry
 
 from gpu_worker.engine import Engine
-from gpu_worker.service.scheduler_client import Link
+from gpu_worker.service.scheduler_client import SchedulerClient
 from gpu_worker.service.step_loop import StepLoop
 from octavo_core.runtime import rpc
 from octavo_core.runtime.health import add_health
 from octavo_core.runtime.metrics import exposition, new_registry
-from octavo_core.runtime.probes import serve_probes, termination, verdict
+from octavo_core.runtime.probes import health_reply, serve_probes, termination
 from octavo_core.settings.service import WORKER_PORTS, DialSettings, ServiceSettings
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ async def serve(
     for address in dial.scheduler_address:
         rpc.split_address(address)  # a typo should not cost the time of a model's load
     loop = StepLoop(load_engine)
-    link = Link(loop, service, dial)
+    link = SchedulerClient(loop, service, dial)
     # The ports first, so that a taken one is reported at once and probes see a model that loads.
     async with _ports(service, lambda: link.attached and not stop.is_set(), link.metrics.registry):
         loop.start()
@@ -116,9 +116,9 @@ async def _ports(
     add_health(server, ready)
     rpc.listen(server, service.host, ports.grpc)
     routes = {
-        "/health": lambda: verdict(ready(), "loading, draining or without a scheduler"),
+        "/health": lambda: health_reply(ready(), "loading, draining or without a scheduler"),
         # A worker whose steps hang exits by itself, so to answer is to be alive.
-        "/health/live": lambda: verdict(True, ""),
+        "/health/live": lambda: health_reply(True, ""),
         "/metrics": lambda: exposition(metrics),
     }
     with serve_probes(service.host, ports.http, routes):

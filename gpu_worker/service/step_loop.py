@@ -11,7 +11,7 @@ from contextlib import closing
 from queue import Empty, Queue
 from threading import Thread
 
-from gpu_worker.engine import Engine, Step
+from gpu_worker.engine import Engine, LaunchedStep
 from octavo_core.errors import Unavailable
 from octavo_core.protocol.plan import Plan, StepResult
 
@@ -27,7 +27,7 @@ class StepLoop:
     def __init__(self, load_engine: Callable[[], Engine]) -> None:
         self.loaded: Future[Engine] = Future()
         self._inbox: Queue[tuple[Plan, Report]] = Queue()
-        self._running: deque[tuple[Step, Report]] = deque()
+        self._running: deque[tuple[LaunchedStep, Report]] = deque()
         self._stalled_seconds = 0.0
         self._failure: BaseException | None = None
         self._stopping = False

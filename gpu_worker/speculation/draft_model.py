@@ -16,13 +16,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.batch.layout import Layout
-from gpu_worker.batch.request_table import Rows
-from gpu_worker.forward.cuda_graph import Recorder
-from gpu_worker.forward.model_forward import Executor
-from gpu_worker.kernels.forward_batch import Batch
+from gpu_worker.batch.request_table import RequestTable
+from gpu_worker.forward.cuda_graph import GraphCapture
+from gpu_worker.forward.model_forward import ModelForward
+from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import KVCache
 from gpu_worker.models.model import Model
-from gpu_worker.platform.copies import Array, upload
+from gpu_worker.platform.copies import Array, to_device
 from gpu_worker.sampling.sampler import Sampler
 from gpu_worker.speculation.drafter import NO_DRAFT
 from octavo_core.protocol.plan import Plan
@@ -32,7 +32,7 @@ from octavo_core.protocol.replica import ReplicaSpec
 SHORT_LAG = 3
 
 
-class Repadded:
+class VocabPadded:
     """A model made to take and give the ids of another, whose vocabulary is padded differently."""
 
     def __init__(self, model: Model, own_size: int, wanted_size: int) -> None:
@@ -46,7 +46,7 @@ class Repadded:
         self._wanted_size = wanted_size
 
     def forward(
-        self, batch: Batch, caches: Sequence[KVCache], hidden: Tensor | None = None
+        self, batch: ForwardBatch, caches: Sequence[KVCache], hidden: Tensor | None = None
     ) -> Tensor:
         batch.token_ids.clamp_(max=self._own_size - 1)
         return self._model.forward(batch, caches, hidden)
@@ -58,40 +58,45 @@ class Repadded:
 
 class ModelDrafter:
     def __init__(
-        self, executor: Executor, tables: Rows, sampler: Sampler, spec: ReplicaSpec, context: int
+        self,
+        model_forward: ModelForward,
+        request_table: RequestTable,
+        sampler: Sampler,
+        spec: ReplicaSpec,
+        context: int,
     ) -> None:
         """`context` is the draft model's own, which may be shorter than the replica's."""
-        self.executor = executor
-        self._tables = tables
+        self.model_forward = model_forward
+        self._request_table = request_table
         self._sampler = sampler
         self._budget = spec.max_num_batched_tokens
         self._context = context
-        self._lags = np.zeros(tables.count, np.int32)
+        self._lags = np.zeros(request_table.count, np.int32)
         self._complete = np.zeros(spec.num_blocks, np.bool_)
-        self._complete_blocks = np.zeros(tables.count, np.int32)  # leading ones, by row
+        self._complete_blocks = np.zeros(request_table.count, np.int32)  # leading ones, by row
 
-    def capture(self, record: Recorder) -> None:
-        self.executor.capture(record, 1 + SHORT_LAG, self._budget, mixed=False)
+    def capture(self, record: GraphCapture) -> None:
+        self.model_forward.capture(record, 1 + SHORT_LAG, self._budget, mixed=False)
 
     def track(self, plan: Plan, fresh_blocks: Sequence[int]) -> None:
         self._complete[list(fresh_blocks)] = False
-        for admission in plan.admissions:
-            self._lags[admission.row] = admission.computed
-            self._complete_blocks[admission.row] = 0
+        for new_request in plan.new_requests:
+            self._lags[new_request.row] = new_request.computed
+            self._complete_blocks[new_request.row] = 0
         plain = plan.drafts == 0
         self._lags[plan.rows[plain]] += plan.counts[plain]
 
     def propose(self, rows: Array, wanted: Array) -> Tensor:
-        tables = self._tables
+        request_table = self._request_table
         shape = (len(rows), int(wanted.max()))
-        drafts = torch.full(shape, NO_DRAFT, dtype=torch.int32, device=tables.device)
-        depths = np.clip(self._context - tables.at_most[rows], 0, wanted)
+        drafts = torch.full(shape, NO_DRAFT, dtype=torch.int32, device=request_table.device)
+        depths = np.clip(self._context - request_table.max_computed[rows], 0, wanted)
         self._catch_up(rows[depths > 0])
         depths[self._lags[rows] > SHORT_LAG] = 0  # the rest of their prompts must wait a step
 
         for depth in range(int(depths.max())):
             going = np.flatnonzero(depths > depth)
-            [index] = upload([going], tables.device)
+            [index] = to_device([going], request_table.device)
             drafts[index, depth] = self._draft_one(rows[going], depth)
 
         # A row that has drafted lacks at most its last draft, which was never an input.
@@ -102,11 +107,13 @@ class ModelDrafter:
     def _draft_one(self, rows: Array, depth: int) -> Tensor:
         """Run the token at `depth` from each row's next input, and choose the one after it."""
         lags = self._lags[rows] * (depth == 0)
-        hidden = self.executor.run(Layout.of(self._tables, rows, depth - lags, 1 + lags, len(rows)))
+        hidden = self.model_forward.run(
+            Layout.of(self._request_table, rows, depth - lags, 1 + lags, len(rows))
+        )
         if lags.any():
-            [last] = upload([np.cumsum(1 + lags) - 1], hidden.device)
+            [last] = to_device([np.cumsum(1 + lags) - 1], hidden.device)
             hidden = hidden[last]
-        logits = self.executor.model.logits(hidden)
+        logits = self.model_forward.model.logits(hidden)
         return self._sampler.choose(logits, rows, np.full(len(rows), depth + 1, np.int32))
 
     def _catch_up(self, rows: Array) -> None:
@@ -124,20 +131,24 @@ class ModelDrafter:
             self._mark_complete_blocks(row)
         if chunks:
             chunk_rows, offsets, lens = np.array(chunks, np.int32).T
-            self.executor.run(Layout.of(self._tables, chunk_rows, offsets, lens, num_decodes=0))
+            self.model_forward.run(
+                Layout.of(self._request_table, chunk_rows, offsets, lens, num_decodes=0)
+            )
 
     def _skip_complete_blocks(self, row: int) -> None:
-        tables = self._tables
-        blocks, count = tables.blocks[row], int(self._complete_blocks[row])
+        request_table = self._request_table
+        blocks, count = request_table.blocks[row], int(self._complete_blocks[row])
         while count < len(blocks) and self._complete[blocks[count]]:
             count += 1
         self._complete_blocks[row] = count
-        self._lags[row] = min(self._lags[row], tables.at_most[row] - count * tables.block_size)
+        self._lags[row] = min(
+            self._lags[row], request_table.max_computed[row] - count * request_table.block_size
+        )
 
     def _mark_complete_blocks(self, row: int) -> None:
-        tables = self._tables
+        request_table = self._request_table
         known = int(self._complete_blocks[row])
-        count = int(tables.at_least[row] - self._lags[row]) // tables.block_size
+        count = int(request_table.min_computed[row] - self._lags[row]) // request_table.block_size
         if count > known:
-            self._complete[tables.blocks[row][known:count]] = True
+            self._complete[request_table.blocks[row][known:count]] = True
             self._complete_blocks[row] = count

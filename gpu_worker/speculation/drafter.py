@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from gpu_worker.forward.cuda_graph import Recorder
+from gpu_worker.forward.cuda_graph import GraphCapture
 from gpu_worker.platform.copies import Array
 from octavo_core.protocol.plan import Plan
 
@@ -24,5 +24,5 @@ class Drafter(Protocol):
         Returns [rows, the most wanted] int32, each row filled up with NO_DRAFT.
         """
 
-    def capture(self, record: Recorder) -> None:
+    def capture(self, record: GraphCapture) -> None:
         """Record whatever graphs it uses."""

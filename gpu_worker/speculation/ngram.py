@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gpu_worker.batch.request_table import Rows
-from gpu_worker.forward.cuda_graph import Recorder
-from gpu_worker.platform.copies import Array, upload
+from gpu_worker.batch.request_table import RequestTable
+from gpu_worker.forward.cuda_graph import GraphCapture
+from gpu_worker.platform.copies import Array, to_device
 from gpu_worker.speculation.drafter import NO_DRAFT
 from octavo_core.protocol.plan import Plan
 
@@ -21,23 +21,23 @@ LOOK_BACK = 32_768  # tokens
 
 
 class NgramDrafter:
-    def __init__(self, tables: Rows) -> None:
-        self._tables = tables
+    def __init__(self, request_table: RequestTable) -> None:
+        self._request_table = request_table
 
     def track(self, plan: Plan, fresh_blocks: Sequence[int]) -> None:
         """The row tables are all the state that it needs."""
 
-    def capture(self, record: Recorder) -> None:
+    def capture(self, record: GraphCapture) -> None:
         """Its shapes follow the context's length, so it has no graphs."""
 
     def propose(self, rows: Array, wanted: Array) -> Tensor:
-        tables = self._tables
-        device_rows, limits = upload([rows, wanted], tables.device)
-        reach = min(tables.longest(rows, 1), LOOK_BACK)
-        back = torch.arange(reach + LONGEST_MATCH, dtype=torch.int32, device=tables.device)
+        request_table = self._request_table
+        device_rows, limits = to_device([rows, wanted], request_table.device)
+        reach = min(request_table.longest(rows, 1), LOOK_BACK)
+        back = torch.arange(reach + LONGEST_MATCH, dtype=torch.int32, device=request_table.device)
         # recent[:, d] is the token d places before the newest, or NO_DRAFT before the first.
-        positions = tables.computed[device_rows, None] - back
-        recent = tables.tokens[device_rows[:, None], positions.clamp(min=0)]
+        positions = request_table.computed[device_rows, None] - back
+        recent = request_table.tokens[device_rows[:, None], positions.clamp(min=0)]
         recent = torch.where(positions < 0, NO_DRAFT, recent)
 
         # The longest match wins and, since `max` returns the first, then the nearest.
@@ -48,7 +48,7 @@ class NgramDrafter:
         distance = index + 1
 
         # A copy that reaches the newest token goes round again, as a repeating text would.
-        ahead = torch.arange(int(wanted.max()), device=tables.device)
+        ahead = torch.arange(int(wanted.max()), device=request_table.device)
         drafts = recent.gather(1, index - ahead % distance)
         # A short match is weak evidence, so it earns a short draft.
         earned = (length >= LONGEST_MATCH) | ((length >= SHORTEST_MATCH) & (ahead < length - 1))

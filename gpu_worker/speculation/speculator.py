@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from gpu_worker.batch.layout import ragged
-from gpu_worker.batch.request_table import Rows
-from gpu_worker.batch.step_inputs import Entries
+from gpu_worker.batch.request_table import RequestTable
+from gpu_worker.batch.step_inputs import StepInputs
 from gpu_worker.distributed.group import Group
-from gpu_worker.forward.cuda_graph import Recorder
-from gpu_worker.platform.copies import Array, upload
+from gpu_worker.forward.cuda_graph import GraphCapture
+from gpu_worker.platform.copies import Array, to_device
 from gpu_worker.sampling.sampler import NO_TOKEN
 from gpu_worker.speculation.drafter import NO_DRAFT, Drafter
 from octavo_core.protocol.plan import Plan
@@ -30,20 +30,20 @@ class Drafts:
 
 
 class Speculator:
-    def __init__(self, tables: Rows, drafter: Drafter | None, group: Group) -> None:
+    def __init__(self, request_table: RequestTable, drafter: Drafter | None, group: Group) -> None:
         """Only a replica's first rank has the drafter. The others get its drafts."""
         self.drafter = drafter
         # A CPU can see at no cost which drafts were made, and every place costs it arithmetic.
         # A GPU would have to be waited for, so it computes all the places that were asked for.
-        self.trims = tables.device.type == "cpu"
-        self._tables = tables
+        self.trims = request_table.device.type == "cpu"
+        self._request_table = request_table
         self._group = group
 
     def track(self, plan: Plan, fresh_blocks: Sequence[int]) -> None:
         if self.drafter:
             self.drafter.track(plan, fresh_blocks)
 
-    def capture(self, record: Recorder) -> None:
+    def capture(self, record: GraphCapture) -> None:
         if self.drafter:
             self.drafter.capture(record)
 
@@ -51,7 +51,7 @@ class Speculator:
         """Write the plan's drafts into the row tables, behind each row's next input."""
         if not plan.drafts.any():
             return None
-        device = self._tables.device
+        device = self._request_table.device
         shape = (len(plan.rows), int(plan.drafts.max()))
         token_ids = torch.full(shape, NO_DRAFT, dtype=torch.int32, device=device)
         if receive:
@@ -59,7 +59,7 @@ class Speculator:
         else:
             if self.drafter:
                 asking = np.flatnonzero(plan.drafts)
-                [index] = upload([asking], device)
+                [index] = to_device([asking], device)
                 token_ids[index] = self.drafter.propose(plan.rows[asking], plan.drafts[asking])
             self._group.broadcast(token_ids)
 
@@ -68,25 +68,25 @@ class Speculator:
             places = (token_ids != NO_DRAFT).sum(dim=1, dtype=torch.int32).numpy()
         if places.any():
             owners, columns = ragged(places)
-            [index] = upload([owners * shape[1] + columns], device)
+            [index] = to_device([owners * shape[1] + columns], device)
             inputs = token_ids.view(-1)[index].clamp(min=0)  # an empty place holds any token
-            self._tables.write(plan.rows[owners], 1 + columns, inputs)
+            self._request_table.write(plan.rows[owners], 1 + columns, inputs)
         return Drafts(token_ids, places)
 
-    def verify(self, drafts: Drafts, entries: Entries, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    def verify(self, drafts: Drafts, inputs: StepInputs, chosen: Tensor) -> tuple[Tensor, Tensor]:
         """Move each row past its accepted drafts. Returns the proposed and accepted, by entry.
 
         `chosen` holds the model's token for every sample. The one behind the last accepted draft
         is already in the tables, so it is the row's next input.
         """
         columns = np.arange(drafts.token_ids.shape[1] + 1)
-        host_samples = np.minimum(entries.first_samples[:, None] + columns, len(chosen) - 1)
-        rows, samples = upload([entries.rows, host_samples], chosen.device)
+        host_samples = np.minimum(inputs.first_samples[:, None] + columns, len(chosen) - 1)
+        rows, samples = to_device([inputs.rows, host_samples], chosen.device)
         tokens = chosen[samples]  # [entries, 1 + the most asked for]
         proposed = drafts.token_ids != NO_DRAFT
         # A step stops short of a sample that failed. If the request has not ended by then, its
         # next step fails there, as plain decoding would.
         agreed = proposed & (drafts.token_ids == tokens[:, :-1]) & (tokens[:, 1:] != NO_TOKEN)
         accepted = agreed.cumprod(dim=1).sum(dim=1, dtype=torch.int32)
-        self._tables.computed.index_add_(0, rows, accepted)
+        self._request_table.computed.index_add_(0, rows, accepted)
         return proposed.sum(dim=1, dtype=torch.int32), accepted

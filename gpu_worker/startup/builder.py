@@ -8,26 +8,26 @@ from functools import partial
 
 import torch
 
-from gpu_worker.batch.request_table import Rows
+from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
-from gpu_worker.forward.cuda_graph import MAX_DECODE_TOKENS, CudaRecorder, launch_bound_tokens
-from gpu_worker.forward.model_forward import Executor
+from gpu_worker.forward.cuda_graph import MAX_DECODE_TOKENS, CudaGraphCapture, launch_bound_tokens
+from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.kernels.select import select_ops
 from gpu_worker.models.loader import load_model
 from gpu_worker.models.model import Model
 from gpu_worker.platform.device import choose_device, choose_dtype, limit_threads, make_current
-from gpu_worker.runner.model_runner import Runner
+from gpu_worker.runner.model_runner import ModelRunner
 from gpu_worker.sampling.grammar_bitmask import GrammarCompiler
 from gpu_worker.sampling.sampler import Sampler
-from gpu_worker.speculation.draft_model import ModelDrafter, Repadded
+from gpu_worker.speculation.draft_model import ModelDrafter, VocabPadded
 from gpu_worker.speculation.drafter import Drafter
 from gpu_worker.speculation.ngram import NgramDrafter
 from gpu_worker.speculation.pairing import open_draft
 from gpu_worker.speculation.speculator import Speculator
 from gpu_worker.startup import kv_sizing
 from gpu_worker.startup.identity import describe_model, log_sampling_defaults
-from gpu_worker.startup.warmup import rehearse
+from gpu_worker.startup.warmup import run_dummy_steps
 from octavo_core.errors import StartupError
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.settings.worker import WorkerSettings
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 DEFAULT_BUDGETS = {"cuda": 8192, "cpu": 512}
 
 
-def load_runner(model: str, settings: WorkerSettings, group: Group) -> Runner:
+def load_runner(model: str, settings: WorkerSettings, group: Group) -> ModelRunner:
     """Every rank of a replica calls this at once, and they agree on the size of the pool."""
     device = choose_device(settings)
     on_gpu = device.type == "cuda"
@@ -76,13 +76,13 @@ def _measure_blocks(parts: "_Parts") -> int:
             settings, parts.context, parts.block_bytes, parts.group.local_size
         )
 
-    def rehearse_on_one_block() -> None:
+    def profile_run() -> None:
         trial = parts.assemble(1, parts.context)
-        rehearse(trial)
+        run_dummy_steps(trial)
         trial.close()
 
     utilization = settings.gpu_memory_utilization
-    room = kv_sizing.gpu_room(parts.device, rehearse_on_one_block, utilization, parts.graph_share)
+    room = kv_sizing.gpu_room(parts.device, profile_run, utilization, parts.graph_share)
     return room // parts.block_bytes
 
 
@@ -92,13 +92,13 @@ def _graph_share(models: list[Model], budget: int) -> float:
     return min(max(MAX_DECODE_TOKENS, *limits) / budget, 1.0) if limits else 0.0
 
 
-def _warm_up(runner: Runner, settings: WorkerSettings) -> None:
+def _warm_up(runner: ModelRunner, settings: WorkerSettings) -> None:
     started = time.monotonic()
-    rehearse(runner)
+    run_dummy_steps(runner)
     if not settings.enforce_eager:
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info()
-        runner.capture(CudaRecorder())
+        runner.capture(CudaGraphCapture())
         taken = free - torch.cuda.mem_get_info()[0]
         log.info("The CUDA graphs take %.2f GiB.", taken / kv_sizing.GIB)
     log.info("Warmed up in %.1f s.", time.monotonic() - started)
@@ -146,29 +146,35 @@ class _Parts:
         context = min(self.context, draft.config.max_context)
         model = load_model(draft, self._ops, self.device, self._dtype, Group.single(), context)
         sizes = (draft.config.vocab_size, self.checkpoint.config.vocab_size)
-        return _DraftModel(model if sizes[0] == sizes[1] else Repadded(model, *sizes), context)
+        return _DraftModel(model if sizes[0] == sizes[1] else VocabPadded(model, *sizes), context)
 
-    def assemble(self, blocks: int, context: int) -> Runner:
+    def assemble(self, blocks: int, context: int) -> ModelRunner:
         spec = self._spec(blocks, context)
         card = spec.model
-        tables = Rows(spec.max_num_seqs, context, card.block_size, self.device)
-        sampler = Sampler(tables, self._ops, card.vocab_size)
-        executor = partial(
-            Executor, tables=tables, ops=self._ops, num_blocks=blocks, dtype=self._dtype
+        request_table = RequestTable(spec.max_num_seqs, context, card.block_size, self.device)
+        sampler = Sampler(request_table, self._ops, card.vocab_size)
+        model_forward = partial(
+            ModelForward,
+            request_table=request_table,
+            ops=self._ops,
+            num_blocks=blocks,
+            dtype=self._dtype,
         )
         drafter: Drafter | None = None
         if draft := self._draft:
-            drafter = ModelDrafter(executor(draft.model), tables, sampler, spec, draft.context)
+            drafter = ModelDrafter(
+                model_forward(draft.model), request_table, sampler, spec, draft.context
+            )
         elif self._drafts:
-            drafter = NgramDrafter(tables)
+            drafter = NgramDrafter(request_table)
         masking = self._tokenizer if self._model.last_stage else None
-        return Runner(
+        return ModelRunner(
             spec=spec,
             tokenizer_bundle=self._bundle,
-            tables=tables,
-            executor=executor(self._model),
+            request_table=request_table,
+            model_forward=model_forward(self._model),
             sampler=sampler,
-            speculator=Speculator(tables, drafter, self.group),
+            speculator=Speculator(request_table, drafter, self.group),
             grammars=GrammarCompiler(masking, card.vocab_size, card.eos_ids),
         )
 
@@ -189,6 +195,6 @@ class _Parts:
             num_blocks=blocks,
             max_num_seqs=settings.max_num_seqs,
             max_num_batched_tokens=self._budget,
-            stages=self.group.stages,
+            pp_size=self.group.pp_size,
             spec_tokens=settings.max_drafts,
         )

@@ -7,7 +7,7 @@ import logging
 import torch
 
 from gpu_worker.checkpoint.checkpoint import Checkpoint
-from octavo_core.protocol.replica import ModelCard
+from octavo_core.protocol.replica import ModelSpec
 from octavo_core.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ def describe_model(
     dtype: torch.dtype,
     block_size: int,
     max_model_len: int,
-) -> ModelCard:
+) -> ModelSpec:
     """The identity leaves out the device, the parallel layout and drafts, which change no token."""
     vocab_size = checkpoint.config.vocab_size
     eos_ids = {*checkpoint.eos_ids, *(tokenizer.eos_ids if tokenizer else ())}
@@ -35,7 +35,7 @@ def describe_model(
         "eos_ids": sorted(eos_ids),
         "sampling_defaults": dict(checkpoint.sampling_defaults),
     }
-    return ModelCard(
+    return ModelSpec(
         name=name,
         identity=hashlib.sha256(json.dumps(traits, sort_keys=True).encode()).hexdigest()[:32],
         vocab_size=vocab_size,
@@ -47,7 +47,7 @@ def describe_model(
     )
 
 
-def log_sampling_defaults(card: ModelCard) -> None:
+def log_sampling_defaults(card: ModelSpec) -> None:
     found = ", ".join(f"{name} {value}" for name, value in card.sampling_defaults.items())
     log.info(
         "Sampling settings come from the request, then generation_config.json (%s), then the "

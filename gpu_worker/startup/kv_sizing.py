@@ -29,9 +29,12 @@ def cpu_blocks(settings: WorkerSettings, context: int, per_block: int, local_ran
 
 
 def gpu_room(
-    device: torch.device, rehearse: Callable[[], None], utilization: float, graph_share: float
+    device: torch.device,
+    run_dummy_steps: Callable[[], None],
+    utilization: float,
+    graph_share: float,
 ) -> int:
-    """The bytes left for KV, given that `rehearse` takes as much as any step will.
+    """The bytes left for KV, given that `run_dummy_steps` takes as much as any step will.
 
     CUDA graphs keep scratch memory of their own, taken to be `graph_share` of that.
     """
@@ -39,7 +42,7 @@ def gpu_room(
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_reserved(device)
     try:
-        rehearse()
+        run_dummy_steps()
     except torch.OutOfMemoryError as error:
         raise StartupError(
             "The GPU has too little memory left for one step, so lower "

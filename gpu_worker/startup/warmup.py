@@ -10,9 +10,9 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from gpu_worker.runner.model_runner import Runner
+from gpu_worker.runner.model_runner import ModelRunner
 from gpu_worker.speculation.draft_model import SHORT_LAG
-from octavo_core.protocol.plan import Admission, Plan
+from octavo_core.protocol.plan import NewRequest, Plan
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.protocol.request import Sampling
 
@@ -30,9 +30,9 @@ _COSTLIEST = replace(
 )
 
 
-def rehearse(runner: Runner) -> None:
+def run_dummy_steps(runner: ModelRunner) -> None:
     """Each pipeline stage rehearses by itself, on zeros."""
-    model = runner.executor.model
+    model = runner.model_forward.model
     for plan in _plans(runner.spec):
         forward = runner.forward(plan, None if model.first_stage else _receive_zeros)
         if model.last_stage:
@@ -75,8 +75,8 @@ def _plan(
 ) -> Plan:
     known = np.add(cached, counts)
     rows = np.arange(len(known), dtype=np.int32)
-    admissions = [
-        Admission(
+    new_requests = [
+        NewRequest(
             row=row,
             token_ids=np.zeros(length, np.int32),
             prompt_len=length,
@@ -88,7 +88,7 @@ def _plan(
     block_rows = np.repeat(rows, -(-(known + drafts) // spec.model.block_size))
     return Plan(
         number=0,
-        admissions=admissions,
+        new_requests=new_requests,
         block_rows=block_rows,
         block_ids=np.zeros_like(block_rows),
         rows=rows,

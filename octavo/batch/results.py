@@ -19,7 +19,7 @@ RECORD_START = f'{{"id": "{ID_PREFIX}'.encode()
 
 
 @dataclass(slots=True)
-class Summary:
+class BatchTotals:
     """Counts over the whole output file."""
 
     succeeded: int = 0
@@ -53,7 +53,7 @@ def make_record(
 
 class ResultFile:
     def __init__(self, path: Path) -> None:
-        self.summary = Summary()
+        self.summary = BatchTotals()
         self._path = path
         self._file = path.open("ab")
         self._kept_bytes = 0

@@ -13,7 +13,7 @@ from rich.console import Console
 
 from octavo.batch.connection import Connection
 from octavo.batch.lines import Line, read_lines
-from octavo.batch.results import Record, ResultFile, Summary
+from octavo.batch.results import BatchTotals, Record, ResultFile
 from octavo_core.errors import OctavoError
 
 # Results wait in memory for a slow request ahead of them, but only this many for each connection.
@@ -28,7 +28,7 @@ def run_batch(
     api_key: str | None = None,
     concurrency: int = 64,
     overwrite: bool = False,
-) -> Summary:
+) -> BatchTotals:
     """Answers every request of the input that the output does not answer yet.
 
     `server` is a URL, or starts a server and yields its URL. It is not called until the files

@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 from octavo.bench.target import Piece
 from octavo.client import AsyncClient
-from octavo_core.api.call import Call, Chat
+from octavo_core.api.call import Chat, GenerateInput
 from octavo_core.errors import ModelNotFound
 
 CONNECT_SECONDS = 30.0
@@ -28,7 +28,7 @@ class GrpcTarget:
             raise ModelNotFound(f"{self.address} serves {names}.")
         self.vocab_size = served[self.model]
 
-    async def stream(self, call: Call) -> AsyncGenerator[Piece, None]:
+    async def stream(self, call: GenerateInput) -> AsyncGenerator[Piece, None]:
         prompt, params, salt = call.prompt, call.params, call.cache_salt
         if isinstance(prompt, Chat):
             deltas = self._client.chat_stream(

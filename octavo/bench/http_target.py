@@ -8,7 +8,7 @@ import httpx2
 
 from octavo.batch.connection import LOOPBACK_HOSTS, base_url
 from octavo.bench.target import Piece
-from octavo_core.api.call import Call, Chat, Usage
+from octavo_core.api.call import Chat, GenerateInput, Usage
 from octavo_core.errors import ModelNotFound, OctavoError, RequestFailed, Unavailable
 
 CONNECT_SECONDS = 30.0
@@ -58,7 +58,7 @@ class HttpTarget:
             raise ModelNotFound(f"{self.address} lists {listed}; name one with --model.")
         [self.model] = names
 
-    async def stream(self, call: Call) -> AsyncGenerator[Piece, None]:
+    async def stream(self, call: GenerateInput) -> AsyncGenerator[Piece, None]:
         route = "/v1/chat/completions" if isinstance(call.prompt, Chat) else "/v1/completions"
         client = self._idle.pop() if self._idle else self._client()
         body, finished = json.dumps(self._body(call)), False
@@ -97,7 +97,7 @@ class HttpTarget:
             trust_env=self._url.host not in LOOPBACK_HOSTS,
         )
 
-    def _body(self, call: Call) -> dict[str, Any]:
+    def _body(self, call: GenerateInput) -> dict[str, Any]:
         prompt, params = call.prompt, call.params
         body: dict[str, Any] = {
             "model": self.model,

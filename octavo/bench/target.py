@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from octavo_core.api.call import Call, Usage
+from octavo_core.api.call import GenerateInput, Usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class Target(Protocol):
     async def open(self) -> None:
         """Check that it answers, and learn the model."""
 
-    def stream(self, call: Call) -> AsyncGenerator[Piece, None]: ...
+    def stream(self, call: GenerateInput) -> AsyncGenerator[Piece, None]: ...
 
     async def close(self) -> None: ...
 

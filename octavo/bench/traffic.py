@@ -17,7 +17,7 @@ from typing import Any
 
 from octavo.bench.target import Sample, Target
 from octavo.bench.workload import Conversation, Turn, Workload
-from octavo_core.api.call import Call, Chat
+from octavo_core.api.call import Chat, GenerateInput
 from octavo_core.errors import OctavoError, RequestFailed
 
 EARLIER_TURN_FAILED = "not sent, because an earlier turn failed"
@@ -97,7 +97,7 @@ class Traffic:
 
     async def _ask(self, turn: Turn, due: float) -> tuple[Sample, str]:
         params = replace(self._workload.params, max_tokens=turn.max_tokens)
-        call = Call(prompt=turn.prompt, params=params, cache_salt=self._salt)
+        call = GenerateInput(prompt=turn.prompt, params=params, cache_salt=self._salt)
         sample = Sample(max_tokens=turn.max_tokens, due=due, sent=perf_counter(), ended=due)
         times, reply = [], []
         try:

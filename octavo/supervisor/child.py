@@ -34,7 +34,7 @@ class Child:
         )
         self._started = time.monotonic()
 
-    def revive(self) -> str | None:
+    def restart(self) -> str | None:
         """Restart it if it has ended, ever later if it keeps ending. Says so once each time."""
         now = time.monotonic()
         if self._restart_at is not None and now >= self._restart_at:
@@ -47,10 +47,10 @@ class Child:
                 0.5 if steady else min(2 * self._backoff or 0.5, _LONGEST_BACKOFF_SECONDS)
             )
             self._restart_at = now + self._backoff
-            return f"The {self.command} {self.fate()}; restarting it in {self._backoff:g} s"
+            return f"The {self.command} {self.exit_reason()}; restarting it in {self._backoff:g} s"
         return None
 
-    def fate(self) -> str:
+    def exit_reason(self) -> str:
         status = self.process.returncode
         if status == -signal.SIGKILL:
             return "was killed, as happens when memory runs out"

@@ -54,7 +54,7 @@ class LocalServer:
                 if (status := child.process.poll()) == 1:
                     sys.exit(status)  # it has said why
                 if status is not None:
-                    raise StartupError(f"The {child.command} {child.fate()}.")
+                    raise StartupError(f"The {child.command} {child.exit_reason()}.")
             if stop.wait(_POLL_SECONDS):
                 return False
         return True
@@ -76,7 +76,7 @@ class LocalServer:
     def supervise(self, stop: Event) -> None:
         while not stop.wait(_POLL_SECONDS):
             for child in self._children:
-                if news := child.revive():
+                if news := child.restart():
                     logger.warning("%s", news)
 
     def drain(self) -> None:

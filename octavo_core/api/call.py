@@ -22,7 +22,7 @@ Prompt = str | Sequence[int] | Chat
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Call:
+class GenerateInput:
     """One Generate call. It becomes one request for each of its `n` choices."""
 
     prompt: Prompt
@@ -38,7 +38,7 @@ class Call:
     # Keep only this many of the prompt's last tokens; -1 keeps as many as fit.
     truncate_prompt_tokens: int | None = None
     # Special tokens to write out rather than skip, such as the markers of a tool call.
-    spoken_tokens: frozenset[str] = frozenset()
+    kept_special_tokens: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)

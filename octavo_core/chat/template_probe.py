@@ -12,30 +12,30 @@ from octavo_core.text.template import ChatTemplate
 
 
 @dataclass(frozen=True, slots=True)
-class Dialect:
+class TemplateCapabilities:
     format: ToolFormat | None  # None if the template teaches one that we cannot read
     shows_tools: bool  # it writes the tools' descriptions into the prompt
     shows_call: bool  # it writes the call that an earlier turn made
     shows_calls: bool  # even if the turn made several
 
 
-class Dialects:
+class TemplateProbe:
     """Remembers each template's dialect for as long as its model is served."""
 
     def __init__(self, tool_call_parser: str) -> None:
         self._chosen_format = TOOL_FORMATS.get(tool_call_parser)
-        self._known: WeakKeyDictionary[ChatTemplate, Dialect] = WeakKeyDictionary()
+        self._known: WeakKeyDictionary[ChatTemplate, TemplateCapabilities] = WeakKeyDictionary()
 
-    def of(self, template: ChatTemplate) -> Dialect:
+    def of(self, template: ChatTemplate) -> TemplateCapabilities:
         if template not in self._known:
             self._known[template] = _probe(template, self._chosen_format)
         return self._known[template]
 
 
-def _probe(template: ChatTemplate, chosen_format: ToolFormat | None) -> Dialect:
+def _probe(template: ChatTemplate, chosen_format: ToolFormat | None) -> TemplateCapabilities:
     shows_tools = "PROBE_TOOL" in _render_calls(template, 0)
     taught = tool_format_of(template.source(with_tools=True) or "")
-    return Dialect(
+    return TemplateCapabilities(
         # A model that is told of its tools by us is also told by us how to call them.
         format=chosen_format or taught or (None if shows_tools else HERMES),
         shows_tools=shows_tools,

@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 
 from octavo_core import errors
 from octavo_core.api import checks, limits
-from octavo_core.api.call import Call, Chat, Delta, Prompt, Receipt, TokenLogprob, Usage
+from octavo_core.api.call import Chat, Delta, GenerateInput, Prompt, Receipt, TokenLogprob, Usage
 from octavo_core.api.sampling_params import SamplingParams, grammar_field
 from octavo_core.errors import InvalidRequest, OctavoError
 from octavo_core.pb import inference_pb2 as pb
@@ -56,8 +56,8 @@ def error_of(code: grpc.StatusCode, details: str, trailers: Iterable[Any] = ()) 
 # ---- Calls ----
 
 
-def decode_call(request: pb.GenerateRequest, tenant: str = "") -> Call:
-    return Call(
+def decode_call(request: pb.GenerateRequest, tenant: str = "") -> GenerateInput:
+    return GenerateInput(
         prompt=decode_prompt(request),
         params=_decode_sampling(request.sampling),
         model=checks.text("model", request.model, limits.MAX_LABEL_CHARS),
@@ -115,7 +115,7 @@ def _decode_message(message: pb.Message) -> dict[str, Any]:
     return decoded
 
 
-def encode_call(call: Call) -> pb.GenerateRequest:
+def encode_call(call: GenerateInput) -> pb.GenerateRequest:
     return _build(
         pb.GenerateRequest,
         model=call.model,

@@ -1,4 +1,4 @@
-"""The edge: a `Call` from anyone becomes `Request`s that every service trusts.
+"""The edge: a `GenerateInput` from anyone becomes `Request`s that every service trusts.
 
 Whatever can be wrong with a call is found here, before it has a place in any queue. The work is
 blocking and thread-safe; a router does it off its event loop.
@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from octavo_core.api import checks, limits
-from octavo_core.api.call import Call, Chat, Prompt
+from octavo_core.api.call import Chat, GenerateInput, Prompt
 from octavo_core.api.sampling_params import SamplingParams, grammar_field
 from octavo_core.errors import ContextTooLong, InvalidRequest
 from octavo_core.frontend.resolve_sampling import resolve_sampling
 from octavo_core.protocol.hashing import cache_root, hash_blocks
-from octavo_core.protocol.replica import ModelCard
+from octavo_core.protocol.replica import ModelSpec
 from octavo_core.protocol.request import Ints, Request, Sampling
 from octavo_core.structured.grammar import build_grammar
 from octavo_core.text.messages import clean_chat
 from octavo_core.text.stops import StopStrings
-from octavo_core.text.thinking import THINK_CLOSE, THINK_OPEN, Thinking, thinking_after
+from octavo_core.text.thinking import THINK_CLOSE, THINK_OPEN, ReasoningMode, reasoning_mode_after
 from octavo_core.text.tokenizer import Tokenizer
 
 # Real text has about four characters a token, so this many for each token of context is suspect.
@@ -30,16 +30,16 @@ _CHEAP_CHARS = 100_000
 class Prepared:
     """A call's requests, one for each choice, and how to turn their tokens into text."""
 
-    requests: tuple[Request, ...]  # numbered from 0; `Choice.attempt` gives them real ids
+    requests: tuple[Request, ...]  # numbered from 0; `OutputProcessor.attempt` gives them real ids
     tokenizer: Tokenizer | None
     stops: StopStrings | None
     keep_stop: bool  # whether the text ends after its stop, or before
     eos_ids: frozenset[int]
     skipped_ids: frozenset[int]  # special tokens that add no text
-    thinking: Thinking
+    thinking: ReasoningMode
 
 
-def prepare(call: Call, card: ModelCard, tokenizer: Tokenizer | None) -> Prepared:
+def prepare(call: GenerateInput, card: ModelSpec, tokenizer: Tokenizer | None) -> Prepared:
     """Validate a call and tokenise its prompt, or raise `InvalidRequest` naming the field."""
     params = call.params
     if not isinstance(params, SamplingParams):
@@ -54,7 +54,7 @@ def prepare(call: Call, card: ModelCard, tokenizer: Tokenizer | None) -> Prepare
 
     prompt = _prompt_ids(call, card, tokenizer)
     is_chat = isinstance(call.prompt, Chat)
-    thinking = thinking_after(prompt, tokenizer, is_chat) if tokenizer else "never"
+    thinking = reasoning_mode_after(prompt, tokenizer, is_chat) if tokenizer else "never"
     named_eos = (*card.eos_ids, *(tokenizer.eos_ids if tokenizer else ()))
     eos_ids = frozenset(i for i in named_eos if 0 <= i < card.vocab_size)
     sampling = resolve_sampling(params, card, eos_ids, len(prompt))
@@ -75,13 +75,13 @@ def prepare(call: Call, card: ModelCard, tokenizer: Tokenizer | None) -> Prepare
 
 
 def tokenize(
-    prompt: Prompt, card: ModelCard, tokenizer: Tokenizer | None, add_special_tokens: bool = True
+    prompt: Prompt, card: ModelSpec, tokenizer: Tokenizer | None, add_special_tokens: bool = True
 ) -> Ints:
     """The ids that `prepare` would run for a prompt, whether or not they fit the context."""
     return _encode(prompt, card, tokenizer, add_special_tokens, must_fit=False)
 
 
-def detokenize(token_ids: object, card: ModelCard, tokenizer: Tokenizer | None) -> str:
+def detokenize(token_ids: object, card: ModelSpec, tokenizer: Tokenizer | None) -> str:
     ids = checks.token_ids("tokens", token_ids, limits.MAX_PROMPT_TOKENS, card.vocab_size)
     return _need(tokenizer, "tokens").decode(ids.tolist())
 
@@ -92,7 +92,7 @@ def _need(tokenizer: Tokenizer | None, field: str) -> Tokenizer:
     return tokenizer
 
 
-def _prompt_ids(call: Call, card: ModelCard, tokenizer: Tokenizer | None) -> Ints:
+def _prompt_ids(call: GenerateInput, card: ModelSpec, tokenizer: Tokenizer | None) -> Ints:
     keep = _tokens_to_keep(call, card)
     ids = _encode(call.prompt, card, tokenizer, call.add_special_tokens, must_fit=keep is None)
     if not len(ids):
@@ -105,7 +105,7 @@ def _prompt_ids(call: Call, card: ModelCard, tokenizer: Tokenizer | None) -> Int
     return ids if keep is None else ids[-keep:].copy()
 
 
-def _tokens_to_keep(call: Call, card: ModelCard) -> int | None:
+def _tokens_to_keep(call: GenerateInput, card: ModelSpec) -> int | None:
     if call.truncate_prompt_tokens is None:
         return None
     keep = checks.integer("truncate_prompt_tokens", call.truncate_prompt_tokens, -1)
@@ -118,7 +118,7 @@ def _tokens_to_keep(call: Call, card: ModelCard) -> int | None:
 
 
 def _encode(
-    prompt: Prompt, card: ModelCard, tokenizer: Tokenizer | None, add_special: bool, must_fit: bool
+    prompt: Prompt, card: ModelSpec, tokenizer: Tokenizer | None, add_special: bool, must_fit: bool
 ) -> Ints:
     ids: object = prompt
     if isinstance(prompt, Chat):
@@ -138,7 +138,7 @@ def _encode(
     return checks.token_ids("prompt", ids, limits.MAX_PROMPT_TOKENS, card.vocab_size)
 
 
-def _refuse_if_far_too_long(text: str, card: ModelCard, tokenizer: Tokenizer) -> None:
+def _refuse_if_far_too_long(text: str, card: ModelSpec, tokenizer: Tokenizer) -> None:
     """Spare tokenising megabytes when the start of them is already too much."""
     head = max(_CHEAP_CHARS, _SUSPECT_CHARS_PER_TOKEN * card.max_model_len)
     if len(text) > 2 * head and (count := len(tokenizer.encode(text[:head]))) > card.max_model_len:
@@ -147,7 +147,7 @@ def _refuse_if_far_too_long(text: str, card: ModelCard, tokenizer: Tokenizer) ->
 
 
 def _requests(
-    call: Call, card: ModelCard, prompt: Ints, sampling: Sampling, choices: int
+    call: GenerateInput, card: ModelSpec, prompt: Ints, sampling: Sampling, choices: int
 ) -> tuple[Request, ...]:
     root = cache_root(card.identity, salt=call.cache_salt, tenant=call.tenant)
     hashes = hash_blocks(root, prompt, card.block_size)
@@ -198,10 +198,12 @@ def _option(params: SamplingParams, name: str, default: bool) -> bool:
     return default if value is None else checks.boolean(name, value)
 
 
-def _skipped_ids(call: Call, tokenizer: Tokenizer | None) -> frozenset[int]:
+def _skipped_ids(call: GenerateInput, tokenizer: Tokenizer | None) -> frozenset[int]:
     if not _option(call.params, "skip_special_tokens", default=True) or tokenizer is None:
         return frozenset()
     # Without its tags, reasoning could not be told from the answer.
-    spoken = {tokenizer.token_id(token) for token in (*call.spoken_tokens, THINK_OPEN, THINK_CLOSE)}
+    spoken = {
+        tokenizer.token_id(token) for token in (*call.kept_special_tokens, THINK_OPEN, THINK_CLOSE)
+    }
     specials = tokenizer.special_ids
     return specials if specials.isdisjoint(spoken) else specials - spoken

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 Phase = Literal["queue", "prefill", "decode"]
 
 
-class _Account:
+class _RequestMetrics:
     """What goes on the receipt. Every moment belongs to one phase, so they add up to the whole."""
 
     def __init__(self, now: float) -> None:
@@ -76,7 +76,7 @@ class _Account:
         self._attempt_ran |= phase != "queue"
 
 
-class Choice:
+class OutputProcessor:
     """Call `attempt` for each submission, `feed` with each update and `take` at any pace."""
 
     def __init__(self, prepared: Prepared, index: int, now: float) -> None:
@@ -92,7 +92,7 @@ class Choice:
         self._eos_ids = prepared.eos_ids
         self._detokenizer = Detokenizer(tokenizer, prepared.skipped_ids) if tokenizer else None
         self._stops = StopMatcher(prepared.stops, prepared.keep_stop) if prepared.stops else None
-        self._account = _Account(now)
+        self._metrics = _RequestMetrics(now)
 
         # What the reader has not yet taken.
         self._taken = 0
@@ -109,7 +109,7 @@ class Choice:
     def attempt(self, request_id: int, replica: str, route_reason: str, now: float) -> Request:
         """The request that goes on from here. Updates for earlier attempts no longer count."""
         self._request_id = request_id
-        self._account.attempt(replica, route_reason, now)
+        self._metrics.attempt(replica, route_reason, now)
         sampling = self._request.sampling
         if self.output:  # the prompt's logprobs came with the first token
             sampling = replace(sampling, prompt_logprobs=None)
@@ -120,7 +120,7 @@ class Choice:
         if self.finished or update.request_id != self._request_id:
             return
         try:
-            self._account.record(update, now)
+            self._metrics.record(update, now)
             if update.end is End.FAILED:
                 self._fail(update.error or "the request failed on its replica")
             elif update.token_ids:
@@ -191,9 +191,9 @@ class Choice:
 
     def _finish(self, reason: Literal["stop", "length"], now: float) -> None:
         prompt_tokens = len(self._request.prompt)
-        cached_tokens = min(self._account.cached_tokens or 0, prompt_tokens)
+        cached_tokens = min(self._metrics.cached_tokens or 0, prompt_tokens)
         usage = Usage(prompt_tokens, len(self.output), cached_tokens)
-        self._ending = (reason, usage, self._account.receipt(self._request.sampling.seed, now))
+        self._ending = (reason, usage, self._metrics.receipt(self._request.sampling.seed, now))
         self.finished = True
 
     def _stop_reason(self) -> str | int | None:

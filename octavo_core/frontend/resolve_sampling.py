@@ -11,7 +11,7 @@ from typing import Any
 from octavo_core.api import checks, limits
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import ContextTooLong, InvalidRequest
-from octavo_core.protocol.replica import ModelCard
+from octavo_core.protocol.replica import ModelSpec
 from octavo_core.protocol.request import Sampling
 
 # name: (default, least, most). The bounds keep every logit finite in float32.
@@ -30,7 +30,7 @@ _SEED_BITS = 53  # so that a client that reads JSON numbers as doubles can send 
 
 
 def resolve_sampling(
-    params: SamplingParams, card: ModelCard, eos_ids: Set[int], prompt_tokens: int
+    params: SamplingParams, card: ModelSpec, eos_ids: Set[int], prompt_tokens: int
 ) -> Sampling:
     """Check every field but the grammar and the text options, and fill in what is missing."""
     numbers: dict[str, Any] = {n: _setting(n, getattr(params, n), card) for n in _NUMBERS}
@@ -59,7 +59,7 @@ def _or(value: object, default: object) -> object:
     return default if value is None else value
 
 
-def _setting(name: str, given: object, card: ModelCard) -> float:
+def _setting(name: str, given: object, card: ModelSpec) -> float:
     ours, least, most = _NUMBERS[name]
     if given is not None:
         return checks.number(name, given, least, most)
@@ -67,14 +67,14 @@ def _setting(name: str, given: object, card: ModelCard) -> float:
 
 
 def _models_default(
-    name: str, card: ModelCard, least: float, most: float, otherwise: float
+    name: str, card: ModelSpec, least: float, most: float, otherwise: float
 ) -> float:
     """A model's odd value is passed over, since no caller should be refused for it."""
     value = card.sampling_defaults.get(name, otherwise)
     return float(value if least <= value <= most else otherwise)
 
 
-def _max_tokens(params: SamplingParams, card: ModelCard, prompt_tokens: int) -> int:
+def _max_tokens(params: SamplingParams, card: ModelSpec, prompt_tokens: int) -> int:
     room = card.max_model_len - prompt_tokens
     context = f"the model's context of {card.max_model_len} tokens (--max-model-len)"
     if room < 1:
@@ -88,13 +88,13 @@ def _max_tokens(params: SamplingParams, card: ModelCard, prompt_tokens: int) -> 
     return max_tokens
 
 
-def _top_k(params: SamplingParams, card: ModelCard) -> int:
+def _top_k(params: SamplingParams, card: ModelSpec) -> int:
     given = _or(params.top_k, int(_models_default("top_k", card, 0, card.vocab_size, otherwise=0)))
     top_k = checks.integer("top_k", given, -1, checks.INT64_MAX)
     return top_k if 0 < top_k < card.vocab_size else 0
 
 
-def _stop_ids(params: SamplingParams, card: ModelCard, eos_ids: Set[int]) -> frozenset[int]:
+def _stop_ids(params: SamplingParams, card: ModelSpec, eos_ids: Set[int]) -> frozenset[int]:
     given = _or(params.stop_token_ids, ())
     given = list(given) if isinstance(given, Set) else given
     own = checks.token_ids("stop_token_ids", given, limits.MAX_STOP_IDS, card.vocab_size)
@@ -102,7 +102,7 @@ def _stop_ids(params: SamplingParams, card: ModelCard, eos_ids: Set[int]) -> fro
     return frozenset(own.tolist()).union(() if ignore_eos else eos_ids)
 
 
-def _logit_bias(biases: object, card: ModelCard) -> dict[int, float]:
+def _logit_bias(biases: object, card: ModelSpec) -> dict[int, float]:
     if not isinstance(biases, Mapping):
         raise checks.wrong_type("logit_bias", "a mapping from token ids to numbers", biases)
     ids = checks.token_ids("logit_bias", biases.keys(), limits.MAX_LOGIT_BIASES, card.vocab_size)
@@ -110,7 +110,7 @@ def _logit_bias(biases: object, card: ModelCard) -> dict[int, float]:
     return dict(zip(ids.tolist(), values, strict=True))
 
 
-def _alternatives(field: str, count: object, card: ModelCard) -> int | None:
+def _alternatives(field: str, count: object, card: ModelSpec) -> int | None:
     if count is None:
         return None
     return checks.integer(field, count, 0, min(limits.MAX_LOGPROBS, card.vocab_size))

@@ -28,7 +28,7 @@ class Chunk(_message.Message):
     data: bytes
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
-class ModelCard(_message.Message):
+class ModelSpec(_message.Message):
     __slots__ = ("name", "identity", "vocab_size", "max_model_len", "block_size", "eos_ids", "sampling_defaults", "tokenizer_digest")
     class SamplingDefaultsEntry(_message.Message):
         __slots__ = ("key", "value")
@@ -56,22 +56,22 @@ class ModelCard(_message.Message):
     def __init__(self, name: _Optional[str] = ..., identity: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., tokenizer_digest: _Optional[str] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("id", "model", "num_blocks", "max_num_seqs", "max_num_batched_tokens", "stages", "spec_tokens")
+    __slots__ = ("id", "model", "num_blocks", "max_num_seqs", "max_num_batched_tokens", "pp_size", "spec_tokens")
     ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     MAX_NUM_SEQS_FIELD_NUMBER: _ClassVar[int]
     MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    STAGES_FIELD_NUMBER: _ClassVar[int]
+    PP_SIZE_FIELD_NUMBER: _ClassVar[int]
     SPEC_TOKENS_FIELD_NUMBER: _ClassVar[int]
     id: str
-    model: ModelCard
+    model: ModelSpec
     num_blocks: int
     max_num_seqs: int
     max_num_batched_tokens: int
-    stages: int
+    pp_size: int
     spec_tokens: int
-    def __init__(self, id: _Optional[str] = ..., model: _Optional[_Union[ModelCard, _Mapping]] = ..., num_blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., stages: _Optional[int] = ..., spec_tokens: _Optional[int] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., num_blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., pp_size: _Optional[int] = ..., spec_tokens: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "choice", "stop_ids", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "logprobs", "prompt_logprobs", "grammar")
@@ -141,24 +141,24 @@ class FromWorker(_message.Message):
     def __init__(self, tokenizer: _Optional[_Union[Chunk, _Mapping]] = ..., replica: _Optional[_Union[Replica, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Empty, _Mapping]] = ..., drain_seconds: _Optional[float] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("number", "admissions", "block_rows", "block_ids", "rows", "counts", "drafts")
+    __slots__ = ("number", "new_requests", "block_rows", "block_ids", "rows", "counts", "drafts")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
-    ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
+    NEW_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_ROWS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_IDS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
     number: int
-    admissions: _containers.RepeatedCompositeFieldContainer[Admission]
+    new_requests: _containers.RepeatedCompositeFieldContainer[NewRequest]
     block_rows: bytes
     block_ids: bytes
     rows: bytes
     counts: bytes
     drafts: bytes
-    def __init__(self, number: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., block_rows: _Optional[bytes] = ..., block_ids: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., drafts: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., new_requests: _Optional[_Iterable[_Union[NewRequest, _Mapping]]] = ..., block_rows: _Optional[bytes] = ..., block_ids: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., drafts: _Optional[bytes] = ...) -> None: ...
 
-class Admission(_message.Message):
+class NewRequest(_message.Message):
     __slots__ = ("row", "token_ids", "prompt_len", "computed", "sampling", "label")
     ROW_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -175,7 +175,7 @@ class Admission(_message.Message):
     def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., prompt_len: _Optional[int] = ..., computed: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., label: _Optional[str] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("number", "counts", "token_ids", "drafted", "logprobs", "prompt_logprobs", "errors", "device_seconds", "draft_seconds", "idle_seconds", "empty_places")
+    __slots__ = ("number", "counts", "token_ids", "drafted", "logprobs", "prompt_logprobs", "errors", "device_seconds", "draft_seconds", "idle_seconds", "empty_draft_slots")
     class LogprobsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -207,7 +207,7 @@ class StepResult(_message.Message):
     DEVICE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    EMPTY_PLACES_FIELD_NUMBER: _ClassVar[int]
+    EMPTY_DRAFT_SLOTS_FIELD_NUMBER: _ClassVar[int]
     number: int
     counts: bytes
     token_ids: bytes
@@ -218,8 +218,8 @@ class StepResult(_message.Message):
     device_seconds: float
     draft_seconds: float
     idle_seconds: float
-    empty_places: int
-    def __init__(self, number: _Optional[int] = ..., counts: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., drafted: _Optional[bytes] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., prompt_logprobs: _Optional[_Mapping[int, Logprobs]] = ..., errors: _Optional[_Mapping[int, str]] = ..., device_seconds: _Optional[float] = ..., draft_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., empty_places: _Optional[int] = ...) -> None: ...
+    empty_draft_slots: int
+    def __init__(self, number: _Optional[int] = ..., counts: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., drafted: _Optional[bytes] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., prompt_logprobs: _Optional[_Mapping[int, Logprobs]] = ..., errors: _Optional[_Mapping[int, str]] = ..., device_seconds: _Optional[float] = ..., draft_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., empty_draft_slots: _Optional[int] = ...) -> None: ...
 
 class FromRouter(_message.Message):
     __slots__ = ("submissions", "aborts")

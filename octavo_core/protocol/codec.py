@@ -8,8 +8,8 @@ import numpy as np
 
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol.hashing import HASH_BYTES
-from octavo_core.protocol.plan import Admission, Plan, StepResult
-from octavo_core.protocol.replica import Load, ModelCard, ReplicaSpec
+from octavo_core.protocol.plan import NewRequest, Plan, StepResult
+from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
 from octavo_core.protocol.request import End, Floats, Ints, Logprobs, Request, Sampling, Update
 
 CHUNK_BYTES = 1 << 20
@@ -39,14 +39,14 @@ def chunks(data: bytes) -> Iterator[pb.Chunk]:
 
 
 def encode_replica(replica: ReplicaSpec) -> pb.Replica:
-    model = pb.ModelCard(**_like(ModelCard, replica.model))
+    model = pb.ModelSpec(**_like(ModelSpec, replica.model))
     return pb.Replica(**_like(ReplicaSpec, replica, model=model))
 
 
 def decode_replica(message: pb.Replica) -> ReplicaSpec:
     card = message.model
     plain = {"eos_ids": tuple(card.eos_ids), "sampling_defaults": dict(card.sampling_defaults)}
-    model = ModelCard(**_like(ModelCard, card, **plain))
+    model = ModelSpec(**_like(ModelSpec, card, **plain))
     return ReplicaSpec(**_like(ReplicaSpec, message, model=model))
 
 
@@ -89,16 +89,16 @@ def _decode_logprobs(message: pb.Logprobs) -> Logprobs:
 def encode_plan(plan: Plan) -> pb.Plan:
     return pb.Plan(
         number=plan.number,
-        admissions=[
-            pb.Admission(
-                row=admission.row,
-                token_ids=_pack(admission.token_ids),
-                prompt_len=admission.prompt_len,
-                computed=admission.computed,
-                sampling=_encode_sampling(admission.sampling),
-                label=admission.label,
+        new_requests=[
+            pb.NewRequest(
+                row=new_request.row,
+                token_ids=_pack(new_request.token_ids),
+                prompt_len=new_request.prompt_len,
+                computed=new_request.computed,
+                sampling=_encode_sampling(new_request.sampling),
+                label=new_request.label,
             )
-            for admission in plan.admissions
+            for new_request in plan.new_requests
         ],
         block_rows=_pack(plan.block_rows),
         block_ids=_pack(plan.block_ids),
@@ -111,16 +111,16 @@ def encode_plan(plan: Plan) -> pb.Plan:
 def decode_plan(message: pb.Plan) -> Plan:
     return Plan(
         number=message.number,
-        admissions=[
-            Admission(
-                row=admission.row,
-                token_ids=_ints(admission.token_ids),
-                prompt_len=admission.prompt_len,
-                computed=admission.computed,
-                sampling=_decode_sampling(admission.sampling),
-                label=admission.label,
+        new_requests=[
+            NewRequest(
+                row=new_request.row,
+                token_ids=_ints(new_request.token_ids),
+                prompt_len=new_request.prompt_len,
+                computed=new_request.computed,
+                sampling=_decode_sampling(new_request.sampling),
+                label=new_request.label,
             )
-            for admission in message.admissions
+            for new_request in message.new_requests
         ],
         block_rows=_ints(message.block_rows),
         block_ids=_ints(message.block_ids),

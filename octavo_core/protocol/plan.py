@@ -15,7 +15,7 @@ from octavo_core.protocol.request import Ints, Logprobs, Sampling
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class Admission:
+class NewRequest:
     """Gives a row to a request. Whatever the row held, its block list too, is forgotten."""
 
     row: int
@@ -31,7 +31,7 @@ class Plan:
     """One step, as a difference from the step before. Apply the fields in order."""
 
     number: int
-    admissions: Sequence[Admission]
+    new_requests: Sequence[NewRequest]
     # Append block_ids[i] to the block list of row block_rows[i].
     block_rows: Ints
     block_ids: Ints
@@ -57,7 +57,7 @@ class StepResult:
     # Entries that broke. Their tokens are ignored, and plans in flight may still name their rows.
     errors: Mapping[int, str] = field(default_factory=dict)
     # Places for drafts that were computed with no draft in them. A GPU cannot look first.
-    empty_places: int = 0
+    empty_draft_slots: int = 0
     device_seconds: float = 0.0  # spent on this step
     draft_seconds: float = 0.0  # the part of that spent drafting
     idle_seconds: float = 0.0  # between the step before and this one

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ModelCard:
+class ModelSpec:
     """All that a router must know of a model to serve it without its weights."""
 
     name: str
@@ -29,12 +29,12 @@ class ReplicaSpec:
 
     # New for every attachment, so that whatever was recorded about an earlier one is void.
     id: str
-    model: ModelCard
+    model: ModelSpec
     # Block ids run from 0 to num_blocks - 1. None is reserved.
     num_blocks: int
     max_num_seqs: int
     max_num_batched_tokens: int
-    stages: int = 1  # of the pipeline
+    pp_size: int = 1  # of the pipeline
     spec_tokens: int = 0  # the most it can draft for one request in one step
 
 

@@ -19,7 +19,7 @@ from octavo_core.protocol.replica import Load, ReplicaSpec
 Column = NDArray[np.float64]
 
 
-class Hold(IntEnum):
+class BlockedReason(IntEnum):
     """Why the first waiting request was left out of a step."""
 
     NOTHING = 0
@@ -50,11 +50,11 @@ class StepRecord(NamedTuple):
     waiting: int
     held_blocks: int
     waiting_blocks: int
-    held_by: Hold
+    held_by: BlockedReason
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Summary:
+class StepSummary:
     """A stretch of one replica's steps, boiled down to what the doctor asks."""
 
     span_seconds: float = 0  # from the first step's start to the last one's end
@@ -96,7 +96,7 @@ class ReplicaRecord:
     load: Load
     cached_blocks: int
     age_seconds: float
-    summary: Summary
+    summary: StepSummary
     steps: Mapping[str, Column]  # by the fields of StepRecord, oldest first
 
 
@@ -138,7 +138,9 @@ def decode_record(message: pb.Record) -> Record:
                 cached_blocks=each.cached_blocks,
                 age_seconds=each.age_seconds,
                 # A scheduler of another version may know other figures.
-                summary=Summary(**{name: each.summary.get(name, 0) for name in asdict(Summary())}),
+                summary=StepSummary(
+                    **{name: each.summary.get(name, 0) for name in asdict(StepSummary())}
+                ),
                 steps={name: np.frombuffer(data, "<f8") for name, data in each.steps.items()},
             )
             for each in message.replicas

@@ -7,7 +7,7 @@ from prometheus_client import (
     generate_latest,
 )
 
-from octavo_core.runtime.probes import Reply
+from octavo_core.runtime.probes import ProbeReply
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # From a GPU's millisecond to a CPU's minutes.
@@ -22,5 +22,5 @@ def new_registry() -> CollectorRegistry:
     return registry
 
 
-def exposition(registry: CollectorRegistry) -> Reply:
-    return Reply(200, generate_latest(registry), CONTENT_TYPE)
+def exposition(registry: CollectorRegistry) -> ProbeReply:
+    return ProbeReply(200, generate_latest(registry), CONTENT_TYPE)

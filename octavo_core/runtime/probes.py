@@ -13,14 +13,14 @@ from typing import NamedTuple
 from octavo_core.errors import StartupError
 
 
-class Reply(NamedTuple):
+class ProbeReply(NamedTuple):
     status: int
     body: bytes
     content_type: str = "text/plain; charset=utf-8"
 
 
-def verdict(healthy: bool, trouble: str) -> Reply:
-    return Reply(200, b"ok\n") if healthy else Reply(503, f"{trouble}\n".encode())
+def health_reply(healthy: bool, trouble: str) -> ProbeReply:
+    return ProbeReply(200, b"ok\n") if healthy else ProbeReply(503, f"{trouble}\n".encode())
 
 
 def listen_socket(host: str, port: int, flag: str = "--port") -> socket.socket:
@@ -36,7 +36,9 @@ def listen_socket(host: str, port: int, flag: str = "--port") -> socket.socket:
 
 
 @contextmanager
-def serve_probes(host: str, port: int, routes: Mapping[str, Callable[[], Reply]]) -> Iterator[int]:
+def serve_probes(
+    host: str, port: int, routes: Mapping[str, Callable[[], ProbeReply]]
+) -> Iterator[int]:
     """Answer GETs from a thread, so that a busy service still reports. Yields the port."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -44,7 +46,7 @@ def serve_probes(host: str, port: int, routes: Mapping[str, Callable[[], Reply]]
 
         def do_GET(self) -> None:
             route = routes.get(self.path.partition("?")[0])
-            reply = route() if route else Reply(404, b"not found\n")
+            reply = route() if route else ProbeReply(404, b"not found\n")
             self.send_response(reply.status)
             self.send_header("Content-Type", reply.content_type)
             self.send_header("Content-Length", str(len(reply.body)))

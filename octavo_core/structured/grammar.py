@@ -15,10 +15,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from octavo_core.api import checks, limits
 from octavo_core.api.sampling_params import SamplingParams, grammar_field
 from octavo_core.errors import InvalidRequest
-from octavo_core.protocol.replica import ModelCard
+from octavo_core.protocol.replica import ModelSpec
 from octavo_core.structured.json_schema import enforceable_schema
 from octavo_core.structured.sandbox import trial_compile
-from octavo_core.text.thinking import THINK_CLOSE, THINK_OPEN, Thinking
+from octavo_core.text.thinking import THINK_CLOSE, THINK_OPEN, ReasoningMode
 from octavo_core.text.tokenizer import Tokenizer
 
 _BLANKS = r"/[ \n]{1,4}/"  # around think tags
@@ -30,7 +30,7 @@ _building = Lock()
 
 
 def build_grammar(
-    params: SamplingParams, card: ModelCard, tokenizer: Tokenizer, thinking: Thinking
+    params: SamplingParams, card: ModelSpec, tokenizer: Tokenizer, thinking: ReasoningMode
 ) -> str:
     """The grammar for `Sampling`, or "" if the request is free. It blocks while it compiles."""
     if (field := grammar_field(params)) is None:
@@ -85,7 +85,7 @@ def _one_of(given: object) -> str:
     return "start: OPTION\nOPTION: " + " | ".join(map(_quoted, options))
 
 
-def _thought_then_answer(tokenizer: Tokenizer, thinking: Thinking) -> str:
+def _thought_then_answer(tokenizer: Tokenizer, thinking: ReasoningMode) -> str:
     """Free text up to the closing think tag, and only then the caller's grammar."""
     close = lark_literal(THINK_CLOSE, tokenizer)
     if close.startswith("<["):

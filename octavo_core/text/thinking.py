@@ -10,12 +10,14 @@ THINK_OPEN = "<think>"
 THINK_CLOSE = "</think>"
 
 # "open": the prompt has opened the tag. "may": the model may open it as its first words.
-Thinking = Literal["never", "may", "open"]
+ReasoningMode = Literal["never", "may", "open"]
 
 _TAIL_TOKENS = 16  # enough for a tag spelled a byte at a time, and the blank lines after it
 
 
-def thinking_after(prompt: Sequence[int] | Ints, tokenizer: Tokenizer, chat: bool) -> Thinking:
+def reasoning_mode_after(
+    prompt: Sequence[int] | Ints, tokenizer: Tokenizer, chat: bool
+) -> ReasoningMode:
     tail = "".join(map(tokenizer.token_text, prompt[-_TAIL_TOKENS:])).rstrip()
     if tail.endswith(THINK_OPEN):
         return "open"

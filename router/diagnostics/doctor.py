@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from octavo_core.protocol.step_stats import ReplicaRecord
 from router.diagnostics.rules import LEAST_SECONDS, Finding, busy_seconds, examine, is_queueing
-from router.diagnostics.snapshot import Survey
+from router.diagnostics.snapshot import FleetSnapshot
 
 # Replicas are uneven if the busiest has this many times the idlest's requests, and this many more.
 UNEVEN_FACTOR = 2
@@ -25,7 +25,7 @@ class Diagnosis:
     findings: list[Finding]
 
 
-def diagnose(survey: Survey) -> Diagnosis:
+def diagnose(survey: FleetSnapshot) -> Diagnosis:
     pools: defaultdict[str, list[ReplicaRecord]] = defaultdict(list)
     for replica in survey.replicas:
         pools[replica.spec.model.name].append(replica)
@@ -62,7 +62,7 @@ def _merge(findings: list[Finding]) -> list[Finding]:
     return list(merged.values())
 
 
-def _reach(survey: Survey) -> Iterator[Finding]:
+def _reach(survey: FleetSnapshot) -> Iterator[Finding]:
     if survey.silent_schedulers or not survey.replicas:
         silent = ", ".join(survey.silent_schedulers)
         yield Finding(
@@ -137,7 +137,7 @@ def _overload(pool: list[ReplicaRecord], found: list[Finding]) -> Iterator[Findi
     )
 
 
-def _refusals(survey: Survey) -> Finding:
+def _refusals(survey: FleetSnapshot) -> Finding:
     return Finding(
         code="refusals",
         title="Calls are refused although the replicas keep up",

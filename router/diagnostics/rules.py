@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from octavo_core.protocol.step_stats import Record, ReplicaRecord, Summary
+from octavo_core.protocol.step_stats import Record, ReplicaRecord, StepSummary
 
 # A condition must last this long, and take this share of a replica's busy time, to be reported.
 LEAST_SECONDS = 1.0
@@ -36,15 +36,15 @@ class Finding:
     weight: float = 1.0  # roughly the share of time or work at stake; the heaviest comes first
 
 
-def busy_seconds(summary: Summary) -> float:
+def busy_seconds(summary: StepSummary) -> float:
     return summary.device_seconds + summary.starved_seconds
 
 
-def held_seconds(summary: Summary) -> float:
+def held_seconds(summary: StepSummary) -> float:
     return summary.budget_seconds + summary.cap_seconds + summary.blocks_seconds
 
 
-def is_queueing(summary: Summary) -> bool:
+def is_queueing(summary: StepSummary) -> bool:
     return _lasts(held_seconds(summary), busy_seconds(summary), HELD_SHARE)
 
 
@@ -182,7 +182,7 @@ def _drafts_wasted(replica: ReplicaRecord) -> Finding | None:
     )
 
 
-def _starved(summary: Summary, scheduler: Record) -> Finding | None:
+def _starved(summary: StepSummary, scheduler: Record) -> Finding | None:
     if not _lasts(summary.starved_seconds, busy_seconds(summary), STARVED_SHARE):
         return None
     share = summary.starved_seconds / busy_seconds(summary)

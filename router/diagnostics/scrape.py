@@ -34,8 +34,8 @@ class RoutingMetrics(Collector):
         for reason, count in routing.routes.items():
             routes.add_metric([reason], count)
         yield from (replicas, routes)
-        if routing.finder:
-            up = routing.finder.reachable
+        if routing.lookup:
+            up = routing.lookup.reachable
             yield GaugeMetricFamily("octavo:redis_reachable", "1 while Redis answers.", up)
 
 

@@ -17,7 +17,7 @@ READ_SECONDS = 10.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Survey:
+class FleetSnapshot:
     seconds: float  # how far back it looks
     records: tuple[Record, ...]
     silent_schedulers: tuple[str, ...]  # addresses that gave no record
@@ -34,17 +34,17 @@ class Survey:
 
 async def take_survey(
     dispatcher: Dispatcher, service: ServiceSettings, seconds: float, steps: int = 0
-) -> Survey:
+) -> FleetSnapshot:
     routing, query = dispatcher.routing, pb.RecordQuery(seconds=seconds, steps=steps)
     addresses = [address for address, link in routing.fleet.links.items() if link.greeted]
     records = await asyncio.gather(*(_read(address, service, query) for address in addresses))
     since = time.time() - seconds
-    return Survey(
+    return FleetSnapshot(
         seconds=seconds,
         records=tuple(filter(None, records)),
         silent_schedulers=tuple(at for at, got in zip(addresses, records, strict=True) if not got),
         routing_policy=routing.settings.routing_policy,
-        redis_unreachable=routing.finder is not None and not routing.finder.reachable,
+        redis_unreachable=routing.lookup is not None and not routing.lookup.reachable,
         refused=sum(each.refused for each in dispatcher.metrics.history if each.time + 1 > since),
     )
 

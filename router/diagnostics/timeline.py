@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from octavo_core.protocol.step_stats import Hold, ReplicaRecord
-from router.diagnostics.snapshot import Survey
+from octavo_core.protocol.step_stats import BlockedReason, ReplicaRecord
+from router.diagnostics.snapshot import FleetSnapshot
 
 Event = dict[str, Any]
 
@@ -12,7 +12,7 @@ _COUNTERS = {"requests": ("running", "waiting"), "KV blocks": ("held_blocks", "w
 _DEVICE, _QUEUE = 1, 2  # the two tracks of a replica
 
 
-def timeline(survey: Survey) -> dict[str, Any]:
+def timeline(survey: FleetSnapshot) -> dict[str, Any]:
     events = [
         {"pid": number, **event}
         for number, replica in enumerate(survey.replicas, 1)
@@ -41,10 +41,10 @@ def _replica_events(replica: ReplicaRecord) -> Iterator[Event]:
         previous_end = start + length
         if waited > 0:
             yield _span(_DEVICE, "waiting for a plan", start - waited, waited)
-        hold = Hold(int(step["held_by"]))
+        hold = BlockedReason(int(step["held_by"]))
         details = step | {"held_by": hold.name.lower()}
         yield _span(_DEVICE, _kind(step), start, length) | {"args": details}
-        if hold is not Hold.NOTHING:
+        if hold is not BlockedReason.NOTHING:
             yield _span(_QUEUE, hold.name.lower().replace("_", " "), start, length)
         for name, fields in _COUNTERS.items():
             yield {"ph": "C", "name": name, "ts": start, "args": {f: step[f] for f in fields}}

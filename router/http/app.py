@@ -14,7 +14,7 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from octavo_core.chat.template_probe import Dialects
+from octavo_core.chat.template_probe import TemplateProbe
 from octavo_core.errors import InvalidRequest, ModelNotFound, OctavoError, Unavailable
 from octavo_core.runtime.version import installed_version
 from octavo_core.settings.router import RouterSettings
@@ -25,7 +25,7 @@ from router.http.access import RequireKey
 from router.http.body import parse_object, read_body, reason_of, validate
 from router.http.budget import BodyBudget
 from router.http.openapi import ERRORS, STREAMED, complete_document, takes
-from router.openai import requests, schemas
+from router.openai import requests, schemas, tokenization
 from router.openai.chat import chat_job
 from router.openai.completions import completion_job
 from router.openai.errors import error_response
@@ -54,7 +54,7 @@ def build_app(
         responses=ERRORS,
         redoc_url=None,
     )
-    dialects = Dialects(settings.tool_call_parser)
+    dialects = TemplateProbe(settings.tool_call_parser)
     app.include_router(_generation_routes(dispatcher, dialects))
     app.include_router(_tokenizer_routes(dispatcher, dialects))
     app.include_router(_model_routes(dispatcher))
@@ -72,7 +72,7 @@ def build_app(
     return app
 
 
-def _generation_routes(dispatcher: Dispatcher, dialects: Dialects) -> APIRouter:
+def _generation_routes(dispatcher: Dispatcher, dialects: TemplateProbe) -> APIRouter:
     routes = APIRouter(tags=["Generation"], responses=STREAMED)
     hello = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 16}
 
@@ -97,7 +97,7 @@ def _generation_routes(dispatcher: Dispatcher, dialects: Dialects) -> APIRouter:
     return routes
 
 
-def _tokenizer_routes(dispatcher: Dispatcher, dialects: Dialects) -> APIRouter:
+def _tokenizer_routes(dispatcher: Dispatcher, dialects: TemplateProbe) -> APIRouter:
     routes = APIRouter(tags=["Tokenizer"])
     shapes = requests.TokenizeTextRequest, requests.TokenizeChatRequest
 

@@ -29,7 +29,7 @@ OTHER_FILES = 2048  # those, schedulers, Redis and pipes
 PROBE_PATHS = frozenset({"/health", "/health/live", "/metrics"})
 
 
-class Gate:
+class ConnectionLimiter:
     """The connections of one port."""
 
     def __init__(self, settings: RouterSettings) -> None:
@@ -43,25 +43,25 @@ class Gate:
         self.refusal = Overloaded(
             f"The router holds its limit of {self.limit} connections ({cause}); try again later."
         )
-        self._most_surplus = min(MAX_SURPLUS, files // 8)
+        self._most_overflow = min(MAX_SURPLUS, files // 8)
         self._served: set[Connection] = set()
-        self._surplus: dict[Connection, None] = {}  # oldest first
+        self._overflow: dict[Connection, None] = {}  # oldest first
 
     def enter(self, connection: "Connection") -> bool:
         """Whether there is room for it. The newest always gets a hearing: it may be a probe."""
         if len(self._served) < self.limit:
             self._served.add(connection)
             return True
-        self._surplus[connection] = None
-        if len(self._surplus) > self._most_surplus:
-            oldest = next(iter(self._surplus))
+        self._overflow[connection] = None
+        if len(self._overflow) > self._most_overflow:
+            oldest = next(iter(self._overflow))
             self.leave(oldest)
             oldest.dismiss(self.refusal)
         return False
 
     def leave(self, connection: "Connection") -> None:
         self._served.discard(connection)
-        self._surplus.pop(connection, None)
+        self._overflow.pop(connection, None)
 
 
 def _allow_open_files(wanted: int) -> int:
@@ -79,20 +79,20 @@ def _allow_open_files(wanted: int) -> int:
 class Connection(HttpToolsProtocol):
     """Takes one request at a time, and runs a clock whenever it is the client's turn."""
 
-    def __init__(self, gate: Gate, **arguments: Any) -> None:
+    def __init__(self, gate: ConnectionLimiter, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._gate = gate
-        self._surplus = False
+        self._overflow = False
         self._clock: asyncio.TimerHandle | None = None
         self._receiving = False  # a request has begun and is not yet whole
-        self._deaf = False  # nothing more that the client sends will be read as a request
+        self._closing = False  # nothing more that the client sends will be read as a request
         self._framing_bytes = 0  # read since the last piece of a body
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._start_clock()
         if not self._gate.enter(self):
-            self._surplus = True
+            self._overflow = True
             self.app = _OnlyProbes(self.app, self._gate.refusal)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -102,21 +102,21 @@ class Connection(HttpToolsProtocol):
 
     def dismiss(self, error: Exception) -> None:
         """Closes the connection, saying why unless the request already has an answer."""
-        self._deaf = True
+        self._closing = True
         is_current = self.cycle is not None and self.cycle.scope is self.scope
         if not (is_current and self.cycle.response_started):
-            self.transport.write(_last_words(error))
+            self.transport.write(_error_bytes(error))
         if self._responding:
             self.cycle.disconnected = True
         self.transport.close()
 
     def data_received(self, data: bytes) -> None:
-        if self._deaf:
+        if self._closing:
             return
         self._unset_keepalive_if_required()
         # In slices, because the parser tells of a header only when it has all of it.
         rest = memoryview(data)
-        while rest and not self._deaf:
+        while rest and not self._closing:
             room = MAX_HEAD_BYTES - self._framing_bytes
             if room <= 0:
                 reason = f"The request line and headers are larger than {MAX_HEAD_BYTES} bytes."
@@ -133,11 +133,11 @@ class Connection(HttpToolsProtocol):
             try:
                 self.parser.feed_data(piece)
             except httptools.HttpParserUpgrade as upgrade:
-                if self._offers_upgrade and not self._deaf:
+                if self._offers_upgrade and not self._closing:
                     self._decline_upgrade()
                 return int(upgrade.args[0])
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            if not self._deaf:
+            if not self._closing:
                 self.dismiss(HTTPException(400, "The request is not valid HTTP/1.1."))
         return len(piece)
 
@@ -152,8 +152,8 @@ class Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         if self._responding:
             # Pipelining. The client sends again what is unanswered when the connection closes.
-            self._deaf, self.cycle.keep_alive = True, False
-        if self._deaf:
+            self._closing, self.cycle.keep_alive = True, False
+        if self._closing:
             raise _Unwanted
         self._receiving = True
         super().on_message_begin()
@@ -162,7 +162,7 @@ class Connection(HttpToolsProtocol):
         if not self._offers_upgrade:
             self._framing_bytes = 0
             super().on_headers_complete()
-            if self._surplus:
+            if self._overflow:
                 self.cycle.keep_alive = False
 
     def on_body(self, body: bytes) -> None:
@@ -223,7 +223,7 @@ class _OnlyProbes:
         await error_response(self._refusal)(scope, receive, send)
 
 
-def _last_words(error: Exception) -> bytes:
+def _error_bytes(error: Exception) -> bytes:
     response = error_response(error)
     status = HTTPStatus(response.status_code)
     lines = [f"HTTP/1.1 {status.value} {status.phrase}".encode(), b"connection: close"]

@@ -15,7 +15,7 @@ from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import ROUTER_PORTS, ServiceSettings
 from router.dispatch import Dispatcher
 from router.http.app import build_app
-from router.http.connection import Connection, Gate
+from router.http.connection import Connection, ConnectionLimiter
 
 # Longer than the 60 s for which load balancers and SDKs reuse an idle connection. Were we to close
 # first, a request could be sent down a closing socket.
@@ -31,7 +31,7 @@ class _EmbeddedServer(uvicorn.Server):
         yield
 
 
-class HttpFront:
+class HttpServer:
     def __init__(
         self, dispatcher: Dispatcher, service: ServiceSettings, router: RouterSettings
     ) -> None:
@@ -40,7 +40,7 @@ class HttpFront:
         self._server = _EmbeddedServer(
             uvicorn.Config(
                 build_app(dispatcher, service, router),
-                http=cast(type[asyncio.Protocol], partial(Connection, Gate(router))),
+                http=cast(type[asyncio.Protocol], partial(Connection, ConnectionLimiter(router))),
                 lifespan="off",
                 ws="none",
                 log_config=None,

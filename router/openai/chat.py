@@ -4,24 +4,24 @@ from functools import partial
 
 from octavo_core.api.call import Chat, Delta
 from octavo_core.chat.parser import MessageParser
-from octavo_core.chat.template_probe import Dialect, Dialects
+from octavo_core.chat.template_probe import TemplateCapabilities, TemplateProbe
 from octavo_core.chat.tool_formats import PLAIN_JSON, ThinkTags, ToolFormat
 from octavo_core.errors import InvalidRequest
 from octavo_core.text.messages import clean_chat
-from octavo_core.text.thinking import THINK_CLOSE, THINK_OPEN, thinking_after
+from octavo_core.text.thinking import THINK_CLOSE, THINK_OPEN, reasoning_mode_after
 from octavo_core.text.tokenizer import Tokenizer
 from router.openai import job
 from router.openai.chat_writer import ChatWriter
 from router.openai.constraints import constraint_of
 from router.openai.conversation import chat_of, offered_tools
-from router.openai.errors import respelled
+from router.openai.errors import aliased
 from router.openai.job import Context, Job
-from router.openai.logprobs import Speller, ranked_logprobs
+from router.openai.logprobs import TokenFormatter, ranked_logprobs
 from router.openai.requests import ChatRequest
 from router.openai.schemas import PromptFields
 from router.openai.tool_grammar import tool_constraint
 
-_SPELLINGS = {
+_ALIASES = {
     "prompt": "messages",
     "logprobs": "top_logprobs",
     "template_kwargs": "chat_template_kwargs",
@@ -29,8 +29,8 @@ _SPELLINGS = {
 _TAIL_CHARS = 256  # of the prompt: more than a think tag and the blank lines after it
 
 
-@respelled(_SPELLINGS)
-def chat_job(request: ChatRequest, context: Context, dialects: Dialects) -> Job:
+@aliased(_ALIASES)
+def chat_job(request: ChatRequest, context: Context, dialects: TemplateProbe) -> Job:
     if request.top_logprobs and not request.logprobs:
         raise InvalidRequest("top_logprobs", "needs logprobs to be true")
     tokenizer = context.need_tokenizer("messages")
@@ -47,7 +47,7 @@ def chat_job(request: ChatRequest, context: Context, dialects: Dialects) -> Job:
             index,
             request,
             MessageParser(think, form, names) if think or form else None,
-            Speller(tokenizer, request.return_tokens_as_token_ids),
+            TokenFormatter(tokenizer, request.return_tokens_as_token_ids),
             echo=_echo(request, chat),
             short_ids=form is not None and form.short_ids,
         )
@@ -57,9 +57,9 @@ def chat_job(request: ChatRequest, context: Context, dialects: Dialects) -> Job:
     logprobs = request.top_logprobs if request.logprobs else None
     params = job.sampling_of(request, constraint, logprobs=logprobs)
     spoken = form.markers if form else frozenset()
-    call = job.call_of(chat, params, request, context, head, spoken_tokens=spoken)
-    spellings = _SPELLINGS | job.spellings_of(request, constraint)
-    with respelled(spellings):
+    call = job.call_of(chat, params, request, context, head, kept_special_tokens=spoken)
+    aliases = _ALIASES | job.spellings_of(request, constraint)
+    with aliased(aliases):
         ids = job.prompt_ids(call, request, context)
     return Job(
         request=request,
@@ -68,11 +68,11 @@ def chat_job(request: ChatRequest, context: Context, dialects: Dialects) -> Job:
         prompt_tokens=[len(ids)],
         new_writer=new_writer,
         preamble=partial(_about_prompt, request, ids),
-        spellings=spellings,
+        aliases=aliases,
     )
 
 
-def _tool_format(request: ChatRequest, dialect: Dialect) -> ToolFormat | None:
+def _tool_format(request: ChatRequest, dialect: TemplateCapabilities) -> ToolFormat | None:
     """How the reply's calls are written, if it may have any."""
     forced = request.tool_choice not in ("auto", "none")
     if not offered_tools(request):
@@ -93,7 +93,7 @@ def _think_tags(chat: Chat, tokenizer: Tokenizer) -> ThinkTags | None:
     if not (tokenizer.template.reasons or chat.continue_final_message):
         return None
     tail = tokenizer.template.render(clean_chat(chat))[-_TAIL_CHARS:]
-    thinking = thinking_after(tokenizer.encode(tail, False), tokenizer, chat=True)
+    thinking = reasoning_mode_after(tokenizer.encode(tail, False), tokenizer, chat=True)
     if thinking == "never":
         return None
     return ThinkTags("" if thinking == "open" else THINK_OPEN, THINK_CLOSE)

@@ -6,7 +6,7 @@ from octavo_core.api.call import Delta
 from octavo_core.chat.parser import CallPiece, MessageParser
 from router.openai.conversation import SHORT_ID_CHARS
 from router.openai.job import add_extras
-from router.openai.logprobs import Speller, chat_logprobs
+from router.openai.logprobs import TokenFormatter, chat_logprobs
 from router.openai.requests import ChatRequest, NamedTool
 from router.openai.schemas import AssistantMessage, AssistantToolCall, ChatChoice
 
@@ -17,7 +17,7 @@ class ChatWriter:
         index: int,
         request: ChatRequest,
         parser: MessageParser | None,  # None if the reply can only be content
-        speller: Speller,
+        formatter: TokenFormatter,
         *,
         echo: str = "",
         short_ids: bool = False,
@@ -25,7 +25,7 @@ class ChatWriter:
         self._index = index
         self._request = request
         self._parser = parser
-        self._speller = speller
+        self._formatter = formatter
         self._echo = echo
         self._short_ids = short_ids
         self._has_body = False  # content or a call has been written
@@ -60,7 +60,9 @@ class ChatWriter:
             "finish_reason": delta.finish_reason,
         }
         if request.logprobs:
-            choice["logprobs"] = chat_logprobs(delta.logprobs, request.top_logprobs, self._speller)
+            choice["logprobs"] = chat_logprobs(
+                delta.logprobs, request.top_logprobs, self._formatter
+            )
         # A client runs the calls when it reads "tool_calls", so it is never said of a broken one.
         # For a named function, OpenAI and vLLM say "stop".
         called = parser and parser.calls_completed == parser.calls_begun > 0

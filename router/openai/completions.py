@@ -10,9 +10,9 @@ from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import InvalidRequest
 from router.openai import job
 from router.openai.constraints import Constraint, constraint_of
-from router.openai.errors import respelled
+from router.openai.errors import aliased
 from router.openai.job import Context, Job
-from router.openai.logprobs import LogprobColumns, Speller, ranked_logprobs
+from router.openai.logprobs import LogprobColumns, TokenFormatter, ranked_logprobs
 from router.openai.requests import CompletionRequest
 from router.openai.schemas import CompletionChoice
 
@@ -23,12 +23,12 @@ MAX_BATCH_GRAMMAR_BYTES = 32_000_000  # choices x the constraint as it was sent
 
 def completion_job(request: CompletionRequest, context: Context) -> Job:
     constraint = constraint_of(request)
-    spellings = job.spellings_of(request, constraint)
+    aliases = job.spellings_of(request, constraint)
     overrides: dict[str, Any] = {"logprobs": request.logprobs}
     if request.echo and request.logprobs is not None:
         overrides["prompt_logprobs"] = max(request.logprobs, request.prompt_logprobs or 0)
     if request.prompt_logprobs is None:
-        spellings["prompt_logprobs"] = "logprobs"
+        aliases["prompt_logprobs"] = "logprobs"
     if prompt_only := request.echo and job.max_tokens_of(request) == 0:
         overrides["max_tokens"] = 1
     params = job.sampling_of(request, constraint, **overrides)
@@ -40,7 +40,7 @@ def completion_job(request: CompletionRequest, context: Context) -> Job:
         for prompt in _prompts(request)
     ]
     _check_grammar_copies(constraint, len(calls), request.n)
-    with respelled(spellings):
+    with aliased(aliases):
         ids = [job.prompt_ids(call, request, context) for call in calls]
     _check_reply_size(ids, params, request.n)
     return Job(
@@ -51,7 +51,7 @@ def completion_job(request: CompletionRequest, context: Context) -> Job:
         new_writer=lambda number, index: CompletionWriter(
             number * request.n + index, calls[number].prompt, ids[number], request, context
         ),
-        spellings=spellings,
+        aliases=aliases,
         prompt_only=prompt_only,
     )
 
@@ -101,8 +101,8 @@ class CompletionWriter:
         self._started = False
         self._columns = None
         if request.logprobs is not None:
-            speller = Speller(context.tokenizer, request.return_tokens_as_token_ids)
-            self._columns = LogprobColumns(request.logprobs, speller)
+            formatter = TokenFormatter(context.tokenizer, request.return_tokens_as_token_ids)
+            self._columns = LogprobColumns(request.logprobs, formatter)
 
     def opening(self) -> None:
         return None

@@ -23,7 +23,7 @@ class Constraint(NamedTuple):
 def constraint_of(request: GenerationRequest) -> Constraint | None:
     outputs = request.structured_outputs
     any_object = ANY_OBJECT if outputs.json_object else None
-    spellings = (
+    aliases = (
         Constraint("response_format", "json_schema", _schema_of(request.response_format)),
         Constraint("structured_outputs.json", "json_schema", outputs.json_schema),
         Constraint("structured_outputs.json_object", "json_schema", any_object),
@@ -35,7 +35,7 @@ def constraint_of(request: GenerationRequest) -> Constraint | None:
         Constraint("guided_choice", "choice", request.guided_choice),
         Constraint("guided_grammar", "lark_grammar", request.guided_grammar),
     )
-    match [each for each in spellings if each.value is not None]:
+    match [each for each in aliases if each.value is not None]:
         case [first, second, *_]:
             raise InvalidRequest(second.field, f"cannot be combined with {first.field}")
         case [only] if only.kind == "lark_grammar" and _GBNF_ROOT.search(only.value):

@@ -9,7 +9,7 @@ import json
 from typing import Any
 
 from octavo_core.api.call import Chat
-from octavo_core.chat.template_probe import Dialect
+from octavo_core.chat.template_probe import TemplateCapabilities
 from octavo_core.chat.tool_formats import PLAIN_JSON, ToolFormat
 from octavo_core.errors import InvalidRequest
 from octavo_core.text.messages import clean_chat
@@ -32,7 +32,9 @@ def offered_tools(conversation: Conversation) -> list[Tool]:
     return [] if conversation.tool_choice == "none" else conversation.tools
 
 
-def chat_of(conversation: Conversation, template: ChatTemplate, dialect: Dialect) -> Chat:
+def chat_of(
+    conversation: Conversation, template: ChatTemplate, dialect: TemplateCapabilities
+) -> Chat:
     tools = [
         tool.model_dump(exclude_none=True, exclude={"function": {"strict"}})
         for tool in offered_tools(conversation)
@@ -87,7 +89,7 @@ def _variables(conversation: Conversation, template_source: str) -> dict[str, An
     return variables | conversation.chat_template_kwargs
 
 
-def _with_calls_shown(turn: Turn, dialect: Dialect, form: ToolFormat) -> Turn:
+def _with_calls_shown(turn: Turn, dialect: TemplateCapabilities, form: ToolFormat) -> Turn:
     functions = [call["function"] for call in turn.get("tool_calls", ())]
     if functions and not (dialect.shows_calls if len(functions) > 1 else dialect.shows_call):
         del turn["tool_calls"]

@@ -58,14 +58,14 @@ def error_response(error: Exception) -> JSONResponse:
 
 
 @contextmanager
-def respelled(spellings: Mapping[str, str]) -> Iterator[None]:
-    """Makes an error name a field as the client spelled it, rather than as a `Call` does."""
+def aliased(aliases: Mapping[str, str]) -> Iterator[None]:
+    """Make errors name a field by the alias that the client used for it."""
     try:
         yield
     except errors.InvalidRequest as error:
         start, clash, other = error.reason.partition("cannot be combined with ")
-        reason = start + clash + spellings.get(other, other)
-        raise type(error)(spellings.get(error.field, error.field), reason) from None
+        reason = start + clash + aliases.get(other, other)
+        raise type(error)(aliases.get(error.field, error.field), reason) from None
 
 
 def _kind(error: Exception) -> _Kind:

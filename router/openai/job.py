@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from octavo_core.api import checks, limits
-from octavo_core.api.call import Call, Delta, Prompt
+from octavo_core.api.call import Delta, GenerateInput, Prompt
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import InvalidRequest
 from octavo_core.frontend.input_processor import prepare
-from octavo_core.protocol.replica import ModelCard
+from octavo_core.protocol.replica import ModelSpec
 from octavo_core.text.tokenizer import Tokenizer
 from router.openai.constraints import Constraint
 from router.openai.requests import GenerationRequest
@@ -32,7 +32,7 @@ _SAMPLING_FIELDS = (
 class Context:
     """What is known of a request besides its body."""
 
-    card: ModelCard
+    card: ModelSpec
     tokenizer: Tokenizer | None
     tenant: str = ""
     request_id: str = ""  # from the X-Request-Id header
@@ -58,13 +58,13 @@ class ChoiceWriter(Protocol):
 class Job:
     request: GenerationRequest
     head: Head
-    calls: Sequence[Call]  # one for each prompt
+    calls: Sequence[GenerateInput]  # one for each prompt
     prompt_tokens: Sequence[int]  # of each call; needed only for continuous usage
     new_writer: Callable[[int, int], ChoiceWriter]  # from a call's number and a choice's index
     # Fields of the reply itself, from its first choice. In a stream they go with the opening.
     preamble: Callable[[Delta], PromptFields] | None = None
     # From the name of a field in an error to the name under which the client sent it.
-    spellings: Mapping[str, str]
+    aliases: Mapping[str, str]
     prompt_only: bool = False  # the one token that a request must generate is not wanted
 
 
@@ -94,13 +94,13 @@ def sampling_of(
 
 
 def spellings_of(request: GenerationRequest, constraint: Constraint | None) -> dict[str, str]:
-    spellings = {constraint.kind: constraint.field} if constraint else {}
+    aliases = {constraint.kind: constraint.field} if constraint else {}
     if request.max_completion_tokens is not None:
-        spellings["max_tokens"] = "max_completion_tokens"
-    return spellings
+        aliases["max_tokens"] = "max_completion_tokens"
+    return aliases
 
 
-def prompt_ids(call: Call, request: GenerationRequest, context: Context) -> list[int]:
+def prompt_ids(call: GenerateInput, request: GenerationRequest, context: Context) -> list[int]:
     """The ids that a call will run, if the reply has to tell anything about them."""
     counted = request.stream and request.stream_options.continuous_usage_stats
     shown = request.echo or request.return_token_ids or request.prompt_logprobs is not None
@@ -118,8 +118,8 @@ def call_of(
     context: Context,
     head: Head,
     **options: Any,
-) -> Call:
-    return Call(
+) -> GenerateInput:
+    return GenerateInput(
         prompt=prompt,
         params=params,
         model=context.card.name,

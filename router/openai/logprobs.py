@@ -17,7 +17,7 @@ LEAST_LOGPROB = -9999.0  # stands for minus infinity, which JSON cannot spell
 
 
 @dataclass(frozen=True, slots=True)
-class Speller:
+class TokenFormatter:
     tokenizer: Tokenizer | None
     as_ids: bool
 
@@ -34,12 +34,14 @@ class Speller:
         return sum(byte & 0xC0 != 0x80 for byte in self.bytes_of(token_id))
 
 
-def chat_logprobs(entries: Sequence[TokenLogprob], top: int, speller: Speller) -> ChatLogprobs:
+def chat_logprobs(
+    entries: Sequence[TokenLogprob], top: int, formatter: TokenFormatter
+) -> ChatLogprobs:
     def spell(entry: TokenLogprob) -> ChatAlternative:
         return {
-            "token": speller.text(entry.token_id),
+            "token": formatter.text(entry.token_id),
             "logprob": _finite(entry),
-            "bytes": list(speller.bytes_of(entry.token_id)),
+            "bytes": list(formatter.bytes_of(entry.token_id)),
         }
 
     return {
@@ -53,15 +55,15 @@ def chat_logprobs(entries: Sequence[TokenLogprob], top: int, speller: Speller) -
 class LogprobColumns:
     """The layout of /v1/completions: parallel lists, with each token's offset in the text."""
 
-    def __init__(self, top: int, speller: Speller) -> None:
+    def __init__(self, top: int, formatter: TokenFormatter) -> None:
         self._top = top
-        self._speller = speller
+        self._formatter = formatter
         self._offset = 0
         self._columns = _empty_columns()
 
     def add_prompt(self, ids: Sequence[int], entries: Sequence[TokenLogprob], text: str) -> None:
         # Offsets count back from the text's end: its start lacks a BOS that the tokenizer added.
-        self._offset = len(text) - sum(map(self._speller.width, ids))
+        self._offset = len(text) - sum(map(self._formatter.width, ids))
         self._add_row(ids[0], None, None)  # nothing predicts the first token
         self.add(entries)
 
@@ -70,7 +72,7 @@ class LogprobColumns:
             alternatives: dict[str, float] = {}
             for other in _with_chosen(entry, self._top):
                 # Best first, so of two tokens with one spelling the better one stays.
-                alternatives.setdefault(self._speller.text(other.token_id), _finite(other))
+                alternatives.setdefault(self._formatter.text(other.token_id), _finite(other))
             self._add_row(entry.token_id, _finite(entry), alternatives)
 
     def take(self) -> CompletionLogprobs:
@@ -78,11 +80,11 @@ class LogprobColumns:
         return columns
 
     def _add_row(self, token_id: int, logprob: float | None, top: dict[str, float] | None) -> None:
-        self._columns["tokens"].append(self._speller.text(token_id))
+        self._columns["tokens"].append(self._formatter.text(token_id))
         self._columns["token_logprobs"].append(logprob)
         self._columns["top_logprobs"].append(top)
         self._columns["text_offset"].append(max(0, self._offset))
-        self._offset += self._speller.width(token_id)
+        self._offset += self._formatter.width(token_id)
 
 
 def ranked_logprobs(entries: Sequence[TokenLogprob], top: int) -> PromptLogprobs:

@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 from octavo_core.api.call import Delta, TokenLogprob, Usage
 from octavo_core.errors import OctavoError
 from router.dispatch import Dispatcher
-from router.openai.errors import error_body, respelled
+from router.openai.errors import aliased, error_body
 from router.openai.job import ChoiceWriter, Job
 from router.openai.schemas import ChoiceFields, PromptFields, TokenUsage
 
@@ -66,7 +66,7 @@ class _Run:
 
     async def _generate(self, consume: Callable[[int, Delta], Awaitable[None]]) -> None:
         """Runs every call. The first to fail aborts the others."""
-        with respelled(self._job.spellings):
+        with aliased(self._job.aliases):
             try:
                 async with asyncio.TaskGroup() as group:
                     for number in range(len(self._job.calls)):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from octavo_core.api.call import Prompt
-from octavo_core.chat.template_probe import Dialects
+from octavo_core.chat.template_probe import TemplateProbe
 from octavo_core.frontend import input_processor
 from router.openai.conversation import chat_of
 from router.openai.job import Context
@@ -16,7 +16,7 @@ def shape_of(body: dict[str, Any]) -> type[TokenizeTextRequest | TokenizeChatReq
 
 
 def tokenize(
-    request: TokenizeTextRequest | TokenizeChatRequest, context: Context, dialects: Dialects
+    request: TokenizeTextRequest | TokenizeChatRequest, context: Context, dialects: TemplateProbe
 ) -> Tokenized:
     """The very ids that a completion or a chat with the same fields would run."""
     tokenizer = context.need_tokenizer("model")

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from octavo_core.errors import InvalidRequest, ModelNotFound, StartupError, Unavailable
-from octavo_core.protocol.replica import ModelCard
+from octavo_core.protocol.replica import ModelSpec
 from octavo_core.runtime import rpc
 from octavo_core.settings.service import DialSettings, ServiceSettings
 from octavo_core.text.tokenizer import Tokenizer
 from router.routing.pool import Pool, Replica
-from router.routing.scheduler_client import Link
+from router.routing.scheduler_client import SchedulerClient
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ REDIAL_SECONDS = 0.25
 REFETCH_SECONDS = 2.0
 
 
-def pool_key(card: ModelCard) -> PoolKey:
+def pool_key(card: ModelSpec) -> PoolKey:
     return card.name, card.identity
 
 
@@ -41,7 +41,7 @@ class Fleet:
         self._service = service
         self._names = dial.scheduler_address
         self._linger = linger
-        self.links: dict[str, Link] = {}
+        self.links: dict[str, SchedulerClient] = {}
         self.pools: dict[PoolKey, Pool] = {}
         self.tokenizers: dict[str, Tokenizer] = {}  # by digest
         self._addresses: set[str] = set()
@@ -119,7 +119,7 @@ class Fleet:
     async def _connect(self, address: str) -> tuple[bool, str]:
         """Serve one stream. Returns whether the scheduler answered, and why the stream ended."""
         try:
-            link = self.links[address] = Link(address, self._service, self._regroup)
+            link = self.links[address] = SchedulerClient(address, self._service, self._regroup)
         except StartupError as error:  # the authority's file is read anew, and may be in mid-swap
             return False, str(error).rstrip(".")
         try:
@@ -151,7 +151,7 @@ class Fleet:
                 self._emptied_at[key] = time.monotonic()
         self.wake_waiters()
 
-    def _add_pool(self, card: ModelCard) -> None:
+    def _add_pool(self, card: ModelSpec) -> None:
         for other in self.pools.values():
             if other.card.name == card.name:
                 log.warning(
@@ -195,11 +195,11 @@ class Fleet:
             self._fetching.discard(digest)
 
 
-def _offers(link: Link, digest: str) -> bool:
+def _offers(link: SchedulerClient, digest: str) -> bool:
     return any(each.spec.model.tokenizer_digest == digest for each in link.replicas.values())
 
 
-def _difference(old: ModelCard, new: ModelCard) -> str:
+def _difference(old: ModelSpec, new: ModelSpec) -> str:
     visible = [
         f"{label} ({getattr(old, field)!s:.12} and {getattr(new, field)!s:.12})"
         for field, label in (

@@ -13,18 +13,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
-from kv_registry.lookup import Finder, Holders
-from kv_registry.prefix_keys import ladder
+from kv_registry.lookup import Holders, PrefixLookup
+from kv_registry.prefix_keys import indexed_prefixes
 from octavo_core.api.call import Delta
 from octavo_core.errors import OctavoError, Overloaded, RequestFailed, Unavailable
 from octavo_core.frontend.input_processor import Prepared
-from octavo_core.frontend.output_processor import Choice
+from octavo_core.frontend.output_processor import OutputProcessor
 from octavo_core.protocol.request import End, Update
 from octavo_core.settings.router import RouterSettings
 from router.routing.fleet import Fleet, pool_key
-from router.routing.policy import Demand, Route, choose
+from router.routing.policy import Route, RouteInput, choose
 from router.routing.pool import Pool
-from router.routing.scheduler_client import Link
+from router.routing.scheduler_client import SchedulerClient
 from router.routing.waker import Waker
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ MAX_REFUSALS = 8
 REQUEUE_SECONDS = 0.25
 
 
-class Superseded(Exception):
+class ModelReplaced(Exception):
     """The call's identity has left and another serves its name. Nothing was generated yet."""
 
 
@@ -45,14 +45,14 @@ class Routing:
     """What all flights share."""
 
     fleet: Fleet
-    finder: Finder | None
+    lookup: PrefixLookup | None
     settings: RouterSettings
     request_ids: Iterator[int] = field(default_factory=lambda: count(1))
     routes: Counter[str] = field(default_factory=Counter)  # submissions, by route reason
     waker: Waker = field(default_factory=Waker)
 
 
-class Flight:
+class Placement:
     """Call `next` until it returns None, and `close` in any case."""
 
     def __init__(
@@ -63,11 +63,19 @@ class Flight:
         self._routing = routing
         self._key = pool_key(pool.card)
         self._request = first = prepared.requests[0]
-        self._rungs = ladder(first.prompt_hashes) if first.sampling.prompt_logprobs is None else []
-        self.choices = [Choice(prepared, index, now) for index in range(len(prepared.requests))]
+        self._prefix_keys = (
+            indexed_prefixes(first.prompt_hashes) if first.sampling.prompt_logprobs is None else []
+        )
+        self.choices = [
+            OutputProcessor(prepared, index, now) for index in range(len(prepared.requests))
+        ]
         self._unplaced = list(self.choices)
-        self._placed: dict[int, tuple[Choice, Link, str]] = {}  # by request id; with the replica's
-        self._unread: dict[int, Choice] = {}  # choices with something to take, oldest first
+        self._placed: dict[
+            int, tuple[OutputProcessor, SchedulerClient, str]
+        ] = {}  # by request id; with the replica's
+        self._unread: dict[
+            int, OutputProcessor
+        ] = {}  # choices with something to take, oldest first
         self._counted_in: tuple[Pool, str] | None = None
         self._refusers: set[str] = set()
         self._crashes = crashes
@@ -138,7 +146,7 @@ class Flight:
             self._deadline = None
             self._refusers.clear()
 
-    def _take_back(self, choice: Choice, end: End, replica_id: str) -> None:
+    def _take_back(self, choice: OutputProcessor, end: End, replica_id: str) -> None:
         self._unplaced.append(choice)
         self._news.set()
         if end is End.REFUSED:
@@ -182,10 +190,10 @@ class Flight:
             self.fail(Overloaded(f"{reason}; try again later."))
 
     async def _find_holders(self) -> Holders | None:
-        finder, pool = self._routing.finder, self._routing.fleet.pools.get(self._key)
-        if finder is None or pool is None or len(pool.replicas) < 2:
+        lookup, pool = self._routing.lookup, self._routing.fleet.pools.get(self._key)
+        if lookup is None or pool is None or len(pool.replicas) < 2:
             return None
-        return await finder.find(self._rungs) if self._rungs else {}
+        return await lookup.find(self._prefix_keys) if self._prefix_keys else {}
 
     def _route(self, holders: Holders | None) -> tuple[Pool, Route] | None:
         fleet, request = self._routing.fleet, self._request
@@ -193,14 +201,16 @@ class Flight:
         if pool is None or not pool.replicas:
             renewed = any(other.card.name == self._key[0] for other in fleet.serving())
             if renewed and self._unplaced and not self._placed and not self._has_output():
-                raise Superseded
+                raise ModelReplaced
             return None
-        demand = Demand(
+        route_input = RouteInput(
             prefill_tokens=len(request.prompt) + sum(len(each.output) for each in self._unplaced),
             context_tokens=len(request.prompt) + request.sampling.max_tokens,
-            rungs=self._rungs,
+            prefix_keys=self._prefix_keys,
         )
-        route = choose(self._routing.settings.routing_policy, pool, demand, holders, self._refusers)
+        route = choose(
+            self._routing.settings.routing_policy, pool, route_input, holders, self._refusers
+        )
         return (pool, route) if route else None
 
     def _submit(self, pool: Pool, route: Route) -> None:
@@ -216,15 +226,15 @@ class Flight:
         routing.routes[route.reason] += 1
         extra = {"request_id": self._request.label}
         log.debug("Sent to %s (%s).", replica.id, route.reason, extra=extra)
-        if routing.finder:
+        if routing.lookup:
             self._count_in((pool, replica.id))
 
     def _count_in(self, place: tuple[Pool, str] | None) -> None:
         """Keep the call among the open prefixes of the replica that it last went to."""
         if self._counted_in:
-            self._counted_in[0].prefixes.remove(self._rungs, self._counted_in[1])
+            self._counted_in[0].prefixes.remove(self._prefix_keys, self._counted_in[1])
         if place:
-            place[0].prefixes.add(self._rungs, place[1])
+            place[0].prefixes.add(self._prefix_keys, place[1])
         self._counted_in = place
 
     def _has_output(self) -> bool:

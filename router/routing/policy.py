@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kv_registry.prefix_keys import Rung
+from kv_registry.prefix_keys import PrefixKey
 from kv_registry.store import MAX_HOLDERS
 from router.routing.pool import Pool, Replica
 
@@ -35,12 +35,12 @@ LOAD_BOUND = 1.15  # hashing passes over a replica with this many times the mean
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Demand:
+class RouteInput:
     """What the choice depends on, for the choices of one prompt."""
 
     prefill_tokens: int
     context_tokens: int  # with the longest output
-    rungs: Sequence[Rung]  # deepest first; none if the request reads no cache
+    prefix_keys: Sequence[PrefixKey]  # deepest first; none if the request reads no cache
 
 
 class Route(NamedTuple):
@@ -52,12 +52,12 @@ class Route(NamedTuple):
 def choose(
     policy: str,
     pool: Pool,
-    demand: Demand,
+    route_input: RouteInput,
     holders: Mapping[str, int] | None,
     excluded: Collection[str] = (),
 ) -> Route | None:
     """`holders` is Redis's answer, if there is one. Returns None if no replica is eligible."""
-    eligible = pool.max_lens >= demand.context_tokens
+    eligible = pool.max_lens >= route_input.context_tokens
     for replica_id in excluded:
         if replica_id in pool.slots:
             eligible[pool.slots[replica_id]] = False
@@ -70,27 +70,29 @@ def choose(
         pool.turn += 1
         slot, reason = int(np.flatnonzero(eligible)[pool.turn % count]), policy
     elif policy == "prefix" and holders is not None:
-        return _cheapest(pool, demand, holders, eligible)
-    elif policy == "least-loaded" or not demand.rungs:
+        return _cheapest(pool, route_input, holders, eligible)
+    elif policy == "least-loaded" or not route_input.prefix_keys:
         idlest = eligible & (pool.requests == pool.requests[eligible].min())
         slot, reason = int(_scores(pool, random.getrandbits(64), idlest).argmax()), "load"
     else:
-        slot, reason = _hash_with_bounded_load(pool, demand, eligible)
-    return Route(pool.replicas[slot], reason, demand.prefill_tokens)
+        slot, reason = _hash_with_bounded_load(pool, route_input, eligible)
+    return Route(pool.replicas[slot], reason, route_input.prefill_tokens)
 
 
-def _cheapest(pool: Pool, demand: Demand, holders: Mapping[str, int], eligible: Mask) -> Route:
-    depths = _cached_depths(pool, demand, holders, eligible)
+def _cheapest(
+    pool: Pool, route_input: RouteInput, holders: Mapping[str, int], eligible: Mask
+) -> Route:
+    depths = _cached_depths(pool, route_input, holders, eligible)
     deepest = depths.max()
     copies = int(np.count_nonzero(depths == deepest))
     weight: float = MISS_WEIGHT
-    lead = _lead(pool, demand)
-    if deepest and (sharers := _sharers_if_hot(pool, demand, deepest, copies)):
+    lead = _lead(pool, route_input)
+    if deepest and (sharers := _sharers_if_hot(pool, route_input, deepest, copies)):
         weight = 1 / sharers
         lead = random.getrandbits(64)  # or the same replicas would win every tie
         if copies >= MAX_HOLDERS:  # only a sample is known, so take it to be everywhere
             depths[:] = deepest
-    misses = demand.prefill_tokens - depths * pool.card.block_size
+    misses = route_input.prefill_tokens - depths * pool.card.block_size
     cost = (
         weight * misses
         + pool.backlog
@@ -108,11 +110,11 @@ def _cheapest(pool: Pool, demand: Demand, holders: Mapping[str, int], eligible: 
 
 
 def _cached_depths(
-    pool: Pool, demand: Demand, holders: Mapping[str, int], eligible: Mask
+    pool: Pool, route_input: RouteInput, holders: Mapping[str, int], eligible: Mask
 ) -> NDArray[np.float64]:
     """The blocks of the prompt that each replica has cached, or is about to."""
     depths = np.zeros(len(pool.replicas))
-    for known in (holders, pool.prefixes.holders(demand.rungs)):
+    for known in (holders, pool.prefixes.holders(route_input.prefix_keys)):
         for replica_id, depth in known.items():
             slot = pool.slots.get(replica_id)
             if slot is not None and eligible[slot] and depth > depths[slot]:
@@ -120,25 +122,27 @@ def _cached_depths(
     return depths
 
 
-def _sharers_if_hot(pool: Pool, demand: Demand, depth: float, copies: int) -> int:
+def _sharers_if_hot(pool: Pool, route_input: RouteInput, depth: float, copies: int) -> int:
     """The open calls that share a prefix, if they are its holders' fair share or more; else 0."""
-    sharers = pool.prefixes.sharers(next(r.hash for r in demand.rungs if r.depth == depth))
+    sharers = pool.prefixes.sharers(
+        next(r.hash for r in route_input.prefix_keys if r.depth == depth)
+    )
     fair_share = pool.prefixes.calls * copies / len(pool.replicas)
     return sharers if sharers >= max(HOT_SHARERS, fair_share) else 0
 
 
-def _hash_with_bounded_load(pool: Pool, demand: Demand, eligible: Mask) -> tuple[int, str]:
+def _hash_with_bounded_load(pool: Pool, route_input: RouteInput, eligible: Mask) -> tuple[int, str]:
     """The prompt's first choice among the replicas that are not far above the mean."""
     requests = pool.requests[eligible]
     bound = math.ceil(LOAD_BOUND * (requests.sum() + 1) / len(requests))
-    scores = _scores(pool, _lead(pool, demand), eligible)
+    scores = _scores(pool, _lead(pool, route_input), eligible)
     slot = int((scores * (pool.requests < bound)).argmax())
     return slot, "hash" if slot == scores.argmax() else "load"
 
 
-def _lead(pool: Pool, demand: Demand) -> int:
+def _lead(pool: Pool, route_input: RouteInput) -> int:
     """A number that stands for the prompt's leading blocks."""
-    for depth, block_hash in demand.rungs:
+    for depth, block_hash in route_input.prefix_keys:
         if depth * pool.card.block_size <= HASHED_TOKENS:
             return int.from_bytes(block_hash[:8])
     return random.getrandbits(64)

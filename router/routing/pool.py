@@ -13,9 +13,9 @@ from itertools import islice
 
 import numpy as np
 
-from kv_registry.prefix_keys import Rung
+from kv_registry.prefix_keys import PrefixKey
 from kv_registry.store import MAX_HOLDERS
-from octavo_core.protocol.replica import Load, ModelCard, ReplicaSpec
+from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
 
 
 class Replica:
@@ -70,16 +70,16 @@ class OpenPrefixes:
         self._replicas: dict[bytes, Counter[str]] = {}
         self.calls = 0
 
-    def add(self, rungs: Sequence[Rung], replica_id: str) -> None:
+    def add(self, prefix_keys: Sequence[PrefixKey], replica_id: str) -> None:
         self.calls += 1
-        for _, block_hash in rungs:
+        for _, block_hash in prefix_keys:
             if (counts := self._replicas.get(block_hash)) is None:
                 counts = self._replicas[block_hash] = Counter()
             counts[replica_id] += 1
 
-    def remove(self, rungs: Sequence[Rung], replica_id: str) -> None:
+    def remove(self, prefix_keys: Sequence[PrefixKey], replica_id: str) -> None:
         self.calls -= 1
-        for _, block_hash in rungs:
+        for _, block_hash in prefix_keys:
             counts = self._replicas[block_hash]
             if counts[replica_id] > 1:
                 counts[replica_id] -= 1
@@ -88,9 +88,9 @@ class OpenPrefixes:
             else:
                 del self._replicas[block_hash]
 
-    def holders(self, rungs: Sequence[Rung]) -> dict[str, int]:
+    def holders(self, prefix_keys: Sequence[PrefixKey]) -> dict[str, int]:
         """Replicas that are running the deepest of these rungs that any is, with its depth."""
-        for depth, block_hash in rungs:
+        for depth, block_hash in prefix_keys:
             if counts := self._replicas.get(block_hash):
                 return dict.fromkeys(islice(counts, MAX_HOLDERS), depth)
         return {}
@@ -106,7 +106,7 @@ class Pool:
     Their figures lie in arrays, so that weighing a thousand costs little more than weighing two.
     """
 
-    def __init__(self, card: ModelCard) -> None:
+    def __init__(self, card: ModelSpec) -> None:
         self.card = card
         self.prefixes = OpenPrefixes()
         self.turn = 0  # of round-robin

@@ -49,7 +49,7 @@ class _Open:
     prefill_tokens: int  # counted against the replica until the first token
 
 
-class Link:
+class SchedulerClient:
     """Lasts as long as its stream. `on_change` is called when the usable replicas change."""
 
     def __init__(

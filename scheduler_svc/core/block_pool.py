@@ -16,7 +16,7 @@ from itertools import takewhile
 # A block's hash, its depth (1 for a prompt's first block), and whether it was stored or evicted.
 CacheChange = tuple[bytes, int, bool]
 
-_MOST_GHOSTS = 1 << 16
+_MOST_EVICTED = 1 << 16
 
 
 @dataclass(slots=True, eq=False)
@@ -28,34 +28,34 @@ class IndexEntry:
 
 
 @dataclass(slots=True, eq=False)
-class Lease:
+class RequestBlocks:
     """The blocks that one request holds, in the order of its tokens."""
 
-    blocks: list[int]
+    block_ids: list[int]
     # The hashes of its full blocks whose tokens are known. The first `indexed` have been offered
     # to the index; it has promised to compute the rest.
     hashes: list[bytes] = field(default_factory=list)
     indexed: int = 0
 
 
-class Ledger:
+class BlockPool:
     def __init__(self, num_blocks: int, block_size: int) -> None:
         self.num_blocks = num_blocks
         self.block_size = block_size
-        self._holders = [0] * num_blocks
-        self._blank = list(reversed(range(num_blocks)))
+        self._ref_counts = [0] * num_blocks
+        self._free = list(reversed(range(num_blocks)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # next to be evicted first
         self._by_hash: dict[bytes, IndexEntry] = {}
         self._by_block: dict[int, IndexEntry] = {}
-        self._promised: Counter[bytes] = Counter()
+        self._pending: Counter[bytes] = Counter()
         self._changes: list[CacheChange] = []
         # The hashes of the latest evicted blocks, with the count of evictions at the time.
-        self._ghosts: OrderedDict[bytes, int] = OrderedDict()
+        self._evicted: OrderedDict[bytes, int] = OrderedDict()
         self._evictions = 0
 
     @property
     def free_blocks(self) -> int:
-        return len(self._blank) + len(self._cached)
+        return len(self._free) + len(self._cached)
 
     @property
     def held_blocks(self) -> int:
@@ -77,54 +77,54 @@ class Ledger:
             blocks.append(entry.block)
         return blocks
 
-    def regret(self, missed: Sequence[bytes]) -> tuple[int, int]:
+    def evicted_prefix_stats(self, missed: Sequence[bytes]) -> tuple[int, int]:
         """How many of these leading blocks were evicted, and the further blocks to keep them."""
-        times = [self._ghosts[each] for each in takewhile(self._ghosts.__contains__, missed)]
+        times = [self._evicted[each] for each in takewhile(self._evicted.__contains__, missed)]
         return len(times), self._evictions - min(times, default=self._evictions)
 
-    def is_promised(self, block_hash: bytes) -> bool:
+    def is_pending(self, block_hash: bytes) -> bool:
         """Whether a running request will compute this block in a later plan."""
-        return block_hash in self._promised
+        return block_hash in self._pending
 
     def free_after(self, hit: Sequence[int], tokens: int) -> int:
-        """The free blocks that `lease` would leave; negative if there are too few."""
-        revived = sum(self._holders[block] == 0 for block in hit)
+        """The free blocks that `blocks` would leave; negative if there are too few."""
+        revived = sum(self._ref_counts[block] == 0 for block in hit)
         return self.free_blocks - revived - (self.blocks_for(tokens) - len(hit))
 
-    def lease(self, hit: Sequence[int], tokens: int, hashes: Sequence[bytes]) -> Lease:
+    def allocate(self, hit: Sequence[int], tokens: int, hashes: Sequence[bytes]) -> RequestBlocks:
         """Hold the blocks that were found, and new ones for the rest of `tokens`."""
         for block in hit:
             self._cached.pop(block, None)
-            self._holders[block] += 1
-        lease = Lease(list(hit), list(hashes[: len(hit)]), indexed=len(hit))
-        self.promise(lease, hashes[len(hit) :])
-        self.grow(lease, tokens)
-        return lease
+            self._ref_counts[block] += 1
+        blocks = RequestBlocks(list(hit), list(hashes[: len(hit)]), indexed=len(hit))
+        self.add_pending(blocks, hashes[len(hit) :])
+        self.allocate_slots(blocks, tokens)
+        return blocks
 
-    def reach(self, lease: Lease) -> int:
+    def capacity(self, blocks: RequestBlocks) -> int:
         """The most tokens that the lease could hold if it took every free block."""
-        return (len(lease.blocks) + self.free_blocks) * self.block_size
+        return (len(blocks.block_ids) + self.free_blocks) * self.block_size
 
-    def grow(self, lease: Lease, tokens: int) -> list[int]:
-        """Make room for `tokens`, which must be within `reach`. Returns the blocks added."""
-        added = [self._take() for _ in range(self.blocks_for(tokens) - len(lease.blocks))]
-        lease.blocks += added
+    def allocate_slots(self, blocks: RequestBlocks, tokens: int) -> list[int]:
+        """Make room for `tokens`, which must be within `capacity`. Returns the blocks added."""
+        added = [self._take() for _ in range(self.blocks_for(tokens) - len(blocks.block_ids))]
+        blocks.block_ids += added
         return added
 
-    def promise(self, lease: Lease, hashes: Sequence[bytes]) -> None:
+    def add_pending(self, blocks: RequestBlocks, hashes: Sequence[bytes]) -> None:
         """Name the lease's next full blocks."""
-        lease.hashes += hashes
-        self._promised.update(hashes)
+        blocks.hashes += hashes
+        self._pending.update(hashes)
 
-    def index(self, lease: Lease, tokens: int) -> list[IndexEntry]:
+    def index(self, blocks: RequestBlocks, tokens: int) -> list[IndexEntry]:
         """Let others find the named blocks among the lease's first `tokens`."""
         entries = []
-        while lease.indexed < min(tokens // self.block_size, len(lease.hashes)):
-            block_hash, block = lease.hashes[lease.indexed], lease.blocks[lease.indexed]
-            lease.indexed += 1
+        while blocks.indexed < min(tokens // self.block_size, len(blocks.hashes)):
+            block_hash, block = blocks.hashes[blocks.indexed], blocks.block_ids[blocks.indexed]
+            blocks.indexed += 1
             self._withdraw(block_hash)
             if block_hash not in self._by_hash:  # else this copy stays private
-                entry = IndexEntry(block_hash, lease.indexed, block)
+                entry = IndexEntry(block_hash, blocks.indexed, block)
                 self._by_hash[block_hash] = self._by_block[block] = entry
                 entries.append(entry)
         return entries
@@ -136,18 +136,18 @@ class Ledger:
                 entry.confirmed = True
                 self._changes.append((entry.hash, entry.depth, True))
 
-    def release(self, lease: Lease) -> None:
-        for block_hash in lease.hashes[lease.indexed :]:
+    def free(self, blocks: RequestBlocks) -> None:
+        for block_hash in blocks.hashes[blocks.indexed :]:
             self._withdraw(block_hash)
         # Tail first: a prefix's last block is evicted before its first, which more prompts share.
-        for block in reversed(lease.blocks):
-            self._holders[block] -= 1
-            if self._holders[block] > 0:
+        for block in reversed(blocks.block_ids):
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block] > 0:
                 continue
             if block in self._by_block:
                 self._cached[block] = None
             else:
-                self._blank.append(block)
+                self._free.append(block)
 
     def take_changes(self) -> list[CacheChange]:
         """The confirmed blocks that were stored or evicted since the last call."""
@@ -159,24 +159,24 @@ class Ledger:
         return [(entry.hash, entry.depth) for entry in self._by_hash.values() if entry.confirmed]
 
     def _take(self) -> int:
-        block = self._blank.pop() if self._blank else self._evict()
-        self._holders[block] = 1
+        block = self._free.pop() if self._free else self._evict()
+        self._ref_counts[block] = 1
         return block
 
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)
         entry = self._by_block.pop(block)
         del self._by_hash[entry.hash]
-        self._ghosts[entry.hash] = self._evictions
-        self._ghosts.move_to_end(entry.hash)
+        self._evicted[entry.hash] = self._evictions
+        self._evicted.move_to_end(entry.hash)
         self._evictions += 1
-        if len(self._ghosts) > min(8 * self.num_blocks, _MOST_GHOSTS):
-            self._ghosts.popitem(last=False)
+        if len(self._evicted) > min(8 * self.num_blocks, _MOST_EVICTED):
+            self._evicted.popitem(last=False)
         if entry.confirmed:
             self._changes.append((entry.hash, entry.depth, False))
         return block
 
     def _withdraw(self, block_hash: bytes) -> None:
-        self._promised[block_hash] -= 1
-        if not self._promised[block_hash]:
-            del self._promised[block_hash]
+        self._pending[block_hash] -= 1
+        if not self._pending[block_hash]:
+            del self._pending[block_hash]

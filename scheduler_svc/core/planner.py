@@ -15,28 +15,28 @@ from itertools import count, takewhile
 from octavo_core.protocol.plan import Plan, StepResult
 from octavo_core.protocol.replica import Load, ReplicaSpec
 from octavo_core.protocol.request import End, Logprobs, Request, Update
-from octavo_core.protocol.step_stats import Hold
+from octavo_core.protocol.step_stats import BlockedReason
 from octavo_core.settings.scheduler import PlannerSettings
-from scheduler_svc.core.block_pool import Ledger
-from scheduler_svc.core.plan_builder import Census, Step
+from scheduler_svc.core.block_pool import BlockPool
+from scheduler_svc.core.plan_builder import PlanBuilder, SchedulerStats
 from scheduler_svc.core.request_queue import WaitingQueue
-from scheduler_svc.core.request_state import Progress, Seat
+from scheduler_svc.core.request_state import RequestState, RunningRequest
 from scheduler_svc.core.spec_policy import DraftPolicy
 
 
 class Planner:
     def __init__(self, spec: ReplicaSpec, settings: PlannerSettings) -> None:
         self.spec = spec
-        self.ledger = Ledger(spec.num_blocks, spec.model.block_size)
+        self.block_pool = BlockPool(spec.num_blocks, spec.model.block_size)
         self._settings = settings
         # A pipeline needs a plan in every stage and one on the way.
-        self._window = max(settings.plan_window, spec.stages + 1 if spec.stages > 1 else 1)
+        self._window = max(settings.plan_window, spec.pp_size + 1 if spec.pp_size > 1 else 1)
         self._drafting = DraftPolicy(spec.spec_tokens)
-        self._requests: dict[int, Progress] = {}
+        self._requests: dict[int, RequestState] = {}
         self._waiting = WaitingQueue(settings.max_queued_requests, settings.max_queued_tokens)
-        self._running: list[Seat] = []  # sorted like the queue
+        self._running: list[RunningRequest] = []  # sorted like the queue
         self._free_rows = list(reversed(range(spec.max_num_seqs)))
-        self._steps: deque[Step] = deque()
+        self._steps: deque[PlanBuilder] = deque()
         self._updates: list[Update] = []
         self._arrivals = count()
         self._numbers = count()
@@ -52,20 +52,20 @@ class Planner:
         by_priority = self._settings.scheduling_policy == "priority"
         for request in choices:
             order = (request.priority if by_priority else 0, next(self._arrivals))
-            self._requests[request.id] = progress = Progress(request, order)
-            self._waiting.add(progress)
+            self._requests[request.id] = state = RequestState(request, order)
+            self._waiting.add(state)
 
     def abort(self, request_id: int) -> None:
         """Forget a request, if it is still here. It gets no further update."""
-        if progress := self._requests.get(request_id):
-            self._remove(progress)
+        if state := self._requests.get(request_id):
+            self._remove(state)
 
-    def dismiss(self, *, running: End | None) -> None:
+    def evict_all(self, *, end_running: End | None) -> None:
         """Send the waiting requests elsewhere, and the running ones too if given an end."""
-        for progress in list(self._requests.values()):
-            if end := running if progress.seat else End.MOVED:
-                self._updates.append(Update(progress.request.id, len(progress.output), end=end))
-                self._remove(progress)
+        for state in list(self._requests.values()):
+            if end := end_running if state.running else End.MOVED:
+                self._updates.append(Update(state.request.id, len(state.output), end=end))
+                self._remove(state)
 
     def take_updates(self) -> list[Update]:
         updates, self._updates = self._updates, []
@@ -85,42 +85,42 @@ class Planner:
             running=len(self._running),
             waiting=len(self._waiting),
             prefill_tokens=self._waiting.tokens + sum(s.prefill_left for s in self._running),
-            free_blocks=self.ledger.free_blocks,
+            free_blocks=self.block_pool.free_blocks,
         )
 
     def _refusal(self, choices: Sequence[Request]) -> tuple[End, str] | None:
         longest = max(len(request.prompt) + request.sampling.max_tokens for request in choices)
-        pool = self.ledger.num_blocks * self.ledger.block_size
+        pool = self.block_pool.num_blocks * self.block_pool.block_size
         if longest > (most := min(self.spec.model.max_model_len, pool + 1)):
             return End.FAILED, f"the request needs {longest} tokens; this replica holds {most}"
         if reason := self._waiting.refusal(choices):
             return End.REFUSED, reason
         return None
 
-    def _remove(self, progress: Progress) -> None:
-        del self._requests[progress.request.id]
-        self._drafting.forget(progress.request.id)
-        if progress.seat:
-            self._vacate(progress.seat)
+    def _remove(self, state: RequestState) -> None:
+        del self._requests[state.request.id]
+        self._drafting.forget(state.request.id)
+        if state.running:
+            self._free_request(state.running)
         else:
-            self._waiting.remove(progress)
+            self._waiting.remove(state)
 
-    def _vacate(self, seat: Seat) -> None:
+    def _free_request(self, running: RunningRequest) -> None:
         # Plans in flight may still write to the row and the blocks. They run before any plan
         # that reuses them, so both are free at once.
-        self._running.remove(seat)
-        self._free_rows.append(seat.row)
-        self.ledger.release(seat.lease)
-        seat.progress.seat = None
+        self._running.remove(running)
+        self._free_rows.append(running.row)
+        self.block_pool.free(running.blocks)
+        running.state.running = None
 
-    def _preempt(self, step: Step, seat: Seat) -> None:
+    def _preempt(self, step: PlanBuilder, running: RunningRequest) -> None:
         """Take a request's blocks. It will recompute whatever the cache has lost by then."""
-        self._vacate(seat)
-        progress = seat.progress
-        progress.preempted = True
+        self._free_request(running)
+        state = running.state
+        state.preempted = True
         step.preemptions += 1
-        self._waiting.add(progress)
-        self._updates.append(Update(progress.request.id, len(progress.output), preempted=True))
+        self._waiting.add(state)
+        self._updates.append(Update(state.request.id, len(state.output), preempted=True))
 
     # ---- Plans go out ----
 
@@ -128,196 +128,229 @@ class Planner:
         """The next plan, or None if the window is full or nothing can run."""
         if len(self._steps) >= self._window:
             return None
-        step = Step(self.spec.max_num_batched_tokens)
-        self._make_way(step)
+        step = PlanBuilder(self.spec.max_num_batched_tokens)
+        self._preempt_for_priority(step)
         self._advance_decodes(step)
-        step.decodes = len(step.seats)
+        step.decodes = len(step.scheduled)
         # No prompt gets more than half of the budget until every other has had its turn.
         share = max(1, step.budget // 2)
         self._advance_prefills(step, share)
         held_by = self._admit_waiting(step, share)
         self._advance_prefills(step, step.budget)
-        if not step.seats:
+        if not step.scheduled:
             return None
         self._steps.append(step)
         requests = len(self._running), len(self._waiting)
-        blocks = self.ledger.held_blocks, self.ledger.blocks_for(self._waiting.tokens)
-        return step.seal(next(self._numbers), Census(*requests, *blocks, held_by))
+        blocks = self.block_pool.held_blocks, self.block_pool.blocks_for(self._waiting.tokens)
+        return step.build(next(self._numbers), SchedulerStats(*requests, *blocks, held_by))
 
-    def _make_way(self, step: Step) -> None:
+    def _preempt_for_priority(self, step: PlanBuilder) -> None:
         """Preempt for the first waiting request while it outranks the last running one."""
         while self._waiting and self._running:
             first, last = self._waiting[0], self._running[-1]
-            if first.order[0] >= last.progress.order[0]:
+            if first.order[0] >= last.state.order[0]:
                 return
-            if self._lets_another_compute(first) or self._fits(first, self._hit(first)):
+            if self._waits_for_shared_prefix(first) or self._fits(first, self._hit(first)):
                 return
             self._preempt(step, last)
 
-    def _advance_decodes(self, step: Step) -> None:
-        seats = self._decoders()[: step.budget]
+    def _advance_decodes(self, step: PlanBuilder) -> None:
+        scheduled = self._decoders()[: step.budget]
         # Drafts are a bet, so they never take all that prompts could use.
-        spare = (step.budget - len(seats)) // (1 if len(seats) == len(self._requests) else 2)
-        for seat, drafts in zip(seats, self._drafts_wanted(seats), strict=True):
-            if seat.progress.seat is not seat:
+        spare = (step.budget - len(scheduled)) // (
+            1 if len(scheduled) == len(self._requests) else 2
+        )
+        for running, drafts in zip(scheduled, self._drafts_wanted(scheduled), strict=True):
+            if running.state.running is not running:
                 return  # preempted just now, like all that follow it
-            if seat.planned + drafts >= len(seat.lease.blocks) * self.ledger.block_size:
-                if not self._free_a_slot(step, seat):
+            if (
+                running.num_scheduled_tokens + drafts
+                >= len(running.blocks.block_ids) * self.block_pool.block_size
+            ):
+                if not self._free_a_slot(step, running):
                     continue
-                drafts = min(drafts, self.ledger.reach(seat.lease) - seat.planned - 1)
-                step.add_blocks(seat, self.ledger.grow(seat.lease, seat.planned + 1 + drafts))
+                drafts = min(
+                    drafts,
+                    self.block_pool.capacity(running.blocks) - running.num_scheduled_tokens - 1,
+                )
+                step.add_blocks(
+                    running,
+                    self.block_pool.allocate_slots(
+                        running.blocks, running.num_scheduled_tokens + 1 + drafts
+                    ),
+                )
             drafts = min(drafts, spare)
             spare -= drafts
-            step.grant(seat, 1, drafts)
+            step.add(running, 1, drafts)
 
-    def _decoders(self) -> list[Seat]:
-        seats = [seat for seat in self._running if not seat.prefill_left and seat.room > 0]
-        if self.spec.stages == 1:
-            return seats
+    def _decoders(self) -> list[RunningRequest]:
+        scheduled = [
+            running
+            for running in self._running
+            if not running.prefill_left and running.remaining_tokens > 0
+        ]
+        if self.spec.pp_size == 1:
+            return scheduled
         # A token must leave the last stage before it can enter the first. So each plan takes a
         # share of the requests, from among those that are in no other.
-        share = -(-len(seats) // (self.spec.stages + 1))
-        return [seat for seat in seats if not seat.in_flight][:share]
+        share = -(-len(scheduled) // (self.spec.pp_size + 1))
+        return [running for running in scheduled if not running.in_flight][:share]
 
-    def _drafts_wanted(self, seats: Sequence[Seat]) -> list[int]:
-        if not self.spec.spec_tokens or not seats:
-            return [0] * len(seats)
-        wanted = self._drafting.choose(seats)
-        return [min(drafts, seat.room - 1) for seat, drafts in zip(seats, wanted, strict=True)]
+    def _drafts_wanted(self, scheduled: Sequence[RunningRequest]) -> list[int]:
+        if not self.spec.spec_tokens or not scheduled:
+            return [0] * len(scheduled)
+        wanted = self._drafting.choose(scheduled)
+        return [
+            min(drafts, running.remaining_tokens - 1)
+            for running, drafts in zip(scheduled, wanted, strict=True)
+        ]
 
-    def _free_a_slot(self, step: Step, seat: Seat) -> bool:
+    def _free_a_slot(self, step: PlanBuilder, running: RunningRequest) -> bool:
         """Preempt from the back until the seat's next token fits. The last seat just waits."""
-        while self.ledger.reach(seat.lease) <= seat.planned:
-            if self._running[-1] is seat:
+        while self.block_pool.capacity(running.blocks) <= running.num_scheduled_tokens:
+            if self._running[-1] is running:
                 return False
             self._preempt(step, self._running[-1])
         return True
 
-    def _advance_prefills(self, step: Step, share: int) -> None:
-        for seat in self._running:
-            if seat.prefill_left and step.budget:
-                self._grant_prefill(step, seat, share)
+    def _advance_prefills(self, step: PlanBuilder, share: int) -> None:
+        for running in self._running:
+            if running.prefill_left and step.budget:
+                self._schedule_prefill(step, running, share)
 
-    def _grant_prefill(self, step: Step, seat: Seat, share: int) -> None:
-        tokens = min(seat.prefill_left, share, step.budget)
-        seat.prefill_left -= tokens
+    def _schedule_prefill(self, step: PlanBuilder, running: RunningRequest, share: int) -> None:
+        tokens = min(running.prefill_left, share, step.budget)
+        running.prefill_left -= tokens
         step.prefill_tokens += tokens
-        step.grant(seat, tokens)
-        step.indexed += self.ledger.index(seat.lease, seat.planned)
+        step.add(running, tokens)
+        step.indexed += self.block_pool.index(running.blocks, running.num_scheduled_tokens)
 
-    def _admit_waiting(self, step: Step, share: int) -> Hold:
+    def _admit_waiting(self, step: PlanBuilder, share: int) -> BlockedReason:
         """Seat waiting requests in order, and say what stopped the next one."""
         passed = 0
-        while passed < len(self._waiting) and not step.bulky:
-            progress = self._waiting[passed]
+        while passed < len(self._waiting) and not step.is_full:
+            state = self._waiting[passed]
             if not self._free_rows:
-                return Hold.SEQUENCE_CAP
+                return BlockedReason.SEQUENCE_CAP
             if not step.budget:
-                return Hold.TOKEN_BUDGET
-            if self._lets_another_compute(progress):
+                return BlockedReason.TOKEN_BUDGET
+            if self._waits_for_shared_prefix(state):
                 passed += 1
-            elif self._fits(progress, hit := self._hit(progress)):
-                self._grant_prefill(step, self._seat(step, progress, hit), share)
+            elif self._fits(state, hit := self._hit(state)):
+                self._schedule_prefill(step, self._start(step, state, hit), share)
             else:
-                return Hold.FREE_BLOCKS  # were it overtaken, a long prompt might wait for ever
-        return Hold.NOTHING
+                return (
+                    BlockedReason.FREE_BLOCKS
+                )  # were it overtaken, a long prompt might wait for ever
+        return BlockedReason.NOTHING
 
-    def _reusable_hashes(self, progress: Progress) -> list[bytes]:
-        if not self._settings.enable_prefix_caching or progress.wants_prompt_logprobs:
+    def _reusable_hashes(self, state: RequestState) -> list[bytes]:
+        if not self._settings.enable_prefix_caching or state.wants_prompt_logprobs:
             return []
         # The last token is always computed, for its logits, and so is the block it lies in.
-        size = self.ledger.block_size
-        return progress.hashes(size)[: (progress.known - 1) // size]
+        size = self.block_pool.block_size
+        return state.hashes(size)[: (state.num_tokens - 1) // size]
 
-    def _hit(self, progress: Progress) -> list[int]:
-        return self.ledger.find(self._reusable_hashes(progress))
+    def _hit(self, state: RequestState) -> list[int]:
+        return self.block_pool.find(self._reusable_hashes(state))
 
-    def _lets_another_compute(self, progress: Progress) -> bool:
+    def _waits_for_shared_prefix(self, state: RequestState) -> bool:
         """Whether a running request is about to compute the blocks that this one needs next."""
-        if progress.awaited is None or not self.ledger.is_promised(progress.awaited):
-            missing = self._reusable_hashes(progress)[len(self._hit(progress)) :]
-            shared = list(takewhile(self.ledger.is_promised, missing))
-            progress.awaited = shared[-1] if shared else None
-        return progress.awaited is not None
+        if state.awaited is None or not self.block_pool.is_pending(state.awaited):
+            missing = self._reusable_hashes(state)[len(self._hit(state)) :]
+            shared = list(takewhile(self.block_pool.is_pending, missing))
+            state.awaited = shared[-1] if shared else None
+        return state.awaited is not None
 
-    def _fits(self, progress: Progress, hit: Sequence[int]) -> bool:
+    def _fits(self, state: RequestState, hit: Sequence[int]) -> bool:
         # A block is kept back for each running request. Without that, a full pool would admit
         # a prompt in one step and preempt it in the next.
-        left = self.ledger.free_after(hit, progress.known)
+        left = self.block_pool.free_after(hit, state.num_tokens)
         return bool(self._free_rows) and left >= len(self._running)
 
-    def _seat(self, step: Step, progress: Progress, hit: Sequence[int]) -> Seat:
-        size = self.ledger.block_size
-        hashes = progress.hashes(size) if self._settings.enable_prefix_caching else []
+    def _start(self, step: PlanBuilder, state: RequestState, hit: Sequence[int]) -> RunningRequest:
+        size = self.block_pool.block_size
+        hashes = state.hashes(size) if self._settings.enable_prefix_caching else []
         cached = len(hit) * size
-        if not progress.preempted:
-            evicted, lacking = self.ledger.regret(self._reusable_hashes(progress)[len(hit) :])
-            step.count_lookup(progress.known, cached, evicted * size, lacking)
-        lease = self.ledger.lease(hit, progress.known, hashes)
-        seat = Seat(progress, self._free_rows.pop(), lease, cached, progress.known - cached)
-        progress.seat = seat
-        self._waiting.remove(progress)
-        insort(self._running, seat, key=lambda each: each.progress.order)
-        step.admit(seat)
-        offset = len(progress.output)
-        self._updates.append(Update(progress.request.id, offset, cached_tokens=cached))
-        return seat
+        if not state.preempted:
+            evicted, lacking = self.block_pool.evicted_prefix_stats(
+                self._reusable_hashes(state)[len(hit) :]
+            )
+            step.count_lookup(state.num_tokens, cached, evicted * size, lacking)
+        blocks = self.block_pool.allocate(hit, state.num_tokens, hashes)
+        running = RunningRequest(
+            state, self._free_rows.pop(), blocks, cached, state.num_tokens - cached
+        )
+        state.running = running
+        self._waiting.remove(state)
+        insort(self._running, running, key=lambda each: each.state.order)
+        step.admit(running)
+        offset = len(state.output)
+        self._updates.append(Update(state.request.id, offset, cached_tokens=cached))
+        return running
 
     # ---- Results come back ----
 
-    def complete(self, result: StepResult) -> Step:
+    def complete(self, result: StepResult) -> PlanBuilder:
         """Confirm the oldest plan in flight, and return its step."""
         if not self._steps or self._steps[0].plan.number != result.number:
             raise ValueError(f"result {result.number} is not for the oldest plan in flight")
         step = self._steps.popleft()
-        self.ledger.confirm(step.indexed)
+        self.block_pool.confirm(step.indexed)
         if self.spec.spec_tokens:
-            ids = [s.progress.request.id if s.progress.seat is s else None for s in step.seats]
+            ids = [s.state.request.id if s.state.running is s else None for s in step.scheduled]
             self._drafting.observe(ids, step.plan, result)
         tokens, stop = result.token_ids.tolist(), 0
-        entries = zip(step.seats, result.counts.tolist(), step.plan.drafts.tolist(), strict=True)
-        for entry, (seat, sampled, drafts) in enumerate(entries):
+        entries = zip(
+            step.scheduled, result.counts.tolist(), step.plan.drafts.tolist(), strict=True
+        )
+        for entry, (running, sampled, drafts) in enumerate(entries):
             stop += sampled
-            if seat.progress.seat is not seat:
+            if running.state.running is not running:
                 continue  # it ended or was preempted meanwhile; its seed will redraw these tokens
-            seat.in_flight -= 1
-            if entry in result.prompt_logprobs and seat.progress.wants_prompt_logprobs:
-                seat.prompt_logprobs.append(result.prompt_logprobs[entry])
+            running.in_flight -= 1
+            if entry in result.prompt_logprobs and running.state.wants_prompt_logprobs:
+                running.prompt_logprobs.append(result.prompt_logprobs[entry])
             if entry in result.errors:
-                self._fail(seat.progress, result.errors[entry])
+                self._fail(running.state, result.errors[entry])
             elif sampled:
-                seat.planned -= 1 + drafts - sampled
-                self._confirm(seat, tokens[stop - sampled : stop], result, entry)
+                running.num_scheduled_tokens -= 1 + drafts - sampled
+                self._confirm(running, tokens[stop - sampled : stop], result, entry)
         return step
 
-    def _confirm(self, seat: Seat, sampled: list[int], result: StepResult, entry: int) -> None:
-        progress = seat.progress
-        offset = len(progress.output)
-        kept, end = progress.append(sampled)
-        update = Update(progress.request.id, offset, kept, end=end)
+    def _confirm(
+        self, running: RunningRequest, sampled: list[int], result: StepResult, entry: int
+    ) -> None:
+        state = running.state
+        offset = len(state.output)
+        kept, end = state.append(sampled)
+        update = Update(state.request.id, offset, kept, end=end)
         if self.spec.spec_tokens:
             update.drafted = int(result.drafted[entry])
         if entry in result.logprobs:
             update.logprobs = result.logprobs[entry].head(len(kept))
-        if seat.prompt_logprobs:
-            update.prompt_logprobs, seat.prompt_logprobs = Logprobs.join(seat.prompt_logprobs), []
-        self._updates.append(update)
-        self._cache_output(seat)
-        if end:
-            self._remove(progress)
-
-    def _cache_output(self, seat: Seat) -> None:
-        """Index the blocks that generation has filled, for the next turn of a conversation."""
-        lease, size = seat.lease, self.ledger.block_size
-        computed = seat.progress.known - 1
-        if self._settings.enable_prefix_caching and computed // size > lease.indexed:
-            named = len(lease.hashes)
-            self.ledger.promise(
-                lease, seat.progress.hashes(size, named)[: computed // size - named]
+        if running.prompt_logprobs:
+            update.prompt_logprobs, running.prompt_logprobs = (
+                Logprobs.join(running.prompt_logprobs),
+                [],
             )
-            self.ledger.confirm(self.ledger.index(lease, computed))
+        self._updates.append(update)
+        self._cache_output(running)
+        if end:
+            self._remove(state)
 
-    def _fail(self, progress: Progress, error: str) -> None:
-        offset = len(progress.output)
-        self._updates.append(Update(progress.request.id, offset, end=End.FAILED, error=error))
-        self._remove(progress)
+    def _cache_output(self, running: RunningRequest) -> None:
+        """Index the blocks that generation has filled, for the next turn of a conversation."""
+        blocks, size = running.blocks, self.block_pool.block_size
+        computed = running.state.num_tokens - 1
+        if self._settings.enable_prefix_caching and computed // size > blocks.indexed:
+            named = len(blocks.hashes)
+            self.block_pool.add_pending(
+                blocks, running.state.hashes(size, named)[: computed // size - named]
+            )
+            self.block_pool.confirm(self.block_pool.index(blocks, computed))
+
+    def _fail(self, state: RequestState, error: str) -> None:
+        offset = len(state.output)
+        self._updates.append(Update(state.request.id, offset, end=End.FAILED, error=error))
+        self._remove(state)

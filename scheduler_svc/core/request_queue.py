@@ -5,24 +5,24 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from octavo_core.protocol.request import Request
-from scheduler_svc.core.request_state import Progress
+from scheduler_svc.core.request_state import RequestState
 
 by_order = attrgetter("order")
 
 
 class WaitingQueue:
-    """Sorted by `Progress.order`, so a preempted request returns to the place it had."""
+    """Sorted by `RequestState.order`, so a preempted request returns to the place it had."""
 
     def __init__(self, max_requests: int, max_tokens: int) -> None:
         self._max_requests = max_requests
         self._max_tokens = max_tokens
-        self._queue: list[Progress] = []
+        self._queue: list[RequestState] = []
         self.tokens = 0
 
     def __len__(self) -> int:
         return len(self._queue)
 
-    def __getitem__(self, index: int) -> Progress:
+    def __getitem__(self, index: int) -> RequestState:
         return self._queue[index]
 
     def refusal(self, choices: Sequence[Request]) -> str | None:
@@ -37,10 +37,10 @@ class WaitingQueue:
             return f"the queue is at its limit of {self._max_tokens} tokens (--max-queued-tokens)"
         return None
 
-    def add(self, progress: Progress) -> None:
-        insort(self._queue, progress, key=by_order)
-        self.tokens += progress.known
+    def add(self, state: RequestState) -> None:
+        insort(self._queue, state, key=by_order)
+        self.tokens += state.num_tokens
 
-    def remove(self, progress: Progress) -> None:
-        del self._queue[bisect_left(self._queue, progress.order, key=by_order)]
-        self.tokens -= progress.known
+    def remove(self, state: RequestState) -> None:
+        del self._queue[bisect_left(self._queue, state.order, key=by_order)]
+        self.tokens -= state.num_tokens

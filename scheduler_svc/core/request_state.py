@@ -6,26 +6,35 @@ import numpy as np
 
 from octavo_core.protocol.hashing import hash_blocks
 from octavo_core.protocol.request import End, Ints, Logprobs, Request
-from scheduler_svc.core.block_pool import Lease
+from scheduler_svc.core.block_pool import RequestBlocks
 
 
-class Progress:
+class RequestState:
     """The confirmed side. It outlives preemption."""
 
-    __slots__ = ("_hashes", "awaited", "limit", "order", "output", "preempted", "request", "seat")
+    __slots__ = (
+        "_hashes",
+        "awaited",
+        "limit",
+        "order",
+        "output",
+        "preempted",
+        "request",
+        "running",
+    )
 
     def __init__(self, request: Request, order: tuple[int, int]) -> None:
         self.request = request
         self.order = order  # (priority, arrival): lower runs first and is preempted last
         self.output = list(request.output)
         self.limit = len(request.prompt) + request.sampling.max_tokens
-        self.seat: Seat | None = None
+        self.running: RunningRequest | None = None
         self.preempted = False
         self.awaited: bytes | None = None  # a block that it lets another request compute
         self._hashes = request.prompt_hashes
 
     @property
-    def known(self) -> int:
+    def num_tokens(self) -> int:
         return len(self.request.prompt) + len(self.output)
 
     @property
@@ -41,7 +50,7 @@ class Progress:
     def hashes(self, block_size: int, start: int = 0) -> list[bytes]:
         """The hashes of its full blocks of known tokens, from block `start` on."""
         done = len(self._hashes)
-        if done < self.known // block_size:
+        if done < self.num_tokens // block_size:
             parent = self._hashes[-1] if done else self.request.cache_root
             more = hash_blocks(parent, self.tokens(done * block_size), block_size)
             self._hashes = [*self._hashes, *more]  # a new list: choices share the prompt's
@@ -60,22 +69,22 @@ class Progress:
 
 
 @dataclass(slots=True, eq=False)
-class Seat:
+class RunningRequest:
     """The planned side: one stay on the replica, from admission to the end or a preemption.
 
     A plan remembers seats, not requests, so a result that outlived its seat is recognised.
     """
 
-    progress: Progress
+    state: RequestState
     row: int
-    lease: Lease
+    blocks: RequestBlocks
     # Tokens with KV once every plan in flight has run. An upper bound: drafts may be rejected.
-    planned: int
+    num_scheduled_tokens: int
     prefill_left: int  # known at admission and not yet planned
     in_flight: int = 0  # plans that name it and have no result yet
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
     @property
-    def room(self) -> int:
+    def remaining_tokens(self) -> int:
         """How many more tokens it may be asked to sample. The last one never needs KV."""
-        return self.progress.limit - self.planned - 1
+        return self.state.limit - self.num_scheduled_tokens - 1

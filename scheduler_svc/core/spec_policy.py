@@ -4,9 +4,9 @@ A draft is a bet: it makes the step dearer, and pays a token if it is accepted. 
 has time to spare the stake is small, and on a busy one it is nearly a whole token. So the policy
 measures both sides, from the results of steps alone, and drafts only as deep as pays:
 
-- `Odds` knows how often each request's drafts are proposed and accepted;
-- `Prices` knows what drafts add to a step, at each size of batch;
-- `Reading` knows what a draft model takes to catch up on a request that starts to draft.
+- `AcceptanceRate` knows how often each request's drafts are proposed and accepted;
+- `StepCostModel` knows what drafts add to a step, at each size of batch;
+- `DraftPrefillCost` knows what a draft model takes to catch up on a request that starts to draft.
 
 None learns while nothing is drafted, so now and then one request is *probed*. Probes and lost bets
 run up a debt that gains, and a small share of every step, pay off. There is no probe in debt, and a
@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo_core.protocol.plan import Plan, StepResult
-from scheduler_svc.core.request_state import Seat
+from scheduler_svc.core.request_state import RunningRequest
 
 PROBE_SHARE = 0.01  # of the device's time
 PROBE_STEPS = 4
@@ -59,7 +59,7 @@ class _Tally:
         )
 
 
-class Odds:
+class AcceptanceRate:
     """A request's own record fades step by step into that of the whole replica."""
 
     FADE = 0.9  # with each step that asks for drafts for the request
@@ -107,7 +107,7 @@ class _Extras:
     squares: float = 0.0
 
 
-class Prices:
+class StepCostModel:
     """A step with drafts costs a plain step, a *round* of the drafter for each token of the
     deepest draft, and a *place* in the batch for each draft. Prices are shares of a plain step.
     """
@@ -146,8 +146,8 @@ class Prices:
 
     def learn(self, plan: Plan, result: StepResult, step: int) -> None:
         requests, seconds = len(plan.rows), result.device_seconds - result.draft_seconds
-        places = int(result.drafted.sum()) + result.empty_places
-        self.pads |= result.empty_places > 0
+        places = int(result.drafted.sum()) + result.empty_draft_slots
+        self.pads |= result.empty_draft_slots > 0
         if seconds <= 0:
             return
         if (tokens := int(plan.counts.sum())) > requests:
@@ -168,7 +168,7 @@ class Prices:
                 extras.squares = self.FADE * extras.squares + places**2
 
 
-class Reading:
+class DraftPrefillCost:
     """Before its first draft for a request, a draft model must read the tokens that it missed."""
 
     FADE = 0.9
@@ -179,18 +179,21 @@ class Reading:
         self._under_way: Counter[int] = Counter()  # by request: tokens being read
         self._seconds = self._tokens = 0.0
 
-    def seconds_a_token(self, seats: Sequence[Seat]) -> NDArray[np.float64]:
+    def seconds_a_token(self, scheduled: Sequence[RunningRequest]) -> NDArray[np.float64]:
         """[requests, 1]: the reading, spread over the output that could repay it."""
-        shares = [[self._unread(seat) / min(seat.room, PAYBACK_TOKENS)] for seat in seats]
+        shares = [
+            [self._unread(running) / min(running.remaining_tokens, PAYBACK_TOKENS)]
+            for running in scheduled
+        ]
         return np.array(shares, np.float64) * (self._seconds / max(self._tokens, 1))
 
-    def _unread(self, seat: Seat) -> int:
-        unread = seat.planned - self._read.get(seat.progress.request.id, 0)
+    def _unread(self, running: RunningRequest) -> int:
+        unread = running.num_scheduled_tokens - self._read.get(running.state.request.id, 0)
         return unread if unread > self.FEW else 0
 
-    def ask(self, seat: Seat) -> None:
-        self._under_way[seat.progress.request.id] += self._unread(seat)
-        self._read[seat.progress.request.id] = seat.planned
+    def ask(self, running: RunningRequest) -> None:
+        self._under_way[running.state.request.id] += self._unread(running)
+        self._read[running.state.request.id] = running.num_scheduled_tokens
 
     def learn(self, request_ids: Sequence[int | None], seconds: float) -> None:
         if tokens := sum(self._under_way.pop(id_, 0) for id_ in request_ids if id_ is not None):
@@ -207,52 +210,54 @@ class DraftPolicy:
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self._odds = Odds()
-        self._prices = Prices()
-        self._reading = Reading()
+        self._acceptance = AcceptanceRate()
+        self._costs = StepCostModel()
+        self._draft_prefill = DraftPrefillCost()
         self._steps = 0
-        self._debt = 0.0  # seconds; below zero, recent gains
+        self._overspent = 0.0  # seconds; below zero, recent gains
         self._drafting: set[int] = set()  # the requests that have started and not stopped
         self._probed: int | None = None
         self._probe_steps = 0
 
-    def choose(self, seats: Sequence[Seat]) -> list[int]:
+    def choose(self, scheduled: Sequence[RunningRequest]) -> list[int]:
         """The drafts wanted for each of the requests that decode in the next step."""
-        requests, request_ids = len(seats), [seat.progress.request.id for seat in seats]
-        plain_seconds = self._prices.plain_seconds(requests)
-        if not plain_seconds or self._prices.plain_age(requests, self._steps) >= PLAIN_STEP_EVERY:
+        requests, request_ids = len(scheduled), [running.state.request.id for running in scheduled]
+        plain_seconds = self._costs.plain_seconds(requests)
+        if not plain_seconds or self._costs.plain_age(requests, self._steps) >= PLAIN_STEP_EVERY:
             return [0] * requests
 
         drafts = [0] * requests
         # While nothing is drafted little changes, and planning should cost next to nothing.
         if self._drafting or self._steps % PROBE_STEPS == 0:
-            drafts, saving = self._best_drafts(seats, [True] * requests, plain_seconds)
-            if any(drafts) and self._debt > HORIZON * saving * plain_seconds:
+            drafts, saving = self._best_drafts(scheduled, [True] * requests, plain_seconds)
+            if any(drafts) and self._overspent > HORIZON * saving * plain_seconds:
                 started = [request_id in self._drafting for request_id in request_ids]
-                drafts, _ = self._best_drafts(seats, started, plain_seconds)
-        self._probe(seats, request_ids, drafts)
+                drafts, _ = self._best_drafts(scheduled, started, plain_seconds)
+        self._probe(scheduled, request_ids, drafts)
         self._drafting.difference_update(request_ids)
-        for seat in compress(seats, drafts):
-            self._drafting.add(seat.progress.request.id)
-            self._reading.ask(seat)
+        for running in compress(scheduled, drafts):
+            self._drafting.add(running.state.request.id)
+            self._draft_prefill.ask(running)
         return drafts
 
     def _best_drafts(
-        self, seats: Sequence[Seat], allowed: list[bool], plain_seconds: float
+        self, scheduled: Sequence[RunningRequest], allowed: list[bool], plain_seconds: float
     ) -> tuple[list[int], float]:
         """The counts that should yield the most tokens a second, and the share of time saved."""
-        requests, request_ids = len(seats), [seat.progress.request.id for seat in seats]
-        if (round_price := self._prices.round(requests)) is None:
+        requests, request_ids = len(scheduled), [running.state.request.id for running in scheduled]
+        if (round_price := self._costs.round(requests)) is None:
             return [0] * requests, 0.0  # until a probe has measured it
-        accepted, proposed = np.hsplit(self._odds.of(request_ids, self._steps), 2)
+        accepted, proposed = np.hsplit(self._acceptance.of(request_ids, self._steps), 2)
         depths = np.arange(1, self._most + 1)
         # [requests, depths]: the tokens that each draft should bring. [requests, 1]: its price.
         gains = proposed * accepted**depths * np.array(allowed)[:, None]
-        prices = self._prices.place(requests, plain_seconds) * np.maximum(
-            proposed, self._prices.pads
-        )
+        prices = self._costs.place(requests, plain_seconds) * np.maximum(proposed, self._costs.pads)
         # [requests, depths]: a step's part of the reading.
-        reading = self._reading.seconds_a_token(seats) * (1 + gains.cumsum(axis=1)) / plain_seconds
+        reading = (
+            self._draft_prefill.seconds_a_token(scheduled)
+            * (1 + gains.cumsum(axis=1))
+            / plain_seconds
+        )
 
         # Time is worth the tokens it would otherwise yield: at first those of a plain step, then
         # those of the best choice found at that rate.
@@ -270,14 +275,22 @@ class DraftPolicy:
             rate = (requests + gains[taken].sum()) / cost
         return taken.sum(axis=1).tolist(), 1 - requests / rate
 
-    def _probe(self, seats: Sequence[Seat], request_ids: Sequence[int], drafts: list[int]) -> None:
+    def _probe(
+        self, scheduled: Sequence[RunningRequest], request_ids: Sequence[int], drafts: list[int]
+    ) -> None:
         """When nothing would be drafted, give one request a few drafts for a few steps."""
-        if not self._probe_steps and self._debt <= 0 and not any(drafts):
-            self._debt = 0.0
-            probed = seats[self._steps // PROBE_STEPS % len(seats)]
+        if not self._probe_steps and self._overspent <= 0 and not any(drafts):
+            self._overspent = 0.0
+            probed = scheduled[self._steps // PROBE_STEPS % len(scheduled)]
             if self._probed is None:  # the cheapest prompt from which to learn what reading costs
-                probed = min(seats, key=lambda seat: (seat.planned <= Reading.FEW, seat.planned))
-            self._probed = probed.progress.request.id
+                probed = min(
+                    scheduled,
+                    key=lambda running: (
+                        running.num_scheduled_tokens <= DraftPrefillCost.FEW,
+                        running.num_scheduled_tokens,
+                    ),
+                )
+            self._probed = probed.state.request.id
             self._probe_steps = PROBE_STEPS
         if self._probe_steps:
             self._probe_steps -= 1
@@ -288,27 +301,27 @@ class DraftPolicy:
     def observe(self, request_ids: Sequence[int | None], plan: Plan, result: StepResult) -> None:
         """Learn from a step. An entry's id is None if its request has ended or been preempted."""
         self._steps += 1
-        self._prices.learn(plan, result, self._steps)
+        self._costs.learn(plan, result, self._steps)
         loss, accepted = result.draft_seconds, 0
         entries = np.flatnonzero(plan.drafts).tolist()
-        self._reading.learn([request_ids[entry] for entry in entries], result.draft_seconds)
+        self._draft_prefill.learn([request_ids[entry] for entry in entries], result.draft_seconds)
         for entry in entries:
             gained = max(int(result.counts[entry]) - 1, 0)
             accepted += gained
             if (request_id := request_ids[entry]) is not None:
                 asked, proposed = int(plan.drafts[entry]), int(result.drafted[entry])
-                self._odds.learn(request_id, self._steps, asked, proposed, gained)
+                self._acceptance.learn(request_id, self._steps, asked, proposed, gained)
 
-        places = int(result.drafted.sum()) + result.empty_places
+        places = int(result.drafted.sum()) + result.empty_draft_slots
         requests = int((plan.counts == 1).sum())
-        if places and (plain_seconds := self._prices.plain_seconds(requests)):
-            stake = places * self._prices.place(requests, plain_seconds)
+        if places and (plain_seconds := self._costs.plain_seconds(requests)):
+            stake = places * self._costs.place(requests, plain_seconds)
             loss += (stake - accepted / requests) * plain_seconds
         seconds = result.device_seconds
-        self._debt = max(self._debt + loss - PROBE_SHARE * seconds, -HORIZON * seconds)
+        self._overspent = max(self._overspent + loss - PROBE_SHARE * seconds, -HORIZON * seconds)
 
     def forget(self, request_id: int) -> None:
         """The request has ended."""
-        self._odds.forget(request_id)
-        self._reading.forget(request_id)
+        self._acceptance.forget(request_id)
+        self._draft_prefill.forget(request_id)
         self._drafting.discard(request_id)

@@ -36,8 +36,8 @@ async def test_two_routers_serve_two_models_of_two_schedulers_as_they_join_and_l
     schedulers = [cluster.scheduler(), cluster.scheduler()]
     routers = [cluster.router(schedulers, replica_timeout=0) for _ in range(2)]
     for scheduler in schedulers:
-        cluster.stand_in(scheduler, name="a", replicas=2, step_seconds=0.01, **IDS_ONLY)
-    joiner = cluster.stand_in(schedulers, name="b", vocab_size=1500, **IDS_ONLY)
+        cluster.fake_worker(scheduler, name="a", replicas=2, step_seconds=0.01, **IDS_ONLY)
+    joiner = cluster.fake_worker(schedulers, name="b", vocab_size=1500, **IDS_ONLY)
     asked = calls(16, 30)
     async with (
         await connect(routers[0], 5, model="a") as one,
@@ -64,7 +64,7 @@ async def test_two_routers_serve_two_models_of_two_schedulers_as_they_join_and_l
 async def test_streams_wait_for_the_only_worker_and_then_the_only_scheduler(cluster):
     scheduler = cluster.scheduler()
     router = cluster.router(scheduler, replica_timeout=PATIENCE)
-    worker = cluster.stand_in(scheduler, step_seconds=0.02, **IDS_ONLY)
+    worker = cluster.fake_worker(scheduler, step_seconds=0.02, **IDS_ONLY)
     asked = calls(32, 120)
     async with await connect(router, 1) as client:
         streams = Streams(client, asked)
@@ -80,8 +80,8 @@ async def test_streams_wait_for_the_only_worker_and_then_the_only_scheduler(clus
 async def test_update_to_another_identity_finishes_old_streams_on_the_old_one(cluster):
     scheduler = cluster.scheduler()
     router = cluster.router(scheduler)
-    old = cluster.stand_in(scheduler, step_seconds=0.02, drain_timeout=PATIENCE, **IDS_ONLY)
-    new = cluster.stand_in(scheduler, block_size=32, **IDS_ONLY)
+    old = cluster.fake_worker(scheduler, step_seconds=0.02, drain_timeout=PATIENCE, **IDS_ONLY)
+    new = cluster.fake_worker(scheduler, block_size=32, **IDS_ONLY)
     asked = calls(8, 100)
     async with await connect(router, 2) as client:
         assert len({(model.name, model.identity) for model in await client.models()}) == 2
@@ -100,7 +100,7 @@ async def test_update_to_another_identity_finishes_old_streams_on_the_old_one(cl
 async def test_request_that_crashes_workers_takes_down_three_and_no_more(cluster):
     scheduler = cluster.scheduler()
     router = cluster.router(scheduler)
-    workers = [cluster.stand_in(scheduler, crash_on=666, **IDS_ONLY) for _ in range(4)]
+    workers = [cluster.fake_worker(scheduler, crash_on=666, **IDS_ONLY) for _ in range(4)]
     async with await connect(router, 4) as client:
         with pytest.raises(RequestFailed, match="3 replicas were lost"):
             await client.generate([1, 666, 2])
@@ -113,7 +113,7 @@ async def test_sigterm_drains_a_scheduler_and_then_a_router(cluster):
     schedulers = [cluster.scheduler(drain_timeout=0), cluster.scheduler()]
     router = cluster.router(schedulers, drain_timeout=PATIENCE)
     for scheduler in schedulers:
-        cluster.stand_in(scheduler, step_seconds=0.02, **IDS_ONLY)
+        cluster.fake_worker(scheduler, step_seconds=0.02, **IDS_ONLY)
     asked = calls(32, 150)
     async with await connect(router, 2) as client:
         streams = Streams(client, asked)
@@ -133,7 +133,7 @@ async def test_4000_simultaneous_calls_are_each_served_or_refused_by_name(cluste
     scheduler = cluster.scheduler(heartbeat_timeout=60)
     roomy = cluster.router(scheduler, heartbeat_timeout=60)
     tight = cluster.router(scheduler, heartbeat_timeout=60, max_open_requests=10)
-    cluster.stand_in(scheduler, replicas=2, no_check_kv=True, heartbeat_timeout=60, **IDS_ONLY)
+    cluster.fake_worker(scheduler, replicas=2, no_check_kv=True, heartbeat_timeout=60, **IDS_ONLY)
     asked = calls(4000, 2)
     async with await connect(roomy, 2) as client:
         assert_undisturbed(await Streams(client, asked).finish(), asked)

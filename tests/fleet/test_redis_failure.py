@@ -63,7 +63,7 @@ async def test_no_request_fails_and_the_hit_rate_returns(cluster):
     scheduler = cluster.scheduler(redis_url=store.url)
     # Long enough for a busy machine. The default's bound is measured in benchmarks/capacity.py.
     router = cluster.router(scheduler, redis_url=store.url, redis_timeout=0.5)
-    cluster.stand_in(scheduler, b"", replicas=8, no_check_kv=True, step_seconds=0.005)
+    cluster.fake_worker(scheduler, b"", replicas=8, no_check_kv=True, step_seconds=0.005)
     async with await connect(router, 8) as client:
         readers = Readers(client)
         await readers.see(36, routed_to_its_cache)

@@ -30,7 +30,7 @@ def fleet():
         dialling = {"internal_tls_ca": inner_cert, **common}
         public = {"api_key": KEYS, "ssl_certfile": cert, "ssl_keyfile": key}
         router = cluster.router(scheduler, **public, **registry, **dialling)
-        cluster.stand_in(scheduler, **dialling)
+        cluster.fake_worker(scheduler, **dialling)
         cluster.ready()
         yield SimpleNamespace(
             cluster=cluster, scheduler=scheduler, router=router, cert=cert, inner_cert=inner_cert
@@ -72,7 +72,7 @@ def test_wrong_key_and_plain_text_are_refused(fleet):
 
 def test_service_with_the_wrong_token_or_authority_does_not_join(fleet):
     cluster, wrong = fleet.cluster, {"internal_tls_ca": fleet.inner_cert, "internal_token": "other"}
-    worker = cluster.stand_in(fleet.scheduler, b"", name="stranger", **wrong)
+    worker = cluster.fake_worker(fleet.scheduler, b"", name="stranger", **wrong)
     router = cluster.router(fleet.scheduler, **wrong)
     distrustful = cluster.router(fleet.scheduler, internal_tls_ca=fleet.cert, internal_token=TOKEN)
     wait_for(lambda: "--internal-token" in worker.log and "--internal-token" in router.log)

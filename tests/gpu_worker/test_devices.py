@@ -37,7 +37,7 @@ def test_logprobs_follow_those_of_transformers(tmp_path, device, family, dtype, 
     routing = {"num_experts_per_tok": 5} if (family, dtype) == ("qwen3_moe", "bfloat16") else {}
     folder = write_checkpoint(tmp_path, family, **routing)
     runner = load_with_graphs(folder, device, dtype=dtype, spec_method="ngram", spec_tokens=2)
-    poison(runner.executor)
+    poison(runner.model_forward)
     prompts = random_prompts([2, 70, 11])
     sampling = Sampling(max_tokens=16, temperature=1.0, top_p=0.9, logprobs=0, prompt_logprobs=0)
     driver = Driver(runner, drafts=[0, 0, 2], max_num_batched_tokens=48)

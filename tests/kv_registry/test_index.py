@@ -7,8 +7,8 @@ import pytest
 import redis
 
 from kv_registry import publisher as publishing
-from kv_registry.lookup import Finder
-from kv_registry.prefix_keys import is_rung, ladder
+from kv_registry.lookup import PrefixLookup
+from kv_registry.prefix_keys import indexed_prefixes, is_indexed_depth
 from kv_registry.publisher import Publisher
 from kv_registry.store import MAX_HOLDERS, Store
 from octavo_core.errors import StartupError
@@ -61,33 +61,33 @@ def store(cluster):
         yield started
 
 
-async def finds(finder, hashes, expected):
+async def finds(lookup, hashes, expected):
     async with asyncio.timeout(60):
-        while await finder.find(ladder(hashes)) != expected:  # noqa: ASYNC110
+        while await lookup.find(indexed_prefixes(hashes)) != expected:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
 
 
 async def test_finder_reports_each_replicas_deepest_rung_through_stores_and_evictions(store, run):
-    publisher, finder = run(Publisher(store.url)), run(Finder(store.url, 5))
+    publisher, lookup = run(Publisher(store.url)), run(PrefixLookup(store.url, 5))
     a, b, prompt = Cache(publisher, "a"), Cache(publisher, "b"), chain(range(100))
     a.store(prompt[:70])
     b.store(chain([*range(13), *range(500, 600)]))
-    await finds(finder, prompt, {"a": 64, "b": 12})
+    await finds(lookup, prompt, {"a": 64, "b": 12})
     a.evict(prompt[30:70])
-    await finds(finder, prompt, {"a": 28, "b": 12})
+    await finds(lookup, prompt, {"a": 28, "b": 12})
     prompts = [prompt[:length] for length in range(1, 9)] * 20 + [chain([7, 7])]
-    answers = await asyncio.gather(*(finder.find(ladder(each)) for each in prompts))
+    answers = await asyncio.gather(*(lookup.find(indexed_prefixes(each)) for each in prompts))
     assert answers == [{"a": len(each), "b": len(each)} for each in prompts[:-1]] + [{}]
 
 
 async def test_longest_prompt_is_few_keys_and_a_popular_prefix_a_short_answer(store, run):
-    publisher, finder = run(Publisher(store.url)), run(Finder(store.url, 5))
+    publisher, lookup = run(Publisher(store.url)), run(PrefixLookup(store.url, 5))
     prompt = chain(range(8192))
     Cache(publisher, "long").store(prompt)
     for i in range(50):
         Cache(publisher, f"r{i}").store(prompt[:8])
-    await until(lambda: publisher.changes_written >= 48 + 50 * 8 and finder.reachable)
-    holders = await finder.find(ladder(prompt))
+    await until(lambda: publisher.changes_written >= 48 + 50 * 8 and lookup.reachable)
+    holders = await lookup.find(indexed_prefixes(prompt))
     assert holders["long"] == 8192 and MAX_HOLDERS <= len(holders) <= MAX_HOLDERS + 1
     assert len(store.client.keys("octavo:p:*")) == 48
 
@@ -104,34 +104,34 @@ async def test_detached_replica_leaves_nothing_behind(store, run):
 
 async def test_entries_of_a_dead_scheduler_lapse_and_those_of_a_live_one_do_not(store, run):
     dead, live = (run(Publisher(store.url, lease_seconds=3)) for _ in range(2))
-    finder, prompt = run(Finder(store.url, 5)), chain(range(8))
+    lookup, prompt = run(PrefixLookup(store.url, 5)), chain(range(8))
     Cache(dead, "dead").store(prompt)
     Cache(live, "live").store(prompt[:4])
-    await finds(finder, prompt, {"dead": 8, "live": 4})
+    await finds(lookup, prompt, {"dead": 8, "live": 4})
     dead.task.cancel()
-    await finds(finder, prompt, {"live": 4})
+    await finds(lookup, prompt, {"live": 4})
     assert store.client.dbsize() == 4 + 2
 
 
 @pytest.mark.parametrize("loss", ["flush", "restart", "old copy"])
 async def test_index_is_rebuilt_after_redis_loses_data(store, run, loss):
-    publisher, finder = run(Publisher(store.url)), run(Finder(store.url, 5))
+    publisher, lookup = run(Publisher(store.url)), run(PrefixLookup(store.url, 5))
     cache, old, new = Cache(publisher, "a"), chain(range(8)), chain(range(1, 9))
     cache.store(old)
-    await finds(finder, old, {"a": 8})
+    await finds(lookup, old, {"a": 8})
     if loss == "old copy":
         store.client.save()
     cache.evict(old)
     cache.store(new)
-    await finds(finder, new, {"a": 8})
+    await finds(lookup, new, {"a": 8})
     if loss == "flush":
         store.client.flushall()
     else:
         store.kill()
-        await until(lambda: not finder.reachable and not publisher.reachable)
+        await until(lambda: not lookup.reachable and not publisher.reachable)
         store.start()
-    await finds(finder, new, {"a": 8})
-    await finds(finder, old, {})
+    await finds(lookup, new, {"a": 8})
+    await finds(lookup, old, {})
 
 
 async def test_full_queue_is_dropped_and_made_good_from_the_ledger(store, run, monkeypatch):
@@ -145,31 +145,31 @@ async def test_full_queue_is_dropped_and_made_good_from_the_ledger(store, run, m
     for i in range(100):
         cache.store(chain([i + 1] * 20))
         assert len(publisher._sources["a"].queued) <= 20
-    cached = {block_hash for block_hash, depth in cache.blocks.items() if is_rung(depth)}
+    cached = {block_hash for block_hash, depth in cache.blocks.items() if is_indexed_depth(depth)}
     await until(lambda: store.client.smembers("octavo:r:a") == cached)
     assert publisher.republications > before
 
 
 async def test_frozen_redis_is_given_up_on_and_then_not_asked(store, run):
-    finder, rungs = run(Finder(store.url, 0.02)), ladder(chain(range(8)))
-    await finds(finder, chain(range(8)), {})
+    lookup, prefix_keys = run(PrefixLookup(store.url, 0.02)), indexed_prefixes(chain(range(8)))
+    await finds(lookup, chain(range(8)), {})
     store.signal(signal.SIGSTOP)
-    finder.outcomes.clear()
-    assert [await finder.find(rungs) for _ in range(100)] == [None] * 100
-    assert finder.outcomes["gave_up"] <= 2 and finder.outcomes["skipped"] >= 98
-    await until(lambda: not finder.reachable)
+    lookup.outcomes.clear()
+    assert [await lookup.find(prefix_keys) for _ in range(100)] == [None] * 100
+    assert lookup.outcomes["gave_up"] <= 2 and lookup.outcomes["skipped"] >= 98
+    await until(lambda: not lookup.reachable)
     store.signal(signal.SIGCONT)
-    await finds(finder, chain(range(8)), {})
+    await finds(lookup, chain(range(8)), {})
 
 
 async def test_redis_that_is_out_of_memory_costs_only_entries(store, run):
-    publisher, finder = run(Publisher(store.url)), run(Finder(store.url, 5))
+    publisher, lookup = run(Publisher(store.url)), run(PrefixLookup(store.url, 5))
     store.client.config_set("maxmemory", 1)
     Cache(publisher, "a").store(chain(range(8)))
     await until(lambda: "errorstat_OOM" in store.client.info("errorstats"))
-    await finds(finder, chain(range(8)), {})
+    await finds(lookup, chain(range(8)), {})
     store.client.config_set("maxmemory", 0)
-    await finds(finder, chain(range(8)), {"a": 8})
+    await finds(lookup, chain(range(8)), {"a": 8})
 
 
 async def test_full_redis_is_still_swept(store, run):
@@ -183,11 +183,11 @@ async def test_full_redis_is_still_swept(store, run):
 
 
 async def test_entry_that_cannot_be_read_costs_only_its_look_up(store, run):
-    finder, hashes = run(Finder(store.url, 5)), chain(range(8))
-    await finds(finder, hashes, {})
+    lookup, hashes = run(PrefixLookup(store.url, 5)), chain(range(8))
+    await finds(lookup, hashes, {})
     store.client.sadd(b"octavo:p:" + hashes[0], b"\xff is no replica's id")
-    assert await finder.find(ladder(hashes)) is None
-    await finds(finder, chain(range(1, 9)), {})
+    assert await lookup.find(indexed_prefixes(hashes)) is None
+    await finds(lookup, chain(range(1, 9)), {})
 
 
 async def test_publisher_outlives_an_error_that_is_not_redis_own(store, run, monkeypatch):
@@ -197,12 +197,12 @@ async def test_publisher_outlives_an_error_that_is_not_redis_own(store, run, mon
 
     monkeypatch.setattr(Store, "write", closed)
     Cache(run(Publisher(store.url)), "a").store(chain(range(8)))
-    await finds(run(Finder(store.url, 5)), chain(range(8)), {"a": 8})
+    await finds(run(PrefixLookup(store.url, 5)), chain(range(8)), {"a": 8})
 
 
 async def test_cancellation_is_never_lost_amid_a_command(store):
     for turns in range(40):
-        task = asyncio.create_task(Finder(store.url, 5).run())
+        task = asyncio.create_task(PrefixLookup(store.url, 5).run())
         for _ in range(turns):
             await asyncio.sleep(0)
         task.cancel()
@@ -215,13 +215,13 @@ async def test_password_and_tls(cluster, run, caplog):
     cluster.redis("--requirepass", "s3cret", "--tls-auth-clients", "no", *tls).ready()
     url = f"rediss://:s3cret@127.0.0.1:{port}/2?ssl_ca_certs={cert}"
     Cache(run(Publisher(url)), "a").store(chain(range(8)))
-    await finds(run(Finder(url, 5)), chain(range(8)), {"a": 8})
+    await finds(run(PrefixLookup(url, 5)), chain(range(8)), {"a": 8})
 
     for bad in (url.replace("s3cret", "gue55"), url.partition("?")[0]):
         caplog.clear()
-        finder = run(Finder(bad, 5))
+        lookup = run(PrefixLookup(bad, 5))
         await until(lambda: "Redis failed" in caplog.text)
-        assert await finder.find(ladder(chain(range(8)))) is None
+        assert await lookup.find(indexed_prefixes(chain(range(8)))) is None
         assert "gue55" not in caplog.text and "s3cret" not in caplog.text
 
 

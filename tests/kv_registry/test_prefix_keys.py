@@ -1,13 +1,15 @@
-from kv_registry.prefix_keys import is_rung, ladder
+from kv_registry.prefix_keys import indexed_prefixes, is_indexed_depth
 
 
 def test_publisher_and_finder_agree_on_a_sparse_ladder():
-    rungs = ladder([depth.to_bytes(4) for depth in range(1, 8193)])
-    assert [rung.depth for rung in rungs] == [d for d in range(8192, 0, -1) if is_rung(d)]
-    assert all(rung.hash == rung.depth.to_bytes(4) for rung in rungs)
-    assert len(rungs) == 48
+    prefix_keys = indexed_prefixes([depth.to_bytes(4) for depth in range(1, 8193)])
+    assert [prefix_key.depth for prefix_key in prefix_keys] == [
+        d for d in range(8192, 0, -1) if is_indexed_depth(d)
+    ]
+    assert all(prefix_key.hash == prefix_key.depth.to_bytes(4) for prefix_key in prefix_keys)
+    assert len(prefix_keys) == 48
 
 
 def test_match_is_understated_by_less_than_a_fifth():
-    assert ladder([]) == []
-    assert all(ladder([b""] * depth)[0].depth > 0.8 * depth for depth in range(1, 1000))
+    assert indexed_prefixes([]) == []
+    assert all(indexed_prefixes([b""] * depth)[0].depth > 0.8 * depth for depth in range(1, 1000))

@@ -32,8 +32,8 @@ def options():
     with Cluster() as cluster:
         cert, key = write_certificate(cluster.folder)
         scheduler = cluster.scheduler()
-        cluster.stand_in(scheduler, name="fast", max_model_len=128, fail_on=FAILS)
-        cluster.stand_in(scheduler, name="slow", max_num_seqs=1, step_seconds=0.05)
+        cluster.fake_worker(scheduler, name="fast", max_model_len=128, fail_on=FAILS)
+        cluster.fake_worker(scheduler, name="slow", max_num_seqs=1, step_seconds=0.05)
         router = cluster.router(scheduler, api_key=KEY, ssl_certfile=cert, ssl_keyfile=key)
         cluster.ready()
         found = {"address": router.grpc_address, "api_key": KEY, "ca_file": cert, "model": "fast"}

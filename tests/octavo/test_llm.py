@@ -16,11 +16,11 @@ from octavo import LLM, ContextTooLong, InvalidRequest, SamplingParams, StartupE
 from octavo_core.protocol.request import Sampling
 from tests.support.checkpoints import greedy, reference_model, write_checkpoint
 from tests.support.fake_engine import (
-    StandInEngine,
+    FakeEngine,
     expected_output,
+    fake_spec,
     script,
     smollm_bundle,
-    stand_in_spec,
 )
 from tests.support.texts import smollm
 
@@ -28,18 +28,18 @@ FOUR = SamplingParams(max_tokens=4, temperature=0)
 FAILS = 999
 
 
-class Watched(StandInEngine):
+class Watched(FakeEngine):
     """Records the order of launches and reads, and runs `on_launch` in the middle of each."""
 
     def __init__(self, **limits):
-        super().__init__(stand_in_spec(**limits), smollm_bundle(), fail_on=FAILS)
+        super().__init__(fake_spec(**limits), smollm_bundle(), fail_on=FAILS)
         self.events, self.prompts, self.closed = [], [], 0
         self.on_launch = lambda plan: None
 
     def launch(self, plan):
         self.on_launch(plan)
         self.events.append(("launch", plan.number))
-        self.prompts += [admission.token_ids.tolist() for admission in plan.admissions]
+        self.prompts += [new_request.token_ids.tolist() for new_request in plan.new_requests]
         step = super().launch(plan)
         read = step.result
         step.result = lambda: self.events.append(("read", plan.number)) or read()

@@ -9,13 +9,13 @@ import grpc
 from octavo_core.pb import inference_pb2_grpc, internal_pb2_grpc
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
-from octavo_core.protocol.replica import Load, ModelCard, ReplicaSpec
+from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
 from octavo_core.protocol.request import Update
 from octavo_core.runtime import rpc
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import DialSettings, ServiceSettings
 from router.dispatch import Dispatcher
-from router.grpc_server import GrpcFront
+from router.grpc_server import GrpcServer
 from router.routing.fleet import Fleet
 
 PATIENCE = 60
@@ -28,7 +28,7 @@ async def until(condition):
 
 
 def spec(replica_id, *, name="m", identity="one", bundle=b"", block_size=16, max_model_len=4096):
-    card = ModelCard(
+    card = ModelSpec(
         name=name,
         identity=identity,
         vocab_size=49152,
@@ -132,7 +132,7 @@ async def running_router(*schedulers, wait=True, heartbeat_timeout=30, channel_o
     dial = DialSettings(scheduler_address=tuple(each.address for each in schedulers))
     fleet = Fleet(service, dial, settings.replica_timeout)
     dispatcher = Dispatcher(fleet, None, settings)
-    front = GrpcFront(dispatcher, service, settings)
+    front = GrpcServer(dispatcher, service, settings)
     port = await front.start()
     following = asyncio.create_task(fleet.run())
     try:

@@ -15,7 +15,7 @@ from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import ServiceSettings
 from octavo_core.text.tokenizer import Tokenizer
 from router import dispatch
-from router.grpc_server import GrpcFront
+from router.grpc_server import GrpcServer
 from tests.router.scripted import ScriptedScheduler, running_router, spec, until
 from tests.support.fake_engine import smollm_bundle
 
@@ -241,7 +241,7 @@ async def test_quiet_call_survives_its_clients_pings():
 
 async def test_second_router_cannot_share_the_port(plain):
     router = plain[1]
-    second = GrpcFront(router.dispatcher, ServiceSettings(grpc_port=router.port), RouterSettings())
+    second = GrpcServer(router.dispatcher, ServiceSettings(grpc_port=router.port), RouterSettings())
     with pytest.raises(StartupError, match=f"Port {router.port} is in use"):
         await second.start()
 

@@ -1,6 +1,6 @@
 import pytest
 
-from octavo_core.protocol.step_stats import Hold, StepRecord
+from octavo_core.protocol.step_stats import BlockedReason, StepRecord
 from scheduler_svc.recorder import Recorder, summarize
 from tests.support.planning import Rig
 
@@ -38,7 +38,7 @@ def test_a_step_is_recorded_under_the_right_names():
         waiting=1,
         held_blocks=3,
         waiting_blocks=2,
-        held_by=Hold.SEQUENCE_CAP,
+        held_by=BlockedReason.SEQUENCE_CAP,
     )
 
 

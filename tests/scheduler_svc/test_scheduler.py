@@ -10,7 +10,7 @@ from octavo_core.protocol.request import End, Update
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.service import ServiceSettings
 from scheduler_svc.scheduler import Scheduler
-from scheduler_svc.streams import MOST_UPDATES, RouterLink
+from scheduler_svc.streams import MOST_UPDATES, RouterStream
 from tests.support.planning import Rig
 
 
@@ -99,7 +99,7 @@ async def test_when_the_time_to_drain_is_up_running_requests_move_at_no_cost():
 
 
 async def test_the_backlog_of_a_router_goes_out_in_order_in_bounded_messages():
-    router = RouterLink(0)
+    router = RouterStream(0)
     for offset in range(MOST_UPDATES + 5):
         router.send_update(Update(1, offset, [7]))
     router.close()

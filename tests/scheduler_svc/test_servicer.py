@@ -15,7 +15,7 @@ from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.service import ServiceSettings
 from scheduler_svc.scheduler import Scheduler
 from scheduler_svc.servicer import Servicer
-from tests.support.fake_engine import stand_in_spec
+from tests.support.fake_engine import fake_spec
 
 SETTINGS = ServiceSettings(internal_token="token-of-the-fleet", heartbeat_timeout=60)
 METHODS = list(pb.DESCRIPTOR.services_by_name["Scheduler"].methods)
@@ -43,7 +43,7 @@ async def test_every_method_of_the_protocol_needs_the_token(channel, method, tok
 
 
 async def test_an_internal_message_may_pass_grpcs_default_size_limit(channel):
-    bundle, spec = bytes(5 << 20), stand_in_spec()
+    bundle, spec = bytes(5 << 20), fake_spec()
     digest = hashlib.sha256(bundle).hexdigest()
     spec = replace(spec, model=replace(spec.model, tokenizer_digest=digest))
     stub, metadata = SchedulerStub(channel), rpc.token_metadata(SETTINGS)

@@ -14,7 +14,7 @@ from octavo_core.protocol.request import End, Logprobs, Request, Sampling
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.worker import WorkerSettings
 from scheduler_svc.core.planner import Planner
-from tests.support.tape import TapeRecorder, capturable_ops
+from tests.support.tape import TapeCapture, capturable_ops
 
 
 def load(folder, **settings):
@@ -67,8 +67,8 @@ class FixedDrafts:
         self._counts = counts
         self._turns = count()
 
-    def choose(self, seats):
-        turn, request_ids = next(self._turns), [seat.progress.request.id for seat in seats]
+    def choose(self, scheduled):
+        turn, request_ids = next(self._turns), [running.state.request.id for running in scheduled]
         return [self._counts[(turn + i) % len(self._counts)] for i in request_ids]
 
     def observe(self, request_ids, plan, result):
@@ -181,9 +181,9 @@ def each_alone(engine, prompts, samplings):
     return [Driver(engine, window=1).generate([prompt], each)[0] for prompt, each in pairs]
 
 
-def poison(executor):
+def poison(model_forward):
     """Fill the KV pool with NaN, so that reading a slot that was not written shows."""
-    for cache in executor.caches:
+    for cache in model_forward.caches:
         cache.keys.fill_(float("nan"))
         cache.values.fill_(float("nan"))
 
@@ -192,7 +192,9 @@ def forbid_eager_steps(runner):
     """From now on, a forward pass that replays no graph fails."""
     for owner in (runner, runner.speculator.drafter):
         if hasattr(owner, "executor"):
-            owner.executor._compute = Mock(side_effect=AssertionError("no graph holds this step"))
+            owner.model_forward._compute = Mock(
+                side_effect=AssertionError("no graph holds this step")
+            )
 
 
 def load_with_graphs(folder, device, **settings):
@@ -200,6 +202,6 @@ def load_with_graphs(folder, device, **settings):
     with capturable_ops():
         runner = load(folder, device=device, **{"max_num_seqs": 11} | settings)
     if device == "cpu":
-        runner.capture(TapeRecorder())
+        runner.capture(TapeCapture())
         runner.speculator.trims = False
     return runner

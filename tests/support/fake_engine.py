@@ -21,7 +21,7 @@ from pathlib import Path
 import numpy as np
 
 from octavo_core.protocol.plan import StepResult
-from octavo_core.protocol.replica import ModelCard, ReplicaSpec
+from octavo_core.protocol.replica import ModelSpec, ReplicaSpec
 from octavo_core.protocol.request import Logprobs, Sampling
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -65,7 +65,7 @@ def smollm_bundle():
     return bundle_tokenizer(Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"])))
 
 
-def stand_in_spec(
+def fake_spec(
     name="stand-in",
     *,
     identity=None,
@@ -78,7 +78,7 @@ def stand_in_spec(
     max_num_batched_tokens=2048,
     **more,
 ):
-    card = ModelCard(
+    card = ModelSpec(
         name=name,
         identity=identity or f"{name}/{block_size}",
         vocab_size=vocab_size,
@@ -104,7 +104,7 @@ class Row:
 
 @dataclass
 class TimedStep:
-    outcome: StepResult
+    output: StepResult
     ends: float
 
     def done(self):
@@ -112,10 +112,10 @@ class TimedStep:
 
     def result(self):
         time.sleep(max(0.0, self.ends - time.monotonic()))
-        return self.outcome
+        return self.output
 
 
-class StandInEngine:
+class FakeEngine:
     """A step takes step_seconds, plus token_seconds for each token in it.
 
     `accept(drafts)` says how many drafts are right. Without `check_kv`, slots are not tracked,
@@ -147,8 +147,8 @@ class StandInEngine:
         spent = int(plan.counts.sum() + plan.drafts.sum())
         assert 0 < spent <= self.spec.max_num_batched_tokens
         assert len(set(plan.rows.tolist())) == len(plan.rows)
-        for admission in plan.admissions:
-            self._admit(admission)
+        for new_request in plan.new_requests:
+            self._admit(new_request)
         for row, block in zip(plan.block_rows.tolist(), plan.block_ids.tolist(), strict=True):
             assert 0 <= block < self.spec.num_blocks
             self._rows[row].blocks.append(block)
@@ -197,16 +197,16 @@ class StandInEngine:
     def close(self):
         pass
 
-    def _admit(self, admission):
-        tokens, prompt_len = admission.token_ids.tolist(), admission.prompt_len
-        assert 0 <= admission.row < self.spec.max_num_seqs
-        assert admission.computed < len(tokens)
+    def _admit(self, new_request):
+        tokens, prompt_len = new_request.token_ids.tolist(), new_request.prompt_len
+        assert 0 <= new_request.row < self.spec.max_num_seqs
+        assert new_request.computed < len(tokens)
         if self._crash_on is not None and self._crash_on in tokens[:prompt_len]:
             os.kill(os.getpid(), signal.SIGKILL)
         states = list(accumulate(tokens, extend, initial=0))[1:]
         scripted = self._script(tokens[:prompt_len])
-        row = Row(tokens, prompt_len, admission.computed, admission.sampling, scripted, states)
-        self._rows[admission.row] = row
+        row = Row(tokens, prompt_len, new_request.computed, new_request.sampling, scripted, states)
+        self._rows[new_request.row] = row
 
     def _script(self, prompt):
         if not self.tokenizer_bundle or not self._check_kv:

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import uvloop
 
-from gpu_worker.service.scheduler_client import Link
+from gpu_worker.service.scheduler_client import SchedulerClient
 from gpu_worker.service.serve import serve
 from octavo_core.runtime import logs
-from octavo_core.runtime.probes import serve_probes, termination, verdict
+from octavo_core.runtime.probes import health_reply, serve_probes, termination
 from octavo_core.settings.service import DialSettings, ServiceSettings
-from tests.support.fake_engine import StandInEngine, stand_in_spec
+from tests.support.fake_engine import FakeEngine, fake_spec
 
 SPEC = {
     "name": str,
@@ -53,15 +53,15 @@ class TimerLoop:
         await asyncio.sleep(max(0.0, step.ends - time.monotonic()))
         if previous:
             await previous
-        report(step.outcome)
+        report(step.output)
 
 
 async def serve_many(engines, service, dial):
     stop = termination()
-    links = [Link(TimerLoop(engine), service, dial) for engine in engines]
-    routes = {"/health": lambda: verdict(all(link.attached for link in links), "not attached")}
+    links = [SchedulerClient(TimerLoop(engine), service, dial) for engine in engines]
+    routes = {"/health": lambda: health_reply(all(link.attached for link in links), "not attached")}
     with serve_probes(service.host, service.port, routes):
-        running = asyncio.gather(*map(Link.run, links, engines))
+        running = asyncio.gather(*map(SchedulerClient.run, links, engines))
         await stop.wait()
         for link in links:
             link.drain()
@@ -84,9 +84,9 @@ def main():
 
     def engine():
         bundle = args.bundle.read_bytes() if args.bundle else b""
-        spec = stand_in_spec(bundle=bundle, **given(SPEC))
+        spec = fake_spec(bundle=bundle, **given(SPEC))
         options = given(ENGINE) | ({"accept": lambda _: 0} if args.reject_drafts else {})
-        return StandInEngine(spec, bundle, check_kv=not args.no_check_kv, **options)
+        return FakeEngine(spec, bundle, check_kv=not args.no_check_kv, **options)
 
     service = ServiceSettings(**given(SERVICE))
     dial = DialSettings(scheduler_address=tuple(args.scheduler_address))

@@ -7,7 +7,7 @@ import torch
 
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
-from gpu_worker.kernels.forward_batch import Batch
+from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.select import select_ops
 from gpu_worker.models.loader import load_model
 from octavo_core.settings.worker import WorkerSettings
@@ -27,21 +27,23 @@ def random_texts(lengths=(45, 9, 30), vocab=131):
 
 
 @torch.inference_mode()
-def paged_logits(stages, texts, dtype=torch.float32):
+def paged_logits(pp_size, texts, dtype=torch.float32):
     """Every position's logits, from prompt chunks and decodes mixed over shuffled, NaN blocks."""
     width = -(-max(map(len, texts)) // BLOCK)
     blocks = len(texts) * width
     tables = torch.randperm(blocks, generator=torch.Generator().manual_seed(0)).view(-1, width)
-    caches = [[_poisoned(blocks, shape, dtype) for shape in stage.kv_shapes] for stage in stages]
+    caches = [
+        [_poisoned(blocks, shape, dtype) for shape in pp_rank.kv_shapes] for pp_rank in pp_size
+    ]
     logits, done = [[] for _ in texts], [0] * len(texts)
     while live := [i for i, text in enumerate(texts) if done[i] < len(text)]:
         # A text goes in chunks of 7 while they last, and its last few tokens one at a time.
         counts = {i: 7 if len(texts[i]) - done[i] > 9 else 1 for i in live}
         spans = [(i, range(done[i], done[i] + counts[i])) for i in sorted(live, key=counts.get)]
         batch, hidden = _batch(texts, tables, spans), None
-        for stage, own in zip(stages, caches, strict=True):
-            hidden = stage.forward(batch, own, hidden)
-        rows = stages[-1].logits(hidden).split([len(span) for _, span in spans])
+        for pp_rank, own in zip(pp_size, caches, strict=True):
+            hidden = pp_rank.forward(batch, own, hidden)
+        rows = pp_size[-1].logits(hidden).split([len(span) for _, span in spans])
         for (i, span), part in zip(spans, rows, strict=True):
             logits[i].append(part)
             done[i] = span.stop
@@ -49,9 +51,9 @@ def paged_logits(stages, texts, dtype=torch.float32):
 
 
 @torch.inference_mode()
-def assert_matches(reference, *stages):
+def assert_matches(reference, *pp_size):
     texts = random_texts()
-    for text, logits in zip(texts, paged_logits(stages, texts), strict=True):
+    for text, logits in zip(texts, paged_logits(pp_size, texts), strict=True):
         expected = reference(torch.tensor([text]), use_cache=False).logits[0]
         torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
 
@@ -69,12 +71,12 @@ def _batch(texts, tables, spans):
 
     places = [(i, position) for i, span in spans for position in span]
     lengths = [len(span) for _, span in spans]
-    return Batch(
+    return ForwardBatch(
         token_ids=ints(texts[i][p] for i, p in places),
         positions=ints(p for _, p in places),
-        slots=torch.tensor([tables[i, p // BLOCK] * BLOCK + p % BLOCK for i, p in places]),
-        query_starts=ints(accumulate(lengths, initial=0)),
-        context_lens=ints(span.stop for _, span in spans),
+        slot_mapping=torch.tensor([tables[i, p // BLOCK] * BLOCK + p % BLOCK for i, p in places]),
+        query_start_loc=ints(accumulate(lengths, initial=0)),
+        seq_lens=ints(span.stop for _, span in spans),
         block_tables=tables[[i for i, _ in spans]].int(),
         num_decodes=lengths.count(1),
         decode_tokens=lengths.count(1),

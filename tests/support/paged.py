@@ -4,8 +4,8 @@ import random
 
 import torch
 
-from gpu_worker.kernels.forward_batch import Batch
-from gpu_worker.kernels.ops import Draws
+from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.ops import SamplingMetadata
 
 FAR_BLOCK = 2**31 - 1  # fills the tables past each context: following one is a wild read
 
@@ -36,12 +36,12 @@ def make_batch(
     def ints(values, dtype=torch.int32):
         return torch.tensor(values, dtype=dtype, device=device)
 
-    return Batch(
+    return ForwardBatch(
         token_ids=ints([0] * (starts[-1] + spare_tokens)),
         positions=ints(positions + [0] * spare_tokens),
-        slots=ints(slots + [-1] * spare_tokens, torch.int64),
-        query_starts=ints(starts),
-        context_lens=ints([context for _, context in requests]),
+        slot_mapping=ints(slots + [-1] * spare_tokens, torch.int64),
+        query_start_loc=ints(starts),
+        seq_lens=ints([context for _, context in requests]),
         block_tables=ints(tables),
         num_decodes=len(decodes),
         decode_tokens=starts[len(decodes)] + spare_tokens,
@@ -61,13 +61,13 @@ def poisoned_cache(ops, batch, kv_heads, head_dim, dtype, block_size=16):
 
 
 def fill_contexts(cache, batch):
-    for table, context in zip(batch.block_tables, batch.context_lens.tolist(), strict=True):
+    for table, context in zip(batch.block_tables, batch.seq_lens.tolist(), strict=True):
         seen = torch.arange(context, device=table.device)
         noise = torch.randn(2, cache.kv_heads, context, cache.head_dim).to(cache.data)
         cache.data[:, :, table[seen // cache.block_size], seen % cache.block_size] = noise
 
 
-def make_draws(rows, device="cpu", **fields):
+def make_metadata(rows, device="cpu", **fields):
     """Each field is one value for all rows, or a value for each."""
     defaults = {
         "temperatures": (1.0, torch.float32),
@@ -84,4 +84,4 @@ def make_draws(rows, device="cpu", **fields):
         .clone()
         for name, (default, dtype) in defaults.items()
     }
-    return Draws(**tensors, **fields)
+    return SamplingMetadata(**tensors, **fields)

@@ -9,18 +9,18 @@ from octavo_core.protocol.hashing import cache_root, hash_blocks
 from octavo_core.protocol.request import Request, Sampling
 from octavo_core.settings.scheduler import PlannerSettings
 from scheduler_svc.core.planner import Planner
-from tests.support.fake_engine import StandInEngine, expected_output, stand_in_spec
+from tests.support.fake_engine import FakeEngine, expected_output, fake_spec
 
 VOCAB_SIZE = 50
 
 
 class Rig:
     def __init__(self, settings=None, engine=None, *, block_size=4, num_blocks=64, **limits):
-        self.spec = stand_in_spec(
+        self.spec = fake_spec(
             vocab_size=VOCAB_SIZE, block_size=block_size, num_blocks=num_blocks, **limits
         )
         self.planner = Planner(self.spec, PlannerSettings(**settings or {}))
-        self.engine = StandInEngine(self.spec, **engine or {})
+        self.engine = FakeEngine(self.spec, **engine or {})
         self.requests, self.outputs, self.ends = {}, {}, {}
         self.updates = defaultdict(list)
         self.results = deque()
@@ -53,7 +53,7 @@ class Rig:
     def plan(self):
         """Make a plan, if there is one to make. Its result is held back until `complete`."""
         if (plan := self.planner.plan()) is not None:
-            self.results.append(self.engine.launch(plan).outcome)
+            self.results.append(self.engine.launch(plan).output)
         self._collect()
         return plan
 

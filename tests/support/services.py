@@ -158,7 +158,7 @@ class Cluster:
     def worker(self, model, schedulers, **options):
         return self._start("worker", [*OCTAVO, "worker", str(model)], schedulers, **options)
 
-    def stand_in(self, schedulers, bundle=None, **options):
+    def fake_worker(self, schedulers, bundle=None, **options):
         """See fake_worker.py for the options. The tokenizer is SmolLM2's; b"" gives none."""
         path = self.folder / f"bundle-{len(self.services)}"
         path.write_bytes(smollm_bundle() if bundle is None else bundle)

@@ -24,7 +24,7 @@ def main(folder, rank, port, listener_fd):
     for size in (2, 3):
         members = dist.new_group(list(range(size)))
         if rank < size:
-            groups[size] = replace(four, tensor_size=size, tensor_group=members)
+            groups[size] = replace(four, tp_size=size, tp_group=members)
     results = {}
     for checkpoint in sorted(path for path in folder.iterdir() if path.is_dir()):
         sparse = "moe" in checkpoint.name or "mixtral" in checkpoint.name

@@ -72,7 +72,7 @@ def _unwritten(allocate):
     return poisoned
 
 
-class TapeRecorder:
+class TapeCapture:
     def __call__(self, work):
         tape = Tape()
         with tape.taking_triton(), tape:
@@ -117,15 +117,15 @@ class CapturableOps(TorchOps):
 
 def _read_lengths(batch):
     """The batch with exact counts. The host's must have sized a grid that covers them."""
-    lens = batch.query_starts.diff().tolist()
+    lens = batch.query_start_loc.diff().tolist()
     decodes, chunks = lens[: batch.num_decodes], lens[batch.num_decodes :]
     assert sum(decodes) <= batch.decode_tokens and max(decodes, default=0) <= batch.max_decode_len
     assert len(chunks) == len(batch.prefill_lens) and sum(chunks) <= sum(batch.prefill_lens)
-    assert batch.context_lens.max() <= batch.max_context
+    assert batch.seq_lens.max() <= batch.max_context
     if not batch.bounds_only:
         return replace(batch)
     if not any(decodes):  # the CPU's decoding wants at least one token
-        tables = ("query_starts", "context_lens", "block_tables")
+        tables = ("query_start_loc", "seq_lens", "block_tables")
         rest = {name: getattr(batch, name)[batch.num_decodes :] for name in tables}
         batch = replace(batch, num_decodes=0, **rest)
     return replace(batch, decode_tokens=sum(decodes), prefill_lens=tuple(chunks))

@@ -11,11 +11,11 @@ from tokenizers import Tokenizer as Backend
 from octavo_core.api.call import Call
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.frontend.input_processor import prepare
-from octavo_core.protocol.replica import ModelCard
+from octavo_core.protocol.replica import ModelSpec
 from octavo_core.text.tokenizer import Tokenizer
 from tests.support.fake_engine import EOS, MODEL, VOCAB_SIZE, smollm_bundle
 
-CARD = ModelCard(
+CARD = ModelSpec(
     name="model",
     identity="identity",
     vocab_size=VOCAB_SIZE,

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpu_worker.kernels.cpu.prefill import slots_of
-from gpu_worker.kernels.forward_batch import Batch
+from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import KVCache
 
 MAX_ENTRIES = 2**21  # in one pattern, give or take a token; bounds the temporaries
@@ -42,7 +42,7 @@ class Pattern:
 def decode_attention(
     queries: Tensor,
     cache: KVCache,
-    batch: Batch,
+    batch: ForwardBatch,
     scale: float,
     window: int | None,
     softcap: float | None,
@@ -96,21 +96,21 @@ def _attend_alone(queries: Tensor, cache: KVCache, slots: Tensor, scale: float) 
     return F.scaled_dot_product_attention(grouped, keys, values, scale=scale).view(queries.shape)
 
 
-def _slots_alone(batch: Batch, block_size: int, window: int | None) -> Tensor | None:
+def _slots_alone(batch: ForwardBatch, block_size: int, window: int | None) -> Tensor | None:
     """The slots that the batch's only decoding token sees, if they are few."""
-    context = int(batch.context_lens[0])
+    context = int(batch.seq_lens[0])
     oldest = 0 if window is None else max(0, context - window)
     if not 0 < context - oldest <= MAX_GATHERED:
         return None
     return slots_of(batch, 0, torch.arange(oldest, context), block_size)
 
 
-def _patterns(batch: Batch, cache: KVCache, heads: int, window: int | None) -> list[Pattern]:
+def _patterns(batch: ForwardBatch, cache: KVCache, heads: int, window: int | None) -> list[Pattern]:
     tokens = torch.arange(batch.decode_tokens)
-    query_ends = batch.query_starts[1 : batch.num_decodes + 1].long()
+    query_ends = batch.query_start_loc[1 : batch.num_decodes + 1].long()
     requests = torch.searchsorted(query_ends, tokens, right=True).clamp_(max=batch.num_decodes - 1)
     later = query_ends[requests] - 1 - tokens  # tokens of its request that come after each
-    ends = (batch.context_lens[requests] - later).clamp_(min=0) * (later >= 0)
+    ends = (batch.seq_lens[requests] - later).clamp_(min=0) * (later >= 0)
     lengths = ends if window is None else ends.clamp(max=window)
 
     pieces = (lengths.cumsum(0) - lengths) * heads // MAX_ENTRIES

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gpu_worker.kernels.cpu.layers import gated_silu
+from gpu_worker.kernels.cpu.layers import silu_and_mul
 from gpu_worker.kernels.cpu.linear import prepare_linear
 
 
@@ -28,4 +28,4 @@ class GroupedExperts:
         if expert not in self._mlps:
             return torch.zeros_like(x)
         gate_up, down = self._mlps[expert]
-        return down(gated_silu(gate_up(x)))
+        return down(silu_and_mul(gate_up(x)))

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpu_worker.kernels.forward_batch import Batch
+from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import HeadNorm, KVCache
 
 
@@ -21,13 +21,13 @@ def rms_norm(
     return _normalized(total, weight, eps), total
 
 
-def gated_silu(gate_up: Tensor) -> Tensor:
+def silu_and_mul(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
     return F.silu(gate).mul_(up)
 
 
 def rope_and_store(
-    qkv: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch, norm: HeadNorm | None = None
+    qkv: Tensor, cos_sin: Tensor, cache: KVCache, batch: ForwardBatch, norm: HeadNorm | None = None
 ) -> Tensor:
     _, kv_heads, _, _, head_dim = cache.data.shape
     heads = qkv.view(qkv.shape[0], -1, head_dim)
@@ -42,7 +42,7 @@ def rope_and_store(
     return queries
 
 
-def store(keys: Tensor, values: Tensor, cache: KVCache, batch: Batch) -> None:
+def store(keys: Tensor, values: Tensor, cache: KVCache, batch: ForwardBatch) -> None:
     _write(torch.cat((keys, values), dim=1), cache, batch)
 
 
@@ -63,9 +63,9 @@ def _angles(cos_sin: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat((cos, cos), dim=-1), torch.cat((-sin, sin), dim=-1)
 
 
-def _write(heads: Tensor, cache: KVCache, batch: Batch) -> None:
+def _write(heads: Tensor, cache: KVCache, batch: ForwardBatch) -> None:
     """`heads` is [tokens, 2 * kv_heads, head_dim]: keys, then values."""
-    slots = batch.slots
+    slots = batch.slot_mapping
     if batch.once("padded", lambda: bool((slots < 0).any())):
         heads, slots = heads[slots >= 0], slots[slots >= 0]
     _, count, head_dim = heads.shape

@@ -7,14 +7,14 @@ from gpu_worker.kernels.cpu import layers, linear, sampling
 from gpu_worker.kernels.cpu.decode import decode_attention
 from gpu_worker.kernels.cpu.experts import GroupedExperts
 from gpu_worker.kernels.cpu.prefill import prefill_attention
-from gpu_worker.kernels.forward_batch import Batch
+from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import Experts, KVCache
 
 
 class TorchOps:
     prepare_linear = staticmethod(linear.prepare_linear)
     rms_norm = staticmethod(layers.rms_norm)
-    gated_silu = staticmethod(layers.gated_silu)
+    silu_and_mul = staticmethod(layers.silu_and_mul)
     rope_and_store = staticmethod(layers.rope_and_store)
     store = staticmethod(layers.store)
     sample = staticmethod(sampling.sample)
@@ -32,7 +32,7 @@ class TorchOps:
         self,
         queries: Tensor,
         cache: KVCache,
-        batch: Batch,
+        batch: ForwardBatch,
         scale: float,
         window: int | None = None,
         softcap: float | None = None,

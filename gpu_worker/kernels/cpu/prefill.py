@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpu_worker.kernels.forward_batch import Batch
+from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import KVCache
 
 MAX_QUERIES = 128  # in a tile
@@ -26,7 +26,7 @@ class Chunk:
 def prefill_attention(
     queries: Tensor,
     cache: KVCache,
-    batch: Batch,
+    batch: ForwardBatch,
     scale: float,
     window: int | None,
     softcap: float | None,
@@ -51,15 +51,17 @@ def prefill_attention(
     return pieces
 
 
-def slots_of(batch: Batch, requests: Tensor | int, positions: Tensor, block_size: int) -> Tensor:
+def slots_of(
+    batch: ForwardBatch, requests: Tensor | int, positions: Tensor, block_size: int
+) -> Tensor:
     """Where in the cache these positions of these requests are."""
     blocks = batch.block_tables[requests, positions // block_size].long()
     return blocks * block_size + positions % block_size
 
 
-def _chunks(batch: Batch, block_size: int, window: int | None) -> list[Chunk]:
+def _chunks(batch: ForwardBatch, block_size: int, window: int | None) -> list[Chunk]:
     chunks, first = [], batch.decode_tokens
-    contexts = batch.context_lens.tolist()
+    contexts = batch.seq_lens.tolist()
     for request, length in enumerate(batch.prefill_lens, start=batch.num_decodes):
         oldest = 0 if window is None else max(0, contexts[request] - length + 1 - window)
         positions = torch.arange(oldest, contexts[request])

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_worker.kernels.forward_batch import Batch
+from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.gpu.flash import (
     NO_PEAK,
     attend,
@@ -34,7 +34,7 @@ from gpu_worker.kernels.ops import KVCache
 
 MAX_SPLITS = 32
 PROGRAMS_PER_PROCESSOR = 4  # that splitting aims for
-PER_STEP = ["query_starts", "context_lens", "tables", "table_stride", "cache_slots"]
+PER_STEP = ["query_start_loc", "seq_lens", "tables", "table_stride", "cache_slots"]
 
 
 class Shape(NamedTuple):
@@ -52,7 +52,7 @@ class Shape(NamedTuple):
 def attention(
     queries: Tensor,
     cache: KVCache,
-    batch: Batch,
+    batch: ForwardBatch,
     scale: float,
     window: int | None,
     softcap: float | None,
@@ -65,7 +65,7 @@ def attention(
     allocate = queries.new_empty if all_owned and not batch.bounds_only else queries.new_zeros
     out = allocate(queries.shape)
     tables = batch.block_tables
-    shared = (queries, out, cache.data, batch.query_starts, batch.context_lens, tables)
+    shared = (queries, out, cache.data, batch.query_start_loc, batch.seq_lens, tables)
     sizes = (tables.stride(0), cache.slots, float(scale), window, softcap and float(softcap))
 
     if batch.num_decodes:
@@ -87,9 +87,9 @@ def attention(
         # A warp that holds more than 16 rows spills registers in the inner loop. Five stages
         # come to two or three buffers, since some go to fetching block ids. With wider heads
         # that would pass the 99 KiB of shared memory that the smaller Ampere cards have.
-        warps, stages = max(4, shape.rows // 16), 5 if shape.padded_dim <= 128 else 3
+        warps, pp_size = max(4, shape.rows // 16), 5 if shape.padded_dim <= 128 else 3
         _prefill[(tiles * shape.kv_heads,)](
-            *shared, *sizes, batch.num_decodes, requests, shape, num_warps=warps, num_stages=stages
+            *shared, *sizes, batch.num_decodes, requests, shape, num_warps=warps, num_stages=pp_size
         )
     return out
 
@@ -111,8 +111,8 @@ def _decode_shape(cache: KVCache, heads: int) -> Shape:
 
 @triton.jit(do_not_specialize=[*PER_STEP, "first_request", "requests"])
 def _prefill(
-    queries: tl.tensor, out: tl.tensor, cache: tl.tensor, query_starts: tl.tensor,
-    context_lens: tl.tensor, tables: tl.tensor, table_stride: tl.tensor, cache_slots: tl.tensor,
+    queries: tl.tensor, out: tl.tensor, cache: tl.tensor, query_start_loc: tl.tensor,
+    seq_lens: tl.tensor, tables: tl.tensor, table_stride: tl.tensor, cache_slots: tl.tensor,
     scale: tl.tensor, window: tl.tensor, softcap: tl.tensor, first_request: tl.tensor,
     requests: tl.tensor, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -120,13 +120,17 @@ def _prefill(
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head = program % SHAPE.kv_heads
     request, first_row = locate_tile(
-        program // SHAPE.kv_heads, query_starts + first_request, requests, SHAPE.group, SHAPE.rows
+        program // SHAPE.kv_heads,
+        query_start_loc + first_request,
+        requests,
+        SHAPE.group,
+        SHAPE.rows,
     )
     request += first_request
-    if is_spare(request, first_row, query_starts, SHAPE):
+    if is_spare(request, first_row, query_start_loc, SHAPE):
         return
     index, live, positions, first, end = query_rows(
-        request, first_row, kv_head, query_starts, context_lens, window, SHAPE
+        request, first_row, kv_head, query_start_loc, seq_lens, window, SHAPE
     )
     at, inside = row_pointers(queries, index, live, SHAPE)
     q = tl.load(at, inside, 0.0)
@@ -146,19 +150,19 @@ def _prefill(
 
 @triton.jit(do_not_specialize=[*PER_STEP, "tiles"])
 def _decode(
-    queries: tl.tensor, out: tl.tensor, cache: tl.tensor, query_starts: tl.tensor,
-    context_lens: tl.tensor, tables: tl.tensor, table_stride: tl.tensor, cache_slots: tl.tensor,
+    queries: tl.tensor, out: tl.tensor, cache: tl.tensor, query_start_loc: tl.tensor,
+    seq_lens: tl.tensor, tables: tl.tensor, table_stride: tl.tensor, cache_slots: tl.tensor,
     scale: tl.tensor, window: tl.tensor, softcap: tl.tensor, parts: tl.tensor,
     log_totals: tl.tensor, tiles: tl.tensor, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     kv_head = tl.program_id(0) % SHAPE.kv_heads
     tile = tl.program_id(0) // SHAPE.kv_heads
     request, first_row = tile // tiles, tile % tiles * SHAPE.rows
-    if is_spare(request, first_row, query_starts, SHAPE):
+    if is_spare(request, first_row, query_start_loc, SHAPE):
         return
     split, splits = tl.program_id(1), tl.num_programs(1)
     index, live, positions, oldest, end = query_rows(
-        request, first_row, kv_head, query_starts, context_lens, window, SHAPE
+        request, first_row, kv_head, query_start_loc, seq_lens, window, SHAPE
     )
     at, inside = row_pointers(queries, index, live, SHAPE)
     q = tl.load(at, inside, 0.0)

@@ -20,26 +20,26 @@ NO_PEAK = tl.constexpr(-1e30)
 
 @triton.jit
 def is_spare(
-    request: tl.tensor, first_row: tl.tensor, query_starts: tl.tensor, SHAPE: tl.constexpr
+    request: tl.tensor, first_row: tl.tensor, query_start_loc: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tensor:
     """Whether a tile starts past its request's last row."""
-    length = tl.load(query_starts + request + 1) - tl.load(query_starts + request)
+    length = tl.load(query_start_loc + request + 1) - tl.load(query_start_loc + request)
     return first_row >= length * SHAPE.group
 
 
 @triton.jit
 def query_rows(
-    request: tl.tensor, first_row: tl.tensor, kv_head: tl.tensor, query_starts: tl.tensor,
-    context_lens: tl.tensor, window: tl.tensor, SHAPE: tl.constexpr,
+    request: tl.tensor, first_row: tl.tensor, kv_head: tl.tensor, query_start_loc: tl.tensor,
+    seq_lens: tl.tensor, window: tl.tensor, SHAPE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Describe the tile of rows that starts at `first_row` of a request, and is not spare.
 
     Returns each row's index in [tokens * heads], whether it exists, and its position; and the
     range of keys that any of them sees.
     """
-    start = tl.load(query_starts + request)
-    length = tl.load(query_starts + request + 1) - start
-    context = tl.load(context_lens + request)
+    start = tl.load(query_start_loc + request)
+    length = tl.load(query_start_loc + request + 1) - start
+    context = tl.load(seq_lens + request)
     row = first_row + tl.arange(0, SHAPE.rows)
     token = row // SHAPE.group
     index = ((start + token).to(tl.int64) * SHAPE.kv_heads + kv_head) * SHAPE.group

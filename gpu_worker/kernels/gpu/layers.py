@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_worker.kernels.forward_batch import Batch
+from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.gpu.tiles import ceil_div, dense, power_of_two
 from gpu_worker.kernels.ops import HeadNorm, KVCache
 
@@ -48,15 +48,15 @@ def _rms_norm(
     tl.store(out + at, row.to(dtype), inside)
 
 
-def gated_silu(gate_up: Tensor) -> Tensor:
+def silu_and_mul(gate_up: Tensor) -> Tensor:
     tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
-    _gated_silu[(tokens, ceil_div(width, SILU_TILE))](dense(gate_up), out, width, SILU_TILE)
+    _silu_and_mul[(tokens, ceil_div(width, SILU_TILE))](dense(gate_up), out, width, SILU_TILE)
     return out
 
 
 @triton.jit
-def _gated_silu(
+def _silu_and_mul(
     gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * WIDTH
@@ -68,7 +68,7 @@ def _gated_silu(
 
 
 def rope_and_store(
-    qkv: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch, norm: HeadNorm | None = None
+    qkv: Tensor, cos_sin: Tensor, cache: KVCache, batch: ForwardBatch, norm: HeadNorm | None = None
 ) -> Tensor:
     heads = qkv.shape[1] // cache.head_dim - 2 * cache.kv_heads
     queries = qkv.new_empty(qkv.shape[0], heads, cache.head_dim)
@@ -76,7 +76,7 @@ def rope_and_store(
     return queries
 
 
-def store(keys: Tensor, values: Tensor, cache: KVCache, batch: Batch) -> None:
+def store(keys: Tensor, values: Tensor, cache: KVCache, batch: ForwardBatch) -> None:
     _launch_rope(dense(torch.cat((keys, values), dim=1)), None, None, cache, batch, None)
 
 
@@ -85,7 +85,7 @@ def _launch_rope(
     queries: Tensor | None,
     cos_sin: Tensor | None,
     cache: KVCache,
-    batch: Batch,
+    batch: ForwardBatch,
     norm: HeadNorm | None,
 ) -> None:
     heads = 0 if queries is None else queries.shape[1]
@@ -98,7 +98,7 @@ def _launch_rope(
         norm and norm.key_weight,
         norm and norm.eps,
         batch.positions,
-        batch.slots,
+        batch.slot_mapping,
         cache.slots,
         HEADS=heads,
         KV_HEADS=cache.kv_heads,

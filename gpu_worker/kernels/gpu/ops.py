@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gpu_worker.kernels.forward_batch import Batch
+from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.gpu import layers, sampling
 from gpu_worker.kernels.gpu.attention import attention
 from gpu_worker.kernels.gpu.experts import TritonExperts
@@ -13,7 +13,7 @@ from gpu_worker.kernels.ops import Experts, KVCache, Linear
 
 class TritonOps:
     rms_norm = staticmethod(layers.rms_norm)
-    gated_silu = staticmethod(layers.gated_silu)
+    silu_and_mul = staticmethod(layers.silu_and_mul)
     rope_and_store = staticmethod(layers.rope_and_store)
     store = staticmethod(layers.store)
     sample = staticmethod(sampling.sample)
@@ -39,7 +39,7 @@ class TritonOps:
         self,
         queries: Tensor,
         cache: KVCache,
-        batch: Batch,
+        batch: ForwardBatch,
         scale: float,
         window: int | None = None,
         softcap: float | None = None,

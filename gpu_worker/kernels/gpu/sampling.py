@@ -1,7 +1,7 @@
 # mypy: allow-untyped-decorators
 """Gumbel-max sampling on a GPU, with the noise of `noise.py` hashed in registers.
 
-Each row is cut into stretches, so that even one row occupies many processors. `_race` finds the
+Each row is cut into stretches, so that one row occupies many processors. `_gumbel_argmax` finds the
 winner of each stretch and `_pick` the winner among those. Greedy rows take the same path, with
 no noise. Ties go to the left, so padding past the vocabulary never wins.
 """
@@ -15,25 +15,25 @@ from gpu_worker.kernels import noise
 from gpu_worker.kernels.gpu import truncation
 from gpu_worker.kernels.gpu.tiles import ceil_div, dense, power_of_two
 from gpu_worker.kernels.gpu.truncation import INFINITY
-from gpu_worker.kernels.ops import Draws
+from gpu_worker.kernels.ops import SamplingMetadata
 
 MAX_STRETCH = 2048
 BELOW_ONE = tl.constexpr(noise.BELOW_ONE)
 MAX_TEMPERATURE = tl.constexpr(noise.MAX_TEMPERATURE)
 
 
-def sample(logits: Tensor, draws: Draws) -> Tensor:
+def sample(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     logits = dense(logits)
     rows, vocabulary = logits.shape
     stretch = min(MAX_STRETCH, power_of_two(vocabulary))
     stretches = ceil_div(vocabulary, stretch)
-    truncated = draws.any_random and draws.any_truncated
-    cutoffs = truncation.cutoffs(logits, draws) if truncated else logits.new_empty(rows)
+    truncated = metadata.any_random and metadata.any_truncated
+    cutoffs = truncation.cutoffs(logits, metadata) if truncated else logits.new_empty(rows)
     scores = logits.new_empty(rows, stretches)
     winners = logits.new_empty(rows, stretches, dtype=torch.int32)
     out = winners.new_empty(rows)
-    keys = (draws.temperatures, draws.seeds, draws.choices, draws.positions)
-    _race[(rows, stretches)](
+    keys = (metadata.temperatures, metadata.seeds, metadata.choices, metadata.positions)
+    _gumbel_argmax[(rows, stretches)](
         logits,
         scores,
         winners,
@@ -48,7 +48,7 @@ def sample(logits: Tensor, draws: Draws) -> Tensor:
 
 
 @triton.jit(do_not_specialize=["truncated", "temperatures", "seeds", "choices", "positions"])
-def _race(
+def _gumbel_argmax(
     logits: tl.tensor, scores: tl.tensor, winners: tl.tensor, cutoffs: tl.tensor,
     truncated: tl.tensor, temperatures: tl.tensor, seeds: tl.tensor, choices: tl.tensor,
     positions: tl.tensor, VOCABULARY: tl.constexpr, STRETCH: tl.constexpr,

@@ -15,18 +15,18 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_worker.kernels.gpu.tiles import power_of_two
-from gpu_worker.kernels.ops import Draws
+from gpu_worker.kernels.ops import SamplingMetadata
 
 MAX_LANES = 4096
 INFINITY = tl.constexpr(float("inf"))
 
 
-def cutoffs(logits: Tensor, draws: Draws) -> Tensor:
+def cutoffs(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     """The lowest logit that each row keeps, or minus infinity: [rows]."""
     rows, vocabulary = logits.shape
     lanes = min(MAX_LANES, power_of_two(vocabulary))
     out = logits.new_empty(rows)
-    limits = (draws.temperatures, draws.top_ks, draws.top_ps, draws.min_ps)
+    limits = (metadata.temperatures, metadata.top_ks, metadata.top_ps, metadata.min_ps)
     _cutoff[(rows,)](
         logits,
         torch.empty_like(logits),

@@ -96,9 +96,9 @@ def test_a_rank_reads_only_its_share_of_the_weights(tmp_path, monkeypatch, name)
     monkeypatch.setattr(StoredWeights, "_view", counting)
     whole = numbers_read()
     # Norms and routers are read whole, and odd sizes leave the first rank a little more.
-    assert numbers_read(tensor_size=2) < 0.52 * whole
-    assert numbers_read(stages=2) < 0.52 * whole
-    assert numbers_read(tensor_size=2, stages=2) < 0.26 * whole
+    assert numbers_read(tp_size=2) < 0.52 * whole
+    assert numbers_read(pp_size=2) < 0.52 * whole
+    assert numbers_read(tp_size=2, pp_size=2) < 0.26 * whole
 
 
 def test_a_rank_holds_only_its_share_of_the_kv(by_rank):

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from gpu_worker.batch.layout import Layout
-from gpu_worker.batch.request_table import Rows
+from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.forward.cuda_graph import (
     MAX_DECODE_TOKENS,
-    CudaRecorder,
+    CudaGraphCapture,
     chunked_shapes,
     decode_shapes,
     launch_bound_tokens,
@@ -30,7 +30,7 @@ from tests.support.driving import (
     poison,
     random_prompts,
 )
-from tests.support.tape import TapeRecorder
+from tests.support.tape import TapeCapture
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -45,7 +45,7 @@ def test_graphs_give_the_answers_of_eager_steps(tiny_folder, device, drafter):
     )
     forbid_eager_steps(runner)
     for scenario in ("window 1", "window 3", "tight pool", "tiny chunks"):
-        poison(runner.executor)
+        poison(runner.model_forward)
         driver = Driver(runner, drafts=[2, 0, 5], **SCENARIOS[scenario])
         answers = driver.generate(*mixed_requests())
         assert_same_answers(answers, eager)
@@ -56,24 +56,28 @@ def test_graphs_give_the_answers_of_eager_steps(tiny_folder, device, drafter):
 @pytest.mark.parametrize("device", DEVICES)
 def test_padding_touches_no_live_slot_or_row(tiny_folder, device):
     runner = load_with_graphs(tiny_folder, device, spec_method="ngram")
-    tables, cache = runner.tables, runner.executor.caches[0]
+    request_table, cache = runner.request_table, runner.model_forward.caches[0]
     cache.keys.zero_()
     driver = Driver(runner, window=1, drafts=[0])
     for prompt in random_prompts([2, 9, 5, 6, 4, 7, 7]):
         driver.submit(prompt, Sampling(max_tokens=9))
     for _ in range(2):  # the second leaves seven rows in the buffers of a graph for eight
         driver.step()
-    before = [cache.keys.clone(), tables.tokens.clone(), tables.computed.clone()]
+    before = [cache.keys.clone(), request_table.tokens.clone(), request_table.computed.clone()]
 
     rows = np.array([0, 1, 2, 3, 4], np.int32)
     for lens in ([1, 1, 1, 1, 1], [1, 2, 1, 1, 1]):
         with torch.inference_mode():
-            runner.executor.run(Layout.of(tables, rows, 0 * rows, np.array(lens, np.int32), 5))
+            runner.model_forward.run(
+                Layout.of(request_table, rows, 0 * rows, np.array(lens, np.int32), 5)
+            )
     changed = (cache.keys != before[0]).any(dim=3).any(dim=0).nonzero().tolist()
-    written = [(row, tables.at_least[row]) for row in rows] + [(1, tables.at_least[1] + 1)]
-    assert changed == sorted([tables.blocks[row][at // 4], at % 4] for row, at in written)
-    assert torch.equal(tables.tokens, before[1])
-    assert torch.equal(tables.computed, before[2])
+    written = [(row, request_table.min_computed[row]) for row in rows] + [
+        (1, request_table.min_computed[1] + 1)
+    ]
+    assert changed == sorted([request_table.blocks[row][at // 4], at % 4] for row, at in written)
+    assert torch.equal(request_table.tokens, before[1])
+    assert torch.equal(request_table.computed, before[2])
 
 
 @pytest.mark.parametrize("max_requests", [1, 11, 256, 300, 1024])
@@ -84,21 +88,21 @@ def test_every_plain_batch_has_a_graph_that_is_not_much_larger(max_requests):
         assert min(size for size in sizes if size >= requests) - requests < 16
 
 
-def layout_of(tables, decodes, chunks):
+def layout_of(request_table, decodes, chunks):
     lens = np.array([*decodes, *chunks], np.int32)
-    return Layout.of(tables, np.arange(len(lens)), 0 * lens, lens, len(decodes))
+    return Layout.of(request_table, np.arange(len(lens)), 0 * lens, lens, len(decodes))
 
 
 @pytest.mark.parametrize(
     ("hidden_size", "limit", "graphs"), [(1024, 2048, 24), (2048, 1024, 18), (4096, 256, 9)]
 )
 def test_a_short_ladder_holds_mixed_steps_until_launches_stop_mattering(hidden_size, limit, graphs):
-    tables = Rows(256, 4096, 16, torch.device("cpu"))
+    request_table = RequestTable(256, 4096, 16, torch.device("cpu"))
     shapes = chunked_shapes(256, 8, launch_bound_tokens(hidden_size), mixed=True)
     assert (len(shapes), shapes[-1].tokens) == (graphs, limit)
     for decodes in ([], [1], [8, 1, 3, 1, 1], [1] * 33, [1] * 250):
         for chunk in range(2, limit - sum(decodes) + 1, 7):
-            layout = layout_of(tables, decodes, [chunk])
+            layout = layout_of(request_table, decodes, [chunk])
             shape = next(shape for shape in shapes if shape.holds(layout))
             assert shape.tokens - layout.num_tokens < min(max(layout.num_tokens, 64), 512)
             assert shape.decodes <= max(4, 8 * len(decodes))
@@ -109,7 +113,7 @@ def test_a_step_that_no_graph_holds_runs_eagerly(tiny_folder, device):
     """It has more chunks than its tokens make room for."""
     requests = random_prompts([3] * 9), Sampling(max_tokens=2)
     runner = load_with_graphs(tiny_folder, device, max_num_batched_tokens=64)
-    assert not runner.executor._graphs.shape_for(layout_of(runner.tables, [], [3] * 9))
+    assert not runner.model_forward._graphs.shape_for(layout_of(runner.request_table, [], [3] * 9))
     eager = load(tiny_folder, device=device, enforce_eager=True)
     assert Driver(runner).tokens(*requests) == Driver(eager).tokens(*requests)
 
@@ -117,7 +121,7 @@ def test_a_step_that_no_graph_holds_runs_eagerly(tiny_folder, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_replay_sees_new_values_in_tensors_and_nowhere_else(device):
     """What makes the stand-in worth testing with: it behaves as a real graph does."""
-    record = TapeRecorder() if device == "cpu" else CudaRecorder()
+    record = TapeCapture() if device == "cpu" else CudaGraphCapture()
     buffer = torch.ones(3, device=device)
     host = {"scale": 2, "length": 2, "tensor": buffer}
     replay = record(lambda: host["tensor"][: host["length"]] * host["scale"])
@@ -129,7 +133,7 @@ def test_a_replay_sees_new_values_in_tensors_and_nowhere_else(device):
 @pytest.mark.parametrize("read", [int, torch.nonzero])
 def test_the_stand_in_refuses_work_that_waits_for_the_device(read):
     with pytest.raises(AssertionError, match="waits for the device"):
-        TapeRecorder()(lambda: read(torch.ones(1)))
+        TapeCapture()(lambda: read(torch.ones(1)))
 
 
 def test_each_recorder_captures_on_its_own_stream_with_no_garbage_collection(monkeypatch):
@@ -141,7 +145,7 @@ def test_each_recorder_captures_on_its_own_stream_with_no_garbage_collection(mon
         yield
 
     monkeypatch.setattr(torch, "cuda", Mock(graph=capture, Stream=object))
-    one, other = CudaRecorder(), CudaRecorder()
+    one, other = CudaGraphCapture(), CudaGraphCapture()
     for record in (one, one, other):
         record(lambda: collecting.append(gc.isenabled()))
     assert None not in streams and streams[0] is streams[1] is not streams[2]

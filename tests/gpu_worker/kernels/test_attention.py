@@ -25,7 +25,7 @@ BATCHES = {
 def check(backend, layout, dtype=torch.float32, heads=(6, 2), dim=64, block_size=16, **options):
     batch = make_batch(**layout, block_size=block_size, device=backend.device)
     cache = poisoned_cache(backend.ops, batch, heads[1], dim, dtype, block_size)
-    queries = backend.random(len(batch.slots), heads[0], dim, dtype=dtype)
+    queries = backend.random(len(batch.slot_mapping), heads[0], dim, dtype=dtype)
     options.setdefault("scale", dim**-0.5)
     out = backend.ops.attention(queries, cache, batch, **options)
     assert out.is_contiguous()

@@ -9,7 +9,7 @@ import torch
 
 from gpu_worker.kernels import gpu
 from gpu_worker.kernels.ops import HeadNorm
-from tests.support.paged import make_batch, make_draws
+from tests.support.paged import make_batch, make_metadata
 
 pytest.importorskip("triton")
 
@@ -43,7 +43,7 @@ class Model:
         cache = OPS.allocate_cache(
             blocks, self.block_size, self.kv_heads, self.head_dim, self.dtype
         )
-        qkv = self.empty(len(batch.slots), (self.heads + 2 * self.kv_heads) * self.head_dim)
+        qkv = self.empty(len(batch.slot_mapping), (self.heads + 2 * self.kv_heads) * self.head_dim)
         norm = HeadNorm(self.empty(self.head_dim), self.empty(self.head_dim), 1e-6)
         queries = OPS.rope_and_store(qkv, torch.empty(9, self.head_dim), cache, batch, norm)
         OPS.store(queries[:, : self.kv_heads], queries[:, : self.kv_heads], cache, batch)
@@ -53,21 +53,21 @@ class Model:
         x, weight = self.empty(tokens, self.hidden), self.empty(self.hidden)
         OPS.rms_norm(x, weight, 1e-6)
         OPS.rms_norm(x, weight, 1e-6, x)
-        OPS.gated_silu(self.empty(tokens, 2 * self.width))
+        OPS.silu_and_mul(self.empty(tokens, 2 * self.width))
         OPS.prepare_linear(self.empty(self.hidden, self.hidden), weight)(x[-1:])
         gate_up = self.empty(16, 2 * self.width, self.hidden)
         experts = OPS.prepare_experts(gate_up, self.empty(16, self.hidden, self.width))
         experts(x, torch.empty(tokens, 8, dtype=torch.int64), torch.empty(tokens, 8))
 
-    def sample(self, draws):
-        OPS.sample(torch.empty(len(draws.seeds) + 1, self.vocabulary)[1:], draws)
+    def sample(self, metadata):
+        OPS.sample(torch.empty(len(metadata.seeds) + 1, self.vocabulary)[1:], metadata)
 
     def warm_up(self):
         """What `Ops` says compiles everything."""
         for batch in (make_batch([(1, 1)]), make_batch(prefills=[(512, 512)])):
             self.attend(batch)
-            self.feed_forward(len(batch.slots))
-        self.sample(make_draws(1))
+            self.feed_forward(len(batch.slot_mapping))
+        self.sample(make_metadata(1))
 
 
 def compile_all(capability, run):
@@ -154,9 +154,9 @@ def test_no_size_compiles_anything_after_the_warm_up():
             ):
                 model.attend(batch, blocks=count)
                 model.attend(misaligned(batch))
-                model.feed_forward(len(batch.slots))
+                model.feed_forward(len(batch.slot_mapping))
             for random, truncated in [(False, False), (True, False), (True, True)]:
-                draws = make_draws(count, any_random=random, any_truncated=truncated)
-                model.sample(draws)
-                model.sample(misaligned(draws))
+                metadata = make_metadata(count, any_random=random, any_truncated=truncated)
+                model.sample(metadata)
+                model.sample(misaligned(metadata))
     assert set(variants) == warm

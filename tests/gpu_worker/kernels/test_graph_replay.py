@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from gpu_worker.batch.layout import GraphShape, Layout, build_batch
-from gpu_worker.batch.request_table import Rows
-from gpu_worker.forward.cuda_graph import CudaRecorder, Graphs
-from gpu_worker.forward.model_forward import Executor
+from gpu_worker.batch.request_table import RequestTable
+from gpu_worker.forward.cuda_graph import CudaGraphCapture, GraphRunner
+from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.kernels import reference
-from gpu_worker.platform.copies import upload
+from gpu_worker.platform.copies import to_device
 from tests.support.paged import fill_contexts
-from tests.support.tape import TapeRecorder
+from tests.support.tape import TapeCapture
 
 pytestmark = pytest.mark.parametrize(
     "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
@@ -52,28 +52,28 @@ class OneAttention:
 @torch.inference_mode()
 def test_one_graph_serves_any_lengths_and_padding_writes_no_slot(backend, shape, window, dtype):
     device = torch.device(backend.device)
-    tables = Rows(ROWS, CONTEXT, BLOCK_SIZE, device)
+    tables = RequestTable(ROWS, CONTEXT, BLOCK_SIZE, device)
     blocks = ROWS * CONTEXT // BLOCK_SIZE
     tables.block_tables[:ROWS] = torch.randperm(blocks).view(ROWS, -1)
     cos_sin = backend.random(CONTEXT, DIM, scale=0.5)
     model, twin = (OneAttention(ops, cos_sin, window) for ops in (backend.ops, reference))
-    executor = Executor(model, tables, backend.ops, blocks, dtype)
-    [cache] = executor.caches
-    record = CudaRecorder() if backend.name == "cuda" else TapeRecorder()
+    model_forward = ModelForward(model, tables, backend.ops, blocks, dtype)
+    [cache] = model_forward.caches
+    record = CudaGraphCapture() if backend.name == "cuda" else TapeCapture()
     incoming = backend.random(shape.tokens, (HEADS + 2) * DIM, dtype=dtype)
-    graphs = Graphs(tables, executor._compute, record, [shape], incoming)
+    graphs = GraphRunner(tables, model_forward._compute, record, [shape], incoming)
 
     for decodes, chunks in STEPS:
         decodes = [(min(length, shape.width), at) for length, at in decodes[: shape.decodes]]
         lens, earlier = np.array(decodes + chunks, np.int32).reshape(-1, 2).T
         rows = np.arange(len(lens))[::-1].copy()
-        tables.at_most[rows] = earlier
-        tables.computed[:ROWS] = torch.from_numpy(tables.at_most)
+        tables.max_computed[rows] = earlier
+        tables.computed[:ROWS] = torch.from_numpy(tables.max_computed)
         layout = Layout.of(tables, rows, 0 * lens, lens, len(decodes))
-        batch = build_batch(tables, layout, upload(layout.indices(tables), device))
+        batch = build_batch(tables, layout, to_device(layout.indices(tables), device))
         cache.data.fill_(torch.nan)
         fill_contexts(cache, batch)
-        cache.data.flatten(2, 3)[:, :, batch.slots] = torch.nan
+        cache.data.flatten(2, 3)[:, :, batch.slot_mapping] = torch.nan
         expected_cache = type(cache)(cache.data.clone())
         qkv = backend.random(layout.num_tokens, incoming.shape[1], dtype=dtype)
 

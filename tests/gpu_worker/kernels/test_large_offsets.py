@@ -7,7 +7,7 @@ import torch
 
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.ops import KVCache
-from tests.support.paged import fill_contexts, make_batch, make_draws
+from tests.support.paged import fill_contexts, make_batch, make_metadata
 
 triton_only = pytest.mark.parametrize(
     "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
@@ -38,7 +38,7 @@ def test_a_large_pool_is_written_and_read_at_its_far_end(backend):
     fill_contexts(cache, batch)
     keys, values, queries = (backend.random(6, n, 64, dtype=torch.float16) for n in (1, 1, 2))
     backend.ops.store(keys, values, cache, batch)
-    assert torch.equal(cache.values.view(-1, 64)[batch.slots], values[:, 0])
+    assert torch.equal(cache.values.view(-1, 64)[batch.slot_mapping], values[:, 0])
     out = backend.ops.attention(queries, cache, batch, 0.125)
     backend.assert_close(out, reference.attention(queries, cache, batch, 0.125))
 
@@ -48,11 +48,11 @@ def test_rows_times_vocabulary(backend):
     rows, vocabulary = 2**31 // 8192 + 2, 8192
     logits = reserve(backend, rows, vocabulary, dtype=torch.float32)
     logits[-1] = backend.random(vocabulary)
-    draws = make_draws(rows, backend.device, temperatures=0.0, top_ks=5, seeds=1)
-    draws.temperatures[-1] = 1
+    metadata = make_metadata(rows, backend.device, temperatures=0.0, top_ks=5, seeds=1)
+    metadata.temperatures[-1] = 1
     with last_row(backend):
-        token = backend.ops.sample(logits, draws)[-1]
-    alone = make_draws(1, backend.device, top_ks=5, seeds=1)
+        token = backend.ops.sample(logits, metadata)[-1]
+    alone = make_metadata(1, backend.device, top_ks=5, seeds=1)
     assert token == reference.sample(logits[-1:], alone)
 
 
@@ -62,8 +62,8 @@ def test_tokens_times_width(backend):
     x[-1] = weight = backend.random(4096, dtype=torch.float16)
     with last_row(backend):
         normed = backend.ops.rms_norm(x, weight, 1e-6)[0][-1:].clone()
-        activated = backend.ops.gated_silu(x)[-1:].clone()
+        activated = backend.ops.silu_and_mul(x)[-1:].clone()
         product = backend.ops.prepare_linear(x)(weight[None] / 4096)[0, -1]
     backend.assert_close(normed, reference.rms_norm(x[-1:], weight, 1e-6)[0])
-    backend.assert_close(activated, reference.gated_silu(x[-1:]))
+    backend.assert_close(activated, reference.silu_and_mul(x[-1:]))
     backend.assert_close(product, weight.float().square().mean().half())

@@ -29,7 +29,7 @@ def test_rms_norm_of_values_whose_squares_overflow_float16(backend):
 def test_gated_silu(backend, dtype, width):
     gate_up = backend.random(3, 2 * width, dtype=dtype)
     gate_up[0, :2] = torch.tensor([-200, 200])
-    backend.assert_close(backend.ops.gated_silu(gate_up), reference.gated_silu(gate_up))
+    backend.assert_close(backend.ops.silu_and_mul(gate_up), reference.silu_and_mul(gate_up))
 
 
 def caches(backend, kv_heads, dim, dtype):

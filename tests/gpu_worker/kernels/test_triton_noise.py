@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from gpu_worker.kernels import noise
-from tests.support.paged import make_draws
+from tests.support.paged import make_metadata
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
@@ -30,9 +30,9 @@ def write_gumbel(bits, out, COUNT: tl.constexpr):
 
 def test_triton_and_pytorch_hash_to_identical_bits(backend):
     seeds, positions = [0, 1, -1, 2**63 - 1, -(2**63)], [0, 1, 9, 2**31 - 1, 4]
-    draws = make_draws(5, backend.device, seeds=seeds, choices=range(5), positions=positions)
+    metadata = make_metadata(5, backend.device, seeds=seeds, choices=range(5), positions=positions)
     tokens = torch.arange(1024, dtype=torch.int32, device=backend.device) * 257
-    keys = (draws.seeds, draws.choices, draws.positions)
+    keys = (metadata.seeds, metadata.choices, metadata.positions)
     out = tokens.new_empty(5, 1024)
     write_bits[(5,)](*keys, tokens, out, 1024)
     assert torch.equal(out.cpu(), noise.random_bits(*(each.cpu() for each in (*keys, tokens))))

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gpu_worker.forward.cuda_graph import CudaRecorder
-from gpu_worker.startup.warmup import rehearse
+from gpu_worker.forward.cuda_graph import CudaGraphCapture
+from gpu_worker.startup.warmup import run_dummy_steps
 from octavo_core.protocol.request import Sampling
 from tests.support.checkpoints import write_checkpoint
 from tests.support.driving import (
@@ -17,7 +17,7 @@ from tests.support.driving import (
     poison,
     random_prompts,
 )
-from tests.support.tape import TapeRecorder
+from tests.support.tape import TapeCapture
 
 pytest.importorskip("triton")
 
@@ -52,13 +52,13 @@ def test_gives_the_cpus_tokens_and_compiles_nothing_after_rehearsal(backend, tmp
     monkeypatch.setattr("gpu_worker.startup.builder.select_ops", lambda device: backend.ops)
     runner = load(folder, device=backend.device, enforce_eager=True, **SETTINGS)
     with recording(run=True) as variants:
-        rehearse(runner)
+        run_dummy_steps(runner)
         warm = set(variants)
-        poison(runner.executor)
+        poison(runner.model_forward)
         answers = Driver(runner, drafts=[2]).generate(prompts, samplings)
-        runner.capture(CudaRecorder() if backend.name == "cuda" else TapeRecorder())
+        runner.capture(CudaGraphCapture() if backend.name == "cuda" else TapeCapture())
         forbid_eager_steps(runner)
-        poison(runner.executor)
+        poison(runner.model_forward)
         replayed = Driver(runner, drafts=[2]).generate(prompts, samplings)
 
     assert_same_answers(answers, expected)
@@ -71,8 +71,8 @@ def test_gives_the_cpus_tokens_and_compiles_nothing_after_rehearsal(backend, tmp
 class UnlaunchedOps(TritonOps):
     """For launches that are only recorded, and so leave their results unwritten."""
 
-    def sample(self, logits, draws):
-        return super().sample(logits.zero_(), draws).zero_()
+    def sample(self, logits, metadata):
+        return super().sample(logits.zero_(), metadata).zero_()
 
 
 @pytest.mark.parametrize("draft_context", [256, 32])
@@ -86,7 +86,7 @@ def test_rehearsal_also_compiles_the_kernels_of_a_draft_model(
     draft = str(write_checkpoint(tmp_path, **sizes))
     runner = load(tiny_folder, spec_model=draft, max_num_batched_tokens=128)
     with recording() as variants:
-        rehearse(runner)
+        run_dummy_steps(runner)
         warm = set(variants)
         for lengths in ([9], [1, 20, 5]):
             driver = Driver(runner, drafts=[3])

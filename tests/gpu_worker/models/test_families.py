@@ -49,9 +49,9 @@ VARIANTS = {
 def test_family_matches_transformers_whole_and_in_stages(tmp_path, family):
     reference = reference_model(write_checkpoint(tmp_path, family))
     assert_matches(reference, load(tmp_path))
-    stages = [load(tmp_path, Group(rank=rank, stages=2)) for rank in range(2)]
-    assert [len(stage.kv_shapes) for stage in stages] == [2, 1]
-    assert_matches(reference, *stages)
+    pp_size = [load(tmp_path, Group(rank=rank, pp_size=2)) for rank in range(2)]
+    assert [len(pp_rank.kv_shapes) for pp_rank in pp_size] == [2, 1]
+    assert_matches(reference, *pp_size)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

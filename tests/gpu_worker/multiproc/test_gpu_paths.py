@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from gpu_worker.distributed.group import Group
-from gpu_worker.forward.cuda_graph import CudaRecorder
+from gpu_worker.forward.cuda_graph import CudaGraphCapture
 from gpu_worker.startup.builder import load_runner
-from gpu_worker.startup.warmup import rehearse
+from gpu_worker.startup.warmup import run_dummy_steps
 from octavo_core.protocol.request import Sampling
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import greedy, reference_model, write_checkpoint
 from tests.support.driving import Driver, forbid_eager_steps, random_prompts
 from tests.support.replicas import WORKER
-from tests.support.tape import TapeRecorder, capturable_ops
+from tests.support.tape import TapeCapture, capturable_ops
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,42 +30,42 @@ class Unconnected(Group):
     def broadcast(self, tensor):
         self.calls.append(("broadcast", tensor.shape, tensor.dtype))
 
-    def sum(self, partial):
+    def all_reduce(self, partial):
         assert partial.is_contiguous()  # as NCCL needs
         self.calls.append(("sum", partial.shape, partial.dtype))
         return partial
 
-    def join(self, columns):
+    def all_gather(self, columns):
         self.calls.append(("join", columns.shape, columns.dtype))
-        return torch.cat([columns] * self.tensor_size, dim=1)
+        return torch.cat([columns] * self.tp_size, dim=1)
 
 
 class Pipeline:
     """An engine that takes each plan through its stages in turn."""
 
-    def __init__(self, stages):
-        self.spec, self._stages = stages[0].spec, stages
+    def __init__(self, pp_size):
+        self.spec, self._stages = pp_size[0].spec, pp_size
 
     def launch(self, plan):
         sent, passes = deque(), []
-        for stage in self._stages:
+        for pp_rank in self._stages:
             receive = (lambda tensor: tensor.copy_(sent.popleft())) if passes else None
-            passes.append(stage.forward(plan, receive))
+            passes.append(pp_rank.forward(plan, receive))
             assert not sent
             sent.extend(passes[-1].outgoing)
-        outcome = self._stages[-1].sample(passes.pop())
-        return PipedStep(outcome, list(zip(self._stages[:-1], passes, strict=True)))
+        output = self._stages[-1].sample(passes.pop())
+        return PipedStep(output, list(zip(self._stages[:-1], passes, strict=True)))
 
 
 @dataclass
 class PipedStep:
-    outcome: object
+    output: object
     earlier: list
 
     def result(self):
-        result = self.outcome.result()
-        for stage, launched in self.earlier:
-            stage.absorb(launched, result)
+        result = self.output.result()
+        for pp_rank, launched in self.earlier:
+            pp_rank.absorb(launched, result)
         return result
 
 
@@ -83,15 +83,15 @@ def warmed_up(folder, group, recorder, device="cpu"):
             str(folder), WorkerSettings(**WORKER | drafting | limits | placing), group
         )
     runner.speculator.trims = False
-    rehearse(runner)
+    run_dummy_steps(runner)
     runner.capture(recorder)
     return runner
 
 
 @pytest.mark.parametrize("stage", [0, 1])
-def test_ranks_that_share_a_layer_warm_up_with_the_same_collectives(folder, stage):
+def test_ranks_that_share_a_layer_warm_up_with_the_same_collectives(folder, pp_rank):
     """Only rank 0 drafts, and 3 ranks split nothing evenly. One unpaired call would hang NCCL."""
-    groups = [Unconnected(rank=3 * stage + i, tensor_size=3, stages=2) for i in range(3)]
+    groups = [Unconnected(rank=3 * pp_rank + i, tp_size=3, pp_size=2) for i in range(3)]
     recorded = []
 
     def recorder(work):
@@ -108,14 +108,14 @@ def test_ranks_that_share_a_layer_warm_up_with_the_same_collectives(folder, stag
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_stages_that_replay_graphs_give_transformers_tokens(folder, device):
-    recorders = [TapeRecorder() if device == "cpu" else CudaRecorder() for _ in range(3)]
-    stages = [
-        warmed_up(folder, Unconnected(rank=rank, stages=3), recorder, device)
+    recorders = [TapeCapture() if device == "cpu" else CudaGraphCapture() for _ in range(3)]
+    pp_size = [
+        warmed_up(folder, Unconnected(rank=rank, pp_size=3), recorder, device)
         for rank, recorder in enumerate(recorders)
     ]
-    for stage in stages:
-        forbid_eager_steps(stage)
+    for pp_rank in pp_size:
+        forbid_eager_steps(pp_rank)
     reference, prompts = reference_model(folder), random_prompts([23, 5, 11])
-    answers = Driver(Pipeline(stages), drafts=[2, 0, 1]).generate(prompts, Sampling(max_tokens=12))
+    answers = Driver(Pipeline(pp_size), drafts=[2, 0, 1]).generate(prompts, Sampling(max_tokens=12))
     assert [each.token_ids for each in answers] == [greedy(reference, p, 12) for p in prompts]
     assert all(each.accepted for each in answers)

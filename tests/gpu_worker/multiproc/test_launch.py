@@ -53,16 +53,16 @@ def no_rank_is_left():
 
 
 def in_thread(function, *args, **options):
-    outcome = Future()
+    output = Future()
 
     def run():
         try:
-            outcome.set_result(function(*args, **options))
+            output.set_result(function(*args, **options))
         except BaseException as error:
-            outcome.set_exception(error)
+            output.set_exception(error)
 
     Thread(target=run, daemon=True).start()
-    return outcome
+    return output
 
 
 def second_node(folder, port, ready=lambda: None, token=None, **worker):
@@ -75,7 +75,7 @@ def second_node(folder, port, ready=lambda: None, token=None, **worker):
 
 
 def first_node(folder, port):
-    return start(folder, stages=2, parallel={"nnodes": 2, "master_port": port})
+    return start(folder, pp_size=2, parallel={"nnodes": 2, "master_port": port})
 
 
 def test_a_script_needs_no_main_guard_and_its_ranks_die_with_it(folder, tmp_path):
@@ -97,7 +97,7 @@ def test_a_script_needs_no_main_guard_and_its_ranks_die_with_it(folder, tmp_path
 def test_one_ranks_refusal_is_the_replicas_one_sentence(tmp_path):
     edit_weights(write_checkpoint(tmp_path), drop=["lm_head.weight"])
     with pytest.raises(StartupError, match=r"^The checkpoint lacks lm_head\.weight"):
-        start(tmp_path, stages=2)
+        start(tmp_path, pp_size=2)
 
 
 def test_a_rank_that_dies_at_birth_is_named(folder):

@@ -55,7 +55,7 @@ def expected(folder):
 def test_it_looks_like_any_other_replica(replica, alone):
     assert replica.spec.model == alone.spec.model
     assert replica.tokenizer_bundle == alone.tokenizer_bundle
-    assert replica.spec.stages == 2
+    assert replica.spec.pp_size == 2
 
 
 def test_greedy_tokens_equal_transformers_cold_and_cached(replica, expected):

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from gpu_worker.runner.async_output import NOTHING_TO_CHOOSE
-from gpu_worker.startup.warmup import rehearse
+from gpu_worker.startup.warmup import run_dummy_steps
 from octavo_core.protocol.request import End, Sampling
 from tests.support.checkpoints import greedy
 from tests.support.driving import (
@@ -27,7 +27,7 @@ def alone(tiny_runner):
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_a_request_gets_the_answer_it_would_get_alone(tiny_runner, alone, scenario):
-    poison(tiny_runner.executor)
+    poison(tiny_runner.model_forward)
     answers = Driver(tiny_runner, **SCENARIOS[scenario]).generate(*mixed_requests())
     assert_same_answers(answers, alone)
     assert any(answer.preemptions for answer in answers) == (scenario == "tight pool")
@@ -78,7 +78,9 @@ def test_nan_logits_fail_that_request_alone(tiny_runner, tiny_reference):
     driver = Driver(tiny_runner, window=3)
     answers = [driver.submit(prompt, GREEDY) for prompt in (doomed, healthy)]
     driver.step()
-    tiny_runner.executor.caches[0].values[:, tiny_runner.tables.blocks[0][0]] = torch.nan
+    tiny_runner.model_forward.caches[0].values[:, tiny_runner.request_table.blocks[0][0]] = (
+        torch.nan
+    )
     driver.finish()
     assert (answers[0].end, answers[0].error) == (End.FAILED, NOTHING_TO_CHOOSE)
     assert answers[0].token_ids == greedy(tiny_reference, doomed, 3)
@@ -115,5 +117,5 @@ def test_steps_report_their_time(tiny_runner):
 )
 def test_rehearsal_fits_any_limits_and_leaves_no_trace(tiny_folder, tiny_reference, settings):
     runner = load(tiny_folder, **settings)
-    rehearse(runner)
+    run_dummy_steps(runner)
     assert Driver(runner).tokens([[5]], Sampling(max_tokens=1)) == [greedy(tiny_reference, [5], 1)]

@@ -9,9 +9,9 @@ import torch
 from gpu_worker.runner import model_runner
 from gpu_worker.sampling import logprobs
 from gpu_worker.startup import builder as loading
-from gpu_worker.startup.warmup import rehearse
+from gpu_worker.startup.warmup import run_dummy_steps
 from tests.support.driving import Driver, load, mixed_requests
-from tests.support.tape import TapeRecorder
+from tests.support.tape import TapeCapture
 
 
 class Shapes:
@@ -24,13 +24,13 @@ class Shapes:
         return None
 
     def forward(self, batch, caches, hidden=None):
-        return batch.slots.float()[:, None].repeat(1, self.hidden_size)
+        return batch.slot_mapping.float()[:, None].repeat(1, self.hidden_size)
 
     def logits(self, hidden):
         return hidden[:, :1].repeat(1, 131)
 
-    def sample(self, logits, draws):
-        return logits.argmax(1).int() + draws.positions
+    def sample(self, logits, metadata):
+        return logits.argmax(1).int() + metadata.positions
 
 
 @pytest.mark.parametrize("drafter", ["ngram", "draft_model"])
@@ -42,12 +42,12 @@ def test_steps_run_on_a_device_that_holds_no_values(tiny_folder, monkeypatch, dr
     downloads = []
     for module in (model_runner, logprobs):
         monkeypatch.setattr(
-            module, "download", lambda t: downloads.append(t) or np.zeros(t.shape, np.int32)
+            module, "to_host", lambda t: downloads.append(t) or np.zeros(t.shape, np.int32)
         )
     spec_model = str(tiny_folder) if drafter == "draft_model" else None
     blind = load(tiny_folder, spec_method=drafter, spec_model=spec_model, max_num_batched_tokens=64)
-    rehearse(blind)
-    blind.capture(TapeRecorder())
+    run_dummy_steps(blind)
+    blind.capture(TapeCapture())
     answers = Driver(blind, drafts=[3, 0]).generate(*mixed_requests(max_tokens=4))
     assert all(answer.end for answer in answers)
     assert {tensor.device.type for tensor in downloads} == {"meta"}

@@ -51,7 +51,7 @@ def test_more_alternatives_than_tokens_gives_the_whole_vocabulary(tiny_runner):
 
 
 def test_the_longest_prompt_has_its_logits_made_in_chunks(tiny_runner, tiny_reference, monkeypatch):
-    model, sizes = tiny_runner.executor.model, []
+    model, sizes = tiny_runner.model_forward.model, []
     logits = model.logits
     monkeypatch.setattr(model, "logits", lambda hidden: sizes.append(len(hidden)) or logits(hidden))
     monkeypatch.setattr(logprobs, "PROMPT_CHUNK", 50)

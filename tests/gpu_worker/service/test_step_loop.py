@@ -15,7 +15,7 @@ class GatedEngine:
 
     def launch(self, gate):
         self.launched.append(gate)
-        return type("Step", (), {"done": gate.is_set, "result": lambda _: gate})()
+        return type("LaunchedStep", (), {"done": gate.is_set, "result": lambda _: gate})()
 
     def check(self):
         pass

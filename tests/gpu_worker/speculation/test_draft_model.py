@@ -21,10 +21,10 @@ def runner(tiny_folder):
 @pytest.fixture
 def draft_passes(runner, monkeypatch):
     """The tokens of each pass of the draft model, whose pool starts full of NaN."""
-    executor, sizes = runner.speculator.drafter.executor, []
-    poison(executor)
-    run = executor.run
-    monkeypatch.setattr(executor, "run", lambda at: sizes.append(at.num_tokens) or run(at))
+    model_forward, sizes = runner.speculator.drafter.model_forward, []
+    poison(model_forward)
+    run = model_forward.run
+    monkeypatch.setattr(model_forward, "run", lambda at: sizes.append(at.num_tokens) or run(at))
     return sizes
 
 
@@ -83,7 +83,7 @@ def test_a_prefix_that_only_the_large_model_has_cached_is_computed_then_shared(
 
 def test_a_long_prompt_is_caught_up_on_one_budget_a_step(tiny_folder, tiny_reference):
     runner = load(tiny_folder, spec_model=str(tiny_folder), max_num_batched_tokens=16)
-    poison(runner.speculator.drafter.executor)
+    poison(runner.speculator.drafter.model_forward)
     [prompt] = random_prompts([60])
     driver = Driver(runner, drafts=[3], window=1)
     assert driver.tokens([prompt], Sampling(max_tokens=13)) == [greedy(tiny_reference, prompt, 13)]

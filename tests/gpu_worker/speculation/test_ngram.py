@@ -3,7 +3,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gpu_worker.batch.request_table import Rows
+from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.speculation.drafter import NO_DRAFT
 from gpu_worker.speculation.ngram import LONGEST_MATCH, SHORTEST_MATCH, NgramDrafter
 
@@ -24,14 +24,14 @@ requests = st.tuples(st.lists(st.integers(0, 2), min_size=1, max_size=60), st.in
 @given(st.lists(requests, min_size=1, max_size=4))
 @example([([0], 3), ([1] * 7, 9), ([0, 1, 2, 0, 0, 1, 1, 2, 2] * 2, 4)])
 def test_it_copies_what_followed_the_longest_and_nearest_match(batch):
-    tables = Rows(4, 64, 4, torch.device("cpu"))
-    tables.tokens.fill_(1)  # what an earlier request left behind
+    request_table = RequestTable(4, 64, 4, torch.device("cpu"))
+    request_table.tokens.fill_(1)  # what an earlier request left behind
     for row, (tokens, _) in enumerate(batch):
-        tables.tokens[row, : len(tokens)] = torch.tensor(tokens)
-        tables.computed[row] = len(tokens) - 1
-        tables.at_most[row] = len(tokens) + 2
+        request_table.tokens[row, : len(tokens)] = torch.tensor(tokens)
+        request_table.computed[row] = len(tokens) - 1
+        request_table.max_computed[row] = len(tokens) + 2
     wanted = np.array([count for _, count in batch], np.int32)
-    drafts = NgramDrafter(tables).propose(np.arange(len(batch)), wanted)
+    drafts = NgramDrafter(request_table).propose(np.arange(len(batch)), wanted)
     for (tokens, count), found in zip(batch, drafts.tolist(), strict=True):
         expected = look_up(tokens, count)
         assert found == expected + [NO_DRAFT] * (wanted.max() - len(expected))

@@ -60,7 +60,7 @@ def runner(request, tiny_folder, blurred_folder):
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_answers_are_those_of_plain_decoding(runner, plain, scenario):
-    poison(runner.executor)
+    poison(runner.model_forward)
     answers = Driver(runner, drafts=[3, 7, 0, 1], **SCENARIOS[scenario]).generate(*requests())
     assert_same_answers(answers, plain)
     assert 0 < sum(a.accepted for a in answers) < sum(a.drafted for a in answers)
@@ -118,7 +118,7 @@ def test_a_failure_behind_accepted_drafts_comes_where_plain_decoding_has_it(
     self_drafting, tiny_reference, monkeypatch
 ):
     wanted = greedy(tiny_reference, [1, 2], 4)
-    model = self_drafting.executor.model
+    model = self_drafting.model_forward.model
     forward = model.forward
 
     def nan_from_position_five(batch, *rest):
@@ -138,11 +138,15 @@ def test_a_cpu_computes_no_place_for_a_draft_that_was_not_made(
 ):
     runner, sizes = load(tiny_folder, spec_method="ngram"), []
     runner.speculator.trims = trims
-    run = runner.executor.run
+    run = runner.model_forward.run
     monkeypatch.setattr(
-        runner.executor, "run", lambda at, *rest: sizes.append(at.num_tokens) or run(at, *rest)
+        runner.model_forward, "run", lambda at, *rest: sizes.append(at.num_tokens) or run(at, *rest)
     )
     driver = Driver(runner, drafts=[5], window=1)
     driver.generate([[1, 2, 3]], Sampling(max_tokens=9))
     result = driver.results[1]
-    assert (sizes[1], result.drafted.tolist(), result.empty_places) == (tokens, [0], tokens - 1)
+    assert (sizes[1], result.drafted.tolist(), result.empty_draft_slots) == (
+        tokens,
+        [0],
+        tokens - 1,
+    )

@@ -12,7 +12,7 @@ from gpu_worker.distributed.group import Group
 from gpu_worker.platform import device
 from gpu_worker.startup import kv_sizing
 from gpu_worker.startup.builder import _Parts
-from gpu_worker.startup.warmup import rehearse
+from gpu_worker.startup.warmup import run_dummy_steps
 from octavo_core.errors import StartupError
 from octavo_core.protocol.request import Sampling
 from octavo_core.settings.worker import WorkerSettings
@@ -33,7 +33,10 @@ def test_the_context_is_the_longest_that_fits_and_the_log_says_so(tiny_folder, m
     with caplog.at_level(logging.INFO):
         runner = load(tiny_folder, num_gpu_blocks_override=None)
     assert (runner.spec.num_blocks, runner.spec.model.max_model_len) == (10, 41)
-    assert sum(c.keys.nbytes + c.values.nbytes for c in runner.executor.caches) == 10 * BLOCK_BYTES
+    assert (
+        sum(c.keys.nbytes + c.values.nbytes for c in runner.model_forward.caches)
+        == 10 * BLOCK_BYTES
+    )
     assert "holds 40 tokens" in caplog.text
     assert "context is 41 tokens: the most that fits, of the model's 256" in caplog.text
     assert "from the request, then generation_config.json" in caplog.text
@@ -188,7 +191,7 @@ def test_threads_keep_to_the_quota_unless_told_otherwise(
 
 def test_closing_twice_is_harmless_and_lets_go_of_the_pool(tiny_folder):
     runner = load(tiny_folder)
-    pool = weakref.ref(runner.executor.caches[0].keys)
+    pool = weakref.ref(runner.model_forward.caches[0].keys)
     runner.close()
     runner.close()
     assert pool() is None
@@ -197,7 +200,7 @@ def test_closing_twice_is_harmless_and_lets_go_of_the_pool(tiny_folder):
 @pytest.mark.gpu
 def test_a_measured_gpu_pool_leaves_room_for_the_largest_step(tiny_folder):
     runner = load(tiny_folder, device="cuda", num_gpu_blocks_override=None, block_size=16)
-    rehearse(runner)
+    run_dummy_steps(runner)
     free, total = torch.cuda.mem_get_info()
     runner.close()
     assert 0.02 < free / total < 0.15

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from octavo.batch import Summary, connection, lines, run_batch
+from octavo.batch import BatchTotals, connection, lines, run_batch
 from octavo_core.errors import OctavoError
 from tests.support.fake_engine import MODEL, script
 from tests.support.services import OCTAVO, PATIENCE, Cluster, free_port, wait_for
@@ -22,7 +22,7 @@ ANSWERS = ["né 😀", "two\u2028lines", "three"]
 def router():
     with Cluster() as cluster:
         scheduler = cluster.scheduler()
-        cluster.stand_in(scheduler, step_seconds=0.002)
+        cluster.fake_worker(scheduler, step_seconds=0.002)
         yield cluster.router(scheduler, api_key=KEY, max_open_requests=8).ready()
 
 
@@ -86,9 +86,9 @@ def never():
     ],
 )
 def test_file_gives_the_same_results_however_it_was_saved(run, output, saved):
-    assert run(saved) == Summary(succeeded=3)
+    assert run(saved) == BatchTotals(succeeded=3)
     assert answers(output) == [(f"id-{answer}", answer) for answer in ANSWERS]
-    assert run(CLEAN, server=never) == Summary(succeeded=3, skipped=3)
+    assert run(CLEAN, server=never) == BatchTotals(succeeded=3, skipped=3)
 
 
 def test_bad_line_gets_an_error_with_its_number_and_the_rest_go_on(run, output, monkeypatch):
@@ -106,7 +106,7 @@ def test_bad_line_gets_an_error_with_its_number_and_the_rest_go_on(run, output, 
         "top_p": request("t", url="/v1/completions", body={"prompt": "a", "top_p": 7}).encode(),
     }
     summary = run(b"\n" + b"".join(bad.values()) + request("good").encode())
-    assert summary == Summary(succeeded=1, failed=len(bad))
+    assert summary == BatchTotals(succeeded=1, failed=len(bad))
     *failures, good = records(output)
     for number, (cause, record) in enumerate(zip(bad, failures, strict=True), 2):
         assert record["error"]["line"] == number
@@ -118,7 +118,7 @@ def test_bad_line_gets_an_error_with_its_number_and_the_rest_go_on(run, output, 
 
 def test_results_keep_the_input_order_and_wait_out_a_full_server(run, output):
     texts = ["slow " * 60, *map(str, range(40))]
-    assert run("".join(map(request, range(41), texts)), concurrency=16) == Summary(succeeded=41)
+    assert run("".join(map(request, range(41), texts)), concurrency=16) == BatchTotals(succeeded=41)
     assert answers(output) == list(enumerate(texts))
 
 
@@ -127,7 +127,7 @@ def test_run_resumes_after_the_last_whole_result(run, output, cut):
     run(CLEAN)
     first, second, _ = output.read_bytes().splitlines(keepends=True)
     output.write_bytes(first + second[:cut])
-    assert run() == Summary(succeeded=3, skipped=1)
+    assert run() == BatchTotals(succeeded=3, skipped=1)
     assert output.read_bytes().startswith(first)
     assert [text for _, text in answers(output)] == ANSWERS
 
@@ -141,7 +141,7 @@ def test_output_of_other_work_is_kept_unless_it_may_be_overwritten(run, output):
         with pytest.raises(OctavoError, match="--api-key"):
             run(overwrite=True, api_key="wrong")
         assert output.read_bytes() == other
-    assert run(overwrite=True) == Summary(succeeded=1)
+    assert run(overwrite=True) == BatchTotals(succeeded=1)
     assert answers(output) == [("id-né 😀", "changed")]
 
 
@@ -169,7 +169,7 @@ def test_two_runs_cannot_write_one_file(run, router):
             run()
         yield f"{router.http_url}/v1/"
 
-    assert run(CLEAN, server=second_run_meanwhile) == Summary(succeeded=3)
+    assert run(CLEAN, server=second_run_meanwhile) == BatchTotals(succeeded=3)
 
 
 def test_wrong_address_is_named(run, router):

@@ -16,7 +16,9 @@ KEY, STEP_MS, POISON = "bench-key", 5, 40_000
 def router():
     with Cluster() as cluster:
         scheduler = cluster.scheduler()
-        cluster.stand_in(scheduler, step_seconds=STEP_MS / 1000, fail_on=POISON, max_model_len=512)
+        cluster.fake_worker(
+            scheduler, step_seconds=STEP_MS / 1000, fail_on=POISON, max_model_len=512
+        )
         router = cluster.router(scheduler, api_key=KEY)
         cluster.ready()
         yield router

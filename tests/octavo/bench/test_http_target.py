@@ -10,7 +10,7 @@ import pytest
 from octavo.bench.http_target import HttpTarget
 from octavo.bench.traffic import Level, Traffic
 from octavo.bench.workload import Span, Workload
-from octavo_core.api.call import Call, Chat, Usage
+from octavo_core.api.call import Chat, GenerateInput, Usage
 
 USAGE = {"choices": [], "usage": {"prompt_tokens": 4, "completion_tokens": 3}}
 TOKEN = {"choices": [{"text": "a", "finish_reason": None}]}
@@ -58,7 +58,7 @@ async def test_the_empty_chunk_that_opens_a_chat_is_no_first_token():
     chunks = [{"choices": [{"delta": delta}]} for delta in deltas]
     reply = events(*chunks, {"choices": [{"delta": {}, "finish_reason": "stop"}]})
     async with target_that_gets(STREAM, reply) as (target, _):
-        call = Call(prompt=Chat([{"role": "user", "content": "Hello"}]))
+        call = GenerateInput(prompt=Chat([{"role": "user", "content": "Hello"}]))
         pieces = [(piece.has_tokens, piece.text) async for piece in target.stream(call)]
     assert pieces == [(False, ""), (True, ""), (True, "Hi"), (False, "")]
 

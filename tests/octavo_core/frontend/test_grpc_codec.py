@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo_core import errors
-from octavo_core.api.call import Call, Chat, Delta, Receipt, TokenLogprob, Usage
+from octavo_core.api.call import Chat, Delta, GenerateInput, Receipt, TokenLogprob, Usage
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.frontend import grpc_codec
 from octavo_core.frontend.input_processor import prepare
@@ -72,19 +72,19 @@ def test_sampling_has_the_same_fields_in_python_and_in_the_proto():
     "params", [SamplingParams(), EVERYTHING, SamplingParams(choice=["a"]), SamplingParams(regex="")]
 )
 def test_call_arrives_as_it_was_sent_and_zero_is_not_unset(prompt, params):
-    call = Call(
+    call = GenerateInput(
         prompt=prompt, params=params, model="m", priority=-1, cache_salt="s", request_id="r"
     )
     assert sent(call) == call
 
 
 def test_chat_arrives_as_it_was_sent():
-    assert clean_chat(sent(Call(prompt=CHAT)).prompt) == clean_chat(CHAT)
+    assert clean_chat(sent(GenerateInput(prompt=CHAT)).prompt) == clean_chat(CHAT)
 
 
 def test_message_key_that_the_proto_lacks_is_not_dropped_in_silence():
     with pytest.raises(errors.InvalidRequest, match="may hold only role, content"):
-        grpc_codec.encode_call(Call(prompt=Chat([{"role": "user", "contents": "hi"}])))
+        grpc_codec.encode_call(GenerateInput(prompt=Chat([{"role": "user", "contents": "hi"}])))
 
 
 def test_chat_from_a_stock_client_gets_the_generation_prompt():
@@ -105,7 +105,7 @@ def test_chat_from_a_stock_client_gets_the_generation_prompt():
 )
 def test_value_that_the_proto_cannot_hold_is_refused_by_name(field, options):
     with pytest.raises(errors.InvalidRequest) as caught:
-        grpc_codec.encode_call(Call(prompt="hi", params=SamplingParams(**options)))
+        grpc_codec.encode_call(GenerateInput(prompt="hi", params=SamplingParams(**options)))
     assert caught.value.field == field
 
 
@@ -129,7 +129,7 @@ def test_malformed_request_is_refused_by_name(field, request_):
 @given(st.sampled_from(["hi", [1, 2], replace(CHAT, tools=())]), st.data())
 def test_damaged_request_is_refused_or_is_sound(prompt, data):
     damaged = bytearray(
-        grpc_codec.encode_call(Call(prompt=prompt, params=EVERYTHING)).SerializeToString()
+        grpc_codec.encode_call(GenerateInput(prompt=prompt, params=EVERYTHING)).SerializeToString()
     )
     for _ in range(data.draw(st.integers(1, 3))):
         damaged[data.draw(st.integers(0, len(damaged) - 1))] = data.draw(st.integers(0, 255))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from octavo_core.api.call import Usage
 from octavo_core.errors import RequestFailed
-from octavo_core.frontend.output_processor import Choice
+from octavo_core.frontend.output_processor import OutputProcessor
 from octavo_core.protocol.request import End, Logprobs, Update
 from tests.support.fake_engine import EOS
 from tests.support.texts import CARD, prepared, smollm, smollm_with
@@ -16,7 +16,7 @@ ID = 7
 
 
 def start(*arguments, **options):
-    choice = Choice(prepared(*arguments, **options), 0, now=0.0)
+    choice = OutputProcessor(prepared(*arguments, **options), 0, now=0.0)
     choice.attempt(ID, "first", "prefix", now=0.0)
     return choice
 
@@ -104,7 +104,7 @@ def test_special_tokens_are_skipped_unless_asked_for():
     tokens = ids("a<reponame><filename>b")
     assert at_once(start(), tokens).text == "ab"
     spoken = frozenset({"<filename>", "no such token"})
-    assert at_once(start(spoken_tokens=spoken), tokens).text == "a<filename>b"
+    assert at_once(start(kept_special_tokens=spoken), tokens).text == "a<filename>b"
     assert at_once(start(skip_special_tokens=False), tokens).text == "a<reponame><filename>b"
 
 
@@ -149,7 +149,7 @@ def test_steps_repeats_and_the_readers_pace_change_nothing(data, tokens):
 
 
 def test_resumed_request_keeps_its_seed_and_output_and_drops_late_updates():
-    choice, tokens = Choice(prepared(prompt_logprobs=1, stop="zz"), 0, 0.0), ids("𓀀")
+    choice, tokens = OutputProcessor(prepared(prompt_logprobs=1, stop="zz"), 0, 0.0), ids("𓀀")
     first = choice.attempt(ID, "first", "prefix", 0.0)
     assert at_once(choice, tokens[:1]).text == ""
     second = choice.attempt(ID + 1, "second", "load", 2.0)
@@ -174,7 +174,7 @@ def test_prompt_logprobs_come_once_on_the_first_delta():
 
 
 def test_receipt_accounts_for_every_second_and_every_move():
-    choice = Choice(prepared([5] * 10, seed=11, max_tokens=6), 0, now=100.0)
+    choice = OutputProcessor(prepared([5] * 10, seed=11, max_tokens=6), 0, now=100.0)
     choice.attempt(1, "full", "prefix", 100.0)
     choice.feed(Update(1, 0, end=End.REFUSED), 100.5)
     choice.attempt(2, "first", "prefix", 100.5)
@@ -208,7 +208,7 @@ def test_failure_is_raised_after_the_text_before_it():
 
 def test_exception_in_the_detokeniser_fails_that_choice_alone():
     both = prepared(n=2, max_tokens=1)
-    broken, sound = Choice(both, 0, 0.0), Choice(both, 1, 0.0)
+    broken, sound = OutputProcessor(both, 0, 0.0), OutputProcessor(both, 1, 0.0)
     broken.feed(Update(0, 0, [-(10**9)]), 1.0)  # no such token
     sound.feed(Update(1, 0, ids("fine")), 1.0)
     assert broken.finished

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from octavo_core.protocol import codec
-from octavo_core.protocol.plan import Admission, Plan, StepResult
-from octavo_core.protocol.replica import Load, ModelCard, ReplicaSpec
+from octavo_core.protocol.plan import NewRequest, Plan, StepResult
+from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
 from octavo_core.protocol.request import End, Logprobs, Request, Sampling, Update
 
 
@@ -32,7 +32,7 @@ SAMPLING = Sampling(
 )
 TOP_TWO = Logprobs(np.float32([-np.inf]), ints([5, 6]), np.float32([[-0.5, -1.5]]))
 TOP_NONE = Logprobs(np.float32([-1, -2]), ints([], []), np.float32([[], []]))
-CARD = ModelCard(
+CARD = ModelSpec(
     name="n",
     identity="i",
     vocab_size=9,
@@ -48,8 +48,8 @@ REPLICA = ReplicaSpec(
 LOAD = Load(replica_id="r", running=1, waiting=2, prefill_tokens=2**40, free_blocks=3)
 PLAN = Plan(
     number=2**40,
-    admissions=[
-        Admission(row=1, token_ids=ints(1, 2, 3), prompt_len=2, computed=1, sampling=SAMPLING)
+    new_requests=[
+        NewRequest(row=1, token_ids=ints(1, 2, 3), prompt_len=2, computed=1, sampling=SAMPLING)
     ],
     block_rows=ints(1, 1),
     block_ids=ints(0, 2**31 - 1),

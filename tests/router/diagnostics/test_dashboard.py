@@ -29,7 +29,7 @@ def router():
     with Cluster() as cluster:
         scheduler = cluster.scheduler(plan_window=8)
         router = cluster.router(scheduler, api_key=[KEY, OTHER_KEY])
-        cluster.stand_in(scheduler, replicas=2, step_seconds=0.02, max_num_seqs=2, num_blocks=64)
+        cluster.fake_worker(scheduler, replicas=2, step_seconds=0.02, max_num_seqs=2, num_blocks=64)
         cluster.ready()
         clients = [Thread(target=keep_busy, args=(router.grpc_address,)) for _ in range(10)]
         for client in clients:

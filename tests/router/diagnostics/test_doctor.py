@@ -49,7 +49,7 @@ def serve(services, request):
     def serve(*workers):
         for options in workers:
             options = {"name": request.node.name, "step_seconds": 0.02} | options
-            started.append(cluster.stand_in(scheduler, b"", no_check_kv=True, **options))
+            started.append(cluster.fake_worker(scheduler, b"", no_check_kv=True, **options))
         wait_for(lambda: router.healthy() and replicas() == len(workers))
         return router
 
@@ -158,7 +158,7 @@ def test_a_starved_device_and_an_unreachable_redis(cluster, send):
     nowhere = f"redis://127.0.0.1:{free_port()}"
     scheduler = cluster.scheduler(plan_window=1, redis_url=nowhere)
     router = cluster.router(scheduler, redis_url=nowhere)
-    cluster.stand_in(scheduler, b"", no_check_kv=True)  # its steps take no time at all
+    cluster.fake_worker(scheduler, b"", no_check_kv=True)  # its steps take no time at all
     cluster.ready()
     assert list(findings(router)) == ["redis"]
     assert "this router and 1 of 1 schedulers" in findings(router)["redis"]["evidence"]
@@ -174,7 +174,7 @@ def test_no_replica_and_then_refusals(cluster):
     router = cluster.router(scheduler, max_open_requests=1)
     wait_for(lambda: "Connected" in router.log)
     assert list(findings(router)) == ["unreachable"]
-    cluster.stand_in(scheduler, b"")
+    cluster.fake_worker(scheduler, b"")
     with Client(router.ready().grpc_address) as client, pytest.raises(Overloaded):
         client.generate([1, 2], SamplingParams(n=2))
     assert list(findings(router)) == ["refusals"]

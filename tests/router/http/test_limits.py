@@ -32,7 +32,7 @@ ORDINARY = {"prompt": "Hi", "max_tokens": 1}
 def fleet():
     with Cluster() as cluster:
         scheduler = cluster.scheduler()
-        cluster.stand_in(scheduler, max_model_len=CONTEXT, num_blocks=4096)
+        cluster.fake_worker(scheduler, max_model_len=CONTEXT, num_blocks=4096)
         roomy = cluster.router(scheduler)
         narrow = cluster.router(scheduler, max_connections=CONNECTIONS)
         hasty = cluster.router(scheduler, request_read_timeout=1)

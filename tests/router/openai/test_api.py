@@ -36,10 +36,10 @@ def router():
             allowed_origins="http://app.test",
             max_open_requests=OPEN_REQUESTS,
         )
-        cluster.stand_in(
+        cluster.fake_worker(
             scheduler, name=MODEL, max_model_len=CONTEXT, fail_on=FAILING_TOKEN, step_seconds=0.001
         )
-        cluster.stand_in(scheduler, b"", **SLOW)
+        cluster.fake_worker(scheduler, b"", **SLOW)
         wait_for_models(sdk(router.ready(), KEY), 2)
         yield router
         assert "Traceback" not in router.log
@@ -467,7 +467,7 @@ def test_router_with_tls_reports_its_health_and_a_failure_mid_stream(cluster):
     unserved = http.post("/v1/completions", json=ENDLESS)
     assert refusal(unserved, 503) and unserved.headers["retry-after"]
 
-    worker = cluster.stand_in(scheduler, b"", **SLOW)
+    worker = cluster.fake_worker(scheduler, b"", **SLOW)
     client = sdk(router.ready()).with_options(http_client=http)
     stream = client.completions.create(**ENDLESS, stream=True)
     next(stream)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo_core.api.call import TokenLogprob
-from octavo_core.chat.template_probe import Dialects
+from octavo_core.chat.template_probe import TemplateProbe
 from octavo_core.errors import InvalidRequest, Overloaded
 from octavo_core.frontend.input_processor import prepare
 from octavo_core.text.tokenizer import Tokenizer
@@ -19,9 +19,9 @@ from router.openai.chat import chat_job
 from router.openai.completions import completion_job
 from router.openai.errors import error_response
 from router.openai.job import Context
-from router.openai.logprobs import LogprobColumns, Speller, chat_logprobs, ranked_logprobs
+from router.openai.logprobs import LogprobColumns, TokenFormatter, chat_logprobs, ranked_logprobs
 from router.openai.requests import ChatRequest, CompletionRequest
-from tests.support.fake_engine import smollm_bundle, stand_in_spec
+from tests.support.fake_engine import fake_spec, smollm_bundle
 from tests.support.openai_api import WEATHER_TOOL, user
 
 CALL = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
@@ -53,14 +53,14 @@ VALUES = st.recursive(
 
 @cache
 def context():
-    return Context(stand_in_spec().model, Tokenizer(smollm_bundle()))
+    return Context(fake_spec().model, Tokenizer(smollm_bundle()))
 
 
 def calls_of(document):
     parsed = parse_object(json.dumps(document).encode())
     if "prompt" in document:
         return completion_job(validate(parsed, CompletionRequest), context()).calls
-    return chat_job(validate(parsed, ChatRequest), context(), Dialects("auto")).calls
+    return chat_job(validate(parsed, ChatRequest), context(), TemplateProbe("auto")).calls
 
 
 def places(value):
@@ -170,9 +170,9 @@ def test_every_sampling_field_reaches_the_call():
 
 
 def test_worse_token_with_the_same_spelling_does_not_overwrite_the_better():
-    speller = Speller(context().tokenizer, as_ids=False)
-    better, worse = [each for each in range(300) if speller.text(each) == "\ufffd"][:2]
-    columns = LogprobColumns(1, speller)
+    formatter = TokenFormatter(context().tokenizer, as_ids=False)
+    better, worse = [each for each in range(300) if formatter.text(each) == "\ufffd"][:2]
+    columns = LogprobColumns(1, formatter)
     columns.add([TokenLogprob(worse, "", -3.0, (TokenLogprob(better, "", -0.5),))])
     written = columns.take()
     assert (written["token_logprobs"], written["top_logprobs"]) == ([-3.0], [{"\ufffd": -0.5}])
@@ -180,12 +180,12 @@ def test_worse_token_with_the_same_spelling_does_not_overwrite_the_better():
 
 def test_logprob_of_minus_infinity_is_still_a_json_number():
     impossible = TokenLogprob(5, "", float("-inf"), (TokenLogprob(6, "", float("-inf")),))
-    speller = Speller(None, as_ids=True)
-    columns = LogprobColumns(1, speller)
+    formatter = TokenFormatter(None, as_ids=True)
+    columns = LogprobColumns(1, formatter)
     columns.add([impossible])
     layouts = (
         columns.take(),
-        chat_logprobs([impossible], 1, speller),
+        chat_logprobs([impossible], 1, formatter),
         ranked_logprobs([impossible], 1),
     )
     for layout in layouts:

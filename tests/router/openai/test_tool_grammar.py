@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from octavo_core.api.call import Delta
-from octavo_core.chat.template_probe import Dialects
+from octavo_core.chat.template_probe import TemplateProbe
 from octavo_core.errors import InvalidRequest
 from octavo_core.frontend.input_processor import prepare
 from octavo_core.structured.grammar import grammar_tokenizer, new_matcher
@@ -17,10 +17,10 @@ from router.openai.chat import chat_job
 from router.openai.job import Context
 from router.openai.requests import ChatRequest
 from tests.support.dialects import WIDE_VOCAB_SIZE, family_bundle
-from tests.support.fake_engine import EOS, stand_in_spec
+from tests.support.fake_engine import EOS, fake_spec
 from tests.support.openai_api import CLOCK_TOOL, WEATHER_TOOL, user
 
-CARD = stand_in_spec(vocab_size=WIDE_VOCAB_SIZE).model
+CARD = fake_spec(vocab_size=WIDE_VOCAB_SIZE).model
 PATH_SCHEMA = {
     "type": "object",
     "properties": {"to": {"$ref": "#/$defs/place"}},
@@ -58,7 +58,7 @@ class Constrained:
     def __init__(self, family, **fields):
         self.tokenizer = tokenizer = tokenizer_of(family)
         request = ChatRequest.model_validate({"messages": user("Hi"), "tools": TOOLS, **fields})
-        self.job = chat_job(request, Context(CARD, tokenizer), Dialects("auto"))
+        self.job = chat_job(request, Context(CARD, tokenizer), TemplateProbe("auto"))
         grammar = prepare(self.job.calls[0], CARD, tokenizer).requests[0].sampling.grammar
         self._start = new_matcher(grammar_tokenizer(tokenizer, CARD.vocab_size, (EOS,)), grammar)
 

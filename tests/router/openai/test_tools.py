@@ -37,7 +37,7 @@ def router():
         router = cluster.router(scheduler)
         for name in MODELS:
             bundle = family_bundle(name)
-            cluster.stand_in(
+            cluster.fake_worker(
                 scheduler, bundle, name=name, vocab_size=WIDE_VOCAB_SIZE, step_seconds=0.001
             )
         wait_for_models(sdk(router.ready()), len(MODELS))

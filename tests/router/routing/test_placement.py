@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from octavo_core.api.call import Call
+from octavo_core.api.call import GenerateInput
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import (
     InvalidRequest,
@@ -24,7 +24,9 @@ from tests.router.scripted import PATIENCE, ScriptedScheduler, running_router, s
 
 def start(router, model="", **params):
     """A task that reads a call to its end. Its `deltas` fill as they come."""
-    call = Call(prompt=[1] * 40, model=model, params=SamplingParams(**{"max_tokens": 6} | params))
+    call = GenerateInput(
+        prompt=[1] * 40, model=model, params=SamplingParams(**{"max_tokens": 6} | params)
+    )
     deltas = []
 
     async def read():

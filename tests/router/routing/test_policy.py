@@ -3,18 +3,18 @@ from collections import Counter
 
 import pytest
 
-from kv_registry.prefix_keys import ladder
+from kv_registry.prefix_keys import indexed_prefixes
 from octavo_core.protocol.hashing import hash_blocks
-from octavo_core.protocol.replica import Load, ModelCard, ReplicaSpec
-from router.routing.policy import Demand, choose
+from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
+from router.routing.policy import RouteInput, choose
 from router.routing.pool import Pool, Replica
 
-CARD = ModelCard(name="m", identity="i", vocab_size=1000, max_model_len=8192, block_size=16)
+CARD = ModelSpec(name="m", identity="i", vocab_size=1000, max_model_len=8192, block_size=16)
 POLICIES = ["prefix", "hash-only", "least-loaded", "round-robin"]
 
 
 def replica(name, max_num_seqs=256, max_model_len=8192):
-    card = ModelCard(
+    card = ModelSpec(
         name="m", identity="i", vocab_size=1000, max_model_len=max_model_len, block_size=16
     )
     spec = ReplicaSpec(
@@ -35,9 +35,11 @@ def text(seed, length):
     return random.Random(seed).choices(range(1000), k=length)
 
 
-def demand(tokens):
-    rungs = ladder(hash_blocks(b"root", tokens, 16))
-    return Demand(prefill_tokens=len(tokens), context_tokens=len(tokens) + 10, rungs=rungs)
+def route_input(tokens):
+    prefix_keys = indexed_prefixes(hash_blocks(b"root", tokens, 16))
+    return RouteInput(
+        prefill_tokens=len(tokens), context_tokens=len(tokens) + 10, prefix_keys=prefix_keys
+    )
 
 
 def load(running=0, prefill_tokens=0, free_blocks=4096):
@@ -52,15 +54,17 @@ def load(running=0, prefill_tokens=0, free_blocks=4096):
 
 def dispatch(policy, pool, tokens, holders):
     """Choose, and count the request as a link and a flight would."""
-    asked = demand(tokens)
+    asked = route_input(tokens)
     route = choose(policy, pool, asked, holders)
     route.replica.add(1, route.prefill_tokens)
-    pool.prefixes.add(asked.rungs, route.replica.id)
+    pool.prefixes.add(asked.prefix_keys, route.replica.id)
     return route
 
 
 def test_longest_cached_prefix_wins_and_only_the_rest_is_counted():
-    route = choose("prefix", pool_of(8), demand(text(0, 1100)), {"r2": 16, "r5": 64, "gone": 64})
+    route = choose(
+        "prefix", pool_of(8), route_input(text(0, 1100)), {"r2": 16, "r5": 64, "gone": 64}
+    )
     assert (route.replica.id, route.reason, route.prefill_tokens) == ("r5", "prefix", 1100 - 1024)
 
 
@@ -75,7 +79,7 @@ def test_longest_cached_prefix_wins_and_only_the_rest_is_counted():
 def test_cached_prefix_is_weighed_against_load(state, expected):
     pool = pool_of(2)
     pool.replicas[0].report(state, 0)
-    route = choose("prefix", pool, demand(text(0, 1100)), {"r0": 64})
+    route = choose("prefix", pool, route_input(text(0, 1100)), {"r0": 64})
     assert (route.replica.id, route.reason) == expected
 
 
@@ -84,7 +88,7 @@ def test_replica_without_free_kv_or_a_free_row_is_passed_over():
     pool.replicas[0].report(load(running=2, free_blocks=1), 0)
     pool.replicas[1].report(load(running=2), 0)
     pool.replicas[2].report(load(running=6), 0)
-    chosen = {choose("prefix", pool, demand(text(i, 1000)), {}).replica.id for i in range(20)}
+    chosen = {choose("prefix", pool, route_input(text(i, 1000)), {}).replica.id for i in range(20)}
     assert chosen == {"busier"}
 
 
@@ -113,12 +117,12 @@ def test_conversation_keeps_its_replica_while_its_system_prompt_is_hot():
         dispatch("prefix", pool, system + text(i + 1, 100), dict.fromkeys(pool.slots, 64))
     pool.replicas[3].add(5, 0)
     holders = dict.fromkeys(pool.slots, 64) | {"r3": 96}
-    assert choose("prefix", pool, demand(system + text(99, 600)), holders).replica.id == "r3"
+    assert choose("prefix", pool, route_input(system + text(99, 600)), holders).replica.id == "r3"
 
 
 def test_hashing_is_even_agrees_across_routers_and_moves_only_a_leavers_share():
     names = [f"r{i}" for i in range(8)]
-    demands = [demand(text(i, 300)) for i in range(800)]
+    demands = [route_input(text(i, 300)) for i in range(800)]
 
     def placements(names):
         pool = pool_of([replica(name) for name in names])
@@ -132,7 +136,7 @@ def test_hashing_is_even_agrees_across_routers_and_moves_only_a_leavers_share():
 
 def test_hashing_goes_by_the_leading_blocks_alone():
     pool, lead = pool_of(64), text(0, 256)
-    routes = [choose("prefix", pool, demand(lead + text(i, 50 * i)), None) for i in range(20)]
+    routes = [choose("prefix", pool, route_input(lead + text(i, 50 * i)), None) for i in range(20)]
     assert len({(route.replica.id, route.reason) for route in routes}) == 1
     assert routes[0].reason == "hash"
 
@@ -141,7 +145,7 @@ def test_least_loaded_and_round_robin_ignore_the_cache():
     pool = pool_of(3)
     pool.replicas[0].add(2, 0)
     pool.replicas[2].add(1, 0)
-    asked = demand(text(0, 1100))
+    asked = route_input(text(0, 1100))
     assert choose("least-loaded", pool, asked, {"r0": 64}).replica.id == "r1"
     turns = [choose("round-robin", pool, asked, {"r0": 64}).replica.id for _ in range(6)]
     assert turns[:3] == turns[3:] and set(turns) == {"r0", "r1", "r2"}
@@ -154,8 +158,10 @@ def test_no_policy_picks_a_refuser_or_a_context_that_is_too_short(policy):
         each.add(50, 0)
     holders = {"full": 64, "short": 64}
     for i in range(20):
-        assert choose(policy, pool, demand(text(i, 1100)), holders, {"full"}).replica.id in "ab"
-    assert choose(policy, pool, demand(text(0, 1100)), holders, {"full", "a", "b"}) is None
+        assert (
+            choose(policy, pool, route_input(text(i, 1100)), holders, {"full"}).replica.id in "ab"
+        )
+    assert choose(policy, pool, route_input(text(0, 1100)), holders, {"full", "a", "b"}) is None
     assert pool.card.max_model_len == 512
 
 
@@ -171,11 +177,15 @@ def test_report_adds_other_routers_load_to_what_it_could_not_have_seen():
 
 
 def test_open_prefixes_forget_a_call_that_has_closed():
-    prefixes, rungs = pool_of(1).prefixes, demand(text(0, 100)).rungs
+    prefixes, prefix_keys = pool_of(1).prefixes, route_input(text(0, 100)).prefix_keys
     for replica_id in "aab":
-        prefixes.add(rungs, replica_id)
-    prefixes.remove(rungs, "a")
-    prefixes.remove(rungs, "b")
-    assert prefixes.holders(rungs) == {"a": 6}
-    prefixes.remove(rungs, "a")
-    assert (prefixes.holders(rungs), prefixes.sharers(rungs[0].hash), prefixes.calls) == ({}, 0, 0)
+        prefixes.add(prefix_keys, replica_id)
+    prefixes.remove(prefix_keys, "a")
+    prefixes.remove(prefix_keys, "b")
+    assert prefixes.holders(prefix_keys) == {"a": 6}
+    prefixes.remove(prefix_keys, "a")
+    assert (
+        prefixes.holders(prefix_keys),
+        prefixes.sharers(prefix_keys[0].hash),
+        prefixes.calls,
+    ) == ({}, 0, 0)

@@ -50,7 +50,7 @@ def test_the_window_fills_without_any_result(window):
     rig.submit(tokens(5), 10)
     plans = list(iter(rig.plan, None))
     assert [plan.counts.tolist() for plan in plans] == [[5], [1], [1]][:window]
-    assert all(not plan.admissions for plan in plans[1:])
+    assert all(not plan.new_requests for plan in plans[1:])
 
 
 def test_nothing_is_planned_past_max_tokens():
@@ -112,7 +112,7 @@ def test_a_crowd_of_cached_prompts_is_spread_over_plans_of_bounded_size(monkeypa
     monkeypatch.setattr("scheduler_svc.core.plan_builder.MOST_ADMITTED_BYTES", 3 * 41 * 4)
     rig = Rig()
     requests = [rig.submit(tokens(41), 1) for _ in range(8)]
-    assert [len(rig.step().admissions) for _ in range(3)] == [3, 3, 2]
+    assert [len(rig.step().new_requests) for _ in range(3)] == [3, 3, 2]
     assert [rig.outputs[r] for r in requests] == [rig.expected(r) for r in requests]
 
 
@@ -131,10 +131,10 @@ def test_a_block_is_published_only_after_its_step_is_confirmed():
     rig = Rig()
     request = rig.submit(tokens(9))
     rig.plan()
-    assert rig.planner.ledger.take_changes() == rig.planner.ledger.snapshot() == []
+    assert rig.planner.block_pool.take_changes() == rig.planner.block_pool.snapshot() == []
     rig.complete()
     first, second = rig.requests[request].prompt_hashes
-    assert rig.planner.ledger.take_changes() == [(first, 1, True), (second, 2, True)]
+    assert rig.planner.block_pool.take_changes() == [(first, 1, True), (second, 2, True)]
 
 
 def test_no_hit_across_salts():
@@ -161,7 +161,7 @@ def test_eviction_takes_the_least_recently_used_prefix_tail_first():
         rig.submit(prompt, 1)
         rig.finish()
     older, newer = (rig.requests[i].prompt_hashes for i in (0, 1))
-    assert [len(rig.planner.ledger.find(hashes)) for hashes in (older, newer)] == [2, 3]
+    assert [len(rig.planner.block_pool.find(hashes)) for hashes in (older, newer)] == [2, 3]
 
 
 @pytest.mark.parametrize("window", [1, 2, 3])
@@ -224,7 +224,7 @@ def test_a_stop_among_accepted_drafts_ends_tokens_and_logprobs_there():
 
 
 def test_a_pipeline_has_a_plan_for_every_stage_and_one_more_over_disjoint_requests():
-    rig = Rig(stages=3)
+    rig = Rig(pp_size=3)
     for i in range(8):
         rig.submit(tokens(2, i), 10)
     rig.step()
@@ -236,7 +236,7 @@ def test_dismissal_blames_a_crash_only_on_requests_that_were_running():
     rig = Rig(max_num_seqs=1)
     running, waiting = rig.submit(tokens(3)), rig.submit(tokens(3))
     rig.step()
-    rig.planner.dismiss(running=End.LOST)
+    rig.planner.evict_all(end_running=End.LOST)
     rig.finish()
     assert rig.ends == {running: End.LOST, waiting: End.MOVED}
 
@@ -256,7 +256,7 @@ def test_a_result_from_before_a_preemption_is_dropped_though_the_request_runs_ag
     urgent = rig.submit(tokens(3, 9), priority=0)
     rig.plan()
     rig.abort(urgent)
-    assert rig.plan().admissions[0].token_ids.tolist() == tokens(3)
+    assert rig.plan().new_requests[0].token_ids.tolist() == tokens(3)
     rig.complete()
     assert rig.outputs[request] == []
     rig.finish()

@@ -34,7 +34,7 @@ class Machine(RuleBasedStateMachine):
         max_num_seqs=st.sampled_from([8, 4, 2, 1]),
         budget=st.sampled_from([16, 64, 5, 2, 1]),
         window=st.sampled_from([2, 3, 1]),
-        stages=st.sampled_from([1, 1, 2, 3]),
+        pp_size=st.sampled_from([1, 1, 2, 3]),
         spec_tokens=st.sampled_from([0, 0, 1, 5]),
         policy=st.sampled_from(["fcfs", "priority"]),
         caching=st.sampled_from([True, True, True, False]),
@@ -116,16 +116,16 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def published_blocks_match_the_ledger(self):
-        ledger = self.rig.planner.ledger
-        for block_hash, depth, stored in ledger.take_changes():
+        block_pool = self.rig.planner.block_pool
+        for block_hash, depth, stored in block_pool.take_changes():
             (self.published.add if stored else self.published.remove)((block_hash, depth))
-        assert self.published == set(ledger.snapshot())
+        assert self.published == set(block_pool.snapshot())
 
     @invariant()
     def every_block_is_held_or_free(self):
         planner = self.rig.planner
-        held = {block for seat in planner._running for block in seat.lease.blocks}
-        assert len(held) + planner.ledger.free_blocks == self.rig.spec.num_blocks
+        held = {block for running in planner._running for block in running.blocks.block_ids}
+        assert len(held) + planner.block_pool.free_blocks == self.rig.spec.num_blocks
 
     def teardown(self):
         if (rig := self.rig) is None:

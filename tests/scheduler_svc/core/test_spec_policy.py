@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from octavo_core.protocol.plan import StepResult
-from octavo_core.protocol.replica import ModelCard, ReplicaSpec
+from octavo_core.protocol.replica import ModelSpec, ReplicaSpec
 from octavo_core.protocol.request import Request, Sampling
 from octavo_core.settings.scheduler import PlannerSettings
 from scheduler_svc.core.planner import Planner
@@ -41,7 +41,7 @@ class Simulation:
 
     def __init__(self, device, concurrency, chance, most=7, tokens=400):
         self.device, self.chance, self.tokens = device, chance, tokens
-        card = ModelCard(name="", identity="", vocab_size=9, max_model_len=9999, block_size=16)
+        card = ModelSpec(name="", identity="", vocab_size=9, max_model_len=9999, block_size=16)
         spec = ReplicaSpec(
             id="",
             model=card,
@@ -75,8 +75,8 @@ class Simulation:
 
     def step(self, plan):
         device = self.device
-        for admission in plan.admissions:
-            self.rows[admission.row] = [admission.sampling.seed, PROMPT, 0, 0]
+        for new_request in plan.new_requests:
+            self.rows[new_request.row] = [new_request.sampling.seed, PROMPT, 0, 0]
         entries = list(
             zip(plan.rows.tolist(), plan.counts.tolist(), plan.drafts.tolist(), strict=True)
         )
@@ -93,7 +93,7 @@ class Simulation:
             counts=counts,
             token_ids=np.zeros(counts.sum(), np.int32),
             drafted=drafted,
-            empty_places=int(places - drafted.sum()),
+            empty_draft_slots=int(places - drafted.sum()),
             device_seconds=seconds + draft_seconds,
             draft_seconds=draft_seconds,
         )
