@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
+from gpu_worker.batch.layout import ragged
 from gpu_worker.runner.model_runner import ModelRunner
 from gpu_worker.speculation.draft_model import SHORT_LAG
 from octavo_core.protocol.plan import NewRequest, Plan
@@ -89,6 +90,9 @@ def _plan(
     return Plan(
         number=0,
         new_requests=new_requests,
+        released_rows=rows[:0],
+        block_groups=np.zeros_like(block_rows),
+        block_columns=ragged(np.bincount(block_rows))[1],
         block_rows=block_rows,
         block_ids=np.zeros_like(block_rows),
         rows=rows,

@@ -159,6 +159,7 @@ def _requests(
             cache_root=root,
             prompt_hashes=hashes,
             priority=int(call.priority),
+            tenant=call.tenant,
             label=call.request_id,
         )
         for index in range(choices)

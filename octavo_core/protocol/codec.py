@@ -9,7 +9,7 @@ import numpy as np
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol.hashing import HASH_BYTES
 from octavo_core.protocol.plan import NewRequest, Plan, StepResult
-from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
+from octavo_core.protocol.replica import KVGroupSpec, Load, ModelSpec, ReplicaSpec
 from octavo_core.protocol.request import End, Floats, Ints, Logprobs, Request, Sampling, Update
 
 CHUNK_BYTES = 1 << 20
@@ -40,14 +40,16 @@ def chunks(data: bytes) -> Iterator[pb.Chunk]:
 
 def encode_replica(replica: ReplicaSpec) -> pb.Replica:
     model = pb.ModelSpec(**_like(ModelSpec, replica.model))
-    return pb.Replica(**_like(ReplicaSpec, replica, model=model))
+    groups = [pb.KVGroupSpec(window=group.window) for group in replica.kv_groups]
+    return pb.Replica(**_like(ReplicaSpec, replica, model=model, kv_groups=groups))
 
 
 def decode_replica(message: pb.Replica) -> ReplicaSpec:
     card = message.model
     plain = {"eos_ids": tuple(card.eos_ids), "sampling_defaults": dict(card.sampling_defaults)}
     model = ModelSpec(**_like(ModelSpec, card, **plain))
-    return ReplicaSpec(**_like(ReplicaSpec, message, model=model))
+    groups = tuple(KVGroupSpec(window=group.window or None) for group in message.kv_groups)
+    return ReplicaSpec(**_like(ReplicaSpec, message, model=model, kv_groups=groups))
 
 
 def encode_load(load: Load) -> pb.Load:
@@ -100,6 +102,9 @@ def encode_plan(plan: Plan) -> pb.Plan:
             )
             for new_request in plan.new_requests
         ],
+        released_rows=_pack(plan.released_rows),
+        block_groups=_pack(plan.block_groups),
+        block_columns=_pack(plan.block_columns),
         block_rows=_pack(plan.block_rows),
         block_ids=_pack(plan.block_ids),
         rows=_pack(plan.rows),
@@ -122,6 +127,9 @@ def decode_plan(message: pb.Plan) -> Plan:
             )
             for new_request in message.new_requests
         ],
+        released_rows=_ints(message.released_rows),
+        block_groups=_ints(message.block_groups),
+        block_columns=_ints(message.block_columns),
         block_rows=_ints(message.block_rows),
         block_ids=_ints(message.block_ids),
         rows=_ints(message.rows),
@@ -162,6 +170,7 @@ def encode_submission(replica_id: str, requests: Sequence[Request]) -> pb.Submis
         cache_root=first.cache_root,
         prompt_hashes=b"".join(first.prompt_hashes),
         priority=first.priority,
+        tenant=first.tenant,
         label=first.label,
         choices=[
             pb.Choice(id=each.id, sampling=_encode_sampling(each.sampling), output=each.output)
@@ -182,6 +191,7 @@ def decode_submission(message: pb.Submission) -> list[Request]:
             prompt_hashes=hashes,
             output=list(choice.output),
             priority=message.priority,
+            tenant=message.tenant,
             label=message.label,
         )
         for choice in message.choices

@@ -31,9 +31,15 @@ class Plan:
     """One step, as a difference from the step before. Apply the fields in order."""
 
     number: int
+    # Rows whose requests have ended or been preempted. A plan may hold nothing but these.
+    released_rows: Ints
     new_requests: Sequence[NewRequest]
-    # Append block_ids[i] to the block list of row block_rows[i].
+    # Put block_ids[i] in the block table of cache group block_groups[i], at row block_rows[i]
+    # and column block_columns[i]. A column that lies behind its group's window is never read
+    # again, so it may be left unset, and its block is freed with no word to the replica.
+    block_groups: Ints
     block_rows: Ints
+    block_columns: Ints
     block_ids: Ints
     # The batch. Entry i computes the next counts[i] known tokens of row rows[i], and samples if
     # they are the last known ones. A decoding entry (count 1) may add up to drafts[i] drafted

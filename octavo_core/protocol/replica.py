@@ -24,6 +24,23 @@ class ModelSpec:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class KVGroupSpec:
+    """A cache group: layers that keep the same tokens, and so share one block table.
+
+    All groups draw on one pool. A block holds `block_size` tokens for the layers of one group.
+    """
+
+    window: int | None = None  # a token reads this many positions, its own among them; None is all
+
+    def max_blocks(self, tokens: int, step_tokens: int, block_size: int) -> int:
+        """The most that one request needs at once, to give `tokens` KV in steps of that size."""
+        whole = -(-tokens // block_size)
+        if self.window is None:
+            return whole
+        return min(whole, -(-(self.window - 1 + step_tokens) // block_size) + 1)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ReplicaSpec:
     """One copy of a model and the limits that every plan for it must keep."""
 
@@ -36,6 +53,7 @@ class ReplicaSpec:
     max_num_batched_tokens: int
     pp_size: int = 1  # of the pipeline
     spec_tokens: int = 0  # the most it can draft for one request in one step
+    kv_groups: tuple[KVGroupSpec, ...] = (KVGroupSpec(),)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -49,6 +49,7 @@ class Request:
     prompt_hashes: Sequence[bytes]  # one for each full block of the prompt
     output: Sequence[int] = ()
     priority: int = 0
+    tenant: str = ""  # stands for the caller's API key, and does not reveal it
     label: str = ""  # the caller's `request_id`, for logs
 
 

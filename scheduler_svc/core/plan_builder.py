@@ -39,6 +39,7 @@ class PlanBuilder:
         self._new_requests: list[NewRequest] = []
         self._admitted_bytes = 0
         self._block_rows: list[int] = []
+        self._block_columns: list[int] = []
         self._block_ids: list[int] = []
         self._counts: list[int] = []
         self._drafts: list[int] = []
@@ -73,6 +74,8 @@ class PlanBuilder:
 
     def add_blocks(self, running: RunningRequest, blocks: Sequence[int]) -> None:
         self._block_rows += [running.row] * len(blocks)
+        held = len(running.blocks.block_ids)
+        self._block_columns += range(held - len(blocks), held)
         self._block_ids += blocks
 
     def add(self, running: RunningRequest, count: int, drafts: int = 0) -> None:
@@ -92,6 +95,9 @@ class PlanBuilder:
         self.plan = Plan(
             number=number,
             new_requests=self._new_requests,
+            released_rows=np.zeros(0, np.int32),
+            block_groups=np.zeros(len(self._block_ids), np.int32),
+            block_columns=np.array(self._block_columns, dtype=np.int32),
             block_rows=np.array(self._block_rows, dtype=np.int32),
             block_ids=np.array(self._block_ids, dtype=np.int32),
             rows=np.array([running.row for running in self.scheduled], dtype=np.int32),

@@ -51,6 +51,9 @@ PLAN = Plan(
     new_requests=[
         NewRequest(row=1, token_ids=ints(1, 2, 3), prompt_len=2, computed=1, sampling=SAMPLING)
     ],
+    released_rows=ints(1, 1),
+    block_groups=ints(1, 1),
+    block_columns=ints(1, 1),
     block_rows=ints(1, 1),
     block_ids=ints(0, 2**31 - 1),
     rows=ints(1),
