@@ -31,7 +31,7 @@ class Bench:
     async def run(self):
         while self.replica.planner.in_flight:
             plan = codec.decode_plan(await anext(self.plans))
-            self.scheduler.complete(self.replica, self.rig.engine.launch(plan).outcome)
+            self.scheduler.complete(self.replica, self.rig.engine.launch(plan).output)
 
 
 async def heard(router):
