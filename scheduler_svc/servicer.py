@@ -14,7 +14,6 @@ from octavo_core.pb import internal_pb2_grpc
 from octavo_core.protocol import codec
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.protocol.request import End
-from octavo_core.protocol.step_stats import encode_record
 from octavo_core.runtime import rpc
 from octavo_core.settings.service import ServiceSettings
 from scheduler_svc.scheduler import Scheduler
@@ -103,7 +102,7 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
 
     async def ReadRecord(self, request: pb.RecordQuery, context: Context) -> pb.Record:
         await self._authenticate(context)
-        return encode_record(await self._scheduler.record(request.seconds, request.steps))
+        return codec.encode_record(await self._scheduler.record(request.seconds, request.steps))
 
     async def _authenticate(self, context: Context) -> None:
         shown = dict(context.invocation_metadata() or ()).get(rpc.TOKEN_HEADER, "")

@@ -1,7 +1,7 @@
 """The internal protocol's messages, to and from the dataclasses that the services work with."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from octavo_core.protocol.hashing import HASH_BYTES
 from octavo_core.protocol.plan import NewRequest, Plan, StepResult
 from octavo_core.protocol.replica import KVGroupSpec, Load, ModelSpec, ReplicaSpec
 from octavo_core.protocol.request import End, Floats, Ints, Logprobs, Request, Sampling, Update
+from octavo_core.protocol.step_stats import Record, ReplicaRecord, StepSummary
 
 CHUNK_BYTES = 1 << 20
 
@@ -243,3 +244,44 @@ def decode_updates(message: pb.Updates) -> list[Update]:
         update.preempted, update.drafted = detail.preempted, detail.drafted
         update.end, update.error = End(detail.end) if detail.end else None, detail.error
     return updates
+
+
+def encode_record(record: Record) -> pb.Record:
+    return pb.Record(
+        replicas=[
+            pb.ReplicaRecord(
+                replica=encode_replica(each.spec),
+                load=encode_load(each.load),
+                cached_blocks=each.cached_blocks,
+                age_seconds=each.age_seconds,
+                summary=asdict(each.summary),
+                steps={name: column.astype("<f8").tobytes() for name, column in each.steps.items()},
+            )
+            for each in record.replicas
+        ],
+        plan_window=record.plan_window,
+        cpu_share=record.cpu_share,
+        redis_unreachable=record.redis_unreachable,
+    )
+
+
+def decode_record(message: pb.Record) -> Record:
+    return Record(
+        replicas=tuple(
+            ReplicaRecord(
+                spec=decode_replica(each.replica),
+                load=decode_load(each.load),
+                cached_blocks=each.cached_blocks,
+                age_seconds=each.age_seconds,
+                # A scheduler of another version may know other figures.
+                summary=StepSummary(
+                    **{name: each.summary.get(name, 0) for name in asdict(StepSummary())}
+                ),
+                steps={name: np.frombuffer(data, "<f8") for name, data in each.steps.items()},
+            )
+            for each in message.replicas
+        ),
+        plan_window=message.plan_window,
+        cpu_share=message.cpu_share,
+        redis_unreachable=message.redis_unreachable,
+    )

@@ -1,19 +1,17 @@
-"""The flight record: what each replica's recent steps ran, and what held the next request back.
+"""The step record: what each replica's recent steps ran, and what held the next request back.
 
 It holds counts and times, never a token. A scheduler keeps it; routers read it for
 `octavo doctor`, `octavo trace` and the dashboard.
 """
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo_core.pb import internal_pb2 as pb
-from octavo_core.protocol import codec
 from octavo_core.protocol.replica import Load, ReplicaSpec
 
 Column = NDArray[np.float64]
@@ -108,44 +106,3 @@ class Record:
     plan_window: int
     cpu_share: float  # of one core, lately
     redis_unreachable: bool
-
-
-def encode_record(record: Record) -> pb.Record:
-    return pb.Record(
-        replicas=[
-            pb.ReplicaRecord(
-                replica=codec.encode_replica(each.spec),
-                load=codec.encode_load(each.load),
-                cached_blocks=each.cached_blocks,
-                age_seconds=each.age_seconds,
-                summary=asdict(each.summary),
-                steps={name: column.astype("<f8").tobytes() for name, column in each.steps.items()},
-            )
-            for each in record.replicas
-        ],
-        plan_window=record.plan_window,
-        cpu_share=record.cpu_share,
-        redis_unreachable=record.redis_unreachable,
-    )
-
-
-def decode_record(message: pb.Record) -> Record:
-    return Record(
-        replicas=tuple(
-            ReplicaRecord(
-                spec=codec.decode_replica(each.replica),
-                load=codec.decode_load(each.load),
-                cached_blocks=each.cached_blocks,
-                age_seconds=each.age_seconds,
-                # A scheduler of another version may know other figures.
-                summary=StepSummary(
-                    **{name: each.summary.get(name, 0) for name in asdict(StepSummary())}
-                ),
-                steps={name: np.frombuffer(data, "<f8") for name, data in each.steps.items()},
-            )
-            for each in message.replicas
-        ),
-        plan_window=message.plan_window,
-        cpu_share=message.cpu_share,
-        redis_unreachable=message.redis_unreachable,
-    )

@@ -8,7 +8,8 @@ import grpc
 
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.pb.internal_pb2_grpc import SchedulerStub
-from octavo_core.protocol.step_stats import Record, ReplicaRecord, decode_record
+from octavo_core.protocol import codec
+from octavo_core.protocol.step_stats import Record, ReplicaRecord
 from octavo_core.runtime import rpc
 from octavo_core.settings.service import ServiceSettings
 from router.dispatch import Dispatcher
@@ -58,4 +59,4 @@ async def _read(address: str, service: ServiceSettings, query: pb.RecordQuery) -
             )
         except grpc.aio.AioRpcError:
             return None
-    return decode_record(reply)
+    return codec.decode_record(reply)
