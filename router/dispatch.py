@@ -69,12 +69,12 @@ class Dispatcher:
 
     def models(self) -> list[ServedModel]:
         """One entry for each identity, so during an update a name has two."""
-        served = [ServedModel(pool.card, len(pool.replicas)) for pool in self._fleet.serving()]
+        served = [ServedModel(pool.model, len(pool.replicas)) for pool in self._fleet.serving()]
         return sorted(served, key=lambda model: model.card.name)
 
     async def resolve(self, name: str) -> tuple[ModelSpec, Tokenizer | None]:
         """The model of that name, or with no name the only one."""
-        card = (await self._pool_for(name)).card
+        card = (await self._pool_for(name)).model
         return card, self._fleet.tokenizers.get(card.tokenizer_digest)
 
     async def offload(self, function: Callable[[*Args], T], *args: *Args) -> T:
@@ -93,8 +93,8 @@ class Dispatcher:
         with self.metrics.meter() as meter, self.admitted(1):
             while True:
                 pool = await self._pool_for(call.model)
-                prepared = await self._prepare(call, pool.card)
-                meter.start(pool.card.name, len(prepared.requests))
+                prepared = await self._prepare(call, pool.model)
+                meter.start(pool.model.name, len(prepared.requests))
                 with (
                     contextlib.suppress(ModelReplaced),
                     self._flight(pool, prepared, crashes) as placement,

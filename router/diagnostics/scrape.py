@@ -29,7 +29,7 @@ class RoutingMetrics(Collector):
             "octavo:replicas", "Replicas that take requests.", labels=["model_name", "identity"]
         )
         for pool in routing.fleet.pools.values():
-            replicas.add_metric([pool.card.name, pool.card.identity[:12]], len(pool.replicas))
+            replicas.add_metric([pool.model.name, pool.model.identity[:12]], len(pool.replicas))
         routes = CounterMetricFamily("octavo:routes", "Choices of a replica.", labels=["reason"])
         for reason, count in routing.routes.items():
             routes.add_metric([reason], count)

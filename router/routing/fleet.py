@@ -25,8 +25,8 @@ REDIAL_SECONDS = 0.25
 REFETCH_SECONDS = 2.0
 
 
-def pool_key(card: ModelSpec) -> PoolKey:
-    return card.name, card.identity
+def pool_key(model: ModelSpec) -> PoolKey:
+    return model.name, model.identity
 
 
 class Fleet:
@@ -58,10 +58,10 @@ class Fleet:
     def pool_for(self, name: str) -> Pool | None:
         """The pool for a new request, or None if it has to wait for one."""
         serving = self.serving()
-        names = sorted({pool.card.name for pool in serving})
+        names = sorted({pool.model.name for pool in serving})
         if not name and len(names) > 1:
             raise InvalidRequest("model", f"must be one of {', '.join(names)}")
-        if pools := [pool for pool in serving if not name or pool.card.name == name]:
+        if pools := [pool for pool in serving if not name or pool.model.name == name]:
             # Several only during an update. By load, each gets the share that it can carry.
             return pools[0] if len(pools) == 1 else min(pools, key=lambda p: p.requests.mean())
         if names and all(known != name for known, _ in self.pools):
@@ -151,29 +151,34 @@ class Fleet:
                 self._emptied_at[key] = time.monotonic()
         self.wake_waiters()
 
-    def _add_pool(self, card: ModelSpec) -> None:
+    def _add_pool(self, model: ModelSpec) -> None:
         for other in self.pools.values():
-            if other.card.name == card.name:
+            if other.model.name == model.name:
                 log.warning(
                     "%s has come under two identities, %.12s and %.12s, which differ in %s. "
                     "No request moves between them.",
-                    *(card.name, other.card.identity, card.identity, _difference(other.card, card)),
+                    *(
+                        model.name,
+                        other.model.identity,
+                        model.identity,
+                        _difference(other.model, model),
+                    ),
                 )
-        self.pools[pool_key(card)] = Pool(card)
+        self.pools[pool_key(model)] = Pool(model)
 
     def _forget_retired(self) -> None:
         for key, since in list(self._emptied_at.items()):
             if time.monotonic() - since > self._linger:
                 del self._emptied_at[key], self.pools[key]
-        digests = {pool.card.tokenizer_digest for pool in self.pools.values()}
+        digests = {pool.model.tokenizer_digest for pool in self.pools.values()}
         for digest in self.tokenizers.keys() - digests:
             del self.tokenizers[digest]
 
     def _has_tokenizer(self, pool: Pool) -> bool:
-        return not pool.card.tokenizer_digest or pool.card.tokenizer_digest in self.tokenizers
+        return not pool.model.tokenizer_digest or pool.model.tokenizer_digest in self.tokenizers
 
     def _need_tokenizer(self, pool: Pool) -> None:
-        digest = pool.card.tokenizer_digest
+        digest = pool.model.tokenizer_digest
         if not self._has_tokenizer(pool) and digest not in self._fetching:
             self._fetching.add(digest)
             self._tasks.create_task(self._fetch_tokenizer(digest))

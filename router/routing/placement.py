@@ -61,7 +61,7 @@ class Placement:
         """`crashes` are by choice, and belong to the call: it may start afresh in a new flight."""
         now = time.monotonic()
         self._routing = routing
-        self._key = pool_key(pool.card)
+        self._key = pool_key(pool.model)
         self._request = first = prepared.requests[0]
         self._prefix_keys = (
             indexed_prefixes(first.prompt_hashes) if first.sampling.prompt_logprobs is None else []
@@ -199,7 +199,7 @@ class Placement:
         fleet, request = self._routing.fleet, self._request
         pool = fleet.pools.get(self._key)
         if pool is None or not pool.replicas:
-            renewed = any(other.card.name == self._key[0] for other in fleet.serving())
+            renewed = any(other.model.name == self._key[0] for other in fleet.serving())
             if renewed and self._unplaced and not self._placed and not self._has_output():
                 raise ModelReplaced
             return None

@@ -92,7 +92,7 @@ def _cheapest(
         lead = random.getrandbits(64)  # or the same replicas would win every tie
         if copies >= MAX_HOLDERS:  # only a sample is known, so take it to be everywhere
             depths[:] = deepest
-    misses = route_input.prefill_tokens - depths * pool.card.block_size
+    misses = route_input.prefill_tokens - depths * pool.model.block_size
     cost = (
         weight * misses
         + pool.backlog
@@ -143,7 +143,7 @@ def _hash_with_bounded_load(pool: Pool, route_input: RouteInput, eligible: Mask)
 def _lead(pool: Pool, route_input: RouteInput) -> int:
     """A number that stands for the prompt's leading blocks."""
     for depth, block_hash in route_input.prefix_keys:
-        if depth * pool.card.block_size <= HASHED_TOKENS:
+        if depth * pool.model.block_size <= HASHED_TOKENS:
             return int.from_bytes(block_hash[:8])
     return random.getrandbits(64)
 

@@ -106,8 +106,8 @@ class Pool:
     Their figures lie in arrays, so that weighing a thousand costs little more than weighing two.
     """
 
-    def __init__(self, card: ModelSpec) -> None:
-        self.card = card
+    def __init__(self, model: ModelSpec) -> None:
+        self.model = model
         self.prefixes = OpenPrefixes()
         self.turn = 0  # of round-robin
         self.set_replicas([])
@@ -124,4 +124,4 @@ class Pool:
             replica.seat(table[:, slot])
         if replicas:
             # Contexts differ with the devices' memory. What fits the least can move anywhere.
-            self.card = replace(replicas[0].spec.model, max_model_len=int(self.max_lens.min()))
+            self.model = replace(replicas[0].spec.model, max_model_len=int(self.max_lens.min()))

@@ -162,7 +162,7 @@ def test_no_policy_picks_a_refuser_or_a_context_that_is_too_short(policy):
             choose(policy, pool, route_input(text(i, 1100)), holders, {"full"}).replica.id in "ab"
         )
     assert choose(policy, pool, route_input(text(0, 1100)), holders, {"full", "a", "b"}) is None
-    assert pool.card.max_model_len == 512
+    assert pool.model.max_model_len == 512
 
 
 def test_report_adds_other_routers_load_to_what_it_could_not_have_seen():
