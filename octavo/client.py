@@ -36,7 +36,7 @@ class ChatOptions(CallOptions, total=False):
     continue_final_message: bool
 
 
-class _Connection:
+class _BaseClient:
     """All that the two clients have in common, which is all but the waiting."""
 
     _grpc: Any  # the module that makes the channel
@@ -159,7 +159,7 @@ def _models(response: pb.ListModelsResponse) -> list[ModelInfo]:
     return [grpc_codec.decode_as(ModelInfo, model) for model in response.models]
 
 
-class Client(_Connection):
+class Client(_BaseClient):
     """Calls an Octavo server. Threads may share one.
 
     Leaving a stream, by `break` or by `close()`, stops its work on the server.
@@ -222,7 +222,7 @@ class Client(_Connection):
         self.close()
 
     def _stream(self, call: GenerateInput, options: CallOptions) -> Generator[Delta, None, None]:
-        responses = self._send("Generate", grpc_codec.encode_call(call), options)
+        responses = self._send("Generate", grpc_codec.encode_input(call), options)
         try:
             with self._own_errors():
                 yield from map(grpc_codec.decode_delta, responses)
@@ -230,7 +230,7 @@ class Client(_Connection):
             responses.cancel()  # gRPC lets a call run on when its reader has left
 
 
-class AsyncClient(_Connection):
+class AsyncClient(_BaseClient):
     """`Client` for asyncio. The tasks of one event loop may share one."""
 
     _grpc = grpc.aio
@@ -291,7 +291,7 @@ class AsyncClient(_Connection):
     async def _stream(
         self, call: GenerateInput, options: CallOptions
     ) -> AsyncGenerator[Delta, None]:
-        responses = self._send("Generate", grpc_codec.encode_call(call), options)
+        responses = self._send("Generate", grpc_codec.encode_input(call), options)
         try:
             with self._own_errors():
                 while (response := await responses.read()) is not grpc.aio.EOF:

@@ -50,14 +50,14 @@ class LLM:
         worker, parallel, planner = _split_settings(settings)
         engine = _start_engine(str(model), worker, parallel)
         self._close_engine = weakref.finalize(self, engine.close)
-        self._card = engine.spec.model
+        self._model_spec = engine.spec.model
         self._tokenizer = Tokenizer(engine.tokenizer_bundle) if engine.tokenizer_bundle else None
         self._loop: OfflineLoop | None = OfflineLoop(engine, planner)
         self._lock = Lock()
 
     @property
     def max_model_len(self) -> int:
-        return self._card.max_model_len
+        return self._model_spec.max_model_len
 
     def generate(
         self,
@@ -100,11 +100,11 @@ class LLM:
     def tokenize(self, prompt: str | Messages) -> list[int]:
         """The ids that `generate` would run for this text, or `chat` for these messages."""
         given = prompt if isinstance(prompt, str) else Chat(prompt)
-        ids: list[int] = tokenize(given, self._card, self._tokenizer).tolist()
+        ids: list[int] = tokenize(given, self._model_spec, self._tokenizer).tolist()
         return ids
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
-        return detokenize(token_ids, self._card, self._tokenizer)
+        return detokenize(token_ids, self._model_spec, self._tokenizer)
 
     def close(self) -> None:
         """Free the model's memory and end its ranks, as dropping the last reference also does."""
@@ -132,7 +132,7 @@ class LLM:
 
     def _prepare(self, call: GenerateInput, batch: int) -> Prepared:
         try:
-            return prepare(call, self._card, self._tokenizer)
+            return prepare(call, self._model_spec, self._tokenizer)
         except InvalidRequest as error:
             where = f" (in prompt {call.request_id} of the batch)" if batch > 1 else ""
             raise type(error)(error.field, error.reason + where) from None

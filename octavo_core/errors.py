@@ -1,4 +1,4 @@
-"""The errors a caller can see. Each front maps them to its own status codes."""
+"""The errors a caller can see. Each API maps them to its own status codes."""
 
 
 class OctavoError(Exception):

@@ -1,4 +1,4 @@
-"""The one path of a request through the router, whichever front it came by.
+"""The one path of a request through the router, whichever API it came by.
 
 `generate` admits a call, finds its model, turns it into requests, and streams what its `Placement`
 brings back. Closing the stream, for whatever reason, aborts the work.
@@ -39,7 +39,7 @@ SHORT_TOKENS = 2048
 
 
 class ServedModel(NamedTuple):
-    card: ModelSpec
+    model_spec: ModelSpec
     replicas: int
 
 
@@ -70,12 +70,12 @@ class Dispatcher:
     def models(self) -> list[ServedModel]:
         """One entry for each identity, so during an update a name has two."""
         served = [ServedModel(pool.model, len(pool.replicas)) for pool in self._fleet.serving()]
-        return sorted(served, key=lambda model: model.card.name)
+        return sorted(served, key=lambda model: model.model_spec.name)
 
     async def resolve(self, name: str) -> tuple[ModelSpec, Tokenizer | None]:
         """The model of that name, or with no name the only one."""
-        card = (await self._pool_for(name)).model
-        return card, self._fleet.tokenizers.get(card.tokenizer_digest)
+        model_spec = (await self._pool_for(name)).model
+        return model_spec, self._fleet.tokenizers.get(model_spec.tokenizer_digest)
 
     async def offload(self, function: Callable[[*Args], T], *args: *Args) -> T:
         """Do blocking work on text in a thread, so that no stream waits for it."""
@@ -161,8 +161,8 @@ class Dispatcher:
             raise Unavailable(f"No replica became ready within {timeout:g} s (--replica-timeout).")
         return pool
 
-    async def _prepare(self, call: GenerateInput, card: ModelSpec) -> Prepared:
-        arguments = call, card, self._fleet.tokenizers.get(card.tokenizer_digest)
+    async def _prepare(self, call: GenerateInput, model_spec: ModelSpec) -> Prepared:
+        arguments = call, model_spec, self._fleet.tokenizers.get(model_spec.tokenizer_digest)
         if grammar_field(call.params):
             loop = asyncio.get_running_loop()
             return await loop.run_in_executor(self._grammar_threads, prepare, *arguments)

@@ -51,9 +51,9 @@ class InferenceServicer:
         dispatcher = self._dispatcher
         async with self._answering(context) as tenant:
             if request.HasField("chat") and request.ByteSize() > SMALL_REQUEST_BYTES:
-                call = await dispatcher.offload(grpc_codec.decode_call, request, tenant)
+                call = await dispatcher.offload(grpc_codec.decode_input, request, tenant)
             else:
-                call = grpc_codec.decode_call(request, tenant)
+                call = grpc_codec.decode_input(request, tenant)
             async with contextlib.aclosing(dispatcher.generate(call)) as deltas:
                 async for delta in deltas:
                     if len(delta.logprobs) + len(delta.prompt_logprobs) > FEW_LOGPROBS:
@@ -67,11 +67,13 @@ class InferenceServicer:
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with self._answering(context):
-            card, tokenizer = await self._dispatcher.resolve(request.model)
+            model_spec, tokenizer = await self._dispatcher.resolve(request.model)
 
             def answer() -> pb.TokenizeResponse:
-                ids = tokenize(grpc_codec.decode_prompt(request), card, tokenizer)
-                return pb.TokenizeResponse(token_ids=ids.tolist(), max_model_len=card.max_model_len)
+                ids = tokenize(grpc_codec.decode_prompt(request), model_spec, tokenizer)
+                return pb.TokenizeResponse(
+                    token_ids=ids.tolist(), max_model_len=model_spec.max_model_len
+                )
 
             with self._dispatcher.admitted(1):
                 return await self._dispatcher.offload(answer)
@@ -81,13 +83,13 @@ class InferenceServicer:
             return pb.ListModelsResponse(
                 models=[
                     pb.Model(
-                        name=card.name,
-                        identity=card.identity,
-                        max_model_len=card.max_model_len,
-                        vocab_size=card.vocab_size,
+                        name=model_spec.name,
+                        identity=model_spec.identity,
+                        max_model_len=model_spec.max_model_len,
+                        vocab_size=model_spec.vocab_size,
                         replicas=replicas,
                     )
-                    for card, replicas in self._dispatcher.models()
+                    for model_spec, replicas in self._dispatcher.models()
                 ]
             )
 

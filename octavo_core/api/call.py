@@ -1,4 +1,4 @@
-"""What a caller asks for and what streams back, whichever front it came through."""
+"""What a caller asks for and what streams back, whichever API it came through."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

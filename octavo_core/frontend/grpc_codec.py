@@ -56,7 +56,7 @@ def error_of(code: grpc.StatusCode, details: str, trailers: Iterable[Any] = ()) 
 # ---- Calls ----
 
 
-def decode_call(request: pb.GenerateRequest, tenant: str = "") -> GenerateInput:
+def decode_input(request: pb.GenerateRequest, tenant: str = "") -> GenerateInput:
     return GenerateInput(
         prompt=decode_prompt(request),
         params=_decode_sampling(request.sampling),
@@ -115,7 +115,7 @@ def _decode_message(message: pb.Message) -> dict[str, Any]:
     return decoded
 
 
-def encode_call(call: GenerateInput) -> pb.GenerateRequest:
+def encode_input(call: GenerateInput) -> pb.GenerateRequest:
     return _build(
         pb.GenerateRequest,
         model=call.model,

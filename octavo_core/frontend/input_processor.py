@@ -39,7 +39,7 @@ class Prepared:
     thinking: ReasoningMode
 
 
-def prepare(call: GenerateInput, card: ModelSpec, tokenizer: Tokenizer | None) -> Prepared:
+def prepare(call: GenerateInput, model_spec: ModelSpec, tokenizer: Tokenizer | None) -> Prepared:
     """Validate a call and tokenise its prompt, or raise `InvalidRequest` naming the field."""
     params = call.params
     if not isinstance(params, SamplingParams):
@@ -52,19 +52,19 @@ def prepare(call: GenerateInput, card: ModelSpec, tokenizer: Tokenizer | None) -
     keep_stop = _option(params, "include_stop_str_in_output", default=False)
     skipped_ids = _skipped_ids(call, tokenizer)
 
-    prompt = _prompt_ids(call, card, tokenizer)
+    prompt = _prompt_ids(call, model_spec, tokenizer)
     is_chat = isinstance(call.prompt, Chat)
     thinking = reasoning_mode_after(prompt, tokenizer, is_chat) if tokenizer else "never"
-    named_eos = (*card.eos_ids, *(tokenizer.eos_ids if tokenizer else ()))
-    eos_ids = frozenset(i for i in named_eos if 0 <= i < card.vocab_size)
-    sampling = resolve_sampling(params, card, eos_ids, len(prompt))
+    named_eos = (*model_spec.eos_ids, *(tokenizer.eos_ids if tokenizer else ()))
+    eos_ids = frozenset(i for i in named_eos if 0 <= i < model_spec.vocab_size)
+    sampling = resolve_sampling(params, model_spec, eos_ids, len(prompt))
     _check_prompt_logprobs(sampling, choices * len(prompt))
     if field := grammar_field(params):
-        grammar = build_grammar(params, card, _need(tokenizer, field), thinking)
+        grammar = build_grammar(params, model_spec, _need(tokenizer, field), thinking)
         sampling = replace(sampling, grammar=grammar)
 
     return Prepared(
-        requests=_requests(call, card, prompt, sampling, choices),
+        requests=_requests(call, model_spec, prompt, sampling, choices),
         tokenizer=tokenizer,
         stops=stops,
         keep_stop=keep_stop,
@@ -75,14 +75,17 @@ def prepare(call: GenerateInput, card: ModelSpec, tokenizer: Tokenizer | None) -
 
 
 def tokenize(
-    prompt: Prompt, card: ModelSpec, tokenizer: Tokenizer | None, add_special_tokens: bool = True
+    prompt: Prompt,
+    model_spec: ModelSpec,
+    tokenizer: Tokenizer | None,
+    add_special_tokens: bool = True,
 ) -> Ints:
     """The ids that `prepare` would run for a prompt, whether or not they fit the context."""
-    return _encode(prompt, card, tokenizer, add_special_tokens, must_fit=False)
+    return _encode(prompt, model_spec, tokenizer, add_special_tokens, must_fit=False)
 
 
-def detokenize(token_ids: object, card: ModelSpec, tokenizer: Tokenizer | None) -> str:
-    ids = checks.token_ids("tokens", token_ids, limits.MAX_PROMPT_TOKENS, card.vocab_size)
+def detokenize(token_ids: object, model_spec: ModelSpec, tokenizer: Tokenizer | None) -> str:
+    ids = checks.token_ids("tokens", token_ids, limits.MAX_PROMPT_TOKENS, model_spec.vocab_size)
     return _need(tokenizer, "tokens").decode(ids.tolist())
 
 
@@ -92,9 +95,11 @@ def _need(tokenizer: Tokenizer | None, field: str) -> Tokenizer:
     return tokenizer
 
 
-def _prompt_ids(call: GenerateInput, card: ModelSpec, tokenizer: Tokenizer | None) -> Ints:
-    keep = _tokens_to_keep(call, card)
-    ids = _encode(call.prompt, card, tokenizer, call.add_special_tokens, must_fit=keep is None)
+def _prompt_ids(call: GenerateInput, model_spec: ModelSpec, tokenizer: Tokenizer | None) -> Ints:
+    keep = _tokens_to_keep(call, model_spec)
+    ids = _encode(
+        call.prompt, model_spec, tokenizer, call.add_special_tokens, must_fit=keep is None
+    )
     if not len(ids):
         raise InvalidRequest("prompt", "must have at least one token")
     has_tools = isinstance(call.prompt, Chat) and len(call.prompt.tools) > 0
@@ -105,7 +110,7 @@ def _prompt_ids(call: GenerateInput, card: ModelSpec, tokenizer: Tokenizer | Non
     return ids if keep is None else ids[-keep:].copy()
 
 
-def _tokens_to_keep(call: GenerateInput, card: ModelSpec) -> int | None:
+def _tokens_to_keep(call: GenerateInput, model_spec: ModelSpec) -> int | None:
     if call.truncate_prompt_tokens is None:
         return None
     keep = checks.integer("truncate_prompt_tokens", call.truncate_prompt_tokens, -1)
@@ -113,12 +118,16 @@ def _tokens_to_keep(call: GenerateInput, card: ModelSpec) -> int | None:
         raise InvalidRequest("truncate_prompt_tokens", "must be -1 or at least 1")
     if keep == -1:
         output = checks.integer("max_tokens", call.params.max_tokens or 1, 1)
-        return max(1, card.max_model_len - output)
+        return max(1, model_spec.max_model_len - output)
     return keep
 
 
 def _encode(
-    prompt: Prompt, card: ModelSpec, tokenizer: Tokenizer | None, add_special: bool, must_fit: bool
+    prompt: Prompt,
+    model_spec: ModelSpec,
+    tokenizer: Tokenizer | None,
+    add_special: bool,
+    must_fit: bool,
 ) -> Ints:
     ids: object = prompt
     if isinstance(prompt, Chat):
@@ -132,25 +141,28 @@ def _encode(
             reason = f"takes {size} bytes as UTF-8; the limit is {limits.MAX_PROMPT_CHARS}"
             raise InvalidRequest("prompt", reason)
         if must_fit:
-            _refuse_if_far_too_long(text, card, tokenizer)
+            _refuse_if_far_too_long(text, model_spec, tokenizer)
         ids = tokenizer.encode(text, checks.boolean("add_special_tokens", add_special))
     # Even a tokenizer's own ids are checked: it may have more tokens than the model has rows.
-    return checks.token_ids("prompt", ids, limits.MAX_PROMPT_TOKENS, card.vocab_size)
+    return checks.token_ids("prompt", ids, limits.MAX_PROMPT_TOKENS, model_spec.vocab_size)
 
 
-def _refuse_if_far_too_long(text: str, card: ModelSpec, tokenizer: Tokenizer) -> None:
+def _refuse_if_far_too_long(text: str, model_spec: ModelSpec, tokenizer: Tokenizer) -> None:
     """Spare tokenising megabytes when the start of them is already too much."""
-    head = max(_CHEAP_CHARS, _SUSPECT_CHARS_PER_TOKEN * card.max_model_len)
-    if len(text) > 2 * head and (count := len(tokenizer.encode(text[:head]))) > card.max_model_len:
-        context = f"the model's context of {card.max_model_len} tokens (--max-model-len)"
+    head = max(_CHEAP_CHARS, _SUSPECT_CHARS_PER_TOKEN * model_spec.max_model_len)
+    if (
+        len(text) > 2 * head
+        and (count := len(tokenizer.encode(text[:head]))) > model_spec.max_model_len
+    ):
+        context = f"the model's context of {model_spec.max_model_len} tokens (--max-model-len)"
         raise ContextTooLong("prompt", f"its more than {count} tokens do not fit {context}")
 
 
 def _requests(
-    call: GenerateInput, card: ModelSpec, prompt: Ints, sampling: Sampling, choices: int
+    call: GenerateInput, model_spec: ModelSpec, prompt: Ints, sampling: Sampling, choices: int
 ) -> tuple[Request, ...]:
-    root = cache_root(card.identity, salt=call.cache_salt, tenant=call.tenant)
-    hashes = hash_blocks(root, prompt, card.block_size)
+    root = cache_root(model_spec.identity, salt=call.cache_salt, tenant=call.tenant)
+    hashes = hash_blocks(root, prompt, model_spec.block_size)
     return tuple(
         Request(
             id=index,

@@ -14,7 +14,7 @@ from octavo_core.errors import RequestFailed
 from octavo_core.frontend.input_processor import Prepared
 from octavo_core.protocol.request import End, Logprobs, Request, Update
 from octavo_core.text.detokenizer import Detokenizer
-from octavo_core.text.logprobs import SpelledLogprobs
+from octavo_core.text.logprobs import LogprobsView
 from octavo_core.text.stops import StopMatcher
 
 logger = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ class OutputProcessor:
         self._taken = 0
         self._pieces: list[str] = []
         self._logprobs: list[Logprobs] = []
-        self._prompt_logprobs: SpelledLogprobs | tuple[()] = ()
+        self._prompt_logprobs: LogprobsView | tuple[()] = ()
         self._ending: tuple[Literal["stop", "length"], Usage, Receipt] | None = None
 
     @property
@@ -139,9 +139,9 @@ class OutputProcessor:
             return None
         finish_reason, usage, receipt = self._ending or (None, None, None)
         token_ids = self.output[self._taken :]
-        logprobs: SpelledLogprobs | tuple[()] = ()
+        logprobs: LogprobsView | tuple[()] = ()
         if self._logprobs:
-            logprobs = SpelledLogprobs(token_ids, Logprobs.join(self._logprobs), self._tokenizer)
+            logprobs = LogprobsView(token_ids, Logprobs.join(self._logprobs), self._tokenizer)
         delta = Delta(
             index=self.index,
             text="".join(self._pieces),
@@ -163,7 +163,7 @@ class OutputProcessor:
             return  # It follows a gap. The log never has one.
         if update.prompt_logprobs and not self.output:
             prompt = self._request.prompt[1:]
-            self._prompt_logprobs = SpelledLogprobs(prompt, update.prompt_logprobs, self._tokenizer)
+            self._prompt_logprobs = LogprobsView(prompt, update.prompt_logprobs, self._tokenizer)
         for position in range(known, len(update.token_ids)):
             if finish_reason := self._append(update.token_ids[position]):
                 self._finish(finish_reason, now)

@@ -30,27 +30,27 @@ _SEED_BITS = 53  # so that a client that reads JSON numbers as doubles can send 
 
 
 def resolve_sampling(
-    params: SamplingParams, card: ModelSpec, eos_ids: Set[int], prompt_tokens: int
+    params: SamplingParams, model_spec: ModelSpec, eos_ids: Set[int], prompt_tokens: int
 ) -> Sampling:
     """Check every field but the grammar and the text options, and fill in what is missing."""
-    numbers: dict[str, Any] = {n: _setting(n, getattr(params, n), card) for n in _NUMBERS}
+    numbers: dict[str, Any] = {n: _setting(n, getattr(params, n), model_spec) for n in _NUMBERS}
     if min(numbers["temperature"], numbers["top_p"]) < _GREEDY_BELOW:
         numbers |= {"temperature": 0.0, "top_p": 1.0}
-    max_tokens = _max_tokens(params, card, prompt_tokens)
+    max_tokens = _max_tokens(params, model_spec, prompt_tokens)
     min_tokens = checks.integer("min_tokens", _or(params.min_tokens, 0), 0, max_tokens)
-    stop_ids = _stop_ids(params, card, eos_ids)
-    if min_tokens and len(stop_ids) == card.vocab_size:
+    stop_ids = _stop_ids(params, model_spec, eos_ids)
+    if min_tokens and len(stop_ids) == model_spec.vocab_size:
         raise InvalidRequest("min_tokens", "cannot be met when every token is a stop token")
     seed = _or(params.seed, secrets.randbits(_SEED_BITS))
     return Sampling(
         max_tokens=max_tokens,
         min_tokens=min_tokens,
-        top_k=_top_k(params, card),
+        top_k=_top_k(params, model_spec),
         seed=checks.integer("seed", seed, -checks.INT64_MAX - 1, checks.INT64_MAX),
         stop_ids=stop_ids,
-        logit_bias=_logit_bias(_or(params.logit_bias, {}), card),
-        logprobs=_alternatives("logprobs", params.logprobs, card),
-        prompt_logprobs=_alternatives("prompt_logprobs", params.prompt_logprobs, card),
+        logit_bias=_logit_bias(_or(params.logit_bias, {}), model_spec),
+        logprobs=_alternatives("logprobs", params.logprobs, model_spec),
+        prompt_logprobs=_alternatives("prompt_logprobs", params.prompt_logprobs, model_spec),
         **numbers,
     )
 
@@ -59,24 +59,24 @@ def _or(value: object, default: object) -> object:
     return default if value is None else value
 
 
-def _setting(name: str, given: object, card: ModelSpec) -> float:
+def _setting(name: str, given: object, model_spec: ModelSpec) -> float:
     ours, least, most = _NUMBERS[name]
     if given is not None:
         return checks.number(name, given, least, most)
-    return _models_default(name, card, least, most, otherwise=ours)
+    return _models_default(name, model_spec, least, most, otherwise=ours)
 
 
 def _models_default(
-    name: str, card: ModelSpec, least: float, most: float, otherwise: float
+    name: str, model_spec: ModelSpec, least: float, most: float, otherwise: float
 ) -> float:
     """A model's odd value is passed over, since no caller should be refused for it."""
-    value = card.sampling_defaults.get(name, otherwise)
+    value = model_spec.sampling_defaults.get(name, otherwise)
     return float(value if least <= value <= most else otherwise)
 
 
-def _max_tokens(params: SamplingParams, card: ModelSpec, prompt_tokens: int) -> int:
-    room = card.max_model_len - prompt_tokens
-    context = f"the model's context of {card.max_model_len} tokens (--max-model-len)"
+def _max_tokens(params: SamplingParams, model_spec: ModelSpec, prompt_tokens: int) -> int:
+    room = model_spec.max_model_len - prompt_tokens
+    context = f"the model's context of {model_spec.max_model_len} tokens (--max-model-len)"
     if room < 1:
         raise ContextTooLong("prompt", f"its {prompt_tokens} tokens leave no room in {context}")
     if params.max_tokens is None:
@@ -88,29 +88,34 @@ def _max_tokens(params: SamplingParams, card: ModelSpec, prompt_tokens: int) -> 
     return max_tokens
 
 
-def _top_k(params: SamplingParams, card: ModelSpec) -> int:
-    given = _or(params.top_k, int(_models_default("top_k", card, 0, card.vocab_size, otherwise=0)))
+def _top_k(params: SamplingParams, model_spec: ModelSpec) -> int:
+    given = _or(
+        params.top_k,
+        int(_models_default("top_k", model_spec, 0, model_spec.vocab_size, otherwise=0)),
+    )
     top_k = checks.integer("top_k", given, -1, checks.INT64_MAX)
-    return top_k if 0 < top_k < card.vocab_size else 0
+    return top_k if 0 < top_k < model_spec.vocab_size else 0
 
 
-def _stop_ids(params: SamplingParams, card: ModelSpec, eos_ids: Set[int]) -> frozenset[int]:
+def _stop_ids(params: SamplingParams, model_spec: ModelSpec, eos_ids: Set[int]) -> frozenset[int]:
     given = _or(params.stop_token_ids, ())
     given = list(given) if isinstance(given, Set) else given
-    own = checks.token_ids("stop_token_ids", given, limits.MAX_STOP_IDS, card.vocab_size)
+    own = checks.token_ids("stop_token_ids", given, limits.MAX_STOP_IDS, model_spec.vocab_size)
     ignore_eos = checks.boolean("ignore_eos", _or(params.ignore_eos, False))
     return frozenset(own.tolist()).union(() if ignore_eos else eos_ids)
 
 
-def _logit_bias(biases: object, card: ModelSpec) -> dict[int, float]:
+def _logit_bias(biases: object, model_spec: ModelSpec) -> dict[int, float]:
     if not isinstance(biases, Mapping):
         raise checks.wrong_type("logit_bias", "a mapping from token ids to numbers", biases)
-    ids = checks.token_ids("logit_bias", biases.keys(), limits.MAX_LOGIT_BIASES, card.vocab_size)
+    ids = checks.token_ids(
+        "logit_bias", biases.keys(), limits.MAX_LOGIT_BIASES, model_spec.vocab_size
+    )
     values = (checks.number("logit_bias", bias, -_MAX_BIAS, _MAX_BIAS) for bias in biases.values())
     return dict(zip(ids.tolist(), values, strict=True))
 
 
-def _alternatives(field: str, count: object, card: ModelSpec) -> int | None:
+def _alternatives(field: str, count: object, model_spec: ModelSpec) -> int | None:
     if count is None:
         return None
-    return checks.integer(field, count, 0, min(limits.MAX_LOGPROBS, card.vocab_size))
+    return checks.integer(field, count, 0, min(limits.MAX_LOGPROBS, model_spec.vocab_size))

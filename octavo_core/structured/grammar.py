@@ -30,7 +30,7 @@ _building = Lock()
 
 
 def build_grammar(
-    params: SamplingParams, card: ModelSpec, tokenizer: Tokenizer, thinking: ReasoningMode
+    params: SamplingParams, model_spec: ModelSpec, tokenizer: Tokenizer, thinking: ReasoningMode
 ) -> str:
     """The grammar for `Sampling`, or "" if the request is free. It blocks while it compiles."""
     if (field := grammar_field(params)) is None:
@@ -38,7 +38,7 @@ def build_grammar(
     for name in ("ignore_eos", "min_tokens"):
         if getattr(params, name):  # both would forbid the only token that can end a grammar
             raise InvalidRequest(name, f"cannot be combined with {field}")
-    if not _eos_ids(tokenizer, card.vocab_size, card.eos_ids):
+    if not _eos_ids(tokenizer, model_spec.vocab_size, model_spec.eos_ids):
         raise InvalidRequest(field, "this model has no EOS token to end a constrained reply with")
     parts = [{"name": "answer", **_answer(field, getattr(params, field))}]
     if thinking != "never":
@@ -47,7 +47,9 @@ def build_grammar(
     most = min(limits.MAX_GRAMMAR_BYTES, limits.MAX_CALL_GRAMMAR_BYTES // (params.n or 1))
     if (size := len(grammar.encode())) > most:
         raise InvalidRequest(field, f"takes {size} bytes; with this n the limit is {most}")
-    if fault := _fault(grammar, grammar_tokenizer(tokenizer, card.vocab_size, card.eos_ids)):
+    if fault := _fault(
+        grammar, grammar_tokenizer(tokenizer, model_spec.vocab_size, model_spec.eos_ids)
+    ):
         raise InvalidRequest(field, fault)
     return grammar
 
@@ -58,7 +60,7 @@ def _answer(field: str, value: object) -> dict[str, Any]:
     if field == "choice":
         return {"lark_grammar": _one_of(value)}
     source = checks.text(field, value, limits.MAX_GRAMMAR_CHARS)
-    return {"lark_grammar": _whole_match(source) if field == "regex" else _checked_lark(source)}
+    return {"lark_grammar": _full_match(source) if field == "regex" else _checked_lark(source)}
 
 
 def _checked_lark(source: str) -> str:
@@ -68,7 +70,7 @@ def _checked_lark(source: str) -> str:
     return source
 
 
-def _whole_match(regex: str) -> str:
+def _full_match(regex: str) -> str:
     if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it without a word
         raise InvalidRequest("regex", "ends in a backslash that escapes nothing")
     # ASCII \d and \w, as in JSON Schema: nobody who writes \d wants the digits of every script.
@@ -89,9 +91,9 @@ def _thought_then_answer(tokenizer: Tokenizer, thinking: ReasoningMode) -> str:
     """Free text up to the closing think tag, and only then the caller's grammar."""
     close = lark_literal(THINK_CLOSE, tokenizer)
     if close.startswith("<["):
-        # Spelling the tag out would end the reasoning for a reader, but not for the grammar.
-        thought = f"thought: TEXT {close}\nTEXT: /(?s:.*)/ & ~(/(?s:.*)/ SPELLED /(?s:.*)/)"
-        thought += f"\nSPELLED: {_quoted(THINK_CLOSE)}"
+        # The tag as plain text would end the reasoning for a reader, but not for the grammar.
+        thought = f"thought: TEXT {close}\nTEXT: /(?s:.*)/ & ~(/(?s:.*)/ TAG_AS_TEXT /(?s:.*)/)"
+        thought += f"\nTAG_AS_TEXT: {_quoted(THINK_CLOSE)}"
     else:
         thought = f"thought[lazy]: /(?s:.*)/ {close}"
     reasoning = f"thought {_BLANKS}?"

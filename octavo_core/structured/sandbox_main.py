@@ -1,4 +1,4 @@
-"""The program that `grammar_trial` runs: a grammar on standard input, its faults on the output.
+"""The program that `sandbox` runs: a grammar on standard input, its faults on the output.
 
 Its arguments are the seconds and the bytes that it may use. It imports nothing of Octavo, so it
 starts quickly and runs however Octavo was put on the import path.

@@ -7,7 +7,7 @@ from octavo_core.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Holds back the bytes of a character until it is whole.
+    """Holds back the bytes of a character until it is complete.
 
     The output continues a prompt, so a space that leads its first token is kept. The pieces add
     up to the output's bytes read as UTF-8, with U+FFFD for whatever is not valid.

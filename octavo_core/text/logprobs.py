@@ -8,7 +8,7 @@ from octavo_core.protocol.request import Ints, Logprobs
 from octavo_core.text.tokenizer import Tokenizer
 
 
-class SpelledLogprobs(Sequence[TokenLogprob]):
+class LogprobsView(Sequence[TokenLogprob]):
     """A view of the arrays that makes each entry when it is read.
 
     A long prompt has up to a million entries, too many to make on a router's event loop, and

@@ -141,10 +141,12 @@ def _model_routes(dispatcher: Dispatcher) -> APIRouter:
                 "owned_by": "octavo",
                 "root": name,
                 "parent": None,
-                "max_model_len": min(s.card.max_model_len for s in served if s.card.name == name),
-                "replicas": sum(s.replicas for s in served if s.card.name == name),
+                "max_model_len": min(
+                    s.model_spec.max_model_len for s in served if s.model_spec.name == name
+                ),
+                "replicas": sum(s.replicas for s in served if s.model_spec.name == name),
             }
-            for name in sorted({each.card.name for each in served})
+            for name in sorted({each.model_spec.name for each in served})
         }
 
     @routes.get("/v1/models")
@@ -192,9 +194,9 @@ async def _receive(
     body = await read_body(http)
     small = len(body) <= INLINE_BODY_BYTES
     request = parse(body) if small else await dispatcher.offload(parse, body)
-    card, tokenizer = await dispatcher.resolve(request.model)
+    model_spec, tokenizer = await dispatcher.resolve(request.model)
     request_id = http.headers.get("x-request-id", "")
-    return request, Context(card, tokenizer, http.state.tenant, request_id)
+    return request, Context(model_spec, tokenizer, http.state.tenant, request_id)
 
 
 def _json(content: object) -> Response:

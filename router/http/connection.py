@@ -1,4 +1,4 @@
-"""Bounds on HTTP connections: how many, how slow, and how large before a request is whole.
+"""Bounds on HTTP connections: how many, how slow, and how large before a request is complete.
 
 uvicorn has none of these. Its only timer runs between two requests, and it keeps whatever headers
 and pipelined requests it is sent.
@@ -23,7 +23,7 @@ from router.openai.errors import error_response
 log = logging.getLogger(__name__)
 
 MAX_HEAD_BYTES = 65_536  # the request line and the headers
-MAX_SURPLUS = 1024  # connections past the limit, kept until they can be told so
+MAX_OVERFLOW = 1024  # connections past the limit, kept until they can be told so
 OTHER_FILES = 2048  # those, schedulers, Redis and pipes
 # A router that is merely full must not look dead, or its supervisor would restart it.
 PROBE_PATHS = frozenset({"/health", "/health/live", "/metrics"})
@@ -43,12 +43,12 @@ class ConnectionLimiter:
         self.refusal = Overloaded(
             f"The router holds its limit of {self.limit} connections ({cause}); try again later."
         )
-        self._most_overflow = min(MAX_SURPLUS, files // 8)
-        self._served: set[Connection] = set()
-        self._overflow: dict[Connection, None] = {}  # oldest first
+        self._most_overflow = min(MAX_OVERFLOW, files // 8)
+        self._served: set[HttpConnection] = set()
+        self._overflow: dict[HttpConnection, None] = {}  # oldest first
 
-    def enter(self, connection: "Connection") -> bool:
-        """Whether there is room for it. The newest always gets a hearing: it may be a probe."""
+    def enter(self, connection: "HttpConnection") -> bool:
+        """Whether there is room for it. The newest is always read: it may be a probe."""
         if len(self._served) < self.limit:
             self._served.add(connection)
             return True
@@ -56,10 +56,10 @@ class ConnectionLimiter:
         if len(self._overflow) > self._most_overflow:
             oldest = next(iter(self._overflow))
             self.leave(oldest)
-            oldest.dismiss(self.refusal)
+            oldest.reject(self.refusal)
         return False
 
-    def leave(self, connection: "Connection") -> None:
+    def leave(self, connection: "HttpConnection") -> None:
         self._served.discard(connection)
         self._overflow.pop(connection, None)
 
@@ -76,31 +76,31 @@ def _allow_open_files(wanted: int) -> int:
     return soft
 
 
-class Connection(HttpToolsProtocol):
-    """Takes one request at a time, and runs a clock whenever it is the client's turn."""
+class HttpConnection(HttpToolsProtocol):
+    """Takes one request at a time, and runs a timer whenever it is the client's turn."""
 
-    def __init__(self, gate: ConnectionLimiter, **arguments: Any) -> None:
+    def __init__(self, limiter: ConnectionLimiter, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._gate = gate
+        self._limiter = limiter
         self._overflow = False
-        self._clock: asyncio.TimerHandle | None = None
-        self._receiving = False  # a request has begun and is not yet whole
+        self._timer: asyncio.TimerHandle | None = None
+        self._receiving = False  # a request has begun and is not yet complete
         self._closing = False  # nothing more that the client sends will be read as a request
         self._framing_bytes = 0  # read since the last piece of a body
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._start_clock()
-        if not self._gate.enter(self):
+        self._start_timer()
+        if not self._limiter.enter(self):
             self._overflow = True
-            self.app = _OnlyProbes(self.app, self._gate.refusal)
+            self.app = _OnlyProbes(self.app, self._limiter.refusal)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._gate.leave(self)
-        self._stop_clock()
+        self._limiter.leave(self)
+        self._stop_timer()
         super().connection_lost(exc)
 
-    def dismiss(self, error: Exception) -> None:
+    def reject(self, error: Exception) -> None:
         """Closes the connection, saying why unless the request already has an answer."""
         self._closing = True
         is_current = self.cycle is not None and self.cycle.scope is self.scope
@@ -120,12 +120,12 @@ class Connection(HttpToolsProtocol):
             room = MAX_HEAD_BYTES - self._framing_bytes
             if room <= 0:
                 reason = f"The request line and headers are larger than {MAX_HEAD_BYTES} bytes."
-                self.dismiss(HTTPException(431, reason))
+                self.reject(HTTPException(431, reason))
                 return
             self._framing_bytes += len(piece := rest[:room])
             rest = rest[self._parse(piece) :]
         if self._receiving or not self._responding:
-            self._start_clock()
+            self._start_timer()
 
     def _parse(self, piece: memoryview) -> int:
         """Returns how many bytes it has used."""
@@ -138,7 +138,7 @@ class Connection(HttpToolsProtocol):
                 return int(upgrade.args[0])
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             if not self._closing:
-                self.dismiss(HTTPException(400, "The request is not valid HTTP/1.1."))
+                self.reject(HTTPException(400, "The request is not valid HTTP/1.1."))
         return len(piece)
 
     def _decline_upgrade(self) -> None:
@@ -172,7 +172,7 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if not self._offers_upgrade:
             self._receiving, self._framing_bytes = False, 0
-            self._stop_clock()
+            self._stop_timer()
             super().on_message_complete()
 
     @property
@@ -183,21 +183,21 @@ class Connection(HttpToolsProtocol):
     def _offers_upgrade(self) -> bool:
         return self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)
 
-    def _start_clock(self) -> None:
-        if self._clock is None:
-            self._clock = self.loop.call_later(self._gate.read_timeout, self._time_out)
+    def _start_timer(self) -> None:
+        if self._timer is None:
+            self._timer = self.loop.call_later(self._limiter.read_timeout, self._time_out)
 
-    def _stop_clock(self) -> None:
-        if self._clock is not None:
-            self._clock.cancel()
-            self._clock = None
+    def _stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
 
     def _time_out(self) -> None:
         if self.transport.is_closing():
             return
         if self._receiving:
-            limit = f"{self._gate.read_timeout:g} s (--request-read-timeout)"
-            self.dismiss(HTTPException(408, f"The request did not arrive whole within {limit}."))
+            limit = f"{self._limiter.read_timeout:g} s (--request-read-timeout)"
+            self.reject(HTTPException(408, f"The request did not arrive whole within {limit}."))
         else:  # a pool that opened it ahead of need would take a 408 for its next answer
             self.transport.close()
 

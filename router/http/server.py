@@ -15,7 +15,7 @@ from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import ROUTER_PORTS, ServiceSettings
 from router.dispatch import Dispatcher
 from router.http.app import build_app
-from router.http.connection import Connection, ConnectionLimiter
+from router.http.connection import ConnectionLimiter, HttpConnection
 
 # Longer than the 60 s for which load balancers and SDKs reuse an idle connection. Were we to close
 # first, a request could be sent down a closing socket.
@@ -40,7 +40,9 @@ class HttpServer:
         self._server = _EmbeddedServer(
             uvicorn.Config(
                 build_app(dispatcher, service, router),
-                http=cast(type[asyncio.Protocol], partial(Connection, ConnectionLimiter(router))),
+                http=cast(
+                    type[asyncio.Protocol], partial(HttpConnection, ConnectionLimiter(router))
+                ),
                 lifespan="off",
                 ws="none",
                 log_config=None,

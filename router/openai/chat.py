@@ -58,7 +58,7 @@ def chat_job(request: ChatRequest, context: Context, dialects: TemplateProbe) ->
     params = job.sampling_of(request, constraint, logprobs=logprobs)
     spoken = form.markers if form else frozenset()
     call = job.call_of(chat, params, request, context, head, kept_special_tokens=spoken)
-    aliases = _ALIASES | job.spellings_of(request, constraint)
+    aliases = _ALIASES | job.aliases_of(request, constraint)
     with aliased(aliases):
         ids = job.prompt_ids(call, request, context)
     return Job(

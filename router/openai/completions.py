@@ -23,7 +23,7 @@ MAX_BATCH_GRAMMAR_BYTES = 32_000_000  # choices x the constraint as it was sent
 
 def completion_job(request: CompletionRequest, context: Context) -> Job:
     constraint = constraint_of(request)
-    aliases = job.spellings_of(request, constraint)
+    aliases = job.aliases_of(request, constraint)
     overrides: dict[str, Any] = {"logprobs": request.logprobs}
     if request.echo and request.logprobs is not None:
         overrides["prompt_logprobs"] = max(request.logprobs, request.prompt_logprobs or 0)

@@ -18,7 +18,7 @@ from octavo_core.protocol.replica import ModelSpec
 from octavo_core.text.tokenizer import Tokenizer
 from router.openai.constraints import Constraint
 from router.openai.requests import GenerationRequest
-from router.openai.schemas import ChoiceFields, Head, PromptFields
+from router.openai.schemas import ChoiceFields, PromptFields, ResponseFields
 
 # These mean the same in a request and in `SamplingParams`.
 _SAMPLING_FIELDS = (
@@ -32,7 +32,7 @@ _SAMPLING_FIELDS = (
 class Context:
     """What is known of a request besides its body."""
 
-    card: ModelSpec
+    model_spec: ModelSpec
     tokenizer: Tokenizer | None
     tenant: str = ""
     request_id: str = ""  # from the X-Request-Id header
@@ -57,7 +57,7 @@ class ChoiceWriter(Protocol):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
     request: GenerationRequest
-    head: Head
+    head: ResponseFields
     calls: Sequence[GenerateInput]  # one for each prompt
     prompt_tokens: Sequence[int]  # of each call; needed only for continuous usage
     new_writer: Callable[[int, int], ChoiceWriter]  # from a call's number and a choice's index
@@ -68,11 +68,18 @@ class Job:
     prompt_only: bool = False  # the one token that a request must generate is not wanted
 
 
-def new_head(prefix: str, kind: str, request: GenerationRequest, context: Context) -> Head:
+def new_head(
+    prefix: str, kind: str, request: GenerationRequest, context: Context
+) -> ResponseFields:
     label = context.request_id or request.request_id or uuid.uuid4().hex
     checks.text("request_id", label, limits.MAX_LABEL_CHARS - len(prefix))
     created = int(time.time())
-    return {"id": prefix + label, "object": kind, "created": created, "model": context.card.name}
+    return {
+        "id": prefix + label,
+        "object": kind,
+        "created": created,
+        "model": context.model_spec.name,
+    }
 
 
 def max_tokens_of(request: GenerationRequest) -> int | None:
@@ -93,7 +100,7 @@ def sampling_of(
     return SamplingParams(**fields | overrides)
 
 
-def spellings_of(request: GenerationRequest, constraint: Constraint | None) -> dict[str, str]:
+def aliases_of(request: GenerationRequest, constraint: Constraint | None) -> dict[str, str]:
     aliases = {constraint.kind: constraint.field} if constraint else {}
     if request.max_completion_tokens is not None:
         aliases["max_tokens"] = "max_completion_tokens"
@@ -107,7 +114,9 @@ def prompt_ids(call: GenerateInput, request: GenerationRequest, context: Context
     if not (counted or shown):
         return []
     plain = replace(call, params=SamplingParams(max_tokens=call.params.max_tokens))
-    ids: list[int] = prepare(plain, context.card, context.tokenizer).requests[0].prompt.tolist()
+    ids: list[int] = (
+        prepare(plain, context.model_spec, context.tokenizer).requests[0].prompt.tolist()
+    )
     return ids
 
 
@@ -116,13 +125,13 @@ def call_of(
     params: SamplingParams,
     request: GenerationRequest,
     context: Context,
-    head: Head,
+    head: ResponseFields,
     **options: Any,
 ) -> GenerateInput:
     return GenerateInput(
         prompt=prompt,
         params=params,
-        model=context.card.name,
+        model=context.model_spec.name,
         priority=request.priority,
         cache_salt=request.cache_salt,
         request_id=head["id"],

@@ -1,6 +1,6 @@
 """The JSON that comes in: OpenAI's fields and vLLM's extras.
 
-Only shapes are checked here. Ranges are checked by the input processor, for every front alike.
+Only shapes are checked here. Ranges are checked by the input processor, for every API alike.
 """
 
 from collections.abc import Mapping

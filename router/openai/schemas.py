@@ -59,7 +59,7 @@ class PromptFields(TypedDict, total=False):
     prompt_logprobs: PromptLogprobs
 
 
-class Head(TypedDict):
+class ResponseFields(TypedDict):
     id: str
     object: str
     created: int
@@ -78,7 +78,7 @@ class CompletionChoice(ChoiceFields, PromptFields):
     logprobs: CompletionLogprobs | None
 
 
-class Completion(Head):
+class Completion(ResponseFields):
     choices: list[CompletionChoice]
     usage: TokenUsage
 
@@ -125,7 +125,7 @@ class ChatChoice(ChoiceFields):
     logprobs: ChatLogprobs | None
 
 
-class ChatCompletion(Head, PromptFields):
+class ChatCompletion(ResponseFields, PromptFields):
     choices: list[ChatChoice]
     usage: TokenUsage
 

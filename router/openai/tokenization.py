@@ -26,18 +26,20 @@ def tokenize(
     else:
         prompt = request.prompt
     ids = input_processor.tokenize(
-        prompt, context.card, tokenizer, request.add_special_tokens
+        prompt, context.model_spec, tokenizer, request.add_special_tokens
     ).tolist()
     return {
         "count": len(ids),
-        "max_model_len": context.card.max_model_len,
+        "max_model_len": context.model_spec.max_model_len,
         "tokens": ids,
         "token_strs": list(map(tokenizer.token_text, ids)) if request.return_token_strs else None,
     }
 
 
 def detokenize(request: DetokenizeRequest, context: Context) -> Detokenized:
-    return {"prompt": input_processor.detokenize(request.tokens, context.card, context.tokenizer)}
+    return {
+        "prompt": input_processor.detokenize(request.tokens, context.model_spec, context.tokenizer)
+    }
 
 
 def tokenizer_info(context: Context) -> TokenizerInfo:
@@ -49,5 +51,5 @@ def tokenizer_info(context: Context) -> TokenizerInfo:
         "pad_token": special.get("pad_token"),
         "unk_token": special.get("unk_token"),
         "chat_template": tokenizer.template.source(),
-        "model_max_length": context.card.max_model_len,
+        "model_max_length": context.model_spec.max_model_len,
     }

@@ -1,4 +1,4 @@
-"""The clients and `octavo chat`, against a real router and scheduler with stand-in workers."""
+"""The clients and `octavo chat`, against a real router and scheduler with fake workers."""
 
 import asyncio
 import io

@@ -1,4 +1,4 @@
-"""`LLM`: its own logic over the stand-in engine, and its answers against transformers."""
+"""`LLM`: its own logic over the fake engine, and its answers against transformers."""
 
 import gc
 import os

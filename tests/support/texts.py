@@ -8,14 +8,14 @@ from pathlib import Path
 from tokenizers import AddedToken, decoders, models, normalizers, processors
 from tokenizers import Tokenizer as Backend
 
-from octavo_core.api.call import Call
+from octavo_core.api.call import GenerateInput
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.frontend.input_processor import prepare
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.text.tokenizer import Tokenizer
 from tests.support.fake_engine import EOS, MODEL, VOCAB_SIZE, smollm_bundle
 
-CARD = ModelSpec(
+MODEL_SPEC = ModelSpec(
     name="model",
     identity="identity",
     vocab_size=VOCAB_SIZE,
@@ -83,12 +83,12 @@ def write_sentencepiece(folder, **config):
     return folder
 
 
-def prepared(prompt="Once upon a time", *, card=CARD, tokenizer=..., **options):
-    """Keyword arguments are fields of `SamplingParams` or of `Call`."""
+def prepared(prompt="Once upon a time", *, model_spec=MODEL_SPEC, tokenizer=..., **options):
+    """Keyword arguments are fields of `SamplingParams` or of `GenerateInput`."""
     names = {field.name for field in fields(SamplingParams)} & options.keys()
     params = SamplingParams(**{name: options.pop(name) for name in names})
     tokenizer = smollm() if tokenizer is ... else tokenizer
-    return prepare(Call(prompt=prompt, params=params, **options), card, tokenizer)
+    return prepare(GenerateInput(prompt=prompt, params=params, **options), model_spec, tokenizer)
 
 
 def sampling_of(*arguments, **options):

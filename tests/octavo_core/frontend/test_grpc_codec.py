@@ -15,7 +15,7 @@ from octavo_core.frontend import grpc_codec
 from octavo_core.frontend.input_processor import prepare
 from octavo_core.pb import inference_pb2 as pb
 from octavo_core.text.messages import clean_chat
-from tests.support.texts import CARD, smollm
+from tests.support.texts import MODEL_SPEC, smollm
 
 EVERYTHING = SamplingParams(
     max_tokens=9,
@@ -57,8 +57,8 @@ CHAT = Chat(
 
 
 def sent(call):
-    data = grpc_codec.encode_call(call).SerializeToString()
-    return grpc_codec.decode_call(pb.GenerateRequest.FromString(data))
+    data = grpc_codec.encode_input(call).SerializeToString()
+    return grpc_codec.decode_input(pb.GenerateRequest.FromString(data))
 
 
 def test_sampling_has_the_same_fields_in_python_and_in_the_proto():
@@ -84,7 +84,7 @@ def test_chat_arrives_as_it_was_sent():
 
 def test_message_key_that_the_proto_lacks_is_not_dropped_in_silence():
     with pytest.raises(errors.InvalidRequest, match="may hold only role, content"):
-        grpc_codec.encode_call(GenerateInput(prompt=Chat([{"role": "user", "contents": "hi"}])))
+        grpc_codec.encode_input(GenerateInput(prompt=Chat([{"role": "user", "contents": "hi"}])))
 
 
 def test_chat_from_a_stock_client_gets_the_generation_prompt():
@@ -105,7 +105,7 @@ def test_chat_from_a_stock_client_gets_the_generation_prompt():
 )
 def test_value_that_the_proto_cannot_hold_is_refused_by_name(field, options):
     with pytest.raises(errors.InvalidRequest) as caught:
-        grpc_codec.encode_call(GenerateInput(prompt="hi", params=SamplingParams(**options)))
+        grpc_codec.encode_input(GenerateInput(prompt="hi", params=SamplingParams(**options)))
     assert caught.value.field == field
 
 
@@ -121,7 +121,7 @@ def test_value_that_the_proto_cannot_hold_is_refused_by_name(field, options):
 )
 def test_malformed_request_is_refused_by_name(field, request_):
     with pytest.raises(errors.InvalidRequest) as caught:
-        grpc_codec.decode_call(pb.GenerateRequest(**request_))
+        grpc_codec.decode_input(pb.GenerateRequest(**request_))
     assert caught.value.field == field
 
 
@@ -129,14 +129,14 @@ def test_malformed_request_is_refused_by_name(field, request_):
 @given(st.sampled_from(["hi", [1, 2], replace(CHAT, tools=())]), st.data())
 def test_damaged_request_is_refused_or_is_sound(prompt, data):
     damaged = bytearray(
-        grpc_codec.encode_call(GenerateInput(prompt=prompt, params=EVERYTHING)).SerializeToString()
+        grpc_codec.encode_input(GenerateInput(prompt=prompt, params=EVERYTHING)).SerializeToString()
     )
     for _ in range(data.draw(st.integers(1, 3))):
         damaged[data.draw(st.integers(0, len(damaged) - 1))] = data.draw(st.integers(0, 255))
     with suppress(DecodeError, errors.InvalidRequest):
-        call = grpc_codec.decode_call(pb.GenerateRequest.FromString(bytes(damaged)))
-        [request, *_] = prepare(call, CARD, smollm()).requests
-        assert 0 <= request.prompt.min() <= request.prompt.max() < CARD.vocab_size
+        call = grpc_codec.decode_input(pb.GenerateRequest.FromString(bytes(damaged)))
+        [request, *_] = prepare(call, MODEL_SPEC, smollm()).requests
+        assert 0 <= request.prompt.min() <= request.prompt.max() < MODEL_SPEC.vocab_size
         assert math.isfinite(request.sampling.temperature)
 
 

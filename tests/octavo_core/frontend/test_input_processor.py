@@ -18,9 +18,9 @@ from octavo_core.errors import ContextTooLong, InvalidRequest
 from octavo_core.frontend.input_processor import detokenize, tokenize
 from octavo_core.protocol import codec
 from tests.support.fake_engine import smollm_bundle
-from tests.support.texts import CARD, prepared, sampling_of, smollm, smollm_with
+from tests.support.texts import MODEL_SPEC, prepared, sampling_of, smollm, smollm_with
 
-VOCAB = CARD.vocab_size
+VOCAB = MODEL_SPEC.vocab_size
 USER = {"role": "user", "content": "hi"}
 FLOATS = ["temperature", "top_p", "min_p"]
 FLOATS += ["presence_penalty", "frequency_penalty", "repetition_penalty"]
@@ -70,7 +70,7 @@ def test_bad_integer_is_refused_by_name(value):
         ("stop", ["a", ""]),
         ("stop", [1]),
         ("max_tokens", 0),
-        ("min_tokens", CARD.max_model_len),
+        ("min_tokens", MODEL_SPEC.max_model_len),
         ("n", 0),
         ("temperature", -0.1),
         ("top_p", 1.1),
@@ -194,9 +194,9 @@ def test_value_that_contains_itself_is_refused():
 
 
 def test_prompt_logprobs_are_bounded_but_allowed_on_a_long_prompt():
-    card, prompt = replace(CARD, max_model_len=131_072, block_size=256), [5] * 131_071
-    assert prepared(prompt, card=card, prompt_logprobs=5)
-    assert refusal(prompt, card=card, prompt_logprobs=5, n=2).field == "prompt_logprobs"
+    model_spec, prompt = replace(MODEL_SPEC, max_model_len=131_072, block_size=256), [5] * 131_071
+    assert prepared(prompt, model_spec=model_spec, prompt_logprobs=5)
+    assert refusal(prompt, model_spec=model_spec, prompt_logprobs=5, n=2).field == "prompt_logprobs"
 
 
 def test_request_that_fits_exactly_is_served_and_one_more_token_is_refused_with_both_numbers():
@@ -220,18 +220,20 @@ def test_truncation_keeps_the_end_of_the_prompt(keep, kept):
 
 def test_request_outranks_the_models_defaults_which_outrank_ours():
     defaults = {"temperature": 0.6, "top_k": 20.0, "top_p": 0.9}
-    card = replace(CARD, sampling_defaults=defaults)
-    ours, models = sampling_of([5] * 6), sampling_of([5] * 6, card=card)
-    asked = sampling_of(card=card, temperature=0, top_k=0, max_tokens=200)
+    model_spec = replace(MODEL_SPEC, sampling_defaults=defaults)
+    ours, models = sampling_of([5] * 6), sampling_of([5] * 6, model_spec=model_spec)
+    asked = sampling_of(model_spec=model_spec, temperature=0, top_k=0, max_tokens=200)
     assert (ours.temperature, ours.top_k, ours.top_p, ours.max_tokens) == (1, 0, 1, 250)
     assert (models.temperature, models.top_k, models.max_tokens) == (0.6, 20, 250)
     assert (asked.temperature, asked.top_k, asked.max_tokens) == (0, 0, 200)
-    assert sampling_of(card=card, temperature=2).top_p == 0.9
+    assert sampling_of(model_spec=model_spec, temperature=2).top_p == 0.9
 
 
 def test_odd_default_of_a_model_does_not_refuse_every_request():
-    card = replace(CARD, sampling_defaults={"top_p": 1.5, "top_k": -7, "temperature": math.nan})
-    sampling = sampling_of(card=card)
+    model_spec = replace(
+        MODEL_SPEC, sampling_defaults={"top_p": 1.5, "top_k": -7, "temperature": math.nan}
+    )
+    sampling = sampling_of(model_spec=model_spec)
     assert (sampling.top_p, sampling.top_k, sampling.temperature) == (1, 0, 1)
 
 
@@ -254,7 +256,12 @@ def test_every_call_gets_a_seed_that_json_can_carry_and_its_choices_share_it():
 
 
 def test_salts_tenants_and_identities_share_no_block():
-    apart = [{}, {"cache_salt": "a"}, {"tenant": "a"}, {"card": replace(CARD, identity="a")}]
+    apart = [
+        {},
+        {"cache_salt": "a"},
+        {"tenant": "a"},
+        {"model_spec": replace(MODEL_SPEC, identity="a")},
+    ]
     hashes = [set(prepared(range(9), **options).requests[0].prompt_hashes) for options in apart]
     assert all(len(each) == 2 for each in hashes)
     assert all(one.isdisjoint(other) for one, other in combinations(hashes, 2))
@@ -280,11 +287,11 @@ def test_numpy_values_are_as_good_as_pythons():
 
 
 def test_tokenize_has_no_context_limit_and_detokenize_undoes_it():
-    ids = tokenize("é " * 1000, CARD, smollm())
-    assert len(ids) > CARD.max_model_len
-    assert detokenize(ids, CARD, smollm()) == "é " * 1000
+    ids = tokenize("é " * 1000, MODEL_SPEC, smollm())
+    assert len(ids) > MODEL_SPEC.max_model_len
+    assert detokenize(ids, MODEL_SPEC, smollm()) == "é " * 1000
     with pytest.raises(InvalidRequest, match="tokens"):
-        detokenize([VOCAB], CARD, smollm())
+        detokenize([VOCAB], MODEL_SPEC, smollm())
 
 
 scalars = st.one_of(
@@ -319,21 +326,23 @@ def test_any_python_value_is_refused_or_survives_the_way_to_a_scheduler(prompt, 
     if requests:
         arrived = codec.decode_submission(codec.encode_submission("replica", requests))
         assert [each.sampling for each in arrived] == [each.sampling for each in requests]
-        assert 0 < len(arrived[0].prompt) + arrived[0].sampling.max_tokens <= CARD.max_model_len
+        assert (
+            0 < len(arrived[0].prompt) + arrived[0].sampling.max_tokens <= MODEL_SPEC.max_model_len
+        )
 
 
 WORST = """
 import resource, sys
 from octavo_core.api import limits
-from octavo_core.api.call import Call, Chat
+from octavo_core.api.call import GenerateInput, Chat
 from octavo_core.errors import InvalidRequest
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.frontend.input_processor import prepare
-from octavo_core.protocol.replica import ModelCard
+from octavo_core.protocol.replica import ModelSpec
 from octavo_core.text.tokenizer import Tokenizer
 
 tokenizer, most = Tokenizer(sys.stdin.buffer.read()), limits.MAX_PROMPT_CHARS
-card = ModelCard(name="", identity="", vocab_size=49152, max_model_len=32768, block_size=16)
+model_spec = ModelSpec(name="", identity="", vocab_size=49152, max_model_len=32768, block_size=16)
 doubling = [0]
 for _ in range(60):
     doubling = [doubling, doubling]
@@ -351,7 +360,8 @@ for prompt, options in [
     ("a", {"lark_grammar": "a[" + ", " * (limits.MAX_GRAMMAR_CHARS // 3)}),
 ]:
     try:
-        prepare(Call(prompt=prompt, params=SamplingParams(**options)), card, tokenizer)
+        given = GenerateInput(prompt=prompt, params=SamplingParams(**options))
+        prepare(given, model_spec, tokenizer)
     except InvalidRequest as error:
         print(error.field)
 """

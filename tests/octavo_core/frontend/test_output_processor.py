@@ -10,7 +10,7 @@ from octavo_core.errors import RequestFailed
 from octavo_core.frontend.output_processor import OutputProcessor
 from octavo_core.protocol.request import End, Logprobs, Update
 from tests.support.fake_engine import EOS
-from tests.support.texts import CARD, prepared, smollm, smollm_with
+from tests.support.texts import MODEL_SPEC, prepared, smollm, smollm_with
 
 ID = 7
 
@@ -91,12 +91,17 @@ def test_stop_strings_count_only_after_min_tokens():
 
 @pytest.mark.parametrize("eos", [0, 1, EOS])
 def test_any_eos_of_the_model_or_its_tokenizer_ends_the_text(eos):
-    card = replace(CARD, eos_ids=(0, 1))
-    assert at_once(start(card=card), [*ids("a"), eos, *ids("b")]).token_ids == [*ids("a"), eos]
+    model_spec = replace(MODEL_SPEC, eos_ids=(0, 1))
+    assert at_once(start(model_spec=model_spec), [*ids("a"), eos, *ids("b")]).token_ids == [
+        *ids("a"),
+        eos,
+    ]
 
 
 def test_ignore_eos_ignores_them_all_but_not_the_users_stop_ids():
-    choice = start(card=replace(CARD, eos_ids=(0, 1)), ignore_eos=True, stop_token_ids=[1])
+    choice = start(
+        model_spec=replace(MODEL_SPEC, eos_ids=(0, 1)), ignore_eos=True, stop_token_ids=[1]
+    )
     assert at_once(choice, [0, EOS, *ids("a"), 1, 0]).token_ids == [0, EOS, *ids("a"), 1]
 
 

@@ -15,19 +15,19 @@ from octavo_core.structured import sandbox
 from octavo_core.structured.grammar import grammar_tokenizer, lark_json, lark_literal, new_matcher
 from octavo_core.text.tokenizer import Tokenizer, bundle_tokenizer
 from tests.support.fake_engine import EOS
-from tests.support.texts import CARD, sampling_of, smollm, smollm_with, write_sentencepiece
+from tests.support.texts import MODEL_SPEC, sampling_of, smollm, smollm_with, write_sentencepiece
 
-WIDE = replace(CARD, vocab_size=49_216)  # with room for added tokens, and padding after them
+WIDE = replace(MODEL_SPEC, vocab_size=49_216)  # with room for added tokens, and padding after them
 ASK = [{"role": "user", "content": "hi"}]
 TAGS = ["<think>", "</think>"]
 THINKING_TEMPLATE = "{{ messages[0].content }}{{ ending }}{# <think> #}"
 
 
-def acceptor(*arguments, tokenizer=None, card=CARD, **options):
+def acceptor(*arguments, tokenizer=None, model_spec=MODEL_SPEC, **options):
     """A function that tells whether a text, or a list of ids, is a complete reply."""
     tokenizer = tokenizer or smollm()
-    grammar = sampling_of(*arguments, tokenizer=tokenizer, card=card, **options).grammar
-    tokens = grammar_tokenizer(tokenizer, card.vocab_size, card.eos_ids)
+    grammar = sampling_of(*arguments, tokenizer=tokenizer, model_spec=model_spec, **options).grammar
+    tokens = grammar_tokenizer(tokenizer, model_spec.vocab_size, model_spec.eos_ids)
 
     def accepts(reply):
         ids = tokenizer.encode(reply, False) if isinstance(reply, str) else reply
@@ -199,8 +199,8 @@ def test_tokenizer_may_have_more_tokens_than_the_model():
 
 def test_sentencepiece_tokens_are_read_with_their_spaces_and_bytes(tmp_path):
     tokenizer = Tokenizer(bundle_tokenizer(write_sentencepiece(tmp_path)))
-    card = replace(CARD, vocab_size=tokenizer.vocab_size)
-    accepts = acceptor(choice=[" hello 日"], tokenizer=tokenizer, card=card)
+    model_spec = replace(MODEL_SPEC, vocab_size=tokenizer.vocab_size)
+    accepts = acceptor(choice=[" hello 日"], tokenizer=tokenizer, model_spec=model_spec)
     assert accepts("hello 日")  # this tokenizer puts a space first
     assert not accepts("hello")
 
@@ -222,12 +222,12 @@ def reasoner(request):
 )
 def test_grammar_starts_after_the_reasoning(reasoner, ending, good, bad):
     chat = Chat(ASK, template_kwargs={"ending": ending})
-    accepts = acceptor(chat, tokenizer=reasoner, card=WIDE, json_schema={"type": "object"})
+    accepts = acceptor(chat, tokenizer=reasoner, model_spec=WIDE, json_schema={"type": "object"})
     assert [text for text in good + bad if accepts(text)] == good
 
 
 def test_closing_tag_cannot_be_spelled_out_inside_the_reasoning(reasoner):
-    accepts = acceptor("<think>", tokenizer=reasoner, card=WIDE, choice=["yes"])
+    accepts = acceptor("<think>", tokenizer=reasoner, model_spec=WIDE, choice=["yes"])
     assert accepts("so</think>yes")
     assert not accepts(smollm().encode("so</think>no") + reasoner.encode("</think>yes"))
 
@@ -240,4 +240,4 @@ def test_markers_of_every_kind_can_be_written_into_a_lark_grammar():
     tokenizer = smollm_with(added=["<tool_call>", "[PLAIN]"], special=["[TOOL_CALLS]"])
     markers = ["<tool_call>", "[PLAIN]", "[TOOL_CALLS]", '<"text">']
     lark = "start: " + " ".join(lark_literal(marker, tokenizer) for marker in markers)
-    assert acceptor(tokenizer=tokenizer, card=WIDE, lark_grammar=lark)("".join(markers))
+    assert acceptor(tokenizer=tokenizer, model_spec=WIDE, lark_grammar=lark)("".join(markers))

@@ -10,7 +10,7 @@ from octavo_core.frontend.input_processor import tokenize
 from octavo_core.text.messages import clean_chat
 from octavo_core.text.template import ChatTemplate
 from octavo_core.text.tokenizer import Tokenizer, bundle_tokenizer
-from tests.support.texts import CARD, smollm, smollm_folder, write_sentencepiece
+from tests.support.texts import MODEL_SPEC, smollm, smollm_folder, write_sentencepiece
 
 ASK = [{"role": "user", "content": "Is 1 < 2 in Zürich?"}]
 TALK = [*ASK, {"role": "assistant", "content": "Yes, and "}]
@@ -56,11 +56,11 @@ def pair(request, tmp_path_factory):
 def test_chat_ids_equal_transformers(pair, chat, options):
     ours, theirs = pair
     expected = theirs.apply_chat_template(chat.messages, return_dict=False, **options)
-    assert tokenize(chat, CARD, ours).tolist() == expected
+    assert tokenize(chat, MODEL_SPEC, ours).tolist() == expected
 
 
 def test_template_that_writes_bos_yields_one_bos(tmp_path):
-    ids = tokenize(Chat(ASK), CARD, load(write_sentencepiece(tmp_path))).tolist()
+    ids = tokenize(Chat(ASK), MODEL_SPEC, load(write_sentencepiece(tmp_path))).tolist()
     assert ids[0] == 1
     assert ids.count(1) == 1
 

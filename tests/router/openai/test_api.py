@@ -1,4 +1,4 @@
-"""The routes, through the openai SDK and by hand, against a real router with stand-in workers."""
+"""The routes, through the openai SDK and by hand, against a real router with fake workers."""
 
 import json
 import socket

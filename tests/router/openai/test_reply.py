@@ -4,7 +4,7 @@ from router.openai.completions import completion_job
 from router.openai.job import Context
 from router.openai.reply import Reply
 from router.openai.requests import CompletionRequest
-from tests.support.texts import CARD
+from tests.support.texts import MODEL_SPEC
 
 
 class BusyDispatcher:
@@ -27,7 +27,7 @@ class BusyDispatcher:
 
 async def test_prompts_of_a_batch_do_not_queue_ahead_of_other_requests():
     dispatcher, prompts, closed = BusyDispatcher(), 20, asyncio.Event()
-    job = completion_job(CompletionRequest(prompt=[[5]] * prompts), Context(CARD, None))
+    job = completion_job(CompletionRequest(prompt=[[5]] * prompts), Context(MODEL_SPEC, None))
     replying = asyncio.create_task(Reply(dispatcher, job)({}, closed.wait, None))
     while dispatcher.started < prompts:
         await asyncio.sleep(0)

@@ -93,7 +93,7 @@ def test_undamaged_requests_are_understood():
 def test_any_request_is_understood_or_refused_with_a_400(document):
     try:
         for call in calls_of(document):
-            prepare(call, context().card, context().tokenizer)
+            prepare(call, context().model_spec, context().tokenizer)
     except InvalidRequest as error:
         response = error_response(error)
         assert response.status_code == 400

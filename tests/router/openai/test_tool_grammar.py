@@ -16,11 +16,11 @@ from octavo_core.text.tokenizer import Tokenizer
 from router.openai.chat import chat_job
 from router.openai.job import Context
 from router.openai.requests import ChatRequest
-from tests.support.dialects import WIDE_VOCAB_SIZE, family_bundle
+from tests.support.chat_families import WIDE_VOCAB_SIZE, family_bundle
 from tests.support.fake_engine import EOS, fake_spec
 from tests.support.openai_api import CLOCK_TOOL, WEATHER_TOOL, user
 
-CARD = fake_spec(vocab_size=WIDE_VOCAB_SIZE).model
+MODEL_SPEC = fake_spec(vocab_size=WIDE_VOCAB_SIZE).model
 PATH_SCHEMA = {
     "type": "object",
     "properties": {"to": {"$ref": "#/$defs/place"}},
@@ -58,9 +58,11 @@ class Constrained:
     def __init__(self, family, **fields):
         self.tokenizer = tokenizer = tokenizer_of(family)
         request = ChatRequest.model_validate({"messages": user("Hi"), "tools": TOOLS, **fields})
-        self.job = chat_job(request, Context(CARD, tokenizer), TemplateProbe("auto"))
-        grammar = prepare(self.job.calls[0], CARD, tokenizer).requests[0].sampling.grammar
-        self._start = new_matcher(grammar_tokenizer(tokenizer, CARD.vocab_size, (EOS,)), grammar)
+        self.job = chat_job(request, Context(MODEL_SPEC, tokenizer), TemplateProbe("auto"))
+        grammar = prepare(self.job.calls[0], MODEL_SPEC, tokenizer).requests[0].sampling.grammar
+        self._start = new_matcher(
+            grammar_tokenizer(tokenizer, MODEL_SPEC.vocab_size, (EOS,)), grammar
+        )
 
     def allows(self, text):
         matcher, ids = self._start.deep_copy(), self.tokenizer.encode(text, False)

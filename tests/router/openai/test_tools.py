@@ -1,9 +1,9 @@
-"""Tools and reasoning through the openai SDK, with stand-in workers that say what they are told."""
+"""Tools and reasoning through the openai SDK, with fake workers that say what they are told."""
 
 import httpx2
 import pytest
 
-from tests.support.dialects import WIDE_VOCAB_SIZE, family_bundle
+from tests.support.chat_families import WIDE_VOCAB_SIZE, family_bundle
 from tests.support.fake_engine import script
 from tests.support.openai_api import (
     CLOCK_TOOL,

@@ -1,4 +1,4 @@
-"""Stand-in tokenizers for model families that call tools: SmolLM2's, with their markers added.
+"""Fake tokenizers for model families that call tools: SmolLM2's, with their markers added.
 
 The templates are written for these tests. Each keeps the habits of its family's real template that
 matter to a server: its markers, what it leaves out and what it refuses.
