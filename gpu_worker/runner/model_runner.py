@@ -193,7 +193,7 @@ class ModelRunner:
 
     def close(self) -> None:
         """Let go of the weights and the pool, even if someone still holds the runner."""
-        if not hasattr(self, "tables"):
+        if not hasattr(self, "request_table"):
             return
         self._grammars.close()
         self._last_end.wait()

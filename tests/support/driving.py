@@ -191,7 +191,7 @@ def poison(model_forward):
 def forbid_eager_steps(runner):
     """From now on, a forward pass that replays no graph fails."""
     for owner in (runner, runner.speculator.drafter):
-        if hasattr(owner, "executor"):
+        if hasattr(owner, "model_forward"):
             owner.model_forward._compute = Mock(
                 side_effect=AssertionError("no graph holds this step")
             )
