@@ -5,20 +5,20 @@ Every event ends in `_advance`: fill the replica's window of plans, then pass on
 
 import logging
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import count
 
 from kv_registry.publisher import Publisher
-from octavo_core.pb import internal_pb2 as pb
-from octavo_core.protocol import codec
+from octavo_core.protocol.features import KNOWN_FEATURES
 from octavo_core.protocol.plan import StepResult
-from octavo_core.protocol.replica import ReplicaSpec
-from octavo_core.protocol.request import End, Request, Update
+from octavo_core.protocol.replica import Load, ReplicaSpec
+from octavo_core.protocol.request import End, Submission
 from octavo_core.protocol.step_stats import Record
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.service import ServiceSettings
 from scheduler_svc.core.planner import Planner
-from scheduler_svc.streams import ReplicaStream, RouterStream
+from scheduler_svc.streams import ReplicaStream, RouterStream, send_loads, send_replicas
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +47,8 @@ class Scheduler:
     # ---- Workers ----
 
     def attach(self, spec: ReplicaSpec, tokenizer: bytes) -> ReplicaStream:
+        # Requests pass through this process, which drops the fields that it does not know.
+        spec = replace(spec, features=spec.features & KNOWN_FEATURES)
         self.replicas[spec.id] = replica = ReplicaStream(Planner(spec, self._planning))
         if tokenizer:
             self.tokenizers[spec.model.tokenizer_digest] = tokenizer
@@ -54,7 +56,7 @@ class Scheduler:
             self._publisher.attach(spec.id, replica.planner.block_pool.snapshot)
         tokens = spec.num_blocks * spec.model.block_size
         logger.info("Replica %s serves %s with %d tokens of KV", spec.id, spec.model.name, tokens)
-        self._send_roster()
+        self._send_replicas()
         return replica
 
     def complete(self, replica: ReplicaStream, result: StepResult) -> None:
@@ -82,7 +84,7 @@ class Scheduler:
             self._publisher.detach(replica.id)
         used = {other.planner.spec.model.tokenizer_digest for other in self.replicas.values()}
         self.tokenizers = {key: data for key, data in self.tokenizers.items() if key in used}
-        self._send_roster()
+        self._send_replicas()
         replica.planner.evict_all(end_running=end)
         self._deliver(replica)
 
@@ -91,35 +93,35 @@ class Scheduler:
     def connect(self) -> RouterStream:
         router = RouterStream(next(self._router_numbers))
         self._routers[router.number] = router
-        router.send_roster(self._roster())
-        router.send_loads(self._loads())
+        send_replicas([router], self._specs())
+        send_loads([router], self._loads())
         return router
 
-    def receive(self, router: RouterStream, message: pb.FromRouter) -> None:
+    def receive(
+        self, router: RouterStream, submissions: Iterable[Submission], aborts: Iterable[int] = ()
+    ) -> None:
         """Apply all of a message before planning, so that what came together runs together."""
-        touched = [
-            self._submit(router, each.replica_id, codec.decode_submission(each))
-            for each in message.submissions
-        ]
-        touched += [self._abort(router, request_id) for request_id in message.aborts]
+        touched = [self._submit(router, submission) for submission in submissions]
+        touched += [self._abort(router, request_id) for request_id in aborts]
         for replica in dict.fromkeys(filter(None, touched)):
             self._advance(replica)
 
     def disconnect(self, router: RouterStream) -> None:
-        self.receive(router, pb.FromRouter(aborts=router.placements))
+        self.receive(router, (), aborts=list(router.placements))
         del self._routers[router.number]
 
-    def _submit(
-        self, router: RouterStream, replica_id: str, choices: list[Request]
-    ) -> ReplicaStream | None:
+    def _submit(self, router: RouterStream, submission: Submission) -> ReplicaStream | None:
         router.submissions_seen += 1
         self._loads_changed = True
-        replica = self.replicas.get(replica_id)
+        replica, choices = self.replicas.get(submission.replica_id), submission.requests
         if replica is None or replica.drain_seconds is not None:
-            for request in choices:
-                router.send_update(Update(request.id, len(request.output), end=End.MOVED))
+            router.turn_away(choices, End.MOVED)
             return None
-        logger.debug("Queued for %s", replica_id, extra={"request_id": choices[0].label})
+        if missing := sorted(submission.features - replica.planner.spec.features):
+            reason = f"it uses {', '.join(missing)}, which replica {replica.id} does not support"
+            router.turn_away(choices, End.FAILED, reason)
+            return None
+        logger.debug("Queued for %s", replica.id, extra={"request_id": choices[0].label})
         router.placements.update({request.id: replica for request in choices})
         base = router.number * _IDS_PER_ROUTER
         replica.planner.submit([replace(request, id=base + request.id) for request in choices])
@@ -194,21 +196,16 @@ class Scheduler:
         elif replica.drain_seconds is not None and replica.drain_seconds <= 0:
             self.detach(replica, End.MOVED, "its time to drain is up (--drain-timeout)")
 
-    def _roster(self) -> pb.Roster:
-        specs = (replica.planner.spec for replica in self.replicas.values())
-        return pb.Roster(replicas=map(codec.encode_replica, specs))
+    def _specs(self) -> list[ReplicaSpec]:
+        return [replica.planner.spec for replica in self.replicas.values()]
 
-    def _loads(self) -> list[pb.Load]:
-        return [codec.encode_load(replica.load()) for replica in self.replicas.values()]
+    def _loads(self) -> list[Load]:
+        return [replica.load() for replica in self.replicas.values()]
 
-    def _send_roster(self) -> None:
-        roster = self._roster()
-        for router in self._routers.values():
-            router.send_roster(roster)
+    def _send_replicas(self) -> None:
+        send_replicas(self._routers.values(), self._specs())
         self._send_loads()
 
     def _send_loads(self) -> None:
         self._loads_changed, self._quiet_seconds = False, 0.0
-        loads = self._loads()
-        for router in self._routers.values():
-            router.send_loads(loads)
+        send_loads(self._routers.values(), self._loads())

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 
 from kv_registry.publisher import Publisher
-from octavo_core.pb import internal_pb2_grpc
 from octavo_core.runtime import rpc
 from octavo_core.runtime.health import add_health
 from octavo_core.runtime.metrics import exposition, new_registry
@@ -24,22 +23,22 @@ _CPU_MEMORY_SECONDS = 10.0
 
 
 class _Clock:
-    """Feeds the scheduler its time, and shows the probes that the event loop is turning."""
+    """Feeds the scheduler its time, and shows the probes that the event loop is running."""
 
-    def __init__(self, scheduler: Scheduler, patience: float) -> None:
+    def __init__(self, scheduler: Scheduler, timeout: float) -> None:
         self._scheduler = scheduler
-        self._patience = patience
+        self._timeout = timeout
         self._last = time.monotonic()
 
-    def turning(self) -> bool:
-        return time.monotonic() - self._last < self._patience
+    def alive(self) -> bool:
+        return time.monotonic() - self._last < self._timeout
 
     async def tick(self) -> None:
         cpu_before = time.thread_time()
         await asyncio.sleep(_TICK_SECONDS)
         elapsed, self._last = time.monotonic() - self._last, time.monotonic()
-        surprise = time.thread_time() - cpu_before - self._scheduler.cpu_share * elapsed
-        self._scheduler.cpu_share += surprise / max(elapsed, _CPU_MEMORY_SECONDS)
+        excess = time.thread_time() - cpu_before - self._scheduler.cpu_share * elapsed
+        self._scheduler.cpu_share += excess / max(elapsed, _CPU_MEMORY_SECONDS)
         # If this process was the one that stood still, the replicas are not to blame.
         self._scheduler.tick(min(elapsed, 2 * _TICK_SECONDS))
 
@@ -64,17 +63,17 @@ async def serve(
     clock = _Clock(scheduler, service.heartbeat_timeout)
 
     def ready() -> bool:
-        return clock.turning() and not scheduler.draining
+        return clock.alive() and not scheduler.draining
 
     ports = service.ports(SCHEDULER_PORTS)
     server = rpc.new_server(options=rpc.keepalive_options(service))
-    internal_pb2_grpc.add_SchedulerServicer_to_server(Servicer(scheduler, service), server)
+    Servicer(scheduler, service).add_to(server)
     add_health(server, ready)
     tls = service.internal_tls_cert, service.internal_tls_key
     address = rpc.join_address(service.host, rpc.listen(server, service.host, ports.grpc, *tls))
     routes = {
         "/health": lambda: health_reply(ready(), "draining or stalled"),
-        "/health/live": lambda: health_reply(clock.turning(), "stalled"),
+        "/health/live": lambda: health_reply(clock.alive(), "stalled"),
         "/metrics": _metrics_route(scheduler),
     }
     with serve_probes(service.host, ports.http, routes):

@@ -5,7 +5,6 @@ import hashlib
 import hmac
 import logging
 from collections.abc import AsyncIterator
-from typing import Any
 
 import grpc
 
@@ -18,16 +17,19 @@ from octavo_core.runtime import rpc
 from octavo_core.settings.service import ServiceSettings
 from scheduler_svc.scheduler import Scheduler
 from scheduler_svc.streams import ReplicaStream, RouterStream
+from scheduler_svc.version_check import Context, OtherVersions
 
 logger = logging.getLogger(__name__)
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Servicer(internal_pb2_grpc.SchedulerServicer):
     def __init__(self, scheduler: Scheduler, settings: ServiceSettings) -> None:
         self._scheduler = scheduler
         self._token = dict(rpc.token_metadata(settings)).get(rpc.TOKEN_HEADER)
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        internal_pb2_grpc.add_SchedulerServicer_to_server(self, server)
+        server.add_generic_rpc_handlers([OtherVersions(self._authenticate)])
 
     async def Attach(self, messages: AsyncIterator[pb.FromWorker], context: Context) -> None:
         await self._authenticate(context)
@@ -80,7 +82,7 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
     ) -> None:
         try:
             async for message in messages:
-                self._scheduler.receive(router, message)
+                self._scheduler.receive(router, router.decode_submissions(message), message.aborts)
         except Exception:
             logger.exception("Cannot follow a router")
         router.close()

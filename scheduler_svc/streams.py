@@ -6,14 +6,14 @@ empties, so a slow peer delays nobody else.
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import replace
 
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
 from octavo_core.protocol.plan import Plan
-from octavo_core.protocol.replica import Load
-from octavo_core.protocol.request import Update
+from octavo_core.protocol.replica import Load, ReplicaSpec
+from octavo_core.protocol.request import End, Request, Submission, Update
 from octavo_core.protocol.step_stats import ReplicaRecord
 from scheduler_svc.core.planner import Planner
 from scheduler_svc.recorder import Recorder, summarize
@@ -66,7 +66,7 @@ class RouterStream:
         self.placements: dict[int, ReplicaStream] = {}  # by the router's id for each request
         self.submissions_seen = 0
         self._updates: list[Update] = []
-        self._roster: pb.Roster | None = None
+        self._replicas: pb.ReplicaList | None = None
         self._loads: pb.Loads | None = None
         self._closed = False
         self._wake = asyncio.Event()
@@ -75,11 +75,33 @@ class RouterStream:
         self._updates.append(update)
         self._wake.set()
 
-    def send_roster(self, roster: pb.Roster) -> None:
-        self._roster = roster
+    def turn_away(self, requests: Iterable[Request], end: End, error: str = "") -> None:
+        for request in requests:
+            self.send_update(Update(request.id, len(request.output), end=end, error=error))
+
+    def decode_submissions(self, message: pb.FromRouter) -> list[Submission]:
+        """One that cannot be decoded is failed here, and harms no other."""
+        submissions = []
+        for each in message.submissions:
+            try:
+                requests = codec.decode_submission(each)
+            except ValueError as error:
+                self.submissions_seen += 1
+                reason = f"its scheduler cannot read it: {error}"
+                for choice in each.choices:
+                    self.send_update(Update(choice.id, 0, end=End.FAILED, error=reason))
+            else:
+                features = frozenset(each.features[:])
+                submissions.append(
+                    Submission(replica_id=each.replica_id, requests=requests, features=features)
+                )
+        return submissions
+
+    def set_replicas(self, replicas: pb.ReplicaList) -> None:
+        self._replicas = replicas
         self._wake.set()
 
-    def send_loads(self, loads: list[pb.Load]) -> None:
+    def set_loads(self, loads: list[pb.Load]) -> None:
         self._loads = pb.Loads(loads=loads, submissions_seen=self.submissions_seen)
         self._wake.set()
 
@@ -90,9 +112,14 @@ class RouterStream:
     async def messages(self) -> AsyncIterator[pb.ToRouter]:
         """Each carries what has gathered since the last one."""
         while True:
-            if self._updates or self._roster is not None or self._loads is not None:
-                roster, loads, self._roster, self._loads = self._roster, self._loads, None, None
-                yield pb.ToRouter(updates=self._take_updates(), roster=roster, loads=loads)
+            if self._updates or self._replicas is not None or self._loads is not None:
+                replicas, loads, self._replicas, self._loads = (
+                    self._replicas,
+                    self._loads,
+                    None,
+                    None,
+                )
+                yield pb.ToRouter(updates=self._take_updates(), replica_list=replicas, loads=loads)
             elif self._closed:
                 return
             else:
@@ -105,3 +132,16 @@ class RouterStream:
         end = next((i + 1 for i, update in enumerate(first) if update.prompt_logprobs), len(first))
         taken, self._updates = self._updates[:end], self._updates[end:]
         return codec.encode_updates(taken)
+
+
+def send_replicas(routers: Iterable[RouterStream], specs: Iterable[ReplicaSpec]) -> None:
+    """Encoded once for all routers, as are the loads."""
+    encoded = pb.ReplicaList(replicas=map(codec.encode_replica, specs))
+    for router in routers:
+        router.set_replicas(encoded)
+
+
+def send_loads(routers: Iterable[RouterStream], loads: Iterable[Load]) -> None:
+    encoded = list(map(codec.encode_load, loads))
+    for router in routers:
+        router.set_loads(encoded)

@@ -11,19 +11,23 @@ import grpc
 
 from gpu_worker.engine import Engine
 from gpu_worker.service.metrics import WorkerMetrics
-from gpu_worker.service.step_loop import StepLoop
+from gpu_worker.service.step_loop import Report, StepLoop
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.pb.internal_pb2_grpc import SchedulerStub
 from octavo_core.protocol import codec
+from octavo_core.protocol.features import TOKENIZER_FEATURES
 from octavo_core.protocol.plan import StepResult
+from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.runtime import rpc
 from octavo_core.settings.service import DialSettings, ServiceSettings
 
 logger = logging.getLogger(__name__)
 
+AttachCall = grpc.aio.StreamStreamCall[pb.FromWorker, pb.Plan]
+
 _HEARTBEAT_SECONDS = 0.25
 _RETRY_SECONDS = 0.5
-_CENSUS_SECONDS = 2.0
+_COUNT_SECONDS = 2.0
 
 
 class SchedulerClient:
@@ -37,7 +41,7 @@ class SchedulerClient:
         self._metadata = rpc.token_metadata(service)
         self._outbox: asyncio.Queue[pb.FromWorker] = asyncio.Queue()
         self._draining = False
-        self._last_complaint = ""
+        self._warnings: dict[str, str] = {}  # the last about each address, which is not repeated
 
     def drain(self, within: float = math.inf) -> None:
         """Ask the scheduler to let the replica go. `run` returns when it has."""
@@ -52,31 +56,33 @@ class SchedulerClient:
                 try:
                     await self._attach(engine, address)
                 except grpc.aio.AioRpcError as error:
-                    self._complain(f"Lost the scheduler at {address}: {error.details()}")
+                    reason = rpc.version_mismatch(error) or error.details()
+                    self._warn(address, f"Lost the scheduler at {address}: {reason}")
             if not self._draining:
                 await asyncio.sleep(_RETRY_SECONDS * random.uniform(0.5, 1.5))
 
     async def _choose_scheduler(self) -> str | None:
-        """The one with the fewest replicas, of those that answer."""
+        """The one with the fewest replicas, of those that answer in this worker's protocol."""
         addresses = list(await rpc.resolve(self._addresses))
+        names = ", ".join(self._addresses)
+        self._warnings = {k: v for k, v in self._warnings.items() if k in (addresses or [names])}
+        if not addresses:
+            self._warn(names, f"Waiting for a scheduler at {names}: the name has no address")
         random.shuffle(addresses)  # so that workers which start together break ties differently
         answers = await asyncio.gather(*map(self._count_replicas, addresses))
-        counts = {a: n for a, n in zip(addresses, answers, strict=True) if isinstance(n, int)}
-        if counts:
-            return min(counts, key=counts.__getitem__)
-        reason = min(map(str, answers), default="the name has no address")
-        self._complain(f"Waiting for a scheduler at {', '.join(self._addresses)}: {reason}")
-        return None
+        counts = {a: n for a, n in zip(addresses, answers, strict=True) if n is not None}
+        return min(counts, key=counts.__getitem__, default=None)
 
-    async def _count_replicas(self, address: str) -> int | str:
-        """The count, or the reason that there is none."""
+    async def _count_replicas(self, address: str) -> int | None:
         async with rpc.dial_scheduler(address, self._service) as channel:
             try:
                 reply = await SchedulerStub(channel).CountReplicas(
-                    pb.Empty(), metadata=self._metadata, timeout=_CENSUS_SECONDS
+                    pb.Empty(), metadata=self._metadata, timeout=_COUNT_SECONDS
                 )
             except grpc.aio.AioRpcError as error:
-                return error.details() or error.code().name
+                reason = rpc.version_mismatch(error) or error.details() or error.code().name
+                self._warn(address, f"Cannot use the scheduler at {address}: {reason}")
+                return None
             return int(reply.replicas)
 
     async def _attach(self, engine: Engine, address: str) -> None:
@@ -91,36 +97,49 @@ class SchedulerClient:
             events.call_soon_threadsafe(outbox.put_nowait, message)
             self.metrics.observe(result)
 
-        spec = replace(engine.spec, id=f"{engine.spec.id}-{secrets.token_hex(4)}")
+        spec = _announced_spec(engine)
         for chunk in codec.chunks(engine.tokenizer_bundle):
             outbox.put_nowait(pb.FromWorker(tokenizer=chunk))
         outbox.put_nowait(pb.FromWorker(replica=codec.encode_replica(spec)))
         async with rpc.dial_scheduler(address, self._service) as channel:
             call = SchedulerStub(channel).Attach(metadata=self._metadata)
-            tasks = [asyncio.create_task(work) for work in (_write(call, outbox), _beat(outbox))]
+            senders = _write(call, outbox), _send_heartbeats(outbox)
+            tasks = list(map(asyncio.create_task, senders))
             try:
                 await call.initial_metadata()
                 if not call.done():
-                    self.attached, self._last_complaint = True, ""
+                    self.attached = True
+                    self._warnings.pop(address, None)
                     logger.info("Attached to the scheduler at %s as %s", address, spec.id)
-                async for plan in call:
-                    self._loop.submit(codec.decode_plan(plan), report)
-                    for each in plan.new_requests:
-                        logger.debug("Given row %d", each.row, extra={"request_id": each.label})
+                await self._run_plans(call, report, address)
             finally:
                 self.attached = False
                 for task in tasks:
                     task.cancel()
 
-    def _complain(self, complaint: str) -> None:
-        if complaint != self._last_complaint:
-            logger.warning("%s", complaint)
-        self._last_complaint = complaint
+    async def _run_plans(self, call: AttachCall, report: Report, address: str) -> None:
+        async for plan in call:
+            if codec.has_unknown_fields(plan):
+                reason = "its plan has fields that this worker does not know, so upgrade the worker"
+                self._warn(address, f"Leaving the scheduler at {address}: {reason}")
+                return
+            self._loop.submit(codec.decode_plan(plan), report)
+            for each in plan.new_requests:
+                logger.debug("Given row %d", each.row, extra={"request_id": each.label})
+
+    def _warn(self, address: str, warning: str) -> None:
+        if warning != self._warnings.get(address):
+            logger.warning("%s", warning)
+        self._warnings[address] = warning
 
 
-async def _write(
-    call: grpc.aio.StreamStreamCall[pb.FromWorker, pb.Plan], outbox: asyncio.Queue[pb.FromWorker]
-) -> None:
+def _announced_spec(engine: Engine) -> ReplicaSpec:
+    spec = engine.spec
+    features = spec.features if engine.tokenizer_bundle else spec.features - TOKENIZER_FEATURES
+    return replace(spec, id=f"{spec.id}-{secrets.token_hex(4)}", features=features)
+
+
+async def _write(call: AttachCall, outbox: asyncio.Queue[pb.FromWorker]) -> None:
     try:
         while True:
             await call.write(await outbox.get())
@@ -128,7 +147,7 @@ async def _write(
         pass  # the call has ended, and its reader has the reason
 
 
-async def _beat(outbox: asyncio.Queue[pb.FromWorker]) -> None:
+async def _send_heartbeats(outbox: asyncio.Queue[pb.FromWorker]) -> None:
     while True:
         await asyncio.sleep(_HEARTBEAT_SECONDS)
         if outbox.empty():

@@ -56,7 +56,7 @@ class ModelSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., identity: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., tokenizer_digest: _Optional[str] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("id", "model", "num_blocks", "max_num_seqs", "max_num_batched_tokens", "pp_size", "spec_tokens", "kv_groups")
+    __slots__ = ("id", "model", "num_blocks", "max_num_seqs", "max_num_batched_tokens", "pp_size", "spec_tokens", "kv_groups", "features")
     ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +65,7 @@ class Replica(_message.Message):
     PP_SIZE_FIELD_NUMBER: _ClassVar[int]
     SPEC_TOKENS_FIELD_NUMBER: _ClassVar[int]
     KV_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     id: str
     model: ModelSpec
     num_blocks: int
@@ -73,7 +74,8 @@ class Replica(_message.Message):
     pp_size: int
     spec_tokens: int
     kv_groups: _containers.RepeatedCompositeFieldContainer[KVGroupSpec]
-    def __init__(self, id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., num_blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., pp_size: _Optional[int] = ..., spec_tokens: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KVGroupSpec, _Mapping]]] = ...) -> None: ...
+    features: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., num_blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., pp_size: _Optional[int] = ..., spec_tokens: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KVGroupSpec, _Mapping]]] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class KVGroupSpec(_message.Message):
     __slots__ = ("window",)
@@ -244,7 +246,7 @@ class FromRouter(_message.Message):
     def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., aborts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("replica_id", "prompt", "cache_root", "prompt_hashes", "priority", "label", "choices", "tenant")
+    __slots__ = ("replica_id", "prompt", "cache_root", "prompt_hashes", "priority", "label", "choices", "tenant", "features")
     REPLICA_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     CACHE_ROOT_FIELD_NUMBER: _ClassVar[int]
@@ -253,15 +255,17 @@ class Submission(_message.Message):
     LABEL_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     replica_id: str
     prompt: bytes
     cache_root: bytes
-    prompt_hashes: bytes
+    prompt_hashes: _containers.RepeatedScalarFieldContainer[bytes]
     priority: int
     label: str
     choices: _containers.RepeatedCompositeFieldContainer[Choice]
     tenant: str
-    def __init__(self, replica_id: _Optional[str] = ..., prompt: _Optional[bytes] = ..., cache_root: _Optional[bytes] = ..., prompt_hashes: _Optional[bytes] = ..., priority: _Optional[int] = ..., label: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., tenant: _Optional[str] = ...) -> None: ...
+    features: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, replica_id: _Optional[str] = ..., prompt: _Optional[bytes] = ..., cache_root: _Optional[bytes] = ..., prompt_hashes: _Optional[_Iterable[bytes]] = ..., priority: _Optional[int] = ..., label: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., tenant: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Choice(_message.Message):
     __slots__ = ("id", "sampling", "output")
@@ -274,16 +278,16 @@ class Choice(_message.Message):
     def __init__(self, id: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., output: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ToRouter(_message.Message):
-    __slots__ = ("updates", "roster", "loads")
+    __slots__ = ("updates", "replica_list", "loads")
     UPDATES_FIELD_NUMBER: _ClassVar[int]
-    ROSTER_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_LIST_FIELD_NUMBER: _ClassVar[int]
     LOADS_FIELD_NUMBER: _ClassVar[int]
     updates: Updates
-    roster: Roster
+    replica_list: ReplicaList
     loads: Loads
-    def __init__(self, updates: _Optional[_Union[Updates, _Mapping]] = ..., roster: _Optional[_Union[Roster, _Mapping]] = ..., loads: _Optional[_Union[Loads, _Mapping]] = ...) -> None: ...
+    def __init__(self, updates: _Optional[_Union[Updates, _Mapping]] = ..., replica_list: _Optional[_Union[ReplicaList, _Mapping]] = ..., loads: _Optional[_Union[Loads, _Mapping]] = ...) -> None: ...
 
-class Roster(_message.Message):
+class ReplicaList(_message.Message):
     __slots__ = ("replicas",)
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     replicas: _containers.RepeatedCompositeFieldContainer[Replica]
@@ -373,7 +377,7 @@ class Record(_message.Message):
     def __init__(self, replicas: _Optional[_Iterable[_Union[ReplicaRecord, _Mapping]]] = ..., plan_window: _Optional[int] = ..., cpu_share: _Optional[float] = ..., redis_unreachable: _Optional[bool] = ...) -> None: ...
 
 class ReplicaRecord(_message.Message):
-    __slots__ = ("replica", "load", "cached_blocks", "age_seconds", "summary", "steps")
+    __slots__ = ("spec", "load", "cached_blocks", "age_seconds", "summary", "steps")
     class SummaryEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -388,16 +392,16 @@ class ReplicaRecord(_message.Message):
         key: str
         value: bytes
         def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
-    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     CACHED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
-    replica: Replica
+    spec: Replica
     load: Load
     cached_blocks: int
     age_seconds: float
     summary: _containers.ScalarMap[str, float]
     steps: _containers.ScalarMap[str, bytes]
-    def __init__(self, replica: _Optional[_Union[Replica, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., cached_blocks: _Optional[int] = ..., age_seconds: _Optional[float] = ..., summary: _Optional[_Mapping[str, float]] = ..., steps: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+    def __init__(self, spec: _Optional[_Union[Replica, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., cached_blocks: _Optional[int] = ..., age_seconds: _Optional[float] = ..., summary: _Optional[_Mapping[str, float]] = ..., steps: _Optional[_Mapping[str, bytes]] = ...) -> None: ...

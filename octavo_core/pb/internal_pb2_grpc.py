@@ -35,27 +35,27 @@ class SchedulerStub:
             channel: A grpc.Channel.
         """
         self.Attach = channel.stream_stream(
-                '/octavo.internal.v1.Scheduler/Attach',
+                '/octavo.internal.v2.Scheduler/Attach',
                 request_serializer=octavo__core_dot_pb_dot_internal__pb2.FromWorker.SerializeToString,
                 response_deserializer=octavo__core_dot_pb_dot_internal__pb2.Plan.FromString,
                 _registered_method=True)
         self.Connect = channel.stream_stream(
-                '/octavo.internal.v1.Scheduler/Connect',
+                '/octavo.internal.v2.Scheduler/Connect',
                 request_serializer=octavo__core_dot_pb_dot_internal__pb2.FromRouter.SerializeToString,
                 response_deserializer=octavo__core_dot_pb_dot_internal__pb2.ToRouter.FromString,
                 _registered_method=True)
         self.FetchTokenizer = channel.unary_stream(
-                '/octavo.internal.v1.Scheduler/FetchTokenizer',
+                '/octavo.internal.v2.Scheduler/FetchTokenizer',
                 request_serializer=octavo__core_dot_pb_dot_internal__pb2.TokenizerDigest.SerializeToString,
                 response_deserializer=octavo__core_dot_pb_dot_internal__pb2.Chunk.FromString,
                 _registered_method=True)
         self.CountReplicas = channel.unary_unary(
-                '/octavo.internal.v1.Scheduler/CountReplicas',
+                '/octavo.internal.v2.Scheduler/CountReplicas',
                 request_serializer=octavo__core_dot_pb_dot_internal__pb2.Empty.SerializeToString,
                 response_deserializer=octavo__core_dot_pb_dot_internal__pb2.ReplicaCount.FromString,
                 _registered_method=True)
         self.ReadRecord = channel.unary_unary(
-                '/octavo.internal.v1.Scheduler/ReadRecord',
+                '/octavo.internal.v2.Scheduler/ReadRecord',
                 request_serializer=octavo__core_dot_pb_dot_internal__pb2.RecordQuery.SerializeToString,
                 response_deserializer=octavo__core_dot_pb_dot_internal__pb2.Record.FromString,
                 _registered_method=True)
@@ -92,7 +92,7 @@ class SchedulerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ReadRecord(self, request, context):
-        """The flight recorder.
+        """Statistics of recent steps.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -128,9 +128,9 @@ def add_SchedulerServicer_to_server(servicer, server):
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'octavo.internal.v1.Scheduler', rpc_method_handlers)
+            'octavo.internal.v2.Scheduler', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('octavo.internal.v1.Scheduler', rpc_method_handlers)
+    server.add_registered_method_handlers('octavo.internal.v2.Scheduler', rpc_method_handlers)
 
 
  # This class is part of an EXPERIMENTAL API.
@@ -151,7 +151,7 @@ class Scheduler:
         return grpc.experimental.stream_stream(
             request_iterator,
             target,
-            '/octavo.internal.v1.Scheduler/Attach',
+            '/octavo.internal.v2.Scheduler/Attach',
             octavo__core_dot_pb_dot_internal__pb2.FromWorker.SerializeToString,
             octavo__core_dot_pb_dot_internal__pb2.Plan.FromString,
             options,
@@ -178,7 +178,7 @@ class Scheduler:
         return grpc.experimental.stream_stream(
             request_iterator,
             target,
-            '/octavo.internal.v1.Scheduler/Connect',
+            '/octavo.internal.v2.Scheduler/Connect',
             octavo__core_dot_pb_dot_internal__pb2.FromRouter.SerializeToString,
             octavo__core_dot_pb_dot_internal__pb2.ToRouter.FromString,
             options,
@@ -205,7 +205,7 @@ class Scheduler:
         return grpc.experimental.unary_stream(
             request,
             target,
-            '/octavo.internal.v1.Scheduler/FetchTokenizer',
+            '/octavo.internal.v2.Scheduler/FetchTokenizer',
             octavo__core_dot_pb_dot_internal__pb2.TokenizerDigest.SerializeToString,
             octavo__core_dot_pb_dot_internal__pb2.Chunk.FromString,
             options,
@@ -232,7 +232,7 @@ class Scheduler:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/octavo.internal.v1.Scheduler/CountReplicas',
+            '/octavo.internal.v2.Scheduler/CountReplicas',
             octavo__core_dot_pb_dot_internal__pb2.Empty.SerializeToString,
             octavo__core_dot_pb_dot_internal__pb2.ReplicaCount.FromString,
             options,
@@ -259,7 +259,7 @@ class Scheduler:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/octavo.internal.v1.Scheduler/ReadRecord',
+            '/octavo.internal.v2.Scheduler/ReadRecord',
             octavo__core_dot_pb_dot_internal__pb2.RecordQuery.SerializeToString,
             octavo__core_dot_pb_dot_internal__pb2.Record.FromString,
             options,

@@ -62,7 +62,7 @@ class StepResult:
     prompt_logprobs: Mapping[int, Logprobs] = field(default_factory=dict)
     # Entries that broke. Their tokens are ignored, and plans in flight may still name their rows.
     errors: Mapping[int, str] = field(default_factory=dict)
-    # Places for drafts that were computed with no draft in them. A GPU cannot look first.
+    # Draft slots that were computed with no draft in them, since a GPU step has a fixed shape.
     empty_draft_slots: int = 0
     device_seconds: float = 0.0  # spent on this step
     draft_seconds: float = 0.0  # the part of that spent drafting

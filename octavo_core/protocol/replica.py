@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from octavo_core.protocol.features import KNOWN_FEATURES
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelSpec:
@@ -34,10 +36,10 @@ class KVGroupSpec:
 
     def max_blocks(self, tokens: int, step_tokens: int, block_size: int) -> int:
         """The most that one request needs at once, to give `tokens` KV in steps of that size."""
-        whole = -(-tokens // block_size)
+        total = -(-tokens // block_size)
         if self.window is None:
-            return whole
-        return min(whole, -(-(self.window - 1 + step_tokens) // block_size) + 1)
+            return total
+        return min(total, -(-(self.window - 1 + step_tokens) // block_size) + 1)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,6 +56,7 @@ class ReplicaSpec:
     pp_size: int = 1  # of the pipeline
     spec_tokens: int = 0  # the most it can draft for one request in one step
     kv_groups: tuple[KVGroupSpec, ...] = (KVGroupSpec(),)
+    features: frozenset[str] = KNOWN_FEATURES  # it is sent no request that needs another
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -53,6 +53,16 @@ class Request:
     label: str = ""  # the caller's `request_id`, for logs
 
 
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Submission:
+    """The choices of one prompt, as they reach a scheduler."""
+
+    replica_id: str
+    requests: Sequence[Request]
+    # As the router named them, so also those whose fields this release has dropped in decoding.
+    features: frozenset[str] = frozenset()
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Logprobs:
     """The model's own log-probabilities, before any penalty, mask or temperature."""
@@ -63,6 +73,11 @@ class Logprobs:
 
     def head(self, positions: int) -> "Logprobs":
         return Logprobs(self.chosen[:positions], self.top_ids[:positions], self.top[:positions])
+
+    @staticmethod
+    def from_flat(chosen: Floats, top_ids: Ints, top: Floats) -> "Logprobs":
+        shape = (len(chosen), len(top_ids) // max(1, len(chosen)))
+        return Logprobs(chosen, top_ids.reshape(shape), top.reshape(shape))
 
     @staticmethod
     def join(parts: Sequence["Logprobs"]) -> "Logprobs":

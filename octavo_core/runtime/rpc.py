@@ -8,6 +8,7 @@ from pathlib import Path
 import grpc
 
 from octavo_core.errors import StartupError
+from octavo_core.protocol.version import PROTOCOL_VERSION, describe_mismatch
 from octavo_core.runtime.probes import listen_socket
 from octavo_core.settings.service import ServiceSettings
 
@@ -118,6 +119,16 @@ def dial_scheduler(address: str, settings: ServiceSettings) -> grpc.aio.Channel:
     options.append(("grpc.ssl_target_name_override", settings.internal_tls_name))
     credentials = grpc.ssl_channel_credentials(read_pem(settings.internal_tls_ca))
     return grpc.aio.secure_channel(address, credentials, options)
+
+
+def version_mismatch(error: grpc.aio.AioRpcError) -> str | None:
+    """If a call to a scheduler failed for its protocol version, the reason, with both versions."""
+    if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+        return error.details()
+    if error.code() == grpc.StatusCode.UNIMPLEMENTED:  # from protocol 2 on, a scheduler explains
+        reason = describe_mismatch(scheduler=1, caller=PROTOCOL_VERSION)
+        return f"{reason} (or --scheduler-address names a gRPC server that is no scheduler)"
+    return None
 
 
 def token_metadata(settings: ServiceSettings) -> tuple[tuple[str, str], ...]:

@@ -1,4 +1,4 @@
-"""The doctor: from a survey of the fleet to what is wrong with it, worst first."""
+"""The doctor: from a snapshot of the fleet to what is wrong with it, worst first."""
 
 import math
 from collections import defaultdict
@@ -25,12 +25,12 @@ class Diagnosis:
     findings: list[Finding]
 
 
-def diagnose(survey: FleetSnapshot) -> Diagnosis:
+def diagnose(snapshot: FleetSnapshot) -> Diagnosis:
     pools: defaultdict[str, list[ReplicaRecord]] = defaultdict(list)
-    for replica in survey.replicas:
+    for replica in snapshot.replicas:
         pools[replica.spec.model.name].append(replica)
-    schedulers = {each.spec.id: record for record in survey.records for each in record.replicas}
-    findings = list(_reach(survey))
+    schedulers = {each.spec.id: record for record in snapshot.records for each in record.replicas}
+    findings = [*_versions(snapshot), *_reach(snapshot)]
     for pool in pools.values():
         found = _merge(
             [
@@ -39,15 +39,15 @@ def diagnose(survey: FleetSnapshot) -> Diagnosis:
                 for finding in examine(replica, schedulers[replica.spec.id])
             ]
         )
-        found += _uneven(pool, survey.routing_policy)
+        found += _uneven(pool, snapshot.routing_policy)
         findings += [*found, *_overload(pool, found)]
-    if survey.refused and not any(f.code in {"overload", *_EXPLAIN_A_QUEUE} for f in findings):
-        findings.append(_refusals(survey))
+    if snapshot.refused and not any(f.code in {"overload", *_EXPLAIN_A_QUEUE} for f in findings):
+        findings.append(_refusals(snapshot))
     return Diagnosis(
         healthy=not findings,
-        seconds=survey.seconds,
-        replicas=len(survey.replicas),
-        busy_seconds=sum(busy_seconds(replica.summary) for replica in survey.replicas),
+        seconds=snapshot.seconds,
+        replicas=len(snapshot.replicas),
+        busy_seconds=sum(busy_seconds(replica.summary) for replica in snapshot.replicas),
         findings=sorted(findings, key=lambda finding: -finding.weight),
     )
 
@@ -62,20 +62,30 @@ def _merge(findings: list[Finding]) -> list[Finding]:
     return list(merged.values())
 
 
-def _reach(survey: FleetSnapshot) -> Iterator[Finding]:
-    if survey.silent_schedulers or not survey.replicas:
-        silent = ", ".join(survey.silent_schedulers)
+def _versions(snapshot: FleetSnapshot) -> Iterator[Finding]:
+    if mismatches := snapshot.version_mismatches:
+        yield Finding(
+            code="protocol",
+            title="A scheduler is of another release",
+            evidence=f"At {', '.join(sorted(mismatches))}, {min(mismatches.values())}.",
+            advice="Finish the upgrade. Until then this router sends that scheduler nothing.",
+        )
+
+
+def _reach(snapshot: FleetSnapshot) -> Iterator[Finding]:
+    if snapshot.silent_schedulers or not snapshot.replicas:
+        silent = ", ".join(snapshot.silent_schedulers)
         yield Finding(
             code="unreachable",
             title="A scheduler does not answer" if silent else "No replica is serving",
             evidence=f"No record came from {silent}."
             if silent
-            else f"{len(survey.records)} schedulers are connected, and none has a worker.",
+            else f"{len(snapshot.records)} schedulers are connected, and none has a worker.",
             advice="Read the logs of schedulers and workers, and check --scheduler-address.",
         )
-    cut_off = ["this router"] * survey.redis_unreachable
-    if count := sum(record.redis_unreachable for record in survey.records):
-        cut_off.append(f"{count} of {len(survey.records)} schedulers")
+    cut_off = ["this router"] * snapshot.redis_unreachable
+    if count := sum(record.redis_unreachable for record in snapshot.records):
+        cut_off.append(f"{count} of {len(snapshot.records)} schedulers")
     if cut_off:
         yield Finding(
             code="redis",
@@ -137,11 +147,11 @@ def _overload(pool: list[ReplicaRecord], found: list[Finding]) -> Iterator[Findi
     )
 
 
-def _refusals(survey: FleetSnapshot) -> Finding:
+def _refusals(snapshot: FleetSnapshot) -> Finding:
     return Finding(
         code="refusals",
         title="Calls are refused although the replicas keep up",
-        evidence=f"This router refused {survey.refused} calls, yet no queue lasted long.",
+        evidence=f"This router refused {snapshot.refused} calls, yet no queue lasted long.",
         advice="Let bursts wait: raise --max-open-requests, or the scheduler's "
         "--max-queued-requests and --max-queued-tokens.",
     )

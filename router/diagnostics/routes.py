@@ -10,10 +10,9 @@ from pydantic_core import to_json
 
 from octavo_core.protocol.step_stats import ReplicaRecord
 from octavo_core.runtime.metrics import CONTENT_TYPE
-from octavo_core.settings.service import ServiceSettings
 from router.diagnostics.doctor import Diagnosis, diagnose
 from router.diagnostics.scrape import RoutingMetrics, scrape
-from router.diagnostics.snapshot import take_survey
+from router.diagnostics.snapshot import take_snapshot
 from router.diagnostics.timeline import steps_of, timeline
 from router.dispatch import Dispatcher
 
@@ -37,7 +36,7 @@ _PAGE_HEADERS = {
 Seconds = Annotated[float, Query(gt=0, le=86_400, description="How far back to look.")]
 
 
-def diagnostic_routes(dispatcher: Dispatcher, service: ServiceSettings) -> APIRouter:
+def diagnostic_routes(dispatcher: Dispatcher) -> APIRouter:
     routes = APIRouter(tags=["Operations"])
     dispatcher.metrics.registry.register(RoutingMetrics(dispatcher))
 
@@ -50,24 +49,24 @@ def diagnostic_routes(dispatcher: Dispatcher, service: ServiceSettings) -> APIRo
     @routes.get("/doctor")
     async def doctor(seconds: Seconds = DEFAULT_SECONDS) -> Diagnosis:
         """What holds the server back, with the evidence and the flag to try."""
-        return diagnose(await take_survey(dispatcher, service, seconds))
+        return diagnose(await take_snapshot(dispatcher, seconds))
 
     @routes.get("/trace", response_class=Response)
     async def trace(seconds: Seconds = DEFAULT_SECONDS) -> Response:
         """Recent steps, as a timeline that Perfetto opens."""
         replicas = sum(model.replicas for model in dispatcher.models())
-        survey = await take_survey(dispatcher, service, seconds, TRACE_STEPS // max(1, replicas))
-        body = await dispatcher.offload(lambda: to_json(timeline(survey)))
+        snapshot = await take_snapshot(dispatcher, seconds, TRACE_STEPS // max(1, replicas))
+        body = await dispatcher.offload(lambda: to_json(timeline(snapshot)))
         return Response(body, media_type="application/json")
 
     @routes.get("/dashboard/state", include_in_schema=False)
     async def state() -> Response:
-        survey = await take_survey(dispatcher, service, DEFAULT_SECONDS, PAGE_STEPS)
+        snapshot = await take_snapshot(dispatcher, DEFAULT_SECONDS, PAGE_STEPS)
         now = {"now": time.time(), "history": list(map(asdict, dispatcher.metrics.history))}
 
         def describe() -> bytes:
-            replicas = list(map(_describe, survey.replicas))
-            return to_json(now | {"diagnosis": diagnose(survey), "replicas": replicas})
+            replicas = list(map(_describe, snapshot.replicas))
+            return to_json(now | {"diagnosis": diagnose(snapshot), "replicas": replicas})
 
         return Response(await dispatcher.offload(describe), media_type="application/json")
 

@@ -1,4 +1,4 @@
-"""A survey's steps in the Trace Event format, which Perfetto and chrome://tracing open."""
+"""A snapshot's steps in the Trace Event format, which Perfetto and chrome://tracing open."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,10 +12,10 @@ _COUNTERS = {"requests": ("running", "waiting"), "KV blocks": ("held_blocks", "w
 _DEVICE, _QUEUE = 1, 2  # the two tracks of a replica
 
 
-def timeline(survey: FleetSnapshot) -> dict[str, Any]:
+def timeline(snapshot: FleetSnapshot) -> dict[str, Any]:
     events = [
         {"pid": number, **event}
-        for number, replica in enumerate(survey.replicas, 1)
+        for number, replica in enumerate(snapshot.replicas, 1)
         for event in _replica_events(replica)
     ]
     return {"traceEvents": events, "displayTimeUnit": "ms"}

@@ -59,7 +59,7 @@ def build_app(
     app.include_router(_tokenizer_routes(dispatcher, dialects))
     app.include_router(_model_routes(dispatcher))
     app.include_router(_health_routes(dispatcher, app.version))
-    app.include_router(diagnostic_routes(dispatcher, service))
+    app.include_router(diagnostic_routes(dispatcher))
     complete_document(app, BODY_SHAPES)
     for kind in (OctavoError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _handle_error)

@@ -1,4 +1,4 @@
-"""The router's picture of the fleet: a link to every scheduler, and their replicas in pools."""
+"""The router's picture of the fleet: a client of every scheduler, and their replicas in pools."""
 
 import asyncio
 import logging
@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from octavo_core.errors import InvalidRequest, ModelNotFound, StartupError, Unavailable
 from octavo_core.protocol.replica import ModelSpec
+from octavo_core.protocol.step_stats import Record
 from octavo_core.runtime import rpc
 from octavo_core.settings.service import DialSettings, ServiceSettings
 from octavo_core.text.tokenizer import Tokenizer
@@ -41,9 +42,10 @@ class Fleet:
         self._service = service
         self._names = dial.scheduler_address
         self._linger = linger
-        self.links: dict[str, SchedulerClient] = {}
+        self._clients: dict[str, SchedulerClient] = {}
         self.pools: dict[PoolKey, Pool] = {}
         self.tokenizers: dict[str, Tokenizer] = {}  # by digest
+        self.version_mismatches: dict[str, str] = {}  # by address: why that scheduler is unusable
         self._addresses: set[str] = set()
         self._emptied_at: dict[PoolKey, float] = {}
         self._fetching: set[str] = set()
@@ -70,8 +72,20 @@ class Fleet:
             )
         return None
 
+    def client_of(self, replica: Replica) -> SchedulerClient:
+        return self._clients[replica.scheduler]
+
+    async def read_records(self, seconds: float, steps: int) -> dict[str, Record | None]:
+        """Each connected scheduler's step statistics, by address; None if it did not answer."""
+        clients = [client for client in self._clients.values() if client.connected]
+        records = await asyncio.gather(*(client.read_record(seconds, steps) for client in clients))
+        return {client.address: record for client, record in zip(clients, records, strict=True)}
+
     async def wait_for(self, find: Callable[[], T | None], deadline: float) -> T | None:
-        """Call `find` whenever the fleet changes, until it finds something or time is up."""
+        """Call `find` whenever the fleet changes, until it finds something or time is up.
+
+        Raises `Unavailable` in place of returning None if it knows a better reason than the time.
+        """
         while not self._closed:
             if (found := find()) is not None:
                 return found
@@ -79,6 +93,9 @@ class Fleet:
                 async with asyncio.timeout(deadline - time.monotonic()):
                     await self._changed.wait()
             except TimeoutError:
+                if self.version_mismatches and not self.serving():
+                    reason = min(self.version_mismatches.values())
+                    raise Unavailable(f"The router can use no replica: {reason}.") from None
                 return None
         raise Unavailable("The router is shutting down.")
 
@@ -105,33 +122,40 @@ class Fleet:
 
     async def _follow(self, address: str) -> None:
         """A scheduler that leaves DNS keeps its stream, since it may only be draining."""
-        complaint = ""
+        last_reason = ""
         while address in self._addresses:
-            greeted, reason = await self._connect(address)
-            if greeted:
+            connected, reason = await self._connect(address)
+            if connected:
                 log.warning("Lost the scheduler at %s: %s.", address, reason)
-                complaint = ""
-            elif reason != complaint:
+                last_reason = ""
+            elif reason != last_reason:
                 log.warning("Waiting for the scheduler at %s: %s.", address, reason)
-                complaint = reason
+                last_reason = reason
             await asyncio.sleep(REDIAL_SECONDS)
+        self.version_mismatches.pop(address, None)
 
     async def _connect(self, address: str) -> tuple[bool, str]:
         """Serve one stream. Returns whether the scheduler answered, and why the stream ended."""
         try:
-            link = self.links[address] = SchedulerClient(address, self._service, self._regroup)
+            client = self._clients[address] = SchedulerClient(address, self._service, self._regroup)
         except StartupError as error:  # the authority's file is read anew, and may be in mid-swap
             return False, str(error).rstrip(".")
         try:
-            reason = await link.run()
+            reason = await client.run()
         finally:
-            del self.links[address]
-        return link.greeted, reason
+            del self._clients[address]
+        if client.version_mismatch:
+            self.version_mismatches[address] = client.version_mismatch
+        else:
+            self.version_mismatches.pop(address, None)
+        return client.connected, reason
 
     def _regroup(self) -> None:
         groups: defaultdict[PoolKey, dict[str, Replica]] = defaultdict(dict)
-        for link in self.links.values():
-            for replica in link.replicas.values():
+        for client in self._clients.values():
+            if client.connected:
+                self.version_mismatches.pop(client.address, None)
+            for replica in client.replicas.values():
                 if not replica.leaving:
                     # By id, since one scheduler may have been reached at two addresses.
                     groups[pool_key(replica.spec.model)].setdefault(replica.id, replica)
@@ -186,13 +210,13 @@ class Fleet:
     async def _fetch_tokenizer(self, digest: str) -> None:
         """Ask each scheduler that has it in turn, for as long as any does."""
         try:
-            while sources := [link for link in self.links.values() if _offers(link, digest)]:
-                for link in sources:
+            while sources := [each for each in self._clients.values() if _offers(each, digest)]:
+                for client in sources:
                     try:
-                        bundle = await link.fetch_tokenizer(digest)
+                        bundle = await client.fetch_tokenizer(digest)
                         self.tokenizers[digest] = await asyncio.to_thread(Tokenizer, bundle)
                     except Exception as error:  # one model's broken files must not stop the rest
-                        log.error("No tokenizer %.12s from %s: %s.", digest, link.address, error)
+                        log.error("No tokenizer %.12s from %s: %s.", digest, client.address, error)
                     else:
                         return self.wake_waiters()
                 await asyncio.sleep(REFETCH_SECONDS)
@@ -200,8 +224,8 @@ class Fleet:
             self._fetching.discard(digest)
 
 
-def _offers(link: SchedulerClient, digest: str) -> bool:
-    return any(each.spec.model.tokenizer_digest == digest for each in link.replicas.values())
+def _offers(client: SchedulerClient, digest: str) -> bool:
+    return any(each.spec.model.tokenizer_digest == digest for each in client.replicas.values())
 
 
 def _difference(old: ModelSpec, new: ModelSpec) -> str:

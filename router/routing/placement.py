@@ -19,6 +19,7 @@ from octavo_core.api.call import Delta
 from octavo_core.errors import OctavoError, Overloaded, RequestFailed, Unavailable
 from octavo_core.frontend.input_processor import Prepared
 from octavo_core.frontend.output_processor import OutputProcessor
+from octavo_core.protocol.features import needed_features
 from octavo_core.protocol.request import End, Update
 from octavo_core.settings.router import RouterSettings
 from router.routing.fleet import Fleet, pool_key
@@ -42,7 +43,7 @@ class ModelReplaced(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Routing:
-    """What all flights share."""
+    """What all placements share."""
 
     fleet: Fleet
     lookup: PrefixLookup | None
@@ -58,7 +59,7 @@ class Placement:
     def __init__(
         self, routing: Routing, pool: Pool, prepared: Prepared, crashes: Counter[int]
     ) -> None:
-        """`crashes` are by choice, and belong to the call: it may start afresh in a new flight."""
+        """`crashes` are by choice, and belong to the call: it may start afresh on another pool."""
         now = time.monotonic()
         self._routing = routing
         self._key = pool_key(pool.model)
@@ -66,23 +67,22 @@ class Placement:
         self._prefix_keys = (
             indexed_prefixes(first.prompt_hashes) if first.sampling.prompt_logprobs is None else []
         )
+        self._features = needed_features(prepared.requests)
         self.choices = [
             OutputProcessor(prepared, index, now) for index in range(len(prepared.requests))
         ]
         self._unplaced = list(self.choices)
-        self._placed: dict[
-            int, tuple[OutputProcessor, SchedulerClient, str]
-        ] = {}  # by request id; with the replica's
-        self._unread: dict[
-            int, OutputProcessor
-        ] = {}  # choices with something to take, oldest first
+        # By request id: the choice, the client of its scheduler, and its replica's id.
+        self._placed: dict[int, tuple[OutputProcessor, SchedulerClient, str]] = {}
+        # Choices with something to take, oldest first.
+        self._unread: dict[int, OutputProcessor] = {}
         self._counted_in: tuple[Pool, str] | None = None
         self._refusers: set[str] = set()
         self._crashes = crashes
         self._deadline: float | None = None  # for finding a replica that accepts it
         self._error: OctavoError | None = None
         self._placing: asyncio.Task[None] | None = None
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     async def next(self) -> Delta | None:
         while True:
@@ -102,10 +102,10 @@ class Placement:
                     await self._place()
                 else:  # on the side, so that the running choices' tokens flow during its waits
                     self._placing = asyncio.create_task(self._place())
-                    self._placing.add_done_callback(lambda _: self._news.set())
+                    self._placing.add_done_callback(lambda _: self._changed.set())
             elif self._placed or self._placing:
-                self._news.clear()
-                await self._news.wait()
+                self._changed.clear()
+                await self._changed.wait()
             else:
                 return None
 
@@ -114,11 +114,11 @@ class Placement:
         if self._placed or self._unplaced:
             self._error = error
             self.close()
-            self._news.set()
+            self._changed.set()
 
     def close(self) -> None:
-        for request_id, (_, link, _) in self._placed.items():
-            link.abort(request_id)
+        for request_id, (_, client, _) in self._placed.items():
+            client.abort(request_id)
         self._placed.clear()
         self._unplaced.clear()
         self._count_in(None)
@@ -129,14 +129,14 @@ class Placement:
     # ---- From the scheduler ----
 
     def _deliver(self, update: Update) -> None:
-        choice, link, replica_id = self._placed[update.request_id]
+        choice, client, replica_id = self._placed[update.request_id]
         choice.feed(update, time.monotonic())
         if choice.ready:
             self._unread[choice.index] = choice
-            self._routing.waker.wake(self._news)
+            self._routing.waker.wake(self._changed)
         if choice.finished:
             del self._placed[update.request_id]
-            link.abort(update.request_id)  # still running there if a stop string ended it
+            client.abort(update.request_id)  # still running there if a stop string ended it
             if choice.error:
                 self.close()
         elif update.end:
@@ -148,7 +148,7 @@ class Placement:
 
     def _take_back(self, choice: OutputProcessor, end: End, replica_id: str) -> None:
         self._unplaced.append(choice)
-        self._news.set()
+        self._changed.set()
         if end is End.REFUSED:
             self._refusers.add(replica_id)
             return
@@ -178,9 +178,7 @@ class Placement:
         if found:
             self._submit(*found)
         elif not self._refusers:
-            model = "{} (identity {:.12})".format(*self._key)
-            reason = f"No replica of {model} could take the request within {timeout:g} s"
-            self.fail(Unavailable(f"{reason} (--replica-timeout)."))
+            self.fail(Unavailable(self._why_no_replica()))
         elif self._has_output() and time.monotonic() < deadline:
             # A new call is refused at once, but one that is under way waits for room.
             await asyncio.sleep(REQUEUE_SECONDS)
@@ -188,6 +186,14 @@ class Placement:
         else:
             reason = "The queues are full (--max-queued-requests, --max-queued-tokens)"
             self.fail(Overloaded(f"{reason}; try again later."))
+
+    def _why_no_replica(self) -> str:
+        model = "{} (identity {:.12})".format(*self._key)
+        pool = self._routing.fleet.pools.get(self._key)
+        if pool and (missing := pool.unsupported(self._features)):
+            return f"The request uses {', '.join(missing)}, which no replica of {model} supports."
+        within = f"within {self._routing.settings.replica_timeout:g} s (--replica-timeout)"
+        return f"No replica of {model} could take the request {within}."
 
     async def _find_holders(self) -> Holders | None:
         lookup, pool = self._routing.lookup, self._routing.fleet.pools.get(self._key)
@@ -207,6 +213,7 @@ class Placement:
             prefill_tokens=len(request.prompt) + sum(len(each.output) for each in self._unplaced),
             context_tokens=len(request.prompt) + request.sampling.max_tokens,
             prefix_keys=self._prefix_keys,
+            features=self._features,
         )
         route = choose(
             self._routing.settings.routing_policy, pool, route_input, holders, self._refusers
@@ -215,14 +222,14 @@ class Placement:
 
     def _submit(self, pool: Pool, route: Route) -> None:
         routing, replica, now = self._routing, route.replica, time.monotonic()
-        link = routing.fleet.links[replica.scheduler]
+        client = routing.fleet.client_of(replica)
         requests = []
         for choice in self._unplaced:
             request = choice.attempt(next(routing.request_ids), replica.id, route.reason, now)
-            self._placed[request.id] = choice, link, replica.id
+            self._placed[request.id] = choice, client, replica.id
             requests.append(request)
         self._unplaced.clear()
-        link.submit(replica, requests, route.prefill_tokens, self._deliver)
+        client.submit(replica, requests, route.prefill_tokens, self._deliver)
         routing.routes[route.reason] += 1
         extra = {"request_id": self._request.label}
         log.debug("Sent to %s (%s).", replica.id, route.reason, extra=extra)

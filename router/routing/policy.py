@@ -41,6 +41,7 @@ class RouteInput:
     prefill_tokens: int
     context_tokens: int  # with the longest output
     prefix_keys: Sequence[PrefixKey]  # deepest first; none if the request reads no cache
+    features: frozenset[str] = frozenset()  # that the replica must have
 
 
 class Route(NamedTuple):
@@ -57,7 +58,7 @@ def choose(
     excluded: Collection[str] = (),
 ) -> Route | None:
     """`holders` is Redis's answer, if there is one. Returns None if no replica is eligible."""
-    eligible = pool.max_lens >= route_input.context_tokens
+    eligible = (pool.max_lens >= route_input.context_tokens) & pool.supporting(route_input.features)
     for replica_id in excluded:
         if replica_id in pool.slots:
             eligible[pool.slots[replica_id]] = False

@@ -12,6 +12,7 @@ from hashlib import blake2b
 from itertools import islice
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kv_registry.prefix_keys import PrefixKey
 from kv_registry.store import MAX_HOLDERS
@@ -33,7 +34,7 @@ class Replica:
         self._free_tokens = spec.num_blocks * spec.model.block_size
         self._column = np.zeros(3)
 
-    def seat(self, column: np.ndarray) -> None:
+    def bind(self, column: np.ndarray) -> None:
         """Keep (requests, backlog, free tokens) in this view of a pool's table from now on."""
         self._column = column
         self._write()
@@ -89,7 +90,7 @@ class OpenPrefixes:
                 del self._replicas[block_hash]
 
     def holders(self, prefix_keys: Sequence[PrefixKey]) -> dict[str, int]:
-        """Replicas that are running the deepest of these rungs that any is, with its depth."""
+        """Replicas that are running the deepest of these prefixes that any is, with its depth."""
         for depth, block_hash in prefix_keys:
             if counts := self._replicas.get(block_hash):
                 return dict.fromkeys(islice(counts, MAX_HOLDERS), depth)
@@ -118,10 +119,22 @@ class Pool:
         self.keys = np.array([replica.key for replica in replicas], np.uint64)
         self.max_lens = np.array([replica.spec.model.max_model_len for replica in replicas])
         self.max_seqs = np.array([replica.spec.max_num_seqs for replica in replicas])
+        self._feature_sets = {replica.spec.features for replica in replicas}
         table = np.zeros((3, len(replicas)))
         self.requests, self.backlog, self.free_tokens = table
         for slot, replica in enumerate(replicas):
-            replica.seat(table[:, slot])
+            replica.bind(table[:, slot])
         if replicas:
             # Contexts differ with the devices' memory. What fits the least can move anywhere.
             self.model = replace(replicas[0].spec.model, max_model_len=int(self.max_lens.min()))
+
+    def supporting(self, features: frozenset[str]) -> NDArray[np.bool_]:
+        """Which replicas have all of these features. Replicas seldom differ in theirs."""
+        if all(features <= offered for offered in self._feature_sets):
+            return np.ones(len(self.replicas), np.bool_)
+        return np.array([features <= replica.spec.features for replica in self.replicas])
+
+    def unsupported(self, features: frozenset[str]) -> list[str]:
+        """Those of the features that the nearest replica lacks; none if a replica has them all."""
+        lacking = [sorted(features - offered) for offered in self._feature_sets]
+        return min(lacking, key=len, default=[])

@@ -19,6 +19,7 @@ from octavo_core.pb import internal_pb2 as pb
 from octavo_core.pb.internal_pb2_grpc import SchedulerStub
 from octavo_core.protocol import codec
 from octavo_core.protocol.request import End, Request, Update
+from octavo_core.protocol.step_stats import Record
 from octavo_core.runtime import rpc
 from octavo_core.settings.service import ServiceSettings
 from router.routing.pool import Replica
@@ -30,6 +31,7 @@ Deliver = Callable[[Update], None]
 TICK_SECONDS = 0.25
 MESSAGE_BYTES = 4 << 20  # a batch of submissions closes once it is this large
 FETCH_SECONDS = 120.0
+RECORD_SECONDS = 10.0
 
 
 class FetchFailed(Exception):
@@ -57,7 +59,8 @@ class SchedulerClient:
     ) -> None:
         self.address = address
         self.replicas: dict[str, Replica] = {}
-        self.greeted = False
+        self.connected = False
+        self.version_mismatch: str | None = None  # why the stream was refused, if for that
         self._settings = settings
         self._on_change = on_change
         self._channel = rpc.dial_scheduler(address, settings)
@@ -105,6 +108,20 @@ class SchedulerClient:
             raise FetchFailed("its files do not match their digest")
         return bundle
 
+    async def read_record(self, seconds: float, steps: int) -> Record | None:
+        """The scheduler's step statistics, or None if it does not answer."""
+        # On a connection of its own, so that a large record never sits in front of tokens.
+        async with rpc.dial_scheduler(self.address, self._settings) as channel:
+            try:
+                reply = await SchedulerStub(channel).ReadRecord(
+                    pb.RecordQuery(seconds=seconds, steps=steps),
+                    metadata=rpc.token_metadata(self._settings),
+                    timeout=RECORD_SECONDS,
+                )
+            except grpc.aio.AioRpcError:
+                return None
+        return codec.decode_record(reply)
+
     async def run(self) -> str:
         """Serve the stream until it ends, and say why it did."""
         call = self._stub.Connect(metadata=rpc.token_metadata(self._settings))
@@ -142,13 +159,14 @@ class SchedulerClient:
         try:
             async for message in call:
                 self._silent_ticks = 0
-                if message.HasField("roster"):
-                    self._take_roster(message.roster)
+                if message.HasField("replica_list"):
+                    self._take_replicas(message.replica_list)
                 if message.HasField("loads"):
                     self._take_loads(message.loads)
                 for update in codec.decode_updates(message.updates):
                     self._take_update(update)
         except grpc.aio.AioRpcError as error:
+            self.version_mismatch = rpc.version_mismatch(error)
             return _explain(error)
         except Exception:  # it costs this scheduler's stream, not the router
             log.exception("Cannot follow the scheduler at %s.", self.address)
@@ -166,13 +184,13 @@ class SchedulerClient:
             self._silent_ticks += 1
         return f"it was silent for --heartbeat-timeout ({self._settings.heartbeat_timeout:g} s)"
 
-    def _take_roster(self, roster: pb.Roster) -> None:
-        if not self.greeted:
+    def _take_replicas(self, message: pb.ReplicaList) -> None:
+        if not self.connected:
             log.info("Connected to the scheduler at %s.", self.address)
-        self.greeted = True
+        self.connected = True
         self.replicas = {
             each.id: self.replicas.get(each.id) or Replica(codec.decode_replica(each), self.address)
-            for each in roster.replicas
+            for each in message.replicas
         }
         self._on_change()
 
@@ -181,10 +199,12 @@ class SchedulerClient:
         if entry is None:
             return  # aborted while this was on its way
         replica = entry.replica
-        if update.end:
+        if isinstance(update, codec.UnreadableUpdate):
+            self.abort(update.request_id)
+        elif update.end:
             del self._open[update.request_id]
             replica.add(-1, -entry.prefill_tokens)
-            # This can come before the roster that says so, and the request must not go back.
+            # This can come before the replica list that says so, and the request must not go back.
             if update.end in (End.MOVED, End.LOST) and not replica.leaving:
                 replica.leaving = True
                 self._on_change()
@@ -221,4 +241,4 @@ class SchedulerClient:
 def _explain(error: grpc.aio.AioRpcError) -> str:
     if error.code() == grpc.StatusCode.UNAUTHENTICATED:
         return "it refused this router's --internal-token, which must equal the scheduler's"
-    return f"{error.code().name}: {error.details()}"
+    return rpc.version_mismatch(error) or f"{error.code().name}: {error.details()}"

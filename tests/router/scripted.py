@@ -1,4 +1,4 @@
-"""A stand-in scheduler that says only what a test tells it to, and a real router in-process."""
+"""A fake scheduler that says only what a test tells it to, and a real router in-process."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ async def until(condition):
 
 
 def spec(replica_id, *, name="m", identity="one", bundle=b"", block_size=16, max_model_len=4096):
-    card = ModelSpec(
+    model = ModelSpec(
         name=name,
         identity=identity,
         vocab_size=49152,
@@ -37,7 +37,7 @@ def spec(replica_id, *, name="m", identity="one", bundle=b"", block_size=16, max
         tokenizer_digest=hashlib.sha256(bundle).hexdigest() if bundle else "",
     )
     return ReplicaSpec(
-        id=replica_id, model=card, num_blocks=1000, max_num_seqs=64, max_num_batched_tokens=512
+        id=replica_id, model=model, num_blocks=1000, max_num_seqs=64, max_num_batched_tokens=512
     )
 
 
@@ -71,8 +71,8 @@ class ScriptedScheduler(internal_pb2_grpc.SchedulerServicer):
 
     def announce(self, *replicas):
         self.replicas = replicas
-        roster = pb.Roster(replicas=map(codec.encode_replica, replicas))
-        self._outbox.put_nowait(pb.ToRouter(roster=roster))
+        listed = pb.ReplicaList(replicas=map(codec.encode_replica, replicas))
+        self._outbox.put_nowait(pb.ToRouter(replica_list=listed))
 
     def send(self, request, token_ids=(), *, at=None, end=None, error=""):
         offset = len(request.output) if at is None else at
@@ -80,6 +80,15 @@ class ScriptedScheduler(internal_pb2_grpc.SchedulerServicer):
 
     def send_all(self, updates):
         self._outbox.put_nowait(pb.ToRouter(updates=codec.encode_updates(updates)))
+
+    def send_unknown_end(self, request):
+        message = codec.encode_updates([Update(request.id, len(request.output))])
+        message.details[0].end = "paused"
+        self._outbox.put_nowait(pb.ToRouter(updates=message))
+
+    def send_uneven_lists(self):
+        """A message in which no update can be told from the next, so it costs the stream."""
+        self._outbox.put_nowait(pb.ToRouter(updates=pb.Updates(request_ids=[1])))
 
     async def Connect(self, messages, context):
         self.connections += 1
@@ -132,8 +141,8 @@ async def running_router(*schedulers, wait=True, heartbeat_timeout=30, channel_o
     dial = DialSettings(scheduler_address=tuple(each.address for each in schedulers))
     fleet = Fleet(service, dial, settings.replica_timeout)
     dispatcher = Dispatcher(fleet, None, settings)
-    front = GrpcServer(dispatcher, service, settings)
-    port = await front.start()
+    server = GrpcServer(dispatcher, service, settings)
+    port = await server.start()
     following = asyncio.create_task(fleet.run())
     try:
         async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", channel_options) as channel:
@@ -143,7 +152,7 @@ async def running_router(*schedulers, wait=True, heartbeat_timeout=30, channel_o
                 await until(lambda: router.replicas() == sum(len(s.replicas) for s in schedulers))
             yield router
     finally:
-        await front.stop()
+        await server.stop()
         following.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await following

@@ -22,10 +22,12 @@ class Bench:
         self.replica = self.scheduler.attach(self.rig.spec, b"")
         self.plans = self.replica.messages()
 
-    def submit(self, router, request_id, prompt, max_tokens=2):
+    def submit(self, router, request_id, prompt, max_tokens=2, features=()):
         request = self.rig.request(prompt, max_tokens)
         submission = codec.encode_submission(self.replica.id, [replace(request, id=request_id)])
-        self.scheduler.receive(router, pb.FromRouter(submissions=[submission]))
+        submission.features.extend(features)
+        message = pb.FromRouter(submissions=[submission])
+        self.scheduler.receive(router, router.decode_submissions(message))
         return self.rig.expected(request.id)
 
     async def run(self):
@@ -96,6 +98,42 @@ async def test_when_the_time_to_drain_is_up_running_requests_move_at_no_cost():
     bench.scheduler.drain(bench.replica, 3)
     bench.scheduler.tick(3)
     assert (await heard(router))[1] == {1: End.MOVED}
+
+
+async def test_a_request_that_needs_a_missing_feature_fails_alone_and_by_name():
+    bench = Bench()
+    router = bench.scheduler.connect()
+    bench.submit(router, 1, [1, 2], features=["adapter"])
+    expected = bench.submit(router, 2, [3, 4])
+    await bench.run()
+    failed, *rest = codec.decode_updates((await anext(router.messages())).updates)
+    assert (failed.request_id, failed.end) == (1, End.FAILED)
+    assert f"it uses adapter, which replica {bench.replica.id} does not support" == failed.error
+    assert {update.request_id for update in rest} == {2}
+    assert [token for update in rest for token in update.token_ids] == expected
+
+
+async def test_a_feature_that_the_scheduler_would_drop_is_not_offered_to_routers():
+    bench = Bench()
+    later = replace(bench.rig.spec, id="later", features=frozenset({"min_p", "adapter"}))
+    bench.scheduler.attach(later, b"")
+    message = await anext(bench.scheduler.connect().messages())
+    assert list(message.replica_list.replicas[1].features) == ["min_p"]
+
+
+async def test_a_submission_that_cannot_be_read_fails_alone():
+    bench = Bench()
+    router, request = bench.scheduler.connect(), bench.rig.request([1, 2], 2)
+    broken, sound = (
+        codec.encode_submission(bench.replica.id, [replace(request, id=number)])
+        for number in (1, 2)
+    )
+    broken.prompt = b"odd"
+    submissions = router.decode_submissions(pb.FromRouter(submissions=[broken, sound]))
+    bench.scheduler.receive(router, submissions)
+    await bench.run()
+    assert (await heard(router))[1] == {1: End.FAILED, 2: End.LENGTH}
+    assert router.submissions_seen == 2
 
 
 async def test_the_backlog_of_a_router_goes_out_in_order_in_bounded_messages():

@@ -1,12 +1,15 @@
-from dataclasses import asdict
+from dataclasses import asdict, fields, replace
 
 import numpy as np
 import pytest
 
+from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
 from octavo_core.protocol.plan import NewRequest, Plan, StepResult
 from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
 from octavo_core.protocol.request import End, Logprobs, Request, Sampling, Update
+from octavo_core.protocol.step_stats import Record
+from tests.support.examples import example
 
 
 def ints(*values):
@@ -32,7 +35,7 @@ SAMPLING = Sampling(
 )
 TOP_TWO = Logprobs(np.float32([-np.inf]), ints([5, 6]), np.float32([[-0.5, -1.5]]))
 TOP_NONE = Logprobs(np.float32([-1, -2]), ints([], []), np.float32([[], []]))
-CARD = ModelSpec(
+MODEL = ModelSpec(
     name="n",
     identity="i",
     vocab_size=9,
@@ -43,7 +46,7 @@ CARD = ModelSpec(
     tokenizer_digest="d",
 )
 REPLICA = ReplicaSpec(
-    id="r", model=CARD, num_blocks=7, max_num_seqs=6, max_num_batched_tokens=5, spec_tokens=2
+    id="r", model=MODEL, num_blocks=7, max_num_seqs=6, max_num_batched_tokens=5, spec_tokens=2
 )
 LOAD = Load(replica_id="r", running=1, waiting=2, prefill_tokens=2**40, free_blocks=3)
 PLAN = Plan(
@@ -82,6 +85,68 @@ def over_the_wire(message):
 def test_a_value_survives_the_wire(name, value):
     message = over_the_wire(getattr(codec, f"encode_{name}")(value))
     np.testing.assert_equal(asdict(getattr(codec, f"decode_{name}")(message)), asdict(value))
+
+
+@pytest.mark.parametrize(
+    ("name", "cls"),
+    [
+        ("replica", ReplicaSpec),
+        ("load", Load),
+        ("plan", Plan),
+        ("result", StepResult),
+        ("record", Record),
+    ],
+)
+def test_every_field_survives_the_wire(name, cls):
+    test_a_value_survives_the_wire(name, example(cls))
+
+
+def test_every_field_of_a_request_survives_the_wire():
+    first = example(Request)
+    choices = [first, replace(first, id=0, output=[], sampling=Sampling(max_tokens=1))]
+    decoded = codec.decode_submission(over_the_wire(codec.encode_submission("r", choices)))
+    np.testing.assert_equal(list(map(asdict, decoded)), list(map(asdict, choices)))
+
+
+@pytest.mark.parametrize("name", [field.name for field in fields(Update)])
+def test_each_field_of_an_update_survives_when_it_is_the_only_one_set(name):
+    update = replace(Update(1, 0, [7]), **{name: getattr(example(Update), name)})
+    [decoded] = codec.decode_updates(over_the_wire(codec.encode_updates([update])))
+    np.testing.assert_equal(asdict(decoded), asdict(update))
+
+
+def test_a_field_that_the_sender_does_not_know_takes_its_default_and_zero_stays_zero():
+    message = codec.encode_plan(PLAN)
+    message.new_requests[0].sampling.ClearField("repetition_penalty")
+    message.new_requests[0].sampling.top_p = 0.0
+    sampling = codec.decode_plan(over_the_wire(message)).new_requests[0].sampling
+    assert sampling == replace(SAMPLING, repetition_penalty=1.0, top_p=0.0)
+
+
+@pytest.mark.parametrize(
+    "damage", [{"end": "paused"}, {"logprobs": {"chosen": b"odd"}}, {"logprobs": {"top": b"four"}}]
+)
+def test_an_update_that_cannot_be_read_fails_its_request_alone(damage):
+    updates = [Update(1, 0, [7]), Update(2, 3, [8]), Update(3, 0, [9], end=End.STOP)]
+    message = codec.encode_updates(updates)
+    message.details[1].MergeFrom(pb.UpdateDetail(**damage))
+    before, broken, after = codec.decode_updates(over_the_wire(message))
+    assert [before, after] == [updates[0], updates[2]]
+    assert (broken.request_id, broken.end, broken.token_ids) == (2, End.FAILED, ())
+    assert "cannot read" in broken.error
+
+
+def test_a_field_of_a_later_release_is_noticed_in_a_plan_and_in_its_new_requests():
+    field_100 = b"\xa0\x06\x01"
+    plans = [codec.encode_plan(PLAN) for _ in range(3)]
+    plans[1].MergeFromString(field_100)
+    plans[2].new_requests[0].MergeFromString(field_100)
+    assert [codec.has_unknown_fields(over_the_wire(plan)) for plan in plans] == [False, True, True]
+
+
+def test_decoded_arrays_are_writable_and_native_as_torch_needs():
+    rows = codec.decode_plan(over_the_wire(codec.encode_plan(PLAN))).rows
+    assert rows.flags.writeable and rows.dtype == np.int32
 
 
 def test_updates_survive_the_wire():

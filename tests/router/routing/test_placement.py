@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from types import SimpleNamespace
+from dataclasses import replace
 
 import pytest
 
@@ -18,7 +18,9 @@ from octavo_core.errors import (
     StartupError,
     Unavailable,
 )
+from octavo_core.protocol.features import KNOWN_FEATURES
 from octavo_core.protocol.request import End, Update
+from router.routing.placement import Placement
 from tests.router.scripted import PATIENCE, ScriptedScheduler, running_router, spec, until
 
 
@@ -66,6 +68,42 @@ async def test_resumed_request_keeps_its_seed_and_output_and_ignores_late_update
         assert receipt.seed == first.sampling.seed
 
 
+async def test_unknown_end_fails_and_aborts_its_request_and_spares_the_stream():
+    async with scheduler_of(1) as scheduler, running_router(scheduler) as router:
+        broken = start(router)
+        _, [first] = await scheduler.submission()
+        sound = start(router, max_tokens=1)
+        _, [second] = await scheduler.submission()
+        scheduler.send_unknown_end(first)
+        scheduler.send(second, [5], end=End.LENGTH)
+        with pytest.raises(RequestFailed, match="'paused' is not a valid End"):
+            await broken
+        assert await sound == [5]
+        await until(lambda: scheduler.aborts == [first.id])
+        assert scheduler.connections == 1
+
+
+async def test_request_goes_only_to_replicas_with_its_features_also_when_it_moves():
+    older = [replace(spec(f"old{i}"), features=KNOWN_FEATURES - {"min_p"}) for i in range(4)]
+    async with (
+        ScriptedScheduler(*older, spec("new")) as scheduler,
+        running_router(scheduler, replica_timeout=0.1) as router,
+    ):
+        calls = [start(router, temperature=1.0, min_p=0.1) for _ in range(5)]
+        placed = [await scheduler.submission() for _ in calls]
+        assert {replica for replica, _ in placed} == {"new"}
+        for _, [request] in placed:
+            scheduler.send(request, end=End.MOVED)
+        for call in calls:
+            with pytest.raises(Unavailable, match="uses min_p, which no replica of m"):
+                await call
+
+        plain = start(router, temperature=1.0, max_tokens=1)
+        replica, [request] = await scheduler.submission()
+        scheduler.send(request, [5], end=End.LENGTH)
+        assert replica.startswith("old") and await plain == [5]
+
+
 async def test_choices_travel_together_and_only_unfinished_ones_move():
     async with scheduler_of(4) as scheduler, running_router(scheduler) as router:
         call = start(router, n=2, max_tokens=2, temperature=1.0)
@@ -96,7 +134,9 @@ async def test_running_choices_flow_while_a_sibling_waits_for_a_replica(outcome)
             assert await call == [5, 6]
         else:
             call.cancel()
-        await until(lambda: not any("Flight._place" in repr(t) for t in asyncio.all_tasks()))
+        await until(
+            lambda: not any(Placement._place.__qualname__ in repr(t) for t in asyncio.all_tasks())
+        )
 
 
 async def test_choice_that_finds_no_replica_in_time_ends_its_running_siblings():
@@ -281,7 +321,7 @@ async def test_last_crash_of_several_choices_at_once_harms_no_other_call():
         await scheduler.submission()
         bystander = start(router, max_tokens=1)
         await scheduler.submission()
-        scheduler.send_all([Update(0, 0, end=SimpleNamespace(value="not an end"))])
+        scheduler.send_uneven_lists()
         with pytest.raises(RequestFailed, match="3 replicas were lost"):
             await doomed
         _, [request] = await scheduler.submission()
