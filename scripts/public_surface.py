@@ -28,7 +28,6 @@ import octavo
 from octavo.cli.main import build_app as build_cli
 from octavo_core.pb import inference_pb2
 from octavo_core.settings.router import RouterSettings
-from octavo_core.settings.service import ServiceSettings
 from router.http.app import build_app as build_http
 
 RECORD = Path(__file__).resolve().parent.parent / "tests/install/public_surface.txt"
@@ -45,7 +44,7 @@ def surface() -> set[str]:
     parts = {
         "grpc": proto_facts(inference_pb2.DESCRIPTOR),
         "cli": command_facts("octavo", typer.main.get_command(build_cli())),
-        "http": route_facts(build_http(Mock(), ServiceSettings(), RouterSettings())),
+        "http": route_facts(build_http(Mock(), RouterSettings())),
         "python": chain(*(python_facts(name, getattr(octavo, name)) for name in octavo.__all__)),
     }
     return {f"{part} {fact}" for part, facts in parts.items() for fact in facts}

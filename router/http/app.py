@@ -18,7 +18,6 @@ from octavo_core.chat.template_probe import TemplateProbe
 from octavo_core.errors import InvalidRequest, ModelNotFound, OctavoError, Unavailable
 from octavo_core.runtime.version import installed_version
 from octavo_core.settings.router import RouterSettings
-from octavo_core.settings.service import ServiceSettings
 from router.diagnostics.routes import diagnostic_routes
 from router.dispatch import Dispatcher
 from router.http.access import RequireKey
@@ -44,9 +43,7 @@ BODY_SHAPES = (
 )
 
 
-def build_app(
-    dispatcher: Dispatcher, service: ServiceSettings, settings: RouterSettings
-) -> FastAPI:
+def build_app(dispatcher: Dispatcher, settings: RouterSettings) -> FastAPI:
     app = FastAPI(
         title="Octavo",
         summary="An OpenAI-compatible API, with vLLM's extra fields.",

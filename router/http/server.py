@@ -39,7 +39,7 @@ class HttpServer:
         self._serving: asyncio.Task[None] | None = None
         self._server = _EmbeddedServer(
             uvicorn.Config(
-                build_app(dispatcher, service, router),
+                build_app(dispatcher, router),
                 http=cast(
                     type[asyncio.Protocol], partial(HttpConnection, ConnectionLimiter(router))
                 ),
