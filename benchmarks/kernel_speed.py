@@ -22,7 +22,7 @@ from torch import Tensor
 
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.forward_batch import ForwardBatch
-from gpu_worker.kernels.ops import KVCache, SamplingMetadata
+from gpu_worker.kernels.ops import AttentionSpec, KVCache, SamplingMetadata
 from gpu_worker.kernels.select import select_ops
 
 BLOCK_SIZE = 16
@@ -121,22 +121,23 @@ class Bench:
             prefill_lens=(length,) * (requests - decodes),
             max_context=context,
         )
-        cache = KVCache(self.random(2, kv_heads, blocks, BLOCK_SIZE, dim))
+        memory = self.random(blocks, 2 * kv_heads * BLOCK_SIZE * dim)
+        cache = self.ops.view_cache(memory, BLOCK_SIZE, kv_heads, dim)
         return self.random(requests * length, heads, dim), cache, batch
 
     def attention(self, requests: int, context: int, length: int) -> Case:
         queries, cache, batch = self.paged(requests, context, length)
         dim = cache.head_dim
-        keys, values = cache.data.view(2, requests, cache.kv_heads, context, dim).unbind()
+        keys, values = self.random(2, requests, cache.kv_heads, context, dim).unbind()
         by_head = queries.view(requests, length, -1, dim).transpose(1, 2)
         return Case(
             f"decode {requests} x {context}" if length == 1 else f"prefill {context}",
-            lambda: self.ops.attention(queries, cache, batch, dim**-0.5),
+            lambda: self.ops.attention(queries, cache, batch, AttentionSpec(dim**-0.5)),
             "SDPA, not paged",
             lambda: F.scaled_dot_product_attention(
                 by_head, keys, values, is_causal=length > 1, enable_gqa=True
             ),
-            cache.data.nbytes if length == 1 else 0,
+            2 * keys.nbytes if length == 1 else 0,
         )
 
     def linear(self, rows: int, outputs: int, inputs: int) -> Case:

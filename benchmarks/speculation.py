@@ -135,7 +135,7 @@ def speed(args: argparse.Namespace) -> None:
     common = {"device": args.device, "dtype": "auto", "block_size": 16, "max_model_len": 512}
     common |= {"max_num_seqs": args.concurrency, "num_gpu_blocks_override": 32 * args.concurrency}
     drafters = {"look-up": {"spec_method": "ngram"}, "draft model": {"spec_model": args.spec_model}}
-    with patch("gpu_worker.startup.builder.load_model", shared_weights()):
+    with patch("gpu_worker.startup.parts.load_model", shared_weights()):
         drivers = {
             name: Driver(load(args.model, **common, **drafter))
             for name, drafter in ({"plain": {}} | drafters).items()

@@ -1,7 +1,7 @@
 """From a list of rows and counts to the `ForwardBatch` that a model computes.
 
 The host knows how many tokens each request brings, so it lays the batch out. It does not know
-the tokens or their positions, so the device looks those up in the row tables. Prompt chunks,
+the tokens or their positions, so the device looks those up in the request table. Prompt chunks,
 decoding tokens and drafts all take this one path.
 """
 
@@ -115,23 +115,25 @@ class Layout:
         return [token_rows, token_offsets, self.rows.astype(np.int64), ends, query_start_loc]
 
 
-def build_batch(
-    request_table: RequestTable, layout: Layout, indices: Sequence[Tensor]
-) -> ForwardBatch:
+def build_batch(table: RequestTable, layout: Layout, indices: Sequence[Tensor]) -> ForwardBatch:
     """Look up tokens, positions and slots. Nothing waits, so a CUDA graph can hold all of it."""
     token_rows, token_offsets, rows, ends, query_start_loc = indices
-    size = request_table.block_size
-    positions = request_table.computed[token_rows] + token_offsets
-    slots = (
-        request_table.block_tables[token_rows, positions // size].long() * size + positions % size
+    size = table.block_size
+    positions = table.computed[token_rows] + token_offsets
+    # These two have a leading dimension for the cache groups.
+    slots = table.block_tables[:, token_rows, positions // size].long() * size + positions % size
+    block_tables = table.block_tables[:, rows, : -(-layout.max_context // size)]
+    first, *others = zip(
+        torch.where(token_rows == table.spare, -1, slots), block_tables, strict=True
     )
     return ForwardBatch(
-        token_ids=request_table.tokens[token_rows, positions],
+        token_ids=table.tokens[token_rows, positions],
         positions=positions,
-        slot_mapping=torch.where(token_rows == request_table.spare, -1, slots),
+        slot_mapping=first[0],
         query_start_loc=query_start_loc,
-        seq_lens=request_table.computed[rows] + ends,
-        block_tables=request_table.block_tables[rows, : -(-layout.max_context // size)],
+        seq_lens=table.computed[rows] + ends,
+        block_tables=first[1],
+        other_groups=tuple(others),
         num_decodes=layout.num_decodes,
         decode_tokens=layout.decode_tokens,
         max_decode_len=layout.max_decode_len,

@@ -1,9 +1,11 @@
-"""The row tables: each running request's tokens, position and blocks, kept on the device.
+"""The request table: a row of tokens, position and block tables for each running request.
 
-A step reads its inputs from these tables and writes its samples back, so the next step can be
-launched before the host has seen them. The host follows along with counts alone. It cannot know
+It is kept on the device. A step reads its inputs there and writes its samples back, so the next can
+be launched before the host has seen them. The host follows along with counts alone. It cannot know
 how many drafts a step in flight will accept, so it keeps bounds on each position, not the value.
 """
+
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,8 +15,20 @@ from gpu_worker.platform.copies import Array, to_device
 from octavo_core.protocol.plan import NewRequest, Plan
 
 
+class RowState(Protocol):
+    """A part of the runner that keeps something of its own for each row."""
+
+    def admit(self, new_request: NewRequest) -> None:
+        """Take up a request, and forget whatever its row held."""
+
+    def release(self, row: int) -> None:
+        """Let go of what the row's request held. No later plan will name it."""
+
+
 class RequestTable:
-    def __init__(self, count: int, max_len: int, block_size: int, device: torch.device) -> None:
+    def __init__(
+        self, count: int, max_len: int, block_size: int, device: torch.device, kv_groups: int = 1
+    ) -> None:
         self.count = count
         self.max_len = max_len
         self.block_size = block_size
@@ -24,12 +38,11 @@ class RequestTable:
         # Whatever lies past a row's known tokens is stale, but always a valid token id.
         self.tokens = self._table(count + 1, max_len)
         self.computed = self._table(count + 1)  # tokens with KV: the position of the next input
-        self.block_tables = self._table(count + 1, -(-max_len // block_size))
+        self.block_tables = self._table(kv_groups, count + 1, -(-max_len // block_size))
 
-        self.blocks: list[list[int]] = [[] for _ in range(count)]
         self.prompt_lens = np.zeros(count, np.int32)
         self.uncomputed = np.zeros(count, np.int32)  # known tokens without KV; 1 while decoding
-        self.min_computed = np.zeros(count, np.int32)  # at_least <= computed <= at_most
+        self.min_computed = np.zeros(count, np.int32)  # bounds on `computed`
         self.max_computed = np.zeros(count, np.int32)
         self.generations = np.zeros(count, np.int64)  # tells a row's request from the one before
 
@@ -37,22 +50,14 @@ class RequestTable:
         # NumPy's zeros cost no memory until they are written.
         return torch.from_numpy(np.zeros(shape, np.int32)).to(self.device)
 
-    def apply(self, plan: Plan) -> list[int]:
-        """Take in a plan's admissions and blocks. Returns the blocks that are not cache hits."""
+    def apply(self, plan: Plan) -> None:
+        """Take in a plan's new requests and blocks."""
         if plan.new_requests:
             self._admit(list(plan.new_requests))
-        if not len(plan.block_ids):
-            return []
-        columns, fresh = [], []
-        for row, block in zip(plan.block_rows.tolist(), plan.block_ids.tolist(), strict=True):
-            column = len(self.blocks[row])
-            self.blocks[row].append(block)
-            columns.append(column)
-            if (column + 1) * self.block_size > self.min_computed[row]:
-                fresh.append(block)
-        rows, at, ids = to_device([plan.block_rows, np.array(columns), plan.block_ids], self.device)
-        self.block_tables[rows, at] = ids
-        return fresh
+        if len(plan.block_ids):
+            arrays = [plan.block_groups, plan.block_rows, plan.block_columns, plan.block_ids]
+            groups, rows, columns, block_ids = to_device(arrays, self.device)
+            self.block_tables[groups, rows, columns] = block_ids
 
     def _admit(self, new_requests: list[NewRequest]) -> None:
         admitted = np.array([new_request.row for new_request in new_requests])
@@ -62,7 +67,6 @@ class RequestTable:
         self.computed[rows] = computed
         for new_request, known in zip(new_requests, token_ids, strict=True):
             self.tokens[new_request.row, : len(known)] = known
-            self.blocks[new_request.row] = []
             self.prompt_lens[new_request.row] = new_request.prompt_len
             self.uncomputed[new_request.row] = len(known) - new_request.computed
         self.min_computed[admitted] = self.max_computed[admitted] = cached

@@ -50,6 +50,19 @@ class MoEConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MixerConfig:
+    """How one layer mixes tokens. `layers/mixer.py` has a `Mixer` for each subclass."""
+
+    module: str  # its name in the checkpoint
+    window: int | None = None  # how many tokens it reads; None is the whole context
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionConfig(MixerConfig):
+    module: str = "self_attn"
+
+
+@dataclass(frozen=True, kw_only=True)
 class DecoderConfig(ModelConfig):
     """A model that Octavo's own layers can run."""
 
@@ -58,7 +71,7 @@ class DecoderConfig(ModelConfig):
     heads: int
     kv_heads: int
     head_dim: int
-    windows: tuple[int | None, ...]  # for each layer; None attends to the whole context
+    mixers: tuple[MixerConfig, ...]  # one for each layer
     norm_eps: float
     rope: Rope
     tied_embeddings: bool
@@ -74,7 +87,7 @@ class DecoderConfig(ModelConfig):
 
     @property
     def layers(self) -> int:
-        return len(self.windows)
+        return len(self.mixers)
 
 
 def size(raw: Json, key: str, default: int | None = None) -> int:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_worker.checkpoint.config import (
+    AttentionConfig,
     DecoderConfig,
     Json,
     MoEConfig,
@@ -31,7 +32,7 @@ def llama(raw: Json) -> DecoderConfig:
 def mistral(raw: Json) -> DecoderConfig:
     defaults = {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072}
     raw = {**defaults, **raw}
-    return replace(_decoder(raw), windows=_windows(raw))
+    return replace(_decoder(raw), mixers=_windowed(raw))
 
 
 def qwen2(raw: Json) -> DecoderConfig:
@@ -121,7 +122,7 @@ def _decoder(raw: Json) -> DecoderConfig:
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        windows=(None,) * size(raw, "num_hidden_layers"),
+        mixers=(AttentionConfig(),) * size(raw, "num_hidden_layers"),
         norm_eps=number(raw, "rms_norm_eps", 1e-6),
         rope=rope,
         tied_embeddings=bool(raw.get("tie_word_embeddings")),
@@ -134,20 +135,21 @@ def _qwen(raw: Json, first_sliding: int) -> DecoderConfig:
     config = _decoder(raw)
     if not raw.get("use_sliding_window"):
         return config
-    return replace(config, windows=_windows(raw, first_sliding))
+    return replace(config, mixers=_windowed(raw, first_sliding))
 
 
-def _windows(raw: Json, first_sliding: int = 0) -> tuple[int | None, ...]:
+def _windowed(raw: Json, first_sliding: int = 0) -> tuple[AttentionConfig, ...]:
     window = None if raw["sliding_window"] is None else size(raw, "sliding_window")
+    sliding, full = AttentionConfig(window=window), AttentionConfig()
     layers = size(raw, "num_hidden_layers")
     if not (kinds := raw.get("layer_types")):
-        return tuple(window if layer >= first_sliding else None for layer in range(layers))
+        return tuple(sliding if layer >= first_sliding else full for layer in range(layers))
     if len(kinds) != layers or set(kinds) - {"full_attention", "sliding_attention"}:
         raise StartupError(
             f"config.json's layer_types must give full_attention or sliding_attention for each "
             f"of {layers} layers."
         )
-    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+    return tuple(sliding if kind == "sliding_attention" else full for kind in kinds)
 
 
 def _experts(raw: Json) -> MoEConfig:

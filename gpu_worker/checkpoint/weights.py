@@ -16,7 +16,7 @@ from torch import Tensor
 from octavo_core.errors import StartupError
 
 Shape = tuple[int, ...]
-FLOATS = ("F64", "F32", "F16", "BF16")
+FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 class Weights(ABC):
@@ -44,8 +44,18 @@ class Weights(ABC):
 
     def read_into(self, out: Tensor, name: str, shape: Shape, *parts: range) -> None:
         """The same, straight into its place in a fused tensor."""
+        stored = self.read_raw(name, shape, *parts)
+        if stored.dtype not in FLOATS:
+            raise StartupError(
+                f"{name} is stored as {str(stored.dtype).removeprefix('torch.')}, and quantised "
+                f"weights are not supported."
+            )
+        out.copy_(stored)
+
+    def read_raw(self, name: str, shape: Shape, *parts: range) -> Tensor:
+        """The same as it is stored: in its own type, and perhaps still in the mapped file."""
         self.used.add(name)
-        out.copy_(self._view(name, shape, tuple(slice(part.start, part.stop) for part in parts)))
+        return self._view(name, shape, tuple(slice(part.start, part.stop) for part in parts))
 
 
 class StoredWeights(Weights):
@@ -70,11 +80,6 @@ class StoredWeights(Weights):
         # unmapped, and a slice of columns touches nearly all of a tensor's pages.
         with safe_open(self._files[name], "pt") as file:
             stored = file.get_slice(name)
-            if stored.get_dtype() not in FLOATS:
-                raise StartupError(
-                    f"{name} is stored as {stored.get_dtype()}, and quantised weights are not "
-                    f"supported."
-                )
             if tuple(stored.get_shape()) != shape:
                 raise StartupError(
                     f"{name} has shape {stored.get_shape()}, but config.json calls for "

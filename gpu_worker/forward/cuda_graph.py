@@ -2,8 +2,8 @@
 
 A forward pass is hundreds of small kernels, and launching them one by one takes the host longer
 than the GPU needs to run them. A graph replays them all in one call, but only on the shapes and
-addresses it was recorded with. So there is one graph for each of a ladder of shapes, a batch is
-padded up to the nearest, and its indices are copied into that graph's own buffer. Kernels
+addresses it was recorded with. So there is one graph for each of a list of capture sizes, a batch
+is padded up to the nearest, and its indices are copied into that graph's own buffer. Kernels
 read every length from there: the shape only sizes their grids.
 """
 
@@ -18,17 +18,18 @@ from torch import Tensor
 
 from gpu_worker.batch.layout import GraphShape, Layout
 from gpu_worker.batch.request_table import RequestTable
+from gpu_worker.models.model import ForwardOutput
 from gpu_worker.platform.copies import pack, unpack
 
 # Beyond this, decoding keeps the GPU busy for longer than the launches take.
 MAX_DECODE_TOKENS = 512
-# The ladder for steps with prompt chunks. It can be coarse: it ends where the GPU's work takes
-# about as long as the launches, so padding spends time that the GPU would have spent waiting.
+# Capture sizes for steps with prompt chunks. They can be coarse: they end where the GPU's
+# work takes about as long as the launches, so padding spends time that it would have spent waiting.
 CHUNKED_TOKENS = (64, 128, 256, 512, 768, 1024, 1536, 2048)
 TOKENS_PER_CHUNK = 16  # a graph has room for one chunk to this many tokens
 
-Compute = Callable[[Layout, Sequence[Tensor], Tensor | None], Tensor]
-Recording = Callable[[], Tensor]
+Compute = Callable[[Layout, Sequence[Tensor], Tensor | None], ForwardOutput]
+Recording = Callable[[], ForwardOutput]
 # Takes a function and gives one that repeats its device work, without running its Python.
 GraphCapture = Callable[[Recording], Recording]
 
@@ -51,7 +52,7 @@ class CudaGraphCapture:
         ):
             output = work()
 
-        def replay() -> Tensor:
+        def replay() -> ForwardOutput:
             graph.replay()
             return output
 
@@ -71,7 +72,7 @@ def _no_collection() -> Iterator[None]:
 
 
 def decode_shapes(max_requests: int, max_width: int) -> list[GraphShape]:
-    """For steps that only decode, smallest first. Shapes with drafts get a coarser ladder."""
+    """For steps that only decode, smallest first. Shapes with drafts come in coarser sizes."""
     doubling = [2**power for power in range(MAX_DECODE_TOKENS.bit_length())]
     fine = [*doubling, *range(8, 128, 8), *range(128, MAX_DECODE_TOKENS, 16)]
     sizes = {
@@ -152,10 +153,10 @@ class GraphRunner:
     def shape_for(self, layout: Layout) -> GraphShape | None:
         return next((shape for shape in self._shapes if shape.holds(layout)), None)
 
-    def replay(self, shape: GraphShape, layout: Layout, incoming: Tensor | None) -> Tensor:
+    def replay(self, shape: GraphShape, layout: Layout, incoming: Tensor | None) -> ForwardOutput:
         graph = self._graphs[shape]
         arrays = layout.padded(self._request_table, shape).indices(self._request_table)
         graph.inputs.copy_(pack(arrays, self._request_table.device), non_blocking=True)
         if self._incoming is not None and incoming is not None:
             self._incoming[: layout.num_tokens] = incoming
-        return graph.replay()[: layout.num_tokens]
+        return graph.replay().head(layout.num_tokens)

@@ -1,4 +1,4 @@
-"""A model with its KV caches: give it a layout, and it returns hidden states."""
+"""A model with its KV pool: give it a layout, and it returns hidden states."""
 
 from collections.abc import Sequence
 
@@ -14,8 +14,8 @@ from gpu_worker.forward.cuda_graph import (
     decode_shapes,
     launch_bound_tokens,
 )
-from gpu_worker.kernels.ops import Ops
-from gpu_worker.models.model import Model
+from gpu_worker.kv_cache.pool import KVPool
+from gpu_worker.models.model import ForwardOutput, Model
 from gpu_worker.platform.copies import to_device
 
 
@@ -24,17 +24,15 @@ class ModelForward:
         self,
         model: Model,
         request_table: RequestTable,
-        ops: Ops,
-        num_blocks: int,
+        pool: KVPool,
         dtype: torch.dtype,
+        aux_layers: Sequence[int] = (),
     ) -> None:
         self.model = model
-        self.caches = [
-            ops.allocate_cache(num_blocks, request_table.block_size, kv_heads, head_dim, dtype)
-            for kv_heads, head_dim in model.kv_shapes
-        ]
+        self.pool = pool
         self._request_table = request_table
         self._dtype = dtype
+        self._aux_layers = aux_layers
         self._graphs: GraphRunner | None = None
 
     def capture(
@@ -57,8 +55,8 @@ class ModelForward:
         shape = (tokens, self.model.hidden_size)
         return torch.zeros(shape, dtype=self._dtype, device=self._request_table.device)
 
-    def run(self, layout: Layout, incoming: Tensor | None = None) -> Tensor:
-        """[tokens, hidden], which the next run may overwrite."""
+    def run(self, layout: Layout, incoming: Tensor | None = None) -> ForwardOutput:
+        """The next run may overwrite its tensors."""
         if self._graphs and (shape := self._graphs.shape_for(layout)):
             return self._graphs.replay(shape, layout, incoming)
         indices = to_device(layout.indices(self._request_table), self._request_table.device)
@@ -66,7 +64,6 @@ class ModelForward:
 
     def _compute(
         self, layout: Layout, indices: Sequence[Tensor], incoming: Tensor | None
-    ) -> Tensor:
-        return self.model.forward(
-            build_batch(self._request_table, layout, indices), self.caches, incoming
-        )
+    ) -> ForwardOutput:
+        batch = build_batch(self._request_table, layout, indices)
+        return self.model.forward(batch, self.pool.caches, incoming, self._aux_layers)

@@ -1,7 +1,7 @@
 """The flat, unpadded batch that one forward pass computes."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -22,7 +22,7 @@ class ForwardBatch:
     slot_mapping: Tensor  # [tokens] int64: block id * block size + offset; -1 writes nothing
     query_start_loc: Tensor  # [requests + 1] int32: where each request's tokens begin
     seq_lens: Tensor  # [requests] int32: its tokens in the cache, this step's included
-    block_tables: Tensor  # [requests, blocks] int32; entries past the context are arbitrary
+    block_tables: Tensor  # [requests, blocks] int32; arbitrary outside context and window
 
     # The host knows these, so choosing a kernel and its grid never waits for the device.
     num_decodes: int  # leading requests that have one token, plus any drafts
@@ -33,8 +33,20 @@ class ForwardBatch:
     # A graph with prompt chunks serves any lengths, so there the host knows only upper bounds:
     # of `prefill_lens`, just their number and their sum. Only `TritonOps` takes such a batch.
     bounds_only: bool = False
+    # The slot mapping and block tables of each cache group after the first, whose own are above.
+    other_groups: tuple[tuple[Tensor, Tensor], ...] = ()
 
     memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def for_group(self, group: int) -> "ForwardBatch":
+        """The batch as the layers of one cache group see it. Kernels are given only these."""
+        if group == 0:
+            return self
+        slots, tables = self.other_groups[group - 1]
+        return self.once(
+            ("group", group),
+            lambda: replace(self, slot_mapping=slots, block_tables=tables, other_groups=()),
+        )
 
     def once(self, key: Hashable, derive: Callable[[], T]) -> T:
         """Let the first layer work something out from this batch for all the later ones.

@@ -1,13 +1,12 @@
 """The operations that models and the sampler are written in, whatever the device.
 
-`TritonOps` runs them on a GPU and `TorchOps` on a CPU. `reference.py` says in a few lines what
-each one computes, and both are tested against that.
+`TritonOps` runs them on a GPU, and `NativeOps` or `TorchOps` on a CPU. `reference.py` says in a few
+lines what each one computes, and every backend is checked against that.
 """
 
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
@@ -15,37 +14,40 @@ from gpu_worker.kernels.forward_batch import ForwardBatch
 
 @dataclass(frozen=True, slots=True, eq=False)
 class KVCache:
-    """One layer's keys and values.
+    """One layer's keys and values: strided views of its part of every block in the pool.
 
-    Heads come first, so what one head reads from one block is a single run of memory. A slot
-    that has not been written may hold anything, NaN included.
+    A slot that has not been written may hold anything, NaN included.
     """
 
-    data: Tensor  # [2, kv_heads, blocks, block_size, head_dim], contiguous: keys, then values
-
-    @property
-    def keys(self) -> Tensor:
-        return self.data[0]
-
-    @property
-    def values(self) -> Tensor:
-        return self.data[1]
+    keys: Tensor  # [blocks, kv_heads, block_size, head_dim]
+    values: Tensor  # the same
+    group: int = 0  # the cache group whose block tables lead to this layer's blocks
 
     @property
     def kv_heads(self) -> int:
-        return self.data.shape[1]
-
-    @property
-    def slots(self) -> int:
-        return self.data.shape[2] * self.data.shape[3]
+        return self.keys.shape[1]
 
     @property
     def block_size(self) -> int:
-        return self.data.shape[3]
+        return self.keys.shape[2]
 
     @property
     def head_dim(self) -> int:
-        return self.data.shape[4]
+        return self.keys.shape[3]
+
+    @property
+    def block_stride(self) -> int:
+        """From one block to the next, in units of `head_dim` elements."""
+        return self.keys.stride(0) // self.head_dim
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionSpec:
+    """How a layer turns queries and keys into weights."""
+
+    scale: float
+    window: int | None = None  # a token sees this many positions, its own among them
+    softcap: float | None = None  # scores are squashed to within this of zero
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -104,19 +106,41 @@ class Ops(Protocol):
     model on one decoding token and on the longest prompt chunk, and sample with both flags set.
     """
 
-    def allocate_cache(
-        self, blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
-    ) -> KVCache:
-        """One layer's cache: 2 * blocks * block_size * kv_heads * head_dim elements."""
+    def view_cache(self, memory: Tensor, block_size: int, kv_heads: int, head_dim: int) -> KVCache:
+        """Lay a layer's cache out in [blocks, 2 * kv_heads * block_size * head_dim] of the pool.
 
-    def prepare_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """`weight` is [outputs, inputs]. It is left as it is, so it can also be an embedding."""
+        The rows of `memory` lie any multiple of `head_dim` apart. The order in one is up to the
+        backend.
+        """
+
+    def prepare_linear(
+        self, weight: Tensor, bias: Tensor | None = None, wide: bool = False
+    ) -> Linear:
+        """`weight` is [outputs, inputs]. It is left as it is, so it can also be an embedding.
+
+        A `wide` product returns float32, whatever the weight's dtype.
+        """
 
     def prepare_experts(self, gate_up: Tensor, down: Tensor, first_expert: int = 0) -> Experts:
         """The experts numbered from `first_expert`, each a gated SiLU MLP.
 
         `gate_up` is [experts, 2 * width, hidden], gates first; `down` is [experts, hidden, width].
         """
+
+    def route(self, scores: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        """Each token's best experts and their float32 weights, from [tokens, experts].
+
+        A weight is a softmax over all the experts, or if `renormalize` over the chosen ones.
+        """
+
+    def embed(self, table: Tensor, token_ids: Tensor, first: int | None = None) -> Tensor:
+        """Rows of a table. A shard holds the ids from `first` on, and gives zeros for others."""
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        """Multiply in place, and return `x`."""
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        """The sum, in a new tensor."""
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
@@ -145,18 +169,12 @@ class Ops(Protocol):
         """Store keys and values as they are. Both are [tokens, kv_heads, head_dim], any strides."""
 
     def attention(
-        self,
-        queries: Tensor,
-        cache: KVCache,
-        batch: ForwardBatch,
-        scale: float,
-        window: int | None = None,
-        softcap: float | None = None,
+        self, queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
     ) -> Tensor:
         """Causal attention over the cache, which already holds this step's keys and values.
 
-        `queries` (any strides) and the result (contiguous) are [tokens, heads, head_dim]. A token
-        sees the last `window` positions, its own among them. A padding token's result is zero.
+        `queries` (any strides) and the result (contiguous) are [tokens, heads, head_dim]. A padding
+        token's result is zero. A block table's columns behind the window are never followed.
         """
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:

@@ -1,6 +1,6 @@
 """What each operation computes, in plain PyTorch: the twins that the kernels are tested against.
 
-They are written to be read, and nothing that serves requests calls them.
+They are written to be read, and only tests and the start-up check call them.
 """
 
 import torch
@@ -9,7 +9,22 @@ from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.noise import gumbel_noise
-from gpu_worker.kernels.ops import HeadNorm, KVCache, SamplingMetadata
+from gpu_worker.kernels.ops import AttentionSpec, HeadNorm, KVCache, SamplingMetadata
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+
+
+def embed(table: Tensor, token_ids: Tensor, first: int | None = None) -> Tensor:
+    rows = token_ids.long() - (first or 0)
+    held = (rows >= 0) & (rows < len(table))
+    return torch.where(held[:, None], table[rows * held], 0)
+
+
+def route(scores: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    weights, ids = scores.float().softmax(-1).topk(top_k)
+    return ids, weights / weights.sum(-1, keepdim=True) if renormalize else weights
 
 
 def rms_norm(
@@ -46,18 +61,13 @@ def rope_and_store(
 
 def store(keys: Tensor, values: Tensor, cache: KVCache, batch: ForwardBatch) -> None:
     live = batch.slot_mapping >= 0
-    cache.keys.flatten(1, 2)[:, batch.slot_mapping[live]] = keys[live].transpose(0, 1)
-    cache.values.flatten(1, 2)[:, batch.slot_mapping[live]] = values[live].transpose(0, 1)
+    slots = batch.slot_mapping[live]
+    blocks, offsets = slots // cache.block_size, slots % cache.block_size
+    cache.keys[blocks, :, offsets] = keys[live]
+    cache.values[blocks, :, offsets] = values[live]
 
 
-def attention(
-    queries: Tensor,
-    cache: KVCache,
-    batch: ForwardBatch,
-    scale: float,
-    window: int | None = None,
-    softcap: float | None = None,
-) -> Tensor:
+def attention(queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec) -> Tensor:
     out = queries.new_zeros(queries.shape)
     starts = batch.query_start_loc.tolist()
     group = queries.shape[1] // cache.kv_heads
@@ -65,16 +75,19 @@ def attention(
         if context == 0:
             continue
         first, last = starts[request : request + 2]
-        seen = torch.arange(context, device=queries.device)
-        at = batch.block_tables[request, seen // cache.block_size], seen % cache.block_size
-        keys = cache.keys[:, *at].repeat_interleave(group, 0).float()
-        values = cache.values[:, *at].repeat_interleave(group, 0).float()
-        scores = torch.einsum("qhd,hkd->hqk", queries[first:last].float(), keys) * scale
-        if softcap is not None:
-            scores = torch.tanh(scores / softcap) * softcap
-        age = seen[context - (last - first) :, None] - seen
-        scores = scores.masked_fill((age < 0) | (age >= (window or context)), -torch.inf)
-        out[first:last] = torch.einsum("hqk,hkd->qhd", scores.softmax(-1), values)
+        oldest = max(context - (last - first) + 1 - (spec.window or context), 0)
+        seen = torch.arange(oldest, context, device=queries.device)
+        blocks = batch.block_tables[request, seen // cache.block_size]
+        keys, values = (
+            stored[blocks, :, seen % cache.block_size].repeat_interleave(group, 1).float()
+            for stored in (cache.keys, cache.values)
+        )
+        scores = torch.einsum("qhd,khd->hqk", queries[first:last].float(), keys) * spec.scale
+        if spec.softcap is not None:
+            scores = torch.tanh(scores / spec.softcap) * spec.softcap
+        age = seen[len(seen) - (last - first) :, None] - seen
+        scores = scores.masked_fill((age < 0) | (age >= (spec.window or context)), -torch.inf)
+        out[first:last] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
     return out
 
 

@@ -10,7 +10,7 @@ def select_ops(device: torch.device) -> Ops:
     if device.type == "cuda":
         from gpu_worker.kernels.gpu.ops import TritonOps
 
-        return TritonOps(device, torch.cuda.get_device_properties(device).multi_processor_count)
+        return TritonOps(torch.cuda.get_device_properties(device).multi_processor_count)
     from gpu_worker.kernels.cpu.ops import TorchOps
 
     return TorchOps()

@@ -11,9 +11,12 @@ from gpu_worker.checkpoint.weights import DummyWeights, StoredWeights, Weights
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import check_layout
 from gpu_worker.kernels.ops import Ops
-from gpu_worker.layers.linear import Builder
+from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.models.decoder import Decoder
 from gpu_worker.models.model import Model
+from gpu_worker.platform.device import is_out_of_memory
+from gpu_worker.quantization.method import MethodFor
+from gpu_worker.quantization.unquantized import unquantized
 from octavo_core.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -26,6 +29,7 @@ def load_model(
     dtype: torch.dtype,
     group: Group,
     max_context: int | None = None,
+    method_for: MethodFor = unquantized,
 ) -> Model:
     """The model will take positions below `max_context`, by default all that it was made for."""
     config, started = checkpoint.config, time.monotonic()
@@ -34,16 +38,22 @@ def load_model(
     model: Model
     try:
         if isinstance(config, DecoderConfig):
-            build = Builder(config, _weights(checkpoint, device, dtype), ops, group)
-            model = Decoder(build, max_context or config.max_context)
+            build = LayerBuilder(
+                config=config,
+                weights=_weights(checkpoint, device, dtype),
+                method_for=method_for,
+                ops=ops,
+                group=group,
+                max_context=max_context or config.max_context,
+            )
+            model = Decoder(build)
         else:
             # Imported late: it takes seconds, which the native families are spared.
             from gpu_worker.models.transformers_backend import load_transformers_backend
 
             model = load_transformers_backend(checkpoint, ops, device, dtype)
     except RuntimeError as error:
-        # The CPU's allocator has no exception of its own.
-        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise StartupError(
             f"The weights do not fit in the memory of {device}; free some, or spread the model "

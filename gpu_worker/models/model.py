@@ -1,29 +1,47 @@
 """What the runner needs from a model, whoever wrote its layers."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import KVCache
+from gpu_worker.kv_cache.spec import KVCacheSpec
+
+
+class ForwardOutput(NamedTuple):
+    """What the LM head, the next stage, a drafter or a pooler reads. All are [tokens, hidden]."""
+
+    hidden: Tensor  # after the final norm, on the last stage
+    aux: tuple[Tensor, ...] = ()  # the residual stream as it enters each layer that was asked for
+
+    def head(self, tokens: int) -> "ForwardOutput":
+        return ForwardOutput(self.hidden[:tokens], tuple(each[:tokens] for each in self.aux))
 
 
 class Model(Protocol):
     """One rank's part of a decoder. Ranks that share a layer must make the same calls."""
 
-    kv_shapes: Sequence[tuple[int, int]]  # (kv_heads, head_dim) of each layer that it holds
+    windows: Sequence[int | None]  # of every layer of the model, on whichever stage
+    layer_indices: range  # of the layers that it holds
+    cache_specs: Sequence[KVCacheSpec]  # of those
     first_stage: bool  # it holds the embedding
     last_stage: bool  # it holds the head
     hidden_size: int
-    capturable: bool  # `forward` and `logits` may run inside a CUDA graph
+    capturable: bool  # `forward` and `logits` may be recorded and replayed
 
     def forward(
-        self, batch: ForwardBatch, caches: Sequence[KVCache], hidden: Tensor | None = None
-    ) -> Tensor:
-        """Run its layers, writing their KV, and return [tokens, hidden_size].
+        self,
+        batch: ForwardBatch,
+        caches: Sequence[KVCache],
+        hidden: Tensor | None = None,
+        aux_layers: Sequence[int] = (),
+    ) -> ForwardOutput:
+        """Run its layers, writing their KV.
 
-        `hidden` is what the stage before returned.
+        `hidden` is what the stage before returned. On the first stage it takes the place of the
+        tokens' embeddings. `aux_layers` are some of `layer_indices`, in rising order.
         """
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -17,7 +17,10 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.checkpoint.transformers_config import first_line, unsupported
 from gpu_worker.kernels.forward_batch import ForwardBatch
-from gpu_worker.kernels.ops import KVCache, Ops
+from gpu_worker.kernels.ops import AttentionSpec, KVCache, Ops
+from gpu_worker.kv_cache.pool import BlockLayout, KVPool
+from gpu_worker.kv_cache.spec import KVCacheSpec
+from gpu_worker.models.model import ForwardOutput
 from octavo_core.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -40,17 +43,24 @@ class TransformersBackend:
     def __init__(self, model: Any, ops: Ops) -> None:
         self.first_stage = self.last_stage = True
         self.capturable = False  # model code is free to wait for the device
-        self.hidden_size = 0  # this and kv_shapes are learnt in the trial
-        self.kv_shapes: Sequence[tuple[int, int]] = []
+        # These are learnt in the trial.
+        self.hidden_size = 0
+        self.windows: Sequence[int | None] = []
+        self.layer_indices = range(0)
+        self.cache_specs: Sequence[KVCacheSpec] = []
         self._model, self._ops = model, ops
         self._name, self._config = model.config.model_type, model.config.get_text_config()
         self._body = model.get_decoder()
 
     def forward(
-        self, batch: ForwardBatch, caches: Sequence[KVCache], hidden: Tensor | None = None
-    ) -> Tensor:
+        self,
+        batch: ForwardBatch,
+        caches: Sequence[KVCache],
+        hidden: Tensor | None = None,
+        aux_layers: Sequence[int] = (),
+    ) -> ForwardOutput:
         remaining = iter(caches)
-        return self._run_body(batch, lambda keys: next(remaining))
+        return self._run_body(batch, lambda spec: next(remaining), hidden, aux_layers)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Models scale or cap logits in their own ways, so run the model with its body skipped."""
@@ -71,24 +81,34 @@ class TransformersBackend:
         expected = self._model(input_ids=tokens[None], use_cache=False).logits[0].float()
         AttentionInterface.register("octavo", _attention)
         self._model.set_attn_implementation("octavo")
+        specs: list[KVCacheSpec] = []
         caches: list[KVCache] = []
 
-        def allocate(keys: Tensor) -> KVCache:
-            _, kv_heads, head_dim = keys.shape
-            caches.append(self._ops.allocate_cache(1, TRIAL_BLOCK, kv_heads, head_dim, dtype))
+        def allocate(spec: KVCacheSpec) -> KVCache:
+            specs.append(spec)
+            caches.extend(
+                KVPool(BlockLayout([spec], [0], TRIAL_BLOCK), 1, self._ops, device).caches
+            )
             return caches[-1]
 
         # The second chunk knows of the first only through the cache.
-        first = self._run_body(_chunk(tokens, 0, length // 2), allocate)
-        second = self.forward(_chunk(tokens, length // 2, length), caches)
+        first = self._run_body(_chunk(tokens, 0, length // 2), allocate).hidden
+        second = self.forward(_chunk(tokens, length // 2, length), caches).hidden
         error = (self.logits(torch.cat([first, second])) - expected).norm()
         spread = (expected - expected.mean(-1, keepdim=True)).norm()
         if not caches or not error <= spread * (1e-3 if dtype == torch.float32 else 0.2):
             raise unsupported(self._name, f"paged attention changes its logits in {dtype}")
         self.hidden_size = first.shape[1]
-        self.kv_shapes = [(cache.kv_heads, cache.head_dim) for cache in caches]
+        self.cache_specs, self.layer_indices = specs, range(len(specs))
+        self.windows = [spec.window for spec in specs]
 
-    def _run_body(self, batch: ForwardBatch, next_cache: Callable[[Tensor], KVCache]) -> Tensor:
+    def _run_body(
+        self,
+        batch: ForwardBatch,
+        next_cache: Callable[[KVCacheSpec], KVCache],
+        embeddings: Tensor | None = None,
+        aux_layers: Sequence[int] = (),
+    ) -> ForwardOutput:
         calls = count()
 
         def attend(module: Any, queries: Tensor, keys: Tensor, values: Tensor, **given: Any) -> Any:
@@ -96,19 +116,23 @@ class TransformersBackend:
                 raise unsupported(self._name, f"its attention uses {feature}")
             window = self._window(getattr(module, "layer_idx", next(calls)), given)
             scale = given.get("scaling") or queries.shape[-1] ** -0.5
-            cache = next_cache(keys)
-            self._ops.store(keys, values, cache, batch)
-            return self._ops.attention(queries, cache, batch, scale, window, given.get("softcap"))
+            cache = next_cache(KVCacheSpec(keys.shape[1], keys.shape[2], keys.dtype, window))
+            own = batch.for_group(cache.group)
+            self._ops.store(keys, values, cache, own)
+            spec = AttentionSpec(scale, window, given.get("softcap"))
+            return self._ops.attention(queries, cache, own, spec)
 
         output = self._body(
-            input_ids=batch.token_ids[None].long(),
+            input_ids=batch.token_ids[None].long() if embeddings is None else None,
+            inputs_embeds=None if embeddings is None else embeddings[None],
             position_ids=batch.positions[None].long(),
             use_cache=False,
+            output_hidden_states=bool(aux_layers),
             paged_attention=attend,
         )
         self._output_type = type(output)
-        hidden: Tensor = output.last_hidden_state[0]
-        return hidden
+        aux = tuple(output.hidden_states[layer][0] for layer in aux_layers)
+        return ForwardOutput(output.last_hidden_state[0], aux)
 
     def _window(self, layer: int | None, given: dict[str, Any]) -> int | None:
         """Some models state their window only in a mask, and no mask is built for our attention."""

@@ -67,6 +67,13 @@ def make_current(device: torch.device) -> None:
         torch.cuda.set_device(device)
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    # The CPU's allocator has no exception of its own.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(
+        error
+    )
+
+
 def choose_dtype(settings: WorkerSettings, device: torch.device, native: str) -> torch.dtype:
     if settings.dtype != "auto":
         named: torch.dtype = getattr(torch, settings.dtype)

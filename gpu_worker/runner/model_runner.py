@@ -1,4 +1,4 @@
-"""The runner: everything between a `Plan` and a `StepResult`.
+"""The model runner: everything between a `Plan` and a `StepResult`.
 
 A step is `forward`, then `sample`. Both only queue work on the device and read nothing back, so
 the next step can be launched while this one runs. The one exception is sampling under a grammar.
@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from gpu_worker.batch.layout import ragged
-from gpu_worker.batch.request_table import RequestTable
+from gpu_worker.batch.request_table import RequestTable, RowState
 from gpu_worker.batch.step_inputs import StepInputs
 from gpu_worker.forward.cuda_graph import GraphCapture
 from gpu_worker.forward.model_forward import ModelForward
+from gpu_worker.models.model import ForwardOutput
 from gpu_worker.platform.copies import Event, to_device, to_host
 from gpu_worker.platform.device import make_current
 from gpu_worker.runner.async_output import AsyncOutput, Timeline
@@ -38,7 +39,7 @@ class ForwardPass:
 
     number: int
     inputs: StepInputs
-    hidden: Tensor  # [tokens, hidden]
+    output: ForwardOutput
     drafts: Drafts | None
     newest: NewestTokens | None
     timeline: Timeline
@@ -46,7 +47,8 @@ class ForwardPass:
     @property
     def outgoing(self) -> list[Tensor]:
         """What the next stage receives, in order."""
-        return [self.drafts.token_ids, self.hidden] if self.drafts else [self.hidden]
+        hidden = [self.output.hidden] if len(self.inputs.rows) else []
+        return [self.drafts.token_ids, *hidden] if self.drafts else hidden
 
 
 class ModelRunner:
@@ -70,6 +72,9 @@ class ModelRunner:
         self._grammars = grammars
         self._masks = GrammarMasks(request_table, grammars, spec.spec_tokens)
         self._logprobs = LogprobsReporter(request_table, model_forward.model)
+        self._row_states: list[RowState] = [sampler]
+        if model_forward.model.last_stage:
+            self._row_states += [self._masks, self._logprobs]
         self._last_end = Event(request_table.device)
 
     def launch(self, plan: Plan) -> AsyncOutput:
@@ -88,35 +93,37 @@ class ModelRunner:
         inputs = StepInputs(plan, drafts.places if drafts else plan.drafts, request_table)
         newest = self._masks.fetch_newest(inputs)
 
-        incoming = None
-        if receive:
+        if not len(plan.rows):  # it only releases rows
+            output = ForwardOutput(self.model_forward.blank_hidden(0))
+        elif receive:
             receive(incoming := self.model_forward.blank_hidden(inputs.layout.num_tokens))
-            start = drafted = Event(
-                request_table.device
-            )  # waiting for the stage before is idle time
-        hidden = self.model_forward.run(inputs.layout, incoming)
+            start = drafted = Event(incoming.device)  # waiting for the stage before is idle time
+            output = self.model_forward.run(inputs.layout, incoming)
+        else:
+            output = self.model_forward.run(inputs.layout)
         request_table.advance(inputs.rows, inputs.counts, inputs.drafts)
 
         timeline = Timeline(self._last_end, start, drafted, end=drafted)
         if not last_stage:
-            hidden = hidden.clone()  # it is sent later, and a graph reuses its output
+            output = ForwardOutput(output.hidden.clone())  # sent later, and a replay reuses it
             self._finish(timeline)
         return ForwardPass(
             number=plan.number,
             inputs=inputs,
-            hidden=hidden,
+            output=output,
             drafts=drafts,
             newest=newest,
             timeline=timeline,
         )
 
     def _apply(self, plan: Plan) -> None:
-        self.speculator.track(plan, fresh_blocks=self.request_table.apply(plan))
-        for new_request in plan.new_requests:
-            self._sampler.admit(new_request)
-            if self.model_forward.model.last_stage:
-                self._masks.admit(new_request)
-                self._logprobs.admit(new_request)
+        self.request_table.apply(plan)
+        self.speculator.track(plan)
+        for part in self._row_states:
+            for row in plan.released_rows.tolist():
+                part.release(row)
+            for new_request in plan.new_requests:
+                part.admit(new_request)
 
     @torch.inference_mode()
     def sample(self, forward: ForwardPass) -> AsyncOutput:
@@ -130,26 +137,33 @@ class ModelRunner:
             timeline=forward.timeline,
             proposed=no_drafts,
             accepted=no_drafts,
-            prompt_logprobs=self._logprobs.of_prompts(forward.hidden, inputs),
+            prompt_logprobs=self._logprobs.of_prompts(forward.output.hidden, inputs),
         )
+        accepted = None
         if inputs.samples.any():
-            logits = self._logits(forward)
-            distributions = self._logprobs.keep(logits, inputs)
-            if forward.newest:
-                output.errors = self._masks.apply(logits, inputs, forward.newest)
-            rows = inputs.rows[inputs.sample_entries]
-            token_ids = self._sampler.choose(logits, rows, inputs.sample_offsets)
-            output.token_ids = to_host(token_ids)
-            if distributions:
-                output.logprobs = distributions.report(token_ids)
+            token_ids = self._choose_tokens(forward, output)
             if forward.drafts:
-                verdict = self.speculator.verify(forward.drafts, inputs, token_ids)
-                output.proposed, output.accepted = map(to_host, verdict)
+                proposed, accepted = self.speculator.verify(forward.drafts, inputs, token_ids)
+                output.proposed, output.accepted = to_host(proposed), to_host(accepted)
+        if len(inputs.rows):
+            self.speculator.observe(inputs, forward.output, accepted)
         self._finish(forward.timeline)
         return output
 
+    def _choose_tokens(self, forward: ForwardPass, output: AsyncOutput) -> Tensor:
+        inputs, logits = forward.inputs, self._logits(forward)
+        distributions = self._logprobs.keep(logits, inputs)
+        if forward.newest:
+            output.errors = self._masks.apply(logits, inputs, forward.newest)
+        rows = inputs.rows[inputs.sample_entries]
+        token_ids = self._sampler.choose(logits, rows, inputs.sample_offsets)
+        output.token_ids = to_host(token_ids)
+        if distributions:
+            output.logprobs = distributions.report(token_ids)
+        return token_ids
+
     def _logits(self, forward: ForwardPass) -> Tensor:
-        hidden, tokens = forward.hidden, forward.inputs.sampled_tokens()
+        hidden, tokens = forward.output.hidden, forward.inputs.sampled_tokens()
         if len(tokens) < len(hidden):
             [index] = to_device([tokens], hidden.device)
             hidden = hidden[index]
@@ -204,5 +218,6 @@ class ModelRunner:
             self._sampler,
             self._masks,
             self._logprobs,
+            self._row_states,
         )
         torch.cuda.empty_cache()

@@ -97,8 +97,7 @@ class GrammarMasks:
 
     def admit(self, new_request: NewRequest) -> None:
         row, grammar = new_request.row, new_request.sampling.grammar
-        if previous := self._constraints.pop(row, None):
-            previous.matcher.cancel()
+        self.release(row)
         self._constrained[row] = bool(grammar)
         if grammar:
             matcher = self._compiler.start(
@@ -106,8 +105,12 @@ class GrammarMasks:
             )
             self._constraints[row] = _Constraint(matcher, len(new_request.token_ids))
 
+    def release(self, row: int) -> None:
+        if constraint := self._constraints.pop(row, None):
+            constraint.matcher.cancel()
+
     def fetch_newest(self, inputs: StepInputs) -> NewestTokens | None:
-        """Call it once the drafts are in the tables, and before the forward pass."""
+        """Call it once the drafts are in the request table, and before the forward pass."""
         chosen = np.flatnonzero(self._constrained[inputs.rows] & (inputs.samples > 0))
         if not len(chosen):
             return None
@@ -173,7 +176,7 @@ def _allows(mask: Array, token: int) -> bool:
 def _forbid(logits: Tensor, host_samples: Array, bitmask: Array) -> None:
     samples, words = to_device([host_samples, bitmask], logits.device)
     # Unpacked by the byte: as int32, each temporary would be as large as the logits, and the
-    # rehearsal that sized the KV pool had no grammar.
+    # profile run that sized the KV pool had no grammar.
     octets = words.view(torch.uint8)
     bits = torch.arange(8, dtype=torch.uint8, device=logits.device)
     forbidden = ((octets[:, :, None] >> bits) & 1 == 0).flatten(1)[:, : logits.shape[1]]

@@ -31,7 +31,7 @@ class Distributions:
     spans: list[tuple[int, int, int]]  # each entry, its samples and its alternatives
 
     def report(self, token_ids: Tensor) -> dict[int, Logprobs]:
-        """By entry. Like every download, they are filled in once the step is done."""
+        """By entry. Like every copy to the host, they are filled in once the step is done."""
         most = max(alternatives for _, _, alternatives in self.spans)
         chosen = token_ids[self.samples].clamp(min=0)
         chosen_values, top_ids, top = map(to_host, _summarise(self.logprobs, chosen, most))
@@ -57,6 +57,9 @@ class LogprobsReporter:
         delivered = len(new_request.token_ids) > new_request.prompt_len  # with the first token
         unwanted = s.prompt_logprobs is None or delivered
         self._for_prompt[new_request.row] = _UNWANTED if unwanted else s.prompt_logprobs
+
+    def release(self, row: int) -> None:
+        self._for_output[row] = self._for_prompt[row] = _UNWANTED
 
     def keep(self, logits: Tensor, inputs: StepInputs) -> Distributions | None:
         alternatives: Array = self._for_output[inputs.rows]

@@ -54,6 +54,9 @@ class Penalties:
                 np.array(token_ids, np.int64), np.array(values, np.float32), np.array(ends)
             )
 
+    def release(self, row: int) -> None:
+        self._biases.pop(row, None)
+
     def apply(self, logits: Tensor, rows: Array, offsets: Array, positions: Tensor) -> None:
         """Adjust [samples, vocabulary] logits in place, for the tokens due at `positions`."""
         biased = np.flatnonzero(self._biased_until[rows] > self._request_table.min_computed[rows])

@@ -56,6 +56,9 @@ class Sampler:
         self._truncates[new_request.row] = s.temperature > 0 and limited
         self._penalties.admit(new_request)
 
+    def release(self, row: int) -> None:
+        self._penalties.release(row)
+
     def choose(self, logits: Tensor, rows: Array, offsets: Array) -> Tensor:
         """Fill the places at these offsets from each row's next input, and return their tokens.
 

@@ -1,6 +1,6 @@
 """Drafts from a small model, which draws with the same noise as the large one.
 
-It has its own KV pool, addressed by the same block ids, so the scheduler's ledger serves both.
+It has its own KV pool, addressed by the same block ids, so the scheduler's block pool serves both.
 That pool is filled lazily: a row's KV is brought up to date only when the row is asked for drafts,
 so a server that has stopped drafting pays nothing. The host keeps what this takes:
 
@@ -21,10 +21,10 @@ from gpu_worker.forward.cuda_graph import GraphCapture
 from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import KVCache
-from gpu_worker.models.model import Model
+from gpu_worker.models.model import ForwardOutput, Model
 from gpu_worker.platform.copies import Array, to_device
 from gpu_worker.sampling.sampler import Sampler
-from gpu_worker.speculation.drafter import NO_DRAFT
+from gpu_worker.speculation.drafter import NO_DRAFT, Drafter
 from octavo_core.protocol.plan import Plan
 from octavo_core.protocol.replica import ReplicaSpec
 
@@ -36,7 +36,9 @@ class VocabPadded:
     """A model made to take and give the ids of another, whose vocabulary is padded differently."""
 
     def __init__(self, model: Model, own_size: int, wanted_size: int) -> None:
-        self.kv_shapes = model.kv_shapes
+        self.windows = model.windows
+        self.layer_indices = model.layer_indices
+        self.cache_specs = model.cache_specs
         self.first_stage = model.first_stage
         self.last_stage = model.last_stage
         self.hidden_size = model.hidden_size
@@ -46,17 +48,21 @@ class VocabPadded:
         self._wanted_size = wanted_size
 
     def forward(
-        self, batch: ForwardBatch, caches: Sequence[KVCache], hidden: Tensor | None = None
-    ) -> Tensor:
+        self,
+        batch: ForwardBatch,
+        caches: Sequence[KVCache],
+        hidden: Tensor | None = None,
+        aux_layers: Sequence[int] = (),
+    ) -> ForwardOutput:
         batch.token_ids.clamp_(max=self._own_size - 1)
-        return self._model.forward(batch, caches, hidden)
+        return self._model.forward(batch, caches, hidden, aux_layers)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._model.logits(hidden)
         return F.pad(logits, (0, self._wanted_size - self._own_size), value=-torch.inf)
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     def __init__(
         self,
         model_forward: ModelForward,
@@ -72,17 +78,24 @@ class ModelDrafter:
         self._budget = spec.max_num_batched_tokens
         self._context = context
         self._lags = np.zeros(request_table.count, np.int32)
+        self._blocks: list[list[int]] = [[] for _ in range(request_table.count)]
         self._complete = np.zeros(spec.num_blocks, np.bool_)
         self._complete_blocks = np.zeros(request_table.count, np.int32)  # leading ones, by row
 
     def capture(self, record: GraphCapture) -> None:
         self.model_forward.capture(record, 1 + SHORT_LAG, self._budget, mixed=False)
 
-    def track(self, plan: Plan, fresh_blocks: Sequence[int]) -> None:
-        self._complete[list(fresh_blocks)] = False
+    def track(self, plan: Plan) -> None:
         for new_request in plan.new_requests:
             self._lags[new_request.row] = new_request.computed
+            self._blocks[new_request.row] = []
             self._complete_blocks[new_request.row] = 0
+        # With a draft model there is one cache group, so each row's blocks arrive in order.
+        table = self._request_table
+        for row, block in zip(plan.block_rows.tolist(), plan.block_ids.tolist(), strict=True):
+            self._blocks[row].append(block)
+            if len(self._blocks[row]) * table.block_size > table.min_computed[row]:
+                self._complete[block] = False  # no prefix hit: it is about to be written
         plain = plan.drafts == 0
         self._lags[plan.rows[plain]] += plan.counts[plain]
 
@@ -107,9 +120,8 @@ class ModelDrafter:
     def _draft_one(self, rows: Array, depth: int) -> Tensor:
         """Run the token at `depth` from each row's next input, and choose the one after it."""
         lags = self._lags[rows] * (depth == 0)
-        hidden = self.model_forward.run(
-            Layout.of(self._request_table, rows, depth - lags, 1 + lags, len(rows))
-        )
+        layout = Layout.of(self._request_table, rows, depth - lags, 1 + lags, len(rows))
+        hidden = self.model_forward.run(layout).hidden
         if lags.any():
             [last] = to_device([np.cumsum(1 + lags) - 1], hidden.device)
             hidden = hidden[last]
@@ -137,7 +149,7 @@ class ModelDrafter:
 
     def _skip_complete_blocks(self, row: int) -> None:
         request_table = self._request_table
-        blocks, count = request_table.blocks[row], int(self._complete_blocks[row])
+        blocks, count = self._blocks[row], int(self._complete_blocks[row])
         while count < len(blocks) and self._complete[blocks[count]]:
             count += 1
         self._complete_blocks[row] = count
@@ -150,5 +162,5 @@ class ModelDrafter:
         known = int(self._complete_blocks[row])
         count = int(request_table.min_computed[row] - self._lags[row]) // request_table.block_size
         if count > known:
-            self._complete[request_table.blocks[row][known:count]] = True
+            self._complete[self._blocks[row][known:count]] = True
             self._complete_blocks[row] = count

@@ -1,34 +1,24 @@
-"""Drafts by look-up: find where the row's last few tokens came up before, and copy what followed.
+"""N-gram drafts: find where the row's last few tokens came up before, and copy what followed.
 
 It needs no model, and pays wherever the output repeats the prompt or itself: editing, extraction,
 code. The search runs on the device, because the host has not yet seen the newest tokens.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from gpu_worker.batch.request_table import RequestTable
-from gpu_worker.forward.cuda_graph import GraphCapture
 from gpu_worker.platform.copies import Array, to_device
-from gpu_worker.speculation.drafter import NO_DRAFT
-from octavo_core.protocol.plan import Plan
+from gpu_worker.speculation.drafter import NO_DRAFT, Drafter
 
 SHORTEST_MATCH = 2
 LONGEST_MATCH = 6
 LOOK_BACK = 32_768  # tokens
 
 
-class NgramDrafter:
+class NgramDrafter(Drafter):
     def __init__(self, request_table: RequestTable) -> None:
         self._request_table = request_table
-
-    def track(self, plan: Plan, fresh_blocks: Sequence[int]) -> None:
-        """The row tables are all the state that it needs."""
-
-    def capture(self, record: GraphCapture) -> None:
-        """Its shapes follow the context's length, so it has no graphs."""
 
     def propose(self, rows: Array, wanted: Array) -> Tensor:
         request_table = self._request_table

@@ -5,7 +5,7 @@ noise, penalties and mask that plain decoding would have used there. So drafts d
 tokens a step yields, and never which.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,7 @@ from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.batch.step_inputs import StepInputs
 from gpu_worker.distributed.group import Group
 from gpu_worker.forward.cuda_graph import GraphCapture
+from gpu_worker.models.model import ForwardOutput
 from gpu_worker.platform.copies import Array, to_device
 from gpu_worker.sampling.sampler import NO_TOKEN
 from gpu_worker.speculation.drafter import NO_DRAFT, Drafter
@@ -39,16 +40,20 @@ class Speculator:
         self._request_table = request_table
         self._group = group
 
-    def track(self, plan: Plan, fresh_blocks: Sequence[int]) -> None:
+    def track(self, plan: Plan) -> None:
         if self.drafter:
-            self.drafter.track(plan, fresh_blocks)
+            self.drafter.track(plan)
+
+    def observe(self, inputs: StepInputs, output: ForwardOutput, accepted: Tensor | None) -> None:
+        if self.drafter:
+            self.drafter.observe(inputs, output, accepted)
 
     def capture(self, record: GraphCapture) -> None:
         if self.drafter:
             self.drafter.capture(record)
 
     def draft(self, plan: Plan, receive: Callable[[Tensor], None] | None) -> Drafts | None:
-        """Write the plan's drafts into the row tables, behind each row's next input."""
+        """Write the plan's drafts into the request table, behind each row's next input."""
         if not plan.drafts.any():
             return None
         device = self._request_table.device
@@ -77,7 +82,7 @@ class Speculator:
         """Move each row past its accepted drafts. Returns the proposed and accepted, by entry.
 
         `chosen` holds the model's token for every sample. The one behind the last accepted draft
-        is already in the tables, so it is the row's next input.
+        is already in the request table, so it is the row's next input.
         """
         columns = np.arange(drafts.token_ids.shape[1] + 1)
         host_samples = np.minimum(inputs.first_samples[:, None] + columns, len(chosen) - 1)

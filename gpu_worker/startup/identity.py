@@ -1,4 +1,4 @@
-"""The model card: a replica's identity, and all else that a router needs to serve it."""
+"""The `ModelSpec`: a replica's identity, and all else that a router needs to serve it."""
 
 import hashlib
 import json
@@ -47,8 +47,8 @@ def describe_model(
     )
 
 
-def log_sampling_defaults(card: ModelSpec) -> None:
-    found = ", ".join(f"{name} {value}" for name, value in card.sampling_defaults.items())
+def log_sampling_defaults(model: ModelSpec) -> None:
+    found = ", ".join(f"{name} {value}" for name, value in model.sampling_defaults.items())
     log.info(
         "Sampling settings come from the request, then generation_config.json (%s), then the "
         "neutral defaults (temperature 1, no truncation, no penalty).",

@@ -1,13 +1,15 @@
 """How many KV blocks a replica has, and the longest context that they allow."""
 
 import logging
-from collections.abc import Callable, Iterable
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 
-from gpu_worker.models.model import Model
 from gpu_worker.platform.cgroup import available_memory
 from octavo_core.errors import StartupError
+from octavo_core.protocol.replica import KVGroupSpec
 from octavo_core.settings.worker import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -15,34 +17,52 @@ log = logging.getLogger(__name__)
 # A CPU's memory is shared with the other services, other replicas and whatever else is running.
 CPU_SHARE = 0.2
 GIB = 2**30
+# Kept free on a crowded card, for what the driver needs to hold the graphs.
+GPU_HEADROOM = 4 * GIB
 
 
-def block_bytes(models: Iterable[Model], block_size: int, dtype: torch.dtype) -> int:
-    """What one block costs this rank, over the keys and values of all its layers."""
-    width = sum(heads * head_dim for model in models for heads, head_dim in model.kv_shapes)
-    return 2 * width * block_size * dtype.itemsize
+@dataclass(frozen=True, slots=True)
+class KVDemand:
+    """What a request asks of the pool."""
+
+    groups: Sequence[KVGroupSpec]
+    block_size: int
+    block_bytes: int  # on this rank, a draft model's included
+    step_tokens: int
+
+    def blocks_for(self, tokens: int) -> int:
+        """The most that it holds at once while that many of its tokens get KV."""
+        return sum(g.max_blocks(tokens, self.step_tokens, self.block_size) for g in self.groups)
+
+    def longest_context(self, blocks: int, most: int) -> int:
+        # A request's last token needs no KV, so the count of lengths that fit is the context.
+        return bisect_right(range(most), blocks, key=self.blocks_for)
 
 
-def cpu_blocks(settings: WorkerSettings, context: int, per_block: int, local_ranks: int) -> int:
-    affordable = int(available_memory() * CPU_SHARE / local_ranks) // per_block
-    return min(affordable, settings.max_num_seqs * -(-context // settings.block_size))
+def cpu_blocks(settings: WorkerSettings, context: int, demand: KVDemand, local_ranks: int) -> int:
+    affordable = int(available_memory() * CPU_SHARE / local_ranks) // demand.block_bytes
+    # Blocks behind a window are still worth keeping, for prefix hits.
+    fillable = settings.max_num_seqs * -(-context // demand.block_size) * len(demand.groups)
+    return min(affordable, fillable)
 
 
 def gpu_room(
     device: torch.device,
-    run_dummy_steps: Callable[[], None],
+    profile_run: Callable[[], None],
     utilization: float,
     graph_share: float,
+    free_at_start: int,
 ) -> int:
-    """The bytes left for KV, given that `run_dummy_steps` takes as much as any step will.
+    """The bytes left for KV, given that `profile_run` takes as much as any step will.
 
-    CUDA graphs keep scratch memory of their own, taken to be `graph_share` of that.
+    The worker takes `utilization` of the card for itself, whatever other processes hold, or as
+    much of that as was free. The graphs' scratch memory is taken to be `graph_share` of a step's.
     """
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_reserved(device)
     try:
-        run_dummy_steps()
+        profile_run()
     except torch.OutOfMemoryError as error:
         raise StartupError(
             "The GPU has too little memory left for one step, so lower "
@@ -50,10 +70,17 @@ def gpu_room(
         ) from error
     peak = torch.cuda.max_memory_reserved(device) - before
     torch.cuda.empty_cache()
-    # The driver also counts what lies outside PyTorch: kernels, NCCL and other processes. What
-    # it needs for the graphs themselves comes out of the share that stays free.
+    # Asked of the driver, which also counts what lies outside PyTorch, such as kernels.
     free, total = torch.cuda.mem_get_info(device)
-    return int(free - peak * (1 + graph_share) - total * (1 - utilization))
+    wanted = total * utilization
+    allowed = min(wanted, free_at_start - min(total - wanted, GPU_HEADROOM))
+    if free_at_start < wanted - GIB:  # more than the CUDA context explains
+        log.warning(
+            "--gpu-memory-utilization asks for %.1f GiB, but other processes leave only %.1f.",
+            wanted / GIB,
+            free_at_start / GIB,
+        )
+    return int(allowed - (free_at_start - free) - peak * (1 + graph_share))
 
 
 def wanted_context(settings: WorkerSettings, native: int) -> int:
@@ -66,34 +93,41 @@ def wanted_context(settings: WorkerSettings, native: int) -> int:
     return settings.max_model_len or native
 
 
-def fit_context(settings: WorkerSettings, wanted: int, blocks: int, on_gpu: bool) -> int:
+def fit_context(
+    settings: WorkerSettings, wanted: int, blocks: int, demand: KVDemand, on_gpu: bool
+) -> int:
     if settings.num_gpu_blocks_override:
         remedy = "raise --num-gpu-blocks-override"
     elif on_gpu:
         remedy = "raise --gpu-memory-utilization or --tensor-parallel-size"
     else:
         remedy = "free some memory or size the pool with --num-gpu-blocks-override"
-    if blocks < 1:
+    if blocks < len(demand.groups):
         raise StartupError(f"No memory is left for the KV pool, so {remedy}.")
-    fits = blocks * settings.block_size + 1  # a request's last token needs no KV
-    if settings.max_model_len is not None and wanted > fits:
+    fits = demand.longest_context(blocks, wanted)
+    if settings.max_model_len is not None and fits < wanted:
         raise StartupError(
             f"--max-model-len {wanted} does not fit the KV pool, which allows {fits} tokens, so "
             f"lower it or {remedy}."
         )
-    return min(wanted, fits)
+    return fits
 
 
-def log_pool(blocks: int, block_size: int, per_block: int, context: int, native: int) -> None:
+def log_pool(blocks: int, demand: KVDemand, context: int, wanted: int, native: int) -> None:
     log.info(
         "The KV pool holds %s tokens in %s blocks (%.2f GiB on this rank).",
-        f"{blocks * block_size:,}",
+        f"{blocks // len(demand.groups) * demand.block_size:,}",
         f"{blocks:,}",
-        blocks * per_block / GIB,
+        blocks * demand.block_bytes / GIB,
     )
+    if any(group.window for group in demand.groups):
+        log.info(
+            "Sliding-window layers free their blocks, so the longest request holds %s at most.",
+            f"{demand.blocks_for(context - 1):,}",
+        )
     if context == native:
         reason = "all that the model was made for"
-    elif context > blocks * block_size:
+    elif context < wanted:
         reason = f"the most that fits, of the model's {native:,}"
     else:
         reason = "as --max-model-len says"

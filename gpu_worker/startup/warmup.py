@@ -1,4 +1,4 @@
-"""Made-up steps, run at start-up, that take every path a real step can and as much memory.
+"""Dummy steps, run at start-up, that take every path a real step can and as much memory.
 
 They serve twice: to measure what a step needs before the KV pool is sized, and to have every
 kernel compiled before a request waits for one. All their rows use block 0, so any pool will do.
@@ -32,7 +32,7 @@ _COSTLIEST = replace(
 
 
 def run_dummy_steps(runner: ModelRunner) -> None:
-    """Each pipeline stage rehearses by itself, on zeros."""
+    """Each pipeline stage runs them by itself, on zeros."""
     model = runner.model_forward.model
     for plan in _plans(runner.spec):
         forward = runner.forward(plan, None if model.first_stage else _receive_zeros)
@@ -86,15 +86,16 @@ def _plan(
         )
         for row, length in enumerate(known.tolist())
     ]
-    block_rows = np.repeat(rows, -(-(known + drafts) // spec.model.block_size))
+    owners, columns = ragged(-(-(known + drafts) // spec.model.block_size))
+    groups = len(spec.kv_groups)
     return Plan(
         number=0,
-        new_requests=new_requests,
         released_rows=rows[:0],
-        block_groups=np.zeros_like(block_rows),
-        block_columns=ragged(np.bincount(block_rows))[1],
-        block_rows=block_rows,
-        block_ids=np.zeros_like(block_rows),
+        new_requests=new_requests,
+        block_groups=np.repeat(np.arange(groups, dtype=np.int32), len(owners)),
+        block_rows=np.tile(rows[owners], groups),
+        block_columns=np.tile(columns, groups),
+        block_ids=np.zeros(groups * len(owners), np.int32),
         rows=rows,
         counts=np.array(counts, np.int32),
         drafts=np.full_like(rows, drafts),

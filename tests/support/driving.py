@@ -183,7 +183,7 @@ def each_alone(engine, prompts, samplings):
 
 def poison(model_forward):
     """Fill the KV pool with NaN, so that reading a slot that was not written shows."""
-    for cache in model_forward.caches:
+    for cache in model_forward.pool.caches:
         cache.keys.fill_(float("nan"))
         cache.values.fill_(float("nan"))
 

@@ -11,6 +11,7 @@ from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.select import select_ops
 from gpu_worker.models.loader import load_model
 from octavo_core.settings.worker import WorkerSettings
+from tests.support.paged import make_cache
 
 CPU = torch.device("cpu")
 BLOCK = 4
@@ -27,23 +28,21 @@ def random_texts(lengths=(45, 9, 30), vocab=131):
 
 
 @torch.inference_mode()
-def paged_logits(pp_size, texts, dtype=torch.float32):
+def paged_logits(stages, texts):
     """Every position's logits, from prompt chunks and decodes mixed over shuffled, NaN blocks."""
     width = -(-max(map(len, texts)) // BLOCK)
     blocks = len(texts) * width
     tables = torch.randperm(blocks, generator=torch.Generator().manual_seed(0)).view(-1, width)
-    caches = [
-        [_poisoned(blocks, shape, dtype) for shape in pp_rank.kv_shapes] for pp_rank in pp_size
-    ]
+    caches = [[_poisoned(blocks, spec) for spec in stage.cache_specs] for stage in stages]
     logits, done = [[] for _ in texts], [0] * len(texts)
     while live := [i for i, text in enumerate(texts) if done[i] < len(text)]:
         # A text goes in chunks of 7 while they last, and its last few tokens one at a time.
         counts = {i: 7 if len(texts[i]) - done[i] > 9 else 1 for i in live}
         spans = [(i, range(done[i], done[i] + counts[i])) for i in sorted(live, key=counts.get)]
         batch, hidden = _batch(texts, tables, spans), None
-        for pp_rank, own in zip(pp_size, caches, strict=True):
-            hidden = pp_rank.forward(batch, own, hidden)
-        rows = pp_size[-1].logits(hidden).split([len(span) for _, span in spans])
+        for stage, own in zip(stages, caches, strict=True):
+            hidden = stage.forward(batch, own, hidden).hidden
+        rows = stages[-1].logits(hidden).split([len(span) for _, span in spans])
         for (i, span), part in zip(spans, rows, strict=True):
             logits[i].append(part)
             done[i] = span.stop
@@ -51,18 +50,15 @@ def paged_logits(pp_size, texts, dtype=torch.float32):
 
 
 @torch.inference_mode()
-def assert_matches(reference, *pp_size):
+def assert_matches(reference, *stages):
     texts = random_texts()
-    for text, logits in zip(texts, paged_logits(pp_size, texts), strict=True):
+    for text, logits in zip(texts, paged_logits(stages, texts), strict=True):
         expected = reference(torch.tensor([text]), use_cache=False).logits[0]
         torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
 
 
-def _poisoned(blocks, shape, dtype):
-    cache = select_ops(CPU).allocate_cache(blocks, BLOCK, *shape, dtype)
-    cache.keys.fill_(torch.nan)
-    cache.values.fill_(torch.nan)
-    return cache
+def _poisoned(blocks, spec):
+    return make_cache(select_ops(CPU), blocks, BLOCK, spec.kv_heads, spec.head_dim, spec.dtype)
 
 
 def _batch(texts, tables, spans):

@@ -6,6 +6,8 @@ import torch
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import SamplingMetadata
+from gpu_worker.kv_cache.pool import BlockLayout, KVPool
+from gpu_worker.kv_cache.spec import KVCacheSpec
 
 FAR_BLOCK = 2**31 - 1  # fills the tables past each context: following one is a wild read
 
@@ -51,11 +53,29 @@ def make_batch(
     )
 
 
+def make_cache(ops, blocks, block_size, kv_heads, head_dim, dtype, device="cpu"):
+    """The second of two layers in a pool of NaN, so that its blocks do not lie end to end."""
+    layout = BlockLayout([KVCacheSpec(kv_heads, head_dim, dtype)] * 2, [0, 0], block_size)
+    pool = KVPool(layout, blocks, ops, torch.device(device))
+    for cache in pool.caches:
+        poison_cache(cache)
+    return pool.caches[1]
+
+
+def poison_cache(cache):
+    cache.keys.fill_(torch.nan)
+    cache.values.fill_(torch.nan)
+
+
+def contents(cache):
+    """A copy: [2, blocks, kv_heads, block_size, head_dim]."""
+    return torch.stack((cache.keys, cache.values))
+
+
 def poisoned_cache(ops, batch, kv_heads, head_dim, dtype, block_size=16):
     """A cache with random keys and values in the batch's contexts, and NaN everywhere else."""
     blocks = int((batch.block_tables != FAR_BLOCK).sum()) + 2
-    cache = ops.allocate_cache(blocks, block_size, kv_heads, head_dim, dtype)
-    cache.data.fill_(torch.nan)
+    cache = make_cache(ops, blocks, block_size, kv_heads, head_dim, dtype, batch.seq_lens.device)
     fill_contexts(cache, batch)
     return cache
 
@@ -63,8 +83,9 @@ def poisoned_cache(ops, batch, kv_heads, head_dim, dtype, block_size=16):
 def fill_contexts(cache, batch):
     for table, context in zip(batch.block_tables, batch.seq_lens.tolist(), strict=True):
         seen = torch.arange(context, device=table.device)
-        noise = torch.randn(2, cache.kv_heads, context, cache.head_dim).to(cache.data)
-        cache.data[:, :, table[seen // cache.block_size], seen % cache.block_size] = noise
+        for stored in (cache.keys, cache.values):
+            noise = torch.randn(context, cache.kv_heads, cache.head_dim).to(stored)
+            stored[table[seen // cache.block_size], :, seen % cache.block_size] = noise
 
 
 def make_metadata(rows, device="cpu", **fields):

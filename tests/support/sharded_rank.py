@@ -35,7 +35,8 @@ def main(folder, rank, port, listener_fd):
                     checkpoint, replace(group, expert_parallel=experts), load_format=load_format
                 )
                 logits = paged_logits([model], random_texts(LENGTHS))
-                results[checkpoint.name, size, experts] = (logits, list(model.kv_shapes))
+                shapes = [(spec.kv_heads, spec.head_dim) for spec in model.cache_specs]
+                results[checkpoint.name, size, experts] = (logits, shapes)
     torch.save(results, folder / f"rank-{rank}.pt")
     dist.barrier()
 

@@ -1,4 +1,4 @@
-"""A stand-in for CUDA graphs on a CPU.
+"""A fake of CUDA graphs on a CPU.
 
 Like a graph, a tape holds kernels and no Python: each with the very tensors, numbers and grid that
 it was given at capture. So a replay sees new values only through those tensors, and work that
@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_leaves
 
 from gpu_worker.kernels.cpu.ops import TorchOps
-from gpu_worker.startup import builder
+from gpu_worker.startup import parts
 
 WAITING = {"nonzero", "masked_select", "repeat_interleave"}  # their shapes depend on values
 
@@ -101,7 +101,7 @@ class CapturableOps(TorchOps):
     """The CPU's operations, made to take a batch as the Triton kernels do."""
 
     def prepare_linear(self, *args):
-        return _one_kernel(TorchOps.prepare_linear(*args))
+        return _one_kernel(super().prepare_linear(*args))
 
     def prepare_experts(self, *args):
         return _one_kernel(super().prepare_experts(*args))
@@ -134,11 +134,11 @@ def _read_lengths(batch):
 @contextmanager
 def capturable_ops():
     """Runners loaded within it get `CapturableOps` in place of the CPU's own."""
-    select = builder.select_ops
+    select = parts.select_ops
 
     def choose(device):
         ops = select(device)
-        return CapturableOps() if isinstance(ops, TorchOps) else ops
+        return CapturableOps() if device.type == "cpu" else ops
 
-    with mock.patch.object(builder, "select_ops", choose):
+    with mock.patch.object(parts, "select_ops", choose):
         yield

@@ -17,9 +17,9 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpu_worker.kernels.cpu.prefill import slots_of
+from gpu_worker.kernels.cpu.cache import all_rows, cache_matrix, cache_shape, first_rows, gather
 from gpu_worker.kernels.forward_batch import ForwardBatch
-from gpu_worker.kernels.ops import KVCache
+from gpu_worker.kernels.ops import AttentionSpec, KVCache
 
 MAX_ENTRIES = 2**21  # in one pattern, give or take a token; bounds the temporaries
 MAX_GATHERED = 384  # keys. Copying that few for a lone token is quicker than a sparse product.
@@ -34,27 +34,22 @@ class Pattern:
     row_starts: Tensor  # [tokens * heads + 1]
     columns: Tensor  # [entries]
     runs: tuple[NDArray[np.int64], NDArray[np.int64]]  # start and length of each row with entries
-    # The sparse product takes only float32, so the slots of a 16-bit cache are copied out and
-    # widened first. Columns then count those slots and not the whole cache's.
+    # The sparse product takes only float32, so these rows of a 16-bit cache are copied out and
+    # widened first. Columns then count those rows and not the whole cache's.
     widened: Tensor | None
 
 
 def decode_attention(
-    queries: Tensor,
-    cache: KVCache,
-    batch: ForwardBatch,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
+    queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
 ) -> list[Tensor]:
     """The results for the batch's decoding tokens, as consecutive pieces."""
+    scale, window, softcap, shape = spec.scale, spec.window, spec.softcap, cache_shape(cache)
     if batch.decode_tokens == batch.num_decodes == 1 and softcap is None:
-        size = cache.block_size
-        slots = batch.once(("alone", window, size), lambda: _slots_alone(batch, size, window))
-        if slots is not None:
-            return [_attend_alone(queries[:1], cache, slots, scale)]
+        rows = batch.once(("alone", window, shape), lambda: _rows_alone(batch, cache, window))
+        if rows is not None:
+            return [_attend_alone(queries[:1], cache, rows, scale)]
     heads = queries.shape[1]
-    key = ("decode", heads, window, cache.data.shape, cache.data.dtype)
+    key = ("decode", heads, window, shape, cache.keys.dtype)
     patterns = batch.once(key, lambda: _patterns(batch, cache, heads, window))
     return [_attend(queries[each.tokens], cache, each, scale, softcap) for each in patterns]
 
@@ -63,10 +58,11 @@ def _attend(
     queries: Tensor, cache: KVCache, pattern: Pattern, scale: float, softcap: float | None
 ) -> Tensor:
     head_dim = queries.shape[2]
-    data = cache.data
-    if pattern.widened is not None:
-        data = data.flatten(2, 3).index_select(2, pattern.widened).float()
-    keys, values = data.view(2, -1, head_dim).unbind()
+    if pattern.widened is None:
+        matrix, half = cache_matrix(cache), cache.kv_heads * cache.block_size
+        keys, values = matrix[:-half], matrix[half:]
+    else:
+        keys, values = gather(cache, pattern.widened).float().view(2, -1, head_dim).unbind()
     flat = queries.reshape(-1, head_dim).float()
     scores = torch.sparse.sampled_addmm(pattern.matrix, flat, keys.T, alpha=scale).values()
     if softcap is not None:
@@ -88,21 +84,20 @@ def _softmax(scores: Tensor, pattern: Pattern) -> Tensor:
     return scores
 
 
-def _attend_alone(queries: Tensor, cache: KVCache, slots: Tensor, scale: float) -> Tensor:
-    """One token. The heads that share a KV head stand in for a run of queries."""
-    _, kv_heads, _, _, head_dim = cache.data.shape
-    keys, values = cache.data.view(2, 1, kv_heads, -1, head_dim).index_select(3, slots).unbind()
-    grouped = queries.reshape(1, kv_heads, -1, head_dim)
+def _attend_alone(queries: Tensor, cache: KVCache, rows: Tensor, scale: float) -> Tensor:
+    """One token. The heads that share a KV head are taken as a run of queries."""
+    keys, values = gather(cache, rows)[None].chunk(2, dim=1)
+    grouped = queries.reshape(1, cache.kv_heads, -1, cache.head_dim)
     return F.scaled_dot_product_attention(grouped, keys, values, scale=scale).view(queries.shape)
 
 
-def _slots_alone(batch: ForwardBatch, block_size: int, window: int | None) -> Tensor | None:
-    """The slots that the batch's only decoding token sees, if they are few."""
+def _rows_alone(batch: ForwardBatch, cache: KVCache, window: int | None) -> Tensor | None:
+    """The keys and values that the batch's only decoding token sees, if they are few."""
     context = int(batch.seq_lens[0])
     oldest = 0 if window is None else max(0, context - window)
     if not 0 < context - oldest <= MAX_GATHERED:
         return None
-    return slots_of(batch, 0, torch.arange(oldest, context), block_size)
+    return all_rows(first_rows(batch, 0, torch.arange(oldest, context), cache), cache)
 
 
 def _patterns(batch: ForwardBatch, cache: KVCache, heads: int, window: int | None) -> list[Pattern]:
@@ -118,24 +113,26 @@ def _patterns(batch: ForwardBatch, cache: KVCache, heads: int, window: int | Non
     for count in torch.unique_consecutive(pieces, return_counts=True)[1].tolist():
         part = slice(first, first + count)
         owners, positions = _ranges(ends[part] - lengths[part], lengths[part])
-        slots = slots_of(batch, requests[part][owners], positions, cache.block_size)
+        slots = first_rows(batch, requests[part][owners], positions, cache)
         patterns.append(_pattern(part, slots, lengths[part], cache, heads))
         first += count
     return patterns
 
 
 def _pattern(tokens: slice, slots: Tensor, lengths: Tensor, cache: KVCache, heads: int) -> Pattern:
-    """`slots` holds those that each token sees, `lengths` of them, token after token."""
-    widened, slots_per_head = None, cache.slots
-    if cache.data.dtype != torch.float32:
-        widened, slots = torch.unique(slots, return_inverse=True)
-        slots_per_head = len(widened)
+    """`slots` holds the `first_rows` that each token sees, `lengths` of them, token after token."""
+    widened, head_stride = None, cache.block_size
+    width = len(cache_matrix(cache)) - cache.kv_heads * cache.block_size
+    if cache.keys.dtype != torch.float32:
+        distinct, slots = torch.unique(slots, return_inverse=True)
+        widened, head_stride = all_rows(distinct, cache), len(distinct)
+        width = cache.kv_heads * len(distinct)
     row_lengths = lengths.repeat_interleave(heads)
     rows, seen = _ranges((lengths.cumsum(0) - lengths).repeat_interleave(heads), row_lengths)
     kv_heads = torch.arange(len(row_lengths)) % heads // (heads // cache.kv_heads)
-    columns = slots.index_select(0, seen).add_((kv_heads * slots_per_head).index_select(0, rows))
+    columns = slots.index_select(0, seen).add_((kv_heads * head_stride).index_select(0, rows))
     row_starts = torch.cat((row_lengths.new_zeros(1), row_lengths.cumsum(0)))
-    shape = (len(row_lengths), cache.kv_heads * slots_per_head)
+    shape = (len(row_lengths), width)
     with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
         matrix = torch.sparse_csr_tensor(
             row_starts, columns, torch.zeros(len(columns)), shape, check_invariants=False

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpu_worker.kernels.cpu.cache import all_rows, cache_matrix, cache_shape
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import HeadNorm, KVCache
 
@@ -29,7 +30,7 @@ def silu_and_mul(gate_up: Tensor) -> Tensor:
 def rope_and_store(
     qkv: Tensor, cos_sin: Tensor, cache: KVCache, batch: ForwardBatch, norm: HeadNorm | None = None
 ) -> Tensor:
-    _, kv_heads, _, _, head_dim = cache.data.shape
+    kv_heads, head_dim = cache.kv_heads, cache.head_dim
     heads = qkv.view(qkv.shape[0], -1, head_dim)
     queries, turning = heads[:, : -2 * kv_heads], heads[:, :-kv_heads]
     if norm is not None:
@@ -65,8 +66,13 @@ def _angles(cos_sin: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
 
 def _write(heads: Tensor, cache: KVCache, batch: ForwardBatch) -> None:
     """`heads` is [tokens, 2 * kv_heads, head_dim]: keys, then values."""
-    slots = batch.slot_mapping
-    if batch.once("padded", lambda: bool((slots < 0).any())):
-        heads, slots = heads[slots >= 0], slots[slots >= 0]
-    _, count, head_dim = heads.shape
-    cache.data.view(count, -1, head_dim).index_copy_(1, slots, heads.transpose(0, 1))
+    rows, live = batch.once(("write", cache_shape(cache)), lambda: _written_rows(cache, batch))
+    cache_matrix(cache)[rows] = heads if live is None else heads[live]
+
+
+def _written_rows(cache: KVCache, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
+    """[tokens, 2 * kv_heads] without the padding tokens, and if there are any, the others' mask."""
+    live, size = batch.slot_mapping >= 0, cache.block_size
+    slots = batch.slot_mapping[live]
+    rows = all_rows(slots // size * cache.block_stride + slots % size, cache).T
+    return rows, None if live.all() else live

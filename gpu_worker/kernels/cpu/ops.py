@@ -1,47 +1,41 @@
-"""`Ops` for a CPU."""
+"""`Ops` for a CPU, in PyTorch alone."""
 
 import torch
 from torch import Tensor
 
+from gpu_worker.kernels.common import CommonOps, widened
 from gpu_worker.kernels.cpu import layers, linear, sampling
 from gpu_worker.kernels.cpu.decode import decode_attention
 from gpu_worker.kernels.cpu.experts import GroupedExperts
 from gpu_worker.kernels.cpu.prefill import prefill_attention
 from gpu_worker.kernels.forward_batch import ForwardBatch
-from gpu_worker.kernels.ops import Experts, KVCache
+from gpu_worker.kernels.ops import AttentionSpec, Experts, KVCache, Linear
 
 
-class TorchOps:
-    prepare_linear = staticmethod(linear.prepare_linear)
+class TorchOps(CommonOps):
     rms_norm = staticmethod(layers.rms_norm)
     silu_and_mul = staticmethod(layers.silu_and_mul)
     rope_and_store = staticmethod(layers.rope_and_store)
     store = staticmethod(layers.store)
     sample = staticmethod(sampling.sample)
 
-    def allocate_cache(
-        self, blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
-    ) -> KVCache:
-        # Left unwritten, the pool takes real memory only as its blocks come into use.
-        return KVCache(torch.empty((2, kv_heads, blocks, block_size, head_dim), dtype=dtype))
+    def prepare_linear(
+        self, weight: Tensor, bias: Tensor | None = None, wide: bool = False
+    ) -> Linear:
+        product = linear.prepare_linear(weight, bias)
+        return widened(product) if wide else product
 
     def prepare_experts(self, gate_up: Tensor, down: Tensor, first_expert: int = 0) -> Experts:
         return GroupedExperts(gate_up, down, first_expert)
 
     def attention(
-        self,
-        queries: Tensor,
-        cache: KVCache,
-        batch: ForwardBatch,
-        scale: float,
-        window: int | None = None,
-        softcap: float | None = None,
+        self, queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
     ) -> Tensor:
         pieces = []
         if batch.num_decodes:
-            pieces += decode_attention(queries, cache, batch, scale, window, softcap)
+            pieces += decode_attention(queries, cache, batch, spec)
         if batch.prefill_lens:
-            pieces += prefill_attention(queries, cache, batch, scale, window, softcap)
+            pieces += prefill_attention(queries, cache, batch, spec)
         if padding := queries.shape[0] - batch.decode_tokens - sum(batch.prefill_lens):
             pieces.append(queries.new_zeros(padding, *queries.shape[1:]))
         return pieces[0].contiguous() if len(pieces) == 1 else torch.cat(pieces)

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpu_worker.kernels.cpu.cache import all_rows, cache_shape, first_rows, gather
 from gpu_worker.kernels.forward_batch import ForwardBatch
-from gpu_worker.kernels.ops import KVCache
+from gpu_worker.kernels.ops import AttentionSpec, KVCache
 
 MAX_QUERIES = 128  # in a tile
 MAX_SCORES = 2**24  # in a tile, over all heads
@@ -20,61 +21,47 @@ MAX_SCORES = 2**24  # in a tile, over all heads
 @dataclass(frozen=True, slots=True, eq=False)
 class Chunk:
     tokens: slice
-    slots: Tensor  # of every key that some query sees; the queries' own come last
+    rows: Tensor  # [2 * kv_heads, keys]: every key that some query sees; the queries' own come last
 
 
 def prefill_attention(
-    queries: Tensor,
-    cache: KVCache,
-    batch: ForwardBatch,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
+    queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
 ) -> list[Tensor]:
     """The results for the batch's prompt tokens, as consecutive pieces."""
-    key = ("prefill", window, cache.block_size)
-    heads = cache.data.view(2 * cache.kv_heads, -1, cache.head_dim)
+    window = spec.window
+    key = ("prefill", window, cache_shape(cache))
     pieces = []
-    for chunk in batch.once(key, lambda: _chunks(batch, cache.block_size, window)):
+    for chunk in batch.once(key, lambda: _chunks(batch, cache, window)):
         own = queries[chunk.tokens]
-        if not len(chunk.slots):
+        if not chunk.rows.shape[1]:
             pieces.append(own.new_zeros(own.shape))
             continue
-        seen = heads.index_select(1, chunk.slots).float()
-        step = min(MAX_QUERIES, max(1, MAX_SCORES // (own.shape[1] * len(chunk.slots))))
-        earlier = len(chunk.slots) - len(own)
+        seen = gather(cache, chunk.rows).float()
+        step = min(MAX_QUERIES, max(1, MAX_SCORES // (own.shape[1] * chunk.rows.shape[1])))
+        earlier = chunk.rows.shape[1] - len(own)
         for first in range(0, len(own), step):
             tile = own[first : first + step]
             oldest = 0 if window is None else max(0, earlier + first + 1 - window)
             visible = seen[:, oldest : earlier + first + len(tile)]
-            pieces.append(_attend(tile.float(), visible, scale, window, softcap).to(own.dtype))
+            pieces.append(_attend(tile.float(), visible, spec).to(own.dtype))
     return pieces
 
 
-def slots_of(
-    batch: ForwardBatch, requests: Tensor | int, positions: Tensor, block_size: int
-) -> Tensor:
-    """Where in the cache these positions of these requests are."""
-    blocks = batch.block_tables[requests, positions // block_size].long()
-    return blocks * block_size + positions % block_size
-
-
-def _chunks(batch: ForwardBatch, block_size: int, window: int | None) -> list[Chunk]:
+def _chunks(batch: ForwardBatch, cache: KVCache, window: int | None) -> list[Chunk]:
     chunks, first = [], batch.decode_tokens
     contexts = batch.seq_lens.tolist()
     for request, length in enumerate(batch.prefill_lens, start=batch.num_decodes):
         oldest = 0 if window is None else max(0, contexts[request] - length + 1 - window)
         positions = torch.arange(oldest, contexts[request])
-        slots = slots_of(batch, request, positions, block_size)
-        chunks.append(Chunk(slice(first, first + length), slots))
+        rows = all_rows(first_rows(batch, request, positions, cache), cache)
+        chunks.append(Chunk(slice(first, first + length), rows))
         first += length
     return chunks
 
 
-def _attend(
-    queries: Tensor, seen: Tensor, scale: float, window: int | None, softcap: float | None
-) -> Tensor:
+def _attend(queries: Tensor, seen: Tensor, spec: AttentionSpec) -> Tensor:
     """`seen` is [2 * kv_heads, keys, head_dim], and ends with the queries' own keys."""
+    scale, window, softcap = spec.scale, spec.window, spec.softcap
     count, length = len(queries), seen.shape[1]
     mask = torch.full((count, length), -torch.inf).triu_(length - count + 1)
     if window is not None:

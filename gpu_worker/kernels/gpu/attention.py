@@ -30,11 +30,11 @@ from gpu_worker.kernels.gpu.flash import (
     row_pointers,
 )
 from gpu_worker.kernels.gpu.tiles import ceil_div, count_tiles, dense, locate_tile, power_of_two
-from gpu_worker.kernels.ops import KVCache
+from gpu_worker.kernels.ops import AttentionSpec, KVCache
 
 MAX_SPLITS = 32
 PROGRAMS_PER_PROCESSOR = 4  # that splitting aims for
-PER_STEP = ["query_start_loc", "seq_lens", "tables", "table_stride", "cache_slots"]
+PER_STEP = ["query_start_loc", "seq_lens", "tables", "table_stride", "block_stride"]
 
 
 class Shape(NamedTuple):
@@ -53,9 +53,7 @@ def attention(
     queries: Tensor,
     cache: KVCache,
     batch: ForwardBatch,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
+    spec: AttentionSpec,
     processors: int,
 ) -> Tensor:
     queries = dense(queries)
@@ -65,8 +63,9 @@ def attention(
     allocate = queries.new_empty if all_owned and not batch.bounds_only else queries.new_zeros
     out = allocate(queries.shape)
     tables = batch.block_tables
-    shared = (queries, out, cache.data, batch.query_start_loc, batch.seq_lens, tables)
-    sizes = (tables.stride(0), cache.slots, float(scale), window, softcap and float(softcap))
+    shared = (queries, out, cache.keys, batch.query_start_loc, batch.seq_lens, tables)
+    scoring = (float(spec.scale), spec.window, spec.softcap and float(spec.softcap))
+    sizes = (tables.stride(0), cache.block_stride, *scoring)
 
     if batch.num_decodes:
         shape = _decode_shape(cache, heads)
@@ -97,7 +96,7 @@ def attention(
 def _prefill_shape(cache: KVCache, heads: int) -> Shape:
     """128 rows by 64 keys for 16-bit heads of up to 128; less where that would not fit."""
     padded_dim = max(16, power_of_two(cache.head_dim))
-    if cache.data.dtype == torch.float32:
+    if cache.keys.dtype == torch.float32:
         rows, keys = 32, 32 if padded_dim <= 128 else 16
     else:
         rows, keys = (128, 64) if padded_dim <= 128 else (64, 32)
@@ -112,7 +111,7 @@ def _decode_shape(cache: KVCache, heads: int) -> Shape:
 @triton.jit(do_not_specialize=[*PER_STEP, "first_request", "requests"])
 def _prefill(
     queries: tl.tensor, out: tl.tensor, cache: tl.tensor, query_start_loc: tl.tensor,
-    seq_lens: tl.tensor, tables: tl.tensor, table_stride: tl.tensor, cache_slots: tl.tensor,
+    seq_lens: tl.tensor, tables: tl.tensor, table_stride: tl.tensor, block_stride: tl.tensor,
     scale: tl.tensor, window: tl.tensor, softcap: tl.tensor, first_request: tl.tensor,
     requests: tl.tensor, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -134,7 +133,7 @@ def _prefill(
     )
     at, inside = row_pointers(queries, index, live, SHAPE)
     q = tl.load(at, inside, 0.0)
-    head = head_in_cache(cache, cache_slots, kv_head, SHAPE)
+    head = head_in_cache(cache, block_stride, kv_head, SHAPE)
     table = tables + request.to(tl.int64) * table_stride
     scoring = (scale, window, softcap)
 
@@ -151,7 +150,7 @@ def _prefill(
 @triton.jit(do_not_specialize=[*PER_STEP, "tiles"])
 def _decode(
     queries: tl.tensor, out: tl.tensor, cache: tl.tensor, query_start_loc: tl.tensor,
-    seq_lens: tl.tensor, tables: tl.tensor, table_stride: tl.tensor, cache_slots: tl.tensor,
+    seq_lens: tl.tensor, tables: tl.tensor, table_stride: tl.tensor, block_stride: tl.tensor,
     scale: tl.tensor, window: tl.tensor, softcap: tl.tensor, parts: tl.tensor,
     log_totals: tl.tensor, tiles: tl.tensor, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -166,7 +165,7 @@ def _decode(
     )
     at, inside = row_pointers(queries, index, live, SHAPE)
     q = tl.load(at, inside, 0.0)
-    head = head_in_cache(cache, cache_slots, kv_head, SHAPE)
+    head = head_in_cache(cache, block_stride, kv_head, SHAPE)
     table = tables + request.to(tl.int64) * table_stride
     scoring = (scale, window, softcap)
 

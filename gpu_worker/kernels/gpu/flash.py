@@ -53,11 +53,11 @@ def query_rows(
 
 @triton.jit
 def head_in_cache(
-    cache: tl.tensor, cache_slots: tl.tensor, kv_head: tl.tensor, SHAPE: tl.constexpr
+    cache: tl.tensor, block_stride: tl.tensor, kv_head: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tuple:
-    """Where one KV head's keys and values begin."""
-    stride = cache_slots.to(tl.int64) * SHAPE.head_dim
-    return cache + kv_head * stride, cache + (SHAPE.kv_heads + kv_head) * stride
+    """Where one KV head's keys and values begin in block 0, and the rows to the next block."""
+    run = SHAPE.block_size * SHAPE.head_dim
+    return cache + kv_head * run, cache + (SHAPE.kv_heads + kv_head) * run, block_stride
 
 
 @triton.jit
@@ -86,14 +86,14 @@ def attend(
     Without `MASKED` they must be whole tiles that every row sees.
     """
     weighted, peak, total = state
-    keys, values = head
+    keys, values, block_stride = head
     scale, window, softcap = scoring
     for start in range(first, end, SHAPE.keys):
         seen = start + tl.arange(0, SHAPE.keys)
         # Slots past the end may hold NaN, which a zero weight would not cancel: never load them.
         live = seen < end if MASKED else tl.full(seen.shape, True, tl.int1)
         blocks = tl.load(table + seen // SHAPE.block_size, live, 0)
-        slots = blocks.to(tl.int64) * SHAPE.block_size + seen % SHAPE.block_size
+        slots = blocks.to(tl.int64) * block_stride + seen % SHAPE.block_size
         at, inside = row_pointers(keys, slots, live, SHAPE)
         # Without "ieee", float32 would be multiplied as TF32, which has 10 bits of fraction.
         scores = tl.dot(q, tl.trans(tl.load(at, inside, 0.0)), input_precision="ieee")

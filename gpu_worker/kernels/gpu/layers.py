@@ -92,28 +92,29 @@ def _launch_rope(
     _rope_and_store[(qkv.shape[0], ceil_div(heads + 2 * cache.kv_heads, ROPE_TILE))](
         qkv,
         queries,
-        cache.data,
+        cache.keys,
         cos_sin,
         norm and norm.query_weight,
         norm and norm.key_weight,
         norm and norm.eps,
         batch.positions,
         batch.slot_mapping,
-        cache.slots,
+        cache.block_stride,
         HEADS=heads,
         KV_HEADS=cache.kv_heads,
+        BLOCK_SIZE=cache.block_size,
         HALF=cache.head_dim // 2,
         BLOCK=power_of_two(cache.head_dim // 2),
         TILE=ROPE_TILE,
     )
 
 
-@triton.jit(do_not_specialize=["positions", "slots", "cache_slots"])
+@triton.jit(do_not_specialize=["positions", "slots", "block_stride"])
 def _rope_and_store(
     qkv: tl.tensor, queries: tl.tensor, cache: tl.tensor, cos_sin: tl.tensor,
     query_weight: tl.tensor, key_weight: tl.tensor, eps: tl.tensor, positions: tl.tensor,
-    slots: tl.tensor, cache_slots: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    HALF: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
+    slots: tl.tensor, block_stride: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One token and a tile of its heads: queries, keys, values. `a` and `b` are their halves."""
     token = tl.program_id(0).to(tl.int64)
@@ -142,7 +143,8 @@ def _rope_and_store(
 
     slot = tl.load(slots + token)
     cached = inside & (head >= HEADS) & (slot >= 0)
-    place = cache + ((head - HEADS).to(tl.int64) * cache_slots + slot) * (2 * HALF) + dim
+    row = slot // BLOCK_SIZE * block_stride + (head - HEADS) * BLOCK_SIZE + slot % BLOCK_SIZE
+    place = cache + row * (2 * HALF) + dim
     tl.store(place, a, cached)
     tl.store(place + HALF, b, cached)
 

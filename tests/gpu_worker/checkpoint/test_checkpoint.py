@@ -82,7 +82,7 @@ def test_a_config_that_cannot_be_served_is_refused(folder, changes, cause):
     [
         ({"drop": [UP]}, f"lacks {UP}"),
         ({"drop": ["lm_head.weight"]}, "lacks lm_head.weight"),
-        ({"add": {UP: torch.zeros(77, 96, dtype=torch.int8)}}, "stored as I8"),
+        ({"add": {UP: torch.zeros(77, 96, dtype=torch.int8)}}, "stored as int8"),
         ({"add": {UP.replace("weight", "bias"): torch.ones(77)}}, "up_proj.bias, which has no"),
     ],
 )

@@ -56,7 +56,7 @@ def test_graphs_give_the_answers_of_eager_steps(tiny_folder, device, drafter):
 @pytest.mark.parametrize("device", DEVICES)
 def test_padding_touches_no_live_slot_or_row(tiny_folder, device):
     runner = load_with_graphs(tiny_folder, device, spec_method="ngram")
-    request_table, cache = runner.request_table, runner.model_forward.caches[0]
+    request_table, cache = runner.request_table, runner.model_forward.pool.caches[0]
     cache.keys.zero_()
     driver = Driver(runner, window=1, drafts=[0])
     for prompt in random_prompts([2, 9, 5, 6, 4, 7, 7]):
@@ -71,11 +71,12 @@ def test_padding_touches_no_live_slot_or_row(tiny_folder, device):
             runner.model_forward.run(
                 Layout.of(request_table, rows, 0 * rows, np.array(lens, np.int32), 5)
             )
-    changed = (cache.keys != before[0]).any(dim=3).any(dim=0).nonzero().tolist()
+    changed = (cache.keys != before[0]).any(dim=3).any(dim=1).nonzero().tolist()
     written = [(row, request_table.min_computed[row]) for row in rows] + [
         (1, request_table.min_computed[1] + 1)
     ]
-    assert changed == sorted([request_table.blocks[row][at // 4], at % 4] for row, at in written)
+    blocks = request_table.block_tables[0].tolist()
+    assert changed == sorted([blocks[row][at // 4], at % 4] for row, at in written)
     assert torch.equal(request_table.tokens, before[1])
     assert torch.equal(request_table.computed, before[2])
 

@@ -38,7 +38,7 @@ def backend(request):
 
     with interpreting():
         # Few processors, so that small cases cover both split and unsplit contexts.
-        yield Backend("interpreter", TritonOps(torch.device("cpu"), processors=3), "cpu")
+        yield Backend("interpreter", TritonOps(processors=3), "cpu")
 
 
 @pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=["f32", "f16", "bf16"])

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.cpu import decode, prefill
 from gpu_worker.kernels.cpu.ops import TorchOps
-from tests.support.paged import make_batch, poisoned_cache
+from gpu_worker.kernels.ops import AttentionSpec
+from tests.support.paged import FAR_BLOCK, make_batch, make_cache, poisoned_cache
 
 BATCHES = {
     "one_token": {"decodes": [(1, 1)]},
@@ -26,10 +27,10 @@ def check(backend, layout, dtype=torch.float32, heads=(6, 2), dim=64, block_size
     batch = make_batch(**layout, block_size=block_size, device=backend.device)
     cache = poisoned_cache(backend.ops, batch, heads[1], dim, dtype, block_size)
     queries = backend.random(len(batch.slot_mapping), heads[0], dim, dtype=dtype)
-    options.setdefault("scale", dim**-0.5)
-    out = backend.ops.attention(queries, cache, batch, **options)
+    spec = AttentionSpec(**{"scale": dim**-0.5} | options)
+    out = backend.ops.attention(queries, cache, batch, spec)
     assert out.is_contiguous()
-    backend.assert_close(out, reference.attention(queries, cache, batch, **options))
+    backend.assert_close(out, reference.attention(queries, cache, batch, spec))
 
 
 @pytest.mark.parametrize("layout", BATCHES)
@@ -58,6 +59,16 @@ def test_sliding_window(backend, layout, window):
     check(backend, BATCHES[layout], heads=(2, 1), window=window)
 
 
+def test_blocks_behind_the_window_are_never_read(backend):
+    batch = make_batch([(1, 70), (3, 50)], [(20, 90)], device=backend.device)
+    cache = poisoned_cache(backend.ops, batch, 2, 16, torch.float32)
+    queries, spec = backend.random(24, 4, 16), AttentionSpec(0.25, window=22)
+    expected = reference.attention(queries, cache, batch, spec)
+    for table, freed in zip(batch.block_tables, (3, 1, 3), strict=True):
+        table[:freed] = FAR_BLOCK
+    backend.assert_close(backend.ops.attention(queries, cache, batch, spec), expected)
+
+
 def test_softcap_with_a_window_and_another_scale(backend, dtype):
     check(backend, BATCHES["mixed"], dtype, scale=0.3, softcap=2.0, window=24)
 
@@ -68,16 +79,16 @@ def test_scores_far_from_zero_neither_overflow_nor_vanish(backend, sign):
     cache = poisoned_cache(backend.ops, batch, 1, 16, torch.float32)
     cache.keys.mul_(0).add_(8)
     queries = torch.full((4, 2, 16), sign * 8.0, device=backend.device)
-    out = backend.ops.attention(queries, cache, batch, 1.0)
-    backend.assert_close(out, reference.attention(queries, cache, batch, 1.0))
+    out = backend.ops.attention(queries, cache, batch, AttentionSpec(1.0))
+    backend.assert_close(out, reference.attention(queries, cache, batch, AttentionSpec(1.0)))
 
 
 def test_queries_may_be_a_transposed_view(backend):
     batch = make_batch([(1, 9)], [(6, 6)], device=backend.device)
     cache = poisoned_cache(backend.ops, batch, 2, 16, torch.float32)
     queries = backend.random(4, 7, 16).transpose(0, 1)
-    out = backend.ops.attention(queries, cache, batch, 0.25)
-    backend.assert_close(out, reference.attention(queries, cache, batch, 0.25))
+    out = backend.ops.attention(queries, cache, batch, AttentionSpec(0.25))
+    backend.assert_close(out, reference.attention(queries, cache, batch, AttentionSpec(0.25)))
 
 
 def test_layers_with_different_windows_and_heads_share_a_batch(backend):
@@ -85,15 +96,19 @@ def test_layers_with_different_windows_and_heads_share_a_batch(backend):
     for kv_heads, window in [(2, None), (2, 4), (1, 4), (2, None)]:
         cache = poisoned_cache(backend.ops, batch, kv_heads, 16, torch.float32)
         queries = backend.random(7, 4, 16)
-        out = backend.ops.attention(queries, cache, batch, 0.25, window)
-        backend.assert_close(out, reference.attention(queries, cache, batch, 0.25, window))
+        out = backend.ops.attention(queries, cache, batch, AttentionSpec(0.25, window))
+        backend.assert_close(
+            out, reference.attention(queries, cache, batch, AttentionSpec(0.25, window))
+        )
 
 
 def test_one_requests_nan_reaches_no_other(backend):
     batch = make_batch([(1, 9), (1, 20)], [(6, 6), (5, 8)], device=backend.device)
     cache = poisoned_cache(backend.ops, batch, 1, 16, torch.float32)
-    cache.data[:, :, batch.block_tables[[0, 2], 0]] = torch.nan
-    out = backend.ops.attention(backend.random(13, 2, 16), cache, batch, 0.25)
+    cache.keys[batch.block_tables[[0, 2], 0]] = cache.values[batch.block_tables[[0, 2], 0]] = (
+        torch.nan
+    )
+    out = backend.ops.attention(backend.random(13, 2, 16), cache, batch, AttentionSpec(0.25))
     assert out.isfinite().flatten(1).all(1).tolist() == [False, True] + [False] * 6 + [True] * 5
 
 
@@ -111,17 +126,17 @@ def test_cpu_does_not_pad_short_requests_to_a_long_one():
     cache = poisoned_cache(TorchOps(), batch, 1, 64, torch.float32)
     queries = torch.randn(201, 2, 64)
     with torch.profiler.profile(profile_memory=True) as profile:
-        TorchOps().attention(queries, cache, batch, 0.125)
+        TorchOps().attention(queries, cache, batch, AttentionSpec(0.125))
     allocated = sum(max(0, event.self_cpu_memory_usage) for event in profile.events())
-    assert 0 < allocated < cache.data.nbytes  # padded, the keys alone would be 60 times that
+    assert 0 < allocated < 2 * cache.keys.nbytes  # padded, the keys alone would be 60 times that
 
 
 def test_twin_agrees_with_pytorchs_own_attention():
     batch = make_batch(prefills=[(12, 12)], block_size=4)
-    cache = TorchOps().allocate_cache(5, 4, 2, 16, torch.float32)
+    cache = make_cache(TorchOps(), 5, 4, 2, 16, torch.float32)
     queries, keys, values = torch.randn(12, 6, 16), torch.randn(12, 2, 16), torch.randn(12, 2, 16)
     reference.store(keys, values, cache, batch)
     by_head = [each.transpose(0, 1) for each in (queries, keys, values)]
     expected = F.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True)
-    out = reference.attention(queries, cache, batch, 0.25)
+    out = reference.attention(queries, cache, batch, AttentionSpec(0.25))
     torch.testing.assert_close(out, expected.transpose(0, 1))

@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from gpu_worker.kernels import gpu
-from gpu_worker.kernels.ops import HeadNorm
-from tests.support.paged import make_batch, make_metadata
+from gpu_worker.kernels.ops import AttentionSpec, HeadNorm
+from tests.support.paged import make_batch, make_cache, make_metadata
 
 pytest.importorskip("triton")
 
 from gpu_worker.kernels.gpu.ops import TritonOps
 from tests.support.triton_modes import recording
 
-OPS = TritonOps(torch.device("cpu"), processors=108)
+OPS = TritonOps(processors=108)
 # Bytes a program may use. Code for sm_80 also has to fit sm_86 and sm_89, which have the least.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
 
@@ -40,14 +40,12 @@ class Model:
         return torch.empty(shape, dtype=self.dtype)
 
     def attend(self, batch, blocks=64):
-        cache = OPS.allocate_cache(
-            blocks, self.block_size, self.kv_heads, self.head_dim, self.dtype
-        )
+        cache = make_cache(OPS, blocks, self.block_size, self.kv_heads, self.head_dim, self.dtype)
         qkv = self.empty(len(batch.slot_mapping), (self.heads + 2 * self.kv_heads) * self.head_dim)
         norm = HeadNorm(self.empty(self.head_dim), self.empty(self.head_dim), 1e-6)
         queries = OPS.rope_and_store(qkv, torch.empty(9, self.head_dim), cache, batch, norm)
         OPS.store(queries[:, : self.kv_heads], queries[:, : self.kv_heads], cache, batch)
-        OPS.attention(queries, cache, batch, 0.1, self.window, self.softcap)
+        OPS.attention(queries, cache, batch, AttentionSpec(0.1, self.window, self.softcap))
 
     def feed_forward(self, tokens):
         x, weight = self.empty(tokens, self.hidden), self.empty(self.hidden)

@@ -9,8 +9,12 @@ from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.forward.cuda_graph import CudaGraphCapture, GraphRunner
 from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.kernels import reference
+from gpu_worker.kernels.ops import AttentionSpec, KVCache
+from gpu_worker.kv_cache.pool import BlockLayout, KVPool
+from gpu_worker.kv_cache.spec import KVCacheSpec
+from gpu_worker.models.model import ForwardOutput
 from gpu_worker.platform.copies import to_device
-from tests.support.paged import fill_contexts
+from tests.support.paged import contents, fill_contexts, poison_cache
 from tests.support.tape import TapeCapture
 
 pytestmark = pytest.mark.parametrize(
@@ -31,14 +35,14 @@ STEPS = [
 class OneAttention:
     """A model of one attention layer, whose input is its queries, keys and values."""
 
-    kv_shapes = ((1, DIM),)
-
     def __init__(self, ops, cos_sin, window):
         self.ops, self.cos_sin, self.window = ops, cos_sin, window
 
-    def forward(self, batch, caches, qkv):
+    def forward(self, batch, caches, qkv, aux_layers=()):
         queries = self.ops.rope_and_store(qkv, self.cos_sin, caches[0], batch)
-        return self.ops.attention(queries, caches[0], batch, 0.25, self.window)
+        return ForwardOutput(
+            self.ops.attention(queries, caches[0], batch, AttentionSpec(0.25, self.window))
+        )
 
 
 @pytest.mark.parametrize(
@@ -54,11 +58,12 @@ def test_one_graph_serves_any_lengths_and_padding_writes_no_slot(backend, shape,
     device = torch.device(backend.device)
     tables = RequestTable(ROWS, CONTEXT, BLOCK_SIZE, device)
     blocks = ROWS * CONTEXT // BLOCK_SIZE
-    tables.block_tables[:ROWS] = torch.randperm(blocks).view(ROWS, -1)
+    tables.block_tables[0, :ROWS] = torch.randperm(blocks).view(ROWS, -1)
     cos_sin = backend.random(CONTEXT, DIM, scale=0.5)
     model, twin = (OneAttention(ops, cos_sin, window) for ops in (backend.ops, reference))
-    model_forward = ModelForward(model, tables, backend.ops, blocks, dtype)
-    [cache] = model_forward.caches
+    block = BlockLayout([KVCacheSpec(1, DIM, dtype)], [0], BLOCK_SIZE)
+    model_forward = ModelForward(model, tables, KVPool(block, blocks, backend.ops, device), dtype)
+    [cache] = model_forward.pool.caches
     record = CudaGraphCapture() if backend.name == "cuda" else TapeCapture()
     incoming = backend.random(shape.tokens, (HEADS + 2) * DIM, dtype=dtype)
     graphs = GraphRunner(tables, model_forward._compute, record, [shape], incoming)
@@ -71,16 +76,17 @@ def test_one_graph_serves_any_lengths_and_padding_writes_no_slot(backend, shape,
         tables.computed[:ROWS] = torch.from_numpy(tables.max_computed)
         layout = Layout.of(tables, rows, 0 * lens, lens, len(decodes))
         batch = build_batch(tables, layout, to_device(layout.indices(tables), device))
-        cache.data.fill_(torch.nan)
+        poison_cache(cache)
         fill_contexts(cache, batch)
-        cache.data.flatten(2, 3)[:, :, batch.slot_mapping] = torch.nan
-        expected_cache = type(cache)(cache.data.clone())
+        for stored in (cache.keys, cache.values):
+            stored[batch.slot_mapping // BLOCK_SIZE, :, batch.slot_mapping % BLOCK_SIZE] = torch.nan
+        expected_cache = KVCache(*contents(cache))
         qkv = backend.random(layout.num_tokens, incoming.shape[1], dtype=dtype)
 
         assert graphs.shape_for(layout) == shape
-        out = graphs.replay(shape, layout, qkv)
+        out = graphs.replay(shape, layout, qkv).hidden
         if layout.num_tokens:
-            backend.assert_close(out, twin.forward(batch, [expected_cache], qkv))
+            backend.assert_close(out, twin.forward(batch, [expected_cache], qkv).hidden)
         assert not out.as_strided((shape.tokens, HEADS, DIM), out.stride())[len(out) :].any()
-        assert torch.equal(cache.data.isnan(), expected_cache.data.isnan())
-        backend.assert_close(cache.data.nan_to_num(), expected_cache.data.nan_to_num())
+        assert torch.equal(contents(cache).isnan(), contents(expected_cache).isnan())
+        backend.assert_close(contents(cache).nan_to_num(), contents(expected_cache).nan_to_num())

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gpu_worker.kernels import reference
-from gpu_worker.kernels.ops import KVCache
+from gpu_worker.kernels.ops import AttentionSpec
 from tests.support.paged import fill_contexts, make_batch, make_metadata
 
 triton_only = pytest.mark.parametrize(
@@ -30,17 +30,17 @@ def last_row(backend):
 
 
 def test_a_large_pool_is_written_and_read_at_its_far_end(backend):
-    blocks = 2**31 // (16 * 64) + 8
-    cache = KVCache(reserve(backend, 2, 1, blocks, 16, 64))
+    blocks = 2**31 // (2 * 16 * 64) + 8
+    cache = backend.ops.view_cache(reserve(backend, blocks, 2 * 16 * 64), 16, 1, 64)
     batch = make_batch(
         [(1, 20)], [(5, 30)], blocks=range(blocks - 4, blocks), device=backend.device
     )
     fill_contexts(cache, batch)
     keys, values, queries = (backend.random(6, n, 64, dtype=torch.float16) for n in (1, 1, 2))
     backend.ops.store(keys, values, cache, batch)
-    assert torch.equal(cache.values.view(-1, 64)[batch.slot_mapping], values[:, 0])
-    out = backend.ops.attention(queries, cache, batch, 0.125)
-    backend.assert_close(out, reference.attention(queries, cache, batch, 0.125))
+    assert torch.equal(cache.values[batch.slot_mapping // 16, :, batch.slot_mapping % 16], values)
+    out = backend.ops.attention(queries, cache, batch, AttentionSpec(0.125))
+    backend.assert_close(out, reference.attention(queries, cache, batch, AttentionSpec(0.125)))
 
 
 @triton_only

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.cpu import linear
 from gpu_worker.kernels.ops import HeadNorm, KVCache
-from tests.support.paged import make_batch
+from tests.support.paged import contents, make_batch, make_cache
 
 
 @pytest.mark.parametrize("with_residual", [False, True])
@@ -33,9 +33,8 @@ def test_gated_silu(backend, dtype, width):
 
 
 def caches(backend, kv_heads, dim, dtype):
-    cache = backend.ops.allocate_cache(9, 4, kv_heads, dim, dtype)
-    cache.data.normal_()
-    return cache, KVCache(cache.data.clone())
+    cache = make_cache(backend.ops, 9, 4, kv_heads, dim, dtype, backend.device)
+    return cache, KVCache(cache.keys.normal_().clone(), cache.values.normal_().clone())
 
 
 @pytest.mark.parametrize("normed", [False, True])
@@ -62,7 +61,7 @@ def test_store_takes_any_strides(backend, dtype):
     values = backend.random(6, 3, 160, dtype=dtype)[..., ::2]
     backend.ops.store(keys, values, cache, batch)
     reference.store(keys, values, expected, batch)
-    assert torch.equal(cache.data, expected.data)
+    assert torch.equal(contents(cache), contents(expected))
 
 
 def test_padding_tokens_change_no_slot(backend):
@@ -70,7 +69,7 @@ def test_padding_tokens_change_no_slot(backend):
     cache, before = caches(backend, 2, 16, torch.float32)
     backend.ops.rope_and_store(backend.random(3, 6 * 16), backend.random(1, 16), cache, batch)
     backend.ops.store(backend.random(3, 2, 16), backend.random(3, 2, 16), cache, batch)
-    assert torch.equal(cache.data, before.data)
+    assert torch.equal(contents(cache), contents(before))
 
 
 @pytest.mark.parametrize("with_bias", [False, True])

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import pytest
-import torch
 
 from gpu_worker.forward.cuda_graph import CudaGraphCapture
 from gpu_worker.startup.warmup import run_dummy_steps
@@ -37,7 +36,7 @@ SETTINGS = {
 @pytest.mark.parametrize(
     "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
-def test_gives_the_cpus_tokens_and_compiles_nothing_after_rehearsal(backend, tmp_path, monkeypatch):
+def test_gives_the_cpus_tokens_and_compiles_nothing_after_warm_up(backend, tmp_path, monkeypatch):
     # Head norms, one layer of experts and one dense layer: every kernel takes part.
     sizes = {"num_hidden_layers": 2, "hidden_size": 32, "num_experts": 3, "num_key_value_heads": 1}
     folder = write_checkpoint(tmp_path, "qwen3_moe", head_dim=16, **sizes)
@@ -49,7 +48,7 @@ def test_gives_the_cpus_tokens_and_compiles_nothing_after_rehearsal(backend, tmp
     prompts = [[5, 5, 5, 5], [9, 8, 7, 6, 5, 4, 3, 2, 1, 9, 8]]
     expected = Driver(load(folder, **SETTINGS)).generate(prompts, samplings)
 
-    monkeypatch.setattr("gpu_worker.startup.builder.select_ops", lambda device: backend.ops)
+    monkeypatch.setattr("gpu_worker.startup.parts.select_ops", lambda device: backend.ops)
     runner = load(folder, device=backend.device, enforce_eager=True, **SETTINGS)
     with recording(run=True) as variants:
         run_dummy_steps(runner)
@@ -76,13 +75,13 @@ class UnlaunchedOps(TritonOps):
 
 
 @pytest.mark.parametrize("draft_context", [256, 32])
-def test_rehearsal_also_compiles_the_kernels_of_a_draft_model(
+def test_warm_up_also_compiles_the_kernels_of_a_draft_model(
     tiny_folder, tmp_path, monkeypatch, draft_context
 ):
     """Its sizes are its own, and one row alone takes other kernels than many do."""
     sizes = {"hidden_size": 48, "num_hidden_layers": 1, "max_position_embeddings": draft_context}
-    ops = UnlaunchedOps(torch.device("cpu"), processors=1)
-    monkeypatch.setattr("gpu_worker.startup.builder.select_ops", lambda device: ops)
+    ops = UnlaunchedOps(processors=1)
+    monkeypatch.setattr("gpu_worker.startup.parts.select_ops", lambda device: ops)
     draft = str(write_checkpoint(tmp_path, **sizes))
     runner = load(tiny_folder, spec_model=draft, max_num_batched_tokens=128)
     with recording() as variants:

@@ -50,7 +50,7 @@ def test_family_matches_transformers_whole_and_in_stages(tmp_path, family):
     reference = reference_model(write_checkpoint(tmp_path, family))
     assert_matches(reference, load(tmp_path))
     pp_size = [load(tmp_path, Group(rank=rank, pp_size=2)) for rank in range(2)]
-    assert [len(pp_rank.kv_shapes) for pp_rank in pp_size] == [2, 1]
+    assert [len(stage.cache_specs) for stage in pp_size] == [2, 1]
     assert_matches(reference, *pp_size)
 
 
@@ -102,7 +102,7 @@ def test_stored_rope_frequencies_are_ignored(tmp_path):
 def test_sixteen_bits_stay_near_float32(tmp_path, dtype):
     write_checkpoint(tmp_path, "qwen3")
     [exact] = paged_logits([load(tmp_path)], random_texts([20]))
-    [rough] = paged_logits([load(tmp_path, dtype=dtype)], random_texts([20]), dtype)
+    [rough] = paged_logits([load(tmp_path, dtype=dtype)], random_texts([20]))
     assert rough.dtype == torch.float32
     assert 0 < (rough - exact).norm() / exact.norm() < 10 * torch.finfo(dtype).eps
 
@@ -115,7 +115,7 @@ def test_dummy_weights_need_only_a_config_and_never_change(tmp_path, family):
 
     def logits():
         model = load(tmp_path, dtype=torch.float16, load_format="dummy")
-        return paged_logits([model], random_texts([10]), torch.float16)[0]
+        return paged_logits([model], random_texts([10]))[0]
 
     first = logits()
     assert first.isfinite().all()

@@ -78,9 +78,9 @@ def test_nan_logits_fail_that_request_alone(tiny_runner, tiny_reference):
     driver = Driver(tiny_runner, window=3)
     answers = [driver.submit(prompt, GREEDY) for prompt in (doomed, healthy)]
     driver.step()
-    tiny_runner.model_forward.caches[0].values[:, tiny_runner.request_table.blocks[0][0]] = (
-        torch.nan
-    )
+    first_block = tiny_runner.request_table.block_tables[0, 0, 0]
+    with torch.inference_mode():
+        tiny_runner.model_forward.pool.caches[0].values[first_block] = torch.nan
     driver.finish()
     assert (answers[0].end, answers[0].error) == (End.FAILED, NOTHING_TO_CHOOSE)
     assert answers[0].token_ids == greedy(tiny_reference, doomed, 3)

@@ -6,25 +6,26 @@ import numpy as np
 import pytest
 import torch
 
+from gpu_worker.kernels.common import CommonOps
+from gpu_worker.kv_cache.spec import KVCacheSpec
+from gpu_worker.models.model import ForwardOutput
 from gpu_worker.runner import model_runner
 from gpu_worker.sampling import logprobs
-from gpu_worker.startup import builder as loading
+from gpu_worker.startup import builder, parts
 from gpu_worker.startup.warmup import run_dummy_steps
 from tests.support.driving import Driver, load, mixed_requests
 from tests.support.tape import TapeCapture
 
 
-class Shapes:
-    """A stand-in for the model and its operations, which makes tensors of the right shapes."""
+class Shapes(CommonOps):
+    """A fake of the model and its operations, which makes tensors of the right shapes."""
 
-    kv_shapes, hidden_size = [(1, 1)], 8
+    cache_specs, hidden_size = [KVCacheSpec(1, 2, torch.float32)], 8
+    windows, layer_indices = [None], range(1)
     first_stage = last_stage = capturable = True
 
-    def allocate_cache(self, *_):
-        return None
-
-    def forward(self, batch, caches, hidden=None):
-        return batch.slot_mapping.float()[:, None].repeat(1, self.hidden_size)
+    def forward(self, batch, caches, hidden, aux_layers):
+        return ForwardOutput(batch.slot_mapping.float()[:, None].repeat(1, self.hidden_size))
 
     def logits(self, hidden):
         return hidden[:, :1].repeat(1, 131)
@@ -36,9 +37,9 @@ class Shapes:
 @pytest.mark.parametrize("drafter", ["ngram", "draft_model"])
 def test_steps_run_on_a_device_that_holds_no_values(tiny_folder, monkeypatch, drafter):
     """Reading a meta tensor raises, as does arithmetic between one and a host tensor."""
-    monkeypatch.setattr(loading, "choose_device", lambda _: torch.device("meta"))
-    monkeypatch.setattr(loading, "select_ops", lambda _: Shapes())
-    monkeypatch.setattr(loading, "load_model", lambda *_: Shapes())
+    monkeypatch.setattr(builder, "choose_device", lambda _: torch.device("meta"))
+    monkeypatch.setattr(parts, "select_ops", lambda _: Shapes())
+    monkeypatch.setattr(parts, "load_model", lambda *_: Shapes())
     downloads = []
     for module in (model_runner, logprobs):
         monkeypatch.setattr(

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from gpu_worker.models.model import ForwardOutput
 from octavo_core.protocol.request import End, Sampling
 from tests.support.checkpoints import greedy
 from tests.support.driving import (
@@ -122,7 +123,8 @@ def test_a_failure_behind_accepted_drafts_comes_where_plain_decoding_has_it(
     forward = model.forward
 
     def nan_from_position_five(batch, *rest):
-        return forward(batch, *rest).masked_fill(batch.positions[:, None] >= 5, torch.nan)
+        hidden = forward(batch, *rest).hidden
+        return ForwardOutput(hidden.masked_fill(batch.positions[:, None] >= 5, torch.nan))
 
     monkeypatch.setattr(model, "forward", nan_from_position_five)
     for drafts in (0, 7):

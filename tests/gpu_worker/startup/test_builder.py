@@ -11,7 +11,7 @@ import torch
 from gpu_worker.distributed.group import Group
 from gpu_worker.platform import device
 from gpu_worker.startup import kv_sizing
-from gpu_worker.startup.builder import _Parts
+from gpu_worker.startup.parts import RunnerParts
 from gpu_worker.startup.warmup import run_dummy_steps
 from octavo_core.errors import StartupError
 from octavo_core.protocol.request import Sampling
@@ -34,7 +34,7 @@ def test_the_context_is_the_longest_that_fits_and_the_log_says_so(tiny_folder, m
         runner = load(tiny_folder, num_gpu_blocks_override=None)
     assert (runner.spec.num_blocks, runner.spec.model.max_model_len) == (10, 41)
     assert (
-        sum(c.keys.nbytes + c.values.nbytes for c in runner.model_forward.caches)
+        sum(c.keys.nbytes + c.values.nbytes for c in runner.model_forward.pool.caches)
         == 10 * BLOCK_BYTES
     )
     assert "holds 40 tokens" in caplog.text
@@ -139,11 +139,26 @@ def test_any_compiler_that_triton_would_find_will_do(gpu_machine, monkeypatch, c
 def test_the_gpu_pool_leaves_scratch_memory_for_graphs(tiny_folder, monkeypatch, settings, room):
     """A step takes 1,000 bytes, and the largest graph has 2,048 tokens or a step's budget."""
     settings = WorkerSettings(**{"max_num_batched_tokens": 8192} | settings)
-    parts = _Parts(str(tiny_folder), settings, Group.single(), torch.device("cpu"))
+    parts = RunnerParts(str(tiny_folder), settings, Group.single(), torch.device("cpu"))
     cuda = Mock(memory_reserved=lambda _: 0, max_memory_reserved=lambda _: 1000)
     cuda.mem_get_info.return_value = (13_000, 20_000)
     monkeypatch.setattr(torch, "cuda", cuda)
-    assert kv_sizing.gpu_room(parts.device, Mock(), 0.75, parts.graph_share) == room
+    assert kv_sizing.gpu_room(parts.device, Mock(), 0.75, parts.graph_share, 20_000) == room
+
+
+@pytest.mark.parametrize(
+    ("utilization", "others", "room"), [(0.45, 0, 19), (0.45, 36, 19), (0.9, 0, 55), (0.9, 20, 39)]
+)
+def test_a_worker_takes_its_share_of_a_gpu_whatever_others_hold(
+    monkeypatch, caplog, utilization, others, room
+):
+    """In GiB: the card has 80, the weights take 16 and a step 1. A crowded card keeps 4 free."""
+    gib = kv_sizing.GIB
+    cuda = Mock(memory_reserved=lambda _: 0, max_memory_reserved=lambda _: gib)
+    cuda.mem_get_info.return_value = ((80 - others - 16) * gib, 80 * gib)
+    monkeypatch.setattr(torch, "cuda", cuda)
+    assert kv_sizing.gpu_room(None, Mock(), utilization, 0, (80 - others) * gib) == room * gib
+    assert ("other processes leave only 60.0" in caplog.text) == (others == 20)
 
 
 def test_the_identity_covers_what_changes_tokens_and_nothing_else(tiny_folder, tmp_path):
@@ -165,12 +180,12 @@ def test_the_identity_covers_what_changes_tokens_and_nothing_else(tiny_folder, t
     assert len({identity(), *others}) == 6
 
 
-def test_the_card_takes_in_the_tokenizer_and_its_template(worded_folder):
-    card = load(worded_folder).spec.model
+def test_the_model_spec_takes_in_the_tokenizer_and_its_template(worded_folder):
+    spec = load(worded_folder).spec.model
     retemplated = load(worded_folder, chat_template="{{ messages[0].content }}").spec.model
-    assert card.eos_ids == (2,)  # the config names none
-    assert card.identity != retemplated.identity
-    assert card.tokenizer_digest != retemplated.tokenizer_digest
+    assert spec.eos_ids == (2,)  # the config names none
+    assert spec.identity != retemplated.identity
+    assert spec.tokenizer_digest != retemplated.tokenizer_digest
 
 
 @pytest.mark.parametrize(
@@ -191,7 +206,7 @@ def test_threads_keep_to_the_quota_unless_told_otherwise(
 
 def test_closing_twice_is_harmless_and_lets_go_of_the_pool(tiny_folder):
     runner = load(tiny_folder)
-    pool = weakref.ref(runner.model_forward.caches[0].keys)
+    pool = weakref.ref(runner.model_forward.pool.caches[0].keys)
     runner.close()
     runner.close()
     assert pool() is None

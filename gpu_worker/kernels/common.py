@@ -1,0 +1,40 @@
+"""The operations that are the same few PyTorch calls on a GPU and on a CPU."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gpu_worker.kernels.ops import KVCache, Linear
+
+
+class CommonOps:
+    """The part of `Ops` that `TritonOps` and `TorchOps` share."""
+
+    def view_cache(self, memory: Tensor, block_size: int, kv_heads: int, head_dim: int) -> KVCache:
+        # Keys, then values, each by head: what one head reads from a block is one run of memory.
+        halves = memory.view(len(memory), 2, kv_heads, block_size, head_dim)
+        return KVCache(halves[:, 0], halves[:, 1])
+
+    def route(self, scores: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        if renormalize:
+            best, ids = scores.topk(top_k)
+            return ids, best.softmax(-1, dtype=torch.float32)
+        weights, ids = scores.softmax(-1, dtype=torch.float32).topk(top_k)
+        return ids, weights
+
+    def embed(self, table: Tensor, token_ids: Tensor, first: int | None = None) -> Tensor:
+        if first is None:
+            return F.embedding(token_ids, table)
+        rows = token_ids - first
+        nearest = rows.clamp(0, len(table) - 1)
+        return F.embedding(nearest, table).masked_fill_((rows != nearest)[:, None], 0)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x.mul_(factor)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+
+def widened(linear: Linear) -> Linear:
+    return lambda x: linear(x).float()

@@ -1,0 +1,52 @@
+"""The token embedding and the LM head. Each rank holds a run of the vocabulary."""
+
+from torch import Tensor
+
+from gpu_worker.layers.builder import LayerBuilder
+from gpu_worker.quantization.method import LinearSpec, Projection
+
+
+def _vocab_shard(build: LayerBuilder) -> tuple[range, int]:
+    """This rank's ids, and the length to which every rank pads its own, as gathering needs."""
+    length = -(-build.config.vocab_size // build.group.tp_size)
+    first = build.group.tp_rank * length
+    return range(build.config.vocab_size)[first : first + length], length
+
+
+class VocabParallelEmbedding:
+    def __init__(self, build: LayerBuilder, name: str) -> None:
+        rows, length = _vocab_shard(build)
+        shape = build.config.vocab_size, build.config.hidden_size
+        self.table = build.weights.empty(length, shape[1])
+        self.table[len(rows) :] = 0
+        build.weights.read_into(self.table[: len(rows)], f"{name}.weight", shape, rows)
+        self.first = rows.start if build.group.tp_size > 1 else None
+        self.ops, self.group = build.ops, build.group
+
+    def __call__(self, token_ids: Tensor) -> Tensor:
+        return self.group.all_reduce(self.ops.embed(self.table, token_ids, self.first))
+
+
+class LMHead:
+    def __init__(self, build: LayerBuilder, source: str | VocabParallelEmbedding) -> None:
+        """`source` is its own module's name, or the embedding to which it is tied."""
+        self.config, self.ops, self.group = build.config, build.ops, build.group
+        if isinstance(source, VocabParallelEmbedding):
+            self.project = build.ops.prepare_linear(source.table, None, True)
+            return
+        rows, length = _vocab_shard(build)
+        spec = LinearSpec(
+            name=source,
+            parts=(Projection(source, self.config.vocab_size, rows),),
+            inputs=self.config.hidden_size,
+            columns=range(self.config.hidden_size),
+            padding=length - len(rows),
+            wide=True,
+        )
+        self.project = build.linear(spec)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        logits = self.project(hidden)
+        if self.config.logit_scale != 1:
+            logits = self.ops.scale(logits, self.config.logit_scale)
+        return self.group.all_gather(logits)[:, : self.config.vocab_size].contiguous()

@@ -1,0 +1,28 @@
+"""The part of a layer that lets a token see earlier ones."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from gpu_worker.checkpoint.config import AttentionConfig, MixerConfig
+from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.ops import KVCache
+from gpu_worker.kv_cache.spec import KVCacheSpec
+from gpu_worker.layers.attention import Attention
+from gpu_worker.layers.builder import LayerBuilder
+
+
+class Mixer(Protocol):
+    """It knows nothing of the norms around it, nor of the MLP that follows."""
+
+    cache_spec: KVCacheSpec
+
+    def __call__(self, x: Tensor, cache: KVCache, batch: ForwardBatch) -> Tensor:
+        """[tokens, hidden] to the same, summed over the ranks. `batch` is its cache group's."""
+
+
+# Each takes its module's name, and the config that a family gave for that layer.
+MIXERS: dict[type[MixerConfig], Callable[[LayerBuilder, str, Any], Mixer]] = {
+    AttentionConfig: Attention
+}

@@ -1,0 +1,21 @@
+"""The gated MLP."""
+
+from torch import Tensor
+
+from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.layers.builder import LayerBuilder
+from gpu_worker.layers.linear import ColumnParallelLinear, RowParallelLinear
+from gpu_worker.quantization.method import Projection
+
+
+class MLP:
+    def __init__(self, build: LayerBuilder, name: str) -> None:
+        size, bias = build.config.intermediate_size, build.config.mlp_bias
+        shard = build.share(size)
+        parts = [Projection(f"{name}.{part}", size, shard) for part in ("gate_proj", "up_proj")]
+        self.gate_up_proj = ColumnParallelLinear(build, f"{name}.gate_up_proj", parts, bias)
+        self.down_proj = RowParallelLinear(build, f"{name}.down_proj", size, shard, bias)
+        self.ops = build.ops
+
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        return self.down_proj(self.ops.silu_and_mul(self.gate_up_proj(x, batch)), batch)

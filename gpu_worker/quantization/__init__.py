@@ -1,0 +1,1 @@
+"""Weight formats. Each is a `LinearMethod`, which loads a layer's matrices and multiplies them."""

@@ -1,0 +1,58 @@
+"""What a layer asks of a weight format. It names its matrices and its shard, and no tensor type."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from gpu_worker.checkpoint.config import MoEConfig
+from gpu_worker.checkpoint.weights import Weights
+from gpu_worker.kernels.ops import Experts, Linear, Ops
+
+
+class Projection(NamedTuple):
+    """One matrix of the checkpoint."""
+
+    name: str  # of its module, such as model.layers.0.self_attn.q_proj
+    outputs: int
+    rows: range  # the outputs that this rank computes
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LinearSpec:
+    """One product, whose outputs are those of several projections of one input, side by side."""
+
+    name: str
+    parts: tuple[Projection, ...]
+    inputs: int
+    columns: range  # the inputs that this rank is given
+    bias: bool = False
+    padding: int = 0  # outputs after those, all zero
+    wide: bool = False  # its outputs are float32
+
+    @property
+    def adds_bias(self) -> bool:
+        """Where ranks sum their results, only the first of them may add the bias."""
+        return self.bias and self.columns.start == 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ExpertsSpec:
+    """A rank's shard of one layer's experts."""
+
+    name: str
+    moe: MoEConfig
+    hidden_size: int
+    held: range  # of the experts
+    columns: range  # of each one's intermediate size
+
+
+class LinearMethod(Protocol):
+    def load_linear(self, spec: LinearSpec, weights: Weights, ops: Ops) -> Linear:
+        """Read the shard, in whatever form the format stores it, and return its product."""
+
+    def load_experts(self, spec: ExpertsSpec, weights: Weights, ops: Ops) -> Experts:
+        """The same for experts."""
+
+
+# A checkpoint may leave some layers unquantised, so the method is chosen by the layer's name.
+MethodFor = Callable[[str], LinearMethod]

@@ -1,0 +1,152 @@
+"""The parts of a model runner that can be loaded before the size of the KV pool is known."""
+
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from gpu_worker.batch.request_table import RequestTable
+from gpu_worker.checkpoint.checkpoint import open_checkpoint
+from gpu_worker.distributed.group import Group
+from gpu_worker.forward.cuda_graph import MAX_DECODE_TOKENS, launch_bound_tokens
+from gpu_worker.forward.model_forward import ModelForward
+from gpu_worker.kernels.select import select_ops
+from gpu_worker.kv_cache.pool import BlockLayout, KVPool
+from gpu_worker.kv_cache.spec import group_layers
+from gpu_worker.models.loader import load_model
+from gpu_worker.models.model import Model
+from gpu_worker.platform.device import choose_dtype
+from gpu_worker.runner.model_runner import ModelRunner
+from gpu_worker.sampling.grammar_bitmask import GrammarCompiler
+from gpu_worker.sampling.sampler import Sampler
+from gpu_worker.speculation.draft_model import ModelDrafter, VocabPadded
+from gpu_worker.speculation.drafter import Drafter
+from gpu_worker.speculation.ngram import NgramDrafter
+from gpu_worker.speculation.pairing import open_draft
+from gpu_worker.speculation.speculator import Speculator
+from gpu_worker.startup import kv_sizing
+from gpu_worker.startup.identity import describe_model
+from octavo_core.protocol.replica import KVGroupSpec, ReplicaSpec
+from octavo_core.settings.worker import WorkerSettings
+from octavo_core.text.tokenizer import Tokenizer, bundle_tokenizer
+
+DEFAULT_BUDGETS = {"cuda": 8192, "cpu": 512}
+
+
+@dataclass(frozen=True, slots=True)
+class _Loaded:
+    model: Model
+    layout: BlockLayout
+    context: int
+
+
+class RunnerParts:
+    def __init__(
+        self, name: str, settings: WorkerSettings, group: Group, device: torch.device
+    ) -> None:
+        self.settings = settings
+        self.group = group
+        self.device = device
+        self.checkpoint = open_checkpoint(name, settings)
+        config = self.checkpoint.config
+        self.context = kv_sizing.wanted_context(settings, config.max_context)
+        self._name = settings.served_model_name or name
+        self._bundle = bundle_tokenizer(self.checkpoint.folder, settings.chat_template)
+        self._tokenizer = Tokenizer(self._bundle) if self._bundle else None
+        self._dtype = choose_dtype(settings, device, config.dtype)
+        self._ops = select_ops(device)
+        self._budget = settings.max_num_batched_tokens or DEFAULT_BUDGETS[device.type]
+
+        # The draft model goes first, so that a mismatch is refused before the long wait.
+        self._drafts = group.rank == 0 and settings.max_drafts > 0
+        self._draft = self._load_draft() if self._drafts else None
+        self._target, self._kv_groups = self._load_target()
+        loaded = [self._target, self._draft] if self._draft else [self._target]
+        block_bytes = sum(each.layout.block_bytes for each in loaded)
+        self.demand = kv_sizing.KVDemand(
+            self._kv_groups, settings.block_size, block_bytes, self._budget
+        )
+        models = [each.model for each in loaded]
+        self.graph_share = 0.0 if settings.enforce_eager else _graph_share(models, self._budget)
+
+    def _load_target(self) -> tuple[_Loaded, tuple[KVGroupSpec, ...]]:
+        settings, context = self.settings, self.context
+        model = load_model(
+            self.checkpoint, self._ops, self.device, self._dtype, self.group, context
+        )
+        # A draft model finds its KV by the same block tables, and may read all of the context.
+        keeps_all = settings.spec_model and settings.max_drafts
+        groups = group_layers([None if keeps_all else each for each in model.windows], context)
+        own = [groups.of_layer[index] for index in model.layer_indices]
+        layout = BlockLayout(model.cache_specs, own, settings.block_size)
+        return _Loaded(model, layout, context), groups.specs
+
+    def _load_draft(self) -> _Loaded | None:
+        if not self.settings.spec_model:
+            return None
+        draft = open_draft(self.settings.spec_model, self.settings, self._tokenizer)
+        context = min(self.context, draft.config.max_context)
+        model = load_model(draft, self._ops, self.device, self._dtype, Group.single(), context)
+        specs = model.cache_specs
+        layout = BlockLayout(specs, [0] * len(specs), self.settings.block_size)
+        sizes = (draft.config.vocab_size, self.checkpoint.config.vocab_size)
+        padded = model if sizes[0] == sizes[1] else VocabPadded(model, *sizes)
+        return _Loaded(padded, layout, context)
+
+    def assemble(self, blocks: int, context: int) -> ModelRunner:
+        """A runner with a pool of its own, over the weights that are loaded."""
+        spec = self._spec(blocks, context)
+        model = spec.model
+        table = RequestTable(
+            spec.max_num_seqs, context, model.block_size, self.device, len(spec.kv_groups)
+        )
+        sampler = Sampler(table, self._ops, model.vocab_size)
+
+        def forward_of(loaded: _Loaded, aux_layers: Sequence[int] = ()) -> ModelForward:
+            pool = KVPool(loaded.layout, blocks, self._ops, self.device)
+            return ModelForward(loaded.model, table, pool, self._dtype, aux_layers)
+
+        drafter: Drafter | None = None
+        if draft := self._draft:
+            drafter = ModelDrafter(forward_of(draft), table, sampler, spec, draft.context)
+        elif self._drafts:
+            drafter = NgramDrafter(table)
+        masking = self._tokenizer if self._target.model.last_stage else None
+        return ModelRunner(
+            spec=spec,
+            tokenizer_bundle=self._bundle,
+            request_table=table,
+            model_forward=forward_of(self._target, drafter.aux_layers if drafter else ()),
+            sampler=sampler,
+            speculator=Speculator(table, drafter, self.group),
+            grammars=GrammarCompiler(masking, model.vocab_size, model.eos_ids),
+        )
+
+    def _spec(self, blocks: int, context: int) -> ReplicaSpec:
+        settings = self.settings
+        model = describe_model(
+            name=self._name,
+            checkpoint=self.checkpoint,
+            bundle=self._bundle,
+            tokenizer=self._tokenizer,
+            dtype=self._dtype,
+            block_size=settings.block_size,
+            max_model_len=context,
+        )
+        return ReplicaSpec(
+            id=socket.gethostname(),
+            model=model,
+            num_blocks=blocks,
+            max_num_seqs=settings.max_num_seqs,
+            max_num_batched_tokens=self._budget,
+            pp_size=self.group.pp_size,
+            spec_tokens=settings.max_drafts,
+            kv_groups=self._kv_groups,
+        )
+
+
+def _graph_share(models: list[Model], budget: int) -> float:
+    """The largest graph as a share of the largest step. All graphs use the same scratch memory."""
+    limits = [launch_bound_tokens(model.hidden_size) for model in models if model.capturable]
+    return min(max(MAX_DECODE_TOKENS, *limits) / budget, 1.0) if limits else 0.0
