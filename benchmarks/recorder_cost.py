@@ -1,4 +1,4 @@
-"""What the flight recorder adds to a step, beside planning it. The worker is a stand-in.
+"""What the step recorder adds to a step, beside planning it. The worker is a fake.
 
 python -m benchmarks.recorder_cost
 """
@@ -6,7 +6,7 @@ python -m benchmarks.recorder_cost
 import statistics
 import time
 
-from scheduler_svc.recorder import Recorder, summarize
+from scheduler_svc.recorder import CAPACITY, Recorder, summarize
 from tests.support.planning import Rig
 
 STEPS = 2000
@@ -17,26 +17,44 @@ def timed(function, *arguments):
     return function(*arguments), time.perf_counter() - started
 
 
+def mean_step_seconds(requests, *, recorded):
+    """The scheduler's time for a step of so many decoding requests."""
+    rig = Rig(engine={"check_kv": False}, block_size=16, num_blocks=40_000)
+    recorder = Recorder(rig.planner) if recorded else None
+    for request in range(requests):
+        rig.submit([request], STEPS)
+    seconds = []
+    for _ in range(STEPS):
+        plan, to_plan = timed(rig.planner.plan)
+        result = rig.engine.launch(plan).output
+        to_confirm = timed(rig.planner.complete, result)[1]
+        to_record = timed(recorder.record, result, time.time())[1] if recorder else 0.0
+        rig.planner.take_updates()
+        seconds.append(to_plan + to_confirm + to_record)
+    return statistics.mean(seconds)
+
+
+def full_recorder():
+    rig = Rig(
+        engine={"check_kv": False}, block_size=16, num_blocks=4096, max_model_len=2 * CAPACITY
+    )
+    recorder = Recorder(rig.planner)
+    rig.submit([1], CAPACITY)
+    while (plan := rig.planner.plan()) is not None:
+        result = rig.engine.launch(plan).output
+        rig.planner.complete(result)
+        recorder.record(result, time.time())
+    return recorder
+
+
 def main() -> None:
-    recorder = Recorder()
     for requests in (1, 256):
-        rig = Rig(engine={"check_kv": False}, block_size=16, num_blocks=40_000)
-        for request in range(requests):
-            rig.submit([request], STEPS)
-        planning, recording = [], []
-        for _ in range(STEPS):
-            plan, to_plan = timed(rig.planner.plan)
-            result = rig.engine.launch(plan).outcome
-            step, to_confirm = timed(rig.planner.complete, result)
-            rig.planner.take_updates()
-            planning.append(to_plan + to_confirm)
-            recording.append(timed(recorder.record, step, result, time.time())[1])
+        plain, recorded = (mean_step_seconds(requests, recorded=on) for on in (False, True))
         print(
-            f"{requests} decoding: planning {statistics.mean(planning) * 1e6:.1f} µs a step, "
-            f"recording {statistics.mean(recording) * 1e6:.1f} µs"
+            f"{requests} decoding: planning {plain * 1e6:.1f} µs a step, "
+            f"{recorded * 1e6:.1f} µs with the recorder"
         )
-    while recorder.count < 20_000:
-        recorder.record(step, result, time.time())
+    recorder = full_recorder()
     reads = [timed(lambda: summarize(recorder.steps(since=0)))[1] for _ in range(20)]
     print(f"summarising a full ring: {statistics.median(reads) * 1e3:.1f} ms")
 

@@ -78,7 +78,7 @@ class OfflineLoop:
             self._steps.append(self._engine.launch(plan))
         self._deliver()
         self._planner.complete(self._steps.popleft().result())
-        self._planner.block_pool.take_changes()  # there is no registry to tell
+        self._planner.kv_cache.published.take_changes()  # there is no registry to tell
         return self._deliver()
 
     def _deliver(self) -> tuple[int, int]:

@@ -45,13 +45,12 @@ class SchedulerMetrics(Collector):
         steps = CounterMetricFamily("octavo:steps", "Steps completed.", labels=_LABELS)
         for replica in self._scheduler.replicas.values():
             labels = [replica.planner.spec.model.name, replica.id]
-            load, block_pool = replica.planner.load(), replica.planner.block_pool
-            held, cached = block_pool.held_blocks, block_pool.cached_blocks
+            planner, blocks = replica.planner, replica.planner.spec.num_blocks
             levels = (
-                load.running,
-                load.waiting,
-                held / block_pool.num_blocks,
-                cached / block_pool.num_blocks,
+                planner.num_running,
+                planner.num_waiting,
+                planner.kv_cache.used_blocks / blocks,
+                planner.kv_cache.cached_blocks / blocks,
             )
             for gauge, level in zip(gauges, levels, strict=True):
                 gauge.add_metric(labels, level)

@@ -1,18 +1,25 @@
-"""The flight recorder: a ring of one replica's latest steps.
+"""The step recorder: it observes one planner, and keeps a ring of that replica's latest steps.
 
-Recording is one row written into an array. All arithmetic waits until somebody asks.
+Recording is one row written into an array. All arithmetic waits until somebody asks. A statistic
+is declared in `StepRecord` and given its value here, by name; to leave one out is an error.
 """
 
 from bisect import bisect_right
+from collections import OrderedDict, deque
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
-from octavo_core.protocol.plan import StepResult
+from octavo_core.protocol.plan import Plan, StepResult
+from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.protocol.step_stats import BlockedReason, Column, StepRecord, StepSummary
-from scheduler_svc.core.plan_builder import PlanBuilder
+from scheduler_svc.core.observer import PlannerObserver
+from scheduler_svc.core.planner import Planner
+from scheduler_svc.core.request_state import RequestState
 
 CAPACITY = 16384  # steps
+MOST_EVICTED = 1 << 16  # block hashes
 
 # A step stalls the streams in it if it has a prompt chunk this long and is this many times
 # slower than a step without one.
@@ -20,36 +27,103 @@ STALL_TOKENS = 256
 STALL_FACTOR = 8
 
 
-class Recorder:
-    def __init__(self, capacity: int = CAPACITY) -> None:
+# The fields of StepRecord that gather while a plan is being made.
+_NO_EVENTS = dict.fromkeys(
+    ("admitted_tokens", "cached_tokens", "evicted_tokens", "lacking_blocks", "preemptions"), 0
+)
+
+
+class EvictionHistory:
+    """The latest evicted blocks, which tell what a larger pool would have saved."""
+
+    def __init__(self, spec: ReplicaSpec) -> None:
+        self._capacity = min(8 * spec.num_blocks, MOST_EVICTED)
+        self._groups = range(len(spec.kv_groups))
+        self._evictions = 0
+        # By group and hash: the count of evictions before that one.
+        self._times: OrderedDict[tuple[int, bytes], int] = OrderedDict()
+
+    def add(self, group: int, block_hash: bytes) -> None:
+        self._times[group, block_hash] = self._evictions
+        self._times.move_to_end((group, block_hash))
+        self._evictions += 1
+        if len(self._times) > self._capacity:
+            self._times.popitem(last=False)
+
+    def losses(self, missed: list[bytes]) -> tuple[int, int]:
+        """How many of these leading blocks were cached, and the further blocks to keep them."""
+        blocks, earliest = 0, self._evictions
+        for depth, block_hash in enumerate(missed, 1):
+            for group in self._groups:
+                if (time := self._times.get((group, block_hash))) is not None:
+                    blocks, earliest = depth, min(earliest, time)
+        return blocks, self._evictions - earliest
+
+
+class Recorder(PlannerObserver):
+    def __init__(self, planner: Planner, capacity: int = CAPACITY) -> None:
+        planner.observer = self
         self.count = 0
+        self._planner = planner
+        self._history = EvictionHistory(planner.spec)
+        self._events = _NO_EVENTS.copy()
+        self._in_flight: deque[tuple[Plan, dict[str, Any]]] = deque()
         self._ring = np.zeros((capacity, len(StepRecord._fields)))
         self._overwritten = np.zeros(len(StepRecord._fields))  # sums over the ring's earlier laps
 
-    def record(self, step: PlanBuilder, result: StepResult, now: float) -> None:
+    def admitted(self, state: RequestState, cached_tokens: int) -> None:
+        if state.preempted:
+            return
+        events, size = self._events, self._planner.spec.model.block_size
+        missed = self._planner.kv_cache.reusable_hashes(state)[cached_tokens // size :]
+        evicted, lacking = self._history.losses(missed)
+        events["admitted_tokens"] += state.num_tokens
+        events["cached_tokens"] += cached_tokens
+        events["evicted_tokens"] += evicted * size
+        events["lacking_blocks"] = max(events["lacking_blocks"], lacking)
+
+    def preempted(self, state: RequestState) -> None:
+        self._events["preemptions"] += 1
+
+    def evicted(self, group: int, block_hash: bytes) -> None:
+        self._history.add(group, block_hash)
+
+    def planned(self, plan: Plan, decodes: int, blocked_by: BlockedReason) -> None:
+        planner = self._planner
+        fields = dict(
+            self._events,
+            decodes=decodes,
+            prefill_tokens=sum(plan.counts[decodes:].tolist()),
+            running=planner.num_running,
+            waiting=planner.num_waiting,
+            held_blocks=planner.kv_cache.used_blocks,
+            waiting_blocks=self._waiting_blocks(),
+            held_by=blocked_by,
+        )
+        self._in_flight.append((plan, fields))
+        self._events = _NO_EVENTS.copy()
+
+    def record(self, result: StepResult, now: float) -> None:
+        """Write the row of the oldest step in flight."""
+        if not len(result.counts):
+            return  # its plan only released rows
+        plan, fields = self._in_flight.popleft()
         drafted = accepted = 0
-        if step.drafts:
+        if self._planner.spec.spec_tokens and plan.drafts.any():
             drafted = int(result.drafted.sum())
             accepted = len(result.token_ids) - int(np.count_nonzero(result.counts))
-        # A device that was idle before a step of nothing but newcomers just had nothing to do.
-        continues = len(step.scheduled) > len(step.plan.new_requests)
+        # A device that was idle before a step of nothing but new requests just had nothing to do.
+        continues = len(plan.rows) > len(plan.new_requests)
         position = self.count % len(self._ring)
-        self._ring[position] = (  # StepRecord's fields; to build one would double the cost
-            now,
-            result.device_seconds,
-            result.draft_seconds,
-            result.idle_seconds if continues else 0.0,
-            step.decodes,
-            step.prefill_tokens,
-            drafted,
-            accepted,
-            len(result.token_ids),
-            step.admitted_tokens,
-            step.cached_tokens,
-            step.evicted_tokens,
-            step.lacking_blocks,
-            step.preemptions,
-            *step.stats,
+        self._ring[position] = StepRecord(
+            ended=now,
+            device_seconds=result.device_seconds,
+            draft_seconds=result.draft_seconds,
+            starved_seconds=result.idle_seconds if continues else 0.0,
+            drafted_tokens=drafted,
+            accepted_tokens=accepted,
+            sampled_tokens=len(result.token_ids),
+            **fields,
         )
         self.count += 1
         if position == len(self._ring) - 1:
@@ -66,6 +140,18 @@ class Recorder:
         older = self._ring[position:] if self.count >= len(self._ring) else self._ring[:0]
         rows = np.concatenate([_after(older, since), _after(self._ring[:position], since)])
         return dict(zip(StepRecord._fields, rows.T, strict=True))
+
+    def _waiting_blocks(self) -> int:
+        """About what the waiting requests would hold. None needs more than its windows."""
+        planner, spec = self._planner, self._planner.spec
+        if not (requests := planner.num_waiting):
+            return 0
+        size, budget = spec.model.block_size, spec.max_num_batched_tokens
+        blocks = -(-planner.waiting_tokens // size)
+        return sum(
+            min(blocks, requests * group.max_blocks(spec.model.max_model_len, budget, size))
+            for group in spec.kv_groups
+        )
 
 
 def _after(rows: Column, since: float) -> Column:

@@ -53,8 +53,8 @@ class Scheduler:
         if tokenizer:
             self.tokenizers[spec.model.tokenizer_digest] = tokenizer
         if self._publisher:
-            self._publisher.attach(spec.id, replica.planner.block_pool.snapshot)
-        tokens = spec.num_blocks * spec.model.block_size
+            self._publisher.attach(spec.id, replica.planner.kv_cache.published.snapshot)
+        tokens = spec.num_blocks // len(spec.kv_groups) * spec.model.block_size
         logger.info("Replica %s serves %s with %d tokens of KV", spec.id, spec.model.name, tokens)
         self._send_replicas()
         return replica
@@ -62,9 +62,9 @@ class Scheduler:
     def complete(self, replica: ReplicaStream, result: StepResult) -> None:
         if replica.id in self.replicas:
             replica.stalled_seconds = 0.0
-            step = replica.planner.complete(result)
+            replica.planner.complete(result)
             self._advance(replica)
-            replica.recorder.record(step, result, time.time())
+            replica.recorder.record(result, time.time())
 
     def drain(self, replica: ReplicaStream, seconds: float) -> None:
         """Take no more requests for a replica, and give the running ones `seconds` to end."""
@@ -141,7 +141,7 @@ class Scheduler:
         while (plan := planner.plan()) is not None:
             replica.send(plan)
         self._deliver(replica)
-        if (changes := planner.block_pool.take_changes()) and self._publisher:
+        if (changes := planner.kv_cache.published.take_changes()) and self._publisher:
             self._publisher.record(replica.id, changes)
         self._loads_changed = True
         if draining and planner.idle:

@@ -26,7 +26,7 @@ class ReplicaStream:
     def __init__(self, planner: Planner) -> None:
         self.planner = planner
         self.id = planner.spec.id
-        self.recorder = Recorder()
+        self.recorder = Recorder(planner)
         self.attached_at = time.time()
         self.silent_seconds = 0.0  # since its last message of any kind
         self.stalled_seconds = 0.0  # since its last result, while it had a plan to run
@@ -43,7 +43,7 @@ class ReplicaStream:
         return ReplicaRecord(
             spec=self.planner.spec,
             load=self.load(),
-            cached_blocks=self.planner.block_pool.cached_blocks,
+            cached_blocks=self.planner.kv_cache.cached_blocks,
             age_seconds=now - self.attached_at,
             summary=await asyncio.to_thread(summarize, steps),  # plans must not wait for it
             steps={name: column[first:] for name, column in steps.items()},

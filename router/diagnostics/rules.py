@@ -80,12 +80,13 @@ def _limit_too_low(replica: ReplicaRecord) -> Finding | None:
     if measured and fixed_share >= ROOMY_SHARE:
         evidence += f" {fixed_share:.0%} of such a step is fixed cost, so a larger one is cheap."
     if longest == summary.blocks_seconds:
+        groups = len(spec.kv_groups)  # the flag counts blocks of all layers, one from each group
         return _pool_finding(
             "kv_pool",
             "The KV pool is too small",
-            f"Too few of the {spec.num_blocks:,} blocks were free {evidence} "
+            f"Too few of the {spec.num_blocks // groups:,} blocks were free {evidence} "
             f"There were {summary.preemptions:.0f} preemptions.",
-            min(4 * spec.num_blocks, max(2 * spec.num_blocks, 1.25 * summary.peak_blocks)),
+            min(4 * spec.num_blocks, max(2 * spec.num_blocks, 1.25 * summary.peak_blocks)) / groups,
             share,
         )
     if longest == summary.cap_seconds:
@@ -151,8 +152,8 @@ def _prefixes_evicted(replica: ReplicaRecord) -> Finding | None:
         "prefixes_evicted",
         "Cached prefixes are evicted before they are reused",
         f"{share:.0%} of prompt tokens had been cached and were computed again. "
-        f"{summary.lacking_blocks:,.0f} more blocks would have kept them.",
-        1.1 * (spec.num_blocks + summary.lacking_blocks),
+        f"{summary.lacking_blocks / len(spec.kv_groups):,.0f} more blocks would have kept them.",
+        1.1 * (spec.num_blocks + summary.lacking_blocks) / len(spec.kv_groups),
         share,
     )
 

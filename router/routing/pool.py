@@ -31,7 +31,7 @@ class Replica:
         # Open requests and the prefill that they still need: this router's, and other routers'.
         self._own = self._own_prefill = 0
         self._others = self._others_prefill = 0
-        self._free_tokens = spec.num_blocks * spec.model.block_size
+        self._free_tokens = spec.num_blocks // len(spec.kv_groups) * spec.model.block_size
         self._column = np.zeros(3)
 
     def bind(self, column: np.ndarray) -> None:
@@ -52,7 +52,9 @@ class Replica:
         # A step's worth is done by the time that the report is used.
         lasting = max(0, load.prefill_tokens - self.spec.max_num_batched_tokens)
         self._others_prefill = lasting * self._others // max(1, total)
-        self._free_tokens = load.free_blocks * self.spec.model.block_size
+        self._free_tokens = (
+            load.free_blocks // len(self.spec.kv_groups) * self.spec.model.block_size
+        )
         self._write()
 
     def _write(self) -> None:

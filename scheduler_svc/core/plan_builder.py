@@ -1,51 +1,34 @@
 """One step, while it is being planned and then while it is in flight."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from octavo_core.protocol.plan import NewRequest, Plan
-from octavo_core.protocol.step_stats import BlockedReason
-from scheduler_svc.core.block_pool import IndexEntry
+from scheduler_svc.core.request_blocks import NewBlocks
 from scheduler_svc.core.request_state import RunningRequest
 
-# A cached prompt spends next to none of the token budget, yet travels whole. Unchecked, a crowd of
+# A cached prompt spends next to none of the token budget, yet all of it travels. Unchecked, many
 # long ones would make a plan that takes seconds to build and is too large for gRPC to send.
 MOST_ADMITTED_BYTES = 4 << 20
 
 
-class SchedulerStats(NamedTuple):
-    """How things stood once a step was planned."""
-
-    running: int
-    waiting: int
-    held_blocks: int
-    waiting_blocks: int
-    held_by: BlockedReason
-
-
 class PlanBuilder:
-    """Collects grants from a token budget, and remembers whom each entry of the plan was for."""
+    """Spends a token budget, and remembers whom each entry of the plan was for."""
 
-    # Set by `build`.
-    plan: Plan
-    stats: SchedulerStats
+    plan: Plan  # set by `build`
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.scheduled: dict[RunningRequest, int] = {}  # to its entry in the plan
-        self.indexed: list[IndexEntry] = []  # blocks that this step fills
         self._new_requests: list[NewRequest] = []
         self._admitted_bytes = 0
+        self._block_groups: list[int] = []
         self._block_rows: list[int] = []
         self._block_columns: list[int] = []
         self._block_ids: list[int] = []
         self._counts: list[int] = []
         self._drafts: list[int] = []
-        # For the flight recorder; `StepRecord` explains them.
-        self.decodes = self.prefill_tokens = self.drafts = self.preemptions = 0
-        self.admitted_tokens = self.cached_tokens = self.evicted_tokens = self.lacking_blocks = 0
 
     @property
     def is_full(self) -> bool:
@@ -64,22 +47,16 @@ class PlanBuilder:
         )
         self._new_requests.append(new_request)
         self._admitted_bytes += new_request.token_ids.nbytes + len(request.sampling.grammar)
-        self.add_blocks(running, running.blocks.block_ids)
 
-    def count_lookup(self, tokens: int, cached: int, evicted: int, lacking_blocks: int) -> None:
-        self.admitted_tokens += tokens
-        self.cached_tokens += cached
-        self.evicted_tokens += evicted
-        self.lacking_blocks = max(self.lacking_blocks, lacking_blocks)
-
-    def add_blocks(self, running: RunningRequest, blocks: Sequence[int]) -> None:
-        self._block_rows += [running.row] * len(blocks)
-        held = len(running.blocks.block_ids)
-        self._block_columns += range(held - len(blocks), held)
-        self._block_ids += blocks
+    def add_blocks(self, running: RunningRequest, added: Iterable[NewBlocks]) -> None:
+        for group, column, ids in added:
+            self._block_groups += [group] * len(ids)
+            self._block_rows += [running.row] * len(ids)
+            self._block_columns += range(column, column + len(ids))
+            self._block_ids += ids
 
     def add(self, running: RunningRequest, count: int, drafts: int = 0) -> None:
-        """Spend budget on a seat. A second grant lengthens its entry."""
+        """Spend budget on a request. A second call for it lengthens its entry."""
         if (entry := self.scheduled.get(running)) is None:
             self.scheduled[running] = len(self._counts)
             self._counts.append(count)
@@ -90,15 +67,14 @@ class PlanBuilder:
         running.num_scheduled_tokens += count + drafts
         self.budget -= count + drafts
 
-    def build(self, number: int, stats: SchedulerStats) -> Plan:
-        self.stats, self.drafts = stats, sum(self._drafts)
+    def build(self, number: int, released_rows: Sequence[int]) -> Plan:
         self.plan = Plan(
             number=number,
+            released_rows=np.array(released_rows, dtype=np.int32),
             new_requests=self._new_requests,
-            released_rows=np.zeros(0, np.int32),
-            block_groups=np.zeros(len(self._block_ids), np.int32),
-            block_columns=np.array(self._block_columns, dtype=np.int32),
+            block_groups=np.array(self._block_groups, dtype=np.int32),
             block_rows=np.array(self._block_rows, dtype=np.int32),
+            block_columns=np.array(self._block_columns, dtype=np.int32),
             block_ids=np.array(self._block_ids, dtype=np.int32),
             rows=np.array([running.row for running in self.scheduled], dtype=np.int32),
             counts=np.array(self._counts, dtype=np.int32),

@@ -6,7 +6,7 @@ import numpy as np
 
 from octavo_core.protocol.hashing import hash_blocks
 from octavo_core.protocol.request import End, Ints, Logprobs, Request
-from scheduler_svc.core.block_pool import RequestBlocks
+from scheduler_svc.core.request_blocks import RequestBlocks
 
 
 class RequestState:
@@ -30,7 +30,8 @@ class RequestState:
         self.limit = len(request.prompt) + request.sampling.max_tokens
         self.running: RunningRequest | None = None
         self.preempted = False
-        self.awaited: bytes | None = None  # a block that it lets another request compute
+        # Another request's blocks, and the depth to which it lets that one compute its prefix.
+        self.awaited: tuple[RequestBlocks, int] | None = None
         self._hashes = request.prompt_hashes
 
     @property
@@ -72,7 +73,7 @@ class RequestState:
 class RunningRequest:
     """The planned side: one stay on the replica, from admission to the end or a preemption.
 
-    A plan remembers seats, not requests, so a result that outlived its seat is recognised.
+    A plan remembers these, not requests, so a result from before a preemption is recognised.
     """
 
     state: RequestState

@@ -10,11 +10,13 @@ def record_all(rig, recorder):
     while rig.plan() is not None:
         now += 1
         result = rig.results.popleft()
-        recorder.record(rig.planner.complete(result), result, now)
+        rig.planner.complete(result)
+        recorder.record(result, now)
 
 
 def test_a_step_is_recorded_under_the_right_names():
-    rig, recorder = Rig(engine={"step_seconds": 7.0}, max_num_seqs=2), Recorder()
+    rig = Rig(engine={"step_seconds": 7.0}, max_num_seqs=2)
+    recorder = Recorder(rig.planner)
     for tail in (1, 2, 3):
         rig.submit([5, 5, 5, 5, tail, tail], 2)
     record_all(rig, recorder)
@@ -44,7 +46,8 @@ def test_a_step_is_recorded_under_the_right_names():
 
 @pytest.mark.parametrize("tokens", [3, 8, 21])
 def test_the_ring_keeps_the_latest_steps_and_the_totals_keep_all(tokens):
-    rig, recorder = Rig(), Recorder(capacity=8)
+    rig = Rig()
+    recorder = Recorder(rig.planner, capacity=8)
     rig.submit([1], tokens)
     record_all(rig, recorder)
     assert recorder.steps(since=0)["ended"].tolist() == list(range(1, tokens + 1))[-8:]
@@ -53,8 +56,24 @@ def test_the_ring_keeps_the_latest_steps_and_the_totals_keep_all(tokens):
 
 
 def test_the_summary_recovers_what_a_step_costs():
-    rig, recorder = Rig(engine={"step_seconds": 0.5, "token_seconds": 0.01}), Recorder()
+    rig = Rig(engine={"step_seconds": 0.5, "token_seconds": 0.01})
+    recorder = Recorder(rig.planner)
     rig.submit([1] * 40, 5)
     record_all(rig, recorder)
     summary = summarize(recorder.steps(since=0))
     assert (summary.fixed_cost, summary.token_cost) == pytest.approx((0.5, 0.01))
+
+
+@pytest.mark.parametrize("windows", [(None,), (8, None)])
+def test_a_prefix_that_was_evicted_is_counted_with_the_blocks_that_would_have_kept_it(windows):
+    def run(num_blocks):
+        rig = Rig(windows=windows, num_blocks=num_blocks)
+        recorder = Recorder(rig.planner)
+        for first in (1, 2, 3, 1):
+            rig.submit([first] * 17, 1)
+            record_all(rig, recorder)
+        return summarize(recorder.steps(since=0))
+
+    tight = run(blocks := 6 * len(windows))
+    assert tight.evicted_tokens == 16
+    assert run(blocks + int(tight.lacking_blocks)).evicted_tokens == 0

@@ -1,8 +1,8 @@
-"""A stand-in for a model, for testing everything around one. It imports no torch.
+"""A fake model, for testing everything around one. It imports no torch.
 
 It follows plans as a real runner does and records which prefix each KV slot was computed from,
-so a plan that reads a wrong or unwritten slot fails loudly. Its tokens are a hash of the prefix,
-the seed and the choice: the same wherever a request runs.
+and for which cache group, so a plan that reads a wrong or unwritten slot fails loudly. Its tokens
+are a hash of the prefix, the seed and the choice: the same wherever a request runs.
 
 A prompt that contains `<<say:TEXT>>` (TEXT in base64; see `script`) is answered with TEXT and EOS.
 """
@@ -13,7 +13,8 @@ import os
 import re
 import signal
 import time
-from dataclasses import dataclass, field
+from bisect import bisect_right
+from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
@@ -21,7 +22,7 @@ from pathlib import Path
 import numpy as np
 
 from octavo_core.protocol.plan import StepResult
-from octavo_core.protocol.replica import ModelSpec, ReplicaSpec
+from octavo_core.protocol.replica import KVGroupSpec, ModelSpec, ReplicaSpec
 from octavo_core.protocol.request import Logprobs, Sampling
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,12 +31,12 @@ FIRST_WORD = 1000  # lower ids include special tokens and lone bytes
 
 
 def script(text):
-    """What to put in a prompt so that the stand-in answers with `text`."""
+    """What to put in a prompt so that the fake answers with `text`."""
     return f"<<say:{base64.b64encode(text.encode()).decode()}>>"
 
 
 def extend(state, token):
-    """The stand-in's KV for a token: a digest of it and of all before it."""
+    """The fake's KV for a token: a digest of it and of all before it."""
     return (state * 1_000_003 + int(token) + 1) % (2**61 - 1)
 
 
@@ -76,19 +77,28 @@ def fake_spec(
     max_model_len=8192,
     max_num_seqs=256,
     max_num_batched_tokens=2048,
+    windows=(None,),
     **more,
 ):
-    card = ModelSpec(
+    """`windows` has one item for each cache group."""
+    groups = tuple(KVGroupSpec(window=window) for window in windows)
+
+    def peak(tokens):
+        return sum(g.max_blocks(tokens, max_num_batched_tokens, block_size) for g in groups)
+
+    model = ModelSpec(
         name=name,
         identity=identity or f"{name}/{block_size}",
         vocab_size=vocab_size,
-        max_model_len=min(max_model_len, num_blocks * block_size + 1),
+        max_model_len=bisect_right(range(max_model_len), num_blocks, key=peak),
         block_size=block_size,
         eos_ids=(EOS,),
         tokenizer_digest=hashlib.sha256(bundle).hexdigest() if bundle else "",
     )
     limits = {"max_num_seqs": max_num_seqs, "max_num_batched_tokens": max_num_batched_tokens}
-    return ReplicaSpec(id="stand-in", model=card, num_blocks=num_blocks, **limits, **more)
+    return ReplicaSpec(
+        id="stand-in", model=model, num_blocks=num_blocks, kv_groups=groups, **limits, **more
+    )
 
 
 @dataclass
@@ -99,7 +109,7 @@ class Row:
     sampling: Sampling
     scripted: list | None
     states: list  # what each position's KV should be
-    blocks: list = field(default_factory=list)
+    tables: list  # for each group, its blocks by column
 
 
 @dataclass
@@ -140,29 +150,25 @@ class FakeEngine:
         self._times = step_seconds, token_seconds
         self._check_kv, self._accept = check_kv, accept
         self._crash_on, self._fail_on = crash_on, fail_on
-        self._rows, self._slots = {}, {}
+        self.rows, self._slots = {}, {}
         self._busy_until = time.monotonic()
 
     def launch(self, plan):
         spent = int(plan.counts.sum() + plan.drafts.sum())
-        assert 0 < spent <= self.spec.max_num_batched_tokens
+        assert spent or len(plan.released_rows)
+        assert spent <= self.spec.max_num_batched_tokens
         assert len(set(plan.rows.tolist())) == len(plan.rows)
-        for new_request in plan.new_requests:
-            self._admit(new_request)
-        for row, block in zip(plan.block_rows.tolist(), plan.block_ids.tolist(), strict=True):
-            assert 0 <= block < self.spec.num_blocks
-            self._rows[row].blocks.append(block)
-        rows = [self._rows[row] for row in plan.rows.tolist()]
+        self._apply(plan)
+        rows = [self.rows[row] for row in plan.rows.tolist()]
         entries = list(zip(rows, plan.counts.tolist(), plan.drafts.tolist(), strict=True))
         starts = [row.computed for row in rows]
         sampled = [self._compute(*entry) for entry in entries]
         # As in a real layer, the whole batch writes its KV before any of it attends.
         if self._check_kv:
-            for row in rows:
-                held = [self._slots.get(self._slot(row, at)) for at in range(row.computed)]
-                assert held == row.states[: row.computed], "a wrong or unwritten slot was read"
+            for row, start in zip(rows, starts, strict=True):
+                self._check_reads(row, start)
         self.computed_tokens += spent
-        now, seconds = time.monotonic(), self._times[0] + self._times[1] * spent
+        now, seconds = time.monotonic(), spent and self._times[0] + self._times[1] * spent
         idle = max(0.0, now - self._busy_until)
         self._busy_until += idle + seconds
         result = StepResult(
@@ -197,6 +203,31 @@ class FakeEngine:
     def close(self):
         pass
 
+    def _apply(self, plan):
+        for row in plan.released_rows.tolist():
+            del self.rows[row]
+        for new_request in plan.new_requests:
+            self._admit(new_request)
+        updates = plan.block_groups, plan.block_rows, plan.block_columns, plan.block_ids
+        for group, row, column, block in zip(*(each.tolist() for each in updates), strict=True):
+            assert 0 <= block < self.spec.num_blocks
+            assert column not in self.rows[row].tables[group]
+            self.rows[row].tables[group][column] = block
+
+    def first_read(self, group, position):
+        """The earliest position that the token at `position` attends to."""
+        window = self.spec.kv_groups[group].window
+        return 0 if window is None else max(0, position - window + 1)
+
+    def _check_reads(self, row, start):
+        for group in range(len(row.tables)):
+            first = self.first_read(group, start)
+            held = [
+                self._slots.get(self._slot(row, group, at)) for at in range(first, row.computed)
+            ]
+            wanted = [(group, state) for state in row.states[first : row.computed]]
+            assert held == wanted, "a wrong or unwritten slot was read"
+
     def _admit(self, new_request):
         tokens, prompt_len = new_request.token_ids.tolist(), new_request.prompt_len
         assert 0 <= new_request.row < self.spec.max_num_seqs
@@ -205,8 +236,10 @@ class FakeEngine:
             os.kill(os.getpid(), signal.SIGKILL)
         states = list(accumulate(tokens, extend, initial=0))[1:]
         scripted = self._script(tokens[:prompt_len])
-        row = Row(tokens, prompt_len, new_request.computed, new_request.sampling, scripted, states)
-        self._rows[new_request.row] = row
+        tables = [{} for _ in self.spec.kv_groups]
+        self.rows[new_request.row] = Row(
+            tokens, prompt_len, new_request.computed, new_request.sampling, scripted, states, tables
+        )
 
     def _script(self, prompt):
         if not self.tokenizer_bundle or not self._check_kv:
@@ -228,8 +261,9 @@ class FakeEngine:
         row.computed = end + max(0, len(sampled) - 1)
         if self._check_kv:
             for at in range(start, end + drafts):
-                right = at < row.computed
-                self._slots[self._slot(row, at)] = row.states[at] if right else "a rejected draft"
+                state = row.states[at] if at < row.computed else "a rejected draft"
+                for group in range(len(row.tables)):
+                    self._slots[self._slot(row, group, at)] = group, state
         return sampled
 
     def _sample(self, row):
@@ -241,9 +275,9 @@ class FakeEngine:
         row.states.append(extend(row.states[-1], token))
         return token
 
-    def _slot(self, row, position):
-        index, offset = divmod(position, self.spec.model.block_size)
-        return row.blocks[index], offset
+    def _slot(self, row, group, position):
+        column, offset = divmod(position, self.spec.model.block_size)
+        return row.tables[group][column], offset
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Drives the real planner against a stand-in engine, one plan or one result at a time."""
+"""Drives the real planner against a fake engine, one plan or one result at a time."""
 
 from collections import defaultdict, deque
 from itertools import count
@@ -9,6 +9,7 @@ from octavo_core.protocol.hashing import cache_root, hash_blocks
 from octavo_core.protocol.request import Request, Sampling
 from octavo_core.settings.scheduler import PlannerSettings
 from scheduler_svc.core.planner import Planner
+from scheduler_svc.core.request_state import RequestState
 from tests.support.fake_engine import FakeEngine, expected_output, fake_spec
 
 VOCAB_SIZE = 50
@@ -39,6 +40,10 @@ class Rig:
         )
         self.requests[request.id], self.outputs[request.id] = request, list(output)
         return request
+
+    def state(self, prompt):
+        """A request to look up in the cache."""
+        return RequestState(self.request(prompt), (0, 0))
 
     def submit(self, *args, **kwargs):
         request = self.request(*args, **kwargs)

@@ -69,7 +69,7 @@ def test_policy_orders_the_queue(policy, order):
     assert list(rig.ends) == order
 
 
-def test_an_urgent_request_takes_the_seat_of_a_lesser_one():
+def test_an_urgent_request_takes_the_row_of_a_lesser_one():
     rig = Rig({"scheduling_policy": "priority"}, max_num_seqs=1)
     lesser = rig.submit(tokens(3), 20, priority=1)
     rig.step()
@@ -79,7 +79,7 @@ def test_an_urgent_request_takes_the_seat_of_a_lesser_one():
     assert rig.outputs[lesser] == rig.expected(lesser)
 
 
-def test_a_wholly_cached_prompt_still_computes_its_last_block_in_a_block_of_its_own():
+def test_a_fully_cached_prompt_still_computes_its_last_block_in_a_block_of_its_own():
     rig = Rig()
     rig.submit(tokens(8), 1)
     first = rig.step()
@@ -131,10 +131,11 @@ def test_a_block_is_published_only_after_its_step_is_confirmed():
     rig = Rig()
     request = rig.submit(tokens(9))
     rig.plan()
-    assert rig.planner.block_pool.take_changes() == rig.planner.block_pool.snapshot() == []
+    published = rig.planner.kv_cache.published
+    assert published.take_changes() == published.snapshot() == []
     rig.complete()
     first, second = rig.requests[request].prompt_hashes
-    assert rig.planner.block_pool.take_changes() == [(first, 1, True), (second, 2, True)]
+    assert published.take_changes() == [(first, 1, True), (second, 2, True)]
 
 
 def test_no_hit_across_salts():
@@ -160,8 +161,8 @@ def test_eviction_takes_the_least_recently_used_prefix_tail_first():
     for prompt in (tokens(13), tokens(13, 20), tokens(5, 7)):  # the third evicts one block
         rig.submit(prompt, 1)
         rig.finish()
-    older, newer = (rig.requests[i].prompt_hashes for i in (0, 1))
-    assert [len(rig.planner.block_pool.find(hashes)) for hashes in (older, newer)] == [2, 3]
+    older, newer = rig.state(tokens(13)), rig.state(tokens(13, 20))
+    assert [rig.planner.kv_cache.lookup(state).depth for state in (older, newer)] == [2, 3]
 
 
 @pytest.mark.parametrize("window", [1, 2, 3])
@@ -232,7 +233,7 @@ def test_a_pipeline_has_a_plan_for_every_stage_and_one_more_over_disjoint_reques
     assert rows == [[0, 1], [2, 3], [4, 5], [6, 7]]
 
 
-def test_dismissal_blames_a_crash_only_on_requests_that_were_running():
+def test_evicting_all_blames_a_crash_only_on_requests_that_were_running():
     rig = Rig(max_num_seqs=1)
     running, waiting = rig.submit(tokens(3)), rig.submit(tokens(3))
     rig.step()
@@ -261,3 +262,12 @@ def test_a_result_from_before_a_preemption_is_dropped_though_the_request_runs_ag
     assert rig.outputs[request] == []
     rig.finish()
     assert rig.outputs[request] == rig.expected(request)
+
+
+def test_a_row_is_released_in_the_plan_that_gives_it_to_the_next_request():
+    rig = Rig(max_num_seqs=1)
+    rig.submit(tokens(3), 1)
+    rig.submit(tokens(3, 9), 1)
+    assert rig.step().released_rows.tolist() == []
+    plan = rig.step()
+    assert (plan.released_rows.tolist(), plan.new_requests[0].row) == ([0], 0)

@@ -1,10 +1,11 @@
 """The real planner under any order of arrivals, aborts, plans and late results.
 
-The stand-in engine fails if a plan reads a KV slot that holds anything but that request's prefix.
+The fake engine fails if a plan reads a KV slot that holds anything but that request's prefix.
 """
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -18,10 +19,12 @@ from hypothesis.stateful import (
 )
 
 from octavo_core.protocol.request import End
+from scheduler_svc.core.request_state import RequestState
 from tests.support.planning import VOCAB_SIZE, Rig
 
 POISON = VOCAB_SIZE - 1
 STEMS = [[], [1] * 9, [1] * 4 + [2] * 8, list(range(10, 22))]
+WINDOWS = [(None,), (3, 3, None), (None,), (5,), (1,), (None, 8), (2, 7)]
 seen = Counter()
 
 
@@ -30,7 +33,7 @@ class Machine(RuleBasedStateMachine):
 
     @initialize(
         block_size=st.sampled_from([1, 2, 4]),
-        pool_tokens=st.sampled_from([24, 32, 48, 160]),
+        pool_tokens=st.sampled_from([24, 32, 24, 48, 160]),
         max_num_seqs=st.sampled_from([8, 4, 2, 1]),
         budget=st.sampled_from([16, 64, 5, 2, 1]),
         window=st.sampled_from([2, 3, 1]),
@@ -38,10 +41,13 @@ class Machine(RuleBasedStateMachine):
         spec_tokens=st.sampled_from([0, 0, 1, 5]),
         policy=st.sampled_from(["fcfs", "priority"]),
         caching=st.sampled_from([True, True, True, False]),
+        windows=st.sampled_from(WINDOWS),
         seed=st.integers(0, 9),
     )
     def start(self, block_size, pool_tokens, budget, window, policy, caching, seed, **limits):
         chance = random.Random(seed)
+        # A windowed group gets a smaller share, so that a request fits only by freeing blocks.
+        shares = [1 if each is None else 0.5 for each in limits["windows"]]
         self.rig = Rig(
             {
                 "plan_window": window,
@@ -51,7 +57,7 @@ class Machine(RuleBasedStateMachine):
             },
             {"accept": lambda drafts: chance.randint(0, drafts), "fail_on": POISON},
             block_size=block_size,
-            num_blocks=pool_tokens // block_size,
+            num_blocks=round(pool_tokens // block_size * sum(shares)),
             max_num_batched_tokens=budget,
             **limits,
         )
@@ -70,7 +76,7 @@ class Machine(RuleBasedStateMachine):
         n=st.integers(1, 3),
     )
     def arrive(self, stem, tail, max_tokens, priority, stops, prompt_logprobs, n):
-        prompt = stem + tail
+        prompt = (stem + tail)[: self.rig.spec.model.max_model_len - 1]
         max_tokens = min(max_tokens, self.rig.spec.model.max_model_len - len(prompt))
         for choice in range(n):
             self.rig.submit(
@@ -106,26 +112,47 @@ class Machine(RuleBasedStateMachine):
     def complete(self):
         self.rig.complete()
 
-    @rule(steps=st.integers(1, 6))
+    @rule(steps=st.sampled_from([12, 6, 3, 2, 1]))
     def run(self, steps):
         for _ in range(steps):
             while self.rig.plan() is not None:
-                pass
+                self.the_pool_is_consistent()
             if self.rig.results:
                 self.rig.complete()
+                self.the_pool_is_consistent()
 
     @invariant()
-    def published_blocks_match_the_ledger(self):
-        block_pool = self.rig.planner.block_pool
-        for block_hash, depth, stored in block_pool.take_changes():
+    def published_prefixes_are_those_announced(self):
+        published = self.rig.planner.kv_cache.published
+        for block_hash, depth, stored in published.take_changes():
             (self.published.add if stored else self.published.remove)((block_hash, depth))
-        assert self.published == set(block_pool.snapshot())
+        assert self.published == set(published.snapshot())
 
     @invariant()
-    def every_block_is_held_or_free(self):
-        planner = self.rig.planner
-        held = {block for running in planner._running for block in running.blocks.block_ids}
-        assert len(held) + planner.block_pool.free_blocks == self.rig.spec.num_blocks
+    def a_published_prefix_has_its_last_block_and_its_windows(self):
+        rig, size = self.rig, self.rig.spec.model.block_size
+        kv_cache, known = rig.planner.kv_cache, {}
+        for request_id, request in rig.requests.items():
+            state = RequestState(replace(request, output=rig.outputs[request_id]), (0, 0))
+            known |= dict.fromkeys(hashes := state.hashes(size), hashes)
+        for block_hash, depth in kv_cache.published.snapshot():
+            for group, spec in enumerate(rig.spec.kv_groups):
+                first = rig.engine.first_read(group, depth * size) // size if spec.window else depth
+                needed = known[block_hash][min(first, depth - 1) : depth]
+                assert all(each in kv_cache.pool.entries[group] for each in needed)
+
+    @invariant()
+    def the_pool_is_consistent(self):
+        planner, engine = self.rig.planner, self.rig.engine
+        planner.kv_cache.check_integrity(running.blocks for running in planner._running)
+        for running in planner._running:
+            # The engine has run every plan in flight, so it knows where the next one starts.
+            row = engine.rows[running.row]
+            for group, table in enumerate(running.blocks.tables):
+                first = engine.first_read(group, row.computed) // self.rig.spec.model.block_size
+                to_be_read = {block for at, block in row.tables[group].items() if at >= first}
+                assert to_be_read <= set(table.ids), "a block inside a window was freed"
+                seen["window moved"] += table.first > 0
 
     def teardown(self):
         if (rig := self.rig) is None:
@@ -152,6 +179,10 @@ class Machine(RuleBasedStateMachine):
         seen[end] += 1
         seen["preempted"] += rig.preemptions(request_id)
         seen["cache hit"] += any(rig.cached(request_id))
+        if any(group.window for group in rig.spec.kv_groups):
+            seen["preempted with a window"] += rig.preemptions(request_id)
+            seen["hit with a window"] += any(rig.cached(request_id))
+            seen["draft with a window"] += any(u.drafted for u in updates)
         seen["draft accepted"] += any(len(u.token_ids) > 1 for u in updates)
         seen["draft rejected"] += any(u.drafted >= len(u.token_ids) > 0 for u in updates)
 
@@ -161,4 +192,6 @@ def test_planner_reads_only_right_slots_leaks_no_block_and_ends_every_request():
     # The run proves little unless it reached the hard cases.
     wanted = ["preempted", "cache hit", "draft accepted", "draft rejected", "aborted"]
     wanted += ["aborted with a plan in flight", End.STOP, End.LENGTH, End.FAILED, End.REFUSED]
+    wanted += ["window moved", "preempted with a window", "hit with a window"]
+    wanted += ["draft with a window"]
     assert [case for case in wanted if seen[case] < 20] == [], seen

@@ -75,6 +75,10 @@ class Simulation:
 
     def step(self, plan):
         device = self.device
+        if not len(plan.rows):
+            return StepResult(
+                number=plan.number, counts=plan.rows, token_ids=plan.rows, drafted=plan.rows
+            )
         for new_request in plan.new_requests:
             self.rows[new_request.row] = [new_request.sampling.seed, PROMPT, 0, 0]
         entries = list(

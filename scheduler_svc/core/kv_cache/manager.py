@@ -1,0 +1,248 @@
+"""Gives requests the KV blocks of every cache group, and does all the block arithmetic.
+
+Blocks are allocated chunk by chunk, and a sliding window frees those that it has passed. What a
+prompt will still need is *reserved* at admission, so a prefill never runs out of blocks. Output
+reserves nothing: when it finds no block, the planner preempts.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Callable, Iterable
+from itertools import chain, zip_longest
+
+from octavo_core.protocol.replica import ReplicaSpec
+from scheduler_svc.core.kv_cache.block_pool import BlockPool, CacheEntry
+from scheduler_svc.core.kv_cache.groups import make_group
+from scheduler_svc.core.kv_cache.prefix_cache import Hit, PrefixCache
+from scheduler_svc.core.kv_cache.published import Prefix, PublishedPrefixes
+from scheduler_svc.core.request_blocks import BlockTable, NewBlocks, RequestBlocks
+from scheduler_svc.core.request_state import RequestState
+
+
+class KVCacheManager:
+    def __init__(
+        self, spec: ReplicaSpec, *, prefix_caching: bool, on_evict: Callable[[int, bytes], None]
+    ) -> None:
+        self._spec = spec
+        self._block_size = spec.model.block_size
+        self._prefix_caching = prefix_caching
+        self._on_evict = on_evict
+        self._groups = [make_group(each, self._block_size) for each in spec.kv_groups]
+        self.pool = BlockPool(spec.num_blocks, len(self._groups), self._evicted)
+        self.published = PublishedPrefixes()
+        self._prefixes = PrefixCache(self.pool, self._groups, self.published)
+        self._reserved = 0
+        # There are few: a prompt is admitted only with budget that the earlier ones have left.
+        self._prefilling: list[RequestBlocks] = []
+        # Of the plan being made: where each chunk ends, and the prefixes that it completes.
+        self._chunks: dict[RequestBlocks, int] = {}
+        self._planned: list[Prefix] = []
+        self._in_flight: deque[list[Prefix]] = deque()
+        # The longest request, prompt plus output, that fits alone. Its last token needs no KV.
+        self.max_tokens = bisect_right(
+            range(spec.model.max_model_len), spec.num_blocks, key=lambda n: sum(self._peaks(n))
+        )
+
+    @property
+    def free_blocks(self) -> int:
+        """Neither held nor reserved, whether or not they still cache a prefix."""
+        return self.pool.free_blocks - self._reserved
+
+    @property
+    def used_blocks(self) -> int:
+        return self.pool.num_blocks - self.free_blocks
+
+    @property
+    def cached_blocks(self) -> int:
+        """The free blocks that cache a prefix, once the reserved ones have been taken."""
+        return min(self.pool.cached_blocks, self.free_blocks)
+
+    # ---- Admission ----
+
+    def reusable_hashes(self, state: RequestState) -> list[bytes]:
+        if not self._prefix_caching or state.wants_prompt_logprobs:
+            return []
+        # The last token is always computed, for its logits, and so is the block it lies in.
+        return state.hashes(self._block_size)[: (state.num_tokens - 1) // self._block_size]
+
+    def lookup(self, state: RequestState) -> Hit:
+        return self._prefixes.lookup(self.reusable_hashes(state))
+
+    def should_wait(self, state: RequestState) -> bool:
+        """Whether a running request is about to compute more of this prompt than is cached."""
+        if state.awaited:
+            other, depth = state.awaited
+            if other.num_full < depth and other in self._prefilling:
+                return True
+            state.awaited = None
+        hashes = self.reusable_hashes(state) if self._prefilling else []
+        for other in self._prefilling:
+            depth = _shared_depth(hashes, other.hashes)
+            if depth > other.num_full and depth > self._prefixes.lookup(hashes).depth:
+                state.awaited = other, depth
+                if depth not in other.resume_points:
+                    self._prefixes.add_resume_points(other, [depth])
+                return True
+        return False
+
+    def can_admit(self, state: RequestState, hit: Hit, num_running: int) -> bool:
+        new = self._blocks_for(state.num_tokens) - hit.depth
+        needed = newly_shared = 0
+        for table, peak in zip(hit.tables, self._peaks(state.num_tokens), strict=True):
+            holders = [self.pool.ref_counts[block] for block in table.ids]
+            needed += min(holders.count(0) + new, peak)
+            newly_shared += holders.count(1)
+        # A window that passes a shared block gains no free one, so its request must reserve more.
+        unreserved = sum(self._unallocated(each) * len(self._groups) for each in self._prefilling)
+        needed += min(newly_shared, unreserved - self._reserved)
+        # Each running request is left room for its next block in every group. Without that, a
+        # full pool would admit a prompt in one step and preempt it in the next.
+        return self.free_blocks - needed >= num_running * len(self._groups)
+
+    def admit(self, state: RequestState, hit: Hit) -> tuple[RequestBlocks, list[NewBlocks]]:
+        """Hold the blocks that were found, and reserve the rest. `can_admit` must have agreed."""
+        hashes = state.hashes(self._block_size) if self._prefix_caching else []
+        cached_tokens = hit.depth * self._block_size
+        blocks = RequestBlocks(hit.tables, cached_tokens, state.num_tokens, hashes, hit.depth)
+        for table in hit.tables:
+            self.pool.hold(table.ids)
+        # A system prompt may end anywhere in the first window, and one resume point covers it all.
+        starts = [each.window // self._block_size for each in self._spec.kv_groups if each.window]
+        # The next turn of a chat may spell the last few tokens of this prompt differently.
+        end = (state.num_tokens - 1) // self._block_size
+        self._prefixes.add_resume_points(blocks, [*starts, hit.depth, hit.seen_depth, end - 1, end])
+        state.awaited = None
+        self._prefilling.append(blocks)
+        for each in self._prefilling:
+            self._reserve(each)
+        return blocks, [NewBlocks(g, t.first, list(t.ids)) for g, t in enumerate(hit.tables)]
+
+    # ---- Steps ----
+
+    def capacity(self, blocks: RequestBlocks) -> int:
+        """The tokens that a decoding request would have slots for if it took every free block."""
+        return blocks.num_slots + self.free_blocks // len(self._groups) * self._block_size
+
+    def allocate(self, blocks: RequestBlocks, tokens: int) -> list[NewBlocks]:
+        """Make slots for `tokens`, which must lie in the prompt or within `capacity`."""
+        column = blocks.num_slots // self._block_size
+        if (count := self._blocks_for(tokens) - column) <= 0:
+            return []
+        blocks.num_slots += count * self._block_size
+        added = []
+        for group, table in enumerate(blocks.tables):
+            ids = [self.pool.allocate() for _ in range(count)]
+            table.ids += ids
+            added.append(NewBlocks(group, column, ids))
+        return added
+
+    def commit_prefill(self, blocks: RequestBlocks, tokens: int) -> None:
+        """The plan being made computes a prompt up to `tokens`, so others may share that much."""
+        self._planned += self._fill(blocks, tokens)
+        self._chunks[blocks] = tokens
+        self._reserve(blocks)
+        if tokens == blocks.prefill_end:
+            self._prefilling.remove(blocks)
+
+    def plan_made(self) -> None:
+        """Free what only this plan still reads. Any sooner, the plan itself might reuse it."""
+        for blocks, tokens in self._chunks.items():
+            self._slide(blocks, tokens)
+            self._reserve(blocks)
+        self._chunks.clear()
+        self._in_flight.append(self._planned)
+        self._planned = []
+
+    def plan_completed(self) -> None:
+        self.published.confirm(self._in_flight.popleft())
+
+    def commit_output(self, blocks: RequestBlocks, state: RequestState) -> None:
+        """Cache the blocks that confirmed output has filled, and free what the windows passed.
+
+        Only confirmed tokens count: if drafts in flight are rejected, a later plan starts here.
+        """
+        depth = (state.num_tokens - 1) // self._block_size
+        if depth <= blocks.num_full:
+            return
+        if self._prefix_caching:
+            blocks.hashes += state.hashes(self._block_size, len(blocks.hashes))
+        self.published.confirm(self._fill(blocks, depth * self._block_size))
+        self._slide(blocks, depth * self._block_size)
+
+    def free(self, blocks: RequestBlocks) -> None:
+        if blocks in self._prefilling:
+            self._prefilling.remove(blocks)
+            self._reserved -= blocks.reserved
+        # Tail first: a prefix's last block is evicted before its first, which more prompts share.
+        columns = zip_longest(*(reversed(table.ids) for table in blocks.tables))
+        self.pool.free(block for block in chain.from_iterable(columns) if block is not None)
+        self._prefixes.add_resume_points(blocks, [blocks.num_full])
+
+    def check_integrity(self, running: Iterable[RequestBlocks]) -> None:
+        """Raise unless the pool and the reservations agree with these, all running requests."""
+        running = list(running)
+        self.pool.check_integrity(b for each in running for t in each.tables for b in t.ids)
+        if self._reserved != sum(each.reserved for each in running) or self.free_blocks < 0:
+            raise AssertionError("the reserved blocks are not there")
+        if any(each.reserved < self._still_needed(each) for each in running):
+            raise AssertionError("a prefill may run out of blocks")
+
+    # ---- Block arithmetic ----
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._block_size)
+
+    def _peaks(self, tokens: int) -> list[int]:
+        """By group: the most blocks that one request holds on its way to `tokens`."""
+        budget = self._spec.max_num_batched_tokens
+        return [each.max_blocks(tokens, budget, self._block_size) for each in self._spec.kv_groups]
+
+    def _unallocated(self, blocks: RequestBlocks) -> int:
+        """The columns that a prompt has yet to be given."""
+        return max(0, self._blocks_for(blocks.prefill_end - blocks.num_slots))
+
+    def _still_needed(self, blocks: RequestBlocks) -> int:
+        """The most free blocks that the rest of a prefill takes, less those that it gives back."""
+        if not (columns := self._unallocated(blocks)):
+            return 0
+        needed = 0
+        for table, peak in zip(blocks.tables, self._peaks(blocks.prefill_end), strict=True):
+            if len(table.ids) + columns <= peak:
+                needed += columns
+            else:
+                own = [self.pool.ref_counts[block] for block in table.ids].count(1)
+                needed += min(columns, peak - own)
+        return needed
+
+    def _reserve(self, blocks: RequestBlocks) -> None:
+        needed = self._still_needed(blocks)
+        self._reserved += needed - blocks.reserved
+        blocks.reserved = needed
+
+    def _fill(self, blocks: RequestBlocks, tokens: int) -> list[Prefix]:
+        prefixes = self._prefixes.add(blocks, tokens // self._block_size)
+        blocks.num_full = tokens // self._block_size
+        return prefixes
+
+    def _slide(self, blocks: RequestBlocks, position: int) -> None:
+        """Free the blocks that no token from `position` on reads."""
+        for group, table in zip(self._groups, blocks.tables, strict=True):
+            if (first := group.first_column(position)) > table.first:
+                kept = [group.resume_columns(depth) for depth in blocks.resume_points]
+                self._free_before(table, first, kept)
+
+    def _free_before(self, table: BlockTable, first: int, kept: list[range]) -> None:
+        for column, block in zip(range(table.first, first), table.ids, strict=False):
+            self.pool.free([block], likely=any(column in columns for columns in kept))
+        del table.ids[: first - table.first]
+        table.first = first
+
+    def _evicted(self, entry: CacheEntry) -> None:
+        self.published.evict(entry)
+        self._on_evict(entry.group, entry.hash)
+
+
+def _shared_depth(one: list[bytes], other: list[bytes]) -> int:
+    """A hash covers all the tokens before it, so two lists that differ never agree again."""
+    columns = range(min(len(one), len(other)))
+    return bisect_left(columns, True, key=lambda column: one[column] != other[column])

@@ -1,0 +1,91 @@
+"""Prefix caching over all cache groups: finding a hit, adding blocks, and choosing what to keep.
+
+A full block can be found as soon as a plan that writes it has been made. That is safe because a
+replica runs every plan, in order, even if the request is aborted meanwhile.
+
+A window's blocks are of use only to a request that starts just after them. So each request has
+*resume points*, the depths at which another is likely to start: the ends of its first window, its
+prompt and its output, where it parts from an earlier prompt, and where another waits for it. The
+window before each is kept like any prefix. The rest that a window passes is cached as unlikely.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import cycle
+
+from kv_registry.prefix_keys import is_indexed_depth
+from scheduler_svc.core.kv_cache.block_pool import BlockPool
+from scheduler_svc.core.kv_cache.groups import KVGroup
+from scheduler_svc.core.kv_cache.published import Prefix, PublishedPrefixes
+from scheduler_svc.core.request_blocks import BlockTable, RequestBlocks
+
+
+@dataclass(frozen=True, slots=True)
+class Hit:
+    """The cached start of a prompt. It holds nothing, and is void once a block is allocated."""
+
+    depth: int
+    tables: list[BlockTable]  # by group
+    seen_depth: int  # as far as some group knows the prompt, though the others may have lost it
+
+
+class PrefixCache:
+    def __init__(
+        self, pool: BlockPool, groups: Sequence[KVGroup], published: PublishedPrefixes
+    ) -> None:
+        self._pool = pool
+        self._groups = list(zip(groups, pool.entries, strict=True))
+        self._windowed = [each for each in self._groups if each[0].resume_columns(1)]
+        self._published = published
+
+    def lookup(self, hashes: Sequence[bytes]) -> Hit:
+        """The longest prefix of `hashes` that every group can start from."""
+        depths = [group.longest_hit(cached, hashes, len(hashes)) for group, cached in self._groups]
+        depth, agreed = min(depths), 0
+        # A shorter prefix needs other blocks of a window, so go round until none objects.
+        for group, cached in cycle(self._windowed):
+            shorter = group.longest_hit(cached, hashes, depth)
+            depth, agreed = shorter, agreed + 1 if shorter == depth else 1
+            if agreed == len(self._windowed):
+                break
+        tables = []
+        for group, cached in self._groups:
+            first = group.hit_columns(depth).start
+            tables.append(BlockTable([cached[each].block for each in hashes[first:depth]], first))
+        return Hit(depth, tables, max(depths))
+
+    def add(self, blocks: RequestBlocks, depth: int) -> list[Prefix]:
+        """Cache a request's blocks up to `depth`. Returns what to publish once they are written."""
+        columns = range(blocks.num_full, min(depth, len(blocks.hashes)))
+        for group, table in enumerate(blocks.tables):
+            for column in columns:
+                self._pool.cache(group, blocks.hashes[column], table.ids[column - table.first])
+        depths = (column + 1 for column in columns if is_indexed_depth(column + 1))
+        return [prefix for each in depths if (prefix := self._follow(blocks.hashes, each))]
+
+    def add_resume_points(self, blocks: RequestBlocks, depths: Iterable[int]) -> None:
+        """Add to a request's resume points, and count the blocks before all of them as used."""
+        if not self._windowed:
+            return
+        for depth in depths:
+            # Routers can learn of a prefix only at the depths that the registry indexes.
+            indexed = next(filter(is_indexed_depth, range(depth, 0, -1)), 0)
+            blocks.resume_points.update((max(depth, 0), indexed))
+        for depth in sorted(blocks.resume_points, reverse=True):
+            for group, cached in self._windowed:
+                hashes = blocks.hashes[group.resume_columns(depth).start : depth]
+                found = [cached[each].block for each in reversed(hashes) if each in cached]
+                self._pool.hold(found)
+                self._pool.free(found)
+
+    def _follow(self, hashes: Sequence[bytes], depth: int) -> Prefix | None:
+        if hashes[depth - 1] in self._published:
+            return None
+        needs = []
+        for group, cached in self._groups:
+            for column in group.resume_columns(depth) or [depth - 1]:
+                if (entry := cached.get(hashes[column])) is None:
+                    return None
+                needs.append(entry)
+        self._published.add(prefix := Prefix(hashes[depth - 1], depth, needs))
+        return prefix
