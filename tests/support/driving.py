@@ -61,7 +61,7 @@ class Answer:
 
 
 class FixedDrafts:
-    """A stand-in for the draft policy, which would make a test depend on the machine's speed."""
+    """A fake for the draft policy, which would make a test depend on the machine's speed."""
 
     def __init__(self, counts):
         self._counts = counts
@@ -95,14 +95,14 @@ class Driver:
         self._steps = deque()
 
     def submit(self, prompt, sampling, output=()):
-        card = self.engine.spec.model
-        root = cache_root(card.identity)
+        model_spec = self.engine.spec.model
+        root = cache_root(model_spec.identity)
         request = Request(
             id=len(self._answers),
             prompt=np.array(prompt, np.int32),
             sampling=sampling,
             cache_root=root,
-            prompt_hashes=hash_blocks(root, prompt, card.block_size),
+            prompt_hashes=hash_blocks(root, prompt, model_spec.block_size),
             output=tuple(output),
         )
         self.planner.submit([request])

@@ -86,9 +86,9 @@ def attention(
         # A warp that holds more than 16 rows spills registers in the inner loop. Five stages
         # come to two or three buffers, since some go to fetching block ids. With wider heads
         # that would pass the 99 KiB of shared memory that the smaller Ampere cards have.
-        warps, pp_size = max(4, shape.rows // 16), 5 if shape.padded_dim <= 128 else 3
+        warps, stages = max(4, shape.rows // 16), 5 if shape.padded_dim <= 128 else 3
         _prefill[(tiles * shape.kv_heads,)](
-            *shared, *sizes, batch.num_decodes, requests, shape, num_warps=warps, num_stages=pp_size
+            *shared, *sizes, batch.num_decodes, requests, shape, num_warps=warps, num_stages=stages
         )
     return out
 

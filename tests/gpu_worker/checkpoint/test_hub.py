@@ -1,4 +1,4 @@
-"""The real hub client, against a stand-in hub on loopback."""
+"""The real hub client, against a fake hub on loopback."""
 
 import hashlib
 import json

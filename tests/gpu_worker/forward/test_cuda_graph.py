@@ -1,4 +1,4 @@
-"""Padding and fixed buffers, on a CPU with a stand-in recorder and on a GPU with real graphs."""
+"""Padding and fixed buffers, on a CPU with a fake capture and on a GPU with real graphs."""
 
 import gc
 from contextlib import contextmanager
@@ -121,7 +121,7 @@ def test_a_step_that_no_graph_holds_runs_eagerly(tiny_folder, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_replay_sees_new_values_in_tensors_and_nowhere_else(device):
-    """What makes the stand-in worth testing with: it behaves as a real graph does."""
+    """What makes the fake worth testing with: it behaves as a real graph does."""
     record = TapeCapture() if device == "cpu" else CudaGraphCapture()
     buffer = torch.ones(3, device=device)
     host = {"scale": 2, "length": 2, "tensor": buffer}

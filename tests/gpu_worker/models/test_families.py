@@ -49,9 +49,9 @@ VARIANTS = {
 def test_family_matches_transformers_whole_and_in_stages(tmp_path, family):
     reference = reference_model(write_checkpoint(tmp_path, family))
     assert_matches(reference, load(tmp_path))
-    pp_size = [load(tmp_path, Group(rank=rank, pp_size=2)) for rank in range(2)]
-    assert [len(stage.cache_specs) for stage in pp_size] == [2, 1]
-    assert_matches(reference, *pp_size)
+    stages = [load(tmp_path, Group(rank=rank, pp_size=2)) for rank in range(2)]
+    assert [len(stage.cache_specs) for stage in stages] == [2, 1]
+    assert_matches(reference, *stages)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

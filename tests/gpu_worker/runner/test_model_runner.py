@@ -1,6 +1,9 @@
+from dataclasses import fields, replace
+
 import numpy as np
 import pytest
 import torch
+from llguidance import LLMatcher
 
 from gpu_worker.runner.async_output import NOTHING_TO_CHOOSE
 from gpu_worker.startup.warmup import run_dummy_steps
@@ -115,7 +118,23 @@ def test_steps_report_their_time(tiny_runner):
         {"max_model_len": 20, "max_num_batched_tokens": 100, "num_gpu_blocks_override": 5},
     ],
 )
-def test_rehearsal_fits_any_limits_and_leaves_no_trace(tiny_folder, tiny_reference, settings):
+def test_warm_up_fits_any_limits_and_leaves_no_trace(tiny_folder, tiny_reference, settings):
     runner = load(tiny_folder, **settings)
     run_dummy_steps(runner)
     assert Driver(runner).tokens([[5]], Sampling(max_tokens=1)) == [greedy(tiny_reference, [5], 1)]
+
+
+def test_a_plan_may_only_release_rows_and_their_grammars_are_let_go(worded_folder):
+    runner = load(worded_folder)
+    driver = Driver(runner, window=1)
+    grammar = LLMatcher.grammar_from_regex("a+")
+    driver.submit([1, 2], Sampling(max_tokens=9, grammar=grammar, logit_bias={3: 1.0}))
+    plan = driver.planner.plan()
+    runner.launch(plan).result()
+    assert runner._masks._constraints
+    none = plan.rows[:0]
+    arrays = {f.name: none for f in fields(plan) if isinstance(getattr(plan, f.name), np.ndarray)}
+    release = replace(plan, **arrays | {"released_rows": plan.rows}, new_requests=[], number=1)
+    result = runner.launch(release).result()
+    assert (result.number, len(result.counts), len(result.token_ids)) == (1, 0, 0)
+    assert not runner._masks._constraints

@@ -40,10 +40,11 @@ def tokenizer(runner):
 @pytest.fixture(scope="module")
 def samplings(runner, tokenizer):
     """One for each kind of grammar, and a free one."""
-    card = runner.spec.model
-    free = Sampling(max_tokens=12, temperature=1.0, seed=5, stop_ids=frozenset(card.eos_ids))
+    model_spec = runner.spec.model
+    free = Sampling(max_tokens=12, temperature=1.0, seed=5, stop_ids=frozenset(model_spec.eos_ids))
     grammars = [
-        build_grammar(SamplingParams(**each), card, tokenizer, "never") for each in CONSTRAINTS
+        build_grammar(SamplingParams(**each), model_spec, tokenizer, "never")
+        for each in CONSTRAINTS
     ]
     return [*(replace(free, max_tokens=44, grammar=grammar) for grammar in grammars), free]
 

@@ -1,4 +1,4 @@
-"""SmolLM2-360M-Instruct in float32, with SmolLM2-135M-Instruct or look-up as its drafter."""
+"""SmolLM2-360M-Instruct in float32, with SmolLM2-135M-Instruct or n-gram as its drafter."""
 
 import pytest
 from transformers import AutoTokenizer

@@ -22,7 +22,7 @@ from tests.support.driving import (
 
 
 def requests():
-    """The usual mix, and two whose few tokens repeat, which gives look-up something to find."""
+    """The usual mix, and two whose few tokens repeat, which gives n-gram something to find."""
     prompts, samplings = mixed_requests()
     few = dict.fromkeys([3, 4], 30.0)
     return [*prompts, [3, 4, 4] * 3, [4, 3, 3, 3]], [
