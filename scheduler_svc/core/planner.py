@@ -23,7 +23,8 @@ from scheduler_svc.core.observer import PlannerObserver
 from scheduler_svc.core.plan_builder import PlanBuilder
 from scheduler_svc.core.request_queue import WaitingQueue
 from scheduler_svc.core.request_state import RequestState, RunningRequest
-from scheduler_svc.core.spec_policy import DraftPolicy
+from scheduler_svc.core.speculation.adaptive import AdaptiveDraftPolicy
+from scheduler_svc.core.speculation.policy import DraftPolicy
 
 
 class Planner:
@@ -38,7 +39,7 @@ class Planner:
         self._settings = settings
         # A pipeline needs a plan in every stage and one on the way.
         self._window = max(settings.plan_window, spec.pp_size + 1 if spec.pp_size > 1 else 1)
-        self._drafting = DraftPolicy(spec.spec_tokens)
+        self._drafting: DraftPolicy = AdaptiveDraftPolicy(spec.spec_tokens)
         self._requests: dict[int, RequestState] = {}
         self._waiting = WaitingQueue(settings.max_queued_requests, settings.max_queued_tokens)
         self._running: list[RunningRequest] = []  # sorted like the queue

@@ -18,22 +18,22 @@ PROMPT = 200
 
 @dataclass(frozen=True)
 class Device:
-    """A stand-in for a replica and its drafter. A step costs 1, plus `place` for each token."""
+    """A fake replica and its drafter. A step costs 1, plus `slot` for each token."""
 
-    place: float
+    slot: float
     round: float  # a pass of the drafter, as a share of a pass of the model on as many tokens
     pads: bool
-    reads_prompts: bool = True
+    prefills: bool = True
     proposes: float = 1.0
 
     def seconds(self, tokens):
-        return 1 + self.place * tokens
+        return 1 + self.slot * tokens
 
 
-GPU = Device(place=0.005, round=0.15, pads=True)
-CPU = Device(place=0.13, round=0.4, pads=False)
-GPU_LOOK_UP = replace(GPU, round=0.003, reads_prompts=False)
-CPU_LOOK_UP = replace(CPU, round=0.001, reads_prompts=False)
+GPU = Device(slot=0.005, round=0.15, pads=True)
+CPU = Device(slot=0.13, round=0.4, pads=False)
+GPU_NGRAM = replace(GPU, round=0.003, prefills=False)
+CPU_NGRAM = replace(CPU, round=0.001, prefills=False)
 
 
 class Simulation:
@@ -41,10 +41,10 @@ class Simulation:
 
     def __init__(self, device, concurrency, chance, most=7, tokens=400):
         self.device, self.chance, self.tokens = device, chance, tokens
-        card = ModelSpec(name="", identity="", vocab_size=9, max_model_len=9999, block_size=16)
+        model = ModelSpec(name="", identity="", vocab_size=9, max_model_len=9999, block_size=16)
         spec = ReplicaSpec(
             id="",
-            model=card,
+            model=model,
             num_blocks=50_000,
             max_num_seqs=concurrency,
             max_num_batched_tokens=4096,
@@ -52,7 +52,7 @@ class Simulation:
         )
         self.planner = Planner(spec, PlannerSettings(enable_prefix_caching=False))
         self.random = random.Random(0)
-        self.rows = {}  # [request, uncomputed, output, tokens that the drafter has not read]
+        self.rows = {}  # [request, uncomputed, output, tokens that the drafter has missed]
         self.asked = []  # (request, output so far, drafts)
         self.seconds = 0.0
 
@@ -84,32 +84,32 @@ class Simulation:
         entries = list(
             zip(plan.rows.tolist(), plan.counts.tolist(), plan.drafts.tolist(), strict=True)
         )
-        unread = sum(max(self.rows[row][3] - 3, 0) for row, _, asked in entries if asked)
+        missed = sum(max(self.rows[row][3] - 3, 0) for row, _, asked in entries if asked)
         counts, drafted = np.array([self.entry(*entry) for entry in entries], np.int32).T
         rounds = [(plan.drafts > depth).sum() for depth in range(plan.drafts.max())]
-        rounds += [unread] if unread and device.reads_prompts else []
+        rounds += [missed] if missed and device.prefills else []
         draft_seconds = device.round * sum(map(device.seconds, rounds))
-        places = (plan.drafts if device.pads else drafted).sum()
-        seconds = device.seconds(plan.counts.sum() + places) * self.random.uniform(0.9, 1.1)
+        slots = (plan.drafts if device.pads else drafted).sum()
+        seconds = device.seconds(plan.counts.sum() + slots) * self.random.uniform(0.9, 1.1)
         self.seconds += seconds + draft_seconds
         return StepResult(
             number=plan.number,
             counts=counts,
             token_ids=np.zeros(counts.sum(), np.int32),
             drafted=drafted,
-            empty_draft_slots=int(places - drafted.sum()),
+            empty_draft_slots=int(slots - drafted.sum()),
             device_seconds=seconds + draft_seconds,
             draft_seconds=draft_seconds,
         )
 
     def entry(self, row, count, asked):
-        request, uncomputed, output, unread = self.rows[row]
+        request, uncomputed, output, missed = self.rows[row]
         drafted = asked if self.random.random() < self.device.proposes else 0
         sampled = int(count == uncomputed)
         while 0 < sampled <= drafted and self.random.random() < self.chance(request, output):
             sampled += 1
-        unread = 0 if asked else unread + count
-        self.rows[row] = [request, max(uncomputed - count, 1), output + sampled, unread]
+        missed = 0 if asked else missed + count
+        self.rows[row] = [request, max(uncomputed - count, 1), output + sampled, missed]
         if output:
             self.asked.append((request, output, asked))
         return sampled, drafted
@@ -130,12 +130,12 @@ def speed_up(device, concurrency, acceptance):
     [
         (GPU, 1, 0.8, 1.8),
         (GPU, 16, 0.8, 1.3),
-        (GPU_LOOK_UP, 1, 0.95, 4.0),
-        (CPU_LOOK_UP, 1, 0.95, 2.4),
-        (CPU_LOOK_UP, 4, 0.95, 1.4),
+        (GPU_NGRAM, 1, 0.95, 4.0),
+        (CPU_NGRAM, 1, 0.95, 2.4),
+        (CPU_NGRAM, 4, 0.95, 1.4),
     ],
 )
-def test_drafts_that_pay_are_taken(device, concurrency, acceptance, least):
+def test_drafts_that_save_time_are_taken(device, concurrency, acceptance, least):
     assert speed_up(device, concurrency, acceptance) > least
 
 
@@ -143,15 +143,15 @@ def test_drafts_that_pay_are_taken(device, concurrency, acceptance, least):
 @pytest.mark.parametrize("concurrency", [1, 4, 32])
 @pytest.mark.parametrize(
     "device",
-    [GPU, CPU, CPU_LOOK_UP, replace(GPU_LOOK_UP, proposes=0.05)],
-    ids=["gpu", "cpu", "cpu look-up", "gpu look-up that seldom matches"],
+    [GPU, CPU, CPU_NGRAM, replace(GPU_NGRAM, proposes=0.05)],
+    ids=["gpu", "cpu", "cpu n-gram", "gpu n-gram that seldom matches"],
 )
-def test_drafts_that_do_not_pay_cost_little(device, concurrency, acceptance):
+def test_drafts_that_save_no_time_cost_little(device, concurrency, acceptance):
     assert speed_up(device, concurrency, acceptance) > 0.96
 
 
-def test_a_prompt_is_not_read_for_a_reply_too_short_to_repay_it():
-    device = replace(CPU, place=0.04, round=0.3)
+def test_the_draft_model_does_not_prefill_for_a_reply_too_short_to_gain():
+    device = replace(CPU, slot=0.04, round=0.3)
     plain, drafting = (
         Simulation(device, 32, lambda *_: 0.95, most, tokens=24).run(64) for most in (0, 7)
     )
@@ -164,8 +164,8 @@ def mean_drafts(simulation, where):
     return np.mean([asked for request, output, asked in simulation.asked if where(request, output)])
 
 
-def test_each_request_gets_the_depth_that_it_earns():
-    simulation = Simulation(CPU_LOOK_UP, 2, lambda request, _: 0.95 * request, tokens=900).run(2)
+def test_each_request_gets_the_depth_that_suits_its_acceptance_rate():
+    simulation = Simulation(CPU_NGRAM, 2, lambda request, _: 0.95 * request, tokens=900).run(2)
     assert mean_drafts(simulation, lambda request, output: request == 0 and output < 150) < 1
     assert mean_drafts(simulation, lambda request, _: request == 1) > 5
 

@@ -1,0 +1,1 @@
+"""How many tokens to draft. The planner sees only `DraftPolicy`."""
