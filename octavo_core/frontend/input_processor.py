@@ -11,7 +11,7 @@ from octavo_core.api import checks, limits
 from octavo_core.api.call import Chat, GenerateInput, Prompt
 from octavo_core.api.sampling_params import SamplingParams, grammar_field
 from octavo_core.errors import ContextTooLong, InvalidRequest
-from octavo_core.frontend.resolve_sampling import resolve_sampling
+from octavo_core.frontend.resolve_sampling import resolve_sampling, with_defaults
 from octavo_core.protocol.hashing import cache_root, hash_blocks
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.protocol.request import Ints, Request, Sampling
@@ -41,16 +41,13 @@ class Prepared:
 
 def prepare(call: GenerateInput, model_spec: ModelSpec, tokenizer: Tokenizer | None) -> Prepared:
     """Validate a call and tokenise its prompt, or raise `InvalidRequest` naming the field."""
-    params = call.params
-    if not isinstance(params, SamplingParams):
-        raise checks.wrong_type("sampling", "SamplingParams", params)
-    choices = checks.integer("n", 1 if params.n is None else params.n, 1, limits.MAX_CHOICES)
+    params = with_defaults(call.params, model_spec)
+    choices = params.n or 1
     checks.integer("priority", call.priority, -checks.INT32_MAX - 1)
     checks.text("request_id", call.request_id, limits.MAX_LABEL_CHARS)
     checks.text("cache_salt", call.cache_salt, limits.MAX_LABEL_CHARS)
     stops = _stop_strings(params.stop, tokenizer)
-    keep_stop = _option(params, "include_stop_str_in_output", default=False)
-    skipped_ids = _skipped_ids(call, tokenizer)
+    skipped_ids = _skipped_ids(call, tokenizer) if params.skip_special_tokens else frozenset()
 
     prompt = _prompt_ids(call, model_spec, tokenizer)
     is_chat = isinstance(call.prompt, Chat)
@@ -67,7 +64,7 @@ def prepare(call: GenerateInput, model_spec: ModelSpec, tokenizer: Tokenizer | N
         requests=_requests(call, model_spec, prompt, sampling, choices),
         tokenizer=tokenizer,
         stops=stops,
-        keep_stop=keep_stop,
+        keep_stop=bool(params.include_stop_str_in_output),
         eos_ids=eos_ids,
         skipped_ids=skipped_ids,
         thinking=thinking,
@@ -206,13 +203,8 @@ def _automaton(stops: tuple[str, ...]) -> StopStrings:
     return StopStrings(stops)
 
 
-def _option(params: SamplingParams, name: str, default: bool) -> bool:
-    value = getattr(params, name)
-    return default if value is None else checks.boolean(name, value)
-
-
 def _skipped_ids(call: GenerateInput, tokenizer: Tokenizer | None) -> frozenset[int]:
-    if not _option(call.params, "skip_special_tokens", default=True) or tokenizer is None:
+    if tokenizer is None:
         return frozenset()
     # Without its tags, reasoning could not be told from the answer.
     spoken = {

@@ -1,121 +1,107 @@
 """From the `SamplingParams` that a caller gave to the `Sampling` that a worker can trust.
 
 A setting comes from the request if it is there, else from the model's generation_config.json,
-else from the defaults below.
+else from the default in its field of `SamplingParams`.
 """
 
 import secrets
 from collections.abc import Mapping, Set
-from typing import Any
+from dataclasses import Field, fields, replace
+from typing import Any, get_args
 
 from octavo_core.api import checks, limits
-from octavo_core.api.sampling_params import SamplingParams
+from octavo_core.api.sampling_params import SCALAR_FIELDS, SamplingParams
 from octavo_core.errors import ContextTooLong, InvalidRequest
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.protocol.request import Sampling
 
-# name: (default, least, most). The bounds keep every logit finite in float32.
-_NUMBERS = {
-    "temperature": (1.0, 0.0, 100.0),
-    "top_p": (1.0, 0.0, 1.0),
-    "min_p": (0.0, 0.0, 1.0),
-    "presence_penalty": (0.0, -2.0, 2.0),
-    "frequency_penalty": (0.0, -2.0, 2.0),
-    "repetition_penalty": (1.0, 0.01, 100.0),
-}
+_TYPES = {field.name: get_args(field.type)[0] for field in SCALAR_FIELDS}  # int, float or bool
+# A number or switch that `Sampling` has under the same name goes to the worker.
+_FOR_THE_WORKER = tuple(field.name for field in fields(Sampling) if field.name in _TYPES)
 _MAX_BIAS = 100.0
 # A temperature or top_p below this leaves only the best token, and would underflow in a kernel.
 _GREEDY_BELOW = 1e-6
 _SEED_BITS = 53  # so that a client that reads JSON numbers as doubles can send the seed back
 
 
+def with_defaults(params: object, model_spec: ModelSpec) -> SamplingParams:
+    """Check every number and switch against its bounds, and fill in those that have a default."""
+    if not isinstance(params, SamplingParams):
+        raise checks.wrong_type("sampling", "SamplingParams", params)
+    scalars = {}
+    for field in SCALAR_FIELDS:
+        given = getattr(params, field.name)
+        scalars[field.name] = _default(field, model_spec) if given is None else _check(field, given)
+    return replace(params, **scalars)
+
+
+def _check(field: Field[Any], given: object) -> Any:
+    if (kind := _TYPES[field.name]) is bool:
+        return checks.boolean(field.name, given)
+    check = checks.integer if kind is int else checks.number
+    return check(field.name, given, field.metadata["least"], field.metadata["most"])
+
+
+def _default(field: Field[Any], model_spec: ModelSpec) -> Any:
+    """A model's odd value is passed over, since no caller should be refused for it."""
+    rules = field.metadata
+    if rules["default"] is None or "least" not in rules:
+        return rules["default"]
+    value = model_spec.sampling_defaults.get(field.name, rules["default"])
+    in_bounds = rules["least"] <= value <= rules["most"]
+    return _TYPES[field.name](value if in_bounds else rules["default"])
+
+
 def resolve_sampling(
     params: SamplingParams, model_spec: ModelSpec, eos_ids: Set[int], prompt_tokens: int
 ) -> Sampling:
-    """Check every field but the grammar and the text options, and fill in what is missing."""
-    numbers: dict[str, Any] = {n: _setting(n, getattr(params, n), model_spec) for n in _NUMBERS}
-    if min(numbers["temperature"], numbers["top_p"]) < _GREEDY_BELOW:
-        numbers |= {"temperature": 0.0, "top_p": 1.0}
-    max_tokens = _max_tokens(params, model_spec, prompt_tokens)
-    min_tokens = checks.integer("min_tokens", _or(params.min_tokens, 0), 0, max_tokens)
-    stop_ids = _stop_ids(params, model_spec, eos_ids)
-    if min_tokens and len(stop_ids) == model_spec.vocab_size:
+    """Apply the rules that depend on the model or the prompt to the result of `with_defaults`."""
+    vocab_size = model_spec.vocab_size
+    values = {name: getattr(params, name) for name in _FOR_THE_WORKER}
+    values["max_tokens"] = _max_tokens(params.max_tokens, model_spec, prompt_tokens)
+    checks.integer("min_tokens", params.min_tokens, 0, values["max_tokens"])
+    for name in ("logprobs", "prompt_logprobs"):
+        checks.integer(name, values[name] or 0, 0, vocab_size)
+    if min(values["temperature"], values["top_p"]) < _GREEDY_BELOW:
+        values |= {"temperature": 0.0, "top_p": 1.0}
+    if not 0 < values["top_k"] < vocab_size:
+        values["top_k"] = 0
+    if params.seed is None:
+        values["seed"] = secrets.randbits(_SEED_BITS)
+    stop_ids = _stop_ids(params.stop_token_ids, vocab_size)
+    stop_ids = stop_ids if params.ignore_eos else stop_ids.union(eos_ids)
+    if params.min_tokens and len(stop_ids) == vocab_size:
         raise InvalidRequest("min_tokens", "cannot be met when every token is a stop token")
-    seed = _or(params.seed, secrets.randbits(_SEED_BITS))
-    return Sampling(
-        max_tokens=max_tokens,
-        min_tokens=min_tokens,
-        top_k=_top_k(params, model_spec),
-        seed=checks.integer("seed", seed, -checks.INT64_MAX - 1, checks.INT64_MAX),
-        stop_ids=stop_ids,
-        logit_bias=_logit_bias(_or(params.logit_bias, {}), model_spec),
-        logprobs=_alternatives("logprobs", params.logprobs, model_spec),
-        prompt_logprobs=_alternatives("prompt_logprobs", params.prompt_logprobs, model_spec),
-        **numbers,
-    )
+    logit_bias = _logit_bias(params.logit_bias, vocab_size)
+    return Sampling(**values, stop_ids=stop_ids, logit_bias=logit_bias)
 
 
-def _or(value: object, default: object) -> object:
-    return default if value is None else value
-
-
-def _setting(name: str, given: object, model_spec: ModelSpec) -> float:
-    ours, least, most = _NUMBERS[name]
-    if given is not None:
-        return checks.number(name, given, least, most)
-    return _models_default(name, model_spec, least, most, otherwise=ours)
-
-
-def _models_default(
-    name: str, model_spec: ModelSpec, least: float, most: float, otherwise: float
-) -> float:
-    """A model's odd value is passed over, since no caller should be refused for it."""
-    value = model_spec.sampling_defaults.get(name, otherwise)
-    return float(value if least <= value <= most else otherwise)
-
-
-def _max_tokens(params: SamplingParams, model_spec: ModelSpec, prompt_tokens: int) -> int:
-    room = model_spec.max_model_len - prompt_tokens
+def _max_tokens(given: int | None, model_spec: ModelSpec, prompt_tokens: int) -> int:
+    remaining = model_spec.max_model_len - prompt_tokens
     context = f"the model's context of {model_spec.max_model_len} tokens (--max-model-len)"
-    if room < 1:
+    if remaining < 1:
         raise ContextTooLong("prompt", f"its {prompt_tokens} tokens leave no room in {context}")
-    if params.max_tokens is None:
-        return room
-    max_tokens = checks.integer("max_tokens", params.max_tokens, 1)
-    if max_tokens > room:
-        total = f"{prompt_tokens} prompt tokens and {max_tokens} more make"
-        raise ContextTooLong("max_tokens", f"{total} {prompt_tokens + max_tokens}, past {context}")
-    return max_tokens
+    if given is None:
+        return remaining
+    if given > remaining:
+        total = f"{prompt_tokens} prompt tokens and {given} more make {prompt_tokens + given}"
+        raise ContextTooLong("max_tokens", f"{total}, past {context}")
+    return given
 
 
-def _top_k(params: SamplingParams, model_spec: ModelSpec) -> int:
-    given = _or(
-        params.top_k,
-        int(_models_default("top_k", model_spec, 0, model_spec.vocab_size, otherwise=0)),
-    )
-    top_k = checks.integer("top_k", given, -1, checks.INT64_MAX)
-    return top_k if 0 < top_k < model_spec.vocab_size else 0
-
-
-def _stop_ids(params: SamplingParams, model_spec: ModelSpec, eos_ids: Set[int]) -> frozenset[int]:
-    given = _or(params.stop_token_ids, ())
+def _stop_ids(given: object, vocab_size: int) -> frozenset[int]:
+    if given is None:
+        return frozenset()
     given = list(given) if isinstance(given, Set) else given
-    own = checks.token_ids("stop_token_ids", given, limits.MAX_STOP_IDS, model_spec.vocab_size)
-    ignore_eos = checks.boolean("ignore_eos", _or(params.ignore_eos, False))
-    return frozenset(own.tolist()).union(() if ignore_eos else eos_ids)
+    ids = checks.token_ids("stop_token_ids", given, limits.MAX_STOP_IDS, vocab_size)
+    return frozenset(ids.tolist())
 
 
-def _logit_bias(biases: object, model_spec: ModelSpec) -> dict[int, float]:
+def _logit_bias(biases: object, vocab_size: int) -> dict[int, float]:
+    if biases is None:
+        return {}
     if not isinstance(biases, Mapping):
         raise checks.wrong_type("logit_bias", "a mapping from token ids to numbers", biases)
-    ids = checks.token_ids(
-        "logit_bias", biases.keys(), limits.MAX_LOGIT_BIASES, model_spec.vocab_size
-    )
+    ids = checks.token_ids("logit_bias", biases.keys(), limits.MAX_LOGIT_BIASES, vocab_size)
     values = (checks.number("logit_bias", bias, -_MAX_BIAS, _MAX_BIAS) for bias in biases.values())
     return dict(zip(ids.tolist(), values, strict=True))
-
-
-def _alternatives(field: str, count: object, model_spec: ModelSpec) -> int | None:
-    if count is None:
-        return None
-    return checks.integer(field, count, 0, min(limits.MAX_LOGPROBS, model_spec.vocab_size))

@@ -6,12 +6,12 @@ Building a job may tokenise and render templates, so it is done off the event lo
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Protocol
 
 from octavo_core.api import checks, limits
 from octavo_core.api.call import Delta, GenerateInput, Prompt
-from octavo_core.api.sampling_params import SamplingParams
+from octavo_core.api.sampling_params import GRAMMAR_NAMES, SamplingParams
 from octavo_core.errors import InvalidRequest
 from octavo_core.frontend.input_processor import prepare
 from octavo_core.protocol.replica import ModelSpec
@@ -20,11 +20,9 @@ from router.openai.constraints import Constraint
 from router.openai.requests import GenerationRequest
 from router.openai.schemas import ChoiceFields, PromptFields, ResponseFields
 
-# These mean the same in a request and in `SamplingParams`.
-_SAMPLING_FIELDS = (
-    *("n", "min_tokens", "temperature", "top_p", "top_k", "min_p", "logit_bias"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty", "prompt_logprobs"),
-    *("stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens"),
+# A request has each of these under the same name. Grammars come by way of `constraint_of`.
+_SAMPLING_NAMES = tuple(
+    field.name for field in fields(SamplingParams) if field.name not in GRAMMAR_NAMES
 )
 
 
@@ -92,12 +90,12 @@ def sampling_of(
 ) -> SamplingParams:
     if request.best_of not in (None, request.n):
         raise InvalidRequest("best_of", "is supported only when it equals n")
-    fields = {name: getattr(request, name) for name in _SAMPLING_FIELDS}
-    fields["max_tokens"] = max_tokens_of(request)
-    fields["seed"] = None if request.seed == -1 else request.seed  # vLLM's "no seed"
+    given = {name: getattr(request, name) for name in _SAMPLING_NAMES}
+    given["max_tokens"] = max_tokens_of(request)
+    given["seed"] = None if request.seed == -1 else request.seed  # vLLM's "no seed"
     if constraint:
-        fields[constraint.kind] = constraint.value
-    return SamplingParams(**fields | overrides)
+        given[constraint.kind] = constraint.value
+    return SamplingParams(**given | overrides)
 
 
 def aliases_of(request: GenerationRequest, constraint: Constraint | None) -> dict[str, str]:

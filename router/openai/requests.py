@@ -4,11 +4,12 @@ Only shapes are checked here. Ranges are checked by the input processor, for eve
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
 from octavo_core.api.limits import MAX_LABEL_CHARS
+from octavo_core.api.sampling_params import SCALAR_FIELDS
 
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
@@ -130,7 +131,17 @@ class ModelRequest(Fields):
     )
 
 
-class GenerationRequest(ModelRequest):
+if TYPE_CHECKING:
+    SamplingFields = ModelRequest
+else:  # every number and switch of `SamplingParams`; a subclass declares those that differ here
+    SamplingFields = create_model(
+        "SamplingFields",
+        __base__=ModelRequest,
+        **{field.name: (field.type, None) for field in SCALAR_FIELDS},
+    )
+
+
+class GenerationRequest(SamplingFields):
     ignored = frozenset(
         {"user", "metadata", "safety_identifier", "service_tier", "prediction"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
@@ -160,21 +171,10 @@ class GenerationRequest(ModelRequest):
     best_of: int | None = Field(None, description="Only if it equals `n`.")
     max_tokens: int | None = None
     max_completion_tokens: int | None = Field(None, description="Overrides `max_tokens`.")
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
+    seed: int | None = Field(None, description="-1 is the same as none.")
     logit_bias: dict[int, float] | None = None
     stop: str | Texts | None = None
     stop_token_ids: TokenIds | None = None
-    ignore_eos: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
 
     # At most one constraint among these.
     response_format: ResponseFormat | None = None
