@@ -5,9 +5,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from octavo_core.api.call import Chat
+from octavo_core.chat.messages import clean_chat
 from octavo_core.chat.tool_formats import HERMES, TOOL_FORMATS, ToolFormat, tool_format_of
 from octavo_core.errors import InvalidRequest
-from octavo_core.text.messages import clean_chat
 from octavo_core.text.template import ChatTemplate
 
 

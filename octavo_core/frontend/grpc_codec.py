@@ -15,9 +15,9 @@ from octavo_core import errors
 from octavo_core.api import checks, limits
 from octavo_core.api.call import Chat, Delta, GenerateInput, Prompt, Receipt, TokenLogprob, Usage
 from octavo_core.api.sampling_params import SamplingParams, grammar_field
+from octavo_core.chat.messages import clean_chat
 from octavo_core.errors import InvalidRequest, OctavoError
 from octavo_core.pb import inference_pb2 as pb
-from octavo_core.text.messages import clean_chat
 
 M = TypeVar("M", bound=Message)
 

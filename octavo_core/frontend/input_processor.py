@@ -9,14 +9,14 @@ from functools import lru_cache
 
 from octavo_core.api import checks, limits
 from octavo_core.api.call import Chat, GenerateInput, Prompt
-from octavo_core.api.sampling_params import SamplingParams, grammar_field
+from octavo_core.api.sampling_params import grammar_field
+from octavo_core.chat.messages import clean_chat
 from octavo_core.errors import ContextTooLong, InvalidRequest
 from octavo_core.frontend.resolve_sampling import resolve_sampling, with_defaults
 from octavo_core.protocol.hashing import cache_root, hash_blocks
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.protocol.request import Ints, Request, Sampling
 from octavo_core.structured.grammar import build_grammar
-from octavo_core.text.messages import clean_chat
 from octavo_core.text.stops import StopStrings
 from octavo_core.text.thinking import THINK_CLOSE, THINK_OPEN, ReasoningMode, reasoning_mode_after
 from octavo_core.text.tokenizer import Tokenizer

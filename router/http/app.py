@@ -18,6 +18,7 @@ from octavo_core.chat.template_probe import TemplateProbe
 from octavo_core.errors import InvalidRequest, ModelNotFound, OctavoError, Unavailable
 from octavo_core.runtime.version import installed_version
 from octavo_core.settings.router import RouterSettings
+from router.api.response import Reply
 from router.diagnostics.routes import diagnostic_routes
 from router.dispatch import Dispatcher
 from router.http.access import RequireKey
@@ -29,7 +30,6 @@ from router.openai.chat import chat_job
 from router.openai.completions import completion_job
 from router.openai.errors import error_response
 from router.openai.job import Context
-from router.openai.reply import Reply
 
 R = TypeVar("R", bound=requests.ModelRequest)
 

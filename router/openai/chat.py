@@ -3,23 +3,23 @@
 from functools import partial
 
 from octavo_core.api.call import Chat, Delta
+from octavo_core.chat.conversation import chat_of, offered_tools
+from octavo_core.chat.messages import clean_chat
 from octavo_core.chat.parser import MessageParser
 from octavo_core.chat.template_probe import TemplateCapabilities, TemplateProbe
 from octavo_core.chat.tool_formats import PLAIN_JSON, ThinkTags, ToolFormat
+from octavo_core.chat.tool_grammar import tool_constraint
 from octavo_core.errors import InvalidRequest
-from octavo_core.text.messages import clean_chat
 from octavo_core.text.thinking import THINK_CLOSE, THINK_OPEN, reasoning_mode_after
 from octavo_core.text.tokenizer import Tokenizer
 from router.openai import job
 from router.openai.chat_writer import ChatWriter
 from router.openai.constraints import constraint_of
-from router.openai.conversation import chat_of, offered_tools
 from router.openai.errors import aliased
 from router.openai.job import Context, Job
 from router.openai.logprobs import TokenFormatter, ranked_logprobs
 from router.openai.requests import ChatRequest
 from router.openai.schemas import PromptFields
-from router.openai.tool_grammar import tool_constraint
 
 _ALIASES = {
     "prompt": "messages",

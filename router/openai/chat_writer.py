@@ -3,8 +3,8 @@
 import uuid
 
 from octavo_core.api.call import Delta
+from octavo_core.chat.conversation import SHORT_ID_CHARS
 from octavo_core.chat.parser import CallPiece, MessageParser
-from router.openai.conversation import SHORT_ID_CHARS
 from router.openai.job import add_extras
 from router.openai.logprobs import TokenFormatter, chat_logprobs
 from router.openai.requests import ChatRequest, NamedTool

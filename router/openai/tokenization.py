@@ -3,9 +3,9 @@
 from typing import Any
 
 from octavo_core.api.call import Prompt
+from octavo_core.chat.conversation import chat_of
 from octavo_core.chat.template_probe import TemplateProbe
 from octavo_core.frontend import input_processor
-from router.openai.conversation import chat_of
 from router.openai.job import Context
 from router.openai.requests import DetokenizeRequest, TokenizeChatRequest, TokenizeTextRequest
 from router.openai.schemas import Detokenized, Tokenized, TokenizerInfo

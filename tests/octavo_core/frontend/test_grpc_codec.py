@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from octavo_core import errors
 from octavo_core.api.call import Chat, Delta, GenerateInput, Receipt, TokenLogprob, Usage
 from octavo_core.api.sampling_params import SamplingParams
+from octavo_core.chat.messages import clean_chat
 from octavo_core.frontend import grpc_codec
 from octavo_core.frontend.input_processor import prepare
 from octavo_core.pb import inference_pb2 as pb
-from octavo_core.text.messages import clean_chat
 from tests.support.texts import MODEL_SPEC, smollm
 
 EVERYTHING = SamplingParams(

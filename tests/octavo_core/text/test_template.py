@@ -5,9 +5,9 @@ from transformers import AutoTokenizer
 
 from octavo_core.api import limits
 from octavo_core.api.call import Chat
+from octavo_core.chat.messages import clean_chat
 from octavo_core.errors import InvalidRequest, StartupError
 from octavo_core.frontend.input_processor import tokenize
-from octavo_core.text.messages import clean_chat
 from octavo_core.text.template import ChatTemplate
 from octavo_core.text.tokenizer import Tokenizer, bundle_tokenizer
 from tests.support.texts import MODEL_SPEC, smollm, smollm_folder, write_sentencepiece

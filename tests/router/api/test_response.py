@@ -1,8 +1,8 @@
 import asyncio
 
+from router.api.response import Reply
 from router.openai.completions import completion_job
 from router.openai.job import Context
-from router.openai.reply import Reply
 from router.openai.requests import CompletionRequest
 from tests.support.texts import MODEL_SPEC
 

@@ -9,10 +9,10 @@ import json
 from typing import Any
 
 from octavo_core.api.call import Chat
+from octavo_core.chat.messages import clean_chat
 from octavo_core.chat.template_probe import TemplateCapabilities
 from octavo_core.chat.tool_formats import PLAIN_JSON, ToolFormat
 from octavo_core.errors import InvalidRequest
-from octavo_core.text.messages import clean_chat
 from octavo_core.text.template import ChatTemplate
 from router.openai.requests import Conversation, Message, Tool
 
