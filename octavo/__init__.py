@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from octavo.results import CompletionOutput, Logprob, ModelInfo, RequestOutput, TimedOut
 from octavo_core.api.call import Delta, Receipt, TokenLogprob, Usage
+from octavo_core.api.events import ToolCall
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import (
     ContextTooLong,
@@ -46,6 +47,7 @@ __all__ = [
     "StartupError",
     "TimedOut",
     "TokenLogprob",
+    "ToolCall",
     "Unauthenticated",
     "Unavailable",
     "Usage",

@@ -84,7 +84,7 @@ class _BaseClient:
             self._channel = channel
         return self._inference
 
-    def _call(
+    def _input(
         self, prompt: Prompt, params: SamplingParams | None, options: CallOptions
     ) -> GenerateInput:
         known = ChatOptions if isinstance(prompt, Chat) else CallOptions
@@ -105,7 +105,7 @@ class _BaseClient:
 
     def _tokenize(self, prompt: str | Messages, options: ChatOptions) -> Any:
         given = prompt if isinstance(prompt, str) else _chat(prompt, options)
-        request = grpc_codec.encode_tokenize(given, self._call(given, None, options).model)
+        request = grpc_codec.encode_tokenize(given, self._input(given, None, options).model)
         return self._send("Tokenize", request, options)
 
     @contextmanager
@@ -142,16 +142,18 @@ def _chat(messages: Messages, options: ChatOptions) -> Chat:
     )
 
 
-def _whole(call: GenerateInput, deltas: Iterable[Delta]) -> RequestOutput:
-    choices: list[list[Delta]] = [[] for _ in range(call.params.n or 1)]
+def _joined(given: GenerateInput, deltas: Iterable[Delta]) -> RequestOutput:
+    choices: list[list[Delta]] = [[] for _ in range(given.params.n or 1)]
     for delta in deltas:
         choices[delta.index].append(delta)
     return join_request(
         choices,
-        request_id=call.request_id,
-        prompt=call.prompt,
-        prompt_token_ids=None if isinstance(call.prompt, str | Chat) else [*map(int, call.prompt)],
-        with_prompt_logprobs=call.params.prompt_logprobs is not None,
+        request_id=given.request_id,
+        prompt=given.prompt,
+        prompt_token_ids=None
+        if isinstance(given.prompt, str | Chat)
+        else [*map(int, given.prompt)],
+        with_prompt_logprobs=given.params.prompt_logprobs is not None,
     )
 
 
@@ -173,8 +175,8 @@ class Client(_BaseClient):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[CallOptions],
     ) -> RequestOutput:
-        call = self._call(prompt, sampling_params, options)
-        return _whole(call, list(self._stream(call, options)))
+        given = self._input(prompt, sampling_params, options)
+        return _joined(given, list(self._stream(given, options)))
 
     def generate_stream(
         self,
@@ -182,7 +184,7 @@ class Client(_BaseClient):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[CallOptions],
     ) -> Generator[Delta, None, None]:
-        return self._stream(self._call(prompt, sampling_params, options), options)
+        return self._stream(self._input(prompt, sampling_params, options), options)
 
     def chat(
         self,
@@ -190,8 +192,8 @@ class Client(_BaseClient):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[ChatOptions],
     ) -> RequestOutput:
-        call = self._call(_chat(messages, options), sampling_params, options)
-        return _whole(call, list(self._stream(call, options)))
+        given = self._input(_chat(messages, options), sampling_params, options)
+        return _joined(given, list(self._stream(given, options)))
 
     def chat_stream(
         self,
@@ -199,7 +201,9 @@ class Client(_BaseClient):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[ChatOptions],
     ) -> Generator[Delta, None, None]:
-        return self._stream(self._call(_chat(messages, options), sampling_params, options), options)
+        return self._stream(
+            self._input(_chat(messages, options), sampling_params, options), options
+        )
 
     def tokenize(self, prompt: str | Messages, **options: Unpack[ChatOptions]) -> list[int]:
         """The ids that `generate` would run for this text, or `chat` for these messages."""
@@ -221,8 +225,8 @@ class Client(_BaseClient):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _stream(self, call: GenerateInput, options: CallOptions) -> Generator[Delta, None, None]:
-        responses = self._send("Generate", grpc_codec.encode_input(call), options)
+    def _stream(self, given: GenerateInput, options: CallOptions) -> Generator[Delta, None, None]:
+        responses = self._send("Generate", grpc_codec.encode_input(given), options)
         try:
             with self._own_errors():
                 yield from map(grpc_codec.decode_delta, responses)
@@ -241,8 +245,8 @@ class AsyncClient(_BaseClient):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[CallOptions],
     ) -> RequestOutput:
-        call = self._call(prompt, sampling_params, options)
-        return _whole(call, [delta async for delta in self._stream(call, options)])
+        given = self._input(prompt, sampling_params, options)
+        return _joined(given, [delta async for delta in self._stream(given, options)])
 
     def generate_stream(
         self,
@@ -250,7 +254,7 @@ class AsyncClient(_BaseClient):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[CallOptions],
     ) -> AsyncGenerator[Delta, None]:
-        return self._stream(self._call(prompt, sampling_params, options), options)
+        return self._stream(self._input(prompt, sampling_params, options), options)
 
     async def chat(
         self,
@@ -258,8 +262,8 @@ class AsyncClient(_BaseClient):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[ChatOptions],
     ) -> RequestOutput:
-        call = self._call(_chat(messages, options), sampling_params, options)
-        return _whole(call, [delta async for delta in self._stream(call, options)])
+        given = self._input(_chat(messages, options), sampling_params, options)
+        return _joined(given, [delta async for delta in self._stream(given, options)])
 
     def chat_stream(
         self,
@@ -267,7 +271,9 @@ class AsyncClient(_BaseClient):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Delta, None]:
-        return self._stream(self._call(_chat(messages, options), sampling_params, options), options)
+        return self._stream(
+            self._input(_chat(messages, options), sampling_params, options), options
+        )
 
     async def tokenize(self, prompt: str | Messages, **options: Unpack[ChatOptions]) -> list[int]:
         with self._own_errors():
@@ -289,9 +295,9 @@ class AsyncClient(_BaseClient):
         await self.close()
 
     async def _stream(
-        self, call: GenerateInput, options: CallOptions
+        self, given: GenerateInput, options: CallOptions
     ) -> AsyncGenerator[Delta, None]:
-        responses = self._send("Generate", grpc_codec.encode_input(call), options)
+        responses = self._send("Generate", grpc_codec.encode_input(given), options)
         try:
             with self._own_errors():
                 while (response := await responses.read()) is not grpc.aio.EOF:

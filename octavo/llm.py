@@ -10,7 +10,7 @@ from difflib import get_close_matches
 from numbers import Integral
 from pathlib import Path
 from threading import Lock
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from rich import progress
 from rich.console import Console
@@ -26,6 +26,7 @@ from octavo_core.errors import InvalidRequest, StartupError, Unavailable
 from octavo_core.frontend.input_processor import Prepared, detokenize, prepare, tokenize
 from octavo_core.frontend.output_processor import OutputProcessor
 from octavo_core.settings.parallel import ParallelSettings
+from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.worker import WorkerSettings
 from octavo_core.text.tokenizer import Tokenizer
@@ -39,14 +40,18 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """Loads a model from the hub or a folder. Keyword arguments are the worker's flags.
+    """Loads a model from the hub or a folder. Keyword arguments are the server's flags.
 
     llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=2048)
     [result] = llm.generate(["The capital of France is"], SamplingParams(max_tokens=8))
     print(result.outputs[0].text)
     """
 
-    def __init__(self, model: str | Path, **settings: Any) -> None:
+    def __init__(
+        self, model: str | Path, *, tool_call_parser: str = "auto", **settings: Any
+    ) -> None:
+        RouterSettings(tool_call_parser=cast(Any, tool_call_parser))  # refuses an unknown name
+        self._tool_call_parser = tool_call_parser
         worker, parallel, planner = _split_settings(settings)
         engine = _start_engine(str(model), worker, parallel)
         self._close_engine = weakref.finalize(self, engine.close)
@@ -71,11 +76,11 @@ class LLM:
         given = _as_batch(prompts)
         params = _one_each("sampling_params", sampling_params, SamplingParams(), len(given))
         priorities = _one_each("priority", priority, 0, len(given))
-        calls = [
+        inputs = [
             GenerateInput(params=each, priority=rank, request_id=str(i), **_prompt_fields(prompt))
             for i, (prompt, each, rank) in enumerate(zip(given, params, priorities, strict=True))
         ]
-        return self._run(calls, use_tqdm)
+        return self._run(inputs, use_tqdm)
 
     def chat(
         self,
@@ -100,8 +105,8 @@ class LLM:
     def tokenize(self, prompt: str | Messages) -> list[int]:
         """The ids that `generate` would run for this text, or `chat` for these messages."""
         given = prompt if isinstance(prompt, str) else Chat(prompt)
-        ids: list[int] = tokenize(given, self._model_spec, self._tokenizer).tolist()
-        return ids
+        ids = tokenize(given, self._model_spec, self._tokenizer, self._tool_call_parser)
+        return cast(list[int], ids.tolist())
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         return detokenize(token_ids, self._model_spec, self._tokenizer)
@@ -118,8 +123,8 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, calls: Sequence[GenerateInput], show_progress: bool) -> list[RequestOutput]:
-        prepared = [self._prepare(call, len(calls)) for call in calls]
+    def _run(self, inputs: Sequence[GenerateInput], show_progress: bool) -> list[RequestOutput]:
+        prepared = [self._prepare(given, len(inputs)) for given in inputs]
         total = sum(len(each.requests) for each in prepared)
         with self._lock:
             if self._loop is None:
@@ -128,13 +133,13 @@ class LLM:
                 raise Unavailable("This LLM was stopped in mid-step; close it and make a new one.")
             with _progress_bar(total, show_progress) as report:
                 choices = self._loop.run(prepared, report)
-        return list(map(_result, calls, prepared, choices))
+        return list(map(_result, inputs, prepared, choices))
 
-    def _prepare(self, call: GenerateInput, batch: int) -> Prepared:
+    def _prepare(self, given: GenerateInput, batch: int) -> Prepared:
         try:
-            return prepare(call, self._model_spec, self._tokenizer)
+            return prepare(given, self._model_spec, self._tokenizer, self._tool_call_parser)
         except InvalidRequest as error:
-            where = f" (in prompt {call.request_id} of the batch)" if batch > 1 else ""
+            where = f" (in prompt {given.request_id} of the batch)" if batch > 1 else ""
             raise type(error)(error.field, error.reason + where) from None
 
 
@@ -188,18 +193,18 @@ def _one_each(field: str, given: Any, default: Any, count: int) -> Sequence[Any]
 
 
 def _result(
-    call: GenerateInput, prepared: Prepared, choices: Sequence[OutputProcessor]
+    given: GenerateInput, prepared: Prepared, choices: Sequence[OutputProcessor]
 ) -> RequestOutput:
     result = join_request(
         [_deltas(choice) for choice in choices],
-        request_id=call.request_id,
-        prompt=call.prompt,
-        prompt_token_ids=prepared.requests[0].prompt.tolist(),
-        with_prompt_logprobs=call.params.prompt_logprobs is not None,
+        request_id=given.request_id,
+        prompt=given.prompt,
+        prompt_token_ids=prepared.prompt.tolist(),
+        with_prompt_logprobs=given.params.prompt_logprobs is not None,
     )
     for choice, output in zip(choices, result.outputs, strict=True):
         if choice.error:
-            logger.warning("prompt %s failed: %s", call.request_id, choice.error)
+            logger.warning("prompt %s failed: %s", given.request_id, choice.error)
             output.finish_reason, output.error = "error", str(choice.error)
     return result
 

@@ -1,10 +1,12 @@
-"""Whole results, put together from deltas, in the shape that vLLM's users know."""
+"""Complete results, put together from deltas, in the shape that vLLM's users know."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from octavo_core.api.call import Delta, Receipt, TokenLogprob, Usage
+from octavo_core.api.deltas import DeltaJoiner, with_ranks
+from octavo_core.api.events import ToolCall
 from octavo_core.errors import OctavoError
 
 
@@ -37,7 +39,7 @@ class CompletionOutput:
     """One choice. Only `LLM` reports "error", so that one failure does not cost a whole batch."""
 
     index: int
-    text: str = ""
+    text: str = ""  # the model's own, with any think tags and tool markers
     token_ids: list[int] = field(default_factory=list)
     cumulative_logprob: float | None = None
     logprobs: list[Position] | None = None
@@ -46,6 +48,10 @@ class CompletionOutput:
     error: str | None = None
     usage: Usage | None = None
     receipt: Receipt | None = None
+    # The text of a chat reply, parsed. For any other, `content` is all of it.
+    reasoning: str = ""
+    content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -63,19 +69,26 @@ class RequestOutput:
 
 
 def join_choice(index: int, deltas: Sequence[Delta]) -> CompletionOutput:
-    output = CompletionOutput(
+    if not deltas:
+        return CompletionOutput(index)
+    joiner = DeltaJoiner(deltas[0])
+    for each in deltas[1:]:
+        joiner.add(each)
+    delta = joiner.joined()
+    return CompletionOutput(
         index,
-        text="".join(delta.text for delta in deltas),
-        token_ids=[token for delta in deltas for token in delta.token_ids],
+        text=delta.text,
+        token_ids=list(delta.token_ids),
+        cumulative_logprob=sum(each.logprob for each in delta.logprobs) if delta.logprobs else None,
+        logprobs=list(map(_position, delta.logprobs)) or None,
+        finish_reason=delta.finish_reason,
+        stop_reason=delta.stop_reason,
+        usage=delta.usage,
+        receipt=delta.receipt,
+        reasoning=delta.reasoning,
+        content=delta.content,
+        tool_calls=delta.tool_calls,
     )
-    if entries := [entry for delta in deltas for entry in delta.logprobs]:
-        output.logprobs = [_position(entry) for entry in entries]
-        output.cumulative_logprob = sum(entry.logprob for entry in entries)
-    if deltas:
-        last = deltas[-1]
-        output.finish_reason, output.stop_reason = last.finish_reason, last.stop_reason
-        output.usage, output.receipt = last.usage, last.receipt
-    return output
 
 
 def join_request(
@@ -98,7 +111,6 @@ def join_request(
 
 
 def _position(entry: TokenLogprob) -> Position:
-    position = {entry.token_id: Logprob(entry.logprob, None, entry.text)}
-    for rank, each in enumerate(entry.top, 1):
-        position[each.token_id] = Logprob(each.logprob, rank, each.text)
-    return position
+    return {
+        each.token_id: Logprob(each.logprob, rank, each.text) for each, rank in with_ranks(entry)
+    }

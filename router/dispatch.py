@@ -1,7 +1,7 @@
 """The one path of a request through the router, whichever API it came by.
 
-`generate` admits a call, finds its model, turns it into requests, and streams what its `Placement`
-brings back. Closing the stream, for whatever reason, aborts the work.
+`prepare` admits an input, finds its model and turns it into requests. `generate` streams what their
+`Placement` brings back. Closing the stream, for whatever reason, aborts the work.
 """
 
 import asyncio
@@ -9,21 +9,20 @@ import contextlib
 import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Iterator, Sized
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar, TypeVarTuple
 
 from kv_registry.lookup import PrefixLookup
-from octavo_core.api.call import Chat, Delta, GenerateInput
-from octavo_core.api.sampling_params import grammar_field
+from octavo_core.api.call import Chat, Delta, GenerateInput, Prompt
 from octavo_core.errors import Overloaded, Unavailable
-from octavo_core.frontend.input_processor import Prepared, prepare
+from octavo_core.frontend.input_processor import Prepared, needs_grammar, prepare
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.settings.router import RouterSettings
 from octavo_core.text.tokenizer import Tokenizer
 from router.keys import Keyring
-from router.metrics import RouterMetrics
+from router.metrics import Meter, RouterMetrics
 from router.routing.fleet import Fleet
 from router.routing.placement import ModelReplaced, Placement, Routing
 from router.routing.pool import Pool
@@ -41,6 +40,22 @@ SHORT_TOKENS = 2048
 class ServedModel(NamedTuple):
     model_spec: ModelSpec
     replicas: int
+
+
+class ResolvedModel(NamedTuple):
+    model_spec: ModelSpec
+    tokenizer: Tokenizer | None
+
+
+@dataclass(slots=True)
+class OpenCall:
+    """An input that has been admitted and prepared."""
+
+    input: GenerateInput
+    meter: Meter
+    # If its model is replaced before the first token, the input is prepared again for the new one.
+    pool: Pool
+    prepared: Prepared
 
 
 class Dispatcher:
@@ -72,37 +87,36 @@ class Dispatcher:
         served = [ServedModel(pool.model, len(pool.replicas)) for pool in self._fleet.serving()]
         return sorted(served, key=lambda model: model.model_spec.name)
 
-    async def resolve(self, name: str) -> tuple[ModelSpec, Tokenizer | None]:
+    async def resolve(self, name: str) -> ResolvedModel:
         """The model of that name, or with no name the only one."""
-        model_spec = (await self._pool_for(name)).model
-        return model_spec, self._fleet.tokenizers.get(model_spec.tokenizer_digest)
+        return self._model_of(await self._pool_for(name))
 
     async def offload(self, function: Callable[[*Args], T], *args: *Args) -> T:
         """Do blocking work on text in a thread, so that no stream waits for it."""
         return await asyncio.get_running_loop().run_in_executor(self._text_threads, function, *args)
 
-    async def generate(self, call: GenerateInput) -> AsyncGenerator[Delta, None]:
+    @contextlib.asynccontextmanager
+    async def prepare(self, given: GenerateInput) -> AsyncIterator[OpenCall]:
+        """Admit and prepare an input. It counts as open, and is metered, until the block ends."""
+        if given.request_id == "":
+            given = replace(given, request_id=secrets.token_hex(8))
+        with self.metrics.meter() as meter, self.admitted(1):
+            yield OpenCall(given, meter, *await self._prepare(given, meter))
+
+    async def generate(self, call: OpenCall) -> AsyncGenerator[Delta, None]:
         """Stream a call's deltas. Use `contextlib.aclosing`, since closing is what aborts it.
 
-        A call that is not admitted raises before the first delta. After that only `Unavailable`,
-        `Overloaded` and `RequestFailed` can end it.
+        After the first delta only `Unavailable`, `Overloaded` and `RequestFailed` can end it.
         """
-        if call.request_id == "":
-            call = replace(call, request_id=secrets.token_hex(8))
         crashes: Counter[int] = Counter()
-        with self.metrics.meter() as meter, self.admitted(1):
-            while True:
-                pool = await self._pool_for(call.model)
-                prepared = await self._prepare(call, pool.model)
-                meter.start(pool.model.name, len(prepared.requests))
-                with (
-                    contextlib.suppress(ModelReplaced),
-                    self._flight(pool, prepared, crashes) as placement,
-                ):
-                    while delta := await placement.next():
-                        meter.see(delta)
-                        yield delta
-                    return
+        meter = call.meter
+        while True:
+            with contextlib.suppress(ModelReplaced), self._placed(call, crashes) as placement:
+                while delta := await placement.next():
+                    meter.see(delta)
+                    yield delta
+                return
+            call.pool, call.prepared = await self._prepare(call.input, meter)
 
     async def drain(self, timeout: float) -> None:
         """Go unready, let open calls finish, and fail those that are left when time is up."""
@@ -139,9 +153,9 @@ class Dispatcher:
                 self._idle.set()
 
     @contextlib.contextmanager
-    def _flight(self, pool: Pool, prepared: Prepared, crashes: Counter[int]) -> Iterator[Placement]:
-        with self.admitted(len(prepared.requests) - 1):
-            placement = Placement(self.routing, pool, prepared, crashes)
+    def _placed(self, call: OpenCall, crashes: Counter[int]) -> Iterator[Placement]:
+        with self.admitted(len(call.prepared.requests) - 1):
+            placement = Placement(self.routing, call.pool, call.prepared, crashes)
             self._placements.add(placement)
             try:
                 yield placement
@@ -161,15 +175,25 @@ class Dispatcher:
             raise Unavailable(f"No replica became ready within {timeout:g} s (--replica-timeout).")
         return pool
 
-    async def _prepare(self, call: GenerateInput, model_spec: ModelSpec) -> Prepared:
-        arguments = call, model_spec, self._fleet.tokenizers.get(model_spec.tokenizer_digest)
-        if grammar_field(call.params):
+    async def _prepare(self, given: GenerateInput, meter: Meter) -> tuple[Pool, Prepared]:
+        pool = await self._pool_for(given.model)
+        arguments = given, *self._model_of(pool), self._settings.tool_call_parser
+        if needs_grammar(given):
             loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._grammar_threads, prepare, *arguments)
-        return prepare(*arguments) if _is_short(call) else await self.offload(prepare, *arguments)
+            prepared = await loop.run_in_executor(self._grammar_threads, prepare, *arguments)
+        elif _is_short(given.prompt):
+            prepared = prepare(*arguments)
+        else:
+            prepared = await self.offload(prepare, *arguments)
+        meter.start(prepared.model_spec.name, len(prepared.requests))
+        return pool, prepared
+
+    def _model_of(self, pool: Pool) -> ResolvedModel:
+        model_spec = pool.model
+        return ResolvedModel(model_spec, self._fleet.tokenizers.get(model_spec.tokenizer_digest))
 
 
-def _is_short(call: GenerateInput) -> bool:
-    if isinstance(call.prompt, Chat) or not isinstance(call.prompt, Sized):
+def _is_short(prompt: Prompt) -> bool:
+    if isinstance(prompt, Chat) or not isinstance(prompt, Sized):
         return False
-    return len(call.prompt) <= (SHORT_TEXT if isinstance(call.prompt, str) else SHORT_TOKENS)
+    return len(prompt) <= (SHORT_TEXT if isinstance(prompt, str) else SHORT_TOKENS)

@@ -19,6 +19,7 @@ from octavo_core.runtime.health import add_health
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import ROUTER_PORTS, ServiceSettings
 from router.dispatch import Dispatcher
+from router.keys import bearer_key
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +43,9 @@ _OPTIONS = [
 
 
 class InferenceServicer:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, tool_call_parser: str) -> None:
         self._dispatcher = dispatcher
+        self._tool_call_parser = tool_call_parser
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         # A coroutine that writes, not a generator: gRPC cancels it when the client goes or the
@@ -51,10 +53,13 @@ class InferenceServicer:
         dispatcher = self._dispatcher
         async with self._answering(context) as tenant:
             if request.HasField("chat") and request.ByteSize() > SMALL_REQUEST_BYTES:
-                call = await dispatcher.offload(grpc_codec.decode_input, request, tenant)
+                given = await dispatcher.offload(grpc_codec.decode_input, request, tenant)
             else:
-                call = grpc_codec.decode_input(request, tenant)
-            async with contextlib.aclosing(dispatcher.generate(call)) as deltas:
+                given = grpc_codec.decode_input(request, tenant)
+            async with (
+                dispatcher.prepare(given) as call,
+                contextlib.aclosing(dispatcher.generate(call)) as deltas,
+            ):
                 async for delta in deltas:
                     if len(delta.logprobs) + len(delta.prompt_logprobs) > FEW_LOGPROBS:
                         response = await dispatcher.offload(grpc_codec.encode_delta, delta)
@@ -70,7 +75,8 @@ class InferenceServicer:
             model_spec, tokenizer = await self._dispatcher.resolve(request.model)
 
             def answer() -> pb.TokenizeResponse:
-                ids = tokenize(grpc_codec.decode_prompt(request), model_spec, tokenizer)
+                prompt = grpc_codec.decode_prompt(request)
+                ids = tokenize(prompt, model_spec, tokenizer, self._tool_call_parser)
                 return pb.TokenizeResponse(
                     token_ids=ids.tolist(), max_model_len=model_spec.max_model_len
                 )
@@ -110,8 +116,7 @@ class InferenceServicer:
 def _bearer(context: Context) -> str | None:
     for name, value in context.invocation_metadata() or ():
         if name == "authorization" and isinstance(value, str):
-            scheme, _, key = value.partition(" ")
-            return key.strip() if scheme.lower() == "bearer" else None
+            return bearer_key(value)
     return None
 
 
@@ -123,7 +128,8 @@ class GrpcServer:
         self._tls = router.ssl_certfile, router.ssl_keyfile
         limit = ("grpc.max_allowed_incoming_connections", router.max_grpc_connections)
         self._server = server = rpc.new_server(options=[*_OPTIONS, limit])
-        inference_pb2_grpc.add_InferenceServicer_to_server(InferenceServicer(dispatcher), server)
+        servicer = InferenceServicer(dispatcher, router.tool_call_parser)
+        inference_pb2_grpc.add_InferenceServicer_to_server(servicer, server)
         add_health(server, lambda: dispatcher.ready, INFERENCE)
         names = (INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, server)

@@ -7,6 +7,12 @@ from collections.abc import Sequence
 from octavo_core.errors import Unauthenticated
 
 
+def bearer_key(authorization: str) -> str | None:
+    """The key in the value of an Authorization header, if it has one."""
+    scheme, _, key = authorization.partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else None
+
+
 def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
 

@@ -47,13 +47,16 @@ class RouterMetrics:
     def meter(self) -> Iterator["Meter"]:
         """Measure one call for the length of a `with` block."""
         meter = Meter(self)
+        reason = "Cancelled"  # also when the block ends early with no error
         try:
             yield meter
-        except BaseException as error:
-            if not meter.complete:
-                self.failed.labels(meter.model, _reason(error)).inc()
-                self.this_second().refused += isinstance(error, Overloaded)
+        except Exception as error:
+            reason = type(error).__name__ if isinstance(error, OctavoError) else "RequestFailed"
             raise
+        finally:
+            if not meter.complete:
+                self.failed.labels(meter.model, reason).inc()
+                self.this_second().refused += reason == Overloaded.__name__
 
     def this_second(self) -> Second:
         now = int(time.time())
@@ -67,12 +70,6 @@ class RouterMetrics:
 
     def _counter(self, name: str, doc: str, *labels: str) -> Counter:
         return Counter(f"octavo:{name}", doc, ["model_name", *labels], registry=self.registry)
-
-
-def _reason(error: BaseException) -> str:
-    if isinstance(error, OctavoError):
-        return type(error).__name__
-    return "RequestFailed" if isinstance(error, Exception) else "Cancelled"
 
 
 class Meter:

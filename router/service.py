@@ -32,8 +32,8 @@ async def serve(
     if registry.redis_url and router.routing_policy == "prefix":
         lookup = PrefixLookup(registry.redis_url, router.redis_timeout)
     dispatcher = Dispatcher(fleet, lookup, router)
-    grpc_front = GrpcServer(dispatcher, service, router)
-    http_front = HttpServer(dispatcher, service, router)
+    grpc_server = GrpcServer(dispatcher, service, router)
+    http_server = HttpServer(dispatcher, service, router)
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.freeze()  # the collector need never walk the imported modules again
     # A full collection walks every open stream, and stops them all meanwhile. By default there is
@@ -42,10 +42,10 @@ async def serve(
 
     async with contextlib.AsyncExitStack() as started:
         started.callback(dispatcher.close)
-        started.push_async_callback(http_front.stop)
-        http_port = await http_front.start()
-        grpc_port = await grpc_front.start()
-        started.push_async_callback(grpc_front.stop)
+        started.push_async_callback(http_server.stop)
+        http_port = await http_server.start()
+        grpc_port = await grpc_server.start()
+        started.push_async_callback(grpc_server.stop)
         log.info(
             "Listening for gRPC on %s and for HTTP on %s%s.",
             rpc.join_address(service.host, grpc_port),

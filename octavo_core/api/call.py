@@ -4,18 +4,36 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from octavo_core.api.events import Content, Event, Reasoning, ToolCall
 from octavo_core.api.sampling_params import SamplingParams
 
 
 @dataclass(frozen=True, slots=True)
+class NamedTool:
+    """The `tool_choice` that asks for exactly one call, of this tool."""
+
+    name: str
+
+
+# None shows the tools and parses calls where their format is known, but adds no grammar and refuses
+# nothing: the caller has the model's own text to go by.
+ToolChoice = Literal["auto", "required", "none"] | NamedTool | None
+
+
+@dataclass(frozen=True, slots=True)
 class Chat:
-    """A conversation, in the form that chat templates take (OpenAI's, with text content)."""
+    """A conversation as plain, unchecked values, in the form that chat templates take."""
 
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] = ()
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True  # end with the header of the assistant's turn
     continue_final_message: bool = False  # instead, leave the last message open
+    tool_choice: ToolChoice = None
+    parallel_tool_calls: bool = True
+    # Unlike `template_kwargs`, these two are refused if the template would ignore them.
+    documents: Sequence[Mapping[str, Any]] = ()
+    reasoning_effort: str | None = None
 
 
 Prompt = str | Sequence[int] | Chat
@@ -37,8 +55,6 @@ class GenerateInput:
     add_special_tokens: bool = True
     # Keep only this many of the prompt's last tokens; -1 keeps as many as fit.
     truncate_prompt_tokens: int | None = None
-    # Special tokens to write out rather than skip, such as the markers of a tool call.
-    kept_special_tokens: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +95,7 @@ class Delta:
     """What is new in one choice. The last one has a finish reason, usage and the receipt."""
 
     index: int
-    text: str
+    text: str  # the model's own, with any think tags and tool markers
     token_ids: Sequence[int]
     logprobs: Sequence[TokenLogprob] = ()
     # On a choice's first delta: one for each prompt token after the first.
@@ -88,3 +104,21 @@ class Delta:
     stop_reason: str | int | None = None  # the stop string or stop id that ended it; None for EOS
     usage: Usage | None = None
     receipt: Receipt | None = None
+    # What the parser has made of the text since the last delta. It lags while the text could still
+    # turn out to be a marker. None if the reply is not parsed, since it can only be content.
+    events: Sequence[Event] | None = None
+
+    @property
+    def content(self) -> str:
+        """The text without reasoning and tool calls."""
+        if self.events is None:
+            return self.text
+        return "".join([each.text for each in self.events if isinstance(each, Content)])
+
+    @property
+    def reasoning(self) -> str:
+        return "".join([each.text for each in self.events or () if isinstance(each, Reasoning)])
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [each for each in self.events or () if isinstance(each, ToolCall)]

@@ -6,7 +6,8 @@ quotes a string, since that could be a prompt.
 
 import json
 import math
-from collections.abc import KeysView, Mapping, Sequence
+from collections.abc import Iterator, KeysView, Mapping, Sequence
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
 
@@ -18,6 +19,21 @@ from octavo_core.protocol.request import Ints
 
 INT32_MAX = 2**31 - 1
 INT64_MAX = 2**63 - 1
+TOO_DEEP = f"is nested more than {MAX_JSON_DEPTH} deep"
+
+
+@contextmanager
+def aliased(aliases: Mapping[str, str]) -> Iterator[None]:
+    """Make errors name a field by the alias that the caller used for it."""
+
+    def rename(names: str) -> str:
+        return " or ".join(aliases.get(name, name) for name in names.split(" or "))
+
+    try:
+        yield
+    except InvalidRequest as error:
+        start, clash, other = error.reason.partition("cannot be combined with ")
+        raise type(error)(rename(error.field), start + clash + rename(other)) from None
 
 
 def wrong_type(field: str, wanted: str, value: object) -> InvalidRequest:
@@ -86,7 +102,7 @@ def parse_json(field: str, source: str) -> Any:
     try:
         return json.loads(source)
     except RecursionError:
-        raise InvalidRequest(field, f"is nested more than {MAX_JSON_DEPTH} deep") from None
+        raise InvalidRequest(field, TOO_DEEP) from None
     except ValueError as error:
         raise InvalidRequest(field, f"is not valid JSON ({error})") from None
 
@@ -120,7 +136,7 @@ class JsonCopier:
                 raise InvalidRequest(field, "holds NaN or infinity")
             return float(value)
         if depth == MAX_JSON_DEPTH:
-            raise InvalidRequest(field, f"is nested more than {MAX_JSON_DEPTH} deep")
+            raise InvalidRequest(field, TOO_DEEP)
         if isinstance(value, Mapping):
             return {self._text(field, k): self.copy(field, v, depth + 1) for k, v in value.items()}
         if isinstance(value, list | tuple):

@@ -5,53 +5,50 @@ known and its arguments begin. From there on it is a call, even if it is cut off
 that goes wrong or ends is content, exactly as the model wrote it.
 """
 
+import uuid
 from collections.abc import Container
-from dataclasses import dataclass, field
 
 from pydantic_core import from_json
 
+from octavo_core.api.events import Content, Event, Reasoning, ToolCall
 from octavo_core.chat.reader import Reader, Wait
-from octavo_core.chat.tool_formats import ThinkTags, ToolFormat
+from octavo_core.chat.tool_formats import SHORT_ID_CHARS, ThinkTags, ToolFormat
 
 ARGUMENT_KEYS = ("arguments", "parameters")
 OTHER_CALL_KEYS = ("type", "id")
 
 
-@dataclass(slots=True)
-class CallPiece:
-    index: int
-    name: str  # empty in all but a call's first piece
-    arguments: list[str] = field(default_factory=list)
-
-
-@dataclass(slots=True)
-class Parsed:
-    """What one chunk of text has added to the message."""
-
-    reasoning: list[str] = field(default_factory=list)
-    content: list[str] = field(default_factory=list)
-    calls: list[CallPiece] = field(default_factory=list)
-
-
 class MessageParser:
+    """Without `parallel`, calls after the first are read and left out."""
+
     def __init__(
-        self, think: ThinkTags | None, tools: ToolFormat | None, names: Container[str] = ()
+        self,
+        think: ThinkTags | None,
+        tools: ToolFormat | None,
+        names: Container[str] = (),
+        *,
+        parallel: bool = True,
     ) -> None:
-        self.calls_begun = 0
-        self.calls_completed = 0
         self._names = names
         self._format = tools or ToolFormat()
+        self._parallel = parallel
         self._reader = Reader()
-        self._parsed = Parsed()
+        self._events: list[Event] = []
+        self._call_index = -1
+        # Of the current call, what no event has carried yet.
+        self._call_name = ""
+        self._arguments: list[str] = []
         self._has_content = False
         self._gap = ""  # keeps the content on either side of a call from running together
         self._steps = self._message(think)
 
-    def feed(self, text: str, *, last: bool = False) -> Parsed:
-        self._parsed = Parsed()
+    def feed(self, text: str, *, last: bool = False) -> list[Event]:
+        """What this chunk adds to the message, in the order in which it was written."""
+        self._events = []
         self._reader.extend(text, last=last)
         next(self._steps, None)
-        return self._parsed
+        self._emit_call(complete=False)
+        return self._events
 
     def _message(self, think: ThinkTags | None) -> Wait[None]:
         if think:
@@ -141,9 +138,12 @@ class MessageParser:
     def _stream_call(self, name: str) -> Wait[None]:
         self._begin_call(name)
         if (yield from self._reader.peek()) == "{":
-            self.calls_completed += yield from self._reader.copy_json(self._add_arguments)
-        elif whole := (yield from self._value()):
-            self._finish_call(whole)
+            complete = yield from self._reader.copy_json(self._add_arguments)
+            self._emit_call(complete=complete)
+        elif arguments := (yield from self._value()):
+            self._finish_call(arguments)
+        else:
+            self._emit_call(complete=False)
 
     def _value(self) -> Wait[str | None]:
         """The source of the next JSON value, or None if it is incomplete."""
@@ -158,28 +158,37 @@ class MessageParser:
         return _unquote((yield from self._value()) or "")
 
     def _begin_call(self, name: str) -> None:
-        self._parsed.calls.append(CallPiece(self.calls_begun, name))
-        self.calls_begun += 1
+        self._call_index += 1
+        self._call_name = name
         self._gap = "\n" if self._has_content else ""
 
     def _finish_call(self, arguments: str) -> None:
         # Some models write null for no arguments, or put the object inside a JSON string.
         self._add_arguments("{}" if arguments == "null" else _unquote(arguments) or arguments)
-        self.calls_completed += 1
+        self._emit_call(complete=True)
 
     def _add_arguments(self, text: str) -> None:
         self._reader.release()
-        if not self._parsed.calls:
-            self._parsed.calls.append(CallPiece(self.calls_begun - 1, ""))
-        self._parsed.calls[-1].arguments.append(text)
+        self._arguments.append(text)
+
+    def _emit_call(self, *, complete: bool) -> None:
+        name, arguments = self._call_name, "".join(self._arguments)
+        self._call_name, self._arguments = "", []
+        if (name or arguments or complete) and (self._parallel or self._call_index == 0):
+            call_id = self._new_call_id() if name else ""
+            self._events.append(ToolCall(self._call_index, call_id, name, arguments, complete))
+
+    def _new_call_id(self) -> str:
+        unique = uuid.uuid4().hex
+        return unique[:SHORT_ID_CHARS] if self._format.short_ids else f"call_{unique}"
 
     def _add_reasoning(self, text: str) -> None:
         if text:
-            self._parsed.reasoning.append(text)
+            self._events.append(Reasoning(text))
 
     def _add_content(self, text: str) -> None:
         if text:
-            self._parsed.content.append(self._gap + text)
+            self._events.append(Content(self._gap + text))
             self._has_content, self._gap = True, ""
 
 

@@ -1,11 +1,10 @@
 """What a model's chat template can do with tools, found by trying it."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from octavo_core.api.call import Chat
-from octavo_core.chat.messages import clean_chat
 from octavo_core.chat.tool_formats import HERMES, TOOL_FORMATS, ToolFormat, tool_format_of
 from octavo_core.errors import InvalidRequest
 from octavo_core.text.template import ChatTemplate
@@ -19,25 +18,13 @@ class TemplateCapabilities:
     shows_calls: bool  # even if the turn made several
 
 
-class TemplateProbe:
-    """Remembers each template's dialect for as long as its model is served."""
-
-    def __init__(self, tool_call_parser: str) -> None:
-        self._chosen_format = TOOL_FORMATS.get(tool_call_parser)
-        self._known: WeakKeyDictionary[ChatTemplate, TemplateCapabilities] = WeakKeyDictionary()
-
-    def of(self, template: ChatTemplate) -> TemplateCapabilities:
-        if template not in self._known:
-            self._known[template] = _probe(template, self._chosen_format)
-        return self._known[template]
-
-
-def _probe(template: ChatTemplate, chosen_format: ToolFormat | None) -> TemplateCapabilities:
+@lru_cache(maxsize=256)  # by template, so once for each model
+def capabilities_of(template: ChatTemplate, tool_call_parser: str) -> TemplateCapabilities:
     shows_tools = "PROBE_TOOL" in _render_calls(template, 0)
     taught = tool_format_of(template.source(with_tools=True) or "")
     return TemplateCapabilities(
         # A model that is told of its tools by us is also told by us how to call them.
-        format=chosen_format or taught or (None if shows_tools else HERMES),
+        format=TOOL_FORMATS.get(tool_call_parser) or taught or (None if shows_tools else HERMES),
         shows_tools=shows_tools,
         shows_call="PROBE_CALL_0" in _render_calls(template, 1),
         shows_calls="PROBE_CALL_1" in _render_calls(template, 2),
@@ -58,10 +45,10 @@ def _render_calls(template: ChatTemplate, count: int) -> str:
     ]
     messages: list[dict[str, Any]] = [{"role": "user", "content": "?"}]
     if calls:
-        messages.append({"role": "assistant", "tool_calls": calls})
+        messages.append({"role": "assistant", "content": "", "tool_calls": calls})
         messages += [{"role": "tool", "tool_call_id": call["id"], "content": "!"} for call in calls]
     chat = Chat(messages, [{"type": "function", "function": function}])
     try:
-        return template.render(clean_chat(chat))
+        return template.render(chat)
     except InvalidRequest:
         return ""

@@ -7,6 +7,8 @@ the same JSON object: {"name": ..., "arguments": {...}}.
 from dataclasses import dataclass
 from typing import NamedTuple
 
+SHORT_ID_CHARS = 9
+
 
 class ThinkTags(NamedTuple):
     opening: str  # empty when the prompt has already opened the reasoning

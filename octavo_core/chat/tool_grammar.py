@@ -1,19 +1,23 @@
 """Grammars that make a model call its tools, or keep its calls to their schemas.
 
-They spell calls in the model's own format. It then writes what it was trained to write, decides
+They write calls in the model's own format. It then writes what it was trained to write, decides
 for itself how many calls to make, and is read by the same parser as when it is free.
 """
 
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+from octavo_core.api.call import Chat, NamedTool
+from octavo_core.api.limits import MAX_TOOLS
+from octavo_core.api.sampling_params import SamplingParams, grammar_field
+from octavo_core.chat.messages import Conversation, Tool
 from octavo_core.chat.tool_formats import ToolFormat
 from octavo_core.errors import InvalidRequest
 from octavo_core.structured.grammar import lark_json, lark_literal
+from octavo_core.structured.json_schema import ANY_OBJECT
 from octavo_core.text.tokenizer import Tokenizer
-from router.openai.constraints import ANY_OBJECT, Constraint
-from router.openai.requests import ChatRequest, Function, NamedTool
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _BLANK = r"/[ \n]/?"
@@ -21,42 +25,57 @@ _ANYTHING = "/(?s:.*)/"
 _LOOKS_LIKE_A_CALL = r'/\s*\[?\s*\{\s*"(name|type|id|arguments|parameters)"/'
 
 
-def tool_constraint(
-    request: ChatRequest, answer: Constraint | None, form: ToolFormat, tokenizer: Tokenizer
-) -> Constraint | None:
-    """The constraint on a reply that may call tools. `answer` is the one on its content."""
-    choice, functions = request.tool_choice, [tool.function for tool in request.tools]
-    several = request.parallel_tool_calls
+class ToolGrammar(NamedTuple):
+    params: SamplingParams  # the caller's, with this as their only grammar
+    field: str  # what a fault in the grammar is blamed on
+
+
+def may_need_grammar(chat: Chat) -> bool:
+    """Whether the tools alone ask for a grammar. It is cheap enough to ask before validation."""
+    if chat.tool_choice != "auto":
+        return chat.tool_choice not in (None, "none")
+    functions = (tool.get("function") for tool in chat.tools[:MAX_TOOLS])
+    return any(isinstance(each, Mapping) and each.get("strict") for each in functions)
+
+
+def tool_grammar(
+    conversation: Conversation, params: SamplingParams, form: ToolFormat, tokenizer: Tokenizer
+) -> ToolGrammar | None:
+    """The grammar of a reply that may call tools. The one in `params` is that of its content."""
+    choice, tools = conversation.tool_choice, conversation.tools
+    several = conversation.parallel_tool_calls
     if isinstance(choice, NamedTool):
-        functions = [each for each in functions if each.name == choice.function.name][:1]
-        if not functions:
+        tools, several = tuple(each for each in tools if each.name == choice.name)[:1], False
+        if not tools:
             raise InvalidRequest("tool_choice", "names a function that is not among the tools")
-        several = False
 
     # Frameworks send a response format with every turn, also with those that must call a tool.
-    if answer and answer.kind != "json_schema":
-        raise InvalidRequest(answer.field, "cannot be combined with tools")
+    if (answer := grammar_field(params)) and answer != "json_schema":
+        raise InvalidRequest(answer, "cannot be combined with tools")
 
-    rules = _Rules(form, tokenizer, several)
+    rules, field = _Rules(form, tokenizer, several), "tools"
     if choice != "auto":
         start = rules.only_calls()
     elif answer:
         if not form.openers:
-            raise InvalidRequest(answer.field, 'cannot be combined with tool_choice "auto"')
-        start = rules.calls_or_json(lark_json(answer.value, answer.field))
-    elif any(function.strict for function in functions):
+            raise InvalidRequest(answer, 'cannot be combined with tool_choice "auto"')
+        start, field = (
+            rules.calls_or_json(lark_json(params.json_schema, answer)),
+            f"tools or {answer}",
+        )
+    elif any(tool.strict for tool in tools):
         start = rules.calls_or_text()
     else:
         return None
-    schemas = {each.name: _schema(each, each.strict or choice != "auto") for each in functions}
-    field = f"tools or {answer.field}" if answer and choice == "auto" else "tools"
-    return Constraint(field, "lark_grammar", "\n".join([*start, *rules.calls(schemas)]))
+    schemas = {each.name: _schema(each, each.strict or choice != "auto") for each in tools}
+    source = "\n".join([*start, *rules.calls(schemas)])
+    return ToolGrammar(replace(params, json_schema=None, lark_grammar=source), field)
 
 
-def _schema(function: Function, enforced: bool) -> dict[str, Any]:
+def _schema(tool: Tool, enforced: bool) -> dict[str, Any]:
     if not enforced:
         return ANY_OBJECT
-    return ANY_OBJECT | function.parameters if function.parameters else _NO_ARGUMENTS
+    return {**ANY_OBJECT, **tool.parameters} if tool.parameters else _NO_ARGUMENTS
 
 
 class _Rules:

@@ -1,6 +1,6 @@
 """The public protocol's messages and statuses, to and from Octavo's own types.
 
-Servers decode calls and encode deltas; clients do the reverse.
+Servers decode inputs and encode deltas; clients do the reverse.
 """
 
 import json
@@ -14,8 +14,11 @@ from google.protobuf.message import Message
 from octavo_core import errors
 from octavo_core.api import checks, limits
 from octavo_core.api.call import Chat, Delta, GenerateInput, Prompt, Receipt, TokenLogprob, Usage
+from octavo_core.api.events import Content, Event, Reasoning, ToolCall
 from octavo_core.api.sampling_params import SamplingParams, grammar_field
-from octavo_core.chat.messages import clean_chat
+from octavo_core.chat.messages import Conversation
+from octavo_core.chat.messages import Message as ChatMessage
+from octavo_core.chat.validation import validate_chat
 from octavo_core.errors import InvalidRequest, OctavoError
 from octavo_core.pb import inference_pb2 as pb
 
@@ -53,7 +56,7 @@ def error_of(code: grpc.StatusCode, details: str, trailers: Iterable[Any] = ()) 
     return errors.RequestFailed(f"{code.name}: {details}")
 
 
-# ---- Calls ----
+# ---- Inputs ----
 
 
 def decode_input(request: pb.GenerateRequest, tenant: str = "") -> GenerateInput:
@@ -115,15 +118,15 @@ def _decode_message(message: pb.Message) -> dict[str, Any]:
     return decoded
 
 
-def encode_input(call: GenerateInput) -> pb.GenerateRequest:
+def encode_input(given: GenerateInput) -> pb.GenerateRequest:
     return _build(
         pb.GenerateRequest,
-        model=call.model,
-        sampling=_encode_sampling(call.params),
-        priority=call.priority,
-        cache_salt=call.cache_salt,
-        request_id=call.request_id,
-        **_encode_prompt(call.prompt),
+        model=given.model,
+        sampling=_encode_sampling(given.params),
+        priority=given.priority,
+        cache_salt=given.cache_salt,
+        request_id=given.request_id,
+        **_encode_prompt(given.prompt),
     )
 
 
@@ -146,7 +149,7 @@ def _encode_prompt(prompt: Prompt) -> dict[str, object]:
     if isinstance(prompt, str):
         return {"prompt": checks.text("prompt", prompt, limits.MAX_PROMPT_CHARS)}
     if isinstance(prompt, Chat):
-        return {"chat": _encode_chat(clean_chat(prompt))}
+        return {"chat": _encode_chat(validate_chat(prompt))}
     ids = checks.token_ids("prompt", prompt, limits.MAX_PROMPT_TOKENS, checks.INT32_MAX)
     return {"tokens": pb.Tokens(ids=ids.tolist())}
 
@@ -168,26 +171,31 @@ def _encode_sampling(params: SamplingParams) -> pb.Sampling:
     return _build(pb.Sampling, **set_fields)
 
 
-def _encode_chat(chat: Chat) -> pb.Chat:
+def _encode_chat(chat: Conversation) -> pb.Chat:
     return pb.Chat(
         messages=[_encode_message(message) for message in chat.messages],
-        tools=[json.dumps(tool) for tool in chat.tools],
+        tools=[json.dumps(tool.definition) for tool in chat.tools],
         template_kwargs=json.dumps(chat.template_kwargs) if chat.template_kwargs else "",
         add_generation_prompt=chat.add_generation_prompt,
         continue_final_message=chat.continue_final_message,
     )
 
 
-def _encode_message(message: Mapping[str, Any]) -> pb.Message:
-    calls = []
-    for call in message.get("tool_calls", ()):
-        function = call.get("function", call)
-        arguments = json.dumps(function["arguments"])
-        calls.append({"id": call.get("id"), "name": function.get("name"), "arguments": arguments})
-    if not message.keys() <= set(pb.Message.DESCRIPTOR.fields_by_name):
+def _encode_message(message: ChatMessage) -> pb.Message:
+    if message.extra:
         known = ", ".join(pb.Message.DESCRIPTOR.fields_by_name)
         raise InvalidRequest("messages", f"over gRPC a message may hold only {known}")
-    return _build(pb.Message, **{**message, "tool_calls": calls})
+    return pb.Message(
+        role=message.role,
+        content=message.text,
+        name=message.name,
+        tool_calls=[
+            pb.ToolCall(id=call.id, name=call.name, arguments=json.dumps(call.arguments))
+            for call in message.tool_calls
+        ],
+        tool_call_id=message.tool_call_id,
+        reasoning_content=message.reasoning,
+    )
 
 
 # ---- Deltas ----
@@ -198,6 +206,9 @@ def encode_delta(delta: Delta) -> pb.GenerateResponse:
     if delta.logprobs or delta.prompt_logprobs:
         response.logprobs.extend(map(_encode_logprob, delta.logprobs))
         response.prompt_logprobs.extend(map(_encode_logprob, delta.prompt_logprobs))
+    if delta.events is not None:
+        response.reasoning, response.content = delta.reasoning, delta.content
+        response.tool_calls.extend(pb.ToolCall(**asdict(call)) for call in delta.tool_calls)
     if delta.finish_reason:
         response.finish_reason = delta.finish_reason
     if isinstance(delta.stop_reason, str):
@@ -223,7 +234,15 @@ def decode_delta(response: pb.GenerateResponse) -> Delta:
         stop_reason=getattr(response, stop_field) if stop_field else None,
         usage=decode_as(Usage, response.usage) if response.HasField("usage") else None,
         receipt=decode_as(Receipt, response.receipt) if response.HasField("receipt") else None,
+        events=_decode_events(response) if response.HasField("content") else None,
     )
+
+
+def _decode_events(response: pb.GenerateResponse) -> list[Event]:
+    """A message does not say where its content stood among its calls, so that comes first."""
+    texts: list[Reasoning | Content] = [Reasoning(response.reasoning), Content(response.content)]
+    calls = (decode_as(ToolCall, call) for call in response.tool_calls)
+    return [*(each for each in texts if each.text), *calls]
 
 
 def decode_as(kind: type[Any], message: object) -> Any:

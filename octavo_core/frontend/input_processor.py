@@ -1,6 +1,6 @@
 """The edge: a `GenerateInput` from anyone becomes `Request`s that every service trusts.
 
-Whatever can be wrong with a call is found here, before it has a place in any queue. The work is
+Whatever can be wrong with an input is found here, before it has a place in any queue. The work is
 blocking and thread-safe; a router does it off its event loop.
 """
 
@@ -9,8 +9,9 @@ from functools import lru_cache
 
 from octavo_core.api import checks, limits
 from octavo_core.api.call import Chat, GenerateInput, Prompt
-from octavo_core.api.sampling_params import grammar_field
-from octavo_core.chat.messages import clean_chat
+from octavo_core.api.sampling_params import SamplingParams, grammar_field
+from octavo_core.chat.processor import ChatProcessor, ParserFactory
+from octavo_core.chat.tool_grammar import may_need_grammar
 from octavo_core.errors import ContextTooLong, InvalidRequest
 from octavo_core.frontend.resolve_sampling import resolve_sampling, with_defaults
 from octavo_core.protocol.hashing import cache_root, hash_blocks
@@ -19,7 +20,7 @@ from octavo_core.protocol.request import Ints, Request, Sampling
 from octavo_core.structured.grammar import build_grammar
 from octavo_core.text.stops import StopStrings
 from octavo_core.text.thinking import THINK_CLOSE, THINK_OPEN, ReasoningMode, reasoning_mode_after
-from octavo_core.text.tokenizer import Tokenizer
+from octavo_core.text.tokenizer import Tokenizer, all_eos_ids
 
 # Real text has about four characters a token, so this many for each token of context is suspect.
 _SUSPECT_CHARS_PER_TOKEN = 8
@@ -28,111 +29,149 @@ _CHEAP_CHARS = 100_000
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Prepared:
-    """A call's requests, one for each choice, and how to turn their tokens into text."""
+    """An input's requests, one for each choice, and how to turn their tokens into text."""
 
     requests: tuple[Request, ...]  # numbered from 0; `OutputProcessor.attempt` gives them real ids
+    model_spec: ModelSpec
     tokenizer: Tokenizer | None
     stops: StopStrings | None
     keep_stop: bool  # whether the text ends after its stop, or before
     eos_ids: frozenset[int]
     skipped_ids: frozenset[int]  # special tokens that add no text
-    thinking: ReasoningMode
+    new_parser: ParserFactory | None  # for a chat whose reply may hold reasoning or tool calls
+
+    @property
+    def prompt(self) -> Ints:
+        return self.requests[0].prompt
 
 
-def prepare(call: GenerateInput, model_spec: ModelSpec, tokenizer: Tokenizer | None) -> Prepared:
-    """Validate a call and tokenise its prompt, or raise `InvalidRequest` naming the field."""
-    params = with_defaults(call.params, model_spec)
+def prepare(
+    given: GenerateInput,
+    model_spec: ModelSpec,
+    tokenizer: Tokenizer | None,
+    tool_call_parser: str = "auto",
+) -> Prepared:
+    """Validate an input and tokenise its prompt, or raise `InvalidRequest` naming the field."""
+    params = with_defaults(given.params, model_spec)
     choices = params.n or 1
-    checks.integer("priority", call.priority, -checks.INT32_MAX - 1)
-    checks.text("request_id", call.request_id, limits.MAX_LABEL_CHARS)
-    checks.text("cache_salt", call.cache_salt, limits.MAX_LABEL_CHARS)
+    checks.integer("priority", given.priority, -checks.INT32_MAX - 1)
+    checks.text("request_id", given.request_id, limits.MAX_LABEL_CHARS)
+    checks.text("cache_salt", given.cache_salt, limits.MAX_LABEL_CHARS)
     stops = _stop_strings(params.stop, tokenizer)
-    skipped_ids = _skipped_ids(call, tokenizer) if params.skip_special_tokens else frozenset()
 
-    prompt = _prompt_ids(call, model_spec, tokenizer)
-    is_chat = isinstance(call.prompt, Chat)
-    thinking = reasoning_mode_after(prompt, tokenizer, is_chat) if tokenizer else "never"
-    named_eos = (*model_spec.eos_ids, *(tokenizer.eos_ids if tokenizer else ()))
-    eos_ids = frozenset(i for i in named_eos if 0 <= i < model_spec.vocab_size)
+    chat = _chat_processor(given.prompt, tokenizer, tool_call_parser)
+    prompt = _prompt_ids(given, chat, model_spec, tokenizer)
+    mode = reasoning_mode_after(prompt, tokenizer, chat is not None) if tokenizer else "never"
+    eos_ids = frozenset(all_eos_ids(model_spec.eos_ids, tokenizer, model_spec.vocab_size))
     sampling = resolve_sampling(params, model_spec, eos_ids, len(prompt))
     _check_prompt_logprobs(sampling, choices * len(prompt))
-    if field := grammar_field(params):
-        grammar = build_grammar(params, model_spec, _need(tokenizer, field), thinking)
+    if grammar := _grammar(params, chat, model_spec, tokenizer, mode):
         sampling = replace(sampling, grammar=grammar)
 
     return Prepared(
-        requests=_requests(call, model_spec, prompt, sampling, choices),
+        requests=_requests(given, model_spec, prompt, sampling, choices),
+        model_spec=model_spec,
         tokenizer=tokenizer,
         stops=stops,
         keep_stop=bool(params.include_stop_str_in_output),
         eos_ids=eos_ids,
-        skipped_ids=skipped_ids,
-        thinking=thinking,
+        skipped_ids=_skipped_ids(params, chat, tokenizer),
+        new_parser=chat.parser_factory(mode) if chat else None,
     )
+
+
+def needs_grammar(given: GenerateInput) -> bool:
+    """Whether `prepare` may have a grammar to compile, which can take seconds."""
+    for_tools = isinstance(given.prompt, Chat) and may_need_grammar(given.prompt)
+    return for_tools or grammar_field(given.params) is not None
 
 
 def tokenize(
     prompt: Prompt,
     model_spec: ModelSpec,
     tokenizer: Tokenizer | None,
+    tool_call_parser: str = "auto",
+    *,
     add_special_tokens: bool = True,
 ) -> Ints:
     """The ids that `prepare` would run for a prompt, whether or not they fit the context."""
-    return _encode(prompt, model_spec, tokenizer, add_special_tokens, must_fit=False)
+    chat = _chat_processor(prompt, tokenizer, tool_call_parser)
+    return _encode(chat or prompt, model_spec, tokenizer, add_special_tokens, must_fit=False)
 
 
 def detokenize(token_ids: object, model_spec: ModelSpec, tokenizer: Tokenizer | None) -> str:
     ids = checks.token_ids("tokens", token_ids, limits.MAX_PROMPT_TOKENS, model_spec.vocab_size)
-    return _need(tokenizer, "tokens").decode(ids.tolist())
+    return need_tokenizer(tokenizer, "tokens").decode(ids.tolist())
 
 
-def _need(tokenizer: Tokenizer | None, field: str) -> Tokenizer:
+def need_tokenizer(tokenizer: Tokenizer | None, field: str) -> Tokenizer:
     if tokenizer is None:
         raise InvalidRequest(field, "this model has no tokenizer, so it serves token ids only")
     return tokenizer
 
 
-def _prompt_ids(call: GenerateInput, model_spec: ModelSpec, tokenizer: Tokenizer | None) -> Ints:
-    keep = _tokens_to_keep(call, model_spec)
-    ids = _encode(
-        call.prompt, model_spec, tokenizer, call.add_special_tokens, must_fit=keep is None
-    )
+def _chat_processor(
+    prompt: Prompt, tokenizer: Tokenizer | None, tool_call_parser: str
+) -> ChatProcessor | None:
+    if not isinstance(prompt, Chat):
+        return None
+    return ChatProcessor(prompt, need_tokenizer(tokenizer, "messages"), tool_call_parser)
+
+
+def _grammar(
+    params: SamplingParams,
+    chat: ChatProcessor | None,
+    model_spec: ModelSpec,
+    tokenizer: Tokenizer | None,
+    mode: ReasoningMode,
+) -> str:
+    aliases = {}
+    if chat and (for_tools := chat.grammar(params)):
+        params, aliases["lark_grammar"] = for_tools
+    if (field := grammar_field(params)) is None:
+        return ""
+    with checks.aliased(aliases):
+        return build_grammar(params, model_spec, need_tokenizer(tokenizer, field), mode)
+
+
+def _prompt_ids(
+    given: GenerateInput,
+    chat: ChatProcessor | None,
+    model_spec: ModelSpec,
+    tokenizer: Tokenizer | None,
+) -> Ints:
+    keep = _tokens_to_keep(given, model_spec)
+    special = given.add_special_tokens
+    ids = _encode(chat or given.prompt, model_spec, tokenizer, special, must_fit=keep is None)
     if not len(ids):
         raise InvalidRequest("prompt", "must have at least one token")
-    has_tools = isinstance(call.prompt, Chat) and len(call.prompt.tools) > 0
-    # Under a grammar, tools take effect even if the model is never shown them.
-    unseen = has_tools and not _need(tokenizer, "tools").template.takes_tools
-    if unseen and not grammar_field(call.params):
-        raise InvalidRequest("tools", "this model's chat template ignores them (--chat-template)")
     return ids if keep is None else ids[-keep:].copy()
 
 
-def _tokens_to_keep(call: GenerateInput, model_spec: ModelSpec) -> int | None:
-    if call.truncate_prompt_tokens is None:
+def _tokens_to_keep(given: GenerateInput, model_spec: ModelSpec) -> int | None:
+    if given.truncate_prompt_tokens is None:
         return None
-    keep = checks.integer("truncate_prompt_tokens", call.truncate_prompt_tokens, -1)
+    keep = checks.integer("truncate_prompt_tokens", given.truncate_prompt_tokens, -1)
     if keep == 0:
         raise InvalidRequest("truncate_prompt_tokens", "must be -1 or at least 1")
     if keep == -1:
-        output = checks.integer("max_tokens", call.params.max_tokens or 1, 1)
+        output = int(given.params.max_tokens or 1)
         return max(1, model_spec.max_model_len - output)
     return keep
 
 
 def _encode(
-    prompt: Prompt,
+    prompt: Prompt | ChatProcessor,
     model_spec: ModelSpec,
     tokenizer: Tokenizer | None,
     add_special: bool,
     must_fit: bool,
 ) -> Ints:
     ids: object = prompt
-    if isinstance(prompt, Chat):
-        tokenizer = _need(tokenizer, "messages")
-        # A template writes its own BOS.
-        prompt, add_special = tokenizer.template.render(clean_chat(prompt)), False
+    if isinstance(prompt, ChatProcessor):
+        prompt, add_special = prompt.prompt, False  # a template writes its own BOS
     if isinstance(prompt, str):
-        tokenizer = _need(tokenizer, "prompt")
+        tokenizer = need_tokenizer(tokenizer, "prompt")
         text = checks.text("prompt", prompt, limits.MAX_PROMPT_CHARS)
         if (size := len(text.encode())) > limits.MAX_PROMPT_CHARS:
             reason = f"takes {size} bytes as UTF-8; the limit is {limits.MAX_PROMPT_CHARS}"
@@ -156,9 +195,9 @@ def _refuse_if_far_too_long(text: str, model_spec: ModelSpec, tokenizer: Tokeniz
 
 
 def _requests(
-    call: GenerateInput, model_spec: ModelSpec, prompt: Ints, sampling: Sampling, choices: int
+    given: GenerateInput, model_spec: ModelSpec, prompt: Ints, sampling: Sampling, choices: int
 ) -> tuple[Request, ...]:
-    root = cache_root(model_spec.identity, salt=call.cache_salt, tenant=call.tenant)
+    root = cache_root(model_spec.identity, salt=given.cache_salt, tenant=given.tenant)
     hashes = hash_blocks(root, prompt, model_spec.block_size)
     return tuple(
         Request(
@@ -167,9 +206,9 @@ def _requests(
             sampling=replace(sampling, choice=index),
             cache_root=root,
             prompt_hashes=hashes,
-            priority=int(call.priority),
-            tenant=call.tenant,
-            label=call.request_id,
+            priority=int(given.priority),
+            tenant=given.tenant,
+            label=given.request_id,
         )
         for index in range(choices)
     )
@@ -194,7 +233,7 @@ def _stop_strings(stop: object, tokenizer: Tokenizer | None) -> StopStrings | No
     if not all(stops):
         raise InvalidRequest("stop", "a stop string may not be empty")
     checks.text("stop", "".join(stops), limits.MAX_STOP_CHARS)
-    _need(tokenizer, "stop")
+    need_tokenizer(tokenizer, "stop")
     return _automaton(tuple(stops))
 
 
@@ -203,12 +242,12 @@ def _automaton(stops: tuple[str, ...]) -> StopStrings:
     return StopStrings(stops)
 
 
-def _skipped_ids(call: GenerateInput, tokenizer: Tokenizer | None) -> frozenset[int]:
-    if tokenizer is None:
+def _skipped_ids(
+    params: SamplingParams, chat: ChatProcessor | None, tokenizer: Tokenizer | None
+) -> frozenset[int]:
+    if not params.skip_special_tokens or tokenizer is None:
         return frozenset()
-    # Without its tags, reasoning could not be told from the answer.
-    spoken = {
-        tokenizer.token_id(token) for token in (*call.kept_special_tokens, THINK_OPEN, THINK_CLOSE)
-    }
+    # Without their markers, reasoning and calls could not be told from the answer.
+    kept = set(map(tokenizer.token_id, (THINK_OPEN, THINK_CLOSE, *(chat.markers if chat else ()))))
     specials = tokenizer.special_ids
-    return specials if specials.isdisjoint(spoken) else specials - spoken
+    return specials if specials.isdisjoint(kept) else specials - kept

@@ -92,6 +92,7 @@ class OutputProcessor:
         self._eos_ids = prepared.eos_ids
         self._detokenizer = Detokenizer(tokenizer, prepared.skipped_ids) if tokenizer else None
         self._stops = StopMatcher(prepared.stops, prepared.keep_stop) if prepared.stops else None
+        self._parser = prepared.new_parser() if prepared.new_parser else None
         self._metrics = _RequestMetrics(now)
 
         # What the reader has not yet taken.
@@ -142,9 +143,10 @@ class OutputProcessor:
         logprobs: LogprobsView | tuple[()] = ()
         if self._logprobs:
             logprobs = LogprobsView(token_ids, Logprobs.join(self._logprobs), self._tokenizer)
+        text = "".join(self._pieces)
         delta = Delta(
             index=self.index,
-            text="".join(self._pieces),
+            text=text,
             token_ids=token_ids,
             logprobs=logprobs,
             prompt_logprobs=self._prompt_logprobs,
@@ -152,6 +154,7 @@ class OutputProcessor:
             stop_reason=self._stop_reason() if finish_reason == "stop" else None,
             usage=usage,
             receipt=receipt,
+            events=self._parser.feed(text, last=self.finished) if self._parser else None,
         )
         self._taken = len(self.output)
         self._pieces, self._logprobs, self._prompt_logprobs = [], [], ()

@@ -19,7 +19,7 @@ from octavo_core.protocol.replica import ModelSpec
 from octavo_core.structured.json_schema import enforceable_schema
 from octavo_core.structured.sandbox import trial_compile
 from octavo_core.text.thinking import THINK_CLOSE, THINK_OPEN, ReasoningMode
-from octavo_core.text.tokenizer import Tokenizer
+from octavo_core.text.tokenizer import Tokenizer, all_eos_ids
 
 _BLANKS = r"/[ \n]{1,4}/"  # around think tags
 # llguidance compiles these, but one would take sampled tokens back and the other go unread.
@@ -38,7 +38,7 @@ def build_grammar(
     for name in ("ignore_eos", "min_tokens"):
         if getattr(params, name):  # both would forbid the only token that can end a grammar
             raise InvalidRequest(name, f"cannot be combined with {field}")
-    if not _eos_ids(tokenizer, model_spec.vocab_size, model_spec.eos_ids):
+    if not all_eos_ids(model_spec.eos_ids, tokenizer, model_spec.vocab_size):
         raise InvalidRequest(field, "this model has no EOS token to end a constrained reply with")
     parts = [{"name": "answer", **_answer(field, getattr(params, field))}]
     if thinking != "never":
@@ -124,11 +124,9 @@ def grammar_tokenizer(
 ) -> LLTokenizer:
     """The tokenizer as llguidance needs it: as wide as the model's logits, with every EOS id."""
     with _building:  # a burst of requests builds it once
-        return _grammar_tokenizer(tokenizer, vocab_size, _eos_ids(tokenizer, vocab_size, eos_ids))
-
-
-def _eos_ids(tokenizer: Tokenizer, vocab_size: int, eos_ids: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(sorted({i for i in (*eos_ids, *tokenizer.eos_ids) if 0 <= i < vocab_size}))
+        return _grammar_tokenizer(
+            tokenizer, vocab_size, all_eos_ids(eos_ids, tokenizer, vocab_size)
+        )
 
 
 @lru_cache(maxsize=4)

@@ -12,6 +12,8 @@ from octavo_core.api import checks
 from octavo_core.api.limits import MAX_GRAMMAR_CHARS
 from octavo_core.errors import InvalidRequest
 
+ANY_OBJECT = {"type": "object"}
+
 _OPTIONS = {
     # Between two parts: a space, or a line break and an indent. With no bound, a model that is
     # unsure writes blanks until it runs out of tokens.

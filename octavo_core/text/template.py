@@ -31,7 +31,6 @@ class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         self._sources = sources
         self._special_tokens = special_tokens
-        self.takes_tools = "tools" in (self.source(with_tools=True) or "")
         self.reasons = any("think>" in source for source in sources.values())
 
     def source(self, with_tools: bool = False) -> str | None:
@@ -40,7 +39,7 @@ class ChatTemplate:
         return self._sources.get("default")
 
     def render(self, chat: Chat) -> str:
-        """The prompt for a chat that has been through `clean_chat`."""
+        """The prompt for a chat that is in the template's own terms; see `chat.conversation`."""
         source = self.source(with_tools=bool(chat.tools))
         if source is None:
             reason = "this model has no chat template; send a prompt, or set --chat-template"

@@ -6,7 +6,7 @@ that alone, so it gets transformers' ids without importing it, or the torch that
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -105,3 +105,11 @@ class Tokenizer:
     def definition(self) -> str:
         """The pipeline in the form of a tokenizer.json."""
         return str(self._backend.to_str())
+
+
+def all_eos_ids(
+    named: Iterable[int], tokenizer: Tokenizer | None, vocab_size: int
+) -> tuple[int, ...]:
+    """The EOS ids that a model's files name, and its tokenizer's, as far as they have a logit."""
+    ids = {*named, *(tokenizer.eos_ids if tokenizer else ())}
+    return tuple(sorted(each for each in ids if 0 <= each < vocab_size))

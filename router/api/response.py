@@ -1,32 +1,30 @@
-"""Runs a job and sends its reply, streamed or whole.
+"""Runs a job and sends what its encoder writes, streamed or in one piece.
 
-Both kinds go through the same writers: an unstreamed choice is a stream of one delta. No status is
-sent until every call has been admitted, so a refusal is a real 4xx and never an event after a 200.
+No status is sent until every input has been admitted and has its first token, so a refusal is a
+real 4xx and never an event after a 200.
 """
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import replace
 from urllib.parse import quote
 
-from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from octavo_core.api.call import Delta, TokenLogprob, Usage
+from octavo_core.api.call import Delta, Usage
+from octavo_core.api.checks import aliased
+from octavo_core.api.deltas import DeltaJoiner
 from octavo_core.errors import OctavoError
-from router.dispatch import Dispatcher
-from router.openai.errors import aliased, error_body
-from router.openai.job import ChoiceWriter, Job
-from router.openai.schemas import ChoiceFields, PromptFields, TokenUsage
+from octavo_core.frontend.input_processor import Prepared
+from router.api.endpoint import Job
+from router.dispatch import Dispatcher, OpenCall
 
 logger = logging.getLogger(__name__)
 
-ChoiceKey = tuple[int, int]  # the number of the call, and the index within it
+Consumer = Callable[[int, Delta], Awaitable[None]]
 
-DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -34,7 +32,7 @@ _STREAM_HEADERS = (
 )
 
 
-class Reply(Response):
+class JobResponse(Response):
     """A response that does its work while it is being sent, and stops if the socket closes."""
 
     def __init__(self, dispatcher: Dispatcher, job: Job) -> None:
@@ -43,7 +41,7 @@ class Reply(Response):
         self._job = job
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        kind = _Stream if self._job.request.stream else _Whole
+        kind = _Streamed if self._job.stream else _Unstreamed
         working = asyncio.create_task(kind(self._dispatcher, self._job, send).run())
         # The body has been read, so the only message left to receive is the disconnect.
         watching = asyncio.ensure_future(receive())
@@ -62,14 +60,16 @@ class _Run:
         self._dispatcher = dispatcher
         self._job = job
         self._send = send
+        self._calls: dict[int, OpenCall] = {}
+        self._checked = asyncio.Semaphore(0)  # lets one input on in each turn of the event loop
         self._prompt_tokens = self._completion_tokens = self._cached_tokens = 0
 
-    async def _generate(self, consume: Callable[[int, Delta], Awaitable[None]]) -> None:
-        """Runs every call. The first to fail aborts the others."""
+    async def _generate(self, consume: Consumer) -> None:
+        """Runs every input. The first to fail aborts the others."""
         with aliased(self._job.aliases):
             try:
                 async with asyncio.TaskGroup() as group:
-                    for number in range(len(self._job.calls)):
+                    for number in range(len(self._job.inputs)):
                         if number:
                             await self._wait_for_a_turn()
                         group.create_task(self._follow(number, consume))
@@ -84,34 +84,44 @@ class _Run:
         """
         await self._dispatcher.offload(lambda: None)
 
-    async def _follow(self, number: int, consume: Callable[[int, Delta], Awaitable[None]]) -> None:
-        job = self._job
-        async with aclosing(self._dispatcher.generate(job.calls[number])) as deltas:
-            async for delta in deltas:
-                if job.prompt_only:
-                    delta = _without_output(delta)
-                if usage := delta.usage:
-                    self._completion_tokens += usage.completion_tokens
-                    if delta.index == 0:  # the other choices share its prompt
-                        self._prompt_tokens += usage.prompt_tokens
-                        self._cached_tokens += usage.cached_tokens
-                await consume(number, delta)
+    async def _follow(self, number: int, consume: Consumer) -> None:
+        async with self._dispatcher.prepare(self._job.inputs[number]) as call:
+            self._calls[number] = call
+            await self._pass_check()
+            async with aclosing(self._dispatcher.generate(call)) as deltas:
+                async for delta in deltas:
+                    if usage := delta.usage:
+                        self._completion_tokens += usage.completion_tokens
+                        if delta.index == 0:  # the other choices share its prompt
+                            self._prompt_tokens += usage.prompt_tokens
+                            self._cached_tokens += usage.cached_tokens
+                    await consume(number, delta)
 
-    def _total_usage(self) -> TokenUsage:
-        usage = _usage(self._prompt_tokens, self._completion_tokens)
-        usage["prompt_tokens_details"] = {"cached_tokens": self._cached_tokens}
-        return usage
+    async def _pass_check(self) -> None:
+        if self._job.check is None:
+            return
+        if len(self._calls) == len(self._job.inputs):
+            self._job.check(self._prepared())
+        else:
+            await self._checked.acquire()
+        self._checked.release()
+
+    def _prepared(self) -> list[Prepared]:
+        return [self._calls[number].prepared for number in range(len(self._job.inputs))]
+
+    def _usage(self) -> Usage:
+        return Usage(self._prompt_tokens, self._completion_tokens, self._cached_tokens)
 
     async def _start(self, headers: Sequence[tuple[bytes, bytes]]) -> None:
-        request_id = (b"x-request-id", quote(self._job.head["id"]).encode())
+        request_id = (b"x-request-id", quote(self._job.request_id).encode())
         start = {"type": "http.response.start", "status": 200, "headers": [*headers, request_id]}
         await self._send(start)
 
 
-class _Whole(_Run):
+class _Unstreamed(_Run):
     def __init__(self, dispatcher: Dispatcher, job: Job, send: Send) -> None:
         super().__init__(dispatcher, job, send)
-        self._choices: dict[ChoiceKey, _Merger] = {}
+        self._choices: dict[tuple[int, int], DeltaJoiner] = {}  # by number, then index
 
     async def run(self) -> None:
         await self._generate(self._collect)
@@ -122,120 +132,51 @@ class _Whole(_Run):
         await self._send({"type": "http.response.body", "body": body})
 
     async def _collect(self, number: int, delta: Delta) -> None:
-        if (key := (number, delta.index)) not in self._choices:
-            self._choices[key] = _Merger(delta)
-        self._choices[key].add(delta)
+        if joiner := self._choices.get((number, delta.index)):
+            joiner.add(delta)
+        else:
+            self._choices[number, delta.index] = DeltaJoiner(delta)
 
     def _encode(self) -> bytes:
-        job = self._job
-        deltas = {key: self._choices[key].merged() for key in sorted(self._choices)}
-        choices = [job.new_writer(*key).whole(delta) for key, delta in deltas.items()]
-        preamble = job.preamble(deltas[0, 0]) if job.preamble else {}
-        return to_json({**job.head, "choices": choices, "usage": self._total_usage(), **preamble})
+        choices = [(key[0], self._choices[key].joined()) for key in sorted(self._choices)]
+        return self._job.encoder.body(self._prepared(), choices, self._usage())
 
 
-class _Merger:
-    def __init__(self, first: Delta) -> None:
-        self._first = self._last = first
-        self._texts: list[str] = []
-        self._token_ids: list[int] = []
-        self._logprobs: list[TokenLogprob] = []
-
-    def add(self, delta: Delta) -> None:
-        self._last = delta
-        self._texts.append(delta.text)
-        self._token_ids += delta.token_ids
-        self._logprobs += delta.logprobs
-
-    def merged(self) -> Delta:
-        return replace(
-            self._last,
-            text="".join(self._texts),
-            token_ids=self._token_ids,
-            logprobs=self._logprobs,
-            prompt_logprobs=self._first.prompt_logprobs,
-        )
-
-
-class _Stream(_Run):
+class _Streamed(_Run):
     def __init__(self, dispatcher: Dispatcher, job: Job, send: Send) -> None:
         super().__init__(dispatcher, job, send)
-        self._writers: dict[ChoiceKey, ChoiceWriter] = {}
-        self._generated: dict[ChoiceKey, int] = {}
-        self._unadmitted = set(range(len(job.calls)))
+        self._encoder = job.encoder
+        self._without_output = set(range(len(job.inputs)))
         self._started = asyncio.Event()
 
     async def run(self) -> None:
-        ending = b""
         try:
             await self._generate(self._relay)
-            if self._job.request.stream_options.include_usage:
-                ending = _event({**self._job.head, "choices": [], "usage": self._total_usage()})
+            ending = self._encoder.close(self._usage())
         except Exception as error:
             if not self._started.is_set():
                 raise
             if not isinstance(error, OctavoError):
-                logger.exception("Request %r failed mid-stream.", self._job.head["id"])
-            ending = _event(error_body(error))
-        await self._send({"type": "http.response.body", "body": ending + DONE})
+                logger.exception("Request %r failed mid-stream.", self._job.request_id)
+            ending = self._encoder.error(error)
+        await self._send({"type": "http.response.body", "body": ending})
 
     async def _relay(self, number: int, delta: Delta) -> None:
         if not self._started.is_set():
-            await self._wait_for_the_other_calls(number)
+            await self._wait_for_the_other_inputs(number)
         if delta.prompt_logprobs:  # a long prompt has too many for the event loop
-            event = await self._dispatcher.offload(self._encode, number, delta)
+            event = await self._dispatcher.offload(self._encoder.event, number, delta)
         else:
-            event = self._encode(number, delta)
+            event = self._encoder.event(number, delta)
         if event:
             await self._send({"type": "http.response.body", "body": event, "more_body": True})
 
-    async def _wait_for_the_other_calls(self, number: int) -> None:
-        self._unadmitted.discard(number)
-        if not self._unadmitted:
+    async def _wait_for_the_other_inputs(self, number: int) -> None:
+        self._without_output.discard(number)
+        if not self._without_output:
+            opening = self._encoder.open(self._prepared())
             await self._start(_STREAM_HEADERS)
+            if opening:
+                await self._send({"type": "http.response.body", "body": opening, "more_body": True})
             self._started.set()
         await self._started.wait()
-
-    def _encode(self, number: int, delta: Delta) -> bytes:
-        job, key = self._job, (number, delta.index)
-        events = b""
-        if key not in self._writers:
-            self._writers[key], self._generated[key] = job.new_writer(*key), 0
-            preamble = job.preamble(delta) if job.preamble and key == (0, 0) else {}
-            events = self._chunk(key, self._writers[key].opening(), preamble)
-        self._generated[key] += len(delta.token_ids)
-        return events + self._chunk(key, self._writers[key].write(delta), {})
-
-    def _chunk(self, key: ChoiceKey, choice: ChoiceFields | None, extra: PromptFields) -> bytes:
-        if choice is None:
-            return b""
-        chunk = {**self._job.head, "choices": [choice], **extra}
-        if self._job.request.stream_options.continuous_usage_stats:
-            chunk["usage"] = _usage(self._job.prompt_tokens[key[0]], self._generated[key])
-        return _event(chunk)
-
-
-def _event(data: object) -> bytes:
-    # Some clients split lines as Python does, which is also at U+2028 and U+0085.
-    return b"data: " + to_json(data, ensure_ascii=True) + b"\n\n"
-
-
-def _usage(prompt_tokens: int, completion_tokens: int) -> TokenUsage:
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-    }
-
-
-def _without_output(delta: Delta) -> Delta:
-    usage = delta.usage and Usage(delta.usage.prompt_tokens, 0, delta.usage.cached_tokens)
-    return replace(
-        delta,
-        text="",
-        token_ids=(),
-        logprobs=(),
-        finish_reason="length",
-        stop_reason=None,
-        usage=usage,
-    )

@@ -6,7 +6,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from octavo_core.errors import Unauthenticated
 from router.diagnostics import routes as diagnostics
 from router.dispatch import Dispatcher
-from router.openai.errors import error_response
+from router.http.endpoints import error_response
+from router.keys import bearer_key
 
 OPEN_PATHS = (
     frozenset({"/health", "/health/live", "/docs", "/openapi.json"}) | diagnostics.OPEN_PATHS
@@ -23,15 +24,13 @@ class RequireKey:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
             try:
-                tenant = self._dispatcher.authenticate(_bearer_key(Headers(scope=scope)))
+                tenant = self._dispatcher.authenticate(_api_key(Headers(scope=scope)))
             except Unauthenticated as error:
-                await error_response(error)(scope, receive, send)
+                await error_response(error, scope["path"])(scope, receive, send)
                 return
             scope.setdefault("state", {})["tenant"] = tenant
         await self._app(scope, receive, send)
 
 
-def _bearer_key(headers: Headers) -> str | None:
-    value = headers.get("authorization", "").encode("latin-1").decode(errors="replace")
-    scheme, _, key = value.partition(" ")
-    return key.strip() if scheme.lower() == "bearer" else None
+def _api_key(headers: Headers) -> str | None:
+    return bearer_key(headers.get("authorization", "").encode("latin-1").decode(errors="replace"))

@@ -1,7 +1,7 @@
 """The HTTP routes.
 
-A generating route reads its body into a typed request (`body`, `requests`), turns that into a job
-(`completions`, `chat`) and leaves the rest to `reply`, which drives the same dispatcher as gRPC.
+A generating route reads its body into its endpoint's schema, has the endpoint translate that into a
+job, and leaves the rest to `JobResponse`, which drives the same dispatcher as gRPC.
 """
 
 import time
@@ -14,29 +14,25 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from octavo_core.chat.template_probe import TemplateProbe
 from octavo_core.errors import InvalidRequest, ModelNotFound, OctavoError, Unavailable
 from octavo_core.runtime.version import installed_version
 from octavo_core.settings.router import RouterSettings
-from router.api.response import Reply
+from router.api.endpoint import Caller, Endpoint
+from router.api.response import JobResponse
+from router.api.schema import Fields
 from router.diagnostics.routes import diagnostic_routes
 from router.dispatch import Dispatcher
 from router.http.access import RequireKey
 from router.http.body import parse_object, read_body, reason_of, validate
 from router.http.budget import BodyBudget
+from router.http.endpoints import ENDPOINTS, error_response
 from router.http.openapi import ERRORS, STREAMED, complete_document, takes
 from router.openai import requests, schemas, tokenization
-from router.openai.chat import chat_job
-from router.openai.completions import completion_job
-from router.openai.errors import error_response
-from router.openai.job import Context
 
-R = TypeVar("R", bound=requests.ModelRequest)
+R = TypeVar("R", bound=Fields)
 
 INLINE_BODY_BYTES = 32_768  # a smaller body is parsed faster than it is handed to a thread
-BODY_SHAPES = (
-    requests.CompletionRequest,
-    requests.ChatRequest,
+TOKENIZER_SHAPES = (
     requests.TokenizeTextRequest,
     requests.TokenizeChatRequest,
     requests.DetokenizeRequest,
@@ -51,13 +47,13 @@ def build_app(dispatcher: Dispatcher, settings: RouterSettings) -> FastAPI:
         responses=ERRORS,
         redoc_url=None,
     )
-    dialects = TemplateProbe(settings.tool_call_parser)
-    app.include_router(_generation_routes(dispatcher, dialects))
-    app.include_router(_tokenizer_routes(dispatcher, dialects))
+    for endpoint in ENDPOINTS:
+        app.include_router(_generation_route(dispatcher, endpoint))
+    app.include_router(_tokenizer_routes(dispatcher, settings.tool_call_parser))
     app.include_router(_model_routes(dispatcher))
     app.include_router(_health_routes(dispatcher, app.version))
     app.include_router(diagnostic_routes(dispatcher))
-    complete_document(app, BODY_SHAPES)
+    complete_document(app, [*(each.schema for each in ENDPOINTS), *TOKENIZER_SHAPES])
     for kind in (OctavoError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _handle_error)
     app.add_middleware(BodyBudget)
@@ -69,32 +65,25 @@ def build_app(dispatcher: Dispatcher, settings: RouterSettings) -> FastAPI:
     return app
 
 
-def _generation_routes(dispatcher: Dispatcher, dialects: TemplateProbe) -> APIRouter:
+def _generation_route(dispatcher: Dispatcher, endpoint: Endpoint[Any]) -> APIRouter:
     routes = APIRouter(tags=["Generation"], responses=STREAMED)
-    hello = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 16}
 
     @routes.post(
-        "/v1/chat/completions",
-        response_model=schemas.ChatCompletion,
-        openapi_extra=takes(requests.ChatRequest, example=hello),
+        endpoint.path,
+        name=endpoint.name,
+        response_model=endpoint.response_schema,
+        openapi_extra=takes(endpoint.schema, example=endpoint.example),
     )
-    async def create_chat_completion(http: Request) -> Response:
-        request, context = await _receive(dispatcher, http, lambda _: requests.ChatRequest)
-        return Reply(dispatcher, await dispatcher.offload(chat_job, request, context, dialects))
-
-    @routes.post(
-        "/v1/completions",
-        response_model=schemas.Completion,
-        openapi_extra=takes(requests.CompletionRequest, example={"prompt": "Once upon a time"}),
-    )
-    async def create_completion(http: Request) -> Response:
-        request, context = await _receive(dispatcher, http, lambda _: requests.CompletionRequest)
-        return Reply(dispatcher, await dispatcher.offload(completion_job, request, context))
+    async def generate(http: Request) -> Response:
+        request = await _receive(dispatcher, http, lambda _: endpoint.schema)
+        caller = Caller(http.state.tenant, http.headers.get("x-request-id", ""))
+        job = await dispatcher.offload(endpoint.translate, request, caller)
+        return JobResponse(dispatcher, job)
 
     return routes
 
 
-def _tokenizer_routes(dispatcher: Dispatcher, dialects: TemplateProbe) -> APIRouter:
+def _tokenizer_routes(dispatcher: Dispatcher, tool_call_parser: str) -> APIRouter:
     routes = APIRouter(tags=["Tokenizer"])
     shapes = requests.TokenizeTextRequest, requests.TokenizeChatRequest
 
@@ -104,8 +93,11 @@ def _tokenizer_routes(dispatcher: Dispatcher, dialects: TemplateProbe) -> APIRou
         openapi_extra=takes(*shapes, example={"prompt": "Hello!"}),
     )
     async def tokenize(http: Request) -> Response:
-        request, context = await _receive(dispatcher, http, tokenization.shape_of)
-        return _json(await dispatcher.offload(tokenization.tokenize, request, context, dialects))
+        request = await _receive(dispatcher, http, tokenization.shape_of)
+        model = await dispatcher.resolve(request.model)
+        return _json(
+            await dispatcher.offload(tokenization.tokenize, request, model, tool_call_parser)
+        )
 
     @routes.post(
         "/detokenize",
@@ -113,12 +105,13 @@ def _tokenizer_routes(dispatcher: Dispatcher, dialects: TemplateProbe) -> APIRou
         openapi_extra=takes(requests.DetokenizeRequest, example={"tokens": [100, 200]}),
     )
     async def detokenize(http: Request) -> Response:
-        request, context = await _receive(dispatcher, http, lambda _: requests.DetokenizeRequest)
-        return _json(await dispatcher.offload(tokenization.detokenize, request, context))
+        request = await _receive(dispatcher, http, lambda _: requests.DetokenizeRequest)
+        model = await dispatcher.resolve(request.model)
+        return _json(await dispatcher.offload(tokenization.detokenize, request, model))
 
     @routes.get("/tokenizer_info")
     async def tokenizer_info(model: str = "") -> schemas.TokenizerInfo:
-        return tokenization.tokenizer_info(Context(*await dispatcher.resolve(model)))
+        return tokenization.tokenizer_info(await dispatcher.resolve(model))
 
     return routes
 
@@ -183,25 +176,22 @@ def _health_routes(dispatcher: Dispatcher, release: str) -> APIRouter:
 
 async def _receive(
     dispatcher: Dispatcher, http: Request, shape_of: Callable[[dict[str, Any]], type[R]]
-) -> tuple[R, Context]:
+) -> R:
     def parse(body: bytes) -> R:
         document = parse_object(body)
         return validate(document, shape_of(document))
 
     body = await read_body(http)
     small = len(body) <= INLINE_BODY_BYTES
-    request = parse(body) if small else await dispatcher.offload(parse, body)
-    model_spec, tokenizer = await dispatcher.resolve(request.model)
-    request_id = http.headers.get("x-request-id", "")
-    return request, Context(model_spec, tokenizer, http.state.tenant, request_id)
+    return parse(body) if small else await dispatcher.offload(parse, body)
 
 
 def _json(content: object) -> Response:
     return Response(to_json(content), media_type="application/json")
 
 
-async def _handle_error(_request: Request, error: Exception) -> Response:
+async def _handle_error(http: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):  # in the query string, which FastAPI parses
         fault = error.errors()[0]
         error = InvalidRequest(fault["loc"][-1], reason_of(fault))
-    return error_response(error)
+    return error_response(error, http.scope["path"])

@@ -10,9 +10,10 @@ from pydantic_core import ErrorDetails
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
+from octavo_core.api.checks import TOO_DEEP
 from octavo_core.api.limits import MAX_JSON_DEPTH, MAX_PROMPT_TOKENS
 from octavo_core.errors import InvalidRequest
-from router.openai.requests import Fields
+from router.api.schema import Fields
 
 F = TypeVar("F", bound=Fields)
 Path = Sequence[str | int]
@@ -23,7 +24,6 @@ MAX_BODY_VALUES = 2 * MAX_PROMPT_TOKENS
 MAX_BODY_PARTS = 500_000
 _SCAN_CHARS = 65_536
 _MAX_NAME_CHARS = 200
-_TOO_DEEP = f"is nested more than {MAX_JSON_DEPTH} deep"
 
 
 async def read_body(request: Request) -> bytes:
@@ -54,7 +54,7 @@ def parse_object(body: bytes) -> dict[str, Any]:
     try:
         document = json.loads(text)
     except RecursionError:
-        raise InvalidRequest("body", _TOO_DEEP) from None
+        raise InvalidRequest("body", TOO_DEEP) from None
     except json.JSONDecodeError as error:
         raise InvalidRequest("body", f"is not valid JSON ({error})") from None
     except ValueError:
@@ -107,7 +107,7 @@ def _check_values(document: dict[str, Any]) -> None:
     while pending:
         path, container = pending.pop()
         if len(path) >= MAX_JSON_DEPTH:
-            raise InvalidRequest(_name(path[:1]), _TOO_DEEP)
+            raise InvalidRequest(_name(path[:1]), TOO_DEEP)
         is_object = isinstance(container, dict)
         if is_object and not _is_unicode("".join(container)):
             raise InvalidRequest(_name(path), "has a key with a lone surrogate")

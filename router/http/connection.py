@@ -18,7 +18,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from octavo_core.errors import Overloaded
 from octavo_core.settings.router import RouterSettings
-from router.openai.errors import error_response
+from router.http.endpoints import error_response
 
 log = logging.getLogger(__name__)
 
@@ -220,7 +220,7 @@ class _OnlyProbes:
         # Closing on a client that is still sending would reset it before it read the answer.
         while (await receive()).get("more_body"):
             pass
-        await error_response(self._refusal)(scope, receive, send)
+        await error_response(self._refusal, scope["path"])(scope, receive, send)
 
 
 def _error_bytes(error: Exception) -> bytes:

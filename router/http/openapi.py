@@ -10,8 +10,8 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
+from router.api.schema import Fields
 from router.http.access import OPEN_PATHS
-from router.openai.requests import Fields
 from router.openai.schemas import ErrorResponse
 
 _REFERENCE = "#/components/schemas/{model}"

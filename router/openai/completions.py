@@ -1,58 +1,59 @@
 """/v1/completions: one prompt or a batch of them, as text or as token ids."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from pydantic_core import to_json
 
-from octavo_core.api.call import Delta, Prompt
-from octavo_core.api.sampling_params import SamplingParams
+from octavo_core.api.call import Delta, Prompt, Usage
 from octavo_core.errors import InvalidRequest
-from router.openai import job
+from octavo_core.frontend.input_processor import Prepared
+from router.api.endpoint import Caller, Endpoint, Job
+from router.openai import inputs
 from router.openai.constraints import Constraint, constraint_of
-from router.openai.errors import aliased
-from router.openai.job import Context, Job
+from router.openai.encoder import ChoicesEncoder, add_extras
+from router.openai.errors import error_body
 from router.openai.logprobs import LogprobColumns, TokenFormatter, ranked_logprobs
 from router.openai.requests import CompletionRequest
-from router.openai.schemas import CompletionChoice
+from router.openai.schemas import Completion, CompletionChoice
 
 MAX_BATCH_CHOICES = 2048  # prompts x n
 MAX_BATCH_LOGPROBS = 4_000_000  # choices x prompt tokens x (1 + alternatives)
 MAX_BATCH_GRAMMAR_BYTES = 32_000_000  # choices x the constraint as it was sent
 
 
-def completion_job(request: CompletionRequest, context: Context) -> Job:
+def completion_job(request: CompletionRequest, caller: Caller) -> Job:
     constraint = constraint_of(request)
-    aliases = job.aliases_of(request, constraint)
+    aliases = inputs.aliases_of(request, constraint)
     overrides: dict[str, Any] = {"logprobs": request.logprobs}
     if request.echo and request.logprobs is not None:
         overrides["prompt_logprobs"] = max(request.logprobs, request.prompt_logprobs or 0)
     if request.prompt_logprobs is None:
         aliases["prompt_logprobs"] = "logprobs"
-    if prompt_only := request.echo and job.max_tokens_of(request) == 0:
+    if prompt_only := request.echo and inputs.max_tokens_of(request) == 0:
         overrides["max_tokens"] = 1
-    params = job.sampling_of(request, constraint, **overrides)
+    params = inputs.sampling_of(request, constraint, **overrides)
 
-    head = job.new_head("cmpl-", "text_completion", request, context)
+    prompts = _prompts(request)
+    _check_grammar_copies(constraint, len(prompts), request.n)
+
+    def new_writer(number: int, index: int, prepared: Prepared) -> CompletionWriter:
+        return CompletionWriter(number * request.n + index, prompts[number], request, prepared)
+
+    request_id = inputs.request_id_of("cmpl-", request, caller)
+    encoder = _PromptOnlyEncoder if prompt_only else ChoicesEncoder
     special = request.add_special_tokens
-    calls = [
-        job.call_of(prompt, params, request, context, head, add_special_tokens=special)
-        for prompt in _prompts(request)
-    ]
-    _check_grammar_copies(constraint, len(calls), request.n)
-    with aliased(aliases):
-        ids = [job.prompt_ids(call, request, context) for call in calls]
-    _check_reply_size(ids, params, request.n)
     return Job(
-        request=request,
-        head=head,
-        calls=calls,
-        prompt_tokens=list(map(len, ids)),
-        new_writer=lambda number, index: CompletionWriter(
-            number * request.n + index, calls[number].prompt, ids[number], request, context
-        ),
+        request_id=request_id,
+        inputs=[
+            inputs.input_of(prompt, params, request, caller, request_id, add_special_tokens=special)
+            for prompt in prompts
+        ],
+        stream=request.stream,
+        encoder=encoder(request, request_id, "text_completion", new_writer),
         aliases=aliases,
-        prompt_only=prompt_only,
+        check=_check_size if params.prompt_logprobs is not None and len(prompts) > 1 else None,
     )
 
 
@@ -74,34 +75,50 @@ def _check_grammar_copies(constraint: Constraint | None, prompts: int, n: int) -
         raise InvalidRequest(constraint.field, f"{reason}, so send fewer prompts")
 
 
-def _check_reply_size(prompts: Sequence[list[int]], params: SamplingParams, n: int) -> None:
+def _check_size(batch: Sequence[Prepared]) -> None:
     """`prepare` bounds one prompt's logprobs. This bounds those of a batch."""
-    if params.prompt_logprobs is None or len(prompts) == 1:
-        return
-    tokens = sum(map(len, prompts))
-    if tokens * n * (1 + params.prompt_logprobs) > MAX_BATCH_LOGPROBS:
+    requests = batch[0].requests
+    per_token = len(requests) * (1 + (requests[0].sampling.prompt_logprobs or 0))
+    if per_token * sum(len(each.prompt) for each in batch) > MAX_BATCH_LOGPROBS:
         reason = f"the reply would hold more than {MAX_BATCH_LOGPROBS} logprobs; send fewer prompts"
         raise InvalidRequest("prompt", reason)
 
 
+class _PromptOnlyEncoder(ChoicesEncoder):
+    """For `echo` with a `max_tokens` of 0: hides the one token that a request must generate."""
+
+    def event(self, number: int, delta: Delta) -> bytes:
+        return super().event(number, _without_output(delta))
+
+    def close(self, usage: Usage) -> bytes:
+        return super().close(replace(usage, completion_tokens=0))
+
+    def body(
+        self, prepared: Sequence[Prepared], choices: Sequence[tuple[int, Delta]], usage: Usage
+    ) -> bytes:
+        choices = [(number, _without_output(delta)) for number, delta in choices]
+        return super().body(prepared, choices, replace(usage, completion_tokens=0))
+
+
+def _without_output(delta: Delta) -> Delta:
+    return replace(
+        delta, text="", token_ids=(), logprobs=(), finish_reason="length", stop_reason=None
+    )
+
+
 class CompletionWriter:
     def __init__(
-        self,
-        index: int,
-        prompt: Prompt,
-        ids: list[int],
-        request: CompletionRequest,
-        context: Context,
+        self, index: int, prompt: Prompt, request: CompletionRequest, prepared: Prepared
     ) -> None:
         self._index = index
         self._prompt = prompt
-        self._ids = ids
+        self._ids = prepared.prompt
         self._request = request
-        self._tokenizer = context.tokenizer
+        self._tokenizer = prepared.tokenizer
         self._started = False
         self._columns = None
         if request.logprobs is not None:
-            formatter = TokenFormatter(context.tokenizer, request.return_tokens_as_token_ids)
+            formatter = TokenFormatter(prepared.tokenizer, request.return_tokens_as_token_ids)
             self._columns = LogprobColumns(request.logprobs, formatter)
 
     def opening(self) -> None:
@@ -120,13 +137,14 @@ class CompletionWriter:
         if self._columns:
             self._columns.add(delta.logprobs)
             choice["logprobs"] = self._columns.take()
-        job.add_extras(choice, delta, self._request)
+        add_extras(choice, delta, self._request)
         return choice
 
-    whole = write
+    complete = write
 
     def _add_prompt(self, choice: CompletionChoice, delta: Delta) -> None:
-        request, ids = self._request, self._ids
+        request = self._request
+        ids = self._ids.tolist() if request.echo or request.return_token_ids else []
         if request.echo:
             text = self._prompt
             if not isinstance(text, str) or request.truncate_prompt_tokens is not None:
@@ -138,3 +156,14 @@ class CompletionWriter:
             choice["prompt_token_ids"] = ids
         if (top := request.prompt_logprobs) is not None:
             choice["prompt_logprobs"] = ranked_logprobs(delta.prompt_logprobs, top)
+
+
+ENDPOINT = Endpoint(
+    name="create_completion",
+    path="/v1/completions",
+    schema=CompletionRequest,
+    example={"prompt": "Once upon a time"},
+    response_schema=Completion,
+    translate=completion_job,
+    error_body=error_body,
+)

@@ -1,4 +1,4 @@
-"""The many spellings of structured output, each of which is one field of `SamplingParams`."""
+"""The many aliases of structured output, each of which is one field of `SamplingParams`."""
 
 import re
 from typing import Any, NamedTuple
@@ -7,15 +7,15 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from octavo_core.api import checks
 from octavo_core.errors import InvalidRequest
+from octavo_core.structured.json_schema import ANY_OBJECT
 from router.openai.requests import GenerationRequest, ResponseFormat
 
-ANY_OBJECT = {"type": "object"}
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 _MAX_GBNF_CHARS = 65_536  # the converter is pure Python, and has no time limit of its own
 
 
 class Constraint(NamedTuple):
-    field: str  # as the client spelled it
+    field: str  # as the client named it
     kind: str  # the field of `SamplingParams`
     value: Any
 

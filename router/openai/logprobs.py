@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from octavo_core.api.call import TokenLogprob
+from octavo_core.api.deltas import with_ranks
 from octavo_core.text.tokenizer import Tokenizer
 from router.openai.schemas import (
     ChatAlternative,
@@ -13,7 +14,7 @@ from router.openai.schemas import (
     RankedLogprob,
 )
 
-LEAST_LOGPROB = -9999.0  # stands for minus infinity, which JSON cannot spell
+LEAST_LOGPROB = -9999.0  # stands for minus infinity, which JSON cannot write
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +38,7 @@ class TokenFormatter:
 def chat_logprobs(
     entries: Sequence[TokenLogprob], top: int, formatter: TokenFormatter
 ) -> ChatLogprobs:
-    def spell(entry: TokenLogprob) -> ChatAlternative:
+    def alternative(entry: TokenLogprob) -> ChatAlternative:
         return {
             "token": formatter.text(entry.token_id),
             "logprob": _finite(entry),
@@ -46,7 +47,10 @@ def chat_logprobs(
 
     return {
         "content": [
-            {**spell(entry), "top_logprobs": [spell(other) for other in entry.top[:top]]}
+            {
+                **alternative(entry),
+                "top_logprobs": [alternative(other) for other in entry.top[:top]],
+            }
             for entry in entries
         ]
     }
@@ -71,7 +75,7 @@ class LogprobColumns:
         for entry in entries:
             alternatives: dict[str, float] = {}
             for other in _with_chosen(entry, self._top):
-                # Best first, so of two tokens with one spelling the better one stays.
+                # Best first, so of two tokens with one text the better one stays.
                 alternatives.setdefault(self._formatter.text(other.token_id), _finite(other))
             self._add_row(entry.token_id, _finite(entry), alternatives)
 
@@ -91,14 +95,9 @@ def ranked_logprobs(entries: Sequence[TokenLogprob], top: int) -> PromptLogprobs
     """vLLM's `prompt_logprobs`: for each position, a mapping by token id, its own token first."""
     positions: PromptLogprobs = [None]
     for entry in entries:
-        ranks = {other.token_id: rank for rank, other in enumerate(entry.top, 1)}
         tokens: dict[int, RankedLogprob] = {
-            other.token_id: {
-                "logprob": _finite(other),
-                "rank": ranks.get(other.token_id),
-                "decoded_token": other.text,
-            }
-            for other in (entry, *entry.top[:top])
+            each.token_id: {"logprob": _finite(each), "rank": rank, "decoded_token": each.text}
+            for each, rank in with_ranks(entry, top)
         }
         positions.append(tokens)
     return positions

@@ -3,48 +3,17 @@
 Only shapes are checked here. Ranges are checked by the input processor, for every API alike.
 """
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
+from pydantic import Field, create_model
 
 from octavo_core.api.limits import MAX_LABEL_CHARS
 from octavo_core.api.sampling_params import SCALAR_FIELDS
+from router.api.schema import Annotatable, Fields
 
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 JsonObject = dict[str, Any]
-
-
-class Fields(BaseModel):
-    """A JSON object in which null means absent and an unknown field is refused by name.
-
-    Clients send many fields that ask for nothing, so two kinds pass without being declared.
-    """
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    # Fields that could not change the reply, whatever their value.
-    ignored: ClassVar[frozenset[str]] = frozenset()
-    # Features that Octavo lacks, each with the values that leave it off.
-    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_what_asks_for_nothing(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return {
-            name: value
-            for name, value in given.items()
-            if not (value is None or name in cls.ignored or value in cls.neutral.get(name, ()))
-        }
-
-
-class Annotatable(Fields):
-    """Part of a conversation. Clients send our replies back with notes of their own attached."""
-
-    model_config = ConfigDict(extra="ignore")
 
 
 class TextPart(Annotatable):
@@ -203,7 +172,7 @@ class CompletionRequest(GenerationRequest):
     add_special_tokens: bool = True
 
 
-class Conversation(Fields):
+class ChatFields(Fields):
     """All that goes into a chat's prompt."""
 
     messages: list[Message] = Field(min_length=1, fail_fast=True)
@@ -211,13 +180,13 @@ class Conversation(Fields):
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     documents: list[JsonObject] = Field([], fail_fast=True)
     reasoning_effort: str | None = None
-    chat_template_kwargs: JsonObject = {}
+    chat_template_kwargs: JsonObject = Field({})
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: Literal[False] = Field(False, description="A template writes its own.")
 
 
-class ChatRequest(GenerationRequest, Conversation):
+class ChatRequest(GenerationRequest, ChatFields):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0)
     parallel_tool_calls: bool = True
@@ -233,7 +202,7 @@ class TokenizeTextRequest(TokenizeRequest):
     add_special_tokens: bool = True
 
 
-class TokenizeChatRequest(TokenizeRequest, Conversation):
+class TokenizeChatRequest(TokenizeRequest, ChatFields):
     pass
 
 

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from octavo_core.api.call import Prompt
-from octavo_core.chat.conversation import chat_of
-from octavo_core.chat.template_probe import TemplateProbe
 from octavo_core.frontend import input_processor
-from router.openai.job import Context
+from octavo_core.frontend.input_processor import need_tokenizer
+from router.dispatch import ResolvedModel
+from router.openai.chat import chat_of
 from router.openai.requests import DetokenizeRequest, TokenizeChatRequest, TokenizeTextRequest
 from router.openai.schemas import Detokenized, Tokenized, TokenizerInfo
 
@@ -16,34 +15,28 @@ def shape_of(body: dict[str, Any]) -> type[TokenizeTextRequest | TokenizeChatReq
 
 
 def tokenize(
-    request: TokenizeTextRequest | TokenizeChatRequest, context: Context, dialects: TemplateProbe
+    request: TokenizeTextRequest | TokenizeChatRequest, model: ResolvedModel, tool_call_parser: str
 ) -> Tokenized:
     """The very ids that a completion or a chat with the same fields would run."""
-    tokenizer = context.need_tokenizer("model")
-    prompt: Prompt
-    if isinstance(request, TokenizeChatRequest):
-        prompt = chat_of(request, tokenizer.template, dialects.of(tokenizer.template))
-    else:
-        prompt = request.prompt
+    tokenizer = need_tokenizer(model.tokenizer, "model")
+    prompt = chat_of(request) if isinstance(request, TokenizeChatRequest) else request.prompt
     ids = input_processor.tokenize(
-        prompt, context.model_spec, tokenizer, request.add_special_tokens
+        prompt, *model, tool_call_parser, add_special_tokens=request.add_special_tokens
     ).tolist()
     return {
         "count": len(ids),
-        "max_model_len": context.model_spec.max_model_len,
+        "max_model_len": model.model_spec.max_model_len,
         "tokens": ids,
         "token_strs": list(map(tokenizer.token_text, ids)) if request.return_token_strs else None,
     }
 
 
-def detokenize(request: DetokenizeRequest, context: Context) -> Detokenized:
-    return {
-        "prompt": input_processor.detokenize(request.tokens, context.model_spec, context.tokenizer)
-    }
+def detokenize(request: DetokenizeRequest, model: ResolvedModel) -> Detokenized:
+    return {"prompt": input_processor.detokenize(request.tokens, *model)}
 
 
-def tokenizer_info(context: Context) -> TokenizerInfo:
-    tokenizer = context.need_tokenizer("model")
+def tokenizer_info(model: ResolvedModel) -> TokenizerInfo:
+    tokenizer = need_tokenizer(model.tokenizer, "model")
     special = tokenizer.special_tokens
     return {
         "bos_token": special.get("bos_token"),
@@ -51,5 +44,5 @@ def tokenizer_info(context: Context) -> TokenizerInfo:
         "pad_token": special.get("pad_token"),
         "unk_token": special.get("unk_token"),
         "chat_template": tokenizer.template.source(),
-        "model_max_length": context.model_spec.max_model_len,
+        "model_max_length": model.model_spec.max_model_len,
     }

@@ -1,10 +1,12 @@
 import itertools
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from octavo_core.api.events import Content, Reasoning, ToolCall, join_events
 from octavo_core.chat.parser import MessageParser
 from octavo_core.chat.tool_formats import (
     GRANITE,
@@ -28,19 +30,32 @@ BOTH = [("find", TRICKY), ("weather", CITY)]
 ONE = [("weather", CITY)]
 
 
+def events_of(chunks, tools, think=None, **options):
+    parser = MessageParser(think, tools, {"find", "weather"}, **options)
+    return [
+        event
+        for number, chunk in enumerate(chunks, 1)
+        for event in parser.feed(chunk, last=number == len(chunks))
+    ]
+
+
 def parse(chunks, tools, think=None):
-    parser = MessageParser(think, tools, {"find", "weather"})
-    reasoning, content, calls = "", "", []
-    for number, chunk in enumerate(chunks, 1):
-        parsed = parser.feed(chunk, last=number == len(chunks))
-        reasoning += "".join(parsed.reasoning)
-        content += "".join(parsed.content)
-        for piece in parsed.calls:
-            if piece.name:
-                calls.append((piece.name, ""))
-            assert piece.index == len(calls) - 1
-            calls[-1] = (calls[-1][0], calls[-1][1] + "".join(piece.arguments))
-    return reasoning, content, calls
+    texts, calls = {Reasoning: "", Content: ""}, []
+    for event in events_of(chunks, tools, think):
+        if not isinstance(event, ToolCall):
+            texts[type(event)] += event.text
+            continue
+        if event.name:
+            calls.append((event.name, ""))
+        assert event.index == len(calls) - 1
+        assert bool(event.id) == bool(event.name)
+        calls[-1] = (calls[-1][0], calls[-1][1] + event.arguments)
+    return texts[Reasoning], texts[Content], calls
+
+
+def in_order(chunks, tools, think=None, **options):
+    joined = join_events(events_of(chunks, tools, think, **options))
+    return [replace(each, id="") if isinstance(each, ToolCall) else each for each in joined]
 
 
 def unchanged(tools, text):
@@ -155,12 +170,23 @@ def test_all_chunkings_of_a_marker_agree():
 
 def test_arguments_and_content_stream_before_the_reply_ends():
     parser = MessageParser(None, HERMES)
-    assert parser.feed("Let me see. <tool").content == ["Let me see."]
-    [piece] = parser.feed('_call>{"name": "find", "arguments": {"q": "a').calls
-    assert (piece.name, "".join(piece.arguments)) == ("find", '{"q": "a')
-    assert (parser.calls_begun, parser.calls_completed) == (1, 0)
-    parser.feed('"}')
-    assert parser.calls_completed == 1
+    assert parser.feed("Let me see. <tool") == [Content("Let me see.")]
+    [piece] = parser.feed('_call>{"name": "find", "arguments": {"q": "a')
+    assert (piece.name, piece.arguments) == ("find", '{"q": "a')
+    assert (piece.index, piece.complete) == (0, False)
+    assert parser.feed('"}') == [ToolCall(0, "", "", '"}', complete=True)]
+
+
+def test_events_keep_the_order_of_text_and_calls_within_a_chunk():
+    text = f"<think>Hm.</think>A<tool_call>{FIND}</tool_call>B<tool_call>{WEATHER[:-4]}"
+    first, cut_off = (
+        ToolCall(0, "", "find", TRICKY, True),
+        ToolCall(1, "", "weather", CITY[:-3], False),
+    )
+    expected = [Reasoning("Hm."), Content("A"), first, Content("\nB"), cut_off]
+    for chunks in chunkings(text):
+        assert in_order(chunks, HERMES, THINK) == expected, chunks
+        assert in_order(chunks, HERMES, THINK, parallel=False) == expected[:-1], chunks
 
 
 @pytest.mark.parametrize(
@@ -205,5 +231,6 @@ def test_any_jumble_of_syntax_parses_the_same_in_any_chunking(text, tools, think
     whole = parse([text], tools, think)
     assert parse(cut(text, sorted(points)), tools, think) == whole
     assert parse([*text, ""], tools, think) == whole
+    assert in_order([*text, ""], tools, think) == in_order([text], tools, think)
     if think is None and not whole[2]:
         assert whole[1] == text

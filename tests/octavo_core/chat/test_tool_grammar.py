@@ -7,14 +7,14 @@ import jsonschema
 import numpy as np
 import pytest
 
-from octavo_core.api.call import Delta
-from octavo_core.chat.template_probe import TemplateProbe
+from octavo_core.api.checks import aliased
+from octavo_core.api.events import ToolCall
 from octavo_core.errors import InvalidRequest
-from octavo_core.frontend.input_processor import prepare
+from octavo_core.frontend.input_processor import needs_grammar, prepare
 from octavo_core.structured.grammar import grammar_tokenizer, new_matcher
 from octavo_core.text.tokenizer import Tokenizer
+from router.api.endpoint import Caller
 from router.openai.chat import chat_job
-from router.openai.job import Context
 from router.openai.requests import ChatRequest
 from tests.support.chat_families import WIDE_VOCAB_SIZE, family_bundle
 from tests.support.fake_engine import EOS, fake_spec
@@ -58,8 +58,11 @@ class Constrained:
     def __init__(self, family, **fields):
         self.tokenizer = tokenizer = tokenizer_of(family)
         request = ChatRequest.model_validate({"messages": user("Hi"), "tools": TOOLS, **fields})
-        self.job = chat_job(request, Context(MODEL_SPEC, tokenizer), TemplateProbe("auto"))
-        grammar = prepare(self.job.calls[0], MODEL_SPEC, tokenizer).requests[0].sampling.grammar
+        job = chat_job(request, Caller())
+        with aliased(job.aliases):
+            self._prepared = prepare(job.inputs[0], MODEL_SPEC, tokenizer)
+        grammar = self._prepared.requests[0].sampling.grammar
+        assert needs_grammar(job.inputs[0]) == bool(grammar)
         self._start = new_matcher(
             grammar_tokenizer(tokenizer, MODEL_SPEC.vocab_size, (EOS,)), grammar
         )
@@ -76,13 +79,11 @@ class Constrained:
             ids.append(EOS if stop else int(random.choice(allowed)))
             assert matcher.consume_token(ids[-1])
         text = self.tokenizer.decode([each for each in ids if each != EOS])
-        delta = Delta(index=0, text=text, token_ids=ids, finish_reason="stop")
-        message = self.job.new_writer(0, 0).whole(delta)["message"]
-        assert message["content"] is None, text
-        calls = [call["function"] for call in message["tool_calls"]]
+        calls = self._prepared.new_parser().feed(text, last=True)
+        assert calls and all(isinstance(call, ToolCall) and call.complete for call in calls), text
         for call in calls:
-            jsonschema.validate(json.loads(call["arguments"]), SCHEMAS[call["name"]])
-        return [call["name"] for call in calls]
+            jsonschema.validate(json.loads(call.arguments), SCHEMAS[call.name])
+        return [call.name for call in calls]
 
 
 @pytest.mark.parametrize("family", [*NATIVE, "xml"])
@@ -152,3 +153,15 @@ def test_tools_that_could_not_take_effect_are_refused(family, fields, field):
     with pytest.raises(InvalidRequest) as refusal:
         Constrained(family, **fields)
     assert refusal.value.field == field
+
+
+@pytest.mark.parametrize(
+    ("fields", "field"),
+    [
+        ({"tool_choice": "required", "ignore_eos": True}, "cannot be combined with tools$"),
+        ({"guided_json": {"type": "nope"}}, "^tools or guided_json: "),
+    ],
+)
+def test_fault_in_a_grammar_made_for_tools_is_blamed_on_what_the_client_sent(fields, field):
+    with pytest.raises(InvalidRequest, match=field):
+        Constrained("qwen", **fields)

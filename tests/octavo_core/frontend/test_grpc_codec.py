@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from octavo_core import errors
 from octavo_core.api.call import Chat, Delta, GenerateInput, Receipt, TokenLogprob, Usage
+from octavo_core.api.events import Content, Reasoning, ToolCall
 from octavo_core.api.sampling_params import SamplingParams
-from octavo_core.chat.messages import clean_chat
+from octavo_core.chat.validation import validate_chat
 from octavo_core.frontend import grpc_codec
 from octavo_core.frontend.input_processor import prepare
 from octavo_core.pb import inference_pb2 as pb
@@ -79,7 +80,7 @@ def test_call_arrives_as_it_was_sent_and_zero_is_not_unset(prompt, params):
 
 
 def test_chat_arrives_as_it_was_sent():
-    assert clean_chat(sent(GenerateInput(prompt=CHAT)).prompt) == clean_chat(CHAT)
+    assert validate_chat(sent(GenerateInput(prompt=CHAT)).prompt) == validate_chat(CHAT)
 
 
 def test_message_key_that_the_proto_lacks_is_not_dropped_in_silence():
@@ -150,7 +151,9 @@ def test_delta_arrives_as_it_was_sent(stop_reason):
     last = replace(
         middle, finish_reason="stop", stop_reason=stop_reason, usage=Usage(1, 2, 0), receipt=receipt
     )
-    for delta in (middle, last):
+    calls = [ToolCall(0, "", "", "}", True), ToolCall(1, "id", "f", "{", False)]
+    parsed = replace(middle, events=[Reasoning("a"), Content("b"), *calls])
+    for delta in (middle, last, parsed, replace(middle, events=[])):
         assert grpc_codec.decode_delta(grpc_codec.encode_delta(delta)) == delta
 
 

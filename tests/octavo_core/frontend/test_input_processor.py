@@ -112,6 +112,7 @@ def test_lone_surrogate_is_refused_wherever_text_is_taken():
         (Chat([{"role": "user", "content": 5}]), "messages[0].content"),
         (Chat([{"role": "user", "content": [{"type": "image_url"}]}]), "messages[0].content"),
         (Chat([USER | {"extra": object()}]), "messages[0]"),
+        (Chat([USER | {"reasoning": ["a"]}]), "messages[0].reasoning"),
         (Chat([USER | {"tool_calls": [5]}]), "messages[0].tool_calls[0]"),
         (
             Chat([USER | {"tool_calls": [{"arguments": "{"}]}]),
@@ -125,10 +126,10 @@ def test_bad_chat_is_refused_by_name(chat, field):
     assert refusal(chat).field == field
 
 
-def test_tools_are_refused_if_the_template_would_ignore_them():
-    chat = Chat([USER], [{"type": "function"}])
-    assert refusal(chat).field == "tools"
-    assert prepared(chat, tokenizer=smollm_with(template="{{ tools | tojson }}"))
+def test_tools_reach_the_prompt_even_if_the_template_would_ignore_them():
+    chat = Chat([USER], [{"type": "function", "function": {"name": "sundial"}}])
+    for tokenizer in (smollm(), smollm_with(template="{{ tools | tojson }}")):
+        assert "sundial" in tokenizer.decode(prepared(chat, tokenizer=tokenizer).prompt.tolist())
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from octavo_core.api.call import Usage
+from octavo_core.api.call import Chat, Usage
 from octavo_core.errors import RequestFailed
 from octavo_core.frontend.output_processor import OutputProcessor
 from octavo_core.protocol.request import End, Logprobs, Update
 from tests.support.fake_engine import EOS
+from tests.support.openai_api import CLOCK_TOOL
 from tests.support.texts import MODEL_SPEC, prepared, smollm, smollm_with
 
 ID = 7
@@ -108,9 +109,16 @@ def test_ignore_eos_ignores_them_all_but_not_the_users_stop_ids():
 def test_special_tokens_are_skipped_unless_asked_for():
     tokens = ids("a<reponame><filename>b")
     assert at_once(start(), tokens).text == "ab"
-    spoken = frozenset({"<filename>", "no such token"})
-    assert at_once(start(kept_special_tokens=spoken), tokens).text == "a<filename>b"
     assert at_once(start(skip_special_tokens=False), tokens).text == "a<reponame><filename>b"
+
+
+def test_tool_markers_are_written_out_even_if_special_when_tools_are_offered():
+    tokenizer = smollm_with(template="{{ tools }} [TOOL_CALLS]", special=["[TOOL_CALLS]"])
+    options = {"tokenizer": tokenizer, "model_spec": replace(MODEL_SPEC, vocab_size=50_000)}
+    ask = [{"role": "user", "content": "hi"}]
+    tokens = tokenizer.encode("a<reponame>[TOOL_CALLS]b")
+    assert at_once(start(Chat(ask), **options), tokens).text == "ab"
+    assert at_once(start(Chat(ask, [CLOCK_TOOL]), **options), tokens).text == "a[TOOL_CALLS]b"
 
 
 def test_think_tags_are_written_out_even_if_special():

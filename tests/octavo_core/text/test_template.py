@@ -1,20 +1,26 @@
 import copy
+import json
 
 import pytest
 from transformers import AutoTokenizer
 
 from octavo_core.api import limits
 from octavo_core.api.call import Chat
-from octavo_core.chat.messages import clean_chat
 from octavo_core.errors import InvalidRequest, StartupError
 from octavo_core.frontend.input_processor import tokenize
 from octavo_core.text.template import ChatTemplate
 from octavo_core.text.tokenizer import Tokenizer, bundle_tokenizer
-from tests.support.texts import MODEL_SPEC, smollm, smollm_folder, write_sentencepiece
+from tests.support.texts import MODEL_SPEC, smollm, smollm_folder, smollm_with, write_sentencepiece
 
 ASK = [{"role": "user", "content": "Is 1 < 2 in Zürich?"}]
 TALK = [*ASK, {"role": "assistant", "content": "Yes, and "}]
 TOOL = {"type": "function", "function": {"name": "météo", "description": "<b> & 'c'"}}
+DESCRIBED = """You can call these functions:
+{"name": "météo", "description": "<b> & 'c'"}
+
+To call one, reply in this form:
+<tool_call>{"name": "FUNCTION", "arguments": {"ARGUMENT": "VALUE"}}</tool_call>
+If none is needed, answer directly."""
 # Uses all that transformers adds to Jinja.
 RICH = """{{ bos_token }}{{ strftime_now("%Y")[:2] }}
 {% if tools %}{{ tools | tojson }}{{ tools[0] | tojson(indent=2) }}{% endif %}
@@ -28,7 +34,7 @@ RICH = """{{ bos_token }}{{ strftime_now("%Y")[:2] }}
 
 
 def render(source, messages=ASK, **options):
-    return ChatTemplate({"default": source}, {}).render(clean_chat(Chat(messages, **options)))
+    return ChatTemplate({"default": source}, {}).render(Chat(messages, **options))
 
 
 def load(folder, override=None):
@@ -55,7 +61,10 @@ def pair(request, tmp_path_factory):
 )
 def test_chat_ids_equal_transformers(pair, chat, options):
     ours, theirs = pair
-    expected = theirs.apply_chat_template(chat.messages, return_dict=False, **options)
+    messages = chat.messages
+    if chat.tools and ours is smollm():  # its template ignores them, so we describe them
+        messages = [{"role": "user", "content": f"{DESCRIBED}\n\n{ASK[0]['content']}"}]
+    expected = theirs.apply_chat_template(messages, return_dict=False, **options)
     assert tokenize(chat, MODEL_SPEC, ours).tolist() == expected
 
 
@@ -78,7 +87,6 @@ def test_named_template_for_tools_is_used_only_with_tools(tmp_path):
     template = load(write_sentencepiece(tmp_path, chat_template=named)).template
     assert template.render(Chat(ASK)) == "plain"
     assert template.render(Chat(ASK, [TOOL])) == "1 tool"
-    assert template.takes_tools
 
 
 def test_override_is_a_template_or_a_file(tmp_path):
@@ -132,7 +140,9 @@ def test_messages_reach_the_template_in_one_form_and_the_callers_are_untouched()
         {"role": "assistant", "content": None, "tool_calls": [call]},
     ]
     before = copy.deepcopy(messages)
-    user, assistant = clean_chat(Chat(messages)).messages
+    tokenizer = smollm_with(template="{{ tools }}|{{ messages | tojson }}")
+    prompt = tokenizer.decode(tokenize(Chat(messages), MODEL_SPEC, tokenizer).tolist())
+    user, assistant = json.loads(prompt.partition("|")[2])
     assert user == {"role": "user", "content": "one\ntwo"}
     assert assistant["content"] == ""
     assert assistant["tool_calls"][0]["function"]["arguments"] == {"a": 1}

@@ -1,28 +1,27 @@
 """Whatever JSON a client sends is either understood or refused by name."""
 
 import json
-from functools import cache
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo_core.api.call import TokenLogprob
-from octavo_core.chat.template_probe import TemplateProbe
+from octavo_core.api.checks import aliased
 from octavo_core.errors import InvalidRequest, Overloaded
 from octavo_core.frontend.input_processor import prepare
-from octavo_core.text.tokenizer import Tokenizer
+from router.api.endpoint import Caller
 from router.http import body
 from router.http.body import parse_object, validate
 from router.http.budget import SMALL_BODY_BYTES, BodyBudget
+from router.http.endpoints import error_response
 from router.openai.chat import chat_job
 from router.openai.completions import completion_job
-from router.openai.errors import error_response
-from router.openai.job import Context
 from router.openai.logprobs import LogprobColumns, TokenFormatter, chat_logprobs, ranked_logprobs
 from router.openai.requests import ChatRequest, CompletionRequest
-from tests.support.fake_engine import fake_spec, smollm_bundle
+from tests.support.fake_engine import fake_spec
 from tests.support.openai_api import WEATHER_TOOL, user
+from tests.support.texts import smollm
 
 CALL = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
 CHAT = {
@@ -51,16 +50,17 @@ VALUES = st.recursive(
 )
 
 
-@cache
-def context():
-    return Context(fake_spec().model, Tokenizer(smollm_bundle()))
-
-
-def calls_of(document):
+def inputs_of(document):
+    """The request's inputs, once the core has accepted each."""
     parsed = parse_object(json.dumps(document).encode())
     if "prompt" in document:
-        return completion_job(validate(parsed, CompletionRequest), context()).calls
-    return chat_job(validate(parsed, ChatRequest), context(), TemplateProbe("auto")).calls
+        job = completion_job(validate(parsed, CompletionRequest), Caller())
+    else:
+        job = chat_job(validate(parsed, ChatRequest), Caller())
+    with aliased(job.aliases):
+        for each in job.inputs:
+            prepare(each, fake_spec().model, smollm())
+    return job.inputs
 
 
 def places(value):
@@ -85,15 +85,14 @@ def damaged_requests(draw):
 
 
 def test_undamaged_requests_are_understood():
-    assert [len(calls_of(document)) for document in (CHAT, COMPLETION)] == [1, 2]
+    assert [len(inputs_of(document)) for document in (CHAT, COMPLETION)] == [1, 2]
 
 
 @settings(max_examples=600)
 @given(damaged_requests())
 def test_any_request_is_understood_or_refused_with_a_400(document):
     try:
-        for call in calls_of(document):
-            prepare(call, context().model_spec, context().tokenizer)
+        inputs_of(document)
     except InvalidRequest as error:
         response = error_response(error)
         assert response.status_code == 400
@@ -102,7 +101,7 @@ def test_any_request_is_understood_or_refused_with_a_400(document):
 
 @given(st.sets(st.sampled_from(sorted(set(CompletionRequest.model_fields) - set(COMPLETION)))))
 def test_null_is_the_same_as_absent(names):
-    [plain, _], [nulled, _] = calls_of(COMPLETION), calls_of(COMPLETION | dict.fromkeys(names))
+    [plain, _], [nulled, _] = inputs_of(COMPLETION), inputs_of(COMPLETION | dict.fromkeys(names))
     assert (nulled.prompt, nulled.params) == (plain.prompt, plain.params)
 
 
@@ -141,10 +140,10 @@ async def test_open_bodies_share_a_budget_from_which_small_ones_are_exempt():
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_constraint_that_tools_would_override_is_refused(choice):
     with pytest.raises(InvalidRequest, match="guided_regex: cannot be combined with tools"):
-        calls_of(CHAT | {"tool_choice": choice, "guided_regex": "a"})
+        inputs_of(CHAT | {"tool_choice": choice, "guided_regex": "a"})
 
 
-def test_every_sampling_field_reaches_the_call():
+def test_every_sampling_field_reaches_the_input():
     fields = {
         "n": 2,
         "max_tokens": 9,
@@ -164,13 +163,13 @@ def test_every_sampling_field_reaches_the_call():
         "prompt_logprobs": 8,
     }
     extras = {"prompt": "Hi", "priority": -2, "cache_salt": "s", "logit_bias": {"7": -100}}
-    [call] = calls_of(fields | extras)
+    [call] = inputs_of(fields | extras)
     assert {name: getattr(call.params, name) for name in fields} == fields
     assert (call.priority, call.cache_salt, call.params.logit_bias) == (-2, "s", {7: -100})
 
 
 def test_worse_token_with_the_same_spelling_does_not_overwrite_the_better():
-    formatter = TokenFormatter(context().tokenizer, as_ids=False)
+    formatter = TokenFormatter(smollm(), as_ids=False)
     better, worse = [each for each in range(300) if formatter.text(each) == "\ufffd"][:2]
     columns = LogprobColumns(1, formatter)
     columns.add([TokenLogprob(worse, "", -3.0, (TokenLogprob(better, "", -0.5),))])

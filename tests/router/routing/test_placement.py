@@ -32,7 +32,10 @@ def start(router, model="", **params):
     deltas = []
 
     async def read():
-        async with contextlib.aclosing(router.dispatcher.generate(call)) as stream:
+        async with (
+            router.dispatcher.prepare(call) as prepared,
+            contextlib.aclosing(router.dispatcher.generate(prepared)) as stream,
+        ):
             async for delta in stream:
                 deltas.append(delta)
         return tokens(deltas)

@@ -1,0 +1,118 @@
+"""From a `Chat`, which may hold any Python object, to a `Conversation`.
+
+Whatever means the same comes out the same, so a prompt does not depend on the order of a client's
+keys, on whether it writes null, or on the API that it used.
+"""
+
+from typing import Any
+
+from octavo_core.api import checks
+from octavo_core.api.call import Chat
+from octavo_core.api.limits import MAX_LABEL_CHARS, MAX_MESSAGES, MAX_PROMPT_CHARS, MAX_TOOLS
+from octavo_core.chat.messages import Conversation, FunctionCall, Message, Part, TextPart, Tool
+from octavo_core.errors import InvalidRequest
+
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_FUNCTION_KEYS = ("name", "description", "parameters")  # in the order that models are trained on
+
+
+def validate_chat(chat: Chat) -> Conversation:
+    """The result shares nothing with the caller's values. Raises `InvalidRequest`."""
+    copier = checks.JsonCopier(MAX_PROMPT_CHARS)
+    messages = checks.sequence("messages", chat.messages, MAX_MESSAGES)
+    if not messages:
+        raise InvalidRequest("messages", "must hold at least one message")
+    variables = copier.object("template_kwargs", chat.template_kwargs)
+    for name in _OWN_VARIABLES:
+        if name in variables:
+            raise InvalidRequest("template_kwargs", f"may not set {name}")
+    tools = [] if chat.tool_choice == "none" else checks.sequence("tools", chat.tools, MAX_TOOLS)
+    if chat.reasoning_effort is not None:
+        checks.text("reasoning_effort", chat.reasoning_effort, MAX_LABEL_CHARS)
+    checks.boolean("add_generation_prompt", chat.add_generation_prompt)
+    checks.boolean("continue_final_message", chat.continue_final_message)
+    return Conversation(
+        messages=tuple(_message(f"messages[{i}]", each, copier) for i, each in enumerate(messages)),
+        tools=tuple(_tool(copier.object(f"tools[{i}]", each)) for i, each in enumerate(tools)),
+        tool_choice=chat.tool_choice,
+        parallel_tool_calls=chat.parallel_tool_calls,
+        documents=tuple(copier.object("documents", each) for each in chat.documents),
+        reasoning_effort=chat.reasoning_effort,
+        template_kwargs=variables,
+        add_generation_prompt=bool(chat.add_generation_prompt),
+        continue_final_message=bool(chat.continue_final_message),
+    )
+
+
+def _message(field: str, given: object, copier: checks.JsonCopier) -> Message:
+    # Templates ask whether a key is present, so an empty one must be absent.
+    items = copier.object(field, given).items()
+    rest = {key: value for key, value in items if value is not None and value != []}
+    role = rest.pop("role", None)
+    if not isinstance(role, str) or not role:
+        raise InvalidRequest(f"{field}.role", 'must be a string such as "user"')
+    calls = checks.sequence(f"{field}.tool_calls", rest.pop("tool_calls", ()), MAX_TOOLS)
+    reasoning = [_pop_text(field, rest, key) for key in ("reasoning", "reasoning_content")]
+    return Message(
+        role=role,
+        parts=_parts(f"{field}.content", rest.pop("content", "")),
+        name=_pop_text(field, rest, "name") or "",
+        reasoning=reasoning[0] or reasoning[1] or "",
+        tool_calls=tuple(
+            _call(f"{field}.tool_calls[{i}]", each, copier) for i, each in enumerate(calls)
+        ),
+        tool_call_id=_pop_text(field, rest, "tool_call_id"),
+        extra=rest,
+    )
+
+
+def _pop_text(field: str, source: dict[str, Any], key: str) -> str | None:
+    value = source.pop(key, None)
+    if value is not None and type(value) not in (str, int):  # some programs number their calls
+        raise checks.wrong_type(f"{field}.{key}", "a string", value)
+    return None if value is None else str(value)
+
+
+def _parts(field: str, content: object) -> tuple[Part, ...]:
+    if isinstance(content, str):
+        return (TextPart(content),)
+    if not isinstance(content, list):
+        raise InvalidRequest(field, "must be a string or a list of text parts")
+    return tuple(_part(field, each) for each in content)
+
+
+def _part(field: str, given: object) -> Part:
+    text = given.get("text") if isinstance(given, dict) else given
+    if not isinstance(text, str):
+        raise InvalidRequest(field, "only text parts are supported")
+    return TextPart(text)
+
+
+def _call(field: str, given: Any, copier: checks.JsonCopier) -> FunctionCall:
+    function = given.get("function", given) if isinstance(given, dict) else None
+    if not isinstance(function, dict):
+        raise InvalidRequest(field, "must be an object that describes a function call")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        arguments = copier.copy(field, checks.parse_json(f"{field}.arguments", arguments))
+    call_id, name = _pop_text(field, given, "id"), _pop_text(field, function, "name")
+    return FunctionCall(call_id or "", name or "", arguments)
+
+
+def _tool(given: dict[str, Any]) -> Tool:
+    """Some templates ask for another form than OpenAI's. Such a tool goes to them as it is."""
+    function, definition, strict = given.get("function"), given, False
+    if isinstance(function, dict):
+        strict = function.pop("strict", False) is True
+        ordered = dict.fromkeys(_FUNCTION_KEYS) | function
+        function = {key: value for key, value in ordered.items() if value is not None}
+        definition = {"type": "function"} | given | {"function": function}
+    else:
+        function = given
+    parameters = function.get("parameters")
+    return Tool(
+        name=str(function.get("name", "")),
+        parameters=parameters if isinstance(parameters, dict) else {},
+        strict=strict,
+        definition=definition,
+    )
