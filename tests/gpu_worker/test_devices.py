@@ -22,6 +22,9 @@ from tests.support.driving import Driver, load_with_graphs, poison, random_promp
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
+# Layers with a window and without, and capped scores.
+CONFIGS = {"gemma2": {"head_dim": 16, "sliding_window": 6, "attn_logit_softcapping": 1.0}}
+
 
 @pytest.mark.parametrize(
     ("family", "dtype", "tolerance"),
@@ -30,12 +33,15 @@ pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", mark
         ("mistral", "float16", 0.05),
         ("qwen3_moe", "bfloat16", 0.4),
         ("qwen3_moe", "float32", 1e-3),
+        # These two run on the transformers backend.
+        ("gemma2", "float32", 1e-3),
+        ("gpt2", "bfloat16", 0.4),
     ],
 )
 def test_logprobs_follow_those_of_transformers(tmp_path, device, family, dtype, tolerance):
     # In 16 bits, rounding would send some tokens to other experts, so there each takes all five.
     routing = {"num_experts_per_tok": 5} if (family, dtype) == ("qwen3_moe", "bfloat16") else {}
-    folder = write_checkpoint(tmp_path, family, **routing)
+    folder = write_checkpoint(tmp_path, family, **routing, **CONFIGS.get(family, {}))
     runner = load_with_graphs(folder, device, dtype=dtype, spec_method="ngram", spec_tokens=2)
     poison(runner.model_forward)
     prompts = random_prompts([2, 70, 11])

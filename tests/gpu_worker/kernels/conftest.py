@@ -24,6 +24,14 @@ class Backend:
         tolerance = TOLERANCES[expected.dtype]
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
+    def attention_variants(self):
+        """A real GPU splits every small case's contexts. Serving mostly does not, so run both."""
+        if self.name != "cuda":
+            return [self.ops]
+        from gpu_worker.kernels.gpu.ops import TritonOps
+
+        return [self.ops, TritonOps(processors=3)]
+
 
 @pytest.fixture(params=["torch", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
 def backend(request):

@@ -28,9 +28,10 @@ def check(backend, layout, dtype=torch.float32, heads=(6, 2), dim=64, block_size
     cache = poisoned_cache(backend.ops, batch, heads[1], dim, dtype, block_size)
     queries = backend.random(len(batch.slot_mapping), heads[0], dim, dtype=dtype)
     spec = AttentionSpec(**{"scale": dim**-0.5} | options)
-    out = backend.ops.attention(queries, cache, batch, spec)
-    assert out.is_contiguous()
-    backend.assert_close(out, reference.attention(queries, cache, batch, spec))
+    expected = reference.attention(queries, cache, batch, spec)
+    for out in [ops.attention(queries, cache, batch, spec) for ops in backend.attention_variants()]:
+        assert out.is_contiguous()
+        backend.assert_close(out, expected)
 
 
 @pytest.mark.parametrize("layout", BATCHES)

@@ -18,7 +18,9 @@ from tests.support.paged import contents, fill_contexts, poison_cache
 from tests.support.tape import TapeCapture
 
 pytestmark = pytest.mark.parametrize(
-    "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+    ("backend", "variant"),
+    [("interpreter", 0), *(pytest.param("cuda", i, marks=pytest.mark.gpu) for i in range(2))],
+    indirect=["backend"],
 )
 
 HEADS, DIM, BLOCK_SIZE, ROWS, CONTEXT = 3, 16, 4, 8, 96
@@ -54,7 +56,10 @@ class OneAttention:
     ],
 )
 @torch.inference_mode()
-def test_one_graph_serves_any_lengths_and_padding_writes_no_slot(backend, shape, window, dtype):
+def test_one_graph_serves_any_lengths_and_padding_writes_no_slot(
+    backend, variant, shape, window, dtype
+):
+    backend.ops = backend.attention_variants()[variant]
     device = torch.device(backend.device)
     tables = RequestTable(ROWS, CONTEXT, BLOCK_SIZE, device)
     blocks = ROWS * CONTEXT // BLOCK_SIZE

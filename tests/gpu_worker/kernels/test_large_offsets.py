@@ -9,9 +9,8 @@ from gpu_worker.kernels import reference
 from gpu_worker.kernels.ops import AttentionSpec
 from tests.support.paged import fill_contexts, make_batch, make_metadata
 
-triton_only = pytest.mark.parametrize(
-    "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu(alone=True))
+triton_only = pytest.mark.parametrize("backend", ["interpreter", CUDA], indirect=True)
 
 
 def reserve(backend, *shape, dtype=torch.float16):

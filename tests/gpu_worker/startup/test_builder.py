@@ -212,7 +212,7 @@ def test_closing_twice_is_harmless_and_lets_go_of_the_pool(tiny_folder):
     assert pool() is None
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(alone=True)
 def test_a_measured_gpu_pool_leaves_room_for_the_largest_step(tiny_folder):
     runner = load(tiny_folder, device="cuda", num_gpu_blocks_override=None, block_size=16)
     run_dummy_steps(runner)
