@@ -1,77 +1,76 @@
-"""Every GPU figure of docs/performance.md, on one card, within a time limit.
+"""Every GPU figure, beside vLLM's on the same card, within a time limit.
 
-    python benchmarks/gpu_figures.py --vllm-python /path/to/its/venv/bin/python
+    python benchmarks/gpu_figures.py --shapes qwen0.6b --vllm-python /its/venv/bin/python
 
 The work is a list of jobs, most important first, each a process that has the card to itself
-(gpu_jobs.py). One that fails or runs out of time costs only its own figures. `--toy` runs the
-same jobs on a CPU at a scale whose figures mean nothing.
+(gpu_jobs.py). One that fails or runs out of time costs only its own figures. One shape fits the
+default limit. Figures and logs reach the results folder as they come, and its table is rewritten
+after every job. `--toy` runs the same jobs on a CPU at a scale whose figures mean nothing.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from tempfile import gettempdir, mkdtemp
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any, NamedTuple
 
 import psutil
-from rich import box
+from gpu_report import VLLM_SETTINGS, WORKLOADS, Figures, Report, vllm_label
 from rich.console import Console
-from rich.table import Table
 
 from octavo.bench.presets import PRESETS, SHAPES, write_shape
 
-LARGE, SMALL = "llama8b", "qwen0.6b"
-WORKLOADS = ("W1", "W2", "W3", "W4")
-# Octavo's speed over vLLM's.
-TARGETS = {
-    LARGE: {"W1": 1.10, "W2": 1.05, "W3": 1.05, "W4": 1.00, "warm start": 3.0},
-    SMALL: {"W1": 1.75, "W2": 1.15, "W3": 1.20, "W4": 1.00, "warm start": 3.0},
-}
 TOY_SHAPE = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 512}
 TOY_SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
 TOY_DIVISOR = 16  # of every count and length
-DEFAULT_VLLM_SETTINGS = [{}, {"attention_backend": "TRITON_ATTN"}]
-
-Figures = dict[tuple[str, str, str], list[float]]  # by shape, engine and name
+MOST_OF_THE_LIMIT = 0.5  # that one job may take, so that one that hangs leaves time for others
+VLLM_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    # Or it needs FlashInfer, which serves only top-k and top-p. It is timed on neither.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+}
 
 
 class Job(NamedTuple):
-    engine: str  # "Octavo", "LLM" or "vLLM"
+    engine: str  # "Octavo", "LLM", "vLLM", or "transformers", which checks Octavo's output
     shape: str
     start: str  # what to call its start time; a warm start measures nothing else
     settings: dict[str, Any]
 
-
-class Bound(NamedTuple):
-    least: float = -float("inf")
-    most: float = float("inf")
-
-    def __str__(self) -> str:
-        return f"at most {self.most:g}" if self.most < float("inf") else f"at least {self.least:g}"
+    @property
+    def label(self) -> str:
+        return vllm_label(self.settings) if self.engine == "vLLM" else self.engine
 
 
-def list_jobs(shapes: list[str], vllm_settings: list[dict[str, Any]]) -> list[Job]:
-    first, *more = vllm_settings or [None]
-    engines = {"Octavo": {}} | ({} if first is None else {"vLLM": first})
-    jobs = [Job(e, shape, "first start", s) for shape in shapes for e, s in engines.items()]
-    jobs += [Job("LLM", shape, "start", {}) for shape in shapes]
-    jobs += [Job(e, shape, "warm start", s) for shape in shapes for e, s in engines.items()]
-    # The small model first: it is the one whose speed depends on settings.
-    return jobs + [Job("vLLM", shape, "other start", s) for s in more for shape in shapes[::-1]]
+def list_jobs(shapes: list[str], ours: dict[str, Any], vllm: list[dict[str, Any]]) -> list[Job]:
+    """First all that the verdicts on W1 to W4 need, for one shape after another."""
+    needed, rest = [], []
+    for shape in shapes:
+        peers = [Job("vLLM", shape, "first start", settings) for settings in vllm]
+        served = Job("Octavo", shape, "first start", ours)
+        needed += [*peers[:1], served, Job("transformers", shape, "start", {}), *peers[1:]]
+        rest += [job._replace(start="warm start") for job in [served, *peers[:1]]]
+        rest.append(Job("LLM", shape, "start", ours))
+    return needed + rest
 
 
-def describe(job: Job, scratch: Path, toy: bool) -> dict[str, Any]:
+def describe(job: Job, results: Path, scratch: Path, toy: bool) -> dict[str, Any]:
     """All that a job is told, in plain JSON, since vLLM's Python need not have Octavo."""
     config, divisor = SHAPES[job.shape] | (TOY_SHAPE if toy else {}), TOY_DIVISOR if toy else 1
     # vLLM keeps compiled code by the model's path, so the path is the same in every run.
     folder = write_shape(config, Path(gettempdir(), "octavo-shapes", job.shape + "-toy" * toy))
-    names = {"Octavo": WORKLOADS, "vLLM": WORKLOADS, "LLM": ("W2",)}[job.engine]
+    names = {"LLM": ("W2",), "transformers": ()}.get(job.engine, WORKLOADS)
     workloads = {}
     for name in () if job.start == "warm start" else names:
         turns = [turn for [turn] in PRESETS[name].draw()]
@@ -81,28 +80,42 @@ def describe(job: Job, scratch: Path, toy: bool) -> dict[str, Any]:
             "temperature": PRESETS[name].params.temperature,
         }
     return job._asdict() | {
+        "label": job.label,
         "folder": str(folder),
         "vocab_size": min(config["vocab_size"], 100_000),
         "workloads": workloads,
         "divisor": divisor,
         "device": "cpu" if toy else "cuda",
         "triton_cache": str(scratch / f"triton-{job.shape}"),
-        "output": str(scratch / "figures.jsonl"),
+        "answers": str(results / f"answers-{job.shape}.jsonl"),
+        "output": str(results / "figures.jsonl"),
     }
 
 
-def run_job(python: str, description: dict[str, Any], log: Path, seconds: float) -> str:
-    command = [python, str(Path(__file__).with_name("gpu_jobs.py"))]
-    with log.open("wb") as output:
-        process = psutil.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output)
-        try:
-            process.communicate(json.dumps(description).encode(), timeout=seconds)
-        except subprocess.TimeoutExpired:
-            return "ran out of time"
-        finally:
-            if process.poll() is None:
-                _kill_tree(process)
-    return f"FAILED; see {log}" if process.returncode else "done"
+class Python(NamedTuple):
+    executable: str
+    environment: dict[str, str]
+
+    def prints(self, code: str) -> tuple[str, str]:
+        """The last line of its output, or else the last line of its error."""
+        command = [self.executable, "-c", code]
+        run = subprocess.run(command, env=self.environment, capture_output=True, text=True)
+        line = (run.stderr if run.returncode else run.stdout).strip().rpartition("\n")[2]
+        return ("", line) if run.returncode else (line, "")
+
+    def run_job(self, description: dict[str, Any], log: Path, seconds: float) -> str:
+        command = [self.executable, "-u", str(Path(__file__).with_name("gpu_jobs.py"))]
+        with log.open("wb") as output:
+            streams = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
+            process = psutil.Popen(command, env=self.environment, **streams)
+            try:
+                process.communicate(json.dumps(description).encode(), timeout=seconds)
+            except subprocess.TimeoutExpired:
+                return "ran out of time"
+            finally:
+                if process.poll() is None:
+                    _kill_tree(process)
+        return f"FAILED; see {log}" if process.returncode else "done"
 
 
 def _kill_tree(process: psutil.Popen) -> None:
@@ -113,66 +126,41 @@ def _kill_tree(process: psutil.Popen) -> None:
     psutil.wait_procs(family, timeout=10)
 
 
-def read_figures(path: Path) -> Figures:
-    figures: Figures = defaultdict(list)
-    for line in path.read_text().splitlines() if path.exists() else ():
-        shape, engine, name, value = json.loads(line)
-        figures[shape, engine, name].append(value)
-    return figures
+def vllm_python(executable: str, path: str) -> Python:
+    """It never sees Octavo's PYTHONPATH: the two need different versions of llguidance."""
+    return Python(executable, os.environ | VLLM_ENVIRONMENT | {"PYTHONPATH": path})
 
 
-def in_own_unit(name: str, seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    if name not in WORKLOADS:
-        return f"{seconds:.1f} s"
-    turns = [turn for [turn] in PRESETS[name].draw()]
-    if name == "W1":
-        return f"{1000 * seconds / turns[0].max_tokens:.2f} ms a token"
-    if name == "W4":
-        return f"{sum(len(t.prompt) for t in turns) / seconds:,.0f} in/s"  # type: ignore[arg-type]
-    return f"{sum(turn.max_tokens for turn in turns) / seconds:,.0f} out/s"
+class Results:
+    """The folder that a run fills. Jobs add to figures.jsonl and to their logs themselves."""
 
+    def __init__(self, args: argparse.Namespace, about: dict[str, str]) -> None:
+        self._args, self._about = args, about
+        self.jobs: list[dict[str, Any]] = []
+        self.text, self.failed = "", False
 
-def rows(figures: Figures, shape: str) -> Iterator[tuple[str, str, float | None, Bound | None]]:
-    """What was measured, the raw figures, the result, and the target for it."""
+    def add(self, job: Job, fate: str) -> None:
+        args, figures = self._args, self._read_figures()
+        self.jobs.append(job._asdict() | {"fate": fate})
+        named = {"/".join(key): values for key, values in figures.items()}
+        record = self._about | {"jobs": self.jobs, "figures": named}
+        (args.results / "results.json").write_text(json.dumps(record, indent=2) + "\n")
 
-    def best(name: str, engine: str = "Octavo") -> float | None:
-        return min(figures.get((shape, engine, name), ()), default=None)
+        reports = [Report(figures, shape, args.vllm_settings) for shape in args.shapes]
+        console = Console(width=170, color_system=None, markup=False)
+        with console.capture() as capture:
+            console.print(*(report.table(args.toy) for report in reports))
+        self.text = capture.get()
+        (args.results / "results.md").write_text(f"On {self._about['card']}.\n{self.text}")
+        self.failed |= fate.startswith("FAILED") or any(r.output_is_wrong() for r in reports)
 
-    def over(a: float | None, b: float | None) -> float | None:
-        return None if a is None or b is None else a / b
-
-    def on(only: str, bound: Bound) -> Bound | None:
-        return bound if shape == only else None
-
-    for name, target in TARGETS[shape].items():
-        ours, theirs = best(name), best(name, "vLLM")
-        raw = f"{in_own_unit(name, ours)} against {in_own_unit(name, theirs)}"
-        yield f"{name}, times vLLM's speed", raw, over(theirs, ours), Bound(least=target)
-    yield "Start with no kernel compiled, s", "", best("first start"), None
-    split = over(best("W2"), best("W2", "LLM"))
-    yield "W2, time served over time in LLM", "", split, Bound(most=1.03)
-    for name in ("W1", "greedy"):
-        title = f"Device busy, {'one stream' if name == 'W1' else 'batch of 256'}"
-        yield title, "", best(f"{name} busy"), on(LARGE, Bound(least=0.97))
-    yield "Mixed steps, share of time in kernels", "", best("mixed kernels", "LLM"), None
-    yield "Kernels compiled while serving", "", best("compiled"), Bound(most=0)
-    sampling = over(best("truncated"), best("greedy"))
-    yield "top-k and top-p over greedy, at 256", "", sampling, on(LARGE, Bound(most=1.05))
-    yield "Long prefill, fewest tokens to a stream", "", best("fewest tokens"), Bound(least=4)
-    yield "Long prefill, longest silence over its time", "", best("silence"), Bound(most=0.5)
-
-
-def tabulate(figures: Figures, shape: str, toy: bool) -> Table:
-    table = Table(shape, "", "result", "target", "", box=box.MARKDOWN)
-    for title, raw, value, bound in rows(figures, shape):
-        verdict = ""
-        if value is not None and bound and not toy:
-            verdict = "met" if bound.least <= value <= bound.most else "MISSED"
-        result = "unmeasured" if value is None else f"{value:.3f}".rstrip("0").rstrip(".")
-        table.add_row(title, "" if toy else raw, result, str(bound or ""), verdict)
-    return table
+    def _read_figures(self) -> Figures:
+        figures: Figures = defaultdict(list)
+        path = self._args.results / "figures.jsonl"
+        for line in path.read_text().splitlines() if path.exists() else ():
+            shape, engine, name, value = json.loads(line)
+            figures[shape, engine, name].append(value)
+        return figures
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -180,56 +168,61 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
-    parser.add_argument("--vllm-python", default=sys.executable, help="one that can import vllm")
+    parser.add_argument("--vllm-python", default=sys.executable, help="the Python that runs vLLM")
+    parser.add_argument("--vllm-path", default="", help="its PYTHONPATH, if it needs one")
     parser.add_argument(
         "--vllm-settings",
         type=json.loads,
         action="append",
-        help="JSON of more arguments for vllm.LLM. Repeat it, and vLLM's best figure counts. "
-        f"By default, each of {json.dumps(DEFAULT_VLLM_SETTINGS)}",
+        default=VLLM_SETTINGS,
+        help="JSON of arguments for one more run of vllm.LLM, after those with each of "
+        f"{json.dumps(VLLM_SETTINGS)}. Its best figure counts",
+    )
+    parser.add_argument(
+        "--octavo-settings", type=json.loads, default={}, help="JSON of more worker settings"
     )
     parser.add_argument("--seconds", type=float, default=570, help="the time limit")
     parser.add_argument("--toy", action="store_true", help="try the script on a CPU")
-    parser.add_argument("--output-json", type=Path, help="every figure, and each job's fate")
-    return parser.parse_args()
-
-
-def _prints(python: str, code: str) -> str:
-    with suppress(OSError):
-        return subprocess.run([python, "-c", code], capture_output=True, text=True).stdout.strip()
-    return ""
+    parser.add_argument(
+        "--results",
+        type=Path,
+        default=Path(time.strftime("build/gpu-figures-%Y%m%d-%H%M%S")),
+        help="a new or empty folder",
+    )
+    args = parser.parse_args()
+    if any(args.results.glob("*")):  # an older run's figures would count as this one's
+        parser.error(f"{args.results} is not empty, so give another --results")
+    return args
 
 
 def main() -> None:
     args, started = parse_arguments(), time.monotonic()
+    ours = Python(sys.executable, dict(os.environ))
+    theirs = vllm_python(args.vllm_python, args.vllm_path)
     card = "a CPU, at toy scale: these figures mean nothing"
     if not args.toy:
-        card = _prints(sys.executable, "import torch; print(torch.cuda.get_device_name())")
+        card, error = ours.prints("import torch; print(torch.cuda.get_device_name())")
         if not card:
-            sys.exit("PyTorch sees no GPU here. To try the script on a CPU, give --toy.")
-    vllm = _prints(args.vllm_python, "import vllm; print(vllm.__version__)")
-    print(f"On {card}.", f"vLLM {vllm}." if vllm else f"{args.vllm_python} cannot import vllm.")
+            sys.exit(f"PyTorch sees no GPU here ({error}). To try the script on a CPU, give --toy.")
+    vllm, error = theirs.prints("import vllm; print(vllm.__version__)")
+    peer = f"vLLM {vllm}" if vllm else f"no vLLM ({error})"
+    print(f"On {card}, with {peer}. Results go to {args.results}.", flush=True)
 
-    scratch, fates = Path(mkdtemp(prefix="octavo-figures-")), []
-    settings = (args.vllm_settings or DEFAULT_VLLM_SETTINGS) if vllm else []
-    for number, job in enumerate(list_jobs(args.shapes, settings)):
-        fate, python = "no time left", args.vllm_python if job.engine == "vLLM" else sys.executable
-        if (left := started + args.seconds - time.monotonic()) > 0:
-            fate = run_job(
-                python, describe(job, scratch, args.toy), scratch / f"{number}.log", left
-            )
-        fates.append(job._asdict() | {"fate": fate})
-        title = f"{job.engine} {job.shape} {job.start} {job.settings or ''}"
-        print(f"{time.monotonic() - started:4.0f} s  {title.strip()}: {fate}", flush=True)
-
-    figures = read_figures(scratch / "figures.jsonl")
-    for shape in args.shapes:
-        Console(width=140).print(tabulate(figures, shape, args.toy))
-    if args.output_json:
-        named = {"/".join(key): values for key, values in figures.items()}
-        record = {"card": card, "vllm": vllm, "jobs": fates, "figures": named}
-        args.output_json.write_text(json.dumps(record, indent=2) + "\n")
-    sys.exit(any(each["fate"].startswith("FAILED") for each in fates))
+    args.results.mkdir(parents=True, exist_ok=True)
+    results = Results(args, {"card": card, "vllm": vllm})
+    jobs = list_jobs(args.shapes, args.octavo_settings, args.vllm_settings if vllm else [])
+    with TemporaryDirectory(prefix="octavo-figures-") as scratch:
+        for number, job in enumerate(jobs):
+            fate, python = "no time left", theirs if job.engine == "vLLM" else ours
+            if (left := started + args.seconds - time.monotonic()) > 0:
+                description = describe(job, args.results.resolve(), Path(scratch), args.toy)
+                log = args.results / f"{number}-{job.engine}-{job.shape}.log"
+                fate = python.run_job(description, log, min(left, args.seconds * MOST_OF_THE_LIMIT))
+            results.add(job, fate)
+            title = f"{job.label} {job.shape} {job.start}"
+            print(f"{time.monotonic() - started:4.0f} s  {title}: {fate}", flush=True)
+    print(results.text)
+    sys.exit(results.failed)
 
 
 if __name__ == "__main__":

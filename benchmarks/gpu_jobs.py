@@ -1,7 +1,7 @@
 """One job of gpu_figures.py, which describes it on standard input.
 
-All three engines are timed by the same function on the same lengths, prefill included. vLLM's
-Python need not have Octavo, so each engine imports its own libraries.
+Octavo's server, its `LLM` and vLLM are timed by the same function on the same lengths, prefill
+included. vLLM's Python need not have Octavo, so each engine imports its own libraries.
 """
 
 import asyncio
@@ -23,19 +23,23 @@ MAX_SEQS, MAX_BATCHED_TOKENS, LONG_PROMPT = 256, 8192, 32_000
 ENOUGH_SECONDS, MOST_RUNS = 3.0, 3  # a workload is repeated until it reaches either
 WARM_UP_TOKENS = 16
 RUNNING_STREAMS = 8
+ANSWERS_CHECKED = 4  # of each workload, spread over its requests
+DTYPE = "bfloat16"
 
+Texts = list[list[int]]  # token ids, for each request
 Lengths = list[list[int]]  # tokens in and out, for each request
 # Takes prompts, their output lengths and sampling settings; gives the tokens generated.
-Generate = Callable[[list[list[int]], list[int], dict[str, Any]], int]
+Generate = Callable[[Texts, list[int], dict[str, Any]], Texts]
 
 
 class Job:
     def __init__(self, description: dict[str, Any]) -> None:
         self.given, self.started = description, time.perf_counter()
+        self._last_run: list[tuple[list[int], list[int]]] = []  # prompts, with their answers
 
     def record(self, name: str, value: float) -> None:
         with Path(self.given["output"]).open("a") as file:
-            print(json.dumps([self.given["shape"], self.given["engine"], name, value]), file=file)
+            print(json.dumps([self.given["shape"], self.given["label"], name, value]), file=file)
 
     def ready(self) -> None:
         self.record(self.given["start"], time.perf_counter() - self.started)
@@ -52,11 +56,12 @@ class Job:
         start = time.perf_counter()
         generated = generate(prompts, outputs, sampling)
         seconds = time.perf_counter() - start
-        if generated != sum(outputs):
-            raise RuntimeError(f"{generated} tokens were generated, and not {sum(outputs)}")
+        if (counts := list(map(len, generated))) != outputs:
+            raise RuntimeError(f"the answers have {counts} tokens, and not {outputs}")
+        self._last_run = list(zip(prompts, generated, strict=True))
         return seconds
 
-    def time_workloads(self, generate: Generate) -> None:
+    def time_workloads(self, generate: Generate, keep_answers: bool = False) -> None:
         for name, workload in self.given["workloads"].items():
             lengths, temperature = workload["lengths"], workload["temperature"]
             brief = [[n_in, min(n_out, WARM_UP_TOKENS)] for n_in, n_out in lengths]
@@ -64,22 +69,30 @@ class Job:
             runs: list[float] = []
             while sum(runs) < ENOUGH_SECONDS and len(runs) < MOST_RUNS:
                 runs.append(self.time_once(generate, lengths, temperature=temperature))
+            if keep_answers:  # first, so that no figure escapes the check
+                self._keep_answers(temperature)
             self.record(name, statistics.median(runs))
+
+    def _keep_answers(self, temperature: float) -> None:
+        with Path(self.given["answers"]).open("a") as file:
+            for prompt, tokens in self._last_run[:: -(-len(self._last_run) // ANSWERS_CHECKED)]:
+                print(json.dumps([prompt, tokens, temperature]), file=file)
 
     def worker_flags(self) -> dict[str, Any]:
         os.environ["TRITON_CACHE_DIR"] = self.given["triton_cache"]
         on_cpu = {"num_gpu_blocks_override": 1024} if self.given["device"] == "cpu" else {}
-        return on_cpu | {
+        flags = {
+            "dtype": DTYPE,
             "device": self.given["device"],
             "load_format": "dummy",
             "max_num_seqs": self.scaled(MAX_SEQS),
             "max_num_batched_tokens": self.scaled(MAX_BATCHED_TOKENS),
             "max_model_len": self.scaled(LONG_PROMPT + 768),
         }
+        return on_cpu | flags | dict(self.given["settings"])
 
 
 def run_vllm(job: Job) -> None:
-    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
     import vllm
 
     limits = {"max_num_seqs": MAX_SEQS, "max_num_batched_tokens": MAX_BATCHED_TOKENS}
@@ -100,11 +113,11 @@ def run_llm(job: Job) -> None:
 
 
 def _offline(llm: Any, params_type: Any, **fixed: Any) -> Generate:
-    def generate(prompts: list[list[int]], outputs: list[int], sampling: dict[str, Any]) -> int:
+    def generate(prompts: Texts, outputs: list[int], sampling: dict[str, Any]) -> Texts:
         params = [params_type(max_tokens=n, ignore_eos=True, **sampling, **fixed) for n in outputs]
         inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
         results = llm.generate(inputs, params, use_tqdm=False)
-        return sum(len(result.outputs[0].token_ids) for result in results)
+        return [list(result.outputs[0].token_ids) for result in results]
 
     return generate
 
@@ -147,10 +160,10 @@ def run_services(job: Job) -> None:
         client, cache = AsyncClient(server.grpc_address), Path(job.given["triton_cache"])
         compiled = len(list(cache.rglob("*.cubin")))
 
-        def generate(prompts: list[list[int]], outputs: list[int], sampling: dict[str, Any]) -> int:
+        def generate(prompts: Texts, outputs: list[int], sampling: dict[str, Any]) -> Texts:
             return loop.run(_generate_all(client, prompts, outputs, sampling))
 
-        job.time_workloads(generate)
+        job.time_workloads(generate, keep_answers=True)
         _time_decoding(job, generate, server.http_url)
         loop.run(_watch_a_long_prefill(job, client))
         if compiled:  # none would mean that this is not where kernels go
@@ -159,17 +172,17 @@ def run_services(job: Job) -> None:
 
 
 async def _generate_all(
-    client: Any, prompts: list[list[int]], outputs: list[int], sampling: dict[str, Any]
-) -> int:
+    client: Any, prompts: Texts, outputs: list[int], sampling: dict[str, Any]
+) -> Texts:
     from octavo import SamplingParams
 
-    async def one(prompt: list[int], length: int) -> int:
+    async def one(prompt: list[int], length: int) -> list[int]:
         stream = client.generate_stream(
             prompt, SamplingParams(max_tokens=length, ignore_eos=True, **sampling)
         )
-        return sum([len(delta.token_ids) async for delta in stream])
+        return [token async for delta in stream for token in delta.token_ids]
 
-    return sum(await asyncio.gather(*map(one, prompts, outputs)))
+    return await asyncio.gather(*map(one, prompts, outputs))
 
 
 def _time_decoding(job: Job, generate: Generate, url: str) -> None:
@@ -226,6 +239,23 @@ async def _watch_a_long_prefill(job: Job, client: Any) -> None:
     job.record("silence", silence / (end - start))
 
 
+def check_output(job: Job) -> None:
+    import torch
+    from gpu_output_check import Answer, dummy_reference, greedy_shortfall, sampling_bias
+
+    lines = Path(job.given["answers"]).read_text().splitlines()
+    answers = [Answer(*json.loads(line)) for line in lines]
+    device, dtype = torch.device(job.given["device"]), getattr(torch, DTYPE)
+    model = dummy_reference(job.given["folder"], device, dtype)
+    job.record(
+        "greedy shortfall", greedy_shortfall(model, [a for a in answers if not a.temperature])
+    )
+    if sampled := [answer for answer in answers if answer.temperature]:
+        job.record("sampling bias", sampling_bias(model, sampled))
+
+
+ENGINES = {"Octavo": run_services, "LLM": run_llm, "vLLM": run_vllm, "transformers": check_output}
+
 if __name__ == "__main__":
     this = Job(json.load(sys.stdin))
-    {"Octavo": run_services, "LLM": run_llm, "vLLM": run_vllm}[this.given["engine"]](this)
+    ENGINES[this.given["engine"]](this)
