@@ -1,9 +1,10 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
+NULL_ENV := .venv-null-device
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test test-slow test-clients test-gpu lint format stubs docs surface tools constraints clean
+.PHONY: serve test test-slow test-clients test-gpu test-null-device lint format stubs docs surface tools constraints clean
 
 serve: .venv/.worker ## Serve MODEL. Further flags go in ARGS.
 	$(BIN)/octavo serve $(MODEL) $(ARGS)
@@ -19,6 +20,9 @@ test-clients: .venv/.dev .venv-clients/.ready ## lm-eval, guidellm, LangChain an
 
 test-gpu: .venv/.dev ## Only the tests that need a CUDA device.
 	$(BIN)/pytest -m gpu $(ARGS)
+
+test-null-device: $(NULL_ENV)/.ready ## The GPU path on a CUDA build of torch, with no GPU.
+	$(NULL_ENV)/bin/python tests/null_device/run.py -m pytest tests/null_device $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -46,7 +50,7 @@ constraints: .venv/.dev ## Record the installed versions as the tested ones.
 	$(BIN)/python scripts/write_constraints.py
 
 clean:
-	rm -rf .venv .venv-clients .tools
+	rm -rf .venv .venv-clients $(NULL_ENV) .tools .gpu-wheels
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -54,6 +58,15 @@ $(BIN)/python:
 .venv-clients/.ready: tests/clients/requirements.txt
 	$(PYTHON) -m venv .venv-clients
 	.venv-clients/bin/python -m pip install --quiet --requirement $<
+	@touch $@
+
+# It has a torch of its own, and each torch names its Triton.
+$(NULL_ENV)/.ready: tests/null_device/requirements.txt pyproject.toml constraints.txt
+	@echo "Installing a CUDA build of torch into $(NULL_ENV); that takes about 6 GB."
+	$(PYTHON) -m venv $(NULL_ENV)
+	grep -vE '^(torch|triton)==' constraints.txt >$(NULL_ENV)/constraints.txt
+	$(NULL_ENV)/bin/python -m pip install --quiet --constraint $(NULL_ENV)/constraints.txt \
+		--requirement $< --editable ".[worker]"
 	@touch $@
 
 .venv/.worker: pyproject.toml constraints.txt | $(BIN)/python
