@@ -55,9 +55,11 @@ class RequestTable:
         if plan.new_requests:
             self._admit(list(plan.new_requests))
         if len(plan.block_ids):
-            arrays = [plan.block_groups, plan.block_rows, plan.block_columns, plan.block_ids]
-            groups, rows, columns, block_ids = to_device(arrays, self.device)
-            self.block_tables[groups, rows, columns] = block_ids
+            # One int64 index: PyTorch would launch a kernel to widen each of three.
+            places = (plan.block_groups, plan.block_rows, plan.block_columns)
+            flat = np.ravel_multi_index(places, self.block_tables.shape)
+            index, block_ids = to_device([flat, plan.block_ids], self.device)
+            self.block_tables.view(-1)[index] = block_ids
 
     def _admit(self, new_requests: list[NewRequest]) -> None:
         admitted = np.array([new_request.row for new_request in new_requests])
