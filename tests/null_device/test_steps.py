@@ -43,5 +43,5 @@ def test_the_pool_the_graphs_and_large_steps_fill_about_the_cards_share(engine):
     assert engine.start_up[Kind.CAPTURE]
     WORKLOADS["sampling options"].run(engine)
     WORKLOADS["prefill"].run(engine)
-    free, total = torch.cuda.mem_get_info()
-    assert 0.8 < 1 - free / total < 0.91
+    _, total = torch.cuda.mem_get_info()
+    assert 0.8 < torch.cuda.memory_reserved() / total < 0.91
