@@ -2,18 +2,17 @@
 
     python benchmarks/cpu_profile.py [C1 C2 C3]
 
-It runs `LLM` with a stopwatch around each of the CPU's operations. A tracing profiler costs more
-than the small ones do.
+It runs `LLM` eagerly, with a stopwatch around each native kernel. The Python between and around
+them is what replay saves. To profile replayed steps, use `perf record`: the kernels have symbols.
 """
 
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.kernels.native.launcher import Launcher
 from octavo import LLM
 from octavo.bench.offline import run_offline
 from octavo.bench.presets import PRESETS
@@ -22,31 +21,26 @@ from octavo.bench.summary import summarize
 from octavo.bench.traffic import Level
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OPERATIONS = ("attention", "rope_and_store", "rms_norm", "silu_and_mul", "sample")
 
 
 def install_stopwatches(seconds: Counter[str]) -> None:
-    def timed(name: str, function: Callable[..., Any]) -> Any:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            start = time.perf_counter()
-            result = function(*args, **kwargs)
-            seconds[name] += time.perf_counter() - start  # type: ignore[assignment]
-            return result
+    launch = Launcher.launch
 
-        return run
+    def timed(self: Launcher, kernel: str, rows: int, /, **fields: Any) -> None:
+        start = time.perf_counter()
+        launch(self, kernel, rows, **fields)
+        seconds[kernel] += time.perf_counter() - start  # type: ignore[assignment]
 
-    ops = TorchOps()
-    for name in OPERATIONS:
-        setattr(TorchOps, name, staticmethod(timed(name, getattr(ops, name))))
-    prepare = ops.prepare_linear
-    TorchOps.prepare_linear = staticmethod(lambda *args: timed("linear", prepare(*args)))  # type: ignore[assignment]
+    Launcher.launch = timed  # type: ignore[method-assign]
 
 
 def main() -> None:
     seconds: Counter[str] = Counter()
     install_stopwatches(seconds)
     # With 16 rows, C2's queue feeds the batch as a closed loop of 16 would.
-    with LLM(MODEL, device="cpu", max_num_seqs=16, num_gpu_blocks_override=2048) as llm:
+    with LLM(
+        MODEL, device="cpu", enforce_eager=True, max_num_seqs=16, num_gpu_blocks_override=2048
+    ) as llm:
         for name in sys.argv[1:] or ("C1", "C2", "C3"):
             workload = replace(PRESETS[name], vocab_size=49_152)
             run_offline(llm, workload, shortened(PRESETS["C1"], 1), Level())

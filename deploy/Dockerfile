@@ -32,7 +32,7 @@ EXPOSE 8000 50051
 CMD ["router"]
 
 FROM base AS worker
-# Triton compiles a small C module for the GPU's driver when it first runs.
+# The CPU's kernels are compiled at first start, as is Triton's module for the GPU's driver.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 # An index with another build of torch, such as the one for CPUs. Without it, torch brings CUDA.

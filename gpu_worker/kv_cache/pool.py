@@ -17,6 +17,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from gpu_worker.kernels.native.memory import advise_huge_pages
 from gpu_worker.kernels.ops import KVCache, Ops
 from gpu_worker.kv_cache.spec import KVCacheSpec
 
@@ -48,6 +49,7 @@ class KVPool:
     ) -> None:
         # Left unwritten, a CPU's pool takes real memory only as its blocks come into use.
         self._memory = torch.empty(num_blocks, layout.block_bytes, dtype=torch.uint8, device=device)
+        advise_huge_pages(self._memory)
         self.caches: list[KVCache] = []  # by layer
         for spec, group, span in layout.layers:
             memory = self._memory[:, span].view(spec.dtype)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.ops import Ops
 from gpu_worker.kernels.select import select_ops
 
@@ -33,12 +35,17 @@ class Backend:
         return [self.ops, TritonOps(processors=3)]
 
 
-@pytest.fixture(params=["torch", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=["native", "torch", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def backend(request):
     torch.manual_seed(0)
+    if request.param == "cuda":
+        yield Backend("cuda", select_ops(torch.device("cuda")), "cuda")
+        return
     if request.param != "interpreter":
-        device = "cuda" if request.param == "cuda" else "cpu"
-        yield Backend(request.param, select_ops(torch.device(device)), device)
+        ops = NativeOps.build(threads=2) if request.param == "native" else TorchOps()
+        yield Backend(request.param, ops, "cpu")
         return
     pytest.importorskip("triton", minversion="3.7", reason="older interpreters fail on NumPy 2.4")
     from gpu_worker.kernels.gpu.ops import TritonOps

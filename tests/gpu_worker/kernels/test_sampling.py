@@ -74,6 +74,8 @@ def test_cutoffs_keep_exactly_the_twins_tokens(backend, vocabulary, rounded):
         from gpu_worker.kernels.cpu.sampling import cutoffs
 
         found = cutoffs(logits, metadata, torch.arange(len(settings)))
+    elif backend.name == "native":
+        found = backend.ops.cutoffs(logits, metadata)[:, None]
     else:
         from gpu_worker.kernels.gpu.truncation import cutoffs
 
@@ -89,7 +91,7 @@ def test_twin_keeps_the_tokens_that_transformers_keeps(setting):
 
 
 @pytest.mark.parametrize(
-    "backend", ["torch", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+    "backend", ["native", "torch", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
 @pytest.mark.parametrize("varied", ["seeds", "choices", "positions"])
 @pytest.mark.parametrize("setting", SETTINGS[1:7], ids=str)
@@ -103,7 +105,7 @@ def test_frequencies_fit_the_exact_distribution(backend, setting, varied):
 
 
 @pytest.mark.parametrize(
-    "backend", ["torch", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+    "backend", ["native", "torch", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
 def test_a_long_tail_of_unlikely_tokens_gets_its_share(backend):
     rows, vocabulary, share = 1500, 20_000, 0.2

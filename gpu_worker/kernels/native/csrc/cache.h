@@ -1,0 +1,17 @@
+// Where one head's keys and values lie in the paged KV cache.
+#pragma once
+
+#include "elements.h"
+
+// In elements from `cache->keys`. A key's elements are `block_size` apart.
+INLINE int64_t key_offset(const Cache *cache, int64_t block, int64_t head, int64_t slot) {
+    return block * cache->block_stride + head * cache->key_dim * cache->block_size + slot;
+}
+
+// In elements from `cache->values`. A value's elements are consecutive.
+INLINE int64_t value_offset(const Cache *cache, int64_t block, int64_t head, int64_t slot) {
+    return block * cache->block_stride + (head * cache->block_size + slot) * cache->value_dim;
+}
+
+INLINE Span keys_of(const Cache *cache) { return (Span){cache->keys, cache->dtype}; }
+INLINE Span values_of(const Cache *cache) { return (Span){cache->values, cache->dtype}; }

@@ -1,0 +1,242 @@
+// What Python may call. Each kernel takes a struct of arguments and a number of rows.
+//
+// `structs.py` reads this file to build its ctypes, so a field is declared only here. Keep to one
+// field a line, each a pointer, an int64_t, a double or a struct from further up. Strides count
+// elements, not bytes. `ops.py` and `reference.py`, one folder up, say what each kernel computes.
+//
+// No kernel's result for a row depends on the other rows or on the number of threads.
+#pragma once
+
+#include <stdint.h>
+
+enum { FLOAT32, BFLOAT16, FLOAT16 };
+
+typedef struct {
+    void *data;  // NULL where a matrix is optional and absent
+    int64_t dtype;
+    int64_t columns;
+    int64_t stride;
+} Matrix;
+
+// ---- pool.c
+
+typedef struct {
+    void *kernel;
+    const void *arguments;
+    const int64_t *rows;  // read when the call runs, so that one list of calls serves any batch
+} Call;
+
+// Runs the calls in order. Callers from several threads take turns.
+void run_calls(const Call *calls, int64_t count, int64_t threads);
+
+// ---- pack.c
+
+// A weight matrix cut into panels, in the order in which `matmul.c` reads it.
+typedef struct {
+    void *panels;
+    int64_t storage;  // the type of its elements, which may be narrower than the activations'
+    int64_t outputs;
+    int64_t inputs;
+} PackedWeight;
+
+int64_t packed_bytes(const PackedWeight *weight);
+
+typedef struct {
+    Matrix weight;
+    int32_t *inexact;  // gains the bit 1 << dtype for each 16-bit type that would change a value
+} CheckStorage;
+void check_storage(const CheckStorage *, int64_t rows);
+
+typedef struct {
+    Matrix weight;
+    PackedWeight packed;
+} Pack;
+void pack(const Pack *, int64_t rows);
+
+// ---- matmul.c
+
+typedef struct {
+    Matrix x;
+    PackedWeight weight;
+    const float *bias;  // or NULL
+    Matrix out;
+} Linear;
+void linear(const Linear *, int64_t rows);
+
+// ---- experts.c
+
+typedef struct {
+    Matrix scores;
+    int64_t top_k;
+    int64_t renormalize;
+    int32_t *ids;    // [rows, top_k]
+    float *weights;  // [rows, top_k]
+} Route;
+void route(const Route *, int64_t rows);
+
+typedef struct {
+    Matrix x;
+    const int32_t *ids;
+    const float *weights;
+    int64_t top_k;
+    const PackedWeight *gate_up;  // [count]
+    const PackedWeight *down;     // [count]
+    int64_t first;
+    int64_t count;
+    Matrix out;
+} Experts;
+void experts(const Experts *, int64_t rows);
+
+// ---- layers.c
+
+typedef struct {
+    Matrix table;
+    int64_t first;
+    int64_t count;
+    const int32_t *ids;
+    Matrix out;
+} Embed;
+void embed(const Embed *, int64_t rows);
+
+// out = x * factor + y
+typedef struct {
+    Matrix x;
+    double factor;
+    Matrix y;  // optional
+    Matrix out;
+} ScaleAdd;
+void scale_add(const ScaleAdd *, int64_t rows);
+
+typedef struct {
+    Matrix x;
+    Matrix residual;  // optional
+    Matrix weight;
+    double eps;
+    Matrix total;  // x + residual; x itself when there is no residual
+    Matrix out;
+} RmsNorm;
+void rms_norm(const RmsNorm *, int64_t rows);
+
+typedef struct {
+    Matrix gate_up;
+    Matrix out;
+} SiluAndMul;
+void silu_and_mul(const SiluAndMul *, int64_t rows);
+
+// ---- cache.c
+
+// Within a block, each head's keys are transposed: see `attention_chunk.c` for why.
+typedef struct {
+    void *keys;    // [blocks, kv_heads, key_dim, block_size]
+    void *values;  // [blocks, kv_heads, block_size, value_dim]
+    int64_t dtype;
+    int64_t block_stride;
+    int64_t kv_heads;
+    int64_t block_size;
+    int64_t key_dim;
+    int64_t value_dim;
+} Cache;
+
+typedef struct {
+    Matrix keys;
+    Matrix values;
+    Cache cache;
+    const int64_t *slot_mapping;
+} Store;
+void store(const Store *, int64_t rows);
+
+typedef struct {
+    Matrix qkv;  // queries and keys are rotated in place
+    Matrix cos_sin;
+    Matrix query_norm;  // optional
+    Matrix key_norm;
+    double eps;
+    const int32_t *positions;
+    Store store;  // of the keys and values within qkv
+} RopeAndStore;
+void rope_and_store(const RopeAndStore *, int64_t rows);
+
+// ---- attention.c
+
+typedef struct {
+    Matrix queries;
+    Cache cache;
+    int64_t requests;  // at most: those that start at `rows` or later are not looked at
+    const int32_t *query_start_loc;
+    const int32_t *seq_lens;
+    const int32_t *block_tables;
+    int64_t block_table_stride;
+    double scale;
+    int64_t window;  // 0 for none
+    double softcap;  // 0 for none
+    Matrix out;
+} Attention;
+void attention(const Attention *, int64_t rows);
+
+// ---- sampling.c
+
+typedef struct {
+    const float *temperatures;
+    const int32_t *top_ks;
+    const float *top_ps;
+    const float *min_ps;
+    const int64_t *seeds;
+    const int32_t *choices;
+} SamplingSettings;
+
+typedef struct {
+    Matrix logits;
+    SamplingSettings settings;
+    const int32_t *positions;
+    int32_t *token_ids;
+} Sample;
+void sample(const Sample *, int64_t rows);
+
+// Gives, in place of the token, the lowest logit that sampling would keep.
+typedef struct {
+    Sample sample;
+    float *lowest;
+} Cutoffs;
+void cutoffs(const Cutoffs *, int64_t rows);
+
+// ---- step.c
+
+// The arrays of `RequestTable`, with the block tables of one cache group.
+typedef struct {
+    int32_t *tokens;  // [rows, max_len]
+    int64_t max_len;
+    const int32_t *computed;
+    const int32_t *prompt_lens;
+    const int32_t *block_tables;  // [rows, max_blocks]
+    int64_t max_blocks;
+    int64_t block_size;
+} RequestTable;
+
+// From a `Layout` to a `ForwardBatch`. Its rows are the requests.
+typedef struct {
+    RequestTable table;
+    const int32_t *rows;
+    const int32_t *offsets;
+    const int32_t *lens;
+    int32_t *token_rows;
+    int32_t *token_ids;
+    int32_t *positions;
+    int64_t *slot_mapping;
+    int32_t *query_start_loc;
+    int32_t *seq_lens;
+    int32_t *block_tables;  // [requests, max_blocks]
+} BuildBatch;
+void build_batch(const BuildBatch *, int64_t rows);
+
+// Applies penalties, samples, and writes each token into the table. Its rows are the samples.
+typedef struct {
+    Matrix logits;
+    RequestTable table;
+    SamplingSettings settings;      // by row of the table
+    const float *penalties;         // [rows of the table, 3]: repetition, frequency and presence
+    const int32_t *sampled_tokens;  // for each sample, the token of the batch that it follows
+    const int32_t *token_rows;
+    const int32_t *positions;
+    int32_t *token_ids;  // -1 where the chosen token's logit is not finite
+} Choose;
+void choose(const Choose *, int64_t rows);

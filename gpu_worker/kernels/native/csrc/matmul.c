@@ -1,0 +1,197 @@
+// x @ weight.T over packed weights.
+//
+// The innermost loop multiplies a *tile* of up to TILE_ROWS rows by one panel, with every sum in
+// a register. With few rows the time goes to reading the panel from memory, so a full tile costs
+// little more than one row. With many, tiles are grouped in *blocks* that stay in the L2 cache
+// while the panels pass by. Each output is always summed from its first input to its last, so
+// neither tiles, blocks nor threads change a bit of it.
+#include "matmul.h"
+
+#include "pool.h"
+
+#define LINE 16  // words in a cache line
+#define BLOCK_BYTES (256 * 1024)
+#define MIN_BLOCK_TILES 4
+#define PREFETCH_BYTES 2048
+
+typedef struct {
+    const Word *x;  // [lines, rows, LINE]: every row is at a fixed distance from one pointer
+    int64_t lines;
+    const char *panel;
+    const char *prefetch;  // moves on by `prefetch_step` for every two inputs
+    int64_t prefetch_step;
+    float *sums;  // [rows, PANEL]
+} Tile;
+
+// One vector of a panel's weights for the first or second of two inputs.
+INLINE vec weights_at(const char *panel, int storage, int second, int v) {
+    if (storage != BFLOAT16)
+        return read_at((Span){(char *)panel, storage}, second * PANEL + v * LANES, 2 * PANEL);
+    vec pairs = load_vec(panel + v * sizeof(vec));
+    return second ? second_of_pairs(pairs) : first_of_pairs(pairs);
+}
+
+INLINE void multiply_tile(const Tile *tile, int rows, int storage, bool pairs) {
+    const int64_t step = 2 * PANEL * element_size(storage);
+    const int words = pairs ? 1 : 2;  // that hold two inputs of one row
+    const char *panel = tile->panel, *prefetch = tile->prefetch;
+    vec sums[TILE_ROWS][PANEL_VECTORS];
+    UNROLLED (r, rows)
+        UNROLLED (v, PANEL_VECTORS) sums[r][v] = splat(0);
+
+    for (int64_t line = 0; line < tile->lines; line++) {
+        const Word *first = tile->x + line * rows * LINE;
+#pragma GCC unroll 1
+        for (const Word *x = first; x < first + LINE; x += words) {
+            UNROLLED (i, (step + 63) / 64) __builtin_prefetch(prefetch + 64 * i);
+            UNROLLED (word, words) {
+                vec w[PANEL_VECTORS];
+                UNROLLED (v, PANEL_VECTORS)
+                    w[v] = pairs ? load_vec(panel + v * sizeof(vec))
+                                 : weights_at(panel, storage, word, v);
+                UNROLLED (r, rows) {
+                    vec input = splat(x[r * LINE + word]);
+                    UNROLLED (v, PANEL_VECTORS)
+                        sums[r][v] = (pairs ? mul_add_pairs : mul_add)(input, w[v], sums[r][v]);
+                }
+            }
+            panel += step;
+            prefetch += tile->prefetch_step;
+        }
+    }
+    UNROLLED (r, rows)
+        UNROLLED (v, PANEL_VECTORS) store_vec(tile->sums + r * PANEL + v * LANES, sums[r][v]);
+}
+
+// Registers cannot be indexed, so each number of rows and each storage gets a loop of its own.
+INLINE void multiply_rows(const Tile *tile, int rows, int storage, bool pairs) {
+    if (HAS_PAIRS && pairs)
+        multiply_tile(tile, rows, BFLOAT16, true);
+    else if (storage == BFLOAT16)
+        multiply_tile(tile, rows, BFLOAT16, false);
+    else if (storage == FLOAT16)
+        multiply_tile(tile, rows, FLOAT16, false);
+    else
+        multiply_tile(tile, rows, FLOAT32, false);
+}
+
+__attribute__((noinline)) static void run_tile(const Tile *tile, int rows, int storage,
+                                               bool pairs) {
+    // clang-format off
+#define CASE(n) case n: if (n <= TILE_ROWS) multiply_rows(tile, n, storage, pairs); break;
+    switch (rows) {
+        CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
+        CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
+    }
+    // clang-format on
+}
+
+static bool in_pairs(const Product *p) {
+    return uses_pairs(p->linear.x.dtype) && p->linear.weight.storage == BFLOAT16;
+}
+
+static int64_t words_per_row(const Product *p) {
+    return padded_inputs(&p->linear.weight) / (in_pairs(p) ? 2 : 1);
+}
+
+// Rows are spread evenly: 16 of them make two tiles of 8, not one of 12 and one of 4.
+static int64_t first_row(const Product *p, int64_t tile) { return tile * p->rows / p->tiles; }
+static int64_t first_tile(const Product *p, int64_t block) { return block * p->tiles / p->blocks; }
+
+// Copies one tile's rows of x into the order of `Tile.x`.
+static void pack_tile(const Product *p, int64_t tile, Word *to) {
+    int64_t first = first_row(p, tile), rows = first_row(p, tile + 1) - first;
+    int64_t inputs = p->linear.weight.inputs, words = words_per_row(p);
+    bool pairs = in_pairs(p);
+    for (int64_t r = 0; r < rows; r++) {
+        Span x = row_of(&p->linear.x, p->x_rows ? p->x_rows[first + r] : first + r);
+        for (int64_t i = 0; i < words; i += LANES) {
+            Word *at = to + (i / LINE * rows + r) * LINE + i % LINE;
+            if (!pairs) {
+                store_vec(at, read_at(x, i, inputs));
+            } else if (2 * (i + LANES) <= inputs) {
+                store_vec(at, load_vec(skip(x, 2 * i).data));
+            } else {
+                store_vec(at, splat(0));
+                memcpy(at, skip(x, 2 * i).data, 2 * max(inputs - 2 * i, 0));
+            }
+        }
+    }
+}
+
+typedef struct {
+    const Product *products;
+    int64_t count;
+    uint64_t number;  // no two jobs have the same
+} Job;
+
+// Each thread packs the block that it works on into its own cache, and keeps it for its next task.
+static const Word *packed_block(const Job *job, const Product *p, int64_t block) {
+    static _Thread_local struct {
+        uint64_t job;
+        const Product *product;
+        int64_t block;
+        Word *words;
+    } held;
+    if (held.job == job->number && held.product == p && held.block == block) return held.words;
+    int64_t first = first_tile(p, block), end = first_tile(p, block + 1), words = words_per_row(p);
+    Word *packed = scratch(SCRATCH_PACKED, (end - first) * TILE_ROWS * words * sizeof(Word));
+    for (int64_t tile = first; tile < end; tile++)
+        pack_tile(p, tile, packed + (first_row(p, tile) - first_row(p, first)) * words);
+    held.job = job->number, held.product = p, held.block = block;
+    return held.words = packed;
+}
+
+static void write_sums(const Linear *l, const float *sums, int64_t row, int64_t rows,
+                       int64_t panel) {
+    int64_t first = panel * PANEL, width = min(PANEL, l->weight.outputs - first);
+    for (int64_t r = 0; r < rows; r++) {
+        Span out = skip(row_of(&l->out, row + r), first);
+        for (int64_t i = 0; i < width; i += LANES) {
+            vec sum = load_vec(sums + r * PANEL + i);
+            write_at(out, i, width,
+                     l->bias ? sum + read_at(floats(l->bias + first), i, width) : sum);
+        }
+    }
+}
+
+// A task is one block of one product, times one panel.
+static void run_task(const void *job_pointer, int64_t index) {
+    const Job *job = job_pointer;
+    const Product *p = job->products;
+    while (p + 1 < job->products + job->count && p[1].first_task <= index) p++;
+    const PackedWeight *weight = &p->linear.weight;
+    int64_t block = (index - p->first_task) / panel_count(weight);
+    int64_t panel = (index - p->first_task) % panel_count(weight);
+    int64_t first = first_tile(p, block), tiles = first_tile(p, block + 1) - first;
+    int64_t bytes = panel_bytes(weight), words = words_per_row(p);
+
+    _Alignas(64) float sums[TILE_ROWS * PANEL];
+    Tile tile = {.x = packed_block(job, p, block), .lines = words / LINE, .sums = sums};
+    tile.panel = (const char *)weight->panels + panel * bytes;
+    // A lone tile fetches just ahead of itself. Several share out the fetching of the next panel,
+    // so that memory stays busy while they reread this one from the cache.
+    tile.prefetch_step = ceil_div(2 * PANEL * element_size(weight->storage), tiles);
+    for (int64_t t = 0; t < tiles; t++) {
+        int64_t row = first_row(p, first + t), rows = first_row(p, first + t + 1) - row;
+        tile.prefetch = tile.panel + (tiles == 1 ? PREFETCH_BYTES : bytes + t * bytes / tiles);
+        run_tile(&tile, rows, weight->storage, in_pairs(p));
+        write_sums(&p->linear, sums, row, rows, panel);
+        tile.x += rows * words;
+    }
+}
+
+void multiply(Product *products, int64_t count) {
+    static uint64_t jobs;
+    int64_t tasks = 0;
+    for (Product *p = products; p < products + count; p++) {
+        int64_t tile_bytes = TILE_ROWS * max(words_per_row(p), 1) * sizeof(Word);
+        p->tiles = ceil_div(p->rows, TILE_ROWS);
+        p->blocks = ceil_div(p->tiles, max(BLOCK_BYTES / tile_bytes, MIN_BLOCK_TILES));
+        p->first_task = tasks;
+        tasks += p->blocks * panel_count(&p->linear.weight);
+    }
+    parallel_for(tasks, run_task, &(Job){products, count, ++jobs});
+}
+
+void linear(const Linear *l, int64_t rows) { multiply(&(Product){.linear = *l, .rows = rows}, 1); }

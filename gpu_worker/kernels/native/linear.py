@@ -1,0 +1,87 @@
+"""Linear layers and experts over packed weights. `csrc/matmul.h` describes the layout."""
+
+import torch
+from torch import Tensor
+
+from gpu_worker.kernels.native.launcher import Launcher
+from gpu_worker.kernels.native.structs import DTYPES, Fields, fill, has_dense_rows
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """[rows, everything else], copied only if a row's elements are not consecutive."""
+    x = x.flatten(1)
+    return x if has_dense_rows(x) else x.contiguous()
+
+
+def pack(launcher: Launcher, weight: Tensor) -> Fields:
+    """A `PackedWeight`."""
+    weight = as_rows(weight)
+    outputs, inputs = weight.shape
+    storage = DTYPES.index(_narrowest(launcher, weight))
+    packed = {"panels": None, "storage": storage, "outputs": outputs, "inputs": inputs}
+    panels = {"panels": launcher.allocate_panels(packed)}
+    launcher.launch("pack", outputs, weight=weight, packed=packed | panels)
+    return packed | panels
+
+
+def _narrowest(launcher: Launcher, weight: Tensor) -> torch.dtype:
+    """Float32 weights mostly come from a 16-bit checkpoint, and half the bytes load faster."""
+    if weight.dtype != torch.float32:
+        return weight.dtype
+    inexact = torch.zeros(1, dtype=torch.int32)
+    launcher.launch("check_storage", len(weight), weight=weight, inexact=inexact)
+    exact = [dtype for code, dtype in enumerate(DTYPES) if not int(inexact) >> code & 1]
+    return min(exact, key=lambda dtype: dtype.itemsize)
+
+
+class PackedLinear:
+    def __init__(
+        self, launcher: Launcher, weight: Fields, bias: Tensor | None, dtype: torch.dtype
+    ) -> None:
+        self.weight = weight
+        self._launcher = launcher
+        self._bias = None if bias is None else bias.float().contiguous()
+        self._dtype = dtype
+
+    def __call__(self, x: Tensor, /) -> Tensor:
+        _require_inputs(x, self.weight["inputs"])
+        out = self._launcher.empty(len(x), self.weight["outputs"], self._dtype)
+        self._launcher.launch(
+            "linear", len(x), x=as_rows(x), weight=self.weight, bias=self._bias, out=out
+        )
+        return out
+
+
+class PackedExperts:
+    def __init__(
+        self, launcher: Launcher, gate_up: list[Fields], down: list[Fields], first: int
+    ) -> None:
+        self._launcher = launcher
+        self._panels: list[Tensor] = []  # kept alive, for the tables hold only their addresses
+        self._weights = {"first": first, "count": len(down)}
+        self._tables = {"gate_up": self._table(gate_up), "down": self._table(down)}
+
+    def _table(self, weights: list[Fields]) -> Tensor:
+        """A C array of `PackedWeight`."""
+        structs = [bytes(fill("PackedWeight", each, self._panels)) for each in weights]
+        return torch.tensor(list(b"".join(structs)), dtype=torch.uint8)
+
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, /) -> Tensor:
+        out = self._launcher.empty(len(x), x.shape[1], x.dtype)
+        self._launcher.launch(
+            "experts",
+            len(x),
+            x=as_rows(x),
+            ids=ids.int().contiguous(),
+            weights=weights.float().contiguous(),
+            top_k=ids.shape[1],
+            out=out,
+            **self._weights,
+            **self._tables,
+        )
+        return out
+
+
+def _require_inputs(x: Tensor, inputs: int) -> None:
+    if x.shape[1:] != (inputs,):
+        raise ValueError(f"This layer takes [tokens, {inputs}], not {list(x.shape)}")

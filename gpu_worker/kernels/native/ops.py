@@ -1,0 +1,183 @@
+"""`Ops` on a CPU. Each method allocates its result and launches one kernel of `csrc/`."""
+
+import torch
+from torch import Tensor
+
+from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.native.build import choose_instruction_set, load_library
+from gpu_worker.kernels.native.launcher import Launcher
+from gpu_worker.kernels.native.linear import PackedExperts, PackedLinear, as_rows, pack
+from gpu_worker.kernels.native.structs import DTYPES, Fields
+from gpu_worker.kernels.ops import AttentionSpec, HeadNorm, KVCache, SamplingMetadata
+
+
+class NativeOps:
+    """For one instruction set, a row's result has the same bits in any batch, on any threads."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self.launcher = launcher
+        self._launch, self._empty = launcher.launch, launcher.empty
+
+    @staticmethod
+    def build(threads: int, instruction_set: str | None = None) -> "NativeOps":
+        """Raises `NativeUnavailable` if the kernels cannot be compiled or loaded."""
+        library = load_library(instruction_set or choose_instruction_set())
+        return NativeOps(Launcher(library, threads))
+
+    def view_cache(self, memory: Tensor, block_size: int, kv_heads: int, head_dim: int) -> KVCache:
+        keys, values = memory.chunk(2, dim=1)
+        return KVCache(
+            keys.unflatten(1, (kv_heads, head_dim, block_size)).transpose(2, 3),
+            values.unflatten(1, (kv_heads, block_size, head_dim)),
+        )
+
+    def prepare_linear(
+        self, weight: Tensor, bias: Tensor | None = None, wide: bool = False
+    ) -> PackedLinear:
+        packed = pack(self.launcher, weight)
+        return PackedLinear(self.launcher, packed, bias, torch.float32 if wide else weight.dtype)
+
+    def prepare_experts(
+        self, gate_up: Tensor, down: Tensor, first_expert: int = 0
+    ) -> PackedExperts:
+        return PackedExperts(
+            self.launcher,
+            [pack(self.launcher, each) for each in gate_up],
+            [pack(self.launcher, each) for each in down],
+            first_expert,
+        )
+
+    def route(self, scores: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        if not 0 < top_k <= scores.shape[1]:
+            raise ValueError(f"Cannot choose {top_k} of {scores.shape[1]} experts")
+        ids = self._empty(len(scores), top_k, torch.int32)
+        weights = self._empty(len(scores), top_k, torch.float32)
+        choice = {"top_k": top_k, "renormalize": renormalize}
+        self._launch("route", len(ids), scores=as_rows(scores), ids=ids, weights=weights, **choice)
+        return ids, weights
+
+    def embed(self, table: Tensor, token_ids: Tensor, first: int | None = None) -> Tensor:
+        out, ids = self._empty(len(token_ids), table.shape[1], table.dtype), token_ids.int()
+        self._launch(
+            "embed", len(out), table=table, first=first or 0, count=len(table), ids=ids, out=out
+        )
+        return out
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        self._launch("scale_add", len(x), x=x, factor=factor, y=None, out=x)
+        return x
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        out = self._empty(len(x), x.shape[1], x.dtype)
+        self._launch("scale_add", len(x), x=as_rows(x), factor=1, y=as_rows(y), out=out)
+        return out
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        x, out = as_rows(x), self._empty(len(x), x.shape[1], x.dtype)
+        total = x if residual is None else self._empty(len(x), x.shape[1], x.dtype)
+        self._launch(
+            "rms_norm", len(x), x=x, residual=residual, weight=weight, eps=eps, total=total, out=out
+        )
+        return out, total
+
+    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
+        out = self._empty(len(gate_up), gate_up.shape[1] // 2, gate_up.dtype)
+        self._launch("silu_and_mul", len(out), gate_up=as_rows(gate_up), out=out)
+        return out
+
+    def rope_and_store(
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        cache: KVCache,
+        batch: ForwardBatch,
+        norm: HeadNorm | None = None,
+    ) -> Tensor:
+        qkv, (_, kv_heads, _, key_dim) = as_rows(qkv), cache.keys.shape
+        widths = [kv_heads * key_dim, kv_heads * cache.values.shape[3]]
+        queries, keys, values = qkv.split_with_sizes([qkv.shape[1] - sum(widths), *widths], dim=1)
+        self._launch(
+            "rope_and_store",
+            len(qkv),
+            qkv=qkv,
+            cos_sin=cos_sin,
+            query_norm=norm.query_weight if norm else None,
+            key_norm=norm.key_weight if norm else None,
+            eps=norm.eps if norm else 0,
+            positions=batch.positions,
+            store=_store_fields(keys, values, cache, batch),
+        )
+        return queries.unflatten(1, (-1, key_dim))
+
+    def store(self, keys: Tensor, values: Tensor, cache: KVCache, batch: ForwardBatch) -> None:
+        fields = _store_fields(as_rows(keys), as_rows(values), cache, batch)
+        self._launch("store", len(keys), **fields)
+
+    def attention(
+        self, queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
+    ) -> Tensor:
+        (tokens, heads, _), value_dim = queries.shape, cache.values.shape[3]
+        out = self._empty(tokens, heads * value_dim, queries.dtype)
+        self._launch(
+            "attention",
+            tokens,
+            queries=as_rows(queries),
+            cache=_cache_fields(cache, queries.dtype),
+            requests=len(batch.seq_lens),
+            query_start_loc=batch.query_start_loc,
+            seq_lens=batch.seq_lens,
+            block_tables=batch.block_tables,
+            block_table_stride=batch.block_tables.stride(0),
+            scale=spec.scale,
+            window=spec.window or 0,
+            softcap=spec.softcap or 0,
+            out=out,
+        )
+        return out.unflatten(1, (heads, value_dim))
+
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
+        token_ids = torch.empty(len(logits), dtype=torch.int32)
+        self._launch("sample", len(logits), **_sample_fields(logits, metadata, token_ids))
+        return token_ids
+
+    def cutoffs(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
+        """The lowest logit that `sample` would keep in each row."""
+        lowest, fields = torch.empty(len(logits)), _sample_fields(logits, metadata, None)
+        self._launch("cutoffs", len(logits), sample=fields, lowest=lowest)
+        return lowest
+
+
+def _cache_fields(cache: KVCache, dtype: torch.dtype) -> Fields:
+    _, kv_heads, block_size, key_dim = cache.keys.shape
+    if block_size & (block_size - 1) or cache.keys.dtype != dtype:
+        raise ValueError(f"The cache must hold {dtype} in blocks whose size is a power of two")
+    if not (cache.keys[0].mT.is_contiguous() and cache.values[0].is_contiguous()):
+        raise ValueError("The cache must be laid out by this backend's view_cache")
+    return {
+        "keys": cache.keys,
+        "values": cache.values,
+        "dtype": DTYPES.index(dtype),
+        "block_stride": cache.keys.stride(0),
+        "kv_heads": kv_heads,
+        "block_size": block_size,
+        "key_dim": key_dim,
+        "value_dim": cache.values.shape[3],
+    }
+
+
+def _store_fields(keys: Tensor, values: Tensor, cache: KVCache, batch: ForwardBatch) -> Fields:
+    fields = _cache_fields(cache, keys.dtype)
+    return {"keys": keys, "values": values, "cache": fields, "slot_mapping": batch.slot_mapping}
+
+
+def _sample_fields(logits: Tensor, metadata: SamplingMetadata, token_ids: Tensor | None) -> Fields:
+    names = ("temperatures", "top_ks", "top_ps", "min_ps", "seeds", "choices")
+    settings = {name: getattr(metadata, name).contiguous() for name in names}
+    return {
+        "logits": as_rows(logits.float()),
+        "settings": settings,
+        "positions": metadata.positions.contiguous(),
+        "token_ids": token_ids,
+    }

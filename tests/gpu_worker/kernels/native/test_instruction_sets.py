@@ -1,0 +1,195 @@
+"""Every native kernel against its twin on odd sizes, in every build that can run here."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from gpu_worker.kernels import reference
+from gpu_worker.kernels.native.build import INSTRUCTION_SETS, supported_instruction_sets
+from gpu_worker.kernels.native.ops import NativeOps
+from gpu_worker.kernels.ops import AttentionSpec, HeadNorm
+from tests.support import remote_kernels
+from tests.support.paged import FAR_BLOCK, make_batch, make_metadata
+
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}
+REMOTE = ["arm", *(f"sanitized-{name}" for name in INSTRUCTION_SETS)]
+BUILDS = [*INSTRUCTION_SETS, *(pytest.param(name, marks=pytest.mark.slow) for name in REMOTE)]
+
+
+@pytest.fixture(scope="module", params=BUILDS)
+def ops(request, tmp_path_factory):
+    kind, _, name = request.param.rpartition("-")
+    if name != "arm" and name not in supported_instruction_sets():
+        pytest.skip(f"this processor has no {name}")
+    if request.param in INSTRUCTION_SETS:
+        yield NativeOps.build(threads=3, instruction_set=name)
+        return
+    folder = tmp_path_factory.mktemp(request.param)
+    remote = remote_kernels.sanitized(folder, name) if kind else remote_kernels.on_arm(folder)
+    with remote as launcher:
+        yield NativeOps(launcher)
+
+
+@pytest.fixture(params=TOLERANCES, ids=["f32", "f16", "bf16"])
+def dtype(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+def noise(*shape, dtype, scale=1.0):
+    """Rows with NaN on either side."""
+    padded = torch.full((*shape[:-1], shape[-1] + 4), torch.nan, dtype=dtype)
+    return padded[..., 1:-3].copy_(torch.randn(shape) * scale)
+
+
+def assert_close(actual, expected, dtype=None):
+    tolerance = TOLERANCES[dtype or expected.dtype]
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def nan_cache(ops, batch, kv_heads, dim, dtype, block_size):
+    blocks, width = (
+        int((batch.block_tables != FAR_BLOCK).sum()) + 2,
+        2 * kv_heads * dim * block_size,
+    )
+    pool = torch.full((blocks, dim + width), torch.nan, dtype=dtype)
+    return ops.view_cache(pool[:, dim:], block_size, kv_heads, dim)
+
+
+def fill_visible(cache, batch, window):
+    """Writes what some token of the batch sees, and spoils the block table behind that."""
+    size, lens = cache.block_size, batch.query_start_loc.diff().tolist()
+    for table, context, new in zip(batch.block_tables, batch.seq_lens.tolist(), lens, strict=True):
+        first = max(context - new + 1 - (window or context), 0)
+        seen = torch.arange(first, context)
+        for stored in (cache.keys, cache.values):
+            values = torch.randn(len(seen), cache.kv_heads, cache.head_dim)
+            stored[table[seen // size], :, seen % size] = values.to(stored.dtype)
+        table[: first // size] = FAR_BLOCK
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 45), (67, 130), (9, 2101)])
+def test_linear(ops, dtype, outputs, inputs):
+    weight = noise(outputs, inputs, dtype=dtype, scale=inputs**-0.5)
+    bias, x = noise(outputs, dtype=dtype), noise(61, inputs, dtype=dtype)
+    linear = ops.prepare_linear(weight, bias)
+    everything = linear(x)
+    assert_close(everything, reference.linear(x, weight, bias))
+    for rows in range(14):
+        assert torch.equal(linear(x[5 : 5 + rows]), everything[5 : 5 + rows])
+
+
+@pytest.mark.parametrize(
+    ("stored", "size"), [(torch.bfloat16, 2), (torch.float16, 2), (torch.float32, 4)], ids=str
+)
+def test_float32_weights_are_kept_as_narrow_as_is_exact(ops, stored, size):
+    weight = torch.randn(64, 96).to(stored).float()
+    weight[0, :2] = torch.tensor([2.0**-24, 65280])  # float16's least, and near its most
+    linear = ops.prepare_linear(weight)
+    assert len(linear.weight["panels"]) == size * weight.numel()
+    assert torch.equal(linear(torch.eye(96)), weight.T)
+
+
+def test_one_inexact_weight_keeps_the_matrix_wide(ops):
+    weight = torch.ones(300, 70)
+    weight[-1, -1] += 2**-20
+    assert torch.equal(ops.prepare_linear(weight)(torch.eye(70)), weight.T)
+
+
+def test_a_wide_product_is_not_rounded(ops, dtype):
+    weight, x = noise(35, 50, dtype=dtype), noise(3, 50, dtype=dtype)
+    assert_close(ops.prepare_linear(weight, wide=True)(x), x.float() @ weight.float().T)
+
+
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16], ids=str)
+def test_conversions_round_as_pytorch_does(ops, narrow):
+    every = torch.arange(-(2**15), 2**15).short().view(narrow).view(256, 256)
+    if narrow == torch.bfloat16:  # AVX-512 takes its subnormals, below 1e-38, for zero
+        every = every.masked_fill(every.abs() < 2.0**-125, 0)
+    for factor in (1, 0.75, 1.5):
+        scaled, expected = ops.scale(every.clone(), factor), (every.float() * factor).to(narrow)
+        torch.testing.assert_close(scaled, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("width", [1, 19, 4099])
+def test_row_kernels(ops, dtype, width):
+    x, y, weight = (noise(*shape, width, dtype=dtype) for shape in [(7,), (7,), ()])
+    for residual in (None, y):
+        expected = reference.rms_norm(x, weight, 0.01, residual)
+        for pair in zip(ops.rms_norm(x, weight, 0.01, residual), expected, strict=True):
+            assert_close(*pair)
+    gate_up = noise(7, 2 * width, dtype=dtype, scale=5)
+    gate_up[:2, 0] = torch.tensor([-200, 200])
+    assert_close(ops.silu_and_mul(gate_up), reference.silu_and_mul(gate_up))
+    assert torch.equal(ops.add(x, y), x + y)
+    ids = torch.tensor([2, 3, 9, 10, 5], dtype=torch.int32)
+    assert torch.equal(ops.embed(x, ids, 3), reference.embed(x, ids, 3))
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+@pytest.mark.parametrize(("tokens", "count", "top_k"), [(1, 1, 1), (13, 19, 3), (1030, 3, 2)])
+def test_routing_and_experts(ops, dtype, tokens, count, top_k, renormalize):
+    scores = (torch.rand(tokens, count).argsort() / 4).to(dtype)  # no ties
+    ids, weights = ops.route(scores, top_k, renormalize)
+    expected_ids, expected_weights = reference.route(scores, top_k, renormalize)
+    assert torch.equal(ids.long(), expected_ids)
+    assert_close(weights, expected_weights)
+
+    first, x = count // 3, noise(tokens, 21, dtype=dtype)
+    gate_up = noise(count - first, 2 * 11, 21, dtype=dtype, scale=0.2)
+    down = noise(count - first, 21, 11, dtype=dtype, scale=0.3)
+    experts = ops.prepare_experts(gate_up, down, first)
+    out = experts(x, ids, weights)
+    assert_close(out, reference.experts(x, ids, weights, gate_up, down, first))
+    assert torch.equal(experts(x[-1:], ids[-1:], weights[-1:]), out[-1:])
+
+
+@pytest.mark.parametrize(("dim", "block_size", "normed"), [(2, 1, False), (38, 4, True)])
+def test_rope_and_store(ops, dtype, dim, block_size, normed):
+    batch = make_batch([(1, 9), (1, 0)], [(5, 7)], block_size=block_size)
+    cache, expected_cache = (nan_cache(ops, batch, 3, dim, dtype, block_size) for _ in range(2))
+    qkv, cos_sin = noise(7, 15 * dim, dtype=dtype), torch.randn(9, dim).clamp(-1, 1)
+    norm = HeadNorm(*noise(2, dim, dtype=dtype), eps=0.01) if normed else None
+    expected = reference.rope_and_store(qkv.contiguous(), cos_sin, expected_cache, batch, norm)
+    assert_close(ops.rope_and_store(qkv, cos_sin, cache, batch, norm), expected)
+    assert_close(cache.keys, expected_cache.keys)
+    assert_close(cache.values, expected_cache.values)
+
+
+@pytest.mark.parametrize("case", range(12))
+def test_attention(ops, dtype, case):
+    pick = random.Random(case).choice
+    dim, block_size = [2, 22, 64, 80][case % 4], [1, 2, 8, 16, 32, 256][case % 6]
+    kv_heads, group = pick([1, 2]), pick([1, 3, 7])
+    spec = AttentionSpec(dim**-0.5, pick([None, None, 1, 38, 141]), pick([None, 3.0]))
+    decodes, prefills = [(1, 1), (3, 129), (1, 0), (1, 301)], [(7, 7), (41, 270)]
+    batch = make_batch(decodes, prefills, block_size=block_size)
+    cache = nan_cache(ops, batch, kv_heads, dim, dtype, block_size)
+    fill_visible(cache, batch, spec.window)
+    queries = noise(54, kv_heads * group * dim, dtype=dtype).unflatten(1, (-1, dim))
+    out = ops.attention(queries, cache, batch, spec)
+    assert out.isfinite().all()
+    assert_close(out, reference.attention(queries, cache, batch, spec))
+
+    # Alone, a token's chunks are divided among the threads, and it must get the same bits.
+    for behind in (0, 13, 14, 40):
+        token = slice(53 - behind, 54 - behind)
+        alone = replace(make_batch([(1, 270 - behind)]), block_tables=batch.block_tables[-1:])
+        assert torch.equal(ops.attention(queries[token], cache, alone, spec), out[token])
+
+
+@pytest.mark.parametrize("vocabulary", [1, 19, 1003])
+def test_sampling(ops, vocabulary):
+    torch.manual_seed(0)
+    settings = torch.cartesian_prod(
+        *map(torch.tensor, [(0, 0.7, 4), (0.0, 1, 7, 900), (1, 0.9, 0.2), (0, 0.1)])
+    )
+    temperatures, top_ks, top_ps, min_ps = settings.T.tolist()
+    metadata = make_metadata(
+        len(settings), temperatures=temperatures, top_ks=top_ks, top_ps=top_ps, min_ps=min_ps
+    )
+    logits = noise(len(settings), vocabulary, dtype=torch.float32, scale=3)
+    logits[:, 1::7] = -torch.inf
+    assert torch.equal(ops.sample(logits, metadata), reference.sample(logits, metadata))
