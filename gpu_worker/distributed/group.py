@@ -7,11 +7,14 @@ neighbours, so they land on one machine:
     stage 1:  4 5 6 7      a column hands hidden states down, once a step
 """
 
+import functools
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from gpu_worker.kernels.host_call import on_host
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,17 +51,27 @@ class Group:
 
     def all_reduce(self, partial: Tensor) -> Tensor:
         """Add up the tensor group's partial results, in place."""
-        if self.tp_size > 1:
-            dist.all_reduce(partial, group=self.tp_group)
-        return partial
+        return partial if self.tp_size == 1 else on_host(self._sum, partial)
 
     def all_gather(self, columns: Tensor) -> Tensor:
-        """Put the tensor group's [rows, n] side by side, as [rows, tensor_size * n]."""
+        """Put the tensor group's [rows, n] side by side, as [rows, tp_size * n]."""
         if self.tp_size == 1:
             return columns
-        parts = [torch.empty_like(columns) for _ in range(self.tp_size)]
-        dist.all_gather(parts, columns.contiguous(), group=self.tp_group)
-        return torch.cat(parts, dim=1)
+        width = self.tp_size * columns.shape[1]
+        return on_host(lambda own: torch.cat(self._gather(own), dim=1), columns, width)
+
+    def _sum(self, partial: Tensor) -> Tensor:
+        if partial.is_cpu and self.tp_size > 2:
+            # A ring starts each element's sum at a rank that depends on the size of the batch.
+            # Adding in rank order keeps a row's bits the same in any batch.
+            return partial.copy_(functools.reduce(torch.add, self._gather(partial)))
+        dist.all_reduce(partial, group=self.tp_group)
+        return partial
+
+    def _gather(self, own: Tensor) -> list[Tensor]:
+        parts = [torch.empty_like(own) for _ in range(self.tp_size)]
+        dist.all_gather(parts, own.contiguous(), group=self.tp_group)
+        return parts
 
     def send(self, tensor: Tensor) -> "dist.Work":
         """Start passing a tensor to the next stage. It must not change until the work is done."""

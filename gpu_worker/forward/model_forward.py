@@ -1,6 +1,6 @@
 """A model with its KV pool: give it a layout, and it returns hidden states."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -14,9 +14,12 @@ from gpu_worker.forward.cuda_graph import (
     decode_shapes,
     launch_bound_tokens,
 )
+from gpu_worker.forward.native_replay import NativeReplay
+from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.models.model import ForwardOutput, Model
-from gpu_worker.platform.copies import to_device
+from gpu_worker.platform.copies import Array, to_device
 
 
 class ModelForward:
@@ -34,6 +37,7 @@ class ModelForward:
         self._dtype = dtype
         self._aux_layers = aux_layers
         self._graphs: GraphRunner | None = None
+        self.replay: NativeReplay | None = None
 
     def capture(
         self, record: GraphCapture, max_width: int, budget: int, mixed: bool = True
@@ -51,12 +55,27 @@ class ModelForward:
         incoming = None if self.model.first_stage else self.blank_hidden(max(shapes).tokens)
         self._graphs = GraphRunner(self._request_table, self._compute, record, shapes, incoming)
 
+    def record(
+        self, ops: NativeOps, settings: Mapping[str, Array], max_width: int, budget: int
+    ) -> None:
+        """On a CPU, record the one step that serves every batch. `settings` are the sampler's."""
+        if not self.model.capturable:
+            return
+        incoming = None if self.model.first_stage else self.blank_hidden(budget)
+        replay = NativeReplay(ops, self._request_table, self._forward, budget, incoming)
+        if self.model.last_stage:
+            samples = min(self._request_table.count * max_width, budget)
+            replay.add_sampling(self.model.logits, settings, samples)
+        self.replay = replay
+
     def blank_hidden(self, tokens: int) -> Tensor:
         shape = (tokens, self.model.hidden_size)
         return torch.zeros(shape, dtype=self._dtype, device=self._request_table.device)
 
     def run(self, layout: Layout, incoming: Tensor | None = None) -> ForwardOutput:
         """The next run may overwrite its tensors."""
+        if self.replay:
+            return self.replay.run(layout, incoming)
         if self._graphs and (shape := self._graphs.shape_for(layout)):
             return self._graphs.replay(shape, layout, incoming)
         indices = to_device(layout.indices(self._request_table), self._request_table.device)
@@ -65,5 +84,7 @@ class ModelForward:
     def _compute(
         self, layout: Layout, indices: Sequence[Tensor], incoming: Tensor | None
     ) -> ForwardOutput:
-        batch = build_batch(self._request_table, layout, indices)
+        return self._forward(build_batch(self._request_table, layout, indices), incoming)
+
+    def _forward(self, batch: ForwardBatch, incoming: Tensor | None) -> ForwardOutput:
         return self.model.forward(batch, self.pool.caches, incoming, self._aux_layers)

@@ -49,4 +49,4 @@ class LMHead:
         logits = self.project(hidden)
         if self.config.logit_scale != 1:
             logits = self.ops.scale(logits, self.config.logit_scale)
-        return self.group.all_gather(logits)[:, : self.config.vocab_size].contiguous()
+        return self.group.all_gather(logits)[:, : self.config.vocab_size]

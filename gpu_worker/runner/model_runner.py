@@ -2,6 +2,7 @@
 
 A step is `forward`, then `sample`. Both only queue work on the device and read nothing back, so
 the next step can be launched while this one runs. The one exception is sampling under a grammar.
+On a CPU one native call usually does both, and `sample` only finds the tokens already chosen.
 
 In a pipeline every stage runs `forward`, the last one samples, and the others `absorb` its result.
 """
@@ -18,8 +19,9 @@ from gpu_worker.batch.request_table import RequestTable, RowState
 from gpu_worker.batch.step_inputs import StepInputs
 from gpu_worker.forward.cuda_graph import GraphCapture
 from gpu_worker.forward.model_forward import ModelForward
+from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.models.model import ForwardOutput
-from gpu_worker.platform.copies import Event, to_device, to_host
+from gpu_worker.platform.copies import Array, Event, to_device, to_host
 from gpu_worker.platform.device import make_current
 from gpu_worker.runner.async_output import AsyncOutput, Timeline
 from gpu_worker.sampling.grammar_bitmask import GrammarCompiler, GrammarMasks, NewestTokens
@@ -40,6 +42,7 @@ class ForwardPass:
     number: int
     inputs: StepInputs
     output: ForwardOutput
+    token_ids: Array | None  # by sample, if a native replay has chosen them
     drafts: Drafts | None
     newest: NewestTokens | None
     timeline: Timeline
@@ -93,14 +96,11 @@ class ModelRunner:
         inputs = StepInputs(plan, drafts.places if drafts else plan.drafts, request_table)
         newest = self._masks.fetch_newest(inputs)
 
-        if not len(plan.rows):  # it only releases rows
-            output = ForwardOutput(self.model_forward.blank_hidden(0))
-        elif receive:
+        incoming = None
+        if receive and len(plan.rows):
             receive(incoming := self.model_forward.blank_hidden(inputs.layout.num_tokens))
             start = drafted = Event(incoming.device)  # waiting for the stage before is idle time
-            output = self.model_forward.run(inputs.layout, incoming)
-        else:
-            output = self.model_forward.run(inputs.layout)
+        output, token_ids = self._run_model(inputs, incoming, masked=newest is not None)
         request_table.advance(inputs.rows, inputs.counts, inputs.drafts)
 
         timeline = Timeline(self._last_end, start, drafted, end=drafted)
@@ -111,12 +111,26 @@ class ModelRunner:
             number=plan.number,
             inputs=inputs,
             output=output,
+            token_ids=token_ids,
             drafts=drafts,
             newest=newest,
             timeline=timeline,
         )
 
+    def _run_model(
+        self, inputs: StepInputs, incoming: Tensor | None, masked: bool
+    ) -> tuple[ForwardOutput, Array | None]:
+        """A native replay goes on to choose the tokens, unless the host must see the logits."""
+        model_forward, rows = self.model_forward, inputs.rows
+        if not len(rows):  # the plan only releases rows
+            return ForwardOutput(model_forward.blank_hidden(0)), None
+        replay = model_forward.replay if model_forward.model.last_stage else None
+        if not replay or masked or self._logprobs.wanted(rows) or self._sampler.has_biases(rows):
+            return model_forward.run(inputs.layout, incoming), None
+        return replay.run_and_choose(inputs.layout, incoming, inputs.sampled_tokens())
+
     def _apply(self, plan: Plan) -> None:
+        _check_ids(plan, self.spec)
         self.request_table.apply(plan)
         self.speculator.track(plan)
         for part in self._row_states:
@@ -151,6 +165,9 @@ class ModelRunner:
         return output
 
     def _choose_tokens(self, forward: ForwardPass, output: AsyncOutput) -> Tensor:
+        if forward.token_ids is not None:
+            output.token_ids = forward.token_ids
+            return torch.from_numpy(forward.token_ids)
         inputs, logits = forward.inputs, self._logits(forward)
         distributions = self._logprobs.keep(logits, inputs)
         if forward.newest:
@@ -202,6 +219,13 @@ class ModelRunner:
         )
         self.speculator.capture(record)
 
+    @torch.inference_mode()
+    def record(self, ops: NativeOps) -> None:
+        """`capture` for a CPU: record the native calls that every step will replay from now on."""
+        width, budget = 1 + self.spec.spec_tokens, self.spec.max_num_batched_tokens
+        self.model_forward.record(ops, self._sampler.settings, width, budget)
+        self.speculator.record(ops)
+
     def check(self) -> None:
         """One rank has no peer to lose, so it cannot break while idle."""
 
@@ -221,3 +245,12 @@ class ModelRunner:
             self._row_states,
         )
         torch.cuda.empty_cache()
+
+
+def _check_ids(plan: Plan, spec: ReplicaSpec) -> None:
+    """Kernels use these as addresses, unchecked."""
+    limits = [(plan.block_ids, spec.num_blocks, "block")]
+    limits += [(new.token_ids, spec.model.vocab_size, "token") for new in plan.new_requests]
+    for ids, limit, kind in limits:
+        if len(ids) and not 0 <= ids.min() <= ids.max() < limit:
+            raise ValueError(f"Plan {plan.number} holds a {kind} id that is not below {limit}")

@@ -61,6 +61,10 @@ class LogprobsReporter:
     def release(self, row: int) -> None:
         self._for_output[row] = self._for_prompt[row] = _UNWANTED
 
+    def wanted(self, rows: Array) -> bool:
+        """Whether any of them asks for the logprobs of its output."""
+        return bool((self._for_output[rows] != _UNWANTED).any())
+
     def keep(self, logits: Tensor, inputs: StepInputs) -> Distributions | None:
         alternatives: Array = self._for_output[inputs.rows]
         asking = (alternatives != _UNWANTED) & (inputs.samples > 0)

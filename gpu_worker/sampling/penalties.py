@@ -34,13 +34,13 @@ class Penalties:
         self._request_table = request_table
         self._biases: dict[int, _Biases] = {}
         self._biased_until = np.zeros(request_table.count, np.int32)
-        self._strengths = np.zeros((request_table.count, 3), np.float32)
+        self.strengths = np.zeros((request_table.count, 3), np.float32)
         self._penalised = np.zeros(request_table.count, np.bool_)
 
     def admit(self, new_request: NewRequest) -> None:
         row, s = new_request.row, new_request.sampling
         strengths = (s.repetition_penalty, s.frequency_penalty, s.presence_penalty)
-        self._strengths[row] = strengths
+        self.strengths[row] = strengths
         self._penalised[row] = strengths != (1, 0, 0)
 
         biases = [(token, bias, _FOREVER) for token, bias in s.logit_bias.items()]
@@ -57,9 +57,13 @@ class Penalties:
     def release(self, row: int) -> None:
         self._biases.pop(row, None)
 
+    def biased(self, rows: Array) -> Array:
+        due: Array = self._biased_until[rows] > self._request_table.min_computed[rows]
+        return due
+
     def apply(self, logits: Tensor, rows: Array, offsets: Array, positions: Tensor) -> None:
         """Adjust [samples, vocabulary] logits in place, for the tokens due at `positions`."""
-        biased = np.flatnonzero(self._biased_until[rows] > self._request_table.min_computed[rows])
+        biased = np.flatnonzero(self.biased(rows))
         if len(biased):
             self._add_biases(logits, biased, rows[biased], positions)
         penalised = np.flatnonzero(self._penalised[rows])
@@ -89,7 +93,7 @@ class Penalties:
         """Repetition counts the prompt and the output; frequency and presence, the output alone."""
         arrays = [chosen, host_rows, self._request_table.prompt_lens[host_rows]]
         samples, rows, prompt_lens, strengths = to_device(
-            [*arrays, self._strengths[host_rows]], logits.device
+            [*arrays, self.strengths[host_rows]], logits.device
         )
         repetition, frequency, presence = strengths.T[:, :, None]  # [samples, 1] each
         history = self._request_table.tokens[rows, :context].long()  # [samples, context]

@@ -19,16 +19,14 @@ from octavo_core.protocol.plan import NewRequest
 
 NO_TOKEN = -1
 
-_SETTINGS = np.dtype(
-    [
-        ("temperature", np.float32),
-        ("top_k", np.int32),
-        ("top_p", np.float32),
-        ("min_p", np.float32),
-        ("seed", np.int64),
-        ("choice", np.int32),
-    ]
-)
+_SETTINGS = {  # named as in `SamplingMetadata`
+    "temperatures": np.float32,
+    "top_ks": np.int32,
+    "top_ps": np.float32,
+    "min_ps": np.float32,
+    "seeds": np.int64,
+    "choices": np.int32,
+}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -43,7 +41,9 @@ class Sampler:
         self._request_table = request_table
         self._ops = ops
         self._vocab_size = vocab_size
-        self._settings = np.zeros(request_table.count, _SETTINGS)
+        self._settings = {
+            name: np.zeros(request_table.count, kind) for name, kind in _SETTINGS.items()
+        }
         self._truncates = np.zeros(request_table.count, np.bool_)
         self._penalties = Penalties(request_table)
 
@@ -51,13 +51,24 @@ class Sampler:
         s = new_request.sampling
         top_k = s.top_k if s.top_k < self._vocab_size else 0
         seed = (s.seed + 2**63) % 2**64 - 2**63
-        self._settings[new_request.row] = (s.temperature, top_k, s.top_p, s.min_p, seed, s.choice)
+        values = (s.temperature, top_k, s.top_p, s.min_p, seed, s.choice)
+        for column, value in zip(self._settings.values(), values, strict=True):
+            column[new_request.row] = value
         limited = top_k > 0 or s.top_p < 1 or s.min_p > 0
         self._truncates[new_request.row] = s.temperature > 0 and limited
         self._penalties.admit(new_request)
 
     def release(self, row: int) -> None:
         self._penalties.release(row)
+
+    @property
+    def settings(self) -> dict[str, Array]:
+        """The arrays, by row, from which a native replay does what `choose` does."""
+        return {**self._settings, "penalties": self._penalties.strengths}
+
+    def has_biases(self, rows: Array) -> bool:
+        """Whether `logit_bias` or `min_tokens` applies to any of them. Only `choose` adds those."""
+        return bool(self._penalties.biased(rows).any())
 
     def choose(self, logits: Tensor, rows: Array, offsets: Array) -> Tensor:
         """Fill the places at these offsets from each row's next input, and return their tokens.
@@ -74,26 +85,17 @@ class Sampler:
         return torch.where(sound, token_ids, NO_TOKEN)
 
     def _locate(self, host_rows: Array, host_offsets: Array) -> _SamplePositions:
-        settings = self._settings[host_rows]
-        arrays = [
-            host_rows.astype(np.int64),
-            host_offsets,
-            self._request_table.prompt_lens[host_rows],
-        ]
-        arrays += [settings[name] for name in _SETTINGS.names or ()]
-        rows, offsets, prompt_lens, temperatures, top_ks, top_ps, min_ps, seeds, choices = (
-            to_device(arrays, self._request_table.device)
+        settings = {name: column[host_rows] for name, column in self._settings.items()}
+        table = self._request_table
+        arrays = [host_rows.astype(np.int64), host_offsets, table.prompt_lens[host_rows]]
+        rows, offsets, prompt_lens, *columns = to_device(
+            [*arrays, *settings.values()], table.device
         )
-        positions = self._request_table.computed[rows] + offsets
+        positions = table.computed[rows] + offsets
         metadata = SamplingMetadata(
-            temperatures=temperatures,
-            top_ks=top_ks,
-            top_ps=top_ps,
-            min_ps=min_ps,
-            seeds=seeds,
-            choices=choices,
+            **dict(zip(settings, columns, strict=True)),
             positions=positions - prompt_lens,
-            any_random=bool(settings["temperature"].any()),
+            any_random=bool(settings["temperatures"].any()),
             any_truncated=bool(self._truncates[host_rows].any()),
         )
         return _SamplePositions(rows, positions, metadata)

@@ -20,6 +20,8 @@ from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.forward.cuda_graph import GraphCapture
 from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.host_call import on_host
+from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.ops import KVCache
 from gpu_worker.models.model import ForwardOutput, Model
 from gpu_worker.platform.copies import Array, to_device
@@ -54,11 +56,13 @@ class VocabPadded:
         hidden: Tensor | None = None,
         aux_layers: Sequence[int] = (),
     ) -> ForwardOutput:
-        batch.token_ids.clamp_(max=self._own_size - 1)
+        on_host(lambda token_ids: token_ids.clamp_(max=self._own_size - 1), batch.token_ids)
         return self._model.forward(batch, caches, hidden, aux_layers)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self._model.logits(hidden)
+        return on_host(self._pad, self._model.logits(hidden), self._wanted_size)
+
+    def _pad(self, logits: Tensor) -> Tensor:
         return F.pad(logits, (0, self._wanted_size - self._own_size), value=-torch.inf)
 
 
@@ -84,6 +88,10 @@ class ModelDrafter(Drafter):
 
     def capture(self, record: GraphCapture) -> None:
         self.model_forward.capture(record, 1 + SHORT_LAG, self._budget, mixed=False)
+
+    def record(self, ops: NativeOps) -> None:
+        budget = max(self._budget, self._request_table.count * (1 + SHORT_LAG))
+        self.model_forward.record(ops, self._sampler.settings, 1, budget)
 
     def track(self, plan: Plan) -> None:
         for new_request in plan.new_requests:
@@ -121,9 +129,12 @@ class ModelDrafter(Drafter):
         """Run the token at `depth` from each row's next input, and choose the one after it."""
         lags = self._lags[rows] * (depth == 0)
         layout = Layout.of(self._request_table, rows, depth - lags, 1 + lags, len(rows))
+        last_tokens, replay = np.cumsum(1 + lags) - 1, self.model_forward.replay
+        if replay and not self._sampler.has_biases(rows):
+            return torch.from_numpy(replay.run_and_choose(layout, None, last_tokens)[1])
         hidden = self.model_forward.run(layout).hidden
         if lags.any():
-            [last] = to_device([np.cumsum(1 + lags) - 1], hidden.device)
+            [last] = to_device([last_tokens], hidden.device)
             hidden = hidden[last]
         logits = self.model_forward.model.logits(hidden)
         return self._sampler.choose(logits, rows, np.full(len(rows), depth + 1, np.int32))

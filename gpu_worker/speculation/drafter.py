@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gpu_worker.batch.step_inputs import StepInputs
 from gpu_worker.forward.cuda_graph import GraphCapture
+from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.models.model import ForwardOutput
 from gpu_worker.platform.copies import Array
 from octavo_core.protocol.plan import Plan
@@ -42,3 +43,6 @@ class Drafter(ABC):
 
     def capture(self, record: GraphCapture) -> None:  # noqa: B027
         """Record whatever graphs it uses."""
+
+    def record(self, ops: NativeOps) -> None:  # noqa: B027
+        """The same on a CPU."""

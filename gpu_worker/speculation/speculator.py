@@ -17,6 +17,7 @@ from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.batch.step_inputs import StepInputs
 from gpu_worker.distributed.group import Group
 from gpu_worker.forward.cuda_graph import GraphCapture
+from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.models.model import ForwardOutput
 from gpu_worker.platform.copies import Array, to_device
 from gpu_worker.sampling.sampler import NO_TOKEN
@@ -51,6 +52,10 @@ class Speculator:
     def capture(self, record: GraphCapture) -> None:
         if self.drafter:
             self.drafter.capture(record)
+
+    def record(self, ops: NativeOps) -> None:
+        if self.drafter:
+            self.drafter.record(ops)
 
     def draft(self, plan: Plan, receive: Callable[[Tensor], None] | None) -> Drafts | None:
         """Write the plan's drafts into the request table, behind each row's next input."""

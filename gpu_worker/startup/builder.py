@@ -7,6 +7,7 @@ import torch
 
 from gpu_worker.distributed.group import Group
 from gpu_worker.forward.cuda_graph import CudaGraphCapture
+from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.platform.device import (
     choose_device,
     is_out_of_memory,
@@ -42,6 +43,8 @@ def load_runner(model: str, settings: WorkerSettings, group: Group) -> ModelRunn
         runner = parts.assemble(blocks, context)
         if on_gpu:
             _warm_up(runner, settings)
+        elif isinstance(parts.ops, NativeOps) and not settings.enforce_eager:
+            runner.record(parts.ops)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise

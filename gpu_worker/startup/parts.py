@@ -55,7 +55,7 @@ class RunnerParts:
         self._bundle = bundle_tokenizer(self.checkpoint.folder, settings.chat_template)
         self._tokenizer = Tokenizer(self._bundle) if self._bundle else None
         self._dtype = choose_dtype(settings, device, config.dtype)
-        self._ops = select_ops(device)
+        self.ops = select_ops(device)
         self._budget = settings.max_num_batched_tokens or DEFAULT_BUDGETS[device.type]
 
         # The draft model goes first, so that a mismatch is refused before the long wait.
@@ -72,9 +72,7 @@ class RunnerParts:
 
     def _load_target(self) -> tuple[_Loaded, tuple[KVGroupSpec, ...]]:
         settings, context = self.settings, self.context
-        model = load_model(
-            self.checkpoint, self._ops, self.device, self._dtype, self.group, context
-        )
+        model = load_model(self.checkpoint, self.ops, self.device, self._dtype, self.group, context)
         # A draft model finds its KV by the same block tables, and may read all of the context.
         keeps_all = settings.spec_model and settings.max_drafts
         groups = group_layers([None if keeps_all else each for each in model.windows], context)
@@ -87,7 +85,7 @@ class RunnerParts:
             return None
         draft = open_draft(self.settings.spec_model, self.settings, self._tokenizer)
         context = min(self.context, draft.config.max_context)
-        model = load_model(draft, self._ops, self.device, self._dtype, Group.single(), context)
+        model = load_model(draft, self.ops, self.device, self._dtype, Group.single(), context)
         specs = model.cache_specs
         layout = BlockLayout(specs, [0] * len(specs), self.settings.block_size)
         sizes = (draft.config.vocab_size, self.checkpoint.config.vocab_size)
@@ -101,10 +99,10 @@ class RunnerParts:
         table = RequestTable(
             spec.max_num_seqs, context, model.block_size, self.device, len(spec.kv_groups)
         )
-        sampler = Sampler(table, self._ops, model.vocab_size)
+        sampler = Sampler(table, self.ops, model.vocab_size)
 
         def forward_of(loaded: _Loaded, aux_layers: Sequence[int] = ()) -> ModelForward:
-            pool = KVPool(loaded.layout, blocks, self._ops, self.device)
+            pool = KVPool(loaded.layout, blocks, self.ops, self.device)
             return ModelForward(loaded.model, table, pool, self._dtype, aux_layers)
 
         drafter: Drafter | None = None

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from gpu_worker.kernels.host_call import on_host
 from gpu_worker.models.model import ForwardOutput
 from octavo_core.protocol.request import End, Sampling
 from tests.support.checkpoints import greedy
@@ -115,18 +116,24 @@ def test_a_stop_among_accepted_drafts_ends_tokens_and_logprobs_there(self_drafti
     assert (answer.token_ids, answer.end, len(answer.logprobs.chosen)) == (wanted, End.STOP, 4)
 
 
+@pytest.mark.parametrize("replayed", [False, True])
 def test_a_failure_behind_accepted_drafts_comes_where_plain_decoding_has_it(
-    self_drafting, tiny_reference, monkeypatch
+    self_drafting, tiny_reference, monkeypatch, replayed
 ):
     wanted = greedy(tiny_reference, [1, 2], 4)
     model = self_drafting.model_forward.model
     forward = model.forward
 
     def nan_from_position_five(batch, *rest):
-        hidden = forward(batch, *rest).hidden
-        return ForwardOutput(hidden.masked_fill(batch.positions[:, None] >= 5, torch.nan))
+        def spoil(hidden):
+            return hidden.masked_fill_(batch.positions[: len(hidden), None] >= 5, torch.nan)
+
+        return ForwardOutput(on_host(spoil, forward(batch, *rest).hidden))
 
     monkeypatch.setattr(model, "forward", nan_from_position_five)
+    monkeypatch.setattr(self_drafting.model_forward, "replay", None)
+    if replayed:
+        self_drafting.record(model.ops)
     for drafts in (0, 7):
         [answer] = Driver(self_drafting, drafts=[drafts]).generate(
             [[1, 2]], Sampling(max_tokens=15)
@@ -138,7 +145,7 @@ def test_a_failure_behind_accepted_drafts_comes_where_plain_decoding_has_it(
 def test_a_cpu_computes_no_place_for_a_draft_that_was_not_made(
     tiny_folder, monkeypatch, trims, tokens
 ):
-    runner, sizes = load(tiny_folder, spec_method="ngram"), []
+    runner, sizes = load(tiny_folder, spec_method="ngram", enforce_eager=True), []
     runner.speculator.trims = trims
     run = runner.model_forward.run
     monkeypatch.setattr(

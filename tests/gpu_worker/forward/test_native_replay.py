@@ -1,0 +1,124 @@
+from dataclasses import replace
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+import torch
+
+from gpu_worker.kernels.host_call import on_host
+from gpu_worker.kernels.native.ops import NativeOps
+from gpu_worker.kernels.native.recording import Buffers, NotReplayable, Recording, RowCount
+from gpu_worker.startup import warmup
+from octavo_core.protocol.request import Sampling
+from tests.support.driving import (
+    SCENARIOS,
+    Driver,
+    assert_same_answers,
+    each_alone,
+    forbid_eager_steps,
+    load,
+    mixed_requests,
+    poison,
+)
+
+
+@pytest.fixture(scope="module")
+def requests():
+    """Those that one native call serves: none has logprobs of its output, or a bias."""
+    prompts, samplings = mixed_requests()
+    return prompts, [replace(s, logprobs=None, logit_bias={}, min_tokens=0) for s in samplings]
+
+
+@pytest.fixture(scope="module")
+def eager_answers(tiny_folder, requests):
+    return each_alone(load(tiny_folder, enforce_eager=True), *requests)
+
+
+@pytest.fixture(scope="module")
+def runner(tiny_folder):
+    runner = load(tiny_folder, spec_model=str(tiny_folder))
+    forbid_eager_steps(runner)
+    runner._sampler.choose = Mock(side_effect=AssertionError("sampling left the native call"))
+    return runner
+
+
+@pytest.mark.parametrize("drafts", [[0], [3, 1]], ids=["plain", "drafts"])
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_samples_and_penalises_as_eager_steps_do(runner, requests, eager_answers, scenario, drafts):
+    poison(runner.model_forward)
+    answers = Driver(runner, drafts=drafts, **SCENARIOS[scenario]).generate(*requests)
+    assert_same_answers(answers, eager_answers)
+
+
+def test_a_step_is_one_native_call(runner, requests, monkeypatch):
+    launcher = runner.model_forward.model.ops.launcher
+    monkeypatch.setattr(launcher, "run", Mock(wraps=launcher.run))
+    driver = Driver(runner, drafts=[0])
+    driver.generate(requests[0][3:], requests[1][3:])
+    assert launcher.run.call_count == len(driver.results)
+
+
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [
+        ({"block_ids": np.array([256], np.int32)}, "block id"),
+        ({"block_ids": np.array([-1], np.int32)}, "block id"),
+        ({"counts": np.array([257], np.int32)}, "passes the context"),
+        ({"counts": np.array([513], np.int32)}, "more than its budget"),
+    ],
+)
+def test_a_plan_that_would_reach_outside_the_buffers_is_refused(tiny_runner, change, error):
+    plan = warmup._plan(tiny_runner.spec, Sampling(max_tokens=1), cached=[0], counts=[2])
+    with pytest.raises((ValueError, IndexError), match=error):
+        tiny_runner.launch(replace(plan, **change))
+
+
+def record(work, rows=8):
+    ops, count, x = NativeOps.build(threads=2), RowCount(rows), torch.ones(rows, 4)
+    recording = Recording(ops.launcher, Buffers())
+    with recording.record(count):
+        out = work(ops, x)
+    return recording.program(), count, out
+
+
+def test_a_host_call_sees_the_real_rows_between_two_runs_of_kernels():
+    def work(ops, x):
+        wider = on_host(lambda rows: rows.repeat(1, 2), ops.add(x, x)[:, 1:], columns=6)
+        return ops.scale(on_host(lambda rows: rows.add_(len(rows)), wider), 10)
+
+    replay, count, out = record(work)
+    for rows in (5, 3):
+        count.now.value = rows
+        replay()
+        assert out[:rows].tolist() == [[10 * (2 + rows)] * 6] * rows
+
+
+def test_a_buffer_is_reused_once_its_last_view_is_gone():
+    def work(ops, x):
+        view, addresses = ops.add(x, x)[:, :2], set()
+        for _ in range(20):
+            x = ops.add(x, x)
+            addresses.add(x.data_ptr())
+        return view, addresses
+
+    replay, count, (view, addresses) = record(work)
+    count.now.value = 8
+    replay()
+    assert len(addresses) == 2
+    assert view.tolist() == [[2, 2]] * 8
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda ops, x: x * 2,
+        lambda ops, x: x.mul_(2),
+        lambda ops, x: bool(x[0, 0]),
+        lambda ops, x: ops.add(x[:, ::2], x[:, ::2]),
+        lambda ops, x: ops.add(x[:3], x[:3]),
+    ],
+    ids=["arithmetic", "in place", "a branch", "a hidden copy", "some of the rows"],
+)
+def test_what_a_replay_would_leave_out_is_refused(work):
+    with pytest.raises(NotReplayable):
+        record(work)
