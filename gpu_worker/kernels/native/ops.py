@@ -27,8 +27,8 @@ class NativeOps:
     def view_cache(self, memory: Tensor, block_size: int, kv_heads: int, head_dim: int) -> KVCache:
         keys, values = memory.chunk(2, dim=1)
         return KVCache(
-            keys.unflatten(1, (kv_heads, head_dim, block_size)).transpose(2, 3),
-            values.unflatten(1, (kv_heads, block_size, head_dim)),
+            torch.unflatten(keys, 1, (kv_heads, head_dim, block_size)).transpose(2, 3),
+            torch.unflatten(values, 1, (kv_heads, block_size, head_dim)),
         )
 
     def prepare_linear(
@@ -109,7 +109,7 @@ class NativeOps:
             positions=batch.positions,
             store=_store_fields(keys, values, cache, batch),
         )
-        return queries.unflatten(1, (-1, key_dim))
+        return torch.unflatten(queries, 1, (-1, key_dim))
 
     def store(self, keys: Tensor, values: Tensor, cache: KVCache, batch: ForwardBatch) -> None:
         fields = _store_fields(as_rows(keys), as_rows(values), cache, batch)
@@ -135,7 +135,7 @@ class NativeOps:
             softcap=spec.softcap or 0,
             out=out,
         )
-        return out.unflatten(1, (heads, value_dim))
+        return torch.unflatten(out, 1, (heads, value_dim))
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
         token_ids = torch.empty(len(logits), dtype=torch.int32)
