@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from gpu_worker.platform.cgroup import cpu_quota
 from octavo_core.errors import StartupError
+from octavo_core.runtime.cgroup import cpu_quota
 from octavo_core.settings.worker import WorkerSettings
 
 

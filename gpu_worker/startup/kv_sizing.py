@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from gpu_worker.platform.cgroup import available_memory
 from octavo_core.errors import StartupError
 from octavo_core.protocol.replica import KVGroupSpec
+from octavo_core.runtime.cgroup import available_memory
 from octavo_core.settings.worker import WorkerSettings
 
 log = logging.getLogger(__name__)

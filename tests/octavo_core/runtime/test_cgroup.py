@@ -3,7 +3,7 @@ import math
 import psutil
 import pytest
 
-from gpu_worker.platform.cgroup import available_memory, cpu_quota
+from octavo_core.runtime.cgroup import available_memory, cpu_quota
 
 MB = 2**20
 VERSION_2 = {
