@@ -1,6 +1,5 @@
 """Reads a batch file one request at a time, however the file was saved."""
 
-import codecs
 import hashlib
 import json
 import re
@@ -15,13 +14,6 @@ ROUTES = ("/v1/chat/completions", "/v1/completions")
 MAX_LINE_CHARS = 32 * 2**20
 ID_PREFIX = "batch_req_"
 
-# UTF-32's marks come first: its little-endian one begins with UTF-16's.
-BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # Joining files leaves byte order marks in the middle, and Windows's `copy` a Ctrl-Z at the end.
 PADDING = " \t\n\ufeff\x1a\x00\xa0"
 UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
@@ -102,13 +94,7 @@ def _encoding(path: Path) -> str:
         head = file.read(4)
     if head.startswith((b"\x1f\x8b", b"PK\x03\x04")):
         raise OctavoError(f"{path} is compressed; unpack it first.")
-    for mark, encoding in BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return encoding
-    # A request starts with an ASCII character, of which UTF-16 leaves one byte zero.
-    if len(head) > 1 and 0 in head[:2]:
-        return "utf-16-le" if head[0] else "utf-16-be"
-    return "utf-8"
+    return json.detect_encoding(head)
 
 
 def _bounded_lines(file: TextIO) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""`octavo run-batch` against a real router, with a stand-in worker that says what it is told."""
+"""`octavo run-batch` against a real router, with a fake worker that says what it is told."""
 
 import gzip
 import json
@@ -82,6 +82,7 @@ def never():
         pytest.param(CLEAN.replace("\n", "\r\n").encode("utf-16"), id="PowerShell"),
         pytest.param(CLEAN.encode("utf-16-be"), id="UTF-16 without a mark"),
         pytest.param(CLEAN.encode("utf-32"), id="UTF-32"),
+        pytest.param(CLEAN.encode("utf-32-le"), id="UTF-32 without a mark"),
         pytest.param(CLEAN.replace("\n", "\n\ufeff") + "\x1a", id="joined files"),
     ],
 )
@@ -123,7 +124,7 @@ def test_results_keep_the_input_order_and_wait_out_a_full_server(run, output):
 
 
 @pytest.mark.parametrize("cut", [0, 5, 60])
-def test_run_resumes_after_the_last_whole_result(run, output, cut):
+def test_run_resumes_after_the_last_complete_result(run, output, cut):
     run(CLEAN)
     first, second, _ = output.read_bytes().splitlines(keepends=True)
     output.write_bytes(first + second[:cut])
