@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from octavo_core.errors import StartupError
-from octavo_core.runtime.cgroup import cpu_quota
+from octavo_core.runtime.cgroup import available_cores
 from octavo_core.settings.worker import WorkerSettings
 
 
@@ -86,5 +86,5 @@ def choose_dtype(settings: WorkerSettings, device: torch.device, native: str) ->
 def limit_threads(local_ranks: int) -> None:
     """Share the cores among ranks. PyTorch counts the machine's cores, not the container's."""
     if "OMP_NUM_THREADS" not in os.environ:
-        cores = min(torch.get_num_threads(), cpu_quota())
+        cores = available_cores(torch.get_num_threads())
         torch.set_num_threads(max(int(cores / local_ranks), 1))

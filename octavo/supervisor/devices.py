@@ -5,6 +5,7 @@ import shutil
 import subprocess
 
 from octavo_core.errors import StartupError
+from octavo_core.runtime.cgroup import available_cores
 
 
 def share_devices(device: str, replicas: int, ranks: int) -> list[dict[str, str]]:
@@ -18,7 +19,7 @@ def share_devices(device: str, replicas: int, ranks: int) -> list[dict[str, str]
         )
     gpus = [] if device == "cpu" else _visible_gpus()
     if not gpus and device != "cuda":
-        threads = max(1, _cores() // (replicas * ranks))
+        threads = max(1, available_cores() // (replicas * ranks))
         return [{"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}] * replicas
     if len(gpus) < replicas * ranks:
         raise StartupError(
@@ -27,12 +28,6 @@ def share_devices(device: str, replicas: int, ranks: int) -> list[dict[str, str]
         )
     shares = (gpus[i * ranks : (i + 1) * ranks] for i in range(replicas))
     return [{"CUDA_VISIBLE_DEVICES": ",".join(share)} for share in shares]
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def _visible_gpus() -> list[str]:

@@ -6,6 +6,7 @@ process's control group and of every group above it, in either version of the cg
 
 import contextlib
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -33,6 +34,16 @@ def available_memory(mount: Path = MOUNT, membership: Path = MEMBERSHIP) -> int:
                 stat = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
                 available = min(available, limit - usage + int(stat.get(cache_line, 0)))
     return max(available, 0)
+
+
+def available_cores(
+    allowed: int | None = None, mount: Path = MOUNT, membership: Path = MEMBERSHIP
+) -> int:
+    """How many of the `allowed` cores, by default those of its affinity, the quota keeps busy."""
+    if allowed is None:
+        linux = hasattr(os, "sched_getaffinity")
+        allowed = len(os.sched_getaffinity(0)) if linux else os.cpu_count() or 1
+    return max(1, int(min(allowed, cpu_quota(mount, membership))))
 
 
 def cpu_quota(mount: Path = MOUNT, membership: Path = MEMBERSHIP) -> float:

@@ -4,7 +4,6 @@ A few hundred bytes of schema can take exponential time, or recurse until native
 its stack. A thread could be neither stopped nor survived; a process can.
 """
 
-import os
 import signal
 import subprocess
 import sys
@@ -12,10 +11,11 @@ import threading
 
 from octavo_core.api.limits import MAX_COMPILE_BYTES, MAX_COMPILE_SECONDS
 from octavo_core.errors import Overloaded
+from octavo_core.runtime.cgroup import available_cores
 from octavo_core.structured import sandbox_main
 
 _WAIT_SECONDS = 30  # by the wall clock, for a turn and again for the child
-_turns = threading.BoundedSemaphore(min(4, os.cpu_count() or 1))
+_turns = threading.BoundedSemaphore(min(4, available_cores()))
 
 
 def trial_compile(grammar: str) -> str | None:

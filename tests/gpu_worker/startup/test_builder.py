@@ -197,7 +197,7 @@ def test_threads_keep_to_the_quota_unless_told_otherwise(
 ):
     chosen = []
     monkeypatch.setattr(device.os, "environ", {"OMP_NUM_THREADS": variable} if variable else {})
-    monkeypatch.setattr(device, "cpu_quota", lambda: quota)
+    monkeypatch.setattr("octavo_core.runtime.cgroup.cpu_quota", lambda *_: quota)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
     monkeypatch.setattr(torch, "set_num_threads", chosen.append)
     device.limit_threads(ranks)

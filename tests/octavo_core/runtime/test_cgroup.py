@@ -3,7 +3,7 @@ import math
 import psutil
 import pytest
 
-from octavo_core.runtime.cgroup import available_memory, cpu_quota
+from octavo_core.runtime.cgroup import available_cores, available_memory, cpu_quota
 
 MB = 2**20
 VERSION_2 = {
@@ -49,3 +49,12 @@ def test_the_tightest_limit_counts_and_file_cache_does_not(tmp_path, files):
 def test_without_a_limit_the_machine_counts(tmp_path, files):
     assert 50 * MB < available_memory(*mounted(tmp_path, files)) <= psutil.virtual_memory().total
     assert cpu_quota(*mounted(tmp_path, files)) == math.inf
+
+
+@pytest.mark.parametrize(
+    ("allowed", "quota", "cores"), [(64, 450000, 4), (2, 450000, 2), (64, 50000, 1), (64, -1, 64)]
+)
+def test_cores_are_the_fewer_of_affinity_and_quota(tmp_path, monkeypatch, allowed, quota, cores):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(allowed))
+    files = VERSION_1 | {"cpu/cpu.cfs_quota_us": f"{quota}\n"}
+    assert available_cores(None, *mounted(tmp_path, files)) == cores
