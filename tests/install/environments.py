@@ -7,6 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
 from tests.deploy.tiny import NEW_TOKENS, PROMPT
 from tests.support.programs import ROOT
 from tests.support.services import Service, as_flags, free_port
@@ -20,10 +23,13 @@ from octavo import LLM, Client, SamplingParams
 
 params = SamplingParams(temperature=0, max_tokens={NEW_TOKENS}, ignore_eos=True)
 if sys.argv[1] == "client":
-    result = Client(sys.argv[2]).generate({PROMPT!r}, params)
+    parts = Client(sys.argv[2]).generate({PROMPT!r}, params).outputs
+elif sys.argv[1] == "stream":
+    parts = Client(sys.argv[2]).generate_stream({PROMPT!r}, params)
 else:
     [result] = LLM(sys.argv[2], **json.loads(sys.argv[3])).generate([{PROMPT!r}], params)
-print(json.dumps(result.outputs[0].token_ids))
+    parts = result.outputs
+print(json.dumps([token for part in parts for token in part.token_ids]))
 """
 
 
@@ -59,13 +65,17 @@ class Environment:
     def run(self, *arguments):
         return run(self.python, *arguments, cwd=self.folder, env=os.environ | {"PYTHONPATH": ""})
 
-    def install(self, requirement):
-        self.run("-m", "pip", "install", "--constraint", ROOT / "constraints.txt", requirement)
+    def install(self, requirement, constraints=ROOT / "constraints.txt"):
+        self.run("-m", "pip", "install", "--constraint", constraints, requirement)
         self.run("-m", "pip", "check")
 
-    def heavy_packages(self):
+    def versions(self):
         listed = json.loads(self.run("-m", "pip", "list", "--format", "json"))
-        return [name for name in HEAVY if name in {each["name"] for each in listed}]
+        return {canonicalize_name(each["name"]): Version(each["version"]) for each in listed}
+
+    def heavy_packages(self):
+        installed = self.versions()
+        return [name for name in HEAVY if name in installed]
 
     def start(self, cluster, *arguments, **options):
         ports = {"port": free_port(), "grpc_port": free_port()}

@@ -1,14 +1,19 @@
 """Octavo as a user installs it: into a new environment, far from the checkout."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 import zipfile
 
+import httpx2
 import pytest
 
+from tests.deploy.tiny import NEW_TOKENS, PROMPT
 from tests.install.environments import HEAVY, Environment, copy_checkout, run
+from tests.install.requirements import declared, oldest, pinned
+from tests.support.services import PATIENCE
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -48,6 +53,33 @@ def full(request, tmp_path_factory):
     url = origin.as_uri() if request.param == "wheel" else origin
     environment.install(f"octavo[worker] @ {url}")
     return environment
+
+
+@pytest.fixture(scope="module")
+def outdated(wheel, tmp_path_factory):
+    """Each direct dependency at the oldest version allowed, and theirs as pip chooses.
+
+    But torch, whose oldest build is a download of several GB, and Triton, whose version torch
+    dictates, are the tested ones.
+    """
+    wanted = {name: oldest(requirement) for name, requirement in declared().items()}
+    wanted |= {name: pinned()[name] for name in ("torch", "triton")}
+    environment = Environment.create(tmp_path_factory.mktemp("outdated"))
+    pins = environment.folder / "oldest.txt"
+    pins.write_text("".join(f"{name}=={version}\n" for name, version in wanted.items()))
+    environment.install(f"octavo[worker,plot] @ {wheel.as_uri()}", constraints=pins)
+    installed = environment.versions()
+    assert all(installed[name] == wanted[name] for name in wanted.keys() - {"torch", "triton"})
+    return environment
+
+
+def stream_over_http(server, route, **body):
+    body |= {"max_tokens": NEW_TOKENS, "temperature": 0, "stream": True}
+    url = f"{server.http_url}/v1/{route}"
+    with httpx2.stream("POST", url, json=body, timeout=PATIENCE, trust_env=False) as reply:
+        *events, last = (line.removeprefix("data: ") for line in reply.iter_lines() if line)
+    assert last == "[DONE]"
+    return [json.loads(event)["choices"][0] for event in events]
 
 
 def crowd(folder):
@@ -107,3 +139,26 @@ def test_serve_and_llm_work_beside_a_users_own_router_and_protos(full, cluster, 
     assert full.ask_offline(tiny.folder) == tiny.answer
     # Ranks are further processes, each with an import path of its own.
     assert full.ask_offline(tiny.folder, tensor_parallel_size=2) == tiny.answer
+
+
+def test_the_oldest_allowed_dependencies_stream_a_reply(outdated, cluster, tiny):
+    flags = {"device": "cpu", "redis_url": cluster.redis().url, "served_model_name": "tiny"}
+    server = outdated.start(cluster, "serve", tiny.folder, tensor_parallel_size=2, **flags).ready()
+    assert json.loads(outdated.run("generate.py", "stream", server.grpc_address)) == tiny.answer
+
+    chunks = stream_over_http(server, "completions", model="tiny", prompt=PROMPT, ignore_eos=True)
+    assert "".join(chunk["text"] for chunk in chunks) == tiny.text
+
+    chat = {"model": "tiny", "messages": [{"role": "user", "content": PROMPT}]}
+    chunks = stream_over_http(
+        server, "chat/completions", structured_outputs={"regex": "z+"}, **chat
+    )
+    assert set("".join(chunk["delta"].get("content") or "" for chunk in chunks)) == {"z"}
+
+    for route in ("metrics", "openapi.json"):
+        httpx2.get(f"{server.http_url}/{route}", trust_env=False).raise_for_status()
+    server.signal(signal.SIGTERM)
+    assert server.wait() == 0
+    assert "Traceback" not in server.log
+    assert "Redis is reachable" in server.log
+    assert "Redis failed" not in server.log
