@@ -1,10 +1,10 @@
 """Starts a replica: in this process if it has one rank, and as child processes if it has more.
 
-    node 0   start_engine --> Leader ---- a line to each rank, on whichever node
-                                `-------- a line to each other node's launcher
+    node 0   start_engine --> MultiprocExecutor ---- a gRPC stream to each rank, on whichever node
+                                           `-------- and one to each other node's launcher
     node k   follow       --> that launcher, which starts and ends the ranks of its machine
 
-Plans, results and beats travel on the lines. Tensors travel between ranks by torch.distributed.
+Plans, results and heartbeats travel on the streams. Tensors travel by torch.distributed.
 """
 
 import ipaddress
@@ -16,7 +16,7 @@ import socket
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from queue import Empty, Queue
 from typing import Any
@@ -24,14 +24,17 @@ from typing import Any
 from gpu_worker.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from gpu_worker.distributed.sharding import check_layout
 from gpu_worker.engine import Engine
-from gpu_worker.multiproc.auth import Door, knock
-from gpu_worker.multiproc.channel import BEAT_SECONDS, Kind, Line, Message, loading_patience
+from gpu_worker.multiproc.channel import HEARTBEAT_SECONDS, Channel, Deliver, loading_timeout
 from gpu_worker.multiproc.executor import MultiprocExecutor
 from gpu_worker.multiproc.members import REMINDER_SECONDS, Members
 from gpu_worker.multiproc.node import Node, ReplicaBroken
+from gpu_worker.multiproc.transport import Address, join
 from octavo_core.errors import OctavoError, StartupError
-from octavo_core.settings.flags import flag_name
+from octavo_core.pb.ranks_pb2 import NodeHello, RankMessage
+from octavo_core.protocol.version import PROTOCOL_VERSION
+from octavo_core.settings.flags import flag_name, variable_name
 from octavo_core.settings.parallel import ParallelSettings
+from octavo_core.settings.service import ServiceSettings
 from octavo_core.settings.worker import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -54,7 +57,7 @@ def start_engine(
     model: str,
     worker: WorkerSettings,
     parallel: ParallelSettings,
-    token: str | None = None,
+    service: ServiceSettings | None = None,
     leaving: Future[float] | None = None,
 ) -> Engine:
     """Load a model on node 0, and return once every rank is ready.
@@ -64,81 +67,72 @@ def start_engine(
     if parallel.node_rank:
         raise StartupError(f"Node {parallel.node_rank} only follows; run it with `octavo worker`.")
     if parallel.ranks == 1:
-        # Imported late: a leader has no use for torch.
+        # Imported late: an executor has no use for torch.
         from gpu_worker.distributed.group import Group
         from gpu_worker.startup.builder import load_runner
 
         return load_runner(model, worker, Group(expert_parallel=parallel.enable_expert_parallel))
     checkpoint = _open(model, worker, parallel)
     worker = replace(worker, served_model_name=worker.served_model_name or model)
-    token = _token(parallel, token)
-    with closing(Door(_listen(parallel), token)) as door:
-        if not token and not ipaddress.ip_address(door.address[0]).is_loopback:
-            log.warning(
-                "Whoever reaches %s port %d can join as a rank and be sent prompts; "
-                "give every node the same --internal-token.",
-                *door.address,
-            )
-        node = Node(str(checkpoint.folder), worker, parallel, door.address, token)
-        roster = Members(parallel, node)
-        try:
-            roster.gather(door, _terms(checkpoint, worker, parallel))
-            door.close()
-            return MultiprocExecutor(roster, parallel, leaving or Future())
-        except BaseException as error:
-            known = isinstance(error, OctavoError)
-            roster.dismiss(str(error) if known else "Node 0 stopped while the replica started.")
-            if isinstance(error, ReplicaBroken):
-                raise StartupError(str(error)) from None
-            raise
+    service = _credentials(parallel, service)
+    members = Members(parallel, _listen_address(parallel), service)
+    try:
+        if not ipaddress.ip_address(members.address[0]).is_loopback and parallel.nnodes > 1:
+            _warn_if_exposed(members.address, service)
+        members.local.start(str(checkpoint.folder), worker, parallel, members.address, service)
+        members.gather(_config(checkpoint, worker, parallel))
+        return MultiprocExecutor(members, parallel, leaving or Future())
+    except BaseException as error:
+        known = isinstance(error, OctavoError)
+        members.close(str(error) if known else "Node 0 stopped while the replica started.")
+        if isinstance(error, ReplicaBroken):
+            raise StartupError(str(error)) from None
+        raise
 
 
 def follow(
     model: str,
     worker: WorkerSettings,
     parallel: ParallelSettings,
-    token: str | None,
+    service: ServiceSettings | None,
     ready: Callable[[], object],
     leaving: Future[float],
 ) -> None:
-    """Run the ranks of a node other than 0. Returns when the leader closes; raises if it breaks.
+    """Run the ranks of a node other than 0. Returns when the replica closes; raises if it breaks.
 
-    Give `leaving` a number of seconds to ask the leader for a drain within that time.
+    Give `leaving` a number of seconds to ask node 0 for a drain within that time.
     """
     checkpoint = _open(model, worker, parallel)
-    inbox: Queue[Message] = Queue()
-    token = _token(parallel, token)
-    peer = _dial(parallel, token)
-    leader, node = peer.getpeername()[:2], None
+    service, node = _credentials(parallel, service), Node()
+    inbox: Queue[RankMessage] = Queue()
     with ExitStack() as stack:
-        line = Line(peer, inbox.put, loading_patience(parallel.rank_timeout))
-        stack.callback(line.close)
-        terms = _terms(checkpoint, worker, parallel)
-        line.send_json(Kind.HELLO, {"node": parallel.node_rank, "terms": terms})
+        executor, channel = _await_node_0(stack, parallel, service, lambda _, m: inbox.put(m))
+        stack.callback(node.close)
+        config = json.dumps(_config(checkpoint, worker, parallel))
+        channel.send(RankMessage(node_hello=NodeHello(node=parallel.node_rank, config=config)))
         failure: type[OctavoError] = StartupError
-        while (message := _next_message(line, inbox, node)).kind is not Kind.STOP:
-            if message.kind is Kind.START:
-                node = Node(str(checkpoint.folder), worker, parallel, leader, token)
-                stack.callback(node.close)
-            elif message.kind is Kind.READY:
-                line.patience, failure = parallel.rank_timeout, ReplicaBroken
+        while not (message := _next_message(channel, inbox, node)).stop:
+            if message.start_ranks:
+                node.start(str(checkpoint.folder), worker, parallel, executor, service)
+            elif message.ready:
+                channel.timeout, failure = parallel.rank_timeout, ReplicaBroken
                 log.info("Node %d has joined its replica.", parallel.node_rank)
-                leaving.add_done_callback(lambda done: line.send_json(Kind.DRAIN, done.result()))
+                leaving.add_done_callback(
+                    lambda done: channel.send(RankMessage(drain_seconds=done.result()))
+                )
                 ready()
-            elif message.kind is Kind.FAILED:
-                raise failure(message.text())
-            elif message.kind is Kind.LOST:
-                raise failure(f"Node 0 {message.text()}.")
+            else:
+                raise failure(message.failed or f"Node 0 {message.lost}.")
 
 
-def _next_message(line: Line, inbox: Queue[Message], node: Node | None) -> Message:
+def _next_message(channel: Channel, inbox: Queue[RankMessage], node: Node) -> RankMessage:
     while True:
         try:
-            return inbox.get(timeout=BEAT_SECONDS)
+            return inbox.get(timeout=HEARTBEAT_SECONDS)
         except Empty:
-            # The leader cannot miss a rank that died before it called.
-            if node and (dead_rank := node.dead_rank()):
-                line.send(Kind.FAILED, dead_rank.encode())
+            # The executor cannot miss a rank that died before it joined.
+            if dead_rank := node.dead_rank():
+                channel.send(RankMessage(failed=dead_rank))
 
 
 def _open(model: str, worker: WorkerSettings, parallel: ParallelSettings) -> Checkpoint:
@@ -149,34 +143,57 @@ def _open(model: str, worker: WorkerSettings, parallel: ParallelSettings) -> Che
     return checkpoint
 
 
-def _terms(
+def _config(
     checkpoint: Checkpoint, worker: WorkerSettings, parallel: ParallelSettings
 ) -> dict[str, Any]:
     """What nodes must agree on, as it looks after a trip through JSON."""
     flags = asdict(worker) | asdict(parallel)
-    terms = {flag_name(name): value for name, value in flags.items() if name not in _LOCAL_FLAGS}
-    terms["the model's fingerprint"] = checkpoint.fingerprint[:16]
-    return dict(json.loads(json.dumps(terms)))
+    config: dict[str, Any] = {"the version of the internal protocol": PROTOCOL_VERSION}
+    config |= {flag_name(name): value for name, value in flags.items() if name not in _LOCAL_FLAGS}
+    config["the model's fingerprint"] = checkpoint.fingerprint[:16]
+    return dict(json.loads(json.dumps(config)))
 
 
-def _token(parallel: ParallelSettings, given: str | None) -> str:
-    """What the replica's members prove to each other. `LLM` has no flag, only the variable."""
+def _credentials(parallel: ParallelSettings, service: ServiceSettings | None) -> ServiceSettings:
+    """The token and TLS of the replica's streams. `LLM` has no such flags, only the variables."""
     if parallel.nnodes == 1:
-        return secrets.token_urlsafe()
-    return given or os.environ.get("OCTAVO_INTERNAL_TOKEN", "")
+        return ServiceSettings(internal_token=secrets.token_urlsafe())
+    if service is None:
+        names = [
+            f"internal_{end}" for end in ("token", "tls_cert", "tls_key", "tls_ca", "tls_name")
+        ]
+        given: dict[str, Any] = {name: os.environ.get(variable_name(name)) for name in names}
+        service = ServiceSettings(**{name: value for name, value in given.items() if value})
+    if service.internal_tls_cert is None:  # an authority alone is for dialling schedulers
+        return ServiceSettings(internal_token=service.internal_token)
+    if service.internal_tls_ca is None:
+        raise StartupError("With --nnodes, --internal-tls-cert needs --internal-tls-ca too.")
+    return service
+
+
+def _warn_if_exposed(address: Address, service: ServiceSettings) -> None:
+    if not service.internal_token:
+        log.warning(
+            "Whoever reaches %s port %d can join as a rank and be sent prompts; "
+            "give every node the same --internal-token.",
+            *address,
+        )
+    if not service.internal_tls_cert:
+        log.warning("Prompts reach the other nodes unencrypted; see --internal-tls-cert.")
 
 
 def _port(parallel: ParallelSettings) -> int:
     return parallel.master_port or (DEFAULT_PORT if parallel.nnodes > 1 else 0)
 
 
-def _listen(parallel: ParallelSettings) -> socket.socket:
+def _listen_address(parallel: ParallelSettings) -> Address:
     host, port = parallel.master_addr, _port(parallel)
     deadline = time.monotonic() + (_NAME_SECONDS if parallel.nnodes > 1 else 0)
     while True:
         try:
             family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-            return socket.create_server(address, family=family)
+            with socket.create_server(address, family=family) as probe:  # gRPC would not say why
+                return probe.getsockname()[0], port
         except OSError as error:
             if not isinstance(error, socket.gaierror) or time.monotonic() >= deadline:
                 raise StartupError(
@@ -186,13 +203,17 @@ def _listen(parallel: ParallelSettings) -> socket.socket:
         time.sleep(1)
 
 
-def _dial(parallel: ParallelSettings, token: str) -> socket.socket:
+def _await_node_0(
+    stack: ExitStack, parallel: ParallelSettings, service: ServiceSettings, deliver: Deliver
+) -> tuple[Address, Channel]:
     """Nodes start in any order, and node 0 may have a long download to finish first."""
     address = parallel.master_addr, _port(parallel)
-    reminder = time.monotonic()
+    reminder, timeout = time.monotonic(), loading_timeout(parallel.rank_timeout)
     while True:
         try:
-            return knock(address, token, timeout=5)
+            with socket.create_connection(address, timeout=5) as probe:
+                resolved = probe.getpeername()[:2]
+            return resolved, stack.enter_context(join(resolved, service, deliver, timeout))
         except OSError as error:
             if time.monotonic() >= reminder:
                 log.info("Waiting for node 0 at %s port %d (%s).", *address, error)

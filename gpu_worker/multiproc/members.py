@@ -1,119 +1,124 @@
-"""The leader's lines to every rank and to every other node's launcher."""
+"""The executor's channels to every rank and to every other node's launcher."""
 
+import json
 import logging
 import time
 from queue import Empty, Queue
 from typing import Any
 
-from gpu_worker.multiproc.auth import Door
-from gpu_worker.multiproc.channel import Kind, Line, Message, loading_patience
+from gpu_worker.multiproc.channel import Channel, loading_timeout
 from gpu_worker.multiproc.node import Node, ReplicaBroken
+from gpu_worker.multiproc.transport import Address, JoinServer
 from octavo_core.errors import StartupError
+from octavo_core.pb.ranks_pb2 import NodeHello, RankHello, RankMessage
+from octavo_core.protocol.version import PROTOCOL_VERSION
 from octavo_core.settings.parallel import ParallelSettings
+from octavo_core.settings.service import ServiceSettings
 
 log = logging.getLogger(__name__)
 
-_ACCEPT_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 REMINDER_SECONDS = 30.0
+_WAITING = (
+    "Waiting at %s port %d for nodes %s. They must speak version %d of the internal protocol; "
+    "one of version 1 cannot join."
+)
 
 
 class Members:
-    def __init__(self, parallel: ParallelSettings, node: Node) -> None:
-        self.ranks: dict[int, Line] = {}
-        self.nodes: dict[int, Line] = {}
-        self._parallel, self._node = parallel, node
-        self._inbox: Queue[Message] = Queue()
-        self._lines: list[Line] = []
-        self._names: dict[Line, str] = {}  # of those that have said who they are
-        self._meeting_port = 0
+    def __init__(
+        self, parallel: ParallelSettings, address: Address, service: ServiceSettings
+    ) -> None:
+        self.ranks: dict[int, Channel] = {}
+        self.nodes: dict[int, Channel] = {}
+        self.local = Node()
+        self._parallel = parallel
+        self._inbox: Queue[tuple[Channel, RankMessage]] = Queue()
+        self._names: dict[Channel, str] = {}  # of those that have said who they are
+        self._store_port = 0
+        timeout = loading_timeout(parallel.rank_timeout)
+        self._server = JoinServer(address, service, lambda *item: self._inbox.put(item), timeout)
+        self.address = self._server.address
 
-    def gather(self, door: Door, terms: dict[str, Any]) -> None:
-        """Wait until all have called, however long a node takes to start, and let them begin."""
-        reminder, patience = time.monotonic(), loading_patience(self._parallel.rank_timeout)
+    def gather(self, config: dict[str, Any]) -> None:
+        """Wait until all have joined, however long a node takes to start, and let them begin."""
+        reminder = time.monotonic()
         while len(self.ranks) < self._parallel.ranks:
-            for peer in door.admit(_ACCEPT_SECONDS):
-                self._lines.append(Line(peer, self._inbox.put, patience))
-            while message := self.next(0):
-                if message.kind is Kind.HELLO:
-                    self._admit(message, terms)
-            if dead_rank := self._node.dead_rank():
+            if received := self.receive(_POLL_SECONDS):
+                channel, message = received
+                if message.HasField("node_hello"):
+                    self._admit_node(channel, message.node_hello, config)
+                elif message.HasField("rank_hello"):
+                    self._admit_rank(channel, message.rank_hello)
+            if dead_rank := self.local.dead_rank():
                 raise ReplicaBroken(dead_rank)
             absent = sorted(set(range(1, self._parallel.nnodes)) - set(self.nodes))
             if absent and time.monotonic() >= reminder:
-                log.info("Waiting at %s port %d for nodes %s.", *door.address, absent)
+                log.info(_WAITING, *self.address, absent, PROTOCOL_VERSION)
                 reminder += REMINDER_SECONDS
-        for line in self._lines:
-            if line not in self._names:
-                line.close()
-        for line in self.ranks.values():
-            line.send_json(Kind.START, {"port": self._meeting_port})
+        self._server.accepting = False
+        for channel in self.ranks.values():
+            channel.send(RankMessage(store_port=self._store_port))
 
     def declare_ready(self) -> None:
-        for line in self._names:
-            line.patience = self._parallel.rank_timeout
-        for line in self.nodes.values():
-            line.send(Kind.READY)
+        for channel in self._names:
+            channel.timeout = self._parallel.rank_timeout
+        for channel in self.nodes.values():
+            channel.send(RankMessage(ready=True))
 
-    def next(self, timeout: float | None) -> Message | None:
+    def receive(self, timeout: float | None) -> tuple[Channel, RankMessage] | None:
         """The next message that needs acting on. Raises once any member has failed."""
         while True:
             try:
-                message = self._inbox.get(timeout=timeout)
+                channel, message = self._inbox.get(timeout=timeout)
             except Empty:
                 return None
-            if message.line not in self._names:
-                if message.kind is Kind.HELLO:
-                    return message
-            elif message.kind is Kind.LOG:
-                name, level, text = message.json()
-                logging.getLogger(name).log(level, "%s", text)
-            elif message.kind is Kind.FAILED:
-                raise ReplicaBroken(message.text())
-            elif message.kind is Kind.LOST:
-                lost = f"{self._names[message.line]} {message.text()}."
-                raise ReplicaBroken(self._node.dead_rank() or lost)
+            kind = message.WhichOneof("kind")
+            if channel not in self._names:
+                if self._server.accepting and kind in ("node_hello", "rank_hello"):
+                    return channel, message
+                channel.close()
+            elif kind == "log":
+                logging.getLogger(message.log.logger).log(message.log.level, "%s", message.log.text)
+            elif kind == "failed":
+                raise ReplicaBroken(message.failed)
+            elif kind == "lost":
+                lost = f"{self._names[channel]} {message.lost}."
+                raise ReplicaBroken(self.local.dead_rank() or lost)
             else:
-                return message
+                return channel, message
 
-    def dismiss(self, failure: str | None = None) -> None:
-        """End the replica. A rank exits when its line does, and launchers kill those that don't."""
-        for line in self.nodes.values():
-            line.send(Kind.FAILED if failure else Kind.STOP, (failure or "").encode())
-        self._node.close()
-        for line in self._lines:
-            line.close()
+    def close(self, failure: str | None = None) -> None:
+        """End the replica. A rank exits when its stream ends; launchers kill those that don't."""
+        for channel in self.nodes.values():
+            channel.send(RankMessage(failed=failure) if failure else RankMessage(stop=True))
+        self.local.close()
+        for channel in self._names:
+            channel.close()
+        self._server.close()
 
-    def _admit(self, hello: Message, terms: dict[str, Any]) -> None:
-        try:
-            caller = hello.json()
-            role = "node" if "node" in caller else "rank"
-            number, theirs = int(caller[role]), dict(caller.get("terms", {}))
-        except (ValueError, TypeError, KeyError):
-            hello.line.close()  # not one of ours
-            return
-        members = self.nodes if role == "node" else self.ranks
-        if role == "node" and (reason := _objection(number, self.nodes, terms, theirs)):
-            hello.line.send(Kind.FAILED, reason.encode())
+    def _admit_node(self, channel: Channel, hello: NodeHello, config: dict[str, Any]) -> None:
+        if reason := self._disagreement(hello.node, config, json.loads(hello.config)):
+            channel.send(RankMessage(failed=reason))
+            channel.close()
             raise StartupError(reason)
-        if number in members or number not in range(self._parallel.ranks):
-            hello.line.close()
+        self.nodes[hello.node], self._names[channel] = channel, f"Node {hello.node}"
+        channel.send(RankMessage(start_ranks=True))
+
+    def _admit_rank(self, channel: Channel, hello: RankHello) -> None:
+        if hello.rank in self.ranks or hello.rank not in range(self._parallel.ranks):
+            channel.close()
             return
-        members[number] = hello.line
-        self._names[hello.line] = f"{role.capitalize()} {number}"
-        self._meeting_port = caller.get("port", self._meeting_port)
-        if role == "node":
-            hello.line.send(Kind.START)
+        self.ranks[hello.rank], self._names[channel] = channel, f"Rank {hello.rank}"
+        self._store_port = hello.store_port or self._store_port
 
-
-def _objection(
-    number: int, present: dict[int, Line], ours: dict[str, Any], theirs: dict[str, Any]
-) -> str | None:
-    if number in present:
-        return f"Two nodes were started with --node-rank {number}."
-    for term, value in ours.items():
-        if theirs.get(term) != value:
-            return (
-                f"Nodes must agree on {term}, but node 0 has {value!r} and node {number} has "
-                f"{theirs.get(term)!r}."
-            )
-    return None
+    def _disagreement(self, node: int, ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
+        if node in self.nodes:
+            return f"Two nodes were started with --node-rank {node}."
+        for name, value in ours.items():
+            if theirs.get(name) != value:
+                return (
+                    f"Nodes must agree on {name}, but node 0 has {value!r} and node {node} has "
+                    f"{theirs.get(name)!r}."
+                )
+        return None

@@ -7,10 +7,11 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from octavo_core.errors import OctavoError
 from octavo_core.settings.parallel import ParallelSettings
+from octavo_core.settings.service import ServiceSettings
 from octavo_core.settings.worker import WorkerSettings
 
 _REAP_SECONDS = 5.0
@@ -22,28 +23,30 @@ class ReplicaBroken(OctavoError):
 
 @dataclass(frozen=True, kw_only=True)
 class Assignment:
-    """What a rank's process is told at birth, through a pipe that only its parent holds."""
+    """What a rank's process is told at its start, through a pipe that only its parent holds."""
 
     rank: int
     folder: str
     worker: WorkerSettings
     parallel: ParallelSettings
-    leader: tuple[str, int]
-    token: str = field(repr=False)
+    executor: tuple[str, int]
+    service: ServiceSettings
     parent: int
     log_level: int
 
 
 class Node:
-    def __init__(
+    def __init__(self) -> None:
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+
+    def start(
         self,
         folder: str,
         worker: WorkerSettings,
         parallel: ParallelSettings,
-        leader: tuple[str, int],
-        token: str,
+        executor: tuple[str, int],
+        service: ServiceSettings,
     ) -> None:
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
         first = parallel.node_rank * parallel.local_ranks
         for rank in range(first, first + parallel.local_ranks):
             self._processes[rank] = _spawn(
@@ -52,15 +55,15 @@ class Node:
                     folder=folder,
                     worker=worker,
                     parallel=parallel,
-                    leader=leader,
-                    token=token,
+                    executor=executor,
+                    service=service,
                     parent=os.getpid(),
                     log_level=logging.getLogger("gpu_worker").getEffectiveLevel(),
                 )
             )
 
     def dead_rank(self) -> str | None:
-        """A sentence about a rank that has died. One that was dismissed exits with 0."""
+        """A sentence about a rank that has died. One whose stream ended exits with 0."""
         for rank, process in self._processes.items():
             if code := process.poll():
                 how = signal.strsignal(-code) if code < 0 else f"exit status {code}"

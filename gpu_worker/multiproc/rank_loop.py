@@ -3,7 +3,7 @@
 A stage that is not last runs its layers, starts sending their output on, and turns to the next
 plan at once. That is all it takes for stages to overlap: the scheduler keeps several plans over
 disjoint requests in flight. Only the last stage samples, so each result goes back through the
-leader to the earlier stages, ahead of any plan that needs it.
+executor to the earlier stages, ahead of any plan that needs it.
 """
 
 import logging
@@ -16,9 +16,10 @@ from torch import Tensor
 
 from gpu_worker.distributed.group import Group
 from gpu_worker.engine import LaunchedStep
-from gpu_worker.multiproc.channel import Kind, Line, Message
+from gpu_worker.multiproc.channel import Channel
 from gpu_worker.runner.model_runner import ForwardPass, ModelRunner
 from octavo_core.pb import internal_pb2 as pb
+from octavo_core.pb.ranks_pb2 import RankMessage
 from octavo_core.protocol import codec
 from octavo_core.protocol.plan import Plan, StepResult
 
@@ -28,23 +29,23 @@ _BUSY_POLL_SECONDS = 0.0001  # blocking on a step instead would leave the next p
 
 
 class RankLoop:
-    def __init__(self, runner: ModelRunner, group: Group, line: Line) -> None:
-        self._runner, self._group, self._line = runner, group, line
+    def __init__(self, runner: ModelRunner, group: Group, channel: Channel) -> None:
+        self._runner, self._group, self._channel = runner, group, channel
         self._sampling: deque[LaunchedStep] = deque()  # on the last stage
         self._passed_on: deque[tuple[ForwardPass, list[dist.Work]]] = deque()  # on the others
         self._started = 0.0
 
-    def serve(self, inbox: Queue[Message]) -> None:
+    def serve(self, inbox: Queue[RankMessage]) -> None:
         while True:
             self._report_finished()
             try:
                 message = inbox.get(timeout=_BUSY_POLL_SECONDS if self._sampling else None)
             except Empty:
                 continue
-            if message.kind is Kind.PLAN:
-                self._launch(codec.decode_plan(pb.Plan.FromString(message.body)))
-            elif message.kind is Kind.RESULT:
-                self._absorb(codec.decode_result(pb.StepResult.FromString(message.body)))
+            if message.HasField("plan"):
+                self._launch(codec.decode_plan(pb.Plan.FromString(message.plan)))
+            elif message.HasField("result"):
+                self._absorb(codec.decode_result(pb.StepResult.FromString(message.result)))
 
     def _launch(self, plan: Plan) -> None:
         group, self._started = self._group, time.time()
@@ -63,7 +64,8 @@ class RankLoop:
         while self._sampling and self._sampling[0].done():
             result = self._sampling.popleft().result()
             if self._group.tp_rank == 0:  # the others have drawn the same tokens
-                self._line.send(Kind.RESULT, codec.encode_result(result).SerializeToString())
+                body = codec.encode_result(result).SerializeToString()
+                self._channel.send(RankMessage(result=body))
 
     def _absorb(self, result: StepResult) -> None:
         launched, sends = self._passed_on.popleft()
@@ -71,4 +73,4 @@ class RankLoop:
             send.wait()
         drafting = self._runner.absorb(launched, result).draft_seconds - result.draft_seconds
         if drafting and self._group.rank == 0:
-            self._line.send_json(Kind.DRAFTED, drafting)
+            self._channel.send(RankMessage(draft_seconds=drafting))

@@ -1,4 +1,4 @@
-"""The process of one rank: call the leader, load a share of the model, then run its plans."""
+"""The process of one rank: join the executor, load a share of the model, then run its plans."""
 
 import logging
 import os
@@ -7,14 +7,16 @@ import signal
 import socket
 import sys
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from queue import Queue
 from threading import Event, Thread
 
-from gpu_worker.multiproc.auth import knock
-from gpu_worker.multiproc.channel import BEAT_SECONDS, Kind, Line, Message
+from gpu_worker.multiproc.channel import HEARTBEAT_SECONDS, Channel
 from gpu_worker.multiproc.node import Assignment
+from gpu_worker.multiproc.transport import join
 from octavo_core.errors import OctavoError
+from octavo_core.pb.ranks_pb2 import LogRecord, RankHello, RankMessage
 from octavo_core.protocol import codec
 
 log = logging.getLogger("gpu_worker.multiproc.rank_main")  # __name__ is __main__
@@ -25,43 +27,57 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     assignment: Assignment = pickle.load(sys.stdin.buffer)
     Thread(target=_die_with, args=(assignment.parent,), name="parent", daemon=True).start()
-    inbox: Queue[Message] = Queue()
+    inbox: Queue[RankMessage] = Queue()
 
-    def deliver(message: Message) -> None:
-        if message.kind is Kind.LOST:
+    def deliver(_: Channel, message: RankMessage) -> None:
+        if message.lost:
             os._exit(0)  # the main thread may be in a collective that will never end
         inbox.put(message)
 
-    try:
-        peer = knock(assignment.leader, assignment.token)
-    except (OSError, OctavoError):
-        sys.exit(1)  # a leader that has given up says why itself; any other is told of this death
-    line = Line(peer, deliver, patience=None)  # its own launcher watches the leader
-    logging.basicConfig(handlers=[_Forwarder(line, assignment.rank)])
-    logging.getLogger("gpu_worker").setLevel(assignment.log_level)
-    try:
-        _run(assignment, line, inbox, peer.family)
-    except OctavoError as error:
-        line.send(Kind.FAILED, str(error).encode())
-    except Exception as error:
-        time.sleep(BEAT_SECONDS)  # if a peer's death is the cause, the leader ends this rank first
-        log.exception("Failed.")
-        line.send(Kind.FAILED, f"Rank {assignment.rank} failed ({type(error).__name__}).".encode())
-    # To exit now would break the others' collectives, and their errors might be heard first.
-    Event().wait()
+    with ExitStack() as stack:
+        try:
+            # No timeout: this rank's launcher watches the executor.
+            channel = stack.enter_context(
+                join(assignment.executor, assignment.service, deliver, timeout=None)
+            )
+        except OSError:
+            sys.exit(1)  # an executor that has given up says why itself
+        except OctavoError as error:
+            sys.exit(f"Rank {assignment.rank}: {error}")
+        logging.basicConfig(handlers=[_Forwarder(channel, assignment.rank)])
+        logging.getLogger("gpu_worker").setLevel(assignment.log_level)
+        try:
+            _run(assignment, channel, inbox)
+        except Exception as error:
+            channel.send(RankMessage(failed=_describe(error, assignment.rank)))
+        # To exit now would break the others' collectives, and their errors might arrive first.
+        Event().wait()
 
 
-def _run(
-    assignment: Assignment, line: Line, inbox: Queue[Message], family: socket.AddressFamily
-) -> None:
-    rank, parallel = assignment.rank, assignment.parallel
-    hello, meeting = {"rank": rank}, None
-    if rank == 0:
-        meeting = socket.create_server((assignment.leader[0], 0), family=family)
-        hello["port"] = meeting.getsockname()[1]
-    line.send_json(Kind.HELLO, hello)
+def _describe(error: Exception, rank: int) -> str:
+    if isinstance(error, OctavoError):
+        return _printable(str(error))
+    time.sleep(HEARTBEAT_SECONDS)  # if a peer's death is the cause, this rank is ended meanwhile
+    log.exception("Failed.")
+    return f"Rank {rank} failed ({type(error).__name__})."
 
-    # Imported late, so that the leader hears from this rank while torch loads.
+
+def _printable(text: str) -> str:
+    """Protobuf refuses the lone surrogates with which Python spells a path that is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _run(assignment: Assignment, channel: Channel, inbox: Queue[RankMessage]) -> None:
+    rank, parallel, host = assignment.rank, assignment.parallel, assignment.executor[0]
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(assignment.executor)  # sends nothing, but picks the interface
+        own_address = probe.getsockname()[0]
+    listener = socket.create_server((host, 0), family=family) if rank == 0 else None
+    port = listener.getsockname()[1] if listener else 0
+    channel.send(RankMessage(rank_hello=RankHello(rank=rank, store_port=port)))
+
+    # Imported late, so that the executor hears from this rank while torch loads.
     from gpu_worker.multiproc.rank_loop import RankLoop
     from gpu_worker.multiproc.rendezvous import join_group
     from gpu_worker.platform.device import choose_device, limit_threads
@@ -69,33 +85,35 @@ def _run(
 
     device = choose_device(assignment.worker, rank % parallel.local_ranks)
     limit_threads(parallel.local_ranks)
-    address = assignment.leader[0], inbox.get().json()["port"]
-    group = join_group(rank, parallel, device, line.own_address, address, meeting)
+    store = host, inbox.get().store_port
+    group = join_group(rank, parallel, device, own_address, store, listener)
     runner = load_runner(assignment.folder, replace(assignment.worker, device=str(device)), group)
     if rank == 0:
-        line.send(Kind.TOKENIZER, runner.tokenizer_bundle)
-    line.send(Kind.READY, codec.encode_replica(runner.spec).SerializeToString())
-    RankLoop(runner, group, line).serve(inbox)
+        channel.send(RankMessage(tokenizer=runner.tokenizer_bundle))
+    channel.send(RankMessage(replica=codec.encode_replica(runner.spec).SerializeToString()))
+    RankLoop(runner, group, channel).serve(inbox)
 
 
 def _die_with(parent: int) -> None:
-    """The line alone would not tell: a process that the parent forked can keep it open."""
+    """The stream alone would not tell: a process that the parent forked can keep it open."""
     while os.getppid() == parent:
-        time.sleep(BEAT_SECONDS)
+        time.sleep(HEARTBEAT_SECONDS)
     os._exit(1)
 
 
 class _Forwarder(logging.Handler):
-    """Sends records to the leader, so that a replica has one log in one format."""
+    """Sends records to the executor, so that a replica has one log in one format."""
 
-    def __init__(self, line: Line, rank: int) -> None:
+    def __init__(self, channel: Channel, rank: int) -> None:
         super().__init__()
-        self._line, self._rank = line, rank
+        self._channel, self._rank = channel, rank
         self.setFormatter(logging.Formatter(f"Rank {rank}: %(message)s"))
 
     def emit(self, record: logging.LogRecord) -> None:
         if self._rank == 0 or record.levelno != logging.INFO:  # all would say much the same
-            self._line.send_json(Kind.LOG, [record.name, record.levelno, self.format(record)])
+            text = _printable(self.format(record))
+            entry = LogRecord(logger=record.name, level=record.levelno, text=text)
+            self._channel.send(RankMessage(log=entry))
 
 
 if __name__ == "__main__":

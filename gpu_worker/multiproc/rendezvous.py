@@ -13,7 +13,7 @@ from gpu_worker.platform.device import make_current
 from octavo_core.errors import StartupError
 from octavo_core.settings.parallel import ParallelSettings
 
-# The lines find a failed rank. This only has to outlast the slowest rank's loading.
+# Heartbeats find a failed rank. This only has to outlast the slowest rank's loading.
 _TIMEOUT = timedelta(hours=2)
 
 
@@ -22,13 +22,13 @@ def join_group(
     parallel: ParallelSettings,
     device: torch.device,
     own_address: str,
-    meeting_address: tuple[str, int],
+    store_address: tuple[str, int],
     listener: socket.socket | None,
 ) -> Group:
     """Rank 0 brings the listener: left to itself, torch would listen on every interface."""
     _use_interface_of(own_address)
     store = dist.TCPStore(  # type: ignore[attr-defined]
-        *meeting_address,
+        *store_address,
         world_size=parallel.ranks,
         is_master=listener is not None,
         timeout=_TIMEOUT,
@@ -74,7 +74,7 @@ def _agree_on_device(
 
 
 def _use_interface_of(address: str) -> None:
-    """Talk over the interface that reaches the leader: on one machine, that is loopback."""
+    """Talk over the interface that reaches node 0: on one machine, that is loopback."""
     for name, addresses in psutil.net_if_addrs().items():
         if any(entry.address.partition("%")[0] == address for entry in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

@@ -82,7 +82,7 @@ def worker(
     from gpu_worker.multiproc.launch import follow, start_engine
     from gpu_worker.service.serve import serve, serve_follower
 
-    replica = model, worker, parallel, service.internal_token
+    replica = model, worker, parallel, service
     if parallel.node_rank > 0:
         _run("worker", service, serve_follower(partial(follow, *replica), service))
     leaving: Future[float] = Future()

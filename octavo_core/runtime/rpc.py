@@ -19,7 +19,7 @@ _SIZES = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
 ]
-_SERVER_OPTIONS = [
+SERVER_OPTIONS = [
     *_SIZES,
     ("grpc.so_reuseport", 0),  # or two servers share a port without a word
     # Past these, gRPC cancels calls with no reason given. Our own admission sheds load instead.
@@ -39,12 +39,16 @@ CHANNEL_OPTIONS = [
 
 
 def new_server(options: Sequence[tuple[str, int]] = ()) -> grpc.aio.Server:
-    merged = dict(_SERVER_OPTIONS) | dict(options)
+    merged = dict(SERVER_OPTIONS) | dict(options)
     return grpc.aio.server(options=list(merged.items()))
 
 
 def listen(
-    server: grpc.aio.Server, host: str, port: int, cert: str | None = None, key: str | None = None
+    server: grpc.Server | grpc.aio.Server,
+    host: str,
+    port: int,
+    cert: str | None = None,
+    key: str | None = None,
 ) -> int:
     """Bind the server, with TLS if given a certificate and its key. Returns the port."""
     if (cert is None) != (key is None):
@@ -107,16 +111,18 @@ def keepalive_options(settings: ServiceSettings) -> list[tuple[str, int]]:
     ]
 
 
+def dial_options(settings: ServiceSettings) -> list[tuple[str, int | str]]:
+    options: list[tuple[str, int | str]] = [*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", 0)]
+    if settings.internal_tls_ca is not None:
+        # Peers are dialled by IP address, which no certificate can know beforehand.
+        options.append(("grpc.ssl_target_name_override", settings.internal_tls_name))
+    return options
+
+
 def dial_scheduler(address: str, settings: ServiceSettings) -> grpc.aio.Channel:
-    options: list[tuple[str, int | str]] = [
-        *CHANNEL_OPTIONS,
-        *keepalive_options(settings),
-        ("grpc.enable_http_proxy", 0),
-    ]
+    options = [*dial_options(settings), *keepalive_options(settings)]
     if settings.internal_tls_ca is None:
         return grpc.aio.insecure_channel(address, options)
-    # Schedulers are dialled by IP address, which no certificate can know beforehand.
-    options.append(("grpc.ssl_target_name_override", settings.internal_tls_name))
     credentials = grpc.ssl_channel_credentials(read_pem(settings.internal_tls_ca))
     return grpc.aio.secure_channel(address, credentials, options)
 

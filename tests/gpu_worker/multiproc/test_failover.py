@@ -17,7 +17,7 @@ TOKENS = 150
 
 
 @pytest.mark.parametrize(
-    ("victim", "blow", "verdict"),
+    ("victim", "number", "cause"),
     [
         ("rank 1", signal.SIGSTOP, "Rank 1 has been silent"),
         pytest.param("rank 1", signal.SIGKILL, "Rank 1 has died", marks=pytest.mark.slow),
@@ -27,7 +27,7 @@ TOKENS = 150
         pytest.param("node 0", signal.SIGSTOP, "Node 0 has been silent", marks=pytest.mark.slow),
     ],
 )
-def test_streams_move_and_no_rank_is_left(cluster, tmp_path, victim, blow, verdict):
+def test_streams_move_and_no_rank_is_left(cluster, tmp_path, victim, number, cause):
     folder, scheduler = write_checkpoint(tmp_path), cluster.scheduler()
     router = cluster.router(scheduler)
     layout = {"device": "cpu", "tensor_parallel_size": 2, "nnodes": 2, "master_port": free_port()}
@@ -44,7 +44,7 @@ def test_streams_move_and_no_rank_is_left(cluster, tmp_path, victim, blow, verdi
         params = SamplingParams(max_tokens=TOKENS, temperature=0)
         streams = [client.generate_stream(prompt, params) for prompt in PROMPTS]
         streams = [chain([next(stream)], stream) for stream in streams]
-        members[victim].send_signal(blow)
+        members[victim].send_signal(number)
         streams = [list(stream) for stream in streams]
 
     assert [[t for delta in deltas for t in delta.token_ids] for deltas in streams] == expected
@@ -52,7 +52,7 @@ def test_streams_move_and_no_rank_is_left(cluster, tmp_path, victim, blow, verdi
     for name, node in zip(("node 0", "node 1"), nodes, strict=True):
         if name != victim:
             assert node.wait() == 1
-            assert verdict in node.log
+            assert cause in node.log
     if members["node 0"].is_running() and victim == "node 0":
         members["node 0"].kill()  # as its supervisor or a liveness probe would
     wait_for(lambda: not any(map(alive, members.values())), "every member to end")

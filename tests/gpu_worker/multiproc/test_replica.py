@@ -1,6 +1,6 @@
 """Tensor, pipeline and expert parallelism at once, under the real planner.
 
-Ranks are dear to start, so these tests share one replica, and the last one kills it.
+Ranks are slow to start, so these tests share one replica, and the last one kills it.
 """
 
 import ipaddress

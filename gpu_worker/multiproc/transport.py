@@ -1,0 +1,124 @@
+"""Node 0's gRPC server at --master-port, and the call with which a rank or a node joins it."""
+
+import hmac
+import logging
+import socket
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from threading import Thread
+from typing import Any
+from urllib.parse import unquote
+
+import grpc
+
+from gpu_worker.multiproc.channel import Channel, Deliver
+from octavo_core.errors import StartupError
+from octavo_core.pb import ranks_pb2_grpc
+from octavo_core.pb.ranks_pb2 import RankMessage
+from octavo_core.protocol.version import PROTOCOL_VERSION
+from octavo_core.runtime import rpc
+from octavo_core.settings.service import ServiceSettings
+
+log = logging.getLogger(__name__)
+
+Address = tuple[str, int]
+
+_IDLE_MS = 10_000  # after which a connection that has made no call is dropped
+_REPLY_SECONDS = 2.0
+_VERSION_1_GREETING = b"octavo ranks 1\n"
+_ADVICE = "give every node the same --internal-token"
+
+
+class JoinServer(ranks_pb2_grpc.ExecutorServicer):
+    def __init__(
+        self, address: Address, service: ServiceSettings, deliver: Deliver, timeout: float
+    ) -> None:
+        self.accepting = True
+        self._key, self._deliver, self._timeout = _key(service), deliver, timeout
+        self._refused_hosts: set[str] = set()
+        idle = ["grpc.server_handshake_timeout_ms", "grpc.max_connection_idle_ms"]
+        options = [*rpc.SERVER_OPTIONS, *((name, _IDLE_MS) for name in idle)]
+        self._server = grpc.server(_DaemonThreads(), options=options)
+        ranks_pb2_grpc.add_ExecutorServicer_to_server(self, self._server)
+        tls = service.internal_tls_cert, service.internal_tls_key
+        self.address = address[0], rpc.listen(self._server, *address, *tls)
+        self._server.start()
+
+    def Join(
+        self, incoming: Iterator[RankMessage], context: grpc.ServicerContext
+    ) -> Iterator[RankMessage]:
+        shown = dict(context.invocation_metadata()).get(rpc.TOKEN_HEADER, "")
+        if not hmac.compare_digest(str(shown).encode(), self._key.encode()):
+            host = unquote(context.peer()).partition(":")[2].rpartition(":")[0]
+            if host not in self._refused_hosts:
+                self._refused_hosts.add(host)
+                log.warning("Refused a caller at %s, which lacks the token; %s.", host, _ADVICE)
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, _ADVICE)
+        if not self.accepting:
+            context.abort(grpc.StatusCode.ALREADY_EXISTS, "its replica is complete")
+        channel = Channel(self._timeout)
+        channel.start(incoming, self._deliver)
+        return channel.outgoing
+
+    def close(self) -> None:
+        """Closed channels get a moment to deliver their last messages."""
+        self._server.stop(_REPLY_SECONDS).wait(2 * _REPLY_SECONDS)
+
+
+class _DaemonThreads(ThreadPoolExecutor):
+    """Python joins a pool's threads before it closes an `LLM` at exit, and would wait for ever."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        Thread(target=function, args=args, kwargs=kwargs, name="stream", daemon=True).start()
+        return Future()  # gRPC reads it only to enforce a limit on calls, and we set none
+
+
+@contextmanager
+def join(
+    address: Address, service: ServiceSettings, deliver: Deliver, timeout: float | None
+) -> Iterator[Channel]:
+    """A channel to node 0. An OSError is worth another try; a StartupError is not."""
+    with _dial(address, service) as connection, closing(Channel(timeout)) as channel:
+        metadata = [(rpc.TOKEN_HEADER, _key(service))]
+        call = ranks_pb2_grpc.ExecutorStub(connection).Join(channel.outgoing, metadata=metadata)
+        try:
+            next(call)  # the first heartbeat, or a refusal
+        except grpc.RpcError as error:
+            raise _explain(error, address) from None
+        channel.start(call, deliver)
+        yield channel
+
+
+def _key(service: ServiceSettings) -> str:
+    """Not the token itself, with which a listener in node 0's place could call schedulers."""
+    return hmac.digest((service.internal_token or "").encode(), b"ranks", "sha256").hex()
+
+
+def _dial(address: Address, service: ServiceSettings) -> grpc.Channel:
+    target, options = rpc.join_address(*address), rpc.dial_options(service)
+    if service.internal_tls_ca is None:
+        return grpc.insecure_channel(target, options)
+    credentials = grpc.ssl_channel_credentials(rpc.read_pem(service.internal_tls_ca))
+    return grpc.secure_channel(target, credentials, options)
+
+
+def _explain(error: grpc.RpcError, address: Address) -> Exception:
+    there = "{} port {}".format(*address)
+    if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+        return StartupError(f"Node 0 at {there} has refused this node's token; {_ADVICE}.")
+    if error.code() is grpc.StatusCode.ALREADY_EXISTS:
+        return ConnectionError(error.details())
+    # gRPC reports a node 0 that has just gone, and a listener of another kind, in the same way.
+    with socket.create_connection(address, _REPLY_SECONDS) as peer, suppress(TimeoutError):
+        if not (greeting := peer.recv(len(_VERSION_1_GREETING))):
+            return ConnectionError("it hung up")
+        if greeting == _VERSION_1_GREETING:
+            return StartupError(
+                f"Node 0 at {there} speaks version 1 of the internal protocol and this node "
+                f"version {PROTOCOL_VERSION}; run the same release on every node."
+            )
+    return StartupError(
+        f"What listens at {there} is no node 0, or differs in TLS; check --master-port, and give "
+        f"every node the same --internal-tls-* flags ({error.details()})."
+    )

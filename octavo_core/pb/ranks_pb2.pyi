@@ -1,0 +1,68 @@
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class RankMessage(_message.Message):
+    __slots__ = ("heartbeat", "failed", "lost", "node_hello", "start_ranks", "ready", "drain_seconds", "stop", "rank_hello", "store_port", "tokenizer", "replica", "plan", "result", "draft_seconds", "log")
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
+    NODE_HELLO_FIELD_NUMBER: _ClassVar[int]
+    START_RANKS_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    DRAIN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    RANK_HELLO_FIELD_NUMBER: _ClassVar[int]
+    STORE_PORT_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LOG_FIELD_NUMBER: _ClassVar[int]
+    heartbeat: bool
+    failed: str
+    lost: str
+    node_hello: NodeHello
+    start_ranks: bool
+    ready: bool
+    drain_seconds: float
+    stop: bool
+    rank_hello: RankHello
+    store_port: int
+    tokenizer: bytes
+    replica: bytes
+    plan: bytes
+    result: bytes
+    draft_seconds: float
+    log: LogRecord
+    def __init__(self, heartbeat: _Optional[bool] = ..., failed: _Optional[str] = ..., lost: _Optional[str] = ..., node_hello: _Optional[_Union[NodeHello, _Mapping]] = ..., start_ranks: _Optional[bool] = ..., ready: _Optional[bool] = ..., drain_seconds: _Optional[float] = ..., stop: _Optional[bool] = ..., rank_hello: _Optional[_Union[RankHello, _Mapping]] = ..., store_port: _Optional[int] = ..., tokenizer: _Optional[bytes] = ..., replica: _Optional[bytes] = ..., plan: _Optional[bytes] = ..., result: _Optional[bytes] = ..., draft_seconds: _Optional[float] = ..., log: _Optional[_Union[LogRecord, _Mapping]] = ...) -> None: ...
+
+class NodeHello(_message.Message):
+    __slots__ = ("node", "config")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    node: int
+    config: str
+    def __init__(self, node: _Optional[int] = ..., config: _Optional[str] = ...) -> None: ...
+
+class RankHello(_message.Message):
+    __slots__ = ("rank", "store_port")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    STORE_PORT_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    store_port: int
+    def __init__(self, rank: _Optional[int] = ..., store_port: _Optional[int] = ...) -> None: ...
+
+class LogRecord(_message.Message):
+    __slots__ = ("logger", "level", "text")
+    LOGGER_FIELD_NUMBER: _ClassVar[int]
+    LEVEL_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    logger: str
+    level: int
+    text: str
+    def __init__(self, logger: _Optional[str] = ..., level: _Optional[int] = ..., text: _Optional[str] = ...) -> None: ...
