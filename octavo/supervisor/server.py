@@ -76,8 +76,8 @@ class LocalServer:
     def supervise(self, stop: Event) -> None:
         while not stop.wait(_POLL_SECONDS):
             for child in self._children:
-                if news := child.restart():
-                    logger.warning("%s", news)
+                if notice := child.restart():
+                    logger.warning("%s", notice)
 
     def drain(self) -> None:
         """The router first: once its streams have ended, the others have nothing left to do."""

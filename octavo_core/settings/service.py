@@ -42,7 +42,9 @@ class ServiceSettings(Settings):
         "Secret that routers and workers show to a scheduler, and a replica's nodes to each other.",
         secret=True,
     )
-    internal_tls_cert: str | None = flag(None, "Certificate (PEM) of a scheduler's gRPC port.")
+    internal_tls_cert: str | None = flag(
+        None, "Certificate (PEM) of a scheduler's gRPC port; on every node, of --master-port."
+    )
     internal_tls_key: str | None = flag(None, "Private key (PEM) for --internal-tls-cert.")
     internal_tls_ca: str | None = flag(
         None, "Authority (PEM) that signed the schedulers' certificate; dials them over TLS."

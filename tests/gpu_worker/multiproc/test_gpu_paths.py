@@ -1,4 +1,4 @@
-"""What only ranks on GPUs do (rehearse, record graphs, keep every draft's place), done on a CPU."""
+"""What only ranks on GPUs do (profile, capture graphs, keep every draft slot), done on a CPU."""
 
 from collections import deque
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Whole replicas on gloo give transformers' greedy tokens in float32."""
+"""Replicas of real models on gloo give transformers' greedy tokens in float32."""
 
 import json
 from contextlib import closing
