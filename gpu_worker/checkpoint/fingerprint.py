@@ -8,7 +8,6 @@ cache already names each large file by its SHA-256, and digests of other files a
 import hashlib
 import json
 import logging
-import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpu_worker.checkpoint.config import Json
+from gpu_worker.platform.cache_folder import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +34,13 @@ def _file_digest(path: Path) -> str:
         return digest
     path = path.resolve()
     if path.stat().st_size < WORTH_REMEMBERING:
-        return _hash(path)
+        return hash_file(path)
     note = _note_for(path)
     with suppress(OSError):
         if SHA256.fullmatch(digest := note.read_text()):
             return digest
     log.info("Hashing %s, once, to identify the model.", path.name)
-    digest = _hash(path)
+    digest = hash_file(path)
     with suppress(OSError):  # a read-only home costs only time
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(digest)
@@ -56,7 +56,7 @@ def _hub_digest(path: Path) -> str | None:
     return path.name
 
 
-def _hash(path: Path) -> str:
+def hash_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -65,5 +65,4 @@ def _note_for(path: Path) -> Path:
     """Where this state of the file has its digest. Any write moves ctime, and so the note."""
     stat = path.stat()
     state = repr((str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
-    return cache / "octavo" / "digests" / hashlib.sha256(state.encode()).hexdigest()
+    return cache_folder() / "digests" / hashlib.sha256(state.encode()).hexdigest()

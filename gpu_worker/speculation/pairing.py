@@ -3,15 +3,16 @@
 from dataclasses import replace
 
 from gpu_worker.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from gpu_worker.checkpoint.tokenizer_cache import cached_bundle
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
-from octavo_core.text.tokenizer import Tokenizer, bundle_tokenizer
+from octavo_core.text.tokenizer import Tokenizer
 
 
 def open_draft(name: str, settings: WorkerSettings, tokenizer: Tokenizer | None) -> Checkpoint:
     """Vocabularies may differ in their padding. Without tokenizers there is nothing to compare."""
     draft = open_checkpoint(name, replace(settings, revision=None))
-    bundle = bundle_tokenizer(draft.folder)
+    bundle = cached_bundle(draft.folder)
     if tokenizer is not None and bundle:
         own = Tokenizer(bundle)
         if own.vocab_size != tokenizer.vocab_size or any(

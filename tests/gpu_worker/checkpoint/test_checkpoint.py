@@ -169,7 +169,7 @@ def test_a_large_file_is_hashed_again_only_if_it_changes(folder, tmp_path, monke
     monkeypatch.setattr(fingerprint, "WORTH_REMEMBERING", 0)
     before, stat = opened(folder).fingerprint, (folder / "model.safetensors").stat()
     with monkeypatch.context() as patch:
-        patch.delattr(fingerprint, "_hash")
+        patch.delattr(fingerprint, "hash_file")
         assert opened(folder).fingerprint == before
     nudge_one_number(folder)
     os.utime(folder / "model.safetensors", ns=(stat.st_atime_ns, stat.st_mtime_ns))

@@ -152,7 +152,7 @@ def test_a_model_is_refused_before_its_weights_are_downloaded(hub, tmp_path):
 
 def test_a_download_has_its_folders_fingerprint_without_being_hashed(hub, source, monkeypatch):
     expected = opened(source).fingerprint
-    monkeypatch.delattr(fingerprint, "_hash")
+    monkeypatch.delattr(fingerprint, "hash_file")
     assert opened("acme/tiny").fingerprint == expected
 
 
@@ -162,7 +162,7 @@ def test_a_download_in_the_store_that_repositories_share_is_not_hashed(hub, tmp_
     for number, file in enumerate(downloaded.weight_files):
         blob = file.resolve()
         blob.symlink_to(blob.rename(store / f"ab{number:062x}"))  # named by another kind of hash
-    monkeypatch.delattr(fingerprint, "_hash")
+    monkeypatch.delattr(fingerprint, "hash_file")
     assert opened(downloaded.folder).fingerprint == downloaded.fingerprint
 
 

@@ -1,0 +1,45 @@
+"""Keeps tokenizer bundles on disk, since making one means importing transformers for seconds."""
+
+import hashlib
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from gpu_worker.checkpoint.fingerprint import hash_file
+from gpu_worker.checkpoint.hub import SMALL_FILES
+from gpu_worker.platform.cache_folder import cache_folder
+from octavo_core.text import tokenizer
+from octavo_core.text.template import read_override
+
+_CHECKSUM_BYTES = 32
+
+
+def cached_bundle(folder: Path, chat_template: str | None = None) -> bytes:
+    """What `bundle_tokenizer` gives. An entry that is damaged, or half written, is made again."""
+    try:
+        entry = cache_folder() / "tokenizers" / _key(folder, chat_template)
+    except OSError:  # some file cannot be read, and the tokenizer may not need it
+        return tokenizer.bundle_tokenizer(folder, chat_template)
+    with suppress(OSError):
+        stored = entry.read_bytes()
+        if hashlib.sha256(bundle := stored[_CHECKSUM_BYTES:]).digest() == stored[:_CHECKSUM_BYTES]:
+            return bundle
+    if bundle := tokenizer.bundle_tokenizer(folder, chat_template):
+        with suppress(OSError):  # a read-only home costs only time
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            entry.write_bytes(hashlib.sha256(bundle).digest() + bundle)
+    return bundle
+
+
+def _key(folder: Path, chat_template: str | None) -> str:
+    """A digest of all that the bundle depends on: the files, the libraries and our own code."""
+    patterns = (*SMALL_FILES, "additional_chat_templates/*")
+    files = sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+    parts = (
+        [(str(path.relative_to(folder)), hash_file(path)) for path in files],
+        None if chat_template is None else read_override(chat_template),
+        version("transformers"),
+        version("tokenizers"),
+        hash_file(Path(tokenizer.__file__)),
+    )
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
