@@ -2,7 +2,7 @@
 
     python benchmarks/cpu_limits.py [--threads N]
 
-OCTAVO_CPU_ISA picks the instruction set. Every figure is the best of several runs. A workload's
+Every figure is the best of several runs, in the best instruction set that there is. A workload's
 limit is its bytes over the bandwidth, or its operations over the peak, whichever is longer.
 """
 

@@ -9,6 +9,12 @@ class StartupError(OctavoError):
     """A service or `LLM` cannot start. The message is one sentence and says what to change."""
 
 
+class RestartNeeded(StartupError):
+    """This process cannot go on, but another started with the same flags may."""
+
+    EXIT_STATUS = 75  # EX_TEMPFAIL
+
+
 class InvalidRequest(OctavoError, ValueError):
     """The request can never be served as it stands."""
 

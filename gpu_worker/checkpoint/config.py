@@ -17,6 +17,9 @@ class ModelConfig:
     vocab_size: int
     max_context: int
     dtype: str  # that the weights were published in: float32, bfloat16 or float16
+    heads: int
+    kv_heads: int
+    head_dim: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,9 +71,6 @@ class DecoderConfig(ModelConfig):
 
     hidden_size: int
     intermediate_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
     mixers: tuple[MixerConfig, ...]  # one for each layer
     norm_eps: float
     rope: Rope

@@ -34,11 +34,15 @@ def describe(folder: Path, raw: Json) -> ModelConfig:
     if reason := _obstacle(config):
         raise unsupported(name, reason)
     text = config.get_text_config()
+    heads = getattr(text, "num_attention_heads", None) or 1
     return ModelConfig(
         model_type=name,
         vocab_size=text.vocab_size,
         max_context=_max_context(text),
         dtype=published_dtype({**(raw.get("text_config") or {}), **raw}),
+        heads=heads,
+        kv_heads=getattr(text, "num_key_value_heads", None) or heads,
+        head_dim=getattr(text, "head_dim", None) or text.hidden_size // heads,
     )
 
 

@@ -106,6 +106,8 @@ class Ops(Protocol):
     model on one decoding token and on the longest prompt chunk, and sample with both flags set.
     """
 
+    name: str  # for logs
+
     def view_cache(self, memory: Tensor, block_size: int, kv_heads: int, head_dim: int) -> KVCache:
         """Lay a layer's cache out in [blocks, 2 * kv_heads * block_size * head_dim] of the pool.
 

@@ -1,6 +1,6 @@
 """What each operation computes, in plain PyTorch: the twins that the kernels are tested against.
 
-They are written to be read, and only tests and the start-up check call them.
+They are written to be read, and serve requests only where a faster kernel has failed its check.
 """
 
 import torch

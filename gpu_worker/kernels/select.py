@@ -1,26 +1,34 @@
-"""Chooses the backend of `Ops` for a device."""
+"""The backends of `Ops` that a device has. Triton is imported only where it will run."""
 
-import logging
+from typing import NamedTuple
 
 import torch
 
-from gpu_worker.kernels.native.build import NativeUnavailable
+from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.kernels.native.build import NativeUnavailable, choose_instruction_set
 from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.ops import Ops
 
-log = logging.getLogger(__name__)
+
+class Backends(NamedTuple):
+    ladder: tuple[Ops, ...]  # fastest first; the last is PyTorch's
+    missing: str | None = None  # why the fastest is not among them, if it is not
+
+
+def find_backends(device: torch.device, cpu_isa: str = "auto") -> Backends:
+    if device.type == "cuda":
+        from gpu_worker.kernels.gpu.ops import TritonOps
+        from gpu_worker.kernels.portable import PortableOps
+
+        processors = torch.cuda.get_device_properties(device).multi_processor_count
+        return Backends((TritonOps(processors), TritonOps(processors, False), PortableOps()))
+    try:
+        native = NativeOps.build(torch.get_num_threads(), choose_instruction_set(cpu_isa))
+    except NativeUnavailable as error:
+        return Backends((TorchOps(),), missing=str(error).rstrip("."))
+    return Backends((native, TorchOps()))
 
 
 def select_ops(device: torch.device) -> Ops:
-    """The operations for a device. Triton is imported only where it will run."""
-    if device.type == "cuda":
-        from gpu_worker.kernels.gpu.ops import TritonOps
-
-        return TritonOps(torch.cuda.get_device_properties(device).multi_processor_count)
-    try:
-        return NativeOps.build(torch.get_num_threads())
-    except NativeUnavailable as error:
-        log.warning("Serving on PyTorch's slower kernels. %s", error)
-    from gpu_worker.kernels.cpu.ops import TorchOps
-
-    return TorchOps()
+    """The fastest backend, unchecked."""
+    return find_backends(device).ladder[0]

@@ -12,6 +12,12 @@ from octavo_core.errors import StartupError
 from octavo_core.runtime.cgroup import available_cores
 from octavo_core.settings.worker import WorkerSettings
 
+# PyTorch and Triton both pass on the driver's own words. cuBLAS has its own for the same thing.
+_CUDA_FAULT = re.compile(
+    "illegal memory access|illegal instruction|misaligned address|unspecified launch failure"
+    "|device-side assert|invalid program counter|CUBLAS_STATUS_EXECUTION_FAILED"
+)
+
 
 def choose_device(settings: WorkerSettings, local_rank: int = 0) -> torch.device:
     """The ranks on one machine take consecutive GPUs, starting from the one named."""
@@ -72,6 +78,11 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(
         error
     )
+
+
+def is_cuda_fault(error: BaseException) -> bool:
+    """Whether a kernel has crashed, after which no CUDA call works in this process."""
+    return isinstance(error, RuntimeError) and _CUDA_FAULT.search(str(error)) is not None
 
 
 def choose_dtype(settings: WorkerSettings, device: torch.device, native: str) -> torch.dtype:

@@ -3,6 +3,7 @@
 from prometheus_client import Counter, Gauge, Histogram
 
 from octavo_core.protocol.plan import StepResult
+from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.runtime.metrics import SECONDS, new_registry
 
 
@@ -21,6 +22,14 @@ class WorkerMetrics:
         self._idle = Counter(
             "octavo:worker_idle_seconds", "Time between steps, for any reason.", registry=registry
         )
+        self._step_downs = Gauge(
+            "octavo:worker_kernel_step_downs",
+            "Kernels, or replay, that failed their check at start and gave way to a slower form.",
+            registry=registry,
+        )
+
+    def describe(self, spec: ReplicaSpec) -> None:
+        self._step_downs.set(len(spec.step_downs))
 
     def observe(self, result: StepResult) -> None:
         self._step.observe(result.device_seconds)

@@ -51,6 +51,7 @@ class SchedulerClient:
 
     async def run(self, engine: Engine) -> None:
         """Stay attached to some scheduler, whichever of them come and go."""
+        self.metrics.describe(engine.spec)
         while not self._draining:
             if address := await self._choose_scheduler():
                 try:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from functools import partial
 
 import torch
 
@@ -10,11 +11,16 @@ from gpu_worker.forward.cuda_graph import CudaGraphCapture
 from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.platform.device import (
     choose_device,
+    is_cuda_fault,
     is_out_of_memory,
     limit_threads,
     make_current,
 )
 from gpu_worker.runner.model_runner import ModelRunner
+from gpu_worker.selfcheck.faults import FaultNote, Level
+from gpu_worker.selfcheck.kernels import describe
+from gpu_worker.selfcheck.step_down import StepDown
+from gpu_worker.selfcheck.steps import Probe, difference, probe
 from gpu_worker.startup import kv_sizing
 from gpu_worker.startup.identity import log_sampling_defaults
 from gpu_worker.startup.parts import RunnerParts
@@ -26,37 +32,66 @@ log = logging.getLogger(__name__)
 
 
 def load_runner(model: str, settings: WorkerSettings, group: Group) -> ModelRunner:
-    """Every rank of a replica calls this at once, and they agree on the size of the pool."""
+    """Every rank of a replica calls this at once. They agree on the kernels and the pool's size."""
     device = choose_device(settings)
-    on_gpu = device.type == "cuda"
     make_current(device)
-    if not on_gpu and group.size == 1:  # a rank among several has taken its share already
+    if device.type == "cpu" and group.size == 1:  # a rank among several has its share already
         limit_threads(local_ranks=1)
+    note = FaultNote(model, device)
+    with note.watching(settings):
+        step_down = StepDown(settings, group, device, note)
+        free_at_start = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+        load = partial(RunnerParts, model, settings, group, device, step_down)
+        runner = _checked_runner(load(), step_down, free_at_start)
+        if runner is None:
+            step_down.lower_to(Level.PYTORCH, "The model's logits are not finite")
+            runner = _checked_runner(load(), step_down, free_at_start)
+    if runner is None:
+        raise StartupError(
+            "The model's logits are not finite even with PyTorch's kernels, so check its weights "
+            "for NaN, or in float16 try --dtype bfloat16."
+        )
+    log_sampling_defaults(runner.spec.model)
+    return runner
 
-    free_at_start = torch.cuda.mem_get_info(device)[0] if on_gpu else 0
-    parts = RunnerParts(model, settings, group, device)
+
+def _checked_runner(
+    parts: RunnerParts, step_down: StepDown, free_at_start: int
+) -> ModelRunner | None:
+    """It replays steps if they match eager ones. None if the logits are not finite."""
+    runner = _assemble(parts, free_at_start)
+    eager = probe(runner) if step_down.checks else None
+    if eager and step_down.agree(None if eager.finite else "not finite"):
+        runner.close()
+        return None
+    if step_down.replays and (problem := step_down.agree(_start_replay(runner, parts, eager))):
+        runner.close()
+        step_down.lower_to(Level.NO_REPLAY, f"Replayed steps failed their check ({problem})")
+        return _assemble(parts, free_at_start)
+    return runner
+
+
+def _assemble(parts: RunnerParts, free_at_start: int) -> ModelRunner:
+    """A runner with as large a pool as fits, whose kernels have all been compiled."""
+    settings, on_gpu = parts.settings, parts.device.type == "cuda"
     # The flag counts blocks of all layers, and a block of the pool holds those of one group.
     override = (settings.num_gpu_blocks_override or 0) * len(parts.demand.groups)
-    blocks = group.min(override or _measure_blocks(parts, free_at_start))
+    blocks = parts.group.min(override or _measure_blocks(parts, free_at_start))
     context = kv_sizing.fit_context(settings, parts.context, blocks, parts.demand, on_gpu)
     try:
         runner = parts.assemble(blocks, context)
         if on_gpu:
-            _warm_up(runner, settings)
-        elif isinstance(parts.ops, NativeOps) and not settings.enforce_eager:
-            runner.record(parts.ops)
+            run_dummy_steps(runner)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        flag = "num-gpu-blocks-override" if settings.num_gpu_blocks_override else None
+        flag = "num-gpu-blocks-override" if override else "gpu-memory-utilization"
         raise StartupError(
-            f"A KV pool of {blocks} blocks does not fit in the memory of {device}, so lower "
-            f"--{flag or 'gpu-memory-utilization'}."
+            f"A KV pool of {blocks} blocks does not fit in the memory of {parts.device}, so lower "
+            f"--{flag}."
         ) from error
-
     native = parts.checkpoint.config.max_context
     kv_sizing.log_pool(blocks, parts.demand, context, parts.context, native)
-    log_sampling_defaults(runner.spec.model)
     return runner
 
 
@@ -77,13 +112,26 @@ def _measure_blocks(parts: RunnerParts, free_at_start: int) -> int:
     return room // parts.demand.block_bytes
 
 
-def _warm_up(runner: ModelRunner, settings: WorkerSettings) -> None:
+def _start_replay(runner: ModelRunner, parts: RunnerParts, eager: Probe | None) -> str | None:
+    """Record the steps that will be replayed. Says what is wrong with them, if they are checked."""
+    try:
+        if isinstance(parts.ops, NativeOps):
+            runner.record(parts.ops)
+        elif parts.device.type == "cuda":
+            _capture_graphs(runner)
+        return difference(probe(runner), eager) if eager else None
+    except Exception as error:  # a capture can fail in any way, for lack of memory too
+        if eager is None or is_cuda_fault(error):
+            raise
+        return describe(error)
+
+
+def _capture_graphs(runner: ModelRunner) -> None:
     started = time.monotonic()
-    run_dummy_steps(runner)
-    if not settings.enforce_eager:
-        torch.cuda.empty_cache()
-        free, _ = torch.cuda.mem_get_info()
-        runner.capture(CudaGraphCapture())
-        taken = free - torch.cuda.mem_get_info()[0]
-        log.info("The CUDA graphs take %.2f GiB.", taken / kv_sizing.GIB)
-    log.info("Warmed up in %.1f s.", time.monotonic() - started)
+    torch.cuda.empty_cache()
+    free, _ = torch.cuda.mem_get_info()
+    runner.capture(CudaGraphCapture())
+    taken = (free - torch.cuda.mem_get_info()[0]) / kv_sizing.GIB
+    log.info(
+        "Captured the CUDA graphs in %.1f s. They take %.2f GiB.", time.monotonic() - started, taken
+    )

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import torch
 
 from gpu_worker.batch.request_table import RequestTable
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
+from gpu_worker.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from gpu_worker.checkpoint.tokenizer_cache import cached_bundle
 from gpu_worker.distributed.group import Group
+from gpu_worker.distributed.sharding import check_layout
 from gpu_worker.forward.cuda_graph import MAX_DECODE_TOKENS, launch_bound_tokens
 from gpu_worker.forward.model_forward import ModelForward
-from gpu_worker.kernels.select import select_ops
+from gpu_worker.kernels.select import find_backends
 from gpu_worker.kv_cache.pool import BlockLayout, KVPool
 from gpu_worker.kv_cache.spec import group_layers
 from gpu_worker.models.loader import load_model
@@ -20,6 +22,8 @@ from gpu_worker.platform.device import choose_dtype
 from gpu_worker.runner.model_runner import ModelRunner
 from gpu_worker.sampling.grammar_bitmask import GrammarCompiler
 from gpu_worker.sampling.sampler import Sampler
+from gpu_worker.selfcheck.shapes import shapes_of
+from gpu_worker.selfcheck.step_down import StepDown
 from gpu_worker.speculation.draft_model import ModelDrafter, VocabPadded
 from gpu_worker.speculation.drafter import Drafter
 from gpu_worker.speculation.ngram import NgramDrafter
@@ -29,7 +33,7 @@ from gpu_worker.startup import kv_sizing
 from gpu_worker.startup.identity import describe_model
 from octavo_core.protocol.replica import KVGroupSpec, ReplicaSpec
 from octavo_core.settings.worker import WorkerSettings
-from octavo_core.text.tokenizer import Tokenizer, bundle_tokenizer
+from octavo_core.text.tokenizer import Tokenizer
 
 DEFAULT_BUDGETS = {"cuda": 8192, "cpu": 512}
 
@@ -43,7 +47,12 @@ class _Loaded:
 
 class RunnerParts:
     def __init__(
-        self, name: str, settings: WorkerSettings, group: Group, device: torch.device
+        self,
+        name: str,
+        settings: WorkerSettings,
+        group: Group,
+        device: torch.device,
+        step_down: StepDown,
     ) -> None:
         self.settings = settings
         self.group = group
@@ -52,15 +61,25 @@ class RunnerParts:
         config = self.checkpoint.config
         self.context = kv_sizing.wanted_context(settings, config.max_context)
         self._name = settings.served_model_name or name
-        self._bundle = bundle_tokenizer(self.checkpoint.folder, settings.chat_template)
+        self._bundle = cached_bundle(self.checkpoint.folder, settings.chat_template)
         self._tokenizer = Tokenizer(self._bundle) if self._bundle else None
         self._dtype = choose_dtype(settings, device, config.dtype)
-        self.ops = select_ops(device)
+        self._step_down = step_down
         self._budget = settings.max_num_batched_tokens or DEFAULT_BUDGETS[device.type]
 
         # The draft model goes first, so that a mismatch is refused before the long wait.
         self._drafts = group.rank == 0 and settings.max_drafts > 0
-        self._draft = self._load_draft() if self._drafts else None
+        draft = None
+        if self._drafts and settings.spec_model:
+            draft = open_draft(settings.spec_model, settings, self._tokenizer)
+        check_layout(config, group.tp_size, group.pp_size, group.expert_parallel)
+        self.shapes = [
+            shapes_of(checkpoint.config, ranks, self._dtype, settings.block_size)
+            for checkpoint, ranks in ((self.checkpoint, group), (draft, Group.single()))
+            if checkpoint
+        ]
+        self.ops = step_down.choose_ops(find_backends(device, settings.cpu_isa), self.shapes)
+        self._draft = self._load_draft(draft) if draft else None
         self._target, self._kv_groups = self._load_target()
         loaded = [self._target, self._draft] if self._draft else [self._target]
         block_bytes = sum(each.layout.block_bytes for each in loaded)
@@ -68,7 +87,7 @@ class RunnerParts:
             self._kv_groups, settings.block_size, block_bytes, self._budget
         )
         models = [each.model for each in loaded]
-        self.graph_share = 0.0 if settings.enforce_eager else _graph_share(models, self._budget)
+        self.graph_share = _graph_share(models, self._budget) if step_down.replays else 0.0
 
     def _load_target(self) -> tuple[_Loaded, tuple[KVGroupSpec, ...]]:
         settings, context = self.settings, self.context
@@ -80,10 +99,7 @@ class RunnerParts:
         layout = BlockLayout(model.cache_specs, own, settings.block_size)
         return _Loaded(model, layout, context), groups.specs
 
-    def _load_draft(self) -> _Loaded | None:
-        if not self.settings.spec_model:
-            return None
-        draft = open_draft(self.settings.spec_model, self.settings, self._tokenizer)
+    def _load_draft(self, draft: Checkpoint) -> _Loaded:
         context = min(self.context, draft.config.max_context)
         model = load_model(draft, self.ops, self.device, self._dtype, Group.single(), context)
         specs = model.cache_specs
@@ -141,6 +157,7 @@ class RunnerParts:
             pp_size=self.group.pp_size,
             spec_tokens=settings.max_drafts,
             kv_groups=self._kv_groups,
+            step_downs=dict(self._step_down.taken),
         )
 
 

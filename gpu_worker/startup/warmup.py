@@ -1,19 +1,19 @@
 """Dummy steps, run at start-up, that take every path a real step can and as much memory.
 
 They serve twice: to measure what a step needs before the KV pool is sized, and to have every
-kernel compiled before a request waits for one. All their rows use block 0, so any pool will do.
+kernel compiled before a request waits for one.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
-from gpu_worker.batch.layout import ragged
+from gpu_worker.runner.dummy_plan import dummy_plan
 from gpu_worker.runner.model_runner import ModelRunner
 from gpu_worker.speculation.draft_model import SHORT_LAG
-from octavo_core.protocol.plan import NewRequest, Plan
+from octavo_core.protocol.plan import Plan
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.protocol.request import Sampling
 
@@ -50,53 +50,18 @@ def _plans(spec: ReplicaSpec) -> Iterator[Plan]:
 
     # Every row samples, and the first ones share the rest of the budget.
     extra = np.clip(budget - requests - (longest - 1) * np.arange(requests), 0, longest - 1)
-    yield _plan(spec, _COSTLIEST, cached=[0] * requests, counts=(1 + extra).tolist())
+    yield dummy_plan(spec, _COSTLIEST, cached=[0] * requests, counts=(1 + extra).tolist())
 
     # Every row decodes with all its drafts, one of them at the end of the context.
     drafts = min(spec.spec_tokens, longest - 1, budget - 1)
     requests = min(requests, budget // (1 + drafts))
     cached = [longest - 1 - drafts] + [0] * (requests - 1)
-    yield _plan(spec, _COSTLIEST, cached, counts=[1] * requests, drafts=drafts)
+    yield dummy_plan(spec, _COSTLIEST, cached, counts=[1] * requests, drafts=drafts)
 
     # A draft model has kernels of its own for one row alone, and for catching up on a prompt.
     if drafts:
-        yield _plan(spec, _GREEDY, [min(SHORT_LAG + 1, longest - 2)], counts=[1], drafts=1)
+        yield dummy_plan(spec, _GREEDY, [min(SHORT_LAG + 1, longest - 2)], counts=[1], drafts=1)
 
     for sampling in (_RANDOM, _GREEDY):
-        yield _plan(spec, sampling, cached=[0], counts=[min(2, longest, budget)])
-        yield _plan(spec, sampling, cached=[0], counts=[1])
-
-
-def _plan(
-    spec: ReplicaSpec,
-    sampling: Sampling,
-    cached: Sequence[int],
-    counts: Sequence[int],
-    drafts: int = 0,
-) -> Plan:
-    known = np.add(cached, counts)
-    rows = np.arange(len(known), dtype=np.int32)
-    new_requests = [
-        NewRequest(
-            row=row,
-            token_ids=np.zeros(length, np.int32),
-            prompt_len=length,
-            computed=cached[row],
-            sampling=sampling,
-        )
-        for row, length in enumerate(known.tolist())
-    ]
-    owners, columns = ragged(-(-(known + drafts) // spec.model.block_size))
-    groups = len(spec.kv_groups)
-    return Plan(
-        number=0,
-        released_rows=rows[:0],
-        new_requests=new_requests,
-        block_groups=np.repeat(np.arange(groups, dtype=np.int32), len(owners)),
-        block_rows=np.tile(rows[owners], groups),
-        block_columns=np.tile(columns, groups),
-        block_ids=np.zeros(groups * len(owners), np.int32),
-        rows=rows,
-        counts=np.array(counts, np.int32),
-        drafts=np.full_like(rows, drafts),
-    )
+        yield dummy_plan(spec, sampling, cached=[0], counts=[min(2, longest, budget)])
+        yield dummy_plan(spec, sampling, cached=[0], counts=[1])

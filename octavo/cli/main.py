@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from octavo.cli import bench, clients, diagnostics, services
+from octavo.cli import bench, check, clients, diagnostics, services
 from octavo.cli.options import with_settings
 from octavo_core.errors import OctavoError
 from octavo_core.runtime.version import installed_version
@@ -39,6 +39,7 @@ def build_app() -> typer.Typer:
         services.worker,
         clients.chat,
         clients.run_batch,
+        check.check,
         diagnostics.doctor,
         diagnostics.trace,
     ):

@@ -56,6 +56,8 @@ class ReplicaSpec:
     pp_size: int = 1  # of the pipeline
     spec_tokens: int = 0  # the most it can draft for one request in one step
     kv_groups: tuple[KVGroupSpec, ...] = (KVGroupSpec(),)
+    # The parts that failed their check at start, each with what serves in its place.
+    step_downs: Mapping[str, str] = field(default_factory=dict)
     features: frozenset[str] = KNOWN_FEATURES  # it is sent no request that needs another
 
 

@@ -18,6 +18,9 @@ class WorkerSettings(Settings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag(
         "auto", "Type of weights and KV. auto is float32 on a CPU and 16 bits on a GPU."
     )
+    cpu_isa: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable"] = flag(
+        "auto", "Instruction set of the CPU kernels. auto is the best that the machine has."
+    )
     load_format: Literal["auto", "safetensors", "dummy"] = flag(
         "auto", "dummy makes random weights from a config.json alone."
     )
@@ -35,7 +38,14 @@ class WorkerSettings(Settings):
     num_gpu_blocks_override: int | None = flag(
         None, "Blocks in the KV pool, on any device, in place of the measured size.", least=1
     )
-    enforce_eager: bool = flag(False, "Capture no CUDA graphs.")
+    enforce_eager: bool = flag(
+        False, "Replay no step: no CUDA graphs, and no recorded steps on a CPU."
+    )
+    kernel_check: Literal["step-down", "strict", "off"] = flag(
+        "step-down",
+        "When a kernel fails its check at start: use a simpler one, or refuse to start. off skips "
+        "the check.",
+    )
     spec_method: Literal["auto", "ngram", "draft_model"] = flag(
         "auto", "How to draft tokens. auto drafts only if --spec-model is given."
     )

@@ -30,7 +30,7 @@ def diagnose(snapshot: FleetSnapshot) -> Diagnosis:
     for replica in snapshot.replicas:
         pools[replica.spec.model.name].append(replica)
     schedulers = {each.spec.id: record for record in snapshot.records for each in record.replicas}
-    findings = [*_versions(snapshot), *_reach(snapshot)]
+    findings = [*_versions(snapshot), *_reach(snapshot), *_step_downs(snapshot)]
     for pool in pools.values():
         found = _merge(
             [
@@ -95,6 +95,20 @@ def _reach(snapshot: FleetSnapshot) -> Iterator[Finding]:
             advice="Start Redis or correct its URL. The index then rebuilds itself.",
             flag="--redis-url",
             weight=0.3,
+        )
+
+
+def _step_downs(snapshot: FleetSnapshot) -> Iterator[Finding]:
+    if specs := [each.spec for each in snapshot.replicas if each.spec.step_downs]:
+        changes = {f"{part}: {used}" for spec in specs for part, used in spec.step_downs.items()}
+        yield Finding(
+            code="step_down",
+            title="A worker has stepped down to slower kernels",
+            evidence=f"In use are {'; '.join(sorted(changes))}.",
+            advice="The start of the worker's log says why, and `octavo check` tries each kernel.",
+            flag="--kernel-check",
+            replicas=tuple(spec.id for spec in specs),
+            weight=0.9,
         )
 
 

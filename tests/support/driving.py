@@ -19,7 +19,7 @@ from tests.support.tape import TapeCapture, capturable_ops
 
 def load(folder, **settings):
     defaults = {"device": "cpu", "dtype": "float32", "num_gpu_blocks_override": 256}
-    defaults |= {"block_size": 4, "max_num_seqs": 16}
+    defaults |= {"block_size": 4, "max_num_seqs": 16, "kernel_check": "off"}
     return load_runner(str(folder), WorkerSettings(**defaults | settings), Group.single())
 
 

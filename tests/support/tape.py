@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_leaves
 
 from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.kernels.select import Backends
 from gpu_worker.startup import parts
 
 WAITING = {"nonzero", "masked_select", "repeat_interleave"}  # their shapes depend on values
@@ -134,11 +135,10 @@ def _read_lengths(batch):
 @contextmanager
 def capturable_ops():
     """Runners loaded within it get `CapturableOps` in place of the CPU's own."""
-    select = parts.select_ops
+    find = parts.find_backends
 
-    def choose(device):
-        ops = select(device)
-        return CapturableOps() if device.type == "cpu" else ops
+    def choose(device, *rest):
+        return Backends((CapturableOps(),)) if device.type == "cpu" else find(device, *rest)
 
-    with mock.patch.object(parts, "select_ops", choose):
+    with mock.patch.object(parts, "find_backends", choose):
         yield

@@ -13,6 +13,7 @@ from gpu_worker.kernels.ops import AttentionSpec, Experts, KVCache, Linear
 
 
 class TorchOps(CommonOps):
+    name = "PyTorch"
     rms_norm = staticmethod(layers.rms_norm)
     silu_and_mul = staticmethod(layers.silu_and_mul)
     rope_and_store = staticmethod(layers.rope_and_store)

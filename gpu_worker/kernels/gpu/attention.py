@@ -55,6 +55,7 @@ def attention(
     batch: ForwardBatch,
     spec: AttentionSpec,
     processors: int,
+    pipelined: bool = True,
 ) -> Tensor:
     queries = dense(queries)
     tokens, heads, head_dim = queries.shape
@@ -75,7 +76,9 @@ def attention(
         rows = batch.decode_tokens * heads if splits > 1 else 0
         parts = allocate((rows, splits, head_dim), dtype=torch.float32)
         log_totals = allocate((rows, splits), dtype=torch.float32)
-        _decode[(programs, splits)](*shared, *sizes, parts, log_totals, tiles, shape, num_stages=3)
+        _decode[(programs, splits)](
+            *shared, *sizes, parts, log_totals, tiles, shape, num_stages=3 if pipelined else 1
+        )
         if splits > 1:
             _merge[(rows,)](parts, log_totals, out, splits, MAX_SPLITS, shape)
 
@@ -88,7 +91,13 @@ def attention(
         # that would pass the 99 KiB of shared memory that the smaller Ampere cards have.
         warps, stages = max(4, shape.rows // 16), 5 if shape.padded_dim <= 128 else 3
         _prefill[(tiles * shape.kv_heads,)](
-            *shared, *sizes, batch.num_decodes, requests, shape, num_warps=warps, num_stages=stages
+            *shared,
+            *sizes,
+            batch.num_decodes,
+            requests,
+            shape,
+            num_warps=warps,
+            num_stages=stages if pipelined else 1,
         )
     return out
 

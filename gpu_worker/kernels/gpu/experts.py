@@ -33,7 +33,8 @@ MANY = Tiling(pairs=128, outputs=64, input_bytes=128, warps=8)
 
 
 class TritonExperts:
-    def __init__(self, gate_up: Tensor, down: Tensor, first_expert: int) -> None:
+    def __init__(self, gate_up: Tensor, down: Tensor, first_expert: int, pipelined: bool) -> None:
+        self._stages = 4 if pipelined else 1
         self._gate_up = dense(gate_up)
         self._down = dense(down)
         self._first = first_expert
@@ -48,8 +49,8 @@ class TritonExperts:
 
         tiling = FEW if pairs <= FEW.pairs * experts else MANY
         inner, outer = x.new_empty(pairs, width), x.new_empty(pairs, hidden)
-        _launch_multiply(dense(x), self._gate_up, inner, order, starts, tiling)
-        _launch_multiply(inner, self._down, outer, order, starts, tiling)
+        _launch_multiply(dense(x), self._gate_up, inner, order, starts, tiling, self._stages)
+        _launch_multiply(inner, self._down, outer, order, starts, tiling, self._stages)
 
         out = x.new_empty(tokens, hidden)
         _combine[(tokens, ceil_div(hidden, COMBINE_TILE))](
@@ -59,7 +60,13 @@ class TritonExperts:
 
 
 def _launch_multiply(
-    x: Tensor, weight: Tensor, out: Tensor, order: Tensor, starts: Tensor, tiling: Tiling
+    x: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    order: Tensor,
+    starts: Tensor,
+    tiling: Tiling,
+    stages: int,
 ) -> None:
     (pairs, outputs), (experts, weight_rows, inputs) = out.shape, weight.shape
     gated = weight_rows != outputs
@@ -80,7 +87,7 @@ def _launch_multiply(
         TILE_OUTPUTS=tile_outputs,
         TILE_INPUTS=tiling.input_bytes // x.element_size(),
         num_warps=tiling.warps,
-        num_stages=4,
+        num_stages=stages,
     )
 
 

@@ -18,8 +18,13 @@ class TritonOps(CommonOps):
     store = staticmethod(layers.store)
     sample = staticmethod(sampling.sample)
 
-    def __init__(self, processors: int) -> None:
-        """`processors` is how many streaming multiprocessors the device has."""
+    def __init__(self, processors: int, pipelined: bool = True) -> None:
+        """`processors` is how many streaming multiprocessors the device has.
+
+        Unless `pipelined`, loops do not load ahead, which is the compiler's most intricate work.
+        """
+        self.name = "Triton" if pipelined else "Triton without pipelining"
+        self._pipelined = pipelined
         self._processors = processors
 
     def prepare_linear(
@@ -29,9 +34,9 @@ class TritonOps(CommonOps):
         return widened(product) if wide else product
 
     def prepare_experts(self, gate_up: Tensor, down: Tensor, first_expert: int = 0) -> Experts:
-        return TritonExperts(gate_up, down, first_expert)
+        return TritonExperts(gate_up, down, first_expert, self._pipelined)
 
     def attention(
         self, queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
     ) -> Tensor:
-        return attention(queries, cache, batch, spec, self._processors)
+        return attention(queries, cache, batch, spec, self._processors, self._pipelined)

@@ -51,12 +51,12 @@ def supported_instruction_sets() -> list[str]:
     ]
 
 
-def choose_instruction_set() -> str:
+def choose_instruction_set(asked: str = "auto") -> str:
     supported = supported_instruction_sets()
-    chosen = os.environ.get("OCTAVO_CPU_ISA") or supported[0]
+    chosen = supported[0] if asked == "auto" else asked
     if chosen not in supported:
         raise StartupError(
-            f"OCTAVO_CPU_ISA is {chosen!r}, and this machine can run {', '.join(supported)}."
+            f"--cpu-isa is {chosen!r}, and this machine can run {', '.join(supported)}."
         )
     return chosen
 

@@ -14,15 +14,16 @@ from gpu_worker.kernels.ops import AttentionSpec, HeadNorm, KVCache, SamplingMet
 class NativeOps:
     """For one instruction set, a row's result has the same bits in any batch, on any threads."""
 
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: Launcher, name: str = "native") -> None:
+        self.name = name
         self.launcher = launcher
         self._launch, self._empty = launcher.launch, launcher.empty
 
     @staticmethod
     def build(threads: int, instruction_set: str | None = None) -> "NativeOps":
         """Raises `NativeUnavailable` if the kernels cannot be compiled or loaded."""
-        library = load_library(instruction_set or choose_instruction_set())
-        return NativeOps(Launcher(library, threads))
+        chosen = instruction_set or choose_instruction_set()
+        return NativeOps(Launcher(load_library(chosen), threads), f"native {chosen}")
 
     def view_cache(self, memory: Tensor, block_size: int, kv_heads: int, head_dim: int) -> KVCache:
         keys, values = memory.chunk(2, dim=1)

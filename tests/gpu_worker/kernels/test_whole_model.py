@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from gpu_worker.forward.cuda_graph import CudaGraphCapture
+from gpu_worker.kernels.select import Backends
 from gpu_worker.startup.warmup import run_dummy_steps
 from octavo_core.protocol.request import Sampling
 from tests.support.checkpoints import write_checkpoint
@@ -48,7 +49,9 @@ def test_gives_the_cpus_tokens_and_compiles_nothing_after_warm_up(backend, tmp_p
     prompts = [[5, 5, 5, 5], [9, 8, 7, 6, 5, 4, 3, 2, 1, 9, 8]]
     expected = Driver(load(folder, **SETTINGS)).generate(prompts, samplings)
 
-    monkeypatch.setattr("gpu_worker.startup.parts.select_ops", lambda device: backend.ops)
+    monkeypatch.setattr(
+        "gpu_worker.startup.parts.find_backends", lambda *_: Backends((backend.ops,))
+    )
     runner = load(folder, device=backend.device, enforce_eager=True, **SETTINGS)
     with recording(run=True) as variants:
         run_dummy_steps(runner)
@@ -81,7 +84,7 @@ def test_warm_up_also_compiles_the_kernels_of_a_draft_model(
     """Its sizes are its own, and one row alone takes other kernels than many do."""
     sizes = {"hidden_size": 48, "num_hidden_layers": 1, "max_position_embeddings": draft_context}
     ops = UnlaunchedOps(processors=1)
-    monkeypatch.setattr("gpu_worker.startup.parts.select_ops", lambda device: ops)
+    monkeypatch.setattr("gpu_worker.startup.parts.find_backends", lambda *_: Backends((ops,)))
     draft = str(write_checkpoint(tmp_path, **sizes))
     runner = load(tiny_folder, spec_model=draft, max_num_batched_tokens=128)
     with recording() as variants:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from gpu_worker.kernels.common import CommonOps
+from gpu_worker.kernels.select import Backends
 from gpu_worker.kv_cache.spec import KVCacheSpec
 from gpu_worker.models.model import ForwardOutput
 from gpu_worker.runner import model_runner
@@ -38,7 +39,7 @@ class Shapes(CommonOps):
 def test_steps_run_on_a_device_that_holds_no_values(tiny_folder, monkeypatch, drafter):
     """Reading a meta tensor raises, as does arithmetic between one and a host tensor."""
     monkeypatch.setattr(builder, "choose_device", lambda _: torch.device("meta"))
-    monkeypatch.setattr(parts, "select_ops", lambda _: Shapes())
+    monkeypatch.setattr(parts, "find_backends", lambda *_: Backends((Shapes(),)))
     monkeypatch.setattr(parts, "load_model", lambda *_: Shapes())
     downloads = []
     for module in (model_runner, logprobs):

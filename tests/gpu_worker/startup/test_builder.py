@@ -10,6 +10,8 @@ import torch
 
 from gpu_worker.distributed.group import Group
 from gpu_worker.platform import device
+from gpu_worker.selfcheck.faults import FaultNote
+from gpu_worker.selfcheck.step_down import StepDown
 from gpu_worker.startup import kv_sizing
 from gpu_worker.startup.parts import RunnerParts
 from gpu_worker.startup.warmup import run_dummy_steps
@@ -139,7 +141,9 @@ def test_any_compiler_that_triton_would_find_will_do(gpu_machine, monkeypatch, c
 def test_the_gpu_pool_leaves_scratch_memory_for_graphs(tiny_folder, monkeypatch, settings, room):
     """A step takes 1,000 bytes, and the largest graph has 2,048 tokens or a step's budget."""
     settings = WorkerSettings(**{"max_num_batched_tokens": 8192} | settings)
-    parts = RunnerParts(str(tiny_folder), settings, Group.single(), torch.device("cpu"))
+    cpu, group = torch.device("cpu"), Group.single()
+    step_down = StepDown(settings, group, cpu, FaultNote("tiny", cpu))
+    parts = RunnerParts(str(tiny_folder), settings, group, cpu, step_down)
     cuda = Mock(memory_reserved=lambda _: 0, max_memory_reserved=lambda _: 1000)
     cuda.mem_get_info.return_value = (13_000, 20_000)
     monkeypatch.setattr(torch, "cuda", cuda)

@@ -7,7 +7,7 @@ import torch
 from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.native import build
 from gpu_worker.kernels.native.ops import NativeOps
-from gpu_worker.kernels.select import select_ops
+from gpu_worker.kernels.select import find_backends, select_ops
 from octavo_core.errors import StartupError
 from tests.support.remote_kernels import WARNINGS
 
@@ -48,11 +48,12 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(source, monkeypatch
     assert "cannot be cached" in caplog.text
 
 
-def test_without_a_compiler_pytorch_serves_and_the_log_says_what_to_install(monkeypatch, caplog):
+def test_without_a_compiler_pytorch_is_left_and_the_reason_says_what_to_install(monkeypatch):
     assert isinstance(select_ops(torch.device("cpu")), NativeOps)
     monkeypatch.setenv("CC", "no-such-compiler")
     assert isinstance(select_ops(torch.device("cpu")), TorchOps)
-    assert "'no-such-compiler' cannot be run, so install gcc or clang" in caplog.text
+    reason = find_backends(torch.device("cpu")).missing
+    assert "'no-such-compiler' cannot be run, so install gcc or clang" in reason
 
 
 def test_a_failed_build_quotes_the_compiler_and_caches_nothing(source):
@@ -62,9 +63,7 @@ def test_a_failed_build_quotes_the_compiler_and_caches_nothing(source):
     assert not list((source.parent / "cache/octavo/kernels").iterdir())
 
 
-def test_an_instruction_set_can_be_forced_but_only_one_that_runs(monkeypatch):
-    monkeypatch.setenv("OCTAVO_CPU_ISA", "portable")
-    assert build.choose_instruction_set() == "portable"
-    monkeypatch.setenv("OCTAVO_CPU_ISA", "avx9")
+def test_an_instruction_set_can_be_forced_but_only_one_that_runs():
+    assert find_backends(torch.device("cpu"), "portable").ladder[0].name == "native portable"
     with pytest.raises(StartupError, match=r"'avx9'.*can run .*portable"):
-        build.choose_instruction_set()
+        build.choose_instruction_set("avx9")

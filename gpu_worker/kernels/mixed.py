@@ -1,0 +1,31 @@
+"""`Ops` put together from several backends, when one of them fails only some of its checks."""
+
+from collections.abc import Mapping
+from enum import Enum
+from types import SimpleNamespace
+from typing import cast
+
+from gpu_worker.kernels.ops import Ops
+
+
+class Kernel(Enum):
+    """Methods of `Ops` that must come from one backend. Attention's share a layout of the cache."""
+
+    LINEAR = ("prepare_linear",)
+    EXPERTS = ("prepare_experts", "route")
+    EMBEDDING = ("embed", "scale", "add")
+    NORM = ("rms_norm",)
+    ACTIVATION = ("silu_and_mul",)
+    ATTENTION = ("view_cache", "rope_and_store", "store", "attention")
+    SAMPLING = ("sample",)
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+def mix_ops(backends: Mapping[Kernel, Ops]) -> Ops:
+    first, *others = backends.values()
+    if all(other is first for other in others):
+        return first
+    methods = {name: getattr(backends[kernel], name) for kernel in Kernel for name in kernel.value}
+    return cast(Ops, SimpleNamespace(name="mixed", **methods))

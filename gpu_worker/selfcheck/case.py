@@ -1,0 +1,53 @@
+"""One call of one kernel, with what its twin gives for the same inputs."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpu_worker.selfcheck.shapes import KernelShapes
+
+# On the relative error of a row. Rounding stays under a third of these.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Case:
+    name: str
+    run: Callable[[], Tensor]  # may be called again, to time it
+    expected: Tensor
+    bytes_read: int = 0  # or operations, whichever bounds its speed
+    operations: int = 0
+
+
+def worst_error(actual: Tensor, expected: Tensor) -> float:
+    """The largest error of a row, relative to that row's length. NaN counts as infinite."""
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+        return math.inf
+    actual, expected = (each.float().reshape(len(each), -1) for each in (actual, expected))
+    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)
+    return float(errors.nan_to_num(math.inf, math.inf).max())
+
+
+class Inputs:
+    """Seeded tensors for the cases, which leave PyTorch's own generator alone."""
+
+    def __init__(self, shapes: KernelShapes, device: torch.device, thorough: bool) -> None:
+        self.shapes = shapes
+        self.device = device
+        self.thorough = thorough  # more and larger cases than a start can afford
+        self._generator = torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int, std: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+        values = torch.randn(shape, generator=self._generator).mul_(std)
+        return values.to(self.device, dtype or self.shapes.dtype)
+
+    def weight(self, *shape: int) -> Tensor:
+        """Values that a checkpoint could hold, of a size that keeps a product near 1."""
+        stored = self.normal(*shape, std=shape[-1] ** -0.5, dtype=self.shapes.stored_dtype)
+        return stored.to(self.shapes.dtype)
+
+    def shuffled(self, count: int) -> Tensor:
+        return torch.randperm(count, generator=self._generator).to(self.device)

@@ -1,0 +1,134 @@
+"""Cases for every kernel but attention."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gpu_worker.kernels import reference
+from gpu_worker.kernels.ops import Ops, SamplingMetadata
+from gpu_worker.selfcheck.case import Case, Inputs
+
+# A large matrix repeats this many rows, and a layer this many experts. That keeps the twin quick,
+# and since no tile's size is a multiple of either, a misplaced tile still shows.
+DISTINCT_ROWS = 251
+DISTINCT_EXPERTS = 3
+
+
+def _token_counts(inputs: Inputs) -> tuple[int, ...]:
+    """One token has kernels of its own, and the others fill some tiles and part of another."""
+    return (1, 5, 16, 131, 512) if inputs.thorough else (1, 29)
+
+
+def linear_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
+    for shape in inputs.shapes.linears:
+        distinct = inputs.weight(DISTINCT_ROWS, shape.inputs)
+        rows = torch.arange(shape.outputs, device=inputs.device) % DISTINCT_ROWS
+        bias = inputs.normal(DISTINCT_ROWS) if shape.bias else None
+        product = ops.prepare_linear(
+            distinct[rows], None if bias is None else bias[rows], shape.wide
+        )
+        size = shape.outputs * shape.inputs
+        for tokens in _token_counts(inputs):
+            x = inputs.normal(tokens, shape.inputs)
+            expected = reference.linear(x, distinct, bias)[:, rows]
+            yield Case(
+                f"{shape.name}, {tokens} x {shape.inputs} x {shape.outputs}",
+                partial(product, x),
+                expected.float() if shape.wide else expected,
+                operations=2 * tokens * size,
+            )
+
+
+def expert_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
+    moe, held, hidden = inputs.shapes.moe, inputs.shapes.held_experts, inputs.shapes.hidden_size
+    if moe is None:
+        return
+    gate_up = inputs.weight(DISTINCT_EXPERTS, 2 * moe.intermediate_size, hidden)
+    down = inputs.weight(DISTINCT_EXPERTS, hidden, moe.intermediate_size)
+    kinds = torch.arange(held, device=inputs.device) % DISTINCT_EXPERTS
+    experts = ops.prepare_experts(gate_up[kinds], down[kinds], 0)
+
+    def mixture(x: Tensor, scores: Tensor) -> Tensor:
+        return experts(x, *ops.route(scores, moe.top_k, moe.renormalize))
+
+    # A GPU has another tiling for when each expert gets many tokens.
+    for tokens in (*_token_counts(inputs), 17 * held // moe.top_k):
+        x = inputs.normal(tokens, hidden)
+        ranks = torch.stack([inputs.shuffled(moe.count) for _ in range(tokens)])
+        scores = (ranks.clamp(max=200) * -0.25).to(x.dtype)  # the best ones never tie
+        ids, weights = reference.route(scores, moe.top_k, moe.renormalize)
+        ids = torch.where(ids < held, ids % DISTINCT_EXPERTS, -1)
+        expected = reference.experts(x, ids, weights, gate_up, down)
+        work = 6 * tokens * moe.top_k * hidden * moe.intermediate_size * held // moe.count
+        yield Case(f"{tokens} tokens", partial(mixture, x, scores), expected, operations=work)
+
+
+def embedding_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
+    if not (hidden := inputs.shapes.hidden_size):
+        return
+    table, addend = inputs.normal(20, hidden), inputs.normal(29, hidden)
+
+    def embed(ids: Tensor, first: int | None) -> Tensor:
+        return ops.add(ops.scale(ops.embed(table, ids, first), 1.5), addend)
+
+    ids = inputs.shuffled(29).int()
+    for name, own, first in (("a whole table", ids % 20, None), ("a shard", ids, 4)):
+        expected = reference.embed(table, own, first) * 1.5 + addend
+        yield Case(name, partial(embed, own, first), expected)
+
+
+def norm_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
+    if not (hidden := inputs.shapes.hidden_size):
+        return
+    weight = inputs.normal(hidden)
+
+    def norm(x: Tensor, residual: Tensor | None) -> Tensor:
+        return torch.cat(ops.rms_norm(x, weight, 1e-5, residual))
+
+    for tokens in _token_counts(inputs):
+        x = inputs.normal(tokens, hidden)
+        for name, residual in (("", None), (", with a residual", inputs.normal(tokens, hidden))):
+            expected = torch.cat(reference.rms_norm(x, weight, 1e-5, residual))
+            yield Case(f"{tokens} x {hidden}{name}", partial(norm, x, residual), expected)
+
+
+def activation_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
+    if not (width := inputs.shapes.intermediate_size):
+        return
+    for tokens in _token_counts(inputs):
+        x = inputs.normal(tokens, 2 * width, std=2)
+        yield Case(f"{tokens} x {width}", partial(ops.silu_and_mul, x), reference.silu_and_mul(x))
+
+
+def sampling_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
+    """Each marks the chosen tokens in rows of zeros, so that any other token is a large error."""
+    settings = {
+        "greedy": (0.0, 0, 1.0, 0.0),
+        "temperature": (1.3, 0, 1.0, 0.0),
+        "top-k and min-p": (2.0, 20, 1.0, 0.2),
+        "top-p": (1.0, 0, 0.3, 0.0),
+    }
+    rows = 32 if inputs.thorough else 3
+    logits = inputs.normal(rows, inputs.shapes.vocab_size, std=3, dtype=torch.float32)
+    counting = torch.arange(rows, dtype=torch.int32, device=inputs.device)
+
+    def marked(tokens: Tensor) -> Tensor:
+        return torch.zeros_like(logits).scatter_(1, tokens.long()[:, None], 1.0)
+
+    def sample(metadata: SamplingMetadata) -> Tensor:
+        return marked(ops.sample(logits, metadata))
+
+    for name, (temperature, top_k, top_p, min_p) in settings.items():
+        metadata = SamplingMetadata(
+            temperatures=logits.new_full((rows,), temperature),
+            top_ks=counting.new_full((rows,), top_k),
+            top_ps=logits.new_full((rows,), top_p),
+            min_ps=logits.new_full((rows,), min_p),
+            seeds=counting.long() * -(2**40 + 1),
+            choices=counting,
+            positions=counting * 7,
+        )
+        expected = marked(reference.sample(logits, metadata))
+        yield Case(f"{name}, {rows} rows", partial(sample, metadata), expected)

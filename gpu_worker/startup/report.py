@@ -1,0 +1,43 @@
+"""`octavo check`: the long form of the start-up check, with each kernel's error and speed."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from gpu_worker.checkpoint.checkpoint import open_checkpoint
+from gpu_worker.distributed.group import Group
+from gpu_worker.kernels.mixed import Kernel
+from gpu_worker.kernels.select import find_backends
+from gpu_worker.platform.device import choose_device, choose_dtype, limit_threads, make_current
+from gpu_worker.selfcheck.kernels import Outcome, check_kernel
+from gpu_worker.selfcheck.shapes import shapes_of
+from gpu_worker.startup.builder import load_runner
+from octavo_core.settings.worker import WorkerSettings
+
+
+class Row(NamedTuple):
+    kernel: Kernel
+    backend: str
+    outcome: Outcome
+
+
+def check_kernels(model: str, settings: WorkerSettings) -> Iterator[Row]:
+    """Every case of the fastest backend, as it ends. No weight is loaded."""
+    device = choose_device(settings)
+    make_current(device)
+    limit_threads(local_ranks=1)
+    config = open_checkpoint(model, settings).config
+    dtype = choose_dtype(settings, device, config.dtype)
+    shapes = shapes_of(config, Group.single(), dtype, settings.block_size)
+    ops = find_backends(device, settings.cpu_isa).ladder[0]
+    with torch.inference_mode():
+        for kernel in Kernel:
+            for outcome in check_kernel(kernel, ops, shapes, device, thorough=True):
+                yield Row(kernel, ops.name, outcome)
+
+
+def check_start(model: str, settings: WorkerSettings) -> None:
+    """Start as a worker would, and raise if it would have to step down."""
+    load_runner(model, replace(settings, kernel_check="strict"), Group.single()).close()

@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from gpu_worker.checkpoint.checkpoint import open_checkpoint
+from gpu_worker.distributed.group import Group
+from gpu_worker.kernels.mixed import Kernel
+from gpu_worker.kernels.ops import Ops
+from gpu_worker.kernels.portable import PortableOps
+from gpu_worker.kernels.select import find_backends
+from gpu_worker.selfcheck.case import TOLERANCES
+from gpu_worker.selfcheck.kernels import check_kernel
+from gpu_worker.selfcheck.shapes import shapes_of
+from octavo_core.settings.worker import WorkerSettings
+from tests.support.checkpoints import write_checkpoint
+
+
+def test_every_method_of_ops_belongs_to_a_checked_kernel():
+    methods = [name for name in vars(Ops) if not name.startswith("_")]
+    assert sorted(name for kernel in Kernel for name in kernel.value) == sorted(methods)
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    """Dense and expert layers, head norms, and a window."""
+    sliding = {"use_sliding_window": True, "sliding_window": 40}
+    folder = write_checkpoint(tmp_path_factory.mktemp("moe"), "qwen3_moe", **sliding)
+    return open_checkpoint(str(folder), WorkerSettings()).config
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("group", [Group(), Group(rank=1, tp_size=2, expert_parallel=True)])
+@torch.inference_mode()
+def test_every_backend_passes_with_room_to_spare(config, device, dtype, group):
+    shapes, device = shapes_of(config, group, dtype, 16), torch.device(device)
+    for ops in (*find_backends(device).ladder, PortableOps()):
+        for kernel in Kernel:
+            outcomes = list(check_kernel(kernel, ops, shapes, device))
+            assert outcomes
+            assert [each for each in outcomes if not each.error < TOLERANCES[dtype] / 2] == []

@@ -1,0 +1,217 @@
+"""Faults are planted in the fastest backend, and the tokens must still be transformers'."""
+
+import os
+import shutil
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from gpu_worker.forward.native_replay import NativeReplay
+from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.kernels.native.ops import NativeOps
+from gpu_worker.kernels.portable import PortableOps
+from gpu_worker.kernels.select import Backends
+from gpu_worker.selfcheck.faults import FaultNote, Level, WatchedEngine
+from octavo_core.errors import RestartNeeded, StartupError
+from octavo_core.protocol.request import Sampling
+from octavo_core.settings.worker import WorkerSettings
+from tests.support.checkpoints import edit_weights, greedy, reference_model, write_checkpoint
+from tests.support.driving import Driver, load, random_prompts
+
+CPU = torch.device("cpu")
+FAULT = "CUDA error: an illegal memory access was encountered"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("moe"), "qwen3_moe")
+
+
+@pytest.fixture(scope="module")
+def assert_right(folder):
+    prompts, reference = random_prompts([21, 3]), reference_model(folder)
+    expected = [greedy(reference, prompt, 8) for prompt in prompts]
+
+    def check(runner):
+        assert Driver(runner).tokens(prompts, Sampling(max_tokens=8)) == expected
+
+    return check
+
+
+@pytest.fixture
+def start(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("gpu_worker.selfcheck.faults.cache_folder", lambda: tmp_path)
+    return partial(load, folder, kernel_check="step-down")
+
+
+def last_row_lost(right, ops, *args):
+    product = right(ops, *args)
+    return lambda x: product(x).index_fill_(0, torch.tensor([len(x) - 1]), 0)
+
+
+def newest_key_lost(right, ops, queries, cache, batch, spec):
+    shorter = torch.where(batch.seq_lens > 1000, batch.seq_lens - 16, batch.seq_lens)
+    return right(ops, queries, cache, replace(batch, seq_lens=shorter), spec)
+
+
+def does_not_compile(*_):
+    raise RuntimeError("ptxas fatal: internal error\nand much more")
+
+
+PLANTED = {
+    "prepare_linear": ("linear", last_row_lost),
+    "route": ("experts", lambda right, ops, scores, k, _: right(ops, scores, k, False)),
+    "prepare_experts": ("experts", lambda right, ops, a, b, first: right(ops, a, b, first + 1)),
+    "embed": ("embedding", lambda right, ops, table, ids, first: right(ops, table, ids * 0, first)),
+    "rms_norm": (
+        "norm",
+        lambda right, ops, x, weight, eps, rest=None: right(ops, x, weight, 0.1, rest),
+    ),
+    "silu_and_mul": ("activation", does_not_compile),
+    "attention": ("attention", newest_key_lost),
+    "rope_and_store": ("attention", lambda right, *args: right(*args[:-1], None)),
+    "sample": ("sampling", lambda right, ops, x, m: right(ops, x, replace(m, seeds=m.seeds + 1))),
+}
+
+
+def plant(monkeypatch, method, wrong):
+    right = getattr(NativeOps, method)
+    monkeypatch.setattr(NativeOps, method, lambda *args: wrong(right, *args))
+
+
+def test_sound_kernels_step_nothing_down(start, assert_right, caplog):
+    runner = start(kernel_check="strict")
+    assert runner.spec.step_downs == {}
+    assert runner.model_forward.replay
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+    assert_right(runner)
+
+
+@pytest.mark.parametrize("method", PLANTED)
+def test_a_wrong_kernel_alone_is_replaced(start, assert_right, monkeypatch, caplog, method):
+    kernel, wrong = PLANTED[method]
+    plant(monkeypatch, method, wrong)
+    runner = start()
+    assert runner.spec.step_downs == {kernel: "PyTorch", "replay": "eager steps"}
+    assert f"The {kernel} kernel of native" in caplog.text
+    assert_right(runner)
+    with pytest.raises(StartupError, match=f"{kernel} kernel.*--kernel-check strict"):
+        start(kernel_check="strict")
+
+
+def test_unchecked_a_planted_fault_reaches_the_output(start, assert_right, monkeypatch):
+    plant(monkeypatch, "prepare_linear", last_row_lost)
+    runner = start(kernel_check="off", enforce_eager=True)
+    with pytest.raises(AssertionError):
+        assert_right(runner)
+
+
+def test_with_no_sound_kernel_the_start_is_refused(start, monkeypatch):
+    plant(monkeypatch, "silu_and_mul", does_not_compile)
+    monkeypatch.setattr(TorchOps, "silu_and_mul", does_not_compile)
+    with pytest.raises(StartupError, match=r"ptxas fatal: internal error\), and there is no"):
+        start()
+
+
+@pytest.mark.parametrize("fault", ["stale batch", "wrong token", "capture"])
+def test_a_wrong_replay_gives_way_to_eager_steps(start, assert_right, monkeypatch, caplog, fault):
+    load_batch, choose = NativeReplay._load, NativeReplay.run_and_choose
+
+    def from_the_start(self, layout, incoming):
+        load_batch(self, replace(layout, offsets=layout.offsets - (layout.lens == 1)), incoming)
+
+    def off_by_one(*args):
+        output, token_ids = choose(*args)
+        return output, token_ids ^ 1
+
+    name, wrong = {
+        "stale batch": ("_load", from_the_start),
+        "wrong token": ("run_and_choose", off_by_one),
+        "capture": ("__init__", does_not_compile),
+    }[fault]
+    monkeypatch.setattr(NativeReplay, name, wrong)
+    runner = start()
+    assert runner.spec.step_downs == {"replay": "eager steps"}
+    assert "Replayed steps failed their check" in caplog.text
+    assert_right(runner)
+
+
+def test_logits_that_only_the_fast_kernels_spoil_are_caught(start, assert_right, monkeypatch):
+    def spoils_real_tables(right, ops, table, *rest):
+        return right(ops, table, *rest) * (torch.nan if len(table) == 131 else 1)
+
+    plant(monkeypatch, "embed", spoils_real_tables)
+    runner = start()
+    assert runner.spec.step_downs["embedding"] == "PyTorch"
+    assert_right(runner)
+
+
+def test_a_model_with_a_nan_weight_is_refused(folder, tmp_path):
+    broken = shutil.copytree(folder, tmp_path / "broken")
+    edit_weights(broken, add={"model.norm.weight": torch.full((96,), torch.nan)})
+    with pytest.raises(StartupError, match="not finite even with PyTorch's kernels"):
+        load(broken, kernel_check="step-down")
+
+
+def test_with_no_compiler_pytorch_serves_and_the_log_says_what_to_install(
+    start, assert_right, monkeypatch, caplog
+):
+    monkeypatch.setenv("CC", "/no/such/compiler")
+    runner = start()
+    assert runner.spec.step_downs == {"kernels": "PyTorch"}
+    assert "install gcc or clang" in caplog.text
+    assert_right(runner)
+
+
+def test_each_cuda_fault_makes_the_next_start_one_step_lower(
+    start, folder, assert_right, monkeypatch
+):
+    """Fake backends stand for Triton's two, and crash as a GPU would. The last is the GPU's own."""
+
+    class Crashing(TorchOps):
+        def attention(self, *_):
+            raise RuntimeError(FAULT)
+
+    ladder = (Crashing(), Crashing(), PortableOps())
+    monkeypatch.setattr("gpu_worker.startup.parts.find_backends", lambda *_: Backends(ladder))
+    with pytest.raises(RuntimeError, match=FAULT):
+        start(kernel_check="strict")
+    for level in (Level.NO_REPLAY, Level.SIMPLER_KERNELS, Level.PYTORCH):
+        with pytest.raises(RestartNeeded, match="illegal memory access"):
+            start()
+        assert FaultNote(str(folder), CPU).level is level
+    runner = start()
+    assert runner.spec.step_downs["attention"] == "PyTorch"
+    assert_right(runner)
+    os.utime(FaultNote(str(folder), CPU).path, (0, 0))
+    assert FaultNote(str(folder), CPU).level is Level.FULL
+
+
+@pytest.mark.parametrize(("message", "level"), [(FAULT, Level.NO_REPLAY), ("other", Level.FULL)])
+def test_a_fault_while_serving_is_noted_too(start, message, level):
+    def result():
+        raise RuntimeError(message)
+
+    runner = start()
+    runner.launch = lambda plan: SimpleNamespace(result=result)
+    engine = WatchedEngine(runner, partial(FaultNote("m", CPU).watching, WorkerSettings()))
+    with pytest.raises(RestartNeeded if level else RuntimeError, match=message):
+        engine.launch(None).result()
+    assert FaultNote("m", CPU).level is level
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"num_gpu_blocks_override": 1, "block_size": 1},
+        {"max_num_batched_tokens": 1, "max_num_seqs": 1},
+        {"max_model_len": 2},
+        {"dtype": "bfloat16", "spec_method": "ngram"},
+    ],
+    ids=str,
+)
+def test_the_check_fits_any_limits(start, settings):
+    assert start(kernel_check="strict", **settings).spec.step_downs == {}
