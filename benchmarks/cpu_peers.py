@@ -1,10 +1,10 @@
-"""C1 to C3 on a CPU: Octavo through Generate, beside llama.cpp's server and transformers.
+"""C1 to C4 on a CPU: Octavo through Generate, beside llama.cpp's server and the machine's limit.
 
-    python benchmarks/cpu_peers.py --llama-server PATH --gguf SMOLLM2_F32.gguf
+    python -m benchmarks.cpu_peers --llama-server PATH --gguf SMOLLM2_BF16.gguf
 
-Engines take turns in every round, because a machine's speed drifts by more than they differ. Both
-servers are measured by `octavo bench`'s client. The limit is the time of the model's linear layers
-alone, by Octavo's own route through PyTorch, and is taken in the same rounds.
+Engines take turns in every round, because a machine's speed drifts by more than they differ. All
+are measured by `octavo bench`'s client. llama.cpp runs in several settings, and its best on each
+workload counts. The limit comes from the bandwidth and the peak rate that cpu_limits.py measures.
 """
 
 import argparse
@@ -25,9 +25,9 @@ from typing import Any
 import psutil
 import torch
 import uvloop
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from gpu_worker.kernels.select import select_ops
+from benchmarks.cpu_limits import Limits, measure_limits
 from octavo.bench.grpc_target import GrpcTarget
 from octavo.bench.http_target import HttpTarget
 from octavo.bench.presets import PRESETS
@@ -42,16 +42,22 @@ from octavo_core.settings.service import ServiceSettings
 from octavo_core.settings.worker import WorkerSettings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OCTAVO, LLAMA, TRANSFORMERS, LIMIT = "Octavo", "llama.cpp", "transformers", "limit"
-TARGETS = {("C1", TRANSFORMERS): 2.0, ("C1", LLAMA): 0.7, ("C2", LLAMA): 1.0, ("C3", LLAMA): 6.0}
+DTYPES = ("float32", "bfloat16")
 WARM_UP = Workload(count=1, inputs=Span(32, 32), outputs=Span(8, 8))
-SLOTS, SLOT_TOKENS = 16, 640  # enough for every workload
-PREFILL_ROWS = 512  # more gain nothing
+PREFILL_TOKENS = 512  # in a step, as the worker's default has it
+# Flash attention helps it on long prompts and hurts on short ones. With two slots it reuses a
+# shared prefix, and with 16 it batches more.
+LLAMA_SETTINGS = {
+    "-np 16 -c 34816 -fa off": ("C1", "C2", "C4"),
+    "-np 16 -c 34816 -fa on": ("C1", "C2", "C4"),
+    "-np 2 -c 4352 -fa off": ("C1", "C3"),
+    "-np 2 -c 4352 -fa on": ("C3", "C4"),
+}
 
 Engine = Callable[[Workload], float]  # runs a workload, and gives the seconds that it took
 
 
-def served(loop: asyncio.ModelRunner, target: Target) -> Engine:
+def served(loop: asyncio.Runner, target: Target) -> Engine:
     def run(workload: Workload) -> float:
         traffic = Traffic(target, workload).run(workload.draw(), Level(workload.concurrency))
         summary = summarize([loop.run(traffic)])
@@ -67,8 +73,8 @@ def served(loop: asyncio.ModelRunner, target: Target) -> Engine:
 def llama_server(program: str, gguf: str, more: list[str]) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags = {"--host": "127.0.0.1", "--port": port, "--model": gguf, "--parallel": SLOTS}
-    flags |= {"--ctx-size": SLOTS * SLOT_TOKENS, "--threads": torch.get_num_threads()}
+    flags = {"--host": "127.0.0.1", "--port": port, "--model": gguf}
+    flags["--threads"] = torch.get_num_threads()
     command = [program, *(str(word) for flag in flags.items() for word in flag), *more]
     url = f"http://127.0.0.1:{port}"
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
@@ -106,37 +112,39 @@ def transformers_generate(model: Any) -> Engine:
     return run
 
 
-def linear_layers_alone(model: Any) -> Engine:
+def limit_seconds(workload: Workload, config: Any, limits: Limits, dtype: str) -> float:
     """Prefill in full steps with a shared prefix computed once, then decode in full batches."""
-    prepare = select_ops(torch.device("cpu")).prepare_linear
+    hidden, layers = config.hidden_size, config.num_hidden_layers
+    kv_width = hidden // config.num_attention_heads * config.num_key_value_heads
+    body = layers * hidden * (2 * hidden + 2 * kv_width + 3 * config.intermediate_size)
+    weights, per_key = body + hidden * config.vocab_size, 4 * hidden * layers
+    turns = [(len(turn.prompt), turn.max_tokens - 1) for [turn] in workload.draw()]  # type: ignore[arg-type]
+    shared = len(turns) - workload.num_prefixes
+    prefill = sum(prompt for prompt, _ in turns) - shared * workload.prefix_len
+    prefill_keys = (sum(prompt**2 for prompt, _ in turns) - shared * workload.prefix_len**2) / 2
+    decode = sum(output for _, output in turns)
+    decode_keys = sum(output * (prompt + output / 2) for prompt, output in turns)
+    steps = decode / (workload.concurrency or len(turns))
+    return limits.seconds(
+        2 * weights * -(-prefill // PREFILL_TOKENS),
+        2 * body * prefill + per_key * prefill_keys,
+        dtype,
+    ) + limits.seconds(2 * weights * steps, 2 * weights * decode + per_key * decode_keys, dtype)
 
-    def fused(*modules: Any) -> tuple[Any, int]:
-        return prepare(torch.cat([each.weight for each in modules])), modules[0].in_features
 
-    body, head = [], [fused(model.lm_head)]
-    for layer in model.model.layers:
-        a, m = layer.self_attn, layer.mlp
-        body += [fused(a.q_proj, a.k_proj, a.v_proj), fused(a.o_proj)]
-        body += [fused(m.gate_proj, m.up_proj), fused(m.down_proj)]
+@contextmanager
+def busy_core() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
-    @torch.inference_mode()
-    def step(products: list[tuple[Any, int]], rows: int) -> float:
-        inputs = {width: torch.randn(rows, width) for width in {width for _, width in products}}
-        times = []
-        for _ in range(2 if rows > SLOTS else 10):
-            start = time.perf_counter()
-            for product, width in products:
-                product(inputs[width])
-            times.append(time.perf_counter() - start)
-        return min(times)
 
+def beside_a_busy_core(engine: Engine) -> Engine:
     def run(workload: Workload) -> float:
-        turns = [turn for [turn] in workload.draw()]
-        shared = workload.prefix_len * (len(turns) - workload.num_prefixes)
-        prefill = sum(len(turn.prompt) for turn in turns) - shared  # type: ignore[arg-type]
-        decode = sum(turn.max_tokens - 1 for turn in turns)
-        chunk, batch = min(prefill, PREFILL_ROWS), workload.concurrency or len(turns)
-        return prefill / chunk * step(body, chunk) + decode / batch * step(body + head, batch)
+        with busy_core():
+            return engine(workload)
 
     return run
 
@@ -148,6 +156,12 @@ def others_cpu_seconds() -> float:
     return times.user + times.nice + times.system + getattr(times, "steal", 0.0) - ours
 
 
+def runs(name: str, workload: Workload) -> bool:
+    if name == "transformers":
+        return workload.count == 1
+    return workload.name in LLAMA_SETTINGS.get(name.removeprefix("llama.cpp "), [workload.name])
+
+
 def take_turns(
     engines: dict[str, Engine], workloads: list[Workload], rounds: int
 ) -> dict[str, dict[str, list[float]]]:
@@ -157,45 +171,44 @@ def take_turns(
     for number in range(rounds):
         for workload in workloads:
             for name in reversed(engines) if number % 2 else engines:
-                if name == TRANSFORMERS and workload.count > 1:
+                if not runs(name, workload):
                     continue
                 start, before = time.perf_counter(), others_cpu_seconds()
                 seconds[workload.name][name].append(took := engines[name](workload))
                 others = (others_cpu_seconds() - before) / (time.perf_counter() - start)
                 print(
-                    f"round {number + 1} {workload.name} {name:<12} {took:6.2f} s   "
+                    f"round {number + 1} {workload.name} {name:<36} {took:6.2f} s   "
                     f"other processes took {max(others, 0):.2f} cores",
                     file=sys.stderr,
                 )
     return seconds
 
 
-def print_table(workload: Workload, seconds: dict[str, list[float]]) -> None:
-    tokens = sum(turn.max_tokens for [turn] in workload.draw())
-    ours = statistics.median(seconds[OCTAVO])
-    print(f"\n{workload.name:<13} seconds (range)      ms/token   tok/s  Octavo's speed over it")
+def print_table(title: str, seconds: dict[str, list[float]], limits: dict[str, float]) -> None:
+    medians = {name: statistics.median(times) for name, times in seconds.items()}
+    peer = min((medians[name] for name in medians if name.startswith("llama.cpp")), default=None)
+    print(f"\n{title:<36} seconds (range)        over llama.cpp's best, and share of the limit")
     for name, times in seconds.items():
-        median = statistics.median(times)
-        line = f"{name:<13} {median:6.2f} ({min(times):5.2f}-{max(times):5.2f}) "
-        line += f"{1000 * median / tokens:9.1f} {tokens / median:7.1f}  {median / ours:.2f}"
-        if target := TARGETS.get((workload.name, name)):
-            line += f", target {target:g} {'met' if median / ours >= target else 'MISSED'}"
-        print(line)
+        line = f"{name:<36} {medians[name]:6.2f} ({min(times):5.2f}-{max(times):5.2f})"
+        line += f"   {peer / medians[name]:5.2f}" if peer else " " * 8
+        print(line + (f"  {limits[name] / medians[name]:4.0%}" if name in limits else ""))
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    names = ["C1", "C2", "C3"]
+    names = ["C1", "C2", "C3", "C4"]
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--avx2", action="store_true", help="also Octavo's AVX2 kernels")
+    parser.add_argument("--busy", action="store_true", help="also beside a process that spins")
+    parser.add_argument("--transformers", action="store_true", help="also its generate()")
     parser.add_argument("--output-json", type=Path, help="every run's seconds")
-    llama = parser.add_mutually_exclusive_group()
-    llama.add_argument("--llama-url", help=f"a running llama-server with {SLOTS} slots")
-    llama.add_argument("--llama-server", help="the program, to start with --gguf")
-    parser.add_argument("--gguf", help=f"{MODEL} in float32")
-    parser.add_argument("--llama-flags", default="", help="more flags for it, as one string")
+    parser.add_argument("--llama-server", help="the program, to start with --gguf")
+    parser.add_argument("--gguf", help="the model in 16 bits")
     args = parser.parse_args()
     if bool(args.llama_server) != bool(args.gguf):
         parser.error("--llama-server and --gguf go together")
@@ -204,30 +217,49 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
+def start_engines(args: argparse.Namespace, stack: ExitStack) -> dict[str, Engine]:
+    targets: dict[str, Target] = {}
+    service = ServiceSettings(port=0, grpc_port=0, log_level="warning")
+    workers = {f"Octavo {dtype}": {"dtype": dtype} for dtype in args.dtypes}
+    if args.avx2:
+        workers["Octavo float32, AVX2"] = {"dtype": "float32", "cpu_isa": "avx2"}
+    for name, flags in workers.items():
+        worker = WorkerSettings(
+            device="cpu", num_gpu_blocks_override=1024, kernel_check="strict", **flags
+        )
+        server = local_server(args.model, ServerSettings(worker, service=service))
+        targets[name] = GrpcTarget(stack.enter_context(server).grpc_address)
+    for flags, workloads in LLAMA_SETTINGS.items():
+        if args.llama_server and set(workloads) & set(args.workloads):
+            server = llama_server(args.llama_server, args.gguf, flags.split())
+            targets[f"llama.cpp {flags}"] = HttpTarget(stack.enter_context(server))
+    loop = stack.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
+    engines = {name: served(loop, target) for name, target in targets.items()}
+    for target in targets.values():
+        stack.callback(lambda target=target: loop.run(target.close()))
+    if args.busy:
+        first = next(iter(workers))
+        engines[f"{first}, a core busy"] = beside_a_busy_core(engines[first])
+    if args.transformers:
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+        engines["transformers"] = transformers_generate(model)
+    return engines
+
+
 def main() -> None:
     args = parse_arguments()
-    workloads = [replace(PRESETS[name], vocab_size=49_152) for name in args.workloads]
-    worker = WorkerSettings(device="cpu", dtype="float32", num_gpu_blocks_override=2048)
-    service = ServiceSettings(port=0, grpc_port=0, log_level="warning")
+    config = AutoConfig.from_pretrained(args.model)
+    workloads = [replace(PRESETS[name], vocab_size=config.vocab_size) for name in args.workloads]
+    limits = measure_limits(torch.get_num_threads())
     with ExitStack() as stack:
-        url = args.llama_url
-        if args.llama_server:
-            flags = args.llama_flags.split()
-            url = stack.enter_context(llama_server(args.llama_server, args.gguf, flags))
-        octavo = stack.enter_context(local_server(MODEL, ServerSettings(worker, service=service)))
-        loop = stack.enter_context(asyncio.ModelRunner(loop_factory=uvloop.new_event_loop))
-        targets: dict[str, Target] = {OCTAVO: GrpcTarget(octavo.grpc_address)}
-        if url:
-            targets[LLAMA] = HttpTarget(url)
-        engines = {name: served(loop, target) for name, target in targets.items()}
-        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-        engines[TRANSFORMERS] = transformers_generate(model)
-        engines[LIMIT] = linear_layers_alone(model)
-        seconds = take_turns(engines, workloads, args.rounds)
-        for target in targets.values():
-            loop.run(target.close())
+        seconds = take_turns(start_engines(args, stack), workloads, args.rounds)
+    peaks = ", ".join(
+        f"{rate / 1e9:.0f} Gop/s in {dtype}" for dtype, rate in limits.operations_per_second.items()
+    )
+    print(f"Limits: {limits.bytes_per_second / 1e9:.1f} GB/s, {peaks}")
     for workload in workloads:
-        print_table(workload, seconds[workload.name])
+        bounds = {f"Octavo {d}": limit_seconds(workload, config, limits, d) for d in DTYPES}
+        print_table(workload.name, seconds[workload.name], bounds)
     if args.output_json:
         args.output_json.write_text(json.dumps(seconds, indent=2) + "\n")
 

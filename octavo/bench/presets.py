@@ -21,10 +21,11 @@ PRESETS = {
         ),
         Workload(name="W3", count=64, inputs=Span(1024, 1024), outputs=Span(256, 256)),
         Workload(name="W4", count=16, inputs=Span(4096, 4096), outputs=Span(1, 1)),
-        # For a CPU: one stream, a mixed queue, and a burst that shares a prefix.
+        # For a CPU: one stream, a mixed queue, a burst that shares a prefix, and a long prompt.
         Workload(name="C1", count=1, inputs=Span(32, 32), outputs=Span(64, 64)),
         Workload(name="C2", count=32, inputs=Span(32, 256), outputs=Span(16, 96), concurrency=16),
         Workload(name="C3", count=16, inputs=Span(16, 16), outputs=Span(16, 16), prefix_len=512),
+        Workload(name="C4", count=1, inputs=Span(2048, 2048), outputs=Span(1, 1)),
     )
 }
 
