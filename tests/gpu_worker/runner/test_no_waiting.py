@@ -23,6 +23,7 @@ class Shapes(CommonOps):
 
     cache_specs, hidden_size = [KVCacheSpec(1, 2, torch.float32)], 8
     windows, layer_indices = [None], range(1)
+    name = "shapes"
     first_stage = last_stage = capturable = True
 
     def forward(self, batch, caches, hidden, aux_layers):
