@@ -1,12 +1,14 @@
-"""The secrets that the chart makes are random, and an upgrade keeps them."""
+"""An upgrade keeps the chart's random secrets, and does not change the protocol unasked."""
 
 import json
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
 import pytest
 
-from tests.deploy.chart import NAMESPACE, of_kind, pods, render, secrets
+from octavo_core.protocol.version import PROTOCOL_VERSION
+from tests.deploy.chart import NAMESPACE, Refused, of_kind, pods, render, secrets
 
 ONLINE = ("--dry-run=server", "--disable-openapi-validation")
 
@@ -34,7 +36,7 @@ def discovery(objects):
 
 @pytest.fixture
 def api(tmp_path):
-    """A stand-in for the API server that answers GETs: its pages, and a kubeconfig for it."""
+    """A fake API server that answers GETs: its pages, and a kubeconfig for it."""
     pages = discovery(render())
 
     class Handler(BaseHTTPRequestHandler):
@@ -70,3 +72,22 @@ def test_the_token_and_the_redis_password_are_random_and_survive_an_upgrade(api)
     upgraded = render("octavo", *ONLINE, "--is-upgrade", kubeconfig=kubeconfig)
     assert secrets(upgraded) == secrets(first)
     assert pods(upgraded) == pods(first)
+
+
+def test_a_change_of_protocol_is_refused_unless_it_is_allowed_or_makes_another_fleet(api):
+    pages, kubeconfig = api
+    services = {each["metadata"]["name"]: each for each in of_kind(render(), "Service")}
+    running = services["octavo-scheduler"]
+    pages[f"/api/v1/namespaces/{NAMESPACE}/services/octavo-scheduler"] = running
+    upgrade = partial(render, "octavo", *ONLINE, "--is-upgrade", kubeconfig=kubeconfig)
+    assert pods(upgrade())
+
+    del running["metadata"]["annotations"]  # as the chart of protocol 1 left it
+    both = f"protocol 1 and this chart speaks protocol {PROTOCOL_VERSION},"
+    with pytest.raises(Refused, match=both):
+        upgrade()
+    workers = {name: {"enabled": False} for name in ("router", "scheduler", "redis")}
+    with pytest.raises(Refused, match=both):
+        render("more", *ONLINE, kubeconfig=kubeconfig, fleet="octavo", **workers)
+    assert pods(upgrade(allowProtocolChange=True))
+    assert pods(render("octavo-next", *ONLINE, kubeconfig=kubeconfig))

@@ -4,4 +4,6 @@ description: An inference server for open-weight language models
 type: application
 version: 0.1.0
 appVersion: 0.1.0
+annotations:
+  octavo/protocol: "2" # the internal protocol that appVersion speaks
 kubeVersion: ">=1.30.0-0" # for a preStop hook that sleeps, and a StatefulSet pod's index label

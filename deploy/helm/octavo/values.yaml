@@ -7,6 +7,9 @@ fullnameOverride: ""
 fleet: ""
 # HOST:PORT of schedulers outside the namespace, in place of the fleet's own.
 schedulerAddress: ""
+# Routers, schedulers and workers of different protocol versions refuse each other, so an upgrade
+# in place from one to another fails requests until a new worker has loaded. True accepts that.
+allowProtocolChange: false
 
 image:
   registry: "" # where you pushed the images of deploy/Dockerfile

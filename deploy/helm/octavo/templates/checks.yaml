@@ -18,6 +18,17 @@
 {{- end }}
 {{- end }}
 
+{{- /* The schedulers that run now. Those of protocol 1 have no annotation. */}}
+{{- if not (or .Values.allowProtocolChange .Values.schedulerAddress) }}
+{{- with lookup "v1" "Service" .Release.Namespace (printf "%s-scheduler" (include "octavo.fleet" .)) }}
+{{- $running := dig "metadata" "annotations" "octavo/protocol" "1" . }}
+{{- $own := index $.Chart.Annotations "octavo/protocol" }}
+{{- if ne $running $own }}
+{{- fail (printf "The fleet %s speaks internal protocol %s and this chart speaks protocol %s, so requests would fail until a new worker has loaded. Install this chart as another fleet and move the clients to it, or set allowProtocolChange=true." (include "octavo.fleet" $) $running $own) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{- with .Values.worker }}
 {{- $ranks := mul .tensorParallelSize .pipelineParallelSize }}
 {{- if mod $ranks .nodes }}

@@ -13,7 +13,10 @@
 # Headless, since routers connect to every scheduler and workers choose one.
 apiVersion: v1
 kind: Service
-metadata: {{- include "octavo.metadata" (merge (dict "name" (printf "%s-scheduler" (include "octavo.fleet" .))) .) | nindent 2 }}
+metadata:
+  {{- include "octavo.metadata" (merge (dict "name" (printf "%s-scheduler" (include "octavo.fleet" .))) .) | nindent 2 }}
+  annotations:
+    octavo/protocol: {{ index .Chart.Annotations "octavo/protocol" | quote }} # read by checks.yaml
 spec:
   clusterIP: None
   selector: {{- include "octavo.selector" . | nindent 4 }}
