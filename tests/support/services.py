@@ -29,9 +29,9 @@ def free_port():
     raise AssertionError("unreachable")
 
 
-def wait_for(condition, what="the condition", patience=PATIENCE):
+def wait_for(condition, what="the condition", timeout=PATIENCE):
     """Poll until `condition()` is true, and return its value."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.05)
@@ -158,12 +158,12 @@ class Cluster:
     def worker(self, model, schedulers, **options):
         return self._start("worker", [*OCTAVO, "worker", str(model)], schedulers, **options)
 
-    def fake_worker(self, schedulers, bundle=None, **options):
+    def fake_worker(self, schedulers, bundle=None, module="tests.support.fake_worker", **options):
         """See fake_worker.py for the options. The tokenizer is SmolLM2's; b"" gives none."""
         path = self.folder / f"bundle-{len(self.services)}"
         path.write_bytes(smollm_bundle() if bundle is None else bundle)
-        command = [sys.executable, "-m", "tests.support.fake_worker"]
-        return self._start("stand-in", command, schedulers, bundle=path, **options)
+        command = [sys.executable, "-m", module]
+        return self._start("fake-worker", command, schedulers, bundle=path, **options)
 
     def redis(self, *arguments):
         port = free_port()
