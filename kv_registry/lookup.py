@@ -36,13 +36,13 @@ class PrefixLookup:
         return bool(self._store.reachable)
 
     async def find(self, prefix_keys: Sequence[PrefixKey]) -> Holders | None:
-        """Some of the replicas that hold the most of a ladder; None if Redis did not say."""
+        """Some of the replicas that hold the longest of the prefixes; None if Redis did not say."""
         if not self.reachable or time.monotonic() > self._overdue_at:
             self.outcomes["skipped"] += 1
             return None
         loop = asyncio.get_running_loop()
         answer: asyncio.Future[Holders | None] = loop.create_future()
-        timer = loop.call_later(self._timeout, _settle, answer, None)
+        timer = loop.call_later(self._timeout, _resolve, answer, None)
         self._waiting[answer] = prefix_keys
         self._work.set()
         try:
@@ -70,23 +70,21 @@ class PrefixLookup:
         batch = {answer: self._waiting.pop(answer) for answer in list(self._waiting)[:MAX_BATCH]}
         self._overdue_at = time.monotonic() + self._timeout
         try:
-            found = await self._store.find(
-                [[r.hash for r in prefix_keys] for prefix_keys in batch.values()]
-            )
+            found = await self._store.find([[key.hash for key in keys] for keys in batch.values()])
             for (answer, prefix_keys), positions in zip(batch.items(), found, strict=True):
-                _settle(
+                _resolve(
                     answer, {replica: prefix_keys[at].depth for replica, at in positions.items()}
                 )
         except Exception as error:  # a hint must never take the router down
             self._store.note_failure(error)
             for answer in (*batch, *self._waiting):
-                _settle(answer, None)
+                _resolve(answer, None)
         else:
             self._store.note_success()
         finally:
             self._overdue_at = math.inf
 
 
-def _settle(answer: asyncio.Future[Holders | None], holders: Holders | None) -> None:
+def _resolve(answer: asyncio.Future[Holders | None], holders: Holders | None) -> None:
     if not answer.done():
         answer.set_result(holders)

@@ -1,8 +1,8 @@
 """The scheduler's side of the index: tells Redis what each replica caches.
 
-The step loop only notes changes in memory; a task of its own writes them. The replica's ledger is
-the truth, so there is one answer to every doubt (a full queue, a failed write, a Redis that has
-lost its data): forget the queue, compare Redis with a snapshot of the ledger, write the difference.
+The step loop only notes changes in memory; a task of its own writes them. The replica's block pool
+is the truth, so every fault (a full queue, a failed write, a Redis that has lost its data) has one
+remedy: forget the queue, compare Redis with a snapshot of the pool, and write the difference.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ class _Source:
     needs_resync: bool = True
     renew_at: float = 0.0
 
-    def doubt(self) -> None:
+    def request_resync(self) -> None:
         self.needs_resync = True
         self.queued.clear()
 
@@ -72,7 +72,7 @@ class Publisher:
         if source.queued:
             self._work.set()
         if len(source.queued) > MAX_QUEUED:
-            source.doubt()
+            source.request_resync()
 
     async def run(self) -> None:
         """Publish until cancelled. No failure of Redis ends it."""
@@ -84,7 +84,7 @@ class Publisher:
                 except Exception as error:
                     self._store.note_failure(error)
                     for source in self._sources.values():
-                        source.doubt()
+                        source.request_resync()
                     await asyncio.sleep(RETRY_SECONDS)
                     continue
                 await asyncio.sleep(GATHER_SECONDS)
@@ -132,7 +132,7 @@ class Publisher:
             stored = [block_hash for block_hash in batch if changes[block_hash]]
             evicted = [block_hash for block_hash in batch if not changes[block_hash]]
             if not await self._store.write(replica_id, self._lease_seconds, stored, evicted):
-                source.doubt()
+                source.request_resync()
                 self._work.set()
                 return
             self.changes_written += len(batch)

@@ -60,7 +60,7 @@ if #hashes < {BATCH} then redis.call('ZREM', 'octavo:leases', replica) end
 return 1
 """
 
-# ARGV: for each prompt, the hashes of its rungs, deepest first.
+# ARGV: for each prompt, the hashes of its indexed prefixes, deepest first.
 _FIND = f"""
 local answers = {{}}
 for prompt, hashes in ipairs(ARGV) do
@@ -128,10 +128,10 @@ class Store:
         """Remove one batch of lapsed entries. False when there were none."""
         return bool(await _promptly(self._sweep()))
 
-    async def find(self, ladders: Sequence[Sequence[bytes]]) -> list[dict[str, int]]:
+    async def find(self, prompts: Sequence[Sequence[bytes]]) -> list[dict[str, int]]:
         """For each list of hashes: replica id -> position of the first that the replica holds."""
         answers: list[dict[str, int]] = json.loads(
-            await _promptly(self._find(args=[b"".join(hashes) for hashes in ladders]))
+            await _promptly(self._find(args=[b"".join(hashes) for hashes in prompts]))
         )
         return answers
 

@@ -36,7 +36,7 @@ class RouterMetrics:
         self.first_token = self._histogram("time_to_first_token", "From a call to a first token.")
         self.gap = self._histogram("inter_token_latency", "From one token to the next.")
         self.queued = self._histogram("request_queue_time", "A request's time in queues.")
-        self.whole = self._histogram("e2e_request_latency", "From a call to a last token.")
+        self.e2e_latency = self._histogram("e2e_request_latency", "From a call to a last token.")
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of finished calls.")
         self.tokens = self._counter("generation_tokens", "Tokens sent to clients.")
         self.migrations = self._counter("migrations", "Moves of finished requests to a replica.")
@@ -112,6 +112,6 @@ class Meter:
             self._finished += 1
             second.finished += 1
             metrics.finished.labels(model, delta.finish_reason).inc()
-            metrics.whole.labels(model).observe(now - self._started)
+            metrics.e2e_latency.labels(model).observe(now - self._started)
             metrics.queued.labels(model).observe(delta.receipt.queue_seconds)
             metrics.migrations.labels(model).inc(delta.receipt.migrations)

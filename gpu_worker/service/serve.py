@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 _WATCH_SECONDS = 0.1
 _CLOSE_SECONDS = 5.0
 # After a drain's time is up, the first node has yet to hear so and to close the replica.
-_PARTING_SECONDS = 10.0
+_GRACE_SECONDS = 10.0
 
 
 async def serve(
@@ -40,24 +40,26 @@ async def serve(
     for address in dial.scheduler_address:
         rpc.split_address(address)  # a typo should not cost the time of a model's load
     loop = StepLoop(load_engine)
-    link = SchedulerClient(loop, service, dial)
+    client = SchedulerClient(loop, service, dial)
     # The ports first, so that a taken one is reported at once and probes see a model that loads.
-    async with _ports(service, lambda: link.attached and not stop.is_set(), link.metrics.registry):
+    async with _ports(
+        service, lambda: client.attached and not stop.is_set(), client.metrics.registry
+    ):
         loop.start()
         while not loop.loaded.done():
             if stop.is_set():
                 return
             await _watch(loop, service)
-        running = asyncio.create_task(link.run(loop.loaded.result()))
+        running = asyncio.create_task(client.run(loop.loaded.result()))
         try:
             while not (stop.is_set() or leaving.done() or running.done()):
                 await _watch(loop, service)
             stop.set()
             if leaving.done():
                 logger.info("Draining, because another node of the replica is leaving")
-                link.drain(within=leaving.result())
+                client.drain(within=leaving.result())
             else:
-                link.drain()
+                client.drain()
             while not running.done():
                 await _watch(loop, service)
             running.result()
@@ -85,7 +87,7 @@ async def serve_follower(
 
     async with _ports(service, lambda: loaded.is_set() and not stop.is_set(), new_registry()):
         Thread(target=run, name="ranks", daemon=True).start()
-        patience = service.drain_timeout + _PARTING_SECONDS
+        seconds_left = service.drain_timeout + _GRACE_SECONDS
         while not ended.done():
             await asyncio.sleep(_WATCH_SECONDS)
             if not stop.is_set():
@@ -95,7 +97,7 @@ async def serve_follower(
             # A replica cannot do without a node, so all of it drains, and needs this one meanwhile.
             if not leaving.done():
                 leaving.set_result(service.drain_timeout)
-            if (patience := patience - _WATCH_SECONDS) < 0:
+            if (seconds_left := seconds_left - _WATCH_SECONDS) < 0:
                 logger.warning("Leaving, though node 0 has not drained (--drain-timeout)")
                 return
         ended.result()

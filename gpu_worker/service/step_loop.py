@@ -66,8 +66,8 @@ class StepLoop:
 
     def _launch_next(self, engine: Engine) -> None:
         try:
-            patience = _BUSY_POLL_SECONDS if self._running else _IDLE_POLL_SECONDS
-            plan, report = self._inbox.get(timeout=patience)
+            timeout = _BUSY_POLL_SECONDS if self._running else _IDLE_POLL_SECONDS
+            plan, report = self._inbox.get(timeout=timeout)
         except Empty:
             engine.check()
             if not self._running:

@@ -1,4 +1,4 @@
-"""What can be wrong with one replica, each as a function of its flight record.
+"""What can be wrong with one replica, each as a function of its step statistics.
 
 A queue alone does not say what to change. If most of a step's time is its fixed cost (reading the
 weights, launching kernels), a larger batch is nearly free and the limit that stops it is at
@@ -49,15 +49,15 @@ def is_queueing(summary: StepSummary) -> bool:
 
 
 def examine(replica: ReplicaRecord, scheduler: Record) -> Iterator[Finding]:
-    for symptom in (_limit_too_low, _prefill_stalls, _prefixes_evicted, _drafts_wasted):
-        if finding := symptom(replica):
+    for rule in (_limit_too_low, _prefill_stalls, _prefixes_evicted, _drafts_wasted):
+        if finding := rule(replica):
             yield finding
     if finding := _starved(replica.summary, scheduler):
         yield finding
 
 
-def _lasts(seconds: float, whole: float, share: float) -> bool:
-    return seconds >= max(LEAST_SECONDS, share * whole)
+def _lasts(seconds: float, total: float, share: float) -> bool:
+    return seconds >= max(LEAST_SECONDS, share * total)
 
 
 def _power_of_two(at_least: float) -> int:
@@ -160,7 +160,7 @@ def _prefixes_evicted(replica: ReplicaRecord) -> Finding | None:
 
 def _drafts_wasted(replica: ReplicaRecord) -> Finding | None:
     summary = replica.summary
-    # The planner drafts ever less when drafts fail, so few of them is a symptom too.
+    # The planner drafts ever less when drafts fail, so few of them is a sign too.
     futile = summary.decodes >= 400 and summary.accepted_tokens < 0.02 * summary.decodes
     if not replica.spec.spec_tokens or (summary.drafted_tokens < 100 and not futile):
         return None

@@ -126,7 +126,7 @@ def _cached_depths(
 def _sharers_if_hot(pool: Pool, route_input: RouteInput, depth: float, copies: int) -> int:
     """The open calls that share a prefix, if they are its holders' fair share or more; else 0."""
     sharers = pool.prefixes.sharers(
-        next(r.hash for r in route_input.prefix_keys if r.depth == depth)
+        next(key.hash for key in route_input.prefix_keys if key.depth == depth)
     )
     fair_share = pool.prefixes.calls * copies / len(pool.replicas)
     return sharers if sharers >= max(HOT_SHARERS, fair_share) else 0

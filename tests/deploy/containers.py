@@ -1,4 +1,4 @@
-"""A stand-in for a container engine: runs containers' own commands and probes as processes.
+"""A fake container engine: runs containers' own commands and probes as processes.
 
 Only what an engine provides is replaced. Each container gets a loopback address of its own, names
 become those addresses, each port number becomes a free one everywhere, mounts become folders, and

@@ -38,7 +38,7 @@ def test_images_run_as_a_user_that_kubernetes_can_tell_from_root(target):
 
 
 class Builder:
-    """A stand-in for `docker build`. A new virtual environment is the base image."""
+    """A fake `docker build`. A new virtual environment is the base image."""
 
     def __init__(self, folder):
         self._folder, self._context = folder, folder / "context"

@@ -72,10 +72,10 @@ def test_four_releases_with_keys_and_tls_form_one_fleet(cluster, tiny):
         "clients": {"keys": "first-key second-key\n"},
     }
     shared = {"internal": {"tlsSecret": "private"}, "redis": {"urlSecret": "the-redis-redis"}}
-    front = {"replicas": 1, "tlsSecret": "public", "apiKeySecret": "clients"}
+    router_values = {"replicas": 1, "tlsSecret": "public", "apiKeySecret": "clients"}
     named = CPU_WORKER | {"args": ["--served-model-name", "tiny"]}
     objects = [
-        *chart.alone("router", router=front, **shared),
+        *chart.alone("router", router=router_values, **shared),
         *chart.alone("scheduler", **shared),
         *chart.alone("worker", worker=named, **shared),
         *chart.alone("redis"),
@@ -125,7 +125,7 @@ def test_two_pods_of_the_chart_form_one_replica(cluster, tiny):
         assert generate(client) == tiny.answer
         assert_redis_is_used(engine, chart.secrets(objects)["octavo-redis"]["password"])
 
-        # As in an upgrade: both pods are deleted together, and the stream that they run ends whole.
+        # As in an upgrade: both pods are deleted together, and the stream that they run completes.
         stream = client.generate_stream(PROMPT, replace(GREEDY, max_tokens=100))
         deltas = [next(stream)]
         assert engine.stop(*engine.hosts("worker")) == [0, 0]

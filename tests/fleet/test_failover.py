@@ -41,7 +41,7 @@ CALLS = [
 
 
 class Fleet:
-    """Two schedulers, a worker on each, and a router. Tests leave it whole."""
+    """Two schedulers, a worker on each, and a router. Tests leave it intact."""
 
     def __init__(self, cluster):
         tokenizer = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"]))

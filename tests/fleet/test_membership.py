@@ -1,4 +1,4 @@
-"""Real routers and schedulers, with stand-in workers that come and go."""
+"""Real routers and schedulers, with fake workers that come and go."""
 
 import asyncio
 import signal

@@ -52,7 +52,7 @@ def complete_over_http(fleet, key, prompt=PROMPT):
     )
 
 
-def test_each_key_has_one_cache_of_its_own_across_both_fronts(fleet):
+def test_each_key_has_one_cache_of_its_own_across_both_apis(fleet):
     with client_of(fleet, KEYS[0]) as alice, client_of(fleet, KEYS[1]) as bob:
         hits = [each.generate(PROMPT, SHORT).num_cached_tokens for each in (alice, bob, alice)]
         assert hits[:2] == [0, 0] and hits[2] > 100

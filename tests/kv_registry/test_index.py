@@ -1,4 +1,4 @@
-"""The publisher and the finder against a real redis-server."""
+"""The publisher and the lookup against a real redis-server."""
 
 import asyncio
 import signal
@@ -23,7 +23,7 @@ def chain(tokens):
 
 
 class Cache:
-    """Stands in for a replica's ledger."""
+    """A fake of a replica's block pool."""
 
     def __init__(self, publisher, name):
         self.publisher, self.name, self.blocks = publisher, name, {}
@@ -67,7 +67,7 @@ async def finds(lookup, hashes, expected):
             await asyncio.sleep(0.02)
 
 
-async def test_finder_reports_each_replicas_deepest_rung_through_stores_and_evictions(store, run):
+async def test_lookup_reports_each_replicas_longest_prefix_through_stores_and_evictions(store, run):
     publisher, lookup = run(Publisher(store.url)), run(PrefixLookup(store.url, 5))
     a, b, prompt = Cache(publisher, "a"), Cache(publisher, "b"), chain(range(100))
     a.store(prompt[:70])
@@ -134,7 +134,7 @@ async def test_index_is_rebuilt_after_redis_loses_data(store, run, loss):
     await finds(lookup, old, {})
 
 
-async def test_full_queue_is_dropped_and_made_good_from_the_ledger(store, run, monkeypatch):
+async def test_full_queue_is_dropped_and_made_good_from_the_block_pool(store, run, monkeypatch):
     monkeypatch.setattr(publishing, "MAX_QUEUED", 20)
     publisher = run(Publisher(store.url))
     cache = Cache(publisher, "a")

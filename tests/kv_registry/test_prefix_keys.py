@@ -1,7 +1,7 @@
 from kv_registry.prefix_keys import indexed_prefixes, is_indexed_depth
 
 
-def test_publisher_and_finder_agree_on_a_sparse_ladder():
+def test_publisher_and_lookup_agree_on_the_indexed_depths():
     prefix_keys = indexed_prefixes([depth.to_bytes(4) for depth in range(1, 8193)])
     assert [prefix_key.depth for prefix_key in prefix_keys] == [
         d for d in range(8192, 0, -1) if is_indexed_depth(d)

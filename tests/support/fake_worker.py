@@ -1,4 +1,4 @@
-"""A worker process whose replicas are stand-ins. The link to the scheduler is the real one."""
+"""A worker process whose replicas are fakes. Their client of the scheduler is the real one."""
 
 import argparse
 import asyncio
@@ -39,7 +39,7 @@ SERVICE = {
 
 
 class TimerLoop:
-    """Stands in for the step loop too: timers, so that one process can hold many replicas."""
+    """A fake step loop: timers, so that one process can hold many replicas."""
 
     def __init__(self, engine):
         self.engine = engine
@@ -58,13 +58,15 @@ class TimerLoop:
 
 async def serve_many(engines, service, dial):
     stop = termination()
-    links = [SchedulerClient(TimerLoop(engine), service, dial) for engine in engines]
-    routes = {"/health": lambda: health_reply(all(link.attached for link in links), "not attached")}
+    clients = [SchedulerClient(TimerLoop(engine), service, dial) for engine in engines]
+    routes = {
+        "/health": lambda: health_reply(all(client.attached for client in clients), "not attached")
+    }
     with serve_probes(service.host, service.port, routes):
-        running = asyncio.gather(*map(SchedulerClient.run, links, engines))
+        running = asyncio.gather(*map(SchedulerClient.run, clients, engines))
         await stop.wait()
-        for link in links:
-            link.drain()
+        for client in clients:
+            client.drain()
         await running
 
 
@@ -90,7 +92,7 @@ def main():
 
     service = ServiceSettings(**given(SERVICE))
     dial = DialSettings(scheduler_address=tuple(args.scheduler_address))
-    logs.configure("stand-in", service)
+    logs.configure("fake", service)
     if args.replicas:
         uvloop.run(serve_many([engine() for _ in range(args.replicas)], service, dial))
     else:

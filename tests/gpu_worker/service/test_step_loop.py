@@ -8,7 +8,7 @@ from tests.support.services import wait_for
 
 
 class GatedEngine:
-    """A stand-in whose plans are events: each step ends when its event is set."""
+    """A fake engine whose plans are events: each step ends when its event is set."""
 
     def __init__(self):
         self.launched, self.closed = [], False

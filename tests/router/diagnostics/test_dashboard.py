@@ -1,4 +1,4 @@
-"""The live page in headless Chromium, while stand-in workers are under load."""
+"""The live page in headless Chromium, while fake workers are under load."""
 
 import re
 from threading import Event, Thread

@@ -1,4 +1,4 @@
-"""Each condition is brought about on real services, with timed stand-in workers."""
+"""Each condition is brought about on real services, with timed fake workers."""
 
 import json
 import subprocess
@@ -32,7 +32,7 @@ def octavo(*arguments):
 @pytest.fixture(scope="module")
 def services():
     with Cluster() as cluster:
-        # A deep window, so that a busy test machine does not starve the stand-ins.
+        # A deep window, so that a busy test machine does not starve the fakes.
         scheduler = cluster.scheduler(plan_window=8)
         yield cluster, scheduler, cluster.router(scheduler, routing_policy="round-robin")
 

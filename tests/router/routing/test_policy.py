@@ -9,22 +9,22 @@ from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
 from router.routing.policy import RouteInput, choose
 from router.routing.pool import Pool, Replica
 
-CARD = ModelSpec(name="m", identity="i", vocab_size=1000, max_model_len=8192, block_size=16)
+MODEL = ModelSpec(name="m", identity="i", vocab_size=1000, max_model_len=8192, block_size=16)
 POLICIES = ["prefix", "hash-only", "least-loaded", "round-robin"]
 
 
 def replica(name, max_num_seqs=256, max_model_len=8192):
-    card = ModelSpec(
+    model = ModelSpec(
         name="m", identity="i", vocab_size=1000, max_model_len=max_model_len, block_size=16
     )
     spec = ReplicaSpec(
-        id=name, model=card, num_blocks=4096, max_num_seqs=max_num_seqs, max_num_batched_tokens=512
+        id=name, model=model, num_blocks=4096, max_num_seqs=max_num_seqs, max_num_batched_tokens=512
     )
     return Replica(spec, "scheduler")
 
 
 def pool_of(replicas):
-    pool = Pool(CARD)
+    pool = Pool(MODEL)
     pool.set_replicas(
         [replica(f"r{i}") for i in range(replicas)] if isinstance(replicas, int) else replicas
     )
@@ -53,7 +53,7 @@ def load(running=0, prefill_tokens=0, free_blocks=4096):
 
 
 def dispatch(policy, pool, tokens, holders):
-    """Choose, and count the request as a link and a flight would."""
+    """Choose, and count the request as a scheduler client and a placement would."""
     asked = route_input(tokens)
     route = choose(policy, pool, asked, holders)
     route.replica.add(1, route.prefill_tokens)
