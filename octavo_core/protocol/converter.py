@@ -3,7 +3,7 @@
 The conversion of each field is worked out once, from its annotation and its descriptor. A field
 that one side lacks, or whose types disagree, raises `SchemaMismatch` then, so none can be dropped.
 As `dataclasses` does for `__init__`, it then compiles one expression for each direction: a loop
-over the fields, on every step, takes twice as long.
+over the fields takes twice as long to encode a plan.
 
 | Annotation                                | Protobuf field                         |
 |-------------------------------------------|----------------------------------------|

@@ -1,7 +1,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from octavo_core.runtime.probes import Reply, serve_probes
+from octavo_core.runtime.probes import ProbeReply, serve_probes
 from router.diagnostics import scrape as scraping
 from router.metrics import RouterMetrics
 
@@ -15,7 +15,7 @@ async def test_scrapes_share_one_tls_context_and_outlive_a_source_that_fails(mon
 
     monkeypatch.setattr(scraping.httpx2, "AsyncClient", spy)
     dispatcher = SimpleNamespace(metrics=RouterMetrics(), offload=asyncio.to_thread)
-    with serve_probes("127.0.0.1", 0, {"/a": lambda: Reply(200, b"steps 3\n")}) as port:
+    with serve_probes("127.0.0.1", 0, {"/a": lambda: ProbeReply(200, b"steps 3\n")}) as port:
         sources = [f"{name}=http://127.0.0.1:{port}/{name}" for name in "ab"]
         for _ in range(2):
             text = (await scraping.scrape(dispatcher, sources)).decode()
