@@ -18,6 +18,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from queue import Empty, Queue
 from typing import Any
 
@@ -69,9 +70,14 @@ def start_engine(
     if parallel.ranks == 1:
         # Imported late: an executor has no use for torch.
         from gpu_worker.distributed.group import Group
+        from gpu_worker.selfcheck.faults import FaultNote, WatchedEngine
         from gpu_worker.startup.builder import load_runner
 
-        return load_runner(model, worker, Group(expert_parallel=parallel.enable_expert_parallel))
+        runner = load_runner(model, worker, Group(expert_parallel=parallel.enable_expert_parallel))
+        device = runner.request_table.device
+        if device.type != "cuda":
+            return runner
+        return WatchedEngine(runner, partial(FaultNote(model, device).watching, worker))
     checkpoint = _open(model, worker, parallel)
     worker = replace(worker, served_model_name=worker.served_model_name or model)
     service = _credentials(parallel, service)

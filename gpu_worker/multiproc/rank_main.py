@@ -81,6 +81,7 @@ def _run(assignment: Assignment, channel: Channel, inbox: Queue[RankMessage]) ->
     from gpu_worker.multiproc.rank_loop import RankLoop
     from gpu_worker.multiproc.rendezvous import join_group
     from gpu_worker.platform.device import choose_device, limit_threads
+    from gpu_worker.selfcheck.faults import FaultNote
     from gpu_worker.startup.builder import load_runner
 
     device = choose_device(assignment.worker, rank % parallel.local_ranks)
@@ -91,7 +92,8 @@ def _run(assignment: Assignment, channel: Channel, inbox: Queue[RankMessage]) ->
     if rank == 0:
         channel.send(RankMessage(tokenizer=runner.tokenizer_bundle))
     channel.send(RankMessage(replica=codec.encode_replica(runner.spec).SerializeToString()))
-    RankLoop(runner, group, channel).serve(inbox)
+    with FaultNote(assignment.folder, device).watching(assignment.worker):
+        RankLoop(runner, group, channel).serve(inbox)
 
 
 def _die_with(parent: int) -> None:

@@ -13,7 +13,7 @@ from octavo.cli.options import Model
 from octavo.install import require_worker_extra
 from octavo.supervisor.child import die_with_supervisor
 from octavo.supervisor.layout import ServerSettings
-from octavo_core.errors import OctavoError, StartupError
+from octavo_core.errors import OctavoError, RestartNeeded, StartupError
 from octavo_core.runtime import logs
 from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.router import RouterSettings
@@ -102,6 +102,8 @@ def _run(name: str, service: ServiceSettings, work: Coroutine[Any, Any, None]) -
         status = 128 + signal.SIGINT
     except OctavoError as error:
         print(f"Error: {error}", file=sys.stderr)
+        if isinstance(error, RestartNeeded):
+            status = error.EXIT_STATUS
     except Exception:
         logger.exception("The %s has failed", name)
     # An orderly exit would wait for a thread that may be stuck in a kernel or a download.

@@ -16,7 +16,7 @@ from threading import Event, Thread
 from octavo.install import require_worker_extra
 from octavo.supervisor.child import Child
 from octavo.supervisor.layout import LOOPBACK, Role, ServerSettings, lay_out
-from octavo_core.errors import StartupError
+from octavo_core.errors import RestartNeeded, StartupError
 from octavo_core.runtime.rpc import join_address
 
 logger = logging.getLogger(__name__)
@@ -47,13 +47,16 @@ class LocalServer:
             child.kill()
 
     def wait_until_ready(self, stop: Event) -> bool:
-        """False if stopped first. A child that fails to start would only fail again."""
+        """False if stopped first. A child that fails to start is restarted only if it asks."""
         starting = list(self._roles)
         while starting := [role for role in starting if not self._is_ready(role)]:
             for child in self._children:
                 if (status := child.process.poll()) == 1:
                     sys.exit(status)  # it has said why
-                if status is not None:
+                if status == RestartNeeded.EXIT_STATUS:
+                    if news := child.restart():
+                        logger.warning("%s", news)
+                elif status is not None:
                     raise StartupError(f"The {child.command} {child.exit_reason()}.")
             if stop.wait(_POLL_SECONDS):
                 return False
