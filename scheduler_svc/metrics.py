@@ -47,8 +47,8 @@ class SchedulerMetrics(Collector):
             labels = [replica.planner.spec.model.name, replica.id]
             planner, blocks = replica.planner, replica.planner.spec.num_blocks
             levels = (
-                planner.num_running,
-                planner.num_waiting,
+                len(planner.batch.running),
+                len(planner.queue),
                 planner.kv_cache.used_blocks / blocks,
                 planner.kv_cache.cached_blocks / blocks,
             )

@@ -94,8 +94,8 @@ class Recorder(PlannerObserver):
             self._events,
             decodes=decodes,
             prefill_tokens=sum(plan.counts[decodes:].tolist()),
-            running=planner.num_running,
-            waiting=planner.num_waiting,
+            running=len(planner.batch.running),
+            waiting=len(planner.queue),
             held_blocks=planner.kv_cache.used_blocks,
             waiting_blocks=self._waiting_blocks(),
             held_by=blocked_by,
@@ -144,10 +144,10 @@ class Recorder(PlannerObserver):
     def _waiting_blocks(self) -> int:
         """About what the waiting requests would hold. None needs more than its windows."""
         planner, spec = self._planner, self._planner.spec
-        if not (requests := planner.num_waiting):
+        if not (requests := len(planner.queue)):
             return 0
         size, budget = spec.model.block_size, spec.max_num_batched_tokens
-        blocks = -(-planner.waiting_tokens // size)
+        blocks = -(-planner.queue.tokens // size)
         return sum(
             min(blocks, requests * group.max_blocks(spec.model.max_model_len, budget, size))
             for group in spec.kv_groups

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from octavo_core.protocol.hashing import hash_blocks
-from octavo_core.protocol.request import End, Ints, Logprobs, Request
+from octavo_core.protocol.plan import StepResult
+from octavo_core.protocol.request import End, Ints, Logprobs, Request, Update
 from scheduler_svc.core.request_blocks import RequestBlocks
 
 
@@ -14,18 +15,20 @@ class RequestState:
 
     __slots__ = (
         "_hashes",
+        "arrival",
         "awaited",
+        "index",
         "limit",
-        "order",
         "output",
         "preempted",
         "request",
         "running",
     )
 
-    def __init__(self, request: Request, order: tuple[int, int]) -> None:
+    def __init__(self, request: Request, arrival: int = 0, index: int = 0) -> None:
         self.request = request
-        self.order = order  # (priority, arrival): lower runs first and is preempted last
+        self.arrival = arrival  # counts prompts, so the choices of one have the same
+        self.index = index  # among those choices
         self.output = list(request.output)
         self.limit = len(request.prompt) + request.sampling.max_tokens
         self.running: RunningRequest | None = None
@@ -89,3 +92,19 @@ class RunningRequest:
     def remaining_tokens(self) -> int:
         """How many more tokens it may be asked to sample. The last one never needs KV."""
         return self.state.limit - self.num_scheduled_tokens - 1
+
+    def confirm(self, sampled: list[int], drafts: int, result: StepResult, entry: int) -> Update:
+        """Take the tokens of an entry that was planned with `drafts` drafts."""
+        state = self.state
+        self.num_scheduled_tokens -= 1 + drafts - len(sampled)
+        offset = len(state.output)
+        kept, end = state.append(sampled)
+        update = Update(state.request.id, offset, kept, end=end)
+        if drafts:
+            update.drafted = int(result.drafted[entry])
+        if entry in result.logprobs:
+            update.logprobs = result.logprobs[entry].head(len(kept))
+        if self.prompt_logprobs:
+            update.prompt_logprobs = Logprobs.join(self.prompt_logprobs)
+            self.prompt_logprobs = []
+        return update

@@ -27,7 +27,9 @@ class Rig:
         self.results = deque()
         self._ids = count()
 
-    def request(self, prompt, max_tokens=4, *, priority=0, salt="", output=(), **sampling):
+    def request(
+        self, prompt, max_tokens=4, *, priority=0, salt="", tenant="", output=(), **sampling
+    ):
         root = cache_root(self.spec.model.identity, salt=salt)
         request = Request(
             id=next(self._ids),
@@ -37,19 +39,26 @@ class Rig:
             prompt_hashes=hash_blocks(root, list(prompt), self.spec.model.block_size),
             output=output,
             priority=priority,
+            tenant=tenant,
         )
         self.requests[request.id], self.outputs[request.id] = request, list(output)
         return request
 
     def state(self, prompt):
         """A request to look up in the cache."""
-        return RequestState(self.request(prompt), (0, 0))
+        return RequestState(self.request(prompt))
 
     def submit(self, *args, **kwargs):
         request = self.request(*args, **kwargs)
         self.planner.submit([request])
         self._collect()
         return request.id
+
+    def submit_choices(self, n, *args, **kwargs):
+        requests = [self.request(*args, choice=choice, **kwargs) for choice in range(n)]
+        self.planner.submit(requests)
+        self._collect()
+        return [request.id for request in requests]
 
     def abort(self, request_id):
         self.planner.abort(request_id)

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -271,3 +273,10 @@ def test_a_row_is_released_in_the_plan_that_gives_it_to_the_next_request():
     assert rig.step().released_rows.tolist() == []
     plan = rig.step()
     assert (plan.released_rows.tolist(), plan.new_requests[0].row) == ([0], 0)
+
+
+def test_importing_the_planner_loads_no_protobuf():
+    code = "import sys, scheduler_svc.core.planner; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "scheduler_svc.core.planner" in loaded
+    assert not {"google.protobuf", "grpc", "redis", "torch"} & set(loaded)

@@ -74,21 +74,24 @@ class Machine(RuleBasedStateMachine):
         stops=st.sampled_from([0, 0, 8]),
         prompt_logprobs=st.sampled_from([None, None, None, 1]),
         n=st.integers(1, 3),
+        tenant=st.sampled_from(["a", "a", "b", "c"]),
     )
-    def arrive(self, stem, tail, max_tokens, priority, stops, prompt_logprobs, n):
+    def arrive(self, stem, tail, max_tokens, priority, stops, prompt_logprobs, n, tenant):
         prompt = (stem + tail)[: self.rig.spec.model.max_model_len - 1]
         max_tokens = min(max_tokens, self.rig.spec.model.max_model_len - len(prompt))
-        for choice in range(n):
-            self.rig.submit(
-                prompt,
-                max_tokens,
-                priority=priority,
-                temperature=1.0,
-                choice=choice,
-                stop_ids=frozenset(range(stops)),
-                logprobs=1,
-                prompt_logprobs=prompt_logprobs,
-            )
+        ended = len(self.rig.ends)
+        choices = self.rig.submit_choices(
+            n,
+            prompt,
+            max_tokens,
+            priority=priority,
+            tenant=tenant,
+            temperature=1.0,
+            stop_ids=frozenset(range(stops)),
+            logprobs=1,
+            prompt_logprobs=prompt_logprobs,
+        )
+        seen["displaced"] += len(self.rig.ends) > ended and choices[0] not in self.rig.ends
 
     @precondition(lambda self: self.rig.ends)
     @rule(data=st.data())
@@ -133,7 +136,7 @@ class Machine(RuleBasedStateMachine):
         rig, size = self.rig, self.rig.spec.model.block_size
         kv_cache, known = rig.planner.kv_cache, {}
         for request_id, request in rig.requests.items():
-            state = RequestState(replace(request, output=rig.outputs[request_id]), (0, 0))
+            state = RequestState(replace(request, output=rig.outputs[request_id]))
             known |= dict.fromkeys(hashes := state.hashes(size), hashes)
         for block_hash, depth in kv_cache.published.snapshot():
             for group, spec in enumerate(rig.spec.kv_groups):
@@ -144,8 +147,8 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def the_pool_is_consistent(self):
         planner, engine = self.rig.planner, self.rig.engine
-        planner.kv_cache.check_integrity(running.blocks for running in planner._running)
-        for running in planner._running:
+        planner.kv_cache.check_integrity(running.blocks for running in planner.batch.running)
+        for running in planner.batch.running:
             # The engine has run every plan in flight, so it knows where the next one starts.
             row = engine.rows[running.row]
             for group, table in enumerate(running.blocks.tables):
@@ -169,6 +172,7 @@ class Machine(RuleBasedStateMachine):
         request, output = rig.requests[request_id], rig.outputs[request_id]
         updates, expected = rig.updates[request_id], rig.expected(request_id)
         assert output == (expected if end in (End.STOP, End.LENGTH) else expected[: len(output)])
+        assert end is not End.REFUSED or not rig.cached(request_id), "refused after it had started"
         if end not in ("aborted", End.REFUSED):
             assert (end is End.FAILED) == (POISON in request.prompt)
         if request.sampling.logprobs:
@@ -193,5 +197,5 @@ def test_planner_reads_only_right_slots_leaks_no_block_and_ends_every_request():
     wanted = ["preempted", "cache hit", "draft accepted", "draft rejected", "aborted"]
     wanted += ["aborted with a plan in flight", End.STOP, End.LENGTH, End.FAILED, End.REFUSED]
     wanted += ["window moved", "preempted with a window", "hit with a window"]
-    wanted += ["draft with a window"]
+    wanted += ["draft with a window", "displaced"]
     assert [case for case in wanted if seen[case] < 20] == [], seen
