@@ -67,7 +67,7 @@ class OfflineLoop:
             choice = backlog[0]
             request = choice.attempt(next(self._request_ids), spec.id, "offline", time.monotonic())
             self._planner.submit([request])
-            for update in self._planner.take_updates():  # there is one only if it was turned away
+            for update in self._planner.take_updates():  # there is one only if it was refused
                 if update.end is End.REFUSED and self._live:
                     return
                 raise RequestFailed(update.error)

@@ -32,5 +32,6 @@ class WorkerMetrics:
         self._step_downs.set(len(spec.step_downs))
 
     def observe(self, result: StepResult) -> None:
-        self._step.observe(result.device_seconds)
+        if len(result.counts):  # else its plan only released rows
+            self._step.observe(result.device_seconds)
         self._idle.inc(max(0.0, result.idle_seconds))

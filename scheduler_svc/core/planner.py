@@ -71,6 +71,8 @@ class Planner:
         if sum(bool(step.scheduled) for step in self._steps) >= self._window:
             return None
         step = PlanBuilder(self.spec.max_num_batched_tokens)
+        if not self._requests:  # no later plan would tell the replica of the last rows
+            return self._send(step) if self.batch.released_rows else None
         self._preempt_outranked()
         self._schedule_decodes(step)
         decodes = len(step.scheduled)
@@ -114,7 +116,7 @@ class Planner:
 
     @property
     def idle(self) -> bool:
-        return not self._requests and not self._steps
+        return not self._requests and not self._steps and not self.batch.released_rows
 
     @property
     def in_flight(self) -> int:

@@ -1,7 +1,11 @@
+import math
+
 import pytest
 
 from octavo_core.protocol.step_stats import BlockedReason, StepRecord
+from router.diagnostics import rules
 from scheduler_svc.recorder import Recorder, summarize
+from scheduler_svc.streams import ReplicaStream
 from tests.support.planning import Rig
 
 
@@ -64,16 +68,26 @@ def test_the_summary_recovers_what_a_step_costs():
     assert (summary.fixed_cost, summary.token_cost) == pytest.approx((0.5, 0.01))
 
 
-@pytest.mark.parametrize("windows", [(None,), (8, None)])
-def test_a_prefix_that_was_evicted_is_counted_with_the_blocks_that_would_have_kept_it(windows):
-    def run(num_blocks):
-        rig = Rig(windows=windows, num_blocks=num_blocks)
-        recorder = Recorder(rig.planner)
-        for first in (1, 2, 3, 1):
-            rig.submit([first] * 17, 1)
-            record_all(rig, recorder)
-        return summarize(recorder.steps(since=0))
+def test_a_plan_that_only_releases_rows_is_no_step():
+    rig = Rig()
+    recorder = Recorder(rig.planner)
+    rig.submit([1], 3)
+    record_all(rig, recorder)
+    assert (recorder.count, rig.engine.rows) == (3, {})
 
-    tight = run(blocks := 6 * len(windows))
-    assert tight.evicted_tokens == 16
-    assert run(blocks + int(tight.lacking_blocks)).evicted_tokens == 0
+
+@pytest.mark.parametrize("windows", [(None,), (8, None)])
+async def test_the_doctor_advises_a_pool_that_keeps_evicted_prefixes_in_the_flags_unit(windows):
+    async def run(flag):
+        rig = Rig(windows=windows, num_blocks=flag * len(windows))
+        replica = ReplicaStream(rig.planner)
+        for first in (1, 2, 3, 1):
+            rig.submit([first] * 41, 1)
+            record_all(rig, replica.recorder)
+        return await replica.record(seconds=math.inf, most_steps=0)
+
+    tight = await run(12)
+    assert tight.summary.evicted_tokens == 40
+    advice = rules._prefixes_evicted(tight).value
+    assert 31 <= advice <= 35  # three prompts of ten full blocks, and one block for a last token
+    assert (await run(advice)).summary.evicted_tokens == 0

@@ -112,8 +112,9 @@ class Driver:
         """Fill the window, then read the oldest step."""
         while plan := self.planner.plan():
             self._steps.append(self.engine.launch(plan))
-        self.results.append(self._steps.popleft().result())
-        self.planner.complete(self.results[-1])
+        self.planner.complete(result := self._steps.popleft().result())
+        if len(result.counts):  # else its plan only released rows
+            self.results.append(result)
         for update in self.planner.take_updates():
             self._answers[update.request_id].add(update)
 

@@ -275,6 +275,19 @@ def test_a_row_is_released_in_the_plan_that_gives_it_to_the_next_request():
     assert (plan.released_rows.tolist(), plan.new_requests[0].row) == ([0], 0)
 
 
+def test_the_last_row_is_released_by_an_empty_plan_that_takes_no_room_in_the_window():
+    rig = Rig({"plan_window": 1})
+    aborted = rig.submit(tokens(3))
+    rig.step()
+    rig.abort(aborted)
+    assert not rig.planner.idle
+    plan = rig.plan()
+    assert (plan.released_rows.tolist(), plan.rows.tolist()) == ([0], [])
+    assert rig.plan() is None
+    rig.submit(tokens(3))
+    assert rig.plan().rows.tolist() == [0]
+
+
 def test_importing_the_planner_loads_no_protobuf():
     code = "import sys, scheduler_svc.core.planner; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()

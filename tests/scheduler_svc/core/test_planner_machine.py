@@ -164,6 +164,7 @@ class Machine(RuleBasedStateMachine):
         assert rig.ends.keys() == rig.requests.keys()
         assert rig.planner.load().free_blocks == rig.spec.num_blocks
         assert rig.planner.load().prefill_tokens == 0
+        assert not rig.engine.rows
         for request_id, end in rig.ends.items():
             self.check_request(request_id, end)
 
