@@ -19,6 +19,7 @@ class RequestState:
         "awaited",
         "index",
         "limit",
+        "num_tokens",
         "output",
         "preempted",
         "request",
@@ -30,16 +31,13 @@ class RequestState:
         self.arrival = arrival  # counts prompts, so the choices of one have the same
         self.index = index  # among those choices
         self.output = list(request.output)
+        self.num_tokens = len(request.prompt) + len(self.output)
         self.limit = len(request.prompt) + request.sampling.max_tokens
         self.running: RunningRequest | None = None
         self.preempted = False
         # Another request's blocks, and the depth to which it lets that one compute its prefix.
         self.awaited: tuple[RequestBlocks, int] | None = None
         self._hashes = request.prompt_hashes
-
-    @property
-    def num_tokens(self) -> int:
-        return len(self.request.prompt) + len(self.output)
 
     @property
     def wants_prompt_logprobs(self) -> bool:
@@ -65,9 +63,10 @@ class RequestState:
         sampling = self.request.sampling
         for count, token in enumerate(sampled, 1):
             self.output.append(token)
+            self.num_tokens += 1
             if token in sampling.stop_ids:
                 return sampled[:count], End.STOP
-            if len(self.output) >= sampling.max_tokens:
+            if self.num_tokens >= self.limit:
                 return sampled[:count], End.LENGTH
         return sampled, None
 
