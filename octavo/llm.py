@@ -40,7 +40,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """Loads a model from the hub or a folder. Keyword arguments are the server's flags.
+    """Loads a model from the hub or a folder. Other keywords are the worker's flags.
 
     llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=2048)
     [result] = llm.generate(["The capital of France is"], SamplingParams(max_tokens=8))

@@ -93,10 +93,10 @@ def command_facts(name: str, command: Any) -> Iterator[str]:
             aliases = [f"<{position}: {parameter.name}>"]
         annotation = parameter.type_descriptor.annotation
         choices = get_args(annotation) if get_origin(annotation) is Literal else ()
-        kind = "choice" if choices else _spell(annotation)
+        kind = "choice" if choices else _format(annotation)
         variable = f", or {parameter.envvar}" if parameter.envvar else ""
-        for spelling in aliases:
-            yield f"{name} {spelling}: {kind} = {parameter.default!r}{variable}"
+        for alias in aliases:
+            yield f"{name} {alias}: {kind} = {parameter.default!r}{variable}"
         for choice in choices:
             yield f"{name} {aliases[0]} may be {choice}"
     for word, subcommand in getattr(command, "commands", {}).items():
@@ -121,7 +121,7 @@ def python_facts(name: str, thing: Any) -> Iterator[str]:
         if not base.__name__.startswith("_"):
             yield f"{name} derives from {base.__name__}"
     for field in fields(thing) if is_dataclass(thing) else ():
-        yield f"{name}.{field.name}: {_spell(field.type)}"
+        yield f"{name}.{field.name}: {_format(field.type)}"
     for attribute, member in inspect.getmembers(thing):
         if attribute in _PROTOCOL or not attribute.startswith("_"):
             if isinstance(member, property):
@@ -137,21 +137,21 @@ def _function_facts(name: str, function: Callable[..., Any]) -> Iterator[str]:
         by_keyword = parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD)
         if get_origin(parameter.annotation) is Unpack:  # **options, listed in a TypedDict
             for key, kind in get_args(parameter.annotation)[0].__annotations__.items():
-                yield f"{name} takes by keyword {key}: {_spell(kind)}"
+                yield f"{name} takes by keyword {key}: {_format(kind)}"
         elif parameter.default is parameter.empty and not str(parameter).startswith("*"):
-            required.append("by keyword " * by_keyword + _spell(parameter))
+            required.append("by keyword " * by_keyword + _format(parameter))
         else:
             place = "by keyword" if by_keyword else f"at {position}"
-            yield f"{name} takes {place} {_spell(parameter)}"
+            yield f"{name} takes {place} {_format(parameter)}"
     returns = signature.return_annotation
     yield (
         f"{name}({', '.join(required)})"
         + " async" * inspect.iscoroutinefunction(function)
-        + ("" if returns is signature.empty else f" -> {_spell(returns)}")
+        + ("" if returns is signature.empty else f" -> {_format(returns)}")
     )
 
 
-def _spell(annotated: Any) -> str:
+def _format(annotated: Any) -> str:
     """Without the names of modules, which are private or differ between Pythons."""
     is_parameter = isinstance(annotated, inspect.Parameter)
     text = str(annotated) if is_parameter else inspect.formatannotation(annotated)

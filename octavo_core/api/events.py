@@ -1,8 +1,9 @@
 """A chat reply as the parser reads it: reasoning, content and tool calls, in the order written."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,12 +34,13 @@ Event = Reasoning | Content | ToolCall
 
 def join_events(events: Iterable[Event]) -> list[Event]:
     """Join the neighbours that continue one text or one call."""
-    joined: list[Event] = []
-    for _, run in groupby(events, lambda e: e.index if isinstance(e, ToolCall) else type(e)):
-        first, *_ = pieces = list(run)
-        text = "".join(e.arguments if isinstance(e, ToolCall) else e.text for e in pieces)
-        if isinstance(first, ToolCall) and isinstance(last := pieces[-1], ToolCall):
-            joined.append(replace(first, arguments=text, complete=last.complete))
-        elif not isinstance(first, ToolCall):
-            joined.append(replace(first, text=text))
-    return joined
+    runs = groupby(events, lambda each: each.index if isinstance(each, ToolCall) else type(each))
+    return [_join(list(run)) for _, run in runs]
+
+
+def _join(run: Sequence[Any]) -> Event:
+    first: Event = run[0]
+    if isinstance(first, ToolCall):
+        arguments = "".join(piece.arguments for piece in run)
+        return replace(first, arguments=arguments, complete=run[-1].complete)
+    return replace(first, text="".join(piece.text for piece in run))

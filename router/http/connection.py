@@ -197,7 +197,7 @@ class HttpConnection(HttpToolsProtocol):
             return
         if self._receiving:
             limit = f"{self._limiter.read_timeout:g} s (--request-read-timeout)"
-            self.reject(HTTPException(408, f"The request did not arrive whole within {limit}."))
+            self.reject(HTTPException(408, f"The request was not complete within {limit}."))
         else:  # a pool that opened it ahead of need would take a 408 for its next answer
             self.transport.close()
 

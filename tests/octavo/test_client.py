@@ -63,14 +63,17 @@ def test_generate_takes_text_or_ids(client):
         assert (output.text, output.finish_reason) == (smollm().decode(output.token_ids), "length")
 
 
-def test_streamed_choices_add_up_to_the_whole_ones(client):
+def test_streamed_choices_add_up_to_the_unstreamed_ones(client):
     params = SamplingParams(max_tokens=9, n=3, logprobs=1, prompt_logprobs=1, seed=5)
-    whole, deltas = client.generate([4, 5], params), list(client.generate_stream([4, 5], params))
-    assert len({output.text for output in whole.outputs}) == 3
-    for output in whole.outputs:
+    unstreamed, deltas = (
+        client.generate([4, 5], params),
+        list(client.generate_stream([4, 5], params)),
+    )
+    assert len({output.text for output in unstreamed.outputs}) == 3
+    for output in unstreamed.outputs:
         assert "".join(d.text for d in deltas if d.index == output.index) == output.text
         assert (output.cumulative_logprob, output.receipt.seed) == (-9, 5)
-    assert whole.prompt_logprobs == [None, {5: octavo.Logprob(-1, 1, smollm().token_text(5))}]
+    assert unstreamed.prompt_logprobs == [None, {5: octavo.Logprob(-1, 1, smollm().token_text(5))}]
 
 
 def test_chat_streamed_and_not(client):

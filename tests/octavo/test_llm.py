@@ -55,7 +55,7 @@ def start(monkeypatch):
         engine = Watched(max_num_seqs=max_num_seqs, max_model_len=128, num_blocks=64)
         monkeypatch.setattr("octavo.llm._start_engine", lambda *_: engine)
         monkeypatch.setattr("octavo.llm.Tokenizer", lambda bundle: smollm())
-        return LLM("stand-in", **settings), engine
+        return LLM("fake", **settings), engine
 
     return start
 

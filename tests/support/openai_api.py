@@ -37,16 +37,18 @@ def user(text):
 
 def chat_both_ways(client, **request):
     """The unstreamed reply, once the streamed one has been found equal to it."""
-    whole = client.chat.completions.create(**request)
+    unstreamed = client.chat.completions.create(**request)
     state = ChatCompletionStreamState()
     options = {"stream": True, "stream_options": {"include_usage": True}}
     for chunk in client.chat.completions.create(**request, **options):
         state.handle_chunk(chunk)
     streamed = state.current_completion_snapshot
     by_index = sorted(streamed.choices, key=lambda choice: choice.index)
-    assert [_chat_view(each) for each in by_index] == [_chat_view(each) for each in whole.choices]
-    assert _counts(streamed.usage) == _counts(whole.usage)
-    return whole
+    assert [_chat_view(each) for each in by_index] == [
+        _chat_view(each) for each in unstreamed.choices
+    ]
+    assert _counts(streamed.usage) == _counts(unstreamed.usage)
+    return unstreamed
 
 
 def _chat_view(choice):
@@ -60,10 +62,10 @@ def _chat_view(choice):
 
 
 def complete_both_ways(client, **request):
-    whole = client.completions.create(**request)
+    unstreamed = client.completions.create(**request)
     options = {"stream": True, "stream_options": {"include_usage": True}}
     *chunks, last = client.completions.create(**request, **options)
-    for choice in whole.choices:
+    for choice in unstreamed.choices:
         parts = [part for chunk in chunks for part in chunk.choices if part.index == choice.index]
         assert "".join(part.text for part in parts) == choice.text
         reasons = [part.finish_reason for part in parts]
@@ -72,8 +74,8 @@ def complete_both_ways(client, **request):
             joined = [item for part in parts for item in getattr(part.logprobs, column)]
             assert joined == getattr(choice.logprobs, column)
     assert last.choices == []
-    assert _counts(last.usage) == _counts(whole.usage)
-    return whole
+    assert _counts(last.usage) == _counts(unstreamed.usage)
+    return unstreamed
 
 
 def _counts(usage):

@@ -131,7 +131,7 @@ def cut(text, points):
 
 
 def chunkings(text):
-    """Whole, in two at every point, and in pieces of every size up to 12 at every phase."""
+    """In one piece, in two at every point, and in pieces of up to 12 at every phase."""
     yield [text]
     for point in range(len(text) + 1):
         yield cut(text, [point])
@@ -148,15 +148,17 @@ def test_reply_parses_the_same_in_every_chunking(case):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_reply_cut_off_anywhere_parses_the_same_streamed_and_whole(case):
+def test_reply_cut_off_anywhere_parses_the_same_streamed_and_unstreamed(case):
     tools, text, _, calls = CASES[case]
     for end in range(len(text)):
-        whole = parse([text[:end]], tools)
-        assert parse([*text[:end], ""], tools) == whole
-        if not whole[2]:
-            assert whole[1] == text[:end], "text that is no call must not be lost"
-        assert len(whole[2]) <= len(calls)
-        for (name, arguments), (full_name, full_arguments) in zip(whole[2], calls, strict=False):
+        unstreamed = parse([text[:end]], tools)
+        assert parse([*text[:end], ""], tools) == unstreamed
+        if not unstreamed[2]:
+            assert unstreamed[1] == text[:end], "text that is no call must not be lost"
+        assert len(unstreamed[2]) <= len(calls)
+        for (name, arguments), (full_name, full_arguments) in zip(
+            unstreamed[2], calls, strict=False
+        ):
             assert name == full_name
             assert full_arguments.startswith(arguments)
 
@@ -228,9 +230,9 @@ FRAGMENTS = [
     st.sets(st.integers(0, 200)),
 )
 def test_any_jumble_of_syntax_parses_the_same_in_any_chunking(text, tools, think, points):
-    whole = parse([text], tools, think)
-    assert parse(cut(text, sorted(points)), tools, think) == whole
-    assert parse([*text, ""], tools, think) == whole
+    unstreamed = parse([text], tools, think)
+    assert parse(cut(text, sorted(points)), tools, think) == unstreamed
+    assert parse([*text, ""], tools, think) == unstreamed
     assert in_order([*text, ""], tools, think) == in_order([text], tools, think)
-    if think is None and not whole[2]:
-        assert whole[1] == text
+    if think is None and not unstreamed[2]:
+        assert unstreamed[1] == text

@@ -67,7 +67,7 @@ def test_space_that_leads_the_output_is_kept(pair):
     assert stream(ours, ours.encode("hello world")[-1:]) == [" world", ""]
 
 
-def test_split_character_is_held_until_it_is_whole(pair):
+def test_split_character_is_held_until_it_is_complete(pair):
     ours, _ = pair
     ids = ours.encode("hello𓀀")[len(ours.encode("hello")) :]
     assert len(ids) > 1

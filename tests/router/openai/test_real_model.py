@@ -22,13 +22,13 @@ def client(server):
     return sdk(server)
 
 
-def test_chat_answers_the_same_streamed_and_whole(client):
+def test_chat_answers_the_same_streamed_and_unstreamed(client):
     question = user("What is the capital of France?")
     reply = chat_both_ways(client, messages=question, logprobs=True, **GREEDY | {"max_tokens": 8})
     assert "Paris" in reply.choices[0].message.content
 
 
-def test_sampled_choices_differ_and_are_the_same_streamed_and_whole(client):
+def test_sampled_choices_differ_and_are_the_same_streamed_and_unstreamed(client):
     reply = complete_both_ways(client, model=MODEL, prompt="Once", n=3, seed=5, max_tokens=6)
     assert len({choice.text for choice in reply.choices}) == 3
 
@@ -70,7 +70,7 @@ JSON_CITY = r'\{\s*"city"\s*:\s*"(Oslo|Lima)"\s*\}'
     ],
     ids=lambda value: str(value)[:36],
 )
-def test_every_spelling_of_a_constraint_binds_the_reply(client, constraint, pattern):
+def test_every_alias_of_a_constraint_binds_the_reply(client, constraint, pattern):
     reply = client.completions.create(prompt="A:", extra_body=constraint, **GREEDY)
     assert re.fullmatch(pattern, reply.choices[0].text)
 
@@ -80,7 +80,9 @@ def test_every_spelling_of_a_constraint_binds_the_reply(client, constraint, patt
     [("required", "tool_calls"), ({"type": "function", "function": {"name": "weather"}}, "stop")],
     ids=["required", "named"],
 )
-def test_forced_call_is_valid_and_the_same_streamed_and_whole(client, tool_choice, finish_reason):
+def test_forced_call_is_valid_and_the_same_streamed_and_unstreamed(
+    client, tool_choice, finish_reason
+):
     tools = {"tools": [WEATHER_TOOL], "tool_choice": tool_choice, "parallel_tool_calls": False}
     [choice] = chat_both_ways(client, messages=user("Weather in Oslo?"), **tools, **GREEDY).choices
     [call] = choice.message.tool_calls

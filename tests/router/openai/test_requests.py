@@ -168,7 +168,7 @@ def test_every_sampling_field_reaches_the_input():
     assert (call.priority, call.cache_salt, call.params.logit_bias) == (-2, "s", {7: -100})
 
 
-def test_worse_token_with_the_same_spelling_does_not_overwrite_the_better():
+def test_worse_token_with_the_same_text_does_not_overwrite_the_better():
     formatter = TokenFormatter(smollm(), as_ids=False)
     better, worse = [each for each in range(300) if formatter.text(each) == "\ufffd"][:2]
     columns = LogprobColumns(1, formatter)

@@ -102,7 +102,7 @@ def test_every_streamed_piece_of_a_call_has_its_index(client):
     assert not any(piece.function.name for piece in pieces if not piece.id)
 
 
-def test_call_cut_off_at_any_token_is_the_same_streamed_and_whole(client):
+def test_call_cut_off_at_any_token_is_the_same_streamed_and_unstreamed(client):
     text = f"On it.\n<tool_call>\n{WEATHER}\n</tool_call>"
     cut = [reply(client, "qwen", text, tools=TOOLS, max_tokens=count) for count in range(1, 27)]
     assert {choice.finish_reason for choice in cut} == {"length"}
