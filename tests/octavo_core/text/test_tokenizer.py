@@ -133,7 +133,7 @@ def test_code_in_a_model_folder_is_never_run(tmp_path):
 
 def test_reading_a_bundle_imports_neither_transformers_nor_torch():
     program = """
-import sys, octavo_core.choice, octavo_core.text.tokenizer as t
+import sys, octavo_core.frontend.output_processor, octavo_core.text.tokenizer as t
 assert t.Tokenizer(sys.stdin.buffer.read()).encode("hi")
 assert not {"torch", "transformers"} & sys.modules.keys()
 """
