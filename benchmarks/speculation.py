@@ -3,7 +3,7 @@
     python -m benchmarks.speculation speed --concurrency 1
     python -m benchmarks.speculation step-cost
 
-`speed` serves real prompts with no drafter, with look-up and with a draft model. All three are
+`speed` serves real prompts with no drafter, with n-grams and with a draft model. All three are
 loaded at once and take turns step by step, because a machine's speed drifts by more than they
 differ. At concurrency 1 each kind of work is timed apart; above it they share one batch.
 
@@ -16,6 +16,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -24,6 +25,7 @@ from unittest.mock import patch
 from transformers import AutoTokenizer
 
 from gpu_worker.checkpoint.checkpoint import Checkpoint
+from gpu_worker.kernels.select import find_backends
 from gpu_worker.models.loader import load_model
 from gpu_worker.models.model import Model
 from octavo.bench.presets import SHAPES, write_shape
@@ -132,10 +134,13 @@ def shared_weights() -> Callable[..., Model]:
 
 
 def speed(args: argparse.Namespace) -> None:
-    common = {"device": args.device, "dtype": "auto", "block_size": 16, "max_model_len": 512}
+    common = {"device": args.device, "dtype": args.dtype, "block_size": 16, "max_model_len": 512}
     common |= {"max_num_seqs": args.concurrency, "num_gpu_blocks_override": 32 * args.concurrency}
-    drafters = {"look-up": {"spec_method": "ngram"}, "draft model": {"spec_model": args.spec_model}}
-    with patch("gpu_worker.startup.parts.load_model", shared_weights()):
+    drafters = {"n-gram": {"spec_method": "ngram"}, "draft model": {"spec_model": args.spec_model}}
+    with (
+        patch("gpu_worker.startup.parts.load_model", shared_weights()),
+        patch("gpu_worker.startup.parts.find_backends", cache(find_backends)),  # they go together
+    ):
         drivers = {
             name: Driver(load(args.model, **common, **drafter))
             for name, drafter in ({"plain": {}} | drafters).items()
@@ -220,6 +225,7 @@ def main() -> None:
     real.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     real.add_argument("--spec-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     real.add_argument("--device", default="auto")
+    real.add_argument("--dtype", default="auto")
     real.add_argument("--concurrency", type=int, default=1)
     real.add_argument("--requests", type=int, help="above concurrency 1; by default, one batch")
     real.add_argument("--max-tokens", type=int, default=96)
