@@ -46,10 +46,12 @@ async def serve(
         service, lambda: client.attached and not stop.is_set(), client.metrics.registry
     ):
         loop.start()
-        while not loop.loaded.done():
+        loaded = asyncio.wrap_future(loop.loaded)
+        while not loaded.done():
             if stop.is_set():
                 return
-            await _watch(loop, service)
+            await asyncio.wait([loaded], timeout=_WATCH_SECONDS)
+            loop.check(0, service.step_timeout)
         running = asyncio.create_task(client.run(loop.loaded.result()))
         try:
             while not (stop.is_set() or leaving.done() or running.done()):

@@ -1,5 +1,6 @@
 """From a model's name to a runner that is ready for its first plan."""
 
+import gc
 import logging
 import time
 from functools import partial
@@ -44,6 +45,7 @@ def load_runner(model: str, settings: WorkerSettings, group: Group) -> ModelRunn
         load = partial(RunnerParts, model, settings, group, device, step_down)
         runner = _checked_runner(load(), step_down, free_at_start)
         if runner is None:
+            gc.collect()  # the first copy of the weights must go before the second comes
             step_down.lower_to(Level.PYTORCH, "The model's logits are not finite")
             runner = _checked_runner(load(), step_down, free_at_start)
     if runner is None:

@@ -1,13 +1,15 @@
 """The commands that run services: all three together, or one to a container."""
 
+import gc
 import logging
 import os
 import signal
 import sys
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from octavo.cli.options import Model
 from octavo.install import require_worker_extra
@@ -21,6 +23,9 @@ from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.serve import ServeSettings
 from octavo_core.settings.service import DialSettings, RegistrySettings, ServiceSettings
 from octavo_core.settings.worker import WorkerSettings
+
+if TYPE_CHECKING:
+    from gpu_worker.engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +91,23 @@ def worker(
     if parallel.node_rank > 0:
         _run("worker", service, serve_follower(partial(follow, *replica), service))
     leaving: Future[float] = Future()
-    _run("worker", service, serve(partial(start_engine, *replica, leaving), service, dial, leaving))
+
+    def load() -> "Engine":
+        with _without_collections():
+            return start_engine(*replica, leaving)
+
+    _run("worker", service, serve(load, service, dial, leaving))
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Importing torch makes a million objects that stay, which the collector need never walk."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _run(name: str, service: ServiceSettings, work: Coroutine[Any, Any, None]) -> NoReturn:

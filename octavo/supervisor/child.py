@@ -1,6 +1,7 @@
 """One supervised process. It cannot outlive its supervisor, even one that is killed outright."""
 
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -11,6 +12,9 @@ from threading import Thread
 
 _SUPERVISED = "OCTAVO_SUPERVISED"
 _LONGEST_BACKOFF_SECONDS = 30.0
+# No service multiplies matrices in NumPy, whose threads would spin while the others start.
+# On Arm, PyTorch uses the same library.
+_DEFAULTS = {"OPENBLAS_NUM_THREADS": "1"} if platform.machine() == "x86_64" else {}
 
 
 class Child:
@@ -18,7 +22,7 @@ class Child:
         self.command = command
         # Settings go by the environment, which keeps secrets out of the list of processes.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("OCTAVO_")}
-        self._environment = {**inherited, **variables, _SUPERVISED: "1"}
+        self._environment = {**_DEFAULTS, **inherited, **variables, _SUPERVISED: "1"}
         self._backoff = 0.0
         self._restart_at: float | None = None
         self._start()
