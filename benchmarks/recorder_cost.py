@@ -17,21 +17,19 @@ def timed(function, *arguments):
     return function(*arguments), time.perf_counter() - started
 
 
-def mean_step_seconds(requests, *, recorded):
-    """The scheduler's time for a step of so many decoding requests."""
+def step_seconds(requests, *, recorded):
+    """The scheduler's time for each step of so many decoding requests."""
     rig = Rig(engine={"check_kv": False}, block_size=16, num_blocks=40_000)
     recorder = Recorder(rig.planner) if recorded else None
     for request in range(requests):
         rig.submit([request], STEPS)
-    seconds = []
     for _ in range(STEPS):
         plan, to_plan = timed(rig.planner.plan)
         result = rig.engine.launch(plan).output
         to_confirm = timed(rig.planner.complete, result)[1]
         to_record = timed(recorder.record, result, time.time())[1] if recorder else 0.0
         rig.planner.take_updates()
-        seconds.append(to_plan + to_confirm + to_record)
-    return statistics.mean(seconds)
+        yield to_plan + to_confirm + to_record
 
 
 def full_recorder():
@@ -49,7 +47,9 @@ def full_recorder():
 
 def main() -> None:
     for requests in (1, 256):
-        plain, recorded = (mean_step_seconds(requests, recorded=on) for on in (False, True))
+        # The two take turns, so that a change in the machine's speed falls on both.
+        pairs = zip(*(step_seconds(requests, recorded=on) for on in (False, True)), strict=True)
+        plain, recorded = map(statistics.median, zip(*pairs, strict=True))
         print(
             f"{requests} decoding: planning {plain * 1e6:.1f} µs a step, "
             f"{recorded * 1e6:.1f} µs with the recorder"
