@@ -88,7 +88,7 @@ def warmed_up(folder, group, recorder, device="cpu"):
     return runner
 
 
-@pytest.mark.parametrize("stage", [0, 1])
+@pytest.mark.parametrize("pp_rank", [0, 1])
 def test_ranks_that_share_a_layer_warm_up_with_the_same_collectives(folder, pp_rank):
     """Only rank 0 drafts, and 3 ranks split nothing evenly. One unpaired call would hang NCCL."""
     groups = [Unconnected(rank=3 * pp_rank + i, tp_size=3, pp_size=2) for i in range(3)]
