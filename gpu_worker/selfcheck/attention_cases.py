@@ -111,9 +111,10 @@ def _paged(
 
 def _batch(decodes: Requests, chunks: Requests, tables: Tensor, size: int) -> ForwardBatch:
     requests = [*decodes, *chunks]
-    counts, lengths = tables.new_tensor(requests).T.contiguous()
+    lengths = tables.new_tensor([length for _, length in requests])
     starts = tables.new_tensor([0, *accumulate(count for count, _ in requests)])
-    owners = torch.repeat_interleave(counts.long())
+    # Made on the host, so that no size depends on a value that the device computes.
+    owners = torch.repeat_interleave(torch.tensor([n for n, _ in requests])).to(tables.device)
     tokens = torch.arange(len(owners), dtype=torch.int32, device=tables.device)
     positions = tokens + (lengths - starts[1:])[owners]
     return ForwardBatch(

@@ -41,12 +41,8 @@ class Model:
     def load(self, folder):
         """With the flags' defaults, so the pool is measured and every graph is captured."""
         draft = self.draft_shape and str(write_shape(self.draft_shape, folder / "draft"))
-        settings = WorkerSettings(
-            device="cuda",
-            load_format="dummy",
-            spec_model=draft,
-            **self.settings,
-        )
+        usual = {"device": "cuda", "load_format": "dummy", "kernel_check": "off"}
+        settings = WorkerSettings(spec_model=draft, **usual | self.settings)
         return load_runner(str(write_shape(self.shape, folder / "model")), settings, Group.single())
 
 

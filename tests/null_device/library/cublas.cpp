@@ -24,6 +24,7 @@ static int multiply(cudaStream_t stream) { return enqueue("cuBLAS", stream); }
 
 API int cublasGemmEx(Handle* handle) { return multiply(handle->stream); }
 API int cublasGemmStridedBatchedEx(Handle* handle) { return multiply(handle->stream); }
+API int cublasDgemm_v2(Handle* handle) { return multiply(handle->stream); }
 API int cublasSgemm_v2(Handle* handle) { return multiply(handle->stream); }
 API int cublasSgemmStridedBatched(Handle* handle) { return multiply(handle->stream); }
 
