@@ -83,6 +83,7 @@ class Job:
         on_cpu = {"num_gpu_blocks_override": 1024} if self.given["device"] == "cpu" else {}
         flags = {
             "dtype": DTYPE,
+            "kernel_check": "strict",  # or the figures might be those of slower kernels
             "device": self.given["device"],
             "load_format": "dummy",
             "max_num_seqs": self.scaled(MAX_SEQS),

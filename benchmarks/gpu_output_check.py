@@ -25,8 +25,9 @@ class Answer(NamedTuple):
 @torch.no_grad()
 def dummy_reference(folder: str, device: torch.device, dtype: torch.dtype) -> Any:
     """Dummy weights are seeded by name, so on one kind of device these are the server's own."""
+    config = AutoConfig.from_pretrained(folder)
     with device:
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=dtype)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager")
     weights = DummyWeights(device, dtype)
     for name, parameter in model.named_parameters():
         weights.read_into(parameter, name, tuple(parameter.shape))

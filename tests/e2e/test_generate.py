@@ -61,7 +61,7 @@ def test_a_server_on_random_weights_equals_transformers_under_pressure(cluster, 
     """Chunks of 24 tokens and a pool too small for the crowd. It needs no download."""
     folder = write_checkpoint(tmp_path, "qwen3", head_dim=64)
     limits = {"max_num_batched_tokens": 24, "num_gpu_blocks_override": 12, "max_num_seqs": 8}
-    server = cluster.serve(folder, device=device, dtype="float32", **limits)
+    server = cluster.serve(folder, device=device, dtype="float32", kernel_check="strict", **limits)
     prompts = [[7] * 16 + list(range(i, 3 * i + 2)) for i in range(8)]
     reference = reference_model(folder)
     expected = [greedy(reference, prompt, 100) for prompt in prompts]

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.kernels.select import Backends
 from octavo.bench.presets import SHAPES, write_shape
 from octavo_core.protocol.request import Sampling
 from tests.support.driving import Driver, load, random_prompts
@@ -149,6 +150,8 @@ def test_the_output_check_passes_the_worker_and_fails_a_planted_fault(
     check, bounds = script("gpu_output_check"), script("gpu_report").OUTPUT_CHECKS
     shape = SHAPES["qwen0.6b"] | script("gpu_figures").TOY_SHAPE
     folder, prompts = write_shape(shape, tmp_path), random_prompts([20] * 8, 512)
+    in_pytorch = Backends((TorchOps(),))  # where a fault can be planted after the start
+    monkeypatch.setattr("gpu_worker.startup.parts.find_backends", lambda *_: in_pytorch)
     driver = Driver(runner := load(folder, load_format="dummy"))
     temperature = 1.2 if fault == "temperature" else 0.6
     settings = [Sampling(max_tokens=60, temperature=temperature, seed=i) for i in range(8)]
