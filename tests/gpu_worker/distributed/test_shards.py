@@ -18,7 +18,15 @@ RAW = {
     "num_local_experts": 4,
 }
 DENSE, SPARSE = (FAMILIES[name](RAW | {"model_type": name}) for name in ("llama", "mixtral"))
-FOREIGN = ModelConfig(model_type="gpt2", vocab_size=100, max_context=64, dtype="float32")
+FOREIGN = ModelConfig(
+    model_type="gpt2",
+    vocab_size=100,
+    max_context=64,
+    dtype="float32",
+    heads=2,
+    kv_heads=2,
+    head_dim=8,
+)
 
 
 @given(st.integers(0, 200), st.integers(1, 20))
