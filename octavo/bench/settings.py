@@ -32,7 +32,7 @@ class LocalSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class WorkloadSettings(Settings):
-    preset: Literal["W1", "W2", "W3", "W4", "C1", "C2", "C3"] | None = flag(
+    preset: Literal["W1", "W2", "W3", "W4", "C1", "C2", "C3", "C4"] | None = flag(
         None, "A standard workload, which other flags may change."
     )
     dataset: str | None = flag(None, "JSONL file of prompts, in place of random ones.")
