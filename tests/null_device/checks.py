@@ -66,7 +66,7 @@ class CheckedEngine:
 
 def _phase(plan):
     if not len(plan.rows):
-        return "empty"
+        return "release-only"
     decoding = plan.counts == 1
     return "decode" if decoding.all() else "mixed" if decoding.any() else "prefill"
 

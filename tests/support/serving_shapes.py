@@ -13,7 +13,7 @@ BATCHES = {
     "prefill_4096": {"prefills": [(4096, 4096)]},
     "chunk_after_4000": {"prefills": [(500, 4500)]},
 }
-# Rounding to bfloat16 gives about 0.003. Losing 64 keys of 32,768 gives about 0.04.
+# bfloat16 rounds to 0.002 of a value. Losing 64 keys of 32,768 gives more than 0.03.
 TOLERANCE = 0.015
 
 
