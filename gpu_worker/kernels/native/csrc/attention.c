@@ -68,7 +68,7 @@ static void run_chunk(const void *job_pointer, int64_t index) {
 }
 
 // Merges a tile's chunks, and first computes each unless `run_chunk` has.
-static void run_tile(const void *job_pointer, int64_t index) {
+static void attend_tile(const void *job_pointer, int64_t index) {
     const Job *job = job_pointer;
     const Attention *a = job->attention;
     const Cache *cache = &a->cache;
@@ -133,5 +133,5 @@ void attention(const Attention *a, int64_t rows) {
         job.partials = scratch(SCRATCH_JOB_DATA, tasks * job.most_rows * partial_bytes(&a->cache));
         parallel_for(tasks, run_chunk, &job);
     }
-    parallel_for(job.count, run_tile, &job);
+    parallel_for(job.count, attend_tile, &job);
 }

@@ -1,7 +1,7 @@
 // Attention of a tile's rows over one chunk of keys: two products with a softmax between them.
 //
 // The cache keeps keys transposed, so a vector holds one element of several keys, and a score has
-// a lane to itself. Both products then have the form of `multiply`, with no sum across lanes.
+// a lane to itself. Both products then have the form of a `Strip`, with no sum across lanes.
 //
 // Unwritten slots may hold NaN, and a block table may hold junk behind a sliding window. So only
 // blocks with a visible key are read, a hidden key's score is replaced (never multiplied by zero),
@@ -47,7 +47,7 @@ INLINE void multiply_strip(const Strip *s, int rows, bool pairs) {
         UNROLLED (v, STRIP_VECTORS) store_vec(out + r * stride + v * LANES, sums[r][v]);
 }
 
-__attribute__((noinline)) static void multiply(const Strip *s, int rows, bool pairs) {
+__attribute__((noinline)) static void run_strip(const Strip *s, int rows, bool pairs) {
     // clang-format off
 #define CASE(n) case n: pairs ? multiply_strip(s, n, HAS_PAIRS) : multiply_strip(s, n, false); break;
     switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
@@ -202,7 +202,7 @@ static void attend_rows(const Chunk *c, const Word *queries, int64_t row, int ro
     for (int64_t key = first / STRIP * STRIP; key < end; key += STRIP) {
         strip.right.columns = c->keys.columns + key / LANES;
         strip.out = scores[0] + key;
-        multiply(&strip, rows, c->pairs);
+        run_strip(&strip, rows, c->pairs);
     }
     for (int r = 0; r < rows; r++)
         softmax(c, positions[r], first / LANES * LANES, end, scores[r],
@@ -218,7 +218,7 @@ static void attend_rows(const Chunk *c, const Word *queries, int64_t row, int ro
     for (int64_t i = 0; i < cache->value_dim; i += STRIP) {
         strip.right.columns = c->values.columns + i / LANES;
         strip.out = partial_at(cache, partials, row)->weighted + i;
-        multiply(&strip, rows, c->pairs);
+        run_strip(&strip, rows, c->pairs);
     }
 }
 
