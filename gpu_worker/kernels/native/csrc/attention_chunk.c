@@ -74,6 +74,14 @@ INLINE int64_t locate(const Chunk *c, Offset *offset, int64_t key) {
 
 INLINE vec as_pairs(vec first, vec second) { return (vec)((uvec)first >> 16 | (uvec)second); }
 
+// The same from whole vectors of bfloat16, with nothing to widen or to check.
+INLINE vec interleave(const char *first, const char *second) {
+    hvec low, high;
+    memcpy(&low, first, sizeof low);
+    memcpy(&high, second, sizeof high);
+    return (vec)(zero_extend(low) | zero_extend(high) << 16);
+}
+
 // Float32 keys in blocks of a vector or more are read where they lie.
 static void point_at_keys(Chunk *c) {
     const Cache *cache = &c->attention->cache;
@@ -97,10 +105,8 @@ static void copy_keys(Chunk *c, Word *words) {
         Span from = skip(keys_of(cache), locate(c, key_offset, key));
         Word *to = words + c->keys.columns[key / LANES] + key % LANES;
         if (HAS_PAIRS && c->pairs && run == LANES) {
-            from.dtype = BFLOAT16;  // as it was, but now the compiler knows
-            for (int64_t i = 0; i < depth; i++, from = skip(from, 2 * size))
-                store_vec(to + i * LANES,
-                          as_pairs(read_at(from, 0, LANES), read_at(skip(from, size), 0, LANES)));
+            for (int64_t i = 0; i < depth; i++, from.data += 4 * size)
+                store_vec(to + i * LANES, interleave(from.data, from.data + 2 * size));
             continue;
         }
         for (int64_t i = 0; i < depth; i++, from = skip(from, size << c->pairs)) {
@@ -132,9 +138,23 @@ static void copy_values(Chunk *c, Word *words) {
         }
         Span next = skip(values_of(cache), locate(c, value_offset, min(key + 1, c->end - 1)));
         int64_t from_end = key < c->first ? 0 : dim, next_end = key + 1 < c->end ? dim : 0;
-        from.dtype = next.dtype = BFLOAT16;
-        for (int64_t i = 0; i < dim; i += LANES)
+        int64_t i = 0;
+        for (; i + LANES <= min(from_end, next_end); i += LANES)
+            store_vec(to + i, interleave(from.data + 2 * i, next.data + 2 * i));
+        for (; i < dim; i += LANES)
             store_vec(to + i, as_pairs(read_at(from, i, from_end), read_at(next, i, next_end)));
+    }
+}
+
+// Blocks lie anywhere in the pool, so the processor cannot guess what a copy will read next.
+// Float32 is not copied, and its products keep enough loads in flight by themselves.
+static void prefetch_blocks(const Chunk *c, Span stored, Offset *offset, int64_t dim) {
+    const Cache *cache = &c->attention->cache;
+    int64_t size = cache->block_size, bytes = size * dim * element_size(cache->dtype);
+    if (size > CHUNK || cache->dtype == FLOAT32) return;
+    for (int64_t key = c->first / size * size; key < c->end; key += size) {
+        const char *block = skip(stored, locate(c, offset, key)).data;
+        for (int64_t at = 0; at < bytes; at += 64) prefetch(block + at);
     }
 }
 
@@ -158,17 +178,16 @@ static void find_operands(Chunk *c) {
     wide && cache->value_dim % LANES == 0 ? point_at_values(c) : copy_values(c, words + key_words);
 }
 
-// Turns one row's raw scores for the keys from `first` to `end` into weights, as words, in place.
-INLINE void softmax(const Chunk *c, int64_t position, int64_t first, int64_t end, float *scores,
-                    Partial *partial) {
+// Scales, caps and masks one row's scores for the keys from `first` to `end`. Gives the highest.
+INLINE float finish_scores(const Chunk *c, int64_t position, int64_t first, int64_t end,
+                           float *scores) {
     const Attention *a = c->attention;
     int32_t oldest = first_visible(a, position) - c->start, newest = position - c->start;
     float scale = a->scale, cap = a->softcap;
-    vec tops = splat(-FLT_MAX), totals = splat(0);
+    vec tops = splat(-FLT_MAX);
     for (int64_t key = first; key < end; key += LANES) {
         vec score = load_vec(scores + key) * scale;
-        if (cap)
-            score = cap - 2 * cap / (1 + vec_exp(score * (2 / cap)));  // cap * tanh(score / cap)
+        if (cap) score = cap - 2 * cap / (1 + vec_exp(score * (2 / cap)));  // cap * tanh(x / cap)
         if (key < oldest || key + LANES - 1 > newest) {
             ivec keys = lane_indices(key);
             score = blend((keys >= oldest) & (keys <= newest), score, splat(-INFINITY));
@@ -176,14 +195,19 @@ INLINE void softmax(const Chunk *c, int64_t position, int64_t first, int64_t end
         store_vec(scores + key, score);
         tops = vec_max(score, tops);
     }
-    float top = partial->top = max_lanes(tops);
-    Span weights = {(char *)scores, HAS_PAIRS && c->pairs ? BFLOAT16 : FLOAT32};
+    return max_lanes(tops);
+}
+
+// Overwrites scores with e^(score - top), as words. Gives their sum.
+INLINE float exponentiate(float *scores, int64_t first, int64_t end, float top, bool pairs) {
+    Span weights = {(char *)scores, HAS_PAIRS && pairs ? BFLOAT16 : FLOAT32};
+    vec totals = splat(0);
     for (int64_t key = first; key < end; key += LANES) {
         vec weight = vec_exp(load_vec(scores + key) - top);
         totals += weight;
         write_at(weights, key, key + LANES, weight);
     }
-    partial->total = sum_lanes(totals);
+    return sum_lanes(totals);
 }
 
 static void attend_rows(const Chunk *c, const Word *queries, int64_t row, int rows,
@@ -204,9 +228,14 @@ static void attend_rows(const Chunk *c, const Word *queries, int64_t row, int ro
         strip.out = scores[0] + key;
         run_strip(&strip, rows, c->pairs);
     }
+    int64_t aligned = first / LANES * LANES;
     for (int r = 0; r < rows; r++)
-        softmax(c, positions[r], first / LANES * LANES, end, scores[r],
-                partial_at(cache, partials, row + r));
+        partial_at(cache, partials, row + r)->top =
+            finish_scores(c, positions[r], aligned, end, scores[r]);
+    for (int r = 0; r < rows; r++) {
+        Partial *partial = partial_at(cache, partials, row + r);
+        partial->total = exponentiate(scores[r], aligned, end, partial->top, c->pairs);
+    }
 
     strip = (Strip){scores[0],
                     CHUNK,
@@ -251,6 +280,8 @@ void attend_chunk(const Attention *a, const QueryTile *tile, const Word *queries
         .end = min(tile->first_position + tile->tokens - start, CHUNK),
         .pairs = in_pairs(&a->cache),
     };
+    prefetch_blocks(&chunk, keys_of(&a->cache), key_offset, a->cache.key_dim);
+    prefetch_blocks(&chunk, values_of(&a->cache), value_offset, a->cache.value_dim);
     find_operands(&chunk);
     for (int64_t row = 0, rows = tile->tokens * tile->group; row < rows; row += STRIP_ROWS)
         attend_rows(&chunk, queries, row, min(STRIP_ROWS, rows - row), partials);

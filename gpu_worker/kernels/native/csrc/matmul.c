@@ -12,14 +12,15 @@
 #define LINE 16  // words in a cache line
 #define BLOCK_BYTES (256 * 1024)
 #define MIN_BLOCK_TILES 4
-#define PREFETCH_BYTES 2048
+#define PREFETCH_BYTES 4096
+#define PREFETCH_BYTES_ONE_ROW 1536
 
 typedef struct {
     const Word *x;  // [lines, rows, LINE]: every row is at a fixed distance from one pointer
     int64_t lines;
     const char *panel;
-    const char *prefetch;  // moves on by `prefetch_step` for every two inputs
-    int64_t prefetch_step;
+    const char *ahead;  // what to prefetch; it moves on by `ahead_step` for every two inputs
+    int64_t ahead_step;
     float *sums;  // [rows, PANEL]
 } Tile;
 
@@ -34,7 +35,7 @@ INLINE vec weights_at(const char *panel, int storage, int second, int v) {
 INLINE void multiply_tile(const Tile *tile, int rows, int storage, bool pairs) {
     const int64_t step = 2 * PANEL * element_size(storage);
     const int words = pairs ? 1 : 2;  // that hold two inputs of one row
-    const char *panel = tile->panel, *prefetch = tile->prefetch;
+    const char *panel = tile->panel, *ahead = tile->ahead;
     vec sums[TILE_ROWS][PANEL_VECTORS];
     UNROLLED (r, rows)
         UNROLLED (v, PANEL_VECTORS) sums[r][v] = splat(0);
@@ -43,7 +44,7 @@ INLINE void multiply_tile(const Tile *tile, int rows, int storage, bool pairs) {
         const Word *first = tile->x + line * rows * LINE;
 #pragma GCC unroll 1
         for (const Word *x = first; x < first + LINE; x += words) {
-            UNROLLED (i, (step + 63) / 64) __builtin_prefetch(prefetch + 64 * i);
+            UNROLLED (i, (step + 63) / 64) prefetch(ahead + 64 * i);
             UNROLLED (word, words) {
                 vec w[PANEL_VECTORS];
                 UNROLLED (v, PANEL_VECTORS)
@@ -56,7 +57,7 @@ INLINE void multiply_tile(const Tile *tile, int rows, int storage, bool pairs) {
                 }
             }
             panel += step;
-            prefetch += tile->prefetch_step;
+            ahead += tile->ahead_step;
         }
     }
     UNROLLED (r, rows)
@@ -142,15 +143,18 @@ static const Word *packed_block(const Job *job, const Product *p, int64_t block)
     return held.words = packed;
 }
 
-static void write_sums(const Linear *l, const float *sums, int64_t row, int64_t rows,
-                       int64_t panel) {
+// The part of the output that one tile and one panel fill.
+static Matrix out_window(const Linear *l, int64_t row, int64_t panel) {
     int64_t first = panel * PANEL, width = min(PANEL, l->weight.outputs - first);
+    return (Matrix){skip(row_of(&l->out, row), first).data, l->out.dtype, width, l->out.stride};
+}
+
+INLINE void write_sums(Matrix out, int64_t width, int64_t rows, const float *sums,
+                       const float *bias) {
     for (int64_t r = 0; r < rows; r++) {
-        Span out = skip(row_of(&l->out, row + r), first);
         for (int64_t i = 0; i < width; i += LANES) {
             vec sum = load_vec(sums + r * PANEL + i);
-            write_at(out, i, width,
-                     l->bias ? sum + read_at(floats(l->bias + first), i, width) : sum);
+            write_at(row_of(&out, r), i, width, bias ? sum + read_at(floats(bias), i, width) : sum);
         }
     }
 }
@@ -166,17 +170,27 @@ static void run_task(const void *job_pointer, int64_t index) {
     int64_t first = first_tile(p, block), tiles = first_tile(p, block + 1) - first;
     int64_t bytes = panel_bytes(weight), words = words_per_row(p);
 
+    const float *bias = p->linear.bias ? p->linear.bias + panel * PANEL : NULL;
     _Alignas(64) float sums[TILE_ROWS * PANEL];
     Tile tile = {.x = packed_block(job, p, block), .lines = words / LINE, .sums = sums};
     tile.panel = (const char *)weight->panels + panel * bytes;
     // A lone tile fetches just ahead of itself. Several share out the fetching of the next panel,
     // so that memory stays busy while they reread this one from the cache.
-    tile.prefetch_step = ceil_div(2 * PANEL * element_size(weight->storage), tiles);
+    tile.ahead_step = ceil_div(2 * PANEL * element_size(weight->storage), tiles);
+    int64_t distance = p->rows == 1 ? PREFETCH_BYTES_ONE_ROW : PREFETCH_BYTES;
     for (int64_t t = 0; t < tiles; t++) {
         int64_t row = first_row(p, first + t), rows = first_row(p, first + t + 1) - row;
-        tile.prefetch = tile.panel + (tiles == 1 ? PREFETCH_BYTES : bytes + t * bytes / tiles);
+        tile.ahead = tile.panel + (tiles == 1 ? distance : bytes + t * bytes / tiles);
+        Matrix out = out_window(&p->linear, row, panel);
+        for (int64_t r = 0; r < rows; r++) {
+            __builtin_prefetch(row_of(&out, r).data, 1);
+            __builtin_prefetch(skip(row_of(&out, r), out.columns - 1).data, 1);
+        }
         run_tile(&tile, rows, weight->storage, in_pairs(p));
-        write_sums(&p->linear, sums, row, rows, panel);
+        if (out.columns == PANEL)
+            write_sums(out, PANEL, rows, sums, bias);  // a constant width unrolls
+        else
+            write_sums(out, out.columns, rows, sums, bias);
         tile.x += rows * words;
     }
 }

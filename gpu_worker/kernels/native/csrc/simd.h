@@ -27,7 +27,7 @@
 
 // Inlined with constant arguments, a function is a template: its branches and loops fold away.
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
+#define UNROLLED(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < (count); i++)
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
@@ -51,6 +51,9 @@ INLINE vec load_vec(const void *from) {
 }
 
 INLINE void store_vec(void *to, vec x) { memcpy(to, &x, sizeof x); }
+
+// Asks for a cache line, as far as L2: more of those requests can be in flight than of L1's.
+INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
 
 // first, first + 1, ...
 INLINE ivec lane_indices(int32_t first) {
