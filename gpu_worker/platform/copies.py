@@ -27,6 +27,8 @@ _DTYPES = {
 
 def to_device(arrays: Sequence[Array], device: torch.device) -> list[Tensor]:
     """Send several arrays to the device in one copy."""
+    if device.type == "cpu":  # which gains nothing by packing them
+        return [torch.from_numpy(array.copy()) for array in arrays]
     return unpack(pack(arrays, device).to(device, non_blocking=True), arrays)
 
 
