@@ -16,7 +16,7 @@ static void read_share(const void *job, int64_t task) {
     const char *first = probe->memory + task * probe->count;
     uvec seen = {0};
     for (const char *line = first; line < first + probe->count; line += 64) {
-        __builtin_prefetch(line + 2048);
+        prefetch(line + 2048);
         seen |= (uvec)load_vec(line);
     }
     sink = sum_lanes((vec)seen);

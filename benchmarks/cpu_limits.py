@@ -24,7 +24,7 @@ from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.native.recording import Buffers, Recording, RowCount
 
 MEMORY_BYTES = 2**29  # far more than a cache holds
-MULTIPLY_ADDS = 2**30
+MULTIPLY_ADDS = 2**29
 MATRIX = (3072, 1024)
 MATRICES = 48  # 300 MB in 16 bits
 
@@ -42,7 +42,7 @@ class Probe(ctypes.Structure):
     _fields_ = (("memory", ctypes.c_void_p), ("count", ctypes.c_int64))
 
 
-def best_seconds(work: Callable[[], object], runs: int = 9) -> float:
+def best_seconds(work: Callable[[], object], runs: int = 15) -> float:
     return min(timeit.repeat(work, number=1, repeat=runs))
 
 
@@ -61,8 +61,10 @@ def measure_limits(threads: int) -> Limits:
             lambda: launcher.run(ctypes.byref(call), 1)
         )
 
-    memory = HugePageAllocator().allocate(MEMORY_BYTES).fill_(1)
-    bandwidth = rate("memory", Probe(memory.data_ptr(), MEMORY_BYTES // threads // 64 * 64))
+    # In a virtual machine some allocations are read much faster than others.
+    regions = [HugePageAllocator().allocate(MEMORY_BYTES).fill_(1) for _ in range(3)]
+    share = MEMORY_BYTES // threads // 64 * 64
+    bandwidth = max(rate("memory", Probe(each.data_ptr(), share)) for each in regions)
     peaks = {name: 2 * rate(name, Probe(None, MULTIPLY_ADDS)) for name in ("float32", "bfloat16")}
     return Limits(bandwidth, peaks)
 
