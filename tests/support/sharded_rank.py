@@ -36,7 +36,8 @@ def main(folder, rank, port, listener_fd):
                 )
                 logits = paged_logits([model], random_texts(LENGTHS))
                 shapes = [(spec.kv_heads, spec.head_dim) for spec in model.cache_specs]
-                results[checkpoint.name, size, experts] = (logits, shapes)
+                alone = paged_logits([model], random_texts(LENGTHS)[1:])
+                results[checkpoint.name, size, experts] = (logits, shapes, alone)
     torch.save(results, folder / f"rank-{rank}.pt")
     dist.barrier()
 

@@ -38,7 +38,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def by_rank(folder):
-    """For each rank: (checkpoint, tensor size, expert parallel) -> (logits, KV shapes)."""
+    """For each rank: (checkpoint, tensor size, expert parallel) -> (logits, KV shapes, logits alone)."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port, fd = listener.getsockname()[1], listener.fileno()
         command = [sys.executable, "-m", "tests.support.sharded_rank", folder]
@@ -72,6 +72,11 @@ def test_two_three_and_four_ranks_match_transformers(folder, by_rank, name):
     reference = reference_model(folder / name)
     expected = [reference(torch.tensor([text])).logits[0] for text in random_texts(LENGTHS)]
     assert_every_layout_gives(expected, name, by_rank)
+
+
+def test_a_text_has_the_same_bits_alone_as_beside_another_in_every_layout(by_rank):
+    for key, (together, _, alone) in by_rank[0].items():
+        assert torch.equal(alone[0], together[1]), key
 
 
 def test_dummy_weights_are_one_model_in_every_layout(folder, by_rank):
