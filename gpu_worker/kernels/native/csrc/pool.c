@@ -19,6 +19,7 @@
 
 #define MAX_THREADS 256
 #define SPIN_NANOSECONDS 50000  // about what it costs to sleep and be woken
+#define YIELD_NANOSECONDS 3000
 #define ELEMENTS_PER_TASK 8192
 #define OWN_CACHE_LINE _Alignas(128)
 
@@ -64,8 +65,11 @@ static void notify(Event *event) {
 
 // Sleeping frees the core, and the system can then move onto it the thread that we wait for.
 static void wait_for(Event *event, unsigned seen, int64_t spin) {
-    for (int64_t deadline = nanoseconds() + spin; nanoseconds() < deadline;)
+    for (int64_t start = nanoseconds(), spent; (spent = nanoseconds() - start) < spin;) {
         if (event->count != seen) return;
+        // A thread that waits for a job holds no task, so this is the time to let others run.
+        if (event == &pool.posted && spent > YIELD_NANOSECONDS) sched_yield();
+    }
     pthread_mutex_lock(&event->lock);
     event->sleepers++;
     while (event->count == seen) pthread_cond_wait(&event->changed, &event->lock);
