@@ -8,6 +8,7 @@ In a pipeline every stage runs `forward`, the last one samples, and the others `
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,6 +24,7 @@ from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.models.model import ForwardOutput
 from gpu_worker.platform.copies import Array, Event, to_device, to_host
 from gpu_worker.platform.device import make_current
+from gpu_worker.platform.openmp import serial_pytorch
 from gpu_worker.runner.async_output import AsyncOutput, Timeline
 from gpu_worker.sampling.grammar_bitmask import GrammarCompiler, GrammarMasks, NewestTokens
 from gpu_worker.sampling.logprobs import LogprobsReporter
@@ -168,6 +170,10 @@ class ModelRunner:
         if forward.token_ids is not None:
             output.token_ids = forward.token_ids
             return torch.from_numpy(forward.token_ids)
+        with serial_pytorch() if self.model_forward.replay else nullcontext():
+            return self._choose_from_logits(forward, output)
+
+    def _choose_from_logits(self, forward: ForwardPass, output: AsyncOutput) -> Tensor:
         inputs, logits = forward.inputs, self._logits(forward)
         distributions = self._logprobs.keep(logits, inputs)
         if forward.newest:
