@@ -20,8 +20,8 @@ from gpu_worker.platform.copies import Array
 
 def ragged(lens: Array) -> tuple[Array, Array]:
     """For runs of these lengths laid end to end: each element's run, and its place in the run."""
-    runs = np.repeat(np.arange(len(lens)), lens)
-    return runs, (np.arange(len(runs)) - (np.cumsum(lens) - lens)[runs]).astype(np.int32)
+    runs = np.arange(len(lens)).repeat(lens)
+    return runs, (np.arange(len(runs)) - (lens.cumsum() - lens)[runs]).astype(np.int32)
 
 
 class GraphShape(NamedTuple):

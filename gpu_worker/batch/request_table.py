@@ -76,7 +76,10 @@ class RequestTable:
 
     def advance(self, rows: Array, counts: Array, drafts: Array) -> None:
         """Count a step's known tokens as computed. Its drafts count only once accepted."""
-        self.computed.index_add_(0, *to_device([rows, counts], self.device))
+        if self.computed.is_cpu:  # a step leaves the caches cold, and NumPy's code is the shorter
+            self.computed.numpy()[rows] += counts
+        else:
+            self.computed.index_add_(0, *to_device([rows, counts], self.device))
         self.uncomputed[rows] = np.maximum(self.uncomputed[rows] - counts, 1)
         self.min_computed[rows] += counts
         self.max_computed[rows] += counts + drafts

@@ -19,17 +19,21 @@ class StepInputs:
         self.positions = request_table.min_computed[plan.rows]  # exact amid a prompt
 
         decoding = plan.counts == 1
-        order = np.argsort(~decoding, kind="stable")
+        order = (~decoding).argsort(kind="stable")
         lens = (plan.counts + drafts)[order]
         self.layout = Layout.of(
-            request_table, plan.rows[order], np.zeros_like(lens), lens, int(decoding.sum())
+            request_table,
+            plan.rows[order],
+            np.zeros(len(lens), np.int32),
+            lens,
+            int(np.count_nonzero(decoding)),
         )
         self.first_tokens = np.empty(len(order), np.int64)  # in the flat batch
-        self.first_tokens[order] = np.cumsum(lens) - lens
+        self.first_tokens[order] = lens.cumsum() - lens
 
         # An entry that reaches its last known token samples there, and after each draft.
         self.samples = (request_table.uncomputed[plan.rows] == plan.counts) * (1 + drafts)
-        self.first_samples = np.cumsum(self.samples) - self.samples
+        self.first_samples = self.samples.cumsum() - self.samples
         self.sample_entries, self.sample_offsets = ragged(self.samples)
 
     def sampled_tokens(self) -> Array:

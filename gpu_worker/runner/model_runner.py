@@ -145,7 +145,7 @@ class ModelRunner:
     def sample(self, forward: ForwardPass) -> AsyncOutput:
         """Choose the pass's tokens, check its drafts, and start copying the results back."""
         inputs = forward.inputs
-        no_drafts = np.zeros_like(inputs.counts)
+        no_drafts = np.zeros(len(inputs.counts), np.int32)
         output = AsyncOutput(
             number=forward.number,
             request_table=self.request_table,
