@@ -38,7 +38,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def by_rank(folder):
-    """For each rank: (checkpoint, tensor size, expert parallel) -> (logits, KV shapes, logits alone)."""
+    """By rank: (checkpoint, tensor size, expert parallel) -> (logits, KV shapes, lone logits)."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port, fd = listener.getsockname()[1], listener.fileno()
         command = [sys.executable, "-m", "tests.support.sharded_rank", folder]

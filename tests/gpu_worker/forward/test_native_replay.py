@@ -8,7 +8,7 @@ import torch
 from gpu_worker.kernels.host_call import on_host
 from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.native.recording import Buffers, NotReplayable, Recording, RowCount
-from gpu_worker.startup import warmup
+from gpu_worker.runner.dummy_plan import dummy_plan
 from octavo_core.protocol.request import Sampling
 from tests.support.driving import (
     SCENARIOS,
@@ -68,7 +68,7 @@ def test_a_step_is_one_native_call(runner, requests, monkeypatch):
     ],
 )
 def test_a_plan_that_would_reach_outside_the_buffers_is_refused(tiny_runner, change, error):
-    plan = warmup._plan(tiny_runner.spec, Sampling(max_tokens=1), cached=[0], counts=[2])
+    plan = dummy_plan(tiny_runner.spec, Sampling(max_tokens=1), cached=[0], counts=[2])
     with pytest.raises((ValueError, IndexError), match=error):
         tiny_runner.launch(replace(plan, **change))
 
