@@ -1,5 +1,5 @@
-// What the two halves of attention share. `attention.c` divides the work and merges the results;
-// `attention_chunk.c` does the arithmetic.
+// What the parts of attention share. `attention.c` divides the work and merges the results,
+// `attention_operands.c` fetches from the paged cache, and `attention_chunk.c` does the arithmetic.
 #pragma once
 
 #include <float.h>
@@ -43,6 +43,28 @@ INLINE Partial *partial_at(const Cache *cache, void *partials, int64_t index) {
 INLINE int64_t first_visible(const Attention *a, int64_t position) {
     return a->window ? max(position + 1 - a->window, 0) : 0;
 }
+
+INLINE bool in_pairs(const Cache *cache) {
+    return uses_pairs(cache->dtype) && cache->key_dim % 2 == 0;
+}
+
+// The right side of a product, wherever it lies. Vector v of row k is at rows[k] + columns[v].
+typedef struct {
+    const Word *base;
+    int64_t *rows, *columns;
+} Operand;
+
+// Keys are counted from the start of the chunk. Some row sees each of those from `first` to `end`.
+typedef struct {
+    const Attention *attention;
+    const QueryTile *tile;
+    int64_t start, first, end;
+    bool pairs;
+    Operand keys, values;
+} Chunk;
+
+// Fills in the chunk's keys and values.
+void find_operands(Chunk *chunk);
 
 // The tile's queries as words, [rows, key_dim], written to `queries`.
 void gather_queries(const Attention *a, const QueryTile *tile, Word *queries);
