@@ -19,7 +19,7 @@ from gpu_worker.engine import Engine
 from octavo.install import require_worker_extra
 from octavo.offline import OfflineLoop, Report
 from octavo.results import RequestOutput, join_request
-from octavo_core.api import checks
+from octavo_core.api import checks, limits
 from octavo_core.api.call import Chat, Delta, GenerateInput
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import InvalidRequest, StartupError, Unavailable
@@ -94,7 +94,7 @@ class LLM:
         continue_final_message: bool = False,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them."""
-        items = checks.sequence("messages", messages, checks.INT32_MAX)
+        items = checks.sequence("messages", messages, limits.INT32_MAX)
         conversations = [items] if items and isinstance(items[0], Mapping) else items
         options = (add_generation_prompt, continue_final_message)
         chats: list[Any] = [

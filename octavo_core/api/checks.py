@@ -13,12 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from octavo_core.api.limits import MAX_JSON_DEPTH, MAX_JSON_VALUES
+from octavo_core.api.limits import INT32_MAX, MAX_JSON_DEPTH, MAX_JSON_VALUES
 from octavo_core.errors import InvalidRequest
 from octavo_core.protocol.request import Ints
 
-INT32_MAX = 2**31 - 1
-INT64_MAX = 2**63 - 1
 TOO_DEEP = f"is nested more than {MAX_JSON_DEPTH} deep"
 
 

@@ -3,6 +3,9 @@
 Each is above what real applications send, and is checked before the work that it bounds.
 """
 
+INT32_MAX = 2**31 - 1
+INT64_MAX = 2**63 - 1
+
 # A text prompt or a whole chat, both in characters and in UTF-8 bytes: about a million tokens.
 MAX_PROMPT_CHARS = 4_000_000
 MAX_PROMPT_TOKENS = 2_000_000  # the model's context is usually the tighter bound

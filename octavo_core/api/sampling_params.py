@@ -8,8 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from octavo_core.api.checks import INT32_MAX, INT64_MAX
-from octavo_core.api.limits import MAX_CHOICES, MAX_LOGPROBS
+from octavo_core.api.limits import INT32_MAX, INT64_MAX, MAX_CHOICES, MAX_LOGPROBS
 from octavo_core.errors import InvalidRequest
 
 

@@ -150,7 +150,7 @@ def _encode_prompt(prompt: Prompt) -> dict[str, object]:
         return {"prompt": checks.text("prompt", prompt, limits.MAX_PROMPT_CHARS)}
     if isinstance(prompt, Chat):
         return {"chat": _encode_chat(validate_chat(prompt))}
-    ids = checks.token_ids("prompt", prompt, limits.MAX_PROMPT_TOKENS, checks.INT32_MAX)
+    ids = checks.token_ids("prompt", prompt, limits.MAX_PROMPT_TOKENS, limits.INT32_MAX)
     return {"tokens": pb.Tokens(ids=ids.tolist())}
 
 

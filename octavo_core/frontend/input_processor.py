@@ -54,7 +54,7 @@ def prepare(
     """Validate an input and tokenise its prompt, or raise `InvalidRequest` naming the field."""
     params = with_defaults(given.params, model_spec)
     choices = params.n or 1
-    checks.integer("priority", given.priority, -checks.INT32_MAX - 1)
+    checks.integer("priority", given.priority, -limits.INT32_MAX - 1)
     checks.text("request_id", given.request_id, limits.MAX_LABEL_CHARS)
     checks.text("cache_salt", given.cache_salt, limits.MAX_LABEL_CHARS)
     stops = _stop_strings(params.stop, tokenizer)
