@@ -7,11 +7,13 @@ from dataclasses import replace
 from socketserver import ThreadingTCPServer
 from threading import Thread
 
+import grpc
 import pytest
 
-from gpu_worker.multiproc.transport import _key, join
+from gpu_worker.multiproc.transport import JoinServer, join
 from octavo_core.errors import StartupError
 from octavo_core.pb.ranks_pb2 import RankMessage
+from octavo_core.pb.ranks_pb2_grpc import ExecutorStub
 from octavo_core.protocol.version import PROTOCOL_VERSION
 from octavo_core.settings.service import ServiceSettings
 from tests.support.certificates import write_certificate
@@ -86,6 +88,46 @@ def test_a_node_0_without_a_token_refuses_a_caller_with_one(node_0):
         enter(node_0(ServiceSettings())[0].address, PLAIN)
 
 
+def test_a_proof_is_good_once_and_for_one_node_0(node_0, monkeypatch):
+    calls, serve = [], JoinServer.Join
+
+    def spy(self, incoming, context):
+        calls.append([(key, value) for key, value in context.invocation_metadata()])
+        return serve(self, incoming, context)
+
+    monkeypatch.setattr(JoinServer, "Join", spy)
+    first, inbox = node_0(PLAIN)
+    enter(first.address, PLAIN, inbox)
+    accepted = calls[-1]
+    for server in (first, node_0(PLAIN)[0]):
+        with (
+            grpc.insecure_channel(f"127.0.0.1:{server.address[1]}") as connection,
+            pytest.raises(grpc.RpcError) as refusal,
+        ):
+            next(ExecutorStub(connection).Join(iter(()), metadata=accepted))
+        assert refusal.value.code() is grpc.StatusCode.UNAUTHENTICATED
+
+
+@pytest.mark.parametrize("challenges", [False, True])
+def test_a_listener_must_prove_itself_too(node_0, monkeypatch, challenges):
+    monkeypatch.setattr(JoinServer, "_accepts", lambda _, nonce, proof: proof or not challenges)
+    impostor, _ = node_0(ServiceSettings(internal_token="a guess"))
+    with pytest.raises(StartupError, match="lacks the token; check --master-addr"):
+        enter(impostor.address, PLAIN)
+
+
+def test_a_caller_with_the_token_is_not_logged_as_refused(node_0, caplog):
+    server, inbox = node_0(PLAIN)
+    enter(server.address, PLAIN, inbox)
+    assert "Refused" not in caplog.text
+
+
+def test_a_caller_may_try_again_if_node_0_restarts_after_its_challenge(node_0, monkeypatch):
+    monkeypatch.setattr("gpu_worker.multiproc.transport._ask_challenge", lambda *_: "an old one")
+    with pytest.raises(ConnectionError, match="restarted"):
+        enter(node_0(PLAIN)[0].address, PLAIN)
+
+
 def test_a_caller_that_comes_too_late_may_try_again(node_0):
     server, inbox = node_0(PLAIN)
     server.accepting = False
@@ -113,16 +155,14 @@ def test_callers_that_stall_are_dropped_and_hold_up_nobody(node_0, monkeypatch):
 
 
 @pytest.mark.parametrize("encrypted", [False, True])
-def test_the_path_never_sees_the_token_and_under_tls_nothing_to_read_or_replay(
-    node_0, tls, encrypted
-):
+def test_the_path_never_sees_the_token_and_under_tls_no_prompt(node_0, tls, encrypted):
     service, seen = tls if encrypted else PLAIN, bytearray()
     server, inbox = node_0(service)
     with listening(relay_to(server.address, seen)) as address:
         enter(address, service, inbox)
     assert TOKEN.encode() not in seen
     assert TOKEN.encode().hex().encode() not in seen
-    assert (PROMPT in seen, _key(service).encode() in seen) == (not encrypted, not encrypted)
+    assert (PROMPT in seen, b"x-octavo-proof" in seen) == (not encrypted, not encrypted)
 
 
 def test_under_tls_a_listener_must_prove_itself(node_0, tls, tmp_path):
