@@ -136,7 +136,10 @@ def shared_weights() -> Callable[..., Model]:
 def speed(args: argparse.Namespace) -> None:
     common = {"device": args.device, "dtype": args.dtype, "block_size": 16, "max_model_len": 512}
     common |= {"max_num_seqs": args.concurrency, "num_gpu_blocks_override": 32 * args.concurrency}
-    drafters = {"n-gram": {"spec_method": "ngram"}, "draft model": {"spec_model": args.spec_model}}
+    drafters = {
+        "n-gram": {"spec_method": "ngram"},
+        "draft model": {"spec_model": args.spec_model, "spec_quantization": args.spec_quantization},
+    }
     with (
         patch("gpu_worker.startup.parts.load_model", shared_weights()),
         patch("gpu_worker.startup.parts.find_backends", cache(find_backends)),  # they go together
@@ -224,6 +227,7 @@ def main() -> None:
     real = modes.add_parser("speed")
     real.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     real.add_argument("--spec-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    real.add_argument("--spec-quantization", default="auto")
     real.add_argument("--device", default="auto")
     real.add_argument("--dtype", default="auto")
     real.add_argument("--concurrency", type=int, default=1)

@@ -50,6 +50,11 @@ class WorkerSettings(Settings):
         "auto", "How to draft tokens. auto drafts only if --spec-model is given."
     )
     spec_model: str | None = flag(None, "Small model, with the same tokenizer, that drafts.")
+    spec_quantization: Literal["auto", "none"] = flag(
+        "auto",
+        "auto rounds a draft model's weights to 8 bits on the native CPU kernels, which changes "
+        "no output.",
+    )
     spec_tokens: int = flag(
         7, "Most tokens to draft for one request in one step; 0 is off.", least=0, most=15
     )

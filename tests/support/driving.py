@@ -20,6 +20,7 @@ from tests.support.tape import TapeCapture, capturable_ops
 def load(folder, **settings):
     defaults = {"device": "cpu", "dtype": "float32", "num_gpu_blocks_override": 256}
     defaults |= {"block_size": 4, "max_num_seqs": 16, "kernel_check": "off"}
+    defaults |= {"spec_quantization": "none"}  # so that a model drafts perfectly for itself
     return load_runner(str(folder), WorkerSettings(**defaults | settings), Group.single())
 
 

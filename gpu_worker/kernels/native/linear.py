@@ -1,10 +1,12 @@
 """Linear layers and experts over packed weights. `csrc/matmul.h` describes the layout."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from gpu_worker.kernels.native.launcher import Launcher
-from gpu_worker.kernels.native.structs import DTYPES, Fields, fill, has_dense_rows
+from gpu_worker.kernels.native.structs import DTYPES, INT8, Fields, fill, has_dense_rows
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -13,12 +15,16 @@ def as_rows(x: Tensor) -> Tensor:
     return x if has_dense_rows(x) else x.contiguous()
 
 
-def pack(launcher: Launcher, weight: Tensor) -> Fields:
-    """A `PackedWeight`."""
+def pack(launcher: Launcher, weight: Tensor, int8: bool = False) -> Fields:
+    """A `PackedWeight`: exact, or rounded to 8 bits with a scale for each output."""
     weight = as_rows(weight)
     outputs, inputs = weight.shape
-    storage = DTYPES.index(_narrowest(launcher, weight))
-    packed = {"panels": None, "storage": storage, "outputs": outputs, "inputs": inputs}
+    packed: dict[str, Any] = {"panels": None, "outputs": outputs, "inputs": inputs}
+    if int8:
+        largest = torch.maximum(weight.amax(dim=1), -weight.amin(dim=1)).float()
+        packed |= {"storage": INT8, "scales": largest.clamp_(min=1e-30) / 127}
+    else:
+        packed |= {"storage": DTYPES.index(_narrowest(launcher, weight)), "scales": None}
     panels = {"panels": launcher.allocate_panels(packed)}
     launcher.launch("pack", outputs, weight=weight, packed=packed | panels)
     return packed | panels

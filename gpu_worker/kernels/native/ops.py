@@ -14,7 +14,8 @@ from gpu_worker.kernels.ops import AttentionSpec, HeadNorm, KVCache, SamplingMet
 class NativeOps:
     """For one instruction set, a row's result has the same bits in any batch, on any threads."""
 
-    def __init__(self, launcher: Launcher, name: str = "native") -> None:
+    def __init__(self, launcher: Launcher, name: str = "native", int8: bool = False) -> None:
+        self._int8 = int8
         self.name = name
         self.launcher = launcher
         self._launch, self._empty = launcher.launch, launcher.empty
@@ -24,6 +25,10 @@ class NativeOps:
         """Raises `NativeUnavailable` if the kernels cannot be compiled or loaded."""
         chosen = instruction_set or choose_instruction_set()
         return NativeOps(Launcher(load_library(chosen), threads), f"native {chosen}")
+
+    def rounding_weights(self) -> "NativeOps":
+        """The same kernels, with linear layers rounded to 8 bits: half the bytes to read."""
+        return NativeOps(self.launcher, self.name, int8=True)
 
     def view_cache(self, memory: Tensor, block_size: int, kv_heads: int, head_dim: int) -> KVCache:
         keys, values = memory.chunk(2, dim=1)
@@ -35,7 +40,7 @@ class NativeOps:
     def prepare_linear(
         self, weight: Tensor, bias: Tensor | None = None, wide: bool = False
     ) -> PackedLinear:
-        packed = pack(self.launcher, weight)
+        packed = pack(self.launcher, weight, self._int8)
         return PackedLinear(self.launcher, packed, bias, torch.float32 if wide else weight.dtype)
 
     def prepare_experts(

@@ -123,3 +123,13 @@ def test_a_draft_model_with_another_tokenizer_is_refused(worded_folder, tmp_path
     path.write_text(json.dumps(definition))
     with pytest.raises(StartupError, match=r"another tokenizer.*--spec-model"):
         load(worded_folder, spec_model=other)
+
+
+def test_a_draft_model_in_8_bits_is_nearly_always_right_and_changes_no_token(
+    tiny_folder, tiny_reference
+):
+    runner = load(tiny_folder, spec_model=str(tiny_folder), spec_quantization="auto")
+    prompts = random_prompts([9, 20, 3])
+    answers = Driver(runner, drafts=[1]).generate(prompts, Sampling(max_tokens=60))
+    assert [a.token_ids for a in answers] == [greedy(tiny_reference, p, 60) for p in prompts]
+    assert 0.7 < sum(a.accepted for a in answers) / sum(a.drafted for a in answers) < 1

@@ -9,7 +9,7 @@
 
 #include <stdint.h>
 
-enum { FLOAT32, BFLOAT16, FLOAT16 };
+enum { FLOAT32, BFLOAT16, FLOAT16, INT8 };  // the last is for packed weights only
 
 typedef struct {
     void *data;  // NULL where a matrix is optional and absent
@@ -34,6 +34,7 @@ void run_calls(const Call *calls, int64_t count, int64_t threads);
 // A weight matrix cut into panels, in the order in which `matmul.c` reads it.
 typedef struct {
     void *panels;
+    const float *scales;  // [outputs], which multiply INT8 weights; else NULL
     int64_t storage;  // the type of its elements, which may be narrower than the activations'
     int64_t outputs;
     int64_t inputs;

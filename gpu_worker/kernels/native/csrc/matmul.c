@@ -26,6 +26,8 @@ typedef struct {
 
 // One vector of a panel's weights for the first or second of two inputs.
 INLINE vec weights_at(const char *panel, int storage, int second, int v) {
+    if (storage == INT8)
+        return __builtin_convertvector(load_int8(panel + second * PANEL + v * LANES), vec);
     if (storage != BFLOAT16)
         return read_at((Span){(char *)panel, storage}, second * PANEL + v * LANES, 2 * PANEL);
     vec pairs = load_vec(panel + v * sizeof(vec));
@@ -72,6 +74,8 @@ INLINE void multiply_rows(const Tile *tile, int rows, int storage, bool pairs) {
         multiply_tile(tile, rows, BFLOAT16, false);
     else if (storage == FLOAT16)
         multiply_tile(tile, rows, FLOAT16, false);
+    else if (storage == INT8)
+        multiply_tile(tile, rows, INT8, false);
     else
         multiply_tile(tile, rows, FLOAT32, false);
 }
@@ -159,6 +163,14 @@ INLINE void write_sums(Matrix out, int64_t width, int64_t rows, const float *sum
     }
 }
 
+static void scale_sums(float *sums, int64_t width, int64_t rows, const float *scales) {
+    for (int64_t i = 0; i < width; i += LANES) {
+        vec scale = read_at(floats(scales), i, width);
+        for (float *at = sums + i; at < sums + rows * PANEL; at += PANEL)
+            store_vec(at, load_vec(at) * scale);
+    }
+}
+
 // A task is one block of one product, times one panel.
 static void run_task(const void *job_pointer, int64_t index) {
     const Job *job = job_pointer;
@@ -187,6 +199,7 @@ static void run_task(const void *job_pointer, int64_t index) {
             __builtin_prefetch(skip(row_of(&out, r), out.columns - 1).data, 1);
         }
         run_tile(&tile, rows, weight->storage, in_pairs(p));
+        if (weight->scales) scale_sums(sums, out.columns, rows, weight->scales + panel * PANEL);
         if (out.columns == PANEL)
             write_sums(out, PANEL, rows, sums, bias);  // a constant width unrolls
         else

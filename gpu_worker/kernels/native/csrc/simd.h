@@ -33,6 +33,7 @@ typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));  // comparisons give 0 or -1
 typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
+typedef int8_t bvec __attribute__((vector_size(LANES)));
 
 INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -71,6 +72,9 @@ INLINE bool any(ivec mask) { return _mm512_movepi32_mask((__m512i)mask); }
 INLINE float sum_lanes(vec x) { return _mm512_reduce_add_ps(x); }
 INLINE float max_lanes(vec x) { return _mm512_reduce_max_ps(x); }
 INLINE uvec zero_extend(hvec x) { return (uvec)_mm512_cvtepu16_epi32((__m256i)x); }
+INLINE ivec load_int8(const void *from) {
+    return (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
+}
 INLINE vec from_float16(hvec x) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE hvec to_float16(vec x) { return (hvec)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
@@ -95,6 +99,9 @@ INLINE vec vec_max(vec a, vec b) { return _mm256_max_ps(a, b); }
 INLINE vec vec_min(vec a, vec b) { return _mm256_min_ps(a, b); }
 INLINE bool any(ivec mask) { return _mm256_movemask_ps((__m256)mask); }
 INLINE uvec zero_extend(hvec x) { return (uvec)_mm256_cvtepu16_epi32((__m128i)x); }
+INLINE ivec load_int8(const void *from) {
+    return (ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
+}
 INLINE vec from_float16(hvec x) { return _mm256_cvtph_ps((__m128i)x); }
 INLINE hvec to_float16(vec x) { return (hvec)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
@@ -104,6 +111,11 @@ INLINE vec vec_max(vec a, vec b) { return blend(a > b, a, b); }
 INLINE vec vec_min(vec a, vec b) { return blend(a < b, a, b); }
 INLINE bool any(ivec mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 INLINE uvec zero_extend(hvec x) { return __builtin_convertvector(x, uvec); }
+INLINE ivec load_int8(const void *from) {
+    bvec bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return __builtin_convertvector(bytes, ivec);
+}
 
 #if defined(__aarch64__)
 

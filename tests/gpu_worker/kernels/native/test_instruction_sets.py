@@ -100,6 +100,19 @@ def test_float32_weights_are_kept_as_narrow_as_is_exact(ops, stored, size):
     assert torch.equal(linear(torch.eye(96)), weight.T)
 
 
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 101), (64, 96)])
+def test_weights_rounded_to_8_bits(ops, dtype, outputs, inputs):
+    weight = noise(outputs, inputs, dtype=dtype, scale=inputs**-0.5)
+    weight[1::9] = 0
+    bias, x = noise(outputs, dtype=dtype), noise(27, inputs, dtype=dtype)
+    steps = weight.float().abs().amax(1, keepdim=True) / 127
+    rounded = (weight.float() / steps).nan_to_num().round() * steps
+    linear = ops.rounding_weights().prepare_linear(weight, bias)
+    assert_close(linear(x), reference.linear(x, rounded, bias))
+    assert torch.equal(linear(x[3:4]), linear(x)[3:4])
+    assert len(linear.weight["panels"]) * 2 <= len(ops.prepare_linear(weight).weight["panels"])
+
+
 def test_one_inexact_weight_keeps_the_matrix_wide(ops):
     weight = torch.ones(300, 70)
     weight[-1, -1] += 2**-20
