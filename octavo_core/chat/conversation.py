@@ -55,7 +55,8 @@ def _turn(
             {
                 "id": call_id(call.id),
                 "type": "function",
-                "function": {"name": call.name, "arguments": call.arguments},
+                "function": {"name": call.name, "arguments": call.arguments, **call.function_extra},
+                **call.extra,
             }
             for call in calls
         ]

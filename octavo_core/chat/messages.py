@@ -22,6 +22,9 @@ class FunctionCall:
     id: str
     name: str
     arguments: Any  # parsed, since a template would quote JSON text a second time
+    # Keys that only some templates read: of the call, and of its "function".
+    extra: Mapping[str, Any]
+    function_extra: Mapping[str, Any]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -13,6 +13,7 @@ from octavo_core.chat.messages import Conversation, FunctionCall, Message, Part,
 from octavo_core.errors import InvalidRequest
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_CALL_KEYS = ("id", "type", "function", "name", "arguments")
 _FUNCTION_KEYS = ("name", "description", "parameters")  # in the order that models are trained on
 
 
@@ -96,7 +97,12 @@ def _call(field: str, given: Any, copier: checks.JsonCopier) -> FunctionCall:
     if isinstance(arguments, str):
         arguments = copier.copy(field, checks.parse_json(f"{field}.arguments", arguments))
     call_id, name = _pop_text(field, given, "id"), _pop_text(field, function, "name")
-    return FunctionCall(call_id or "", name or "", arguments)
+    extra = {} if function is given else _unknown_keys(given)
+    return FunctionCall(call_id or "", name or "", arguments, extra, _unknown_keys(function))
+
+
+def _unknown_keys(part: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in part.items() if key not in _CALL_KEYS}
 
 
 def _tool(given: dict[str, Any]) -> Tool:

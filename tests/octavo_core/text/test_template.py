@@ -6,6 +6,7 @@ from transformers import AutoTokenizer
 
 from octavo_core.api import limits
 from octavo_core.api.call import Chat
+from octavo_core.chat.template_probe import capabilities_of
 from octavo_core.errors import InvalidRequest, StartupError
 from octavo_core.frontend.input_processor import tokenize
 from octavo_core.text.template import ChatTemplate
@@ -82,11 +83,26 @@ def test_template_is_found_in_its_own_file(tmp_path):
 def test_named_template_for_tools_is_used_only_with_tools(tmp_path):
     named = [
         {"name": "default", "template": "plain"},
-        {"name": "tool_use", "template": "{{ tools | length }} tool"},
+        {
+            "name": "tool_use",
+            "template": "{{ tools | length }} tool{{ tools[0].function.description }}",
+        },
     ]
     template = load(write_sentencepiece(tmp_path, chat_template=named)).template
     assert template.render(Chat(ASK)) == "plain"
-    assert template.render(Chat(ASK, [TOOL])) == "1 tool"
+    assert template.render(Chat(ASK, [TOOL])) == "1 tool<b> & 'c'"
+    assert capabilities_of(template, "auto").shows_tools
+
+
+def test_an_earlier_call_keeps_the_keys_that_only_some_templates_read(tmp_path):
+    source = "{{ tools }}{% for each in messages %}{{ each.tool_calls | default([]) | tojson }}"
+    folder = write_sentencepiece(tmp_path, chat_template=source + "{% endfor %}")
+    function = {"name": "run", "arguments": {"x": 1}, "content_type": "code"}
+    call = {"id": "a", "type": "function", "function": function, "recipient": "python"}
+    messages = [*ASK, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    theirs = AutoTokenizer.from_pretrained(folder)
+    expected = theirs.apply_chat_template(messages, tools=[TOOL], return_dict=False)
+    assert tokenize(Chat(messages, [TOOL]), MODEL_SPEC, load(folder)).tolist() == expected
 
 
 def test_override_is_a_template_or_a_file(tmp_path):
