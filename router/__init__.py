@@ -1,1 +1,1 @@
-"""The public fronts: choose a replica for each request and resume it after a failure."""
+"""The public APIs: choose a replica for each request and resume it after a failure."""

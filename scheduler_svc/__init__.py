@@ -1,1 +1,1 @@
-"""Queues, the block ledger and batch plans for any number of replicas."""
+"""Queues, KV block pools and batch plans for any number of replicas."""

@@ -53,7 +53,7 @@ class ReplicaSpec:
     num_blocks: int
     max_num_seqs: int
     max_num_batched_tokens: int
-    pp_size: int = 1  # of the pipeline
+    pp_size: int = 1  # pipeline stages
     spec_tokens: int = 0  # the most it can draft for one request in one step
     kv_groups: tuple[KVGroupSpec, ...] = (KVGroupSpec(),)
     # The parts that failed their check at start, each with what serves in its place.

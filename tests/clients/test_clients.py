@@ -87,7 +87,7 @@ def test_langchain_gets_structured_output_and_makes_a_tool_round_trip(server, ru
 
 
 def test_schemathesis_finds_no_server_error(cluster, run_client, tmp_path):
-    """The worker is a stand-in with a short context, so that valid requests end quickly."""
+    """The worker is a fake with a short context, so that valid requests end quickly."""
     scheduler = cluster.scheduler()
     cluster.fake_worker(scheduler, max_model_len=128)
     router = cluster.router(scheduler).ready()

@@ -188,7 +188,7 @@ class FakeEngine:
                 and (predicted := row.tokens[start + 1 : min(row.computed + 1, row.prompt_len)])
             },
             errors={
-                i: "the stand-in was told to fail"
+                i: "the fake was told to fail"
                 for i, row in enumerate(rows)
                 if self._fail_on is not None and self._fail_on in row.tokens[: row.prompt_len]
             },

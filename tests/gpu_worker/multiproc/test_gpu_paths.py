@@ -43,14 +43,14 @@ class Unconnected(Group):
 class Pipeline:
     """An engine that takes each plan through its stages in turn."""
 
-    def __init__(self, pp_size):
-        self.spec, self._stages = pp_size[0].spec, pp_size
+    def __init__(self, stages):
+        self.spec, self._stages = stages[0].spec, stages
 
     def launch(self, plan):
         sent, passes = deque(), []
-        for pp_rank in self._stages:
+        for stage in self._stages:
             receive = (lambda tensor: tensor.copy_(sent.popleft())) if passes else None
-            passes.append(pp_rank.forward(plan, receive))
+            passes.append(stage.forward(plan, receive))
             assert not sent
             sent.extend(passes[-1].outgoing)
         output = self._stages[-1].sample(passes.pop())
@@ -64,8 +64,8 @@ class PipedStep:
 
     def result(self):
         result = self.output.result()
-        for pp_rank, launched in self.earlier:
-            pp_rank.absorb(launched, result)
+        for stage, launched in self.earlier:
+            stage.absorb(launched, result)
         return result
 
 
@@ -109,13 +109,13 @@ def test_ranks_that_share_a_layer_warm_up_with_the_same_collectives(folder, pp_r
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_stages_that_replay_graphs_give_transformers_tokens(folder, device):
     recorders = [TapeCapture() if device == "cpu" else CudaGraphCapture() for _ in range(3)]
-    pp_size = [
+    stages = [
         warmed_up(folder, Unconnected(rank=rank, pp_size=3), recorder, device)
         for rank, recorder in enumerate(recorders)
     ]
-    for pp_rank in pp_size:
-        forbid_eager_steps(pp_rank)
+    for stage in stages:
+        forbid_eager_steps(stage)
     reference, prompts = reference_model(folder), random_prompts([23, 5, 11])
-    answers = Driver(Pipeline(pp_size), drafts=[2, 0, 1]).generate(prompts, Sampling(max_tokens=12))
+    answers = Driver(Pipeline(stages), drafts=[2, 0, 1]).generate(prompts, Sampling(max_tokens=12))
     assert [each.token_ids for each in answers] == [greedy(reference, p, 12) for p in prompts]
     assert all(each.accepted for each in answers)

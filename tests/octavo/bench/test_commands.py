@@ -1,4 +1,4 @@
-"""`octavo bench` against a real router and scheduler, with a stand-in for the model."""
+"""`octavo bench` against a real router and scheduler, with a fake for the model."""
 
 import json
 import sys

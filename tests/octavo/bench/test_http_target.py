@@ -1,4 +1,4 @@
-"""The HTTP client against a stand-in that answers as other servers do, well and badly."""
+"""The HTTP client against a fake that answers as other servers do, well and badly."""
 
 import asyncio
 import json
