@@ -2,11 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from octavo_core.errors import StartupError
 
 Json = Mapping[str, Any]
+
+
+class HeadShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +26,7 @@ class ModelConfig:
     heads: int
     kv_heads: int
     head_dim: int
+    other_heads: tuple[HeadShape, ...] = ()  # of layers that differ from the first, as in Gemma 4
 
 
 @dataclass(frozen=True, kw_only=True)

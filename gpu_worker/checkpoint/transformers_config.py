@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
-from gpu_worker.checkpoint.config import Json, ModelConfig, published_dtype
+from gpu_worker.checkpoint.config import HeadShape, Json, ModelConfig, published_dtype
 from octavo_core.errors import StartupError
 
 ORDINARY_LAYERS = {"full_attention", "sliding_attention"}
@@ -34,15 +34,27 @@ def describe(folder: Path, raw: Json) -> ModelConfig:
     if reason := _obstacle(config):
         raise unsupported(name, reason)
     text = config.get_text_config()
-    heads = getattr(text, "num_attention_heads", None) or 1
+    # A config whose layers differ raises if it is asked for one size.
+    layers = text.per_layer_config if text.is_heterogeneous else [text]
+    first, *others = dict.fromkeys(_head_shape(layer) for layer in layers)
     return ModelConfig(
         model_type=name,
         vocab_size=text.vocab_size,
         max_context=_max_context(text),
         dtype=published_dtype({**(raw.get("text_config") or {}), **raw}),
-        heads=heads,
-        kv_heads=getattr(text, "num_key_value_heads", None) or heads,
-        head_dim=getattr(text, "head_dim", None) or text.hidden_size // heads,
+        heads=first.heads,
+        kv_heads=first.kv_heads,
+        head_dim=first.head_dim,
+        other_heads=tuple(others),
+    )
+
+
+def _head_shape(layer: Any) -> HeadShape:
+    heads = getattr(layer, "num_attention_heads", None) or 1
+    return HeadShape(
+        heads,
+        kv_heads=getattr(layer, "num_key_value_heads", None) or heads,
+        head_dim=getattr(layer, "head_dim", None) or layer.hidden_size // heads,
     )
 
 

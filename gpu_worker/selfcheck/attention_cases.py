@@ -1,6 +1,7 @@
 """Cases for rope, the KV write and attention, over shuffled blocks in a pool of NaN."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -19,6 +20,14 @@ LONGEST_WINDOW = 8192  # that a case slides; the twin would take too long over a
 
 
 def attention_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
+    yield from _cases_of_one_shape(ops, inputs)
+    for heads, kv_heads, head_dim in inputs.shapes.other_heads:
+        shapes = replace(inputs.shapes, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
+        for case in _cases_of_one_shape(ops, Inputs(shapes, inputs.device, inputs.thorough)):
+            yield replace(case, name=f"{case.name}, {heads} x {head_dim}")
+
+
+def _cases_of_one_shape(ops: Ops, inputs: Inputs) -> Iterator[Case]:
     yield from _write_cases(ops, inputs)
     # The device's own loops are what a test elsewhere cannot vouch for, so a GPU's go round often.
     on_gpu = inputs.device.type == "cuda"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from gpu_worker.checkpoint.config import DecoderConfig, ModelConfig, MoEConfig
+from gpu_worker.checkpoint.config import DecoderConfig, HeadShape, ModelConfig, MoEConfig
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import share, share_heads
 from gpu_worker.kernels.ops import AttentionSpec
@@ -28,6 +28,7 @@ class KernelShapes:
     heads: int
     kv_heads: int
     head_dim: int
+    other_heads: tuple[HeadShape, ...] = ()
     attention: tuple[AttentionSpec, ...]
     # A model that runs through transformers' code uses none of the rest.
     qk_norm: bool = False
@@ -50,6 +51,7 @@ def shapes_of(
         heads=len(heads.query),
         kv_heads=len(heads.kv),
         head_dim=config.head_dim,
+        other_heads=config.other_heads,
         # Which of its layers slide or cap their scores shows only once such a model has run.
         attention=(AttentionSpec(0.125), AttentionSpec(0.125, window=200, softcap=30.0)),
     )

@@ -102,6 +102,21 @@ def test_a_wrong_kernel_alone_is_replaced(start, assert_right, monkeypatch, capl
         start(kernel_check="strict")
 
 
+def test_a_model_whose_layers_differ_is_served_and_checked_at_each_head_size(tmp_path, monkeypatch):
+    def wrong_when_wide(right, ops, queries, *rest):
+        return right(ops, queries, *rest) * (1 + (queries.shape[2] == 32))
+
+    sizes = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 6}
+    sizes |= {"vocab_size_per_layer_input": 131, "hidden_size_per_layer_input": 8}
+    kinds = ["sliding_attention", "sliding_attention", "full_attention"]
+    write_checkpoint(tmp_path, "gemma4_text", layer_types=kinds, **sizes)
+    [prompt], runner = random_prompts([21]), load(tmp_path, kernel_check="strict")
+    expected = greedy(reference_model(tmp_path), prompt, 8)
+    assert Driver(runner).tokens([prompt], Sampling(max_tokens=8)) == [expected]
+    plant(monkeypatch, "attention", wrong_when_wide)
+    assert load(tmp_path, kernel_check="step-down").spec.step_downs["attention"] == "PyTorch"
+
+
 def test_unchecked_a_planted_fault_reaches_the_output(start, assert_right, monkeypatch):
     plant(monkeypatch, "prepare_linear", last_row_lost)
     runner = start(kernel_check="off", enforce_eager=True)
