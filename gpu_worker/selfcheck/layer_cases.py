@@ -104,11 +104,13 @@ def activation_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
 
 def sampling_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
     """Each marks the chosen tokens in rows of zeros, so that any other token is a large error."""
+    # One limit at a time, and so hot that without it almost any token would be drawn.
     settings = {
         "greedy": (0.0, 0, 1.0, 0.0),
         "temperature": (1.3, 0, 1.0, 0.0),
-        "top-k and min-p": (2.0, 20, 1.0, 0.2),
-        "top-p": (1.0, 0, 0.3, 0.0),
+        "top-k": (8.0, 5, 1.0, 0.0),
+        "top-p": (8.0, 0, 0.02, 0.0),
+        "min-p": (8.0, 0, 1.0, 0.7),
     }
     rows = 32 if inputs.thorough else 3
     logits = inputs.normal(rows, inputs.shapes.vocab_size, std=3, dtype=torch.float32)
@@ -129,6 +131,9 @@ def sampling_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
             seeds=counting.long() * -(2**40 + 1),
             choices=counting,
             positions=counting * 7,
+            # As the sampler sets them, since a backend may then take a shorter path.
+            any_random=temperature > 0,
+            any_truncated=top_k > 0 or top_p < 1 or min_p > 0,
         )
         expected = marked(reference.sample(logits, metadata))
         yield Case(f"{name}, {rows} rows", partial(sample, metadata), expected)

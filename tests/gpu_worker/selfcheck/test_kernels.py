@@ -1,8 +1,12 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
+from gpu_worker.kernels import reference
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.ops import Ops
 from gpu_worker.kernels.portable import PortableOps
@@ -38,3 +42,21 @@ def test_every_backend_passes_with_room_to_spare(config, device, dtype, group):
             outcomes = list(check_kernel(kernel, ops, shapes, device))
             assert outcomes
             assert [each for each in outcomes if not each.error < TOLERANCES[dtype] / 2] == []
+
+
+SAMPLING_FAULTS = {
+    "no top-k": lambda m: replace(m, top_ks=m.top_ks * 0),
+    "no top-p": lambda m: replace(m, top_ps=m.top_ps * 0 + 1),
+    "no min-p": lambda m: replace(m, min_ps=m.min_ps * 0),
+    "all greedy": lambda m: m if m.any_random else replace(m, temperatures=m.temperatures + 9),
+    "none truncated": lambda m: m if m.any_truncated else replace(m, seeds=m.seeds + 1),
+}
+
+
+@pytest.mark.parametrize("vocab_size", [131, 32_000])
+@pytest.mark.parametrize("fault", SAMPLING_FAULTS.values(), ids=SAMPLING_FAULTS)
+def test_a_sampler_that_is_wrong_on_one_path_fails(config, vocab_size, fault):
+    shapes = replace(shapes_of(config, Group(), torch.float32, 16), vocab_size=vocab_size)
+    ops = SimpleNamespace(sample=lambda logits, metadata: reference.sample(logits, fault(metadata)))
+    outcomes = check_kernel(Kernel.SAMPLING, ops, shapes, torch.device("cpu"))
+    assert any("an error of" in (each.problem or "") for each in outcomes)
