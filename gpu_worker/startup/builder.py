@@ -3,6 +3,7 @@
 import gc
 import logging
 import time
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -66,7 +67,7 @@ def _checked_runner(
     if eager and step_down.agree(None if eager.finite else "not finite"):
         runner.close()
         return None
-    if step_down.replays and (problem := step_down.agree(_start_replay(runner, parts, eager))):
+    if step_down.replays and (problem := _start_replay(runner, parts, step_down, eager)):
         runner.close()
         step_down.lower_to(Level.NO_REPLAY, f"Replayed steps failed their check ({problem})")
         return _assemble(parts, free_at_start)
@@ -114,16 +115,31 @@ def _measure_blocks(parts: RunnerParts, free_at_start: int) -> int:
     return room // parts.demand.block_bytes
 
 
-def _start_replay(runner: ModelRunner, parts: RunnerParts, eager: Probe | None) -> str | None:
+def _start_replay(
+    runner: ModelRunner, parts: RunnerParts, step_down: StepDown, eager: Probe | None
+) -> str | None:
     """Record the steps that will be replayed. Says what is wrong with them, if they are checked."""
-    try:
+
+    def record() -> None:
         if isinstance(parts.ops, NativeOps):
             runner.record(parts.ops)
         elif parts.device.type == "cuda":
             _capture_graphs(runner)
-        return difference(probe(runner), eager) if eager else None
+
+    if eager is None:
+        record()
+        return None
+    # A probe has collectives, so no rank may start one until all have their recordings.
+    return step_down.agree(_problem_of(record)) or step_down.agree(
+        _problem_of(lambda: difference(probe(runner), eager))
+    )
+
+
+def _problem_of(attempt: Callable[[], str | None]) -> str | None:
+    try:
+        return attempt()
     except Exception as error:  # a capture can fail in any way, for lack of memory too
-        if eager is None or is_cuda_fault(error):
+        if is_cuda_fault(error):
             raise
         return describe(error)
 

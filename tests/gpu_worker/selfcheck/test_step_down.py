@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -9,12 +11,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from gpu_worker.distributed.group import Group
 from gpu_worker.forward.native_replay import NativeReplay
 from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.portable import PortableOps
 from gpu_worker.kernels.select import Backends
+from gpu_worker.runner.model_runner import ModelRunner
 from gpu_worker.selfcheck.faults import FaultNote, Level, WatchedEngine
+from gpu_worker.startup.builder import load_runner
 from octavo_core.errors import RestartNeeded, StartupError
 from octavo_core.protocol.request import Sampling
 from octavo_core.settings.worker import WorkerSettings
@@ -152,6 +157,42 @@ def test_a_wrong_replay_gives_way_to_eager_steps(start, assert_right, monkeypatc
     assert runner.spec.step_downs == {"replay": "eager steps"}
     assert "Replayed steps failed their check" in caplog.text
     assert_right(runner)
+
+
+def test_ranks_make_the_same_collectives_when_one_alone_cannot_record(folder, monkeypatch):
+    """Two threads are the ranks. Their fake group fails if they meet in different collectives."""
+    barrier, calls, record = threading.Barrier(2, timeout=10), {}, ModelRunner.record
+
+    class Threads(Group):
+        def meet(self, name, value):
+            calls[self.rank] = name, value
+            barrier.wait()
+            names, values = zip(calls[0], calls[1], strict=True)
+            barrier.wait()
+            if names[0] != names[1]:
+                pytest.fail(f"Real ranks would hang in {names}")
+            return values
+
+        def min(self, value):
+            return min(self.meet("min", value))
+
+        def _sum(self, partial):
+            return partial.copy_(sum(self.meet("sum", partial.clone())))
+
+        def _gather(self, own):
+            return list(self.meet("gather", own.clone()))
+
+    def fails_on_rank_0(runner, ops):
+        return (does_not_compile if own.rank == 0 else record)(runner, ops)
+
+    def step_downs(rank):
+        own.rank, settings = rank, WorkerSettings(device="cpu", num_gpu_blocks_override=16)
+        return load_runner(str(folder), settings, Threads(rank=rank, tp_size=2)).spec.step_downs
+
+    own = threading.local()
+    monkeypatch.setattr(ModelRunner, "record", fails_on_rank_0)
+    with ThreadPoolExecutor(2) as ranks:
+        assert list(ranks.map(step_downs, range(2))) == [{"replay": "eager steps"}] * 2
 
 
 def test_logits_that_only_the_fast_kernels_spoil_are_caught(start, assert_right, monkeypatch):
