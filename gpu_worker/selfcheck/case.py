@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,14 @@ from gpu_worker.selfcheck.shapes import KernelShapes
 
 # On the relative error of a row. Rounding stays under a third of these.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+# The type whose fraction a float32 product keeps, once the program has let PyTorch round it.
+_ROUNDED_TO = {"tf32": torch.float16, "bf16": torch.bfloat16}
+
+
+def tolerance_of(dtype: torch.dtype, device: torch.device) -> float:
+    """`torch.set_float32_matmul_precision` holds for the process, and so for the references."""
+    library: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return max(TOLERANCES[dtype], TOLERANCES[_ROUNDED_TO.get(library.matmul.fp32_precision, dtype)])
 
 
 @dataclass(frozen=True, slots=True, eq=False)

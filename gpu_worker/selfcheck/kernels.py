@@ -13,7 +13,7 @@ from gpu_worker.platform.copies import Event
 from gpu_worker.platform.device import is_cuda_fault, is_out_of_memory
 from gpu_worker.selfcheck import layer_cases
 from gpu_worker.selfcheck.attention_cases import attention_cases
-from gpu_worker.selfcheck.case import TOLERANCES, Case, Inputs, worst_error
+from gpu_worker.selfcheck.case import Case, Inputs, tolerance_of, worst_error
 from gpu_worker.selfcheck.shapes import KernelShapes
 
 CASES: dict[Kernel, Callable[[Ops, Inputs], Iterator[Case]]] = {
@@ -41,7 +41,7 @@ def check_kernel(
     kernel: Kernel, ops: Ops, shapes: KernelShapes, device: torch.device, thorough: bool = False
 ) -> Iterator[Outcome]:
     """An outcome for each case, up to the first that raises."""
-    tolerance, name = TOLERANCES[shapes.dtype], "its set-up"
+    tolerance, name = tolerance_of(shapes.dtype, device), "its set-up"
     try:
         for case in CASES[kernel](ops, Inputs(shapes, device, thorough)):
             name = case.name

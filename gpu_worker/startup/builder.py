@@ -40,7 +40,8 @@ def load_runner(model: str, settings: WorkerSettings, group: Group) -> ModelRunn
     if device.type == "cpu" and group.size == 1:  # a rank among several has its share already
         limit_threads(local_ranks=1)
     note = FaultNote(model, device)
-    with note.watching(settings):
+    # A caller's autocast would round the references, and right kernels would fail against them.
+    with note.watching(settings), torch.autocast(device.type, enabled=False):
         step_down = StepDown(settings, group, device, note)
         free_at_start = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
         load = partial(RunnerParts, model, settings, group, device, step_down)

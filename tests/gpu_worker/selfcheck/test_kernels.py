@@ -11,7 +11,7 @@ from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.ops import Ops
 from gpu_worker.kernels.portable import PortableOps
 from gpu_worker.kernels.select import find_backends
-from gpu_worker.selfcheck.case import TOLERANCES
+from gpu_worker.selfcheck.case import TOLERANCES, tolerance_of
 from gpu_worker.selfcheck.kernels import check_kernel
 from gpu_worker.selfcheck.shapes import shapes_of
 from octavo_core.settings.worker import WorkerSettings
@@ -60,3 +60,16 @@ def test_a_sampler_that_is_wrong_on_one_path_fails(config, vocab_size, fault):
     ops = SimpleNamespace(sample=lambda logits, metadata: reference.sample(logits, fault(metadata)))
     outcomes = check_kernel(Kernel.SAMPLING, ops, shapes, torch.device("cpu"))
     assert any("an error of" in (each.problem or "") for each in outcomes)
+
+
+@pytest.mark.parametrize(
+    ("precision", "on_cpu", "on_gpu"),
+    [("highest", 1e-4, 1e-4), ("high", 5e-3, 5e-3), ("medium", 3e-2, 5e-3)],
+)
+def test_float32_is_held_to_the_precision_that_the_program_chose(precision, on_cpu, on_gpu):
+    torch.set_float32_matmul_precision(precision)
+    try:
+        found = [tolerance_of(torch.float32, torch.device(kind)) for kind in ("cpu", "cuda")]
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert found == [on_cpu, on_gpu]

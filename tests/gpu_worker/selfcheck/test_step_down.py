@@ -95,6 +95,11 @@ def test_sound_kernels_step_nothing_down(start, assert_right, caplog):
     assert_right(runner)
 
 
+def test_a_callers_autocast_steps_nothing_down(start):
+    with torch.autocast("cpu"):
+        assert start(kernel_check="strict").spec.step_downs == {}
+
+
 @pytest.mark.parametrize("method", PLANTED)
 def test_a_wrong_kernel_alone_is_replaced(start, assert_right, monkeypatch, caplog, method):
     kernel, wrong = PLANTED[method]
