@@ -15,6 +15,7 @@ from gpu_worker.selfcheck import layer_cases
 from gpu_worker.selfcheck.attention_cases import attention_cases
 from gpu_worker.selfcheck.case import Case, Inputs, tolerance_of, worst_error
 from gpu_worker.selfcheck.shapes import KernelShapes
+from octavo_core.errors import StartupError
 
 CASES: dict[Kernel, Callable[[Ops, Inputs], Iterator[Case]]] = {
     Kernel.LINEAR: layer_cases.linear_cases,
@@ -52,8 +53,13 @@ def check_kernel(
             yield Outcome(name, error, verdict, seconds, case.bytes_read, case.operations)
             name = f"the case after {name}"
     except Exception as error:  # a compiler can fail in any way
-        if is_cuda_fault(error) or is_out_of_memory(error):
+        if is_cuda_fault(error):
             raise
+        if is_out_of_memory(error):
+            raise StartupError(
+                f"The check of the {kernel} kernel does not fit in the memory of {device}; free "
+                "some, spread the model with --tensor-parallel-size, or pass --kernel-check off."
+            ) from error
         yield Outcome(name, math.inf, describe(error))
 
 

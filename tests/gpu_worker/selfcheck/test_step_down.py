@@ -141,6 +141,12 @@ def test_with_no_sound_kernel_the_start_is_refused(start, monkeypatch):
         start()
 
 
+def test_a_check_that_runs_out_of_memory_says_what_to_do(start, monkeypatch):
+    plant(monkeypatch, "prepare_linear", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(StartupError, match="linear kernel does not fit in the memory of cpu; free"):
+        start()
+
+
 @pytest.mark.parametrize("fault", ["stale batch", "wrong token", "capture"])
 def test_a_wrong_replay_gives_way_to_eager_steps(start, assert_right, monkeypatch, caplog, fault):
     load_batch, choose = NativeReplay._load, NativeReplay.run_and_choose
