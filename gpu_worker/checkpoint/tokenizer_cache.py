@@ -16,6 +16,9 @@ _CHECKSUM_BYTES = 32
 
 def cached_bundle(folder: Path, chat_template: str | None = None) -> bytes:
     """What `bundle_tokenizer` gives. An entry that is damaged, or half written, is made again."""
+    with suppress(OSError):  # a template's own text may be too long for a file's name
+        if chat_template and Path(chat_template).is_fifo():  # making the key would drain it
+            return tokenizer.bundle_tokenizer(folder, chat_template)
     try:
         entry = cache_folder() / "tokenizers" / _key(folder, chat_template)
     except OSError:  # some file cannot be read, and the tokenizer may not need it

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -56,3 +57,12 @@ def test_a_damaged_entry_is_made_again(folder, tmp_path, damage):
 def test_a_cache_that_cannot_be_written_costs_only_time(folder, tmp_path):
     (tmp_path / "cache").touch()
     assert cached_bundle(folder) == bundle_tokenizer(folder)
+
+
+def test_a_template_from_a_pipe_is_read_once(folder):
+    template, (out, into) = "e{{ messages }}", os.pipe()
+    os.write(into, template.encode())
+    os.close(into)
+    piped = cached_bundle(folder, f"/dev/fd/{out}")
+    os.close(out)
+    assert piped == cached_bundle(folder, template) == bundle_tokenizer(folder, template)
