@@ -38,6 +38,8 @@ Address = tuple[str, int]
 
 _IDLE_MS = 10_000  # after which a connection that has made no call is dropped
 _REPLY_SECONDS = 2.0
+# One for each rank and node. Past it, silent callers could use up the file descriptors.
+_MAX_CONNECTIONS = 768
 _VERSION_1_GREETING = b"octavo ranks 1\n"
 _CHALLENGE, _NONCE, _PROOF = "x-octavo-challenge", "x-octavo-nonce", "x-octavo-proof"
 _ADVICE = "give every node the same --internal-token"
@@ -55,6 +57,7 @@ class JoinServer(ranks_pb2_grpc.ExecutorServicer):
         self._refused_hosts: set[str] = set()
         idle = ["grpc.server_handshake_timeout_ms", "grpc.max_connection_idle_ms"]
         options = [*rpc.SERVER_OPTIONS, *((name, _IDLE_MS) for name in idle)]
+        options.append(("grpc.max_allowed_incoming_connections", _MAX_CONNECTIONS))
         self._server = grpc.server(_DaemonThreads(), options=options)
         ranks_pb2_grpc.add_ExecutorServicer_to_server(self, self._server)
         tls = service.internal_tls_cert, service.internal_tls_key

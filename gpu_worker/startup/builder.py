@@ -70,6 +70,7 @@ def _checked_runner(
         return None
     if step_down.replays and (problem := _start_replay(runner, parts, step_down, eager)):
         runner.close()
+        gc.collect()  # a failed capture may have left tensors in cycles
         step_down.lower_to(Level.NO_REPLAY, f"Replayed steps failed their check ({problem})")
         return _assemble(parts, free_at_start)
     return runner

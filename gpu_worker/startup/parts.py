@@ -104,7 +104,7 @@ class RunnerParts:
         context = min(self.context, draft.config.max_context)
         ops = self.ops
         if isinstance(ops, NativeOps) and self.settings.spec_quantization == "auto":
-            ops = ops.rounding_weights()  # a draft's time goes to reading them, and it is checked
+            ops = ops.rounding_weights()  # half the bytes to read, and every draft is verified
         model = load_model(draft, ops, self.device, self._dtype, Group.single(), context)
         specs = model.cache_specs
         layout = BlockLayout(specs, [0] * len(specs), self.settings.block_size)

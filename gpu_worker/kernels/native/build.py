@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from gpu_worker.platform.cache_folder import cache_folder
 from octavo_core.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -69,8 +70,7 @@ def flags_for(instruction_set: str) -> list[str]:
 def load_library(instruction_set: str) -> ctypes.CDLL:
     compiler, flags = default_compiler(), flags_for(instruction_set)
     name = f"{instruction_set}-{_digest(compiler, flags)}.so"
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    cached = Path(home, "octavo", "kernels", name)
+    cached = cache_folder() / "kernels" / name
     try:
         if not cached.exists():
             cached.parent.mkdir(parents=True, exist_ok=True)

@@ -148,10 +148,28 @@ def test_callers_that_stall_are_dropped_and_hold_up_nobody(node_0, monkeypatch):
         idle[0].sendall(preface[:9])
         idle[1].sendall(b"GET / HTTP/1.1\r\n\r\n")
         enter(server.address, PLAIN, inbox)
-        for peer in idle:
-            with suppress(ConnectionResetError):
-                while peer.recv(1024):  # raises if node 0 never hangs up
-                    pass
+        assert all(map(hung_up, idle))
+
+
+def hung_up(peer):
+    """False if the other end is still there after the socket's timeout."""
+    try:
+        while peer.recv(1024):
+            pass
+    except ConnectionResetError:
+        pass
+    except TimeoutError:
+        return False
+    return True
+
+
+def test_silent_callers_cannot_use_up_the_file_descriptors(node_0, monkeypatch):
+    monkeypatch.setattr("gpu_worker.multiproc.transport._MAX_CONNECTIONS", 3)
+    monkeypatch.setattr("gpu_worker.multiproc.transport._IDLE_MS", 600_000)
+    server, _ = node_0(PLAIN)
+    with ExitStack() as stack:
+        peers = [stack.enter_context(socket.create_connection(server.address, 1)) for _ in range(6)]
+        assert sorted(map(hung_up, peers)) == [False] * 3 + [True] * 3
 
 
 @pytest.mark.parametrize("encrypted", [False, True])
