@@ -2,7 +2,7 @@
 
     python -m benchmarks.capacity
 
-The three are real processes, and the workers timed stand-ins. The load generator shares the
+The three are real processes, and the workers timed fakes. The load generator shares the
 machine with them, so throughput would measure the machine. Each figure is instead the CPU time
 that one process spent on a unit of work, under a load that leaves every process time to spare.
 """
@@ -61,7 +61,7 @@ def stream(clients: list[AsyncClient], streams: int, tokens: int) -> Awaitable[A
 
 
 async def stream_over_http(router: Service, streams: int, tokens: int) -> None:
-    body = {"model": "stand-in", "prompt": "Hello", "stream": True}
+    body = {"model": "fake", "prompt": "Hello", "stream": True}
     body |= {"max_tokens": tokens, "ignore_eos": True}
     async with httpx2.AsyncClient(base_url=router.http_url, trust_env=False, timeout=60) as http:
         posts = (http.post("/v1/completions", json=body) for _ in range(streams))

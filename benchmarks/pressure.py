@@ -1,7 +1,7 @@
 """A server under more than it should be given.
 
 python -m benchmarks.pressure streams-real      2,048 streams at once on SmolLM2-135M-Instruct
-python -m benchmarks.pressure streams-stand-in  10,000 on timed stand-in workers
+python -m benchmarks.pressure streams-fake  10,000 on timed fake workers
 python -m benchmarks.pressure overload          ten times what the real model can serve
 python -m benchmarks.pressure overload-shared   the same, with every process on every core
 python -m benchmarks.pressure long-prompt       128,000 tokens of text beside a running stream

@@ -4,7 +4,7 @@
     python -m benchmarks.routing --replicas 64 --step-ms 60
 
 Router, scheduler and Redis are the real ones. With --real so are the workers, on a small random
-model; otherwise they are stand-ins that take a fixed time for a step and for each token in it.
+model; otherwise they are fakes that take a fixed time for a step and for each token in it.
 Every workload grows with the fleet. Chats and documents each fill most of the fleet's cache, and
 so more than one replica's.
 """
@@ -31,7 +31,7 @@ CACHE_BLOCKS = 640  # for each replica, as are the counts below
 CLIENTS, REQUESTS, CHATS, DOCUMENTS = 4, 60, 10, 6
 SYSTEM_TOKENS, TURN_TOKENS, DOCUMENT_TOKENS, QUESTION_TOKENS = 128, 128, 1024, 16
 REPLY = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True)
-TOKENS_PER_STEP_TIME = 200  # each this many tokens in a stand-in's step add its base time again
+TOKENS_PER_STEP_TIME = 200  # each this many tokens in a fake's step add its base time again
 
 
 @dataclass
@@ -155,8 +155,8 @@ async def compare(cluster: Cluster, args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--replicas", type=int, default=8)
-    parser.add_argument("--real", action="store_true", help="real workers, not stand-ins")
-    parser.add_argument("--step-ms", type=float, default=20, help="of a stand-in's empty step")
+    parser.add_argument("--real", action="store_true", help="real workers, not fakes")
+    parser.add_argument("--step-ms", type=float, default=20, help="of a fake's empty step")
     parser.add_argument("--policy", action="append", choices=POLICIES, help="by default, all")
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="by default, all")
     parser.add_argument("--seed", type=int, default=0)

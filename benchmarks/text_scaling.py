@@ -40,12 +40,12 @@ def sample_ids(tokenizer: Tokenizer, count: int) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False)[:count]
 
 
-def workloads(tokenizer: Tokenizer, card: ModelSpec, count: int) -> dict[str, Work]:
+def workloads(tokenizer: Tokenizer, model_spec: ModelSpec, count: int) -> dict[str, Work]:
     ids = sample_ids(tokenizer, count)
     text, pieces = tokenizer.decode(ids), list(map(tokenizer.token_text, ids))
     stops, near_miss = StopStrings(STOPS), StopStrings(["a" * 4095 + "b"])
     params = SamplingParams(max_tokens=count, stop=STOPS, ignore_eos=True)
-    prepared = prepare(GenerateInput(prompt="x", params=params), card, tokenizer)
+    prepared = prepare(GenerateInput(prompt="x", params=params), model_spec, tokenizer)
 
     def stream() -> None:
         choice = OutputProcessor(prepared, 0, 0.0)
@@ -55,8 +55,8 @@ def workloads(tokenizer: Tokenizer, card: ModelSpec, count: int) -> dict[str, Wo
 
     return {
         "tokenising": lambda: tokenizer.encode(text),
-        "hashing": lambda: hash_blocks(bytes(16), ids, card.block_size),
-        "all of prepare": lambda: prepare(GenerateInput(prompt=text), card, tokenizer),
+        "hashing": lambda: hash_blocks(bytes(16), ids, model_spec.block_size),
+        "all of prepare": lambda: prepare(GenerateInput(prompt=text), model_spec, tokenizer),
         "detokenising": lambda: list(map(Detokenizer(tokenizer, frozenset()).feed, ids)),
         "64 stop strings": lambda: list(map(StopMatcher(stops).feed, pieces)),
         "endless near miss": lambda: list(map(StopMatcher(near_miss).feed, ["aaaa"] * count)),
@@ -86,10 +86,10 @@ def main() -> None:
     if not Path(model).is_dir():
         folder = snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.model"])
     tokenizer = Tokenizer(bundle_tokenizer(folder))
-    card = ModelSpec(
+    model_spec = ModelSpec(
         name=model, identity="", vocab_size=tokenizer.vocab_size, max_model_len=2**18, block_size=16
     )
-    small, large = (workloads(tokenizer, card, size) for size in SIZES)
+    small, large = (workloads(tokenizer, model_spec, size) for size in SIZES)
     print(f"{'ms, best of ' + str(ROUNDS):20}{SIZES[0]:>10,}{SIZES[1]:>10,}{'ratio':>8}")
     for name in small:
         rounds = [(seconds(small[name]), seconds(large[name])) for _ in range(ROUNDS)]

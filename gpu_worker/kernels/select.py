@@ -11,7 +11,7 @@ from gpu_worker.kernels.ops import Ops
 
 
 class Backends(NamedTuple):
-    ladder: tuple[Ops, ...]  # fastest first; the last is PyTorch's
+    by_speed: tuple[Ops, ...]  # fastest first; the last is PyTorch's
     missing: str | None = None  # why the fastest is not among them, if it is not
 
 
@@ -31,4 +31,4 @@ def find_backends(device: torch.device, cpu_isa: str = "auto") -> Backends:
 
 def select_ops(device: torch.device) -> Ops:
     """The fastest backend, unchecked."""
-    return find_backends(device).ladder[0]
+    return find_backends(device).by_speed[0]

@@ -58,28 +58,30 @@ class StepDown:
     @torch.inference_mode()
     def choose_ops(self, backends: Backends, models: Sequence[KernelShapes]) -> Ops:
         """For each kernel, the first backend that passes at the shapes of all these models."""
-        ladder = backends.ladder
+        by_speed = backends.by_speed
         if backends.missing:
-            self._announce(backends.missing, f"{ladder[0].name}'s slower kernels serve")
-            self.taken["kernels"] = ladder[0].name
-        first = {Level.SIMPLER_KERNELS: 1, Level.PYTORCH: len(ladder)}.get(self._level, 0)
+            self._announce(backends.missing, f"{by_speed[0].name}'s slower kernels serve")
+            self.taken["kernels"] = by_speed[0].name
+        first = {Level.SIMPLER_KERNELS: 1, Level.PYTORCH: len(by_speed)}.get(self._level, 0)
         # Ranks may differ in the backends that they have, so they count from the last.
-        start = len(ladder) - self._group.min(max(len(ladder) - first, 1))
-        chosen = {kernel: self._first_right(kernel, ladder, start, models) for kernel in Kernel}
-        lowered = {str(kernel): ops.name for kernel, ops in chosen.items() if ops is not ladder[0]}
+        start = len(by_speed) - self._group.min(max(len(by_speed) - first, 1))
+        chosen = {kernel: self._first_right(kernel, by_speed, start, models) for kernel in Kernel}
+        lowered = {
+            str(kernel): ops.name for kernel, ops in chosen.items() if ops is not by_speed[0]
+        }
         self.taken |= lowered
         if backends.missing:
             self._wants_replay = False
-        elif lowered and any(ops is ladder[-1] for ops in chosen.values()):
+        elif lowered and any(ops is by_speed[-1] for ops in chosen.values()):
             self.lower_to(Level.NO_REPLAY, "PyTorch's kernels cannot be replayed")
         checked = "They match their references" if self.checks else "They are not checked"
         log.info("Kernels: %s. %s.", ", ".join(sorted({o.name for o in chosen.values()})), checked)
         return mix_ops(chosen)
 
     def _first_right(
-        self, kernel: Kernel, ladder: Sequence[Ops], start: int, models: Sequence[KernelShapes]
+        self, kernel: Kernel, by_speed: Sequence[Ops], start: int, models: Sequence[KernelShapes]
     ) -> Ops:
-        for ops, simpler in zip(ladder[start:], [*ladder[start + 1 :], None], strict=True):
+        for ops, simpler in zip(by_speed[start:], [*by_speed[start + 1 :], None], strict=True):
             if not self.checks or not (problem := self.agree(self._problem(kernel, ops, models))):
                 break
             failure = f"The {kernel} kernel of {ops.name} failed its check ({problem})"

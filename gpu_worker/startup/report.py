@@ -31,7 +31,7 @@ def check_kernels(model: str, settings: WorkerSettings) -> Iterator[Row]:
     config = open_checkpoint(model, settings).config
     dtype = choose_dtype(settings, device, config.dtype)
     shapes = shapes_of(config, Group.single(), dtype, settings.block_size)
-    ops = find_backends(device, settings.cpu_isa).ladder[0]
+    ops = find_backends(device, settings.cpu_isa).by_speed[0]
     with torch.inference_mode():
         for kernel in Kernel:
             for outcome in check_kernel(kernel, ops, shapes, device, thorough=True):

@@ -92,7 +92,7 @@ def test_schemathesis_finds_no_server_error(cluster, run_client, tmp_path):
     cluster.fake_worker(scheduler, max_model_len=128)
     router = cluster.router(scheduler).ready()
     # A random model name would end nearly every request at the first check.
-    (tmp_path / "schemathesis.toml").write_text('[parameters]\n"body.model" = "stand-in"\n')
+    (tmp_path / "schemathesis.toml").write_text('[parameters]\n"body.model" = "fake"\n')
     checks = "not_a_server_error,status_code_conformance,content_type_conformance"
     report = run_client(
         "schemathesis",

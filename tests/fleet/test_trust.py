@@ -44,7 +44,7 @@ def client_of(fleet, key=KEYS[0]):
 def complete_over_http(fleet, key, prompt=PROMPT):
     return httpx2.post(
         f"{fleet.router.http_url}/v1/completions",
-        json={"model": "stand-in", "prompt": prompt, "max_tokens": 4},
+        json={"model": "fake", "prompt": prompt, "max_tokens": 4},
         headers={"Authorization": f"Bearer {key}"},
         verify=ssl.create_default_context(cafile=fleet.cert),
         trust_env=False,
@@ -79,7 +79,7 @@ def test_service_with_the_wrong_token_or_authority_does_not_join(fleet):
     wait_for(lambda: "certificate" in distrustful.log.lower())
     assert not any(each.healthy() for each in (worker, router, distrustful))
     with client_of(fleet) as client:
-        assert [model.name for model in client.models()] == ["stand-in"]
+        assert [model.name for model in client.models()] == ["fake"]
     for each in (worker, router, distrustful):
         each.kill()
 

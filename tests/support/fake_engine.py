@@ -67,7 +67,7 @@ def smollm_bundle():
 
 
 def fake_spec(
-    name="stand-in",
+    name="fake",
     *,
     identity=None,
     bundle=b"",
@@ -97,7 +97,7 @@ def fake_spec(
     )
     limits = {"max_num_seqs": max_num_seqs, "max_num_batched_tokens": max_num_batched_tokens}
     return ReplicaSpec(
-        id="stand-in", model=model, num_blocks=num_blocks, kv_groups=groups, **limits, **more
+        id="fake", model=model, num_blocks=num_blocks, kv_groups=groups, **limits, **more
     )
 
 

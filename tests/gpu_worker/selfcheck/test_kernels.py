@@ -37,7 +37,7 @@ def config(tmp_path_factory):
 @torch.inference_mode()
 def test_every_backend_passes_with_room_to_spare(config, device, dtype, group):
     shapes, device = shapes_of(config, group, dtype, 16), torch.device(device)
-    for ops in (*find_backends(device).ladder, PortableOps()):
+    for ops in (*find_backends(device).by_speed, PortableOps()):
         for kernel in Kernel:
             outcomes = list(check_kernel(kernel, ops, shapes, device))
             assert outcomes

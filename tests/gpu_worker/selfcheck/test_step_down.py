@@ -242,8 +242,8 @@ def test_each_cuda_fault_makes_the_next_start_one_step_lower(
         def attention(self, *_):
             raise RuntimeError(FAULT)
 
-    ladder = (Crashing(), Crashing(), PortableOps())
-    monkeypatch.setattr("gpu_worker.startup.parts.find_backends", lambda *_: Backends(ladder))
+    by_speed = (Crashing(), Crashing(), PortableOps())
+    monkeypatch.setattr("gpu_worker.startup.parts.find_backends", lambda *_: Backends(by_speed))
     with pytest.raises(RuntimeError, match=FAULT):
         start(kernel_check="strict")
     for level in (Level.NO_REPLAY, Level.SIMPLER_KERNELS, Level.PYTORCH):

@@ -105,7 +105,7 @@ def test_sweeps_are_tabled_and_drawn_alone_or_together(bench, router, tmp_path):
 
 def test_a_wrong_key_model_or_length_stops_before_the_run(bench, url):
     assert "key" in bench(f"serve {url}-wrong")[0]
-    assert "stand-in" in bench(f"serve {url} --model other")[0]
+    assert "fake" in bench(f"serve {url} --model other")[0]
     assert "The warm-up failed" in bench(f"serve {url} --preset W4")[0]
 
 

@@ -89,7 +89,7 @@ def test_a_prompt_gets_its_receipt_and_the_answer_is_only_text(page):
     sign_in(page, KEY)
     page.get_by_label("Try a prompt").fill(script(markup))
     page.get_by_role("button", name="Send").click()
-    expect(page.locator("#receipt")).to_contain_text(re.compile("Replicastand-in-.*Seed[0-9]+"))
+    expect(page.locator("#receipt")).to_contain_text(re.compile("Replicafake-.*Seed[0-9]+"))
     expect(page.locator("#answer")).to_have_text(markup)
     expect(page.locator("#answer *")).to_have_count(0)
 

@@ -64,6 +64,6 @@ def test_a_failed_build_quotes_the_compiler_and_caches_nothing(source):
 
 
 def test_an_instruction_set_can_be_forced_but_only_one_that_runs():
-    assert find_backends(torch.device("cpu"), "portable").ladder[0].name == "native portable"
+    assert find_backends(torch.device("cpu"), "portable").by_speed[0].name == "native portable"
     with pytest.raises(StartupError, match=r"'avx9'.*can run .*portable"):
         build.choose_instruction_set("avx9")
