@@ -19,6 +19,8 @@
 
 #define MAX_THREADS 256
 #define SPIN_NANOSECONDS 50000  // about what it costs to sleep and be woken
+// Outlasts the Python between two steps. A virtual core that has gone idle is slow to come back.
+#define IDLE_NANOSECONDS 2000000
 #define YIELD_NANOSECONDS 3000
 #define ELEMENTS_PER_TASK 8192
 #define OWN_CACHE_LINE _Alignas(128)
@@ -106,7 +108,7 @@ static void *serve(void *number) {
         unsigned seen = pool.posted.count;
         bool wanted = self < pool.threads;
         if (wanted) work(self);
-        wait_for(&pool.posted, seen, wanted ? SPIN_NANOSECONDS : 0);
+        wait_for(&pool.posted, seen, wanted ? IDLE_NANOSECONDS : 0);
     }
     return NULL;
 }
