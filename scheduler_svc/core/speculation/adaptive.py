@@ -24,7 +24,10 @@ from scheduler_svc.core.speculation.step_cost import StepCostModel, draft_slots
 EXPLORATION_SHARE = 0.01  # of the device's time
 PROBE_STEPS = 4
 PROBE_DRAFTS = 2
-HORIZON = 16  # steps: how far ahead savings are counted on, and how long they are remembered
+HORIZON = 16  # steps: how long savings are remembered
+# Steps: how far ahead they are counted on. Fewer would not cover a draft model's prefill, and a
+# request that had paid for one and then paused could not start again.
+LOOKAHEAD = 64
 MARGIN = 1.05  # by which drafts must seem to beat their cost, for the estimates are rough
 PLAIN_STEP_EVERY = 48  # steps, so that there is a recent one to compare with
 
@@ -51,7 +54,7 @@ class AdaptiveDraftPolicy:
         # While nothing is drafted little changes, and planning should cost next to nothing.
         if self._drafting or self._steps % PROBE_STEPS == 0:
             drafts, saving = self._best_drafts(decoders, [True] * requests, plain_seconds)
-            if any(drafts) and self._overspent > HORIZON * saving * plain_seconds:
+            if any(drafts) and self._overspent > LOOKAHEAD * saving * plain_seconds:
                 started = [request_id in self._drafting for request_id in request_ids]
                 drafts, _ = self._best_drafts(decoders, started, plain_seconds)
         self._probe(decoders, request_ids, drafts)
