@@ -30,7 +30,7 @@ def test_every_case_launches_on_every_backend(tmp_path, model):
     folder = write_shape(MODELS[model].shape, tmp_path)
     config = open_checkpoint(str(folder), WorkerSettings(load_format="dummy")).config
     shapes = shapes_of(config, Group.single(), torch.bfloat16, 16)
-    for ops in find_backends(CUDA).ladder:
+    for ops in find_backends(CUDA).by_speed:
         # PyTorch's attention reads its lengths back from the device, so it cannot run here.
         kernels = [k for k in Kernel if (ops.name, k) != ("PyTorch", Kernel.ATTENTION)]
         with forbidding([Kind.VIOLATION], f"checking {ops.name}"):
