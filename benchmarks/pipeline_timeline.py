@@ -60,8 +60,8 @@ def draw(spans: Spans) -> None:
     middle = len(first) // 2
     start, end = first[middle][1], first[middle + PLANS_DRAWN][1]
     print(f"{(end - start) * 1000:.0f} ms from its middle; a digit is the last of a plan's number:")
-    for pp_rank, plans in enumerate(spans.plans_at(np.linspace(start, end, COLUMNS, False))):
-        print(f"stage {pp_rank}  " + "".join("." if plan < 0 else str(plan % 10) for plan in plans))
+    for stage, plans in enumerate(spans.plans_at(np.linspace(start, end, COLUMNS, False))):
+        print(f"stage {stage}  " + "".join("." if plan < 0 else str(plan % 10) for plan in plans))
 
 
 def main() -> None:
@@ -76,7 +76,7 @@ def main() -> None:
 
     settings = {"device": "cpu", "num_gpu_blocks_override": 256}
     alone = LLM(options.model, **settings)
-    piped = LLM(options.model, pipeline_parallel_size=options.pp_size, **settings)
+    piped = LLM(options.model, pipeline_parallel_size=options.stages, **settings)
     rounds = []
     for seed in range(1 + ROUNDS):  # the first one warms up
         spans.by_rank.clear()
@@ -84,7 +84,7 @@ def main() -> None:
     piped.close()
 
     one, many = (statistics.median(speeds) for speeds in zip(*rounds[1:], strict=True))
-    print(f"One rank {one:.0f} tok/s, {options.pp_size} stages {many:.0f}: {many / one:.2f} times.")
+    print(f"One rank {one:.0f} tok/s, {options.stages} stages {many:.0f}: {many / one:.2f} times.")
     draw(spans)
 
 

@@ -25,10 +25,10 @@ def mebibytes(pid: int, field: str) -> int:
 
 
 def measure(model: str, layout: str) -> str:
-    tensor, pp_size = map(int, layout.removesuffix("e").split("x"))
+    tensor, stages = map(int, layout.removesuffix("e").split("x"))
     parallel = ParallelSettings(
         tensor_parallel_size=tensor,
-        pipeline_parallel_size=pp_size,
+        pipeline_parallel_size=stages,
         enable_expert_parallel=layout.endswith("e"),
         rank_timeout=60,
     )

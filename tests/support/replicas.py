@@ -9,10 +9,10 @@ from octavo_core.settings.worker import WorkerSettings
 WORKER = {"device": "cpu", "num_gpu_blocks_override": 256, "block_size": 4, "max_num_seqs": 16}
 
 
-def start(model, tensor=1, pp_size=1, experts=False, parallel=None, **worker):
+def start(model, tensor=1, stages=1, experts=False, parallel=None, **worker):
     layout = {
         "tensor_parallel_size": tensor,
-        "pipeline_parallel_size": pp_size,
+        "pipeline_parallel_size": stages,
         "enable_expert_parallel": experts,
         "rank_timeout": 60,  # a test machine may be busy
     }

@@ -90,7 +90,7 @@ def second_node(folder, port, ready=lambda: None, token=None, tls=None, **worker
 
 
 def first_node(folder, port):
-    return start(folder, pp_size=2, parallel={"nnodes": 2, "master_port": port})
+    return start(folder, stages=2, parallel={"nnodes": 2, "master_port": port})
 
 
 def test_a_script_needs_no_main_guard_and_its_ranks_die_with_it(folder, tmp_path):
@@ -154,7 +154,7 @@ def test_a_certificate_without_an_authority_is_named(folder, monkeypatch):
 def test_one_ranks_refusal_is_the_replicas_one_sentence(tmp_path):
     edit_weights(write_checkpoint(tmp_path), drop=["lm_head.weight"])
     with pytest.raises(StartupError, match=r"^The checkpoint lacks lm_head\.weight"):
-        start(tmp_path, pp_size=2)
+        start(tmp_path, stages=2)
 
 
 def test_a_rank_that_dies_as_it_starts_is_named(folder):

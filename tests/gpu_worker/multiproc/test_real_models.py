@@ -66,7 +66,7 @@ def test_family_at_tensor_2_by_pipeline_2(tmp_path, family):
         random_prompts([23, 5, 40]),
     )
     expected = [greedy(reference, prompt, TOKENS) for prompt in prompts]
-    assert generated(start(tmp_path, tensor=2, pp_size=2), prompts) == expected
+    assert generated(start(tmp_path, tensor=2, stages=2), prompts) == expected
 
 
 def test_gemma_3_past_its_window_through_the_fallback(tmp_path):
