@@ -40,10 +40,11 @@ def load_runner(model: str, settings: WorkerSettings, group: Group) -> ModelRunn
     if device.type == "cpu" and group.size == 1:  # a rank among several has its share already
         limit_threads(local_ranks=1)
     note = FaultNote(model, device)
+    on_gpu = device.type == "cuda"
     # A caller's autocast would round the references, and right kernels would fail against them.
-    with note.watching(settings), torch.autocast(device.type, enabled=False):
+    with note.watching(settings), torch.autocast("cuda" if on_gpu else "cpu", enabled=False):
         step_down = StepDown(settings, group, device, note)
-        free_at_start = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+        free_at_start = torch.cuda.mem_get_info(device)[0] if on_gpu else 0
         load = partial(RunnerParts, model, settings, group, device, step_down)
         runner = _checked_runner(load(), step_down, free_at_start)
         if runner is None:
