@@ -31,9 +31,9 @@ class Chat:
     continue_final_message: bool = False  # instead, leave the last message open
     tool_choice: ToolChoice = None
     parallel_tool_calls: bool = True
-    # Unlike `template_kwargs`, these two are refused if the template would ignore them.
     documents: Sequence[Mapping[str, Any]] = ()
-    reasoning_effort: str | None = None
+    reasoning_effort: str | None = None  # listed as ignored if the template cannot set it
+    add_special_tokens: bool = False  # a template usually writes its own BOS
 
 
 Prompt = str | Sequence[int] | Chat
@@ -53,8 +53,12 @@ class GenerateInput:
     tenant: str = ""
     # Whether a text prompt gets what the tokenizer adds to one, such as BOS.
     add_special_tokens: bool = True
-    # Keep only this many of the prompt's last tokens; -1 keeps as many as fit.
+    # Keep only this many of the prompt's tokens; -1 keeps as many as fit.
     truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"  # the end that loses tokens
+    # Whether a keyword of `params.json_schema` that cannot be enforced is refused. If not, it is
+    # dropped and listed, which suits an API that can tell its caller.
+    strict_schema: bool = True
 
 
 @dataclass(frozen=True, slots=True)

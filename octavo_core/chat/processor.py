@@ -26,6 +26,8 @@ class ChatProcessor:
         self._conversation = validate_chat(chat)
         self._capabilities = capabilities_of(tokenizer.template, tool_call_parser)
         self.prompt = render(self._conversation, tokenizer.template, self._capabilities)
+        self.add_special_tokens = chat.add_special_tokens
+        self.ignored_fields: tuple[str, ...] = ()  # settings that have no effect on this model
 
     @property
     def markers(self) -> frozenset[str]:

@@ -12,19 +12,18 @@ from octavo_core.api.call import Chat, GenerateInput, Prompt
 from octavo_core.api.sampling_params import SamplingParams, grammar_field
 from octavo_core.chat.processor import ChatProcessor, ParserFactory
 from octavo_core.chat.tool_grammar import may_need_grammar
-from octavo_core.errors import ContextTooLong, InvalidRequest
+from octavo_core.errors import InvalidRequest
+from octavo_core.frontend.prompt_tokens import encode, prompt_ids
+from octavo_core.frontend.prompt_tokens import need_tokenizer as need_tokenizer
 from octavo_core.frontend.resolve_sampling import resolve_sampling, with_defaults
 from octavo_core.protocol.hashing import cache_root, hash_blocks
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.protocol.request import Ints, Request, Sampling
 from octavo_core.structured.grammar import build_grammar
+from octavo_core.structured.json_schema import enforceable_schema
 from octavo_core.text.stops import StopStrings
 from octavo_core.text.thinking import THINK_CLOSE, THINK_OPEN, ReasoningMode, reasoning_mode_after
 from octavo_core.text.tokenizer import Tokenizer, all_eos_ids
-
-# Real text has about four characters a token, so this many for each token of context is suspect.
-_SUSPECT_CHARS_PER_TOKEN = 8
-_CHEAP_CHARS = 100_000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -39,6 +38,9 @@ class Prepared:
     eos_ids: frozenset[int]
     skipped_ids: frozenset[int]  # special tokens that add no text
     new_parser: ParserFactory | None  # for a chat whose reply may hold reasoning or tool calls
+    prompt_text: str | None  # before any truncation; None for a prompt of token ids
+    ignored_fields: tuple[str, ...]  # what this model has no use for, such as "reasoning_effort"
+    dropped_keywords: tuple[str, ...]  # such as "json_schema.properties.tags.uniqueItems"
 
     @property
     def prompt(self) -> Ints:
@@ -60,12 +62,13 @@ def prepare(
     stops = _stop_strings(params.stop, tokenizer)
 
     chat = _chat_processor(given.prompt, tokenizer, tool_call_parser)
-    prompt = _prompt_ids(given, chat, model_spec, tokenizer)
+    prompt = prompt_ids(given, chat, model_spec, tokenizer)
     mode = reasoning_mode_after(prompt, tokenizer, chat is not None) if tokenizer else "never"
     eos_ids = frozenset(all_eos_ids(model_spec.eos_ids, tokenizer, model_spec.vocab_size))
     sampling = resolve_sampling(params, model_spec, eos_ids, len(prompt))
     _check_prompt_logprobs(sampling, choices * len(prompt))
-    if grammar := _grammar(params, chat, model_spec, tokenizer, mode):
+    grammar, dropped = _grammar(given, params, chat, model_spec, tokenizer, mode)
+    if grammar:
         sampling = replace(sampling, grammar=grammar)
 
     return Prepared(
@@ -77,6 +80,13 @@ def prepare(
         eos_ids=eos_ids,
         skipped_ids=_skipped_ids(params, chat, tokenizer),
         new_parser=chat.parser_factory(mode) if chat else None,
+        prompt_text=chat.prompt
+        if chat
+        else given.prompt
+        if isinstance(given.prompt, str)
+        else None,
+        ignored_fields=chat.ignored_fields if chat else (),
+        dropped_keywords=dropped,
     )
 
 
@@ -96,18 +106,12 @@ def tokenize(
 ) -> Ints:
     """The ids that `prepare` would run for a prompt, whether or not they fit the context."""
     chat = _chat_processor(prompt, tokenizer, tool_call_parser)
-    return _encode(chat or prompt, model_spec, tokenizer, add_special_tokens, must_fit=False)
+    return encode(chat or prompt, model_spec, tokenizer, add_special_tokens, must_fit=False)
 
 
 def detokenize(token_ids: object, model_spec: ModelSpec, tokenizer: Tokenizer | None) -> str:
     ids = checks.token_ids("tokens", token_ids, limits.MAX_PROMPT_TOKENS, model_spec.vocab_size)
     return need_tokenizer(tokenizer, "tokens").decode(ids.tolist())
-
-
-def need_tokenizer(tokenizer: Tokenizer | None, field: str) -> Tokenizer:
-    if tokenizer is None:
-        raise InvalidRequest(field, "this model has no tokenizer, so it serves token ids only")
-    return tokenizer
 
 
 def _chat_processor(
@@ -119,79 +123,27 @@ def _chat_processor(
 
 
 def _grammar(
+    given: GenerateInput,
     params: SamplingParams,
     chat: ChatProcessor | None,
     model_spec: ModelSpec,
     tokenizer: Tokenizer | None,
     mode: ReasoningMode,
-) -> str:
+) -> tuple[str, tuple[str, ...]]:
+    """The grammar, or "" if the reply is free, and the keywords that it leaves unenforced."""
     aliases = {}
+    dropped: tuple[str, ...] = ()
+    if params.json_schema is not None:
+        schema, dropped = enforceable_schema(
+            "json_schema", params.json_schema, strict=given.strict_schema
+        )
+        params = replace(params, json_schema=schema)
     if chat and (for_tools := chat.grammar(params)):
         params, aliases["lark_grammar"] = for_tools
     if (field := grammar_field(params)) is None:
-        return ""
+        return "", ()
     with checks.aliased(aliases):
-        return build_grammar(params, model_spec, need_tokenizer(tokenizer, field), mode)
-
-
-def _prompt_ids(
-    given: GenerateInput,
-    chat: ChatProcessor | None,
-    model_spec: ModelSpec,
-    tokenizer: Tokenizer | None,
-) -> Ints:
-    keep = _tokens_to_keep(given, model_spec)
-    special = given.add_special_tokens
-    ids = _encode(chat or given.prompt, model_spec, tokenizer, special, must_fit=keep is None)
-    if not len(ids):
-        raise InvalidRequest("prompt", "must have at least one token")
-    return ids if keep is None else ids[-keep:].copy()
-
-
-def _tokens_to_keep(given: GenerateInput, model_spec: ModelSpec) -> int | None:
-    if given.truncate_prompt_tokens is None:
-        return None
-    keep = checks.integer("truncate_prompt_tokens", given.truncate_prompt_tokens, -1)
-    if keep == 0:
-        raise InvalidRequest("truncate_prompt_tokens", "must be -1 or at least 1")
-    if keep == -1:
-        output = int(given.params.max_tokens or 1)
-        return max(1, model_spec.max_model_len - output)
-    return keep
-
-
-def _encode(
-    prompt: Prompt | ChatProcessor,
-    model_spec: ModelSpec,
-    tokenizer: Tokenizer | None,
-    add_special: bool,
-    must_fit: bool,
-) -> Ints:
-    ids: object = prompt
-    if isinstance(prompt, ChatProcessor):
-        prompt, add_special = prompt.prompt, False  # a template writes its own BOS
-    if isinstance(prompt, str):
-        tokenizer = need_tokenizer(tokenizer, "prompt")
-        text = checks.text("prompt", prompt, limits.MAX_PROMPT_CHARS)
-        if (size := len(text.encode())) > limits.MAX_PROMPT_CHARS:
-            reason = f"takes {size} bytes as UTF-8; the limit is {limits.MAX_PROMPT_CHARS}"
-            raise InvalidRequest("prompt", reason)
-        if must_fit:
-            _refuse_if_far_too_long(text, model_spec, tokenizer)
-        ids = tokenizer.encode(text, checks.boolean("add_special_tokens", add_special))
-    # Even a tokenizer's own ids are checked: it may have more tokens than the model has rows.
-    return checks.token_ids("prompt", ids, limits.MAX_PROMPT_TOKENS, model_spec.vocab_size)
-
-
-def _refuse_if_far_too_long(text: str, model_spec: ModelSpec, tokenizer: Tokenizer) -> None:
-    """Spare tokenising megabytes when the start of them is already too much."""
-    head = max(_CHEAP_CHARS, _SUSPECT_CHARS_PER_TOKEN * model_spec.max_model_len)
-    if (
-        len(text) > 2 * head
-        and (count := len(tokenizer.encode(text[:head]))) > model_spec.max_model_len
-    ):
-        context = f"the model's context of {model_spec.max_model_len} tokens (--max-model-len)"
-        raise ContextTooLong("prompt", f"its more than {count} tokens do not fit {context}")
+        return build_grammar(params, model_spec, need_tokenizer(tokenizer, field), mode), dropped
 
 
 def _requests(
@@ -249,5 +201,9 @@ def _skipped_ids(
         return frozenset()
     # Without their markers, reasoning and calls could not be told from the answer.
     kept = set(map(tokenizer.token_id, (THINK_OPEN, THINK_CLOSE, *(chat.markers if chat else ()))))
+    # A stop string that spells a special token could not match without it.
+    stops = [params.stop] if isinstance(params.stop, str) else params.stop
+    for stop in () if stops is None else stops:
+        kept.update(tokenizer.special_ids_in(stop))
     specials = tokenizer.special_ids
     return specials if specials.isdisjoint(kept) else specials - kept

@@ -16,7 +16,7 @@ from octavo_core.api import checks, limits
 from octavo_core.api.sampling_params import SamplingParams, grammar_field
 from octavo_core.errors import InvalidRequest
 from octavo_core.protocol.replica import ModelSpec
-from octavo_core.structured.json_schema import enforceable_schema
+from octavo_core.structured.json_schema import enforceable_schema, with_options
 from octavo_core.structured.sandbox import trial_compile
 from octavo_core.text.thinking import THINK_CLOSE, THINK_OPEN, ReasoningMode
 from octavo_core.text.tokenizer import Tokenizer, all_eos_ids
@@ -56,7 +56,7 @@ def build_grammar(
 
 def _answer(field: str, value: object) -> dict[str, Any]:
     if field == "json_schema":
-        return {"json_schema": enforceable_schema(field, value)}
+        return {"json_schema": with_options(enforceable_schema(field, value).schema)}
     if field == "choice":
         return {"lark_grammar": _one_of(value)}
     source = checks.text(field, value, limits.MAX_GRAMMAR_CHARS)
@@ -104,7 +104,7 @@ def _thought_then_answer(tokenizer: Tokenizer, thinking: ReasoningMode) -> str:
 
 def lark_json(schema: object, field: str = "tools") -> str:
     """The Lark expression for a JSON value of this schema, with whitespace bounded."""
-    return "%json " + json.dumps(enforceable_schema(field, schema))
+    return "%json " + json.dumps(with_options(enforceable_schema(field, schema).schema))
 
 
 def lark_literal(text: str, tokenizer: Tokenizer) -> str:

@@ -6,7 +6,7 @@ refuses most such keywords itself; this module adds those that it would only app
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from octavo_core.api import checks
 from octavo_core.api.limits import MAX_GRAMMAR_CHARS
@@ -41,7 +41,16 @@ _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximu
 _EXACT_INTEGERS = 2**53 - 1  # llguidance holds numbers as doubles
 
 
-def enforceable_schema(field: str, given: object) -> dict[str, Any]:
+class EnforceableSchema(NamedTuple):
+    schema: dict[str, Any]
+    dropped: tuple[str, ...]  # the field, then the path of a keyword in its schema
+
+
+def with_options(schema: dict[str, Any]) -> dict[str, Any]:
+    return schema | {"x-guidance": _OPTIONS}
+
+
+def enforceable_schema(field: str, given: object, *, strict: bool = True) -> EnforceableSchema:
     if isinstance(given, str):
         given = checks.parse_json(field, checks.text(field, given, MAX_GRAMMAR_CHARS))
     schema = checks.JsonCopier(MAX_GRAMMAR_CHARS).object(field, {} if given is True else given)
@@ -55,7 +64,7 @@ def enforceable_schema(field: str, given: object) -> dict[str, Any]:
         _narrow_format(part)
         if reason := _approximated(part):
             raise InvalidRequest(field, reason)
-    return schema | {"x-guidance": _OPTIONS}
+    return EnforceableSchema(schema, ())
 
 
 def _subschemas(value: object) -> Iterator[dict[str, Any]]:

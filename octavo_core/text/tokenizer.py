@@ -6,6 +6,7 @@ that alone, so it gets transformers' ids without importing it, or the torch that
 """
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ def bundle_tokenizer(folder: str | Path, chat_template: str | None = None) -> by
             if isinstance(token, str)
         },
         "split_special_tokens": bool(loaded.split_special_tokens),
+        "tokenizer_class": type(loaded).__name__,
     }
     return f"{json.dumps(settings, sort_keys=True)}\n{backend.to_str()}".encode()
 
@@ -74,6 +76,9 @@ class Tokenizer:
         self.template = ChatTemplate(settings["templates"], self.special_tokens)
         eos_id = self.token_id(self.special_tokens.get("eos_token", ""))
         self.eos_ids = () if eos_id is None else (eos_id,)
+        self.around_text = _around_text(self._backend)  # the ids added before a text, and after
+        self.class_name: str | None = settings.get("tokenizer_class")
+        self._special_pattern = any_of(added[i].content for i in self.special_ids)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Of the library's calls, only those for a batch release the GIL.
@@ -95,6 +100,10 @@ class Tokenizer:
         found: int | None = self._backend.token_to_id(token)
         return found
 
+    def special_ids_in(self, text: str) -> list[int | None]:
+        """The ids of the special tokens that a text spells out."""
+        return list(map(self.token_id, self._special_pattern.findall(text)))
+
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a text. It may be part of a character; padding adds nothing."""
         return self._bytes[token_id] if token_id < self.vocab_size else b""
@@ -105,6 +114,17 @@ class Tokenizer:
     def definition(self) -> str:
         """The pipeline in the form of a tokenizer.json."""
         return str(self._backend.to_str())
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of the texts that fits."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def _around_text(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    encoding = backend.encode("a")
+    own = [at for at, added in enumerate(encoding.special_tokens_mask) if not added]
+    return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else ([], [])
 
 
 def all_eos_ids(

@@ -1,0 +1,107 @@
+"""From a prompt in any form to the token ids that run: encoded, checked and truncated."""
+
+import numpy as np
+
+from octavo_core.api import checks, limits
+from octavo_core.api.call import GenerateInput, Prompt
+from octavo_core.chat.processor import ChatProcessor
+from octavo_core.errors import ContextTooLong, InvalidRequest
+from octavo_core.protocol.replica import ModelSpec
+from octavo_core.protocol.request import Ints
+from octavo_core.text.tokenizer import Tokenizer
+
+# Real text has about four characters a token, so this many for each token of context is suspect.
+_SUSPECT_CHARS_PER_TOKEN = 8
+_CHEAP_CHARS = 100_000
+
+
+def prompt_ids(
+    given: GenerateInput,
+    chat: ChatProcessor | None,
+    model_spec: ModelSpec,
+    tokenizer: Tokenizer | None,
+) -> Ints:
+    keep = _tokens_to_keep(given, model_spec)
+    if given.truncation_side not in ("left", "right"):
+        raise InvalidRequest("truncation_side", 'must be "left" or "right"')
+    special = given.add_special_tokens
+    ids = encode(chat or given.prompt, model_spec, tokenizer, special, must_fit=keep is None)
+    if not len(ids):
+        raise InvalidRequest("prompt", "must have at least one token")
+    if keep is None or keep >= len(ids):
+        return ids
+    is_text = chat is not None or isinstance(given.prompt, str)
+    return _truncated(ids, keep, given.truncation_side, tokenizer if is_text else None)
+
+
+def encode(
+    prompt: Prompt | ChatProcessor,
+    model_spec: ModelSpec,
+    tokenizer: Tokenizer | None,
+    add_special: bool,
+    must_fit: bool,
+) -> Ints:
+    if isinstance(prompt, ChatProcessor):
+        prompt, add_special = prompt.prompt, prompt.add_special_tokens
+    if not isinstance(prompt, str):
+        return checks.token_ids("prompt", prompt, limits.MAX_PROMPT_TOKENS, model_spec.vocab_size)
+    tokenizer = need_tokenizer(tokenizer, "prompt")
+    text = checks.text("prompt", prompt, limits.MAX_PROMPT_CHARS)
+    if (size := len(text.encode())) > limits.MAX_PROMPT_CHARS:
+        reason = f"takes {size} bytes as UTF-8; the limit is {limits.MAX_PROMPT_CHARS}"
+        raise InvalidRequest("prompt", reason)
+    if must_fit:
+        _refuse_if_far_too_long(text, model_spec, tokenizer)
+    ids = tokenizer.encode(text, checks.boolean("add_special_tokens", add_special))
+    return _checked(ids, model_spec.vocab_size)
+
+
+def need_tokenizer(tokenizer: Tokenizer | None, field: str) -> Tokenizer:
+    if tokenizer is None:
+        raise InvalidRequest(field, "this model has no tokenizer, so it serves token ids only")
+    return tokenizer
+
+
+def _checked(encoded: list[int], vocab_size: int) -> Ints:
+    """Even a tokenizer's own ids are checked: it may have more tokens than the model has rows."""
+    if len(encoded) > limits.MAX_PROMPT_TOKENS:
+        reason = f"has {len(encoded)} tokens; the limit is {limits.MAX_PROMPT_TOKENS}"
+        raise InvalidRequest("prompt", reason)
+    ids = np.fromiter(encoded, np.int32, len(encoded))
+    if ids.max(initial=0) >= vocab_size:
+        raise InvalidRequest("prompt", f"token ids must be from 0 to {vocab_size - 1}")
+    return ids
+
+
+def _tokens_to_keep(given: GenerateInput, model_spec: ModelSpec) -> int | None:
+    if given.truncate_prompt_tokens is None:
+        return None
+    keep = checks.integer("truncate_prompt_tokens", given.truncate_prompt_tokens, -1)
+    if keep == 0:
+        raise InvalidRequest("truncate_prompt_tokens", "must be -1 or at least 1")
+    if keep == -1:
+        output = int(given.params.max_tokens or 1)
+        return max(1, model_spec.max_model_len - output)
+    return keep
+
+
+def _truncated(ids: Ints, keep: int, side: str, tokenizer: Tokenizer | None) -> Ints:
+    """What the tokenizer puts around every text stays: without its BOS, a model goes astray."""
+    head, tail = tokenizer.around_text if tokenizer else ([], [])
+    if side == "left":
+        first = len(head) if len(head) < keep and ids[: len(head)].tolist() == head else 0
+    else:
+        has_tail = len(tail) < keep and ids[len(ids) - len(tail) :].tolist() == tail
+        first = keep - len(tail) if has_tail else keep
+    return np.concatenate([ids[:first], ids[len(ids) - (keep - first) :]])
+
+
+def _refuse_if_far_too_long(text: str, model_spec: ModelSpec, tokenizer: Tokenizer) -> None:
+    """Spare tokenising megabytes when the start of them is already too much."""
+    head = max(_CHEAP_CHARS, _SUSPECT_CHARS_PER_TOKEN * model_spec.max_model_len)
+    if (
+        len(text) > 2 * head
+        and (count := len(tokenizer.encode(text[:head]))) > model_spec.max_model_len
+    ):
+        context = f"the model's context of {model_spec.max_model_len} tokens (--max-model-len)"
+        raise ContextTooLong("prompt", f"its more than {count} tokens do not fit {context}")
