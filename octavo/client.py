@@ -8,7 +8,7 @@ from typing import Any, Self, TypedDict, Unpack
 import grpc
 
 from octavo.results import ModelInfo, RequestOutput, TimedOut, join_request
-from octavo_core.api.call import Chat, Delta, GenerateInput, Prompt
+from octavo_core.api.call import Chat, Delta, GenerateInput, Prompt, tool_choice_of
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import InvalidRequest, OctavoError, Unauthenticated, Unavailable
 from octavo_core.frontend import grpc_codec
@@ -34,6 +34,10 @@ class ChatOptions(CallOptions, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
     add_generation_prompt: bool
     continue_final_message: bool
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool
+    documents: Sequence[Mapping[str, Any]] | None
+    reasoning_effort: str | None
 
 
 class _BaseClient:
@@ -139,6 +143,10 @@ def _chat(messages: Messages, options: ChatOptions) -> Chat:
         options.get("chat_template_kwargs") or {},
         options.get("add_generation_prompt", True),
         options.get("continue_final_message", False),
+        tool_choice_of(options.get("tool_choice")),
+        options.get("parallel_tool_calls", True),
+        options.get("documents") or (),
+        options.get("reasoning_effort"),
     )
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from octavo_core.api.events import Content, Event, Reasoning, ToolCall
 from octavo_core.api.sampling_params import SamplingParams
+from octavo_core.errors import InvalidRequest
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,17 @@ class NamedTool:
 # None shows the tools and parses calls where their format is known, but adds no grammar and refuses
 # nothing: the caller has the model's own text to go by.
 ToolChoice = Literal["auto", "required", "none"] | NamedTool | None
+
+
+def tool_choice_of(given: object) -> ToolChoice:
+    """From what a Python caller writes, which is OpenAI's form."""
+    match given:
+        case None | "auto" | "required" | "none":
+            return cast(ToolChoice, given)
+        case {"function": {"name": str(name)}} if name:
+            return NamedTool(name)
+    named = '{"type": "function", "function": {"name": NAME}}'
+    raise InvalidRequest("tool_choice", f'must be "auto", "required", "none" or {named}')
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,10 +16,8 @@ from octavo_core.api import checks, limits
 from octavo_core.api.call import Chat, Delta, GenerateInput, Prompt, Receipt, TokenLogprob, Usage
 from octavo_core.api.events import Content, Event, Reasoning, ToolCall
 from octavo_core.api.sampling_params import SamplingParams, grammar_field
-from octavo_core.chat.messages import Conversation
-from octavo_core.chat.messages import Message as ChatMessage
-from octavo_core.chat.validation import validate_chat
 from octavo_core.errors import InvalidRequest, OctavoError
+from octavo_core.frontend.grpc_chat import decode_chat, encode_chat
 from octavo_core.pb import inference_pb2 as pb
 
 M = TypeVar("M", bound=Message)
@@ -75,7 +73,7 @@ def decode_prompt(request: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
     if request.HasField("prompt"):
         return request.prompt
     if request.HasField("chat"):
-        return _decode_chat(request.chat)
+        return decode_chat(request.chat)
     if isinstance(request, pb.GenerateRequest) and request.HasField("tokens"):
         return checks.sequence("tokens", request.tokens.ids, limits.MAX_PROMPT_TOKENS)
     raise InvalidRequest("prompt", "the request has no prompt, tokens or chat")
@@ -87,35 +85,6 @@ def _decode_sampling(message: pb.Sampling) -> SamplingParams:
     if "choice" in given:
         given["choice"] = message.choice.options
     return SamplingParams(**given)
-
-
-def _decode_chat(chat: pb.Chat) -> Chat:
-    messages = checks.sequence("messages", chat.messages, limits.MAX_MESSAGES)
-    tools = checks.sequence("tools", chat.tools, limits.MAX_TOOLS)
-    if sum(len(message.tool_calls) for message in messages) > limits.MAX_MESSAGES:
-        raise InvalidRequest("messages", f"hold more than {limits.MAX_MESSAGES} tool calls")
-    checks.text("tools", "".join(tools), limits.MAX_PROMPT_CHARS)
-    variables = checks.text("template_kwargs", chat.template_kwargs, limits.MAX_PROMPT_CHARS)
-    return Chat(
-        [_decode_message(message) for message in messages],
-        [checks.parse_json(f"tools[{i}]", tool) for i, tool in enumerate(tools)],
-        checks.parse_json("template_kwargs", variables or "{}"),
-        chat.add_generation_prompt or not chat.HasField("add_generation_prompt"),
-        chat.continue_final_message,
-    )
-
-
-def _decode_message(message: pb.Message) -> dict[str, Any]:
-    decoded = {field.name: value for field, value in message.ListFields()}
-    decoded["tool_calls"] = [
-        {
-            "id": call.id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": call.arguments},
-        }
-        for call in message.tool_calls
-    ]
-    return decoded
 
 
 def encode_input(given: GenerateInput) -> pb.GenerateRequest:
@@ -149,7 +118,7 @@ def _encode_prompt(prompt: Prompt) -> dict[str, object]:
     if isinstance(prompt, str):
         return {"prompt": checks.text("prompt", prompt, limits.MAX_PROMPT_CHARS)}
     if isinstance(prompt, Chat):
-        return {"chat": _encode_chat(validate_chat(prompt))}
+        return {"chat": encode_chat(prompt)}
     ids = checks.token_ids("prompt", prompt, limits.MAX_PROMPT_TOKENS, limits.INT32_MAX)
     return {"tokens": pb.Tokens(ids=ids.tolist())}
 
@@ -169,33 +138,6 @@ def _encode_sampling(params: SamplingParams) -> pb.Sampling:
         given["json_schema"] = json.dumps(copier.copy("json_schema", params.json_schema))
     set_fields = {name: value for name, value in given.items() if value is not None}
     return _build(pb.Sampling, **set_fields)
-
-
-def _encode_chat(chat: Conversation) -> pb.Chat:
-    return pb.Chat(
-        messages=[_encode_message(message) for message in chat.messages],
-        tools=[json.dumps(tool.definition) for tool in chat.tools],
-        template_kwargs=json.dumps(chat.template_kwargs) if chat.template_kwargs else "",
-        add_generation_prompt=chat.add_generation_prompt,
-        continue_final_message=chat.continue_final_message,
-    )
-
-
-def _encode_message(message: ChatMessage) -> pb.Message:
-    if message.extra:
-        known = ", ".join(pb.Message.DESCRIPTOR.fields_by_name)
-        raise InvalidRequest("messages", f"over gRPC a message may hold only {known}")
-    return pb.Message(
-        role=message.role,
-        content=message.text,
-        name=message.name,
-        tool_calls=[
-            pb.ToolCall(id=call.id, name=call.name, arguments=json.dumps(call.arguments))
-            for call in message.tool_calls
-        ],
-        tool_call_id=message.tool_call_id,
-        reasoning_content=message.reasoning,
-    )
 
 
 # ---- Deltas ----

@@ -40,6 +40,9 @@ class RouterSettings(Settings):
     tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral", "granite"] = flag(
         "auto", "Form of the model's tool calls; auto reads it from the chat template."
     )
+    strict_requests: bool = flag(
+        False, "Refuse an HTTP request that has a field which would be ignored."
+    )
     metrics_from: tuple[str, ...] = flag(
         (), "NAME=URL of another service's /metrics to serve with this router's. May be repeated."
     )
