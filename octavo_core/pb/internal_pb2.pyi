@@ -160,7 +160,7 @@ class FromWorker(_message.Message):
     def __init__(self, tokenizer: _Optional[_Union[Chunk, _Mapping]] = ..., replica: _Optional[_Union[Replica, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Empty, _Mapping]] = ..., drain_seconds: _Optional[float] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("number", "new_requests", "block_rows", "block_ids", "rows", "counts", "drafts", "released_rows", "block_groups", "block_columns")
+    __slots__ = ("number", "new_requests", "block_rows", "block_ids", "rows", "counts", "drafts", "released_rows", "block_groups", "block_columns", "steps")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     NEW_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -171,6 +171,7 @@ class Plan(_message.Message):
     RELEASED_ROWS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_GROUPS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
     number: int
     new_requests: _containers.RepeatedCompositeFieldContainer[NewRequest]
     block_rows: bytes
@@ -181,7 +182,8 @@ class Plan(_message.Message):
     released_rows: bytes
     block_groups: bytes
     block_columns: bytes
-    def __init__(self, number: _Optional[int] = ..., new_requests: _Optional[_Iterable[_Union[NewRequest, _Mapping]]] = ..., block_rows: _Optional[bytes] = ..., block_ids: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., drafts: _Optional[bytes] = ..., released_rows: _Optional[bytes] = ..., block_groups: _Optional[bytes] = ..., block_columns: _Optional[bytes] = ...) -> None: ...
+    steps: int
+    def __init__(self, number: _Optional[int] = ..., new_requests: _Optional[_Iterable[_Union[NewRequest, _Mapping]]] = ..., block_rows: _Optional[bytes] = ..., block_ids: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., drafts: _Optional[bytes] = ..., released_rows: _Optional[bytes] = ..., block_groups: _Optional[bytes] = ..., block_columns: _Optional[bytes] = ..., steps: _Optional[int] = ...) -> None: ...
 
 class NewRequest(_message.Message):
     __slots__ = ("row", "token_ids", "prompt_len", "computed", "sampling", "label")

@@ -47,6 +47,9 @@ class Plan:
     rows: Ints
     counts: Ints
     drafts: Ints
+    # Run the batch this many times, each step on the tokens that the step before sampled. Above 1
+    # only if every entry decodes with no drafts, and has blocks for all the steps.
+    steps: int = 1
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -54,7 +57,7 @@ class StepResult:
     """The outcome of one plan. Arrays and keys go by the plan's entries."""
 
     number: int
-    counts: Ints  # tokens sampled: 0 amid a prompt, else 1 plus the accepted drafts
+    counts: Ints  # tokens sampled: 0 amid a prompt, else the plan's steps plus the accepted drafts
     token_ids: Ints  # all of them, entry after entry
     drafted: Ints  # drafts that were really proposed
     logprobs: Mapping[int, Logprobs] = field(default_factory=dict)
