@@ -44,6 +44,7 @@ DEFAULT_PORT = 29500
 # Flags on which the nodes of one replica may differ. Any other could unpair their collectives.
 _LOCAL_FLAGS = {
     "device",
+    "download_dir",
     "gpu_memory_utilization",
     "master_addr",
     "master_port",

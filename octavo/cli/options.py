@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from octavo_core.settings.flags import Settings, flag_name, variable_name
+from octavo_core.settings.flags import JsonObject, Settings, flag_name, variable_name
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -42,6 +42,8 @@ def _parameter(group: type[Settings], setting: Field[Any]) -> inspect.Parameter:
     name, kind, default = flag_name(setting.name), setting.type, setting.default
     if isinstance(default, tuple):
         kind, default = list[str], list(default)
+    elif kind == JsonObject:
+        kind = str | None
     elif default is True:
         name += f"/--no-{name.removeprefix('--')}"
     option = typer.Option(

@@ -21,7 +21,7 @@ class Child:
     def __init__(self, command: str, variables: Mapping[str, str]) -> None:
         self.command = command
         # Settings go by the environment, which keeps secrets out of the list of processes.
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("OCTAVO_")}
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("OCTAVO_", "VLLM_"))}
         self._environment = {**_DEFAULTS, **inherited, **variables, _SUPERVISED: "1"}
         self._backoff = 0.0
         self._restart_at: float | None = None

@@ -1,11 +1,14 @@
 """Turns dataclass fields into flags, and checks the values they are given."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from octavo_core.errors import StartupError
 
 T = TypeVar("T")
+JsonObject = Mapping[str, Any] | None  # a flag or a variable gives it as text
 
 
 def flag(
@@ -37,6 +40,9 @@ class Settings:
     def __post_init__(self) -> None:
         for setting in fields(self):
             value = getattr(self, setting.name)
+            if value is not None and setting.type == JsonObject:
+                value = json_object(flag_name(setting.name), value)
+                object.__setattr__(self, setting.name, value)
             if value is not None and (rule := _broken_rule(setting, value)):
                 given = f", not {value!r}" if setting.repr else ""
                 raise StartupError(f"{flag_name(setting.name)} must be {rule}{given}.")
@@ -44,10 +50,27 @@ class Settings:
     def variables(self) -> dict[str, str]:
         """The environment that gives another process these settings."""
         return {
-            variable_name(setting.name): " ".join(value) if isinstance(value, tuple) else str(value)
+            variable_name(setting.name): _as_text(value)
             for setting in fields(self)
             if (value := getattr(self, setting.name)) != setting.default
         }
+
+
+def json_object(name: str, given: object) -> dict[str, Any]:
+    """The object that a text spells, or a copy of a dict that JSON can hold."""
+    try:
+        value = json.loads(given if isinstance(given, str) else json.dumps(given))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise StartupError(f"{name} must be a JSON object ({error}).") from None
+    if not isinstance(value, dict):
+        raise StartupError(f'{name} must be a JSON object, such as {{"key": 1}}.')
+    return value
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, tuple):
+        return " ".join(value)
+    return json.dumps(value) if isinstance(value, dict) else str(value)
 
 
 def _broken_rule(setting: Field[Any], value: Any) -> str | None:

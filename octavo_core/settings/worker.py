@@ -1,7 +1,8 @@
 """Flags of the worker. All of them also apply to `LLM`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from octavo_core.errors import StartupError
 from octavo_core.settings.flags import Settings, flag
@@ -11,6 +12,20 @@ from octavo_core.settings.flags import Settings, flag
 class WorkerSettings(Settings):
     served_model_name: str | None = flag(None, "Name that clients use; by default, MODEL.")
     revision: str | None = flag(None, "Branch, tag or commit of a model on the hub.")
+    download_dir: str | None = flag(None, "Folder for the hub's files, in place of its cache.")
+    tokenizer: str | None = flag(None, "Model or folder whose tokenizer replaces MODEL's.")
+    tokenizer_revision: str | None = flag(None, "Branch, tag or commit of the tokenizer.")
+    hf_overrides: Mapping[str, Any] | None = flag(
+        None, "JSON object whose keys replace those of config.json."
+    )
+    generation_config: str = flag(
+        "auto",
+        "Source of the sampling defaults: auto is the model's generation_config.json, vllm is "
+        "none, and anything else is a folder that holds such a file.",
+    )
+    override_generation_config: Mapping[str, Any] | None = flag(
+        None, "JSON object whose keys replace those of --generation-config."
+    )
     chat_template: str | None = flag(
         None, "Jinja chat template, or a file that holds one, in place of the model's."
     )

@@ -12,6 +12,7 @@ from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.service import ServiceSettings
+from octavo_core.settings.worker import WorkerSettings
 
 
 def parse(arguments=(), env=None):
@@ -41,6 +42,18 @@ def test_flags_fill_their_groups():
 
 def test_settings_reach_a_child_through_its_environment():
     assert parse(env={k: v for group in GIVEN for k, v in group.variables().items()}) == GIVEN
+
+
+def test_a_json_object_reaches_a_child_whole():
+    overrides = {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}, "name": "a b"}
+    variables = WorkerSettings(hf_overrides=overrides).variables()
+    assert WorkerSettings(hf_overrides=variables["OCTAVO_HF_OVERRIDES"]).hf_overrides == overrides
+
+
+@pytest.mark.parametrize("given", ["{'a': 1}", "[1]", "", print])
+def test_what_is_no_json_object_is_refused(given):
+    with pytest.raises(StartupError, match="--hf-overrides must be a JSON object"):
+        WorkerSettings(hf_overrides=given)
 
 
 def test_a_flag_beats_its_variable():
