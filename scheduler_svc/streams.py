@@ -15,6 +15,7 @@ from octavo_core.protocol.plan import Plan
 from octavo_core.protocol.replica import Load, ReplicaSpec
 from octavo_core.protocol.request import End, Request, Submission, Update
 from octavo_core.protocol.step_stats import ReplicaRecord
+from octavo_core.protocol.updates import UpdateBatch
 from scheduler_svc.core.planner import Planner
 from scheduler_svc.recorder import Recorder, summarize
 
@@ -131,7 +132,7 @@ class RouterStream:
         first = self._updates[:MOST_UPDATES]
         end = next((i + 1 for i, update in enumerate(first) if update.prompt_logprobs), len(first))
         taken, self._updates = self._updates[:end], self._updates[end:]
-        return codec.encode_updates(taken)
+        return codec.encode_updates(UpdateBatch.of(taken))
 
 
 def send_replicas(routers: Iterable[RouterStream], specs: Iterable[ReplicaSpec]) -> None:

@@ -6,6 +6,7 @@ dataclass and in protos/internal.proto; with only one of the two, this module fa
 
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
+from itertools import accumulate
 
 from google.protobuf.unknown_fields import UnknownFieldSet
 
@@ -16,6 +17,7 @@ from octavo_core.protocol.plan import Plan, StepResult
 from octavo_core.protocol.replica import Load, ReplicaSpec
 from octavo_core.protocol.request import End, Request, Update
 from octavo_core.protocol.step_stats import Record
+from octavo_core.protocol.updates import UpdateBatch
 
 CHUNK_BYTES = 1 << 20
 
@@ -38,9 +40,10 @@ _submission = Converter(
     Request, pb.Submission, elsewhere=_PER_CHOICE, envelope=("replica_id", "choices", "features")
 )
 
-# These fields of `Update` travel in parallel lists, and the rest only if one is off its default.
-_IN_LISTS = ("request_id", "offset", "token_ids")
-_detail = Converter(Update, pb.UpdateDetail, elsewhere=_IN_LISTS)
+# These fields of `Update` travel in columns, and the rest only if one is off its default.
+_IN_COLUMNS = ("request_id", "offset", "token_ids", "drafted")
+_detail = Converter(Update, pb.UpdateDetail, elsewhere=_IN_COLUMNS)
+_updates = Converter(UpdateBatch, pb.Updates, elsewhere=["details"], envelope=["details"])
 
 
 class UnreadableUpdate(Update):
@@ -70,31 +73,34 @@ def decode_submission(message: pb.Submission) -> list[Request]:
     return [_choice.decode(choice, **shared) for choice in message.choices]
 
 
-def encode_updates(updates: Sequence[Update]) -> pb.Updates:
-    return pb.Updates(
-        request_ids=[update.request_id for update in updates],
-        offsets=[update.offset for update in updates],
-        counts=[len(update.token_ids) for update in updates],
-        token_ids=[token for update in updates for token in update.token_ids],
-        details={index: _detail.encode(updates[index]) for index in _detail.find_set(updates)},
-    )
+def encode_updates(batch: UpdateBatch) -> pb.Updates:
+    details = {entry: _detail.encode(update) for entry, update in batch.details.items()}
+    return _updates.encode(batch, details=details or None)
 
 
-def decode_updates(message: pb.Updates) -> list[Update]:
+def decode_updates(message: pb.Updates) -> UpdateBatch:
     """One that cannot be decoded comes out as an `UnreadableUpdate`, and harms no other."""
-    updates, tokens, start = [], message.token_ids[:], 0
-    heads = zip(message.request_ids[:], message.offsets[:], message.counts[:], strict=True)
-    for request_id, offset, count in heads:
-        updates.append(Update(request_id, offset, tokens[start : start + count]))
-        start += count
-    for index, detail in message.details.items():
-        updates[index] = _with_details(updates[index], detail)
-    return updates
+    batch = _updates.decode(message)
+    counts = batch.counts.tolist()
+    lengths = len(batch.request_ids), len(batch.offsets), len(batch.drafted), len(batch.token_ids)
+    if lengths != (len(counts), len(counts), len(counts), sum(counts)):
+        raise ValueError("the columns of a message of updates differ in length")
+    if details := message.details:
+        starts = list(accumulate(counts, initial=0))
+        batch.details = {e: _with_details(batch, e, starts[e], details[e]) for e in details}
+    return batch
 
 
-def _with_details(update: Update, detail: pb.UpdateDetail) -> Update:
+def _with_details(batch: UpdateBatch, entry: int, start: int, detail: pb.UpdateDetail) -> Update:
+    request_id, offset = batch.request_ids.item(entry), batch.offsets.item(entry)
     try:
-        return Update(update.request_id, update.offset, update.token_ids, **_detail.read(detail))
+        return _detail.decode(
+            detail,
+            request_id=request_id,
+            offset=offset,
+            token_ids=batch.token_ids[start : start + batch.counts.item(entry)].tolist(),
+            drafted=batch.drafted.item(entry),
+        )
     except ValueError as error:
         reason = f"its scheduler sent an update that this router cannot read: {error}"
-        return UnreadableUpdate(update.request_id, update.offset, end=End.FAILED, error=reason)
+        return UnreadableUpdate(request_id, offset, end=End.FAILED, error=reason)

@@ -75,7 +75,6 @@ class _Source(NamedTuple):
 
     encoded: str  # a keyword argument of the message
     decoded: str  # a keyword argument of the dataclass
-    is_set: str  # a condition
 
 
 class Converter(Generic[T, M]):
@@ -105,16 +104,12 @@ class Converter(Generic[T, M]):
         sources = [_source(each, hints[each.name], descriptors[each.name], scope) for each in own]
         encoded = ", ".join(source.encoded for source in sources)
         decoded = ", ".join(source.decoded for source in sources)
-        is_set = " or ".join(source.is_set for source in sources)
         self.encode: Callable[Concatenate[T, ...], M]
         self.encode = eval(f"lambda value, **envelope: Message({encoded}, **envelope)", scope)
         self.decode: Callable[Concatenate[M, ...], T]
         self.decode = eval(f"lambda message, **elsewhere: Value({decoded}, **elsewhere)", scope)
         # The decoded fields by name, to pass on as another converter's `elsewhere`.
         self.read: Callable[[M], dict[str, Any]] = eval(f"lambda message: dict({decoded})", scope)
-        # The positions of the values that have any of these fields off its default.
-        self.find_set: Callable[[Sequence[T]], list[int]]
-        self.find_set = eval(f"lambda all: [i for i, value in enumerate(all) if {is_set}]", scope)
 
 
 def _fields(cls: Any) -> tuple[Field[Any], ...]:
@@ -131,11 +126,8 @@ def _source(field: Field[Any], hint: Any, descriptor: Descriptor, scope: dict[st
     if descriptor.has_presence and default is not MISSING:
         decoded = f"{decoded} if message.HasField({name!r}) else default_{name}"
     if default is None:
-        is_set = f"value.{name} is not None"
-        encoded = f"{encoded} if {is_set} else None"
-    else:
-        is_set = f"value.{name} != default_{name}" if default else f"value.{name}"
-    return _Source(f"{name}={encoded}", f"{name}={decoded}", is_set)
+        encoded = f"{encoded} if value.{name} is not None else None"
+    return _Source(f"{name}={encoded}", f"{name}={decoded}")
 
 
 def _field(field: Field[Any], hint: Any, descriptor: Descriptor) -> _Conversion:

@@ -11,6 +11,7 @@ from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
 from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
 from octavo_core.protocol.request import Update
+from octavo_core.protocol.updates import UpdateBatch
 from octavo_core.runtime import rpc
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import DialSettings, ServiceSettings
@@ -79,16 +80,16 @@ class ScriptedScheduler(internal_pb2_grpc.SchedulerServicer):
         self.send_all([Update(request.id, offset, token_ids, end=end, error=error)])
 
     def send_all(self, updates):
-        self._outbox.put_nowait(pb.ToRouter(updates=codec.encode_updates(updates)))
+        self._outbox.put_nowait(pb.ToRouter(updates=codec.encode_updates(UpdateBatch.of(updates))))
 
     def send_unknown_end(self, request):
-        message = codec.encode_updates([Update(request.id, len(request.output))])
+        message = codec.encode_updates(UpdateBatch.of([Update(request.id, len(request.output))]))
         message.details[0].end = "paused"
         self._outbox.put_nowait(pb.ToRouter(updates=message))
 
     def send_uneven_lists(self):
         """A message in which no update can be told from the next, so it costs the stream."""
-        self._outbox.put_nowait(pb.ToRouter(updates=pb.Updates(request_ids=[1])))
+        self._outbox.put_nowait(pb.ToRouter(updates=pb.Updates(request_ids=bytes(8))))
 
     async def Connect(self, messages, context):
         self.connections += 1

@@ -58,6 +58,6 @@ async def test_a_plan_with_a_field_of_a_later_release_is_not_run(monkeypatch, ca
         router = scheduler.connect()
         scheduler.receive(router, [Submission(replica_id=replica.id, requests=[request])])
         await until(lambda: not router.placements)
-        updates = codec.decode_updates((await anext(router.messages())).updates)
+        updates = list(codec.decode_updates((await anext(router.messages())).updates))
     assert (updates[-1].end, engine.computed_tokens) == (End.LOST, 0)
     assert "fields that this worker does not know" in caplog.text

@@ -9,6 +9,7 @@ from octavo_core.protocol.plan import NewRequest, Plan, StepResult
 from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
 from octavo_core.protocol.request import End, Logprobs, Request, Sampling, Update
 from octavo_core.protocol.step_stats import Record
+from octavo_core.protocol.updates import UpdateBatch
 from tests.support.examples import example
 
 
@@ -111,7 +112,7 @@ def test_every_field_of_a_request_survives_the_wire():
 @pytest.mark.parametrize("name", [field.name for field in fields(Update)])
 def test_each_field_of_an_update_survives_when_it_is_the_only_one_set(name):
     update = replace(Update(1, 0, [7]), **{name: getattr(example(Update), name)})
-    [decoded] = codec.decode_updates(over_the_wire(codec.encode_updates([update])))
+    [decoded] = codec.decode_updates(over_the_wire(codec.encode_updates(UpdateBatch.of([update]))))
     np.testing.assert_equal(asdict(decoded), asdict(update))
 
 
@@ -128,7 +129,7 @@ def test_a_field_that_the_sender_does_not_know_takes_its_default_and_zero_stays_
 )
 def test_an_update_that_cannot_be_read_fails_its_request_alone(damage):
     updates = [Update(1, 0, [7]), Update(2, 3, [8]), Update(3, 0, [9], end=End.STOP)]
-    message = codec.encode_updates(updates)
+    message = codec.encode_updates(UpdateBatch.of(updates))
     message.details[1].MergeFrom(pb.UpdateDetail(**damage))
     before, broken, after = codec.decode_updates(over_the_wire(message))
     assert [before, after] == [updates[0], updates[2]]
@@ -151,15 +152,23 @@ def test_decoded_arrays_are_writable_and_native_as_torch_needs():
 
 def test_updates_survive_the_wire():
     updates = [
-        Update(2**64 - 1, 0, [], cached_tokens=0),
+        Update(2**48 - 1, 0, [], cached_tokens=0),
         Update(1, 5, [7]),
         Update(2, 0, [8], logprobs=TOP_TWO, prompt_logprobs=TOP_NONE),
         Update(3, 1, [], preempted=True),
         Update(4, 2, [9, 10], drafted=3, end=End.STOP),
         Update(5, 0, [], end=End.FAILED, error="why"),
     ]
-    decoded = codec.decode_updates(over_the_wire(codec.encode_updates(updates)))
+    decoded = codec.decode_updates(over_the_wire(codec.encode_updates(UpdateBatch.of(updates))))
     np.testing.assert_equal(list(map(asdict, decoded)), list(map(asdict, updates)))
+
+
+@pytest.mark.parametrize("column", ["request_ids", "offsets", "counts", "drafted", "token_ids"])
+def test_columns_of_unequal_length_are_refused(column):
+    message = codec.encode_updates(UpdateBatch.of([Update(1, 0, [7])]))
+    message.ClearField(column)
+    with pytest.raises(ValueError, match="differ in length"):
+        codec.decode_updates(message)
 
 
 def test_the_choices_of_a_prompt_carry_it_once():
