@@ -28,6 +28,7 @@ from octavo_core.protocol.request import Logprobs, Sampling
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE, EOS = 49152, 2
 FIRST_WORD = 1000  # lower ids include special tokens and lone bytes
+FAILURE = "the fake was told to fail"
 
 
 def script(text):
@@ -126,11 +127,11 @@ class TimedStep:
 
 
 class FakeEngine:
-    """A step takes step_seconds, plus token_seconds for each token in it.
+    """A step takes step_seconds, plus token_seconds for each token in it; a plan, all its steps.
 
     `accept(drafts)` says how many drafts are right. Without `check_kv`, slots are not tracked,
     which makes a step cheap. A prompt with `crash_on` in it kills the process; one with `fail_on`
-    fails alone.
+    fails alone. With `fail_after_stop`, so does the step after a stop token, as under a grammar.
     """
 
     def __init__(
@@ -144,12 +145,14 @@ class FakeEngine:
         accept=lambda drafts: drafts // 2,
         crash_on=None,
         fail_on=None,
+        fail_after_stop=False,
     ):
         self.spec, self.tokenizer_bundle = spec, bundle
         self.computed_tokens = 0
         self._times = step_seconds, token_seconds
         self._check_kv, self._accept = check_kv, accept
         self._crash_on, self._fail_on = crash_on, fail_on
+        self._fail_after_stop = fail_after_stop
         self.rows, self._slots = {}, {}
         self._busy_until = time.monotonic()
 
@@ -158,17 +161,14 @@ class FakeEngine:
         assert spent or len(plan.released_rows)
         assert spent <= self.spec.max_num_batched_tokens
         assert len(set(plan.rows.tolist())) == len(plan.rows)
+        assert plan.steps == 1 or (spent == len(plan.rows) and self.spec.pp_size == 1)
         self._apply(plan)
         rows = [self.rows[row] for row in plan.rows.tolist()]
-        entries = list(zip(rows, plan.counts.tolist(), plan.drafts.tolist(), strict=True))
         starts = [row.computed for row in rows]
-        sampled = [self._compute(*entry) for entry in entries]
-        # As in a real layer, the whole batch writes its KV before any of it attends.
-        if self._check_kv:
-            for row, start in zip(rows, starts, strict=True):
-                self._check_reads(row, start)
-        self.computed_tokens += spent
-        now, seconds = time.monotonic(), spent and self._times[0] + self._times[1] * spent
+        sampled, errors = self._run_steps(plan, rows)
+        self.computed_tokens += spent * plan.steps
+        now = time.monotonic()
+        seconds = plan.steps * (spent and self._times[0] + self._times[1] * spent)
         idle = max(0.0, now - self._busy_until)
         self._busy_until += idle + seconds
         result = StepResult(
@@ -187,15 +187,34 @@ class FakeEngine:
                 if row.sampling.prompt_logprobs is not None
                 and (predicted := row.tokens[start + 1 : min(row.computed + 1, row.prompt_len)])
             },
-            errors={
-                i: "the fake was told to fail"
-                for i, row in enumerate(rows)
-                if self._fail_on is not None and self._fail_on in row.tokens[: row.prompt_len]
-            },
+            errors=errors,
             device_seconds=seconds,
             idle_seconds=idle,
         )
         return TimedStep(result, self._busy_until)
+
+    def _run_steps(self, plan, rows):
+        """Each entry's tokens, and the errors by entry."""
+        entries = list(zip(rows, plan.counts.tolist(), plan.drafts.tolist(), strict=True))
+        sampled, errors = [[] for _ in rows], {}
+        for _ in range(plan.steps):
+            if self._fail_on is not None or self._fail_after_stop:
+                errors |= {i: FAILURE for i, row in enumerate(rows) if self._fails(row)}
+            starts = [row.computed for row in rows]
+            for i, entry in enumerate(entries):
+                tokens = self._compute(*entry)
+                assert tokens or plan.steps == 1, "a plan of several steps holds a prompt"
+                if plan.steps == 1 or i not in errors:
+                    sampled[i] += tokens
+            # As in a real layer, the whole batch writes its KV before any of it attends.
+            if self._check_kv:
+                for row, start in zip(rows, starts, strict=True):
+                    self._check_reads(row, start)
+        return sampled, errors
+
+    def _fails(self, row):
+        stopped = len(row.tokens) > row.prompt_len and row.tokens[-1] in row.sampling.stop_ids
+        return self._fail_on in row.tokens[: row.prompt_len] or (self._fail_after_stop and stopped)
 
     def check(self):
         pass
