@@ -141,5 +141,8 @@ async def test_the_backlog_of_a_router_goes_out_in_order_in_bounded_messages():
     for offset in range(MOST_UPDATES + 5):
         router.send_update(Update(1, offset, [7]))
     router.close()
-    offsets = [codec.decode_updates(message.updates).offsets.tolist() async for message in router.messages()]
+    offsets = [
+        codec.decode_updates(message.updates).offsets.tolist()
+        async for message in router.messages()
+    ]
     assert offsets == [list(range(MOST_UPDATES)), list(range(MOST_UPDATES, MOST_UPDATES + 5))]
