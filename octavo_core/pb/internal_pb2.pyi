@@ -329,7 +329,7 @@ class Load(_message.Message):
     def __init__(self, replica_id: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., free_blocks: _Optional[int] = ..., draining: _Optional[bool] = ...) -> None: ...
 
 class Updates(_message.Message):
-    __slots__ = ("request_ids", "offsets", "counts", "token_ids", "details")
+    __slots__ = ("request_ids", "offsets", "counts", "token_ids", "details", "drafted")
     class DetailsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -342,30 +342,30 @@ class Updates(_message.Message):
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     DETAILS_FIELD_NUMBER: _ClassVar[int]
-    request_ids: _containers.RepeatedScalarFieldContainer[int]
-    offsets: _containers.RepeatedScalarFieldContainer[int]
-    counts: _containers.RepeatedScalarFieldContainer[int]
-    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    DRAFTED_FIELD_NUMBER: _ClassVar[int]
+    request_ids: bytes
+    offsets: bytes
+    counts: bytes
+    token_ids: bytes
     details: _containers.MessageMap[int, UpdateDetail]
-    def __init__(self, request_ids: _Optional[_Iterable[int]] = ..., offsets: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Mapping[int, UpdateDetail]] = ...) -> None: ...
+    drafted: bytes
+    def __init__(self, request_ids: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., details: _Optional[_Mapping[int, UpdateDetail]] = ..., drafted: _Optional[bytes] = ...) -> None: ...
 
 class UpdateDetail(_message.Message):
-    __slots__ = ("logprobs", "prompt_logprobs", "cached_tokens", "preempted", "drafted", "end", "error")
+    __slots__ = ("logprobs", "prompt_logprobs", "cached_tokens", "preempted", "end", "error")
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTED_FIELD_NUMBER: _ClassVar[int]
-    DRAFTED_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     logprobs: Logprobs
     prompt_logprobs: Logprobs
     cached_tokens: int
     preempted: bool
-    drafted: int
     end: str
     error: str
-    def __init__(self, logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., prompt_logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., preempted: _Optional[bool] = ..., drafted: _Optional[int] = ..., end: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
+    def __init__(self, logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., prompt_logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., preempted: _Optional[bool] = ..., end: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
 
 class RecordQuery(_message.Message):
     __slots__ = ("seconds", "steps")
