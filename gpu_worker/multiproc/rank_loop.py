@@ -49,6 +49,9 @@ class RankLoop:
 
     def _launch(self, plan: Plan) -> None:
         group, self._started = self._group, time.time()
+        if group.pp_size == 1:
+            self._sampling.append(self._runner.launch(plan))
+            return
         launched = self._runner.forward(plan, self._receive if group.pp_rank > 0 else None)
         if group.pp_rank == group.pp_size - 1:
             self._sampling.append(self._runner.sample(launched))

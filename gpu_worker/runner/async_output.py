@@ -1,6 +1,6 @@
 """A step in flight, and how its copies become a `StepResult` once they have arrived."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -79,6 +79,36 @@ class AsyncOutput:
             device_seconds=self.timeline.device_seconds,
             draft_seconds=self.timeline.draft_seconds,
             idle_seconds=self.timeline.idle_seconds,
+        )
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class JoinedOutput:
+    """The steps of one plan. An entry's tokens end before the first step in which it broke."""
+
+    steps: list[AsyncOutput]
+
+    def done(self) -> bool:
+        return self.steps[-1].done()
+
+    def result(self) -> StepResult:
+        results = [step.result() for step in self.steps]
+        first, errors = results[0], {}
+        counts = np.full(len(first.counts), len(results), np.int32)
+        for step, result in reversed(list(enumerate(results))):
+            errors.update(result.errors)
+            counts[list(result.errors)] = step
+        token_ids = np.stack([result.token_ids for result in results], axis=1)
+        return replace(
+            first,
+            counts=counts,
+            token_ids=token_ids[np.arange(len(results)) < counts[:, None]],
+            logprobs={
+                entry: Logprobs.join([each.logprobs[entry] for each in results]).head(counts[entry])
+                for entry in first.logprobs
+            },
+            errors=errors,
+            device_seconds=self.steps[-1].timeline.end.seconds_since(self.steps[0].timeline.start),
         )
 
 

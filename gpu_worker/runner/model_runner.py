@@ -18,6 +18,7 @@ from torch import Tensor
 from gpu_worker.batch.layout import ragged
 from gpu_worker.batch.request_table import RequestTable, RowState
 from gpu_worker.batch.step_inputs import StepInputs
+from gpu_worker.engine import LaunchedStep
 from gpu_worker.forward.cuda_graph import GraphCapture
 from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.kernels.native.ops import NativeOps
@@ -25,7 +26,7 @@ from gpu_worker.models.model import ForwardOutput
 from gpu_worker.platform.copies import Array, Event, to_device, to_host
 from gpu_worker.platform.device import make_current
 from gpu_worker.platform.openmp import serial_pytorch
-from gpu_worker.runner.async_output import AsyncOutput, Timeline
+from gpu_worker.runner.async_output import AsyncOutput, JoinedOutput, Timeline
 from gpu_worker.sampling.grammar_bitmask import GrammarCompiler, GrammarMasks, NewestTokens
 from gpu_worker.sampling.logprobs import LogprobsReporter
 from gpu_worker.sampling.sampler import Sampler
@@ -82,8 +83,15 @@ class ModelRunner:
             self._row_states += [self._masks, self._logprobs]
         self._last_end = Event(request_table.device)
 
-    def launch(self, plan: Plan) -> AsyncOutput:
-        return self.sample(self.forward(plan))
+    def launch(self, plan: Plan) -> LaunchedStep:
+        outputs = [self.sample(self.forward(plan))]
+        if plan.steps == 1:
+            return outputs[0]
+        none = plan.rows[:0]
+        blocks = dict.fromkeys(("block_groups", "block_rows", "block_columns", "block_ids"), none)
+        again = replace(plan, released_rows=none, new_requests=(), **blocks)  # type: ignore[arg-type]
+        outputs += [self.sample(self.forward(again)) for _ in range(plan.steps - 1)]
+        return JoinedOutput(outputs)
 
     @torch.inference_mode()
     def forward(self, plan: Plan, receive: Receive | None = None) -> ForwardPass:
