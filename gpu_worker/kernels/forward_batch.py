@@ -29,7 +29,8 @@ class ForwardBatch:
     decode_tokens: int  # the tokens of those requests
     max_decode_len: int  # the most that one of them has: 1 without drafts
     prefill_lens: tuple[int, ...]  # the tokens of each request after them
-    max_context: int  # an upper bound on context_lens
+    max_context: int  # an upper bound on seq_lens
+    prefill_contexts: tuple[int, ...] = ()  # the same for each prompt chunk alone, if known
     # A graph with prompt chunks serves any lengths, so there the host knows only upper bounds:
     # of `prefill_lens`, just their number and their sum. Only `TritonOps` takes such a batch.
     bounds_only: bool = False

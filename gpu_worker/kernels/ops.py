@@ -5,7 +5,7 @@ lines what each one computes, and every backend is checked against that.
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -88,6 +88,19 @@ class Linear(Protocol):
         """[tokens, inputs] -> [tokens, outputs], in a new tensor of the weight's dtype."""
 
 
+@runtime_checkable
+class FusedLinear(Linear, Protocol):
+    """A `Linear` that can take its neighbours into its own kernel. None has to."""
+
+    def fuses(self, tokens: int, gated: bool) -> bool:
+        """Whether `after_norm` takes this many tokens. It does where it is the faster way."""
+
+    def after_norm(
+        self, x: Tensor, norm_weight: Tensor, eps: float, residual: Tensor | None, gated: bool
+    ) -> tuple[Tensor, Tensor]:
+        """`rms_norm`, the product, and if `gated` then `silu_and_mul`. Also `x + residual`."""
+
+
 class Experts(Protocol):
     """The gated MLPs of one mixture-of-experts layer that live on this rank."""
 
@@ -103,7 +116,7 @@ class Ops(Protocol):
     """On a GPU no operation waits for the device, so all can be captured in a CUDA graph.
 
     Kernels compile on first use, and never again for another size. To compile them all, run the
-    model on one decoding token and on the longest prompt chunk, and sample with both flags set.
+    model on one token, on two and on the longest prompt chunk, and sample with both flags set.
     """
 
     name: str  # for logs

@@ -41,6 +41,20 @@ def silu_and_mul(gate_up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+def linear_after_norm(
+    x: Tensor,
+    norm_weight: Tensor,
+    eps: float,
+    residual: Tensor | None,
+    gated: bool,
+    weight: Tensor,
+    bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    normed, total = rms_norm(x, norm_weight, eps, residual)
+    product = linear(normed, weight, bias)
+    return silu_and_mul(product) if gated else product, total
+
+
 def rope_and_store(
     qkv: Tensor, cos_sin: Tensor, cache: KVCache, batch: ForwardBatch, norm: HeadNorm | None = None
 ) -> Tensor:

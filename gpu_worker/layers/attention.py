@@ -9,6 +9,7 @@ from gpu_worker.kernels.ops import AttentionSpec, HeadNorm, KVCache
 from gpu_worker.kv_cache.spec import KVCacheSpec
 from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.layers.linear import ColumnParallelLinear, RowParallelLinear
+from gpu_worker.layers.norm import NormedInput
 from gpu_worker.quantization.method import Projection
 
 
@@ -35,8 +36,8 @@ class Attention:
         self.spec = AttentionSpec(config.attention_scale, layer.window)
         self.ops, self.cos_sin = build.ops, build.cos_sin
 
-    def __call__(self, x: Tensor, cache: KVCache, batch: ForwardBatch) -> Tensor:
-        qkv = self.qkv_proj(x, batch)
+    def __call__(self, x: NormedInput, cache: KVCache, batch: ForwardBatch) -> Tensor:
+        qkv = self.qkv_proj.after_norm(x, batch)
         queries = self.ops.rope_and_store(qkv, self.cos_sin, cache, batch, self.norm)
         attended = self.ops.attention(queries, cache, batch, self.spec)
         return self.o_proj(attended.flatten(1), batch)

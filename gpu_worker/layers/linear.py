@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.ops import FusedLinear
 from gpu_worker.layers.builder import LayerBuilder
+from gpu_worker.layers.norm import NormedInput
 from gpu_worker.quantization.method import LinearSpec, Projection
 
 
@@ -37,6 +39,16 @@ class ColumnParallelLinear(LinearLayer):
                 name=name, parts=tuple(parts), inputs=width, columns=range(width), bias=bias
             ),
         )
+        # A quantised or adapted product that is only a `Linear` gets its neighbours run apart.
+        self._fused = self._product if isinstance(self._product, FusedLinear) else None
+        self._ops = build.ops
+
+    def after_norm(self, x: NormedInput, batch: ForwardBatch, gated: bool = False) -> Tensor:
+        """If `gated`, its two parts are a gate and an up, and the result is silu(gate) * up."""
+        if self._fused and x.fuses_into(self._fused, gated):
+            return x.through(self._fused, gated)
+        product = self(x.tensor(), batch)
+        return self._ops.silu_and_mul(product) if gated else product
 
 
 class RowParallelLinear(LinearLayer):

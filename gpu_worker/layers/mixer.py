@@ -11,14 +11,15 @@ from gpu_worker.kernels.ops import KVCache
 from gpu_worker.kv_cache.spec import KVCacheSpec
 from gpu_worker.layers.attention import Attention
 from gpu_worker.layers.builder import LayerBuilder
+from gpu_worker.layers.norm import NormedInput
 
 
 class Mixer(Protocol):
-    """It knows nothing of the norms around it, nor of the MLP that follows."""
+    """It hands `x` to its first product or reads `x.tensor()`, and knows nothing of the MLP."""
 
     cache_spec: KVCacheSpec
 
-    def __call__(self, x: Tensor, cache: KVCache, batch: ForwardBatch) -> Tensor:
+    def __call__(self, x: NormedInput, cache: KVCache, batch: ForwardBatch) -> Tensor:
         """[tokens, hidden] to the same, summed over the ranks. `batch` is its cache group's."""
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.layers.linear import ColumnParallelLinear, RowParallelLinear
+from gpu_worker.layers.norm import NormedInput
 from gpu_worker.quantization.method import Projection
 
 
@@ -15,7 +16,6 @@ class MLP:
         parts = [Projection(f"{name}.{part}", size, shard) for part in ("gate_proj", "up_proj")]
         self.gate_up_proj = ColumnParallelLinear(build, f"{name}.gate_up_proj", parts, bias)
         self.down_proj = RowParallelLinear(build, f"{name}.down_proj", size, shard, bias)
-        self.ops = build.ops
 
-    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        return self.down_proj(self.ops.silu_and_mul(self.gate_up_proj(x, batch)), batch)
+    def __call__(self, x: NormedInput, batch: ForwardBatch) -> Tensor:
+        return self.down_proj(self.gate_up_proj.after_norm(x, batch, gated=True), batch)

@@ -11,6 +11,7 @@ from gpu_worker.checkpoint.config import MoEConfig
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.layers.linear import ColumnParallelLinear
+from gpu_worker.layers.norm import NormedInput
 from gpu_worker.quantization.method import ExpertsSpec, Projection
 
 
@@ -30,7 +31,8 @@ class MoE:
         self.router = ColumnParallelLinear(build, scores.name, [scores], bias=False)
         self.config, self.ops, self.group = moe, build.ops, build.group
 
-    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        scores = self.router(x, batch)  # [tokens, experts]
+    def __call__(self, x: NormedInput, batch: ForwardBatch) -> Tensor:
+        normed = x.tensor()
+        scores = self.router(normed, batch)  # [tokens, experts]
         ids, weights = self.ops.route(scores, self.config.top_k, self.config.renormalize)
-        return self.group.all_reduce(self.experts(x, ids, weights))
+        return self.group.all_reduce(self.experts(normed, ids, weights))

@@ -2,7 +2,8 @@
 
 Every activation is [tokens, hidden]. Only the mixers know where one request ends and the next
 begins. Adding a layer's output to the residual stream is left to the norm that follows it, which
-does both in one pass over memory. All arithmetic goes through `Ops`, so a backend can record it.
+does both in one pass over memory, or has the next product do both. All arithmetic goes through
+`Ops`, so a backend can record it.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from gpu_worker.layers.embedding import LMHead, VocabParallelEmbedding
 from gpu_worker.layers.mixer import MIXERS
 from gpu_worker.layers.mlp import MLP
 from gpu_worker.layers.moe import MoE
+from gpu_worker.layers.norm import NormedInput
 from gpu_worker.models.model import ForwardOutput
 from octavo_core.errors import StartupError
 
@@ -33,7 +35,7 @@ class DecoderLayer:
         self.mixer_norm = build.norm(f"{name}.input_layernorm")
         self.mixer = MIXERS[type(mixer)](build, f"{name}.{mixer.module}", mixer)
         self.mlp_norm = build.norm(f"{name}.post_attention_layernorm")
-        self.mlp: Callable[[Tensor, ForwardBatch], Tensor]
+        self.mlp: Callable[[NormedInput, ForwardBatch], Tensor]
         if config.experts and index in config.experts.layers:
             self.mlp = MoE(build, f"{name}.{config.experts.module}", config.experts)
         else:
@@ -45,10 +47,11 @@ class DecoderLayer:
         self, x: Tensor, residual: Tensor | None, cache: KVCache, batch: ForwardBatch
     ) -> tuple[Tensor, Tensor]:
         ops, eps, scale = self.ops, self.config.norm_eps, self.config.residual_scale
-        x, residual = ops.rms_norm(x, self.mixer_norm, eps, residual)
-        x = _scaled(ops, self.mixer(x, cache, batch.for_group(cache.group)), scale)
-        x, residual = ops.rms_norm(x, self.mlp_norm, eps, residual)
-        return _scaled(ops, self.mlp(x, batch), scale), residual
+        normed = NormedInput(ops, x, residual, self.mixer_norm, eps)
+        mixed = _scaled(ops, self.mixer(normed, cache, batch.for_group(cache.group)), scale)
+        normed = NormedInput(ops, mixed, normed.stream(), self.mlp_norm, eps)
+        del mixed  # a recording can give its memory to the MLP
+        return _scaled(ops, self.mlp(normed, batch), scale), normed.stream()
 
 
 class Decoder:

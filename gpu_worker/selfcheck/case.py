@@ -15,6 +15,8 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 # The type whose fraction a float32 product keeps, once the program has let PyTorch round it.
 _ROUNDED_TO = {"tf32": torch.float16, "bf16": torch.bfloat16}
 
+Result = Tensor | tuple[Tensor, ...]
+
 
 def tolerance_of(dtype: torch.dtype, device: torch.device) -> float:
     """`torch.set_float32_matmul_precision` holds for the process, and so for the references."""
@@ -25,14 +27,16 @@ def tolerance_of(dtype: torch.dtype, device: torch.device) -> float:
 @dataclass(frozen=True, slots=True, eq=False)
 class Case:
     name: str
-    run: Callable[[], Tensor]  # may be called again, to time it
-    expected: Tensor
+    run: Callable[[], Result]  # may be called again, to time it
+    expected: Result
     bytes_read: int = 0  # or operations, whichever bounds its speed
     operations: int = 0
 
 
-def worst_error(actual: Tensor, expected: Tensor) -> float:
+def worst_error(actual: Result, expected: Result) -> float:
     """The largest error of a row, relative to that row's length. NaN counts as infinite."""
+    if isinstance(actual, tuple) or isinstance(expected, tuple):
+        return max(worst_error(*pair) for pair in zip(actual, expected, strict=True))
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return math.inf
     actual, expected = (each.float().reshape(len(each), -1) for each in (actual, expected))
@@ -47,11 +51,13 @@ class Inputs:
         self.shapes = shapes
         self.device = device
         self.thorough = thorough  # more and larger cases than a start can afford
-        self._generator = torch.Generator().manual_seed(0)
+        # One token has kernels of its own, and the others fill some tiles and part of another.
+        self.token_counts = (1, 5, 16, 131, 512) if thorough else (1, 29)
+        self._generator = torch.Generator(device).manual_seed(0)
 
     def normal(self, *shape: int, std: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
-        values = torch.randn(shape, generator=self._generator).mul_(std)
-        return values.to(self.device, dtype or self.shapes.dtype)
+        values = torch.randn(shape, generator=self._generator, device=self.device).mul_(std)
+        return values.to(dtype or self.shapes.dtype)
 
     def weight(self, *shape: int) -> Tensor:
         """Values that a checkpoint could hold, of a size that keeps a product near 1."""
@@ -59,4 +65,4 @@ class Inputs:
         return stored.to(self.shapes.dtype)
 
     def shuffled(self, count: int) -> Tensor:
-        return torch.randperm(count, generator=self._generator).to(self.device)
+        return torch.randperm(count, generator=self._generator, device=self.device)

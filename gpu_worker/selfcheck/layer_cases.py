@@ -1,4 +1,4 @@
-"""Cases for every kernel but attention."""
+"""Cases for every kernel but the products and attention."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,35 +10,7 @@ from gpu_worker.kernels import reference
 from gpu_worker.kernels.ops import Ops, SamplingMetadata
 from gpu_worker.selfcheck.case import Case, Inputs
 
-# A large matrix repeats this many rows, and a layer this many experts. That keeps the twin quick,
-# and since no tile's size is a multiple of either, a misplaced tile still shows.
-DISTINCT_ROWS = 251
-DISTINCT_EXPERTS = 3
-
-
-def _token_counts(inputs: Inputs) -> tuple[int, ...]:
-    """One token has kernels of its own, and the others fill some tiles and part of another."""
-    return (1, 5, 16, 131, 512) if inputs.thorough else (1, 29)
-
-
-def linear_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
-    for shape in inputs.shapes.linears:
-        distinct = inputs.weight(DISTINCT_ROWS, shape.inputs)
-        rows = torch.arange(shape.outputs, device=inputs.device) % DISTINCT_ROWS
-        bias = inputs.normal(DISTINCT_ROWS) if shape.bias else None
-        product = ops.prepare_linear(
-            distinct[rows], None if bias is None else bias[rows], shape.wide
-        )
-        size = shape.outputs * shape.inputs
-        for tokens in _token_counts(inputs):
-            x = inputs.normal(tokens, shape.inputs)
-            expected = reference.linear(x, distinct, bias)[:, rows]
-            yield Case(
-                f"{shape.name}, {tokens} x {shape.inputs} x {shape.outputs}",
-                partial(product, x),
-                expected.float() if shape.wide else expected,
-                operations=2 * tokens * size,
-            )
+DISTINCT_EXPERTS = 3  # a layer repeats these, which keeps the twin quick
 
 
 def expert_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
@@ -54,7 +26,7 @@ def expert_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
         return experts(x, *ops.route(scores, moe.top_k, moe.renormalize))
 
     # A GPU has another tiling for when each expert gets many tokens.
-    for tokens in (*_token_counts(inputs), 17 * held // moe.top_k):
+    for tokens in (*inputs.token_counts, 17 * held // moe.top_k):
         x = inputs.normal(tokens, hidden)
         ranks = torch.stack([inputs.shuffled(moe.count) for _ in range(tokens)])
         scores = (ranks.clamp(max=200) * -0.25).to(x.dtype)  # the best ones never tie
@@ -87,7 +59,7 @@ def norm_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
     def norm(x: Tensor, residual: Tensor | None) -> Tensor:
         return torch.cat(ops.rms_norm(x, weight, 1e-5, residual))
 
-    for tokens in _token_counts(inputs):
+    for tokens in inputs.token_counts:
         x = inputs.normal(tokens, hidden)
         for name, residual in (("", None), (", with a residual", inputs.normal(tokens, hidden))):
             expected = torch.cat(reference.rms_norm(x, weight, 1e-5, residual))
@@ -97,7 +69,7 @@ def norm_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
 def activation_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
     if not (width := inputs.shapes.intermediate_size):
         return
-    for tokens in _token_counts(inputs):
+    for tokens in inputs.token_counts:
         x = inputs.normal(tokens, 2 * width, std=2)
         yield Case(f"{tokens} x {width}", partial(ops.silu_and_mul, x), reference.silu_and_mul(x))
 

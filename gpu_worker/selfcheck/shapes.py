@@ -17,6 +17,8 @@ class LinearShape:
     inputs: int
     bias: bool = False
     wide: bool = False
+    normed: bool = False  # it is offered the norm before it
+    gated: bool = False  # and the activation after it
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -63,15 +65,18 @@ def _with_layers(shapes: KernelShapes, config: DecoderConfig, group: Group) -> K
         return len(share(total, group.tp_size, group.tp_rank))
 
     hidden, inner, dim = config.hidden_size, shard(config.intermediate_size), config.head_dim
+    qkv = (shapes.heads + 2 * shapes.kv_heads) * dim
     linears = [
-        LinearShape("qkv", (shapes.heads + 2 * shapes.kv_heads) * dim, hidden, config.qkv_bias),
+        LinearShape("qkv", qkv, hidden, config.qkv_bias, normed=True),
         LinearShape("output", hidden, shapes.heads * dim, config.output_bias),
         LinearShape("head", -(-config.vocab_size // group.tp_size), hidden, wide=True),
     ]
     moe, held = config.experts, 0
     if moe is None or len(moe.layers) < config.layers:
-        linears.append(LinearShape("gate and up", 2 * inner, hidden, config.mlp_bias))
-        linears.append(LinearShape("down", hidden, inner, config.mlp_bias))
+        linears += [
+            LinearShape("gate and up", 2 * inner, hidden, config.mlp_bias, normed=True, gated=True),
+            LinearShape("down", hidden, inner, config.mlp_bias),
+        ]
     if moe:
         linears.append(LinearShape("router", moe.count, hidden))
         held = shard(moe.count) if group.expert_parallel else moe.count

@@ -17,6 +17,7 @@ from octavo_core.protocol.plan import Plan
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.protocol.request import Sampling
 
+_UNFUSED_TOKENS = 17  # with fewer, the products take in their norms and activations
 _GREEDY = Sampling(max_tokens=1)
 _RANDOM = replace(_GREEDY, temperature=1.0)
 _COSTLIEST = replace(
@@ -59,8 +60,8 @@ def _plans(spec: ReplicaSpec) -> Iterator[Plan]:
     yield dummy_plan(spec, _COSTLIEST, cached, counts=[1] * requests, drafts=drafts)
 
     # A draft model has kernels of its own for one row alone, and for catching up on a prompt.
-    if drafts:
-        yield dummy_plan(spec, _GREEDY, [min(SHORT_LAG + 1, longest - 2)], counts=[1], drafts=1)
+    for lag in (SHORT_LAG + 1, _UNFUSED_TOKENS) if drafts else ():
+        yield dummy_plan(spec, _GREEDY, [min(lag, longest - 2)], counts=[1], drafts=1)
 
     for sampling in (_RANDOM, _GREEDY):
         yield dummy_plan(spec, sampling, cached=[0], counts=[min(2, longest, budget)])

@@ -1,54 +1,87 @@
-# mypy: allow-untyped-decorators
-"""Matrix products on a GPU: cuBLAS, except for a single row.
+"""Matrix products on a GPU: which kernel takes how many tokens.
 
-One row leaves tensor cores nothing to do. All that counts is streaming the weights with enough
-programs to occupy every processor, and cuBLAS's tiles are too coarse for that on small layers.
+With a few tokens a product only streams its weights, and the norm before it and the activation
+after it each cost a launch that takes about as long. So one kernel of ours does all three. With
+many tokens arithmetic counts, every program would repeat the norm, and cuBLAS is hard to beat.
 """
 
+from functools import cache
+
+import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from gpu_worker.kernels.gpu.tiles import ceil_div, dense, power_of_two
+from gpu_worker.kernels.gpu.choices import Choice, Choices
+from gpu_worker.kernels.gpu.matmul import Norm, Tiling, multiply
+from gpu_worker.kernels.gpu.tiles import dense, power_of_two
 
-TILE_ELEMENTS = 4096  # 32 a thread, in four 16-byte loads
-MAX_TILE_INPUTS = 1024
+FUSED_TOKENS = (1, 16, 64, 256)  # each has a choice, for any batch of up to that many
+
+
+@cache
+def matvec_choice(outputs: int, inputs: int, dtype: torch.dtype) -> Choice[Tiling]:
+    """For one token and no neighbours. cuBLAS's tiles are too coarse for that on small layers."""
+    return Choice(f"product, 1 x {inputs} x {outputs}, {dtype}", _matvec_tilings(inputs))
+
+
+@cache
+def fused_choice(
+    tokens: int, outputs: int, inputs: int, dtype: torch.dtype, gated: bool
+) -> Choice[Tiling | None]:
+    """For one of `FUSED_TOKENS`. None leaves the product to cuBLAS, with its neighbours apart."""
+    parts = "norm, product and activation" if gated else "norm and product"
+    name, run = f"{parts}, {tokens} x {inputs} x {outputs}, {dtype}", 256 // dtype.itemsize
+    if tokens == 1:
+        return Choice(name, _matvec_tilings(inputs))
+    if tokens == 16:
+        return Choice(name, (Tiling(16, 32, run, 4, 4), Tiling(16, 64, run, 4, 4), None))
+    if tokens == 64:
+        return Choice(name, (None, Tiling(64, 32, run // 2, 4, 4), Tiling(64, 128, run // 2, 4, 3)))
+    return Choice(name, (None, Tiling(64, 128, run // 2, 4, 3)))
+
+
+def _matvec_tilings(inputs: int) -> tuple[Tiling, ...]:
+    def tiling(elements: int, most_inputs: int, warps: int) -> Tiling:
+        width = min(most_inputs, power_of_two(inputs))
+        return Tiling(1, elements // width, width, warps, 1)
+
+    # The first gives each thread 32 weights, in four 16-byte loads.
+    return tiling(4096, 1024, 4), tiling(2048, 1024, 4), tiling(8192, 2048, 8)
 
 
 class TritonLinear:
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+    """A `FusedLinear`. Without pipelining, which is the first step down, it fuses nothing."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, wide: bool, choices: Choices) -> None:
         self._weight = dense(weight)
         self._bias = bias
+        self._dtype = torch.float32 if wide else weight.dtype
+        self._choices = choices
 
     def __call__(self, x: Tensor, /) -> Tensor:
-        if x.shape[0] != 1:
-            return F.linear(x, self._weight, self._bias)
-        outputs, inputs = self._weight.shape
-        tile_inputs = min(MAX_TILE_INPUTS, power_of_two(inputs))
-        tile_outputs = TILE_ELEMENTS // tile_inputs
-        out = x.new_empty(1, outputs)
-        _matvec[(ceil_div(outputs, tile_outputs),)](
-            dense(x), self._weight, self._bias, out, outputs, inputs, tile_outputs, tile_inputs
-        )
-        return out
+        weight, bias = self._weight, self._bias
+        if x.shape[0] == 1:
+            tiling = self._choices[matvec_choice(*weight.shape, weight.dtype)]
+            return multiply(dense(x), weight, bias, self._dtype, tiling)
+        if self._dtype != weight.dtype and bias is None and x.is_cuda and self._choices.pipelined:
+            return torch.mm(x, weight.T, out_dtype=self._dtype)  # cuBLAS widens as it writes
+        return F.linear(x, weight, bias).to(self._dtype)
 
+    def fuses(self, tokens: int, gated: bool) -> bool:
+        return self._fused_tiling(tokens, gated) is not None
 
-@triton.jit
-def _matvec(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr,
-) -> None:  # fmt: skip
-    rows = tl.program_id(0).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-    live = rows < OUTPUTS
-    # Threads keep their own sums, and meet only once, after the loop.
-    sums = tl.zeros((TILE_OUTPUTS, TILE_INPUTS), tl.float32)
-    for first in range(0, INPUTS, TILE_INPUTS):
-        columns = first + tl.arange(0, TILE_INPUTS)[None, :]
-        inside = columns < INPUTS
-        tile = tl.load(weight + rows[:, None] * INPUTS + columns, live[:, None] & inside, 0.0)
-        sums += tile.to(tl.float32) * tl.load(x + columns, inside, 0.0).to(tl.float32)
-    result = tl.sum(sums, 1)
-    if bias is not None:
-        result += tl.load(bias + rows, live, 0.0).to(tl.float32)
-    tl.store(out + rows, result.to(out.dtype.element_ty), live)
+    def after_norm(
+        self, x: Tensor, norm_weight: Tensor, eps: float, residual: Tensor | None, gated: bool
+    ) -> tuple[Tensor, Tensor]:
+        if (tiling := self._fused_tiling(x.shape[0], gated)) is None:
+            raise ValueError(f"This product does not fuse {x.shape[0]} tokens")
+        x = dense(x)
+        total = x if residual is None else torch.empty_like(x)
+        norm = Norm(norm_weight, eps, None if residual is None else dense(residual), total)
+        return multiply(x, self._weight, self._bias, self._dtype, tiling, norm, gated), total
+
+    def _fused_tiling(self, tokens: int, gated: bool) -> Tiling | None:
+        if not (self._choices.pipelined and 0 < tokens <= FUSED_TOKENS[-1]):
+            return None
+        most = next(most for most in FUSED_TOKENS if tokens <= most)
+        return self._choices[fused_choice(most, *self._weight.shape, self._weight.dtype, gated)]

@@ -2,10 +2,11 @@
 
 from torch import Tensor
 
-from gpu_worker.kernels.common import CommonOps, widened
+from gpu_worker.kernels.common import CommonOps
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.gpu import layers, sampling
 from gpu_worker.kernels.gpu.attention import attention
+from gpu_worker.kernels.gpu.choices import Choices
 from gpu_worker.kernels.gpu.experts import TritonExperts
 from gpu_worker.kernels.gpu.linear import TritonLinear
 from gpu_worker.kernels.ops import AttentionSpec, Experts, KVCache, Linear
@@ -24,19 +25,19 @@ class TritonOps(CommonOps):
         Unless `pipelined`, loops do not load ahead, which is the compiler's most intricate work.
         """
         self.name = "Triton" if pipelined else "Triton without pipelining"
-        self._pipelined = pipelined
-        self._processors = processors
+        self.choices = Choices(processors, pipelined)
 
     def prepare_linear(
         self, weight: Tensor, bias: Tensor | None = None, wide: bool = False
     ) -> Linear:
-        product = TritonLinear(weight, bias)
-        return widened(product) if wide else product
+        return TritonLinear(weight, bias, wide, self.choices)
 
     def prepare_experts(self, gate_up: Tensor, down: Tensor, first_expert: int = 0) -> Experts:
-        return TritonExperts(gate_up, down, first_expert, self._pipelined)
+        return TritonExperts(gate_up, down, first_expert, self.choices.pipelined)
 
     def attention(
         self, queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
     ) -> Tensor:
-        return attention(queries, cache, batch, spec, self._processors, self._pipelined)
+        return attention(
+            queries, cache, batch, spec, self.choices.processors, self.choices.pipelined
+        )

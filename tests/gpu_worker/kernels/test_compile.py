@@ -52,7 +52,10 @@ class Model:
         OPS.rms_norm(x, weight, 1e-6)
         OPS.rms_norm(x, weight, 1e-6, x)
         OPS.silu_and_mul(self.empty(tokens, 2 * self.width))
-        OPS.prepare_linear(self.empty(self.hidden, self.hidden), weight)(x[-1:])
+        product = OPS.prepare_linear(self.empty(self.hidden, self.hidden), weight)
+        product(x[-1:])
+        if product.fuses(tokens, gated=True):
+            product.after_norm(x, weight, 1e-6, x if tokens % 3 else None, gated=True)
         gate_up = self.empty(16, 2 * self.width, self.hidden)
         experts = OPS.prepare_experts(gate_up, self.empty(16, self.hidden, self.width))
         experts(x, torch.empty(tokens, 8, dtype=torch.int64), torch.empty(tokens, 8))
@@ -62,7 +65,7 @@ class Model:
 
     def warm_up(self):
         """What `Ops` says compiles everything."""
-        for batch in (make_batch([(1, 1)]), make_batch(prefills=[(512, 512)])):
+        for batch in (make_batch([(1, 1)]), *(make_batch([], [(n, n)]) for n in (2, 512))):
             self.attend(batch)
             self.feed_forward(len(batch.slot_mapping))
         self.sample(make_metadata(1))
@@ -95,7 +98,7 @@ def test_every_kernel_compiles_and_fits(capability):
     compiled = compile_all(capability, Model().warm_up)
     assert {kernel.name for kernel in compiled} == launched_kernels()
     for kernel in compiled:
-        if kernel.name in ("_prefill", "_decode", "_multiply"):
+        if kernel.name in ("_prefill", "_decode", "_multiply", "_matmul"):
             assert "mma" in kernel.asm["ptx"], f"{kernel.name} uses no tensor cores"
             assert "cp.async" in kernel.asm["ptx"], f"{kernel.name} does not overlap its loads"
 

@@ -29,7 +29,7 @@ class FakeMixer:
         self.cache_spec = KVCacheSpec(1, 2, torch.float32)
 
     def __call__(self, x, cache, batch):
-        return x * self.gain
+        return x.tensor() * self.gain
 
 
 def test_a_layer_takes_the_mixer_that_its_config_names(tmp_path, monkeypatch):

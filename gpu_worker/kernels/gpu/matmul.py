@@ -1,0 +1,186 @@
+# mypy: allow-untyped-decorators
+"""Products of a few tokens, with the residual add and the norm before and the activation after.
+
+A program takes some tokens through a few rows of the weights. The norm divides a token by one
+number, so that division can wait until after the product, and one pass over the inputs gives both
+the product and the sum of squares. In a gated product, each gate's row is paired with its up's.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpu_worker.kernels.gpu.tiles import ceil_div
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    rows: int  # of the weights
+    inputs: int
+    warps: int
+    stages: int
+
+
+class Norm(NamedTuple):
+    weight: Tensor  # [inputs]
+    eps: float
+    residual: Tensor | None  # [tokens, inputs]
+    total: Tensor  # the same: receives x + residual, if there is a residual
+
+
+def multiply(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    tiling: Tiling,
+    norm: Norm | None = None,
+    gated: bool = False,
+) -> Tensor:
+    """All tensors are dense. Without a `norm` there is one token, and the tiling is for one."""
+    tokens, (rows, inputs) = x.shape[0], weight.shape
+    out = x.new_empty(tokens, rows // 2 if gated else rows, dtype=dtype)
+    norm_weight, eps, residual, total = norm or (None, None, None, None)
+    # A count says whether there is a residual, so that the first layer needs no kernel of its own.
+    added = 0 if residual is None else tokens
+    stream = (x, x if residual is None else residual, total, tokens, added, norm_weight, eps)
+    arguments = (*stream, weight, bias, out, rows, inputs, gated, tiling)
+    programs = ceil_div(rows, tiling.rows)
+    if tiling.tokens == 1:
+        _matvec[(programs,)](*arguments, num_warps=tiling.warps)
+    else:
+        _matmul[(programs, ceil_div(tokens, tiling.tokens))](
+            *arguments, num_warps=tiling.warps, num_stages=tiling.stages
+        )
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens", "added"])
+def _matvec(
+    x: tl.tensor, residual: tl.tensor, total: tl.tensor, tokens: tl.tensor, added: tl.tensor,
+    norm_weight: tl.tensor, eps: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    ROWS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """One token leaves tensor cores nothing to do."""
+    rows, live = _weight_rows(ROWS, GATED, TILE)
+    stream = (x, residual, tokens, added)
+    # Threads keep their own sums, and meet only once, after the loop.
+    sums = tl.full((TILE.rows, TILE.inputs), 0.0, tl.float32)
+    squares = tl.full((1, TILE.inputs), 0.0, tl.float32)
+    for first in range(0, INPUTS, TILE.inputs):
+        columns = first + tl.arange(0, TILE.inputs)[None, :]
+        inside = columns < INPUTS
+        tile = tl.load(weight + rows[:, None] * INPUTS + columns, live[:, None] & inside, 0.0)
+        if norm_weight is None:
+            values = tl.load(x + columns, inside, 0.0).to(tl.float32)
+        else:
+            values = _summed(stream, first, INPUTS, TILE)
+            squares += values * values
+            values *= tl.load(norm_weight + columns, inside, 0.0).to(tl.float32)
+        sums += tile.to(tl.float32) * values
+    result = tl.sum(sums, 1)[None, :]
+    if norm_weight is not None:
+        result *= _inverse_rms(squares, eps, INPUTS)
+        _store_total(stream, total, INPUTS, TILE)
+    _store_result(result, bias, out, tokens, ROWS, GATED, TILE)
+
+
+@triton.jit(do_not_specialize=["tokens", "added"])
+def _matmul(
+    x: tl.tensor, residual: tl.tensor, total: tl.tensor, tokens: tl.tensor, added: tl.tensor,
+    norm_weight: tl.tensor, eps: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    ROWS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    rows, live = _weight_rows(ROWS, GATED, TILE)
+    stream = (x, residual, tokens, added)
+    squares = tl.full((TILE.tokens, TILE.inputs), 0.0, tl.float32)
+    # Tensor cores take the inputs in the weights' type. Until they are divided they may lie outside
+    # the range of float16, so that type alone needs a pass for the squares first.
+    DIVIDES_FIRST: tl.constexpr = x.dtype.element_ty == tl.float16
+    if DIVIDES_FIRST:
+        for first in range(0, INPUTS, TILE.inputs):
+            values = _summed(stream, first, INPUTS, TILE)
+            squares += values * values
+        inverse = _inverse_rms(squares, eps, INPUTS)
+
+    result = tl.full((TILE.tokens, TILE.rows), 0.0, tl.float32)
+    for first in range(0, INPUTS, TILE.inputs):
+        columns = first + tl.arange(0, TILE.inputs)[None, :]
+        inside = columns < INPUTS
+        tile = tl.load(weight + rows[:, None] * INPUTS + columns, live[:, None] & inside, 0.0)
+        values = _summed(stream, first, INPUTS, TILE)
+        if DIVIDES_FIRST:
+            values *= inverse
+        else:
+            squares += values * values
+        values *= tl.load(norm_weight + columns, inside, 0.0).to(tl.float32)
+        result = tl.dot(values.to(tile.dtype), tl.trans(tile), result, input_precision="ieee")
+    if not DIVIDES_FIRST:
+        result *= _inverse_rms(squares, eps, INPUTS)
+    _store_total(stream, total, INPUTS, TILE)
+    _store_result(result, bias, out, tokens, ROWS, GATED, TILE)
+
+
+@triton.jit
+def _weight_rows(ROWS: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """This program's rows of the weights, and which of them exist."""
+    index = tl.program_id(0).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)
+    return index // 2 + index % 2 * (ROWS // 2) if GATED else index, index < ROWS
+
+
+@triton.jit
+def _input_tile(first: tl.tensor, INPUTS: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """Offsets into [tokens, inputs] from column `first`, their tokens, and which columns exist."""
+    token = tl.program_id(1) * TILE.tokens + tl.arange(0, TILE.tokens)[:, None]
+    columns = first + tl.arange(0, TILE.inputs)[None, :]
+    return token * INPUTS + columns, token, columns < INPUTS
+
+
+@triton.jit
+def _summed(
+    stream: tl.tuple, first: tl.tensor, INPUTS: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """A tile of x + residual in float32, rounded as it is stored."""
+    x, residual, tokens, added = stream
+    at, token, inside = _input_tile(first, INPUTS, TILE)
+    own = tl.load(x + at, inside & (token < tokens), 0.0)
+    earlier = tl.load(residual + at, inside & (token < added), 0.0)
+    return (own + earlier).to(tl.float32)
+
+
+@triton.jit
+def _inverse_rms(squares: tl.tensor, eps: tl.tensor, INPUTS: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / INPUTS + eps)
+
+
+@triton.jit
+def _store_total(
+    stream: tl.tuple, total: tl.tensor, INPUTS: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    """The first programs each store a tile of x + residual."""
+    added, step = stream[3], tl.num_programs(0) * TILE.inputs
+    for first in range(tl.program_id(0) * TILE.inputs, INPUTS, step):
+        at, token, inside = _input_tile(first, INPUTS, TILE)
+        summed = _summed(stream, first, INPUTS, TILE)
+        tl.store(total + at, summed.to(total.dtype.element_ty), inside & (token < added))
+
+
+@triton.jit
+def _store_result(
+    result: tl.tensor, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor, ROWS: tl.constexpr,
+    GATED: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    if bias is not None:
+        rows, live = _weight_rows(ROWS, GATED, TILE)
+        result += tl.load(bias + rows, live, 0.0).to(tl.float32)[None, :]
+    if GATED:
+        gate, up = tl.split(tl.reshape(result, (TILE.tokens, TILE.rows // 2, 2)))
+        result = gate * tl.sigmoid(gate) * up
+    outputs = ROWS // 2 if GATED else ROWS
+    token = tl.program_id(1) * TILE.tokens + tl.arange(0, TILE.tokens)[:, None]
+    columns = tl.program_id(0).to(tl.int64) * result.shape[1] + tl.arange(0, result.shape[1])
+    inside = (token < tokens) & (columns[None, :] < outputs)
+    tl.store(out + token * outputs + columns[None, :], result.to(out.dtype.element_ty), inside)
