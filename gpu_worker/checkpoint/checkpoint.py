@@ -1,25 +1,30 @@
 """Opens a model by name or folder, and learns all that can be known without loading it."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpu_worker.checkpoint.config import Json, ModelConfig
+from gpu_worker.checkpoint.config import Json, ModelConfig, read_json
 from gpu_worker.checkpoint.families import FAMILIES
 from gpu_worker.checkpoint.fingerprint import fingerprint
-from gpu_worker.checkpoint.hub import SMALL_FILES, fetch
+from gpu_worker.checkpoint.generation_config import eos_ids, sampling_defaults
+from gpu_worker.checkpoint.hub import fetch, fetch_tokenizer
+from gpu_worker.checkpoint.overrides import overridden
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+# ModelOpt, AutoGPTQ and AutoAWQ may say in a file of their own, and only there, what they did.
+QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    folder: Path  # it holds the tokenizer's files too, if there are any
+    folder: Path
+    tokenizer_folder: Path  # it may hold no tokenizer
+    raw_config: Json  # config.json, after --hf-overrides
     config: ModelConfig
     weight_files: tuple[Path, ...]  # none under --load-format dummy
     fingerprint: str  # of the config and the weights
@@ -29,89 +34,104 @@ class Checkpoint:
 
 def open_checkpoint(model: str, settings: WorkerSettings) -> Checkpoint:
     """Download what is missing. A model that cannot be served is refused before its weights are."""
-    folder = fetch(model, settings.revision, SMALL_FILES, progress=False)
-    if not (folder / "config.json").is_file():
-        raise StartupError(f"{model} has no config.json, so it is not in transformers' format.")
-    raw = _read_json(folder / "config.json")
-    config = _parse_config(model, folder, raw)
-    files = () if settings.load_format == "dummy" else _weight_files(model, folder)
-    generation_file = folder / "generation_config.json"
-    generation = _read_json(generation_file) if generation_file.is_file() else {}
+
+    def weight_names(folder: Path) -> list[str]:
+        _read_config(model, folder, settings)
+        return [] if settings.load_format == "dummy" else _weight_names(folder)
+
+    folder = fetch(model, settings.revision, weight_names, settings.download_dir)
+    files = tuple(folder / name for name in weight_names(folder))
+    for file in files:
+        if not file.is_file():
+            raise StartupError(
+                f"{model} has no {file.name}; only safetensors weights are read, and "
+                f"--load-format dummy runs without any."
+            )
+    raw, config = _read_config(model, folder, settings)
     return Checkpoint(
         folder=folder,
+        tokenizer_folder=_tokenizer_folder(model, folder, settings),
+        raw_config=raw,
         config=config,
         weight_files=files,
         fingerprint=fingerprint(raw, files),
-        eos_ids=_eos_ids(config.vocab_size, raw, raw.get("text_config") or {}, generation),
-        sampling_defaults=_sampling_defaults(generation),
+        eos_ids=eos_ids(folder, raw, config.vocab_size, settings),
+        sampling_defaults=sampling_defaults(folder, settings),
     )
 
 
-def _read_json(path: Path) -> Json:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartupError(f"{path} cannot be read as JSON ({error}).") from error
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} must hold a JSON object.")
-    return content
+def _tokenizer_folder(model: str, folder: Path, settings: WorkerSettings) -> Path:
+    if not settings.tokenizer and not settings.tokenizer_revision:
+        return folder
+    name = settings.tokenizer or model
+    revision = settings.tokenizer_revision or (settings.revision if name == model else None)
+    return fetch_tokenizer(name, revision, settings.download_dir)
 
 
-def _parse_config(model: str, folder: Path, raw: Json) -> ModelConfig:
-    if quantization := raw.get("quantization_config") or raw.get("quantization"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+def _read_config(model: str, folder: Path, settings: WorkerSettings) -> tuple[Json, ModelConfig]:
+    if not (folder / "config.json").is_file():
+        if (folder / "adapter_config.json").is_file():
+            raise StartupError(
+                f"{model} is a LoRA adapter, which is not supported; merge it into its base model "
+                f"with PEFT's merge_and_unload, and serve that."
+            )
         raise StartupError(
-            f"{model} is quantised{f' with {method}' if method else ''}, which is not supported; "
-            f"use its float32, bfloat16 or float16 original."
+            f"{model} has no config.json, so it is not in transformers' format; GGUF and other "
+            f"formats are not read."
         )
+    raw = overridden(read_json(folder / "config.json"), settings.hf_overrides or {})
+    try:
+        _refuse_quantized(model, folder, raw)
+        return raw, _parse_config(model, raw)
+    except (TypeError, AttributeError) as error:
+        raise StartupError(f"The config.json of {model} is malformed ({error}).") from error
+
+
+def _refuse_quantized(model: str, folder: Path, raw: Json) -> None:
+    parts = (raw, raw.get("text_config") or {})
+    claims = [("config.json", part.get(key)) for part in parts for key in QUANTIZATION_KEYS]
+    for name in QUANTIZATION_FILES:
+        if (folder / name).is_file():
+            content = read_json(folder / name)
+            claims.append((name, content.get("quantization", content)))
+    for name, claim in claims:
+        said = claim if isinstance(claim, dict) else {}
+        # With no algorithm, ModelOpt has only added scales for a KV cache of 8 bits.
+        if claim and said.get("quant_algo", True):
+            method = said.get("quant_method") or said.get("quant_algo")
+            raise StartupError(
+                f"{model} is quantised{f' with {method}' if method else ''}, says its {name}, and "
+                f"only float32, bfloat16 and float16 weights are supported."
+            )
+
+
+def _parse_config(model: str, raw: Json) -> ModelConfig:
     model_type = raw.get("model_type")
     if not isinstance(model_type, str):
         raise StartupError(f"The config.json of {model} names no model_type.")
-    try:
+    if any(part.get("is_causal") is False for part in (raw, raw.get("text_config") or {})):
+        raise StartupError(
+            f"{model} attends to later tokens too (is_causal is false), so it does not generate "
+            f"text token by token."
+        )
+    if model_type in FAMILIES:
         for architecture in raw.get("architectures") or ():
-            if model_type in FAMILIES and not architecture.endswith("ForCausalLM"):
+            if not architecture.endswith("ForCausalLM"):
                 raise StartupError(f"{model} is a {architecture}, which does not generate text.")
-        if model_type in FAMILIES:
-            return FAMILIES[model_type](raw)
-    except (TypeError, AttributeError) as error:
-        raise StartupError(f"The config.json of {model} is malformed ({error}).") from error
+        return FAMILIES[model_type](raw)
     # Imported late: transformers' model code takes seconds, which the native families are spared.
     from gpu_worker.checkpoint.transformers_config import describe
 
-    return describe(folder, raw)
+    return describe(raw)
 
 
-def _weight_files(model: str, folder: Path) -> tuple[Path, ...]:
-    names = [SINGLE_FILE]
-    if (folder / INDEX_FILE).is_file() and not (folder / SINGLE_FILE).is_file():
-        weight_map = _read_json(folder / INDEX_FILE).get("weight_map")
-        if not weight_map or not isinstance(weight_map, dict):
-            raise StartupError(f"{folder / INDEX_FILE} has no weight_map.")
-        names = sorted({str(name) for name in weight_map.values()})
+def _weight_names(folder: Path) -> list[str]:
+    if (folder / SINGLE_FILE).is_file() or not (folder / INDEX_FILE).is_file():
+        return [SINGLE_FILE]
+    weight_map = read_json(folder / INDEX_FILE).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict):
+        raise StartupError(f"{folder / INDEX_FILE} has no weight_map.")
+    names = sorted({str(name) for name in weight_map.values()})
     if any(Path(name).name != name for name in names):
         raise StartupError(f"{folder / INDEX_FILE} names a file outside its folder.")
-    if not all((folder / name).is_file() for name in names):
-        # A snapshot's folder is named for its commit, which holds even if the branch moves on.
-        fetch(model, folder.name, names, progress=True)
-    for name in names:
-        if not (folder / name).is_file():
-            raise StartupError(
-                f"{model} has no {name}; only safetensors weights are read, and "
-                f"--load-format dummy runs without any."
-            )
-    return tuple(folder / name for name in names)
-
-
-def _eos_ids(vocab_size: int, *configs: Json) -> tuple[int, ...]:
-    found: set[int] = set()
-    for config in configs:
-        ids = config.get("eos_token_id")
-        ids = ids if isinstance(ids, list) else [ids]
-        found.update(token for token in ids if type(token) is int and 0 <= token < vocab_size)
-    return tuple(sorted(found))
-
-
-def _sampling_defaults(generation: Json) -> dict[str, float]:
-    return {
-        key: generation[key] for key in SAMPLING_KEYS if type(generation.get(key)) in (int, float)
-    }
+    return names

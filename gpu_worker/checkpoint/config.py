@@ -1,7 +1,9 @@
 """A model's config.json, parsed into what the worker needs to know."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from octavo_core.errors import StartupError
@@ -95,6 +97,16 @@ class DecoderConfig(ModelConfig):
     @property
     def layers(self) -> int:
         return len(self.mixers)
+
+
+def read_json(path: Path) -> Json:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{path} cannot be read as JSON ({error}).") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object.")
+    return content
 
 
 def size(raw: Json, key: str, default: int | None = None) -> int:

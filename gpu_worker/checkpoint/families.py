@@ -56,14 +56,19 @@ def granite(raw: Json) -> DecoderConfig:
 
 
 def mixtral(raw: Json) -> DecoderConfig:
-    config = mistral({"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6, **raw})
-    experts = replace(_experts(raw), module="block_sparse_moe", names=("w1", "w3", "w2"))
-    return replace(config, experts=experts)
+    raw = {"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6, **raw}
+    config = mistral({**raw, "layer_types": None})  # which transformers does not read here
+    experts = _experts(
+        {**raw, "num_local_experts": raw.get("num_experts") or raw.get("num_local_experts")}
+    )
+    return replace(
+        config, experts=replace(experts, module="block_sparse_moe", names=("w1", "w3", "w2"))
+    )
 
 
 def qwen3_moe(raw: Json) -> DecoderConfig:
     raw = {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, **raw}
-    config = qwen3({"head_dim": None, **raw, "max_window_layers": 0})
+    config = qwen3({"head_dim": None, **raw, "max_window_layers": 0, "layer_types": None})
     every, dense = size(raw, "decoder_sparse_step", 1), raw.get("mlp_only_layers") or ()
     experts = replace(
         _experts({"num_local_experts": raw["num_experts"], **raw}),

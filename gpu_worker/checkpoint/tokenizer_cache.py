@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from gpu_worker.checkpoint.fingerprint import hash_file
-from gpu_worker.checkpoint.hub import SMALL_FILES
+from gpu_worker.checkpoint.hub import TOKENIZER_FILES
 from gpu_worker.platform.cache_folder import cache_folder
 from octavo_core.text import tokenizer
 from octavo_core.text.template import read_override
@@ -36,8 +36,7 @@ def cached_bundle(folder: Path, chat_template: str | None = None) -> bytes:
 
 def _key(folder: Path, chat_template: str | None) -> str:
     """A digest of all that the bundle depends on: the files, the libraries and our own code."""
-    patterns = (*SMALL_FILES, "additional_chat_templates/*")
-    files = sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+    files = sorted(path for each in TOKENIZER_FILES for path in folder.glob(each) if path.is_file())
     parts = (
         [(str(path.relative_to(folder)), hash_file(path)) for path in files],
         None if chat_template is None else read_override(chat_template),

@@ -1,10 +1,17 @@
 """Decides from its config whether a model outside the native families can be served."""
 
-from pathlib import Path
+from copy import deepcopy
 from typing import Any
 
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
+from gpu_worker.checkpoint import hub
 from gpu_worker.checkpoint.config import HeadShape, Json, ModelConfig, published_dtype
 from octavo_core.errors import StartupError
 
@@ -21,16 +28,28 @@ def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".:")
 
 
-def describe(folder: Path, raw: Json) -> ModelConfig:
+def parse(raw: Json) -> Any:
+    """transformers' own object for a config."""
     name = raw["model_type"]
     if name not in CONFIG_MAPPING:
         raise unsupported(
             name, "transformers does not know it, and a model's own code is never run"
         )
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return CONFIG_MAPPING[name].from_dict(deepcopy(dict(raw)))
     except Exception as error:  # its validators raise many kinds
         raise unsupported(name, f"transformers rejects its config ({first_line(error)})") from error
+
+
+def auto_class(config: Any) -> Any:
+    """Some multimodal models have no class for their text side alone."""
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
+
+
+@hub.offline()
+def describe(raw: Json) -> ModelConfig:
+    name, config = raw["model_type"], parse(raw)
     if reason := _obstacle(config):
         raise unsupported(name, reason)
     text = config.get_text_config()
@@ -59,9 +78,11 @@ def _head_shape(layer: Any) -> HeadShape:
 
 
 def _obstacle(config: Any) -> str | None:
-    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    kind, text = type(config), config.get_text_config()
+    mappings = (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    model_class = next((mapping[kind] for mapping in mappings if kind in mapping), None)
+    if config.is_encoder_decoder or model_class is None:
         return "it is not a decoder-only language model"
-    model_class, text = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config.get_text_config()
     saved_as = config.architectures or []
     generators = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
     if saved_as and model_class.__name__ not in saved_as and not saved_as[0].endswith(generators):
@@ -79,4 +100,8 @@ def _max_context(text: Any) -> int:
         # Past this length transformers switches frequencies for the whole batch, which would
         # change other requests and spoil every cached key.
         return int(rope["original_max_position_embeddings"])
-    return int(getattr(text, "max_position_embeddings", None) or UNSTATED_CONTEXT)
+    context = int(getattr(text, "max_position_embeddings", None) or UNSTATED_CONTEXT)
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        trained = rope.get("original_max_position_embeddings") or context
+        return max(context, int(trained * rope["factor"]))
+    return context

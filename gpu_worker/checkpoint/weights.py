@@ -4,6 +4,7 @@ A layer asks for each tensor by name and full shape, and keeps only its rank's s
 empty model waiting to be filled in, so no parameter can be left unloaded.
 """
 
+import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
@@ -17,6 +18,33 @@ from octavo_core.errors import StartupError
 
 Shape = tuple[int, ...]
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+# What a model computes for itself, and scales for a KV cache of 8 bits, which ours is not.
+_HARMLESS = re.compile(
+    r"(.*\.)?((original_)?inv_freq|(cos|sin)_cached|position_ids|masked_bias|_extra_state"
+    r"|(attn|attention)\.bias|(k|v|kv|q|prob)_scale)"
+)
+
+
+def is_harmless(name: str) -> bool:
+    """Whether a stored tensor that no layer asks for leaves the output as it is."""
+    return bool(_HARMLESS.fullmatch(name))
+
+
+def refuse_quantized(files: Sequence[Path]) -> None:
+    for file in files:
+        with safe_open(file, "pt") as stored:
+            for name in filter(lambda name: name.endswith("weight"), stored.keys()):
+                if (kind := stored.get_slice(name).get_dtype()) not in (
+                    "F64",
+                    "F32",
+                    "F16",
+                    "BF16",
+                ):
+                    raise _quantized(name, kind)
+
+
+def _quantized(name: str, kind: str) -> StartupError:
+    return StartupError(f"{name} is stored as {kind}, and quantised weights are not supported.")
 
 
 class Weights(ABC):
@@ -46,10 +74,7 @@ class Weights(ABC):
         """The same, straight into its place in a fused tensor."""
         stored = self.read_raw(name, shape, *parts)
         if stored.dtype not in FLOATS:
-            raise StartupError(
-                f"{name} is stored as {str(stored.dtype).removeprefix('torch.')}, and quantised "
-                f"weights are not supported."
-            )
+            raise _quantized(name, str(stored.dtype).removeprefix("torch."))
         out.copy_(stored)
 
     def read_raw(self, name: str, shape: Shape, *parts: range) -> Tensor:

@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+from transformers import AttentionInterface
 
+from gpu_worker.checkpoint import hub
 from gpu_worker.checkpoint.checkpoint import Checkpoint
-from gpu_worker.checkpoint.transformers_config import first_line, unsupported
+from gpu_worker.checkpoint.transformers_config import auto_class, first_line, parse, unsupported
+from gpu_worker.checkpoint.weights import is_harmless, refuse_quantized
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import AttentionSpec, KVCache, Ops
 from gpu_worker.kv_cache.pool import BlockLayout, KVPool
@@ -189,6 +191,7 @@ def _chunk(tokens: Tensor, start: int, stop: int) -> ForwardBatch:
     )
 
 
+@hub.offline()
 def load_transformers_backend(
     checkpoint: Checkpoint, ops: Ops, device: torch.device, dtype: torch.dtype
 ) -> TransformersBackend:
@@ -212,8 +215,11 @@ def load_transformers_backend(
 
 
 def _stored(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    model, report = AutoModelForCausalLM.from_pretrained(
+    refuse_quantized(checkpoint.weight_files)  # transformers would cast them, without their scales
+    config = parse(checkpoint.raw_config)
+    model, report = auto_class(config).from_pretrained(
         checkpoint.folder,
+        config=config,
         dtype=dtype,
         use_safetensors=True,
         output_loading_info=True,
@@ -221,11 +227,19 @@ def _stored(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     )
     if missing := report["missing_keys"]:  # which transformers has filled with random numbers
         raise StartupError(f"The checkpoint lacks {min(missing)}, which its config.json calls for.")
+    # A scale or a bias beside a weight changes what the weight means. Another head does not.
+    layers = {name.rpartition(".")[0] for name, _ in model.named_parameters()}
+    for name in sorted(report["unexpected_keys"]):
+        if name.rpartition(".")[0] in layers and not is_harmless(name):
+            raise StartupError(
+                f"The checkpoint holds {name}, which has no place in the {config.model_type} "
+                f"model that its config.json describes."
+            )
     return model
 
 
 def _dummy(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    config = parse(checkpoint.raw_config)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, **LOCAL_CODE)
+        return auto_class(config).from_config(config, dtype=dtype, **LOCAL_CODE)

@@ -1,7 +1,5 @@
 """Opens a draft model, and refuses one whose tokens mean something else."""
 
-from dataclasses import replace
-
 from gpu_worker.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from gpu_worker.checkpoint.tokenizer_cache import cached_bundle
 from octavo_core.errors import StartupError
@@ -11,7 +9,8 @@ from octavo_core.text.tokenizer import Tokenizer
 
 def open_draft(name: str, settings: WorkerSettings, tokenizer: Tokenizer | None) -> Checkpoint:
     """Vocabularies may differ in their padding. Without tokenizers there is nothing to compare."""
-    draft = open_checkpoint(name, replace(settings, revision=None))
+    shared = WorkerSettings(load_format=settings.load_format, download_dir=settings.download_dir)
+    draft = open_checkpoint(name, shared)
     bundle = cached_bundle(draft.folder)
     if tokenizer is not None and bundle:
         own = Tokenizer(bundle)

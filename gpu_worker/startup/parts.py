@@ -62,7 +62,7 @@ class RunnerParts:
         config = self.checkpoint.config
         self.context = kv_sizing.wanted_context(settings, config.max_context)
         self._name = settings.served_model_name or name
-        self._bundle = cached_bundle(self.checkpoint.folder, settings.chat_template)
+        self._bundle = cached_bundle(self.checkpoint.tokenizer_folder, settings.chat_template)
         self._tokenizer = Tokenizer(self._bundle) if self._bundle else None
         self._dtype = choose_dtype(settings, device, config.dtype)
         self._step_down = step_down

@@ -58,7 +58,7 @@ def resolve_sampling(
     """Apply the rules that depend on the model or the prompt to the result of `with_defaults`."""
     vocab_size = model_spec.vocab_size
     values = {name: getattr(params, name) for name in _FOR_THE_WORKER}
-    values["max_tokens"] = _max_tokens(params.max_tokens, model_spec, prompt_tokens)
+    values["max_tokens"] = _max_tokens(params, model_spec, prompt_tokens)
     checks.integer("min_tokens", params.min_tokens, 0, values["max_tokens"])
     for name in ("logprobs", "prompt_logprobs"):
         checks.integer(name, values[name] or 0, 0, vocab_size)
@@ -76,13 +76,14 @@ def resolve_sampling(
     return Sampling(**values, stop_ids=stop_ids, logit_bias=logit_bias)
 
 
-def _max_tokens(given: int | None, model_spec: ModelSpec, prompt_tokens: int) -> int:
-    remaining = model_spec.max_model_len - prompt_tokens
+def _max_tokens(params: SamplingParams, model_spec: ModelSpec, prompt_tokens: int) -> int:
+    given, remaining = params.max_tokens, model_spec.max_model_len - prompt_tokens
     context = f"the model's context of {model_spec.max_model_len} tokens (--max-model-len)"
     if remaining < 1:
         raise ContextTooLong("prompt", f"its {prompt_tokens} tokens leave no room in {context}")
     if given is None:
-        return remaining
+        default = int(model_spec.sampling_defaults.get("max_tokens", remaining))
+        return min(max(default, params.min_tokens or 0), remaining)
     if given > remaining:
         total = f"{prompt_tokens} prompt tokens and {given} more make {prompt_tokens + given}"
         raise ContextTooLong("max_tokens", f"{total}, past {context}")

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
+from gpu_worker.checkpoint.hub import fetch_tokenizer
 from tests.support.checkpoints import greedy, reference_model, write_checkpoint
 from tests.support.fake_engine import MODEL, VOCAB_SIZE
 
@@ -21,7 +21,7 @@ class Tiny(NamedTuple):
 
 
 def write_tiny(folder):
-    files = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"])
+    files = fetch_tokenizer(MODEL)
     write_checkpoint(folder, tokenizer=files, vocab_size=VOCAB_SIZE)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     answer = greedy(reference_model(folder), tokenizer.encode(PROMPT), NEW_TOKENS)

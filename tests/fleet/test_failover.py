@@ -3,11 +3,10 @@
 import asyncio
 import re
 import signal
-from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 
+from gpu_worker.checkpoint.hub import fetch_tokenizer
 from octavo import SamplingParams
 from tests.fleet.traffic import Streams, connect, expect_replicas
 from tests.support.checkpoints import write_checkpoint
@@ -44,7 +43,7 @@ class Fleet:
     """Two schedulers, a worker on each, and a router. Tests leave it intact."""
 
     def __init__(self, cluster):
-        tokenizer = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"]))
+        tokenizer = fetch_tokenizer(MODEL)
         sizes = {"hidden_size": 24, "num_hidden_layers": 2, "vocab_size": VOCAB_SIZE}
         model = write_checkpoint(cluster.folder / "model", tokenizer=tokenizer, **sizes)
         self.schedulers = [cluster.scheduler() for _ in range(2)]

@@ -1,8 +1,6 @@
-from pathlib import Path
-
 import pytest
-from huggingface_hub import snapshot_download
 
+from gpu_worker.checkpoint.hub import fetch_tokenizer
 from tests.support.checkpoints import reference_model, write_checkpoint
 from tests.support.driving import load
 from tests.support.fake_engine import MODEL
@@ -28,6 +26,6 @@ def tiny_runner(tiny_folder):
 @pytest.fixture(scope="session")
 def worded_folder(tmp_path_factory):
     """A random Llama with SmolLM2's tokenizer, and a vocabulary padded to an odd size."""
-    tokenizer = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"]))
+    tokenizer = fetch_tokenizer(MODEL)
     sizes = {"vocab_size": 49_155, "hidden_size": 24, "num_hidden_layers": 1}
     return write_checkpoint(tmp_path_factory.mktemp("worded"), tokenizer=tokenizer, **sizes)

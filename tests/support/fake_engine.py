@@ -17,7 +17,6 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
-from pathlib import Path
 
 import numpy as np
 
@@ -60,11 +59,10 @@ def expected_output(prompt, sampling, vocab_size=VOCAB_SIZE):
 
 @cache
 def smollm_bundle():
-    from huggingface_hub import snapshot_download
-
+    from gpu_worker.checkpoint.hub import fetch_tokenizer
     from octavo_core.text.tokenizer import bundle_tokenizer
 
-    return bundle_tokenizer(Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"])))
+    return bundle_tokenizer(fetch_tokenizer(MODEL))
 
 
 def fake_spec(

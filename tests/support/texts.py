@@ -3,7 +3,6 @@
 import json
 from dataclasses import fields
 from functools import cache
-from pathlib import Path
 
 from tokenizers import AddedToken, decoders, models, normalizers, processors
 from tokenizers import Tokenizer as Backend
@@ -28,9 +27,9 @@ _WORDS = ["▁hello", "▁world", "▁the", "ing", "▁▁", "é"]
 
 
 def smollm_folder():
-    from huggingface_hub import snapshot_download
+    from gpu_worker.checkpoint.hub import fetch_tokenizer
 
-    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"]))
+    return fetch_tokenizer(MODEL)
 
 
 @cache

@@ -12,7 +12,7 @@ from gpu_worker.checkpoint import fingerprint
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
-from tests.support.checkpoints import edit_config, edit_weights, write_checkpoint
+from tests.support.checkpoints import edit_config, edit_weights, reference_model, write_checkpoint
 from tests.support.logits import load
 
 INDEX = "model.safetensors.index.json"
@@ -135,10 +135,13 @@ def test_weights_too_large_for_memory_are_one_sentence(folder):
     assert "do not fit in the memory" in refusal(folder, load_format="dummy")
 
 
-def test_eos_ids_unite_both_configs(folder):
+def test_eos_ids_of_the_generation_config_replace_those_of_the_config(folder):
     edit_config(folder, eos_token_id=7)
+    assert opened(folder).eos_ids == (7,)
     edit_config(folder, name="generation_config.json", eos_token_id=[9, 2, 5000])
-    assert opened(folder).eos_ids == (2, 7, 9)
+    assert reference_model(folder).generation_config.eos_token_id == [9, 2, 5000]
+    assert opened(folder).eos_ids == opened(folder, generation_config="vllm").eos_ids == (2, 9)
+    assert opened(folder, override_generation_config={"eos_token_id": 4}).eos_ids == (4,)
 
 
 def test_sampling_defaults_come_from_the_generation_config(folder):

@@ -29,21 +29,19 @@ class StandInHub(BaseHTTPRequestHandler):
             self._reply(500)
         elif "/acme/tiny" not in path and "/acme/gated" not in path:
             self._reply(404, code="RepoNotFound")
-        elif path.endswith("/revision/nightly"):
+        elif "/nightly" in path:
             self._reply(404, code="RevisionNotFound")
-        elif "/tree/" in path:
-            tree = [
-                {"type": "file", "path": name, "size": len(data), "oid": COMMIT}
-                for name, data in files.items()
-            ]
-            self._reply(200, json.dumps(tree).encode())
         elif path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in files]
-            self._reply(200, json.dumps({"id": "x", "sha": COMMIT, "siblings": siblings}).encode())
+            self._reply(200, json.dumps({"id": "x", "siblings": siblings}).encode())
         elif "/acme/gated" in path:
             self._reply(403, code="GatedRepo")
+        elif (name := path.split("/", 5)[5]) not in files:
+            self._reply(404, code="EntryNotFound")
+        elif name in self.server.withheld:
+            self._reply(403, code="GatedRepo")
         else:
-            self._reply(200, files[path.partition(f"{COMMIT}/")[2]])
+            self._reply(200, files[name])
 
     do_HEAD = do_GET
 
@@ -51,7 +49,7 @@ class StandInHub(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.server.commit)
         self.send_header("X-Error-Code", code)
         self.end_headers()
         if self.command == "GET":
@@ -107,6 +105,7 @@ def hub(source, tmp_path, monkeypatch, guard):
     with ThreadingHTTPServer(("127.0.0.1", 0), StandInHub) as server:
         server.files = {file.name: file.read_bytes() for file in source.iterdir()}
         server.files |= {name: name.encode() for name in DECOYS}
+        server.commit, server.withheld = COMMIT, set()
         Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         guard.point_at(server.server_port)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))

@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from huggingface_hub import snapshot_download
 
+from gpu_worker.checkpoint.hub import fetch_tokenizer
 from gpu_worker.multiproc.node import ReplicaBroken
 from octavo_core.protocol.request import Sampling
 from octavo_core.text.tokenizer import Tokenizer
@@ -27,7 +27,7 @@ PATTERN = "[a-f]{4} [0-9]{3}"
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    tokenizer = snapshot_download(MODEL, allow_patterns=["*.json"])
+    tokenizer = fetch_tokenizer(MODEL)
     return write_checkpoint(
         tmp_path_factory.mktemp("model"), "qwen3_moe", vocab_size=49155, tokenizer=tokenizer
     )
