@@ -43,9 +43,11 @@ class GrpcTarget:
             deltas = self._client.generate_stream(
                 prompt, params, model=self.model, cache_salt=salt, timeout=None
             )
+        generated = 0
         async with aclosing(deltas):
             async for delta in deltas:
-                yield Piece(bool(delta.token_ids), delta.text, delta.usage)
+                generated += len(delta.token_ids)
+                yield Piece(bool(delta.token_ids), delta.text, delta.usage, generated)
 
     async def close(self) -> None:
         await self._client.close()

@@ -135,7 +135,9 @@ def _read_chunk(data: str) -> tuple[Piece, bool]:
             # A token may have no text of its own, as when it is half of a character.
             text = choice.get("text") or ""
             has_tokens = bool(text) or ("text" in choice and not finished)
-        return Piece(has_tokens, str(text), _usage(chunk.get("usage"))), finished
+        usage = _usage(chunk.get("usage"))  # on every chunk, with continuous_usage_stats
+        generated = usage.completion_tokens if usage else None
+        return Piece(has_tokens, str(text), usage, generated), finished
     except (ValueError, AttributeError, LookupError, TypeError):
         raise RequestFailed("a chunk of the stream is not in OpenAI's form") from None
 

@@ -92,7 +92,9 @@ def _totals(level: Level, summary: Summary, with_goodput: bool) -> Table:
         f"({s.input_tokens:,} tokens, {s.cached_tokens:,} of them cached)",
     )
     table.add_row(
-        "Output", f"{_number(s.output_tokens_per_second)} tokens/s ({s.output_tokens:,} tokens)"
+        "Output",
+        f"{_number(s.output_tokens_per_second)} tokens/s "
+        f"({s.output_tokens:,} tokens in {s.messages:,} messages)",
     )
     if with_goodput:
         table.add_row("Goodput", f"{_number(s.goodput)} requests/s ({s.attainment:.1%} of all)")

@@ -43,13 +43,14 @@ class Summary:
     input_tokens: int
     cached_tokens: int
     output_tokens: int
+    messages: int  # that held them
     requests_per_second: float
     input_tokens_per_second: float
     output_tokens_per_second: float
     goodput: float  # requests a second that met every objective
     attainment: float  # their share of all requests
     ttft_ms: Spread | None  # to the first token
-    tpot_ms: Spread | None  # each request's mean time for a later token
+    tpot_ms: Spread | None  # each request's mean time for a token after its first message
     itl_ms: Spread | None  # between messages, over all requests
     e2e_ms: Spread | None
     send_delay_ms: Spread | None  # from due to sent; it is part of ttft and e2e
@@ -58,7 +59,7 @@ class Summary:
 @dataclass(frozen=True, slots=True)
 class _Timing:
     ttft_ms: float
-    tpot_ms: float | None  # None for a single token
+    tpot_ms: float | None  # None if the first message held every token
     e2e_ms: float
 
     def meets(self, objectives: Objectives) -> bool:
@@ -89,6 +90,7 @@ def summarize(runs: Sequence[Sequence[Sample]], objectives: Objectives | None = 
         input_tokens=inputs,
         cached_tokens=sum(usage.cached_tokens for _, usage in done),
         output_tokens=outputs,
+        messages=sum(len(sample.gaps) + 1 for sample, _ in done),
         requests_per_second=len(done) / seconds,
         input_tokens_per_second=inputs / seconds,
         output_tokens_per_second=outputs / seconds,
@@ -104,7 +106,8 @@ def summarize(runs: Sequence[Sequence[Sample]], objectives: Objectives | None = 
 
 def _timing(sample: Sample, tokens: int) -> _Timing:
     first = sample.ended if sample.first is None else sample.first
-    per_token = 1000 * (sample.ended - first) / (tokens - 1) if tokens > 1 else None
+    later = tokens - sample.first_tokens
+    per_token = 1000 * (sample.ended - first) / later if later > 0 else None
     return _Timing(1000 * (first - sample.due), per_token, 1000 * (sample.ended - sample.due))
 
 

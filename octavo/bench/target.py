@@ -14,6 +14,7 @@ class Piece:
     has_tokens: bool
     text: str = ""
     usage: Usage | None = None
+    generated: int | None = None  # tokens in this message and all before it, if the server tells
 
 
 class Target(Protocol):
@@ -39,6 +40,7 @@ class Sample:
     due: float
     sent: float
     first: float | None = None  # when its first token came
+    first_tokens: int = 1  # how many had come by then
     ended: float
     gaps: list[float] = field(default_factory=list)  # between messages that held tokens
     usage: Usage | None = None

@@ -99,7 +99,8 @@ class Traffic:
         params = replace(self._workload.params, max_tokens=turn.max_tokens)
         call = GenerateInput(prompt=turn.prompt, params=params, cache_salt=self._salt)
         sample = Sample(max_tokens=turn.max_tokens, due=due, sent=perf_counter(), ended=due)
-        times, reply = [], []
+        times: list[float] = []
+        reply, first_tokens = [], None
         try:
             async with (
                 asyncio.timeout(self._timeout),
@@ -107,6 +108,7 @@ class Traffic:
             ):
                 async for piece in stream:
                     if piece.has_tokens:
+                        first_tokens = first_tokens if times else piece.generated
                         times.append(perf_counter())
                     reply.append(piece.text)
                     sample.usage = piece.usage or sample.usage
@@ -120,6 +122,10 @@ class Traffic:
         # Tokens with no text may all be reported by the closing message.
         sample.first = times[0] if times else None if sample.error else sample.ended
         sample.gaps = [after - before for before, after in pairwise(times)]
+        if sample.usage:  # untold, a first message has one token and an only message has them all
+            sample.first_tokens = first_tokens or (
+                1 if sample.gaps else sample.usage.completion_tokens
+            )
         return sample, "".join(reply)
 
     def _record(self, sample: Sample) -> None:

@@ -53,6 +53,21 @@ async def test_tokens_are_counted_by_usage_and_not_by_chunks():
     assert (sample.error, sample.usage, len(sample.gaps)) == (None, Usage(4, 3, 0), 1)
 
 
+@pytest.mark.parametrize(
+    ("chunks", "first_tokens"),
+    [
+        ([TOKEN, TOKEN], 1),
+        ([TOKEN], 3),
+        ([TOKEN | {"usage": {"prompt_tokens": 4, "completion_tokens": 2}}, TOKEN], 2),
+    ],
+)
+async def test_first_chunk_has_the_tokens_that_it_says_or_else_one_unless_it_is_alone(
+    chunks, first_tokens
+):
+    async with target_that_gets(STREAM, events(*chunks, FINISH, USAGE)) as (target, _):
+        assert (await one_sample(target)).first_tokens == first_tokens
+
+
 async def test_the_empty_chunk_that_opens_a_chat_is_no_first_token():
     deltas = [{"role": "assistant", "content": ""}, {"reasoning_content": "hm"}, {"content": "Hi"}]
     chunks = [{"choices": [{"delta": delta}]} for delta in deltas]

@@ -1,6 +1,6 @@
 """The arithmetic, against values worked out by hand."""
 
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import pytest
 
@@ -68,6 +68,14 @@ def test_latencies_count_from_when_a_request_was_due():
 def test_goodput_needs_every_objective_and_a_failure_meets_none(objectives, good):
     summary = summarize([RUN], objectives)
     assert (summary.goodput, summary.attainment) == (good / 2.0, good / 5)
+
+
+def test_tokens_of_the_first_message_do_not_shorten_the_time_of_later_ones():
+    merged = replace(done(0, 1, 2, 14, gaps=[0.5, 0.5]), first_tokens=4)
+    whole = replace(done(0, 1, 1.001, 6), first_tokens=6)
+    summary = summarize([[merged, whole]])
+    assert (summary.tpot_ms.mean, summary.itl_ms.mean) == (100, 500)
+    assert (summary.output_tokens, summary.messages) == (20, 4)
 
 
 def test_repeats_are_pooled_without_the_time_between_them():
