@@ -57,7 +57,7 @@ def workloads(tokenizer: Tokenizer, model_spec: ModelSpec, count: int) -> dict[s
         "tokenising": lambda: tokenizer.encode(text),
         "hashing": lambda: hash_blocks(bytes(16), ids, model_spec.block_size),
         "all of prepare": lambda: prepare(GenerateInput(prompt=text), model_spec, tokenizer),
-        "detokenising": lambda: list(map(Detokenizer(tokenizer, frozenset()).feed, ids)),
+        "detokenising": lambda: list(map(Detokenizer(tokenizer, frozenset()).feed, zip(ids))),
         "64 stop strings": lambda: list(map(StopMatcher(stops).feed, pieces)),
         "endless near miss": lambda: list(map(StopMatcher(near_miss).feed, ["aaaa"] * count)),
         "a whole stream": stream,

@@ -9,15 +9,14 @@ import contextlib
 import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sized
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar, TypeVarTuple
 
 from kv_registry.lookup import PrefixLookup
-from octavo_core.api.call import Chat, Delta, GenerateInput, Prompt
+from octavo_core.api.call import Delta, GenerateInput
 from octavo_core.errors import Overloaded, Unavailable
-from octavo_core.frontend.input_processor import Prepared, needs_grammar, prepare
+from octavo_core.frontend.input_processor import Prepared, prepare
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.settings.router import RouterSettings
 from octavo_core.text.tokenizer import Tokenizer
@@ -26,15 +25,10 @@ from router.metrics import Meter, RouterMetrics
 from router.routing.fleet import Fleet
 from router.routing.placement import ModelReplaced, Placement, Routing
 from router.routing.pool import Pool
+from router.threads import MEDIUM_BYTES, Threads, is_short
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
-
-TEXT_THREADS = 4
-GRAMMAR_THREADS = 4
-# A prompt of up to this many characters or ids takes less time to prepare than to hand to a thread.
-SHORT_TEXT = 256
-SHORT_TOKENS = 2048
 
 
 class ServedModel(NamedTuple):
@@ -69,9 +63,7 @@ class Dispatcher:
         self._keyring = Keyring(settings.api_key)
         self._placements: set[Placement] = set()
         self._idle = asyncio.Event()
-        # A grammar may take seconds to compile, and plain prompts must not queue behind that.
-        self._text_threads = ThreadPoolExecutor(TEXT_THREADS, "text")
-        self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS, "grammar")
+        self._threads = Threads()
 
     @property
     def ready(self) -> bool:
@@ -91,9 +83,19 @@ class Dispatcher:
         """The model of that name, or with no name the only one."""
         return self._model_of(await self._pool_for(name))
 
-    async def offload(self, function: Callable[[*Args], T], *args: *Args) -> T:
-        """Do blocking work on text in a thread, so that no stream waits for it."""
-        return await asyncio.get_running_loop().run_in_executor(self._text_threads, function, *args)
+    async def offload(
+        self, function: Callable[[*Args], T], *args: *Args, size: int = MEDIUM_BYTES
+    ) -> T:
+        """Do blocking work in a thread, so that no stream waits for it.
+
+        `size` is roughly the bytes that it reads or writes. It waits only for jobs of like size.
+        """
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._threads.for_size(size), function, *args)
+
+    async def wait_for_a_thread(self, given: GenerateInput) -> None:
+        """Wait until one of the threads that would prepare this input is free."""
+        await asyncio.wrap_future(self._threads.for_input(given).submit(lambda: None))
 
     @contextlib.asynccontextmanager
     async def prepare(self, given: GenerateInput) -> AsyncIterator[OpenCall]:
@@ -132,8 +134,7 @@ class Dispatcher:
         self._fleet.close()
 
     def close(self) -> None:
-        for threads in (self._text_threads, self._grammar_threads):
-            threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
 
     @contextlib.contextmanager
     def admitted(self, requests: int) -> Iterator[None]:
@@ -178,22 +179,14 @@ class Dispatcher:
     async def _prepare(self, given: GenerateInput, meter: Meter) -> tuple[Pool, Prepared]:
         pool = await self._pool_for(given.model)
         arguments = given, *self._model_of(pool), self._settings.tool_call_parser
-        if needs_grammar(given):
-            loop = asyncio.get_running_loop()
-            prepared = await loop.run_in_executor(self._grammar_threads, prepare, *arguments)
-        elif _is_short(given.prompt):
+        if is_short(given):
             prepared = prepare(*arguments)
         else:
-            prepared = await self.offload(prepare, *arguments)
+            threads = self._threads.for_input(given)
+            prepared = await asyncio.wrap_future(threads.submit(prepare, *arguments))
         meter.start(prepared.model_spec.name, len(prepared.requests))
         return pool, prepared
 
     def _model_of(self, pool: Pool) -> ResolvedModel:
         model_spec = pool.model
         return ResolvedModel(model_spec, self._fleet.tokenizers.get(model_spec.tokenizer_digest))
-
-
-def _is_short(prompt: Prompt) -> bool:
-    if isinstance(prompt, Chat) or not isinstance(prompt, Sized):
-        return False
-    return len(prompt) <= (SHORT_TEXT if isinstance(prompt, str) else SHORT_TOKENS)

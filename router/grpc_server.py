@@ -20,6 +20,7 @@ from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import ROUTER_PORTS, ServiceSettings
 from router.dispatch import Dispatcher
 from router.keys import bearer_key
+from router.threads import output_size
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +53,10 @@ class InferenceServicer:
         # deadline passes, whereas a generator it would leave to the garbage collector.
         dispatcher = self._dispatcher
         async with self._answering(context) as tenant:
-            if request.HasField("chat") and request.ByteSize() > SMALL_REQUEST_BYTES:
-                given = await dispatcher.offload(grpc_codec.decode_input, request, tenant)
+            if request.HasField("chat") and (size := request.ByteSize()) > SMALL_REQUEST_BYTES:
+                given = await dispatcher.offload(
+                    grpc_codec.decode_input, request, tenant, size=size
+                )
             else:
                 given = grpc_codec.decode_input(request, tenant)
             async with (
@@ -62,7 +65,10 @@ class InferenceServicer:
             ):
                 async for delta in deltas:
                     if len(delta.logprobs) + len(delta.prompt_logprobs) > FEW_LOGPROBS:
-                        response = await dispatcher.offload(grpc_codec.encode_delta, delta)
+                        size = output_size(delta)
+                        response = await dispatcher.offload(
+                            grpc_codec.encode_delta, delta, size=size
+                        )
                     else:
                         response = grpc_codec.encode_delta(delta)
                     try:
@@ -82,7 +88,7 @@ class InferenceServicer:
                 )
 
             with self._dispatcher.admitted(1):
-                return await self._dispatcher.offload(answer)
+                return await self._dispatcher.offload(answer, size=request.ByteSize())
 
     async def ListModels(self, _: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
         async with self._answering(context):

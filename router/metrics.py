@@ -1,12 +1,17 @@
 """The router's Prometheus metrics: what its clients were sent, and how long they waited."""
 
 import time
-from collections import deque
+from bisect import bisect_left
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 
 from prometheus_client import Counter, Histogram
+from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from octavo_core.api.call import Delta
 from octavo_core.errors import OctavoError, Overloaded
@@ -29,12 +34,42 @@ class Second:
     gap_seconds: float = 0.0
 
 
+class _Gaps:
+    """One model's histogram of the time from token to token."""
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(SECONDS) + 1)
+        self.seconds = 0.0
+
+    def observe(self, seconds: float, tokens: int) -> None:
+        """The tokens of a message share the gap before it, and each of them counts."""
+        self.counts[bisect_left(SECONDS, seconds / tokens)] += tokens
+        self.seconds += seconds
+
+
+class _InterTokenLatency(Collector):
+    """The library's histogram cannot take one value several times in one call."""
+
+    def __init__(self) -> None:
+        self.by_model: defaultdict[str, _Gaps] = defaultdict(_Gaps)
+
+    def collect(self) -> Iterator[Metric]:
+        name, doc = "octavo:inter_token_latency_seconds", "From one token to the next."
+        family = HistogramMetricFamily(name, doc, labels=["model_name"])
+        bounds = [*map(floatToGoString, SECONDS), "+Inf"]  # type: ignore[no-untyped-call]
+        for model, gaps in self.by_model.items():
+            buckets = list(zip(bounds, accumulate(gaps.counts), strict=True))
+            family.add_metric([model], buckets, gaps.seconds)
+        yield family
+
+
 class RouterMetrics:
     def __init__(self) -> None:
         self.registry = new_registry()
         self.history: deque[Second] = deque(maxlen=HISTORY_SECONDS)
         self.first_token = self._histogram("time_to_first_token", "From a call to a first token.")
-        self.gap = self._histogram("inter_token_latency", "From one token to the next.")
+        self.gap = _InterTokenLatency()
+        self.registry.register(self.gap)
         self.queued = self._histogram("request_queue_time", "A request's time in queues.")
         self.e2e_latency = self._histogram("e2e_request_latency", "From a call to a last token.")
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of finished calls.")
@@ -90,7 +125,7 @@ class Meter:
     def start(self, model: str, choices: int) -> None:
         self.model, self._choices = model, choices
         self._tokens = self._metrics.tokens.labels(model)
-        self._gap = self._metrics.gap.labels(model)
+        self._gap = self._metrics.gap.by_model[model]
 
     def see(self, delta: Delta) -> None:
         now, count, second = time.monotonic(), len(delta.token_ids), self._metrics.this_second()
@@ -101,7 +136,7 @@ class Meter:
             second.first_tokens += 1
             second.first_token_seconds += now - self._started
         else:
-            self._gap.observe((now - last) / count)
+            self._gap.observe(now - last, count)
             second.gaps += count
             second.gap_seconds += now - last
         self._last_seen[delta.index] = now

@@ -3,9 +3,13 @@
 The token log here is the authority on what has been generated. It outlives any one attempt, and
 it alone decides where the choice ends, so a choice that has ended is never resumed. There is no
 I/O and no clock: the router and `LLM` both drive this class and tell it the time.
+
+Tokens are detokenised in a batch when they are taken. Only a choice with stop strings needs each
+token's text as it comes, since that text may end it.
 """
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -87,6 +91,8 @@ class OutputProcessor:
 
         self._request = prepared.requests[index]
         self._request_id = self._request.id
+        self._max_tokens = self._request.sampling.max_tokens
+        self._stop_ids = self._request.sampling.stop_ids
         self._tokenizer = tokenizer = prepared.tokenizer
         self._keep_stop = prepared.keep_stop
         self._eos_ids = prepared.eos_ids
@@ -94,6 +100,7 @@ class OutputProcessor:
         self._stops = StopMatcher(prepared.stops, prepared.keep_stop) if prepared.stops else None
         self._parser = prepared.new_parser() if prepared.new_parser else None
         self._metrics = _RequestMetrics(now)
+        self._detokenized = 0  # tokens of the output
 
         # What the reader has not yet taken.
         self._taken = 0
@@ -116,6 +123,22 @@ class OutputProcessor:
             sampling = replace(sampling, prompt_logprobs=None)
         return replace(self._request, id=request_id, sampling=sampling, output=tuple(self.output))
 
+    def append(self, offset: int, token_ids: Sequence[int]) -> bool:
+        """The short way for most of an attempt's updates, which bring only the next tokens.
+
+        False, with nothing done, if these might start or end something. They then go to `feed`.
+        """
+        plain = (
+            self._metrics.phase == "decode"
+            and offset == len(self.output)
+            and 0 < len(token_ids) < self._max_tokens - offset
+            and self._stop_ids.isdisjoint(token_ids)
+            and not (self._stops or self.finished)
+        )
+        if plain:
+            self.output += token_ids
+        return plain
+
     def feed(self, update: Update, now: float) -> None:
         """Take in an update. A fault in doing so fails this choice and goes no further."""
         if self.finished or update.request_id != self._request_id:
@@ -129,11 +152,14 @@ class OutputProcessor:
             if not self.finished and update.end in (End.STOP, End.LENGTH):
                 self._fail("the scheduler ended the request before its last token arrived")
         except Exception as error:
-            logger.exception("request %r failed while its output was read", self._request.label)
-            self._fail(f"its output could not be read ({type(error).__name__})")
+            self._fail_to_read(error)
 
     def take(self) -> Delta | None:
         """All that is new as one delta, so a reader that lags gets fewer and larger ones."""
+        try:
+            self._detokenize()
+        except Exception as error:
+            self._fail_to_read(error)
         if len(self.output) == self._taken:
             if self.error:
                 raise self.error
@@ -142,7 +168,8 @@ class OutputProcessor:
         token_ids = self.output[self._taken :]
         logprobs: LogprobsView | tuple[()] = ()
         if self._logprobs:
-            logprobs = LogprobsView(token_ids, Logprobs.join(self._logprobs), self._tokenizer)
+            arrays = Logprobs.join(self._logprobs).head(len(token_ids))
+            logprobs = LogprobsView(token_ids, arrays, self._tokenizer)
         text = "".join(self._pieces)
         delta = Delta(
             index=self.index,
@@ -167,30 +194,33 @@ class OutputProcessor:
         if update.prompt_logprobs and not self.output:
             prompt = self._request.prompt[1:]
             self._prompt_logprobs = LogprobsView(prompt, update.prompt_logprobs, self._tokenizer)
-        for position in range(known, len(update.token_ids)):
-            if finish_reason := self._append(update.token_ids[position]):
-                self._finish(finish_reason, now)
-                break
-        if update.logprobs and (end := len(self.output) - update.offset) > known:
-            new, given = slice(known, end), update.logprobs
+        if update.logprobs:  # any past the choice's end are cut off in `take`
+            new, given = slice(known, None), update.logprobs
             self._logprobs.append(Logprobs(given.chosen[new], given.top_ids[new], given.top[new]))
+        for token_id in update.token_ids[known:]:
+            self.output.append(token_id)
+            is_stop = token_id in self._stop_ids
+            is_last = is_stop or len(self.output) >= self._max_tokens
+            if is_last or self._stops:
+                self._detokenize(is_last, without_last=is_stop and not self._keep_stop)
+            if is_stop or (self._stops and self._stops.found):
+                self._finish("stop", now)
+            elif is_last:
+                self._finish("length", now)
+            if self.finished:
+                break
 
-    def _append(self, token_id: int) -> Literal["stop", "length"] | None:
-        """Add one token and its text, and say if the choice ends with it."""
-        sampling, count = self._request.sampling, len(self.output) + 1
-        is_stop = token_id in sampling.stop_ids
-        is_last = is_stop or count >= sampling.max_tokens
-        if self._detokenizer:
-            text = "" if is_stop and not self._keep_stop else self._detokenizer.feed(token_id)
+    def _detokenize(self, is_last: bool = False, without_last: bool = False) -> None:
+        """Add the text of the tokens that have none yet."""
+        count = len(self.output)
+        if self._detokenizer and count > self._detokenized:
+            text = self._detokenizer.feed(self.output[self._detokenized : count - without_last])
             text += self._detokenizer.flush() if is_last else ""
             if self._stops:
-                text = self._stops.feed(text, may_stop=count > sampling.min_tokens)
+                text = self._stops.feed(text, may_stop=count > self._request.sampling.min_tokens)
                 text += self._stops.flush() if is_last else ""
             self._pieces.append(text)
-        self.output.append(token_id)
-        if is_stop or (self._stops and self._stops.found):
-            return "stop"
-        return "length" if is_last else None
+        self._detokenized = count
 
     def _finish(self, reason: Literal["stop", "length"], now: float) -> None:
         prompt_tokens = len(self._request.prompt)
@@ -205,5 +235,13 @@ class OutputProcessor:
         return None if self.output[-1] in self._eos_ids else self.output[-1]
 
     def _fail(self, reason: str) -> None:
+        self._detokenize()
         self.error = RequestFailed(reason)
         self.finished = True
+
+    def _fail_to_read(self, error: Exception) -> None:
+        logger.error(
+            "request %r failed while its output was read", self._request.label, exc_info=error
+        )
+        del self.output[self._detokenized :]  # a delta's tokens and text agree
+        self._fail(f"its output could not be read ({type(error).__name__})")

@@ -57,6 +57,8 @@ class StopMatcher:
     def feed(self, piece: str, may_stop: bool = True) -> str:
         """Take more text and return what is now safe to show."""
         stops, state, text = self._stops, self._state, self._held + piece
+        if not state and stops.edges[0].keys().isdisjoint(piece):
+            return piece  # no stop string starts in it
         for end, char in enumerate(piece, len(self._held) + 1):
             state = stops.step(state, char)
             if may_stop and stops.matched[state]:

@@ -20,6 +20,7 @@ from octavo_core.errors import OctavoError
 from octavo_core.frontend.input_processor import Prepared
 from router.api.endpoint import Job
 from router.dispatch import Dispatcher, OpenCall
+from router.threads import output_size
 
 logger = logging.getLogger(__name__)
 
@@ -71,18 +72,18 @@ class _Run:
                 async with asyncio.TaskGroup() as group:
                     for number in range(len(self._job.inputs)):
                         if number:
-                            await self._wait_for_a_turn()
+                            await self._wait_for_a_turn(number)
                         group.create_task(self._follow(number, consume))
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
 
-    async def _wait_for_a_turn(self) -> None:
-        """Waits until a text thread is free.
+    async def _wait_for_a_turn(self, number: int) -> None:
+        """Waits until a thread is free for the input before this one.
 
         Started all at once, a batch's prompts would be prepared ahead of everyone else's: the long
         ones in those threads, and the short ones in a single turn of the event loop.
         """
-        await self._dispatcher.offload(lambda: None)
+        await self._dispatcher.wait_for_a_thread(self._job.inputs[number - 1])
 
     async def _follow(self, number: int, consume: Consumer) -> None:
         async with self._dispatcher.prepare(self._job.inputs[number]) as call:
@@ -122,16 +123,18 @@ class _Unstreamed(_Run):
     def __init__(self, dispatcher: Dispatcher, job: Job, send: Send) -> None:
         super().__init__(dispatcher, job, send)
         self._choices: dict[tuple[int, int], DeltaJoiner] = {}  # by number, then index
+        self._size = 0
 
     async def run(self) -> None:
         await self._generate(self._collect)
-        body = await self._dispatcher.offload(self._encode)
+        body = await self._dispatcher.offload(self._encode, size=self._size)
         await self._start(
             [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         )
         await self._send({"type": "http.response.body", "body": body})
 
     async def _collect(self, number: int, delta: Delta) -> None:
+        self._size += output_size(delta)
         if joiner := self._choices.get((number, delta.index)):
             joiner.add(delta)
         else:
@@ -165,7 +168,8 @@ class _Streamed(_Run):
         if not self._started.is_set():
             await self._wait_for_the_other_inputs(number)
         if delta.prompt_logprobs:  # a long prompt has too many for the event loop
-            event = await self._dispatcher.offload(self._encoder.event, number, delta)
+            size = output_size(delta)
+            event = await self._dispatcher.offload(self._encoder.event, number, delta, size=size)
         else:
             event = self._encoder.event(number, delta)
         if event:

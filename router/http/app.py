@@ -77,7 +77,7 @@ def _generation_route(dispatcher: Dispatcher, endpoint: Endpoint[Any]) -> APIRou
     async def generate(http: Request) -> Response:
         request = await _receive(dispatcher, http, lambda _: endpoint.schema)
         caller = Caller(http.state.tenant, http.headers.get("x-request-id", ""))
-        job = await dispatcher.offload(endpoint.translate, request, caller)
+        job = await dispatcher.offload(endpoint.translate, request, caller, size=http.state.size)
         return JobResponse(dispatcher, job)
 
     return routes
@@ -95,9 +95,8 @@ def _tokenizer_routes(dispatcher: Dispatcher, tool_call_parser: str) -> APIRoute
     async def tokenize(http: Request) -> Response:
         request = await _receive(dispatcher, http, tokenization.shape_of)
         model = await dispatcher.resolve(request.model)
-        return _json(
-            await dispatcher.offload(tokenization.tokenize, request, model, tool_call_parser)
-        )
+        job = tokenization.tokenize, request, model, tool_call_parser
+        return _json(await dispatcher.offload(*job, size=http.state.size))
 
     @routes.post(
         "/detokenize",
@@ -107,7 +106,8 @@ def _tokenizer_routes(dispatcher: Dispatcher, tool_call_parser: str) -> APIRoute
     async def detokenize(http: Request) -> Response:
         request = await _receive(dispatcher, http, lambda _: requests.DetokenizeRequest)
         model = await dispatcher.resolve(request.model)
-        return _json(await dispatcher.offload(tokenization.detokenize, request, model))
+        job = tokenization.detokenize, request, model
+        return _json(await dispatcher.offload(*job, size=http.state.size))
 
     @routes.get("/tokenizer_info")
     async def tokenizer_info(model: str = "") -> schemas.TokenizerInfo:
@@ -182,8 +182,9 @@ async def _receive(
         return validate(document, shape_of(document))
 
     body = await read_body(http)
-    small = len(body) <= INLINE_BODY_BYTES
-    return parse(body) if small else await dispatcher.offload(parse, body)
+    http.state.size = size = len(body)  # of the jobs that it leads to
+    small = size <= INLINE_BODY_BYTES
+    return parse(body) if small else await dispatcher.offload(parse, body, size=size)
 
 
 def _json(content: object) -> Response:

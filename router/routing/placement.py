@@ -26,7 +26,7 @@ from router.routing.fleet import Fleet, pool_key
 from router.routing.policy import Route, RouteInput, choose
 from router.routing.pool import Pool
 from router.routing.scheduler_client import SchedulerClient
-from router.routing.waker import Waker
+from router.routing.waker import Stream, Waker
 
 log = logging.getLogger(__name__)
 
@@ -82,11 +82,14 @@ class Placement:
         self._deadline: float | None = None  # for finding a replica that accepts it
         self._error: OctavoError | None = None
         self._placing: asyncio.Task[None] | None = None
-        self._changed = asyncio.Event()
+        self._stream = Stream()
 
     async def next(self) -> Delta | None:
         while True:
             if self._unread:
+                if self._stream.held:
+                    await self._stream.wait()
+                    continue
                 choice = next(iter(self._unread.values()))
                 delta = choice.take()
                 if not choice.ready:
@@ -102,10 +105,9 @@ class Placement:
                     await self._place()
                 else:  # on the side, so that the running choices' tokens flow during its waits
                     self._placing = asyncio.create_task(self._place())
-                    self._placing.add_done_callback(lambda _: self._changed.set())
+                    self._placing.add_done_callback(lambda _: self._stream.wake())
             elif self._placed or self._placing:
-                self._changed.clear()
-                await self._changed.wait()
+                await self._stream.wait()
             else:
                 return None
 
@@ -114,7 +116,7 @@ class Placement:
         if self._placed or self._unplaced:
             self._error = error
             self.close()
-            self._changed.set()
+            self._stream.wake()
 
     def close(self) -> None:
         for request_id, (_, client, _) in self._placed.items():
@@ -122,18 +124,30 @@ class Placement:
         self._placed.clear()
         self._unplaced.clear()
         self._count_in(None)
+        self._routing.waker.remove(self._stream)
         if self._placing:
             self._placing.cancel()
             self._placing = None
 
     # ---- From the scheduler ----
 
-    def _deliver(self, update: Update) -> None:
+    def receive_tokens(self, request_id: int, offset: int, tokens: list[int], now: float) -> bool:
+        choice = self._placed[request_id][0]
+        if not choice.append(offset, tokens):
+            return False
+        self._mark_unread(choice, now)
+        return True
+
+    def receive(self, update: Update, now: float) -> None:
         choice, client, replica_id = self._placed[update.request_id]
-        choice.feed(update, time.monotonic())
+        had_output = bool(choice.output)
+        choice.feed(update, now)
         if choice.ready:
-            self._unread[choice.index] = choice
-            self._routing.waker.wake(self._changed)
+            self._mark_unread(choice, now)
+            if not had_output:
+                self._routing.waker.start(self._stream)
+            elif choice.finished:
+                self._routing.waker.release(self._stream)
         if choice.finished:
             del self._placed[update.request_id]
             client.abort(update.request_id)  # still running there if a stop string ended it
@@ -146,9 +160,15 @@ class Placement:
             self._deadline = None
             self._refusers.clear()
 
+    def _mark_unread(self, choice: OutputProcessor, now: float) -> None:
+        if not self._unread:  # or it joins a message that is held, or on its way
+            self._routing.waker.merge(self._stream, now)
+        self._unread[choice.index] = choice
+        self._stream.last_token_at = now
+
     def _take_back(self, choice: OutputProcessor, end: End, replica_id: str) -> None:
         self._unplaced.append(choice)
-        self._changed.set()
+        self._stream.wake()
         if end is End.REFUSED:
             self._refusers.add(replica_id)
             return
@@ -229,7 +249,7 @@ class Placement:
             self._placed[request.id] = choice, client, replica.id
             requests.append(request)
         self._unplaced.clear()
-        client.submit(replica, requests, route.prefill_tokens, self._deliver)
+        client.submit(replica, requests, route.prefill_tokens, self)
         routing.routes[route.reason] += 1
         extra = {"request_id": self._request.label}
         log.debug("Sent to %s (%s).", replica.id, route.reason, extra=extra)

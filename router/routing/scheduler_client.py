@@ -8,10 +8,11 @@ does can hold up the stream. When the stream ends, every request on it is told t
 import asyncio
 import hashlib
 import logging
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import grpc
 
@@ -20,13 +21,12 @@ from octavo_core.pb.internal_pb2_grpc import SchedulerStub
 from octavo_core.protocol import codec
 from octavo_core.protocol.request import End, Request, Update
 from octavo_core.protocol.step_stats import Record
+from octavo_core.protocol.updates import UpdateBatch
 from octavo_core.runtime import rpc
 from octavo_core.settings.service import ServiceSettings
 from router.routing.pool import Replica
 
 log = logging.getLogger(__name__)
-
-Deliver = Callable[[Update], None]
 
 TICK_SECONDS = 0.25
 MESSAGE_BYTES = 4 << 20  # a batch of submissions closes once it is this large
@@ -38,6 +38,13 @@ class FetchFailed(Exception):
     """A scheduler did not deliver a tokenizer. The message says why."""
 
 
+class Receiver(Protocol):
+    def receive_tokens(self, request_id: int, offset: int, tokens: list[int], now: float) -> bool:
+        """Offers an update that is only tokens. If it is declined, `receive` gets it."""
+
+    def receive(self, update: Update, now: float) -> None: ...
+
+
 class _Sent(NamedTuple):
     number: int
     replica_id: str
@@ -47,7 +54,7 @@ class _Sent(NamedTuple):
 @dataclass(slots=True)
 class _Open:
     replica: Replica
-    deliver: Deliver
+    receiver: Receiver
     prefill_tokens: int  # counted against the replica until the first token
 
 
@@ -74,7 +81,7 @@ class SchedulerClient:
         self._silent_ticks = 0
 
     def submit(
-        self, replica: Replica, requests: Sequence[Request], prefill_tokens: int, deliver: Deliver
+        self, replica: Replica, requests: Sequence[Request], prefill_tokens: int, receiver: Receiver
     ) -> None:
         """Send the choices of one prompt. Each gets updates until one ends it or it is aborted."""
         self._submissions.append(codec.encode_submission(replica.id, requests))
@@ -83,7 +90,7 @@ class SchedulerClient:
         self._unseen.append(_Sent(self._submitted, replica.id, len(requests)))
         replica.add(len(requests), prefill_tokens)
         for request in requests:
-            self._open[request.id] = _Open(replica, deliver, prefill_tokens)
+            self._open[request.id] = _Open(replica, receiver, prefill_tokens)
             prefill_tokens = 0  # the other choices share the first one's
 
     def abort(self, request_id: int) -> None:
@@ -163,8 +170,8 @@ class SchedulerClient:
                     self._take_replicas(message.replica_list)
                 if message.HasField("loads"):
                     self._take_loads(message.loads)
-                for update in codec.decode_updates(message.updates):
-                    self._take_update(update)
+                if message.HasField("updates"):
+                    self._take_updates(codec.decode_updates(message.updates))
         except grpc.aio.AioRpcError as error:
             self.version_mismatch = rpc.version_mismatch(error)
             return _explain(error)
@@ -194,10 +201,21 @@ class SchedulerClient:
         }
         self._on_change()
 
-    def _take_update(self, update: Update) -> None:
-        entry = self._open.get(update.request_id)
-        if entry is None:
-            return  # aborted while this was on its way
+    def _take_updates(self, batch: UpdateBatch) -> None:
+        now, details, token_ids, stop = time.monotonic(), batch.details, batch.token_ids.tolist(), 0
+        columns = batch.request_ids, batch.offsets, batch.counts, batch.drafted
+        rows = zip(*[column.tolist() for column in columns], strict=True)
+        for row, (request_id, offset, count, drafted) in enumerate(rows):
+            stop += count
+            if (entry := self._open.get(request_id)) is None:
+                continue  # aborted while this was on its way
+            tokens = token_ids[stop - count : stop]
+            if row in details:
+                self._take_update(entry, details[row], now)
+            elif drafted or not entry.receiver.receive_tokens(request_id, offset, tokens, now):
+                self._take_update(entry, Update(request_id, offset, tokens, drafted=drafted), now)
+
+    def _take_update(self, entry: _Open, update: Update, now: float) -> None:
         replica = entry.replica
         if isinstance(update, codec.UnreadableUpdate):
             self.abort(update.request_id)
@@ -211,7 +229,7 @@ class SchedulerClient:
         elif entry.prefill_tokens and update.token_ids:
             replica.add(0, -entry.prefill_tokens)
             entry.prefill_tokens = 0
-        entry.deliver(update)
+        entry.receiver.receive(update, now)
 
     def _take_loads(self, loads: pb.Loads) -> None:
         while self._unseen and self._unseen[0].number <= loads.submissions_seen:
@@ -235,7 +253,7 @@ class SchedulerClient:
         for request_id in list(self._open):
             if entry := self._open.pop(request_id, None):  # a delivery may abort others
                 end = End.MOVED if entry.replica.leaving else End.LOST
-                entry.deliver(Update(request_id, 0, end=end))
+                entry.receiver.receive(Update(request_id, 0, end=end), time.monotonic())
 
 
 def _explain(error: grpc.aio.AioRpcError) -> str:

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from octavo.results import join_choice
 from octavo_core.api.call import Chat, Usage
 from octavo_core.errors import RequestFailed
 from octavo_core.frontend.output_processor import OutputProcessor
@@ -161,6 +162,32 @@ def test_steps_repeats_and_the_readers_pace_change_nothing(data, tokens):
     assert choice.take() is None
 
 
+@given(st.data(), st.lists(st.sampled_from([*ids("ab c𓀀é"), EOS]), min_size=1, max_size=24))
+def test_short_way_gives_what_feeding_each_token_does(data, tokens):
+    options = {
+        "max_tokens": data.draw(st.integers(1, len(tokens))),
+        "ignore_eos": data.draw(st.booleans()),
+        "stop": data.draw(st.sampled_from([[], ["b c"]])),
+    }
+    choice, deltas = start(**options), []
+    while not choice.finished:
+        offset = len(choice.output)
+        step = tokens[offset : offset + data.draw(st.integers(1, 5))]
+        if not choice.append(offset, step):
+            choice.feed(Update(ID, offset, step), 1.0)
+        if choice.finished or data.draw(st.booleans()):
+            deltas.append(choice.take())
+    assert join_choice(0, deltas) == join_choice(0, one_by_one(start(**options), tokens))
+
+
+def test_short_way_takes_only_the_next_tokens_of_a_running_choice():
+    choice = start(max_tokens=9)
+    assert not choice.append(0, [5])  # the first one ends the prefill
+    choice.feed(Update(ID, 0, [5]), 1.0)
+    assert [choice.append(offset, [6, 7]) for offset in (0, 2, 1)] == [False, False, True]
+    assert choice.output == [5, 6, 7]
+
+
 def test_resumed_request_keeps_its_seed_and_output_and_drops_late_updates():
     choice, tokens = OutputProcessor(prepared(prompt_logprobs=1, stop="zz"), 0, 0.0), ids("𓀀")
     first = choice.attempt(ID, "first", "prefix", 0.0)
@@ -228,3 +255,12 @@ def test_exception_in_the_detokeniser_fails_that_choice_alone():
     with pytest.raises(RequestFailed, match="IndexError"):
         broken.take()
     assert sound.take().text == "fine"
+
+
+def test_exception_in_a_batch_of_the_detokeniser_sends_no_token_without_its_text():
+    choice = start()
+    assert at_once(choice, ids("fine")).text == "fine"
+    assert choice.append(1, [5, -(10**9)])
+    with pytest.raises(RequestFailed, match="IndexError"):
+        choice.take()
+    assert choice.finished and choice.output == ids("fine")

@@ -30,7 +30,7 @@ def pair(request, tmp_path_factory):
 
 def stream(tokenizer, ids):
     detokenizer = Detokenizer(tokenizer, tokenizer.special_ids)
-    return [*map(detokenizer.feed, ids), detokenizer.flush()]
+    return [*map(detokenizer.feed, zip(ids)), detokenizer.flush()]
 
 
 @given(text=texts, special=st.booleans())

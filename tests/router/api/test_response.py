@@ -30,14 +30,14 @@ class BusyDispatcher:
         self.queue = []
         self.started = 0
 
-    async def offload(self, *_):
+    async def wait_for_a_thread(self, *_):
         self.queue.append(asyncio.Event())
         await self.queue[-1].wait()
 
     @contextlib.asynccontextmanager
     async def prepare(self, _input):
         self.started += 1
-        await self.offload()
+        await self.wait_for_a_thread()
         await asyncio.Event().wait()
         yield
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -69,6 +70,48 @@ async def test_resumed_request_keeps_its_seed_and_output_and_ignores_late_update
         receipt = call.deltas[-1].receipt
         assert (receipt.replica, receipt.migrations) == (second_replica, 1)
         assert receipt.seed == first.sampling.seed
+
+
+@pytest.fixture
+def endless_window(monkeypatch):
+    """Every token that may be held is, for longer than any test waits."""
+    for name in ("SHORTEST_WINDOW", "LONGEST_WINDOW"):
+        monkeypatch.setattr(f"router.routing.waker.{name}", 3600)
+
+
+@pytest.mark.parametrize("end", [End.LENGTH, End.FAILED, End.LOST])
+async def test_first_token_leaves_at_once_and_an_end_releases_the_held_ones(endless_window, end):
+    async with scheduler_of(1) as scheduler, running_router(scheduler) as router:
+        call = start(router, max_tokens=4 if end is End.LENGTH else 9)
+        _, [request] = await scheduler.submission()
+        scheduler.send(request, [1])
+        await until(lambda: call.deltas)
+        scheduler.send(request, [2], at=1)
+        scheduler.send(request, [3], at=2)
+        scheduler.send(request, [4], at=3)
+        scheduler.send(request, at=4, end=end)
+        await until(lambda: len(call.deltas) > 1)
+        assert [delta.token_ids for delta in call.deltas] == [[1], [2, 3, 4]]
+        call.cancel()
+        await asyncio.gather(call, return_exceptions=True)
+
+
+async def test_reader_that_returns_while_its_last_tokens_are_held_gets_them(endless_window):
+    given = GenerateInput(prompt=[1], params=SamplingParams(max_tokens=3))
+    async with (
+        scheduler_of(1) as scheduler,
+        running_router(scheduler) as router,
+        router.dispatcher.prepare(given) as call,
+    ):
+        placement = Placement(router.dispatcher.routing, call.pool, call.prepared, Counter())
+        first = asyncio.create_task(placement.next())
+        _, [request] = await scheduler.submission()
+        scheduler.send(request, [1])
+        await first
+        placement.receive(Update(request.id, 1, [2]), time.monotonic())
+        placement.receive(Update(request.id, 2, [3], end=End.LENGTH), time.monotonic())
+        assert (await placement.next()).token_ids == [2, 3]
+        assert await placement.next() is None
 
 
 async def test_unknown_end_fails_and_aborts_its_request_and_spares_the_stream():

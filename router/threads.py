@@ -1,0 +1,83 @@
+"""Threads for blocking work, such as tokenising, in pools by the size of the job.
+
+A megabyte of text takes a second, and so may a grammar. In one shared queue, a few such jobs would
+make every short prompt wait for them.
+"""
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sized
+from concurrent.futures import Executor, ThreadPoolExecutor
+
+from octavo_core.api.call import Chat, Delta, GenerateInput
+from octavo_core.frontend.input_processor import needs_grammar
+
+THREADS = 4  # in each pool; they start when they are first needed
+# The sizes from which a job is medium, and large.
+MEDIUM_BYTES = 32 << 10
+LARGE_BYTES = 512 << 10
+# A prompt of up to this many characters or ids takes less time to prepare than to hand to a thread.
+SHORT_TEXT = 256
+SHORT_TOKENS = 2048
+# What counts as how many bytes, going by the time that it takes.
+TOKEN_BYTES = 4
+LOGPROB_BYTES = 256
+VALUE_BYTES = 32  # each string, number, list or object in a chat
+# A chat with more values than this is not walked to its end on the event loop.
+MOST_VALUES = 4096
+
+
+class Threads:
+    def __init__(self) -> None:
+        self._by_size = [ThreadPoolExecutor(THREADS, each) for each in ("small", "medium", "large")]
+        self._grammars = ThreadPoolExecutor(THREADS, "grammar")
+
+    def for_size(self, size: int) -> Executor:
+        return self._by_size[bisect_right((MEDIUM_BYTES, LARGE_BYTES), size)]
+
+    def for_input(self, given: GenerateInput) -> Executor:
+        """A grammar's size says little of its time, so those have a pool of their own."""
+        size = input_size(given)
+        return (
+            self._grammars if size < LARGE_BYTES and needs_grammar(given) else self.for_size(size)
+        )
+
+    def close(self) -> None:
+        for pool in (*self._by_size, self._grammars):
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def is_short(given: GenerateInput) -> bool:
+    """Whether an input is best prepared on the event loop itself."""
+    prompt = given.prompt
+    if isinstance(prompt, Chat) or not isinstance(prompt, Sized) or needs_grammar(given):
+        return False
+    return len(prompt) <= (SHORT_TEXT if isinstance(prompt, str) else SHORT_TOKENS)
+
+
+def input_size(given: GenerateInput) -> int:
+    """The size of the job of preparing an input, which has not been validated yet."""
+    prompt = given.prompt
+    if isinstance(prompt, Chat):
+        return _json_size([prompt.messages, prompt.tools, prompt.documents, prompt.template_kwargs])
+    if isinstance(prompt, str):
+        return len(prompt)
+    return TOKEN_BYTES * len(prompt) if isinstance(prompt, Sized) else 0
+
+
+def output_size(delta: Delta) -> int:
+    """The size of the job of encoding a delta."""
+    logprobs = len(delta.logprobs) + len(delta.prompt_logprobs)
+    return len(delta.text) + TOKEN_BYTES * len(delta.token_ids) + LOGPROB_BYTES * logprobs
+
+
+def _json_size(values: list[object]) -> int:
+    size = 0
+    for value in values:  # it grows as it is walked
+        size += VALUE_BYTES
+        if isinstance(value, str):
+            size += len(value)
+        elif isinstance(value, list | tuple | Mapping):
+            if len(values) + len(value) > MOST_VALUES:
+                return LARGE_BYTES
+            values += value.values() if isinstance(value, Mapping) else value
+    return size

@@ -1,0 +1,42 @@
+import asyncio
+import threading
+
+import pytest
+
+from octavo_core.api.call import Chat, GenerateInput
+from octavo_core.api.sampling_params import SamplingParams
+from router.threads import THREADS, Threads, input_size
+from tests.router.scripted import PATIENCE
+
+
+def chat(text, count=1):
+    return GenerateInput(prompt=Chat([{"role": "user", "content": [{"text": text}]}] * count))
+
+
+@pytest.mark.parametrize(
+    "slow",
+    [
+        GenerateInput(prompt="a" * 100_000),
+        GenerateInput(prompt=[1] * 1_000_000),
+        GenerateInput(prompt="a", params=SamplingParams(regex="a+")),
+        chat("a" * 1_000_000),
+        chat("a", count=5000),
+    ],
+    ids=["text", "ids", "grammar", "long message", "many messages"],
+)
+async def test_short_chat_does_not_wait_for_slow_jobs(slow):
+    threads, finish = Threads(), threading.Event()
+    try:
+        stuck = [threads.for_input(slow).submit(finish.wait) for _ in range(2 * THREADS)]
+        quick = threads.for_input(chat("Hello")).submit(lambda: "done")
+        assert await asyncio.wait_for(asyncio.wrap_future(quick), PATIENCE) == "done"
+        assert not any(job.done() for job in stuck)
+    finally:
+        finish.set()
+        threads.close()
+
+
+def test_chat_that_holds_itself_is_measured_in_bounded_time():
+    messages = []
+    messages.append(messages)
+    assert input_size(GenerateInput(prompt=Chat(messages))) >= 100_000
