@@ -22,6 +22,7 @@ from octavo_core.settings.router import RouterSettings
 from octavo_core.text.tokenizer import Tokenizer
 from router.keys import Keyring
 from router.metrics import Meter, RouterMetrics
+from router.process import ALONE, RouterProcess
 from router.routing.fleet import Fleet
 from router.routing.placement import ModelReplaced, Placement, Routing
 from router.routing.pool import Pool
@@ -53,7 +54,14 @@ class OpenCall:
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, lookup: PrefixLookup | None, settings: RouterSettings) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        lookup: PrefixLookup | None,
+        settings: RouterSettings,
+        process: RouterProcess = ALONE,
+    ) -> None:
+        self.process = process
         self.routing = Routing(fleet, lookup, settings)
         self.metrics = RouterMetrics()
         self.draining = False

@@ -133,7 +133,9 @@ class GrpcServer:
         self._address = service.host, service.ports(ROUTER_PORTS).grpc
         self._tls = router.ssl_certfile, router.ssl_keyfile
         limit = ("grpc.max_allowed_incoming_connections", router.max_grpc_connections)
-        self._server = server = rpc.new_server(options=[*_OPTIONS, limit])
+        self._shared = dispatcher.process.shares_ports
+        sharing = ("grpc.so_reuseport", int(self._shared))
+        self._server = server = rpc.new_server(options=[*_OPTIONS, limit, sharing])
         servicer = InferenceServicer(dispatcher, router.tool_call_parser)
         inference_pb2_grpc.add_InferenceServicer_to_server(servicer, server)
         add_health(server, lambda: dispatcher.ready, INFERENCE)
@@ -142,7 +144,7 @@ class GrpcServer:
 
     async def start(self) -> int:
         """Start listening and return the port."""
-        port = rpc.listen(self._server, *self._address, *self._tls)
+        port = rpc.listen(self._server, *self._address, *self._tls, shared=self._shared)
         await self._server.start()
         return port
 

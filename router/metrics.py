@@ -56,7 +56,7 @@ class _InterTokenLatency(Collector):
     def collect(self) -> Iterator[Metric]:
         name, doc = "octavo:inter_token_latency_seconds", "From one token to the next."
         family = HistogramMetricFamily(name, doc, labels=["model_name"])
-        bounds = [*map(floatToGoString, SECONDS), "+Inf"]  # type: ignore[no-untyped-call]
+        bounds = [*map(floatToGoString, SECONDS), "+Inf"]
         for model, gaps in self.by_model.items():
             buckets = list(zip(bounds, accumulate(gaps.counts), strict=True))
             family.add_metric([model], buckets, gaps.seconds)

@@ -5,14 +5,18 @@ import contextlib
 import gc
 import logging
 import sys
+import time
 
 from kv_registry.lookup import PrefixLookup
+from octavo_core.errors import Unavailable
 from octavo_core.runtime import probes, rpc
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import DialSettings, RegistrySettings, ServiceSettings
+from router.diagnostics.processes import read_states, serve_private_port
 from router.dispatch import Dispatcher
 from router.grpc_server import GrpcServer
 from router.http.server import HttpServer
+from router.process import ALONE, RouterProcess
 from router.routing.fleet import Fleet
 
 log = logging.getLogger(__name__)
@@ -20,10 +24,15 @@ log = logging.getLogger(__name__)
 # How long a thread that prepares a prompt may keep the interpreter from the event loop. The loop
 # asks for it back after every system call, so Python's 5 ms would add up.
 SWITCH_SECONDS = 0.001
+CATCH_UP_SECONDS = 10.0
 
 
 async def serve(
-    service: ServiceSettings, router: RouterSettings, dial: DialSettings, registry: RegistrySettings
+    service: ServiceSettings,
+    router: RouterSettings,
+    dial: DialSettings,
+    registry: RegistrySettings,
+    process: RouterProcess = ALONE,
 ) -> None:
     """Run a router until SIGTERM, then drain it."""
     terminated = probes.termination()
@@ -31,7 +40,7 @@ async def serve(
     lookup = None
     if registry.redis_url and router.routing_policy == "prefix":
         lookup = PrefixLookup(registry.redis_url, router.redis_timeout)
-    dispatcher = Dispatcher(fleet, lookup, router)
+    dispatcher = Dispatcher(fleet, lookup, router, process)
     grpc_server = GrpcServer(dispatcher, service, router)
     http_server = HttpServer(dispatcher, service, router)
     sys.setswitchinterval(SWITCH_SECONDS)
@@ -43,19 +52,32 @@ async def serve(
     async with contextlib.AsyncExitStack() as started:
         started.callback(dispatcher.close)
         started.push_async_callback(http_server.stop)
-        http_port = await http_server.start()
-        grpc_port = await grpc_server.start()
-        started.push_async_callback(grpc_server.stop)
-        log.info(
-            "Listening for gRPC on %s and for HTTP on %s%s.",
-            rpc.join_address(service.host, grpc_port),
-            rpc.join_address(service.host, http_port),
-            ", with TLS" if router.ssl_certfile else "",
-        )
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(part.run()) for part in (fleet, lookup) if part]
-            await terminated.wait()
-            log.info("Draining %d open requests.", dispatcher.open_requests)
-            await dispatcher.drain(service.drain_timeout)
-            for task in tasks:
-                task.cancel()
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(part.run()) for part in (fleet, lookup) if part]
+                await _catch_up(dispatcher)
+                http_port, grpc_port = await http_server.start(), await grpc_server.start()
+                started.push_async_callback(grpc_server.stop)
+                if process.shares_ports:
+                    started.enter_context(serve_private_port(dispatcher))
+                log.info(
+                    "Listening for gRPC on %s and for HTTP on %s%s.",
+                    rpc.join_address(service.host, grpc_port),
+                    rpc.join_address(service.host, http_port),
+                    ", with TLS" if router.ssl_certfile else "",
+                )
+                await terminated.wait()
+                log.info("Draining %d open requests.", dispatcher.open_requests)
+                await dispatcher.drain(service.drain_timeout)
+                for task in tasks:
+                    task.cancel()
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+
+async def _catch_up(dispatcher: Dispatcher) -> None:
+    """A process that joins ready ones takes no connection before it knows the replicas too."""
+    if any(state and state.ready for state in (await read_states(dispatcher)).values()):
+        deadline = time.monotonic() + CATCH_UP_SECONDS
+        with contextlib.suppress(Unavailable):
+            await dispatcher.routing.fleet.wait_for(lambda: dispatcher.ready or None, deadline)

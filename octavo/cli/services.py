@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from octavo.cli.options import Model
 from octavo.install import require_worker_extra
 from octavo.supervisor.child import die_with_supervisor
-from octavo.supervisor.layout import ServerSettings
+from octavo.supervisor.layout import ServerSettings, lay_out_router
 from octavo_core.errors import OctavoError, RestartNeeded, StartupError
 from octavo_core.runtime import logs
 from octavo_core.settings.parallel import ParallelSettings
@@ -23,6 +23,7 @@ from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.serve import ServeSettings
 from octavo_core.settings.service import DialSettings, RegistrySettings, ServiceSettings
 from octavo_core.settings.worker import WorkerSettings
+from router.process import RouterProcess
 
 if TYPE_CHECKING:
     from gpu_worker.engine import Engine
@@ -61,9 +62,16 @@ def router(
     service: ServiceSettings,
 ) -> None:
     """Run one router: the public gRPC and HTTP ports."""
-    from router.service import serve
+    process = RouterProcess.from_environment()
+    if routing.api_server_count > 1 and not process.shares_ports:
+        from octavo.supervisor.supervisor import run_router
 
-    _run("router", service, serve(service, routing, dial, registry))
+        logs.configure("router", service)
+        run_router(lay_out_router(routing, dial, registry, service), service)
+    else:
+        from router.service import serve
+
+        _run("router", service, serve(service, routing, dial, registry, process))
 
 
 def scheduler(

@@ -1,6 +1,7 @@
 """Which processes one server is made of, and what each is told."""
 
 import secrets
+import sys
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from octavo_core.settings.service import (
     ServiceSettings,
 )
 from octavo_core.settings.worker import WorkerSettings
+from router.process import RouterProcess
 
 LOOPBACK = "127.0.0.1"
 
@@ -40,6 +42,7 @@ class Role(NamedTuple):
     command: str
     ports: Ports
     variables: dict[str, str]
+    private_port: int | None = None  # of a router process that shares `ports` with others
 
 
 def lay_out(model: str, settings: ServerSettings) -> list[Role]:
@@ -57,7 +60,9 @@ def lay_out(model: str, settings: ServerSettings) -> list[Role]:
     private = replace(public, host=LOOPBACK, port=0, grpc_port=0)
     if parallel.node_rank > 0:
         public = private
-    router, scheduler, *workers = _reserve_ports([public, private, *[private] * replicas])
+    count = _private_ports_needed(settings.routing)
+    router, scheduler, *others = _reserve_ports([public, *[private] * (1 + replicas + count)])
+    workers, processes = others[:replicas], others[replicas:]
     dial = DialSettings(scheduler_address=(f"{LOOPBACK}:{scheduler.grpc_port}",))
 
     roles = [
@@ -70,10 +75,44 @@ def lay_out(model: str, settings: ServerSettings) -> list[Role]:
     urls = (f"{name}=http://{LOOPBACK}:{each.port}/metrics" for name, each in sources.items())
     routing = replace(settings.routing, metrics_from=(*urls, *settings.routing.metrics_from))
     return [
-        _role("router", [routing, dial, settings.registry], router),
+        *_routers([routing, dial, settings.registry], router, processes),
         *roles,
         _role("scheduler", [settings.planning, settings.registry], scheduler),
     ]
+
+
+def lay_out_router(
+    routing: RouterSettings,
+    dial: DialSettings,
+    registry: RegistrySettings,
+    service: ServiceSettings,
+) -> list[Role]:
+    private = replace(service, host=LOOPBACK, port=0, grpc_port=0)
+    public, *processes = _reserve_ports([service, *[private] * _private_ports_needed(routing)])
+    return _routers([routing, dial, registry], public, processes)
+
+
+def _private_ports_needed(routing: RouterSettings) -> int:
+    if routing.api_server_count == 1:
+        return 0
+    if sys.platform != "linux":
+        raise StartupError(
+            "--api-server-count needs Linux, which deals a port's connections out among processes."
+        )
+    return routing.api_server_count
+
+
+def _routers(
+    groups: list[Settings], public: ServiceSettings, processes: list[ServiceSettings]
+) -> list[Role]:
+    role = _role("router", groups, public)
+    ports = tuple(each.ports(ROUTER_PORTS).http for each in processes)
+    return [
+        role._replace(
+            variables=role.variables | RouterProcess(number, ports).variables(), private_port=port
+        )
+        for number, port in enumerate(ports)
+    ] or [role]
 
 
 def _role(command: str, groups: list[Settings], service: ServiceSettings, **more: str) -> Role:

@@ -23,10 +23,13 @@ def health_reply(healthy: bool, trouble: str) -> ProbeReply:
     return ProbeReply(200, b"ok\n") if healthy else ProbeReply(503, f"{trouble}\n".encode())
 
 
-def listen_socket(host: str, port: int, flag: str = "--port") -> socket.socket:
+def listen_socket(
+    host: str, port: int, flag: str = "--port", shared: bool = False
+) -> socket.socket:
+    """If `shared`, the kernel deals connections out among all who listen there in that way."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=4096)
+        return socket.create_server((host, port), family=family, backlog=4096, reuse_port=shared)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise StartupError(f"Port {port} is in use; choose another with {flag}.") from None

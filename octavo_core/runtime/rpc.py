@@ -49,11 +49,16 @@ def listen(
     port: int,
     cert: str | None = None,
     key: str | None = None,
+    shared: bool = False,
 ) -> int:
-    """Bind the server, with TLS if given a certificate and its key. Returns the port."""
+    """Bind the server, with TLS if given a certificate and its key. Returns the port.
+
+    `shared` says that other processes are meant to listen there too.
+    """
     if (cert is None) != (key is None):
         raise StartupError("TLS needs both a certificate and its private key.")
-    listen_socket(host, port, "--grpc-port").close()  # gRPC would not say why a bind failed
+    if not shared:
+        listen_socket(host, port, "--grpc-port").close()  # gRPC would not say why a bind failed
     address = join_address(host, port)
     try:
         if cert is None or key is None:

@@ -19,14 +19,17 @@ class RouterSettings(Settings):
     redis_timeout: float = flag(
         0.03, "Seconds that a request waits for Redis before it is routed without.", above=0
     )
+    api_server_count: int = flag(
+        1, "Router processes that share the ports, each on a core. Needs Linux.", least=1, most=64
+    )
     max_open_requests: int = flag(
-        16384, "Requests that one router holds at once; more are refused.", least=1
+        16384, "Requests that one router process holds at once; more are refused.", least=1
     )
     max_connections: int = flag(
-        20000, "HTTP connections that one router serves at once; more are refused.", least=1
+        20000, "HTTP connections that one router process serves at once; more are refused.", least=1
     )
     max_grpc_connections: int = flag(
-        4096, "gRPC connections to one router, each of any number of calls.", least=1
+        4096, "gRPC connections to one router process, each of any number of calls.", least=1
     )
     request_read_timeout: float = flag(
         60.0, "Seconds that an HTTP client gets to send one whole request.", above=0

@@ -30,7 +30,12 @@ def diagnose(snapshot: FleetSnapshot) -> Diagnosis:
     for replica in snapshot.replicas:
         pools[replica.spec.model.name].append(replica)
     schedulers = {each.spec.id: record for record in snapshot.records for each in record.replicas}
-    findings = [*_versions(snapshot), *_reach(snapshot), *_step_downs(snapshot)]
+    findings = [
+        *_versions(snapshot),
+        *_reach(snapshot),
+        *_processes(snapshot),
+        *_step_downs(snapshot),
+    ]
     for pool in pools.values():
         found = _merge(
             [
@@ -95,6 +100,18 @@ def _reach(snapshot: FleetSnapshot) -> Iterator[Finding]:
             advice="Start Redis or correct its URL. The index then rebuilds itself.",
             flag="--redis-url",
             weight=0.3,
+        )
+
+
+def _processes(snapshot: FleetSnapshot) -> Iterator[Finding]:
+    if silent := snapshot.silent_processes:
+        yield Finding(
+            code="router_process",
+            title="A process of this router does not answer",
+            evidence=f"Nothing came from process {', '.join(map(str, silent))}, so its traffic is "
+            "missing from these figures.",
+            advice="The supervisor restarts one that has ended or is frozen. Its log says which.",
+            weight=0.8,
         )
 
 

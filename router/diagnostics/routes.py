@@ -62,7 +62,7 @@ def diagnostic_routes(dispatcher: Dispatcher) -> APIRouter:
     @routes.get("/dashboard/state", include_in_schema=False)
     async def state() -> Response:
         snapshot = await take_snapshot(dispatcher, DEFAULT_SECONDS, PAGE_STEPS)
-        now = {"now": time.time(), "history": list(map(asdict, dispatcher.metrics.history))}
+        now = {"now": time.time(), "history": snapshot.history}
 
         def describe() -> bytes:
             replicas = list(map(_describe, snapshot.replicas))

@@ -1,8 +1,8 @@
-"""The router's /metrics: its own, and under `octavo serve` those of the other services too."""
+"""The router's /metrics: those of all its processes, and under `octavo serve` of every service."""
 
 import asyncio
 import ssl
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 
 import httpx2
@@ -40,19 +40,23 @@ class RoutingMetrics(Collector):
 
 
 class _Merged(Collector):
-    """Several expositions as one. A `source` label keeps their series apart."""
+    """Several expositions as one. Labels keep their series apart.
 
-    def __init__(self, own: bytes, others: Sequence[tuple[str, str | None]]) -> None:
-        self._texts = [("router", own.decode()), *others]
+    Were the processes' counters added up here, the restart of one would make the sum fall, and
+    Prometheus would take all that is left of it for new traffic.
+    """
+
+    def __init__(self, texts: Sequence[tuple[dict[str, str], str | None]]) -> None:
+        self._texts = texts
 
     def collect(self) -> Iterator[Metric]:
-        up = GaugeMetricFamily("octavo:source_up", "1 if it answered.", labels=["source"])
+        up = GaugeMetricFamily("octavo:source_up", "1 if it answered.")
         families: dict[str, Metric] = {}
-        for source, text in self._texts:
-            up.add_metric([source], text is not None)
+        for labels, text in self._texts:
+            up.add_sample(up.name, labels, text is not None)
             for family in text_string_to_metric_families(text or ""):
                 for sample in family.samples:
-                    sample.labels["source"] = source
+                    sample.labels.update(labels)
                 if (first := families.setdefault(family.name, family)) is not family:
                     first.samples += family.samples
         yield from (*families.values(), up)
@@ -60,15 +64,30 @@ class _Merged(Collector):
 
 async def scrape(dispatcher: Dispatcher, sources: Sequence[str]) -> bytes:
     """`sources` are NAME=URL, as --metrics-from takes them."""
-    own = generate_latest(dispatcher.metrics.registry)
-    if not sources:
+    process, own = dispatcher.process, generate_latest(dispatcher.metrics.registry)
+
+    def labels_of(number: int) -> dict[str, str]:
+        return {"source": "router"} | ({"process": str(number)} if process.shares_ports else {})
+
+    others = [
+        (labels_of(number), url) for number, url in process.urls_of_others("/metrics").items()
+    ]
+    others += [({"source": name}, url) for name, url in (each.split("=", 1) for each in sources)]
+    if not others:
         return own
-    names, urls = zip(*(source.split("=", 1) for source in sources), strict=True)
-    tls = await dispatcher.offload(_tls_context)
-    async with httpx2.AsyncClient(timeout=SCRAPE_SECONDS, trust_env=False, verify=tls) as client:
-        texts = await asyncio.gather(*(_fetch(client, url) for url in urls))
-    merged = _Merged(own, list(zip(names, texts, strict=True)))
+    labels, urls = zip(*others, strict=True)
+    texts = zip(labels, await fetch_all(dispatcher, urls), strict=True)
+    merged = _Merged([(labels_of(process.number), own.decode()), *texts])
     return await dispatcher.offload(generate_latest, merged)
+
+
+async def fetch_all(dispatcher: Dispatcher, urls: Collection[str]) -> list[str | None]:
+    """The body at each address, or None if it did not come."""
+    if not urls:
+        return []
+    tls = await dispatcher.offload(_tls_context, size=0)
+    async with httpx2.AsyncClient(timeout=SCRAPE_SECONDS, trust_env=False, verify=tls) as client:
+        return await asyncio.gather(*(_fetch(client, url) for url in urls))
 
 
 @cache

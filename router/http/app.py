@@ -6,6 +6,7 @@ job, and leaves the rest to `JobResponse`, which drives the same dispatcher as g
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -95,8 +96,8 @@ def _tokenizer_routes(dispatcher: Dispatcher, tool_call_parser: str) -> APIRoute
     async def tokenize(http: Request) -> Response:
         request = await _receive(dispatcher, http, tokenization.shape_of)
         model = await dispatcher.resolve(request.model)
-        job = tokenization.tokenize, request, model, tool_call_parser
-        return _json(await dispatcher.offload(*job, size=http.state.size))
+        job = partial(tokenization.tokenize, request, model, tool_call_parser)
+        return _json(await dispatcher.offload(job, size=http.state.size))
 
     @routes.post(
         "/detokenize",
@@ -106,8 +107,8 @@ def _tokenizer_routes(dispatcher: Dispatcher, tool_call_parser: str) -> APIRoute
     async def detokenize(http: Request) -> Response:
         request = await _receive(dispatcher, http, lambda _: requests.DetokenizeRequest)
         model = await dispatcher.resolve(request.model)
-        job = tokenization.detokenize, request, model
-        return _json(await dispatcher.offload(*job, size=http.state.size))
+        job = partial(tokenization.detokenize, request, model)
+        return _json(await dispatcher.offload(job, size=http.state.size))
 
     @routes.get("/tokenizer_info")
     async def tokenizer_info(model: str = "") -> schemas.TokenizerInfo:

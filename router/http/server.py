@@ -36,6 +36,7 @@ class HttpServer:
         self, dispatcher: Dispatcher, service: ServiceSettings, router: RouterSettings
     ) -> None:
         self._address = (service.host, service.ports(ROUTER_PORTS).http)
+        self._shared = dispatcher.process.shares_ports
         self._serving: asyncio.Task[None] | None = None
         self._server = _EmbeddedServer(
             uvicorn.Config(
@@ -65,7 +66,7 @@ class HttpServer:
             raise StartupError(
                 f"Cannot read --ssl-certfile and --ssl-keyfile as PEM files: {error}."
             ) from error
-        listener = listen_socket(*self._address)
+        listener = listen_socket(*self._address, shared=self._shared)
         listener.listen(self._server.config.backlog)
         self._serving = asyncio.create_task(self._server.serve([listener]))
         return int(listener.getsockname()[1])

@@ -1,9 +1,9 @@
-import asyncio
-from types import SimpleNamespace
-
 from octavo_core.runtime.probes import ProbeReply, serve_probes
+from octavo_core.settings.router import RouterSettings
+from octavo_core.settings.service import DialSettings, ServiceSettings
 from router.diagnostics import scrape as scraping
-from router.metrics import RouterMetrics
+from router.dispatch import Dispatcher
+from router.routing.fleet import Fleet
 
 
 async def test_scrapes_share_one_tls_context_and_outlive_a_source_that_fails(monkeypatch):
@@ -14,7 +14,7 @@ async def test_scrapes_share_one_tls_context_and_outlive_a_source_that_fails(mon
         return client(verify=verify, **options)
 
     monkeypatch.setattr(scraping.httpx2, "AsyncClient", spy)
-    dispatcher = SimpleNamespace(metrics=RouterMetrics(), offload=asyncio.to_thread)
+    dispatcher = Dispatcher(Fleet(ServiceSettings(), DialSettings(), 0), None, RouterSettings())
     with serve_probes("127.0.0.1", 0, {"/a": lambda: ProbeReply(200, b"steps 3\n")}) as port:
         sources = [f"{name}=http://127.0.0.1:{port}/{name}" for name in "ab"]
         for _ in range(2):

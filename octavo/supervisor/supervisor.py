@@ -1,0 +1,162 @@
+"""Start the children, wait until they answer, restart any that fail, and stop them all."""
+
+import logging
+import signal
+import socket
+import ssl
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from itertools import groupby
+from threading import Event, Thread
+from typing import Self
+
+from octavo.supervisor.child import Child
+from octavo.supervisor.layout import LOOPBACK, Role
+from octavo_core.errors import RestartNeeded, StartupError
+from octavo_core.settings.service import ServiceSettings
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+_PROBE_SECONDS = 2.0
+# A router process is taken for frozen after this many times --heartbeat-timeout.
+FROZEN_HEARTBEATS = 6
+
+
+class Supervisor:
+    """A context manager. Leaving it kills whatever still runs."""
+
+    def __init__(self, roles: list[Role], service: ServiceSettings, tls: bool = False) -> None:
+        self._roles = roles
+        self._service = service
+        self._host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(service.host, service.host)
+        self._tls = tls
+        self._children: list[Child] = []
+        self._held = ExitStack()
+        self._silent_since: dict[Child, float] = {}
+
+    def __enter__(self) -> Self:
+        if self._roles[0].private_port:
+            for port in self._roles[0].ports:
+                self._held.enter_context(_hold_port(self._service.host, port))
+        self._children = [Child(role.command, role.variables) for role in self._roles]
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for child in self._children:
+            child.kill()
+        self._held.close()
+
+    def wait_until_ready(self, stop: Event, path: str = "/health") -> bool:
+        """False if stopped first. A child that fails to start is restarted only if it asks."""
+        starting = list(self._roles)
+        while starting := [role for role in starting if not self._answers(role, path)]:
+            for child in self._children:
+                if (status := child.process.poll()) == 1:
+                    sys.exit(status)  # it has said why
+                if status == RestartNeeded.EXIT_STATUS:
+                    if news := child.restart():
+                        logger.warning("%s", news)
+                elif status is not None:
+                    raise StartupError(f"The {child.command} {child.exit_reason()}.")
+            if stop.wait(_POLL_SECONDS):
+                return False
+        return True
+
+    def supervise(self, stop: Event) -> None:
+        next_probe = 0.0
+        while not stop.wait(_POLL_SECONDS):
+            for child in self._children:
+                if notice := child.restart():
+                    logger.warning("%s", notice)
+            if time.monotonic() >= next_probe:
+                self._kill_frozen_routers()
+                next_probe = time.monotonic() + _PROBE_SECONDS
+
+    def drain(self) -> None:
+        """The router first: once its streams have ended, the others have nothing left to do."""
+        deadline = time.monotonic() + self._service.drain_timeout + 5
+        for _, alike in groupby(self._children, lambda child: child.command):
+            processes = [child.process for child in alike]
+            for process in processes:
+                process.terminate()
+            for process in processes:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(max(0.0, deadline - time.monotonic()))
+
+    def _kill_frozen_routers(self) -> None:
+        """A liveness probe of a shared port would mostly reach the other processes."""
+        limit = FROZEN_HEARTBEATS * self._service.heartbeat_timeout
+        for role, child in zip(self._roles, self._children, strict=True):
+            asked = time.monotonic()
+            if not (role.private_port and self._times_out(role)):
+                self._silent_since.pop(child, None)
+            elif time.monotonic() - self._silent_since.setdefault(child, asked) >= limit:
+                logger.warning("A router process has not answered for %g s.", limit)
+                del self._silent_since[child]
+                child.kill()
+
+    def _times_out(self, role: Role) -> bool:
+        """One that refuses the connection is starting, or has ended."""
+        try:
+            self._status(role, "/health/live")
+        except (OSError, HTTPException) as error:
+            return isinstance(error, TimeoutError)
+        return False
+
+    def _answers(self, role: Role, path: str) -> bool:
+        with suppress(OSError, HTTPException):
+            return self._status(role, path) == 200
+        return False
+
+    def _status(self, role: Role, path: str) -> int:
+        public = role.command == "router" and not role.private_port
+        host, port = self._host if public else LOOPBACK, role.private_port or role.ports.http
+        # Our own child on our own machine: its certificate names some other host.
+        connection = (
+            HTTPSConnection(
+                host, port, timeout=_PROBE_SECONDS, context=ssl._create_unverified_context()
+            )
+            if public and self._tls
+            else HTTPConnection(host, port, timeout=_PROBE_SECONDS)
+        )
+        with closing(connection):
+            connection.request("GET", path)
+            return connection.getresponse().status
+
+
+def _hold_port(host: str, port: int) -> socket.socket:
+    """Keep a shared port taken while no process listens, or a second server could join it.
+
+    This socket never listens, so it gets no connection.
+    """
+    holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # past an earlier run's leftovers
+    try:
+        holder.bind((host, port))
+    except OSError as error:
+        holder.close()
+        raise StartupError(f"Cannot listen on {host} port {port} ({error.strerror}).") from None
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    return holder
+
+
+def termination() -> Event:
+    """An event that SIGTERM sets, in place of ending the process."""
+    stop = Event()
+    # From a thread, since a handler that took the event's lock could interrupt its holder.
+    signal.signal(signal.SIGTERM, lambda *_: Thread(target=stop.set).start())
+    return stop
+
+
+def run_router(roles: list[Role], service: ServiceSettings) -> None:
+    """Run a router's processes until SIGTERM. They need no replica to have started."""
+    stop = termination()
+    with Supervisor(roles, service) as supervisor:
+        supervisor.wait_until_ready(stop, "/health/live")
+        supervisor.supervise(stop)
+        supervisor.drain()
