@@ -8,10 +8,8 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
+from gpu_worker.checkpoint.hub import fetch_tokenizer
 from octavo_core.api.call import GenerateInput
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.frontend.input_processor import prepare
@@ -82,10 +80,8 @@ def longest_stall(work: Work) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    folder = model = parser.parse_args().model
-    if not Path(model).is_dir():
-        folder = snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.model"])
-    tokenizer = Tokenizer(bundle_tokenizer(folder))
+    model = parser.parse_args().model
+    tokenizer = Tokenizer(bundle_tokenizer(fetch_tokenizer(model)))
     model_spec = ModelSpec(
         name=model, identity="", vocab_size=tokenizer.vocab_size, max_model_len=2**18, block_size=16
     )

@@ -166,6 +166,7 @@ def test_steps_repeats_and_the_readers_pace_change_nothing(data, tokens):
 def test_short_way_gives_what_feeding_each_token_does(data, tokens):
     options = {
         "max_tokens": data.draw(st.integers(1, len(tokens))),
+        "seed": 1,
         "ignore_eos": data.draw(st.booleans()),
         "stop": data.draw(st.sampled_from([[], ["b c"]])),
     }
