@@ -10,14 +10,19 @@ that one process spent on a unit of work, under a load that leaves every process
 import argparse
 import asyncio
 import random
+import re
 import signal
 import time
 import timeit
+from collections import Counter
 from collections.abc import Awaitable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
+from functools import partial
+from itertools import count
 from typing import Any
 
+import grpc
 import httpx2
 import psutil
 import redis
@@ -25,6 +30,7 @@ import uvloop
 
 from kv_registry.prefix_keys import indexed_prefixes
 from octavo import AsyncClient, SamplingParams
+from octavo_core.pb.inference_pb2 import GenerateRequest
 from octavo_core.protocol.hashing import hash_blocks
 from router.routing.policy import RouteInput, choose
 from router.routing.pool import Pool, Replica
@@ -34,6 +40,10 @@ from tests.support.services import Cluster, Service
 
 PROMPT_TOKENS = 1024
 STEP_SECONDS = 0.025
+STREAMS, PROMPTS_A_SECOND, POOL_BLOCKS = 128, 10, 16384  # of one replica
+OUTPUT_TOKENS = round(STREAMS / PROMPTS_A_SECOND / STEP_SECONDS)
+SETTLE_SECONDS, MEASURE_SECONDS = 3, 6
+GENERATE = "/octavo.v1.Inference/Generate"
 ONE_TOKEN = SamplingParams(max_tokens=1)
 WORDS = ["time", "year", "people", "way", "day", "man", "thing", "life", "world", "school"]
 
@@ -67,6 +77,83 @@ async def stream_over_http(router: Service, streams: int, tokens: int) -> None:
         posts = (http.post("/v1/completions", json=body) for _ in range(streams))
         for response in await asyncio.gather(*posts):
             response.raise_for_status()
+
+
+class SteadyLoad:
+    """For each replica, 128 streams of 512 tokens, of which 10 end and 10 begin each second.
+
+    Messages are counted and not parsed, so that the client takes little of the machine.
+    """
+
+    def __init__(self, channel: grpc.aio.Channel, replicas: int) -> None:
+        self.open = self.messages = 0
+        self._replicas = replicas
+        self._generate = channel.unary_stream(GENERATE, GenerateRequest.SerializeToString)
+
+    async def fill_caches(self) -> None:
+        """So that every new block evicts another."""
+        for _ in range(POOL_BLOCKS * 16 // PROMPT_TOKENS // 8):
+            await asyncio.gather(*(self._call(1) for _ in range(8 * self._replicas)))
+
+    async def run(self) -> None:
+        """Until cancelled. The first streams are as if they had arrived at the same rate."""
+        streams, gap = STREAMS * self._replicas, 1 / (PROMPTS_A_SECOND * self._replicas)
+        async with asyncio.TaskGroup() as calls:
+            for place in range(streams):
+                calls.create_task(self._call(1 + place * OUTPUT_TOKENS // streams))
+            started = time.monotonic()
+            for arrival in count():
+                await asyncio.sleep(started + arrival * gap - time.monotonic())
+                calls.create_task(self._call(OUTPUT_TOKENS))
+
+    async def _call(self, tokens: int) -> None:
+        request = GenerateRequest(prompt=" ".join(random.choices(WORDS, k=PROMPT_TOKENS)))
+        request.sampling.max_tokens, request.sampling.ignore_eos = tokens, True
+        self.open += 1
+        async for _ in self._generate(request):
+            self.messages += 1
+        self.open -= 1
+
+
+async def counters(scheduler: Service) -> Counter[str]:
+    async with httpx2.AsyncClient(trust_env=False) as http:
+        text = (await http.get(f"{scheduler.http_url}/metrics")).text
+    totals: Counter[str] = Counter()
+    for name, value in re.findall(r"^octavo:(\w+)_total\S* (\S+)$", text, re.MULTILINE):
+        totals[name] += round(float(value))
+    return totals
+
+
+async def steady_replicas(cluster: Cluster, replicas: int) -> None:
+    """The load of a busy GPU on each replica, with Redis, full caches and scraped metrics."""
+    store = cluster.redis().ready()
+    scheduler = cluster.scheduler(redis_url=store.url)
+    router = cluster.router(scheduler, redis_url=store.url)
+    fake = {"no_check_kv": True, "step_seconds": STEP_SECONDS, "num_blocks": POOL_BLOCKS}
+    cluster.fake_worker(scheduler, replicas=replicas, **fake)
+    async with (
+        await connect(router, replicas),
+        grpc.aio.insecure_channel(router.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+        load = SteadyLoad(channel, replicas)
+        await load.fill_caches()
+        running = asyncio.create_task(load.run())
+        await asyncio.sleep(SETTLE_SECONDS)
+        before, messages, started = await counters(scheduler), load.messages, time.monotonic()
+        psutil.cpu_percent()
+        spent = await cpu_us([scheduler, router, store], asyncio.sleep(MEASURE_SECONDS))
+        done, busy = await counters(scheduler) - before, psutil.cpu_percent()
+        seconds, streams = (time.monotonic() - started) * replicas, load.open / replicas
+        running.cancel()
+        with suppress(asyncio.CancelledError):
+            await running  # raises if a call has failed
+    print(f"{replicas} replicas, with the machine {busy:.0f}% busy. For each:")
+    report("  Steps", done["steps"] / seconds, "a second")
+    report("  Streams, at the end", streams, "open")
+    report("  Prompt tokens", done["prefix_cache_queries"] / seconds, "a second")
+    report("  Messages to clients", (load.messages - messages) / seconds, "a second")
+    for name, each in zip(("Scheduler", "Router", "Redis"), spent, strict=True):
+        report(f"  {name}", each / seconds / 1000, "ms of CPU a second")
 
 
 async def streaming(cluster: Cluster) -> None:
@@ -119,11 +206,11 @@ async def calls(cluster: Cluster) -> None:
     scheduler = cluster.scheduler(redis_url=store.url)
     router = cluster.router(scheduler, redis_url=store.url)
     cluster.fake_worker(scheduler, replicas=4, no_check_kv=True, step_seconds=STEP_SECONDS)
-    services, count = [router, scheduler, store], 800
+    services, total = [router, scheduler, store], 800
     async with await connect(router, 4) as client:
 
         async def send(as_text: bool) -> None:
-            for _ in range(count // 8):
+            for _ in range(total // 8):
                 words = " ".join(random.choices(WORDS, k=PROMPT_TOKENS))
                 ids = random.choices(range(10, 40_000), k=PROMPT_TOKENS)
                 await client.generate(words if as_text else ids, ONE_TOKEN)
@@ -132,8 +219,8 @@ async def calls(cluster: Cluster) -> None:
         by_id = await cpu_us(services, asyncio.gather(*(send(False) for _ in range(8))))
         by_text = await cpu_us(services, asyncio.gather(*(send(True) for _ in range(8))))
         for name, spent in zip(("Router", "Scheduler", "Redis"), by_id, strict=True):
-            report(f"{name}, a call of {PROMPT_TOKENS:,} token ids", spent / count, "us")
-        report("Router, the same as text", by_text[0] / count, "us")
+            report(f"{name}, a call of {PROMPT_TOKENS:,} token ids", spent / total, "us")
+        report("Router, the same as text", by_text[0] / total, "us")
         with redis.Redis("127.0.0.1", store.port) as admin:
             used = sum(admin.memory_usage(key, 0) for key in admin.scan_iter(count=1000))
             report("Redis, memory for an entry", used / len(admin.keys("octavo:p:*")), "bytes")
@@ -193,7 +280,8 @@ async def choosing(_: Cluster) -> None:
         report(f"Router, choosing among {size:,} replicas", 1000 * min(runs), "us")
 
 
-PARTS = {part.__name__: part for part in (streaming, saturated, calls, watching, choosing)}
+PARTS = {f"replicas-{n}": partial(steady_replicas, replicas=n) for n in (1, 2, 4)}
+PARTS |= {part.__name__: part for part in (streaming, saturated, calls, watching, choosing)}
 
 
 def main() -> None:
