@@ -103,6 +103,6 @@ class Record:
     """One scheduler's."""
 
     replicas: tuple[ReplicaRecord, ...]
-    plan_window: int
+    plan_window: int | None = None  # None follows the round trip
     cpu_share: float  # of one core, lately
     redis_unreachable: bool

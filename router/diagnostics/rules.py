@@ -187,17 +187,18 @@ def _starved(summary: StepSummary, scheduler: Record) -> Finding | None:
     if not _lasts(summary.starved_seconds, busy_seconds(summary), STARVED_SHARE):
         return None
     share = summary.starved_seconds / busy_seconds(summary)
-    deeper = scheduler.cpu_share < BUSY_SCHEDULER and scheduler.plan_window < 4
+    window = scheduler.plan_window  # one that is not set has already grown with the round trip
+    deeper = window + 1 if window and window < 4 and scheduler.cpu_share < BUSY_SCHEDULER else None
+    described = f"a window of {window}" if window else "a window that follows the round trip"
     return Finding(
         code="starved",
         title="The device waits for plans",
         evidence=f"It was idle for {share:.0%} of the time that it had requests under way, with "
-        f"a window of {scheduler.plan_window} and its scheduler at "
-        f"{scheduler.cpu_share:.0%} of a core.",
+        f"{described} and its scheduler at {scheduler.cpu_share:.0%} of a core.",
         advice="Keep more plans in flight, to cover the round trip."
         if deeper
         else "Give the scheduler a core of its own near its workers, or add a scheduler.",
         flag="--plan-window" if deeper else None,
-        value=scheduler.plan_window + 1 if deeper else None,
+        value=deeper,
         weight=share,
     )
