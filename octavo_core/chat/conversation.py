@@ -1,136 +1,117 @@
 """From a `Conversation` to a prompt of which the template has dropped nothing.
 
-Many templates ignore tools, and some ignore the calls of earlier turns. What a template would
-leave out is written into the messages' text instead.
+The conversation is given in the template's dialect, and the prompt is checked. Probes cannot
+foresee every conversation, so one that still loses something is rewritten further, or refused.
 """
 
-import hashlib
-import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from octavo_core.api.call import Chat
-from octavo_core.chat.messages import Conversation, Message
-from octavo_core.chat.template_probe import TemplateCapabilities
-from octavo_core.chat.tool_formats import PLAIN_JSON, SHORT_ID_CHARS, ToolFormat
+from octavo_core.chat.coverage import Kind, is_evident, trace
+from octavo_core.chat.dialect import Dialect
+from octavo_core.chat.messages import Conversation
+from octavo_core.chat.reasoning_effort import effort_variables
+from octavo_core.chat.rewrites import CallWriter
+from octavo_core.chat.template_probe import traits_of
 from octavo_core.errors import InvalidRequest
+from octavo_core.text.control_tokens import ControlTokens
 from octavo_core.text.template import ChatTemplate
 
-Turn = dict[str, Any]  # a message as a template reads it
+_AS_TEXT = ("calls_as_text", "results_as_user")
+# The switches of `Dialect` to try for each kind of loss, the mildest first.
+_REMEDIES: dict[Kind | None, tuple[str, ...]] = {
+    "system": ("usual_roles", "join_parts", "one_system_message", "system_as_user"),
+    "text": ("usual_roles", "join_parts", "alternate", *_AS_TEXT),
+    "text beside calls": ("usual_roles", "join_parts", "text_apart_from_calls", *_AS_TEXT),
+    "call": ("usual_roles", "object_arguments", "one_call_a_turn", *_AS_TEXT),
+    "result": ("usual_roles", "join_parts", "one_call_a_turn", *_AS_TEXT),
+    "tool": ("complete_tools", "alternate", "describe_tools"),
+    "document": (),
+    None: (  # the template raised an error, which could be about anything
+        *("usual_roles", "join_parts", "one_system_message", "alternate", "system_as_user"),
+        *("complete_tools", "object_arguments", "short_ids", "text_apart_from_calls"),
+        *(*_AS_TEXT, "describe_tools"),
+    ),
+}
 
-_TOOL_INSTRUCTIONS = """You can call these functions:
-{tools}
 
-To call one, reply in this form:
-{example}
-If none is needed, answer directly."""
+class Rendered(NamedTuple):
+    prompt: str  # with any marks of `ControlTokens`
+    ignored_fields: tuple[str, ...]
+
+
+class _Failure(NamedTuple):
+    error: InvalidRequest
+    kind: Kind | None
 
 
 def render(
-    conversation: Conversation, template: ChatTemplate, capabilities: TemplateCapabilities
-) -> str:
-    tools = [tool.definition for tool in conversation.tools]
-    source = template.source(with_tools=bool(tools)) or ""
-    form = capabilities.format or PLAIN_JSON
-    turns = [_turn(each, source, capabilities, form) for each in conversation.messages]
-    if not capabilities.shows_tools:
-        turns, tools = _describe_tools(_results_as_user(turns), tools, form), []
-    variables = _variables(conversation, source)
-    ending = conversation.add_generation_prompt, conversation.continue_final_message
-    return template.render(Chat(turns, tools, variables, *ending))
-
-
-def _turn(
-    message: Message, template_source: str, capabilities: TemplateCapabilities, form: ToolFormat
-) -> Turn:
-    call_id = _short_id if form.short_ids else str
-    turn: Turn = {"role": message.role, "content": message.text}
-    if message.role == "developer" and "developer" not in template_source:
-        turn["role"] = "system"
-    if message.name:
-        turn["name"] = message.name
-    calls = message.tool_calls
-    if calls and (capabilities.shows_calls if len(calls) > 1 else capabilities.shows_call):
-        turn["tool_calls"] = [
-            {
-                "id": call_id(call.id),
-                "type": "function",
-                "function": {"name": call.name, "arguments": call.arguments, **call.function_extra},
-                **call.extra,
-            }
-            for call in calls
-        ]
-    elif calls:
-        written = _calls_as_text([(call.name, call.arguments) for call in calls], form)
-        turn["content"] = f"{message.text}\n{written}" if message.text else written
-    if message.tool_call_id is not None:
-        turn["tool_call_id"] = call_id(message.tool_call_id)
-    if message.reasoning:
-        turn["reasoning"] = turn["reasoning_content"] = message.reasoning
-    return {**turn, **message.extra}
-
-
-def _short_id(given: str) -> str:
-    """A conversation may have begun with another model, whose ids the template would refuse."""
-    if len(given) == SHORT_ID_CHARS and given.isalnum():
-        return given
-    return hashlib.sha256(given.encode()).hexdigest()[:SHORT_ID_CHARS]
-
-
-def _variables(conversation: Conversation, template_source: str) -> dict[str, Any]:
-    variables: dict[str, Any] = {}
-    if conversation.documents:
-        if "documents" not in template_source:
-            raise InvalidRequest("documents", "this model's chat template ignores them")
-        variables["documents"] = list(conversation.documents)
+    conversation: Conversation,
+    template: ChatTemplate,
+    write_calls: CallWriter,
+    control_tokens: ControlTokens | None = None,
+) -> Rendered:
+    """Raises `InvalidRequest`, naming what cannot be shown."""
+    if control_tokens:
+        conversation = control_tokens.mark(conversation)
+    ignored: tuple[str, ...] = ()
     if (effort := conversation.reasoning_effort) is not None:
-        variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        can_adjust = "reasoning_effort" in template_source or "enable_thinking" in template_source
-        if not can_adjust and (effort != "none" or "think>" in template_source):
-            raise InvalidRequest("reasoning_effort", "this model's chat template cannot set it")
-    return {**variables, **conversation.template_kwargs}
+        variables = effort_variables(template, bool(conversation.tools), effort)
+        ignored = () if variables else ("reasoning_effort",)
+        variables = {**variables, **conversation.template_kwargs}
+        conversation = replace(conversation, template_kwargs=variables)
+    prompt = _Renderer(conversation, template, write_calls).whole_prompt()
+    return Rendered(control_tokens.unescape(prompt) if control_tokens else prompt, ignored)
 
 
-def _calls_as_text(calls: list[tuple[str, Any]], form: ToolFormat) -> str:
-    opener = form.openers[0] if form.openers else ""
-    objects = [_json({"name": name, form.arguments_key: arguments}) for name, arguments in calls]
-    if form.listed:
-        return f"{opener}[{', '.join(objects)}]"
-    if form.unmarked:
-        return "; ".join(objects)
-    return "\n".join(f"{opener}{each}{form.closer}" for each in objects)
+class _Renderer:
+    def __init__(
+        self, conversation: Conversation, template: ChatTemplate, write_calls: CallWriter
+    ) -> None:
+        self._conversation = conversation
+        self._template = template
+        self._write_calls = write_calls
+        self._traits = traits_of(template, bool(conversation.tools))
 
+    def whole_prompt(self) -> str:
+        switches: list[str] = []
+        outcome = first = self._attempt(switches)
+        while not isinstance(outcome, str):
+            remedy = self._next_remedy(switches, _REMEDIES[outcome.kind])
+            if remedy is None:
+                raise (outcome if outcome.kind or isinstance(first, str) else first).error
+            switches.append(remedy)
+            outcome = self._attempt(switches)
+        for switch in switches[:-1]:  # some were tried in vain
+            fewer = [each for each in switches if each != switch]
+            if isinstance(prompt := self._attempt(fewer), str):
+                switches, outcome = fewer, prompt
+        return outcome
 
-def _results_as_user(turns: list[Turn]) -> list[Turn]:
-    """Such a model knows no tool role, and its template may insist that turns alternate."""
-    runs: list[list[Turn]] = []
-    after_result = False
-    for turn in turns:
-        if is_result := turn["role"] == "tool":
-            turn = {"role": "user", "content": f"<tool_response>{turn['content']}</tool_response>"}
-        if after_result and turn["role"] == "user":
-            runs[-1].append(turn)
-        else:
-            runs.append([turn])
-        after_result = is_result
-    return [{**run[0], "content": "\n".join(turn["content"] for turn in run)} for run in runs]
+    def _next_remedy(self, switches: list[str], remedies: Iterable[str]) -> str | None:
+        _, so_far = self._adapted(switches)
+        return next((r for r in remedies if self._adapted([*switches, r])[1] != so_far), None)
 
+    def _adapted(self, switches: list[str]) -> tuple[Dialect, Conversation]:
+        changes: dict[str, Any] = dict.fromkeys(switches, True)
+        dialect = replace(self._traits.dialect, **changes) if changes else self._traits.dialect
+        return dialect, dialect.adapt(self._conversation, self._write_calls)
 
-def _describe_tools(
-    turns: list[Turn], tools: Sequence[Mapping[str, Any]], form: ToolFormat
-) -> list[Turn]:
-    """Adds to the first message, and makes no system message: some templates refuse one."""
-    if not tools:
-        return turns
-    instructions = _TOOL_INSTRUCTIONS.format(
-        tools="\n".join(_json(tool.get("function", tool)) for tool in tools),
-        example=_calls_as_text([("FUNCTION", {"ARGUMENT": "VALUE"})], form),
-    )
-    first, *rest = turns
-    parts = [first["content"], instructions]
-    content = "\n\n".join(parts if first["role"] == "system" else reversed(parts))
-    return [{**first, "content": content}, *rest]
+    def _attempt(self, switches: list[str]) -> str | _Failure:
+        dialect, adapted = self._adapted(switches)
 
+        def run(conversation: Conversation) -> str:
+            return self._template.render(dialect.to_chat(conversation))
 
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+        try:
+            prompt = run(adapted)
+            if is_evident(adapted, prompt, self._traits.boilerplate):
+                return prompt
+            lost = trace(adapted, run).lost
+        except InvalidRequest as error:
+            return _Failure(error, None)
+        if not lost:
+            return prompt
+        reason = "this model's chat template would leave it out of the prompt (--chat-template)"
+        return _Failure(InvalidRequest(lost[0].field, reason), lost[0].kind)

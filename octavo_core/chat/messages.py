@@ -1,5 +1,6 @@
 """A conversation that has passed validation. These types belong to no API."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,7 @@ class FunctionCall:
 
     id: str
     name: str
-    arguments: Any  # parsed, since a template would quote JSON text a second time
+    arguments: Any  # parsed, or a template would quote it again; text only if it is not JSON
     # Keys that only some templates read: of the call, and of its "function".
     extra: Mapping[str, Any]
     function_extra: Mapping[str, Any]
@@ -29,17 +30,19 @@ class FunctionCall:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Message:
+    field: str  # as errors name it: "messages[2]"
     role: str
     parts: tuple[Part, ...]
-    name: str
-    reasoning: str
-    tool_calls: tuple[FunctionCall, ...]
-    tool_call_id: str | None
-    extra: Mapping[str, Any]  # keys that only some templates read
+    name: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[FunctionCall, ...] = ()
+    tool_call_id: str | None = None
+    # Keys that only some templates read.
+    extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def text(self) -> str:
-        return "\n".join(part.text for part in self.parts)
+        return "\n".join([part.text for part in self.parts])
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,6 +51,13 @@ class Tool:
     parameters: Mapping[str, Any]  # a JSON schema; empty if the tool takes no arguments
     strict: bool
     definition: Mapping[str, Any]  # what the template is given
+    field: str = "tools"  # as errors name it: "tools[2]"
+
+    @property
+    def function(self) -> Mapping[str, Any]:
+        """The part of the definition that has the name and the description."""
+        nested = self.definition.get("function")
+        return nested if isinstance(nested, dict) else self.definition
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

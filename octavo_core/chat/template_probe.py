@@ -1,54 +1,148 @@
-"""What a model's chat template can do with tools, found by trying it."""
+"""The dialect that a chat template needs, found by rendering small conversations through it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 from octavo_core.api.call import Chat
-from octavo_core.chat.tool_formats import HERMES, TOOL_FORMATS, ToolFormat, tool_format_of
+from octavo_core.chat.coverage import trace
+from octavo_core.chat.dialect import Dialect
+from octavo_core.chat.messages import Conversation
+from octavo_core.chat.validation import validate_chat
 from octavo_core.errors import InvalidRequest
 from octavo_core.text.template import ChatTemplate
 
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "."}}}
+_TOOL = {"function": {"name": "probe", "description": ".", "parameters": _PARAMETERS}}
+_BARE_TOOL = {"function": {"name": "probe"}}
+_SYSTEM, _USER, _ASSISTANT, _DEVELOPER = (
+    {"role": role, "content": "."} for role in ("system", "user", "assistant", "developer")
+)
+_RESULT_ROLES = ("tool_response", "observation", "ipython", "function")  # in place of "tool"
+_UNKNOWN_ROLE = "octavorole"
+
 
 @dataclass(frozen=True, slots=True)
-class TemplateCapabilities:
-    format: ToolFormat | None  # None if the template teaches one that we cannot read
-    shows_tools: bool  # it writes the tools' descriptions into the prompt
-    shows_call: bool  # it writes the call that an earlier turn made
-    shows_calls: bool  # even if the turn made several
+class TemplateTraits:
+    dialect: Dialect
+    boilerplate: str  # the lines that the template wrote around the probes
 
 
-@lru_cache(maxsize=256)  # by template, so once for each model
-def capabilities_of(template: ChatTemplate, tool_call_parser: str) -> TemplateCapabilities:
-    shows_tools = "PROBE_TOOL" in _render_calls(template, 0)
-    taught = tool_format_of(template.source(with_tools=True) or "")
-    return TemplateCapabilities(
-        # A model that is told of its tools by us is also told by us how to call them.
-        format=TOOL_FORMATS.get(tool_call_parser) or taught or (None if shows_tools else HERMES),
-        shows_tools=shows_tools,
-        shows_call="PROBE_CALL_0" in _render_calls(template, 1),
-        shows_calls="PROBE_CALL_1" in _render_calls(template, 2),
-    )
+@lru_cache(maxsize=256)  # so once for each model
+def traits_of(template: ChatTemplate, with_tools: bool) -> TemplateTraits:
+    """A model may have a template of its own for conversations with tools."""
+    if with_tools and not shows_tools(template):
+        plain = traits_of(template, False)
+        return replace(plain, dialect=replace(plain.dialect, describe_tools=True))
+    prober = _Prober(template, [_TOOL] if with_tools else [])
+    prober.probe_first_message()
+    prober.probe_roles()
+    # A role that is merely copied into the prompt says nothing of whether the model knows it.
+    has_one_template = template.source(with_tools=True) == template.source()
+    prober.probe_calls(knows_tools=(with_tools or has_one_template) and shows_tools(template))
+    if with_tools and has_one_template:  # for tools that it fails on, which we then describe
+        prober.change(always_tools=traits_of(template, False).dialect.always_tools)
+    return TemplateTraits(prober.dialect, "\n".join(prober.lines))
 
 
-def _render_calls(template: ChatTemplate, count: int) -> str:
-    """The prompt after a question that was answered with so many calls, or "" if it is refused."""
-    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "X."}}}
-    function = {"name": "probe", "description": "PROBE_TOOL", "parameters": parameters}
-    calls = [
-        {
-            "id": f"probecal{number}",
-            "type": "function",
-            "function": {"name": "probe", "arguments": {"x": f"PROBE_CALL_{number}"}},
-        }
-        for number in range(count)
-    ]
-    messages: list[dict[str, Any]] = [{"role": "user", "content": "?"}]
-    if calls:
-        messages.append({"role": "assistant", "content": "", "tool_calls": calls})
-        messages += [{"role": "tool", "tool_call_id": call["id"], "content": "!"} for call in calls]
-    chat = Chat(messages, [{"type": "function", "function": function}])
-    try:
-        return template.render(chat)
-    except InvalidRequest:
-        return ""
+@lru_cache(maxsize=256)
+def shows_tools(template: ChatTemplate) -> bool:
+    """Whether the template itself writes the tools' descriptions into the prompt."""
+    return _Prober(template, [_TOOL]).probe_first_message()
+
+
+def probe_prompt(template: ChatTemplate, with_tools: bool, variables: dict[str, Any]) -> str | None:
+    """The prompt of one question under these variables, or None if the template refuses them."""
+    with_tools = with_tools and shows_tools(template)
+    prober = _Prober(template, [_TOOL] if with_tools else [], variables)
+    return prober.prompt([_USER], traits_of(template, with_tools).dialect)
+
+
+class _Prober:
+    """Adds to its dialect, one habit of the template at a time."""
+
+    def __init__(
+        self, template: ChatTemplate, tools: list[Any], variables: dict[str, Any] | None = None
+    ) -> None:
+        self.dialect = Dialect()
+        self.lines: dict[str, None] = {}
+        self._template = template
+        self._tools = tools
+        self._variables = variables or {}
+
+    def probe_first_message(self) -> bool:
+        return self._settle([_USER], self._parts("user"), {"always_tools": True})
+
+    def probe_roles(self) -> None:
+        if self._tools and self.prompt([_USER], self.dialect, [_BARE_TOOL]) is None:
+            self.change(complete_tools=True)
+        self._settle([_SYSTEM, _USER], self._parts("system"), {"system_as_user": True})
+        replied = [_USER, _ASSISTANT, _USER]
+        self._settle(replied, self._parts("assistant"), {"always_reasoning": True})
+        self._settle([_USER, _USER], {"alternate": True})
+        self._settle([_SYSTEM, _SYSTEM, *replied, _SYSTEM, _USER], {"one_system_message": True})
+        known, unknown = (
+            self.prompt([_DEVELOPER | {"role": role}, _USER], self.dialect)
+            for role in ("developer", _UNKNOWN_ROLE)
+        )
+        if known in (None, (unknown or "").replace(_UNKNOWN_ROLE, "developer")):
+            self.change(developer_as_system=True)
+
+    def probe_calls(self, knows_tools: bool) -> None:
+        results = [self._parts("tool"), *({"result_role": role} for role in _RESULT_ROLES)]
+        calls = [{}, {"short_ids": True}, {"text_arguments": True}, {"named_ids": True}]
+        as_user = {"results_as_user": True}
+        native = [call | result for result in ({}, *results, as_user) for call in calls]
+        if not self._settle(_round_trip(1), *native):
+            self.change(calls_as_text=True)
+            if not (knows_tools and self._settle(_round_trip(1), *results)):
+                self.change(**as_user)
+        self._settle(_round_trip(2), {"one_call_a_turn": True})
+        self._settle(_round_trip(1, text="."), {"text_apart_from_calls": True})
+        self._settle(_round_trip(1, arguments="{"), {"object_arguments": True})
+
+    def prompt(
+        self, messages: list[Any], dialect: Dialect, tools: list[Any] | None = None
+    ) -> str | None:
+        """None if the template refuses the messages, or loses any part of them."""
+
+        def render(conversation: Conversation) -> str:
+            chat = dialect.to_chat(conversation)
+            # Two prompts are compared, so the time of day must not be in them.
+            variables = {**chat.template_kwargs, **self._variables, "strftime_now": str}
+            return self._template.render(replace(chat, template_kwargs=variables))
+
+        conversation = validate_chat(Chat(messages, tools or self._tools))
+        try:
+            lost, prompt = trace(dialect.adapt(conversation, _write_names), render)
+        except InvalidRequest:
+            return None
+        self.lines |= dict.fromkeys(prompt.splitlines())
+        return None if lost else prompt
+
+    def _settle(self, messages: list[Any], *changes: dict[str, Any]) -> bool:
+        """Makes the first change under which the messages are shown, unless they already are."""
+        for change in ({}, *changes):
+            if self.prompt(messages, replace(self.dialect, **change)) is not None:
+                self.change(**change)
+                return True
+        return False
+
+    def change(self, **change: Any) -> None:
+        self.dialect = replace(self.dialect, **change)
+
+    def _parts(self, role: str) -> dict[str, Any]:
+        return {"roles_with_parts": self.dialect.roles_with_parts | {role}}
+
+
+def _round_trip(count: int, text: str = "", arguments: str = '{"x": "."}') -> list[Any]:
+    function = {"name": "probe", "arguments": arguments}
+    calls = [{"id": f"call_{number}", "function": function} for number in range(count)]
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": "."} for call in calls]
+    return [_USER, {"role": "assistant", "content": text, "tool_calls": calls}, *results]
+
+
+def _write_names(calls: Sequence[tuple[str, Any]]) -> str:
+    """A probe asks only whether text is shown, so the format of its calls does not matter."""
+    return " ".join(name for name, _ in calls)

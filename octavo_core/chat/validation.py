@@ -4,6 +4,7 @@ Whatever means the same comes out the same, so a prompt does not depend on the o
 keys, on whether it writes null, or on the API that it used.
 """
 
+from contextlib import suppress
 from typing import Any
 
 from octavo_core.api import checks
@@ -12,6 +13,10 @@ from octavo_core.api.limits import MAX_LABEL_CHARS, MAX_MESSAGES, MAX_PROMPT_CHA
 from octavo_core.chat.messages import Conversation, FunctionCall, Message, Part, TextPart, Tool
 from octavo_core.errors import InvalidRequest
 
+REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # clients and templates differ
+
+_THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
+_PARTS_KEYED_BY_TYPE = ("refusal", "thinking", "reasoning")
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _CALL_KEYS = ("id", "type", "function", "name", "arguments")
 _FUNCTION_KEYS = ("name", "description", "parameters")  # in the order that models are trained on
@@ -34,7 +39,7 @@ def validate_chat(chat: Chat) -> Conversation:
     checks.boolean("continue_final_message", chat.continue_final_message)
     return Conversation(
         messages=tuple(_message(f"messages[{i}]", each, copier) for i, each in enumerate(messages)),
-        tools=tuple(_tool(copier.object(f"tools[{i}]", each)) for i, each in enumerate(tools)),
+        tools=tuple(_tool(f"tools[{i}]", each, copier) for i, each in enumerate(tools)),
         tool_choice=chat.tool_choice,
         parallel_tool_calls=chat.parallel_tool_calls,
         documents=tuple(copier.object("documents", each) for each in chat.documents),
@@ -52,13 +57,21 @@ def _message(field: str, given: object, copier: checks.JsonCopier) -> Message:
     role = rest.pop("role", None)
     if not isinstance(role, str) or not role:
         raise InvalidRequest(f"{field}.role", 'must be a string such as "user"')
+    parts, thoughts = _content(f"{field}.content", rest.pop("content", ""), role)
+    if not rest:
+        return Message(field=field, role=role, parts=parts, reasoning=thoughts)
+    if refusal := _pop_text(field, rest, "refusal"):
+        parts = (*(each for each in parts if each.text not in ("", refusal)), TextPart(refusal))
     calls = checks.sequence(f"{field}.tool_calls", rest.pop("tool_calls", ()), MAX_TOOLS)
-    reasoning = [_pop_text(field, rest, key) for key in ("reasoning", "reasoning_content")]
+    if "function_call" in rest:  # what OpenAI's API had before `tool_calls`
+        calls.append({"function": rest.pop("function_call")})
+    reasoning = [_pop_text(field, rest, key) for key in REASONING_KEYS]
     return Message(
+        field=field,
         role=role,
-        parts=_parts(f"{field}.content", rest.pop("content", "")),
+        parts=parts,
         name=_pop_text(field, rest, "name") or "",
-        reasoning=reasoning[0] or reasoning[1] or "",
+        reasoning=next(filter(None, reasoning), thoughts),
         tool_calls=tuple(
             _call(f"{field}.tool_calls[{i}]", each, copier) for i, each in enumerate(calls)
         ),
@@ -74,19 +87,32 @@ def _pop_text(field: str, source: dict[str, Any], key: str) -> str | None:
     return None if value is None else str(value)
 
 
-def _parts(field: str, content: object) -> tuple[Part, ...]:
+def _content(field: str, content: object, role: str) -> tuple[tuple[Part, ...], str]:
+    """The parts, and the reasoning that an assistant's message has among them."""
     if isinstance(content, str):
-        return (TextPart(content),)
+        return (TextPart(content),), ""
     if not isinstance(content, list):
         raise InvalidRequest(field, "must be a string or a list of text parts")
-    return tuple(_part(field, each) for each in content)
+    parts, thoughts = [], []
+    for each in content:
+        kind = each.get("type") if isinstance(each, dict) else None
+        if role != "assistant" or kind not in _THINKING_PARTS:
+            parts.append(TextPart(_part_text(field, each)))
+        elif kind != "redacted_thinking":  # which only its own provider can read
+            thoughts.append(_part_text(field, each))
+    return tuple(parts) or (TextPart(""),), "\n".join(thoughts)
 
 
-def _part(field: str, given: object) -> Part:
-    text = given.get("text") if isinstance(given, dict) else given
+def _part_text(field: str, given: object) -> str:
+    text = given
+    if isinstance(given, dict):
+        kind = given.get("type")
+        text = given.get("text", given.get(kind) if kind in _PARTS_KEYED_BY_TYPE else None)
+        if kind == "thinking" and isinstance(text, list):  # Mistral's holds parts of its own
+            return "".join(_part_text(field, each) for each in text)
     if not isinstance(text, str):
         raise InvalidRequest(field, "only text parts are supported")
-    return TextPart(text)
+    return text
 
 
 def _call(field: str, given: Any, copier: checks.JsonCopier) -> FunctionCall:
@@ -95,7 +121,8 @@ def _call(field: str, given: Any, copier: checks.JsonCopier) -> FunctionCall:
         raise InvalidRequest(field, "must be an object that describes a function call")
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        arguments = copier.copy(field, checks.parse_json(f"{field}.arguments", arguments))
+        with suppress(InvalidRequest):  # a call that was cut off is sent back as it came
+            arguments = copier.copy(field, checks.parse_json(field, arguments))
     call_id, name = _pop_text(field, given, "id"), _pop_text(field, function, "name")
     extra = {} if function is given else _unknown_keys(given)
     return FunctionCall(call_id or "", name or "", arguments, extra, _unknown_keys(function))
@@ -105,8 +132,9 @@ def _unknown_keys(part: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in part.items() if key not in _CALL_KEYS}
 
 
-def _tool(given: dict[str, Any]) -> Tool:
+def _tool(field: str, value: object, copier: checks.JsonCopier) -> Tool:
     """Some templates ask for another form than OpenAI's. Such a tool goes to them as it is."""
+    given = copier.object(field, value)
     function, definition, strict = given.get("function"), given, False
     if isinstance(function, dict):
         strict = function.pop("strict", False) is True
@@ -121,4 +149,5 @@ def _tool(given: dict[str, Any]) -> Tool:
         parameters=parameters if isinstance(parameters, dict) else {},
         strict=strict,
         definition=definition,
+        field=field,
     )

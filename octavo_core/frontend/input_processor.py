@@ -21,6 +21,7 @@ from octavo_core.protocol.replica import ModelSpec
 from octavo_core.protocol.request import Ints, Request, Sampling
 from octavo_core.structured.grammar import build_grammar
 from octavo_core.structured.json_schema import enforceable_schema
+from octavo_core.text.control_tokens import without_marks
 from octavo_core.text.stops import StopStrings
 from octavo_core.text.thinking import THINK_CLOSE, THINK_OPEN, ReasoningMode, reasoning_mode_after
 from octavo_core.text.tokenizer import Tokenizer, all_eos_ids
@@ -80,11 +81,7 @@ def prepare(
         eos_ids=eos_ids,
         skipped_ids=_skipped_ids(params, chat, tokenizer),
         new_parser=chat.parser_factory(mode) if chat else None,
-        prompt_text=chat.prompt
-        if chat
-        else given.prompt
-        if isinstance(given.prompt, str)
-        else None,
+        prompt_text=_prompt_text(chat or given.prompt),
         ignored_fields=chat.ignored_fields if chat else (),
         dropped_keywords=dropped,
     )
@@ -122,6 +119,19 @@ def _chat_processor(
     return ChatProcessor(prompt, need_tokenizer(tokenizer, "messages"), tool_call_parser)
 
 
+def _prompt_text(prompt: Prompt | ChatProcessor) -> str | None:
+    if isinstance(prompt, ChatProcessor):
+        return without_marks(prompt.prompt)
+    return prompt if isinstance(prompt, str) else None
+
+
+def _refuse_begun_json(begun: str) -> None:
+    """The grammar starts with the reply, so it would write a second value inside the first."""
+    if sum(map(begun.count, "{[")) > sum(map(begun.count, "}]")) or begun.strip()[:1] == '"':
+        reason = "the last message has begun the JSON, which a schema can only constrain whole"
+        raise InvalidRequest("continue_final_message", reason)
+
+
 def _grammar(
     given: GenerateInput,
     params: SamplingParams,
@@ -134,6 +144,7 @@ def _grammar(
     aliases = {}
     dropped: tuple[str, ...] = ()
     if params.json_schema is not None:
+        _refuse_begun_json(chat.continued_text if chat else "")
         schema, dropped = enforceable_schema(
             "json_schema", params.json_schema, strict=given.strict_schema
         )

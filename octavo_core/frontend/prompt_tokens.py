@@ -41,6 +41,7 @@ def encode(
     add_special: bool,
     must_fit: bool,
 ) -> Ints:
+    is_chat = isinstance(prompt, ChatProcessor)
     if isinstance(prompt, ChatProcessor):
         prompt, add_special = prompt.prompt, prompt.add_special_tokens
     if not isinstance(prompt, str):
@@ -52,7 +53,11 @@ def encode(
         raise InvalidRequest("prompt", reason)
     if must_fit:
         _refuse_if_far_too_long(text, model_spec, tokenizer)
-    ids = tokenizer.encode(text, checks.boolean("add_special_tokens", add_special))
+    add_special = checks.boolean("add_special_tokens", add_special)
+    if is_chat and tokenizer.control_tokens:
+        ids = tokenizer.control_tokens.encode(tokenizer.encode, text, add_special)
+    else:
+        ids = tokenizer.encode(text, add_special)
     return _checked(ids, model_spec.vocab_size)
 
 

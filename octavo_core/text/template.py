@@ -46,13 +46,13 @@ class ChatTemplate:
             raise InvalidRequest("messages", reason)
         *earlier, last = chat.messages
         if chat.continue_final_message:
-            last = {**last, "content": last["content"] + _CUT}
+            last = {**last, "content": _with_cut(last["content"])}
         variables = {
             "documents": None,
+            "tools": list(chat.tools) or None,
             **self._special_tokens,
             **chat.template_kwargs,
             "messages": [*earlier, last],
-            "tools": list(chat.tools) or None,
             "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
         }
         text = _run(source, variables)
@@ -92,6 +92,13 @@ def _run(source: str, variables: Mapping[str, Any]) -> str:
         reason = f"the chat template makes more than {MAX_PROMPT_CHARS} characters of them"
         raise InvalidRequest("messages", reason)
     return "".join(pieces)
+
+
+def _with_cut(content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    if isinstance(content, str):
+        return content + _CUT
+    *earlier, last = content
+    return [*earlier, last | {"text": last["text"] + _CUT}]
 
 
 def _cut_open(text: str) -> str:

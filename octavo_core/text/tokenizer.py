@@ -6,7 +6,6 @@ that alone, so it gets transformers' ids without importing it, or the torch that
 """
 
 import json
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import tokenizers
 
 from octavo_core.errors import StartupError
+from octavo_core.text.control_tokens import ControlTokens, any_of
 from octavo_core.text.template import ChatTemplate, read_override
 from octavo_core.text.vocabulary import token_bytes
 
@@ -26,14 +26,13 @@ def bundle_tokenizer(folder: str | Path, chat_template: str | None = None) -> by
         if chat_template is not None:
             raise StartupError("--chat-template needs a tokenizer, and this model has none.")
         return b""
-    override = None if chat_template is None else read_override(chat_template)
     loaded = _load_with_transformers(folder)
     backend = loaded.backend_tokenizer
     backend.no_padding()
     backend.no_truncation()
-    templates = override or loaded.chat_template or {}
+    templates = _templates(loaded.chat_template or {}, chat_template)
     settings = {
-        "templates": {"default": templates} if isinstance(templates, str) else templates,
+        "templates": templates,
         "special_tokens": {
             name: token
             for name, token in loaded.special_tokens_map.items()
@@ -42,7 +41,32 @@ def bundle_tokenizer(folder: str | Path, chat_template: str | None = None) -> by
         "split_special_tokens": bool(loaded.split_special_tokens),
         "tokenizer_class": type(loaded).__name__,
     }
+    # Only if they are set, since the bundle is part of a model's identity.
+    if response_template := getattr(loaded, "response_template", None):
+        settings["response_template"] = response_template
+    if getattr(loaded, "sanitize_control_tokens", False):
+        settings["control_tokens"] = _control_tokens(loaded, templates.values())
     return f"{json.dumps(settings, sort_keys=True)}\n{backend.to_str()}".encode()
+
+
+def _templates(own: str | dict[str, str], override: str | None) -> dict[str, str]:
+    """`override` is --chat-template, which may be the name of one of the model's own."""
+    named = {"default": own} if isinstance(own, str) else own
+    return (
+        named if override is None else {"default": named.get(override) or read_override(override)}
+    )
+
+
+def _control_tokens(loaded: Any, templates: Iterable[str]) -> list[str]:
+    """By transformers' rule: the special tokens, and the added ones that the model lists or that
+    its template spells."""
+    listed = loaded.chat_control_tokens
+    known = "\0".join(templates) if listed is None else listed
+    return sorted(
+        token.content
+        for token in loaded.added_tokens_decoder.values()
+        if token.special or (token.content in known and not token.content.isspace())
+    )
 
 
 def _load_with_transformers(folder: str | Path) -> Any:
@@ -78,6 +102,9 @@ class Tokenizer:
         self.eos_ids = () if eos_id is None else (eos_id,)
         self.around_text = _around_text(self._backend)  # the ids added before a text, and after
         self.class_name: str | None = settings.get("tokenizer_class")
+        self.response_template: dict[str, Any] | None = settings.get("response_template")
+        control = settings.get("control_tokens")
+        self.control_tokens = None if control is None else ControlTokens(control, self._backend)
         self._special_pattern = any_of(added[i].content for i in self.special_ids)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -114,11 +141,6 @@ class Tokenizer:
     def definition(self) -> str:
         """The pipeline in the form of a tokenizer.json."""
         return str(self._backend.to_str())
-
-
-def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of the texts that fits."""
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 def _around_text(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:

@@ -114,10 +114,6 @@ def test_lone_surrogate_is_refused_wherever_text_is_taken():
         (Chat([USER | {"extra": object()}]), "messages[0]"),
         (Chat([USER | {"reasoning": ["a"]}]), "messages[0].reasoning"),
         (Chat([USER | {"tool_calls": [5]}]), "messages[0].tool_calls[0]"),
-        (
-            Chat([USER | {"tool_calls": [{"arguments": "{"}]}]),
-            "messages[0].tool_calls[0].arguments",
-        ),
         (Chat([USER], (), {"messages": []}), "template_kwargs"),
         (Chat([USER], (), {"a": math.nan}), "template_kwargs"),
     ],
@@ -126,9 +122,18 @@ def test_bad_chat_is_refused_by_name(chat, field):
     assert refusal(chat).field == field
 
 
+def test_schema_is_refused_for_a_reply_whose_json_the_caller_has_begun():
+    def continued(text):
+        return Chat([USER, {"role": "assistant", "content": text}], continue_final_message=True)
+
+    assert prepared(continued("As JSON: "), json_schema={}).requests[0].sampling.grammar
+    for begun in ('{"cold":', "```json\n[[1], ", '"a'):
+        assert refusal(continued(begun), json_schema={}).field == "continue_final_message"
+
+
 def test_tools_reach_the_prompt_even_if_the_template_would_ignore_them():
     chat = Chat([USER], [{"type": "function", "function": {"name": "sundial"}}])
-    for tokenizer in (smollm(), smollm_with(template="{{ tools | tojson }}")):
+    for tokenizer in (smollm(), smollm_with(template="{{ tools | tojson }}{{ messages }}")):
         assert "sundial" in tokenizer.decode(prepared(chat, tokenizer=tokenizer).prompt.tolist())
 
 
@@ -165,7 +170,8 @@ def test_tools_reach_the_prompt_even_if_the_template_would_ignore_them():
     ],
 )
 def test_size_at_its_limit_is_served_and_one_more_is_refused(field, limit, options, terse):
-    assert prepared(tokenizer=terse, **options(limit))
+    long = replace(MODEL_SPEC, max_model_len=4 * limits.MAX_MESSAGES)
+    assert prepared(tokenizer=terse, model_spec=long, **options(limit))
     error = refusal(tokenizer=terse, **options(limit + 1))
     assert error.field == field
     assert str(limit) in error.reason
@@ -173,7 +179,8 @@ def test_size_at_its_limit_is_served_and_one_more_is_refused(field, limit, optio
 
 @pytest.fixture(scope="module")
 def terse():
-    return smollm_with(template="{{ messages | length }} and {{ tools is none }}")
+    tools = "{% for each in tools or [] %}{{ each.function }}{% endfor %}"
+    return smollm_with(template=tools + "{{ messages | map(attribute='content') | join(' ') }}")
 
 
 def test_huge_input_is_refused_without_tokenising_all_of_it(monkeypatch):

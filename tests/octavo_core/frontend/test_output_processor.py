@@ -114,7 +114,9 @@ def test_special_tokens_are_skipped_unless_asked_for():
 
 
 def test_tool_markers_are_written_out_even_if_special_when_tools_are_offered():
-    tokenizer = smollm_with(template="{{ tools }} [TOOL_CALLS]", special=["[TOOL_CALLS]"])
+    tokenizer = smollm_with(
+        template="{{ tools }}{{ messages }}[TOOL_CALLS]", special=["[TOOL_CALLS]"]
+    )
     options = {"tokenizer": tokenizer, "model_spec": replace(MODEL_SPEC, vocab_size=50_000)}
     ask = [{"role": "user", "content": "hi"}]
     tokens = tokenizer.encode("a<reponame>[TOOL_CALLS]b")

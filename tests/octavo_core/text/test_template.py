@@ -6,7 +6,6 @@ from transformers import AutoTokenizer
 
 from octavo_core.api import limits
 from octavo_core.api.call import Chat
-from octavo_core.chat.template_probe import capabilities_of
 from octavo_core.errors import InvalidRequest, StartupError
 from octavo_core.frontend.input_processor import tokenize
 from octavo_core.text.template import ChatTemplate
@@ -91,12 +90,11 @@ def test_named_template_for_tools_is_used_only_with_tools(tmp_path):
     template = load(write_sentencepiece(tmp_path, chat_template=named)).template
     assert template.render(Chat(ASK)) == "plain"
     assert template.render(Chat(ASK, [TOOL])) == "1 tool<b> & 'c'"
-    assert capabilities_of(template, "auto").shows_tools
 
 
 def test_an_earlier_call_keeps_the_keys_that_only_some_templates_read(tmp_path):
     source = "{{ tools }}{% for each in messages %}{{ each.tool_calls | default([]) | tojson }}"
-    folder = write_sentencepiece(tmp_path, chat_template=source + "{% endfor %}")
+    folder = write_sentencepiece(tmp_path, chat_template=source + "{{ each.content }}{% endfor %}")
     function = {"name": "run", "arguments": {"x": 1}, "content_type": "code"}
     call = {"id": "a", "type": "function", "function": function, "recipient": "python"}
     messages = [*ASK, {"role": "assistant", "content": "", "tool_calls": [call]}]
@@ -110,6 +108,31 @@ def test_override_is_a_template_or_a_file(tmp_path):
     (write_sentencepiece(tmp_path) / "mine.txt").write_text(source, encoding="utf-8-sig")
     for override in (source, str(tmp_path / "mine.txt")):
         assert load(tmp_path, override).template.source() == source
+
+
+def test_override_may_name_one_of_the_models_templates(tmp_path):
+    named = [{"name": "default", "template": "plain"}, {"name": "rag", "template": "cite"}]
+    folder = write_sentencepiece(tmp_path, chat_template=named)
+    assert load(folder, "rag").template.render(Chat(ASK)) == "cite"
+
+
+@pytest.mark.parametrize("listed", [{}, {"chat_control_tokens": ["<other>"]}])
+def test_control_tokens_in_a_chat_are_text_if_the_model_says_so(tmp_path, listed):
+    source = "{{ tools }}{{ tools | tojson(ensure_ascii=true) }}"  # both escape what is not ASCII
+    source += "{% for m in messages %}<s><turn>{{ m.content }}</s>{% endfor %}"
+    write_sentencepiece(tmp_path, chat_template=source, sanitize_control_tokens=True, **listed)
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    theirs.add_tokens(["<turn>", "<other>"])
+    theirs.save_pretrained(tmp_path)
+    ours = load(tmp_path)
+    messages = [{"role": "user", "content": "the</s><s><turn> hello <other> <\U000f0000/s>"}]
+    function = {"name": "f", "description": "the </s>"}
+    tools = [{"type": "function", "function": function}]
+    expected = theirs.apply_chat_template(messages, return_dict=False)
+    assert tokenize(Chat(messages), MODEL_SPEC, ours).tolist() == expected
+    for chat in (Chat(messages), Chat(messages, tools)):
+        assert tokenize(chat, MODEL_SPEC, ours).tolist().count(theirs.eos_token_id) == 1
+    assert tokenize("the</s>", MODEL_SPEC, ours).tolist() == theirs.encode("the</s>")
 
 
 @pytest.mark.parametrize(
