@@ -23,6 +23,8 @@ class ModelSpec:
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)
     # SHA-256 of the tokenizer bundle, in hex. Empty when the model serves token ids only.
     tokenizer_digest: str = ""
+    aliases: tuple[str, ...] = ()  # other names that a request may use; replies carry `name`
+    template_kwargs: str = ""  # a JSON object: the chat template's variables, under a request's own
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -63,6 +63,9 @@ class Fleet:
         names = sorted({pool.model.name for pool in serving})
         if not name and len(names) > 1:
             raise InvalidRequest("model", f"must be one of {', '.join(names)}")
+        if name and all(known != name for known, _ in self.pools):
+            models = (pool.model for pool in [*serving, *self.pools.values()])
+            name = next((model.name for model in models if name in model.aliases), name)
         if pools := [pool for pool in serving if not name or pool.model.name == name]:
             # Several only during an update. By load, each gets the share that it can carry.
             return pools[0] if len(pools) == 1 else min(pools, key=lambda p: p.requests.mean())

@@ -128,7 +128,11 @@ class Pool:
             replica.bind(table[:, slot])
         if replicas:
             # Contexts differ with the devices' memory. What fits the least can move anywhere.
-            self.model = replace(replicas[0].spec.model, max_model_len=int(self.max_lens.min()))
+            context = int(self.max_lens.min())
+            aliases = sorted({name for each in replicas for name in each.spec.model.aliases})
+            self.model = replace(
+                replicas[0].spec.model, max_model_len=context, aliases=tuple(aliases)
+            )
 
     def supporting(self, features: frozenset[str]) -> NDArray[np.bool_]:
         """Which replicas have all of these features. Replicas seldom differ in theirs."""

@@ -45,6 +45,8 @@ MODEL = ModelSpec(
     eos_ids=(1, 2),
     sampling_defaults={"top_k": 3.0},
     tokenizer_digest="d",
+    aliases=("a",),
+    template_kwargs="{}",
 )
 REPLICA = ReplicaSpec(
     id="r", model=MODEL, num_blocks=7, max_num_seqs=6, max_num_batched_tokens=5, spec_tokens=2
