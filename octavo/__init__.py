@@ -7,10 +7,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from octavo.llm_arguments import TextPrompt, TokensPrompt
 from octavo.results import CompletionOutput, Logprob, ModelInfo, RequestOutput, TimedOut
 from octavo_core.api.call import Delta, Receipt, TokenLogprob, Usage
 from octavo_core.api.events import ToolCall
 from octavo_core.api.sampling_params import SamplingParams
+from octavo_core.api.vllm_arguments import StructuredOutputsParams
 from octavo_core.errors import (
     ContextTooLong,
     InvalidRequest,
@@ -45,8 +47,11 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StartupError",
+    "StructuredOutputsParams",
+    "TextPrompt",
     "TimedOut",
     "TokenLogprob",
+    "TokensPrompt",
     "ToolCall",
     "Unauthenticated",
     "Unavailable",

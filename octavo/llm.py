@@ -5,30 +5,42 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
-from difflib import get_close_matches
-from numbers import Integral
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from operator import index
 from pathlib import Path
+from random import Random
 from threading import Lock
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from rich import progress
 from rich.console import Console
 
 from gpu_worker.engine import Engine
 from octavo.install import require_worker_extra
+from octavo.llm_arguments import (
+    as_batch,
+    check_call_options,
+    one_each,
+    prompt_fields,
+    read_settings,
+    tokenization_fields,
+)
 from octavo.offline import OfflineLoop, Report
 from octavo.results import RequestOutput, join_request
 from octavo_core.api import checks, limits
-from octavo_core.api.call import Chat, Delta, GenerateInput
+from octavo_core.api.call import Chat, Delta, GenerateInput, tool_choice_of
 from octavo_core.api.sampling_params import SamplingParams
-from octavo_core.errors import InvalidRequest, StartupError, Unavailable
+from octavo_core.errors import ContextTooLong, InvalidRequest, StartupError, Unavailable
 from octavo_core.frontend.input_processor import Prepared, detokenize, prepare, tokenize
 from octavo_core.frontend.output_processor import OutputProcessor
+from octavo_core.frontend.prompt_tokens import need_tokenizer
+from octavo_core.frontend.resolve_sampling import with_defaults
 from octavo_core.settings.parallel import ParallelSettings
-from octavo_core.settings.router import RouterSettings
-from octavo_core.settings.scheduler import PlannerSettings
+from octavo_core.settings.vllm.rules import Unsupported
 from octavo_core.settings.worker import WorkerSettings
+from octavo_core.text.template import ChatTemplate, read_override
 from octavo_core.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -37,6 +49,13 @@ logger = logging.getLogger(__name__)
 PromptLike = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+_LACKING_METHODS = {
+    **dict.fromkeys(("embed", "encode", "score", "classify"), "embedding and scoring models"),
+    **dict.fromkeys(("sleep", "wake_up"), "a sleep mode"),
+    **dict.fromkeys(("llm_engine", "collective_rpc", "apply_model"), "vLLM's engine"),
+    "beam_search": "beam search",
+}
 
 
 class LLM:
@@ -48,15 +67,27 @@ class LLM:
     """
 
     def __init__(
-        self, model: str | Path, *, tool_call_parser: str = "auto", **settings: Any
+        self,
+        model: str | Path,
+        *,
+        tool_call_parser: str = "auto",
+        reasoning_parser: str = "auto",
+        seed: int | None = None,
+        **settings: Any,
     ) -> None:
-        RouterSettings(tool_call_parser=cast(Any, tool_call_parser))  # refuses an unknown name
+        """`seed` fixes the draws of those requests that have no seed of their own."""
+        worker, parallel, planner = read_settings(
+            settings, tool_call_parser=tool_call_parser, reasoning_parser=reasoning_parser
+        )
         self._tool_call_parser = tool_call_parser
-        worker, parallel, planner = _split_settings(settings)
-        engine = _start_engine(str(model), worker, parallel)
+        self._seeds = None if seed is None else Random(index(seed))
+        self._model, self._worker = str(model), worker
+        engine = _start_engine(self._model, worker, parallel)
         self._close_engine = weakref.finalize(self, engine.close)
         self._model_spec = engine.spec.model
         self._tokenizer = Tokenizer(engine.tokenizer_bundle) if engine.tokenizer_bundle else None
+        self._transformers_tokenizer: Any = None
+        self._cache_resets = 0
         self._loop: OfflineLoop | None = OfflineLoop(engine, planner)
         self._lock = Lock()
 
@@ -71,16 +102,14 @@ class LLM:
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **vllm_options: Any,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. All prompts are checked before any is run."""
-        given = _as_batch(prompts)
-        params = _one_each("sampling_params", sampling_params, SamplingParams(), len(given))
-        priorities = _one_each("priority", priority, 0, len(given))
-        inputs = [
-            GenerateInput(params=each, priority=rank, request_id=str(i), **_prompt_fields(prompt))
-            for i, (prompt, each, rank) in enumerate(zip(given, params, priorities, strict=True))
-        ]
-        return self._run(inputs, use_tqdm)
+        check_call_options("generate", vllm_options)
+        shared = tokenization_fields(tokenization_kwargs)
+        given = [prompt_fields(prompt) | shared for prompt in as_batch(prompts)]
+        return self._run(self._inputs(given, sampling_params, priority), self._tokenizer, use_tqdm)
 
     def chat(
         self,
@@ -92,15 +121,52 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
+        reasoning_effort: str | None = None,
+        chat_template: str | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **vllm_options: Any,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them."""
+        check_call_options("chat", vllm_options)
+        shared = tokenization_fields(tokenization_kwargs)
+        chat_of = partial(
+            Chat,
+            tools=tools or (),
+            template_kwargs=chat_template_kwargs or {},
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tool_choice=tool_choice_of(tool_choice),
+            documents=documents or (),
+            reasoning_effort=reasoning_effort,
+            add_special_tokens=shared.get("add_special_tokens", False),
+        )
         items = checks.sequence("messages", messages, limits.INT32_MAX)
         conversations = [items] if items and isinstance(items[0], Mapping) else items
-        options = (add_generation_prompt, continue_final_message)
-        chats: list[Any] = [
-            Chat(each, tools or (), chat_template_kwargs or {}, *options) for each in conversations
-        ]
-        return self.generate(chats, sampling_params, use_tqdm=use_tqdm)
+        given = [{"prompt": chat_of(each), **shared} for each in conversations]
+        tokenizer = self._tokenizer
+        if chat_template is not None:
+            tokenizer = _with_template(need_tokenizer(tokenizer, "chat_template"), chat_template)
+        return self._run(self._inputs(given, sampling_params, None), tokenizer, use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        """transformers' tokenizer of the model, with the chat template that `chat` uses."""
+        template = need_tokenizer(self._tokenizer, "get_tokenizer").template
+        if self._transformers_tokenizer is None:
+            self._transformers_tokenizer = _load_tokenizer(self._model, self._worker)
+            if self._worker.chat_template is not None:
+                self._transformers_tokenizer.chat_template = template.source()
+        return self._transformers_tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The settings of a request that gives none."""
+        return with_defaults(SamplingParams(), self._model_spec)
+
+    def reset_prefix_cache(self) -> bool:
+        """No later prompt finds what an earlier one has cached."""
+        self._cache_resets += 1
+        return True
 
     def tokenize(self, prompt: str | Messages) -> list[int]:
         """The ids that `generate` would run for this text, or `chat` for these messages."""
@@ -123,8 +189,37 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, inputs: Sequence[GenerateInput], show_progress: bool) -> list[RequestOutput]:
-        prepared = [self._prepare(given, len(inputs)) for given in inputs]
+    if not TYPE_CHECKING:  # a type checker would take any attribute to exist
+
+        def __getattr__(self, name):
+            missing = f"LLM has no attribute {name!r}"
+            if feature := _LACKING_METHODS.get(name):
+                missing += f": it {Unsupported(feature)}"
+            raise AttributeError(missing, name=name, obj=self)
+
+    def _inputs(
+        self, given: Sequence[dict[str, Any]], params: Params, priority: Sequence[int] | None
+    ) -> list[GenerateInput]:
+        each_params = one_each("sampling_params", params, SamplingParams(), len(given))
+        priorities = one_each("priority", priority, 0, len(given))
+        tenant = str(self._cache_resets or "")  # tenants share no cached prefix
+        rows = zip(given, map(self._seeded, each_params), priorities, strict=True)
+        return [
+            GenerateInput(params=each, priority=rank, request_id=str(i), tenant=tenant, **fields)
+            for i, (fields, each, rank) in enumerate(rows)
+        ]
+
+    def _seeded(self, params: Any) -> Any:
+        if self._seeds and isinstance(params, SamplingParams) and params.seed is None:
+            return replace(params, seed=self._seeds.getrandbits(48))
+        return params
+
+    def _run(
+        self, inputs: Sequence[GenerateInput], tokenizer: Tokenizer | None, show_progress: bool
+    ) -> list[RequestOutput]:
+        prepared = [self._prepare(given, tokenizer, len(inputs)) for given in inputs]
+        for name in sorted({name for each in prepared for name in each.ignored_fields}):
+            logger.warning("%s has no effect on this model.", name)
         total = sum(len(each.requests) for each in prepared)
         with self._lock:
             if self._loop is None:
@@ -135,26 +230,40 @@ class LLM:
                 choices = self._loop.run(prepared, report)
         return list(map(_result, inputs, prepared, choices))
 
-    def _prepare(self, given: GenerateInput, batch: int) -> Prepared:
+    def _prepare(self, given: GenerateInput, tokenizer: Tokenizer | None, batch: int) -> Prepared:
+        """A `max_tokens` that passes the end of the context stops there, and costs no batch."""
+        model = self._model_spec, tokenizer, self._tool_call_parser
         try:
-            return prepare(given, self._model_spec, self._tokenizer, self._tool_call_parser)
+            try:
+                return prepare(given, *model)
+            except ContextTooLong as error:
+                if error.field != "max_tokens":
+                    raise
+            shortest = replace(given.params, max_tokens=1, min_tokens=0)
+            room = self.max_model_len - len(prepare(replace(given, params=shortest), *model).prompt)
+            return prepare(replace(given, params=replace(given.params, max_tokens=room)), *model)
         except InvalidRequest as error:
             where = f" (in prompt {given.request_id} of the batch)" if batch > 1 else ""
             raise type(error)(error.field, error.reason + where) from None
 
 
-def _split_settings(
-    given: Mapping[str, Any],
-) -> tuple[WorkerSettings, ParallelSettings, PlannerSettings]:
-    groups = (WorkerSettings, ParallelSettings, PlannerSettings)
-    names = [[field.name for field in fields(group)] for group in groups]
-    known = [name for group in names for name in group]
-    for name in given:
-        if name not in known:
-            hints = "".join(f"; did you mean {n}?" for n in get_close_matches(name, known, 1))
-            raise StartupError(f"LLM has no setting called {name}{hints or '.'}")
-    worker, parallel, planner = ({n: given[n] for n in group if n in given} for group in names)
-    return WorkerSettings(**worker), ParallelSettings(**parallel), PlannerSettings(**planner)
+def _with_template(tokenizer: Tokenizer, template: str) -> Tokenizer:
+    try:
+        source = read_override(template)
+    except StartupError as error:
+        raise InvalidRequest("chat_template", str(error).removeprefix("--chat-template ")) from None
+    changed = copy(tokenizer)
+    changed.template = ChatTemplate({"default": source}, tokenizer.special_tokens)
+    return changed
+
+
+def _load_tokenizer(model: str, worker: WorkerSettings) -> Any:
+    from transformers import AutoTokenizer
+
+    from gpu_worker.checkpoint.checkpoint import open_checkpoint
+
+    folder = open_checkpoint(model, worker).tokenizer_folder
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def _start_engine(model: str, worker: WorkerSettings, parallel: ParallelSettings) -> Engine:
@@ -166,39 +275,13 @@ def _start_engine(model: str, worker: WorkerSettings, parallel: ParallelSettings
     return start_engine(model, worker, parallel)
 
 
-def _as_batch(prompts: Any) -> list[Any]:
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    items = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)  # arrays, tensors
-    return [items] if items and isinstance(items[0], Integral) else items
-
-
-def _prompt_fields(prompt: Any) -> dict[str, Any]:
-    if not isinstance(prompt, Mapping):
-        return {"prompt": prompt.tolist() if hasattr(prompt, "tolist") else prompt}
-    kinds = prompt.keys() - {"cache_salt"}
-    if not kinds or not kinds <= {"prompt", "prompt_token_ids"}:
-        reason = "a dict holds prompt or prompt_token_ids, and may hold cache_salt; see LLM.chat"
-        raise InvalidRequest("prompt", reason)
-    inner = prompt["prompt_token_ids" if "prompt_token_ids" in kinds else "prompt"]
-    return _prompt_fields(inner) | {"cache_salt": prompt.get("cache_salt") or ""}
-
-
-def _one_each(field: str, given: Any, default: Any, count: int) -> Sequence[Any]:
-    if not isinstance(given, list | tuple):
-        return [default if given is None else given] * count
-    if len(given) != count:
-        raise InvalidRequest(field, f"has {len(given)} items for {count} prompts")
-    return given
-
-
 def _result(
     given: GenerateInput, prepared: Prepared, choices: Sequence[OutputProcessor]
 ) -> RequestOutput:
     result = join_request(
         [_deltas(choice) for choice in choices],
         request_id=given.request_id,
-        prompt=given.prompt,
+        prompt=prepared.prompt_text,
         prompt_token_ids=prepared.prompt.tolist(),
         with_prompt_logprobs=given.params.prompt_logprobs is not None,
     )

@@ -53,19 +53,25 @@ class CompletionOutput:
     content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
 
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
 
 @dataclass(slots=True)
 class RequestOutput:
     """All the choices of one prompt."""
 
     request_id: str
-    prompt: str | None  # if it was given as text
+    prompt: str | None  # if it was given as text; from `LLM.chat`, as the template wrote it
     prompt_token_ids: list[int] | None  # a client knows them only if it sent them
     outputs: list[CompletionOutput]
     # One for each prompt token. Nothing predicts the first, so that one is None.
     prompt_logprobs: list[Position | None] | None = None
     num_cached_tokens: int = 0
     finished: bool = True
+    # vLLM's scripts read these, which its `LLM` also leaves None. The timings are in `receipt`.
+    metrics: None = None
+    lora_request: None = None
 
 
 def join_choice(index: int, deltas: Sequence[Delta]) -> CompletionOutput:

@@ -12,6 +12,7 @@ from octavo.bench.settings import (
     TrafficSettings,
     WorkloadSettings,
 )
+from octavo.cli.command import VllmCommand
 from octavo.cli.options import with_settings
 from octavo.supervisor.layout import ServerSettings
 from octavo_core.errors import OctavoError
@@ -59,7 +60,7 @@ def _add_loading_command(name: str, purpose: str) -> None:
         settings = ServerSettings(worker, replicas, parallel, planning, service=service)
         _exit(load_and_run(benchmark, target, local, settings))
 
-    app.command(name, help=f"{purpose}\n\n{LOADS}")(with_settings(command))
+    app.command(name, cls=VllmCommand, help=f"{purpose}\n\n{LOADS}")(with_settings(command))
 
 
 _add_loading_command("latency", "Time requests one after another.")

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from octavo.cli import bench, check, clients, diagnostics, services
+from octavo.cli.command import VllmCommand
 from octavo.cli.options import with_settings
 from octavo_core.errors import OctavoError
 from octavo_core.runtime.version import installed_version
@@ -37,13 +38,12 @@ def build_app() -> typer.Typer:
         services.router,
         services.scheduler,
         services.worker,
-        clients.chat,
         clients.run_batch,
         check.check,
-        diagnostics.doctor,
-        diagnostics.trace,
     ):
-        app.command()(with_settings(command))
+        app.command(cls=VllmCommand)(with_settings(command))
+    for client in (clients.chat, diagnostics.doctor, diagnostics.trace):
+        app.command()(client)
     app.add_typer(bench.app, name="bench")
     return app
 

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import Field, fields
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -44,11 +44,14 @@ def _parameter(group: type[Settings], setting: Field[Any]) -> inspect.Parameter:
         kind, default = list[str], list(default)
     elif kind == JsonObject:
         kind = str | None
-    elif default is True:
+    elif choices := setting.metadata["choices"]:
+        kind = Literal[choices]
+    elif kind is bool:
         name += f"/--no-{name.removeprefix('--')}"
     option = typer.Option(
         name,
         help=setting.metadata["help"],
+        metavar="NAME" if setting.metadata["choices"] else None,
         envvar=variable_name(setting.name),
         show_envvar=False,
         rich_help_panel=group.__name__.removesuffix("Settings"),

@@ -5,11 +5,16 @@ a new number or switch needs no line in any of those.
 """
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, fields
-from typing import Any
+from functools import wraps
+from typing import Any, Self, TypeVar
 
 from octavo_core.api.limits import INT32_MAX, INT64_MAX, MAX_CHOICES, MAX_LOGPROBS
+from octavo_core.api.vllm_arguments import SAMPLING_RULES, convert
 from octavo_core.errors import InvalidRequest
+
+T = TypeVar("T")
 
 
 def _number(least: float, most: float, *, default: float | None) -> Any:
@@ -25,7 +30,20 @@ def _grammar() -> Any:
     return field(default=None, metadata={"grammar": True})
 
 
-@dataclass(frozen=True, kw_only=True)
+def _with_vllm_arguments(cls: type[T]) -> type[T]:
+    own_init = cls.__init__
+
+    @wraps(own_init)
+    def init(self: T, **given: Any) -> None:
+        own = SAMPLING_RULES.keys().isdisjoint(given)
+        own_init(self, **(given if own else convert(given, SAMPLING_RULES)))
+
+    cls.__init__ = init  # type: ignore[method-assign, assignment]
+    return cls
+
+
+@_with_vllm_arguments
+@dataclass(kw_only=True, unsafe_hash=True)
 class SamplingParams:
     """How to generate. A field left at None takes the model's default, then Octavo's."""
 
@@ -54,6 +72,20 @@ class SamplingParams:
     regex: str | None = _grammar()
     choice: Sequence[str] | None = _grammar()
     lark_grammar: str | None = _grammar()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Scripts change their parameters between calls. A name that nothing reads is refused."""
+        if name in self.__dataclass_fields__:
+            self.__dict__[name] = value
+        elif name in SAMPLING_RULES:
+            if SAMPLING_RULES[name] is SAMPLING_RULES["structured_outputs"]:
+                self.__dict__.update(dict.fromkeys(GRAMMAR_NAMES))
+            self.__dict__.update(convert({name: value, "n": self.n}, SAMPLING_RULES))
+        else:
+            raise AttributeError(f"SamplingParams has no field called {name}")
+
+    def clone(self) -> Self:
+        return deepcopy(self)
 
 
 SCALAR_FIELDS = tuple(each for each in fields(SamplingParams) if "default" in each.metadata)

@@ -18,10 +18,14 @@ def flag(
     least: float | None = None,
     above: float | None = None,
     most: float | None = None,
+    choices: tuple[str, ...] = (),
     secret: bool = False,
 ) -> T:
-    """A setting with its help text and its bounds. A tuple is a flag that may be repeated."""
-    metadata = {"help": help, "least": least, "above": above, "most": most}
+    """A setting with its help text and its bounds. A tuple is a flag that may be repeated.
+
+    `choices` is for a list that is too long to show in the help, as a `Literal` type would be.
+    """
+    metadata = {"help": help, "least": least, "above": above, "most": most, "choices": choices}
     return field(default=default, metadata=metadata, repr=not secret)
 
 
@@ -74,8 +78,10 @@ def _as_text(value: object) -> str:
 
 
 def _broken_rule(setting: Field[Any], value: Any) -> str | None:
-    if get_origin(setting.type) is Literal and value not in get_args(setting.type):
-        return "one of " + ", ".join(get_args(setting.type))
+    literal = get_origin(setting.type) is Literal
+    choices = get_args(setting.type) if literal else setting.metadata["choices"]
+    if choices and value not in choices:
+        return "one of " + ", ".join(choices)
     # A variable holds the values of a repeated flag with spaces between them.
     if isinstance(value, tuple) and any(each.split() != [each] for each in value):
         return "one word each time"

@@ -6,6 +6,7 @@ from typing import Literal
 
 from octavo_core.errors import StartupError
 from octavo_core.settings.flags import Settings, flag
+from octavo_core.settings.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +41,15 @@ class RouterSettings(Settings):
     allowed_origins: tuple[str, ...] = flag(
         (), "Origin whose web pages may call the HTTP API (CORS), or *. May be repeated."
     )
-    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral", "granite"] = flag(
-        "auto", "Form of the model's tool calls; auto reads it from the chat template."
+    tool_call_parser: str = flag(
+        "auto",
+        "Form of the model's tool calls, by vLLM's name; auto reads it from the chat template.",
+        choices=TOOL_CALL_PARSERS,
+    )
+    reasoning_parser: str = flag(
+        "auto",
+        "Form of the model's reasoning, by vLLM's name; auto reads it from the chat template.",
+        choices=REASONING_PARSERS,
     )
     strict_requests: bool = flag(
         False, "Refuse an HTTP request that has a field which would be ignored."

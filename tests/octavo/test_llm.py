@@ -216,7 +216,7 @@ def test_progress_goes_to_standard_error_unless_turned_off(start, capsys):
 def test_wrong_setting_is_named_before_anything_loads():
     with pytest.raises(StartupError, match="did you mean max_model_len"):
         LLM("anything", max_model_length=5)
-    with pytest.raises(StartupError, match="plan-window"):
+    with pytest.raises(StartupError, match=r"^plan_window must be"):
         LLM("anything", plan_window=0)
 
 

@@ -1,0 +1,121 @@
+"""What `LLM` is given, in our form or vLLM's, as settings and inputs."""
+
+import logging
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
+from difflib import get_close_matches
+from numbers import Integral
+from os import PathLike, fspath
+from typing import Any, NamedTuple, NotRequired, TypedDict
+
+from octavo_core.api.vllm_arguments import convert
+from octavo_core.errors import InvalidRequest, StartupError
+from octavo_core.settings.parallel import ParallelSettings
+from octavo_core.settings.router import RouterSettings
+from octavo_core.settings.scheduler import PlannerSettings
+from octavo_core.settings.vllm.flags import RULES
+from octavo_core.settings.vllm.rules import Harmless, Lacking, Rule, each
+from octavo_core.settings.vllm.translate import translate
+from octavo_core.settings.worker import WorkerSettings
+
+logger = logging.getLogger(__name__)
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: Sequence[int]
+    cache_salt: NotRequired[str]
+
+
+class LLMSettings(NamedTuple):
+    worker: WorkerSettings
+    parallel: ParallelSettings
+    planner: PlannerSettings
+
+
+_GROUPS = (WorkerSettings, ParallelSettings, PlannerSettings)
+_TEXT_ONLY = Harmless("Octavo serves text only")
+_CALL_RULES: dict[str, Rule] = {
+    "chat_template_content_format": RULES["chat_template_content_format"],
+    "lora_request": RULES["enable_lora"],
+    "mm_processor_kwargs": _TEXT_ONLY,
+}
+_PROMPT_RULES: dict[str, Rule] = {
+    **each("mm_processor_kwargs multi_modal_uuids", _TEXT_ONLY),
+    **each("encoder_prompt decoder_prompt", Lacking("encoder-decoder models")),
+    "multi_modal_data": Lacking("images, audio and video"),
+    "prompt_embeds": Lacking("prompts given as embeddings"),
+}
+_TOKENIZATION_KEYS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
+
+
+def read_settings(given: Mapping[str, Any], **parsers: Any) -> LLMSettings:
+    """Errors name the keyword, where the settings' own name the flag."""
+    names = [[field.name for field in fields(group)] for group in _GROUPS]
+    known = [name for group in names for name in group]
+    paths = {name: fspath(value) for name, value in given.items() if isinstance(value, PathLike)}
+    try:
+        RouterSettings(**parsers)
+        options, notes = translate({**given, **paths}, [*known, "data_parallel_size"])
+        if options.pop("data_parallel_size", 1) != 1:
+            raise StartupError("LLM is one replica; for data_parallel_size, use `octavo serve`.")
+        for name in options.keys() - known:
+            close = get_close_matches(name, [*known, *RULES], 1)
+            hint = f"; did you mean {close[0]}?" if close else "."
+            raise StartupError(f"LLM has no setting called {name}{hint}")
+        worker, parallel, planner = ({n: options[n] for n in ns if n in options} for ns in names)
+        settings = WorkerSettings(**worker), ParallelSettings(**parallel)
+        result = LLMSettings(*settings, PlannerSettings(**planner))
+    except StartupError as error:
+        raise StartupError(_as_keywords(str(error))) from None
+    for note in notes:
+        logger.warning("%s", _as_keywords(note))
+    return result
+
+
+def _as_keywords(message: str) -> str:
+    return re.sub(r"--([a-z][a-z\d-]*)", lambda flag: flag[1].replace("-", "_"), message)
+
+
+def check_call_options(method: str, given: Mapping[str, Any]) -> None:
+    """For the keywords of `generate` and `chat` that only vLLM has a use for."""
+    for name in convert(given, _CALL_RULES):
+        raise TypeError(f"LLM.{method}() got an unexpected keyword argument {name!r}")
+
+
+def tokenization_fields(given: Mapping[str, Any] | None) -> dict[str, Any]:
+    for name in (given or {}).keys() - _TOKENIZATION_KEYS:
+        reason = f"may hold {', '.join(_TOKENIZATION_KEYS)}, but not {name}"
+        raise InvalidRequest("tokenization_kwargs", reason)
+    return {name: value for name, value in (given or {}).items() if value is not None}
+
+
+def as_batch(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    items = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)  # arrays, tensors
+    return [items] if items and isinstance(items[0], Integral) else items
+
+
+def prompt_fields(prompt: Any) -> dict[str, Any]:
+    if not isinstance(prompt, Mapping):
+        return {"prompt": prompt.tolist() if hasattr(prompt, "tolist") else prompt}
+    kinds = convert(prompt, _PROMPT_RULES).keys() - {"cache_salt"}
+    if not kinds or not kinds <= {"prompt", "prompt_token_ids"}:
+        reason = "a dict holds prompt or prompt_token_ids, and may hold cache_salt; see LLM.chat"
+        raise InvalidRequest("prompt", reason)
+    inner = prompt["prompt_token_ids" if "prompt_token_ids" in kinds else "prompt"]
+    return prompt_fields(inner) | {"cache_salt": prompt.get("cache_salt") or ""}
+
+
+def one_each(field: str, given: Any, default: Any, count: int) -> Sequence[Any]:
+    if not isinstance(given, list | tuple):
+        return [default if given is None else given] * count
+    if len(given) != count:
+        raise InvalidRequest(field, f"has {len(given)} items for {count} prompts")
+    return given

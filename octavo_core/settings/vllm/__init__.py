@@ -1,0 +1,1 @@
+"""vLLM's flags and arguments: each is honoured, accepted as harmless, or refused with a reason."""

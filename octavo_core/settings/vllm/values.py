@@ -1,0 +1,98 @@
+"""vLLM's ways of writing a value, and its flags that have other names here."""
+
+import json
+import re
+from decimal import Decimal
+from typing import Any
+
+from octavo_core.errors import StartupError
+from octavo_core.settings.flags import json_object
+from octavo_core.settings.vllm.rules import Harmless, Lacking, Options, Unsupported, is_unset
+
+_DTYPES = {"half": "float16", "float": "float32"}
+_DRAFTERS = {"auto": "auto", "ngram": "ngram", "ngram_gpu": "ngram", "draft_model": "draft_model"}
+_SPECULATIVE_KEYS = {
+    "method": "spec_method",
+    "model": "spec_model",
+    "num_speculative_tokens": "spec_tokens",
+}
+# Other ways of reading the same safetensors files. A mistral repository has them as a rule.
+_READERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer", "mistral")
+
+
+def count(value: Any) -> Any:
+    """32k is 32,000 and 32K is 32,768. Anything else is left for the flag's own check."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])", str(value), re.IGNORECASE | re.ASCII)
+    if not match:
+        return value
+    number, unit = match.groups()
+    return int(Decimal(number) * (1024 if unit.isupper() else 1000) ** " kmgt".index(unit.lower()))
+
+
+def max_model_len(value: Any, _: Options) -> Options:
+    return {} if str(value).lower() in ("auto", "-1") else {"max_model_len": count(value)}
+
+
+def dtype(value: Any, _: Options) -> Options:
+    name = str(value).removeprefix("torch.")
+    return {"dtype": _DTYPES.get(name, name)}
+
+
+def load_format(value: Any, _: Options) -> Options | Harmless | Lacking:
+    if value in ("auto", "safetensors", "dummy"):
+        return {"load_format": value}
+    if value in _READERS:
+        return Harmless("Octavo reads transformers' safetensors files with its own reader")
+    return Lacking(f"weights in the form {value}", "it takes auto, safetensors or dummy")
+
+
+def served_model_name(value: Any, _: Options) -> Options:
+    names = [value] if isinstance(value, str) else list(dict.fromkeys(value))
+    aliases = {"served_model_alias": tuple(names[1:])} if names[1:] else {}
+    return {"served_model_name": names[0], **aliases} if names else {}
+
+
+def allowed_origins(value: Any, _: Options) -> Options:
+    """Each value is one origin, or a JSON list of them."""
+    origins = []
+    for each in [value] if isinstance(value, str) else value:
+        try:
+            origins += json.loads(each) if each.startswith("[") else [each]
+        except ValueError as error:
+            raise StartupError(
+                f"--allowed-origins holds a list that is not JSON ({error})."
+            ) from None
+    return {"allowed_origins": origins}
+
+
+def spec_method(value: Any, _: Options) -> Options:
+    if str(value) not in _DRAFTERS:
+        raise Unsupported(f"drafting with {value}", "it drafts with ngram or draft_model")
+    return {"spec_method": _DRAFTERS[value]}
+
+
+def speculative_config(value: Any, given: Options) -> Options:
+    """Its other keys tune the drafter, and no drafter changes a reply."""
+    config = json_object("--speculative-config", value)
+    options = {ours: config[key] for key, ours in _SPECULATIVE_KEYS.items() if config.get(key)}
+    if options.get("spec_model") in ("ngram", "[ngram]"):
+        del options["spec_model"]
+        options.setdefault("spec_method", "ngram")
+    if config and not options.keys() & {"spec_method", "spec_model"}:
+        raise Unsupported("drafting with the model's own heads", "name a method or a model")
+    if not is_unset(config.get("revision")):
+        raise Unsupported("a revision of the draft model", "give its folder as the model")
+    if "spec_method" in options:
+        options |= spec_method(options["spec_method"], given)
+    return options
+
+
+def rope_scaling(value: Any, _: Options) -> Options:
+    return {"hf_overrides": {"rope_scaling": json_object("--rope-scaling", value)}}
+
+
+def rope_theta(value: Any, _: Options) -> Options:
+    try:
+        return {"hf_overrides": {"rope_theta": float(value)}}
+    except (TypeError, ValueError):
+        raise StartupError(f"--rope-theta must be a number, not {value!r}.") from None

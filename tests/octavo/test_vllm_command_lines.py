@@ -1,0 +1,215 @@
+"""vLLM's command lines, YAML files and variables, as far as the settings that they lead to."""
+
+import json
+import os
+import shlex
+from dataclasses import asdict, fields
+
+import pytest
+import typer
+
+from octavo.cli.main import build_app
+from octavo.supervisor.layout import ServerSettings
+from octavo_core.errors import StartupError
+from octavo_core.settings.vllm import flags
+from tests.support.vllm_flags import ROWS
+
+OWN = {setting.name for group in fields(ServerSettings) for setting in fields(group.type)}
+
+
+@pytest.fixture(scope="module")
+def octavo():
+    return typer.main.get_command(build_app())
+
+
+@pytest.fixture
+def serve(octavo, monkeypatch):
+    """The model and the settings with which `octavo serve` would start."""
+    started = {}
+
+    def record(model, settings):
+        started.clear()
+        started["model"] = model
+        for group in asdict(settings).values():
+            started.update(group)
+
+    for name in [name for name in os.environ if name.startswith(("OCTAVO_", "VLLM_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr("octavo.supervisor.server.run_server", record)
+    monkeypatch.setattr("octavo_core.runtime.logs.configure", lambda *_: None)
+
+    def serve(line):
+        words = shlex.split(line) if isinstance(line, str) else line
+        octavo.main(["serve", *words], standalone_mode=False)
+        return dict(started)
+
+    return serve
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(text, encoding="utf-8"):
+        (tmp_path / "config.yaml").write_bytes(text.encode(encoding))
+        return f"--config {tmp_path / 'config.yaml'}"
+
+    return write
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row.flag} {row.outcome}")
+def test_published_flag(serve, caplog, row):
+    if row.outcome == "refused":
+        with pytest.raises(
+            StartupError, match=f"^{row.flag} asks for {row.expected}, which Octavo"
+        ):
+            serve(["m", *row.words])
+        return
+    settings = serve(["m", *row.words])
+    if row.outcome == "honoured":
+        name, _, value = row.expected.partition("=")
+        assert (settings[name], caplog.messages) == (json.loads(value), [])
+    else:
+        [note] = caplog.messages
+        assert " has no effect: " in note and row.expected in note
+
+
+def test_no_rule_is_hidden_by_another_or_by_a_flag_of_ours():
+    names = [*flags.SWITCHES, *flags.LISTS, *flags.VALUED, *OWN]
+    assert len(names) == len(set(names))
+    assert {*flags.CONVERSIONS} <= OWN and {*flags.SHORT_FORMS.values()} <= {*names}
+
+
+@pytest.mark.parametrize(
+    ("vllms", "ours"),
+    [
+        ("--model m --gpu_memory_utilization=0.5", "m --gpu-memory-utilization 0.5"),
+        ("-tp=2 -pp 2 -ep m", "m --tensor-parallel-size 2 --pipeline-parallel-size 2 -ep"),
+        ("m --tensor-parallel 2", "m --tensor-parallel-size 2"),
+        ("m --max-model-len 32k", "m --max-model-len 32000"),
+        ("m --max-model-len 32K", "m --max-model-len 32768"),
+        ("m --max-model-len 25.6k", "m --max-model-len 25600"),
+        ("m --max-model-len -1 --dtype float", "m --dtype float32"),
+        ("m --max-model-len auto --no-enforce-eager", "m"),
+        ("--trust-remote-code m -O3 -cc.mode=3 --no-async-scheduling -q None", "m"),
+        ("m --cudagraph-capture-sizes 1 2 4 --no-enable-lora", "m"),
+        ("m --api-key a b", "m --api-key a --api-key b"),
+        ("""m --allowed-origins '["*", "http://a"]'""", "m --allowed-origins * http://a"),
+        ("m --shutdown-timeout 5", "m --drain-timeout 5"),
+        (
+            """m -sc '{"model": "d", "num_speculative_tokens": 2}'""",
+            "m --spec-model d --spec-tokens 2",
+        ),
+        (
+            "m --speculative_config.method ngram --speculative-config.num_speculative_tokens=2",
+            "m --spec-method ngram --spec-tokens 2",
+        ),
+        (
+            """m --hf-overrides '{"a": {"x": 1}}' --hf-overrides.a.y 2k --hf-overrides.b+ p,q""",
+            """m --hf-overrides '{"a": {"x": 1, "y": 2000}, "b": ["p", "q"]}'""",
+        ),
+        (
+            """m --rope-scaling '{"factor": 4}' --hf-overrides '{"a": 1}' --rope-theta 1e6""",
+            """m --hf-overrides '{"a": 1, "rope_scaling": {"factor": 4}, "rope_theta": 1e6}'""",
+        ),
+    ],
+)
+def test_spellings(serve, vllms, ours):
+    assert serve(vllms) == serve(ours)
+
+
+def test_released_lines_keep_their_meaning(serve, monkeypatch):
+    monkeypatch.setenv("OCTAVO_MODEL", "other")
+    settings = serve("--api-key -k_1 m --port 1 --port 2 --chat-template --a_b=c.d")
+    assert (settings["model"], settings["api_key"], settings["port"]) == ("m", ("-k_1",), 2)
+    assert settings["chat_template"] == "--a_b=c.d"
+    assert serve("-- -m")["model"] == "-m"
+    assert serve("--port 1")["model"] == "other"
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("m --max-model-lenn 5", "No such option: --max-model-lenn. Did you mean --max-model-len?"),
+        ("m --frobnicate", "No such option: --frobnicate.$"),
+        ("m -xyz 1", "No such option: -xyz"),
+        ("m --port", "--port needs a value"),
+        ("m --model n", r"extra argument \(m\)"),
+        ("--api-key a b --served-model-name c d", "Put MODEL first"),
+        ("m --enforce-eager=maybe", "true or false"),
+        ("m --max-model-len 32q", "integer"),
+        ("m --speculative-config {method:ngram}", "--speculative-config must be a JSON object"),
+        ("m --spec-tokens 2 -sc.model d -sc.num_speculative_tokens 3", "set twice, to 2 and to 3"),
+        ("m --allowed-origins [*]", "--allowed-origins holds a list that is not JSON"),
+        ("m --ssl-cert-reqs 2", "client certificates"),
+        ("m --enable-lora -q awq", "(?s)--enable-lora asks for LoRA.*--quantization asks for"),
+    ],
+)
+def test_mistakes_are_named(serve, line, words):
+    with pytest.raises(Exception, match=words) as refusal:
+        serve(line)
+    assert isinstance(refusal.value, StartupError) or refusal.value.exit_code == 2
+
+
+YAML = """\
+# A comment
+model: m
+tensor_parallel_size: 2
+max-model-len: 8K
+enforce-eager: yes
+enable-prefix-caching: false
+trust-remote-code: true
+kernel-check: off
+revision: 0123
+served-model-name: [3.10]
+api-key: 007
+chat-template:
+speculative-config:
+  method: ngram
+  num_speculative_tokens: 2
+hf-overrides: '{"a": 1}'
+"""
+SAME = """m -tp 2 --max-model-len 8192 --enforce-eager --no-enable-prefix-caching --api-key 007
+--kernel-check off --revision 0123 --served-model-name 3.10 --spec-method ngram
+--spec-tokens 2 --hf-overrides '{"a": 1}'"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_config_file_as_people_save_it(serve, config, encoding, newline):
+    assert serve(config(YAML.replace("\n", newline), encoding)) == serve(SAME)
+
+
+def test_a_flag_beats_the_file_which_beats_a_variable(serve, config, monkeypatch):
+    monkeypatch.setenv("OCTAVO_MAX_MODEL_LEN", "5")
+    settings = serve(f"n -tp 4 --no-enforce-eager --api-key k {config(YAML)}")
+    assert (settings["model"], settings["tensor_parallel_size"]) == ("n", 4)
+    assert (settings["enforce_eager"], settings["api_key"]) == (False, ("k",))
+    assert settings["max_model_len"] == 8192
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("prot: 1", "config.yaml: No such option: --prot"),
+        ("- port", "must hold lines"),
+        ("a: 1\n\tb: 2", "(?s)cannot be read.*line 2"),
+        ("hf-overrides: !!python/name:print", "cannot be read"),
+        ("config: other.yaml", "another --config"),
+        ("revision: [a, b]", "revision takes one value"),
+        ("enable-lora: true", "LoRA adapters"),
+    ],
+)
+def test_a_bad_config_file_is_named(serve, config, text, words):
+    with pytest.raises(StartupError, match=words):
+        serve(f"m {config(text)}")
+
+
+def test_vllms_variable_gives_the_key_unless_another_is_given(serve, monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    monkeypatch.setenv("OCTAVO_API_KEY", "")  # as docker-compose.yml leaves it
+    assert (serve("m")["api_key"], caplog.messages) == (("secret",), [])
+    monkeypatch.setenv("VLLM_USE_V1", "1")
+    assert serve("m --api-key own")["api_key"] == ("own",)
+    assert caplog.messages == ["These variables have no effect: VLLM_API_KEY, VLLM_USE_V1."]
+    monkeypatch.setenv("VLLM_API_KEY", "two words")
+    with pytest.raises(StartupError, match="VLLM_API_KEY must be one word"):
+        serve("m")
