@@ -71,6 +71,8 @@ class GenerateInput:
     # Whether a keyword of `params.json_schema` that cannot be enforced is refused. If not, it is
     # dropped and listed, which suits an API that can tell its caller.
     strict_schema: bool = True
+    # Whether a `max_tokens` that passes the model's context is lowered to fit, rather than refused.
+    clamp_max_tokens: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ quotes a string, since that could be a prompt.
 
 import json
 import math
+import re
 from collections.abc import Iterator, KeysView, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral, Real
@@ -20,12 +21,18 @@ from octavo_core.protocol.request import Ints
 TOO_DEEP = f"is nested more than {MAX_JSON_DEPTH} deep"
 
 
+def alias_of(path: str, aliases: Mapping[str, str]) -> str:
+    """A path such as `messages[2].role`, with its longest start that has an alias replaced."""
+    ends = [len(path), *reversed([step.start() for step in re.finditer(r"[.\[]", path)])]
+    return next((aliases[path[:end]] + path[end:] for end in ends if path[:end] in aliases), path)
+
+
 @contextmanager
 def aliased(aliases: Mapping[str, str]) -> Iterator[None]:
     """Make errors name a field by the alias that the caller used for it."""
 
     def rename(names: str) -> str:
-        return " or ".join(aliases.get(name, name) for name in names.split(" or "))
+        return " or ".join(alias_of(name, aliases) for name in names.split(" or "))
 
     try:
         yield

@@ -66,6 +66,9 @@ def prepare(
     prompt = prompt_ids(given, chat, model_spec, tokenizer)
     mode = reasoning_mode_after(prompt, tokenizer, chat is not None) if tokenizer else "never"
     eos_ids = frozenset(all_eos_ids(model_spec.eos_ids, tokenizer, model_spec.vocab_size))
+    if given.clamp_max_tokens and params.max_tokens:
+        room = model_spec.max_model_len - len(prompt)
+        params = replace(params, max_tokens=min(params.max_tokens, room))
     sampling = resolve_sampling(params, model_spec, eos_ids, len(prompt))
     _check_prompt_logprobs(sampling, choices * len(prompt))
     grammar, dropped = _grammar(given, params, chat, model_spec, tokenizer, mode)

@@ -3,14 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
+from urllib.parse import quote
 
 from pydantic_core import to_json
 
 from octavo_core.api.call import Delta, GenerateInput, Usage
+from octavo_core.api.limits import MAX_LABEL_CHARS
 from octavo_core.frontend.input_processor import Prepared
 from router.api.schema import Fields
 
 F = TypeVar("F", bound=Fields)
+
+REQUEST_ID_HEADERS = ("x-request-id", "request-id")  # OpenAI's name, and Anthropic's
 
 
 class Encoder(Protocol):
@@ -55,6 +59,8 @@ class Job:
     encoder: Encoder
     # From the name of a field in an error to the name under which the client sent it.
     aliases: Mapping[str, str] = field(default_factory=dict)
+    # Fields that the schema declares but that have no effect in this request, as they were sent.
+    ignored: Sequence[str] = ()
     # A limit on all the inputs together. With one, none runs until all are prepared and pass it.
     check: Callable[[Sequence[Prepared]], None] | None = None
 
@@ -68,8 +74,13 @@ class Endpoint(Generic[F]):
     schema: type[F]
     example: dict[str, Any]
     response_schema: type
+    error_schema: type
     translate: Callable[[F, Caller], Job]  # runs in a thread
     error_body: Callable[[Exception], object]  # for a request that fails before its status is sent
+
+
+def request_id_headers(request_id: str) -> dict[str, str]:
+    return dict.fromkeys(REQUEST_ID_HEADERS, quote(request_id)[:MAX_LABEL_CHARS])
 
 
 def sse_event(data: object, name: bytes = b"") -> bytes:

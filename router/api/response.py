@@ -6,19 +6,19 @@ real 4xx and never an event after a 200.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
-from urllib.parse import quote
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from octavo_core.api.call import Delta, Usage
-from octavo_core.api.checks import aliased
+from octavo_core.api.checks import alias_of, aliased
 from octavo_core.api.deltas import DeltaJoiner
 from octavo_core.errors import OctavoError
 from octavo_core.frontend.input_processor import Prepared
-from router.api.endpoint import Job
+from router.api.endpoint import Job, request_id_headers
+from router.api.notices import Notices
 from router.dispatch import Dispatcher, OpenCall
 from router.threads import output_size
 
@@ -26,24 +26,25 @@ logger = logging.getLogger(__name__)
 
 Consumer = Callable[[int, Delta], Awaitable[None]]
 
-_STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the tokens back
-)
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # or nginx holds the tokens back
+}
 
 
 class JobResponse(Response):
     """A response that does its work while it is being sent, and stops if the socket closes."""
 
-    def __init__(self, dispatcher: Dispatcher, job: Job) -> None:
+    def __init__(self, dispatcher: Dispatcher, job: Job, notices: Notices) -> None:
         super().__init__()
+        self._notices = notices
         self._dispatcher = dispatcher
         self._job = job
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         kind = _Streamed if self._job.stream else _Unstreamed
-        working = asyncio.create_task(kind(self._dispatcher, self._job, send).run())
+        working = asyncio.create_task(kind(self._dispatcher, self._job, self._notices, send).run())
         # The body has been read, so the only message left to receive is the disconnect.
         watching = asyncio.ensure_future(receive())
         watching.add_done_callback(lambda _: working.cancel())
@@ -57,9 +58,10 @@ class JobResponse(Response):
 
 
 class _Run:
-    def __init__(self, dispatcher: Dispatcher, job: Job, send: Send) -> None:
+    def __init__(self, dispatcher: Dispatcher, job: Job, notices: Notices, send: Send) -> None:
         self._dispatcher = dispatcher
         self._job = job
+        self._notices = notices
         self._send = send
         self._calls: dict[int, OpenCall] = {}
         self._checked = asyncio.Semaphore(0)  # lets one input on in each turn of the event loop
@@ -88,6 +90,7 @@ class _Run:
     async def _follow(self, number: int, consume: Consumer) -> None:
         async with self._dispatcher.prepare(self._job.inputs[number]) as call:
             self._calls[number] = call
+            self._note_what_has_no_effect(call.prepared)
             await self._pass_check()
             async with aclosing(self._dispatcher.generate(call)) as deltas:
                 async for delta in deltas:
@@ -97,6 +100,11 @@ class _Run:
                             self._prompt_tokens += usage.prompt_tokens
                             self._cached_tokens += usage.cached_tokens
                     await consume(number, delta)
+
+    def _note_what_has_no_effect(self, prepared: Prepared) -> None:
+        aliases = self._job.aliases
+        self._notices.ignore(alias_of(name, aliases) for name in prepared.ignored_fields)
+        self._notices.drop(alias_of(path, aliases) for path in prepared.dropped_keywords)
 
     async def _pass_check(self) -> None:
         if self._job.check is None:
@@ -113,24 +121,22 @@ class _Run:
     def _usage(self) -> Usage:
         return Usage(self._prompt_tokens, self._completion_tokens, self._cached_tokens)
 
-    async def _start(self, headers: Sequence[tuple[bytes, bytes]]) -> None:
-        request_id = (b"x-request-id", quote(self._job.request_id).encode())
-        start = {"type": "http.response.start", "status": 200, "headers": [*headers, request_id]}
-        await self._send(start)
+    async def _start(self, headers: Mapping[str, str]) -> None:
+        headers = {**headers, **request_id_headers(self._job.request_id), **self._notices.report()}
+        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
 
 
 class _Unstreamed(_Run):
-    def __init__(self, dispatcher: Dispatcher, job: Job, send: Send) -> None:
-        super().__init__(dispatcher, job, send)
+    def __init__(self, dispatcher: Dispatcher, job: Job, notices: Notices, send: Send) -> None:
+        super().__init__(dispatcher, job, notices, send)
         self._choices: dict[tuple[int, int], DeltaJoiner] = {}  # by number, then index
         self._size = 0
 
     async def run(self) -> None:
         await self._generate(self._collect)
         body = await self._dispatcher.offload(self._encode, size=self._size)
-        await self._start(
-            [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        )
+        await self._start({"content-type": "application/json", "content-length": str(len(body))})
         await self._send({"type": "http.response.body", "body": body})
 
     async def _collect(self, number: int, delta: Delta) -> None:
@@ -146,8 +152,8 @@ class _Unstreamed(_Run):
 
 
 class _Streamed(_Run):
-    def __init__(self, dispatcher: Dispatcher, job: Job, send: Send) -> None:
-        super().__init__(dispatcher, job, send)
+    def __init__(self, dispatcher: Dispatcher, job: Job, notices: Notices, send: Send) -> None:
+        super().__init__(dispatcher, job, notices, send)
         self._encoder = job.encoder
         self._without_output = set(range(len(job.inputs)))
         self._started = asyncio.Event()

@@ -1,37 +1,106 @@
-"""The bases of every API's request schemas."""
+"""The base of every API's request schemas, which decides what becomes of an undeclared field."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic.json_schema import SkipJsonSchema
+from pydantic_core import PydanticCustomError
+
+JsonObject = dict[str, Any]
+
+UNSUPPORTED = "is not supported; leave it out"
+# By a word in the `type` of a content part.
+_MEDIA = {
+    "image": "images",
+    "audio": "audio clips",
+    "video": "videos",
+    "file": "files",
+    "document": "documents",
+}
 
 
 class Fields(BaseModel):
-    """A JSON object in which null means absent and an unknown field is refused by name.
+    """A JSON object in which null means absent.
 
-    Clients send many fields that ask for nothing, so two kinds pass without being declared.
+    An undeclared field has no effect, and `unknown_fields` reports it. Three kinds are exceptions.
     """
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
-    # Fields that could not change the reply, whatever their value.
+    # Not reported, since they could not change the reply whatever their value.
     ignored: ClassVar[frozenset[str]] = frozenset()
-    # Features that Octavo lacks, each with the values that leave it off.
+    # Features that Octavo lacks, each with the values that leave it off. Those are not reported.
     neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    # Features without which the reply would be wrong, each with the reason to refuse it.
+    refused: ClassVar[Mapping[str, str]] = {}
+
+    unknown: SkipJsonSchema[tuple[str, ...]] = Field(default=(), exclude=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_what_asks_for_nothing(cls, given: Any) -> Any:
+    def _set_undeclared_aside(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {
-            name: value
-            for name, value in given.items()
-            if not (value is None or name in cls.ignored or value in cls.neutral.get(name, ()))
-        }
+        declared, kept, unknown = _declared_names(cls), {}, []
+        for name, value in given.items():
+            if value is None or name in cls.ignored or value in cls.neutral.get(name, ()):
+                continue
+            if name in declared:
+                kept[name] = value
+            elif name in cls.refused:
+                raise refusal(name, cls.refused[name])
+            else:
+                unknown.append(name)
+        return {**kept, "unknown": unknown} if unknown else kept
 
 
-class Annotatable(Fields):
-    """Part of a conversation. Clients send our replies back with notes of their own attached."""
+@cache
+def _declared_names(shape: type[Fields]) -> frozenset[str]:
+    names = (field.alias or name for name, field in shape.model_fields.items())
+    return frozenset(names) - {"unknown"}
 
-    model_config = ConfigDict(extra="ignore")
+
+def unknown_fields(request: Fields, prefix: str = "") -> Iterator[str]:
+    """The path of each undeclared field, at any depth, such as `messages[2].note`."""
+    yield from (prefix + name for name in request.unknown)
+    for name in sorted(request.model_fields_set):
+        value = getattr(request, name)
+        if isinstance(value, Fields):
+            yield from unknown_fields(value, f"{prefix}{name}.")
+        elif isinstance(value, list) and value and not isinstance(value[0], int):  # no token ids
+            for index, item in enumerate(value):
+                if isinstance(item, Fields):
+                    yield from unknown_fields(item, f"{prefix}{name}[{index}].")
+
+
+def tagged(default: str) -> BeforeValidator:
+    """For a union that is told apart by `type`, which clients leave out when it is `default`."""
+
+    def with_type(given: Any) -> Any:
+        if isinstance(given, dict) and given.get("type") is None:
+            return {**given, "type": default}
+        return given
+
+    return BeforeValidator(with_type)
+
+
+def _refuse_media(part: Any) -> Any:
+    if isinstance(part, dict):
+        # A part without a type is known by its key, as in {"image_url": ...}.
+        kind = part.get("type") or ("" if "text" in part else " ".join(part))
+        for word, media in _MEDIA.items():
+            if isinstance(kind, str) and word in kind:
+                raise refusal("type", f"{media} are not supported; send text only")
+    return part
+
+
+NO_MEDIA = BeforeValidator(_refuse_media)
+BY_TYPE = Field(discriminator="type")
+
+
+def refusal(name: str, reason: str) -> ValidationError:
+    """Raised by a validator, it is reported at that field of the object being validated."""
+    fault = PydanticCustomError("refused", reason)
+    return ValidationError.from_exception_data("", [{"type": fault, "loc": (name,), "input": None}])

@@ -26,11 +26,16 @@ class RequireKey:
             try:
                 tenant = self._dispatcher.authenticate(_api_key(Headers(scope=scope)))
             except Unauthenticated as error:
-                await error_response(error, scope["path"])(scope, receive, send)
+                await error_response(error, scope)(scope, receive, send)
                 return
             scope.setdefault("state", {})["tenant"] = tenant
         await self._app(scope, receive, send)
 
 
 def _api_key(headers: Headers) -> str | None:
-    return bearer_key(headers.get("authorization", "").encode("latin-1").decode(errors="replace"))
+    """Anthropic's clients send theirs as `x-api-key`."""
+
+    def value(name: str) -> str:
+        return headers.get(name, "").encode("latin-1").decode(errors="replace")
+
+    return bearer_key(value("authorization")) or value("x-api-key")

@@ -6,68 +6,81 @@ job, and leaves the rest to `JobResponse`, which drives the same dispatcher as g
 
 import time
 from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import Receive, Scope, Send
 
 from octavo_core.errors import InvalidRequest, ModelNotFound, OctavoError, Unavailable
 from octavo_core.runtime.version import installed_version
 from octavo_core.settings.router import RouterSettings
-from router.api.endpoint import Caller, Endpoint
+from router.anthropic import messages
+from router.anthropic.requests import PromptParams
+from router.anthropic.schemas import MessageError, TokenCount
+from router.api.endpoint import REQUEST_ID_HEADERS, Caller, Endpoint
+from router.api.notices import DROPPED_KEYWORDS, IGNORED_FIELDS, IgnoredFieldPolicy
 from router.api.response import JobResponse
-from router.api.schema import Fields
+from router.api.schema import JsonObject
 from router.diagnostics.routes import diagnostic_routes
 from router.dispatch import Dispatcher
 from router.http.access import RequireKey
-from router.http.body import parse_object, read_body, reason_of, validate
+from router.http.body import reason_of
 from router.http.budget import BodyBudget
 from router.http.endpoints import ENDPOINTS, error_response
-from router.http.openapi import ERRORS, STREAMED, complete_document, takes
+from router.http.missing_routes import missing_route
+from router.http.openapi import STREAMED, complete_document, errors, takes
+from router.http.receiver import Receiver
 from router.openai import requests, schemas, tokenization
 
-R = TypeVar("R", bound=Fields)
-
-INLINE_BODY_BYTES = 32_768  # a smaller body is parsed faster than it is handed to a thread
 TOKENIZER_SHAPES = (
     requests.TokenizeTextRequest,
     requests.TokenizeChatRequest,
     requests.DetokenizeRequest,
+    PromptParams,
 )
 
 
 def build_app(dispatcher: Dispatcher, settings: RouterSettings) -> FastAPI:
     app = FastAPI(
         title="Octavo",
-        summary="An OpenAI-compatible API, with vLLM's extra fields.",
+        summary="OpenAI's and Anthropic's APIs, with vLLM's extra fields.",
         version=installed_version(),
-        responses=ERRORS,
+        responses=errors(schemas.ErrorResponse),
         redoc_url=None,
     )
+    policy = IgnoredFieldPolicy(dispatcher.metrics.registry, strict=settings.strict_requests)
+    receiver = Receiver(dispatcher, policy)
     for endpoint in ENDPOINTS:
-        app.include_router(_generation_route(dispatcher, endpoint))
-    app.include_router(_tokenizer_routes(dispatcher, settings.tool_call_parser))
+        app.include_router(_generation_route(dispatcher, receiver, endpoint))
+    app.include_router(_tokenizer_routes(dispatcher, receiver, settings.tool_call_parser))
     app.include_router(_model_routes(dispatcher))
     app.include_router(_health_routes(dispatcher, app.version))
     app.include_router(diagnostic_routes(dispatcher))
     complete_document(app, [*(each.schema for each in ENDPOINTS), *TOKENIZER_SHAPES])
     for kind in (OctavoError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _handle_error)
+    app.router.default = _no_route
     app.add_middleware(BodyBudget)
     app.add_middleware(RequireKey, dispatcher=dispatcher)
     if origins := settings.allowed_origins:  # added last, so it runs first: a preflight has no key
         app.add_middleware(
-            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[*REQUEST_ID_HEADERS, IGNORED_FIELDS, DROPPED_KEYWORDS],
         )
     return app
 
 
-def _generation_route(dispatcher: Dispatcher, endpoint: Endpoint[Any]) -> APIRouter:
-    routes = APIRouter(tags=["Generation"], responses=STREAMED)
+def _generation_route(
+    dispatcher: Dispatcher, receiver: Receiver, endpoint: Endpoint[Any]
+) -> APIRouter:
+    routes = APIRouter(tags=["Generation"], responses=STREAMED | errors(endpoint.error_schema))
 
     @routes.post(
         endpoint.path,
@@ -76,17 +89,32 @@ def _generation_route(dispatcher: Dispatcher, endpoint: Endpoint[Any]) -> APIRou
         openapi_extra=takes(endpoint.schema, example=endpoint.example),
     )
     async def generate(http: Request) -> Response:
-        request = await _receive(dispatcher, http, lambda _: endpoint.schema)
+        request, notices = await receiver.receive(http, lambda _: endpoint.schema)
         caller = Caller(http.state.tenant, http.headers.get("x-request-id", ""))
         job = await dispatcher.offload(endpoint.translate, request, caller, size=http.state.size)
-        return JobResponse(dispatcher, job)
+        http.state.request_id = job.request_id
+        notices.ignore(job.ignored)
+        return JobResponse(dispatcher, job, notices)
 
     return routes
 
 
-def _tokenizer_routes(dispatcher: Dispatcher, tool_call_parser: str) -> APIRouter:
+def _tokenizer_routes(
+    dispatcher: Dispatcher, receiver: Receiver, tool_call_parser: str
+) -> APIRouter:
     routes = APIRouter(tags=["Tokenizer"])
     shapes = requests.TokenizeTextRequest, requests.TokenizeChatRequest
+
+    async def answer(
+        http: Request,
+        shape_of: Callable[[JsonObject], Any],
+        work: Callable[..., object],
+        *more: str,
+    ) -> Response:
+        request, notices = await receiver.receive(http, shape_of)
+        model = await dispatcher.resolve(request.model)
+        reply = await dispatcher.offload(work, request, model, *more, size=http.state.size)
+        return Response(to_json(reply), headers=notices.report(), media_type="application/json")
 
     @routes.post(
         "/tokenize",
@@ -94,10 +122,7 @@ def _tokenizer_routes(dispatcher: Dispatcher, tool_call_parser: str) -> APIRoute
         openapi_extra=takes(*shapes, example={"prompt": "Hello!"}),
     )
     async def tokenize(http: Request) -> Response:
-        request = await _receive(dispatcher, http, tokenization.shape_of)
-        model = await dispatcher.resolve(request.model)
-        job = partial(tokenization.tokenize, request, model, tool_call_parser)
-        return _json(await dispatcher.offload(job, size=http.state.size))
+        return await answer(http, tokenization.shape_of, tokenization.tokenize, tool_call_parser)
 
     @routes.post(
         "/detokenize",
@@ -105,10 +130,18 @@ def _tokenizer_routes(dispatcher: Dispatcher, tool_call_parser: str) -> APIRoute
         openapi_extra=takes(requests.DetokenizeRequest, example={"tokens": [100, 200]}),
     )
     async def detokenize(http: Request) -> Response:
-        request = await _receive(dispatcher, http, lambda _: requests.DetokenizeRequest)
-        model = await dispatcher.resolve(request.model)
-        job = partial(tokenization.detokenize, request, model)
-        return _json(await dispatcher.offload(job, size=http.state.size))
+        return await answer(http, lambda _: requests.DetokenizeRequest, tokenization.detokenize)
+
+    @routes.post(
+        "/v1/messages/count_tokens",
+        response_model=TokenCount,
+        responses=errors(MessageError),
+        openapi_extra=takes(
+            PromptParams, example={"messages": [{"role": "user", "content": "Hi"}]}
+        ),
+    )
+    async def count_tokens(http: Request) -> Response:
+        return await answer(http, lambda _: PromptParams, messages.count_tokens, tool_call_parser)
 
     @routes.get("/tokenizer_info")
     async def tokenizer_info(model: str = "") -> schemas.TokenizerInfo:
@@ -175,25 +208,13 @@ def _health_routes(dispatcher: Dispatcher, release: str) -> APIRouter:
     return routes
 
 
-async def _receive(
-    dispatcher: Dispatcher, http: Request, shape_of: Callable[[dict[str, Any]], type[R]]
-) -> R:
-    def parse(body: bytes) -> R:
-        document = parse_object(body)
-        return validate(document, shape_of(document))
-
-    body = await read_body(http)
-    http.state.size = size = len(body)  # of the jobs that it leads to
-    small = size <= INLINE_BODY_BYTES
-    return parse(body) if small else await dispatcher.offload(parse, body, size=size)
-
-
-def _json(content: object) -> Response:
-    return Response(to_json(content), media_type="application/json")
+async def _no_route(scope: Scope, _receive: Receive, _send: Send) -> None:
+    routes = [*(each.path for each in ENDPOINTS), "/v1/models", "/tokenize", "/detokenize"]
+    raise missing_route(scope["method"], scope["path"], routes)
 
 
 async def _handle_error(http: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):  # in the query string, which FastAPI parses
         fault = error.errors()[0]
         error = InvalidRequest(fault["loc"][-1], reason_of(fault))
-    return error_response(error, http.scope["path"])
+    return error_response(error, http.scope)

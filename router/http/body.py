@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from octavo_core.api.checks import TOO_DEEP
 from octavo_core.api.limits import MAX_JSON_DEPTH, MAX_PROMPT_TOKENS
 from octavo_core.errors import InvalidRequest
-from router.api.schema import Fields
+from router.api.schema import UNSUPPORTED, Fields
 
 F = TypeVar("F", bound=Fields)
 Path = Sequence[str | int]
@@ -69,11 +69,13 @@ def validate(document: dict[str, Any], shape: type[F]) -> F:
     try:
         return shape.model_validate(document)
     except ValidationError as invalid:
-        faults = invalid.errors(include_url=False, include_context=False, include_input=False)
+        faults = invalid.errors(include_url=False, include_input=False)
     # Each branch of a union reports a fault. The one that got furthest is the one meant.
     field = faults[0]["loc"][:1]
     located = [(_locate(each, document), each) for each in faults if each["loc"][:1] == field]
     path, fault = max(located, key=lambda pair: len(pair[0]))
+    if fault["type"].startswith("union_tag"):  # reported at the object whose `type` is at fault
+        path = [*path, "type"]
     raise InvalidRequest(_name(path), reason_of(fault))
 
 
@@ -149,13 +151,16 @@ def _name(path: Path) -> str:
 
 def reason_of(fault: ErrorDetails) -> str:
     match fault["type"]:
-        case "missing":
+        case "missing" | "union_tag_not_found":
             return "is required"
-        case "extra_forbidden" | "none_required":
-            return "is not supported; leave it out"
+        case "none_required":
+            return UNSUPPORTED
+        case "union_tag_invalid":
+            given, known = fault["ctx"]["tag"][:_MAX_NAME_CHARS], fault["ctx"]["expected_tags"]
+            return f"{given!r} is not supported; it must be one of {known}"
         case "string_too_long":
             return fault["msg"].replace("String should", "must")
-        case "model_type":
+        case "model_type" | "model_attributes_type":
             return "must be an object"
         case _:
             return fault["msg"].replace("Input should", "must")

@@ -220,7 +220,7 @@ class _OnlyProbes:
         # Closing on a client that is still sending would reset it before it read the answer.
         while (await receive()).get("more_body"):
             pass
-        await error_response(self._refusal, scope["path"])(scope, receive, send)
+        await error_response(self._refusal, scope)(scope, receive, send)
 
 
 def _error_bytes(error: Exception) -> bytes:

@@ -1,18 +1,38 @@
 """The routes that generate, of every API, and the shape of error that goes with each path."""
 
+import uuid
 from typing import Any
 
+from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
+from starlette.types import Scope
 
-from router.api.endpoint import Endpoint
+from router.anthropic import messages
+from router.api.endpoint import Endpoint, request_id_headers
 from router.api.errors import status_of
 from router.openai import chat, completions
 from router.openai.errors import error_body
+from router.openai.responses import endpoint as responses
 
-ENDPOINTS: list[Endpoint[Any]] = [chat.ENDPOINT, completions.ENDPOINT]
+ENDPOINTS: list[Endpoint[Any]] = [
+    chat.ENDPOINT,
+    completions.ENDPOINT,
+    responses.ENDPOINT,
+    messages.ENDPOINT,
+]
 
 
-def error_response(error: Exception, path: str = "") -> JSONResponse:
-    """In the shape of the API that has this path, and for any other path in OpenAI's."""
-    shape = next((each.error_body for each in ENDPOINTS if each.path == path), error_body)
-    return JSONResponse(shape(error), *status_of(error))
+def error_response(error: Exception, scope: Scope | None = None) -> JSONResponse:
+    """In the shape of the API that has the request's path, and for any other in OpenAI's."""
+    path = scope["path"] if scope else ""
+    shape = next((each.error_body for each in ENDPOINTS if path.startswith(each.path)), error_body)
+    response = JSONResponse(shape(error), *status_of(error))
+    if scope:
+        response.headers.update(request_id_headers(_request_id(scope)))
+    return response
+
+
+def _request_id(scope: Scope) -> str:
+    """The id of the request's job, if it got so far."""
+    of_job: str | None = scope.get("state", {}).get("request_id")
+    return of_job or Headers(scope=scope).get("x-request-id") or uuid.uuid4().hex

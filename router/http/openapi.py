@@ -12,19 +12,21 @@ from pydantic.json_schema import models_json_schema
 
 from router.api.schema import Fields
 from router.http.access import OPEN_PATHS
-from router.openai.schemas import ErrorResponse
 
 _REFERENCE = "#/components/schemas/{model}"
-ERRORS: dict[int | str, dict[str, Any]] = {
-    "4XX": {"model": ErrorResponse, "description": "The request was refused."},
-    "5XX": {"model": ErrorResponse, "description": "The request could not be served."},
-}
 STREAMED: dict[int | str, dict[str, Any]] = {
     200: {
         "description": "The reply, or with `stream` its chunks as server-sent events.",
         "content": {"text/event-stream": {}},
     }
 }
+
+
+def errors(shape: type) -> dict[int | str, dict[str, Any]]:
+    return {
+        "4XX": {"model": shape, "description": "The request was refused."},
+        "5XX": {"model": shape, "description": "The request could not be served."},
+    }
 
 
 def takes(*shapes: type[Fields], example: dict[str, Any]) -> dict[str, Any]:

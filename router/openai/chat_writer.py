@@ -3,10 +3,24 @@
 from octavo_core.api.call import Delta
 from octavo_core.api.events import ToolCall
 from octavo_core.frontend.input_processor import Prepared
+from router.openai.custom_tools import custom_input
 from router.openai.encoder import add_extras
 from router.openai.logprobs import TokenFormatter, chat_logprobs
-from router.openai.requests import ChatRequest, NamedTool
-from router.openai.schemas import AssistantMessage, AssistantToolCall, ChatChoice
+from router.openai.messages import TextPart
+from router.openai.requests import ChatRequest
+from router.openai.schemas import AssistantMessage, AssistantToolCall, CalledCustomTool, ChatChoice
+
+# Every key of an unstreamed message. A client written against vLLM reads them without looking.
+_NULL_MESSAGE: AssistantMessage = {
+    "role": "assistant",
+    "content": None,
+    "refusal": None,
+    "annotations": None,
+    "audio": None,
+    "function_call": None,
+    "reasoning": None,
+    "reasoning_content": None,
+}
 
 
 class ChatWriter:
@@ -18,6 +32,8 @@ class ChatWriter:
         self._echo = _echo(request)
         self._has_body = False  # content or a call has been written
         self._calls_begun = self._calls_completed = 0
+        self._custom_names = {tool.custom.name for tool in request.tools if tool.type == "custom"}
+        self._custom_call: list[ToolCall] = []  # its pieces, until its input can be read
 
     def opening(self) -> ChatChoice:
         """The role has a chunk of its own, as with OpenAI: some clients read no text from it."""
@@ -34,11 +50,12 @@ class ChatWriter:
         return choice
 
     def complete(self, delta: Delta) -> ChatChoice:
-        message: AssistantMessage = {"role": "assistant", "content": None, **self._message(delta)}
+        message: AssistantMessage = _NULL_MESSAGE | self._message(delta)
         for call in message.get("tool_calls", ()):
             del call["index"]
         choice = self._choice(delta)
         choice["message"] = message
+        choice.setdefault("token_ids", None)
         return choice
 
     def _choice(self, delta: Delta) -> ChatChoice:
@@ -55,7 +72,8 @@ class ChatWriter:
         # A client runs the calls when it reads "tool_calls", so it is never said of a broken one.
         # For a named function, OpenAI and vLLM say "stop".
         called = delta.finish_reason == "stop" and self._calls_completed == self._calls_begun > 0
-        if called and not isinstance(request.tool_choice, NamedTool):
+        asked = request.tool_choice
+        if called and (isinstance(asked, str) or asked.type == "allowed_tools"):
             choice["finish_reason"] = "tool_calls"
         add_extras(choice, delta, request)
         return choice
@@ -74,14 +92,36 @@ class ChatWriter:
         if self._request.include_reasoning and (reasoning := delta.reasoning):
             message["reasoning"] = message["reasoning_content"] = reasoning
         if calls := delta.tool_calls:
-            message["tool_calls"] = list(map(_call, calls))
             self._calls_begun = calls[-1].index + 1
             self._calls_completed += sum(call.complete for call in calls)
+        if (calls or self._custom_call) and (written := self._calls(calls, delta)):
+            message["tool_calls"] = written
         content = delta.content
         self._has_body |= bool(calls or content)
         # Content is null only beside a call.
         if content or (delta.finish_reason and not self._has_body):
             message["content"] = content
+
+    def _calls(self, pieces: list[ToolCall], delta: Delta) -> list[AssistantToolCall]:
+        written = []
+        for piece in pieces:
+            if self._custom_call and piece.name:  # the next call, so that one was left unfinished
+                written.append(self._take_custom_call())
+            if not (self._custom_call or piece.name in self._custom_names):
+                written.append(_call(piece))
+                continue
+            self._custom_call.append(piece)
+            if piece.complete:
+                written.append(self._take_custom_call())
+        if self._custom_call and delta.finish_reason:
+            written.append(self._take_custom_call())
+        return written
+
+    def _take_custom_call(self) -> AssistantToolCall:
+        pieces, self._custom_call = self._custom_call, []
+        first, text = pieces[0], custom_input("".join(piece.arguments for piece in pieces))
+        custom: CalledCustomTool = {"name": first.name, "input": text}
+        return {"index": first.index, "id": first.id, "type": "custom", "custom": custom}
 
 
 def _call(piece: ToolCall) -> AssistantToolCall:
@@ -100,4 +140,5 @@ def _echo(request: ChatRequest) -> str:
     if not request.echo or last.role != "assistant":
         return ""
     parts = [last.content] if isinstance(last.content, str) else last.content
-    return "\n".join(part if isinstance(part, str) else part.text for part in parts)
+    texts = (part.text if isinstance(part, TextPart) else part for part in parts)
+    return "\n".join(text for text in texts if isinstance(text, str))

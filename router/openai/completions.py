@@ -10,13 +10,14 @@ from octavo_core.api.call import Delta, Prompt, Usage
 from octavo_core.errors import InvalidRequest
 from octavo_core.frontend.input_processor import Prepared
 from router.api.endpoint import Caller, Endpoint, Job
-from router.openai import inputs
+from router.api.generation import input_of, request_id_of
 from router.openai.constraints import Constraint, constraint_of
 from router.openai.encoder import ChoicesEncoder, add_extras
 from router.openai.errors import error_body
 from router.openai.logprobs import LogprobColumns, TokenFormatter, ranked_logprobs
 from router.openai.requests import CompletionRequest
-from router.openai.schemas import Completion, CompletionChoice
+from router.openai.sampling import aliases_of, is_strict, max_tokens_of, params_of
+from router.openai.schemas import Completion, CompletionChoice, ErrorResponse
 
 MAX_BATCH_CHOICES = 2048  # prompts x n
 MAX_BATCH_LOGPROBS = 4_000_000  # choices x prompt tokens x (1 + alternatives)
@@ -25,15 +26,15 @@ MAX_BATCH_GRAMMAR_BYTES = 32_000_000  # choices x the constraint as it was sent
 
 def completion_job(request: CompletionRequest, caller: Caller) -> Job:
     constraint = constraint_of(request)
-    aliases = inputs.aliases_of(request, constraint)
+    aliases = aliases_of(request, constraint)
     overrides: dict[str, Any] = {"logprobs": request.logprobs}
     if request.echo and request.logprobs is not None:
         overrides["prompt_logprobs"] = max(request.logprobs, request.prompt_logprobs or 0)
     if request.prompt_logprobs is None:
         aliases["prompt_logprobs"] = "logprobs"
-    if prompt_only := request.echo and inputs.max_tokens_of(request) == 0:
+    if prompt_only := request.echo and max_tokens_of(request) == 0:
         overrides["max_tokens"] = 1
-    params = inputs.sampling_of(request, constraint, **overrides)
+    params = params_of(request, constraint, **overrides)
 
     prompts = _prompts(request)
     _check_grammar_copies(constraint, len(prompts), request.n)
@@ -41,14 +42,16 @@ def completion_job(request: CompletionRequest, caller: Caller) -> Job:
     def new_writer(number: int, index: int, prepared: Prepared) -> CompletionWriter:
         return CompletionWriter(number * request.n + index, prompts[number], request, prepared)
 
-    request_id = inputs.request_id_of("cmpl-", request, caller)
+    request_id = request_id_of("cmpl-", request, caller)
     encoder = _PromptOnlyEncoder if prompt_only else ChoicesEncoder
-    special = request.add_special_tokens
+    options = {
+        "add_special_tokens": request.add_special_tokens,
+        "strict_schema": is_strict(request),
+    }
     return Job(
         request_id=request_id,
         inputs=[
-            inputs.input_of(prompt, params, request, caller, request_id, add_special_tokens=special)
-            for prompt in prompts
+            input_of(prompt, params, request, caller, request_id, **options) for prompt in prompts
         ],
         stream=request.stream,
         encoder=encoder(request, request_id, "text_completion", new_writer),
@@ -140,7 +143,12 @@ class CompletionWriter:
         add_extras(choice, delta, self._request)
         return choice
 
-    complete = write
+    def complete(self, delta: Delta) -> CompletionChoice:
+        choice = self.write(delta)
+        choice.setdefault("token_ids", None)
+        choice.setdefault("prompt_token_ids", None)
+        choice.setdefault("prompt_logprobs", None)
+        return choice
 
     def _add_prompt(self, choice: CompletionChoice, delta: Delta) -> None:
         request = self._request
@@ -164,6 +172,7 @@ ENDPOINT = Endpoint(
     schema=CompletionRequest,
     example={"prompt": "Once upon a time"},
     response_schema=Completion,
+    error_schema=ErrorResponse,
     translate=completion_job,
     error_body=error_body,
 )

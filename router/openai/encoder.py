@@ -12,11 +12,14 @@ from pydantic_core import to_json
 from octavo_core.api.call import Delta, Usage
 from octavo_core.frontend.input_processor import Prepared
 from router.api.endpoint import sse_event
+from router.api.usage import reasoning_tokens
 from router.openai.errors import error_body
 from router.openai.requests import GenerationRequest
 from router.openai.schemas import ChoiceFields, PromptFields, ResponseFields, TokenUsage
 
 DONE = b"data: [DONE]\n\n"
+
+_NULL_FIELDS = dict.fromkeys(("service_tier", "system_fingerprint", "kv_transfer_params"))
 
 ChoiceKey = tuple[int, int]  # the number of the input, and the index within it
 
@@ -52,6 +55,7 @@ class ChoicesEncoder:
         self._prepared: Sequence[Prepared] = ()
         self._writers: dict[ChoiceKey, ChoiceWriter] = {}
         self._generated: dict[ChoiceKey, int] = {}
+        self._reasoning: dict[ChoiceKey, list[str]] = {}
 
     def open(self, prepared: Sequence[Prepared]) -> bytes:
         self._prepared = prepared
@@ -66,6 +70,8 @@ class ChoicesEncoder:
             preamble = self._preamble(prepared, delta) if key == (0, 0) else {}
             events = self._chunk(key, self._writers[key].opening(), preamble)
         self._generated[key] += len(delta.token_ids)
+        if delta.events and self._options.include_usage:
+            self._note_reasoning(key, delta)
         return events + self._chunk(key, self._writers[key].write(delta), {})
 
     def close(self, usage: Usage) -> bytes:
@@ -84,10 +90,14 @@ class ChoicesEncoder:
             self._new_writer(number, delta.index, prepared[number]).complete(delta)
             for number, delta in choices
         ]
-        preamble = self._preamble(prepared[0], choices[0][1])
-        return to_json(
-            {**self._fields, "choices": written, "usage": self._total(usage), **preamble}
-        )
+        for number, delta in choices:
+            self._note_reasoning((number, delta.index), delta)
+        reply = {**self._fields, "choices": written, "usage": self._total(usage), **_NULL_FIELDS}
+        return to_json({**reply, **self._preamble(prepared[0], choices[0][1])})
+
+    def _note_reasoning(self, key: ChoiceKey, delta: Delta) -> None:
+        if reasoning := delta.reasoning:
+            self._reasoning.setdefault(key, []).append(reasoning)
 
     def _chunk(self, key: ChoiceKey, choice: ChoiceFields | None, extra: PromptFields) -> bytes:
         if choice is None:
@@ -100,6 +110,11 @@ class ChoicesEncoder:
     def _total(self, usage: Usage) -> TokenUsage:
         total = _usage(usage.prompt_tokens, usage.completion_tokens)
         total["prompt_tokens_details"] = {"cached_tokens": usage.cached_tokens}
+        reasoned = sum(
+            reasoning_tokens(pieces, self._prepared[number], usage.completion_tokens)
+            for (number, _), pieces in self._reasoning.items()
+        )
+        total["completion_tokens_details"] = {"reasoning_tokens": reasoned}
         return total
 
 

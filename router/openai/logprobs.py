@@ -73,10 +73,12 @@ class LogprobColumns:
 
     def add(self, entries: Sequence[TokenLogprob]) -> None:
         for entry in entries:
-            alternatives: dict[str, float] = {}
-            for other in _with_chosen(entry, self._top):
-                # Best first, so of two tokens with one text the better one stays.
-                alternatives.setdefault(self._formatter.text(other.token_id), _finite(other))
+            alternatives = {self._formatter.text(entry.token_id): _finite(entry)}
+            for other in entry.top[: self._top]:
+                if other.token_id != entry.token_id:
+                    # Of two tokens with one text, the better one stays.
+                    text = self._formatter.text(other.token_id)
+                    alternatives[text] = max(alternatives.get(text, LEAST_LOGPROB), _finite(other))
             self._add_row(entry.token_id, _finite(entry), alternatives)
 
     def take(self) -> CompletionLogprobs:
@@ -101,12 +103,6 @@ def ranked_logprobs(entries: Sequence[TokenLogprob], top: int) -> PromptLogprobs
         }
         positions.append(tokens)
     return positions
-
-
-def _with_chosen(entry: TokenLogprob, top: int) -> list[TokenLogprob]:
-    """The alternatives and the chosen token, with the very number that is reported for it."""
-    best = [entry if other.token_id == entry.token_id else other for other in entry.top[:top]]
-    return [*best, entry]
 
 
 def _finite(entry: TokenLogprob) -> float:

@@ -26,11 +26,16 @@ class PromptTokensDetails(TypedDict):
     cached_tokens: int
 
 
+class CompletionTokensDetails(TypedDict):
+    reasoning_tokens: int
+
+
 class TokenUsage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: NotRequired[PromptTokensDetails]
+    completion_tokens_details: NotRequired[CompletionTokensDetails]
 
 
 class RankedLogprob(TypedDict):
@@ -48,15 +53,19 @@ class ChoiceFields(TypedDict):
     index: int
     finish_reason: Literal["stop", "length", "tool_calls"] | None
     stop_reason: NotRequired[str | int | None]
-    token_ids: NotRequired[list[int]]
+    token_ids: NotRequired[list[int] | None]
     receipt: NotRequired[Receipt]
 
 
 class PromptFields(TypedDict, total=False):
     """On each choice of a completion, which may have many prompts; at the top of a chat."""
 
-    prompt_token_ids: list[int]
-    prompt_logprobs: PromptLogprobs
+    prompt_token_ids: list[int] | None
+    prompt_logprobs: PromptLogprobs | None
+
+
+class ChatPromptFields(PromptFields, total=False):
+    prompt_text: str | None
 
 
 class ResponseFields(TypedDict):
@@ -64,6 +73,10 @@ class ResponseFields(TypedDict):
     object: str
     created: int
     model: str
+    # Always null, and left out of a stream's chunks.
+    service_tier: NotRequired[None]
+    system_fingerprint: NotRequired[None]
+    kv_transfer_params: NotRequired[None]
 
 
 class CompletionLogprobs(TypedDict):
@@ -102,21 +115,31 @@ class CalledFunction(TypedDict):
     arguments: str
 
 
+class CalledCustomTool(TypedDict):
+    name: str
+    input: str
+
+
 class AssistantToolCall(TypedDict):
     """In a stream, every piece has `index`, and only a call's first has its id, type and name."""
 
     index: NotRequired[int]
     id: NotRequired[str]
-    type: NotRequired[Literal["function"]]
-    function: CalledFunction
+    type: NotRequired[Literal["function", "custom"]]
+    function: NotRequired[CalledFunction]
+    custom: NotRequired[CalledCustomTool]  # in place of `function`, and always in one piece
 
 
 class AssistantMessage(TypedDict, total=False):
     role: Literal["assistant"]
     content: str | None
-    reasoning: str
-    reasoning_content: str  # the same text under its older name, which many clients still read
+    reasoning: str | None
+    reasoning_content: str | None  # the same text under its older name, which many still read
     tool_calls: list[AssistantToolCall]
+    refusal: None
+    annotations: None
+    audio: None
+    function_call: None
 
 
 class ChatChoice(ChoiceFields):
@@ -125,7 +148,7 @@ class ChatChoice(ChoiceFields):
     logprobs: ChatLogprobs | None
 
 
-class ChatCompletion(ResponseFields, PromptFields):
+class ChatCompletion(ResponseFields, ChatPromptFields):
     choices: list[ChatChoice]
     usage: TokenUsage
 
@@ -158,6 +181,7 @@ class Detokenized(TypedDict):
 
 
 class TokenizerInfo(TypedDict):
+    tokenizer_class: str | None
     bos_token: str | None
     eos_token: str | None
     pad_token: str | None

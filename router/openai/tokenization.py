@@ -39,6 +39,7 @@ def tokenizer_info(model: ResolvedModel) -> TokenizerInfo:
     tokenizer = need_tokenizer(model.tokenizer, "model")
     special = tokenizer.special_tokens
     return {
+        "tokenizer_class": tokenizer.class_name,
         "bos_token": special.get("bos_token"),
         "eos_token": special.get("eos_token"),
         "pad_token": special.get("pad_token"),

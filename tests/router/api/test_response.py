@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import httpx2
 import pytest
+from prometheus_client import CollectorRegistry
 
 from octavo_core.api.call import GenerateInput
 from octavo_core.api.sampling_params import SamplingParams
@@ -14,6 +15,7 @@ from octavo_core.errors import InvalidRequest
 from octavo_core.protocol.request import End
 from octavo_core.settings.router import RouterSettings
 from router.api.endpoint import Caller, Endpoint, Job, sse_event
+from router.api.notices import IgnoredFieldPolicy, Notices
 from router.api.response import JobResponse
 from router.api.schema import Fields
 from router.http.app import build_app
@@ -45,7 +47,8 @@ class BusyDispatcher:
 async def test_prompts_of_a_batch_do_not_queue_ahead_of_other_requests():
     dispatcher, prompts, closed = BusyDispatcher(), 20, asyncio.Event()
     job = completion_job(CompletionRequest(prompt=[[5]] * prompts), Caller())
-    replying = asyncio.create_task(JobResponse(dispatcher, job)({}, closed.wait, None))
+    notices = Notices(IgnoredFieldPolicy(CollectorRegistry(), strict=False), "/v1/completions")
+    replying = asyncio.create_task(JobResponse(dispatcher, job, notices)({}, closed.wait, None))
     while dispatcher.started < prompts:
         await asyncio.sleep(0)
         assert len(dispatcher.queue) <= 2
@@ -100,6 +103,7 @@ TOY = Endpoint(
     schema=ToyRequest,
     example={"prompts": [[1]]},
     response_schema=list,
+    error_schema=dict,
     translate=toy_job,
     error_body=lambda error: {"oops": str(error)},
 )

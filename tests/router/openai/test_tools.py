@@ -166,7 +166,7 @@ def test_reasoning_comes_apart_from_content_and_calls(client, model, opening):
 def test_reasoning_can_be_left_out_of_the_reply(client):
     hidden = {"include_reasoning": False}
     message = reply(client, "qwen", "<think>Hm.</think>Yes.", extra_body=hidden).message
-    assert (message.content, message.model_extra) == ("Yes.", {})
+    assert (message.content, message.reasoning, message.reasoning_content) == ("Yes.", None, None)
 
 
 def test_reasoning_can_be_turned_off(router):

@@ -1,0 +1,156 @@
+"""/v1/messages and its count_tokens: their request as the core's `Chat`."""
+
+import json
+from collections.abc import Sequence
+
+from octavo_core.api.call import Chat, NamedTool, ToolChoice
+from octavo_core.api.checks import aliased
+from octavo_core.errors import InvalidRequest
+from octavo_core.frontend.input_processor import tokenize
+from router.anthropic.encoder import MessagesEncoder
+from router.anthropic.errors import error_body
+from router.anthropic.requests import (
+    AnyBlock,
+    MessagesRequest,
+    PromptParams,
+    ResultBlock,
+    ToolChoiceParam,
+    ToolParam,
+)
+from router.anthropic.schemas import MessageError, MessageReply, TokenCount
+from router.api.endpoint import Caller, Endpoint, Job
+from router.api.generation import input_of, request_id_of, sampling_of
+from router.api.schema import JsonObject
+from router.api.turns import Turns, function_tool
+from router.dispatch import ResolvedModel
+
+_ALIASES = {
+    "prompt": "messages",
+    "stop": "stop_sequences",
+    "json_schema": "output_config.format.schema",
+    "template_kwargs": "chat_template_kwargs",
+}
+_SPEAKERS = {"tool_result": "user"} | dict.fromkeys(("thinking", "tool_use"), "assistant")
+
+
+def messages_job(request: MessagesRequest, caller: Caller) -> Job:
+    chat, aliases = _chat_of(request)
+    wanted = request.output_config.format or request.output_format
+    params = sampling_of(
+        request,
+        stop=request.stop_sequences or request.stop,
+        json_schema=wanted.json_schema if wanted else None,
+    )
+    request_id = request_id_of("msg_", request, caller)
+    # Clients must send a `max_tokens`, so they send one that suits the largest of models.
+    options = {"clamp_max_tokens": True, "strict_schema": False}
+    return Job(
+        request_id=request_id,
+        inputs=[input_of(chat, params, request, caller, request_id, **options)],
+        stream=request.stream,
+        encoder=MessagesEncoder(request, request_id),
+        aliases=aliases,
+    )
+
+
+def count_tokens(request: PromptParams, model: ResolvedModel, tool_call_parser: str) -> TokenCount:
+    chat, aliases = _chat_of(request)
+    with aliased(aliases):
+        return {"input_tokens": len(tokenize(chat, *model, tool_call_parser))}
+
+
+def _chat_of(request: PromptParams) -> tuple[Chat, dict[str, str]]:
+    """The chat, and the aliases of its fields."""
+    turns = _turns(request)
+    messages = turns.messages()
+    last = messages[-1] if messages else {}
+    # The model goes on with a last message of its own. An empty one asks for nothing.
+    prefill = last.get("role") == "assistant" and not last["tool_calls"]
+    if prefill and not (last["content"] or last["reasoning"]):
+        messages, prefill = messages[:-1], False
+    chat = Chat(
+        messages=messages,
+        tools=list(map(_tool, request.tools)),
+        template_kwargs=request.chat_template_kwargs,
+        add_generation_prompt=not prefill,
+        continue_final_message=prefill,
+        tool_choice=_tool_choice(request.tool_choice),
+        parallel_tool_calls=not request.tool_choice.disable_parallel_tool_use,
+        reasoning_effort=_effort(request),
+    )
+    aliases = _ALIASES | turns.aliases
+    aliases["reasoning_effort"] = "thinking" if request.thinking else "output_config.effort"
+    for index in range(len(request.tools)):
+        aliases[f"tools[{index}].function.parameters"] = f"tools[{index}].input_schema"
+        aliases[f"tools[{index}].function"] = f"tools[{index}]"
+    return chat, aliases
+
+
+def _turns(request: PromptParams) -> Turns:
+    turns = Turns()
+    if request.system:
+        turns.add_text("system", "system", _texts(request.system))
+    for index, message in enumerate(request.messages):
+        field = f"messages[{index}]"
+        if isinstance(message.content, str):
+            turns.add_text(field, message.role, [message.content])
+            continue
+        for place, block in enumerate(message.content):
+            if (speaker := _SPEAKERS.get(block.type, message.role)) != message.role:
+                reason = f"a {block.type} block belongs in a message of the {speaker}"
+                raise InvalidRequest(f"{field}.content[{place}]", reason)
+            _add_block(turns, field, message.role, block)
+    return turns
+
+
+def _add_block(turns: Turns, field: str, role: str, block: AnyBlock) -> None:
+    if block.type == "text":
+        turns.add_text(field, role, [block.text])
+    elif block.type == "thinking":
+        turns.add_reasoning(field, [block.thinking])
+    elif block.type == "tool_use":
+        turns.add_call(field, block.id, block.name, block.input)
+    elif block.type == "tool_result":
+        texts = _texts(block.content)  # no template has a place for `is_error`
+        turns.add_result(field, block.tool_use_id, ["Error:", *texts] if block.is_error else texts)
+
+
+def _texts(content: str | Sequence[ResultBlock]) -> list[str]:
+    if isinstance(content, str):
+        return [content]
+    return [block.text if block.type == "text" else block.tool_name for block in content]
+
+
+def _tool(tool: ToolParam) -> JsonObject:
+    examples = (json.dumps(each, ensure_ascii=False) for each in tool.input_examples)
+    lines = [tool.description, *(f"Example input: {each}" for each in examples)]
+    description = "\n".join(filter(None, lines)) or None
+    return function_tool(tool.name, description, tool.input_schema, strict=tool.strict)
+
+
+def _tool_choice(choice: ToolChoiceParam) -> ToolChoice:
+    if choice.type != "tool":
+        return "required" if choice.type == "any" else choice.type
+    if choice.name is None:
+        raise InvalidRequest("tool_choice.name", "is required")
+    return NamedTool(choice.name)
+
+
+def _effort(request: PromptParams) -> str | None:
+    if request.thinking is None:
+        return request.output_config.effort
+    if request.thinking.type == "disabled":
+        return "none"
+    return request.output_config.effort or "medium"
+
+
+ENDPOINT = Endpoint(
+    name="create_message",
+    path="/v1/messages",
+    schema=MessagesRequest,
+    example={"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 16},
+    response_schema=MessageReply,
+    error_schema=MessageError,
+    translate=messages_job,
+    error_body=error_body,
+)

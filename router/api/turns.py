@@ -1,0 +1,54 @@
+"""Gathers the items or blocks of an API's conversation into the messages of a `Chat`."""
+
+from collections.abc import Iterable
+
+from router.api.schema import JsonObject
+
+
+class Turns:
+    """Neighbours from one role share a message, as an assistant's reasoning, text and calls must.
+
+    `field` is where in the request each thing stands, for errors to name.
+    """
+
+    def __init__(self) -> None:
+        self._messages: list[JsonObject] = []
+        self.aliases: dict[str, str] = {}
+
+    def add_text(self, field: str, role: str, texts: Iterable[str]) -> None:
+        self._message(field, role)["content"] += _parts(texts)
+
+    def add_reasoning(self, field: str, texts: Iterable[str]) -> None:
+        self._message(field, "assistant")["reasoning"] += filter(None, texts)
+
+    def add_call(self, field: str, call_id: str, name: str, arguments: str | JsonObject) -> None:
+        function = {"name": name, "arguments": arguments}
+        call = {"id": call_id, "type": "function", "function": function}
+        self._message(field, "assistant")["tool_calls"].append(call)
+
+    def add_result(self, field: str, call_id: str, texts: Iterable[str]) -> None:
+        self._open(field, "tool").update(tool_call_id=call_id, content=_parts(texts))
+
+    def messages(self) -> list[JsonObject]:
+        return [each | {"reasoning": "\n".join(each["reasoning"])} for each in self._messages]
+
+    def _message(self, field: str, role: str) -> JsonObject:
+        if self._messages and self._messages[-1]["role"] == role:
+            return self._messages[-1]
+        return self._open(field, role)
+
+    def _open(self, field: str, role: str) -> JsonObject:
+        self.aliases[f"messages[{len(self._messages)}]"] = field
+        self._messages.append({"role": role, "content": [], "reasoning": [], "tool_calls": []})
+        return self._messages[-1]
+
+
+def _parts(texts: Iterable[str]) -> list[JsonObject]:
+    return [{"type": "text", "text": text} for text in texts if text]
+
+
+def function_tool(
+    name: str, description: str | None, parameters: JsonObject | None, *, strict: bool = False
+) -> JsonObject:
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function | {"strict": strict}}

@@ -1,0 +1,38 @@
+"""Reads a request's body into its schema, and notes the fields that the schema does not know."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from starlette.requests import Request
+
+from router.api.notices import IgnoredFieldPolicy, Notices
+from router.api.schema import Fields, JsonObject, unknown_fields
+from router.dispatch import Dispatcher
+from router.http.body import parse_object, read_body, validate
+
+F = TypeVar("F", bound=Fields)
+
+INLINE_BODY_BYTES = 32_768  # a smaller body is parsed faster than it is handed to a thread
+
+
+class Receiver:
+    def __init__(self, dispatcher: Dispatcher, policy: IgnoredFieldPolicy) -> None:
+        self._dispatcher = dispatcher
+        self._policy = policy
+
+    async def receive(
+        self, http: Request, shape_of: Callable[[JsonObject], type[F]]
+    ) -> tuple[F, Notices]:
+        notices = Notices(self._policy, http.scope["path"])
+
+        def parse(body: bytes) -> F:
+            document = parse_object(body)
+            request = validate(document, shape_of(document))
+            notices.ignore(unknown_fields(request))
+            return request
+
+        body = await read_body(http)
+        http.state.size = size = len(body)  # of the jobs that it leads to
+        if size <= INLINE_BODY_BYTES:
+            return parse(body), notices
+        return await self._dispatcher.offload(parse, body, size=size), notices

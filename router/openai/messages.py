@@ -1,0 +1,138 @@
+"""The JSON of a chat's conversation: its messages and its tools."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from router.api.schema import BY_TYPE, NO_MEDIA, Fields, JsonObject, tagged
+
+# Marks for other servers' prompt caches. Octavo caches every prefix.
+CACHE_MARKS = frozenset({"cache_control", "prompt_cache_breakpoint"})
+
+
+class TextPart(Fields):
+    ignored = CACHE_MARKS | {"annotations"}
+
+    type: Literal["text", "input_text", "output_text"]
+    text: str
+
+
+class RefusalPart(Fields):
+    type: Literal["refusal"]
+    refusal: str
+
+
+class ThinkingPart(Fields):
+    ignored = frozenset({"signature", "closed"})
+
+    type: Literal["thinking"]
+    thinking: str | Annotated[list[Annotated[TextPart, tagged("text")]], Field(fail_fast=True)]
+
+
+Part = Annotated[TextPart | RefusalPart | ThinkingPart, BY_TYPE, tagged("text"), NO_MEDIA]
+
+
+class FunctionCall(Fields):
+    ignored = frozenset({"parsed_arguments"})
+
+    name: str
+    arguments: str | JsonObject = "{}"
+
+
+class ToolCall(Fields):
+    ignored = frozenset({"index"})
+
+    id: str = ""
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class CustomCall(Fields):
+    name: str
+    input: str = ""
+
+
+class CustomToolCall(Fields):
+    ignored = frozenset({"index"})
+
+    id: str = ""
+    type: Literal["custom"]
+    custom: CustomCall
+
+
+class Message(Fields):
+    ignored = CACHE_MARKS | {"annotations", "parsed"}  # the SDK adds these two to our replies
+
+    role: str = Field(min_length=1)
+    content: str | Annotated[list[Part | str], Field(fail_fast=True)] = ""
+    name: str | None = None
+    refusal: str | None = None
+    tool_calls: list[Annotated[ToolCall | CustomToolCall, BY_TYPE, tagged("function")]] = Field(
+        [], fail_fast=True
+    )
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    function_call: None = None
+    audio: None = None
+
+
+class Function(Fields):
+    name: str = Field(min_length=1, max_length=256)
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool = False
+
+
+class Tool(Fields):
+    ignored = CACHE_MARKS
+
+    type: Literal["function"]
+    function: Function
+
+
+class CustomGrammar(Fields):
+    definition: str
+    syntax: Literal["lark", "regex"]
+
+
+class CustomFormat(Fields):
+    type: Literal["text", "grammar"]
+    grammar: CustomGrammar | None = None
+
+
+class Custom(Fields):
+    name: str = Field(min_length=1, max_length=256)
+    description: str | None = None
+    format: CustomFormat = CustomFormat(type="text")
+
+
+class CustomTool(Fields):
+    ignored = CACHE_MARKS
+
+    type: Literal["custom"]
+    custom: Custom
+
+
+AnyTool = Annotated[Tool | CustomTool, BY_TYPE, tagged("function")]
+
+
+class NamedTool(Fields):
+    type: Literal["function"]
+    function: Function
+
+
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[AnyTool] = Field(fail_fast=True)
+
+
+class AllowedToolsChoice(Fields):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+AnyToolChoice = (
+    Literal["none", "auto", "required"]
+    | Annotated[NamedTool | CustomTool | AllowedToolsChoice, BY_TYPE, tagged("function")]
+)

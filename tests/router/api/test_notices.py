@@ -1,0 +1,95 @@
+"""A field that has no effect is named, counted and logged, or under --strict-requests refused."""
+
+import re
+from urllib.parse import unquote
+
+import httpx2
+import pytest
+from prometheus_client import CollectorRegistry
+
+from router.api.notices import MAX_HEADER_BYTES, MAX_LOGGED_NAMES, IgnoredFieldPolicy, Notices
+from tests.support.http_apis import KEY, ignored_fields
+from tests.support.openai_api import user
+from tests.support.services import PATIENCE
+
+CHAT = "/v1/chat/completions"
+BODIES = {
+    CHAT: {"messages": user("Hi"), "max_tokens": 1},
+    "/v1/completions": {"prompt": "Hi", "max_tokens": 1},
+    "/v1/responses": {"input": "Hi", "max_output_tokens": 1},
+    "/v1/messages": {"messages": user("Hi"), "max_tokens": 1},
+    "/v1/messages/count_tokens": {"messages": user("Hi")},
+    "/tokenize": {"prompt": "Hi"},
+    "/detokenize": {"tokens": [5]},
+}
+
+
+@pytest.fixture(scope="module")
+def strict(scripted_routers):
+    url = scripted_routers[1].http_url
+    with httpx2.Client(base_url=url, headers={"x-api-key": KEY}, timeout=PATIENCE) as client:
+        yield client
+
+
+def post(client, route=CHAT, /, **more):
+    return client.post(route, json={"model": "smollm"} | BODIES[route] | more)
+
+
+@pytest.mark.parametrize("route", BODIES)
+def test_every_route_names_an_unknown_field_and_a_strict_server_refuses_it(api, strict, route):
+    assert ignored_fields(post(api, route)) == ignored_fields(post(strict, route)) == []
+    assert ignored_fields(post(api, route, keep_alive="10m", unset=None)) == ["keep_alive"]
+    refused = post(strict, route, keep_alive="10m")
+    assert refused.status_code == 400
+    assert re.match("keep_alive: .*--strict-requests", refused.json()["error"]["message"])
+
+
+def test_stream_names_fields_at_any_depth_and_a_repeated_one_once(api):
+    noted = [{"role": role, "content": "Hi", "id": 1} for role in ("user", "assistant", "user")]
+    response = post(api, messages=noted, stream=True, stream_options={"beat": 1}, unknown=["x"])
+    assert ignored_fields(response) == ["unknown", "messages[0].id", "stream_options.beat"]
+
+
+def test_fields_that_agents_send_for_other_servers_pass(api):
+    others = {
+        "reasoning": {"effort": "low"},
+        "thinking": {"type": "enabled"},
+        "enable_thinking": False,
+        "verbosity": "low",
+        "usage": {"include": True},
+        "promptCacheKey": "k",
+        "store": True,
+        "num_ctx": 4096,
+    }
+    assert ignored_fields(post(api, **others)) == list(others)
+
+
+def test_each_request_is_counted_and_each_name_logged_once(api, scripted_routers):
+    def counted():
+        line = 'octavo:ignored_fields_total{route="/v1/completions"} '
+        return float(api.get("/metrics").text.partition(line)[2].split()[0])
+
+    post(api, "/v1/completions", chat_id="private")
+    before = counted()
+    post(api, "/v1/completions", chat_id="private", session_id="private", prompt=["a", "b"])
+    assert counted() == before + 1
+    log = scripted_routers[0].log
+    assert (log.count("chat_id"), log.count("session_id"), log.count("private")) == (1, 1, 0)
+
+
+def test_names_stay_text_in_the_header_and_the_log(api, scripted_routers):
+    names = ["a\r\nset-cookie: b", "c, d", "é\x1b[31m", "%s"]
+    response = post(api, **dict.fromkeys(names, 1))
+    assert list(map(unquote, ignored_fields(response))) == names
+    assert "set-cookie" not in response.headers
+    assert not re.search("^set-cookie|\x1b", scripted_routers[0].log, re.MULTILINE)
+
+
+def test_header_and_log_are_bounded(caplog):
+    policy = IgnoredFieldPolicy(CollectorRegistry(), strict=False)
+    for request in range(100):
+        notices = Notices(policy, CHAT)
+        notices.ignore(f"{request}-{index}-{'😀' * 9999}" for index in range(10**9))
+        [value] = notices.report().values()
+        assert len(value) <= MAX_HEADER_BYTES and value.endswith(", ...")
+    assert len(caplog.records) == MAX_LOGGED_NAMES
