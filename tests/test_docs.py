@@ -4,14 +4,14 @@ import pytest
 import typer
 
 from octavo.cli.main import build_app
+from octavo_core.settings.flags import flag_name
+from octavo_core.settings.vllm.flags import RULES
 from scripts import write_flags_doc
 from tests.support.programs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Those of other programs, and the placeholders of configuration.md.
-FOREIGN_FLAGS = {"--enable-auto-tool-choice", "--reasoning-parser", "--speculative-config"}
-FOREIGN_FLAGS |= {"--enable-prompt-tokens-details", "--trust-remote-code", "--scale", "--help"}
-FOREIGN_FLAGS |= {"--some-name"}
+FOREIGN_FLAGS = {*map(flag_name, RULES), "--config", "--scale", "--help", "--some-name"}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
