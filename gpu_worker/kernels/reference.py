@@ -3,6 +3,8 @@
 They are written to be read, and serve requests only where a faster kernel has failed its check.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -103,6 +105,27 @@ def attention(queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: Attent
         scores = scores.masked_fill((age < 0) | (age >= (spec.window or context)), -torch.inf)
         out[first:last] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
     return out
+
+
+def divide_decoding(
+    batch: ForwardBatch, window: int | None, group: int, rows: int, keys: int, runs: int
+) -> tuple[Tensor, Tensor]:
+    """How a GPU cuts decoding into equal runs: the `starts` and `spans` of `gpu/decode.py`."""
+    work = []
+    requests = zip(batch.query_start_loc.diff().tolist(), batch.seq_lens.tolist(), strict=True)
+    for length, context in list(requests)[: batch.num_decodes]:
+        positions = [context - length + row // group for row in range(length * group)]
+        for first in range(0, batch.max_decode_len * group, rows):
+            if own := positions[first : first + rows]:
+                oldest = max(own[0] + 1 - window, 0) if window else 0
+                work.append(math.ceil(max(own[-1] + 1 - oldest, 1) / keys))
+            else:
+                work.append(0)
+    starts = torch.tensor([0, *work]).cumsum(0)
+    edges = torch.arange(runs + 1)[:, None] * math.ceil(sum(work) / runs)
+    finished = (starts[1:] <= edges[:-1]).sum(1)
+    begun = (starts[:-1] < edges[1:].clamp(max=sum(work))).sum(1)
+    return starts.int(), torch.stack((finished, begun), dim=1).int()
 
 
 def experts(

@@ -1,6 +1,6 @@
 """The backends of `Ops` that a device has. Triton is imported only where it will run."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -9,10 +9,14 @@ from gpu_worker.kernels.native.build import NativeUnavailable, choose_instructio
 from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.ops import Ops
 
+if TYPE_CHECKING:
+    from gpu_worker.kernels.gpu.ops import TritonOps
+
 
 class Backends(NamedTuple):
     by_speed: tuple[Ops, ...]  # fastest first; the last is PyTorch's
     missing: str | None = None  # why the fastest is not among them, if it is not
+    tunable: "TritonOps | None" = None  # the fastest, if it has choices for a timing to make
 
 
 def find_backends(device: torch.device, cpu_isa: str = "auto") -> Backends:
@@ -21,7 +25,8 @@ def find_backends(device: torch.device, cpu_isa: str = "auto") -> Backends:
         from gpu_worker.kernels.portable import PortableOps
 
         processors = torch.cuda.get_device_properties(device).multi_processor_count
-        return Backends((TritonOps(processors), TritonOps(processors, False), PortableOps()))
+        fastest = TritonOps(processors)
+        return Backends((fastest, TritonOps(processors, False), PortableOps()), tunable=fastest)
     try:
         native = NativeOps.build(torch.get_num_threads(), choose_instruction_set(cpu_isa))
     except NativeUnavailable as error:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from gpu_worker.checkpoint.weights import is_harmless
 from gpu_worker.distributed.sharding import share
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import KVCache, Ops
@@ -125,8 +126,8 @@ def _refuse_unread(build: LayerBuilder, prefix: str) -> None:
     for name in build.weights.names:
         if not name.startswith(prefix) or name in build.weights.used:
             continue
-        # Old checkpoints store rope's frequencies, and other ranks may hold an expert.
-        if name.endswith("inv_freq") or (build.group.expert_parallel and ".experts." in name):
+        # Other ranks may hold an expert.
+        if is_harmless(name) or (build.group.expert_parallel and ".experts." in name):
             continue
         raise StartupError(
             f"The checkpoint holds {name}, which has no place in the "

@@ -17,14 +17,21 @@ from gpu_worker.selfcheck.case import Case, Inputs
 
 Requests = Sequence[tuple[int, int]]  # the tokens in the batch, and the length of the context
 LONGEST_WINDOW = 8192  # that a case slides; the twin would take too long over a longer one
+TWIN_TOKENS = 512  # of a chunk at a time, since the twin holds all their scores
 
 
 def attention_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
     yield from _cases_of_one_shape(ops, inputs)
+    for other in with_other_heads(inputs):
+        for case in _cases_of_one_shape(ops, other):
+            yield replace(case, name=f"{case.name}, {other.shapes.heads} x {other.shapes.head_dim}")
+
+
+def with_other_heads(inputs: Inputs) -> Iterator[Inputs]:
+    """For each further shape of attention that some layers have."""
     for heads, kv_heads, head_dim in inputs.shapes.other_heads:
         shapes = replace(inputs.shapes, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
-        for case in _cases_of_one_shape(ops, Inputs(shapes, inputs.device, inputs.thorough)):
-            yield replace(case, name=f"{case.name}, {heads} x {head_dim}")
+        yield Inputs(shapes, inputs.device, inputs.thorough)
 
 
 def _cases_of_one_shape(ops: Ops, inputs: Inputs) -> Iterator[Case]:
@@ -39,15 +46,17 @@ def _cases_of_one_shape(ops: Ops, inputs: Inputs) -> Iterator[Case]:
             f"{many} decoding": ([(1, 1 + 300 * i // many) for i in range(many)], []),
             "drafts and chunks": ([(4, 18), (1, 65)], [(chunk, chunk + 130), (5, 5), (20, slid)]),
         }
+        if on_gpu:
+            batches["a long context among short"] = ([(1, 90), (1, 16_000), (1, 7), (3, 200)], [])
         if inputs.thorough:
             batches["64 decoding at 1,024"] = ([(1, 1024)] * 64, [])
             batches["a prompt of 2,048"] = ([], [(2048, 2048)])
         for name, (decodes, chunks) in batches.items():
             window = f", window {spec.window}" if spec.window else ""
-            yield _attention_case(ops, inputs, name + window, spec, decodes, chunks)
+            yield attention_case(ops, inputs, name + window, spec, decodes, chunks)
 
 
-def _attention_case(
+def attention_case(
     ops: Ops, inputs: Inputs, name: str, spec: AttentionSpec, decodes: Requests, chunks: Requests
 ) -> Case:
     shapes, requests = inputs.shapes, [*decodes, *chunks]
@@ -63,10 +72,21 @@ def _attention_case(
     return Case(
         name,
         partial(ops.attention, queries, cache, batch, spec),
-        reference.attention(queries, cache, batch, spec),
+        reference.attention(queries, cache, _in_pieces(batch, requests, shapes.block_size), spec),
         bytes_read=0 if chunks else seen * per_key * shapes.kv_heads * shapes.dtype.itemsize,
         operations=2 * seen * per_key * shapes.heads,
     )
+
+
+def _in_pieces(batch: ForwardBatch, requests: Requests, size: int) -> ForwardBatch:
+    """The same tokens, with each long chunk as several requests that share its blocks."""
+    owners, pieces = [], []
+    for request, (count, length) in enumerate(requests):
+        for first in range(length - count, length, TWIN_TOKENS):
+            end = min(first + TWIN_TOKENS, length)
+            owners.append(request)
+            pieces.append((end - first, end))
+    return _batch([], pieces, batch.block_tables[owners], size)
 
 
 def _write_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
@@ -138,4 +158,5 @@ def _batch(decodes: Requests, chunks: Requests, tables: Tensor, size: int) -> Fo
         max_decode_len=max((count for count, _ in decodes), default=1),
         prefill_lens=tuple(count for count, _ in chunks),
         max_context=max(length for _, length in requests),
+        prefill_contexts=tuple(length for _, length in chunks),
     )

@@ -19,6 +19,7 @@ class LinearShape:
     wide: bool = False
     normed: bool = False  # it is offered the norm before it
     gated: bool = False  # and the activation after it
+    replicated: bool = False  # every rank computes all of it, and they must agree to the bit
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -78,7 +79,7 @@ def _with_layers(shapes: KernelShapes, config: DecoderConfig, group: Group) -> K
             LinearShape("down", hidden, inner, config.mlp_bias),
         ]
     if moe:
-        linears.append(LinearShape("router", moe.count, hidden))
+        linears.append(LinearShape("router", moe.count, hidden, replicated=True))
         held = shard(moe.count) if group.expert_parallel else moe.count
         if not group.expert_parallel:
             moe = replace(moe, intermediate_size=shard(moe.intermediate_size))

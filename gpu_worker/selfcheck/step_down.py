@@ -12,6 +12,7 @@ from gpu_worker.kernels.select import Backends
 from gpu_worker.selfcheck.faults import FaultNote, Level
 from gpu_worker.selfcheck.kernels import check_kernel
 from gpu_worker.selfcheck.shapes import KernelShapes
+from gpu_worker.selfcheck.tuning import tune
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 
@@ -28,6 +29,7 @@ class StepDown:
         self._mode = settings.kernel_check
         self._group, self._device = group, device
         self._level = Level.FULL
+        self._found_wrong: dict[tuple[Kernel, str], str] = {}  # while tuning, by backend's name
         self._wants_replay = not settings.enforce_eager
         noted = Level(self._lowest(note.level)) if self.checks else Level.FULL
         if noted:
@@ -65,6 +67,9 @@ class StepDown:
         first = {Level.SIMPLER_KERNELS: 1, Level.PYTORCH: len(by_speed)}.get(self._level, 0)
         # Ranks may differ in the backends that they have, so they count from the last.
         start = len(by_speed) - self._group.min(max(len(by_speed) - first, 1))
+        # After a fault the defaults serve, since it may have come from another candidate.
+        if self.checks and self._level is Level.FULL:
+            self._found_wrong = tune(backends, models, self._device)
         chosen = {kernel: self._first_right(kernel, by_speed, start, models) for kernel in Kernel}
         lowered = {
             str(kernel): ops.name for kernel, ops in chosen.items() if ops is not by_speed[0]
@@ -91,6 +96,8 @@ class StepDown:
         return ops
 
     def _problem(self, kernel: Kernel, ops: Ops, models: Sequence[KernelShapes]) -> str | None:
+        if problem := self._found_wrong.get((kernel, ops.name)):
+            return problem
         for shapes in models:
             for outcome in check_kernel(kernel, ops, shapes, self._device):
                 if outcome.problem:

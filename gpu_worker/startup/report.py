@@ -1,5 +1,6 @@
 """`octavo check`: the long form of the start-up check, with each kernel's error and speed."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from gpu_worker.kernels.select import find_backends
 from gpu_worker.platform.device import choose_device, choose_dtype, limit_threads, make_current
 from gpu_worker.selfcheck.kernels import Outcome, check_kernel
 from gpu_worker.selfcheck.shapes import shapes_of
+from gpu_worker.selfcheck.tuning import tune
 from gpu_worker.startup.builder import load_runner
 from octavo_core.settings.worker import WorkerSettings
 
@@ -31,8 +33,11 @@ def check_kernels(model: str, settings: WorkerSettings) -> Iterator[Row]:
     config = open_checkpoint(model, settings).config
     dtype = choose_dtype(settings, device, config.dtype)
     shapes = shapes_of(config, Group.single(), dtype, settings.block_size)
-    ops = find_backends(device, settings.cpu_isa).by_speed[0]
+    backends = find_backends(device, settings.cpu_isa)
+    ops = backends.by_speed[0]
     with torch.inference_mode():
+        for (kernel, backend), problem in tune(backends, [shapes], device).items():
+            yield Row(kernel, backend, Outcome("every tiling", math.inf, problem))
         for kernel in Kernel:
             for outcome in check_kernel(kernel, ops, shapes, device, thorough=True):
                 yield Row(kernel, ops.name, outcome)

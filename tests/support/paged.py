@@ -50,6 +50,7 @@ def make_batch(
         max_decode_len=max((length for length, _ in decodes), default=1),
         prefill_lens=tuple(length for length, _ in prefills),
         max_context=max(context for _, context in requests),
+        prefill_contexts=tuple(context for _, context in prefills),
     )
 
 

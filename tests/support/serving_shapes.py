@@ -8,7 +8,8 @@ from octavo.bench.presets import SHAPES
 from tests.support.paged import make_batch, poisoned_cache
 
 BATCHES = {
-    "64_by_1024": {"decodes": [(1, 1024)] * 64},  # an H100 does not split these contexts
+    "64_by_1024": {"decodes": [(1, 1024)] * 64},
+    "63_short_and_32000": {"decodes": [(1, 100)] * 63 + [(1, 32_000)]},
     "1_by_32768": {"decodes": [(1, 32_768)]},
     "prefill_4096": {"prefills": [(4096, 4096)]},
     "chunk_after_4000": {"prefills": [(500, 4500)]},

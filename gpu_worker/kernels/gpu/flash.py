@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""The inner loop of both attention kernels: an online softmax over keys in the paged cache.
+"""What both attention kernels share, above all an online softmax over keys in the paged cache.
 
 A program holds a tile of query rows and walks the keys a tile at a time (FlashAttention: Dao and
 others, arXiv 2205.14135). For each row it keeps the largest score so far, the sum of
@@ -10,12 +10,78 @@ A row is one head of one token. The heads that share a KV head sit in the same t
 that has been loaded serves all of them.
 """
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.gpu.tiles import power_of_two
+from gpu_worker.kernels.ops import AttentionSpec, KVCache
+
+PER_STEP = ["query_start_loc", "seq_lens", "tables", "table_stride", "block_stride"]
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Finite, so that a row which has seen no key yet subtracts no infinity from an infinity.
 NO_PEAK = tl.constexpr(-1e30)
+
+
+class Shape(NamedTuple):
+    """What an attention kernel is compiled for."""
+
+    kv_heads: int
+    group: int
+    head_dim: int
+    padded_dim: int
+    block_size: int
+    rows: int  # in a tile of queries
+    keys: int  # in a tile of keys
+
+
+class Heads(NamedTuple):
+    """What a layer's tiles are chosen for."""
+
+    kv_heads: int
+    group: int  # query heads for each KV head
+    head_dim: int
+    block_size: int
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(cache: KVCache, heads: int) -> "Heads":
+        _, kv_heads, block_size, head_dim = cache.keys.shape
+        return Heads(kv_heads, heads // kv_heads, head_dim, block_size, cache.keys.dtype)
+
+    def __str__(self) -> str:
+        sizes = f"{self.kv_heads} x {self.group} heads of {self.head_dim}"
+        return f"{sizes}, blocks of {self.block_size}, {self.dtype}"
+
+    @property
+    def padded_dim(self) -> int:
+        return max(16, power_of_two(self.head_dim))  # `tl.dot` needs at least 16
+
+    def tiled(self, rows: int, keys: int) -> Shape:
+        sizes = (self.kv_heads, self.group, self.head_dim, self.padded_dim, self.block_size)
+        return Shape(*sizes, rows, keys)
+
+
+class AttentionCall(NamedTuple):
+    """One layer's attention in one step. Each backend writes its own requests' part of `out`."""
+
+    queries: Tensor  # [tokens, heads, head_dim], dense
+    out: Tensor  # the same
+    cache: KVCache
+    batch: ForwardBatch
+    spec: AttentionSpec
+    heads: Heads
+
+    def arguments(self) -> tuple[object, ...]:
+        """Those that both kernels begin with."""
+        batch, spec, tables = self.batch, self.spec, self.batch.block_tables
+        tensors = (self.queries, self.out, self.cache.keys, batch.query_start_loc, batch.seq_lens)
+        scoring = (float(spec.scale), spec.window, spec.softcap and float(spec.softcap))
+        return (*tensors, tables, tables.stride(0), self.cache.block_stride, *scoring)
 
 
 @triton.jit
@@ -32,23 +98,41 @@ def query_rows(
     request: tl.tensor, first_row: tl.tensor, kv_head: tl.tensor, query_start_loc: tl.tensor,
     seq_lens: tl.tensor, window: tl.tensor, SHAPE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Describe the tile of rows that starts at `first_row` of a request, and is not spare.
+    """Describe the tile of rows that starts at `first_row` of a request.
 
     Returns each row's index in [tokens * heads], whether it exists, and its position; and the
     range of keys that any of them sees.
     """
-    start = tl.load(query_start_loc + request)
-    length = tl.load(query_start_loc + request + 1) - start
-    context = tl.load(seq_lens + request)
     row = first_row + tl.arange(0, SHAPE.rows)
-    token = row // SHAPE.group
-    index = ((start + token).to(tl.int64) * SHAPE.kv_heads + kv_head) * SHAPE.group
+    index, live = row_indices(request, row, kv_head, query_start_loc, SHAPE)
+    length = tl.load(query_start_loc + request + 1) - tl.load(query_start_loc + request)
+    context = tl.load(seq_lens + request)
+    oldest, end = keys_seen(first_row, length, context, window, SHAPE)
+    return index, live, context - length + row // SHAPE.group, oldest, end
+
+
+@triton.jit
+def row_indices(
+    request: tl.tensor, row: tl.tensor, kv_head: tl.tensor, query_start_loc: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Where some rows of a request lie in [tokens * heads], and whether they exist."""
+    token = tl.load(query_start_loc + request) + row // SHAPE.group
+    index = (token.to(tl.int64) * SHAPE.kv_heads + kv_head) * SHAPE.group + row % SHAPE.group
+    return index, token < tl.load(query_start_loc + request + 1)
+
+
+@triton.jit
+def keys_seen(
+    first_row: tl.tensor, length: tl.tensor, context: tl.tensor, window: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The range of keys that some row of a tile sees, in a request of `length` tokens."""
     earlier = context - length
     oldest = 0
     if window is not None:
         oldest = tl.maximum(earlier + first_row // SHAPE.group + 1 - window, 0)
-    end = tl.minimum(earlier + (first_row + SHAPE.rows - 1) // SHAPE.group + 1, context)
-    return index + row % SHAPE.group, token < length, earlier + token, oldest, end
+    return oldest, tl.minimum(earlier + (first_row + SHAPE.rows - 1) // SHAPE.group + 1, context)
 
 
 @triton.jit

@@ -38,6 +38,4 @@ class TritonOps(CommonOps):
     def attention(
         self, queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
     ) -> Tensor:
-        return attention(
-            queries, cache, batch, spec, self.choices.processors, self.choices.pipelined
-        )
+        return attention(queries, cache, batch, spec, self.choices)

@@ -27,7 +27,7 @@ class Backend:
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
     def attention_variants(self):
-        """A real GPU splits every small case's contexts. Serving mostly does not, so run both."""
+        """A real GPU gives each program one tile of a small case. Serving does not, so run both."""
         if self.name != "cuda":
             return [self.ops]
         from gpu_worker.kernels.gpu.ops import TritonOps

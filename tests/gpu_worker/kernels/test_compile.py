@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 from dataclasses import dataclass, replace
 
 import pytest
@@ -13,12 +14,17 @@ from tests.support.paged import make_batch, make_cache, make_metadata
 
 pytest.importorskip("triton")
 
+from gpu_worker.kernels.gpu.decode import decode_choice
+from gpu_worker.kernels.gpu.flash import Heads
+from gpu_worker.kernels.gpu.linear import FUSED_TOKENS, fused_choice
 from gpu_worker.kernels.gpu.ops import TritonOps
+from gpu_worker.kernels.gpu.prefill import prefill_choice
 from tests.support.triton_modes import recording
 
 OPS = TritonOps(processors=108)
 # Bytes a program may use. Code for sm_80 also has to fit sm_86 and sm_89, which have the least.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+MULTIPLIES = re.compile(r"= (tt\.dot|ttng\.warp_group_dot) ")
 
 
 @dataclass(frozen=True)
@@ -39,13 +45,23 @@ class Model:
     def empty(self, *shape):
         return torch.empty(shape, dtype=self.dtype)
 
-    def attend(self, batch, blocks=64):
+    def attend(self, batch, blocks=64, ops=OPS):
         cache = make_cache(OPS, blocks, self.block_size, self.kv_heads, self.head_dim, self.dtype)
         qkv = self.empty(len(batch.slot_mapping), (self.heads + 2 * self.kv_heads) * self.head_dim)
         norm = HeadNorm(self.empty(self.head_dim), self.empty(self.head_dim), 1e-6)
         queries = OPS.rope_and_store(qkv, torch.empty(9, self.head_dim), cache, batch, norm)
         OPS.store(queries[:, : self.kv_heads], queries[:, : self.kv_heads], cache, batch)
-        OPS.attention(queries, cache, batch, AttentionSpec(0.1, self.window, self.softcap))
+        ops.attention(queries, cache, batch, AttentionSpec(0.1, self.window, self.softcap))
+
+    def attend_with(self, batch, choice, tiling):
+        ops = TritonOps(processors=108)
+        ops.choices[choice] = tiling
+        self.attend(batch, ops=ops)
+
+    @property
+    def attention_heads(self):
+        group = self.heads // self.kv_heads
+        return Heads(self.kv_heads, group, self.head_dim, self.block_size, self.dtype)
 
     def feed_forward(self, tokens):
         x, weight = self.empty(tokens, self.hidden), self.empty(self.hidden)
@@ -93,14 +109,75 @@ def launched_kernels():
     return names
 
 
+def inner_loops(ir):
+    """The bodies of the loops that hold no other, going by their indentation."""
+    for _, body in re.findall(r"^( +)(?:%.*)?scf\.for .*\n((?:\1 .*\n)+)", ir, re.MULTILINE):
+        yield from inner_loops(body) if "scf.for" in body else [body]
+
+
+def overlaps_loads(kernel):
+    """Whether every loop that multiplies has a later tile on its way while it does.
+
+    A copy that is waited for straight away is asynchronous only in name. So each such loop must
+    start copies of its own, and wait only until some are still pending.
+    """
+    multiplying = [body for body in inner_loops(kernel.asm["ttgir"]) if MULTIPLIES.search(body)]
+    assert multiplying
+    waits = [re.findall(r"ttg\.async_wait .*num = (\d+)", body) for body in multiplying]
+    copies = all("async_copy_global_to_local" in body for body in multiplying)
+    return copies and all(pending and "0" not in pending for pending in waits)
+
+
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_and_fits(capability):
-    compiled = compile_all(capability, Model().warm_up)
+    def run():
+        model = Model()
+        model.warm_up()
+        choice = decode_choice(model.attention_heads)
+        apart = next(tiling for tiling in choice.candidates if tiling.merges_apart)
+        model.attend_with(make_batch([(1, 1)]), choice, apart)
+
+    compiled = compile_all(capability, run)
     assert {kernel.name for kernel in compiled} == launched_kernels()
     for kernel in compiled:
         if kernel.name in ("_prefill", "_decode", "_multiply", "_matmul"):
             assert "mma" in kernel.asm["ptx"], f"{kernel.name} uses no tensor cores"
-            assert "cp.async" in kernel.asm["ptx"], f"{kernel.name} does not overlap its loads"
+            assert overlaps_loads(kernel), kernel.name
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+def test_a_loop_that_waits_for_each_load_is_noticed(stages):
+    """At three stages the copies are asynchronous, but keys and values get one buffer each."""
+    model = Model()
+    choice = decode_choice(model.attention_heads)
+    planted = choice.candidates[0]._replace(stages=stages)
+    compiled = compile_all(90, lambda: model.attend_with(make_batch([(1, 1)]), choice, planted))
+    [kernel] = (each for each in compiled if each.name == "_decode")
+    assert ("cp.async" in kernel.asm["ptx"]) == (stages == 3)
+    assert not overlaps_loads(kernel)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("head_dim", [128, 256])
+def test_every_candidate_of_a_timing_compiles_and_fits(capability, head_dim):
+    model, ops = Model(head_dim=head_dim), TritonOps(processors=108)
+    product = ops.prepare_linear(model.empty(4096, 1024))
+
+    def run():
+        for choose, batch in [
+            (decode_choice, make_batch([(1, 1)])),
+            (prefill_choice, make_batch([], [(5, 5)])),
+        ]:
+            for tiling in (choice := choose(model.attention_heads)).candidates:
+                model.attend_with(batch, choice, tiling)
+        for tokens in FUSED_TOKENS:
+            choice = fused_choice(tokens, 4096, 1024, model.dtype, False)
+            for tiling in filter(None, choice.candidates):
+                ops.choices[choice] = tiling
+                product.after_norm(model.empty(tokens, 1024), model.empty(1024), 1e-6, None, False)
+
+    compile_all(capability, run)
 
 
 @pytest.mark.slow

@@ -1,9 +1,18 @@
 """Products that take in the residual add and the norm before them, and the activation after."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
+from gpu_worker.checkpoint.checkpoint import open_checkpoint
+from gpu_worker.distributed.group import Group
 from gpu_worker.kernels import reference
+from gpu_worker.models.loader import load_model
+from octavo_core.settings.worker import WorkerSettings
+from tests.support.checkpoints import reference_model, write_checkpoint
+from tests.support.paged import make_batch, make_cache
 
 pytest.importorskip("triton")
 
@@ -54,6 +63,45 @@ def test_every_tiling_of_one_token_alone_keeps_a_wide_result_unrounded(backend):
     for tiling in choice.candidates:
         backend.ops.choices[choice] = tiling
         backend.assert_close(product(x), x.float() @ weight.float().T)
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_a_rank_that_fuses_and_one_that_does_not_agree_with_transformers(backend, tmp_path, tokens):
+    """The ranks are threads. They take turns, since the interpreter runs one kernel at a time."""
+    sizes = {"num_hidden_layers": 2, "hidden_size": 24, "intermediate_size": 21, "head_dim": 16}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+    folder = write_checkpoint(tmp_path, "llama", attention_bias=True, mlp_bias=True, **sizes)
+    checkpoint, device = (
+        open_checkpoint(str(folder), WorkerSettings()),
+        torch.device(backend.device),
+    )
+    turn, barrier, partials = threading.Lock(), threading.Barrier(2, timeout=60), {}
+
+    class Threads(Group):
+        def _sum(self, partial):
+            partials[self.rank] = partial.clone()
+            turn.release()
+            barrier.wait()
+            total = partials[0] + partials[1]
+            barrier.wait()
+            turn.acquire()
+            return partial.copy_(total)
+
+    @torch.inference_mode()
+    def hidden_states(rank):
+        ops, group = TritonOps(1, pipelined=rank == 0), Threads(rank=rank, tp_size=2)
+        batch = make_batch([], [(tokens, tokens)], device=device)
+        batch.token_ids.copy_(torch.arange(tokens))
+        caches = [make_cache(ops, 2, 16, 1, 16, torch.float32, device) for _ in range(2)]
+        with turn:
+            model = load_model(checkpoint, ops, device, torch.float32, group)
+            return model.forward(batch, caches).hidden.cpu()
+
+    with ThreadPoolExecutor(2) as ranks:
+        first, second = ranks.map(hidden_states, range(2))
+    assert torch.equal(first, second)
+    expected = reference_model(folder).model(torch.arange(tokens)[None]).last_hidden_state[0]
+    torch.testing.assert_close(first, expected, atol=2e-4, rtol=1e-4)
 
 
 def test_cublas_keeps_many_tokens_until_a_timing_says_otherwise(backend):

@@ -1,0 +1,73 @@
+"""The choices that a model's shapes leave open on a GPU, and the cases that each is timed on."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from gpu_worker.kernels.gpu.attention import PREFILL_BACKENDS, backend_choice
+from gpu_worker.kernels.gpu.choices import Choice
+from gpu_worker.kernels.gpu.decode import decode_choice
+from gpu_worker.kernels.gpu.flash import Heads
+from gpu_worker.kernels.gpu.linear import FUSED_TOKENS, fused_choice, matvec_choice
+from gpu_worker.kernels.gpu.prefill import prefill_choice
+from gpu_worker.kernels.mixed import Kernel
+from gpu_worker.kernels.ops import AttentionSpec, Ops
+from gpu_worker.selfcheck import linear_cases
+from gpu_worker.selfcheck.attention_cases import Requests, attention_case, with_other_heads
+from gpu_worker.selfcheck.case import Case, Inputs
+from gpu_worker.selfcheck.shapes import LinearShape
+
+DECODES: dict[str, Requests] = {
+    "one stream": [(1, 1000)],
+    "64 streams": [(1, 700 + 10 * index) for index in range(64)],
+    "a long context among 63 short": [(1, 100)] * 63 + [(1, 16_000)],
+}
+CHUNKS: dict[str, Requests] = {"a long prompt": [(4096, 4096)], "short chunks": [(250, 600)] * 8}
+
+
+class Trial(NamedTuple):
+    kernel: Kernel
+    choice: Choice[Any]
+    cases: Callable[[], list[Case]]  # made only if they are needed
+
+
+def trials(ops: Ops, inputs: Inputs) -> Iterator[Trial]:
+    """In order: each is timed with the earlier choices made."""
+    for shape in inputs.shapes.linears:
+        if not shape.replicated:  # each rank times its own card, so they may choose differently
+            yield from _product_trials(ops, inputs, shape)
+    for each in (inputs, *with_other_heads(inputs)):
+        yield from _attention_trials(ops, each)
+
+
+def _product_trials(ops: Ops, inputs: Inputs, shape: LinearShape) -> Iterator[Trial]:
+    def cases(tokens: int) -> list[Case]:
+        product = linear_cases.ProductCases(ops, inputs, shape)
+        return [product.after_norm(tokens) if shape.normed else product.alone(tokens)]
+
+    sizes = (shape.outputs, shape.inputs, inputs.shapes.dtype)
+    if not shape.normed:
+        yield Trial(Kernel.LINEAR, matvec_choice(*sizes), partial(cases, 1))
+        return
+    for most, tokens in zip(FUSED_TOKENS, linear_cases.FUSED_TOKENS, strict=True):
+        yield Trial(Kernel.LINEAR, fused_choice(most, *sizes, shape.gated), partial(cases, tokens))
+
+
+def _attention_trials(ops: Ops, inputs: Inputs) -> Iterator[Trial]:
+    shapes = inputs.shapes
+    group, spec = shapes.heads // shapes.kv_heads, AttentionSpec(shapes.head_dim**-0.5)
+    heads = Heads(shapes.kv_heads, group, shapes.head_dim, shapes.block_size, shapes.dtype)
+
+    def decoding() -> list[Case]:
+        return [attention_case(ops, inputs, name, spec, each, []) for name, each in DECODES.items()]
+
+    def prefill(chunks: dict[str, Requests]) -> list[Case]:
+        return [attention_case(ops, inputs, name, spec, [], each) for name, each in chunks.items()]
+
+    yield Trial(Kernel.ATTENTION, decode_choice(heads), decoding)
+    yield Trial(Kernel.ATTENTION, prefill_choice(heads), partial(prefill, CHUNKS))
+    # Each backend has to beat those that would otherwise take its chunks, which come after it.
+    for backend in reversed(PREFILL_BACKENDS):
+        if backend.supports(heads):
+            prompt: dict[str, Requests] = {"its shortest prompt": [(backend.shortest,) * 2]}
+            yield Trial(Kernel.ATTENTION, backend_choice(backend, heads), partial(prefill, prompt))
