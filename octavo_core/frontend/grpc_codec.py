@@ -5,7 +5,7 @@ Servers decode inputs and encode deltas; clients do the reverse.
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, fields
+from dataclasses import fields
 from typing import Any, Literal, TypeVar, cast
 
 import grpc
@@ -150,7 +150,8 @@ def encode_delta(delta: Delta) -> pb.GenerateResponse:
         response.prompt_logprobs.extend(map(_encode_logprob, delta.prompt_logprobs))
     if delta.events is not None:
         response.reasoning, response.content = delta.reasoning, delta.content
-        response.tool_calls.extend(pb.ToolCall(**asdict(call)) for call in delta.tool_calls)
+        for call in delta.tool_calls:
+            _fill(response.tool_calls.add(), call)
     if delta.finish_reason:
         response.finish_reason = delta.finish_reason
     if isinstance(delta.stop_reason, str):
@@ -158,20 +159,27 @@ def encode_delta(delta: Delta) -> pb.GenerateResponse:
     elif delta.stop_reason is not None:
         response.stop_token_id = delta.stop_reason
     if delta.usage:
-        response.usage.CopyFrom(pb.Usage(**asdict(delta.usage)))
+        _fill(response.usage, delta.usage)
     if delta.receipt:
-        response.receipt.CopyFrom(pb.Receipt(**asdict(delta.receipt)))
+        _fill(response.receipt, delta.receipt)
     return response
+
+
+def _fill(message: Message, value: Any) -> None:
+    """The reverse of `decode_as`."""
+    for field in fields(value):
+        setattr(message, field.name, getattr(value, field.name))
 
 
 def decode_delta(response: pb.GenerateResponse) -> Delta:
     stop_field = response.WhichOneof("stop_reason")
+    # Protobuf slices a repeated field faster than it iterates over one.
     return Delta(
         index=response.index,
         text=response.text,
-        token_ids=list(response.token_ids),
-        logprobs=[_decode_logprob(each) for each in response.logprobs],
-        prompt_logprobs=[_decode_logprob(each) for each in response.prompt_logprobs],
+        token_ids=response.token_ids[:],
+        logprobs=list(map(_decode_logprob, response.logprobs[:])),
+        prompt_logprobs=list(map(_decode_logprob, response.prompt_logprobs[:])),
         finish_reason=cast(Literal["stop", "length"], response.finish_reason) or None,
         stop_reason=getattr(response, stop_field) if stop_field else None,
         usage=decode_as(Usage, response.usage) if response.HasField("usage") else None,
@@ -183,7 +191,7 @@ def decode_delta(response: pb.GenerateResponse) -> Delta:
 def _decode_events(response: pb.GenerateResponse) -> list[Event]:
     """A message does not say where its content stood among its calls, so that comes first."""
     texts: list[Reasoning | Content] = [Reasoning(response.reasoning), Content(response.content)]
-    calls = (decode_as(ToolCall, call) for call in response.tool_calls)
+    calls = (decode_as(ToolCall, call) for call in response.tool_calls[:])
     return [*(each for each in texts if each.text), *calls]
 
 
