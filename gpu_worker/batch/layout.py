@@ -5,8 +5,7 @@ the tokens or their positions, so the device looks those up in the request table
 decoding tokens and drafts all take this one path.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.step import BatchTensors, Samples
 from gpu_worker.platform.copies import Array
 
 
@@ -24,6 +24,17 @@ def ragged(lens: Array) -> tuple[Array, Array]:
     return runs, (np.arange(len(runs)) - (lens.cumsum() - lens)[runs]).astype(np.int32)
 
 
+def sample_lines(count: int, **fields: Array | int) -> Array:
+    """[the fields of `Samples`, count]. Those not given are 0."""
+    lines = np.zeros((len(Samples._fields), count), np.int32)
+    for name, values in fields.items():
+        lines[Samples._fields.index(name)] = values
+    return lines
+
+
+NO_SAMPLES = sample_lines(0)
+
+
 class GraphShape(NamedTuple):
     """The most that one CUDA graph has room for."""
 
@@ -31,6 +42,7 @@ class GraphShape(NamedTuple):
     decodes: int
     width: int  # tokens of one decoding request
     chunks: int = 0
+    samples: int = 0
 
     def holds(self, layout: "Layout") -> bool:
         return (
@@ -38,60 +50,95 @@ class GraphShape(NamedTuple):
             and layout.num_decodes <= self.decodes
             and layout.max_decode_len <= self.width
             and len(layout.prefill_lens) <= self.chunks
+            and layout.num_samples <= self.samples
         )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Layout:
-    """Request i computes lens[i] tokens of row rows[i], from its next input plus offsets[i]."""
-
-    rows: Array
-    offsets: Array
-    lens: Array
-    num_tokens: int  # more than the sum of lens only when padded
+    requests: Array  # [the fields of `Requests`, requests + 1]
+    samples: Array  # from `sample_lines`
+    num_tokens: int  # more than the requests have only when padded
 
     # As in `ForwardBatch`. Once padded they follow from the shape alone, which a graph fixes.
     num_decodes: int
     decode_tokens: int
     max_decode_len: int
     prefill_lens: tuple[int, ...]
+    prefill_contexts: tuple[int, ...] = ()
     max_context: int
     bounds_only: bool = False
 
     @staticmethod
     def of(
-        request_table: RequestTable, rows: Array, offsets: Array, lens: Array, num_decodes: int
+        request_table: RequestTable,
+        rows: Array,
+        lens: Array,
+        num_decodes: int,
+        *,
+        offsets: Array | int = 0,
+        drafts: Array | int = 0,
+        samples: Array = NO_SAMPLES,
     ) -> "Layout":
-        tokens, prefill_lens = int(lens.sum()), tuple(lens[num_decodes:].tolist())
+        """Request i computes lens[i] tokens of row rows[i], from its next input plus offsets[i]."""
+        requests = np.zeros((4, len(rows) + 1), np.int32)
+        requests[0, :-1], requests[1, :-1], requests[2, :-1] = rows, offsets, drafts
+        lens.cumsum(out=requests[3, 1:])
         return Layout(
-            rows=rows,
-            offsets=offsets,
-            lens=lens,
-            num_tokens=tokens,
+            requests=requests,
+            samples=samples,
+            num_tokens=requests.item(3, -1),
             num_decodes=num_decodes,
-            decode_tokens=tokens - sum(prefill_lens),
+            decode_tokens=requests.item(3, num_decodes),
             max_decode_len=int(lens[:num_decodes].max(initial=1)),
-            prefill_lens=prefill_lens,
-            max_context=request_table.longest(rows, offsets + lens),
+            prefill_lens=tuple(lens[num_decodes:].tolist()),
+            max_context=request_table.max_len,
+        )
+
+    @property
+    def num_requests(self) -> int:
+        return int(self.requests.shape[1]) - 1
+
+    @property
+    def num_samples(self) -> int:
+        return int(self.samples.shape[1])
+
+    def bounded(self, request_table: RequestTable, growth: int) -> "Layout":
+        """With the bounds that an eager step gains by, if contexts grow by no more than this."""
+        rows, offsets, _, _ = self.requests[:, :-1]
+        ends = request_table.max_computed[rows] + offsets + np.diff(self.requests[3])
+        return replace(
+            self,
+            prefill_contexts=tuple(ends[self.num_decodes :].tolist()),
+            max_context=min(int(ends.max()) + growth, request_table.max_len),
+        )
+
+    def without_choices(self, request_table: RequestTable) -> "Layout":
+        """Its step gives the samples' logits as they are, and writes no token."""
+        tokens = self.samples[Samples._fields.index("tokens")]
+        return replace(
+            self, samples=sample_lines(len(tokens), rows=request_table.spare, tokens=tokens)
         )
 
     def padded(self, request_table: RequestTable, shape: GraphShape) -> "Layout":
-        """The same requests in a graph's shape. Their tokens stay where they were."""
+        """The same requests and samples in a graph's shape. Their tokens stay where they were."""
         split = self.num_decodes
-
-        def fill(values: Array, filler: int) -> Array:
-            filled = np.full(shape.decodes + shape.chunks, filler, np.int32)
-            filled[:split] = values[:split]
-            filled[shape.decodes :][: len(values) - split] = values[split:]
-            return filled
-
         # Ahead of chunks a padding request must be empty. Elsewhere it takes a token, so that
         # attention writes every token's result and needs no zeroed buffer.
-        length = 0 if shape.chunks else 1
+        requests = np.zeros((4, shape.decodes + shape.chunks + 1), np.int32)
+        requests[0], requests[3] = request_table.spare, self.decode_tokens
+        requests[:, :split] = self.requests[:, :split]
+        if shape.chunks:
+            end = shape.decodes + len(self.prefill_lens)
+            requests[:, shape.decodes : end] = self.requests[:, split:-1]
+            requests[3, end:] = self.num_tokens
+        else:
+            requests[3, split:] += np.arange(1 + shape.decodes - split, dtype=np.int32)
+        samples = sample_lines(shape.samples, rows=request_table.spare)
+        samples[:, : self.num_samples] = self.samples
         return Layout(
-            rows=fill(self.rows, request_table.spare),
-            offsets=fill(self.offsets, -length),  # so that the context ends at 0
-            lens=fill(self.lens, length),
+            requests=requests,
+            samples=samples,
             num_tokens=shape.tokens,
             num_decodes=shape.decodes,
             decode_tokens=min(shape.tokens, shape.decodes * shape.width),
@@ -101,43 +148,37 @@ class Layout:
             bounds_only=shape.chunks > 0,
         )
 
-    def indices(self, request_table: RequestTable) -> list[Array]:
-        """What `build_batch` needs on the device. A padding token has the spare row."""
-        requests, places = ragged(self.lens)
-        token_rows = np.full(self.num_tokens, request_table.spare, np.int64)
-        token_rows[: len(requests)] = self.rows[requests]
-        token_offsets = np.zeros(self.num_tokens, np.int32)
-        token_offsets[: len(requests)] = self.offsets[requests] + places
-        token_offsets[token_rows == request_table.spare] = 0
-        query_start_loc = np.zeros(len(self.lens) + 1, np.int32)
-        np.cumsum(self.lens, out=query_start_loc[1:])
-        ends = (self.offsets + self.lens).astype(np.int32)
-        return [token_rows, token_offsets, self.rows.astype(np.int64), ends, query_start_loc]
+    def upload(self, request_table: RequestTable) -> None:
+        request_table.inputs.stage(self.requests, self.samples)
+        request_table.inputs.upload()
 
+    def empty_tensors(self, request_table: RequestTable) -> BatchTensors:
+        """For `build_batch` to fill."""
+        groups, requests = len(request_table.block_tables), self.num_requests
+        empty = request_table.computed.new_empty
+        return BatchTensors(
+            token_ids=empty(self.num_tokens),
+            positions=empty(self.num_tokens),
+            seq_lens=empty(requests),
+            slot_mappings=empty(groups, self.num_tokens, dtype=torch.int64),
+            block_tables=empty(groups, requests, -(-self.max_context // request_table.block_size)),
+        )
 
-def build_batch(table: RequestTable, layout: Layout, indices: Sequence[Tensor]) -> ForwardBatch:
-    """Look up tokens, positions and slots. Nothing waits, so a CUDA graph can hold all of it."""
-    token_rows, token_offsets, rows, ends, query_start_loc = indices
-    size = table.block_size
-    positions = table.computed[token_rows] + token_offsets
-    # These two have a leading dimension for the cache groups.
-    slots = table.block_tables[:, token_rows, positions // size].long() * size + positions % size
-    block_tables = table.block_tables[:, rows, : -(-layout.max_context // size)]
-    first, *others = zip(
-        torch.where(token_rows == table.spare, -1, slots), block_tables, strict=True
-    )
-    return ForwardBatch(
-        token_ids=table.tokens[token_rows, positions],
-        positions=positions,
-        slot_mapping=first[0],
-        query_start_loc=query_start_loc,
-        seq_lens=table.computed[rows] + ends,
-        block_tables=first[1],
-        other_groups=tuple(others),
-        num_decodes=layout.num_decodes,
-        decode_tokens=layout.decode_tokens,
-        max_decode_len=layout.max_decode_len,
-        prefill_lens=layout.prefill_lens,
-        max_context=layout.max_context,
-        bounds_only=layout.bounds_only,
-    )
+    def batch(self, tensors: BatchTensors, query_start_loc: Tensor) -> ForwardBatch:
+        first, *others = zip(tensors.slot_mappings, tensors.block_tables, strict=True)
+        return ForwardBatch(
+            token_ids=tensors.token_ids,
+            positions=tensors.positions,
+            slot_mapping=first[0],
+            query_start_loc=query_start_loc,
+            seq_lens=tensors.seq_lens,
+            block_tables=first[1],
+            other_groups=tuple(others),
+            num_decodes=self.num_decodes,
+            decode_tokens=self.decode_tokens,
+            max_decode_len=self.max_decode_len,
+            prefill_lens=self.prefill_lens,
+            prefill_contexts=self.prefill_contexts,
+            max_context=self.max_context,
+            bounds_only=self.bounds_only,
+        )

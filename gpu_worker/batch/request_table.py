@@ -1,8 +1,11 @@
-"""The request table: a row of tokens, position and block tables for each running request.
+"""The request table: a row of tokens, position, blocks and settings for each running request.
 
 It is kept on the device. A step reads its inputs there and writes its samples back, so the next can
 be launched before the host has seen them. The host follows along with counts alone. It cannot know
 how many drafts a step in flight will accept, so it keeps bounds on each position, not the value.
+
+The whole table is one run of 32-bit words. So whatever the host changes in it is a list of words,
+which goes up with the next step's inputs, and that step's first kernel puts them in place.
 """
 
 from typing import Protocol
@@ -11,8 +14,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.platform.copies import Array, to_device
-from octavo_core.protocol.plan import NewRequest, Plan
+from gpu_worker.batch.input_buffer import MAX_WRITES, InputBuffer
+from gpu_worker.kernels.step import (
+    LOGPROB_COLUMNS,
+    Results,
+    StepOps,
+    TableTensors,
+    join_settings,
+    settings_shapes,
+)
+from gpu_worker.platform.copies import Array, packed_zeros, to_device
+from octavo_core.protocol.plan import MAX_PLAN_STEPS, NewRequest, Plan
+from octavo_core.protocol.replica import ReplicaSpec
 
 
 class RowState(Protocol):
@@ -26,19 +39,33 @@ class RowState(Protocol):
 
 
 class RequestTable:
-    def __init__(
-        self, count: int, max_len: int, block_size: int, device: torch.device, kv_groups: int = 1
-    ) -> None:
-        self.count = count
-        self.max_len = max_len
-        self.block_size = block_size
+    def __init__(self, spec: ReplicaSpec, ops: StepOps, device: torch.device) -> None:
+        self.count = count = spec.max_num_seqs
+        self.max_len = max_len = spec.model.max_model_len
+        self.block_size = spec.model.block_size
+        self.width = 1 + spec.spec_tokens  # the most samples that a row has in a step
+        self.ops = ops
         self.device = device
         self.spare = count  # one more row, never admitted, for padding to point at
 
-        # Whatever lies past a row's known tokens is stale, but always a valid token id.
-        self.tokens = self._table(count + 1, max_len)
-        self.computed = self._table(count + 1)  # tokens with KV: the position of the next input
-        self.block_tables = self._table(kv_groups, count + 1, -(-max_len // block_size))
+        rows, blocks = count + 1, -(-max_len // self.block_size)
+        own = [(rows, max_len), (rows,), (rows,), (len(spec.kv_groups), rows, blocks)]
+        shapes = [np.empty(shape, np.int32) for shape in own]
+        memory, tensors = packed_zeros(
+            shapes + settings_shapes(rows, spec.model.vocab_size), device
+        )
+        self.memory = memory.view(torch.int32)
+        self.tensors = TableTensors(*tensors[: len(own)])
+        self.tokens, self.computed, self.drafted, self.block_tables = self.tensors
+        self.settings = join_settings(tensors[len(own) :])
+
+        # A graph has room for every row among its decoding requests, and again among its chunks.
+        self.inputs = InputBuffer(2 * count, count * self.width, device)
+        results = count * max(self.width, MAX_PLAN_STEPS)
+        self.results = Results(
+            torch.zeros(results, dtype=torch.int32, device=device),
+            torch.zeros(results, LOGPROB_COLUMNS, dtype=torch.float32, device=device),
+        )
 
         self.prompt_lens = np.zeros(count, np.int32)
         self.uncomputed = np.zeros(count, np.int32)  # known tokens without KV; 1 while decoding
@@ -46,40 +73,61 @@ class RequestTable:
         self.max_computed = np.zeros(count, np.int32)
         self.generations = np.zeros(count, np.int64)  # tells a row's request from the one before
 
-    def _table(self, *shape: int) -> Tensor:
-        # NumPy's zeros cost no memory until they are written.
-        return torch.from_numpy(np.zeros(shape, np.int32)).to(self.device)
-
     def apply(self, plan: Plan) -> None:
         """Take in a plan's new requests and blocks."""
         if plan.new_requests:
             self._admit(list(plan.new_requests))
         if len(plan.block_ids):
-            # One int64 index: PyTorch would launch a kernel to widen each of three.
             places = (plan.block_groups, plan.block_rows, plan.block_columns)
             flat = np.ravel_multi_index(places, self.block_tables.shape)
-            index, block_ids = to_device([flat, plan.block_ids], self.device)
-            self.block_tables.view(-1)[index] = block_ids
+            self.put(self.block_tables, flat, plan.block_ids)
 
     def _admit(self, new_requests: list[NewRequest]) -> None:
         admitted = np.array([new_request.row for new_request in new_requests])
         cached = np.array([new_request.computed for new_request in new_requests], np.int32)
-        prompts = [new_request.token_ids for new_request in new_requests]
-        rows, computed, *token_ids = to_device([admitted, cached, *prompts], self.device)
-        self.computed[rows] = computed
-        for new_request, known in zip(new_requests, token_ids, strict=True):
-            self.tokens[new_request.row, : len(known)] = known
+        self.put(self.computed, admitted, cached)
+        for new_request in new_requests:
+            self.put_row(self.tokens, new_request.row, new_request.token_ids)
             self.prompt_lens[new_request.row] = new_request.prompt_len
-            self.uncomputed[new_request.row] = len(known) - new_request.computed
+            self.uncomputed[new_request.row] = len(new_request.token_ids) - new_request.computed
         self.min_computed[admitted] = self.max_computed[admitted] = cached
         self.generations[admitted] += 1
 
+    def put(self, tensor: Tensor, places: Array, words: Array) -> None:
+        """Queue changes to one of its tensors. `places` count words from that tensor's start."""
+        indices = places.astype(np.int64) + tensor.storage_offset() * tensor.itemsize // 4
+        while len(words) > (room := MAX_WRITES - self.inputs.queued):
+            self.inputs.queue(indices[:room], words[:room])
+            self.flush()
+            indices, words = indices[room:], words[room:]
+        self.inputs.queue(indices, words)
+
+    def put_row(self, tensor: Tensor, row: int, values: Array) -> None:
+        """Queue the first values of one row. They must have the tensor's type."""
+        width = tensor.shape[1]
+        if len(values) > width:
+            raise ValueError(f"A row of the request table holds {width} values, not {len(values)}")
+        self.put(tensor, np.arange(row * width, row * width + len(values)), values.view(np.int32))
+
+    def flush(self) -> None:
+        """Make the queued changes now, for whatever reads the table outside a step."""
+        if self.inputs.queued:
+            self.inputs.upload()
+            self.ops.apply_writes(self.memory, self.inputs.writes)
+
+    def check_room(self, rows: Array, tokens: Array) -> None:
+        """Kernels check no index, so refuse a plan whose tokens would leave their rows."""
+        if (self.max_computed[rows] + tokens).max(initial=0) <= self.max_len:
+            return
+        known = self.min_computed
+        if self.computed.is_cpu:
+            self.flush()
+            known = self.computed.numpy()
+        if (known[rows] + tokens).max() > self.max_len:
+            raise IndexError(f"A step passes the context of {self.max_len} tokens")
+
     def advance(self, rows: Array, counts: Array, drafts: Array) -> None:
-        """Count a step's known tokens as computed. Its drafts count only once accepted."""
-        if self.computed.is_cpu:  # a step leaves the caches cold, and NumPy's code is the shorter
-            self.computed.numpy()[rows] += counts
-        else:
-            self.computed.index_add_(0, *to_device([rows, counts], self.device))
+        """Follow the device, which counts known tokens as computed, and drafts once accepted."""
         self.uncomputed[rows] = np.maximum(self.uncomputed[rows] - counts, 1)
         self.min_computed[rows] += counts
         self.max_computed[rows] += counts + drafts
@@ -96,7 +144,3 @@ class RequestTable:
         """Put tokens at these offsets from each row's next input."""
         device_rows, device_offsets = to_device([rows, offsets], self.device)
         self.tokens[device_rows, self.computed[device_rows] + device_offsets] = token_ids
-
-    def longest(self, rows: Array, beyond: Array | int) -> int:
-        """An upper bound on `computed + beyond` over these rows."""
-        return min(int((self.max_computed[rows] + beyond).max(initial=0)), self.max_len)

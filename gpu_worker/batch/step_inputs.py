@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpu_worker.batch.layout import Layout, ragged
+from gpu_worker.batch.layout import Layout, ragged, sample_lines
 from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.platform.copies import Array
 from octavo_core.protocol.plan import Plan
@@ -12,32 +12,49 @@ class StepInputs:
     """Arrays go by the plan's entries. Only the layout has another order: decoding ones first."""
 
     def __init__(self, plan: Plan, drafts: Array, request_table: RequestTable) -> None:
-        self.rows = plan.rows
-        self.counts = plan.counts
+        self.rows = rows = plan.rows
+        self.counts = counts = plan.counts
+        self.steps = plan.steps
         self.drafts = drafts  # places for drafts in the batch
-        self.generations = request_table.generations[plan.rows]
-        self.positions = request_table.min_computed[plan.rows]  # exact amid a prompt
+        self.generations = request_table.generations[rows]
+        self.positions = request_table.min_computed[rows]  # exact amid a prompt
 
-        decoding = plan.counts == 1
+        # An entry that reaches its last known token samples there, and after each draft.
+        sampling = request_table.uncomputed[rows] == counts
+        self.spans = sampling * (1 + drafts)
+        self.result_counts = self.spans * np.int32(plan.steps)
+        self.first_results = self.result_counts.cumsum() - self.result_counts
+        self.num_results = int(self.result_counts.sum())
+
+        decoding = counts == 1
         order = (~decoding).argsort(kind="stable")
-        lens = (plan.counts + drafts)[order]
-        self.layout = Layout.of(
-            request_table,
-            plan.rows[order],
-            np.zeros(len(lens), np.int32),
-            lens,
-            int(np.count_nonzero(decoding)),
-        )
+        lens = (counts + drafts)[order]
         self.first_tokens = np.empty(len(order), np.int64)  # in the flat batch
         self.first_tokens[order] = lens.cumsum() - lens
 
-        # An entry that reaches its last known token samples there, and after each draft.
-        self.samples = (request_table.uncomputed[plan.rows] == plan.counts) * (1 + drafts)
-        self.first_samples = self.samples.cumsum() - self.samples
-        self.sample_entries, self.sample_offsets = ragged(self.samples)
+        # A decoding token has a sample even amid a prompt, as padding. So where there are no
+        # chunks, the samples are the tokens, and their hidden states need no gathering.
+        requests, self.sample_offsets = ragged(np.maximum(self.spans, decoding)[order])
+        self.sample_entries = entries = order[requests]
+        samples = sample_lines(
+            len(entries),
+            rows=np.where(sampling, rows, request_table.spare)[entries],
+            offsets=self.sample_offsets,
+            spans=self.spans[entries] * (self.sample_offsets == 0),
+            result_indices=self.first_results[entries],
+            tokens=(self.first_tokens + counts - 1)[entries] + self.sample_offsets,
+        )
+        decodes = int(np.count_nonzero(decoding))
+        self.layout = Layout.of(
+            request_table, rows[order], lens, decodes, drafts=drafts[order], samples=samples
+        )
+        steady = decodes == len(rows) == np.count_nonzero(sampling)
+        self._key = _key(plan, drafts) if steady else None
 
-    def sampled_tokens(self) -> Array:
-        """For each sample, the token of the flat batch whose logits it is drawn from."""
-        last_known = self.first_tokens + self.counts - 1
-        tokens: Array = last_known[self.sample_entries] + self.sample_offsets
-        return tokens
+    def serve(self, plan: Plan, drafts: Array) -> bool:
+        """Whether they are also those of the next plan, as they mostly are while streams decode."""
+        return not plan.new_requests and _key(plan, drafts) == self._key
+
+
+def _key(plan: Plan, drafts: Array) -> tuple[object, ...]:
+    return plan.steps, plan.rows.tobytes(), plan.counts.tobytes(), drafts.tobytes()

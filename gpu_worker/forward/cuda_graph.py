@@ -1,25 +1,23 @@
 """CUDA graphs for the steps that launching kernels would otherwise hold up.
 
-A forward pass is hundreds of small kernels, and launching them one by one takes the host longer
+A step is hundreds of small kernels, and launching them one by one takes the host longer
 than the GPU needs to run them. A graph replays them all in one call, but only on the shapes and
 addresses it was recorded with. So there is one graph for each of a list of capture sizes, a batch
-is padded up to the nearest, and its indices are copied into that graph's own buffer. Kernels
-read every length from there: the shape only sizes their grids.
+is padded up to the nearest, and its layout is uploaded to the one input buffer. Kernels read every
+length from there: the shape only sizes their grids.
 """
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpu_worker.batch.layout import GraphShape, Layout
-from gpu_worker.batch.request_table import RequestTable
-from gpu_worker.models.model import ForwardOutput
-from gpu_worker.platform.copies import pack, unpack
+from gpu_worker.forward.step import RunStep, Step, StepOutput
 
 # Beyond this, decoding keeps the GPU busy for longer than the launches take.
 MAX_DECODE_TOKENS = 512
@@ -28,10 +26,8 @@ MAX_DECODE_TOKENS = 512
 CHUNKED_TOKENS = (64, 128, 256, 512, 768, 1024, 1536, 2048)
 TOKENS_PER_CHUNK = 16  # a graph has room for one chunk to this many tokens
 
-Compute = Callable[[Layout, Sequence[Tensor], Tensor | None], ForwardOutput]
-Recording = Callable[[], ForwardOutput]
 # Takes a function and gives one that repeats its device work, without running its Python.
-GraphCapture = Callable[[Recording], Recording]
+GraphCapture = Callable[[RunStep], RunStep]
 
 
 class CudaGraphCapture:
@@ -43,7 +39,7 @@ class CudaGraphCapture:
         # first. And graphs of one stream share cuBLAS's workspace, which the first to go frees.
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
-    def __call__(self, work: Recording) -> Recording:
+    def __call__(self, work: RunStep) -> RunStep:
         work()  # kernels cannot compile, nor libraries start, during a capture
         graph = torch.cuda.CUDAGraph()
         with (
@@ -51,12 +47,23 @@ class CudaGraphCapture:
             torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
         ):
             output = work()
+        if output.logits is not None:
+            output = output._replace(logits=_borrowed(output.logits))
 
-        def replay() -> ForwardOutput:
+        def replay() -> StepOutput:
             graph.replay()
             return output
 
         return replay
+
+
+def _borrowed(tensor: Tensor) -> Tensor:
+    """The same memory with no claim on it, so that later graphs can use it too.
+
+    Else each graph would keep logits of its own. The pool holds the memory while any graph lives.
+    """
+    interface = SimpleNamespace(__cuda_array_interface__=tensor.__cuda_array_interface__)
+    return torch.as_tensor(interface, device=tensor.device)
 
 
 @contextmanager
@@ -80,7 +87,7 @@ def decode_shapes(max_requests: int, max_width: int) -> list[GraphShape]:
         for width in {min(width, max_width) for width in doubling}
         for requests in (fine if width == 1 else doubling)
     }
-    shapes = [GraphShape(requests * width, requests, width) for requests, width in sizes]
+    shapes = [GraphShape(n * width, n, width, samples=n * width) for n, width in sizes]
     fitting = [shape for shape in shapes if shape.tokens <= MAX_DECODE_TOKENS]
     return sorted(fitting, key=lambda shape: (shape.tokens, shape.width))
 
@@ -110,20 +117,17 @@ def chunked_shapes(
         for tokens in {min(tokens, max_tokens) for tokens in CHUNKED_TOKENS}
         for room in rooms
     }
-    return sorted(shapes)
-
-
-@dataclass(frozen=True, slots=True)
-class _Graph:
-    inputs: Tensor  # the packed indices that it reads
-    replay: Recording
+    most = min(max_requests * max_width, MAX_DECODE_TOKENS)
+    return sorted(
+        each._replace(samples=min(each.decodes * each.width + each.chunks, each.tokens, most))
+        for each in shapes
+    )
 
 
 class GraphRunner:
     def __init__(
         self,
-        request_table: RequestTable,
-        compute: Compute,
+        step: Step,
         record: GraphCapture,
         shapes: Sequence[GraphShape],
         incoming: Tensor | None,
@@ -132,31 +136,33 @@ class GraphRunner:
 
         `incoming` is a [most tokens, hidden] buffer, on a stage that is not the first.
         """
-        self._request_table = request_table
+        self._request_table = step.table
         self._incoming = incoming
         self._shapes = shapes
         # Largest first, so that the others fit in the scratch memory that it leaves.
         self._graphs = {
-            shape: self._capture(compute, record, shape) for shape in sorted(shapes, reverse=True)
+            shape: self._capture(step, record, shape) for shape in sorted(shapes, reverse=True)
         }
+        self._last: tuple[Layout, Layout, RunStep] | None = None  # as given, padded, and its graph
 
-    def _capture(self, compute: Compute, record: GraphCapture, shape: GraphShape) -> _Graph:
-        none = np.zeros(0, np.int32)
-        empty = Layout.of(self._request_table, none, none, none, num_decodes=0)
-        layout = empty.padded(self._request_table, shape)  # all padding: it writes no KV
-        arrays = layout.indices(self._request_table)
-        inputs = pack(arrays, self._request_table.device).to(self._request_table.device)
-        indices = unpack(inputs, arrays)
+    def _capture(self, step: Step, record: GraphCapture, shape: GraphShape) -> RunStep:
+        table, none = self._request_table, np.zeros(0, np.int32)
+        layout = Layout.of(table, none, none, num_decodes=0).padded(table, shape)
+        layout.upload(table)  # all padding: it writes no KV and no token
         incoming = None if self._incoming is None else self._incoming[: layout.num_tokens]
-        return _Graph(inputs, record(lambda: compute(layout, indices, incoming)))
+        return record(lambda: step(layout, incoming))
 
     def shape_for(self, layout: Layout) -> GraphShape | None:
         return next((shape for shape in self._shapes if shape.holds(layout)), None)
 
-    def replay(self, shape: GraphShape, layout: Layout, incoming: Tensor | None) -> ForwardOutput:
-        graph = self._graphs[shape]
-        arrays = layout.padded(self._request_table, shape).indices(self._request_table)
-        graph.inputs.copy_(pack(arrays, self._request_table.device), non_blocking=True)
+    def prepare(self, layout: Layout, incoming: Tensor | None) -> RunStep | None:
+        """None if no graph holds the batch."""
+        if not self._last or self._last[0] is not layout:
+            if not (shape := self.shape_for(layout)):
+                return None
+            self._last = layout, layout.padded(self._request_table, shape), self._graphs[shape]
+        _, padded, replay = self._last
+        padded.upload(self._request_table)
         if self._incoming is not None and incoming is not None:
             self._incoming[: layout.num_tokens] = incoming
-        return graph.replay().head(layout.num_tokens)
+        return replay

@@ -17,7 +17,8 @@ class Kernel(Enum):
     NORM = ("rms_norm",)
     ACTIVATION = ("silu_and_mul",)
     ATTENTION = ("view_cache", "rope_and_store", "store", "attention")
-    SAMPLING = ("sample",)
+    BATCH = ("apply_writes", "draft_ngrams", "build_batch")
+    SAMPLING = ("sample", "choose")
 
     def __str__(self) -> str:
         return self.name.lower()

@@ -10,6 +10,7 @@ from typing import Protocol, runtime_checkable
 from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.step import StepOps
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -112,7 +113,7 @@ class Experts(Protocol):
         """
 
 
-class Ops(Protocol):
+class Ops(StepOps, Protocol):
     """On a GPU no operation waits for the device, so all can be captured in a CUDA graph.
 
     Kernels compile on first use, and never again for another size. To compile them all, run the

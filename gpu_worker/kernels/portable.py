@@ -15,9 +15,10 @@ from gpu_worker.kernels.common import CommonOps, widened
 from gpu_worker.kernels.cpu.prefill import prefill_attention
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import AttentionSpec, Experts, KVCache, Linear
+from gpu_worker.kernels.torch_step import TorchStepOps
 
 
-class PortableOps(CommonOps):
+class PortableOps(CommonOps, TorchStepOps):
     name = "PyTorch"
     rms_norm = staticmethod(reference.rms_norm)
     silu_and_mul = staticmethod(reference.silu_and_mul)

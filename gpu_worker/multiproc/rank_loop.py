@@ -49,12 +49,9 @@ class RankLoop:
 
     def _launch(self, plan: Plan) -> None:
         group, self._started = self._group, time.time()
-        if group.pp_size == 1:
-            self._sampling.append(self._runner.launch(plan))
-            return
         launched = self._runner.forward(plan, self._receive if group.pp_rank > 0 else None)
         if group.pp_rank == group.pp_size - 1:
-            self._sampling.append(self._runner.sample(launched))
+            self._sampling.append(self._runner.collect(launched))
         else:
             self._passed_on.append((launched, [group.send(part) for part in launched.outgoing]))
         log.debug("Ran plan %d from %.6f to %.6f.", plan.number, self._started, time.time())

@@ -42,6 +42,16 @@ def pack(arrays: Sequence[Array], device: torch.device) -> Tensor:
     return buffer
 
 
+def packed_zeros(shapes: Sequence[Array], device: torch.device) -> tuple[Tensor, list[Tensor]]:
+    """A buffer of bytes, and views of it with the shapes and types of these arrays."""
+    size = _offsets(shapes)[-1]
+    if device.type == "cpu":  # NumPy's zeros cost no memory until they are written
+        buffer = torch.from_numpy(np.zeros(size, np.uint8))
+    else:
+        buffer = torch.zeros(size, dtype=torch.uint8, device=device)
+    return buffer, unpack(buffer, shapes)
+
+
 def unpack(buffer: Tensor, arrays: Sequence[Array]) -> list[Tensor]:
     """Views of a packed buffer, with the shapes and types of the arrays it was packed from."""
     views = []
@@ -55,8 +65,26 @@ def _offsets(arrays: Sequence[Array]) -> list[int]:
     return [0, *accumulate(-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in arrays)]
 
 
+class Upload:
+    """Copies the leading bytes of an array to a tensor. The array may change again at once."""
+
+    def __init__(self, source: Array, target: Tensor) -> None:
+        self._source, self._target = source, target
+        self._on_host = target.numpy() if target.is_cpu else None
+
+    def __call__(self, size: int) -> None:
+        if self._on_host is not None:
+            self._on_host[:size] = self._source[:size]
+            return
+        staged = torch.empty(size, dtype=torch.uint8, pin_memory=self._target.is_cuda)
+        staged.numpy()[:] = self._source[:size]
+        self._target[:size].copy_(staged, non_blocking=True)
+
+
 def to_host(tensor: Tensor) -> Array:
     """Start a copy to the host. The array holds the values once a later `Event` is reached."""
+    if tensor.is_cpu:
+        return tensor.numpy().copy()
     host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
     return host.copy_(tensor, non_blocking=True).numpy()
 

@@ -1,13 +1,15 @@
-"""A step in flight, and how its copies become a `StepResult` once they have arrived."""
+"""A plan in flight, and how its copies become a `StepResult` once they have arrived."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 import numpy as np
 
+from gpu_worker.batch.layout import ragged
 from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.batch.step_inputs import StepInputs
+from gpu_worker.kernels.step import NO_TOKEN, NOT_DRAFTED, REJECTED
 from gpu_worker.platform.copies import Array, Event
-from gpu_worker.sampling.sampler import NO_TOKEN
+from gpu_worker.sampling.logprobs import OutputLogprobs
 from octavo_core.protocol.plan import StepResult
 from octavo_core.protocol.request import Logprobs
 
@@ -16,10 +18,13 @@ NOTHING_TO_CHOOSE = (
     "forbid every token"
 )
 
+# By entry and step of the plan, why its grammar allowed no token.
+GrammarErrors = dict[tuple[int, int], str]
+
 
 @dataclass(slots=True, eq=False)
 class Timeline:
-    """When the device reached each part of a step."""
+    """When the device reached each part of a plan."""
 
     previous_end: Event
     start: Event
@@ -32,7 +37,7 @@ class Timeline:
 
     @property
     def draft_seconds(self) -> float:
-        return self.drafted.seconds_since(self.start)
+        return 0.0 if self.drafted is self.start else self.drafted.seconds_since(self.start)
 
     @property
     def idle_seconds(self) -> float:
@@ -47,69 +52,59 @@ class AsyncOutput:
     request_table: RequestTable
     inputs: StepInputs
     timeline: Timeline
-    token_ids: Array = field(default_factory=lambda: np.zeros(0, np.int32))  # by sample
-    proposed: Array  # drafts, by entry
-    accepted: Array
-    logprobs: dict[int, Logprobs] = field(default_factory=dict)  # for all of an entry's samples
-    prompt_logprobs: dict[int, Logprobs] = field(default_factory=dict)
-    errors: dict[int, str] = field(default_factory=dict)
+    token_ids: Array  # as in `Results`, entry after entry
+    logprobs: OutputLogprobs | None
+    prompt_logprobs: dict[int, Logprobs]
+    grammar_errors: GrammarErrors
 
     def done(self) -> bool:
         return self.timeline.end.reached()
 
     def result(self) -> StepResult:
         self.timeline.end.wait()
-        inputs = self.inputs
-        if inputs.drafts.any():
+        inputs, errors, places = self.inputs, dict[int, str](), 0
+        counts, token_ids, drafted = inputs.result_counts, self.token_ids.copy(), inputs.drafts
+        if token_ids.min(initial=0) < 0:
+            counts, token_ids, drafted, errors = self._sort_out()
+        if inputs.layout.max_decode_len > 1:
+            places, accepted = int((inputs.drafts - drafted).sum()), np.maximum(counts - 1, 0)
             self.request_table.record_accepted(
-                inputs.rows, inputs.generations, inputs.drafts, self.accepted
+                inputs.rows, inputs.generations, inputs.drafts, accepted
             )
-        counts = np.minimum(inputs.samples, 1 + self.accepted).astype(np.int32)
-        kept = inputs.sample_offsets < counts[inputs.sample_entries]
-        broken = inputs.sample_entries[kept & (self.token_ids == NO_TOKEN)]
         return StepResult(
             number=self.number,
             counts=counts,
-            token_ids=np.maximum(self.token_ids[kept], 0),
-            drafted=self.proposed.copy(),
-            empty_draft_slots=int((inputs.drafts - self.proposed).sum()),
-            logprobs={e: _own(part.head(counts[e])) for e, part in self.logprobs.items()},
+            token_ids=token_ids,
+            drafted=drafted,
+            empty_draft_slots=places,
+            logprobs=self.logprobs.by_entry(inputs.first_results, counts) if self.logprobs else {},
             prompt_logprobs={entry: _own(part) for entry, part in self.prompt_logprobs.items()},
-            errors=dict.fromkeys(broken.tolist(), NOTHING_TO_CHOOSE) | self.errors,
+            errors=errors,
             device_seconds=self.timeline.device_seconds,
             draft_seconds=self.timeline.draft_seconds,
             idle_seconds=self.timeline.idle_seconds,
         )
 
+    def _sort_out(self) -> tuple[Array, Array, Array, dict[int, str]]:
+        """The counts, tokens, drafts and errors of results that are not all tokens.
 
-@dataclass(frozen=True, slots=True, eq=False)
-class JoinedOutput:
-    """The steps of one plan. An entry's tokens end before the first step in which it broke."""
+        Of several steps, an entry keeps those before the first in which it broke.
+        """
+        inputs, results, errors = self.inputs, self.token_ids, dict[int, str]()
+        entries, offsets = ragged(inputs.result_counts)
 
-    steps: list[AsyncOutput]
+        def count(marked: Array) -> Array:
+            return np.bincount(entries[marked], minlength=len(inputs.rows)).astype(np.int32)
 
-    def done(self) -> bool:
-        return self.steps[-1].done()
-
-    def result(self) -> StepResult:
-        results = [step.result() for step in self.steps]
-        first, errors = results[0], {}
-        counts = np.full(len(first.counts), len(results), np.int32)
-        for step, result in reversed(list(enumerate(results))):
-            errors.update(result.errors)
-            counts[list(result.errors)] = step
-        token_ids = np.stack([result.token_ids for result in results], axis=1)
-        return replace(
-            first,
-            counts=counts,
-            token_ids=token_ids[np.arange(len(results)) < counts[:, None]],
-            logprobs={
-                entry: Logprobs.join([each.logprobs[entry] for each in results]).head(counts[entry])
-                for entry in first.logprobs
-            },
-            errors=errors,
-            device_seconds=self.steps[-1].timeline.end.seconds_since(self.steps[0].timeline.start),
-        )
+        empty = count(results == NOT_DRAFTED)
+        counts = inputs.result_counts - empty - count(results == REJECTED)
+        for at in np.flatnonzero(results == NO_TOKEN)[::-1].tolist():
+            entry, step = entries.item(at), offsets.item(at)
+            errors[entry] = self.grammar_errors.get((entry, step), NOTHING_TO_CHOOSE)
+            if inputs.steps > 1:
+                counts[entry] = step
+        token_ids = np.maximum(results[offsets < counts[entries]], 0)
+        return counts, token_ids, inputs.drafts - empty, errors
 
 
 def _own(logprobs: Logprobs) -> Logprobs:

@@ -1,14 +1,12 @@
 """The model runner: everything between a `Plan` and a `StepResult`.
 
-A step is `forward`, then `sample`. Both only queue work on the device and read nothing back, so
-the next step can be launched while this one runs. The one exception is sampling under a grammar.
-On a CPU one native call usually does both, and `sample` only finds the tokens already chosen.
+A plan is `forward`, then `collect`. Both only queue work on the device and read nothing back, so
+the next plan can be launched while this one runs. The one exception is sampling under a grammar.
+Mostly that work is one upload, one replay for each step, and one download.
 
-In a pipeline every stage runs `forward`, the last one samples, and the others `absorb` its result.
+In a pipeline every stage runs `forward`, the last one collects, and the others `absorb` its result.
 """
 
-from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,43 +16,37 @@ from torch import Tensor
 from gpu_worker.batch.layout import ragged
 from gpu_worker.batch.request_table import RequestTable, RowState
 from gpu_worker.batch.step_inputs import StepInputs
-from gpu_worker.engine import LaunchedStep
 from gpu_worker.forward.cuda_graph import GraphCapture
 from gpu_worker.forward.model_forward import ModelForward
-from gpu_worker.kernels.native.ops import NativeOps
-from gpu_worker.models.model import ForwardOutput
-from gpu_worker.platform.copies import Array, Event, to_device, to_host
+from gpu_worker.kernels.native.launcher import Launcher
+from gpu_worker.platform.copies import Event, to_device, to_host
 from gpu_worker.platform.device import make_current
-from gpu_worker.platform.openmp import serial_pytorch
-from gpu_worker.runner.async_output import AsyncOutput, JoinedOutput, Timeline
-from gpu_worker.sampling.grammar_bitmask import GrammarCompiler, GrammarMasks, NewestTokens
+from gpu_worker.runner.async_output import AsyncOutput, GrammarErrors, Timeline
+from gpu_worker.sampling.grammar_bitmask import GrammarCompiler, GrammarMasks
 from gpu_worker.sampling.logprobs import LogprobsReporter
 from gpu_worker.sampling.sampler import Sampler
-from gpu_worker.speculation.speculator import Drafts, Speculator
-from octavo_core.protocol.plan import Plan, StepResult
+from gpu_worker.speculation.speculator import Drafts, Receive, Speculator
+from octavo_core.protocol.plan import MAX_PLAN_STEPS, Plan, StepResult
 from octavo_core.protocol.replica import ReplicaSpec
 
-# Fills a tensor with the next one that the stage before has sent.
-Receive = Callable[[Tensor], None]
 
-
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+@dataclass(slots=True, kw_only=True, eq=False)
 class ForwardPass:
-    """A forward pass that has been launched."""
+    """A plan whose steps have been launched."""
 
     number: int
     inputs: StepInputs
-    output: ForwardOutput
-    token_ids: Array | None  # by sample, if a native replay has chosen them
+    hidden: Tensor  # of its last step; on the last stage, with any padding
     drafts: Drafts | None
-    newest: NewestTokens | None
+    grammar_errors: GrammarErrors
     timeline: Timeline
 
     @property
     def outgoing(self) -> list[Tensor]:
         """What the next stage receives, in order."""
-        hidden = [self.output.hidden] if len(self.inputs.rows) else []
-        return [self.drafts.token_ids, *hidden] if self.drafts else hidden
+        hidden = [self.hidden] if len(self.inputs.rows) else []
+        shared = self.drafts.shared if self.drafts else None
+        return hidden if shared is None else [shared, *hidden]
 
 
 class ModelRunner:
@@ -65,7 +57,6 @@ class ModelRunner:
         tokenizer_bundle: bytes,
         request_table: RequestTable,
         model_forward: ModelForward,
-        sampler: Sampler,
         speculator: Speculator,
         grammars: GrammarCompiler,
     ) -> None:
@@ -74,131 +65,111 @@ class ModelRunner:
         self.request_table = request_table
         self.model_forward = model_forward
         self.speculator = speculator
-        self._sampler = sampler
+        self._sampler = Sampler(request_table, spec.model.vocab_size)
         self._grammars = grammars
         self._masks = GrammarMasks(request_table, grammars, spec.spec_tokens)
-        self._logprobs = LogprobsReporter(request_table, model_forward.model)
-        self._row_states: list[RowState] = [sampler]
-        if model_forward.model.last_stage:
-            self._row_states += [self._masks, self._logprobs]
+        self._logprobs = LogprobsReporter(request_table, model_forward.model, spec.model.vocab_size)
+        last_stage = model_forward.model.last_stage
+        self._row_states: list[RowState] = [self._masks, self._logprobs] if last_stage else []
+        self._inputs: StepInputs | None = None  # of the last plan
         self._last_end = Event(request_table.device)
 
-    def launch(self, plan: Plan) -> LaunchedStep:
-        outputs = [self.sample(self.forward(plan))]
-        if plan.steps == 1:
-            return outputs[0]
-        none = plan.rows[:0]
-        blocks = dict.fromkeys(("block_groups", "block_rows", "block_columns", "block_ids"), none)
-        again = replace(plan, released_rows=none, new_requests=(), **blocks)  # type: ignore[arg-type]
-        outputs += [self.sample(self.forward(again)) for _ in range(plan.steps - 1)]
-        return JoinedOutput(outputs)
+    def launch(self, plan: Plan) -> AsyncOutput:
+        return self.collect(self.forward(plan))
 
     @torch.inference_mode()
     def forward(self, plan: Plan, receive: Receive | None = None) -> ForwardPass:
-        """Apply a plan and run the model over its batch. Later stages must pass `receive`."""
-        request_table, last_stage = self.request_table, self.model_forward.model.last_stage
+        """Apply a plan and run its steps. Later stages must pass `receive`."""
+        request_table, model_forward = self.request_table, self.model_forward
         make_current(request_table.device)
         start = Event(request_table.device)
         self._apply(plan)
 
-        drafts = self.speculator.draft(plan, receive)
+        masked = self._masks.constrain(plan.rows)
+        drafts = self.speculator.draft(plan, receive, masked)
         drafted = Event(request_table.device) if drafts else start
-        inputs = StepInputs(plan, drafts.places if drafts else plan.drafts, request_table)
-        newest = self._masks.fetch_newest(inputs)
+        places = drafts.places if drafts else plan.drafts
+        if not (self._inputs and self._inputs.serve(plan, places)):
+            self._inputs = StepInputs(plan, places, request_table)
+        inputs, incoming, errors = self._inputs, None, GrammarErrors()
 
-        incoming = None
         if receive and len(plan.rows):
-            receive(incoming := self.model_forward.blank_hidden(inputs.layout.num_tokens))
+            receive(incoming := model_forward.blank_hidden(inputs.layout.num_tokens))
             start = drafted = Event(incoming.device)  # waiting for the stage before is idle time
-        output, token_ids = self._run_model(inputs, incoming, masked=newest is not None)
-        request_table.advance(inputs.rows, inputs.counts, inputs.drafts)
+        if not len(plan.rows):  # the plan only releases rows
+            request_table.flush()
+            hidden = model_forward.blank_hidden(0)
+        elif masked:
+            hidden = self._run_masked(inputs, incoming, errors)
+        else:
+            hidden = self._run(inputs, incoming)
+        request_table.advance(plan.rows, plan.counts * plan.steps, places)
 
         timeline = Timeline(self._last_end, start, drafted, end=drafted)
-        if not last_stage:
-            output = ForwardOutput(output.hidden.clone())  # sent later, and a replay reuses it
+        if not model_forward.model.last_stage:
+            hidden = hidden[: inputs.layout.num_tokens].clone()  # sent later; a replay reuses it
             self._finish(timeline)
         return ForwardPass(
             number=plan.number,
             inputs=inputs,
-            output=output,
-            token_ids=token_ids,
+            hidden=hidden,
             drafts=drafts,
-            newest=newest,
+            grammar_errors=errors,
             timeline=timeline,
         )
 
-    def _run_model(
-        self, inputs: StepInputs, incoming: Tensor | None, masked: bool
-    ) -> tuple[ForwardOutput, Array | None]:
-        """A native replay goes on to choose the tokens, unless the host must see the logits."""
-        model_forward, rows = self.model_forward, inputs.rows
-        if not len(rows):  # the plan only releases rows
-            return ForwardOutput(model_forward.blank_hidden(0)), None
-        replay = model_forward.replay if model_forward.model.last_stage else None
-        if not replay or masked or self._logprobs.wanted(rows) or self._sampler.has_biases(rows):
-            return model_forward.run(inputs.layout, incoming), None
-        return replay.run_and_choose(inputs.layout, incoming, inputs.sampled_tokens())
-
     def _apply(self, plan: Plan) -> None:
-        _check_ids(plan, self.spec)
+        _check(plan, self.spec)
         self.request_table.apply(plan)
+        self.request_table.check_room(plan.rows, plan.counts * plan.steps + plan.drafts)
         self.speculator.track(plan)
+        if plan.new_requests:
+            self._sampler.admit(plan.new_requests)
         for part in self._row_states:
             for row in plan.released_rows.tolist():
                 part.release(row)
             for new_request in plan.new_requests:
                 part.admit(new_request)
 
-    @torch.inference_mode()
-    def sample(self, forward: ForwardPass) -> AsyncOutput:
-        """Choose the pass's tokens, check its drafts, and start copying the results back."""
-        inputs = forward.inputs
-        no_drafts = np.zeros(len(inputs.counts), np.int32)
+    def _run(self, inputs: StepInputs, incoming: Tensor | None) -> Tensor:
+        run_step = self.model_forward.prepare(inputs.layout, incoming, inputs.steps - 1)
+        for _ in range(inputs.steps):
+            states, _ = run_step()
+            if self.model_forward.model.last_stage:
+                self.speculator.observe(inputs, states)
+        return states.hidden
+
+    def _run_masked(
+        self, inputs: StepInputs, incoming: Tensor | None, errors: GrammarErrors
+    ) -> Tensor:
+        """Each step stops at its logits, and its tokens are chosen once the masks are built."""
+        layout = inputs.layout.without_choices(self.request_table)
+        for step in range(inputs.steps):
+            if not (newest := self._masks.fetch_newest(inputs)):  # they are amid their prompts
+                return self._run(inputs, incoming)
+            states, logits = self.model_forward.prepare(layout, incoming, step)()
+            assert logits is not None
+            broken = self._masks.choose(logits, inputs, newest, step)
+            errors |= {(entry, step): reason for entry, reason in broken.items()}
+            self.speculator.observe(inputs, states)
+        return states.hidden
+
+    def collect(self, forward: ForwardPass) -> AsyncOutput:
+        """Start copying a plan's results back. Call it before the next `forward`."""
+        inputs, count = forward.inputs, forward.inputs.num_results
+        token_ids = self.request_table.results.token_ids
         output = AsyncOutput(
             number=forward.number,
             request_table=self.request_table,
             inputs=inputs,
             timeline=forward.timeline,
-            proposed=no_drafts,
-            accepted=no_drafts,
-            prompt_logprobs=self._logprobs.of_prompts(forward.output.hidden, inputs),
+            token_ids=to_host(token_ids[:count]) if count else inputs.rows[:0],
+            logprobs=self._logprobs.of_outputs(inputs),
+            prompt_logprobs=self._logprobs.of_prompts(forward.hidden, inputs),
+            grammar_errors=forward.grammar_errors,
         )
-        accepted = None
-        if inputs.samples.any():
-            token_ids = self._choose_tokens(forward, output)
-            if forward.drafts:
-                proposed, accepted = self.speculator.verify(forward.drafts, inputs, token_ids)
-                output.proposed, output.accepted = to_host(proposed), to_host(accepted)
-        if len(inputs.rows):
-            self.speculator.observe(inputs, forward.output, accepted)
         self._finish(forward.timeline)
         return output
-
-    def _choose_tokens(self, forward: ForwardPass, output: AsyncOutput) -> Tensor:
-        if forward.token_ids is not None:
-            output.token_ids = forward.token_ids
-            return torch.from_numpy(forward.token_ids)
-        with serial_pytorch() if self.model_forward.replay else nullcontext():
-            return self._choose_from_logits(forward, output)
-
-    def _choose_from_logits(self, forward: ForwardPass, output: AsyncOutput) -> Tensor:
-        inputs, logits = forward.inputs, self._logits(forward)
-        distributions = self._logprobs.keep(logits, inputs)
-        if forward.newest:
-            output.errors = self._masks.apply(logits, inputs, forward.newest)
-        rows = inputs.rows[inputs.sample_entries]
-        token_ids = self._sampler.choose(logits, rows, inputs.sample_offsets)
-        output.token_ids = to_host(token_ids)
-        if distributions:
-            output.logprobs = distributions.report(token_ids)
-        return token_ids
-
-    def _logits(self, forward: ForwardPass) -> Tensor:
-        hidden, tokens = forward.output.hidden, forward.inputs.sampled_tokens()
-        if len(tokens) < len(hidden):
-            [index] = to_device([tokens], hidden.device)
-            hidden = hidden[index]
-        return self.model_forward.model.logits(hidden)
 
     def _finish(self, timeline: Timeline) -> None:
         timeline.end = self._last_end = Event(self.request_table.device)
@@ -234,11 +205,10 @@ class ModelRunner:
         self.speculator.capture(record)
 
     @torch.inference_mode()
-    def record(self, ops: NativeOps) -> None:
+    def record(self, launcher: Launcher) -> None:
         """`capture` for a CPU: record the native calls that every step will replay from now on."""
-        width, budget = 1 + self.spec.spec_tokens, self.spec.max_num_batched_tokens
-        self.model_forward.record(ops, self._sampler.settings, width, budget)
-        self.speculator.record(ops)
+        self.model_forward.record(launcher, self.spec.max_num_batched_tokens)
+        self.speculator.record(launcher)
 
     def check(self) -> None:
         """One rank has no peer to lose, so it cannot break while idle."""
@@ -261,8 +231,10 @@ class ModelRunner:
         torch.cuda.empty_cache()
 
 
-def _check_ids(plan: Plan, spec: ReplicaSpec) -> None:
-    """Kernels use these as addresses, unchecked."""
+def _check(plan: Plan, spec: ReplicaSpec) -> None:
+    """Kernels make addresses of these, unchecked."""
+    if plan.steps > MAX_PLAN_STEPS:
+        raise ValueError(f"Plan {plan.number} has more than {MAX_PLAN_STEPS} steps")
     limits = [(plan.block_ids, spec.num_blocks, "block")]
     limits += [(new.token_ids, spec.model.vocab_size, "token") for new in plan.new_requests]
     for ids, limit, kind in limits:

@@ -2,8 +2,8 @@
 
 llguidance runs on the host and must see each token before it can allow the next, while the host
 is a step ahead of the device. So a step starts by copying the constrained rows' newest tokens
-back, and launches its forward pass behind that copy. The masks are built while the pass runs, and
-only sampling waits for them.
+back, and runs as far as its logits behind that copy. The masks are built meanwhile, and only the
+choice of tokens waits for them.
 """
 
 import logging
@@ -17,9 +17,9 @@ from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from torch import Tensor
 
-from gpu_worker.batch.layout import ragged
 from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.batch.step_inputs import StepInputs
+from gpu_worker.kernels.step import Bitmask, Samples
 from gpu_worker.platform.copies import Array, Event, to_device, to_host
 from octavo_core.protocol.plan import NewRequest
 from octavo_core.structured.grammar import grammar_tokenizer, new_matcher
@@ -68,7 +68,7 @@ class _Constraint:
 class NewestTokens:
     """The newest tokens of a step's constrained entries, on their way to the host."""
 
-    inputs: Array  # [constrained]
+    entries: Array  # [constrained]
     computed: Array  # [constrained]
     tokens: Array  # [constrained, 2 * width]: from the first that the matcher has not seen
     arrival: Event
@@ -92,13 +92,11 @@ class GrammarMasks:
         # What the row's last step may have produced, then this step's drafts.
         self._tail = np.arange(2 * (1 + max_drafts))
         self._constraints: dict[int, _Constraint] = {}
-        self._constrained = np.zeros(request_table.count, np.bool_)
         self._workers = LLExecutor(torch.get_num_threads())
 
     def admit(self, new_request: NewRequest) -> None:
         row, grammar = new_request.row, new_request.sampling.grammar
         self.release(row)
-        self._constrained[row] = bool(grammar)
         if grammar:
             matcher = self._compiler.start(
                 grammar, new_request.token_ids[new_request.prompt_len :].tolist()
@@ -109,12 +107,16 @@ class GrammarMasks:
         if constraint := self._constraints.pop(row, None):
             constraint.matcher.cancel()
 
+    def constrain(self, rows: Array) -> bool:
+        return bool(self._constraints) and not self._constraints.keys().isdisjoint(rows.tolist())
+
     def fetch_newest(self, inputs: StepInputs) -> NewestTokens | None:
-        """Call it once the drafts are in the request table, and before the forward pass."""
-        chosen = np.flatnonzero(self._constrained[inputs.rows] & (inputs.samples > 0))
+        """Call it once the drafts are in the request table, and before the step."""
+        chosen = np.flatnonzero(np.isin(inputs.rows, list(self._constraints)) & (inputs.spans > 0))
         if not len(chosen):
             return None
         request_table, host_rows = self._request_table, inputs.rows[chosen]
+        request_table.flush()
         seen = np.array([self._constraints[row].seen for row in host_rows.tolist()])
         places = np.minimum(seen[:, None] + self._tail, request_table.max_len - 1)
         rows, columns = to_device([host_rows, places], request_table.device)
@@ -124,15 +126,34 @@ class GrammarMasks:
         )
         return NewestTokens(chosen, to_host(computed), to_host(tokens), Event(request_table.device))
 
-    def apply(self, logits: Tensor, inputs: StepInputs, newest: NewestTokens) -> dict[int, str]:
-        """Forbid tokens in place. Returns the entries whose grammars have broken."""
+    def choose(
+        self, logits: Tensor, inputs: StepInputs, newest: NewestTokens, step: int
+    ) -> dict[int, str]:
+        """Finish a step that ran `without_choices`. Returns the entries whose grammars broke."""
+        table, spans = self._request_table, inputs.spans[newest.entries]
+        firsts = spans.cumsum() - spans
+        words, errors = self._build(inputs, newest, firsts.tolist(), int(spans.sum()))
+        starts = np.full(len(inputs.rows), -1, np.int32)
+        starts[newest.entries] = firsts
+        own = starts[inputs.sample_entries]
+        indices = np.where(own < 0, own, own + inputs.sample_offsets)
+        lines = dict(zip(Samples._fields, inputs.layout.samples, strict=True))
+        lines["result_indices"] = lines["result_indices"] + step
+        tensors = to_device([*lines.values(), indices, words], table.device)
+        samples, bitmask = Samples(*tensors[:-2]), Bitmask(*tensors[-2:])
+        logits = logits[: len(indices)]
+        table.ops.choose(logits, table.tensors, table.settings, samples, table.results, bitmask)
+        return errors
+
+    def _build(
+        self, inputs: StepInputs, newest: NewestTokens, firsts: list[int], count: int
+    ) -> tuple[Array, dict[int, str]]:
+        """`count` masks, of which those of the i-th constrained entry begin at firsts[i]."""
         newest.arrival.wait()
-        owners, offsets = ragged(inputs.samples[newest.inputs])
-        bitmask = allocate_token_bitmask(len(owners), self._compiler.vocab_size)
+        bitmask = allocate_token_bitmask(count, self._compiler.vocab_size)
         bitmask[:] = 0  # where no matcher gets to, nothing is allowed
         errors, lines, matchers = {}, [], {}
-        firsts = np.flatnonzero(offsets == 0).tolist()
-        for index, (entry, first) in enumerate(zip(newest.inputs.tolist(), firsts, strict=True)):
+        for index, (entry, first) in enumerate(zip(newest.entries.tolist(), firsts, strict=True)):
             constraint = self._constraints[int(inputs.rows[entry])]
             if failure := constraint.matcher.exception():
                 log.error("A grammar could not be compiled: %s", type(failure).__name__)
@@ -148,8 +169,7 @@ class GrammarMasks:
         for entry, matcher in matchers.items():
             if matcher.is_error():
                 errors[entry] = f"the grammar failed: {matcher.get_error().splitlines()[0]:.200}"
-        _forbid(logits, inputs.first_samples[newest.inputs][owners] + offsets, bitmask)
-        return errors
+        return bitmask, errors
 
     def _fill(self, bitmask: Array, lines: list[_Cursor]) -> None:
         """One round of masks for the known tokens, then one for each draft that they allow."""
@@ -171,13 +191,3 @@ class GrammarMasks:
 
 def _allows(mask: Array, token: int) -> bool:
     return bool(mask[token // 32] >> (token % 32) & 1)
-
-
-def _forbid(logits: Tensor, host_samples: Array, bitmask: Array) -> None:
-    samples, words = to_device([host_samples, bitmask], logits.device)
-    # Unpacked by the byte: as int32, each temporary would be as large as the logits, and the
-    # profile run that sized the KV pool had no grammar.
-    octets = words.view(torch.uint8)
-    bits = torch.arange(8, dtype=torch.uint8, device=logits.device)
-    forbidden = ((octets[:, :, None] >> bits) & 1 == 0).flatten(1)[:, : logits.shape[1]]
-    logits[samples] = logits[samples].masked_fill_(forbidden, -torch.inf)

@@ -1,101 +1,97 @@
-"""Chooses tokens from logits, with each request's own settings, for a whole batch at once.
+"""Puts each request's sampling settings into its row of the request table.
 
-A *sample* is one place in a row that needs a token. An entry has none amid its prompt, one when
-it decodes, and one more for each draft. What is chosen for a place depends only on the logits,
-the request's settings and the tokens before that place, never on the rest of the batch.
+From there the `choose` kernel reads them at every step. A *sample* is one place in a row that needs
+a token. An entry has none amid its prompt, one when it decodes, and one more for each draft. What
+is chosen for a place depends only on the logits, the request's settings and the tokens before that
+place, never on the rest of the batch.
+
+Penalties are counted afresh from the row's tokens at every step. With no running tally there is
+nothing to rebuild after a preemption and nothing to undo after a rejected draft.
 """
 
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpu_worker.batch.request_table import RequestTable
-from gpu_worker.kernels.ops import Ops, SamplingMetadata
-from gpu_worker.platform.copies import Array, to_device
-from gpu_worker.sampling.penalties import Penalties
+from gpu_worker.platform.copies import Array
+from octavo_core.api.limits import MAX_LOGPROBS
 from octavo_core.protocol.plan import NewRequest
+from octavo_core.protocol.request import Sampling
 
-NO_TOKEN = -1
-
-_SETTINGS = {  # named as in `SamplingMetadata`
-    "temperatures": np.float32,
-    "top_ks": np.int32,
-    "top_ps": np.float32,
-    "min_ps": np.float32,
-    "seeds": np.int64,
-    "choices": np.int32,
-}
+_TYPES = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float32}
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class _SamplePositions:
-    rows: Tensor  # [samples] int64
-    positions: Tensor  # [samples] int32
-    metadata: SamplingMetadata
+def count_alternatives(sampling: Sampling, vocab_size: int) -> int | None:
+    """How many logprobs a request gets at each position, besides the chosen token's."""
+    return None if sampling.logprobs is None else min(sampling.logprobs, vocab_size, MAX_LOGPROBS)
 
 
 class Sampler:
-    def __init__(self, request_table: RequestTable, ops: Ops, vocab_size: int) -> None:
-        self._request_table = request_table
-        self._ops = ops
+    def __init__(self, request_table: RequestTable, vocab_size: int) -> None:
+        self._table = request_table
         self._vocab_size = vocab_size
-        self._settings = {
-            name: np.zeros(request_table.count, kind) for name, kind in _SETTINGS.items()
+        self._lists = settings = request_table.settings.logits
+        # The settings of a fixed size, as one record of words for each request.
+        tensors = request_table.settings.draws._asdict() | {
+            name: tensor
+            for name, tensor in settings._asdict().items()
+            if tensor.ndim == 1 or tensor is settings.penalties
         }
-        self._truncates = np.zeros(request_table.count, np.bool_)
-        self._penalties = Penalties(request_table)
+        self._record = np.dtype([(n, _TYPES[t.dtype], t.shape[1:]) for n, t in tensors.items()])
+        self._places = np.hstack([_word_places(tensor) for tensor in tensors.values()])
 
-    def admit(self, new_request: NewRequest) -> None:
-        s = new_request.sampling
-        top_k = s.top_k if s.top_k < self._vocab_size else 0
-        seed = (s.seed + 2**63) % 2**64 - 2**63
-        values = (s.temperature, top_k, s.top_p, s.min_p, seed, s.choice)
-        for column, value in zip(self._settings.values(), values, strict=True):
-            column[new_request.row] = value
-        limited = top_k > 0 or s.top_p < 1 or s.min_p > 0
-        self._truncates[new_request.row] = s.temperature > 0 and limited
-        self._penalties.admit(new_request)
+    def admit(self, new_requests: Sequence[NewRequest]) -> None:
+        names = self._record.names or ()
+        settings = [self._put_lists(each) | self._fixed(each) for each in new_requests]
+        records = np.array([tuple(each[name] for name in names) for each in settings], self._record)
+        places = self._places[[each.row for each in new_requests]]
+        self._table.put(self._table.memory, places.ravel(), records.view(np.int32))
 
-    def release(self, row: int) -> None:
-        self._penalties.release(row)
+    def _fixed(self, new_request: NewRequest) -> dict[str, object]:
+        s, prompt_len = new_request.sampling, new_request.prompt_len
+        penalties = (s.repetition_penalty, s.frequency_penalty, s.presence_penalty)
+        alternatives = count_alternatives(s, self._vocab_size)
+        return {
+            "temperatures": s.temperature,
+            "top_ks": s.top_k if s.top_k < self._vocab_size else 0,
+            "top_ps": s.top_p,
+            "min_ps": s.min_p,
+            "seeds": (s.seed + 2**63) % 2**64 - 2**63,
+            "choices": s.choice,
+            "prompt_lens": prompt_len,
+            "logprob_counts": 0 if alternatives is None else 1 + alternatives,
+            "min_lens": prompt_len + min(s.min_tokens, self._table.max_len),
+            "penalised": penalties != (1, 0, 0),
+            "penalties": penalties,
+        }
 
-    @property
-    def settings(self) -> dict[str, Array]:
-        """The arrays, by row, from which a native replay does what `choose` does."""
-        return {**self._settings, "penalties": self._penalties.strengths}
+    def _put_lists(self, new_request: NewRequest) -> dict[str, object]:
+        """Returns the settings that say how long they are."""
+        row, s, lists = new_request.row, new_request.sampling, self._lists
+        # A model's config may name an end token that its vocabulary lacks.
+        stop_ids = [t for t in s.stop_ids if t < self._vocab_size] if s.min_tokens else []
+        if s.logit_bias:
+            self._table.put_row(lists.biases, row, np.fromiter(s.logit_bias.values(), np.float32))
+        return {
+            "bias_counts": self._put_ids(lists.bias_ids, row, s.logit_bias),
+            "stop_counts": self._put_ids(lists.stop_ids, row, stop_ids),
+            "logprob_id_counts": 0,
+            "bad_counts": 0,
+            "restricted": False,
+        }
 
-    def has_biases(self, rows: Array) -> bool:
-        """Whether `logit_bias` or `min_tokens` applies to any of them. Only `choose` adds those."""
-        return bool(self._penalties.biased(rows).any())
+    def _put_ids(self, tensor: Tensor, row: int, ids: Collection[int]) -> int:
+        if ids:
+            if not 0 <= min(ids) <= max(ids) < self._vocab_size:  # kernels use them unchecked
+                raise ValueError(f"A setting holds a token id that is not below {self._vocab_size}")
+            self._table.put_row(tensor, row, np.fromiter(ids, np.int32, len(ids)))
+        return len(ids)
 
-    def choose(self, logits: Tensor, rows: Array, offsets: Array) -> Tensor:
-        """Fill the places at these offsets from each row's next input, and return their tokens.
 
-        `logits` is [samples, vocabulary] float32, and is overwritten. A sample with a NaN, or
-        with no token left to choose, yields NO_TOKEN.
-        """
-        logits = logits.contiguous()
-        places = self._locate(rows, offsets)
-        self._penalties.apply(logits, rows, offsets, places.positions)
-        token_ids = self._ops.sample(logits, places.metadata)
-        self._request_table.tokens[places.rows, places.positions] = token_ids
-        sound = logits.gather(1, token_ids.long()[:, None]).isfinite()[:, 0]
-        return torch.where(sound, token_ids, NO_TOKEN)
-
-    def _locate(self, host_rows: Array, host_offsets: Array) -> _SamplePositions:
-        settings = {name: column[host_rows] for name, column in self._settings.items()}
-        table = self._request_table
-        arrays = [host_rows.astype(np.int64), host_offsets, table.prompt_lens[host_rows]]
-        rows, offsets, prompt_lens, *columns = to_device(
-            [*arrays, *settings.values()], table.device
-        )
-        positions = table.computed[rows] + offsets
-        metadata = SamplingMetadata(
-            **dict(zip(settings, columns, strict=True)),
-            positions=positions - prompt_lens,
-            any_random=bool(settings["temperatures"].any()),
-            any_truncated=bool(self._truncates[host_rows].any()),
-        )
-        return _SamplePositions(rows, positions, metadata)
+def _word_places(tensor: Tensor) -> Array:
+    """[rows, words of a row]: where they lie in the table's memory."""
+    first = tensor.storage_offset() * tensor.itemsize // 4
+    return np.arange(first, first + tensor.nbytes // 4).reshape(len(tensor), -1)

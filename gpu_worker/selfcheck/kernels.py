@@ -11,7 +11,7 @@ from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.ops import Ops
 from gpu_worker.platform.copies import Event
 from gpu_worker.platform.device import is_cuda_fault, is_out_of_memory
-from gpu_worker.selfcheck import layer_cases
+from gpu_worker.selfcheck import layer_cases, step_cases
 from gpu_worker.selfcheck.attention_cases import attention_cases
 from gpu_worker.selfcheck.case import Case, Inputs, tolerance_of, worst_error
 from gpu_worker.selfcheck.linear_cases import linear_cases
@@ -25,7 +25,8 @@ CASES: dict[Kernel, Callable[[Ops, Inputs], Iterator[Case]]] = {
     Kernel.NORM: layer_cases.norm_cases,
     Kernel.ACTIVATION: layer_cases.activation_cases,
     Kernel.ATTENTION: attention_cases,
-    Kernel.SAMPLING: layer_cases.sampling_cases,
+    Kernel.BATCH: step_cases.batch_cases,
+    Kernel.SAMPLING: step_cases.choice_cases,
 }
 TIMING_SECONDS = 0.1  # for each case
 

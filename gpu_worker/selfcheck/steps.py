@@ -39,9 +39,9 @@ def probe(runner: ModelRunner) -> Probe:
     receive = None if model.first_stage else _receive_fixed
     for plan in _plans(runner, Sampling(max_tokens=1, logprobs=ALTERNATIVES)):
         forward = runner.forward(plan, receive)
-        seen.hidden.append(forward.output.hidden.clone())
+        seen.hidden.append(forward.hidden[: forward.inputs.layout.num_tokens].clone())
         if model.last_stage:
-            result = runner.sample(forward).result()
+            result = runner.collect(forward).result()
             seen.logprobs.append(result.logprobs[0])
             seen.finite &= not result.errors
     if model.first_stage and model.last_stage:

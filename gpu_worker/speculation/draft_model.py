@@ -15,18 +15,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpu_worker.batch.layout import Layout
+from gpu_worker.batch.layout import Layout, sample_lines
 from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.forward.cuda_graph import GraphCapture
 from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.host_call import on_host
-from gpu_worker.kernels.native.ops import NativeOps
+from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.kernels.ops import KVCache
 from gpu_worker.models.model import ForwardOutput, Model
-from gpu_worker.platform.copies import Array, to_device
-from gpu_worker.sampling.sampler import Sampler
-from gpu_worker.speculation.drafter import NO_DRAFT, Drafter
+from gpu_worker.platform.copies import Array
+from gpu_worker.speculation.drafter import Drafter
 from octavo_core.protocol.plan import Plan
 from octavo_core.protocol.replica import ReplicaSpec
 
@@ -71,14 +70,12 @@ class ModelDrafter(Drafter):
         self,
         model_forward: ModelForward,
         request_table: RequestTable,
-        sampler: Sampler,
         spec: ReplicaSpec,
         context: int,
     ) -> None:
         """`context` is the draft model's own, which may be shorter than the replica's."""
         self.model_forward = model_forward
         self._request_table = request_table
-        self._sampler = sampler
         self._budget = spec.max_num_batched_tokens
         self._context = context
         self._lags = np.zeros(request_table.count, np.int32)
@@ -87,11 +84,11 @@ class ModelDrafter(Drafter):
         self._complete_blocks = np.zeros(request_table.count, np.int32)  # leading ones, by row
 
     def capture(self, record: GraphCapture) -> None:
-        self.model_forward.capture(record, 1 + SHORT_LAG, self._budget, mixed=False)
+        self.model_forward.capture(record, 1 + SHORT_LAG, self._budget)
 
-    def record(self, ops: NativeOps) -> None:
+    def record(self, launcher: Launcher) -> None:
         budget = max(self._budget, self._request_table.count * (1 + SHORT_LAG))
-        self.model_forward.record(ops, self._sampler.settings, 1, budget)
+        self.model_forward.record(launcher, budget)
 
     def track(self, plan: Plan) -> None:
         for new_request in plan.new_requests:
@@ -105,39 +102,33 @@ class ModelDrafter(Drafter):
             if len(self._blocks[row]) * table.block_size > table.min_computed[row]:
                 self._complete[block] = False  # no prefix hit: it is about to be written
         plain = plan.drafts == 0
-        self._lags[plan.rows[plain]] += plan.counts[plain]
+        self._lags[plan.rows[plain]] += plan.counts[plain] * plan.steps
 
-    def propose(self, rows: Array, wanted: Array) -> Tensor:
+    def propose(self, rows: Array, wanted: Array) -> None:
         request_table = self._request_table
-        shape = (len(rows), int(wanted.max()))
-        drafts = torch.full(shape, NO_DRAFT, dtype=torch.int32, device=request_table.device)
+        request_table.put(request_table.drafted, rows, np.zeros_like(rows))
         depths = np.clip(self._context - request_table.max_computed[rows], 0, wanted)
         self._catch_up(rows[depths > 0])
         depths[self._lags[rows] > SHORT_LAG] = 0  # the rest of their prompts must wait a step
 
-        for depth in range(int(depths.max())):
-            going = np.flatnonzero(depths > depth)
-            [index] = to_device([going], request_table.device)
-            drafts[index, depth] = self._draft_one(rows[going], depth)
+        # The first pass brings the missing tokens along. The others change only when a row is done.
+        done = 0
+        for depth in sorted({1, *depths.tolist()} - {0}):
+            if len(going := rows[depths >= depth]):
+                self._draft(going, self._lags[going] * (done == 0), done, depth)
+            done = depth
 
         # A row that has drafted lacks at most its last draft, which was never an input.
         self._lags[rows] = np.where(depths > 0, 1, self._lags[rows] + 1)
-        # After a NaN there is no draft, and none may follow it.
-        return torch.where((drafts != NO_DRAFT).cumprod(dim=1).bool(), drafts, NO_DRAFT)
 
-    def _draft_one(self, rows: Array, depth: int) -> Tensor:
-        """Run the token at `depth` from each row's next input, and choose the one after it."""
-        lags = self._lags[rows] * (depth == 0)
-        layout = Layout.of(self._request_table, rows, depth - lags, 1 + lags, len(rows))
-        last_tokens, replay = np.cumsum(1 + lags) - 1, self.model_forward.replay
-        if replay and not self._sampler.has_biases(rows):
-            return torch.from_numpy(replay.run_and_choose(layout, None, last_tokens)[1])
-        hidden = self.model_forward.run(layout).hidden
-        if lags.any():
-            [last] = to_device([last_tokens], hidden.device)
-            hidden = hidden[last]
-        logits = self.model_forward.model.logits(hidden)
-        return self._sampler.choose(logits, rows, np.full(len(rows), depth + 1, np.int32))
+    def _draft(self, rows: Array, lags: Array, done: int, depth: int) -> None:
+        """Take rows from `done` drafts to `depth`, with one upload."""
+        table, lens = self._request_table, 1 + lags
+        samples = sample_lines(len(rows), rows=rows, spans=1, tokens=lens.cumsum() - 1)
+        layout = Layout.of(table, rows, lens, len(rows), offsets=-lags, samples=samples)
+        run_step = self.model_forward.prepare(layout, growth=depth - 1)
+        for _ in range(done, depth):
+            run_step()
 
     def _catch_up(self, rows: Array) -> None:
         """Compute missing KV, within one step's budget, for the rows nearest to drafting first."""
@@ -154,9 +145,8 @@ class ModelDrafter(Drafter):
             self._mark_complete_blocks(row)
         if chunks:
             chunk_rows, offsets, lens = np.array(chunks, np.int32).T
-            self.model_forward.run(
-                Layout.of(self._request_table, chunk_rows, offsets, lens, num_decodes=0)
-            )
+            layout = Layout.of(self._request_table, chunk_rows, lens, 0, offsets=offsets)
+            self.model_forward.prepare(layout)()
 
     def _skip_complete_blocks(self, row: int) -> None:
         request_table = self._request_table

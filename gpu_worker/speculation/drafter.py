@@ -3,16 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from gpu_worker.batch.step_inputs import StepInputs
 from gpu_worker.forward.cuda_graph import GraphCapture
-from gpu_worker.kernels.native.ops import NativeOps
+from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.models.model import ForwardOutput
 from gpu_worker.platform.copies import Array
 from octavo_core.protocol.plan import Plan
-
-NO_DRAFT = -1
 
 
 class Drafter(ABC):
@@ -22,27 +18,30 @@ class Drafter(ABC):
     """
 
     aux_layers: Sequence[int] = ()  # of the target model, whose inputs `observe` is to be shown
+    # Every rank has it, and a step runs its kernel by itself. So `propose` is called only when the
+    # host must see the drafts before the step.
+    in_step = False
 
     def track(self, plan: Plan) -> None:  # noqa: B027
         """Follow every plan, drafts or not. This must cost next to nothing."""
 
     @abstractmethod
-    def propose(self, rows: Array, wanted: Array) -> Tensor:
-        """Guess up to wanted[i] tokens to follow the next input of row rows[i].
+    def propose(self, rows: Array, wanted: Array) -> None:
+        """Write up to wanted[i] tokens behind the next input of row rows[i].
 
-        Returns [rows, the most wanted] int32, each row filled up with NO_DRAFT.
+        Their number goes in the table's `drafted`. The plan's own changes may still be queued, so
+        `flush` the table before reading it outside a step.
         """
 
-    def observe(  # noqa: B027
-        self, inputs: StepInputs, output: ForwardOutput, accepted: Tensor | None
-    ) -> None:
+    def observe(self, inputs: StepInputs, output: ForwardOutput) -> None:  # noqa: B027
         """See a step's hidden states, once its tokens are in the table, if this rank samples.
 
-        `accepted` is by entry, and None if nothing was drafted. The next step overwrites `output`.
+        `computed` has moved past the drafts that stood. `output` may have more rows than the
+        batch has tokens, and the next step overwrites it.
         """
 
     def capture(self, record: GraphCapture) -> None:  # noqa: B027
         """Record whatever graphs it uses."""
 
-    def record(self, ops: NativeOps) -> None:  # noqa: B027
+    def record(self, launcher: Launcher) -> None:  # noqa: B027
         """The same on a CPU."""

@@ -1,4 +1,4 @@
-"""Puts drafts into a step, and afterwards decides how many of them stand.
+"""Puts drafts into the request table. The step's `choose` kernel decides how many of them stand.
 
 A draft is accepted only if it is the very token that the model chooses at that place, with the
 noise, penalties and mask that plain decoding would have used there. So drafts decide how many
@@ -12,28 +12,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.batch.layout import ragged
 from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.batch.step_inputs import StepInputs
 from gpu_worker.distributed.group import Group
 from gpu_worker.forward.cuda_graph import GraphCapture
-from gpu_worker.kernels.native.ops import NativeOps
+from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.models.model import ForwardOutput
 from gpu_worker.platform.copies import Array, to_device
-from gpu_worker.sampling.sampler import NO_TOKEN
-from gpu_worker.speculation.drafter import NO_DRAFT, Drafter
+from gpu_worker.speculation.drafter import Drafter
 from octavo_core.protocol.plan import Plan
+
+# Fills a tensor with the next one that the stage before has sent.
+Receive = Callable[[Tensor], None]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Drafts:
-    token_ids: Tensor  # [entries, the most asked for] int32, filled up with NO_DRAFT
     places: Array  # [entries]: how many of them the batch has room for
+    shared: Tensor | None = None  # what the next stage needs of them
 
 
 class Speculator:
     def __init__(self, request_table: RequestTable, drafter: Drafter | None, group: Group) -> None:
-        """Only a replica's first rank has the drafter. The others get its drafts."""
+        """Unless it is `in_step`, only a replica's first rank has the drafter."""
         self.drafter = drafter
         # A CPU can see at no cost which drafts were made, and every place costs it arithmetic.
         # A GPU would have to be waited for, so it computes all the places that were asked for.
@@ -45,58 +46,41 @@ class Speculator:
         if self.drafter:
             self.drafter.track(plan)
 
-    def observe(self, inputs: StepInputs, output: ForwardOutput, accepted: Tensor | None) -> None:
+    def observe(self, inputs: StepInputs, output: ForwardOutput) -> None:
         if self.drafter:
-            self.drafter.observe(inputs, output, accepted)
+            self.drafter.observe(inputs, output)
 
     def capture(self, record: GraphCapture) -> None:
         if self.drafter:
             self.drafter.capture(record)
 
-    def record(self, ops: NativeOps) -> None:
+    def record(self, launcher: Launcher) -> None:
         if self.drafter:
-            self.drafter.record(ops)
+            self.drafter.record(launcher)
 
-    def draft(self, plan: Plan, receive: Callable[[Tensor], None] | None) -> Drafts | None:
-        """Write the plan's drafts into the request table, behind each row's next input."""
-        if not plan.drafts.any():
+    def draft(self, plan: Plan, receive: Receive | None, masked: bool) -> Drafts | None:
+        """None if no work comes before the step. If `masked`, a grammar will read the drafts."""
+        in_step = self.drafter is not None and self.drafter.in_step
+        if not np.count_nonzero(plan.drafts) or (in_step and not self.trims and not masked):
             return None
-        device = self._request_table.device
-        shape = (len(plan.rows), int(plan.drafts.max()))
-        token_ids = torch.full(shape, NO_DRAFT, dtype=torch.int32, device=device)
-        if receive:
-            receive(token_ids)
-        else:
-            if self.drafter:
-                asking = np.flatnonzero(plan.drafts)
-                [index] = to_device([asking], device)
-                token_ids[index] = self.drafter.propose(plan.rows[asking], plan.drafts[asking])
-            self._group.broadcast(token_ids)
+        table, asking, shared = self._request_table, np.flatnonzero(plan.drafts), None
+        rows, wanted = plan.rows[asking], plan.drafts[asking]
+        if self.drafter:
+            self.drafter.propose(rows, wanted)
+        if self._group.size > 1 and not in_step:
+            shared = self._share(rows, int(wanted.max()), receive)
+        if not self.trims:
+            return Drafts(plan.drafts, shared)
+        table.flush()
+        return Drafts(np.minimum(table.drafted.numpy()[plan.rows], plan.drafts), shared)
 
-        places = plan.drafts
-        if self.trims:
-            places = (token_ids != NO_DRAFT).sum(dim=1, dtype=torch.int32).numpy()
-        if places.any():
-            owners, columns = ragged(places)
-            [index] = to_device([owners * shape[1] + columns], device)
-            inputs = token_ids.view(-1)[index].clamp(min=0)  # an empty place holds any token
-            self._request_table.write(plan.rows[owners], 1 + columns, inputs)
-        return Drafts(token_ids, places)
-
-    def verify(self, drafts: Drafts, inputs: StepInputs, chosen: Tensor) -> tuple[Tensor, Tensor]:
-        """Move each row past its accepted drafts. Returns the proposed and accepted, by entry.
-
-        `chosen` holds the model's token for every sample. The one behind the last accepted draft
-        is already in the request table, so it is the row's next input.
-        """
-        columns = np.arange(drafts.token_ids.shape[1] + 1)
-        host_samples = np.minimum(inputs.first_samples[:, None] + columns, len(chosen) - 1)
-        rows, samples = to_device([inputs.rows, host_samples], chosen.device)
-        tokens = chosen[samples]  # [entries, 1 + the most asked for]
-        proposed = drafts.token_ids != NO_DRAFT
-        # A step stops short of a sample that failed. If the request has not ended by then, its
-        # next step fails there, as plain decoding would.
-        agreed = proposed & (drafts.token_ids == tokens[:, :-1]) & (tokens[:, 1:] != NO_TOKEN)
-        accepted = agreed.cumprod(dim=1).sum(dim=1, dtype=torch.int32)
-        self._request_table.computed.index_add_(0, rows, accepted)
-        return proposed.sum(dim=1, dtype=torch.int32), accepted
+    def _share(self, host_rows: Array, most: int, receive: Receive | None) -> Tensor:
+        """Give this rank the first rank's drafts: [rows, their number and then the tokens]."""
+        table = self._request_table
+        table.flush()
+        rows, offsets = to_device([host_rows[:, None], 1 + np.arange(most)], table.device)
+        places = (table.computed[rows] + offsets).clamp_(max=table.max_len - 1)
+        shared = torch.cat([table.drafted[rows], table.tokens[rows, places]], dim=1)
+        (receive or self._group.broadcast)(shared)
+        table.drafted[rows], table.tokens[rows, places] = shared[:, :1], shared[:, 1:]
+        return shared

@@ -115,7 +115,7 @@ def _measure_blocks(parts: RunnerParts, free_at_start: int) -> int:
     room = kv_sizing.gpu_room(
         parts.device, profile_run, utilization, parts.graph_share, free_at_start
     )
-    return room // parts.demand.block_bytes
+    return (room - parts.graph_logits_bytes) // parts.demand.block_bytes
 
 
 def _start_replay(
@@ -125,7 +125,7 @@ def _start_replay(
 
     def record() -> None:
         if isinstance(parts.ops, NativeOps):
-            runner.record(parts.ops)
+            runner.record(parts.ops.launcher)
         elif parts.device.type == "cuda":
             _capture_graphs(runner)
 

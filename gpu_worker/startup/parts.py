@@ -1,8 +1,8 @@
 """The parts of a model runner that can be loaded before the size of the KV pool is known."""
 
 import socket
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -13,6 +13,7 @@ from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import check_layout
 from gpu_worker.forward.cuda_graph import MAX_DECODE_TOKENS, launch_bound_tokens
 from gpu_worker.forward.model_forward import ModelForward
+from gpu_worker.forward.step import Step
 from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.select import find_backends
 from gpu_worker.kv_cache.pool import BlockLayout, KVPool
@@ -22,7 +23,6 @@ from gpu_worker.models.model import Model
 from gpu_worker.platform.device import choose_dtype
 from gpu_worker.runner.model_runner import ModelRunner
 from gpu_worker.sampling.grammar_bitmask import GrammarCompiler
-from gpu_worker.sampling.sampler import Sampler
 from gpu_worker.selfcheck.shapes import shapes_of
 from gpu_worker.selfcheck.step_down import StepDown
 from gpu_worker.speculation.draft_model import ModelDrafter, VocabPadded
@@ -69,9 +69,8 @@ class RunnerParts:
         self._budget = settings.max_num_batched_tokens or DEFAULT_BUDGETS[device.type]
 
         # The draft model goes first, so that a mismatch is refused before the long wait.
-        self._drafts = group.rank == 0 and settings.max_drafts > 0
         draft = None
-        if self._drafts and settings.spec_model:
+        if group.rank == 0 and settings.max_drafts and settings.spec_model:
             draft = open_draft(settings.spec_model, settings, self._tokenizer)
         check_layout(config, group.tp_size, group.pp_size, group.expert_parallel)
         self.shapes = [
@@ -89,6 +88,9 @@ class RunnerParts:
         )
         models = [each.model for each in loaded]
         self.graph_share = _graph_share(models, self._budget) if step_down.replays else 0.0
+        # A small graph can sample as many rows as a large step, and needs four times their logits.
+        samples = min(settings.max_num_seqs * (1 + settings.max_drafts), MAX_DECODE_TOKENS)
+        self.graph_logits_bytes = 4 * samples * config.vocab_size * 4 if self.graph_share else 0
 
     def _load_target(self) -> tuple[_Loaded, tuple[KVGroupSpec, ...]]:
         settings, context = self.settings, self.context
@@ -116,27 +118,25 @@ class RunnerParts:
         """A runner with a pool of its own, over the weights that are loaded."""
         spec = self._spec(blocks, context)
         model = spec.model
-        table = RequestTable(
-            spec.max_num_seqs, context, model.block_size, self.device, len(spec.kv_groups)
-        )
-        sampler = Sampler(table, self.ops, model.vocab_size)
+        table = RequestTable(spec, self.ops, self.device)
 
-        def forward_of(loaded: _Loaded, aux_layers: Sequence[int] = ()) -> ModelForward:
+        def forward_of(loaded: _Loaded, **role: Any) -> ModelForward:
             pool = KVPool(loaded.layout, blocks, self.ops, self.device)
-            return ModelForward(loaded.model, table, pool, self._dtype, aux_layers)
+            step = Step(model=loaded.model, caches=pool.caches, table=table, ops=self.ops, **role)
+            return ModelForward(step, pool, self._dtype)
 
         drafter: Drafter | None = None
         if draft := self._draft:
-            drafter = ModelDrafter(forward_of(draft), table, sampler, spec, draft.context)
-        elif self._drafts:
+            drafter = ModelDrafter(forward_of(draft, drafting=True), table, spec, draft.context)
+        elif spec.spec_tokens and not self.settings.spec_model:
             drafter = NgramDrafter(table)
+        role = {"aux_layers": drafter.aux_layers, "ngrams": drafter.in_step} if drafter else {}
         masking = self._tokenizer if self._target.model.last_stage else None
         return ModelRunner(
             spec=spec,
             tokenizer_bundle=self._bundle,
             request_table=table,
-            model_forward=forward_of(self._target, drafter.aux_layers if drafter else ()),
-            sampler=sampler,
+            model_forward=forward_of(self._target, **role),
             speculator=Speculator(table, drafter, self.group),
             grammars=GrammarCompiler(masking, model.vocab_size, model.eos_ids),
         )

@@ -38,7 +38,7 @@ def run_dummy_steps(runner: ModelRunner) -> None:
     for plan in _plans(runner.spec):
         forward = runner.forward(plan, None if model.first_stage else _receive_zeros)
         if model.last_stage:
-            runner.sample(forward).result()
+            runner.collect(forward).result()
 
 
 def _receive_zeros(tensor: Tensor) -> None:

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 
 from octavo_core.protocol.request import Ints, Logprobs, Sampling
 
+MAX_PLAN_STEPS = 64  # a replica has room for this many results of each row
+
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class NewRequest:

@@ -5,6 +5,7 @@ import torch
 
 from gpu_worker.kernels.gpu import layers
 from gpu_worker.kernels.gpu.ops import TritonOps
+from gpu_worker.runner import model_runner
 from tests.null_device.checks import CheckedEngine, DeviceFault, check_operations
 from tests.null_device.scenarios import QWEN, WORKLOADS, Model
 
@@ -29,23 +30,23 @@ def start(tmp_path):
 
 @pytest.fixture
 def plant(monkeypatch):
-    """From now on, an operation first passes its input to `fault`.
+    """From now on, a function first calls `fault` with a tensor on the device.
 
-    `silu_and_mul` runs inside the graphs, and `sample` after them.
+    `apply_writes` runs inside the graphs, and `to_host` after them.
     """
     faults = {}
 
-    def watch(name):
-        operation = getattr(TritonOps, name)
+    def watch(owner, name, wrap=lambda function: function):
+        function = getattr(owner, name)
 
         def faulty(tensor, *arguments):
-            faults.get(name, lambda _: None)(tensor)
-            return operation(tensor, *arguments)
+            faults.get(name, id)(tensor.new_empty(1, 64, dtype=torch.float32))
+            return function(tensor, *arguments)
 
-        monkeypatch.setattr(TritonOps, name, staticmethod(faulty))
+        monkeypatch.setattr(owner, name, wrap(faulty))
 
-    watch("silu_and_mul")
-    watch("sample")
+    watch(TritonOps, "apply_writes", staticmethod)
+    watch(model_runner, "to_host")
     return faults.__setitem__
 
 
@@ -74,7 +75,7 @@ def wait_for_an_event(_):
     ],
 )
 def test_a_capture_violation_is_caught(plant, start, fault, report):
-    plant("silu_and_mul", fault)
+    plant("apply_writes", fault)
     with pytest.raises(DeviceFault, match=f"at start-up: violation: .*{report}"):
         start()
 
@@ -89,7 +90,7 @@ def test_a_capture_violation_is_caught(plant, start, fault, report):
 )
 def test_waiting_for_the_device_in_a_step_is_caught(plant, start, fault, report):
     engine = start()
-    plant("sample", fault)
+    plant("to_host", fault)
     with pytest.raises(DeviceFault, match=f"launching a step: {report}$"):
         ONE_STREAM.run(engine)
 
@@ -97,12 +98,12 @@ def test_waiting_for_the_device_in_a_step_is_caught(plant, start, fault, report)
 def test_a_kernel_compiled_after_start_up_is_caught(plant, start):
     engine = start()
     # The model is in bfloat16, so start-up had no use for this variant.
-    plant("sample", lambda logits: layers.silu_and_mul(logits[:, :64].half()))
+    plant("to_host", lambda tensor: layers.silu_and_mul(tensor.half()))
     with pytest.raises(DeviceFault, match=r"launching a step: compile: \w*silu\w*$"):
         ONE_STREAM.run(engine)
 
 
-@pytest.mark.parametrize("operation", ["silu_and_mul", "sample"])
+@pytest.mark.parametrize("operation", ["apply_writes", "to_host"])
 def test_one_more_operation_is_caught_in_a_graph_and_outside(plant, start, operation):
     def measure():
         ONE_STREAM.run(engine := start())

@@ -1,14 +1,19 @@
 """Start-up, graph capture and steps at real shapes. `CheckedEngine` fails on any fault in them."""
 
 import gc
+from dataclasses import replace
 
 import pytest
 import torch
 
-from octavo_core.protocol.request import End
+from gpu_worker.runner.dummy_plan import dummy_plan
+from octavo_core.protocol.request import End, Sampling
 from tests.null_device.checks import CheckedEngine, check_operations
 from tests.null_device.device import Kind
-from tests.null_device.scenarios import MODELS, WORKLOADS
+from tests.null_device.scenarios import MODELS, SAMPLING_OPTIONS, WORKLOADS
+
+REPLAY = "graph replay"
+MOST_OPERATIONS = 210  # at the shapes of Qwen3-0.6B
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -45,3 +50,38 @@ def test_the_pool_the_graphs_and_large_steps_fill_about_the_cards_share(engine):
     WORKLOADS["prefill"].run(engine)
     _, total = torch.cuda.mem_get_info()
     assert 0.8 < torch.cuda.memory_reserved() / total < 0.91
+
+
+def launch(engine, rows, options=(), drafts=0, steps=1):
+    """The calls of a plan that admits its requests, each with a new block, and decodes them."""
+    sampling = Sampling(max_tokens=99, **dict(options) | {"prompt_logprobs": None})
+    plan = dummy_plan(engine.spec, sampling, [3] * rows, [1] * rows, drafts)
+    engine.launch(replace(plan, steps=steps)).result()
+    _, calls = engine.steps.pop()
+    replays = calls[Kind.LAUNCH].pop(REPLAY, 0)
+    return replays, calls[Kind.LAUNCH].total(), calls[Kind.GRAPH_NODE].total()
+
+
+@pytest.mark.parametrize("rows", [1, 37, 256])
+def test_a_decode_step_is_one_graph_and_at_most_three_other_calls(engine, rows):
+    for options in SAMPLING_OPTIONS:
+        replays, others, _ = launch(engine, rows, options)
+        assert replays == 1 and others <= 3, options
+
+
+def test_each_later_step_of_a_plan_is_its_graph_alone(engine):
+    _, others, nodes = launch(engine, 5)
+    assert launch(engine, 5, steps=9) == (9, others, 9 * nodes)
+
+
+def test_drafts_add_only_the_draft_models_own_graphs(engine, model):
+    if not engine.spec.spec_tokens:
+        pytest.skip("nothing drafts")
+    replays, others, _ = launch(engine, 5, drafts=7)
+    assert (replays, others) == ((1, 2) if model == "ngram" else (1 + 7, 4))
+
+
+def test_a_step_of_one_stream_has_few_operations(engine, model):
+    if model != "qwen0.6b":
+        pytest.skip("the bound is for one model")
+    assert sum(launch(engine, 1)) <= MOST_OPERATIONS

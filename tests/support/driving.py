@@ -3,10 +3,13 @@
 from collections import deque
 from dataclasses import dataclass, field, replace
 from itertools import count
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
+import torch
 
+from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.distributed.group import Group
 from gpu_worker.startup.builder import load_runner
 from octavo_core.protocol.hashing import cache_root, hash_blocks
@@ -22,6 +25,32 @@ def load(folder, **settings):
     defaults |= {"block_size": 4, "max_num_seqs": 16, "kernel_check": "off"}
     defaults |= {"spec_quantization": "none"}  # so that a model drafts perfectly for itself
     return load_runner(str(folder), WorkerSettings(**defaults | settings), Group.single())
+
+
+def request_table(rows, max_len, block_size, ops, device="cpu", spec_tokens=0):
+    """One with no runner around it."""
+    model = SimpleNamespace(max_model_len=max_len, block_size=block_size, vocab_size=131)
+    spec = SimpleNamespace(
+        model=model, max_num_seqs=rows, spec_tokens=spec_tokens, kv_groups=[None]
+    )
+    return RequestTable(spec, ops, torch.device(device))
+
+
+def step_shapes(vocab_size):
+    """All that the start-up check's cases for the two ends of a step look at."""
+    return SimpleNamespace(dtype=torch.float32, block_size=4, vocab_size=vocab_size)
+
+
+def watch_layouts(model_forward, monkeypatch):
+    """Returns a list that gains the layout of each step that runs."""
+    layouts, prepare = [], model_forward.prepare
+
+    def watched(layout, *args, **kwargs):
+        run_step = prepare(layout, *args, **kwargs)
+        return lambda: layouts.append(layout) or run_step()
+
+    monkeypatch.setattr(model_forward, "prepare", watched)
+    return layouts
 
 
 def random_prompts(lengths, vocab_size=131, seed=0):
@@ -194,7 +223,7 @@ def forbid_eager_steps(runner):
     """From now on, a forward pass that replays no graph fails."""
     for owner in (runner, runner.speculator.drafter):
         if hasattr(owner, "model_forward"):
-            owner.model_forward._compute = Mock(
+            owner.model_forward._prepare_eager = Mock(
                 side_effect=AssertionError("no graph holds this step")
             )
 

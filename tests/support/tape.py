@@ -59,7 +59,7 @@ class Tape(TorchDispatchMode):
         for function, args, kwargs, outputs in self._steps:
             results = tree_leaves(function(*args, **kwargs))
             for output, result in zip(outputs, results, strict=False):
-                if output.data_ptr() != result.data_ptr():
+                if output is not None and output.data_ptr() != result.data_ptr():
                     output.copy_(result)
 
 
@@ -68,7 +68,7 @@ def _unwritten(allocate):
 
     def poisoned(*args, **kwargs):
         tensor = allocate(*args, **kwargs)
-        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
 
     return poisoned
 
@@ -100,6 +100,11 @@ def _one_kernel(function):
 
 class CapturableOps(TorchOps):
     """The CPU's operations, made to take a batch as the Triton kernels do."""
+
+    apply_writes = _one_kernel(TorchOps.apply_writes)
+    draft_ngrams = _one_kernel(TorchOps.draft_ngrams)
+    build_batch = _one_kernel(TorchOps.build_batch)
+    choose = _one_kernel(TorchOps.choose)
 
     def prepare_linear(self, *args):
         return _one_kernel(super().prepare_linear(*args))

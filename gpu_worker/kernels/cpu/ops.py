@@ -10,9 +10,10 @@ from gpu_worker.kernels.cpu.experts import GroupedExperts
 from gpu_worker.kernels.cpu.prefill import prefill_attention
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import AttentionSpec, Experts, KVCache, Linear
+from gpu_worker.kernels.torch_step import TorchStepOps
 
 
-class TorchOps(CommonOps):
+class TorchOps(CommonOps, TorchStepOps):
     name = "PyTorch"
     rms_norm = staticmethod(layers.rms_norm)
     silu_and_mul = staticmethod(layers.silu_and_mul)

@@ -6,9 +6,12 @@ from gpu_worker.kernels.common import CommonOps
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.gpu import layers, sampling
 from gpu_worker.kernels.gpu.attention import attention
+from gpu_worker.kernels.gpu.batch import apply_writes, build_batch
 from gpu_worker.kernels.gpu.choices import Choices
+from gpu_worker.kernels.gpu.choose import choose
 from gpu_worker.kernels.gpu.experts import TritonExperts
 from gpu_worker.kernels.gpu.linear import TritonLinear
+from gpu_worker.kernels.gpu.ngram import draft_ngrams
 from gpu_worker.kernels.ops import AttentionSpec, Experts, KVCache, Linear
 
 
@@ -18,6 +21,10 @@ class TritonOps(CommonOps):
     rope_and_store = staticmethod(layers.rope_and_store)
     store = staticmethod(layers.store)
     sample = staticmethod(sampling.sample)
+    apply_writes = staticmethod(apply_writes)
+    draft_ngrams = staticmethod(draft_ngrams)
+    build_batch = staticmethod(build_batch)
+    choose = staticmethod(choose)
 
     def __init__(self, processors: int, pipelined: bool = True) -> None:
         """`processors` is how many streaming multiprocessors the device has.

@@ -7,11 +7,12 @@ from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.native.build import choose_instruction_set, load_library
 from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.kernels.native.linear import PackedExperts, PackedLinear, as_rows, pack
+from gpu_worker.kernels.native.step import NativeStepOps
 from gpu_worker.kernels.native.structs import DTYPES, Fields
 from gpu_worker.kernels.ops import AttentionSpec, HeadNorm, KVCache, SamplingMetadata
 
 
-class NativeOps:
+class NativeOps(NativeStepOps):
     """For one instruction set, a row's result has the same bits in any batch, on any threads."""
 
     def __init__(self, launcher: Launcher, name: str = "native", int8: bool = False) -> None:

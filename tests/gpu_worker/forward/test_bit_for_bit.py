@@ -23,20 +23,27 @@ class Watched:
         self.runner = load(folder, **settings)
         self.logits = []
         replay, table = self.runner.model_forward.replay, self.runner.request_table
-        run = replay.run_and_choose
+        prepare = replay.prepare
 
-        def watch(layout, incoming, sampled_tokens):
-            texts = []
-            for row, length in zip(layout.rows, layout.lens, strict=True):
-                first = int(table.computed[row])
-                texts += [table.tokens[row, : first + 1 + i].tolist() for i in range(length)]
-            result = run(layout, incoming, sampled_tokens)
-            rows = replay.logits[: len(sampled_tokens)].numpy()
-            pairs = zip(sampled_tokens, rows, strict=True)
-            self.logits += [(tuple(texts[token]), row.tobytes()) for token, row in pairs]
-            return result
+        def watched(layout, incoming):
+            run_step = prepare(layout, incoming)
+            rows, offsets, *_ = layout.samples
 
-        replay.run_and_choose = watch
+            def watch():
+                table.ops.apply_writes(table.memory, table.inputs.writes)
+                tokens, ends = table.tokens.clone(), table.computed.clone()
+                ends[layout.requests[0, :-1]] += torch.from_numpy(
+                    np.diff(layout.requests[3]) - layout.requests[2, :-1]
+                )
+                output = run_step()
+                for row, offset, logits in zip(rows, offsets, output.logits.numpy(), strict=False):
+                    text = tuple(tokens[row, : ends[row] + offset].tolist())
+                    self.logits += [(text, logits.tobytes())] if text else []
+                return output
+
+            return watch
+
+        replay.prepare = watched
 
     def restart(self):
         poison(self.runner.model_forward)
@@ -113,16 +120,16 @@ def test_resumed_on_another_runner(case, threads, block_size):
     case.assert_same_bits(other, at_least=11 * len(PROMPTS))
 
 
-def test_eager_steps_and_steps_that_stop_for_logprobs(case):
+def test_eager_steps_and_logprobs(case):
     eager = load(case.folder, dtype=case.dtype, enforce_eager=True)
     assert eager.model_forward.replay is None
     asking = [replace(each, logprobs=0) for each in SAMPLINGS]
     crowd = Driver(case.watched.restart(), drafts=[2]).generate(PROMPTS, asking)
-    for answers in (crowd, each_alone(eager, PROMPTS[:2], asking[:2])):
-        for prompt, answer in zip(PROMPTS, answers, strict=False):
-            texts = [(*prompt, *answer.token_ids[:i]) for i in range(len(answer.token_ids))]
-            logits = torch.tensor(
-                np.stack([np.frombuffer(case.alone[t], np.float32) for t in texts])
-            )
-            expected = logits.log_softmax(1)[range(len(texts)), answer.token_ids]
-            assert answer.logprobs.chosen.tolist() == expected.tolist()
+    for answer, lone in zip(crowd, each_alone(eager, PROMPTS[:2], asking[:2]), strict=False):
+        assert answer.logprobs.chosen.tolist() == lone.logprobs.chosen.tolist()
+    case.assert_same_bits(case.watched)
+    for prompt, answer in zip(PROMPTS, crowd, strict=True):
+        texts = [(*prompt, *answer.token_ids[:i]) for i in range(len(answer.token_ids))]
+        logits = np.stack([np.frombuffer(case.alone[text], np.float32) for text in texts])
+        expected = torch.tensor(logits).double().log_softmax(1)[range(len(texts)), answer.token_ids]
+        np.testing.assert_allclose(answer.logprobs.chosen, expected, atol=2e-6)

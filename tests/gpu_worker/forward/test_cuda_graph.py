@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpu_worker.batch.layout import Layout
-from gpu_worker.batch.request_table import RequestTable
+from gpu_worker.batch.layout import Layout, sample_lines
 from gpu_worker.forward.cuda_graph import (
     MAX_DECODE_TOKENS,
     CudaGraphCapture,
@@ -17,7 +16,9 @@ from gpu_worker.forward.cuda_graph import (
     decode_shapes,
     launch_bound_tokens,
 )
+from gpu_worker.forward.step import StepOutput
 from octavo_core.protocol.request import Sampling
+from tests.support import driving
 from tests.support.driving import (
     SCENARIOS,
     Driver,
@@ -67,10 +68,12 @@ def test_padding_touches_no_live_slot_or_row(tiny_folder, device):
 
     rows = np.array([0, 1, 2, 3, 4], np.int32)
     for lens in ([1, 1, 1, 1, 1], [1, 2, 1, 1, 1]):
+        lens = np.array(lens, np.int32)
+        samples = sample_lines(lens.sum(), rows=request_table.spare)
+        layout = Layout.of(request_table, rows, lens, 5, samples=samples)
         with torch.inference_mode():
-            runner.model_forward.run(
-                Layout.of(request_table, rows, 0 * rows, np.array(lens, np.int32), 5)
-            )
+            runner.model_forward.prepare(layout)()
+            request_table.computed[:5] -= torch.from_numpy(lens)
     changed = (cache.keys != before[0]).any(dim=3).any(dim=1).nonzero().tolist()
     written = [(row, request_table.min_computed[row]) for row in rows] + [
         (1, request_table.min_computed[1] + 1)
@@ -91,14 +94,14 @@ def test_every_plain_batch_has_a_graph_that_is_not_much_larger(max_requests):
 
 def layout_of(request_table, decodes, chunks):
     lens = np.array([*decodes, *chunks], np.int32)
-    return Layout.of(request_table, np.arange(len(lens)), 0 * lens, lens, len(decodes))
+    return Layout.of(request_table, np.arange(len(lens)), lens, len(decodes))
 
 
 @pytest.mark.parametrize(
     ("hidden_size", "limit", "graphs"), [(1024, 2048, 24), (2048, 1024, 18), (4096, 256, 9)]
 )
 def test_a_short_ladder_holds_mixed_steps_until_launches_stop_mattering(hidden_size, limit, graphs):
-    request_table = RequestTable(256, 4096, 16, torch.device("cpu"))
+    request_table = driving.request_table(256, 4096, 16, ops=None)
     shapes = chunked_shapes(256, 8, launch_bound_tokens(hidden_size), mixed=True)
     assert (len(shapes), shapes[-1].tokens) == (graphs, limit)
     for decodes in ([], [1], [8, 1, 3, 1, 1], [1] * 33, [1] * 250):
@@ -125,10 +128,10 @@ def test_a_replay_sees_new_values_in_tensors_and_nowhere_else(device):
     record = TapeCapture() if device == "cpu" else CudaGraphCapture()
     buffer = torch.ones(3, device=device)
     host = {"scale": 2, "length": 2, "tensor": buffer}
-    replay = record(lambda: host["tensor"][: host["length"]] * host["scale"])
+    replay = record(lambda: StepOutput(None, host["tensor"][: host["length"]] * host["scale"]))
     host.update(scale=7, length=3, tensor=torch.zeros_like(buffer))
     buffer.fill_(5)
-    assert replay().tolist() == [10, 10]
+    assert replay().logits.tolist() == [10, 10]
 
 
 @pytest.mark.parametrize("read", [int, torch.nonzero])
@@ -148,6 +151,6 @@ def test_each_recorder_captures_on_its_own_stream_with_no_garbage_collection(mon
     monkeypatch.setattr(torch, "cuda", Mock(graph=capture, Stream=object))
     one, other = CudaGraphCapture(), CudaGraphCapture()
     for record in (one, one, other):
-        record(lambda: collecting.append(gc.isenabled()))
+        record(lambda: StepOutput(collecting.append(gc.isenabled()), None))
     assert None not in streams and streams[0] is streams[1] is not streams[2]
     assert collecting == [True, False] * 3 and gc.isenabled()

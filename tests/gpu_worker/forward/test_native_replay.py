@@ -24,9 +24,7 @@ from tests.support.driving import (
 
 @pytest.fixture(scope="module")
 def requests():
-    """Those that one native call serves: none has logprobs of its output, or a bias."""
-    prompts, samplings = mixed_requests()
-    return prompts, [replace(s, logprobs=None, logit_bias={}, min_tokens=0) for s in samplings]
+    return mixed_requests()
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +36,6 @@ def eager_answers(tiny_folder, requests):
 def runner(tiny_folder):
     runner = load(tiny_folder, spec_model=str(tiny_folder))
     forbid_eager_steps(runner)
-    runner._sampler.choose = Mock(side_effect=AssertionError("sampling left the native call"))
     return runner
 
 
@@ -54,8 +51,10 @@ def test_a_step_is_one_native_call(runner, requests, monkeypatch):
     launcher = runner.model_forward.model.ops.launcher
     monkeypatch.setattr(launcher, "run", Mock(wraps=launcher.run))
     driver = Driver(runner, drafts=[0])
-    driver.generate(requests[0][3:], requests[1][3:])
-    assert launcher.run.call_count == len(driver.results)
+    launch, steps = runner.launch, []
+    monkeypatch.setattr(runner, "launch", lambda plan: steps.append(plan.steps) or launch(plan))
+    driver.generate(requests[0], [replace(each, prompt_logprobs=None) for each in requests[1]])
+    assert launcher.run.call_count == sum(steps[: len(driver.results)])
 
 
 @pytest.mark.parametrize(
@@ -64,13 +63,19 @@ def test_a_step_is_one_native_call(runner, requests, monkeypatch):
         ({"block_ids": np.array([256], np.int32)}, "block id"),
         ({"block_ids": np.array([-1], np.int32)}, "block id"),
         ({"counts": np.array([257], np.int32)}, "passes the context"),
-        ({"counts": np.array([513], np.int32)}, "more than its budget"),
+        ({"steps": 65}, "more than 64 steps"),
     ],
 )
 def test_a_plan_that_would_reach_outside_the_buffers_is_refused(tiny_runner, change, error):
     plan = dummy_plan(tiny_runner.spec, Sampling(max_tokens=1), cached=[0], counts=[2])
     with pytest.raises((ValueError, IndexError), match=error):
         tiny_runner.launch(replace(plan, **change))
+
+
+def test_a_plan_over_the_budget_is_refused(tiny_runner):
+    plan = dummy_plan(tiny_runner.spec, Sampling(max_tokens=1), cached=[0] * 3, counts=[171] * 3)
+    with pytest.raises(IndexError, match="more than its budget"):
+        tiny_runner.launch(plan)
 
 
 def record(work, rows=8):

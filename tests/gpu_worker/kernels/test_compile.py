@@ -5,11 +5,14 @@ import pkgutil
 import re
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pytest
 import torch
 
+from gpu_worker.batch.layout import Layout
 from gpu_worker.kernels import gpu
 from gpu_worker.kernels.ops import AttentionSpec, HeadNorm
+from tests.support.driving import request_table
 from tests.support.paged import make_batch, make_cache, make_metadata
 
 pytest.importorskip("triton")
@@ -79,12 +82,23 @@ class Model:
     def sample(self, metadata):
         OPS.sample(torch.empty(len(metadata.seeds) + 1, self.vocabulary)[1:], metadata)
 
+    def begin_and_end_step(self):
+        table, rows = request_table(4, 99, self.block_size, OPS), np.arange(3, dtype=np.int32)
+        requests, samples = table.inputs.requests(3), table.inputs.samples(3)
+        tensors = Layout.of(table, rows, 1 + rows, 1).empty_tensors(table)
+        OPS.apply_writes(table.memory, table.inputs.writes)
+        OPS.draft_ngrams(table.tensors, requests.rows, requests.drafts)
+        OPS.build_batch(table.tensors, self.block_size, requests, tensors)
+        logits = torch.empty(3, self.vocabulary)
+        OPS.choose(logits, table.tensors, table.settings, samples, table.results)
+
     def warm_up(self):
         """What `Ops` says compiles everything."""
         for batch in (make_batch([(1, 1)]), *(make_batch([], [(n, n)]) for n in (2, 512))):
             self.attend(batch)
             self.feed_forward(len(batch.slot_mapping))
         self.sample(make_metadata(1))
+        self.begin_and_end_step()
 
 
 def compile_all(capability, run):

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from gpu_worker.batch.layout import GraphShape, Layout, build_batch
-from gpu_worker.batch.request_table import RequestTable
+from gpu_worker.batch.layout import GraphShape, Layout
 from gpu_worker.forward.cuda_graph import CudaGraphCapture, GraphRunner
-from gpu_worker.forward.model_forward import ModelForward
+from gpu_worker.forward.step import Step
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.ops import AttentionSpec, KVCache
+from gpu_worker.kernels.portable import PortableOps
 from gpu_worker.kv_cache.pool import BlockLayout, KVPool
 from gpu_worker.kv_cache.spec import KVCacheSpec
 from gpu_worker.models.model import ForwardOutput
-from gpu_worker.platform.copies import to_device
+from tests.support.driving import request_table
 from tests.support.paged import contents, fill_contexts, poison_cache
 from tests.support.tape import TapeCapture
 
@@ -36,6 +36,8 @@ STEPS = [
 
 class OneAttention:
     """A model of one attention layer, whose input is its queries, keys and values."""
+
+    last_stage = False
 
     def __init__(self, ops, cos_sin, window):
         self.ops, self.cos_sin, self.window = ops, cos_sin, window
@@ -61,17 +63,17 @@ def test_one_graph_serves_any_lengths_and_padding_writes_no_slot(
 ):
     backend.ops = backend.attention_variants()[variant]
     device = torch.device(backend.device)
-    tables = RequestTable(ROWS, CONTEXT, BLOCK_SIZE, device)
+    tables = request_table(ROWS, CONTEXT, BLOCK_SIZE, backend.ops, device)
     blocks = ROWS * CONTEXT // BLOCK_SIZE
     tables.block_tables[0, :ROWS] = torch.randperm(blocks).view(ROWS, -1)
     cos_sin = backend.random(CONTEXT, DIM, scale=0.5)
     model, twin = (OneAttention(ops, cos_sin, window) for ops in (backend.ops, reference))
     block = BlockLayout([KVCacheSpec(1, DIM, dtype)], [0], BLOCK_SIZE)
-    model_forward = ModelForward(model, tables, KVPool(block, blocks, backend.ops, device), dtype)
-    [cache] = model_forward.pool.caches
+    [cache] = KVPool(block, blocks, backend.ops, device).caches
+    step = Step(model=model, caches=[cache], table=tables, ops=backend.ops)
     record = CudaGraphCapture() if backend.name == "cuda" else TapeCapture()
     incoming = backend.random(shape.tokens, (HEADS + 2) * DIM, dtype=dtype)
-    graphs = GraphRunner(tables, model_forward._compute, record, [shape], incoming)
+    graphs = GraphRunner(step, record, [shape], incoming)
 
     for decodes, chunks in STEPS:
         decodes = [(min(length, shape.width), at) for length, at in decodes[: shape.decodes]]
@@ -79,8 +81,13 @@ def test_one_graph_serves_any_lengths_and_padding_writes_no_slot(
         rows = np.arange(len(lens))[::-1].copy()
         tables.max_computed[rows] = earlier
         tables.computed[:ROWS] = torch.from_numpy(tables.max_computed)
-        layout = Layout.of(tables, rows, 0 * lens, lens, len(decodes))
-        batch = build_batch(tables, layout, to_device(layout.indices(tables), device))
+        layout = Layout.of(tables, rows, lens, len(decodes))
+        layout.upload(tables)
+        requests, tensors = tables.inputs.requests(len(rows)), layout.empty_tensors(tables)
+        copied = tables.tensors._replace(computed=tables.computed.clone())
+        if len(rows):
+            PortableOps().build_batch(copied, BLOCK_SIZE, requests, tensors)
+        batch = layout.batch(tensors, requests.query_start_loc.clone())
         poison_cache(cache)
         fill_contexts(cache, batch)
         for stored in (cache.keys, cache.values):
@@ -89,7 +96,7 @@ def test_one_graph_serves_any_lengths_and_padding_writes_no_slot(
         qkv = backend.random(layout.num_tokens, incoming.shape[1], dtype=dtype)
 
         assert graphs.shape_for(layout) == shape
-        out = graphs.replay(shape, layout, qkv).hidden
+        out = graphs.prepare(layout, qkv)().states.hidden[: layout.num_tokens]
         if layout.num_tokens:
             backend.assert_close(out, twin.forward(batch, [expected_cache], qkv).hidden)
         assert not out.as_strided((shape.tokens, HEADS, DIM), out.stride())[len(out) :].any()

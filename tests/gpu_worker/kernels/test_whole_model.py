@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from gpu_worker.forward.cuda_graph import CudaGraphCapture
+from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.select import Backends
 from gpu_worker.startup.warmup import run_dummy_steps
 from octavo_core.protocol.request import Sampling
@@ -73,8 +74,17 @@ def test_gives_the_cpus_tokens_and_compiles_nothing_after_warm_up(backend, tmp_p
 class UnlaunchedOps(TritonOps):
     """For launches that are only recorded, and so leave their results unwritten."""
 
-    def sample(self, logits, metadata):
-        return super().sample(logits.zero_(), metadata).zero_()
+    def apply_writes(self, *args):
+        super().apply_writes(*args)
+        TorchOps().apply_writes(*args)
+
+    def build_batch(self, *args):
+        super().build_batch(*args)
+        TorchOps().build_batch(*args)
+
+    def choose(self, logits, *args):
+        super().choose(logits, *args)
+        TorchOps().choose(logits.zero_(), *args)
 
 
 @pytest.mark.parametrize("draft_context", [256, 32])

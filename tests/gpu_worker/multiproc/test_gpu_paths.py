@@ -53,7 +53,7 @@ class Pipeline:
             passes.append(stage.forward(plan, receive))
             assert not sent
             sent.extend(passes[-1].outgoing)
-        output = self._stages[-1].sample(passes.pop())
+        output = self._stages[-1].collect(passes.pop())
         return PipedStep(output, list(zip(self._stages[:-1], passes, strict=True)))
 
 
@@ -103,7 +103,7 @@ def test_ranks_that_share_a_layer_warm_up_with_the_same_collectives(folder, pp_r
     for group in groups:
         warmed_up(folder, group, recorder)
     assert groups[0].calls == groups[1].calls == groups[2].calls
-    assert set(recorded) == {"sum"}
+    assert set(recorded) == ({"sum", "join"} if pp_rank else {"sum"})
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -100,7 +100,7 @@ def test_a_draft_model_catches_up_after_them(tiny_folder):
 
 
 def test_a_grammar_masks_each_of_the_steps(worded_folder):
-    runner, grammar = load(worded_folder), LLMatcher.grammar_from_regex("(ab|c d)+")
+    runner, grammar = load(worded_folder), LLMatcher.grammar_from_regex("(ab|c d){20}")
     samplings = [Sampling(max_tokens=9, temperature=1.0, grammar=each) for each in (grammar, "")]
     requests = [[1, 2], [3]], samplings
     assert tokens_of(decode(runner, requests, [4, 5])) == tokens_of(

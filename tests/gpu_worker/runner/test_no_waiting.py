@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from gpu_worker.kernels.common import CommonOps
 from gpu_worker.kernels.select import Backends
@@ -32,8 +33,12 @@ class Shapes(CommonOps):
     def logits(self, hidden):
         return hidden[:, :1].repeat(1, 131)
 
-    def sample(self, logits, metadata):
-        return logits.argmax(1).int() + metadata.positions
+    def apply_writes(self, *tensors):
+        assert {each.device.type for each in tree_leaves(tensors) if torch.is_tensor(each)} == {
+            "meta"
+        }
+
+    draft_ngrams = build_batch = choose = apply_writes
 
 
 @pytest.mark.parametrize("drafter", ["ngram", "draft_model"])

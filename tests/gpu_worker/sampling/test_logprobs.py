@@ -4,7 +4,8 @@ import torch
 
 from gpu_worker.sampling import logprobs
 from octavo_core.protocol.request import Sampling
-from tests.support.driving import SCENARIOS, Driver, random_prompts
+from tests.support.checkpoints import write_checkpoint
+from tests.support.driving import SCENARIOS, Driver, load, random_prompts
 
 
 def assert_are_the_models_own(reported, reference, tokens, start, k):
@@ -45,9 +46,10 @@ def test_a_prompt_of_one_token_has_no_logprobs(tiny_runner):
     assert (answer.prompt_logprobs, len(answer.token_ids)) == (None, 2)
 
 
-def test_more_alternatives_than_tokens_gives_the_whole_vocabulary(tiny_runner):
-    [answer] = Driver(tiny_runner).generate([[1]], Sampling(max_tokens=1, logprobs=500))
-    assert sorted(answer.logprobs.top_ids[0]) == list(range(131))
+def test_more_alternatives_than_tokens_gives_the_whole_vocabulary(tmp_path):
+    runner = load(write_checkpoint(tmp_path, vocab_size=17))
+    [answer] = Driver(runner).generate([[1]], Sampling(max_tokens=1, logprobs=20))
+    assert sorted(answer.logprobs.top_ids[0]) == list(range(17))
 
 
 def test_the_longest_prompt_has_its_logits_made_in_chunks(tiny_runner, tiny_reference, monkeypatch):

@@ -9,7 +9,6 @@ import torch
 import transformers as hf
 from scipy.stats import chisquare
 
-from gpu_worker.sampling import penalties
 from octavo_core.protocol.request import End, Sampling
 from tests.support.driving import Driver, load, random_prompts
 
@@ -37,11 +36,9 @@ def exact_distribution(reference, prompt, output, s):
     return scores[0].double().softmax(0).numpy()
 
 
-@pytest.mark.parametrize("chunk_elements", [penalties.CHUNK_ELEMENTS, 300])
 def test_biases_and_penalties_of_one_batch_each_follow_their_definition(
-    tiny_runner, tiny_reference, monkeypatch, chunk_elements
+    tiny_runner, tiny_reference
 ):
-    monkeypatch.setattr(penalties, "CHUNK_ELEMENTS", chunk_elements)
     options = [
         {},
         {"repetition_penalty": 1.8},

@@ -149,18 +149,21 @@ def test_a_check_that_runs_out_of_memory_says_what_to_do(start, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["stale batch", "wrong token", "capture"])
 def test_a_wrong_replay_gives_way_to_eager_steps(start, assert_right, monkeypatch, caplog, fault):
-    load_batch, choose = NativeReplay._load, NativeReplay.run_and_choose
+    prepare, run = NativeReplay.prepare, NativeReplay._run
 
     def from_the_start(self, layout, incoming):
-        load_batch(self, replace(layout, offsets=layout.offsets - (layout.lens == 1)), incoming)
+        requests = layout.requests.copy()
+        requests[1, : layout.num_decodes] -= 1  # the offsets
+        return prepare(self, replace(layout, requests=requests), incoming)
 
-    def off_by_one(*args):
-        output, token_ids = choose(*args)
-        return output, token_ids ^ 1
+    def off_by_one(self):
+        output = run(self)
+        self._table.results.token_ids.bitwise_xor_(1)
+        return output
 
     name, wrong = {
-        "stale batch": ("_load", from_the_start),
-        "wrong token": ("run_and_choose", off_by_one),
+        "stale batch": ("prepare", from_the_start),
+        "wrong token": ("_run", off_by_one),
         "capture": ("__init__", does_not_compile),
     }[fault]
     monkeypatch.setattr(NativeReplay, name, wrong)

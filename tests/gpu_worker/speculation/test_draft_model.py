@@ -10,7 +10,15 @@ from safetensors.torch import load_file, save_file
 from octavo_core.errors import StartupError
 from octavo_core.protocol.request import Sampling
 from tests.support.checkpoints import greedy
-from tests.support.driving import SCENARIOS, Driver, load, mixed_requests, poison, random_prompts
+from tests.support.driving import (
+    SCENARIOS,
+    Driver,
+    load,
+    mixed_requests,
+    poison,
+    random_prompts,
+    watch_layouts,
+)
 
 
 @pytest.fixture(scope="module")
@@ -20,12 +28,9 @@ def runner(tiny_folder):
 
 @pytest.fixture
 def draft_passes(runner, monkeypatch):
-    """The tokens of each pass of the draft model, whose pool starts full of NaN."""
-    model_forward, sizes = runner.speculator.drafter.model_forward, []
-    poison(model_forward)
-    run = model_forward.run
-    monkeypatch.setattr(model_forward, "run", lambda at: sizes.append(at.num_tokens) or run(at))
-    return sizes
+    """The layout of each pass of the draft model, whose pool starts full of NaN."""
+    poison(runner.speculator.drafter.model_forward)
+    return watch_layouts(runner.speculator.drafter.model_forward, monkeypatch)
 
 
 def edited_copy(folder, destination, edit_weight=None, **config):
@@ -74,10 +79,10 @@ def test_a_prefix_that_only_the_large_model_has_cached_is_computed_then_shared(
     driver = Driver(runner, drafts=[2])
     driver.generate([prompt], Sampling(max_tokens=1))
     assert draft_passes == []
-    for tokens in ([41 + 3, 3 + 3 + 3], [2 + 2 + 2, 3]):
+    for tokens in ([41, 1 + 2 + 2, 3], [2 + 2 + 2, 3]):
         answers = driver.generate([prompt] * 3, sampling)
         assert [(a.cached_tokens, a.drafted, a.accepted) for a in answers] == [(40, 2, 2)] * 3
-        assert sum(draft_passes) <= sum(tokens)
+        assert [layout.num_tokens for layout in draft_passes] == tokens
         draft_passes.clear()
 
 

@@ -18,11 +18,13 @@ class FakeHead(Drafter):
         self.hidden, self.aux = [], []
 
     def propose(self, rows, wanted):
-        first = int(self._table.computed[rows[0]]) + 1
-        return self._guesses[None, first : first + int(wanted[0])]
+        table, row = self._table, rows[0]
+        table.flush()
+        places = slice(int(table.computed[row]) + 1, int(table.computed[row] + wanted[0]) + 1)
+        table.tokens[row, places], table.drafted[row] = self._guesses[places], int(wanted[0])
 
-    def observe(self, inputs, output, accepted):
-        kept = int(inputs.counts[0]) + (0 if accepted is None else int(accepted[0]))
+    def observe(self, inputs, output):
+        kept = int(self._table.computed[inputs.rows[0]]) - sum(map(len, self.hidden))
         self.hidden.append(output.hidden[:kept].clone())
         self.aux.append(output.aux[0][:kept].clone())
 

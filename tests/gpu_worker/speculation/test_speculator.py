@@ -19,6 +19,7 @@ from tests.support.driving import (
     mixed_requests,
     poison,
     random_prompts,
+    watch_layouts,
 )
 
 
@@ -133,7 +134,7 @@ def test_a_failure_behind_accepted_drafts_comes_where_plain_decoding_has_it(
     monkeypatch.setattr(model, "forward", nan_from_position_five)
     monkeypatch.setattr(self_drafting.model_forward, "replay", None)
     if replayed:
-        self_drafting.record(model.ops)
+        self_drafting.record(model.ops.launcher)
     for drafts in (0, 7):
         [answer] = Driver(self_drafting, drafts=[drafts]).generate(
             [[1, 2]], Sampling(max_tokens=15)
@@ -145,16 +146,13 @@ def test_a_failure_behind_accepted_drafts_comes_where_plain_decoding_has_it(
 def test_a_cpu_computes_no_place_for_a_draft_that_was_not_made(
     tiny_folder, monkeypatch, trims, tokens
 ):
-    runner, sizes = load(tiny_folder, spec_method="ngram", enforce_eager=True), []
+    runner = load(tiny_folder, spec_method="ngram", enforce_eager=True)
     runner.speculator.trims = trims
-    run = runner.model_forward.run
-    monkeypatch.setattr(
-        runner.model_forward, "run", lambda at, *rest: sizes.append(at.num_tokens) or run(at, *rest)
-    )
+    layouts = watch_layouts(runner.model_forward, monkeypatch)
     driver = Driver(runner, drafts=[5], window=1)
     driver.generate([[1, 2, 3]], Sampling(max_tokens=9))
     result = driver.results[1]
-    assert (sizes[1], result.drafted.tolist(), result.empty_draft_slots) == (
+    assert (layouts[1].num_tokens, result.drafted.tolist(), result.empty_draft_slots) == (
         tokens,
         [0],
         tokens - 1,

@@ -200,44 +200,106 @@ typedef struct {
 } Cutoffs;
 void cutoffs(const Cutoffs *, int64_t rows);
 
-// ---- step.c
+// ---- batch.c: `step.py`, two folders up, describes these structs and the ones for choose.c
 
-// The arrays of `RequestTable`, with the block tables of one cache group.
+typedef struct {
+    int32_t *memory;
+    int32_t *length;
+    const int64_t *pairs;
+} ApplyWrites;
+void apply_writes(const ApplyWrites *, int64_t rows);
+
 typedef struct {
     int32_t *tokens;  // [rows, max_len]
+    int32_t *computed;
+    int32_t *drafted;
+    const int32_t *block_tables;  // [groups, rows, max_blocks]
+    int64_t groups;
+    int64_t rows;
     int64_t max_len;
-    const int32_t *computed;
-    const int32_t *prompt_lens;
-    const int32_t *block_tables;  // [rows, max_blocks]
     int64_t max_blocks;
-    int64_t block_size;
 } RequestTable;
 
-// From a `Layout` to a `ForwardBatch`. Its rows are the requests.
+typedef struct {
+    const int32_t *rows;
+    const int32_t *offsets;
+    const int32_t *drafts;
+    const int32_t *query_start_loc;
+} Requests;
+
+// The rows of these two are the requests.
 typedef struct {
     RequestTable table;
     const int32_t *rows;
-    const int32_t *offsets;
-    const int32_t *lens;
-    int32_t *token_rows;
+    const int32_t *wanted;
+    int64_t shortest;
+    int64_t longest;
+    int64_t look_back;
+} DraftNgrams;
+void draft_ngrams(const DraftNgrams *, int64_t rows);
+
+typedef struct {
+    RequestTable table;
+    int64_t block_size;
+    Requests requests;
+    int64_t drafting;
     int32_t *token_ids;
     int32_t *positions;
-    int64_t *slot_mapping;
-    int32_t *query_start_loc;
     int32_t *seq_lens;
-    int32_t *block_tables;  // [requests, max_blocks]
+    int64_t *slot_mappings;  // [groups, max_tokens]
+    int32_t *block_tables;   // [groups, max_requests, max_blocks]
+    int64_t max_tokens;
+    int64_t max_requests;
+    int64_t max_blocks;
 } BuildBatch;
 void build_batch(const BuildBatch *, int64_t rows);
 
-// Applies penalties, samples, and writes each token into the table. Its rows are the samples.
+// ---- choose.c
+
+typedef struct {
+    int64_t width;  // of the lists
+    const int32_t *prompt_lens;
+    const int32_t *logprob_counts;
+    const int32_t *logprob_id_counts;
+    const int32_t *logprob_ids;
+    const int32_t *bias_counts;
+    const int32_t *bias_ids;
+    const float *biases;
+    const int32_t *min_lens;
+    const int32_t *stop_counts;
+    const int32_t *stop_ids;
+    const int32_t *bad_counts;
+    const int32_t *bad_ids;
+    const int32_t *bad_lens;
+    const int32_t *restricted;
+    const int32_t *allowed;
+    const int32_t *penalised;
+    const float *penalties;
+} LogitSettings;
+
+typedef struct {
+    const int32_t *rows;
+    const int32_t *offsets;
+    const int32_t *spans;
+    int32_t *result_indices;
+    const int32_t *tokens;
+} Samples;
+
+typedef struct {
+    const int32_t *indices;  // NULL if there is no mask at all
+    const int32_t *words;
+} Bitmask;
+
+// Its rows are the samples.
 typedef struct {
     Matrix logits;
     RequestTable table;
-    SamplingSettings settings;      // by row of the table
-    const float *penalties;         // [rows of the table, 3]: repetition, frequency and presence
-    const int32_t *sampled_tokens;  // for each sample, the token of the batch that it follows
-    const int32_t *token_rows;
-    const int32_t *positions;
-    int32_t *token_ids;  // -1 where the chosen token's logit is not finite
+    SamplingSettings draws;
+    LogitSettings settings;
+    Samples samples;
+    Bitmask bitmask;
+    int64_t drafting;
+    int32_t *token_ids;
+    Matrix logprobs;
 } Choose;
 void choose(const Choose *, int64_t rows);

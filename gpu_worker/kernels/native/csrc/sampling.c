@@ -13,12 +13,6 @@
 #define MIN_TEMPERATURE 1e-30f  // between these two its inverse is an ordinary float
 #define MAX_TEMPERATURE 1e30f
 
-INLINE vec logits_at(const float *logits, int64_t index, int64_t end) {
-    if (end - index >= LANES) return load_vec(logits + index);
-    return blend(lane_indices(index) < (int32_t)end, read_at(floats(logits), index, end),
-                 splat(-INFINITY));
-}
-
 // The first NaN, or else the first of the highest logits.
 static int32_t argmax(const float *logits, int64_t count) {
     int32_t best = 0;

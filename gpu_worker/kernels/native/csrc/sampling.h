@@ -1,7 +1,16 @@
 // The part of `sampling.c` that other kernels use.
 #pragma once
 
-#include "kernels.h"
+#include <math.h>
+
+#include "elements.h"
+
+// Lanes past the end are minus infinity.
+INLINE vec logits_at(const float *logits, int64_t index, int64_t end) {
+    if (end - index >= LANES) return load_vec(logits + index);
+    return blend(lane_indices(index) < (int32_t)end, read_at(floats(logits), index, end),
+                 splat(-INFINITY));
+}
 
 // One row of `SamplingMetadata`.
 typedef struct {

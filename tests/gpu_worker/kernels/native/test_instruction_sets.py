@@ -2,23 +2,18 @@
 
 import random
 from dataclasses import replace
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
-from gpu_worker.batch.layout import Layout, build_batch
-from gpu_worker.batch.request_table import RequestTable
-from gpu_worker.forward.native_replay import _table_fields
 from gpu_worker.kernels import reference
-from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.native.build import INSTRUCTION_SETS, supported_instruction_sets
 from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.ops import AttentionSpec, HeadNorm
-from gpu_worker.sampling.sampler import NO_TOKEN, Sampler
-from octavo_core.protocol.request import Sampling
+from gpu_worker.selfcheck.kernels import check_kernel
 from tests.support import remote_kernels
+from tests.support.driving import step_shapes
 from tests.support.paged import FAR_BLOCK, make_batch, make_metadata
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}
@@ -216,52 +211,8 @@ def test_sampling(ops, vocabulary):
     assert torch.equal(ops.sample(logits, metadata), reference.sample(logits, metadata))
 
 
-def test_the_two_ends_of_a_replayed_step(ops):
-    """`build_batch` and `choose`, against the Python that an eager step runs."""
-    torch.manual_seed(0)
-    table = RequestTable(5, 23, 4, torch.device("cpu"))
-    table.tokens.random_(19)
-    table.block_tables.random_(99)
-    rows, lens = np.array([[4, 0, 2], [1, 3, 7]], np.int32)
-    table.computed[rows] = torch.tensor([21, 9, 0], dtype=torch.int32)
-    table.max_computed[:], table.prompt_lens[:] = table.computed[:-1], 7
-    layout = Layout.of(table, rows, np.zeros_like(rows), lens, num_decodes=2)
-    expected = build_batch(table, layout, [*map(torch.from_numpy, layout.indices(table))])
-
-    def like(tensor):
-        return torch.full_like(tensor, -1)
-
-    names = "token_ids positions slot_mapping query_start_loc seq_lens block_tables"
-    batch = {name: like(getattr(expected, name)) for name in names.split()}
-    shared = {"table": _table_fields(table, 0), "token_rows": like(expected.positions)}
-    given = {name: torch.from_numpy(getattr(layout, name)) for name in ("rows", "offsets", "lens")}
-    ops.launcher.launch("build_batch", 3, **shared, **given, **batch)
-    needed = torch.arange(6) * 4 < expected.seq_lens[:, None]
-    assert torch.equal(batch.pop("block_tables")[needed], expected.block_tables[needed])
-    assert all(torch.equal(tensor, getattr(expected, name)) for name, tensor in batch.items())
-
-    sampler = Sampler(table, TorchOps(), vocab_size=19)
-    penalties = {"repetition_penalty": 3.0, "frequency_penalty": 0.9, "presence_penalty": -0.4}
-    for row in rows.tolist():
-        sampling = Sampling(max_tokens=9, temperature=row / 2, seed=row, **penalties)
-        sampler.admit(SimpleNamespace(row=row, sampling=sampling, prompt_len=7))
-    logits, before = torch.randn(5, 19), table.tokens.clone()
-    logits[4, 3] = torch.nan
-    wanted = sampler.choose(logits.clone(), rows[[0, 1, 1, 1, 2]], np.int32([1, 1, 2, 3, 7]))
-    written = table.tokens.clone()
-    table.tokens.copy_(before)
-    settings = {name: torch.from_numpy(array) for name, array in sampler.settings.items()}
-    chosen = torch.zeros_like(wanted)
-    ops.launcher.launch(
-        "choose",
-        5,
-        **shared,
-        logits=logits,
-        penalties=settings.pop("penalties"),
-        settings=settings,
-        sampled_tokens=torch.tensor([0, 1, 2, 3, 10], dtype=torch.int32),
-        positions=batch["positions"],
-        token_ids=chosen,
-    )
-    assert torch.equal(chosen, wanted) and chosen[4] == NO_TOKEN
-    assert torch.equal(table.tokens, written)
+@pytest.mark.parametrize("vocab_size", [37, 1003])
+@pytest.mark.parametrize("kernel", [Kernel.BATCH, Kernel.SAMPLING], ids=str)
+def test_the_two_ends_of_a_step(ops, kernel, vocab_size):
+    outcomes = check_kernel(kernel, ops, step_shapes(vocab_size), torch.device("cpu"))
+    assert {each.problem for each in outcomes} == {None}

@@ -1,0 +1,73 @@
+"""One step of one model, from the request table to the tokens written back to it.
+
+It is plain Python over `Ops` that never waits for the device. So it can run as it is, be captured
+in a CUDA graph, or be recorded for C to replay.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from gpu_worker.batch.layout import Layout
+from gpu_worker.batch.request_table import RequestTable
+from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.ops import KVCache, Ops
+from gpu_worker.kernels.step import BatchTensors, Requests, Samples
+from gpu_worker.models.model import ForwardOutput, Model
+
+
+class StepOutput(NamedTuple):
+    """Both may have more rows than the batch has, and the next step may overwrite them."""
+
+    states: ForwardOutput
+    logits: Tensor | None  # by sample, as choosing left them
+
+
+# Runs a step on the inputs that were last uploaded.
+RunStep = Callable[[], StepOutput]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Step:
+    model: Model
+    caches: Sequence[KVCache]
+    table: RequestTable
+    ops: Ops
+    aux_layers: Sequence[int] = ()
+    drafting: bool = False  # the model is a draft model
+    ngrams: bool = False  # the step fills its own places for drafts
+
+    def __call__(self, layout: Layout, incoming: Tensor | None) -> StepOutput:
+        inputs = self.table.inputs
+        requests, tensors = inputs.requests(layout.num_requests), layout.empty_tensors(self.table)
+        self.apply_writes()
+        if self.ngrams and layout.max_decode_len > 1:
+            self.ops.draft_ngrams(self.table.tensors, requests.rows, requests.drafts)
+        self.build_batch(requests, tensors)
+        states = self.forward(layout.batch(tensors, requests.query_start_loc), incoming)
+        if not (self.model.last_stage and layout.num_samples):
+            return StepOutput(states, None)
+        gather = self.drafting or bool(layout.prefill_lens)
+        logits = self.choose(states.hidden, inputs.samples(layout.num_samples), gather)
+        return StepOutput(states, logits)
+
+    def apply_writes(self) -> None:
+        self.ops.apply_writes(self.table.memory, self.table.inputs.writes)
+
+    def build_batch(self, requests: Requests, out: BatchTensors) -> None:
+        table = self.table
+        self.ops.build_batch(table.tensors, table.block_size, requests, out, self.drafting)
+
+    def forward(self, batch: ForwardBatch, incoming: Tensor | None) -> ForwardOutput:
+        return self.model.forward(batch, self.caches, incoming, self.aux_layers)
+
+    def choose(self, hidden: Tensor, samples: Samples, gather: bool) -> Tensor:
+        """Returns the logits. Unless `gather`, every token has a sample."""
+        table = self.table
+        logits = self.model.logits(self.ops.embed(hidden, samples.tokens) if gather else hidden)
+        self.ops.choose(
+            logits, table.tensors, table.settings, samples, table.results, None, self.drafting
+        )
+        return logits
