@@ -33,7 +33,7 @@ class WorkerSettings(Settings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag(
         "auto", "Type of weights and KV. auto is float32 on a CPU and 16 bits on a GPU."
     )
-    cpu_isa: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable"] = flag(
+    cpu_isa: Literal["auto", "amx", "avx512_bf16", "avx512", "avx2", "portable"] = flag(
         "auto", "Instruction set of the CPU kernels. auto is the best that the machine has."
     )
     load_format: Literal["auto", "safetensors", "dummy"] = flag(

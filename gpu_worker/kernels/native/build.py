@@ -27,6 +27,7 @@ _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 # Fastest first, with the features that each needs. On Arm the portable build uses NEON.
 INSTRUCTION_SETS = {
+    "amx": (*_AVX512, "avx512bf16", "amx-tile", "amx-bf16"),
     "avx512_bf16": (*_AVX512, "avx512bf16"),
     "avx512": _AVX512,
     "avx2": _AVX2,
@@ -48,8 +49,18 @@ def supported_instruction_sets() -> list[str]:
     return [
         name
         for name, features in INSTRUCTION_SETS.items()
-        if all(f"__{feature.upper()}__" in macros for feature in features)
+        if all(f"__{feature.upper().replace('-', '_')}__" in macros for feature in features)
+        and (name != "amx" or _may_use_amx())
     ]
+
+
+def _may_use_amx() -> bool:
+    """Linux lends the matrix unit's registers from 5.16 on, to a process that asks."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return (
+        platform.system() == "Linux"
+        and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+    )
 
 
 def choose_instruction_set(asked: str = "auto") -> str:

@@ -7,22 +7,14 @@
 // neither tiles, blocks nor threads change a bit of it.
 #include "matmul.h"
 
+#include "amx.h"
 #include "pool.h"
 
-#define LINE 16  // words in a cache line
 #define BLOCK_BYTES (256 * 1024)
 #define MIN_BLOCK_TILES 4
+#define AMX_BLOCK_BYTES (768 * 1024)  // every core with that unit has 2 MB of L2
 #define PREFETCH_BYTES 4096
 #define PREFETCH_BYTES_ONE_ROW 1536
-
-typedef struct {
-    const Word *x;  // [lines, rows, LINE]: every row is at a fixed distance from one pointer
-    int64_t lines;
-    const char *panel;
-    const char *ahead;  // what to prefetch; it moves on by `ahead_step` for every two inputs
-    int64_t ahead_step;
-    float *sums;  // [rows, PANEL]
-} Tile;
 
 // One vector of a panel's weights for the first or second of two inputs.
 INLINE vec weights_at(const char *panel, int storage, int second, int v) {
@@ -95,9 +87,14 @@ static bool in_pairs(const Product *p) {
     return uses_pairs(p->linear.x.dtype) && p->linear.weight.storage == BFLOAT16;
 }
 
+INLINE bool on_amx(const Product *p) { return HAS_AMX && p->linear.weight.storage == BFLOAT16; }
+
 static int64_t words_per_row(const Product *p) {
-    return padded_inputs(&p->linear.weight) / (in_pairs(p) ? 2 : 1);
+    int64_t inputs = padded_inputs(&p->linear.weight);
+    return on_amx(p) ? inputs / 2 * amx_parts(p->linear.x.dtype) : inputs / (in_pairs(p) ? 2 : 1);
 }
+
+static int64_t most_rows(const Product *p) { return on_amx(p) ? AMX_ROWS : TILE_ROWS; }
 
 // Rows are spread evenly: 16 of them make two tiles of 8, not one of 12 and one of 4.
 static int64_t first_row(const Product *p, int64_t tile) { return tile * p->rows / p->tiles; }
@@ -110,6 +107,11 @@ static void pack_tile(const Product *p, int64_t tile, Word *to) {
     bool pairs = in_pairs(p);
     for (int64_t r = 0; r < rows; r++) {
         Span x = row_of(&p->linear.x, p->x_rows ? p->x_rows[first + r] : first + r);
+        if (on_amx(p)) {
+            int64_t parts = amx_parts(x.dtype);
+            amx_pack_row(x, inputs, to + r * parts * LINE, rows * parts * LINE);
+            continue;
+        }
         for (int64_t i = 0; i < words; i += LANES) {
             Word *at = to + (i / LINE * rows + r) * LINE + i % LINE;
             if (!pairs) {
@@ -140,7 +142,9 @@ static const Word *packed_block(const Job *job, const Product *p, int64_t block)
     } held;
     if (held.job == job->number && held.product == p && held.block == block) return held.words;
     int64_t first = first_tile(p, block), end = first_tile(p, block + 1), words = words_per_row(p);
-    Word *packed = scratch(SCRATCH_PACKED, (end - first) * TILE_ROWS * words * sizeof(Word));
+    int64_t bytes = (end - first) * most_rows(p) * words * sizeof(Word);
+    Word *packed = scratch(SCRATCH_PACKED, bytes + AMX_OVERREAD_BYTES);
+    if (on_amx(p)) amx_configure();
     for (int64_t tile = first; tile < end; tile++)
         pack_tile(p, tile, packed + (first_row(p, tile) - first_row(p, first)) * words);
     held.job = job->number, held.product = p, held.block = block;
@@ -183,22 +187,27 @@ static void run_task(const void *job_pointer, int64_t index) {
     int64_t bytes = panel_bytes(weight), words = words_per_row(p);
 
     const float *bias = p->linear.bias ? p->linear.bias + panel * PANEL : NULL;
-    _Alignas(64) float sums[TILE_ROWS * PANEL];
-    Tile tile = {.x = packed_block(job, p, block), .lines = words / LINE, .sums = sums};
+    _Alignas(64) float sums[(HAS_AMX ? AMX_PARTS * AMX_ROWS : TILE_ROWS) * PANEL];
+    int64_t parts = on_amx(p) ? amx_parts(p->linear.x.dtype) : 1;
+    Tile tile = {.x = packed_block(job, p, block), .lines = words / parts / LINE, .sums = sums};
     tile.panel = (const char *)weight->panels + panel * bytes;
-    // A lone tile fetches just ahead of itself. Several share out the fetching of the next panel,
+    // A lone pass fetches just ahead of itself. Several share out the fetching of the next panel,
     // so that memory stays busy while they reread this one from the cache.
     tile.ahead_step = ceil_div(2 * PANEL * element_size(weight->storage), tiles);
     int64_t distance = p->rows == 1 ? PREFETCH_BYTES_ONE_ROW : PREFETCH_BYTES;
+    bool one_pass = tiles == 1 && p->rows * parts <= AMX_ROWS;
     for (int64_t t = 0; t < tiles; t++) {
         int64_t row = first_row(p, first + t), rows = first_row(p, first + t + 1) - row;
-        tile.ahead = tile.panel + (tiles == 1 ? distance : bytes + t * bytes / tiles);
+        tile.ahead = tile.panel + (one_pass ? distance : bytes + t * bytes / tiles);
         Matrix out = out_window(&p->linear, row, panel);
         for (int64_t r = 0; r < rows; r++) {
             __builtin_prefetch(row_of(&out, r).data, 1);
             __builtin_prefetch(skip(row_of(&out, r), out.columns - 1).data, 1);
         }
-        run_tile(&tile, rows, weight->storage, in_pairs(p));
+        if (on_amx(p))
+            amx_multiply_tile(&tile, rows, parts);
+        else
+            run_tile(&tile, rows, weight->storage, in_pairs(p));
         if (weight->scales) scale_sums(sums, out.columns, rows, weight->scales + panel * PANEL);
         if (out.columns == PANEL)
             write_sums(out, PANEL, rows, sums, bias);  // a constant width unrolls
@@ -212,9 +221,11 @@ void multiply(Product *products, int64_t count) {
     static uint64_t jobs;
     int64_t tasks = 0;
     for (Product *p = products; p < products + count; p++) {
-        int64_t tile_bytes = TILE_ROWS * max(words_per_row(p), 1) * sizeof(Word);
-        p->tiles = ceil_div(p->rows, TILE_ROWS);
-        p->blocks = ceil_div(p->tiles, max(BLOCK_BYTES / tile_bytes, MIN_BLOCK_TILES));
+        int64_t tile_bytes = most_rows(p) * max(words_per_row(p), 1) * sizeof(Word);
+        p->tiles = ceil_div(p->rows, most_rows(p));
+        int64_t block_tiles = on_amx(p) ? max(AMX_BLOCK_BYTES / tile_bytes, 1)
+                                        : max(BLOCK_BYTES / tile_bytes, MIN_BLOCK_TILES);
+        p->blocks = ceil_div(p->tiles, block_tiles);
         p->first_task = tasks;
         tasks += p->blocks * panel_count(&p->linear.weight);
     }

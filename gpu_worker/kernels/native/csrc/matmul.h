@@ -24,6 +24,18 @@ INLINE int64_t panel_bytes(const PackedWeight *w) {
     return padded_inputs(w) * PANEL * element_size(w->storage);
 }
 
+#define LINE 16  // words in a cache line
+
+// A few rows and one panel, as the innermost loop takes them.
+typedef struct {
+    const Word *x;  // [lines, rows, LINE]: every row is at a fixed distance from one pointer
+    int64_t lines;
+    const char *panel;
+    const char *ahead;  // what to prefetch; it moves on by `ahead_step` for every two inputs
+    int64_t ahead_step;
+    float *sums;  // [rows, PANEL]
+} Tile;
+
 typedef struct {
     Linear linear;
     int64_t rows;
