@@ -22,6 +22,7 @@ from huggingface_hub.file_download import repo_folder_name
 from tqdm.auto import tqdm
 
 from octavo_core.errors import StartupError
+from octavo_core.text.tokenizer import VOCABULARY_FILES
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,6 @@ TOKENIZER_FILES = (
 )
 # All that is read besides the weights. Never code, never a pickle.
 SMALL_FILES = (*TOKENIZER_FILES, "*_config.json", "model.safetensors.index.json")
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 ANSWER_SECONDS = 5.0  # that the hub gets when the cache could serve without it
 _COMMIT = re.compile("[0-9a-f]{40}")
 

@@ -50,6 +50,7 @@ class TransformersBackend:
         self.windows: Sequence[int | None] = []
         self.layer_indices = range(0)
         self.cache_specs: Sequence[KVCacheSpec] = []
+        self._masked_window: int | None = None
         self._model, self._ops = model, ops
         self._name, self._config = model.config.model_type, model.config.get_text_config()
         self._body = model.get_decoder()
@@ -81,6 +82,7 @@ class TransformersBackend:
         length = min(TRIAL_TOKENS, getattr(self._config, "max_position_embeddings", TRIAL_TOKENS))
         tokens = (torch.arange(length, device=device) * 37 + 11) % self._config.vocab_size
         expected = self._model(input_ids=tokens[None], use_cache=False).logits[0].float()
+        self._masked_window = self._window_of_masks(tokens, expected)
         AttentionInterface.register("octavo", _attention)
         self._model.set_attn_implementation("octavo")
         specs: list[KVCacheSpec] = []
@@ -103,6 +105,17 @@ class TransformersBackend:
         self.hidden_size = first.shape[1]
         self.cache_specs, self.layer_indices = specs, range(len(specs))
         self.windows = [spec.window for spec in specs]
+
+    def _window_of_masks(self, tokens: Tensor, expected: Tensor) -> int | None:
+        """The config's window, if the model's code heeds it. The trial is too short to tell."""
+        if not (window := getattr(self._config, "sliding_window", None)):
+            return None
+        self._config.sliding_window = 1 if window > 1 else 2
+        try:
+            narrowed = self._model(input_ids=tokens[None], use_cache=False).logits[0].float()
+        finally:
+            self._config.sliding_window = window
+        return None if torch.equal(narrowed, expected) else int(window)
 
     def _run_body(
         self,
@@ -141,7 +154,7 @@ class TransformersBackend:
         kinds = getattr(self._config, "layer_types", None)
         if kinds and layer is not None and kinds[layer] != "sliding_attention":
             return None
-        return given.get("sliding_window") or getattr(self._config, "sliding_window", None) or None
+        return given.get("sliding_window") or self._masked_window
 
 
 def _attention(

@@ -86,7 +86,7 @@ def start_engine(
     try:
         if not ipaddress.ip_address(members.address[0]).is_loopback and parallel.nnodes > 1:
             _warn_if_exposed(members.address, service)
-        members.local.start(str(checkpoint.folder), worker, parallel, members.address, service)
+        members.local.start(*_fetched(checkpoint, worker), parallel, members.address, service)
         members.gather(_config(checkpoint, worker, parallel))
         return MultiprocExecutor(members, parallel, leaving or Future())
     except BaseException as error:
@@ -120,7 +120,7 @@ def follow(
         failure: type[OctavoError] = StartupError
         while not (message := _next_message(channel, inbox, node)).stop:
             if message.start_ranks:
-                node.start(str(checkpoint.folder), worker, parallel, executor, service)
+                node.start(*_fetched(checkpoint, worker), parallel, executor, service)
             elif message.ready:
                 channel.timeout, failure = parallel.rank_timeout, ReplicaBroken
                 log.info("Node %d has joined its replica.", parallel.node_rank)
@@ -148,6 +148,11 @@ def _open(model: str, worker: WorkerSettings, parallel: ParallelSettings) -> Che
     sizes = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
     check_layout(checkpoint.config, *sizes, parallel.enable_expert_parallel)
     return checkpoint
+
+
+def _fetched(checkpoint: Checkpoint, worker: WorkerSettings) -> tuple[str, WorkerSettings]:
+    """A rank's model and settings, with folders in place of names on the hub."""
+    return str(checkpoint.folder), replace(worker, tokenizer=str(checkpoint.tokenizer_folder))
 
 
 def _config(

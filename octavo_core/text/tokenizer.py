@@ -17,16 +17,16 @@ from octavo_core.text.control_tokens import ControlTokens, any_of
 from octavo_core.text.template import ChatTemplate, read_override
 from octavo_core.text.vocabulary import token_bytes
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
 def bundle_tokenizer(folder: str | Path, chat_template: str | None = None) -> bytes:
     """Pack the tokenizer in a model's folder; empty if it has none. Equal files, equal bytes."""
-    if not any((Path(folder) / name).is_file() for name in _VOCABULARY_FILES):
+    if not any((Path(folder) / name).is_file() for name in VOCABULARY_FILES):
         if chat_template is not None:
             raise StartupError("--chat-template needs a tokenizer, and this model has none.")
         return b""
-    loaded = _load_with_transformers(folder)
+    loaded = _load_with_transformers(Path(folder))
     backend = loaded.backend_tokenizer
     backend.no_padding()
     backend.no_truncation()
@@ -69,16 +69,31 @@ def _control_tokens(loaded: Any, templates: Iterable[str]) -> list[str]:
     )
 
 
-def _load_with_transformers(folder: str | Path) -> Any:
+def _load_with_transformers(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if (folder / "tekken.json").is_file() and not any(folder.glob("tokenizer*.json")):
+            loaded = _load_tekken(folder / "tekken.json")
+        else:
+            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # A multimodal model may keep its template where only its processor looks.
+        if not loaded.chat_template and (legacy := folder / "chat_template.json").is_file():
+            loaded.chat_template = json.loads(legacy.read_bytes())["chat_template"]
     except Exception as error:  # every kind of damaged file has an exception of its own
         cause = " ".join(str(error).split())[:300].rstrip(".")
         raise StartupError(f"The tokenizer in {folder} cannot be loaded: {cause}.") from error
     if not hasattr(loaded, "backend_tokenizer"):
         raise StartupError(f"The tokenizer in {folder} is unsupported; it needs a tokenizer.json.")
+    return loaded
+
+
+def _load_tekken(file: Path) -> Any:
+    """Mistral's own format, in which AutoTokenizer finds no BOS or EOS."""
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    loaded = convert_tekken_tokenizer(str(file))
+    loaded.add_bos_token = True
     return loaded
 
 

@@ -60,7 +60,7 @@ def write_checkpoint(folder, family="llama", *, seed=0, tokenizer=None, shard_si
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings), **PLAIN)
-        _randomize(model)
+        randomize(model)
     model.save_pretrained(folder, **({"max_shard_size": shard_size} if shard_size else {}))
     for pattern in TOKENIZER_FILES if tokenizer else ():
         for file in Path(tokenizer).glob(pattern):
@@ -69,7 +69,7 @@ def write_checkpoint(folder, family="llama", *, seed=0, tokenizer=None, shard_si
 
 
 @torch.no_grad()
-def _randomize(model):
+def randomize(model):
     """transformers starts norms at 1, biases at 0 and attention nearly flat, which hides bugs."""
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):

@@ -10,10 +10,12 @@ from safetensors.torch import load_file
 
 from gpu_worker.checkpoint import fingerprint
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
+from gpu_worker.checkpoint.overrides import overridden
+from octavo import LLM, SamplingParams
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import edit_config, edit_weights, reference_model, write_checkpoint
-from tests.support.logits import load
+from tests.support.logits import assert_matches, load
 
 INDEX = "model.safetensors.index.json"
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -53,6 +55,10 @@ def nudge_one_number(folder):
     [
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
         ({"quantization": {"bits": 4}}, "quantised"),
+        ({"compression_config": {"format": "int-quantized"}}, "quantised"),
+        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "quantised with fp8"),
+        ({"is_causal": False}, "is_causal is false"),
+        ({"model_type": "phi3", "is_causal": False}, "is_causal is false"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
@@ -98,12 +104,15 @@ def test_weights_that_do_not_fit_the_config_are_refused(folder, edit, cause):
         ("config.json", b"{", "cannot be read as JSON"),
         ("config.json", b"[]", "must hold a JSON object"),
         ("generation_config.json", b"\xff", "cannot be read as JSON"),
+        ("hf_quant_config.json", b'{"quantization": {"quant_algo": "FP8"}}', "quantised with FP8"),
+        ("quantize_config.json", b'{"bits": 4}', "quantised"),
+        ("quant_config.json", b'{"w_bit": 4}', "quantised"),
         ("model.safetensors", None, "only safetensors"),
         ("model.safetensors", b"version https://git-lfs.github.com/spec/v1", "damaged"),
     ],
 )
 def test_a_missing_or_damaged_file_is_named(folder, name, content, cause):
-    (folder / name).unlink()
+    (folder / name).unlink(missing_ok=True)
     if content is not None:
         (folder / name).write_bytes(content)
     assert cause in refusal(folder)
@@ -125,6 +134,7 @@ def test_a_broken_index_is_refused(folder, weight_map, cause):
 
 
 def test_a_path_that_is_no_folder_is_refused(folder):
+    assert "is a GGUF file" in refusal(folder / "tiny-Q4_0.gguf")
     assert "give the folder" in refusal(folder / "config.json")
     assert "neither a folder nor a model name" in refusal(folder / "absent")
     assert "neither a folder nor a model name" in refusal("")
@@ -144,11 +154,86 @@ def test_eos_ids_of_the_generation_config_replace_those_of_the_config(folder):
     assert opened(folder, override_generation_config={"eos_token_id": 4}).eos_ids == (4,)
 
 
-def test_sampling_defaults_come_from_the_generation_config(folder):
+def test_sampling_defaults_come_from_the_generation_config(folder, caplog):
     assert opened(folder).sampling_defaults == {}
-    given = {"temperature": 0.6, "top_k": 20, "top_p": None, "num_beams": 4}
-    edit_config(folder, name="generation_config.json", **given)
-    assert opened(folder).sampling_defaults == {"temperature": 0.6, "top_k": 20}
+    given = {"temperature": 0.6, "top_k": 20, "top_p": None, "max_new_tokens": 5}
+    edit_config(folder, name="generation_config.json", num_beams=4, min_p=7, **given)
+    assert opened(folder).sampling_defaults == {"temperature": 0.6, "top_k": 20, "max_tokens": 5}
+    assert "not applied: num_beams, min_p." in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, {"temperature": 0, "top_k": 20}),
+        ({"generation_config": "vllm"}, {}),
+        ({"override_generation_config": {"temperature": 2, "top_k": None}}, {"temperature": 2}),
+        ({"override_generation_config": {"do_sample": True}}, {"temperature": 0.6, "top_k": 20}),
+    ],
+)
+def test_flags_go_before_a_generation_config_that_does_not_sample(folder, settings, expected):
+    edit_config(folder, name="generation_config.json", do_sample=False, temperature=0.6, top_k=20)
+    assert opened(folder, **settings).sampling_defaults == expected
+
+
+def test_a_generation_config_may_come_from_another_folder(folder, tmp_path):
+    assert "or a folder that holds" in refusal(folder, generation_config=str(tmp_path))
+    (tmp_path / "generation_config.json").write_text('{"top_p": 0.5}', encoding="utf-8-sig")
+    assert opened(folder, generation_config=str(tmp_path)).sampling_defaults == {"top_p": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [({"num_beams": 2}, "cannot set 'num_beams'"), ({"top_p": "1"}, "top_p from 0 to 1")],
+)
+def test_an_override_that_would_not_be_applied_is_refused(folder, overrides, cause):
+    assert cause in refusal(folder, override_generation_config=overrides)
+
+
+def test_max_new_tokens_ends_a_reply_that_sets_no_length(folder):
+    edit_config(folder, name="generation_config.json", max_new_tokens=5)
+    params = [SamplingParams(), SamplingParams(max_tokens=9), SamplingParams(min_tokens=7)]
+    llm = LLM(str(folder), device="cpu", kernel_check="off", num_gpu_blocks_override=32)
+    results = llm.generate([[3, 4]] * 3 + [[3] * 254], [*params, params[0]])
+    assert [len(each.outputs[0].token_ids) for each in results] == [5, 9, 7, 2]
+
+
+def test_tensors_that_a_model_computes_for_itself_are_skipped(original, folder):
+    attention = "model.layers.0.self_attn"
+    names = ["rotary_emb.cos_cached", "rotary_emb.sin_cached", "rotary_emb.inv_freq", "k_scale"]
+    edit_weights(folder, add={f"{attention}.{name}": torch.ones(4) for name in names})
+    cache_only = {"quant_algo": None, "kv_cache_quant_algo": "FP8"}
+    edit_config(folder, name="hf_quant_config.json", quantization=cache_only)
+    assert_matches(reference_model(original), load(folder))
+
+
+@pytest.mark.parametrize("family", ["llama", "cohere"])
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+def test_an_override_of_rope_stretches_the_context_and_keeps_theta(tmp_path, family, key):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    plain = write_checkpoint(tmp_path / "plain", family, rope_parameters={"rope_theta": 70.0})
+    edited = shutil.copytree(plain, tmp_path / "edited")
+    edit_config(edited, rope_parameters=yarn | {"rope_theta": 70.0})
+    checkpoint = opened(plain, hf_overrides={key: yarn})
+    assert checkpoint.config.max_context == 1024
+    assert checkpoint.fingerprint != opened(plain).fingerprint
+    assert_matches(reference_model(edited), load(plain, hf_overrides={key: yarn}))
+
+
+def test_an_override_reaches_into_the_config_of_a_part():
+    raw = {"text_config": {"a": 1, "rope_parameters": {"rope_theta": 7}}, "id2label": {"0": "x"}}
+    assert overridden(raw, {"text_config": {"rope_theta": 9}, "id2label": {"1": "y"}}) == {
+        "text_config": {"a": 1, "rope_parameters": {"rope_theta": 9}, "rope_theta": 9},
+        "id2label": {"1": "y"},
+    }
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_keys_of_a_mixture_of_experts_mean_what_they_do_in_transformers(tmp_path, family):
+    write_checkpoint(tmp_path, family, sliding_window=6, use_sliding_window=True)
+    kinds = ["full_attention", "sliding_attention", "full_attention"]
+    edit_config(tmp_path, drop=["num_local_experts"], num_experts=5, layer_types=kinds)
+    assert_matches(reference_model(tmp_path), load(tmp_path))
 
 
 def test_yarn_stretches_the_context(folder):

@@ -2,15 +2,25 @@
 
 import hashlib
 import json
+import os
 import socket
+import subprocess
+import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
 import pytest
-from huggingface_hub import close_session, constants, get_session, set_client_factory
+from huggingface_hub import (
+    close_session,
+    constants,
+    get_session,
+    hf_hub_download,
+    set_client_factory,
+)
 from huggingface_hub.utils._http import default_client_factory
 
 from gpu_worker.checkpoint import fingerprint
+from gpu_worker.checkpoint import hub as hub_module
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
@@ -18,6 +28,13 @@ from tests.support.checkpoints import write_checkpoint
 
 COMMIT = "c0ffee" * 6 + "0123"
 DECOYS = ["pytorch_model.bin", "modeling_own.py", "consolidated.safetensors", "onnx/config.json"]
+DECOYS += ["trainer_state.json", "LICENSE.txt"]
+NEXT_COMMIT = "decade" * 6 + "4567"
+JUDGE = """
+import sys
+from gpu_worker.checkpoint.checkpoint import WorkerSettings, open_checkpoint
+open_checkpoint(sys.argv[1], WorkerSettings())
+"""
 
 
 class StandInHub(BaseHTTPRequestHandler):
@@ -25,7 +42,12 @@ class StandInHub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path, files = self.path.partition("?")[0], self.server.files
-        if "/acme/down" in path:
+        self.server.paths.append(path)
+        if self.server.page:
+            self.wfile.write(
+                b"HTTP/1.0 200 OK\r\nContent-Type: text/html\r\n\r\n" + self.server.page
+            )
+        elif "/acme/down" in path:
             self._reply(500)
         elif "/acme/tiny" not in path and "/acme/gated" not in path:
             self._reply(404, code="RepoNotFound")
@@ -105,7 +127,8 @@ def hub(source, tmp_path, monkeypatch, guard):
     with ThreadingHTTPServer(("127.0.0.1", 0), StandInHub) as server:
         server.files = {file.name: file.read_bytes() for file in source.iterdir()}
         server.files |= {name: name.encode() for name in DECOYS}
-        server.commit, server.withheld = COMMIT, set()
+        server.commit, server.withheld, server.page = COMMIT, set(), None
+        server.paths = []
         Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         guard.point_at(server.server_port)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
@@ -193,3 +216,104 @@ def test_a_repository_with_only_pickled_weights_is_refused(hub):
     hub.files = {name: data for name, data in hub.files.items() if "safetensors" not in name}
     with pytest.raises(StartupError, match="only safetensors"):
         opened("acme/tiny")
+
+
+def test_a_cached_model_opens_when_the_hub_is_silent(hub, guard, monkeypatch, caplog):
+    cached = opened("acme/tiny")
+    monkeypatch.setattr(hub_module, "ANSWER_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:  # it accepts, and never answers
+        guard.point_at(silent.getsockname()[1])
+        assert opened("acme/tiny") == cached
+    assert f"its cached commit {COMMIT} is used" in caplog.text
+
+
+def test_a_cached_model_opens_behind_a_proxy_that_answers_with_a_page(hub):
+    cached = opened("acme/tiny")
+    hub.page = b"<html>Please sign in.</html>"
+    assert opened("acme/tiny") == cached
+
+
+def test_a_cache_that_another_program_filled_opens_offline(hub, source, monkeypatch):
+    for file in source.iterdir():
+        hf_hub_download("acme/tiny", file.name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert opened("acme/tiny").fingerprint == opened(source).fingerprint
+
+
+def publish_again(hub):
+    """A new commit, of which one shard has changed and cannot be had."""
+    shard = max(name for name in hub.files if name.startswith("model-"))
+    hub.files[shard] += b" "
+    hub.commit, hub.withheld = NEXT_COMMIT, {shard}
+
+
+def test_a_failed_update_leaves_the_cache_working_for_every_program(hub, monkeypatch):
+    cached = opened("acme/tiny")
+    publish_again(hub)
+    assert opened("acme/tiny") == cached
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert opened("acme/tiny") == cached
+    assert COMMIT in hf_hub_download("acme/tiny", "config.json")
+
+
+def test_an_update_that_another_program_left_half_done_is_passed_over(hub, monkeypatch):
+    cached = opened("acme/tiny")
+    publish_again(hub)
+    assert NEXT_COMMIT in hf_hub_download("acme/tiny", "config.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert opened("acme/tiny") == cached
+
+
+def test_an_update_that_works_is_taken_and_kept(hub, monkeypatch):
+    opened("acme/tiny")
+    hub.commit = NEXT_COMMIT
+    assert opened("acme/tiny").folder.name == NEXT_COMMIT
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert opened("acme/tiny").folder.name == NEXT_COMMIT
+    assert opened("acme/tiny", revision=COMMIT).folder.name == COMMIT
+
+
+@pytest.mark.parametrize(("cached", "wanted"), [("early", None), (None, "early")])
+def test_one_branch_never_stands_in_for_another(hub, monkeypatch, cached, wanted):
+    opened("acme/tiny", revision=cached)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(StartupError, match="not fully cached"):
+        opened("acme/tiny", revision=wanted)
+
+
+def test_named_templates_are_downloaded(hub):
+    name = "additional_chat_templates/tool_use.jinja"
+    hub.files[name] = b"{{ tools }}"
+    assert (opened("acme/tiny").tokenizer_folder / name).read_bytes() == hub.files[name]
+
+
+def test_a_tokenizer_may_come_from_elsewhere_into_a_chosen_cache(hub, source, tmp_path):
+    hub.files = {"tokenizer.json": b"{}", "model.safetensors": b"unwanted"}
+    checkpoint = opened(source, tokenizer="acme/tiny", download_dir=str(tmp_path / "other"))
+    assert checkpoint.folder == source
+    assert checkpoint.tokenizer_folder.is_relative_to(tmp_path / "other")
+    assert names(checkpoint.tokenizer_folder) == {"tokenizer.json"}
+
+
+@pytest.mark.parametrize(
+    ("name", "sentence"), [("adapter_config.json", "is a LoRA adapter"), ("tiny.gguf", "GGUF")]
+)
+def test_a_repository_in_another_format_is_explained(hub, name, sentence):
+    hub.files = {name: b"{}"}
+    with pytest.raises(StartupError, match=sentence):
+        opened("acme/tiny")
+
+
+@pytest.mark.slow
+def test_judging_a_config_in_a_folder_asks_the_hub_nothing(hub, tmp_path):
+    """gpt_neo's module looks for a kernel on the hub as it is imported, so this needs a process."""
+    (tmp_path / "config.json").write_text('{"model_type": "gpt_neo"}')
+    endpoint = f"http://127.0.0.1:{hub.server_port}"
+    ran = subprocess.run(
+        [sys.executable, "-c", JUDGE, tmp_path],
+        env=os.environ | {"HF_ENDPOINT": endpoint, "HF_HUB_OFFLINE": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert "does not let attention be replaced" in ran.stderr
+    assert hub.paths == []

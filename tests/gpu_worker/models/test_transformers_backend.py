@@ -5,13 +5,19 @@ import logging
 import pytest
 import torch
 from huggingface_hub import constants
-from transformers import AutoConfig, AutoModelForCausalLM, Starcoder2Model
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    Starcoder2Model,
+)
 
 from octavo_core.errors import StartupError
 from tests.support.checkpoints import (
     SIZES,
     edit_config,
     edit_weights,
+    randomize,
     reference_model,
     write_checkpoint,
 )
@@ -60,6 +66,66 @@ def test_the_text_half_of_a_multimodal_model_is_served(tmp_path):
         mm_tokens_per_image=4,
     )
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    assert_matches(reference_model(tmp_path), load(tmp_path))
+
+
+_SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16}
+WITH_NO_TEXT_CLASS = {
+    "mistral3": (
+        {"model_type": "mistral", "head_dim": 16},
+        {"model_type": "pixtral", "num_hidden_layers": 1, "num_attention_heads": 2},
+    ),
+    "smolvlm": ({"model_type": "llama"}, {"num_hidden_layers": 1, "num_attention_heads": 2}),
+    "qwen2_5_vl": (
+        {"rope_parameters": _SECTIONS},
+        {"depth": 1, "num_heads": 2, "out_hidden_size": 96},
+    ),
+    "qwen3_vl": (
+        {"rope_parameters": _SECTIONS, "head_dim": 16},
+        {"depth": 1, "num_heads": 2, "out_hidden_size": 96, "deepstack_visual_indexes": []},
+    ),
+}
+
+
+@pytest.mark.parametrize("model_type", WITH_NO_TEXT_CLASS)
+def test_so_is_one_that_transformers_has_no_text_class_for(tmp_path, model_type):
+    text, vision = WITH_NO_TEXT_CLASS[model_type]
+    config = AutoConfig.for_model(
+        model_type, text_config=SIZES | text, vision_config=_TOWER | vision
+    )
+    reference = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    randomize(reference)
+    reference.save_pretrained(tmp_path)
+    assert_matches(reference, load(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "cause"),
+    [
+        ("weight", torch.zeros(96, 77).to(torch.float8_e4m3fn), "stored as F8_E4M3"),
+        ("weight_scale", torch.ones(()), "weight_scale, which has no place"),
+        ("bias", torch.ones(96), "bias, which has no place"),
+    ],
+)
+def test_a_tensor_that_transformers_would_misread_or_drop_is_refused(tmp_path, name, tensor, cause):
+    write_checkpoint(tmp_path, "phi3")
+    edit_weights(tmp_path, add={f"model.layers.1.mlp.down_proj.{name}": tensor})
+    with pytest.raises(StartupError, match=cause):
+        load(tmp_path)
+
+
+def test_tensors_of_another_head_or_a_cache_are_skipped(tmp_path):
+    reference = reference_model(write_checkpoint(tmp_path, "phi3"))
+    names = ["v_head.summary.weight", "model.layers.0.self_attn.qkv_proj.k_scale"]
+    edit_weights(tmp_path, add={name: torch.ones(3) for name in names})
+    assert_matches(reference, load(tmp_path))
+
+
+def test_a_window_that_the_models_code_does_not_apply_is_not_applied(tmp_path):
+    """The window is far longer than the trial's text."""
+    write_checkpoint(tmp_path, "cohere")
+    edit_config(tmp_path, sliding_window=30)
     assert_matches(reference_model(tmp_path), load(tmp_path))
 
 
