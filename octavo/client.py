@@ -1,5 +1,6 @@
 """`Client` and `AsyncClient`: a server's gRPC API in Octavo's own types and errors."""
 
+import logging
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,12 +10,15 @@ import grpc
 
 from octavo.results import ModelInfo, RequestOutput, TimedOut, join_request
 from octavo_core.api.call import Chat, Delta, GenerateInput, Prompt, tool_choice_of
+from octavo_core.api.notices import NOTICE_HEADERS
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import InvalidRequest, OctavoError, Unauthenticated, Unavailable
 from octavo_core.frontend import grpc_codec
 from octavo_core.pb import inference_pb2 as pb
 from octavo_core.pb.inference_pb2_grpc import InferenceStub
 from octavo_core.runtime.rpc import CHANNEL_OPTIONS, read_pem
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
@@ -150,6 +154,12 @@ def _chat(messages: Messages, options: ChatOptions) -> Chat:
     )
 
 
+def _log_notices(metadata: Iterable[tuple[str, str]]) -> None:
+    for key, names in metadata:
+        if key in NOTICE_HEADERS:
+            logger.warning("The server says that these had no effect: %s.", names)
+
+
 def _joined(given: GenerateInput, deltas: Iterable[Delta]) -> RequestOutput:
     choices: list[list[Delta]] = [[] for _ in range(given.params.n or 1)]
     for delta in deltas:
@@ -238,6 +248,7 @@ class Client(_BaseClient):
         try:
             with self._own_errors():
                 yield from map(grpc_codec.decode_delta, responses)
+                _log_notices(responses.initial_metadata())
         finally:
             responses.cancel()  # gRPC lets a call run on when its reader has left
 
@@ -310,5 +321,6 @@ class AsyncClient(_BaseClient):
             with self._own_errors():
                 while (response := await responses.read()) is not grpc.aio.EOF:
                     yield grpc_codec.decode_delta(response)
+                _log_notices(await responses.initial_metadata())
         finally:
             responses.cancel()

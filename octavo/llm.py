@@ -122,6 +122,7 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
         documents: Sequence[Mapping[str, Any]] | None = None,
         reasoning_effort: str | None = None,
         chat_template: str | None = None,
@@ -137,7 +138,8 @@ class LLM:
             template_kwargs=chat_template_kwargs or {},
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
-            tool_choice=tool_choice_of(tool_choice),
+            tool_choice=tool_choice_of(tool_choice, tools),
+            parallel_tool_calls=checks.boolean("parallel_tool_calls", parallel_tool_calls),
             documents=documents or (),
             reasoning_effort=reasoning_effort,
             add_special_tokens=shared.get("add_special_tokens", False),
@@ -220,6 +222,8 @@ class LLM:
         prepared = [self._prepare(given, tokenizer, len(inputs)) for given in inputs]
         for name in sorted({name for each in prepared for name in each.ignored_fields}):
             logger.warning("%s has no effect on this model.", name)
+        for path in sorted({path for each in prepared for path in each.dropped_keywords}):
+            logger.warning("No grammar can enforce %r, so it has no effect.", path)
         total = sum(len(each.requests) for each in prepared)
         with self._lock:
             if self._loop is None:

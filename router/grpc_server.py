@@ -9,9 +9,10 @@ import grpc
 from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
 
+from octavo_core.api.notices import NameList, notice_headers
 from octavo_core.errors import OctavoError, RequestFailed
 from octavo_core.frontend import grpc_codec
-from octavo_core.frontend.input_processor import tokenize
+from octavo_core.frontend.input_processor import Prepared, tokenize
 from octavo_core.pb import inference_pb2 as pb
 from octavo_core.pb import inference_pb2_grpc
 from octavo_core.runtime import rpc
@@ -63,6 +64,7 @@ class InferenceServicer:
                 dispatcher.prepare(given) as call,
                 contextlib.aclosing(dispatcher.generate(call)) as deltas,
             ):
+                await _send_notices(context, call.prepared)
                 async for delta in deltas:
                     if len(delta.logprobs) + len(delta.prompt_logprobs) > FEW_LOGPROBS:
                         size = output_size(delta)
@@ -117,6 +119,13 @@ class InferenceServicer:
             log.exception("A gRPC call failed unexpectedly.")
             failure = RequestFailed(f"The router failed ({type(error).__name__}); see its log.")
             await context.abort(*grpc_codec.status_of(failure))
+
+
+async def _send_notices(context: Context, prepared: Prepared) -> None:
+    if prepared.ignored_fields or prepared.dropped_keywords:
+        names = NameList(prepared.ignored_fields), NameList(prepared.dropped_keywords)
+        with contextlib.suppress(grpc.aio.BaseError, grpc.aio.InternalError):  # the client has gone
+            await context.send_initial_metadata(tuple(notice_headers(*names).items()))
 
 
 def _bearer(context: Context) -> str | None:

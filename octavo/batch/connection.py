@@ -14,6 +14,7 @@ import httpx2
 
 from octavo.batch.lines import BadLine, Line, parse_request
 from octavo.batch.results import Record, make_record
+from octavo_core.api.notices import NOTICE_HEADERS
 from octavo_core.errors import OctavoError
 
 CONNECT_SECONDS = 10.0
@@ -58,11 +59,14 @@ class Connection:
             return make_record(line, error.custom_id, None, ("invalid_line", str(error)))
         response = await self._post(request.route, json.dumps(request.body).encode())
         reply = _json_object(response)
-        summary = {
+        summary: Record = {
             "status_code": response.status_code,
             "request_id": response.headers.get("x-request-id", ""),
             "body": reply,
         }
+        for header in NOTICE_HEADERS:
+            if header in response.headers:
+                summary.setdefault("headers", {})[header] = response.headers[header]
         failed = reply is None or not response.is_success
         failure = _failure(response.status_code, reply) if failed else None
         return make_record(line, request.custom_id, summary, failure)

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from octavo_core.errors import OctavoError
 
-ROUTES = ("/v1/chat/completions", "/v1/completions")
+ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 MAX_LINE_CHARS = 32 * 2**20
 ID_PREFIX = "batch_req_"
 
@@ -64,7 +64,7 @@ def parse_request(line: Line) -> BatchRequest:
     if str(request.get("method", "POST")).upper() != "POST":
         raise BadLine("method must be POST", custom_id)
     if request.get("url") not in ROUTES:
-        raise BadLine(f"url must be {' or '.join(ROUTES)}", custom_id)
+        raise BadLine(f"url must be one of {', '.join(ROUTES)}", custom_id)
     if not isinstance(body := request.get("body"), dict):
         raise BadLine("body is missing, or is not an object", custom_id)
     if body.get("stream"):

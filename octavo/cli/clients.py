@@ -12,6 +12,7 @@ from octavo.supervisor.layout import ServerSettings
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import StartupError
 from octavo_core.settings.parallel import ParallelSettings
+from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.serve import ServeSettings
 from octavo_core.settings.service import ROUTER_PORTS, ServiceSettings
@@ -48,6 +49,9 @@ def run_batch(
     api_key: ApiKey = None,
     concurrency: Annotated[int, typer.Option(min=1, help="Requests in flight.")] = 64,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Start over.")] = False,
+    strict_requests: Annotated[
+        bool, typer.Option("--strict-requests", help="Fail a line that has an ignored field.")
+    ] = False,
 ) -> None:
     """Run a file in OpenAI's batch format. The same command resumes after an interruption."""
     from octavo.batch import run_batch
@@ -55,8 +59,11 @@ def run_batch(
 
     if (model is None) == (url is None):
         raise StartupError("Give either --model, to load one, or --url of a running server.")
+    if url and strict_requests:
+        raise StartupError("With --url, --strict-requests is a flag of that server.")
+    routing = RouterSettings(strict_requests=strict_requests)
     service = ServiceSettings(port=0, grpc_port=0, log_level="warning")
-    settings = ServerSettings(worker, replicas, parallel, planning, service=service)
+    settings = ServerSettings(worker, replicas, parallel, planning, routing, service=service)
 
     @contextmanager
     def start_server() -> Iterator[str]:

@@ -21,15 +21,22 @@ class NamedTool:
 ToolChoice = Literal["auto", "required", "none"] | NamedTool | None
 
 
-def tool_choice_of(given: object) -> ToolChoice:
-    """From what a Python caller writes, which is OpenAI's form."""
+def tool_choice_of(given: object, tools: object = ()) -> ToolChoice:
+    """From what a Python caller writes, which is OpenAI's form. A strict tool implies "auto"."""
     match given:
+        case None if isinstance(tools, Sequence) and any(map(_is_strict, tools)):
+            return "auto"
         case None | "auto" | "required" | "none":
             return cast(ToolChoice, given)
         case {"function": {"name": str(name)}} if name:
             return NamedTool(name)
     named = '{"type": "function", "function": {"name": NAME}}'
     raise InvalidRequest("tool_choice", f'must be "auto", "required", "none" or {named}')
+
+
+def _is_strict(tool: object) -> bool:
+    function = tool.get("function") if isinstance(tool, Mapping) else None
+    return isinstance(function, Mapping) and function.get("strict") is True
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,13 +17,14 @@ def decode_chat(chat: pb.Chat) -> Chat:
     if sum(len(message.tool_calls) for message in messages) > limits.MAX_MESSAGES:
         raise InvalidRequest("messages", f"hold more than {limits.MAX_MESSAGES} tool calls")
     variables = checks.text("template_kwargs", chat.template_kwargs, limits.MAX_PROMPT_CHARS)
+    tools = _decode_objects("tools", chat.tools, limits.MAX_TOOLS)
     return Chat(
         messages=[_decode_message(message) for message in messages],
-        tools=_decode_objects("tools", chat.tools, limits.MAX_TOOLS),
+        tools=tools,
         template_kwargs=checks.parse_json("template_kwargs", variables or "{}"),
         add_generation_prompt=_true_unless_set(chat, "add_generation_prompt"),
         continue_final_message=chat.continue_final_message,
-        tool_choice=_decode_tool_choice(chat),
+        tool_choice=_decode_tool_choice(chat, tools),
         parallel_tool_calls=_true_unless_set(chat, "parallel_tool_calls"),
         documents=_decode_objects("documents", chat.documents, limits.MAX_MESSAGES),
         reasoning_effort=chat.reasoning_effort or None,
@@ -34,13 +35,13 @@ def _true_unless_set(chat: Any, name: str) -> bool:
     return bool(getattr(chat, name) or not chat.HasField(name))
 
 
-def _decode_tool_choice(chat: pb.Chat) -> ToolChoice:
+def _decode_tool_choice(chat: pb.Chat, tools: Sequence[object]) -> ToolChoice:
     if chat.HasField("tool_name"):
         return NamedTool(chat.tool_name)
     if chat.tool_choice not in ("", "auto", "required", "none"):
         reason = 'must be "auto", "required" or "none"; to name a tool, set tool_name'
         raise InvalidRequest("tool_choice", reason)
-    return tool_choice_of(chat.tool_choice or None)
+    return tool_choice_of(chat.tool_choice or None, tools)
 
 
 def _decode_objects(field: str, given: Sequence[str], most: int) -> list[dict[str, Any]]:

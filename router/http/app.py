@@ -15,6 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
+from octavo_core.api.notices import NOTICE_HEADERS
 from octavo_core.errors import InvalidRequest, ModelNotFound, OctavoError, Unavailable
 from octavo_core.runtime.version import installed_version
 from octavo_core.settings.router import RouterSettings
@@ -22,7 +23,7 @@ from router.anthropic import messages
 from router.anthropic.requests import PromptParams
 from router.anthropic.schemas import MessageError, TokenCount
 from router.api.endpoint import REQUEST_ID_HEADERS, Caller, Endpoint
-from router.api.notices import DROPPED_KEYWORDS, IGNORED_FIELDS, IgnoredFieldPolicy
+from router.api.notices import IgnoredFieldPolicy
 from router.api.response import JobResponse
 from router.api.schema import JsonObject
 from router.diagnostics.routes import diagnostic_routes
@@ -72,7 +73,7 @@ def build_app(dispatcher: Dispatcher, settings: RouterSettings) -> FastAPI:
             allow_origins=origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=[*REQUEST_ID_HEADERS, IGNORED_FIELDS, DROPPED_KEYWORDS],
+            expose_headers=[*REQUEST_ID_HEADERS, *NOTICE_HEADERS],
         )
     return app
 

@@ -61,7 +61,8 @@ class CustomToolCall(Fields):
 
 
 class Message(Fields):
-    ignored = CACHE_MARKS | {"annotations", "parsed"}  # the SDK adds these two to our replies
+    # Clients add these to our replies, and send them back.
+    ignored = CACHE_MARKS | {"annotations", "parsed", "provider_specific_fields"}
 
     role: str = Field(min_length=1)
     content: str | Annotated[list[Part | str], Field(fail_fast=True)] = ""
@@ -73,7 +74,7 @@ class Message(Fields):
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    function_call: None = None
+    function_call: FunctionCall | None = None
     audio: None = None
 
 

@@ -80,7 +80,7 @@ def joined_calls(pieces):
 def http_parse(messages):
     calls = [call for each in messages for call in each.get("tool_calls", ())]
     return (
-        "".join(each.get("reasoning", "") for each in messages),
+        "".join(each.get("reasoning") or "" for each in messages),
         "".join(each.get("content") or "" for each in messages),
         joined_calls(
             (call.get("index", i), call["function"].get("name"), call["function"]["arguments"])
@@ -158,6 +158,38 @@ async def test_tool_call_parser_is_honoured_by_every_api():
         assert {tuple(prompt) for prompt, _ in octavo.ran} == {tuple(tokens)}
 
 
+async def test_tool_choice_and_strict_give_the_same_grammar_by_every_api():
+    strict = [{"type": "function", "function": WEATHER_TOOL["function"] | {"strict": True}}]
+    named = {"type": "function", "function": {"name": "clock"}}
+    grammars = []
+    async with entry_points("qwen") as octavo:
+        for options in (
+            {"tools": TOOLS},
+            {"tools": strict},
+            {"tools": TOOLS, "tool_choice": named},
+            {"tools": TOOLS, "tool_choice": "required"},
+            {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False},
+        ):
+            octavo.ran.clear()
+            (await octavo.http.post(ROUTE, json={"messages": ASK, **options})).raise_for_status()
+            await octavo.async_client.chat(ASK, **options)
+            octavo.llm.chat(ASK, use_tqdm=False, **options)
+            by_http, by_grpc, offline = (sampling.grammar for _, sampling in octavo.ran)
+            assert by_http == by_grpc == offline, options
+            grammars.append(by_http)
+    assert not grammars[0] and len(set(grammars)) == len(grammars)
+
+
+async def test_python_callers_are_warned_of_a_setting_that_has_no_effect(caplog):
+    async with entry_points("smollm") as octavo:
+        await octavo.async_client.chat(ASK)
+        await octavo.async_client.chat(ASK, reasoning_effort="low")
+        await asyncio.to_thread(octavo.client.chat, ASK, reasoning_effort="low")
+        octavo.llm.chat(ASK, use_tqdm=False, reasoning_effort="low")
+    warned = [each.name for each in caplog.records if "reasoning_effort" in each.getMessage()]
+    assert warned == ["octavo.client", "octavo.client", "octavo.llm"]
+
+
 async def test_what_only_http_must_refuse_is_still_served_as_the_models_own_text():
     text = "<tool_call><function=clock></function></tool_call>"
     messages = user(script(text))
@@ -184,7 +216,7 @@ async def test_request_is_validated_rendered_tokenised_and_hashed_once(monkeypat
     extras = {"return_token_ids": True, "echo": True, "n": 2, "stream": True}
     extras["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
     async with entry_points("qwen") as octavo:
-        await octavo.async_client.chat(ASK)  # the template is probed once for all requests
+        await octavo.async_client.chat(ASK, tools=TOOLS)  # the template is probed only once
         count(processor, "validate_chat")
         count(ChatTemplate, "render")
         count(input_processor, "hash_blocks")

@@ -117,6 +117,18 @@ def test_bad_line_gets_an_error_with_its_number_and_the_rest_go_on(run, output, 
     assert (good["error"], good["response"]["status_code"]) == (None, 200)
 
 
+def test_line_may_use_any_api_and_its_result_names_what_was_ignored(run, output):
+    said = script("ok")
+    message = {"messages": [{"role": "user", "content": said}], "keep_alive": 1}
+    content = request("r", url="/v1/responses", body={"input": said})
+    assert run(content + request("m", url="/v1/messages", body=message)).succeeded == 2
+    first, second = (each["response"] for each in records(output))
+    texts = first["body"]["output"][0]["content"][0]["text"], second["body"]["content"][0]["text"]
+    assert texts == ("ok", "ok")
+    assert "headers" not in first
+    assert second["headers"] == {"x-octavo-ignored-fields": "keep_alive"}
+
+
 def test_results_keep_the_input_order_and_wait_out_a_full_server(run, output):
     texts = ["slow " * 60, *map(str, range(40))]
     assert run("".join(map(request, range(41), texts)), concurrency=16) == BatchTotals(succeeded=41)

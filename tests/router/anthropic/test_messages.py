@@ -176,6 +176,20 @@ def test_thinking_can_be_turned_off_or_hidden(api):
     assert reply["usage"]["output_tokens_details"]["thinking_tokens"] > 0
 
 
+def test_what_has_no_effect_is_named_as_the_client_wrote_it(api):
+    opaque = {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "AAAA"}]}
+    response = post(
+        api,
+        model="smollm",
+        max_tokens=1,
+        messages=[*user("Hi"), opaque, *user("Well?")],
+        thinking={"type": "enabled", "budget_tokens": 2000},
+        metadata={"user_id": "u"},
+    )
+    named = ["messages[1].content[0].data", "thinking.budget_tokens", "thinking"]
+    assert ignored_fields(response) == named
+
+
 def error_of(response):
     assert response.json()["type"] == "error" and response.headers["request-id"]
     return response.status_code, *response.json()["error"].values()

@@ -7,7 +7,8 @@ import httpx2
 import pytest
 from prometheus_client import CollectorRegistry
 
-from router.api.notices import MAX_HEADER_BYTES, MAX_LOGGED_NAMES, IgnoredFieldPolicy, Notices
+from octavo_core.api.notices import MAX_HEADER_BYTES
+from router.api.notices import MAX_LOGGED_NAMES, IgnoredFieldPolicy, Notices
 from tests.support.http_apis import KEY, ignored_fields
 from tests.support.openai_api import user
 from tests.support.services import PATIENCE
@@ -62,6 +63,13 @@ def test_fields_that_agents_send_for_other_servers_pass(api):
         "num_ctx": 4096,
     }
     assert ignored_fields(post(api, **others)) == list(others)
+
+
+def test_setting_that_the_model_lacks_is_treated_as_unknown(api, strict):
+    assert ignored_fields(post(api, reasoning_effort="medium")) == ["reasoning_effort"]
+    assert ignored_fields(post(api, reasoning_effort="medium", model="qwen")) == []
+    refused = post(strict, "/v1/responses", reasoning={"effort": "low"}, stream=True)
+    assert refused.json()["error"]["param"] == "reasoning.effort"
 
 
 def test_each_request_is_counted_and_each_name_logged_once(api, scripted_routers):

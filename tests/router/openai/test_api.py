@@ -313,7 +313,7 @@ def test_fields_that_ask_for_nothing_pass(http):
 
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
-BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
+BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": 1}}]}
 BAD_TOOL = {"function": {"name": "f", "parameters": {"properties": {"a": {"type": "nope"}}}}}
 
 
@@ -340,7 +340,7 @@ BAD_TOOL = {"function": {"name": "f", "parameters": {"properties": {"a": {"type"
         (chat, {"messages": [{"content": "Hi"}]}, "messages[0].role"),
         (chat, {"messages": user([IMAGE])}, "messages[0].content[0].type"),
         (chat, {"messages": user("\udc00")}, "messages[0].content"),
-        (chat, {"messages": [BAD_CALL]}, "messages[0].tool_calls[0].arguments"),
+        (chat, {"messages": [BAD_CALL]}, "messages[0].tool_calls[0].function.arguments"),
         (chat, {"temperature": float("nan")}, "temperature"),
         (chat, {"temperature": -1}, "temperature"),
         (chat, {"seed": 2**64}, "seed"),
@@ -357,7 +357,6 @@ BAD_TOOL = {"function": {"name": "f", "parameters": {"properties": {"a": {"type"
         (chat, {"chat_template": "{{ 1 }}"}, "chat_template"),
         (chat, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         (chat, {"documents": [{"text": "a"}]}, "documents"),
-        (chat, {"reasoning_effort": "high"}, "reasoning_effort"),
         (chat, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
         (chat, {"response_format": {"type": "structural_tag"}}, "response_format.type"),
         (chat, {"tools": [BAD_TOOL], "tool_choice": "required"}, "tools"),

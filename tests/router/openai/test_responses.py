@@ -89,6 +89,17 @@ def test_reasoning_text_and_calls_are_items_in_order(api):
     assert reply["usage"]["output_tokens_details"] == {"reasoning_tokens": len(thought)}
 
 
+def test_reply_cut_off_anywhere_is_incomplete_and_can_be_sent_back(api):
+    cut_kinds = set()
+    for count in range(1, 44, 3):
+        reply = both_ways(api, input=script(FULL_REPLY), tools=TOOLS, max_output_tokens=count)
+        assert reply["incomplete_details"] == {"reason": "max_output_tokens"}
+        cut_kinds |= {item["type"] for item in reply["output"] if item["status"] == "incomplete"}
+        history = [*user("Hi"), *reply["output"], *user("Go on.")]
+        assert ignored_fields(post(api, input=history, tools=TOOLS, max_output_tokens=1)) == []
+    assert cut_kinds == {"reasoning", "message", "function_call"}
+
+
 def test_empty_reply_is_one_empty_message(api):
     assert view(both_ways(api, input=script("")))[2] == [("message", "completed", None, "")]
 
