@@ -14,6 +14,7 @@ _GAUGES = {
     "num_requests_waiting": "Requests in the queue.",
     "kv_cache_usage_perc": "Share of the KV pool that requests hold, from 0 to 1.",
     "kv_cache_cached_perc": "Share of the KV pool that only caches prefixes, from 0 to 1.",
+    "plan_round_trip_seconds": "Time that a plan and its result spend outside the worker.",
 }
 _COUNTERS = {  # with the field of StepRecord that each one sums
     "prefix_cache_queries": ("admitted_tokens", "Tokens looked up in the prefix cache."),
@@ -51,6 +52,7 @@ class SchedulerMetrics(Collector):
                 len(planner.queue),
                 planner.kv_cache.used_blocks / blocks,
                 planner.kv_cache.cached_blocks / blocks,
+                planner.pacing.round_trip,
             )
             for gauge, level in zip(gauges, levels, strict=True):
                 gauge.add_metric(labels, level)

@@ -1,15 +1,16 @@
 """The step recorder: it observes one planner, and keeps a ring of that replica's latest steps.
 
-Recording is one row written into an array. All arithmetic waits until somebody asks. A statistic
+Recording is one row written into an array for each plan, which is read as a row for each of its
+steps. All arithmetic waits until somebody asks. A statistic
 is declared in `StepRecord` and given its value here, by name; to leave one out is an error.
 """
 
 from bisect import bisect_right
 from collections import OrderedDict, deque
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from octavo_core.protocol.plan import Plan, StepResult
 from octavo_core.protocol.replica import ReplicaSpec
@@ -18,7 +19,7 @@ from scheduler_svc.core.observer import PlannerObserver
 from scheduler_svc.core.planner import Planner
 from scheduler_svc.core.request_state import RequestState
 
-CAPACITY = 16384  # steps
+CAPACITY = 16384  # plans are kept, and at most as many steps are read
 MOST_EVICTED = 1 << 16  # block hashes
 
 # A step stalls the streams in it if it has a prompt chunk this long and is this many times
@@ -63,12 +64,14 @@ class EvictionHistory:
 class Recorder(PlannerObserver):
     def __init__(self, planner: Planner, capacity: int = CAPACITY) -> None:
         planner.observer = self
-        self.count = 0
+        self.count = 0  # of steps
+        self._plans = 0
         self._planner = planner
         self._history = EvictionHistory(planner.spec)
         self._events = _NO_EVENTS.copy()
         self._in_flight: deque[tuple[Plan, dict[str, Any]]] = deque()
         self._ring = np.zeros((capacity, len(StepRecord._fields)))
+        self._lengths = np.zeros(capacity, np.intp)  # the steps of each row
         self._overwritten = np.zeros(len(StepRecord._fields))  # sums over the ring's earlier laps
 
     def admitted(self, state: RequestState, cached_tokens: int) -> None:
@@ -104,7 +107,7 @@ class Recorder(PlannerObserver):
         self._events = _NO_EVENTS.copy()
 
     def record(self, result: StepResult, now: float) -> None:
-        """Write the row of the oldest step in flight."""
+        """Write the row of the oldest plan in flight."""
         if not len(result.counts):
             return  # its plan only released rows
         plan, fields = self._in_flight.popleft()
@@ -114,7 +117,8 @@ class Recorder(PlannerObserver):
             accepted = len(result.token_ids) - int(np.count_nonzero(result.counts))
         # A device that was idle before a step of nothing but new requests just had nothing to do.
         continues = len(plan.rows) > len(plan.new_requests)
-        position = self.count % len(self._ring)
+        position = self._plans % len(self._ring)
+        self._lengths[position] = plan.steps
         self._ring[position] = StepRecord(
             ended=now,
             device_seconds=result.device_seconds,
@@ -125,21 +129,24 @@ class Recorder(PlannerObserver):
             sampled_tokens=len(result.token_ids),
             **fields,
         )
-        self.count += 1
+        self._plans += 1
+        self.count += plan.steps
         if position == len(self._ring) - 1:
             self._overwritten += self._ring.sum(axis=0)
 
     def totals(self) -> dict[str, float]:
-        """Each field's sum over every step so far."""
-        sums = self._overwritten + self._ring[: self.count % len(self._ring)].sum(axis=0)
+        """Each field's sum over every plan so far."""
+        sums = self._overwritten + self._ring[: self._plans % len(self._ring)].sum(axis=0)
         return dict(zip(StepRecord._fields, sums.tolist(), strict=True))
 
     def steps(self, since: float) -> dict[str, Column]:
         """A column for each field, over the steps still in the ring that ended after `since`."""
-        position = self.count % len(self._ring)
-        older = self._ring[position:] if self.count >= len(self._ring) else self._ring[:0]
-        rows = np.concatenate([_after(older, since), _after(self._ring[:position], since)])
-        return dict(zip(StepRecord._fields, rows.T, strict=True))
+        size, ended = len(self._ring), self._ring[:, 0]
+        order = np.arange(max(0, self._plans - size), self._plans) % size
+        order = order[bisect_right(order, since, key=ended.__getitem__) :]
+        order = order[self._lengths[order][::-1].cumsum()[::-1] <= size]
+        plans = dict(zip(StepRecord._fields, self._ring[order].T, strict=True))
+        return _by_step(plans, self._lengths[order])
 
     def _waiting_blocks(self) -> int:
         """About what the waiting requests would hold. None needs more than its windows."""
@@ -154,8 +161,20 @@ class Recorder(PlannerObserver):
         )
 
 
-def _after(rows: Column, since: float) -> Column:
-    return rows[bisect_right(rows, since, key=itemgetter(0)) :]
+def _by_step(plans: dict[str, Column], lengths: NDArray[np.intp]) -> dict[str, Column]:
+    """Share each plan's time and tokens among its steps. What came before it goes to the first."""
+    if (lengths == 1).all():
+        return plans
+    steps = {name: column.repeat(lengths) for name, column in plans.items()}
+    of = lengths.repeat(lengths)
+    later = lengths.cumsum().repeat(lengths) - 1 - np.arange(len(of))  # steps of the same plan
+    for name in ("device_seconds", "sampled_tokens"):
+        steps[name] /= of
+    for name in ("starved_seconds", *_NO_EVENTS):
+        steps[name] *= later == of - 1
+    # Results may arrive closer together than their plans took.
+    steps["ended"] = np.maximum.accumulate(steps["ended"] - later * steps["device_seconds"])
+    return steps
 
 
 def summarize(steps: dict[str, Column]) -> StepSummary:

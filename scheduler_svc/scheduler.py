@@ -15,6 +15,7 @@ from octavo_core.protocol.plan import StepResult
 from octavo_core.protocol.replica import Load, ReplicaSpec
 from octavo_core.protocol.request import End, Submission
 from octavo_core.protocol.step_stats import Record
+from octavo_core.protocol.updates import REQUEST_ID_LIMIT
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.service import ServiceSettings
 from scheduler_svc.core.planner import Planner
@@ -22,9 +23,8 @@ from scheduler_svc.streams import ReplicaStream, RouterStream, send_loads, send_
 
 logger = logging.getLogger(__name__)
 
-# Routers number their requests independently. A planner's id for one is this many times the
+# Routers number their requests independently. A planner's id for one is REQUEST_ID_LIMIT times the
 # router's number, plus the router's own id.
-_IDS_PER_ROUTER = 1 << 64
 _HEARTBEAT_SECONDS = 0.4
 
 
@@ -40,7 +40,6 @@ class Scheduler:
         self._planning = planning
         self._publisher = publisher
         self._routers: dict[int, RouterStream] = {}
-        self._router_numbers = count()
         self._loads_changed = False
         self._quiet_seconds = 0.0
 
@@ -59,9 +58,10 @@ class Scheduler:
         self._send_replicas()
         return replica
 
-    def complete(self, replica: ReplicaStream, result: StepResult) -> None:
+    def complete(self, replica: ReplicaStream, result: StepResult, held_seconds: float) -> None:
         if replica.id in self.replicas:
             replica.stalled_seconds = 0.0
+            replica.planner.pacing.observe_round_trip(replica.answered() - held_seconds)
             replica.planner.complete(result)
             self._advance(replica)
             replica.recorder.record(result, time.time())
@@ -91,7 +91,8 @@ class Scheduler:
     # ---- Routers ----
 
     def connect(self) -> RouterStream:
-        router = RouterStream(next(self._router_numbers))
+        # Numbers are reused, so that ids stay within 64 bits. A router leaves no request behind.
+        router = RouterStream(next(number for number in count() if number not in self._routers))
         self._routers[router.number] = router
         send_replicas([router], self._specs())
         send_loads([router], self._loads())
@@ -123,13 +124,13 @@ class Scheduler:
             return None
         logger.debug("Queued for %s", replica.id, extra={"request_id": choices[0].label})
         router.placements.update({request.id: replica for request in choices})
-        base = router.number * _IDS_PER_ROUTER
+        base = router.number * REQUEST_ID_LIMIT
         replica.planner.submit([replace(request, id=base + request.id) for request in choices])
         return replica
 
     def _abort(self, router: RouterStream, request_id: int) -> ReplicaStream | None:
         if replica := router.placements.pop(request_id, None):
-            replica.planner.abort(router.number * _IDS_PER_ROUTER + request_id)
+            replica.planner.abort(router.number * REQUEST_ID_LIMIT + request_id)
         return replica
 
     # ---- Steps ----
@@ -148,12 +149,15 @@ class Scheduler:
             self.detach(replica, End.MOVED, "it has drained")
 
     def _deliver(self, replica: ReplicaStream) -> None:
-        for update in replica.planner.take_updates():
-            number, update.request_id = divmod(update.request_id, _IDS_PER_ROUTER)
-            router = self._routers[number]
-            if update.end:
-                router.placements.pop(update.request_id, None)
-            router.send_update(update)
+        if not (batch := replica.planner.take_updates()):
+            return
+        numbers, batch.request_ids = divmod(batch.request_ids, REQUEST_ID_LIMIT)
+        for update in batch.details.values():
+            update.request_id %= REQUEST_ID_LIMIT
+        distinct = self._routers if len(self._routers) == 1 else set(numbers.tolist())
+        for number in distinct:
+            own = batch if len(distinct) == 1 else batch.select(numbers == number)
+            self._routers[number].send_updates(own)
 
     async def record(self, seconds: float, most_steps: int) -> Record:
         replicas = [await each.record(seconds, most_steps) for each in list(self.replicas.values())]

@@ -57,7 +57,8 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
             async for message in messages:
                 replica.silent_seconds = 0.0
                 if message.HasField("result"):
-                    self._scheduler.complete(replica, codec.decode_result(message.result))
+                    result = codec.decode_result(message.result)
+                    self._scheduler.complete(replica, result, message.held_seconds)
                 elif message.HasField("drain_seconds"):
                     self._scheduler.drain(replica, message.drain_seconds)
         except Exception:

@@ -6,8 +6,11 @@ empties, so a slow peer delays nobody else.
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import replace
+
+import numpy as np
 
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
@@ -15,7 +18,7 @@ from octavo_core.protocol.plan import Plan
 from octavo_core.protocol.replica import Load, ReplicaSpec
 from octavo_core.protocol.request import End, Request, Submission, Update
 from octavo_core.protocol.step_stats import ReplicaRecord
-from octavo_core.protocol.updates import UpdateBatch
+from octavo_core.protocol.updates import REQUEST_ID_LIMIT, UpdateBatch
 from scheduler_svc.core.planner import Planner
 from scheduler_svc.recorder import Recorder, summarize
 
@@ -33,6 +36,7 @@ class ReplicaStream:
         self.stalled_seconds = 0.0  # since its last result, while it had a plan to run
         self.drain_seconds: float | None = None  # left, once it is draining
         self._plans: asyncio.Queue[pb.Plan | None] = asyncio.Queue()  # bounded by the window
+        self._sent_at: deque[float] = deque()  # of the plans in flight
 
     def load(self) -> Load:
         return replace(self.planner.load(), draining=self.drain_seconds is not None)
@@ -51,7 +55,12 @@ class ReplicaStream:
         )
 
     def send(self, plan: Plan) -> None:
+        self._sent_at.append(time.monotonic())
         self._plans.put_nowait(codec.encode_plan(plan))
+
+    def answered(self) -> float:
+        """The oldest plan in flight has its result. Returns the seconds since it was sent."""
+        return time.monotonic() - self._sent_at.popleft()
 
     def close(self) -> None:
         self._plans.put_nowait(None)
@@ -66,31 +75,38 @@ class RouterStream:
         self.number = number
         self.placements: dict[int, ReplicaStream] = {}  # by the router's id for each request
         self.submissions_seen = 0
-        self._updates: list[Update] = []
+        self._updates: deque[UpdateBatch] = deque()
         self._replicas: pb.ReplicaList | None = None
         self._loads: pb.Loads | None = None
         self._closed = False
         self._wake = asyncio.Event()
 
-    def send_update(self, update: Update) -> None:
-        self._updates.append(update)
+    def send_updates(self, batch: UpdateBatch) -> None:
+        for update in batch.details.values():
+            if update.end:
+                self.placements.pop(update.request_id, None)
+        self._updates.append(batch)
         self._wake.set()
 
     def turn_away(self, requests: Iterable[Request], end: End, error: str = "") -> None:
-        for request in requests:
-            self.send_update(Update(request.id, len(request.output), end=end, error=error))
+        updates = [Update(each.id, len(each.output), end=end, error=error) for each in requests]
+        self.send_updates(UpdateBatch.of(updates))
 
     def decode_submissions(self, message: pb.FromRouter) -> list[Submission]:
         """One that cannot be decoded is failed here, and harms no other."""
         submissions = []
         for each in message.submissions:
+            if any(choice.id >= REQUEST_ID_LIMIT for choice in each.choices):
+                raise ValueError(f"a router's ids for requests must lie below {REQUEST_ID_LIMIT}")
             try:
                 requests = codec.decode_submission(each)
             except ValueError as error:
                 self.submissions_seen += 1
                 reason = f"its scheduler cannot read it: {error}"
-                for choice in each.choices:
-                    self.send_update(Update(choice.id, 0, end=End.FAILED, error=reason))
+                failed = [
+                    Update(choice.id, 0, end=End.FAILED, error=reason) for choice in each.choices
+                ]
+                self.send_updates(UpdateBatch.of(failed))
             else:
                 features = frozenset(each.features[:])
                 submissions.append(
@@ -128,11 +144,20 @@ class RouterStream:
                 await self._wake.wait()
 
     def _take_updates(self) -> pb.Updates:
-        # Prompt logprobs can run to many megabytes, so a message has one set at most.
-        first = self._updates[:MOST_UPDATES]
-        end = next((i + 1 for i, update in enumerate(first) if update.prompt_logprobs), len(first))
-        taken, self._updates = self._updates[:end], self._updates[end:]
-        return codec.encode_updates(UpdateBatch.of(taken))
+        taken: list[UpdateBatch] = []
+        room = MOST_UPDATES
+        while self._updates and room:
+            batch = self._updates.popleft()
+            # Prompt logprobs can run to many megabytes, so a message has one set at most.
+            scored = [entry for entry, update in batch.details.items() if update.prompt_logprobs]
+            room = min(room, min(scored) + 1) if scored else room
+            if len(batch) > room:
+                first = np.arange(len(batch)) < room
+                self._updates.appendleft(batch.select(~first))
+                batch = batch.select(first)
+            taken.append(batch)
+            room -= len(batch)
+        return codec.encode_updates(UpdateBatch.join(taken))
 
 
 def send_replicas(routers: Iterable[RouterStream], specs: Iterable[ReplicaSpec]) -> None:

@@ -31,7 +31,8 @@ class WorkerMetrics:
     def describe(self, spec: ReplicaSpec) -> None:
         self._step_downs.set(len(spec.step_downs))
 
-    def observe(self, result: StepResult) -> None:
+    def observe(self, result: StepResult, steps: int) -> None:
         if len(result.counts):  # else its plan only released rows
-            self._step.observe(result.device_seconds)
+            for _ in range(steps):
+                self._step.observe(result.device_seconds / steps)
         self._idle.inc(max(0.0, result.idle_seconds))

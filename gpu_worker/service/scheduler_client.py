@@ -5,13 +5,16 @@ import logging
 import math
 import random
 import secrets
+import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import grpc
 
 from gpu_worker.engine import Engine
 from gpu_worker.service.metrics import WorkerMetrics
-from gpu_worker.service.step_loop import Report, StepLoop
+from gpu_worker.service.step_loop import StepLoop
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.pb.internal_pb2_grpc import SchedulerStub
 from octavo_core.protocol import codec
@@ -24,6 +27,7 @@ from octavo_core.settings.service import DialSettings, ServiceSettings
 logger = logging.getLogger(__name__)
 
 AttachCall = grpc.aio.StreamStreamCall[pb.FromWorker, pb.Plan]
+Send = Callable[[pb.FromWorker], None]  # from any thread
 
 _HEARTBEAT_SECONDS = 0.25
 _RETRY_SECONDS = 0.5
@@ -93,10 +97,8 @@ class SchedulerClient:
         self._outbox = outbox = asyncio.Queue[pb.FromWorker]()
         events = asyncio.get_running_loop()
 
-        def report(result: StepResult) -> None:
-            message = pb.FromWorker(result=codec.encode_result(result))
+        def send(message: pb.FromWorker) -> None:
             events.call_soon_threadsafe(outbox.put_nowait, message)
-            self.metrics.observe(result)
 
         spec = _announced_spec(engine)
         for chunk in codec.chunks(engine.tokenizer_bundle):
@@ -112,21 +114,27 @@ class SchedulerClient:
                     self.attached = True
                     self._warnings.pop(address, None)
                     logger.info("Attached to the scheduler at %s as %s", address, spec.id)
-                await self._run_plans(call, report, address)
+                await self._run_plans(call, send, address)
             finally:
                 self.attached = False
                 for task in tasks:
                     task.cancel()
 
-    async def _run_plans(self, call: AttachCall, report: Report, address: str) -> None:
+    async def _run_plans(self, call: AttachCall, send: Send, address: str) -> None:
         async for plan in call:
             if codec.has_unknown_fields(plan):
                 reason = "its plan has fields that this worker does not know, so upgrade the worker"
                 self._warn(address, f"Leaving the scheduler at {address}: {reason}")
                 return
-            self._loop.submit(codec.decode_plan(plan), report)
-            for each in plan.new_requests:
+            decoded = codec.decode_plan(plan)
+            self._loop.submit(decoded, partial(self._report, send, time.monotonic(), decoded.steps))
+            for each in decoded.new_requests:
                 logger.debug("Given row %d", each.row, extra={"request_id": each.label})
+
+    def _report(self, send: Send, arrived: float, steps: int, result: StepResult) -> None:
+        held = time.monotonic() - arrived
+        send(pb.FromWorker(result=codec.encode_result(result), held_seconds=held))
+        self.metrics.observe(result, steps)
 
     def _warn(self, address: str, warning: str) -> None:
         if warning != self._warnings.get(address):

@@ -90,3 +90,31 @@ class UpdateBatch:
 
 
 NO_UPDATES = UpdateBatch.of([])
+
+
+class UpdateLog:
+    """Gathers updates in order, whether they come singly or as columns."""
+
+    def __init__(self) -> None:
+        self._batches: list[UpdateBatch] = []
+        self._singles: list[Update] = []  # since the last batch
+
+    def __bool__(self) -> bool:
+        return bool(self._batches or self._singles)
+
+    def add(self, update: Update) -> None:
+        self._singles.append(update)
+
+    def extend(self, batch: UpdateBatch) -> None:
+        self._batch_singles()
+        self._batches.append(batch)
+
+    def take(self) -> UpdateBatch:
+        self._batch_singles()
+        batches, self._batches = self._batches, []
+        return UpdateBatch.join(batches)
+
+    def _batch_singles(self) -> None:
+        if self._singles:
+            self._batches.append(UpdateBatch.of(self._singles))
+            self._singles = []

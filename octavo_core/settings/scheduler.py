@@ -5,6 +5,8 @@ from typing import Literal
 
 from octavo_core.settings.flags import Settings, flag
 
+MOST_PLANS_IN_FLIGHT = 8
+
 
 @dataclass(frozen=True, kw_only=True)
 class PlannerSettings(Settings):
@@ -13,7 +15,15 @@ class PlannerSettings(Settings):
     scheduling_policy: Literal["fcfs", "priority"] = flag(
         "fcfs", "Serve in order of arrival, or by each request's priority first."
     )
-    plan_window: int = flag(2, "Plans that a replica may have in flight.", least=1, most=8)
+    plan_window: int | None = flag(
+        None,
+        "Plans that a replica may have in flight. By default 2, or more to cover the round trip.",
+        least=1,
+        most=MOST_PLANS_IN_FLIGHT,
+    )
+    max_plan_steps: int = flag(
+        32, "Decode steps that one plan may cover, as far as they fit in 3 ms.", least=1, most=64
+    )
     enable_prefix_caching: bool = flag(True, "Reuse the KV of prefixes computed before.")
     max_queued_requests: int = flag(4096, "Requests that may wait for one replica.", least=1)
     max_queued_tokens: int = flag(

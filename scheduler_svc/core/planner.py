@@ -11,17 +11,24 @@ from collections import deque
 from collections.abc import Sequence
 from itertools import count
 
+import numpy as np
+
 from octavo_core.protocol.plan import Plan, StepResult
 from octavo_core.protocol.replica import Load, ReplicaSpec
-from octavo_core.protocol.request import End, Request, Update
+from octavo_core.protocol.request import End, Ints, Request, Update
 from octavo_core.protocol.step_stats import BlockedReason
+from octavo_core.protocol.updates import UpdateBatch, UpdateLog
 from octavo_core.settings.scheduler import PlannerSettings
+from scheduler_svc.core.decoding import DecodeScheduler
 from scheduler_svc.core.kv_cache.manager import KVCacheManager
 from scheduler_svc.core.kv_cache.prefix_cache import Hit
 from scheduler_svc.core.observer import PlannerObserver
+from scheduler_svc.core.pacing import Pacing
 from scheduler_svc.core.plan_builder import PlanBuilder
 from scheduler_svc.core.queues.policies import make_queue
 from scheduler_svc.core.request_state import RequestState, RunningRequest
+from scheduler_svc.core.results import ResultProcessor
+from scheduler_svc.core.row_table import Rows
 from scheduler_svc.core.running_batch import RunningBatch
 from scheduler_svc.core.speculation.adaptive import AdaptiveDraftPolicy
 from scheduler_svc.core.speculation.policy import DraftPolicy
@@ -37,15 +44,16 @@ class Planner:
             on_evict=lambda group, block_hash: self.observer.evicted(group, block_hash),
         )
         self.queue = make_queue(settings)
-        self.batch = RunningBatch(spec.max_num_seqs, self.kv_cache, self.queue.rank)
+        self.pacing = Pacing(spec, settings)
+        self.batch = RunningBatch(spec, self.pacing.most_steps, self.kv_cache, self.queue.rank)
+        self._decoding = DecodeScheduler(spec, self.batch, self.kv_cache, self._make_room)
         self._drafting: DraftPolicy = AdaptiveDraftPolicy(spec.spec_tokens)
-        # A pipeline needs a plan in every stage and one on the way.
-        self._window = max(settings.plan_window, spec.pp_size + 1 if spec.pp_size > 1 else 1)
+        self._updates = UpdateLog()
+        self._results = ResultProcessor(self.batch, self._updates, self._remove)
         self._requests: dict[int, RequestState] = {}
         self._steps: deque[PlanBuilder] = deque()  # in flight
-        self._updates: list[Update] = []
         self._arrivals = count()
-        self._numbers = count()
+        self._next_number = 0
 
     # ---- What a driver calls ----
 
@@ -54,9 +62,8 @@ class Planner:
         longest = max(len(request.prompt) + request.sampling.max_tokens for request in choices)
         if longest > (most := self.kv_cache.max_tokens):
             error = f"the request needs {longest} tokens; this replica holds {most}"
-            self._updates += [
-                Update(each.id, len(each.output), end=End.FAILED, error=error) for each in choices
-            ]
+            for each in choices:
+                self._updates.add(Update(each.id, len(each.output), end=End.FAILED, error=error))
             return
         arrival = next(self._arrivals)
         states = [RequestState(request, arrival, index) for index, request in enumerate(choices)]
@@ -67,41 +74,44 @@ class Planner:
 
     def plan(self) -> Plan | None:
         """The next plan, or None if the window is full or nothing can run."""
-        # A plan that only releases rows takes no time, so it takes no room in the window.
-        if sum(bool(step.scheduled) for step in self._steps) >= self._window:
+        if not self.pacing.has_room():
             return None
-        step = PlanBuilder(self.spec.max_num_batched_tokens)
+        step = PlanBuilder(self._next_number, self.spec.max_num_batched_tokens)
         if not self._requests:  # no later plan would tell the replica of the last rows
+            # Such a plan takes no time, so it takes no room in the window.
             return self._send(step) if self.batch.released_rows else None
-        self._preempt_outranked()
+        if self.queue:
+            self._preempt_outranked()
         self._schedule_decodes(step)
-        decodes = len(step.scheduled)
-        # No prompt gets more than half of the budget until every other has had its turn.
-        share = max(1, step.budget // 2)
-        self._schedule_prefills(step, share)
-        blocked_by = self._admit_waiting(step, share)
-        self._schedule_prefills(step, step.budget)
-        if not step.scheduled:
+        blocked_by = self._schedule_prompts(step)
+        if not step.decodes and not step.chunks:
             return None
+        context = 0 if step.chunks else self._choose_steps(step)
+        self.pacing.planned(self.spec.max_num_batched_tokens - step.budget, context, step.steps)
         plan = self._send(step)
-        self.queue.charge(step.scheduled, plan)
-        self.observer.planned(plan, decodes, blocked_by)
+        self.queue.charge((self.batch.by_row[int(row)] for row in step.rows), plan)
+        self.observer.planned(plan, step.decodes, blocked_by)
         return plan
 
     def complete(self, result: StepResult) -> None:
         """Confirm the oldest plan in flight."""
-        if not self._steps or self._steps[0].plan.number != result.number:
+        if not self._steps or self._steps[0].number != result.number:
             raise ValueError(f"result {result.number} is not for the oldest plan in flight")
         step = self._steps.popleft()
         self.kv_cache.plan_completed()
-        if self.spec.spec_tokens and step.scheduled:
-            ids = [s.state.request.id if s.state.running is s else None for s in step.scheduled]
-            self._drafting.observe(ids, step.plan, result)
-        self._confirm_entries(step, result)
+        if not len(step.rows):
+            return
+        self.pacing.completed(result.device_seconds)
+        # A request that has since ended or been preempted drops out. Its seed redraws the tokens.
+        live = self.batch.table.admitted_in[step.rows] <= step.number
+        if self.spec.spec_tokens:
+            ids = zip(self.batch.table.request_ids[step.rows].tolist(), live.tolist(), strict=True)
+            self._drafting.observe([id_ if on else None for id_, on in ids], step.plan, result)
+            self._results.return_rejected_drafts(step, result, live)
+        self._results.confirm(step, result, live)
 
-    def take_updates(self) -> list[Update]:
-        updates, self._updates = self._updates, []
-        return updates
+    def take_updates(self) -> UpdateBatch:
+        return self._updates.take()
 
     def abort(self, request_id: int) -> None:
         """Forget a request, if it is still here. It gets no further update."""
@@ -123,79 +133,73 @@ class Planner:
         return len(self._steps)
 
     def load(self) -> Load:
-        running = self.batch.running
+        unplanned = sum(running.prefill_left for running in self.batch.prefilling)
         return Load(
             replica_id=self.spec.id,
-            running=len(running),
+            running=len(self.batch.running),
             waiting=len(self.queue),
-            prefill_tokens=self.queue.tokens + sum(each.prefill_left for each in running),
+            prefill_tokens=self.queue.tokens + unplanned,
             free_blocks=self.kv_cache.free_blocks,
         )
 
     # ---- Decoding requests ----
 
     def _schedule_decodes(self, step: PlanBuilder) -> None:
-        decoders = self._decoders()[: step.budget]
-        spare = step.budget - len(decoders)
-        if len(decoders) < len(self._requests):
+        if len(rows := self._decoding.candidates(self._steps)[: step.budget]):
+            drafts = self._drafts(rows, step.budget - len(rows)) if self.spec.spec_tokens else None
+            self._decoding.schedule(step, rows, drafts)
+
+    def _drafts(self, rows: Rows, spare: int) -> Ints:
+        """What the policy wants, as far as each request's limit and the spare budget go."""
+        if len(rows) < len(self._requests):
             spare //= 2  # drafts may be rejected, so they never take all that prompts could use
-        for running, drafts in zip(decoders, self._drafts_wanted(decoders), strict=True):
-            if running.state.running is not running:
-                continue  # preempted just now
-            if running.num_scheduled_tokens + drafts >= running.blocks.num_slots:
-                if not (room := self._make_room(step, running)):
-                    continue
-                drafts = min(drafts, room - 1)
-                end = running.num_scheduled_tokens + 1 + drafts
-                step.add_blocks(running, self.kv_cache.allocate(running.blocks, end))
-            if drafts:
-                drafts = min(drafts, spare)
-                spare -= drafts
-            step.add(running, 1, drafts)
+        table, decoders = self.batch.table, [self.batch.by_row[row] for row in rows.tolist()]
+        remaining = table.most_scheduled[rows] - table.scheduled[rows]
+        wanted = np.minimum(self._drafting.choose(decoders), remaining - 1)
+        drafts: Ints = np.diff(np.minimum(wanted.cumsum(), spare), prepend=0).astype(np.int32)
+        return drafts
 
-    def _decoders(self) -> list[RunningRequest]:
-        decoders = [
-            running
-            for running in self.batch.running
-            if not running.prefill_left and running.remaining_tokens > 0
-        ]
-        if self.spec.pp_size == 1:
-            return decoders
-        # A token must leave the last stage before it can enter the first. So each plan takes a
-        # share of the requests, from among those that are in no other.
-        share = -(-len(decoders) // (self.spec.pp_size + 1))
-        return [running for running in decoders if not running.in_flight][:share]
+    def _choose_steps(self, step: PlanBuilder) -> int:
+        """Lengthen a plan that only decodes. Returns its requests' summed lengths."""
+        context = int(self.batch.table.scheduled[step.rows].sum())
+        # Under a grammar the worker waits for each step, and could report nothing meanwhile.
+        if (steps := self.pacing.steps(step.decodes, context)) > 1 and not self.batch.num_grammars:
+            self._decoding.lengthen(step, steps)
+        return context
 
-    def _drafts_wanted(self, decoders: Sequence[RunningRequest]) -> list[int]:
-        if not self.spec.spec_tokens or not decoders:
-            return [0] * len(decoders)
-        wanted = zip(decoders, self._drafting.choose(decoders), strict=True)
-        return [min(drafts, running.remaining_tokens - 1) for running, drafts in wanted]
-
-    def _make_room(self, step: PlanBuilder, running: RunningRequest) -> int:
-        """Preempt until a request's next token fits, and return how many do. 0 means wait."""
-        while (room := self.kv_cache.capacity(running.blocks) - running.num_scheduled_tokens) <= 0:
-            # One that has an entry in this plan needs its blocks until the plan is made.
-            others = [each for each in self.batch.running if each not in step.scheduled]
+    def _make_room(self, running: RunningRequest, planned: Rows) -> int:
+        """Preempt until a request's next token fits or it is the victim. Returns its capacity."""
+        # One that has an entry in this plan needs its blocks until the plan is made.
+        spared = set(planned.tolist())
+        while (capacity := self.kv_cache.capacity(running.blocks)) <= running.num_scheduled_tokens:
+            others = [each for each in self.batch.running if each.row not in spared]
             if (victim := self.queue.victim(others)) is running:
-                return 0
+                break
             self._preempt(victim)
-        return room
+        return capacity
 
     # ---- Prompts ----
 
+    def _schedule_prompts(self, step: PlanBuilder) -> BlockedReason:
+        """Spend the rest of the budget, and say what stopped the next waiting request."""
+        if not self.batch.prefilling and not self.queue:
+            return BlockedReason.NOTHING
+        # No prompt gets more than half of the budget until every other has had its turn.
+        share = max(1, step.budget // 2)
+        self._schedule_prefills(step, share)
+        blocked_by = self._admit_waiting(step, share)
+        self._schedule_prefills(step, step.budget)
+        return blocked_by
+
     def _schedule_prefills(self, step: PlanBuilder, share: int) -> None:
-        for running in self.batch.running:
-            if running.prefill_left and step.budget:
+        for running in list(self.batch.prefilling):
+            if step.budget:
                 self._schedule_chunk(step, running, share)
 
     def _schedule_chunk(self, step: PlanBuilder, running: RunningRequest, share: int) -> None:
         tokens = min(running.prefill_left, share, step.budget)
-        running.prefill_left -= tokens
-        step.add(running, tokens)
-        end = running.num_scheduled_tokens
-        step.add_blocks(running, self.kv_cache.allocate(running.blocks, end))
-        self.kv_cache.commit_prefill(running.blocks, end)
+        step.add_chunk(running, tokens)
+        step.add_blocks(running, self.batch.prefill(running, tokens))
 
     def _admit_waiting(self, step: PlanBuilder, share: int) -> BlockedReason:
         """Admit waiting requests in order, and say what stopped the next one."""
@@ -215,12 +219,12 @@ class Planner:
 
     def _admit(self, step: PlanBuilder, state: RequestState, hit: Hit) -> RunningRequest:
         self.queue.remove(state)
-        running, found = self.batch.add(state, hit)
+        running, found = self.batch.add(state, hit, step.number)
         step.admit(running)
         step.add_blocks(running, found)
         cached = running.num_scheduled_tokens
         self.observer.admitted(state, cached)
-        self._updates.append(Update(state.request.id, len(state.output), cached_tokens=cached))
+        self._updates.add(Update(state.request.id, len(state.output), cached_tokens=cached))
         return running
 
     def _preempt_outranked(self) -> None:
@@ -233,34 +237,11 @@ class Planner:
                 return
             self._preempt(victim)
 
-    # ---- Plans out, results in ----
-
     def _send(self, step: PlanBuilder) -> Plan:
         self._steps.append(step)
+        self._next_number += 1
         self.kv_cache.plan_made()
-        return step.build(next(self._numbers), self.batch.take_released_rows())
-
-    def _confirm_entries(self, step: PlanBuilder, result: StepResult) -> None:
-        tokens, stop = result.token_ids.tolist(), 0
-        counts, all_drafts = result.counts.tolist(), step.plan.drafts.tolist()
-        for entry, (running, sampled, drafts) in enumerate(
-            zip(step.scheduled, counts, all_drafts, strict=True)
-        ):
-            stop += sampled
-            state = running.state
-            if state.running is not running:
-                continue  # it ended or was preempted meanwhile; its seed will redraw these tokens
-            running.in_flight -= 1
-            if entry in result.prompt_logprobs and state.wants_prompt_logprobs:
-                running.prompt_logprobs.append(result.prompt_logprobs[entry])
-            if entry in result.errors:
-                self._end(state, End.FAILED, result.errors[entry])
-            elif sampled:
-                update = running.confirm(tokens[stop - sampled : stop], drafts, result, entry)
-                self._updates.append(update)
-                self.kv_cache.commit_output(running.blocks, state)
-                if update.end:
-                    self._remove(state)
+        return step.build(self.batch.take_released_rows())
 
     # ---- Requests that leave the batch ----
 
@@ -271,11 +252,11 @@ class Planner:
         state.preempted = True
         self.queue.put_back(state)
         self.observer.preempted(state)
-        self._updates.append(Update(state.request.id, len(state.output), preempted=True))
+        self._updates.add(Update(state.request.id, len(state.output), preempted=True))
 
     def _end(self, state: RequestState, end: End, error: str = "") -> None:
-        self._updates.append(Update(state.request.id, len(state.output), end=end, error=error))
-        self._remove(state)
+        self._remove(state)  # first, which brings its output up to date
+        self._updates.add(Update(state.request.id, len(state.output), end=end, error=error))
 
     def _remove(self, state: RequestState) -> None:
         del self._requests[state.request.id]

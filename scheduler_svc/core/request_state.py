@@ -5,13 +5,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from octavo_core.protocol.hashing import hash_blocks
-from octavo_core.protocol.plan import StepResult
-from octavo_core.protocol.request import End, Ints, Logprobs, Request, Update
+from octavo_core.protocol.request import End, Ints, Logprobs, Request
 from scheduler_svc.core.request_blocks import RequestBlocks
+from scheduler_svc.core.row_table import RowTable
 
 
 class RequestState:
-    """The confirmed side. It outlives preemption."""
+    """The confirmed side. It outlives preemption.
+
+    While it runs, up to a block of its latest output waits in the `RowTable`.
+    """
 
     __slots__ = (
         "_hashes",
@@ -37,7 +40,7 @@ class RequestState:
         self.preempted = False
         # Another request's blocks, and the depth to which it lets that one compute its prefix.
         self.awaited: tuple[RequestBlocks, int] | None = None
-        self._hashes = request.prompt_hashes
+        self._hashes = list(request.prompt_hashes)
 
     @property
     def wants_prompt_logprobs(self) -> bool:
@@ -47,16 +50,20 @@ class RequestState:
     def tokens(self, start: int = 0) -> Ints:
         prompt = self.request.prompt
         output = np.array(self.output[max(0, start - len(prompt)) :], dtype=np.int32)
-        return np.concatenate([prompt[start:], output])
+        return np.concatenate([prompt[start:], output]) if start < len(prompt) else output
 
     def hashes(self, block_size: int, start: int = 0) -> list[bytes]:
         """The hashes of its full blocks of known tokens, from block `start` on."""
         done = len(self._hashes)
         if done < self.num_tokens // block_size:
             parent = self._hashes[-1] if done else self.request.cache_root
-            more = hash_blocks(parent, self.tokens(done * block_size), block_size)
-            self._hashes = [*self._hashes, *more]  # a new list: choices share the prompt's
-        return list(self._hashes[start:])
+            self._hashes += hash_blocks(parent, self.tokens(done * block_size), block_size)
+        return self._hashes[start:]
+
+    def extend(self, tokens: list[int]) -> None:
+        """Add tokens of which none ends the request."""
+        self.output += tokens
+        self.num_tokens += len(tokens)
 
     def append(self, sampled: list[int]) -> tuple[list[int], End | None]:
         """Add tokens up to the first that ends the request. Returns those kept, and the end."""
@@ -73,37 +80,20 @@ class RequestState:
 
 @dataclass(slots=True, eq=False)
 class RunningRequest:
-    """The planned side: one stay on the replica, from admission to the end or a preemption.
-
-    A plan remembers these, not requests, so a result from before a preemption is recognised.
-    """
+    """The planned side: one stay on the replica, from admission to the end or a preemption."""
 
     state: RequestState
+    table: RowTable
     row: int
     blocks: RequestBlocks
-    # Tokens with KV once every plan in flight has run. An upper bound: drafts may be rejected.
-    num_scheduled_tokens: int
     prefill_left: int  # known at admission and not yet planned
-    in_flight: int = 0  # plans that name it and have no result yet
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
     @property
-    def remaining_tokens(self) -> int:
-        """How many more tokens it may be asked to sample. The last one never needs KV."""
-        return self.state.limit - self.num_scheduled_tokens - 1
+    def num_scheduled_tokens(self) -> int:
+        return self.table.scheduled.item(self.row)
 
-    def confirm(self, sampled: list[int], drafts: int, result: StepResult, entry: int) -> Update:
-        """Take the tokens of an entry that was planned with `drafts` drafts."""
-        state = self.state
-        self.num_scheduled_tokens -= 1 + drafts - len(sampled)
-        offset = len(state.output)
-        kept, end = state.append(sampled)
-        update = Update(state.request.id, offset, kept, end=end)
-        if drafts:
-            update.drafted = int(result.drafted[entry])
-        if entry in result.logprobs:
-            update.logprobs = result.logprobs[entry].head(len(kept))
-        if self.prompt_logprobs:
-            update.prompt_logprobs = Logprobs.join(self.prompt_logprobs)
-            self.prompt_logprobs = []
-        return update
+    @property
+    def remaining_tokens(self) -> int:
+        """How many more tokens it may be asked to sample."""
+        return self.table.most_scheduled.item(self.row) - self.num_scheduled_tokens

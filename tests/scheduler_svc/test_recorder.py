@@ -59,6 +59,19 @@ def test_the_ring_keeps_the_latest_steps_and_the_totals_keep_all(tokens):
     assert recorder.totals()["sampled_tokens"] == tokens
 
 
+def test_a_plan_of_several_steps_is_read_as_that_many_steps():
+    rig = Rig({"max_plan_steps": 4}, {"step_seconds": 0.0005})
+    recorder = Recorder(rig.planner, capacity=8)
+    rig.submit([1], 10)
+    record_all(rig, recorder)  # plans of 1, 1, 4 and 4 steps, of which the last 8 are read
+    steps = recorder.steps(since=0)
+    ends = [second - later * 0.0005 for second in (3, 4) for later in (3, 2, 1, 0)]
+    assert steps["ended"].tolist() == pytest.approx(ends)
+    assert steps["device_seconds"].tolist() == pytest.approx([0.0005] * 8)
+    assert steps["decodes"].tolist() == steps["sampled_tokens"].tolist() == [1] * 8
+    assert recorder.count == recorder.totals()["sampled_tokens"] == 10
+
+
 def test_the_summary_recovers_what_a_step_costs():
     rig = Rig(engine={"step_seconds": 0.5, "token_seconds": 0.01})
     recorder = Recorder(rig.planner)

@@ -7,10 +7,12 @@ import pytest
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
 from octavo_core.protocol.request import End, Update
+from octavo_core.protocol.updates import REQUEST_ID_LIMIT, UpdateBatch
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.service import ServiceSettings
 from scheduler_svc.scheduler import Scheduler
 from scheduler_svc.streams import MOST_UPDATES, RouterStream
+from tests.support.examples import example
 from tests.support.planning import Rig
 
 
@@ -33,7 +35,7 @@ class Bench:
     async def run(self):
         while self.replica.planner.in_flight:
             plan = codec.decode_plan(await anext(self.plans))
-            self.scheduler.complete(self.replica, self.rig.engine.launch(plan).output)
+            self.scheduler.complete(self.replica, self.rig.engine.launch(plan).output, 0.0)
 
 
 async def heard(router):
@@ -138,11 +140,39 @@ async def test_a_submission_that_cannot_be_read_fails_alone():
 
 async def test_the_backlog_of_a_router_goes_out_in_order_in_bounded_messages():
     router = RouterStream(0)
-    for offset in range(MOST_UPDATES + 5):
-        router.send_update(Update(1, offset, [7]))
+    updates = [Update(1, offset, [7]) for offset in range(MOST_UPDATES + 5)]
+    for start in range(0, len(updates), 1000):
+        router.send_updates(UpdateBatch.of(updates[start : start + 1000]))
     router.close()
     offsets = [
         codec.decode_updates(message.updates).offsets.tolist()
         async for message in router.messages()
     ]
     assert offsets == [list(range(MOST_UPDATES)), list(range(MOST_UPDATES, MOST_UPDATES + 5))]
+
+
+async def test_a_message_holds_one_set_of_prompt_logprobs_at_most():
+    router, scored = RouterStream(0), example(Update).prompt_logprobs
+    updates = [Update(i, 0, [7], prompt_logprobs=scored if i % 2 else None) for i in range(5)]
+    router.send_updates(UpdateBatch.of(updates))
+    router.close()
+    batches = [codec.decode_updates(message.updates) async for message in router.messages()]
+    assert [batch.request_ids.tolist() for batch in batches] == [[0, 1], [2, 3], [4]]
+
+
+async def test_a_router_gets_nothing_that_was_in_flight_for_the_one_whose_number_it_has():
+    bench = Bench()
+    gone = bench.scheduler.connect()
+    bench.submit(gone, 1, [1, 2], 50)
+    bench.scheduler.disconnect(gone)
+    router = bench.scheduler.connect()
+    expected = bench.submit(router, 1, [3, 4])
+    await bench.run()
+    assert router.number == gone.number
+    assert await heard(router) == ({1: expected}, {1: End.LENGTH})
+
+
+async def test_an_id_that_would_be_taken_for_another_routers_is_refused():
+    bench = Bench()
+    with pytest.raises(ValueError, match="must lie below"):
+        bench.submit(bench.scheduler.connect(), REQUEST_ID_LIMIT, [1, 2])

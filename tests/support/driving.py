@@ -112,12 +112,14 @@ class Driver:
     """`limits` tighten the engine's spec, so one loaded engine serves many scenarios.
 
     `drafts` is a cycle of draft counts that each request goes through; None leaves them to the
-    real policy.
+    real policy. A plan covers `steps` steps wherever it may, however long they take.
     """
 
-    def __init__(self, engine, *, window=2, drafts=None, **limits):
+    def __init__(self, engine, *, window=2, steps=1, drafts=None, **limits):
         self.engine = engine
-        self.planner = Planner(replace(engine.spec, **limits), PlannerSettings(plan_window=window))
+        settings = PlannerSettings(plan_window=window, max_plan_steps=steps)
+        self.planner = Planner(replace(engine.spec, **limits), settings)
+        self.planner.pacing.steps = lambda *_: self.planner.pacing.most_steps
         if drafts is not None:
             self.planner._drafting = FixedDrafts(drafts)
         self.results = []

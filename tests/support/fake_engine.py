@@ -129,7 +129,7 @@ class FakeEngine:
 
     `accept(drafts)` says how many drafts are right. Without `check_kv`, slots are not tracked,
     which makes a step cheap. A prompt with `crash_on` in it kills the process; one with `fail_on`
-    fails alone. With `fail_after_stop`, so does the step after a stop token, as under a grammar.
+    fails alone. With `fail_after_stop`, so does the step after a stop token.
     """
 
     def __init__(

@@ -123,6 +123,11 @@ class KVCacheManager:
         """The tokens that a decoding request would have slots for if it took every free block."""
         return blocks.num_slots + self.free_blocks // len(self._groups) * self._block_size
 
+    def can_allocate(self, wanted: Iterable[tuple[RequestBlocks, int]]) -> bool:
+        """Whether the free blocks would give all these decoding requests slots for their tokens."""
+        columns = sum(self._blocks_for(tokens - blocks.num_slots) for blocks, tokens in wanted)
+        return columns * len(self._groups) <= self.free_blocks
+
     def allocate(self, blocks: RequestBlocks, tokens: int) -> list[NewBlocks]:
         """Make slots for `tokens`, which must lie in the prompt or within `capacity`."""
         column = blocks.num_slots // self._block_size

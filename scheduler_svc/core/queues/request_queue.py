@@ -32,7 +32,7 @@ class RequestQueue(Protocol):
         """Running requests get a step's budget in this order, lowest first. It may not change."""
 
     def charge(self, scheduled: Iterable[RunningRequest], plan: Plan) -> None:
-        """A plan has been made, with an entry for each of these."""
+        """A plan has been made, with an entry for each of these. Read them now or not at all."""
 
     def victim(self, running: Sequence[RunningRequest]) -> RunningRequest:
         """Which of these, given by rank, is to lose its blocks when they run out."""

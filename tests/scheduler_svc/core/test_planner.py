@@ -226,6 +226,70 @@ def test_a_stop_among_accepted_drafts_ends_tokens_and_logprobs_there():
     assert len(last.logprobs.chosen) == 3
 
 
+def several_steps(steps, **limits):
+    """A rig whose steps are so short that only --max-plan-steps limits a plan."""
+    return Rig({"max_plan_steps": steps}, {"step_seconds": 1e-5}, **limits)
+
+
+def test_a_plan_covers_several_steps_once_one_is_measured_and_none_past_max_tokens():
+    rig = several_steps(8)
+    request = rig.submit(tokens(5), 21)
+    assert [rig.step().steps for _ in range(5)] == [1, 1, 8, 8, 3]
+    assert (rig.outputs[request], rig.ends[request]) == (rig.expected(request), End.LENGTH)
+
+
+def test_tokens_past_a_stop_are_dropped_and_not_cached():
+    rig = several_steps(16)
+    free = rig.expected(rig.request(tokens(5), 18).id)
+    request = rig.submit(tokens(5), 40, stop_ids=frozenset({free[5]}), logprobs=0)
+    rig.finish()
+    assert (rig.outputs[request], rig.ends[request]) == (free[:6], End.STOP)
+    assert sum(len(u.logprobs.chosen) for u in rig.updates[request] if u.logprobs) == 6
+    assert rig.engine.computed_tokens > 20
+    assert rig.planner.kv_cache.lookup(rig.state([*tokens(5), *free])).depth == 2
+
+
+@pytest.mark.parametrize("windows", [(None,), (5, None)])
+@pytest.mark.parametrize(("window", "steps"), [(1, 9), (2, 2), (3, 5), (None, 32)])
+def test_plans_of_several_steps_change_no_output_in_a_tight_pool(window, steps, windows):
+    settings = {"plan_window": window, "max_plan_steps": steps}
+    engine = {"step_seconds": 1e-5, "fail_after_stop": True}
+    limits = {"num_blocks": 16 * len(windows), "max_num_batched_tokens": 8, "windows": windows}
+    rig, stops = Rig(settings, engine, **limits), frozenset({0, 1, 2})
+    requests = [rig.submit(tokens(2 + i % 5, i), 40, stop_ids=stops) for i in range(40)]
+    rig.finish()
+    assert [rig.outputs[r] for r in requests] == [rig.expected(r) for r in requests]
+    assert {*rig.ends.values()} == {End.STOP, End.LENGTH} and any(map(rig.preemptions, requests))
+    assert any(len(u.token_ids) > 1 for r in requests for u in rig.updates[r])
+    rig.planner.kv_cache.check_integrity([])
+
+
+def test_nobody_is_preempted_to_lengthen_a_plan():
+    rig = several_steps(16, num_blocks=6)
+    requests = [rig.submit(tokens(4, i), 20) for i in range(2)]
+    assert [rig.step().steps for _ in range(9)] == [1] * 9
+    assert sum(map(rig.preemptions, requests)) == 0
+
+
+def test_an_error_amid_a_plan_comes_after_the_tokens_of_the_steps_before():
+    rig = several_steps(8)
+    request = rig.submit(tokens(5), 40)
+    rig.step(), rig.step(), rig.plan()
+    whole = rig.results.pop()
+    cut = {"counts": whole.counts - 5, "token_ids": whole.token_ids[:3], "errors": {0: "why"}}
+    rig.results.append(replace(whole, **cut))
+    rig.complete()
+    assert (rig.outputs[request], rig.ends[request]) == (rig.expected(request)[:5], End.FAILED)
+
+
+def test_a_stop_id_outside_the_vocabulary_or_of_another_request_ends_nothing():
+    rig = Rig()
+    free = rig.submit(tokens(5), 12, stop_ids=frozenset({-1, 10**6}))
+    rig.submit(tokens(3, 9), 12, stop_ids=frozenset(rig.expected(free)[1:3]))
+    rig.finish()
+    assert (rig.outputs[free], rig.ends[free]) == (rig.expected(free), End.LENGTH)
+
+
 def test_a_pipeline_has_a_plan_for_every_stage_and_one_more_over_disjoint_requests():
     rig = Rig(pp_size=3)
     for i in range(8):

@@ -37,6 +37,7 @@ class Machine(RuleBasedStateMachine):
         max_num_seqs=st.sampled_from([8, 4, 2, 1]),
         budget=st.sampled_from([16, 64, 5, 2, 1]),
         window=st.sampled_from([2, 3, 1]),
+        steps=st.sampled_from([9, 4]),
         pp_size=st.sampled_from([1, 1, 2, 3]),
         spec_tokens=st.sampled_from([0, 0, 1, 5]),
         policy=st.sampled_from(["fcfs", "priority"]),
@@ -44,18 +45,23 @@ class Machine(RuleBasedStateMachine):
         windows=st.sampled_from(WINDOWS),
         seed=st.integers(0, 9),
     )
-    def start(self, block_size, pool_tokens, budget, window, policy, caching, seed, **limits):
-        chance = random.Random(seed)
+    def start(self, block_size, pool_tokens, budget, window, steps, policy, caching, **limits):
+        chance = random.Random(limits.pop("seed"))
         # A windowed group gets a smaller share, so that a request fits only by freeing blocks.
         shares = [1 if each is None else 0.5 for each in limits["windows"]]
         self.rig = Rig(
             {
                 "plan_window": window,
+                "max_plan_steps": steps,
                 "scheduling_policy": policy,
                 "enable_prefix_caching": caching,
                 "max_queued_requests": 8,
             },
-            {"accept": lambda drafts: chance.randint(0, drafts), "fail_on": POISON},
+            {
+                "accept": lambda drafts: chance.randint(0, drafts),
+                "fail_on": POISON,
+                "fail_after_stop": True,
+            },
             block_size=block_size,
             num_blocks=round(pool_tokens // block_size * sum(shares)),
             max_num_batched_tokens=budget,
@@ -64,6 +70,8 @@ class Machine(RuleBasedStateMachine):
         # Any number of drafts must be safe, so the policy is replaced by chance.
         most = limits["spec_tokens"]
         self.rig.planner._drafting.choose = lambda ids, *_: [chance.randint(0, most) for _ in ids]
+        pacing = self.rig.planner.pacing  # and so must any number of steps
+        pacing.steps = lambda *_: chance.randint(1, pacing.most_steps)
         self.published = set()
 
     @rule(
@@ -132,12 +140,13 @@ class Machine(RuleBasedStateMachine):
         assert self.published == set(published.snapshot())
 
     @invariant()
-    def a_published_prefix_has_its_last_block_and_its_windows(self):
+    def only_delivered_tokens_are_cached_and_a_published_prefix_has_its_blocks(self):
         rig, size = self.rig, self.rig.spec.model.block_size
         kv_cache, known = rig.planner.kv_cache, {}
         for request_id, request in rig.requests.items():
             state = RequestState(replace(request, output=rig.outputs[request_id]))
             known |= dict.fromkeys(hashes := state.hashes(size), hashes)
+        assert all(entries.keys() <= known.keys() for entries in kv_cache.pool.entries)
         for block_hash, depth in kv_cache.published.snapshot():
             for group, spec in enumerate(rig.spec.kv_groups):
                 first = rig.engine.first_read(group, depth * size) // size if spec.window else depth
@@ -188,7 +197,8 @@ class Machine(RuleBasedStateMachine):
             seen["preempted with a window"] += rig.preemptions(request_id)
             seen["hit with a window"] += any(rig.cached(request_id))
             seen["draft with a window"] += any(u.drafted for u in updates)
-        seen["draft accepted"] += any(len(u.token_ids) > 1 for u in updates)
+        seen["several steps"] += any(len(u.token_ids) > 1 and not u.drafted for u in updates)
+        seen["draft accepted"] += any(len(u.token_ids) > 1 and u.drafted > 0 for u in updates)
         seen["draft rejected"] += any(u.drafted >= len(u.token_ids) > 0 for u in updates)
 
 
@@ -198,5 +208,5 @@ def test_planner_reads_only_right_slots_leaks_no_block_and_ends_every_request():
     wanted = ["preempted", "cache hit", "draft accepted", "draft rejected", "aborted"]
     wanted += ["aborted with a plan in flight", End.STOP, End.LENGTH, End.FAILED, End.REFUSED]
     wanted += ["window moved", "preempted with a window", "hit with a window"]
-    wanted += ["draft with a window", "displaced"]
+    wanted += ["draft with a window", "displaced", "several steps"]
     assert [case for case in wanted if seen[case] < 20] == [], seen

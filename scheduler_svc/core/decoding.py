@@ -1,0 +1,87 @@
+"""The decoding part of a plan: which requests, their drafts, their next blocks, and the steps."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from octavo_core.protocol.replica import ReplicaSpec
+from octavo_core.protocol.request import Ints
+from scheduler_svc.core.kv_cache.manager import KVCacheManager
+from scheduler_svc.core.plan_builder import PlanBuilder
+from scheduler_svc.core.request_state import RunningRequest
+from scheduler_svc.core.row_table import Mask, Rows
+from scheduler_svc.core.running_batch import RunningBatch
+
+# Preempts until a request's next token fits, sparing these rows. Returns its capacity then.
+MakeRoom = Callable[[RunningRequest, Rows], int]
+
+
+class DecodeScheduler:
+    def __init__(
+        self, spec: ReplicaSpec, batch: RunningBatch, kv_cache: KVCacheManager, make_room: MakeRoom
+    ) -> None:
+        self._spec = spec
+        self._batch = batch
+        self._table = batch.table
+        self._kv_cache = kv_cache
+        self._make_room = make_room
+
+    def candidates(self, in_flight: Iterable[PlanBuilder]) -> Rows:
+        """The rows that may be asked for another token, by rank."""
+        table, rows = self._table, self._batch.decoding_rows()
+        rows = rows[table.scheduled[rows] < table.most_scheduled[rows]]
+        if self._spec.pp_size == 1:
+            return rows
+        # A token must leave the last stage before it can enter the first. So each plan takes a
+        # share of the requests, from among those that are in no other.
+        share = -(-len(rows) // (self._spec.pp_size + 1))
+        free = np.ones(self._spec.max_num_seqs, np.bool_)
+        for step in in_flight:
+            free[step.rows] &= table.admitted_in[step.rows] > step.number
+        return rows[free[rows]][:share]
+
+    def schedule(self, step: PlanBuilder, rows: Rows, drafts: Ints | None) -> None:
+        """Give each row an entry of one step, unless it finds no block."""
+        table = self._table
+        ends = table.scheduled[rows] + (1 if drafts is None else 1 + drafts)
+        if short := (ends > table.slots[rows]).nonzero()[0].tolist():
+            kept = self._add_blocks(step, rows, ends, short)
+            if drafts is not None:
+                drafts = (ends - table.scheduled[rows] - 1)[kept]
+            rows, ends = rows[kept], ends[kept]
+        table.scheduled[rows] = ends
+        step.add_decodes(rows, drafts)
+
+    def lengthen(self, step: PlanBuilder, most_steps: int) -> None:
+        """Make a plan of decoding entries cover more steps. Nobody is preempted for that."""
+        table, rows = self._table, step.rows
+        scheduled = table.scheduled[rows]
+        more = min(most_steps - 1, int((table.most_scheduled[rows] - scheduled).min()))
+        ends = scheduled + more
+        short = ends > table.slots[rows]
+        wanted = [
+            (self._batch.by_row[row], end)
+            for row, end in zip(rows[short].tolist(), ends[short].tolist(), strict=True)
+        ]
+        if self._kv_cache.can_allocate((running.blocks, end) for running, end in wanted):
+            for running, end in wanted:
+                step.add_blocks(running, self._batch.allocate(running, end))
+            table.scheduled[rows] = ends
+            step.steps += more
+
+    def _add_blocks(self, step: PlanBuilder, rows: Rows, ends: Ints, short: list[int]) -> Mask:
+        """Give blocks to the `short` entries, and cut `ends` to what fits. Says which remain."""
+        kept = np.ones(len(rows), np.bool_)
+        for entry in short:
+            if (running := self._batch.by_row.get(rows.item(entry))) is None:
+                continue  # preempted just now
+            end = ends.item(entry)
+            if end > (capacity := self._kv_cache.capacity(running.blocks)):
+                if capacity <= running.num_scheduled_tokens:
+                    capacity = self._make_room(running, rows[:entry][kept[:entry]])
+                if capacity <= running.num_scheduled_tokens:
+                    kept[entry] = False
+                    continue
+                ends[entry] = end = min(end, capacity)
+            step.add_blocks(running, self._batch.allocate(running, end))
+        return kept & (self._table.admitted_in[rows] <= step.number)
