@@ -22,7 +22,8 @@ def _spacing(depth: int) -> int:
 
 
 def is_indexed_depth(depth: int) -> bool:
-    return depth % _spacing(depth) == 0
+    lowest_bit = depth & -depth
+    return depth < lowest_bit << SIGNIFICANT_BITS
 
 
 def indexed_prefixes(block_hashes: Sequence[bytes]) -> list[PrefixKey]:

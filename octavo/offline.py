@@ -84,7 +84,8 @@ class OfflineLoop:
     def _deliver(self) -> tuple[int, int]:
         now, ended, tokens = time.monotonic(), 0, 0
         for update in self._planner.take_updates():
-            choice = self._live[update.request_id]
+            if (choice := self._live.get(update.request_id)) is None:
+                continue  # a stop string in an earlier step of the same plan has ended it
             choice.feed(update, now)
             tokens += len(update.token_ids)
             if choice.finished:

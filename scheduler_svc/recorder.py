@@ -6,7 +6,7 @@ is declared in `StepRecord` and given its value here, by name; to leave one out 
 """
 
 from bisect import bisect_right
-from collections import OrderedDict, deque
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from octavo_core.protocol.plan import Plan, StepResult
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.protocol.step_stats import BlockedReason, Column, StepRecord, StepSummary
+from scheduler_svc.core.kv_cache.block_pool import CacheEntry
 from scheduler_svc.core.observer import PlannerObserver
 from scheduler_svc.core.planner import Planner
 from scheduler_svc.core.request_state import RequestState
@@ -39,25 +40,27 @@ class EvictionHistory:
 
     def __init__(self, spec: ReplicaSpec) -> None:
         self._capacity = min(8 * spec.num_blocks, MOST_EVICTED)
-        self._groups = range(len(spec.kv_groups))
         self._evictions = 0
-        # By group and hash: the count of evictions before that one.
-        self._times: OrderedDict[tuple[int, bytes], int] = OrderedDict()
+        # For each group, by hash: the count of evictions before that one. When the newer set is
+        # full it takes the place of the older, which costs less than forgetting them one by one.
+        self._newer: list[dict[bytes, int]] = [{} for _ in spec.kv_groups]
+        self._older = self._newer
 
-    def add(self, group: int, block_hash: bytes) -> None:
-        self._times[group, block_hash] = self._evictions
-        self._times.move_to_end((group, block_hash))
-        self._evictions += 1
-        if len(self._times) > self._capacity:
-            self._times.popitem(last=False)
+    def add(self, entries: list[CacheEntry]) -> None:
+        for time, entry in enumerate(entries, self._evictions):
+            self._newer[entry.group][entry.hash] = time
+        self._evictions += len(entries)
+        if sum(map(len, self._newer)) >= self._capacity:
+            self._older, self._newer = self._newer, [{} for _ in self._newer]
 
     def losses(self, missed: list[bytes]) -> tuple[int, int]:
         """How many of these leading blocks were cached, and the further blocks to keep them."""
         blocks, earliest = 0, self._evictions
-        for depth, block_hash in enumerate(missed, 1):
-            for group in self._groups:
-                if (time := self._times.get((group, block_hash))) is not None:
-                    blocks, earliest = depth, min(earliest, time)
+        for newer, older in zip(self._newer, self._older, strict=True):
+            for depth, block_hash in enumerate(missed, 1):
+                if block_hash in newer or block_hash in older:
+                    time = (newer if block_hash in newer else older)[block_hash]
+                    blocks, earliest = max(blocks, depth), min(earliest, time)
         return blocks, self._evictions - earliest
 
 
@@ -88,8 +91,8 @@ class Recorder(PlannerObserver):
     def preempted(self, state: RequestState) -> None:
         self._events["preemptions"] += 1
 
-    def evicted(self, group: int, block_hash: bytes) -> None:
-        self._history.add(group, block_hash)
+    def evicted(self, entries: list[CacheEntry]) -> None:
+        self._history.add(entries)
 
     def planned(self, plan: Plan, decodes: int, blocked_by: BlockedReason) -> None:
         planner = self._planner

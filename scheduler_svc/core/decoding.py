@@ -44,8 +44,8 @@ class DecodeScheduler:
         """Give each row an entry of one step, unless it finds no block."""
         table = self._table
         ends = table.scheduled[rows] + (1 if drafts is None else 1 + drafts)
-        if short := (ends > table.slots[rows]).nonzero()[0].tolist():
-            kept = self._add_blocks(step, rows, ends, short)
+        if not self._allocate_for_all(step, rows, ends):
+            kept = self._allocate_by_rank(step, rows, ends)
             if drafts is not None:
                 drafts = (ends - table.scheduled[rows] - 1)[kept]
             rows, ends = rows[kept], ends[kept]
@@ -58,21 +58,32 @@ class DecodeScheduler:
         scheduled = table.scheduled[rows]
         more = min(most_steps - 1, int((table.most_scheduled[rows] - scheduled).min()))
         ends = scheduled + more
-        short = ends > table.slots[rows]
-        wanted = [
-            (self._batch.by_row[row], end)
-            for row, end in zip(rows[short].tolist(), ends[short].tolist(), strict=True)
-        ]
-        if self._kv_cache.can_allocate((running.blocks, end) for running, end in wanted):
-            for running, end in wanted:
-                step.add_blocks(running, self._batch.allocate(running, end))
+        if self._allocate_for_all(step, rows, ends):
             table.scheduled[rows] = ends
             step.steps += more
 
-    def _add_blocks(self, step: PlanBuilder, rows: Rows, ends: Ints, short: list[int]) -> Mask:
-        """Give blocks to the `short` entries, and cut `ends` to what fits. Says which remain."""
+    def _allocate_for_all(self, step: PlanBuilder, rows: Rows, ends: Ints) -> bool:
+        """Give each row slots up to its end, or do nothing if the free blocks are too few."""
+        slots, size = self._table.slots[rows], self._spec.model.block_size
+        if not len(short := (ends > slots).nonzero()[0]):
+            return True
+        owners, columns = [], []
+        for entry in short.tolist():
+            for column in range(slots.item(entry) // size, -(-ends.item(entry) // size)):
+                owners.append(rows.item(entry))
+                columns.append(column)
+        by_row = self._batch.by_row
+        if (ids := self._kv_cache.add_columns([by_row[row].blocks for row in owners])) is None:
+            return False
+        step.add_columns(owners, columns, ids)
+        for row, column in zip(owners, columns, strict=True):
+            self._table.slots[row] = (column + 1) * size
+        return True
+
+    def _allocate_by_rank(self, step: PlanBuilder, rows: Rows, ends: Ints) -> Mask:
+        """Preempt as needed, and cut `ends` to what fits. Says which entries remain."""
         kept = np.ones(len(rows), np.bool_)
-        for entry in short:
+        for entry in (ends > self._table.slots[rows]).nonzero()[0].tolist():
             if (running := self._batch.by_row.get(rows.item(entry))) is None:
                 continue  # preempted just now
             end = ends.item(entry)

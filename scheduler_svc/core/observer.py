@@ -2,6 +2,7 @@
 
 from octavo_core.protocol.plan import Plan
 from octavo_core.protocol.step_stats import BlockedReason
+from scheduler_svc.core.kv_cache.block_pool import CacheEntry
 from scheduler_svc.core.request_state import RequestState
 
 
@@ -14,8 +15,8 @@ class PlannerObserver:
     def preempted(self, state: RequestState) -> None:
         """A request has gone back to the queue."""
 
-    def evicted(self, group: int, block_hash: bytes) -> None:
-        """A cache group has lost a block."""
+    def evicted(self, entries: list[CacheEntry]) -> None:
+        """The prefix cache has lost these blocks."""
 
     def planned(self, plan: Plan, decodes: int, blocked_by: BlockedReason) -> None:
         """A plan that computes something is complete. Its first `decodes` entries decode."""

@@ -33,7 +33,10 @@ class PlanBuilder:
         self._drafts: Ints | None = None
         self._new_requests: list[NewRequest] = []
         self._admitted_bytes = 0
-        self._blocks: list[int] = []  # for each: its group, row, column and id
+        self._block_groups: list[int] = []
+        self._block_rows: list[int] = []
+        self._block_columns: list[int] = []
+        self._block_ids: list[int] = []
 
     @property
     def is_full(self) -> bool:
@@ -54,9 +57,19 @@ class PlanBuilder:
         self._admitted_bytes += new_request.token_ids.nbytes + len(request.sampling.grammar)
 
     def add_blocks(self, running: RunningRequest, added: Iterable[NewBlocks]) -> None:
-        for group, first, ids in added:
-            for column, block in enumerate(ids, first):
-                self._blocks += group, running.row, column, block
+        for group, column, ids in added:
+            self._block_groups += [group] * len(ids)
+            self._block_rows += [running.row] * len(ids)
+            self._block_columns += range(column, column + len(ids))
+            self._block_ids += ids
+
+    def add_columns(self, rows: list[int], columns: list[int], ids: list[int]) -> None:
+        """`ids` has a block for each of these places in the first group, then in the next."""
+        for group in range(len(ids) // len(rows)):
+            self._block_groups += [group] * len(rows)
+            self._block_rows += rows
+            self._block_columns += columns
+        self._block_ids += ids
 
     def add_decodes(self, rows: Rows, drafts: Ints | None) -> None:
         self.rows, self.decodes, self._drafts = rows, len(rows), drafts
@@ -76,20 +89,21 @@ class PlanBuilder:
         drafts = np.zeros(len(counts), np.int32)
         if self._drafts is not None:
             drafts[: self.decodes] = self._drafts
-        groups = rows = columns = ids = _NO_INTS
-        if self._blocks:
-            groups, rows, columns, ids = np.array(self._blocks, np.int32).reshape(-1, 4).T.copy()
         self.plan = Plan(
             number=self.number,
-            released_rows=np.array(released_rows, np.int32) if released_rows else _NO_INTS,
+            released_rows=_ints(released_rows),
             new_requests=self._new_requests,
-            block_groups=groups,
-            block_rows=rows,
-            block_columns=columns,
-            block_ids=ids,
+            block_groups=_ints(self._block_groups),
+            block_rows=_ints(self._block_rows),
+            block_columns=_ints(self._block_columns),
+            block_ids=_ints(self._block_ids),
             rows=self.rows.astype(np.int32),
             counts=counts,
             drafts=drafts,
             steps=self.steps,
         )
         return self.plan
+
+
+def _ints(values: Sequence[int]) -> Ints:
+    return np.array(values, np.int32) if values else _NO_INTS

@@ -41,7 +41,7 @@ class Planner:
         self.kv_cache = KVCacheManager(
             spec,
             prefix_caching=settings.enable_prefix_caching,
-            on_evict=lambda group, block_hash: self.observer.evicted(group, block_hash),
+            on_evict=lambda entries: self.observer.evicted(entries),
         )
         self.queue = make_queue(settings)
         self.pacing = Pacing(spec, settings)

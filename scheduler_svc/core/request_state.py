@@ -47,17 +47,17 @@ class RequestState:
         # Once there is output, they have been delivered.
         return self.request.sampling.prompt_logprobs is not None and not self.output
 
-    def tokens(self, start: int = 0) -> Ints:
-        prompt = self.request.prompt
-        output = np.array(self.output[max(0, start - len(prompt)) :], dtype=np.int32)
-        return np.concatenate([prompt[start:], output]) if start < len(prompt) else output
+    def tokens(self) -> Ints:
+        return np.concatenate([self.request.prompt, np.array(self.output, np.int32)])
 
     def hashes(self, block_size: int, start: int = 0) -> list[bytes]:
         """The hashes of its full blocks of known tokens, from block `start` on."""
         done = len(self._hashes)
         if done < self.num_tokens // block_size:
             parent = self._hashes[-1] if done else self.request.cache_root
-            self._hashes += hash_blocks(parent, self.tokens(done * block_size), block_size)
+            first = done * block_size - len(self.request.prompt)  # in the output
+            rest = self.output[first:] if first >= 0 else self.tokens()[done * block_size :]
+            self._hashes += hash_blocks(parent, rest, block_size)
         return self._hashes[start:]
 
     def extend(self, tokens: list[int]) -> None:

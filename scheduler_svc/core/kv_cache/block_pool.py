@@ -28,7 +28,7 @@ class CacheEntry:
 
 class BlockPool:
     def __init__(
-        self, num_blocks: int, num_groups: int, on_evict: Callable[[CacheEntry], None]
+        self, num_blocks: int, num_groups: int, on_evict: Callable[[list[CacheEntry]], None]
     ) -> None:
         self.num_blocks = num_blocks
         # For others to read: each block's holders, and each cache group's entries by hash.
@@ -50,11 +50,15 @@ class BlockPool:
     def free_blocks(self) -> int:
         return len(self._blank) + len(self._likely) + len(self._unlikely)
 
-    def allocate(self) -> int:
-        """Hold a block that nobody else holds. There must be a free one."""
-        block = self._blank.pop() if self._blank else self._evict()
-        self.ref_counts[block] = 1
-        return block
+    def allocate(self, count: int) -> list[int]:
+        """Hold blocks that nobody else holds. There must be as many free ones."""
+        blocks = self._blank[: -count - 1 : -1]
+        del self._blank[len(self._blank) - len(blocks) :]
+        if len(blocks) < count:
+            blocks += self._evict(count - len(blocks))
+        for block in blocks:
+            self.ref_counts[block] = 1
+        return blocks
 
     def hold(self, blocks: Iterable[int]) -> None:
         """Hold blocks that were found in the prefix cache."""
@@ -106,12 +110,13 @@ class BlockPool:
         if self._likely.pop(block, None) is None:
             del self._unlikely[block]
 
-    def _evict(self) -> int:
-        block, _ = self._list_to_evict_from().popitem(last=False)
-        entry = self._by_block.pop(block)
-        del self.entries[entry.group][entry.hash]
-        self._on_evict(entry)
-        return block
+    def _evict(self, count: int) -> list[int]:
+        blocks = [self._list_to_evict_from().popitem(False)[0] for _ in range(count)]
+        evicted = list(map(self._by_block.pop, blocks))
+        for entry in evicted:
+            del self.entries[entry.group][entry.hash]
+        self._on_evict(evicted)
+        return blocks
 
     def _list_to_evict_from(self) -> OrderedDict[int, int]:
         if not self._unlikely:

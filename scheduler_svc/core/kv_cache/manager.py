@@ -7,7 +7,7 @@ reserves nothing: when it finds no block, the planner preempts.
 
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, zip_longest
 
 from octavo_core.protocol.replica import ReplicaSpec
@@ -21,13 +21,18 @@ from scheduler_svc.core.request_state import RequestState
 
 class KVCacheManager:
     def __init__(
-        self, spec: ReplicaSpec, *, prefix_caching: bool, on_evict: Callable[[int, bytes], None]
+        self,
+        spec: ReplicaSpec,
+        *,
+        prefix_caching: bool,
+        on_evict: Callable[[list[CacheEntry]], None],
     ) -> None:
         self._spec = spec
         self._block_size = spec.model.block_size
         self._prefix_caching = prefix_caching
         self._on_evict = on_evict
         self._groups = [make_group(each, self._block_size) for each in spec.kv_groups]
+        self._slides = any(each.window for each in spec.kv_groups)
         self.pool = BlockPool(spec.num_blocks, len(self._groups), self._evicted)
         self.published = PublishedPrefixes()
         self._prefixes = PrefixCache(self.pool, self._groups, self.published)
@@ -123,10 +128,20 @@ class KVCacheManager:
         """The tokens that a decoding request would have slots for if it took every free block."""
         return blocks.num_slots + self.free_blocks // len(self._groups) * self._block_size
 
-    def can_allocate(self, wanted: Iterable[tuple[RequestBlocks, int]]) -> bool:
-        """Whether the free blocks would give all these decoding requests slots for their tokens."""
-        columns = sum(self._blocks_for(tokens - blocks.num_slots) for blocks, tokens in wanted)
-        return columns * len(self._groups) <= self.free_blocks
+    def add_columns(self, owners: Sequence[RequestBlocks]) -> list[int] | None:
+        """Give decoding requests a block in every group for each time that they are named.
+
+        Returns the new blocks, group after group, or None if there are too few for all.
+        """
+        if (count := len(owners) * len(self._groups)) > self.free_blocks:
+            return None
+        ids = self.pool.allocate(count)
+        for blocks in owners:
+            blocks.num_slots += self._block_size
+        for group in range(len(self._groups)):
+            for blocks, block in zip(owners, ids[group * len(owners) :], strict=False):
+                blocks.tables[group].ids.append(block)
+        return ids
 
     def allocate(self, blocks: RequestBlocks, tokens: int) -> list[NewBlocks]:
         """Make slots for `tokens`, which must lie in the prompt or within `capacity`."""
@@ -136,7 +151,7 @@ class KVCacheManager:
         blocks.num_slots += count * self._block_size
         added = []
         for group, table in enumerate(blocks.tables):
-            ids = [self.pool.allocate() for _ in range(count)]
+            ids = self.pool.allocate(count)
             table.ids += ids
             added.append(NewBlocks(group, column, ids))
         return added
@@ -171,8 +186,10 @@ class KVCacheManager:
             return
         if self._prefix_caching:
             blocks.hashes += state.hashes(self._block_size, len(blocks.hashes))
-        self.published.confirm(self._fill(blocks, depth * self._block_size))
-        self._slide(blocks, depth * self._block_size)
+        if prefixes := self._fill(blocks, depth * self._block_size):
+            self.published.confirm(prefixes)
+        if self._slides:
+            self._slide(blocks, depth * self._block_size)
 
     def free(self, blocks: RequestBlocks) -> None:
         if blocks in self._prefilling:
@@ -242,9 +259,9 @@ class KVCacheManager:
         del table.ids[: first - table.first]
         table.first = first
 
-    def _evicted(self, entry: CacheEntry) -> None:
-        self.published.evict(entry)
-        self._on_evict(entry.group, entry.hash)
+    def _evicted(self, entries: list[CacheEntry]) -> None:
+        self.published.evict(entries)
+        self._on_evict(entries)
 
 
 def _shared_depth(one: list[bytes], other: list[bytes]) -> int:

@@ -56,12 +56,13 @@ class PrefixCache:
 
     def add(self, blocks: RequestBlocks, depth: int) -> list[Prefix]:
         """Cache a request's blocks up to `depth`. Returns what to publish once they are written."""
-        columns = range(blocks.num_full, min(depth, len(blocks.hashes)))
-        for group, table in enumerate(blocks.tables):
-            for column in columns:
-                self._pool.cache(group, blocks.hashes[column], table.ids[column - table.first])
-        depths = (column + 1 for column in columns if is_indexed_depth(column + 1))
-        return [prefix for each in depths if (prefix := self._follow(blocks.hashes, each))]
+        hashes, prefixes = blocks.hashes, []
+        for column in range(blocks.num_full, min(depth, len(hashes))):
+            for group, table in enumerate(blocks.tables):
+                self._pool.cache(group, hashes[column], table.ids[column - table.first])
+            if is_indexed_depth(column + 1) and (prefix := self._follow(hashes, column + 1)):
+                prefixes.append(prefix)
+        return prefixes
 
     def add_resume_points(self, blocks: RequestBlocks, depths: Iterable[int]) -> None:
         """Add to a request's resume points, and count the blocks before all of them as used."""

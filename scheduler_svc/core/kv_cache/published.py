@@ -4,7 +4,6 @@ A prefix is published once the step that wrote it has been reported, and withdra
 block is evicted that a request starting there would need.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -25,7 +24,7 @@ class Prefix:
 class PublishedPrefixes:
     def __init__(self) -> None:
         self._prefixes: dict[bytes, Prefix] = {}
-        self._needed_by: defaultdict[CacheEntry, dict[Prefix, None]] = defaultdict(dict)
+        self._needed_by: dict[CacheEntry, list[Prefix]] = {}
         self._changes: list[CacheChange] = []
 
     def __contains__(self, block_hash: bytes) -> bool:
@@ -35,7 +34,7 @@ class PublishedPrefixes:
         """Follow a new prefix whose blocks are planned, and perhaps not yet written."""
         self._prefixes[prefix.hash] = prefix
         for entry in prefix.needs:
-            self._needed_by[entry][prefix] = None
+            self._needed_by.setdefault(entry, []).append(prefix)
 
     def confirm(self, prefixes: Iterable[Prefix]) -> None:
         """Publish those that have lost no block since they were added."""
@@ -44,15 +43,15 @@ class PublishedPrefixes:
                 prefix.confirmed = True
                 self._changes.append((prefix.hash, prefix.depth, True))
 
-    def evict(self, evicted: CacheEntry) -> None:
-        for prefix in list(self._needed_by.get(evicted, ())):
-            del self._prefixes[prefix.hash]
-            for entry in prefix.needs:
-                del self._needed_by[entry][prefix]
-                if not self._needed_by[entry]:
-                    del self._needed_by[entry]
-            if prefix.confirmed:
-                self._changes.append((prefix.hash, prefix.depth, False))
+    def evict(self, entries: Iterable[CacheEntry]) -> None:
+        for evicted in filter(self._needed_by.__contains__, entries):
+            for prefix in self._needed_by.pop(evicted):
+                del self._prefixes[prefix.hash]
+                for entry in prefix.needs:
+                    if entry is not evicted:
+                        self._needed_by[entry].remove(prefix)
+                if prefix.confirmed:
+                    self._changes.append((prefix.hash, prefix.depth, False))
 
     def take_changes(self) -> list[CacheChange]:
         """The prefixes that were published or withdrawn since the last call."""

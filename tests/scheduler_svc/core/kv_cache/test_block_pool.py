@@ -6,10 +6,10 @@ from scheduler_svc.core.kv_cache.block_pool import BlockPool
 class Pool(BlockPool):
     def __init__(self, num_blocks):
         self.evicted = []
-        super().__init__(num_blocks, 2, lambda entry: self.evicted.append(entry.hash))
+        super().__init__(num_blocks, 2, lambda lost: self.evicted.extend(e.hash for e in lost))
 
     def compute(self, *hashes, group=0):
-        blocks = [self.allocate() for _ in hashes]
+        blocks = self.allocate(len(hashes))
         for block_hash, block in zip(hashes, blocks, strict=True):
             self.cache(group, block_hash, block)
         return blocks
@@ -21,7 +21,7 @@ def test_blank_blocks_go_first_and_then_the_least_recently_used():
     pool.free([a, b, c])
     pool.hold([a])
     pool.free([a])
-    held = [pool.allocate() for _ in range(4)]
+    held = pool.allocate(4)
     assert held[1:] == [b, c, a]
     assert pool.evicted == ["b", "c", "a"]
     pool.check_integrity(held)
@@ -73,7 +73,7 @@ def test_old_unlikely_blocks_do_not_keep_their_share():
 @pytest.mark.parametrize(
     ("damage", "complaint"),
     [
-        (lambda pool, held: pool.allocate(), "reference counts"),
+        (lambda pool, held: pool.allocate(1), "reference counts"),
         (lambda pool, held: pool.free(held), "reference counts"),
         (lambda pool, held: pool._blank.pop(), "exactly one of"),
         (lambda pool, held: pool._blank.extend(held), "exactly one of"),
