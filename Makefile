@@ -15,7 +15,7 @@ test: .venv/.dev tools ## Run the tests. Options for pytest go in ARGS.
 test-slow: .venv/.dev tools ## Larger models, and installs into new environments.
 	$(BIN)/pytest -m slow --ignore tests/clients $(ARGS)
 
-test-clients: .venv/.dev .venv-clients/.ready ## lm-eval, guidellm, LangChain and schemathesis.
+test-clients: .venv/.dev .venv-clients/.ready ## Agent clients, lm-eval, guidellm, LangChain and schemathesis.
 	$(BIN)/pytest -m slow tests/clients $(ARGS)
 
 test-gpu: .venv/.dev ## Only the tests that need a CUDA device.

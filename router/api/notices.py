@@ -20,10 +20,10 @@ class IgnoredFieldPolicy:
         self.strict = strict
         self._logged: set[str] = set()
         about = "HTTP requests with a field that was ignored."
-        self._requests = Counter("octavo:ignored_fields", about, ["route"], registry=registry)
+        self._requests = Counter("octavo:ignored_fields", about, registry=registry)
 
     def record(self, route: str, names: Iterable[str]) -> None:
-        self._requests.labels(route).inc()
+        self._requests.inc()
         for name in names:
             if name not in self._logged and len(self._logged) < MAX_LOGGED_NAMES:
                 self._logged.add(name)

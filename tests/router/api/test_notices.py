@@ -74,8 +74,8 @@ def test_setting_that_the_model_lacks_is_treated_as_unknown(api, strict):
 
 def test_each_request_is_counted_and_each_name_logged_once(api, scripted_routers):
     def counted():
-        line = 'octavo:ignored_fields_total{route="/v1/completions"} '
-        return float(api.get("/metrics").text.partition(line)[2].split()[0])
+        line = re.search(r"\noctavo:ignored_fields_total\S* (.*)", api.get("/metrics").text)
+        return float(line[1])
 
     post(api, "/v1/completions", chat_id="private")
     before = counted()
