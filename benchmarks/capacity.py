@@ -287,9 +287,10 @@ PARTS |= {part.__name__: part for part in (streaming, saturated, calls, watching
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--part", action="append", choices=PARTS, help="by default, all")
-    for name in parser.parse_args().part or PARTS:
-        with Cluster() as cluster:
-            uvloop.run(PARTS[name](cluster))
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:  # gRPC keeps to one loop
+        for name in parser.parse_args().part or PARTS:
+            with Cluster() as cluster:
+                runner.run(PARTS[name](cluster))
 
 
 if __name__ == "__main__":

@@ -107,9 +107,10 @@ def main() -> None:
         parser.error("--round-trip-ms must be above 0")
     print("Tokens a second: the device's limit, with no delay, and with the delay.")
     print("step ms streams     limit  no delay   delayed  ratio  trip ms")
-    for step_seconds, streams in CASES:
-        with Cluster() as cluster:
-            uvloop.run(compare(cluster, step_seconds, streams, options))
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        for step_seconds, streams in CASES:
+            with Cluster() as cluster:
+                runner.run(compare(cluster, step_seconds, streams, options))
 
 
 if __name__ == "__main__":
