@@ -10,8 +10,11 @@ from functools import lru_cache
 from octavo_core.api import checks, limits
 from octavo_core.api.call import Chat, GenerateInput, Prompt
 from octavo_core.api.sampling_params import SamplingParams, grammar_field
-from octavo_core.chat.processor import ChatProcessor, ParserFactory
-from octavo_core.chat.tool_grammar import may_need_grammar
+from octavo_core.chat.processor import ChatProcessor
+from octavo_core.chat.reply.detect import reply_format_of
+from octavo_core.chat.reply.known_formats import THINK
+from octavo_core.chat.reply.processor import ParserFactory, may_need_grammar
+from octavo_core.chat.reply.reasoning import frame_after
 from octavo_core.errors import InvalidRequest
 from octavo_core.frontend.prompt_tokens import encode, prompt_ids
 from octavo_core.frontend.prompt_tokens import need_tokenizer as need_tokenizer
@@ -19,11 +22,11 @@ from octavo_core.frontend.resolve_sampling import resolve_sampling, with_default
 from octavo_core.protocol.hashing import cache_root, hash_blocks
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.protocol.request import Ints, Request, Sampling
+from octavo_core.settings.parsers import Parsers
 from octavo_core.structured.grammar import build_grammar
 from octavo_core.structured.json_schema import enforceable_schema
 from octavo_core.text.control_tokens import without_marks
 from octavo_core.text.stops import StopStrings
-from octavo_core.text.thinking import THINK_CLOSE, THINK_OPEN, ReasoningMode, reasoning_mode_after
 from octavo_core.text.tokenizer import Tokenizer, all_eos_ids
 
 
@@ -62,16 +65,17 @@ def prepare(
     checks.text("cache_salt", given.cache_salt, limits.MAX_LABEL_CHARS)
     stops = _stop_strings(params.stop, tokenizer)
 
-    chat = _chat_processor(given.prompt, tokenizer, tool_call_parser)
+    parsers = Parsers(tool_call_parser)
+    is_structured = grammar_field(params) is not None
+    chat = _chat_processor(given.prompt, model_spec, tokenizer, parsers, is_structured)
     prompt = prompt_ids(given, chat, model_spec, tokenizer)
-    mode = reasoning_mode_after(prompt, tokenizer, chat is not None) if tokenizer else "never"
     eos_ids = frozenset(all_eos_ids(model_spec.eos_ids, tokenizer, model_spec.vocab_size))
     if given.clamp_max_tokens and params.max_tokens:
         room = model_spec.max_model_len - len(prompt)
         params = replace(params, max_tokens=min(params.max_tokens, room))
     sampling = resolve_sampling(params, model_spec, eos_ids, len(prompt))
     _check_prompt_logprobs(sampling, choices * len(prompt))
-    grammar, dropped = _grammar(given, params, chat, model_spec, tokenizer, mode)
+    grammar, dropped = _grammar(given, params, chat or prompt, model_spec, tokenizer, parsers)
     if grammar:
         sampling = replace(sampling, grammar=grammar)
 
@@ -82,8 +86,8 @@ def prepare(
         stops=stops,
         keep_stop=bool(params.include_stop_str_in_output),
         eos_ids=eos_ids,
-        skipped_ids=_skipped_ids(params, chat, tokenizer),
-        new_parser=chat.parser_factory(mode) if chat else None,
+        skipped_ids=_skipped_ids(params, chat, tokenizer, eos_ids),
+        new_parser=chat.reply.new_parser if chat else None,
         prompt_text=_prompt_text(chat or given.prompt),
         ignored_fields=chat.ignored_fields if chat else (),
         dropped_keywords=dropped,
@@ -105,7 +109,7 @@ def tokenize(
     add_special_tokens: bool = True,
 ) -> Ints:
     """The ids that `prepare` would run for a prompt, whether or not they fit the context."""
-    chat = _chat_processor(prompt, tokenizer, tool_call_parser)
+    chat = _chat_processor(prompt, model_spec, tokenizer, Parsers(tool_call_parser))
     return encode(chat or prompt, model_spec, tokenizer, add_special_tokens, must_fit=False)
 
 
@@ -115,11 +119,17 @@ def detokenize(token_ids: object, model_spec: ModelSpec, tokenizer: Tokenizer | 
 
 
 def _chat_processor(
-    prompt: Prompt, tokenizer: Tokenizer | None, tool_call_parser: str
+    prompt: Prompt,
+    model_spec: ModelSpec,
+    tokenizer: Tokenizer | None,
+    parsers: Parsers,
+    is_structured: bool = False,
 ) -> ChatProcessor | None:
     if not isinstance(prompt, Chat):
         return None
-    return ChatProcessor(prompt, need_tokenizer(tokenizer, "messages"), tool_call_parser)
+    tokenizer = need_tokenizer(tokenizer, "messages")
+    form = reply_format_of(tokenizer, model_spec.eos_ids, parsers)
+    return ChatProcessor(prompt, tokenizer, form, is_structured)
 
 
 def _prompt_text(prompt: Prompt | ChatProcessor) -> str | None:
@@ -138,12 +148,13 @@ def _refuse_begun_json(begun: str) -> None:
 def _grammar(
     given: GenerateInput,
     params: SamplingParams,
-    chat: ChatProcessor | None,
+    prompt: ChatProcessor | Ints,
     model_spec: ModelSpec,
     tokenizer: Tokenizer | None,
-    mode: ReasoningMode,
+    parsers: Parsers,
 ) -> tuple[str, tuple[str, ...]]:
     """The grammar, or "" if the reply is free, and the keywords that it leaves unenforced."""
+    chat = prompt if isinstance(prompt, ChatProcessor) else None
     aliases = {}
     dropped: tuple[str, ...] = ()
     if params.json_schema is not None:
@@ -152,12 +163,19 @@ def _grammar(
             "json_schema", params.json_schema, strict=given.strict_schema
         )
         params = replace(params, json_schema=schema)
-    if chat and (for_tools := chat.grammar(params)):
-        params, aliases["lark_grammar"] = for_tools
+    if chat and (for_tools := chat.reply.tool_grammar(params)):
+        params, aliases["lark_grammar"] = for_tools.params, for_tools.field
+        dropped += for_tools.dropped
     if (field := grammar_field(params)) is None:
         return "", ()
+    tokenizer = need_tokenizer(tokenizer, field)
+    if isinstance(prompt, ChatProcessor):
+        frame = prompt.reply.frame()
+    else:
+        form = reply_format_of(tokenizer, model_spec.eos_ids, parsers)
+        frame = frame_after(prompt, form.reasoning or THINK, tokenizer)
     with checks.aliased(aliases):
-        return build_grammar(params, model_spec, need_tokenizer(tokenizer, field), mode), dropped
+        return build_grammar(params, model_spec, tokenizer, frame), dropped
 
 
 def _requests(
@@ -209,12 +227,16 @@ def _automaton(stops: tuple[str, ...]) -> StopStrings:
 
 
 def _skipped_ids(
-    params: SamplingParams, chat: ChatProcessor | None, tokenizer: Tokenizer | None
+    params: SamplingParams,
+    chat: ChatProcessor | None,
+    tokenizer: Tokenizer | None,
+    eos_ids: frozenset[int],
 ) -> frozenset[int]:
     if not params.skip_special_tokens or tokenizer is None:
         return frozenset()
     # Without their markers, reasoning and calls could not be told from the answer.
-    kept = set(map(tokenizer.token_id, (THINK_OPEN, THINK_CLOSE, *(chat.markers if chat else ()))))
+    kept = set(map(tokenizer.token_id, (*THINK.openings, *THINK.closings)))
+    kept.update(chat.reply.marker_ids - eos_ids if chat else ())
     # A stop string that spells a special token could not match without it.
     stops = [params.stop] if isinstance(params.stop, str) else params.stop
     for stop in () if stops is None else stops:

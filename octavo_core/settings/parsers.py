@@ -1,6 +1,6 @@
 """The values of `--tool-call-parser` and `--reasoning-parser`, which are vLLM's.
 
-`chat.known_formats` says what each means.
+`chat.reply.known_formats` says what each means.
 """
 
 from typing import NamedTuple

@@ -18,10 +18,8 @@ from octavo_core.errors import InvalidRequest
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.structured.json_schema import enforceable_schema, with_options
 from octavo_core.structured.sandbox import trial_compile
-from octavo_core.text.thinking import THINK_CLOSE, THINK_OPEN, ReasoningMode
 from octavo_core.text.tokenizer import Tokenizer, all_eos_ids
 
-_BLANKS = r"/[ \n]{1,4}/"  # around think tags
 # llguidance compiles these, but one would take sampled tokens back and the other go unread.
 _UNHONOURED_ATTRIBUTE = re.compile(
     r"^[ \t]*+[\w?!.-]++[ \t]*+\[(?:.*?,)??[ \t]*+(stop|temperature)[ \t]*+=", re.MULTILINE
@@ -30,9 +28,12 @@ _building = Lock()
 
 
 def build_grammar(
-    params: SamplingParams, model_spec: ModelSpec, tokenizer: Tokenizer, thinking: ReasoningMode
+    params: SamplingParams, model_spec: ModelSpec, tokenizer: Tokenizer, frame: str = ""
 ) -> str:
-    """The grammar for `Sampling`, or "" if the request is free. It blocks while it compiles."""
+    """The grammar for `Sampling`, or "" if the request is free. It blocks while it compiles.
+
+    `frame` is Lark that puts the request's own grammar, `@answer`, after the model's reasoning.
+    """
     if (field := grammar_field(params)) is None:
         return ""
     for name in ("ignore_eos", "min_tokens"):
@@ -41,8 +42,8 @@ def build_grammar(
     if not all_eos_ids(model_spec.eos_ids, tokenizer, model_spec.vocab_size):
         raise InvalidRequest(field, "this model has no EOS token to end a constrained reply with")
     parts = [{"name": "answer", **_answer(field, getattr(params, field))}]
-    if thinking != "never":
-        parts.insert(0, {"lark_grammar": _thought_then_answer(tokenizer, thinking)})
+    if frame:
+        parts.insert(0, {"lark_grammar": frame})
     grammar = json.dumps({"grammars": parts}, ensure_ascii=False, separators=(",", ":"))
     most = min(limits.MAX_GRAMMAR_BYTES, limits.MAX_CALL_GRAMMAR_BYTES // (params.n or 1))
     if (size := len(grammar.encode())) > most:
@@ -85,21 +86,6 @@ def _one_of(given: object) -> str:
     for option in options:
         checks.text("choice", option, limits.MAX_GRAMMAR_CHARS)
     return "start: OPTION\nOPTION: " + " | ".join(map(_quoted, options))
-
-
-def _thought_then_answer(tokenizer: Tokenizer, thinking: ReasoningMode) -> str:
-    """Free text up to the closing think tag, and only then the caller's grammar."""
-    close = lark_literal(THINK_CLOSE, tokenizer)
-    if close.startswith("<["):
-        # The tag as plain text would end the reasoning for a reader, but not for the grammar.
-        thought = f"thought: TEXT {close}\nTEXT: /(?s:.*)/ & ~(/(?s:.*)/ TAG_AS_TEXT /(?s:.*)/)"
-        thought += f"\nTAG_AS_TEXT: {_quoted(THINK_CLOSE)}"
-    else:
-        thought = f"thought[lazy]: /(?s:.*)/ {close}"
-    reasoning = f"thought {_BLANKS}?"
-    if thinking == "may":
-        reasoning = f"({lark_literal(THINK_OPEN, tokenizer)} {reasoning})?"
-    return f"start: {reasoning} @answer\n{thought}"
 
 
 def lark_json(schema: object, field: str = "tools") -> str:

@@ -31,7 +31,6 @@ class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         self._sources = sources
         self._special_tokens = special_tokens
-        self.reasons = any("think>" in source for source in sources.values())
 
     def source(self, with_tools: bool = False) -> str | None:
         if with_tools and "tool_use" in self._sources:

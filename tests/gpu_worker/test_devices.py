@@ -73,7 +73,7 @@ def test_a_grammar_holds_with_drafts_and_steps_in_flight(tmp_path, device):
     model_spec, tokenizer = runner.spec.model, Tokenizer(runner.tokenizer_bundle)
     regex = r"(ab ){5}[0-9]{6}"
     free = Sampling(max_tokens=30, temperature=1.0, stop_ids=frozenset(model_spec.eos_ids))
-    grammar = build_grammar(SamplingParams(regex=regex), model_spec, tokenizer, "never")
+    grammar = build_grammar(SamplingParams(regex=regex), model_spec, tokenizer)
     requests = [[1, 2], [3, 4, 5]], [free, replace(free, grammar=grammar)]
 
     plain = Driver(runner, window=1, drafts=[0]).tokens(*requests)

@@ -17,7 +17,7 @@ _TOOLS = "{% if tools %}TOOLS {{ tools | tojson }}\n{% endif %}"
 _TURN = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
 _END = "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 _HERMES_CALLS = (
-    "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+    "{% for c in m.tool_calls %}<tool_call>\n{{ c.function | tojson }}\n</tool_call>{% endfor %}"
 )
 _NO_THINKING = "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
 
@@ -55,7 +55,7 @@ FAMILIES = {
         ["<|tool_call|>"],
         [],
     ),
-    "xml": (_TOOLS + "Call with <tool_call><function=f>. " + _TURN + _END, [], []),
+    "xml": (_TOOLS + "Call with <do><function=f>. " + _TURN + _END, [], []),
 }
 FAMILIES["new-mistral"] = (FAMILIES["mistral"][0], ["[TOOL_CALLS]", "[ARGS]"], [])
 

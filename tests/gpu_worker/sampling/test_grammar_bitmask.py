@@ -43,8 +43,7 @@ def samplings(runner, tokenizer):
     model_spec = runner.spec.model
     free = Sampling(max_tokens=12, temperature=1.0, seed=5, stop_ids=frozenset(model_spec.eos_ids))
     grammars = [
-        build_grammar(SamplingParams(**each), model_spec, tokenizer, "never")
-        for each in CONSTRAINTS
+        build_grammar(SamplingParams(**each), model_spec, tokenizer) for each in CONSTRAINTS
     ]
     return [*(replace(free, max_tokens=44, grammar=grammar) for grammar in grammars), free]
 

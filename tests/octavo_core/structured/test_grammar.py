@@ -20,7 +20,7 @@ from tests.support.texts import MODEL_SPEC, sampling_of, smollm, smollm_with, wr
 WIDE = replace(MODEL_SPEC, vocab_size=49_216)  # with room for added tokens, and padding after them
 ASK = [{"role": "user", "content": "hi"}]
 TAGS = ["<think>", "</think>"]
-THINKING_TEMPLATE = "{{ messages[0].content }}{{ ending }}{# <think> #}"
+THINKING_TEMPLATE = "{{ messages[0].content }}{{ ending | default('<think>') }}"
 
 
 def acceptor(*arguments, tokenizer=None, model_spec=MODEL_SPEC, **options):

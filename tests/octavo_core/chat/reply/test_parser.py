@@ -7,19 +7,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo_core.api.events import Content, Reasoning, ToolCall, join_events
-from octavo_core.chat.parser import MessageParser
-from octavo_core.chat.tool_formats import (
+from octavo_core.chat.reply.format import ReplyFormat
+from octavo_core.chat.reply.known_formats import (
     GRANITE,
     HERMES,
     LLAMA3_JSON,
     MISTRAL,
     PLAIN_JSON,
-    TOOL_FORMATS,
-    ThinkTags,
+    THINK,
 )
+from octavo_core.chat.reply.parser import MessageParser
+from octavo_core.chat.reply.schema import ANY_VALUE
 
-THINK = ThinkTags("<think>", "</think>")
-OPENED = ThinkTags("", "</think>")
+OPENED = "the prompt has opened the reasoning"
 
 # Every character that could fool a scanner is inside a string here.
 TRICKY = r'{"q": "a \"}\" </tool_call> \\", "in": [{"é": "😀"}]}'
@@ -31,7 +31,9 @@ ONE = [("weather", CITY)]
 
 
 def events_of(chunks, tools, think=None, **options):
-    parser = MessageParser(think, tools, {"find", "weather"}, **options)
+    form = tools | ReplyFormat(reasoning=THINK if think else None)
+    schemas = dict.fromkeys(("find", "weather"), ANY_VALUE)
+    parser = MessageParser(form, schemas, is_thinking=think == OPENED, **options)
     return [
         event
         for number, chunk in enumerate(chunks, 1)
@@ -99,6 +101,12 @@ CASES = {
         HERMES,
         f"<tool_call>oops<tool_call>{WEATHER}",
         "<tool_call>oops",
+        ONE,
+    ),
+    "hermes, a good call straight after a broken object": (
+        HERMES,
+        f'<tool_call>{{"x"<tool_call>{WEATHER}',
+        '<tool_call>{"x"',
         ONE,
     ),
     "hermes, near misses": unchanged(HERMES, " <tool_cal <<tool> <tool_call> no {} <tool_"),
@@ -171,7 +179,7 @@ def test_all_chunkings_of_a_marker_agree():
 
 
 def test_arguments_and_content_stream_before_the_reply_ends():
-    parser = MessageParser(None, HERMES)
+    parser = MessageParser(HERMES, {})
     assert parser.feed("Let me see. <tool") == [Content("Let me see.")]
     [piece] = parser.feed('_call>{"name": "find", "arguments": {"q": "a')
     assert (piece.name, piece.arguments) == ("find", '{"q": "a')
@@ -214,8 +222,8 @@ def test_reasoning_comes_apart_from_content_in_every_chunking(think, text, expec
 
 
 FRAGMENTS = [
-    *sorted({marker for tools in TOOL_FORMATS.values() for marker in tools.markers}),
-    *THINK,
+    *("<tool_call>", "</tool_call>", "<|python_tag|>", "<|tool_call|>", "<think>", "</think>"),
+    *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
     *'{}[]",:;<\\ \nx1',
     *('{"name": "find"', '"name":', '"arguments":', ', "parameters": ', '"id": 7', "null"),
     *(CITY, WEATHER),
@@ -225,7 +233,7 @@ FRAGMENTS = [
 @settings(max_examples=600, derandomize=True, deadline=None)
 @given(
     st.lists(st.sampled_from(FRAGMENTS), max_size=20).map("".join),
-    st.sampled_from([*TOOL_FORMATS.values(), PLAIN_JSON]),
+    st.sampled_from([HERMES, LLAMA3_JSON, MISTRAL, GRANITE, PLAIN_JSON]),
     st.sampled_from([None, THINK, OPENED]),
     st.sets(st.integers(0, 200)),
 )
