@@ -19,7 +19,9 @@ from tests.support.programs import ROOT, find_program
 PATIENCE = 240  # seconds; only a failing test waits this long
 OCTAVO = [sys.executable, "-P", "-m", "octavo"]
 # Below the range that the kernel hands to outgoing connections, which could take a port first.
-_ports = count(10_000 + os.getpid() * 331 % 20_000)
+# Each of up to four pytest-xdist workers has every fourth one.
+_worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_ports = count(10_000 + os.getpid() * 331 % 3_000 * 4 + _worker, 4)
 
 
 def free_port():

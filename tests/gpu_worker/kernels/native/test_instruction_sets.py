@@ -95,6 +95,19 @@ def test_float32_weights_are_kept_as_narrow_as_is_exact(ops, stored, size):
     assert torch.equal(linear(torch.eye(96)), weight.T)
 
 
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 45), (9, 4101)])
+def test_float32_rows_lose_nothing_on_bfloat16_weights(ops, outputs, inputs):
+    """The default for most checkpoints, and the case in which AMX splits each value in three."""
+    torch.manual_seed(0)
+    weight = noise(outputs, inputs, dtype=torch.bfloat16, scale=inputs**-0.5).float()
+    x, linear = noise(75, inputs, dtype=torch.float32), ops.prepare_linear(weight)
+    everything = linear(x)
+    assert_close(everything, (x.double() @ weight.double().T).float())
+    for rows in (1, 5, 6, 10, 11, 16, 17, 32, 33):
+        assert torch.equal(linear(x[5 : 5 + rows]), everything[5 : 5 + rows])
+    assert torch.equal(ops.prepare_linear(torch.eye(outputs, inputs))(x), x[:, :outputs])
+
+
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 101), (64, 96)])
 def test_weights_rounded_to_8_bits(ops, dtype, outputs, inputs):
     weight = noise(outputs, inputs, dtype=dtype, scale=inputs**-0.5)
@@ -158,7 +171,8 @@ def test_routing_and_experts(ops, dtype, tokens, count, top_k, renormalize):
     down = noise(count - first, 21, 11, dtype=dtype, scale=0.3)
     experts = ops.prepare_experts(gate_up, down, first)
     out = experts(x, ids, weights)
-    assert_close(out, reference.experts(x, ids, weights, gate_up, down, first))
+    # On AMX, PyTorch's own product reads the NaN beside a row of odd length.
+    assert_close(out, reference.experts(x.contiguous(), ids, weights, gate_up, down, first))
     assert torch.equal(experts(x[-1:], ids[-1:], weights[-1:]), out[-1:])
 
 
