@@ -5,11 +5,14 @@
 
 A GPU gets Llama-3.1-8B's shapes and Qwen3-30B-A3B's experts in bfloat16; a CPU gets
 SmolLM2-135M's and granite-3.1-1b-a400m's in float32. Every call starts with cold caches, as it does
-in a model. On a GPU it is replayed from a CUDA graph, so Python's launch time is left out.
+in a model. On a GPU it is replayed from a CUDA graph, so Python's launch time is left out, and the
+kernels are those that a worker would choose on that card. What a step works out once for all its
+layers is not counted. Bytes are taken to need the time in which a plain sum reads as many.
 """
 
 import argparse
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -19,13 +22,22 @@ import torch.nn.functional as F
 from rich.console import Console
 from rich.table import Table
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from gpu_worker.checkpoint.families import FAMILIES
+from gpu_worker.distributed.group import Group
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import AttentionSpec, KVCache, SamplingMetadata
-from gpu_worker.kernels.select import select_ops
+from gpu_worker.kernels.select import find_backends
+from gpu_worker.selfcheck.case import TOLERANCES, worst_error
+from gpu_worker.selfcheck.shapes import shapes_of
+from gpu_worker.selfcheck.tuning import gpu_seconds, tune
+from octavo.bench.presets import SHAPES
 
 BLOCK_SIZE = 16
+LONG_AMONG_SHORT = [32 + 3 * index for index in range(63)] + [32_000]  # contexts
+LONG_AMONG_SHORT_TARGET = 1.3
 Work = Callable[[], object]
 
 
@@ -76,8 +88,14 @@ class Case:
 
 class Bench:
     def __init__(self, device: torch.device) -> None:
-        self.device, self.sizes, self.ops = device, SIZES[device.type], select_ops(device)
-        self.ballast = torch.zeros(2**26, device=device)  # 256 MiB, more than any cache holds
+        backends = find_backends(device)
+        self.device, self.sizes, self.ops = device, SIZES[device.type], backends.by_speed[0]
+        llama = FAMILIES["llama"](SHAPES["llama8b"] | {"dtype": "bfloat16"})
+        shapes = shapes_of(llama, Group.single(), self.sizes.dtype, BLOCK_SIZE)
+        if problems := tune(backends, [shapes], device):
+            sys.exit(f"Wrong kernels are not worth timing: {'; '.join(problems.values())}.")
+        # More than any cache holds, and on a GPU enough that a launch is no part of reading it.
+        self.ballast = torch.zeros(2**28 if device.type == "cuda" else 2**26, device=device)
 
     def random(self, *shape: int, scale: float = 1.0) -> Tensor:
         """Values that bfloat16 can hold, as a checkpoint's are."""
@@ -87,12 +105,7 @@ class Bench:
     def seconds(self, work: Work) -> float:
         work()
         if self.device.type == "cuda":
-            from triton.testing import do_bench
-
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                work()
-            return float(do_bench(graph.replay, return_mode="median")) / 1e3
+            return gpu_seconds(work, milliseconds=100)
         times = []
         for _ in range(9):
             self.ballast.sum()
@@ -101,32 +114,55 @@ class Bench:
             times.append(time.perf_counter() - started)
         return statistics.median(times)
 
-    def paged(
-        self, requests: int, context: int, length: int
-    ) -> tuple[Tensor, KVCache, ForwardBatch]:
+    def paged(self, contexts: list[int], length: int) -> tuple[Tensor, KVCache, ForwardBatch]:
         """Requests whose last `length` tokens are computed, over shuffled blocks."""
-        (heads, kv_heads, dim), blocks = self.sizes.heads, requests * context // BLOCK_SIZE
-        ints = torch.zeros(requests * length, dtype=torch.int32, device=self.device)
+        (heads, kv_heads, dim), requests = self.sizes.heads, len(contexts)
+        needs = [-(-context // BLOCK_SIZE) for context in contexts]
+        tables = pad_sequence(
+            list(torch.split(torch.randperm(sum(needs)).int(), needs)), batch_first=True
+        )
         decodes = requests if length == 1 else 0
+        positions = torch.cat([torch.arange(context - length, context) for context in contexts])
+        blocks = tables[torch.arange(requests).repeat_interleave(length), positions // BLOCK_SIZE]
         batch = ForwardBatch(
-            token_ids=ints,
-            positions=ints,
-            slot_mapping=ints.long(),
+            token_ids=torch.zeros(len(positions), dtype=torch.int32, device=self.device),
+            positions=positions.int().to(self.device),
+            slot_mapping=(blocks * BLOCK_SIZE + positions % BLOCK_SIZE).to(self.device),
             query_start_loc=torch.arange(requests + 1, device=self.device).int() * length,
-            seq_lens=ints[:requests] + context,
-            block_tables=torch.randperm(blocks, device=self.device).int().view(requests, -1),
+            seq_lens=torch.tensor(contexts, dtype=torch.int32, device=self.device),
+            block_tables=tables.to(self.device),
             num_decodes=decodes,
             decode_tokens=decodes,
             max_decode_len=1,
             prefill_lens=(length,) * (requests - decodes),
-            max_context=context,
+            max_context=max(contexts),
+            prefill_contexts=tuple(contexts[decodes:]),
         )
-        memory = self.random(blocks, 2 * kv_heads * BLOCK_SIZE * dim)
+        memory = self.random(sum(needs), 2 * kv_heads * BLOCK_SIZE * dim)
         cache = self.ops.view_cache(memory, BLOCK_SIZE, kv_heads, dim)
         return self.random(requests * length, heads, dim), cache, batch
 
+    def long_among_short(self, bandwidth: float) -> str:
+        """One layer's decoding of a batch with one long context, against what its bytes need."""
+        queries, cache, batch = self.paged(LONG_AMONG_SHORT, 1)
+        arguments = (queries, cache, batch, AttentionSpec(cache.head_dim**-0.5))
+        error = worst_error(self.ops.attention(*arguments), reference.attention(*arguments))
+        seconds = self.seconds(lambda: self.ops.attention(*arguments))
+        per_token = 2 * cache.kv_heads * cache.head_dim * self.sizes.dtype.itemsize
+        needed = sum(LONG_AMONG_SHORT) * per_token / bandwidth
+        verdict = "met" if seconds <= LONG_AMONG_SHORT_TARGET * needed else "missed"
+        if self.device.type != "cuda":
+            verdict = "no verdict on a CPU"
+        if not error <= TOLERANCES[self.sizes.dtype]:
+            verdict = f"no verdict, as the result is wrong by {error:.2g}"
+        return (
+            f"63 short contexts and one of 32,000 tokens: {seconds * 1e6:.0f} µs, "
+            f"{seconds / needed:.2f} times the {needed * 1e6:.0f} µs that their bytes need. "
+            f"A GPU's target is {LONG_AMONG_SHORT_TARGET}: {verdict}."
+        )
+
     def attention(self, requests: int, context: int, length: int) -> Case:
-        queries, cache, batch = self.paged(requests, context, length)
+        queries, cache, batch = self.paged([context] * requests, length)
         dim = cache.head_dim
         keys, values = self.random(2, requests, cache.kv_heads, context, dim).unbind()
         by_head = queries.view(requests, length, -1, dim).transpose(1, 2)
@@ -218,6 +254,7 @@ def main() -> None:
     torch.manual_seed(0)
     bench = Bench(torch.device(name))
     bandwidth = bench.ballast.nbytes / bench.seconds(bench.ballast.sum)
+    print(bench.long_among_short(bandwidth), flush=True)
     hardware = (
         torch.cuda.get_device_name() if name == "cuda" else f"{torch.get_num_threads()} cores"
     )

@@ -1,13 +1,14 @@
-"""Runs the `gpu` tests, or one model's figures beside vLLM, on a GPU machine with no network.
+"""Runs the `gpu` tests, the kernel benchmark or a model's figures on a GPU machine with no network.
 
     python3 scripts/gpu_run.py download          # beforehand, on a machine with a network
     python3 scripts/gpu_run.py tests
+    python3 scripts/gpu_run.py kernels
     python3 scripts/gpu_run.py figures qwen0.6b --vllm-path FOLDER
 
 The GPU machine needs this checkout with its .gpu-wheels folder, Python 3.12 with its headers, a C
 compiler, torch 2.11, Triton 3.6, transformers 5.17, grpcio 1.84 and pytest. Nothing is installed
 there. A run ends within --seconds, and writes its results as they come. Further arguments go to
-pytest, or to benchmarks/gpu_figures.py.
+pytest, benchmarks/kernel_speed.py or benchmarks/gpu_figures.py.
 """
 
 import argparse
@@ -143,6 +144,16 @@ def run_tests(args: argparse.Namespace, more: list[str], site: Path, deadline: f
     return set(fates) == {"passed"}
 
 
+def run_kernels(args: argparse.Namespace, more: list[str], site: Path, deadline: float) -> bool:
+    env, log = unpack([SERVER_WHEELS], site), args.results / "kernels.log"
+    args.results.mkdir(parents=True, exist_ok=True)
+    print(f"Timing the kernels; see {log}.", flush=True)
+    command = [sys.executable, str(ROOT / "benchmarks/kernel_speed.py"), "--device", "cuda", *more]
+    fate = run_until(deadline, command, env, log)
+    print(log.read_text(errors="replace"), "" if fate == "passed" else fate, sep="")
+    return fate == "passed"
+
+
 def run_figures(args: argparse.Namespace, more: list[str], site: Path, deadline: float) -> bool:
     env = unpack([SERVER_WHEELS], site)
     command = [sys.executable, str(ROOT / "benchmarks/gpu_figures.py"), "--shapes", args.model]
@@ -160,9 +171,10 @@ def make_parser() -> argparse.ArgumentParser:
     fetch.add_argument("--machine", default=platform.machine(), help="x86_64 or aarch64")
     tests = commands.add_parser("tests", help="run the `gpu` tests", allow_abbrev=False)
     tests.add_argument("--workers", type=int, default=min(MOST_WORKERS, os.cpu_count() or 1))
+    kernels = commands.add_parser("kernels", help="time each kernel", allow_abbrev=False)
     figures = commands.add_parser("figures", help="time one model", allow_abbrev=False)
     figures.add_argument("model", help="qwen0.6b or llama8b")
-    for command, run in [(tests, run_tests), (figures, run_figures)]:
+    for command, run in [(tests, run_tests), (kernels, run_kernels), (figures, run_figures)]:
         results = str(ROOT / "build" / time.strftime("gpu-run-%Y%m%d-%H%M%S"))
         command.add_argument("--results", type=lambda path: Path(path).resolve(), default=results)
         command.add_argument("--seconds", type=float, default=570, help="the time limit")

@@ -3,7 +3,9 @@
 Every error reads as zero here. So this shows that the check raises nothing, and not that it passes.
 """
 
+import gc
 from dataclasses import replace
+from itertools import count
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.select import find_backends
+from gpu_worker.selfcheck import tuning
 from gpu_worker.selfcheck.kernels import check_kernel
 from gpu_worker.selfcheck.shapes import shapes_of
 from gpu_worker.selfcheck.steps import probe
@@ -39,13 +42,46 @@ def test_every_case_launches_on_every_backend(tmp_path, model):
         assert [(ops.name, each.case, each.problem) for each in outcomes if each.problem] == []
 
 
-def test_a_checked_start_captures_its_graphs_and_steps(tmp_path, monkeypatch):
+@pytest.fixture
+def checked_start(tmp_path, monkeypatch):
     def trusting_probe(runner):
         return replace(probe(runner), finite=True)  # "all are finite" reads as zero too
 
+    def ever_faster(work):
+        """So each choice goes to its last candidate, which no unchecked start ever runs."""
+        gpu_seconds(work, milliseconds=1)
+        return 0.9 ** next(timings)
+
+    timings, gpu_seconds = count(), tuning.gpu_seconds
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr("gpu_worker.startup.builder.probe", trusting_probe)
-    strict = replace(MODELS["qwen0.6b"], settings={"kernel_check": "strict"})
-    engine = CheckedEngine(lambda: strict.load(tmp_path))
-    WORKLOADS["one stream"].run(engine)
-    engine.runner.close()
+    monkeypatch.setattr(tuning, "gpu_seconds", ever_faster)
+
+    def start(**settings):
+        strict = replace(MODELS["qwen0.6b"], settings={"kernel_check": "strict", **settings})
+        return CheckedEngine(lambda: strict.load(tmp_path))
+
+    return start
+
+
+def kernels_of(engine, workload, kind):
+    engine.steps.clear()
+    WORKLOADS[workload].run(engine)
+    return {name for _, calls in engine.steps for name in calls[kind]}
+
+
+def test_a_checked_start_serves_with_the_winners_of_its_timings(checked_start, caplog):
+    engine = checked_start()
+    assert "not timed" not in caplog.text
+    assert {"_matvec", "_merge"} <= kernels_of(engine, "one stream", Kind.GRAPH_NODE)
     assert all(calls[Kind.GRAPH_NODE] for plan, calls in engine.steps if len(plan.rows))
+    assert "_matmul" in kernels_of(engine, "batch of 256", Kind.GRAPH_NODE)
+    assert any("flash_fwd" in name for name in kernels_of(engine, "prefill", Kind.LAUNCH))
+    engine.runner.close()
+    del engine
+    gc.collect()
+
+    warm = checked_start(enforce_eager=True, num_gpu_blocks_override=4096)
+    assert not warm.start_up[Kind.CAPTURE]  # as every timing would be
+    assert "_merge" in kernels_of(warm, "short prompts among streams", Kind.LAUNCH)
+    warm.runner.close()

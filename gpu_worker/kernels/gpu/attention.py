@@ -4,6 +4,7 @@ Decoding tokens go to `decode.py`. A prompt chunk goes to the first `PrefillBack
 faster on this card and can take it, and otherwise to `prefill.py`, which takes any.
 """
 
+from collections.abc import Hashable
 from functools import cache
 from typing import Protocol
 
@@ -19,7 +20,7 @@ from gpu_worker.kernels.gpu.tiles import dense
 from gpu_worker.kernels.ops import AttentionSpec, KVCache
 
 
-class PrefillBackend(Protocol):
+class PrefillBackend(Hashable, Protocol):
     """Another way to attend from some prompt chunks. Its `repr` names it in the cache."""
 
     @property

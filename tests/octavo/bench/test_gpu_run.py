@@ -32,7 +32,7 @@ import os, types
 __version__ = "fake"
 cuda = types.SimpleNamespace(get_device_name=lambda: os.environ["FAKE_CARD"])
 """
-# Of pytest and of gpu_figures.py.
+# Of pytest and of the benchmarks.
 FAKE_PROGRAM = """
 import json, os, sys
 print(json.dumps(sys.argv[1:]))
@@ -44,6 +44,7 @@ sys.exit(os.environ.get("FAKE_FAILS_ON") in sys.argv)
 def checkout(tmp_path, monkeypatch):
     files = {f"tests/{name}": text for name, text in FAKE_TESTS.items()}
     files |= {"benchmarks/gpu_figures.py": FAKE_PROGRAM, "scripts/gpu_run.py": SCRIPT.read_text()}
+    files |= {"benchmarks/kernel_speed.py": FAKE_PROGRAM}
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
@@ -96,6 +97,14 @@ def test_the_figures_need_no_test_wheels_and_get_what_is_left_of_the_time(checko
         "--results": str(checkout / "out"),
         "--vllm-path": "peer",
     }
+
+
+def test_the_kernels_are_timed_on_the_gpu_and_their_table_is_kept(checkout, monkeypatch):
+    assert run(checkout, "kernels").returncode == 0
+    assert json.loads((checkout / "out/kernels.log").read_text()) == ["--device", "cuda"]
+    monkeypatch.setenv("FAKE_FAILS_ON", "cuda")
+    failed = run(checkout, "kernels")
+    assert (failed.returncode, failed.stdout.splitlines()[-1]) == (1, "FAILED")
 
 
 def test_at_the_deadline_a_command_is_interrupted_and_its_children_are_ended(tmp_path, monkeypatch):

@@ -1,0 +1,45 @@
+"""What is timed for a model."""
+
+import pytest
+import torch
+
+from gpu_worker.checkpoint.families import FAMILIES
+from gpu_worker.distributed.group import Group
+from gpu_worker.kernels.select import find_backends
+from gpu_worker.selfcheck.case import Inputs
+from gpu_worker.selfcheck.shapes import shapes_of
+from gpu_worker.selfcheck.tuning import tune
+from octavo.bench.presets import SHAPES
+
+pytest.importorskip("triton")
+
+from gpu_worker.kernels.gpu.linear import matvec_choice
+from gpu_worker.kernels.gpu.ops import TritonOps
+from gpu_worker.selfcheck.trials import trials
+
+
+def shapes_for(raw):
+    return shapes_of(FAMILIES[raw["model_type"]](raw), Group.single(), torch.bfloat16, 16)
+
+
+def test_the_router_is_not_timed_so_that_all_ranks_choose_the_same_experts():
+    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    shapes = shapes_for(SHAPES["qwen0.6b"] | experts | {"model_type": "qwen3_moe"})
+    inputs = Inputs(shapes, torch.device("cpu"), thorough=False)
+    timed = [trial.choice for trial in trials(TritonOps(processors=1), inputs)]
+    outputs = {
+        each.name: matvec_choice(each.outputs, each.inputs, shapes.dtype) for each in shapes.linears
+    }
+    assert [name for name in outputs if outputs[name] in timed] == ["output", "head"]
+    assert "router" in outputs
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", SHAPES)
+@torch.inference_mode()
+def test_every_candidate_that_runs_on_this_card_is_right(shape, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    device = torch.device("cuda")
+    assert tune(find_backends(device), [shapes_for(SHAPES[shape])], device) == {}
+    assert [record.message for record in caplog.records if record.levelname == "WARNING"] == []
+    assert list(tmp_path.glob("octavo/tuning/*/*"))
