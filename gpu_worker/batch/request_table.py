@@ -117,7 +117,7 @@ class RequestTable:
 
     def check_room(self, rows: Array, tokens: Array) -> None:
         """Kernels check no index, so refuse a plan whose tokens would leave their rows."""
-        if (self.max_computed[rows] + tokens).max(initial=0) <= self.max_len:
+        if (self.max_computed.take(rows) + tokens).max(initial=0) <= self.max_len:
             return
         known = self.min_computed
         if self.computed.is_cpu:
@@ -125,12 +125,6 @@ class RequestTable:
             known = self.computed.numpy()
         if (known[rows] + tokens).max() > self.max_len:
             raise IndexError(f"A step passes the context of {self.max_len} tokens")
-
-    def advance(self, rows: Array, counts: Array, drafts: Array) -> None:
-        """Follow the device, which counts known tokens as computed, and drafts once accepted."""
-        self.uncomputed[rows] = np.maximum(self.uncomputed[rows] - counts, 1)
-        self.min_computed[rows] += counts
-        self.max_computed[rows] += counts + drafts
 
     def record_accepted(
         self, rows: Array, generations: Array, drafts: Array, accepted: Array

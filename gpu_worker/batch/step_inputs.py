@@ -4,7 +4,7 @@ import numpy as np
 
 from gpu_worker.batch.layout import Layout, ragged, sample_lines
 from gpu_worker.batch.request_table import RequestTable
-from gpu_worker.platform.copies import Array
+from gpu_worker.platform.copies import Array, downloader
 from octavo_core.protocol.plan import Plan
 
 
@@ -12,10 +12,12 @@ class StepInputs:
     """Arrays go by the plan's entries. Only the layout has another order: decoding ones first."""
 
     def __init__(self, plan: Plan, drafts: Array, request_table: RequestTable) -> None:
-        self.rows = rows = plan.rows
+        self.rows = rows = plan.rows.astype(np.intp)  # which NumPy indexes by with no conversion
         self.counts = counts = plan.counts
         self.steps = plan.steps
         self.drafts = drafts  # places for drafts in the batch
+        self.advances = counts * np.int32(plan.steps)
+        self.reaches = self.advances + drafts  # if every draft stands
         self.generations = request_table.generations[rows]
         self.positions = request_table.min_computed[rows]  # exact amid a prompt
 
@@ -25,6 +27,7 @@ class StepInputs:
         self.result_counts = self.spans * np.int32(plan.steps)
         self.first_results = self.result_counts.cumsum() - self.result_counts
         self.num_results = int(self.result_counts.sum())
+        self.download_tokens = downloader(request_table.results.token_ids[: self.num_results])
 
         decoding = counts == 1
         order = (~decoding).argsort(kind="stable")
@@ -48,12 +51,19 @@ class StepInputs:
         self.layout = Layout.of(
             request_table, rows[order], lens, decodes, drafts=drafts[order], samples=samples
         )
-        steady = decodes == len(rows) == np.count_nonzero(sampling)
-        self._key = _key(plan, drafts) if steady else None
+        self._steady = decodes == len(rows) == np.count_nonzero(sampling)
+        self._key = _key(plan, drafts)
 
     def serve(self, plan: Plan, drafts: Array) -> bool:
         """Whether they are also those of the next plan, as they mostly are while streams decode."""
-        return not plan.new_requests and _key(plan, drafts) == self._key
+        return self._steady and not plan.new_requests and _key(plan, drafts) == self._key
+
+    def advance(self, table: RequestTable) -> None:
+        """Follow the device, which counts known tokens as computed, and drafts once accepted."""
+        if not self._steady:
+            table.uncomputed[self.rows] = np.maximum(table.uncomputed[self.rows] - self.counts, 1)
+        table.min_computed[self.rows] += self.advances
+        table.max_computed[self.rows] += self.reaches
 
 
 def _key(plan: Plan, drafts: Array) -> tuple[object, ...]:

@@ -5,7 +5,7 @@ out again only once the copies that use it have run, so none is overwritten in f
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -83,10 +83,16 @@ class Upload:
 
 def to_host(tensor: Tensor) -> Array:
     """Start a copy to the host. The array holds the values once a later `Event` is reached."""
-    if tensor.is_cpu:
-        return tensor.numpy().copy()
     host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
     return host.copy_(tensor, non_blocking=True).numpy()
+
+
+def downloader(tensor: Tensor) -> Callable[[], Array]:
+    """`to_host` for a tensor that every step copies.
+
+    A step leaves a CPU's caches cold, and NumPy's code is then far quicker than PyTorch's.
+    """
+    return tensor.numpy().copy if tensor.is_cpu else lambda: to_host(tensor)
 
 
 class Event:
@@ -96,8 +102,9 @@ class Event:
         self._time = time.perf_counter()
         self._event: Any = None
         if device.type == "cuda":
-            self._event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
-            self._event.record(torch.cuda.current_stream(device))
+            # Unlike torch.cuda's, this one finds the current device's stream with no Python.
+            self._event = torch.Event(device, enable_timing=True)
+            self._event.record()
 
     def reached(self) -> bool:
         return self._event is None or bool(self._event.query())

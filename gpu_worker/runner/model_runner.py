@@ -19,7 +19,7 @@ from gpu_worker.batch.step_inputs import StepInputs
 from gpu_worker.forward.cuda_graph import GraphCapture
 from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.kernels.native.launcher import Launcher
-from gpu_worker.platform.copies import Event, to_device, to_host
+from gpu_worker.platform.copies import Event, to_device
 from gpu_worker.platform.device import make_current
 from gpu_worker.runner.async_output import AsyncOutput, GrammarErrors, Timeline
 from gpu_worker.sampling.grammar_bitmask import GrammarCompiler, GrammarMasks
@@ -103,7 +103,7 @@ class ModelRunner:
             hidden = self._run_masked(inputs, incoming, errors)
         else:
             hidden = self._run(inputs, incoming)
-        request_table.advance(plan.rows, plan.counts * plan.steps, places)
+        inputs.advance(request_table)
 
         timeline = Timeline(self._last_end, start, drafted, end=drafted)
         if not model_forward.model.last_stage:
@@ -156,14 +156,13 @@ class ModelRunner:
 
     def collect(self, forward: ForwardPass) -> AsyncOutput:
         """Start copying a plan's results back. Call it before the next `forward`."""
-        inputs, count = forward.inputs, forward.inputs.num_results
-        token_ids = self.request_table.results.token_ids
+        inputs = forward.inputs
         output = AsyncOutput(
             number=forward.number,
             request_table=self.request_table,
             inputs=inputs,
             timeline=forward.timeline,
-            token_ids=to_host(token_ids[:count]) if count else inputs.rows[:0],
+            token_ids=inputs.download_tokens(),
             logprobs=self._logprobs.of_outputs(inputs),
             prompt_logprobs=self._logprobs.of_prompts(forward.hidden, inputs),
             grammar_errors=forward.grammar_errors,

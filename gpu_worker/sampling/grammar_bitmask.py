@@ -119,7 +119,7 @@ class GrammarMasks:
         request_table.flush()
         seen = np.array([self._constraints[row].seen for row in host_rows.tolist()])
         places = np.minimum(seen[:, None] + self._tail, request_table.max_len - 1)
-        rows, columns = to_device([host_rows, places], request_table.device)
+        rows, columns = to_device([host_rows.astype(np.int64), places], request_table.device)
         computed, tokens = (
             request_table.computed[rows],
             request_table.tokens[rows[:, None], columns],

@@ -5,7 +5,7 @@ import torch
 
 from gpu_worker.kernels.gpu import layers
 from gpu_worker.kernels.gpu.ops import TritonOps
-from gpu_worker.runner import model_runner
+from gpu_worker.platform import copies
 from tests.null_device.checks import CheckedEngine, DeviceFault, check_operations
 from tests.null_device.scenarios import QWEN, WORKLOADS, Model
 
@@ -46,7 +46,7 @@ def plant(monkeypatch):
         monkeypatch.setattr(owner, name, wrap(faulty))
 
     watch(TritonOps, "apply_writes", staticmethod)
-    watch(model_runner, "to_host")
+    watch(copies, "to_host")
     return faults.__setitem__
 
 

@@ -8,7 +8,12 @@ import torch
 
 from gpu_worker.runner.dummy_plan import dummy_plan
 from octavo_core.protocol.request import End, Sampling
-from tests.null_device.checks import CheckedEngine, check_operations
+from tests.null_device.checks import (
+    NEVER_AFTER_START_UP,
+    CheckedEngine,
+    check_operations,
+    forbidding,
+)
 from tests.null_device.device import Kind
 from tests.null_device.scenarios import MODELS, SAMPLING_OPTIONS, WORKLOADS
 
@@ -72,6 +77,15 @@ def test_a_decode_step_is_one_graph_and_at_most_three_other_calls(engine, rows):
 def test_each_later_step_of_a_plan_is_its_graph_alone(engine):
     _, others, nodes = launch(engine, 5)
     assert launch(engine, 5, steps=9) == (9, others, 9 * nodes)
+
+
+def test_a_grammar_adds_no_forward_pass_and_compiles_nothing(engine):
+    """The models have no tokenizer, so every mask is empty, but it takes the same way."""
+    plan = dummy_plan(engine.spec, Sampling(max_tokens=9, grammar='start: "a"'), [3] * 5, [1] * 5)
+    with forbidding(NEVER_AFTER_START_UP, "a masked step") as calls:
+        engine.runner.launch(plan).result()
+    assert calls[Kind.LAUNCH].pop(REPLAY) == 1
+    assert calls[Kind.LAUNCH].total() <= 16
 
 
 def test_drafts_add_only_the_draft_models_own_graphs(engine, model):

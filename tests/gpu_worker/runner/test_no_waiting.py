@@ -11,7 +11,7 @@ from gpu_worker.kernels.common import CommonOps
 from gpu_worker.kernels.select import Backends
 from gpu_worker.kv_cache.spec import KVCacheSpec
 from gpu_worker.models.model import ForwardOutput
-from gpu_worker.runner import model_runner
+from gpu_worker.platform import copies
 from gpu_worker.sampling import logprobs
 from gpu_worker.startup import builder, parts
 from gpu_worker.startup.warmup import run_dummy_steps
@@ -48,7 +48,7 @@ def test_steps_run_on_a_device_that_holds_no_values(tiny_folder, monkeypatch, dr
     monkeypatch.setattr(parts, "find_backends", lambda *_: Backends((Shapes(),)))
     monkeypatch.setattr(parts, "load_model", lambda *_: Shapes())
     downloads = []
-    for module in (model_runner, logprobs):
+    for module in (copies, logprobs):
         monkeypatch.setattr(
             module, "to_host", lambda t: downloads.append(t) or np.zeros(t.shape, np.int32)
         )
