@@ -63,7 +63,9 @@ class AsyncOutput:
     def result(self) -> StepResult:
         self.timeline.end.wait()
         inputs, errors, places = self.inputs, dict[int, str](), 0
-        counts, token_ids, drafted = inputs.result_counts, self.token_ids.copy(), inputs.drafts
+        # Copies, since the inputs may serve other plans and the tokens lie in pinned memory.
+        counts, drafted = inputs.result_counts.copy(), inputs.drafts.copy()
+        token_ids = self.token_ids.copy()
         if token_ids.min(initial=0) < 0:
             counts, token_ids, drafted, errors = self._sort_out()
         if inputs.layout.max_decode_len > 1:

@@ -226,6 +226,7 @@ class ModelRunner:
             self._masks,
             self._logprobs,
             self._row_states,
+            self._inputs,
         )
         torch.cuda.empty_cache()
 
