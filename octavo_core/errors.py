@@ -49,3 +49,7 @@ class Unavailable(OctavoError):
 
 class RequestFailed(OctavoError):
     """This request broke while it ran. No other request is affected."""
+
+
+class GrammarFailed(InvalidRequest, RequestFailed):
+    """A grammar that compiled could not be followed to its end. Sending it again will not help."""

@@ -56,7 +56,9 @@ def join_parts(messages: Messages) -> Messages:
 def one_system_message(messages: Messages) -> Messages:
     """A later one stays in its place, as the user's, so that the cached prefix stays valid."""
     leading = _leading_system_messages(messages)
-    first = [replace(_merged(messages[:leading]), role="system")] if leading else []
+    first = messages[:leading]
+    if leading > 1:
+        first = [replace(_merged(first), role="system")]
     later = (replace(m, role="user") if _is_system(m) else m for m in messages[leading:])
     return [*first, *later]
 

@@ -160,7 +160,7 @@ def _grammar(
     if params.json_schema is not None:
         _refuse_begun_json(chat.continued_text if chat else "")
         schema, dropped = enforceable_schema(
-            "json_schema", params.json_schema, strict=given.strict_schema
+            "json_schema", params.json_schema, strict=given.strict_schema, must_be_valid=True
         )
         params = replace(params, json_schema=schema)
     if chat and (for_tools := chat.reply.tool_grammar(params)):

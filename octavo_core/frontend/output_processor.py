@@ -14,12 +14,14 @@ from dataclasses import replace
 from typing import Literal
 
 from octavo_core.api.call import Delta, Receipt, Usage
-from octavo_core.errors import RequestFailed
+from octavo_core.errors import GrammarFailed, RequestFailed
 from octavo_core.frontend.input_processor import Prepared
 from octavo_core.protocol.request import End, Logprobs, Request, Update
 from octavo_core.text.detokenizer import Detokenizer
 from octavo_core.text.logprobs import LogprobsView
 from octavo_core.text.stops import StopMatcher
+
+_GRAMMAR_FAILED = "the grammar failed: "  # how a worker reports an error of its matcher
 
 logger = logging.getLogger(__name__)
 
@@ -236,7 +238,11 @@ class OutputProcessor:
 
     def _fail(self, reason: str) -> None:
         self._detokenize()
-        self.error = RequestFailed(reason)
+        cause = reason.removeprefix(_GRAMMAR_FAILED)
+        if cause == reason:
+            self.error = RequestFailed(reason)
+        else:
+            self.error = GrammarFailed("grammar", f"failed in mid-reply; simplify it ({cause})")
         self.finished = True
 
     def _fail_to_read(self, error: Exception) -> None:

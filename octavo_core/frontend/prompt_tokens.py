@@ -43,7 +43,7 @@ def encode(
 ) -> Ints:
     is_chat = isinstance(prompt, ChatProcessor)
     if isinstance(prompt, ChatProcessor):
-        prompt, add_special = prompt.prompt, prompt.add_special_tokens
+        add_special, prompt = prompt.add_special_tokens, prompt.prompt
     if not isinstance(prompt, str):
         return checks.token_ids("prompt", prompt, limits.MAX_PROMPT_TOKENS, model_spec.vocab_size)
     tokenizer = need_tokenizer(tokenizer, "prompt")

@@ -16,8 +16,9 @@ from octavo_core.api import checks, limits
 from octavo_core.api.sampling_params import SamplingParams, grammar_field
 from octavo_core.errors import InvalidRequest
 from octavo_core.protocol.replica import ModelSpec
-from octavo_core.structured.json_schema import enforceable_schema, with_options
-from octavo_core.structured.sandbox import trial_compile
+from octavo_core.structured.json_schema import with_options
+from octavo_core.structured.sandbox import brief_error, trial_compile
+from octavo_core.structured.tokenizer_definition import grammar_definition
 from octavo_core.text.tokenizer import Tokenizer, all_eos_ids
 
 # llguidance compiles these, but one would take sampled tokens back and the other go unread.
@@ -32,6 +33,7 @@ def build_grammar(
 ) -> str:
     """The grammar for `Sampling`, or "" if the request is free. It blocks while it compiles.
 
+    A JSON schema in `params` must have come from `enforceable_schema`.
     `frame` is Lark that puts the request's own grammar, `@answer`, after the model's reasoning.
     """
     if (field := grammar_field(params)) is None:
@@ -48,16 +50,19 @@ def build_grammar(
     most = min(limits.MAX_GRAMMAR_BYTES, limits.MAX_CALL_GRAMMAR_BYTES // (params.n or 1))
     if (size := len(grammar.encode())) > most:
         raise InvalidRequest(field, f"takes {size} bytes; with this n the limit is {most}")
-    if fault := _fault(
-        grammar, grammar_tokenizer(tokenizer, model_spec.vocab_size, model_spec.eos_ids)
-    ):
+    try:
+        tokens = grammar_tokenizer(tokenizer, model_spec.vocab_size, model_spec.eos_ids)
+    except ValueError:
+        reason = "needs a byte-level or a sentencepiece tokenizer, and this model has another kind"
+        raise InvalidRequest(field, reason) from None
+    if fault := _fault(grammar, tokens):
         raise InvalidRequest(field, fault)
     return grammar
 
 
-def _answer(field: str, value: object) -> dict[str, Any]:
+def _answer(field: str, value: Any) -> dict[str, Any]:
     if field == "json_schema":
-        return {"json_schema": with_options(enforceable_schema(field, value).schema)}
+        return {"json_schema": with_options(value)}
     if field == "choice":
         return {"lark_grammar": _one_of(value)}
     source = checks.text(field, value, limits.MAX_GRAMMAR_CHARS)
@@ -88,11 +93,6 @@ def _one_of(given: object) -> str:
     return "start: OPTION\nOPTION: " + " | ".join(map(_quoted, options))
 
 
-def lark_json(schema: object, field: str = "tools") -> str:
-    """The Lark expression for a JSON value of this schema, with whitespace bounded."""
-    return "%json " + json.dumps(with_options(enforceable_schema(field, schema).schema))
-
-
 def lark_literal(text: str, tokenizer: Tokenizer) -> str:
     """The Lark expression for a marker, which may be a token that no string can match."""
     token_id = tokenizer.token_id(text)
@@ -119,11 +119,7 @@ def grammar_tokenizer(
 def _grammar_tokenizer(
     tokenizer: Tokenizer, vocab_size: int, eos_ids: tuple[int, ...]
 ) -> LLTokenizer:
-    definition = tokenizer.definition()
-    if tokenizer.vocab_size > vocab_size:  # tokens added for images, which have no logit
-        parsed = json.loads(definition)
-        parsed["added_tokens"] = [t for t in parsed["added_tokens"] if t["id"] < vocab_size]
-        definition = json.dumps(parsed)
+    definition = grammar_definition(tokenizer, vocab_size)
     return LLTokenizer(definition, n_vocab=vocab_size, eos_token=list(eos_ids))
 
 
@@ -136,20 +132,8 @@ def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
 def _fault(grammar: str, tokenizer: LLTokenizer) -> str | None:
     """Why a worker could not use this grammar, if it could not."""
     if fault := trial_compile(grammar):
-        return _brief(fault)
+        return fault
     # Now that it is known to be cheap, take the worker's first step, with the real tokens.
     matcher = new_matcher(tokenizer, grammar)
     matcher.compute_bitmask()
-    return _brief(matcher.get_error()) if matcher.is_error() else None
-
-
-def _brief(error: str) -> str:
-    if error.startswith("NoExtension"):
-        return "no text can match it"
-    if "oneOf constraints are not supported" in error:
-        return "oneOf cannot be enforced when one value could match two branches; use anyOf"
-    error = error.replace("Unimplemented keys", "these keywords cannot be enforced")
-    lines = [line for line in map(str.strip, error.splitlines()) if line]
-    # A regex error names its cause last, after quoting the pattern.
-    causes = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
-    return (causes or lines)[0].partition("; following special tokens")[0][:300]
+    return brief_error(matcher.get_error()) if matcher.is_error() else None

@@ -1,16 +1,19 @@
 """A caller's JSON schema, made ready for llguidance.
 
-A reply that ends normally must validate, so whatever cannot be enforced is refused. llguidance
-refuses most such keywords itself; this module adds those that it would only approximate.
+A reply that ends normally must validate. So a keyword that cannot be enforced is refused by its
+path, or, if the caller has not asked for strictness, left out and listed.
 """
 
-import re
-from collections.abc import Iterator
+import json
+from collections import deque
 from typing import Any, NamedTuple
 
 from octavo_core.api import checks
 from octavo_core.api.limits import MAX_GRAMMAR_CHARS
 from octavo_core.errors import InvalidRequest
+from octavo_core.structured.sandbox import trial_compile
+from octavo_core.structured.schema_refs import Path
+from octavo_core.structured.schema_rewriter import Rewritten, Schema, TooLarge, rewrite
 
 ANY_OBJECT = {"type": "object"}
 
@@ -22,23 +25,8 @@ _OPTIONS = {
     # and with any value.
     "json_allowed_escapes": 'nrbtf\\"',
 }
-# Schema generators write these. They forbid nothing, yet llguidance would refuse them.
-_HARMLESS = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
-# llguidance's own formats allow year 0, February 29 in any year and a 60th second in any minute.
-_YEAR = "([1-9]...|0[1-9]..|00[1-9].|000[1-9])"
-_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
-_REAL_DAY = f"^({_YEAR}-(0[^2]|1.|02-([01]|2[0-8]))|(..{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
-_FORMAT_PATTERNS = {
-    "date": (_REAL_DAY,),
-    "time": ("^..:..:[0-5]",),
-    "date-time": (_REAL_DAY, "^.{11}..:..:[0-5]"),
-}
-_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties")
-_COMBINED = ("allOf", "anyOf", "oneOf")
-_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_UNSPEAKABLE = re.compile(r"[\x00-\x07\x0b\x0e-\x1f]")  # these need a \u escape
-_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
-_EXACT_INTEGERS = 2**53 - 1  # llguidance holds numbers as doubles
+_PATH_CHARS = 160
+_MAX_TRIALS = 24  # after which the keywords that are still in doubt count as refused
 
 
 class EnforceableSchema(NamedTuple):
@@ -50,70 +38,85 @@ def with_options(schema: dict[str, Any]) -> dict[str, Any]:
     return schema | {"x-guidance": _OPTIONS}
 
 
-def enforceable_schema(field: str, given: object, *, strict: bool = True) -> EnforceableSchema:
+def enforceable_schema(
+    field: str, given: object, *, strict: bool = True, must_be_valid: bool = False
+) -> EnforceableSchema:
+    """It blocks while doubtful keywords are tried, once for each schema.
+
+    Tools often come from third parties, so even a keyword that JSON Schema does not allow is only
+    left out, unless the schema is `strict` or `must_be_valid`.
+    """
+    schema = _parsed(field, given)
+    result = _rewritten(field, schema, strict, strict or must_be_valid)
+    faults = _faults(schema, result) if result.doubtful else {}
+    if faults:
+        if strict:
+            raise _refusal(field, *next(iter(faults.items())))
+        result = rewrite(schema, faults)
+    paths = [*result.invalid, *result.unenforceable, *result.unknown_formats, *faults]
+    dropped = dict.fromkeys(f"{field}.{_spelled(path)}" for path in paths)
+    return EnforceableSchema(result.schema, tuple(dropped))
+
+
+def _parsed(field: str, given: object) -> Schema:
     if isinstance(given, str):
         given = checks.parse_json(field, checks.text(field, given, MAX_GRAMMAR_CHARS))
     schema = checks.JsonCopier(MAX_GRAMMAR_CHARS).object(field, {} if given is True else given)
     if "x-guidance" in schema:  # it could lift the bound on whitespace, or excuse keywords
         raise InvalidRequest(field, "x-guidance options are not supported")
-    for part in _subschemas(schema):
-        for keyword, value in _HARMLESS:
-            if part.get(keyword) == value:
-                del part[keyword]
-        _narrow_wide_bounds(part)
-        _narrow_format(part)
-        if reason := _approximated(part):
-            raise InvalidRequest(field, reason)
-    return EnforceableSchema(schema, ())
+    return schema
 
 
-def _subschemas(value: object) -> Iterator[dict[str, Any]]:
-    if isinstance(value, list):
-        for item in value:
-            yield from _subschemas(item)
-    elif isinstance(value, dict):
-        yield value
-        for keyword, inner in value.items():
-            if keyword in _SCHEMAS or keyword in _COMBINED:
-                yield from _subschemas(inner)
-            elif keyword in _SCHEMAS_BY_NAME and isinstance(inner, dict):
-                yield from _subschemas(list(inner.values()))
+def _rewritten(field: str, schema: Schema, strict: bool, must_be_valid: bool) -> Rewritten:
+    try:
+        result = rewrite(schema)
+    except TooLarge:
+        raise InvalidRequest(field, "is too complex: its references multiply it") from None
+    if must_be_valid and result.invalid:
+        path = result.invalid[0]
+        is_reference = path[-1] == "$ref"
+        reason = "leads to no part of this schema" if is_reference else "is not valid JSON Schema"
+        raise _refusal(field, path, reason)
+    if strict and result.unenforceable:
+        raise _refusal(field, *next(iter(result.unenforceable.items())))
+    return result
 
 
-def _narrow_wide_bounds(schema: dict[str, Any]) -> None:
-    """Bounds such as those of int64 are not exact as doubles. A narrower range is still valid."""
-    for keyword, sign in _BOUNDS.items():
-        bound = schema.get(keyword)
-        if isinstance(bound, int) and sign * bound > _EXACT_INTEGERS:
-            schema[keyword] = sign * _EXACT_INTEGERS
+def _faults(schema: Schema, whole: Rewritten) -> dict[Path, str]:
+    """The doubtful keywords that llguidance refuses, with its reasons, found by halving."""
+
+    def fault_of(rewritten: Rewritten) -> str | None:
+        grammar = {"grammars": [{"json_schema": with_options(rewritten.schema)}]}
+        fault = trial_compile(json.dumps(grammar))
+        return fault and f"cannot be enforced: {fault}"
+
+    if (fault := fault_of(whole)) is None:
+        return {}
+    faults = dict.fromkeys(whole.doubtful, fault)
+    if fault_of(rewrite(schema, faults)):
+        return {}  # the cause is another, and the trial of the whole grammar will name it
+    groups = deque(_halves(list(faults)))
+    for _ in range(_MAX_TRIALS):
+        if not groups or "too complex" in fault:  # slow trials are not repeated
+            break
+        group = groups.popleft()
+        if found := fault_of(rewrite(schema, faults.keys() - group)):
+            faults |= dict.fromkeys(group, fault := found)
+            groups.extendleft(reversed(_halves(group)))
+        else:
+            for path in group:
+                del faults[path]
+    return faults
 
 
-def _narrow_format(schema: dict[str, Any]) -> None:
-    patterns, others = _FORMAT_PATTERNS.get(str(schema.get("format"))), schema.get("allOf", [])
-    if patterns and isinstance(others, list):
-        schema["allOf"] = [*others, *({"pattern": pattern} for pattern in patterns)]
+def _halves(paths: list[Path]) -> list[list[Path]]:
+    return [paths[: len(paths) // 2], paths[len(paths) // 2 :]] if len(paths) > 1 else []
 
 
-def _approximated(schema: dict[str, Any]) -> str | None:
-    for keyword in ("const", "enum", *_BOUNDS):
-        for value in _scalars(schema.get(keyword)):
-            if isinstance(value, int) and abs(value) > _EXACT_INTEGERS:
-                return f"{keyword} cannot be enforced for an integer past 2**53 - 1"
-            if isinstance(value, str) and _UNSPEAKABLE.search(value):
-                return f"{keyword} cannot be enforced for a string with a control character"
-    least, required = schema.get("minProperties"), schema.get("required")
-    free_keys = schema.get("additionalProperties") is not False or "patternProperties" in schema
-    distinct = 1 + (len(required) if isinstance(required, list) else 0)
-    if free_keys and isinstance(least, int) and least > distinct:
-        return "minProperties cannot be enforced here, since a key that is not named could repeat"
-    return None
+def _refusal(field: str, path: Path, reason: str) -> InvalidRequest:
+    return InvalidRequest(field, f"{_spelled(path)} {reason}"[:300])
 
 
-def _scalars(value: object) -> Iterator[object]:
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    if isinstance(value, list):
-        for item in value:
-            yield from _scalars(item)
-    else:
-        yield value
+def _spelled(path: Path) -> str:
+    text = ".".join(map(str, path))
+    return text if len(text) <= _PATH_CHARS else f"...{text[-_PATH_CHARS:]}"

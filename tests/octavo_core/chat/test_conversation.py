@@ -187,6 +187,8 @@ def test_templates_refusal_is_passed_on_if_no_rewriting_avoids_it():
 def test_developer_stays_so_only_for_a_template_that_knows_the_role():
     knows = chatml("{% if m.role == 'developer' %}Rules: {% endif %}" + TEXT)
     assert prompt_of(knows, say("developer", "a")).startswith("<developer>Rules: a")
+    only_first = knows.replace("{% if true %}", "{% if m.role != 'system' or loop.first %}")
+    assert prompt_of(only_first, say("developer", "a")).startswith("<developer>Rules: a")
     assert prompt_of(FAITHFUL, say("developer", "a")).startswith("<system>a")
 
 

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from octavo.results import join_choice
 from octavo_core.api.call import Chat, Usage
-from octavo_core.errors import RequestFailed
+from octavo_core.errors import InvalidRequest, RequestFailed
 from octavo_core.frontend.output_processor import OutputProcessor
 from octavo_core.protocol.request import End, Logprobs, Update
+from tests.support.chat_families import FAMILIES
 from tests.support.fake_engine import EOS
 from tests.support.openai_api import CLOCK_TOOL
 from tests.support.texts import MODEL_SPEC, prepared, smollm, smollm_with
@@ -114,9 +115,7 @@ def test_special_tokens_are_skipped_unless_asked_for():
 
 
 def test_tool_markers_are_written_out_even_if_special_when_tools_are_offered():
-    tokenizer = smollm_with(
-        template="{{ tools }}{{ messages }}[TOOL_CALLS]", special=["[TOOL_CALLS]"]
-    )
+    tokenizer = smollm_with(template=FAMILIES["mistral"][0], special=["[TOOL_CALLS]"])
     options = {"tokenizer": tokenizer, "model_spec": replace(MODEL_SPEC, vocab_size=50_000)}
     ask = [{"role": "user", "content": "hi"}]
     tokens = tokenizer.encode("a<reponame>[TOOL_CALLS]b")
@@ -246,6 +245,13 @@ def test_failure_is_raised_after_the_text_before_it():
     assert choice.finished
     assert choice.take().text == "so far"
     with pytest.raises(RequestFailed, match="the grammar broke"):
+        choice.take()
+
+
+def test_grammar_that_fails_in_mid_reply_is_the_callers_fault():
+    choice = start()
+    choice.feed(Update(ID, 0, end=End.FAILED, error="the grammar failed: Too many items"), 1.0)
+    with pytest.raises(InvalidRequest, match="Too many items"):
         choice.take()
 
 

@@ -7,14 +7,15 @@ from datetime import datetime
 
 import numpy as np
 import pytest
+from tokenizers import AddedToken
 
 from octavo_core.api import limits
 from octavo_core.api.call import Chat
 from octavo_core.errors import InvalidRequest
 from octavo_core.structured import sandbox
-from octavo_core.structured.grammar import grammar_tokenizer, lark_json, lark_literal, new_matcher
+from octavo_core.structured.grammar import grammar_tokenizer, lark_literal, new_matcher
 from octavo_core.text.tokenizer import Tokenizer, bundle_tokenizer
-from tests.support.fake_engine import EOS
+from tests.support.fake_engine import EOS, smollm_bundle
 from tests.support.texts import MODEL_SPEC, sampling_of, smollm, smollm_with, write_sentencepiece
 
 WIDE = replace(MODEL_SPEC, vocab_size=49_216)  # with room for added tokens, and padding after them
@@ -66,11 +67,8 @@ def test_grammar_allows_what_it_describes_and_no_more(options, good, bad):
     assert [text for text in good + bad if accepts(text)] == good
 
 
-@pytest.mark.parametrize("in_lark", [False, True])
-def test_whitespace_in_json_is_bounded(in_lark):
-    schema = {"type": "object"}
-    lark = {"lark_grammar": f"start: {lark_json(schema)}"}
-    accepts = acceptor(**(lark if in_lark else {"json_schema": schema}))
+def test_whitespace_in_json_is_bounded():
+    accepts = acceptor(json_schema={"type": "object"})
     value = {"a": [1, {"b": 2}]}
     for layout in ({}, {"indent": 4}, {"indent": "\t"}, {"separators": (",", ":")}):
         assert accepts(json.dumps(value, **layout))
@@ -102,36 +100,14 @@ def test_known_key_cannot_come_again_in_another_spelling():
 
 
 @pytest.mark.parametrize(
-    ("keyword", "schema"),
-    [
-        ("not", {"not": {"type": "string"}}),
-        ("if", {"if": {"const": 1}, "then": False}),
-        ("uniqueItems", {"properties": {"a": {"uniqueItems": True}}}),
-        ("contains", {"contains": {"const": 1}}),
-        ("dependentRequired", {"dependentRequired": {"a": ["b"]}}),
-        ("propertyNames", {"propertyNames": {"maxLength": 1}}),
-        ("oneOf", {"oneOf": [{"type": "integer"}, {"type": "number"}]}),
-        ("format", {"type": "string", "format": "unheard-of"}),
-        ("minProperties", {"items": {"type": "object", "minProperties": 2}}),
-        ("const", {"anyOf": [{"const": 2**60 + 1}]}),
-        ("enum", {"enum": ["a\x01"]}),
-        ("minimum", {"minimum": 2**60 + 1}),
-        ("x-guidance", {"x-guidance": {"lenient": True}, "not": {}}),
-    ],
-)
-def test_keyword_that_cannot_be_enforced_is_refused_by_name(keyword, schema):
-    error = refusal(json_schema=schema)
-    assert error.field == "json_schema"
-    assert keyword in error.reason
-
-
-@pytest.mark.parametrize(
     ("field", "value", "cause"),
     [
         ("json_schema", "{", "not valid JSON"),
         ("json_schema", "[]", "an object"),
-        ("json_schema", {"type": "strin"}, "strin"),
-        ("json_schema", {"$ref": "#/$defs/absent"}, "absent"),
+        ("json_schema", {"type": "strin"}, "type is not valid"),
+        ("json_schema", {"x-guidance": {"lenient": True}}, "x-guidance"),
+        ("json_schema", {"items": {"uniqueItems": True}}, "items.uniqueItems"),
+        ("json_schema", {"$ref": "#/$defs/absent"}, "$ref leads to no part"),
         ("json_schema", {"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ("json_schema", {"title": "a" * limits.MAX_GRAMMAR_CHARS}, "limit"),
         ("regex", "(a", "unclosed group"),
@@ -156,7 +132,7 @@ def test_bad_grammar_is_refused_with_its_cause(field, value, cause):
 
 
 def test_large_grammar_may_not_be_copied_for_many_choices():
-    large = {"title": "a" * 100_000}
+    large = {"enum": [f"{i:0100}" for i in range(1000)]}
     assert sampling_of(json_schema=large, n=8).grammar
     assert "with this n" in refusal(json_schema=large, n=128).reason
 
@@ -195,6 +171,48 @@ def test_complete_grammar_allows_every_eos_and_nothing_else():
 
 def test_tokenizer_may_have_more_tokens_than_the_model():
     assert acceptor(regex="a+", tokenizer=smollm_with(special=["<image>"]))("aa")
+
+
+def forced_text(tokenizer, **options):
+    """What a model writes that always takes the last token that the mask allows."""
+    model_spec = replace(MODEL_SPEC, vocab_size=tokenizer.vocab_size)
+    grammar = sampling_of([1], tokenizer=tokenizer, model_spec=model_spec, **options).grammar
+    matcher, ids = (
+        new_matcher(grammar_tokenizer(tokenizer, tokenizer.vocab_size, (EOS,)), grammar),
+        [],
+    )
+    while not matcher.is_accepting():
+        allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))
+        assert not matcher.is_error(), matcher.get_error()
+        ids.append(int(allowed[-1]))
+        matcher.consume_token(ids[-1])
+    return b"".join(map(tokenizer.token_bytes, ids)).decode()
+
+
+def changed(bundle, **parts):
+    header, _, definition = bundle.partition(b"\n")
+    return Tokenizer(header + b"\n" + json.dumps(json.loads(definition) | parts).encode())
+
+
+def test_fixed_text_is_written_exactly_whatever_the_tokenizer_would_do_to_it():
+    added = [AddedToken("<think>"), AddedToken("[GAP]", lstrip=True, rstrip=True)]
+    definition = smollm_with(added=added, special=["[INST]"]).definition()
+    normalizers = [{"type": "NFC"}, {"type": "Lowercase"}]
+    tokenizer = changed(
+        smollm_bundle().partition(b"\n")[0] + b"\n" + definition.encode(),
+        normalizer={"type": "Sequence", "normalizers": normalizers},
+        pre_tokenizer={"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True},
+    )
+    for text in ("<think>", "See <filename>, [INST] and [GAP] 10 k\u2126 \u095b"):
+        assert forced_text(tokenizer, choice=[text]) == text
+
+
+def test_decoder_may_be_metaspace_alone_and_an_unknown_one_is_refused(tmp_path):
+    bundle = bundle_tokenizer(write_sentencepiece(tmp_path))
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
+    assert forced_text(changed(bundle, decoder=metaspace), choice=["the world"]) == "the world"
+    word_piece = changed(bundle, decoder={"type": "WordPiece", "prefix": "##", "cleanup": True})
+    assert "another kind" in refusal(prompt=[1], tokenizer=word_piece, regex="a").reason
 
 
 def test_sentencepiece_tokens_are_read_with_their_spaces_and_bytes(tmp_path):

@@ -159,7 +159,8 @@ def test_tools_that_could_not_take_effect_are_refused(family, fields, field):
     ("fields", "field"),
     [
         ({"tool_choice": "required", "ignore_eos": True}, "cannot be combined with tools$"),
-        ({"guided_json": {"type": "nope"}}, "^tools or guided_json: "),
+        ({"guided_json": {"type": "nope"}}, "^guided_json: "),
+        ({"guided_json": {"type": "integer", "enum": ["a"]}}, "^tools or guided_json: "),
     ],
 )
 def test_fault_in_a_grammar_made_for_tools_is_blamed_on_what_the_client_sent(fields, field):

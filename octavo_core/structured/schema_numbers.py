@@ -1,0 +1,55 @@
+"""The numeric keywords of JSON Schema, as llguidance can enforce them."""
+
+import math
+from decimal import ROUND_DOWN, Decimal
+from typing import Any
+
+BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+EXACT_INTEGERS = 2**53 - 1  # llguidance holds numbers as doubles
+_MAX_PLACES = 15
+
+
+def narrow_wide_bounds(schema: dict[str, Any]) -> None:
+    """Bounds such as those of int64 are not exact as doubles. A narrower range is still valid."""
+    for keyword, sign in BOUNDS.items():
+        if sign * schema.get(keyword, 0) > EXACT_INTEGERS:
+            schema[keyword] = sign * EXACT_INTEGERS
+
+
+def allow_short_forms(schema: dict[str, Any]) -> None:
+    """llguidance wants 0.90 under a maximum of 0.95, and 0.50 for a multiple of 0.25."""
+    bounds = {keyword: schema[keyword] for keyword in BOUNDS if keyword in schema}
+    step = schema.get("multipleOf")
+    steps = _coarser_steps(step) if step else []
+    cut = {value for bound in bounds.values() for value in _truncations(bound)}
+    cut = {each for each in cut if not step or _exact(each) % _exact(step) == 0}
+    if not steps and not cut:
+        return
+    for keyword in (*bounds, "multipleOf"):
+        schema.pop(keyword, None)
+    forms = [bounds | {"multipleOf": each} for each in (step, *steps)] if step else [bounds]
+    if cut:
+        forms.append(bounds | {"enum": sorted(cut)})
+    schema.setdefault("allOf", []).append({"anyOf": forms})
+
+
+def _exact(number: float) -> Decimal:
+    return Decimal(repr(number))
+
+
+def _places(number: float) -> int:
+    return min(_MAX_PLACES, -int(_exact(number).normalize().as_tuple().exponent))
+
+
+def _truncations(bound: float) -> list[float]:
+    units = (Decimal(10) ** -places for places in range(_places(bound)))
+    return [float(_exact(bound).quantize(unit, ROUND_DOWN)) + 0.0 for unit in units]
+
+
+def _coarser_steps(step: float) -> list[float]:
+    """For each smaller number of decimal places, the least multiple that needs no more."""
+    places = _places(step)
+    digits = int(_exact(step).scaleb(places))
+    if digits <= 1:
+        return []
+    return [math.lcm(digits, 10**fewer) / 10**places for fewer in range(1, places)]
