@@ -1,6 +1,6 @@
 """The step loop of `LLM`: the scheduler's planner and the worker's engine with no network between.
 
-As on a server, a window of plans is in flight, so step n+1 is launched before step n is read and
+As on a server, a plan may cover several steps, and plan n+1 is launched before plan n is read, so
 the device never waits for Python.
 """
 
@@ -20,7 +20,7 @@ from octavo_core.protocol.request import End
 from octavo_core.settings.scheduler import PlannerSettings
 from scheduler_svc.core.planner import Planner
 
-# Told after each step how many choices have ended and how many tokens have been generated in it.
+# Told after each plan how many choices have ended and how many tokens have been generated in it.
 Report = Callable[[int, int], None]
 
 
@@ -83,11 +83,15 @@ class OfflineLoop:
 
     def _deliver(self) -> tuple[int, int]:
         now, ended, tokens = time.monotonic(), 0, 0
-        for update in self._planner.take_updates():
+        batch = self._planner.take_updates()
+        for entry, update in enumerate(batch):
             if (choice := self._live.get(update.request_id)) is None:
                 continue  # a stop string in an earlier step of the same plan has ended it
-            choice.feed(update, now)
             tokens += len(update.token_ids)
+            only_tokens = entry not in batch.details and not update.drafted
+            if only_tokens and choice.append(update.offset, update.token_ids):
+                continue
+            choice.feed(update, now)
             if choice.finished:
                 ended += 1
                 del self._live[update.request_id]
