@@ -1,6 +1,7 @@
 """`octavo scheduler`: start the ports, keep time, and drain on SIGTERM."""
 
 import asyncio
+import gc
 import logging
 import time
 from collections.abc import Callable
@@ -57,6 +58,7 @@ def _metrics_route(scheduler: Scheduler) -> Callable[[], ProbeReply]:
 async def serve(
     service: ServiceSettings, planning: PlannerSettings, registry: RegistrySettings
 ) -> None:
+    gc.freeze()  # a collection that walked the imported modules would outlast the plans in flight
     stop = termination()
     publisher = Publisher(registry.redis_url) if registry.redis_url else None
     scheduler = Scheduler(service, planning, publisher)

@@ -99,9 +99,6 @@ class UpdateLog:
         self._batches: list[UpdateBatch] = []
         self._singles: list[Update] = []  # since the last batch
 
-    def __bool__(self) -> bool:
-        return bool(self._batches or self._singles)
-
     def add(self, update: Update) -> None:
         self._singles.append(update)
 

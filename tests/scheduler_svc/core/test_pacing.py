@@ -7,6 +7,8 @@ from itertools import count
 
 import pytest
 
+from octavo_core.errors import StartupError
+from octavo_core.protocol.plan import MAX_PLAN_STEPS
 from tests.support.planning import Rig
 
 MS = 1e-3
@@ -172,3 +174,10 @@ def test_steps_are_single_while_a_request_has_a_grammar():
     simulation.rig.abort(request)
     simulation.settle()
     assert simulation.runs[-1][0].steps > 1
+
+
+def test_the_flag_allows_the_longest_plan_that_a_worker_takes_and_no_longer():
+    simulation = Simulation(0.01 * MS, 0.2 * MS, max_plan_steps=MAX_PLAN_STEPS)
+    assert simulation.runs[-1][0].steps == MAX_PLAN_STEPS
+    with pytest.raises(StartupError, match="--max-plan-steps must be at most"):
+        Rig({"max_plan_steps": MAX_PLAN_STEPS + 1})
