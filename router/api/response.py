@@ -20,11 +20,13 @@ from octavo_core.frontend.input_processor import Prepared
 from router.api.endpoint import Job, request_id_headers
 from router.api.notices import Notices
 from router.dispatch import Dispatcher, OpenCall
-from router.threads import output_size
+from router.threads import TOKEN_BYTES, output_size
 
 logger = logging.getLogger(__name__)
 
 Consumer = Callable[[int, Delta], Awaitable[None]]
+
+SHORT_REPLY_TOKENS = 512  # such a stream is closed on the event loop
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -161,7 +163,7 @@ class _Streamed(_Run):
     async def run(self) -> None:
         try:
             await self._generate(self._relay)
-            ending = self._encoder.close(self._usage())
+            ending = await self._close()
         except Exception as error:
             if not self._started.is_set():
                 raise
@@ -169,6 +171,14 @@ class _Streamed(_Run):
                 logger.exception("Request %r failed mid-stream.", self._job.request_id)
             ending = self._encoder.error(error)
         await self._send({"type": "http.response.body", "body": ending})
+
+    async def _close(self) -> bytes:
+        """An encoder may go over the whole reply again, as when it counts its reasoning tokens."""
+        usage = self._usage()
+        if usage.completion_tokens <= SHORT_REPLY_TOKENS:
+            return self._encoder.close(usage)
+        size = TOKEN_BYTES * usage.completion_tokens
+        return await self._dispatcher.offload(self._encoder.close, usage, size=size)
 
     async def _relay(self, number: int, delta: Delta) -> None:
         if not self._started.is_set():

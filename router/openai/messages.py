@@ -29,7 +29,24 @@ class ThinkingPart(Fields):
     thinking: str | Annotated[list[Annotated[TextPart, tagged("text")]], Field(fail_fast=True)]
 
 
-Part = Annotated[TextPart | RefusalPart | ThinkingPart, BY_TYPE, tagged("text"), NO_MEDIA]
+class ReasoningPart(Fields):
+    type: Literal["reasoning"]
+    text: str | None = None
+    reasoning: str | None = None  # in place of `text`
+
+
+class RedactedPart(Fields):
+    """Only the server that wrote its `data` can read that, so it is an ignored field."""
+
+    type: Literal["redacted_thinking"]
+
+
+Part = Annotated[
+    TextPart | RefusalPart | ThinkingPart | ReasoningPart | RedactedPart,
+    BY_TYPE,
+    tagged("text"),
+    NO_MEDIA,
+]
 
 
 class FunctionCall(Fields):
@@ -74,6 +91,7 @@ class Message(Fields):
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    thinking: str | None = None
     function_call: FunctionCall | None = None
     audio: None = None
 

@@ -122,7 +122,7 @@ def test_stop_reasons(api):
 
 
 def test_max_tokens_past_the_context_is_lowered(api):
-    reply = post(api, messages=user("word " * (CONTEXT - 20)), max_tokens=64_000).json()
+    reply = accumulate(named_events(post(api, max_tokens=64_000, stream=True)))
     assert reply["stop_reason"] == "model_context_window_exceeded"
     assert prompt_tokens(reply) + reply["usage"]["output_tokens"] == CONTEXT
 

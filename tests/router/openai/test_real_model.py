@@ -53,6 +53,15 @@ def test_sdk_parses_a_structured_reply(client):
     reply = client.chat.completions.parse(messages=question, response_format=Capital, **GREEDY)
     assert reply.choices[0].message.parsed == Capital(city="Paris")
 
+    greedy = {"model": MODEL, "temperature": 0, "max_output_tokens": 60}
+    response = client.responses.parse(input=question, text_format=Capital, **greedy)
+    assert response.output_parsed == Capital(city="Paris")
+
+    wanted = {"format": {"type": "json_schema", "schema": Capital.model_json_schema()}}
+    body = GREEDY | {"messages": question, "output_config": wanted}
+    [block] = client.post("/messages", body=body, cast_to=object)["content"]
+    assert Capital.model_validate_json(block["text"]) == Capital(city="Paris")
+
 
 JSON_CITY = r'\{\s*"city"\s*:\s*"(Oslo|Lima)"\s*\}'
 

@@ -8,20 +8,21 @@ from hypothesis import strategies as st
 
 from octavo_core.api.call import TokenLogprob
 from octavo_core.api.checks import aliased
+from octavo_core.chat.validation import validate_chat
 from octavo_core.errors import InvalidRequest, Overloaded
 from octavo_core.frontend.input_processor import prepare
 from router.api.endpoint import Caller
 from router.http import body
 from router.http.body import parse_object, validate
 from router.http.budget import SMALL_BODY_BYTES, BodyBudget
-from router.http.endpoints import error_response
-from router.openai.chat import chat_job
-from router.openai.completions import completion_job
+from router.http.endpoints import ENDPOINTS, error_response
 from router.openai.logprobs import LogprobColumns, TokenFormatter, chat_logprobs, ranked_logprobs
-from router.openai.requests import ChatRequest, CompletionRequest
+from router.openai.requests import CompletionRequest
 from tests.support.fake_engine import fake_spec
 from tests.support.openai_api import WEATHER_TOOL, user
 from tests.support.texts import smollm
+
+CHAT_API, COMPLETIONS, RESPONSES, MESSAGES = ENDPOINTS
 
 CALL = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
 CHAT = {
@@ -34,6 +35,27 @@ CHAT = {
     "stream_options": {"include_usage": True},
     "response_format": {"type": "text"},
     "logit_bias": {"5": 1},
+}
+RESPONSE = {
+    "input": [
+        *user([{"type": "input_text", "text": "Hi"}]),
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]},
+        {"type": "function_call", "call_id": "a", **CALL["function"]},
+        {"type": "function_call_output", "call_id": "a", "output": "Rain"},
+    ],
+    "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "c"}]}],
+    "text": {"format": {"type": "text"}},
+}
+MESSAGE = {
+    "system": [{"type": "text", "text": "Be brief."}],
+    "messages": [
+        *user("Hi"),
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "f"}]},
+        *user([{"type": "tool_result", "tool_use_id": "a", "content": "Rain"}]),
+    ],
+    "tools": [{"name": "f", "input_schema": {"type": "object"}}],
+    "tool_choice": {"type": "auto"},
+    "thinking": {"type": "adaptive"},
 }
 COMPLETION = {"prompt": [[5, 6], [7]], "stop": ["."], "echo": True, "logprobs": 1}
 
@@ -50,13 +72,14 @@ VALUES = st.recursive(
 )
 
 
-def inputs_of(document):
+REQUESTS = [(CHAT, CHAT_API), (COMPLETION, COMPLETIONS), (RESPONSE, RESPONSES), (MESSAGE, MESSAGES)]
+
+
+def inputs_of(document, endpoint=None):
     """The request's inputs, once the core has accepted each."""
     parsed = parse_object(json.dumps(document).encode())
-    if "prompt" in document:
-        job = completion_job(validate(parsed, CompletionRequest), Caller())
-    else:
-        job = chat_job(validate(parsed, ChatRequest), Caller())
+    endpoint = endpoint or (COMPLETIONS if "prompt" in document else CHAT_API)
+    job = endpoint.translate(validate(parsed, endpoint.schema), Caller())
     with aliased(job.aliases):
         for each in job.inputs:
             prepare(each, fake_spec().model, smollm())
@@ -75,24 +98,24 @@ def places(value):
 @st.composite
 def damaged_requests(draw):
     """A good request with one value replaced, at any depth, or with any field added."""
-    good, shape = draw(st.sampled_from([(CHAT, ChatRequest), (COMPLETION, CompletionRequest)]))
-    document = json.loads(json.dumps(good))
+    good, endpoint = draw(st.sampled_from(REQUESTS))
+    document, shape = json.loads(json.dumps(good)), endpoint.schema
     fields = [(document, name) for name in (*shape.model_fields, *shape.neutral)]
     spots = [*places(document), *fields]
     container, key = spots[draw(st.integers(0, len(spots) - 1))]
     container[key] = draw(VALUES)
-    return document
+    return document, endpoint
 
 
 def test_undamaged_requests_are_understood():
-    assert [len(inputs_of(document)) for document in (CHAT, COMPLETION)] == [1, 2]
+    assert [len(inputs_of(*request)) for request in REQUESTS] == [1, 2, 1, 1]
 
 
-@settings(max_examples=600)
+@settings(max_examples=1000)
 @given(damaged_requests())
-def test_any_request_is_understood_or_refused_with_a_400(document):
+def test_any_request_is_understood_or_refused_with_a_400(damaged):
     try:
-        inputs_of(document)
+        inputs_of(*damaged)
     except InvalidRequest as error:
         response = error_response(error)
         assert response.status_code == 400
@@ -141,6 +164,20 @@ async def test_open_bodies_share_a_budget_from_which_small_ones_are_exempt():
 def test_constraint_that_tools_would_override_is_refused(choice):
     with pytest.raises(InvalidRequest, match="guided_regex: cannot be combined with tools"):
         inputs_of(CHAT | {"tool_choice": choice, "guided_regex": "a"})
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        {"thinking": "Hm."},
+        {"content": [{"type": "thinking", "thinking": "Hm.", "signature": "s"}]},
+        {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}]},
+        {"content": [{"type": "reasoning", "text": "Hm."}, {"type": "redacted_thinking"}]},
+    ],
+)
+def test_earlier_reasoning_is_taken_in_every_clients_form(said):
+    [call] = inputs_of({"messages": [*user("Hi"), {"role": "assistant", **said}, *user("So?")]})
+    assert validate_chat(call.prompt).messages[1].reasoning == "Hm."
 
 
 def test_every_sampling_field_reaches_the_input():
