@@ -38,6 +38,7 @@ from octavo_core.frontend.output_processor import OutputProcessor
 from octavo_core.frontend.prompt_tokens import need_tokenizer
 from octavo_core.frontend.resolve_sampling import with_defaults
 from octavo_core.settings.parallel import ParallelSettings
+from octavo_core.settings.parsers import Parsers
 from octavo_core.settings.vllm.rules import Unsupported
 from octavo_core.settings.worker import WorkerSettings
 from octavo_core.text.template import ChatTemplate, read_override
@@ -79,7 +80,7 @@ class LLM:
         worker, parallel, planner = read_settings(
             settings, tool_call_parser=tool_call_parser, reasoning_parser=reasoning_parser
         )
-        self._tool_call_parser = tool_call_parser
+        self._parsers = Parsers(tool_call_parser, reasoning_parser)
         self._seeds = None if seed is None else Random(index(seed))
         self._model, self._worker = str(model), worker
         engine = _start_engine(self._model, worker, parallel)
@@ -173,7 +174,7 @@ class LLM:
     def tokenize(self, prompt: str | Messages) -> list[int]:
         """The ids that `generate` would run for this text, or `chat` for these messages."""
         given = prompt if isinstance(prompt, str) else Chat(prompt)
-        ids = tokenize(given, self._model_spec, self._tokenizer, self._tool_call_parser)
+        ids = tokenize(given, self._model_spec, self._tokenizer, self._parsers.tool_call)
         return cast(list[int], ids.tolist())
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
@@ -236,7 +237,7 @@ class LLM:
 
     def _prepare(self, given: GenerateInput, tokenizer: Tokenizer | None, batch: int) -> Prepared:
         """A `max_tokens` that passes the end of the context stops there, and costs no batch."""
-        model = self._model_spec, tokenizer, self._tool_call_parser
+        model = self._model_spec, tokenizer, self._parsers
         try:
             try:
                 return prepare(given, *model)

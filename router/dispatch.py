@@ -18,6 +18,7 @@ from octavo_core.api.call import Delta, GenerateInput
 from octavo_core.errors import Overloaded, Unavailable
 from octavo_core.frontend.input_processor import Prepared, prepare
 from octavo_core.protocol.replica import ModelSpec
+from octavo_core.settings.parsers import Parsers
 from octavo_core.settings.router import RouterSettings
 from octavo_core.text.tokenizer import Tokenizer
 from router.keys import Keyring
@@ -186,7 +187,8 @@ class Dispatcher:
 
     async def _prepare(self, given: GenerateInput, meter: Meter) -> tuple[Pool, Prepared]:
         pool = await self._pool_for(given.model)
-        arguments = given, *self._model_of(pool), self._settings.tool_call_parser
+        parsers = Parsers(self._settings.tool_call_parser, self._settings.reasoning_parser)
+        arguments = given, *self._model_of(pool), parsers
         if is_short(given):
             prepared = prepare(*arguments)
         else:

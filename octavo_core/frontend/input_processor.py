@@ -22,7 +22,7 @@ from octavo_core.frontend.resolve_sampling import resolve_sampling, with_default
 from octavo_core.protocol.hashing import cache_root, hash_blocks
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.protocol.request import Ints, Request, Sampling
-from octavo_core.settings.parsers import Parsers
+from octavo_core.settings.parsers import AUTO_PARSERS, Parsers
 from octavo_core.structured.grammar import build_grammar
 from octavo_core.structured.json_schema import enforceable_schema
 from octavo_core.text.control_tokens import without_marks
@@ -55,7 +55,7 @@ def prepare(
     given: GenerateInput,
     model_spec: ModelSpec,
     tokenizer: Tokenizer | None,
-    tool_call_parser: str = "auto",
+    parsers: Parsers = AUTO_PARSERS,
 ) -> Prepared:
     """Validate an input and tokenise its prompt, or raise `InvalidRequest` naming the field."""
     params = with_defaults(given.params, model_spec)
@@ -65,7 +65,6 @@ def prepare(
     checks.text("cache_salt", given.cache_salt, limits.MAX_LABEL_CHARS)
     stops = _stop_strings(params.stop, tokenizer)
 
-    parsers = Parsers(tool_call_parser)
     is_structured = grammar_field(params) is not None
     chat = _chat_processor(given.prompt, model_spec, tokenizer, parsers, is_structured)
     prompt = prompt_ids(given, chat, model_spec, tokenizer)

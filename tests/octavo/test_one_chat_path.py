@@ -150,10 +150,11 @@ async def test_every_api_runs_the_same_prompt_and_gives_the_same_parse(family, t
         await check_parses(octavo, text, tuple(expected))
 
 
-async def test_tool_call_parser_is_honoured_by_every_api():
-    text = f"<|tool_call|>[{WEATHER}]"
-    async with entry_points("smollm", tool_call_parser="granite") as octavo:
-        await check_parses(octavo, text, ("", "", TWO_CALLS[:1]))
+async def test_parser_flags_are_honoured_by_every_api():
+    text = f"<think>Hm.</think><|tool_call|>[{WEATHER}]"
+    flags = {"tool_call_parser": "granite", "reasoning_parser": "deepseek_r1"}
+    async with entry_points("smollm", **flags) as octavo:
+        await check_parses(octavo, text, ("Hm.", "", TWO_CALLS[:1]))
         tokens = await octavo.async_client.tokenize(user(script(text)), tools=TOOLS)
         assert {tuple(prompt) for prompt, _ in octavo.ran} == {tuple(tokens)}
 
