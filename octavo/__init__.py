@@ -7,7 +7,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from octavo.llm_arguments import TextPrompt, TokensPrompt
 from octavo.results import CompletionOutput, Logprob, ModelInfo, RequestOutput, TimedOut
 from octavo_core.api.call import Delta, Receipt, TokenLogprob, Usage
 from octavo_core.api.events import ToolCall
@@ -28,6 +27,7 @@ from octavo_core.errors import (
 if TYPE_CHECKING:
     from octavo.client import AsyncClient, Client
     from octavo.llm import LLM
+    from octavo.llm_arguments import TextPrompt, TokensPrompt
 
 __all__ = [
     "LLM",
@@ -58,8 +58,9 @@ __all__ = [
     "Usage",
 ]
 
-# These bring gRPC or a tokenizer with them, so each is imported when it is first named.
+# These bring gRPC, a tokenizer or the settings along, so each is imported when it is first named.
 _HOMES = {"LLM": "octavo.llm", "Client": "octavo.client", "AsyncClient": "octavo.client"}
+_HOMES |= dict.fromkeys(("TextPrompt", "TokensPrompt"), "octavo.llm_arguments")
 
 
 def __getattr__(name: str) -> Any:

@@ -53,7 +53,10 @@ class VllmCommand(TyperCommand):
             word for name in flags.keys() & options for word in _spell(flags[name], options[name])
         ]
         model = [str(options[name]) for name in options.keys() - flags.keys()]
-        return super().parse_args(ctx, [*words, "--", *model])
+        rest = super().parse_args(ctx, [*words, "--", *model])
+        # typer is shown only some of the --no- forms, which would crowd its help.
+        ctx.params |= {name: False for name in options if options[name] is False}
+        return rest
 
     def invoke(self, ctx: Any) -> Any:
         if notes := ctx.meta[_NOTES]:
@@ -75,7 +78,7 @@ def _takes(parameter: Any) -> Takes:
 
 def _spell(option: TyperOption, value: Any) -> Iterator[str]:
     if option.is_flag:
-        yield from (option.opts if value else option.secondary_opts)[:1]
+        yield from option.opts[:1] if value else ()
         return
     for each in value if option.multiple else [value]:
         yield option.opts[0]

@@ -46,7 +46,7 @@ def _parameter(group: type[Settings], setting: Field[Any]) -> inspect.Parameter:
         kind = str | None
     elif choices := setting.metadata["choices"]:
         kind = Literal[choices]
-    elif kind is bool:
+    elif default is True:
         name += f"/--no-{name.removeprefix('--')}"
     option = typer.Option(
         name,

@@ -180,6 +180,7 @@ def test_a_config_file_as_people_save_it(serve, config, encoding, newline):
 
 def test_a_flag_beats_the_file_which_beats_a_variable(serve, config, monkeypatch):
     monkeypatch.setenv("OCTAVO_MAX_MODEL_LEN", "5")
+    monkeypatch.setenv("OCTAVO_ENFORCE_EAGER", "1")
     settings = serve(f"n -tp 4 --no-enforce-eager --api-key k {config(YAML)}")
     assert (settings["model"], settings["tensor_parallel_size"]) == ("n", 4)
     assert (settings["enforce_eager"], settings["api_key"]) == (False, ("k",))
