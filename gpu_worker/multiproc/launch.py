@@ -50,6 +50,7 @@ _LOCAL_FLAGS = {
     "master_port",
     "node_rank",
     "revision",
+    "served_model_alias",
     "served_model_name",
 }
 _NAME_SECONDS = 60  # a pod's own name takes a while to appear in DNS

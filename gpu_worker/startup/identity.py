@@ -8,6 +8,7 @@ import torch
 
 from gpu_worker.checkpoint.checkpoint import Checkpoint
 from octavo_core.protocol.replica import ModelSpec
+from octavo_core.settings.worker import WorkerSettings
 from octavo_core.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ def describe_model(
     bundle: bytes,
     tokenizer: Tokenizer | None,
     dtype: torch.dtype,
-    block_size: int,
+    settings: WorkerSettings,
     max_model_len: int,
 ) -> ModelSpec:
     """The identity leaves out the device, the parallel layout and drafts, which change no token."""
@@ -31,7 +32,7 @@ def describe_model(
         "checkpoint": checkpoint.fingerprint,  # the weights and the config, rope included
         "tokenizer": digest,  # the template too
         "dtype": str(dtype),
-        "block_size": block_size,
+        "block_size": settings.block_size,
         "eos_ids": sorted(eos_ids),
         "sampling_defaults": dict(checkpoint.sampling_defaults),
     }
@@ -40,10 +41,11 @@ def describe_model(
         identity=hashlib.sha256(json.dumps(traits, sort_keys=True).encode()).hexdigest()[:32],
         vocab_size=vocab_size,
         max_model_len=max_model_len,
-        block_size=block_size,
+        block_size=settings.block_size,
         eos_ids=tuple(sorted(token for token in eos_ids if token < vocab_size)),
         sampling_defaults=checkpoint.sampling_defaults,
         tokenizer_digest=digest,
+        aliases=settings.served_model_alias,
     )
 
 

@@ -149,7 +149,7 @@ class RunnerParts:
             bundle=self._bundle,
             tokenizer=self._tokenizer,
             dtype=self._dtype,
-            block_size=settings.block_size,
+            settings=settings,
             max_model_len=context,
         )
         return ReplicaSpec(

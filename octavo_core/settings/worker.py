@@ -11,6 +11,9 @@ from octavo_core.settings.flags import Settings, flag
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings(Settings):
     served_model_name: str | None = flag(None, "Name that clients use; by default, MODEL.")
+    served_model_alias: tuple[str, ...] = flag(
+        (), "Another name that clients may use; replies carry the first. May be repeated."
+    )
     revision: str | None = flag(None, "Branch, tag or commit of a model on the hub.")
     download_dir: str | None = flag(None, "Folder for the hub's files, in place of its cache.")
     tokenizer: str | None = flag(None, "Model or folder whose tokenizer replaces MODEL's.")

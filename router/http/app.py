@@ -158,7 +158,7 @@ def _model_routes(dispatcher: Dispatcher) -> APIRouter:
     def by_name() -> dict[str, schemas.Model]:
         """During an update one name has two identities. A client can rely on what both offer."""
         served = dispatcher.models()
-        return {
+        models: dict[str, schemas.Model] = {
             name: {
                 "id": name,
                 "object": "model",
@@ -173,6 +173,10 @@ def _model_routes(dispatcher: Dispatcher) -> APIRouter:
             }
             for name in sorted({each.model_spec.name for each in served})
         }
+        for model_spec, _ in served:
+            for alias in model_spec.aliases:
+                models.setdefault(alias, {**models[model_spec.name], "id": alias})
+        return models
 
     @routes.get("/v1/models")
     async def list_models() -> schemas.ModelList:

@@ -116,6 +116,22 @@ def test_spellings(serve, vllms, ours):
     assert serve(vllms) == serve(ours)
 
 
+@pytest.mark.parametrize(
+    ("line", "names"),
+    [
+        ("m --served-model-name a b c", ("a", ("b", "c"))),
+        ("--served-model-name a b m", ("a", ("b",))),
+        ("--served-model-name a m --port 1", ("a", ())),
+        ("m --served-model-name a --served-model-name b", ("b", ("a",))),
+        ("m --served-model-name 'My model'", ("My model", ())),
+    ],
+)
+def test_every_name_is_served(serve, line, names):
+    settings = serve(line)
+    assert settings["model"] == "m"
+    assert (settings["served_model_name"], settings["served_model_alias"]) == names
+
+
 def test_released_lines_keep_their_meaning(serve, monkeypatch):
     monkeypatch.setenv("OCTAVO_MODEL", "other")
     settings = serve("--api-key -k_1 m --port 1 --port 2 --chat-template --a_b=c.d")
@@ -159,7 +175,7 @@ enable-prefix-caching: false
 trust-remote-code: true
 kernel-check: off
 revision: 0123
-served-model-name: [3.10]
+served-model-name: [3.10, café]
 api-key: 007
 chat-template:
 speculative-config:
@@ -168,7 +184,7 @@ speculative-config:
 hf-overrides: '{"a": 1}'
 """
 SAME = """m -tp 2 --max-model-len 8192 --enforce-eager --no-enable-prefix-caching --api-key 007
---kernel-check off --revision 0123 --served-model-name 3.10 --spec-method ngram
+--kernel-check off --revision 0123 --served-model-name 3.10 café --spec-method ngram
 --spec-tokens 2 --hf-overrides '{"a": 1}'"""
 
 
