@@ -171,7 +171,7 @@ def _joined(given: GenerateInput, deltas: Iterable[Delta]) -> RequestOutput:
         prompt_token_ids=None
         if isinstance(given.prompt, str | Chat)
         else [*map(int, given.prompt)],
-        with_prompt_logprobs=given.params.prompt_logprobs is not None,
+        params=given.params,
     )
 
 

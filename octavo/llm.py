@@ -32,7 +32,7 @@ from octavo.results import RequestOutput, join_request
 from octavo_core.api import checks, limits
 from octavo_core.api.call import Chat, Delta, GenerateInput, tool_choice_of
 from octavo_core.api.sampling_params import SamplingParams
-from octavo_core.errors import ContextTooLong, InvalidRequest, StartupError, Unavailable
+from octavo_core.errors import InvalidRequest, StartupError, Unavailable
 from octavo_core.frontend.input_processor import Prepared, detokenize, prepare, tokenize
 from octavo_core.frontend.output_processor import OutputProcessor
 from octavo_core.frontend.prompt_tokens import need_tokenizer
@@ -239,14 +239,7 @@ class LLM:
         """A `max_tokens` that passes the end of the context stops there, and costs no batch."""
         model = self._model_spec, tokenizer, self._parsers
         try:
-            try:
-                return prepare(given, *model)
-            except ContextTooLong as error:
-                if error.field != "max_tokens":
-                    raise
-            shortest = replace(given.params, max_tokens=1, min_tokens=0)
-            room = self.max_model_len - len(prepare(replace(given, params=shortest), *model).prompt)
-            return prepare(replace(given, params=replace(given.params, max_tokens=room)), *model)
+            return prepare(replace(given, clamp_max_tokens=True), *model)
         except InvalidRequest as error:
             where = f" (in prompt {given.request_id} of the batch)" if batch > 1 else ""
             raise type(error)(error.field, error.reason + where) from None
@@ -288,7 +281,7 @@ def _result(
         request_id=given.request_id,
         prompt=prepared.prompt_text,
         prompt_token_ids=prepared.prompt.tolist(),
-        with_prompt_logprobs=given.params.prompt_logprobs is not None,
+        params=given.params,
     )
     for choice, output in zip(choices, result.outputs, strict=True):
         if choice.error:

@@ -7,6 +7,7 @@ from typing import Literal
 from octavo_core.api.call import Delta, Receipt, TokenLogprob, Usage
 from octavo_core.api.deltas import DeltaJoiner, with_ranks
 from octavo_core.api.events import ToolCall
+from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import OctavoError
 
 
@@ -26,7 +27,7 @@ class ModelInfo:
 @dataclass(frozen=True, slots=True)
 class Logprob:
     logprob: float
-    rank: int | None  # 1 is the likeliest; None if it is not among the alternatives asked for
+    rank: int | None  # 1 is the likeliest; None outside the likeliest that were asked for
     decoded_token: str
 
 
@@ -74,7 +75,7 @@ class RequestOutput:
     lora_request: None = None
 
 
-def join_choice(index: int, deltas: Sequence[Delta]) -> CompletionOutput:
+def join_choice(index: int, deltas: Sequence[Delta], ranked: bool = True) -> CompletionOutput:
     if not deltas:
         return CompletionOutput(index)
     joiner = DeltaJoiner(deltas[0])
@@ -86,7 +87,7 @@ def join_choice(index: int, deltas: Sequence[Delta]) -> CompletionOutput:
         text=delta.text,
         token_ids=list(delta.token_ids),
         cumulative_logprob=sum(each.logprob for each in delta.logprobs) if delta.logprobs else None,
-        logprobs=list(map(_position, delta.logprobs)) or None,
+        logprobs=[_position(each, ranked) for each in delta.logprobs] or None,
         finish_reason=delta.finish_reason,
         stop_reason=delta.stop_reason,
         usage=delta.usage,
@@ -103,20 +104,23 @@ def join_request(
     request_id: str,
     prompt: object,
     prompt_token_ids: list[int] | None,
-    with_prompt_logprobs: bool,
+    params: SamplingParams,
 ) -> RequestOutput:
     """`choices` holds the deltas of each choice, in order."""
-    outputs = [join_choice(index, deltas) for index, deltas in enumerate(choices)]
+    # Tokens that were asked for by id are not the likeliest, so their order tells no rank.
+    ranked = params.logprob_token_ids is None or not len(params.logprob_token_ids)
+    outputs = [join_choice(index, deltas, ranked) for index, deltas in enumerate(choices)]
     text = prompt if isinstance(prompt, str) else None
     result = RequestOutput(request_id, text, prompt_token_ids, outputs)
     if usage := outputs[0].usage:
         result.num_cached_tokens = usage.cached_tokens
-    if with_prompt_logprobs and choices[0]:
+    if params.prompt_logprobs is not None and choices[0]:
         result.prompt_logprobs = [None, *map(_position, choices[0][0].prompt_logprobs)]
     return result
 
 
-def _position(entry: TokenLogprob) -> Position:
+def _position(entry: TokenLogprob, ranked: bool = True) -> Position:
     return {
-        each.token_id: Logprob(each.logprob, rank, each.text) for each, rank in with_ranks(entry)
+        each.token_id: Logprob(each.logprob, rank if ranked else None, each.text)
+        for each, rank in with_ranks(entry)
     }

@@ -19,7 +19,7 @@ from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.platform.copies import Array
 from octavo_core.api.limits import MAX_LOGPROBS
 from octavo_core.protocol.plan import NewRequest
-from octavo_core.protocol.request import Sampling
+from octavo_core.protocol.request import BadWord, Sampling
 
 _TYPES = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float32}
 
@@ -78,17 +78,38 @@ class Sampler:
         return {
             "bias_counts": self._put_ids(lists.bias_ids, row, s.logit_bias),
             "stop_counts": self._put_ids(lists.stop_ids, row, stop_ids),
-            "logprob_id_counts": 0,
-            "bad_counts": 0,
-            "restricted": False,
+            "logprob_id_counts": self._put_ids(lists.logprob_ids, row, s.logprob_token_ids),
+            "bad_counts": self._put_bad_words(row, s.bad_words),
+            "restricted": self._put_allowed(row, s.allowed_token_ids),
         }
+
+    def _put_bad_words(self, row: int, words: Sequence[BadWord]) -> int:
+        if not words:
+            return 0
+        ids = [token for word in words for token in word.token_ids]
+        lengths = [len(word.token_ids) for word in words]
+        at_last_tokens = np.zeros(len(ids), np.int32)
+        at_last_tokens[np.cumsum(lengths) - 1] = lengths
+        self._table.put_row(self._lists.bad_lens, row, at_last_tokens)
+        return self._put_ids(self._lists.bad_ids, row, ids)
+
+    def _put_allowed(self, row: int, ids: Collection[int]) -> bool:
+        if ids:
+            bits = np.zeros(self._lists.allowed.shape[1] * 32, np.bool_)
+            bits[self._checked(ids)] = True
+            words = np.packbits(bits, bitorder="little").view(np.int32)
+            self._table.put_row(self._lists.allowed, row, words)
+        return bool(ids)
 
     def _put_ids(self, tensor: Tensor, row: int, ids: Collection[int]) -> int:
         if ids:
-            if not 0 <= min(ids) <= max(ids) < self._vocab_size:  # kernels use them unchecked
-                raise ValueError(f"A setting holds a token id that is not below {self._vocab_size}")
-            self._table.put_row(tensor, row, np.fromiter(ids, np.int32, len(ids)))
+            self._table.put_row(tensor, row, self._checked(ids))
         return len(ids)
+
+    def _checked(self, ids: Collection[int]) -> Array:
+        if not 0 <= min(ids) <= max(ids) < self._vocab_size:  # kernels use them unchecked
+            raise ValueError(f"A setting holds a token id that is not below {self._vocab_size}")
+        return np.fromiter(ids, np.int32, len(ids))
 
 
 def _word_places(tensor: Tensor) -> Array:

@@ -36,6 +36,9 @@ def describe_model(
         "eos_ids": sorted(eos_ids),
         "sampling_defaults": dict(checkpoint.sampling_defaults),
     }
+    template_kwargs = ""
+    if defaults := settings.default_chat_template_kwargs:
+        traits["template_kwargs"] = template_kwargs = json.dumps(defaults, sort_keys=True)
     return ModelSpec(
         name=name,
         identity=hashlib.sha256(json.dumps(traits, sort_keys=True).encode()).hexdigest()[:32],
@@ -46,6 +49,7 @@ def describe_model(
         sampling_defaults=checkpoint.sampling_defaults,
         tokenizer_digest=digest,
         aliases=settings.served_model_alias,
+        template_kwargs=template_kwargs,
     )
 
 

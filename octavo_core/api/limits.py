@@ -23,6 +23,9 @@ MAX_STOP_CHARS = 4096  # all of a request's stop strings together
 MAX_STOP_IDS = 256
 MAX_LOGIT_BIASES = 1024
 MAX_BAD_WORD_TOKENS = 1024  # of all a request's forbidden token sequences together
+MAX_ALLOWED_IDS = 1024
+MAX_BAD_WORDS = 256
+MAX_BAD_WORD_CHARS = 4096  # all of a request's bad words together
 MAX_LOGPROBS = 20  # alternatives at one position
 MAX_PROMPT_LOGPROBS = 1_000_000  # choices x prompt tokens x (1 + alternatives)
 

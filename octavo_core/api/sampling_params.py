@@ -65,6 +65,9 @@ class SamplingParams:
     frequency_penalty: float | None = _number(-2, 2, default=0)
     repetition_penalty: float | None = _number(0.01, 100, default=1)
     logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    logprob_token_ids: Sequence[int] | None = None
     logprobs: int | None = _number(0, MAX_LOGPROBS, default=None)
     prompt_logprobs: int | None = _number(0, MAX_LOGPROBS, default=None)
     # At most one of these four.

@@ -4,6 +4,8 @@ Whatever can be wrong with an input is found here, before it has a place in any 
 blocking and thread-safe; a router does it off its event loop.
 """
 
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -19,6 +21,7 @@ from octavo_core.errors import InvalidRequest
 from octavo_core.frontend.prompt_tokens import encode, prompt_ids
 from octavo_core.frontend.prompt_tokens import need_tokenizer as need_tokenizer
 from octavo_core.frontend.resolve_sampling import resolve_sampling, with_defaults
+from octavo_core.frontend.token_lists import with_token_lists
 from octavo_core.protocol.hashing import cache_root, hash_blocks
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.protocol.request import Ints, Request, Sampling
@@ -77,6 +80,7 @@ def prepare(
     grammar, dropped = _grammar(given, params, chat or prompt, model_spec, tokenizer, parsers)
     if grammar:
         sampling = replace(sampling, grammar=grammar)
+    sampling = with_token_lists(sampling, params, tokenizer, model_spec.vocab_size)
 
     return Prepared(
         requests=_requests(given, model_spec, prompt, sampling, choices),
@@ -127,6 +131,9 @@ def _chat_processor(
     if not isinstance(prompt, Chat):
         return None
     tokenizer = need_tokenizer(tokenizer, "messages")
+    if model_spec.template_kwargs and isinstance(prompt.template_kwargs, Mapping):
+        variables = {**json.loads(model_spec.template_kwargs), **prompt.template_kwargs}
+        prompt = replace(prompt, template_kwargs=variables)
     form = reply_format_of(tokenizer, model_spec.eos_ids, parsers)
     return ChatProcessor(prompt, tokenizer, form, is_structured)
 

@@ -14,6 +14,13 @@ Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
 
+@dataclass(frozen=True, slots=True)
+class BadWord:
+    """Its last token is masked whenever the output, without the prompt, ends in all the others."""
+
+    token_ids: tuple[int, ...]
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:
     """How to choose a request's tokens, with every default filled in."""
@@ -33,6 +40,10 @@ class Sampling:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: frozenset[int] = frozenset()  # empty allows all
+    bad_words: tuple[BadWord, ...] = ()
+    # The alternatives to report, in place of the best. `logprobs` is then their number.
+    logprob_token_ids: tuple[int, ...] = ()
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
     prompt_logprobs: int | None = None
     grammar: str = ""  # in llguidance's own format
@@ -68,7 +79,7 @@ class Logprobs:
     """The model's own log-probabilities, before any penalty, mask or temperature."""
 
     chosen: Floats  # [positions]
-    top_ids: Ints  # [positions, k], best first
+    top_ids: Ints  # [positions, k], best first or in the order of `logprob_token_ids`
     top: Floats  # [positions, k]
 
     def head(self, positions: int) -> "Logprobs":

@@ -32,6 +32,9 @@ class WorkerSettings(Settings):
     chat_template: str | None = flag(
         None, "Jinja chat template, or a file that holds one, in place of the model's."
     )
+    default_chat_template_kwargs: Mapping[str, Any] | None = flag(
+        None, "JSON object of the chat template's variables, where a request does not set them."
+    )
     device: str = flag("auto", "auto, cpu, cuda or cuda:N.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag(
         "auto", "Type of weights and KV. auto is float32 on a CPU and 16 bits on a GPU."
@@ -62,7 +65,7 @@ class WorkerSettings(Settings):
     kernel_check: Literal["step-down", "strict", "off"] = flag(
         "step-down",
         "When a kernel fails its check at start: use a simpler one, or refuse to start. off skips "
-        "the check.",
+        "the check, and the timing of GPU kernels.",
     )
     spec_method: Literal["auto", "ngram", "draft_model"] = flag(
         "auto", "How to draft tokens. auto drafts only if --spec-model is given."

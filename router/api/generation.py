@@ -20,12 +20,9 @@ _SAMPLING_NAMES = frozenset(field.name for field in fields(SamplingParams))
 _CHOICE_NAMES = ("n", "logprobs", "prompt_logprobs")
 # vLLM's fields that Octavo lacks, each with the values that leave it off.
 _LACKING: dict[str, tuple[object, ...]] = {
-    "allowed_token_ids": ([],),
-    "bad_words": ([],),
     "chat_template": (),
     "kv_transfer_params": ({},),
     "logits_processors": ([],),
-    "logprob_token_ids": ([],),
     "prompt_embeds": (),
     "repetition_detection": (),
     "structural_tag": (),
@@ -66,6 +63,8 @@ class GenerationFields(SamplingFields):
     max_tokens: int | None = None
     seed: int | None = Field(None, description="-1 is the same as none.")
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: TokenIds | None = None
+    bad_words: Texts | None = None
     stop: str | Texts | None = None
     stop_token_ids: TokenIds | None = None
     truncate_prompt_tokens: int | None = Field(
@@ -80,13 +79,18 @@ class GenerationFields(SamplingFields):
 class SingleReplyFields(GenerationFields):
     """For an API whose reply is one message: it has no place for choices or logprobs."""
 
-    neutral: ClassVar = {**GenerationFields.neutral, "n": (1,), "logprobs": (False,)}
+    neutral: ClassVar = {
+        **GenerationFields.neutral,
+        "n": (1,),
+        "logprobs": (False,),
+        "logprob_token_ids": ([],),
+    }
     refused: ClassVar = {
         **GenerationFields.refused,
         **dict.fromkeys(
             (
                 *_CHOICE_NAMES,
-                *("top_logprobs", "response_format", "structured_outputs"),
+                *("top_logprobs", "logprob_token_ids", "response_format", "structured_outputs"),
                 *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
             ),
             "is not supported on this route; use /v1/chat/completions",

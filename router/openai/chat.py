@@ -29,6 +29,8 @@ _ALIASES = {
 def chat_job(request: ChatRequest, caller: Caller) -> Job:
     if request.top_logprobs and not request.logprobs:
         raise InvalidRequest("top_logprobs", "needs logprobs to be true")
+    if request.logprob_token_ids and not request.logprobs:
+        raise InvalidRequest("logprob_token_ids", "needs logprobs to be true")
     constraint = constraint_of(request)
     logprobs = request.top_logprobs if request.logprobs else None
     params = params_of(request, constraint, logprobs=logprobs)

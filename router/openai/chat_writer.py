@@ -66,9 +66,8 @@ class ChatWriter:
             "finish_reason": delta.finish_reason,
         }
         if request.logprobs:
-            choice["logprobs"] = chat_logprobs(
-                delta.logprobs, request.top_logprobs, self._formatter
-            )
+            top = len(request.logprob_token_ids or ()) or request.top_logprobs
+            choice["logprobs"] = chat_logprobs(delta.logprobs, top, self._formatter)
         # A client runs the calls when it reads "tool_calls", so it is never said of a broken one.
         # For a named function, OpenAI and vLLM say "stop".
         called = delta.finish_reason == "stop" and self._calls_completed == self._calls_begun > 0

@@ -25,6 +25,8 @@ MAX_BATCH_GRAMMAR_BYTES = 32_000_000  # choices x the constraint as it was sent
 
 
 def completion_job(request: CompletionRequest, caller: Caller) -> Job:
+    if request.logprob_token_ids and (request.logprobs is None or request.echo):
+        raise InvalidRequest("logprob_token_ids", "needs logprobs to be set, and echo to be false")
     constraint = constraint_of(request)
     aliases = aliases_of(request, constraint)
     overrides: dict[str, Any] = {"logprobs": request.logprobs}
@@ -122,7 +124,8 @@ class CompletionWriter:
         self._columns = None
         if request.logprobs is not None:
             formatter = TokenFormatter(prepared.tokenizer, request.return_tokens_as_token_ids)
-            self._columns = LogprobColumns(request.logprobs, formatter)
+            top = len(request.logprob_token_ids or ()) or request.logprobs
+            self._columns = LogprobColumns(top, formatter)
 
     def opening(self) -> None:
         return None

@@ -90,6 +90,9 @@ class GenerationRequest(GenerationFields):
 
     echo: bool = False
     prompt_logprobs: int | None = Field(None, ge=0)
+    logprob_token_ids: TokenIds | None = Field(
+        None, description="With `logprobs`: report these tokens in place of the likeliest."
+    )
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 

@@ -121,6 +121,39 @@ def test_structured_outputs(llm):
     assert SamplingParams(guided_decoding={"grammar": "g"}) == SamplingParams(lark_grammar="g")
 
 
+def test_a_bad_word_is_forbidden_with_and_without_its_space(llm):
+    cat, spaced_cat, dog = (llm.tokenize(text)[0] for text in ("cat", " cat", "dog"))
+    params = SamplingParams(max_tokens=3, temperature=0, logprob_token_ids=[cat, dog])
+    params.logit_bias = {cat: 100, spaced_cat: 75, dog: 50}
+    assert llm.generate("Hi", params)[0].outputs[0].text == "catcatcat"
+    params.bad_words = ["cat"]
+    [output] = llm.generate("Hi", params)[0].outputs
+    assert output.text == "dogdogdog"
+    assert {token: each.rank for token, each in output.logprobs[0].items()} == {
+        dog: None,
+        cat: None,
+    }
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"allowed_token_ids": [49152]}, "allowed_token_ids: token ids must be from 0"),
+        ({"allowed_token_ids": range(1025)}, "allowed_token_ids: .*the limit is 1024"),
+        ({"allowed_token_ids": [7], "stop_token_ids": [7], "min_tokens": 1}, "must leave a token"),
+        ({"allowed_token_ids": [7], "regex": "a"}, "cannot be combined with structured output"),
+        ({"logprob_token_ids": range(21)}, "logprob_token_ids: .*the limit is 20"),
+        ({"bad_words": "cat"}, "bad_words: must be a list"),
+        ({"bad_words": [""]}, "bad_words: a word may not be empty"),
+        ({"bad_words": ["a"] * 257}, "bad_words: .*the limit is 256"),
+        ({"bad_words": ["7" * 600]}, "bad_words: .*1201 tokens; the limit is 1024"),
+    ],
+)
+def test_bad_lists_of_tokens_are_refused(llm, given, words):
+    with pytest.raises(InvalidRequest, match=words):
+        llm.generate("Hi", SamplingParams(**given))
+
+
 def test_max_tokens_past_the_context_stops_at_its_end(llm):
     params = SamplingParams(max_tokens=20, ignore_eos=True)
     outputs = [each.outputs[0] for each in llm.generate([[5], [5] * (CONTEXT - 3)], params)]

@@ -13,7 +13,7 @@ from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.distributed.group import Group
 from gpu_worker.startup.builder import load_runner
 from octavo_core.protocol.hashing import cache_root, hash_blocks
-from octavo_core.protocol.request import End, Logprobs, Request, Sampling
+from octavo_core.protocol.request import BadWord, End, Logprobs, Request, Sampling
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.worker import WorkerSettings
 from scheduler_svc.core.planner import Planner
@@ -177,6 +177,10 @@ SCENARIOS = {
 }
 
 
+def bad_words(*sequences):
+    return tuple(BadWord(tuple(ids)) for ids in sequences)
+
+
 def mixed_requests(max_tokens=24):
     """Prompts and settings that between them use every sampling field but the grammar."""
     options = [
@@ -185,7 +189,9 @@ def mixed_requests(max_tokens=24):
         {"temperature": 0.7, "seed": 2, "choice": 1, "top_k": 5, "prompt_logprobs": 2},
         {"temperature": 1.3, "seed": -3, "top_p": 0.8, "min_p": 0.05},
         {"repetition_penalty": 1.4, "logprobs": 0},
-        {"temperature": 0.5, "seed": 4, "frequency_penalty": 0.7, "presence_penalty": -1.5},
+        {"temperature": 0.5, "seed": 4, "frequency_penalty": 0.7, "presence_penalty": -1.5}
+        | {"allowed_token_ids": frozenset({3, 4, 130}), "bad_words": bad_words([3, 3], [4, 130, 4])}
+        | {"logprobs": 2, "logprob_token_ids": (130, 8)},
         {"logit_bias": {7: 20.0, 9: -2.0}, "stop_ids": frozenset({7}), "min_tokens": 11},
         {"temperature": 1.0, "seed": 5, "stop_ids": frozenset(range(0, 131, 9))},
     ]

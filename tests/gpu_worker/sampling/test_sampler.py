@@ -10,7 +10,7 @@ import transformers as hf
 from scipy.stats import chisquare
 
 from octavo_core.protocol.request import End, Sampling
-from tests.support.driving import Driver, load, random_prompts
+from tests.support.driving import Driver, bad_words, load, random_prompts
 
 [PROMPT] = random_prompts([30], seed=3)
 
@@ -26,6 +26,12 @@ def exact_distribution(reference, prompt, output, s):
     if s.min_tokens:
         minimum = hf.MinNewTokensLengthLogitsProcessor(len(prompt), s.min_tokens, list(s.stop_ids))
         scores = minimum(ids, scores)
+    if s.bad_words:  # they are matched against the output alone, so no token stands for the prompt
+        forbid = hf.NoBadWordsLogitsProcessor([list(word.token_ids) for word in s.bad_words])
+        scores = forbid(torch.tensor([[-1, *output]]), scores)
+    if s.allowed_token_ids:
+        allowed = list(s.allowed_token_ids)
+        scores = hf.PrefixConstrainedLogitsProcessor(lambda *_: allowed, 1)(ids, scores)
     scores = hf.RepetitionPenaltyLogitsProcessor(s.repetition_penalty)(ids, scores)
     for token, count in Counter(output).items():  # OpenAI's formula
         scores[0, token] -= count * s.frequency_penalty + s.presence_penalty
@@ -48,6 +54,10 @@ def test_biases_and_penalties_of_one_batch_each_follow_their_definition(
         {"logit_bias": {4: 3.0, 130: 2.5, PROMPT[0]: -100.0}},
         {"logit_bias": {4: 9.0}, "frequency_penalty": 1.0, "repetition_penalty": 1.5},
         {"logit_bias": {4: 9.0}, "presence_penalty": 2.0, "frequency_penalty": 2.0},
+        {"allowed_token_ids": frozenset({0, 31, 32, 130})},
+        {"logit_bias": {4: 30.0, 5: 20.0}, "bad_words": bad_words([4, 4, 4], [5, 4], [6])},
+        {"logit_bias": {4: 30.0}, "bad_words": bad_words([PROMPT[-1], 4], [4, 4])},
+        {"allowed_token_ids": frozenset({4, 5, 6}), "bad_words": bad_words([4], [5, 5])},
     ]
     samplings = [Sampling(max_tokens=16, **each) for each in options]
     outputs = Driver(tiny_runner).tokens([PROMPT] * len(options), samplings)
@@ -56,6 +66,24 @@ def test_biases_and_penalties_of_one_batch_each_follow_their_definition(
         for index, token in enumerate(output):
             wanted = exact_distribution(tiny_reference, PROMPT, output[:index], sampling)
             assert token == wanted.argmax(), (sampling, index)
+
+
+def test_listed_tokens_get_the_models_own_logprobs(tiny_runner, tiny_reference):
+    listed = (130, 0, 17)
+    sampling = Sampling(
+        max_tokens=4,
+        logprobs=3,
+        logprob_token_ids=listed,
+        prompt_logprobs=1,
+        allowed_token_ids=frozenset({5, 17}),
+    )
+    [answer] = Driver(tiny_runner).generate([PROMPT], sampling)
+    with torch.no_grad():
+        ids = torch.tensor([[*PROMPT, *answer.token_ids[:-1]]])
+        wanted = tiny_reference(ids).logits[0].log_softmax(-1).numpy()
+    assert answer.logprobs.top_ids.tolist() == [list(listed)] * 4
+    np.testing.assert_allclose(answer.logprobs.top, wanted[-4:, listed], atol=1e-3)
+    assert answer.prompt_logprobs.top_ids[:, 0].tolist() == wanted[:-4].argmax(1).tolist()
 
 
 @pytest.mark.parametrize("min_tokens", [0, 1, 5])

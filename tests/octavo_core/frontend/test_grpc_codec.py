@@ -36,6 +36,9 @@ EVERYTHING = SamplingParams(
     frequency_penalty=0.2,
     repetition_penalty=1.1,
     logit_bias={3: -1.5},
+    allowed_token_ids=[5, 6],
+    bad_words=["c"],
+    logprob_token_ids=[6, 5],
     logprobs=0,
     prompt_logprobs=0,
 )

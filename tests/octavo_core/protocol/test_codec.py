@@ -7,7 +7,7 @@ from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
 from octavo_core.protocol.plan import NewRequest, Plan, StepResult
 from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
-from octavo_core.protocol.request import End, Logprobs, Request, Sampling, Update
+from octavo_core.protocol.request import BadWord, End, Logprobs, Request, Sampling, Update
 from octavo_core.protocol.step_stats import Record
 from octavo_core.protocol.updates import UpdateBatch
 from tests.support.examples import example
@@ -31,6 +31,9 @@ SAMPLING = Sampling(
     frequency_penalty=0.5,
     repetition_penalty=1.1,
     logit_bias={7: -100.0},
+    allowed_token_ids=frozenset({1, 8}),
+    bad_words=(BadWord((3,)), BadWord((5, 6))),
+    logprob_token_ids=(8, 1),
     logprobs=0,
     grammar="start: /a/",
 )
