@@ -115,8 +115,9 @@ class SteadyLoad:
         self.open -= 1
 
 
-async def counters(scheduler: Service) -> Counter[str]:
+async def counters(scheduler: Service, after_seconds: float = 0) -> Counter[str]:
     async with httpx2.AsyncClient(trust_env=False) as http:
+        await asyncio.sleep(after_seconds)
         text = (await http.get(f"{scheduler.http_url}/metrics")).text
     totals: Counter[str] = Counter()
     for name, value in re.findall(r"^octavo:(\w+)_total\S* (\S+)$", text, re.MULTILINE):
@@ -141,8 +142,9 @@ async def steady_replicas(cluster: Cluster, replicas: int) -> None:
         await asyncio.sleep(SETTLE_SECONDS)
         before, messages, started = await counters(scheduler), load.messages, time.monotonic()
         psutil.cpu_percent()
-        spent = await cpu_us([scheduler, router, store], asyncio.sleep(MEASURE_SECONDS))
-        done, busy = await counters(scheduler) - before, psutil.cpu_percent()
+        scrape = asyncio.create_task(counters(scheduler, after_seconds=MEASURE_SECONDS))
+        spent = await cpu_us([scheduler, router, store], scrape)
+        done, busy = scrape.result() - before, psutil.cpu_percent()
         seconds, streams = (time.monotonic() - started) * replicas, load.open / replicas
         running.cancel()
         with suppress(asyncio.CancelledError):

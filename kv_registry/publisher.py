@@ -16,7 +16,7 @@ from kv_registry.store import BATCH, Store
 
 Snapshot = Callable[[], Iterable[tuple[bytes, int]]]
 
-GATHER_SECONDS = 0.02  # between writes, so that many steps' changes travel together
+GATHER_SECONDS = 0.1  # between writes, so that many steps' changes travel together
 RENEW_SECONDS = 1.0  # so also the longest that a loss of data goes unnoticed
 RETRY_SECONDS = 1.0
 MAX_QUEUED = 20_000  # changes, for each replica

@@ -151,13 +151,16 @@ class Scheduler:
     def _deliver(self, replica: ReplicaStream) -> None:
         if not (batch := replica.planner.take_updates()):
             return
-        numbers, batch.request_ids = divmod(batch.request_ids, REQUEST_ID_LIMIT)
+        ids = batch.request_ids
+        batch.request_ids = ids & (REQUEST_ID_LIMIT - 1)
         for update in batch.details.values():
             update.request_id %= REQUEST_ID_LIMIT
-        distinct = self._routers if len(self._routers) == 1 else set(numbers.tolist())
-        for number in distinct:
-            own = batch if len(distinct) == 1 else batch.select(numbers == number)
-            self._routers[number].send_updates(own)
+        if len(self._routers) == 1:
+            next(iter(self._routers.values())).send_updates(batch)
+            return
+        numbers = ids // REQUEST_ID_LIMIT
+        for number in set(numbers.tolist()):
+            self._routers[number].send_updates(batch.select(numbers == number))
 
     async def record(self, seconds: float, most_steps: int) -> Record:
         replicas = [await each.record(seconds, most_steps) for each in list(self.replicas.values())]

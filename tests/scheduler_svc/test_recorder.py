@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from octavo_core.protocol.step_stats import BlockedReason, StepRecord
+from octavo_core.protocol.step_stats import BlockedReason, Record, StepRecord, StepSummary
 from router.diagnostics import rules
 from scheduler_svc.recorder import Recorder, summarize
 from scheduler_svc.streams import ReplicaStream
@@ -104,3 +104,10 @@ async def test_the_doctor_advises_a_pool_that_keeps_evicted_prefixes_in_the_flag
     advice = rules._prefixes_evicted(tight).value
     assert 31 <= advice <= 35  # three prompts of ten full blocks, and one block for a last token
     assert (await run(advice)).summary.evicted_tokens == 0
+
+
+@pytest.mark.parametrize(("window", "advice"), [(None, None), (2, 3)])
+def test_the_doctor_advises_a_wider_window_only_where_one_is_set(window, advice):
+    summary = StepSummary(device_seconds=10, starved_seconds=10)
+    record = Record(replicas=(), plan_window=window, cpu_share=0.1, redis_unreachable=False)
+    assert rules._starved(summary, record).value == advice

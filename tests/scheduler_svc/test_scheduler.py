@@ -1,6 +1,7 @@
 """The scheduler between routers and replicas, with time and results fed by hand."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -176,3 +177,15 @@ async def test_an_id_that_would_be_taken_for_another_routers_is_refused():
     bench = Bench()
     with pytest.raises(ValueError, match="must lie below"):
         bench.submit(bench.scheduler.connect(), REQUEST_ID_LIMIT, [1, 2])
+
+
+async def test_the_round_trip_is_the_wait_for_a_result_less_its_time_at_the_worker(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 100.0, time=lambda: 0.0)
+    monkeypatch.setattr("scheduler_svc.streams.time", clock)
+    bench = Bench()
+    bench.submit(bench.scheduler.connect(), 1, [1, 2], 50)
+    clock.monotonic = lambda: 110.0
+    for _ in range(2):
+        plan = codec.decode_plan(await anext(bench.plans))
+        bench.scheduler.complete(bench.replica, bench.rig.engine.launch(plan).output, 7.0)
+    assert bench.replica.planner.pacing.round_trip == 3.0
