@@ -43,6 +43,7 @@ STEP_SECONDS = 0.025
 STREAMS, PROMPTS_A_SECOND, POOL_BLOCKS = 128, 10, 16384  # of one replica
 OUTPUT_TOKENS = round(STREAMS / PROMPTS_A_SECOND / STEP_SECONDS)
 SETTLE_SECONDS, MEASURE_SECONDS = 3, 6
+SATURATED_PERCENT = 90
 GENERATE = "/octavo.v1.Inference/Generate"
 ONE_TOKEN = SamplingParams(max_tokens=1)
 WORDS = ["time", "year", "people", "way", "day", "man", "thing", "life", "world", "school"]
@@ -150,6 +151,8 @@ async def steady_replicas(cluster: Cluster, replicas: int) -> None:
         with suppress(asyncio.CancelledError):
             await running  # raises if a call has failed
     print(f"{replicas} replicas, with the machine {busy:.0f}% busy. For each:")
+    if busy > SATURATED_PERCENT:
+        print("  The machine is saturated, so the load was not kept up and these do not count.")
     report("  Steps", done["steps"] / seconds, "a second")
     report("  Streams, at the end", streams, "open")
     report("  Prompt tokens", done["prefix_cache_queries"] / seconds, "a second")
