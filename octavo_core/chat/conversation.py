@@ -76,11 +76,12 @@ class _Renderer:
 
     def whole_prompt(self) -> str:
         switches: list[str] = []
-        outcome = first = self._attempt(switches)
+        outcome, error = self._attempt(switches), None
         while not isinstance(outcome, str):
-            remedy = self._next_remedy(switches, _REMEDIES[outcome.kind])
-            if remedy is None:
-                raise (outcome if outcome.kind or isinstance(first, str) else first).error
+            if outcome.kind or error is None:  # a template's later errors may be a remedy's doing
+                error = outcome.error
+            if (remedy := self._next_remedy(switches, _REMEDIES[outcome.kind])) is None:
+                raise error
             switches.append(remedy)
             outcome = self._attempt(switches)
         for switch in switches[:-1]:  # some were tried in vain

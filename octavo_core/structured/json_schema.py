@@ -47,7 +47,7 @@ def enforceable_schema(
     left out, unless the schema is `strict` or `must_be_valid`.
     """
     schema = _parsed(field, given)
-    result = _rewritten(field, schema, strict, strict or must_be_valid)
+    result = _checked(field, schema, strict, strict or must_be_valid)
     faults = _faults(schema, result) if result.doubtful else {}
     if faults:
         if strict:
@@ -67,7 +67,7 @@ def _parsed(field: str, given: object) -> Schema:
     return schema
 
 
-def _rewritten(field: str, schema: Schema, strict: bool, must_be_valid: bool) -> Rewritten:
+def _checked(field: str, schema: Schema, strict: bool, must_be_valid: bool) -> Rewritten:
     try:
         result = rewrite(schema)
     except TooLarge:

@@ -11,6 +11,7 @@ from octavo_core.api.limits import MAX_JSON_VALUES
 from octavo_core.structured import schema_keywords as keywords
 from octavo_core.structured import schema_numbers as numbers
 from octavo_core.structured import schema_strings as strings
+from octavo_core.structured.schema_maps import key_names, key_pattern, key_schema
 from octavo_core.structured.schema_refs import Path, References
 from octavo_core.structured.schema_unions import tag_of
 
@@ -150,7 +151,7 @@ class _Rewriter:
                 }
         if "additionalProperties" in schema:
             schema["additionalProperties"] = self._schema((*path, "additionalProperties"))
-        if schema.pop("propertyNames", True) is not True:
+        if schema.pop("propertyNames", None) is not None:
             self._restrict_keys(schema, path)
         named, patterns = schema.get("properties"), schema.get("patternProperties")
         is_closed = schema.get("additionalProperties") is False
@@ -170,10 +171,10 @@ class _Rewriter:
 
     def _restrict_keys(self, schema: Schema, path: Path) -> None:
         """`propertyNames`, as generators write it for a map."""
-        keys = self._key_schema((*path, "propertyNames"))
+        keys = key_schema(self._references, (*path, "propertyNames"))
         if keys == {}:
             return
-        names, pattern = _key_names(keys), _key_pattern(keys)
+        names, pattern = key_names(keys), key_pattern(keys)
         named, is_closed = schema.get("properties", {}), schema.get("additionalProperties") is False
         if "patternProperties" in schema or (names is None and (named or not pattern)):
             self._leave_out(path, "propertyNames")
@@ -188,17 +189,6 @@ class _Rewriter:
             schema.update(properties=kept | allowed | kept, additionalProperties=False)
         elif self._may_try(path, "propertyNames"):
             schema.update(patternProperties={pattern: value}, additionalProperties=False)
-
-    def _key_schema(self, path: Path) -> Schema:
-        """Only its constraints, through one reference."""
-        given = self._references.at(path)
-        if isinstance(given, dict) and _constraints(given).keys() == {"$ref"}:
-            target = self._references.resolve(given["$ref"], path)
-            given = given if target is None else self._references.at(target)
-        keys = _constraints(given) if isinstance(given, dict) else {"enum": []}
-        if "enum" in keys or keys.get("type") == "string":
-            keys.pop("type", None)
-        return keys
 
     def _rewrite_string(self, schema: Schema, path: Path) -> None:
         pattern, name = schema.pop("pattern", None), schema.pop("format", None)
@@ -256,33 +246,3 @@ def _add(schema: Schema, keyword: str, value: Any) -> None:
 
 def _is_reference(schema: Schema | bool) -> bool:
     return isinstance(schema, dict) and "$ref" in schema
-
-
-def _constraints(schema: Schema) -> Schema:
-    known = keywords.IS_VALID.keys() | keywords.UNENFORCEABLE
-    return {keyword: value for keyword, value in schema.items() if keyword in known}
-
-
-def _key_names(keys: Schema) -> list[str] | None:
-    match keys:
-        case {"const": name} if len(keys) == 1:
-            names = [name]
-        case {"enum": list(names)} if len(keys) == 1:
-            pass
-        case _:
-            return None
-    if keywords.why_inexact("enum", names):
-        return None
-    # pydantic lists the members of an IntEnum, and reads them back from their digits.
-    return [str(name) for name in names if type(name) in (str, int)]
-
-
-def _key_pattern(keys: Schema) -> str | None:
-    match keys:
-        case {"pattern": str(pattern)} if keys.keys() <= {"pattern", "format"}:
-            return pattern
-        case {"format": str(name)} if len(keys) == 1:
-            return strings.KEY_FORMATS.get(name)
-    if keys.keys() <= {"minLength", "maxLength"} and all(type(n) is int for n in keys.values()):
-        return rf"^[\s\S]{{{keys.get('minLength', 0)},{keys.get('maxLength', '')}}}$"
-    return None
