@@ -7,6 +7,7 @@ from typing import Any
 BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 EXACT_INTEGERS = 2**53 - 1  # llguidance holds numbers as doubles
 _MAX_PLACES = 15
+_CLOSING_PLACES = 9  # an open bound moves inwards by a billionth of its range
 
 
 def narrow_wide_bounds(schema: dict[str, Any]) -> None:
@@ -14,6 +15,19 @@ def narrow_wide_bounds(schema: dict[str, Any]) -> None:
     for keyword, sign in BOUNDS.items():
         if sign * schema.get(keyword, 0) > EXACT_INTEGERS:
             schema[keyword] = sign * EXACT_INTEGERS
+
+
+def close_open_bounds(schema: dict[str, Any]) -> None:
+    """llguidance allows 0 above an exclusive minimum of 0, if the maximum is less than 1 away."""
+    for keyword, closed in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if (bound := schema.get(keyword)) is None or bound % 1:
+            continue
+        sign = BOUNDS[keyword]
+        others = [schema[each] for each in BOUNDS if BOUNDS[each] != sign and each in schema]
+        if width := min((w for each in others if 0 < (w := sign * (bound - each)) < 1), default=0):
+            step = max(10.0 ** math.floor(math.log10(width) - _CLOSING_PLACES), math.ulp(bound))
+            inside = float(_exact(schema.pop(keyword)) - sign * _exact(step))
+            schema[closed] = sign * min(sign * inside, sign * schema.get(closed, inside))
 
 
 def allow_short_forms(schema: dict[str, Any]) -> None:

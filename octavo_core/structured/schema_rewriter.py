@@ -213,6 +213,7 @@ class _Rewriter:
             if isinstance(schema.get(flag), bool) and schema.pop(flag) and bound in schema:
                 schema[flag] = schema.pop(bound)  # as draft 4 and OpenAPI 3.0 write it
         numbers.narrow_wide_bounds(schema)
+        numbers.close_open_bounds(schema)
         if "type" in schema and keywords.may_be("number", schema):
             numbers.allow_short_forms(schema)
 

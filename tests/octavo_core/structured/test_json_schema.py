@@ -204,6 +204,16 @@ OTHERS = {
         ["0.9", "0.95", "-0.1", "-0.12", "0"],
         ["0.96", "-0.125"],
     ),
+    "just above a whole number": (
+        {"type": "number", "exclusiveMinimum": 0, "maximum": 0.5},
+        ["0.5", "0.001"],
+        ["0", "0.0"],
+    ),
+    "just below one": (
+        {"type": "number", "minimum": -1.25, "exclusiveMaximum": -1},
+        ["-1.2", "-1.001"],
+        ["-1", "-1.0"],
+    ),
     "widest double": ({"type": "number", "maximum": 1.7976931348623157e308}, ["1.5"], []),
     "keywords of another type": (STRING | {"required": True, "uniqueItems": True}, ['"a"'], ["1"]),
     "format of a number": (INTEGER | {"format": "int32"}, ["1"], ["1.5"]),
