@@ -112,21 +112,26 @@ class CommandLine:
         return name + dot + path, Takes.ONE if dot else self._takes[name]
 
     def _read_file(self, path: str) -> list[tuple[str, Any]]:
-        saved = []
-        for key, value in read_config(path):
-            try:
-                name, takes = self._resolve("model" if key == "model_tag" else key.lstrip("-"))
-                if name == "config":
-                    raise UsageError("It may not name another --config.")
-                single = self._takes.get(name) is Takes.ONE and name not in vllm.VALUED
-                if single and value and isinstance(value, list):
-                    raise UsageError(f"{key} takes one value, not a list.")
-            except UsageError as error:
-                raise StartupError(f"In --config {path}: {error}") from None
-            if value is not None and value != []:
-                alone = takes is Takes.MANY and not isinstance(value, list)
-                saved.append((name, [value] if alone else value))
-        return saved
+        try:
+            saved = [self._read_entry(key, value) for key, value in read_config(path)]
+        except UsageError as error:
+            raise StartupError(f"In --config {path}: {error}") from None
+        return [(name, value) for name, value in saved if value not in (None, [])]
+
+    def _read_entry(self, key: str, value: Any) -> tuple[str, Any]:
+        name, takes = self._resolve("model" if key == "model_tag" else key.lstrip("-"))
+        if name == "config":
+            raise UsageError("It may not name another --config.")
+        if value in (None, []):
+            if name == "api_key":  # as a template leaves it when the secret is missing
+                raise UsageError(f"{key} has no value, which would leave the server open.")
+        elif takes is Takes.MANY:
+            value = value if isinstance(value, list) else [value]
+            if name not in vllm.LISTS and not all(isinstance(each, str) for each in value):
+                raise UsageError(f"{key} takes a word or a list of words.")
+        elif isinstance(value, list) and name in self._takes and name not in vllm.VALUED:
+            raise UsageError(f"{key} takes one value, not a list.")
+        return name, value
 
     def _place_model(self, given: list[tuple[str, Any]], words: list[str], known: bool) -> None:
         """In `--api-key KEY MODEL` the last word is the model, if nothing else names one."""

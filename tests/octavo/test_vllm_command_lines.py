@@ -212,6 +212,9 @@ def test_a_flag_beats_the_file_which_beats_a_variable(serve, config, monkeypatch
         ("hf-overrides: !!python/name:print", "cannot be read"),
         ("config: other.yaml", "another --config"),
         ("revision: [a, b]", "revision takes one value"),
+        ("api-key:", "would leave the server open"),
+        ("api-key: [a, null]", "a list of words"),
+        ("served-model-name: {a: b}", "a list of words"),
         ("enable-lora: true", "LoRA adapters"),
     ],
 )

@@ -73,8 +73,9 @@ def spec_method(value: Any, _: Options) -> Options:
 
 def speculative_config(value: Any, given: Options) -> Options:
     """Its other keys tune the drafter, and no drafter changes a reply."""
-    config = json_object("--speculative-config", value)
-    options = {ours: config[key] for key, ours in _SPECULATIVE_KEYS.items() if config.get(key)}
+    entries = json_object("--speculative-config", value).items()
+    config = {key: each for key, each in entries if each is not None}
+    options = {ours: config[key] for key, ours in _SPECULATIVE_KEYS.items() if key in config}
     if options.get("spec_model") in ("ngram", "[ngram]"):
         del options["spec_model"]
         options.setdefault("spec_method", "ngram")
