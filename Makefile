@@ -9,8 +9,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 serve: .venv/.worker ## Serve MODEL. Further flags go in ARGS.
 	$(BIN)/octavo serve $(MODEL) $(ARGS)
 
+# Two files at a time. Idle OpenMP threads must sleep, or each would spin on the other's core.
 test: .venv/.dev tools ## Run the tests. Options for pytest go in ARGS.
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-slow: .venv/.dev tools ## Larger models, and installs into new environments.
 	$(BIN)/pytest -m slow --ignore tests/clients $(ARGS)
