@@ -57,7 +57,7 @@ FAMILIES = {
     ),
     "xml": (_TOOLS + "Call with <do><function=f>. " + _TURN + _END, [], []),
 }
-FAMILIES["new-mistral"] = (FAMILIES["mistral"][0], ["[TOOL_CALLS]", "[ARGS]"], [])
+FAMILIES["new-mistral"] = (FAMILIES["mistral"][0], ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"], [])
 
 
 @cache

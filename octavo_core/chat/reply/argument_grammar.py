@@ -130,7 +130,10 @@ class KeyedGrammar:
                 may_be_empty |= "" in texts
             elif "string" in types_of(node):
                 least, most = _bounds(node)
-                options += [self._rules.text(without, f"{{{least or 1},{most}}}")] * (most != 0)
+                if most is None and least <= 1:
+                    options.append(self._rules.text(without))
+                elif most != 0:
+                    options.append(self._rules.bounded_text(without, least or 1, most))
                 may_be_empty |= not least
         return either(options) + "?" * may_be_empty if options else ""
 
@@ -181,13 +184,16 @@ class KeyedGrammar:
         if choices(node) is not None:
             texts = (each for each in choices(node) or () if isinstance(each, str))
             return " | ".join([*(quoted(self._spelled(each)) for each in texts), *null])
-        length = "{{{},{}}}".format(*_bounds(node))
+        least, most = _bounds(node)
+        length = f"{{{least},{'' if most is None else most}}}"
         options = []
         for quote in "'\"":
-            if quote == form.quote and not form.escapes:  # it ends before a comma or a bracket
-                text = rules.text([], length, [rf"{ANYTHING} /{quote}\s*[,)}}]/"])
-            else:
+            if quote != form.quote or form.escapes:
                 text = rf"/([^{quote}\\\n]|\\[{quote}\\nrt]){length}/"
+            elif most is None and least <= 1:  # a quote ends it only before a comma or a bracket
+                text = rules.text([], [rf"{ANYTHING} /{quote}\s*[,)}}]/"]) + "?" * (not least)
+            else:
+                text = f"/[^{quote}]{length}/"
             options.append(rules.terminal(f"{quoted(quote)} {text} {quoted(quote)}"))
         return " | ".join([*options, *null])
 
@@ -209,7 +215,7 @@ def _members(node: Node) -> list[str]:
     return list(dict.fromkeys([*allowed, *needed]))
 
 
-def _bounds(node: Node) -> tuple[int, int | str]:
-    """Of a string's length, as a regular expression writes them."""
+def _bounds(node: Node) -> tuple[int, int | None]:
+    """Of a string's length."""
     least, most = (node.get(key) for key in ("minLength", "maxLength"))
-    return least if type(least) is int else 0, most if type(most) is int else ""
+    return least if type(least) is int else 0, most if type(most) is int else None

@@ -5,7 +5,7 @@ from typing import Literal
 
 from octavo_core.api.events import Content, Event, Reasoning, ToolCall
 
-SHORT_ID_CHARS = 9
+_SHORT_ID_CHARS = 9
 
 
 class EventLog:
@@ -70,4 +70,4 @@ class EventLog:
 
     def _new_call_id(self) -> str:
         unique = uuid.uuid4().hex
-        return unique[:SHORT_ID_CHARS] if self._short_ids else f"call_{unique}"
+        return unique[:_SHORT_ID_CHARS] if self._short_ids else f"call_{unique}"

@@ -130,14 +130,29 @@ class Rules:
     def has_token(self, pattern: Pattern) -> bool:
         return bool(self._tokens.search(pattern))
 
-    def text(self, without: Iterable[str], length: str = "+", not_first: Iterable[str] = ()) -> str:
+    def text(self, without: Iterable[str], not_first: Iterable[str] = ()) -> str:
         """Text that holds none of some strings, and begins with none of some expressions.
 
         A terminal never matches nothing, so text that may be empty must be made optional.
         """
         forbidden = [*(f"{ANYTHING} {quoted(each)}" for each in dict.fromkeys(without)), *not_first]
         unless = f" & ~(({' | '.join(forbidden)}) {ANYTHING})" if forbidden else ""
-        return self.terminal(f"/(?s:.{length})/{unless}")
+        return self.terminal(f"/(?s:.+)/{unless}")
+
+    def bounded_text(self, without: Iterable[str], least: int, most: int | None) -> str:
+        """With a complement, the lexer would try every length to learn that a marker ends it."""
+        parts = [f"/(?s:.{{{least},{most or ''}}})/", *map(_lacking, dict.fromkeys(without))]
+        return self.terminal(" & ".join(parts))
+
+
+def _lacking(marker: str) -> str:
+    """Text without a marker or, if its first character recurs, without its start up to there."""
+    first, *rest = (rf"\x{{{ord(char):x}}}" for char in marker[0] + marker[1:].split(marker[0])[0])
+    if not rest:
+        return f"/[^{first}]*/"
+    # What follows each first character stops short of the rest, or departs from it.
+    stems = ("".join(rest[:at]) + f"([^{first}{char}][^{first}]*)?" for at, char in enumerate(rest))
+    return f"/[^{first}]*({first}({'|'.join(stems)}))*/"
 
 
 def _plain(text: Pattern, holes: Mapping[str, str]) -> list[str]:

@@ -45,7 +45,8 @@ class ToolGrammar:
         bare = [each.objects for each in self._syntaxes if each.objects and not each.opener]
         if bare:
             definitions: dict[str, Any] = {}
-            options = [standalone(Schema(answer), definitions), self._as_json(bare[0], definitions)]
+            options = [standalone(Schema(answer), definitions)]
+            options += [self._as_json(each, definitions) for each in dict.fromkeys(bare)]
             answer = {"anyOf": options, "$defs": definitions}
         marked = [each for each in self._syntaxes if each.opener or not each.objects]
         calls = [self._calls(each, each.first) for each in marked]

@@ -126,3 +126,24 @@ def test_references_cannot_make_the_rules_of_keyed_arguments_huge_or_deep():
     wide = closed(**lists) | {"$defs": {"big": big}}
     with pytest.raises(InvalidRequest, match=r"^tools: their grammar would take more than"):
         reply_processor(tokenizer, [tool("f", wide, strict=True)]).tool_grammar(FREE)
+
+
+@pytest.mark.parametrize("shape", ["json", "parameters"])
+def test_unenforceable_keyword_fails_a_request_only_if_its_tool_is_strict(shape):
+    schema = closed(tags={"type": "array", "items": {"type": "string"}, "uniqueItems": True})
+    tokenizer = fake_tokenizer(SHAPES[shape])
+    loose = reply_processor(tokenizer, [tool("tag", schema)], tool_choice="required")
+    assert loose.tool_grammar(FREE).dropped == ("tools[0].parameters.properties.tags.uniqueItems",)
+    with pytest.raises(InvalidRequest, match=r"tags.uniqueItems.*tool tag"):
+        reply_processor(tokenizer, [tool("tag", schema, strict=True)]).tool_grammar(FREE)
+
+
+@pytest.mark.parametrize("shape", ["parameters", "wrapped", "tree", "braces", "bare python"])
+def test_string_with_a_large_bound_can_be_ended(shape):
+    tokenizer = fake_tokenizer(SHAPES[shape], False)
+    tools = [tool("f", closed(["x"], x={"type": "string", "maxLength": 10**6}), strict=True)]
+    matcher = start_of(reply_processor(tokenizer, tools, tool_choice="required"), tokenizer, FREE)
+    for token in tokenizer.encode(rendered_reply(tokenizer, calls=[("f", {"x": "<</a <q </p"})])):
+        matcher.compute_bitmask()
+        assert matcher.consume_token(token), matcher.get_error()
+    assert matcher.is_accepting()

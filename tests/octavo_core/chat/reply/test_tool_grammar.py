@@ -132,6 +132,19 @@ def test_response_format_beside_tools_allows_either(family):
     assert not either.allows("Sunny.")
 
 
+def test_response_format_beside_tools_allows_the_call_without_a_marker_that_llama_is_taught():
+    answer = {"type": "object", "properties": {"nation": {"type": "string"}}}
+    either = Constrained("llama", guided_json=answer | {"additionalProperties": False})
+    assert either.allows(f'{{"name": "weather", "parameters": {GOOD}}}')
+    assert either.allows('{"nation": "Chad"}')
+    assert not either.allows('{"name": "Ada"}')
+
+
+def test_forced_call_may_have_an_id_where_the_model_has_a_token_for_one():
+    required = Constrained("new-mistral", tool_choice="required")
+    assert required.allows(f"[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{GOOD}")
+
+
 def test_grammar_starts_after_the_reasoning():
     call = NATIVE["qwen"] % GOOD
     assert Constrained("qwen", tool_choice="required").allows(f"<think>Hm.</think>\n\n{call}")
