@@ -81,8 +81,7 @@ def _chat_of(request: PromptParams) -> tuple[Chat, dict[str, str]]:
     aliases = _ALIASES | turns.aliases
     aliases["reasoning_effort"] = "thinking" if request.thinking else "output_config.effort"
     for index in range(len(request.tools)):
-        aliases[f"tools[{index}].function.parameters"] = f"tools[{index}].input_schema"
-        aliases[f"tools[{index}].function"] = f"tools[{index}]"
+        aliases[f"tools[{index}].parameters"] = f"tools[{index}].input_schema"
     return chat, aliases
 
 

@@ -15,7 +15,7 @@ from router.openai.errors import error_body
 from router.openai.responses.encoder import ResponsesEncoder
 from router.openai.responses.requests import AnyItem, ItemParts, ResponsesRequest
 from router.openai.responses.schemas import Response
-from router.openai.responses.tools import OfferedTool, flat_name, offered_tools
+from router.openai.responses.tools import flat_name, offered_tools
 from router.openai.schemas import ErrorResponse
 
 _ALIASES = {
@@ -53,7 +53,7 @@ def responses_job(request: ResponsesRequest, caller: Caller) -> Job:
         inputs=[given],
         stream=request.stream,
         encoder=ResponsesEncoder(request, request_id, tools),
-        aliases=_ALIASES | turns.aliases | _tool_aliases(tools),
+        aliases=_ALIASES | turns.aliases | {f"tools[{i}]": t.field for i, t in enumerate(tools)},
         ignored=[
             f"{tool.field}.format"
             for tool in tools
@@ -100,11 +100,6 @@ def _reply_schema(request: ResponsesRequest) -> tuple[JsonObject | None, bool]:
     if wanted.type == "json_schema":
         return wanted.json_schema, wanted.strict
     return ANY_OBJECT if wanted.type == "json_object" else None, False
-
-
-def _tool_aliases(tools: list[OfferedTool]) -> dict[str, str]:
-    steps = ("", ".function")
-    return {f"tools[{i}]{step}": tool.field for i, tool in enumerate(tools) for step in steps}
 
 
 ENDPOINT = Endpoint(

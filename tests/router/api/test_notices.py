@@ -101,3 +101,20 @@ def test_header_and_log_are_bounded(caplog):
         [value] = notices.report().values()
         assert len(value) <= MAX_HEADER_BYTES and value.endswith(", ...")
     assert len(caplog.records) == MAX_LOGGED_NAMES
+
+
+def test_keyword_that_no_grammar_can_enforce_is_named_unless_strict(api):
+    tags = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    schema = {"type": "object", "properties": {"tags": tags}}
+
+    def reply(strict):
+        wanted = {"name": "form", "schema": schema, "strict": strict}
+        return post(api, response_format={"type": "json_schema", "json_schema": wanted})
+
+    dropped = reply(strict=False).headers["x-octavo-dropped-keywords"]
+    assert dropped == "response_format.properties.tags.uniqueItems"
+    assert "uniqueItems" in reply(strict=True).json()["error"]["message"]
+    tool = {"name": "tag", "input_schema": schema}
+    forced = post(api, "/v1/messages", tools=[tool], tool_choice={"type": "any"})
+    dropped = forced.headers["x-octavo-dropped-keywords"]
+    assert dropped == "tools[0].input_schema.properties.tags.uniqueItems"
