@@ -8,12 +8,16 @@ from tests.support.programs import ROOT
 PROGRAMS = ROOT / ".venv-clients" / "bin"
 # The model is in the cache by the time the server is up, so the clients need no network at all.
 OFFLINE = {
+    "ANTHROPIC_API_KEY": "none",
     "DO_NOT_TRACK": "1",
     "HF_DATASETS_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",
     "LANGSMITH_TRACING": "false",
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "NO_PROXY": "127.0.0.1",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "OPENAI_API_KEY": "none",
     "WANDB_MODE": "disabled",
 }
@@ -26,7 +30,8 @@ def run_client(tmp_path):
         pytest.fail("The third-party clients are not installed; run `make test-clients`.")
 
     def run(program, *arguments):
-        environment = os.environ | OFFLINE | {"HF_DATASETS_CACHE": str(tmp_path / "datasets")}
+        caches = {name: str(tmp_path / name) for name in ("DSPY_CACHEDIR", "HF_DATASETS_CACHE")}
+        environment = os.environ | OFFLINE | caches
         command = [PROGRAMS / program, *map(str, arguments)]
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True

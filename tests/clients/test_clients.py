@@ -86,7 +86,16 @@ def test_langchain_gets_structured_output_and_makes_a_tool_round_trip(server, ru
     assert seen["overflow"]
 
 
-def test_schemathesis_finds_no_server_error(cluster, run_client, tmp_path):
+@pytest.mark.parametrize(
+    "paths",
+    [
+        "--include-path-regex=^/v1/responses",
+        "--include-path-regex=^/v1/messages",
+        "--exclude-path-regex=^/v1/(responses|messages)",
+    ],
+    ids=["responses", "messages", "the rest"],
+)
+def test_schemathesis_finds_no_server_error(cluster, run_client, tmp_path, paths):
     """The worker is a fake with a short context, so that valid requests end quickly."""
     scheduler = cluster.scheduler()
     cluster.fake_worker(scheduler, max_model_len=128)
@@ -99,7 +108,7 @@ def test_schemathesis_finds_no_server_error(cluster, run_client, tmp_path):
         *("run", f"{router.http_url}/openapi.json", "--phases", "examples,coverage,fuzzing"),
         *("--checks", f"{checks},response_schema_conformance"),
         *("--max-examples", 100, "--seed", 1, "--max-redirects", 0, "--request-timeout", 120),
-        *("--suppress-health-check", "all", "--no-color"),
+        *("--suppress-health-check", "all", "--no-color", paths),
     )
     print(report)
     assert "Traceback" not in router.log
