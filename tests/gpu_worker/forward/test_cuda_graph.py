@@ -73,7 +73,7 @@ def test_padding_touches_no_live_slot_or_row(tiny_folder, device):
         layout = Layout.of(request_table, rows, lens, 5, samples=samples)
         with torch.inference_mode():
             runner.model_forward.prepare(layout)()
-            request_table.computed[:5] -= torch.from_numpy(lens)
+            request_table.computed[:5] -= torch.from_numpy(lens).to(device)
     changed = (cache.keys != before[0]).any(dim=3).any(dim=1).nonzero().tolist()
     written = [(row, request_table.min_computed[row]) for row in rows] + [
         (1, request_table.min_computed[1] + 1)
