@@ -18,6 +18,7 @@ from gpu_worker.batch.request_table import RequestTable, RowState
 from gpu_worker.batch.step_inputs import StepInputs
 from gpu_worker.forward.cuda_graph import GraphCapture
 from gpu_worker.forward.model_forward import ModelForward
+from gpu_worker.forward.step import RunStep
 from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.platform.copies import Event, to_device
 from gpu_worker.platform.device import make_current
@@ -82,27 +83,29 @@ class ModelRunner:
         """Apply a plan and run its steps. Later stages must pass `receive`."""
         request_table, model_forward = self.request_table, self.model_forward
         make_current(request_table.device)
-        start = Event(request_table.device)
         self._apply(plan)
 
         masked = self._masks.constrain(plan.rows)
-        drafts = self.speculator.draft(plan, receive, masked)
-        drafted = Event(request_table.device) if drafts else start
+        drafting = Event(request_table.device) if np.count_nonzero(plan.drafts) else None
+        drafts = self.speculator.draft(plan, receive, masked) if drafting else None
         places = drafts.places if drafts else plan.drafts
         if not (self._inputs and self._inputs.serve(plan, places)):
             self._inputs = StepInputs(plan, places, request_table)
         inputs, incoming, errors = self._inputs, None, GrammarErrors()
-
         if receive and len(plan.rows):
             receive(incoming := model_forward.blank_hidden(inputs.layout.num_tokens))
-            start = drafted = Event(incoming.device)  # waiting for the stage before is idle time
-        if not len(plan.rows):  # the plan only releases rows
-            request_table.flush()
-            hidden = model_forward.blank_hidden(0)
+        run_step = self._prepare(inputs, incoming) if len(plan.rows) and not masked else None
+
+        # To the device, the host's work so far is idle time, as is waiting for the stage before.
+        drafted = Event(request_table.device)
+        start = drafting if drafting and drafts and not receive else drafted
+        if run_step:
+            hidden = self._run(run_step, inputs)
         elif masked:
             hidden = self._run_masked(inputs, incoming, errors)
-        else:
-            hidden = self._run(inputs, incoming)
+        else:  # the plan only releases rows
+            request_table.flush()
+            hidden = model_forward.blank_hidden(0)
         inputs.advance(request_table)
 
         timeline = Timeline(self._last_end, start, drafted, end=drafted)
@@ -131,8 +134,10 @@ class ModelRunner:
             for new_request in plan.new_requests:
                 part.admit(new_request)
 
-    def _run(self, inputs: StepInputs, incoming: Tensor | None) -> Tensor:
-        run_step = self.model_forward.prepare(inputs.layout, incoming, inputs.steps - 1)
+    def _prepare(self, inputs: StepInputs, incoming: Tensor | None) -> RunStep:
+        return self.model_forward.prepare(inputs.layout, incoming, inputs.steps - 1)
+
+    def _run(self, run_step: RunStep, inputs: StepInputs) -> Tensor:
         for _ in range(inputs.steps):
             states, _ = run_step()
             if self.model_forward.model.last_stage:
@@ -146,7 +151,7 @@ class ModelRunner:
         layout = inputs.layout.without_choices(self.request_table)
         for step in range(inputs.steps):
             if not (newest := self._masks.fetch_newest(inputs)):  # they are amid their prompts
-                return self._run(inputs, incoming)
+                return self._run(self._prepare(inputs, incoming), inputs)
             states, logits = self.model_forward.prepare(layout, incoming, step)()
             assert logits is not None
             broken = self._masks.choose(logits, inputs, newest, step)

@@ -59,9 +59,9 @@ class Speculator:
             self.drafter.record(launcher)
 
     def draft(self, plan: Plan, receive: Receive | None, masked: bool) -> Drafts | None:
-        """None if no work comes before the step. If `masked`, a grammar will read the drafts."""
+        """None if the step will make them itself. If `masked`, a grammar must see them first."""
         in_step = self.drafter is not None and self.drafter.in_step
-        if not np.count_nonzero(plan.drafts) or (in_step and not self.trims and not masked):
+        if in_step and not self.trims and not masked:
             return None
         table, asking, shared = self._request_table, np.flatnonzero(plan.drafts), None
         rows, wanted = plan.rows[asking], plan.drafts[asking]
