@@ -1,5 +1,7 @@
 """The operations that are the same few PyTorch calls on a GPU and on a CPU."""
 
+from typing import Self
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,6 +11,11 @@ from gpu_worker.kernels.ops import KVCache, Linear
 
 class CommonOps:
     """The part of `Ops` that `TritonOps` and `TorchOps` share."""
+
+    launcher: None = None
+
+    def rounding_weights(self) -> Self:
+        return self
 
     def view_cache(self, memory: Tensor, block_size: int, kv_heads: int, head_dim: int) -> KVCache:
         # Keys, then values, each by head: what one head reads from a block is one run of memory.

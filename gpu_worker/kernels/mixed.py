@@ -29,4 +29,6 @@ def mix_ops(backends: Mapping[Kernel, Ops]) -> Ops:
     if all(other is first for other in others):
         return first
     methods = {name: getattr(backends[kernel], name) for kernel in Kernel for name in kernel.value}
-    return cast(Ops, SimpleNamespace(name="mixed", **methods))
+    mixed = SimpleNamespace(name="mixed", launcher=None, **methods)
+    mixed.rounding_weights = lambda: mixed
+    return cast(Ops, mixed)

@@ -5,7 +5,7 @@ lines what each one computes, and every backend is checked against that.
 """
 
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -121,6 +121,13 @@ class Ops(StepOps, Protocol):
     """
 
     name: str  # for logs
+
+    @property
+    def launcher(self) -> Any:
+        """The native `Launcher` that records a step, if all kernels go through one; else None."""
+
+    def rounding_weights(self) -> "Ops":
+        """The same kernels with linear layers in 8 bits, or as they are if it has no such form."""
 
     def view_cache(self, memory: Tensor, block_size: int, kv_heads: int, head_dim: int) -> KVCache:
         """Lay a layer's cache out in [blocks, 2 * kv_heads * block_size * head_dim] of the pool.

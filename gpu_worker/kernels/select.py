@@ -32,8 +32,3 @@ def find_backends(device: torch.device, cpu_isa: str = "auto") -> Backends:
     except NativeUnavailable as error:
         return Backends((TorchOps(),), missing=str(error).rstrip("."))
     return Backends((native, TorchOps()))
-
-
-def select_ops(device: torch.device) -> Ops:
-    """The fastest backend, unchecked."""
-    return find_backends(device).by_speed[0]

@@ -10,7 +10,6 @@ import torch
 
 from gpu_worker.distributed.group import Group
 from gpu_worker.forward.cuda_graph import CudaGraphCapture
-from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.platform.device import (
     choose_device,
     is_cuda_fault,
@@ -124,8 +123,8 @@ def _start_replay(
     """Record the steps that will be replayed. Says what is wrong with them, if they are checked."""
 
     def record() -> None:
-        if isinstance(parts.ops, NativeOps):
-            runner.record(parts.ops.launcher)
+        if launcher := parts.ops.launcher:
+            runner.record(launcher)
         elif parts.device.type == "cuda":
             _capture_graphs(runner)
 

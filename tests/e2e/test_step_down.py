@@ -7,9 +7,9 @@ import httpx2
 import pytest
 import torch
 
-from gpu_worker.kernels.select import select_ops
 from gpu_worker.platform.cache_folder import cache_folder
 from octavo import Client, SamplingParams
+from tests.support.backends import fastest_ops
 from tests.support.checkpoints import greedy, reference_model, write_checkpoint
 from tests.support.services import OCTAVO
 
@@ -38,7 +38,7 @@ PROMPT = [5, 9, 77, 3]
 def planted(tmp_path):
     """The environment of a process with a wrong activation, and a cache of its own for faults."""
     (tmp_path / "sitecustomize.py").write_text(PLANT)
-    select_ops(torch.device("cpu"))  # compiles the kernels, which that cache then shares
+    fastest_ops(torch.device("cpu"))  # compiles the kernels, which that cache then shares
     (tmp_path / "cache/octavo").mkdir(parents=True)
     (tmp_path / "cache/octavo/kernels").symlink_to(cache_folder() / "kernels")
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))

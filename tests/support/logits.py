@@ -8,9 +8,9 @@ import torch
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.forward_batch import ForwardBatch
-from gpu_worker.kernels.select import select_ops
 from gpu_worker.models.loader import load_model
 from octavo_core.settings.worker import WorkerSettings
+from tests.support.backends import fastest_ops
 from tests.support.paged import make_cache
 
 CPU = torch.device("cpu")
@@ -19,7 +19,7 @@ BLOCK = 4
 
 def load(folder, group=None, dtype=torch.float32, **settings):
     checkpoint = open_checkpoint(str(folder), WorkerSettings(**settings))
-    return load_model(checkpoint, select_ops(CPU), CPU, dtype, group or Group.single())
+    return load_model(checkpoint, fastest_ops(CPU), CPU, dtype, group or Group.single())
 
 
 def random_texts(lengths=(45, 9, 30), vocab=131):
@@ -58,7 +58,7 @@ def assert_matches(reference, *stages):
 
 
 def _poisoned(blocks, spec):
-    return make_cache(select_ops(CPU), blocks, BLOCK, spec.kv_heads, spec.head_dim, spec.dtype)
+    return make_cache(fastest_ops(CPU), blocks, BLOCK, spec.kv_heads, spec.head_dim, spec.dtype)
 
 
 def _batch(texts, tables, spans):

@@ -8,7 +8,7 @@ import torch
 from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.ops import Ops
-from gpu_worker.kernels.select import select_ops
+from tests.support.backends import fastest_ops
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}
 
@@ -41,7 +41,7 @@ class Backend:
 def backend(request):
     torch.manual_seed(0)
     if request.param == "cuda":
-        yield Backend("cuda", select_ops(torch.device("cuda")), "cuda")
+        yield Backend("cuda", fastest_ops(torch.device("cuda")), "cuda")
         return
     if request.param != "interpreter":
         ops = NativeOps.build(threads=2) if request.param == "native" else TorchOps()

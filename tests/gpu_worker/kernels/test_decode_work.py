@@ -68,12 +68,12 @@ def test_the_division_matches_its_twin(backend, decodes, window, runs):
     assert not work.arrivals.any()
 
 
-def tilings():
-    return decode.decode_choice(Heads(1, 3, 24, 16, torch.float16)).candidates
+DEFAULT, *OTHERS = decode.decode_choice(Heads(1, 3, 24, 16, torch.float16)).candidates
+TILINGS = [DEFAULT, None, *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)]
 
 
 @triton_only
-@pytest.mark.parametrize("tiling", [*tilings(), None], ids=str)
+@pytest.mark.parametrize("tiling", TILINGS, ids=str)
 def test_every_tiling_and_the_step_down_serve_layer_after_layer(backend, tiling):
     """Two layers share one division, so the first must leave its counters at zero."""
     batch = make_batch([(1, 30), (6, 210), (0, 0), (1, 0), (2, 130)], device=backend.device)

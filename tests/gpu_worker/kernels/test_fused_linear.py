@@ -9,14 +9,17 @@ import torch
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels import reference
+from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.models.loader import load_model
+from gpu_worker.selfcheck.kernels import check_kernel
+from gpu_worker.selfcheck.shapes import KernelShapes, LinearShape
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import reference_model, write_checkpoint
 from tests.support.paged import make_batch, make_cache
 
 pytest.importorskip("triton")
 
-from gpu_worker.kernels.gpu.linear import FUSED_TOKENS, fused_choice, matvec_choice
+from gpu_worker.kernels.gpu.linear import FUSED_TOKENS, TritonLinear, fused_choice, matvec_choice
 from gpu_worker.kernels.gpu.ops import TritonOps
 from gpu_worker.selfcheck import linear_cases
 
@@ -45,7 +48,7 @@ def check(backend, dtype, most, tokens, outputs, inputs, *, gated, extras, scale
 @pytest.mark.parametrize(("gated", "extras"), [(True, True), (False, False)])
 @pytest.mark.parametrize(
     ("most", "tokens", "outputs", "inputs"),
-    [(1, 1, 14, 2100), (1, 1, 6, 24), (16, 3, 70, 200), (64, 33, 130, 72), (256, 65, 38, 100)],
+    [(1, 1, 10, 2100), (1, 1, 6, 24), (16, 3, 70, 200), (64, 33, 130, 72), (256, 65, 38, 100)],
 )
 def test_matches_twin_at_odd_sizes(backend, dtype, most, tokens, outputs, inputs, gated, extras):
     check(backend, dtype, most, tokens, outputs, inputs, gated=gated, extras=extras)
@@ -65,7 +68,7 @@ def test_every_tiling_of_one_token_alone_keeps_a_wide_result_unrounded(backend):
         backend.assert_close(product(x), x.float() @ weight.float().T)
 
 
-@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.parametrize("tokens", [pytest.param(1, marks=pytest.mark.slow), 5])
 def test_a_rank_that_fuses_and_one_that_does_not_agree_with_transformers(backend, tmp_path, tokens):
     """The ranks are threads. They take turns, since the interpreter runs one kernel at a time."""
     sizes = {"num_hidden_layers": 2, "hidden_size": 24, "intermediate_size": 21, "head_dim": 16}
@@ -114,6 +117,28 @@ def test_cublas_keeps_many_tokens_until_a_timing_says_otherwise(backend):
 def test_the_first_step_down_fuses_nothing(backend):
     product = TritonOps(processors=3, pipelined=False).prepare_linear(backend.random(8, 8))
     assert not any(product.fuses(tokens, gated=False) for tokens in FUSED_TOKENS)
+
+
+FAULTS = {
+    "none": lambda right, *args: right(*args),
+    "no residual": lambda right, *args: right(*args[:-2], None, args[-1]),
+    "a stale stream": lambda right, own, x, *rest: (right(own, x, *rest)[0], x),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_start_up_check_fails_a_wrong_fused_product(backend, monkeypatch, fault):
+    right = TritonLinear.after_norm
+    monkeypatch.setattr(TritonLinear, "after_norm", lambda *args: FAULTS[fault](right, *args))
+    gate_up = LinearShape("gate and up", 12, 40, bias=True, normed=True, gated=True)
+    unused = dict.fromkeys(["block_size", "vocab_size", "heads", "kv_heads", "head_dim"], 1)
+    shapes = KernelShapes(
+        dtype=torch.float16, stored_dtype=torch.float16, linears=(gate_up,), attention=(), **unused
+    )
+    outcomes = check_kernel(Kernel.LINEAR, backend.ops, shapes, torch.device(backend.device))
+    failed = [each.case for each in outcomes if each.problem]
+    wrong = [f"gate and up, {tokens} x 40 x 12, after an add and a norm" for tokens in (1, 13)]
+    assert failed == ([] if fault == "none" else wrong)
 
 
 def test_the_start_up_check_has_a_case_for_every_fused_kernel(backend):

@@ -1,9 +1,9 @@
 import torch
 
-from gpu_worker.kernels.select import select_ops
 from gpu_worker.kv_cache.pool import BlockLayout, KVPool
 from gpu_worker.kv_cache.spec import KVCacheSpec
 from octavo_core.protocol.request import Sampling
+from tests.support.backends import fastest_ops
 from tests.support.checkpoints import greedy
 from tests.support.driving import Driver, load, poison, random_prompts
 
@@ -16,7 +16,7 @@ def test_the_layers_of_a_group_do_not_overlap_whatever_their_shapes_and_types():
         KVCacheSpec(1, 80, torch.float32),
         KVCacheSpec(2, 10, torch.bfloat16),
     ]
-    pool = KVPool(BlockLayout(specs, [0, 0, 0], 2), 5, select_ops(CPU), CPU)
+    pool = KVPool(BlockLayout(specs, [0, 0, 0], 2), 5, fastest_ops(CPU), CPU)
     views = [view for cache in pool.caches for view in (cache.keys, cache.values)]
     for mark, view in enumerate(views):
         view.fill_(mark)

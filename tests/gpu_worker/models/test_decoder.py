@@ -6,11 +6,11 @@ import torch
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.checkpoint.config import MixerConfig
 from gpu_worker.distributed.group import Group
-from gpu_worker.kernels.select import select_ops
 from gpu_worker.kv_cache.spec import KVCacheSpec
 from gpu_worker.layers.mixer import MIXERS
 from gpu_worker.models.loader import load_model
 from octavo_core.settings.worker import WorkerSettings
+from tests.support.backends import fastest_ops
 from tests.support.checkpoints import edit_weights, reference_model, write_checkpoint
 from tests.support.logits import CPU, assert_matches, load
 from tests.support.paged import make_batch, make_cache
@@ -45,7 +45,7 @@ def test_a_layer_takes_the_mixer_that_its_config_names(tmp_path, monkeypatch):
     config = replace(checkpoint.config, mixers=(first, FakeMixerConfig(), last))
     monkeypatch.setitem(MIXERS, FakeMixerConfig, FakeMixer)
     checkpoint = replace(checkpoint, config=config)
-    assert_matches(reference, load_model(checkpoint, select_ops(CPU), CPU, torch.float32, Group()))
+    assert_matches(reference, load_model(checkpoint, fastest_ops(CPU), CPU, torch.float32, Group()))
 
 
 @pytest.mark.parametrize("family", ["granite", "olmo2"], ids=["native", "transformers"])
@@ -55,7 +55,7 @@ def test_a_pass_may_start_from_embeddings_and_show_inner_layers(tmp_path, family
     embeddings = torch.randn(9, 96)
     expected = reference.model(inputs_embeds=embeddings[None], output_hidden_states=True)
     caches = [
-        make_cache(select_ops(CPU), 2, 16, spec.kv_heads, spec.head_dim, spec.dtype)
+        make_cache(fastest_ops(CPU), 2, 16, spec.kv_heads, spec.head_dim, spec.dtype)
         for spec in model.cache_specs
     ]
     start = expected.hidden_states[0][0].clone()  # Granite's are scaled by now

@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
-from gpu_worker.kernels.select import select_ops
 from gpu_worker.models.loader import load_model
 from gpu_worker.quantization.unquantized import unquantized
 from octavo_core.settings.worker import WorkerSettings
+from tests.support.backends import fastest_ops
 from tests.support.checkpoints import edit_weights, reference_model
 from tests.support.logits import CPU, assert_matches
 
@@ -49,7 +49,7 @@ def test_quantised_and_float_layers_mix_in_one_model(tiny_folder, tmp_path):
 
     checkpoint = open_checkpoint(str(tmp_path / "quantised"), WorkerSettings())
     model = load_model(
-        checkpoint, select_ops(CPU), CPU, torch.float32, Group.single(), method_for=method_for
+        checkpoint, fastest_ops(CPU), CPU, torch.float32, Group.single(), method_for=method_for
     )
     assert asked == {"qkv_proj": 3, "o_proj": 3, "gate_up_proj": 3, "down_proj": 3, "lm_head": 1}
     assert_matches(reference_model(tmp_path / "rounded"), model)

@@ -19,7 +19,8 @@ from tests.support.checkpoints import write_checkpoint
 
 
 def test_every_method_of_ops_belongs_to_a_checked_kernel():
-    methods = [name for name in dir(Ops) if not name.startswith("_")]
+    methods = {name for name in dir(Ops) if not name.startswith("_")}
+    methods -= {"launcher", "rounding_weights"}  # they describe a backend, and compute nothing
     assert sorted(name for kernel in Kernel for name in kernel.value) == sorted(methods)
 
 

@@ -5,8 +5,11 @@ import torch
 
 from gpu_worker.checkpoint.families import FAMILIES
 from gpu_worker.distributed.group import Group
+from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.kernels.ops import AttentionSpec
 from gpu_worker.kernels.select import find_backends
-from gpu_worker.selfcheck.case import Inputs
+from gpu_worker.selfcheck.attention_cases import TWIN_TOKENS, attention_case
+from gpu_worker.selfcheck.case import TOLERANCES, Inputs, worst_error
 from gpu_worker.selfcheck.shapes import shapes_of
 from gpu_worker.selfcheck.tuning import tune
 from octavo.bench.presets import SHAPES
@@ -32,6 +35,14 @@ def test_the_router_is_not_timed_so_that_all_ranks_choose_the_same_experts():
     }
     assert [name for name in outputs if outputs[name] in timed] == ["output", "head"]
     assert "router" in outputs
+
+
+def test_the_twin_takes_a_long_chunk_in_pieces_and_gives_the_same():
+    small = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    inputs = Inputs(shapes_for(SHAPES["qwen0.6b"] | small), torch.device("cpu"), thorough=False)
+    chunks = [(2 * TWIN_TOKENS + 3, 2 * TWIN_TOKENS + 40), (TWIN_TOKENS, TWIN_TOKENS)]
+    case = attention_case(TorchOps(), inputs, "long", AttentionSpec(0.25), [(2, 9)], chunks)
+    assert worst_error(case.run(), case.expected) < TOLERANCES[torch.bfloat16]
 
 
 @pytest.mark.gpu

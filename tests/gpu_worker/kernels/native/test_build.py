@@ -7,8 +7,9 @@ import torch
 from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.native import build
 from gpu_worker.kernels.native.ops import NativeOps
-from gpu_worker.kernels.select import find_backends, select_ops
+from gpu_worker.kernels.select import find_backends
 from octavo_core.errors import StartupError
+from tests.support.backends import fastest_ops
 from tests.support.remote_kernels import WARNINGS
 
 load = build.load_library.__wrapped__
@@ -49,9 +50,9 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(source, monkeypatch
 
 
 def test_without_a_compiler_pytorch_is_left_and_the_reason_says_what_to_install(monkeypatch):
-    assert isinstance(select_ops(torch.device("cpu")), NativeOps)
+    assert isinstance(fastest_ops(torch.device("cpu")), NativeOps)
     monkeypatch.setenv("CC", "no-such-compiler")
-    assert isinstance(select_ops(torch.device("cpu")), TorchOps)
+    assert isinstance(fastest_ops(torch.device("cpu")), TorchOps)
     reason = find_backends(torch.device("cpu")).missing
     assert "'no-such-compiler' cannot be run, so install gcc or clang" in reason
 
