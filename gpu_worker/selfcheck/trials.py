@@ -69,5 +69,5 @@ def _attention_trials(ops: Ops, inputs: Inputs) -> Iterator[Trial]:
     # Each backend has to beat those that would otherwise take its chunks, which come after it.
     for backend in reversed(PREFILL_BACKENDS):
         if backend.supports(heads):
-            prompt: dict[str, Requests] = {"its shortest prompt": [(backend.shortest,) * 2]}
-            yield Trial(Kernel.ATTENTION, backend_choice(backend, heads), partial(prefill, prompt))
+            prompts: dict[str, Requests] = {f"{n} tokens": [(n, n)] for n in backend.timed_at}
+            yield Trial(Kernel.ATTENTION, backend_choice(backend, heads), partial(prefill, prompts))

@@ -102,7 +102,7 @@ class Tuner:
     ) -> str | None:
         self._choices[choice] = candidate = choice.candidates[index]
         try:
-            error, name = max((worst_error(c.run(), c.expected), c.name) for c in cases)
+            error, name = max((_error_of(case), case.name) for case in cases)
         except Exception as failure:  # a tile may not fit, or a library not support this card
             if is_cuda_fault(failure) or is_out_of_memory(failure):
                 raise
@@ -113,6 +113,15 @@ class Tuner:
         problem = f"{name}: an error of {error:.2g} where {tolerance:g} is allowed"
         log.warning("%s is left out of: %s (%s).", candidate, choice.name, problem)
         return problem
+
+
+def _error_of(case: Case) -> float:
+    result = case.run()
+    error = worst_error(result, case.expected)
+    # The next candidate may be given this memory, and must not pass by leaving it as it is.
+    for tensor in result if isinstance(result, tuple) else (result,):
+        tensor.fill_(math.nan)
+    return error
 
 
 def _right(problems: dict[int, str | None]) -> list[int]:

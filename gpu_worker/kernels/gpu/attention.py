@@ -24,8 +24,8 @@ class PrefillBackend(Hashable, Protocol):
     """Another way to attend from some prompt chunks. Its `repr` names it in the cache."""
 
     @property
-    def shortest(self) -> int:
-        """The fewest tokens that it takes. It gains least there, so that is where it is timed."""
+    def timed_at(self) -> tuple[int, ...]:
+        """The lengths of prompt at which it is checked and timed."""
 
     def supports(self, heads: Heads) -> bool:
         """Whether it is worth trying. One that then raises on this card is left out as well."""
@@ -42,7 +42,7 @@ PREFILL_BACKENDS: tuple[PrefillBackend, ...] = (*CUDNN, FLASH)
 
 @cache
 def backend_choice(backend: PrefillBackend, heads: Heads) -> Choice[PrefillBackend | None]:
-    return Choice(f"prefill of {backend.shortest} tokens for {heads}", (None, backend))
+    return Choice(f"prompts of {list(backend.timed_at)} tokens for {heads}", (None, backend))
 
 
 def attention(

@@ -22,6 +22,11 @@ class TorchPrefill:
     shortest: int
     padded_to: int | None = None  # the one length that the kernel is ever given
 
+    @property
+    def timed_at(self) -> tuple[int, ...]:
+        """With the most padding, or else at a short length and a long one."""
+        return (self.shortest,) if self.padded_to else (self.shortest, 4 * self.shortest)
+
     def supports(self, heads: Heads) -> bool:
         return heads.dtype.itemsize == 2 and heads.head_dim % 8 == 0 and heads.head_dim <= 256
 

@@ -26,7 +26,7 @@ CPU = torch.device("cpu")
 
 class Tile(NamedTuple):
     seconds: float
-    fault: str | None = None  # "wrong", or the text of an error
+    fault: str | None = None  # "wrong", "writes nothing", or the text of an error
 
 
 class FakeCard:
@@ -36,15 +36,18 @@ class FakeCard:
         self.choice, self.choices = Choice(name, tiles), Choices(processors, True)
         self.tuner = tuning.Tuner(self.choices, ChoiceCache(CPU, processors))
         self.runs, self._broken = [], broken
+        self._out = torch.zeros(1)  # an allocator gives each run the same memory
         case = Case("its case", self._run, torch.ones(1))
         self.problem = self.tuner.decide(self.choice, lambda: [case], 1e-3)
         self.chosen = self.choices[self.choice]
 
     def _run(self):
         self.runs.append(tile := self.choices[self.choice])
+        if tile.fault == "writes nothing":
+            return self._out
         if tile.fault not in (None, "wrong"):
             raise RuntimeError(tile.fault)
-        return torch.ones(1) * (2 if tile.fault or tile in self._broken else 1)
+        return self._out.fill_(2 if tile.fault or tile in self._broken else 1)
 
 
 @pytest.fixture(autouse=True)
@@ -60,6 +63,10 @@ def test_the_fastest_that_is_right_wins(caplog):
     card = FakeCard(Tile(9), Tile(1, "wrong"), Tile(2, "out of resource"), Tile(5), Tile(7))
     assert (card.chosen, card.problem) == (Tile(5), None)
     assert "its case: an error of 1 where 0.001 is allowed" in caplog.text
+
+
+def test_a_candidate_does_not_pass_on_the_result_that_the_one_before_left():
+    assert FakeCard(Tile(9), Tile(1, "writes nothing")).chosen == Tile(9)
 
 
 def test_the_default_is_kept_against_a_gain_that_may_be_noise():
