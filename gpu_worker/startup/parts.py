@@ -14,7 +14,6 @@ from gpu_worker.distributed.sharding import check_layout
 from gpu_worker.forward.cuda_graph import MAX_DECODE_TOKENS, launch_bound_tokens
 from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.forward.step import Step
-from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.select import find_backends
 from gpu_worker.kv_cache.pool import BlockLayout, KVPool
 from gpu_worker.kv_cache.spec import group_layers
@@ -105,8 +104,8 @@ class RunnerParts:
     def _load_draft(self, draft: Checkpoint) -> _Loaded:
         context = min(self.context, draft.config.max_context)
         ops = self.ops
-        if isinstance(ops, NativeOps) and self.settings.spec_quantization == "auto":
-            ops = ops.rounding_weights()  # half the bytes to read, and every draft is verified
+        if self.settings.spec_quantization == "auto":
+            ops = ops.rounding_weights()  # fewer bytes to read, and every draft is verified
         model = load_model(draft, ops, self.device, self._dtype, Group.single(), context)
         specs = model.cache_specs
         layout = BlockLayout(specs, [0] * len(specs), self.settings.block_size)
