@@ -101,14 +101,14 @@ class Model:
         self.begin_and_end_step()
 
 
-def compile_all(capability, run):
+def compile_all(capability, run, shared_memory=SHARED_MEMORY):
     with recording(capability) as variants:
         run()
     compiled = [variant.compile() for variant in variants.values()]
     assert compiled
     for kernel in compiled:
         assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
+        assert kernel.metadata.shared <= shared_memory[capability], kernel.name
         assert ".tf32" not in kernel.asm["ptx"], kernel.name
     return compiled
 
@@ -191,7 +191,8 @@ def test_every_candidate_of_a_timing_compiles_and_fits(capability, head_dim):
                 ops.choices[choice] = tiling
                 product.after_norm(model.empty(tokens, 1024), model.empty(1024), 1e-6, None, False)
 
-    compile_all(capability, run)
+    # An A100's limit. A smaller card leaves out what does not fit it.
+    compile_all(capability, run, SHARED_MEMORY | {80: 163 * 1024})
 
 
 @pytest.mark.slow
