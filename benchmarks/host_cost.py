@@ -25,7 +25,7 @@ import uvloop
 
 from gpu_worker.checkpoint.hub import fetch_tokenizer
 from octavo.bench.grpc_target import GrpcTarget
-from octavo.bench.presets import SHAPES, write_shape
+from octavo.bench.presets import PRESETS, SHAPES, write_shape
 from octavo.bench.summary import summarize
 from octavo.bench.traffic import Level, Traffic
 from octavo.bench.workload import Span, Workload
@@ -39,6 +39,7 @@ SERVICES = ("worker", "scheduler", "router")
 WORKLOADS = (
     Workload(name="1 stream", count=2, inputs=Span(32, 32), outputs=Span(512, 512), concurrency=1),
     Workload(name="256 streams", count=256, inputs=Span(32, 32), outputs=Span(256, 256)),
+    PRESETS["W2"],
     Workload(name="short calls", count=40, inputs=Span(32, 32), outputs=Span(8, 8), concurrency=1),
 )
 
