@@ -7,7 +7,7 @@ blocking and thread-safe; a router does it off its event loop.
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from octavo_core.api import checks, limits
 from octavo_core.api.call import Chat, GenerateInput, Prompt
@@ -77,7 +77,13 @@ def prepare(
         params = replace(params, max_tokens=min(params.max_tokens, room))
     sampling = resolve_sampling(params, model_spec, eos_ids, len(prompt))
     _check_prompt_logprobs(sampling, choices * len(prompt))
-    grammar, dropped = _grammar(given, params, chat or prompt, model_spec, tokenizer, parsers)
+    build = partial(_grammar, given, params, chat or prompt, model_spec, tokenizer, parsers)
+    try:
+        grammar, dropped = build()
+    except InvalidRequest as error:
+        if error.field.partition(" ")[0] != "tools":
+            raise
+        grammar, dropped = build(has_failed=True)  # to drop the keyword at fault, or to name it
     if grammar:
         sampling = replace(sampling, grammar=grammar)
     sampling = with_token_lists(sampling, params, tokenizer, model_spec.vocab_size)
@@ -158,6 +164,7 @@ def _grammar(
     model_spec: ModelSpec,
     tokenizer: Tokenizer | None,
     parsers: Parsers,
+    has_failed: bool = False,
 ) -> tuple[str, tuple[str, ...]]:
     """The grammar, or "" if the reply is free, and the keywords that it leaves unenforced."""
     chat = prompt if isinstance(prompt, ChatProcessor) else None
@@ -169,7 +176,7 @@ def _grammar(
             "json_schema", params.json_schema, strict=given.strict_schema, must_be_valid=True
         )
         params = replace(params, json_schema=schema)
-    if chat and (for_tools := chat.reply.tool_grammar(params)):
+    if chat and (for_tools := chat.reply.tool_grammar(params, has_failed)):
         params, aliases["lark_grammar"] = for_tools.params, for_tools.field
         dropped += for_tools.dropped
     if (field := grammar_field(params)) is None:

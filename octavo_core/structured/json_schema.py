@@ -6,6 +6,8 @@ path, or, if the caller has not asked for strictness, left out and listed.
 
 import json
 from collections import deque
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, NamedTuple
 
 from octavo_core.api import checks
@@ -28,6 +30,8 @@ _OPTIONS = {
 _PATH_CHARS = 160
 _MAX_TRIALS = 24  # after which the keywords that are still in doubt count as refused
 
+_Without = Callable[[Collection[Path]], Rewritten]  # rewrites a schema without some keywords
+
 
 class EnforceableSchema(NamedTuple):
     schema: dict[str, Any]
@@ -39,20 +43,26 @@ def with_options(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def enforceable_schema(
-    field: str, given: object, *, strict: bool = True, must_be_valid: bool = False
+    field: str,
+    given: object,
+    *,
+    strict: bool = True,
+    must_be_valid: bool = False,
+    has_failed: bool = False,
 ) -> EnforceableSchema:
     """It blocks while doubtful keywords are tried, once for each schema.
 
     Tools often come from third parties, so even a keyword that JSON Schema does not allow is only
-    left out, unless the schema is `strict` or `must_be_valid`.
+    left out, unless the schema is `strict` or `must_be_valid`. With `has_failed`, a grammar that
+    holds this schema did not compile, so contradictions and odd bounds are looked for too.
     """
-    schema = _parsed(field, given)
-    result = _checked(field, schema, strict, strict or must_be_valid)
-    faults = _faults(schema, result) if result.doubtful else {}
+    without = partial(rewrite, _parsed(field, given), has_failed=has_failed)
+    result = _checked(field, without, strict, strict or must_be_valid)
+    faults = _faults(without, result) if result.doubtful else {}
     if faults:
         if strict:
             raise _refusal(field, *next(iter(faults.items())))
-        result = rewrite(schema, faults)
+        result = without(faults)
     paths = [*result.invalid, *result.unenforceable, *result.unknown_formats, *faults]
     dropped = dict.fromkeys(f"{field}.{_spelled(path)}" for path in paths)
     return EnforceableSchema(result.schema, tuple(dropped))
@@ -67,9 +77,9 @@ def _parsed(field: str, given: object) -> Schema:
     return schema
 
 
-def _checked(field: str, schema: Schema, strict: bool, must_be_valid: bool) -> Rewritten:
+def _checked(field: str, without: _Without, strict: bool, must_be_valid: bool) -> Rewritten:
     try:
-        result = rewrite(schema)
+        result = without(())
     except TooLarge:
         raise InvalidRequest(field, "is too complex: its references multiply it") from None
     if must_be_valid and result.invalid:
@@ -82,7 +92,7 @@ def _checked(field: str, schema: Schema, strict: bool, must_be_valid: bool) -> R
     return result
 
 
-def _faults(schema: Schema, whole: Rewritten) -> dict[Path, str]:
+def _faults(without: _Without, whole: Rewritten) -> dict[Path, str]:
     """The doubtful keywords that llguidance refuses, with its reasons, found by halving."""
 
     def fault_of(rewritten: Rewritten) -> str | None:
@@ -93,14 +103,14 @@ def _faults(schema: Schema, whole: Rewritten) -> dict[Path, str]:
     if (fault := fault_of(whole)) is None:
         return {}
     faults = dict.fromkeys(whole.doubtful, fault)
-    if fault_of(rewrite(schema, faults)):
+    if fault_of(without(faults)):
         return {}  # the cause is another, and the trial of the whole grammar will name it
     groups = deque(_halves(list(faults)))
     for _ in range(_MAX_TRIALS):
         if not groups or "too complex" in fault:  # slow trials are not repeated
             break
         group = groups.popleft()
-        if found := fault_of(rewrite(schema, faults.keys() - group)):
+        if found := fault_of(without(faults.keys() - group)):
             faults |= dict.fromkeys(group, fault := found)
             groups.extendleft(reversed(_halves(group)))
         else:

@@ -91,6 +91,24 @@ def forbids_nothing(keyword: str, schema: dict[str, Any]) -> bool:
     return keyword != "contains" and value in ({}, True)
 
 
+def is_contradicted(keyword: str, schema: dict[str, Any]) -> bool:
+    """Whether it plainly leaves no value, as an `enum` of strings does for an integer."""
+    value = schema[keyword]
+    if keyword in ("const", "enum"):
+        values = [value] if keyword == "const" else value
+        return not any(may_be(kind, schema) for each in values for kind in _kinds_of(each))
+    other = schema.get(keyword.replace("min", "max"))
+    return keyword.startswith("min") and isinstance(other, int | float) and value > other
+
+
+def _kinds_of(value: Any) -> tuple[str, ...]:
+    if _is_number(value):
+        return ("number",) if value % 1 else ("number", "integer")
+    return (
+        {bool: "boolean", str: "string", list: "array", dict: "object"}.get(type(value), "null"),
+    )
+
+
 def why_inexact(keyword: str, value: Any) -> str | None:
     """Why llguidance would only approximate a keyword that it has."""
     if keyword in BOUNDS:

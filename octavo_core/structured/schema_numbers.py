@@ -2,10 +2,12 @@
 
 import math
 from decimal import ROUND_DOWN, Decimal
+from fractions import Fraction
 from typing import Any
 
 BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 EXACT_INTEGERS = 2**53 - 1  # llguidance holds numbers as doubles
+_ENDLESS = 2**31 - 1
 _MAX_PLACES = 15
 _CLOSING_PLACES = 9  # an open bound moves inwards by a billionth of its range
 
@@ -15,6 +17,13 @@ def narrow_wide_bounds(schema: dict[str, Any]) -> None:
     for keyword, sign in BOUNDS.items():
         if sign * schema.get(keyword, 0) > EXACT_INTEGERS:
             schema[keyword] = sign * EXACT_INTEGERS
+
+
+def drop_endless_counts(schema: dict[str, Any]) -> None:
+    """Generators write the largest integer for "no limit". No reply is that long."""
+    for keyword in ("maxLength", "maxItems", "maxProperties"):
+        if schema.get(keyword, 0) >= _ENDLESS:
+            del schema[keyword]
 
 
 def close_open_bounds(schema: dict[str, Any]) -> None:
@@ -36,7 +45,7 @@ def allow_short_forms(schema: dict[str, Any]) -> None:
     step = schema.get("multipleOf")
     steps = _coarser_steps(step) if step else []
     cut = {value for bound in bounds.values() for value in _truncations(bound)}
-    cut = {each for each in cut if not step or _exact(each) % _exact(step) == 0}
+    cut = {each for each in cut if not step or Fraction(repr(each)) % Fraction(repr(step)) == 0}
     if not steps and not cut:
         return
     for keyword in (*bounds, "multipleOf"):

@@ -22,6 +22,8 @@ _LOOK_AROUND = "cannot be enforced with look-around or back-references"
 _PATTERN_CHECK_COST = 200  # in JSON values
 # llguidance enforces some uses of these and not others, and only a trial tells which.
 _DOUBTFUL = ("patternProperties", "minProperties", "maxProperties", "multipleOf")
+# These fail too seldom to be worth a trial, until a grammar has failed.
+_SUSPECT = (*_DOUBTFUL, *numbers.BOUNDS, *keywords.COUNTS, "const", "enum", "required")
 
 
 class TooLarge(Exception):
@@ -38,15 +40,16 @@ class Rewritten(NamedTuple):
     doubtful: list[Path]
 
 
-def rewrite(schema: Schema, without: Collection[Path] = ()) -> Rewritten:
-    """`without` holds doubtful keywords that are to be left out."""
-    return _Rewriter(schema, without).run()
+def rewrite(schema: Schema, without: Collection[Path] = (), has_failed: bool = False) -> Rewritten:
+    """`without` holds doubtful keywords to leave out. With `has_failed`, more are doubtful."""
+    return _Rewriter(schema, without, has_failed).run()
 
 
 class _Rewriter:
-    def __init__(self, root: Schema, without: Collection[Path]) -> None:
+    def __init__(self, root: Schema, without: Collection[Path], has_failed: bool) -> None:
         self._references = References(root)
         self._without = without
+        self._has_failed = has_failed
         self._result = Rewritten({}, [], {}, [], [])
         self._names: dict[tuple[Path, tuple[str, ...]], int] = {}  # by target and required tags
         self._pending: list[tuple[Path, tuple[str, ...]]] = []
@@ -86,7 +89,7 @@ class _Rewriter:
         return {"anyOf": [schema, {"type": "null"}]} if given.get("nullable") is True else schema
 
     def _usable_keywords(self, given: Schema, path: Path) -> Schema:
-        schema = {}
+        schema, doubtful = {}, _SUSPECT if self._has_failed else _DOUBTFUL
         for keyword, value in given.items():
             if not keywords.applies(keyword, given):
                 continue
@@ -99,10 +102,13 @@ class _Rewriter:
                 self._result.invalid.append((*path, keyword))
             elif why := keywords.why_inexact(keyword, value):
                 self._leave_out(path, keyword, f"cannot be enforced {why}")
-            elif keyword not in _DOUBTFUL or self._may_try(path, keyword):
+            elif self._has_failed and keywords.is_contradicted(keyword, given):
+                self._leave_out(path, keyword, "leaves no value that could match")
+            elif keyword not in doubtful or self._may_try(path, keyword):
                 schema[keyword] = int(value) if keyword in keywords.COUNTS else value
         if any(keyword in given.keys() - schema for keyword in ("properties", "patternProperties")):
             schema.pop("additionalProperties", None)  # it would now apply to their keys too
+        numbers.drop_endless_counts(schema)
         return schema
 
     def _rewrite_combinations(self, schema: Schema, path: Path, tags: tuple[str, ...]) -> None:

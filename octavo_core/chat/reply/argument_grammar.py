@@ -77,8 +77,10 @@ class KeyedGrammar:
 
     def arguments(self, schema: Schema) -> str:
         """An expression, which is empty if there are no arguments."""
-        node = schema.branches[0] if len(schema.branches) == 1 else {}
-        return self._object(schema, node)
+        if len(schema.branches) == 1:
+            return self._object(schema, schema.branches[0])
+        keys = {key: True for branch in schema.branches for key in _members(branch)}
+        return self._object(schema, {"properties": keys} if keys else {})
 
     def _object(self, schema: Schema, node: Node) -> str:
         form, rules = self._form, self._rules
@@ -135,6 +137,8 @@ class KeyedGrammar:
                 elif most != 0:
                     options.append(self._rules.bounded_text(without, least or 1, most))
                 may_be_empty |= not least
+        if not (options or may_be_empty):
+            raise InvalidRequest("tools", "no value can match one of their arguments")
         return either(options) + "?" * may_be_empty if options else ""
 
     def _value(self, schema: Schema) -> str:

@@ -83,8 +83,11 @@ class ReplyProcessor:
             form = replace(form, openings=())
         return frame(form, self._mode, self._tokenizer)
 
-    def tool_grammar(self, params: SamplingParams) -> ReplyGrammar | None:
-        """The grammar that takes the place of the caller's own, if the tools need one."""
+    def tool_grammar(self, params: SamplingParams, has_failed: bool = False) -> ReplyGrammar | None:
+        """The grammar that takes the place of the caller's own, if the tools need one.
+
+        With `has_failed`, the first one did not compile, and the schemas are searched for why.
+        """
         choice, tools = self._conversation.tool_choice, self._callable_tools()
         if not self._format.calls or choice is None:
             return None
@@ -93,7 +96,7 @@ class ReplyProcessor:
             raise InvalidRequest(answer, "cannot be combined with tools")
         if not (self._is_forced or answer or any(tool.strict for tool in tools)):
             return None
-        dropped = tuple(keyword for tool in tools for keyword in self._enforce(tool))
+        dropped = tuple(keyword for tool in tools for keyword in self._enforce(tool, has_failed))
         several = self._conversation.parallel_tool_calls and not isinstance(choice, NamedTool)
         schemas = {tool.name: self._enforced.get(tool.name, Schema({})) for tool in tools}
         grammar, field = ToolGrammar(self._format, schemas, self._tokenizer, several), "tools"
@@ -150,7 +153,7 @@ class ReplyProcessor:
                 raise InvalidRequest("tool_choice", "names a function that is not among the tools")
         return tools
 
-    def _enforce(self, tool: Tool) -> list[str]:
+    def _enforce(self, tool: Tool, has_failed: bool) -> list[str]:
         """Notes the schema that the grammar holds a tool to, and returns what that leaves out.
 
         Under "auto", JSON arguments are free unless the tool is strict. Others need their schema
@@ -162,7 +165,10 @@ class ReplyProcessor:
         field = f"{tool.field}.parameters"
         given = {**ANY_OBJECT, **tool.parameters} if tool.parameters else _NO_ARGUMENTS
         try:
-            node, dropped = enforceable_schema(field, given, strict=tool.strict)
+            node, dropped = enforceable_schema(
+                field, given, strict=tool.strict, has_failed=has_failed
+            )
+            node = ANY_OBJECT | node  # its own `type` may have been a mistake, such as "dict"
             self._enforced[tool.name] = schema = Schema(node, is_enforced=True)
             paths = unenforceable(keyed, schema) if keyed else []
             if paths and tool.strict:

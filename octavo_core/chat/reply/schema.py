@@ -95,7 +95,8 @@ class Schema:
         return target
 
     def _either(self, nodes: list[object]) -> "Schema":
-        return self.inner(nodes[0] if len(nodes) == 1 else {"anyOf": nodes})
+        """Where nothing is said of a value, any will do."""
+        return self.inner({"anyOf": nodes} if len(nodes) > 1 else nodes[0] if nodes else {})
 
     def _walk(self) -> Iterator[Node | None]:
         """Yields each branch, and None for each step on the way."""
