@@ -13,7 +13,7 @@ from octavo_core.chat.dialect import Dialect
 from octavo_core.chat.messages import Conversation
 from octavo_core.chat.reasoning_effort import effort_variables
 from octavo_core.chat.rewrites import CallWriter
-from octavo_core.chat.template_probe import traits_of
+from octavo_core.chat.template_probe import traits_of, with_whole_schemas
 from octavo_core.errors import InvalidRequest
 from octavo_core.text.control_tokens import ControlTokens
 from octavo_core.text.template import ChatTemplate
@@ -55,6 +55,8 @@ def render(
     """Raises `InvalidRequest`, naming what cannot be shown."""
     if control_tokens:
         conversation = control_tokens.mark(conversation)
+    if conversation.tools:
+        conversation = replace(conversation, tools=with_whole_schemas(template, conversation.tools))
     ignored: tuple[str, ...] = ()
     if (effort := conversation.reasoning_effort) is not None:
         variables = effort_variables(template, bool(conversation.tools), effort)

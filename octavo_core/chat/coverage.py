@@ -126,9 +126,7 @@ class _Tagger:
         if (properties := tool.parameters.get("properties")) and isinstance(properties, dict):
             added = {self._tag(piece): {"type": "string", "description": "."}}
             function["parameters"] = {**tool.parameters, "properties": properties | added}
-        is_nested = tool.function is not tool.definition
-        definition = {**tool.definition, "function": function} if is_nested else function
-        return replace(tool, definition=definition)
+        return tool.with_function(function)
 
     def document(self, document: Mapping[str, Any]) -> Mapping[str, Any]:
         key = _main_key(document)

@@ -59,6 +59,11 @@ class Tool:
         nested = self.definition.get("function")
         return nested if isinstance(nested, dict) else self.definition
 
+    def with_function(self, function: Mapping[str, Any]) -> "Tool":
+        is_nested = self.function is not self.definition
+        definition = {**self.definition, "function": function} if is_nested else function
+        return dataclasses.replace(self, definition=definition)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Conversation:

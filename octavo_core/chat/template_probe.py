@@ -8,7 +8,8 @@ from typing import Any
 from octavo_core.api.call import Chat
 from octavo_core.chat.coverage import trace
 from octavo_core.chat.dialect import Dialect
-from octavo_core.chat.messages import Conversation
+from octavo_core.chat.hidden_parameters import with_hidden_parameters_described
+from octavo_core.chat.messages import Conversation, Tool
 from octavo_core.chat.validation import validate_chat
 from octavo_core.errors import InvalidRequest
 from octavo_core.text.template import ChatTemplate
@@ -16,6 +17,17 @@ from octavo_core.text.template import ChatTemplate
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "."}}}
 _TOOL = {"function": {"name": "probe", "description": ".", "parameters": _PARAMETERS}}
 _BARE_TOOL = {"function": {"name": "probe"}}
+_INNER = {"type": "object", "properties": {"y": {"type": "string", "description": "."}}}
+_AWKWARD_PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "description": {"type": "string", "description": "."},
+        "x": {"$ref": "#/$defs/inner"},
+        "y": {"type": "array", "items": _INNER},
+        "z": {"type": "string", "enum": ["octavovalue"]},
+    },
+    "$defs": {"inner": _INNER},
+}
 _SYSTEM, _USER, _ASSISTANT, _DEVELOPER = (
     {"role": role, "content": "."} for role in ("system", "user", "assistant", "developer")
 )
@@ -50,6 +62,32 @@ def traits_of(template: ChatTemplate, with_tools: bool) -> TemplateTraits:
 def shows_tools(template: ChatTemplate) -> bool:
     """Whether the template itself writes the tools' descriptions into the prompt."""
     return _Prober(template, [_TOOL]).probe_first_message()
+
+
+def with_whole_schemas(template: ChatTemplate, tools: tuple[Tool, ...]) -> tuple[Tool, ...]:
+    """The tools, changed as far as the template needs to show all of their parameters."""
+    return (_may_hide_parameters(template) and _completed(template, tools)) or tools
+
+
+@lru_cache(maxsize=256)
+def _may_hide_parameters(template: ChatTemplate) -> bool:
+    function = {"name": "probe", "description": ".", "parameters": _AWKWARD_PARAMETERS}
+    tools = validate_chat(Chat([_USER], [{"function": function}])).tools
+    return _completed(template, tools) != tools
+
+
+def _completed(template: ChatTemplate, tools: Sequence[Tool]) -> tuple[Tool, ...] | None:
+    """None if the template fails on them."""
+    traits, question = traits_of(template, True), validate_chat(Chat([_USER]))
+
+    def render(tagged: Sequence[Tool]) -> str:
+        adapted = traits.dialect.adapt(replace(question, tools=tuple(tagged)), _write_names)
+        return template.render(traits.dialect.to_chat(adapted))
+
+    try:
+        return with_hidden_parameters_described(tools, render, traits.boilerplate)
+    except InvalidRequest:
+        return None
 
 
 def probe_prompt(template: ChatTemplate, with_tools: bool, variables: dict[str, Any]) -> str | None:

@@ -33,6 +33,7 @@ def validate_chat(chat: Chat) -> Conversation:
         if name in variables:
             raise InvalidRequest("template_kwargs", f"may not set {name}")
     tools = [] if chat.tool_choice == "none" else checks.sequence("tools", chat.tools, MAX_TOOLS)
+    documents = checks.sequence("documents", chat.documents, MAX_MESSAGES)
     if chat.reasoning_effort is not None:
         checks.text("reasoning_effort", chat.reasoning_effort, MAX_LABEL_CHARS)
     checks.boolean("add_generation_prompt", chat.add_generation_prompt)
@@ -42,7 +43,7 @@ def validate_chat(chat: Chat) -> Conversation:
         tools=tuple(_tool(f"tools[{i}]", each, copier) for i, each in enumerate(tools)),
         tool_choice=chat.tool_choice,
         parallel_tool_calls=chat.parallel_tool_calls,
-        documents=tuple(copier.object("documents", each) for each in chat.documents),
+        documents=tuple(copier.object("documents", each) for each in documents),
         reasoning_effort=chat.reasoning_effort,
         template_kwargs=variables,
         add_generation_prompt=bool(chat.add_generation_prompt),

@@ -46,7 +46,9 @@ HABITS = {
     "refuses a system message": chatml(raising("m.role == 'system'") + TEXT + CALLS),
     "must alternate": chatml(raising("(m.role == 'user') != (loop.index0 is even)") + TEXT),
     "drops tools and calls": chatml(TEXT, head="{% if tools %}{% endif %}"),
-    "shows only tools' names": chatml(head="{{ (tools or []) | map(attribute='function.name') }}"),
+    "shows only tools' names": chatml(
+        head="{{ (tools or []) | map(attribute='function.name') | join(' ') }}"
+    ),
     "needs descriptions": chatml(
         head="{% for t in tools or [] %}{{ t.function.description + '' }}{% endfor %}" + TOOLS
     ),
@@ -170,6 +172,33 @@ def test_lost_message_is_not_mistaken_for_the_same_words_elsewhere():
     source = chatml(only="m.role != 'critic'", head="Be brief. ")
     assert "critic: brief" in prompt_of(source, ASK, say("critic", "brief"))
     assert prompt_of(source, ASK, say("critic", "W_ask")).count("W_ask") == 2
+
+
+OWN_NOTATION = chatml(
+    head="{% for t in tools or [] %}{{ t.function.name }} ({{ t.function.description }}) takes"
+    "{% for k, p in t.function.parameters.properties.items() if k != 'takes' %}"
+    " {{ k }}: {{ p.description }}{% endfor %}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("properties", "is_hidden"),
+    [
+        ({"W_a": {"description": "W_b"}, "user": {"type": "string"}}, False),
+        ({"W_a": {"$ref": "#/$defs/inner"}}, True),
+        ({"W_a": {"items": {"properties": {"W_b": {}}}}}, True),
+        ({"W_a": {"enum": ["W_b", 1]}}, True),
+        ({"takes": {"type": "string"}}, True),
+    ],
+)
+def test_parameters_that_a_template_hides_are_added_to_the_description(properties, is_hidden):
+    definitions = {"$defs": {"inner": PARAMETERS}} if "$ref" in str(properties) else {}
+    schema = {"properties": properties, **definitions}
+    other = {"function": {"name": "W_other", "description": "W_its", "parameters": schema}}
+    prompt = prompt_of(OWN_NOTATION, ASK, tools=[TOOL, other])
+    assert words(prompt) == words([ASK, TOOL, other])
+    assert (json.dumps(schema) in prompt) == is_hidden
+    assert "W_tool (W_description)" in prompt
 
 
 def test_template_may_edit_a_message():
