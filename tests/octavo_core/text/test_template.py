@@ -19,7 +19,9 @@ DESCRIBED = """You can call these functions:
 {"name": "météo", "description": "<b> & 'c'"}
 
 To call one, reply in this form:
-<tool_call>{"name": "FUNCTION", "arguments": {"ARGUMENT": "VALUE"}}</tool_call>
+<tool_call>
+{"name": "FUNCTION", "arguments": {"ARGUMENT": "VALUE"}}
+</tool_call>
 If none is needed, answer directly."""
 # Uses all that transformers adds to Jinja.
 RICH = """{{ bos_token }}{{ strftime_now("%Y")[:2] }}
