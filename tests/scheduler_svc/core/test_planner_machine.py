@@ -80,11 +80,12 @@ class Machine(RuleBasedStateMachine):
         max_tokens=st.sampled_from([10, 6, 20, 2, 1]),
         priority=st.integers(0, 2),
         stops=st.sampled_from([0, 0, 8]),
+        logprobs=st.sampled_from([None, None, 1]),  # with them, no token takes the columns' path
         prompt_logprobs=st.sampled_from([None, None, None, 1]),
         n=st.integers(1, 3),
         tenant=st.sampled_from(["a", "a", "b", "c"]),
     )
-    def arrive(self, stem, tail, max_tokens, priority, stops, prompt_logprobs, n, tenant):
+    def arrive(self, stem, tail, max_tokens, priority, stops, n, tenant, **sampling):
         prompt = (stem + tail)[: self.rig.spec.model.max_model_len - 1]
         max_tokens = min(max_tokens, self.rig.spec.model.max_model_len - len(prompt))
         ended = len(self.rig.ends)
@@ -96,8 +97,7 @@ class Machine(RuleBasedStateMachine):
             tenant=tenant,
             temperature=1.0,
             stop_ids=frozenset(range(stops)),
-            logprobs=1,
-            prompt_logprobs=prompt_logprobs,
+            **sampling,
         )
         seen["displaced"] += len(self.rig.ends) > ended and choices[0] not in self.rig.ends
 
@@ -158,6 +158,7 @@ class Machine(RuleBasedStateMachine):
         planner, engine = self.rig.planner, self.rig.engine
         planner.kv_cache.check_integrity(running.blocks for running in planner.batch.running)
         for running in planner.batch.running:
+            seen["output buffered"] += bool(planner.batch.table.buffered(running.row))
             # The engine has run every plan in flight, so it knows where the next one starts.
             row = engine.rows[running.row]
             for group, table in enumerate(running.blocks.tables):
@@ -208,5 +209,5 @@ def test_planner_reads_only_right_slots_leaks_no_block_and_ends_every_request():
     wanted = ["preempted", "cache hit", "draft accepted", "draft rejected", "aborted"]
     wanted += ["aborted with a plan in flight", End.STOP, End.LENGTH, End.FAILED, End.REFUSED]
     wanted += ["window moved", "preempted with a window", "hit with a window"]
-    wanted += ["draft with a window", "displaced", "several steps"]
+    wanted += ["draft with a window", "displaced", "several steps", "output buffered"]
     assert [case for case in wanted if seen[case] < 20] == [], seen
