@@ -70,7 +70,8 @@ class CommandLine:
             key, value = self._long_form(word)
             name, takes = self._resolve(key)
             if value is None and takes is not Takes.NOTHING:
-                if not rest:
+                # As an unset variable leaves it. Taking the next flag could turn a key into a name.
+                if not rest or self._is_known_flag(rest[0]):
                     raise UsageError(f"{word} needs a value.")
                 value = rest.popleft()
             if takes is Takes.MANY:
@@ -81,6 +82,11 @@ class CommandLine:
             else:
                 given.append((name, True if value is None else value))
         return given, words
+
+    def _is_known_flag(self, word: str) -> bool:
+        key = word.partition("=")[0]
+        name = key.removeprefix("--").replace("-", "_").removeprefix("no_")
+        return key in self._short_forms or (key.startswith("--") and name in self._takes)
 
     def _long_form(self, word: str) -> tuple[str, str | None]:
         """A flag without its dashes, and the value that is attached to it."""
