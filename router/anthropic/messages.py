@@ -91,10 +91,11 @@ def _turns(request: PromptParams) -> Turns:
         turns.add_text("system", "system", _texts(request.system))
     for index, message in enumerate(request.messages):
         field = f"messages[{index}]"
-        if isinstance(message.content, str):
-            turns.add_text(field, message.role, [message.content])
+        content = message.content or ""  # a message of no blocks still takes its turn
+        if isinstance(content, str):
+            turns.add_text(field, message.role, [content])
             continue
-        for place, block in enumerate(message.content):
+        for place, block in enumerate(content):
             if (speaker := _SPEAKERS.get(block.type, message.role)) != message.role:
                 reason = f"a {block.type} block belongs in a message of the {speaker}"
                 raise InvalidRequest(f"{field}.content[{place}]", reason)

@@ -74,12 +74,16 @@ AnyBlock = Annotated[
 
 
 class MessageParam(Fields):
+    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {"tool_calls": ([],)}
+    refused: ClassVar = {"tool_calls": "are tool_use blocks on this route"}
+
     role: Literal["user", "assistant", "system"]
     content: str | Annotated[list[AnyBlock], Field(fail_fast=True)]
 
 
 class ToolParam(Cacheable):
     neutral: ClassVar = {"defer_loading": (False,), "allowed_callers": (["direct"],)}
+    refused: ClassVar = {"parameters": "is called input_schema on this route"}
 
     type: Literal["custom"]
     name: str = Field(min_length=1, max_length=256)
@@ -118,7 +122,10 @@ class PromptParams(ModelRequest):
 
     ignored = frozenset({"cache_control", "speed", "user_profile_id", "workspace_id", "betas"})
     neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {"mcp_servers": ([],)}
-    refused: ClassVar = dict.fromkeys(("mcp_servers", "container", "thread"), UNSUPPORTED)
+    refused: ClassVar = {
+        **dict.fromkeys(("mcp_servers", "container", "thread"), UNSUPPORTED),
+        "instructions": "is called system on this route",
+    }
 
     messages: list[MessageParam] = Field(min_length=1, fail_fast=True)
     system: str | TextBlocks = ""

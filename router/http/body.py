@@ -74,8 +74,6 @@ def validate(document: dict[str, Any], shape: type[F]) -> F:
     field = faults[0]["loc"][:1]
     located = [(_locate(each, document), each) for each in faults if each["loc"][:1] == field]
     path, fault = max(located, key=lambda pair: len(pair[0]))
-    if fault["type"].startswith("union_tag"):  # reported at the object whose `type` is at fault
-        path = [*path, "type"]
     raise InvalidRequest(_name(path), reason_of(fault))
 
 
@@ -141,6 +139,8 @@ def _locate(fault: ErrorDetails, document: Any) -> Path:
         if in_object or (isinstance(document, list) and isinstance(step, int)):
             document = document[step]
             path.append(step)
+    if fault["type"].startswith("union_tag"):  # reported at the object whose `type` is at fault
+        path.append("type")
     return [*path, *missing]
 
 

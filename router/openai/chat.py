@@ -49,7 +49,7 @@ def chat_job(request: ChatRequest, caller: Caller) -> Job:
         inputs=[given],
         stream=request.stream,
         encoder=encoder,
-        aliases=_ALIASES | aliases_of(request, constraint),
+        aliases=_ALIASES | aliases_of(request, constraint) | _tool_aliases(request),
         ignored=[
             f"tools[{index}].custom.format"
             for index, tool in enumerate(request.tools)
@@ -62,7 +62,7 @@ def chat_of(request: ChatFields, *, parallel_tool_calls: bool = True) -> Chat:
     tools, tool_choice = _offered_tools(request)
     return Chat(
         messages=list(map(_message, request.messages)),
-        tools=list(map(_tool, tools)),
+        tools=list(map(_tool, tools.values())),
         template_kwargs=request.chat_template_kwargs,
         add_generation_prompt=request.add_generation_prompt,
         continue_final_message=request.continue_final_message,
@@ -74,16 +74,24 @@ def chat_of(request: ChatFields, *, parallel_tool_calls: bool = True) -> Chat:
     )
 
 
-def _offered_tools(request: ChatFields) -> tuple[list[messages.AnyTool], ToolChoice]:
-    choice = request.tool_choice
+def _offered_tools(request: ChatFields) -> tuple[dict[int, messages.AnyTool], ToolChoice]:
+    """The tools that the model is shown, each under its place in the request."""
+    tools, choice = dict(enumerate(request.tools)), request.tool_choice
     if isinstance(choice, str):
-        return request.tools, choice
+        return tools, choice
     if choice.type != "allowed_tools":
-        return request.tools, NamedTool(_name(choice))
+        return tools, NamedTool(_name(choice))
     allowed = set(map(_name, choice.allowed_tools.tools))
     if not allowed.issubset(map(_name, request.tools)):
         raise InvalidRequest("tool_choice", "allows a tool that is not among the tools")
-    return [tool for tool in request.tools if _name(tool) in allowed], choice.allowed_tools.mode
+    return {
+        i: tool for i, tool in tools.items() if _name(tool) in allowed
+    }, choice.allowed_tools.mode
+
+
+def _tool_aliases(request: ChatFields) -> dict[str, str]:
+    tools, _ = _offered_tools(request)
+    return {f"tools[{shown}]": f"tools[{sent}]" for shown, sent in enumerate(tools)}
 
 
 def _name(tool: messages.AnyTool | messages.NamedTool) -> str:

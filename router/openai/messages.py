@@ -1,8 +1,10 @@
 """The JSON of a chat's conversation: its messages and its tools."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
+from pydantic_core import PydanticCustomError
 
 from router.api.schema import BY_TYPE, NO_MEDIA, Fields, JsonObject, tagged
 
@@ -80,6 +82,8 @@ class CustomToolCall(Fields):
 class Message(Fields):
     # Clients add these to our replies, and send them back.
     ignored = CACHE_MARKS | {"annotations", "parsed", "provider_specific_fields"}
+    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {"images": ([],)}
+    refused: ClassVar = {"images": "are not supported; send text only"}
 
     role: str = Field(min_length=1)
     content: str | Annotated[list[Part | str], Field(fail_fast=True)] = ""
@@ -95,8 +99,17 @@ class Message(Fields):
     function_call: FunctionCall | None = None
     audio: None = None
 
+    @model_validator(mode="after")
+    def _has_its_content(self) -> Self:
+        """Ignoring `parts` or `text` would leave the message empty. A reply may really be empty."""
+        if self.unknown and self.role != "assistant" and "content" not in self.model_fields_set:
+            raise PydanticCustomError("refused", "has no `content`, which is where its text goes")
+        return self
+
 
 class Function(Fields):
+    refused: ClassVar = {"input_schema": "is called parameters on this route"}
+
     name: str = Field(min_length=1, max_length=256)
     description: str | None = None
     parameters: JsonObject | None = None

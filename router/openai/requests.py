@@ -119,6 +119,12 @@ class ChatFields(Fields):
 
 
 class ChatRequest(GenerationRequest, ChatFields):
+    neutral: ClassVar = {**GenerationRequest.neutral, "system": ("",), "instructions": ("",)}
+    refused: ClassVar = {
+        **GenerationRequest.refused,
+        **dict.fromkeys(("system", "instructions"), "goes in a system message on this route"),
+    }
+
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0)
     parallel_tool_calls: bool = True

@@ -1,5 +1,6 @@
 """The JSON that comes in to /v1/responses."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -29,6 +30,9 @@ class Item(Fields):
 
 
 class MessageItem(Item):
+    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {"tool_calls": ([],)}
+    refused: ClassVar = {"tool_calls": "are function_call items on this route"}
+
     type: Literal["message"]
     role: Literal["user", "assistant", "system", "developer"]
     content: str | ItemParts = ""
@@ -88,6 +92,8 @@ class ToolFields(Fields):
 
 
 class FunctionToolSpec(ToolFields):
+    refused: ClassVar = {"input_schema": "is called parameters on this route"}
+
     type: Literal["function"]
     parameters: JsonObject | None = None
     strict: bool = False
@@ -162,8 +168,10 @@ class ResponsesRequest(SingleReplyFields):
         **SingleReplyFields.refused,
         **dict.fromkeys(("previous_response_id", "conversation", "prompt"), _STATELESS),
         "background": "is not supported, since Octavo stores nothing; use stream",
+        "messages": "is called input on this route",
         "moderation": UNSUPPORTED,
         "response_format": "is called text.format on this route",
+        "system": "is called instructions on this route",
     }
 
     input: str | Annotated[list[AnyItem], Field(fail_fast=True)] = Field([])

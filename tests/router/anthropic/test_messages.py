@@ -165,6 +165,14 @@ def test_last_message_of_the_assistant_is_continued(api):
     assert count("It is") - 2 == count() == count("")
 
 
+def test_message_of_no_blocks_is_an_empty_turn(api):
+    def count(last):
+        messages = [*user("Hi"), {"role": "assistant", "content": "Yes?"}, *user(last)]
+        return post(api, "/count_tokens", messages=messages).json()["input_tokens"]
+
+    assert count([]) == count("")
+
+
 def test_thinking_can_be_turned_off_or_hidden(api):
     def count(kind):
         return post(api, "/count_tokens", thinking={"type": kind}).json()["input_tokens"]

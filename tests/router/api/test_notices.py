@@ -65,6 +65,47 @@ def test_fields_that_agents_send_for_other_servers_pass(api):
     assert ignored_fields(post(api, **others)) == list(others)
 
 
+CALLER = [*user("Hi"), {"role": "assistant", "content": "", "tool_calls": [{"id": "a"}]}]
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "field"),
+    [
+        (CHAT, {"messages": [{"role": "user", "parts": [{"text": "Hi"}]}]}, "messages[0]"),
+        (CHAT, {"tool_choice": "any"}, "tool_choice"),
+        (CHAT, {"messages": [user("Who?")[0] | {"images": ["AAAA"]}]}, "messages[0].images"),
+        (CHAT, {"system": "Be brief."}, "system"),
+        (CHAT, {"instructions": "Be brief."}, "instructions"),
+        (
+            CHAT,
+            {"tools": [{"function": {"name": "f", "input_schema": {}}}]},
+            "tools[0].function.input_schema",
+        ),
+        ("/v1/responses", {"messages": user("Hi")}, "messages"),
+        ("/v1/responses", {"system": "Be brief."}, "system"),
+        ("/v1/responses", {"input": CALLER}, "input[1].tool_calls"),
+        (
+            "/v1/responses",
+            {"tools": [{"type": "function", "name": "f", "input_schema": {}}]},
+            "tools[0].input_schema",
+        ),
+        ("/v1/responses", {"tool_choice": {"type": "web_search"}}, "tool_choice.type"),
+        ("/v1/messages", {"instructions": "Be brief."}, "instructions"),
+        ("/v1/messages", {"messages": CALLER}, "messages[1].tool_calls"),
+        ("/v1/messages", {"tools": [{"name": "f", "parameters": {}}]}, "tools[0].parameters"),
+    ],
+)
+def test_part_of_a_prompt_in_another_apis_form_is_refused_not_ignored(api, route, body, field):
+    response = post(api, route, **body)
+    assert response.status_code == 400
+    assert response.json()["error"]["message"].startswith(f"{field}: ")
+
+
+def test_empty_reply_may_come_back_with_an_unknown_field(api):
+    messages = [*user("Hi"), {"role": "assistant", "content": None, "id": 1}, *user("Well?")]
+    assert ignored_fields(post(api, messages=messages, system="")) == ["messages[1].id"]
+
+
 def test_setting_that_the_model_lacks_is_treated_as_unknown(api, strict):
     assert ignored_fields(post(api, reasoning_effort="medium")) == ["reasoning_effort"]
     assert ignored_fields(post(api, reasoning_effort="medium", model="qwen")) == []
@@ -118,3 +159,7 @@ def test_keyword_that_no_grammar_can_enforce_is_named_unless_strict(api):
     forced = post(api, "/v1/messages", tools=[tool], tool_choice={"type": "any"})
     dropped = forced.headers["x-octavo-dropped-keywords"]
     assert dropped == "tools[0].input_schema.properties.tags.uniqueItems"
+    tools = [{"function": {"name": name, "parameters": schema}} for name in ("hidden", "tag")]
+    only = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools[1:]}}
+    dropped = post(api, tools=tools, tool_choice=only).headers["x-octavo-dropped-keywords"]
+    assert dropped == "tools[1].parameters.properties.tags.uniqueItems"
