@@ -44,6 +44,16 @@ def test_freed_blocks_change_no_token_however_requests_are_scheduled(windowed):
         assert driver.tokens(prompts, Sampling(max_tokens=14)) == expected
 
 
+def test_plans_of_several_steps_pass_the_window_and_reach_the_end_of_the_context(windowed):
+    folder, reference = windowed
+    runner, prompts = load(folder, max_model_len=40), random_prompts([3, 18])
+    poison(runner.model_forward)
+    driver = Driver(runner, window=3, steps=11)
+    tokens = driver.tokens(prompts, [Sampling(max_tokens=40 - len(each)) for each in prompts])
+    assert tokens == [greedy(reference, each, 40 - len(each)) for each in prompts]
+    assert max(result.counts.max() for result in driver.results) == 11
+
+
 def test_graphs_follow_each_groups_blocks(tmp_path):
     folder, prompts = write(tmp_path, "qwen3", window=9), random_prompts([30, 5])
     runner = load_with_graphs(folder, "cpu", max_num_seqs=2, max_num_batched_tokens=16)
