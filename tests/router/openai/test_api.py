@@ -314,7 +314,8 @@ def test_fields_that_ask_for_nothing_pass(http):
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": 1}}]}
-BAD_TOOL = {"function": {"name": "f", "parameters": {"properties": {"a": {"type": "nope"}}}}}
+BAD_FUNCTION = {"name": "f", "parameters": {"properties": {"a": {"type": "nope"}}}}
+BAD_STRICT_TOOL = {"function": BAD_FUNCTION | {"strict": True}}
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -359,7 +360,7 @@ BAD_TOOL = {"function": {"name": "f", "parameters": {"properties": {"a": {"type"
         (chat, {"documents": [{"text": "a"}]}, "documents"),
         (chat, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
         (chat, {"response_format": {"type": "structural_tag"}}, "response_format.type"),
-        (chat, {"tools": [BAD_TOOL], "tool_choice": "required"}, "tools"),
+        (chat, {"tools": [BAD_STRICT_TOOL], "tool_choice": "required"}, "tools[0].parameters"),
     ],
     ids=lambda value: ascii(value)[:40] if isinstance(value, dict) else "",
 )
@@ -367,6 +368,11 @@ def test_value_that_cannot_be_honoured_is_refused_by_name(http, send, fields, pa
     error = refusal(send(http, stream=stream, **fields))
     assert error["param"] == param
     assert error["message"].startswith(f"{param}: ")
+
+
+def test_invalid_keyword_of_a_tool_that_is_not_strict_is_dropped_by_name(http):
+    response = chat(http, tools=[{"function": BAD_FUNCTION}], tool_choice="required")
+    assert response.headers["x-octavo-dropped-keywords"] == "tools[0].parameters.properties.a.type"
 
 
 def test_overflow_is_named_as_clients_expect_and_never_quotes_the_prompt(client, router):
