@@ -1,6 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
+PACKAGES := octavo octavo_core kv_registry router scheduler_svc gpu_worker
 NULL_ENV := .venv-null-device
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
@@ -9,8 +10,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 serve: .venv/.worker ## Serve MODEL. Further flags go in ARGS.
 	$(BIN)/octavo serve $(MODEL) $(ARGS)
 
-# Two files at a time. Idle OpenMP threads must sleep, or each would spin on the other's core.
+# Tests start hundreds of processes, which should not each compile the source.
+# Two files run at a time. Idle OpenMP threads must sleep, or each would spin on the other's core.
 test: .venv/.dev tools ## Run the tests. Options for pytest go in ARGS.
+	$(BIN)/python -m compileall -q $(PACKAGES) tests/support
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-slow: .venv/.dev tools ## Larger models, and installs into new environments.

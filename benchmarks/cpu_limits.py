@@ -47,7 +47,7 @@ def best_seconds(work: Callable[[], object], runs: int = 15) -> float:
 
 
 def measure_limits(threads: int) -> Limits:
-    sources = [Path(__file__).with_suffix(".c"), build.SOURCES / "pool.c"]
+    sources = [Path(__file__).with_suffix(".c"), build.SOURCES / "pool.c", build.SOURCES / "amx.c"]
     flags = [*build.flags_for(build.choose_instruction_set()), "-shared", f"-I{build.SOURCES}"]
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/limits.so"

@@ -63,6 +63,7 @@ def test_the_compose_file_serves_and_stops_in_good_order(cluster, tiny):
         assert set(engine.stop(*engine.hosts(service))) == {0}
 
 
+@pytest.mark.slow
 def test_four_releases_with_keys_and_tls_form_one_fleet(cluster, tiny):
     cert, key = write_certificate(cluster.folder)
     pair = {"tls.crt": Path(cert).read_text(), "tls.key": Path(key).read_text()}
@@ -111,6 +112,7 @@ def test_four_releases_with_keys_and_tls_form_one_fleet(cluster, tiny):
     assert_redis_is_used(engine, chart.secrets(objects)["the-redis-redis"]["password"])
 
 
+@pytest.mark.slow
 def test_two_pods_of_the_chart_form_one_replica(cluster, tiny):
     objects = chart.render(
         router={"replicas": 1},

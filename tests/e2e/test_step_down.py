@@ -67,6 +67,7 @@ def test_serve_outlives_a_crash_and_a_wrong_kernel_at_start(cluster, folder, pla
     assert "The activation kernel of native" in server.log
 
 
+@pytest.mark.slow
 def test_ranks_step_down_together_and_a_metric_counts_it(cluster, folder, planted):
     scheduler = cluster.scheduler()
     worker = cluster.worker(folder, scheduler, device="cpu", tensor_parallel_size=2, env=planted)

@@ -132,6 +132,7 @@ async def test_streams_survive_a_killed_worker(fleet, client):
     await assert_unharmed(streams, fleet)
 
 
+@pytest.mark.slow
 async def test_streams_survive_a_rolling_restart_of_all_workers(fleet, client):
     migrated = []
     for worker in fleet.workers:

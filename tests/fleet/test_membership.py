@@ -129,6 +129,7 @@ async def test_sigterm_drains_a_scheduler_and_then_a_router(cluster):
     assert "Traceback" not in router.log
 
 
+@pytest.mark.slow
 async def test_4000_simultaneous_calls_are_each_served_or_refused_by_name(cluster):
     scheduler = cluster.scheduler(heartbeat_timeout=60)
     roomy = cluster.router(scheduler, heartbeat_timeout=60)

@@ -48,7 +48,7 @@ class Fleet:
             cluster.scheduler(scheduling_policy="priority", **registry, **common) for _ in range(2)
         ]
         self.router = cluster.router(self.schedulers, **registry, **common)
-        limits = {"num_gpu_blocks_override": 160, "max_num_seqs": 64, "device": "cpu"}
+        limits = {"num_gpu_blocks_override": 64, "max_num_seqs": 64, "device": "cpu"}
         self.workers = [
             cluster.worker(
                 folder, self.schedulers, env={"OMP_NUM_THREADS": "1"}, **limits, **common

@@ -32,8 +32,9 @@ class Report:
         found += [f"a traceback in the log of {name}" for name in self.tracebacks]
         if self.outcomes["whole"] <= LEAST_WHOLE * self.outcomes.total():
             found.append(f"only {self.outcomes['whole']} requests were served whole")
-        if not (self.migrations and self.preemptions):
-            found.append("no request was moved, or none preempted, so the run shows too little")
+        for what, times in (("moved", self.migrations), ("preempted", self.preemptions)):
+            if not times:
+                found.append(f"no request was {what}, so the run shows too little")
         halfway, end = self.vitals[CHECKPOINTS // 2 - 1], self.vitals[-1]
         for service in end:
             signs = zip(Vitals._fields, halfway[service], end[service], SLACK, strict=True)

@@ -45,7 +45,7 @@ def make_cases(count: int, chance: random.Random) -> list[Case]:
             "chat": {"repetition_penalty": 1.1},
         }.get(kind, {})
         prompt = (chance.choice(documents) if kind == "long" else "") + words(chance.randint(1, 8))
-        params = SamplingParams(seed=seed, max_tokens=chance.choice([2, 4, 8, 24]), **options)
+        params = SamplingParams(seed=seed, max_tokens=chance.choice([2, 4, 8, 24, 96]), **options)
         cases.append(Case(prompt, kind == "chat", params, chance.randint(0, 2)))
     return cases
 

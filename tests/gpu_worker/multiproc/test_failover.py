@@ -58,7 +58,8 @@ def test_streams_move_and_no_rank_is_left(cluster, tmp_path, victim, number, cau
     wait_for(lambda: not any(map(alive, members.values())), "every member to end")
 
 
-@pytest.mark.parametrize("seconds", [0, pytest.param(PATIENCE, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seconds", [0, PATIENCE])
 def test_sigterm_to_a_later_node_alone_drains_the_replica(cluster, tmp_path, seconds):
     """With time the streams finish, and with none they move, however long node 0 would wait."""
     secret = {"env": {"OCTAVO_INTERNAL_TOKEN": "shared-by-all"}}

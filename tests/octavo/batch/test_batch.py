@@ -222,6 +222,7 @@ def test_memory_does_not_grow_with_the_file(run):
     assert peak(1500) < small + len(line) * 100
 
 
+@pytest.mark.slow
 def test_command_resumes_after_ctrl_c_and_reads_a_pipe(router, source, output):
     texts = [f"{number} " * 8 for number in range(60)]
     source.write_text("".join(map(request, range(60), texts)), encoding="utf-8")
