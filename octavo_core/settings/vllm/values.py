@@ -54,7 +54,7 @@ def served_model_name(value: Any, _: Options) -> Options:
 
 def allowed_origins(value: Any, _: Options) -> Options:
     """Each value is one origin, or a JSON list of them."""
-    origins = []
+    origins: list[str] = []
     for each in [value] if isinstance(value, str) else value:
         try:
             origins += json.loads(each) if each.startswith("[") else [each]
