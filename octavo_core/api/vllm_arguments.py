@@ -54,12 +54,19 @@ def _log_once(name: str, reason: str) -> None:
 
 
 _SPACING = Lacking("a choice of the whitespace in JSON")
+
+
+def _whitespace_pattern(value: Any, _: Options) -> Options:
+    """An empty pattern is a choice too."""
+    raise Unsupported(_SPACING.feature)
+
+
 _CONSTRAINT_RULES: dict[str, Rule] = {
     "json": lambda value, _: {"json_schema": value},
     "grammar": lambda value, _: {"lark_grammar": value},
     "json_object": lambda value, _: {"json_schema": {"type": "object"}} if value else {},
     "disable_any_whitespace": _SPACING,
-    "whitespace_pattern": _SPACING,
+    "whitespace_pattern": _whitespace_pattern,
     "disable_additional_properties": Lacking(
         "a switch that closes every object", "set additionalProperties in the schema"
     ),

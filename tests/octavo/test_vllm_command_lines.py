@@ -160,6 +160,7 @@ def test_released_lines_keep_their_meaning(serve, monkeypatch):
         ("m --spec-tokens 2 -sc.model d -sc.num_speculative_tokens 3", "set twice, to 2 and to 3"),
         ("m --allowed-origins [*]", "--allowed-origins holds a list that is not JSON"),
         ("m --ssl-cert-reqs 2", "client certificates"),
+        ("m --structured-outputs-config.reasoning_parser qwen3", "give --reasoning-parser"),
         ("m --enable-lora -q awq", "(?s)--enable-lora asks for LoRA.*--quantization asks for"),
     ],
 )

@@ -206,3 +206,9 @@ def test_reset_prefix_cache(llm):
 def test_what_is_lacking_is_named(llm, kind, words, call):
     with pytest.raises(kind, match=words):
         call(llm)
+
+
+def test_an_empty_whitespace_pattern_is_not_taken_for_none():
+    constraint = StructuredOutputsParams(json_object=True, whitespace_pattern="")
+    with pytest.raises(InvalidRequest, match="whitespace in JSON"):
+        SamplingParams(structured_outputs=constraint)

@@ -184,7 +184,7 @@ VALUED: dict[str, Rule] = {
         override_attention_dtype performance_mode preemption_mode prefill_schedule_interval
         prefix_caching_hash_algo prefix_match_unit pt_load_map_location renderer_num_workers
         safetensors_load_strategy safetensors_prefetch_block_size safetensors_prefetch_num_threads
-        stream_interval structured_outputs_config swap_space ubatch_size watermark""",
+        stream_interval swap_space ubatch_size watermark""",
         _INSIDES,
     ),
     **each("chat_template_content_format reasoning_config", _TEMPLATE),
@@ -239,6 +239,7 @@ VALUED: dict[str, Rule] = {
     "seed": Harmless("each request draws with a seed of its own, which it may set"),
     "shutdown_timeout": lambda value, _: {"drain_timeout": value},
     "speculative_config": values.speculative_config,
+    "structured_outputs_config": values.structured_outputs_config,
     "tool_server": Lacking("tools that the server runs"),
     "uds": Lacking("a Unix socket to listen on"),
     "weight_transfer_config": Lacking("updates of loaded weights"),

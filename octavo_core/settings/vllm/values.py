@@ -88,6 +88,15 @@ def speculative_config(value: Any, given: Options) -> Options:
     return options
 
 
+def structured_outputs_config(value: Any, _: Options) -> Harmless:
+    config = json_object("--structured-outputs-config", value)
+    for key, each in config.items():
+        if key not in ("backend", "disable_fallback") and not is_unset(each):
+            advice = "give --reasoning-parser by itself" if key == "reasoning_parser" else ""
+            raise Unsupported(f"the setting {key} of structured outputs", advice)
+    return Harmless("llguidance enforces every grammar")
+
+
 def rope_scaling(value: Any, _: Options) -> Options:
     return {"hf_overrides": {"rope_scaling": json_object("--rope-scaling", value)}}
 
