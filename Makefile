@@ -4,8 +4,11 @@ BIN := .venv/bin
 PACKAGES := octavo octavo_core kv_registry router scheduler_svc gpu_worker
 NULL_ENV := .venv-null-device
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+DOCKER ?= docker
+TAG ?= $(shell sed -n 's/^appVersion: //p' deploy/helm/octavo/Chart.yaml)
+IMAGE = $(if $(REGISTRY),$(REGISTRY:%/=%)/)octavo
 
-.PHONY: serve test test-slow test-clients test-gpu test-null-device lint format stubs docs surface tools constraints clean
+.PHONY: serve test test-slow test-clients test-gpu test-null-device lint format stubs docs surface tools constraints images push clean
 
 serve: .venv/.worker ## Serve MODEL. Further flags go in ARGS.
 	$(BIN)/octavo serve $(MODEL) $(ARGS)
@@ -16,7 +19,8 @@ test: .venv/.dev tools ## Run the tests. Options for pytest go in ARGS.
 	$(BIN)/python -m compileall -q $(PACKAGES) tests/support
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
-test-slow: .venv/.dev tools ## Larger models, and installs into new environments.
+test-slow: .venv/.dev ## Larger models, Kubernetes' control plane, and installs into new environments.
+	@scripts/fetch_tools.sh --slow
 	$(BIN)/pytest -m slow --ignore tests/clients $(ARGS)
 
 test-clients: .venv/.dev .venv-clients/.ready ## Agent clients, lm-eval, guidellm, LangChain and schemathesis.
@@ -52,6 +56,16 @@ tools: ## Fetch the programs that tests run, unless they are on PATH.
 
 constraints: .venv/.dev ## Record the installed versions as the tested ones.
 	$(BIN)/python scripts/write_constraints.py
+
+images: ## Build both images as REGISTRY/NAME:TAG. Options for the build go in ARGS.
+	$(DOCKER) build --file deploy/Dockerfile --target core --tag $(IMAGE):$(TAG) $(ARGS) .
+	$(DOCKER) build --file deploy/Dockerfile --target worker --tag $(IMAGE)-worker:$(TAG) $(ARGS) .
+
+push: $(if $(REGISTRY),images) ## Build both images and push them to REGISTRY.
+	$(if $(REGISTRY),,$(error Say where to push: make push REGISTRY=registry.example/team))
+	$(DOCKER) push $(IMAGE):$(TAG)
+	$(DOCKER) push $(IMAGE)-worker:$(TAG)
+	@echo "Give Helm: --set-string image.registry=$(REGISTRY),image.tag=$(TAG)"
 
 clean:
 	rm -rf .venv .venv-clients $(NULL_ENV) .tools .gpu-wheels

@@ -1,13 +1,20 @@
 #!/usr/bin/env bash
 # Installs the programs that the tests run and that are not on PATH, from conda-forge into .tools.
 # The browser is not there, and comes from the system's packages.
+# With --slow, also Kubernetes' control plane, which only the slow tests run.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH="$PATH:$PWD/.tools/bin"
 
+# PROGRAM:PACKAGE
+wanted=(redis-server:redis-server grpcurl:grpcurl helm:kubernetes-helm
+    docker-compose:docker-compose openssl:openssl promtool:prometheus)
+if [[ ${1-} == --slow ]]; then
+    wanted+=(etcd:etcd kube-apiserver:kubernetes-server=1.34 kubectl:kubernetes-client=1.34)
+fi
+
 missing=()
-for pair in redis-server:redis-server grpcurl:grpcurl helm:kubernetes-helm \
-    docker-compose:docker-compose openssl:openssl; do
+for pair in "${wanted[@]}"; do
     command -v "${pair%%:*}" >/dev/null || missing+=("${pair##*:}")
 done
 
