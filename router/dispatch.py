@@ -25,6 +25,7 @@ from router.keys import Keyring
 from router.metrics import Meter, RouterMetrics
 from router.process import ALONE, RouterProcess
 from router.routing.fleet import Fleet
+from router.routing.gauges import FleetMetrics
 from router.routing.placement import ModelReplaced, Placement, Routing
 from router.routing.pool import Pool
 from router.threads import MEDIUM_BYTES, Threads, is_short
@@ -65,6 +66,7 @@ class Dispatcher:
         self.process = process
         self.routing = Routing(fleet, lookup, settings)
         self.metrics = RouterMetrics()
+        self.metrics.registry.register(FleetMetrics(fleet))
         self.draining = False
         self.open_requests = 0
         self._fleet = fleet
@@ -78,6 +80,11 @@ class Dispatcher:
     def ready(self) -> bool:
         """Whether a request sent now would find a replica."""
         return not self.draining and bool(self._fleet.serving())
+
+    @property
+    def connected(self) -> bool:
+        """Whether it should be sent traffic. With no replica it can still wait, and say why."""
+        return not self.draining and self._fleet.connected
 
     def authenticate(self, key: str | None) -> str:
         """The tenant that an API key stands for. Raises `Unauthenticated`."""
@@ -180,12 +187,18 @@ class Dispatcher:
             return self._fleet.pool_for(name)
 
         timeout = self._settings.replica_timeout
-        pool = await self._fleet.wait_for(find, time.monotonic() + timeout)
+        pool = await self._fleet.wait_for_replica(name, find, time.monotonic() + timeout)
         if pool is None:
-            raise Unavailable(f"No replica became ready within {timeout:g} s (--replica-timeout).")
+            known = self._fleet.catalog.find(name)
+            replica = f"replica of {known.name}" if known else "replica"
+            raise Unavailable(
+                f"No {replica} became ready within {timeout:g} s (--replica-timeout)."
+            )
         return pool
 
     async def _prepare(self, given: GenerateInput, meter: Meter) -> tuple[Pool, Prepared]:
+        if known := self._fleet.catalog.find(given.model):
+            meter.model = known.name
         pool = await self._pool_for(given.model)
         parsers = Parsers(self._settings.tool_call_parser, self._settings.reasoning_parser)
         arguments = given, *self._model_of(pool), parsers

@@ -147,7 +147,7 @@ class GrpcServer:
         self._server = server = rpc.new_server(options=[*_OPTIONS, limit, sharing])
         servicer = InferenceServicer(dispatcher, router.tool_call_parser)
         inference_pb2_grpc.add_InferenceServicer_to_server(servicer, server)
-        add_health(server, lambda: dispatcher.ready, INFERENCE)
+        add_health(server, lambda: dispatcher.ready, INFERENCE, ready=lambda: dispatcher.connected)
         names = (INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, server)
 

@@ -36,7 +36,7 @@ async def serve(
 ) -> None:
     """Run a router until SIGTERM, then drain it."""
     terminated = probes.termination()
-    fleet = Fleet(service, dial, linger=router.replica_timeout)
+    fleet = Fleet(service, dial, router.replica_timeout, router.expected_models)
     lookup = None
     if registry.redis_url and router.routing_policy == "prefix":
         lookup = PrefixLookup(registry.redis_url, router.redis_timeout)

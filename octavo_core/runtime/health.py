@@ -7,23 +7,25 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+Check = Callable[[], bool]
+
 _WATCH_SECONDS = 0.2
 
 
-def add_health(server: grpc.aio.Server, ready: Callable[[], bool], *services: str) -> None:
-    """Answer for the server as a whole, and for the services named."""
-    health_pb2_grpc.add_HealthServicer_to_server(_Health(ready, {"", *services}), server)
+def add_health(server: grpc.aio.Server, healthy: Check, *services: str, **checks: Check) -> None:
+    """Answer for the server as a whole and for the services named, and for further checks."""
+    checks |= dict.fromkeys(("", *services), healthy)
+    health_pb2_grpc.add_HealthServicer_to_server(_Health(checks), server)
 
 
 class _Health:
-    def __init__(self, ready: Callable[[], bool], services: set[str]) -> None:
-        self._ready = ready
+    def __init__(self, services: dict[str, Check]) -> None:
         self._services = services
 
     def _status(self, service: str) -> str:
         if service not in self._services:
             return "SERVICE_UNKNOWN"
-        return "SERVING" if self._ready() else "NOT_SERVING"
+        return "SERVING" if self._services[service]() else "NOT_SERVING"
 
     async def Check(self, request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
         if request.service not in self._services:

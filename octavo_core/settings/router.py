@@ -17,6 +17,9 @@ class RouterSettings(Settings):
     replica_timeout: float = flag(
         60.0, "Seconds that a request waits for a replica when it has none.", least=0
     )
+    expected_models: tuple[str, ...] = flag(
+        (), "Model that gives 503, not 404, and has gauges before any replica. May be repeated."
+    )
     redis_timeout: float = flag(
         0.03, "Seconds that a request waits for Redis before it is routed without.", above=0
     )

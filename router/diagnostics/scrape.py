@@ -25,15 +25,10 @@ class RoutingMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         dispatcher, routing = self._dispatcher, self._dispatcher.routing
         yield GaugeMetricFamily("octavo:open_requests", "Held here.", dispatcher.open_requests)
-        replicas = GaugeMetricFamily(
-            "octavo:replicas", "Replicas that take requests.", labels=["model_name", "identity"]
-        )
-        for pool in routing.fleet.pools.values():
-            replicas.add_metric([pool.model.name, pool.model.identity[:12]], len(pool.replicas))
         routes = CounterMetricFamily("octavo:routes", "Choices of a replica.", labels=["reason"])
         for reason, count in routing.routes.items():
             routes.add_metric([reason], count)
-        yield from (replicas, routes)
+        yield routes
         if routing.lookup:
             up = routing.lookup.reachable
             yield GaugeMetricFamily("octavo:redis_reachable", "1 while Redis answers.", up)

@@ -10,7 +10,8 @@ from router.http.endpoints import error_response
 from router.keys import bearer_key
 
 OPEN_PATHS = (
-    frozenset({"/health", "/health/live", "/docs", "/openapi.json"}) | diagnostics.OPEN_PATHS
+    frozenset({"/health", "/health/live", "/health/ready", "/docs", "/openapi.json"})
+    | diagnostics.OPEN_PATHS
 )
 
 

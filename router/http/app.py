@@ -186,6 +186,8 @@ def _model_routes(dispatcher: Dispatcher) -> APIRouter:
     async def retrieve_model(model: str) -> schemas.Model:
         if found := by_name().get(model):
             return found
+        if known := dispatcher.routing.fleet.catalog.find(model):
+            raise Unavailable(f"{known.name} has no replica at the moment.")
         raise ModelNotFound(f"No model is served as {model[:100]!r}.")
 
     return routes
@@ -199,6 +201,13 @@ def _health_routes(dispatcher: Dispatcher, release: str) -> APIRouter:
         """200 while this router can take a request."""
         if not dispatcher.ready:
             raise Unavailable("Shutting down." if dispatcher.draining else "No replica is ready.")
+        return Response()
+
+    @routes.get("/health/ready", response_class=Response)
+    async def connected() -> Response:
+        """200 while this router is connected to a scheduler and is not draining."""
+        if not dispatcher.connected:
+            raise Unavailable("Shutting down." if dispatcher.draining else "No scheduler answers.")
         return Response()
 
     @routes.get("/health/live", response_class=Response)

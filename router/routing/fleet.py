@@ -1,10 +1,11 @@
 """The router's picture of the fleet: a client of every scheduler, and their replicas in pools."""
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from octavo_core.errors import InvalidRequest, ModelNotFound, StartupError, Unavailable
@@ -13,7 +14,8 @@ from octavo_core.protocol.step_stats import Record
 from octavo_core.runtime import rpc
 from octavo_core.settings.service import DialSettings, ServiceSettings
 from octavo_core.text.tokenizer import Tokenizer
-from router.routing.pool import Pool, Replica
+from router.routing.catalog import Catalog
+from router.routing.pool import Ejection, Pool, Replica
 from router.routing.scheduler_client import SchedulerClient
 
 log = logging.getLogger(__name__)
@@ -31,10 +33,16 @@ def pool_key(model: ModelSpec) -> PoolKey:
 
 
 class Fleet:
-    """A pool outlives its last replica by `linger` seconds, so that its requests wait for the
-    next one and are not told that there is no such model."""
+    """A pool and its tokenizer outlive the last replica by `linger` seconds, for which its
+    requests wait for the next one. Its name stays in the catalog."""
 
-    def __init__(self, service: ServiceSettings, dial: DialSettings, linger: float) -> None:
+    def __init__(
+        self,
+        service: ServiceSettings,
+        dial: DialSettings,
+        linger: float,
+        expected_models: Iterable[str] = (),
+    ) -> None:
         for address in dial.scheduler_address:
             rpc.split_address(address)
         if service.internal_tls_ca:
@@ -44,6 +52,11 @@ class Fleet:
         self._linger = linger
         self._clients: dict[str, SchedulerClient] = {}
         self.pools: dict[PoolKey, Pool] = {}
+        self.catalog = Catalog(expected_models)
+        self.ejected: dict[str, Ejection] = {}  # by replica id
+        # By model name: calls that a replica failed, and requests moved out of a queue.
+        self.failures: Counter[str] = Counter()
+        self.requeued: Counter[str] = Counter()
         self.tokenizers: dict[str, Tokenizer] = {}  # by digest
         self.version_mismatches: dict[str, str] = {}  # by address: why that scheduler is unusable
         self._addresses: set[str] = set()
@@ -52,6 +65,18 @@ class Fleet:
         self._closed = False
         self._tasks = asyncio.TaskGroup()
         self._changed = asyncio.Event()
+
+    @property
+    def connected(self) -> bool:
+        return any(client.connected for client in self._clients.values())
+
+    def replicas(self) -> list[Replica]:
+        """All that are attached, the draining and the ejected too."""
+        # By id, since one scheduler may have been reached at two addresses.
+        found: dict[str, Replica] = {}
+        for client in reversed(self._clients.values()):
+            found |= client.replicas
+        return list(found.values())
 
     def serving(self) -> list[Pool]:
         """The pools that can take a request now."""
@@ -69,7 +94,7 @@ class Fleet:
         if pools := [pool for pool in serving if not name or pool.model.name == name]:
             # Several only during an update. By load, each gets the share that it can carry.
             return pools[0] if len(pools) == 1 else min(pools, key=lambda p: p.requests.mean())
-        if names and all(known != name for known, _ in self.pools):
+        if names and not self.catalog.find(name):
             raise ModelNotFound(
                 f"No model is served as {name[:100]!r}. The models are: {', '.join(names)}."
             )
@@ -101,6 +126,16 @@ class Fleet:
                     raise Unavailable(f"The router can use no replica: {reason}.") from None
                 return None
         raise Unavailable("The router is shutting down.")
+
+    async def wait_for_replica(
+        self, name: str, find: Callable[[], T | None], deadline: float
+    ) -> T | None:
+        """As `wait_for`, and a call that has to wait counts as demand for the model."""
+        if not self._closed and (found := find()) is not None:
+            return found
+        known = self.catalog.find(name)
+        with known.awaited() if known else contextlib.nullcontext():
+            return await self.wait_for(find, deadline)
 
     def close(self) -> None:
         """End every wait for a replica."""
@@ -176,6 +211,7 @@ class Fleet:
                 self._need_tokenizer(pool)
             else:
                 self._emptied_at[key] = time.monotonic()
+        self.catalog.update([pool.model for pool in self.pools.values() if pool.replicas])
         self.wake_waiters()
 
     def _add_pool(self, model: ModelSpec) -> None:

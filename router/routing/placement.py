@@ -190,7 +190,9 @@ class Placement:
             self._deadline = time.monotonic() + timeout
         deadline, holders = self._deadline, await self._find_holders()
         if not self._refusers:
-            found = await fleet.wait_for(lambda: self._route(holders), deadline)
+            found = await fleet.wait_for_replica(
+                self._key[0], lambda: self._route(holders), deadline
+            )
         else:
             found = self._route(holders) if len(self._refusers) < MAX_REFUSALS else None
         if not self._unplaced:

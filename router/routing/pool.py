@@ -7,7 +7,7 @@ know: the work of other routers, and the free KV.
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from hashlib import blake2b
 from itertools import islice
 
@@ -33,6 +33,9 @@ class Replica:
         self._others = self._others_prefill = 0
         self._free_tokens = spec.num_blocks // len(spec.kv_groups) * spec.model.block_size
         self._column = np.zeros(3)
+        self.load = Load(  # as last reported
+            replica_id=spec.id, running=0, waiting=0, prefill_tokens=0, free_blocks=spec.num_blocks
+        )
 
     def bind(self, column: np.ndarray) -> None:
         """Keep (requests, backlog, free tokens) in this view of a pool's table from now on."""
@@ -47,6 +50,7 @@ class Replica:
 
     def report(self, load: Load, unseen_requests: int) -> None:
         """Take in a report made before the scheduler had seen so many of our requests."""
+        self.load = load
         total = load.running + load.waiting
         self._others = max(0, total - max(0, self._own - unseen_requests))
         # A step's worth is done by the time that the report is used.
@@ -60,6 +64,16 @@ class Replica:
     def _write(self) -> None:
         backlog = self._own_prefill + self._others_prefill
         self._column[:] = self._own + self._others, backlog, self._free_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Ejection:
+    """A replica that is attached, but is sent no request because it has failed some."""
+
+    replica_id: str
+    model: str
+    since: float  # by the wall clock
+    error: str  # its latest
 
 
 class OpenPrefixes:

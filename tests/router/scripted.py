@@ -140,7 +140,7 @@ async def running_router(*schedulers, wait=True, heartbeat_timeout=30, channel_o
     service = ServiceSettings(grpc_port=0, heartbeat_timeout=heartbeat_timeout)
     settings = RouterSettings(**flags)
     dial = DialSettings(scheduler_address=tuple(each.address for each in schedulers))
-    fleet = Fleet(service, dial, settings.replica_timeout)
+    fleet = Fleet(service, dial, settings.replica_timeout, settings.expected_models)
     dispatcher = Dispatcher(fleet, None, settings)
     server = GrpcServer(dispatcher, service, settings)
     port = await server.start()

@@ -301,12 +301,12 @@ async def test_model_is_chosen_by_name_and_one_that_has_just_left_is_waited_for(
         assert (replica, await call) == ("r2", [4])
 
 
-async def test_model_that_stays_away_is_forgotten():
+async def test_model_that_stays_away_keeps_its_name():
     a, b = spec("r0", name="a"), spec("r1", name="b")
     async with ScriptedScheduler(a, b) as s, running_router(s, replica_timeout=0) as router:
         s.announce(a)
         await until(lambda: len(router.dispatcher.routing.fleet.pools) == 1)
-        with pytest.raises(ModelNotFound):
+        with pytest.raises(Unavailable, match="No replica of b"):
             await start(router, "b")
 
 

@@ -1,0 +1,73 @@
+"""Each model's replicas and load, as Prometheus metrics.
+
+The load is that of the whole fleet, so every router process reports the same. What is counted, and
+the calls that wait for a replica, are this process's own.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from router.routing.fleet import Fleet
+from router.routing.pool import Replica
+
+
+class FleetMetrics(Collector):
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def collect(self) -> Iterator[Metric]:
+        fleet, models = self._fleet, self._fleet.catalog.models
+        yield self._replicas()
+        ejected = Counter(each.model for each in fleet.ejected.values())
+        yield self._by_model("replicas_ejected", "Replicas taken out for failing.", ejected)
+        unplaced = {name: model.unplaced for name, model in models.items()}
+        doc = "Calls that wait for a replica, or lately waited in vain."
+        yield self._by_model("requests_unplaced", doc, unplaced)
+        yield from self._load()
+        doc = "Calls that a replica failed, other than by their grammar."
+        yield self._by_model("replica_failures", doc, fleet.failures, CounterMetricFamily)
+        doc = "Waiting requests moved to a replica that could start them sooner."
+        yield self._by_model("requeued", doc, fleet.requeued, CounterMetricFamily)
+
+    def _replicas(self) -> Metric:
+        family = GaugeMetricFamily(
+            "octavo:replicas", "Replicas that take requests.", labels=["model_name", "identity"]
+        )
+        pools = self._fleet.pools
+        for (name, identity), pool in pools.items():
+            family.add_metric([name, identity[:12]], len(pool.replicas))
+        for name in self._fleet.catalog.models.keys() - {name for name, _ in pools}:
+            family.add_metric([name, self._fleet.catalog.models[name].identity[:12]], 0)
+        return family
+
+    def _load(self) -> Iterator[Metric]:
+        replicas = self._fleet.replicas()
+
+        def total(figure: Callable[[Replica], int]) -> Counter[str]:
+            totals: Counter[str] = Counter()
+            for replica in replicas:
+                totals[replica.spec.model.name] += figure(replica)
+            return totals
+
+        waiting, running = total(lambda r: r.load.waiting), total(lambda r: r.load.running)
+        yield self._by_model("model_requests_waiting", "Requests in all queues.", waiting)
+        yield self._by_model("model_requests_running", "Requests that hold a row.", running)
+        blocks, free = total(lambda r: r.spec.num_blocks), total(lambda r: r.load.free_blocks)
+        used = {name: 1 - free[name] / blocks[name] for name in blocks}
+        doc = "Share of all KV pools that requests hold, from 0 to 1."
+        yield self._by_model("model_kv_cache_usage_perc", doc, used)
+
+    def _by_model(
+        self,
+        name: str,
+        doc: str,
+        values: Mapping[str, float],
+        kind: type[GaugeMetricFamily | CounterMetricFamily] = GaugeMetricFamily,
+    ) -> Metric:
+        family = kind(f"octavo:{name}", doc, labels=["model_name"])
+        for model in self._fleet.catalog.models:
+            family.add_metric([model], values.get(model, 0))
+        return family
