@@ -1,0 +1,64 @@
+"""A thread pool in which one API key's jobs do not hold up another's."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from threading import Lock
+from typing import Any, TypeVar, TypeVarTuple
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+_Job = tuple[Future[Any], Callable[[], Any]]
+
+
+class FairPool:
+    """A tenant has at most `share` jobs among the `threads`, and the rest in a queue of its own.
+
+    If there are more busy tenants than the threads can hold, they take turns.
+    """
+
+    def __init__(self, name: str, *, threads: int, share: int) -> None:
+        self._threads = ThreadPoolExecutor(threads, name)  # they start when first needed
+        self._share = share
+        self._lock = Lock()
+        self._started: Counter[str] = Counter()
+        self._waiting: defaultdict[str, deque[_Job]] = defaultdict(deque)
+
+    def submit(self, tenant: str, function: Callable[[*Args], T], *args: *Args) -> Future[T]:
+        """A job that is cancelled before its turn never runs."""
+        future: Future[T] = Future()
+        job = future, partial(function, *args)
+        with self._lock:
+            if self._started[tenant] < self._share:
+                self._threads.submit(self._run, tenant, job)
+                self._started[tenant] += 1
+            else:
+                self._waiting[tenant].append(job)
+        return future
+
+    def close(self) -> None:
+        """Drop the jobs that have not started."""
+        with self._lock:
+            waiting, self._waiting = self._waiting, defaultdict(deque)
+            self._threads.shutdown(wait=False, cancel_futures=True)
+        for jobs in waiting.values():
+            for future, _ in jobs:
+                future.cancel()
+
+    def _run(self, tenant: str, job: _Job) -> None:
+        future, work = job
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+        with self._lock:
+            if jobs := self._waiting.get(tenant):
+                self._threads.submit(self._run, tenant, jobs.popleft())
+                return
+            self._waiting.pop(tenant, None)
+            self._started[tenant] -= 1
+            if not self._started[tenant]:
+                del self._started[tenant]

@@ -1,0 +1,32 @@
+import threading
+from contextlib import closing
+
+import pytest
+
+from octavo_core.runtime.fair_pool import FairPool
+
+PATIENCE = 60
+
+
+def test_a_tenant_with_stuck_jobs_leaves_threads_for_another():
+    finish = threading.Event()
+    with closing(FairPool("test", threads=3, share=2)) as pool:
+        stuck = [pool.submit("heavy", finish.wait, PATIENCE) for _ in range(10)]
+        assert pool.submit("light", pow, 2, 3).result(PATIENCE) == 8
+        assert not any(job.done() for job in stuck)
+        finish.set()
+        assert all(job.result(PATIENCE) for job in stuck)
+
+
+def test_tenants_take_turns_on_too_few_threads_and_a_cancelled_job_never_runs():
+    begin, order = threading.Event(), []
+    with closing(FairPool("test", threads=1, share=1)) as pool:
+        pool.submit("c", begin.wait, PATIENCE)
+        jobs = [pool.submit(name[0], order.append, name) for name in ("a1", "a2", "a3", "b1", "b2")]
+        jobs.pop(2).cancel()
+        begin.set()
+        for job in jobs:
+            job.result(PATIENCE)
+        with pytest.raises(ZeroDivisionError):
+            pool.submit("a", divmod, 1, 0).result(PATIENCE)
+    assert order == ["a1", "b1", "a2", "b2"]
