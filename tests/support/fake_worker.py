@@ -2,7 +2,9 @@
 
 import argparse
 import asyncio
+import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import uvloop
@@ -36,6 +38,25 @@ SERVICE = {
     "internal_tls_ca": str,
     "log_level": str,
 }
+
+
+BROKEN = "the fake replica is broken"
+
+
+class BreakableEngine(FakeEngine):
+    """Fails every request while `broken`, as a model with NaN logits does. SIGUSR1 toggles it."""
+
+    broken = False
+
+    def launch(self, plan):
+        step = super().launch(plan)
+        if self.broken:
+            step.output = replace(step.output, errors=dict.fromkeys(range(len(plan.rows)), BROKEN))
+        return step
+
+    @classmethod
+    def toggle(cls, *_):
+        cls.broken = not cls.broken
 
 
 class TimerLoop:
@@ -79,7 +100,10 @@ def main():
     parser.add_argument("--replicas", type=int, help="this many, on timers instead of a step loop")
     parser.add_argument("--no-check-kv", action="store_true")
     parser.add_argument("--reject-drafts", action="store_true", help="otherwise half are right")
+    parser.add_argument("--fail-all", action="store_true", help="start broken")
     args = parser.parse_args()
+    BreakableEngine.broken = args.fail_all
+    signal.signal(signal.SIGUSR1, BreakableEngine.toggle)
 
     def given(names):
         return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
@@ -88,7 +112,7 @@ def main():
         bundle = args.bundle.read_bytes() if args.bundle else b""
         spec = fake_spec(bundle=bundle, **given(SPEC))
         options = given(ENGINE) | ({"accept": lambda _: 0} if args.reject_drafts else {})
-        return FakeEngine(spec, bundle, check_kv=not args.no_check_kv, **options)
+        return BreakableEngine(spec, bundle, check_kv=not args.no_check_kv, **options)
 
     service = ServiceSettings(**given(SERVICE))
     dial = DialSettings(scheduler_address=tuple(args.scheduler_address))
