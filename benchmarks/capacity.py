@@ -12,11 +12,12 @@ import asyncio
 import random
 import re
 import signal
+import sys
 import time
 import timeit
 from collections import Counter
-from collections.abc import Awaitable
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -36,7 +37,7 @@ from router.routing.policy import RouteInput, choose
 from router.routing.pool import Pool, Replica
 from tests.fleet.traffic import connect
 from tests.support.fake_engine import fake_spec
-from tests.support.services import Cluster, Service
+from tests.support.services import PATIENCE, Cluster, Service, as_flags, free_port
 
 PROMPT_TOKENS = 1024
 STEP_SECONDS = 0.025
@@ -45,6 +46,7 @@ OUTPUT_TOKENS = round(STREAMS / PROMPTS_A_SECOND / STEP_SECONDS)
 SETTLE_SECONDS, MEASURE_SECONDS = 3, 6
 SATURATED_PERCENT = 90
 GENERATE = "/octavo.v1.Inference/Generate"
+NO_PROXY = [("grpc.enable_http_proxy", 0)]
 ONE_TOKEN = SamplingParams(max_tokens=1)
 WORDS = ["time", "year", "people", "way", "day", "man", "thing", "life", "world", "school"]
 
@@ -96,7 +98,17 @@ class SteadyLoad:
         for _ in range(POOL_BLOCKS * 16 // PROMPT_TOKENS // 8):
             await asyncio.gather(*(self._call(1) for _ in range(8 * self._replicas)))
 
-    async def run(self) -> None:
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """The load has settled when the block begins."""
+        task = asyncio.create_task(self._run())
+        await asyncio.sleep(SETTLE_SECONDS)
+        yield
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task  # raises if a call has failed
+
+    async def _run(self) -> None:
         """Until cancelled. The first streams are as if they had arrived at the same rate."""
         streams, gap = STREAMS * self._replicas, 1 / (PROMPTS_A_SECOND * self._replicas)
         async with asyncio.TaskGroup() as calls:
@@ -135,21 +147,17 @@ async def steady_replicas(cluster: Cluster, replicas: int) -> None:
     cluster.fake_worker(scheduler, replicas=replicas, **fake)
     async with (
         await connect(router, replicas),
-        grpc.aio.insecure_channel(router.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel,
+        grpc.aio.insecure_channel(router.grpc_address, NO_PROXY) as channel,
     ):
         load = SteadyLoad(channel, replicas)
         await load.fill_caches()
-        running = asyncio.create_task(load.run())
-        await asyncio.sleep(SETTLE_SECONDS)
-        before, messages, started = await counters(scheduler), load.messages, time.monotonic()
-        psutil.cpu_percent()
-        scrape = asyncio.create_task(counters(scheduler, after_seconds=MEASURE_SECONDS))
-        spent = await cpu_us([scheduler, router, store], scrape)
-        done, busy = scrape.result() - before, psutil.cpu_percent()
-        seconds, streams = (time.monotonic() - started) * replicas, load.open / replicas
-        running.cancel()
-        with suppress(asyncio.CancelledError):
-            await running  # raises if a call has failed
+        async with load.running():
+            before, messages, started = await counters(scheduler), load.messages, time.monotonic()
+            psutil.cpu_percent()
+            scrape = asyncio.create_task(counters(scheduler, after_seconds=MEASURE_SECONDS))
+            spent = await cpu_us([scheduler, router, store], scrape)
+            done, busy = scrape.result() - before, psutil.cpu_percent()
+            seconds, streams = (time.monotonic() - started) * replicas, load.open / replicas
     print(f"{replicas} replicas, with the machine {busy:.0f}% busy. For each:")
     if busy > SATURATED_PERCENT:
         print("  The machine is saturated, so the load was not kept up and these do not count.")
@@ -159,6 +167,25 @@ async def steady_replicas(cluster: Cluster, replicas: int) -> None:
     report("  Messages to clients", (load.messages - messages) / seconds, "a second")
     for name, each in zip(("Scheduler", "Router", "Redis"), spent, strict=True):
         report(f"  {name}", each / seconds / 1000, "ms of CPU a second")
+
+
+async def bare(cluster: Cluster) -> None:
+    """One replica's calls and messages through a server that only tokenises and writes."""
+    port = free_port()
+    command = [sys.executable, "-m", "benchmarks.bare_server"]
+    command += as_flags({"port": port, "step_seconds": STEP_SECONDS})
+    server = Service(command, cluster.folder / "bare.log", None, port)
+    cluster.services.append(server)
+    async with grpc.aio.insecure_channel(server.grpc_address, NO_PROXY) as channel:
+        await asyncio.wait_for(channel.channel_ready(), PATIENCE)
+        load = SteadyLoad(channel, replicas=1)
+        async with load.running():
+            messages = load.messages
+            [spent] = await cpu_us([server], asyncio.sleep(MEASURE_SECONDS))
+            messages = load.messages - messages
+    print("A bare gRPC server under one replica's load:")
+    report("  Messages to clients", messages / MEASURE_SECONDS, "a second")
+    report("  Server", spent / MEASURE_SECONDS / 1000, "ms of CPU a second")
 
 
 async def streaming(cluster: Cluster) -> None:
@@ -286,7 +313,7 @@ async def choosing(_: Cluster) -> None:
 
 
 PARTS = {f"replicas-{n}": partial(steady_replicas, replicas=n) for n in (1, 2, 4)}
-PARTS |= {part.__name__: part for part in (streaming, saturated, calls, watching, choosing)}
+PARTS |= {part.__name__: part for part in (bare, streaming, saturated, calls, watching, choosing)}
 
 
 def main() -> None:
