@@ -70,6 +70,7 @@ class GenerateInput:
     request_id: str = ""
     # Stands for the caller's API key. Each tenant has a prefix cache of its own.
     tenant: str = ""
+    weight: float = 1.0  # of that key: busy keys share a replica in this proportion
     # Whether a text prompt gets what the tokenizer adds to one, such as BOS.
     add_special_tokens: bool = True
     # Keep only this many of the prompt's tokens; -1 keeps as many as fit.

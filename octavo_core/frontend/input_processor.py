@@ -205,6 +205,7 @@ def _requests(
             prompt_hashes=hashes,
             priority=int(given.priority),
             tenant=given.tenant,
+            weight=given.weight,
             label=given.request_id,
         )
         for index in range(choices)

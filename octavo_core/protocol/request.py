@@ -61,6 +61,7 @@ class Request:
     output: Sequence[int] = ()
     priority: int = 0
     tenant: str = ""  # stands for the caller's API key, and does not reveal it
+    weight: float = 1.0  # of that key, above 0: busy keys share a replica in this proportion
     label: str = ""  # the caller's `request_id`, for logs
 
 

@@ -179,6 +179,7 @@ def test_columns_of_unequal_length_are_refused(column):
 def test_the_choices_of_a_prompt_carry_it_once():
     shared = {"prompt": np.arange(1000, dtype=np.int32), "sampling": SAMPLING, "priority": -1}
     shared |= {"cache_root": b"r" * 16, "prompt_hashes": [b"a" * 16, b"b" * 16], "label": "l"}
+    shared |= {"tenant": "t", "weight": 2.5}
     choices = [Request(id=i, output=[i], **shared) for i in range(4)]
     message = over_the_wire(codec.encode_submission("r", choices))
     assert message.ByteSize() < 2 * 4000
