@@ -220,6 +220,7 @@ class LLM:
     def _run(
         self, inputs: Sequence[GenerateInput], tokenizer: Tokenizer | None, show_progress: bool
     ) -> list[RequestOutput]:
+        arrived = time.monotonic()
         prepared = [self._prepare(given, tokenizer, len(inputs)) for given in inputs]
         for name in sorted({name for each in prepared for name in each.ignored_fields}):
             logger.warning("%s has no effect on this model.", name)
@@ -232,7 +233,7 @@ class LLM:
             if self._loop.broken:
                 raise Unavailable("This LLM was stopped in mid-step; close it and make a new one.")
             with _progress_bar(total, show_progress) as report:
-                choices = self._loop.run(prepared, report)
+                choices = self._loop.run(prepared, report, arrived)
         return list(map(_result, inputs, prepared, choices))
 
     def _prepare(self, given: GenerateInput, tokenizer: Tokenizer | None, batch: int) -> Prepared:

@@ -16,6 +16,7 @@ from gpu_worker.engine import Engine, LaunchedStep
 from octavo_core.errors import RequestFailed
 from octavo_core.frontend.input_processor import Prepared
 from octavo_core.frontend.output_processor import OutputProcessor
+from octavo_core.frontend.phases import PhaseLog
 from octavo_core.protocol.request import End
 from octavo_core.settings.scheduler import PlannerSettings
 from scheduler_svc.core.planner import Planner
@@ -34,7 +35,9 @@ class OfflineLoop:
         self._request_ids = count()
         self.broken = False  # something was raised in mid-step, so no state can be trusted
 
-    def run(self, calls: Sequence[Prepared], report: Report) -> list[list[OutputProcessor]]:
+    def run(
+        self, calls: Sequence[Prepared], report: Report, arrived: float
+    ) -> list[list[OutputProcessor]]:
         """Generate every choice of every call. Ctrl-C abandons them and leaves the loop usable."""
         now = time.monotonic()
         choices = [
@@ -44,6 +47,8 @@ class OfflineLoop:
         if self._by_priority:  # the planner can rank only those that it has been given
             order.sort(key=lambda i: calls[i].requests[0].priority)
         backlog = deque(choice for i in order for choice in choices[i])
+        for choice in backlog:
+            choice.log = PhaseLog(arrived, now)
         try:
             with _interrupts_deferred() as deliver_interrupt:
                 while backlog or not self._planner.idle:

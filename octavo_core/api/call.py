@@ -102,11 +102,15 @@ class Usage:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Receipt:
-    """Where a choice ran, why there, and where its time went."""
+    """Where a choice ran, why there, and where its time went.
+
+    The four phases add up to the time from the call's arrival to the choice's last token.
+    """
 
     seed: int
     replica: str
     route_reason: str
+    prepare_seconds: float = 0.0
     queue_seconds: float
     prefill_seconds: float
     decode_seconds: float
@@ -114,6 +118,8 @@ class Receipt:
     migrations: int
     drafted_tokens: int
     accepted_tokens: int
+    request_id: str = ""  # what `octavo explain` takes
+    system_fingerprint: str = ""  # the identity of the model
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -16,6 +16,7 @@ from typing import Literal
 from octavo_core.api.call import Delta, Receipt, Usage
 from octavo_core.errors import GrammarFailed, RequestFailed
 from octavo_core.frontend.input_processor import Prepared
+from octavo_core.frontend.phases import PhaseLog, WaitClock
 from octavo_core.protocol.request import End, Logprobs, Request, Update
 from octavo_core.text.detokenizer import Detokenizer
 from octavo_core.text.logprobs import LogprobsView
@@ -24,62 +25,6 @@ from octavo_core.text.stops import StopMatcher
 _GRAMMAR_FAILED = "the grammar failed: "  # how a worker reports an error of its matcher
 
 logger = logging.getLogger(__name__)
-
-Phase = Literal["queue", "prefill", "decode"]
-
-
-class _RequestMetrics:
-    """What goes on the receipt. Every moment belongs to one phase, so they add up to the whole."""
-
-    def __init__(self, now: float) -> None:
-        self.replica = self.route_reason = ""
-        self.phase: Phase = "queue"
-        self.cached_tokens: int | None = None
-        self._since = now
-        self._seconds = {"queue": 0.0, "prefill": 0.0, "decode": 0.0}
-        self._attempt_ran = False
-        self._preemptions = self._migrations = self._drafted = self._accepted = 0
-
-    def attempt(self, replica: str, route_reason: str, now: float) -> None:
-        self.replica, self.route_reason = replica, route_reason
-        self._migrations += self._attempt_ran  # leaving a queue moves no work
-        self._attempt_ran = False
-        self._enter("queue", now)
-
-    def record(self, update: Update, now: float) -> None:
-        if update.cached_tokens is not None:
-            self._enter("prefill", now)
-            # After a preemption it finds its own blocks, which saved the caller nothing.
-            if self.cached_tokens is None:
-                self.cached_tokens = update.cached_tokens
-        if update.token_ids and self.phase != "decode":
-            self._enter("decode", now)
-        if update.drafted:
-            self._drafted += update.drafted
-            self._accepted += max(0, len(update.token_ids) - 1)
-        if update.preempted:
-            self._preemptions += 1
-            self._enter("queue", now)
-
-    def receipt(self, seed: int, now: float) -> Receipt:
-        self._enter(self.phase, now)
-        return Receipt(
-            seed=seed,
-            replica=self.replica,
-            route_reason=self.route_reason,
-            queue_seconds=self._seconds["queue"],
-            prefill_seconds=self._seconds["prefill"],
-            decode_seconds=self._seconds["decode"],
-            preemptions=self._preemptions,
-            migrations=self._migrations,
-            drafted_tokens=self._drafted,
-            accepted_tokens=self._accepted,
-        )
-
-    def _enter(self, phase: Phase, now: float) -> None:
-        self._seconds[self.phase] += now - self._since
-        self.phase, self._since = phase, now
-        self._attempt_ran |= phase != "queue"
 
 
 class OutputProcessor:
@@ -90,6 +35,8 @@ class OutputProcessor:
         self.output: list[int] = []
         self.finished = False  # it wants no more tokens, because it has ended or failed
         self.error: RequestFailed | None = None
+        # Before the first attempt, a driver may put in a log that starts from the call's arrival.
+        self.log = PhaseLog(now, now)
 
         self._request = prepared.requests[index]
         self._request_id = self._request.id
@@ -101,7 +48,7 @@ class OutputProcessor:
         self._detokenizer = Detokenizer(tokenizer, prepared.skipped_ids) if tokenizer else None
         self._stops = StopMatcher(prepared.stops, prepared.keep_stop) if prepared.stops else None
         self._parser = prepared.new_parser() if prepared.new_parser else None
-        self._metrics = _RequestMetrics(now)
+        self._identity = prepared.model_spec.identity
         self._detokenized = 0  # tokens of the output
 
         # What the reader has not yet taken.
@@ -116,10 +63,26 @@ class OutputProcessor:
         """Whether `take` has a delta to give or an error to raise."""
         return len(self.output) > self._taken or self.error is not None
 
-    def attempt(self, request_id: int, replica: str, route_reason: str, now: float) -> Request:
+    @property
+    def unread(self) -> int:
+        """Tokens that wait for the reader."""
+        return len(self.output) - self._taken
+
+    @property
+    def finish_reason(self) -> Literal["stop", "length"] | None:
+        return self._ending[0] if self._ending else None
+
+    def attempt(
+        self,
+        request_id: int,
+        replica: str,
+        route_reason: str,
+        now: float,
+        clock: WaitClock | None = None,
+    ) -> Request:
         """The request that goes on from here. Updates for earlier attempts no longer count."""
         self._request_id = request_id
-        self._metrics.attempt(replica, route_reason, now)
+        self.log.attempt(replica, route_reason, self._request.tenant, clock, now)
         sampling = self._request.sampling
         if self.output:  # the prompt's logprobs came with the first token
             sampling = replace(sampling, prompt_logprobs=None)
@@ -131,7 +94,7 @@ class OutputProcessor:
         False, with nothing done, if these might start or end something. They then go to `feed`.
         """
         plain = (
-            self._metrics.phase == "decode"
+            self.log.phase == "decode"
             and offset == len(self.output)
             and 0 < len(token_ids) < self._max_tokens - offset
             and self._stop_ids.isdisjoint(token_ids)
@@ -146,7 +109,7 @@ class OutputProcessor:
         if self.finished or update.request_id != self._request_id:
             return
         try:
-            self._metrics.record(update, now)
+            self.log.record(update, now)
             if update.end is End.FAILED:
                 self._fail(update.error or "the request failed on its replica")
             elif update.token_ids:
@@ -155,6 +118,10 @@ class OutputProcessor:
                 self._fail("the scheduler ended the request before its last token arrived")
         except Exception as error:
             self._fail_to_read(error)
+        if self.finished:
+            self.log.stop(now)
+        elif update.end:
+            self.log.take_back(update.end, now)
 
     def take(self) -> Delta | None:
         """All that is new as one delta, so a reader that lags gets fewer and larger ones."""
@@ -226,9 +193,9 @@ class OutputProcessor:
 
     def _finish(self, reason: Literal["stop", "length"], now: float) -> None:
         prompt_tokens = len(self._request.prompt)
-        cached_tokens = min(self._metrics.cached_tokens or 0, prompt_tokens)
+        cached_tokens = min(self.log.cached_tokens or 0, prompt_tokens)
         usage = Usage(prompt_tokens, len(self.output), cached_tokens)
-        self._ending = (reason, usage, self._metrics.receipt(self._request.sampling.seed, now))
+        self._ending = (reason, usage, self.log.receipt(self._request, self._identity, now))
         self.finished = True
 
     def _stop_reason(self) -> str | int | None:

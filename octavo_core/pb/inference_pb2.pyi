@@ -208,7 +208,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Receipt(_message.Message):
-    __slots__ = ("seed", "replica", "route_reason", "queue_seconds", "prefill_seconds", "decode_seconds", "preemptions", "migrations", "drafted_tokens", "accepted_tokens")
+    __slots__ = ("seed", "replica", "route_reason", "queue_seconds", "prefill_seconds", "decode_seconds", "preemptions", "migrations", "drafted_tokens", "accepted_tokens", "prepare_seconds", "request_id", "system_fingerprint")
     SEED_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     ROUTE_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -219,6 +219,9 @@ class Receipt(_message.Message):
     MIGRATIONS_FIELD_NUMBER: _ClassVar[int]
     DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PREPARE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     seed: int
     replica: str
     route_reason: str
@@ -229,7 +232,10 @@ class Receipt(_message.Message):
     migrations: int
     drafted_tokens: int
     accepted_tokens: int
-    def __init__(self, seed: _Optional[int] = ..., replica: _Optional[str] = ..., route_reason: _Optional[str] = ..., queue_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ..., preemptions: _Optional[int] = ..., migrations: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ...) -> None: ...
+    prepare_seconds: float
+    request_id: str
+    system_fingerprint: str
+    def __init__(self, seed: _Optional[int] = ..., replica: _Optional[str] = ..., route_reason: _Optional[str] = ..., queue_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ..., preemptions: _Optional[int] = ..., migrations: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., prepare_seconds: _Optional[float] = ..., request_id: _Optional[str] = ..., system_fingerprint: _Optional[str] = ...) -> None: ...
 
 class TokenizeRequest(_message.Message):
     __slots__ = ("model", "prompt", "chat")

@@ -19,7 +19,7 @@ from router.openai.schemas import ChoiceFields, PromptFields, ResponseFields, To
 
 DONE = b"data: [DONE]\n\n"
 
-_NULL_FIELDS = dict.fromkeys(("service_tier", "system_fingerprint", "kv_transfer_params"))
+_NULL_FIELDS = dict.fromkeys(("service_tier", "kv_transfer_params"))
 
 ChoiceKey = tuple[int, int]  # the number of the input, and the index within it
 
@@ -60,6 +60,7 @@ class ChoicesEncoder:
     def open(self, prepared: Sequence[Prepared]) -> bytes:
         self._prepared = prepared
         self._fields["model"] = prepared[0].model_spec.name
+        self._fields["system_fingerprint"] = prepared[0].model_spec.identity
         return b""
 
     def event(self, number: int, delta: Delta) -> bytes:

@@ -73,9 +73,9 @@ class ResponseFields(TypedDict):
     object: str
     created: int
     model: str
+    system_fingerprint: NotRequired[str]  # the model's identity
     # Always null, and left out of a stream's chunks.
     service_tier: NotRequired[None]
-    system_fingerprint: NotRequired[None]
     kv_transfer_params: NotRequired[None]
 
 

@@ -247,7 +247,8 @@ class Placement:
         client = routing.fleet.client_of(replica)
         requests = []
         for choice in self._unplaced:
-            request = choice.attempt(next(routing.request_ids), replica.id, route.reason, now)
+            request_id = next(routing.request_ids)
+            request = choice.attempt(request_id, replica.id, route.reason, now, replica.waits)
             self._placed[request.id] = choice, client, replica.id
             requests.append(request)
         self._unplaced.clear()

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from kv_registry.prefix_keys import PrefixKey
 from kv_registry.store import MAX_HOLDERS
+from octavo_core.frontend.phases import WaitClock
 from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
 
 
@@ -28,6 +29,7 @@ class Replica:
         self.scheduler = scheduler
         self.key = int.from_bytes(blake2b(spec.id.encode(), digest_size=8).digest())
         self.leaving = False  # for good: one that comes back has a new id
+        self.waits = WaitClock()
         # Open requests and the prefill that they still need: this router's, and other routers'.
         self._own = self._own_prefill = 0
         self._others = self._others_prefill = 0

@@ -9,6 +9,7 @@ from octavo.results import join_choice
 from octavo_core.api.call import Chat, Usage
 from octavo_core.errors import InvalidRequest, RequestFailed
 from octavo_core.frontend.output_processor import OutputProcessor
+from octavo_core.frontend.phases import PhaseLog
 from octavo_core.protocol.request import End, Logprobs, Update
 from tests.support.chat_families import FAMILIES
 from tests.support.fake_engine import EOS
@@ -236,6 +237,21 @@ def test_receipt_accounts_for_every_second_and_every_move():
     assert (got.queue_seconds, got.prefill_seconds, got.decode_seconds) == (49, 66, 140)
     assert (got.preemptions, got.migrations) == (1, 1)
     assert (got.drafted_tokens, got.accepted_tokens) == (4, 2)
+
+
+def test_time_without_a_replica_is_queue_time_and_the_log_starts_at_the_arrival():
+    choice = OutputProcessor(prepared([5] * 10, max_tokens=2), 0, now=100.0)
+    choice.log = PhaseLog(arrived=97.0, now=100.0)
+    choice.attempt(1, "first", "load", 101.0)
+    choice.feed(Update(1, 0, cached_tokens=0), 103.0)
+    choice.feed(Update(1, 0, [9]), 107.0)
+    choice.feed(Update(1, 1, end=End.LOST), 115.0)
+    choice.attempt(2, "second", "only", 131.0)
+    choice.feed(Update(2, 1, [9], cached_tokens=0, end=End.LENGTH), 163.0)
+    got = choice.take().receipt
+    phases = got.prepare_seconds, got.queue_seconds, got.prefill_seconds, got.decode_seconds
+    assert phases == (3, 1 + 2 + 16 + 32, 4, 8)
+    assert got.system_fingerprint == MODEL_SPEC.identity
 
 
 def test_failure_is_raised_after_the_text_before_it():
