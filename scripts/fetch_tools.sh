@@ -8,7 +8,7 @@ PATH="$PATH:$PWD/.tools/bin"
 
 # PROGRAM:PACKAGE
 wanted=(redis-server:redis-server grpcurl:grpcurl helm:kubernetes-helm
-    docker-compose:docker-compose openssl:openssl promtool:prometheus)
+    docker-compose:docker-compose openssl:openssl prometheus:prometheus)
 if [[ ${1-} == --slow ]]; then
     wanted+=(etcd:etcd kube-apiserver:kubernetes-server=1.34 kubectl:kubernetes-client=1.34)
 fi
