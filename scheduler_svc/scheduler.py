@@ -14,6 +14,7 @@ from octavo_core.protocol.features import KNOWN_FEATURES
 from octavo_core.protocol.plan import StepResult
 from octavo_core.protocol.replica import Load, ReplicaSpec
 from octavo_core.protocol.request import End, Submission
+from octavo_core.protocol.room import Room
 from octavo_core.protocol.step_stats import Record
 from octavo_core.protocol.updates import REQUEST_ID_LIMIT
 from octavo_core.settings.scheduler import PlannerSettings
@@ -99,13 +100,26 @@ class Scheduler:
         return router
 
     def receive(
-        self, router: RouterStream, submissions: Iterable[Submission], aborts: Iterable[int] = ()
+        self,
+        router: RouterStream,
+        submissions: Iterable[Submission],
+        aborts: Iterable[int] = (),
+        withdrawals: Iterable[int] = (),
     ) -> None:
         """Apply all of a message before planning, so that what came together runs together."""
         touched = [self._submit(router, submission) for submission in submissions]
         touched += [self._abort(router, request_id) for request_id in aborts]
+        touched += [self._withdraw(router, request_id) for request_id in withdrawals]
         for replica in dict.fromkeys(filter(None, touched)):
             self._advance(replica)
+
+    def claim_room(self, replica_id: str, tokens: Iterable[int]) -> int:
+        """Reserve room for requests of these lengths. Returns how many could start at once."""
+        replica = self.replicas.get(replica_id)
+        if replica is None or replica.drain_seconds is not None:
+            return 0
+        room = Room(replica.planner.spec, replica.load())
+        return replica.claims.grant(room, tokens, time.monotonic())
 
     def disconnect(self, router: RouterStream) -> None:
         self.receive(router, (), aborts=list(router.placements))
@@ -125,12 +139,20 @@ class Scheduler:
         logger.debug("Queued for %s", replica.id, extra={"request_id": choices[0].label})
         router.placements.update({request.id: replica for request in choices})
         base = router.number * REQUEST_ID_LIMIT
-        replica.planner.submit([replace(request, id=base + request.id) for request in choices])
+        if submission.requeued:
+            replica.claims.redeem(len(choices), time.monotonic())
+        renumbered = [replace(request, id=base + request.id) for request in choices]
+        replica.planner.submit(renumbered, submission.requeued)
         return replica
 
     def _abort(self, router: RouterStream, request_id: int) -> ReplicaStream | None:
         if replica := router.placements.pop(request_id, None):
             replica.planner.abort(router.number * REQUEST_ID_LIMIT + request_id)
+        return replica
+
+    def _withdraw(self, router: RouterStream, request_id: int) -> ReplicaStream | None:
+        if replica := router.placements.get(request_id):
+            replica.planner.withdraw(router.number * REQUEST_ID_LIMIT + request_id)
         return replica
 
     # ---- Steps ----

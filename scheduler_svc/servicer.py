@@ -83,7 +83,8 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
     ) -> None:
         try:
             async for message in messages:
-                self._scheduler.receive(router, router.decode_submissions(message), message.aborts)
+                submissions = router.decode_submissions(message)
+                self._scheduler.receive(router, submissions, message.aborts, message.withdrawals)
         except Exception:
             logger.exception("Cannot follow a router")
         router.close()
@@ -102,6 +103,10 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
         if self._scheduler.draining:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "this scheduler is draining")
         return pb.ReplicaCount(replicas=len(self._scheduler.replicas))
+
+    async def ClaimRoom(self, request: pb.Claim, context: Context) -> pb.Granted:
+        await self._authenticate(context)
+        return pb.Granted(requests=self._scheduler.claim_room(request.replica_id, request.tokens))
 
     async def ReadRecord(self, request: pb.RecordQuery, context: Context) -> pb.Record:
         await self._authenticate(context)

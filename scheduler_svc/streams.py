@@ -19,6 +19,7 @@ from octavo_core.protocol.replica import Load, ReplicaSpec
 from octavo_core.protocol.request import End, Request, Submission, Update
 from octavo_core.protocol.step_stats import ReplicaRecord
 from octavo_core.protocol.updates import REQUEST_ID_LIMIT, UpdateBatch
+from scheduler_svc.claims import Claims
 from scheduler_svc.core.planner import Planner
 from scheduler_svc.recorder import Recorder, summarize
 
@@ -31,6 +32,7 @@ class ReplicaStream:
         self.planner = planner
         self.id = planner.spec.id
         self.recorder = Recorder(planner)
+        self.claims = Claims()
         self.attached_at = time.time()
         self.silent_seconds = 0.0  # since its last message of any kind
         self.stalled_seconds = 0.0  # since its last result, while it had a plan to run
@@ -108,10 +110,13 @@ class RouterStream:
                 ]
                 self.send_updates(UpdateBatch.of(failed))
             else:
-                features = frozenset(each.features[:])
-                submissions.append(
-                    Submission(replica_id=each.replica_id, requests=requests, features=features)
+                submission = Submission(
+                    replica_id=each.replica_id,
+                    requests=requests,
+                    features=frozenset(each.features[:]),
+                    requeued=each.requeued,
                 )
+                submissions.append(submission)
         return submissions
 
     def set_replicas(self, replicas: pb.ReplicaList) -> None:

@@ -267,15 +267,31 @@ class StepResult(_message.Message):
     def __init__(self, number: _Optional[int] = ..., counts: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., drafted: _Optional[bytes] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., prompt_logprobs: _Optional[_Mapping[int, Logprobs]] = ..., errors: _Optional[_Mapping[int, str]] = ..., device_seconds: _Optional[float] = ..., draft_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., empty_draft_slots: _Optional[int] = ...) -> None: ...
 
 class FromRouter(_message.Message):
-    __slots__ = ("submissions", "aborts")
+    __slots__ = ("submissions", "aborts", "withdrawals")
     SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
     ABORTS_FIELD_NUMBER: _ClassVar[int]
+    WITHDRAWALS_FIELD_NUMBER: _ClassVar[int]
     submissions: _containers.RepeatedCompositeFieldContainer[Submission]
     aborts: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., aborts: _Optional[_Iterable[int]] = ...) -> None: ...
+    withdrawals: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., aborts: _Optional[_Iterable[int]] = ..., withdrawals: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Claim(_message.Message):
+    __slots__ = ("replica_id", "tokens")
+    REPLICA_ID_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    replica_id: str
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, replica_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Granted(_message.Message):
+    __slots__ = ("requests",)
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    requests: int
+    def __init__(self, requests: _Optional[int] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("replica_id", "prompt", "cache_root", "prompt_hashes", "priority", "label", "choices", "tenant", "features", "weight")
+    __slots__ = ("replica_id", "prompt", "cache_root", "prompt_hashes", "priority", "label", "choices", "tenant", "features", "weight", "requeued")
     REPLICA_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     CACHE_ROOT_FIELD_NUMBER: _ClassVar[int]
@@ -286,6 +302,7 @@ class Submission(_message.Message):
     TENANT_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    REQUEUED_FIELD_NUMBER: _ClassVar[int]
     replica_id: str
     prompt: bytes
     cache_root: bytes
@@ -296,7 +313,8 @@ class Submission(_message.Message):
     tenant: str
     features: _containers.RepeatedScalarFieldContainer[str]
     weight: float
-    def __init__(self, replica_id: _Optional[str] = ..., prompt: _Optional[bytes] = ..., cache_root: _Optional[bytes] = ..., prompt_hashes: _Optional[_Iterable[bytes]] = ..., priority: _Optional[int] = ..., label: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., tenant: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ..., weight: _Optional[float] = ...) -> None: ...
+    requeued: bool
+    def __init__(self, replica_id: _Optional[str] = ..., prompt: _Optional[bytes] = ..., cache_root: _Optional[bytes] = ..., prompt_hashes: _Optional[_Iterable[bytes]] = ..., priority: _Optional[int] = ..., label: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., tenant: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ..., weight: _Optional[float] = ..., requeued: _Optional[bool] = ...) -> None: ...
 
 class Choice(_message.Message):
     __slots__ = ("id", "sampling", "output")

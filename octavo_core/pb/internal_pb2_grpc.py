@@ -54,6 +54,11 @@ class SchedulerStub:
                 request_serializer=octavo__core_dot_pb_dot_internal__pb2.Empty.SerializeToString,
                 response_deserializer=octavo__core_dot_pb_dot_internal__pb2.ReplicaCount.FromString,
                 _registered_method=True)
+        self.ClaimRoom = channel.unary_unary(
+                '/octavo.internal.v2.Scheduler/ClaimRoom',
+                request_serializer=octavo__core_dot_pb_dot_internal__pb2.Claim.SerializeToString,
+                response_deserializer=octavo__core_dot_pb_dot_internal__pb2.Granted.FromString,
+                _registered_method=True)
         self.ReadRecord = channel.unary_unary(
                 '/octavo.internal.v2.Scheduler/ReadRecord',
                 request_serializer=octavo__core_dot_pb_dot_internal__pb2.RecordQuery.SerializeToString,
@@ -91,6 +96,13 @@ class SchedulerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ClaimRoom(self, request, context):
+        """Reserves a replica's free room for requests that wait elsewhere, before a router moves them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReadRecord(self, request, context):
         """Statistics of recent steps.
         """
@@ -120,6 +132,11 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.CountReplicas,
                     request_deserializer=octavo__core_dot_pb_dot_internal__pb2.Empty.FromString,
                     response_serializer=octavo__core_dot_pb_dot_internal__pb2.ReplicaCount.SerializeToString,
+            ),
+            'ClaimRoom': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClaimRoom,
+                    request_deserializer=octavo__core_dot_pb_dot_internal__pb2.Claim.FromString,
+                    response_serializer=octavo__core_dot_pb_dot_internal__pb2.Granted.SerializeToString,
             ),
             'ReadRecord': grpc.unary_unary_rpc_method_handler(
                     servicer.ReadRecord,
@@ -235,6 +252,33 @@ class Scheduler:
             '/octavo.internal.v2.Scheduler/CountReplicas',
             octavo__core_dot_pb_dot_internal__pb2.Empty.SerializeToString,
             octavo__core_dot_pb_dot_internal__pb2.ReplicaCount.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ClaimRoom(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo.internal.v2.Scheduler/ClaimRoom',
+            octavo__core_dot_pb_dot_internal__pb2.Claim.SerializeToString,
+            octavo__core_dot_pb_dot_internal__pb2.Granted.FromString,
             options,
             channel_credentials,
             insecure,

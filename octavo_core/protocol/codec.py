@@ -36,9 +36,8 @@ encode_record, decode_record = _record.encode, _record.decode
 # A field of `Request` travels in each Choice or, if the choices share it, once in the Submission.
 _PER_CHOICE = set(pb.Choice.DESCRIPTOR.fields_by_name)
 _choice = Converter(Request, pb.Choice, elsewhere={f.name for f in fields(Request)} - _PER_CHOICE)
-_submission = Converter(
-    Request, pb.Submission, elsewhere=_PER_CHOICE, envelope=("replica_id", "choices", "features")
-)
+_ENVELOPE = ("replica_id", "choices", "features", "requeued")
+_submission = Converter(Request, pb.Submission, elsewhere=_PER_CHOICE, envelope=_ENVELOPE)
 
 # These fields of `Update` travel in columns, and the rest only if one is off its default.
 _IN_COLUMNS = ("request_id", "offset", "token_ids", "drafted")
@@ -60,11 +59,13 @@ def has_unknown_fields(plan: pb.Plan) -> bool:
     return any(len(UnknownFieldSet(message)) for message in (plan, *plan.new_requests))
 
 
-def encode_submission(replica_id: str, requests: Sequence[Request]) -> pb.Submission:
+def encode_submission(
+    replica_id: str, requests: Sequence[Request], requeued: bool = False
+) -> pb.Submission:
     """Pack the choices of one prompt. The prompt travels once."""
     choices, features = list(map(_choice.encode, requests)), needed_features(requests)
     return _submission.encode(
-        requests[0], replica_id=replica_id, choices=choices, features=features
+        requests[0], replica_id=replica_id, choices=choices, features=features, requeued=requeued
     )
 
 

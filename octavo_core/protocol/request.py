@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
+# How a worker begins an error that is certainly the request's own, and would recur anywhere.
+GRAMMAR_ERROR = "the grammar "
+
 
 @dataclass(frozen=True, slots=True)
 class BadWord:
@@ -73,6 +76,8 @@ class Submission:
     requests: Sequence[Request]
     # As the router named them, so also those whose fields this release has dropped in decoding.
     features: frozenset[str] = frozenset()
+    # It has had its turn in another queue, so it goes before its key's others and is not refused.
+    requeued: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -105,7 +110,9 @@ class End(StrEnum):
 
     STOP = "stop"  # the last token is one of its stop ids
     LENGTH = "length"
-    FAILED = "failed"  # its own fault, which would recur anywhere
+    FAILED = "failed"
+    FAULTED = "faulted"  # a router's reading of a failure that may be the replica's, and is retried
+    WITHDRAWN = "withdrawn"  # its router took it out of the queue, for a shorter wait elsewhere
     REFUSED = "refused"  # the queue was full
     MOVED = "moved"  # the replica is draining or already gone; resuming costs no crash
     LOST = "lost"  # the replica died or froze while it ran

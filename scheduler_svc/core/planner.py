@@ -53,22 +53,29 @@ class Planner:
         self._requests: dict[int, RequestState] = {}
         self._steps: deque[PlanBuilder] = deque()  # in flight
         self._arrivals = count()
+        self._requeued_arrivals = count(-(1 << 62))  # before all others
         self._next_number = 0
 
     # ---- What a driver calls ----
 
-    def submit(self, choices: Sequence[Request]) -> None:
-        """Queue the choices of one prompt. A full queue refuses them, or another key's."""
+    def submit(self, choices: Sequence[Request], requeued: bool = False) -> None:
+        """Queue the choices of one prompt. A full queue refuses them, or another key's.
+
+        If they come from another replica they go first, and the limits do not apply.
+        """
         longest = max(len(request.prompt) + request.sampling.max_tokens for request in choices)
         if longest > (most := self.kv_cache.max_tokens):
             error = f"the request needs {longest} tokens; this replica holds {most}"
             for each in choices:
                 self._updates.add(Update(each.id, len(each.output), end=End.FAILED, error=error))
             return
-        arrival = next(self._arrivals)
+        arrival = next(self._requeued_arrivals if requeued else self._arrivals)
         states = [RequestState(request, arrival, index) for index, request in enumerate(choices)]
         self._requests.update((state.request.id, state) for state in states)
-        if refusal := self.queue.submit(states):
+        if requeued:
+            for state in states:
+                self.queue.put_back(state)
+        elif refusal := self.queue.submit(states):
             for state in refusal.states:
                 self._end(state, End.REFUSED, refusal.reason)
 
@@ -117,6 +124,11 @@ class Planner:
         """Forget a request, if it is still here. It gets no further update."""
         if state := self._requests.get(request_id):
             self._remove(state)
+
+    def withdraw(self, request_id: int) -> None:
+        """Give a request back, if it is still waiting."""
+        if (state := self._requests.get(request_id)) and not state.running:
+            self._end(state, End.WITHDRAWN)
 
     def evict_all(self, *, end_running: End | None) -> None:
         """Send the waiting requests elsewhere, and the running ones too if given an end."""
