@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from octavo.cli import bench, check, clients, diagnostics, services
+from octavo.cli import bench, check, clients, diagnostics, download, services
 from octavo.cli.command import VllmCommand
 from octavo.cli.options import with_settings
 from octavo_core.errors import OctavoError
@@ -40,6 +40,7 @@ def build_app() -> typer.Typer:
         services.worker,
         clients.run_batch,
         check.check,
+        download.download,
     ):
         app.command(cls=VllmCommand)(with_settings(command))
     for client in (clients.chat, diagnostics.doctor, diagnostics.trace):

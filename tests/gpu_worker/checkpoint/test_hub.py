@@ -18,11 +18,14 @@ from huggingface_hub import (
     set_client_factory,
 )
 from huggingface_hub.utils._http import default_client_factory
+from typer.testing import CliRunner
 
 from gpu_worker.checkpoint import fingerprint
 from gpu_worker.checkpoint import hub as hub_module
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
+from octavo.cli.main import build_app
 from octavo_core.errors import StartupError
+from octavo_core.runtime import logs
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import write_checkpoint
 
@@ -158,6 +161,19 @@ def test_the_guard_outlives_a_session(guard):
 
 def test_only_configs_and_the_indexed_weights_are_downloaded(hub, source):
     assert names(opened("acme/tiny").folder) == names(source)
+
+
+def test_the_download_command_leaves_a_worker_nothing_to_fetch(hub, source, monkeypatch):
+    monkeypatch.setattr(logs, "configure", lambda *_: None)  # it would replace pytest's handlers
+    flags = ["--spec-model", "acme/tiny-draft", "--device=cuda", "-tp", "8", "--step-timeout=9"]
+    ran = CliRunner().invoke(build_app(), ["download", "acme/tiny", *flags])
+    assert ran.exit_code == 0, ran.output
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.files = {}
+    folders = [opened(name).folder for name in ("acme/tiny", "acme/tiny-draft")]
+    assert ran.stdout.splitlines() == [str(each) for each in folders]
+    assert all(names(each) >= names(source) for each in folders)
 
 
 def test_dummy_weights_download_none(hub):
