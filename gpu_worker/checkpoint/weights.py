@@ -14,6 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from gpu_worker.checkpoint.unwritten import refuse_unwritten
 from octavo_core.errors import StartupError
 
 Shape = tuple[int, ...]
@@ -93,6 +94,7 @@ class StoredWeights(Weights):
                     self._files.update(dict.fromkeys(stored.keys(), file))
             except (SafetensorError, OSError) as error:
                 raise StartupError(f"{file} is damaged ({error}); download it again.") from error
+            refuse_unwritten(file)
 
     @property
     def names(self) -> Collection[str]:

@@ -60,17 +60,32 @@ class ChatTemplate:
 
 def read_override(template_or_file: str) -> str:
     """The source that `--chat-template` stands for, once it is known to compile."""
-    source = template_or_file
+    source = template_or_file if _has_jinja(template_or_file) else _read_file(template_or_file)
     try:
-        if "{{" not in source and "{%" not in source:
-            source = Path(source).expanduser().read_text(encoding="utf-8-sig")
         _compile(source)
-    except (OSError, UnicodeError) as error:
-        message = f"--chat-template is neither a Jinja template nor a readable file: {error}."
-        raise StartupError(message) from error
     except jinja2.TemplateSyntaxError as error:
         message = f"--chat-template has an error on line {error.lineno}: {error.message}"
         raise StartupError(message) from error
+    return source
+
+
+def _has_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+def _read_file(name: str) -> str:
+    try:
+        source = Path(name).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        message = f"--chat-template is neither a Jinja template nor a readable file: {error}."
+        raise StartupError(message) from error
+    except UnicodeError:
+        source = "\0"
+    if "\0" in source:  # which UTF-16 has even without its byte order mark
+        raise StartupError(f"--chat-template {name} is not UTF-8 text; save it as UTF-8.")
+    if not _has_jinja(source):
+        fault = "holds no Jinja, so every chat would get the same prompt" if source else "is empty"
+        raise StartupError(f"--chat-template {name} {fault}.")
     return source
 
 

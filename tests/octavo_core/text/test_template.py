@@ -188,3 +188,18 @@ def test_messages_reach_the_template_in_one_form_and_the_callers_are_untouched()
     assert assistant["content"] == ""
     assert assistant["tool_calls"][0]["function"]["arguments"] == {"a": 1}
     assert messages == before
+
+
+@pytest.mark.parametrize(
+    ("content", "fault"),
+    [
+        (b"", "is empty"),
+        (b"# chatml\r\n", "holds no Jinja"),
+        ("{{ messages }}".encode("utf-16"), "is not UTF-8"),
+        ("{{ messages }}".encode("utf-16-le"), "is not UTF-8"),
+    ],
+)
+def test_file_that_is_no_template_is_refused_by_name(tmp_path, content, fault):
+    (file := tmp_path / "mine.jinja").write_bytes(content)
+    with pytest.raises(StartupError, match=rf"--chat-template \S+mine.jinja {fault}"):
+        bundle_tokenizer(write_sentencepiece(tmp_path), str(file))

@@ -1,0 +1,61 @@
+"""Finds the zeros that an unfinished download leaves in a file that was given its full size first.
+
+Such a file is valid safetensors. Real weights have zeros too: rows that pad a vocabulary, or a
+whole matrix that a merge has switched off. But those end with their matrix, and a gap does not.
+"""
+
+import json
+import os
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from octavo_core.errors import StartupError
+
+_PROBE_BYTES = 64
+_PROBES = 8  # spread over a stretch of a matrix
+
+
+class _Matrix(NamedTuple):
+    start: int  # in the file
+    end: int
+    name: str
+
+
+def refuse_unwritten(file: Path) -> None:
+    """Reads a few bytes of each matrix. The file's header must be valid."""
+    with file.open("rb") as stored:
+        header = stored.read(int.from_bytes(stored.read(8), "little"))
+        gap = _find_gap(stored.fileno(), _matrices(header))
+    if gap:
+        raise StartupError(
+            f"{file} has a run of zeros at {gap.name}, as an unfinished download leaves; "
+            "download it again."
+        )
+
+
+def _matrices(header: bytes) -> list[_Matrix]:
+    found, data = [], 8 + len(header)
+    for name, tensor in json.loads(header).items():
+        if name.endswith("weight") and len(tensor["shape"]) > 1:
+            start, end = tensor["data_offsets"]
+            if end - start >= _PROBE_BYTES:
+                found.append(_Matrix(data + start, data + end, name))
+    return sorted(found)
+
+
+def _find_gap(descriptor: int, matrices: list[_Matrix]) -> _Matrix | None:
+    def is_zero(matrix: _Matrix, share: float) -> bool:
+        """Whether the last share of it is, going by probes."""
+        last = matrix.end - _PROBE_BYTES
+        stride = int(share * (last - matrix.start)) // _PROBES
+        places = (last - probe * stride for probe in range(_PROBES + 1))
+        return not any(any(os.pread(descriptor, _PROBE_BYTES, place)) for place in places)
+
+    for matrix, following in pairwise(matrices):
+        if is_zero(following, 1) and is_zero(matrix, 0) and not is_zero(matrix, 1):
+            return matrix
+    if not matrices or not is_zero(matrices[-1], 1 / 4):
+        return None
+    is_switched_off = is_zero(matrices[-1], 1) and not all(is_zero(m, 1) for m in matrices[-2:])
+    return None if is_switched_off else matrices[-1]
