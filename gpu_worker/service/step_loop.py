@@ -7,7 +7,7 @@ plans, step n+1 is already queued on the device when step n ends, so the device 
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, suppress
 from queue import Empty, Queue
 from threading import Thread
 
@@ -26,7 +26,7 @@ _IDLE_POLL_SECONDS = 0.2
 class StepLoop:
     def __init__(self, load_engine: Callable[[], Engine]) -> None:
         self.loaded: Future[Engine] = Future()
-        self._inbox: Queue[tuple[Plan, Report]] = Queue()
+        self._inbox: Queue[tuple[Plan, Report] | Future[None]] = Queue()
         self._running: deque[tuple[LaunchedStep, Report]] = deque()
         self._stalled_seconds = 0.0
         self._failure: BaseException | None = None
@@ -40,6 +40,17 @@ class StepLoop:
     def submit(self, plan: Plan, report: Report) -> None:
         """Queue a plan. `report` is called from the loop's thread."""
         self._inbox.put((plan, report))
+
+    def abandon(self) -> Future[None]:
+        """Drop the plans that have not been launched. It is done once the others have ended.
+
+        For when their scheduler has gone. The next one must not be offered a worker that is stuck.
+        """
+        with suppress(Empty):
+            while True:
+                self._inbox.get_nowait()
+        self._inbox.put(idle := Future[None]())
+        return idle
 
     def check(self, elapsed: float, step_timeout: float) -> None:
         """Raise if the engine has broken, or has gone `step_timeout` without ending a step."""
@@ -67,12 +78,19 @@ class StepLoop:
     def _launch_next(self, engine: Engine) -> None:
         try:
             timeout = _BUSY_POLL_SECONDS if self._running else _IDLE_POLL_SECONDS
-            plan, report = self._inbox.get(timeout=timeout)
+            item = self._inbox.get(timeout=timeout)
         except Empty:
             engine.check()
             if not self._running:
                 self._stalled_seconds = 0.0
+            return
+        if isinstance(item, Future):
+            while self._running:
+                self._running.popleft()[0].result()
+            if item.set_running_or_notify_cancel():
+                item.set_result(None)
         else:
+            plan, report = item
             self._running.append((engine.launch(plan), report))
 
     def _report_finished(self) -> None:

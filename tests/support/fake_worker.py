@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import signal
 import time
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 
@@ -68,6 +69,11 @@ class TimerLoop:
 
     def submit(self, plan, report):
         self._last = asyncio.create_task(self._finish(self.engine.launch(plan), report, self._last))
+
+    def abandon(self):
+        """Nothing waits to be launched here, and nothing can be stuck."""
+        (idle := Future()).set_result(None)
+        return idle
 
     @staticmethod
     async def _finish(step, report, previous):

@@ -65,3 +65,20 @@ def test_a_failure_to_load_reaches_the_service():
     loop.stop(timeout=60)
     with pytest.raises(StartupError, match="No such model"):
         loop.check(0, step_timeout=10)
+
+
+def test_a_stuck_worker_drops_its_old_plans_and_is_not_idle_until_the_step_ends(running):
+    loop, engine = running
+    stuck, old, new = Event(), Event(), Event()
+    engine.launch = lambda gate, launch=engine.launch: (launch(gate), gate.wait(60))[0]
+    loop.submit(stuck, print)
+    wait_for(lambda: engine.launched)
+    loop.submit(old, print)
+    idle = loop.abandon()
+    assert not idle.done()
+    stuck.set()
+    idle.result(timeout=60)
+    new.set()
+    loop.submit(new, print)
+    wait_for(lambda: len(engine.launched) == 2)
+    assert engine.launched == [stuck, new]
