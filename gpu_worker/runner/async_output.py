@@ -9,6 +9,7 @@ from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.batch.step_inputs import StepInputs
 from gpu_worker.kernels.step import NO_TOKEN, NOT_DRAFTED, REJECTED
 from gpu_worker.platform.copies import Array, Event
+from gpu_worker.sampling.grammar_bitmask import GrammarOutcome
 from gpu_worker.sampling.logprobs import OutputLogprobs
 from octavo_core.protocol.plan import StepResult
 from octavo_core.protocol.request import Logprobs
@@ -17,9 +18,6 @@ NOTHING_TO_CHOOSE = (
     "no token can be chosen: the model's logits are not finite, or the request's settings "
     "forbid every token"
 )
-
-# By entry and step of the plan, why its grammar allowed no token.
-GrammarErrors = dict[tuple[int, int], str]
 
 
 @dataclass(slots=True, eq=False)
@@ -55,10 +53,11 @@ class AsyncOutput:
     token_ids: Array  # as in `Results`, entry after entry
     logprobs: OutputLogprobs | None
     prompt_logprobs: dict[int, Logprobs]
-    grammar_errors: GrammarErrors
+    grammars: GrammarOutcome
 
     def done(self) -> bool:
-        return self.timeline.end.reached()
+        tasks = self.grammars.tasks
+        return self.timeline.end.reached() and (tasks is None or tasks.done())
 
     def result(self) -> StepResult:
         self.timeline.end.wait()
@@ -82,6 +81,8 @@ class AsyncOutput:
             logprobs=self.logprobs.by_entry(inputs.first_results, counts) if self.logprobs else {},
             prompt_logprobs={entry: _own(part) for entry, part in self.prompt_logprobs.items()},
             errors=errors,
+            deferred=sorted(self.grammars.deferred),
+            ready_matchers=self.grammars.tasks.result() if self.grammars.tasks else (),
             device_seconds=self.timeline.device_seconds,
             draft_seconds=self.timeline.draft_seconds,
             idle_seconds=self.timeline.idle_seconds,
@@ -102,7 +103,8 @@ class AsyncOutput:
         counts = inputs.result_counts - empty - count(results == REJECTED)
         for at in np.flatnonzero(results == NO_TOKEN)[::-1].tolist():
             entry, step = entries.item(at), offsets.item(at)
-            errors[entry] = self.grammar_errors.get((entry, step), NOTHING_TO_CHOOSE)
+            if entry not in self.grammars.deferred:
+                errors[entry] = self.grammars.errors.get((entry, step), NOTHING_TO_CHOOSE)
             if inputs.steps > 1:
                 counts[entry] = step
         token_ids = np.maximum(results[offsets < counts[entries]], 0)

@@ -22,8 +22,8 @@ from gpu_worker.forward.step import RunStep
 from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.platform.copies import Event, to_device
 from gpu_worker.platform.device import make_current
-from gpu_worker.runner.async_output import AsyncOutput, GrammarErrors, Timeline
-from gpu_worker.sampling.grammar_bitmask import GrammarCompiler, GrammarMasks
+from gpu_worker.runner.async_output import AsyncOutput, Timeline
+from gpu_worker.sampling.grammar_bitmask import GrammarMasks, GrammarOutcome
 from gpu_worker.sampling.logprobs import LogprobsReporter
 from gpu_worker.sampling.sampler import Sampler
 from gpu_worker.speculation.speculator import Drafts, Receive, Speculator
@@ -39,7 +39,7 @@ class ForwardPass:
     inputs: StepInputs
     hidden: Tensor  # of its last step; on the last stage, with any padding
     drafts: Drafts | None
-    grammar_errors: GrammarErrors
+    grammars: GrammarOutcome
     timeline: Timeline
 
     @property
@@ -59,7 +59,7 @@ class ModelRunner:
         request_table: RequestTable,
         model_forward: ModelForward,
         speculator: Speculator,
-        grammars: GrammarCompiler,
+        masks: GrammarMasks,
     ) -> None:
         self.spec = spec
         self.tokenizer_bundle = tokenizer_bundle
@@ -67,8 +67,7 @@ class ModelRunner:
         self.model_forward = model_forward
         self.speculator = speculator
         self._sampler = Sampler(request_table, spec.model.vocab_size)
-        self._grammars = grammars
-        self._masks = GrammarMasks(request_table, grammars, spec.spec_tokens)
+        self._masks = masks
         self._logprobs = LogprobsReporter(request_table, model_forward.model, spec.model.vocab_size)
         last_stage = model_forward.model.last_stage
         self._row_states: list[RowState] = [self._masks, self._logprobs] if last_stage else []
@@ -84,6 +83,7 @@ class ModelRunner:
         request_table, model_forward = self.request_table, self.model_forward
         make_current(request_table.device)
         self._apply(plan)
+        grammars = GrammarOutcome(tasks=self._masks.release_matchers(plan))
 
         masked = self._masks.constrain(plan.rows)
         drafting = Event(request_table.device) if np.count_nonzero(plan.drafts) else None
@@ -91,7 +91,7 @@ class ModelRunner:
         places = drafts.places if drafts else plan.drafts
         if not (self._inputs and self._inputs.serve(plan, places)):
             self._inputs = StepInputs(plan, places, request_table)
-        inputs, incoming, errors = self._inputs, None, GrammarErrors()
+        inputs, incoming = self._inputs, None
         if receive and len(plan.rows):
             receive(incoming := model_forward.blank_hidden(inputs.layout.num_tokens))
         run_step = self._prepare(inputs, incoming) if len(plan.rows) and not masked else None
@@ -102,7 +102,7 @@ class ModelRunner:
         if run_step:
             hidden = self._run(run_step, inputs)
         elif masked:
-            hidden = self._run_masked(inputs, incoming, errors)
+            hidden = self._run_masked(inputs, incoming, grammars)
         else:  # the plan only releases rows
             request_table.flush()
             hidden = model_forward.blank_hidden(0)
@@ -117,7 +117,7 @@ class ModelRunner:
             inputs=inputs,
             hidden=hidden,
             drafts=drafts,
-            grammar_errors=errors,
+            grammars=grammars,
             timeline=timeline,
         )
 
@@ -128,6 +128,7 @@ class ModelRunner:
         self.speculator.track(plan)
         if plan.new_requests:
             self._sampler.admit(plan.new_requests)
+        self._masks.start_tasks(plan)
         for part in self._row_states:
             for row in plan.released_rows.tolist():
                 part.release(row)
@@ -145,7 +146,7 @@ class ModelRunner:
         return states.hidden
 
     def _run_masked(
-        self, inputs: StepInputs, incoming: Tensor | None, errors: GrammarErrors
+        self, inputs: StepInputs, incoming: Tensor | None, grammars: GrammarOutcome
     ) -> Tensor:
         """Each step stops at its logits, and its tokens are chosen once the masks are built."""
         layout = inputs.layout.without_choices(self.request_table)
@@ -154,8 +155,7 @@ class ModelRunner:
                 return self._run(self._prepare(inputs, incoming), inputs)
             states, logits = self.model_forward.prepare(layout, incoming, step)()
             assert logits is not None
-            broken = self._masks.choose(logits, inputs, newest, step)
-            errors |= {(entry, step): reason for entry, reason in broken.items()}
+            self._masks.choose(logits, inputs, newest, step, grammars)
             self.speculator.observe(inputs, states)
         return states.hidden
 
@@ -170,7 +170,7 @@ class ModelRunner:
             token_ids=inputs.download_tokens(),
             logprobs=self._logprobs.of_outputs(inputs),
             prompt_logprobs=self._logprobs.of_prompts(forward.hidden, inputs),
-            grammar_errors=forward.grammar_errors,
+            grammars=forward.grammars,
         )
         self._finish(forward.timeline)
         return output
@@ -221,7 +221,7 @@ class ModelRunner:
         """Let go of the weights and the pool, even if someone still holds the runner."""
         if not hasattr(self, "request_table"):
             return
-        self._grammars.close()
+        self._masks.close()
         self._last_end.wait()
         del (
             self.request_table,

@@ -4,64 +4,43 @@ llguidance runs on the host and must see each token before it can allow the next
 is a step ahead of the device. So a step starts by copying the constrained rows' newest tokens
 back, and runs as far as its logits behind that copy. The masks are built meanwhile, and only the
 choice of tokens waits for them.
+
+One rank of a tensor group has the matchers and sends its masks to the others. So they agree,
+although what is deferred or fails goes by the time that a mask has taken.
 """
 
-import logging
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from llguidance import LLExecutor, LLMatcher, LLTokenizer
-from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+from llguidance.numpy import allocate_token_bitmask
 from torch import Tensor
 
 from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.batch.step_inputs import StepInputs
+from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.step import Bitmask, Samples
 from gpu_worker.platform.copies import Array, Event, to_device, to_host
-from octavo_core.protocol.plan import NewRequest
-from octavo_core.structured.grammar import grammar_tokenizer, new_matcher
-from octavo_core.text.tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
+from gpu_worker.sampling.mask_builder import MaskBuilder, MaskJob
+from gpu_worker.sampling.matchers import GrammarCompiler, Matcher, MatcherReport, Matchers
+from octavo_core.protocol.plan import NewRequest, Plan
 
 
-class GrammarCompiler:
-    """Compiling can take a second, so it runs in threads while the prompt is computed."""
+@dataclass(slots=True, eq=False)
+class GrammarOutcome:
+    """What a plan's result has to say of grammars."""
 
-    def __init__(
-        self, tokenizer: Tokenizer | None, vocab_size: int, eos_ids: Sequence[int]
-    ) -> None:
-        self.vocab_size = vocab_size
-        self._threads = ThreadPoolExecutor(2, thread_name_prefix="grammar")
-        self._tokenizer: Future[LLTokenizer] | None = None
-        if tokenizer is not None:
-            self._tokenizer = self._threads.submit(
-                grammar_tokenizer, tokenizer, vocab_size, tuple(eos_ids)
-            )
-
-    def start(self, grammar: str, output: list[int]) -> Future[LLMatcher]:
-        """A matcher that has replayed the output from before a preemption or a failover."""
-        return self._threads.submit(self._compile, grammar, output)
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-
-    def _compile(self, grammar: str, output: list[int]) -> LLMatcher:
-        if self._tokenizer is None:
-            raise ValueError("the model has no tokenizer")
-        # Afresh for every request: copies of a matcher share a lexer, and so share its failures.
-        matcher = new_matcher(self._tokenizer.result(), grammar)
-        matcher.consume_tokens(output)
-        return matcher
+    # By entry and step of the plan, why its grammar allowed no token.
+    errors: dict[tuple[int, int], str] = field(default_factory=dict)
+    deferred: set[int] = field(default_factory=set)
+    tasks: MatcherReport | None = None
 
 
 @dataclass(slots=True, eq=False)
 class _Constraint:
-    matcher: Future[LLMatcher]
+    matcher: Matcher
     seen: int  # the row's tokens that the matcher is past
+    masks_ahead: bool
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -74,38 +53,54 @@ class NewestTokens:
     arrival: Event
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class _Cursor:
-    """A matcher, the row of the bitmask that it fills next, and the drafts still ahead of it."""
-
-    matcher: LLMatcher
-    index: int
-    drafts: list[int]
+def builds_masks(group: Group) -> bool:
+    return group.tp_rank == 0 and group.pp_rank == group.pp_size - 1
 
 
 class GrammarMasks:
     def __init__(
-        self, request_table: RequestTable, compiler: GrammarCompiler, max_drafts: int
+        self, request_table: RequestTable, compiler: GrammarCompiler, max_drafts: int, group: Group
     ) -> None:
         self._request_table = request_table
         self._compiler = compiler
+        self._group = group
+        self._builds = builds_masks(group)
         # What the row's last step may have produced, then this step's drafts.
         self._tail = np.arange(2 * (1 + max_drafts))
         self._constraints: dict[int, _Constraint] = {}
-        self._workers = LLExecutor(torch.get_num_threads())
+        self.matchers = Matchers(compiler)
+        self._builder = MaskBuilder(torch.get_num_threads())
+
+    def start_tasks(self, plan: Plan) -> None:
+        """Call it before the plan's requests are admitted."""
+        if plan.number == 0:  # from another scheduler
+            self.matchers.release_all()
+            self.matchers = Matchers(self._compiler)
+        if self._builds:
+            self.matchers.start(plan.matcher_tasks)
+
+    def release_matchers(self, plan: Plan) -> MatcherReport | None:
+        """Call it after they are admitted."""
+        if not self._builds:
+            return None
+        self.matchers.release(plan.released_matchers)
+        return self.matchers.report(plan)
 
     def admit(self, new_request: NewRequest) -> None:
-        row, grammar = new_request.row, new_request.sampling.grammar
-        self.release(row)
-        if grammar:
-            matcher = self._compiler.start(
-                grammar, new_request.token_ids[new_request.prompt_len :].tolist()
+        self.release(new_request.row)
+        if new_request.matcher or new_request.sampling.grammar:
+            matcher, ahead = self.matchers.get(new_request.matcher), new_request.masks_ahead
+            self._constraints[new_request.row] = _Constraint(
+                matcher if ahead else matcher.copy(), len(new_request.token_ids), ahead
             )
-            self._constraints[row] = _Constraint(matcher, len(new_request.token_ids))
 
     def release(self, row: int) -> None:
-        if constraint := self._constraints.pop(row, None):
-            constraint.matcher.cancel()
+        self._constraints.pop(row, None)
+
+    def close(self) -> None:
+        self.matchers.release_all()
+        self._builder.close()
+        self._compiler.close()
 
     def constrain(self, rows: Array) -> bool:
         return bool(self._constraints) and not self._constraints.keys().isdisjoint(rows.tolist())
@@ -127,12 +122,24 @@ class GrammarMasks:
         return NewestTokens(chosen, to_host(computed), to_host(tokens), Event(request_table.device))
 
     def choose(
-        self, logits: Tensor, inputs: StepInputs, newest: NewestTokens, step: int
-    ) -> dict[int, str]:
-        """Finish a step that ran `without_choices`. Returns the entries whose grammars broke."""
+        self,
+        logits: Tensor,
+        inputs: StepInputs,
+        newest: NewestTokens,
+        step: int,
+        outcome: GrammarOutcome,
+    ) -> None:
+        """Finish a step that ran `without_choices`."""
         table, spans = self._request_table, inputs.spans[newest.entries]
         firsts = spans.cumsum() - spans
-        words, errors = self._build(inputs, newest, firsts.tolist(), int(spans.sum()))
+        words = allocate_token_bitmask(int(spans.sum()), self._compiler.vocab_size)
+        if self._builds:
+            jobs = self._build(inputs, newest, firsts.tolist(), words)
+            for entry, job in zip(newest.entries.tolist(), jobs, strict=True):
+                if job.deferred:
+                    outcome.deferred.add(entry)
+                elif error := job.matcher.error or job.draft_error:
+                    outcome.errors[entry, step] = error
         starts = np.full(len(inputs.rows), -1, np.int32)
         starts[newest.entries] = firsts
         own = starts[inputs.sample_entries]
@@ -141,53 +148,24 @@ class GrammarMasks:
         lines["result_indices"] = lines["result_indices"] + step
         tensors = to_device([*lines.values(), indices, words], table.device)
         samples, bitmask = Samples(*tensors[:-2]), Bitmask(*tensors[-2:])
+        self._group.broadcast(bitmask.words)
         logits = logits[: len(indices)]
         table.ops.choose(logits, table.tensors, table.settings, samples, table.results, bitmask)
-        return errors
 
     def _build(
-        self, inputs: StepInputs, newest: NewestTokens, firsts: list[int], count: int
-    ) -> tuple[Array, dict[int, str]]:
-        """`count` masks, of which those of the i-th constrained entry begin at firsts[i]."""
+        self, inputs: StepInputs, newest: NewestTokens, firsts: list[int], bitmask: Array
+    ) -> list[MaskJob]:
+        """The masks of the i-th constrained entry begin at firsts[i]."""
         newest.arrival.wait()
-        bitmask = allocate_token_bitmask(count, self._compiler.vocab_size)
         bitmask[:] = 0  # where no matcher gets to, nothing is allowed
-        errors, lines, matchers = {}, [], {}
+        jobs = []
         for index, (entry, first) in enumerate(zip(newest.entries.tolist(), firsts, strict=True)):
             constraint = self._constraints[int(inputs.rows[entry])]
-            if failure := constraint.matcher.exception():
-                log.error("A grammar could not be compiled: %s", type(failure).__name__)
-                errors[entry] = "the grammar could not be compiled for this model"
-                continue
             unseen = int(newest.computed[index] + inputs.counts[entry]) - constraint.seen
-            tail = newest.tokens[index].tolist()
-            matchers[entry] = matcher = constraint.matcher.result()
-            matcher.consume_tokens(tail[:unseen])
             constraint.seen += unseen
-            lines.append(_Cursor(matcher, first, tail[unseen : unseen + inputs.drafts[entry]]))
-        self._fill(bitmask, lines)
-        for entry, matcher in matchers.items():
-            if matcher.is_error():
-                errors[entry] = f"the grammar failed: {matcher.get_error().splitlines()[0]:.200}"
-        return bitmask, errors
-
-    def _fill(self, bitmask: Array, lines: list[_Cursor]) -> None:
-        """One round of masks for the known tokens, then one for each draft that they allow."""
-        speculative = False
-        while lines := [line for line in lines if not line.matcher.is_error()]:
-            jobs = [(line.matcher, line.index) for line in lines]
-            fill_next_token_bitmask_par(self._workers, jobs, bitmask)
-            following = []
-            for line in lines:
-                if line.matcher.is_error():
-                    bitmask[line.index] = 0
-                elif line.drafts and _allows(bitmask[line.index], line.drafts[0]):
-                    # Drafts go into a copy, for not every grammar can take a token back.
-                    matcher = line.matcher if speculative else line.matcher.deep_copy()
-                    matcher.consume_token(line.drafts[0])
-                    following.append(_Cursor(matcher, line.index + 1, line.drafts[1:]))
-            lines, speculative = following, True
-
-
-def _allows(mask: Array, token: int) -> bool:
-    return bool(mask[token // 32] >> (token % 32) & 1)
+            tail = newest.tokens[index].tolist()
+            tokens = [] if constraint.masks_ahead else tail[:unseen]
+            drafts = tail[unseen : unseen + inputs.drafts[entry]]
+            jobs.append(MaskJob(constraint.matcher, first, tokens, drafts))
+        self._builder.build(jobs, bitmask)
+        return jobs

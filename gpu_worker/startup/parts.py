@@ -21,7 +21,8 @@ from gpu_worker.models.loader import load_model
 from gpu_worker.models.model import Model
 from gpu_worker.platform.device import choose_dtype
 from gpu_worker.runner.model_runner import ModelRunner
-from gpu_worker.sampling.grammar_bitmask import GrammarCompiler
+from gpu_worker.sampling.grammar_bitmask import GrammarMasks, builds_masks
+from gpu_worker.sampling.matchers import GrammarCompiler
 from gpu_worker.selfcheck.shapes import shapes_of
 from gpu_worker.selfcheck.step_down import StepDown
 from gpu_worker.speculation.draft_model import ModelDrafter, VocabPadded
@@ -130,14 +131,15 @@ class RunnerParts:
         elif spec.spec_tokens and not self.settings.spec_model:
             drafter = NgramDrafter(table)
         role = {"aux_layers": drafter.aux_layers, "ngrams": drafter.in_step} if drafter else {}
-        masking = self._tokenizer if self._target.model.last_stage else None
+        masking = self._tokenizer if builds_masks(self.group) else None
+        grammars = GrammarCompiler(masking, model.vocab_size, model.eos_ids)
         return ModelRunner(
             spec=spec,
             tokenizer_bundle=self._bundle,
             request_table=table,
             model_forward=forward_of(self._target, **role),
             speculator=Speculator(table, drafter, self.group),
-            grammars=GrammarCompiler(masking, model.vocab_size, model.eos_ids),
+            masks=GrammarMasks(table, grammars, spec.spec_tokens, self.group),
         )
 
     def _spec(self, blocks: int, context: int) -> ReplicaSpec:

@@ -36,3 +36,4 @@ MAX_GRAMMAR_BYTES = 768_000  # in llguidance's format
 MAX_CALL_GRAMMAR_BYTES = 4_000_000  # that, times `n`
 MAX_COMPILE_SECONDS = 2.0  # of processor time, for one grammar
 MAX_COMPILE_BYTES = 1 << 30
+MAX_MASK_SECONDS = 0.25  # of processor time, to find the tokens that a grammar allows next

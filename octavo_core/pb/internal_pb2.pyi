@@ -178,7 +178,7 @@ class FromWorker(_message.Message):
     def __init__(self, tokenizer: _Optional[_Union[Chunk, _Mapping]] = ..., replica: _Optional[_Union[Replica, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Empty, _Mapping]] = ..., drain_seconds: _Optional[float] = ..., held_seconds: _Optional[float] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("number", "new_requests", "block_rows", "block_ids", "rows", "counts", "drafts", "released_rows", "block_groups", "block_columns", "steps")
+    __slots__ = ("number", "new_requests", "block_rows", "block_ids", "rows", "counts", "drafts", "released_rows", "block_groups", "block_columns", "steps", "matcher_tasks", "released_matchers")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     NEW_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -190,6 +190,8 @@ class Plan(_message.Message):
     BLOCK_GROUPS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_COLUMNS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    MATCHER_TASKS_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_MATCHERS_FIELD_NUMBER: _ClassVar[int]
     number: int
     new_requests: _containers.RepeatedCompositeFieldContainer[NewRequest]
     block_rows: bytes
@@ -201,26 +203,46 @@ class Plan(_message.Message):
     block_groups: bytes
     block_columns: bytes
     steps: int
-    def __init__(self, number: _Optional[int] = ..., new_requests: _Optional[_Iterable[_Union[NewRequest, _Mapping]]] = ..., block_rows: _Optional[bytes] = ..., block_ids: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., drafts: _Optional[bytes] = ..., released_rows: _Optional[bytes] = ..., block_groups: _Optional[bytes] = ..., block_columns: _Optional[bytes] = ..., steps: _Optional[int] = ...) -> None: ...
+    matcher_tasks: _containers.RepeatedCompositeFieldContainer[MatcherTask]
+    released_matchers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, number: _Optional[int] = ..., new_requests: _Optional[_Iterable[_Union[NewRequest, _Mapping]]] = ..., block_rows: _Optional[bytes] = ..., block_ids: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., drafts: _Optional[bytes] = ..., released_rows: _Optional[bytes] = ..., block_groups: _Optional[bytes] = ..., block_columns: _Optional[bytes] = ..., steps: _Optional[int] = ..., matcher_tasks: _Optional[_Iterable[_Union[MatcherTask, _Mapping]]] = ..., released_matchers: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class MatcherTask(_message.Message):
+    __slots__ = ("matcher", "tenant", "grammar", "source", "token_ids")
+    MATCHER_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    matcher: int
+    tenant: str
+    grammar: str
+    source: int
+    token_ids: bytes
+    def __init__(self, matcher: _Optional[int] = ..., tenant: _Optional[str] = ..., grammar: _Optional[str] = ..., source: _Optional[int] = ..., token_ids: _Optional[bytes] = ...) -> None: ...
 
 class NewRequest(_message.Message):
-    __slots__ = ("row", "token_ids", "prompt_len", "computed", "sampling", "label")
+    __slots__ = ("row", "token_ids", "prompt_len", "computed", "sampling", "label", "matcher", "masks_ahead")
     ROW_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
+    MATCHER_FIELD_NUMBER: _ClassVar[int]
+    MASKS_AHEAD_FIELD_NUMBER: _ClassVar[int]
     row: int
     token_ids: bytes
     prompt_len: int
     computed: int
     sampling: Sampling
     label: str
-    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., prompt_len: _Optional[int] = ..., computed: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., label: _Optional[str] = ...) -> None: ...
+    matcher: int
+    masks_ahead: bool
+    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., prompt_len: _Optional[int] = ..., computed: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., label: _Optional[str] = ..., matcher: _Optional[int] = ..., masks_ahead: _Optional[bool] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("number", "counts", "token_ids", "drafted", "logprobs", "prompt_logprobs", "errors", "device_seconds", "draft_seconds", "idle_seconds", "empty_draft_slots")
+    __slots__ = ("number", "counts", "token_ids", "drafted", "logprobs", "prompt_logprobs", "errors", "device_seconds", "draft_seconds", "idle_seconds", "empty_draft_slots", "deferred", "ready_matchers")
     class LogprobsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -253,6 +275,8 @@ class StepResult(_message.Message):
     DRAFT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     EMPTY_DRAFT_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    DEFERRED_FIELD_NUMBER: _ClassVar[int]
+    READY_MATCHERS_FIELD_NUMBER: _ClassVar[int]
     number: int
     counts: bytes
     token_ids: bytes
@@ -264,7 +288,9 @@ class StepResult(_message.Message):
     draft_seconds: float
     idle_seconds: float
     empty_draft_slots: int
-    def __init__(self, number: _Optional[int] = ..., counts: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., drafted: _Optional[bytes] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., prompt_logprobs: _Optional[_Mapping[int, Logprobs]] = ..., errors: _Optional[_Mapping[int, str]] = ..., device_seconds: _Optional[float] = ..., draft_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., empty_draft_slots: _Optional[int] = ...) -> None: ...
+    deferred: _containers.RepeatedScalarFieldContainer[int]
+    ready_matchers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, number: _Optional[int] = ..., counts: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., drafted: _Optional[bytes] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., prompt_logprobs: _Optional[_Mapping[int, Logprobs]] = ..., errors: _Optional[_Mapping[int, str]] = ..., device_seconds: _Optional[float] = ..., draft_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., empty_draft_slots: _Optional[int] = ..., deferred: _Optional[_Iterable[int]] = ..., ready_matchers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class FromRouter(_message.Message):
     __slots__ = ("submissions", "aborts", "withdrawals")

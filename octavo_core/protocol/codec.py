@@ -56,7 +56,8 @@ def chunks(data: bytes) -> Iterator[pb.Chunk]:
 
 def has_unknown_fields(plan: pb.Plan) -> bool:
     """Whether a scheduler of a later release asks for something that this one would ignore."""
-    return any(len(UnknownFieldSet(message)) for message in (plan, *plan.new_requests))
+    messages = (plan, *plan.new_requests, *plan.matcher_tasks)
+    return any(len(UnknownFieldSet(message)) for message in messages)
 
 
 def encode_submission(

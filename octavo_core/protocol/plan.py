@@ -24,8 +24,27 @@ class NewRequest:
     token_ids: Ints  # the prompt, then any output from before a preemption or a failover
     prompt_len: int
     computed: int  # leading tokens whose KV is cached; always fewer than all
-    sampling: Sampling
+    sampling: Sampling  # without its grammar
     label: str = ""  # for logs
+    # Under a grammar: a matcher that is past the output, and has no task. The row takes a copy.
+    matcher: int = 0
+    # Instead, the row reads that matcher's mask, which a task makes before each of its entries.
+    masks_ahead: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class MatcherTask:
+    """Work on a grammar's matcher, which the replica does beside its steps.
+
+    The matcher is compiled from `grammar`, or copied from the matcher `source`, or is there
+    already. It takes the tokens and then makes its next mask. It has one task at a time.
+    """
+
+    matcher: int  # above 0
+    tenant: str
+    grammar: str = ""
+    source: int = 0
+    token_ids: Ints
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -33,7 +52,7 @@ class Plan:
     """One step, as a difference from the step before. Apply the fields in order."""
 
     number: int
-    # Rows whose requests have ended or been preempted. A plan may hold nothing but these.
+    # Rows whose requests have ended or been preempted. A plan may have no entries.
     released_rows: Ints
     new_requests: Sequence[NewRequest]
     # Put block_ids[i] in the block table of cache group block_groups[i], at row block_rows[i]
@@ -52,6 +71,9 @@ class Plan:
     # Run the batch this many times, each step on the tokens that the step before sampled. Above 1
     # only if every entry decodes with no drafts, and has blocks for all the steps.
     steps: int = 1
+    # A plan with no entries waits a little for a task to end. Plan 0 forgets all matchers.
+    matcher_tasks: Sequence[MatcherTask] = ()
+    released_matchers: Sequence[int] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -67,6 +89,9 @@ class StepResult:
     prompt_logprobs: Mapping[int, Logprobs] = field(default_factory=dict)
     # Entries that broke. Their tokens are ignored, and plans in flight may still name their rows.
     errors: Mapping[int, str] = field(default_factory=dict)
+    # Entries whose masks took too long. As with errors, but they can go on with masks ahead.
+    deferred: Sequence[int] = ()
+    ready_matchers: Sequence[int] = ()  # whose tasks have ended since the last result
     # Draft slots that were computed with no draft in them, since a GPU step has a fixed shape.
     empty_draft_slots: int = 0
     device_seconds: float = 0.0  # spent on this step

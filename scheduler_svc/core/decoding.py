@@ -26,10 +26,12 @@ class DecodeScheduler:
         self._kv_cache = kv_cache
         self._make_room = make_room
 
-    def candidates(self, in_flight: Iterable[PlanBuilder]) -> Rows:
-        """The rows that may be asked for another token, by rank."""
+    def candidates(self, in_flight: Iterable[PlanBuilder], held: list[int]) -> Rows:
+        """The rows that may be asked for another token, by rank. `held` ones may not."""
         table, rows = self._table, self._batch.decoding_rows()
         rows = rows[table.scheduled[rows] < table.most_scheduled[rows]]
+        if held:
+            rows = rows[~np.isin(rows, held)]
         if self._spec.pp_size == 1:
             return rows
         # A token must leave the last stage before it can enter the first. So each plan takes a

@@ -1,10 +1,11 @@
 """One plan, while it is being planned and then while it is in flight."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from octavo_core.protocol.plan import NewRequest, Plan
+from octavo_core.protocol.plan import MatcherTask, NewRequest, Plan
 from octavo_core.protocol.request import Ints
 from scheduler_svc.core.request_blocks import NewBlocks
 from scheduler_svc.core.request_state import RunningRequest
@@ -43,18 +44,20 @@ class PlanBuilder:
         """Whether further admissions should be left to the next plan."""
         return self._admitted_bytes >= MOST_ADMITTED_BYTES
 
-    def admit(self, running: RunningRequest) -> None:
+    def admit(self, running: RunningRequest, matcher: int, masks_ahead: bool) -> None:
         request = running.state.request
         new_request = NewRequest(
             row=running.row,
             token_ids=running.state.tokens(),
             prompt_len=len(request.prompt),
             computed=running.num_scheduled_tokens,
-            sampling=request.sampling,
+            sampling=replace(request.sampling, grammar="") if matcher else request.sampling,
             label=request.label,
+            matcher=matcher,
+            masks_ahead=masks_ahead,
         )
         self._new_requests.append(new_request)
-        self._admitted_bytes += new_request.token_ids.nbytes + len(request.sampling.grammar)
+        self._admitted_bytes += new_request.token_ids.nbytes
 
     def add_blocks(self, running: RunningRequest, added: Iterable[NewBlocks]) -> None:
         for group, column, ids in added:
@@ -80,7 +83,12 @@ class PlanBuilder:
         self.chunks[running] = self.chunks.get(running, 0) + tokens
         self.budget -= tokens
 
-    def build(self, released_rows: Sequence[int]) -> Plan:
+    def build(
+        self,
+        released_rows: Sequence[int],
+        matcher_tasks: Sequence[MatcherTask],
+        released_matchers: Sequence[int],
+    ) -> Plan:
         counts = np.empty(self.decodes + len(self.chunks), np.int32)
         counts.fill(1)
         if self.chunks:
@@ -101,6 +109,8 @@ class PlanBuilder:
             counts=counts,
             drafts=drafts,
             steps=self.steps,
+            matcher_tasks=matcher_tasks,
+            released_matchers=released_matchers,
         )
         return self.plan
 

@@ -20,6 +20,7 @@ from octavo_core.protocol.step_stats import BlockedReason
 from octavo_core.protocol.updates import UpdateBatch, UpdateLog
 from octavo_core.settings.scheduler import PlannerSettings
 from scheduler_svc.core.decoding import DecodeScheduler
+from scheduler_svc.core.grammar_gate import GrammarGate
 from scheduler_svc.core.kv_cache.manager import KVCacheManager
 from scheduler_svc.core.kv_cache.prefix_cache import Hit
 from scheduler_svc.core.observer import PlannerObserver
@@ -49,7 +50,8 @@ class Planner:
         self._decoding = DecodeScheduler(spec, self.batch, self.kv_cache, self._make_room)
         self._drafting: DraftPolicy = AdaptiveDraftPolicy(spec.spec_tokens)
         self._updates = UpdateLog()
-        self._results = ResultProcessor(self.batch, self._updates, self._remove)
+        self._grammars = GrammarGate()
+        self._results = ResultProcessor(self.batch, self._updates, self._remove, self._defer)
         self._requests: dict[int, RequestState] = {}
         self._steps: deque[PlanBuilder] = deque()  # in flight
         self._arrivals = count()
@@ -72,6 +74,7 @@ class Planner:
         arrival = next(self._requeued_arrivals if requeued else self._arrivals)
         states = [RequestState(request, arrival, index) for index, request in enumerate(choices)]
         self._requests.update((state.request.id, state) for state in states)
+        self._grammars.add(states)
         if requeued:
             for state in states:
                 self.queue.put_back(state)
@@ -86,13 +89,13 @@ class Planner:
         step = PlanBuilder(self._next_number, self.spec.max_num_batched_tokens)
         if not self._requests:  # no later plan would tell the replica of the last rows
             # Such a plan takes no time, so it takes no room in the window.
-            return self._send(step) if self.batch.released_rows else None
+            return self._send(step) if self._has_news else None
         if self.queue:
             self._preempt_outranked()
         self._schedule_decodes(step)
         blocked_by = self._schedule_prompts(step)
         if not step.decodes and not step.chunks:
-            return None
+            return self._send(step) if self._grammars.needs_plan(self.in_flight) else None
         context = 0 if step.chunks else self._choose_steps(step)
         self.pacing.planned(self.spec.max_num_batched_tokens - step.budget, context, step.steps)
         plan = self._send(step)
@@ -106,6 +109,7 @@ class Planner:
             raise ValueError(f"result {result.number} is not for the oldest plan in flight")
         step = self._steps.popleft()
         self.kv_cache.plan_completed()
+        self._grammars.finished(result.ready_matchers)
         if not len(step.rows):
             return
         self.pacing.completed(result.device_seconds)
@@ -138,7 +142,11 @@ class Planner:
 
     @property
     def idle(self) -> bool:
-        return not self._requests and not self._steps and not self.batch.released_rows
+        return not self._requests and not self._steps and not self._has_news
+
+    @property
+    def _has_news(self) -> bool:
+        return bool(self.batch.released_rows) or self._grammars.has_news
 
     @property
     def in_flight(self) -> int:
@@ -157,7 +165,8 @@ class Planner:
     # ---- Decoding requests ----
 
     def _schedule_decodes(self, step: PlanBuilder) -> None:
-        if len(rows := self._decoding.candidates(self._steps)[: step.budget]):
+        rows = self._decoding.candidates(self._steps, self._grammars.held_rows())
+        if len(rows := rows[: step.budget]):
             drafts = self._drafts(rows, step.budget - len(rows)) if self.spec.spec_tokens else None
             self._decoding.schedule(step, rows, drafts)
 
@@ -168,6 +177,8 @@ class Planner:
         table, decoders = self.batch.table, [self.batch.by_row[row] for row in rows.tolist()]
         remaining = table.most_scheduled[rows] - table.scheduled[rows]
         wanted = np.minimum(self._drafting.choose(decoders), remaining - 1)
+        if ahead := self._grammars.rows_with_masks_ahead():  # one mask is all that they have
+            wanted[np.isin(rows, ahead)] = 0
         drafts: Ints = np.diff(np.minimum(wanted.cumsum(), spare), prepend=0).astype(np.int32)
         return drafts
 
@@ -222,17 +233,21 @@ class Planner:
                 return BlockedReason.SEQUENCE_CAP
             if not step.budget:
                 return BlockedReason.TOKEN_BUDGET
-            if self.kv_cache.should_wait(state):
+            if self._must_wait(state):
                 continue
             if not self.batch.fits(state, hit := self.kv_cache.lookup(state)):
                 return BlockedReason.FREE_BLOCKS  # if overtaken, a long prompt might wait for ever
             self._schedule_chunk(step, self._admit(step, state, hit), share)
         return BlockedReason.NOTHING
 
+    def _must_wait(self, state: RequestState) -> bool:
+        """For its grammar, or for a prefix that another computes. Later requests may overtake."""
+        return not self._grammars.is_ready(state) or self.kv_cache.should_wait(state)
+
     def _admit(self, step: PlanBuilder, state: RequestState, hit: Hit) -> RunningRequest:
         self.queue.remove(state)
         running, found = self.batch.add(state, hit, step.number)
-        step.admit(running)
+        step.admit(running, *self._grammars.admit(state))
         step.add_blocks(running, found)
         cached = running.num_scheduled_tokens
         self.observer.admitted(state, cached)
@@ -244,8 +259,7 @@ class Planner:
         while (first := next(self.queue.candidates(), None)) and (
             victim := self.queue.outranked(first, self.batch.running)
         ):
-            kv_cache = self.kv_cache
-            if kv_cache.should_wait(first) or self.batch.fits(first, kv_cache.lookup(first)):
+            if self._must_wait(first) or self.batch.fits(first, self.kv_cache.lookup(first)):
                 return
             self._preempt(victim)
 
@@ -253,7 +267,7 @@ class Planner:
         self._steps.append(step)
         self._next_number += 1
         self.kv_cache.plan_made()
-        return step.build(self.batch.take_released_rows())
+        return step.build(self.batch.take_released_rows(), *self._grammars.take_news())
 
     # ---- Requests that leave the batch ----
 
@@ -266,6 +280,11 @@ class Planner:
         self.observer.preempted(state)
         self._updates.add(Update(state.request.id, len(state.output), preempted=True))
 
+    def _defer(self, running: RunningRequest) -> None:
+        """Its masks are too slow for a step. It returns with its masks made ahead."""
+        self._grammars.defer(running.state)
+        self._preempt(running)
+
     def _end(self, state: RequestState, end: End, error: str = "") -> None:
         self._remove(state)  # first, which brings its output up to date
         self._updates.add(Update(state.request.id, len(state.output), end=end, error=error))
@@ -273,6 +292,7 @@ class Planner:
     def _remove(self, state: RequestState) -> None:
         del self._requests[state.request.id]
         self._drafting.forget(state.request.id)
+        self._grammars.remove(state)
         if state.running:
             self.batch.remove(state.running)
         else:

@@ -21,12 +21,17 @@ class ResultProcessor:
     """`live` marks the entries whose requests still hold their rows."""
 
     def __init__(
-        self, batch: RunningBatch, updates: UpdateLog, remove: Callable[[RequestState], None]
+        self,
+        batch: RunningBatch,
+        updates: UpdateLog,
+        remove: Callable[[RequestState], None],
+        defer: Callable[[RunningRequest], None],
     ) -> None:
         self._batch = batch
         self._table = batch.table
         self._updates = updates
         self._remove = remove
+        self._defer = defer
 
     def return_rejected_drafts(self, step: PlanBuilder, result: StepResult, live: Mask) -> None:
         rejected = step.plan.drafts - np.maximum(result.counts - 1, 0)
@@ -51,15 +56,15 @@ class ResultProcessor:
             running, end = self._batch.by_row[step.rows.item(entry)], ends.item(entry)
             sampled = result.token_ids[end - result.counts.item(entry) : end].tolist()
             # Of a plan of several steps, an entry has the tokens from before it broke.
-            broke_at_once = entry in result.errors and step.steps == 1
+            broke_at_once = step.steps == 1 and (entry in result.errors or entry in result.deferred)
             self._confirm_alone(running, [] if broke_at_once else sampled, result, entry)
 
     def _only_add_tokens(self, step: PlanBuilder, result: StepResult, columns: UpdateBatch) -> Mask:
         plain = columns.offsets + columns.counts < self._table.most_output[step.rows]
         if step.chunks:
             plain[step.decodes :] = False
-        if result.logprobs or result.errors:
-            plain[[*result.logprobs, *result.errors]] = False
+        if result.logprobs or result.errors or result.deferred:
+            plain[[*result.logprobs, *result.errors, *result.deferred]] = False
         if len(stops := self._table.may_stop(result.token_ids).nonzero()[0]):
             plain[result.counts.cumsum().searchsorted(stops, side="right")] = False
         return plain
@@ -91,3 +96,5 @@ class ResultProcessor:
             self._remove(state)
             offset = len(state.output)
             self._updates.add(Update(state.request.id, offset, end=End.FAILED, error=error))
+        elif entry in result.deferred:
+            self._defer(running)

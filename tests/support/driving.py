@@ -1,5 +1,6 @@
 """Drives a real runner with the real planner, in one process and with no text involved."""
 
+import time
 from collections import deque
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -90,6 +91,13 @@ class Answer:
         self.end, self.error = update.end, update.error
 
 
+def wait_for_matchers(engine):
+    """Until a runner's tasks on matchers have ended. Ranks in other processes are not awaited."""
+    if masks := getattr(engine, "_masks", None):
+        while masks.matchers._finished.qsize() < len(masks.matchers._busy):
+            time.sleep(0.001)
+
+
 class FixedDrafts:
     """A fake for the draft policy, which would make a test depend on the machine's speed."""
 
@@ -122,13 +130,14 @@ class Driver:
         self.planner.pacing.steps = lambda *_: self.planner.pacing.most_steps
         if drafts is not None:
             self.planner._drafting = FixedDrafts(drafts)
+        self.waits_for_matchers = True  # so that no plan depends on the speed of compiling
         self.results = []
         self._answers = {}
         self._steps = deque()
 
-    def submit(self, prompt, sampling, output=()):
+    def submit(self, prompt, sampling, output=(), tenant=""):
         model_spec = self.engine.spec.model
-        root = cache_root(model_spec.identity)
+        root = cache_root(model_spec.identity, tenant=tenant)
         request = Request(
             id=len(self._answers),
             prompt=np.array(prompt, np.int32),
@@ -136,6 +145,7 @@ class Driver:
             cache_root=root,
             prompt_hashes=hash_blocks(root, prompt, model_spec.block_size),
             output=tuple(output),
+            tenant=tenant,
         )
         self.planner.submit([request])
         return self._answers.setdefault(request.id, Answer(list(output)))
@@ -144,6 +154,8 @@ class Driver:
         """Fill the window, then read the oldest step."""
         while plan := self.planner.plan():
             self._steps.append(self.engine.launch(plan))
+        if self.waits_for_matchers:
+            wait_for_matchers(self.engine)
         self.planner.complete(result := self._steps.popleft().result())
         if len(result.counts):  # else its plan only released rows
             self.results.append(result)

@@ -8,6 +8,7 @@ import asyncio
 import base64
 import contextlib
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -29,7 +30,9 @@ class _RecordingEngine(FakeEngine):
         self._ran = ran
 
     def launch(self, plan):
-        self._ran += [(each.token_ids.tolist(), each.sampling) for each in plan.new_requests]
+        for each in plan.new_requests:
+            grammar = self.matchers.by_id[each.matcher].grammar if each.matcher else ""
+            self._ran.append((each.token_ids.tolist(), replace(each.sampling, grammar=grammar)))
         return super().launch(plan)
 
 

@@ -23,6 +23,7 @@ import numpy as np
 from octavo_core.protocol.plan import StepResult
 from octavo_core.protocol.replica import KVGroupSpec, ModelSpec, ReplicaSpec
 from octavo_core.protocol.request import Logprobs, Sampling
+from tests.support.fake_matchers import FakeMatchers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE, EOS = 49152, 2
@@ -144,8 +145,10 @@ class FakeEngine:
         crash_on=None,
         fail_on=None,
         fail_after_stop=False,
+        matchers=None,
     ):
         self.spec, self.tokenizer_bundle = spec, bundle
+        self.matchers = matchers or FakeMatchers()
         self.computed_tokens = 0
         self._times = step_seconds, token_seconds
         self._check_kv, self._accept = check_kv, accept
@@ -156,14 +159,18 @@ class FakeEngine:
 
     def launch(self, plan):
         spent = int(plan.counts.sum() + plan.drafts.sum())
-        assert spent or len(plan.released_rows)
+        assert spent or len(plan.released_rows) or plan.matcher_tasks or self.matchers.by_id
         assert spent <= self.spec.max_num_batched_tokens
         assert len(set(plan.rows.tolist())) == len(plan.rows)
         assert plan.steps == 1 or (spent == len(plan.rows) and self.spec.pp_size == 1)
+        self.matchers.start(plan)
         self._apply(plan)
         rows = [self.rows[row] for row in plan.rows.tolist()]
         starts = [row.computed for row in rows]
+        deferred = self.matchers.deferred(plan, rows)
         sampled, errors = self._run_steps(plan, rows)
+        for entry in deferred:  # nothing was allowed, so what a real runner reports is no token
+            sampled[entry] = [0]
         self.computed_tokens += spent * plan.steps
         now = time.monotonic()
         seconds = plan.steps * (spent and self._times[0] + self._times[1] * spent)
@@ -186,6 +193,8 @@ class FakeEngine:
                 and (predicted := row.tokens[start + 1 : min(row.computed + 1, row.prompt_len)])
             },
             errors=errors,
+            deferred=deferred,
+            ready_matchers=self.matchers.finish(plan),
             device_seconds=seconds,
             idle_seconds=idle,
         )

@@ -1,4 +1,3 @@
-from dataclasses import fields, replace
 
 import numpy as np
 import pytest
@@ -128,13 +127,12 @@ def test_a_plan_may_only_release_rows_and_their_grammars_are_let_go(worded_folde
     runner = load(worded_folder)
     driver = Driver(runner, window=1)
     grammar = LLMatcher.grammar_from_regex("a+")
-    driver.submit([1, 2], Sampling(max_tokens=9, grammar=grammar, logit_bias={3: 1.0}))
-    plan = driver.planner.plan()
-    runner.launch(plan).result()
+    answer = driver.submit([1, 2], Sampling(max_tokens=9, grammar=grammar, logit_bias={3: 1.0}))
+    while not answer.token_ids:
+        driver.step()
     assert runner._masks._constraints
-    none = plan.rows[:0]
-    arrays = {f.name: none for f in fields(plan) if isinstance(getattr(plan, f.name), np.ndarray)}
-    release = replace(plan, **arrays | {"released_rows": plan.rows}, new_requests=[], number=1)
-    result = runner.launch(release).result()
-    assert (result.number, len(result.counts), len(result.token_ids)) == (1, 0, 0)
+    driver.planner.abort(0)
+    result = runner.launch(driver.planner.plan()).result()
+    assert (len(result.counts), len(result.token_ids)) == (0, 0)
+    assert not runner._masks.matchers._by_id
     assert not runner._masks._constraints

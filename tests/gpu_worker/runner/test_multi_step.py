@@ -7,7 +7,7 @@ import pytest
 from llguidance import LLMatcher
 
 from gpu_worker.runner.async_output import NOTHING_TO_CHOOSE
-from octavo_core.protocol.plan import NewRequest, Plan
+from octavo_core.protocol.plan import MatcherTask, NewRequest, Plan
 from octavo_core.protocol.request import Logprobs, Sampling
 from tests.support.checkpoints import write_checkpoint
 from tests.support.driving import load, load_with_graphs, mixed_requests, poison
@@ -19,7 +19,16 @@ BLOCKS = 16  # for each row and group
 def plan_of(rows, counts, **fields):
     lists = ("released_rows", "block_groups", "block_rows", "block_columns", "block_ids")
     blank = dict.fromkeys(lists, NONE) | {"new_requests": (), "drafts": np.zeros_like(rows)}
-    return Plan(number=0, rows=rows, counts=np.array(counts, np.int32), **blank | fields)
+    return Plan(number=1, rows=rows, counts=np.array(counts, np.int32), **blank | fields)
+
+
+def compile_grammar(runner, grammar):
+    """Returns its matcher, once that is ready."""
+    task = MatcherTask(matcher=1, tenant="", grammar=grammar, token_ids=NONE)
+    plan = plan_of(NONE, [], matcher_tasks=[task])
+    while not runner.launch(plan).result().ready_matchers:
+        plan = plan_of(NONE, [])
+    return task.matcher
 
 
 def admit(runner, prompts, samplings):
@@ -28,7 +37,12 @@ def admit(runner, prompts, samplings):
     rows = np.arange(len(prompts), dtype=np.int32)
     new_requests = [
         NewRequest(
-            row=row, token_ids=np.array(p, np.int32), prompt_len=len(p), computed=0, sampling=s
+            row=row,
+            token_ids=np.array(p, np.int32),
+            prompt_len=len(p),
+            computed=0,
+            sampling=s,
+            matcher=compile_grammar(runner, s.grammar) if s.grammar else 0,
         )
         for row, (p, s) in enumerate(zip(prompts, samplings, strict=True))
     ]
@@ -103,9 +117,9 @@ def test_a_grammar_masks_each_of_the_steps(worded_folder):
     runner, grammar = load(worded_folder), LLMatcher.grammar_from_regex("(ab|c d){20}")
     samplings = [Sampling(max_tokens=9, temperature=1.0, grammar=each) for each in (grammar, "")]
     requests = [[1, 2], [3]], samplings
-    assert tokens_of(decode(runner, requests, [4, 5])) == tokens_of(
-        decode(runner, requests, [1] * 9)
-    )
+    several = decode(runner, requests, [4, 5])
+    assert tokens_of(several) == tokens_of(decode(runner, requests, [1] * 9))
+    assert [each.counts.tolist() for each in several] == [[4, 4], [5, 5]]
 
 
 def test_the_tokens_before_a_failure_stand(worded_folder):

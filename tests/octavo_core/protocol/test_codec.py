@@ -5,7 +5,7 @@ import pytest
 
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
-from octavo_core.protocol.plan import NewRequest, Plan, StepResult
+from octavo_core.protocol.plan import MatcherTask, NewRequest, Plan, StepResult
 from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
 from octavo_core.protocol.request import BadWord, End, Logprobs, Request, Sampling, Update
 from octavo_core.protocol.step_stats import Record
@@ -68,6 +68,8 @@ PLAN = Plan(
     rows=ints(1),
     counts=ints(2),
     drafts=ints(0),
+    matcher_tasks=(MatcherTask(matcher=2**40, tenant="t", grammar="g", token_ids=ints(4)),),
+    released_matchers=(3,),
 )
 RESULT = StepResult(
     number=4,
@@ -77,6 +79,8 @@ RESULT = StepResult(
     logprobs={0: TOP_TWO},
     prompt_logprobs={2: TOP_NONE},
     errors={1: "why"},
+    deferred=(2,),
+    ready_matchers=(2**40,),
     device_seconds=0.25,
 )
 

@@ -20,6 +20,7 @@ from hypothesis.stateful import (
 
 from octavo_core.protocol.request import End
 from scheduler_svc.core.request_state import RequestState
+from tests.support.fake_matchers import FakeMatchers
 from tests.support.planning import VOCAB_SIZE, Rig
 
 POISON = VOCAB_SIZE - 1
@@ -61,6 +62,9 @@ class Machine(RuleBasedStateMachine):
                 "accept": lambda drafts: chance.randint(0, drafts),
                 "fail_on": POISON,
                 "fail_after_stop": True,
+                "matchers": FakeMatchers(
+                    ready=lambda: chance.random() < 0.5, slow=lambda: chance.random() < 0.2
+                ),
             },
             block_size=block_size,
             num_blocks=round(pool_tokens // block_size * sum(shares)),
@@ -82,6 +86,7 @@ class Machine(RuleBasedStateMachine):
         stops=st.sampled_from([0, 0, 8]),
         logprobs=st.sampled_from([None, None, 1]),  # with them, no token takes the columns' path
         prompt_logprobs=st.sampled_from([None, None, None, 1]),
+        grammar=st.sampled_from(["", "", "", "", "g", "h"]),
         n=st.integers(1, 3),
         tenant=st.sampled_from(["a", "a", "b", "c"]),
     )
@@ -157,6 +162,7 @@ class Machine(RuleBasedStateMachine):
     def the_pool_is_consistent(self):
         planner, engine = self.rig.planner, self.rig.engine
         planner.kv_cache.check_integrity(running.blocks for running in planner.batch.running)
+        seen["masks ahead"] += bool(planner._grammars.rows_with_masks_ahead())
         for running in planner.batch.running:
             seen["output buffered"] += bool(planner.batch.table.buffered(running.row))
             # The engine has run every plan in flight, so it knows where the next one starts.
@@ -174,7 +180,7 @@ class Machine(RuleBasedStateMachine):
         assert rig.ends.keys() == rig.requests.keys()
         assert rig.planner.load().free_blocks == rig.spec.num_blocks
         assert rig.planner.load().prefill_tokens == 0
-        assert not rig.engine.rows
+        assert not rig.engine.rows and not rig.engine.matchers.by_id
         for request_id, end in rig.ends.items():
             self.check_request(request_id, end)
 
@@ -210,4 +216,5 @@ def test_planner_reads_only_right_slots_leaks_no_block_and_ends_every_request():
     wanted += ["aborted with a plan in flight", End.STOP, End.LENGTH, End.FAILED, End.REFUSED]
     wanted += ["window moved", "preempted with a window", "hit with a window"]
     wanted += ["draft with a window", "displaced", "several steps", "output buffered"]
+    wanted += ["masks ahead"]
     assert [case for case in wanted if seen[case] < 20] == [], seen
