@@ -16,17 +16,17 @@ from octavo_core.settings.service import ROUTER_PORTS
 Url = Annotated[str, typer.Argument(help="The router's HTTP address.")]
 Seconds = Annotated[float, typer.Option(min=1, max=86_400, help="How far back to look.")]
 
-_LOCAL = f"http://127.0.0.1:{ROUTER_PORTS.http}"
+LOCAL_URL = f"http://127.0.0.1:{ROUTER_PORTS.http}"
 
 
 def doctor(
-    url: Url = _LOCAL,
+    url: Url = LOCAL_URL,
     seconds: Seconds = 60,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     api_key: ApiKey = None,
 ) -> None:
     """Name what slows a server down, with the evidence and the flag to try."""
-    diagnosis = json.loads(_fetch(url, "/doctor", seconds, api_key))
+    diagnosis = json.loads(fetch(url, "/doctor", {"seconds": seconds}, api_key))
     if as_json:
         typer.echo(json.dumps(diagnosis, indent=2))
         return
@@ -53,13 +53,13 @@ def _explain(finding: dict[str, Any]) -> Text:
 
 
 def trace(
-    url: Url = _LOCAL,
+    url: Url = LOCAL_URL,
     output: Annotated[Path, typer.Option("--output", "-o")] = Path("octavo-trace.json"),
     seconds: Seconds = 60,
     api_key: ApiKey = None,
 ) -> None:
     """Save a server's recent steps as a timeline that Perfetto opens."""
-    timeline = _fetch(url, "/trace", seconds, api_key)
+    timeline = fetch(url, "/trace", {"seconds": seconds}, api_key)
     try:
         output.write_bytes(timeline)
     except OSError as error:
@@ -67,13 +67,13 @@ def trace(
     typer.echo(f"Saved {output}. Open it in Perfetto (ui.perfetto.dev).")
 
 
-def _fetch(url: str, path: str, seconds: float, api_key: str | None) -> bytes:
+def fetch(url: str, path: str, query: dict[str, Any], api_key: str | None) -> bytes:
     import httpx2
 
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     try:
-        reply = httpx2.get(base + path, params={"seconds": seconds}, headers=headers, timeout=60)
+        reply = httpx2.get(base + path, params=query, headers=headers, timeout=60)
     except (httpx2.HTTPError, httpx2.InvalidURL) as error:
         raise Unavailable(f"No router's HTTP port answers at {base} ({error}).") from None
     if reply.status_code == 401:

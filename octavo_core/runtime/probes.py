@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 from typing import NamedTuple
+from urllib.parse import parse_qsl
 
 from octavo_core.errors import StartupError
 
@@ -17,6 +18,11 @@ class ProbeReply(NamedTuple):
     status: int
     body: bytes
     content_type: str = "text/plain; charset=utf-8"
+
+
+class ProbeQuery(NamedTuple):
+    parameters: dict[str, str]
+    header: Callable[[str], str | None]
 
 
 def health_reply(healthy: bool, trouble: str) -> ProbeReply:
@@ -40,7 +46,10 @@ def listen_socket(
 
 @contextmanager
 def serve_probes(
-    host: str, port: int, routes: Mapping[str, Callable[[], ProbeReply]]
+    host: str,
+    port: int,
+    routes: Mapping[str, Callable[[], ProbeReply]],
+    queries: Mapping[str, Callable[[ProbeQuery], ProbeReply]] | None = None,
 ) -> Iterator[int]:
     """Answer GETs from a thread, so that a busy service still reports. Yields the port."""
 
@@ -48,8 +57,11 @@ def serve_probes(
         timeout = 10
 
         def do_GET(self) -> None:
-            route = routes.get(self.path.partition("?")[0])
-            reply = route() if route else ProbeReply(404, b"not found\n")
+            path, _, query = self.path.partition("?")
+            if queries and path in queries:
+                reply = queries[path](ProbeQuery(dict(parse_qsl(query)), self.headers.get))
+            else:
+                reply = routes[path]() if path in routes else ProbeReply(404, b"not found\n")
             self.send_response(reply.status)
             self.send_header("Content-Type", reply.content_type)
             self.send_header("Content-Length", str(len(reply.body)))
