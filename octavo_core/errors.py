@@ -31,6 +31,10 @@ class ContextTooLong(InvalidRequest):
     """The prompt and `max_tokens` do not fit the model's context."""
 
 
+class TooLarge(InvalidRequest):
+    """The request alone passes a limit on load, so no wait would help."""
+
+
 class ModelNotFound(OctavoError):
     """No replica serves a model of that name."""
 
@@ -39,8 +43,16 @@ class Unauthenticated(OctavoError):
     """The API key is missing or wrong."""
 
 
+class PermissionDenied(OctavoError):
+    """The API key is valid, but lacks the right."""
+
+
 class Overloaded(OctavoError):
     """Every queue that could take the request is full. Try again later."""
+
+
+class RateLimited(Overloaded):
+    """The API key has used its requests or tokens for now."""
 
 
 class Unavailable(OctavoError):

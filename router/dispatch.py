@@ -15,13 +15,16 @@ from typing import NamedTuple, TypeVar, TypeVarTuple
 
 from kv_registry.lookup import PrefixLookup
 from octavo_core.api.call import Delta, GenerateInput
-from octavo_core.errors import Overloaded, Unavailable
+from octavo_core.errors import Unavailable
 from octavo_core.frontend.input_processor import Prepared, prepare
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.settings.parsers import Parsers
 from octavo_core.settings.router import RouterSettings
 from octavo_core.text.tokenizer import Tokenizer
-from router.keys import Keyring
+from router.admission.control import Admission
+from router.admission.exchange import Exchange
+from router.admission.usage import CallUsage
+from router.keys import ANONYMOUS, Key
 from router.metrics import Meter, RouterMetrics
 from router.process import ALONE, RouterProcess
 from router.routing.fleet import Fleet
@@ -49,10 +52,21 @@ class OpenCall:
     """An input that has been admitted and prepared."""
 
     input: GenerateInput
+    exchange: Exchange
     meter: Meter
+    usage: CallUsage
     # If its model is replaced before the first token, the input is prepared again for the new one.
     pool: Pool
     prepared: Prepared
+
+    @property
+    def has_output(self) -> bool:
+        return any(choice.output for choice in self.usage.choices)
+
+    @property
+    def finished(self) -> bool:
+        """Whether the replicas are done with it, though its reader may not be."""
+        return all(choice.finished for choice in self.usage.choices)
 
 
 class Dispatcher:
@@ -67,13 +81,11 @@ class Dispatcher:
         self.routing = Routing(fleet, lookup, settings)
         self.metrics = RouterMetrics()
         self.metrics.registry.register(FleetMetrics(fleet))
+        self.admission = Admission(settings, self.metrics)
         self.draining = False
-        self.open_requests = 0
         self._fleet = fleet
         self._settings = settings
-        self._keyring = Keyring(settings.api_key)
         self._placements: set[Placement] = set()
-        self._idle = asyncio.Event()
         self._threads = Threads()
 
     @property
@@ -86,55 +98,70 @@ class Dispatcher:
         """Whether it should be sent traffic. With no replica it can still wait, and say why."""
         return not self.draining and self._fleet.connected
 
-    def authenticate(self, key: str | None) -> str:
-        """The tenant that an API key stands for. Raises `Unauthenticated`."""
-        return self._keyring.tenant(key)
+    @property
+    def open_requests(self) -> int:
+        return self.admission.open.total
 
     def models(self) -> list[ServedModel]:
         """One entry for each identity, so during an update a name has two."""
         served = [ServedModel(pool.model, len(pool.replicas)) for pool in self._fleet.serving()]
         return sorted(served, key=lambda model: model.model_spec.name)
 
-    async def resolve(self, name: str) -> ResolvedModel:
+    async def resolve(self, name: str, exchange: Exchange | None = None) -> ResolvedModel:
         """The model of that name, or with no name the only one."""
-        return self._model_of(await self._pool_for(name))
+        return self._model_of(await self._pool_for(name, exchange or Exchange()))
 
     async def offload(
-        self, function: Callable[[*Args], T], *args: *Args, size: int = MEDIUM_BYTES
+        self,
+        function: Callable[[*Args], T],
+        *args: *Args,
+        size: int = MEDIUM_BYTES,
+        tenant: str = "",
     ) -> T:
         """Do blocking work in a thread, so that no stream waits for it.
 
-        `size` is roughly the bytes that it reads or writes. It waits only for jobs of like size.
+        `size` is roughly the bytes that it reads or writes. It waits only for jobs of like size,
+        and hardly for those of another `tenant`.
         """
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads.for_size(size), function, *args)
+        threads = self._threads.for_size(size)
+        return await asyncio.wrap_future(threads.submit(tenant, function, *args))
 
-    async def wait_for_a_thread(self, given: GenerateInput) -> None:
+    async def wait_for_a_thread(self, given: GenerateInput, tenant: str) -> None:
         """Wait until one of the threads that would prepare this input is free."""
-        await asyncio.wrap_future(self._threads.for_input(given).submit(lambda: None))
+        await asyncio.wrap_future(self._threads.for_input(given).submit(tenant, lambda: None))
 
     @contextlib.asynccontextmanager
-    async def prepare(self, given: GenerateInput) -> AsyncIterator[OpenCall]:
+    async def prepare(
+        self, given: GenerateInput, exchange: Exchange | None = None
+    ) -> AsyncIterator[OpenCall]:
         """Admit and prepare an input. It counts as open, and is metered, until the block ends."""
-        if given.request_id == "":
-            given = replace(given, request_id=secrets.token_hex(8))
-        with self.metrics.meter() as meter, self.admitted(1):
-            yield OpenCall(given, meter, *await self._prepare(given, meter))
+        exchange = exchange or Exchange(key=ANONYMOUS, request_id=secrets.token_hex(8))
+        admission, meter = self.admission, Meter(self.metrics)
+        self._note_model(given.model, exchange)
+        with admission.holding(exchange.key, admission.choices_of(given, exchange.prompts)):
+            pool, prepared = await self._prepare(given, exchange, meter)
+            with admission.usage.counting(exchange, len(prepared.prompt)) as usage:
+                try:
+                    yield OpenCall(given, exchange, meter, usage, pool, prepared)
+                finally:
+                    exchange.answered += meter.complete
 
     async def generate(self, call: OpenCall) -> AsyncGenerator[Delta, None]:
         """Stream a call's deltas. Use `contextlib.aclosing`, since closing is what aborts it.
 
+        Every prompt of its exchange must have been prepared, if the key has a token rate.
         After the first delta only `Unavailable`, `Overloaded` and `RequestFailed` can end it.
         """
         crashes: Counter[int] = Counter()
         meter = call.meter
+        self.admission.usage.charge_prompts(call.exchange)
         while True:
             with contextlib.suppress(ModelReplaced), self._placed(call, crashes) as placement:
                 while delta := await placement.next():
                     meter.see(delta)
                     yield delta
                 return
-            call.pool, call.prepared = await self._prepare(call.input, meter)
+            call.pool, call.prepared = await self._prepare(call.input, call.exchange, meter)
 
     async def drain(self, timeout: float) -> None:
         """Go unready, let open calls finish, and fail those that are left when time is up."""
@@ -143,8 +170,8 @@ class Dispatcher:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while self.open_requests:
-                    self._idle.clear()
-                    await self._idle.wait()
+                    self.admission.idle.clear()
+                    await self.admission.idle.wait()
         for placement in self._placements:
             placement.fail(Unavailable("The router shut down before the end (--drain-timeout)."))
         self._fleet.close()
@@ -153,39 +180,28 @@ class Dispatcher:
         self._threads.close()
 
     @contextlib.contextmanager
-    def admitted(self, requests: int) -> Iterator[None]:
-        """Count so many requests as open, or raise `Overloaded`."""
-        limit = self._settings.max_open_requests
-        if self.open_requests + requests > limit:
-            raise Overloaded(
-                f"The router holds its limit of {limit} requests (--max-open-requests); "
-                "try again later."
-            )
-        self.open_requests += requests
-        try:
-            yield
-        finally:
-            self.open_requests -= requests
-            if not self.open_requests:
-                self._idle.set()
-
-    @contextlib.contextmanager
     def _placed(self, call: OpenCall, crashes: Counter[int]) -> Iterator[Placement]:
-        with self.admitted(len(call.prepared.requests) - 1):
-            placement = Placement(self.routing, call.pool, call.prepared, crashes)
-            self._placements.add(placement)
-            try:
-                yield placement
-            finally:
-                self._placements.remove(placement)
-                placement.close()
+        placement = Placement(self.routing, call.pool, call.prepared, crashes)
+        call.usage.choices = placement.choices
+        self._placements.add(placement)
+        try:
+            yield placement
+        finally:
+            self._placements.remove(placement)
+            placement.close()
 
-    async def _pool_for(self, name: str) -> Pool:
+    def _note_model(self, name: str, exchange: Exchange) -> None:
+        """Only the name of a model that is known becomes a label, never what a caller wrote."""
+        if known := self._fleet.catalog.find(name):
+            exchange.model = known.name
+
+    async def _pool_for(self, name: str, exchange: Exchange) -> Pool:
         def find() -> Pool | None:
             if self.draining:
                 raise Unavailable("The router is shutting down.")
             return self._fleet.pool_for(name)
 
+        self._note_model(name, exchange)
         timeout = self._settings.replica_timeout
         pool = await self._fleet.wait_for_replica(name, find, time.monotonic() + timeout)
         if pool is None:
@@ -194,22 +210,35 @@ class Dispatcher:
             raise Unavailable(
                 f"No {replica} became ready within {timeout:g} s (--replica-timeout)."
             )
+        exchange.model = pool.model.name
         return pool
 
-    async def _prepare(self, given: GenerateInput, meter: Meter) -> tuple[Pool, Prepared]:
-        if known := self._fleet.catalog.find(given.model):
-            meter.model = known.name
-        pool = await self._pool_for(given.model)
+    async def _prepare(
+        self, given: GenerateInput, exchange: Exchange, meter: Meter
+    ) -> tuple[Pool, Prepared]:
+        pool = await self._pool_for(given.model, exchange)
         parsers = Parsers(self._settings.tool_call_parser, self._settings.reasoning_parser)
-        arguments = given, *self._model_of(pool), parsers
+        allowed = _with_key(given, exchange.key, given.request_id or exchange.request_id)
+        arguments = allowed, *self._model_of(pool), parsers
         if is_short(given):
             prepared = prepare(*arguments)
         else:
-            threads = self._threads.for_input(given)
-            prepared = await asyncio.wrap_future(threads.submit(prepare, *arguments))
+            job = self._threads.for_input(given).submit(allowed.tenant, prepare, *arguments)
+            prepared = await asyncio.wrap_future(job)
+        if given.priority not in (0, allowed.priority):  # 0 is what a caller gets without asking
+            prepared = replace(prepared, ignored_fields=(*prepared.ignored_fields, "priority"))
         meter.start(prepared.model_spec.name, len(prepared.requests))
         return pool, prepared
 
     def _model_of(self, pool: Pool) -> ResolvedModel:
         model_spec = pool.model
         return ResolvedModel(model_spec, self._fleet.tokenizers.get(model_spec.tokenizer_digest))
+
+
+def _with_key(given: GenerateInput, key: Key, request_id: str) -> GenerateInput:
+    """The input in its key's name, at a priority that the key may use."""
+    best = given.priority if key.best_priority is None else key.best_priority
+    priority = max(given.priority, best)
+    return replace(
+        given, tenant=key.tenant, weight=key.weight, priority=priority, request_id=request_id
+    )

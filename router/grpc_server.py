@@ -1,30 +1,36 @@
 """The public gRPC port: `octavo.v1.Inference`, with standard health and reflection."""
 
+import asyncio
 import contextlib
 import logging
+import secrets
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
 
 from octavo_core.api.notices import NameList, notice_headers
-from octavo_core.errors import OctavoError, RequestFailed
+from octavo_core.errors import InvalidRequest, OctavoError, RequestFailed
 from octavo_core.frontend import grpc_codec
 from octavo_core.frontend.input_processor import Prepared, tokenize
 from octavo_core.pb import inference_pb2 as pb
-from octavo_core.pb import inference_pb2_grpc
 from octavo_core.runtime import rpc
 from octavo_core.runtime.health import add_health
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import ROUTER_PORTS, ServiceSettings
+from router.admission.bodies import OpenBody
+from router.admission.exchange import Exchange
+from router.admission.failures import FailureLog
 from router.dispatch import Dispatcher
 from router.keys import bearer_key
 from router.threads import output_size
 
 log = logging.getLogger(__name__)
 
+M = TypeVar("M", bound=Message)
 Context = grpc.aio.ServicerContext[Any, Any]
 
 INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -44,24 +50,55 @@ _OPTIONS = [
 ]
 
 
+class Unreadable(OctavoError):
+    """gRPC does not tell a handler whether it refused the message, or the client left."""
+
+
+class RouteNotFound(OctavoError):
+    """The call is to a method that the server does not have."""
+
+
 class InferenceServicer:
+    """Each method reads its own request, as if from a stream, which on the wire is the same.
+
+    So a key is checked before its message is read, and a message that is too large or malformed is
+    counted like any other refusal.
+    """
+
     def __init__(self, dispatcher: Dispatcher, tool_call_parser: str) -> None:
         self._dispatcher = dispatcher
+        self._admission = dispatcher.admission
         self._tool_call_parser = tool_call_parser
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+    def handlers(self) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]:
+        streamed, unary = (
+            grpc.stream_stream_rpc_method_handler,
+            grpc.stream_unary_rpc_method_handler,
+        )
+        return {
+            "Generate": streamed(self.Generate, None, pb.GenerateResponse.SerializeToString),
+            "Tokenize": unary(self.Tokenize, None, pb.TokenizeResponse.SerializeToString),
+            "ListModels": unary(self.ListModels, None, pb.ListModelsResponse.SerializeToString),
+        }
+
+    async def Generate(self, _: object, context: Context) -> None:
         # A coroutine that writes, not a generator: gRPC cancels it when the client goes or the
         # deadline passes, whereas a generator it would leave to the garbage collector.
         dispatcher = self._dispatcher
-        async with self._answering(context) as tenant:
+        async with self._answering(context, "Generate", pb.GenerateRequest) as (exchange, request):
+            exchange.request_id, tenant = (
+                request.request_id or exchange.request_id,
+                exchange.key.tenant,
+            )
+            self._admission.usage.count_request(exchange, generates=True)
             if request.HasField("chat") and (size := request.ByteSize()) > SMALL_REQUEST_BYTES:
                 given = await dispatcher.offload(
-                    grpc_codec.decode_input, request, tenant, size=size
+                    grpc_codec.decode_input, request, size=size, tenant=tenant
                 )
             else:
-                given = grpc_codec.decode_input(request, tenant)
+                given = grpc_codec.decode_input(request)
             async with (
-                dispatcher.prepare(given) as call,
+                dispatcher.prepare(given, exchange) as call,
                 contextlib.aclosing(dispatcher.generate(call)) as deltas,
             ):
                 await _send_notices(context, call.prepared)
@@ -69,18 +106,21 @@ class InferenceServicer:
                     if len(delta.logprobs) + len(delta.prompt_logprobs) > FEW_LOGPROBS:
                         size = output_size(delta)
                         response = await dispatcher.offload(
-                            grpc_codec.encode_delta, delta, size=size
+                            grpc_codec.encode_delta, delta, size=size, tenant=tenant
                         )
                     else:
                         response = grpc_codec.encode_delta(delta)
                     try:
                         await context.write(response)
                     except (grpc.aio.BaseError, grpc.aio.InternalError):
-                        return  # the client has gone
+                        break  # the client has gone
+            if not exchange.answered:
+                self._admission.failures.record(exchange, asyncio.CancelledError())
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with self._answering(context):
-            model_spec, tokenizer = await self._dispatcher.resolve(request.model)
+    async def Tokenize(self, _: object, context: Context) -> pb.TokenizeResponse:
+        async with self._answering(context, "Tokenize", pb.TokenizeRequest) as (exchange, request):
+            self._admission.usage.count_request(exchange, generates=False)
+            model_spec, tokenizer = await self._dispatcher.resolve(request.model, exchange)
 
             def answer() -> pb.TokenizeResponse:
                 prompt = grpc_codec.decode_prompt(request)
@@ -89,11 +129,13 @@ class InferenceServicer:
                     token_ids=ids.tolist(), max_model_len=model_spec.max_model_len
                 )
 
-            with self._dispatcher.admitted(1):
-                return await self._dispatcher.offload(answer, size=request.ByteSize())
+            with self._admission.holding(exchange.key, 1):
+                return await self._dispatcher.offload(
+                    answer, size=request.ByteSize(), tenant=exchange.key.tenant
+                )
 
-    async def ListModels(self, _: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
-        async with self._answering(context):
+    async def ListModels(self, _: object, context: Context) -> pb.ListModelsResponse:
+        async with self._answering(context, "ListModels", pb.ListModelsRequest):
             return pb.ListModelsResponse(
                 models=[
                     pb.Model(
@@ -108,17 +150,55 @@ class InferenceServicer:
             )
 
     @contextlib.asynccontextmanager
-    async def _answering(self, context: Context) -> AsyncIterator[str]:
-        """Check the API key, yield its tenant, and turn any error into the call's status."""
+    async def _answering(
+        self, context: Context, method: str, kind: type[M]
+    ) -> AsyncIterator[tuple[Exchange, M]]:
+        """Check the API key, read the request, and turn any error into the call's status."""
+        exchange = Exchange(route=method, request_id=secrets.token_hex(8))
         try:
-            yield self._dispatcher.authenticate(_bearer(context))
-        except OctavoError as error:
-            await context.abort(*grpc_codec.status_of(error))
-        except Exception as error:
-            # gRPC would send the exception's own text, which might quote the prompt.
-            log.exception("A gRPC call failed unexpectedly.")
-            failure = RequestFailed(f"The router failed ({type(error).__name__}); see its log.")
-            await context.abort(*grpc_codec.status_of(failure))
+            exchange.key = self._admission.keyring.find(_bearer(context))
+            with self._admission.bodies.open(exchange.key) as body:
+                yield exchange, await _read(context, kind, body)
+            if exchange.rate_headers:
+                context.set_trailing_metadata(tuple(exchange.rate_headers.items()))
+        except BaseException as error:
+            self._admission.failures.record(exchange, error)
+            if not isinstance(error, Exception):
+                raise
+            code, details, trailers = grpc_codec.status_of(_shown(error))
+            await context.abort(code, details, (*trailers, *exchange.rate_headers.items()))
+
+
+async def _read(context: Context, kind: type[M], body: OpenBody) -> M:
+    data = await context.read()
+    if not isinstance(data, bytes):
+        reason = f"it was larger than {MAX_REQUEST_BYTES} bytes, or the client left first"
+        raise Unreadable(f"No request arrived: {reason}.")
+    body.grow(len(data))
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidRequest("request", f"is not a valid {kind.DESCRIPTOR.name}") from None
+
+
+def _shown(error: Exception) -> OctavoError:
+    """gRPC would send any other exception's own text, which might quote the prompt."""
+    if isinstance(error, OctavoError):
+        return error
+    log.error("A gRPC call failed unexpectedly.", exc_info=error)
+    return RequestFailed(f"The router failed ({type(error).__name__}); see its log.")
+
+
+class _UnknownMethods(grpc.GenericRpcHandler):
+    """Asked last. It leaves the answer, UNIMPLEMENTED, to gRPC."""
+
+    def __init__(self, failures: FailureLog) -> None:
+        self._failures = failures
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> None:
+        # Tools try the newer version of reflection first.
+        if not handler_call_details.method.startswith("/grpc.reflection."):
+            self._failures.record(Exchange(route="another method"), RouteNotFound())
 
 
 async def _send_notices(context: Context, prepared: Prepared) -> None:
@@ -146,10 +226,12 @@ class GrpcServer:
         sharing = ("grpc.so_reuseport", int(self._shared))
         self._server = server = rpc.new_server(options=[*_OPTIONS, limit, sharing])
         servicer = InferenceServicer(dispatcher, router.tool_call_parser)
-        inference_pb2_grpc.add_InferenceServicer_to_server(servicer, server)
+        inference = grpc.method_handlers_generic_handler(INFERENCE, servicer.handlers())
+        server.add_generic_rpc_handlers([inference])
         add_health(server, lambda: dispatcher.ready, INFERENCE, ready=lambda: dispatcher.connected)
         names = (INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, server)
+        server.add_generic_rpc_handlers([_UnknownMethods(dispatcher.admission.failures)])
 
     async def start(self) -> int:
         """Start listening and return the port."""

@@ -1,34 +1,40 @@
-"""API keys. Each stands for a tenant, and tenants share no cached prefix."""
+"""Who is calling: an API key's name, share and rights. Nothing here holds its secret."""
 
 import hashlib
-import hmac
-from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from octavo_core.errors import Unauthenticated
+
+class Rates(NamedTuple):
+    """None is no limit."""
+
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Key:
+    name: str  # for labels and logs
+    # The same on every router and after a reload. Tenants share no cache, and share out replicas.
+    tenant: str
+    weight: float = 1.0
+    best_priority: int | None = None  # the lowest number that it may use; None allows any
+    admin: bool = False  # whether it may see other keys' requests
+    reads_fleet: bool = False  # whether it may read the doctor, the trace and the dashboard
+    rates: Rates = Rates()  # noqa: RUF009
+
+
+# Every caller of a server that has no keys.
+ANONYMOUS = Key(name="anonymous", tenant="", admin=True, reads_fleet=True)
+# A caller that has shown no valid key. No other key's tenant or name has a space.
+NO_KEY = Key(name="no key", tenant="no key")
 
 
 def bearer_key(authorization: str) -> str | None:
-    """The key in the value of an Authorization header, if it has one."""
-    scheme, _, key = authorization.partition(" ")
-    return key.strip() if scheme.lower() == "bearer" else None
+    """The secret in the value of an Authorization header, if it has one."""
+    scheme, _, secret = authorization.partition(" ")
+    return secret.strip() if scheme.lower() == "bearer" else None
 
 
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
-
-
-class Keyring:
-    def __init__(self, keys: Sequence[str]) -> None:
-        self._digests = [_digest(key) for key in keys]
-
-    def tenant(self, key: str | None) -> str:
-        """The key's tenant, which is the same on every router. Without keys, all are one."""
-        if not self._digests:
-            return ""
-        if not key:
-            raise Unauthenticated("An API key is needed: send `Authorization: Bearer KEY`.")
-        # Digests are of one length, and all are compared, so the time taken tells nothing.
-        shown = _digest(key)
-        if not sum(hmac.compare_digest(shown, digest) for digest in self._digests):
-            raise Unauthenticated("The API key is not valid.")
-        return shown.hex()
+def digest_of(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode(errors="surrogatepass")).digest()

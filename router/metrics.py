@@ -4,7 +4,6 @@ import time
 from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -14,7 +13,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from octavo_core.api.call import Delta
-from octavo_core.errors import OctavoError, Overloaded
+from octavo_core.errors import Overloaded
 from octavo_core.runtime.metrics import SECONDS, new_registry
 
 HISTORY_SECONDS = 300
@@ -76,22 +75,11 @@ class RouterMetrics:
         self.tokens = self._counter("generation_tokens", "Tokens sent to clients.")
         self.migrations = self._counter("migrations", "Moves of finished requests to a replica.")
         self.finished = self._counter("request_success", "Choices finished.", "finished_reason")
-        self.failed = self._counter("request_failure", "Calls cut short or refused.", "reason")
+        self.failed = self._counter("request_failure", "Requests refused or cut short.", "reason")
 
-    @contextmanager
-    def meter(self) -> Iterator["Meter"]:
-        """Measure one call for the length of a `with` block."""
-        meter = Meter(self)
-        reason = "Cancelled"  # also when the block ends early with no error
-        try:
-            yield meter
-        except Exception as error:
-            reason = type(error).__name__ if isinstance(error, OctavoError) else "RequestFailed"
-            raise
-        finally:
-            if not meter.complete:
-                self.failed.labels(meter.model, reason).inc()
-                self.this_second().refused += reason == Overloaded.__name__
+    def count_failure(self, model: str, reason: str) -> None:
+        self.failed.labels(model, reason).inc()
+        self.this_second().refused += reason == Overloaded.__name__
 
     def this_second(self) -> Second:
         now = int(time.time())

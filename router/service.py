@@ -13,6 +13,7 @@ from octavo_core.runtime import probes, rpc
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import DialSettings, RegistrySettings, ServiceSettings
 from router.diagnostics.processes import read_states, serve_private_port
+from router.diagnostics.rate_sync import RateSync
 from router.dispatch import Dispatcher
 from router.grpc_server import GrpcServer
 from router.http.server import HttpServer
@@ -49,12 +50,13 @@ async def serve(
     # one each time that their number grows by a quarter; now one takes two million new objects.
     gc.set_threshold(2000, 10, 100)
 
+    parts = fleet, lookup, dispatcher.admission, RateSync(dispatcher)
     async with contextlib.AsyncExitStack() as started:
         started.callback(dispatcher.close)
         started.push_async_callback(http_server.stop)
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(part.run()) for part in (fleet, lookup) if part]
+                tasks = [group.create_task(part.run()) for part in parts if part]
                 await _catch_up(dispatcher)
                 http_port, grpc_port = await http_server.start(), await grpc_server.start()
                 started.push_async_callback(grpc_server.stop)

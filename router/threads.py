@@ -1,17 +1,18 @@
 """Threads for blocking work, such as tokenising, in pools by the size of the job.
 
 A megabyte of text takes a second, and so may a grammar. In one shared queue, a few such jobs would
-make every short prompt wait for them.
+make every short prompt wait for them. Within a pool, one API key cannot take every thread.
 """
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sized
-from concurrent.futures import Executor, ThreadPoolExecutor
 
 from octavo_core.api.call import Chat, Delta, GenerateInput
 from octavo_core.frontend.input_processor import needs_grammar
+from octavo_core.runtime.fair_pool import FairPool
 
-THREADS = 4  # in each pool; they start when they are first needed
+THREADS = 6  # in each pool; they start when they are first needed
+THREADS_OF_A_KEY = 4
 # The sizes from which a job is medium, and large.
 MEDIUM_BYTES = 32 << 10
 LARGE_BYTES = 512 << 10
@@ -28,13 +29,15 @@ MOST_VALUES = 4096
 
 class Threads:
     def __init__(self) -> None:
-        self._by_size = [ThreadPoolExecutor(THREADS, each) for each in ("small", "medium", "large")]
-        self._grammars = ThreadPoolExecutor(THREADS, "grammar")
+        *self._by_size, self._grammars = (
+            FairPool(name, threads=THREADS, share=THREADS_OF_A_KEY)
+            for name in ("small", "medium", "large", "grammar")
+        )
 
-    def for_size(self, size: int) -> Executor:
+    def for_size(self, size: int) -> FairPool:
         return self._by_size[bisect_right((MEDIUM_BYTES, LARGE_BYTES), size)]
 
-    def for_input(self, given: GenerateInput) -> Executor:
+    def for_input(self, given: GenerateInput) -> FairPool:
         """A grammar's size says little of its time, so those have a pool of their own."""
         size = input_size(given)
         return (
@@ -43,7 +46,7 @@ class Threads:
 
     def close(self) -> None:
         for pool in (*self._by_size, self._grammars):
-            pool.shutdown(wait=False, cancel_futures=True)
+            pool.close()
 
 
 def is_short(given: GenerateInput) -> bool:

@@ -129,7 +129,7 @@ class CommandLine:
         if name == "config":
             raise UsageError("It may not name another --config.")
         if value in (None, []):
-            if name == "api_key":  # as a template leaves it when the secret is missing
+            if name in ("api_key", "api_keys_file"):  # as a template may leave a missing secret
                 raise UsageError(f"{key} has no value, which would leave the server open.")
         elif takes is Takes.MANY:
             value = value if isinstance(value, list) else [value]

@@ -29,7 +29,7 @@ class LocalServer(Supervisor):
             "sampling": {"max_tokens": 40}
         }
         options = [] if self._tls else ["-plaintext"]
-        if self._settings.routing.api_key:
+        if self._settings.routing.api_key or self._settings.routing.api_keys_file:
             options += ["-H", "authorization: Bearer KEY"]
         command = ["grpcurl", *options, "-d", json.dumps(call), self.grpc_address]
         return (

@@ -26,6 +26,7 @@ _CODES: Mapping[type[OctavoError], grpc.StatusCode] = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
     errors.ModelNotFound: grpc.StatusCode.NOT_FOUND,
     errors.Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
+    errors.PermissionDenied: grpc.StatusCode.PERMISSION_DENIED,
     errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
     errors.RequestFailed: grpc.StatusCode.INTERNAL,
@@ -48,6 +49,8 @@ def error_of(code: grpc.StatusCode, details: str, trailers: Iterable[Any] = ()) 
         field, _, reason = details.partition(": ")
         too_long = (ERROR_KEY, errors.ContextTooLong.__name__) in map(tuple, trailers)
         return (errors.ContextTooLong if too_long else InvalidRequest)(field, reason)
+    if (ERROR_KEY, errors.RateLimited.__name__) in map(tuple, trailers):
+        return errors.RateLimited(details)
     for kind, known in _CODES.items():
         if known is code:
             return kind(details)
@@ -57,7 +60,7 @@ def error_of(code: grpc.StatusCode, details: str, trailers: Iterable[Any] = ()) 
 # ---- Inputs ----
 
 
-def decode_input(request: pb.GenerateRequest, tenant: str = "") -> GenerateInput:
+def decode_input(request: pb.GenerateRequest) -> GenerateInput:
     return GenerateInput(
         prompt=decode_prompt(request),
         params=_decode_sampling(request.sampling),
@@ -65,7 +68,6 @@ def decode_input(request: pb.GenerateRequest, tenant: str = "") -> GenerateInput
         priority=request.priority,
         cache_salt=request.cache_salt,
         request_id=request.request_id,
-        tenant=tenant,
     )
 
 

@@ -27,7 +27,7 @@ class RouterSettings(Settings):
         1, "Router processes that share the ports, each on a core. Needs Linux.", least=1, most=64
     )
     max_open_requests: int = flag(
-        16384, "Requests that one router process holds at once; more are refused.", least=1
+        16384, "Requests that one router process holds at once, shared between keys.", least=1
     )
     max_connections: int = flag(
         20000, "HTTP connections that one router process serves at once; more are refused.", least=1
@@ -40,6 +40,9 @@ class RouterSettings(Settings):
     )
     api_key: tuple[str, ...] = flag(
         (), "Key that clients must show. Repeat for several; each has its own cache.", secret=True
+    )
+    api_keys_file: str | None = flag(
+        None, "YAML or JSON file of keys with names, weights and rates. Reloaded as it changes."
     )
     allowed_origins: tuple[str, ...] = flag(
         (), "Origin whose web pages may call the HTTP API (CORS), or *. May be repeated."
@@ -67,6 +70,8 @@ class RouterSettings(Settings):
         super().__post_init__()
         if not all(key.strip() for key in self.api_key):
             raise StartupError("--api-key must not be empty.")
+        if self.api_keys_file is not None and not self.api_keys_file.strip():
+            raise StartupError("--api-keys-file must not be empty.")
         if bool(self.ssl_certfile) != bool(self.ssl_keyfile):
             raise StartupError("--ssl-certfile and --ssl-keyfile must be given together.")
         if not all(re.fullmatch(r"[^=]+=https?://\S+", source) for source in self.metrics_from):

@@ -46,7 +46,7 @@ def messages_job(request: MessagesRequest, caller: Caller) -> Job:
     options = {"clamp_max_tokens": True, "strict_schema": False}
     return Job(
         request_id=request_id,
-        inputs=[input_of(chat, params, request, caller, request_id, **options)],
+        inputs=[input_of(chat, params, request, request_id, **options)],
         stream=request.stream,
         encoder=MessagesEncoder(request, request_id),
         aliases=aliases,

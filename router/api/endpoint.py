@@ -45,7 +45,6 @@ class Encoder(Protocol):
 class Caller:
     """What is known of a request besides its body."""
 
-    tenant: str = ""
     request_id: str = ""  # from the X-Request-Id header
 
 

@@ -21,6 +21,7 @@ _RETRY_SOON = {"Retry-After": "1"}
 _STATUSES: Mapping[type, Status] = {
     errors.InvalidRequest: Status(400),
     errors.Unauthenticated: Status(401, {"WWW-Authenticate": "Bearer"}),
+    errors.PermissionDenied: Status(403),
     errors.ModelNotFound: Status(404),
     errors.Overloaded: Status(429, _RETRY_SOON),
     errors.Unavailable: Status(503, _RETRY_SOON),

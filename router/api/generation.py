@@ -115,7 +115,6 @@ def input_of(
     prompt: Prompt,
     params: SamplingParams,
     request: GenerationFields,
-    caller: Caller,
     request_id: str,
     **options: Any,
 ) -> GenerateInput:
@@ -126,7 +125,6 @@ def input_of(
         priority=request.priority,
         cache_salt=request.cache_salt,
         request_id=request_id,
-        tenant=caller.tenant,
         truncate_prompt_tokens=request.truncate_prompt_tokens,
         truncation_side=request.truncation_side,
         **options,

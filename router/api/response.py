@@ -15,10 +15,12 @@ from starlette.types import Receive, Scope, Send
 from octavo_core.api.call import Delta, Usage
 from octavo_core.api.checks import alias_of, aliased
 from octavo_core.api.deltas import DeltaJoiner
-from octavo_core.errors import OctavoError
+from octavo_core.errors import OctavoError, Overloaded
 from octavo_core.frontend.input_processor import Prepared
+from router.admission.exchange import Exchange
 from router.api.endpoint import Job, request_id_headers
 from router.api.notices import Notices
+from router.api.prompt_window import PromptWindow
 from router.dispatch import Dispatcher, OpenCall
 from router.threads import TOKEN_BYTES, output_size
 
@@ -38,33 +40,44 @@ _STREAM_HEADERS = {
 class JobResponse(Response):
     """A response that does its work while it is being sent, and stops if the socket closes."""
 
-    def __init__(self, dispatcher: Dispatcher, job: Job, notices: Notices) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, job: Job, notices: Notices, exchange: Exchange
+    ) -> None:
         super().__init__()
         self._notices = notices
         self._dispatcher = dispatcher
         self._job = job
+        self._exchange = exchange
+        exchange.prompts = len(job.inputs)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         kind = _Streamed if self._job.stream else _Unstreamed
-        working = asyncio.create_task(kind(self._dispatcher, self._job, self._notices, send).run())
+        run = kind(self._dispatcher, self._job, self._notices, self._exchange, send)
+        working = asyncio.create_task(run.run())
         # The body has been read, so the only message left to receive is the disconnect.
         watching = asyncio.ensure_future(receive())
         watching.add_done_callback(lambda _: working.cancel())
         try:
             await working
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as cancelled:
             if not watching.done():
                 raise
+            self._dispatcher.admission.failures.record(self._exchange, cancelled)
         finally:
             watching.cancel()
 
 
 class _Run:
-    def __init__(self, dispatcher: Dispatcher, job: Job, notices: Notices, send: Send) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, job: Job, notices: Notices, exchange: Exchange, send: Send
+    ) -> None:
         self._dispatcher = dispatcher
         self._job = job
         self._notices = notices
+        self._exchange = exchange
         self._send = send
+        self._tenant = exchange.key.tenant
+        self._window = PromptWindow()
         self._calls: dict[int, OpenCall] = {}
         self._checked = asyncio.Semaphore(0)  # lets one input on in each turn of the event loop
         self._prompt_tokens = self._completion_tokens = self._cached_tokens = 0
@@ -87,21 +100,30 @@ class _Run:
         Started all at once, a batch's prompts would be prepared ahead of everyone else's: the long
         ones in those threads, and the short ones in a single turn of the event loop.
         """
-        await self._dispatcher.wait_for_a_thread(self._job.inputs[number - 1])
+        await self._dispatcher.wait_for_a_thread(self._job.inputs[number - 1], self._tenant)
 
     async def _follow(self, number: int, consume: Consumer) -> None:
-        async with self._dispatcher.prepare(self._job.inputs[number]) as call:
+        async with self._dispatcher.prepare(self._job.inputs[number], self._exchange) as call:
             self._calls[number] = call
             self._note_what_has_no_effect(call.prepared)
             await self._pass_check()
-            async with aclosing(self._dispatcher.generate(call)) as deltas:
-                async for delta in deltas:
-                    if usage := delta.usage:
-                        self._completion_tokens += usage.completion_tokens
-                        if delta.index == 0:  # the other choices share its prompt
-                            self._prompt_tokens += usage.prompt_tokens
-                            self._cached_tokens += usage.cached_tokens
-                    await consume(number, delta)
+            while True:
+                self._window.enter(number, call)
+                try:
+                    return await self._read(number, call, consume)
+                except Overloaded:
+                    if not await self._window.wait_after_refusal(number):
+                        raise
+
+    async def _read(self, number: int, call: OpenCall, consume: Consumer) -> None:
+        async with aclosing(self._dispatcher.generate(call)) as deltas:
+            async for delta in deltas:
+                if usage := delta.usage:
+                    self._completion_tokens += usage.completion_tokens
+                    if delta.index == 0:  # the other choices share its prompt
+                        self._prompt_tokens += usage.prompt_tokens
+                        self._cached_tokens += usage.cached_tokens
+                await consume(number, delta)
 
     def _note_what_has_no_effect(self, prepared: Prepared) -> None:
         aliases = self._job.aliases
@@ -109,12 +131,15 @@ class _Run:
         self._notices.drop(alias_of(path, aliases) for path in prepared.dropped_keywords)
 
     async def _pass_check(self) -> None:
-        if self._job.check is None:
+        """A token rate too is a limit on all the inputs together."""
+        if self._job.check is None and not self._exchange.key.rates.tokens_per_minute:
             return
-        if len(self._calls) == len(self._job.inputs):
-            self._job.check(self._prepared())
-        else:
+        if len(self._calls) < len(self._job.inputs):
             await self._checked.acquire()
+        else:
+            if self._job.check:
+                self._job.check(self._prepared())
+            self._dispatcher.admission.usage.charge_prompts(self._exchange)
         self._checked.release()
 
     def _prepared(self) -> list[Prepared]:
@@ -125,19 +150,22 @@ class _Run:
 
     async def _start(self, headers: Mapping[str, str]) -> None:
         headers = {**headers, **request_id_headers(self._job.request_id), **self._notices.report()}
+        headers |= self._exchange.rate_headers
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": raw})
 
 
 class _Unstreamed(_Run):
-    def __init__(self, dispatcher: Dispatcher, job: Job, notices: Notices, send: Send) -> None:
-        super().__init__(dispatcher, job, notices, send)
+    def __init__(
+        self, dispatcher: Dispatcher, job: Job, notices: Notices, exchange: Exchange, send: Send
+    ) -> None:
+        super().__init__(dispatcher, job, notices, exchange, send)
         self._choices: dict[tuple[int, int], DeltaJoiner] = {}  # by number, then index
         self._size = 0
 
     async def run(self) -> None:
         await self._generate(self._collect)
-        body = await self._dispatcher.offload(self._encode, size=self._size)
+        body = await self._dispatcher.offload(self._encode, size=self._size, tenant=self._tenant)
         await self._start({"content-type": "application/json", "content-length": str(len(body))})
         await self._send({"type": "http.response.body", "body": body})
 
@@ -154,8 +182,10 @@ class _Unstreamed(_Run):
 
 
 class _Streamed(_Run):
-    def __init__(self, dispatcher: Dispatcher, job: Job, notices: Notices, send: Send) -> None:
-        super().__init__(dispatcher, job, notices, send)
+    def __init__(
+        self, dispatcher: Dispatcher, job: Job, notices: Notices, exchange: Exchange, send: Send
+    ) -> None:
+        super().__init__(dispatcher, job, notices, exchange, send)
         self._encoder = job.encoder
         self._without_output = set(range(len(job.inputs)))
         self._started = asyncio.Event()
@@ -169,6 +199,7 @@ class _Streamed(_Run):
                 raise
             if not isinstance(error, OctavoError):
                 logger.exception("Request %r failed mid-stream.", self._job.request_id)
+            self._dispatcher.admission.failures.record(self._exchange, error)
             ending = self._encoder.error(error)
         await self._send({"type": "http.response.body", "body": ending})
 
@@ -178,14 +209,18 @@ class _Streamed(_Run):
         if usage.completion_tokens <= SHORT_REPLY_TOKENS:
             return self._encoder.close(usage)
         size = TOKEN_BYTES * usage.completion_tokens
-        return await self._dispatcher.offload(self._encoder.close, usage, size=size)
+        return await self._dispatcher.offload(
+            self._encoder.close, usage, size=size, tenant=self._tenant
+        )
 
     async def _relay(self, number: int, delta: Delta) -> None:
         if not self._started.is_set():
             await self._wait_for_the_other_inputs(number)
         if delta.prompt_logprobs:  # a long prompt has too many for the event loop
             size = output_size(delta)
-            event = await self._dispatcher.offload(self._encoder.event, number, delta, size=size)
+            event = await self._dispatcher.offload(
+                self._encoder.event, number, delta, size=size, tenant=self._tenant
+            )
         else:
             event = self._encoder.event(number, delta)
         if event:

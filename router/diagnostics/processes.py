@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 
 from octavo_core.runtime.metrics import exposition
 from octavo_core.runtime.probes import ProbeReply, health_reply, serve_probes
+from router.diagnostics.rate_sync import rates_reply
 from router.diagnostics.scrape import fetch_all
 from router.dispatch import Dispatcher
 from router.metrics import Second
@@ -44,6 +45,7 @@ def serve_private_port(dispatcher: Dispatcher) -> Iterator[None]:
         "/health": lambda: health_reply(dispatcher.ready, "not ready"),
         "/health/live": lambda: health_reply(True, ""),
         "/metrics": lambda: exposition(dispatcher.metrics.registry),
+        "/rates": lambda: rates_reply(dispatcher),
         "/state": lambda: ProbeReply(200, _STATE.dump_json(_own(dispatcher)), "application/json"),
     }
     threaded = {path: partial(on_loop, route) for path, route in routes.items()}

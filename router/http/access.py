@@ -1,40 +1,90 @@
-"""The API key check. A path needs a key unless it is listed here, so a new route starts closed."""
+"""The edge of the HTTP API: who is calling, whether they may, and the record of a failure.
+
+A path needs a key unless it is listed here, so a new route starts closed.
+"""
+
+import uuid
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from octavo_core.errors import Unauthenticated
+from octavo_core.errors import OctavoError, PermissionDenied
+from router.admission.control import Admission
+from router.admission.exchange import Exchange
 from router.diagnostics import routes as diagnostics
-from router.dispatch import Dispatcher
-from router.http.endpoints import error_response
+from router.http.endpoints import ENDPOINTS, error_response
 from router.keys import bearer_key
 
 OPEN_PATHS = (
     frozenset({"/health", "/health/live", "/health/ready", "/docs", "/openapi.json"})
     | diagnostics.OPEN_PATHS
 )
+# These describe the load of every key.
+FLEET_PATHS = frozenset({"/doctor", "/trace", "/dashboard/state"})
+TOKENIZER_PATHS = frozenset({"/tokenize", "/detokenize", "/v1/messages/count_tokens"})
+_GENERATING_PATHS = frozenset(each.path for each in ENDPOINTS)
+# Any other path may be the caller's own text, so it is not logged.
+_NAMED_PATHS = _GENERATING_PATHS | TOKENIZER_PATHS | FLEET_PATHS | {"/v1/models", "/tokenizer_info"}
 
 
-class RequireKey:
-    """Runs before the body is read, and leaves the caller's tenant in `request.state`."""
+class Access:
+    """Runs before the body is read, and leaves the request's `Exchange` in `request.state`."""
 
-    def __init__(self, app: ASGIApp, dispatcher: Dispatcher) -> None:
+    def __init__(self, app: ASGIApp, admission: Admission) -> None:
         self._app = app
-        self._dispatcher = dispatcher
+        self._admission = admission
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
+        if scope["type"] != "http" or scope["path"] in OPEN_PATHS:
+            await self._app(scope, receive, send)
+            return
+        exchange = begin_exchange(scope)
+        try:
+            self._admit(exchange, scope)
+        except OctavoError as error:
+            self._admission.failures.record(exchange, error)
+            await error_response(error, scope)(scope, receive, send)
+            return
+        await self._serve(exchange, scope, receive, send)
+
+    def _admit(self, exchange: Exchange, scope: Scope) -> None:
+        path = scope["path"]
+        exchange.key = key = self._admission.keyring.find(secret_of(scope))
+        if path in FLEET_PATHS and not key.reads_fleet:
+            raise PermissionDenied(
+                f"Key {key.name} may not read {path}: it needs `admin: true` in --api-keys-file."
+            )
+        generates = path in _GENERATING_PATHS
+        if scope["method"] == "POST" and (generates or path in TOKENIZER_PATHS):
+            self._admission.usage.count_request(exchange, generates=generates)
+
+    async def _serve(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._admission.bodies.open(exchange.key) as body:
+
+            async def counted() -> Message:
+                message = await receive()
+                body.grow(len(message.get("body", b"")))
+                return message
+
             try:
-                tenant = self._dispatcher.authenticate(_api_key(Headers(scope=scope)))
-            except Unauthenticated as error:
-                await error_response(error, scope)(scope, receive, send)
-                return
-            scope.setdefault("state", {})["tenant"] = tenant
-        await self._app(scope, receive, send)
+                await self._app(scope, counted, send)
+            except BaseException as error:  # one that no handler has turned into a response
+                self._admission.failures.record(exchange, error)
+                raise
 
 
-def _api_key(headers: Headers) -> str | None:
+def begin_exchange(scope: Scope) -> Exchange:
+    exchange = Exchange(
+        route=scope["path"] if scope["path"] in _NAMED_PATHS else "another path",
+        request_id=Headers(scope=scope).get("x-request-id") or uuid.uuid4().hex,
+    )
+    scope.setdefault("state", {})["exchange"] = exchange
+    return exchange
+
+
+def secret_of(scope: Scope) -> str | None:
     """Anthropic's clients send theirs as `x-api-key`."""
+    headers = Headers(scope=scope)
 
     def value(name: str) -> str:
         return headers.get(name, "").encode("latin-1").decode(errors="replace")

@@ -6,6 +6,7 @@ job, and leaves the rest to `JobResponse`, which drives the same dispatcher as g
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -19,6 +20,8 @@ from octavo_core.api.notices import NOTICE_HEADERS
 from octavo_core.errors import InvalidRequest, ModelNotFound, OctavoError, Unavailable
 from octavo_core.runtime.version import installed_version
 from octavo_core.settings.router import RouterSettings
+from router.admission.failures import FailureLog
+from router.admission.rates import RATE_HEADERS
 from router.anthropic import messages
 from router.anthropic.requests import PromptParams
 from router.anthropic.schemas import MessageError, TokenCount
@@ -28,9 +31,8 @@ from router.api.response import JobResponse
 from router.api.schema import JsonObject
 from router.diagnostics.routes import diagnostic_routes
 from router.dispatch import Dispatcher
-from router.http.access import RequireKey
+from router.http.access import Access
 from router.http.body import reason_of
-from router.http.budget import BodyBudget
 from router.http.endpoints import ENDPOINTS, error_response
 from router.http.missing_routes import missing_route
 from router.http.openapi import STREAMED, complete_document, errors, takes
@@ -63,17 +65,16 @@ def build_app(dispatcher: Dispatcher, settings: RouterSettings) -> FastAPI:
     app.include_router(diagnostic_routes(dispatcher))
     complete_document(app, [*(each.schema for each in ENDPOINTS), *TOKENIZER_SHAPES])
     for kind in (OctavoError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, _handle_error)
+        app.add_exception_handler(kind, partial(_handle_error, dispatcher.admission.failures))
     app.router.default = _no_route
-    app.add_middleware(BodyBudget)
-    app.add_middleware(RequireKey, dispatcher=dispatcher)
+    app.add_middleware(Access, admission=dispatcher.admission)
     if origins := settings.allowed_origins:  # added last, so it runs first: a preflight has no key
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=[*REQUEST_ID_HEADERS, *NOTICE_HEADERS],
+            expose_headers=[*REQUEST_ID_HEADERS, *NOTICE_HEADERS, *RATE_HEADERS],
         )
     return app
 
@@ -91,11 +92,13 @@ def _generation_route(
     )
     async def generate(http: Request) -> Response:
         request, notices = await receiver.receive(http, lambda _: endpoint.schema)
-        caller = Caller(http.state.tenant, http.headers.get("x-request-id", ""))
-        job = await dispatcher.offload(endpoint.translate, request, caller, size=http.state.size)
-        http.state.request_id = job.request_id
+        caller, exchange = Caller(http.headers.get("x-request-id", "")), http.state.exchange
+        job = await dispatcher.offload(
+            endpoint.translate, request, caller, size=http.state.size, tenant=exchange.key.tenant
+        )
+        exchange.request_id = job.request_id
         notices.ignore(job.ignored)
-        return JobResponse(dispatcher, job, notices)
+        return JobResponse(dispatcher, job, notices, exchange)
 
     return routes
 
@@ -113,9 +116,13 @@ def _tokenizer_routes(
         *more: str,
     ) -> Response:
         request, notices = await receiver.receive(http, shape_of)
-        model = await dispatcher.resolve(request.model)
-        reply = await dispatcher.offload(work, request, model, *more, size=http.state.size)
-        return Response(to_json(reply), headers=notices.report(), media_type="application/json")
+        exchange = http.state.exchange
+        model = await dispatcher.resolve(request.model, exchange)
+        reply = await dispatcher.offload(
+            work, request, model, *more, size=http.state.size, tenant=exchange.key.tenant
+        )
+        headers = notices.report() | exchange.rate_headers
+        return Response(to_json(reply), headers=headers, media_type="application/json")
 
     @routes.post(
         "/tokenize",
@@ -227,8 +234,10 @@ async def _no_route(scope: Scope, _receive: Receive, _send: Send) -> None:
     raise missing_route(scope["method"], scope["path"], routes)
 
 
-async def _handle_error(http: Request, error: Exception) -> Response:
+async def _handle_error(failures: FailureLog, http: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):  # in the query string, which FastAPI parses
         fault = error.errors()[0]
         error = InvalidRequest(fault["loc"][-1], reason_of(fault))
+    if exchange := getattr(http.state, "exchange", None):  # a probe's 503 is an answer
+        failures.record(exchange, error)
     return error_response(error, http.scope)

@@ -41,7 +41,7 @@ async def read_body(request: Request) -> bytes:
             if len(body) > MAX_BODY_BYTES:
                 raise too_large
     except ClientDisconnect:
-        raise HTTPException(400, "The connection closed before the body ended.") from None
+        raise HTTPException(499, "The connection closed before the body ended.") from None
     return bytes(body)
 
 

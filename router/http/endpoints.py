@@ -1,9 +1,7 @@
 """The routes that generate, of every API, and the shape of error that goes with each path."""
 
-import uuid
 from typing import Any
 
-from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import Scope
 
@@ -27,12 +25,6 @@ def error_response(error: Exception, scope: Scope | None = None) -> JSONResponse
     path = scope["path"] if scope else ""
     shape = next((each.error_body for each in ENDPOINTS if path.startswith(each.path)), error_body)
     response = JSONResponse(shape(error), *status_of(error))
-    if scope:
-        response.headers.update(request_id_headers(_request_id(scope)))
+    if scope and (exchange := scope.get("state", {}).get("exchange")):
+        response.headers.update(request_id_headers(exchange.request_id) | exchange.rate_headers)
     return response
-
-
-def _request_id(scope: Scope) -> str:
-    """The id of the request's job, if it got so far."""
-    of_job: str | None = scope.get("state", {}).get("request_id")
-    return of_job or Headers(scope=scope).get("x-request-id") or uuid.uuid4().hex

@@ -35,4 +35,5 @@ class Receiver:
         http.state.size = size = len(body)  # of the jobs that it leads to
         if size <= INLINE_BODY_BYTES:
             return parse(body), notices
-        return await self._dispatcher.offload(parse, body, size=size), notices
+        tenant = http.state.exchange.key.tenant
+        return await self._dispatcher.offload(parse, body, size=size, tenant=tenant), notices

@@ -42,7 +42,8 @@ class HttpServer:
             uvicorn.Config(
                 build_app(dispatcher, router),
                 http=cast(
-                    type[asyncio.Protocol], partial(HttpConnection, ConnectionLimiter(router))
+                    type[asyncio.Protocol],
+                    partial(HttpConnection, ConnectionLimiter(router), dispatcher.admission),
                 ),
                 lifespan="off",
                 ws="none",

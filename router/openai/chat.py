@@ -43,7 +43,7 @@ def chat_job(request: ChatRequest, caller: Caller) -> Job:
         lambda _number, index, prepared: ChatWriter(index, request, prepared),
         partial(_about_prompt, request),
     )
-    given = input_of(chat, params, request, caller, request_id, strict_schema=is_strict(request))
+    given = input_of(chat, params, request, request_id, strict_schema=is_strict(request))
     return Job(
         request_id=request_id,
         inputs=[given],

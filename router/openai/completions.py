@@ -52,9 +52,7 @@ def completion_job(request: CompletionRequest, caller: Caller) -> Job:
     }
     return Job(
         request_id=request_id,
-        inputs=[
-            input_of(prompt, params, request, caller, request_id, **options) for prompt in prompts
-        ],
+        inputs=[input_of(prompt, params, request, request_id, **options) for prompt in prompts],
         stream=request.stream,
         encoder=encoder(request, request_id, "text_completion", new_writer),
         aliases=aliases,

@@ -144,7 +144,7 @@ async def running_router(*schedulers, wait=True, heartbeat_timeout=30, channel_o
     dispatcher = Dispatcher(fleet, None, settings)
     server = GrpcServer(dispatcher, service, settings)
     port = await server.start()
-    following = asyncio.create_task(fleet.run())
+    following = asyncio.gather(fleet.run(), dispatcher.admission.run())
     try:
         async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", channel_options) as channel:
             router = RunningRouter(dispatcher, channel)

@@ -27,9 +27,21 @@ def chat(text, count=1):
 async def test_short_chat_does_not_wait_for_slow_jobs(slow):
     threads, finish = Threads(), threading.Event()
     try:
-        stuck = [threads.for_input(slow).submit(finish.wait) for _ in range(2 * THREADS)]
-        quick = threads.for_input(chat("Hello")).submit(lambda: "done")
+        stuck = [threads.for_input(slow).submit("a", finish.wait) for _ in range(2 * THREADS)]
+        quick = threads.for_input(chat("Hello")).submit("a", lambda: "done")
         assert await asyncio.wait_for(asyncio.wrap_future(quick), PATIENCE) == "done"
+        assert not any(job.done() for job in stuck)
+    finally:
+        finish.set()
+        threads.close()
+
+
+async def test_large_job_does_not_wait_for_those_of_another_key():
+    threads, finish, large = Threads(), threading.Event(), chat("a" * 1_000_000)
+    try:
+        stuck = [threads.for_input(large).submit("a", finish.wait) for _ in range(2 * THREADS)]
+        other = threads.for_input(large).submit("b", lambda: "done")
+        assert await asyncio.wait_for(asyncio.wrap_future(other), PATIENCE) == "done"
         assert not any(job.done() for job in stuck)
     finally:
         finish.set()

@@ -45,7 +45,7 @@ def responses_job(request: ResponsesRequest, caller: Caller) -> Job:
     limit = request.max_tokens if request.max_output_tokens is None else request.max_output_tokens
     params = sampling_of(request, max_tokens=limit, json_schema=schema)
     request_id = request_id_of("resp_", request, caller)
-    given = input_of(chat, params, request, caller, request_id, strict_schema=strict)
+    given = input_of(chat, params, request, request_id, strict_schema=strict)
     if request.truncation == "auto" and request.truncate_prompt_tokens is None:
         given = replace(given, truncate_prompt_tokens=-1)
     return Job(

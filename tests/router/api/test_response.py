@@ -14,12 +14,15 @@ from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import InvalidRequest
 from octavo_core.protocol.request import End
 from octavo_core.settings.router import RouterSettings
+from router.admission.control import Admission
+from router.admission.exchange import Exchange
 from router.api.endpoint import Caller, Endpoint, Job, sse_event
 from router.api.notices import IgnoredFieldPolicy, Notices
 from router.api.response import JobResponse
 from router.api.schema import Fields
 from router.http.app import build_app
 from router.http.endpoints import ENDPOINTS
+from router.metrics import RouterMetrics
 from router.openai.completions import completion_job
 from router.openai.requests import CompletionRequest
 from tests.router.scripted import ScriptedScheduler, running_router, spec
@@ -31,13 +34,14 @@ class BusyDispatcher:
     def __init__(self):
         self.queue = []
         self.started = 0
+        self.admission = Admission(RouterSettings(), RouterMetrics())
 
     async def wait_for_a_thread(self, *_):
         self.queue.append(asyncio.Event())
         await self.queue[-1].wait()
 
     @contextlib.asynccontextmanager
-    async def prepare(self, _input):
+    async def prepare(self, *_):
         self.started += 1
         await self.wait_for_a_thread()
         await asyncio.Event().wait()
@@ -48,7 +52,9 @@ async def test_prompts_of_a_batch_do_not_queue_ahead_of_other_requests():
     dispatcher, prompts, closed = BusyDispatcher(), 20, asyncio.Event()
     job = completion_job(CompletionRequest(prompt=[[5]] * prompts), Caller())
     notices = Notices(IgnoredFieldPolicy(CollectorRegistry(), strict=False), "/v1/completions")
-    replying = asyncio.create_task(JobResponse(dispatcher, job, notices)({}, closed.wait, None))
+    replying = asyncio.create_task(
+        JobResponse(dispatcher, job, notices, Exchange())({}, closed.wait, None)
+    )
     while dispatcher.started < prompts:
         await asyncio.sleep(0)
         assert len(dispatcher.queue) <= 2

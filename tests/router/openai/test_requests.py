@@ -9,12 +9,11 @@ from hypothesis import strategies as st
 from octavo_core.api.call import TokenLogprob
 from octavo_core.api.checks import aliased
 from octavo_core.chat.validation import validate_chat
-from octavo_core.errors import InvalidRequest, Overloaded
+from octavo_core.errors import InvalidRequest
 from octavo_core.frontend.input_processor import prepare
 from router.api.endpoint import Caller
 from router.http import body
 from router.http.body import parse_object, validate
-from router.http.budget import SMALL_BODY_BYTES, BodyBudget
 from router.http.endpoints import ENDPOINTS, error_response
 from router.openai.logprobs import LogprobColumns, TokenFormatter, chat_logprobs, ranked_logprobs
 from router.openai.requests import CompletionRequest
@@ -139,25 +138,6 @@ def test_body_is_measured_exactly_before_it_is_parsed_whatever_its_strings_hold(
         patch.setattr(json, "loads", None)
         with pytest.raises(InvalidRequest, match="holds more than"):
             parse_object(sent)
-
-
-async def test_open_bodies_share_a_budget_from_which_small_ones_are_exempt():
-    async def app(scope, receive, _send):
-        await receive()
-        for size in scope["meanwhile"]:
-            await request(size)
-
-    async def request(size, meanwhile=()):
-        async def receive():
-            return {"body": bytes(size)}
-
-        await budget({"meanwhile": meanwhile}, receive, None)
-
-    budget = BodyBudget(app, most=100_000)
-    await request(50_000, meanwhile=[50_000, 50_000])
-    with pytest.raises(Overloaded, match="100000 bytes"):
-        await request(50_000, meanwhile=[50_001])
-    await request(100_000, meanwhile=[SMALL_BODY_BYTES])
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])

@@ -1,0 +1,22 @@
+"""What the router knows of one HTTP request or gRPC call, from its first byte to its last."""
+
+from dataclasses import dataclass, field
+
+from router.keys import NO_KEY, Key
+
+
+@dataclass(slots=True, eq=False)
+class Exchange:
+    """It makes one call of the dispatcher for each of its prompts."""
+
+    # These two are the server's own words, so they may be logged and become labels.
+    route: str = ""
+    model: str = ""
+    request_id: str = ""
+    key: Key = NO_KEY
+    prompts: int = 1
+    answered: int = 0  # prompts of which every choice has reached its end
+    prompt_tokens: int = 0  # of the prompts that have been prepared
+    charged: bool = False  # whether those have been taken from the key's rate
+    rate_headers: dict[str, str] = field(default_factory=dict)
+    failure: tuple[str, str] | None = None  # the reason, and a detail that quotes no prompt
