@@ -9,6 +9,7 @@ A prompt that contains `<<say:TEXT>>` (TEXT in base64; see `script`) is answered
 
 import base64
 import hashlib
+import math
 import os
 import re
 import signal
@@ -130,7 +131,8 @@ class FakeEngine:
 
     `accept(drafts)` says how many drafts are right. Without `check_kv`, slots are not tracked,
     which makes a step cheap. A prompt with `crash_on` in it kills the process; one with `fail_on`
-    fails alone. With `fail_after_stop`, so does the step after a stop token.
+    fails alone. With `fail_after_stop`, so does the step after a stop token. Amid requests it
+    reports at most `max_plan_wait` seconds of idleness, however late a busy machine makes a plan.
     """
 
     def __init__(
@@ -145,6 +147,7 @@ class FakeEngine:
         crash_on=None,
         fail_on=None,
         fail_after_stop=False,
+        max_plan_wait=math.inf,
         matchers=None,
     ):
         self.spec, self.tokenizer_bundle = spec, bundle
@@ -154,6 +157,7 @@ class FakeEngine:
         self._check_kv, self._accept = check_kv, accept
         self._crash_on, self._fail_on = crash_on, fail_on
         self._fail_after_stop = fail_after_stop
+        self._max_plan_wait = max_plan_wait
         self.rows, self._slots = {}, {}
         self._busy_until = time.monotonic()
 
@@ -176,6 +180,8 @@ class FakeEngine:
         seconds = plan.steps * (spent and self._times[0] + self._times[1] * spent)
         idle = max(0.0, now - self._busy_until)
         self._busy_until += idle + seconds
+        if len(plan.rows) > len(plan.new_requests):
+            idle = min(idle, self._max_plan_wait)
         result = StepResult(
             number=plan.number,
             counts=np.array([len(tokens) for tokens in sampled], np.int32),
