@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from queue import Queue
 from threading import Event, Lock
 
-import numpy as np
 from llguidance import LLMatcher, LLTokenizer
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask
 
 from gpu_worker.platform.copies import Array
 from octavo_core.api.limits import MAX_MASK_SECONDS
@@ -163,8 +163,9 @@ class Matchers:
             if time.perf_counter() - paused > _REPLAY_SECONDS:
                 time.sleep(0)
                 paused = time.perf_counter()
-        start = time.thread_time()
-        matcher.mask = np.frombuffer(parser.compute_bitmask(), np.int32)
+        start, bitmask = time.thread_time(), allocate_token_bitmask(1, self._compiler.vocab_size)
+        fill_next_token_bitmask(parser, bitmask)
+        matcher.mask = bitmask[0]
         # Part of compiling is put off until the first mask, and compiling has a limit of its own.
         matcher.error = error_of(parser, 0.0 if task.grammar else time.thread_time() - start)
 
