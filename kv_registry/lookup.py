@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
+from kv_registry.faults import Fault
 from kv_registry.prefix_keys import PrefixKey
 from kv_registry.store import Store
 
@@ -34,6 +35,10 @@ class PrefixLookup:
     @property
     def reachable(self) -> bool:
         return bool(self._store.reachable)
+
+    @property
+    def fault(self) -> Fault | None:
+        return self._store.fault
 
     async def find(self, prefix_keys: Sequence[PrefixKey]) -> Holders | None:
         """Some of the replicas that hold the longest of the prefixes; None if Redis did not say."""
@@ -76,11 +81,12 @@ class PrefixLookup:
                     answer, {replica: prefix_keys[at].depth for replica, at in positions.items()}
                 )
         except Exception as error:  # a hint must never take the router down
-            self._store.note_failure(error)
             for answer in (*batch, *self._waiting):
                 _resolve(answer, None)
+            await self._store.note_failure(error)
         else:
             self._store.note_success()
+            await self._store.check()
         finally:
             self._overdue_at = math.inf
 

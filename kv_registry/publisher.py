@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from kv_registry.faults import Fault
 from kv_registry.prefix_keys import is_indexed_depth
 from kv_registry.store import BATCH, Store
 
@@ -51,6 +52,10 @@ class Publisher:
     def reachable(self) -> bool:
         return bool(self._store.reachable)
 
+    @property
+    def fault(self) -> Fault | None:
+        return self._store.fault
+
     def attach(self, replica_id: str, snapshot: Snapshot) -> None:
         """`snapshot()` gives the (hash, depth) of every block that the replica caches."""
         self._sources[replica_id] = _Source(snapshot)
@@ -82,7 +87,7 @@ class Publisher:
                 try:
                     await self._publish()
                 except Exception as error:
-                    self._store.note_failure(error)
+                    await self._store.note_failure(error)
                     for source in self._sources.values():
                         source.request_resync()
                     await asyncio.sleep(RETRY_SECONDS)
@@ -110,6 +115,7 @@ class Publisher:
         while self._departed:
             await self._store.end_lease(self._departed.pop())
         self._store.note_success()
+        await self._store.check()
 
     async def _republish(self, replica_id: str, source: _Source) -> None:
         # The lease comes first, so that no sweep removes entries after they have been read.

@@ -13,7 +13,9 @@ time on each argument than Redis spends on each key.
 import asyncio
 import json
 import logging
+import time
 from collections.abc import Awaitable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from redis.asyncio import Redis
@@ -21,12 +23,16 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
+from kv_registry.faults import Fault, Reason
 from octavo_core.errors import StartupError
 from octavo_core.protocol.hashing import HASH_BYTES
 
 log = logging.getLogger(__name__)
 
 COMMAND_SECONDS = 2.0
+CHECK_SECONDS = 1.0
+# A name is looked up only on connecting, and a server that it has left may show no sign of that.
+RECONNECT_SECONDS = 30.0
 # The most hashes that one script touches. Look-ups wait while a script runs.
 BATCH = 500
 # Of a prefix that hundreds of replicas hold, a random few are choice enough.
@@ -79,6 +85,20 @@ end
 return '[' .. table.concat(answers, ',') .. ']'
 """
 
+# Every command of the other scripts, to no effect. Redis minds its memory only at the first write.
+_CHECK = f"""
+{_NOW}
+redis.call('ZADD', 'octavo:leases', 'XX', 0, '')
+redis.call('ZSCORE', 'octavo:leases', '')
+redis.call('ZRANGE', 'octavo:leases', 0, 0)
+redis.call('ZREM', 'octavo:leases', '')
+redis.call('SRANDMEMBER', 'octavo:p:', 1)
+redis.call('SREM', 'octavo:p:', '')
+redis.call('SADD', 'octavo:r:', '')
+redis.call('SPOP', 'octavo:r:', 1)
+redis.call('SSCAN', 'octavo:r:', 0)
+"""
+
 
 class Store:
     """One client of the index. Its coroutines never retry, and may raise any exception: redis-py
@@ -104,7 +124,16 @@ class Store:
         self._write = client.register_script(_WRITE)
         self._sweep = client.register_script(_SWEEP)
         self._find = client.register_script(_FIND)
+        self._check = client.register_script(_CHECK)
         self.reachable: bool | None = None  # None until the first attempt has ended
+        self._failure: Fault | None = None  # of the last attempt
+        self._refusal: Fault | None = None  # of the last check
+        self._check_at = 0.0
+        self._connected_at = time.monotonic()
+
+    @property
+    def fault(self) -> Fault | None:
+        return self._failure or self._refusal
 
     async def write(
         self, replica_id: str, lease_seconds: int, stored: Iterable[bytes], evicted: Iterable[bytes]
@@ -135,15 +164,45 @@ class Store:
         )
         return answers
 
+    async def check(self) -> None:
+        """Now and then, learn whether Redis would take every command. It never raises.
+
+        Look-ups still work on a server that is read-only or full, so they cannot tell.
+        """
+        if (now := time.monotonic()) < self._check_at:
+            return
+        self._check_at = now + CHECK_SECONDS
+        before = self._refusal
+        try:
+            await _promptly(self._check())
+        except Exception as error:
+            self._refusal = Fault.of(error)
+            if before is None:
+                log.warning("Redis takes no entries, so the index is out of date: %s", error)
+        else:
+            self._refusal = None
+            if before is not None:
+                log.info("Redis takes entries again.")
+        await self._reconnect_if_due()
+
     def note_success(self) -> None:
         if not self.reachable:
             log.info("Redis is reachable.")
-        self.reachable = True
+        self.reachable, self._failure = True, None
 
-    def note_failure(self, error: Exception) -> None:
+    async def note_failure(self, error: Exception) -> None:
         if self.reachable is not False:
             log.warning("Redis failed; requests are routed without it until it is back: %s", error)
-        self.reachable = False
+        self.reachable, self._failure = False, Fault.of(error)
+        await self._reconnect_if_due()
+
+    async def _reconnect_if_due(self) -> None:
+        """After a failover the old primary keeps the connection, and refuses writes."""
+        demoted = self.fault is not None and self.fault.reason is Reason.READ_ONLY
+        if demoted or time.monotonic() - self._connected_at > RECONNECT_SECONDS:
+            self._connected_at = time.monotonic()
+            with suppress(Exception):  # a connection that fails to close is dropped all the same
+                await _promptly(self._redis.connection_pool.disconnect())
 
     async def close(self) -> None:
         await self._redis.aclose()

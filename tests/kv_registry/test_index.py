@@ -2,11 +2,13 @@
 
 import asyncio
 import signal
+import socket
 
 import pytest
 import redis
 
 from kv_registry import publisher as publishing
+from kv_registry import store as storing
 from kv_registry.lookup import PrefixLookup
 from kv_registry.prefix_keys import indexed_prefixes, is_indexed_depth
 from kv_registry.publisher import Publisher
@@ -180,6 +182,40 @@ async def test_full_redis_is_still_swept(store, run):
     store.client.config_set("maxmemory", 1)
     Cache(run(Publisher(store.url)), "live").store(chain(range(8)))
     await until(lambda: store.client.dbsize() == 0)
+
+
+@pytest.fixture
+def moving_name(monkeypatch):
+    """Sets the port of loopback that connections to `redis://localhost:1` reach, as DNS would."""
+    ports, resolve = {}, socket.getaddrinfo
+    monkeypatch.setattr(
+        socket,
+        "getaddrinfo",
+        lambda _, port, *rest: resolve("127.0.0.1", ports.get(port, port), *rest),
+    )
+    return lambda server: ports.update({1: server.port})
+
+
+@pytest.mark.parametrize("demoted", [True, False])
+async def test_index_follows_a_name_to_the_new_primary(
+    cluster, store, run, moving_name, monkeypatch, demoted
+):
+    monkeypatch.setattr(storing, "CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(storing, "RECONNECT_SECONDS", 3600 if demoted else 0.2)
+    successor, url = cluster.redis().ready(), "redis://localhost:1"
+    moving_name(store)
+    cache, lookup = Cache(run(Publisher(url)), "a"), run(PrefixLookup(url, 5))
+    cache.store(chain(range(8)))
+    await finds(lookup, chain(range(8)), {"a": 8})
+    moving_name(successor)
+    if demoted:
+        store.client.replicaof("127.0.0.1", free_port())
+    cache.store(chain(range(1, 9)))
+    with redis.Redis(port=successor.port, host="127.0.0.1") as client:
+        await until(lambda: client.scard("octavo:r:a") == 16)
+        client.sadd(b"octavo:p:" + chain([7])[0], "only on the successor")
+    await finds(lookup, chain([7]), {"only on the successor": 1})
+    await until(lambda: lookup.fault is None and cache.publisher.fault is None)
 
 
 async def test_entry_that_cannot_be_read_costs_only_its_look_up(store, run):
