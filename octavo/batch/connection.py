@@ -1,63 +1,49 @@
 """Sends a batch's requests to a server, and tells a line's faults from the server's.
 
 A line's fault goes into its record and the run goes on. The server's would fail every line that is
-left, so it ends the run instead, and the run can be resumed.
+left, so it ends the run instead, and the run can be resumed. A 502, 503 or 504 or a broken
+connection can be either, and what decides is whether the server serves other requests meanwhile.
 """
 
 import asyncio
 import json
-import ssl
 import time
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx2
 
 from octavo.batch.lines import BadLine, Line, parse_request
 from octavo.batch.results import Record, make_record
+from octavo.batch.server import OUTAGE_STATUSES, Server
 from octavo_core.api.notices import NOTICE_HEADERS
-from octavo_core.errors import OctavoError
 
-CONNECT_SECONDS = 10.0
-OUTAGE_SECONDS = 60.0  # how long a server may stay away before the run gives up
 FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 8.0
-OUTAGE_STATUSES = (502, 503)
-LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
+LONGEST_RETRY_AFTER_SECONDS = 3600.0
+# After failing for as long as an outage may last, a line gets these more on a server that serves.
+LAST_TRIES = 2
+
+Outcome = httpx2.Response | httpx2.HTTPError
 
 
 class Connection:
     """One request at a time: httpx2's shared pool costs time in proportion to its size."""
 
-    def __init__(self, url: str, api_key: str | None, tls: ssl.SSLContext) -> None:
-        base = base_url(url)
-        self._shown_url = str(base.copy_with(userinfo=b""))
-        self._client = httpx2.AsyncClient(
-            base_url=base,
-            headers={b"Authorization": f"Bearer {api_key}".encode()} if api_key else {},
-            verify=tls,
-            # A request may wait in a queue and then generate for as long as it likes.
-            timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
-            trust_env=base.host not in LOOPBACK_HOSTS,  # a proxy cannot reach this machine
-        )
-
-    async def check(self) -> None:
-        try:
-            response = await self._client.get("/v1/models")
-        except httpx2.HTTPError as error:
-            raise OctavoError(f"Cannot reach {self._shown_url} ({error!r}).") from error
-        self._check_key(response)
-        if not response.is_success:
-            raise OctavoError(
-                f"{self._shown_url} answers /v1/models with status {response.status_code}; "
-                "--url must be the address of an OpenAI-compatible server."
-            )
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._client = server.new_client()
 
     async def answer(self, line: Line) -> Record:
         try:
             request = parse_request(line)
         except BadLine as error:
             return make_record(line, error.custom_id, None, ("invalid_line", str(error)))
-        response = await self._post(request.route, json.dumps(request.body).encode())
+        response = await self._post(line, request.route, json.dumps(request.body).encode())
+        if isinstance(response, httpx2.HTTPError):
+            reason = f"every try ended in {_describe(response)}, while other requests were served"
+            return make_record(line, request.custom_id, None, ("no_response", reason))
         reply = _json_object(response)
         summary: Record = {
             "status_code": response.status_code,
@@ -74,44 +60,59 @@ class Connection:
     async def close(self) -> None:
         await self._client.aclose()
 
-    async def _post(self, route: str, body: bytes) -> httpx2.Response:
+    async def _post(self, line: Line, route: str, body: bytes) -> Outcome:
         """Waits out a full queue for as long as it lasts, and an outage for a while."""
-        pause = FIRST_PAUSE_SECONDS
-        away_since = None
+        server, pause = self._server, FIRST_PAUSE_SECONDS
+        failing_since, tries_left = None, LAST_TRIES
         while True:
-            try:
-                response = await self._client.post(
-                    route, content=body, headers={"Content-Type": "application/json"}
-                )
-                self._check_key(response)
-                if response.status_code not in (429, *OUTAGE_STATUSES):
-                    return response
-                outage = response.status_code != 429 and f"status {response.status_code}"
-            except httpx2.HTTPError as error:
-                outage = type(error).__name__
-            away_since = (away_since or time.monotonic()) if outage else None
-            if away_since and time.monotonic() - away_since >= OUTAGE_SECONDS:
-                raise OctavoError(
-                    f"{self._shown_url} has stopped serving ({outage}); "
-                    "run the same command again to resume."
-                )
-            await asyncio.sleep(pause)
+            sent_at = time.monotonic()
+            outcome = await self._try(route, body)
+            status = outcome.status_code if isinstance(outcome, httpx2.Response) else None
+            if status == 429:
+                failing_since, tries_left = None, LAST_TRIES
+            elif status is not None and status not in OUTAGE_STATUSES:
+                return outcome
+            elif server.has_waited_enough(failing_since := failing_since or time.monotonic()):
+                await server.require_serving(self._client, sent_at, _describe(outcome))
+                if not tries_left:
+                    return outcome
+                tries_left -= 1
+            seconds = max(pause, _retry_after(outcome))
+            reason = (
+                f"Line {line.number} got {_describe(outcome)}; trying again in {seconds:.4g} s."
+            )
+            server.tell(status, reason)
+            await asyncio.sleep(seconds)
             pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
 
-    def _check_key(self, response: httpx2.Response) -> None:
-        if response.status_code in (401, 403):
-            raise OctavoError(f"{self._shown_url} wants a valid key; give one with --api-key.")
+    async def _try(self, route: str, body: bytes) -> Outcome:
+        try:
+            return await self._server.post(self._client, route, body)
+        except httpx2.HTTPError as error:
+            return error
 
 
-def base_url(url: str) -> httpx2.URL:
-    """People give the server's address with or without the /v1 that SDKs want."""
+def _describe(outcome: Outcome) -> str:
+    if isinstance(outcome, httpx2.HTTPError):
+        return type(outcome).__name__
+    error = (_json_object(outcome) or {}).get("error")
+    message = error.get("message") if isinstance(error, dict) else None
+    # Quoted, since a server's words could hold a terminal's control characters.
+    return f"status {outcome.status_code}" + (f" {str(message)[:300]!r}" if message else "")
+
+
+def _retry_after(outcome: Outcome) -> float:
+    """The seconds that the header asks for, as a number or as a date. 0 if it cannot be read."""
+    value = outcome.headers.get("retry-after", "") if isinstance(outcome, httpx2.Response) else ""
     try:
-        base = httpx2.URL(url.rstrip("/").removesuffix("/v1"))
-        if base.scheme in ("http", "https") and base.host:
-            return base
-    except httpx2.InvalidURL:
-        pass
-    raise OctavoError("--url must look like http://HOST:PORT.")
+        seconds = float(value)
+    except ValueError:
+        try:
+            date = parsedate_to_datetime(value)
+        except (ValueError, OverflowError):
+            return 0.0
+        seconds = (date.replace(tzinfo=date.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
+    return min(seconds, LONGEST_RETRY_AFTER_SECONDS) if seconds > 0 else 0.0
 
 
 def _json_object(response: httpx2.Response) -> dict[str, Any] | None:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -70,6 +71,17 @@ def parse_request(line: Line) -> BatchRequest:
     if body.get("stream"):
         raise BadLine("body.stream cannot be true in a batch", custom_id)
     return BatchRequest(custom_id, request["url"], body)
+
+
+def model_names(path: Path, most: int) -> list[str]:
+    """The first few models that a file's requests name. "" stands for none."""
+    names: dict[str, None] = {}
+    for line in read_lines(path):
+        with suppress(BadLine):
+            names[str(parse_request(line).body.get("model") or "")] = None
+        if len(names) == most:
+            break
+    return list(names)
 
 
 def parse_object(text: str) -> dict[str, Any]:

@@ -5,15 +5,17 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, closing
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
-import httpx2
 from rich import progress
 from rich.console import Console
 
 from octavo.batch.connection import Connection
-from octavo.batch.lines import Line, read_lines
+from octavo.batch.lines import Line, model_names, read_lines
 from octavo.batch.results import BatchTotals, Record, ResultFile
+from octavo.batch.server import MOST_MODELS, Server
 from octavo_core.errors import OctavoError
 
 # Results wait in memory for a slow request ahead of them, but only this many for each connection.
@@ -28,11 +30,12 @@ def run_batch(
     api_key: str | None = None,
     concurrency: int = 64,
     overwrite: bool = False,
+    retry_failed: bool = False,
 ) -> BatchTotals:
     """Answers every request of the input that the output does not answer yet.
 
     `server` is a URL, or starts a server and yields its URL. It is not called until the files
-    have been checked, nor if no work is left.
+    have been checked, nor if no work is left. With `retry_failed`, an error is no answer.
     """
     if concurrency < 1:
         raise OctavoError(f"--concurrency must be at least 1, not {concurrency}.")
@@ -42,15 +45,18 @@ def run_batch(
             total = sum(1 for _ in read_lines(source))
             if not total:
                 raise OctavoError(f"{input_path} holds no requests.")
-            lines = stack.enter_context(closing(read_lines(source)))
+            lines: Iterator[Line] = stack.enter_context(closing(read_lines(source)))
             results = stack.enter_context(closing(ResultFile(output_path)))
             if not overwrite:
                 results.skip_answered(lines)
-            if left := total - results.summary.skipped:
+            if retries := results.summary.failed if retry_failed else 0:
+                stack.callback(results.merge_journal)
+                failed = stack.enter_context(closing(results.failed_among(read_lines(source))))
+                lines = chain(failed, lines)
+            if left := total - results.summary.skipped + retries:
                 url = server if isinstance(server, str) else stack.enter_context(server())
-                tls = httpx2.create_ssl_context()
-                connections = [Connection(url, api_key, tls) for _ in range(min(concurrency, left))]
-                asyncio.run(_run(lines, total, results, connections))
+                target = Server(url, api_key, partial(model_names, source, MOST_MODELS))
+                asyncio.run(_run(lines, total, retries, results, target, min(concurrency, left)))
             return results.summary
     except OSError as error:
         raise OctavoError(f"{error.filename or output_path}: {error.strerror}.") from error
@@ -71,22 +77,38 @@ def _rereadable(input_path: Path, output_path: Path, stack: ExitStack) -> Path:
 async def _run(
     lines: Iterator[Line],
     total: int,
+    retries: int,
     results: ResultFile,
-    connections: list[Connection],
+    server: Server,
+    concurrency: int,
 ) -> None:
+    """The first `retries` of the lines have failed before."""
     async with AsyncExitStack() as stack:
+        connections = [Connection(server) for _ in range(concurrency)]
         for connection in connections:
             stack.push_async_callback(connection.close)
-        await connections[0].check()
+        await server.check()
         results.discard_rest()
-        bar = stack.enter_context(_progress_bar())
-        task = bar.add_task("", total=total, completed=results.summary.skipped, failed=0)
+        bar, summary = stack.enter_context(_progress_bar(server.console)), results.summary
+        done, failed = summary.skipped - retries, summary.failed - retries
+        task = bar.add_task("", total=total, completed=done, failed=failed)
 
         def write(record: Record) -> None:
-            results.write(record)
-            bar.update(task, advance=1, failed=results.summary.failed)
+            nonlocal retries
+            if retries:
+                retries -= 1
+                results.replace_failed(record)
+            else:
+                results.write(record)
+            bar.update(task, advance=1, failed=summary.failed - retries)
 
-        await _answer_in_order(lines, connections, write)
+        try:
+            async with asyncio.TaskGroup() as group:
+                watching = group.create_task(server.watch())
+                await _answer_in_order(lines, connections, write)
+                watching.cancel()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
 
 
 async def _answer_in_order(
@@ -118,13 +140,13 @@ async def _answer_in_order(
         raise errors.exceptions[0] from None
 
 
-def _progress_bar() -> progress.Progress:
+def _progress_bar(console: Console) -> progress.Progress:
     return progress.Progress(
-        progress.BarColumn(),
+        *[progress.BarColumn()] * console.is_terminal,
         progress.MofNCompleteColumn(),
         progress.TextColumn("requests, {task.fields[failed]} failed"),
         progress.TimeElapsedColumn(),
         progress.TimeRemainingColumn(),
-        console=Console(stderr=True),
+        console=console,
         redirect_stdout=False,
     )

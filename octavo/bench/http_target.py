@@ -6,7 +6,7 @@ from typing import Any
 
 import httpx2
 
-from octavo.batch.connection import LOOPBACK_HOSTS, base_url
+from octavo.batch.server import LOOPBACK_HOSTS, base_url
 from octavo.bench.target import Piece
 from octavo_core.api.call import Chat, GenerateInput, Usage
 from octavo_core.errors import ModelNotFound, OctavoError, RequestFailed, Unavailable

@@ -49,6 +49,12 @@ def run_batch(
     api_key: ApiKey = None,
     concurrency: Annotated[int, typer.Option(min=1, help="Requests in flight.")] = 64,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Start over.")] = False,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Run again the lines that failed before.")
+    ] = False,
+    fail_on_error: Annotated[
+        bool, typer.Option("--fail-on-error", help="Exit with status 3 if any line has failed.")
+    ] = False,
     strict_requests: Annotated[
         bool, typer.Option("--strict-requests", help="Fail a line that has an ignored field.")
     ] = False,
@@ -77,5 +83,8 @@ def run_batch(
         api_key=api_key,
         concurrency=concurrency,
         overwrite=overwrite,
+        retry_failed=retry_failed,
     )
     typer.echo(summary, err=True)
+    if fail_on_error and summary.failed:
+        raise typer.Exit(3)  # 1 is a run that stopped, and 2 a wrong command line

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from octavo.batch import BatchTotals, connection, lines, run_batch
+from octavo.batch import BatchTotals, lines, run_batch, server
 from octavo_core.errors import OctavoError
 from tests.support.fake_engine import MODEL, script
 from tests.support.services import OCTAVO, PATIENCE, Cluster, free_port, wait_for
@@ -198,7 +198,8 @@ def test_wrong_address_is_named(run, router):
 def test_server_that_stops_serving_ends_the_run_and_fails_no_line(
     run, output, cluster, monkeypatch
 ):
-    monkeypatch.setattr(connection, "OUTAGE_SECONDS", 0.1)
+    monkeypatch.setattr(server.Server, "has_waited_enough", lambda *_: True)
+    monkeypatch.setattr(server, "PROBE_SECONDS", PATIENCE)
     alone = cluster.router(f"127.0.0.1:{free_port()}", replica_timeout=0)
     wait_for(lambda: "Listening" in alone.log)
     with pytest.raises(OctavoError, match=r"status 503.*resume"):
