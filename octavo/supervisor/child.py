@@ -37,6 +37,7 @@ class Child:
             start_new_session=True,
         )
         self._started = time.monotonic()
+        self.hang: str | None = None  # why it was taken for hung
 
     def restart(self) -> str | None:
         """Restart it if it has ended, ever later if it keeps ending. Says so once each time."""
@@ -54,8 +55,15 @@ class Child:
             return f"The {self.command} {self.exit_reason()}; restarting it in {self._backoff:g} s"
         return None
 
+    def kill_as_hung(self, reason: str) -> None:
+        """`restart` then deals with it as with any that has ended."""
+        self.hang = reason
+        self.process.kill()
+
     def exit_reason(self) -> str:
         status = self.process.returncode
+        if self.hang:
+            return f"{self.hang}, and was killed"
         if status == -signal.SIGKILL:
             return "was killed, as happens when memory runs out"
         return f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"

@@ -1,4 +1,4 @@
-"""Start the children, wait until they answer, restart any that fail, and stop them all."""
+"""Start the children, wait until they answer, restart any that fail or hang, and stop them all."""
 
 import logging
 import signal
@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from itertools import groupby
 from threading import Event, Thread
@@ -15,6 +16,7 @@ from typing import Self
 
 from octavo.supervisor.child import Child
 from octavo.supervisor.layout import LOOPBACK, Role
+from octavo.supervisor.watchdog import Watchdog
 from octavo_core.errors import RestartNeeded, StartupError
 from octavo_core.settings.service import ServiceSettings
 
@@ -22,8 +24,6 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _PROBE_SECONDS = 2.0
-# A router process is taken for frozen after this many times --heartbeat-timeout.
-FROZEN_HEARTBEATS = 6
 
 
 class Supervisor:
@@ -36,13 +36,16 @@ class Supervisor:
         self._tls = tls
         self._children: list[Child] = []
         self._held = ExitStack()
-        self._silent_since: dict[Child, float] = {}
+        self._watchdogs: list[Watchdog] = []
 
     def __enter__(self) -> Self:
         if self._roles[0].private_port:
             for port in self._roles[0].ports:
                 self._held.enter_context(_hold_port(self._service.host, port))
         self._children = [Child(role.command, role.variables) for role in self._roles]
+        for role, child in zip(self._roles, self._children, strict=True):
+            watchdog = Watchdog(child, partial(self._status, role), self._service)
+            self._watchdogs.append(self._held.enter_context(closing(watchdog)))
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -51,13 +54,14 @@ class Supervisor:
         self._held.close()
 
     def wait_until_ready(self, stop: Event, path: str = "/health") -> bool:
-        """False if stopped first. A child that fails to start is restarted only if it asks."""
+        """False if stopped first. A child that fails to start is restarted if it asks or hangs."""
         starting = list(self._roles)
         while starting := [role for role in starting if not self._answers(role, path)]:
+            self._watch()
             for child in self._children:
                 if (status := child.process.poll()) == 1:
                     sys.exit(status)  # it has said why
-                if status == RestartNeeded.EXIT_STATUS:
+                if status == RestartNeeded.EXIT_STATUS or child.hang:
                     if news := child.restart():
                         logger.warning("%s", news)
                 elif status is not None:
@@ -67,14 +71,11 @@ class Supervisor:
         return True
 
     def supervise(self, stop: Event) -> None:
-        next_probe = 0.0
         while not stop.wait(_POLL_SECONDS):
             for child in self._children:
                 if notice := child.restart():
                     logger.warning("%s", notice)
-            if time.monotonic() >= next_probe:
-                self._kill_frozen_routers()
-                next_probe = time.monotonic() + _PROBE_SECONDS
+            self._watch()
 
     def drain(self) -> None:
         """The router first: once its streams have ended, the others have nothing left to do."""
@@ -87,45 +88,30 @@ class Supervisor:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(max(0.0, deadline - time.monotonic()))
 
-    def _kill_frozen_routers(self) -> None:
-        """A liveness probe of a shared port would mostly reach the other processes."""
-        limit = FROZEN_HEARTBEATS * self._service.heartbeat_timeout
-        for role, child in zip(self._roles, self._children, strict=True):
-            asked = time.monotonic()
-            if not (role.private_port and self._times_out(role)):
-                self._silent_since.pop(child, None)
-            elif time.monotonic() - self._silent_since.setdefault(child, asked) >= limit:
-                logger.warning("A router process has not answered for %g s.", limit)
-                del self._silent_since[child]
-                child.kill()
-
-    def _times_out(self, role: Role) -> bool:
-        """One that refuses the connection is starting, or has ended."""
-        try:
-            self._status(role, "/health/live")
-        except (OSError, HTTPException) as error:
-            return isinstance(error, TimeoutError)
-        return False
+    def _watch(self) -> None:
+        for watchdog in self._watchdogs:
+            watchdog.check()
 
     def _answers(self, role: Role, path: str) -> bool:
-        with suppress(OSError, HTTPException):
-            return self._status(role, path) == 200
-        return False
+        return self._status(role, path, _PROBE_SECONDS) == 200
 
-    def _status(self, role: Role, path: str) -> int:
+    def _status(self, role: Role, path: str, timeout: float) -> int | None:
+        """0 if nothing listens or the connection breaks, and None if no answer comes in time."""
+        # A probe of a shared port would mostly reach the other processes.
         public = role.command == "router" and not role.private_port
         host, port = self._host if public else LOOPBACK, role.private_port or role.ports.http
         # Our own child on our own machine: its certificate names some other host.
         connection = (
-            HTTPSConnection(
-                host, port, timeout=_PROBE_SECONDS, context=ssl._create_unverified_context()
-            )
+            HTTPSConnection(host, port, timeout=timeout, context=ssl._create_unverified_context())
             if public and self._tls
-            else HTTPConnection(host, port, timeout=_PROBE_SECONDS)
+            else HTTPConnection(host, port, timeout=timeout)
         )
-        with closing(connection):
-            connection.request("GET", path)
-            return connection.getresponse().status
+        try:
+            with closing(connection):
+                connection.request("GET", path)
+                return connection.getresponse().status
+        except (OSError, HTTPException) as error:
+            return None if isinstance(error, TimeoutError) else 0
 
 
 def _hold_port(host: str, port: int) -> socket.socket:
