@@ -16,6 +16,9 @@ log = logging.getLogger(__name__)
 
 # A CPU's memory is shared with the other services, other replicas and whatever else is running.
 CPU_SHARE = 0.2
+# Nor does a CPU compute fast enough to use much: this many tokens, or contexts if that is more.
+CPU_TOKENS = 32_768
+CPU_CONTEXTS = 4
 GIB = 2**30
 # Kept free on a crowded card, for what the driver needs to hold the graphs.
 GPU_HEADROOM = 4 * GIB
@@ -41,9 +44,12 @@ class KVDemand:
 
 def cpu_blocks(settings: WorkerSettings, context: int, demand: KVDemand, local_ranks: int) -> int:
     affordable = int(available_memory() * CPU_SHARE / local_ranks) // demand.block_bytes
+    per_context = -(-context // demand.block_size)
+    # What the rows can fill, and as much again for the prefix cache.
+    fillable = 2 * settings.max_num_seqs * per_context
+    usable = min(fillable, max(CPU_TOKENS // demand.block_size, CPU_CONTEXTS * per_context))
     # Blocks behind a window are still worth keeping, for prefix hits.
-    fillable = settings.max_num_seqs * -(-context // demand.block_size) * len(demand.groups)
-    return min(affordable, fillable)
+    return min(affordable, usable * len(demand.groups))
 
 
 def gpu_room(

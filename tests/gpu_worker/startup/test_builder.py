@@ -16,6 +16,7 @@ from gpu_worker.startup import kv_sizing
 from gpu_worker.startup.parts import RunnerParts
 from gpu_worker.startup.warmup import run_dummy_steps
 from octavo_core.errors import StartupError
+from octavo_core.protocol.replica import KVGroupSpec
 from octavo_core.protocol.request import Sampling
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import write_checkpoint
@@ -55,10 +56,22 @@ def test_no_draft_model_is_loaded_for_zero_drafts(tiny_folder):
     assert (runner.spec.spec_tokens, runner.speculator.drafter) == (0, None)
 
 
-def test_a_cpu_pool_is_no_larger_than_its_rows_can_fill(tiny_folder, monkeypatch):
+def test_a_cpu_pool_is_twice_what_its_rows_can_fill(tiny_folder, monkeypatch):
     with_memory_for(10**6, monkeypatch)
     runner = load(tiny_folder, num_gpu_blocks_override=None, max_num_seqs=3, max_model_len=10)
-    assert runner.spec.num_blocks == 9
+    assert runner.spec.num_blocks == 18
+
+
+@pytest.mark.parametrize(
+    ("rows", "context", "tokens"),
+    [(256, 2048, 32_768), (256, 8192, 32_768), (256, 40_960, 163_840), (1, 8192, 16_384)],
+)
+def test_a_cpu_pool_does_not_grow_with_a_large_machine(monkeypatch, rows, context, tokens):
+    with_memory_for(10**9, monkeypatch)
+    demand = kv_sizing.KVDemand([KVGroupSpec()], 16, BLOCK_BYTES, step_tokens=512)
+    assert (
+        16 * kv_sizing.cpu_blocks(WorkerSettings(max_num_seqs=rows), context, demand, 1) == tokens
+    )
 
 
 def test_a_cpu_pool_takes_no_memory_until_it_is_used(tiny_folder, tiny_runner):
