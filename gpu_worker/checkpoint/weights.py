@@ -8,6 +8,7 @@ import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
+from itertools import filterfalse
 from pathlib import Path
 
 import torch
@@ -42,6 +43,17 @@ def refuse_quantized(files: Sequence[Path]) -> None:
                     "BF16",
                 ):
                     raise _quantized(name, kind)
+
+
+def find_not_finite(files: Sequence[Path]) -> str | None:
+    """The first weight that holds a NaN or an infinity, and its file. It may read them all."""
+    for file in files:
+        with safe_open(file, "pt") as stored:
+            for name in filterfalse(is_harmless, stored.keys()):
+                tensor = stored.get_tensor(name)
+                if tensor.dtype in FLOATS and not tensor.isfinite().all():
+                    return f"{name} in {file}"
+    return None
 
 
 def _quantized(name: str, kind: str) -> StartupError:

@@ -8,6 +8,8 @@ from functools import partial
 
 import torch
 
+from gpu_worker.checkpoint.checkpoint import open_checkpoint
+from gpu_worker.checkpoint.weights import find_not_finite
 from gpu_worker.distributed.group import Group
 from gpu_worker.forward.cuda_graph import CudaGraphCapture
 from gpu_worker.platform.device import (
@@ -48,15 +50,24 @@ def load_runner(model: str, settings: WorkerSettings, group: Group) -> ModelRunn
         runner = _checked_runner(load(), step_down, free_at_start)
         if runner is None:
             gc.collect()  # the first copy of the weights must go before the second comes
+            _refuse_broken_weights(model, settings, step_down)
             step_down.lower_to(Level.PYTORCH, "The model's logits are not finite")
             runner = _checked_runner(load(), step_down, free_at_start)
     if runner is None:
         raise StartupError(
-            "The model's logits are not finite even with PyTorch's kernels, so check its weights "
-            "for NaN, or in float16 try --dtype bfloat16."
+            "The model's logits are not finite even with PyTorch's kernels, though its stored "
+            "weights are. In float16 try --dtype bfloat16; otherwise check its config.json."
         )
     log_sampling_defaults(runner.spec.model)
     return runner
+
+
+def _refuse_broken_weights(model: str, settings: WorkerSettings, step_down: StepDown) -> None:
+    """No other kernels would help, so the model is not loaded a second time."""
+    if broken := step_down.agree(find_not_finite(open_checkpoint(model, settings).weight_files)):
+        raise StartupError(
+            f"The model's logits are not finite, because a weight holds NaN or infinity: {broken}."
+        )
 
 
 def _checked_runner(

@@ -176,6 +176,11 @@ def test_the_download_command_leaves_a_worker_nothing_to_fetch(hub, source, monk
     assert all(names(each) >= names(source) for each in folders)
 
 
+def test_a_download_draws_no_bar_into_a_log(hub, capfd):
+    opened("acme/tiny")
+    assert "\r" not in capfd.readouterr().err
+
+
 def test_dummy_weights_download_none(hub):
     assert not list(opened("acme/tiny", load_format="dummy").folder.glob("*.safetensors"))
 

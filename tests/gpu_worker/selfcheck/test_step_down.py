@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from gpu_worker.distributed.group import Group
 from gpu_worker.forward.native_replay import NativeReplay
@@ -19,6 +20,7 @@ from gpu_worker.kernels.portable import PortableOps
 from gpu_worker.kernels.select import Backends
 from gpu_worker.runner.model_runner import ModelRunner
 from gpu_worker.selfcheck.faults import FaultNote, Level, WatchedEngine
+from gpu_worker.service.first_step import require_finite_logits
 from gpu_worker.startup.builder import load_runner
 from octavo_core.errors import RestartNeeded, StartupError
 from octavo_core.protocol.request import Sampling
@@ -219,11 +221,38 @@ def test_logits_that_only_the_fast_kernels_spoil_are_caught(start, assert_right,
     assert_right(runner)
 
 
-def test_a_model_with_a_nan_weight_is_refused(folder, tmp_path):
-    broken = shutil.copytree(folder, tmp_path / "broken")
-    edit_weights(broken, add={"model.norm.weight": torch.full((96,), torch.nan)})
-    with pytest.raises(StartupError, match="not finite even with PyTorch's kernels"):
-        load(broken, kernel_check="step-down")
+def spoiled(folder, copy, name, value):
+    """A copy of a checkpoint in which one number of one weight is changed."""
+    weight = load_file(folder / "model.safetensors")[name]
+    weight.view(-1)[5] = value
+    edit_weights(shutil.copytree(folder, copy), add={name: weight})
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "mode"),
+    [
+        ("lm_head.weight", torch.nan, "step-down"),
+        ("model.layers.1.self_attn.o_proj.weight", torch.inf, "strict"),
+    ],
+)
+def test_a_model_with_one_bad_number_is_refused_by_its_name(folder, tmp_path, name, value, mode):
+    with pytest.raises(StartupError, match=f"logits are not finite.*{name} in .*model.safetensors"):
+        load(spoiled(folder, tmp_path / "broken", name, value), kernel_check=mode)
+
+
+def test_sound_weights_that_overflow_are_refused(folder, tmp_path):
+    huge = spoiled(folder, tmp_path / "huge", "model.norm.weight", 1e30)
+    with pytest.raises(StartupError, match=r"even with PyTorch's kernels.*--dtype bfloat16"):
+        load(huge, kernel_check="step-down", dtype="float16")
+
+
+def test_without_the_kernel_check_a_worker_still_checks_its_logits(folder, tmp_path, assert_right):
+    require_finite_logits(sound := load(folder, kernel_check="off"))
+    assert_right(sound)
+    broken = spoiled(folder, tmp_path / "broken", "lm_head.weight", torch.nan)
+    with pytest.raises(StartupError, match="logits are not finite"):
+        require_finite_logits(load(broken, kernel_check="off"))
 
 
 def test_with_no_compiler_pytorch_serves_and_the_log_says_what_to_install(
