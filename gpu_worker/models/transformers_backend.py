@@ -6,13 +6,15 @@ so each model is tried at start-up: a short text is computed both ways, and the 
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
+from transformers.utils.logging import set_tqdm_hook
 
 from gpu_worker.checkpoint import hub
 from gpu_worker.checkpoint.checkpoint import Checkpoint
@@ -227,6 +229,17 @@ def load_transformers_backend(
     return fallback
 
 
+@contextmanager
+def _bars_only_on_a_terminal() -> Iterator[None]:
+    """transformers draws them into a log too. To tqdm, `disable=None` means "unless a terminal"."""
+    before = set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": None}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(before)
+
+
+@_bars_only_on_a_terminal()
 def _stored(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     refuse_quantized(checkpoint.weight_files)  # transformers would cast them, without their scales
     config = parse(checkpoint.raw_config)

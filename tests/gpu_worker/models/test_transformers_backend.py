@@ -57,6 +57,13 @@ def test_matches_transformers_own_attention(tmp_path, caplog, model_type):
     assert_matches(reference_model(tmp_path), model)
 
 
+def test_loading_draws_no_bar_into_a_log(tmp_path, capsys):
+    write_checkpoint(tmp_path, "gpt2")
+    capsys.readouterr()
+    load(tmp_path)
+    assert "\r" not in capsys.readouterr().err
+
+
 def test_the_text_half_of_a_multimodal_model_is_served(tmp_path):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     config = AutoConfig.for_model(
