@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 
+from kv_registry.faults import FaultMetrics
 from kv_registry.publisher import Publisher
 from octavo_core.runtime import rpc
 from octavo_core.runtime.health import add_health
@@ -44,9 +45,11 @@ class _Clock:
         self._scheduler.tick(min(elapsed, 2 * _TICK_SECONDS))
 
 
-def _metrics_route(scheduler: Scheduler) -> Callable[[], ProbeReply]:
+def _metrics_route(scheduler: Scheduler, publisher: Publisher | None) -> Callable[[], ProbeReply]:
     registry, loop = new_registry(), asyncio.get_running_loop()
     registry.register(SchedulerMetrics(scheduler))
+    if publisher:
+        registry.register(FaultMetrics(lambda: publisher.fault))
 
     async def scrape() -> ProbeReply:
         return exposition(registry)
@@ -76,7 +79,7 @@ async def serve(
     routes = {
         "/health": lambda: health_reply(ready(), "draining or stalled"),
         "/health/live": lambda: health_reply(clock.alive(), "stalled"),
-        "/metrics": _metrics_route(scheduler),
+        "/metrics": _metrics_route(scheduler, publisher),
     }
     with serve_probes(service.host, ports.http, routes):
         await server.start()

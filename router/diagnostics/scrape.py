@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
+from kv_registry.faults import FaultMetrics
 from router.dispatch import Dispatcher
 
 SCRAPE_SECONDS = 3.0
@@ -29,9 +30,10 @@ class RoutingMetrics(Collector):
         for reason, count in routing.routes.items():
             routes.add_metric([reason], count)
         yield routes
-        if routing.lookup:
-            up = routing.lookup.reachable
+        if lookup := routing.lookup:
+            up = lookup.reachable
             yield GaugeMetricFamily("octavo:redis_reachable", "1 while Redis answers.", up)
+            yield from FaultMetrics(lambda: lookup.fault).collect()
 
 
 class _Merged(Collector):
