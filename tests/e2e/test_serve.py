@@ -1,15 +1,18 @@
 """`octavo serve` as a supervisor: it starts, restarts and stops its children, or says why not."""
 
 import json
+import os
+import re
 import signal
 import socket
 from contextlib import suppress
+from functools import partial
 
 import psutil
 import pytest
 
 from octavo import Client, SamplingParams
-from tests.support.services import Cluster, wait_for
+from tests.support.services import PATIENCE, Cluster, wait_for
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -78,6 +81,55 @@ def test_crashed_children_are_restarted_and_sigterm_lets_the_stream_finish(clust
     assert server.wait() == 0
     assert all(map(gone, last))
     assert "Traceback" not in server.log
+
+
+# Makes a worker hang, once, in the step after a file appears. `PyDLL` keeps the interpreter's lock.
+HANG_IN_A_STEP = """
+import ctypes, pathlib, sys
+if sys.orig_argv[-1] == "worker":
+    from gpu_worker.service.step_loop import StepLoop
+
+    def report_finished(loop, report=StepLoop._report_finished):
+        for library in ("CDLL", "PyDLL"):
+            if loop._running and (order := pathlib.Path(__file__).with_name(library)).exists():
+                order.unlink()
+                getattr(ctypes, library)(None).sleep(3600)
+        report(loop)
+
+    StepLoop._report_finished = report_finished
+"""
+
+
+@pytest.mark.slow
+def test_hung_children_are_restarted_and_the_stream_finishes(cluster, folder, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(HANG_IN_A_STEP)
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    limits = {"heartbeat_timeout": 2, "step_timeout": 10, "replica_timeout": PATIENCE}
+    server = cluster.serve(folder, env={"PYTHONPATH": path}, **limits, **DUMMY)
+    wait_for(lambda: "Octavo is serving" in server.ready().log)
+    undisturbed, _ = stream_through(server, lambda: None)
+    for command, hang in [
+        ("worker", psutil.Process.suspend),
+        ("scheduler", psutil.Process.suspend),
+        ("worker", lambda _: (tmp_path / "CDLL").touch()),
+        ("worker", lambda _: (tmp_path / "PyDLL").touch()),
+    ]:
+        (victim,) = children(server, command)
+        tokens, receipt = stream_through(server, partial(hang, victim))
+        assert (tokens, gone(victim)) == (undisturbed, True) and receipt.migrations
+    (router,) = children(server, "router")
+    router.suspend()
+    wait_for(lambda: gone(router) and server.healthy())
+    killed = re.findall(r"The (\w+) has not answered for \d+ s, and was killed", server.log)
+    assert killed == ["worker", "scheduler", "worker", "router"]
+    assert "A step has taken over 10 seconds" in server.log
+
+
+@pytest.mark.slow
+def test_a_child_that_is_stopped_as_it_starts_is_restarted(cluster, folder):
+    server = cluster.serve(folder, heartbeat_timeout=2, **DUMMY)
+    wait_for(lambda: children(server, "worker"))[0].suspend()
+    assert "The worker has not answered" in server.ready().log
 
 
 def test_data_parallel_replicas_share_the_load_and_ctrl_c_leaves_no_process(cluster, folder):
