@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from scheduler_svc.balance import staying_replicas
 from scheduler_svc.scheduler import Scheduler
 
 # A replica's series go when it does, so there are never more of them than replicas.
@@ -61,3 +62,8 @@ class SchedulerMetrics(Collector):
                 counter.add_metric(labels, totals[field])
             steps.add_metric(labels, replica.recorder.count)
         yield from (*gauges, *counters.values(), steps)
+        yield GaugeMetricFamily(
+            "octavo:scheduler_replicas",
+            "Replicas of any model that are attached and not draining.",
+            staying_replicas(self._scheduler),
+        )

@@ -5,16 +5,19 @@ import hashlib
 import hmac
 import logging
 from collections.abc import AsyncIterator
+from contextlib import suppress
 
 import grpc
 
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.pb import internal_pb2_grpc
 from octavo_core.protocol import codec
+from octavo_core.protocol.balance import ATTACHED_HEADER, ROUTER_HEADER, ReplicaCount
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.protocol.request import End
 from octavo_core.runtime import rpc
 from octavo_core.settings.service import ServiceSettings
+from scheduler_svc.balance import Balance
 from scheduler_svc.scheduler import Scheduler
 from scheduler_svc.streams import ReplicaStream, RouterStream
 from scheduler_svc.version_check import Context, OtherVersions
@@ -25,6 +28,7 @@ logger = logging.getLogger(__name__)
 class Servicer(internal_pb2_grpc.SchedulerServicer):
     def __init__(self, scheduler: Scheduler, settings: ServiceSettings) -> None:
         self._scheduler = scheduler
+        self._balance = Balance(scheduler)
         self._token = dict(rpc.token_metadata(settings)).get(rpc.TOKEN_HEADER)
 
     def add_to(self, server: grpc.aio.Server) -> None:
@@ -33,15 +37,17 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
 
     async def Attach(self, messages: AsyncIterator[pb.FromWorker], context: Context) -> None:
         await self._authenticate(context)
-        spec, tokenizer = await _read_announcement(messages, context)
-        if self._scheduler.draining:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "this scheduler is draining")
+        spec, tokenizer, source = await _read_announcement(messages, context)
+        await self._refuse_if_draining(context)
+        # Nothing waits between this count and the attachment, so no two movers take one place.
+        if source and not source.should_give_to(self._balance.count()):
+            await context.abort(grpc.StatusCode.ABORTED, "the move would no longer even them out")
         if spec.id in self._scheduler.replicas:
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, f"{spec.id} is already attached")
         replica = self._scheduler.attach(spec, tokenizer)
         reader = asyncio.create_task(self._read_worker(replica, messages))
         try:
-            await context.send_initial_metadata(())  # tells the worker that it is attached
+            await context.send_initial_metadata([(ATTACHED_HEADER, "1")])
             async for plan in replica.messages():
                 await context.write(plan)
         except grpc.aio.BaseError:
@@ -61,6 +67,8 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
                     self._scheduler.complete(replica, result, message.held_seconds)
                 elif message.HasField("drain_seconds"):
                     self._scheduler.drain(replica, message.drain_seconds)
+                elif message.HasField("moved"):
+                    self._scheduler.detach(replica, End.MOVED, "it has moved to another scheduler")
         except Exception:
             logger.exception("Cannot follow replica %s", replica.id)
         self._scheduler.detach(replica, End.LOST, "its stream ended")
@@ -70,8 +78,9 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
         router = self._scheduler.connect()
         reader = asyncio.create_task(self._read_router(router, messages))
         try:
-            async for message in router.messages():
-                await context.write(message)
+            with self._balance.connected(_header(context, ROUTER_HEADER)):
+                async for message in router.messages():
+                    await context.write(message)
         except grpc.aio.BaseError:
             pass  # as in Attach
         finally:
@@ -100,9 +109,17 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
 
     async def CountReplicas(self, request: pb.Empty, context: Context) -> pb.ReplicaCount:
         await self._authenticate(context)
-        if self._scheduler.draining:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "this scheduler is draining")
-        return pb.ReplicaCount(replicas=len(self._scheduler.replicas))
+        await self._refuse_if_draining(context)
+        return self._balance.count().encode()
+
+    async def GrantMove(self, request: pb.Empty, context: Context) -> None:
+        await self._authenticate(context)
+        await self._refuse_if_draining(context)
+        if self._balance.moving:
+            await context.abort(grpc.StatusCode.ABORTED, "another replica is moving first")
+        with self._balance.grant() as count, suppress(grpc.aio.BaseError):  # as in Attach
+            await context.write(count.encode())
+            await asyncio.Event().wait()  # until the worker cancels the call, or is lost
 
     async def ClaimRoom(self, request: pb.Claim, context: Context) -> pb.Granted:
         await self._authenticate(context)
@@ -113,23 +130,34 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
         return codec.encode_record(await self._scheduler.record(request.seconds, request.steps))
 
     async def _authenticate(self, context: Context) -> None:
-        shown = dict(context.invocation_metadata() or ()).get(rpc.TOKEN_HEADER, "")
-        if self._token and not hmac.compare_digest(str(shown).encode(), self._token.encode()):
+        shown = _header(context, rpc.TOKEN_HEADER)
+        if self._token and not hmac.compare_digest(shown.encode(), self._token.encode()):
             reason = "the scheduler needs the same --internal-token"
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
+
+    async def _refuse_if_draining(self, context: Context) -> None:
+        if self._scheduler.draining:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "this scheduler is draining")
+
+
+def _header(context: Context, name: str) -> str:
+    return str(dict(context.invocation_metadata() or ()).get(name, ""))
 
 
 async def _read_announcement(
     messages: AsyncIterator[pb.FromWorker], context: Context
-) -> tuple[ReplicaSpec, bytes]:
-    tokenizer, spec = bytearray(), None
+) -> tuple[ReplicaSpec, bytes, ReplicaCount | None]:
+    """The replica, its tokenizer, and the count of the scheduler that it moves from, if any."""
+    tokenizer, spec, source = bytearray(), None, None
     async for message in messages:
         if message.HasField("replica"):
             spec = codec.decode_replica(message.replica)
+            if message.HasField("moving_from"):
+                source = ReplicaCount.decode(message.moving_from)
             break
         tokenizer += message.tokenizer.data
     digest = hashlib.sha256(tokenizer).hexdigest() if tokenizer else ""
     if spec is None or spec.model.tokenizer_digest != digest:
         reason = "a stream must open with a replica and its own tokenizer"
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, reason)
-    return spec, bytes(tokenizer)
+    return spec, bytes(tokenizer), source

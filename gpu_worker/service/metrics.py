@@ -13,6 +13,12 @@ class WorkerMetrics:
         self.attached = Gauge(
             "octavo:worker_attached", "1 while attached to a scheduler.", registry=registry
         )
+        self.moves = Counter(
+            "octavo:worker_moves", "Moves to a scheduler with fewer replicas.", registry=registry
+        )
+        self.failures = Counter(
+            "octavo:worker_request_failures", "Requests that failed here.", registry=registry
+        )
         self._step = Histogram(
             "octavo:worker_step_seconds",
             "A step's device time.",

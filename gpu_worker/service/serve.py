@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from threading import Event, Thread
 
 from prometheus_client import CollectorRegistry
@@ -16,7 +16,12 @@ from octavo_core.runtime import rpc
 from octavo_core.runtime.health import add_health
 from octavo_core.runtime.metrics import exposition, new_registry
 from octavo_core.runtime.probes import health_reply, serve_probes, termination
-from octavo_core.settings.service import WORKER_PORTS, DialSettings, ServiceSettings
+from octavo_core.settings.service import (
+    WORKER_PORTS,
+    DialSettings,
+    RebalanceSettings,
+    ServiceSettings,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +35,7 @@ async def serve(
     load_engine: Callable[[], Engine],
     service: ServiceSettings,
     dial: DialSettings,
+    rebalance: RebalanceSettings,
     leaving: Future[float] | None = None,
 ) -> None:
     """Run a replica until it has drained. Raises if it breaks, so that it gets restarted.
@@ -37,10 +43,9 @@ async def serve(
     It drains on SIGTERM, or when `leaving` gives the seconds that another of its nodes has left.
     """
     stop, leaving = termination(), leaving or Future()
-    for address in dial.scheduler_address:
-        rpc.split_address(address)  # a typo should not cost the time of a model's load
+    _check_dialling(service, dial)
     loop = StepLoop(load_engine)
-    client = SchedulerClient(loop, service, dial)
+    client = SchedulerClient(loop, service, dial, rebalance)
     # The ports first, so that a taken one is reported at once and probes see a model that loads.
     async with _ports(
         service, lambda: client.attached and not stop.is_set(), client.metrics.registry
@@ -105,6 +110,14 @@ async def serve_follower(
         ended.result()
 
 
+def _check_dialling(service: ServiceSettings, dial: DialSettings) -> None:
+    """A typo should not cost the time of a model's load."""
+    for address in dial.scheduler_address:
+        rpc.split_address(address)
+    if service.internal_tls_ca:
+        rpc.read_pem(service.internal_tls_ca)
+
+
 async def _watch(loop: StepLoop, service: ServiceSettings) -> None:
     """Wait a moment, and raise if steps no longer advance."""
     await asyncio.sleep(_WATCH_SECONDS)
@@ -119,10 +132,18 @@ async def _ports(
     server = rpc.new_server()
     add_health(server, ready)
     rpc.listen(server, service.host, ports.grpc)
+    events = asyncio.get_running_loop()
+
+    def loop_answers() -> bool:
+        """The event loop watches the steps, and ends a worker whose steps hang."""
+        answered = Event()
+        with suppress(RuntimeError):  # it has closed
+            events.call_soon_threadsafe(answered.set)
+        return answered.wait(service.heartbeat_timeout)
+
     routes = {
         "/health": lambda: health_reply(ready(), "loading, draining or without a scheduler"),
-        # A worker whose steps hang exits by itself, so to answer is to be alive.
-        "/health/live": lambda: health_reply(True, ""),
+        "/health/live": lambda: health_reply(loop_answers(), "stalled"),
         "/metrics": lambda: exposition(metrics),
     }
     with serve_probes(service.host, ports.http, routes):

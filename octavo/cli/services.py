@@ -21,7 +21,12 @@ from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.serve import ServeSettings
-from octavo_core.settings.service import DialSettings, RegistrySettings, ServiceSettings
+from octavo_core.settings.service import (
+    DialSettings,
+    RebalanceSettings,
+    RegistrySettings,
+    ServiceSettings,
+)
 from octavo_core.settings.worker import WorkerSettings
 from router.process import RouterProcess
 
@@ -88,6 +93,7 @@ def worker(
     worker: WorkerSettings,
     parallel: ParallelSettings,
     dial: DialSettings,
+    rebalance: RebalanceSettings,
     service: ServiceSettings,
 ) -> None:
     """Run one replica of a model, or this machine's part of one."""
@@ -102,9 +108,14 @@ def worker(
 
     def load() -> "Engine":
         with _without_collections():
-            return start_engine(*replica, leaving)
+            engine = start_engine(*replica, leaving)
+        if worker.kernel_check == "off":
+            from gpu_worker.service.first_step import require_finite_logits
 
-    _run("worker", service, serve(load, service, dial, leaving))
+            require_finite_logits(engine)
+        return engine
+
+    _run("worker", service, serve(load, service, dial, rebalance, leaving))
 
 
 @contextmanager

@@ -11,10 +11,12 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class ReplicaCount(_message.Message):
-    __slots__ = ("replicas",)
+    __slots__ = ("replicas", "routers")
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    ROUTERS_FIELD_NUMBER: _ClassVar[int]
     replicas: int
-    def __init__(self, replicas: _Optional[int] = ...) -> None: ...
+    routers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, replicas: _Optional[int] = ..., routers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TokenizerDigest(_message.Message):
     __slots__ = ("digest",)
@@ -162,20 +164,24 @@ class Logprobs(_message.Message):
     def __init__(self, chosen: _Optional[bytes] = ..., top_ids: _Optional[bytes] = ..., top: _Optional[bytes] = ...) -> None: ...
 
 class FromWorker(_message.Message):
-    __slots__ = ("tokenizer", "replica", "result", "heartbeat", "drain_seconds", "held_seconds")
+    __slots__ = ("tokenizer", "replica", "result", "heartbeat", "drain_seconds", "moved", "held_seconds", "moving_from")
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     DRAIN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MOVED_FIELD_NUMBER: _ClassVar[int]
     HELD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MOVING_FROM_FIELD_NUMBER: _ClassVar[int]
     tokenizer: Chunk
     replica: Replica
     result: StepResult
     heartbeat: Empty
     drain_seconds: float
+    moved: Empty
     held_seconds: float
-    def __init__(self, tokenizer: _Optional[_Union[Chunk, _Mapping]] = ..., replica: _Optional[_Union[Replica, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Empty, _Mapping]] = ..., drain_seconds: _Optional[float] = ..., held_seconds: _Optional[float] = ...) -> None: ...
+    moving_from: ReplicaCount
+    def __init__(self, tokenizer: _Optional[_Union[Chunk, _Mapping]] = ..., replica: _Optional[_Union[Replica, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Empty, _Mapping]] = ..., drain_seconds: _Optional[float] = ..., moved: _Optional[_Union[Empty, _Mapping]] = ..., held_seconds: _Optional[float] = ..., moving_from: _Optional[_Union[ReplicaCount, _Mapping]] = ...) -> None: ...
 
 class Plan(_message.Message):
     __slots__ = ("number", "new_requests", "block_rows", "block_ids", "rows", "counts", "drafts", "released_rows", "block_groups", "block_columns", "steps", "matcher_tasks", "released_matchers")

@@ -59,6 +59,11 @@ class SchedulerStub:
                 request_serializer=octavo__core_dot_pb_dot_internal__pb2.Claim.SerializeToString,
                 response_deserializer=octavo__core_dot_pb_dot_internal__pb2.Granted.FromString,
                 _registered_method=True)
+        self.GrantMove = channel.unary_stream(
+                '/octavo.internal.v2.Scheduler/GrantMove',
+                request_serializer=octavo__core_dot_pb_dot_internal__pb2.Empty.SerializeToString,
+                response_deserializer=octavo__core_dot_pb_dot_internal__pb2.ReplicaCount.FromString,
+                _registered_method=True)
         self.ReadRecord = channel.unary_unary(
                 '/octavo.internal.v2.Scheduler/ReadRecord',
                 request_serializer=octavo__core_dot_pb_dot_internal__pb2.RecordQuery.SerializeToString,
@@ -103,6 +108,13 @@ class SchedulerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GrantMove(self, request, context):
+        """Lets one worker at a time move to another scheduler: sends one count, and lasts until cancelled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReadRecord(self, request, context):
         """Statistics of recent steps.
         """
@@ -137,6 +149,11 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.ClaimRoom,
                     request_deserializer=octavo__core_dot_pb_dot_internal__pb2.Claim.FromString,
                     response_serializer=octavo__core_dot_pb_dot_internal__pb2.Granted.SerializeToString,
+            ),
+            'GrantMove': grpc.unary_stream_rpc_method_handler(
+                    servicer.GrantMove,
+                    request_deserializer=octavo__core_dot_pb_dot_internal__pb2.Empty.FromString,
+                    response_serializer=octavo__core_dot_pb_dot_internal__pb2.ReplicaCount.SerializeToString,
             ),
             'ReadRecord': grpc.unary_unary_rpc_method_handler(
                     servicer.ReadRecord,
@@ -279,6 +296,33 @@ class Scheduler:
             '/octavo.internal.v2.Scheduler/ClaimRoom',
             octavo__core_dot_pb_dot_internal__pb2.Claim.SerializeToString,
             octavo__core_dot_pb_dot_internal__pb2.Granted.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GrantMove(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/octavo.internal.v2.Scheduler/GrantMove',
+            octavo__core_dot_pb_dot_internal__pb2.Empty.SerializeToString,
+            octavo__core_dot_pb_dot_internal__pb2.ReplicaCount.FromString,
             options,
             channel_credentials,
             insecure,

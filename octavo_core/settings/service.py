@@ -73,6 +73,17 @@ class DialSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RebalanceSettings(Settings):
+    """For workers."""
+
+    rebalance_interval: float = flag(
+        30.0,
+        "Seconds between checks for a scheduler with fewer replicas to move to; 0 is off.",
+        least=0,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class RegistrySettings(Settings):
     """For routers and schedulers."""
 

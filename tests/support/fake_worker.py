@@ -14,7 +14,7 @@ from gpu_worker.service.scheduler_client import SchedulerClient
 from gpu_worker.service.serve import serve
 from octavo_core.runtime import logs
 from octavo_core.runtime.probes import health_reply, serve_probes, termination
-from octavo_core.settings.service import DialSettings, ServiceSettings
+from octavo_core.settings.service import DialSettings, RebalanceSettings, ServiceSettings
 from tests.support.fake_engine import FakeEngine, fake_spec
 
 SPEC = {
@@ -39,6 +39,7 @@ SERVICE = {
     "internal_tls_ca": str,
     "log_level": str,
 }
+REBALANCE = {"rebalance_interval": float}
 
 
 BROKEN = "the fake replica is broken"
@@ -83,9 +84,9 @@ class TimerLoop:
         report(step.output)
 
 
-async def serve_many(engines, service, dial):
+async def serve_many(engines, service, dial, rebalance):
     stop = termination()
-    clients = [SchedulerClient(TimerLoop(engine), service, dial) for engine in engines]
+    clients = [SchedulerClient(TimerLoop(engine), service, dial, rebalance) for engine in engines]
     routes = {
         "/health": lambda: health_reply(all(client.attached for client in clients), "not attached")
     }
@@ -99,7 +100,7 @@ async def serve_many(engines, service, dial):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, kind in (SPEC | ENGINE | SERVICE).items():
+    for name, kind in (SPEC | ENGINE | SERVICE | REBALANCE).items():
         parser.add_argument("--" + name.replace("_", "-"), type=kind)
     parser.add_argument("--scheduler-address", action="append", required=True)
     parser.add_argument("--bundle", type=Path, help="a tokenizer bundle; none serves ids only")
@@ -122,11 +123,12 @@ def main():
 
     service = ServiceSettings(**given(SERVICE))
     dial = DialSettings(scheduler_address=tuple(args.scheduler_address))
+    rebalance = RebalanceSettings(**given(REBALANCE))
     logs.configure("fake", service)
     if args.replicas:
-        uvloop.run(serve_many([engine() for _ in range(args.replicas)], service, dial))
+        uvloop.run(serve_many([engine() for _ in range(args.replicas)], service, dial, rebalance))
     else:
-        uvloop.run(serve(engine, service, dial))
+        uvloop.run(serve(engine, service, dial, rebalance))
 
 
 if __name__ == "__main__":
