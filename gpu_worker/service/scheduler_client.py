@@ -84,6 +84,7 @@ class SchedulerClient:
     # ---- Choosing a scheduler ----
 
     async def _search(self, engine: Engine, pause: float) -> None:
+        await asyncio.wrap_future(self._loop.abandon())  # a stuck worker is offered to nobody
         while not self._attachment:
             await asyncio.sleep(pause)
             address, pause = await self._discovery.choose(), RETRY_SECONDS
@@ -149,6 +150,7 @@ class SchedulerClient:
             self._discovery.warn(address, f"Lost the scheduler at {address}: {explain(error)}")
         finally:
             rebalancing.cancel()
+            self._loop.abandon()
             if self._attachment is current:
                 self._attachment = None
             await current.close()

@@ -6,13 +6,14 @@ import hashlib
 import logging
 import random
 import socket
+from concurrent.futures import Future
 from dataclasses import replace
 
 import grpc
 import numpy as np
 import pytest
 
-from gpu_worker.service import discovery
+from gpu_worker.service import discovery, scheduler_client
 from gpu_worker.service.scheduler_client import SchedulerClient
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.pb.internal_pb2_grpc import SchedulerStub
@@ -181,6 +182,19 @@ async def test_a_scheduler_that_has_left_the_dns_answer_is_still_tried(fleet, mo
     lost, left = (first, second) if first.replicas else (second, first)
     await lost.stop()
     await until(lambda: left.replicas)
+
+
+async def test_a_worker_attaches_again_only_when_its_last_step_has_ended(fleet, monkeypatch):
+    scheduler, replica, client = await fleet.attached(FakeEngine(fake_spec()))
+    monkeypatch.setattr(TimerLoop, "abandon", lambda _: step)
+    monkeypatch.setattr(scheduler_client, "RETRY_SECONDS", 0)
+    step = Future()
+    scheduler.detach(replica, End.LOST, "its step has not finished")
+    await until(lambda: not client.attached)
+    await asyncio.sleep(0.2)
+    assert not client.attached
+    step.set_result(None)
+    await until(lambda: client.attached)
 
 
 async def slow_link(fleet, port, bytes_a_second):
