@@ -7,10 +7,11 @@ blocking and thread-safe; a router does it off its event loop.
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 
 from octavo_core.api import checks, limits
 from octavo_core.api.call import Chat, GenerateInput, Prompt
+from octavo_core.api.private_cache import Owner, PrivateCache, owned_by
 from octavo_core.api.sampling_params import SamplingParams, grammar_field
 from octavo_core.chat.processor import ChatProcessor
 from octavo_core.chat.reply.detect import reply_format_of
@@ -31,6 +32,9 @@ from octavo_core.structured.json_schema import enforceable_schema
 from octavo_core.text.control_tokens import without_marks
 from octavo_core.text.stops import StopStrings
 from octavo_core.text.tokenizer import Tokenizer, all_eos_ids
+
+# One may take a megabyte, and every prompt of a batch has the same.
+_stop_automata = PrivateCache[StopStrings](8)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -61,11 +65,18 @@ def prepare(
     parsers: Parsers = AUTO_PARSERS,
 ) -> Prepared:
     """Validate an input and tokenise its prompt, or raise `InvalidRequest` naming the field."""
+    checks.text("cache_salt", given.cache_salt, limits.MAX_LABEL_CHARS)
+    with owned_by(Owner(given.tenant, given.cache_salt)):
+        return _prepare(given, model_spec, tokenizer, parsers)
+
+
+def _prepare(
+    given: GenerateInput, model_spec: ModelSpec, tokenizer: Tokenizer | None, parsers: Parsers
+) -> Prepared:
     params = with_defaults(given.params, model_spec)
     choices = params.n or 1
     checks.integer("priority", given.priority, -limits.INT32_MAX - 1)
     checks.text("request_id", given.request_id, limits.MAX_LABEL_CHARS)
-    checks.text("cache_salt", given.cache_salt, limits.MAX_LABEL_CHARS)
     stops = _stop_strings(params.stop, tokenizer)
 
     is_structured = grammar_field(params) is not None
@@ -232,12 +243,7 @@ def _stop_strings(stop: object, tokenizer: Tokenizer | None) -> StopStrings | No
         raise InvalidRequest("stop", "a stop string may not be empty")
     checks.text("stop", "".join(stops), limits.MAX_STOP_CHARS)
     need_tokenizer(tokenizer, "stop")
-    return _automaton(tuple(stops))
-
-
-@lru_cache(maxsize=32)  # one may take a megabyte, and every prompt of a batch has the same
-def _automaton(stops: tuple[str, ...]) -> StopStrings:
-    return StopStrings(stops)
+    return _stop_automata.get(repr(stops), partial(StopStrings, tuple(stops)))
 
 
 def _skipped_ids(

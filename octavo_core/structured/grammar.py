@@ -6,13 +6,14 @@ A grammar that is complete allows only EOS, so a constrained reply ends like any
 
 import json
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 from threading import Lock
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from octavo_core.api import checks, limits
+from octavo_core.api.private_cache import PrivateCache
 from octavo_core.api.sampling_params import SamplingParams, grammar_field
 from octavo_core.errors import InvalidRequest
 from octavo_core.protocol.replica import ModelSpec
@@ -26,6 +27,7 @@ _UNHONOURED_ATTRIBUTE = re.compile(
     r"^[ \t]*+[\w?!.-]++[ \t]*+\[(?:.*?,)??[ \t]*+(stop|temperature)[ \t]*+=", re.MULTILINE
 )
 _building = Lock()
+_faults = PrivateCache[str | None](128)  # an application sends the same schemas again and again
 
 
 def build_grammar(
@@ -55,7 +57,7 @@ def build_grammar(
     except ValueError:
         reason = "needs a byte-level or a sentencepiece tokenizer, and this model has another kind"
         raise InvalidRequest(field, reason) from None
-    if fault := _fault(grammar, tokens):
+    if fault := _faults.get(grammar, partial(_fault, grammar, tokens), tokens):
         raise InvalidRequest(field, fault)
     return grammar
 
@@ -128,7 +130,6 @@ def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     return LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
 
 
-@lru_cache(maxsize=128)  # an application sends the same few schemas again and again
 def _fault(grammar: str, tokenizer: LLTokenizer) -> str | None:
     """Why a worker could not use this grammar, if it could not."""
     if fault := trial_compile(grammar):

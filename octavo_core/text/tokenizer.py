@@ -12,6 +12,7 @@ from typing import Any
 
 import tokenizers
 
+from octavo_core.api.private_cache import has_owner
 from octavo_core.errors import StartupError
 from octavo_core.text.control_tokens import ControlTokens, any_of
 from octavo_core.text.template import ChatTemplate, read_override
@@ -121,8 +122,11 @@ class Tokenizer:
         control = settings.get("control_tokens")
         self.control_tokens = None if control is None else ControlTokens(control, self._backend)
         self._special_pattern = any_of(added[i].content for i in self.special_ids)
+        self._caches_words = hasattr(self._backend.model, "_resize_cache")
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if self._caches_words and has_owner():
+            self._stop_caching_words()
         # Of the library's calls, only those for a batch release the GIL.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
@@ -131,6 +135,11 @@ class Tokenizer:
         if bos and text.startswith(bos) and encoding.special_tokens_mask[0] and len(ids) > 1:
             return ids[1:] if ids[0] == ids[1] else ids
         return ids
+
+    def _stop_caching_words(self) -> None:
+        """The library has one cache for all callers, and a word in it takes half the time."""
+        self._backend.model._resize_cache(0)
+        self._caches_words = False
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         """The text of a whole sequence. `Detokenizer` is for the continuation of one."""

@@ -4,6 +4,7 @@ import pytest
 from llguidance import LLMatcher
 
 from octavo_core.api.call import Chat, GenerateInput
+from octavo_core.api.private_cache import PrivateCache
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import InvalidRequest
 from octavo_core.frontend.input_processor import prepare
@@ -43,7 +44,7 @@ def compile_in_this_process(monkeypatch):
         error = LLMatcher.validate_grammar(grammar)
         return sandbox.brief_error(error) if error else None
 
-    monkeypatch.setattr(sandbox, "_verdicts", {})
+    monkeypatch.setattr(sandbox, "_verdicts", PrivateCache(2048))
     monkeypatch.setattr(sandbox, "_run_child", fault)
 
 
