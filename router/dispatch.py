@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeVar, TypeVarTuple
 
 from kv_registry.lookup import PrefixLookup
 from octavo_core.api.call import Delta, GenerateInput
+from octavo_core.api.private_cache import Owner, owned_by
 from octavo_core.errors import Unavailable
 from octavo_core.frontend.input_processor import Prepared, prepare
 from octavo_core.protocol.replica import ModelSpec
@@ -23,6 +24,7 @@ from octavo_core.settings.router import RouterSettings
 from octavo_core.text.tokenizer import Tokenizer
 from router.admission.control import Admission
 from router.admission.exchange import Exchange
+from router.admission.reply_memory import HeldReply, ReplyMemory
 from router.admission.usage import CallUsage
 from router.keys import ANONYMOUS, Key
 from router.metrics import Meter, RouterMetrics
@@ -82,6 +84,7 @@ class Dispatcher:
         self.metrics = RouterMetrics()
         self.metrics.registry.register(FleetMetrics(fleet))
         self.admission = Admission(settings, self.metrics)
+        self.reply_memory = ReplyMemory(settings.max_reply_memory)
         self.draining = False
         self._fleet = fleet
         self._settings = settings
@@ -124,7 +127,11 @@ class Dispatcher:
         and hardly for those of another `tenant`.
         """
         threads = self._threads.for_size(size)
-        return await asyncio.wrap_future(threads.submit(tenant, function, *args))
+        owned = owned_by(Owner(tenant))(function)
+        return await asyncio.wrap_future(threads.submit(tenant, owned, *args))
+
+    def hold_reply(self, exchange: Exchange) -> HeldReply:
+        return HeldReply(self.reply_memory, exchange.key.tenant)
 
     async def wait_for_a_thread(self, given: GenerateInput, tenant: str) -> None:
         """Wait until one of the threads that would prepare this input is free."""

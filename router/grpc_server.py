@@ -5,6 +5,7 @@ import contextlib
 import logging
 import secrets
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
@@ -12,6 +13,7 @@ from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
 
+from octavo_core.api.call import Delta
 from octavo_core.api.notices import NameList, notice_headers
 from octavo_core.errors import InvalidRequest, OctavoError, RequestFailed
 from octavo_core.frontend import grpc_codec
@@ -24,6 +26,7 @@ from octavo_core.settings.service import ROUTER_PORTS, ServiceSettings
 from router.admission.bodies import OpenBody
 from router.admission.exchange import Exchange
 from router.admission.failures import FailureLog
+from router.admission.reply_memory import HeldReply, encoded_size
 from router.dispatch import Dispatcher
 from router.keys import bearer_key
 from router.threads import output_size
@@ -98,24 +101,29 @@ class InferenceServicer:
             else:
                 given = grpc_codec.decode_input(request)
             async with (
+                dispatcher.hold_reply(exchange) as reply,
                 dispatcher.prepare(given, exchange) as call,
                 contextlib.aclosing(dispatcher.generate(call)) as deltas,
             ):
+                reply.calls.append(call.usage)
                 await _send_notices(context, call.prepared)
                 async for delta in deltas:
-                    if len(delta.logprobs) + len(delta.prompt_logprobs) > FEW_LOGPROBS:
-                        size = output_size(delta)
-                        response = await dispatcher.offload(
-                            grpc_codec.encode_delta, delta, size=size, tenant=tenant
-                        )
-                    else:
-                        response = grpc_codec.encode_delta(delta)
                     try:
-                        await context.write(response)
+                        if len(delta.logprobs) + len(delta.prompt_logprobs) > FEW_LOGPROBS:
+                            await self._write_large(context, reply, delta)
+                        else:
+                            await context.write(grpc_codec.encode_delta(delta))
                     except (grpc.aio.BaseError, grpc.aio.InternalError):
                         break  # the client has gone
             if not exchange.answered:
                 self._admission.failures.record(exchange, asyncio.CancelledError())
+
+    async def _write_large(self, context: Context, reply: HeldReply, delta: Delta) -> None:
+        size = encoded_size(delta)
+        offload = partial(self._dispatcher.offload, size=output_size(delta), tenant=reply.tenant)
+        response = await reply.encode(size, partial(offload, grpc_codec.encode_delta, delta))
+        # gRPC keeps a message until the client has read it or has gone.
+        await reply.hand_over(size, partial(context.write, response))
 
     async def Tokenize(self, _: object, context: Context) -> pb.TokenizeResponse:
         async with self._answering(context, "Tokenize", pb.TokenizeRequest) as (exchange, request):

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sized
 
 from octavo_core.api.call import Chat, Delta, GenerateInput
 from octavo_core.frontend.input_processor import needs_grammar
+from octavo_core.runtime.cgroup import available_cores
 from octavo_core.runtime.fair_pool import FairPool
 
 THREADS = 6  # in each pool; they start when they are first needed
@@ -29,9 +30,12 @@ MOST_VALUES = 4096
 
 class Threads:
     def __init__(self) -> None:
+        # A key's long jobs leave cores for the event loop, and for the other keys' jobs.
+        long = max(1, min(THREADS_OF_A_KEY, available_cores() // 2))
+        most = THREADS_OF_A_KEY
+        shares = {"small": most, "medium": long, "large": long, "grammar": most}
         *self._by_size, self._grammars = (
-            FairPool(name, threads=THREADS, share=THREADS_OF_A_KEY)
-            for name in ("small", "medium", "large", "grammar")
+            FairPool(name, threads=THREADS, share=share) for name, share in shares.items()
         )
 
     def for_size(self, size: int) -> FairPool:

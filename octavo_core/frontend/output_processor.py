@@ -19,7 +19,7 @@ from octavo_core.frontend.input_processor import Prepared
 from octavo_core.frontend.phases import PhaseLog, WaitClock
 from octavo_core.protocol.request import End, Logprobs, Request, Update
 from octavo_core.text.detokenizer import Detokenizer
-from octavo_core.text.logprobs import LogprobsView
+from octavo_core.text.logprobs import LogprobsLog, LogprobsView, count_logprobs
 from octavo_core.text.stops import StopMatcher
 
 _GRAMMAR_FAILED = "the grammar failed: "  # how a worker reports an error of its matcher
@@ -54,7 +54,7 @@ class OutputProcessor:
         # What the reader has not yet taken.
         self._taken = 0
         self._pieces: list[str] = []
-        self._logprobs: list[Logprobs] = []
+        self._logprobs: LogprobsLog | None = None
         self._prompt_logprobs: LogprobsView | tuple[()] = ()
         self._ending: tuple[Literal["stop", "length"], Usage, Receipt] | None = None
 
@@ -67,6 +67,11 @@ class OutputProcessor:
     def unread(self) -> int:
         """Tokens that wait for the reader."""
         return len(self.output) - self._taken
+
+    @property
+    def unread_logprobs(self) -> int:
+        """With their alternatives, and those of the prompt."""
+        return len(self._logprobs or ()) + count_logprobs(self._prompt_logprobs)
 
     @property
     def finish_reason(self) -> Literal["stop", "length"] | None:
@@ -137,7 +142,7 @@ class OutputProcessor:
         token_ids = self.output[self._taken :]
         logprobs: LogprobsView | tuple[()] = ()
         if self._logprobs:
-            arrays = Logprobs.join(self._logprobs).head(len(token_ids))
+            arrays = self._logprobs.arrays().head(len(token_ids))
             logprobs = LogprobsView(token_ids, arrays, self._tokenizer)
         text = "".join(self._pieces)
         delta = Delta(
@@ -153,8 +158,12 @@ class OutputProcessor:
             events=self._parser.feed(text, last=self.finished) if self._parser else None,
         )
         self._taken = len(self.output)
-        self._pieces, self._logprobs, self._prompt_logprobs = [], [], ()
+        self.discard()
         return delta
+
+    def discard(self) -> None:
+        """Let go of the text and the logprobs that wait for the reader."""
+        self._pieces, self._logprobs, self._prompt_logprobs = [], None, ()
 
     def _extend(self, update: Update, now: float) -> None:
         known = len(self.output) - update.offset  # how many of its tokens the log already has
@@ -165,7 +174,8 @@ class OutputProcessor:
             self._prompt_logprobs = LogprobsView(prompt, update.prompt_logprobs, self._tokenizer)
         if update.logprobs:  # any past the choice's end are cut off in `take`
             new, given = slice(known, None), update.logprobs
-            self._logprobs.append(Logprobs(given.chosen[new], given.top_ids[new], given.top[new]))
+            self._logprobs = self._logprobs or LogprobsLog()
+            self._logprobs.add(Logprobs(given.chosen[new], given.top_ids[new], given.top[new]))
         for token_id in update.token_ids[known:]:
             self.output.append(token_id)
             is_stop = token_id in self._stop_ids

@@ -29,6 +29,9 @@ class RouterSettings(Settings):
     max_open_requests: int = flag(
         16384, "Requests that one router process holds at once, shared between keys.", least=1
     )
+    max_reply_memory: int = flag(
+        1024, "MiB that one router process holds of replies that have not been read.", least=1
+    )
     max_connections: int = flag(
         20000, "HTTP connections that one router process serves at once; more are refused.", least=1
     )

@@ -60,6 +60,7 @@ class Job:
     aliases: Mapping[str, str] = field(default_factory=dict)
     # Fields that the schema declares but that have no effect in this request, as they were sent.
     ignored: Sequence[str] = ()
+    repeats_prompt: bool = False  # each choice of the reply may hold its prompt again
     # A limit on all the inputs together. With one, none runs until all are prepared and pass it.
     check: Callable[[Sequence[Prepared]], None] | None = None
 

@@ -8,16 +8,25 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
+from functools import partial
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from octavo_core.api.call import Delta, Usage
 from octavo_core.api.checks import alias_of, aliased
-from octavo_core.api.deltas import DeltaJoiner
 from octavo_core.errors import OctavoError, Overloaded
+from octavo_core.frontend.delta_joiner import DeltaJoiner
 from octavo_core.frontend.input_processor import Prepared
 from router.admission.exchange import Exchange
+from router.admission.reply_memory import (
+    ENCODED_TOKEN_BYTES,
+    SMALL_BYTES,
+    encoded_size,
+    logprobs_size,
+    repeated_prompt_size,
+)
+from router.api.body_sender import send_in_pieces
 from router.api.endpoint import Job, request_id_headers
 from router.api.notices import Notices
 from router.api.prompt_window import PromptWindow
@@ -29,6 +38,7 @@ logger = logging.getLogger(__name__)
 Consumer = Callable[[int, Delta], Awaitable[None]]
 
 SHORT_REPLY_TOKENS = 512  # such a stream is closed on the event loop
+FEW_TOKENS = 32  # an event with the logprobs of no more than so many is written there too
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -77,6 +87,7 @@ class _Run:
         self._exchange = exchange
         self._send = send
         self._tenant = exchange.key.tenant
+        self._reply = dispatcher.hold_reply(exchange)
         self._window = PromptWindow()
         self._calls: dict[int, OpenCall] = {}
         self._checked = asyncio.Semaphore(0)  # lets one input on in each turn of the event loop
@@ -105,6 +116,7 @@ class _Run:
     async def _follow(self, number: int, consume: Consumer) -> None:
         async with self._dispatcher.prepare(self._job.inputs[number], self._exchange) as call:
             self._calls[number] = call
+            self._hold(call)
             self._note_what_has_no_effect(call.prepared)
             await self._pass_check()
             while True:
@@ -124,6 +136,9 @@ class _Run:
                         self._prompt_tokens += usage.prompt_tokens
                         self._cached_tokens += usage.cached_tokens
                 await consume(number, delta)
+
+    def _hold(self, call: OpenCall) -> None:
+        self._reply.calls.append(call.usage)
 
     def _note_what_has_no_effect(self, prepared: Prepared) -> None:
         aliases = self._job.aliases
@@ -162,23 +177,54 @@ class _Unstreamed(_Run):
         super().__init__(dispatcher, job, notices, exchange, send)
         self._choices: dict[tuple[int, int], DeltaJoiner] = {}  # by number, then index
         self._size = 0
+        self._has_status = False
 
     async def run(self) -> None:
-        await self._generate(self._collect)
-        body = await self._dispatcher.offload(self._encode, size=self._size, tenant=self._tenant)
-        await self._start({"content-type": "application/json", "content-length": str(len(body))})
-        await self._send({"type": "http.response.body", "body": body})
+        try:
+            async with self._reply:
+                await self._generate(self._collect)
+                await self._send_body(await self._encode())
+        except OctavoError as error:
+            if not self._has_status:
+                raise
+            self._dispatcher.admission.failures.record(self._exchange, error)  # it is cut off
+        finally:
+            self._choices = {}
+
+    def _hold(self, call: OpenCall) -> None:
+        super()._hold(call)
+        memory, prepared = self._dispatcher.reply_memory, call.prepared
+        # With no `max_tokens` a reply could fill the context, but hardly ever does.
+        if call.input.params.max_tokens is not None:
+            memory.check("logprobs", len(self._job.inputs) * logprobs_size(prepared))
+        if self._job.repeats_prompt:
+            self._reply.encoded_bytes += len(prepared.requests) * repeated_prompt_size(prepared)
+            memory.check("n", self._reply.encoded_bytes)
 
     async def _collect(self, number: int, delta: Delta) -> None:
         self._size += output_size(delta)
+        self._reply.keep(delta)
         if joiner := self._choices.get((number, delta.index)):
             joiner.add(delta)
         else:
             self._choices[number, delta.index] = DeltaJoiner(delta)
 
-    def _encode(self) -> bytes:
-        choices = [(key[0], self._choices[key].joined()) for key in sorted(self._choices)]
-        return self._job.encoder.body(self._prepared(), choices, self._usage())
+    async def _encode(self) -> bytes:
+        joiners, reply = self._choices, self._reply
+
+        def encode() -> bytes:
+            choices = [(key[0], joiners[key].joined()) for key in sorted(joiners)]
+            return self._job.encoder.body(self._prepared(), choices, self._usage())
+
+        size = max(self._size, reply.encoded_bytes // ENCODED_TOKEN_BYTES)
+        offload = partial(self._dispatcher.offload, encode, size=size, tenant=self._tenant)
+        return await reply.encode(reply.encoded_bytes, offload)
+
+    async def _send_body(self, body: bytes) -> None:
+        self._has_status = True
+        await self._start({"content-type": "application/json", "content-length": str(len(body))})
+        with self._reply.holding(len(body)):
+            await send_in_pieces(self._send, body)
 
 
 class _Streamed(_Run):
@@ -189,17 +235,26 @@ class _Streamed(_Run):
         self._encoder = job.encoder
         self._without_output = set(range(len(job.inputs)))
         self._started = asyncio.Event()
+        self._is_batch = len(job.inputs) > 1
+        self._writing = asyncio.Lock()
+        self._mid_event = False
 
     async def run(self) -> None:
         try:
-            await self._generate(self._relay)
-            ending = await self._close()
+            async with self._reply:
+                await self._generate(self._relay)
+                ending = await self._close()
+                if len(ending) > SMALL_BYTES:
+                    await self._send_in_turn(ending)
+                    ending = b""
         except Exception as error:
             if not self._started.is_set():
                 raise
             if not isinstance(error, OctavoError):
                 logger.exception("Request %r failed mid-stream.", self._job.request_id)
             self._dispatcher.admission.failures.record(self._exchange, error)
+            if self._mid_event:
+                return  # which closes the connection: nothing could follow half an event
             ending = self._encoder.error(error)
         await self._send({"type": "http.response.body", "body": ending})
 
@@ -216,15 +271,25 @@ class _Streamed(_Run):
     async def _relay(self, number: int, delta: Delta) -> None:
         if not self._started.is_set():
             await self._wait_for_the_other_inputs(number)
-        if delta.prompt_logprobs:  # a long prompt has too many for the event loop
+        if delta.prompt_logprobs or len(delta.logprobs) > FEW_TOKENS:
             size = output_size(delta)
-            event = await self._dispatcher.offload(
-                self._encoder.event, number, delta, size=size, tenant=self._tenant
-            )
+            offload = partial(self._dispatcher.offload, size=size, tenant=self._tenant)
+            encode = partial(offload, self._encoder.event, number, delta)
+            event = await self._reply.encode(encoded_size(delta), encode)
         else:
             event = self._encoder.event(number, delta)
-        if event:
+        if len(event) > SMALL_BYTES or self._is_batch:
+            await self._send_in_turn(event)
+        elif event:
             await self._send({"type": "http.response.body", "body": event, "more_body": True})
+
+    async def _send_in_turn(self, event: bytes) -> None:
+        """No other input's event may come between its pieces."""
+        with self._reply.holding(len(event)):
+            async with self._writing:
+                self._mid_event = len(event) > SMALL_BYTES
+                await send_in_pieces(self._send, event, more=True)
+                self._mid_event = False
 
     async def _wait_for_the_other_inputs(self, number: int) -> None:
         self._without_output.discard(number)

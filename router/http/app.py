@@ -25,6 +25,7 @@ from router.admission.rates import RATE_HEADERS
 from router.anthropic import messages
 from router.anthropic.requests import PromptParams
 from router.anthropic.schemas import MessageError, TokenCount
+from router.api.body_sender import HeldResponse
 from router.api.endpoint import REQUEST_ID_HEADERS, Caller, Endpoint
 from router.api.notices import IgnoredFieldPolicy
 from router.api.response import JobResponse
@@ -118,11 +119,12 @@ def _tokenizer_routes(
         request, notices = await receiver.receive(http, shape_of)
         exchange = http.state.exchange
         model = await dispatcher.resolve(request.model, exchange)
-        reply = await dispatcher.offload(
-            work, request, model, *more, size=http.state.size, tenant=exchange.key.tenant
+        body = await dispatcher.offload(
+            lambda: to_json(work(request, model, *more)),
+            size=http.state.size,
+            tenant=exchange.key.tenant,
         )
-        headers = notices.report() | exchange.rate_headers
-        return Response(to_json(reply), headers=headers, media_type="application/json")
+        return HeldResponse(body, notices.report() | exchange.rate_headers, dispatcher, exchange)
 
     @routes.post(
         "/tokenize",

@@ -49,6 +49,7 @@ def chat_job(request: ChatRequest, caller: Caller) -> Job:
         inputs=[given],
         stream=request.stream,
         encoder=encoder,
+        repeats_prompt=request.echo,
         aliases=_ALIASES | aliases_of(request, constraint) | _tool_aliases(request),
         ignored=[
             f"tools[{index}].custom.format"

@@ -56,6 +56,7 @@ def completion_job(request: CompletionRequest, caller: Caller) -> Job:
         stream=request.stream,
         encoder=encoder(request, request_id, "text_completion", new_writer),
         aliases=aliases,
+        repeats_prompt=request.echo or request.return_token_ids,
         check=_check_size if params.prompt_logprobs is not None and len(prompts) > 1 else None,
     )
 

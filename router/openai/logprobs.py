@@ -1,18 +1,28 @@
-"""Log-probabilities in the three layouts that clients read."""
+"""Log-probabilities in the three layouts that clients read.
 
-from collections.abc import Sequence
+As Python objects a logprob takes ten times the memory of its JSON. So the long lists are iterators,
+which `to_json` writes as arrays, and only one position's objects exist at a time.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from typing import TypeVar, cast
 
 from octavo_core.api.call import TokenLogprob
 from octavo_core.api.deltas import with_ranks
+from octavo_core.text.logprobs import chosen_logprobs
 from octavo_core.text.tokenizer import Tokenizer
 from router.openai.schemas import (
     ChatAlternative,
+    ChatLogprob,
     ChatLogprobs,
     CompletionLogprobs,
     PromptLogprobs,
     RankedLogprob,
 )
+
+T = TypeVar("T")
 
 LEAST_LOGPROB = -9999.0  # stands for minus infinity, which JSON cannot write
 
@@ -41,19 +51,14 @@ def chat_logprobs(
     def alternative(entry: TokenLogprob) -> ChatAlternative:
         return {
             "token": formatter.text(entry.token_id),
-            "logprob": _finite(entry),
+            "logprob": _finite(entry.logprob),
             "bytes": list(formatter.bytes_of(entry.token_id)),
         }
 
-    return {
-        "content": [
-            {
-                **alternative(entry),
-                "top_logprobs": [alternative(other) for other in entry.top[:top]],
-            }
-            for entry in entries
-        ]
-    }
+    def position(entry: TokenLogprob) -> ChatLogprob:
+        return {**alternative(entry), "top_logprobs": list(map(alternative, entry.top[:top]))}
+
+    return {"content": _as_array(map(position, entries))}
 
 
 class LogprobColumns:
@@ -64,49 +69,65 @@ class LogprobColumns:
         self._formatter = formatter
         self._offset = 0
         self._columns = _empty_columns()
+        self._alternatives: list[Iterable[dict[str, float] | None]] = []
 
     def add_prompt(self, ids: Sequence[int], entries: Sequence[TokenLogprob], text: str) -> None:
         # Offsets count back from the text's end: its start lacks a BOS that the tokenizer added.
         self._offset = len(text) - sum(map(self._formatter.width, ids))
-        self._add_row(ids[0], None, None)  # nothing predicts the first token
+        self._add_row(ids[0], None)  # nothing predicts the first token
+        self._alternatives.append([None])
         self.add(entries)
 
     def add(self, entries: Sequence[TokenLogprob]) -> None:
-        for entry in entries:
-            alternatives = {self._formatter.text(entry.token_id): _finite(entry)}
-            for other in entry.top[: self._top]:
-                if other.token_id != entry.token_id:
-                    # Of two tokens with one text, the better one stays.
-                    text = self._formatter.text(other.token_id)
-                    alternatives[text] = max(alternatives.get(text, LEAST_LOGPROB), _finite(other))
-            self._add_row(entry.token_id, _finite(entry), alternatives)
+        for token_id, logprob in chosen_logprobs(entries):
+            self._add_row(token_id, _finite(logprob))
+        self._alternatives.append(map(self._by_text, entries))
 
     def take(self) -> CompletionLogprobs:
         columns, self._columns = self._columns, _empty_columns()
+        alternatives, self._alternatives = self._alternatives, []
+        columns["top_logprobs"] = _as_array(chain(*alternatives))
         return columns
 
-    def _add_row(self, token_id: int, logprob: float | None, top: dict[str, float] | None) -> None:
+    def _by_text(self, entry: TokenLogprob) -> dict[str, float]:
+        found = {self._formatter.text(entry.token_id): _finite(entry.logprob)}
+        for other in entry.top[: self._top]:
+            if other.token_id != entry.token_id:
+                # Of two tokens with one text, the better one stays.
+                text = self._formatter.text(other.token_id)
+                found[text] = max(found.get(text, LEAST_LOGPROB), _finite(other.logprob))
+        return found
+
+    def _add_row(self, token_id: int, logprob: float | None) -> None:
         self._columns["tokens"].append(self._formatter.text(token_id))
         self._columns["token_logprobs"].append(logprob)
-        self._columns["top_logprobs"].append(top)
         self._columns["text_offset"].append(max(0, self._offset))
         self._offset += self._formatter.width(token_id)
 
 
 def ranked_logprobs(entries: Sequence[TokenLogprob], top: int) -> PromptLogprobs:
     """vLLM's `prompt_logprobs`: for each position, a mapping by token id, its own token first."""
-    positions: PromptLogprobs = [None]
-    for entry in entries:
-        tokens: dict[int, RankedLogprob] = {
-            each.token_id: {"logprob": _finite(each), "rank": rank, "decoded_token": each.text}
+
+    def position(entry: TokenLogprob) -> dict[int, RankedLogprob] | None:
+        return {
+            each.token_id: {
+                "logprob": _finite(each.logprob),
+                "rank": rank,
+                "decoded_token": each.text,
+            }
             for each, rank in with_ranks(entry, top)
         }
-        positions.append(tokens)
-    return positions
+
+    return _as_array(chain([None], map(position, entries)))
 
 
-def _finite(entry: TokenLogprob) -> float:
-    return entry.logprob if entry.logprob > LEAST_LOGPROB else LEAST_LOGPROB
+def _as_array(items: Iterable[T]) -> list[T]:
+    """For a schema's list that nothing but `to_json` reads, and only once."""
+    return cast(list[T], items)
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > LEAST_LOGPROB else LEAST_LOGPROB
 
 
 def _empty_columns() -> CompletionLogprobs:

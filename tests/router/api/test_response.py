@@ -36,6 +36,9 @@ class BusyDispatcher:
         self.started = 0
         self.admission = Admission(RouterSettings(), RouterMetrics())
 
+    def hold_reply(self, _):
+        return contextlib.nullcontext()
+
     async def wait_for_a_thread(self, *_):
         self.queue.append(asyncio.Event())
         await self.queue[-1].wait()
