@@ -82,8 +82,9 @@ class Keyring:
     def _use(self, from_file: dict[bytes, Key]) -> None:
         self._keys = self._fixed | from_file
         self._on_change({ANONYMOUS} if self._is_open else set(self._keys.values()))
-        if from_file:
-            log.info("Loaded %d API keys from %s.", len(set(from_file.values())), self._path)
+        if self._path is not None:
+            count = len(set(from_file.values()))
+            log.info("Loaded %d API key%s from %s.", count, "s" * (count != 1), self._path)
 
     def _describe(self, fault: BadKeysFile) -> str:
         return f"Cannot use --api-keys-file {self._path}: {fault}."
