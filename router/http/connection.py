@@ -29,7 +29,7 @@ MAX_HEAD_BYTES = 65_536  # the request line and the headers
 MAX_OVERFLOW = 1024  # connections past the limit, kept until they can be told so
 OTHER_FILES = 2048  # those, schedulers, Redis and pipes
 # A router that is merely full must not look dead, or its supervisor would restart it.
-PROBE_PATHS = frozenset({"/health", "/health/live", "/metrics"})
+PROBE_PATHS = frozenset({"/health", "/health/live", "/health/ready", "/metrics"})
 
 
 class ConnectionLimiter:

@@ -201,6 +201,7 @@ def test_connection_past_the_limit_is_told_so_and_probes_still_pass(fleet):
         assert f"{CONNECTIONS} connections (--max-connections)" in refused.text
         assert refused.headers["connection"] == "close"
         assert router.healthy()
+        assert httpx2.get(f"{router.http_url}/health/ready", verify=False).is_success
         assert [answer(each, raw_post())[0] for each in held] == [200] * CONNECTIONS
     wait_for(lambda: post(router, ORDINARY).is_success)
 

@@ -417,7 +417,7 @@ def test_every_route_but_health_metrics_and_the_docs_needs_a_key(router, http):
         }
         assert stranger.get("/docs").is_success
     open_paths = {path for path, status in statuses.items() if status != 401}
-    assert open_paths == {"/health", "/health/live", "/metrics"}
+    assert open_paths == {"/health", "/health/live", "/health/ready", "/metrics"}
     with pytest.raises(openai.AuthenticationError, match="not valid"):
         sdk(router, "wrong").models.list()
 
