@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar, TypeVarTuple
@@ -29,6 +28,7 @@ from router.admission.usage import CallUsage
 from router.keys import ANONYMOUS, Key
 from router.metrics import Meter, RouterMetrics
 from router.process import ALONE, RouterProcess
+from router.routing.attempts import History
 from router.routing.fleet import Fleet
 from router.routing.gauges import FleetMetrics
 from router.routing.placement import ModelReplaced, Placement, Routing
@@ -159,16 +159,19 @@ class Dispatcher:
         Every prompt of its exchange must have been prepared, if the key has a token rate.
         After the first delta only `Unavailable`, `Overloaded` and `RequestFailed` can end it.
         """
-        crashes: Counter[int] = Counter()
+        history = History()
         meter = call.meter
         self.admission.usage.charge_prompts(call.exchange)
         while True:
-            with contextlib.suppress(ModelReplaced), self._placed(call, crashes) as placement:
-                while delta := await placement.next():
-                    meter.see(delta)
-                    yield delta
-                return
-            call.pool, call.prepared = await self._prepare(call.input, call.exchange, meter)
+            try:
+                with self._placed(call, history) as placement:
+                    while delta := await placement.next():
+                        meter.see(delta)
+                        yield delta
+                    return
+            except ModelReplaced as replaced:
+                pool = replaced.pool
+            call.pool, call.prepared = await self._prepare(call.input, call.exchange, meter, pool)
 
     async def drain(self, timeout: float) -> None:
         """Go unready, let open calls finish, and fail those that are left when time is up."""
@@ -187,8 +190,8 @@ class Dispatcher:
         self._threads.close()
 
     @contextlib.contextmanager
-    def _placed(self, call: OpenCall, crashes: Counter[int]) -> Iterator[Placement]:
-        placement = Placement(self.routing, call.pool, call.prepared, crashes)
+    def _placed(self, call: OpenCall, history: History) -> Iterator[Placement]:
+        placement = Placement(self.routing, call.prepared, history)
         call.usage.choices = placement.choices
         self._placements.add(placement)
         try:
@@ -214,16 +217,17 @@ class Dispatcher:
         if pool is None:
             known = self._fleet.catalog.find(name)
             replica = f"replica of {known.name}" if known else "replica"
+            ejections = self._fleet.explain_ejections(known.name) if known else ""
             raise Unavailable(
-                f"No {replica} became ready within {timeout:g} s (--replica-timeout)."
+                f"No {replica} became ready within {timeout:g} s (--replica-timeout).{ejections}"
             )
         exchange.model = pool.model.name
         return pool
 
     async def _prepare(
-        self, given: GenerateInput, exchange: Exchange, meter: Meter
+        self, given: GenerateInput, exchange: Exchange, meter: Meter, pool: Pool | None = None
     ) -> tuple[Pool, Prepared]:
-        pool = await self._pool_for(given.model, exchange)
+        pool = pool or await self._pool_for(given.model, exchange)
         parsers = Parsers(self._settings.tool_call_parser, self._settings.reasoning_parser)
         allowed = _with_key(given, exchange.key, given.request_id or exchange.request_id)
         arguments = allowed, *self._model_of(pool), parsers

@@ -5,8 +5,8 @@ import contextlib
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, TypeVar
 
 from octavo_core.errors import InvalidRequest, ModelNotFound, StartupError, Unavailable
 from octavo_core.protocol.replica import ModelSpec
@@ -64,6 +64,7 @@ class Fleet:
         self._fetching: set[str] = set()
         self._closed = False
         self._tasks = asyncio.TaskGroup()
+        self._spawned: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
 
     @property
@@ -102,6 +103,35 @@ class Fleet:
 
     def client_of(self, replica: Replica) -> SchedulerClient:
         return self._clients[replica.scheduler]
+
+    def is_attached(self, replica: Replica) -> bool:
+        """Whether its scheduler would still run a request on it."""
+        client = self._clients.get(replica.scheduler)
+        listed = client is not None and client.replicas.get(replica.id) is replica
+        return listed and not replica.leaving
+
+    def takes_requests(self, replica: Replica) -> bool:
+        return self.is_attached(replica) and replica.id not in self.ejected
+
+    def eject(self, ejection: Ejection) -> None:
+        self.ejected[ejection.replica_id] = ejection
+        self._regroup()
+
+    def restore(self, replica_id: str) -> None:
+        del self.ejected[replica_id]
+        self._regroup()
+
+    def explain_ejections(self, name: str) -> str:
+        """A sentence to follow an error that a model has no replica, if ejections are a cause."""
+        errors = [each.error for each in self.ejected.values() if each.model == name]
+        return f" Replicas taken out for failing: {len(errors)} ({errors[-1]})." if errors else ""
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Do work on the side, for no longer than the fleet is followed."""
+        task = asyncio.create_task(work)
+        self._spawned.add(task)
+        task.add_done_callback(self._spawned.discard)
+        return task
 
     async def read_records(self, seconds: float, steps: int) -> dict[str, Record | None]:
         """Each connected scheduler's step statistics, by address; None if it did not answer."""
@@ -148,6 +178,13 @@ class Fleet:
 
     async def run(self) -> None:
         """Follow the schedulers until cancelled."""
+        try:
+            await self._follow_all()
+        finally:
+            for task in self._spawned:
+                task.cancel()
+
+    async def _follow_all(self) -> None:
         followers: dict[str, asyncio.Task[None]] = {}
         async with self._tasks:
             while True:
@@ -194,7 +231,7 @@ class Fleet:
             if client.connected:
                 self.version_mismatches.pop(client.address, None)
             for replica in client.replicas.values():
-                if not replica.leaving:
+                if not replica.leaving and replica.id not in self.ejected:
                     # By id, since one scheduler may have been reached at two addresses.
                     groups[pool_key(replica.spec.model)].setdefault(replica.id, replica)
         for key, replicas in groups.items():
@@ -219,7 +256,7 @@ class Fleet:
             if other.model.name == model.name:
                 log.warning(
                     "%s has come under two identities, %.12s and %.12s, which differ in %s. "
-                    "No request moves between them.",
+                    "No request that has output moves between them.",
                     *(
                         model.name,
                         other.model.identity,

@@ -1,84 +1,86 @@
 """One call from dispatch to its last token, across however many replicas that takes.
 
 A choice's token log is all that a replica needs to continue it, and its seed fixes the draws. So
-the first placement, a second try after a full queue, and a move after a crash are one path: the
-choices that have no replica are submitted with the output that they have so far.
+the first placement, a second try after a full queue or a failure, and a move after a crash or to a
+shorter wait are one path: the choices that have no replica are submitted with the output so far.
 """
 
 import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import replace
 from itertools import count
 
-from kv_registry.lookup import Holders, PrefixLookup
-from kv_registry.prefix_keys import indexed_prefixes
+from kv_registry.lookup import PrefixLookup
 from octavo_core.api.call import Delta
 from octavo_core.errors import OctavoError, Overloaded, RequestFailed, Unavailable
 from octavo_core.frontend.input_processor import Prepared
 from octavo_core.frontend.output_processor import OutputProcessor
-from octavo_core.protocol.features import needed_features
-from octavo_core.protocol.request import End, Update
+from octavo_core.protocol.request import GRAMMAR_ERROR, End, Update
 from octavo_core.settings.router import RouterSettings
+from router.routing.attempts import Attempt, Fault, History
+from router.routing.ejection import Ejector
 from router.routing.fleet import Fleet, pool_key
-from router.routing.policy import Route, RouteInput, choose
-from router.routing.pool import Pool
-from router.routing.scheduler_client import SchedulerClient
+from router.routing.policy import Route
+from router.routing.pool import Pool, Replica
+from router.routing.requeue import Requeuer
+from router.routing.route_finder import RouteFinder
 from router.routing.waker import Stream, Waker
 
 log = logging.getLogger(__name__)
 
 # A request that crashes its replica would otherwise go on to crash them all.
 MAX_CRASHES = 2
+# A request that so many sound replicas have failed would fail on the rest.
+MAX_FAULTS = 3
 # Replicas are tried best first, so when this many queues are full the rest will be too.
 MAX_REFUSALS = 8
-REQUEUE_SECONDS = 0.25
+RETRY_SECONDS = 0.25
 
 
 class ModelReplaced(Exception):
-    """The call's identity has left and another serves its name. Nothing was generated yet."""
+    """The call is to start afresh on another identity of its name. Nothing was generated yet."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
 
 
-@dataclass(frozen=True, slots=True)
 class Routing:
     """What all placements share."""
 
-    fleet: Fleet
-    lookup: PrefixLookup | None
-    settings: RouterSettings
-    request_ids: Iterator[int] = field(default_factory=lambda: count(1))
-    routes: Counter[str] = field(default_factory=Counter)  # submissions, by route reason
-    waker: Waker = field(default_factory=Waker)
+    def __init__(self, fleet: Fleet, lookup: PrefixLookup | None, settings: RouterSettings) -> None:
+        self.fleet = fleet
+        self.lookup = lookup
+        self.settings = settings
+        self.request_ids = count(1)
+        self.routes: Counter[str] = Counter()  # submissions, by route reason
+        self.waker = Waker()
+        self.requeuer = Requeuer(fleet)
+        self.ejector = Ejector(fleet, self.request_ids)
 
 
 class Placement:
     """Call `next` until it returns None, and `close` in any case."""
 
-    def __init__(
-        self, routing: Routing, pool: Pool, prepared: Prepared, crashes: Counter[int]
-    ) -> None:
-        """`crashes` are by choice, and belong to the call: it may start afresh on another pool."""
+    def __init__(self, routing: Routing, prepared: Prepared, history: History) -> None:
         now = time.monotonic()
         self._routing = routing
-        self._key = pool_key(pool.model)
-        self._request = first = prepared.requests[0]
-        self._prefix_keys = (
-            indexed_prefixes(first.prompt_hashes) if first.sampling.prompt_logprobs is None else []
+        self._finder = RouteFinder(
+            routing.fleet, routing.lookup, routing.settings, prepared, history
         )
-        self._features = needed_features(prepared.requests)
+        self.history = history
+        self.request = prepared.requests[0]
+        routing.ejector.note_caller(self.request.tenant)
         self.choices = [
             OutputProcessor(prepared, index, now) for index in range(len(prepared.requests))
         ]
         self._unplaced = list(self.choices)
-        # By request id: the choice, the client of its scheduler, and its replica's id.
-        self._placed: dict[int, tuple[OutputProcessor, SchedulerClient, str]] = {}
+        self._placed: dict[int, Attempt] = {}  # by request id
+        self._latest_start: Attempt | None = None
         # Choices with something to take, oldest first.
         self._unread: dict[int, OutputProcessor] = {}
-        self._counted_in: tuple[Pool, str] | None = None
-        self._refusers: set[str] = set()
-        self._crashes = crashes
+        self._failure: str | None = None  # a replica's error, until the call is placed again
         self._deadline: float | None = None  # for finding a replica that accepts it
         self._error: OctavoError | None = None
         self._placing: asyncio.Task[None] | None = None
@@ -119,28 +121,50 @@ class Placement:
             self._stream.wake()
 
     def close(self) -> None:
-        for request_id, (_, client, _) in self._placed.items():
-            client.abort(request_id)
-        self._placed.clear()
+        self._abort()
         self._unplaced.clear()
-        self._count_in(None)
+        self._finder.close()
         self._routing.waker.remove(self._stream)
         if self._placing:
             self._placing.cancel()
             self._placing = None
 
+    def tokens_lost(self, attempt: Attempt, target: Replica) -> int | None:
+        """The cached tokens that a waiting choice would give up by moving. None if it cannot."""
+        finder, latest = self._finder, self._latest_start
+        if not finder.suits(target):
+            return None
+        if target.spec.model.identity != finder.model.identity and (latest or self._has_output()):
+            return None
+        cached = finder.cached_tokens
+        if latest and latest.replica is attempt.replica:
+            if latest.queued_at is None and not self._has_output():
+                return None  # it waits for another choice, which is computing their prompt
+            cached = attempt.tokens
+        return max(0, cached - finder.tokens_cached_on(target))
+
+    def _abort(self) -> None:
+        for attempt in self._placed.values():
+            attempt.client.abort(attempt.id)
+            self._routing.requeuer.forget(attempt)
+        self._placed.clear()
+        self._latest_start = None  # which refers back to this
+
     # ---- From the scheduler ----
 
     def receive_tokens(self, request_id: int, offset: int, tokens: list[int], now: float) -> bool:
-        choice = self._placed[request_id][0]
+        choice = self._placed[request_id].choice
         if not choice.append(offset, tokens):
             return False
         self._mark_unread(choice, now)
         return True
 
     def receive(self, update: Update, now: float) -> None:
-        choice, client, replica_id = self._placed[update.request_id]
-        had_output = bool(choice.output)
+        attempt = self._placed[update.request_id]
+        choice, had_output = attempt.choice, bool(attempt.choice.output)
+        if update.end is End.FAILED and not update.error.startswith(GRAMMAR_ERROR):
+            update = replace(update, end=End.FAULTED)
+        self._follow_queue(attempt, update, now)
         choice.feed(update, now)
         if choice.ready:
             self._mark_unread(choice, now)
@@ -150,15 +174,26 @@ class Placement:
                 self._routing.waker.release(self._stream)
         if choice.finished:
             del self._placed[update.request_id]
-            client.abort(update.request_id)  # still running there if a stop string ended it
+            attempt.client.abort(attempt.id)  # still running there if a stop string ended it
             if choice.error:
                 self.close()
+            elif self.history.faults:
+                self._prove_faults(choice)
         elif update.end:
             del self._placed[update.request_id]
-            self._take_back(choice, update.end, replica_id)
+            self._take_back(attempt, update)
         elif self._deadline is not None and not self._unplaced:
             self._deadline = None
-            self._refusers.clear()
+            self._finder.refusers.clear()
+
+    def _follow_queue(self, attempt: Attempt, update: Update, now: float) -> None:
+        if update.end:
+            self._routing.requeuer.forget(attempt)
+        elif update.preempted:
+            self._routing.requeuer.queued(attempt, now)
+        elif attempt.queued_at is not None or update.cached_tokens is not None:
+            self._routing.requeuer.started(attempt, now)
+            self._latest_start = attempt
 
     def _mark_unread(self, choice: OutputProcessor, now: float) -> None:
         if not self._unread:  # or it joins a message that is held, or on its way
@@ -166,106 +201,130 @@ class Placement:
         self._unread[choice.index] = choice
         self._stream.last_token_at = now
 
-    def _take_back(self, choice: OutputProcessor, end: End, replica_id: str) -> None:
+    def _take_back(self, attempt: Attempt, update: Update) -> None:
+        choice, replica, end, history = attempt.choice, attempt.replica, update.end, self.history
         self._unplaced.append(choice)
         self._stream.wake()
         if end is End.REFUSED:
-            self._refusers.add(replica_id)
+            self._finder.refusers.add(replica.id)
             return
-        extra = {"request_id": self._request.label}
+        extra = {"request_id": self.request.label}
         log.debug("A request was %s at token %d.", end, len(choice.output), extra=extra)
         self._deadline = None
-        self._refusers.clear()
-        self._crashes[choice.index] += end is End.LOST
-        if self._crashes[choice.index] > MAX_CRASHES:
+        self._finder.refusers.clear()
+        history.requeued = True
+        if end is End.WITHDRAWN:
+            history.moves += history.destination is None  # its choices count as one
+            history.destination = attempt.destination
+            self._routing.fleet.requeued[self._finder.model.name] += 1
+        elif end is End.FAULTED:
+            self._failure = update.error or "the request failed on its replica"
+            if replica.id not in history.faults:
+                history.faults[replica.id] = fault = Fault(replica, choice.index, self._failure)
+                self._routing.ejector.suspect(fault, self.request.label)
+        history.crashes[choice.index] += end is End.LOST
+        if history.crashes[choice.index] > MAX_CRASHES:
             reason = f"{MAX_CRASHES + 1} replicas were lost while they ran this request"
-            log.error("Giving up: %s, the last being %s.", reason, replica_id, extra=extra)
+            log.error("Giving up: %s, the last being %s.", reason, replica.id, extra=extra)
             self.fail(RequestFailed(f"{reason}, so it is not tried again."))
+
+    def _prove_faults(self, choice: OutputProcessor) -> None:
+        """A choice has finished, so the replicas that failed it were at fault."""
+        for fault in self.history.faults.values():
+            if fault.choice == choice.index:
+                self._routing.ejector.prove(fault, self.request.tenant)
 
     # ---- To a replica ----
 
     async def _place(self) -> None:
-        fleet, timeout = self._routing.fleet, self._routing.settings.replica_timeout
-        if self._deadline is None:
-            self._deadline = time.monotonic() + timeout
-        deadline, holders = self._deadline, await self._find_holders()
-        if not self._refusers:
-            found = await fleet.wait_for_replica(
-                self._key[0], lambda: self._route(holders), deadline
-            )
+        if route := self._route_to_destination():
+            self._submit(route)
+        elif self._failure and await self._fails_anywhere():
+            self.fail(RequestFailed(self._failure))
         else:
-            found = self._route(holders) if len(self._refusers) < MAX_REFUSALS else None
+            await self._place_by_policy()
+
+    async def _place_by_policy(self) -> None:
+        fleet, finder = self._routing.fleet, self._finder
+        if self._deadline is None:
+            self._deadline = time.monotonic() + self._routing.settings.replica_timeout
+        deadline = self._deadline
+        await finder.look_up_prefix()
+        if not finder.refusers:
+            route = await fleet.wait_for_replica(finder.model.name, self._route, deadline)
+        else:
+            route = self._route() if len(finder.refusers) < MAX_REFUSALS else None
         if not self._unplaced:
             return  # it failed during a wait
-        if found:
-            self._submit(*found)
-        elif not self._refusers:
-            self.fail(Unavailable(self._why_no_replica()))
+        if route:
+            self._submit(route)
+        elif not finder.refusers:
+            self.fail(Unavailable(finder.why_no_route()))
         elif self._has_output() and time.monotonic() < deadline:
             # A new call is refused at once, but one that is under way waits for room.
-            await asyncio.sleep(REQUEUE_SECONDS)
-            self._refusers.clear()
+            await asyncio.sleep(RETRY_SECONDS)
+            finder.refusers.clear()
         else:
             reason = "The queues are full (--max-queued-requests, --max-queued-tokens)"
             self.fail(Overloaded(f"{reason}; try again later."))
 
-    def _why_no_replica(self) -> str:
-        model = "{} (identity {:.12})".format(*self._key)
-        pool = self._routing.fleet.pools.get(self._key)
-        if pool and (missing := pool.unsupported(self._features)):
-            return f"The request uses {', '.join(missing)}, which no replica of {model} supports."
-        within = f"within {self._routing.settings.replica_timeout:g} s (--replica-timeout)"
-        return f"No replica of {model} could take the request {within}."
+    async def _fails_anywhere(self) -> bool:
+        """Whether the replicas that failed it seem sound, and are enough or all that there are."""
+        faults, excused = self.history.faults, self.history.excused
 
-    async def _find_holders(self) -> Holders | None:
-        lookup, pool = self._routing.lookup, self._routing.fleet.pools.get(self._key)
-        if lookup is None or pool is None or len(pool.replicas) < 2:
-            return None
-        return await lookup.find(self._prefix_keys) if self._prefix_keys else {}
+        def is_exhausted() -> bool:
+            return bool(faults) and (len(faults) >= MAX_FAULTS or self._route() is None)
 
-    def _route(self, holders: Holders | None) -> tuple[Pool, Route] | None:
-        fleet, request = self._routing.fleet, self._request
-        pool = fleet.pools.get(self._key)
-        if pool is None or not pool.replicas:
-            renewed = any(other.model.name == self._key[0] for other in fleet.serving())
-            if renewed and self._unplaced and not self._placed and not self._has_output():
-                raise ModelReplaced
-            return None
-        route_input = RouteInput(
-            prefill_tokens=len(request.prompt) + sum(len(each.output) for each in self._unplaced),
-            context_tokens=len(request.prompt) + request.sampling.max_tokens,
-            prefix_keys=self._prefix_keys,
-            features=self._features,
-        )
-        route = choose(
-            self._routing.settings.routing_policy, pool, route_input, holders, self._refusers
-        )
-        return (pool, route) if route else None
+        if not is_exhausted():
+            return False
+        await self._routing.ejector.wait_for_probes(faults.values())
+        # Once for each replica, or a request that breaks one for a moment would never end.
+        for replica_id in (faults.keys() & self._routing.fleet.ejected.keys()) - excused:
+            del faults[replica_id]
+            excused.add(replica_id)
+        return is_exhausted()
 
-    def _submit(self, pool: Pool, route: Route) -> None:
+    def _route_to_destination(self) -> Route | None:
+        """Where the call was withdrawn for, if it can still go there."""
+        if (replica := self.history.destination) and self._finder.suits(replica):
+            if replica.spec.model.identity == self._finder.model.identity:
+                return Route(replica, "requeue", self._prefill_tokens())
+            self._start_afresh(self._routing.fleet.pools[pool_key(replica.spec.model)])
+        return None
+
+    def _route(self) -> Route | None:
+        if route := self._finder.route(self._prefill_tokens()):
+            return route
+        if self._failure or not (self._finder.pool or self._placed):
+            self._start_afresh(self._finder.other_pool())
+        return None
+
+    def _start_afresh(self, pool: Pool | None) -> None:
+        """Raise `ModelReplaced`, unless it is too late."""
+        if pool and self._unplaced and not self._has_output():
+            self._abort()  # now, or another choice might have output before the reader learns of it
+            raise ModelReplaced(pool)
+
+    def _submit(self, route: Route) -> None:
         routing, replica, now = self._routing, route.replica, time.monotonic()
         client = routing.fleet.client_of(replica)
         requests = []
         for choice in self._unplaced:
-            request_id = next(routing.request_ids)
-            request = choice.attempt(request_id, replica.id, route.reason, now, replica.waits)
-            self._placed[request.id] = choice, client, replica.id
+            attempt = Attempt(next(routing.request_ids), self, choice, client, replica)
+            self._placed[attempt.id] = attempt
+            routing.requeuer.queued(attempt, now)
+            request = choice.attempt(attempt.id, replica.id, route.reason, now, replica.waits)
             requests.append(request)
+        self._finder.sent(route, self._prefill_tokens())
         self._unplaced.clear()
-        client.submit(replica, requests, route.prefill_tokens, self)
+        self._failure = self.history.destination = None
+        client.submit(replica, requests, route.prefill_tokens, self, requeued=self.history.requeued)
         routing.routes[route.reason] += 1
-        extra = {"request_id": self._request.label}
+        extra = {"request_id": self.request.label}
         log.debug("Sent to %s (%s).", replica.id, route.reason, extra=extra)
-        if routing.lookup:
-            self._count_in((pool, replica.id))
 
-    def _count_in(self, place: tuple[Pool, str] | None) -> None:
-        """Keep the call among the open prefixes of the replica that it last went to."""
-        if self._counted_in:
-            self._counted_in[0].prefixes.remove(self._prefix_keys, self._counted_in[1])
-        if place:
-            place[0].prefixes.add(self._prefix_keys, place[1])
-        self._counted_in = place
+    def _prefill_tokens(self) -> int:
+        return len(self.request.prompt) + sum(len(each.output) for each in self._unplaced)
 
     def _has_output(self) -> bool:
         return any(choice.output for choice in self.choices)

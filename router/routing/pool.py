@@ -29,6 +29,7 @@ class Replica:
         self.scheduler = scheduler
         self.key = int.from_bytes(blake2b(spec.id.encode(), digest_size=8).digest())
         self.leaving = False  # for good: one that comes back has a new id
+        self.failed_at = 0.0  # when it last failed a call, by the wall clock
         self.waits = WaitClock()
         # Open requests and the prefill that they still need: this router's, and other routers'.
         self._own = self._own_prefill = 0

@@ -19,6 +19,7 @@ import grpc
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.pb.internal_pb2_grpc import SchedulerStub
 from octavo_core.protocol import codec
+from octavo_core.protocol.balance import router_header
 from octavo_core.protocol.request import End, Request, Update
 from octavo_core.protocol.step_stats import Record
 from octavo_core.protocol.updates import UpdateBatch
@@ -32,6 +33,7 @@ TICK_SECONDS = 0.25
 MESSAGE_BYTES = 4 << 20  # a batch of submissions closes once it is this large
 FETCH_SECONDS = 120.0
 RECORD_SECONDS = 10.0
+CLAIM_SECONDS = 0.5
 
 
 class FetchFailed(Exception):
@@ -75,16 +77,23 @@ class SchedulerClient:
         self._open: dict[int, _Open] = {}
         self._submissions: deque[pb.Submission] = deque()
         self._aborts: list[int] = []
+        self._withdrawals: list[int] = []
         self._outgoing = asyncio.Event()
         self._submitted = 0
         self._unseen: deque[_Sent] = deque()  # submissions that no load report includes yet
         self._silent_ticks = 0
 
     def submit(
-        self, replica: Replica, requests: Sequence[Request], prefill_tokens: int, receiver: Receiver
+        self,
+        replica: Replica,
+        requests: Sequence[Request],
+        prefill_tokens: int,
+        receiver: Receiver,
+        *,
+        requeued: bool = False,
     ) -> None:
         """Send the choices of one prompt. Each gets updates until one ends it or it is aborted."""
-        self._submissions.append(codec.encode_submission(replica.id, requests))
+        self._submissions.append(codec.encode_submission(replica.id, requests, requeued))
         self._outgoing.set()
         self._submitted += 1
         self._unseen.append(_Sent(self._submitted, replica.id, len(requests)))
@@ -98,6 +107,24 @@ class SchedulerClient:
             entry.replica.add(-1, -entry.prefill_tokens)
             self._aborts.append(request_id)
             self._outgoing.set()
+
+    def withdraw(self, request_id: int) -> None:
+        """Ask for a request back. It ends as `WITHDRAWN`, unless it has started by then."""
+        self._withdrawals.append(request_id)
+        self._outgoing.set()
+
+    async def claim_room(self, replica: Replica, tokens: Sequence[int]) -> int:
+        """How many requests of these lengths the replica keeps room for. 0 without an answer."""
+        try:
+            granted = await self._stub.ClaimRoom(
+                pb.Claim(replica_id=replica.id, tokens=tokens),
+                metadata=rpc.token_metadata(self._settings),
+                timeout=CLAIM_SECONDS,
+            )
+        except grpc.aio.AioRpcError as error:
+            log.debug("No room claimed on %s: %s.", replica.id, _explain(error))
+            return 0
+        return int(granted.requests)
 
     async def fetch_tokenizer(self, digest: str) -> bytes:
         call = self._stub.FetchTokenizer(
@@ -131,7 +158,7 @@ class SchedulerClient:
 
     async def run(self) -> str:
         """Serve the stream until it ends, and say why it did."""
-        call = self._stub.Connect(metadata=rpc.token_metadata(self._settings))
+        call = self._stub.Connect(metadata=(*rpc.token_metadata(self._settings), router_header()))
         sender = asyncio.create_task(self._send(call))
         receiver, watch = (
             asyncio.create_task(self._receive(call)),
@@ -155,7 +182,9 @@ class SchedulerClient:
                 message.submissions.append(self._submissions.popleft())
             if not self._submissions:  # or an abort could overtake its own submission
                 message.aborts.extend(self._aborts)
+                message.withdrawals.extend(self._withdrawals)
                 self._aborts.clear()
+                self._withdrawals.clear()
                 self._outgoing.clear()
             try:
                 await call.write(message)

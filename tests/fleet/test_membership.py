@@ -5,31 +5,11 @@ import signal
 
 import pytest
 
-from octavo import SamplingParams
 from octavo_core.errors import ModelNotFound, Overloaded, RequestFailed, Unavailable
-from octavo_core.protocol.request import Sampling
-from tests.fleet.traffic import Streams, connect, expect_replicas, until
-from tests.support.fake_engine import expected_output
+from tests.fleet.traffic import Streams, assert_undisturbed, calls, connect, expect_replicas, until
 from tests.support.services import PATIENCE
 
 IDS_ONLY = {"bundle": b""}
-
-
-def calls(count, tokens):
-    return [
-        (
-            [1000 + seed] * (20 + seed % 50),
-            SamplingParams(seed=seed, temperature=1.0, max_tokens=tokens, ignore_eos=True),
-        )
-        for seed in range(count)
-    ]
-
-
-def assert_undisturbed(streams, asked):
-    assert streams.tokens == [
-        expected_output(prompt, Sampling(max_tokens=p.max_tokens, temperature=1.0, seed=p.seed))
-        for prompt, p in asked
-    ]
 
 
 async def test_two_routers_serve_two_models_of_two_schedulers_as_they_join_and_leave(cluster):

@@ -2,8 +2,27 @@
 
 import asyncio
 
-from octavo import AsyncClient
+from octavo import AsyncClient, SamplingParams
+from octavo_core.protocol.request import Sampling
+from tests.support.fake_engine import expected_output
 from tests.support.services import PATIENCE
+
+
+def calls(count, tokens):
+    return [
+        (
+            [1000 + seed] * (20 + seed % 50),
+            SamplingParams(seed=seed, temperature=1.0, max_tokens=tokens, ignore_eos=True),
+        )
+        for seed in range(count)
+    ]
+
+
+def assert_undisturbed(streams, asked):
+    assert streams.tokens == [
+        expected_output(prompt, Sampling(max_tokens=p.max_tokens, temperature=1.0, seed=p.seed))
+        for prompt, p in asked
+    ]
 
 
 async def until(condition):
@@ -64,3 +83,7 @@ class Streams:
     async def finish(self):
         await self._reading
         return self
+
+    async def cancel(self):
+        self._reading.cancel()
+        await asyncio.gather(self._reading, return_exceptions=True)

@@ -10,13 +10,14 @@ from octavo_core.pb import inference_pb2_grpc, internal_pb2_grpc
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
 from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
-from octavo_core.protocol.request import Update
+from octavo_core.protocol.request import End, Update
 from octavo_core.protocol.updates import UpdateBatch
 from octavo_core.runtime import rpc
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import DialSettings, ServiceSettings
 from router.dispatch import Dispatcher
 from router.grpc_server import GrpcServer
+from router.routing import probe
 from router.routing.fleet import Fleet
 
 PATIENCE = 60
@@ -28,13 +29,23 @@ async def until(condition):
             await asyncio.sleep(0.01)
 
 
-def spec(replica_id, *, name="m", identity="one", bundle=b"", block_size=16, max_model_len=4096):
+def spec(
+    replica_id,
+    *,
+    name="m",
+    identity="one",
+    bundle=b"",
+    block_size=16,
+    max_model_len=4096,
+    aliases=(),
+):
     model = ModelSpec(
         name=name,
         identity=identity,
         vocab_size=49152,
         max_model_len=max_model_len,
         block_size=block_size,
+        aliases=aliases,
         tokenizer_digest=hashlib.sha256(bundle).hexdigest() if bundle else "",
     )
     return ReplicaSpec(
@@ -50,6 +61,13 @@ class ScriptedScheduler(internal_pb2_grpc.SchedulerServicer):
         self.silent = False
         self.submissions = asyncio.Queue()
         self.aborts = []
+        self.withdrawals = []
+        self.requeued = set()  # ids of the requests that were submitted as such
+        self.loads = {}  # by replica id, the figures that differ from an idle one's
+        self.claims = []  # (replica id, tokens)
+        self.grants = True
+        self.probes = []  # replica ids. Probes are answered here, and are not among `submissions`.
+        self.broken = set()  # ids of the replicas that fail probes
         self.messages = self.connections = self.fetches = 0
         self._outbox = asyncio.Queue()
 
@@ -78,6 +96,9 @@ class ScriptedScheduler(internal_pb2_grpc.SchedulerServicer):
     def send(self, request, token_ids=(), *, at=None, end=None, error=""):
         offset = len(request.output) if at is None else at
         self.send_all([Update(request.id, offset, token_ids, end=end, error=error)])
+
+    def admit(self, request):
+        self.send_all([Update(request.id, len(request.output), cached_tokens=0)])
 
     def send_all(self, updates):
         self._outbox.put_nowait(pb.ToRouter(updates=codec.encode_updates(UpdateBatch.of(updates))))
@@ -112,8 +133,20 @@ class ScriptedScheduler(internal_pb2_grpc.SchedulerServicer):
         for chunk in codec.chunks(self.bundle):
             yield chunk
 
+    async def ClaimRoom(self, claim, context):
+        self.claims.append((claim.replica_id, list(claim.tokens)))
+        return pb.Granted(requests=len(claim.tokens) * self.grants)
+
+    def _answer_probe(self, replica_id, request):
+        self.probes.append(replica_id)
+        if replica_id in self.broken:
+            self.send(request, end=End.FAILED, error="the probe broke")
+        else:
+            self.send(request, [1] * request.sampling.max_tokens, end=End.LENGTH)
+
     def _load(self, replica):
         figures = {"running": 0, "waiting": 0, "prefill_tokens": 0, "free_blocks": 1000}
+        figures |= self.loads.get(replica.id, {})
         draining = replica.id in self.draining
         return codec.encode_load(Load(replica_id=replica.id, draining=draining, **figures))
 
@@ -121,7 +154,13 @@ class ScriptedScheduler(internal_pb2_grpc.SchedulerServicer):
         async for message in messages:
             self.messages += 1
             for each in message.submissions:
-                self.submissions.put_nowait((each.replica_id, codec.decode_submission(each)))
+                requests = codec.decode_submission(each)
+                self.requeued |= {request.id for request in requests if each.requeued}
+                if each.label == probe.LABEL:
+                    self._answer_probe(each.replica_id, *requests)
+                else:
+                    self.submissions.put_nowait((each.replica_id, requests))
+            self.withdrawals += message.withdrawals
             self.aborts += message.aborts
 
 
@@ -133,6 +172,16 @@ class RunningRouter:
 
     def replicas(self):
         return sum(model.replicas for model in self.dispatcher.models())
+
+    def metric(self, name, model):
+        """The sum of a model's series, or None if it has none."""
+        values = [
+            sample.value
+            for family in self.dispatcher.metrics.registry.collect()
+            for sample in family.samples
+            if sample.name == f"octavo:{name}" and sample.labels["model_name"] == model
+        ]
+        return sum(values) if values else None
 
 
 @contextlib.asynccontextmanager

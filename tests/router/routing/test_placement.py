@@ -1,10 +1,8 @@
 """What becomes of a call when its replica refuses it, leaves or dies."""
 
 import asyncio
-import contextlib
 import logging
 import time
-from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -21,37 +19,10 @@ from octavo_core.errors import (
 )
 from octavo_core.protocol.features import KNOWN_FEATURES
 from octavo_core.protocol.request import End, Update
+from router.routing.attempts import History
 from router.routing.placement import Placement
+from tests.router.routing.calls import scheduler_of, start, tokens
 from tests.router.scripted import PATIENCE, ScriptedScheduler, running_router, spec, until
-
-
-def start(router, model="", **params):
-    """A task that reads a call to its end. Its `deltas` fill as they come."""
-    call = GenerateInput(
-        prompt=[1] * 40, model=model, params=SamplingParams(**{"max_tokens": 6} | params)
-    )
-    deltas = []
-
-    async def read():
-        async with (
-            router.dispatcher.prepare(call) as prepared,
-            contextlib.aclosing(router.dispatcher.generate(prepared)) as stream,
-        ):
-            async for delta in stream:
-                deltas.append(delta)
-        return tokens(deltas)
-
-    task = asyncio.create_task(read())
-    task.deltas = deltas
-    return task
-
-
-def tokens(deltas, index=0):
-    return [token for delta in deltas if delta.index == index for token in delta.token_ids]
-
-
-def scheduler_of(count):
-    return ScriptedScheduler(*(spec(f"r{i}") for i in range(count)))
 
 
 async def test_resumed_request_keeps_its_seed_and_output_and_ignores_late_updates():
@@ -103,7 +74,7 @@ async def test_reader_that_returns_while_its_last_tokens_are_held_gets_them(endl
         running_router(scheduler) as router,
         router.dispatcher.prepare(given) as call,
     ):
-        placement = Placement(router.dispatcher.routing, call.pool, call.prepared, Counter())
+        placement = Placement(router.dispatcher.routing, call.prepared, History())
         first = asyncio.create_task(placement.next())
         _, [request] = await scheduler.submission()
         scheduler.send(request, [1])

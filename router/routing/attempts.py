@@ -1,0 +1,53 @@
+"""A choice's stay on one replica, and what a call remembers of its earlier ones."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from octavo_core.frontend.output_processor import OutputProcessor
+from octavo_core.protocol.request import Request
+from router.routing.pool import Replica
+from router.routing.scheduler_client import SchedulerClient
+
+
+class Fault(NamedTuple):
+    """A replica failed a call. Whether through its own fault is not yet known."""
+
+    replica: Replica
+    choice: int
+    error: str
+
+
+@dataclass(slots=True)
+class History:
+    """It belongs to the call, which may start afresh on another pool."""
+
+    crashes: Counter[int] = field(default_factory=Counter)  # by choice
+    faults: dict[str, Fault] = field(default_factory=dict)  # by replica id
+    excused: set[str] = field(default_factory=set)  # replicas that failed it, and proved broken
+    requeued: bool = False  # it has lost or left a place, so it does not join the back of a queue
+    moves: int = 0  # to a replica that could start it sooner
+    destination: Replica | None = None  # of the move that is under way
+
+
+class Call(Protocol):
+    request: Request  # its first choice
+    history: History
+
+    def tokens_lost(self, attempt: "Attempt", target: Replica) -> int | None:
+        """The cached tokens that a waiting choice would give up by moving. None if it cannot."""
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    id: int  # the request's
+    call: Call
+    choice: OutputProcessor
+    client: SchedulerClient
+    replica: Replica
+    queued_at: float | None = None  # None while it runs
+    destination: Replica | None = None  # once it has been asked out of its queue
+
+    @property
+    def tokens(self) -> int:
+        return len(self.call.request.prompt) + len(self.choice.output)

@@ -1,0 +1,120 @@
+"""Where one call can go: what it needs of a replica, who caches it, and who has turned it down."""
+
+from operator import attrgetter
+
+from kv_registry.lookup import Holders, PrefixLookup
+from kv_registry.prefix_keys import indexed_prefixes
+from octavo_core.frontend.input_processor import Prepared
+from octavo_core.protocol.features import needed_features
+from octavo_core.settings.router import RouterSettings
+from router.routing.attempts import History
+from router.routing.fleet import Fleet, pool_key
+from router.routing.policy import Route, RouteInput, choose
+from router.routing.pool import Pool, Replica
+
+# Models that agree in these accept the same inputs, and make the same prompts of them.
+_input_format = attrgetter("tokenizer_digest", "template_kwargs", "vocab_size")
+
+
+class RouteFinder:
+    def __init__(
+        self,
+        fleet: Fleet,
+        lookup: PrefixLookup | None,
+        settings: RouterSettings,
+        prepared: Prepared,
+        history: History,
+    ) -> None:
+        first = prepared.requests[0]
+        self.model = prepared.model_spec
+        self.refusers: set[str] = set()  # replicas whose queues were full
+        self.cached_tokens = 0  # that the replica it last went to was expected to have
+        self._fleet = fleet
+        self._lookup = lookup
+        self._settings = settings
+        self._history = history
+        self._key = pool_key(self.model)
+        self._prefix_keys = (
+            indexed_prefixes(first.prompt_hashes) if first.sampling.prompt_logprobs is None else []
+        )
+        self._features = needed_features(prepared.requests)
+        self._context_tokens = len(first.prompt) + first.sampling.max_tokens
+        self._holders: Holders | None = None
+        self._counted_in: tuple[Pool, str] | None = None
+
+    @property
+    def pool(self) -> Pool | None:
+        """The call's own, while it has a replica."""
+        pool = self._fleet.pools.get(self._key)
+        return pool if pool and pool.replicas else None
+
+    async def look_up_prefix(self) -> None:
+        if self._lookup is None or (pool := self.pool) is None or len(pool.replicas) < 2:
+            self._holders = None
+        else:
+            self._holders = await self._lookup.find(self._prefix_keys) if self._prefix_keys else {}
+
+    def route(self, prefill_tokens: int) -> Route | None:
+        """The policy's choice within the call's own pool."""
+        if (pool := self.pool) is None:
+            return None
+        route_input = RouteInput(
+            prefill_tokens=prefill_tokens,
+            context_tokens=self._context_tokens,
+            prefix_keys=self._prefix_keys,
+            features=self._features,
+        )
+        policy = self._settings.routing_policy
+        return choose(policy, pool, route_input, self._holders, self._excluded())
+
+    def other_pool(self) -> Pool | None:
+        """Another identity of the call's model, with a replica that has not turned it down."""
+        pools = [
+            pool
+            for pool in self._fleet.serving()
+            if pool.model.name == self.model.name
+            and pool.model.identity != self.model.identity
+            and pool.slots.keys() - self._excluded()
+        ]
+        return min(pools, key=lambda pool: pool.requests.mean(), default=None)
+
+    def suits(self, replica: Replica) -> bool:
+        """Whether the call could run there, if need be from its start."""
+        model = replica.spec.model
+        return (
+            replica.id not in self._history.faults
+            and self._features <= replica.spec.features
+            and self._context_tokens <= model.max_model_len
+            and _input_format(model) == _input_format(self.model)
+            and self._fleet.takes_requests(replica)
+        )
+
+    def tokens_cached_on(self, replica: Replica) -> int:
+        return (self._holders or {}).get(replica.id, 0) * self.model.block_size
+
+    def sent(self, route: Route, prefill_tokens: int) -> None:
+        """Keep the call among the open prefixes of the replica that it last went to."""
+        # Hashing does not know what is cached, but has chosen the place where it would be.
+        is_guess = route.reason == "hash" and self._holders is None
+        self.cached_tokens = prefill_tokens - (0 if is_guess else route.prefill_tokens)
+        if self._lookup:
+            self.close()
+            pool = self._fleet.pools[self._key]
+            self._counted_in = pool, route.replica.id
+            pool.prefixes.add(self._prefix_keys, route.replica.id)
+
+    def close(self) -> None:
+        if self._counted_in:
+            self._counted_in[0].prefixes.remove(self._prefix_keys, self._counted_in[1])
+            self._counted_in = None
+
+    def why_no_route(self) -> str:
+        model = "{} (identity {:.12})".format(*self._key)
+        if self.pool and (missing := self.pool.unsupported(self._features)):
+            return f"The request uses {', '.join(missing)}, which no replica of {model} supports."
+        within = f"within {self._settings.replica_timeout:g} s (--replica-timeout)"
+        ejections = self._fleet.explain_ejections(self.model.name)
+        return f"No replica of {model} could take the request {within}.{ejections}"
+
+    def _excluded(self) -> set[str]:
+        return self.refusers | self._history.faults.keys()
