@@ -1,6 +1,7 @@
 """The publisher and the lookup against a real redis-server."""
 
 import asyncio
+import re
 import signal
 import socket
 
@@ -17,6 +18,7 @@ from octavo_core.errors import StartupError
 from octavo_core.protocol.hashing import hash_blocks
 from tests.router.scripted import until
 from tests.support.certificates import write_certificate
+from tests.support.programs import ROOT
 from tests.support.services import free_port
 
 
@@ -182,6 +184,18 @@ async def test_full_redis_is_still_swept(store, run):
     store.client.config_set("maxmemory", 1)
     Cache(run(Publisher(store.url)), "live").store(chain(range(8)))
     await until(lambda: store.client.dbsize() == 0)
+
+
+async def test_the_documented_acl_allows_all_that_the_index_does(store, run):
+    rules = re.search(r"^ACL SETUSER .*", (ROOT / "docs/scaling.md").read_text(), re.M)[0]
+    store.client.execute_command(*rules.split())
+    url = store.url.replace("//", "//octavo:PASSWORD@")
+    cache, lookup = Cache(run(Publisher(url)), "a"), run(PrefixLookup(url, 5))
+    cache.store(chain(range(8)))
+    await finds(lookup, chain(range(8)), {"a": 8})
+    cache.publisher.detach("a")
+    await until(lambda: store.client.dbsize() == 0)
+    assert store.client.acl_log() == []
 
 
 @pytest.fixture
