@@ -16,10 +16,11 @@ log = logging.getLogger(__name__)
 
 # A CPU's memory is shared with the other services, other replicas and whatever else is running.
 CPU_SHARE = 0.2
-# Nor does a CPU compute fast enough to use much: this many tokens, or contexts if that is more.
+GIB = 2**30
+# Nor does a CPU compute fast enough to use much: the most of these tokens, contexts and bytes.
 CPU_TOKENS = 32_768
 CPU_CONTEXTS = 4
-GIB = 2**30
+CPU_BYTES = GIB
 # Kept free on a crowded card, for what the driver needs to hold the graphs.
 GPU_HEADROOM = 4 * GIB
 
@@ -44,12 +45,16 @@ class KVDemand:
 
 def cpu_blocks(settings: WorkerSettings, context: int, demand: KVDemand, local_ranks: int) -> int:
     affordable = int(available_memory() * CPU_SHARE / local_ranks) // demand.block_bytes
-    per_context = -(-context // demand.block_size)
-    # What the rows can fill, and as much again for the prefix cache.
-    fillable = 2 * settings.max_num_seqs * per_context
-    usable = min(fillable, max(CPU_TOKENS // demand.block_size, CPU_CONTEXTS * per_context))
-    # Blocks behind a window are still worth keeping, for prefix hits.
-    return min(affordable, usable * len(demand.groups))
+
+    def blocks(tokens: int) -> int:
+        # Blocks behind a window are still worth keeping, for prefix hits.
+        return -(-tokens // demand.block_size) * len(demand.groups)
+
+    fillable = settings.max_num_seqs * blocks(context)
+    usable = max(
+        blocks(CPU_TOKENS), CPU_CONTEXTS * blocks(context), CPU_BYTES // demand.block_bytes
+    )
+    return min(affordable, fillable, usable)
 
 
 def gpu_room(

@@ -56,22 +56,20 @@ def test_no_draft_model_is_loaded_for_zero_drafts(tiny_folder):
     assert (runner.spec.spec_tokens, runner.speculator.drafter) == (0, None)
 
 
-def test_a_cpu_pool_is_twice_what_its_rows_can_fill(tiny_folder, monkeypatch):
+def test_a_cpu_pool_is_no_larger_than_its_rows_can_fill(tiny_folder, monkeypatch):
     with_memory_for(10**6, monkeypatch)
     runner = load(tiny_folder, num_gpu_blocks_override=None, max_num_seqs=3, max_model_len=10)
-    assert runner.spec.num_blocks == 18
+    assert runner.spec.num_blocks == 9
 
 
 @pytest.mark.parametrize(
-    ("rows", "context", "tokens"),
-    [(256, 2048, 32_768), (256, 8192, 32_768), (256, 40_960, 163_840), (1, 8192, 16_384)],
+    ("token_bytes", "context", "tokens"),
+    [(2**16, 2048, 32_768), (2**16, 40_960, 4 * 40_960), (2**13, 2048, 2**30 // 2**13)],
 )
-def test_a_cpu_pool_does_not_grow_with_a_large_machine(monkeypatch, rows, context, tokens):
+def test_a_cpu_pool_does_not_grow_with_a_large_machine(monkeypatch, token_bytes, context, tokens):
     with_memory_for(10**9, monkeypatch)
-    demand = kv_sizing.KVDemand([KVGroupSpec()], 16, BLOCK_BYTES, step_tokens=512)
-    assert (
-        16 * kv_sizing.cpu_blocks(WorkerSettings(max_num_seqs=rows), context, demand, 1) == tokens
-    )
+    demand = kv_sizing.KVDemand([KVGroupSpec()], 16, 16 * token_bytes, step_tokens=512)
+    assert 16 * kv_sizing.cpu_blocks(WorkerSettings(max_num_seqs=256), context, demand, 1) == tokens
 
 
 def test_a_cpu_pool_takes_no_memory_until_it_is_used(tiny_folder, tiny_runner):
