@@ -11,7 +11,7 @@ from octavo import SamplingParams
 from tests.fleet.traffic import Streams, connect, expect_replicas
 from tests.support.checkpoints import write_checkpoint
 from tests.support.fake_engine import MODEL, VOCAB_SIZE
-from tests.support.services import PATIENCE, Cluster
+from tests.support.services import PATIENCE, Cluster, free_port
 
 TOKENS = 48
 PATTERN = r"([a-z]{2,5}[0-9],){200}"
@@ -37,21 +37,23 @@ CALLS = [
     )
     for seed in range(32)
 ]
+WORKER = {"device": "cpu", "num_gpu_blocks_override": 512, "env": {"OMP_NUM_THREADS": "1"}}
+
+
+def small_model(cluster):
+    sizes = {"hidden_size": 24, "num_hidden_layers": 2, "vocab_size": VOCAB_SIZE}
+    return write_checkpoint(cluster.folder / "model", tokenizer=fetch_tokenizer(MODEL), **sizes)
 
 
 class Fleet:
     """Two schedulers, a worker on each, and a router. Tests leave it intact."""
 
     def __init__(self, cluster):
-        tokenizer = fetch_tokenizer(MODEL)
-        sizes = {"hidden_size": 24, "num_hidden_layers": 2, "vocab_size": VOCAB_SIZE}
-        model = write_checkpoint(cluster.folder / "model", tokenizer=tokenizer, **sizes)
+        model = small_model(cluster)
         self.schedulers = [cluster.scheduler() for _ in range(2)]
         self.router = cluster.router(self.schedulers, replica_timeout=PATIENCE)
-        options = {"device": "cpu", "num_gpu_blocks_override": 512, "drain_timeout": 0}
         self.workers = [
-            cluster.worker(model, each, env={"OMP_NUM_THREADS": "1"}, **options)
-            for each in self.schedulers
+            cluster.worker(model, each, drain_timeout=0, **WORKER) for each in self.schedulers
         ]
         self.undisturbed = None
 
@@ -143,3 +145,26 @@ async def test_streams_survive_a_rolling_restart_of_all_workers(fleet, client):
         worker.start()
         migrated += await assert_unharmed(streams, fleet)
     assert any(params.regex for _, params in migrated)
+
+
+@pytest.mark.slow
+async def test_streams_survive_their_workers_move_to_a_new_scheduler(cluster):
+    first, spare = cluster.scheduler(), free_port()
+    addresses = [first, f"127.0.0.1:{spare}"]
+    router, model = cluster.router(addresses, replica_timeout=PATIENCE), small_model(cluster)
+    workers = [cluster.worker(model, addresses, rebalance_interval=0.2, **WORKER) for _ in range(2)]
+    async with await connect(router, replicas=2) as client:
+        undisturbed = await Streams(client, CALLS).finish()
+        cluster.scheduler(grpc_port=spare)
+        # Two rounds overlap, so that both workers are always in mid-stream.
+        rounds = [await under_way(client)]
+        async with asyncio.timeout(PATIENCE):
+            while not any("Moved from" in worker.log for worker in workers):
+                rounds.append(await under_way(client))
+                await rounds[-2].finish()
+        rounds.append(await Streams(client, CALLS).finish())
+        for streams in rounds:
+            assert (await streams.finish()).texts == undisturbed.texts
+    assert any(receipt.migrations for streams in rounds for receipt in streams.receipts)
+    replicas = [{receipt.replica for receipt in each.receipts} for each in (undisturbed, streams)]
+    assert len(replicas[1] - replicas[0]) == 1
