@@ -45,14 +45,17 @@ def refuse_quantized(files: Sequence[Path]) -> None:
                     raise _quantized(name, kind)
 
 
-def find_not_finite(files: Sequence[Path]) -> str | None:
-    """The first weight that holds a NaN or an infinity, and its file. It may read them all."""
+def blame_weights(files: Sequence[Path]) -> str | None:
+    """For logits that are not finite: the error, if a weight is the cause. It may read them all."""
     for file in files:
         with safe_open(file, "pt") as stored:
             for name in filterfalse(is_harmless, stored.keys()):
                 tensor = stored.get_tensor(name)
                 if tensor.dtype in FLOATS and not tensor.isfinite().all():
-                    return f"{name} in {file}"
+                    return (
+                        "The model's logits are not finite, because a weight holds NaN or "
+                        f"infinity: {name} in {file}."
+                    )
     return None
 
 

@@ -9,6 +9,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from transformers.utils.logging import set_tqdm_hook
 from gpu_worker.checkpoint import hub
 from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.checkpoint.transformers_config import auto_class, first_line, parse, unsupported
-from gpu_worker.checkpoint.weights import is_harmless, refuse_quantized
+from gpu_worker.checkpoint.weights import blame_weights, is_harmless, refuse_quantized
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import AttentionSpec, KVCache, Ops
 from gpu_worker.kv_cache.pool import BlockLayout, KVPool
@@ -78,12 +79,18 @@ class TransformersBackend:
         return logits.float()
 
     @torch.inference_mode()
-    def switch_to_paged_attention(self) -> None:
+    def switch_to_paged_attention(self, weight_files: Sequence[Path]) -> None:
         """Switch, and refuse the model unless it then computes what it did before."""
         device, dtype = self._model.device, self._model.dtype
         length = min(TRIAL_TOKENS, getattr(self._config, "max_position_embeddings", TRIAL_TOKENS))
         tokens = (torch.arange(length, device=device) * 37 + 11) % self._config.vocab_size
         expected = self._model(input_ids=tokens[None], use_cache=False).logits[0].float()
+        if not expected.isfinite().all():
+            raise StartupError(
+                blame_weights(weight_files)
+                or "The model's logits are not finite in transformers' own code, though its stored "
+                "weights are. In float16 try --dtype bfloat16; otherwise check its config.json."
+            )
         self._masked_window = self._window_of_masks(tokens, expected)
         AttentionInterface.register("octavo", _attention)
         self._model.set_attn_implementation("octavo")
@@ -219,7 +226,7 @@ def load_transformers_backend(
     try:
         model = _stored(checkpoint, dtype) if checkpoint.weight_files else _dummy(checkpoint, dtype)
         fallback = TransformersBackend(model.to(device).eval().requires_grad_(False), ops)
-        fallback.switch_to_paged_attention()
+        fallback.switch_to_paged_attention(checkpoint.weight_files)
     except (StartupError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # hundreds of architectures can fail in as many ways

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
-from gpu_worker.checkpoint.weights import find_not_finite
+from gpu_worker.checkpoint.weights import blame_weights
 from gpu_worker.distributed.group import Group
 from gpu_worker.forward.cuda_graph import CudaGraphCapture
 from gpu_worker.platform.device import (
@@ -50,7 +50,9 @@ def load_runner(model: str, settings: WorkerSettings, group: Group) -> ModelRunn
         runner = _checked_runner(load(), step_down, free_at_start)
         if runner is None:
             gc.collect()  # the first copy of the weights must go before the second comes
-            _refuse_broken_weights(model, settings, step_down)
+            files = open_checkpoint(model, settings).weight_files
+            if reason := step_down.agree(blame_weights(files)):
+                raise StartupError(reason)  # no other kernels would help
             step_down.lower_to(Level.PYTORCH, "The model's logits are not finite")
             runner = _checked_runner(load(), step_down, free_at_start)
     if runner is None:
@@ -60,14 +62,6 @@ def load_runner(model: str, settings: WorkerSettings, group: Group) -> ModelRunn
         )
     log_sampling_defaults(runner.spec.model)
     return runner
-
-
-def _refuse_broken_weights(model: str, settings: WorkerSettings, step_down: StepDown) -> None:
-    """No other kernels would help, so the model is not loaded a second time."""
-    if broken := step_down.agree(find_not_finite(open_checkpoint(model, settings).weight_files)):
-        raise StartupError(
-            f"The model's logits are not finite, because a weight holds NaN or infinity: {broken}."
-        )
 
 
 def _checked_runner(

@@ -99,6 +99,7 @@ def worker(
     """Run one replica of a model, or this machine's part of one."""
     require_worker_extra()
     from gpu_worker.multiproc.launch import follow, start_engine
+    from gpu_worker.service.first_step import require_finite_logits
     from gpu_worker.service.serve import serve, serve_follower
 
     replica = model, worker, parallel, service
@@ -110,9 +111,7 @@ def worker(
         with _without_collections():
             engine = start_engine(*replica, leaving)
         if worker.kernel_check == "off":
-            from gpu_worker.service.first_step import require_finite_logits
-
-            require_finite_logits(engine)
+            require_finite_logits(engine, model, worker)
         return engine
 
     _run("worker", service, serve(load, service, dial, rebalance, leaving))

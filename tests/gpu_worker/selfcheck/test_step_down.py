@@ -248,11 +248,11 @@ def test_sound_weights_that_overflow_are_refused(folder, tmp_path):
 
 
 def test_without_the_kernel_check_a_worker_still_checks_its_logits(folder, tmp_path, assert_right):
-    require_finite_logits(sound := load(folder, kernel_check="off"))
+    require_finite_logits(sound := load(folder, kernel_check="off"), str(folder), WorkerSettings())
     assert_right(sound)
     broken = spoiled(folder, tmp_path / "broken", "lm_head.weight", torch.nan)
-    with pytest.raises(StartupError, match="logits are not finite"):
-        require_finite_logits(load(broken, kernel_check="off"))
+    with pytest.raises(StartupError, match=r"logits are not finite.*lm_head.weight"):
+        require_finite_logits(load(broken, kernel_check="off"), str(broken), WorkerSettings())
 
 
 def test_with_no_compiler_pytorch_serves_and_the_log_says_what_to_install(
