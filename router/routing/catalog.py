@@ -67,6 +67,9 @@ class Catalog:
         """Take in the models that have a replica now."""
         for model in served:
             self.models.setdefault(model.name, KnownModel(model.name)).serve(model)
+            for alias in model.aliases:
+                if (known := self.models.get(alias)) and not known.identity:  # only ever expected
+                    self.models[model.name].expected = self.models.pop(alias).expected
         for name in self.models.keys() - {model.name for model in served}:
             if self.models[name].absent_since is None:
                 self.models[name].absent_since = time.time()

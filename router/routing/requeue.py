@@ -89,7 +89,9 @@ class Requeuer:
             while self._starts:
                 self._follow(self._starts.popleft(), now)
             claims = [each for model in self._waiting for each in self._fit(model, now).items()]
-            await asyncio.gather(*(self._claim(*each) for each in claims))
+            # A claim is cancelled if its scheduler is lost meanwhile. The others go on.
+            if tasks := [self._fleet.spawn(self._claim(*each)) for each in claims]:
+                await asyncio.wait(tasks)
         self._starts.clear()
         self._running = False
 
@@ -110,13 +112,16 @@ class Requeuer:
 
     def _fit(self, model: str, now: float) -> dict[Replica, list[Attempt]]:
         """The waiting requests that fit into each replica's free room, as last reported."""
+        queues = self._waiting[model].values()
+        if all(_waited(next(iter(queue.values())), now) < LEAST_WAIT for queue in queues):
+            return {}
         pools = [pool for pool in self._fleet.serving() if pool.model.name == model]
         rooms = [(each, _room(each)) for pool in pools for each in pool.replicas]
         rooms = sorted((each for each in rooms if each[1].is_open), key=lambda each: -each[1].rows)
         targets = deque(rooms[:MOST_TARGETS])
         moves: dict[Replica, list[Attempt]] = {}
         chosen: dict[Call, Replica] = {}  # the choices of a call go together
-        for attempt in _in_turn(self._waiting[model].values()) if targets else ():
+        for attempt in _in_turn(queues) if targets else ():
             if _waited(attempt, now) < LEAST_WAIT:
                 continue
             # If its own replica has room too, it only waits for a step, as it would on a busy one.

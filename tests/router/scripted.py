@@ -65,7 +65,7 @@ class ScriptedScheduler(internal_pb2_grpc.SchedulerServicer):
         self.requeued = set()  # ids of the requests that were submitted as such
         self.loads = {}  # by replica id, the figures that differ from an idle one's
         self.claims = []  # (replica id, tokens)
-        self.grants = True
+        self.grants = self.answers_claims = True
         self.probes = []  # replica ids. Probes are answered here, and are not among `submissions`.
         self.broken = set()  # ids of the replicas that fail probes
         self.messages = self.connections = self.fetches = 0
@@ -135,6 +135,8 @@ class ScriptedScheduler(internal_pb2_grpc.SchedulerServicer):
 
     async def ClaimRoom(self, claim, context):
         self.claims.append((claim.replica_id, list(claim.tokens)))
+        if not self.answers_claims:
+            await asyncio.Event().wait()
         return pb.Granted(requests=len(claim.tokens) * self.grants)
 
     def _answer_probe(self, replica_id, request):

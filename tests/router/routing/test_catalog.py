@@ -56,6 +56,13 @@ def test_names_lost_longest_ago_are_dropped_and_expected_ones_never():
     assert [bool(names.find(name)) for name in ("expected", "0001", "0002")] == [True, False, True]
 
 
+def test_model_that_is_expected_by_an_alias_is_not_missing_once_it_is_served():
+    names = Catalog(["bee"])
+    names.update([spec("r", name="b", aliases=("bee",)).model])
+    assert list(names.models) == ["b"]
+    assert names.find("bee").expected and names.find("bee").absent_since is None
+
+
 async def test_load_gauges_cover_all_of_a_models_replicas():
     replicas = spec("r0"), spec("r1"), spec("r2", name="other")
     async with ScriptedScheduler(*replicas) as s, running_router(s) as router:

@@ -91,6 +91,26 @@ async def test_request_keeps_its_place_if_another_router_got_the_room(clock):
         call.cancel()
 
 
+async def test_moves_go_on_after_a_scheduler_freezes_with_a_claim_unanswered(clock, monkeypatch):
+    monkeypatch.setattr("router.routing.scheduler_client.CLAIM_SECONDS", 3600)
+    async with (
+        scheduler_of(1) as scheduler,
+        scheduler_of(0) as frozen,
+        running_router(scheduler, frozen, heartbeat_timeout=1) as router,
+    ):
+        call, request = await queued(scheduler, router)
+        scheduler.loads = {"r0": FULL}
+        frozen.answers_claims = False
+        frozen.announce(spec("frozen"))
+        clock.now += 1
+        await until(lambda: frozen.claims)
+        frozen.replicas, frozen.silent = (), True
+        await until(lambda: router.replicas() == 1)
+        await join(scheduler, router, spec("new"))
+        assert (await withdrawn(scheduler, request))[0] == "new"
+        call.cancel()
+
+
 async def test_request_that_starts_before_its_withdrawal_arrives_stays(clock):
     async with scheduler_of(1) as scheduler, running_router(scheduler) as router:
         call, request = await queued(scheduler, router, max_tokens=1)
