@@ -6,7 +6,7 @@ from octavo.cli.options import Model
 from octavo.install import require_worker_extra
 from octavo_core.runtime import logs
 from octavo_core.settings.parallel import ParallelSettings
-from octavo_core.settings.service import DialSettings, ServiceSettings
+from octavo_core.settings.service import DialSettings, RebalanceSettings, ServiceSettings
 from octavo_core.settings.worker import WorkerSettings
 
 
@@ -15,6 +15,7 @@ def download(
     worker: WorkerSettings,
     parallel: ParallelSettings,
     dial: DialSettings,
+    rebalance: RebalanceSettings,
     service: ServiceSettings,
 ) -> None:
     """Fetch the files that `octavo worker` would with the same flags, and print their folders."""
