@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+import tempfile
 
 import yaml
 
@@ -15,6 +16,7 @@ from tests.support.programs import ROOT, find_program
 CHART = ROOT / "deploy/helm/octavo"
 NAMESPACE = "serving"
 SERVICES = ("router", "scheduler", "worker", "redis")
+PRELOADED = {"image": {"pullPolicy": "Never"}}
 TARGETS = {"octavo": "core", "octavo-worker": "worker"}
 
 
@@ -22,22 +24,30 @@ class Refused(Exception):
     pass
 
 
-def helm(*arguments, values=None, kubeconfig=os.devnull):
-    """Never with the developer's own cluster."""
-    env = {key: text for key, text in os.environ.items() if not key.startswith("HELM_")}
-    ran = subprocess.run(
-        [find_program("helm"), *arguments, "--namespace", NAMESPACE, "--values", "-"],
-        input=json.dumps(values or {}),
-        env=env | {"KUBECONFIG": str(kubeconfig)},
-        capture_output=True,
-        text=True,
-    )
+def run_client(program, *arguments, kubeconfig, given=None):
+    """With an empty home and no variable but the kubeconfig, so it can find no other cluster."""
+    with tempfile.TemporaryDirectory() as home:
+        ran = subprocess.run(
+            [find_program(program), "--namespace", NAMESPACE, *arguments],
+            input=given,
+            env={"HOME": home, "KUBECONFIG": str(kubeconfig)},
+            capture_output=True,
+            text=True,
+        )
     if ran.returncode:
         raise Refused(ran.stdout + ran.stderr)
     return ran.stdout
 
 
+def helm(*arguments, values=None, kubeconfig=os.devnull):
+    given = json.dumps(values or {})
+    return run_client("helm", *arguments, "--values", "-", kubeconfig=kubeconfig, given=given)
+
+
 def render(release="octavo", *options, kubeconfig=os.devnull, **values):
+    """What an install makes, on nodes that have the images unless the values say otherwise."""
+    options = options if "--show-only" in options else (*options, "--skip-tests")
+    values = PRELOADED | values
     text = helm("template", release, CHART, *options, values=values, kubeconfig=kubeconfig)
     return [each for each in yaml.safe_load_all(text) if each]
 
@@ -59,6 +69,21 @@ def pods(objects):
     return {each["spec"]["containers"][0]["name"]: each for each in templates}
 
 
+def container(pod):
+    return pod["spec"]["containers"][0]
+
+
+def variables(pod):
+    return {
+        each["name"]: each.get("value", each.get("valueFrom")) for each in container(pod)["env"]
+    }
+
+
+def volume_at(pod, path):
+    [name] = [each["name"] for each in container(pod)["volumeMounts"] if each["mountPath"] == path]
+    return next(each for each in pod["spec"]["volumes"] if each["name"] == name)
+
+
 def secrets(objects):
     return {
         each["metadata"]["name"]: {k: base64.b64decode(v).decode() for k, v in each["data"].items()}
@@ -70,7 +95,7 @@ def selects(selector, pod):
     labels = pod["metadata"]["labels"]
     rules = selector.get("matchExpressions", ())
     assert all(rule["operator"] == "In" for rule in rules)
-    return selector["matchLabels"].items() <= labels.items() and all(
+    return selector.get("matchLabels", {}).items() <= labels.items() and all(
         labels.get(rule["key"]) in rule["values"] for rule in rules
     )
 
@@ -81,7 +106,7 @@ def containers(objects, own_secrets=None):
     return [
         _container(workload, index, of_kind(objects, "Service"), known)
         for workload in of_kind(objects, "Deployment", "StatefulSet")
-        for index in range(workload["spec"]["replicas"])
+        for index in range(workload["spec"].get("replicas", 1))
     ]
 
 
@@ -92,7 +117,7 @@ def _container(workload, index, services, known):
     fields = {}
     if workload["kind"] == "StatefulSet":
         fields["metadata.labels['apps.kubernetes.io/pod-index']"] = str(index)
-    env = {each["name"]: _value(each, fields, known) for each in spec["env"]}
+    env = {each["name"]: value_of(each, fields, known) for each in spec["env"]}
     words = (spec.get("command") or image(target).entrypoint) + spec["args"]
     ports = {port["name"]: port["containerPort"] for port in spec["ports"]}
     volumes = {volume["name"]: volume for volume in pod["spec"].get("volumes", ())}
@@ -112,7 +137,7 @@ def _container(workload, index, services, known):
     )
 
 
-def _value(variable, fields, known):
+def value_of(variable, fields, known):
     if "value" in variable:
         return variable["value"]
     if key := variable["valueFrom"].get("secretKeyRef"):

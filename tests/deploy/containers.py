@@ -13,6 +13,7 @@ import signal
 import ssl
 import subprocess
 import sys
+import tempfile
 from collections import defaultdict
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -52,14 +53,23 @@ class Engine:
         for host in hosts:
             container = self._containers[host]
             for path, files in container.files.items():
-                folder = Path(self._translate(host, path))
-                folder.mkdir(parents=True, exist_ok=True)
-                for name, content in files.items():
-                    (folder / name).write_text(content)
+                self.update_secret(host, path, files)
             log = self._cluster.folder / f"{container.service}-{host}.log"
             command = self._command(host, container.command)
             self.processes[host] = Service(command, log, None, cwd=self._cluster.folder)
             self._cluster.services.append(self.processes[host])
+
+    def update_secret(self, host, path, files):
+        """As the kubelet does: each file is a link through `..data`, which it swaps."""
+        folder = Path(self._translate(host, path))
+        folder.mkdir(parents=True, exist_ok=True)
+        version = Path(tempfile.mkdtemp(prefix="..", dir=folder))
+        for name, content in files.items():
+            (version / name).write_text(content)
+            with suppress(FileExistsError):
+                (folder / name).symlink_to(f"..data/{name}")
+        (folder / "..next").symlink_to(version.name)
+        (folder / "..next").replace(folder / "..data")
 
     def probe(self, host, kind):
         probe = self._containers[host].probes[kind]

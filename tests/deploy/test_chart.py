@@ -13,9 +13,11 @@ import yaml
 from octavo.cli.main import build_app
 from tests.deploy.chart import (
     CHART,
+    PRELOADED,
     SERVICES,
     Refused,
     alone,
+    container,
     containers,
     helm,
     of_kind,
@@ -23,6 +25,19 @@ from tests.deploy.chart import (
     render,
     secrets,
     selects,
+    variables,
+    volume_at,
+)
+from tests.deploy.examples import (
+    AUTOSCALED,
+    CLASSES,
+    EVERYTHING,
+    EXTRAS,
+    KEDA,
+    NODES,
+    PEER,
+    PLACEMENT,
+    RELEASED,
 )
 from tests.support.programs import ROOT
 
@@ -30,57 +45,20 @@ METADATA = yaml.safe_load((CHART / "Chart.yaml").read_text())
 OLDEST_KUBERNETES = re.search(r"\d+\.\d+", METADATA["kubeVersion"])[0]
 OURS = ("router", "scheduler", "worker")
 
-PEER = {"podSelector": {"matchLabels": {"app": "visitor"}}}
-PLACEMENT = {
-    "podAnnotations": {"team": "inference"},
-    "podLabels": {"tier": "1"},
-    "nodeSelector": {"pool": "gpu"},
-    "tolerations": [{"key": "gpu", "operator": "Exists"}],
-    "priorityClassName": "high",
-    "runtimeClassName": "nvidia",
-}
-EXTRAS = PLACEMENT | {
-    "env": [{"name": "OCTAVO_LOG_FORMAT", "value": "json"}],
-    "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
-    "volumeMounts": [{"name": "models", "mountPath": "/models"}],
-}
-AUTOSCALED = {"autoscaling": {"enabled": True}}
+BY_MODEL = {"external": {"metric": {"selector": {"matchLabels": {"model_name": "Qwen/Qwen3-8B"}}}}}
 VALUES = {
-    "defaults": {},
-    "everything": {
-        "image": {"registry": "registry.example/team/", "tag": "7", "pullSecrets": ["pull"]},
-        "serviceAccountName": "inference",
-        "internal": {"tokenSecret": "token", "tlsSecret": "private"},
-        "networkPolicy": {"clients": [PEER], "monitoring": [PEER], "members": [PEER]},
-        "router": EXTRAS | AUTOSCALED | {"apiKeySecret": "keys", "tlsSecret": "public"},
-        "scheduler": EXTRAS | {"maxUnavailable": "25%"},
-        "worker": EXTRAS | AUTOSCALED | {"hubTokenSecret": "hub", "cacheClaim": "downloads"},
-        "redis": PLACEMENT,
-    },
-    "nodes": {
-        "worker": {"replicas": 2, "nodes": 2, "tensorParallelSize": 4, "pipelineParallelSize": 2}
-    },
+    "defaults": PRELOADED,
+    "released": RELEASED
+    | {name: RELEASED[name] | CLASSES for name in SERVICES}
+    | {"serviceAccountName": "inference"},
+    "everything": EVERYTHING,
+    "nodes": PRELOADED | NODES,
 }
 
 
 @pytest.fixture(scope="module")
 def releases():
     return {name: render(**values) for name, values in VALUES.items()}
-
-
-def container(pod):
-    return pod["spec"]["containers"][0]
-
-
-def variables(pod):
-    return {
-        each["name"]: each.get("value", each.get("valueFrom")) for each in container(pod)["env"]
-    }
-
-
-def volume_at(pod, path):
-    [name] = [each["name"] for each in container(pod)["volumeMounts"] if each["mountPath"] == path]
-    return next(each for each in pod["spec"]["volumes"] if each["name"] == name)
 
 
 @pytest.mark.parametrize("name", VALUES)
@@ -106,7 +84,7 @@ def test_manifests_fit_the_schemas_of_kubernetes(releases, version):
 
 def test_the_examples_in_the_manual_render(monkeypatch):
     monkeypatch.chdir(ROOT)
-    page = (ROOT / "docs/deployment.md").read_text().replace("\\\n", "")
+    page = (ROOT / "docs/kubernetes.md").read_text().replace("\\\n", "")
     commands = re.findall(r"^helm install (.*)", page, re.MULTILINE)
     printed = [helm("template", *shlex.split(command)) for command in commands]
     first, second = (pods(filter(None, yaml.safe_load_all(text))) for text in printed)
@@ -114,11 +92,10 @@ def test_the_examples_in_the_manual_render(monkeypatch):
     for shared in ("OCTAVO_SCHEDULER_ADDRESS", "OCTAVO_INTERNAL_TOKEN"):
         assert variables(second["worker"])[shared] == variables(first["worker"])[shared]
 
-    [values] = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
-    objects = render("octavo", "--is-upgrade", **yaml.safe_load(values))
-    label, name = re.search(r"delete pods --selector (\S+)=(\S+)", page).groups()
-    templates = [each["spec"]["template"] for each in of_kind(objects, "StatefulSet")]
-    assert [selects({"matchLabels": {label: name}}, pod) for pod in templates] == [True, False]
+    examples = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
+    assert examples
+    for values in examples:
+        assert render(**yaml.safe_load(values))
 
 
 def test_every_variable_is_one_that_its_command_reads(releases):
@@ -174,8 +151,7 @@ def test_a_slow_load_is_given_its_time():
     probe = container(pods(objects)["worker"])["startupProbe"]
     assert probe["periodSeconds"] * probe["failureThreshold"] >= 7201
     specs = {each["metadata"]["name"]: each["spec"] for each in of_kind(objects, "Deployment")}
-    for waiting in ("octavo-worker", "octavo-router"):
-        assert specs[waiting]["progressDeadlineSeconds"] > 7201
+    assert specs["octavo-worker"]["progressDeadlineSeconds"] > 7201
 
 
 def test_pods_are_not_killed_before_they_have_drained():
@@ -205,26 +181,9 @@ def test_pods_run_without_privileges(releases):
         assert container(pod)["securityContext"]["capabilities"] == {"drop": ["ALL"]}
 
 
-@pytest.mark.parametrize(
-    ("worker", "limits"),
-    [
-        ({}, {"nvidia.com/gpu": 1}),
-        ({"device": "cpu"}, None),
-        ({"tensorParallelSize": 8, "pipelineParallelSize": 3, "nodes": 6}, {"nvidia.com/gpu": 4}),
-        (
-            {"gpuResource": "nvidia.com/mig-3g.40gb", "resources": {"limits": {"memory": "9Gi"}}},
-            {"nvidia.com/mig-3g.40gb": 1, "memory": "9Gi"},
-        ),
-    ],
-)
-def test_a_worker_asks_for_one_gpu_a_rank(worker, limits):
-    pod = pods(alone("worker", worker=worker))["worker"]
-    assert container(pod)["resources"].get("limits") == limits
-
-
 def test_an_autoscaled_workload_leaves_its_size_to_the_autoscaler(releases):
     assert not of_kind(releases["defaults"], "HorizontalPodAutoscaler")
-    objects = releases["everything"]
+    objects = releases["released"]
     scalers = of_kind(objects, "HorizontalPodAutoscaler")
     unsized = [each for each in of_kind(objects, "Deployment") if "replicas" not in each["spec"]]
     assert (
@@ -235,7 +194,7 @@ def test_an_autoscaled_workload_leaves_its_size_to_the_autoscaler(releases):
 
 
 def test_optional_values_reach_the_pods(releases):
-    found = pods(releases["everything"])
+    found = pods(releases["released"])
     assert container(found["router"])["image"] == "registry.example/team/octavo:7"
     assert container(found["worker"])["image"] == "registry.example/team/octavo-worker:7"
     for pod in found.values():
@@ -246,8 +205,66 @@ def test_optional_values_reach_the_pods(releases):
     assert volume_at(found["worker"], "/cache")["persistentVolumeClaim"]["claimName"] == "downloads"
 
 
+def test_variables_init_containers_and_objects_of_ones_own_are_added(releases):
+    objects = releases["everything"]
+    for pod in map(pods(objects).get, OURS):
+        assert container(pod)["envFrom"] == [{"secretRef": {"name": "proxy"}}]
+        assert pod["spec"]["schedulerName"] == "gang"
+        [init] = pod["spec"]["initContainers"]
+        assert (init["image"], init["securityContext"]) == (
+            "busybox",
+            container(pod)["securityContext"],
+        )
+    assert {"plain", "octavo-extra"} < {each["metadata"]["name"] for each in objects}
+
+
+def test_each_service_can_have_its_own_tag_and_digest(releases):
+    assert {
+        name: container(pod)["image"] for name, pod in pods(releases["everything"]).items()
+    } == {
+        "router": f"registry.example/octavo:{METADATA['appVersion']}",
+        "scheduler": f"registry.example/octavo:{METADATA['appVersion']}",
+        "worker": "registry.example/octavo-worker:8@sha256:" + "ab" * 32,
+        "redis": "registry.example/redis:8",
+    }
+
+
+def test_images_that_name_their_registry_need_no_other():
+    found = pods(render(image={"core": "one.example/core", "worker": "two.example/worker"}))
+    assert container(found["worker"])["image"].startswith("two.example/worker:")
+
+
+def test_a_privilege_for_workers_goes_to_no_other_service():
+    context = {"capabilities": {"add": ["IPC_LOCK"]}, "readOnlyRootFilesystem": False}
+    own = {"securityContext": context, "podSecurityContext": {"fsGroup": 0}}
+    for name, pod in pods(render(worker=own | {"serviceAccountName": "buckets"})).items():
+        context, worker = container(pod)["securityContext"], name == "worker"
+        assert context["capabilities"] == {"drop": ["ALL"]} | (
+            {"add": ["IPC_LOCK"]} if worker else {}
+        )
+        assert context["readOnlyRootFilesystem"] != worker
+        assert pod["spec"]["securityContext"]["fsGroup"] == (0 if worker else 10001)
+        assert pod["spec"].get("serviceAccountName") == ("buckets" if worker else None)
+
+
+def test_the_keys_file_is_mounted_so_that_the_kubelet_updates_it(releases):
+    router = pods(releases["everything"])["router"]
+    folder, _, file = variables(router)["OCTAVO_API_KEYS_FILE"].rpartition("/")
+    secret = {"secretName": "teams", "items": [{"key": "keys.yaml", "path": file}]}
+    assert volume_at(router, folder)["secret"] == secret
+    assert not any("subPath" in each for each in container(router)["volumeMounts"])
+
+
+def test_workers_across_nodes_get_a_private_key_only_if_it_is_their_own():
+    for internal, keys in [({}, []), ({"rankTlsSecret": "ranks"}, ["ranks"])]:
+        worker = pods(render(internal={"tlsSecret": "private"} | internal, **NODES))["worker"]
+        mounted = [each["secret"] for each in worker["spec"]["volumes"] if "secret" in each]
+        assert [each["secretName"] for each in mounted if "items" not in each] == keys
+        assert ("OCTAVO_INTERNAL_TLS_KEY" in variables(worker)) == bool(keys)
+
+
 def test_each_secret_reaches_only_the_services_that_use_it(releases):
-    found = pods(releases["everything"])
+    found = pods(releases["released"])
     assert {
         name: {source["secretKeyRef"]["name"] for source in sources if isinstance(source, dict)}
         for name, sources in ((name, variables(found[name]).values()) for name in OURS)
@@ -256,7 +273,7 @@ def test_each_secret_reaches_only_the_services_that_use_it(releases):
         "scheduler": {"token", "octavo-redis"},
         "worker": {"token", "hub"},
     }
-    assert "octavo-token" not in secrets(releases["everything"])
+    assert "octavo-token" not in secrets(releases["released"])
     for name in ("router", "worker"):
         items = volume_at(found[name], "/etc/octavo/internal")["secret"]["items"]
         assert [item["key"] for item in items] == ["ca.crt"]
@@ -320,7 +337,7 @@ def test_only_ranks_may_reach_ranks(releases):
 
 
 def test_named_peers_are_admitted(releases):
-    objects, visitor = releases["everything"], {"metadata": {"labels": {"app": "visitor"}}}
+    objects, visitor = releases["released"], {"metadata": {"labels": {"app": "visitor"}}}
     found = pods(objects)
     assert {name: open_ports(objects, visitor, pod) for name, pod in found.items()} == {
         "router": {"http", "grpc"},
@@ -329,6 +346,19 @@ def test_named_peers_are_admitted(releases):
         "redis": {"redis"},
     }
     assert not open_ports(objects, found["redis"], found["router"])
+
+
+def test_prometheus_and_helm_test_are_admitted_when_they_are_used():
+    values = {
+        "monitoring": {"serviceMonitor": {"enabled": True}},
+        "networkPolicy": {"clients": [PEER]},
+    }
+    objects = render(**values)
+    [test] = render("octavo", "--show-only", "templates/test.yaml", **values)
+    prometheus = {"metadata": {"labels": {"app.kubernetes.io/name": "prometheus"}}}
+    for visitor, reached in [(prometheus, OURS), (test, ["router"])]:
+        for name, pod in pods(objects).items():
+            assert open_ports(objects, visitor, pod) == ({"http"} if name in reached else set())
 
 
 @pytest.mark.parametrize(
@@ -345,6 +375,18 @@ def test_named_peers_are_admitted(releases):
         ({"schedulerAddress": "elsewhere:50052"}, "set internal.tokenSecret"),
         ({"redis": {"urlSecret": "external"}}, "set redis.enabled=false"),
         ({"fullnameOverride": "qwen3-0.6b"}, "cannot start a Service's name"),
+        ({"image": {}}, "make push REGISTRY=.* set image.registry"),
+        ({"internal": {"rankTlsSecret": "ranks"}}, "set internal.tlsSecret"),
+        ({"worker": {"cache": {"prefetch": True}}}, "needs a claim to fill"),
+        ({"worker": {"cache": {"claim": "shared"}, "cacheClaim": "mine"}}, "only one of"),
+        ({"worker": {"keda": {"enabled": True}}}, "Set worker.keda.prometheusAddress"),
+        ({"worker": KEDA | AUTOSCALED}, "only one of worker.autoscaling and worker.keda"),
+        ({"worker": KEDA | {"args": ["--served-model-name=a"]}}, "set worker.servedModelName"),
+        ({"worker": {"autoscaling": {"metrics": [BY_MODEL]}}}, "no label's value"),
+        ({"monitoring": {"alerts": {"enabled": True, "disabled": ["Typo"]}}}, "has Typo"),
+        ({"router": {"ingress": {"enabled": True}}}, "Set router.ingress.host"),
+        ({"router": {"ingress": {"enabled": True, "grpcHost": "a"}}}, "only with TLS"),
+        ({"router": {"gateway": {"enabled": True}}}, "Set router.gateway.parentRefs"),
     ],
 )
 def test_a_mistake_in_the_values_is_refused_by_name(values, complaint):

@@ -2,9 +2,13 @@
 
 import json
 import ssl
+import subprocess
+import sys
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -32,6 +36,21 @@ def wait_for_log(process, words):
 
 def generate(client):
     return list(client.generate(PROMPT, GREEDY).outputs[0].token_ids)
+
+
+def tls_secret(folder):
+    cert, key = (Path(each).read_text() for each in write_certificate(folder))
+    return {"tls.crt": cert, "tls.key": key, "ca.crt": cert}
+
+
+def helm_test(address, own_secrets, **values):
+    """The exit status and the output of the chart's test pod, with its router at this address."""
+    [pod] = chart.render("octavo", "--show-only", "templates/test.yaml", **values)
+    [spec] = pod["spec"]["containers"]
+    env = {each["name"]: chart.value_of(each, {}, own_secrets) for each in spec["env"]}
+    command = [sys.executable, *spec["command"][1:]]
+    ran = subprocess.run(command, env=env | {"ADDRESS": address}, capture_output=True, text=True)
+    return ran.returncode, ran.stdout + ran.stderr
 
 
 def assert_redis_is_used(engine, password):
@@ -65,15 +84,16 @@ def test_the_compose_file_serves_and_stops_in_good_order(cluster, tiny):
 
 @pytest.mark.slow
 def test_four_releases_with_keys_and_tls_form_one_fleet(cluster, tiny):
-    cert, key = write_certificate(cluster.folder)
-    pair = {"tls.crt": Path(cert).read_text(), "tls.key": Path(key).read_text()}
+    tls = tls_secret(cluster.folder)
     own_secrets = {
-        "public": pair,
-        "private": pair | {"ca.crt": pair["tls.crt"]},
+        "public": tls,
+        "private": tls,
         "clients": {"keys": "first-key second-key\n"},
+        "teams": {"keys.yaml": "keys: [{name: team, key: team-key}]"},
     }
     shared = {"internal": {"tlsSecret": "private"}, "redis": {"urlSecret": "the-redis-redis"}}
     router_values = {"replicas": 1, "tlsSecret": "public", "apiKeySecret": "clients"}
+    router_values["apiKeysFileSecret"] = "teams"
     named = CPU_WORKER | {"args": ["--served-model-name", "tiny"]}
     objects = [
         *chart.alone("router", router=router_values, **shared),
@@ -93,37 +113,64 @@ def test_four_releases_with_keys_and_tls_form_one_fleet(cluster, tiny):
 
     engine.start(*engine.hosts("scheduler"), *engine.hosts("redis"))
     engine.wait(*engine.hosts())
-    context = ssl.create_default_context(cafile=cert)
+    address = engine.address(router, 8000)
+    ask = partial(helm_test, address, own_secrets)
+    wait_for(lambda: ask(router=router_values) == (0, "tiny answers.\n"), "`helm test` to pass")
+    context = ssl.create_default_context(cadata=tls["ca.crt"])
     context.check_hostname = False  # the certificate names no container's address
 
     def complete(api_key):
         body = {"model": "tiny", "prompt": PROMPT, "max_tokens": NEW_TOKENS, "temperature": 0}
         request = urllib.request.Request(
-            f"https://{engine.address(router, 8000)}/v1/completions",
+            f"https://{address}/v1/completions",
             json.dumps(body).encode(),
             {"Authorization": f"Bearer {api_key}", "Content-Type": "application/json"},
         )
         with urllib.request.urlopen(request, context=context) as response:
             return json.load(response)["choices"][0]["text"]
 
-    assert complete("first-key") == complete("second-key") == tiny.text
+    assert complete("first-key") == complete("second-key") == complete("team-key") == tiny.text
     with pytest.raises(urllib.error.HTTPError, match="401"):
         complete("third-key")
     assert_redis_is_used(engine, chart.secrets(objects)["the-redis-redis"]["password"])
 
+    engine.update_secret(
+        router, "/etc/octavo/keys", {"keys.yaml": "keys: [{name: new, key: new-key}]"}
+    )
+
+    def admitted():
+        with suppress(urllib.error.HTTPError):
+            return complete("new-key")
+
+    wait_for(admitted, "the router to read the new keys")
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        complete("team-key")
+
+    status, said = ask(router=router_values | {"apiKeySecret": ""})
+    assert (status, said.endswith("Set router.testKeySecret.\n")) == (1, True)
+
+    # With no worker the router must stay in its Service, to say why calls fail.
+    engine.stop(worker)
+    wait_for(lambda: "no worker" in ask(router=router_values)[1], "`helm test` to fail")
+    assert engine.probe(router, "readiness")
+
 
 @pytest.mark.slow
-def test_two_pods_of_the_chart_form_one_replica(cluster, tiny):
+def test_two_pods_of_the_chart_form_one_replica_over_tls(cluster, tiny):
     objects = chart.render(
+        internal={"tlsSecret": "private", "rankTlsSecret": "ranks"},
         router={"replicas": 1},
         scheduler={"replicas": 1},
         worker=CPU_WORKER | {"nodes": 2, "pipelineParallelSize": 2},
     )
-    engine = Engine(cluster, chart.containers(objects), {MODEL: tiny.folder})
+    own_secrets = dict.fromkeys(["private", "ranks"], tls_secret(cluster.folder))
+    engine = Engine(cluster, chart.containers(objects, own_secrets), {MODEL: tiny.folder})
     engine.start(*engine.hosts())
     engine.wait(*engine.hosts())
+    host, port = engine.address(engine.hosts("worker")[0], 29500).split(":")
+    assert ssl.get_server_certificate((host, int(port))) == own_secrets["ranks"]["tls.crt"]
     with client_of(engine, *engine.hosts("router")) as client:
-        assert [model.replicas for model in client.models()] == [1]
+        assert [model.replicas for model in wait_for(client.models, "the model")] == [1]
         assert generate(client) == tiny.answer
         assert_redis_is_used(engine, chart.secrets(objects)["octavo-redis"]["password"])
 

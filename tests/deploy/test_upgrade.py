@@ -68,6 +68,7 @@ def test_the_token_and_the_redis_password_are_random_and_survive_an_upgrade(api)
         assert secrets(first)[name][key] != secrets(other)[name][key]
 
     for secret in of_kind(first, "Secret"):
+        secret["metadata"]["annotations"] = {"meta.helm.sh/release-name": "octavo"}  # as Helm adds
         pages[f"/api/v1/namespaces/{NAMESPACE}/secrets/{secret['metadata']['name']}"] = secret
     upgraded = render("octavo", *ONLINE, "--is-upgrade", kubeconfig=kubeconfig)
     assert secrets(upgraded) == secrets(first)

@@ -1,4 +1,4 @@
-# docs/deployment.md explains these. Secrets are always named here, never written here.
+# docs/kubernetes.md explains these. Secrets are always named here, never written here.
 
 # Start of every object's name; by default, the release's name.
 fullnameOverride: ""
@@ -12,10 +12,10 @@ schedulerAddress: ""
 allowProtocolChange: false
 
 image:
-  registry: "" # where you pushed the images of deploy/Dockerfile
+  registry: "" # as given to `make push`. Required, unless pullPolicy is Never
   core: octavo
   worker: octavo-worker
-  tag: "" # by default, the chart's appVersion
+  tag: "" # by default, the chart's appVersion. Pods are replaced only when it changes
   pullPolicy: IfNotPresent
   pullSecrets: [] # names
 
@@ -24,7 +24,9 @@ internal:
   tokenSecret: ""
   # A Secret with `tls.crt`, `tls.key` and `ca.crt`, for TLS to the schedulers.
   tlsSecret: ""
-  tlsName: octavo-scheduler # the name in that certificate
+  # A Secret with `tls.crt` and `tls.key` from the same authority, for TLS between a replica's nodes.
+  rankTlsSecret: ""
+  tlsName: octavo-scheduler # the name in both certificates
 
 listenAddress: 0.0.0.0 # "::" in an IPv6 cluster
 clusterDomain: cluster.local
@@ -46,18 +48,44 @@ networkPolicy:
   enabled: true
   # Each of these is a list of NetworkPolicy peers.
   clients: [] # may call the routers; empty admits anyone
-  monitoring: [] # may reach every service's HTTP port
+  monitoring: [] # may reach every service's HTTP port; by default, with a ServiceMonitor, Prometheus
   members: [] # services of this fleet in other namespaces
 
-# Each service below also takes podAnnotations, podLabels, nodeSelector, tolerations, affinity,
-# topologySpreadConstraints, priorityClassName and runtimeClassName, as a pod spells them. All but
-# Redis take env, volumes and volumeMounts too.
+monitoring:
+  labels: {} # on ServiceMonitors and PrometheusRules, for your Prometheus to select them
+  serviceMonitor: # in every release of a fleet
+    enabled: false
+    interval: 15s
+    routerTls: {} # a tlsConfig for routers with a tlsSecret; by default, it is not verified
+  alerts: # a PrometheusRule; enable it in the routers' release
+    enabled: false
+    disabled: [] # names
+  dashboard: # a ConfigMap for Grafana's sidecar; enable it in one release
+    enabled: false
+    labels: {} # by default, grafana_dashboard: "1"
+  # PromQL matchers by which alerts and autoscalers find the fleet's series. By default those that
+  # the ServiceMonitors give: namespace="NAMESPACE",fleet="FLEET".
+  matchers: ""
+
+extraObjects: [] # manifests to install too. One that is given as a string is a template
+
+# Each service below also takes these, as a pod spells them:
+#   podAnnotations, podLabels, nodeSelector, tolerations, affinity, topologySpreadConstraints,
+#   priorityClassName, runtimeClassName, schedulerName, serviceAccountName;
+#   podSecurityContext and securityContext, which are laid over those above.
+# All but Redis take these too:
+#   env, envFrom, volumes, volumeMounts, initContainers;
+#   image: {tag: ..., digest: sha256:...};
+#   spread: false, to stop its pods preferring different nodes and zones.
 
 router:
   enabled: true
   replicas: 2
   args: [] # flags of `octavo router`, such as --routing-policy=least-loaded
   apiKeySecret: "" # a Secret whose key `keys` holds API keys, with spaces between them
+  apiKeysFileSecret: "" # a Secret whose key `keys.yaml` is an --api-keys-file; edits need no restart
+  testKeySecret: "" # like apiKeySecret, with a key for `helm test`; by default, that Secret
+  expectedModels: [] # other releases' models that scale to zero
   tlsSecret: "" # a Secret with `tls.crt` and `tls.key`, for both public ports
   startupSeconds: 120
   drainSeconds: 120 # a stream cannot move to another router, so give it time
@@ -68,6 +96,20 @@ router:
     httpPort: 8000
     grpcPort: 50051
     annotations: {}
+  ingress:
+    enabled: false
+    className: ""
+    host: ""
+    grpcHost: "" # another name, for gRPC; needs tlsSecret
+    tlsSecret: "" # a certificate for both
+    annotations: {} # laid over those that make ingress-nginx stream
+    grpcAnnotations: {}
+  gateway: # an HTTPRoute, and with grpcHost a GRPCRoute
+    enabled: false
+    parentRefs: []
+    host: ""
+    grpcHost: ""
+  extraPaths: [] # prefixes to publish besides the API's, such as /docs
   resources:
     requests: {cpu: "1", memory: 1Gi}
     limits: {memory: 4Gi}
@@ -90,32 +132,48 @@ scheduler:
   resources:
     requests: {cpu: "1", memory: 1Gi}
     limits: {memory: 4Gi}
+  autoscaling:
+    enabled: false # on 80% of the CPU request, unless given `metrics`
+    minReplicas: 2
+    maxReplicas: 8
 
 worker:
   enabled: true
   model: HuggingFaceTB/SmolLM2-135M-Instruct # on the hub, or a folder in one of `volumes`
+  servedModelName: "" # the name that clients use; by default, `model`
   replicas: 1
   args: [] # flags of `octavo worker`, such as --max-model-len=8192
   device: cuda # or cpu
-  gpuResource: nvidia.com/gpu
+  gpuResource: nvidia.com/gpu # its taint is tolerated, unless `tolerations` is given
   # A replica has tensorParallelSize x pipelineParallelSize ranks, spread evenly over `nodes` pods.
   # Each pod asks for one GPU a rank.
   tensorParallelSize: 1
   pipelineParallelSize: 1
   nodes: 1
+  partition: 0 # with several nodes: an upgrade leaves the replicas below this number as they are
   hubTokenSecret: "" # a Secret whose key `token` is a Hugging Face token
-  cacheClaim: "" # a claim that keeps downloads; without one, every new pod downloads the model
+  cacheClaim: "" # a claim of yours that keeps downloads
+  cache:
+    # Or one that the chart makes: `shared` by all pods, or `perPod`. With `none`, every new pod
+    # downloads the model to its node's disk.
+    claim: none
+    size: 20Gi # of the claim, or else the request for ephemeral storage. It must hold the model
+    storageClassName: ""
+    accessMode: "" # by default, ReadWriteMany if shared and ReadWriteOnce if not
+    prefetch: false # a Job that downloads the model into a shared claim, and holds no GPU
   sharedMemory: 2Gi
   startupSeconds: 1800 # to download and load the model
   drainSeconds: 30
   maxUnavailable: 1
-  strategy: {maxSurge: 1, maxUnavailable: 0} # with no spare GPUs, swap the two
-  resources:
-    requests: {cpu: "2", memory: 8Gi}
+  # An old pod serves until a new one is ready. With no GPUs to spare for that, swap the two.
+  strategy: {maxSurge: 1, maxUnavailable: 0}
+  requestsPerRank: {cpu: "2", memory: 8Gi}
+  resources: {} # of a pod; a request here replaces the one from requestsPerRank
   autoscaling:
     enabled: false
     minReplicas: 1
     maxReplicas: 8
+    perModel: false # count only this release's model, through a PrometheusRule
     # These need an adapter that serves them to Kubernetes. The queue alone would be no guide: it
     # is empty until the replicas are full.
     metrics:
@@ -129,6 +187,16 @@ worker:
           target: {type: AverageValue, averageValue: "4"}
     behavior:
       scaleDown: {stabilizationWindowSeconds: 900} # a replica takes minutes to get back
+  keda: # in place of `autoscaling`: counts only this release's model, and can scale to zero
+    enabled: false
+    prometheusAddress: "" # a URL
+    minReplicas: 0
+    maxReplicas: 8
+    requestsPerReplica: 64 # running or waiting
+    waitingPerReplica: 4
+    cooldownSeconds: 900 # before a replica is given up. Keep it above the time to load one
+    authenticationRef: {} # as a trigger spells them
+    triggerMetadata: {}
 
 redis:
   enabled: true
@@ -136,6 +204,7 @@ redis:
   # With neither, requests are routed by hashing.
   urlSecret: ""
   image: redis:8
+  fromRegistry: false # pull it from image.registry too
   maxMemory: 512mb
   resources:
     requests: {cpu: 250m, memory: 256Mi}

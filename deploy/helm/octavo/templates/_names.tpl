@@ -1,6 +1,9 @@
 {{/*
 Helpers that take a `service` take the root context with two more keys: `service`, its name, and
 `own`, its block of values.
+
+Under `helm upgrade --reuse-values`, a value that the installed chart lacked is absent, default and
+all. So a template gives the default again for each value that is newer than chart 0.1.0.
 */}}
 
 {{- define "octavo.name" -}}
@@ -20,6 +23,26 @@ Helpers that take a `service` take the root context with two more keys: `service
 {{ ternary (printf "%s-redis" (include "octavo.name" .)) .Values.redis.urlSecret .Values.redis.enabled }}
 {{- end }}
 
+{{/* The name that clients use for this release's model, and that metrics carry. */}}
+{{- define "octavo.modelName" -}}
+{{ .Values.worker.servedModelName | default .Values.worker.model }}
+{{- end }}
+
+{{/* A JSON list of the models that may rightly have no replica. */}}
+{{- define "octavo.expectedModels" -}}
+{{- $models := .Values.router.expectedModels | default list }}
+{{- $keda := .Values.worker.keda | default dict }}
+{{- if and .Values.worker.enabled $keda.enabled (not $keda.minReplicas) }}
+{{- $models = append $models (include "octavo.modelName" .) }}
+{{- end }}
+{{- uniq $models | toJson }}
+{{- end }}
+
+{{/* PromQL matchers for this fleet's series. */}}
+{{- define "octavo.fleetSeries" -}}
+{{ (.Values.monitoring).matchers | default (printf "namespace=%q,fleet=%q" .Release.Namespace (include "octavo.fleet" .)) }}
+{{- end }}
+
 {{- define "octavo.selector" -}}
 app.kubernetes.io/name: octavo
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
@@ -33,11 +56,14 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
-{{/* An object is named for its release and service, unless the context has a `name`. */}}
+{{/* An object is named for its release and service, unless the context has a `name`. It may
+have further `labels`. */}}
 {{- define "octavo.metadata" -}}
 name: {{ .name | default (printf "%s-%s" (include "octavo.name" .) .service) }}
 namespace: {{ .Release.Namespace | quote }}
-labels: {{- include "octavo.labels" . | nindent 2 }}
+labels:
+  {{- include "octavo.labels" . | nindent 2 }}
+  {{- with .labels }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end }}
 
 {{/*

@@ -13,8 +13,20 @@
 {{- if and .schedulerAddress (not .internal.tokenSecret) }}
 {{- fail "With schedulerAddress, set internal.tokenSecret to a Secret that holds those schedulers' token." }}
 {{- end }}
+{{- if and .internal.rankTlsSecret (not .internal.tlsSecret) }}
+{{- fail "With internal.rankTlsSecret, set internal.tlsSecret, whose ca.crt the nodes check each other by." }}
+{{- end }}
 {{- if and .redis.enabled .redis.urlSecret }}
 {{- fail "With redis.urlSecret, set redis.enabled=false." }}
+{{- end }}
+{{- end }}
+
+{{- /* A release that is installed has its images from somewhere, so its upgrades pass. */}}
+{{- if and .Release.IsInstall (not .Values.image.registry) (ne .Values.image.pullPolicy "Never") }}
+{{- range $service, $image := dict "router" .Values.image.core "scheduler" .Values.image.core "worker" .Values.image.worker }}
+{{- if and (get $.Values $service).enabled (not (contains "/" $image)) }}
+{{- fail "No images of Octavo are published. Run `make push REGISTRY=...` and set image.registry to the same, or set image.pullPolicy=Never if the nodes have the images already." }}
+{{- end }}
 {{- end }}
 {{- end }}
 
@@ -34,8 +46,33 @@
 {{- if mod $ranks .nodes }}
 {{- fail (printf "worker.nodes, %v, must divide tensorParallelSize times pipelineParallelSize, %d." .nodes $ranks) }}
 {{- end }}
-{{- if and .autoscaling.enabled (gt (int .nodes) 1) }}
-{{- fail "worker.autoscaling cannot add a replica that spans several nodes; set worker.replicas." }}
+{{- if and (or .autoscaling.enabled (.keda).enabled) (gt (int .nodes) 1) }}
+{{- fail "worker.autoscaling and worker.keda cannot add a replica that spans several nodes; set worker.replicas." }}
+{{- end }}
+{{- if and .autoscaling.enabled (.keda).enabled }}
+{{- fail "Enable only one of worker.autoscaling and worker.keda: each would undo the other." }}
+{{- end }}
+{{- if or (.keda).enabled (and .autoscaling.enabled .autoscaling.perModel) }}
+{{- if regexMatch "--served[-_]model[-_]name|OCTAVO_SERVED_MODEL_NAME" (list .args .env | toJson) }}
+{{- fail "The autoscaler finds the model by its name, so set worker.servedModelName in place of --served-model-name." }}
+{{- end }}
+{{- if and $.Values.schedulerAddress (not ($.Values.monitoring).matchers) }}
+{{- fail "With schedulerAddress, set monitoring.matchers so that the autoscaler finds those schedulers' series." }}
+{{- end }}
+{{- end }}
+{{- range .autoscaling.metrics }}
+{{- range dig "external" "metric" "selector" "matchLabels" dict . }}
+{{- if not (regexMatch "^([A-Za-z0-9]([-\\w.]{0,61}[A-Za-z0-9])?)?$" (toString .)) }}
+{{- fail (printf "An autoscaler cannot select %q, which is no label's value; set worker.autoscaling.perModel=true in place of the selector." .) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- $claim := (.cache).claim | default "none" }}
+{{- if and .cacheClaim (ne $claim "none") }}
+{{- fail "Set only one of worker.cacheClaim, a claim of yours, and worker.cache.claim." }}
+{{- end }}
+{{- if and (.cache).prefetch (not .cacheClaim) (ne $claim "shared") }}
+{{- fail "worker.cache.prefetch needs a claim to fill: set worker.cache.claim=shared or worker.cacheClaim." }}
 {{- end }}
 {{- end }}
 
@@ -53,6 +90,7 @@
   "--master-addr" "worker.nodes"
   "--ssl-certfile" "router.tlsSecret"
   "--api-key" "router.apiKeySecret"
+  "--expected-models" "router.expectedModels"
   "--internal-token" "internal.tokenSecret"
   "--redis-url" "redis.urlSecret"
 }}

@@ -12,6 +12,12 @@
 {{- end }}
 
 {{- $policy := .Values.networkPolicy }}
+{{- $scrapers := $policy.monitoring }}
+{{- if and ((.Values.monitoring).serviceMonitor).enabled (not $scrapers) }}
+{{- /* The pods that Prometheus Operator makes, in any namespace. */}}
+{{- $names := dict "key" "app.kubernetes.io/name" "operator" "In" "values" (list "prometheus" "prometheus-agent") }}
+{{- $scrapers = list (dict "namespaceSelector" dict "podSelector" (dict "matchExpressions" (list $names))) }}
+{{- end }}
 {{- range $service := list "router" "scheduler" "worker" "redis" }}
 {{- if and $policy.enabled (get $.Values $service).enabled }}
 {{- with merge (dict "service" $service) $ }}
@@ -24,13 +30,17 @@ spec:
     matchLabels: {{- include "octavo.selector" . | nindent 6 }}
   policyTypes: [Ingress]
   {{- /* A worker on one node only dials out, so it may have no rule at all. */}}
-  {{- if or (ne $service "worker") (gt (int .Values.worker.nodes) 1) $policy.monitoring }}
+  {{- if or (ne $service "worker") (gt (int .Values.worker.nodes) 1) $scrapers }}
   ingress:
   {{- end }}
     {{- if eq $service "router" }}
     - ports: [{port: http}, {port: grpc}]
       {{- with $policy.clients }}
       from: {{ toJson . }}
+    - ports: [{port: http}]
+      from:
+        - podSelector:
+            matchLabels: {{- include "octavo.selector" (merge (dict "service" "test") $) | nindent 14 }}
       {{- end }}
     {{- else if eq $service "scheduler" }}
     - ports: [{port: grpc}]
@@ -44,9 +54,9 @@ spec:
         - podSelector:
             matchLabels: {{- include "octavo.selector" . | nindent 14 }}
     {{- end }}
-    {{- if and $policy.monitoring (ne $service "redis") }}
+    {{- if and $scrapers (ne $service "redis") }}
     - ports: [{port: http}]
-      from: {{ toJson $policy.monitoring }}
+      from: {{ toJson $scrapers }}
     {{- end }}
 {{- end }}
 {{- end }}

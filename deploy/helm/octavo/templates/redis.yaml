@@ -16,9 +16,12 @@ spec:
     metadata: {{- include "octavo.podMetadata" . | nindent 6 }}
     spec:
       {{- include "octavo.podSettings" . | nindent 6 }}
+      {{- with .own.affinity }}
+      affinity: {{ toJson . }}
+      {{- end }}
       containers:
         - name: redis
-          image: {{ quote .own.image }}
+          image: {{ ternary (include "octavo.inRegistry" (list . .own.image)) .own.image (.own.fromRegistry | default false) | quote }}
           command: [redis-server]
           args: [
             --bind, {{ quote .Values.listenAddress }}, --port, "6379",
@@ -41,7 +44,7 @@ spec:
             exec: {command: {{ toJson $ping }}}
             timeoutSeconds: 5
           resources: {{ toJson .own.resources }}
-          securityContext: {{ toJson .Values.securityContext }}
+          securityContext: {{ include "octavo.securityContext" . }}
 ---
 apiVersion: v1
 kind: Service

@@ -3,6 +3,12 @@
 - name: OCTAVO_API_KEY
   valueFrom: {secretKeyRef: {name: {{ quote . }}, key: keys}}
 {{- end }}
+{{- if .own.apiKeysFileSecret }}
+- {name: OCTAVO_API_KEYS_FILE, value: /etc/octavo/keys/keys.yaml}
+{{- end }}
+{{- with include "octavo.expectedModels" . | fromJsonArray }}
+- {name: OCTAVO_EXPECTED_MODELS, value: {{ join " " . | quote }}}
+{{- end }}
 {{- if .own.tlsSecret }}
 - {name: OCTAVO_SSL_CERTFILE, value: /etc/octavo/public/tls.crt}
 - {name: OCTAVO_SSL_KEYFILE, value: /etc/octavo/public/tls.key}
@@ -11,8 +17,7 @@
 
 {{- if .Values.router.enabled }}
 {{- with merge (dict "service" "router" "own" .Values.router) . }}
-{{- /* A new fleet's routers are not ready until a worker has loaded its model. */}}
-{{ include "octavo.deployment" (merge (dict "waitSeconds" .Values.worker.startupSeconds) .) }}
+{{ include "octavo.deployment" (merge (dict "envTemplate" "octavo.router.env") .) }}
 ---
 apiVersion: v1
 kind: Service

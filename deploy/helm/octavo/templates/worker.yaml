@@ -1,5 +1,17 @@
-{{- define "octavo.worker.env" -}}
+{{/* Which model, for a worker and for the job that downloads it. */}}
+{{- define "octavo.modelEnv" -}}
 - {name: OCTAVO_MODEL, value: {{ quote .own.model }}}
+{{- with .own.hubTokenSecret }}
+- name: HF_TOKEN
+  valueFrom: {secretKeyRef: {name: {{ quote . }}, key: token}}
+{{- end }}
+{{- end }}
+
+{{- define "octavo.worker.env" -}}
+{{ include "octavo.modelEnv" . }}
+{{- with .own.servedModelName }}
+- {name: OCTAVO_SERVED_MODEL_NAME, value: {{ quote . }}}
+{{- end }}
 - {name: OCTAVO_DEVICE, value: {{ .own.device }}}
 - {name: OCTAVO_TENSOR_PARALLEL_SIZE, value: {{ quote .own.tensorParallelSize }}}
 - {name: OCTAVO_PIPELINE_PARALLEL_SIZE, value: {{ quote .own.pipelineParallelSize }}}
@@ -12,19 +24,55 @@
   value: {{ . }}-0.{{ include "octavo.name" $ }}-worker.{{ $.Release.Namespace }}.svc.{{ $.Values.clusterDomain }}
 - {name: OCTAVO_MASTER_PORT, value: "29500"}
 {{- end }}
-{{- with .own.hubTokenSecret }}
-- name: HF_TOKEN
-  valueFrom: {secretKeyRef: {name: {{ quote . }}, key: token}}
+{{- end }}
+
+{{/* One replica, with a pod for each node. The context has its name, `replica`, and `replicaLabels`. */}}
+{{- define "octavo.replicaSpec" -}}
+serviceName: {{ include "octavo.name" . }}-worker
+replicas: {{ .own.nodes }}
+podManagementPolicy: Parallel
+updateStrategy: {type: OnDelete} # so that `kubectl rollout restart` does not stop pods one by one
+selector:
+  matchLabels:
+    {{- include "octavo.selector" . | nindent 4 }}
+    {{- toYaml .replicaLabels | nindent 4 }}
+template: {{- include "octavo.pod" . | nindent 2 }}
+{{- if eq (toString (.own.cache).claim) "perPod" }}
+persistentVolumeClaimRetentionPolicy: {whenDeleted: Delete}
+volumeClaimTemplates:
+  - metadata: {name: cache}
+    spec: {{- include "octavo.cacheClaimSpec" . | nindent 6 }}
 {{- end }}
 {{- end }}
 
-{{- if .Values.worker.enabled }}
-{{- with merge (dict "service" "worker" "own" .Values.worker) . }}
-{{- $_ := set . "resources" (deepCopy (.own.resources | default dict)) }}
-{{- if eq .own.device "cuda" }}
-{{- $gpus := div (mul .own.tensorParallelSize .own.pipelineParallelSize) .own.nodes }}
-{{- $_ := merge .resources (dict "limits" (dict .own.gpuResource $gpus)) }}
+{{/*
+The StatefulSet of the replica at `index`. A replica's pods refuse each other unless their settings
+agree, so it is never changed: its name has a hash of its spec, and a change makes another.
+*/}}
+{{- define "octavo.replica" -}}
+{{- $labels := dict "octavo/replica" (printf "%s-worker-%d" (include "octavo.name" .) .index) }}
+{{- $hash := include "octavo.replicaSpec" (merge (dict "replica" "unnamed" "replicaLabels" $labels) .) | fromYaml | toJson | sha256sum | trunc 6 }}
+{{- /* Kubernetes makes no pods for a StatefulSet whose name has over 52 characters. */}}
+{{- $name := printf "%s-worker-%d-%s" (include "octavo.name" . | trunc 34) .index $hash }}
+{{- $own := merge (dict "name" $name "replica" $name "replicaLabels" (merge (dict "octavo/settings" $hash) $labels)) . }}
+{{- $spec := include "octavo.replicaSpec" $own | fromYaml }}
+{{- if lt .index (int .own.partition) }}
+{{- range (lookup "apps/v1" "StatefulSet" .Release.Namespace "").items }}
+{{- if eq (dig "spec" "selector" "matchLabels" "octavo/replica" "" .) (get $labels "octavo/replica") }}
+{{- $_ := set $own "name" .metadata.name }}
+{{- $spec = .spec }}
 {{- end }}
+{{- end }}
+{{- end -}}
+apiVersion: apps/v1
+kind: StatefulSet
+metadata: {{- include "octavo.metadata" $own | nindent 2 }}
+spec: {{- toYaml $spec | nindent 2 }}
+{{- end }}
+
+{{- if .Values.worker.enabled }}
+{{- with merge (dict "service" "worker" "own" .Values.worker "envTemplate" "octavo.worker.env") . }}
+{{- $_ := set . "resources" (include "octavo.worker.resources" . | fromJson) }}
 
 {{- if eq (int .own.nodes) 1 }}
 {{ include "octavo.deployment" . }}
@@ -41,26 +89,8 @@ spec:
     - {name: http, port: 8002, targetPort: http}
 {{- $worker := . }}
 {{- range until (int .own.replicas) }}
-{{- $name := printf "%s-worker-%d" (include "octavo.name" $) . }}
-{{- with merge (dict "name" $name "replica" $name) $worker }}
 ---
-# One replica, with a pod for each node.
-apiVersion: apps/v1
-kind: StatefulSet
-metadata: {{- include "octavo.metadata" . | nindent 2 }}
-spec:
-  serviceName: {{ include "octavo.name" . }}-worker
-  replicas: {{ .own.nodes }}
-  podManagementPolicy: Parallel
-  # A rolling update would stop every replica at once, then wait for ever on a new pod that its
-  # old peers refuse. Delete one replica's pods together instead.
-  updateStrategy: {type: OnDelete}
-  selector:
-    matchLabels:
-      {{- include "octavo.selector" . | nindent 6 }}
-      octavo/replica: {{ .replica }}
-  template: {{- include "octavo.pod" . | nindent 4 }}
-{{- end }}
+{{ include "octavo.replica" (merge (dict "index" .) $worker) }}
 {{- end }}
 {{- end }}
 {{- end }}

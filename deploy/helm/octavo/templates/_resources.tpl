@@ -1,0 +1,36 @@
+{{/* A worker pod's resources as JSON: those given, and for the rest what its ranks need. */}}
+{{- define "octavo.worker.resources" -}}
+{{- $given := .own.resources | default dict }}
+{{- $requests := $given.requests | default dict | deepCopy }}
+{{- $limits := $given.limits | default dict | deepCopy }}
+{{- $ranks := div (mul .own.tensorParallelSize .own.pipelineParallelSize) .own.nodes }}
+{{- $needs := dict }}
+{{- range $name, $each := .own.requestsPerRank }}
+{{- $number := regexFind "^[0-9.]+" (toString $each) }}
+{{- $_ := set $needs $name (print (mulf $number $ranks) (trimPrefix $number (toString $each))) }}
+{{- end }}
+{{- if and (hasKey (include "octavo.cacheVolume" . | fromYaml) "emptyDir") (not (hasPrefix "/" .own.model)) }}
+{{- $_ := set $needs "ephemeral-storage" (include "octavo.cacheSize" .) }}
+{{- end }}
+{{- range $name, $need := $needs }}
+{{- if not (hasKey $requests $name) }}
+{{- $limit := get $limits $name | default $need }}
+{{- $over := gt (include "octavo.amount" $need | float64) (include "octavo.amount" $limit | float64) }}
+{{- $_ := set $requests $name (ternary $limit $need $over) }}
+{{- end }}
+{{- end }}
+{{- if eq .own.device "cuda" }}
+{{- $_ := merge $limits (dict .own.gpuResource $ranks) }}
+{{- end }}
+{{- $resources := omit $given "requests" "limits" }}
+{{- with $requests }}{{ $_ := set $resources "requests" . }}{{ end }}
+{{- with $limits }}{{ $_ := set $resources "limits" . }}{{ end }}
+{{- toJson $resources }}
+{{- end }}
+
+{{/* A quantity, such as 500m or 8Gi, as a plain number. */}}
+{{- define "octavo.amount" -}}
+{{- $units := dict "" 1 "m" 1e-3 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
+{{- $unit := regexFind "[A-Za-z]*$" (toString .) }}
+{{- mulf (trimSuffix $unit (toString .)) (get $units $unit) }}
+{{- end }}

@@ -1,0 +1,87 @@
+{{/* PromQL matchers for the series of this release's model, on routers and schedulers. */}}
+{{- define "octavo.modelSeries" -}}
+{{ printf "{%s,model_name=%q}" (include "octavo.fleetSeries" .) (include "octavo.modelName" .) }}
+{{- end }}
+
+{{/*
+As JSON, the autoscaler's `metrics` and the recording `rules` that they read. A selector cannot hold
+a model's name, which has a slash. So each of Octavo's metrics that has no selector is summed over
+the model into a series that is labelled with the workers' Deployment.
+*/}}
+{{- define "octavo.perModel" -}}
+{{- $label := dict "workers" (printf "%s-worker" (include "octavo.name" .)) }}
+{{- $metrics := .own.autoscaling.metrics | default list | deepCopy }}
+{{- $rules := list }}
+{{- range $metrics }}
+{{- $metric := dig "external" "metric" dict . }}
+{{- if and (hasPrefix "octavo:" ($metric.name | default "")) (not $metric.selector) }}
+{{- $record := printf "%s:sum" $metric.name }}
+{{- $sum := printf "sum(%s%s) or vector(0)" $metric.name (include "octavo.modelSeries" $) }}
+{{- $rules = append $rules (dict "record" $record "expr" $sum "labels" (merge (dict "namespace" $.Release.Namespace) $label)) }}
+{{- $_ := set $metric "name" $record }}
+{{- $_ := set $metric "selector" (dict "matchLabels" $label) }}
+{{- end }}
+{{- end }}
+{{- dict "metrics" $metrics "rules" $rules | toJson }}
+{{- end }}
+
+{{- if .Values.worker.enabled }}
+{{- with merge (dict "service" "worker" "own" .Values.worker) . }}
+{{- if and .own.autoscaling.enabled .own.autoscaling.perModel }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata: {{- include "octavo.metadata" (merge (dict "labels" (.Values.monitoring).labels) .) | nindent 2 }}
+spec:
+  groups:
+    - name: octavo-autoscaling
+      rules: {{- (include "octavo.perModel" . | fromJson).rules | toYaml | nindent 8 }}
+{{- end }}
+
+{{- if (.own.keda).enabled }}
+{{- $keda := .own.keda }}
+{{- $model := include "octavo.modelSeries" . }}
+{{- $running := printf "(sum(octavo:num_requests_running%s) or vector(0))" $model }}
+{{- $waiting := printf "(sum(octavo:num_requests_waiting%s) or vector(0))" $model }}
+{{- $unplaced := printf "(sum(octavo:requests_unplaced%s) or vector(0))" $model }}
+{{- /* A short call can come and go between two scrapes, but it moves this counter. */}}
+{{- $served := printf "(sum(rate(octavo:generation_tokens_total%s[2m])) or vector(0))" $model }}
+{{- $triggers := dict
+  "open" (list (printf "%s + %s + %s" $running $waiting $unplaced) ($keda.requestsPerReplica | default 64))
+  "waiting" (list $waiting ($keda.waitingPerReplica | default 4))
+  "used" (list (printf "%s > bool 0" $served) 1)
+}}
+{{- $cooldown := dig "cooldownSeconds" 900 $keda | int }}
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata: {{- include "octavo.metadata" . | nindent 2 }}
+spec:
+  scaleTargetRef: {name: {{ include "octavo.name" . }}-worker}
+  minReplicaCount: {{ int $keda.minReplicas }}
+  maxReplicaCount: {{ $keda.maxReplicas | default 8 | int }}
+  pollingInterval: 10
+  cooldownPeriod: {{ $cooldown }}
+  initialCooldownPeriod: {{ $cooldown }} # or workers that are idle when KEDA is enabled go at once
+  advanced:
+    horizontalPodAutoscalerConfig:
+      behavior:
+        scaleDown: {stabilizationWindowSeconds: {{ min $cooldown 3600 }}}
+  triggers:
+    {{- range $name, $trigger := $triggers }}
+    - type: prometheus
+      name: {{ $name }}
+      metadata:
+        serverAddress: {{ required "Set worker.keda.prometheusAddress to the URL of the Prometheus that scrapes the fleet." $keda.prometheusAddress | quote }}
+        query: {{ first $trigger | quote }}
+        threshold: {{ last $trigger | quote }}
+        {{- range $key, $value := $keda.triggerMetadata }}
+        {{ $key }}: {{ quote $value }}
+        {{- end }}
+      {{- with $keda.authenticationRef }}
+      authenticationRef: {{ toJson . }}
+      {{- end }}
+    {{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
