@@ -1,16 +1,18 @@
 # One replica on WORKER_GPUS NVIDIA GPUs, in place of the CPU workers.
 #
-#   docker compose -f docker-compose.yml -f docker-compose.gpu.yml up --build --wait
+#   docker compose -f docker-compose.yml -f docker-compose.gpu.yml up --wait
 services:
   worker:
+    image: ${COMPOSE_PROJECT_NAME}-worker-cuda # or a CPU image that was built earlier would do
+    pull_policy: build # no registry has it
     build:
       args:
-        TORCH_INDEX_URL: "" # the default build of torch, which has CUDA
+        TORCH_INDEX_URL: ${CUDA_TORCH_INDEX_URL:-} # the default build of torch has CUDA 13
     environment:
       OCTAVO_DEVICE: cuda
       OCTAVO_TENSOR_PARALLEL_SIZE: ${WORKER_GPUS:-1}
     ulimits:
-      memlock: -1 # NCCL pins memory
+      memlock: ${WORKER_MEMLOCK:--1} # NCCL pins memory. A rootless engine cannot grant -1
     deploy:
       replicas: 1 # Docker would give every copy the same GPUs
       resources:

@@ -54,8 +54,6 @@ services:
     ports:
       - 127.0.0.1:${OCTAVO_PORT:-8000}:8000
       - 127.0.0.1:${OCTAVO_GRPC_PORT:-50051}:50051
-    ulimits:
-      nofile: 65536 # a descriptor for each HTTP stream
     depends_on: [worker]
 
   worker:

@@ -1,8 +1,4 @@
-# Two images, built from the repository's root:
-#
-#   docker build -f deploy/Dockerfile --target core   -t octavo .          router and scheduler
-#   docker build -f deploy/Dockerfile --target worker -t octavo-worker .   worker and `serve`
-#
+# `make images` builds two targets: core, for routers and schedulers, and worker.
 # Each installs its libraries first and Octavo last, so a change to the code rebuilds little.
 ARG PYTHON_IMAGE=python:3.11-slim
 
@@ -40,6 +36,8 @@ ARG TORCH_INDEX_URL
 RUN if [ -n "$TORCH_INDEX_URL" ]; then \
     pip install --no-deps --index-url "$TORCH_INDEX_URL" --constraint /dist/constraints.txt torch; fi
 COPY --from=build /dist/worker.txt /dist/
+# Triton is large, and of no use beside a CPU build of torch.
+RUN if pip freeze | grep -q '^torch==.*+cpu'; then sed --in-place '/^triton/d' /dist/worker.txt; fi
 RUN pip install --constraint /dist/constraints.txt --requirement /dist/worker.txt
 COPY --from=build /dist/*.whl /dist/
 RUN pip install --no-deps /dist/*.whl

@@ -55,6 +55,13 @@ def test_services_stop_from_the_front_and_have_time_to_drain(services):
         assert grace > ServiceSettings().drain_timeout
 
 
+def test_no_limit_is_raised_that_a_rootless_engine_could_not_grant(services):
+    assert not any("ulimits" in service for service in services.values())
+    for variables, memlock in [({}, -1), ({"WORKER_MEMLOCK": "8388608"}, 8388608)]:
+        worker = configure("docker-compose.gpu.yml", **variables)["worker"]
+        assert worker["ulimits"] == {"memlock": memlock}
+
+
 def test_each_secret_reaches_only_the_services_that_use_it():
     wanted = {
         "OCTAVO_API_KEY": {"router"},
@@ -75,6 +82,8 @@ def test_the_gpu_override_gives_one_replica_its_gpus_and_a_cuda_build():
     worker = gpu.pop("worker")
     assert gpu == plain
     assert worker["build"]["args"] == {"TORCH_INDEX_URL": ""}
+    # Compose names the CPU's image octavo-worker.
+    assert (worker["image"], worker["pull_policy"]) == ("octavo-worker-cuda", "build")
     assert worker["deploy"]["replicas"] == 1
     assert worker["deploy"]["resources"]["reservations"]["devices"] == [
         {"driver": "nvidia", "count": 4, "capabilities": ["gpu"]}

@@ -3,12 +3,14 @@
 import os
 import re
 import shutil
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
 import pytest
 
+from tests.deploy.chart import container, pods, render
 from tests.deploy.dockerfile import image, instructions, variables
 from tests.install.environments import HEAVY, Environment, copy_checkout, run
 from tests.support.programs import ROOT
@@ -35,6 +37,42 @@ def test_a_build_sees_what_the_wheel_needs_and_nothing_else():
 @pytest.mark.parametrize("target", ["core", "worker"])
 def test_images_run_as_a_user_that_kubernetes_can_tell_from_root(target):
     assert int(image(target).user.partition(":")[0]) > 0
+
+
+def make(folder, *arguments):
+    """The result, and the calls to a fake `docker` that only prints its arguments."""
+    docker = folder / "docker"
+    docker.write_text('#!/bin/sh\necho "called $*"\n')
+    docker.chmod(0o755)
+    command = ["make", "--silent", f"DOCKER={docker}", *arguments]
+    env = {"PATH": os.defpath}  # without the variables of a make that runs these tests
+    ran = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    return ran, [line.split() for line in re.findall("^called (.*)", ran.stdout, re.MULTILINE)]
+
+
+@pytest.mark.parametrize(
+    "given", [{"registry": "a.example/b/"}, {"registry": "a:5000", "tag": "7"}]
+)
+def test_make_push_builds_and_pushes_the_images_that_the_chart_pulls(tmp_path, given):
+    ran, calls = make(tmp_path, "push", *(f"{key.upper()}={text}" for key, text in given.items()))
+    option, values = ran.stdout.split()[-2:]
+    found = pods(render("octavo", option, values))
+    assert found == pods(render(image=given | {"pullPolicy": "Never"}))
+    pulled = {"core": container(found["router"]), "worker": container(found["worker"])}
+    build = ["build", "--file", "deploy/Dockerfile", "--target"]
+    assert calls == [
+        *([*build, target, "--tag", each["image"], "."] for target, each in pulled.items()),
+        *(["push", each["image"]] for each in pulled.values()),
+    ]
+
+
+def test_without_a_registry_images_are_built_but_not_pushed(tmp_path):
+    _, calls = make(tmp_path, "images")
+    wanted = [container(pods(render())[name])["image"] for name in ("router", "worker")]
+    assert [call[call.index("--tag") + 1] for call in calls] == wanted
+    ran, calls = make(tmp_path, "push")
+    assert (ran.returncode, calls) == (2, [])
+    assert "make push REGISTRY=" in ran.stderr
 
 
 class Builder:
@@ -93,7 +131,9 @@ def test_the_two_images_make_a_fleet_and_only_the_workers_has_torch(tmp_path, cl
     builder, index = Builder(tmp_path), index_of_torch(tmp_path / "index")
     core, worker = builder.build("core"), builder.build("worker", TORCH_INDEX_URL=index)
     assert f"Looking in indexes: {index}" in builder.log
-    assert (core.heavy_packages(), worker.heavy_packages()) == ([], HEAVY)
+    unused = ["triton"] if any(tmp_path.glob("index/torch/*+cpu-*.whl")) else []
+    assert core.heavy_packages() == []
+    assert worker.heavy_packages() == [name for name in HEAVY if name not in unused]
     for environment in (core, worker):
         environment.run("-m", "pip", "check")
 
