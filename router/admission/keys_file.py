@@ -18,9 +18,9 @@ from router.keys import Key, Rates, digest_of
 
 MIN_WEIGHT, MAX_WEIGHT = 0.001, 1000.0
 MAX_RATE = 10**12
+MAX_NAME_CHARS = 64
 
 _FIELDS = ("name", "key", "sha256", "weight", *Rates._fields, "best_priority", "admin")
-_NAME = re.compile(r"\w[\w.@/+:-]{0,63}")
 _NULL = "tag:yaml.org,2002:null"
 
 
@@ -94,8 +94,8 @@ class _Entry:
         self._node = node
         self._fields = _fields_of(node, _FIELDS)
         self.name = _text(self._fields.get("name"))
-        if not _NAME.fullmatch(self.name):
-            reason = "a key needs a name of 1 to 64 letters, digits and _ . @ / + : -"
+        if not (0 < len(self.name) <= MAX_NAME_CHARS and self.name.isprintable()):
+            reason = f"a key needs a name of 1 to {MAX_NAME_CHARS} printable characters"
             raise _fault(self._fields.get("name", node), reason)
 
     def key(self) -> Key:

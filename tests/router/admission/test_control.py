@@ -5,6 +5,7 @@ import asyncio
 import grpc
 import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from octavo import AsyncClient, InvalidRequest, RateLimited, SamplingParams
 from octavo_core.pb import inference_pb2 as pb
@@ -121,7 +122,7 @@ async def test_prompt_that_a_full_queue_refuses_costs_no_tokens(serve):
 
 
 async def test_usage_is_what_the_replies_say_and_what_a_client_left_behind(serve):
-    name = "équipe/a@b"
+    name = 'Équipe "a",x="%s"} 1 # \\n<b>\\'
     served = await serve({name: {"key": "sk-a"}, "idle": {}})
     reply = served.post("a", prompt=[[1] * 40, [2] * 20], n=3, max_tokens=5)
     await served.answer(cached_tokens=16)
@@ -141,7 +142,10 @@ async def test_usage_is_what_the_replies_say_and_what_a_client_left_behind(serve
     abandoned.cancel()
     await until(lambda: served.failures() == {"Cancelled": 1})
     assert (counted(name), counted("idle")) == ([2, 63, 16, 34], [0, 0, 0, 0])
-    assert f'key="{name}"' in (await served.http.get("/metrics")).text
+    page = (await served.http.get("/metrics")).text
+    assert 'key="Équipe \\"a\\",x=\\"%s\\"} 1 # \\\\n<b>\\\\"' in page
+    labels = [s.labels for family in text_string_to_metric_families(page) for s in family.samples]
+    assert {"key": name} in labels
 
 
 async def test_key_that_fills_the_router_does_not_lock_out_another(serve):
