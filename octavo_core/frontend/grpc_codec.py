@@ -39,7 +39,9 @@ _MAX_STATUS_CHARS = 600
 def status_of(error: OctavoError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, str], ...]]:
     """The arguments of `context.abort` for an error."""
     codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
-    trailers = ((ERROR_KEY, type(error).__name__),)
+    # To a client, a request that is too large is an invalid one like any other.
+    kind = InvalidRequest if isinstance(error, errors.TooLarge) else type(error)
+    trailers = ((ERROR_KEY, kind.__name__),)
     return next(codes, grpc.StatusCode.INTERNAL), str(error)[:_MAX_STATUS_CHARS], trailers
 
 

@@ -31,8 +31,7 @@ class Admission:
         self.bodies = BodyBudget()
         self.open = SharedLimit(settings.max_open_requests)
         self.idle = asyncio.Event()  # set whenever the last open request ends
-        if settings.api_keys_file is not None:
-            self._key_metrics.watch_file(lambda: not self.keyring.error)
+        self._key_metrics.watch_file(lambda: not self.keyring.error)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
