@@ -1,11 +1,14 @@
 """The scheduler's Prometheus metrics, read off its replicas when they are scraped."""
 
 from collections.abc import Iterator
+from itertools import product
+from typing import get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from scheduler_svc.balance import staying_replicas
+from scheduler_svc.core.queues.limits import Limit, Reason
 from scheduler_svc.scheduler import Scheduler
 
 # A replica's series go when it does, so there are never more of them than replicas.
@@ -61,9 +64,22 @@ class SchedulerMetrics(Collector):
             for field, counter in counters.items():
                 counter.add_metric(labels, totals[field])
             steps.add_metric(labels, replica.recorder.count)
-        yield from (*gauges, *counters.values(), steps)
+        yield from (*gauges, *counters.values(), steps, self._refusals())
         yield GaugeMetricFamily(
             "octavo:scheduler_replicas",
             "Replicas of any model that are attached and not draining.",
             staying_replicas(self._scheduler),
         )
+
+    def _refusals(self) -> Metric:
+        refusals = CounterMetricFamily(
+            "octavo:queue_refusals",
+            "Requests that a full queue turned away: on arrival (queue_full), or later (shed).",
+            labels=[*_LABELS, "reason", "limit"],
+        )
+        for replica in self._scheduler.replicas.values():
+            planner = replica.planner
+            for kind in product(get_args(Reason), get_args(Limit)):
+                labels = [planner.spec.model.name, replica.id, *kind]
+                refusals.add_metric(labels, planner.queue.limits.refused[kind[0], kind[1]])
+        return refusals

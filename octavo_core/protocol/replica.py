@@ -61,6 +61,9 @@ class ReplicaSpec:
     # The parts that failed their check at start, each with what serves in its place.
     step_downs: Mapping[str, str] = field(default_factory=dict)
     features: frozenset[str] = KNOWN_FEATURES  # it is sent no request that needs another
+    # The limits of its queue, which its scheduler fills in. 0 is not known.
+    max_queued_requests: int = 0
+    max_queued_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,3 +76,7 @@ class Load:
     prefill_tokens: int  # known but not yet planned, over running and waiting requests
     free_blocks: int  # held by no request, whether or not they still cache a prefix
     draining: bool = False
+    # While requests wait: the `BlockedReason` of the latest plan, if it had one, in lower case;
+    # and the API key whose turn it is.
+    blocked_by: str = ""
+    next_tenant: str = ""

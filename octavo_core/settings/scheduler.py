@@ -13,7 +13,10 @@ class PlannerSettings(Settings):
     """These also apply to `LLM`."""
 
     scheduling_policy: Literal["fcfs", "priority"] = flag(
-        "fcfs", "Serve in order of arrival, or by each request's priority first."
+        "fcfs", "Serve an API key's requests in order of arrival, or by their priority first."
+    )
+    priority_aging_seconds: float = flag(
+        10.0, "A request that has waited this long may go ahead of more urgent ones.", above=0
     )
     plan_window: int | None = flag(
         None,

@@ -26,17 +26,19 @@ class DecodeScheduler:
         self._kv_cache = kv_cache
         self._make_room = make_room
 
-    def candidates(self, in_flight: Iterable[PlanBuilder], held: list[int]) -> Rows:
+    def candidates(self, held: list[int]) -> Rows:
         """The rows that may be asked for another token, by rank. `held` ones may not."""
         table, rows = self._table, self._batch.decoding_rows()
         rows = rows[table.scheduled[rows] < table.most_scheduled[rows]]
         if held:
             rows = rows[~np.isin(rows, held)]
-        if self._spec.pp_size == 1:
-            return rows
+        return rows
+
+    def microbatch(self, rows: Rows, in_flight: Iterable[PlanBuilder]) -> Rows:
+        """The first of these rows that a plan for a pipeline takes."""
         # A token must leave the last stage before it can enter the first. So each plan takes a
         # share of the requests, from among those that are in no other.
-        share = -(-len(rows) // (self._spec.pp_size + 1))
+        table, share = self._table, -(-len(rows) // (self._spec.pp_size + 1))
         free = np.ones(self._spec.max_num_seqs, np.bool_)
         for step in in_flight:
             free[step.rows] &= table.admitted_in[step.rows] > step.number

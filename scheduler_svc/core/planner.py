@@ -2,7 +2,8 @@
 
 There is no prefill phase and no decode phase. Every step has one budget of tokens, and hands it
 out first to the requests that are decoding, then to prompts under way, then to new ones.
-Continuous batching, chunked prefill, prefix hits and recompute all follow from that.
+Continuous batching, chunked prefill, prefix hits and recompute all follow from that. Where API
+keys compete for the budget, the rows or the blocks, they share them by weight.
 
 It has no I/O, clock or thread. The gRPC service, `LLM` and the tests all drive this one class.
 """
@@ -26,7 +27,9 @@ from scheduler_svc.core.kv_cache.prefix_cache import Hit
 from scheduler_svc.core.observer import PlannerObserver
 from scheduler_svc.core.pacing import Pacing
 from scheduler_svc.core.plan_builder import PlanBuilder
-from scheduler_svc.core.queues.policies import make_queue
+from scheduler_svc.core.preemption import Preemptor
+from scheduler_svc.core.prefill import Picks, PrefillScheduler
+from scheduler_svc.core.queues.fair_queue import FairQueue
 from scheduler_svc.core.request_state import RequestState, RunningRequest
 from scheduler_svc.core.results import ResultProcessor
 from scheduler_svc.core.row_table import Rows
@@ -44,10 +47,13 @@ class Planner:
             prefix_caching=settings.enable_prefix_caching,
             on_evict=lambda entries: self.observer.evicted(entries),
         )
-        self.queue = make_queue(settings)
+        self.queue = FairQueue(spec, settings)
         self.pacing = Pacing(spec, settings)
         self.batch = RunningBatch(spec, self.pacing.most_steps, self.kv_cache, self.queue.rank)
-        self._decoding = DecodeScheduler(spec, self.batch, self.kv_cache, self._make_room)
+        parts = self.batch, self.kv_cache, self.queue, self._must_wait
+        self._preemptor = Preemptor(spec, *parts, self._preempt)
+        self._prefill = PrefillScheduler(*parts, self._admit)
+        self._decoding = DecodeScheduler(spec, self.batch, self.kv_cache, self._preemptor.make_room)
         self._drafting: DraftPolicy = AdaptiveDraftPolicy(spec.spec_tokens)
         self._updates = UpdateLog()
         self._grammars = GrammarGate()
@@ -57,13 +63,14 @@ class Planner:
         self._arrivals = count()
         self._requeued_arrivals = count(-(1 << 62))  # before all others
         self._next_number = 0
+        self._blocked_by = BlockedReason.NOTHING  # in the latest attempt at a plan
 
     # ---- What a driver calls ----
 
     def submit(self, choices: Sequence[Request], requeued: bool = False) -> None:
         """Queue the choices of one prompt. A full queue refuses them, or another key's.
 
-        If they come from another replica they go first, and the limits do not apply.
+        If they come from another replica they go first in their key, and no limit applies.
         """
         longest = max(len(request.prompt) + request.sampling.max_tokens for request in choices)
         if longest > (most := self.kv_cache.max_tokens):
@@ -75,12 +82,9 @@ class Planner:
         states = [RequestState(request, arrival, index) for index, request in enumerate(choices)]
         self._requests.update((state.request.id, state) for state in states)
         self._grammars.add(states)
-        if requeued:
-            for state in states:
-                self.queue.put_back(state)
-        elif refusal := self.queue.submit(states):
+        if refusal := self.queue.submit(states, limited=not requeued):
             for state in refusal.states:
-                self._end(state, End.REFUSED, refusal.reason)
+                self._end(state, End.REFUSED, refusal.error)
 
     def plan(self) -> Plan | None:
         """The next plan, or None if the window is full or nothing can run."""
@@ -90,17 +94,15 @@ class Planner:
         if not self._requests:  # no later plan would tell the replica of the last rows
             # Such a plan takes no time, so it takes no room in the window.
             return self._send(step) if self._has_news else None
-        if self.queue:
-            self._preempt_outranked()
-        self._schedule_decodes(step)
-        blocked_by = self._schedule_prompts(step)
+        picks = self._preemptor.pick() if self.queue else {}
+        self._schedule_decodes(step, picks)
+        self._blocked_by = self._prefill.schedule(step, picks)
         if not step.decodes and not step.chunks:
             return self._send(step) if self._grammars.needs_plan(self.in_flight) else None
         context = 0 if step.chunks else self._choose_steps(step)
         self.pacing.planned(self.spec.max_num_batched_tokens - step.budget, context, step.steps)
         plan = self._send(step)
-        self.queue.charge((self.batch.by_row[int(row)] for row in step.rows), plan)
-        self.observer.planned(plan, step.decodes, blocked_by)
+        self.observer.planned(plan, step.decodes, self._blocked_by)
         return plan
 
     def complete(self, result: StepResult) -> None:
@@ -115,6 +117,7 @@ class Planner:
         self.pacing.completed(result.device_seconds)
         # A request that has since ended or been preempted drops out. Its seed redraws the tokens.
         live = self.batch.table.admitted_in[step.rows] <= step.number
+        self.queue.charge_output(step.rows, result, live)
         if self.spec.spec_tokens:
             ids = zip(self.batch.table.request_ids[step.rows].tolist(), live.tolist(), strict=True)
             self._drafting.observe([id_ if on else None for id_, on in ids], step.plan, result)
@@ -160,14 +163,26 @@ class Planner:
             waiting=len(self.queue),
             prefill_tokens=self.queue.tokens + unplanned,
             free_blocks=self.kv_cache.free_blocks,
+            blocked_by=self._blocked_by.name.lower() if self.queue and self._blocked_by else "",
+            next_tenant=self.queue.first_key().tenant if self.queue else "",
         )
 
     # ---- Decoding requests ----
 
-    def _schedule_decodes(self, step: PlanBuilder) -> None:
-        rows = self._decoding.candidates(self._steps, self._grammars.held_rows())
-        if len(rows := rows[: step.budget]):
-            drafts = self._drafts(rows, step.budget - len(rows)) if self.spec.spec_tokens else None
+    def _schedule_decodes(self, step: PlanBuilder, picks: Picks) -> None:
+        rows, budget = self._decoding.candidates(self._grammars.held_rows()), step.budget
+        shared = self.queue.is_shared
+        # Before any are left out, or the plan might hold only the one that must wait for a block.
+        if by_blocks := shared and self.kv_cache.free_blocks < len(rows) * len(self.spec.kv_groups):
+            rows = self._preemptor.heaviest_last(rows)
+        if self.spec.pp_size > 1:
+            rows = self._decoding.microbatch(rows, self._steps)
+        if shared:
+            budget -= self._prefill.reserve(budget, rows, picks)
+            if len(rows) > budget and not by_blocks:
+                rows = self.queue.shares.interleave(rows)
+        if len(rows := rows[:budget]):
+            drafts = self._drafts(rows, budget - len(rows)) if self.spec.spec_tokens else None
             self._decoding.schedule(step, rows, drafts)
 
     def _drafts(self, rows: Rows, spare: int) -> Ints:
@@ -190,78 +205,21 @@ class Planner:
             self._decoding.lengthen(step, steps)
         return context
 
-    def _make_room(self, running: RunningRequest, planned: Rows) -> int:
-        """Preempt until a request's next token fits or it is the victim. Returns its capacity."""
-        # One that has an entry in this plan needs its blocks until the plan is made.
-        spared = set(planned.tolist())
-        while (capacity := self.kv_cache.capacity(running.blocks)) <= running.num_scheduled_tokens:
-            others = [each for each in self.batch.running if each.row not in spared]
-            if (victim := self.queue.victim(others)) is running:
-                break
-            self._preempt(victim)
-        return capacity
-
     # ---- Prompts ----
-
-    def _schedule_prompts(self, step: PlanBuilder) -> BlockedReason:
-        """Spend the rest of the budget, and say what stopped the next waiting request."""
-        if not self.batch.prefilling and not self.queue:
-            return BlockedReason.NOTHING
-        # No prompt gets more than half of the budget until every other has had its turn.
-        share = max(1, step.budget // 2)
-        self._schedule_prefills(step, share)
-        blocked_by = self._admit_waiting(step, share)
-        self._schedule_prefills(step, step.budget)
-        return blocked_by
-
-    def _schedule_prefills(self, step: PlanBuilder, share: int) -> None:
-        for running in list(self.batch.prefilling):
-            if step.budget:
-                self._schedule_chunk(step, running, share)
-
-    def _schedule_chunk(self, step: PlanBuilder, running: RunningRequest, share: int) -> None:
-        tokens = min(running.prefill_left, share, step.budget)
-        step.add_chunk(running, tokens)
-        step.add_blocks(running, self.batch.prefill(running, tokens))
-
-    def _admit_waiting(self, step: PlanBuilder, share: int) -> BlockedReason:
-        """Admit waiting requests in order, and say what stopped the next one."""
-        for state in self.queue.candidates():
-            if step.is_full:
-                break
-            if self.batch.is_full:
-                return BlockedReason.SEQUENCE_CAP
-            if not step.budget:
-                return BlockedReason.TOKEN_BUDGET
-            if self._must_wait(state):
-                continue
-            if not self.batch.fits(state, hit := self.kv_cache.lookup(state)):
-                return BlockedReason.FREE_BLOCKS  # if overtaken, a long prompt might wait for ever
-            self._schedule_chunk(step, self._admit(step, state, hit), share)
-        return BlockedReason.NOTHING
 
     def _must_wait(self, state: RequestState) -> bool:
         """For its grammar, or for a prefix that another computes. Later requests may overtake."""
         return not self._grammars.is_ready(state) or self.kv_cache.should_wait(state)
 
     def _admit(self, step: PlanBuilder, state: RequestState, hit: Hit) -> RunningRequest:
-        self.queue.remove(state)
         running, found = self.batch.add(state, hit, step.number)
+        self.queue.start(running)
         step.admit(running, *self._grammars.admit(state))
         step.add_blocks(running, found)
         cached = running.num_scheduled_tokens
         self.observer.admitted(state, cached)
         self._updates.add(Update(state.request.id, len(state.output), cached_tokens=cached))
         return running
-
-    def _preempt_outranked(self) -> None:
-        """Make room for the first waiting request, as far as the policy lets it preempt."""
-        while (first := next(self.queue.candidates(), None)) and (
-            victim := self.queue.outranked(first, self.batch.running)
-        ):
-            if self._must_wait(first) or self.batch.fits(first, self.kv_cache.lookup(first)):
-                return
-            self._preempt(victim)
 
     def _send(self, step: PlanBuilder) -> Plan:
         self._steps.append(step)
@@ -276,7 +234,9 @@ class Planner:
         state = running.state
         self.batch.remove(running)
         state.preempted = True
-        self.queue.put_back(state)
+        had = state.num_tokens - running.prefill_left
+        state.computed_before = max(state.computed_before, had)
+        self.queue.put_back(running)
         self.observer.preempted(state)
         self._updates.add(Update(state.request.id, len(state.output), preempted=True))
 
@@ -293,7 +253,6 @@ class Planner:
         del self._requests[state.request.id]
         self._drafting.forget(state.request.id)
         self._grammars.remove(state)
-        if state.running:
-            self.batch.remove(state.running)
-        else:
-            self.queue.remove(state)
+        if running := state.running:
+            self.batch.remove(running)
+        self.queue.remove(state, running)

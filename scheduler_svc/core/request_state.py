@@ -18,13 +18,16 @@ class RequestState:
 
     __slots__ = (
         "_hashes",
+        "aged",
         "arrival",
         "awaited",
+        "computed_before",
         "index",
         "limit",
         "num_tokens",
         "output",
         "preempted",
+        "queued_at",
         "request",
         "running",
     )
@@ -38,6 +41,9 @@ class RequestState:
         self.limit = len(request.prompt) + request.sampling.max_tokens
         self.running: RunningRequest | None = None
         self.preempted = False
+        self.computed_before = 0  # the tokens that it had before a preemption, and has paid for
+        self.queued_at = 0.0  # by `FairQueue.now`
+        self.aged = False  # see `PriorityQueue`
         # Another request's blocks, and the depth to which it lets that one compute its prefix.
         self.awaited: tuple[RequestBlocks, int] | None = None
         self._hashes = list(request.prompt_hashes)

@@ -28,7 +28,16 @@ class Rig:
         self._ids = count()
 
     def request(
-        self, prompt, max_tokens=4, *, priority=0, salt="", tenant="", output=(), **sampling
+        self,
+        prompt,
+        max_tokens=4,
+        *,
+        priority=0,
+        salt="",
+        tenant="",
+        weight=1.0,
+        output=(),
+        **sampling,
     ):
         root = cache_root(self.spec.model.identity, salt=salt)
         request = Request(
@@ -40,6 +49,7 @@ class Rig:
             output=output,
             priority=priority,
             tenant=tenant,
+            weight=weight,
         )
         self.requests[request.id], self.outputs[request.id] = request, list(output)
         return request

@@ -1,1 +1,1 @@
-"""The queue of waiting requests and its policies. The planner sees only `RequestQueue`."""
+"""The waiting requests: a queue for each API key, the keys' shares, and the limits on them all."""

@@ -1,101 +1,122 @@
 """The bounds of the queue, and whose requests are refused when it is full.
 
-One API key may fill an empty queue, but it cannot lock the others out. A prompt that finds the
-queue full takes the place of the newest prompts of the key that holds most of it. It may do so
-only while that key holds at least as much as its own would with it, so that one huge prompt
-cannot push everybody else out.
+One API key may fill an empty queue, but it cannot lock the others out. When a new prompt finds the
+queue full, the key that holds most of it sheds its last prompts of which no choice has started.
+If the new prompt's own turn comes, it alone is refused, so one huge prompt pushes nobody out.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
 from scheduler_svc.core.request_state import RequestState
 
 Prompt = Sequence[RequestState]  # its choices
+Limit = Literal["requests", "tokens"]
+Reason = Literal["queue_full", "shed"]  # on arrival, or after it had a place
+
+# Preempted and resumed requests cannot be shed. Where they fill the queue, it stretches to this
+# many times its limits for the keys that hold less.
+MOST_STRETCH = 2
 
 
 class Refusal(NamedTuple):
     states: Sequence[RequestState]
-    reason: str
+    error: str
 
 
-class _Usage:
-    """Requests and tokens in the queue, by tenant."""
+class _Usage(NamedTuple):
+    """Of the queue, by tenant."""
 
-    def __init__(self, requests: Counter[str], tokens: Counter[str]) -> None:
-        self.requests, self.tokens = requests, tokens
+    requests: Counter[str]
+    tokens: Counter[str]
 
-    def change(self, state: RequestState, sign: int) -> None:
-        tenant = state.request.tenant
-        self.requests[tenant] += sign
-        self.tokens[tenant] += sign * state.num_tokens
+    def change(self, tenant: str, requests: int, tokens: int) -> None:
+        self.requests[tenant] += requests
+        self.tokens[tenant] += tokens
         if not self.requests[tenant]:
             del self.requests[tenant], self.tokens[tenant]
 
+    def of(self, limit: Limit) -> Counter[str]:
+        return self.requests if limit == "requests" else self.tokens
+
 
 class QueueLimits:
-    def __init__(self, max_requests: int, max_tokens: int) -> None:
-        self._max_requests = max_requests
-        self._max_tokens = max_tokens
+    def __init__(
+        self,
+        max_requests: int,
+        max_tokens: int,
+        last_first: Callable[[str], Iterator[RequestState]],
+    ) -> None:
+        """`last_first` gives a tenant's waiting requests, in the order in which they are shed."""
+        self.tokens = 0  # a prompt counts once, however many of its choices wait
+        self.refused: Counter[tuple[Reason, Limit]] = Counter()  # requests
+        self._most: dict[Limit, int] = {"requests": max_requests, "tokens": max_tokens}
+        self._last_first = last_first
         self._usage = _Usage(Counter(), Counter())
-        self.tokens = 0
-        # By tenant, oldest first: the prompts of which no choice has started, by arrival.
-        self._unstarted: defaultdict[str, dict[int, Prompt]] = defaultdict(dict)
+        # By arrival: how many choices wait, and the prompts of which none has started.
+        self._choices: Counter[int] = Counter()
+        self._unstarted: dict[int, Prompt] = {}
 
     def add(self, state: RequestState) -> None:
-        self._usage.change(state, 1)
-        self.tokens += state.num_tokens
+        self._change(state, 1)
+        self._choices[state.arrival] += 1
 
     def remove(self, state: RequestState) -> None:
-        self._usage.change(state, -1)
-        self.tokens -= state.num_tokens
-        tenant = state.request.tenant
-        self._unstarted[tenant].pop(state.arrival, None)
-        if not self._unstarted[tenant]:
-            del self._unstarted[tenant]
+        self._choices[state.arrival] -= 1
+        if not self._choices[state.arrival]:
+            del self._choices[state.arrival]
+        self._change(state, -1)
+        self._unstarted.pop(state.arrival, None)
 
     def refusal(self, prompt: Prompt) -> Refusal | None:
         """Who must leave, now that every choice of a new prompt has been added."""
         # A stream that is being resumed was admitted once, and its client has half an answer.
         if any(state.output for state in prompt):
             return None
-        tenant = prompt[0].request.tenant
-        self._unstarted[tenant][prompt[0].arrival] = prompt
-        if not (exceeded := self._exceeded(self._usage, prompt)):
+        self._unstarted[prompt[0].arrival] = prompt
+        if not (limit := self._exceeded(self._usage, prompt)):
             return None
-        return Refusal(self._displace(prompt) or prompt, exceeded[1])
+        if not (leaving := self._choose(prompt)):
+            return None
+        self.refused["queue_full" if leaving is prompt else "shed", limit] += len(leaving)
+        full = f"the queue is at its limit of {self._most[limit]} {limit}"
+        return Refusal(leaving, f"{full} (--max-queued-{limit})")
 
-    def _exceeded(self, usage: _Usage, prompt: Prompt) -> tuple[Counter[str], str] | None:
-        """A limit that is exceeded: what each tenant holds of it, and the error."""
-        if (requests := usage.requests.total()) == len(prompt):
+    def _change(self, state: RequestState, sign: int) -> None:
+        tokens = len(state.output) if state.arrival in self._choices else state.num_tokens
+        self._usage.change(state.request.tenant, sign, sign * tokens)
+        self.tokens += sign * tokens
+
+    def _exceeded(self, usage: _Usage, prompt: Prompt, stretch: int = 1) -> Limit | None:
+        if usage.requests.total() == len(prompt):
             return None  # waiting would never help against an empty queue
-        full = "the queue is at its limit of"
-        if requests > self._max_requests:
-            return usage.requests, f"{full} {self._max_requests} (--max-queued-requests)"
-        if usage.tokens.total() > self._max_tokens:
-            return usage.tokens, f"{full} {self._max_tokens} tokens (--max-queued-tokens)"
-        return None
+        over = (
+            each for each, most in self._most.items() if usage.of(each).total() > most * stretch
+        )
+        return next(over, None)
 
-    def _displace(self, prompt: Prompt) -> list[RequestState]:
-        """The requests of other tenants whose leaving makes room; none if that cannot be done."""
+    def _choose(self, prompt: Prompt) -> Sequence[RequestState]:
+        """The requests whose leaving makes room for a new prompt, or else that prompt itself."""
         own = prompt[0].request.tenant
         usage = _Usage(self._usage.requests.copy(), self._usage.tokens.copy())
-        newest: dict[str, Iterator[Prompt]] = {
-            tenant: reversed(prompts.values())
-            for tenant, prompts in self._unstarted.items()
-            if tenant != own
-        }
-        displaced: list[RequestState] = []
-        while exceeded := self._exceeded(usage, prompt):
-            held = exceeded[0]
-            largest = max(newest, key=held.__getitem__, default=None)
-            if largest is None or held[largest] < held[own]:
-                return []
-            if (choices := next(newest[largest], None)) is None:
-                del newest[largest]
-                continue
-            displaced += choices
-            for state in choices:
-                usage.change(state, -1)
-        return displaced
+        # Its own key comes first, and so loses a tie.
+        sheddable = {tenant: self._sheddable(tenant) for tenant in (own, *usage.requests)}
+        shed: list[RequestState] = []
+        stretch = 1
+        while limit := self._exceeded(usage, prompt, stretch):
+            largest = max(sheddable, key=usage.of(limit).__getitem__)
+            if (choices := next(sheddable[largest], None)) is prompt:
+                return prompt
+            if choices:
+                shed += choices
+                usage.change(largest, -len(choices), -choices[0].num_tokens)
+            else:
+                del sheddable[largest]
+                stretch = MOST_STRETCH
+        return shed
+
+    def _sheddable(self, tenant: str) -> Iterator[Prompt]:
+        for state in self._last_first(tenant):
+            if (prompt := self._unstarted.get(state.arrival)) and state is prompt[-1]:
+                yield prompt

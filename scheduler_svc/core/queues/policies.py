@@ -1,19 +1,13 @@
-"""The queue for each value of `--scheduling-policy`."""
+"""An API key's queue, for each value of `--scheduling-policy`."""
 
 from collections.abc import Callable
 
 from octavo_core.settings.scheduler import PlannerSettings
 from scheduler_svc.core.queues.fcfs import FCFSQueue
-from scheduler_svc.core.queues.limits import QueueLimits
 from scheduler_svc.core.queues.priority import PriorityQueue
 from scheduler_svc.core.queues.request_queue import RequestQueue
 
-POLICIES: dict[str, Callable[[QueueLimits], RequestQueue]] = {
-    "fcfs": FCFSQueue,
-    "priority": PriorityQueue,
+POLICIES: dict[str, Callable[[PlannerSettings], RequestQueue]] = {
+    "fcfs": lambda settings: FCFSQueue(),
+    "priority": lambda settings: PriorityQueue(settings.priority_aging_seconds),
 }
-
-
-def make_queue(settings: PlannerSettings) -> RequestQueue:
-    limits = QueueLimits(settings.max_queued_requests, settings.max_queued_tokens)
-    return POLICIES[settings.scheduling_policy](limits)

@@ -57,11 +57,13 @@ class Machine(RuleBasedStateMachine):
                 "scheduling_policy": policy,
                 "enable_prefix_caching": caching,
                 "max_queued_requests": 8,
+                "priority_aging_seconds": 5e-9,
             },
             {
                 "accept": lambda drafts: chance.randint(0, drafts),
                 "fail_on": POISON,
                 "fail_after_stop": True,
+                "step_seconds": 1e-9,
                 "matchers": FakeMatchers(
                     ready=lambda: chance.random() < 0.5, slow=lambda: chance.random() < 0.2
                 ),
@@ -89,6 +91,7 @@ class Machine(RuleBasedStateMachine):
         grammar=st.sampled_from(["", "", "", "", "g", "h"]),
         n=st.integers(1, 3),
         tenant=st.sampled_from(["a", "a", "b", "c"]),
+        weight=st.sampled_from([1.0, 1.0, 3.0, 0.01]),
     )
     def arrive(self, stem, tail, max_tokens, priority, stops, n, tenant, **sampling):
         prompt = (stem + tail)[: self.rig.spec.model.max_model_len - 1]
@@ -164,6 +167,7 @@ class Machine(RuleBasedStateMachine):
         planner.kv_cache.check_integrity(running.blocks for running in planner.batch.running)
         seen["masks ahead"] += bool(planner._grammars.rows_with_masks_ahead())
         for running in planner.batch.running:
+            seen["aged"] += running.state.aged
             seen["output buffered"] += bool(planner.batch.table.buffered(running.row))
             # The engine has run every plan in flight, so it knows where the next one starts.
             row = engine.rows[running.row]
@@ -180,6 +184,8 @@ class Machine(RuleBasedStateMachine):
         assert rig.ends.keys() == rig.requests.keys()
         assert rig.planner.load().free_blocks == rig.spec.num_blocks
         assert rig.planner.load().prefill_tokens == 0
+        queue = rig.planner.queue
+        assert not (queue.by_slot or queue.newcomers or queue.reranked or queue.shares.rows.any())
         assert not rig.engine.rows and not rig.engine.matchers.by_id
         for request_id, end in rig.ends.items():
             self.check_request(request_id, end)
@@ -215,6 +221,6 @@ def test_planner_reads_only_right_slots_leaks_no_block_and_ends_every_request():
     wanted = ["preempted", "cache hit", "draft accepted", "draft rejected", "aborted"]
     wanted += ["aborted with a plan in flight", End.STOP, End.LENGTH, End.FAILED, End.REFUSED]
     wanted += ["window moved", "preempted with a window", "hit with a window"]
-    wanted += ["draft with a window", "displaced", "several steps", "output buffered"]
+    wanted += ["draft with a window", "displaced", "several steps", "output buffered", "aged"]
     wanted += ["masks ahead"]
     assert [case for case in wanted if seen[case] < 20] == [], seen

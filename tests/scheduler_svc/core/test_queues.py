@@ -1,14 +1,15 @@
-"""Whom a full queue refuses, and what a scheduling policy can decide."""
+"""Whom a full queue refuses, and how priorities age."""
 
-from collections import Counter
 from typing import get_args, get_type_hints
 
 import pytest
 
 from octavo_core.protocol.request import End
 from octavo_core.settings.scheduler import PlannerSettings
-from scheduler_svc.core.queues.fcfs import FCFSQueue
+from octavo_core.settings.service import ServiceSettings
 from scheduler_svc.core.queues.policies import POLICIES
+from scheduler_svc.metrics import SchedulerMetrics
+from scheduler_svc.scheduler import Scheduler
 from tests.support.planning import Rig
 
 PROMPT = [1] * 10
@@ -59,45 +60,88 @@ def test_a_prompt_that_would_make_its_key_the_largest_displaces_nobody():
     assert refused(rig) == [huge]
 
 
-def test_a_prompt_that_has_started_or_is_resumed_is_never_displaced():
+def test_a_prompt_that_has_started_or_is_resumed_is_never_shed_and_locks_nobody_out():
     rig = Rig({"max_queued_requests": 3}, max_num_seqs=1)
     rig.submit_choices(3, PROMPT, tenant="flood")
     rig.step()
     rig.submit(PROMPT, tenant="flood", output=[5])
-    other = rig.submit(PROMPT, tenant="other")
-    assert refused(rig) == [other]
+    others = [rig.submit(PROMPT, tenant=f"other {i}") for i in range(4)]
+    assert refused(rig) == [others[3]]  # only at twice the limit
+    more = rig.submit(PROMPT, tenant="flood")
+    assert refused(rig) == [others[3], more]
 
 
-class LeastServedFirst(FCFSQueue):
-    """A policy for this test alone, which orders by key and preempts the second oldest."""
-
-    def __init__(self, limits):
-        super().__init__(limits)
-        self.served = Counter()
-
-    def candidates(self):
-        return iter(sorted(super().candidates(), key=lambda s: self.served[s.request.tenant]))
-
-    def charge(self, scheduled, plan):
-        for running, tokens in zip(scheduled, plan.counts.tolist(), strict=True):
-            self.served[running.state.request.tenant] += tokens
-
-    def victim(self, running):
-        return running[min(1, len(running) - 1)]
+def test_a_prompt_counts_once_however_many_choices_share_it():
+    rig = Rig({"max_queued_tokens": 30}, max_num_seqs=1)
+    calls = [rig.submit_choices(16, [i] * 10, 1) for i in range(4)]
+    assert refused(rig) == calls[3]
+    left = []
+    while not rig.planner.idle:
+        rig.step()
+        left.append(rig.planner.queue.tokens)
+    assert left[:48] == [30] * 15 + [20] * 16 + [10] * 16 + [0]
 
 
-def test_a_policy_can_order_requests_by_what_their_keys_were_served(monkeypatch):
-    monkeypatch.setitem(POLICIES, "fcfs", LeastServedFirst)
-    rig = Rig({"enable_prefix_caching": False}, max_num_seqs=1)
-    a, b = ([rig.submit(PROMPT, tenant=tenant) for _ in range(2)] for tenant in "ab")
+def test_an_urgent_request_takes_the_place_of_the_least_urgent_of_its_own_key():
+    rig = Rig({"scheduling_policy": "priority", "max_queued_requests": 3})
+    queued = [rig.submit(PROMPT, priority=priority) for priority in (5, 9, 7)]
+    rig.submit(PROMPT, priority=-1)
+    least = rig.submit(PROMPT, priority=7)
+    assert refused(rig) == [queued[1], least]
+
+
+def test_refusals_are_counted_by_reason_and_limit():
+    planning = PlannerSettings(max_queued_requests=4, max_queued_tokens=35)
+    scheduler, rig = Scheduler(ServiceSettings(), planning, None), Rig()
+    planner = scheduler.attach(rig.spec, b"").planner
+    for tenant, n in [("a", 2), ("a", 2), ("a", 3), ("b", 1), ("a", 1), ("c", 1)]:
+        planner.submit([rig.request(PROMPT, tenant=tenant) for _ in range(n)])
+    planner.submit([rig.request(PROMPT * 3, tenant="d")])
+    [family] = (m for m in SchedulerMetrics(scheduler).collect() if m.name.endswith("refusals"))
+    assert {(s.labels["reason"], s.labels["limit"]): s.value for s in family.samples} == {
+        ("queue_full", "requests"): 3 + 1,
+        ("queue_full", "tokens"): 0,
+        ("shed", "requests"): 2 + 1,
+        ("shed", "tokens"): 0,
+    }
+
+
+def aging(**limits):
+    """A rig in which a request is old after 20 steps."""
+    settings = {"scheduling_policy": "priority", "priority_aging_seconds": 20 * 2**-20}
+    return Rig(settings | {"max_plan_steps": 1}, {"step_seconds": 2**-20}, **limits)
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("priority", [1, 2**31 - 1])
+def test_no_stream_of_urgent_requests_starves_another(priority, rows):
+    rig = aging(max_num_seqs=rows)
+    lesser = rig.submit(PROMPT, 30, priority=priority)
+    for step in range(20 + 30 + 2):
+        for _ in range(rows):
+            rig.submit([step % 40], 3, priority=-step)
+        rig.step()
+        assert step >= 19 or not rig.outputs[lesser]
+    assert (rig.ends[lesser], rig.preemptions(lesser)) == (End.LENGTH, 0)
+    assert rig.outputs[lesser] == rig.expected(lesser)
+
+
+def test_an_urgent_request_starts_at_once_though_a_long_queue_has_aged():
+    rig = aging(max_num_seqs=8, num_blocks=256)
+    for i in range(200):
+        rig.submit([i % 40], 25 + i % 11, priority=1)
+    aged = []
+    for _ in range(100):
+        rig.step()
+        aged.append(sum(running.state.aged for running in rig.planner.batch.running))
+    assert max(aged) == 2
+    urgent = rig.submit(PROMPT, priority=0)
+    rig.step(), rig.step()
+    assert rig.outputs[urgent]
+
+
+def test_age_changes_nothing_among_equal_priorities():
+    rig = aging(max_num_seqs=8, num_blocks=256)
+    requests = [rig.submit([i], 30) for i in range(40)]
     rig.finish()
-    assert list(rig.ends) == [a[0], b[0], a[1], b[1]]
-
-
-def test_a_policy_can_preempt_from_the_middle_of_the_batch(monkeypatch):
-    monkeypatch.setitem(POLICIES, "fcfs", LeastServedFirst)
-    rig = Rig(num_blocks=12)
-    requests = [rig.submit([i] * 4, 30) for i in range(4)]
-    rig.finish()
-    assert rig.preemptions(requests[1]) > 0
-    assert [rig.outputs[r] for r in requests] == [rig.expected(r) for r in requests]
+    assert (list(rig.ends), sum(map(rig.preemptions, requests))) == (requests, 0)

@@ -1,0 +1,225 @@
+"""Who gives way: to a waiting request that should not wait, or to an output that needs a block.
+
+Most waiting requests simply take the next free row in their key's turn. Three kinds may preempt:
+
+- A key that had nothing waiting gets its share of the rows and the KV at once, from the keys that
+  hold more than theirs. Those then have a backlog, so they cannot take it back.
+- The key whose turn it is preempts once it is behind by more than the two requests take to
+  start. So the longer they are, and the more there is to recompute, the longer the turns.
+- A request preempts one of its own key that the policy ranks lower.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from octavo_core.protocol.replica import ReplicaSpec
+from scheduler_svc.core.kv_cache.manager import KVCacheManager
+from scheduler_svc.core.queues.fair_queue import FairQueue, Key
+from scheduler_svc.core.queues.shares import LOOKAHEAD_STEPS, ByKey
+from scheduler_svc.core.request_state import RequestState, RunningRequest
+from scheduler_svc.core.row_table import Rows
+from scheduler_svc.core.running_batch import RunningBatch
+
+# After this, newcomers neither overtake a key's next request nor preempt it, while it is that key's
+# only one. It may need the whole pool.
+MOST_OVERTAKEN = 64
+
+
+@dataclass(slots=True)
+class _Picks:
+    """The waiting requests that have room in the plan being made."""
+
+    tokens: dict[RequestState, int] = field(default_factory=dict)  # of each, that are not cached
+    columns: int = 0  # the blocks that they need in each cache group
+    next_hashes: set[bytes] = field(default_factory=set)  # of the first block that each computes
+
+
+class Preemptor:
+    def __init__(
+        self,
+        spec: ReplicaSpec,
+        batch: RunningBatch,
+        kv_cache: KVCacheManager,
+        queue: FairQueue,
+        must_wait: Callable[[RequestState], bool],
+        preempt: Callable[[RunningRequest], None],
+    ) -> None:
+        self._spec = spec
+        self._pool_tokens = spec.num_blocks // len(spec.kv_groups) * spec.model.block_size
+        self._batch = batch
+        self._kv_cache = kv_cache
+        self._queue = queue
+        self._shares = queue.shares
+        self._must_wait = must_wait
+        self._preempt = preempt
+        self._picks = _Picks()
+
+    # ---- For an output ----
+
+    def heaviest_last(self, rows: Rows) -> Rows:
+        """Decoding rows, in the order in which they get scarce blocks."""
+        return rows[self._kv_loads(rows).argsort(kind="stable")]
+
+    def make_room(self, running: RunningRequest, planned: Rows) -> int:
+        """Preempt until a request's next token fits or it is the victim. Returns its capacity."""
+        # One that has an entry in this plan needs its blocks until the plan is made.
+        spared = set(planned.tolist())
+        while (capacity := self._kv_cache.capacity(running.blocks)) <= running.num_scheduled_tokens:
+            rows = [each.row for each in self._batch.running if each.row not in spared]
+            last = (
+                self.heaviest_last(np.array(rows)).item(-1) if self._queue.is_shared else rows[-1]
+            )
+            if last == running.row:
+                break
+            self._preempt(self._batch.by_row[last])
+        return capacity
+
+    def _kv_loads(self, rows: Rows) -> ByKey:
+        shares = self._shares
+        return (shares.context_tokens(self._batch.table) * shares.costs)[shares.owners[rows]]
+
+    # ---- For waiting requests ----
+
+    def pick(self) -> dict[RequestState, int]:
+        """Make room. Returns the requests that are to be admitted first, with their new tokens."""
+        queue = self._queue
+        self._picks = _Picks()
+        for key in list(queue.reranked):
+            self._pick_urgent(key)
+        if queue.is_shared:
+            for key in list(queue.newcomers):
+                if key in queue.newcomers:  # it may have just been preempted
+                    self._pick_share(key)
+            self._pick_turn(queue.first_key())
+        return self._picks.tokens
+
+    def _pick_urgent(self, key: Key) -> None:
+        if not key.waiting.outranked(key.running):
+            del self._queue.reranked[key]
+            return
+        first = next(self._queue.candidates(key))
+        # If it fits as things are, it has given nothing up, and waits for its key's turn.
+        if self._must_wait(first) or self._fits(first):
+            return
+        fits = self._preempt_for(first, lambda: key.waiting.outranked(key.running))
+        if fits and self._queue.is_shared:
+            self._add(first)
+
+    def _pick_share(self, key: Key) -> None:
+        first = self._queue.first_key()
+        overtakes = first is not key and not first.running and first not in self._queue.newcomers
+        if overtakes and first.overtaken >= MOST_OVERTAKEN:
+            return
+        for state in self._queue.candidates(key):
+            if not self._is_ready(state):
+                continue
+            has_room = self._is_within_share(key, state) and self._preempt_for(
+                state, lambda: self._over_share(key)
+            )
+            if not has_room:
+                self._queue.newcomers.pop(key, None)
+                return
+            self._add(state)
+            first.overtaken += overtakes
+
+    def _pick_turn(self, key: Key) -> None:
+        if self._picks_of(key) or not self._has_budget(key):
+            return
+        waiting = (each for each in self._queue.candidates(key) if not self._must_wait(each))
+        state = next(waiting, None)
+        if state and self._preempt_for(state, lambda: self._far_ahead(key, state)):
+            self._add(state)
+
+    def _preempt_for(
+        self, state: RequestState, victim: Callable[[], RunningRequest | None]
+    ) -> bool:
+        """Returns whether the request fits in the end."""
+        while not self._fits(state):
+            if (running := victim()) is None:
+                return False
+            self._preempt(running)
+        return True
+
+    # ---- Victims ----
+
+    def _is_within_share(self, key: Key, state: RequestState) -> bool:
+        """With the request. A share too small for a row is a row, unless the key is in debt."""
+        picks, fraction = self._picks_of(key), self._shares.fractions().item(key.slot)
+        most_rows = max(fraction * self._spec.max_num_seqs, 0 if key.in_debt else 1)
+        if len(key.running) + len(picks) + 1 > most_rows or not self._has_budget(key):
+            return False
+        tokens = self._shares.context_tokens(self._batch.table).item(key.slot)
+        tokens += state.num_tokens + sum(self._picks.tokens[each] for each in picks)
+        return tokens <= fraction * self._pool_tokens or self._has_blocks(state)
+
+    def _excess(self, key: Key) -> ByKey:
+        """Above 1 for the other keys that hold more than their shares of whatever has run out."""
+        shares, fractions = self._shares, self._shares.fractions()
+        if self._has_row():
+            held, share = shares.context_tokens(self._batch.table), fractions * self._pool_tokens
+        else:
+            held, share = shares.rows, fractions * self._spec.max_num_seqs
+        excess = held / np.maximum(share, 1)
+        excess[key.slot] = 0
+        return excess
+
+    def _over_share(self, key: Key) -> RunningRequest | None:
+        slot = int((excess := self._excess(key)).argmax())
+        if excess[slot] <= 1 or (other := self._queue.by_slot[slot]).overtaken >= MOST_OVERTAKEN:
+            return None
+        return other.running[-1]
+
+    def _far_ahead(self, key: Key, state: RequestState) -> RunningRequest | None:
+        """A key within its share gives way only to one that runs nothing."""
+        shares = self._shares
+        projected = shares.projected()
+        ahead = np.where(self._excess(key) > bool(key.running), projected, -np.inf)
+        if ahead[slot := int(ahead.argmax())] == -np.inf:
+            return None
+        victim = self._queue.by_slot[slot].running[-1]
+        margin = (LOOKAHEAD_STEPS + victim.blocks.prefill_end) * shares.costs[slot]
+        margin += (LOOKAHEAD_STEPS + state.num_tokens) * shares.costs[key.slot]
+        return victim if projected[slot] - projected[key.slot] >= margin else None
+
+    # ---- Room, beside those that have been picked ----
+
+    def _fits(self, state: RequestState) -> bool:
+        return self._has_row() and self._has_blocks(state)
+
+    def _has_row(self) -> bool:
+        return len(self._batch.running) + len(self._picks.tokens) < self._spec.max_num_seqs
+
+    def _has_blocks(self, state: RequestState) -> bool:
+        spare_columns = len(self._batch.running) + self._picks.columns
+        return self._kv_cache.can_admit(state, self._kv_cache.lookup(state), spare_columns)
+
+    def _has_budget(self, key: Key) -> bool:
+        """A row is of no use to a key whose prompts already need more than a step."""
+        owners, picks = self._shares.owners, self._picks.tokens
+        tokens = sum(e.prefill_left for e in self._batch.prefilling if owners[e.row] == key.slot)
+        tokens += sum(picks[state] for state in self._picks_of(key))
+        return tokens < self._spec.max_num_batched_tokens
+
+    def _picks_of(self, key: Key) -> list[RequestState]:
+        return [state for state in self._picks.tokens if state.request.tenant == key.tenant]
+
+    def _is_ready(self, state: RequestState) -> bool:
+        """Nor is one whose next block a picked request will compute."""
+        if state in self._picks.tokens or self._must_wait(state):
+            return False
+        hashes = self._picks.next_hashes
+        return not hashes or hashes.isdisjoint(self._uncached(state)[1])
+
+    def _uncached(self, state: RequestState) -> tuple[int, list[bytes]]:
+        """How many tokens it must compute, and the hash of the first block if that is shared."""
+        depth = self._kv_cache.lookup(state).depth
+        tokens = state.num_tokens - depth * self._spec.model.block_size
+        return tokens, self._kv_cache.reusable_hashes(state)[depth : depth + 1]
+
+    def _add(self, state: RequestState) -> None:
+        tokens, next_hash = self._uncached(state)
+        self._picks.tokens[state] = tokens
+        self._picks.columns += 1 + -(-tokens // self._spec.model.block_size)
+        self._picks.next_hashes.update(next_hash)
