@@ -61,7 +61,8 @@ class Attachment:
         self._events.call_soon_threadsafe(self._outbox.put_nowait, message)
 
     def plans(self) -> AsyncIterator[pb.Plan]:
-        return aiter(self._call)
+        plans: AsyncIterator[pb.Plan] = aiter(self._call)
+        return plans
 
     @asynccontextmanager
     async def grant_to_move(self) -> AsyncIterator[ReplicaCount]:
@@ -89,7 +90,8 @@ class Attachment:
                 chunk = pb.Chunk(data=self._bundle[start : start + _UPLOAD_BYTES])
                 await call.write(pb.FromWorker(tokenizer=chunk))
                 await self._round_trip()
-        replica, source = codec.encode_replica(self.spec), moving_from and moving_from.encode()
+        replica = codec.encode_replica(self.spec)
+        source = moving_from.encode() if moving_from else None
         self._outbox.put_nowait(pb.FromWorker(replica=replica, moving_from=source))
         self._senders = list(map(asyncio.create_task, (self._write(), self._send_heartbeats())))
         if ATTACHED_HEADER not in dict(await call.initial_metadata() or ()):
