@@ -13,18 +13,18 @@ from octavo_core.protocol.request import Ints
 @pytest.mark.parametrize(
     ("declared", "complaint"),
     [
-        ([("replicas", int), ("adapter", str)], "has adapter"),
-        ([], "has replicas"),
-        ([("replicas", float)], "ReplicaCount.replicas cannot carry"),
-        ([("replicas", Ints)], "ReplicaCount.replicas cannot carry"),
-        ([("replicas", Sequence[int])], "ReplicaCount.replicas cannot carry"),
-        ([("replicas", int | None, field(default=None))], "ReplicaCount.replicas cannot carry"),
-        ([("replicas", int, field(default=1))], "ReplicaCount.replicas must be optional"),
+        ([("requests", int), ("adapter", str)], "has adapter"),
+        ([], "has requests"),
+        ([("requests", float)], "Granted.requests cannot carry"),
+        ([("requests", Ints)], "Granted.requests cannot carry"),
+        ([("requests", Sequence[int])], "Granted.requests cannot carry"),
+        ([("requests", int | None, field(default=None))], "Granted.requests cannot carry"),
+        ([("requests", int, field(default=1))], "Granted.requests must be optional"),
     ],
 )
 def test_a_disagreement_is_refused_before_any_message(declared, complaint):
     with pytest.raises(SchemaMismatch, match=complaint):
-        Converter(make_dataclass("Count", declared), pb.ReplicaCount)
+        Converter(make_dataclass("Count", declared), pb.Granted)
 
 
 def test_a_disagreement_inside_a_nested_message_is_refused_too():
