@@ -19,6 +19,7 @@ def faults(service):
     return None
 
 
+@pytest.mark.slow
 def test_each_fault_shows_under_its_reason_and_clears(cluster):
     store = cluster.redis().ready()
     with redis.Redis(port=store.port, host="127.0.0.1") as admin:

@@ -198,6 +198,23 @@ async def test_the_documented_acl_allows_all_that_the_index_does(store, run):
     assert store.client.acl_log() == []
 
 
+@pytest.mark.parametrize(
+    ("reason", "cause"),
+    [
+        ("read_only", "REPLICAOF 127.0.0.1 {free_port}"),
+        ("denied", "ACL SETUSER default -time"),
+        ("full", "CONFIG SET maxmemory 1"),
+    ],
+)
+async def test_redis_that_answers_look_ups_but_takes_no_entries_is_a_fault(
+    store, run, reason, cause
+):
+    store.client.execute_command(*cause.format(free_port=free_port()).split())
+    lookup = run(PrefixLookup(store.url, 5))
+    await until(lambda: lookup.fault)
+    assert (lookup.fault.reason, lookup.reachable) == (reason, True)
+
+
 @pytest.fixture
 def moving_name(monkeypatch):
     """Sets the port of loopback that connections to `redis://localhost:1` reach, as DNS would."""
