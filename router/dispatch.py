@@ -16,7 +16,7 @@ from kv_registry.lookup import PrefixLookup
 from octavo_core.api.call import Delta, GenerateInput
 from octavo_core.api.private_cache import Owner, owned_by
 from octavo_core.errors import Unavailable
-from octavo_core.frontend.input_processor import Prepared, prepare
+from octavo_core.frontend.input_processor import Prepared, needs_grammar, prepare
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.settings.parsers import Parsers
 from octavo_core.settings.router import RouterSettings
@@ -28,12 +28,14 @@ from router.admission.usage import CallUsage
 from router.keys import ANONYMOUS, Key
 from router.metrics import Meter, RouterMetrics
 from router.process import ALONE, RouterProcess
+from router.records.recorder import RequestRecorder
 from router.routing.attempts import History
 from router.routing.fleet import Fleet
 from router.routing.gauges import FleetMetrics
 from router.routing.placement import ModelReplaced, Placement, Routing
 from router.routing.pool import Pool
 from router.threads import MEDIUM_BYTES, Threads, is_short
+from router.timing import CallTiming, Stages
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -57,6 +59,7 @@ class OpenCall:
     exchange: Exchange
     meter: Meter
     usage: CallUsage
+    timing: CallTiming
     # If its model is replaced before the first token, the input is prepared again for the new one.
     pool: Pool
     prepared: Prepared
@@ -85,6 +88,7 @@ class Dispatcher:
         self.metrics.registry.register(FleetMetrics(fleet))
         self.admission = Admission(settings, self.metrics)
         self.reply_memory = ReplyMemory(settings.max_reply_memory)
+        self.recorder = RequestRecorder(fleet, self.metrics, settings)
         self.draining = False
         self._fleet = fleet
         self._settings = settings
@@ -145,11 +149,16 @@ class Dispatcher:
         exchange = exchange or Exchange(key=ANONYMOUS, request_id=secrets.token_hex(8))
         admission, meter = self.admission, Meter(self.metrics)
         self._note_model(given.model, exchange)
-        with admission.holding(exchange.key, admission.choices_of(given, exchange.prompts)):
-            pool, prepared = await self._prepare(given, exchange, meter)
+        with (
+            self.recorder.timing(exchange) as timing,
+            admission.holding(exchange.key, admission.choices_of(given, exchange.prompts)),
+        ):
+            pool, prepared = await self._prepare(given, exchange, meter, timing.stages)
+            if exchange.prompts > 1:
+                timing.stages.enter("check")
             with admission.usage.counting(exchange, len(prepared.prompt)) as usage:
                 try:
-                    yield OpenCall(given, exchange, meter, usage, pool, prepared)
+                    yield OpenCall(given, exchange, meter, usage, timing, pool, prepared)
                 finally:
                     exchange.answered += meter.complete
 
@@ -171,7 +180,9 @@ class Dispatcher:
                     return
             except ModelReplaced as replaced:
                 pool = replaced.pool
-            call.pool, call.prepared = await self._prepare(call.input, call.exchange, meter, pool)
+            call.pool, call.prepared = await self._prepare(
+                call.input, call.exchange, meter, call.timing.stages, pool
+            )
 
     async def drain(self, timeout: float) -> None:
         """Go unready, let open calls finish, and fail those that are left when time is up."""
@@ -188,11 +199,13 @@ class Dispatcher:
 
     def close(self) -> None:
         self._threads.close()
+        self.recorder.close()
 
     @contextlib.contextmanager
     def _placed(self, call: OpenCall, history: History) -> Iterator[Placement]:
         placement = Placement(self.routing, call.prepared, history)
         call.usage.choices = placement.choices
+        call.timing.follow(call.prepared, placement.choices)
         self._placements.add(placement)
         try:
             yield placement
@@ -225,16 +238,25 @@ class Dispatcher:
         return pool
 
     async def _prepare(
-        self, given: GenerateInput, exchange: Exchange, meter: Meter, pool: Pool | None = None
+        self,
+        given: GenerateInput,
+        exchange: Exchange,
+        meter: Meter,
+        stages: Stages,
+        pool: Pool | None = None,
     ) -> tuple[Pool, Prepared]:
+        stages.enter("model")
         pool = pool or await self._pool_for(given.model, exchange)
         parsers = Parsers(self._settings.tool_call_parser, self._settings.reasoning_parser)
         allowed = _with_key(given, exchange.key, given.request_id or exchange.request_id)
-        arguments = allowed, *self._model_of(pool), parsers
+        arguments = stages, allowed, *self._model_of(pool), parsers
         if is_short(given):
-            prepared = prepare(*arguments)
+            prepared = _prepare_in_stage(*arguments)
         else:
-            job = self._threads.for_input(given).submit(allowed.tenant, prepare, *arguments)
+            stages.enter("thread")
+            job = self._threads.for_input(given).submit(
+                allowed.tenant, _prepare_in_stage, *arguments
+            )
             prepared = await asyncio.wrap_future(job)
         if given.priority not in (0, allowed.priority):  # 0 is what a caller gets without asking
             prepared = replace(prepared, ignored_fields=(*prepared.ignored_fields, "priority"))
@@ -244,6 +266,17 @@ class Dispatcher:
     def _model_of(self, pool: Pool) -> ResolvedModel:
         model_spec = pool.model
         return ResolvedModel(model_spec, self._fleet.tokenizers.get(model_spec.tokenizer_digest))
+
+
+def _prepare_in_stage(
+    stages: Stages,
+    given: GenerateInput,
+    model_spec: ModelSpec,
+    tokenizer: Tokenizer | None,
+    parsers: Parsers,
+) -> Prepared:
+    stages.enter("grammar" if needs_grammar(given) else "tokenize")
+    return prepare(given, model_spec, tokenizer, parsers)
 
 
 def _with_key(given: GenerateInput, key: Key, request_id: str) -> GenerateInput:

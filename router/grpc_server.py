@@ -7,6 +7,7 @@ import secrets
 from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -14,6 +15,7 @@ from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
 
 from octavo_core.api.call import Delta
+from octavo_core.api.limits import MAX_LABEL_CHARS
 from octavo_core.api.notices import NameList, notice_headers
 from octavo_core.errors import InvalidRequest, OctavoError, RequestFailed
 from octavo_core.frontend import grpc_codec
@@ -163,18 +165,24 @@ class InferenceServicer:
     ) -> AsyncIterator[tuple[Exchange, M]]:
         """Check the API key, read the request, and turn any error into the call's status."""
         exchange = Exchange(route=method, request_id=secrets.token_hex(8))
-        try:
-            exchange.key = self._admission.keyring.find(_bearer(context))
-            with self._admission.bodies.open(exchange.key) as body:
-                yield exchange, await _read(context, kind, body)
-            if exchange.rate_headers:
-                context.set_trailing_metadata(tuple(exchange.rate_headers.items()))
-        except BaseException as error:
-            self._admission.failures.record(exchange, error)
-            if not isinstance(error, Exception):
-                raise
-            code, details, trailers = grpc_codec.status_of(_shown(error))
-            await context.abort(code, details, (*trailers, *exchange.rate_headers.items()))
+        header = partial(_metadata, context)
+        recording = self._dispatcher.recorder.recording(exchange, header)
+        with recording if method == "Generate" else contextlib.nullcontext():
+            try:
+                secret = bearer_key(header("authorization") or "")
+                exchange.key = self._admission.keyring.find(secret)
+                with self._admission.bodies.open(exchange.key) as body:
+                    request = await _read(context, kind, body)
+                    exchange.stages.enter("parse")
+                    yield exchange, request
+                if exchange.rate_headers:
+                    context.set_trailing_metadata(tuple(exchange.rate_headers.items()))
+            except BaseException as error:
+                self._admission.failures.record(exchange, error)
+                if not isinstance(error, Exception):
+                    raise
+                code, details, trailers = grpc_codec.status_of(_shown(error))
+                await context.abort(code, details, (*trailers, *_error_trailers(exchange)))
 
 
 async def _read(context: Context, kind: type[M], body: OpenBody) -> M:
@@ -216,10 +224,16 @@ async def _send_notices(context: Context, prepared: Prepared) -> None:
             await context.send_initial_metadata(tuple(notice_headers(*names).items()))
 
 
-def _bearer(context: Context) -> str | None:
+def _error_trailers(exchange: Exchange) -> list[tuple[str, str]]:
+    """A call that fails has no receipt to tell its id."""
+    request_id = quote(exchange.request_id[:MAX_LABEL_CHARS])[:MAX_LABEL_CHARS]
+    return [("x-request-id", request_id), *exchange.rate_headers.items()]
+
+
+def _metadata(context: Context, wanted: str) -> str | None:
     for name, value in context.invocation_metadata() or ():
-        if name == "authorization" and isinstance(value, str):
-            return bearer_key(value)
+        if name == wanted and isinstance(value, str):
+            return value
     return None
 
 

@@ -1,8 +1,11 @@
 """Who is calling: an API key's name, share and rights. Nothing here holds its secret."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
+
+KEY_HEADERS = ("authorization", "x-api-key")  # the second is that of Anthropic's clients
 
 
 class Rates(NamedTuple):
@@ -34,6 +37,14 @@ def bearer_key(authorization: str) -> str | None:
     """The secret in the value of an Authorization header, if it has one."""
     scheme, _, secret = authorization.partition(" ")
     return secret.strip() if scheme.lower() == "bearer" else None
+
+
+def secret_in(header: Callable[[str], str | None]) -> str | None:
+    """The secret in an HTTP request's headers, which servers decode as Latin-1."""
+    authorization, plain = (
+        (header(name) or "").encode("latin-1").decode(errors="replace") for name in KEY_HEADERS
+    )
+    return bearer_key(authorization) or plain
 
 
 def digest_of(secret: str) -> bytes:

@@ -1,22 +1,25 @@
 """The router's Prometheus metrics: what its clients were sent, and how long they waited."""
 
 import time
-from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
 
 from prometheus_client import Counter, Histogram
 from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from octavo_core.api.call import Delta
 from octavo_core.errors import Overloaded
 from octavo_core.runtime.metrics import SECONDS, new_registry
+from router.histogram import Buckets
 
 HISTORY_SECONDS = 300
+# fmt: off
+VLLM_GAP_SECONDS = (
+    0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80,
+)
+# fmt: on
 
 
 @dataclass(slots=True)
@@ -33,32 +36,18 @@ class Second:
     gap_seconds: float = 0.0
 
 
-class _Gaps:
-    """One model's histogram of the time from token to token."""
-
-    def __init__(self) -> None:
-        self.counts = [0] * (len(SECONDS) + 1)
-        self.seconds = 0.0
-
-    def observe(self, seconds: float, tokens: int) -> None:
-        """The tokens of a message share the gap before it, and each of them counts."""
-        self.counts[bisect_left(SECONDS, seconds / tokens)] += tokens
-        self.seconds += seconds
-
-
 class _InterTokenLatency(Collector):
-    """The library's histogram cannot take one value several times in one call."""
+    """It counts in vLLM's buckets as well as ours, so that showing both costs a message nothing."""
 
     def __init__(self) -> None:
-        self.by_model: defaultdict[str, _Gaps] = defaultdict(_Gaps)
+        bounds = sorted({*SECONDS, *VLLM_GAP_SECONDS})
+        self.by_model: defaultdict[str, Buckets] = defaultdict(lambda: Buckets(bounds))
 
     def collect(self) -> Iterator[Metric]:
         name, doc = "octavo:inter_token_latency_seconds", "From one token to the next."
         family = HistogramMetricFamily(name, doc, labels=["model_name"])
-        bounds = [*map(floatToGoString, SECONDS), "+Inf"]
         for model, gaps in self.by_model.items():
-            buckets = list(zip(bounds, accumulate(gaps.counts), strict=True))
-            family.add_metric([model], buckets, gaps.seconds)
+            family.add_metric([model], gaps.cumulative(SECONDS), gaps.total)
         yield family
 
 
@@ -124,7 +113,7 @@ class Meter:
             second.first_tokens += 1
             second.first_token_seconds += now - self._started
         else:
-            self._gap.observe(now - last, count)
+            self._gap.observe(now - last, count)  # its tokens share the gap before it
             second.gaps += count
             second.gap_seconds += now - last
         self._last_seen[delta.index] = now

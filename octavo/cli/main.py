@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from octavo.cli import bench, check, clients, diagnostics, download, services
+from octavo.cli import bench, check, clients, diagnostics, download, explain, services
 from octavo.cli.command import VllmCommand
 from octavo.cli.options import with_settings
 from octavo_core.errors import OctavoError
@@ -43,7 +43,7 @@ def build_app() -> typer.Typer:
         download.download,
     ):
         app.command(cls=VllmCommand)(with_settings(command))
-    for client in (clients.chat, diagnostics.doctor, diagnostics.trace):
+    for client in (clients.chat, diagnostics.doctor, explain.explain, diagnostics.trace):
         app.command()(client)
     app.add_typer(bench.app, name="bench")
     return app

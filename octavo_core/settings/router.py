@@ -8,6 +8,8 @@ from octavo_core.errors import StartupError
 from octavo_core.settings.flags import Settings, flag
 from octavo_core.settings.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 
+_ENDPOINT = r"((grpcs?|https?)://)?([\w.-]+|\[[\da-fA-F:.]+\])(:\d{1,5})?(/\S*)?"
+
 
 @dataclass(frozen=True, kw_only=True)
 class RouterSettings(Settings):
@@ -66,6 +68,10 @@ class RouterSettings(Settings):
     metrics_from: tuple[str, ...] = flag(
         (), "NAME=URL of another service's /metrics to serve with this router's. May be repeated."
     )
+    vllm_metric_names: bool = flag(False, "Also export vLLM's metrics, under its names.")
+    otlp_traces_endpoint: str | None = flag(
+        None, "OpenTelemetry collector that gets each request's trace, as in grpc://HOST:4317."
+    )
     ssl_certfile: str | None = flag(None, "Certificate (PEM) of the public gRPC and HTTP ports.")
     ssl_keyfile: str | None = flag(None, "Private key (PEM) for --ssl-certfile.")
 
@@ -79,3 +85,7 @@ class RouterSettings(Settings):
             raise StartupError("--ssl-certfile and --ssl-keyfile must be given together.")
         if not all(re.fullmatch(r"[^=]+=https?://\S+", source) for source in self.metrics_from):
             raise StartupError("--metrics-from must look like NAME=http://HOST:PORT/metrics.")
+        if self.otlp_traces_endpoint and not re.fullmatch(_ENDPOINT, self.otlp_traces_endpoint):
+            raise StartupError(
+                "--otlp-traces-endpoint must look like grpc://HOST:4317 or https://HOST:4317."
+            )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from router.keys import NO_KEY, Key
+from router.timing import CallTiming, Stages
 
 
 @dataclass(slots=True, eq=False)
@@ -13,6 +14,7 @@ class Exchange:
     route: str = ""
     model: str = ""
     request_id: str = ""
+    label: str = ""  # the caller's own id, if `request_id` has a prefix before it
     key: Key = NO_KEY
     prompts: int = 1
     answered: int = 0  # prompts of which every choice has reached its end
@@ -20,3 +22,5 @@ class Exchange:
     charged: bool = False  # whether those have been taken from the key's rate
     rate_headers: dict[str, str] = field(default_factory=dict)
     failure: tuple[str, str] | None = None  # the reason, and a detail that quotes no prompt
+    stages: Stages = field(default_factory=Stages)
+    calls: list[CallTiming] = field(default_factory=list)  # one for each prompt that has begun

@@ -11,7 +11,8 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from octavo_core.runtime.metrics import exposition
-from octavo_core.runtime.probes import ProbeReply, health_reply, serve_probes
+from octavo_core.runtime.probes import ProbeQuery, ProbeReply, health_reply, serve_probes
+from router.diagnostics.explain import PRIVATE_PATH, own_records
 from router.diagnostics.rate_sync import rates_reply
 from router.diagnostics.scrape import fetch_all
 from router.dispatch import Dispatcher
@@ -41,6 +42,9 @@ def serve_private_port(dispatcher: Dispatcher) -> Iterator[None]:
         """The loop owns all that is read here, and a process whose loop is stuck must look it."""
         return asyncio.run_coroutine_threadsafe(call(route), loop).result()
 
+    def records(query: ProbeQuery) -> ProbeReply:
+        return on_loop(partial(own_records, dispatcher, query))
+
     routes: dict[str, Callable[[], ProbeReply]] = {
         "/health": lambda: health_reply(dispatcher.ready, "not ready"),
         "/health/live": lambda: health_reply(True, ""),
@@ -49,7 +53,8 @@ def serve_private_port(dispatcher: Dispatcher) -> Iterator[None]:
         "/state": lambda: ProbeReply(200, _STATE.dump_json(_own(dispatcher)), "application/json"),
     }
     threaded = {path: partial(on_loop, route) for path, route in routes.items()}
-    with serve_probes("127.0.0.1", process.private_ports[process.number], threaded):
+    port = process.private_ports[process.number]
+    with serve_probes("127.0.0.1", port, threaded, {PRIVATE_PATH: records}):
         yield
 
 

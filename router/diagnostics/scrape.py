@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from kv_registry.faults import FaultMetrics
 from router.dispatch import Dispatcher
+from router.records.vllm_metrics import join_processes
 
 SCRAPE_SECONDS = 3.0
 
@@ -56,6 +57,8 @@ class _Merged(Collector):
                     sample.labels.update(labels)
                 if (first := families.setdefault(family.name, family)) is not family:
                     first.samples += family.samples
+        for family in families.values():
+            join_processes(family)
         yield from (*families.values(), up)
 
 
@@ -78,12 +81,16 @@ async def scrape(dispatcher: Dispatcher, sources: Sequence[str]) -> bytes:
     return await dispatcher.offload(generate_latest, merged)
 
 
-async def fetch_all(dispatcher: Dispatcher, urls: Collection[str]) -> list[str | None]:
+async def fetch_all(
+    dispatcher: Dispatcher, urls: Collection[str], headers: Sequence[tuple[bytes, bytes]] = ()
+) -> list[str | None]:
     """The body at each address, or None if it did not come."""
     if not urls:
         return []
     tls = await dispatcher.offload(_tls_context, size=0)
-    async with httpx2.AsyncClient(timeout=SCRAPE_SECONDS, trust_env=False, verify=tls) as client:
+    async with httpx2.AsyncClient(
+        timeout=SCRAPE_SECONDS, trust_env=False, verify=tls, headers=headers
+    ) as client:
         return await asyncio.gather(*(_fetch(client, url) for url in urls))
 
 

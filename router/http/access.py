@@ -13,7 +13,8 @@ from router.admission.control import Admission
 from router.admission.exchange import Exchange
 from router.diagnostics import routes as diagnostics
 from router.http.endpoints import ENDPOINTS, error_response
-from router.keys import bearer_key
+from router.keys import secret_in
+from router.records.recorder import RequestRecorder
 
 OPEN_PATHS = (
     frozenset({"/health", "/health/live", "/health/ready", "/docs", "/openapi.json"})
@@ -24,21 +25,34 @@ FLEET_PATHS = frozenset({"/doctor", "/trace", "/dashboard/state"})
 TOKENIZER_PATHS = frozenset({"/tokenize", "/detokenize", "/v1/messages/count_tokens"})
 _GENERATING_PATHS = frozenset(each.path for each in ENDPOINTS)
 # Any other path may be the caller's own text, so it is not logged.
-_NAMED_PATHS = _GENERATING_PATHS | TOKENIZER_PATHS | FLEET_PATHS | {"/v1/models", "/tokenizer_info"}
+_NAMED_PATHS = (
+    _GENERATING_PATHS
+    | TOKENIZER_PATHS
+    | FLEET_PATHS
+    | {"/explain", "/v1/models", "/tokenizer_info"}
+)
 
 
 class Access:
     """Runs before the body is read, and leaves the request's `Exchange` in `request.state`."""
 
-    def __init__(self, app: ASGIApp, admission: Admission) -> None:
+    def __init__(self, app: ASGIApp, admission: Admission, recorder: RequestRecorder) -> None:
         self._app = app
         self._admission = admission
+        self._recorder = recorder
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in OPEN_PATHS:
             await self._app(scope, receive, send)
             return
         exchange = begin_exchange(scope)
+        if generates(scope):
+            with self._recorder.recording(exchange, Headers(scope=scope).get):
+                await self._answer(exchange, scope, receive, send)
+        else:
+            await self._answer(exchange, scope, receive, send)
+
+    async def _answer(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             self._admit(exchange, scope)
         except OctavoError as error:
@@ -54,9 +68,8 @@ class Access:
             raise PermissionDenied(
                 f"Key {key.name} may not read {path}: it needs `admin: true` in --api-keys-file."
             )
-        generates = path in _GENERATING_PATHS
-        if scope["method"] == "POST" and (generates or path in TOKENIZER_PATHS):
-            self._admission.usage.count_request(exchange, generates=generates)
+        if generates(scope) or (scope["method"] == "POST" and path in TOKENIZER_PATHS):
+            self._admission.usage.count_request(exchange, generates=generates(scope))
 
     async def _serve(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
         with self._admission.bodies.open(exchange.key) as body:
@@ -82,11 +95,9 @@ def begin_exchange(scope: Scope) -> Exchange:
     return exchange
 
 
+def generates(scope: Scope) -> bool:
+    return bool(scope["method"] == "POST" and scope["path"] in _GENERATING_PATHS)
+
+
 def secret_of(scope: Scope) -> str | None:
-    """Anthropic's clients send theirs as `x-api-key`."""
-    headers = Headers(scope=scope)
-
-    def value(name: str) -> str:
-        return headers.get(name, "").encode("latin-1").decode(errors="replace")
-
-    return bearer_key(value("authorization")) or value("x-api-key")
+    return secret_in(Headers(scope=scope).get)

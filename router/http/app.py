@@ -30,6 +30,7 @@ from router.api.endpoint import REQUEST_ID_HEADERS, Caller, Endpoint
 from router.api.notices import IgnoredFieldPolicy
 from router.api.response import JobResponse
 from router.api.schema import JsonObject
+from router.diagnostics.explain import explain_route
 from router.diagnostics.routes import diagnostic_routes
 from router.dispatch import Dispatcher
 from router.http.access import Access
@@ -64,11 +65,12 @@ def build_app(dispatcher: Dispatcher, settings: RouterSettings) -> FastAPI:
     app.include_router(_model_routes(dispatcher))
     app.include_router(_health_routes(dispatcher, app.version))
     app.include_router(diagnostic_routes(dispatcher))
+    app.include_router(explain_route(dispatcher))
     complete_document(app, [*(each.schema for each in ENDPOINTS), *TOKENIZER_SHAPES])
     for kind in (OctavoError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, partial(_handle_error, dispatcher.admission.failures))
     app.router.default = _no_route
-    app.add_middleware(Access, admission=dispatcher.admission)
+    app.add_middleware(Access, admission=dispatcher.admission, recorder=dispatcher.recorder)
     if origins := settings.allowed_origins:  # added last, so it runs first: a preflight has no key
         app.add_middleware(
             CORSMiddleware,
@@ -98,6 +100,9 @@ def _generation_route(
             endpoint.translate, request, caller, size=http.state.size, tenant=exchange.key.tenant
         )
         exchange.request_id = job.request_id
+        exchange.label = caller.request_id or request.request_id
+        if len(job.inputs) > 1:
+            exchange.stages.enter("turn")
         notices.ignore(job.ignored)
         return JobResponse(dispatcher, job, notices, exchange)
 

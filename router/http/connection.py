@@ -12,15 +12,16 @@ from http import HTTPStatus
 from typing import Any
 
 import httptools
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from octavo_core.errors import Overloaded, Unauthenticated
 from octavo_core.settings.router import RouterSettings
-from router.admission.control import Admission
 from router.admission.exchange import Exchange
-from router.http.access import begin_exchange, secret_of
+from router.dispatch import Dispatcher
+from router.http.access import begin_exchange, generates, secret_of
 from router.http.endpoints import error_response
 
 log = logging.getLogger(__name__)
@@ -82,10 +83,12 @@ def _allow_open_files(wanted: int) -> int:
 class HttpConnection(HttpToolsProtocol):
     """Takes one request at a time, and runs a timer whenever it is the client's turn."""
 
-    def __init__(self, limiter: ConnectionLimiter, admission: Admission, **arguments: Any) -> None:
+    def __init__(
+        self, limiter: ConnectionLimiter, dispatcher: Dispatcher, **arguments: Any
+    ) -> None:
         super().__init__(**arguments)
         self._limiter = limiter
-        self._admission = admission
+        self._dispatcher = dispatcher
         self._overflow = False
         self._timer: asyncio.TimerHandle | None = None
         self._receiving = False  # a request has begun and is not yet complete
@@ -97,7 +100,7 @@ class HttpConnection(HttpToolsProtocol):
         self._start_timer()
         if not self._limiter.enter(self):
             self._overflow = True
-            self.app = _OnlyProbes(self.app, self._admission, self._limiter.refusal)
+            self.app = _OnlyProbes(self.app, self._dispatcher, self._limiter.refusal)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._limiter.leave(self)
@@ -110,7 +113,9 @@ class HttpConnection(HttpToolsProtocol):
         is_current = self.cycle is not None and self.cycle.scope is self.scope
         if not (is_current and self.cycle.response_started):
             exchange = self.scope.get("state", {}).get("exchange") if is_current else None
-            self._admission.failures.record(exchange or Exchange(route="a connection"), error)
+            self._dispatcher.admission.failures.record(
+                exchange or Exchange(route="a connection"), error
+            )
             self.transport.write(_error_bytes(error))
         if self._responding:
             self.cycle.disconnected = True
@@ -215,9 +220,9 @@ class _Unwanted(Exception):
 class _OnlyProbes:
     """The application as a connection past the limit sees it."""
 
-    def __init__(self, app: ASGIApp, admission: Admission, refusal: Exception) -> None:
+    def __init__(self, app: ASGIApp, dispatcher: Dispatcher, refusal: Exception) -> None:
         self._app = app
-        self._admission = admission
+        self._dispatcher = dispatcher
         self._refusal = refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -226,8 +231,10 @@ class _OnlyProbes:
             return
         exchange = begin_exchange(scope)
         with suppress(Unauthenticated):
-            exchange.key = self._admission.keyring.find(secret_of(scope))
-        self._admission.failures.record(exchange, self._refusal)
+            exchange.key = self._dispatcher.admission.keyring.find(secret_of(scope))
+        self._dispatcher.admission.failures.record(exchange, self._refusal)
+        if generates(scope):
+            self._dispatcher.recorder.keep(exchange, Headers(scope=scope).get)
         # Closing on a client that is still sending would reset it before it read the answer.
         while (await receive()).get("more_body"):
             pass

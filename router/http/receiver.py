@@ -32,6 +32,7 @@ class Receiver:
             return request
 
         body = await read_body(http)
+        http.state.exchange.stages.enter("parse")
         http.state.size = size = len(body)  # of the jobs that it leads to
         if size <= INLINE_BODY_BYTES:
             return parse(body), notices

@@ -43,7 +43,7 @@ class HttpServer:
                 build_app(dispatcher, router),
                 http=cast(
                     type[asyncio.Protocol],
-                    partial(HttpConnection, ConnectionLimiter(router), dispatcher.admission),
+                    partial(HttpConnection, ConnectionLimiter(router), dispatcher),
                 ),
                 lifespan="off",
                 ws="none",

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -181,6 +182,22 @@ def test_second_ctrl_c_does_not_wait_for_the_step(start, ctrl_c_raises):
     assert not engine.events
     with pytest.raises(Unavailable, match="make a new one"):
         llm.generate([1], FOUR)
+
+
+def test_a_receipt_runs_from_the_call_to_its_last_token(start, monkeypatch):
+    llm, _ = start(max_num_seqs=1)
+    prepare = octavo.llm.prepare
+    monkeypatch.setattr("octavo.llm.prepare", lambda *given: time.sleep(0.02) or prepare(*given))
+    began = time.monotonic()
+    results = llm.generate([[1], [2], [3], [4]], FOUR, use_tqdm=False)
+    latency = time.monotonic() - began
+    receipts = [result.outputs[0].receipt for result in results]
+    ends = [
+        each.prepare_seconds + each.queue_seconds + each.prefill_seconds + each.decode_seconds
+        for each in receipts
+    ]
+    assert all(each.prepare_seconds >= 0.08 for each in receipts)
+    assert ends == sorted(set(ends)) and ends[-1] <= latency
 
 
 def test_threads_take_turns(start):

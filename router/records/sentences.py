@@ -1,0 +1,180 @@
+"""A record in plain sentences."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from octavo_core.frontend.phases import MAX_PHASES, OTHER_KEY, Phase
+from router.records.record import ChoiceRecord, RequestRecord
+from router.timing import Stage
+
+NOTABLE_SECONDS = 0.005  # a shorter part of a phase is not named
+SLOW_READER_SECONDS = 0.25
+SLOW_READER_TOKENS = 256  # more than a stream gathers for one message
+
+_STAGES: dict[Stage, str] = {
+    "read": "to receive its body",
+    "parse": "to parse it",
+    "turn": "behind the request's other prompts",
+    "model": "waiting for a replica of its model",
+    "thread": "waiting for a thread",
+    "tokenize": "to template and tokenise its prompt",
+    "grammar": "to tokenise its prompt and set up its grammar",
+    "check": "until the request's other prompts were checked",
+}
+_WAITS = {
+    "sequence_cap": "for a free row (--max-num-seqs)",
+    "free_blocks": "for free KV blocks",
+    "token_budget": "for room in a step (--max-num-batched-tokens)",
+}
+_ROUTES = {
+    "prefix": "which had its prefix",
+    "hash": "to which its prefix hashes",
+    "load": "as the least loaded",
+    "round-robin": "whose turn it was",
+    "only": "as the only one that could take it",
+    "requeue": "which could start it sooner",
+}
+_ENDS = {
+    "preempted": "It was preempted, and its KV blocks went to another request.",
+    "refused": "That replica's queue was full.",
+    "moved": "That replica was draining or gone, so the request moved.",
+    "lost": "That replica was lost.",
+    "withdrawn": "It was taken out of that queue.",
+    "faulted": "That replica failed it.",
+}
+_FAILURES = {
+    "Cancelled": "The client went away, or its deadline passed.",
+    "ContextTooLong": "The prompt and max_tokens did not fit the model's context.",
+    "ModelNotFound": "No model has the name that it asked for.",
+    "GrammarFailed": "Its grammar could not be followed to the end.",
+}
+
+
+def sentences(record: RequestRecord) -> list[str]:
+    lines = [_headline(record)]
+    if record.failure:
+        cause = _FAILURES.get(record.failure) or record.detail
+        lines.append(f"It ended as {record.failure}. {cause}".strip())
+    if record.choices:
+        lines.append(_verdict(record.choices[0]))
+    lines.append(_preparation(record))
+    if record.choice_count > len(record.choices):
+        lines.append(f"Of its {record.choice_count} choices, the slowest follow.")
+    for choice in record.choices:
+        if record.choice_count > 1:
+            lines.append(f"Choice {choice.index} of prompt {choice.prompt}:")
+        lines += _course(choice, record.state == "open" and not choice.finish_reason)
+    return lines + list(_reader(record))
+
+
+def _headline(record: RequestRecord) -> str:
+    when = datetime.fromtimestamp(record.arrived, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+    model = f" for {record.model}" if record.model else ""
+    key = "no valid key" if record.key is None else f"key {record.key}"
+    verb = {"open": "has been open for", "finished": "finished after", "failed": "failed after"}
+    arrival = f"{record.request_id} arrived on {record.route}{model} at {when}, with {key}"
+    return f"{arrival}, and {verb[record.state]} {_time(record.seconds)}."
+
+
+def _verdict(choice: ChoiceRecord) -> str:
+    parts = {
+        "preparation": choice.prepare_seconds,
+        "queueing": choice.queue_seconds,
+        "prefill": choice.prefill_seconds,
+        "decoding": choice.decode_seconds,
+    }
+    listed = ", ".join(f"{name} {_time(seconds)}" for name, seconds in parts.items())
+    return f"The largest part is {max(parts, key=parts.__getitem__)}: {listed}."
+
+
+def _preparation(record: RequestRecord) -> str:
+    unfinished = record.state == "open" and not record.choices
+    verb = "It is still being prepared, after" if unfinished else "Preparation took"
+    notable = [
+        f"{_time(seconds)} {_STAGES[stage]}"
+        for stage, seconds in record.stages.items()
+        if seconds >= NOTABLE_SECONDS
+    ]
+    return f"{verb} {_time(sum(record.stages.values()))}{_listed(notable)}."
+
+
+def _course(choice: ChoiceRecord, is_open: bool) -> Iterator[str]:
+    previous = None
+    for number, phase in enumerate(choice.phases):
+        if choice.omitted_phases and number == MAX_PHASES // 2:
+            moves = f"{choice.preemptions} preemptions and {choice.migrations} migrations"
+            yield f"{choice.omitted_phases} phases are left out here. In all there were {moves}."
+            previous = None
+        ongoing = is_open and number == len(choice.phases) - 1
+        if phase.name == "queue" and not (previous and previous.ended_by == "preempted"):
+            reason = _ROUTES.get(phase.route_reason, "")
+            yield (
+                f"It went to replica {phase.replica} {reason}".strip() + f" ({phase.route_reason})."
+            )
+        if phase.name != "route" or phase.seconds >= NOTABLE_SECONDS or ongoing:
+            yield _phase(phase, choice, ongoing)
+        if phase.ended_by:
+            yield _ENDS.get(phase.ended_by, f"That replica gave it back ({phase.ended_by}).")
+        previous = phase
+    if choice.first_token_seconds is not None:
+        ending = f", to a finish by {choice.finish_reason}" if choice.finish_reason else ""
+        tokens = _count(choice.completion_tokens, "token")
+        first = _time(choice.first_token_seconds)
+        yield f"It generated {tokens}{ending}. The first came {first} after its arrival."
+
+
+def _phase(phase: Phase, choice: ChoiceRecord, ongoing: bool) -> str:
+    took = _time(phase.seconds)
+    match phase.name:
+        case "route":
+            verb = "has waited" if ongoing else "waited"
+            return f"It {verb} {took} in the router for a replica that could take it."
+        case "queue":
+            return f"It {'has queued' if ongoing else 'queued'} for {took}{_waits(phase)}"
+        case "prefill":
+            cached = min(phase.cached_tokens or 0, choice.prompt_tokens)
+            hit = f"{cached} of {_count(choice.prompt_tokens, 'prompt token')} cached"
+            return f"Prefill {'has taken' if ongoing else 'took'} {took}, with {hit}."
+        case "decode":
+            return f"It {'has decoded' if ongoing else 'decoded'} for {took}."
+
+
+def _waits(phase: Phase) -> str:
+    waits = {reason: took for reason, took in phase.waits.items() if took >= NOTABLE_SECONDS}
+    behind = waits.pop(OTHER_KEY, 0.0)
+    rest = phase.seconds - sum(waits.values())
+    notable = [
+        f"{_time(took)} {_WAITS.get(reason, f'held by {reason}')}"
+        for reason, took in sorted(waits.items(), key=lambda wait: -wait[1])
+    ]
+    if rest >= max(0.25, phase.seconds / 10):  # beyond what the interval of load reports leaves
+        notable.append(f"{_time(rest)} for the replica to finish the steps that it had in hand")
+    shares = f" For {_time(behind)} of that, another key was next by its fair share."
+    return f"{_listed(notable)}.{shares if behind else ''}"
+
+
+def _reader(record: RequestRecord) -> Iterator[str]:
+    if not record.choices:
+        return
+    slowest, unread = record.choices[0], max(choice.unread_tokens for choice in record.choices)
+    late = record.seconds - slowest.seconds
+    if slowest.finish_reason and late >= SLOW_READER_SECONDS:
+        verb = "has gone on for" if record.state == "open" else "went on for"
+        cause = "the client read slowly, or the reply was long to encode"
+        yield f"The reply {verb} {_time(late)} after its last token: {cause}."
+    elif unread > SLOW_READER_TOKENS:
+        yield f"The client was reading slowly, {unread} tokens behind."
+
+
+def _listed(parts: list[str]) -> str:
+    return f": {', '.join(parts)}" if parts else ""
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _time(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
