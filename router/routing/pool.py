@@ -5,6 +5,7 @@ counts its own work as it sends it and sees it done, and takes from a report onl
 know: the work of other routers, and the free KV.
 """
 
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -54,6 +55,7 @@ class Replica:
     def report(self, load: Load, unseen_requests: int) -> None:
         """Take in a report made before the scheduler had seen so many of our requests."""
         self.load = load
+        self.waits.report(load.blocked_by, load.next_tenant, time.monotonic())
         total = load.running + load.waiting
         self._others = max(0, total - max(0, self._own - unseen_requests))
         # A step's worth is done by the time that the report is used.
