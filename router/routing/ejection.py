@@ -121,20 +121,9 @@ class Ejector:
     async def _watch(self, replica: Replica, standing: _Standing, passes_probes: bool) -> None:
         """Probe an ejected replica until it passes or goes."""
         fleet = self._fleet
-
-        def is_needed() -> bool:
-            return not self._count_peers(replica)[0]
-
-        def cannot_wait() -> bool | None:
-            return (passes_probes and is_needed()) or not fleet.is_attached(replica) or None
-
         while True:
             standing.pause = min(max(FIRST_PAUSE, 2 * standing.pause), LONGEST_PAUSE)
-            pause = FIRST_PAUSE if is_needed() else standing.pause
-            try:
-                await fleet.wait_for(cannot_wait, time.monotonic() + pause)
-            except Unavailable:  # as while the router shuts down
-                await asyncio.sleep(pause)
+            await self._pause(replica, standing.pause, least=0.0 if passes_probes else FIRST_PAUSE)
             if (error := await self._probe(replica)) is None:
                 break
             passes_probes = False
@@ -143,6 +132,22 @@ class Ejector:
             log.info("Replica %s has passed a probe, and takes requests again.", replica.id)
         standing.returned_at = time.monotonic()
         fleet.restore(replica.id)
+
+    async def _pause(self, replica: Replica, seconds: float, least: float) -> None:
+        """Only for `least` once its model has no other replica, and no longer once it has gone."""
+        fleet, began = self._fleet, time.monotonic()
+
+        def has_gone() -> bool | None:
+            return not fleet.is_attached(replica) or None
+
+        def is_alone_or_gone() -> bool | None:
+            return not self._count_peers(replica)[0] or has_gone()
+
+        try:
+            if await fleet.wait_for(is_alone_or_gone, began + seconds):
+                await fleet.wait_for(has_gone, began + least)
+        except Unavailable:  # as while the router shuts down
+            await asyncio.sleep(FIRST_PAUSE)
 
     async def _probe(self, replica: Replica) -> str | None:
         """The probe's error. None if it passed, or if the replica has left."""

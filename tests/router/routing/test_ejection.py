@@ -93,8 +93,20 @@ async def test_pause_between_probes_doubles_up_to_a_limit(short_pauses, monkeypa
         await until(lambda: len(pauses) >= 5)
         assert pauses[:5] == pytest.approx([0.02, 0.04, 0.08, 0.1, 0.1])
 
+
+async def test_long_pause_is_cut_short_when_the_models_other_replicas_go(short_pauses):
+    async with scheduler_of(2) as scheduler, running_router(scheduler) as router:
+        scheduler.broken.add("r0")
+        scheduler.loads = {"r1": {"running": 50}}
+        await until(lambda: router.metric("model_requests_running", "m"))
+        while not ejected(router):
+            await serve(scheduler, start(router, max_tokens=1), {"r0"})
+        [standing] = router.dispatcher.routing.ejector._standings.values()
+        standing.pause = 1800  # as after many probes
+        await until(lambda: standing.pause == 3600)
+        scheduler.broken.clear()
         scheduler.announce(spec("r0"))
-        await until(lambda: pauses[-1] == pytest.approx(0.02))  # the model has no other
+        await until(lambda: not ejected(router))
 
 
 @pytest.mark.parametrize(("replicas", "tries"), [(1, 1), (2, 2), (6, 3)])
