@@ -6,6 +6,7 @@ A key is here only while it has a request that waits or runs.
 from bisect import insort
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from scheduler_svc.core.queues.request_queue import RequestQueue
 from scheduler_svc.core.queues.shares import Shares
 from scheduler_svc.core.request_state import RequestState, RunningRequest
 from scheduler_svc.core.row_table import Mask, Rows
+
+# Of one key in one plan, so that its long queue of requests that cannot start slows no other key.
+MOST_CANDIDATES = 256
 
 
 @dataclass(slots=True, eq=False)
@@ -74,7 +78,8 @@ class FairQueue:
         return self.by_slot[int(np.where(shares.waits, shares.projected(), np.inf).argmin())]
 
     def candidates(self, key: Key) -> Iterator[RequestState]:
-        return key.waiting.candidates(self.now, key.running)
+        candidates = key.waiting.candidates(self.now, key.running)
+        return islice(candidates, MOST_CANDIDATES) if self.is_shared else candidates
 
     # ---- A request's way through ----
 

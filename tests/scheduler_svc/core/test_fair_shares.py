@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from octavo_core.protocol.request import End
+from scheduler_svc.core.queues.fair_queue import MOST_CANDIDATES
 from scheduler_svc.core.queues.shares import MOST_DEBTS
 from tests.support.planning import VOCAB_SIZE, Rig
 
@@ -286,3 +287,18 @@ def test_a_plan_that_takes_only_some_rows_never_waits_on_the_one_without_a_block
     requests = [rig.submit([i] * (20 - 9 * i), 12, tenant=str(i)) for i in range(3)]
     rig.finish()
     assert [rig.outputs[each] for each in requests] == [*map(rig.expected, requests)]
+
+
+def test_a_plan_looks_at_only_a_part_of_a_queue_that_cannot_start(monkeypatch):
+    rig = Rig(num_blocks=1024, max_num_batched_tokens=16)
+    rig.submit([1], 50, tenant="quiet")
+    for _ in range(20):  # all wait for the first one's prefix
+        rig.submit_choices(100, [2] * 1000, 1, tenant="flood")
+    rig.step()
+    asked, should_wait = set(), rig.planner.kv_cache.should_wait
+    monkeypatch.setattr(
+        rig.planner.kv_cache, "should_wait", lambda state: asked.add(state) or should_wait(state)
+    )
+    rig.submit([3], tenant="quiet")
+    rig.step()
+    assert len(asked) <= MOST_CANDIDATES + 1
