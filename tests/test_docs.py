@@ -12,6 +12,7 @@ from tests.support.programs import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Those of other programs, and the placeholders of configuration.md.
 FOREIGN_FLAGS = {*map(flag_name, RULES), "--config", "--scale", "--help", "--some-name"}
+FOREIGN_FLAGS.add("--force-conflicts")  # Helm's
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
