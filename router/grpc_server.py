@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import secrets
 from collections.abc import AsyncIterator
 from functools import partial
@@ -32,8 +31,6 @@ from router.admission.reply_memory import HeldReply, encoded_size
 from router.dispatch import Dispatcher
 from router.keys import bearer_key
 from router.threads import output_size
-
-log = logging.getLogger(__name__)
 
 M = TypeVar("M", bound=Message)
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -201,7 +198,6 @@ def _shown(error: Exception) -> OctavoError:
     """gRPC would send any other exception's own text, which might quote the prompt."""
     if isinstance(error, OctavoError):
         return error
-    log.error("A gRPC call failed unexpectedly.", exc_info=error)
     return RequestFailed(f"The router failed ({type(error).__name__}); see its log.")
 
 

@@ -29,7 +29,7 @@ class Key:
 
 # Every caller of a server that has no keys.
 ANONYMOUS = Key(name="anonymous", tenant="", admin=True, reads_fleet=True)
-# A caller that has shown no valid key. No other key's tenant or name has a space.
+# A caller that has shown no valid key.
 NO_KEY = Key(name="no key", tenant="no key")
 
 

@@ -56,7 +56,10 @@ class FailureLog:
         if self._in_window[who, reason] <= LINES_A_WINDOW:
             extra = {"request_id": exchange.request_id[:MAX_LABEL_CHARS]}
             line = f"{reason} on {exchange.route}, with {who}. {detail}"
-            log.log(_level(reason), "%s", line.rstrip(), extra=extra)
+            if _is_a_crash(error):
+                log.error("%s", line.rstrip(), extra=extra, exc_info=error)
+            else:
+                log.log(_level(reason), "%s", line.rstrip(), extra=extra)
 
     def end_window(self) -> None:
         """Say how many lines were left out."""
@@ -74,6 +77,10 @@ def reason_of(error: BaseException) -> str:
     if isinstance(error, HTTPException):
         return _BY_STATUS.get(error.status_code, InvalidRequest.__name__)
     return "RequestFailed" if isinstance(error, Exception) else CANCELLED
+
+
+def _is_a_crash(error: BaseException) -> bool:
+    return isinstance(error, Exception) and not isinstance(error, OctavoError | HTTPException)
 
 
 def _level(reason: str) -> int:

@@ -21,13 +21,14 @@ class PromptWindow:
     def enter(self, number: int, call: OpenCall) -> None:
         self._sent[number] = call
 
-    async def wait_after_refusal(self, number: int) -> bool:
+    async def wait_after_refusal(self, number: int, call: OpenCall) -> bool:
         """Whether to send it again. If not, other requests are what fills the queues."""
-        if self._sent.pop(number).has_output or not self._sent:
+        self._sent.pop(number, None)
+        if call.has_output or not self._sent:
             return False
         self._room = len(self._sent)
         async with self._turn:
             while len(self._sent) >= self._room:
                 await asyncio.sleep(POLL_SECONDS)
-                self._sent = {n: call for n, call in self._sent.items() if not call.finished}
+                self._sent = {n: each for n, each in self._sent.items() if not each.finished}
         return True

@@ -5,7 +5,6 @@ real 4xx and never an event after a 200.
 """
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
 from functools import partial
@@ -32,8 +31,6 @@ from router.api.notices import Notices
 from router.api.prompt_window import PromptWindow
 from router.dispatch import Dispatcher, OpenCall
 from router.threads import TOKEN_BYTES, output_size
-
-logger = logging.getLogger(__name__)
 
 Consumer = Callable[[int, Delta], Awaitable[None]]
 
@@ -124,7 +121,7 @@ class _Run:
                 try:
                     return await self._read(number, call, consume)
                 except Overloaded:
-                    if not await self._window.wait_after_refusal(number):
+                    if not await self._window.wait_after_refusal(number, call):
                         raise
 
     async def _read(self, number: int, call: OpenCall, consume: Consumer) -> None:
@@ -250,8 +247,6 @@ class _Streamed(_Run):
         except Exception as error:
             if not self._started.is_set():
                 raise
-            if not isinstance(error, OctavoError):
-                logger.exception("Request %r failed mid-stream.", self._job.request_id)
             self._dispatcher.admission.failures.record(self._exchange, error)
             if self._mid_event:
                 return  # which closes the connection: nothing could follow half an event

@@ -82,8 +82,12 @@ class Access:
             try:
                 await self._app(scope, counted, send)
             except BaseException as error:  # one that no handler has turned into a response
+                is_first = exchange.failure is None
                 self._admission.failures.record(exchange, error)
-                raise
+                if not (is_first and isinstance(error, Exception)):
+                    raise
+                # Raised further, it would be logged again by uvicorn, which has no bound.
+                await error_response(error, scope)(scope, receive, send)
 
 
 def begin_exchange(scope: Scope) -> Exchange:

@@ -8,6 +8,7 @@ import pytest
 
 from octavo_core.pb import inference_pb2 as pb
 from octavo_core.protocol.request import End
+from router.admission import failures
 from router.admission.failures import LINES_A_WINDOW
 from router.grpc_server import MAX_REQUEST_BYTES
 from tests.router.scripted import until
@@ -144,7 +145,7 @@ async def read_to_the_end(call):
             pass
 
 
-async def test_crash_in_the_router(serve, lines, monkeypatch):
+async def test_crash_in_the_router(serve, lines, monkeypatch, caplog):
     def crash(*_):
         raise ValueError(WORDS)
 
@@ -154,6 +155,8 @@ async def test_crash_in_the_router(serve, lines, monkeypatch):
     call = served.router.stub.Generate(pb.GenerateRequest(prompt="x"), metadata=KEY)
     assert await call.code() is grpc.StatusCode.INTERNAL
     assert served.failures() == {"RequestFailed": 2} and len(lines()) == 2
+    # Only that log, which is bounded, has the traceback.
+    assert [each.name for each in caplog.records if each.exc_info] == [failures.__name__] * 2
 
 
 async def test_successes_and_probes_are_not_failures(serve, lines):
