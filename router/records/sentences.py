@@ -35,7 +35,7 @@ _ROUTES = {
     "requeue": "which could start it sooner",
 }
 _ENDS = {
-    "preempted": "It was preempted, and its KV blocks went to another request.",
+    "preempted": "It was preempted, to give its row or its KV blocks to another request.",
     "refused": "That replica's queue was full.",
     "moved": "That replica was draining or gone, so the request moved.",
     "lost": "That replica was lost.",
@@ -53,11 +53,11 @@ _FAILURES = {
 def sentences(record: RequestRecord) -> list[str]:
     lines = [_headline(record)]
     if record.failure:
-        cause = _FAILURES.get(record.failure) or record.detail
-        lines.append(f"It ended as {record.failure}. {cause}".strip())
+        lines.append(_failure(record))
     if record.choices:
         lines.append(_verdict(record.choices[0]))
-    lines.append(_preparation(record))
+    if not record.choices or max(record.stages.values(), default=0) >= NOTABLE_SECONDS:
+        lines.append(_preparation(record))
     if record.choice_count > len(record.choices):
         lines.append(f"Of its {record.choice_count} choices, the slowest follow.")
     for choice in record.choices:
@@ -74,6 +74,12 @@ def _headline(record: RequestRecord) -> str:
     verb = {"open": "has been open for", "finished": "finished after", "failed": "failed after"}
     arrival = f"{record.request_id} arrived on {record.route}{model} at {when}, with {key}"
     return f"{arrival}, and {verb[record.state]} {_time(record.seconds)}."
+
+
+def _failure(record: RequestRecord) -> str:
+    cause = (_FAILURES.get(record.failure) or record.detail).removesuffix(".")
+    ending = f" {cause[0].upper()}{cause[1:]}." if cause else ""
+    return f"It ended as {record.failure}.{ending}"
 
 
 def _verdict(choice: ChoiceRecord) -> str:
@@ -120,7 +126,8 @@ def _course(choice: ChoiceRecord, is_open: bool) -> Iterator[str]:
         ending = f", to a finish by {choice.finish_reason}" if choice.finish_reason else ""
         tokens = _count(choice.completion_tokens, "token")
         first = _time(choice.first_token_seconds)
-        yield f"It generated {tokens}{ending}. The first came {first} after its arrival."
+        verb = "has generated" if is_open else "generated"
+        yield f"It {verb} {tokens}{ending}. The first came {first} after its arrival."
 
 
 def _phase(phase: Phase, choice: ChoiceRecord, ongoing: bool) -> str:

@@ -24,7 +24,7 @@ def fleet(collector):
             otlp_traces_endpoint=collector.grpc_endpoint,
             env={"OTEL_BSP_SCHEDULE_DELAY": "20"},
         )
-        cluster.fake_worker(scheduler, step_seconds=0.001, fail_on=FAILING_TOKEN)
+        cluster.fake_worker(scheduler, step_seconds=0.001, check_kv=False, fail_on=FAILING_TOKEN)
         slow = {"bundle": b"", "step_seconds": 0.01}
         cluster.fake_worker(scheduler, name="one-row", max_num_seqs=1, **slow)
         cluster.fake_worker(scheduler, name="tight", num_blocks=9, max_model_len=128, **slow)

@@ -6,6 +6,7 @@ import grpc
 import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
+from octavo.llm_arguments import read_settings
 from octavo_core.errors import StartupError
 from octavo_core.pb import inference_pb2 as pb
 from octavo_core.pb.inference_pb2_grpc import InferenceStub
@@ -112,6 +113,11 @@ def test_a_dead_collector_costs_no_request_and_no_shutdown(fleet, protocol, hang
 def test_a_router_without_the_flag_loads_no_tracer():
     code = "import sys, router.service; sys.exit('opentelemetry.sdk.trace' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_llm_takes_vllms_argument_and_says_that_it_sends_none(caplog):
+    read_settings({"otlp_traces_endpoint": "grpc://127.0.0.1:4317"})
+    assert "only a router sends traces" in caplog.text
 
 
 @pytest.mark.parametrize("endpoint", ["http://", "collector 4317", "ftp://host", "host:port"])
