@@ -24,7 +24,9 @@ from tests.support.fake_engine import smollm_bundle
 MIB = 1 << 20
 LIMIT = "--max-reply-memory"
 ROUTE = "/v1/completions"
-UNBOUNDED = {"prompt": [5], "max_tokens": None, "logprobs": 20}
+CHAT_ROUTE = "/v1/chat/completions"
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 20}
+LONG_STREAM = {"max_tokens": 100_000, "logprobs": 20, "stream": True}
 
 
 @contextlib.asynccontextmanager
@@ -109,8 +111,7 @@ async def test_a_reply_that_could_never_fit_is_refused_with_400(body, field):
 
 async def test_as_many_logprobs_may_be_streamed_and_a_batchs_large_events_stay_whole():
     async with serving(64) as rig:
-        body = {"prompt": [[5]] * 3, "max_tokens": 100_000, "logprobs": 20, "stream": True}
-        asking = rig.post("heavy", body | {"stop_token_ids": [7]})
+        asking = rig.post("heavy", LONG_STREAM | {"prompt": [[5]] * 3, "stop_token_ids": [7]})
         for request in [await next_request(rig.scheduler) for _ in range(3)]:
             say(rig.scheduler, request, 400)
             say(rig.scheduler, request, 1, at=400, token_id=7)
@@ -121,8 +122,8 @@ async def test_as_many_logprobs_may_be_streamed_and_a_batchs_large_events_stay_w
 
 
 async def test_a_reply_with_no_max_tokens_is_ended_with_400_when_it_outgrows_the_limit():
-    async with serving(1) as rig:
-        asking = rig.post("heavy", UNBOUNDED)
+    async with serving(1, smollm_bundle()) as rig:
+        asking = rig.post("heavy", CHAT, CHAT_ROUTE)
         say(rig.scheduler, request := await next_request(rig.scheduler), 5000)
         response = await asking
         assert response.status_code == 400 and LIMIT in response.text
@@ -148,14 +149,15 @@ async def test_the_key_that_holds_most_pays_though_anothers_reply_is_the_largest
 
 async def test_a_stream_that_nobody_reads_is_ended_and_its_reader_learns_why():
     async with serving(8) as rig:
-        own = await rig.post_without_reading("heavy", UNBOUNDED | {"stream": True})
+        own = await rig.post_without_reading("heavy", LONG_STREAM | {"prompt": [5]})
         request, sent = await next_request(rig.scheduler), 0
         [reply] = rig.memory.replies
         [choice] = reply.calls[0].choices
         while choice.unread < 90:  # until the socket is full
             say(rig.scheduler, request, 30, at=sent)
             sent += 30
-            while len(choice.output) < sent:  # noqa: ASYNC110
+            while len(choice.output) < sent:
+                assert not choice.finished
                 await asyncio.sleep(0)
             await asyncio.sleep(0.005 * bool(choice.unread))
         say(rig.scheduler, request, 50_000, at=sent)
@@ -195,9 +197,7 @@ async def test_a_grpc_stream_that_nobody_reads_is_ended_and_what_grpc_keeps_stil
 async def test_the_estimates_are_above_what_logprobs_really_take():
     tokens = 1500
     async with serving(1024, smollm_bundle()) as rig:
-        chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": tokens}
-        chat |= {"logprobs": True, "top_logprobs": 20}
-        own = await rig.post_without_reading("heavy", chat, "/v1/chat/completions")
+        own = await rig.post_without_reading("heavy", CHAT | {"max_tokens": tokens}, CHAT_ROUTE)
         request = await next_request(rig.scheduler)
         [reply] = rig.memory.replies
         tracemalloc.start()

@@ -1,0 +1,186 @@
+"""One API key's first-token time beside another key that is heavy but legal.
+
+python -m benchmarks.neighbours [CLIENT ...] [--seconds 20] [--model MODEL]
+
+It runs a real router, scheduler and worker, by default on a tiny random Llama, where any work of
+the host stands out. It needs Linux, and exits with 1 if a row fails. See docs/performance.md.
+"""
+
+import argparse
+import asyncio
+import json
+import multiprocessing
+import random
+import re
+import resource
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx2
+import numpy as np
+import uvloop
+
+from benchmarks import heavy_clients
+from tests.support.fake_engine import MODEL
+from tests.support.services import Cluster, Service, wait_for
+
+LIGHT_RATE = 3  # requests a second
+REPLY_MEMORY_MIB = 64
+# What the router may grow by: its replies, and the work of tokenising or compiling under way.
+MOST_GROWTH_MIB = REPLY_MEMORY_MIB + 384
+KEYS = [{"name": name, "key": name, "admin": name == "ops"} for name in ("light", "heavy", "ops")]
+
+
+@dataclass
+class Trial:
+    first_tokens: list[float]
+    failures: list[str]
+    longest_step: float
+    peak_mib: float
+    heavy: Counter
+
+    @property
+    def p99(self) -> float:
+        return float(np.percentile(self.first_tokens or [np.inf], 99, method="higher"))
+
+
+def resident_mib(service: Service) -> float:
+    status = Path(f"/proc/{service.process.pid}/status").read_text()
+    return int(re.search(r"VmRSS:\s+(\d+)", status)[1]) / 1024
+
+
+async def ask(http: httpx2.AsyncClient, due: float) -> float:
+    """Seconds from when the request was due to its first token. Raises if it fails at all."""
+    body, first, last = {"model": "real"} | heavy_clients.light_request(), None, ""
+    async with http.stream("POST", "/v1/completions", json=body) as response:
+        response.raise_for_status()
+        async for line in response.aiter_lines():
+            if line.startswith("data: {"):
+                first, last = first or time.monotonic(), line
+    assert json.loads(last.removeprefix("data: "))["choices"][0]["finish_reason"] == "length"
+    return first - due
+
+
+async def light_load(http: httpx2.AsyncClient, seconds: float) -> list[float | BaseException]:
+    """On a schedule of its own, whatever has become of the earlier requests."""
+    started, asked = time.monotonic(), []
+    for number in range(round(seconds * LIGHT_RATE)):
+        due = started + (number + random.random()) / LIGHT_RATE
+        await asyncio.sleep(due - time.monotonic())
+        asked.append(asyncio.create_task(ask(http, due)))
+    return await asyncio.gather(*asked, return_exceptions=True)
+
+
+async def longest_step(http: httpx2.AsyncClient, since: float) -> float:
+    response = await http.get(
+        "/trace", params={"seconds": time.time() - since}, headers={"x-api-key": "ops"}
+    )
+    events = response.raise_for_status().json()["traceEvents"]
+    real = {each["pid"] for each in events if "(real)" in each.get("args", {}).get("name", "")}
+    steps = [each.get("args", {}) for each in events if each["pid"] in real]
+    return max(step.get("device_seconds", 0.0) for step in steps)
+
+
+async def run_trial(router: Service, name: str | None, seconds: float) -> Trial:
+    loop, spawn = asyncio.get_running_loop(), multiprocessing.get_context("spawn")
+    client = httpx2.AsyncClient(
+        base_url=router.http_url, headers={"x-api-key": "light"}, timeout=60
+    )
+    async with client as http:
+        with ProcessPoolExecutor(1, spawn) as process:
+            await loop.run_in_executor(process, heavy_clients.light_request)  # so it has started
+            await ask(http, 0)
+            since, peak, heavy = time.time(), 0.0, None
+            if name:
+                arguments = name, router.port, LIGHT_RATE, seconds
+                heavy = loop.run_in_executor(process, heavy_clients.run, *arguments)
+            light = asyncio.create_task(light_load(http, seconds))
+            while not light.done():
+                peak = max(peak, resident_mib(router))
+                await asyncio.wait([light], timeout=0.02)
+            statuses = await heavy if heavy else Counter()
+        step = await longest_step(http, since)
+    times = [each for each in light.result() if isinstance(each, float)]
+    failures = [repr(each) for each in light.result() if isinstance(each, BaseException)]
+    return Trial(times, failures, step, peak, statuses)
+
+
+def tiny_model(folder: Path) -> Path:
+    from gpu_worker.checkpoint.hub import fetch_tokenizer
+    from tests.support.checkpoints import write_checkpoint
+
+    sizes = {"vocab_size": 49_152, "max_position_embeddings": 8192, "eos_token_id": 2}
+    return write_checkpoint(folder / "model", tokenizer=fetch_tokenizer(MODEL), **sizes)
+
+
+def start(cluster: Cluster, model: str | None) -> Service:
+    (keys := cluster.folder / "keys.json").write_text(json.dumps({"keys": KEYS}))
+    scheduler = cluster.scheduler()
+    router = cluster.router(scheduler, api_keys_file=keys, max_reply_memory=REPLY_MEMORY_MIB)
+    cluster.fake_worker(scheduler, name="fake", no_check_kv=True, step_seconds=0.01)
+    cluster.worker(model or tiny_model(cluster.folder), scheduler, served_model_name="real")
+    cluster.ready()
+    url, key = f"{router.http_url}/v1/models", {"x-api-key": "light"}
+    wait_for(lambda: len(httpx2.get(url, headers=key).json()["data"]) == 2)
+    return router
+
+
+def report(name: str, trial: Trial, quiet: Trial) -> bool:
+    """Prints a row, and says whether it passes."""
+    bound = 3 * quiet.p99 + 2 * trial.longest_step
+    growth = trial.peak_mib - quiet.peak_mib
+    passes = trial.p99 <= bound and not trial.failures and growth <= MOST_GROWTH_MIB
+    milliseconds = np.median(trial.first_tokens or [np.inf]), trial.p99, trial.longest_step, bound
+    cells = [
+        name,
+        *(f"{each * 1e3:.0f}" for each in milliseconds),
+        f"{len(trial.failures)} of {len(trial.failures) + len(trial.first_tokens)}",
+        f"{trial.peak_mib:.0f}",
+        ", ".join(f"{status}: {number}" for status, number in sorted(trial.heavy.items())[::-1]),
+        "yes" if passes else "NO",
+    ]
+    print(f"| {' | '.join(cells)} |", *trial.failures[:1], flush=True)
+    return passes
+
+
+async def measure(router: Service, names: list[str], seconds: float) -> bool:
+    await run_trial(router, None, 2)  # warm-up
+    quiet = await run_trial(router, None, seconds)
+    columns = ["Beside", "p50 ms", "p99 ms", "Longest step ms", "Bound ms", "Failed"]
+    columns += ["Router's peak MiB", "Its requests, by status", "Passes"]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    passed = [report("nobody", quiet, quiet)]
+    for name in names:
+        passed.append(report(name, await run_trial(router, name, seconds), quiet))
+        await asyncio.sleep(2)  # for work that the client has left behind
+    return all(passed)
+
+
+def main() -> None:
+    described = (
+        f"  {name:20}{getattr(heavy_clients.HeavyClient, name).__doc__}"
+        for name in heavy_clients.CLIENTS
+    )
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="\n".join(["clients:", *described]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("clients", nargs="*", default=heavy_clients.CLIENTS, metavar="CLIENT")
+    parser.add_argument("--seconds", type=float, default=20, help="beside each client")
+    parser.add_argument("--model", help="with a context of 8,192 tokens and a chat template")
+    args = parser.parse_args()
+    if unknown := set(args.clients) - set(heavy_clients.CLIENTS):
+        parser.error(f"no such client: {', '.join(sorted(unknown))}")
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    with Cluster() as cluster:
+        passed = uvloop.run(measure(start(cluster, args.model), args.clients, args.seconds))
+    raise SystemExit(not passed)
+
+
+if __name__ == "__main__":
+    main()
