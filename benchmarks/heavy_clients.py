@@ -47,7 +47,7 @@ class HeavyClient:
     async def ambiguous_grammar(self) -> None:
         """A grammar whose masks take longer with every token"""
         body = {"prompt": "A", "guided_grammar": "start: s\ns: s s | /[a-z ]/"}
-        await self._repeat(4, lambda: body | {"max_tokens": 40, "min_tokens": 40})
+        await self._repeat(4, lambda: body | {"max_tokens": 40})
 
     async def logprobs(self) -> None:
         """Unstreamed chats with n=64 and 20 alternatives"""

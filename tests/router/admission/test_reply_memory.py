@@ -6,6 +6,7 @@ import json
 import socket
 import tracemalloc
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import grpc
 import httpx2
@@ -34,7 +35,7 @@ async def serving(mebibytes, bundle=b""):
     flags = {"max_reply_memory": mebibytes, "api_key": ("heavy", "light")}
     replica = spec("r", bundle=bundle, max_model_len=200_000)
     # A small window, so that a gRPC client that does not read holds its writer up.
-    options = [("grpc.http2.bdp_probe", 0)]
+    options = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     async with (
         ScriptedScheduler(replica, bundle=bundle) as scheduler,
         running_router(scheduler, channel_options=options, **flags) as router,
@@ -183,8 +184,11 @@ async def test_a_grpc_stream_that_nobody_reads_is_ended_and_what_grpc_keeps_stil
     async with serving(16) as rig:
         asked = pb.GenerateRequest(tokens={"ids": [5]}, sampling={"logprobs": 20})
         call = rig.router.stub.Generate(asked, metadata=[("authorization", "Bearer heavy")])
-        say(rig.scheduler, request := await next_request(rig.scheduler), 1000)
-        await until(lambda: any(reply.size() > MIB for reply in rig.memory.replies))
+        request = await next_request(rig.scheduler)
+        [reply] = rig.memory.replies
+        reply.hand_over = handed = Mock(wraps=reply.hand_over)
+        say(rig.scheduler, request, 1000)
+        await until(lambda: handed.call_count == 2)  # to a thread, and then to gRPC
         say(rig.scheduler, request, 90_000, at=1000)
         await until(lambda: rig.scheduler.aborts)
         assert rig.memory.left_behind.total() > 0
