@@ -121,6 +121,9 @@ class InferenceServicer:
         size = encoded_size(delta)
         offload = partial(self._dispatcher.offload, size=output_size(delta), tenant=reply.tenant)
         response = await reply.encode(size, partial(offload, grpc_codec.encode_delta, delta))
+        # Left to a first write that never ends, these would keep any status from being sent.
+        with contextlib.suppress(grpc.aio.UsageError):  # they have been sent
+            await context.send_initial_metadata(())
         # gRPC keeps a message until the client has read it or has gone.
         await reply.hand_over(size, partial(context.write, response))
 
