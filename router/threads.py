@@ -14,6 +14,7 @@ from octavo_core.runtime.fair_pool import FairPool
 
 THREADS = 6  # in each pool; they start when they are first needed
 THREADS_OF_A_KEY = 4
+LARGE_THREADS = 3  # fewer, since tokenising takes up to 160 bytes for each byte of text
 # The sizes from which a job is medium, and large.
 MEDIUM_BYTES = 32 << 10
 LARGE_BYTES = 512 << 10
@@ -31,12 +32,13 @@ MOST_VALUES = 4096
 class Threads:
     def __init__(self) -> None:
         # A key's long jobs leave cores for the event loop, and for the other keys' jobs.
-        long = max(1, min(THREADS_OF_A_KEY, available_cores() // 2))
-        most = THREADS_OF_A_KEY
-        shares = {"small": most, "medium": long, "large": long, "grammar": most}
-        *self._by_size, self._grammars = (
-            FairPool(name, threads=THREADS, share=share) for name, share in shares.items()
-        )
+        half = max(1, available_cores() // 2)
+        self._by_size = [
+            FairPool("small", threads=THREADS, share=THREADS_OF_A_KEY),
+            FairPool("medium", threads=THREADS, share=min(half, THREADS_OF_A_KEY)),
+            FairPool("large", threads=LARGE_THREADS, share=min(half, LARGE_THREADS - 1)),
+        ]
+        self._grammars = FairPool("grammar", threads=THREADS, share=THREADS_OF_A_KEY)
 
     def for_size(self, size: int) -> FairPool:
         return self._by_size[bisect_right((MEDIUM_BYTES, LARGE_BYTES), size)]
