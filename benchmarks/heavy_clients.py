@@ -77,13 +77,13 @@ class HeavyClient:
     async def unread_replies(self) -> None:
         """Logprobs of a fake model and echoes, streamed or not, and never read"""
         chat = LOGPROBS | {"model": "fake", "n": 8, "max_tokens": 200, "ignore_eos": True}
-        echo = {"model": "fake", "prompt": "word " * 4000, "echo": True, "n": 128, "max_tokens": 1}
-        bodies = [(CHAT, chat), (CHAT, chat | {"stream": True}), *[("/v1/completions", echo)] * 6]
+        echo = {"model": "fake", "prompt": " responsibilities" * 4000, "echo": True, "n": 128}
+        bodies = [(CHAT, chat), (CHAT, chat | {"stream": True}), *[("/v1/completions", echo)] * 2]
         unread = []
         while True:
             for route, body in bodies:
                 unread.append(await self._send(route, body, buffer=4096))
-                await asyncio.sleep(0.1)
+                await asyncio.sleep(0.2)
 
     async def _repeat(self, at_once: int, body, route: str = "/v1/completions") -> None:
         async def one() -> None:
@@ -128,10 +128,10 @@ CLIENTS = (
     "ambiguous_grammar",
     "logprobs",
     "impossible_reply",
-    "tokenize",
+    "unread_replies",
     "long_prompts",
     "flood",
-    "unread_replies",
+    "tokenize",
 )
 
 

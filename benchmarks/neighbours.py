@@ -22,6 +22,7 @@ from pathlib import Path
 import httpx2
 import numpy as np
 import uvloop
+from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import heavy_clients
 from tests.support.fake_engine import MODEL
@@ -84,6 +85,15 @@ async def longest_step(http: httpx2.AsyncClient, since: float) -> float:
     return max(step.get("device_seconds", 0.0) for step in steps)
 
 
+async def ended_by_the_router(http: httpx2.AsyncClient) -> int:
+    """How many of the heavy key's requests have been refused or cut off for load so far."""
+    families = text_string_to_metric_families((await http.get("/metrics")).text)
+    wanted = {"key": heavy_clients.KEY, "reason": "Overloaded"}.items()
+    samples = (sample for family in families for sample in family.samples)
+    counters = (each for each in samples if each.name.endswith("failures_total"))
+    return int(sum(each.value for each in counters if wanted <= each.labels.items()))
+
+
 async def run_trial(router: Service, name: str | None, seconds: float) -> Trial:
     loop, spawn = asyncio.get_running_loop(), multiprocessing.get_context("spawn")
     client = httpx2.AsyncClient(
@@ -94,6 +104,7 @@ async def run_trial(router: Service, name: str | None, seconds: float) -> Trial:
             await loop.run_in_executor(process, heavy_clients.light_request)  # so it has started
             await ask(http, 0)
             since, peak, heavy = time.time(), 0.0, None
+            shed_before = await ended_by_the_router(http)
             if name:
                 arguments = name, router.port, LIGHT_RATE, seconds
                 heavy = loop.run_in_executor(process, heavy_clients.run, *arguments)
@@ -102,6 +113,7 @@ async def run_trial(router: Service, name: str | None, seconds: float) -> Trial:
                 peak = max(peak, resident_mib(router))
                 await asyncio.wait([light], timeout=0.02)
             statuses = await heavy if heavy else Counter()
+        statuses += Counter(shed=await ended_by_the_router(http) - shed_before)
         step = await longest_step(http, since)
     times = [each for each in light.result() if isinstance(each, float)]
     failures = [repr(each) for each in light.result() if isinstance(each, BaseException)]
