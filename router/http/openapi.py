@@ -12,6 +12,7 @@ from pydantic.json_schema import models_json_schema
 
 from router.api.schema import Fields
 from router.http.access import OPEN_PATHS
+from router.http.field_descriptions import describe_fields
 
 _REFERENCE = "#/components/schemas/{model}"
 STREAMED: dict[int | str, dict[str, Any]] = {
@@ -46,6 +47,7 @@ def complete_document(app: FastAPI, shapes: Sequence[type[Fields]]) -> None:
             return app.openapi_schema
         found = generate()
         _, bodies = models_json_schema([(s, "validation") for s in shapes], ref_template=_REFERENCE)
+        describe_fields(bodies["$defs"])
         found["components"]["schemas"] |= bodies["$defs"]
         found["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         for path, operations in found["paths"].items():
