@@ -3,14 +3,13 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from prometheus_client import Counter, Histogram
 from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from octavo_core.api.call import Delta
-from octavo_core.errors import Overloaded
 from octavo_core.runtime.metrics import SECONDS, new_registry
 from router.histogram import Buckets
 
@@ -29,11 +28,11 @@ class Second:
     time: int
     tokens: int = 0
     finished: int = 0
-    refused: int = 0
     first_tokens: int = 0
     first_token_seconds: float = 0.0
     gaps: int = 0
     gap_seconds: float = 0.0
+    failures: dict[str, int] = field(default_factory=dict)  # by reason
 
 
 class _InterTokenLatency(Collector):
@@ -68,7 +67,8 @@ class RouterMetrics:
 
     def count_failure(self, model: str, reason: str) -> None:
         self.failed.labels(model, reason).inc()
-        self.this_second().refused += reason == Overloaded.__name__
+        failures = self.this_second().failures
+        failures[reason] = failures.get(reason, 0) + 1
 
     def this_second(self) -> Second:
         now = int(time.time())

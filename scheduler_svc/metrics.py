@@ -64,7 +64,7 @@ class SchedulerMetrics(Collector):
             for field, counter in counters.items():
                 counter.add_metric(labels, totals[field])
             steps.add_metric(labels, replica.recorder.count)
-        yield from (*gauges, *counters.values(), steps, self._refusals())
+        yield from (*gauges, *counters.values(), steps, self._refusals(), self._losses())
         yield GaugeMetricFamily(
             "octavo:scheduler_replicas",
             "Replicas of any model that are attached and not draining.",
@@ -83,3 +83,10 @@ class SchedulerMetrics(Collector):
                 labels = [planner.spec.model.name, replica.id, *kind]
                 refusals.add_metric(labels, planner.queue.limits.refused[kind[0], kind[1]])
         return refusals
+
+    def _losses(self) -> Metric:
+        doc = "Replicas that went without draining."
+        family = CounterMetricFamily("octavo:replicas_lost", doc, labels=["model_name"])
+        for model, count in self._scheduler.departures.lost.items():
+            family.add_metric([model], count)
+        return family

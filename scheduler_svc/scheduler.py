@@ -15,11 +15,12 @@ from octavo_core.protocol.plan import StepResult
 from octavo_core.protocol.replica import Load, ReplicaSpec
 from octavo_core.protocol.request import End, Submission
 from octavo_core.protocol.room import Room
-from octavo_core.protocol.step_stats import Record
+from octavo_core.protocol.step_stats import Departure, Record
 from octavo_core.protocol.updates import REQUEST_ID_LIMIT
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.service import ServiceSettings
 from scheduler_svc.core.planner import Planner
+from scheduler_svc.departures import DepartureLog
 from scheduler_svc.streams import ReplicaStream, RouterStream, send_loads, send_replicas
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Scheduler:
     ) -> None:
         self.replicas: dict[str, ReplicaStream] = {}
         self.tokenizers: dict[str, bytes] = {}  # by digest, while a replica uses them
+        self.departures = DepartureLog()
         self.draining = False
         self.cpu_share = 0.0
         self._service = service
@@ -55,6 +57,7 @@ class Scheduler:
             max_queued_tokens=self._planning.max_queued_tokens,
         )
         self.replicas[spec.id] = replica = ReplicaStream(Planner(spec, self._planning))
+        self.departures.note_arrival(spec.model.name)
         if tokenizer:
             self.tokenizers[spec.model.tokenizer_digest] = tokenizer
         if self._publisher:
@@ -85,6 +88,15 @@ class Scheduler:
             return
         level = logging.WARNING if end is End.LOST else logging.INFO
         logger.log(level, "Replica %s is gone: %s", replica.id, reason)
+        self.departures.add(
+            Departure(
+                replica_id=replica.id,
+                model=replica.planner.spec.model.name,
+                lost=end is End.LOST,
+                reason=reason,
+                lifetime=time.time() - replica.attached_at,
+            )
+        )
         replica.close()
         if self._publisher:
             self._publisher.detach(replica.id)
@@ -191,11 +203,14 @@ class Scheduler:
 
     async def record(self, seconds: float, most_steps: int) -> Record:
         replicas = [await each.record(seconds, most_steps) for each in list(self.replicas.values())]
+        fault = self._publisher.fault if self._publisher else None
         return Record(
             replicas=tuple(replicas),
             plan_window=self._planning.plan_window,
             cpu_share=self.cpu_share,
-            redis_unreachable=self._publisher is not None and not self._publisher.reachable,
+            redis_fault=fault.message if fault else "",
+            draining=self.draining,
+            departures=self.departures.read(),
         )
 
     # ---- Time ----

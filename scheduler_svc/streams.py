@@ -52,6 +52,7 @@ class ReplicaStream:
             load=self.load(),
             cached_blocks=self.planner.kv_cache.cached_blocks,
             age_seconds=now - self.attached_at,
+            unanswered_seconds=self.stalled_seconds,
             summary=await asyncio.to_thread(summarize, steps),  # plans must not wait for it
             steps={name: column[first:] for name, column in steps.items()},
         )

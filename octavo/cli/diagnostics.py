@@ -17,6 +17,8 @@ Url = Annotated[str, typer.Argument(help="The router's HTTP address.")]
 Seconds = Annotated[float, typer.Option(min=1, max=86_400, help="How far back to look.")]
 
 LOCAL_URL = f"http://127.0.0.1:{ROUTER_PORTS.http}"
+_PATIENCE = 30  # seconds; a router waits a third of this for its schedulers
+_STYLES = {"outage": "bold red", "warning": "bold yellow", "notice": "bold", "tuning": "bold blue"}
 
 
 def doctor(
@@ -25,18 +27,17 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     api_key: ApiKey = None,
 ) -> None:
-    """Name what slows a server down, with the evidence and the flag to try."""
+    """Name what is broken or slows a server down, with the evidence and the flag to try."""
     diagnosis = json.loads(fetch(url, "/doctor", {"seconds": seconds}, api_key))
     if as_json:
         typer.echo(json.dumps(diagnosis, indent=2))
         return
     console = Console(highlight=False)
-    if diagnosis["healthy"] and diagnosis["busy_seconds"]:
-        console.print(f"[green]Healthy.[/] Nothing held requests back in the last {seconds:g} s.")
-    elif diagnosis["healthy"]:
-        console.print(f"[green]Healthy,[/] but idle for the last {seconds:g} s. Ask under load.")
+    if diagnosis["healthy"]:
+        console.print(Text.assemble(("Healthy. ", "green"), diagnosis.get("summary", "")))
     for number, finding in enumerate(diagnosis["findings"], 1):
-        console.print(Text(f"{number}. {finding['title']}", "bold yellow"))
+        severity = finding.get("severity", "tuning")  # a router of 0.1.0 gives none
+        console.print(Text(f"{number}. {severity.title()}: {finding['title']}", _STYLES[severity]))
         console.print(Padding(_explain(finding), (0, 0, 1, 3), expand=False))
 
 
@@ -73,11 +74,16 @@ def fetch(url: str, path: str, query: dict[str, Any], api_key: str | None) -> by
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     try:
-        reply = httpx2.get(base + path, params=query, headers=headers, timeout=60)
+        reply = httpx2.get(base + path, params=query, headers=headers, timeout=_PATIENCE)
+    except httpx2.ReadTimeout:
+        silence = f"took the connection but has not answered in {_PATIENCE} s"
+        raise Unavailable(f"{base} {silence}; its router is stopped or hung.") from None
     except (httpx2.HTTPError, httpx2.InvalidURL) as error:
         raise Unavailable(f"No router's HTTP port answers at {base} ({error}).") from None
     if reply.status_code == 401:
         raise Unauthenticated(f"{base} needs a valid --api-key.")
+    if reply.status_code == 403:
+        raise Unauthenticated(f"{base}{path} needs an --api-key with the admin right.")
     if reply.status_code != 200:
         raise Unavailable(f"{base}{path} answered {reply.status_code}; is that an Octavo router?")
     return reply.content

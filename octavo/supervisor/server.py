@@ -36,6 +36,7 @@ class LocalServer(Supervisor):
             f"\nOctavo is serving {self._settings.worker.served_model_name or model}\n"
             f"  gRPC  {self.grpc_address}\n"
             f"  HTTP  {self.http_url}/v1\n"
+            f"The dashboard is at {self.http_url}/dashboard\n"
             f"Try\n  {shlex.join(command)} octavo.v1.Inference/Generate\n"
         )
 

@@ -454,19 +454,39 @@ class RecordQuery(_message.Message):
     def __init__(self, seconds: _Optional[float] = ..., steps: _Optional[int] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("replicas", "plan_window", "cpu_share", "redis_unreachable")
+    __slots__ = ("replicas", "plan_window", "cpu_share", "redis_fault", "draining", "departures")
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     PLAN_WINDOW_FIELD_NUMBER: _ClassVar[int]
     CPU_SHARE_FIELD_NUMBER: _ClassVar[int]
-    REDIS_UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
+    REDIS_FAULT_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
+    DEPARTURES_FIELD_NUMBER: _ClassVar[int]
     replicas: _containers.RepeatedCompositeFieldContainer[ReplicaRecord]
     plan_window: int
     cpu_share: float
-    redis_unreachable: bool
-    def __init__(self, replicas: _Optional[_Iterable[_Union[ReplicaRecord, _Mapping]]] = ..., plan_window: _Optional[int] = ..., cpu_share: _Optional[float] = ..., redis_unreachable: _Optional[bool] = ...) -> None: ...
+    redis_fault: str
+    draining: bool
+    departures: _containers.RepeatedCompositeFieldContainer[Departure]
+    def __init__(self, replicas: _Optional[_Iterable[_Union[ReplicaRecord, _Mapping]]] = ..., plan_window: _Optional[int] = ..., cpu_share: _Optional[float] = ..., redis_fault: _Optional[str] = ..., draining: _Optional[bool] = ..., departures: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ...) -> None: ...
+
+class Departure(_message.Message):
+    __slots__ = ("replica_id", "model", "lost", "reason", "lifetime", "age")
+    REPLICA_ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    LIFETIME_FIELD_NUMBER: _ClassVar[int]
+    AGE_FIELD_NUMBER: _ClassVar[int]
+    replica_id: str
+    model: str
+    lost: bool
+    reason: str
+    lifetime: float
+    age: float
+    def __init__(self, replica_id: _Optional[str] = ..., model: _Optional[str] = ..., lost: _Optional[bool] = ..., reason: _Optional[str] = ..., lifetime: _Optional[float] = ..., age: _Optional[float] = ...) -> None: ...
 
 class ReplicaRecord(_message.Message):
-    __slots__ = ("spec", "load", "cached_blocks", "age_seconds", "summary", "steps")
+    __slots__ = ("spec", "load", "cached_blocks", "age_seconds", "summary", "steps", "unanswered_seconds")
     class SummaryEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -487,10 +507,12 @@ class ReplicaRecord(_message.Message):
     AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    UNANSWERED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     spec: Replica
     load: Load
     cached_blocks: int
     age_seconds: float
     summary: _containers.ScalarMap[str, float]
     steps: _containers.ScalarMap[str, bytes]
-    def __init__(self, spec: _Optional[_Union[Replica, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., cached_blocks: _Optional[int] = ..., age_seconds: _Optional[float] = ..., summary: _Optional[_Mapping[str, float]] = ..., steps: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+    unanswered_seconds: float
+    def __init__(self, spec: _Optional[_Union[Replica, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., cached_blocks: _Optional[int] = ..., age_seconds: _Optional[float] = ..., summary: _Optional[_Mapping[str, float]] = ..., steps: _Optional[_Mapping[str, bytes]] = ..., unanswered_seconds: _Optional[float] = ...) -> None: ...

@@ -94,8 +94,21 @@ class ReplicaRecord:
     load: Load
     cached_blocks: int
     age_seconds: float
+    unanswered_seconds: float = 0  # for how long it has owed a result
     summary: StepSummary
     steps: Mapping[str, Column]  # by the fields of StepRecord, oldest first
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Departure:
+    """A replica that has left its scheduler. Times are spans, so no two clocks need agree."""
+
+    replica_id: str
+    model: str
+    lost: bool  # it did not drain
+    reason: str
+    lifetime: float  # seconds for which it was attached
+    age: float = 0  # seconds since it left
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -105,4 +118,6 @@ class Record:
     replicas: tuple[ReplicaRecord, ...]
     plan_window: int | None = None  # None follows the round trip
     cpu_share: float  # of one core, lately
-    redis_unreachable: bool
+    redis_fault: str = ""  # what Redis said, while it fails
+    draining: bool = False
+    departures: tuple[Departure, ...] = ()

@@ -6,7 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from octavo_core.protocol.step_stats import ReplicaRecord
-from router.diagnostics.rules import LEAST_SECONDS, Finding, busy_seconds, examine, is_queueing
+from router.diagnostics.calls import check_calls
+from router.diagnostics.finding import Finding, Severity
+from router.diagnostics.health import check_health
+from router.diagnostics.rules import LEAST_SECONDS, busy_seconds, examine, held_seconds, is_queueing
 from router.diagnostics.snapshot import FleetSnapshot
 
 # Replicas are uneven if the busiest has this many times the idlest's requests, and this many more.
@@ -14,11 +17,20 @@ UNEVEN_FACTOR = 2
 UNEVEN_REQUESTS = 4
 # Findings that are reason enough for a replica's queue.
 _EXPLAIN_A_QUEUE = {"kv_pool", "sequence_cap", "token_budget", "prefixes_evicted", "uneven"}
+_STATUS_BY_CODE = {"router_draining": "Draining", "draining": "Draining", "starting": "Starting"}
+_STATUS = {
+    Severity.OUTAGE: "Outage",
+    Severity.WARNING: "Degraded",
+    Severity.NOTICE: "Notice",
+    Severity.TUNING: "Could be faster",
+}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Diagnosis:
-    healthy: bool
+    healthy: bool  # there is no finding
+    status: str  # a word or two, after the first finding
+    summary: str  # what the replicas did, if there is no finding
     seconds: float
     replicas: int
     busy_seconds: float  # of all replicas together; near 0, there was nothing to judge
@@ -26,17 +38,53 @@ class Diagnosis:
 
 
 def diagnose(snapshot: FleetSnapshot) -> Diagnosis:
+    tuning = list(_tuning(snapshot))
+    queueing = any(each.code in {"overload", *_EXPLAIN_A_QUEUE} for each in tuning)
+    findings = [*check_health(snapshot), *check_calls(snapshot, queueing=queueing), *tuning]
+    findings.sort(key=lambda finding: (list(Severity).index(finding.severity), -finding.weight))
+    return Diagnosis(
+        healthy=not findings,
+        status=_status(findings[0]) if findings else "Healthy",
+        summary="" if findings else _all_clear(snapshot),
+        seconds=snapshot.seconds,
+        replicas=len(snapshot.replicas),
+        busy_seconds=sum(busy_seconds(replica.summary) for replica in snapshot.replicas),
+        findings=findings,
+    )
+
+
+def _status(worst: Finding) -> str:
+    return _STATUS_BY_CODE.get(worst.code) or _STATUS[worst.severity]
+
+
+def _all_clear(snapshot: FleetSnapshot) -> str:
+    window, replicas = f"the last {snapshot.seconds:g} s", snapshot.replicas
+    busy = sum(busy_seconds(each.summary) for each in replicas)
+    held = sum(held_seconds(each.summary) for each in replicas)
+    running = sum(each.load.running for each in replicas)
+    waiting = sum(each.load.waiting for each in replicas)
+    now = f"{running} running and {waiting} waiting now"
+    if not busy:
+        if running or waiting:
+            return f"It is too soon to judge: no step has ended in {window}, with {now}."
+        return f"It has been idle for {window}. Ask under load."
+    if held or waiting:
+        return (
+            f"Requests waited during {held:.2f} s of the {busy:.2f} s of steps in {window}, which "
+            f"is too little to name a cause. There are {now}."
+        )
+    return f"Nothing held requests back in {window}."
+
+
+def _tuning(snapshot: FleetSnapshot) -> Iterator[Finding]:
+    schedulers = {each.spec.id: record for record in snapshot.records for each in record.replicas}
+    ejected = {each.replica_id for each in snapshot.ejections}
     pools: defaultdict[str, list[ReplicaRecord]] = defaultdict(list)
     for replica in snapshot.replicas:
-        pools[replica.spec.model.name].append(replica)
-    schedulers = {each.spec.id: record for record in snapshot.records for each in record.replicas}
-    findings = [
-        *_versions(snapshot),
-        *_reach(snapshot),
-        *_processes(snapshot),
-        *_step_downs(snapshot),
-    ]
-    for pool in pools.values():
+        # One that is sent no requests would make the others look unevenly loaded.
+        if not replica.load.draining and replica.spec.id not in ejected:
+            pools[replica.spec.model.name].append(replica)
+    for model, pool in pools.items():
         found = _merge(
             [
                 replace(finding, replicas=(replica.spec.id,))
@@ -45,16 +93,7 @@ def diagnose(snapshot: FleetSnapshot) -> Diagnosis:
             ]
         )
         found += _uneven(pool, snapshot.routing_policy)
-        findings += [*found, *_overload(pool, found)]
-    if snapshot.refused and not any(f.code in {"overload", *_EXPLAIN_A_QUEUE} for f in findings):
-        findings.append(_refusals(snapshot))
-    return Diagnosis(
-        healthy=not findings,
-        seconds=snapshot.seconds,
-        replicas=len(snapshot.replicas),
-        busy_seconds=sum(busy_seconds(replica.summary) for replica in snapshot.replicas),
-        findings=sorted(findings, key=lambda finding: -finding.weight),
-    )
+        yield from (replace(each, model=model) for each in (*found, *_overload(pool, found)))
 
 
 def _merge(findings: list[Finding]) -> list[Finding]:
@@ -65,68 +104,6 @@ def _merge(findings: list[Finding]) -> list[Finding]:
         if worst is not finding:
             merged[finding.code] = replace(worst, replicas=worst.replicas + finding.replicas)
     return list(merged.values())
-
-
-def _versions(snapshot: FleetSnapshot) -> Iterator[Finding]:
-    if mismatches := snapshot.version_mismatches:
-        yield Finding(
-            code="protocol",
-            title="A scheduler is of another release",
-            evidence=f"At {', '.join(sorted(mismatches))}, {min(mismatches.values())}.",
-            advice="Finish the upgrade. Until then this router sends that scheduler nothing.",
-        )
-
-
-def _reach(snapshot: FleetSnapshot) -> Iterator[Finding]:
-    if snapshot.silent_schedulers or not snapshot.replicas:
-        silent = ", ".join(snapshot.silent_schedulers)
-        yield Finding(
-            code="unreachable",
-            title="A scheduler does not answer" if silent else "No replica is serving",
-            evidence=f"No record came from {silent}."
-            if silent
-            else f"{len(snapshot.records)} schedulers are connected, and none has a worker.",
-            advice="Read the logs of schedulers and workers, and check --scheduler-address.",
-        )
-    cut_off = ["this router"] * snapshot.redis_unreachable
-    if count := sum(record.redis_unreachable for record in snapshot.records):
-        cut_off.append(f"{count} of {len(snapshot.records)} schedulers")
-    if cut_off:
-        yield Finding(
-            code="redis",
-            title="Redis is unreachable",
-            evidence=f"It does not answer {' and '.join(cut_off)}. No request fails for that, but "
-            "prompts are routed without knowing where their prefixes are cached.",
-            advice="Start Redis or correct its URL. The index then rebuilds itself.",
-            flag="--redis-url",
-            weight=0.3,
-        )
-
-
-def _processes(snapshot: FleetSnapshot) -> Iterator[Finding]:
-    if silent := snapshot.silent_processes:
-        yield Finding(
-            code="router_process",
-            title="A process of this router does not answer",
-            evidence=f"Nothing came from process {', '.join(map(str, silent))}, so its traffic is "
-            "missing from these figures.",
-            advice="The supervisor restarts one that has ended or is frozen. Its log says which.",
-            weight=0.8,
-        )
-
-
-def _step_downs(snapshot: FleetSnapshot) -> Iterator[Finding]:
-    if specs := [each.spec for each in snapshot.replicas if each.spec.step_downs]:
-        changes = {f"{part}: {used}" for spec in specs for part, used in spec.step_downs.items()}
-        yield Finding(
-            code="step_down",
-            title="A worker has stepped down to slower kernels",
-            evidence=f"In use are {'; '.join(sorted(changes))}.",
-            advice="The start of the worker's log says why, and `octavo check` tries each kernel.",
-            flag="--kernel-check",
-            replicas=tuple(spec.id for spec in specs),
-            weight=0.9,
-        )
 
 
 def _uneven(pool: list[ReplicaRecord], policy: str) -> Iterator[Finding]:
@@ -175,14 +152,4 @@ def _overload(pool: list[ReplicaRecord], found: list[Finding]) -> Iterator[Findi
         value=max(len(pool) + 1, math.ceil(len(pool) * min(4, 1 + waiting / running))),
         replicas=tuple(each.spec.id for each in full),
         weight=waiting / (running + waiting),
-    )
-
-
-def _refusals(snapshot: FleetSnapshot) -> Finding:
-    return Finding(
-        code="refusals",
-        title="Calls are refused although the replicas keep up",
-        evidence=f"This router refused {snapshot.refused} calls, yet no queue lasted long.",
-        advice="Let bursts wait: raise --max-open-requests, or the scheduler's "
-        "--max-queued-requests and --max-queued-tokens.",
     )

@@ -1,12 +1,11 @@
 """How the processes of one router learn of each other, so that any can answer for them all."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import partial
-from operator import attrgetter
-from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -17,17 +16,24 @@ from router.diagnostics.rate_sync import rates_reply
 from router.diagnostics.scrape import fetch_all
 from router.dispatch import Dispatcher
 from router.metrics import Second
+from router.routing.pool import Ejection
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ProcessState:
     ready: bool
-    redis_unreachable: bool
+    draining: bool
+    open_requests: int
+    redis_fault: str
+    keys_error: str
+    ejections: list[Ejection]
+    failed_at: dict[str, float]  # by replica id: when it last failed a call
+    unplaced: dict[str, int]  # by model name
     history: list[Second]
 
 
 _STATE = TypeAdapter(ProcessState)
-_counts = attrgetter(*(field.name for field in fields(Second) if field.name != "time"))
+_SUMMED = [field.name for field in fields(Second) if field.name not in ("time", "failures")]
 
 
 @contextmanager
@@ -67,14 +73,31 @@ async def read_states(dispatcher: Dispatcher) -> dict[int, ProcessState | None]:
 
 
 def joint_history(states: Iterable[ProcessState]) -> list[Second]:
-    by_time: dict[int, list[tuple[Any, ...]]] = {}
+    """A copy, which a thread may read while the event loop counts on."""
+    by_time: dict[int, list[Second]] = {}
     for state in states:
         for second in state.history:
-            by_time.setdefault(second.time, []).append(_counts(second))
-    return [Second(time, *map(sum, zip(*by_time[time], strict=True))) for time in sorted(by_time)]
+            by_time.setdefault(second.time, []).append(second)
+    return [
+        Second(
+            time,
+            failures=dict(sum((Counter(each.failures) for each in seconds), Counter[str]())),
+            **{name: sum(getattr(each, name) for each in seconds) for name in _SUMMED},
+        )
+        for time, seconds in sorted(by_time.items())
+    ]
 
 
 def _own(dispatcher: Dispatcher) -> ProcessState:
-    lookup = dispatcher.routing.lookup
-    unreachable = lookup is not None and not lookup.reachable
-    return ProcessState(dispatcher.ready, unreachable, list(dispatcher.metrics.history))
+    fleet, lookup = dispatcher.routing.fleet, dispatcher.routing.lookup
+    return ProcessState(
+        ready=dispatcher.ready,
+        draining=dispatcher.draining,
+        open_requests=dispatcher.open_requests,
+        redis_fault=lookup.fault.message if lookup and lookup.fault else "",
+        keys_error=dispatcher.admission.keyring.error,
+        ejections=list(fleet.ejected.values()),
+        failed_at={each.id: each.failed_at for each in fleet.replicas() if each.failed_at},
+        unplaced={name: model.unplaced for name, model in fleet.catalog.models.items()},
+        history=list(dispatcher.metrics.history),
+    )

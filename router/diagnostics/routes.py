@@ -1,37 +1,26 @@
 """The HTTP routes for operators. The page and /metrics are open; the data takes the API key."""
 
-import time
-from dataclasses import asdict
-from importlib.resources import files
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 from pydantic_core import to_json
 
-from octavo_core.protocol.step_stats import ReplicaRecord
 from octavo_core.runtime.metrics import CONTENT_TYPE
 from router.diagnostics.doctor import Diagnosis, diagnose
+from router.diagnostics.gauges import HealthMetrics
+from router.diagnostics.page_state import page_state
+from router.diagnostics.pages import PAGE_PATHS, page_routes
 from router.diagnostics.scrape import RoutingMetrics, scrape
 from router.diagnostics.snapshot import take_snapshot
-from router.diagnostics.timeline import steps_of, timeline
+from router.diagnostics.timeline import timeline
 from router.dispatch import Dispatcher
 
 DEFAULT_SECONDS = 60.0
 PAGE_STEPS = 120
+PAGE_PATIENCE = 3.0  # for a scheduler; the page waits longer than this for the router
 TRACE_STEPS = 100_000  # over all replicas
 
-_PAGE = {
-    "/dashboard": ("index.html", "text/html"),
-    "/dashboard/style.css": ("style.css", "text/css"),
-    "/dashboard/app.js": ("app.js", "text/javascript"),
-    "/dashboard/charts.js": ("charts.js", "text/javascript"),
-}
-OPEN_PATHS = frozenset({"/metrics", *_PAGE})
-# Whatever a model writes, the browser runs no script but ours and fetches from nowhere else.
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
-    "Cache-Control": "no-cache",
-}
+OPEN_PATHS = PAGE_PATHS | {"/metrics"}
 
 Seconds = Annotated[float, Query(gt=0, le=86_400, description="How far back to look.")]
 
@@ -39,6 +28,7 @@ Seconds = Annotated[float, Query(gt=0, le=86_400, description="How far back to l
 def diagnostic_routes(dispatcher: Dispatcher) -> APIRouter:
     routes = APIRouter(tags=["Operations"])
     dispatcher.metrics.registry.register(RoutingMetrics(dispatcher))
+    dispatcher.metrics.registry.register(HealthMetrics(dispatcher))
 
     @routes.get("/metrics", response_class=Response)
     async def metrics() -> Response:
@@ -48,7 +38,7 @@ def diagnostic_routes(dispatcher: Dispatcher) -> APIRouter:
 
     @routes.get("/doctor")
     async def doctor(seconds: Seconds = DEFAULT_SECONDS) -> Diagnosis:
-        """What holds the server back, with the evidence and the flag to try."""
+        """What is broken or holds the server back, with the evidence and the flag to try."""
         return diagnose(await take_snapshot(dispatcher, seconds))
 
     @routes.get("/trace", response_class=Response)
@@ -61,31 +51,9 @@ def diagnostic_routes(dispatcher: Dispatcher) -> APIRouter:
 
     @routes.get("/dashboard/state", include_in_schema=False)
     async def state() -> Response:
-        snapshot = await take_snapshot(dispatcher, DEFAULT_SECONDS, PAGE_STEPS)
-        now = {"now": time.time(), "history": snapshot.history}
+        snapshot = await take_snapshot(dispatcher, DEFAULT_SECONDS, PAGE_STEPS, PAGE_PATIENCE)
+        body = await dispatcher.offload(lambda: to_json(page_state(snapshot)))
+        return Response(body, headers={"Cache-Control": "no-store"}, media_type="application/json")
 
-        def describe() -> bytes:
-            replicas = list(map(_describe, snapshot.replicas))
-            return to_json(now | {"diagnosis": diagnose(snapshot), "replicas": replicas})
-
-        return Response(await dispatcher.offload(describe), media_type="application/json")
-
-    for path, (name, media_type) in _PAGE.items():
-        _add_file(routes, path, (files(__package__) / "dashboard" / name).read_bytes(), media_type)
+    routes.include_router(page_routes())
     return routes
-
-
-def _add_file(routes: APIRouter, path: str, content: bytes, media_type: str) -> None:
-    @routes.get(path, include_in_schema=False)
-    async def file() -> Response:
-        return Response(content, media_type=media_type, headers=_PAGE_HEADERS)
-
-
-def _describe(replica: ReplicaRecord) -> dict[str, Any]:
-    shown = "decodes", "prefill_tokens", "device_seconds"
-    return asdict(replica.load) | {
-        "model": replica.spec.model.name,
-        "blocks": replica.spec.num_blocks,
-        "cached_blocks": replica.cached_blocks,
-        "steps": [[step[field] for field in shown] for step in steps_of(replica)],
-    }

@@ -7,12 +7,13 @@ fault. If not, the device is simply full, and only another replica helps.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from octavo_core.protocol.step_stats import Record, ReplicaRecord, StepSummary
+from router.diagnostics.finding import Finding
 
 # A condition must last this long, and take this share of a replica's busy time, to be reported.
 LEAST_SECONDS = 1.0
+LEAST_POOL_SECONDS = 0.25  # a want of blocks needs no fit of the steps' cost
 HELD_SHARE = 0.3
 STALLED_SHARE = 0.2
 STARVED_SHARE = 0.15
@@ -22,18 +23,6 @@ EVICTED_SHARE = 0.2
 ROOMY_SHARE = 0.4
 PREFILL_SLOWDOWN = 4
 BUSY_SCHEDULER = 0.7
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Finding:
-    code: str
-    title: str
-    evidence: str
-    advice: str
-    flag: str | None = None
-    value: int | str | None = None
-    replicas: tuple[str, ...] = ()
-    weight: float = 1.0  # roughly the share of time or work at stake; the heaviest comes first
 
 
 def busy_seconds(summary: StepSummary) -> float:
@@ -49,7 +38,8 @@ def is_queueing(summary: StepSummary) -> bool:
 
 
 def examine(replica: ReplicaRecord, scheduler: Record) -> Iterator[Finding]:
-    for rule in (_limit_too_low, _prefill_stalls, _prefixes_evicted, _drafts_wasted):
+    rules = _pool_too_small, _limit_too_low, _prefill_stalls, _prefixes_evicted, _drafts_wasted
+    for rule in rules:
         if finding := rule(replica):
             yield finding
     if finding := _starved(replica.summary, scheduler):
@@ -64,31 +54,48 @@ def _power_of_two(at_least: float) -> int:
     return 1 << math.ceil(math.log2(max(1.0, at_least)))
 
 
+def _fixed_share(summary: StepSummary) -> float | None:
+    """Of a step that left a request waiting. None if the steps do not tell."""
+    if not summary.fixed_cost + summary.token_cost:
+        return None
+    return min(1.0, summary.fixed_cost / max(summary.held_step_seconds, 1e-9))
+
+
+def _queue_evidence(summary: StepSummary, held: float) -> str:
+    busy, fixed = busy_seconds(summary), _fixed_share(summary)
+    waiting = summary.waiting_seconds / busy
+    evidence = f"for {held / busy:.0%} of the time, with {waiting:.1f} waiting on average."
+    if fixed is None:
+        return evidence
+    gain = "is cheap" if fixed >= ROOMY_SHARE else "gains little throughput"
+    return f"{evidence} {fixed:.0%} of such a step is fixed cost, so a larger one {gain}."
+
+
+def _pool_too_small(replica: ReplicaRecord) -> Finding | None:
+    """Named even on a full device: a request that has its blocks starts, and is not preempted."""
+    spec, summary, held = replica.spec, replica.summary, replica.summary.blocks_seconds
+    foremost = is_queueing(summary) and held >= max(summary.budget_seconds, summary.cap_seconds)
+    if not foremost and held < max(LEAST_POOL_SECONDS, HELD_SHARE * busy_seconds(summary)):
+        return None
+    groups = len(spec.kv_groups)  # the flag counts blocks of all layers, one from each group
+    return _pool_finding(
+        "kv_pool",
+        "The KV pool is too small",
+        f"Too few of the {spec.num_blocks // groups:,} blocks were free "
+        f"{_queue_evidence(summary, held)} Preemptions: {summary.preemptions:.0f}.",
+        min(4 * spec.num_blocks, max(2 * spec.num_blocks, 1.25 * summary.peak_blocks)) / groups,
+        held / busy_seconds(summary),
+    )
+
+
 def _limit_too_low(replica: ReplicaRecord) -> Finding | None:
     spec, summary = replica.spec, replica.summary
-    if not is_queueing(summary):
+    longest, fixed = max(summary.budget_seconds, summary.cap_seconds), _fixed_share(summary)
+    if not is_queueing(summary) or longest <= summary.blocks_seconds:
         return None
-    longest = max(summary.budget_seconds, summary.cap_seconds, summary.blocks_seconds)
-    measured = summary.fixed_cost + summary.token_cost > 0
-    fixed_share = min(1.0, summary.fixed_cost / max(summary.held_step_seconds, 1e-9))
-    thrashing = longest == summary.blocks_seconds and summary.preemptions >= 2
-    if measured and fixed_share < ROOMY_SHARE and not thrashing:
+    if fixed is not None and fixed < ROOMY_SHARE:
         return None
-    share = longest / busy_seconds(summary)
-    waiting = summary.waiting_seconds / busy_seconds(summary)
-    evidence = f"for {share:.0%} of the time, with {waiting:.1f} waiting on average."
-    if measured and fixed_share >= ROOMY_SHARE:
-        evidence += f" {fixed_share:.0%} of such a step is fixed cost, so a larger one is cheap."
-    if longest == summary.blocks_seconds:
-        groups = len(spec.kv_groups)  # the flag counts blocks of all layers, one from each group
-        return _pool_finding(
-            "kv_pool",
-            "The KV pool is too small",
-            f"Too few of the {spec.num_blocks // groups:,} blocks were free {evidence} "
-            f"There were {summary.preemptions:.0f} preemptions.",
-            min(4 * spec.num_blocks, max(2 * spec.num_blocks, 1.25 * summary.peak_blocks)) / groups,
-            share,
-        )
+    share, evidence = longest / busy_seconds(summary), _queue_evidence(summary, longest)
     if longest == summary.cap_seconds:
         return Finding(
             code="sequence_cap",

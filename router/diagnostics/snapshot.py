@@ -2,50 +2,96 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
-from octavo_core.protocol.step_stats import Record, ReplicaRecord
+from octavo_core.protocol.step_stats import Departure, Record, ReplicaRecord
 from router.diagnostics.processes import joint_history, read_states
 from router.dispatch import Dispatcher
 from router.metrics import Second
+from router.routing.pool import Ejection, Replica
+
+RECORD_SECONDS = 10.0
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelState(NamedTuple):
+    name: str
+    expected: bool
+    absent_since: float | None  # None while a replica takes requests
+    unplaced: int  # calls that wait for a replica, or lately waited in vain
+
+
+@dataclass(frozen=True, kw_only=True)
 class FleetSnapshot:
+    now: float
     seconds: float  # how far back it looks
-    records: tuple[Record, ...]
-    silent_schedulers: tuple[str, ...]  # addresses that gave no record
-    silent_processes: tuple[int, ...]  # of this router, by number
+    schedulers: Mapping[str, Record]  # by address
+    silent_schedulers: Mapping[str, str]  # by address: why it gave no record
     version_mismatches: Mapping[str, str]  # by address: why a scheduler cannot be used
+    unreported: tuple[Replica, ...]  # still routed to, but in no record
+    models: tuple[ModelState, ...]
     routing_policy: str
-    redis_unreachable: bool  # from this router
-    refused: int  # calls that this router turned away as overload
-    history: list[Second]  # of this router's traffic, however far back it goes
+    # Of all the processes of this router.
+    silent_processes: tuple[int, ...]
+    draining: bool
+    open_requests: int
+    redis_fault: str
+    keys_error: str
+    ejections: tuple[Ejection, ...]
+    failing_replicas: tuple[str, ...]  # those that have failed a call in `seconds`
+    history: list[Second]  # of its traffic, however far back it goes
 
     @property
+    def records(self) -> list[Record]:
+        return list(self.schedulers.values())
+
+    @cached_property
     def replicas(self) -> list[ReplicaRecord]:
         # By id, since one scheduler may have been reached at two addresses.
         found = {each.spec.id: each for record in self.records for each in record.replicas}
         return [found[replica_id] for replica_id in sorted(found)]
 
+    @cached_property
+    def departures(self) -> list[Departure]:
+        """Oldest first."""
+        found = {each.replica_id: each for record in self.records for each in record.departures}
+        return sorted(found.values(), key=lambda each: -each.age)
 
-async def take_snapshot(dispatcher: Dispatcher, seconds: float, steps: int = 0) -> FleetSnapshot:
-    routing = dispatcher.routing
+
+async def take_snapshot(
+    dispatcher: Dispatcher, seconds: float, steps: int = 0, patience: float = RECORD_SECONDS
+) -> FleetSnapshot:
+    """`patience` is how long to wait for a scheduler's record."""
+    fleet = dispatcher.routing.fleet
     records, states = await asyncio.gather(
-        routing.fleet.read_records(seconds, steps), read_states(dispatcher)
+        fleet.read_records(seconds, steps, patience), read_states(dispatcher)
     )
-    answers = list(filter(None, states.values()))
-    history = joint_history(answers)
-    since = time.time() - seconds
+    now, answers = time.time(), list(filter(None, states.values()))
+    late = {at: "it sent no figures in time" for at, record in records.items() if not record}
+    unplaced = sum((Counter(state.unplaced) for state in answers), Counter[str]())
+    ejections = {each.replica_id: each for state in answers for each in state.ejections}
+    failed_at = [pair for state in answers for pair in state.failed_at.items()]
     return FleetSnapshot(
+        now=now,
         seconds=seconds,
-        records=tuple(filter(None, records.values())),
-        silent_schedulers=tuple(address for address, record in records.items() if not record),
+        schedulers={address: record for address, record in records.items() if record},
+        silent_schedulers=late | fleet.unreachable,
+        version_mismatches=dict(fleet.version_mismatches),
+        unreported=tuple(each for each in fleet.replicas() if each.scheduler in late),
+        models=tuple(
+            ModelState(name, model.expected, model.absent_since, unplaced[name])
+            for name, model in sorted(fleet.catalog.models.items())
+        ),
+        routing_policy=dispatcher.routing.settings.routing_policy,
         silent_processes=tuple(number for number, state in states.items() if not state),
-        version_mismatches=dict(routing.fleet.version_mismatches),
-        routing_policy=routing.settings.routing_policy,
-        redis_unreachable=any(state.redis_unreachable for state in answers),
-        refused=sum(each.refused for each in history if each.time + 1 > since),
-        history=history,
+        draining=any(state.draining for state in answers),
+        open_requests=sum(state.open_requests for state in answers),
+        redis_fault=max(state.redis_fault for state in answers),
+        keys_error=max(state.keys_error for state in answers),
+        ejections=tuple(ejections.values()),
+        failing_replicas=tuple(sorted({name for name, at in failed_at if now - at < seconds})),
+        history=joint_history(answers),
     )

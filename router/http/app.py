@@ -55,6 +55,7 @@ def build_app(dispatcher: Dispatcher, settings: RouterSettings) -> FastAPI:
         summary="OpenAI's and Anthropic's APIs, with vLLM's extra fields.",
         version=installed_version(),
         responses=errors(schemas.ErrorResponse),
+        docs_url=None,  # FastAPI's own page needs a CDN
         redoc_url=None,
     )
     policy = IgnoredFieldPolicy(dispatcher.metrics.registry, strict=settings.strict_requests)

@@ -59,6 +59,7 @@ class Fleet:
         self.requeued: Counter[str] = Counter()
         self.tokenizers: dict[str, Tokenizer] = {}  # by digest
         self.version_mismatches: dict[str, str] = {}  # by address: why that scheduler is unusable
+        self.unreachable: dict[str, str] = {}  # by address: why it has no stream, if not for that
         self._addresses: set[str] = set()
         self._emptied_at: dict[PoolKey, float] = {}
         self._fetching: set[str] = set()
@@ -133,10 +134,12 @@ class Fleet:
         task.add_done_callback(self._spawned.discard)
         return task
 
-    async def read_records(self, seconds: float, steps: int) -> dict[str, Record | None]:
+    async def read_records(
+        self, seconds: float, steps: int, patience: float
+    ) -> dict[str, Record | None]:
         """Each connected scheduler's step statistics, by address; None if it did not answer."""
         clients = [client for client in self._clients.values() if client.connected]
-        records = await asyncio.gather(*(client.read_record(seconds, steps) for client in clients))
+        records = await asyncio.gather(*(c.read_record(seconds, steps, patience) for c in clients))
         return {client.address: record for client, record in zip(clients, records, strict=True)}
 
     async def wait_for(self, find: Callable[[], T | None], deadline: float) -> T | None:
@@ -200,6 +203,9 @@ class Fleet:
         last_reason = ""
         while address in self._addresses:
             connected, reason = await self._connect(address)
+            self.unreachable.pop(address, None)
+            if address not in self.version_mismatches:
+                self.unreachable[address] = reason
             if connected:
                 log.warning("Lost the scheduler at %s: %s.", address, reason)
                 last_reason = ""
@@ -207,6 +213,7 @@ class Fleet:
                 log.warning("Waiting for the scheduler at %s: %s.", address, reason)
                 last_reason = reason
             await asyncio.sleep(REDIAL_SECONDS)
+        self.unreachable.pop(address, None)
         self.version_mismatches.pop(address, None)
 
     async def _connect(self, address: str) -> tuple[bool, str]:
@@ -230,6 +237,7 @@ class Fleet:
         for client in self._clients.values():
             if client.connected:
                 self.version_mismatches.pop(client.address, None)
+                self.unreachable.pop(client.address, None)
             for replica in client.replicas.values():
                 if not replica.leaving and replica.id not in self.ejected:
                     # By id, since one scheduler may have been reached at two addresses.

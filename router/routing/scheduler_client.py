@@ -32,7 +32,6 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.25
 MESSAGE_BYTES = 4 << 20  # a batch of submissions closes once it is this large
 FETCH_SECONDS = 120.0
-RECORD_SECONDS = 10.0
 CLAIM_SECONDS = 0.5
 
 
@@ -142,7 +141,7 @@ class SchedulerClient:
             raise FetchFailed("its files do not match their digest")
         return bundle
 
-    async def read_record(self, seconds: float, steps: int) -> Record | None:
+    async def read_record(self, seconds: float, steps: int, patience: float) -> Record | None:
         """The scheduler's step statistics, or None if it does not answer."""
         # On a connection of its own, so that a large record never sits in front of tokens.
         async with rpc.dial_scheduler(self.address, self._settings) as channel:
@@ -150,7 +149,7 @@ class SchedulerClient:
                 reply = await SchedulerStub(channel).ReadRecord(
                     pb.RecordQuery(seconds=seconds, steps=steps),
                     metadata=rpc.token_metadata(self._settings),
-                    timeout=RECORD_SECONDS,
+                    timeout=patience,
                 )
             except grpc.aio.AioRpcError:
                 return None

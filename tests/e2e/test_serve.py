@@ -65,6 +65,7 @@ def stream_through(server, disturb):
 def test_crashed_children_are_restarted_and_sigterm_lets_the_stream_finish(cluster, folder):
     server = cluster.serve(".", cwd=folder, **DUMMY).ready()
     wait_for(lambda: "Octavo is serving" in server.log)
+    assert f"The dashboard is at {server.http_url}/dashboard" in server.log
     undisturbed, _ = stream_through(server, lambda: None)
     for command in ("worker", "scheduler"):
         tokens, receipt = stream_through(server, children(server, command)[0].kill)

@@ -70,10 +70,10 @@ def call_over_http(router, **more):
     return httpx2.post(f"{router.http_url}/v1/completions", json=body, timeout=60, verify=False)
 
 
-def open_streams(router, stack):
+def open_streams(router, stack, params=LONG):
     """Each with its first message read, and some in either process."""
     clients = [stack.enter_context(Client(router.grpc_address)) for _ in range(CONNECTIONS)]
-    streams = [client.generate_stream([1, 2], LONG) for client in clients]
+    streams = [client.generate_stream([1, 2], params) for client in clients]
     return [(next(stream), stream) for stream in streams]
 
 
@@ -96,8 +96,10 @@ def test_every_process_takes_calls_and_any_reports_them_all(router, call):
 
 
 def test_doctor_counts_the_refusals_of_every_process(router):
-    for _ in range(CONNECTIONS):
-        assert call_over_http(router, n=CONNECTIONS + 1, temperature=1).status_code == 429
+    with ExitStack() as stack:
+        held = open_streams(router, stack, SamplingParams(max_tokens=8000, ignore_eos=True))
+        for _ in held:
+            assert call_over_http(router, n=CONNECTIONS, temperature=1).status_code == 429
     [finding] = [f for f in get(router, "/doctor").json()["findings"] if f["code"] == "refusals"]
     assert f"refused {CONNECTIONS} calls" in finding["evidence"]
 

@@ -109,5 +109,5 @@ async def test_the_doctor_advises_a_pool_that_keeps_evicted_prefixes_in_the_flag
 @pytest.mark.parametrize(("window", "advice"), [(None, None), (2, 3)])
 def test_the_doctor_advises_a_wider_window_only_where_one_is_set(window, advice):
     summary = StepSummary(device_seconds=10, starved_seconds=10)
-    record = Record(replicas=(), plan_window=window, cpu_share=0.1, redis_unreachable=False)
+    record = Record(replicas=(), plan_window=window, cpu_share=0.1)
     assert rules._starved(summary, record).value == advice

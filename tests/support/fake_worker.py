@@ -28,7 +28,13 @@ SPEC = {
     "max_num_batched_tokens": int,
     "spec_tokens": int,
 }
-ENGINE = {"step_seconds": float, "token_seconds": float, "crash_on": int, "fail_on": int}
+ENGINE = {
+    "step_seconds": float,
+    "token_seconds": float,
+    "max_plan_wait": float,
+    "crash_on": int,
+    "fail_on": int,
+}
 SERVICE = {
     "port": int,
     "grpc_port": int,

@@ -27,7 +27,7 @@ function roundUp(value) {
 }
 
 // One value a second, oldest first. A second with none is null.
-export function drawLine(canvas, values, format) {
+export function drawLine(canvas, values, format, tone) {
   const { pen, width, height } = clear(canvas);
   const [left, top, bottom] = [52, 8, height - 18];
   const most = roundUp(Math.max(0, ...values));
@@ -46,11 +46,26 @@ export function drawLine(canvas, values, format) {
   pen.textAlign = "left";
   pen.fillText(`${values.length} s ago`, left, height - 2);
 
-  const points = values.flatMap((value, index) => (value === null ? [] : [[x(index), y(value)]]));
-  if (!points.length) return;
-  pen.strokeStyle = pen.fillStyle = colour(canvas, "decode");
+  pen.strokeStyle = pen.fillStyle = colour(canvas, tone);
   pen.lineWidth = 2;
-  pen.lineJoin = "round";
+  pen.lineJoin = pen.lineCap = "round";
+  for (const run of measuredRuns(values)) {
+    drawRun(pen, run.map((index) => [x(index), y(values[index])]), bottom);
+  }
+}
+
+// The indexes of each stretch of seconds that all have a value. No line joins one to the next.
+function measuredRuns(values) {
+  const runs = [];
+  values.forEach((value, index) => {
+    if (value === null) return;
+    if (!index || values[index - 1] === null) runs.push([]);
+    runs.at(-1).push(index);
+  });
+  return runs;
+}
+
+function drawRun(pen, points, bottom) {
   pen.beginPath();
   for (const point of points) pen.lineTo(...point);
   pen.stroke();

@@ -1,102 +1,270 @@
-"""The live page in headless Chromium, while fake workers are under load."""
+"""The pages in headless Chromium, over fake workers. test_outages.py has the page in an outage."""
 
 import re
-from threading import Event, Thread
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from octavo import Client, SamplingParams
 from tests.support.fake_engine import script
-from tests.support.programs import find_program
 from tests.support.services import Cluster
 
-KEY, OTHER_KEY = "first-key", "second-key"
+KEY, OTHER_KEY, ACCENTED_KEY, USER_KEY = "first-key", "second-key", "clé-“x”", "a-users-key"
 SECRET = "a prompt of somebody else"
-expect.set_options(timeout=120_000)
+MARKUP = '<img src="x" onerror="window.ran = 1"><b>bold</b>'
+MODEL = "<i>fake</i>/with-a-name-as-long-as-any-Instruct-2507"
+CONTEXT = 256
 
 
 @pytest.fixture(scope="module")
 def router():
-    stop = Event()
-
-    def keep_busy(address):
-        with Client(address, api_key=OTHER_KEY) as client:
-            while not stop.is_set():
-                client.generate(SECRET * 8, SamplingParams(max_tokens=20), request_id=SECRET)
-
     with Cluster() as cluster:
+        keys = cluster.folder / "keys.yaml"
+        keys.write_text(f"keys:\n  - {{name: user, key: {USER_KEY}}}\n")
         scheduler = cluster.scheduler(plan_window=8)
-        router = cluster.router(scheduler, api_key=[KEY, OTHER_KEY])
-        cluster.fake_worker(scheduler, replicas=2, step_seconds=0.02, max_num_seqs=2, num_blocks=64)
+        router = cluster.router(
+            scheduler, api_key=[KEY, OTHER_KEY, ACCENTED_KEY], api_keys_file=keys
+        )
+        limits = {"max_num_seqs": 2, "num_blocks": 64, "max_model_len": CONTEXT}
+        cluster.fake_worker(scheduler, name=MODEL, replicas=2, step_seconds=0.01, **limits)
         cluster.ready()
-        clients = [Thread(target=keep_busy, args=(router.grpc_address,)) for _ in range(10)]
-        for client in clients:
-            client.start()
         yield router
-        stop.set()
-        for client in clients:
-            client.join()
 
 
 @pytest.fixture
-def page(router):
-    """The page, which must raise no error and ask nothing of any other origin."""
-    errors, urls = [], []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=find_program("chromium"))
-        page = browser.new_page()
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda request: urls.append(request.url))
-        page.goto(f"{router.http_url}/dashboard")
-        yield page
-        browser.close()
-    assert errors == []
-    assert [url for url in urls if not url.startswith(router.http_url + "/")] == []
+def load(router, keep_calling):
+    keep_calling(router, 10, SECRET * 8, api_key=OTHER_KEY, request_id=SECRET)
+
+
+@pytest.fixture
+def page(router, open_page):
+    return sign_in(open_page(router), KEY)
 
 
 def sign_in(page, key):
     page.get_by_label("This server needs an API key").fill(key)
     page.get_by_role("button", name="Show").click()
+    return page
 
 
-def test_the_page_needs_the_key_shows_the_load_and_stores_nothing(page):
+def try_prompt(page, prompt, length=128, mode="text"):
+    page.get_by_label("Try a prompt").fill(prompt)
+    page.get_by_label("Kind of prompt").select_option(mode)
+    page.get_by_label("Most tokens").fill(str(length))
+    return page.get_by_role("button", name="Send")
+
+
+def wait_for_polls(page, number):
+    for _ in range(number + 1):  # the last has been drawn by the time that another is answered
+        page.wait_for_event("response", lambda reply: reply.url.endswith("/state"))
+
+
+def small_fleet(cluster, **worker):
+    scheduler = cluster.scheduler(plan_window=8)
+    router = cluster.router(scheduler)
+    cluster.fake_worker(scheduler, b"", no_check_kv=True, max_plan_wait=0.0, **worker)
+    cluster.ready()
+    return router
+
+
+def test_the_address_leads_to_the_dashboard_and_docs_needs_no_other_host(router, open_page):
+    page = open_page(router, "/")
+    assert page.url == f"{router.http_url}/dashboard"
+    page.get_by_role("link", name="API docs").click()
+    page.get_by_text("/v1/chat/completions").first.click()
+    page.get_by_role("tab", name="Schema").first.click()
+    page.get_by_role("button", name="Expand all").first.click()
+    expect(page.locator(".opblock.is-open")).to_contain_text("The conversation so far")
+    page.get_by_role("link", name="Dashboard").click()
     expect(page.get_by_role("status")).to_have_text("Key needed")
+
+
+def test_every_field_of_every_request_has_a_description(router):
+    document = httpx2.get(f"{router.http_url}/openapi.json").json()
+    bodies = [op.get("requestBody") for path in document["paths"].values() for op in path.values()]
+    shapes, pending, seen = document["components"]["schemas"], [bodies], set()
+    while pending:
+        found = set(re.findall(r"#/components/schemas/([\w-]+)", str(pending.pop()))) - seen
+        seen |= found
+        pending += [shapes[name] for name in found]
+    fields = [(s, *each) for s in seen for each in shapes[s].get("properties", {}).items()]
+    assert len(fields) > 200
+    assert [f"{shape}.{name}" for shape, name, field in fields if "description" not in field] == []
+
+
+def test_each_wrong_key_is_answered_by_the_field_and_none_is_stored(router, open_page):
+    page = open_page(router)
+    status, error = page.get_by_role("status"), page.locator("#sign-in").get_by_role("alert")
+    expect(status).to_have_text("Key needed")
     sign_in(page, "not-a-key")
-    expect(page.get_by_role("status")).to_have_text("Wrong key")
+    expect(error).to_have_text("The server does not know that key.")
+    expect(status).to_have_text("Wrong key")
+    sign_in(page, f"“{KEY}”")
+    expect(error).to_contain_text("(try 2). Are the quotation marks part of it?")
+    sign_in(page, USER_KEY)
+    expect(error).to_contain_text("That key is valid, but this page needs an admin's.")
     expect(page.locator("main")).to_be_hidden()
 
-    sign_in(page, KEY)
+    sign_in(page, f" {ACCENTED_KEY} ")
     expect(page.locator("#replicas tr")).to_have_count(2)
+    stored = "JSON.stringify([sessionStorage, localStorage, document.cookie, location.href])"
+    assert "clé" not in page.evaluate(stored)
+    page.reload()
+    expect(status).to_have_text("Key needed")
+
+
+def test_under_load_it_shows_figures_and_advice_that_can_be_copied(router, page, load):
     expect(page.locator("#throughput-now")).to_have_text(re.compile("^[1-9]"))
     expect(page.locator("#gap-now")).to_have_text(re.compile(r"\d m?s"))
     expect(page.locator("#replicas .waiting").first).to_have_text(re.compile("^[1-9]"))
     expect(page.locator("#replicas .pool").first).to_contain_text(re.compile(r"[1-9]\d?% in use"))
-    expect(page.locator("#findings")).to_contain_text("--max-num-seqs")
+    card = page.locator("[data-code=sequence_cap]")
+    expect(card.locator(".replicas")).to_contain_text(page.locator(".id").first.inner_text())
     inked = """() => [...document.querySelectorAll("main canvas")].map(c =>
         c.getContext("2d").getImageData(0, 0, c.width, c.height).data.some(Boolean))"""
-    assert page.evaluate(inked) == [True] * 5
+    assert page.evaluate(inked) == [True] * 6
 
-    stored = "JSON.stringify([sessionStorage, localStorage, document.cookie, location.href])"
-    assert KEY not in page.evaluate(stored)
-    page.reload()
-    expect(page.get_by_role("status")).to_have_text("Key needed")
+    card.locator("code").select_text()
+    wait_for_polls(page, 2)
+    assert re.fullmatch(r"--max-num-seqs \d+", page.evaluate("String(getSelection())"))
 
-
-def test_a_prompt_gets_its_receipt_and_the_answer_is_only_text(page):
-    markup = '<img src="x" onerror="window.ran = 1"><b>bold</b>'
-    sign_in(page, KEY)
-    page.get_by_label("Try a prompt").fill(script(markup))
-    page.get_by_role("button", name="Send").click()
-    expect(page.locator("#receipt")).to_contain_text(re.compile("Replicafake-.*Seed[0-9]+"))
-    expect(page.locator("#answer")).to_have_text(markup)
-    expect(page.locator("#answer *")).to_have_count(0)
+    for path in ("/dashboard/state", "/doctor", "/trace"):
+        assert httpx2.get(router.http_url + path).status_code == 401
+        reply = httpx2.get(router.http_url + path, headers={"Authorization": f"Bearer {KEY}"})
+        assert reply.status_code == 200
+        assert "somebody" not in reply.text
 
 
-@pytest.mark.parametrize("path", ["/dashboard/state", "/doctor", "/trace"])
-def test_the_data_needs_a_key_and_holds_nothing_of_a_prompt(router, path):
-    assert httpx2.get(router.http_url + path).status_code == 401
-    reply = httpx2.get(router.http_url + path, headers={"Authorization": f"Bearer {KEY}"})
-    assert reply.status_code == 200
-    assert "somebody" not in reply.text
+def test_shares_add_up_and_a_status_is_announced_once(router, page):
+    """The router's reply is changed on its way, since no real pool stays at 12.5% and 87.5%."""
+    headers = {"Authorization": f"Bearer {KEY}"}
+    state = httpx2.get(f"{router.http_url}/dashboard/state", headers=headers).json()
+    state["replicas"][0] |= {"blocks": 8, "free_blocks": 7, "cached_blocks": 7}
+    page.route("**/state", lambda route: route.fulfill(json=state))
+    expect(page.locator(".pool span").first).to_have_text("13% in use, 87% cached, of 8 blocks")
+    page.evaluate("""() => { window.changes = 0; new MutationObserver(() => window.changes++)
+        .observe(document.getElementById("status"), {childList: true, characterData: true}) }""")
+    wait_for_polls(page, 1)
+    assert page.evaluate("window.changes") == 0
+
+
+def test_a_double_click_sends_once_and_answers_and_names_are_only_text(page):
+    sent = []
+    page.on("request", lambda request: "completions" in request.url and sent.append(request))
+    try_prompt(page, script(MARKUP), mode="chat").dblclick()
+    expect(page.locator("#receipt")).to_contain_text(re.compile("stopReplicafake-.*Seed[0-9]+"))
+    expect(page.locator("#receipt")).not_to_contain_text(re.compile("undefined|NaN"))
+    expect(page.locator("#answer")).to_have_text(MARKUP)
+    expect(page.locator("#models")).to_have_text(f"{MODEL} · 2 replicas")
+    expect(page.locator("#answer *, #models *, .model *, #findings i")).to_have_count(0)
+    assert len(sent) == 1
+
+
+def test_a_prompt_runs_in_what_is_left_of_the_context_and_says_why_it_ended(page):
+    receipt = page.locator("#receipt")
+    try_prompt(page, " the" * 212).click()
+    expect(receipt).to_contain_text("Finish reasonlength (the context is full)")
+    expect(receipt).to_contain_text(re.compile(r"Prompt tokens212 .*Output tokens44P"))
+    try_prompt(page, " the" * 212, length=5).click()
+    expect(receipt).to_contain_text(re.compile("Finish reasonlengthReplica.*Output tokens5P"))
+    try_prompt(page, " the" * CONTEXT).click()
+    expect(page.locator("#outcome")).to_contain_text(str(CONTEXT))
+
+
+@pytest.mark.parametrize("width", [360, pytest.param(390, marks=pytest.mark.slow)])
+def test_on_a_phone_all_is_in_reach_and_the_view_follows_the_answer(router, open_page, width):
+    outside = """() => [...document.querySelectorAll("body *")].filter(node => {
+        const box = node.getBoundingClientRect();
+        return box.width && (box.left < 0 || box.right > document.documentElement.clientWidth);
+    }).map(node => node.outerHTML.slice(0, 80))"""
+    page = open_page(router, width=width)
+    expect(page.locator("#sign-in")).to_be_visible()
+    assert page.evaluate(outside) == []
+    assert page.locator("#key").bounding_box()["width"] >= 150
+    try_prompt(sign_in(page, KEY), script("word\n" * 20)).click()
+    expect(page.locator("#receipt")).to_contain_text("Seed")
+    assert page.evaluate(outside) == []
+    hidden, below, bottom = page.locator("#answer").evaluate(
+        """a => [a.scrollTop, a.scrollHeight - a.scrollTop - a.clientHeight,
+        a.getBoundingClientRect().bottom]"""
+    )
+    assert hidden > 0 and below < 4 and 0 < bottom <= 741
+
+
+@pytest.mark.slow
+def test_stop_works_with_an_empty_box_and_ends_the_request(cluster, open_page):
+    scheduler = cluster.scheduler()
+    router = cluster.router(scheduler)
+    cluster.fake_worker(scheduler, step_seconds=0.1)
+    page = open_page(router.ready())
+    try_prompt(page, "Go on", length=8000).click()
+    expect(page.locator("#replicas .running")).to_have_text("1")
+    expect(page.locator("#answer")).not_to_be_empty()
+    page.get_by_label("Try a prompt").fill("")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("#outcome")).to_have_text("Stopped.")
+    expect(page.locator("#replicas .running")).to_have_text("0")
+    expect(page.locator("#answer")).not_to_be_empty()
+    expect(page.locator("[data-code=failures], [data-code=rejected]")).to_have_count(0)
+
+
+@pytest.mark.slow
+def test_a_small_pool_is_named_even_when_the_device_is_full(cluster, open_page, send):
+    router = small_fleet(cluster, num_blocks=24, step_seconds=0.002, token_seconds=0.002)
+    with ThreadPoolExecutor(4) as pool:
+        for first in range(4):
+            prompts = [[10 + 3 * first + i] * 80 for i in range(3)]
+            pool.submit(send, router, prompts * 2, 4 + 4 * first)
+    page = open_page(router)
+    expect(page.locator(".finding").first).to_contain_text("The KV pool is too small")
+    expect(page.locator("[data-code=overload]")).to_have_count(0)
+
+
+@pytest.mark.slow
+def test_a_latency_line_breaks_where_nothing_was_measured(cluster, open_page, send):
+    router = small_fleet(cluster, step_seconds=0.01)
+    page, latest = open_page(router), "#first-token-now"
+    send(router, [[1, 2]] * 8, 5)
+    expect(page.locator(latest)).to_have_text(re.compile(r"\d"))
+    expect(page.locator(latest)).to_have_text("\N{EN DASH}")
+    time.sleep(3)
+    send(router, [[1, 2]], 5)
+    expect(page.locator(latest)).to_have_text(re.compile(r"\d"))
+    # For each column of pixels, whether it has any of the line's blue.
+    columns = """c => { const { data } = c.getContext("2d").getImageData(0, 0, c.width, c.height);
+        const blue = Array(c.width).fill(" ");
+        for (let i = 0; i < data.length; i += 4)
+            if (data[i + 3] > 200 && data[i + 2] > data[i] + 80) blue[(i / 4) % c.width] = "#";
+        return blue.join("") }"""
+    for chart in ("#first-token", "#gap"):
+        assert len(page.locator(chart).evaluate(columns).split()) == 2
+
+
+@pytest.mark.slow
+def test_the_all_clear_is_true_in_a_first_step(cluster, open_page):
+    router = small_fleet(cluster, step_seconds=100.0, max_num_seqs=1)
+    page = open_page(router)
+    expect(page.locator("#summary")).to_contain_text("idle")
+    body = {"prompt": [1, 2], "n": 12, "temperature": 1, "stream": True}
+    with ThreadPoolExecutor() as pool:
+        pool.submit(httpx2.post, f"{router.http_url}/v1/completions", json=body, timeout=200)
+        try:
+            expect(page.locator("#replicas .waiting")).to_have_text("11")
+            told = page.locator("#summary, .evidence").all_inner_texts()
+            assert "1 running and 11 waiting" in "".join(told) and "idle" not in "".join(told)
+        finally:
+            router.kill()
+
+
+@pytest.mark.slow
+def test_the_all_clear_is_true_after_a_short_queue(cluster, open_page, send):
+    router = small_fleet(cluster, step_seconds=0.02, max_num_seqs=1)
+    send(router, [[1, 2]], 3)
+    page = open_page(router)
+    expect(page.locator("#summary")).to_contain_text("Nothing held requests back")
+    body = {"prompt": [1, 2], "n": 3, "temperature": 1, "max_tokens": 5}
+    httpx2.post(f"{router.http_url}/v1/completions", json=body, timeout=60).raise_for_status()
+    expect(page.locator("#summary")).to_contain_text(re.compile(r"Requests waited during 0\.\d+ s"))
+    expect(page.get_by_role("status")).to_have_text("Healthy")

@@ -1,6 +1,7 @@
 """Each condition is brought about on real services, with timed fake workers."""
 
 import json
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, pairwise
@@ -38,8 +39,8 @@ def services():
 
 
 @pytest.fixture
-def serve(services, request):
-    """Starts replicas of a model of this test's own. They leave, with their record, at its end."""
+def serve(services):
+    """Starts replicas. They leave, with their record, at its end."""
     cluster, scheduler, router = services
     started = []
 
@@ -47,23 +48,30 @@ def serve(services, request):
         return sum(m["replicas"] for m in httpx2.get(f"{router.http_url}/v1/models").json()["data"])
 
     def serve(*workers):
+        # A twentieth of a step, however slow this machine is to deliver a plan.
+        timing = {"step_seconds": 0.02, "max_plan_wait": 0.001}
         for options in workers:
-            options = {"name": request.node.name, "step_seconds": 0.02} | options
-            started.append(cluster.fake_worker(scheduler, b"", no_check_kv=True, **options))
-        wait_for(lambda: router.healthy() and replicas() == len(workers))
+            started.append(
+                cluster.fake_worker(scheduler, b"", no_check_kv=True, **timing | options)
+            )
+        wanted = sum(options.get("replicas", 1) for options in workers)
+        wait_for(lambda: router.healthy() and replicas() == wanted)
         return router
 
     yield serve
     for worker in started:
-        worker.kill()
+        worker.signal(signal.SIGTERM)  # a kill would be a finding in the next test
+    for worker in started:
+        worker.wait()
     wait_for(lambda: not router.healthy())
 
 
 def test_a_healthy_run_gets_no_finding(serve, send):
-    options = {"token_seconds": 1e-4, "spec_tokens": 4}
-    router = serve(options, options)
+    # In one process and in waves, so that a busy machine cannot load one replica more.
+    router = serve({"token_seconds": 1e-4, "spec_tokens": 4, "replicas": 2})
     assert "idle" in octavo("doctor", router.http_url).stdout
-    send(router, prompts(48, 100), 60, at_once=12)
+    for _ in range(4):
+        send(router, prompts(12, 100), 60)
     assert findings(router) == {}
     assert octavo("doctor", router.http_url).stdout.startswith("Healthy. Nothing held")
 
@@ -77,6 +85,12 @@ def test_a_small_kv_pool(serve, send):
         "--num-gpu-blocks-override",
         True,
     )
+
+
+def test_a_small_kv_pool_is_named_before_more_replicas_on_a_full_device(serve, send):
+    router = serve({"num_blocks": 24, "step_seconds": 0.002, "token_seconds": 1e-3})
+    send(router, prompts(12, 80), 8)
+    assert list(findings(router)) == ["kv_pool"]
 
 
 def test_a_low_sequence_cap_as_the_command_tells_it(serve, send):
@@ -161,7 +175,7 @@ def test_a_starved_device_and_an_unreachable_redis(cluster, send):
     cluster.fake_worker(scheduler, b"", no_check_kv=True)  # its steps take no time at all
     cluster.ready()
     assert list(findings(router)) == ["redis"]
-    assert "this router and 1 of 1 schedulers" in findings(router)["redis"]["evidence"]
+    assert "this router and 1 scheduler (" in findings(router)["redis"]["evidence"]
     wait_for(lambda: send(router, prompts(1, 8), 1000) and "starved" in findings(router))
     assert (findings(router)["starved"]["flag"], findings(router)["starved"]["value"]) == (
         "--plan-window",
@@ -173,10 +187,13 @@ def test_no_replica_and_then_refusals(cluster):
     scheduler = cluster.scheduler()
     router = cluster.router(scheduler, max_open_requests=1)
     wait_for(lambda: "Connected" in router.log)
-    assert list(findings(router)) == ["unreachable"]
-    cluster.fake_worker(scheduler, b"")
-    with Client(router.ready().grpc_address) as client, pytest.raises(Overloaded):
-        client.generate([1, 2], SamplingParams(n=2))
+    assert list(findings(router)) == ["starting"]
+    cluster.fake_worker(scheduler, b"", step_seconds=0.1, max_plan_wait=0.0)
+    with Client(router.ready().grpc_address) as client:
+        stream = client.generate_stream([1, 2], SamplingParams(max_tokens=8000, ignore_eos=True))
+        next(stream)
+        with pytest.raises(Overloaded):
+            client.generate([1, 2])
     assert list(findings(router)) == ["refusals"]
 
 

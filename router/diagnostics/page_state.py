@@ -1,0 +1,44 @@
+"""What the dashboard is sent at each poll."""
+
+from dataclasses import asdict
+from typing import Any
+
+from octavo_core.protocol.replica import Load, ReplicaSpec
+from router.diagnostics.calls import CANCELLED
+from router.diagnostics.doctor import diagnose
+from router.diagnostics.snapshot import FleetSnapshot
+from router.diagnostics.timeline import steps_of
+
+_STEP_FIELDS = "decodes", "prefill_tokens", "device_seconds"
+
+
+def page_state(snapshot: FleetSnapshot) -> dict[str, Any]:
+    ejected = {each.replica_id for each in snapshot.ejections}
+    replicas = [
+        _row(each.spec, each.load)
+        | {
+            "state": "ejected" if each.spec.id in ejected else "draining" * each.load.draining,
+            "cached_blocks": each.cached_blocks,
+            "steps": [[step[field] for field in _STEP_FIELDS] for step in steps_of(each)],
+        }
+        for each in snapshot.replicas
+    ]
+    replicas += [
+        _row(each.spec, each.load) | {"state": "no figures", "cached_blocks": 0, "steps": []}
+        for each in snapshot.unreported
+    ]
+    history = [
+        asdict(each) | {"failed": sum(each.failures.values()) - each.failures.get(CANCELLED, 0)}
+        for each in snapshot.history
+    ]
+    return {
+        "now": snapshot.now,
+        "history": history,
+        "diagnosis": diagnose(snapshot),
+        "models": [model.name for model in snapshot.models],
+        "replicas": replicas,
+    }
+
+
+def _row(spec: ReplicaSpec, load: Load) -> dict[str, Any]:
+    return asdict(load) | {"model": spec.model.name, "blocks": spec.num_blocks}

@@ -1,0 +1,97 @@
+"""Findings that turn on hours, or on an order of events, from snapshots that are made up."""
+
+import pytest
+
+from octavo_core.protocol.replica import Load
+from octavo_core.protocol.step_stats import Departure, Record, ReplicaRecord, StepSummary
+from router.diagnostics.doctor import diagnose
+from router.diagnostics.snapshot import FleetSnapshot, ModelState
+from router.metrics import Second
+from tests.support.fake_engine import fake_spec
+
+NOW, HOUR = 100_000, 3600
+SERVED = ModelState("fake", expected=False, absent_since=None, unplaced=0)
+
+
+def attached(age):
+    spec = fake_spec()
+    load = Load(replica_id=spec.id, running=0, waiting=0, prefill_tokens=0, free_blocks=1)
+    return ReplicaRecord(
+        spec=spec, load=load, cached_blocks=0, age_seconds=age, summary=StepSummary(), steps={}
+    )
+
+
+def lost(name, age, lifetime=9 * HOUR):
+    return Departure(
+        replica_id=name, model="fake", lost=True, reason="it died", lifetime=lifetime, age=age
+    )
+
+
+def findings(replica_age=9 * HOUR, departures=(), models=(SERVED,), history=()):
+    record = Record(replicas=(attached(replica_age),), cpu_share=0, departures=departures)
+    snapshot = FleetSnapshot(
+        now=NOW,
+        seconds=60,
+        schedulers={"here": record},
+        silent_schedulers={},
+        version_mismatches={},
+        unreported=(),
+        models=models,
+        routing_policy="prefix",
+        silent_processes=(),
+        draining=False,
+        open_requests=0,
+        redis_fault="",
+        keys_error="",
+        ejections=(),
+        failing_replicas=(),
+        history=list(history),
+    )
+    return [(each.code, each.severity, *each.replicas) for each in diagnose(snapshot).findings]
+
+
+@pytest.mark.parametrize(
+    ("replica_age", "departures", "expected"),
+    [
+        (HOUR, [lost("a", 600)], [("replica_lost", "warning", "a")]),
+        (9 * HOUR, [lost("a", HOUR + 1)], []),
+        (500, [lost("a", 600)], []),
+        (5, [lost("a", 30)], [("replica_lost", "notice", "a")]),
+        (100, [lost("a", 600), lost("b", 300)], [("replica_lost", "warning", "a")]),
+        (100, [lost("a", 600), lost("a-again", 300, lifetime=200)], []),
+    ],
+)
+def test_a_loss_is_reported_until_a_replica_has_come_for_it(replica_age, departures, expected):
+    assert findings(replica_age, tuple(departures)) == expected
+
+
+@pytest.mark.parametrize(
+    ("expected", "absent", "unplaced", "severity"),
+    [
+        (False, 600, 0, "outage"),
+        (False, 2 * HOUR, 0, "notice"),
+        (False, 2 * HOUR, 1, "outage"),
+        (True, 600, 0, "notice"),
+        (True, 600, 1, "outage"),
+    ],
+)
+def test_a_model_that_may_be_off_on_purpose_is_an_outage_once_called(
+    expected, absent, unplaced, severity
+):
+    other = ModelState("other", expected, NOW - absent, unplaced)
+    assert findings(models=(SERVED, other)) == [("model_lost", severity)]
+
+
+@pytest.mark.parametrize(
+    ("ago", "finished", "failures", "expected"),
+    [
+        (1, 10, {"Unavailable": 1}, [("failures", "outage")]),
+        (1, 100, {"RequestFailed": 1}, [("failures", "warning")]),
+        (70, 0, {"RequestFailed": 9}, []),
+        (1, 0, {"Cancelled": 99, "Unauthenticated": 4}, []),
+        (1, 9, {"InvalidRequest": 9}, []),
+        (1, 9, {"InvalidRequest": 9, "TooLarge": 1}, [("rejected", "warning")]),
+    ],
+)
+def test_calls_are_judged_by_whose_fault_they_are(ago, finished, failures, expected):
+    assert findings(history=[Second(NOW - ago, finished=finished, failures=failures)]) == expected
