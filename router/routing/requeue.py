@@ -171,6 +171,8 @@ def _waited(attempt: Attempt, now: float) -> float:
 def _worth_moving(attempt: Attempt, target: Replica, now: float) -> bool:
     if target is attempt.replica or not attempt.replica.load.waiting:
         return False
+    if attempt.call.request.sampling.grammar and not _room(attempt.replica).is_short:
+        return False  # it waits for its grammar to compile, which a move would begin again
     if (lost := attempt.call.tokens_lost(attempt, target)) is None:
         return False
     for_cache = min(lost * SECONDS_A_TOKEN, MOST_WAIT_FOR_CACHE)

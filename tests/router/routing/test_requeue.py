@@ -10,7 +10,8 @@ from octavo_core.protocol.features import KNOWN_FEATURES
 from octavo_core.protocol.request import End, Update
 from router.routing import requeue
 from tests.router.routing.calls import scheduler_of, start
-from tests.router.scripted import running_router, spec, until
+from tests.router.scripted import ScriptedScheduler, running_router, spec, until
+from tests.support.fake_engine import smollm_bundle
 
 FULL = {"running": 64, "waiting": 8}
 
@@ -171,6 +172,25 @@ async def test_request_stays_if_the_other_replica_could_not_start_it(clock, repl
         await join(scheduler, router, replica, **loads)
         await after(clock, 10)
         assert not scheduler.claims and not scheduler.withdrawals
+        call.cancel()
+
+
+async def test_request_that_waits_only_for_its_grammar_stays(clock):
+    bundle = smollm_bundle()
+    async with (
+        ScriptedScheduler(
+            *(spec(name, bundle=bundle) for name in "ab"), bundle=bundle
+        ) as scheduler,
+        running_router(scheduler) as router,
+    ):
+        call = start(router, regex="a+")
+        replica, [request] = await scheduler.submission()
+        scheduler.loads = {replica: {"waiting": 1}}
+        await until(lambda: router.metric("model_requests_waiting", "m"))
+        await after(clock, 10)
+        assert not scheduler.claims
+        scheduler.loads = {replica: FULL}
+        assert (await withdrawn(scheduler, request))[0] != replica
         call.cancel()
 
 
