@@ -37,7 +37,10 @@ async def serve(
 ) -> None:
     """Run a router until SIGTERM, then drain it."""
     terminated = probes.termination()
-    fleet = Fleet(service, dial, router.replica_timeout, router.expected_models)
+    # It costs 100 MB or more, which is spent so that one key's first grammar stalls no other key.
+    shared = len(router.api_key) > 1 or bool(router.api_keys_file)
+    linger, expected = router.replica_timeout, router.expected_models
+    fleet = Fleet(service, dial, linger, expected, warms_up_grammars=shared)
     lookup = None
     if registry.redis_url and router.routing_policy == "prefix":
         lookup = PrefixLookup(registry.redis_url, router.redis_timeout)

@@ -6,6 +6,7 @@ A grammar that is complete allows only EOS, so a constrained reply ends like any
 
 import json
 import re
+from contextlib import suppress
 from functools import lru_cache, partial
 from threading import Lock
 from typing import Any
@@ -105,6 +106,13 @@ def lark_literal(text: str, tokenizer: Tokenizer) -> str:
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def warm_up_grammars(tokenizer: Tokenizer, model_spec: ModelSpec) -> None:
+    """Do now what a model's first grammar would, which keeps the GIL for a long time."""
+    if all_eos_ids(model_spec.eos_ids, tokenizer, model_spec.vocab_size):
+        with suppress(Exception):  # a request with a grammar will meet it again, and report it
+            grammar_tokenizer(tokenizer, model_spec.vocab_size, model_spec.eos_ids)
 
 
 def grammar_tokenizer(

@@ -13,6 +13,7 @@ from octavo_core.protocol.replica import ModelSpec
 from octavo_core.protocol.step_stats import Record
 from octavo_core.runtime import rpc
 from octavo_core.settings.service import DialSettings, ServiceSettings
+from octavo_core.structured.grammar import warm_up_grammars
 from octavo_core.text.tokenizer import Tokenizer
 from router.routing.catalog import Catalog
 from router.routing.pool import Ejection, Pool, Replica
@@ -42,6 +43,8 @@ class Fleet:
         dial: DialSettings,
         linger: float,
         expected_models: Iterable[str] = (),
+        *,
+        warms_up_grammars: bool = False,
     ) -> None:
         for address in dial.scheduler_address:
             rpc.split_address(address)
@@ -50,6 +53,7 @@ class Fleet:
         self._service = service
         self._names = dial.scheduler_address
         self._linger = linger
+        self._warms_up_grammars = warms_up_grammars
         self._clients: dict[str, SchedulerClient] = {}
         self.pools: dict[PoolKey, Pool] = {}
         self.catalog = Catalog(expected_models)
@@ -298,7 +302,7 @@ class Fleet:
                 for client in sources:
                     try:
                         bundle = await client.fetch_tokenizer(digest)
-                        self.tokenizers[digest] = await asyncio.to_thread(Tokenizer, bundle)
+                        self.tokenizers[digest] = await self._load_tokenizer(digest, bundle)
                     except Exception as error:  # one model's broken files must not stop the rest
                         log.error("No tokenizer %.12s from %s: %s.", digest, client.address, error)
                     else:
@@ -306,6 +310,13 @@ class Fleet:
                 await asyncio.sleep(REFETCH_SECONDS)
         finally:
             self._fetching.discard(digest)
+
+    async def _load_tokenizer(self, digest: str, bundle: bytes) -> Tokenizer:
+        tokenizer = await asyncio.to_thread(Tokenizer, bundle)
+        for pool in list(self.pools.values()):
+            if self._warms_up_grammars and pool.model.tokenizer_digest == digest:
+                await asyncio.to_thread(warm_up_grammars, tokenizer, pool.model)
+        return tokenizer
 
 
 def _offers(client: SchedulerClient, digest: str) -> bool:
