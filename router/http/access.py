@@ -17,7 +17,7 @@ from router.keys import secret_in
 from router.records.recorder import RequestRecorder
 
 OPEN_PATHS = (
-    frozenset({"/health", "/health/live", "/health/ready", "/docs", "/openapi.json"})
+    frozenset({"/health", "/health/live", "/health/ready", "/openapi.json"})
     | diagnostics.OPEN_PATHS
 )
 # These describe the load of every key.
