@@ -47,6 +47,7 @@ class RequestRecorder:
         finally:
             del self._open[exchange]
             self.keep(exchange, header)
+            exchange.calls.clear()  # an idle connection keeps its last exchange
 
     @contextmanager
     def timing(self, exchange: Exchange) -> Iterator[CallTiming]:

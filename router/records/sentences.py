@@ -63,7 +63,7 @@ def sentences(record: RequestRecord) -> list[str]:
     for choice in record.choices:
         if record.choice_count > 1:
             lines.append(f"Choice {choice.index} of prompt {choice.prompt}:")
-        lines += _course(choice, record.state == "open" and not choice.finish_reason)
+        lines += _course(record, choice)
     return lines + list(_reader(record))
 
 
@@ -104,7 +104,8 @@ def _preparation(record: RequestRecord) -> str:
     return f"{verb} {_time(sum(record.stages.values()))}{_listed(notable)}."
 
 
-def _course(choice: ChoiceRecord, is_open: bool) -> Iterator[str]:
+def _course(record: RequestRecord, choice: ChoiceRecord) -> Iterator[str]:
+    is_open = record.state == "open" and not choice.finish_reason
     previous = None
     for number, phase in enumerate(choice.phases):
         if choice.omitted_phases and number == MAX_PHASES // 2:
@@ -118,7 +119,7 @@ def _course(choice: ChoiceRecord, is_open: bool) -> Iterator[str]:
                 f"It went to replica {phase.replica} {reason}".strip() + f" ({phase.route_reason})."
             )
         if phase.name != "route" or phase.seconds >= NOTABLE_SECONDS or ongoing:
-            yield _phase(phase, choice, ongoing)
+            yield _phase(phase, choice, ongoing, record.has_grammar)
         if phase.ended_by:
             yield _ENDS.get(phase.ended_by, f"That replica gave it back ({phase.ended_by}).")
         previous = phase
@@ -130,14 +131,16 @@ def _course(choice: ChoiceRecord, is_open: bool) -> Iterator[str]:
         yield f"It {verb} {tokens}{ending}. The first came {first} after its arrival."
 
 
-def _phase(phase: Phase, choice: ChoiceRecord, ongoing: bool) -> str:
+def _phase(phase: Phase, choice: ChoiceRecord, ongoing: bool, has_grammar: bool) -> str:
     took = _time(phase.seconds)
     match phase.name:
         case "route":
             verb = "has waited" if ongoing else "waited"
             return f"It {verb} {took} in the router for a replica that could take it."
         case "queue":
-            return f"It {'has queued' if ongoing else 'queued'} for {took}{_waits(phase)}"
+            return (
+                f"It {'has queued' if ongoing else 'queued'} for {took}{_waits(phase, has_grammar)}"
+            )
         case "prefill":
             cached = min(phase.cached_tokens or 0, choice.prompt_tokens)
             hit = f"{cached} of {_count(choice.prompt_tokens, 'prompt token')} cached"
@@ -146,7 +149,7 @@ def _phase(phase: Phase, choice: ChoiceRecord, ongoing: bool) -> str:
             return f"It {'has decoded' if ongoing else 'decoded'} for {took}."
 
 
-def _waits(phase: Phase) -> str:
+def _waits(phase: Phase, has_grammar: bool) -> str:
     waits = {reason: took for reason, took in phase.waits.items() if took >= NOTABLE_SECONDS}
     behind = waits.pop(OTHER_KEY, 0.0)
     rest = phase.seconds - sum(waits.values())
@@ -155,7 +158,8 @@ def _waits(phase: Phase) -> str:
         for reason, took in sorted(waits.items(), key=lambda wait: -wait[1])
     ]
     if rest >= max(0.25, phase.seconds / 10):  # beyond what the interval of load reports leaves
-        notable.append(f"{_time(rest)} for the replica to finish the steps that it had in hand")
+        own = "its grammar to be compiled" if has_grammar else "a shared prefix to be computed"
+        notable.append(f"{_time(rest)} with room to spare, for steps in flight or for {own}")
     shares = f" For {_time(behind)} of that, another key was next by its fair share."
     return f"{_listed(notable)}.{shares if behind else ''}"
 
