@@ -23,7 +23,6 @@ from octavo_core.settings.router import RouterSettings
 from octavo_core.text.tokenizer import Tokenizer
 from router.admission.control import Admission
 from router.admission.exchange import Exchange
-from router.admission.queue_size import check_fits_a_queue
 from router.admission.reply_memory import HeldReply, ReplyMemory
 from router.admission.usage import CallUsage
 from router.keys import ANONYMOUS, Key
@@ -261,7 +260,6 @@ class Dispatcher:
             prepared = await asyncio.wrap_future(job)
         if given.priority not in (0, allowed.priority):  # 0 is what a caller gets without asking
             prepared = replace(prepared, ignored_fields=(*prepared.ignored_fields, "priority"))
-        check_fits_a_queue(pool, prepared.requests)
         meter.start(prepared.model_spec.name, len(prepared.requests))
         return pool, prepared
 

@@ -50,12 +50,7 @@ class Scheduler:
 
     def attach(self, spec: ReplicaSpec, tokenizer: bytes) -> ReplicaStream:
         # Requests pass through this process, which drops the fields that it does not know.
-        spec = replace(
-            spec,
-            features=spec.features & KNOWN_FEATURES,
-            max_queued_requests=self._planning.max_queued_requests,
-            max_queued_tokens=self._planning.max_queued_tokens,
-        )
+        spec = replace(spec, features=spec.features & KNOWN_FEATURES)
         self.replicas[spec.id] = replica = ReplicaStream(Planner(spec, self._planning))
         self.departures.note_arrival(spec.model.name)
         if tokenizer:

@@ -62,7 +62,7 @@ class ModelSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., identity: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., tokenizer_digest: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., template_kwargs: _Optional[str] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("id", "model", "num_blocks", "max_num_seqs", "max_num_batched_tokens", "pp_size", "spec_tokens", "kv_groups", "features", "step_downs", "max_queued_requests", "max_queued_tokens")
+    __slots__ = ("id", "model", "num_blocks", "max_num_seqs", "max_num_batched_tokens", "pp_size", "spec_tokens", "kv_groups", "features", "step_downs")
     class StepDownsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -80,8 +80,6 @@ class Replica(_message.Message):
     KV_GROUPS_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     STEP_DOWNS_FIELD_NUMBER: _ClassVar[int]
-    MAX_QUEUED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
-    MAX_QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     id: str
     model: ModelSpec
     num_blocks: int
@@ -92,9 +90,7 @@ class Replica(_message.Message):
     kv_groups: _containers.RepeatedCompositeFieldContainer[KVGroupSpec]
     features: _containers.RepeatedScalarFieldContainer[str]
     step_downs: _containers.ScalarMap[str, str]
-    max_queued_requests: int
-    max_queued_tokens: int
-    def __init__(self, id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., num_blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., pp_size: _Optional[int] = ..., spec_tokens: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KVGroupSpec, _Mapping]]] = ..., features: _Optional[_Iterable[str]] = ..., step_downs: _Optional[_Mapping[str, str]] = ..., max_queued_requests: _Optional[int] = ..., max_queued_tokens: _Optional[int] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., num_blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., pp_size: _Optional[int] = ..., spec_tokens: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KVGroupSpec, _Mapping]]] = ..., features: _Optional[_Iterable[str]] = ..., step_downs: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class KVGroupSpec(_message.Message):
     __slots__ = ("window",)

@@ -61,9 +61,6 @@ class ReplicaSpec:
     # The parts that failed their check at start, each with what serves in its place.
     step_downs: Mapping[str, str] = field(default_factory=dict)
     features: frozenset[str] = KNOWN_FEATURES  # it is sent no request that needs another
-    # The limits of its queue, which its scheduler fills in. 0 is not known.
-    max_queued_requests: int = 0
-    max_queued_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from octavo import AsyncClient, SamplingParams
-from octavo_core.errors import InvalidRequest, Overloaded
+from octavo_core.errors import Overloaded
 from tests.support.services import PATIENCE, wait_for
 
 KEYS = "keys: [{name: a, key: sk-a, weight: 3}, {name: b, key: sk-b}]\n"
@@ -104,12 +104,8 @@ async def test_a_flood_is_shed_with_the_error_of_a_refusal_and_the_other_key_is_
     assert counts == [1, 2]
 
 
-async def test_a_call_that_can_never_fit_the_queue_is_invalid(cluster):
+def test_an_empty_queue_takes_a_prompt_that_alone_passes_its_limits(cluster):
     fleet = Fleet(cluster, max_queued_requests=4, max_queued_tokens=20)
-    assert fleet.post("a", prompt=[1] * 20, n=4, max_tokens=1).status_code == 200
-    for body, flag in [({"prompt": [1], "n": 5}, "requests"), ({"prompt": [1] * 21}, "tokens")]:
-        reply = fleet.post("a", **body)
-        assert reply.status_code == 400 and f"--max-queued-{flag}" in reply.text
-    async with fleet.client("a") as client:
-        with pytest.raises(InvalidRequest, match="n: is 5, and a replica's queue holds at most 4"):
-            await client.generate([1], params(1, n=5))
+    for prompt, n in [([1], 12), ([1] * 21, 1)]:
+        reply = fleet.post("a", prompt=prompt, n=n, max_tokens=1)
+        assert reply.status_code == 200 and len(reply.json()["choices"]) == n
