@@ -83,7 +83,7 @@ class HeavyClient:
         while True:
             for route, body in bodies:
                 unread.append(await self._send(route, body, buffer=4096))
-                await asyncio.sleep(0.2)
+                await asyncio.sleep(1 / 3)
 
     async def _repeat(self, at_once: int, body, route: str = "/v1/completions") -> None:
         async def one() -> None:

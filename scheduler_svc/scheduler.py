@@ -150,6 +150,7 @@ class Scheduler:
             return None
         logger.debug("Queued for %s", replica.id, extra={"request_id": choices[0].label})
         router.placements.update({request.id: replica for request in choices})
+        replica.note_tenant(choices[0].tenant)
         base = router.number * REQUEST_ID_LIMIT
         if submission.requeued:
             replica.claims.redeem(len(choices), time.monotonic())
@@ -173,7 +174,7 @@ class Scheduler:
         planner, draining = replica.planner, replica.drain_seconds is not None
         if draining:
             planner.evict_all(end_running=None)
-        while (plan := planner.plan()) is not None:
+        while not replica.puts_off_planning(self._advance) and (plan := planner.plan()):
             replica.send(plan)
         self._deliver(replica)
         if (changes := planner.kv_cache.published.take_changes()) and self._publisher:

@@ -7,7 +7,7 @@ empties, so a slow peer delays nobody else.
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -26,6 +26,9 @@ from scheduler_svc.recorder import Recorder, summarize
 # In one message, so that the backlog of a router that lags is not encoded, or read, all at once.
 MOST_UPDATES = 8192
 
+SHARED_SECONDS = 600.0  # for which a replica counts as shared after requests of two API keys
+TIMER_SECONDS = 0.001  # a timer is no more exact than this
+
 
 class ReplicaStream:
     def __init__(self, planner: Planner) -> None:
@@ -39,6 +42,10 @@ class ReplicaStream:
         self.drain_seconds: float | None = None  # left, once it is draining
         self._plans: asyncio.Queue[pb.Plan | None] = asyncio.Queue()  # bounded by the window
         self._sent_at: deque[float] = deque()  # of the plans in flight
+        self._answered_at = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self._last_tenant: str | None = None
+        self._shared_until = 0.0
 
     def load(self) -> Load:
         return replace(self.planner.load(), draining=self.drain_seconds is not None)
@@ -63,9 +70,34 @@ class ReplicaStream:
 
     def answered(self) -> float:
         """The oldest plan in flight has its result. Returns the seconds since it was sent."""
-        return time.monotonic() - self._sent_at.popleft()
+        self._answered_at = time.monotonic()
+        return self._answered_at - self._sent_at.popleft()
+
+    def note_tenant(self, tenant: str) -> None:
+        if self._last_tenant not in (None, tenant):
+            self._shared_until = time.monotonic() + SHARED_SECONDS
+        self._last_tenant = tenant
+
+    def puts_off_planning(self, resume: Callable[["ReplicaStream"], None]) -> bool:
+        """Whether the next plan should wait for the end of a long step. If so it calls `resume`.
+
+        A wrong guess idles the device for a round trip, so only a replica that keys share does it.
+        """
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if (now := time.monotonic()) > self._shared_until:
+            return False
+        if not (slack := self.planner.pacing.slack()):
+            return False
+        if (delay := max(self._sent_at[0], self._answered_at) + slack - now) < TIMER_SECONDS:
+            return False
+        self._timer = asyncio.get_running_loop().call_later(delay, resume, self)
+        return True
 
     def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
         self._plans.put_nowait(None)
 
     async def messages(self) -> AsyncIterator[pb.Plan]:

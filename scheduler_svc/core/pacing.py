@@ -15,6 +15,8 @@ from octavo_core.settings.scheduler import MOST_PLANS_IN_FLIGHT, PlannerSettings
 
 PLAN_SECONDS = 0.003  # the most work in a plan of several steps
 MARGIN_SECONDS = 0.001  # of work in flight beyond the round trip, for jitter and the launch
+SLACK_SHARE = 0.85  # of a step's expected time, for which the plan after it may be put off
+LEAST_SLACK_SECONDS = 0.005
 ROUND_TRIPS = 16  # that are remembered
 FIXED_CONTEXT = 1024  # the fixed part of a step takes at least as long as attending to this many
 
@@ -39,6 +41,8 @@ class Pacing:
         self.most_steps = 1 if single else settings.max_plan_steps
         self._in_flight: deque[_InFlight] = deque()
         self._step_seconds: dict[int, float] = {}  # the latest, by the bit length of its tokens
+        self._step_tokens: dict[int, int] = {}  # of those steps
+        self._may_put_off = not fixed
         self._decode: tuple[_InFlight, float] | None = None  # the latest such plan, and its step
         self._round_trips = deque([0.0], maxlen=ROUND_TRIPS)
 
@@ -62,6 +66,20 @@ class Pacing:
         )
         return behind < round_trip + MARGIN_SECONDS
 
+    def slack(self) -> float:
+        """How long after the start of the only plan in flight the next is still in time.
+
+        Made at once, it would put a whole step more between a new request and the device.
+        """
+        if len(self._in_flight) != 1 or not self._may_put_off:
+            return 0.0
+        tokens = self._in_flight[0].tokens
+        if (size := tokens.bit_length()) not in self._step_seconds:
+            return 0.0
+        expected = self._step_seconds[size] * min(1, tokens / self._step_tokens[size])
+        slack = SLACK_SHARE * expected - self.round_trip - MARGIN_SECONDS
+        return slack if slack >= LEAST_SLACK_SECONDS else 0.0
+
     def steps(self, requests: int, context: int) -> int:
         """For a plan in which every entry decodes. `context` is the sum of their lengths."""
         if self._decode is None:
@@ -79,5 +97,6 @@ class Pacing:
         plan = self._in_flight.popleft()
         if (seconds := device_seconds / plan.steps) > 0:
             self._step_seconds[plan.tokens.bit_length()] = seconds
+            self._step_tokens[plan.tokens.bit_length()] = plan.tokens
             if plan.context:
                 self._decode = plan, seconds
