@@ -100,7 +100,7 @@ def _add_choices(record: RequestRecord, calls: list[CallTiming], now: float) -> 
         if (prepared := call.prepared) is None:
             continue
         record.system_fingerprint = prepared.model_spec.identity
-        record.has_grammar = prepared.requests[0].sampling.grammar is not None
+        record.has_grammar = bool(prepared.requests[0].sampling.grammar)
         record.prompt_tokens += (prompt_tokens := len(prepared.prompt))
         record.cached_tokens += min(call.logs[0].cached_tokens or 0, prompt_tokens)
         for index, (log, output) in enumerate(zip(call.logs, call.outputs(), strict=False)):
