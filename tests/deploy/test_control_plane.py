@@ -241,23 +241,66 @@ def test_the_pods_of_a_replica_across_nodes_always_agree(plane):
     assert layouts(plane, release, 4) == [("2",), ("2",)]
 
 
-def test_a_partition_upgrades_replicas_across_nodes_one_at_a_time(plane, released):
-    def uids():
-        pods = sorted(plane.find("pods", "steps", "worker"), key=name)
-        return [pod["metadata"]["uid"] for pod in pods]
+def load(plane, release):
+    """Report every worker ready, and wait until each StatefulSet says so."""
 
-    flag = "--max-model-len=2048"
-    plane.install("steps", chart=released, **NODES)
-    layouts(plane, "steps", 4)
-    first = uids()
-    plane.upgrade("steps", allowProtocolChange=True, worker={"args": [flag], "partition": 1})
-    assert layouts(plane, "steps", 4) == [("2",), ("2", flag)]
-    second = uids()
-    assert second[:2] == first[:2]
+    def loaded():
+        for pod in plane.find("pods", release, "worker"):
+            plane.report(pod, ready=True)
+        sets = plane.find("statefulsets", release)
+        return all(s["status"].get("readyReplicas") == s["spec"]["replicas"] for s in sets)
 
-    plane.upgrade("steps", worker={"partition": 0})
-    assert layouts(plane, "steps", 4) == [("2", flag), ("2", flag)]
-    assert uids()[2:] == second[2:]
+    wait_for(loaded, "the replicas")
+
+
+def tags(plane, release):
+    """For each replica, the image tags of its StatefulSets."""
+    found = {}
+    for each in plane.find("statefulsets", release):
+        pod = each["spec"]["template"]
+        tag = container(pod)["image"].partition(":")[2]
+        found.setdefault(pod["metadata"]["labels"]["octavo/replica"], []).append(tag)
+    return [" ".join(sorted(each)) for _, each in sorted(found.items())]
+
+
+@pytest.mark.parametrize(
+    ("release", "options", "strategy", "steps"),
+    [
+        ("surge", (), {}, [["1 2", "1"], ["2", "1 2"]]),
+        ("in-place", (CLIENT_SIDE,), {"maxSurge": 0, "maxUnavailable": "50%"}, [["2", "1"]]),
+    ],
+)
+def test_replicas_across_nodes_are_replaced_as_the_strategy_allows(
+    plane, release, options, strategy, steps
+):
+    worker = NODES["worker"] | {"strategy": strategy, "cache": {"claim": "perPod"}}
+    plane.install(release, *options, image={"pullPolicy": "Never", "tag": "1"}, worker=worker)
+    load(plane, release)
+    last = sorted(plane.find("pods", release, "worker"), key=name)[-1]
+    plane.upgrade(release, image={"tag": "never-loads"})
+    for step in steps:
+        for _ in range(2):  # the second finds the new replica still loading
+            assert "not finished" in plane.upgrade(release, image={"tag": "2"})
+            assert tags(plane, release) == step
+        load(plane, release)
+    assert plane.get("pods", name(last))["metadata"]["uid"] == last["metadata"]["uid"]
+    assert "not finished" not in plane.upgrade(release)
+    assert tags(plane, release) == ["2", "2"]
+
+
+def test_released_replicas_across_nodes_serve_until_a_protocol_change_is_allowed(plane, released):
+    elsewhere = {"schedulerAddress": "elsewhere:50052", "internal": {"tokenSecret": "token"}}
+    plane.install("far", chart=released, scheduler=OFF, **elsewhere, **NODES)
+    load(plane, "far")
+    for _ in range(2):
+        plane.upgrade("far", image={"tag": "2"})
+        assert tags(plane, "far") == ["0.1.0 2", "0.1.0"]
+    plane.upgrade("far", allowProtocolChange=True)
+    assert tags(plane, "far") == ["2", "2"]
+
+    load(plane, "far")
+    plane.upgrade("far", image={"tag": "3"})  # which reuses allowProtocolChange
+    assert tags(plane, "far") == ["2 3", "2"]
 
 
 def test_a_new_scheduler_is_published_before_the_next_may_be_evicted(plane):
@@ -312,7 +355,7 @@ def test_each_pod_can_have_a_claim_of_its_own(plane, nodes):
         return {each for each in names(plane.find("persistentvolumeclaims")) if release in each}
 
     first = wait_for(lambda: len(claims()) == 2 * nodes and claims(), "the claims")
-    plane.upgrade(release, worker={"partition": 2})
+    plane.upgrade(release)
     assert claims() == first
     plane.run("helm", "uninstall", release)
     wait_for(lambda: not claims(), "the claims to go")

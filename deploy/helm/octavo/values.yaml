@@ -150,7 +150,6 @@ worker:
   tensorParallelSize: 1
   pipelineParallelSize: 1
   nodes: 1
-  partition: 0 # with several nodes: an upgrade leaves the replicas below this number as they are
   hubTokenSecret: "" # a Secret whose key `token` is a Hugging Face token
   cacheClaim: "" # a claim of yours that keeps downloads
   cache:
@@ -166,6 +165,7 @@ worker:
   drainSeconds: 30
   maxUnavailable: 1
   # An old pod serves until a new one is ready. With no GPUs to spare for that, swap the two.
+  # With several nodes it counts replicas, and each `helm upgrade` takes one step.
   strategy: {maxSurge: 1, maxUnavailable: 0}
   requestsPerRank: {cpu: "2", memory: 8Gi}
   resources: {} # of a pod; a request here replaces the one from requestsPerRank

@@ -40,7 +40,7 @@ spec:
       # SIGTERM makes a router refuse new requests, so first let the Service stop sending them.
       lifecycle: {preStop: {sleep: {seconds: {{ $pause }}}}}
       {{- end }}
-      resources: {{ .resources | default .own.resources | toJson }}
+      resources: {{ if eq .service "worker" }}{{ include "octavo.worker.resources" . }}{{ else }}{{ toJson .own.resources }}{{ end }}
       securityContext: {{ include "octavo.securityContext" . }}
       volumeMounts: {{- include "octavo.volumeMounts" . | nindent 8 }}
   volumes: {{- include "octavo.volumes" . | nindent 4 }}

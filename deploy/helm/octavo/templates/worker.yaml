@@ -26,54 +26,8 @@
 {{- end }}
 {{- end }}
 
-{{/* One replica, with a pod for each node. The context has its name, `replica`, and `replicaLabels`. */}}
-{{- define "octavo.replicaSpec" -}}
-serviceName: {{ include "octavo.name" . }}-worker
-replicas: {{ .own.nodes }}
-podManagementPolicy: Parallel
-updateStrategy: {type: OnDelete} # so that `kubectl rollout restart` does not stop pods one by one
-selector:
-  matchLabels:
-    {{- include "octavo.selector" . | nindent 4 }}
-    {{- toYaml .replicaLabels | nindent 4 }}
-template: {{- include "octavo.pod" . | nindent 2 }}
-{{- if eq (toString (.own.cache).claim) "perPod" }}
-persistentVolumeClaimRetentionPolicy: {whenDeleted: Delete}
-volumeClaimTemplates:
-  - metadata: {name: cache}
-    spec: {{- include "octavo.cacheClaimSpec" . | nindent 6 }}
-{{- end }}
-{{- end }}
-
-{{/*
-The StatefulSet of the replica at `index`. A replica's pods refuse each other unless their settings
-agree, so it is never changed: its name has a hash of its spec, and a change makes another.
-*/}}
-{{- define "octavo.replica" -}}
-{{- $labels := dict "octavo/replica" (printf "%s-worker-%d" (include "octavo.name" .) .index) }}
-{{- $hash := include "octavo.replicaSpec" (merge (dict "replica" "unnamed" "replicaLabels" $labels) .) | fromYaml | toJson | sha256sum | trunc 6 }}
-{{- /* Kubernetes makes no pods for a StatefulSet whose name has over 52 characters. */}}
-{{- $name := printf "%s-worker-%d-%s" (include "octavo.name" . | trunc 34) .index $hash }}
-{{- $own := merge (dict "name" $name "replica" $name "replicaLabels" (merge (dict "octavo/settings" $hash) $labels)) . }}
-{{- $spec := include "octavo.replicaSpec" $own | fromYaml }}
-{{- if lt .index (int .own.partition) }}
-{{- range (lookup "apps/v1" "StatefulSet" .Release.Namespace "").items }}
-{{- if eq (dig "spec" "selector" "matchLabels" "octavo/replica" "" .) (get $labels "octavo/replica") }}
-{{- $_ := set $own "name" .metadata.name }}
-{{- $spec = .spec }}
-{{- end }}
-{{- end }}
-{{- end -}}
-apiVersion: apps/v1
-kind: StatefulSet
-metadata: {{- include "octavo.metadata" $own | nindent 2 }}
-spec: {{- toYaml $spec | nindent 2 }}
-{{- end }}
-
 {{- if .Values.worker.enabled }}
 {{- with merge (dict "service" "worker" "own" .Values.worker "envTemplate" "octavo.worker.env") . }}
-{{- $_ := set . "resources" (include "octavo.worker.resources" . | fromJson) }}
-
 {{- if eq (int .own.nodes) 1 }}
 {{ include "octavo.deployment" . }}
 {{- else }}
@@ -88,9 +42,19 @@ spec:
   ports:
     - {name: http, port: 8002, targetPort: http}
 {{- $worker := . }}
-{{- range until (int .own.replicas) }}
+{{- $rollout := include "octavo.rollout" $ | fromJson }}
+{{- range concat $rollout.wanted $rollout.kept }}
 ---
-{{ include "octavo.replica" (merge (dict "index" .) $worker) }}
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  {{- include "octavo.metadata" (merge (dict "name" .name) $worker) | nindent 2 }}
+  annotations:
+    octavo/protocol: {{ quote .protocol }} # read at the next upgrade
+    {{- if has (toString ($worker.own.strategy).maxUnavailable) (list "0" "0%") }}
+    argocd.argoproj.io/sync-options: PruneLast=true # there, an old replica goes once the new are ready
+    {{- end }}
+spec: {{- toYaml .spec | nindent 2 }}
 {{- end }}
 {{- end }}
 {{- end }}
