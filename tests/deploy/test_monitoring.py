@@ -124,7 +124,9 @@ class Prometheus:
 
 def keda_queries(objects):
     [scaled] = of_kind(objects, "ScaledObject")
-    return {each["name"]: each["metadata"]["query"] for each in scaled["spec"]["triggers"]}
+    triggers = {each["name"]: each["metadata"] for each in scaled["spec"]["triggers"]}
+    assert {each["ignoreNullValues"] for each in triggers.values()} == {"false"}
+    return {name: each["query"] for name, each in triggers.items()}
 
 
 def adapter_queries(objects):
@@ -183,3 +185,6 @@ def test_autoscalers_see_their_own_models_load_even_from_zero(cluster):
     second.kill()
     lost = wait_for(lambda: prometheus.query(no_replica), "the alert's series")
     assert [each["metric"]["model_name"] for each in lost] == ["acme/b"]
+
+    unscraped = render("unscraped", worker=KEDA | {"model": "acme/a"})
+    assert [prometheus.query(each) for each in keda_queries(unscraped).values()] == [[]] * 3

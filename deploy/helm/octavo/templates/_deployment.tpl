@@ -21,7 +21,13 @@ spec:
 ---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
-metadata: {{- include "octavo.metadata" . | nindent 2 }}
+metadata:
+  {{- include "octavo.metadata" . | nindent 2 }}
+  {{- if eq .service "worker" }}
+  annotations:
+    # Helm removes this only after it has made a ScaledObject, which KEDA would refuse as a rival.
+    validations.keda.sh/hpa-ownership: "false"
+  {{- end }}
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "octavo.name" . }}-{{ .service }}}
   {{- $defaults := dict "minReplicas" (ternary 1 2 (eq .service "worker")) "maxReplicas" 8 }}

@@ -4,6 +4,16 @@
 {{- end }}
 
 {{/*
+PromQL for the sum of an expression. With no series it is 0, but only while Prometheus has a metric
+that the same service always reports: a fleet that is not scraped must not pass for an idle one.
+Takes (root, expression, "router" or "scheduler").
+*/}}
+{{- define "octavo.sum" -}}
+{{- $always := get (dict "router" "octavo:open_requests" "scheduler" "octavo:scheduler_replicas") (last .) }}
+{{- printf "(sum(%s) or 0 * count(%s{%s}))" (index . 1) $always (include "octavo.fleetSeries" (first .)) }}
+{{- end }}
+
+{{/*
 As JSON, the autoscaler's `metrics` and the recording `rules` that they read. A selector cannot hold
 a model's name, which has a slash. So each of Octavo's metrics that has no selector is summed over
 the model into a series that is labelled with the workers' Deployment.
@@ -16,7 +26,7 @@ the model into a series that is labelled with the workers' Deployment.
 {{- $metric := dig "external" "metric" dict . }}
 {{- if and (hasPrefix "octavo:" ($metric.name | default "")) (not $metric.selector) }}
 {{- $record := printf "%s:sum" $metric.name }}
-{{- $sum := printf "sum(%s%s) or vector(0)" $metric.name (include "octavo.modelSeries" $) }}
+{{- $sum := include "octavo.sum" (list $ (print $metric.name (include "octavo.modelSeries" $)) "scheduler") }}
 {{- $rules = append $rules (dict "record" $record "expr" $sum "labels" (merge (dict "namespace" $.Release.Namespace) $label)) }}
 {{- $_ := set $metric "name" $record }}
 {{- $_ := set $metric "selector" (dict "matchLabels" $label) }}
@@ -41,11 +51,11 @@ spec:
 {{- if (.own.keda).enabled }}
 {{- $keda := .own.keda }}
 {{- $model := include "octavo.modelSeries" . }}
-{{- $running := printf "(sum(octavo:num_requests_running%s) or vector(0))" $model }}
-{{- $waiting := printf "(sum(octavo:num_requests_waiting%s) or vector(0))" $model }}
-{{- $unplaced := printf "(sum(octavo:requests_unplaced%s) or vector(0))" $model }}
+{{- $running := include "octavo.sum" (list . (print "octavo:num_requests_running" $model) "scheduler") }}
+{{- $waiting := include "octavo.sum" (list . (print "octavo:num_requests_waiting" $model) "scheduler") }}
+{{- $unplaced := include "octavo.sum" (list . (print "octavo:requests_unplaced" $model) "router") }}
 {{- /* A short call can come and go between two scrapes, but it moves this counter. */}}
-{{- $served := printf "(sum(rate(octavo:generation_tokens_total%s[2m])) or vector(0))" $model }}
+{{- $served := include "octavo.sum" (list . (printf "rate(octavo:generation_tokens_total%s[2m])" $model) "router") }}
 {{- $triggers := dict
   "open" (list (printf "%s + %s + %s" $running $waiting $unplaced) ($keda.requestsPerReplica | default 64))
   "waiting" (list $waiting ($keda.waitingPerReplica | default 4))
@@ -75,7 +85,8 @@ spec:
         serverAddress: {{ required "Set worker.keda.prometheusAddress to the URL of the Prometheus that scrapes the fleet." $keda.prometheusAddress | quote }}
         query: {{ first $trigger | quote }}
         threshold: {{ last $trigger | quote }}
-        {{- range $key, $value := $keda.triggerMetadata }}
+        {{- /* An empty answer is then an error, at which KEDA keeps the count. */}}
+        {{- range $key, $value := merge dict ($keda.triggerMetadata | default dict) (dict "ignoreNullValues" "false") }}
         {{ $key }}: {{ quote $value }}
         {{- end }}
       {{- with $keda.authenticationRef }}
