@@ -193,6 +193,10 @@ def test_an_autoscaled_workload_leaves_its_size_to_the_autoscaler(releases):
     )
 
 
+def test_an_autoscaler_that_is_off_is_not_checked():
+    assert render(worker={"autoscaling": {"metrics": [BY_MODEL]}})
+
+
 def test_optional_values_reach_the_pods(releases):
     found = pods(releases["released"])
     assert container(found["router"])["image"] == "registry.example/team/octavo:7"
@@ -382,7 +386,7 @@ def test_prometheus_and_helm_test_are_admitted_when_they_are_used():
         ({"worker": {"keda": {"enabled": True}}}, "Set worker.keda.prometheusAddress"),
         ({"worker": KEDA | AUTOSCALED}, "only one of worker.autoscaling and worker.keda"),
         ({"worker": KEDA | {"args": ["--served-model-name=a"]}}, "set worker.servedModelName"),
-        ({"worker": {"autoscaling": {"metrics": [BY_MODEL]}}}, "no label's value"),
+        ({"worker": {"autoscaling": {"enabled": True, "metrics": [BY_MODEL]}}}, "no label's value"),
         ({"monitoring": {"alerts": {"enabled": True, "disabled": ["Typo"]}}}, "has Typo"),
         ({"router": {"ingress": {"enabled": True}}}, "Set router.ingress.host"),
         ({"router": {"ingress": {"enabled": True, "grpcHost": "a"}}}, "only with TLS"),

@@ -71,6 +71,13 @@ def test_only_workers_that_use_gpus_tolerate_their_taint():
             {"cpu": 1, "memory": "16Gi"},
             {"nvidia.com/gpu": 2},
         ),
+        ({"device": "cpu", "resources": None}, None, None),
+        ({"device": "cpu", "resources": {"requests": None}}, None, None),
+        (
+            {"device": "cpu", "resources": {"requests": {"cpu": None}}},
+            {"memory": "8Gi"} | DISK,
+            None,
+        ),
         (  # The API server refuses a request above its limit.
             {"tensorParallelSize": 2, "resources": {"limits": {"cpu": "4500m", "memory": "17G"}}},
             {"cpu": "4", "memory": "17G"} | DISK,
@@ -85,7 +92,7 @@ def test_only_workers_that_use_gpus_tolerate_their_taint():
 )
 def test_a_workers_resources_follow_its_ranks(worker, requests, limits):
     resources = container(worker_pod(**worker))["resources"]
-    assert (resources["requests"], resources.get("limits")) == (requests, limits)
+    assert (resources.get("requests"), resources.get("limits")) == (requests, limits)
 
 
 def test_the_download_job_fetches_the_workers_model_into_their_cache_without_a_gpu():

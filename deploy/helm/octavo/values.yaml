@@ -168,7 +168,7 @@ worker:
   # With several nodes it counts replicas, and each `helm upgrade` takes one step.
   strategy: {maxSurge: 1, maxUnavailable: 0}
   requestsPerRank: {cpu: "2", memory: 8Gi}
-  resources: {} # of a pod; a request here replaces the one from requestsPerRank
+  resources: {} # of a pod; a request here replaces the chart's, and null removes it
   autoscaling:
     enabled: false
     minReplicas: 1

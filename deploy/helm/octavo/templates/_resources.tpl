@@ -1,4 +1,5 @@
-{{/* A worker pod's resources as JSON: those given, and for the rest what its ranks need. */}}
+{{/* A worker pod's resources as JSON: those given, and for the rest what its ranks need. A
+request that is null, or under a null, is not made. */}}
 {{- define "octavo.worker.resources" -}}
 {{- $given := .own.resources | default dict }}
 {{- $requests := $given.requests | default dict | deepCopy }}
@@ -12,12 +13,16 @@
 {{- if and (hasKey (include "octavo.cacheVolume" . | fromYaml) "emptyDir") (not (hasPrefix "/" .own.model)) }}
 {{- $_ := set $needs "ephemeral-storage" (include "octavo.cacheSize" .) }}
 {{- end }}
+{{- $none := or (kindIs "invalid" .own.resources) (kindIs "invalid" (dig "requests" dict $given)) }}
 {{- range $name, $need := $needs }}
-{{- if not (hasKey $requests $name) }}
+{{- if not (or $none (hasKey $requests $name)) }}
 {{- $limit := get $limits $name | default $need }}
 {{- $over := gt (include "octavo.amount" $need | float64) (include "octavo.amount" $limit | float64) }}
 {{- $_ := set $requests $name (ternary $limit $need $over) }}
 {{- end }}
+{{- end }}
+{{- range $name, $request := $requests }}
+{{- if kindIs "invalid" $request }}{{ $_ := unset $requests $name }}{{ end }}
 {{- end }}
 {{- if eq .own.device "cuda" }}
 {{- $_ := merge $limits (dict .own.gpuResource $ranks) }}

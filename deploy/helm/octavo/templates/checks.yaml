@@ -60,7 +60,7 @@
 {{- fail "With schedulerAddress, set monitoring.matchers so that the autoscaler finds those schedulers' series." }}
 {{- end }}
 {{- end }}
-{{- range .autoscaling.metrics }}
+{{- range ternary .autoscaling.metrics list (and .enabled .autoscaling.enabled | default false) }}
 {{- range dig "external" "metric" "selector" "matchLabels" dict . }}
 {{- if not (regexMatch "^([A-Za-z0-9]([-\\w.]{0,61}[A-Za-z0-9])?)?$" (toString .)) }}
 {{- fail (printf "An autoscaler cannot select %q, which is no label's value; set worker.autoscaling.perModel=true in place of the selector." .) }}
