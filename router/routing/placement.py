@@ -36,7 +36,6 @@ MAX_CRASHES = 2
 MAX_FAULTS = 3
 # Replicas are tried best first, so when this many queues are full the rest will be too.
 MAX_REFUSALS = 8
-RETRY_SECONDS = 0.25
 
 
 class ModelReplaced(Exception):
@@ -205,8 +204,10 @@ class Placement:
         choice, replica, end, history = attempt.choice, attempt.replica, update.end, self.history
         self._unplaced.append(choice)
         self._stream.wake()
-        if end is End.REFUSED:
+        # A call that is under way is never refused: its shed choice goes on like one that moved.
+        if end is End.REFUSED and not (self._latest_start or self._has_output()):
             self._finder.refusers.add(replica.id)
+            history.requeued = False
             return
         extra = {"request_id": self.request.label}
         log.debug("A request was %s at token %d.", end, len(choice.output), extra=extra)
@@ -260,10 +261,6 @@ class Placement:
             self._submit(route)
         elif not finder.refusers:
             self.fail(Unavailable(finder.why_no_route()))
-        elif self._has_output() and time.monotonic() < deadline:
-            # A new call is refused at once, but one that is under way waits for room.
-            await asyncio.sleep(RETRY_SECONDS)
-            finder.refusers.clear()
         else:
             reason = "The queues are full (--max-queued-requests, --max-queued-tokens)"
             self.fail(Overloaded(f"{reason}; try again later."))

@@ -70,7 +70,7 @@ class Planner:
     def submit(self, choices: Sequence[Request], requeued: bool = False) -> None:
         """Queue the choices of one prompt. A full queue refuses them, or another key's.
 
-        If they come from another replica they go first in their key, and no limit applies.
+        If they come from another replica they go first in their key, and nothing is refused.
         """
         longest = max(len(request.prompt) + request.sampling.max_tokens for request in choices)
         if longest > (most := self.kv_cache.max_tokens):

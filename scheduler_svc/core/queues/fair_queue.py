@@ -96,7 +96,7 @@ class FairQueue:
         for state in choices:
             state.queued_at = self.now
             self._wait(key, state)
-        return self.limits.refusal(choices) if limited else None
+        return self.limits.refusal(choices, limited=limited)
 
     def start(self, running: RunningRequest) -> None:
         key = self.key_of(state := running.state)

@@ -69,13 +69,16 @@ class QueueLimits:
         self._change(state, -1)
         self._unstarted.pop(state.arrival, None)
 
-    def refusal(self, prompt: Prompt) -> Refusal | None:
-        """Who must leave, now that every choice of a new prompt has been added."""
+    def refusal(self, prompt: Prompt, *, limited: bool) -> Refusal | None:
+        """Who must leave, now that every choice of a new prompt has been added.
+
+        Nobody if it is not `limited`, though a later prompt may then shed it.
+        """
         # A stream that is being resumed was admitted once, and its client has half an answer.
         if any(state.output for state in prompt):
             return None
         self._unstarted[prompt[0].arrival] = prompt
-        if not (limit := self._exceeded(self._usage, prompt)):
+        if not limited or not (limit := self._exceeded(self._usage, prompt)):
             return None
         if not (leaving := self._choose(prompt)):
             return None

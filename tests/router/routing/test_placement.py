@@ -192,12 +192,24 @@ async def test_full_queue_sends_a_request_to_the_next_replica_and_then_it_is_ove
 
 
 async def test_stream_under_way_waits_for_room_in_a_full_queue():
-    async with scheduler_of(2) as scheduler, running_router(scheduler) as router:
+    async with scheduler_of(2) as scheduler, running_router(scheduler, replica_timeout=0) as router:
         call = start(router, max_tokens=2)
         for token_ids, end in [([1], End.LOST), *[([], End.REFUSED)] * 2, ([2], End.LENGTH)]:
             _, [request] = await scheduler.submission()
             scheduler.send(request, token_ids, end=end)
         assert await call == [1, 2]
+
+
+async def test_request_that_is_shed_after_a_move_is_subject_to_the_limits_again():
+    async with scheduler_of(3) as scheduler, running_router(scheduler) as router:
+        call, requeued = start(router), []
+        for end in (End.MOVED, End.REFUSED, End.REFUSED):
+            _, [request] = await scheduler.submission()
+            requeued.append(request.id in scheduler.requeued)
+            scheduler.send(request, end=end)
+        with pytest.raises(Overloaded):
+            await call
+        assert requeued == [False, True, False]
 
 
 async def test_request_waits_for_a_replica_of_its_own_identity(caplog):

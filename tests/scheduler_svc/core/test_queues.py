@@ -71,6 +71,15 @@ def test_a_prompt_that_has_started_or_is_resumed_is_never_shed_and_locks_nobody_
     assert refused(rig) == [others[3], more]
 
 
+def test_a_flood_that_gathers_from_other_replicas_locks_nobody_out():
+    rig = Rig({"max_queued_requests": 3})
+    flood = [rig.request(PROMPT, tenant="flood") for _ in range(9)]
+    for request in flood:
+        rig.planner.submit([request], requeued=True)
+    rig.submit(PROMPT, tenant="other")
+    assert refused(rig) == [request.id for request in flood[:1:-1]]
+
+
 def test_a_prompt_counts_once_however_many_choices_share_it():
     rig = Rig({"max_queued_tokens": 30}, max_num_seqs=1)
     calls = [rig.submit_choices(16, [i] * 10, 1) for i in range(4)]
