@@ -1,6 +1,7 @@
 """A choice's stay on one replica, and what a call remembers of its earlier ones."""
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -24,10 +25,21 @@ class History:
 
     crashes: Counter[int] = field(default_factory=Counter)  # by choice
     faults: dict[str, Fault] = field(default_factory=dict)  # by replica id
-    excused: set[str] = field(default_factory=set)  # replicas that failed it, and proved broken
+    excused: set[str] = field(default_factory=set)  # replicas that failed it, and may try again
     requeued: bool = False  # it has lost or left a place, so it does not join the back of a queue
     moves: int = 0  # to a replica that could start it sooner
     destination: Replica | None = None  # of the move that is under way
+
+    def excuse(self, replica_ids: Container[str]) -> bool:
+        """Let these replicas have the call again, if they failed it. Whether any did.
+
+        Once for each, or a request that breaks its replica for a moment would never end.
+        """
+        excused = {each for each in self.faults if each in replica_ids} - self.excused
+        for replica_id in excused:
+            del self.faults[replica_id]
+        self.excused |= excused
+        return bool(excused)
 
 
 class Call(Protocol):

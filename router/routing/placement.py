@@ -267,7 +267,7 @@ class Placement:
 
     async def _fails_anywhere(self) -> bool:
         """Whether the replicas that failed it seem sound, and are enough or all that there are."""
-        faults, excused = self.history.faults, self.history.excused
+        faults = self.history.faults
 
         def is_exhausted() -> bool:
             return bool(faults) and (len(faults) >= MAX_FAULTS or self._route() is None)
@@ -275,10 +275,7 @@ class Placement:
         if not is_exhausted():
             return False
         await self._routing.ejector.wait_for_probes(faults.values())
-        # Once for each replica, or a request that breaks one for a moment would never end.
-        for replica_id in (faults.keys() & self._routing.fleet.ejected.keys()) - excused:
-            del faults[replica_id]
-            excused.add(replica_id)
+        self.history.excuse(self._routing.fleet.ejected)
         return is_exhausted()
 
     def _route_to_destination(self) -> Route | None:
@@ -292,6 +289,9 @@ class Placement:
     def _route(self) -> Route | None:
         if route := self._finder.route(self._prefill_tokens()):
             return route
+        # It has lost the replica that it went on at. One that failed it is better than none.
+        if not self._failure and (pool := self._finder.pool) and self.history.excuse(pool.slots):
+            return self._route()
         if self._failure or not (self._finder.pool or self._placed):
             self._start_afresh(self._finder.other_pool())
         return None

@@ -194,6 +194,27 @@ async def test_request_that_breaks_its_replica_for_a_moment_is_not_tried_without
         assert scheduler.submissions.empty()
 
 
+@pytest.mark.parametrize("recovered", [True, False])
+async def test_stream_goes_back_to_a_replica_that_failed_it_when_no_other_is_left(recovered):
+    async with scheduler_of(2) as scheduler, running_router(scheduler, replica_timeout=0) as router:
+        call = start(router, max_tokens=2)
+        first, [request] = await scheduler.submission()
+        scheduler.send(request, end=End.FAILED, error=NAN)
+        _, [request] = await scheduler.submission()
+        scheduler.send(request, [1], end=End.MOVED)
+        await until(lambda: call.done() or not scheduler.submissions.empty())
+        assert not call.done(), call.result()
+        replica, [request] = await scheduler.submission()
+        assert (replica, request.output) == (first, [1])
+        if recovered:
+            scheduler.send(request, [2], end=End.LENGTH)
+            assert await call == [1, 2]
+        else:
+            scheduler.send(request, end=End.FAILED, error=NAN)
+            with pytest.raises(RequestFailed, match=NAN):
+                await call
+
+
 async def test_sibling_that_finishes_proves_nothing_of_the_choice_that_failed():
     async with scheduler_of(2) as scheduler, running_router(scheduler) as router:
         for _ in range(8):
