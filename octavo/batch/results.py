@@ -66,7 +66,7 @@ class ResultFile:
         self._kept_bytes = 0
         self._earlier = 0  # results that were there before this run
         self._target = path.resolve()  # a link stays a link
-        self._journal_path = self._target.with_name(f"{self._target.name}.retried")
+        self._journal_path = self._target.with_name(f"{self._target.name}.octavo-journal")
         self._journal: BinaryIO | None = None
 
     def skip_answered(self, lines: Iterator[Line]) -> None:
@@ -120,11 +120,15 @@ class ResultFile:
             self._journal.close()
         if not (self._path.is_file() and self._journal_path.is_file()):
             return
-        merged = self._journal_path.with_suffix(".merging")
-        with _create_like(merged, self._target) as copy:
-            copy.writelines(_merge(self._target, self._journal_path))
-            copy.flush()
-            os.fsync(copy.fileno())
+        merged = self._journal_path.with_suffix(".octavo-merge")
+        try:
+            with _create_like(merged, self._target) as copy:
+                copy.writelines(_merge(self._target, self._journal_path))
+                copy.flush()
+                os.fsync(copy.fileno())
+        except OSError:
+            merged.unlink(missing_ok=True)  # it may be what has filled the disk
+            raise
         with closing(self._file):
             if sys.platform == "win32":  # it replaces no file that is open
                 self._file.close()
@@ -168,8 +172,8 @@ def _merge(results: Path, journal: Path) -> Iterator[bytes]:
         newer = ((_parse_record(each).get("id"), each) for each in entries if each.endswith(b"\n"))
         entry = next(newer, None)
         for written in older:
-            if entry and entry[0] and _parse_record(written).get("id") == entry[0]:
-                yield entry[1]
+            if entry and entry[0] and (record := _parse_record(written)).get("id") == entry[0]:
+                yield entry[1] if record.get("error") else written
                 entry = next(newer, None)
             else:
                 yield written

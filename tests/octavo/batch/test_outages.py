@@ -1,5 +1,6 @@
 """`octavo run-batch` against a fake gateway that stalls, times out and refuses as it is told."""
 
+import errno
 import json
 import subprocess
 import time
@@ -220,10 +221,43 @@ def test_output_of_the_last_release_resumes_and_is_retried(run, gateway, output)
     assert output.read_text().splitlines()[0] == RELEASED_OUTPUT.splitlines()[0]
 
 
+def test_users_own_file_beside_the_output_is_left_alone(run, gateway, output):
+    (own := output.with_name("out.jsonl.retried")).write_text("mine")
+    gateway.answer = failing("a")
+    run("a")
+    run("a", retry_failed=True)
+    assert own.read_text() == "mine"
+
+
+def test_merge_that_fills_the_disk_gives_the_room_back(run, gateway, output, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    gateway.answer = failing("b")
+    run("abc")
+    gateway.answer = lambda _: 200
+    with monkeypatch.context() as patch:
+        patch.setattr("os.fsync", full)
+        with pytest.raises(OctavoError, match="No space left"):
+            run("abc", retry_failed=True)
+    assert (outcomes(output), len(list(output.parent.iterdir()))) == ("aBc", 3)
+    assert run("abc") == BatchTotals(succeeded=3, skipped=3)
+
+
+def test_journal_left_from_another_output_replaces_no_success(run, gateway, output):
+    gateway.answer = failing("a")
+    run("ab")
+    errors = output.read_bytes()
+    gateway.answer = lambda _: 200
+    run("ab", overwrite=True)
+    output.with_name("out.jsonl.octavo-journal").write_bytes(errors)
+    assert run("ab") == BatchTotals(succeeded=2, skipped=2)
+
+
 def test_retry_that_is_killed_loses_nothing(run, gateway, source, output):
     gateway.answer = failing("bcd")
     run("abcde")
-    before, journal = output.read_bytes(), output.with_name("out.jsonl.retried")
+    before, journal = output.read_bytes(), output.with_name("out.jsonl.octavo-journal")
     gateway.answer = lambda body: gateway.over.wait() and None if body["prompt"] == "c" else 200
     gateway.prompts = []
     command = [*OCTAVO, "run-batch", "-i", source("abcde"), "-o", output, "--url", gateway.url]
