@@ -213,7 +213,7 @@ class Planner:
 
     def _admit(self, step: PlanBuilder, state: RequestState, hit: Hit) -> RunningRequest:
         running, found = self.batch.add(state, hit, step.number)
-        self.queue.start(running)
+        self.queue.start(running, self.kv_cache.reusable_hashes(state))
         step.admit(running, *self._grammars.admit(state))
         step.add_blocks(running, found)
         cached = running.num_scheduled_tokens

@@ -78,7 +78,10 @@ class Preemptor:
 
     def _kv_loads(self, rows: Rows) -> ByKey:
         shares = self._shares
-        return (shares.context_tokens(self._batch.table) * shares.costs)[shares.owners[rows]]
+        return (self._held() * shares.costs)[shares.owners[rows]]
+
+    def _held(self) -> ByKey:
+        return self._queue.holdings.by_key(self._batch.table)
 
     # ---- For waiting requests ----
 
@@ -150,15 +153,19 @@ class Preemptor:
         most_rows = max(fraction * self._spec.max_num_seqs, 0 if key.in_debt else 1)
         if len(key.running) + len(picks) + 1 > most_rows or not self._has_budget(key):
             return False
-        tokens = self._shares.context_tokens(self._batch.table).item(key.slot)
-        tokens += state.num_tokens + sum(self._picks.tokens[each] for each in picks)
+        tokens = self._held().item(key.slot) + sum(
+            self._queue.holdings.added_by(
+                key.slot, each.num_tokens, self._kv_cache.reusable_hashes(each)
+            )
+            for each in (*picks, state)
+        )
         return tokens <= fraction * self._pool_tokens or self._has_blocks(state)
 
     def _excess(self, key: Key) -> ByKey:
         """Above 1 for the other keys that hold more than their shares of whatever has run out."""
         shares, fractions = self._shares, self._shares.fractions()
         if self._has_row():
-            held, share = shares.context_tokens(self._batch.table), fractions * self._pool_tokens
+            held, share = self._held(), fractions * self._pool_tokens
         else:
             held, share = shares.rows, fractions * self._spec.max_num_seqs
         excess = held / np.maximum(share, 1)

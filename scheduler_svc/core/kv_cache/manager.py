@@ -5,7 +5,7 @@ prompt will still need is *reserved* at admission, so a prefill never runs out o
 reserves nothing: when it finds no block, the planner preempts.
 """
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, zip_longest
@@ -13,7 +13,7 @@ from itertools import chain, zip_longest
 from octavo_core.protocol.replica import ReplicaSpec
 from scheduler_svc.core.kv_cache.block_pool import BlockPool, CacheEntry
 from scheduler_svc.core.kv_cache.groups import make_group
-from scheduler_svc.core.kv_cache.prefix_cache import Hit, PrefixCache
+from scheduler_svc.core.kv_cache.prefix_cache import Hit, PrefixCache, shared_depth
 from scheduler_svc.core.kv_cache.published import Prefix, PublishedPrefixes
 from scheduler_svc.core.request_blocks import BlockTable, NewBlocks, RequestBlocks
 from scheduler_svc.core.request_state import RequestState
@@ -82,7 +82,7 @@ class KVCacheManager:
             state.awaited = None
         hashes = self.reusable_hashes(state) if self._prefilling else []
         for other in self._prefilling:
-            depth = _shared_depth(hashes, other.hashes)
+            depth = shared_depth(hashes, other.hashes)
             if depth > other.num_full and depth > self._prefixes.lookup(hashes).depth:
                 state.awaited = other, depth
                 if depth not in other.resume_points:
@@ -262,9 +262,3 @@ class KVCacheManager:
     def _evicted(self, entries: list[CacheEntry]) -> None:
         self.published.evict(entries)
         self._on_evict(entries)
-
-
-def _shared_depth(one: list[bytes], other: list[bytes]) -> int:
-    """A hash covers all the tokens before it, so two lists that differ never agree again."""
-    columns = range(min(len(one), len(other)))
-    return bisect_left(columns, True, key=lambda column: one[column] != other[column])

@@ -9,6 +9,7 @@ prompt and its output, where it parts from an earlier prompt, and where another 
 window before each is kept like any prefix. The rest that a window passes is cached as unlikely.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import cycle
@@ -90,3 +91,9 @@ class PrefixCache:
                 needs.append(entry)
         self._published.add(prefix := Prefix(hashes[depth - 1], depth, needs))
         return prefix
+
+
+def shared_depth(one: list[bytes], other: list[bytes]) -> int:
+    """A hash covers all the tokens before it, so two lists that differ never agree again."""
+    columns = range(min(len(one), len(other)))
+    return bisect_left(columns, True, key=lambda column: one[column] != other[column])

@@ -13,6 +13,7 @@ import numpy as np
 from octavo_core.protocol.plan import StepResult
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.settings.scheduler import PlannerSettings
+from scheduler_svc.core.queues.holdings import Hashes, Holdings
 from scheduler_svc.core.queues.limits import QueueLimits, Refusal
 from scheduler_svc.core.queues.policies import POLICIES
 from scheduler_svc.core.queues.request_queue import RequestQueue
@@ -38,6 +39,7 @@ class Key:
 class FairQueue:
     def __init__(self, spec: ReplicaSpec, settings: PlannerSettings) -> None:
         self.shares = Shares(spec)
+        self.holdings = Holdings(spec, self.shares)
         self.limits = QueueLimits(
             settings.max_queued_requests,
             settings.max_queued_tokens,
@@ -98,12 +100,13 @@ class FairQueue:
             self._wait(key, state)
         return self.limits.refusal(choices, limited=limited)
 
-    def start(self, running: RunningRequest) -> None:
+    def start(self, running: RunningRequest, hashes: Hashes) -> None:
         key = self.key_of(state := running.state)
         self.reranked[key] = None
         self._stop_waiting(key, state)
         insort(key.running, running, key=lambda each: self.rank(each.state))
-        self.shares.occupy(running.row, key.slot, state.num_tokens)
+        self.shares.occupy(running.row, key.slot)
+        self.holdings.add(running.row, key.slot, state.num_tokens, hashes)
         key.last_tokens = state.num_tokens
         if len(key.running) > 1:
             key.overtaken = 0
@@ -156,3 +159,4 @@ class FairQueue:
         key.running.remove(running)
         key.overtaken = 0
         self.shares.vacate(running.row)
+        self.holdings.remove(running.row, key.slot)

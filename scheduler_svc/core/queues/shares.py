@@ -1,4 +1,4 @@
-"""What each API key has been served and what it holds, as arrays by the key's slot.
+"""What each API key has been served and the rows that it holds, as arrays by the key's slot.
 
 This is the virtual token counter of weighted fair queueing. A key's counter grows by the tokens
 that it is served, divided by its weight, and the key with the lowest goes next. Tokens are those
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo_core.protocol.replica import ReplicaSpec
-from scheduler_svc.core.row_table import Mask, Rows, RowTable
+from scheduler_svc.core.row_table import Mask, Rows
 
 ByKey = NDArray[np.float64]
 
@@ -28,7 +28,6 @@ class Shares:
         self.rows: ByKey = np.zeros(2)
         self.waits: Mask = np.zeros(2, np.bool_)
         self.owners: Rows = np.full(spec.max_num_seqs, _NOBODY, np.intp)  # by row
-        self._admitted_tokens = np.zeros(spec.max_num_seqs, np.int32)  # by row
         self._free_slots = [1]
         # By tenant: the counter that it left with, and the tokens of its last request.
         self._debts: dict[str, tuple[float, int]] = {}
@@ -91,8 +90,8 @@ class Shares:
 
     # ---- Rows and tokens ----
 
-    def occupy(self, row: int, slot: int, tokens: int) -> None:
-        self.owners[row], self._admitted_tokens[row] = slot, tokens
+    def occupy(self, row: int, slot: int) -> None:
+        self.owners[row] = slot
         self.rows[slot] += 1
 
     def vacate(self, row: int) -> None:
@@ -106,6 +105,12 @@ class Shares:
         """The sum of a value over each key's rows among these, or else their number."""
         return np.bincount(self.owners[rows], values, len(self.weights)).astype(np.float64)
 
+    def over_rows(self, values: NDArray[np.int32]) -> ByKey:
+        """The sum over each key's rows of a value that every row has."""
+        sums = np.bincount(self.owners, values, len(self.weights)).astype(np.float64, copy=False)
+        sums[_NOBODY] = 0
+        return sums
+
     def projected(self) -> ByKey:
         """The counters, with what each key's rows are about to add."""
         return self.served + LOOKAHEAD_STEPS * self.rows * self.costs
@@ -115,14 +120,6 @@ class Shares:
         weights = self.weights if among is None else self.weights * among
         fractions: ByKey = weights / weights.sum()
         return fractions
-
-    def context_tokens(self, table: RowTable) -> ByKey:
-        """Stands for each key's KV blocks. A prefix counts for every request that shares it."""
-        tokens = np.bincount(
-            self.owners, np.maximum(table.slots, self._admitted_tokens), len(self.weights)
-        )
-        tokens[_NOBODY] = 0
-        return tokens.astype(np.float64)
 
     def interleave(self, rows: Rows) -> Rows:
         """These rows, such that any first part of them is shared among the keys by weight."""

@@ -197,6 +197,41 @@ def test_the_key_that_is_most_over_its_share_gives_way():
     assert [each for each in heavy + light if rig.preemptions(each)] == light[-1:]
 
 
+def test_a_key_whose_requests_share_a_long_prefix_pays_for_it_once():
+    rig = Rig(block_size=16, num_blocks=128, max_num_seqs=64)
+    sharing = [rig.submit([1] * 600 + [i], 30, tenant="sharing") for i in range(8)]
+    others = [rig.submit([2 + i] * 100, 200, tenant="other") for i in range(12)]
+    rig.finish()
+    assert any(map(rig.preemptions, others)) and not any(map(rig.preemptions, sharing))
+
+
+def test_a_key_does_not_pay_for_what_a_sliding_window_has_freed():
+    limits = {"block_size": 16, "num_blocks": 48, "max_num_batched_tokens": 32}
+    rig = Rig({"enable_prefix_caching": False}, windows=(64,), **limits)
+    long = rig.submit([1] * 900, 200, tenant="long")
+    while not rig.outputs[long]:
+        rig.step()
+    short = [rig.submit([2] * 8, 56, tenant="short") for _ in range(24)]
+    rig.finish()
+    assert any(map(rig.preemptions, short)) and not rig.preemptions(long)
+
+
+def test_a_keys_holding_is_that_of_its_blocks_whichever_requests_have_left():
+    rig, chance = Rig(num_blocks=1024, max_num_seqs=12), random.Random(0)
+    queue, table = rig.planner.queue, rig.planner.batch.table
+    for _ in range(150):
+        tenant = chance.choice("abc")
+        prompt = [token for token in chance.choices([1, 2], k=3) for _ in range(8)] + [3]
+        scored = chance.choice([{}, {}, {}, {"prompt_logprobs": 1, "salt": str(chance.random())}])
+        options = {"salt": tenant} | scored
+        rig.submit(prompt, chance.randint(1, 20), tenant=tenant, **options)
+        rig.step()
+        for slot, key in queue.by_slot.items():
+            if not any(each.prefill_left for each in key.running):
+                blocks = {block for each in key.running for block in each.blocks.tables[0].ids}
+                assert queue.holdings.by_key(table)[slot] == 4 * len(blocks)
+
+
 def test_choices_of_one_prompt_preempt_only_once_they_can_start():
     rig = Rig(max_num_seqs=8, num_blocks=256, max_num_batched_tokens=32)
     flood = [rig.submit([i], 60, tenant="flood") for i in range(16)]
