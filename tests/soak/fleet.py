@@ -1,6 +1,7 @@
 """The processes under test, the faults that befall them, and their vital signs."""
 
 import asyncio
+import json
 import signal
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import psutil
 import redis
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.soak.traffic import KEYS
 from tests.support.checkpoints import write_checkpoint
 from tests.support.services import Cluster, Service, wait_for
 from tests.support.texts import write_sentencepiece
@@ -47,7 +49,9 @@ class Fleet:
         self.schedulers = [
             cluster.scheduler(scheduling_policy="priority", **registry, **common) for _ in range(2)
         ]
-        self.router = cluster.router(self.schedulers, **registry, **common)
+        keys = [{"name": key[3:], "key": key, "weight": 1 + i} for i, key in enumerate(KEYS)]
+        (keys_file := cluster.folder / "keys.json").write_text(json.dumps({"keys": keys}))
+        self.router = cluster.router(self.schedulers, api_keys_file=keys_file, **registry, **common)
         limits = {"num_gpu_blocks_override": 64, "max_num_seqs": 64, "device": "cpu"}
         self.workers = [
             cluster.worker(

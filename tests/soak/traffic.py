@@ -18,6 +18,7 @@ GRAMMARS = [
     {"json_schema": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}},
 ]
 MANNERS = {"reads": 85, "over HTTP": 5, "cancels": 6, "pauses": 2, "stops reading": 2}
+KEYS = {"sk-busy": 80, "sk-steady": 18, "sk-rare": 2}  # with their parts of the traffic
 PAUSE_SECONDS = 1.0
 HUNG_SECONDS = 300
 
@@ -56,29 +57,32 @@ class Traffic:
     def __init__(self, grpc_address: str, http_url: str, cases: list[Case]) -> None:
         self.outcomes: Counter[str] = Counter()
         self.migrations = self.preemptions = 0
-        self._client = AsyncClient(grpc_address)
+        self._clients = {key: AsyncClient(grpc_address, api_key=key) for key in KEYS}
         self._http = httpx2.AsyncClient(base_url=http_url, timeout=None)
         self._cases = cases
         self._undisturbed: list[list[str]] = []
 
     async def close(self) -> None:
-        await self._client.close()
+        for client in self._clients.values():
+            await client.close()
         await self._http.aclose()
 
     async def learn(self) -> None:
         """Take each case's texts from a quiet fleet, one case at a time."""
-        self._undisturbed = [await self._over_grpc(case, "reads", "") for case in self._cases]
+        key = next(iter(KEYS))
+        self._undisturbed = [await self._over_grpc(case, "reads", key, "") for case in self._cases]
 
     async def send(self, chance: random.Random) -> None:
         index = chance.randrange(len(self._cases))
         manner = chance.choices(list(MANNERS), list(MANNERS.values()))[0]
+        key = chance.choices(list(KEYS), list(KEYS.values()))[0]
         salt = str(chance.randrange(50))  # so that caches and the registry keep turning over
         try:
             async with asyncio.timeout(HUNG_SECONDS):
                 if manner == "over HTTP":
-                    texts = await self._over_http(self._cases[index], salt)
+                    texts = await self._over_http(self._cases[index], key, salt)
                 else:
-                    texts = await self._over_grpc(self._cases[index], manner, salt)
+                    texts = await self._over_grpc(self._cases[index], manner, key, salt)
         except (Overloaded, Unavailable) as error:
             outcome = type(error).__name__
         except RequestFailed as error:
@@ -94,12 +98,12 @@ class Traffic:
             outcome = outcome if same else f"WRONG: the text of case {index}"
         self.outcomes[outcome] += 1
 
-    async def _over_grpc(self, case: Case, manner: str, salt: str) -> list[str]:
+    async def _over_grpc(self, case: Case, manner: str, key: str, salt: str) -> list[str]:
         options = {"priority": case.priority, "cache_salt": salt}
         if case.chat:
-            stream = self._client.chat_stream(_messages(case), case.params, **options)
+            stream = self._clients[key].chat_stream(_messages(case), case.params, **options)
         else:
-            stream = self._client.generate_stream(case.prompt, case.params, **options)
+            stream = self._clients[key].generate_stream(case.prompt, case.params, **options)
         choices = _Choices(case)
         async with aclosing(stream):
             async for delta in stream:
@@ -114,7 +118,7 @@ class Traffic:
                 manner = "reads"
         return choices.whole()
 
-    async def _over_http(self, case: Case, salt: str) -> list[str]:
+    async def _over_http(self, case: Case, key: str, salt: str) -> list[str]:
         body = {name: value for name, value in asdict(case.params).items() if value is not None}
         for grammar, field in (("regex", "regex"), ("choice", "choice"), ("json_schema", "json")):
             if grammar in body:
@@ -122,7 +126,7 @@ class Traffic:
         body |= {"messages": _messages(case)} if case.chat else {"prompt": case.prompt}
         body |= {"stream": True, "priority": case.priority, "cache_salt": salt}
         path, choices = "/v1/chat/completions" if case.chat else "/v1/completions", _Choices(case)
-        async with self._http.stream("POST", path, json=body) as reply:
+        async with self._http.stream("POST", path, json=body, headers={"x-api-key": key}) as reply:
             if reply.status_code != 200:
                 _raise(json.loads(await reply.aread())["error"])
             async for line in reply.aiter_lines():
