@@ -118,11 +118,11 @@ class Preemptor:
         for state in self._queue.candidates(key):
             if not self._is_ready(state):
                 continue
-            has_room = self._is_within_share(key, state) and self._preempt_for(
-                state, lambda: self._over_share(key)
-            )
-            if not has_room:
-                self._queue.newcomers.pop(key, None)
+            is_due = self._is_within_share(key, state)
+            if not is_due or not self._preempt_for(state, lambda: self._over_share(key)):
+                # The key whose turn it is tries again, if the one in its way is only spared.
+                if not (is_due and key is first and self._excess(key).max() > 1):
+                    self._queue.newcomers.pop(key, None)
                 return
             self._add(state)
             first.overtaken += overtakes
@@ -173,10 +173,12 @@ class Preemptor:
         return excess
 
     def _over_share(self, key: Key) -> RunningRequest | None:
-        slot = int((excess := self._excess(key)).argmax())
-        if excess[slot] <= 1 or (other := self._queue.by_slot[slot]).overtaken >= MOST_OVERTAKEN:
-            return None
-        return other.running[-1]
+        excess = self._excess(key)
+        while excess[slot := int(excess.argmax())] > 1:
+            if not _is_spared(other := self._queue.by_slot[slot]):
+                return other.running[-1]
+            excess[slot] = 0
+        return None
 
     def _far_ahead(self, key: Key, state: RequestState) -> RunningRequest | None:
         """A key within its share gives way only to one that runs nothing."""
@@ -230,3 +232,16 @@ class Preemptor:
         self._picks.tokens[state] = tokens
         self._picks.columns += 1 + -(-tokens // self._spec.model.block_size)
         self._picks.next_hashes.update(next_hash)
+
+
+def _is_spared(key: Key) -> bool:
+    """Whether a key's only running request is safe from newcomers.
+
+    One that returns from a preemption first has a turn. Otherwise newcomers that came more often
+    than it takes to recompute would never let it reach a new token.
+    """
+    if len(key.running) > 1:
+        return False
+    only = key.running[0]
+    generated = only.num_scheduled_tokens - only.blocks.prefill_end
+    return key.overtaken >= MOST_OVERTAKEN or (only.state.preempted and generated < LOOKAHEAD_STEPS)

@@ -8,7 +8,7 @@ import pytest
 
 from octavo_core.protocol.request import End
 from scheduler_svc.core.queues.fair_queue import MOST_CANDIDATES
-from scheduler_svc.core.queues.shares import MOST_DEBTS
+from scheduler_svc.core.queues.shares import LOOKAHEAD_STEPS, MOST_DEBTS
 from tests.support.planning import VOCAB_SIZE, Rig
 
 
@@ -282,6 +282,21 @@ def test_a_prompt_that_needs_the_whole_pool_is_not_overtaken_for_ever():
     whole = traffic.rig.submit([1] * 1000, 20, tenant="large")
     traffic.run(300, *clients)
     assert (traffic.rig.ends[whole], traffic.rig.preemptions(whole)) == (End.LENGTH, 0)
+
+
+@pytest.mark.parametrize("caching", [False, True])
+def test_newcomers_that_come_faster_than_a_prompt_is_recomputed_let_it_go_on(caching):
+    settings = {"enable_prefix_caching": caching, "max_plan_steps": 1}
+    traffic = Traffic(settings, num_blocks=128, max_num_batched_tokens=64)
+    rig, large = traffic.rig, traffic.rig.submit([1] * 1700, 300, tenant="large")
+    for i in range(4):
+        traffic.run(5)
+        small = rig.submit([2 + i] * 900, 4, tenant="small")
+        sent_at = traffic.steps
+        while small not in rig.ends:
+            traffic.run(1)
+        assert traffic.steps - sent_at < 1800 // 64 + LOOKAHEAD_STEPS + 900 // 64 + 10
+    assert rig.preemptions(large) == 4 and len(rig.outputs[large]) > 2 * LOOKAHEAD_STEPS
 
 
 def test_preemption_between_keys_changes_no_seeded_output():
