@@ -184,13 +184,16 @@ class Preemptor:
         """A key within its share gives way only to one that runs nothing."""
         shares = self._shares
         projected = shares.projected()
+        least = projected.item(key.slot)
+        least += (LOOKAHEAD_STEPS + state.num_tokens) * shares.costs.item(key.slot)
+        if projected.item(projected.argmax()) < least:  # as in most steps
+            return None
         ahead = np.where(self._excess(key) > bool(key.running), projected, -np.inf)
-        if ahead[slot := int(ahead.argmax())] == -np.inf:
+        if ahead[slot := int(ahead.argmax())] < least:
             return None
         victim = self._queue.by_slot[slot].running[-1]
-        margin = (LOOKAHEAD_STEPS + victim.blocks.prefill_end) * shares.costs[slot]
-        margin += (LOOKAHEAD_STEPS + state.num_tokens) * shares.costs[key.slot]
-        return victim if projected[slot] - projected[key.slot] >= margin else None
+        least += (LOOKAHEAD_STEPS + victim.blocks.prefill_end) * shares.costs.item(slot)
+        return victim if projected.item(slot) >= least else None
 
     # ---- Room, beside those that have been picked ----
 
