@@ -50,7 +50,7 @@ def _entries(content: bytes) -> list[Node]:
         root = yaml.compose(text.expandtabs(2), yaml.SafeLoader)  # JSON may be indented by tabs
     except UnicodeError:
         raise BadKeysFile("it is not UTF-8") from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:  # whose text quotes the file
+    except Exception as error:  # not always a YAMLError, and its text quotes the file
         mark = getattr(error, "problem_mark", None)
         where = f"{_place(mark)}: " if mark else ""
         raise BadKeysFile(f"{where}it is not valid YAML or JSON") from None

@@ -86,6 +86,7 @@ def entry(more):
         (entry(f"  - {{name: b, key: {SECRET}}}"), "line 4, column 5: .* has this secret"),
         (entry("  - {name: b, key: of-the-flag}"), "--api-key, has this secret"),
         (entry("  - {name: api-key-1, key: b}"), "an earlier key has this name"),
+        (entry('    weight: "\\UFFFFFFFF"'), "it is not valid YAML"),
         ("[" * 600, "it is not valid YAML"),
     ],
     ids=lambda value: value[-30:],
