@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
@@ -107,4 +108,7 @@ def _is_cut_short(content: bytes, whole: bytes) -> bool:
     """YAML that breaks off in a secret is still valid, and would make a short secret of it."""
     if not content.strip() or not whole.startswith(content) or content.endswith(b"\n"):
         return False
-    return bool(whole[len(content) :].splitlines()[0].strip())
+    lost = whole[len(content) :]
+    if lost.strip().isdigit() and re.search(rb"(_minute|weight|priority): *[-.\d]+$", content):
+        return False  # the last number has lost a zero, in an editor that adds no line end
+    return bool(lost.splitlines()[0].strip())

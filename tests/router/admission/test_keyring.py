@@ -98,6 +98,14 @@ async def test_file_is_not_used_while_it_is_being_written(path):
         ring.find("new")
 
 
+async def test_number_that_ends_the_file_can_lose_a_digit(path):
+    path.write_text(text("secret") + "    requests_per_minute: 600")
+    ring = keyring(path)
+    path.write_text(path.read_text()[:-1])
+    await settle(ring, path)
+    assert ring.find("secret").rates.requests_per_minute == 60
+
+
 async def test_removing_the_last_key_closes_the_server(path):
     ring = keyring(path)
     path.write_text("keys: []\n")
