@@ -46,6 +46,11 @@ class _Bucket:
         self.used = max(0.0, self.used - (now - self._refilled_at) * self.per_minute / 60)
         self._refilled_at = now
 
+    def resize(self, per_minute: int) -> None:
+        """What a higher rate allowed is no debt, and a debt takes no longer to pay than before."""
+        self.used = min(self.used, per_minute * max(1.0, self.used / self.per_minute))
+        self.per_minute = per_minute
+
     def take(self, amount: int) -> None:
         self.used = max(0.0, self.used + amount)
 
@@ -75,7 +80,7 @@ class RateLimiter:
             for unit, rate in zip(UNITS, key.rates, strict=True):
                 if rate is not None:
                     bucket = self._bucket(key.name, unit) or _Bucket(rate, self._clock())
-                    bucket.per_minute = rate
+                    bucket.resize(rate)
                     buckets[key.name, unit] = bucket
         self._buckets = buckets
 

@@ -69,6 +69,15 @@ def test_reload_keeps_what_a_key_has_used(clock):
     assert admitted(rates) == 1000
 
 
+@pytest.mark.parametrize(("used", "wait"), [(300, 10), (1200, 70)])
+def test_lowered_rate_does_not_make_a_debt_of_what_was_allowed(clock, used, wait):
+    rates, exchange = limiter(clock), Exchange(key=KEY)
+    rates.spend("a", TOKENS, used)
+    rates.configure([Key(name="a", tenant="a", rates=Rates(tokens_per_minute=6))])
+    with pytest.raises(RateLimited, match=f"try again in {wait} s"):
+        rates.admit_request(exchange, generates=True)
+
+
 def test_processes_count_each_others_requests_once(clock):
     one, two = limiter(clock), limiter(clock)
     for count in (10, 15):
