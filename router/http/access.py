@@ -63,7 +63,7 @@ class Access:
 
     def _admit(self, exchange: Exchange, scope: Scope) -> None:
         path = scope["path"]
-        exchange.key = key = self._admission.keyring.find(secret_of(scope))
+        exchange.key = key = self._admission.keyring.find(secret_in(Headers(scope=scope).get))
         if path in FLEET_PATHS and not key.reads_fleet:
             raise PermissionDenied(
                 f"Key {key.name} may not read {path}: it needs `admin: true` in --api-keys-file."
@@ -101,7 +101,3 @@ def begin_exchange(scope: Scope) -> Exchange:
 
 def generates(scope: Scope) -> bool:
     return bool(scope["method"] == "POST" and scope["path"] in _GENERATING_PATHS)
-
-
-def secret_of(scope: Scope) -> str | None:
-    return secret_in(Headers(scope=scope).get)

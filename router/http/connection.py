@@ -1,12 +1,10 @@
-"""Bounds on HTTP connections: how many, how slow, and how large before a request is complete.
+"""Bounds on HTTP connections: how slow, and how large before a request is complete.
 
 uvicorn has none of these. Its only timer runs between two requests, and it keeps whatever headers
 and pipelined requests it is sent.
 """
 
 import asyncio
-import logging
-import resource
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
@@ -17,67 +15,17 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from octavo_core.errors import Overloaded, Unauthenticated
-from octavo_core.settings.router import RouterSettings
+from octavo_core.errors import Unauthenticated
 from router.admission.exchange import Exchange
 from router.dispatch import Dispatcher
-from router.http.access import begin_exchange, generates, secret_of
+from router.http.access import begin_exchange, generates
+from router.http.connection_limit import ConnectionLimiter
 from router.http.endpoints import error_response
-
-log = logging.getLogger(__name__)
+from router.keys import NO_KEY, Key, secret_in
 
 MAX_HEAD_BYTES = 65_536  # the request line and the headers
-MAX_OVERFLOW = 1024  # connections past the limit, kept until they can be told so
-OTHER_FILES = 2048  # those, schedulers, Redis and pipes
 # A router that is merely full must not look dead, or its supervisor would restart it.
 PROBE_PATHS = frozenset({"/health", "/health/live", "/health/ready", "/metrics"})
-
-
-class ConnectionLimiter:
-    """The connections of one port."""
-
-    def __init__(self, settings: RouterSettings) -> None:
-        wanted, others = settings.max_connections, settings.max_grpc_connections + OTHER_FILES
-        files = _allow_open_files(wanted + others)
-        self.limit = min(wanted, files - min(others, files // 4))
-        self.read_timeout = settings.request_read_timeout
-        cause = "--max-connections" if self.limit == wanted else f"`ulimit -Hn` is {files}"
-        if self.limit < wanted:
-            log.info("At most %d HTTP connections will be served: %s.", self.limit, cause)
-        self.refusal = Overloaded(
-            f"The router holds its limit of {self.limit} connections ({cause}); try again later."
-        )
-        self._most_overflow = min(MAX_OVERFLOW, files // 8)
-        self._served: set[HttpConnection] = set()
-        self._overflow: dict[HttpConnection, None] = {}  # oldest first
-
-    def enter(self, connection: "HttpConnection") -> bool:
-        """Whether there is room for it. The newest is always read: it may be a probe."""
-        if len(self._served) < self.limit:
-            self._served.add(connection)
-            return True
-        self._overflow[connection] = None
-        if len(self._overflow) > self._most_overflow:
-            oldest = next(iter(self._overflow))
-            self.leave(oldest)
-            oldest.reject(self.refusal)
-        return False
-
-    def leave(self, connection: "HttpConnection") -> None:
-        self._served.discard(connection)
-        self._overflow.pop(connection, None)
-
-
-def _allow_open_files(wanted: int) -> int:
-    """Raises the soft limit, often 1,024, as far as is needed and allowed. Returns how far."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY or soft >= wanted:
-        return wanted
-    raised = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-    with suppress(ValueError, OSError):  # macOS has a lower ceiling than it reports
-        resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
-        return raised
-    return soft
 
 
 class HttpConnection(HttpToolsProtocol):
@@ -89,7 +37,7 @@ class HttpConnection(HttpToolsProtocol):
         super().__init__(**arguments)
         self._limiter = limiter
         self._dispatcher = dispatcher
-        self._overflow = False
+        self._api = self.app
         self._timer: asyncio.TimerHandle | None = None
         self._receiving = False  # a request has begun and is not yet complete
         self._closing = False  # nothing more that the client sends will be read as a request
@@ -98,9 +46,7 @@ class HttpConnection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._start_timer()
-        if not self._limiter.enter(self):
-            self._overflow = True
-            self.app = _OnlyProbes(self.app, self._dispatcher, self._limiter.refusal)
+        self._limiter.enter(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._limiter.leave(self)
@@ -117,7 +63,7 @@ class HttpConnection(HttpToolsProtocol):
                 exchange or Exchange(route="a connection"), error
             )
             self.transport.write(_error_bytes(error))
-        if self._responding:
+        if self.responding:
             self.cycle.disconnected = True
         self.transport.close()
 
@@ -135,7 +81,7 @@ class HttpConnection(HttpToolsProtocol):
                 return
             self._framing_bytes += len(piece := rest[:room])
             rest = rest[self._parse(piece) :]
-        if self._receiving or not self._responding:
+        if self._receiving or not self.responding:
             self._start_timer()
 
     def _parse(self, piece: memoryview) -> int:
@@ -161,7 +107,7 @@ class HttpConnection(HttpToolsProtocol):
         self.parser.feed_data(b"\r\n".join([*lines, b"", b""]))
 
     def on_message_begin(self) -> None:
-        if self._responding:
+        if self.responding:
             # Pipelining. The client sends again what is unanswered when the connection closes.
             self._closing, self.cycle.keep_alive = True, False
         if self._closing:
@@ -170,11 +116,18 @@ class HttpConnection(HttpToolsProtocol):
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
-        if not self._offers_upgrade:
-            self._framing_bytes = 0
+        if self._offers_upgrade:
+            return
+        self._framing_bytes, key = 0, NO_KEY
+        with suppress(Unauthenticated):
+            key = self._dispatcher.admission.keyring.find(secret_in(Headers(raw=self.headers).get))
+        if self._limiter.admit(self, key):
+            self.app = self._api
             super().on_headers_complete()
-            if self._overflow:
-                self.cycle.keep_alive = False
+        else:
+            self.app = _OnlyProbes(self._api, self._dispatcher, key, self._limiter.refusal)
+            super().on_headers_complete()
+            self.cycle.keep_alive = False
 
     def on_body(self, body: bytes) -> None:
         self._framing_bytes = 0
@@ -186,8 +139,12 @@ class HttpConnection(HttpToolsProtocol):
             self._stop_timer()
             super().on_message_complete()
 
+    def on_response_complete(self) -> None:
+        self._limiter.rest(self)
+        super().on_response_complete()
+
     @property
-    def _responding(self) -> bool:
+    def responding(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
 
     @property
@@ -220,9 +177,10 @@ class _Unwanted(Exception):
 class _OnlyProbes:
     """The application as a connection past the limit sees it."""
 
-    def __init__(self, app: ASGIApp, dispatcher: Dispatcher, refusal: Exception) -> None:
+    def __init__(self, app: ASGIApp, dispatcher: Dispatcher, key: Key, refusal: Exception) -> None:
         self._app = app
         self._dispatcher = dispatcher
+        self._key = key
         self._refusal = refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -230,8 +188,7 @@ class _OnlyProbes:
             await self._app(scope, receive, send)
             return
         exchange = begin_exchange(scope)
-        with suppress(Unauthenticated):
-            exchange.key = self._dispatcher.admission.keyring.find(secret_of(scope))
+        exchange.key = self._key
         self._dispatcher.admission.failures.record(exchange, self._refusal)
         if generates(scope):
             self._dispatcher.recorder.keep(exchange, Headers(scope=scope).get)

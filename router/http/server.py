@@ -15,7 +15,8 @@ from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import ROUTER_PORTS, ServiceSettings
 from router.dispatch import Dispatcher
 from router.http.app import build_app
-from router.http.connection import ConnectionLimiter, HttpConnection
+from router.http.connection import HttpConnection
+from router.http.connection_limit import ConnectionLimiter
 
 # Longer than the 60 s for which load balancers and SDKs reuse an idle connection. Were we to close
 # first, a request could be sent down a closing socket.
