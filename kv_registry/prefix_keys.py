@@ -17,10 +17,6 @@ class PrefixKey(NamedTuple):
     hash: bytes
 
 
-def _spacing(depth: int) -> int:
-    return 1 << max(0, depth.bit_length() - SIGNIFICANT_BITS)
-
-
 def is_indexed_depth(depth: int) -> bool:
     lowest_bit = depth & -depth
     return depth < lowest_bit << SIGNIFICANT_BITS
@@ -31,5 +27,5 @@ def indexed_prefixes(block_hashes: Sequence[bytes]) -> list[PrefixKey]:
     prefix_keys, depth = [], 1
     while depth <= len(block_hashes):
         prefix_keys.append(PrefixKey(depth, block_hashes[depth - 1]))
-        depth += _spacing(depth)
+        depth += 1 << (depth >> SIGNIFICANT_BITS).bit_length()
     return prefix_keys[::-1]

@@ -211,7 +211,7 @@ def _requests(
         Request(
             id=index,
             prompt=prompt,
-            sampling=replace(sampling, choice=index),
+            sampling=replace(sampling, choice=index) if index else sampling,
             cache_root=root,
             prompt_hashes=hashes,
             priority=int(given.priority),

@@ -6,7 +6,8 @@ else from the default in its field of `SamplingParams`.
 
 import secrets
 from collections.abc import Mapping, Set
-from dataclasses import Field, fields, replace
+from copy import copy
+from dataclasses import Field, fields
 from typing import Any, get_args
 
 from octavo_core.api import checks, limits
@@ -28,11 +29,12 @@ def with_defaults(params: object, model_spec: ModelSpec) -> SamplingParams:
     """Check every number and switch against its bounds, and fill in those that have a default."""
     if not isinstance(params, SamplingParams):
         raise checks.wrong_type("sampling", "SamplingParams", params)
-    scalars = {}
+    filled = copy(params)
+    scalars = vars(filled)  # every call comes here, and `replace` takes several times as long
     for field in SCALAR_FIELDS:
         given = getattr(params, field.name)
         scalars[field.name] = _default(field, model_spec) if given is None else _check(field, given)
-    return replace(params, **scalars)
+    return filled
 
 
 def _check(field: Field[Any], given: object) -> Any:

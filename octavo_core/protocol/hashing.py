@@ -12,6 +12,8 @@ import numpy as np
 from octavo_core.protocol.request import Ints
 
 HASH_BYTES = 16
+# To copy this takes less time than to set up another.
+_BLOCK_START = blake2b(b"P", digest_size=HASH_BYTES, person=b"octavo.block")
 
 
 def cache_root(identity: str, *, salt: str = "", tenant: str = "") -> bytes:
@@ -29,7 +31,7 @@ def hash_blocks(parent: bytes, token_ids: Sequence[int] | Ints, block_size: int)
     step = 4 * block_size
     hashes = []
     for start in range(0, len(data) - step + 1, step):
-        fields = b"P" + parent + b"K" + data[start : start + step]
-        parent = blake2b(fields, digest_size=HASH_BYTES, person=b"octavo.block").digest()
-        hashes.append(parent)
+        digest = _BLOCK_START.copy()
+        digest.update(parent + b"K" + data[start : start + step])
+        hashes.append(parent := digest.digest())
     return hashes

@@ -6,7 +6,6 @@ know: the work of other routers, and the free KV.
 """
 
 import time
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import blake2b
@@ -89,15 +88,16 @@ class OpenPrefixes:
     """
 
     def __init__(self) -> None:
-        self._replicas: dict[bytes, Counter[str]] = {}
+        self._replicas: dict[bytes, dict[str, int]] = {}  # calls, by prefix and replica
         self.calls = 0
 
     def add(self, prefix_keys: Sequence[PrefixKey], replica_id: str) -> None:
         self.calls += 1
         for _, block_hash in prefix_keys:
             if (counts := self._replicas.get(block_hash)) is None:
-                counts = self._replicas[block_hash] = Counter()
-            counts[replica_id] += 1
+                self._replicas[block_hash] = {replica_id: 1}
+            else:
+                counts[replica_id] = counts.get(replica_id, 0) + 1
 
     def remove(self, prefix_keys: Sequence[PrefixKey], replica_id: str) -> None:
         self.calls -= 1
@@ -119,7 +119,7 @@ class OpenPrefixes:
 
     def sharers(self, block_hash: bytes) -> int:
         counts = self._replicas.get(block_hash)
-        return counts.total() if counts else 0
+        return sum(counts.values()) if counts else 0
 
 
 class Pool:
