@@ -14,7 +14,7 @@ class Exchange:
     route: str = ""
     model: str = ""
     request_id: str = ""
-    label: str = ""  # the caller's own id, if `request_id` has a prefix before it
+    label: str = ""  # the caller's own id, from a header or from the body
     key: Key = NO_KEY
     prompts: int = 1
     answered: int = 0  # prompts of which every choice has reached its end

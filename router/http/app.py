@@ -101,7 +101,7 @@ def _generation_route(
             endpoint.translate, request, caller, size=http.state.size, tenant=exchange.key.tenant
         )
         exchange.request_id = job.request_id
-        exchange.label = caller.request_id or getattr(request, "request_id", "")
+        exchange.label = caller.request_id or exchange.label
         if len(job.inputs) > 1:
             exchange.stages.enter("turn")
         notices.ignore(job.ignored)

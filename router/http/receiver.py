@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from starlette.requests import Request
 
+from octavo_core.api.limits import MAX_LABEL_CHARS
 from router.api.notices import IgnoredFieldPolicy, Notices
 from router.api.schema import Fields, JsonObject, unknown_fields
 from router.dispatch import Dispatcher
@@ -24,17 +25,20 @@ class Receiver:
         self, http: Request, shape_of: Callable[[JsonObject], type[F]]
     ) -> tuple[F, Notices]:
         notices = Notices(self._policy, http.scope["path"])
+        exchange = http.state.exchange
 
         def parse(body: bytes) -> F:
             document = parse_object(body)
+            if isinstance(label := document.get("request_id"), str):  # even if it is refused
+                exchange.label = label[:MAX_LABEL_CHARS]
             request = validate(document, shape_of(document))
             notices.ignore(unknown_fields(request))
             return request
 
         body = await read_body(http)
-        http.state.exchange.stages.enter("parse")
+        exchange.stages.enter("parse")
         http.state.size = size = len(body)  # of the jobs that it leads to
         if size <= INLINE_BODY_BYTES:
             return parse(body), notices
-        tenant = http.state.exchange.key.tenant
+        tenant = exchange.key.tenant
         return await self._dispatcher.offload(parse, body, size=size, tenant=tenant), notices

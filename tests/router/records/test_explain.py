@@ -65,6 +65,13 @@ def test_a_refusal_is_found_by_its_replys_header_and_no_record_quotes_a_request(
     assert failure in text and PRIVATE not in text + json.dumps(record)
 
 
+@pytest.mark.parametrize("fields", [{"temperature": "hot"}, {"max_tokens": 10**6}])
+def test_a_refusal_is_found_by_the_id_in_its_body(fleet, fields):
+    label = f"in the body, with bad {[*fields]}"
+    assert fleet.complete("", request_id=label, **fields).status_code == 400
+    assert fleet.ended(label, "red")[0]["failure"] and not fleet.find(label, "blue")
+
+
 def test_a_grpc_call_is_found_by_the_id_on_its_receipt_or_in_its_trailers(fleet):
     client = fleet.grpc["red"]
     receipt = client.generate([1, 2, 3], tokens(4), model="fake").outputs[0].receipt
@@ -98,10 +105,16 @@ def test_the_command_prints_the_story_and_no_control_character(fleet):
     assert told.returncode == 0 and down in told.stderr
     assert told.stdout.startswith("\\x1b[2Jcommand arrived on") and "\x1b" not in told.stdout
     assert "It generated 2 tokens" in told.stdout
-    unseen = explain(label, fleet.router.http_url, key="blue")
+
+
+@pytest.mark.slow
+def test_the_command_says_where_else_to_look(fleet):
+    fleet.ended(fleet.complete("not-blues").json()["id"])
+    unseen = explain("not-blues", fleet.router.http_url, key="blue")
     assert unseen.returncode == 1 and "give the address of each" in unseen.stderr
 
 
+@pytest.mark.slow
 def test_any_process_explains_for_all_and_a_private_port_wants_the_key(fleet):
     with fleet.another_router(api_server_count=2, vllm_metric_names=True) as two:
         wait_for(lambda: two.router.log.count("Listening") == 2)
