@@ -63,7 +63,8 @@ class RequestRecorder:
     def keep(self, exchange: Exchange, header: HeaderLookup) -> None:
         """Store and trace an exchange that has ended."""
         record = record_of(exchange, is_open=False)
-        if self._tracing:
+        # A stranger could fill the queue of spans, and have each sampled into any trace.
+        if self._tracing and record.key is not None:
             record.trace_id = self._tracing.export(exchange, record, header)
         in_a_header = quote(record.request_id)[:MAX_LABEL_CHARS]
         ids = {record.request_id, in_a_header, exchange.label or record.request_id}

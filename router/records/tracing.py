@@ -103,9 +103,8 @@ def _request_attributes(exchange: Exchange, record: RequestRecord) -> Attributes
         "gen_ai.response.id": record.request_id,
         "gen_ai.latency.e2e": record.choices[0].seconds if record.choices else record.seconds,
         "octavo.route": record.route,
+        "octavo.key": record.key,
     }
-    if record.key is not None:
-        attributes["octavo.key"] = record.key
     if record.model:
         attributes["gen_ai.request.model"] = attributes["gen_ai.response.model"] = record.model
     if record.choices and (prepared := exchange.calls[record.choices[0].prompt].prepared):

@@ -78,6 +78,14 @@ def test_an_unsampled_parent_is_obeyed_and_a_malformed_one_starts_a_new_trace(fl
     assert b"unsampled" not in collector.received and PRIVATE not in fleet.router.log
 
 
+def test_a_caller_with_no_key_cannot_write_to_the_collector(fleet, collector):
+    assert fleet.complete("stranger", "wrong", headers=SAMPLED).status_code == 401
+    assert fleet.ended("stranger")[0]["trace_id"] == ""
+    collector.trace_of(fleet.complete("member").json()["id"])
+    assert b"stranger" not in collector.received
+
+
+@pytest.mark.slow
 def test_spans_go_over_http_too_and_are_sent_at_a_shutdown(fleet, collector):
     variables = {
         "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf",
@@ -110,6 +118,7 @@ def test_a_dead_collector_costs_no_request_and_no_shutdown(fleet, protocol, hang
     assert "Queue full" in other.router.log and "Traceback" not in other.router.log
 
 
+@pytest.mark.slow
 def test_a_router_without_the_flag_loads_no_tracer():
     code = "import sys, router.service; sys.exit('opentelemetry.sdk.trace' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
