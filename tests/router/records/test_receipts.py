@@ -79,6 +79,7 @@ def test_time_after_a_preemption_is_queueing_for_blocks(fleet):
     assert "It was preempted" in text and "for free KV blocks" in text
 
 
+@pytest.mark.slow
 def test_a_move_to_a_new_replica_keeps_the_time_in_the_first_queue(fleet):
     options = {"name": "stuck", "max_num_seqs": 1, "step_seconds": 0.01}
     fleet.cluster.fake_worker(fleet.scheduler, b"", **options)
@@ -106,16 +107,11 @@ def test_every_api_names_the_models_identity(fleet):
 
     for path, given in (
         ("/v1/completions", {"prompt": "Hi"}),
-        (
-            "/v1/chat/completions",
-            {"messages": CHAT},
-        ),
+        ("/v1/chat/completions", {"messages": CHAT}),
     ):
         assert post(path, **given, max_tokens=2).json()["system_fingerprint"] == identity
-        usage = {"include_usage": True}
-        lines = post(path, **given, max_tokens=2, stream=True, stream_options=usage).text.split(
-            "\n"
-        )
+        streamed = {"stream": True, "stream_options": {"include_usage": True}}
+        lines = post(path, **given, **streamed, max_tokens=2).text.split("\n")
         chunks = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
         assert {chunk["system_fingerprint"] for chunk in chunks} == {identity}
     for reply in (

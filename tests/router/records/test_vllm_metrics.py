@@ -22,12 +22,14 @@ BUCKETS = {
     "time_to_first_token_seconds": FIRST,
     "inter_token_latency_seconds": GAP,
     "time_per_output_token_seconds": GAP,
+    "request_time_per_output_token_seconds": GAP,
     "e2e_request_latency_seconds": REQUEST,
     "request_queue_time_seconds": REQUEST,
     "request_prefill_time_seconds": REQUEST,
     "request_decode_time_seconds": REQUEST,
     "request_inference_time_seconds": REQUEST,
     "request_prompt_tokens": TOKENS,
+    "request_prefill_kv_computed_tokens": TOKENS,
     "request_generation_tokens": TOKENS,
     "request_max_num_generation_tokens": TOKENS,
     "request_params_max_tokens": TOKENS,
@@ -65,6 +67,7 @@ def test_figures_agree_with_what_a_client_counted(fleet):
     assert counted["prompt_tokens_total"] == 81 and counted["prefix_cache_queries_total"] == 83
     assert counted["generation_tokens_total"] == counted["request_generation_tokens_sum"] == 35
     assert counted["request_success_total"] == counted["time_to_first_token_seconds_count"] == 5
+    assert counted["request_prefill_kv_computed_tokens_sum"] == 83 - cached
     assert counted["request_prompt_tokens_bucket", "20.0"] == 3
     assert counted["request_prompt_tokens_bucket", "50.0"] == 5
     assert (counted["request_params_n_count"], counted["request_params_n_sum"]) == (3, 5)
