@@ -87,14 +87,15 @@ class ChoicesEncoder:
         self, prepared: Sequence[Prepared], choices: Sequence[tuple[int, Delta]], usage: Usage
     ) -> bytes:
         self.open(prepared)
-        written = [
-            self._new_writer(number, delta.index, prepared[number]).complete(delta)
-            for number, delta in choices
-        ]
+        # Choice by choice, since `to_json` keeps the GIL, and so stops every stream, until it ends.
+        pieces = [to_json(self._fields).removesuffix(b"}"), b',"choices":[']
         for number, delta in choices:
+            writer = self._new_writer(number, delta.index, prepared[number])
+            pieces += to_json(writer.complete(delta)), b","
             self._note_reasoning((number, delta.index), delta)
-        reply = {**self._fields, "choices": written, "usage": self._total(usage), **_NULL_FIELDS}
-        return to_json({**reply, **self._preamble(prepared[0], choices[0][1])})
+        preamble = self._preamble(prepared[0], choices[0][1])
+        rest = to_json({"usage": self._total(usage), **_NULL_FIELDS, **preamble})
+        return b"".join([*pieces[:-1], b"],", memoryview(rest)[1:]])
 
     def _note_reasoning(self, key: ChoiceKey, delta: Delta) -> None:
         if reasoning := delta.reasoning:
