@@ -25,7 +25,7 @@ def fresh_prompt(length: int) -> list[int]:
 
 
 def light_request() -> dict:
-    return {"prompt": fresh_prompt(32), "max_tokens": 8, "ignore_eos": True, "stream": True}
+    return {"prompt": fresh_prompt(32), "max_tokens": 64, "ignore_eos": True, "stream": True}
 
 
 class HeavyClient:

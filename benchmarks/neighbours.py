@@ -1,6 +1,6 @@
 """One API key's first-token time beside another key that is heavy but legal.
 
-python -m benchmarks.neighbours [CLIENT ...] [--seconds 20] [--model MODEL]
+python -m benchmarks.neighbours [CLIENT ...] [--seconds 24] [--rate 1] [--model MODEL]
 
 It runs a real router, scheduler and worker, by default on a tiny random Llama, where any work of
 the host stands out. It needs Linux, and exits with 1 if a row fails. See docs/performance.md.
@@ -28,7 +28,6 @@ from benchmarks import heavy_clients
 from tests.support.fake_engine import MODEL
 from tests.support.services import Cluster, Service, wait_for
 
-LIGHT_RATE = 3  # requests a second
 REPLY_MEMORY_MIB = 64
 # What the router may grow by: its replies, and the work of tokenising or compiling under way.
 MOST_GROWTH_MIB = REPLY_MEMORY_MIB + 384
@@ -65,11 +64,13 @@ async def ask(http: httpx2.AsyncClient, due: float) -> float:
     return first - due
 
 
-async def light_load(http: httpx2.AsyncClient, seconds: float) -> list[float | BaseException]:
+async def light_load(
+    http: httpx2.AsyncClient, seconds: float, rate: float
+) -> list[float | BaseException]:
     """On a schedule of its own, whatever has become of the earlier requests."""
     started, asked = time.monotonic(), []
-    for number in range(round(seconds * LIGHT_RATE)):
-        due = started + (number + random.random()) / LIGHT_RATE
+    for number in range(round(seconds * rate)):
+        due = started + (number + random.random()) / rate
         await asyncio.sleep(due - time.monotonic())
         asked.append(asyncio.create_task(ask(http, due)))
     return await asyncio.gather(*asked, return_exceptions=True)
@@ -94,7 +95,7 @@ async def ended_by_the_router(http: httpx2.AsyncClient) -> int:
     return int(sum(each.value for each in counters if wanted <= each.labels.items()))
 
 
-async def run_trial(router: Service, name: str | None, seconds: float) -> Trial:
+async def run_trial(router: Service, name: str | None, seconds: float, rate: float) -> Trial:
     loop, spawn = asyncio.get_running_loop(), multiprocessing.get_context("spawn")
     client = httpx2.AsyncClient(
         base_url=router.http_url, headers={"x-api-key": "light"}, timeout=60
@@ -106,9 +107,9 @@ async def run_trial(router: Service, name: str | None, seconds: float) -> Trial:
             since, peak, heavy = time.time(), 0.0, None
             shed_before = await ended_by_the_router(http)
             if name:
-                arguments = name, router.port, LIGHT_RATE, seconds
+                arguments = name, router.port, rate, seconds
                 heavy = loop.run_in_executor(process, heavy_clients.run, *arguments)
-            light = asyncio.create_task(light_load(http, seconds))
+            light = asyncio.create_task(light_load(http, seconds, rate))
             while not light.done():
                 peak = max(peak, resident_mib(router))
                 await asyncio.wait([light], timeout=0.02)
@@ -158,15 +159,15 @@ def report(name: str, trial: Trial, quiet: Trial) -> bool:
     return passes
 
 
-async def measure(router: Service, names: list[str], seconds: float) -> bool:
-    await run_trial(router, None, 2)  # warm-up
-    quiet = await run_trial(router, None, seconds)
+async def measure(router: Service, names: list[str], seconds: float, rate: float) -> bool:
+    await run_trial(router, None, 2, 4)  # warm-up
+    quiet = await run_trial(router, None, seconds, rate)
     columns = ["Beside", "p50 ms", "p99 ms", "Longest step ms", "Bound ms", "Failed"]
     columns += ["Router's peak MiB", "Its requests, by status", "Passes"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     passed = [report("nobody", quiet, quiet)]
     for name in names:
-        passed.append(report(name, await run_trial(router, name, seconds), quiet))
+        passed.append(report(name, await run_trial(router, name, seconds, rate), quiet))
         await asyncio.sleep(2)  # for work that the client has left behind
     return all(passed)
 
@@ -182,7 +183,8 @@ def main() -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("clients", nargs="*", default=heavy_clients.CLIENTS, metavar="CLIENT")
-    parser.add_argument("--seconds", type=float, default=20, help="beside each client")
+    parser.add_argument("--seconds", type=float, default=24, help="beside each client")
+    parser.add_argument("--rate", type=float, default=1, help="the light key's requests a second")
     parser.add_argument("--model", help="with a context of 8,192 tokens and a chat template")
     args = parser.parse_args()
     if unknown := set(args.clients) - set(heavy_clients.CLIENTS):
@@ -190,7 +192,8 @@ def main() -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     with Cluster() as cluster:
-        passed = uvloop.run(measure(start(cluster, args.model), args.clients, args.seconds))
+        router = start(cluster, args.model)
+        passed = uvloop.run(measure(router, args.clients, args.seconds, args.rate))
     raise SystemExit(not passed)
 
 
