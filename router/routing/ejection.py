@@ -24,7 +24,7 @@ from router.routing.probe import probe
 
 log = logging.getLogger(__name__)
 
-TRUST_SECONDS = 1.0  # after a probe has passed, failed requests bring no other for this long
+REST_SECONDS = 0.5  # after a probe has passed, the next waits this long
 VERDICT_SECONDS = 2.0  # the longest that a failed request waits for a probe
 PROVEN_FAULTS = 3  # within PROVEN_SECONDS
 PROVEN_SECONDS = 60.0
@@ -75,8 +75,7 @@ class Ejector:
         replica.failed_at = time.time()
         self._fleet.failures[replica.spec.model.name] += 1
         standing = self._standings.setdefault(replica, _Standing())
-        trusted = time.monotonic() - standing.passed_at < TRUST_SECONDS
-        if not standing.check and not trusted and self._fleet.takes_requests(replica):
+        if not standing.check and self._fleet.takes_requests(replica):
             standing.check = self._fleet.spawn(self._check(replica, standing))
 
     async def wait_for_probes(self, faults: Iterable[Fault]) -> None:
@@ -98,6 +97,7 @@ class Ejector:
 
     async def _check(self, replica: Replica, standing: _Standing) -> None:
         try:
+            await asyncio.sleep(standing.passed_at + REST_SECONDS - time.monotonic())
             # Twice, so that no one unlucky prompt decides.
             error = await self._probe(replica) and await self._probe(replica)
             if not error:

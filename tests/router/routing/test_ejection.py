@@ -22,6 +22,7 @@ def short_pauses(monkeypatch):
 def patient(monkeypatch):
     """Nothing here turns on a timeout, however slow the machine."""
     monkeypatch.setattr("router.routing.ejection.VERDICT_SECONDS", 3600)
+    monkeypatch.setattr("router.routing.ejection.REST_SECONDS", 0.01)
     monkeypatch.setattr("router.routing.ejection.FIRST_PAUSE", 3600)
     monkeypatch.setattr("router.routing.ejection.LONGEST_PAUSE", 3600)
 
@@ -240,6 +241,18 @@ async def test_last_replica_that_fails_its_probes_is_out_and_the_router_unhealth
         scheduler.broken.clear()
         assert await serve(scheduler, call, ()) == ["r0"]
         assert await call == [7]
+
+
+async def test_probe_that_passed_before_a_replica_broke_costs_no_later_request(monkeypatch):
+    monkeypatch.setattr("router.routing.ejection.REST_SECONDS", 0.3)
+    async with scheduler_of(1) as scheduler, running_router(scheduler, replica_timeout=0) as router:
+        await serve(scheduler, call := start(router, max_tokens=1), {"r0"})
+        with pytest.raises(RequestFailed):
+            await call
+        scheduler.broken.add("r0")
+        await serve(scheduler, call := start(router, max_tokens=1), {"r0"})
+        with pytest.raises(Unavailable, match="taken out for failing"):
+            await call
 
 
 async def test_ejected_replica_that_goes_is_forgotten():
