@@ -23,6 +23,9 @@ from router.http.connection_limit import ConnectionLimiter
 KEEP_ALIVE_SECONDS = 75
 # The router has drained its streams before it stops us. This only lets their last bytes out.
 FLUSH_SECONDS = 3
+# uvloop accepts one connection for each listening descriptor in a pass of the loop. With only one,
+# a busy router's passes would be too few, and every key would wait behind a flood's connections.
+ACCEPTS_A_PASS = 16
 
 
 class _EmbeddedServer(uvicorn.Server):
@@ -70,7 +73,8 @@ class HttpServer:
             ) from error
         listener = listen_socket(*self._address, shared=self._shared)
         listener.listen(self._server.config.backlog)
-        self._serving = asyncio.create_task(self._server.serve([listener]))
+        copies = [listener.dup() for _ in range(ACCEPTS_A_PASS - 1)]
+        self._serving = asyncio.create_task(self._server.serve([listener, *copies]))
         return int(listener.getsockname()[1])
 
     async def stop(self) -> None:
