@@ -77,8 +77,9 @@ class Preemptor:
         return capacity
 
     def _kv_loads(self, rows: Rows) -> ByKey:
-        shares = self._shares
-        return (self._held() * shares.costs)[shares.owners[rows]]
+        loads = self._held() * self._shares.costs
+        self._heaviest(loads, 0)  # so that no spared key comes last
+        return loads[self._shares.owners[rows]]
 
     def _held(self) -> ByKey:
         return self._queue.holdings.by_key(self._batch.table)
@@ -173,11 +174,15 @@ class Preemptor:
         return excess
 
     def _over_share(self, key: Key) -> RunningRequest | None:
-        excess = self._excess(key)
-        while excess[slot := int(excess.argmax())] > 1:
-            if not _is_spared(other := self._queue.by_slot[slot]):
-                return other.running[-1]
-            excess[slot] = 0
+        other = self._heaviest(self._excess(key), 1)
+        return other.running[-1] if other else None
+
+    def _heaviest(self, loads: ByKey, above: float) -> Key | None:
+        """The key with the highest load that is not spared. It sets the higher loads to 0."""
+        while loads[slot := int(loads.argmax())] > above:
+            if not _is_spared(key := self._queue.by_slot[slot]):
+                return key
+            loads[slot] = 0
         return None
 
     def _far_ahead(self, key: Key, state: RequestState) -> RunningRequest | None:
@@ -238,10 +243,10 @@ class Preemptor:
 
 
 def _is_spared(key: Key) -> bool:
-    """Whether a key's only running request is safe from newcomers.
+    """Whether a key's only running request is passed over as a victim.
 
-    One that returns from a preemption first has a turn. Otherwise newcomers that came more often
-    than it takes to recompute would never let it reach a new token.
+    One that returns from a preemption first has a turn. Otherwise, if others needed room more often
+    than it takes to recompute, it would never reach a new token.
     """
     if len(key.running) > 1:
         return False

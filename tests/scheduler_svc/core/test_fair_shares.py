@@ -299,6 +299,14 @@ def test_newcomers_that_come_faster_than_a_prompt_is_recomputed_let_it_go_on(cac
     assert rig.preemptions(large) == 4 and len(rig.outputs[large]) > 2 * LOOKAHEAD_STEPS
 
 
+def test_outputs_that_grow_faster_than_a_prompt_is_recomputed_let_it_end():
+    settings = {"enable_prefix_caching": False, "max_plan_steps": 1}
+    traffic = Traffic(settings, block_size=4, num_blocks=256, max_num_batched_tokens=16)
+    large = traffic.rig.submit([1] * 980, 20, tenant="large")
+    traffic.run(400, Client("small", 4, 100, 1))
+    assert (traffic.rig.ends.get(large), traffic.rig.preemptions(large)) == (End.LENGTH, 1)
+
+
 def test_preemption_between_keys_changes_no_seeded_output():
     traffic = Traffic(check_kv=True, block_size=4, num_blocks=48, max_num_seqs=6)
     flood, other = Client("flood", 12, 60), Client("other", 20, 8, 2)
