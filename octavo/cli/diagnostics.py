@@ -72,7 +72,10 @@ def fetch(url: str, path: str, query: dict[str, Any], api_key: str | None) -> by
     import httpx2
 
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    key = (api_key or "").strip()
+    if not key.isprintable():  # the library's own error would quote it
+        raise Unauthenticated("The --api-key has a control character.")
+    headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}
     try:
         reply = httpx2.get(base + path, params=query, headers=headers, timeout=_PATIENCE)
     except httpx2.ReadTimeout:

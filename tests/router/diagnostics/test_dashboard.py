@@ -1,5 +1,6 @@
 """The pages in headless Chromium, over fake workers. test_outages.py has the page in an outage."""
 
+import json
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,8 @@ import httpx2
 import pytest
 from playwright.sync_api import expect
 
+from octavo.cli.diagnostics import fetch
+from octavo_core.errors import Unauthenticated
 from tests.support.fake_engine import script
 from tests.support.services import Cluster
 
@@ -113,6 +116,14 @@ def test_each_wrong_key_is_answered_by_the_field_and_none_is_stored(router, open
     assert "clé" not in page.evaluate(stored)
     page.reload()
     expect(status).to_have_text("Key needed")
+
+
+def test_the_doctor_command_takes_the_same_keys_and_never_prints_one(router):
+    assert "findings" in json.loads(fetch(router.http_url, "/doctor", {}, f"{ACCENTED_KEY}\r\n"))
+    with pytest.raises(Unauthenticated, match="admin right"):
+        fetch(router.http_url, "/doctor", {}, USER_KEY)
+    with pytest.raises(Unauthenticated, match=r"^The --api-key has a control character\.$"):
+        fetch(router.http_url, "/doctor", {}, f"{KEY}\n{OTHER_KEY}")
 
 
 def test_under_load_it_shows_figures_and_advice_that_can_be_copied(router, page, load):
