@@ -1,5 +1,6 @@
 """The scheduler's Prometheus metrics, read off its replicas when they are scraped."""
 
+import math
 from collections.abc import Iterator
 from itertools import product
 from typing import get_args
@@ -65,6 +66,7 @@ class SchedulerMetrics(Collector):
                 counter.add_metric(labels, totals[field])
             steps.add_metric(labels, replica.recorder.count)
         yield from (*gauges, *counters.values(), steps, self._refusals(), self._losses())
+        yield self._departures()
         yield GaugeMetricFamily(
             "octavo:scheduler_replicas",
             "Replicas of any model that are attached and not draining.",
@@ -89,4 +91,17 @@ class SchedulerMetrics(Collector):
         family = CounterMetricFamily("octavo:replicas_lost", doc, labels=["model_name"])
         for model, count in self._scheduler.departures.lost.items():
             family.add_metric([model], count)
+        return family
+
+    def _departures(self) -> Metric:
+        family = GaugeMetricFamily(
+            "octavo:last_departure_age_seconds",
+            "Time since a replica was last lost, and since one last drained. +Inf if none has.",
+            labels=["model_name", "how"],
+        )
+        log = self._scheduler.departures
+        ages = {(each.model, each.lost): each.age for each in log.read()}  # the latest stays
+        for model, lost in product(log.lost, (True, False)):
+            how = "lost" if lost else "drained"
+            family.add_metric([model, how], ages.get((model, lost), math.inf))
         return family

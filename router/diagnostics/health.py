@@ -112,7 +112,7 @@ def _schedulers(snapshot: FleetSnapshot) -> Iterator[Finding]:
 
 
 def _lost_models(snapshot: FleetSnapshot) -> Iterator[Finding]:
-    others_serve = any(model.absent_since is None for model in snapshot.models)
+    in_use = any(model.absent_since is None or model.expected for model in snapshot.models)
     for model in snapshot.models:
         if model.absent_since is None:
             continue
@@ -124,9 +124,10 @@ def _lost_models(snapshot: FleetSnapshot) -> Iterator[Finding]:
             evidence += f" The last to go was {gone[-1].replica_id}: {gone[-1].reason}."
         if model.unplaced:
             evidence += f" {counted(model.unplaced, 'call')} lately waited for one."
-        # One that --expected-models names may be scaled to zero until it is called.
-        unused = model.expected or (others_serve and absent > RETIRED_SECONDS)
-        meant = unused and not model.unplaced and not ejected
+        # It may have been retired, or scaled to zero until it is called.
+        on_purpose = not gone[-1].lost if gone else model.expected
+        unused = on_purpose or absent > RETIRED_SECONDS
+        meant = in_use and unused and not model.unplaced and not ejected
         yield Finding(
             code="model_lost",
             severity=Severity.NOTICE if meant else Severity.OUTAGE,

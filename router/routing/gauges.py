@@ -21,6 +21,8 @@ class FleetMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         fleet, models = self._fleet, self._fleet.catalog.models
         yield self._replicas()
+        expected = {name: model.expected for name, model in models.items()}
+        yield self._by_model("model_expected", "1 if --expected-models names it.", expected)
         ejected = Counter(each.model for each in fleet.ejected.values())
         yield self._by_model("replicas_ejected", "Replicas taken out for failing.", ejected)
         unplaced = {name: model.unplaced for name, model in models.items()}

@@ -44,12 +44,13 @@ class Prometheus(Service):
         assert [rule for rule in rules if rule["health"] == "err"] == []
         return [alert for rule in rules for alert in rule["alerts"]]
 
-    def wait_for_alert(self, name, **labels):
+    def wait_for_alert(self, name, states=("pending", "firing"), **labels):
         """Returns its summary."""
         wanted = (labels | {"alertname": name}).items()
 
         def find():
-            return [alert for alert in self.alerts() if wanted <= alert["labels"].items()]
+            alerts = [alert for alert in self.alerts() if alert["state"] in states]
+            return [alert for alert in alerts if wanted <= alert["labels"].items()]
 
         summary = wait_for(find, name)[0]["annotations"]["summary"]
         assert "error expanding" not in summary and "<no value>" not in summary

@@ -1,5 +1,7 @@
 """Findings that turn on hours, or on an order of events, from snapshots that are made up."""
 
+from dataclasses import replace
+
 import pytest
 
 from octavo_core.protocol.replica import Load
@@ -80,6 +82,15 @@ def test_a_model_that_may_be_off_on_purpose_is_an_outage_once_called(
 ):
     other = ModelState("other", expected, NOW - absent, unplaced)
     assert findings(models=(SERVED, other)) == [("model_lost", severity)]
+
+
+@pytest.mark.parametrize("expected", [False, True])
+@pytest.mark.parametrize(("died", "severity"), [(True, "outage"), (False, "notice")])
+def test_a_model_that_nobody_calls_is_judged_by_how_its_last_replica_went(expected, died, severity):
+    departures = [replace(lost("a", 900), model="other")]
+    departures += [replace(lost("b", 600), model="other", lost=died)]
+    models = SERVED, ModelState("other", expected, NOW - 600, 0)
+    assert ("model_lost", severity, "b") in findings(departures=tuple(departures), models=models)
 
 
 @pytest.mark.parametrize(

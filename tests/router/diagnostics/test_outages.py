@@ -10,6 +10,7 @@ import httpx2
 import pytest
 from playwright.sync_api import expect
 
+from tests.e2e.test_serve import CONFIG, DUMMY
 from tests.support.prometheus import RULES, Prometheus
 from tests.support.services import OCTAVO, wait_for
 
@@ -124,6 +125,65 @@ def test_a_models_last_replica_goes_while_another_model_serves(start, how):
     assert ("replica_lost" in fleet.findings()) == (how == signal.SIGKILL)
     fleet.prometheus.wait_for_alert("OctavoCallsUnplaced", model_name="gone")
     assert "kept" not in str(fleet.prometheus.alerts())
+
+
+@pytest.mark.slow
+def test_of_three_models_that_nobody_calls_only_the_one_that_died_pages(start):
+    died = "<i>died</i>"
+    names = "kept", "retired", "retired", "asleep", died
+    fleet = start(*({"name": name} for name in names), router={"expected_models": "asleep"})
+    _, crashed_before, retired, asleep, victim = fleet.workers
+    crashed_before.kill()
+    fleet.prometheus.wait_for_alert("OctavoReplicaLost", model_name="retired")
+    for worker in (retired, asleep):
+        worker.signal(signal.SIGTERM)
+        assert worker.wait() == 0
+    victim.kill()
+
+    def paged():
+        alerts = [each["labels"] for each in fleet.prometheus.alerts()]
+        return [each["model_name"] for each in alerts if each["alertname"] == "OctavoNoReplica"]
+
+    def severities():
+        findings = httpx2.get(f"{fleet.router.http_url}/doctor", timeout=60).json()["findings"]
+        return {f["model"]: f["severity"] for f in findings if f["code"] == "model_lost"}
+
+    fleet.prometheus.wait_for_alert("OctavoNoReplica", states=["firing"], model_name=died)
+    assert paged() == [died]
+    assert severities() == {died: "outage", "retired": "notice", "asleep": "notice"}
+    expect(fleet.page.locator(".finding h3").first).to_have_text(f"No replica is serving {died}")
+
+    for model in ("asleep", "retired"):  # the first would now be started by its autoscaler
+        body = {"model": model, "prompt": PROMPT}
+        httpx2.post(f"{fleet.router.http_url}/v1/completions", json=body, timeout=60)
+    fleet.prometheus.wait_for_alert("OctavoNoReplica", model_name="retired")
+    assert sorted(paged()) == [died, "retired"]
+    assert set(severities().values()) == {"outage"}
+
+
+@pytest.mark.slow
+def test_the_only_model_is_missed_even_if_it_drained(start):
+    fleet = start({})
+    fleet.workers[0].signal(signal.SIGTERM)
+    fleet.reports("model_lost", "Outage", "OctavoNoReplica", model_name="fake")
+
+
+@pytest.mark.slow
+def test_serve_is_told_to_stop_under_load(cluster, open_page, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    server = cluster.serve(tmp_path, max_num_seqs=1, drain_timeout=600, **DUMMY).ready()
+    prometheus, page = Prometheus(cluster, [server]), open_page(server)
+    body = {"prompt": PROMPT, "max_tokens": 4000, "ignore_eos": True, "n": 64, "stream": True}
+    with httpx2.stream("POST", f"{server.http_url}/v1/completions", json=body, timeout=60) as reply:
+        assert reply.status_code == 200
+        expect(page.locator("#replicas .running")).to_have_text("1")
+        server.signal(signal.SIGTERM)
+        expect(page.get_by_role("status")).to_have_text("Draining")
+        prometheus.wait_for_alert("OctavoDraining", instance=instance(server))
+        findings = httpx2.get(f"{server.http_url}/doctor", timeout=60).json()["findings"]
+        assert findings[0]["code"] == "router_draining"
+    assert server.wait() == 0
+    expect(page.get_by_role("status")).to_have_text("No answer")
 
 
 @pytest.mark.slow

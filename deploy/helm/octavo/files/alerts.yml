@@ -5,7 +5,16 @@ groups:
       # ---- Outages ----
       - alert: OctavoNoReplica
         # Every router reports the whole fleet. During an update a model has two identities.
-        expr: max by (model_name) (octavo:replicas) == 0 or absent(octavo:replicas)
+        # A model may have been retired or scaled to zero, so it takes one of four signs as well:
+        # its last replica died, its replicas fail, it is called, or the whole fleet is empty.
+        expr: >-
+          max by (model_name) (octavo:replicas) == 0 and on (model_name) (
+          min by (model_name) (octavo:last_departure_age_seconds{how="lost"})
+          == min by (model_name) (octavo:last_departure_age_seconds) < 3600
+          or octavo:replicas_ejected > 0
+          or (octavo:requests_unplaced > 0 unless on (model_name) octavo:model_expected == 1)
+          or (octavo:replicas and on () sum(octavo:replicas) + sum(octavo:model_expected) == 0))
+          or absent(octavo:replicas)
         for: 30s
         labels: {severity: critical}
         annotations:
