@@ -4,11 +4,6 @@
 {{- $expr := regexReplaceAll `(octavo:[\w:]+)\{?` .rule.expr "${0}\x00" }}
 {{- $expr = regexReplaceAll `\{\x00` $expr (printf "{%s," $fleet) }}
 {{- $expr = regexReplaceAll `\x00` $expr (printf "{%s}" $fleet) }}
-{{- if eq (toString .rule.alert) "OctavoNoReplica" }}
-{{- range include "octavo.expectedModels" . | fromJsonArray }}
-{{- $expr = printf `(%s) unless on (model_name) label_replace(vector(0), "model_name", %q, "", "")` $expr . }}
-{{- end }}
-{{- end }}
 {{- $expr }}
 {{- end }}
 
