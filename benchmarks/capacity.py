@@ -254,7 +254,8 @@ async def calls(cluster: Cluster) -> None:
             report(f"{name}, a call of {PROMPT_TOKENS:,} token ids", spent / total, "us")
         report("Router, the same as text", by_text[0] / total, "us")
         with redis.Redis("127.0.0.1", store.port) as admin:
-            used = sum(admin.memory_usage(key, 0) for key in admin.scan_iter(count=1000))
+            # An entry can be evicted between the scan and the question.
+            used = sum(admin.memory_usage(key, 0) or 0 for key in admin.scan_iter(count=1000))
             report("Redis, memory for an entry", used / len(admin.keys("octavo:p:*")), "bytes")
         await failing_redis(client, store)
 
