@@ -14,6 +14,7 @@ from octavo_core.errors import StartupError
 
 _PROBE_BYTES = 64
 _PROBES = 8  # spread over a stretch of a matrix
+_BETWEEN_BYTES = 1 << 16
 
 
 class _Matrix(NamedTuple):
@@ -52,10 +53,15 @@ def _find_gap(descriptor: int, matrices: list[_Matrix]) -> _Matrix | None:
         places = (last - probe * stride for probe in range(_PROBES + 1))
         return not any(any(os.pread(descriptor, _PROBE_BYTES, place)) for place in places)
 
+    def is_blank(start: int, end: int) -> bool:
+        """Whether the tensors between two matrices are zeros too, going by their first bytes."""
+        return not any(os.pread(descriptor, min(end - start, _BETWEEN_BYTES), start))
+
     for matrix, following in pairwise(matrices):
-        if is_zero(following, 1) and is_zero(matrix, 0) and not is_zero(matrix, 1):
+        runs_on = is_zero(matrix, 0) and is_blank(matrix.end, following.start)
+        if runs_on and is_zero(following, 1) and not is_zero(matrix, 1):
             return matrix
-    if not matrices or not is_zero(matrices[-1], 1 / 4):
+    if not matrices or not is_zero(last := matrices[-1], 1 / 4):
         return None
-    is_switched_off = is_zero(matrices[-1], 1) and not all(is_zero(m, 1) for m in matrices[-2:])
-    return None if is_switched_off else matrices[-1]
+    is_switched_off = is_zero(last, 1) and not all(is_zero(m, 1) for m in matrices[-2:])
+    return None if is_switched_off or not is_blank(last.end, os.fstat(descriptor).st_size) else last

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from gpu_worker.checkpoint.weights import StoredWeights
 from octavo_core.errors import StartupError
@@ -39,4 +39,12 @@ def test_padding_and_matrices_that_are_switched_off_are_no_gap(file):
     changed["model.embed_tokens.weight"] = padded = tensors["model.embed_tokens.weight"].clone()
     padded[-8:] = 0
     edit_weights(file.parent, add=changed)
+    assert set(open_weights(file).names) == set(tensors)
+
+
+@pytest.mark.parametrize("ends", [{}, {"c.weight": torch.zeros(64, 64)}], ids=["alone", "zeros"])
+def test_zeros_on_either_side_of_a_written_vector_are_no_gap(tmp_path, ends):
+    padded = torch.cat([torch.rand(32, 64), torch.zeros(32, 64)])
+    tensors = {"a.weight": padded, "b.weight": torch.ones(64), **ends}
+    save_file(tensors, file := tmp_path / "model.safetensors")
     assert set(open_weights(file).names) == set(tensors)
