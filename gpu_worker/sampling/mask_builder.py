@@ -112,7 +112,7 @@ class MaskBuilder:
         call.step_seconds += seconds
         self._budgets[call.tenant] -= seconds
         call.too_slow |= self._budgets[call.tenant] <= 0
-        return error_of(parser, seconds)
+        return error_of(parser, call, seconds)
 
 
 def _allows(mask: Array, token: int) -> bool:

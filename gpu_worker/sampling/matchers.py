@@ -67,6 +67,7 @@ class Call:
     lock: Lock = field(default_factory=Lock)  # held by a task, and never waited for by a step
     step_seconds: float = 0.0  # that its masks took in its last step
     too_slow: bool = False  # for a step to build its masks
+    overruns: int = 0  # of its masks, those that took over MAX_MASK_SECONDS
 
 
 @dataclass(slots=True, eq=False)
@@ -83,10 +84,14 @@ class Matcher:
         return Matcher(self.call, self.parser and self.parser.deep_copy(), self.mask, self.error)
 
 
-def error_of(parser: LLMatcher, mask_seconds: float = 0.0) -> str:
+def error_of(parser: LLMatcher, call: Call, mask_seconds: float) -> str:
+    """One overrun is let pass: a garbage collection or a paused VM can be charged to any mask."""
     if parser.is_error():
         return f"the grammar failed: {parser.get_error().splitlines()[0]:.200}"
-    return TOO_SLOW if mask_seconds > MAX_MASK_SECONDS else ""
+    if mask_seconds <= MAX_MASK_SECONDS:
+        return ""
+    call.overruns += 1
+    return TOO_SLOW if call.overruns > 1 else ""
 
 
 class Matchers:
@@ -167,7 +172,8 @@ class Matchers:
         fill_next_token_bitmask(parser, bitmask)
         matcher.mask = bitmask[0]
         # Part of compiling is put off until the first mask, and compiling has a limit of its own.
-        matcher.error = error_of(parser, 0.0 if task.grammar else time.thread_time() - start)
+        seconds = 0.0 if task.grammar else time.thread_time() - start
+        matcher.error = error_of(parser, matcher.call, seconds)
 
 
 @dataclass(frozen=True, slots=True)

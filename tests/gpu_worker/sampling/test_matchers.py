@@ -132,3 +132,12 @@ def test_a_grammar_that_grows_ever_slower_fails_alone(runner, monkeypatch):
     driver.finish()
     assert (slow.end, slow.error) == (End.FAILED, matchers.TOO_SLOW)
     assert slow.token_ids and other.end == End.LENGTH
+
+
+def test_one_stall_that_is_charged_to_a_mask_fails_no_request(runner, monkeypatch):
+    [expected] = Driver(runner, drafts=[0]).tokens([[1]], under(DIGITS))
+    ticks = count()
+    clock = SimpleNamespace(thread_time=lambda: 0.0 if next(ticks) < 3 else 10.0)
+    monkeypatch.setattr(mask_builder, "time", clock)
+    [answer] = Driver(runner, drafts=[0]).generate([[1]], under(DIGITS))
+    assert (answer.end, answer.token_ids, answer.preemptions) == (End.LENGTH, expected, 1)
