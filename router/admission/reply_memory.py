@@ -21,6 +21,7 @@ from router.admission.usage import CallUsage
 T = TypeVar("T")
 
 AUDIT_SECONDS = 0.25
+LIKELY_TOKENS = 256  # that a choice which can stop is taken to reach, before it has run
 # Estimates, on the high side.
 TOKEN_BYTES = 48  # in its choice's log
 KEPT_TOKEN_BYTES = 80  # more for its text and what the parser made of it, until they are sent
@@ -195,11 +196,14 @@ def repeated_prompt_size(prepared: Prepared) -> int:
 
 
 def logprobs_size(prepared: Prepared) -> int:
-    """What the logprobs of all choices take in one body, if each runs to its `max_tokens`."""
+    """What the logprobs of all choices take in one body, at the length that they will reach."""
     sampling = prepared.requests[0].sampling
     if sampling.logprobs is None:
         return 0
-    logprobs = len(prepared.requests) * sampling.max_tokens * (1 + sampling.logprobs)
+    tokens = sampling.max_tokens
+    if sampling.stop_ids or prepared.stops:
+        tokens = min(tokens, max(sampling.min_tokens, LIKELY_TOKENS))
+    logprobs = len(prepared.requests) * tokens * (1 + sampling.logprobs)
     return (LOGPROB_BYTES + ENCODED_LOGPROB_BYTES) * logprobs
 
 

@@ -201,6 +201,8 @@ class _Unstreamed(_Run):
     async def _collect(self, number: int, delta: Delta) -> None:
         self._size += output_size(delta)
         self._reply.keep(delta)
+        if delta.logprobs:
+            self._dispatcher.reply_memory.check("logprobs", self._reply.encoded_bytes)
         if joiner := self._choices.get((number, delta.index)):
             joiner.add(delta)
         else:

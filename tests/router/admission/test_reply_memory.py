@@ -28,6 +28,8 @@ ROUTE = "/v1/completions"
 CHAT_ROUTE = "/v1/chat/completions"
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 20}
 LONG_STREAM = {"max_tokens": 100_000, "logprobs": 20, "stream": True}
+STOPS = {"stop_token_ids": [7]}
+TO_THE_END = {"ignore_eos": True}
 
 
 @contextlib.asynccontextmanager
@@ -100,6 +102,7 @@ async def read_to_the_end(own):
     ("body", "field"),
     [
         ({"prompt": [[5]] * 16, "n": 128, "max_tokens": 8000, "logprobs": 20}, "logprobs"),
+        ({"prompt": [5], "n": 32, "max_tokens": 8000, "logprobs": 20} | TO_THE_END, "logprobs"),
         ({"prompt": [[5] * 100_000] * 2, "n": 128, "return_token_ids": True}, "n"),
     ],
 )
@@ -108,6 +111,13 @@ async def test_a_reply_that_could_never_fit_is_refused_with_400(body, field):
         response = await rig.post("heavy", body)
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (400, field) and LIMIT in error["message"]
+
+
+async def test_a_generous_max_tokens_is_no_reason_to_refuse_a_reply_that_ends_early():
+    async with serving(8) as rig:
+        asking = rig.post("light", LONG_STREAM | {"prompt": [5], "stream": False} | STOPS)
+        say(rig.scheduler, await next_request(rig.scheduler), 1, token_id=7)
+        assert (await asking).json()["choices"][0]["finish_reason"] == "stop"
 
 
 async def test_as_many_logprobs_may_be_streamed_and_a_batchs_large_events_stay_whole():
@@ -125,7 +135,8 @@ async def test_as_many_logprobs_may_be_streamed_and_a_batchs_large_events_stay_w
 async def test_a_reply_with_no_max_tokens_is_ended_with_400_when_it_outgrows_the_limit():
     async with serving(1, smollm_bundle()) as rig:
         asking = rig.post("heavy", CHAT, CHAT_ROUTE)
-        say(rig.scheduler, request := await next_request(rig.scheduler), 5000)
+        # They fit while they are in arrays, but could never be encoded.
+        say(rig.scheduler, request := await next_request(rig.scheduler), 500)
         response = await asking
         assert response.status_code == 400 and LIMIT in response.text
         await until(lambda: rig.scheduler.aborts == [request.id])
