@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from octavo_core.api.call import Delta, Receipt, TokenLogprob, Usage
-from octavo_core.api.deltas import with_ranks
+from octavo_core.api.deltas import DeltaJoiner, with_ranks
 from octavo_core.api.events import ToolCall
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import OctavoError
-from octavo_core.frontend.delta_joiner import DeltaJoiner
 
 
 class TimedOut(OctavoError, TimeoutError):

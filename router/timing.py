@@ -25,11 +25,11 @@ class Stages:
         """From any thread."""
         self._marks.append((stage, time.monotonic()))
 
-    def fork(self) -> "Stages":
+    def branch(self) -> "Stages":
         """For one prompt of the request, which goes its own way from here."""
-        forked = Stages()
-        forked.arrived, forked._marks = self.arrived, self._marks.copy()
-        return forked
+        branched = Stages()
+        branched.arrived, branched._marks = self.arrived, self._marks.copy()
+        return branched
 
     @property
     def current(self) -> Stage:

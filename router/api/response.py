@@ -15,7 +15,6 @@ from starlette.types import Receive, Scope, Send
 from octavo_core.api.call import Delta, Usage
 from octavo_core.api.checks import alias_of, aliased
 from octavo_core.errors import OctavoError, Overloaded
-from octavo_core.frontend.delta_joiner import DeltaJoiner
 from octavo_core.frontend.input_processor import Prepared
 from router.admission.exchange import Exchange
 from router.admission.reply_memory import (
@@ -26,6 +25,7 @@ from router.admission.reply_memory import (
     repeated_prompt_size,
 )
 from router.api.body_sender import send_in_pieces
+from router.api.compact_joiner import CompactJoiner
 from router.api.endpoint import Job, request_id_headers
 from router.api.notices import Notices
 from router.api.prompt_window import PromptWindow
@@ -172,7 +172,7 @@ class _Unstreamed(_Run):
         self, dispatcher: Dispatcher, job: Job, notices: Notices, exchange: Exchange, send: Send
     ) -> None:
         super().__init__(dispatcher, job, notices, exchange, send)
-        self._choices: dict[tuple[int, int], DeltaJoiner] = {}  # by number, then index
+        self._choices: dict[tuple[int, int], CompactJoiner] = {}  # by number, then index
         self._size = 0
         self._has_status = False
 
@@ -206,7 +206,7 @@ class _Unstreamed(_Run):
         if joiner := self._choices.get((number, delta.index)):
             joiner.add(delta)
         else:
-            self._choices[number, delta.index] = DeltaJoiner(delta)
+            self._choices[number, delta.index] = CompactJoiner(delta)
 
     async def _encode(self) -> bytes:
         joiners, reply = self._choices, self._reply

@@ -52,7 +52,7 @@ class RequestRecorder:
     @contextmanager
     def timing(self, exchange: Exchange) -> Iterator[CallTiming]:
         """One of an exchange's prompts."""
-        exchange.calls.append(call := CallTiming(exchange.stages.fork()))
+        exchange.calls.append(call := CallTiming(exchange.stages.branch()))
         try:
             yield call
         finally:

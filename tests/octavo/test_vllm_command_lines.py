@@ -75,7 +75,8 @@ def test_published_flag(serve, caplog, row):
 def test_no_rule_is_hidden_by_another_or_by_a_flag_of_ours():
     names = [*flags.SWITCHES, *flags.LISTS, *flags.VALUED, *OWN]
     assert len(names) == len(set(names))
-    assert {*flags.CONVERSIONS} <= OWN and {*flags.SHORT_FORMS.values()} <= {*names}
+    assert {*flags.CONVERSIONS, *flags.ROUTER_ONLY} <= OWN
+    assert {*flags.SHORT_FORMS.values()} <= {*names}
 
 
 @pytest.mark.parametrize(

@@ -230,7 +230,6 @@ VALUED: dict[str, Rule] = {
     "kv_events_config": Lacking("a stream of KV cache events"),
     "logprobs_mode": Lacking("logprobs other than the model's own", unless=("raw_logprobs",)),
     "max_logprobs": Harmless("the limit is fixed, and a request that passes it is refused"),
-    "otlp_traces_endpoint": Harmless("only a router sends traces"),
     "prefill_context_parallel_size": Lacking("context parallelism", unless=("1",)),
     "response_role": Lacking("another role for replies", unless=("assistant",)),
     "root_path": Lacking("routes under a prefix", "strip it in the proxy", unless=("/",)),
@@ -245,4 +244,7 @@ VALUED: dict[str, Rule] = {
     "weight_transfer_config": Lacking("updates of loaded weights"),
 }
 
-RULES = SWITCHES | LISTS | VALUED
+# Flags of a router's own that scripts also give to `LLM`, which has no router.
+ROUTER_ONLY: dict[str, Rule] = {"otlp_traces_endpoint": Harmless("only a router sends traces")}
+
+RULES = SWITCHES | LISTS | VALUED | ROUTER_ONLY

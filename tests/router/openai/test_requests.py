@@ -5,6 +5,7 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic_core import to_json
 
 from octavo_core.api.call import TokenLogprob
 from octavo_core.api.checks import aliased
@@ -190,7 +191,7 @@ def test_worse_token_with_the_same_text_does_not_overwrite_the_better():
     better, worse = [each for each in range(300) if formatter.text(each) == "\ufffd"][:2]
     columns = LogprobColumns(1, formatter)
     columns.add([TokenLogprob(worse, "", -3.0, (TokenLogprob(better, "", -0.5),))])
-    written = columns.take()
+    written = json.loads(to_json(columns.take()))
     assert (written["token_logprobs"], written["top_logprobs"]) == ([-3.0], [{"\ufffd": -0.5}])
 
 
@@ -205,4 +206,4 @@ def test_logprob_of_minus_infinity_is_still_a_json_number():
         ranked_logprobs([impossible], 1),
     )
     for layout in layouts:
-        assert "-9999" in json.dumps(layout, allow_nan=False)
+        assert "-9999" in json.dumps(json.loads(to_json(layout)), allow_nan=False)

@@ -1,6 +1,7 @@
+import multiprocessing
 import os
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -27,22 +28,35 @@ def test_callers_with_different_thread_counts_share_the_pool():
         assert all(callers.map(always_right, [product(threads) for threads in (1, 2, 5, 9)]))
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_starts_threads_of_its_own():
+def fork_and_count_threads():
     run = product(3)
     expected = run()
     if not (child := os.fork()):
         right = np.array_equal(run(), expected) and psutil.Process().num_threads() == 3
         os._exit(0 if right else 1)
-    assert os.waitpid(child, 0)[1] == 0
+    return os.waitpid(child, 0)[1]
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_idle_threads_use_no_processor():
+def fork_and_idle():
     run = product(3)
-    if not (child := os.fork()):  # where no other test's threads are counted
+    if not (child := os.fork()):
         run()
         before = time.process_time()
         time.sleep(0.3)
         os._exit(0 if time.process_time() - before < 0.03 else 1)
-    assert os.waitpid(child, 0)[1] == 0
+    return os.waitpid(child, 0)[1]
+
+
+@pytest.fixture(scope="module")
+def new_process():
+    """Once another test has used gRPC, a fork of this process starts gRPC's threads too."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+def test_a_forked_child_starts_threads_of_its_own(new_process):
+    assert new_process.submit(fork_and_count_threads).result() == 0
+
+
+def test_idle_threads_use_no_processor(new_process):
+    assert new_process.submit(fork_and_idle).result() == 0
