@@ -154,16 +154,15 @@ class CompletionWriter:
 
     def _add_prompt(self, choice: CompletionChoice, delta: Delta) -> None:
         request = self._request
-        ids = self._ids.tolist() if request.echo or request.return_token_ids else []
         if request.echo:
             text = self._prompt
             if not isinstance(text, str) or request.truncate_prompt_tokens is not None:
-                text = self._tokenizer.decode(ids) if self._tokenizer else ""
+                text = self._tokenizer.decode(self._ids.tolist()) if self._tokenizer else ""
             choice["text"] = text + delta.text
             if self._columns:
-                self._columns.add_prompt(ids, delta.prompt_logprobs, text)
+                self._columns.add_prompt(self._ids.tolist(), delta.prompt_logprobs, text)
         if request.return_token_ids:
-            choice["prompt_token_ids"] = ids
+            choice["prompt_token_ids"] = self._ids.tolist()
         if (top := request.prompt_logprobs) is not None:
             choice["prompt_logprobs"] = ranked_logprobs(delta.prompt_logprobs, top)
 

@@ -95,7 +95,8 @@ class ChoicesEncoder:
             self._note_reasoning((number, delta.index), delta)
         preamble = self._preamble(prepared[0], choices[0][1])
         rest = to_json({"usage": self._total(usage), **_NULL_FIELDS, **preamble})
-        return b"".join([*pieces[:-1], b"],", memoryview(rest)[1:]])
+        # A long join gives up the GIL, but only if every piece is `bytes`.
+        return b"".join([*pieces[:-1], b"],", rest[1:]])
 
     def _note_reasoning(self, key: ChoiceKey, delta: Delta) -> None:
         if reasoning := delta.reasoning:

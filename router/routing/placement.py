@@ -83,7 +83,7 @@ class Placement:
         self._deadline: float | None = None  # for finding a replica that accepts it
         self._error: OctavoError | None = None
         self._placing: asyncio.Task[None] | None = None
-        self._stream = Stream()
+        self._stream = Stream(len(prepared.requests))
 
     async def next(self) -> Delta | None:
         while True:

@@ -3,7 +3,7 @@
 A message costs the router, and its client, some fifty times what one more token in it does. So a
 token is held for the length of the merge window if it followed the one before more closely than
 that, and what the stream has gathered by then leaves in one message. First and last tokens are
-never held. The window grows with the number of streams, so that they send `MESSAGE_RATE` together.
+never held. The window grows with the number of choices, so that they send `MESSAGE_RATE` together.
 
 One step can bring tokens for thousands of streams. Woken together, they would make one pass of the
 event loop last for a second, and gRPC accepts only one new call every few passes: new calls and
@@ -27,9 +27,10 @@ STREAMS_A_PASS = 4
 class Stream:
     """The task that sends one call's messages, as the waker sees it."""
 
-    __slots__ = ("_waiter", "held", "last_token_at", "queued")
+    __slots__ = ("_waiter", "choices", "held", "last_token_at", "queued")
 
-    def __init__(self) -> None:
+    def __init__(self, choices: int = 1) -> None:
+        self.choices = choices  # each has messages of its own
         self.held = False  # it must not send its tokens yet
         self.queued = False  # it is about to be woken
         self.last_token_at = -math.inf
@@ -51,19 +52,22 @@ class Waker:
     def __init__(self) -> None:
         self.window = SHORTEST_WINDOW  # seconds
         self._streams: set[Stream] = set()  # those that have had their first token
+        self._choices = 0  # of those streams
         self._holding: list[Stream] = []  # on the latest timer
         self._holding_until = -math.inf  # when that takes no more
         self._queue: deque[Stream] = deque()
 
     def start(self, stream: Stream) -> None:
         """Wake a stream for a first token, ahead of all that wait their turn."""
-        self._streams.add(stream)
-        self._fit_window()
+        if stream not in self._streams:
+            self._streams.add(stream)
+            self._fit_window(stream.choices)
         stream.wake()
 
     def remove(self, stream: Stream) -> None:
-        self._streams.discard(stream)
-        self._fit_window()
+        if stream in self._streams:
+            self._streams.remove(stream)
+            self._fit_window(-stream.choices)
 
     def merge(self, stream: Stream, now: float) -> None:
         """For the oldest token of a message. It is held only if another is likely to join it."""
@@ -84,8 +88,9 @@ class Waker:
             stream.queued = True
             self._queue.append(stream)
 
-    def _fit_window(self) -> None:
-        self.window = min(max(len(self._streams) / MESSAGE_RATE, SHORTEST_WINDOW), LONGEST_WINDOW)
+    def _fit_window(self, more_choices: int) -> None:
+        self._choices += more_choices
+        self.window = min(max(self._choices / MESSAGE_RATE, SHORTEST_WINDOW), LONGEST_WINDOW)
 
     def _end_holds(self, streams: list[Stream]) -> None:
         if streams is self._holding:

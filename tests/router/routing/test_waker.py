@@ -88,6 +88,17 @@ async def test_window_shrinks_as_streams_leave():
     assert waker.window == 0.005
 
 
+async def test_window_counts_each_choice_of_a_call_once():
+    waker, call = Waker(), Stream(choices=60)
+    for _ in range(call.choices):  # each has a first token
+        waker.start(call)
+    assert waker.window == 0.040
+    for _ in range(2):
+        waker.remove(call)
+    waker.start(Stream(choices=30))
+    assert waker.window == 0.020
+
+
 async def test_holds_that_begin_close_together_share_a_timer_and_none_is_left_without(timers):
     waker = Waker()
     first, close, later, after_the_end = running(waker, 200)[:4]
