@@ -10,6 +10,8 @@ from octavo_core.protocol.replica import ModelSpec
 from octavo_core.protocol.request import Ints
 from octavo_core.text.tokenizer import Tokenizer
 
+# A thread keeps the GIL for as long as one call converts ids, so a long prompt goes in slices.
+SLICE_TOKENS = 4096
 # Real text has about four characters a token, so this many for each token of context is suspect.
 _SUSPECT_CHARS_PER_TOKEN = 8
 _CHEAP_CHARS = 100_000
@@ -72,7 +74,9 @@ def _checked(encoded: list[int], vocab_size: int) -> Ints:
     if len(encoded) > limits.MAX_PROMPT_TOKENS:
         reason = f"has {len(encoded)} tokens; the limit is {limits.MAX_PROMPT_TOKENS}"
         raise InvalidRequest("prompt", reason)
-    ids = np.fromiter(encoded, np.int32, len(encoded))
+    ids = np.empty(len(encoded), np.int32)
+    for start in range(0, len(encoded), SLICE_TOKENS):
+        ids[start : start + SLICE_TOKENS] = encoded[start : start + SLICE_TOKENS]
     if ids.max(initial=0) >= vocab_size:
         raise InvalidRequest("prompt", f"token ids must be from 0 to {vocab_size - 1}")
     return ids

@@ -21,6 +21,7 @@ class FairPool:
 
     def __init__(self, name: str, *, threads: int, share: int) -> None:
         self._threads = ThreadPoolExecutor(threads, name)  # they start when first needed
+        self._size = threads
         self._share = share
         self._lock = Lock()
         self._started: Counter[str] = Counter()
@@ -47,18 +48,30 @@ class FairPool:
             for future, _ in jobs:
                 future.cancel()
 
-    def _run(self, tenant: str, job: _Job) -> None:
-        future, work = job
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
+    def _run(self, tenant: str, job: _Job | None) -> None:
+        while job:
+            future, work = job
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except BaseException as error:
+                    future.set_exception(error)
+            job = self._next(tenant)
+
+    def _next(self, tenant: str) -> _Job | None:
+        """The tenant's next job, for this thread. It goes to the back if others wait for one.
+
+        `malloc` keeps what a thread has freed for that thread. If one tenant's large jobs went
+        round all the threads, the process would grow by a job's peak for each.
+        """
         with self._lock:
             if jobs := self._waiting.get(tenant):
+                if self._started.total() <= self._size:
+                    return jobs.popleft()
                 self._threads.submit(self._run, tenant, jobs.popleft())
-                return
+                return None
             self._waiting.pop(tenant, None)
             self._started[tenant] -= 1
             if not self._started[tenant]:
                 del self._started[tenant]
+            return None

@@ -1,13 +1,14 @@
 """The base of every API's request schemas, which decides what becomes of an undeclared field."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import PydanticCustomError
 
+T = TypeVar("T")
 JsonObject = dict[str, Any]
 
 UNSUPPORTED = "is not supported; leave it out"
@@ -104,3 +105,8 @@ def refusal(name: str, reason: str) -> ValidationError:
     """Raised by a validator, it is reported at that field of the object being validated."""
     fault = PydanticCustomError("refused", reason)
     return ValidationError.from_exception_data("", [{"type": fault, "loc": (name,), "input": None}])
+
+
+def as_array(items: Iterable[T]) -> list[T]:
+    """For a schema's list that nothing but `to_json` reads, and only once."""
+    return cast(list[T], items)

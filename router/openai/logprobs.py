@@ -7,12 +7,12 @@ which `to_json` writes as arrays, and only one position's objects exist at a tim
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import TypeVar, cast
 
 from octavo_core.api.call import TokenLogprob
 from octavo_core.api.deltas import with_ranks
 from octavo_core.text.logprobs import chosen_logprobs
 from octavo_core.text.tokenizer import Tokenizer
+from router.api.schema import as_array
 from router.openai.schemas import (
     ChatAlternative,
     ChatLogprob,
@@ -21,8 +21,6 @@ from router.openai.schemas import (
     PromptLogprobs,
     RankedLogprob,
 )
-
-T = TypeVar("T")
 
 LEAST_LOGPROB = -9999.0  # stands for minus infinity, which JSON cannot write
 
@@ -58,7 +56,7 @@ def chat_logprobs(
     def position(entry: TokenLogprob) -> ChatLogprob:
         return {**alternative(entry), "top_logprobs": list(map(alternative, entry.top[:top]))}
 
-    return {"content": _as_array(map(position, entries))}
+    return {"content": as_array(map(position, entries))}
 
 
 class LogprobColumns:
@@ -86,7 +84,7 @@ class LogprobColumns:
     def take(self) -> CompletionLogprobs:
         columns, self._columns = self._columns, _empty_columns()
         alternatives, self._alternatives = self._alternatives, []
-        columns["top_logprobs"] = _as_array(chain(*alternatives))
+        columns["top_logprobs"] = as_array(chain(*alternatives))
         return columns
 
     def _by_text(self, entry: TokenLogprob) -> dict[str, float]:
@@ -118,12 +116,7 @@ def ranked_logprobs(entries: Sequence[TokenLogprob], top: int) -> PromptLogprobs
             for each, rank in with_ranks(entry, top)
         }
 
-    return _as_array(chain([None], map(position, entries)))
-
-
-def _as_array(items: Iterable[T]) -> list[T]:
-    """For a schema's list that nothing but `to_json` reads, and only once."""
-    return cast(list[T], items)
+    return as_array(chain([None], map(position, entries)))
 
 
 def _finite(logprob: float) -> float:

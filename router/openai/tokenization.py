@@ -1,9 +1,13 @@
 """/tokenize, /detokenize and /tokenizer_info, in vLLM's shapes."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from octavo_core.frontend import input_processor
 from octavo_core.frontend.input_processor import need_tokenizer
+from octavo_core.frontend.prompt_tokens import SLICE_TOKENS
+from octavo_core.protocol.request import Ints
+from router.api.schema import as_array
 from router.dispatch import ResolvedModel
 from router.openai.chat import chat_of
 from router.openai.requests import DetokenizeRequest, TokenizeChatRequest, TokenizeTextRequest
@@ -22,13 +26,20 @@ def tokenize(
     prompt = chat_of(request) if isinstance(request, TokenizeChatRequest) else request.prompt
     ids = input_processor.tokenize(
         prompt, *model, tool_call_parser, add_special_tokens=request.add_special_tokens
-    ).tolist()
+    )
+    texts = map(tokenizer.token_text, _each(ids))
     return {
         "count": len(ids),
         "max_model_len": model.model_spec.max_model_len,
-        "tokens": ids,
-        "token_strs": list(map(tokenizer.token_text, ids)) if request.return_token_strs else None,
+        "tokens": as_array(_each(ids)),
+        "token_strs": as_array(texts) if request.return_token_strs else None,
     }
+
+
+def _each(ids: Ints) -> Iterator[int]:
+    """While `to_json` reads from this, other threads can run."""
+    for start in range(0, len(ids), SLICE_TOKENS):
+        yield from ids[start : start + SLICE_TOKENS].tolist()
 
 
 def detokenize(request: DetokenizeRequest, model: ResolvedModel) -> Detokenized:

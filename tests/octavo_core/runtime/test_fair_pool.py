@@ -30,3 +30,16 @@ def test_tenants_take_turns_on_too_few_threads_and_a_cancelled_job_never_runs():
         with pytest.raises(ZeroDivisionError):
             pool.submit("a", divmod, 1, 0).result(PATIENCE)
     assert order == ["a1", "b1", "a2", "b2"]
+
+
+def test_a_backlog_stays_on_its_thread_while_no_other_tenant_waits():
+    begin = threading.Event()
+
+    def job():
+        begin.wait(PATIENCE)
+        return threading.get_ident()
+
+    with closing(FairPool("test", threads=3, share=1)) as pool:
+        jobs = [pool.submit("a", job) for _ in range(20)]
+        begin.set()
+        assert len({each.result(PATIENCE) for each in jobs}) == 1
