@@ -28,6 +28,7 @@ class StepLoop:
         self.loaded: Future[Engine] = Future()
         self._inbox: Queue[tuple[Plan, Report] | Future[None]] = Queue()
         self._running: deque[tuple[LaunchedStep, Report]] = deque()
+        self._idle: Future[None] | None = None  # of the latest `abandon`
         self._stalled_seconds = 0.0
         self._failure: BaseException | None = None
         self._stopping = False
@@ -85,10 +86,9 @@ class StepLoop:
                 self._stalled_seconds = 0.0
             return
         if isinstance(item, Future):
-            while self._running:
-                self._running.popleft()[0].result()
-            if item.set_running_or_notify_cancel():
-                item.set_result(None)
+            # With no wait here, so that a replica whose step is stuck can still be closed.
+            self._running = deque((step, lambda _: None) for step, _ in self._running)
+            self._idle = item
         else:
             plan, report = item
             self._running.append((engine.launch(plan), report))
@@ -98,3 +98,7 @@ class StepLoop:
             step, report = self._running.popleft()
             report(step.result())
             self._stalled_seconds = 0.0
+        if self._idle and not self._running:
+            idle, self._idle = self._idle, None
+            if idle.set_running_or_notify_cancel():
+                idle.set_result(None)

@@ -95,7 +95,9 @@ def test_a_refused_service_is_unready_and_logs_it_once_however_often_it_tries(mi
     for own, at in (OLD, NEW), (NEW, OLD):
         for service in mixes.routers[own, at], mixes.workers[own, at]:
             assert service.process.poll() is None and not service.healthy()
-            assert service.log.count(sentence(at, own)) == 1
+            # A request that fails for it has a line of its own.
+            lines = [line for line in service.log.splitlines() if "[request " not in line]
+            assert sum(sentence(at, own) in line for line in lines) == 1
     assert mixes.schedulers[NEW].log.count(sentence(NEW, OLD)) == 1
 
 

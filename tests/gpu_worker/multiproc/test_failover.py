@@ -91,8 +91,9 @@ def test_sigterm_to_a_later_node_alone_drains_the_replica(cluster, tmp_path, sec
 
     assert [[t for delta in deltas for t in delta.token_ids] for deltas in streams] == expected
     assert any(deltas[-1].receipt.migrations for deltas in streams) == (not seconds)
-    assert ("it has drained" if seconds else "its time to drain is up") in scheduler.log
     assert (first.wait(), second.wait()) == (0, 0)
+    reason = "it has drained" if seconds else "its time to drain is up"
+    wait_for(lambda: reason in scheduler.log, "the scheduler to log the departure")
     assert "has not drained" not in second.log
     assert "shared-by-all" not in cluster.logs()
     wait_for(lambda: not any(map(alive, ranks)), "every rank to end")
