@@ -13,6 +13,7 @@ from router.keys import ANONYMOUS, NO_KEY, Key
 log = logging.getLogger(__name__)
 
 MAX_OVERFLOW = 1024  # connections past the limit, kept until they can be told so
+MAX_ACCEPTS_A_PASS = 16  # of the event loop
 OTHER_FILES = 2048  # those, schedulers, Redis and pipes
 
 
@@ -41,6 +42,8 @@ class ConnectionLimiter:
         self.refusal = Overloaded(
             f"The router holds its limit of {self.limit} connections ({cause}); try again later."
         )
+        # A connection holds a file for a few passes before it is counted here, or closed.
+        self.accepts_a_pass = min(MAX_ACCEPTS_A_PASS, max(1, files // 256))
         self._most_overflow = min(MAX_OVERFLOW, files // 8)
         self._served: dict[Connection, Key] = {}
         self._by_key: dict[Key, OrderedDict[Connection, None]] = {}  # the idle ones first

@@ -23,9 +23,6 @@ from router.http.connection_limit import ConnectionLimiter
 KEEP_ALIVE_SECONDS = 75
 # The router has drained its streams before it stops us. This only lets their last bytes out.
 FLUSH_SECONDS = 3
-# uvloop accepts one connection for each listening descriptor in a pass of the loop. With only one,
-# a busy router's passes would be too few, and every key would wait behind a flood's connections.
-ACCEPTS_A_PASS = 16
 
 
 class _EmbeddedServer(uvicorn.Server):
@@ -42,12 +39,13 @@ class HttpServer:
         self._address = (service.host, service.ports(ROUTER_PORTS).http)
         self._shared = dispatcher.process.shares_ports
         self._serving: asyncio.Task[None] | None = None
+        self._limiter = ConnectionLimiter(router)
         self._server = _EmbeddedServer(
             uvicorn.Config(
                 build_app(dispatcher, router),
                 http=cast(
                     type[asyncio.Protocol],
-                    partial(HttpConnection, ConnectionLimiter(router), dispatcher),
+                    partial(HttpConnection, self._limiter, dispatcher),
                 ),
                 lifespan="off",
                 ws="none",
@@ -73,7 +71,9 @@ class HttpServer:
             ) from error
         listener = listen_socket(*self._address, shared=self._shared)
         listener.listen(self._server.config.backlog)
-        copies = [listener.dup() for _ in range(ACCEPTS_A_PASS - 1)]
+        # uvloop accepts one connection for each listening descriptor in a pass of the loop. With
+        # only one, every key would wait behind a flood's connections on a busy router.
+        copies = [listener.dup() for _ in range(self._limiter.accepts_a_pass - 1)]
         self._serving = asyncio.create_task(self._server.serve([listener, *copies]))
         return int(listener.getsockname()[1])
 
