@@ -56,7 +56,7 @@ class DecoderLayer:
 
 
 class Decoder:
-    """A `Model` for the families in `families.py`."""
+    """A `Model` for the families in `checkpoint/families`."""
 
     def __init__(self, build: LayerBuilder) -> None:
         config, group = build.config, build.group

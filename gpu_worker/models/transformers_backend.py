@@ -43,7 +43,7 @@ LOCAL_CODE = {
 
 
 class TransformersBackend:
-    """A `Model` for a decoder that has no description in `families.py`."""
+    """A `Model` for a decoder that has no description in `checkpoint/families`."""
 
     def __init__(self, model: Any, ops: Ops) -> None:
         self.first_stage = self.last_stage = True
