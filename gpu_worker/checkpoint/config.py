@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from octavo_core.errors import StartupError
 
 Json = Mapping[str, Any]
+Activation = Literal["silu", "gelu_tanh"]
 
 
 class HeadShape(NamedTuple):
@@ -37,6 +38,7 @@ class Rope:
 
     kind: Literal["default", "linear", "llama3", "yarn"]
     theta: float
+    dim: int  # the leading elements of a head that it turns; the rest pass through
     factor: float = 1.0
     trained_context: int = 0  # before it was stretched by `factor`
     # A frequency that turns fewer times than the first over the trained context is slowed by
@@ -69,9 +71,48 @@ class MixerConfig:
     window: int | None = None  # how many tokens it reads; None is the whole context
 
 
+class QueryScale(NamedTuple):
+    """A query is multiplied by `1 + beta * log(1 + position // period)`."""
+
+    beta: float
+    period: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class AttentionConfig(MixerConfig):
     module: str = "self_attn"
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope
+    scale: float  # of the scores
+    qkv_bias: bool = False
+    output_bias: bool = False
+    # RMS norms of queries and keys before rope: over each head, or over all the heads at once.
+    qk_norm: Literal["head", "projection"] | None = None
+    value_norm: bool = False  # an RMS norm without weights over each value head
+    keys_as_values: bool = False  # there is no v_proj: k_proj's output serves for both
+    kv_source: int | None = None  # it keeps no KV, and reads that of this earlier layer
+    query_scale: QueryScale | None = None
+    softcap: float | None = None  # scores are squashed to within this of zero
+    sinks: bool = False  # each head has a learned score, which takes a share of the softmax
+    output_gate: bool = False  # q_proj holds, after each head's query, a sigmoid gate on its output
+
+
+@dataclass(frozen=True, kw_only=True)
+class MLPConfig:
+    module: str = "mlp"
+    intermediate_size: int
+    activation: Activation = "silu"
+    bias: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerConfig:
+    """What may differ from one decoder layer to the next."""
+
+    mixer: MixerConfig
+    mlp: MLPConfig | MoEConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,24 +120,25 @@ class DecoderConfig(ModelConfig):
     """A model that Octavo's own layers can run."""
 
     hidden_size: int
-    intermediate_size: int
     mixers: tuple[MixerConfig, ...]  # one for each layer
+    mlps: tuple[MLPConfig, ...]  # the same, though `experts` take the place of some
+    experts: MoEConfig | None = None
     norm_eps: float
-    rope: Rope
+    norm_offset: bool = False  # norms scale by 1 + weight
+    post_norms: bool = False  # the outputs of the mixer and the MLP are normed too
     tied_embeddings: bool
-    attention_scale: float
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    experts: MoEConfig | None = None
+    logit_softcap: float | None = None
 
     @property
     def layers(self) -> int:
         return len(self.mixers)
+
+    def layer(self, index: int) -> LayerConfig:
+        experts = self.experts if self.experts and index in self.experts.layers else None
+        return LayerConfig(mixer=self.mixers[index], mlp=experts or self.mlps[index])
 
 
 def read_json(path: Path) -> Json:

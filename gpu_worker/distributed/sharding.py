@@ -49,7 +49,8 @@ def check_layout(config: ModelConfig, tp_size: int, pp_size: int, expert_paralle
         return
     if expert_parallel and config.experts is None:
         raise StartupError(f"{name} has no experts; drop --enable-expert-parallel.")
-    limits = {"attention heads": config.heads, "MLP columns": config.intermediate_size}
+    columns = min(mlp.intermediate_size for mlp in config.mlps)
+    limits = {"attention heads": config.heads, "MLP columns": columns}
     if config.experts and expert_parallel:
         limits["experts"] = config.experts.count
     elif config.experts:

@@ -15,26 +15,26 @@ from gpu_worker.quantization.method import Projection
 
 class Attention:
     def __init__(self, build: LayerBuilder, name: str, layer: AttentionConfig) -> None:
-        config, group, dim = build.config, build.group, build.config.head_dim
-        heads = share_heads(config.heads, config.kv_heads, group.tp_size, group.tp_rank)
+        config, group, dim = build.config, build.group, layer.head_dim
+        heads = share_heads(layer.heads, layer.kv_heads, group.tp_size, group.tp_rank)
         query = range(heads.query.start * dim, heads.query.stop * dim)
         kv = range(heads.kv.start * dim, heads.kv.stop * dim)
         parts = [
-            Projection(f"{name}.q_proj", config.heads * dim, query),
-            Projection(f"{name}.k_proj", config.kv_heads * dim, kv),
-            Projection(f"{name}.v_proj", config.kv_heads * dim, kv),
+            Projection(f"{name}.q_proj", layer.heads * dim, query),
+            Projection(f"{name}.k_proj", layer.kv_heads * dim, kv),
+            Projection(f"{name}.v_proj", layer.kv_heads * dim, kv),
         ]
-        self.qkv_proj = ColumnParallelLinear(build, f"{name}.qkv_proj", parts, config.qkv_bias)
+        self.qkv_proj = ColumnParallelLinear(build, f"{name}.qkv_proj", parts, layer.qkv_bias)
         self.o_proj = RowParallelLinear(
-            build, f"{name}.o_proj", config.heads * dim, query, config.output_bias
+            build, f"{name}.o_proj", layer.heads * dim, query, layer.output_bias
         )
         self.norm = None
-        if config.qk_norm:
+        if layer.qk_norm:
             norms = build.norm(f"{name}.q_norm", dim), build.norm(f"{name}.k_norm", dim)
             self.norm = HeadNorm(*norms, config.norm_eps)
         self.cache_spec = KVCacheSpec(len(heads.kv), dim, build.weights.dtype, layer.window)
-        self.spec = AttentionSpec(config.attention_scale, layer.window)
-        self.ops, self.cos_sin = build.ops, build.cos_sin
+        self.spec = AttentionSpec(layer.scale, layer.window, layer.softcap)
+        self.ops, self.cos_sin = build.ops, build.cos_sin(layer.rope)
 
     def __call__(self, x: NormedInput, cache: KVCache, batch: ForwardBatch) -> Tensor:
         qkv = self.qkv_proj.after_norm(x, batch)

@@ -1,17 +1,17 @@
 """What every layer is built from."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from gpu_worker.checkpoint.config import DecoderConfig
-from gpu_worker.checkpoint.weights import Weights
+from gpu_worker.checkpoint.config import DecoderConfig, Rope
+from gpu_worker.checkpoint.weights import Weights, is_harmless
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import share
 from gpu_worker.kernels.ops import Linear, Ops
 from gpu_worker.layers.rope import rope_table
 from gpu_worker.quantization.method import LinearSpec, MethodFor
+from octavo_core.errors import StartupError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,19 +22,36 @@ class LayerBuilder:
     ops: Ops
     group: Group
     max_context: int
+    _tables: dict[Rope, Tensor] = field(default_factory=dict, init=False)
 
     def share(self, total: int) -> range:
         """This rank's part of a dimension that the tensor-parallel group splits."""
         return share(total, self.group.tp_size, self.group.tp_rank)
 
     def norm(self, name: str, width: int | None = None) -> Tensor:
-        return self.weights.read(f"{name}.weight", (width or self.config.hidden_size,))
+        """What a norm multiplies by."""
+        weight = self.weights.read(f"{name}.weight", (width or self.config.hidden_size,))
+        # In 16 bits the sum would lose most of a small weight's digits.
+        return weight.float() + 1 if self.config.norm_offset else weight
 
     def linear(self, spec: LinearSpec) -> Linear:
         return self.method_for(spec.name).load_linear(spec, self.weights, self.ops)
 
-    @cached_property
-    def cos_sin(self) -> Tensor:
-        """Rope's table, which the layers share."""
-        table = rope_table(self.config.rope, self.config.head_dim, self.max_context)
-        return table.to(self.weights.device)
+    def cos_sin(self, rope: Rope) -> Tensor:
+        """Rope's table, which layers with equal settings share."""
+        if rope not in self._tables:
+            self._tables[rope] = rope_table(rope, self.max_context).to(self.weights.device)
+        return self._tables[rope]
+
+    def refuse_unread(self, prefix: str) -> None:
+        """A stored tensor that no layer asked for, such as a bias, would make the output wrong."""
+        for name in self.weights.names:
+            if not name.startswith(prefix) or name in self.weights.used:
+                continue
+            # Other ranks may hold an expert.
+            if is_harmless(name) or (self.group.expert_parallel and ".experts." in name):
+                continue
+            raise StartupError(
+                f"The checkpoint holds {name}, which has no place in the "
+                f"{self.config.model_type} model that its config.json describes."
+            )

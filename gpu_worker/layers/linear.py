@@ -30,9 +30,14 @@ class ColumnParallelLinear(LinearLayer):
     """This rank's outputs of some projections of the hidden state, as one product."""
 
     def __init__(
-        self, build: LayerBuilder, name: str, parts: Sequence[Projection], bias: bool
+        self,
+        build: LayerBuilder,
+        name: str,
+        parts: Sequence[Projection],
+        bias: bool,
+        inputs: int | None = None,
     ) -> None:
-        width = build.config.hidden_size
+        width = inputs or build.config.hidden_size
         super().__init__(
             build,
             LinearSpec(

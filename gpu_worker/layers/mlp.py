@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from gpu_worker.checkpoint.config import MLPConfig
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.layers.linear import ColumnParallelLinear, RowParallelLinear
@@ -10,8 +11,8 @@ from gpu_worker.quantization.method import Projection
 
 
 class MLP:
-    def __init__(self, build: LayerBuilder, name: str) -> None:
-        size, bias = build.config.intermediate_size, build.config.mlp_bias
+    def __init__(self, build: LayerBuilder, name: str, mlp: MLPConfig) -> None:
+        size, bias = mlp.intermediate_size, mlp.bias
         shard = build.share(size)
         parts = [Projection(f"{name}.{part}", size, shard) for part in ("gate_proj", "up_proj")]
         self.gate_up_proj = ColumnParallelLinear(build, f"{name}.gate_up_proj", parts, bias)

@@ -13,9 +13,9 @@ from torch import Tensor
 from gpu_worker.checkpoint.config import Rope
 
 
-def rope_table(rope: Rope, head_dim: int, positions: int) -> Tensor:
-    """[positions, head_dim] float32: a cosine for each frequency, then a sine for each."""
-    frequencies = 1 / rope.theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
+def rope_table(rope: Rope, positions: int) -> Tensor:
+    """[positions, rope.dim] float32: a cosine for each frequency, then a sine for each."""
+    frequencies = 1 / rope.theta ** (torch.arange(0, rope.dim, 2).float() / rope.dim)
     slowed = _slowed_share(rope, frequencies)
     frequencies = frequencies * (1 - slowed) + frequencies / rope.factor * slowed
     angles = torch.outer(torch.arange(positions).float(), frequencies)

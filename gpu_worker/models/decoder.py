@@ -1,58 +1,26 @@
 """Octavo's own decoder: one pipeline stage's layers over a flat batch of tokens.
 
 Every activation is [tokens, hidden]. Only the mixers know where one request ends and the next
-begins. Adding a layer's output to the residual stream is left to the norm that follows it, which
-does both in one pass over memory, or has the next product do both. All arithmetic goes through
-`Ops`, so a backend can record it.
+begins. All arithmetic goes through `Ops`, so a backend can record it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from gpu_worker.checkpoint.weights import is_harmless
 from gpu_worker.distributed.sharding import share
 from gpu_worker.kernels.forward_batch import ForwardBatch
-from gpu_worker.kernels.ops import KVCache, Ops
+from gpu_worker.kernels.ops import KVCache
 from gpu_worker.kv_cache.spec import KVCacheSpec
 from gpu_worker.layers.builder import LayerBuilder
+from gpu_worker.layers.decoder_layer import DecoderLayer
 from gpu_worker.layers.embedding import LMHead, VocabParallelEmbedding
-from gpu_worker.layers.mixer import MIXERS
-from gpu_worker.layers.mlp import MLP
-from gpu_worker.layers.moe import MoE
-from gpu_worker.layers.norm import NormedInput
 from gpu_worker.models.model import ForwardOutput
-from octavo_core.errors import StartupError
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
-
-
-class DecoderLayer:
-    def __init__(self, build: LayerBuilder, index: int) -> None:
-        name, config, mixer = f"model.layers.{index}", build.config, build.config.mixers[index]
-        self.mixer_norm = build.norm(f"{name}.input_layernorm")
-        self.mixer = MIXERS[type(mixer)](build, f"{name}.{mixer.module}", mixer)
-        self.mlp_norm = build.norm(f"{name}.post_attention_layernorm")
-        self.mlp: Callable[[NormedInput, ForwardBatch], Tensor]
-        if config.experts and index in config.experts.layers:
-            self.mlp = MoE(build, f"{name}.{config.experts.module}", config.experts)
-        else:
-            self.mlp = MLP(build, f"{name}.mlp")
-        self.config, self.ops = config, build.ops
-        _refuse_unread(build, f"{name}.")
-
-    def __call__(
-        self, x: Tensor, residual: Tensor | None, cache: KVCache, batch: ForwardBatch
-    ) -> tuple[Tensor, Tensor]:
-        ops, eps, scale = self.ops, self.config.norm_eps, self.config.residual_scale
-        normed = NormedInput(ops, x, residual, self.mixer_norm, eps)
-        mixed = _scaled(ops, self.mixer(normed, cache, batch.for_group(cache.group)), scale)
-        normed = NormedInput(ops, mixed, normed.stream(), self.mlp_norm, eps)
-        del mixed  # a recording can give its memory to the MLP
-        return _scaled(ops, self.mlp(normed, batch), scale), normed.stream()
 
 
 class Decoder:
@@ -75,12 +43,13 @@ class Decoder:
         self.layer_indices = indices = share(config.layers, group.pp_size, group.pp_rank)
         quiet = None if group.rank == 0 else True  # None shows the bar on a terminal only
         progress = tqdm(indices, "Loading weights", unit="layer", leave=False, disable=quiet)
-        self.layers = [DecoderLayer(build, index) for index in progress]
+        self.layers = [self._load_layer(build, index) for index in progress]
         self.cache_specs: Sequence[KVCacheSpec] = [layer.mixer.cache_spec for layer in self.layers]
-        _refuse_unread(build, f"model.layers.{config.layers}.")
+        build.refuse_unread(f"model.layers.{config.layers}.")
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return _scaled(self.ops, self.embedding(token_ids), self.config.embedding_scale)
+        x, scale = self.embedding(token_ids), self.config.embedding_scale
+        return x if scale == 1 else self.ops.scale(x, scale)
 
     def forward(
         self,
@@ -106,6 +75,12 @@ class Decoder:
     def _stream(self, x: Tensor, residual: Tensor | None) -> Tensor:
         return x if residual is None else self.ops.add(x, residual)
 
+    def _load_layer(self, build: LayerBuilder, index: int) -> DecoderLayer:
+        name = f"model.layers.{index}"
+        layer = DecoderLayer(build, name, self.config.layer(index))
+        build.refuse_unread(f"{name}.")
+        return layer
+
     def _head_source(self, build: LayerBuilder) -> str | VocabParallelEmbedding:
         """As in transformers, a head that is stored counts even if the config calls it tied."""
         if not self.config.tied_embeddings:
@@ -115,21 +90,3 @@ class Decoder:
         stored = VocabParallelEmbedding(build, HEAD)
         same = self.first_stage and torch.equal(stored.table, self.embedding.table)
         return self.embedding if same else stored
-
-
-def _scaled(ops: Ops, x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else ops.scale(x, factor)
-
-
-def _refuse_unread(build: LayerBuilder, prefix: str) -> None:
-    """A stored tensor that no layer asked for, such as a bias, means the output would be wrong."""
-    for name in build.weights.names:
-        if not name.startswith(prefix) or name in build.weights.used:
-            continue
-        # Other ranks may hold an expert.
-        if is_harmless(name) or (build.group.expert_parallel and ".experts." in name):
-            continue
-        raise StartupError(
-            f"The checkpoint holds {name}, which has no place in the "
-            f"{build.config.model_type} model that its config.json describes."
-        )

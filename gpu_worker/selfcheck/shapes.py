@@ -4,7 +4,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from gpu_worker.checkpoint.config import DecoderConfig, HeadShape, ModelConfig, MoEConfig
+from gpu_worker.checkpoint.config import (
+    AttentionConfig,
+    DecoderConfig,
+    HeadShape,
+    ModelConfig,
+    MoEConfig,
+)
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import share, share_heads
 from gpu_worker.kernels.ops import AttentionSpec
@@ -65,29 +71,31 @@ def _with_layers(shapes: KernelShapes, config: DecoderConfig, group: Group) -> K
     def shard(total: int) -> int:
         return len(share(total, group.tp_size, group.tp_rank))
 
-    hidden, inner, dim = config.hidden_size, shard(config.intermediate_size), config.head_dim
+    layers = [mixer for mixer in config.mixers if isinstance(mixer, AttentionConfig)]
+    first, mlp = layers[0], config.mlps[0]
+    hidden, inner, dim = config.hidden_size, shard(mlp.intermediate_size), config.head_dim
     qkv = (shapes.heads + 2 * shapes.kv_heads) * dim
     linears = [
-        LinearShape("qkv", qkv, hidden, config.qkv_bias, normed=True),
-        LinearShape("output", hidden, shapes.heads * dim, config.output_bias),
+        LinearShape("qkv", qkv, hidden, first.qkv_bias, normed=True),
+        LinearShape("output", hidden, shapes.heads * dim, first.output_bias),
         LinearShape("head", -(-config.vocab_size // group.tp_size), hidden, wide=True),
     ]
     moe, held = config.experts, 0
     if moe is None or len(moe.layers) < config.layers:
         linears += [
-            LinearShape("gate and up", 2 * inner, hidden, config.mlp_bias, normed=True, gated=True),
-            LinearShape("down", hidden, inner, config.mlp_bias),
+            LinearShape("gate and up", 2 * inner, hidden, mlp.bias, normed=True, gated=True),
+            LinearShape("down", hidden, inner, mlp.bias),
         ]
     if moe:
         linears.append(LinearShape("router", moe.count, hidden, replicated=True))
         held = shard(moe.count) if group.expert_parallel else moe.count
         if not group.expert_parallel:
             moe = replace(moe, intermediate_size=shard(moe.intermediate_size))
-    windows = dict.fromkeys(mixer.window for mixer in config.mixers)
+    specs = dict.fromkeys(AttentionSpec(each.scale, each.window, each.softcap) for each in layers)
     return replace(
         shapes,
-        attention=tuple(AttentionSpec(config.attention_scale, window) for window in windows),
-        qk_norm=config.qk_norm,
+        attention=tuple(specs),
+        qk_norm=first.qk_norm == "head",
         hidden_size=hidden,
         intermediate_size=inner,
         linears=tuple(linears),

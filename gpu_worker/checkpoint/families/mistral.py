@@ -9,7 +9,7 @@ from gpu_worker.checkpoint.families.common import decoder, experts_of, windowed
 def mistral(raw: Json) -> DecoderConfig:
     defaults = {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072}
     raw = {**defaults, **raw}
-    return replace(decoder(raw), mixers=windowed(raw))
+    return windowed(decoder(raw), raw)
 
 
 def mixtral(raw: Json) -> DecoderConfig:

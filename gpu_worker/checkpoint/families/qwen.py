@@ -3,17 +3,18 @@
 from dataclasses import replace
 
 from gpu_worker.checkpoint.config import DecoderConfig, Json, size
-from gpu_worker.checkpoint.families.common import decoder, experts_of, windowed
+from gpu_worker.checkpoint.families.common import decoder, experts_of, windowed, with_attention
 
 
 def qwen2(raw: Json) -> DecoderConfig:
-    return replace(_qwen(raw, first_sliding=raw.get("max_window_layers", 28)), qkv_bias=True)
+    config = _qwen(raw, first_sliding=raw.get("max_window_layers", 28))
+    return with_attention(config, qkv_bias=True)
 
 
 def qwen3(raw: Json) -> DecoderConfig:
     config = _qwen({"head_dim": 128, **raw}, first_sliding=raw.get("max_window_layers", 28))
     bias = bool(raw.get("attention_bias"))
-    return replace(config, qk_norm=True, qkv_bias=bias, output_bias=bias)
+    return with_attention(config, qk_norm="head", qkv_bias=bias, output_bias=bias)
 
 
 def qwen3_moe(raw: Json) -> DecoderConfig:
@@ -34,4 +35,4 @@ def _qwen(raw: Json, first_sliding: int) -> DecoderConfig:
     config = decoder(raw)
     if not raw.get("use_sliding_window"):
         return config
-    return replace(config, mixers=windowed(raw, first_sliding))
+    return windowed(config, raw, first_sliding)

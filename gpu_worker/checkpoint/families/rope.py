@@ -13,7 +13,7 @@ from gpu_worker.checkpoint.config import (
 from octavo_core.errors import StartupError
 
 
-def read_rope(raw: Json, context: int) -> Rope:
+def read_rope(raw: Json, context: int, head_dim: int, partial: bool = False) -> Rope:
     """Read either layout: `rope_parameters`, or `rope_theta` beside `rope_scaling`."""
     section = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if any(isinstance(value, dict) for value in section.values()):
@@ -24,9 +24,16 @@ def read_rope(raw: Json, context: int) -> Rope:
         raise StartupError(
             f"Rope scaling of type {kind!r} is not supported; linear, llama3 and yarn are."
         )
-    if number(given, "partial_rotary_factor", 1.0) != 1:
+    share = number(given, "partial_rotary_factor", 1.0)
+    if share != 1 and not partial:
         raise StartupError(f"partial_rotary_factor is not supported for {raw['model_type']}.")
-    rope = Rope(kind=kind, theta=number(given, "rope_theta", 10000.0))
+    dim = int(head_dim * share)
+    if dim % 2 or not 0 < dim <= head_dim:
+        raise StartupError(
+            f"Rope turns an even number of a head's {head_dim} elements, and config.json's "
+            f"partial_rotary_factor of {share} gives {dim}."
+        )
+    rope = Rope(kind=kind, theta=number(given, "rope_theta", 10000.0), dim=dim)
     if kind == "default":
         return rope
     if kind == "linear":

@@ -1,0 +1,55 @@
+"""One layer of a decoder: a mixer and an MLP, each of which adds to the residual stream.
+
+The addition is left to the norm that follows, which does both in one pass over memory, or has the
+next product do both. So a layer takes and returns the stream in two parts, `x` and `residual`.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from gpu_worker.checkpoint.config import LayerConfig, MoEConfig
+from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.ops import KVCache
+from gpu_worker.layers.builder import LayerBuilder
+from gpu_worker.layers.mixer import MIXERS
+from gpu_worker.layers.mlp import MLP
+from gpu_worker.layers.moe import MoE
+from gpu_worker.layers.norm import NormedInput
+
+
+class DecoderLayer:
+    def __init__(self, build: LayerBuilder, name: str, layer: LayerConfig) -> None:
+        """`name` begins the names of its tensors, as `model.layers.0` does."""
+        self.config, self.ops = build.config, build.ops
+        self.mixer_norm = build.norm(f"{name}.input_layernorm")
+        self.mixer = MIXERS[type(layer.mixer)](build, f"{name}.{layer.mixer.module}", layer.mixer)
+        self.mlp_norm = build.norm(f"{name}.post_attention_layernorm")
+        self.after_mixer = self.after_mlp = None
+        if self.config.post_norms:  # and there `post_attention_layernorm` means what it says
+            self.after_mixer = self.mlp_norm
+            self.mlp_norm = build.norm(f"{name}.pre_feedforward_layernorm")
+            self.after_mlp = build.norm(f"{name}.post_feedforward_layernorm")
+        self.mlp: Callable[[NormedInput, ForwardBatch], Tensor]
+        if isinstance(layer.mlp, MoEConfig):
+            self.mlp = MoE(build, f"{name}.{layer.mlp.module}", layer.mlp)
+        else:
+            self.mlp = MLP(build, f"{name}.{layer.mlp.module}", layer.mlp)
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, cache: KVCache, batch: ForwardBatch
+    ) -> tuple[Tensor, Tensor]:
+        ops, eps = self.ops, self.config.norm_eps
+        normed = NormedInput(ops, x, residual, self.mixer_norm, eps)
+        mixed = self.mixer(normed, cache, batch.for_group(cache.group))
+        mixed = self._finished(mixed, self.after_mixer)
+        normed = NormedInput(ops, mixed, normed.stream(), self.mlp_norm, eps)
+        del mixed  # a recording can give its memory to the MLP
+        return self._finished(self.mlp(normed, batch), self.after_mlp), normed.stream()
+
+    def _finished(self, output: Tensor, norm: Tensor | None) -> Tensor:
+        """A mixer's or an MLP's output as it joins the stream."""
+        if norm is not None:
+            output, _ = self.ops.rms_norm(output, norm, self.config.norm_eps)
+        scale = self.config.residual_scale
+        return output if scale == 1 else self.ops.scale(output, scale)
