@@ -1,11 +1,13 @@
 """Opens a model by name or folder, and learns all that can be known without loading it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpu_worker.checkpoint.config import Json, ModelConfig, read_json
 from gpu_worker.checkpoint.families import FAMILIES
+from gpu_worker.checkpoint.families.multimodal import text_side
+from gpu_worker.checkpoint.families.refusals import NotNative, refuse_missing_mixers
 from gpu_worker.checkpoint.fingerprint import fingerprint
 from gpu_worker.checkpoint.generation_config import eos_ids, sampling_defaults
 from gpu_worker.checkpoint.hub import fetch, fetch_tokenizer
@@ -81,6 +83,7 @@ def _read_config(model: str, folder: Path, settings: WorkerSettings) -> tuple[Js
         )
     raw = overridden(read_json(folder / "config.json"), settings.hf_overrides or {})
     try:
+        refuse_missing_mixers(model, raw)
         _refuse_quantized(model, folder, raw)
         return raw, _parse_config(model, raw)
     except (TypeError, AttributeError) as error:
@@ -114,11 +117,22 @@ def _parse_config(model: str, raw: Json) -> ModelConfig:
             f"{model} attends to later tokens too (is_causal is false), so it does not generate "
             f"text token by token."
         )
-    if model_type in FAMILIES:
-        for architecture in raw.get("architectures") or ():
-            if not architecture.endswith("ForCausalLM"):
-                raise StartupError(f"{model} is a {architecture}, which does not generate text.")
-        return FAMILIES[model_type](raw)
+    text = text_side(raw)
+    if not (family := FAMILIES.get(text["model_type"])):
+        return _describe_foreign(raw)
+    for architecture in raw.get("architectures") or ():
+        if not architecture.endswith(("ForCausalLM", "ForConditionalGeneration")):
+            raise StartupError(f"{model} is a {architecture}, which does not generate text.")
+    try:
+        return replace(family(text), model_type=model_type)
+    except NotNative as reason:
+        try:
+            return _describe_foreign(raw)
+        except StartupError as error:
+            raise StartupError(f"{reason} Nor can transformers' code serve it. {error}") from error
+
+
+def _describe_foreign(raw: Json) -> ModelConfig:
     # Imported late: transformers' model code takes seconds, which the native families are spared.
     from gpu_worker.checkpoint.transformers_config import describe
 

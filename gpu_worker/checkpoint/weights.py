@@ -15,6 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from gpu_worker.checkpoint.tensor_names import text_name
 from gpu_worker.checkpoint.unwritten import refuse_unwritten
 from octavo_core.errors import StartupError
 
@@ -102,25 +103,31 @@ class Weights(ABC):
 class StoredWeights(Weights):
     def __init__(self, files: Sequence[Path], device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self._files: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}  # with the name that it has in that file
         for file in files:
             try:
                 with safe_open(file, "pt") as stored:
-                    self._files.update(dict.fromkeys(stored.keys(), file))
+                    names = stored.keys()
             except (SafetensorError, OSError) as error:
                 raise StartupError(f"{file} is damaged ({error}); download it again.") from error
             refuse_unwritten(file)
+            for name in names:
+                _, other = self._places.get(text_name(name), (file, name))
+                if other != name:
+                    raise StartupError(f"The checkpoint holds one tensor as {other} and {name}.")
+                self._places[text_name(name)] = file, name
 
     @property
     def names(self) -> Collection[str]:
-        return self._files.keys()
+        return self._places.keys()
 
     def _view(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
-        if name not in self._files:
+        if name not in self._places:
             raise StartupError(f"The checkpoint lacks {name}, which its config.json calls for.")
+        path, name = self._places[name]
         # Opened for each tensor: pages of a mapped file count as the rank's memory until it is
         # unmapped, and a slice of columns touches nearly all of a tensor's pages.
-        with safe_open(self._files[name], "pt") as file:
+        with safe_open(path, "pt") as file:
             stored = file.get_slice(name)
             if tuple(stored.get_shape()) != shape:
                 raise StartupError(

@@ -1,0 +1,10 @@
+"""Layers ask for tensors by the names that a text model has. A multimodal one nests those."""
+
+import re
+
+# The second is how Gemma 3 and Mistral 3 were published, and the first is transformers' own.
+_NESTED = re.compile(r"^(?:model\.language_model\.|language_model\.(?=model\.|lm_head\.))")
+
+
+def text_name(stored: str) -> str:
+    return _NESTED.sub("model." if stored.startswith("model.") else "", stored)
