@@ -2,11 +2,12 @@
 
 import json
 import shutil
+from copy import deepcopy
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils import logging
 
 # The sizes are awkward on purpose: few of them divide by two or three ranks.
@@ -46,6 +47,18 @@ FAMILIES = {
     },
     "granitemoe": _GRANITE | _EXPERTS | {"tie_word_embeddings": True},
 }
+_TOWER = {"hidden_size": 16, "intermediate_size": 16}
+_VIT = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_VIT = _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 96}
+# The settings of these families go to their text side, beside a vision tower that is never run.
+TOWERS = {
+    "gemma3": _VIT | {"image_size": 32},
+    "mistral3": _VIT | {"model_type": "pixtral"},
+    "qwen2_5_vl": _QWEN_VIT,
+    "qwen3_vl": _QWEN_VIT | {"deepstack_visual_indexes": []},
+    "qwen3_vl_moe": _QWEN_VIT | {"deepstack_visual_indexes": []},
+    "smolvlm": _VIT,
+}
 PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
 TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "vocab.json", "merges.txt", "*.jinja")
 
@@ -57,9 +70,13 @@ def write_checkpoint(folder, family="llama", *, seed=0, tokenizer=None, shard_si
     """
     logging.disable_progress_bar()
     settings = SIZES | FAMILIES.get(family, {}) | config
+    if family in TOWERS:
+        tied = {key: settings[key] for key in settings.keys() & {"tie_word_embeddings"}}
+        settings = {"text_config": settings, "vision_config": TOWERS[family]} | tied
+    described = AutoConfig.for_model(family, **deepcopy(settings))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings), **PLAIN)
+        model = _auto_class(family).from_config(described, **PLAIN)
         randomize(model)
     model.save_pretrained(folder, **({"max_shard_size": shard_size} if shard_size else {}))
     for pattern in TOKENIZER_FILES if tokenizer else ():
@@ -83,7 +100,12 @@ def randomize(model):
 def reference_model(folder):
     """transformers' own model, in float32 with its plainest attention."""
     logging.disable_progress_bar()
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **PLAIN).eval()
+    family = json.loads((Path(folder) / "config.json").read_bytes()).get("model_type")
+    return _auto_class(family).from_pretrained(folder, dtype=torch.float32, **PLAIN).eval()
+
+
+def _auto_class(family):
+    return AutoModelForImageTextToText if family in TOWERS else AutoModelForCausalLM
 
 
 @torch.inference_mode()
@@ -101,6 +123,14 @@ def edit_config(folder, *, drop=(), name="config.json", **changes):
     path = Path(folder) / name
     config = json.loads(path.read_text()) if path.exists() else {}
     path.write_text(json.dumps({k: v for k, v in config.items() if k not in drop} | changes))
+
+
+def edit_text_config(folder, *, drop=(), **changes):
+    """`edit_config` for a model's text side, whether or not it has another."""
+    text = json.loads((Path(folder) / "config.json").read_text()).get("text_config")
+    if text is not None:
+        changes = {"text_config": {k: v for k, v in text.items() if k not in drop} | changes}
+    edit_config(folder, drop=drop, **changes)
 
 
 def edit_weights(folder, *, drop=(), add=None):

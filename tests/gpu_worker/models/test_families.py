@@ -10,6 +10,7 @@ from gpu_worker.distributed.group import Group
 from tests.support.checkpoints import (
     FAMILIES,
     edit_config,
+    edit_text_config,
     edit_weights,
     reference_model,
     write_checkpoint,
@@ -59,7 +60,7 @@ def test_keys_left_out_of_a_config_take_transformers_defaults(tmp_path, family):
     write_checkpoint(tmp_path, family, tie_word_embeddings=False)
     optional = ["rope_parameters", "rms_norm_eps", "hidden_act", "layer_types", "sliding_window"]
     optional += ["tie_word_embeddings", "norm_topk_prob", "logits_scaling", "attention_multiplier"]
-    edit_config(tmp_path, drop=optional)
+    edit_text_config(tmp_path, drop=optional)
     assert_matches(reference_model(tmp_path), load(tmp_path))
 
 

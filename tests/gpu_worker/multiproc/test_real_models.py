@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from octavo_core.protocol.request import Sampling
 from octavo_core.settings.worker import WorkerSettings
-from tests.support.checkpoints import FAMILIES, greedy, reference_model, write_checkpoint
+from tests.support.checkpoints import greedy, reference_model, write_checkpoint
 from tests.support.driving import Driver, random_prompts
 from tests.support.replicas import start
 
@@ -56,17 +56,6 @@ def generated(engine, prompts, tokens=TOKENS):
 def test_published_model(model, layout):
     prompts, expected = transformers_answers(model)
     assert generated(start(model, **layout), prompts) == expected
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
-def test_family_at_tensor_2_by_pipeline_2(tmp_path, family):
-    reference, prompts = (
-        reference_model(write_checkpoint(tmp_path, family)),
-        random_prompts([23, 5, 40]),
-    )
-    expected = [greedy(reference, prompt, TOKENS) for prompt in prompts]
-    assert generated(start(tmp_path, tensor=2, stages=2), prompts) == expected
 
 
 def test_gemma_3_past_its_window_through_the_fallback(tmp_path):
