@@ -49,6 +49,35 @@ class Rope:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RouterConfig:
+    """How experts are scored, as `kernels/moe.py` tells. Names are within the mixture's module."""
+
+    module: str = "gate"
+    bias: bool = False  # of the logits
+    float32: bool = False  # the logits are not rounded to the model's type
+    sigmoid: bool = False
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
+    # The names of tensors that only some routers have.
+    choice_bias: str | None = None
+    expert_scales: str | None = None
+    norm: str | None = None  # it reads its own norm of the stream, divided by sqrt(hidden_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedExpertConfig:
+    """A SiLU MLP that every token goes through, beside the experts that it chose."""
+
+    module: str
+    intermediate_size: int
+    gate: str | None = None  # a projection to one number, whose sigmoid weighs its output
+
+
+STACKED_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")  # as transformers holds them
+
+
+@dataclass(frozen=True, kw_only=True)
 class MoEConfig:
     """A mixture of experts in place of the MLP, and its names in the checkpoint."""
 
@@ -57,10 +86,22 @@ class MoEConfig:
     intermediate_size: int
     layers: frozenset[int]
     renormalize: bool = True  # the chosen experts' weights sum to 1
+    router: RouterConfig = RouterConfig()
+    shared: SharedExpertConfig | None = None
+    activation: Activation = "silu"
+    clamp: tuple[float, float] | None = None  # alpha and limit of gpt-oss's SwiGLU, in its place
     module: str = "mlp"
-    router: str = "gate"
-    # Either gate, up and down of each expert, or gate-and-up and down of all experts stacked.
+    # Either the modules gate, up and down of each expert, or the tensors gate-and-up and down of
+    # all experts stacked. A checkpoint that holds `STACKED_EXPERTS` is read so in any case.
     names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    # Only stacked experts have these two.
+    bias: bool = False
+    interleaved: bool = False  # each gate lies beside its up
+
+    @property
+    def router_outputs(self) -> int:
+        """A shared expert's gate joins the router's product, whose rows are then kept aligned."""
+        return self.count + 8 if self.shared and self.shared.gate else self.count
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -78,6 +78,10 @@ class Weights(ABC):
     @abstractmethod
     def _view(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor: ...
 
+    def shape(self, name: str) -> Shape:
+        """Of one of `names`."""
+        raise KeyError(name)
+
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, device=self.device, dtype=self.dtype)
 
@@ -97,7 +101,9 @@ class Weights(ABC):
     def read_raw(self, name: str, shape: Shape, *parts: range) -> Tensor:
         """The same as it is stored: in its own type, and perhaps still in the mapped file."""
         self.used.add(name)
-        return self._view(name, shape, tuple(slice(part.start, part.stop) for part in parts))
+        return self._view(
+            name, shape, tuple(slice(part.start, part.stop, part.step) for part in parts)
+        )
 
 
 class StoredWeights(Weights):
@@ -120,6 +126,11 @@ class StoredWeights(Weights):
     @property
     def names(self) -> Collection[str]:
         return self._places.keys()
+
+    def shape(self, name: str) -> Shape:
+        path, name = self._places[name]
+        with safe_open(path, "pt") as file:
+            return tuple(file.get_slice(name).get_shape())
 
     def _view(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
         if name not in self._places:

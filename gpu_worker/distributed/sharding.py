@@ -55,6 +55,8 @@ def check_layout(config: ModelConfig, tp_size: int, pp_size: int, expert_paralle
         limits["experts"] = config.experts.count
     elif config.experts:
         limits["columns in an expert"] = config.experts.intermediate_size
+    if config.experts and config.experts.shared:
+        limits["columns in its shared expert"] = config.experts.shared.intermediate_size
     what, most = min(limits.items(), key=lambda limit: limit[1])
     if tp_size > most:
         raise StartupError(

@@ -27,7 +27,7 @@ class MoE:
         )
         method = build.method_for(f"{name}.experts")
         self.experts = method.load_experts(spec, build.weights, build.ops)
-        scores = Projection(f"{name}.{moe.router}", moe.count, range(moe.count))
+        scores = Projection(f"{name}.{moe.router.module}", moe.count, range(moe.count))
         self.router = ColumnParallelLinear(build, scores.name, [scores], bias=False)
         self.config, self.ops, self.group = moe, build.ops, build.group
 

@@ -52,7 +52,7 @@ def _read_stacked(
 ) -> None:
     hidden, inner, read = spec.hidden_size, spec.moe.intermediate_size, weights.read_into
     count, held, columns = spec.moe.count, spec.held, spec.columns
-    gate_up_name, down_name = (f"{spec.name}.{matrix}.weight" for matrix in spec.moe.names)
+    gate_up_name, down_name = (f"{spec.name}.{matrix}" for matrix in spec.moe.names)
     shape = (count, 2 * inner, hidden)
     read(gate, gate_up_name, shape, held, columns)
     read(up, gate_up_name, shape, held, range(inner + columns.start, inner + columns.stop))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gpu_worker.checkpoint.config import DecoderConfig, Json, number
+from gpu_worker.checkpoint.config import DecoderConfig, Json, RouterConfig, number
 from gpu_worker.checkpoint.families.common import decoder, experts_of, with_attention, with_mlps
 
 
@@ -25,7 +25,7 @@ def granite_moe(raw: Json) -> DecoderConfig:
     experts = replace(
         experts_of(raw),
         module="block_sparse_moe",
-        router="router.layer",
-        names=("input_linear", "output_linear"),
+        router=RouterConfig(module="router.layer"),
+        names=("input_linear.weight", "output_linear.weight"),
     )
     return replace(granite(raw), experts=experts)
