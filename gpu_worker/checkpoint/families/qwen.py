@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from gpu_worker.checkpoint.config import DecoderConfig, Json, size
-from gpu_worker.checkpoint.families.common import decoder, experts_of, windowed, with_attention
+from gpu_worker.checkpoint.config import DecoderConfig, Json
+from gpu_worker.checkpoint.families.common import decoder, windowed, with_attention
+from gpu_worker.checkpoint.families.experts import qwen_experts
 
 
 def qwen2(raw: Json) -> DecoderConfig:
@@ -20,14 +21,7 @@ def qwen3(raw: Json) -> DecoderConfig:
 def qwen3_moe(raw: Json) -> DecoderConfig:
     raw = {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, **raw}
     config = qwen3({"head_dim": None, **raw, "max_window_layers": 0, "layer_types": None})
-    every, dense = size(raw, "decoder_sparse_step", 1), raw.get("mlp_only_layers") or ()
-    experts = replace(
-        experts_of({"num_local_experts": raw["num_experts"], **raw}),
-        intermediate_size=size(raw, "moe_intermediate_size", 768),
-        layers=frozenset(range(every - 1, config.layers, every)) - frozenset(dense),
-        renormalize=bool(raw.get("norm_topk_prob")),
-    )
-    return replace(config, experts=experts)
+    return replace(config, experts=qwen_experts(raw))
 
 
 def _qwen(raw: Json, first_sliding: int) -> DecoderConfig:
