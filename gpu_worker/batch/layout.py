@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.kernels.forward_batch import ForwardBatch
-from gpu_worker.kernels.step import BatchTensors, Samples
+from gpu_worker.kernels.step import BatchTensors, Requests, Samples
 from gpu_worker.platform.copies import Array
 
 
@@ -164,13 +163,14 @@ class Layout:
             block_tables=empty(groups, requests, -(-self.max_context // request_table.block_size)),
         )
 
-    def batch(self, tensors: BatchTensors, query_start_loc: Tensor) -> ForwardBatch:
+    def batch(self, tensors: BatchTensors, requests: Requests) -> ForwardBatch:
         first, *others = zip(tensors.slot_mappings, tensors.block_tables, strict=True)
         return ForwardBatch(
             token_ids=tensors.token_ids,
             positions=tensors.positions,
             slot_mapping=first[0],
-            query_start_loc=query_start_loc,
+            query_start_loc=requests.query_start_loc,
+            rows=requests.rows,
             seq_lens=tensors.seq_lens,
             block_tables=first[1],
             other_groups=tuple(others),

@@ -9,12 +9,15 @@ neighbours, so they land on one machine:
 
 import functools
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from gpu_worker.kernels.host_call import on_host
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +85,13 @@ class Group:
     def receive(self, tensor: Tensor) -> None:
         """Fill a tensor with the next one that the stage before sends."""
         dist.recv(tensor, self.rank - self.tp_size)
+
+    def gather(self, value: T) -> list[T]:
+        """The values of all ranks of all stages. It waits for them: use it at start-up."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
 
     def min(self, value: int) -> int:
         """The least value over all ranks of all stages. It waits for them: use it at start-up."""

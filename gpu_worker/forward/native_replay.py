@@ -30,7 +30,7 @@ class NativeReplay:
         shape = GraphShape(max_tokens, decodes=0, width=1, chunks=table.count)
         largest = Layout.of(table, none, none, num_decodes=0).padded(table, shape)
         requests, tensors = table.inputs.requests(table.count), largest.empty_tensors(table)
-        batch = largest.batch(tensors, requests.query_start_loc)
+        batch = largest.batch(tensors, requests)
         samples, logits = table.inputs.samples(self._samples.most), None
 
         self._recording = recording = Recording(launcher, Buffers())

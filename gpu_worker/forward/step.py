@@ -13,8 +13,9 @@ from torch import Tensor
 from gpu_worker.batch.layout import Layout
 from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.kernels.forward_batch import ForwardBatch
-from gpu_worker.kernels.ops import KVCache, Ops
+from gpu_worker.kernels.ops import Ops
 from gpu_worker.kernels.step import BatchTensors, Requests, Samples
+from gpu_worker.kv_cache.spec import LayerCache
 from gpu_worker.models.model import ForwardOutput, Model
 
 
@@ -32,7 +33,7 @@ RunStep = Callable[[], StepOutput]
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Step:
     model: Model
-    caches: Sequence[KVCache]
+    caches: Sequence[LayerCache]
     table: RequestTable
     ops: Ops
     aux_layers: Sequence[int] = ()
@@ -46,7 +47,7 @@ class Step:
         if self.ngrams and layout.max_decode_len > 1:
             self.ops.draft_ngrams(self.table.tensors, requests.rows, requests.drafts)
         self.build_batch(requests, tensors)
-        states = self.forward(layout.batch(tensors, requests.query_start_loc), incoming)
+        states = self.forward(layout.batch(tensors, requests), incoming)
         if not (self.model.last_stage and layout.num_samples):
             return StepOutput(states, None)
         gather = self.drafting or bool(layout.prefill_lens)

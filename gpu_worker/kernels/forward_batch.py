@@ -36,6 +36,8 @@ class ForwardBatch:
     bounds_only: bool = False
     # The slot mapping and block tables of each cache group after the first, whose own are above.
     other_groups: tuple[tuple[Tensor, Tensor], ...] = ()
+    # [requests] int32: each one's row of the request table, which is its slot of recurrent state.
+    rows: Tensor | None = None
 
     memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 

@@ -1,4 +1,4 @@
-"""The memory behind the scheduler's block ids.
+"""The memory behind the scheduler's block ids, and behind the rows of a recurrent model.
 
 The pool is block-major: a block is one run of bytes that holds its tokens for every layer of a
 cache group, so it can be copied out or in whole, with no knowledge of the model.
@@ -7,54 +7,43 @@ cache group, so it can be copied out or in whole, with no knowledge of the model
     block 1:  | layer 1: K V | layer 7: K V | ... |     if it belongs to group 1
 
 Groups overlay each other. That is safe because a block belongs to one group at a time.
+
+A slot is likewise one run of bytes, with one request's state for every recurrent layer.
 """
 
-import math
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gpu_worker.kernels.native.memory import advise_huge_pages
-from gpu_worker.kernels.ops import KVCache, Ops
-from gpu_worker.kv_cache.spec import KVCacheSpec
+from gpu_worker.kernels.ops import Ops
+from gpu_worker.kernels.state_cache import StateCache
+from gpu_worker.kv_cache.layout import ALIGNMENT, BlockLayout
+from gpu_worker.kv_cache.spec import PagedCacheSpec, StateCacheSpec
 
-ALIGNMENT = 64  # bytes: a cache line
-
-
-class BlockLayout:
-    """Where each of a rank's layers lies within a block."""
-
-    def __init__(
-        self, specs: Sequence[KVCacheSpec], groups: Sequence[int], block_size: int
-    ) -> None:
-        """`groups` gives each layer's cache group."""
-        self.block_size = block_size
-        self.layers: list[tuple[KVCacheSpec, int, slice]] = []  # with its group and its bytes
-        ends: dict[int, int] = defaultdict(int)
-        for spec, group in zip(specs, groups, strict=True):
-            start = _round_up(ends[group], ALIGNMENT)
-            ends[group] = start + spec.block_elements(block_size) * spec.dtype.itemsize
-            self.layers.append((spec, group, slice(start, ends[group])))
-        # Kernels step from block to block in whole heads.
-        heads = (spec.head_dim * spec.dtype.itemsize for spec in specs)
-        self.block_bytes = _round_up(max(ends.values()), math.lcm(ALIGNMENT, *heads))
+__all__ = ["BlockLayout", "KVPool"]
 
 
 class KVPool:
     def __init__(
-        self, layout: BlockLayout, num_blocks: int, ops: Ops, device: torch.device
+        self, layout: BlockLayout, num_blocks: int, ops: Ops, device: torch.device, slots: int = 0
     ) -> None:
         # Left unwritten, a CPU's pool takes real memory only as its blocks come into use.
         self._memory = torch.empty(num_blocks, layout.block_bytes, dtype=torch.uint8, device=device)
         advise_huge_pages(self._memory)
-        self.caches: list[KVCache] = []  # by layer
+        self.slots = _zeros(slots, layout.slot_bytes, device)  # [slots, slot_bytes] uint8
+        self.caches: list[Any] = []  # by layer, each of the kind that its spec asks for
         for spec, group, span in layout.layers:
-            memory = self._memory[:, span].view(spec.dtype)
-            cache = ops.view_cache(memory, layout.block_size, spec.kv_heads, spec.head_dim)
-            self.caches.append(replace(cache, group=group))
+            if isinstance(spec, PagedCacheSpec):
+                cache = spec.view(self._memory[:, span], layout.block_size, ops)
+                self.caches.append(replace(cache, group=group))
+            elif isinstance(spec, StateCacheSpec):
+                self.caches.append(StateCache(self.slots[:, span].view(torch.float32)))
+            else:
+                self.caches.append(self.caches[spec.source])
 
     def read_blocks(self, block_ids: Tensor) -> Tensor:
         """A copy of these blocks: [blocks, block_bytes] uint8."""
@@ -65,5 +54,9 @@ class KVPool:
         self._memory[block_ids] = blocks
 
 
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+def _zeros(rows: int, width: int, device: torch.device) -> Tensor:
+    if device.type != "cpu" or not rows * width:
+        return torch.zeros(rows, width, dtype=torch.uint8, device=device)
+    # NumPy's zeros, unlike PyTorch's, take real memory only once they are written.
+    memory = torch.from_numpy(np.zeros(rows * width + ALIGNMENT, np.uint8))
+    return memory[-memory.data_ptr() % ALIGNMENT :][: rows * width].view(rows, width)

@@ -1,62 +1,93 @@
-"""What each layer keeps of past tokens, and which layers share a block table.
+"""What each layer keeps of past tokens.
 
-A sliding-window layer can give back blocks that a full-attention layer still needs. So layers are
-sorted into *cache groups* by their window, and a block holds the tokens of one group only. Groups
-have about the same number of layers, so that one pool of equal blocks serves them all: with five
-windowed layers to each full one, there are five windowed groups and a full one.
+A *paged* cache grows with the context, and lies in blocks of the pool. Recurrent *state* has one
+size however long the context is, and lies in a slot for each running request. A new kind of paged
+cache, such as a sparse indexer's keys beside the latent, is another `PagedCacheSpec`. State is
+opaque, so a new kind of recurrent layer, such as Mamba-2, needs only its size.
 """
 
-from collections import Counter
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from octavo_core.protocol.replica import KVGroupSpec
+from gpu_worker.kernels.ops import KVCache, Ops
+from gpu_worker.kernels.state_cache import StateCache
 
-MAX_GROUPS = 8  # each has a block table for the scheduler to fill
+
+class PagedCacheSpec(ABC):
+    """A layer that keeps something of each token, on this rank."""
+
+    window: int | None  # it reads this many tokens; None is the whole context
+
+    @property
+    @abstractmethod
+    def token_bytes(self) -> int: ...
+
+    @property
+    def stride_bytes(self) -> int:
+        """Its kernels need blocks to lie a multiple of this apart."""
+        return 1
+
+    @abstractmethod
+    def view(self, memory: Tensor, block_size: int, ops: Ops) -> KVCache:
+        """Lay the cache out in [blocks, block_size * token_bytes] uint8."""
 
 
-@dataclass(frozen=True, slots=True)
-class KVCacheSpec:
-    """One attention layer's cache on this rank."""
+@dataclass(frozen=True)
+class KVCacheSpec(PagedCacheSpec):
+    """Keys and values."""
 
     kv_heads: int
     head_dim: int
     dtype: torch.dtype
     window: int | None = None
 
-    def block_elements(self, block_size: int) -> int:
-        return 2 * self.kv_heads * block_size * self.head_dim
+    @property
+    def token_bytes(self) -> int:
+        return 2 * self.kv_heads * self.head_dim * self.dtype.itemsize
+
+    @property
+    def stride_bytes(self) -> int:
+        return self.head_dim * self.dtype.itemsize
+
+    def view(self, memory: Tensor, block_size: int, ops: Ops) -> KVCache:
+        return ops.view_cache(memory.view(self.dtype), block_size, self.kv_heads, self.head_dim)
 
 
-@dataclass(frozen=True, slots=True)
-class KVGroups:
-    """The same on every rank, since it follows from the windows of the whole model's layers."""
+@dataclass(frozen=True)
+class LatentCacheSpec(PagedCacheSpec):
+    """One vector for all heads: the latent, then the rotated part of the key."""
 
-    specs: tuple[KVGroupSpec, ...]
-    of_layer: tuple[int, ...]
+    latent_dim: int
+    rope_dim: int
+    dtype: torch.dtype
+    window: int | None = None
+
+    @property
+    def token_bytes(self) -> int:
+        return (self.latent_dim + self.rope_dim) * self.dtype.itemsize
+
+    def view(self, memory: Tensor, block_size: int, ops: Ops) -> KVCache:
+        """The same on every backend. The values are the start of the keys."""
+        rows = torch.unflatten(memory.view(self.dtype), 1, (1, block_size, -1))
+        return KVCache(rows, rows[..., : self.latent_dim])
 
 
-def group_layers(windows: Sequence[int | None], context: int) -> KVGroups:
-    """The grouping in which a request of `context` tokens takes the least memory."""
-    kept = [min(window or context, context) for window in windows]  # tokens, by layer
-    counts = Counter(kept)
+@dataclass(frozen=True)
+class SharedCacheSpec:
+    """A layer that keeps nothing, and is given the cache of an earlier one."""
 
-    def groups_of(size: int) -> dict[int, int]:
-        return {tokens: -(-counts[tokens] // size) for tokens in sorted(counts, reverse=True)}
+    source: int  # counted among the layers of this pipeline stage
 
-    def cost(size: int) -> tuple[bool, int, int]:
-        groups = groups_of(size)
-        total = sum(groups.values())
-        return total > MAX_GROUPS, size * sum(t * n for t, n in groups.items()), total
 
-    groups = groups_of(min(range(1, len(kept) + 1), key=cost))
-    by_group = [tokens for tokens, count in groups.items() for _ in range(count)]
-    # Dealt out in turn, so that every pipeline stage has about as many layers in each group.
-    of_layer = [
-        by_group.index(tokens) + kept[:layer].count(tokens) % groups[tokens]
-        for layer, tokens in enumerate(kept)
-    ]
-    specs = [KVGroupSpec(window=tokens if tokens < context else None) for tokens in by_group]
-    return KVGroups(tuple(specs), tuple(of_layer))
+@dataclass(frozen=True)
+class StateCacheSpec:
+    """A recurrent layer's state for one request on this rank, with its room to undo drafts."""
+
+    nbytes: int
+
+
+CacheSpec = PagedCacheSpec | SharedCacheSpec | StateCacheSpec
+LayerCache = KVCache | StateCache

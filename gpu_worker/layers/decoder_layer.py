@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpu_worker.checkpoint.config import LayerConfig, MoEConfig
 from gpu_worker.kernels.forward_batch import ForwardBatch
-from gpu_worker.kernels.ops import KVCache
+from gpu_worker.kv_cache.spec import LayerCache
 from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.layers.mixer import MIXERS
 from gpu_worker.layers.mlp import MLP
@@ -37,7 +37,7 @@ class DecoderLayer:
             self.mlp = MLP(build, f"{name}.{layer.mlp.module}", layer.mlp)
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, cache: KVCache, batch: ForwardBatch
+        self, x: Tensor, residual: Tensor | None, cache: LayerCache, batch: ForwardBatch
     ) -> tuple[Tensor, Tensor]:
         ops, eps = self.ops, self.config.norm_eps
         normed = NormedInput(ops, x, residual, self.mixer_norm, eps)

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from gpu_worker.checkpoint.config import AttentionConfig, MixerConfig
 from gpu_worker.kernels.forward_batch import ForwardBatch
-from gpu_worker.kernels.ops import KVCache
-from gpu_worker.kv_cache.spec import KVCacheSpec
+from gpu_worker.kv_cache.spec import CacheSpec
 from gpu_worker.layers.attention import Attention
 from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.layers.norm import NormedInput
@@ -17,9 +16,11 @@ from gpu_worker.layers.norm import NormedInput
 class Mixer(Protocol):
     """It hands `x` to its first product or reads `x.tensor()`, and knows nothing of the MLP."""
 
-    cache_spec: KVCacheSpec
+    @property
+    def cache_spec(self) -> CacheSpec:
+        """What it keeps of past tokens, which decides the kind of `cache` that it is given."""
 
-    def __call__(self, x: NormedInput, cache: KVCache, batch: ForwardBatch) -> Tensor:
+    def __call__(self, x: NormedInput, cache: Any, batch: ForwardBatch) -> Tensor:
         """[tokens, hidden] to the same, summed over the ranks. `batch` is its cache group's."""
 
 

@@ -12,8 +12,7 @@ from tqdm import tqdm
 
 from gpu_worker.distributed.sharding import share
 from gpu_worker.kernels.forward_batch import ForwardBatch
-from gpu_worker.kernels.ops import KVCache
-from gpu_worker.kv_cache.spec import KVCacheSpec
+from gpu_worker.kv_cache.spec import CacheSpec, LayerCache
 from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.layers.decoder_layer import DecoderLayer
 from gpu_worker.layers.embedding import LMHead, VocabParallelEmbedding
@@ -39,12 +38,11 @@ class Decoder:
         if self.last_stage:
             self.lm_head = LMHead(build, self._head_source(build))
             self.norm = build.norm("model.norm")
-        self.windows: Sequence[int | None] = [mixer.window for mixer in config.mixers]
         self.layer_indices = indices = share(config.layers, group.pp_size, group.pp_rank)
         quiet = None if group.rank == 0 else True  # None shows the bar on a terminal only
         progress = tqdm(indices, "Loading weights", unit="layer", leave=False, disable=quiet)
         self.layers = [self._load_layer(build, index) for index in progress]
-        self.cache_specs: Sequence[KVCacheSpec] = [layer.mixer.cache_spec for layer in self.layers]
+        self.cache_specs: Sequence[CacheSpec] = [layer.mixer.cache_spec for layer in self.layers]
         build.refuse_unread(f"model.layers.{config.layers}.")
 
     def embed(self, token_ids: Tensor) -> Tensor:
@@ -54,7 +52,7 @@ class Decoder:
     def forward(
         self,
         batch: ForwardBatch,
-        caches: Sequence[KVCache],
+        caches: Sequence[LayerCache],
         hidden: Tensor | None = None,
         aux_layers: Sequence[int] = (),
     ) -> ForwardOutput:

@@ -6,8 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
-from gpu_worker.kernels.ops import KVCache
-from gpu_worker.kv_cache.spec import KVCacheSpec
+from gpu_worker.kv_cache.spec import CacheSpec, LayerCache
 
 
 class ForwardOutput(NamedTuple):
@@ -23,9 +22,8 @@ class ForwardOutput(NamedTuple):
 class Model(Protocol):
     """One rank's part of a decoder. Ranks that share a layer must make the same calls."""
 
-    windows: Sequence[int | None]  # of every layer of the model, on whichever stage
     layer_indices: range  # of the layers that it holds
-    cache_specs: Sequence[KVCacheSpec]  # of those
+    cache_specs: Sequence[CacheSpec]  # of those
     first_stage: bool  # it holds the embedding
     last_stage: bool  # it holds the head
     hidden_size: int
@@ -34,11 +32,11 @@ class Model(Protocol):
     def forward(
         self,
         batch: ForwardBatch,
-        caches: Sequence[KVCache],
+        caches: Sequence[LayerCache],
         hidden: Tensor | None = None,
         aux_layers: Sequence[int] = (),
     ) -> ForwardOutput:
-        """Run its layers, writing their KV.
+        """Run its layers, writing their caches.
 
         `hidden` is what the stage before returned. On the first stage it takes the place of the
         tokens' embeddings. `aux_layers` are some of `layer_indices`, in rising order.

@@ -50,7 +50,6 @@ class TransformersBackend:
         self.capturable = False  # model code is free to wait for the device
         # These are learnt in the trial.
         self.hidden_size = 0
-        self.windows: Sequence[int | None] = []
         self.layer_indices = range(0)
         self.cache_specs: Sequence[KVCacheSpec] = []
         self._masked_window: int | None = None
@@ -61,7 +60,7 @@ class TransformersBackend:
     def forward(
         self,
         batch: ForwardBatch,
-        caches: Sequence[KVCache],
+        caches: Sequence[Any],
         hidden: Tensor | None = None,
         aux_layers: Sequence[int] = (),
     ) -> ForwardOutput:
@@ -113,7 +112,6 @@ class TransformersBackend:
             raise unsupported(self._name, f"paged attention changes its logits in {dtype}")
         self.hidden_size = first.shape[1]
         self.cache_specs, self.layer_indices = specs, range(len(specs))
-        self.windows = [spec.window for spec in specs]
 
     def _window_of_masks(self, tokens: Tensor, expected: Tensor) -> int | None:
         """The config's window, if the model's code heeds it. The trial is too short to tell."""

@@ -22,7 +22,7 @@ from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.host_call import on_host
 from gpu_worker.kernels.native.launcher import Launcher
-from gpu_worker.kernels.ops import KVCache
+from gpu_worker.kv_cache.spec import LayerCache
 from gpu_worker.models.model import ForwardOutput, Model
 from gpu_worker.platform.copies import Array
 from gpu_worker.speculation.drafter import Drafter
@@ -37,7 +37,6 @@ class VocabPadded:
     """A model made to take and give the ids of another, whose vocabulary is padded differently."""
 
     def __init__(self, model: Model, own_size: int, wanted_size: int) -> None:
-        self.windows = model.windows
         self.layer_indices = model.layer_indices
         self.cache_specs = model.cache_specs
         self.first_stage = model.first_stage
@@ -51,7 +50,7 @@ class VocabPadded:
     def forward(
         self,
         batch: ForwardBatch,
-        caches: Sequence[KVCache],
+        caches: Sequence[LayerCache],
         hidden: Tensor | None = None,
         aux_layers: Sequence[int] = (),
     ) -> ForwardOutput:

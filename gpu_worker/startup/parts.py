@@ -15,8 +15,8 @@ from gpu_worker.forward.cuda_graph import MAX_DECODE_TOKENS, launch_bound_tokens
 from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.forward.step import Step
 from gpu_worker.kernels.select import find_backends
-from gpu_worker.kv_cache.pool import BlockLayout, KVPool
-from gpu_worker.kv_cache.spec import group_layers
+from gpu_worker.kv_cache.layout import BlockLayout, agree_on_layout
+from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.models.loader import load_model
 from gpu_worker.models.model import Model
 from gpu_worker.platform.device import choose_dtype
@@ -96,11 +96,10 @@ class RunnerParts:
         settings, context = self.settings, self.context
         model = load_model(self.checkpoint, self.ops, self.device, self._dtype, self.group, context)
         # A draft model finds its KV by the same block tables, and may read all of the context.
-        keeps_all = settings.spec_model and settings.max_drafts
-        groups = group_layers([None if keeps_all else each for each in model.windows], context)
-        own = [groups.of_layer[index] for index in model.layer_indices]
-        layout = BlockLayout(model.cache_specs, own, settings.block_size)
-        return _Loaded(model, layout, context), groups.specs
+        keep_all = bool(settings.spec_model and settings.max_drafts)
+        layers = model.cache_specs, model.layer_indices
+        layout = agree_on_layout(*layers, self.group, settings.block_size, context, keep_all)
+        return _Loaded(model, layout.own, context), layout.groups
 
     def _load_draft(self, draft: Checkpoint) -> _Loaded:
         context = min(self.context, draft.config.max_context)
@@ -121,7 +120,7 @@ class RunnerParts:
         table = RequestTable(spec, self.ops, self.device)
 
         def forward_of(loaded: _Loaded, **role: Any) -> ModelForward:
-            pool = KVPool(loaded.layout, blocks, self.ops, self.device)
+            pool = KVPool(loaded.layout, blocks, self.ops, self.device, slots=table.spare + 1)
             step = Step(model=loaded.model, caches=pool.caches, table=table, ops=self.ops, **role)
             return ModelForward(step, pool, self._dtype)
 

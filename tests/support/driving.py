@@ -18,6 +18,7 @@ from octavo_core.protocol.request import BadWord, End, Logprobs, Request, Sampli
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.worker import WorkerSettings
 from scheduler_svc.core.planner import Planner
+from tests.support.paged import poison_pool
 from tests.support.tape import TapeCapture, capturable_ops
 
 
@@ -234,9 +235,7 @@ def each_alone(engine, prompts, samplings):
 
 def poison(model_forward):
     """Fill the KV pool with NaN, so that reading a slot that was not written shows."""
-    for cache in model_forward.pool.caches:
-        cache.keys.fill_(float("nan"))
-        cache.values.fill_(float("nan"))
+    poison_pool(model_forward.pool)
 
 
 def forbid_eager_steps(runner):

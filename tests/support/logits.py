@@ -8,10 +8,11 @@ import torch
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kv_cache.pool import BlockLayout, KVPool
 from gpu_worker.models.loader import load_model
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.backends import fastest_ops
-from tests.support.paged import make_cache
+from tests.support.paged import poison_pool
 
 CPU = torch.device("cpu")
 BLOCK = 4
@@ -33,7 +34,7 @@ def paged_logits(stages, texts):
     width = -(-max(map(len, texts)) // BLOCK)
     blocks = len(texts) * width
     tables = torch.randperm(blocks, generator=torch.Generator().manual_seed(0)).view(-1, width)
-    caches = [[_poisoned(blocks, spec) for spec in stage.cache_specs] for stage in stages]
+    caches = [_poisoned(stage.cache_specs, blocks, len(texts)) for stage in stages]
     logits, done = [[] for _ in texts], [0] * len(texts)
     while live := [i for i, text in enumerate(texts) if done[i] < len(text)]:
         # A text goes in chunks of 7 while they last, and its last few tokens one at a time.
@@ -57,8 +58,11 @@ def assert_matches(reference, *stages):
         torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
 
 
-def _poisoned(blocks, spec):
-    return make_cache(fastest_ops(CPU), blocks, BLOCK, spec.kv_heads, spec.head_dim, spec.dtype)
+def _poisoned(specs, blocks, slots):
+    layout = BlockLayout(specs, [0] * len(specs), BLOCK)
+    pool = KVPool(layout, blocks, fastest_ops(CPU), CPU, slots)
+    poison_pool(pool)
+    return pool.caches
 
 
 def _batch(texts, tables, spans):
@@ -74,6 +78,7 @@ def _batch(texts, tables, spans):
         query_start_loc=ints(accumulate(lengths, initial=0)),
         seq_lens=ints(span.stop for _, span in spans),
         block_tables=tables[[i for i, _ in spans]].int(),
+        rows=ints(i for i, _ in spans),
         num_decodes=lengths.count(1),
         decode_tokens=lengths.count(1),
         max_decode_len=1,

@@ -107,3 +107,10 @@ def make_metadata(rows, device="cpu", **fields):
         for name, (default, dtype) in defaults.items()
     }
     return SamplingMetadata(**tensors, **fields)
+
+
+def poison_pool(pool):
+    """Every byte of its blocks and slots becomes 0xFF, which is NaN in each type of float."""
+    with torch.inference_mode():
+        pool._memory.fill_(0xFF)
+        pool.slots.fill_(0xFF)

@@ -10,6 +10,7 @@ from gpu_worker.forward.step import Step
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.ops import AttentionSpec, KVCache
 from gpu_worker.kernels.portable import PortableOps
+from gpu_worker.kernels.step import Requests
 from gpu_worker.kv_cache.pool import BlockLayout, KVPool
 from gpu_worker.kv_cache.spec import KVCacheSpec
 from gpu_worker.models.model import ForwardOutput
@@ -87,7 +88,7 @@ def test_one_graph_serves_any_lengths_and_padding_writes_no_slot(
         copied = tables.tensors._replace(computed=tables.computed.clone())
         if len(rows):
             PortableOps().build_batch(copied, BLOCK_SIZE, requests, tensors)
-        batch = layout.batch(tensors, requests.query_start_loc.clone())
+        batch = layout.batch(tensors, Requests(*(each.clone() for each in requests)))
         poison_cache(cache)
         fill_contexts(cache, batch)
         for stored in (cache.keys, cache.values):

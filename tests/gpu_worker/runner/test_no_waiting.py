@@ -23,7 +23,7 @@ class Shapes(CommonOps):
     """A fake of the model and its operations, which makes tensors of the right shapes."""
 
     cache_specs, hidden_size = [KVCacheSpec(1, 2, torch.float32)], 8
-    windows, layer_indices = [None], range(1)
+    layer_indices = range(1)
     name = "shapes"
     first_stage = last_stage = capturable = True
 

@@ -1,0 +1,84 @@
+"""Where each of a rank's layers lies: in a block of the pool, or in a request's slot of state."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpu_worker.distributed.group import Group
+from gpu_worker.kv_cache.grouping import PagedLayer, group_layers
+from gpu_worker.kv_cache.spec import CacheSpec, PagedCacheSpec, StateCacheSpec
+from octavo_core.protocol.replica import KVGroupSpec
+
+ALIGNMENT = 64  # bytes: a cache line
+# A model with no paged layer at all has nothing else to size its blocks by.
+UNPAGED_SNAPSHOT_BLOCKS = 256
+
+
+class BlockLayout:
+    def __init__(
+        self,
+        specs: Sequence[CacheSpec],
+        groups: Sequence[int],
+        block_size: int,
+        snapshot_blocks: int = 0,
+    ) -> None:
+        """`groups` gives each layer's cache group. A slot must fit in `snapshot_blocks` blocks."""
+        self.block_size = block_size
+        self.layers: list[tuple[CacheSpec, int, slice]] = []  # with its group and its bytes
+        self.slot_bytes = 0
+        ends: dict[int, int] = defaultdict(int)
+        strides = [ALIGNMENT]
+        for spec, group in zip(specs, groups, strict=True):
+            span = slice(0)
+            if isinstance(spec, PagedCacheSpec):
+                start = _round_up(ends[group], ALIGNMENT)
+                ends[group] = start + block_size * spec.token_bytes
+                span = slice(start, ends[group])
+                strides.append(spec.stride_bytes)
+            elif isinstance(spec, StateCacheSpec):
+                span = slice(self.slot_bytes, self.slot_bytes + spec.nbytes)
+                self.slot_bytes = _round_up(span.stop, ALIGNMENT)
+            self.layers.append((spec, group, span))
+        part = -(-self.slot_bytes // snapshot_blocks) if snapshot_blocks else 0
+        self.block_bytes = _round_up(max(1, part, *ends.values()), math.lcm(*strides))
+
+
+class ReplicaLayout(NamedTuple):
+    own: BlockLayout  # this rank's; the rest is the same on all
+    groups: tuple[KVGroupSpec, ...]
+    snapshot_blocks: int  # that hold a copy of one slot; 0 if no layer is recurrent
+
+
+def agree_on_layout(
+    specs: Sequence[CacheSpec],
+    indices: Sequence[int],
+    ranks: Group,
+    block_size: int,
+    context: int,
+    keep_all: bool = False,
+) -> ReplicaLayout:
+    """Every rank calls this at once, with its layers. If `keep_all`, no window frees a block."""
+    own = {
+        index: PagedLayer(None if keep_all else spec.window, spec.token_bytes, ranks.pp_rank)
+        for index, spec in zip(indices, specs, strict=True)
+        if isinstance(spec, PagedCacheSpec)
+    }
+    layers: dict[int, PagedLayer] = {}
+    for theirs in ranks.gather(own):
+        for index, layer in theirs.items():
+            if index not in layers or layer.token_bytes > layers[index].token_bytes:
+                layers[index] = layer
+    groups = group_layers(layers, context)
+    of_layer = [groups.of_layer.get(index, 0) for index in indices]
+
+    # The rank with the largest blocks limits the pool. The others' may grow to that size for free.
+    least = BlockLayout(specs, of_layer, block_size)
+    sizes = ranks.gather((least.slot_bytes, least.block_bytes))
+    slot_bytes, block_bytes = map(max, zip(*sizes, strict=True))
+    blocks = -(-slot_bytes // block_bytes) if layers else UNPAGED_SNAPSHOT_BLOCKS
+    return ReplicaLayout(BlockLayout(specs, of_layer, block_size, blocks), groups.specs, blocks)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
