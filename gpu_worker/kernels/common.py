@@ -39,6 +39,9 @@ class CommonOps:
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x.mul_(factor)
 
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return x.div_(cap).tanh_().mul_(cap)
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
 

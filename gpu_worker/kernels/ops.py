@@ -5,12 +5,17 @@ lines what each one computes, and every backend is checked against that.
 """
 
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.step import StepOps
+
+Activation = Literal["silu", "gelu_tanh", "sigmoid"]
+# What a layer projects. Without values, its keys serve as values too, as they are before their norm
+# and rope. With queries alone, it reads what another layer has stored.
+Parts = Literal["qkv", "qk", "q"]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -49,6 +54,9 @@ class AttentionSpec:
     scale: float
     window: int | None = None  # a token sees this many positions, its own among them
     softcap: float | None = None  # scores are squashed to within this of zero
+    # [heads] float32: one more score in each head's softmax, whose value is zero. It is neither
+    # scaled nor capped, and lets a head attend to nothing.
+    sinks: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -56,8 +64,12 @@ class HeadNorm:
     """An RMS norm over each query head and each key head, applied before rope."""
 
     query_weight: Tensor  # [head_dim]
-    key_weight: Tensor  # [head_dim]
+    key_weight: Tensor | None  # [head_dim]; None only if the layer has no keys
     eps: float
+    values: bool = False  # each value head is normed too, with no weight
+    # [tokens, 2] float32, for a norm that spans all query heads and one that spans all key heads,
+    # on every rank. The weights are then [heads * head_dim] and [kv_heads * head_dim].
+    mean_squares: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -97,9 +109,14 @@ class FusedLinear(Linear, Protocol):
         """Whether `after_norm` takes this many tokens. It does where it is the faster way."""
 
     def after_norm(
-        self, x: Tensor, norm_weight: Tensor, eps: float, residual: Tensor | None, gated: bool
+        self,
+        x: Tensor,
+        norm_weight: Tensor,
+        eps: float,
+        residual: Tensor | None,
+        activation: Activation | None,
     ) -> tuple[Tensor, Tensor]:
-        """`rms_norm`, the product, and if `gated` then `silu_and_mul`. Also `x + residual`."""
+        """`rms_norm`, the product, and if gated `act_and_mul` of its halves. And `x + residual`."""
 
 
 class Experts(Protocol):
@@ -162,13 +179,31 @@ class Ops(StepOps, Protocol):
     def scale(self, x: Tensor, factor: float) -> Tensor:
         """Multiply in place, and return `x`."""
 
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """cap * tanh(x / cap) in place, and return `x`, which is contiguous."""
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """The sum, in a new tensor."""
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The norm of `x + residual`, and that sum. All are [tokens, hidden]."""
+        """The norm of `x + residual`, and that sum. All are [tokens, hidden].
+
+        A shorter weight norms each run of its length apart. Here and in every norm, a weight may be
+        float32 whatever the dtype of `x`, since 16 bits would round most of the w out of 1 + w.
+        """
+
+    def sum_squares(
+        self, x: Tensor, widths: tuple[int, int], factors: tuple[float, float]
+    ) -> Tensor:
+        """[tokens, 2] float32: over each of the first two runs of columns, times its factor."""
+
+    def act_and_mul(self, gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        """activation(gate) * x, in a new tensor.
+
+        Both are [tokens, width] with any stride between rows, or else `gate` is [tokens, 1].
+        """
 
     def silu_and_mul(self, gate_up: Tensor) -> Tensor:
         """silu(gate) * up: [tokens, 2 * width] -> [tokens, width]."""
@@ -180,12 +215,16 @@ class Ops(StepOps, Protocol):
         cache: KVCache,
         batch: ForwardBatch,
         norm: HeadNorm | None = None,
+        parts: Parts = "qkv",
+        query_scales: Tensor | None = None,
     ) -> Tensor:
         """Rotate queries and keys, store keys and values, and return the queries.
 
-        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim] and may be overwritten. `cos_sin` is
-        [positions, head_dim] float32: head_dim / 2 cosines, then as many sines. Element i of a
-        head turns with element i + head_dim / 2. The result is [tokens, heads, head_dim].
+        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim], or narrower as `parts` says. It has
+        any stride between rows and may be overwritten. The result is [tokens, heads, head_dim].
+
+        `cos_sin` is [positions, n] float32: n / 2 cosines, then as many sines. The first n elements
+        of a head turn, element i with element i + n / 2. `query_scales` is [positions] float32.
         """
 
     def store(self, keys: Tensor, values: Tensor, cache: KVCache, batch: ForwardBatch) -> None:

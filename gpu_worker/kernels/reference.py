@@ -4,6 +4,8 @@ They are written to be read, and serve requests only where a faster kernel has f
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,20 @@ from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.noise import gumbel_noise
-from gpu_worker.kernels.ops import AttentionSpec, HeadNorm, KVCache, SamplingMetadata
+from gpu_worker.kernels.ops import (
+    Activation,
+    AttentionSpec,
+    HeadNorm,
+    KVCache,
+    Parts,
+    SamplingMetadata,
+)
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+}
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -33,9 +48,29 @@ def rms_norm(
     x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     total = x if residual is None else x + residual
-    wide = total.float()
-    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
-    return normed.to(x.dtype) * weight, total
+    runs = total.unflatten(-1, (-1, len(weight)))
+    return _normed(runs, weight, eps).flatten(-2), total
+
+
+def _normed(
+    x: Tensor, weight: Tensor | float, eps: float, mean_square: Tensor | None = None
+) -> Tensor:
+    if mean_square is None:
+        mean_square = x.float().square().mean(-1, keepdim=True)
+    return (x.float() * torch.rsqrt(mean_square + eps) * weight).to(x.dtype)
+
+
+def sum_squares(x: Tensor, widths: tuple[int, int], factors: tuple[float, float]) -> Tensor:
+    first, second = x[:, : sum(widths)].float().square().split_with_sizes(widths, dim=1)
+    return torch.stack((first.sum(1) * factors[0], second.sum(1) * factors[1]), dim=1)
+
+
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    return torch.tanh(x / cap) * cap
+
+
+def act_and_mul(gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
+    return ACTIVATIONS[activation](gate) * x
 
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:
@@ -48,31 +83,51 @@ def linear_after_norm(
     norm_weight: Tensor,
     eps: float,
     residual: Tensor | None,
-    gated: bool,
+    activation: Activation | None,
     weight: Tensor,
     bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     normed, total = rms_norm(x, norm_weight, eps, residual)
     product = linear(normed, weight, bias)
-    return silu_and_mul(product) if gated else product, total
+    if activation is None:
+        return product, total
+    gate, up = product.chunk(2, dim=1)
+    return act_and_mul(gate, up, activation), total
 
 
 def rope_and_store(
-    qkv: Tensor, cos_sin: Tensor, cache: KVCache, batch: ForwardBatch, norm: HeadNorm | None = None
+    qkv: Tensor,
+    cos_sin: Tensor,
+    cache: KVCache,
+    batch: ForwardBatch,
+    norm: HeadNorm | None = None,
+    parts: Parts = "qkv",
+    query_scales: Tensor | None = None,
 ) -> Tensor:
-    heads = qkv.view(len(qkv), -1, cache.head_dim)
-    queries, keys, values = heads.tensor_split((-2 * cache.kv_heads, -cache.kv_heads), dim=1)
-    if norm is not None:
-        queries, _ = rms_norm(queries, norm.query_weight, norm.eps)
-        keys, _ = rms_norm(keys, norm.key_weight, norm.eps)
+    heads = qkv.unflatten(1, (-1, cache.head_dim))
+    count = heads.shape[1] - (len(parts) - 1) * cache.kv_heads
+    queries, keys, values = heads.tensor_split((count, count + cache.kv_heads), dim=1)
+    if parts == "qk":
+        values = keys
     cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
 
     def rotate(x: Tensor) -> Tensor:
-        a, b = x.chunk(2, dim=-1)
-        return torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1).to(x.dtype)
+        a, b, still = x.tensor_split((cos.shape[-1], 2 * cos.shape[-1]), dim=-1)
+        return torch.cat((a * cos - b * sin, b * cos + a * sin, still), dim=-1).to(x.dtype)
 
-    store(rotate(keys), values, cache, batch)
-    return rotate(queries)
+    def normed(x: Tensor, weight: Tensor | None, column: int) -> Tensor:
+        if norm is None or weight is None:
+            return x
+        given = None if norm.mean_squares is None else norm.mean_squares[:, column, None, None]
+        return _normed(x, weight.view(-1, cache.head_dim), norm.eps, given)
+
+    if parts != "q":
+        values = _normed(values, 1, norm.eps) if norm and norm.values else values
+        store(rotate(normed(keys, norm.key_weight if norm else None, 1)), values, cache, batch)
+    queries = rotate(normed(queries, norm.query_weight if norm else None, 0))
+    if query_scales is None:
+        return queries
+    return (queries * query_scales[batch.positions, None, None]).to(queries.dtype)
 
 
 def store(keys: Tensor, values: Tensor, cache: KVCache, batch: ForwardBatch) -> None:
@@ -100,10 +155,13 @@ def attention(queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: Attent
         )
         scores = torch.einsum("qhd,khd->hqk", queries[first:last].float(), keys) * spec.scale
         if spec.softcap is not None:
-            scores = torch.tanh(scores / spec.softcap) * spec.softcap
+            scores = soft_cap(scores, spec.softcap)
         age = seen[len(seen) - (last - first) :, None] - seen
         scores = scores.masked_fill((age < 0) | (age >= (spec.window or context)), -torch.inf)
-        out[first:last] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+        if spec.sinks is not None:
+            scores = torch.cat((scores, spec.sinks[:, None, None].expand(-1, last - first, 1)), -1)
+        weights = scores.softmax(-1)[..., : len(seen)]
+        out[first:last] = torch.einsum("hqk,khd->qhd", weights, values)
     return out
 
 

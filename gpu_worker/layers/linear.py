@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
-from gpu_worker.kernels.ops import FusedLinear
+from gpu_worker.kernels.ops import Activation, FusedLinear
 from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.layers.norm import NormedInput
 from gpu_worker.quantization.method import LinearSpec, Projection
@@ -48,12 +48,17 @@ class ColumnParallelLinear(LinearLayer):
         self._fused = self._product if isinstance(self._product, FusedLinear) else None
         self._ops = build.ops
 
-    def after_norm(self, x: NormedInput, batch: ForwardBatch, gated: bool = False) -> Tensor:
-        """If `gated`, its two parts are a gate and an up, and the result is silu(gate) * up."""
-        if self._fused and x.fuses_into(self._fused, gated):
-            return x.through(self._fused, gated)
+    def after_norm(
+        self, x: NormedInput, batch: ForwardBatch, activation: Activation | None = None
+    ) -> Tensor:
+        """With an `activation` its two parts are a gate and an up, which it multiplies."""
+        if self._fused and x.fuses_into(self._fused, activation is not None):
+            return x.through(self._fused, activation)
         product = self(x.tensor(), batch)
-        return self._ops.silu_and_mul(product) if gated else product
+        if activation is None:
+            return product
+        gate, up = product.chunk(2, dim=1)
+        return self._ops.act_and_mul(gate, up, activation)
 
 
 class RowParallelLinear(LinearLayer):

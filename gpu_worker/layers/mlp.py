@@ -17,6 +17,7 @@ class MLP:
         parts = [Projection(f"{name}.{part}", size, shard) for part in ("gate_proj", "up_proj")]
         self.gate_up_proj = ColumnParallelLinear(build, f"{name}.gate_up_proj", parts, bias)
         self.down_proj = RowParallelLinear(build, f"{name}.down_proj", size, shard, bias)
+        self.activation = mlp.activation
 
     def __call__(self, x: NormedInput, batch: ForwardBatch) -> Tensor:
-        return self.down_proj(self.gate_up_proj.after_norm(x, batch, gated=True), batch)
+        return self.down_proj(self.gate_up_proj.after_norm(x, batch, self.activation), batch)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from gpu_worker.kernels.ops import FusedLinear, Ops
+from gpu_worker.kernels.ops import Activation, FusedLinear, Ops
 
 
 class NormedInput:
@@ -31,8 +31,10 @@ class NormedInput:
     def fuses_into(self, product: FusedLinear, gated: bool) -> bool:
         return self._normed is None and product.fuses(self._x.shape[0], gated)
 
-    def through(self, product: FusedLinear, gated: bool) -> Tensor:
-        out, total = product.after_norm(self._x, self._weight, self._eps, self._residual, gated)
+    def through(self, product: FusedLinear, activation: Activation | None) -> Tensor:
+        out, total = product.after_norm(
+            self._x, self._weight, self._eps, self._residual, activation
+        )
         self._x, self._residual = total, None
         return out
 

@@ -65,12 +65,15 @@ class ProductCases:
 
         def run() -> tuple[Tensor, Tensor]:
             if isinstance(product, FusedLinear) and product.fuses(tokens, shape.gated):
-                return product.after_norm(x, weight, EPS, residual, shape.gated)
+                return product.after_norm(x, weight, EPS, residual, shape.activation)
             normed, total = ops.rms_norm(x, weight, EPS, residual)
-            return ops.silu_and_mul(product(normed)) if shape.gated else product(normed), total
+            if shape.activation is None:
+                return product(normed), total
+            gate, up = product(normed).chunk(2, dim=1)
+            return ops.act_and_mul(gate, up, shape.activation), total
 
         out, total = reference.linear_after_norm(
-            x, weight, EPS, residual, shape.gated, self._weight, self._bias
+            x, weight, EPS, residual, shape.activation, self._weight, self._bias
         )
         return Case(
             f"{self._name(tokens)}, after {'an add and ' if with_residual else ''}a norm",

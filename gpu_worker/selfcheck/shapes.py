@@ -13,7 +13,7 @@ from gpu_worker.checkpoint.config import (
 )
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import share, share_heads
-from gpu_worker.kernels.ops import AttentionSpec
+from gpu_worker.kernels.ops import Activation, AttentionSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +24,12 @@ class LinearShape:
     bias: bool = False
     wide: bool = False
     normed: bool = False  # it is offered the norm before it
-    gated: bool = False  # and the activation after it
+    activation: Activation | None = None  # and this after it, between its gates and its ups
     replicated: bool = False  # every rank computes all of it, and they must agree to the bit
+
+    @property
+    def gated(self) -> bool:
+        return self.activation is not None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -83,7 +87,9 @@ def _with_layers(shapes: KernelShapes, config: DecoderConfig, group: Group) -> K
     moe, held = config.experts, 0
     if moe is None or len(moe.layers) < config.layers:
         linears += [
-            LinearShape("gate and up", 2 * inner, hidden, mlp.bias, normed=True, gated=True),
+            LinearShape(
+                "gate and up", 2 * inner, hidden, mlp.bias, normed=True, activation=mlp.activation
+            ),
             LinearShape("down", hidden, inner, mlp.bias),
         ]
     if moe:

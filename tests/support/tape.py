@@ -113,8 +113,9 @@ class CapturableOps(TorchOps):
         return _one_kernel(super().prepare_experts(*args))
 
     @_one_kernel
-    def rope_and_store(self, qkv, cos_sin, cache, batch, norm=None):
-        return TorchOps.rope_and_store(qkv, cos_sin, cache, replace(batch), norm)  # with no memo
+    def rope_and_store(self, qkv, cos_sin, cache, batch, *args, **kwargs):
+        fresh = replace(batch)  # with no memo
+        return TorchOps.rope_and_store(qkv, cos_sin, cache, fresh, *args, **kwargs)
 
     @_one_kernel
     def attention(self, queries, cache, batch, *args, **kwargs):

@@ -43,21 +43,20 @@ def decode_attention(
     queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
 ) -> list[Tensor]:
     """The results for the batch's decoding tokens, as consecutive pieces."""
-    scale, window, softcap, shape = spec.scale, spec.window, spec.softcap, cache_shape(cache)
-    if batch.decode_tokens == batch.num_decodes == 1 and softcap is None:
+    window, shape = spec.window, cache_shape(cache)
+    plain = spec.softcap is None and spec.sinks is None
+    if batch.decode_tokens == batch.num_decodes == 1 and plain:
         rows = batch.once(("alone", window, shape), lambda: _rows_alone(batch, cache, window))
         if rows is not None:
-            return [_attend_alone(queries[:1], cache, rows, scale)]
+            return [_attend_alone(queries[:1], cache, rows, spec.scale)]
     heads = queries.shape[1]
     key = ("decode", heads, window, shape, cache.keys.dtype)
     patterns = batch.once(key, lambda: _patterns(batch, cache, heads, window))
-    return [_attend(queries[each.tokens], cache, each, scale, softcap) for each in patterns]
+    return [_attend(queries[each.tokens], cache, each, spec) for each in patterns]
 
 
-def _attend(
-    queries: Tensor, cache: KVCache, pattern: Pattern, scale: float, softcap: float | None
-) -> Tensor:
-    head_dim = queries.shape[2]
+def _attend(queries: Tensor, cache: KVCache, pattern: Pattern, spec: AttentionSpec) -> Tensor:
+    head_dim, scale, softcap = queries.shape[2], spec.scale, spec.softcap
     if pattern.widened is None:
         matrix, half = cache_matrix(cache), cache.kv_heads * cache.block_size
         keys, values = matrix[:-half], matrix[half:]
@@ -67,20 +66,29 @@ def _attend(
     scores = torch.sparse.sampled_addmm(pattern.matrix, flat, keys.T, alpha=scale).values()
     if softcap is not None:
         scores.div_(softcap).tanh_().mul_(softcap)
-    weights = _softmax(scores, pattern)
+    sinks = spec.sinks
+    if sinks is not None:
+        sinks = sinks.repeat(len(queries))[pattern.row_starts.diff() > 0]
+    weights = _softmax(scores, pattern, sinks)
     out, *_ = torch.embedding_bag(
         values, pattern.columns, pattern.row_starts, False, 0, False, weights, True
     )
     return out.view(queries.shape).to(queries.dtype)
 
 
-def _softmax(scores: Tensor, pattern: Pattern) -> Tensor:
+def _softmax(scores: Tensor, pattern: Pattern, sinks: Tensor | None) -> Tensor:
     """In place, along rows of unequal length. NumPy reduces those far faster than PyTorch."""
     flat, (starts, lengths) = scores.numpy(), pattern.runs
     with np.errstate(invalid="ignore"):  # a broken request's NaN is for the sampler to report
-        flat -= np.maximum.reduceat(flat, starts).repeat(lengths)
+        peaks = np.maximum.reduceat(flat, starts)
+        if sinks is not None:
+            peaks = np.maximum(peaks, sinks.numpy())
+        flat -= peaks.repeat(lengths)
         scores.exp_()
-        flat /= np.add.reduceat(flat, starts).repeat(lengths)
+        totals = np.add.reduceat(flat, starts)
+        if sinks is not None:
+            totals += np.exp(sinks.numpy() - peaks)
+        flat /= totals.repeat(lengths)
     return scores
 
 

@@ -5,6 +5,7 @@ and share what depends only on the batch between layers.
 """
 
 import functools
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -12,14 +13,22 @@ from torch import Tensor
 
 from gpu_worker.kernels.cpu.cache import all_rows, cache_matrix, cache_shape
 from gpu_worker.kernels.forward_batch import ForwardBatch
-from gpu_worker.kernels.ops import HeadNorm, KVCache
+from gpu_worker.kernels.ops import Activation, HeadNorm, KVCache, Parts
+from gpu_worker.kernels.reference import ACTIVATIONS
 
 
 def rms_norm(
     x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     total = x if residual is None else x + residual
-    return _normalized(total, weight, eps), total
+    if total.shape[-1] == len(weight):
+        return _normalized(total, weight, eps), total
+    return _normalized(total.unflatten(-1, (-1, len(weight))), weight, eps).flatten(-2), total
+
+
+def act_and_mul(gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
+    factors = ACTIVATIONS[activation](gate)
+    return factors.mul_(x) if gate.shape == x.shape else factors * x
 
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:
@@ -28,18 +37,28 @@ def silu_and_mul(gate_up: Tensor) -> Tensor:
 
 
 def rope_and_store(
-    qkv: Tensor, cos_sin: Tensor, cache: KVCache, batch: ForwardBatch, norm: HeadNorm | None = None
+    qkv: Tensor,
+    cos_sin: Tensor,
+    cache: KVCache,
+    batch: ForwardBatch,
+    norm: HeadNorm | None = None,
+    parts: Parts = "qkv",
+    query_scales: Tensor | None = None,
 ) -> Tensor:
-    kv_heads, head_dim = cache.kv_heads, cache.head_dim
-    heads = qkv.view(qkv.shape[0], -1, head_dim)
-    queries, turning = heads[:, : -2 * kv_heads], heads[:, :-kv_heads]
+    kv_heads, turned = 0 if parts == "q" else cache.kv_heads, cos_sin.shape[1]
+    heads = qkv.unflatten(1, (-1, cache.head_dim))
+    if parts == "qk":
+        heads = torch.cat((heads, heads[:, -kv_heads:]), dim=1)
+    count = heads.shape[1] - 2 * kv_heads
+    queries, turning = heads[:, :count], heads[:, : count + kv_heads, :turned]
     if norm is not None:
-        keys = turning[:, -kv_heads:]
-        queries.copy_(_normalized(queries, norm.query_weight, norm.eps))
-        keys.copy_(_normalized(keys, norm.key_weight, norm.eps))
+        _normalize_heads(heads.split_with_sizes((count, kv_heads, kv_heads), dim=1), norm)
     cos, sin = batch.once(("angles", id(cos_sin)), lambda: _angles(cos_sin, batch.positions))
-    torch.addcmul(turning * cos, turning.roll(head_dim // 2, -1), sin, out=turning)
-    _write(heads[:, -2 * kv_heads :], cache, batch)
+    torch.addcmul(turning * cos, turning.roll(turned // 2, -1), sin, out=turning)
+    if kv_heads:
+        _write(heads[:, count:], cache, batch)
+    if query_scales is not None:
+        queries.mul_(query_scales[batch.positions, None, None])
     return queries
 
 
@@ -47,10 +66,24 @@ def store(keys: Tensor, values: Tensor, cache: KVCache, batch: ForwardBatch) -> 
     _write(torch.cat((keys, values), dim=1), cache, batch)
 
 
+def _normalize_heads(qkv: Sequence[Tensor], norm: HeadNorm) -> None:
+    for column, weight in enumerate((norm.query_weight, norm.key_weight)):
+        if weight is None:
+            continue
+        heads = qkv[column]
+        if norm.mean_squares is None:
+            heads.copy_(_normalized(heads, weight, norm.eps))
+        else:
+            inverse = (norm.mean_squares[:, column, None, None] + norm.eps).rsqrt_()
+            heads.copy_((heads * inverse).mul_(weight.view(heads.shape[1:])))
+    if norm.values:
+        qkv[2].copy_(_normalized(qkv[2], _scalar(1.0), norm.eps))
+
+
 def _normalized(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
     inverse = torch.addcmul(_scalar(eps), length, length, value=1 / x.shape[-1]).rsqrt_()
-    return (x * inverse).to(x.dtype).mul_(weight)
+    return (x * inverse).mul_(weight).to(x.dtype)
 
 
 @functools.cache
@@ -59,7 +92,7 @@ def _scalar(value: float) -> Tensor:
 
 
 def _angles(cos_sin: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Factors for a head and for that head with its halves swapped: [tokens, 1, head_dim]."""
+    """Factors for a head and for that head with its halves swapped: [tokens, 1, turned]."""
     cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
     return torch.cat((cos, cos), dim=-1), torch.cat((-sin, sin), dim=-1)
 

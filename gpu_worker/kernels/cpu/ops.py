@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from gpu_worker.kernels import reference
 from gpu_worker.kernels.common import CommonOps, widened
 from gpu_worker.kernels.cpu import layers, linear, sampling
 from gpu_worker.kernels.cpu.decode import decode_attention
@@ -16,6 +17,8 @@ from gpu_worker.kernels.torch_step import TorchStepOps
 class TorchOps(CommonOps, TorchStepOps):
     name = "PyTorch"
     rms_norm = staticmethod(layers.rms_norm)
+    sum_squares = staticmethod(reference.sum_squares)
+    act_and_mul = staticmethod(layers.act_and_mul)
     silu_and_mul = staticmethod(layers.silu_and_mul)
     rope_and_store = staticmethod(layers.rope_and_store)
     store = staticmethod(layers.store)

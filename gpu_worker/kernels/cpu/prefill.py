@@ -68,13 +68,18 @@ def _attend(queries: Tensor, seen: Tensor, spec: AttentionSpec) -> Tensor:
         mask += torch.full((count, length), -torch.inf).tril_(length - count - window)
     keys, values = seen[None].chunk(2, dim=1)
     by_head = queries.transpose(0, 1)[None]
-    if softcap is None:
+    if softcap is None and spec.sinks is None:
         out = F.scaled_dot_product_attention(
             by_head, keys, values, mask, scale=scale, enable_gqa=True
         )
     else:
         grouped = by_head.reshape(1, keys.shape[1], -1, keys.shape[3])
-        scores = (grouped @ keys.mT).mul_(scale / softcap).tanh_().mul_(softcap)
-        scores.view(-1, count, length).add_(mask)
-        out = (scores.softmax(-1) @ values).view(by_head.shape)
+        scores = (grouped @ keys.mT).view(-1, count, length).mul_(scale)
+        if softcap is not None:
+            scores.div_(softcap).tanh_().mul_(softcap)
+        scores.add_(mask)
+        if spec.sinks is not None:
+            scores = torch.cat((scores, spec.sinks[:, None, None].expand(-1, count, 1)), dim=-1)
+        weights = scores.softmax(-1)[..., :length].view(*grouped.shape[:3], length)
+        out = (weights @ values).view(by_head.shape)
     return out[0].transpose(0, 1)

@@ -30,6 +30,7 @@ from gpu_worker.kernels.gpu.flash import (
     attend,
     empty_state,
     finish,
+    first_state,
     head_in_cache,
     keys_seen,
     query_rows,
@@ -173,10 +174,10 @@ def _run_bounds(total: tl.tensor, run: tl.tensor, runs: tl.tensor) -> tl.tuple:
 def _decode(
     queries: tl.tensor, out: tl.tensor, cache: tl.tensor, query_start_loc: tl.tensor,
     seq_lens: tl.tensor, tables: tl.tensor, table_stride: tl.tensor, block_stride: tl.tensor,
-    scale: tl.tensor, window: tl.tensor, softcap: tl.tensor, starts: tl.tensor, spans: tl.tensor,
-    arrivals: tl.tensor, items: tl.tensor, per_request: tl.tensor, parts: tl.tensor,
-    log_totals: tl.tensor, MERGES: tl.constexpr, SHAPE: tl.constexpr, MERGED_ROWS: tl.constexpr,
-    MERGED_PARTS: tl.constexpr,
+    scale: tl.tensor, window: tl.tensor, softcap: tl.tensor, sinks: tl.tensor, starts: tl.tensor,
+    spans: tl.tensor, arrivals: tl.tensor, items: tl.tensor, per_request: tl.tensor,
+    parts: tl.tensor, log_totals: tl.tensor, MERGES: tl.constexpr, SHAPE: tl.constexpr,
+    MERGED_ROWS: tl.constexpr, MERGED_PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     kv_head, run = tl.program_id(0), tl.program_id(1)
     low, high, share = _run_bounds(tl.load(starts + items), run, tl.num_programs(1))
@@ -193,7 +194,8 @@ def _decode(
         table = tables + tl.cast(request, tl.int64) * table_stride
         first = oldest + (tl.maximum(low, start) - start) * SHAPE.keys
         end = tl.minimum(oldest + (tl.minimum(high, stop) - start) * SHAPE.keys, end)
-        state = attend(empty_state(q), q, positions, head, table, first, end, scoring, True, SHAPE)
+        state = first_state(q, sinks, index, live & (low <= start), SHAPE)  # in one part only
+        state = attend(state, q, positions, head, table, first, end, scoring, True, SHAPE)
         result, log_total = finish(state)
         if (low <= start) & (stop <= high):
             whole, inside = row_pointers(out, index, live, SHAPE)

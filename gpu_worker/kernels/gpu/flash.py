@@ -80,7 +80,7 @@ class AttentionCall(NamedTuple):
         """Those that both kernels begin with."""
         batch, spec, tables = self.batch, self.spec, self.batch.block_tables
         tensors = (self.queries, self.out, self.cache.keys, batch.query_start_loc, batch.seq_lens)
-        scoring = (float(spec.scale), spec.window, spec.softcap and float(spec.softcap))
+        scoring = (float(spec.scale), spec.window, spec.softcap and float(spec.softcap), spec.sinks)
         return (*tensors, tables, tables.stride(0), self.cache.block_stride, *scoring)
 
 
@@ -158,6 +158,19 @@ def empty_state(q: tl.tensor) -> tl.tuple:
     """Weighted values, peaks and totals before any key."""
     totals = tl.zeros((q.shape[0],), tl.float32)
     return tl.zeros(q.shape, tl.float32), totals + NO_PEAK, totals
+
+
+@triton.jit
+def first_state(
+    q: tl.tensor, sinks: tl.tensor, index: tl.tensor, counted: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tuple:
+    """The empty state, after the sink of each row that is `counted`: a key whose value is zero."""
+    weighted, peak, total = empty_state(q)
+    if sinks is not None:
+        sink = tl.load(sinks + index % (SHAPE.kv_heads * SHAPE.group)) * LOG2_E
+        peak = tl.where(counted, tl.maximum(sink, NO_PEAK), peak)
+        total = tl.where(counted, 1.0, total)
+    return weighted, peak, total
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 # mypy: allow-untyped-decorators
-"""Norm, activation, rope and the KV write: each reads its input once and computes in float32."""
+"""Norms, rope and the KV write: each reads its input once and computes in float32."""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -7,24 +9,24 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
-from gpu_worker.kernels.gpu.tiles import ceil_div, dense, power_of_two
-from gpu_worker.kernels.ops import HeadNorm, KVCache
+from gpu_worker.kernels.gpu.tiles import ceil_div, dense, dense_rows, power_of_two
+from gpu_worker.kernels.ops import HeadNorm, KVCache, Parts
 
-SILU_TILE = 1024  # columns
-ROPE_TILE = 16  # heads
+SQUARES_TILE = 2048  # columns
+ROPE_TILE = 1024  # pairs of elements, over at most 16 heads
 
 
 def rms_norm(
     x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     x = dense(x)
-    tokens, hidden = x.shape
+    runs, hidden = x.numel() // weight.shape[0], weight.shape[0]
     out = torch.empty_like(x)
     total = x if residual is None else torch.empty_like(x)
     addend = None if residual is None else dense(residual)
     block = power_of_two(hidden)
     warps = min(16, max(1, block // 512))
-    _rms_norm[(tokens,)](x, addend, weight, out, total, eps, hidden, block, num_warps=warps)
+    _rms_norm[(runs,)](x, addend, weight, out, total, eps, hidden, block, num_warps=warps)
     return out, total
 
 
@@ -48,112 +50,170 @@ def _rms_norm(
     tl.store(out + at, row.to(dtype), inside)
 
 
-def silu_and_mul(gate_up: Tensor) -> Tensor:
-    tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
-    out = gate_up.new_empty(tokens, width)
-    _silu_and_mul[(tokens, ceil_div(width, SILU_TILE))](dense(gate_up), out, width, SILU_TILE)
-    return out
+def sum_squares(x: Tensor, widths: tuple[int, int], factors: tuple[float, float]) -> Tensor:
+    x, sums = dense_rows(x), x.new_empty(len(x), 2, dtype=torch.float32)
+    _sum_squares[(len(x), 2)](x, sums, x.stride(0), *map(float, factors), *widths, SQUARES_TILE)
+    return sums
 
 
 @triton.jit
-def _silu_and_mul(
-    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
-) -> None:
-    row = tl.program_id(0).to(tl.int64) * WIDTH
-    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    inside = columns < WIDTH
-    gate = tl.load(gate_up + 2 * row + columns, inside, 0.0).to(tl.float32)
-    up = tl.load(gate_up + 2 * row + WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row + columns, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), inside)
+def _sum_squares(
+    x: tl.tensor, sums: tl.tensor, stride: tl.tensor, first_factor: tl.tensor,
+    second_factor: tl.tensor, FIRST: tl.constexpr, SECOND: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    token, run = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    end = FIRST + run * SECOND
+    squares = tl.full((TILE,), 0.0, tl.float32)
+    for start in range(run * FIRST, end, TILE):
+        columns = start + tl.arange(0, TILE)
+        values = tl.load(x + token * stride + columns, columns < end, 0.0).to(tl.float32)
+        squares += values * values
+    factor = tl.where(run == 0, first_factor, second_factor)
+    tl.store(sums + 2 * token + run, tl.sum(squares) * factor)
+
+
+class RopeShape(NamedTuple):
+    """What the kernel is compiled for."""
+
+    heads: int
+    kv_heads: int  # 0 if nothing is stored
+    keys_as_values: bool
+    norms_values: bool
+    block_size: int
+    half: int  # of a head
+    turning: int  # pairs of a head that rope turns
+    padded_half: int
+    tile: int  # heads
 
 
 def rope_and_store(
-    qkv: Tensor, cos_sin: Tensor, cache: KVCache, batch: ForwardBatch, norm: HeadNorm | None = None
+    qkv: Tensor,
+    cos_sin: Tensor,
+    cache: KVCache,
+    batch: ForwardBatch,
+    norm: HeadNorm | None = None,
+    parts: Parts = "qkv",
+    query_scales: Tensor | None = None,
 ) -> Tensor:
-    heads = qkv.shape[1] // cache.head_dim - 2 * cache.kv_heads
+    heads = qkv.shape[1] // cache.head_dim - (len(parts) - 1) * cache.kv_heads
     queries = qkv.new_empty(qkv.shape[0], heads, cache.head_dim)
-    _launch_rope(dense(qkv), queries, dense(cos_sin), cache, batch, norm)
+    _launch_rope(dense_rows(qkv), cache, batch, queries, dense(cos_sin), norm, parts, query_scales)
     return queries
 
 
 def store(keys: Tensor, values: Tensor, cache: KVCache, batch: ForwardBatch) -> None:
-    _launch_rope(dense(torch.cat((keys, values), dim=1)), None, None, cache, batch, None)
+    _launch_rope(dense(torch.cat((keys, values), dim=1)), cache, batch)
 
 
 def _launch_rope(
     qkv: Tensor,
-    queries: Tensor | None,
-    cos_sin: Tensor | None,
     cache: KVCache,
     batch: ForwardBatch,
-    norm: HeadNorm | None,
+    queries: Tensor | None = None,
+    cos_sin: Tensor | None = None,
+    norm: HeadNorm | None = None,
+    parts: Parts = "qkv",
+    query_scales: Tensor | None = None,
 ) -> None:
-    heads = 0 if queries is None else queries.shape[1]
-    _rope_and_store[(qkv.shape[0], ceil_div(heads + 2 * cache.kv_heads, ROPE_TILE))](
+    half = cache.head_dim // 2
+    shape = RopeShape(
+        heads=0 if queries is None else queries.shape[1],
+        kv_heads=0 if parts == "q" else cache.kv_heads,
+        keys_as_values=parts == "qk",
+        norms_values=norm is not None and norm.values,
+        block_size=cache.block_size,
+        half=half,
+        turning=0 if cos_sin is None else cos_sin.shape[1] // 2,
+        padded_half=power_of_two(half),
+        tile=max(1, min(16, ROPE_TILE // power_of_two(half))),
+    )
+    _rope_and_store[(qkv.shape[0], ceil_div(shape.heads + 2 * shape.kv_heads, shape.tile))](
         qkv,
         queries,
         cache.keys,
         cos_sin,
+        query_scales,
         norm and norm.query_weight,
         norm and norm.key_weight,
         norm and norm.eps,
+        norm and norm.mean_squares,
         batch.positions,
         batch.slot_mapping,
+        qkv.stride(0),
         cache.block_stride,
-        HEADS=heads,
-        KV_HEADS=cache.kv_heads,
-        BLOCK_SIZE=cache.block_size,
-        HALF=cache.head_dim // 2,
-        BLOCK=power_of_two(cache.head_dim // 2),
-        TILE=ROPE_TILE,
+        shape,
     )
 
 
 @triton.jit(do_not_specialize=["positions", "slots", "block_stride"])
 def _rope_and_store(
     qkv: tl.tensor, queries: tl.tensor, cache: tl.tensor, cos_sin: tl.tensor,
-    query_weight: tl.tensor, key_weight: tl.tensor, eps: tl.tensor, positions: tl.tensor,
-    slots: tl.tensor, block_stride: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
+    query_scales: tl.tensor, query_weight: tl.tensor, key_weight: tl.tensor, eps: tl.tensor,
+    mean_squares: tl.tensor, positions: tl.tensor, slots: tl.tensor, stride: tl.tensor,
+    block_stride: tl.tensor, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One token and a tile of its heads: queries, keys, values. `a` and `b` are their halves."""
+    """One token and a tile of its heads: queries, keys, values.
+
+    A head is taken as pairs, `a` and `b`: first those that turn together, then the rest.
+    """
     token = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
-    dim = tl.arange(0, BLOCK)[None, :]
-    inside = (head < HEADS + 2 * KV_HEADS) & (dim < HALF)
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * (2 * HALF) + dim
-    a = tl.load(source, inside, 0.0)
-    b = tl.load(source + HALF, inside, 0.0)
+    head = tl.program_id(1) * SHAPE.tile + tl.arange(0, SHAPE.tile)[:, None]
+    pair = tl.arange(0, SHAPE.padded_half)[None, :]
+    at_a, at_b = pair, pair + SHAPE.half
+    if SHAPE.turning < SHAPE.half:
+        at_a = tl.where(pair < SHAPE.turning, pair, pair + SHAPE.turning)
+        at_b = tl.where(pair < SHAPE.turning, pair + SHAPE.turning, at_b)
+    is_query, is_value = head < SHAPE.heads, head >= SHAPE.heads + SHAPE.kv_heads
+    inside = (head < SHAPE.heads + 2 * SHAPE.kv_heads) & (pair < SHAPE.half)
+    read = tl.where(is_value, head - SHAPE.kv_heads, head) if SHAPE.keys_as_values else head
+    source = qkv + token * stride + read * (2 * SHAPE.half)
+    a = tl.load(source + at_a, inside, 0.0)
+    b = tl.load(source + at_b, inside, 0.0)
 
     if cos_sin is not None:
         x, y = a.to(tl.float32), b.to(tl.float32)
         if eps is not None:
-            inverse = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / (2 * HALF) + eps)
-            x *= inverse * _head_weights(query_weight, key_weight, head < HEADS, dim, HALF, 0)
-            y *= inverse * _head_weights(query_weight, key_weight, head < HEADS, dim, HALF, HALF)
-        angles = cos_sin + tl.load(positions + token).to(tl.int64) * (2 * HALF) + dim
-        cos = tl.load(angles, dim < HALF, 0.0)
-        sin = tl.load(angles + HALF, dim < HALF, 0.0)
-        turns = head < HEADS + KV_HEADS
-        a = tl.where(turns, (x * cos - y * sin).to(a.dtype), a)
-        b = tl.where(turns, (y * cos + x * sin).to(b.dtype), b)
-        target = queries + (token * HEADS + head) * (2 * HALF) + dim
-        tl.store(target, a, inside & (head < HEADS))
-        tl.store(target + HALF, b, inside & (head < HEADS))
+            mean = tl.sum(x * x + y * y, 1, keep_dims=True) / (2 * SHAPE.half)
+            own = 0  # where this head's weights begin
+            if mean_squares is not None:
+                given = tl.load(mean_squares + 2 * token + tl.where(is_query, 0, 1))
+                mean = tl.where(is_value, mean, given)
+                own = tl.where(is_query, head, head - SHAPE.heads) * (2 * SHAPE.half)
+            inverse = tl.rsqrt(mean + eps)
+            if SHAPE.norms_values:
+                a, b = (x * inverse).to(a.dtype), (y * inverse).to(b.dtype)
+            of_query, of_key = inside & is_query, inside & ~is_query & ~is_value
+            x *= inverse * _head_weights(query_weight, key_weight, own + at_a, of_query, of_key)
+            y *= inverse * _head_weights(query_weight, key_weight, own + at_b, of_query, of_key)
+        position = tl.load(positions + token).to(tl.int64)
+        angles = cos_sin + position * (2 * SHAPE.turning) + pair
+        cos = tl.load(angles, pair < SHAPE.turning, 1.0)
+        sin = tl.load(angles + SHAPE.turning, pair < SHAPE.turning, 0.0)
+        x, y = x * cos - y * sin, y * cos + x * sin
+        if query_scales is not None:
+            scale = tl.where(is_query, tl.load(query_scales + position), 1.0)
+            x, y = x * scale, y * scale
+        a, b = tl.where(is_value, a, x.to(a.dtype)), tl.where(is_value, b, y.to(b.dtype))
+        target = queries + (token * SHAPE.heads + head) * (2 * SHAPE.half)
+        tl.store(target + at_a, a, inside & is_query)
+        tl.store(target + at_b, b, inside & is_query)
 
-    slot = tl.load(slots + token)
-    cached = inside & (head >= HEADS) & (slot >= 0)
-    row = slot // BLOCK_SIZE * block_stride + (head - HEADS) * BLOCK_SIZE + slot % BLOCK_SIZE
-    place = cache + row * (2 * HALF) + dim
-    tl.store(place, a, cached)
-    tl.store(place + HALF, b, cached)
+    if SHAPE.kv_heads > 0:
+        slot = tl.load(slots + token)
+        cached = inside & ~is_query & (slot >= 0)
+        row = slot // SHAPE.block_size * block_stride + slot % SHAPE.block_size
+        place = cache + (row + (head - SHAPE.heads) * SHAPE.block_size) * (2 * SHAPE.half)
+        tl.store(place + at_a, a, cached)
+        tl.store(place + at_b, b, cached)
 
 
 @triton.jit
 def _head_weights(
-    query_weight: tl.tensor, key_weight: tl.tensor, is_query: tl.tensor, dim: tl.tensor,
-    HALF: tl.constexpr, FROM: tl.constexpr,
+    query_weight: tl.tensor, key_weight: tl.tensor, at: tl.tensor, of_query: tl.tensor,
+    of_key: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    for_queries = tl.load(query_weight + FROM + dim, dim < HALF, 0.0)
-    for_keys = tl.load(key_weight + FROM + dim, dim < HALF, 0.0)
-    return tl.where(is_query, for_queries, for_keys).to(tl.float32)
+    at += tl.full(of_query.shape, 0, tl.int32)
+    weights = tl.load(query_weight + at, of_query, 0.0).to(tl.float32)
+    if key_weight is not None:
+        weights += tl.load(key_weight + at, of_key, 0.0).to(tl.float32)
+    return weights

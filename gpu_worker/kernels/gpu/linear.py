@@ -14,6 +14,7 @@ from torch import Tensor
 from gpu_worker.kernels.gpu.choices import Choice, Choices
 from gpu_worker.kernels.gpu.matmul import Norm, Tiling, multiply
 from gpu_worker.kernels.gpu.tiles import dense, power_of_two
+from gpu_worker.kernels.ops import Activation
 
 FUSED_TOKENS = (1, 16, 64, 256)  # each has a choice, for any batch of up to that many
 
@@ -71,14 +72,19 @@ class TritonLinear:
         return self._fused_tiling(tokens, gated) is not None
 
     def after_norm(
-        self, x: Tensor, norm_weight: Tensor, eps: float, residual: Tensor | None, gated: bool
+        self,
+        x: Tensor,
+        norm_weight: Tensor,
+        eps: float,
+        residual: Tensor | None,
+        activation: Activation | None,
     ) -> tuple[Tensor, Tensor]:
-        if (tiling := self._fused_tiling(x.shape[0], gated)) is None:
+        if (tiling := self._fused_tiling(x.shape[0], bool(activation))) is None:
             raise ValueError(f"This product does not fuse {x.shape[0]} tokens")
         x = dense(x)
         total = x if residual is None else torch.empty_like(x)
         norm = Norm(norm_weight, eps, None if residual is None else dense(residual), total)
-        return multiply(x, self._weight, self._bias, self._dtype, tiling, norm, gated), total
+        return multiply(x, self._weight, self._bias, self._dtype, tiling, norm, activation), total
 
     def _fused_tiling(self, tokens: int, gated: bool) -> Tiling | None:
         if not (self._choices.pipelined and 0 < tokens <= FUSED_TOKENS[-1]):

@@ -13,7 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpu_worker.kernels.gpu.activations import activate
 from gpu_worker.kernels.gpu.tiles import ceil_div
+from gpu_worker.kernels.ops import Activation
 
 
 class Tiling(NamedTuple):
@@ -38,16 +40,16 @@ def multiply(
     dtype: torch.dtype,
     tiling: Tiling,
     norm: Norm | None = None,
-    gated: bool = False,
+    activation: Activation | None = None,
 ) -> Tensor:
     """All tensors are dense. Without a `norm` there is one token, and the tiling is for one."""
     tokens, (rows, inputs) = x.shape[0], weight.shape
-    out = x.new_empty(tokens, rows // 2 if gated else rows, dtype=dtype)
+    out = x.new_empty(tokens, rows // 2 if activation else rows, dtype=dtype)
     norm_weight, eps, residual, total = norm or (None, None, None, None)
     # A count says whether there is a residual, so that the first layer needs no kernel of its own.
     added = 0 if residual is None else tokens
     stream = (x, x if residual is None else residual, total, tokens, added, norm_weight, eps)
-    arguments = (*stream, weight, bias, out, rows, inputs, gated, tiling)
+    arguments = (*stream, weight, bias, out, rows, inputs, activation, tiling)
     programs = ceil_div(rows, tiling.rows)
     if tiling.tokens == 1:
         _matvec[(programs,)](*arguments, num_warps=tiling.warps)
@@ -62,10 +64,10 @@ def multiply(
 def _matvec(
     x: tl.tensor, residual: tl.tensor, total: tl.tensor, tokens: tl.tensor, added: tl.tensor,
     norm_weight: tl.tensor, eps: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    ROWS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One token leaves tensor cores nothing to do."""
-    rows, live = _weight_rows(ROWS, GATED, TILE)
+    rows, live = _weight_rows(ROWS, ACTIVATION, TILE)
     stream = (x, residual, tokens, added)
     # Threads keep their own sums, and meet only once, after the loop.
     sums = tl.full((TILE.rows, TILE.inputs), 0.0, tl.float32)
@@ -85,16 +87,16 @@ def _matvec(
     if norm_weight is not None:
         result *= _inverse_rms(squares, eps, INPUTS)
         _store_total(stream, total, INPUTS, TILE)
-    _store_result(result, bias, out, tokens, ROWS, GATED, TILE)
+    _store_result(result, bias, out, tokens, ROWS, ACTIVATION, TILE)
 
 
 @triton.jit(do_not_specialize=["tokens", "added"])
 def _matmul(
     x: tl.tensor, residual: tl.tensor, total: tl.tensor, tokens: tl.tensor, added: tl.tensor,
     norm_weight: tl.tensor, eps: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    ROWS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows, live = _weight_rows(ROWS, GATED, TILE)
+    rows, live = _weight_rows(ROWS, ACTIVATION, TILE)
     stream = (x, residual, tokens, added)
     squares = tl.full((TILE.tokens, TILE.inputs), 0.0, tl.float32)
     # Tensor cores take the inputs in the weights' type. Until they are divided they may lie outside
@@ -121,14 +123,14 @@ def _matmul(
     if not DIVIDES_FIRST:
         result *= _inverse_rms(squares, eps, INPUTS)
     _store_total(stream, total, INPUTS, TILE)
-    _store_result(result, bias, out, tokens, ROWS, GATED, TILE)
+    _store_result(result, bias, out, tokens, ROWS, ACTIVATION, TILE)
 
 
 @triton.jit
-def _weight_rows(ROWS: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+def _weight_rows(ROWS: tl.constexpr, ACTIVATION: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     """This program's rows of the weights, and which of them exist."""
     index = tl.program_id(0).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)
-    return index // 2 + index % 2 * (ROWS // 2) if GATED else index, index < ROWS
+    return index // 2 + index % 2 * (ROWS // 2) if ACTIVATION else index, index < ROWS
 
 
 @triton.jit
@@ -171,15 +173,15 @@ def _store_total(
 @triton.jit
 def _store_result(
     result: tl.tensor, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor, ROWS: tl.constexpr,
-    GATED: tl.constexpr, TILE: tl.constexpr,
+    ACTIVATION: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     if bias is not None:
-        rows, live = _weight_rows(ROWS, GATED, TILE)
+        rows, live = _weight_rows(ROWS, ACTIVATION, TILE)
         result += tl.load(bias + rows, live, 0.0).to(tl.float32)[None, :]
-    if GATED:
+    if ACTIVATION:
         gate, up = tl.split(tl.reshape(result, (TILE.tokens, TILE.rows // 2, 2)))
-        result = gate * tl.sigmoid(gate) * up
-    outputs = ROWS // 2 if GATED else ROWS
+        result = activate(gate, ACTIVATION) * up
+    outputs = ROWS // 2 if ACTIVATION else ROWS
     token = tl.program_id(1) * TILE.tokens + tl.arange(0, TILE.tokens)[:, None]
     columns = tl.program_id(0).to(tl.int64) * result.shape[1] + tl.arange(0, result.shape[1])
     inside = (token < tokens) & (columns[None, :] < outputs)

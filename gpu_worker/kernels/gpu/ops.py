@@ -4,7 +4,7 @@ from torch import Tensor
 
 from gpu_worker.kernels.common import CommonOps
 from gpu_worker.kernels.forward_batch import ForwardBatch
-from gpu_worker.kernels.gpu import layers, sampling
+from gpu_worker.kernels.gpu import activations, layers, sampling
 from gpu_worker.kernels.gpu.attention import attention
 from gpu_worker.kernels.gpu.batch import apply_writes, build_batch
 from gpu_worker.kernels.gpu.choices import Choices
@@ -17,7 +17,10 @@ from gpu_worker.kernels.ops import AttentionSpec, Experts, KVCache, Linear
 
 class TritonOps(CommonOps):
     rms_norm = staticmethod(layers.rms_norm)
-    silu_and_mul = staticmethod(layers.silu_and_mul)
+    sum_squares = staticmethod(layers.sum_squares)
+    act_and_mul = staticmethod(activations.act_and_mul)
+    silu_and_mul = staticmethod(activations.silu_and_mul)
+    soft_cap = staticmethod(activations.soft_cap)
     rope_and_store = staticmethod(layers.rope_and_store)
     store = staticmethod(layers.store)
     sample = staticmethod(sampling.sample)

@@ -17,8 +17,8 @@ from gpu_worker.kernels.gpu.flash import (
     AttentionCall,
     Heads,
     attend,
-    empty_state,
     finish,
+    first_state,
     head_in_cache,
     is_spare,
     query_rows,
@@ -67,8 +67,8 @@ def prefill(call: AttentionCall, chunks: range, choices: Choices) -> None:
 def _prefill(
     queries: tl.tensor, out: tl.tensor, cache: tl.tensor, query_start_loc: tl.tensor,
     seq_lens: tl.tensor, tables: tl.tensor, table_stride: tl.tensor, block_stride: tl.tensor,
-    scale: tl.tensor, window: tl.tensor, softcap: tl.tensor, first_request: tl.tensor,
-    requests: tl.tensor, SHAPE: tl.constexpr,
+    scale: tl.tensor, window: tl.tensor, softcap: tl.tensor, sinks: tl.tensor,
+    first_request: tl.tensor, requests: tl.tensor, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     # A request's last tiles see the most keys. Starting them first shortens the tail.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -92,7 +92,7 @@ def _prefill(
     table = tables + request.to(tl.int64) * table_stride
     scoring = (scale, window, softcap)
 
-    state = empty_state(q)
+    state = first_state(q, sinks, index, live, SHAPE)
     if window is None:
         first = tl.maximum(tl.minimum(tl.min(positions), end), 0) // SHAPE.keys * SHAPE.keys
         state = attend(state, q, positions, head, table, 0, first, scoring, False, SHAPE)

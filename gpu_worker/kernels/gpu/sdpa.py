@@ -31,7 +31,7 @@ class TorchPrefill:
         return heads.dtype.itemsize == 2 and heads.head_dim % 8 == 0 and heads.head_dim <= 256
 
     def takes(self, tokens: int, context: int, spec: AttentionSpec) -> bool:
-        plain = spec.softcap is None and tokens <= (spec.window or tokens)
+        plain = spec.softcap is None and spec.sinks is None and tokens <= (spec.window or tokens)
         return plain and self.shortest <= tokens == context <= (self.padded_to or tokens)
 
     def __call__(self, call: AttentionCall, tokens: slice) -> None:

@@ -6,6 +6,7 @@ without reading their sizes. So group i is given the tiles from `start_i // TILE
 always enough, wastes at most one tile a group, and needs no table besides the starts.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -37,6 +38,13 @@ def dense(tensor: Tensor) -> Tensor:
     """The tensor as kernels index it: contiguous, and aligned for 16-byte loads."""
     tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+def dense_rows(matrix: Tensor) -> Tensor:
+    """The same for a kernel that is told the stride between rows, so that columns need no copy."""
+    if matrix.stride(1) == 1 and matrix.data_ptr() % 16 == 0:
+        return matrix
+    return matrix.clone(memory_format=torch.contiguous_format)
 
 
 # Triton's own versions of these two cost microseconds a call, which a launch cannot spare.

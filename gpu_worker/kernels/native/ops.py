@@ -8,8 +8,15 @@ from gpu_worker.kernels.native.build import choose_instruction_set, load_library
 from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.kernels.native.linear import PackedExperts, PackedLinear, as_rows, pack
 from gpu_worker.kernels.native.step import NativeStepOps
-from gpu_worker.kernels.native.structs import DTYPES, Fields
-from gpu_worker.kernels.ops import AttentionSpec, HeadNorm, KVCache, SamplingMetadata
+from gpu_worker.kernels.native.structs import ACTIVATIONS, DTYPES, Fields
+from gpu_worker.kernels.ops import (
+    Activation,
+    AttentionSpec,
+    HeadNorm,
+    KVCache,
+    Parts,
+    SamplingMetadata,
+)
 
 
 class NativeOps(NativeStepOps):
@@ -74,6 +81,10 @@ class NativeOps(NativeStepOps):
         self._launch("scale_add", len(x), x=x, factor=factor, y=None, out=x)
         return x
 
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        self._launch("soft_cap", len(x), x=x, cap=cap)
+        return x
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         out = self._empty(len(x), x.shape[1], x.dtype)
         self._launch("scale_add", len(x), x=as_rows(x), factor=1, y=as_rows(y), out=out)
@@ -82,12 +93,30 @@ class NativeOps(NativeStepOps):
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
+        if x.shape[1] % len(weight):
+            raise ValueError(f"A norm of {len(weight)} does not divide a row of {x.shape[1]}")
         x, out = as_rows(x), self._empty(len(x), x.shape[1], x.dtype)
         total = x if residual is None else self._empty(len(x), x.shape[1], x.dtype)
         self._launch(
             "rms_norm", len(x), x=x, residual=residual, weight=weight, eps=eps, total=total, out=out
         )
         return out, total
+
+    def sum_squares(
+        self, x: Tensor, widths: tuple[int, int], factors: tuple[float, float]
+    ) -> Tensor:
+        first, second = as_rows(x)[:, : sum(widths)].split_with_sizes(widths, dim=1)
+        sums = self._empty(len(x), 2, torch.float32)
+        scaling = {"first_factor": factors[0], "second_factor": factors[1]}
+        self._launch("sum_squares", len(x), first=first, second=second, sums=sums, **scaling)
+        return sums
+
+    def act_and_mul(self, gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        out, kind = self._empty(len(x), x.shape[1], x.dtype), ACTIVATIONS.index(activation)
+        self._launch(
+            "act_and_mul", len(x), gate=as_rows(gate), x=as_rows(x), activation=kind, out=out
+        )
+        return out
 
     def silu_and_mul(self, gate_up: Tensor) -> Tensor:
         out = self._empty(len(gate_up), gate_up.shape[1] // 2, gate_up.dtype)
@@ -101,20 +130,28 @@ class NativeOps(NativeStepOps):
         cache: KVCache,
         batch: ForwardBatch,
         norm: HeadNorm | None = None,
+        parts: Parts = "qkv",
+        query_scales: Tensor | None = None,
     ) -> Tensor:
         qkv, (_, kv_heads, _, key_dim) = as_rows(qkv), cache.keys.shape
-        widths = [kv_heads * key_dim, kv_heads * cache.values.shape[3]]
+        widths = [
+            kv_heads * key_dim * ("k" in parts),
+            kv_heads * cache.values.shape[3] * ("v" in parts),
+        ]
         queries, keys, values = qkv.split_with_sizes([qkv.shape[1] - sum(widths), *widths], dim=1)
         self._launch(
             "rope_and_store",
             len(qkv),
-            qkv=qkv,
+            queries=queries,
             cos_sin=cos_sin,
             query_norm=norm.query_weight if norm else None,
             key_norm=norm.key_weight if norm else None,
+            norms_values=norm.values if norm else False,
             eps=norm.eps if norm else 0,
+            mean_squares=norm.mean_squares if norm else None,
+            query_scales=query_scales,
             positions=batch.positions,
-            store=_store_fields(keys, values, cache, batch),
+            store=_store_fields(keys, values if "v" in parts else keys, cache, batch),
         )
         return torch.unflatten(queries, 1, (-1, key_dim))
 
@@ -140,6 +177,7 @@ class NativeOps(NativeStepOps):
             scale=spec.scale,
             window=spec.window or 0,
             softcap=spec.softcap or 0,
+            sinks=spec.sinks,
             out=out,
         )
         return torch.unflatten(out, 1, (heads, value_dim))

@@ -44,7 +44,7 @@ def test_any_grouping_of_heads(backend, heads):
     check(backend, {"decodes": [(2, 35)], "prefills": [(9, 20)]}, heads=heads, dim=16)
 
 
-@pytest.mark.parametrize("dim", [8, 80, 96, 128, 256])
+@pytest.mark.parametrize("dim", [8, 80, 96, 128, 256, 512])
 def test_any_head_size(backend, dtype, dim):
     check(backend, {"decodes": [(1, 70)], "prefills": [(20, 90)]}, dtype, heads=(2, 1), dim=dim)
 
@@ -72,6 +72,22 @@ def test_blocks_behind_the_window_are_never_read(backend):
 
 def test_softcap_with_a_window_and_another_scale(backend, dtype):
     check(backend, BATCHES["mixed"], dtype, scale=0.3, softcap=2.0, window=24)
+
+
+@pytest.mark.parametrize("window", [None, 24])
+@pytest.mark.parametrize("layout", ["one_long_context", "mixed", "graph_padding_with_drafts"])
+def test_each_heads_sink_counts_once_however_its_keys_are_split(backend, layout, window):
+    sinks = torch.tensor([4, -torch.inf, 0, 200, -200, 6], device=backend.device)
+    check(backend, BATCHES[layout], dim=16, window=window, sinks=sinks)
+
+
+def test_a_sink_as_strong_as_the_only_key_halves_its_value(backend, dtype):
+    batch = make_batch([(1, 1)], [(1, 1)], device=backend.device)
+    cache = poisoned_cache(backend.ops, batch, 1, 16, dtype)
+    queries = torch.zeros(2, 1, 16, dtype=dtype, device=backend.device)
+    spec = AttentionSpec(1.0, softcap=5.0, sinks=torch.zeros(1, device=backend.device))
+    values = cache.values[batch.block_tables[:, 0], :, 0]
+    backend.assert_close(backend.ops.attention(queries, cache, batch, spec), values / 2)
 
 
 @pytest.mark.parametrize("sign", [1, -1])

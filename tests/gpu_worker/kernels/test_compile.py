@@ -74,7 +74,7 @@ class Model:
         product = OPS.prepare_linear(self.empty(self.hidden, self.hidden), weight)
         product(x[-1:])
         if product.fuses(tokens, gated=True):
-            product.after_norm(x, weight, 1e-6, x if tokens % 3 else None, gated=True)
+            product.after_norm(x, weight, 1e-6, x if tokens % 3 else None, "silu")
         gate_up = self.empty(16, 2 * self.width, self.hidden)
         experts = OPS.prepare_experts(gate_up, self.empty(16, self.hidden, self.width))
         experts(x, torch.empty(tokens, 8, dtype=torch.int64), torch.empty(tokens, 8))

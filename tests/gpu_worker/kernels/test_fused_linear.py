@@ -28,16 +28,16 @@ pytestmark = pytest.mark.parametrize(
 )
 
 
-def check(backend, dtype, most, tokens, outputs, inputs, *, gated, extras, scale=3.0):
+def check(backend, dtype, most, tokens, outputs, inputs, *, gated, extras, scale=3.0, norm=None):
     """Every tiling of the choice for up to `most` tokens. `extras` are a bias and a residual."""
     weight = backend.random(outputs, inputs, dtype=dtype, scale=inputs**-0.5)
     bias = backend.random(outputs, dtype=dtype) if extras else None
     x = backend.random(tokens, 2 * inputs, dtype=dtype, scale=scale)[:, inputs:]
     residual = backend.random(tokens, inputs, dtype=dtype) if extras else None
-    arguments = (x, backend.random(inputs, dtype=dtype, scale=0.5), 0.5, residual, gated)
+    arguments = (x, backend.random(inputs, dtype=norm or dtype, scale=0.5), 0.5, residual, gated)
     expected, total = reference.linear_after_norm(*arguments, weight, bias)
     product = backend.ops.prepare_linear(weight, bias)
-    choice = fused_choice(most, outputs, inputs, dtype, gated)
+    choice = fused_choice(most, outputs, inputs, dtype, bool(gated))
     for tiling in filter(None, choice.candidates):
         backend.ops.choices[choice] = tiling
         out, stream = product.after_norm(*arguments)
@@ -45,7 +45,7 @@ def check(backend, dtype, most, tokens, outputs, inputs, *, gated, extras, scale
         assert torch.equal(stream, total)  # so that ranks which choose differently stay the same
 
 
-@pytest.mark.parametrize(("gated", "extras"), [(True, True), (False, False)])
+@pytest.mark.parametrize(("gated", "extras"), [("silu", True), (None, False)])
 @pytest.mark.parametrize(
     ("most", "tokens", "outputs", "inputs"),
     [(1, 1, 10, 2100), (1, 1, 6, 24), (16, 3, 70, 200), (64, 33, 130, 72), (256, 65, 38, 100)],
@@ -55,8 +55,14 @@ def test_matches_twin_at_odd_sizes(backend, dtype, most, tokens, outputs, inputs
 
 
 @pytest.mark.parametrize("tokens", [1, 16])
+def test_gelu_after_a_norm_whose_weight_is_float32(backend, tokens):
+    options = {"gated": "gelu_tanh", "extras": True, "norm": torch.float32}
+    check(backend, torch.float16, tokens, tokens, 10, 64, **options)
+
+
+@pytest.mark.parametrize("tokens", [1, 16])
 def test_a_stream_whose_squares_overflow_float16(backend, tokens):
-    check(backend, torch.float16, tokens, tokens, 10, 64, gated=False, extras=True, scale=12_000)
+    check(backend, torch.float16, tokens, tokens, 10, 64, gated=None, extras=True, scale=12_000)
 
 
 def test_every_tiling_of_one_token_alone_keeps_a_wide_result_unrounded(backend):
@@ -111,7 +117,7 @@ def test_cublas_keeps_many_tokens_until_a_timing_says_otherwise(backend):
     product = backend.ops.prepare_linear(backend.random(8, 8))
     assert [n for n in (0, 1, 16, 17, 256, 257) if product.fuses(n, gated=True)] == [1, 16]
     with pytest.raises(ValueError, match="does not fuse 17 tokens"):
-        product.after_norm(backend.random(17, 8), backend.random(8), 1e-6, None, gated=True)
+        product.after_norm(backend.random(17, 8), backend.random(8), 1e-6, None, "silu")
 
 
 def test_the_first_step_down_fuses_nothing(backend):
@@ -130,7 +136,7 @@ FAULTS = {
 def test_the_start_up_check_fails_a_wrong_fused_product(backend, monkeypatch, fault):
     right = TritonLinear.after_norm
     monkeypatch.setattr(TritonLinear, "after_norm", lambda *args: FAULTS[fault](right, *args))
-    gate_up = LinearShape("gate and up", 12, 40, bias=True, normed=True, gated=True)
+    gate_up = LinearShape("gate and up", 12, 40, bias=True, normed=True, activation="silu")
     unused = dict.fromkeys(["block_size", "vocab_size", "heads", "kv_heads", "head_dim"], 1)
     shapes = KernelShapes(
         dtype=torch.float16, stored_dtype=torch.float16, linears=(gate_up,), attention=(), **unused

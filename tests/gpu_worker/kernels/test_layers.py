@@ -25,11 +25,44 @@ def test_rms_norm_of_values_whose_squares_overflow_float16(backend):
     backend.assert_close(out, reference.rms_norm(x, weight, 1e-6)[0])
 
 
-@pytest.mark.parametrize("width", [5, 1536])
-def test_gated_silu(backend, dtype, width):
-    gate_up = backend.random(3, 2 * width, dtype=dtype)
-    gate_up[0, :2] = torch.tensor([-200, 200])
-    backend.assert_close(backend.ops.silu_and_mul(gate_up), reference.silu_and_mul(gate_up))
+def test_a_short_weight_norms_each_run_apart(backend, dtype):
+    x, weight = backend.random(3, 4 * 20, dtype=dtype), backend.random(20, dtype=dtype)
+    expected = F.rms_norm(x.view(3, 4, 20).float(), [20], weight.float(), 1e-2).to(dtype)
+    backend.assert_close(backend.ops.rms_norm(x, weight, 1e-2)[0], expected.view(3, 80))
+
+
+def test_a_float32_weight_near_one_is_not_rounded_before_it_multiplies(backend, dtype):
+    if dtype == torch.float32:
+        pytest.skip("nothing is rounded")
+    x = backend.random(4, 256, dtype=dtype)
+    weight = 1 + backend.random(256, scale=torch.finfo(dtype).eps / 3)
+    exact = F.rms_norm(x.double(), [256], weight.double(), 1e-6).to(dtype)
+    assert (backend.ops.rms_norm(x, weight, 1e-6)[0] != exact).float().mean() < 0.01
+
+
+def test_sum_squares(backend, dtype):
+    x = backend.random(3, 2400, dtype=dtype)[:, 8:]
+    expected = [x[:, :2100].double().square().mean(1), x[:, 2100:2170].double().square().sum(1)]
+    sums = backend.ops.sum_squares(x, (2100, 70), (1 / 2100, 1))
+    backend.assert_close(sums, torch.stack(expected, dim=1).float())
+
+
+@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+@pytest.mark.parametrize(("gates", "width"), [(5, 5), (1536, 1536), (1, 37)])
+def test_gated_activation(backend, dtype, activation, gates, width):
+    both = backend.random(3, gates + width, dtype=dtype, scale=2)
+    both[:2, 0] = torch.tensor([-200, 200])
+    gate, x = both.split([gates, width], dim=1)
+    expected = reference.act_and_mul(gate.double(), x.double(), activation).to(dtype)
+    backend.assert_close(backend.ops.act_and_mul(gate, x, activation), expected)
+
+
+def test_soft_cap_works_in_place_and_keeps_nan(backend):
+    x = backend.random(2, 1100, scale=20)
+    x[0, :3] = torch.tensor([torch.nan, 1e30, -1e30])
+    expected = torch.tanh(x / 30) * 30
+    assert backend.ops.soft_cap(x, 30) is x
+    torch.testing.assert_close(x, expected, atol=2e-5, rtol=0, equal_nan=True)
 
 
 def caches(backend, kv_heads, dim, dtype):
@@ -52,6 +85,40 @@ def test_rope_and_store(backend, dtype, heads, kv_heads, dim, normed):
     backend.assert_close(backend.ops.rope_and_store(qkv, cos_sin, cache, batch, norm), expected)
     backend.assert_close(cache.keys, expected_cache.keys)
     assert torch.equal(cache.values, expected_cache.values)
+
+
+ROPE_OPTIONS = {
+    "partial": {"turned": 12},
+    "normed values": {"norm": "head", "values": True},
+    "keys as values": {"norm": "head", "values": True, "parts": "qk", "dim": 512},
+    "keys as values without a norm": {"parts": "qk"},
+    "queries alone": {"norm": "head", "parts": "q"},
+    "scaled queries": {"scales": True},
+    "a norm over all heads": {"norm": "projection", "turned": 20},
+}
+
+
+@pytest.mark.parametrize("name", ROPE_OPTIONS)
+def test_rope_options(backend, dtype, name):
+    option = ROPE_OPTIONS[name].get
+    dim, parts = option("dim", 40), option("parts", "qkv")
+    batch = make_batch([(1, 9), (1, 0)], [(4, 6)], block_size=4, device=backend.device)
+    cache, expected_cache = caches(backend, 2, dim, dtype)
+    width = (4 + 2 * len(parts)) * dim
+    qkv = backend.random(6, width + 24, dtype=dtype)[:, :width]
+    angles = backend.random(9, option("turned", dim) // 2, scale=3)
+    cos_sin, norm = torch.cat((angles.cos(), angles.sin()), dim=1), None
+    if option("norm") == "head":
+        key_weight = None if parts == "q" else backend.random(dim)
+        norm = HeadNorm(backend.random(dim), key_weight, 1e-2, option("values", False))
+    elif option("norm"):
+        weights = backend.random(6 * dim, dtype=dtype), backend.random(2 * dim, dtype=dtype)
+        norm = HeadNorm(*weights, 1e-2, mean_squares=1 + backend.random(6, 2).abs())
+    rest = (batch, norm, parts, backend.random(9) if option("scales") else None)
+
+    expected = reference.rope_and_store(qkv, cos_sin, expected_cache, *rest)
+    backend.assert_close(backend.ops.rope_and_store(qkv, cos_sin, cache, *rest), expected)
+    backend.assert_close(contents(cache), contents(expected_cache))
 
 
 def test_store_takes_any_strides(backend, dtype):

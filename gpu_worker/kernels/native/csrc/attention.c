@@ -22,6 +22,10 @@ typedef struct {
 
 static int64_t row_count(const QueryTile *tile) { return tile->tokens * tile->group; }
 
+static int64_t head_of(const QueryTile *tile, int64_t row) {
+    return tile->kv_head * tile->group + row % tile->group;
+}
+
 static int64_t first_chunk(const Attention *a, const QueryTile *tile) {
     return first_visible(a, tile->first_position) / CHUNK;
 }
@@ -43,7 +47,7 @@ static void merge(Partial *into, const Partial *next, int64_t dim) {
 }
 
 static void write_row(const Attention *a, const QueryTile *tile, int64_t row, const Partial *sum) {
-    int64_t dim = a->cache.value_dim, head = tile->kv_head * tile->group + row % tile->group;
+    int64_t dim = a->cache.value_dim, head = head_of(tile, row);
     Span out = skip(row_of(&a->out, tile->first_token + row / tile->group), head * dim);
     float factor = 1 / sum->total;
     for (int64_t i = 0; i < dim; i += LANES)
@@ -79,7 +83,11 @@ static void attend_tile(const void *job_pointer, int64_t index) {
     if (!job->partials) gather_queries(a, tile, queries);
 
     memset(sums, 0, bytes);
-    for (int64_t row = 0; row < rows; row++) partial_at(cache, sums, row)->top = -FLT_MAX;
+    for (int64_t row = 0; row < rows; row++) {
+        Partial *sum = partial_at(cache, sums, row);  // a sink is a first key, whose value is zero
+        sum->top = a->sinks ? a->sinks[head_of(tile, row)] : -FLT_MAX;
+        sum->total = a->sinks ? 1 : 0;
+    }
     for (int64_t chunk = 0; chunk < chunk_count(a, tile); chunk++) {
         void *next = job->partials ? split_partials(job, index, chunk) : sums + bytes;
         if (!job->partials)

@@ -7,6 +7,7 @@
 // values that no row sees are left out.
 #include <math.h>
 
+#include "activations.h"
 #include "attention.h"
 
 // out[r] = the sum over k from `first` to `end` of left[r][k] * right[k], for STRIP columns.
@@ -55,7 +56,7 @@ INLINE float finish_scores(const Chunk *c, int64_t position, int64_t first, int6
     vec tops = splat(-FLT_MAX);
     for (int64_t key = first; key < end; key += LANES) {
         vec score = load_vec(scores + key) * scale;
-        if (cap) score = cap - 2 * cap / (1 + vec_exp(score * (2 / cap)));  // cap * tanh(x / cap)
+        if (cap) score = capped(score, cap);
         if (key < oldest || key + LANES - 1 > newest) {
             ivec keys = lane_indices(key);
             score = blend((keys >= oldest) & (keys <= newest), score, splat(-INFINITY));

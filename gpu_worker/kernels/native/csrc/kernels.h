@@ -109,6 +109,12 @@ typedef struct {
 void scale_add(const ScaleAdd *, int64_t rows);
 
 typedef struct {
+    Matrix x;  // changed in place
+    double cap;
+} SoftCap;
+void soft_cap(const SoftCap *, int64_t rows);
+
+typedef struct {
     Matrix x;
     Matrix residual;  // optional
     Matrix weight;
@@ -117,6 +123,25 @@ typedef struct {
     Matrix out;
 } RmsNorm;
 void rms_norm(const RmsNorm *, int64_t rows);
+
+typedef struct {
+    Matrix first;
+    Matrix second;
+    double first_factor;
+    double second_factor;
+    float *sums;  // [rows, 2]
+} SumSquares;
+void sum_squares(const SumSquares *, int64_t rows);
+
+enum { SILU, GELU_TANH, SIGMOID };
+
+typedef struct {
+    Matrix gate;  // as wide as x, or one column
+    Matrix x;
+    int64_t activation;
+    Matrix out;
+} ActAndMul;
+void act_and_mul(const ActAndMul *, int64_t rows);
 
 typedef struct {
     Matrix gate_up;
@@ -147,13 +172,16 @@ typedef struct {
 void store(const Store *, int64_t rows);
 
 typedef struct {
-    Matrix qkv;  // queries and keys are rotated in place
+    Matrix queries;  // they and the keys are rotated in place
     Matrix cos_sin;
     Matrix query_norm;  // optional
-    Matrix key_norm;
+    Matrix key_norm;    // optional
+    int64_t norms_values;
     double eps;
+    const float *mean_squares;  // [rows, 2], or NULL
+    const float *query_scales;  // [positions], or NULL
     const int32_t *positions;
-    Store store;  // of the keys and values within qkv
+    Store store;  // its values may be its keys, and both may have no columns
 } RopeAndStore;
 void rope_and_store(const RopeAndStore *, int64_t rows);
 
@@ -170,6 +198,7 @@ typedef struct {
     double scale;
     int64_t window;  // 0 for none
     double softcap;  // 0 for none
+    const float *sinks;  // [heads], or NULL
     Matrix out;
 } Attention;
 void attention(const Attention *, int64_t rows);

@@ -3,6 +3,7 @@
 
 #include <math.h>
 
+#include "activations.h"
 #include "pool.h"
 
 static void embed_row(const void *job, int64_t row) {
@@ -31,38 +32,83 @@ void scale_add(const ScaleAdd *s, int64_t rows) {
     parallel_rows(rows, s->x.columns, scale_add_row, s);
 }
 
-void normalize(Span x, Span weight, int64_t width, float eps, Span out) {
+static void soft_cap_row(const void *job, int64_t row) {
+    const SoftCap *s = job;
+    Span x = row_of(&s->x, row);
+    float cap = s->cap;
+    for (int64_t i = 0, end = s->x.columns; i < end; i += LANES)
+        write_at(x, i, end, capped(read_at(x, i, end), cap));
+}
+
+void soft_cap(const SoftCap *s, int64_t rows) {
+    parallel_rows(rows, s->x.columns, soft_cap_row, s);
+}
+
+static float squares_of(Span x, int64_t width) {
     vec squares = splat(0);
     for (int64_t i = 0; i < width; i += LANES) {
         vec value = read_at(x, i, width);
         squares = mul_add(value, value, squares);
     }
-    float factor = 1 / sqrtf(sum_lanes(squares) / width + eps);
-    for (int64_t i = 0; i < width; i += LANES)
-        write_at(out, i, width, read_at(x, i, width) * factor * read_at(weight, i, width));
+    return sum_lanes(squares);
+}
+
+float mean_square(Span x, int64_t width) { return squares_of(x, width) / width; }
+
+void normalize(Span x, float mean_square, Span weight, int64_t width, float eps, Span out) {
+    float factor = 1 / sqrtf(mean_square + eps);
+    for (int64_t i = 0; i < width; i += LANES) {
+        vec normed = read_at(x, i, width) * factor;
+        write_at(out, i, width, weight.data ? normed * read_at(weight, i, width) : normed);
+    }
 }
 
 static void rms_norm_row(const void *job, int64_t row) {
     const RmsNorm *n = job;
     if (n->residual.data) scale_add_row(&(ScaleAdd){n->x, 1, n->residual, n->total}, row);
-    normalize(row_of(&n->total, row), row_of(&n->weight, 0), n->x.columns, n->eps,
-              row_of(&n->out, row));
+    for (int64_t at = 0, width = n->weight.columns; at < n->x.columns; at += width) {
+        Span x = skip(row_of(&n->total, row), at), out = skip(row_of(&n->out, row), at);
+        normalize(x, mean_square(x, width), row_of(&n->weight, 0), width, n->eps, out);
+    }
 }
 
 void rms_norm(const RmsNorm *n, int64_t rows) {
     parallel_rows(rows, n->x.columns, rms_norm_row, n);
 }
 
-static void silu_and_mul_row(const void *job, int64_t row) {
-    const SiluAndMul *s = job;
-    int64_t width = s->out.columns;
-    Span gates = row_of(&s->gate_up, row), ups = skip(gates, width), out = row_of(&s->out, row);
+static void sum_squares_row(const void *job, int64_t row) {
+    const SumSquares *s = job;
+    float *sums = s->sums + 2 * row;
+    sums[0] = squares_of(row_of(&s->first, row), s->first.columns) * s->first_factor;
+    sums[1] = squares_of(row_of(&s->second, row), s->second.columns) * s->second_factor;
+}
+
+void sum_squares(const SumSquares *s, int64_t rows) {
+    parallel_rows(rows, s->first.columns + s->second.columns, sum_squares_row, s);
+}
+
+static void act_and_mul_row(const void *job, int64_t row) {
+    const ActAndMul *a = job;
+    int64_t width = a->out.columns, activation = a->activation;
+    Span gates = row_of(&a->gate, row), x = row_of(&a->x, row), out = row_of(&a->out, row);
+    if (a->gate.columns == 1) {
+        float factor = activate(read_at(gates, 0, 1), activation)[0];
+        scale_add_row(&(ScaleAdd){.x = a->x, .factor = factor, .out = a->out}, row);
+        return;
+    }
     for (int64_t i = 0; i < width; i += LANES) {
-        vec gate = read_at(gates, i, width);
-        write_at(out, i, width, gate / (1 + vec_exp(-gate)) * read_at(ups, i, width));
+        vec factors = activate(read_at(gates, i, width), activation);
+        write_at(out, i, width, factors * read_at(x, i, width));
     }
 }
 
+void act_and_mul(const ActAndMul *a, int64_t rows) {
+    parallel_rows(rows, a->gate.columns + a->x.columns, act_and_mul_row, a);
+}
+
 void silu_and_mul(const SiluAndMul *s, int64_t rows) {
-    parallel_rows(rows, s->gate_up.columns, silu_and_mul_row, s);
+    Matrix gate = s->gate_up, up = s->gate_up;
+    gate.columns = up.columns = s->out.columns;
+    up.data = skip(row_of(&gate, 0), gate.columns).data;
+    act_and_mul(&(ActAndMul){gate, up, SILU, s->out}, rows);
 }

@@ -3,5 +3,7 @@
 
 #include "elements.h"
 
-// RMS norm of one span. `out` may be `x`.
-void normalize(Span x, Span weight, int64_t width, float eps, Span out);
+float mean_square(Span x, int64_t width);
+
+// x / sqrt(mean_square + eps) * weight. `out` may be `x`, and a weight with no data is 1.
+void normalize(Span x, float mean_square, Span weight, int64_t width, float eps, Span out);
