@@ -62,7 +62,7 @@ class ModelSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., identity: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., tokenizer_digest: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., template_kwargs: _Optional[str] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("id", "model", "num_blocks", "max_num_seqs", "max_num_batched_tokens", "pp_size", "spec_tokens", "kv_groups", "features", "step_downs")
+    __slots__ = ("id", "model", "num_blocks", "max_num_seqs", "max_num_batched_tokens", "pp_size", "spec_tokens", "kv_groups", "features", "step_downs", "attention_ranks")
     class StepDownsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -80,6 +80,7 @@ class Replica(_message.Message):
     KV_GROUPS_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     STEP_DOWNS_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_RANKS_FIELD_NUMBER: _ClassVar[int]
     id: str
     model: ModelSpec
     num_blocks: int
@@ -90,7 +91,8 @@ class Replica(_message.Message):
     kv_groups: _containers.RepeatedCompositeFieldContainer[KVGroupSpec]
     features: _containers.RepeatedScalarFieldContainer[str]
     step_downs: _containers.ScalarMap[str, str]
-    def __init__(self, id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., num_blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., pp_size: _Optional[int] = ..., spec_tokens: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KVGroupSpec, _Mapping]]] = ..., features: _Optional[_Iterable[str]] = ..., step_downs: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    attention_ranks: int
+    def __init__(self, id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., num_blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., pp_size: _Optional[int] = ..., spec_tokens: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KVGroupSpec, _Mapping]]] = ..., features: _Optional[_Iterable[str]] = ..., step_downs: _Optional[_Mapping[str, str]] = ..., attention_ranks: _Optional[int] = ...) -> None: ...
 
 class KVGroupSpec(_message.Message):
     __slots__ = ("window",)
@@ -383,7 +385,7 @@ class Loads(_message.Message):
     def __init__(self, loads: _Optional[_Iterable[_Union[Load, _Mapping]]] = ..., submissions_seen: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("replica_id", "running", "waiting", "prefill_tokens", "free_blocks", "draining", "blocked_by", "next_tenant")
+    __slots__ = ("replica_id", "running", "waiting", "prefill_tokens", "free_blocks", "draining", "blocked_by", "next_tenant", "most_free_blocks")
     REPLICA_ID_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -392,6 +394,7 @@ class Load(_message.Message):
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     BLOCKED_BY_FIELD_NUMBER: _ClassVar[int]
     NEXT_TENANT_FIELD_NUMBER: _ClassVar[int]
+    MOST_FREE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     replica_id: str
     running: int
     waiting: int
@@ -400,7 +403,8 @@ class Load(_message.Message):
     draining: bool
     blocked_by: str
     next_tenant: str
-    def __init__(self, replica_id: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., free_blocks: _Optional[int] = ..., draining: _Optional[bool] = ..., blocked_by: _Optional[str] = ..., next_tenant: _Optional[str] = ...) -> None: ...
+    most_free_blocks: int
+    def __init__(self, replica_id: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., free_blocks: _Optional[int] = ..., draining: _Optional[bool] = ..., blocked_by: _Optional[str] = ..., next_tenant: _Optional[str] = ..., most_free_blocks: _Optional[int] = ...) -> None: ...
 
 class Updates(_message.Message):
     __slots__ = ("request_ids", "offsets", "counts", "token_ids", "details", "drafted")

@@ -1,7 +1,7 @@
 """What a replica announces about itself, and what its scheduler reports about its load."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from octavo_core.protocol.features import KNOWN_FEATURES
 
@@ -61,6 +61,28 @@ class ReplicaSpec:
     # The parts that failed their check at start, each with what serves in its place.
     step_downs: Mapping[str, str] = field(default_factory=dict)
     features: frozenset[str] = KNOWN_FEATURES  # it is sent no request that needs another
+    # Under data-parallel attention, each has an equal part of the blocks, the rows and the budget.
+    # A row's blocks are those of its attention rank, which numbers them from 0.
+    attention_ranks: int = 1
+
+    def of_attention_rank(self) -> "ReplicaSpec":
+        """The limits of each one."""
+        return self.with_attention_ranks(1)
+
+    def with_attention_ranks(self, count: int) -> "ReplicaSpec":
+        """A replica of so many, each like one of these."""
+        own = self.attention_ranks
+        return replace(
+            self,
+            attention_ranks=count,
+            num_blocks=self.num_blocks // own * count,
+            max_num_seqs=self.max_num_seqs // own * count,
+            max_num_batched_tokens=self.max_num_batched_tokens // own * count,
+        )
+
+    def rows_of(self, attention_rank: int) -> range:
+        count = self.max_num_seqs // self.attention_ranks
+        return range(attention_rank * count, (attention_rank + 1) * count)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -77,3 +99,4 @@ class Load:
     # and the API key whose turn it is.
     blocked_by: str = ""
     next_tenant: str = ""
+    most_free_blocks: int | None = None  # on any one attention rank, if there are several

@@ -18,6 +18,9 @@ class Room:
         # Each running request is left a block to grow into.
         blocks = load.free_blocks // len(spec.kv_groups) - load.running
         self._kv_tokens = blocks * self._block_size - load.prefill_tokens
+        # A request's KV is all on one attention rank.
+        most = load.free_blocks if load.most_free_blocks is None else load.most_free_blocks
+        self._longest = most // len(spec.kv_groups) * self._block_size
         self._prefill_tokens = PREFILL_STEPS * spec.max_num_batched_tokens - load.prefill_tokens
 
     @property
@@ -32,7 +35,7 @@ class Room:
 
     def holds(self, tokens: int) -> bool:
         """Whether the KV for so many tokens is free. An empty replica holds its whole context."""
-        return self._empty or tokens + self._block_size <= self._kv_tokens
+        return self._empty or tokens + self._block_size <= min(self._kv_tokens, self._longest)
 
     def take(self, tokens: int) -> bool:
         """Count in a request of so many tokens, if it fits."""

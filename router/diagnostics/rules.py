@@ -78,12 +78,13 @@ def _pool_too_small(replica: ReplicaRecord) -> Finding | None:
     if not foremost and held < max(LEAST_POOL_SECONDS, HELD_SHARE * busy_seconds(summary)):
         return None
     groups = len(spec.kv_groups)  # the flag counts blocks of all layers, one from each group
+    wanted = min(4 * spec.num_blocks, max(2 * spec.num_blocks, 1.25 * summary.peak_blocks))
     return _pool_finding(
         "kv_pool",
         "The KV pool is too small",
         f"Too few of the {spec.num_blocks // groups:,} blocks were free "
         f"{_queue_evidence(summary, held)} Preemptions: {summary.preemptions:.0f}.",
-        min(4 * spec.num_blocks, max(2 * spec.num_blocks, 1.25 * summary.peak_blocks)) / groups,
+        wanted / groups / spec.attention_ranks,
         held / busy_seconds(summary),
     )
 
@@ -96,14 +97,16 @@ def _limit_too_low(replica: ReplicaRecord) -> Finding | None:
     if fixed is not None and fixed < ROOMY_SHARE:
         return None
     share, evidence = longest / busy_seconds(summary), _queue_evidence(summary, longest)
+    each = spec.of_attention_rank()  # as the flags count
     if longest == summary.cap_seconds:
+        peak = summary.peak_requests / spec.attention_ranks
         return Finding(
             code="sequence_cap",
             title="The sequence cap keeps requests waiting",
             evidence=f"All {spec.max_num_seqs} rows were taken {evidence}",
             advice="Let more requests run at once.",
             flag="--max-num-seqs",
-            value=min(8 * spec.max_num_seqs, _power_of_two(summary.peak_requests)),
+            value=min(8 * each.max_num_seqs, _power_of_two(peak)),
             weight=share,
         )
     return Finding(
@@ -112,7 +115,7 @@ def _limit_too_low(replica: ReplicaRecord) -> Finding | None:
         evidence=f"The budget of {spec.max_num_batched_tokens:,} tokens ran out {evidence}",
         advice="Let a step take more tokens.",
         flag="--max-num-batched-tokens",
-        value=_power_of_two(4 * spec.max_num_batched_tokens),
+        value=_power_of_two(4 * each.max_num_batched_tokens),
         weight=share,
     )
 
@@ -160,7 +163,10 @@ def _prefixes_evicted(replica: ReplicaRecord) -> Finding | None:
         "Cached prefixes are evicted before they are reused",
         f"{share:.0%} of prompt tokens had been cached and were computed again. "
         f"{summary.lacking_blocks / len(spec.kv_groups):,.0f} more blocks would have kept them.",
-        1.1 * (spec.num_blocks + summary.lacking_blocks) / len(spec.kv_groups),
+        1.1
+        * (spec.num_blocks + summary.lacking_blocks)
+        / len(spec.kv_groups)
+        / spec.attention_ranks,
         share,
     )
 

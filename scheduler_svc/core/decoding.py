@@ -6,7 +6,6 @@ import numpy as np
 
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.protocol.request import Ints
-from scheduler_svc.core.kv_cache.manager import KVCacheManager
 from scheduler_svc.core.plan_builder import PlanBuilder
 from scheduler_svc.core.request_state import RunningRequest
 from scheduler_svc.core.row_table import Mask, Rows
@@ -17,13 +16,10 @@ MakeRoom = Callable[[RunningRequest, Rows], int]
 
 
 class DecodeScheduler:
-    def __init__(
-        self, spec: ReplicaSpec, batch: RunningBatch, kv_cache: KVCacheManager, make_room: MakeRoom
-    ) -> None:
+    def __init__(self, spec: ReplicaSpec, batch: RunningBatch, make_room: MakeRoom) -> None:
         self._spec = spec
         self._batch = batch
         self._table = batch.table
-        self._kv_cache = kv_cache
         self._make_room = make_room
 
     def candidates(self, held: list[int]) -> Rows:
@@ -44,8 +40,10 @@ class DecodeScheduler:
             free[step.rows] &= table.admitted_in[step.rows] > step.number
         return rows[free[rows]][:share]
 
-    def schedule(self, step: PlanBuilder, rows: Rows, drafts: Ints | None) -> None:
-        """Give each row an entry of one step, unless it finds no block."""
+    def schedule(
+        self, step: PlanBuilder, attention_rank: int, rows: Rows, drafts: Ints | None
+    ) -> None:
+        """Give each of its rows an entry of one step, unless it finds no block."""
         table = self._table
         ends = table.scheduled[rows] + (1 if drafts is None else 1 + drafts)
         if not self._allocate_for_all(step, rows, ends):
@@ -54,20 +52,21 @@ class DecodeScheduler:
                 drafts = (ends - table.scheduled[rows] - 1)[kept]
             rows, ends = rows[kept], ends[kept]
         table.scheduled[rows] = ends
-        step.add_decodes(rows, drafts)
+        step.add_decodes(attention_rank, rows, drafts)
 
     def lengthen(self, step: PlanBuilder, most_steps: int) -> None:
         """Make a plan of decoding entries cover more steps. Nobody is preempted for that."""
         table, rows = self._table, step.rows
         scheduled = table.scheduled[rows]
         more = min(most_steps - 1, int((table.most_scheduled[rows] - scheduled).min()))
-        ends = scheduled + more
-        if self._allocate_for_all(step, rows, ends):
-            table.scheduled[rows] = ends
+        # If one attention rank lacks blocks, those before it keep theirs for later steps.
+        shares = self._batch.by_attention_rank(rows)
+        if all(self._allocate_for_all(step, own, table.scheduled[own] + more) for own in shares):
+            table.scheduled[rows] = scheduled + more
             step.steps += more
 
     def _allocate_for_all(self, step: PlanBuilder, rows: Rows, ends: Ints) -> bool:
-        """Give each row slots up to its end, or do nothing if the free blocks are too few."""
+        """Give an attention rank's rows slots up to their ends, or none if blocks are too few."""
         slots, size = self._table.slots[rows], self._spec.model.block_size
         if not len(short := (ends > slots).nonzero()[0]):
             return True
@@ -77,7 +76,8 @@ class DecodeScheduler:
                 owners.append(rows.item(entry))
                 columns.append(column)
         by_row = self._batch.by_row
-        if (ids := self._kv_cache.add_columns([by_row[row].blocks for row in owners])) is None:
+        kv_cache = self._batch.kv_cache_of(by_row[owners[0]])
+        if (ids := kv_cache.add_columns([by_row[row].blocks for row in owners])) is None:
             return False
         step.add_columns(owners, columns, ids)
         for row, column in zip(owners, columns, strict=True):
@@ -91,7 +91,7 @@ class DecodeScheduler:
             if (running := self._batch.by_row.get(rows.item(entry))) is None:
                 continue  # preempted just now
             end = ends.item(entry)
-            if end > (capacity := self._kv_cache.capacity(running.blocks)):
+            if end > (capacity := self._batch.kv_cache_of(running).capacity(running.blocks)):
                 if capacity <= running.num_scheduled_tokens:
                     capacity = self._make_room(running, rows[:entry][kept[:entry]])
                 if capacity <= running.num_scheduled_tokens:

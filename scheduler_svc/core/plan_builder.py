@@ -24,14 +24,15 @@ class PlanBuilder:
 
     plan: Plan  # set by `build`
 
-    def __init__(self, number: int, budget: int) -> None:
+    def __init__(self, number: int, budget: int, attention_ranks: int) -> None:
         self.number = number
         self.budget = budget
+        self.budgets = [budget // attention_ranks] * attention_ranks  # each one's part of it
         self.steps = 1
         self.decodes = 0
         self.rows = _NO_ROWS  # of the entries that decode, and after `build` of all
         self.chunks: dict[RunningRequest, int] = {}  # the tokens of each prompt
-        self._drafts: Ints | None = None
+        self._drafts: list[Ints] = []
         self._new_requests: list[NewRequest] = []
         self._admitted_bytes = 0
         self._block_groups: list[int] = []
@@ -74,14 +75,23 @@ class PlanBuilder:
             self._block_columns += columns
         self._block_ids += ids
 
-    def add_decodes(self, rows: Rows, drafts: Ints | None) -> None:
-        self.rows, self.decodes, self._drafts = rows, len(rows), drafts
-        self.budget -= len(rows) if drafts is None else len(rows) + int(drafts.sum())
+    def add_decodes(self, attention_rank: int, rows: Rows, drafts: Ints | None) -> None:
+        """Either every attention rank's have `drafts`, or none's."""
+        tokens = len(rows) if drafts is None else len(rows) + int(drafts.sum())
+        self._spend(attention_rank, tokens)
+        self.rows = np.concatenate([self.rows, rows]) if self.decodes else rows
+        self.decodes += len(rows)
+        if drafts is not None:
+            self._drafts.append(drafts)
 
     def add_chunk(self, running: RunningRequest, tokens: int) -> None:
         """Spend budget on a prompt. A second call for it lengthens its entry."""
         self.chunks[running] = self.chunks.get(running, 0) + tokens
+        self._spend(running.attention_rank, tokens)
+
+    def _spend(self, attention_rank: int, tokens: int) -> None:
         self.budget -= tokens
+        self.budgets[attention_rank] -= tokens
 
     def build(
         self,
@@ -95,8 +105,8 @@ class PlanBuilder:
             self.rows = np.concatenate([self.rows, [running.row for running in self.chunks]])
             counts[self.decodes :] = list(self.chunks.values())
         drafts = np.zeros(len(counts), np.int32)
-        if self._drafts is not None:
-            drafts[: self.decodes] = self._drafts
+        if self._drafts:
+            np.concatenate(self._drafts, out=drafts[: self.decodes])
         self.plan = Plan(
             number=self.number,
             released_rows=_ints(released_rows),

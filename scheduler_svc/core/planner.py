@@ -20,10 +20,10 @@ from octavo_core.protocol.request import End, Ints, Request, Update
 from octavo_core.protocol.step_stats import BlockedReason
 from octavo_core.protocol.updates import UpdateBatch, UpdateLog
 from octavo_core.settings.scheduler import PlannerSettings
+from scheduler_svc.core.attention_ranks import Placement, ReplicaKVCache, SummedKVCache
 from scheduler_svc.core.decoding import DecodeScheduler
 from scheduler_svc.core.grammar_gate import GrammarGate
 from scheduler_svc.core.kv_cache.manager import KVCacheManager
-from scheduler_svc.core.kv_cache.prefix_cache import Hit
 from scheduler_svc.core.observer import PlannerObserver
 from scheduler_svc.core.pacing import Pacing
 from scheduler_svc.core.plan_builder import PlanBuilder
@@ -42,18 +42,23 @@ class Planner:
     def __init__(self, spec: ReplicaSpec, settings: PlannerSettings) -> None:
         self.spec = spec
         self.observer = PlannerObserver()
-        self.kv_cache = KVCacheManager(
-            spec,
-            prefix_caching=settings.enable_prefix_caching,
-            on_evict=lambda entries: self.observer.evicted(entries),
-        )
+        caches = [
+            KVCacheManager(
+                spec.of_attention_rank(),
+                prefix_caching=settings.enable_prefix_caching,
+                on_evict=lambda entries: self.observer.evicted(entries),
+            )
+            for _ in range(spec.attention_ranks)
+        ]
+        self.kv_cache: ReplicaKVCache = SummedKVCache(caches) if len(caches) > 1 else caches[0]
         self.queue = FairQueue(spec, settings)
         self.pacing = Pacing(spec, settings)
-        self.batch = RunningBatch(spec, self.pacing.most_steps, self.kv_cache, self.queue.rank)
-        parts = self.batch, self.kv_cache, self.queue, self._must_wait
-        self._preemptor = Preemptor(spec, *parts, self._preempt)
-        self._prefill = PrefillScheduler(*parts, self._admit)
-        self._decoding = DecodeScheduler(spec, self.batch, self.kv_cache, self._preemptor.make_room)
+        self.batch = RunningBatch(spec, self.pacing.most_steps, caches, self.queue.rank)
+        self._preemptor = Preemptor(
+            spec, self.batch, self.kv_cache, self.queue, self._must_wait, self._preempt
+        )
+        self._prefill = PrefillScheduler(self.batch, self.queue, self._must_wait, self._admit)
+        self._decoding = DecodeScheduler(spec, self.batch, self._preemptor.make_room)
         self._drafting: DraftPolicy = AdaptiveDraftPolicy(spec.spec_tokens)
         self._updates = UpdateLog()
         self._grammars = GrammarGate()
@@ -90,7 +95,8 @@ class Planner:
         """The next plan, or None if the window is full or nothing can run."""
         if not self.pacing.has_room():
             return None
-        step = PlanBuilder(self._next_number, self.spec.max_num_batched_tokens)
+        budget = self.spec.max_num_batched_tokens
+        step = PlanBuilder(self._next_number, budget, self.spec.attention_ranks)
         if not self._requests:  # no later plan would tell the replica of the last rows
             # Such a plan takes no time, so it takes no room in the window.
             return self._send(step) if self._has_news else None
@@ -100,7 +106,7 @@ class Planner:
         if not step.decodes and not step.chunks:
             return self._send(step) if self._grammars.needs_plan(self.in_flight) else None
         context = 0 if step.chunks else self._choose_steps(step)
-        self.pacing.planned(self.spec.max_num_batched_tokens - step.budget, context, step.steps)
+        self.pacing.planned(budget - step.budget, context, step.steps)
         plan = self._send(step)
         self.observer.planned(plan, step.decodes, self._blocked_by)
         return plan
@@ -157,12 +163,14 @@ class Planner:
 
     def load(self) -> Load:
         unplanned = sum(running.prefill_left for running in self.batch.prefilling)
+        free = [each.kv_cache.free_blocks for each in self.batch.attention_ranks]
         return Load(
             replica_id=self.spec.id,
             running=len(self.batch.running),
             waiting=len(self.queue),
             prefill_tokens=self.queue.tokens + unplanned,
-            free_blocks=self.kv_cache.free_blocks,
+            free_blocks=sum(free),
+            most_free_blocks=max(free) if len(free) > 1 else None,
             blocked_by=self._blocked_by.name.lower() if self.queue and self._blocked_by else "",
             next_tenant=self.queue.first_key().tenant if self.queue else "",
         )
@@ -170,31 +178,50 @@ class Planner:
     # ---- Decoding requests ----
 
     def _schedule_decodes(self, step: PlanBuilder, picks: Picks) -> None:
-        rows, budget = self._decoding.candidates(self._grammars.held_rows()), step.budget
-        shared = self.queue.is_shared
+        candidates = self._decoding.candidates(self._grammars.held_rows())
+        chosen = {
+            attention_rank: self._decoders(step, attention_rank, rows, picks)
+            for attention_rank, rows in enumerate(self.batch.by_attention_rank(candidates))
+            if len(rows)
+        }
+        drafts = self._drafts(chosen) if self.spec.spec_tokens else {}
+        for attention_rank, (rows, _) in chosen.items():
+            if len(rows):
+                self._decoding.schedule(step, attention_rank, rows, drafts.get(attention_rank))
+
+    def _decoders(
+        self, step: PlanBuilder, attention_rank: int, rows: Rows, picks: Picks
+    ) -> tuple[Rows, int]:
+        """Those of an attention rank's rows that get a token, and the budget left for drafts."""
+        budget, shared = step.budgets[attention_rank], self.queue.is_shared
+        kv_cache = self.batch.attention_ranks[attention_rank].kv_cache
         # Before any are left out, or the plan might hold only the one that must wait for a block.
-        if by_blocks := shared and self.kv_cache.free_blocks < len(rows) * len(self.spec.kv_groups):
+        if by_blocks := shared and kv_cache.free_blocks < len(rows) * len(self.spec.kv_groups):
             rows = self._preemptor.heaviest_last(rows)
         if self.spec.pp_size > 1:
             rows = self._decoding.microbatch(rows, self._steps)
         if shared:
-            budget -= self._prefill.reserve(budget, rows, picks)
+            budget -= self._prefill.reserve(attention_rank, budget, rows, picks)
             if len(rows) > budget and not by_blocks:
                 rows = self.queue.shares.interleave(rows)
-        if len(rows := rows[:budget]):
-            drafts = self._drafts(rows, budget - len(rows)) if self.spec.spec_tokens else None
-            self._decoding.schedule(step, rows, drafts)
+        return rows[:budget], max(0, budget - len(rows))
 
-    def _drafts(self, rows: Rows, spare: int) -> Ints:
-        """What the policy wants, as far as each request's limit and the spare budget go."""
-        if len(rows) < len(self._requests):
-            spare //= 2  # drafts may be rejected, so they never take all that prompts could use
+    def _drafts(self, chosen: dict[int, tuple[Rows, int]]) -> dict[int, Ints]:
+        """What the policy wants, as far as each request's limit and the spare budgets go."""
+        if not any(len(own) for own, _ in chosen.values()):
+            return {}
+        rows = np.concatenate([own for own, _ in chosen.values()])
         table, decoders = self.batch.table, [self.batch.by_row[row] for row in rows.tolist()]
         remaining = table.most_scheduled[rows] - table.scheduled[rows]
         wanted = np.minimum(self._drafting.choose(decoders), remaining - 1)
         if ahead := self._grammars.rows_with_masks_ahead():  # one mask is all that they have
             wanted[np.isin(rows, ahead)] = 0
-        drafts: Ints = np.diff(np.minimum(wanted.cumsum(), spare), prepend=0).astype(np.int32)
+        drafts = {}
+        for attention_rank, (own, spare) in chosen.items():
+            if len(rows) < len(self._requests):
+                spare //= 2  # drafts may be rejected, so they never take all that prompts could use
+            granted, wanted = np.minimum(wanted[: len(own)].cumsum(), spare), wanted[len(own) :]
+            drafts[attention_rank] = np.diff(granted, prepend=0).astype(np.int32)
         return drafts
 
     def _choose_steps(self, step: PlanBuilder) -> int:
@@ -211,8 +238,10 @@ class Planner:
         """For its grammar, or for a prefix that another computes. Later requests may overtake."""
         return not self._grammars.is_ready(state) or self.kv_cache.should_wait(state)
 
-    def _admit(self, step: PlanBuilder, state: RequestState, hit: Hit) -> RunningRequest:
-        running, found = self.batch.add(state, hit, step.number)
+    def _admit(
+        self, step: PlanBuilder, state: RequestState, placement: Placement
+    ) -> RunningRequest:
+        running, found = self.batch.add(state, placement, step.number)
         self.queue.start(running, self.kv_cache.reusable_hashes(state))
         step.admit(running, *self._grammars.admit(state))
         step.add_blocks(running, found)

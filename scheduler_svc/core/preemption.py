@@ -15,7 +15,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from octavo_core.protocol.replica import ReplicaSpec
-from scheduler_svc.core.kv_cache.manager import KVCacheManager
+from scheduler_svc.core.attention_ranks import Placement, ReplicaKVCache
+from scheduler_svc.core.placement import Promise, place
 from scheduler_svc.core.queues.fair_queue import FairQueue, Key
 from scheduler_svc.core.queues.shares import LOOKAHEAD_STEPS, ByKey
 from scheduler_svc.core.request_state import RequestState, RunningRequest
@@ -32,7 +33,7 @@ class _Picks:
     """The waiting requests that have room in the plan being made."""
 
     tokens: dict[RequestState, int] = field(default_factory=dict)  # of each, that are not cached
-    columns: int = 0  # the blocks that they need in each cache group
+    promises: list[Promise] = field(default_factory=list)
     next_hashes: set[bytes] = field(default_factory=set)  # of the first block that each computes
 
 
@@ -41,7 +42,7 @@ class Preemptor:
         self,
         spec: ReplicaSpec,
         batch: RunningBatch,
-        kv_cache: KVCacheManager,
+        kv_cache: ReplicaKVCache,
         queue: FairQueue,
         must_wait: Callable[[RequestState], bool],
         preempt: Callable[[RunningRequest], None],
@@ -55,6 +56,7 @@ class Preemptor:
         self._must_wait = must_wait
         self._preempt = preempt
         self._picks = _Picks()
+        self._clearing: int | None = None  # the attention rank of a waiting request's last victim
 
     # ---- For an output ----
 
@@ -66,8 +68,10 @@ class Preemptor:
         """Preempt until a request's next token fits or it is the victim. Returns its capacity."""
         # One that has an entry in this plan needs its blocks until the plan is made.
         spared = set(planned.tolist())
-        while (capacity := self._kv_cache.capacity(running.blocks)) <= running.num_scheduled_tokens:
-            rows = [each.row for each in self._batch.running if each.row not in spared]
+        owner = self._batch.attention_ranks[running.attention_rank]
+        while (capacity := owner.kv_cache.capacity(running.blocks)) <= running.num_scheduled_tokens:
+            rows = [each.row for each in self._batch.running if each.row in owner.rows]
+            rows = [row for row in rows if row not in spared]
             last = (
                 self.heaviest_last(np.array(rows)).item(-1) if self._queue.is_shared else rows[-1]
             )
@@ -107,7 +111,10 @@ class Preemptor:
         # If it fits as things are, it has given nothing up, and waits for its key's turn.
         if self._must_wait(first) or self._fits(first):
             return
-        fits = self._preempt_for(first, lambda: key.waiting.outranked(key.running))
+        outranked = key.waiting.outranked
+        fits = self._preempt_for(
+            first, lambda: outranked(self._victims(key)) or outranked(key.running)
+        )
         if fits and self._queue.is_shared:
             self._add(first)
 
@@ -140,13 +147,21 @@ class Preemptor:
         self, state: RequestState, victim: Callable[[], RunningRequest | None]
     ) -> bool:
         """Returns whether the request fits in the end."""
+        self._clearing = None
         while not self._fits(state):
             if (running := victim()) is None:
                 return False
+            self._clearing = running.attention_rank
             self._preempt(running)
         return True
 
     # ---- Victims ----
+
+    def _victims(self, key: Key) -> list[RunningRequest]:
+        """The room must all be on one attention rank, so it is sought where some has been made."""
+        if self._clearing is None:
+            return key.running
+        return [e for e in key.running if e.attention_rank == self._clearing] or key.running
 
     def _is_within_share(self, key: Key, state: RequestState) -> bool:
         """With the request. A share too small for a row is a row, unless the key is in debt."""
@@ -160,7 +175,7 @@ class Preemptor:
             )
             for each in (*picks, state)
         )
-        return tokens <= fraction * self._pool_tokens or self._has_blocks(state)
+        return tokens <= fraction * self._pool_tokens or bool(self._place(state, needs_row=False))
 
     def _excess(self, key: Key) -> ByKey:
         """Above 1 for the other keys that hold more than their shares of whatever has run out."""
@@ -175,7 +190,7 @@ class Preemptor:
 
     def _over_share(self, key: Key) -> RunningRequest | None:
         other = self._heaviest(self._excess(key), 1)
-        return other.running[-1] if other else None
+        return self._victims(other)[-1] if other else None
 
     def _heaviest(self, loads: ByKey, above: float) -> Key | None:
         """The key with the highest load that is not spared. It sets the higher loads to 0."""
@@ -196,21 +211,20 @@ class Preemptor:
         ahead = np.where(self._excess(key) > bool(key.running), projected, -np.inf)
         if ahead[slot := int(ahead.argmax())] < least:
             return None
-        victim = self._queue.by_slot[slot].running[-1]
+        victim = self._victims(self._queue.by_slot[slot])[-1]
         least += (LOOKAHEAD_STEPS + victim.blocks.prefill_end) * shares.costs.item(slot)
         return victim if projected.item(slot) >= least else None
 
     # ---- Room, beside those that have been picked ----
 
     def _fits(self, state: RequestState) -> bool:
-        return self._has_row() and self._has_blocks(state)
+        return self._place(state) is not None
 
     def _has_row(self) -> bool:
         return len(self._batch.running) + len(self._picks.tokens) < self._spec.max_num_seqs
 
-    def _has_blocks(self, state: RequestState) -> bool:
-        spare_columns = len(self._batch.running) + self._picks.columns
-        return self._kv_cache.can_admit(state, self._kv_cache.lookup(state), spare_columns)
+    def _place(self, state: RequestState, needs_row: bool = True) -> Placement | None:
+        return place(self._batch, state, {}, self._picks.promises, needs_row=needs_row)
 
     def _has_budget(self, key: Key) -> bool:
         """A row is of no use to a key whose prompts already need more than a step."""
@@ -226,20 +240,22 @@ class Preemptor:
         """Nor is one whose next block a picked request will compute."""
         if state in self._picks.tokens or self._must_wait(state):
             return False
-        hashes = self._picks.next_hashes
-        return not hashes or hashes.isdisjoint(self._uncached(state)[1])
+        if not (hashes := self._picks.next_hashes):
+            return True
+        return hashes.isdisjoint(self._next_hash(state, self._kv_cache.lookup(state).depth))
 
-    def _uncached(self, state: RequestState) -> tuple[int, list[bytes]]:
-        """How many tokens it must compute, and the hash of the first block if that is shared."""
-        depth = self._kv_cache.lookup(state).depth
-        tokens = state.num_tokens - depth * self._spec.model.block_size
-        return tokens, self._kv_cache.reusable_hashes(state)[depth : depth + 1]
+    def _next_hash(self, state: RequestState, depth: int) -> list[bytes]:
+        """That of the first block that it must compute, if others could share it."""
+        return self._kv_cache.reusable_hashes(state)[depth : depth + 1]
 
     def _add(self, state: RequestState) -> None:
-        tokens, next_hash = self._uncached(state)
-        self._picks.tokens[state] = tokens
-        self._picks.columns += 1 + -(-tokens // self._spec.model.block_size)
-        self._picks.next_hashes.update(next_hash)
+        """It must fit."""
+        placement, size = self._place(state), self._spec.model.block_size
+        assert placement
+        attention_rank, depth = placement.attention_rank, placement.hit.depth
+        self._picks.tokens[state] = tokens = state.num_tokens - depth * size
+        self._picks.promises.append(Promise(attention_rank, 1 + -(-tokens // size), tokens))
+        self._picks.next_hashes.update(self._next_hash(state, depth))
 
 
 def _is_spared(key: Key) -> bool:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from octavo_core.protocol.step_stats import BlockedReason
-from scheduler_svc.core.kv_cache.manager import KVCacheManager
-from scheduler_svc.core.kv_cache.prefix_cache import Hit
+from scheduler_svc.core.attention_ranks import Placement
+from scheduler_svc.core.placement import place
 from scheduler_svc.core.plan_builder import PlanBuilder
 from scheduler_svc.core.queues.fair_queue import FairQueue, Key
 from scheduler_svc.core.request_state import RequestState, RunningRequest
@@ -25,13 +25,11 @@ class PrefillScheduler:
     def __init__(
         self,
         batch: RunningBatch,
-        kv_cache: KVCacheManager,
         queue: FairQueue,
         must_wait: Callable[[RequestState], bool],
-        admit: Callable[[PlanBuilder, RequestState, Hit], RunningRequest],
+        admit: Callable[[PlanBuilder, RequestState, Placement], RunningRequest],
     ) -> None:
         self._batch = batch
-        self._kv_cache = kv_cache
         self._queue = queue
         self._shares = queue.shares
         self._must_wait = must_wait
@@ -39,13 +37,13 @@ class PrefillScheduler:
         # Of the plan being made: once a request has found no room, none overtakes it.
         self._blocked_by: BlockedReason | None = None
 
-    def reserve(self, budget: int, decoding: Rows, picks: Picks) -> int:
+    def reserve(self, attention_rank: int, budget: int, decoding: Rows, picks: Picks) -> int:
         """What decoding must leave for the prompts of keys under their shares: half at most."""
         if 2 * len(decoding) <= budget or not (picks or self._batch.prefilling):
             return 0
         shares = self._shares
         wanted = np.zeros(len(shares.weights))
-        for running in self._batch.prefilling:
+        for running in self._prefilling_on(attention_rank):
             wanted[shares.owners[running.row]] += running.prefill_left
         for state, tokens in picks.items():
             wanted[self._queue.key_of(state).slot] += tokens
@@ -60,11 +58,12 @@ class PrefillScheduler:
             if self._batch.is_full:
                 return BlockedReason.SEQUENCE_CAP
         self._blocked_by = None
-        half = max(1, step.budget // 2)
+        half = max(1, max(step.budgets) // 2)
         if self._queue.is_shared:
             for state in picks:
                 self._start(step, state, 1)
-            self._schedule_by_weight(step)
+            for attention_rank, decoding in enumerate(self._batch.by_attention_rank(step.rows)):
+                self._schedule_by_weight(step, attention_rank, decoding)
             self._schedule_least_served(step, half)
         else:
             for _ in self._turns(step, self._queue.first_key(), half):
@@ -75,28 +74,31 @@ class PrefillScheduler:
 
     # ---- Between keys ----
 
-    def _prefilling_keys(self) -> Mask:
+    def _prefilling_on(self, attention_rank: int) -> list[RunningRequest]:
+        return [each for each in self._batch.prefilling if each.attention_rank == attention_rank]
+
+    def _keys_of(self, requests: list[RunningRequest]) -> Mask:
         keys = np.zeros(len(self._shares.weights), np.bool_)
-        keys[self._shares.owners[[running.row for running in self._batch.prefilling]]] = True
+        keys[self._shares.owners[[running.row for running in requests]]] = True
         return keys
 
-    def _schedule_by_weight(self, step: PlanBuilder) -> None:
-        if not self._batch.prefilling:
+    def _schedule_by_weight(self, step: PlanBuilder, attention_rank: int, decoding: Rows) -> None:
+        if not (prefilling := self._prefilling_on(attention_rank)):
             return
-        shares = self._shares
-        has_work = shares.waits | self._prefilling_keys()
-        decodes = shares.by_key(step.rows) * has_work
-        portions = shares.fractions(has_work) * (step.budget + decodes.sum()) - decodes
+        shares, budget = self._shares, step.budgets[attention_rank]
+        has_work = shares.waits | self._keys_of(prefilling)
+        decodes = shares.by_key(decoding) * has_work
+        portions = shares.fractions(has_work) * (budget + decodes.sum()) - decodes
         # Half of a waiting key's share is left to the turns, in which its next request may start.
         portions = np.ceil(portions / (1 + shares.waits))
         loads = (decodes * shares.costs)[shares.owners]  # the portions may add up to too much
-        for running in sorted(self._batch.prefilling, key=lambda each: loads.item(each.row)):
+        for running in sorted(prefilling, key=lambda each: loads.item(each.row)):
             slot = shares.owners.item(running.row)
             portions[slot] -= self._schedule_chunk(step, running, int(portions[slot]))
 
     def _schedule_least_served(self, step: PlanBuilder, half: int) -> None:
         shares, turns = self._shares, {}
-        has_work = shares.waits | self._prefilling_keys()
+        has_work = shares.waits | self._keys_of(self._batch.prefilling)
         while step.budget and has_work.any():
             slot = int(np.where(has_work, shares.projected(), np.inf).argmin())
             if slot not in turns:
@@ -104,7 +106,7 @@ class PrefillScheduler:
             if not next(turns[slot], False):
                 has_work[slot] = False
             if self._blocked_by is not None:
-                has_work &= self._prefilling_keys()
+                has_work &= self._keys_of(self._batch.prefilling)
 
     # ---- Within a key ----
 
@@ -143,15 +145,19 @@ class PrefillScheduler:
     def _start(self, step: PlanBuilder, state: RequestState, most_tokens: int) -> bool:
         if not self._is_open(step) or self._must_wait(state):
             return False
-        if not self._batch.fits(state, hit := self._kv_cache.lookup(state)):
+        if (placement := place(self._batch, state, step.chunks)) is None:
             # If overtaken, a long prompt might wait for ever.
             self._blocked_by = BlockedReason.FREE_BLOCKS
             return False
-        self._schedule_chunk(step, self._admit(step, state, hit), most_tokens)
+        if not step.budgets[placement.attention_rank]:  # its prefix there is worth the wait
+            self._blocked_by = BlockedReason.TOKEN_BUDGET
+            return False
+        self._schedule_chunk(step, self._admit(step, state, placement), most_tokens)
         return True
 
     def _schedule_chunk(self, step: PlanBuilder, running: RunningRequest, most_tokens: int) -> int:
-        if (tokens := min(running.prefill_left, most_tokens, step.budget)) <= 0:
+        budget = step.budgets[running.attention_rank]
+        if (tokens := min(running.prefill_left, most_tokens, budget)) <= 0:
             return 0
         step.add_chunk(running, tokens)
         step.add_blocks(running, self._batch.prefill(running, tokens))

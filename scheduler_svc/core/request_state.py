@@ -91,6 +91,7 @@ class RunningRequest:
     state: RequestState
     table: RowTable
     row: int
+    attention_rank: int  # which has its row and its blocks
     blocks: RequestBlocks
     prefill_left: int  # known at admission and not yet planned
     prompt_logprobs: list[Logprobs] = field(default_factory=list)

@@ -1,14 +1,14 @@
 """The requests that run on a replica, each with a row and KV blocks."""
 
 from bisect import insort
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.protocol.request import Update
+from scheduler_svc.core.attention_ranks import AttentionRank, Placement
 from scheduler_svc.core.kv_cache.manager import KVCacheManager
-from scheduler_svc.core.kv_cache.prefix_cache import Hit
 from scheduler_svc.core.queues.request_queue import Rank
 from scheduler_svc.core.request_blocks import NewBlocks
 from scheduler_svc.core.request_state import RequestState, RunningRequest
@@ -20,40 +20,52 @@ class RunningBatch:
         self,
         spec: ReplicaSpec,
         most_steps: int,
-        kv_cache: KVCacheManager,
+        kv_caches: Sequence[KVCacheManager],
         rank: Callable[[RequestState], Rank],
     ) -> None:
+        """`kv_caches` go by attention rank."""
         self.running: list[RunningRequest] = []  # by rank
         self.prefilling: list[RunningRequest] = []  # those with `prefill_left`, by rank
         self.by_row: dict[int, RunningRequest] = {}
         self.num_grammars = 0
         self.released_rows: list[int] = []  # of which the replica has not been told
-        self._block_size = spec.model.block_size
-        most_buffered = self._block_size + max(most_steps, 1 + spec.spec_tokens)
+        self.block_size = spec.model.block_size
+        most_buffered = self.block_size + max(most_steps, 1 + spec.spec_tokens)
         self.table = RowTable(spec.max_num_seqs, spec.model.vocab_size, most_buffered)
-        self._free_rows = list(reversed(range(spec.max_num_seqs)))
+        self.attention_ranks = [
+            AttentionRank(kv_cache, rows := spec.rows_of(index), list(reversed(rows)))
+            for index, kv_cache in enumerate(kv_caches)
+        ]
+        self._num_rows = spec.max_num_seqs
         self._decoding: Rows | None = None
-        self._kv_cache = kv_cache
         self._rank = rank
 
     @property
     def is_full(self) -> bool:
-        return not self._free_rows
+        return len(self.running) == self._num_rows
 
-    def fits(self, state: RequestState, hit: Hit) -> bool:
-        return not self.is_full and self._kv_cache.can_admit(state, hit, len(self.running))
+    def kv_cache_of(self, running: RunningRequest) -> KVCacheManager:
+        return self.attention_ranks[running.attention_rank].kv_cache
+
+    def by_attention_rank(self, rows: Rows) -> list[Rows]:
+        """Those of these rows that each one has, in their order."""
+        if len(ranks := self.attention_ranks) == 1:
+            return [rows]
+        owners = rows // len(ranks[0].rows)
+        return [rows[owners == index] for index in range(len(ranks))]
 
     def add(
-        self, state: RequestState, hit: Hit, plan_number: int
+        self, state: RequestState, placement: Placement, plan_number: int
     ) -> tuple[RunningRequest, list[NewBlocks]]:
         """Start a request that fits. Also returns the cached blocks that it starts with."""
-        blocks, found = self._kv_cache.admit(state, hit)
-        table, row, request = self.table, self._free_rows.pop(), state.request
+        owner = self.attention_ranks[index := placement.attention_rank]
+        blocks, found = owner.kv_cache.admit(state, placement.hit)
+        table, row, request = self.table, owner.free_rows.pop(), state.request
         table.occupy(row, request.id, plan_number, request.sampling.stop_ids)
         table.scheduled[row] = table.slots[row] = cached = blocks.num_slots
         table.most_scheduled[row] = state.limit - 1
         table.most_output[row] = request.sampling.max_tokens
-        running = RunningRequest(state, table, row, blocks, state.num_tokens - cached)
+        running = RunningRequest(state, table, row, index, blocks, state.num_tokens - cached)
         state.running = self.by_row[row] = running
         self.num_grammars += bool(request.sampling.grammar)
         self._clear_buffer(running)
@@ -73,9 +85,9 @@ class RunningBatch:
         sampling = running.state.request.sampling
         self.num_grammars -= bool(sampling.grammar)
         self.table.vacate(running.row, sampling.stop_ids)
-        self._free_rows.append(running.row)
+        self.attention_ranks[running.attention_rank].free_rows.append(running.row)
         self.released_rows.append(running.row)
-        self._kv_cache.free(running.blocks)
+        self.kv_cache_of(running).free(running.blocks)
         running.state.running = None
 
     def take_released_rows(self) -> list[int]:
@@ -92,7 +104,7 @@ class RunningBatch:
         return self._decoding
 
     def allocate(self, running: RunningRequest, tokens: int) -> list[NewBlocks]:
-        added = self._kv_cache.allocate(running.blocks, tokens)
+        added = self.kv_cache_of(running).allocate(running.blocks, tokens)
         self.table.slots[running.row] = running.blocks.num_slots
         return added
 
@@ -100,7 +112,7 @@ class RunningBatch:
         """Plan the next chunk of a prompt. Returns the blocks that it adds."""
         self.table.scheduled[running.row] = end = running.num_scheduled_tokens + tokens
         added = self.allocate(running, end)
-        self._kv_cache.commit_prefill(running.blocks, end)
+        self.kv_cache_of(running).commit_prefill(running.blocks, end)
         running.prefill_left -= tokens
         if not running.prefill_left:
             self.prefilling.remove(running)
@@ -112,7 +124,7 @@ class RunningBatch:
     def commit(self, running: RunningRequest) -> None:
         """Take a request's buffered output, and cache the blocks that it has filled."""
         self._flush(running)
-        self._kv_cache.commit_output(running.blocks, running.state)
+        self.kv_cache_of(running).commit_output(running.blocks, running.state)
         self._clear_buffer(running)
 
     def confirm(self, running: RunningRequest, sampled: list[int]) -> Update:
@@ -121,7 +133,7 @@ class RunningBatch:
         self._flush(running)
         offset = len(state.output)
         kept, end = state.append(sampled)
-        self._kv_cache.commit_output(running.blocks, state)
+        self.kv_cache_of(running).commit_output(running.blocks, state)
         self._clear_buffer(running)
         return Update(state.request.id, offset, kept, end=end)
 
@@ -129,7 +141,7 @@ class RunningBatch:
         running.state.extend(self.table.buffered(running.row))
 
     def _clear_buffer(self, running: RunningRequest) -> None:
-        state, size = running.state, self._block_size
+        state, size = running.state, self.block_size
         # A block is full once the token after its last has been sampled.
         room = size - (state.num_tokens - 1) % size
         self.table.clear_buffer(running.row, len(state.output), room)

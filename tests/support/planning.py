@@ -10,6 +10,7 @@ from octavo_core.protocol.request import Request, Sampling
 from octavo_core.settings.scheduler import PlannerSettings
 from scheduler_svc.core.planner import Planner
 from scheduler_svc.core.request_state import RequestState
+from tests.support.fake_attention_ranks import FakeAttentionRanks
 from tests.support.fake_engine import FakeEngine, expected_output, fake_spec
 
 VOCAB_SIZE = 50
@@ -17,11 +18,13 @@ VOCAB_SIZE = 50
 
 class Rig:
     def __init__(self, settings=None, engine=None, *, block_size=4, num_blocks=64, **limits):
+        """With `attention_ranks`, the other limits are those of each."""
+        ranks = limits.pop("attention_ranks", 1)
         self.spec = fake_spec(
             vocab_size=VOCAB_SIZE, block_size=block_size, num_blocks=num_blocks, **limits
-        )
+        ).with_attention_ranks(ranks)
         self.planner = Planner(self.spec, PlannerSettings(**settings or {}))
-        self.engine = FakeEngine(self.spec, **engine or {})
+        self.engine = (FakeAttentionRanks if ranks > 1 else FakeEngine)(self.spec, **engine or {})
         self.requests, self.outputs, self.ends = {}, {}, {}
         self.updates = defaultdict(list)
         self.results = deque()

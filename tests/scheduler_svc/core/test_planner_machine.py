@@ -7,6 +7,7 @@ import random
 from collections import Counter
 from dataclasses import replace
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -31,6 +32,7 @@ seen = Counter()
 
 class Machine(RuleBasedStateMachine):
     rig = None
+    attention_ranks = 1
 
     @initialize(
         block_size=st.sampled_from([1, 2, 4]),
@@ -71,6 +73,7 @@ class Machine(RuleBasedStateMachine):
             block_size=block_size,
             num_blocks=round(pool_tokens // block_size * sum(shares)),
             max_num_batched_tokens=budget,
+            attention_ranks=self.attention_ranks,
             **limits,
         )
         # Any number of drafts must be safe, so the policy is replaced by chance.
@@ -150,10 +153,15 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def only_delivered_tokens_are_cached_and_a_published_prefix_has_its_blocks(self):
         rig, size = self.rig, self.rig.spec.model.block_size
-        kv_cache, known = rig.planner.kv_cache, {}
+        known = {}
         for request_id, request in rig.requests.items():
             state = RequestState(replace(request, output=rig.outputs[request_id]))
             known |= dict.fromkeys(hashes := state.hashes(size), hashes)
+        for each in rig.planner.batch.attention_ranks:
+            self.check_cached(each.kv_cache, known)
+
+    def check_cached(self, kv_cache, known):
+        rig, size = self.rig, self.rig.spec.model.block_size
         assert all(entries.keys() <= known.keys() for entries in kv_cache.pool.entries)
         for block_hash, depth in kv_cache.published.snapshot():
             for group, spec in enumerate(rig.spec.kv_groups):
@@ -164,7 +172,10 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def the_pool_is_consistent(self):
         planner, engine = self.rig.planner, self.rig.engine
-        planner.kv_cache.check_integrity(running.blocks for running in planner.batch.running)
+        for each in planner.batch.attention_ranks:
+            own = [running for running in planner.batch.running if running.row in each.rows]
+            each.kv_cache.check_integrity(running.blocks for running in own)
+        seen["on several ranks"] += len({e.attention_rank for e in planner.batch.running}) > 1
         seen["masks ahead"] += bool(planner._grammars.rows_with_masks_ahead())
         for running in planner.batch.running:
             seen["aged"] += running.state.aged
@@ -215,7 +226,22 @@ class Machine(RuleBasedStateMachine):
         seen["draft rejected"] += any(u.drafted >= len(u.token_ids) > 0 for u in updates)
 
 
+class AttentionRanksMachine(Machine):
+    attention_ranks = 3
+
+
+@pytest.mark.slow
+def test_planner_keeps_each_attention_rank_within_its_own_rows_blocks_and_budget():
+    seen.clear()
+    runs = settings(max_examples=250, stateful_step_count=40)
+    run_state_machine_as_test(AttentionRanksMachine, settings=runs)
+    wanted = ["on several ranks", "preempted", "cache hit", "draft rejected", "several steps"]
+    wanted += ["window moved", "masks ahead", "aborted with a plan in flight", End.FAILED]
+    assert [case for case in wanted if seen[case] < 5] == [], seen
+
+
 def test_planner_reads_only_right_slots_leaks_no_block_and_ends_every_request():
+    seen.clear()
     run_state_machine_as_test(Machine, settings=settings(max_examples=300, stateful_step_count=40))
     # The run proves little unless it reached the hard cases.
     wanted = ["preempted", "cache hit", "draft accepted", "draft rejected", "aborted"]

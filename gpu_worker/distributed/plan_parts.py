@@ -1,0 +1,106 @@
+"""Under data-parallel attention: each attention rank's part of a plan, and the result of all.
+
+A part is an ordinary plan, for a replica as large as one attention rank. A request has no rank
+while its grammar compiles, so every part has all the tasks on matchers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from octavo_core.protocol.plan import Plan, StepResult
+from octavo_core.protocol.replica import ReplicaSpec
+from octavo_core.protocol.request import Ints
+
+
+def part_of(plan: Plan, rows: range) -> Plan:
+    """What concerns these rows, which it numbers from 0."""
+
+    def own(named: Ints) -> Ints:
+        return np.flatnonzero((named >= rows.start) & (named < rows.stop))
+
+    first = np.int32(rows.start)
+    blocks, entries = own(plan.block_rows), own(plan.rows)
+    admitted = [each for each in plan.new_requests if each.row in rows]
+    return replace(
+        plan,
+        released_rows=plan.released_rows[own(plan.released_rows)] - first,
+        new_requests=[replace(each, row=each.row - rows.start) for each in admitted],
+        block_groups=plan.block_groups[blocks],
+        block_rows=plan.block_rows[blocks] - first,
+        block_columns=plan.block_columns[blocks],
+        block_ids=plan.block_ids[blocks],
+        rows=plan.rows[entries] - first,
+        counts=plan.counts[entries],
+        drafts=plan.drafts[entries],
+    )
+
+
+class ResultJoiner:
+    """It follows the plans as they are launched, and gives each a place for its parts' results."""
+
+    def __init__(self, spec: ReplicaSpec) -> None:
+        self._spec = spec
+        self._preparing: dict[int, int] = {}  # by matcher: the ranks that are not done with it
+
+    def expect(self, plan: Plan) -> "PartialResult":
+        if plan.number == 0:  # from another scheduler, whose matchers have the same ids
+            self._preparing = {}
+        count = self._spec.attention_ranks
+        self._preparing.update((task.matcher, count) for task in plan.matcher_tasks)
+        for matcher in plan.released_matchers:
+            self._preparing.pop(matcher, None)
+        return PartialResult(plan.rows // len(self._spec.rows_of(0)), count, self._preparing)
+
+
+class PartialResult:
+    def __init__(self, owners: Ints, attention_ranks: int, preparing: dict[int, int]) -> None:
+        self.parts: list[StepResult | None] = [None] * attention_ranks
+        self._owners = owners  # by entry
+        self._preparing = preparing
+
+    def joined(self) -> StepResult | None:
+        """The plan's result, once it has every part. Take that once, in the order of the plans."""
+        parts = [part for part in self.parts if part is not None]
+        if len(parts) < len(self.parts):
+            return None
+        if len(parts) == 1:
+            return parts[0]
+        ready = [each for part in parts for each in part.ready_matchers if self._is_last(each)]
+        return replace(_join(parts, self._owners), ready_matchers=ready)
+
+    def _is_last(self, matcher: int) -> bool:
+        if (others := self._preparing.pop(matcher, 0) - 1) > 0:
+            self._preparing[matcher] = others
+        return others == 0
+
+
+def _join(parts: Sequence[StepResult], owners: Ints) -> StepResult:
+    entries = [np.flatnonzero(owners == index).tolist() for index in range(len(parts))]
+    paired = list(zip(parts, entries, strict=True))
+
+    def interleave(columns: list[Ints], owners: Ints) -> Ints:
+        joined = np.empty(len(owners), np.int32)
+        joined[owners.argsort(kind="stable")] = np.concatenate(columns)
+        return joined
+
+    counts = interleave([part.counts for part in parts], owners)
+    # The ranks keep step with each other. One with no entries counts its waiting as work.
+    busy = [part for part, own in paired if own] or parts
+    return StepResult(
+        number=parts[0].number,
+        counts=counts,
+        token_ids=interleave([part.token_ids for part in parts], owners.repeat(counts)),
+        drafted=interleave([part.drafted for part in parts], owners),
+        logprobs={own[i]: each for part, own in paired for i, each in part.logprobs.items()},
+        prompt_logprobs={
+            own[i]: each for part, own in paired for i, each in part.prompt_logprobs.items()
+        },
+        errors={own[i]: each for part, own in paired for i, each in part.errors.items()},
+        deferred=sorted(own[i] for part, own in paired for i in part.deferred),
+        empty_draft_slots=sum(part.empty_draft_slots for part in parts),
+        device_seconds=max(part.device_seconds for part in busy),
+        draft_seconds=max(part.draft_seconds for part in busy),
+        idle_seconds=min(part.idle_seconds for part in busy),
+    )
