@@ -6,7 +6,7 @@ nothing needs to divide evenly: shares simply differ by one.
 
 from dataclasses import dataclass
 
-from gpu_worker.checkpoint.config import DecoderConfig, ModelConfig
+from gpu_worker.checkpoint.config import AttentionConfig, DecoderConfig, ModelConfig
 from octavo_core.errors import StartupError
 
 
@@ -35,6 +35,20 @@ def share_heads(heads: int, kv_heads: int, ranks: int, rank: int) -> Heads:
     holders = share(ranks, kv_heads, kv_head)
     mine, first = share(readers, len(holders), holders.index(rank)), kv_head * readers
     return Heads(range(first + mine.start, first + mine.stop), range(kv_head, kv_head + 1))
+
+
+def stage_layers(config: DecoderConfig, stages: int, stage: int) -> range:
+    """Even shares, unless the last stage must take more to hold all layers that share KV."""
+    even = share(config.layers, stages, stages - 1).start
+    if (latest := _latest_boundary(config)) >= even:
+        return share(config.layers, stages, stage)
+    return range(latest, config.layers) if stage == stages - 1 else share(latest, stages - 1, stage)
+
+
+def _latest_boundary(config: DecoderConfig) -> int:
+    """The last layer at which a stage may begin: the first whose KV another layer reads."""
+    sources = [mixer.kv_source for mixer in config.mixers if isinstance(mixer, AttentionConfig)]
+    return min((source for source in sources if source is not None), default=config.layers - 1)
 
 
 def check_layout(config: ModelConfig, tp_size: int, pp_size: int, expert_parallel: bool) -> None:
@@ -67,4 +81,9 @@ def check_layout(config: ModelConfig, tp_size: int, pp_size: int, expert_paralle
         raise StartupError(
             f"This model has {config.layers} layers, so --pipeline-parallel-size can be 1 to "
             f"{config.layers}, not {pp_size}."
+        )
+    if pp_size > (stages := _latest_boundary(config) + 1):
+        raise StartupError(
+            f"This model's last {config.layers - stages + 1} layers share their KV and so one "
+            f"stage, so --pipeline-parallel-size can be 1 to {stages}, not {pp_size}."
         )

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
-from gpu_worker.checkpoint.config import DecoderConfig, Rope
+from gpu_worker.checkpoint.config import DecoderConfig, QueryScale, Rope
 from gpu_worker.checkpoint.weights import Weights, is_harmless
 from gpu_worker.distributed.group import Group
-from gpu_worker.distributed.sharding import share
+from gpu_worker.distributed.sharding import share, stage_layers
 from gpu_worker.kernels.ops import Linear, Ops
 from gpu_worker.layers.rope import rope_table
 from gpu_worker.quantization.method import LinearSpec, MethodFor
@@ -22,7 +23,11 @@ class LayerBuilder:
     ops: Ops
     group: Group
     max_context: int
-    _tables: dict[Rope, Tensor] = field(default_factory=dict, init=False)
+    _tables: dict[Rope | QueryScale, Tensor] = field(default_factory=dict, init=False)
+
+    @property
+    def stage_layers(self) -> range:
+        return stage_layers(self.config, self.group.pp_size, self.group.pp_rank)
 
     def share(self, total: int) -> range:
         """This rank's part of a dimension that the tensor-parallel group splits."""
@@ -42,6 +47,13 @@ class LayerBuilder:
         if rope not in self._tables:
             self._tables[rope] = rope_table(rope, self.max_context).to(self.weights.device)
         return self._tables[rope]
+
+    def query_scales(self, scale: QueryScale) -> Tensor:
+        """[positions] float32. Longer queries keep the softmax sharp over a longer context."""
+        if scale not in self._tables:
+            periods = (torch.arange(self.max_context) // scale.period).float()
+            self._tables[scale] = (1 + scale.beta * periods.log1p()).to(self.weights.device)
+        return self._tables[scale]
 
     def refuse_unread(self, prefix: str) -> None:
         """A stored tensor that no layer asked for, such as a bias, would make the output wrong."""

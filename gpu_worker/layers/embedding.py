@@ -49,4 +49,6 @@ class LMHead:
         logits = self.project(hidden)
         if self.config.logit_scale != 1:
             logits = self.ops.scale(logits, self.config.logit_scale)
+        if self.config.logit_softcap:
+            logits = self.ops.soft_cap(logits, self.config.logit_softcap)
         return self.group.all_gather(logits)[:, : self.config.vocab_size]
