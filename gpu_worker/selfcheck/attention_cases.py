@@ -8,12 +8,14 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from gpu_worker.checkpoint.config import HeadShape
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.forward_batch import ForwardBatch
-from gpu_worker.kernels.ops import AttentionSpec, HeadNorm, KVCache, Ops
+from gpu_worker.kernels.ops import HeadNorm, KVCache, Ops
 from gpu_worker.kv_cache.pool import BlockLayout, KVPool
 from gpu_worker.kv_cache.spec import KVCacheSpec
 from gpu_worker.selfcheck.case import Case, Inputs
+from gpu_worker.selfcheck.shapes import AttentionShape, RopeShape
 
 Requests = Sequence[tuple[int, int]]  # the tokens in the batch, and the length of the context
 LONGEST_WINDOW = 8192  # that a case slides; the twin would take too long over a longer one
@@ -21,26 +23,16 @@ TWIN_TOKENS = 512  # of a chunk at a time, since the twin holds all their scores
 
 
 def attention_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
-    yield from _cases_of_one_shape(ops, inputs)
-    for other in with_other_heads(inputs):
-        for case in _cases_of_one_shape(ops, other):
-            yield replace(case, name=f"{case.name}, {other.shapes.heads} x {other.shapes.head_dim}")
-
-
-def with_other_heads(inputs: Inputs) -> Iterator[Inputs]:
-    """For each further shape of attention that some layers have."""
-    for heads, kv_heads, head_dim in inputs.shapes.other_heads:
-        shapes = replace(inputs.shapes, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
-        yield Inputs(shapes, inputs.device, inputs.thorough)
-
-
-def _cases_of_one_shape(ops: Ops, inputs: Inputs) -> Iterator[Case]:
-    yield from _write_cases(ops, inputs)
+    for rope in inputs.shapes.of(RopeShape):
+        yield _rope_case(ops, inputs, rope)
+    if not inputs.shapes.hidden_size:  # transformers' code applies rope itself
+        for heads in dict.fromkeys(shape.heads for shape in inputs.shapes.of(AttentionShape)):
+            yield _store_case(ops, inputs, heads)
     # The device's own loops are what a test elsewhere cannot vouch for, so a GPU's go round often.
     on_gpu = inputs.device.type == "cuda"
     many, chunk = (72, 700) if on_gpu else (9, 150)
-    for spec in inputs.shapes.attention:
-        slid = min(spec.window or 0, LONGEST_WINDOW) + 300
+    for shape in inputs.shapes.of(AttentionShape):
+        slid = min(shape.spec.window or 0, LONGEST_WINDOW) + 300
         batches: dict[str, tuple[Requests, Requests]] = {
             "one long context": ([(1, max(slid, 4200 if on_gpu else 1100))], []),
             f"{many} decoding": ([(1, 1 + 300 * i // many) for i in range(many)], []),
@@ -51,30 +43,33 @@ def _cases_of_one_shape(ops: Ops, inputs: Inputs) -> Iterator[Case]:
         if inputs.thorough:
             batches["64 decoding at 1,024"] = ([(1, 1024)] * 64, [])
             batches["a prompt of 2,048"] = ([], [(2048, 2048)])
+        window = f", window {shape.spec.window}" if shape.spec.window else ""
         for name, (decodes, chunks) in batches.items():
-            window = f", window {spec.window}" if spec.window else ""
-            yield attention_case(ops, inputs, name + window, spec, decodes, chunks)
+            label = f"{name}{window}, {shape.heads.heads} x {shape.heads.head_dim}"
+            yield attention_case(ops, inputs, label, shape, decodes, chunks)
 
 
 def attention_case(
-    ops: Ops, inputs: Inputs, name: str, spec: AttentionSpec, decodes: Requests, chunks: Requests
+    ops: Ops, inputs: Inputs, name: str, shape: AttentionShape, decodes: Requests, chunks: Requests
 ) -> Case:
-    shapes, requests = inputs.shapes, [*decodes, *chunks]
-    batch, cache = _paged(ops, inputs, decodes, chunks)
+    shapes, requests, spec = inputs.shapes, [*decodes, *chunks], shape.spec
+    heads, kv_heads, dim = shape.heads
+    if shape.sinks:  # from next to nothing to most of a long context's softmax
+        spec = replace(spec, sinks=inputs.normal(heads, std=3, dtype=torch.float32) + 4)
+    batch, cache = _paged(ops, inputs, shape.heads, decodes, chunks)
     everything = _batch([], [(n, n) for _, n in requests], batch.block_tables, shapes.block_size)
-    stored = inputs.normal(2, len(everything.positions), shapes.kv_heads, shapes.head_dim)
+    stored = inputs.normal(2, len(everything.positions), kv_heads, dim)
     reference.store(stored[0], stored[1], cache, everything)
     # Scores spread over a few units, so that a key which is left out changes the result.
-    spread = 2 / (spec.scale * shapes.head_dim**0.5)
-    queries = inputs.normal(len(batch.positions), shapes.heads, shapes.head_dim, std=spread)
+    queries = inputs.normal(len(batch.positions), heads, dim, std=2 / (spec.scale * dim**0.5))
     seen = sum(n * min(length - n // 2, spec.window or length) for n, length in requests)
-    per_key = 2 * shapes.head_dim
+    per_key = 2 * dim
     return Case(
         name,
         partial(ops.attention, queries, cache, batch, spec),
         reference.attention(queries, cache, _in_pieces(batch, requests, shapes.block_size), spec),
-        bytes_read=0 if chunks else seen * per_key * shapes.kv_heads * shapes.dtype.itemsize,
-        operations=2 * seen * per_key * shapes.heads,
+        bytes_read=0 if chunks else seen * per_key * kv_heads * shapes.dtype.itemsize,
+        operations=2 * seen * per_key * heads,
     )
 
 
@@ -89,48 +84,67 @@ def _in_pieces(batch: ForwardBatch, requests: Requests, size: int) -> ForwardBat
     return _batch([], pieces, batch.block_tables[owners], size)
 
 
-def _write_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
-    shapes, dim = inputs.shapes, inputs.shapes.head_dim
-    batch, cache = _paged(ops, inputs, [(1, 40)], [(21, 30)])
+def _store_case(ops: Ops, inputs: Inputs, heads: HeadShape) -> Case:
+    batch, cache = _paged(ops, inputs, heads, [(1, 40)], [(21, 30)])
     twin = KVCache(cache.keys.clone(), cache.values.clone())
+    keys, values = inputs.normal(2, 22, heads.kv_heads, heads.head_dim)
 
-    def contents(of: KVCache, *more: Tensor) -> Tensor:
-        """A row for each head of each slot, and zeros where none was written."""
-        rows = [each.reshape(-1, dim) for each in (of.keys, of.values)]
-        return torch.cat(
-            [*(each.nan_to_num() for each in rows), *(m.reshape(-1, dim) for m in more)]
-        )
+    def store() -> Tensor:
+        ops.store(keys, values, cache, batch)
+        return _contents(cache)
 
-    if not shapes.hidden_size:  # transformers' code applies rope itself
-        keys, values = inputs.normal(2, 22, shapes.kv_heads, dim)
+    reference.store(keys, values, twin, batch)
+    return Case(f"the KV write, {heads.kv_heads} x {heads.head_dim}", store, _contents(twin))
 
-        def store() -> Tensor:
-            ops.store(keys, values, cache, batch)
-            return contents(cache)
 
-        reference.store(keys, values, twin, batch)
-        yield Case("the KV write", store, contents(twin))
-        return
-    qkv = inputs.normal(22, (shapes.heads + 2 * shapes.kv_heads) * dim)
-    angles = inputs.normal(40, dim // 2, std=3, dtype=torch.float32)
+def _rope_case(ops: Ops, inputs: Inputs, shape: RopeShape) -> Case:
+    heads, kv_heads, dim = shape.heads
+    batch, cache = _paged(ops, inputs, shape.heads, [(1, 40)], [(21, 30)])
+    twin = KVCache(cache.keys.clone(), cache.values.clone())
+    # Far from a mean square of 1, so that a norm which is left out shows.
+    projected = inputs.normal(22, shape.stride, std=3)
+    width = (heads + (len(shape.parts) - 1) * kv_heads) * dim
+    angles = inputs.normal(40, shape.turned // 2, std=3, dtype=torch.float32)
     cos_sin = torch.cat((angles.cos(), angles.sin()), dim=1)
-    norm = HeadNorm(inputs.normal(dim), inputs.normal(dim), 1e-6) if shapes.qk_norm else None
-    yield Case(
-        "rope and the KV write",
-        lambda: contents(cache, ops.rope_and_store(qkv.clone(), cos_sin, cache, batch, norm)),
-        contents(twin, reference.rope_and_store(qkv, cos_sin, twin, batch, norm)),
-    )
+    scales = inputs.normal(40, dtype=torch.float32) + 5 if shape.query_scales else None
+    options = (batch, _head_norm(inputs, shape, len(projected)), shape.parts, scales)
+
+    def run() -> Tensor:
+        qkv = projected.clone()[:, :width]
+        return _contents(cache, ops.rope_and_store(qkv, cos_sin, cache, *options))
+
+    expected = reference.rope_and_store(projected[:, :width], cos_sin, twin, *options)
+    name = "rope" if shape.parts == "q" else "rope and the KV write"
+    return Case(f"{name}, {heads} x {dim}", run, _contents(twin, expected))
+
+
+def _head_norm(inputs: Inputs, shape: RopeShape, tokens: int) -> HeadNorm | None:
+    if shape.norm is None:
+        return None
+    heads, kv_heads, dim = shape.heads
+    widths, mean_squares = (dim, dim), None
+    if shape.norm == "projection":
+        widths = (heads * dim, kv_heads * dim)
+        mean_squares = inputs.normal(tokens, 2, dtype=torch.float32).abs() + 1
+    key_weight = None if shape.parts == "q" else inputs.norm_weight(widths[1])
+    return HeadNorm(inputs.norm_weight(widths[0]), key_weight, 1e-6, shape.value_norm, mean_squares)
+
+
+def _contents(cache: KVCache, *more: Tensor) -> Tensor:
+    """A row for each head of each slot, and zeros where none was written."""
+    stored = (cache.keys.nan_to_num(), cache.values.nan_to_num())
+    return torch.cat([each.reshape(-1, cache.head_dim) for each in (*stored, *more)])
 
 
 def _paged(
-    ops: Ops, inputs: Inputs, decodes: Requests, chunks: Requests
+    ops: Ops, inputs: Inputs, heads: HeadShape, decodes: Requests, chunks: Requests
 ) -> tuple[ForwardBatch, KVCache]:
     """A batch with shuffled blocks, and a cache of NaN that shares them with another layer."""
     shapes, size = inputs.shapes, inputs.shapes.block_size
     needs = [-(-length // size) for _, length in (*decodes, *chunks)]
     block_ids = torch.split(1 + inputs.shuffled(sum(needs)).int(), needs)
     tables = torch.nn.utils.rnn.pad_sequence(list(block_ids), batch_first=True)  # with block 0
-    layer = KVCacheSpec(shapes.kv_heads, shapes.head_dim, shapes.dtype)
+    layer = KVCacheSpec(heads.kv_heads, heads.head_dim, shapes.dtype)
     pool = KVPool(BlockLayout([layer] * 2, [0, 0], size), 1 + sum(needs), ops, inputs.device)
     for cache in pool.caches:
         cache.keys.fill_(torch.nan)

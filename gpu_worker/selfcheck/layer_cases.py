@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.ops import Ops, SamplingMetadata
 from gpu_worker.selfcheck.case import Case, Inputs
+from gpu_worker.selfcheck.shapes import GateShape, NormShape, RopeShape
 
 DISTINCT_EXPERTS = 3  # a layer repeats these, which keeps the twin quick
 
@@ -52,26 +54,34 @@ def embedding_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
 
 
 def norm_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
-    if not (hidden := inputs.shapes.hidden_size):
-        return
-    weight = inputs.normal(hidden)
-
-    def norm(x: Tensor, residual: Tensor | None) -> Tensor:
+    def norm(x: Tensor, weight: Tensor, residual: Tensor | None) -> Tensor:
         return torch.cat(ops.rms_norm(x, weight, 1e-5, residual))
 
-    for tokens in inputs.token_counts:
-        x = inputs.normal(tokens, hidden)
-        for name, residual in (("", None), (", with a residual", inputs.normal(tokens, hidden))):
+    for shape, tokens in product(inputs.shapes.of(NormShape), inputs.token_counts):
+        x, addend = inputs.normal(2, tokens, shape.runs * shape.width)
+        weight, size = inputs.norm_weight(shape.width), f"{tokens * shape.runs} x {shape.width}"
+        for name, residual in ((size, None), (f"{size}, with a residual", addend)):
             expected = torch.cat(reference.rms_norm(x, weight, 1e-5, residual))
-            yield Case(f"{tokens} x {hidden}{name}", partial(norm, x, residual), expected)
+            yield Case(name, partial(norm, x, weight, residual), expected)
+    for rope in inputs.shapes.of(RopeShape):
+        if rope.norm == "projection":
+            heads, kv_heads, dim = rope.heads
+            sums = (inputs.normal(29, rope.stride), (heads * dim, kv_heads * dim), (0.5, 3.0))
+            name = f"sums of squares, 29 x {rope.stride}"
+            yield Case(name, partial(ops.sum_squares, *sums), reference.sum_squares(*sums))
 
 
 def activation_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
-    if not (width := inputs.shapes.intermediate_size):
-        return
-    for tokens in inputs.token_counts:
-        x = inputs.normal(tokens, 2 * width, std=2)
-        yield Case(f"{tokens} x {width}", partial(ops.silu_and_mul, x), reference.silu_and_mul(x))
+    for shape, tokens in product(inputs.shapes.of(GateShape), inputs.token_counts):
+        gate, x = inputs.normal(tokens, 2 * shape.width, std=2).chunk(2, dim=1)
+        arguments = (gate[:, :1] if shape.single else gate, x, shape.activation)
+        name = f"{shape.activation}, {tokens} x {shape.width}"
+        yield Case(name, partial(ops.act_and_mul, *arguments), reference.act_and_mul(*arguments))
+    if cap := inputs.shapes.logit_softcap:
+        width = -(-inputs.shapes.vocab_size // inputs.shapes.group.tp_size)
+        logits = inputs.normal(3, width, std=cap, dtype=torch.float32)
+        expected = reference.soft_cap(logits, cap)
+        yield Case("the logits' cap", lambda: ops.soft_cap(logits.clone(), cap), expected)
 
 
 def sampling_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:

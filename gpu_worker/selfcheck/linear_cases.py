@@ -19,7 +19,7 @@ EPS = 1e-5
 
 
 def linear_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
-    for shape in inputs.shapes.linears:
+    for shape in inputs.shapes.of(LinearShape):
         cases = ProductCases(ops, inputs, shape)
         yield from map(cases.alone, inputs.token_counts)
         for tokens in filter(cases.fuses, FUSED_TOKENS):
@@ -60,7 +60,7 @@ class ProductCases:
         """As a layer runs it: in one kernel if the product fuses when it is called, else apart."""
         shape, ops, product, normal = self._shape, self._ops, self._product, self._inputs.normal
         # Far from a mean square of 1, so that a norm which is left out shows.
-        x, weight = normal(tokens, shape.inputs, std=3), normal(shape.inputs)
+        x, weight = normal(tokens, shape.inputs, std=3), self._inputs.norm_weight(shape.inputs)
         residual = normal(tokens, shape.inputs, std=3) if with_residual else None
 
         def run() -> tuple[Tensor, Tensor]:

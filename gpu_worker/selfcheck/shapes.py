@@ -1,6 +1,12 @@
-"""The sizes at which one rank will call each kernel, worked out before any weight is loaded."""
+"""The sizes at which one rank will call each kernel, worked out before any weight is loaded.
 
-from dataclasses import dataclass, replace
+Each layer says what it will call, as small hashable values. Layers that are alike say the same, so
+the check covers every distinct shape and option once.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -8,12 +14,15 @@ from gpu_worker.checkpoint.config import (
     AttentionConfig,
     DecoderConfig,
     HeadShape,
+    MLPConfig,
     ModelConfig,
     MoEConfig,
 )
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import share, share_heads
-from gpu_worker.kernels.ops import Activation, AttentionSpec
+from gpu_worker.kernels.ops import Activation, AttentionSpec, Parts
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,79 +41,153 @@ class LinearShape:
         return self.activation is not None
 
 
+@dataclass(frozen=True, slots=True)
+class NormShape:
+    width: int
+    runs: int = 1  # in a row, each normed apart
+
+
+@dataclass(frozen=True, slots=True)
+class GateShape:
+    """A call of `act_and_mul`."""
+
+    activation: Activation
+    width: int
+    single: bool = False  # one gate for the whole row
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionShape:
+    heads: HeadShape
+    spec: AttentionSpec  # without the sinks, which are weights
+    sinks: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RopeShape:
+    """A call of `rope_and_store`."""
+
+    heads: HeadShape
+    turned: int  # elements of a head
+    parts: Parts
+    norm: Literal["head", "projection"] | None
+    value_norm: bool
+    query_scales: bool
+    stride: int  # between rows
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class KernelShapes:
     dtype: torch.dtype
     stored_dtype: torch.dtype  # of the checkpoint; a backend may keep weights in it
     block_size: int
     vocab_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    other_heads: tuple[HeadShape, ...] = ()
-    attention: tuple[AttentionSpec, ...]
+    # The distinct configs of the mixers and MLPs, and the distinct shapes that they call.
+    calls: tuple[Hashable, ...]
+    group: Group = field(default_factory=Group.single)
     # A model that runs through transformers' code uses none of the rest.
-    qk_norm: bool = False
     hidden_size: int = 0
-    intermediate_size: int = 0
-    linears: tuple[LinearShape, ...] = ()
+    wide_norms: bool = False  # their weights are float32
+    logit_softcap: float | None = None
     moe: MoEConfig | None = None
     held_experts: int = 0
+
+    def of(self, kind: type[T]) -> list[T]:
+        return [each for each in self.calls if isinstance(each, kind)]
 
 
 def shapes_of(
     config: ModelConfig, group: Group, dtype: torch.dtype, block_size: int
 ) -> KernelShapes:
-    heads = share_heads(config.heads, config.kv_heads, group.tp_size, group.tp_rank)
+    if isinstance(config, DecoderConfig):
+        calls = _decoder_calls(config, group)
+    else:
+        calls = _transformers_calls(config)
     shapes = KernelShapes(
         dtype=dtype,
         stored_dtype=getattr(torch, config.dtype),
         block_size=block_size,
         vocab_size=config.vocab_size,
-        heads=len(heads.query),
-        kv_heads=len(heads.kv),
-        head_dim=config.head_dim,
-        other_heads=config.other_heads,
-        # Which of its layers slide or cap their scores shows only once such a model has run.
-        attention=(AttentionSpec(0.125), AttentionSpec(0.125, window=200, softcap=30.0)),
+        calls=tuple(dict.fromkeys(calls)),
+        group=group,
     )
-    return _with_layers(shapes, config, group) if isinstance(config, DecoderConfig) else shapes
-
-
-def _with_layers(shapes: KernelShapes, config: DecoderConfig, group: Group) -> KernelShapes:
-    def shard(total: int) -> int:
-        return len(share(total, group.tp_size, group.tp_rank))
-
-    layers = [mixer for mixer in config.mixers if isinstance(mixer, AttentionConfig)]
-    first, mlp = layers[0], config.mlps[0]
-    hidden, inner, dim = config.hidden_size, shard(mlp.intermediate_size), config.head_dim
-    qkv = (shapes.heads + 2 * shapes.kv_heads) * dim
-    linears = [
-        LinearShape("qkv", qkv, hidden, first.qkv_bias, normed=True),
-        LinearShape("output", hidden, shapes.heads * dim, first.output_bias),
-        LinearShape("head", -(-config.vocab_size // group.tp_size), hidden, wide=True),
-    ]
+    if not isinstance(config, DecoderConfig):
+        return shapes
     moe, held = config.experts, 0
-    if moe is None or len(moe.layers) < config.layers:
-        linears += [
-            LinearShape(
-                "gate and up", 2 * inner, hidden, mlp.bias, normed=True, activation=mlp.activation
-            ),
-            LinearShape("down", hidden, inner, mlp.bias),
-        ]
     if moe:
-        linears.append(LinearShape("router", moe.count, hidden, replicated=True))
-        held = shard(moe.count) if group.expert_parallel else moe.count
+        held = shard(moe.count, group) if group.expert_parallel else moe.count
         if not group.expert_parallel:
-            moe = replace(moe, intermediate_size=shard(moe.intermediate_size))
-    specs = dict.fromkeys(AttentionSpec(each.scale, each.window, each.softcap) for each in layers)
+            moe = replace(moe, intermediate_size=shard(moe.intermediate_size, group))
     return replace(
         shapes,
-        attention=tuple(specs),
-        qk_norm=first.qk_norm == "head",
-        hidden_size=hidden,
-        intermediate_size=inner,
-        linears=tuple(linears),
+        hidden_size=config.hidden_size,
+        wide_norms=config.norm_offset,
+        logit_softcap=config.logit_softcap,
         moe=moe,
         held_experts=held,
     )
+
+
+def shard(total: int, group: Group) -> int:
+    return len(share(total, group.tp_size, group.tp_rank))
+
+
+def _transformers_calls(config: ModelConfig) -> Iterator[Hashable]:
+    """Which of its layers slide or cap their scores shows only once such a model has run."""
+    for heads in (HeadShape(config.heads, config.kv_heads, config.head_dim), *config.other_heads):
+        yield AttentionShape(heads, AttentionSpec(0.125))
+        yield AttentionShape(heads, AttentionSpec(0.125, window=200, softcap=30.0))
+
+
+def _decoder_calls(config: DecoderConfig, group: Group) -> Iterator[Hashable]:
+    yield NormShape(config.hidden_size)
+    for layer in map(config.layer, range(config.layers)):
+        for part in (layer.mixer, layer.mlp):
+            yield part
+            yield from CALLS[type(part)](config, part, group)
+    rows = -(-config.vocab_size // group.tp_size)
+    yield LinearShape("head", rows, config.hidden_size, wide=True)
+
+
+def _attention_calls(
+    config: DecoderConfig, layer: AttentionConfig, group: Group
+) -> Iterator[Hashable]:
+    own = share_heads(layer.heads, layer.kv_heads, group.tp_size, group.tp_rank)
+    heads = HeadShape(len(own.query), len(own.kv), layer.head_dim)
+    parts: Parts = "q" if layer.kv_source is not None else "qk" if layer.keys_as_values else "qkv"
+    width = heads.heads * heads.head_dim
+    outputs = width * (1 + layer.output_gate) + (len(parts) - 1) * heads.kv_heads * heads.head_dim
+    yield LinearShape(parts, outputs, config.hidden_size, layer.qkv_bias, normed=True)
+    yield RopeShape(
+        heads=heads,
+        turned=layer.rope.dim,
+        parts=parts,
+        norm=layer.qk_norm,
+        value_norm=layer.value_norm,
+        query_scales=layer.query_scale is not None,
+        stride=outputs,
+    )
+    spec = AttentionSpec(layer.scale, layer.window, layer.softcap)
+    yield AttentionShape(heads, spec, layer.sinks)
+    if layer.output_gate:
+        yield GateShape("sigmoid", width)
+    yield LinearShape("output", config.hidden_size, width, layer.output_bias)
+
+
+def _mlp_calls(config: DecoderConfig, mlp: MLPConfig, group: Group) -> Iterator[Hashable]:
+    hidden, inner, kind = config.hidden_size, shard(mlp.intermediate_size, group), mlp.activation
+    yield LinearShape("gate and up", 2 * inner, hidden, mlp.bias, normed=True, activation=kind)
+    yield GateShape(kind, inner)
+    yield LinearShape("down", hidden, inner, mlp.bias)
+
+
+def _moe_calls(config: DecoderConfig, moe: MoEConfig, group: Group) -> Iterator[Hashable]:
+    yield LinearShape("router", moe.count, config.hidden_size, replicated=True)
+
+
+# For each kind of mixer and MLP. A kernel's cases pick out what concerns them with `shapes.of`.
+CALLS: dict[type, Callable[[DecoderConfig, Any, Group], Iterator[Hashable]]] = {
+    AttentionConfig: _attention_calls,
+    MLPConfig: _mlp_calls,
+    MoEConfig: _moe_calls,
+}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from gpu_worker.checkpoint.config import HeadShape
 from gpu_worker.kernels.gpu.attention import PREFILL_BACKENDS, backend_choice
 from gpu_worker.kernels.gpu.choices import Choice
 from gpu_worker.kernels.gpu.decode import decode_choice
@@ -13,9 +14,9 @@ from gpu_worker.kernels.gpu.prefill import prefill_choice
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.ops import AttentionSpec, Ops
 from gpu_worker.selfcheck import linear_cases
-from gpu_worker.selfcheck.attention_cases import Requests, attention_case, with_other_heads
+from gpu_worker.selfcheck.attention_cases import Requests, attention_case
 from gpu_worker.selfcheck.case import Case, Inputs
-from gpu_worker.selfcheck.shapes import LinearShape
+from gpu_worker.selfcheck.shapes import AttentionShape, LinearShape
 
 DECODES: dict[str, Requests] = {
     "one stream": [(1, 1000)],
@@ -33,11 +34,13 @@ class Trial(NamedTuple):
 
 def trials(ops: Ops, inputs: Inputs) -> Iterator[Trial]:
     """In order: each is timed with the earlier choices made."""
-    for shape in inputs.shapes.linears:
+    for shape in inputs.shapes.of(LinearShape):
         if not shape.replicated:  # each rank times its own card, so they may choose differently
             yield from _product_trials(ops, inputs, shape)
-    for each in (inputs, *with_other_heads(inputs)):
-        yield from _attention_trials(ops, each)
+    layers = inputs.shapes.of(AttentionShape)
+    for heads in dict.fromkeys(layer.heads for layer in layers):
+        plain = any(not (x.sinks or x.spec.softcap) for x in layers if x.heads == heads)
+        yield from _attention_trials(ops, inputs, heads, plain)
 
 
 def _product_trials(ops: Ops, inputs: Inputs, shape: LinearShape) -> Iterator[Trial]:
@@ -53,21 +56,24 @@ def _product_trials(ops: Ops, inputs: Inputs, shape: LinearShape) -> Iterator[Tr
         yield Trial(Kernel.LINEAR, fused_choice(most, *sizes, shape.gated), partial(cases, tokens))
 
 
-def _attention_trials(ops: Ops, inputs: Inputs) -> Iterator[Trial]:
-    shapes = inputs.shapes
-    group, spec = shapes.heads // shapes.kv_heads, AttentionSpec(shapes.head_dim**-0.5)
-    heads = Heads(shapes.kv_heads, group, shapes.head_dim, shapes.block_size, shapes.dtype)
+def _attention_trials(ops: Ops, inputs: Inputs, sizes: HeadShape, plain: bool) -> Iterator[Trial]:
+    """Unless some layer is `plain`, with no sinks and no cap, no other backend would be used."""
+    shapes, shape = inputs.shapes, AttentionShape(sizes, AttentionSpec(sizes.head_dim**-0.5))
+    group = sizes.heads // sizes.kv_heads
+    heads = Heads(sizes.kv_heads, group, sizes.head_dim, shapes.block_size, shapes.dtype)
 
     def decoding() -> list[Case]:
-        return [attention_case(ops, inputs, name, spec, each, []) for name, each in DECODES.items()]
+        return [
+            attention_case(ops, inputs, name, shape, each, []) for name, each in DECODES.items()
+        ]
 
     def prefill(chunks: dict[str, Requests]) -> list[Case]:
-        return [attention_case(ops, inputs, name, spec, [], each) for name, each in chunks.items()]
+        return [attention_case(ops, inputs, name, shape, [], each) for name, each in chunks.items()]
 
     yield Trial(Kernel.ATTENTION, decode_choice(heads), decoding)
     yield Trial(Kernel.ATTENTION, prefill_choice(heads), partial(prefill, CHUNKS))
     # Each backend has to beat those that would otherwise take its chunks, which come after it.
     for backend in reversed(PREFILL_BACKENDS):
-        if backend.supports(heads):
+        if plain and backend.supports(heads):
             prompts: dict[str, Requests] = {f"{n} tokens": [(n, n)] for n in backend.timed_at}
             yield Trial(Kernel.ATTENTION, backend_choice(backend, heads), partial(prefill, prompts))

@@ -19,9 +19,9 @@ import os, pathlib, sys
 if {"worker", "check", "gpu_worker.multiproc.rank_main"} & set(sys.orig_argv):
     from gpu_worker.kernels.native.ops import NativeOps
 
-    right, attention = NativeOps.silu_and_mul, NativeOps.attention
+    right, attention = NativeOps.act_and_mul, NativeOps.attention
     if sys.orig_argv[-1] != "0":  # rank 0 of several is left sound
-        NativeOps.silu_and_mul = lambda ops, x: right(ops, x.roll(1, 1))
+        NativeOps.act_and_mul = lambda ops, gate, *rest: right(ops, gate.roll(1, 1), *rest)
 
     def crashes_once(*args):
         if (flag := pathlib.Path(__file__).with_name("crash")).exists():

@@ -137,10 +137,8 @@ def test_the_start_up_check_fails_a_wrong_fused_product(backend, monkeypatch, fa
     right = TritonLinear.after_norm
     monkeypatch.setattr(TritonLinear, "after_norm", lambda *args: FAULTS[fault](right, *args))
     gate_up = LinearShape("gate and up", 12, 40, bias=True, normed=True, activation="silu")
-    unused = dict.fromkeys(["block_size", "vocab_size", "heads", "kv_heads", "head_dim"], 1)
-    shapes = KernelShapes(
-        dtype=torch.float16, stored_dtype=torch.float16, linears=(gate_up,), attention=(), **unused
-    )
+    dtypes = {"dtype": torch.float16, "stored_dtype": torch.float16}
+    shapes = KernelShapes(block_size=1, vocab_size=1, calls=(gate_up,), **dtypes)
     outcomes = check_kernel(Kernel.LINEAR, backend.ops, shapes, torch.device(backend.device))
     failed = [each.case for each in outcomes if each.problem]
     wrong = [f"gate and up, {tokens} x 40 x 12, after an add and a norm" for tokens in (1, 13)]

@@ -77,9 +77,9 @@ PLANTED = {
         "norm",
         lambda right, ops, x, weight, eps, rest=None: right(ops, x, weight, 0.1, rest),
     ),
-    "silu_and_mul": ("activation", does_not_compile),
+    "act_and_mul": ("activation", does_not_compile),
     "attention": ("attention", newest_key_lost),
-    "rope_and_store": ("attention", lambda right, *args: right(*args[:-1], None)),
+    "rope_and_store": ("attention", lambda right, *args: right(*args[:5])),
     "sample": ("sampling", lambda right, ops, x, m: right(ops, x, replace(m, seeds=m.seeds + 1))),
 }
 
@@ -137,8 +137,8 @@ def test_unchecked_a_planted_fault_reaches_the_output(start, assert_right, monke
 
 
 def test_with_no_sound_kernel_the_start_is_refused(start, monkeypatch):
-    plant(monkeypatch, "silu_and_mul", does_not_compile)
-    monkeypatch.setattr(TorchOps, "silu_and_mul", does_not_compile)
+    plant(monkeypatch, "act_and_mul", does_not_compile)
+    monkeypatch.setattr(TorchOps, "act_and_mul", does_not_compile)
     with pytest.raises(StartupError, match=r"ptxas fatal: internal error\), and there is no"):
         start()
 

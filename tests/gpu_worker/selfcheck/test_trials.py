@@ -6,11 +6,10 @@ import torch
 from gpu_worker.checkpoint.families import FAMILIES
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.cpu.ops import TorchOps
-from gpu_worker.kernels.ops import AttentionSpec
 from gpu_worker.kernels.select import find_backends
 from gpu_worker.selfcheck.attention_cases import TWIN_TOKENS, attention_case
 from gpu_worker.selfcheck.case import TOLERANCES, Inputs, worst_error
-from gpu_worker.selfcheck.shapes import shapes_of
+from gpu_worker.selfcheck.shapes import AttentionShape, LinearShape, shapes_of
 from gpu_worker.selfcheck.tuning import tune
 from octavo.bench.presets import SHAPES
 
@@ -31,7 +30,8 @@ def test_the_router_is_not_timed_so_that_all_ranks_choose_the_same_experts():
     inputs = Inputs(shapes, torch.device("cpu"), thorough=False)
     timed = [trial.choice for trial in trials(TritonOps(processors=1), inputs)]
     outputs = {
-        each.name: matvec_choice(each.outputs, each.inputs, shapes.dtype) for each in shapes.linears
+        each.name: matvec_choice(each.outputs, each.inputs, shapes.dtype)
+        for each in shapes.of(LinearShape)
     }
     assert [name for name in outputs if outputs[name] in timed] == ["output", "head"]
     assert "router" in outputs
@@ -41,7 +41,8 @@ def test_the_twin_takes_a_long_chunk_in_pieces_and_gives_the_same():
     small = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
     inputs = Inputs(shapes_for(SHAPES["qwen0.6b"] | small), torch.device("cpu"), thorough=False)
     chunks = [(2 * TWIN_TOKENS + 3, 2 * TWIN_TOKENS + 40), (TWIN_TOKENS, TWIN_TOKENS)]
-    case = attention_case(TorchOps(), inputs, "long", AttentionSpec(0.25), [(2, 9)], chunks)
+    [shape] = inputs.shapes.of(AttentionShape)
+    case = attention_case(TorchOps(), inputs, "long", shape, [(2, 9)], chunks)
     assert worst_error(case.run(), case.expected) < TOLERANCES[torch.bfloat16]
 
 
