@@ -11,6 +11,7 @@ from gpu_worker.checkpoint.families.refusals import NotNative, refuse_missing_mi
 from gpu_worker.checkpoint.fingerprint import fingerprint
 from gpu_worker.checkpoint.generation_config import eos_ids, sampling_defaults
 from gpu_worker.checkpoint.hub import fetch, fetch_tokenizer
+from gpu_worker.checkpoint.longrope import for_context
 from gpu_worker.checkpoint.overrides import overridden
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
@@ -83,6 +84,7 @@ def _read_config(model: str, folder: Path, settings: WorkerSettings) -> tuple[Js
         )
     raw = overridden(read_json(folder / "config.json"), settings.hf_overrides or {})
     try:
+        raw = for_context(raw, settings.max_model_len)
         refuse_missing_mixers(model, raw)
         _refuse_quantized(model, folder, raw)
         return raw, _parse_config(model, raw)
@@ -127,7 +129,7 @@ def _parse_config(model: str, raw: Json) -> ModelConfig:
         return replace(family(text), model_type=model_type)
     except NotNative as reason:
         try:
-            return _describe_foreign(raw)
+            return replace(_describe_foreign(raw), not_native=str(reason))
         except StartupError as error:
             raise StartupError(f"{reason} Nor can transformers' code serve it. {error}") from error
 

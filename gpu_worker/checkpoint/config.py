@@ -30,13 +30,14 @@ class ModelConfig:
     kv_heads: int
     head_dim: int
     other_heads: tuple[HeadShape, ...] = ()  # of layers that differ from the first, as in Gemma 4
+    not_native: str = ""  # why transformers' code runs it, though its family is native
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rope:
     """Rotary position settings. `rope.py` says what each kind does with them."""
 
-    kind: Literal["default", "linear", "llama3", "yarn"]
+    kind: Literal["default", "linear", "llama3", "yarn", "longrope"]
     theta: float
     dim: int  # the leading elements of a head that it turns; the rest pass through
     factor: float = 1.0
@@ -46,6 +47,7 @@ class Rope:
     turns: tuple[float, float] = (0.0, 0.0)
     truncate: bool = True  # YaRN rounds those two bounds to whole dimensions
     attention_factor: float = 1.0
+    factors: tuple[float, ...] = ()  # LongRoPE has one for each frequency
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,6 +169,7 @@ class DecoderConfig(ModelConfig):
     norm_eps: float
     norm_offset: bool = False  # norms scale by 1 + weight
     post_norms: bool = False  # the outputs of the mixer and the MLP are normed too
+    fused_projections: bool = False  # qkv_proj and gate_up_proj are stored whole
     tied_embeddings: bool
     embedding_scale: float = 1.0
     residual_scale: float = 1.0

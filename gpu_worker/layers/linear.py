@@ -5,6 +5,7 @@ second by its inputs, so what lies between them never leaves the rank, and one a
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from torch import Tensor
 
@@ -38,6 +39,8 @@ class ColumnParallelLinear(LinearLayer):
         inputs: int | None = None,
     ) -> None:
         width = inputs or build.config.hidden_size
+        if build.config.fused_projections:
+            parts = _within(name, parts)
         super().__init__(
             build,
             LinearSpec(
@@ -76,3 +79,12 @@ class RowParallelLinear(LinearLayer):
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         return self._group.all_reduce(super().__call__(x, batch))
+
+
+def _within(name: str, parts: Sequence[Projection]) -> list[Projection]:
+    """The same rows, in one stored matrix that holds the projections end to end."""
+    *starts, total = accumulate((part.outputs for part in parts), initial=0)
+    return [
+        Projection(name, total, range(start + part.rows.start, start + part.rows.stop))
+        for start, part in zip(starts, parts, strict=True)
+    ]

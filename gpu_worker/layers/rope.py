@@ -2,7 +2,8 @@
 
 Each pair of a head's elements turns at its own frequency. To stretch a model's context by some
 factor, linear scaling slows every frequency by it. llama3 and YaRN slow only the low ones, which
-tell distant positions apart, leave the high ones alone, and blend those between.
+tell distant positions apart, leave the high ones alone, and blend those between. LongRoPE lists
+a factor for each frequency.
 """
 
 import math
@@ -16,6 +17,8 @@ from gpu_worker.checkpoint.config import Rope
 def rope_table(rope: Rope, positions: int) -> Tensor:
     """[positions, rope.dim] float32: a cosine for each frequency, then a sine for each."""
     frequencies = 1 / rope.theta ** (torch.arange(0, rope.dim, 2).float() / rope.dim)
+    if rope.factors:
+        frequencies /= torch.tensor(rope.factors)
     slowed = _slowed_share(rope, frequencies)
     frequencies = frequencies * (1 - slowed) + frequencies / rope.factor * slowed
     angles = torch.outer(torch.arange(positions).float(), frequencies)

@@ -217,9 +217,9 @@ def load_transformers_backend(
 ) -> TransformersBackend:
     name = checkpoint.config.model_type
     log.info(
-        "%s has no native description, so it runs through transformers' model code with "
-        "Octavo's paged attention, and without CUDA graphs.",
-        name,
+        "%s It runs through transformers' model code with Octavo's paged attention, on one rank "
+        "and without CUDA graphs.",
+        checkpoint.config.not_native or f"{name} has no native description.",
     )
     try:
         model = _stored(checkpoint, dtype) if checkpoint.weight_files else _dummy(checkpoint, dtype)

@@ -30,6 +30,14 @@ _GRANITE = {
     "attention_multiplier": 0.15,
     "logits_scaling": 2.0,
 }
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.3, 1.5, 2.0, 2.2],
+    "long_factor": [1.2, 2.0, 3.5, 6.0, 9.0, 20.0],
+}
+_GROWING_QUERIES = {"llama_4_scaling_beta": 0.4, "original_max_position_embeddings": 8}
 # Each family with what sets it apart switched on.
 FAMILIES = {
     "llama": {},
@@ -46,6 +54,20 @@ FAMILIES = {
         "norm_topk_prob": True,
     },
     "granitemoe": _GRANITE | _EXPERTS | {"tie_word_embeddings": True},
+    "phi3": {
+        "sliding_window": 11,
+        "rope_parameters": LONGROPE,
+        "original_max_position_embeddings": 128,
+    },
+    "mistral3": {
+        "model_type": "ministral3",
+        "head_dim": 16,
+        "rope_parameters": {"rope_type": "yarn", "factor": 32.0} | _GROWING_QUERIES,
+    },
+    "qwen2_5_vl": {"rope_parameters": _MROPE},
+    "qwen3_vl": {"rope_parameters": _MROPE, "head_dim": 16, "tie_word_embeddings": True},
+    "qwen3_vl_moe": {"rope_parameters": _MROPE, "num_experts": 5, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 41},
 }
 _TOWER = {"hidden_size": 16, "intermediate_size": 16}
 _VIT = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2}

@@ -15,6 +15,7 @@ from gpu_worker.checkpoint.config import (
     published_dtype,
     size,
 )
+from gpu_worker.checkpoint.families.refusals import NotNative
 from gpu_worker.checkpoint.families.rope import read_rope
 from octavo_core.errors import StartupError
 
@@ -33,6 +34,8 @@ def decoder(raw: Json, attention: AttentionConfig | None = None) -> DecoderConfi
     if rope.kind == "yarn":
         # Qwen's recipe for long contexts adds YaRN and leaves max_position_embeddings as it was.
         context = max(context, int(rope.trained_context * rope.factor))
+    if rope.kind == "longrope":
+        context = min(context, rope.trained_context)
     layers = size(raw, "num_hidden_layers")
     mlp = MLPConfig(intermediate_size=size(raw, "intermediate_size"), activation=activation_of(raw))
     return DecoderConfig(
@@ -70,7 +73,7 @@ def activation_of(raw: Json, allowed: Activation = "silu", key: str = "hidden_ac
     name = raw.get(key) or allowed
     if name != allowed and _ACTIVATIONS.get(str(name)) != allowed:
         usual = next(known for known, kind in _ACTIVATIONS.items() if kind == allowed)
-        raise StartupError(f"{raw['model_type']} runs with {key} {usual}, not {name!r}.")
+        raise NotNative(f"Octavo's own {raw['model_type']} has {key} {usual}, not {name!r}.")
     return allowed
 
 

@@ -10,19 +10,31 @@ from gpu_worker.checkpoint.config import (
     number,
     size,
 )
+from gpu_worker.checkpoint.families.refusals import NotNative
 from octavo_core.errors import StartupError
 
 
+def rope_section(raw: Json) -> Json:
+    """In either layout: `rope_parameters`, or `rope_scaling` with `rope_theta` beside it."""
+    return raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+
+
+def with_rope(raw: Json, **changes: Any) -> Json:
+    return {**raw, "rope_scaling": None, "rope_parameters": {**rope_section(raw), **changes}}
+
+
 def read_rope(raw: Json, context: int, head_dim: int, partial: bool = False) -> Rope:
-    """Read either layout: `rope_parameters`, or `rope_theta` beside `rope_scaling`."""
-    section = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    section = rope_section(raw)
     if any(isinstance(value, dict) for value in section.values()):
         raise StartupError(f"{raw['model_type']} takes no rope settings by layer type.")
     given = {**raw, **section}
     kind: Any = given.get("rope_type") or given.get("type") or "default"
-    if kind not in ("default", "linear", "llama3", "yarn"):
+    if kind == "dynamic":
+        raise NotNative("Octavo's own layers have no dynamic rope scaling.")
+    if kind not in ("default", "linear", "llama3", "yarn", "longrope"):
         raise StartupError(
-            f"Rope scaling of type {kind!r} is not supported; linear, llama3 and yarn are."
+            f"Rope scaling of type {kind!r} is not supported; linear, llama3, yarn and "
+            f"longrope are."
         )
     share = number(given, "partial_rotary_factor", 1.0)
     if share != 1 and not partial:
@@ -43,12 +55,28 @@ def read_rope(raw: Json, context: int, head_dim: int, partial: bool = False) -> 
         turns = number(given, "low_freq_factor"), number(given, "high_freq_factor")
         return replace(rope, factor=number(given, "factor"), turns=turns)
     factor = number(given, "factor", context / rope.trained_context)
+    if kind == "longrope":
+        return _longrope(rope, given, factor, context)
     return replace(
         rope,
         factor=factor,
         turns=(number(given, "beta_slow", 1.0), number(given, "beta_fast", 32.0)),
         truncate=bool(given.get("truncate", True)),
         attention_factor=number(given, "attention_factor", _yarn_attention_factor(given, factor)),
+    )
+
+
+def _longrope(rope: Rope, given: Json, factor: float, context: int) -> Rope:
+    """The short set serves the trained context. `checkpoint/longrope.py` may have replaced it."""
+    factors = given.get("short_factor")
+    if not isinstance(factors, list) or len(factors) != rope.dim // 2:
+        raise StartupError(f"config.json needs a short_factor of {rope.dim // 2} numbers.")
+    growth = math.log(max(factor, 1.0), max(rope.trained_context, 2))
+    return replace(
+        rope,
+        factors=tuple(number({"short_factor": each}, "short_factor") for each in factors),
+        trained_context=context if factors == given.get("long_factor") else rope.trained_context,
+        attention_factor=number(given, "attention_factor", math.sqrt(1 + growth)),
     )
 
 

@@ -61,6 +61,8 @@ def test_keys_left_out_of_a_config_take_transformers_defaults(tmp_path, family):
     optional = ["rope_parameters", "rms_norm_eps", "hidden_act", "layer_types", "sliding_window"]
     optional += ["tie_word_embeddings", "norm_topk_prob", "logits_scaling", "attention_multiplier"]
     edit_text_config(tmp_path, drop=optional)
+    if family == "qwen2_5_vl":  # the default sections suit only heads of 128
+        edit_text_config(tmp_path, rope_parameters={"mrope_section": [2, 3, 3]})
     assert_matches(reference_model(tmp_path), load(tmp_path))
 
 

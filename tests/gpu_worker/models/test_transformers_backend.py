@@ -8,7 +8,6 @@ from huggingface_hub import constants
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
-    AutoModelForImageTextToText,
     Starcoder2Model,
 )
 
@@ -17,7 +16,6 @@ from tests.support.checkpoints import (
     SIZES,
     edit_config,
     edit_weights,
-    randomize,
     reference_model,
     write_checkpoint,
 )
@@ -33,7 +31,7 @@ SERVED = {
     "gemma3_text": MIXED | {"head_dim": 16},
     "gemma2": MIXED
     | {"head_dim": 16, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0},
-    "phi3": {"sliding_window": 6},
+    "starcoder2": {"sliding_window": 6},
     "cohere": {"logit_scale": 0.3},
     "gpt_neox": {},
     "opt": {"ffn_dim": 64, "word_embed_proj_dim": 48},
@@ -76,35 +74,25 @@ def test_the_text_half_of_a_multimodal_model_is_served(tmp_path):
     assert_matches(reference_model(tmp_path), load(tmp_path))
 
 
-_SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
-_TOWER = {"hidden_size": 16, "intermediate_size": 16}
-WITH_NO_TEXT_CLASS = {
-    "mistral3": (
-        {"model_type": "mistral", "head_dim": 16},
-        {"model_type": "pixtral", "num_hidden_layers": 1, "num_attention_heads": 2},
-    ),
-    "smolvlm": ({"model_type": "llama"}, {"num_hidden_layers": 1, "num_attention_heads": 2}),
-    "qwen2_5_vl": (
-        {"rope_parameters": _SECTIONS},
-        {"depth": 1, "num_heads": 2, "out_hidden_size": 96},
-    ),
-    "qwen3_vl": (
-        {"rope_parameters": _SECTIONS, "head_dim": 16},
-        {"depth": 1, "num_heads": 2, "out_hidden_size": 96, "deepstack_visual_indexes": []},
-    ),
-}
+def test_so_is_one_that_transformers_has_no_text_class_for(tmp_path):
+    write_checkpoint(tmp_path, "smolvlm", model_type="llama")
+    assert_matches(reference_model(tmp_path), load(tmp_path))
 
 
-@pytest.mark.parametrize("model_type", WITH_NO_TEXT_CLASS)
-def test_so_is_one_that_transformers_has_no_text_class_for(tmp_path, model_type):
-    text, vision = WITH_NO_TEXT_CLASS[model_type]
-    config = AutoConfig.for_model(
-        model_type, text_config=SIZES | text, vision_config=_TOWER | vision
-    )
-    reference = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
-    randomize(reference)
-    reference.save_pretrained(tmp_path)
-    assert_matches(reference, load(tmp_path))
+@pytest.mark.parametrize(
+    ("family", "setting", "reason"),
+    [
+        ("phi3", {"hidden_act": "relu"}, "has hidden_act silu, not 'relu'"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "no dynamic rope"),
+    ],
+)
+def test_so_is_a_native_family_with_a_setting_that_our_layers_lack(
+    tmp_path, caplog, family, setting, reason
+):
+    write_checkpoint(tmp_path, family, **setting)
+    with caplog.at_level(logging.INFO, "gpu_worker"):
+        assert_matches(reference_model(tmp_path), load(tmp_path))
+    assert reason in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -116,14 +104,14 @@ def test_so_is_one_that_transformers_has_no_text_class_for(tmp_path, model_type)
     ],
 )
 def test_a_tensor_that_transformers_would_misread_or_drop_is_refused(tmp_path, name, tensor, cause):
-    write_checkpoint(tmp_path, "phi3")
+    write_checkpoint(tmp_path, "olmo2")
     edit_weights(tmp_path, add={f"model.layers.1.mlp.down_proj.{name}": tensor})
     with pytest.raises(StartupError, match=cause):
         load(tmp_path)
 
 
 def test_tensors_of_another_head_or_a_cache_are_skipped(tmp_path):
-    reference = reference_model(write_checkpoint(tmp_path, "phi3"))
+    reference = reference_model(write_checkpoint(tmp_path, "olmo2"))
     names = ["v_head.summary.weight", "model.layers.0.self_attn.qkv_proj.k_scale"]
     edit_weights(tmp_path, add={name: torch.ones(3) for name in names})
     assert_matches(reference, load(tmp_path))

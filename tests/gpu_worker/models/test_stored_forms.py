@@ -1,0 +1,83 @@
+"""Checkpoints as they were published, where that is not how transformers saves them today."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from gpu_worker.checkpoint.checkpoint import open_checkpoint
+from octavo_core.errors import StartupError
+from octavo_core.settings.worker import WorkerSettings
+from tests.support.checkpoints import (
+    LONGROPE,
+    edit_config,
+    edit_weights,
+    reference_model,
+    write_checkpoint,
+)
+from tests.support.logits import assert_matches, load, paged_logits, random_texts
+
+
+def rename(folder, new_name):
+    tensors = load_file(folder / "model.safetensors")
+    edit_weights(folder, drop=tensors, add={new_name(k): v.clone() for k, v in tensors.items()})
+
+
+@pytest.mark.parametrize(
+    ("body", "head"),
+    [("language_model.model.", "language_model.lm_head."), ("model.language_model.", "lm_head.")],
+)
+def test_a_text_side_is_found_under_either_nesting(tmp_path, body, head):
+    write_checkpoint(tmp_path, "mistral3", model_type="mistral", rope_parameters=None)
+    reference = reference_model(tmp_path)
+    edit_weights(tmp_path, add={"language_model.lm_head.weight": torch.randn(131, 96)})
+    reference.lm_head.weight = torch.nn.Parameter(
+        load_file(tmp_path / "model.safetensors")["language_model.lm_head.weight"].clone()
+    )
+    rename(
+        tmp_path,
+        lambda k: k.replace("language_model.model.", body).replace("language_model.lm_head.", head),
+    )
+    assert f"{body}norm.weight" in load_file(tmp_path / "model.safetensors")
+    model = load(tmp_path)
+    assert model.capturable
+    assert_matches(reference, model)
+
+
+def test_a_tensor_under_two_nestings_is_refused(tmp_path):
+    write_checkpoint(tmp_path)
+    edit_weights(tmp_path, add={"model.language_model.norm.weight": torch.ones(96)})
+    with pytest.raises(StartupError, match=r"one tensor as .*model\.norm\.weight"):
+        load(tmp_path)
+
+
+def test_qwen2_5_vl_with_its_two_configs_in_one(tmp_path):
+    reference = reference_model(write_checkpoint(tmp_path, "qwen2_5_vl"))
+    text = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    rope = text.pop("rope_parameters")
+    flat = text | {"model_type": "qwen2_5_vl", "rope_theta": rope["rope_theta"]}
+    scaling = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+    edit_config(tmp_path, drop=["text_config"], **flat, rope_scaling=scaling)
+    assert_matches(reference, load(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["longrope", "su", "yarn"])
+def test_longrope_keeps_to_the_set_of_frequencies_that_the_context_calls_for(tmp_path, name):
+    reference = reference_model(
+        write_checkpoint(tmp_path, "phi3", original_max_position_embeddings=32)
+    )
+    sets = {key: LONGROPE[key] for key in ("short_factor", "long_factor")}
+    old = {"rope_scaling": {"type": name} | sets, "partial_rotary_factor": 0.75}
+    edit_config(tmp_path, drop=["rope_parameters"], **old)
+    for asked, length in ((None, 32), (32, 32), (33, 33), (256, 60)):
+        [text] = random_texts([length])
+        [logits] = paged_logits([load(tmp_path, max_model_len=asked)], [text])
+        with torch.inference_mode():
+            expected = reference(torch.tensor([text]), use_cache=False).logits[0]
+        torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
+    short, long = (
+        open_checkpoint(str(tmp_path), WorkerSettings(max_model_len=asked)) for asked in (None, 33)
+    )
+    assert (short.config.max_context, long.config.max_context) == (32, 256)
+    assert short.fingerprint != long.fingerprint
