@@ -2,7 +2,6 @@
 
 from typing import Self
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -21,13 +20,6 @@ class CommonOps:
         # Keys, then values, each by head: what one head reads from a block is one run of memory.
         halves = memory.view(len(memory), 2, kv_heads, block_size, head_dim)
         return KVCache(halves[:, 0], halves[:, 1])
-
-    def route(self, scores: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-        if renormalize:
-            best, ids = scores.topk(top_k)
-            return ids, best.softmax(-1, dtype=torch.float32)
-        weights, ids = scores.softmax(-1, dtype=torch.float32).topk(top_k)
-        return ids, weights
 
     def embed(self, table: Tensor, token_ids: Tensor, first: int | None = None) -> Tensor:
         if first is None:

@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.moe import PLAIN, ExpertOptions, RoutingSpec
 from gpu_worker.kernels.step import StepOps
 
 Activation = Literal["silu", "gelu_tanh", "sigmoid"]
@@ -161,16 +162,18 @@ class Ops(StepOps, Protocol):
         A `wide` product returns float32, whatever the weight's dtype.
         """
 
-    def prepare_experts(self, gate_up: Tensor, down: Tensor, first_expert: int = 0) -> Experts:
-        """The experts numbered from `first_expert`, each a gated SiLU MLP.
+    def prepare_experts(
+        self, gate_up: Tensor, down: Tensor, first_expert: int = 0, options: ExpertOptions = PLAIN
+    ) -> Experts:
+        """The experts numbered from `first_expert`, each a gated MLP.
 
         `gate_up` is [experts, 2 * width, hidden], gates first; `down` is [experts, hidden, width].
         """
 
-    def route(self, scores: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-        """Each token's best experts and their float32 weights, from [tokens, experts].
+    def route(self, logits: Tensor, spec: RoutingSpec) -> tuple[Tensor, Tensor]:
+        """Each token's experts, best first, and their float32 weights, from [tokens, experts].
 
-        A weight is a softmax over all the experts, or if `renormalize` over the chosen ones.
+        The rows of `logits` may lie apart. Whatever they hold, every id is that of an expert.
         """
 
     def embed(self, table: Tensor, token_ids: Tensor, first: int | None = None) -> Tensor:

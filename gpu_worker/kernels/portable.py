@@ -14,6 +14,7 @@ from gpu_worker.kernels import reference
 from gpu_worker.kernels.common import CommonOps, widened
 from gpu_worker.kernels.cpu.prefill import prefill_attention
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.moe import PLAIN, ExpertOptions
 from gpu_worker.kernels.ops import AttentionSpec, Experts, KVCache, Linear
 from gpu_worker.kernels.torch_step import TorchStepOps
 
@@ -26,6 +27,7 @@ class PortableOps(CommonOps, TorchStepOps):
     silu_and_mul = staticmethod(reference.silu_and_mul)
     rope_and_store = staticmethod(reference.rope_and_store)
     store = staticmethod(reference.store)
+    route = staticmethod(reference.route)
     sample = staticmethod(reference.sample)
 
     def prepare_linear(
@@ -34,8 +36,16 @@ class PortableOps(CommonOps, TorchStepOps):
         product = partial(F.linear, weight=weight, bias=bias)
         return widened(product) if wide else product
 
-    def prepare_experts(self, gate_up: Tensor, down: Tensor, first_expert: int = 0) -> Experts:
-        return partial(reference.experts, gate_up=gate_up, down=down, first_expert=first_expert)
+    def prepare_experts(
+        self, gate_up: Tensor, down: Tensor, first_expert: int = 0, options: ExpertOptions = PLAIN
+    ) -> Experts:
+        return partial(
+            reference.experts,
+            gate_up=gate_up,
+            down=down,
+            first_expert=first_expert,
+            options=options,
+        )
 
     def attention(
         self, queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec

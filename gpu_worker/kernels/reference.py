@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.moe import PLAIN, Clamp, ExpertActivation, ExpertOptions, RoutingSpec
 from gpu_worker.kernels.noise import gumbel_noise
 from gpu_worker.kernels.ops import (
     Activation,
@@ -39,9 +40,26 @@ def embed(table: Tensor, token_ids: Tensor, first: int | None = None) -> Tensor:
     return torch.where(held[:, None], table[rows * held], 0)
 
 
-def route(scores: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    weights, ids = scores.float().softmax(-1).topk(top_k)
-    return ids, weights / weights.sum(-1, keepdim=True) if renormalize else weights
+def route(logits: Tensor, spec: RoutingSpec) -> tuple[Tensor, Tensor]:
+    spec.check(logits.shape[1])
+    keys = logits.float()  # alone, logits rank as their scores do, and do not round to ties
+    scores = keys.sigmoid() if spec.sigmoid else keys.softmax(-1)
+    grouped = spec.top_groups < spec.groups
+    if grouped or spec.choice_bias is not None:
+        keys = scores if spec.choice_bias is None else scores + spec.choice_bias
+    if grouped:
+        groups = torch.unflatten(keys, 1, (spec.groups, -1))
+        sums = groups.topk(2).values.sum(-1)
+        best = sums.topk(spec.top_groups).indices
+        closed = torch.ones_like(sums, dtype=torch.bool).scatter(1, best, False)
+        keys = groups.masked_fill(closed[..., None], -torch.inf).flatten(1)
+    ids = keys.topk(spec.top_k).indices
+    weights = scores.gather(1, ids)
+    if spec.renormalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    if spec.scale != 1:
+        weights = weights * spec.scale
+    return ids, weights if spec.expert_scales is None else weights * spec.expert_scales[ids]
 
 
 def rms_norm(
@@ -186,13 +204,29 @@ def divide_decoding(
     return starts.int(), torch.stack((finished, begun), dim=1).int()
 
 
+def expert_activation(gate_up: Tensor, kind: ExpertActivation) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    if not isinstance(kind, Clamp):
+        return ACTIVATIONS[kind](gate) * up
+    gate, up = gate.clamp(max=kind.limit), up.clamp(-kind.limit, kind.limit)
+    return gate * torch.sigmoid(kind.alpha * gate) * (up + 1)
+
+
 def experts(
-    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, first_expert: int = 0
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    first_expert: int = 0,
+    options: ExpertOptions = PLAIN,
 ) -> Tensor:
     out = torch.zeros_like(x, dtype=torch.float32)
     for local in range(len(gate_up)):
         share = (weights * (ids == first_expert + local)).sum(-1, keepdim=True)
-        out += share * F.linear(silu_and_mul(F.linear(x, gate_up[local])), down[local])
+        gate_up_bias, down_bias = options.biases(local)
+        inner = expert_activation(F.linear(x, gate_up[local], gate_up_bias), options.activation)
+        out += share * F.linear(inner, down[local], down_bias)
     return out.to(x.dtype)
 
 

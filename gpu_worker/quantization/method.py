@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from gpu_worker.checkpoint.config import MoEConfig
 from gpu_worker.checkpoint.weights import Weights
+from gpu_worker.kernels.moe import Clamp, ExpertActivation
 from gpu_worker.kernels.ops import Experts, Linear, Ops
 
 
@@ -44,6 +45,18 @@ class ExpertsSpec:
     hidden_size: int
     held: range  # of the experts
     columns: range  # of each one's intermediate size
+
+    @property
+    def gate_and_up_rows(self) -> tuple[range, range]:
+        """Where `columns` lie among the outputs of a matrix that holds both gate and up."""
+        start, stop, inner = self.columns.start, self.columns.stop, self.moe.intermediate_size
+        if self.moe.interleaved:
+            return range(2 * start, 2 * stop, 2), range(2 * start + 1, 2 * stop, 2)
+        return self.columns, range(inner + start, inner + stop)
+
+
+def expert_activation(moe: MoEConfig) -> ExpertActivation:
+    return Clamp(*moe.clamp) if moe.clamp else moe.activation
 
 
 class LinearMethod(Protocol):

@@ -1,11 +1,15 @@
 """Weights that are stored as float32, bfloat16 or float16."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from gpu_worker.checkpoint.weights import Weights
+from gpu_worker.kernels.moe import ExpertOptions
 from gpu_worker.kernels.ops import Experts, Linear, Ops
-from gpu_worker.quantization.method import ExpertsSpec, LinearMethod, LinearSpec
+from gpu_worker.quantization.expert_layout import Stacked, find_stacked
+from gpu_worker.quantization.method import ExpertsSpec, LinearMethod, LinearSpec, expert_activation
 
 
 class UnquantizedMethod:
@@ -25,10 +29,14 @@ class UnquantizedMethod:
     def load_experts(self, spec: ExpertsSpec, weights: Weights, ops: Ops) -> Experts:
         gate_up = weights.empty(len(spec.held), 2 * len(spec.columns), spec.hidden_size)
         down = weights.empty(len(spec.held), spec.hidden_size, len(spec.columns))
-        gate, up = gate_up.chunk(2, dim=1)
-        read = _read_stacked if len(spec.moe.names) == 2 else _read_separate
-        read(spec, weights, gate, up, down)
-        return ops.prepare_experts(gate_up, down, spec.held.start)
+        options = ExpertOptions(activation=expert_activation(spec.moe))
+        if stacked := find_stacked(spec, weights):
+            _read_stacked(spec, weights, stacked, gate_up, down)
+            if spec.moe.bias:
+                options = _with_biases(options, spec, weights, stacked)
+        else:
+            _read_separate(spec, weights, *gate_up.chunk(2, dim=1), down)
+        return ops.prepare_experts(gate_up, down, spec.held.start, options)
 
 
 def unquantized(layer: str) -> LinearMethod:
@@ -48,12 +56,30 @@ def _read_separate(
 
 
 def _read_stacked(
-    spec: ExpertsSpec, weights: Weights, gate: Tensor, up: Tensor, down: Tensor
+    spec: ExpertsSpec, weights: Weights, stacked: Stacked, gate_up: Tensor, down: Tensor
 ) -> None:
-    hidden, inner, read = spec.hidden_size, spec.moe.intermediate_size, weights.read_into
-    count, held, columns = spec.moe.count, spec.held, spec.columns
-    gate_up_name, down_name = (f"{spec.name}.{matrix}" for matrix in spec.moe.names)
-    shape = (count, 2 * inner, hidden)
-    read(gate, gate_up_name, shape, held, columns)
-    read(up, gate_up_name, shape, held, range(inner + columns.start, inner + columns.stop))
-    read(down, down_name, (count, hidden, inner), held, range(hidden), columns)
+    count, hidden, inner = spec.moe.count, spec.hidden_size, spec.moe.intermediate_size
+
+    def read(out: Tensor, name: str, shape: tuple[int, int], rows: range, columns: range) -> None:
+        if stacked.transposed:
+            weights.read_into(out.mT, name, (count, *shape[::-1]), spec.held, columns, rows)
+        else:
+            weights.read_into(out, name, (count, *shape), spec.held, rows, columns)
+
+    for out, rows in zip(gate_up.chunk(2, dim=1), spec.gate_and_up_rows, strict=True):
+        read(out, stacked.gate_up, (2 * inner, hidden), rows, range(hidden))
+    read(down, stacked.down, (hidden, inner), range(hidden), spec.columns)
+
+
+def _with_biases(
+    options: ExpertOptions, spec: ExpertsSpec, weights: Weights, stacked: Stacked
+) -> ExpertOptions:
+    count, inner = spec.moe.count, spec.moe.intermediate_size
+    gate_up = [
+        weights.read(f"{stacked.gate_up}_bias", (count, 2 * inner), spec.held, rows)
+        for rows in spec.gate_and_up_rows
+    ]
+    down = weights.read(f"{stacked.down}_bias", (count, spec.hidden_size), spec.held)
+    # Where ranks hold slices of an expert and sum their results, only the first may add it.
+    down_bias = down if spec.columns.start == 0 else None
+    return replace(options, gate_up_bias=torch.cat(gate_up, dim=1), down_bias=down_bias)

@@ -14,13 +14,14 @@ from gpu_worker.platform.device import is_cuda_fault, is_out_of_memory
 from gpu_worker.selfcheck import layer_cases, step_cases
 from gpu_worker.selfcheck.attention_cases import attention_cases
 from gpu_worker.selfcheck.case import Case, Inputs, tolerance_of, worst_error
+from gpu_worker.selfcheck.expert_cases import expert_cases
 from gpu_worker.selfcheck.linear_cases import linear_cases
 from gpu_worker.selfcheck.shapes import KernelShapes
 from octavo_core.errors import StartupError
 
 CASES: dict[Kernel, Callable[[Ops, Inputs], Iterator[Case]]] = {
     Kernel.LINEAR: linear_cases,
-    Kernel.EXPERTS: layer_cases.expert_cases,
+    Kernel.EXPERTS: expert_cases,
     Kernel.EMBEDDING: layer_cases.embedding_cases,
     Kernel.NORM: layer_cases.norm_cases,
     Kernel.ACTIVATION: layer_cases.activation_cases,

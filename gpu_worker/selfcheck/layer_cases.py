@@ -12,32 +12,6 @@ from gpu_worker.kernels.ops import Ops, SamplingMetadata
 from gpu_worker.selfcheck.case import Case, Inputs
 from gpu_worker.selfcheck.shapes import GateShape, NormShape, RopeShape
 
-DISTINCT_EXPERTS = 3  # a layer repeats these, which keeps the twin quick
-
-
-def expert_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
-    moe, held, hidden = inputs.shapes.moe, inputs.shapes.held_experts, inputs.shapes.hidden_size
-    if moe is None:
-        return
-    gate_up = inputs.weight(DISTINCT_EXPERTS, 2 * moe.intermediate_size, hidden)
-    down = inputs.weight(DISTINCT_EXPERTS, hidden, moe.intermediate_size)
-    kinds = torch.arange(held, device=inputs.device) % DISTINCT_EXPERTS
-    experts = ops.prepare_experts(gate_up[kinds], down[kinds], 0)
-
-    def mixture(x: Tensor, scores: Tensor) -> Tensor:
-        return experts(x, *ops.route(scores, moe.top_k, moe.renormalize))
-
-    # A GPU has another tiling for when each expert gets many tokens.
-    for tokens in (*inputs.token_counts, 17 * held // moe.top_k):
-        x = inputs.normal(tokens, hidden)
-        ranks = torch.stack([inputs.shuffled(moe.count) for _ in range(tokens)])
-        scores = (ranks.clamp(max=200) * -0.25).to(x.dtype)  # the best ones never tie
-        ids, weights = reference.route(scores, moe.top_k, moe.renormalize)
-        ids = torch.where(ids < held, ids % DISTINCT_EXPERTS, -1)
-        expected = reference.experts(x, ids, weights, gate_up, down)
-        work = 6 * tokens * moe.top_k * hidden * moe.intermediate_size * held // moe.count
-        yield Case(f"{tokens} tokens", partial(mixture, x, scores), expected, operations=work)
-
 
 def embedding_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
     if not (hidden := inputs.shapes.hidden_size):

@@ -182,7 +182,15 @@ def _mlp_calls(config: DecoderConfig, mlp: MLPConfig, group: Group) -> Iterator[
 
 
 def _moe_calls(config: DecoderConfig, moe: MoEConfig, group: Group) -> Iterator[Hashable]:
-    yield LinearShape("router", moe.count, config.hidden_size, replicated=True)
+    hidden, router, outputs = config.hidden_size, moe.router, moe.router_outputs
+    yield LinearShape("router", outputs, hidden, router.bias, router.float32, replicated=True)
+    if moe.shared:
+        inner = shard(moe.shared.intermediate_size, group)
+        yield LinearShape("shared gate and up", 2 * inner, hidden)
+        yield GateShape("silu", inner)
+        yield LinearShape("shared down", hidden, inner)
+        if moe.shared.gate:
+            yield GateShape("sigmoid", hidden, single=True)
 
 
 # For each kind of mixer and MLP. A kernel's cases pick out what concerns them with `shapes.of`.

@@ -16,15 +16,10 @@ from gpu_worker.checkpoint.config import (
 from gpu_worker.checkpoint.families.common import experts_of
 from octavo_core.errors import StartupError
 
-# transformers does not read these keys, so falling back to it would not honour them either.
-_ASSUMED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
-
 
 def deepseek_experts(raw: Json) -> MoEConfig:
     """Sigmoid scores, a bias that balances the load, groups, and experts that all tokens share."""
-    for key, only in _ASSUMED.items():
-        if raw.get(key, only) != only:
-            raise StartupError(f"{raw['model_type']} runs with {key} {only}, not {raw[key]!r}.")
+    require(raw, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
     moe = experts_of({"num_local_experts": raw["n_routed_experts"], **raw})
     groups, top_groups = size(raw, "n_group", 1), size(raw, "topk_group", 1)
     members, rest = divmod(moe.count, groups)
@@ -71,6 +66,13 @@ def qwen_experts(raw: Json, shared: bool = False) -> MoEConfig:
 def shared_experts(module: str, width: int, gate: str | None = None) -> SharedExpertConfig | None:
     """Several shared experts are stored as one wider MLP."""
     return SharedExpertConfig(module=module, intermediate_size=width, gate=gate) if width else None
+
+
+def require(raw: Json, **only: object) -> None:
+    """For keys that transformers does not read, so that falling back to it would not help."""
+    for key, value in only.items():
+        if raw.get(key) not in (None, value):
+            raise StartupError(f"{raw['model_type']} runs with {key} {value}, not {raw[key]!r}.")
 
 
 def count(raw: Json, key: str) -> int:

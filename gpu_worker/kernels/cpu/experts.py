@@ -3,16 +3,24 @@
 import torch
 from torch import Tensor
 
-from gpu_worker.kernels.cpu.layers import silu_and_mul
+from gpu_worker.kernels import reference
+from gpu_worker.kernels.cpu.layers import act_and_mul
 from gpu_worker.kernels.cpu.linear import prepare_linear
+from gpu_worker.kernels.moe import Clamp, ExpertOptions
 
 
 class GroupedExperts:
-    def __init__(self, gate_up: Tensor, down: Tensor, first_expert: int) -> None:
-        self._mlps = {
-            first_expert + local: (prepare_linear(gate_up[local]), prepare_linear(down[local]))
-            for local in range(len(gate_up))
-        }
+    def __init__(
+        self, gate_up: Tensor, down: Tensor, first_expert: int, options: ExpertOptions
+    ) -> None:
+        self._mlps = {}
+        for local in range(len(gate_up)):
+            gate_up_bias, down_bias = options.biases(local)
+            self._mlps[first_expert + local] = (
+                prepare_linear(gate_up[local], gate_up_bias),
+                prepare_linear(down[local], down_bias),
+            )
+        self._activation = options.activation
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, /) -> Tensor:
         ranked, order = ids.flatten().sort(stable=True)
@@ -28,4 +36,7 @@ class GroupedExperts:
         if expert not in self._mlps:
             return torch.zeros_like(x)
         gate_up, down = self._mlps[expert]
-        return down(silu_and_mul(gate_up(x)))
+        if isinstance(self._activation, Clamp):
+            return down(reference.expert_activation(gate_up(x), self._activation))
+        gate, up = gate_up(x).chunk(2, dim=1)
+        return down(act_and_mul(gate, up, self._activation))

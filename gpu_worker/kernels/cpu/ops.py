@@ -10,6 +10,7 @@ from gpu_worker.kernels.cpu.decode import decode_attention
 from gpu_worker.kernels.cpu.experts import GroupedExperts
 from gpu_worker.kernels.cpu.prefill import prefill_attention
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.moe import PLAIN, ExpertOptions
 from gpu_worker.kernels.ops import AttentionSpec, Experts, KVCache, Linear
 from gpu_worker.kernels.torch_step import TorchStepOps
 
@@ -22,6 +23,7 @@ class TorchOps(CommonOps, TorchStepOps):
     silu_and_mul = staticmethod(layers.silu_and_mul)
     rope_and_store = staticmethod(layers.rope_and_store)
     store = staticmethod(layers.store)
+    route = staticmethod(reference.route)
     sample = staticmethod(sampling.sample)
 
     def prepare_linear(
@@ -30,8 +32,10 @@ class TorchOps(CommonOps, TorchStepOps):
         product = linear.prepare_linear(weight, bias)
         return widened(product) if wide else product
 
-    def prepare_experts(self, gate_up: Tensor, down: Tensor, first_expert: int = 0) -> Experts:
-        return GroupedExperts(gate_up, down, first_expert)
+    def prepare_experts(
+        self, gate_up: Tensor, down: Tensor, first_expert: int = 0, options: ExpertOptions = PLAIN
+    ) -> Experts:
+        return GroupedExperts(gate_up, down, first_expert, options)
 
     def attention(
         self, queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec

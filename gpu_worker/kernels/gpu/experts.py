@@ -1,7 +1,7 @@
 # mypy: allow-untyped-decorators
 """A mixture of experts on a GPU, in four launches and with no word from the host.
 
-A *pair* is one token with one of its chosen experts. `_route` sorts the pairs by expert.
+A *pair* is one token with one of its chosen experts. `_sort` sorts the pairs by expert.
 `_multiply` takes a tile of one expert's pairs through that expert's matrix: once for gate and up
 with the activation fused, and once for down. `_combine` sums each token's pairs. An expert that
 no token chose is never read, and there are no atomics, so the result is the same every run.
@@ -14,9 +14,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpu_worker.kernels.gpu.activations import activate
 from gpu_worker.kernels.gpu.tiles import ceil_div, count_tiles, dense, locate_tile
+from gpu_worker.kernels.moe import Clamp, ExpertActivation, ExpertOptions
 
-ROUTE_TILE = 1024  # pairs
+SORT_TILE = 1024  # pairs
 COMBINE_TILE = 512  # columns
 
 
@@ -32,20 +34,39 @@ FEW = Tiling(pairs=16, outputs=32, input_bytes=256, warps=4)
 MANY = Tiling(pairs=128, outputs=64, input_bytes=128, warps=8)
 
 
+class Product(NamedTuple):
+    """One of an expert's two, for all experts."""
+
+    weight: Tensor
+    bias: Tensor | None
+    activation: ExpertActivation | None = None  # with one, the weight holds gates and then ups
+
+
 class TritonExperts:
-    def __init__(self, gate_up: Tensor, down: Tensor, first_expert: int, pipelined: bool) -> None:
+    def __init__(
+        self,
+        gate_up: Tensor,
+        down: Tensor,
+        first_expert: int,
+        options: ExpertOptions,
+        pipelined: bool,
+    ) -> None:
         self._stages = 4 if pipelined else 1
-        self._gate_up = dense(gate_up)
-        self._down = dense(down)
+        gate_up_bias, down_bias = (
+            None if bias is None else dense(bias)
+            for bias in (options.gate_up_bias, options.down_bias)
+        )
+        self._gate_up = Product(dense(gate_up), gate_up_bias, options.activation)
+        self._down = Product(dense(down), down_bias)
         self._first = first_expert
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, /) -> Tensor:
-        experts, hidden, width = self._down.shape
+        experts, hidden, width = self._down.weight.shape
         (tokens, top_k), pairs = ids.shape, ids.numel()
         ids = dense(ids)
         order = x.new_empty(pairs, dtype=torch.int32)
         starts = x.new_empty(experts + 1, dtype=torch.int32)
-        _route[(experts,)](ids, order, starts, pairs, self._first, ROUTE_TILE)
+        _sort[(experts,)](ids, order, starts, pairs, self._first, SORT_TILE)
 
         tiling = FEW if pairs <= FEW.pairs * experts else MANY
         inner, outer = x.new_empty(pairs, width), x.new_empty(pairs, hidden)
@@ -61,20 +82,22 @@ class TritonExperts:
 
 def _launch_multiply(
     x: Tensor,
-    weight: Tensor,
+    product: Product,
     out: Tensor,
     order: Tensor,
     starts: Tensor,
     tiling: Tiling,
     stages: int,
 ) -> None:
-    (pairs, outputs), (experts, weight_rows, inputs) = out.shape, weight.shape
-    gated = weight_rows != outputs
+    (pairs, outputs), (experts, _, inputs) = out.shape, product.weight.shape
+    gated = product.activation is not None
+    clamp = product.activation if isinstance(product.activation, Clamp) else None
     tile_outputs = tiling.outputs if gated else 2 * tiling.outputs
     programs = count_tiles(pairs, experts, tiling.pairs) * ceil_div(outputs, tile_outputs)
     _multiply[(programs,)](
         x,
-        weight,
+        product.weight,
+        product.bias,
         out,
         order,
         starts,
@@ -83,6 +106,9 @@ def _launch_multiply(
         OUTPUTS=outputs,
         PAIRS_PER_ROW=pairs // x.shape[0],
         GATED=gated,
+        ACTIVATION="clamped" if clamp else product.activation,
+        ALPHA=clamp.alpha if clamp else None,
+        LIMIT=clamp.limit if clamp else None,
         TILE_PAIRS=tiling.pairs,
         TILE_OUTPUTS=tile_outputs,
         TILE_INPUTS=tiling.input_bytes // x.element_size(),
@@ -92,7 +118,7 @@ def _launch_multiply(
 
 
 @triton.jit(do_not_specialize=["pairs"])
-def _route(
+def _sort(
     ids: tl.tensor, order: tl.tensor, starts: tl.tensor, pairs: tl.tensor, FIRST: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -114,9 +140,10 @@ def _route(
 
 @triton.jit
 def _multiply(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, order: tl.tensor, starts: tl.tensor,
-    EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
-    GATED: tl.constexpr, TILE_PAIRS: tl.constexpr, TILE_OUTPUTS: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, order: tl.tensor,
+    starts: tl.tensor, EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr, TILE_PAIRS: tl.constexpr, TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
     across = tl.cdiv(OUTPUTS, TILE_OUTPUTS)
@@ -129,7 +156,8 @@ def _multiply(
     pair = tl.load(order + ranks, ranks < end, 0).to(tl.int64)[:, None]
     columns = tl.program_id(0) % across * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
     rows = x + pair // PAIRS_PER_ROW * INPUTS
-    matrix = weight + (expert.to(tl.int64) * (2 if GATED else 1) * OUTPUTS + columns) * INPUTS
+    outputs = expert.to(tl.int64) * (2 if GATED else 1) * OUTPUTS + columns
+    matrix = weight + outputs * INPUTS
 
     result = tl.zeros((TILE_PAIRS, TILE_OUTPUTS), tl.float32)
     up = tl.zeros((TILE_PAIRS, TILE_OUTPUTS), tl.float32)
@@ -142,8 +170,16 @@ def _multiply(
         if GATED:
             b = tl.load(matrix + OUTPUTS * INPUTS + dims[:, None], inside, 0.0)
             up = tl.dot(a, b, up, input_precision="ieee")
-    if GATED:
-        result *= tl.sigmoid(result) * up
+    if bias is not None:
+        result += tl.load(bias + outputs, columns < OUTPUTS, 0.0).to(tl.float32)
+        if GATED:
+            up += tl.load(bias + OUTPUTS + outputs, columns < OUTPUTS, 0.0).to(tl.float32)
+    if ACTIVATION == "clamped":
+        result = tl.where(result > LIMIT, LIMIT, result)  # unlike tl.minimum, this keeps a NaN
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+        result *= tl.sigmoid(ALPHA * result) * (up + 1)
+    elif GATED:
+        result = activate(result, ACTIVATION) * up
     target = out + pair * OUTPUTS + columns
     tl.store(target, result.to(out.dtype.element_ty), live & (columns < OUTPUTS))
 

@@ -12,6 +12,8 @@ from gpu_worker.kernels.gpu.choose import choose
 from gpu_worker.kernels.gpu.experts import TritonExperts
 from gpu_worker.kernels.gpu.linear import TritonLinear
 from gpu_worker.kernels.gpu.ngram import draft_ngrams
+from gpu_worker.kernels.gpu.routing import route
+from gpu_worker.kernels.moe import PLAIN, ExpertOptions
 from gpu_worker.kernels.ops import AttentionSpec, Experts, KVCache, Linear
 
 
@@ -23,6 +25,7 @@ class TritonOps(CommonOps):
     soft_cap = staticmethod(activations.soft_cap)
     rope_and_store = staticmethod(layers.rope_and_store)
     store = staticmethod(layers.store)
+    route = staticmethod(route)
     sample = staticmethod(sampling.sample)
     apply_writes = staticmethod(apply_writes)
     draft_ngrams = staticmethod(draft_ngrams)
@@ -42,8 +45,10 @@ class TritonOps(CommonOps):
     ) -> Linear:
         return TritonLinear(weight, bias, wide, self.choices)
 
-    def prepare_experts(self, gate_up: Tensor, down: Tensor, first_expert: int = 0) -> Experts:
-        return TritonExperts(gate_up, down, first_expert, self.choices.pipelined)
+    def prepare_experts(
+        self, gate_up: Tensor, down: Tensor, first_expert: int = 0, options: ExpertOptions = PLAIN
+    ) -> Experts:
+        return TritonExperts(gate_up, down, first_expert, options, self.choices.pipelined)
 
     def attention(
         self, queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec

@@ -5,8 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpu_worker.kernels.moe import Clamp, ExpertOptions
 from gpu_worker.kernels.native.launcher import Launcher
-from gpu_worker.kernels.native.structs import DTYPES, INT8, Fields, fill, has_dense_rows
+from gpu_worker.kernels.native.structs import (
+    ACTIVATIONS,
+    DTYPES,
+    INT8,
+    Fields,
+    fill,
+    has_dense_rows,
+)
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -46,7 +54,7 @@ class PackedLinear:
     ) -> None:
         self.weight = weight
         self._launcher = launcher
-        self._bias = None if bias is None else bias.float().contiguous()
+        self._bias = _wide(bias)
         self._dtype = dtype
 
     def __call__(self, x: Tensor, /) -> Tensor:
@@ -60,11 +68,16 @@ class PackedLinear:
 
 class PackedExperts:
     def __init__(
-        self, launcher: Launcher, gate_up: list[Fields], down: list[Fields], first: int
+        self,
+        launcher: Launcher,
+        gate_up: list[Fields],
+        down: list[Fields],
+        first: int,
+        options: ExpertOptions,
     ) -> None:
         self._launcher = launcher
         self._panels: list[Tensor] = []  # kept alive, for the tables hold only their addresses
-        self._weights = {"first": first, "count": len(down)}
+        self._weights = {"first": first, "count": len(down), **_option_fields(options)}
         self._tables = {"gate_up": self._table(gate_up), "down": self._table(down)}
 
     def _table(self, weights: list[Fields]) -> Tensor:
@@ -86,6 +99,20 @@ class PackedExperts:
             **self._tables,
         )
         return out
+
+
+def _option_fields(options: ExpertOptions) -> Fields:
+    kind = options.activation
+    if isinstance(kind, Clamp):
+        activation = {"activation": 0, "alpha": kind.alpha, "limit": kind.limit}
+    else:
+        activation = {"activation": ACTIVATIONS.index(kind), "alpha": 0, "limit": 0}
+    biases = {"gate_up_bias": options.gate_up_bias, "down_bias": options.down_bias}
+    return activation | {name: _wide(bias) for name, bias in biases.items()}
+
+
+def _wide(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else bias.float().contiguous()
 
 
 def _require_inputs(x: Tensor, inputs: int) -> None:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.moe import PLAIN, ExpertOptions, RoutingSpec
 from gpu_worker.kernels.native.build import choose_instruction_set, load_library
 from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.kernels.native.linear import PackedExperts, PackedLinear, as_rows, pack
@@ -52,22 +53,24 @@ class NativeOps(NativeStepOps):
         return PackedLinear(self.launcher, packed, bias, torch.float32 if wide else weight.dtype)
 
     def prepare_experts(
-        self, gate_up: Tensor, down: Tensor, first_expert: int = 0
+        self, gate_up: Tensor, down: Tensor, first_expert: int = 0, options: ExpertOptions = PLAIN
     ) -> PackedExperts:
         return PackedExperts(
             self.launcher,
             [pack(self.launcher, each) for each in gate_up],
             [pack(self.launcher, each) for each in down],
             first_expert,
+            options,
         )
 
-    def route(self, scores: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-        if not 0 < top_k <= scores.shape[1]:
-            raise ValueError(f"Cannot choose {top_k} of {scores.shape[1]} experts")
-        ids = self._empty(len(scores), top_k, torch.int32)
-        weights = self._empty(len(scores), top_k, torch.float32)
-        choice = {"top_k": top_k, "renormalize": renormalize}
-        self._launch("route", len(ids), scores=as_rows(scores), ids=ids, weights=weights, **choice)
+    def route(self, logits: Tensor, spec: RoutingSpec) -> tuple[Tensor, Tensor]:
+        spec.check(logits.shape[1])
+        ids = self._empty(len(logits), spec.top_k, torch.int32)
+        weights = self._empty(len(logits), spec.top_k, torch.float32)
+        settings = {name: getattr(spec, name) for name in spec.__dataclass_fields__}
+        self._launch(
+            "route", len(ids), logits=as_rows(logits), ids=ids, weights=weights, **settings
+        )
         return ids, weights
 
     def embed(self, table: Tensor, token_ids: Tensor, first: int | None = None) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 
 from gpu_worker.batch.layout import Layout
 from gpu_worker.kernels import gpu
+from gpu_worker.kernels.moe import RoutingSpec
 from gpu_worker.kernels.ops import AttentionSpec, HeadNorm
 from tests.support.driving import request_table
 from tests.support.paged import make_batch, make_cache, make_metadata
@@ -77,7 +78,7 @@ class Model:
             product.after_norm(x, weight, 1e-6, x if tokens % 3 else None, "silu")
         gate_up = self.empty(16, 2 * self.width, self.hidden)
         experts = OPS.prepare_experts(gate_up, self.empty(16, self.hidden, self.width))
-        experts(x, torch.empty(tokens, 8, dtype=torch.int64), torch.empty(tokens, 8))
+        experts(x, *OPS.route(self.empty(tokens, 128), RoutingSpec(top_k=8)))
 
     def sample(self, metadata):
         OPS.sample(torch.empty(len(metadata.seeds) + 1, self.vocabulary)[1:], metadata)

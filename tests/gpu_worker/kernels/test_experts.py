@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from gpu_worker.kernels import reference
+from gpu_worker.kernels.moe import Clamp, ExpertOptions, RoutingSpec
+from tests.support.routers import ROUTERS, assert_routes_match, routing_inputs
 
 
 def layer(backend, experts, dtype=torch.float32, hidden=72, width=40):
@@ -46,3 +48,47 @@ def test_a_rank_that_no_token_chose_gives_zeros(backend, elsewhere):
     x, ids, weights = routed(backend, 5, 3, 2)
     out = backend.ops.prepare_experts(*layer(backend, 3))(x, ids.int().fill_(elsewhere), weights)
     assert torch.equal(out, torch.zeros_like(x))
+
+
+@pytest.mark.parametrize("tokens", [5, 150])
+@pytest.mark.parametrize("activation", ["gelu_tanh", Clamp(1.702, 0.7)], ids=str)
+def test_biases_and_other_activations_match_their_twin(backend, dtype, activation, tokens):
+    weights, inputs = layer(backend, 2, dtype), routed(backend, tokens, 3, 2, dtype)
+    biases = [backend.random(2, each.shape[1], dtype=dtype) for each in weights]
+    # Only one of the ranks that slice an expert is given its last bias.
+    options = ExpertOptions(
+        activation=activation, gate_up_bias=biases[0], down_bias=biases[1] if tokens > 5 else None
+    )
+    out = backend.ops.prepare_experts(*weights, 1, options)(*inputs)
+    backend.assert_close(out, reference.experts(*inputs, *weights, 1, options))
+
+
+@pytest.mark.parametrize("row", [0, 40], ids=["gate", "up"])
+def test_the_clamp_does_not_hide_a_broken_weight(backend, row):
+    gate_up, down = layer(backend, 1)
+    gate_up[0, row, 0] = torch.nan
+    experts = backend.ops.prepare_experts(gate_up, down, 0, ExpertOptions(activation=Clamp(1.7, 7)))
+    assert experts(*routed(backend, 2, 1, 1)).isnan().all()
+
+
+@pytest.mark.parametrize("router", ROUTERS)
+def test_routing_matches_its_twin(backend, router):
+    logits, spec = routing_inputs(router, 3, torch.float16, backend.device)
+    assert_routes_match(backend.ops.route(logits, spec), reference.route(logits, spec))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter
+@pytest.mark.parametrize("router", ["Qwen2 MoE", "odd groups"])
+def test_any_logits_give_distinct_real_experts(backend, router):
+    """The rows that pad a graph hold whatever was there."""
+    logits, spec = routing_inputs(router, 5, torch.float32, backend.device)
+    for row, value in enumerate([torch.nan, torch.inf, -torch.inf, 0]):
+        logits[row] = value
+    logits[4, 1] = torch.nan
+    for ids in backend.ops.route(logits, spec)[0].tolist():
+        assert len(set(ids) & set(range(logits.shape[1]))) == spec.top_k
+
+
+def test_more_choices_than_the_open_groups_hold_are_refused(backend):
+    with pytest.raises(ValueError, match="5 of 8 experts, from 2 of 4 groups"):
+        backend.ops.route(backend.random(1, 8), RoutingSpec(top_k=5, groups=4, top_groups=2))

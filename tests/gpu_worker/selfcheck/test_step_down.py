@@ -70,8 +70,11 @@ def does_not_compile(*_):
 
 PLANTED = {
     "prepare_linear": ("linear", last_row_lost),
-    "route": ("experts", lambda right, ops, scores, k, _: right(ops, scores, k, False)),
-    "prepare_experts": ("experts", lambda right, ops, a, b, first: right(ops, a, b, first + 1)),
+    "route": (
+        "experts",
+        lambda right, ops, x, s: right(ops, x, replace(s, renormalize=False)),
+    ),
+    "prepare_experts": ("experts", lambda right, ops, a, b, first, _: right(ops, a, b, first + 1)),
     "embed": ("embedding", lambda right, ops, table, ids, first: right(ops, table, ids * 0, first)),
     "rms_norm": (
         "norm",

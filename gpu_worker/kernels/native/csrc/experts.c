@@ -1,35 +1,9 @@
-// A mixture of experts: choose each token's experts, then run every expert on its own tokens.
-#include <math.h>
-
+// A mixture of experts: runs every expert on the tokens that chose it.
+#include "activations.h"
 #include "matmul.h"
 #include "pool.h"
 
 #define SLAB_TOKENS 1024  // taken at a time, which bounds the scratch memory
-
-static void route_row(const void *job, int64_t row) {
-    const Route *r = job;
-    int64_t count = r->scores.columns;
-    float *scores = scratch(SCRATCH_TASK, count * (sizeof(float) + sizeof(bool)));
-    bool *taken = memset(scores + count, 0, count * sizeof(bool));
-    for (int64_t i = 0; i < count; i += LANES)
-        write_at(floats(scores), i, count, read_at(row_of(&r->scores, row), i, count));
-
-    int32_t *ids = r->ids + row * r->top_k;
-    for (int64_t k = 0; k < r->top_k; k++) {
-        int32_t best = -1;
-        for (int32_t i = 0; i < count; i++)
-            if (!taken[i] && (best < 0 || scores[i] > scores[best] || isnan(scores[i]))) best = i;
-        taken[ids[k] = best] = true;
-    }
-    float top = scores[ids[0]], total = 0;
-    for (int64_t i = 0; i < count; i++)
-        if (taken[i] || !r->renormalize) total += scores[i] = expf(scores[i] - top);
-    for (int64_t k = 0; k < r->top_k; k++) r->weights[row * r->top_k + k] = scores[ids[k]] / total;
-}
-
-void route(const Route *r, int64_t rows) {
-    parallel_rows(rows, r->scores.columns * r->top_k, route_row, r);
-}
 
 // A *choice* is one token's pick of one expert. Sorted by expert, the choices are the rows of
 // the matrices in between, and each expert's run of rows is an ordinary product.
@@ -39,7 +13,7 @@ typedef struct {
     int32_t *tokens;  // by row
     int32_t *rows;    // by choice; -1 where the expert is on another rank
     Product *products;
-    Matrix results;
+    Matrix gate_up, activated, results;
 } Slab;
 
 // A counting sort.
@@ -65,18 +39,38 @@ static Matrix from_row(Matrix matrix, int64_t row) {
 }
 
 // With `tokens`, x has a row for each token. Without, it is sorted as `out` is.
-static void multiply_by_expert(const Slab *s, const PackedWeight *weights, Matrix x,
-                               const int32_t *tokens, Matrix out) {
+static void multiply_by_expert(const Slab *s, const PackedWeight *weights, const float *biases,
+                               Matrix x, const int32_t *tokens, Matrix out) {
     int64_t count = 0;
     for (int64_t expert = 0; expert < s->experts.count; expert++) {
         int64_t first = s->starts[expert], rows = s->starts[expert + 1] - first;
         if (!rows) continue;
-        Linear product = {tokens ? x : from_row(x, first), weights[expert], NULL,
+        const float *bias = biases ? biases + expert * out.columns : NULL;
+        Linear product = {tokens ? x : from_row(x, first), weights[expert], bias,
                           from_row(out, first)};
         s->products[count++] =
             (Product){.linear = product, .rows = rows, .x_rows = tokens ? tokens + first : NULL};
     }
     multiply(s->products, count);
+}
+
+static void activate_row(const void *job, int64_t row) {
+    const Slab *s = job;
+    const Experts *e = &s->experts;
+    int64_t width = s->activated.columns;
+    Span gates = row_of(&s->gate_up, row), ups = skip(gates, width);
+    vec limit = splat(e->limit), alpha = splat(e->alpha);
+    for (int64_t i = 0; i < width; i += LANES) {
+        vec gate = read_at(gates, i, width), up = read_at(ups, i, width);
+        if (e->limit) {
+            gate = vec_min(limit, gate);  // in this order a NaN is kept
+            gate = gate / (1 + vec_exp(-alpha * gate));
+            up = vec_min(limit, vec_max(-limit, up)) + 1;
+        } else {
+            gate = activate(gate, e->activation);
+        }
+        write_at(row_of(&s->activated, row), i, width, gate * up);
+    }
 }
 
 static void combine_token(const void *job, int64_t token) {
@@ -104,13 +98,13 @@ static void run_slab(const Experts *e, int64_t tokens) {
     s.rows = s.tokens + choices;
     float *data = scratch(SCRATCH_JOB_DATA, choices * (hidden + 3 * width) * sizeof(float));
     s.results = (Matrix){data, FLOAT32, hidden, hidden};
-    Matrix gate_up = {data + choices * hidden, dtype, 2 * width, 2 * width};
-    Matrix activated = {data + choices * (hidden + 2 * width), dtype, width, width};
+    s.gate_up = (Matrix){data + choices * hidden, dtype, 2 * width, 2 * width};
+    s.activated = (Matrix){data + choices * (hidden + 2 * width), dtype, width, width};
 
     sort_choices(&s, choices);
-    multiply_by_expert(&s, e->gate_up, e->x, s.tokens, gate_up);
-    silu_and_mul(&(SiluAndMul){gate_up, activated}, s.starts[e->count]);
-    multiply_by_expert(&s, e->down, activated, NULL, s.results);
+    multiply_by_expert(&s, e->gate_up, e->gate_up_bias, e->x, s.tokens, s.gate_up);
+    parallel_rows(s.starts[e->count], 2 * width, activate_row, &s);
+    multiply_by_expert(&s, e->down, e->down_bias, s.activated, NULL, s.results);
     parallel_rows(tokens, hidden * e->top_k, combine_token, &s);
 }
 

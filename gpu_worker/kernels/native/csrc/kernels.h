@@ -64,16 +64,24 @@ typedef struct {
 } Linear;
 void linear(const Linear *, int64_t rows);
 
-// ---- experts.c
+// ---- routing.c
 
 typedef struct {
-    Matrix scores;
+    Matrix logits;
     int64_t top_k;
+    int64_t sigmoid;
+    const float *choice_bias;  // or NULL
+    int64_t groups;
+    int64_t top_groups;
     int64_t renormalize;
+    double scale;
+    const float *expert_scales;  // or NULL
     int32_t *ids;    // [rows, top_k]
     float *weights;  // [rows, top_k]
 } Route;
 void route(const Route *, int64_t rows);
+
+// ---- experts.c
 
 typedef struct {
     Matrix x;
@@ -82,6 +90,11 @@ typedef struct {
     int64_t top_k;
     const PackedWeight *gate_up;  // [count]
     const PackedWeight *down;     // [count]
+    const float *gate_up_bias;    // [count, outputs], or NULL
+    const float *down_bias;       // the same
+    int64_t activation;
+    double alpha;
+    double limit;  // unless it is 0, these two are a `Clamp`, in place of `activation`
     int64_t first;
     int64_t count;
     Matrix out;

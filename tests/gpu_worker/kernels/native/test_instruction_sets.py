@@ -8,6 +8,7 @@ import torch
 
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.mixed import Kernel
+from gpu_worker.kernels.moe import Clamp, ExpertOptions, RoutingSpec
 from gpu_worker.kernels.native.build import INSTRUCTION_SETS, supported_instruction_sets
 from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.ops import AttentionSpec, HeadNorm
@@ -15,6 +16,7 @@ from gpu_worker.selfcheck.kernels import check_kernel
 from tests.support import remote_kernels
 from tests.support.driving import step_shapes
 from tests.support.paged import FAR_BLOCK, make_batch, make_metadata
+from tests.support.routers import ROUTERS, assert_routes_match, routing_inputs
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}
 REMOTE = ["arm", *(f"sanitized-{name}" for name in INSTRUCTION_SETS)]
@@ -157,22 +159,27 @@ def test_row_kernels(ops, dtype, width):
     assert torch.equal(ops.embed(x, ids, 3), reference.embed(x, ids, 3))
 
 
-@pytest.mark.parametrize("renormalize", [False, True])
-@pytest.mark.parametrize(("tokens", "count", "top_k"), [(1, 1, 1), (13, 19, 3), (1030, 3, 2)])
-def test_routing_and_experts(ops, dtype, tokens, count, top_k, renormalize):
-    scores = (torch.rand(tokens, count).argsort() / 4).to(dtype)  # no ties
-    ids, weights = ops.route(scores, top_k, renormalize)
-    expected_ids, expected_weights = reference.route(scores, top_k, renormalize)
-    assert torch.equal(ids.long(), expected_ids)
-    assert_close(weights, expected_weights)
+@pytest.mark.parametrize("router", ROUTERS)
+def test_routing(ops, dtype, router):
+    logits, spec = routing_inputs(router, 13, dtype)
+    assert_routes_match(ops.route(logits, spec), reference.route(logits, spec))
 
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", Clamp(1.702, 0.7)], ids=str)
+@pytest.mark.parametrize(("tokens", "count", "top_k"), [(1, 1, 1), (13, 19, 3), (1030, 3, 2)])
+def test_experts(ops, dtype, tokens, count, top_k, activation):
+    ids, weights = ops.route(torch.rand(tokens, count), RoutingSpec(top_k=top_k))
     first, x = count // 3, noise(tokens, 21, dtype=dtype)
     gate_up = noise(count - first, 2 * 11, 21, dtype=dtype, scale=0.2)
     down = noise(count - first, 21, 11, dtype=dtype, scale=0.3)
-    experts = ops.prepare_experts(gate_up, down, first)
+    options = ExpertOptions(activation=activation)
+    if isinstance(activation, Clamp):
+        options = replace(options, gate_up_bias=gate_up[..., 0] * 2, down_bias=down[..., 0] * 2)
+    experts = ops.prepare_experts(gate_up, down, first, options)
     out = experts(x, ids, weights)
     # On AMX, PyTorch's own product reads the NaN beside a row of odd length.
-    assert_close(out, reference.experts(x.contiguous(), ids, weights, gate_up, down, first))
+    expected = reference.experts(x.contiguous(), ids, weights, gate_up, down, first, options)
+    assert_close(out, expected)
     assert torch.equal(experts(x[-1:], ids[-1:], weights[-1:]), out[-1:])
 
 

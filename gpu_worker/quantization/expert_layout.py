@@ -1,0 +1,34 @@
+"""Where a checkpoint keeps a layer's experts. Its tensors tell, for one family may use any form.
+
+separate     experts.7.gate_proj.weight, and so on: three matrices for each expert
+stacked      [experts, 2 * width, hidden] and [experts, hidden, width]
+transposed   the same two, with their last two dimensions swapped
+"""
+
+from typing import NamedTuple
+
+from gpu_worker.checkpoint.config import STACKED_EXPERTS
+from gpu_worker.checkpoint.weights import Weights
+from gpu_worker.quantization.method import ExpertsSpec
+
+
+class Stacked(NamedTuple):
+    """The names of the two tensors that hold all experts."""
+
+    gate_up: str
+    down: str
+    transposed: bool
+
+
+def find_stacked(spec: ExpertsSpec, weights: Weights) -> Stacked | None:
+    """None if each expert has tensors of its own."""
+    moe, hidden = spec.moe, spec.hidden_size
+    names = STACKED_EXPERTS if f"{spec.name}.{STACKED_EXPERTS[0]}" in weights.names else moe.names
+    if len(names) != 2:
+        return None
+    gate_up, down = (f"{spec.name}.{name}" for name in names)
+    # Either matrix may be square, as gpt-oss's down is, but never both.
+    name, rows = gate_up, 2 * moe.intermediate_size
+    if rows == hidden:
+        name, rows = down, hidden
+    return Stacked(gate_up, down, name in weights.names and weights.shape(name)[-1:] == (rows,))
