@@ -79,7 +79,7 @@ class TritonLinear:
         residual: Tensor | None,
         activation: Activation | None,
     ) -> tuple[Tensor, Tensor]:
-        if (tiling := self._fused_tiling(x.shape[0], bool(activation))) is None:
+        if (tiling := self._fused_tiling(x.shape[0], activation is not None)) is None:
             raise ValueError(f"This product does not fuse {x.shape[0]} tokens")
         x = dense(x)
         total = x if residual is None else torch.empty_like(x)

@@ -130,7 +130,7 @@ def _matmul(
 def _weight_rows(ROWS: tl.constexpr, ACTIVATION: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     """This program's rows of the weights, and which of them exist."""
     index = tl.program_id(0).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)
-    return index // 2 + index % 2 * (ROWS // 2) if ACTIVATION else index, index < ROWS
+    return index if ACTIVATION is None else index // 2 + index % 2 * (ROWS // 2), index < ROWS
 
 
 @triton.jit
@@ -178,10 +178,10 @@ def _store_result(
     if bias is not None:
         rows, live = _weight_rows(ROWS, ACTIVATION, TILE)
         result += tl.load(bias + rows, live, 0.0).to(tl.float32)[None, :]
-    if ACTIVATION:
+    if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(result, (TILE.tokens, TILE.rows // 2, 2)))
         result = activate(gate, ACTIVATION) * up
-    outputs = ROWS // 2 if ACTIVATION else ROWS
+    outputs = ROWS if ACTIVATION is None else ROWS // 2
     token = tl.program_id(1) * TILE.tokens + tl.arange(0, TILE.tokens)[:, None]
     columns = tl.program_id(0).to(tl.int64) * result.shape[1] + tl.arange(0, result.shape[1])
     inside = (token < tokens) & (columns[None, :] < outputs)

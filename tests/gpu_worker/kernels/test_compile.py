@@ -42,6 +42,7 @@ class Model:
     block_size: int = 16
     window: int | None = None
     softcap: float | None = None
+    sinks: bool = False
     hidden: int = 2048
     width: int = 768
     vocabulary: int = 151_936
@@ -55,7 +56,8 @@ class Model:
         norm = HeadNorm(self.empty(self.head_dim), self.empty(self.head_dim), 1e-6)
         queries = OPS.rope_and_store(qkv, torch.empty(9, self.head_dim), cache, batch, norm)
         OPS.store(queries[:, : self.kv_heads], queries[:, : self.kv_heads], cache, batch)
-        ops.attention(queries, cache, batch, AttentionSpec(0.1, self.window, self.softcap))
+        sinks = torch.empty(self.heads) if self.sinks else None
+        ops.attention(queries, cache, batch, AttentionSpec(0.1, self.window, self.softcap, sinks))
 
     def attend_with(self, batch, choice, tiling):
         ops = TritonOps(processors=108)
@@ -71,7 +73,9 @@ class Model:
         x, weight = self.empty(tokens, self.hidden), self.empty(self.hidden)
         OPS.rms_norm(x, weight, 1e-6)
         OPS.rms_norm(x, weight, 1e-6, x)
-        OPS.silu_and_mul(self.empty(tokens, 2 * self.width))
+        OPS.act_and_mul(*self.empty(tokens, 2 * self.width).chunk(2, dim=1), "silu")
+        OPS.sum_squares(x, (self.hidden // 2, self.hidden // 4), (0.5, 1))
+        OPS.soft_cap(torch.empty(tokens, self.vocabulary), 30)
         product = OPS.prepare_linear(self.empty(self.hidden, self.hidden), weight)
         product(x[-1:])
         if product.fuses(tokens, gated=True):
@@ -190,7 +194,7 @@ def test_every_candidate_of_a_timing_compiles_and_fits(capability, head_dim):
             choice = fused_choice(tokens, 4096, 1024, model.dtype, False)
             for tiling in filter(None, choice.candidates):
                 ops.choices[choice] = tiling
-                product.after_norm(model.empty(tokens, 1024), model.empty(1024), 1e-6, None, False)
+                product.after_norm(model.empty(tokens, 1024), model.empty(1024), 1e-6, None, None)
 
     # An A100's limit. A smaller card leaves out what does not fit it.
     compile_all(capability, run, SHARED_MEMORY | {80: 163 * 1024})
@@ -216,12 +220,33 @@ def test_other_types_and_odd_sizes_compile_and_fit(capability, dtype):
         {"head_dim": 128, "heads": 1, "kv_heads": 1},
         {"head_dim": 256},
         {"head_dim": 256, "window": 512, "softcap": 50.0},
+        {"head_dim": 64, "heads": 64, "kv_heads": 8, "window": 128, "sinks": True},
+        {"head_dim": 512},
     ],
     ids=str,
 )
 def test_other_attention_shapes_compile_and_fit(capability, dtype, changes):
     batch = make_batch([(1, 1)], [(5, 5)])
     compile_all(capability, lambda: Model(dtype, **changes).attend(batch))
+
+
+def test_the_options_of_rope_and_the_activations_compile():
+    model, batch = Model(), make_batch([(1, 1)])
+
+    def rope(dim, turned, parts, norm=None, scales=None):
+        cache = make_cache(OPS, 2, 16, 2, dim, model.dtype)
+        qkv = model.empty(1, (6 + 2 * len(parts)) * dim)
+        OPS.rope_and_store(qkv, torch.empty(9, turned), cache, batch, norm, parts, scales)
+
+    def run():
+        weight, x = torch.empty(512), model.empty(2, 512)
+        rope(512, 512, "qk", HeadNorm(weight, weight, 1e-6, values=True))
+        rope(256, 64, "q", HeadNorm(weight, None, 1e-6), torch.empty(9))
+        rope(128, 96, "qkv", HeadNorm(weight, weight, 1e-6, mean_squares=torch.empty(1, 2)))
+        OPS.act_and_mul(x[:, :1], x, "sigmoid")
+        OPS.prepare_linear(model.empty(64, 512)).after_norm(x, weight, 1e-6, x, "gelu_tanh")
+
+    compile_all(80, run)
 
 
 def misaligned(record):
