@@ -175,6 +175,7 @@ class DecoderConfig(ModelConfig):
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     logit_softcap: float | None = None
+    mtp_layers: int = 0  # multi-token heads, stored as further layers, which only a drafter reads
 
     @property
     def layers(self) -> int:

@@ -43,7 +43,7 @@ class Decoder:
         progress = tqdm(indices, "Loading weights", unit="layer", leave=False, disable=quiet)
         self.layers = [self._load_layer(build, index) for index in progress]
         self.cache_specs: Sequence[CacheSpec] = [layer.mixer.cache_spec for layer in self.layers]
-        build.refuse_unread(f"model.layers.{config.layers}.")
+        build.refuse_unread(f"model.layers.{config.layers + config.mtp_layers}.")
 
     def embed(self, token_ids: Tensor) -> Tensor:
         x, scale = self.embedding(token_ids), self.config.embedding_scale

@@ -24,6 +24,7 @@ SIZES = {
     "pad_token_id": None,
 }
 _EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+_EXPERTS_APART = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 41}
 _GRANITE = {
     "embedding_multiplier": 3.0,
     "residual_multiplier": 0.6,
@@ -54,6 +55,24 @@ FAMILIES = {
         "norm_topk_prob": True,
     },
     "granitemoe": _GRANITE | _EXPERTS | {"tie_word_embeddings": True},
+    "qwen2_moe": _EXPERTS_APART
+    | {"shared_expert_intermediate_size": 29, "use_sliding_window": True, "sliding_window": 11},
+    # The limit is so low that many activations reach it.
+    "gpt_oss": _EXPERTS | {"head_dim": 16, "sliding_window": 11, "swiglu_limit": 1.0},
+    "glm4_moe": {
+        "n_routed_experts": 9,
+        "n_group": 3,
+        "topk_group": 2,
+        "num_experts_per_tok": 3,
+        "n_shared_experts": 2,
+        "moe_intermediate_size": 23,
+        "routed_scaling_factor": 2.5,
+        "head_dim": 32,
+        "use_qk_norm": True,
+        "attention_bias": True,
+    },
+    "minimax_m2": _EXPERTS | {"head_dim": 32, "rotary_dim": 16},
+    "hy_v3": _EXPERTS_APART | {"head_dim": 32},
     "phi3": {
         "sliding_window": 11,
         "rope_parameters": LONGROPE,
@@ -117,6 +136,9 @@ def randomize(model):
             parameter.add_(0.2 * torch.randn_like(parameter))
         else:
             parameter.normal_(std=parameter.shape[-1] ** -0.5 * 1.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(std=0.2)
 
 
 def reference_model(folder):

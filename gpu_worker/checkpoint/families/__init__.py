@@ -7,18 +7,33 @@ A key that a config leaves out takes the value that transformers gives it.
 from collections.abc import Callable
 
 from gpu_worker.checkpoint.config import DecoderConfig, Json
-from gpu_worker.checkpoint.families import llama, mistral, phi, qwen, qwen_vl
+from gpu_worker.checkpoint.families import (
+    glm,
+    gpt_oss,
+    hunyuan,
+    llama,
+    minimax,
+    mistral,
+    phi,
+    qwen,
+    qwen_vl,
+)
 
 FAMILIES: dict[str, Callable[[Json], DecoderConfig]] = {
+    "glm4_moe": glm.glm4_moe,
+    "gpt_oss": gpt_oss.gpt_oss,
     "granite": llama.granite,
     "granitemoe": llama.granite_moe,
+    "hy_v3": hunyuan.hy_v3,
     "llama": llama.llama,
+    "minimax_m2": minimax.minimax_m2,
     "ministral3": mistral.ministral3,
     "mistral": mistral.mistral,
     "mixtral": mistral.mixtral,
     "phi3": phi.phi3,
     "qwen2": qwen.qwen2,
     "qwen2_5_vl_text": qwen_vl.qwen2_5_vl,
+    "qwen2_moe": qwen.qwen2_moe,
     "qwen3": qwen.qwen3,
     "qwen3_moe": qwen.qwen3_moe,
     "qwen3_vl_moe_text": qwen_vl.qwen3_vl_moe,

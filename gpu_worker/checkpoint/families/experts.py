@@ -14,6 +14,7 @@ from gpu_worker.checkpoint.config import (
     size,
 )
 from gpu_worker.checkpoint.families.common import experts_of
+from gpu_worker.checkpoint.families.refusals import NotNative
 from octavo_core.errors import StartupError
 
 
@@ -69,10 +70,16 @@ def shared_experts(module: str, width: int, gate: str | None = None) -> SharedEx
 
 
 def require(raw: Json, **only: object) -> None:
-    """For keys that transformers does not read, so that falling back to it would not help."""
+    """Keys that a config may leave out, and that are otherwise to have these values."""
     for key, value in only.items():
         if raw.get(key) not in (None, value):
-            raise StartupError(f"{raw['model_type']} runs with {key} {value}, not {raw[key]!r}.")
+            raise NotNative(f"{raw['model_type']} runs with {key} {value}, not {raw[key]!r}.")
+
+
+def mtp_layers(raw: Json) -> int:
+    """How many multi-token heads follow the last layer. transformers assumes one."""
+    key = "num_mtp_layers" if "num_mtp_layers" in raw else "num_nextn_predict_layers"
+    return count({key: 1, **raw}, key)
 
 
 def count(raw: Json, key: str) -> int:

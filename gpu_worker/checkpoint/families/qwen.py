@@ -2,14 +2,36 @@
 
 from dataclasses import replace
 
-from gpu_worker.checkpoint.config import DecoderConfig, Json
+from gpu_worker.checkpoint.config import DecoderConfig, Json, size
 from gpu_worker.checkpoint.families.common import decoder, windowed, with_attention
 from gpu_worker.checkpoint.families.experts import qwen_experts
+
+_QWEN2_MOE = {
+    "num_key_value_heads": 16,
+    "qkv_bias": True,
+    "max_window_layers": 28,
+    "num_experts": 60,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1408,
+    "shared_expert_intermediate_size": 5632,
+}
 
 
 def qwen2(raw: Json) -> DecoderConfig:
     config = _qwen(raw, first_sliding=raw.get("max_window_layers", 28))
     return with_attention(config, qkv_bias=True)
+
+
+def qwen2_moe(raw: Json) -> DecoderConfig:
+    raw = {**_QWEN2_MOE, **raw}
+    early = range(0, raw["max_window_layers"], 2)  # unlike in Qwen2, it is these that slide
+    kinds = [
+        "sliding_attention" if layer in early else "full_attention"
+        for layer in range(size(raw, "num_hidden_layers"))
+    ]
+    config = _qwen({**raw, "layer_types": raw.get("layer_types") or kinds}, first_sliding=0)
+    config = with_attention(config, qkv_bias=bool(raw["qkv_bias"]))
+    return replace(config, experts=qwen_experts(raw, shared=True))
 
 
 def qwen3(raw: Json) -> DecoderConfig:

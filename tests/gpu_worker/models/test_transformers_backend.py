@@ -35,9 +35,7 @@ SERVED = {
     "cohere": {"logit_scale": 0.3},
     "gpt_neox": {},
     "opt": {"ffn_dim": 64, "word_embed_proj_dim": 48},
-    "qwen2_moe": MIXED
-    | {"use_sliding_window": True, "num_experts": 4, "num_experts_per_tok": 2}
-    | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
 }
 
 
@@ -145,7 +143,7 @@ def test_refused_from_the_config_alone(tmp_path, model_type, reason):
 @pytest.mark.parametrize(
     ("model_type", "config", "reason"),
     [
-        ("gpt_oss", {"num_local_experts": 4, "intermediate_size": 32, "head_dim": 16}, "sinks"),
+        ("granite_swa", {}, "sinks"),
         ("gemma3_text", {"use_bidirectional_attention": True, "head_dim": 16}, "later tokens"),
         (
             "deepseek_v3",
@@ -199,6 +197,6 @@ def test_a_checkpoints_own_code_is_never_run(tmp_path, model_type):
 
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])
 def test_kernels_that_a_config_names_are_not_fetched(tmp_path, load_format):
-    write_checkpoint(tmp_path, "qwen2_moe", **SERVED["qwen2_moe"])
+    write_checkpoint(tmp_path, "olmoe", **SERVED["olmoe"])
     edit_config(tmp_path, attn_implementation="acme/attention", experts_implementation="sonicmoe")
     load(tmp_path, load_format=load_format)  # offline, so a fetch would fail it
