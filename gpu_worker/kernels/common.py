@@ -1,11 +1,13 @@
 """The operations that are the same few PyTorch calls on a GPU and on a CPU."""
 
+from functools import partial
 from typing import Self
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpu_worker.kernels.ops import KVCache, Linear
+from gpu_worker.kernels.ops import HeadLinear, KVCache, Linear
 
 
 class CommonOps:
@@ -20,6 +22,9 @@ class CommonOps:
         # Keys, then values, each by head: what one head reads from a block is one run of memory.
         halves = memory.view(len(memory), 2, kv_heads, block_size, head_dim)
         return KVCache(halves[:, 0], halves[:, 1])
+
+    def prepare_head_linear(self, weight: Tensor) -> HeadLinear:
+        return partial(_multiply_heads, weight.contiguous().mT)
 
     def embed(self, table: Tensor, token_ids: Tensor, first: int | None = None) -> Tensor:
         if first is None:
@@ -36,6 +41,13 @@ class CommonOps:
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
+
+
+def _multiply_heads(weight: Tensor, x: Tensor) -> Tensor:
+    """A batched product goes head by head, and can write its rows token by token."""
+    out = x.new_empty(*x.shape[:2], weight.shape[2])
+    torch.bmm(x.transpose(0, 1), weight, out=out.transpose(0, 1))
+    return out
 
 
 def widened(linear: Linear) -> Linear:

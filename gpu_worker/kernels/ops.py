@@ -73,6 +73,16 @@ class HeadNorm:
     mean_squares: Tensor | None = None
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class LatentRope:
+    """What latent attention does on the way to its cache: a norm of the latent, and rope."""
+
+    norm_weight: Tensor  # [latent_dim]
+    eps: float
+    cos_sin: Tensor  # [positions, rope_dim] float32: cosines, then sines
+    interleaved: bool  # neighbours turn together, and not the two halves
+
+
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class SamplingMetadata:
     """How to draw one token from each row of logits. Every tensor is [rows].
@@ -118,6 +128,13 @@ class FusedLinear(Linear, Protocol):
         activation: Activation | None,
     ) -> tuple[Tensor, Tensor]:
         """`rms_norm`, the product, and if gated `act_and_mul` of its halves. And `x + residual`."""
+
+
+class HeadLinear(Protocol):
+    """A weight matrix for each head."""
+
+    def __call__(self, x: Tensor, /) -> Tensor:
+        """[tokens, heads, inputs], whose heads may lie apart -> [tokens, heads, outputs]."""
 
 
 class Experts(Protocol):
@@ -240,6 +257,37 @@ class Ops(StepOps, Protocol):
 
         `queries` (any strides) and the result (contiguous) are [tokens, heads, head_dim]. A padding
         token's result is zero. A block table's columns behind the window are never followed.
+        """
+
+    def prepare_head_linear(self, weight: Tensor) -> HeadLinear:
+        """`weight` is [heads, outputs, inputs], with any strides."""
+
+    def latent_rope_and_store(
+        self,
+        queries: Tensor,
+        compressed: Tensor,
+        rope: LatentRope,
+        cache: KVCache,
+        batch: ForwardBatch,
+    ) -> Tensor:
+        """Store each token's normed latent and rotated key, and return the rotated queries.
+
+        `queries` are [tokens, heads, rope_dim] and `compressed` is [tokens, latent_dim + rope_dim].
+        Both may be columns of a wider tensor. The cache is a `LatentCacheSpec`'s.
+        """
+
+    def latent_attention(
+        self,
+        absorbed: Tensor,
+        rope_queries: Tensor,
+        cache: KVCache,
+        batch: ForwardBatch,
+        scale: float,
+    ) -> Tensor:
+        """Causal attention of all heads over one latent cache, which holds this step's tokens.
+
+        A score is `absorbed` times a latent plus `rope_queries` times its rope key. The values are
+        the latents, so the result is [tokens, heads, latent_dim] too. Padding gives zeros.
         """
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.common import CommonOps, widened
+from gpu_worker.kernels.cpu.latent import latent_attention
 from gpu_worker.kernels.cpu.prefill import prefill_attention
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.moe import PLAIN, ExpertOptions
@@ -28,6 +29,8 @@ class PortableOps(CommonOps, TorchStepOps):
     rope_and_store = staticmethod(reference.rope_and_store)
     store = staticmethod(reference.store)
     route = staticmethod(reference.route)
+    latent_rope_and_store = staticmethod(reference.latent_rope_and_store)
+    latent_attention = staticmethod(latent_attention)
     sample = staticmethod(reference.sample)
 
     def prepare_linear(

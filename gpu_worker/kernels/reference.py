@@ -19,6 +19,7 @@ from gpu_worker.kernels.ops import (
     AttentionSpec,
     HeadNorm,
     KVCache,
+    LatentRope,
     Parts,
     SamplingMetadata,
 )
@@ -180,6 +181,44 @@ def attention(queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: Attent
             scores = torch.cat((scores, spec.sinks[:, None, None].expand(-1, last - first, 1)), -1)
         weights = scores.softmax(-1)[..., : len(seen)]
         out[first:last] = torch.einsum("hqk,khd->qhd", weights, values)
+    return out
+
+
+def head_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.einsum("thi,hoi->tho", x.float(), weight.float()).to(x.dtype)
+
+
+def latent_rope_and_store(
+    queries: Tensor, compressed: Tensor, rope: LatentRope, cache: KVCache, batch: ForwardBatch
+) -> Tensor:
+    cos, sin = rope.cos_sin[batch.positions, None].chunk(2, dim=-1)
+    pairs, axis = ((-1, 2), -1) if rope.interleaved else ((2, -1), -2)
+
+    def rotate(x: Tensor) -> Tensor:
+        a, b = torch.unflatten(x, -1, pairs).unbind(axis)
+        return torch.stack((a * cos - b * sin, b * cos + a * sin), axis).flatten(-2).to(x.dtype)
+
+    latents, keys = compressed.tensor_split([len(rope.norm_weight)], dim=-1)
+    latents = rms_norm(latents, rope.norm_weight, rope.eps)[0][:, None]
+    store(torch.cat((latents, rotate(keys[:, None])), dim=-1), latents, cache, batch)
+    return rotate(queries)
+
+
+def latent_attention(
+    absorbed: Tensor, rope_queries: Tensor, cache: KVCache, batch: ForwardBatch, scale: float
+) -> Tensor:
+    out, starts = absorbed.new_zeros(absorbed.shape), batch.query_start_loc.tolist()
+    queries = torch.cat((absorbed, rope_queries), dim=-1).float()
+    for request, context in enumerate(batch.seq_lens.tolist()):
+        if context == 0:
+            continue
+        first, last = starts[request : request + 2]
+        seen = torch.arange(context, device=out.device)
+        blocks = batch.block_tables[request, seen // cache.block_size]
+        keys = cache.keys[blocks, 0, seen % cache.block_size].float()
+        scores = torch.einsum("qhd,kd->hqk", queries[first:last], keys) * scale
+        scores = scores.masked_fill(seen[context - (last - first) :, None] < seen, -torch.inf)
+        out[first:last] = torch.einsum("hqk,kd->qhd", scores.softmax(-1), keys[:, : out.shape[2]])
     return out
 
 

@@ -8,6 +8,7 @@ from gpu_worker.kernels.common import CommonOps, widened
 from gpu_worker.kernels.cpu import layers, linear, sampling
 from gpu_worker.kernels.cpu.decode import decode_attention
 from gpu_worker.kernels.cpu.experts import GroupedExperts
+from gpu_worker.kernels.cpu.latent import latent_attention
 from gpu_worker.kernels.cpu.prefill import prefill_attention
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.moe import PLAIN, ExpertOptions
@@ -24,6 +25,8 @@ class TorchOps(CommonOps, TorchStepOps):
     rope_and_store = staticmethod(layers.rope_and_store)
     store = staticmethod(layers.store)
     route = staticmethod(reference.route)
+    latent_rope_and_store = staticmethod(reference.latent_rope_and_store)
+    latent_attention = staticmethod(latent_attention)
     sample = staticmethod(sampling.sample)
 
     def prepare_linear(

@@ -49,16 +49,20 @@ def attention(
     queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec, choices: Choices
 ) -> Tensor:
     queries = dense(queries)
-    # The kernels write only tokens that belong to a request.
-    owned = batch.num_decodes + sum(batch.prefill_lens)
-    all_owned = batch.max_decode_len <= 1 and len(queries) == owned and not batch.bounds_only
-    out = (queries.new_empty if all_owned else queries.new_zeros)(queries.shape)
+    out = new_result(queries, batch)
     call = AttentionCall(queries, out, cache, batch, spec, Heads.of(cache, queries.shape[1]))
     if batch.num_decodes:
         decode(call, choices)
     if batch.prefill_lens:
         _prefill_chunks(call, choices)
     return out
+
+
+def new_result(queries: Tensor, batch: ForwardBatch) -> Tensor:
+    """The kernels write only tokens that belong to a request, and the others must be zero."""
+    owned = batch.num_decodes + sum(batch.prefill_lens)
+    all_owned = batch.max_decode_len <= 1 and len(queries) == owned and not batch.bounds_only
+    return (queries.new_empty if all_owned else queries.new_zeros)(queries.shape)
 
 
 def _prefill_chunks(call: AttentionCall, choices: Choices) -> None:

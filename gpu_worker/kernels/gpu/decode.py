@@ -82,26 +82,33 @@ def decode(call: AttentionCall, choices: Choices) -> None:
     # A run holds at most two parts: of an item that began before it, and of one that ends after.
     log_totals = call.out.new_empty((2 * runs, shape.kv_heads, ROWS), dtype=torch.float32)
     parts = log_totals.new_empty((*log_totals.shape, shape.head_dim))
-    shared = (*work, len(work.starts) - 1, _items_per_request(batch, shape), parts, log_totals)
+    shared = (*work, len(work.starts) - 1, items_per_request(batch, shape), parts, log_totals)
 
     apart = tiling.merges_apart or not choices.pipelined  # a step down also does without atomics
-    merging = (shape, *_merge_tile(shape, apart))
     _decode[(shape.kv_heads, runs)](
         *call.arguments(),
         *shared,
         not apart,
-        *merging,
+        shape,
+        *_merge_tile(shape, apart),
         num_stages=choices.stages(tiling.stages),
         # Equal runs end together only if all of a processor's programs fit in it at once.
         maxnreg=min(255, REGISTERS // tiling.programs // 8 * 8),
     )
     if apart:
-        rows = min(ROWS, batch.max_decode_len * shape.group)
-        _merge[(shape.kv_heads, runs, rows)](call.out, batch.query_start_loc, *shared, *merging)
+        merge_apart(call.out, batch, work, parts, log_totals, shape)
+
+
+def merge_apart(
+    out: Tensor, batch: ForwardBatch, work: Work, parts: Tensor, log_totals: Tensor, shape: Shape
+) -> None:
+    grid = (shape.kv_heads, len(work.spans), min(shape.rows, batch.max_decode_len * shape.group))
+    shared = (*work, len(work.starts) - 1, items_per_request(batch, shape), parts, log_totals)
+    _merge[grid](out, batch.query_start_loc, *shared, shape, *_merge_tile(shape, apart=True))
 
 
 def divide(batch: ForwardBatch, window: int | None, shape: Shape, runs: int) -> Work:
-    per_request = _items_per_request(batch, shape)
+    per_request = items_per_request(batch, shape)
     items, ints = batch.num_decodes * per_request, batch.seq_lens.new_empty
     work = Work(ints(items + 1), ints(runs, 2), ints(runs, shape.kv_heads))
     lengths = (batch.query_start_loc, batch.seq_lens, window)
@@ -115,7 +122,7 @@ def _merge_tile(shape: Shape, apart: bool) -> tuple[int, int]:
     return rows, min(64, 8192 // (rows * shape.padded_dim))
 
 
-def _items_per_request(batch: ForwardBatch, shape: Shape) -> int:
+def items_per_request(batch: ForwardBatch, shape: Shape) -> int:
     return ceil_div(batch.max_decode_len * shape.group, shape.rows)
 
 
@@ -131,7 +138,7 @@ def _divide(
     for first in range(0, items, SCAN_TILE):
         item = first + tl.arange(0, SCAN_TILE)
         total += tl.sum(_work(item, items, per_request, query_start_loc, seq_lens, window, SHAPE))
-    low, high, _ = _run_bounds(total, run, tl.num_programs(0))
+    low, high, _ = run_bounds(total, run, tl.num_programs(0))
 
     earlier, finished, begun = 0, 0, 0
     for first in range(0, items, SCAN_TILE):
@@ -164,7 +171,7 @@ def _work(
 
 
 @triton.jit
-def _run_bounds(total: tl.tensor, run: tl.tensor, runs: tl.tensor) -> tl.tuple:
+def run_bounds(total: tl.tensor, run: tl.tensor, runs: tl.tensor) -> tl.tuple:
     """Where a run begins and ends, and the length of a whole one."""
     share = tl.cdiv(total, runs)
     return run * share, tl.minimum((run + 1) * share, total), share
@@ -180,7 +187,7 @@ def _decode(
     MERGED_ROWS: tl.constexpr, MERGED_PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     kv_head, run = tl.program_id(0), tl.program_id(1)
-    low, high, share = _run_bounds(tl.load(starts + items), run, tl.num_programs(1))
+    low, high, share = run_bounds(tl.load(starts + items), run, tl.num_programs(1))
     head = head_in_cache(cache, block_stride, kv_head, SHAPE)
     scoring = (scale, window, softcap)
     for item in range(tl.load(spans + 2 * run), tl.load(spans + 2 * run + 1)):
@@ -202,7 +209,7 @@ def _decode(
             tl.store(whole, result.to(out.dtype.element_ty), inside)
         else:
             first_run, last_run = start // share, (stop - 1) // share
-            part = _part(run, first_run, kv_head, SHAPE) + tl.arange(0, SHAPE.rows)
+            part = part_row(run, first_run, kv_head, SHAPE) + tl.arange(0, SHAPE.rows)
             partial, inside = row_pointers(parts, part, live, SHAPE)
             tl.store(partial, result, inside)
             tl.store(log_totals + part, log_total, live)
@@ -227,7 +234,7 @@ def _merge(
 ) -> None:  # fmt: skip
     """One row of the item that begins in a run and ends after it, if there is one."""
     kv_head, run, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    low, high, share = _run_bounds(tl.load(starts + items), run, tl.num_programs(1))
+    low, high, share = run_bounds(tl.load(starts + items), run, tl.num_programs(1))
     if low >= high:
         return
     item = tl.load(spans + 2 * run + 1) - 1
@@ -241,7 +248,7 @@ def _merge(
 
 
 @triton.jit
-def _part(
+def part_row(
     run: tl.tensor, first_run: tl.tensor, kv_head: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tensor:
     """The first row of a run's part of the item that begins in `first_run`."""
@@ -262,7 +269,7 @@ def _merge_rows(
     weighted, peak, total = empty_state(tl.full((ROWS, SHAPE.padded_dim), 0.0, tl.float32))
     for first in range(first_run, last_run + 1, PARTS):
         runs = first + tl.arange(0, PARTS)[:, None]
-        part = _part(runs, first_run, kv_head, SHAPE) + rows[None, :]  # [parts, rows]
+        part = part_row(runs, first_run, kv_head, SHAPE) + rows[None, :]  # [parts, rows]
         stored = (runs <= last_run) & live[None, :]
         inside = stored[:, :, None] & (dims < SHAPE.head_dim)
         # Other processors wrote these, so the loads pass this one's own cache by.

@@ -10,6 +10,8 @@ from gpu_worker.kernels.gpu.batch import apply_writes, build_batch
 from gpu_worker.kernels.gpu.choices import Choices
 from gpu_worker.kernels.gpu.choose import choose
 from gpu_worker.kernels.gpu.experts import TritonExperts
+from gpu_worker.kernels.gpu.latent_attention import latent_attention
+from gpu_worker.kernels.gpu.latent_store import latent_rope_and_store
 from gpu_worker.kernels.gpu.linear import TritonLinear
 from gpu_worker.kernels.gpu.ngram import draft_ngrams
 from gpu_worker.kernels.gpu.routing import route
@@ -26,6 +28,7 @@ class TritonOps(CommonOps):
     rope_and_store = staticmethod(layers.rope_and_store)
     store = staticmethod(layers.store)
     route = staticmethod(route)
+    latent_rope_and_store = staticmethod(latent_rope_and_store)
     sample = staticmethod(sampling.sample)
     apply_writes = staticmethod(apply_writes)
     draft_ngrams = staticmethod(draft_ngrams)
@@ -54,3 +57,13 @@ class TritonOps(CommonOps):
         self, queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
     ) -> Tensor:
         return attention(queries, cache, batch, spec, self.choices)
+
+    def latent_attention(
+        self,
+        absorbed: Tensor,
+        rope_queries: Tensor,
+        cache: KVCache,
+        batch: ForwardBatch,
+        scale: float,
+    ) -> Tensor:
+        return latent_attention(absorbed, rope_queries, cache, batch, scale, self.choices)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.moe import PLAIN, ExpertOptions, RoutingSpec
+from gpu_worker.kernels.native import latent
 from gpu_worker.kernels.native.build import choose_instruction_set, load_library
 from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.kernels.native.linear import PackedExperts, PackedLinear, as_rows, pack
@@ -15,6 +16,7 @@ from gpu_worker.kernels.ops import (
     AttentionSpec,
     HeadNorm,
     KVCache,
+    LatentRope,
     Parts,
     SamplingMetadata,
 )
@@ -165,13 +167,49 @@ class NativeOps(NativeStepOps):
     def attention(
         self, queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
     ) -> Tensor:
-        (tokens, heads, _), value_dim = queries.shape, cache.values.shape[3]
+        return self._attend(queries, None, _cache_fields(cache, queries.dtype), batch, spec)
+
+    def prepare_head_linear(self, weight: Tensor) -> latent.PackedHeadLinear:
+        packed = [pack(self.launcher, each) for each in weight]
+        return latent.PackedHeadLinear(self.launcher, packed, weight.dtype)
+
+    def latent_rope_and_store(
+        self,
+        queries: Tensor,
+        compressed: Tensor,
+        rope: LatentRope,
+        cache: KVCache,
+        batch: ForwardBatch,
+    ) -> Tensor:
+        return latent.rope_and_store(self.launcher, queries, compressed, rope, cache, batch)
+
+    def latent_attention(
+        self,
+        absorbed: Tensor,
+        rope_queries: Tensor,
+        cache: KVCache,
+        batch: ForwardBatch,
+        scale: float,
+    ) -> Tensor:
+        fields = latent.cache_fields(cache, absorbed.dtype, absorbed.shape[1])
+        return self._attend(absorbed, as_rows(rope_queries), fields, batch, AttentionSpec(scale))
+
+    def _attend(
+        self,
+        queries: Tensor,
+        rope_queries: Tensor | None,
+        cache: Fields,
+        batch: ForwardBatch,
+        spec: AttentionSpec,
+    ) -> Tensor:
+        (tokens, heads, _), value_dim = queries.shape, cache["value_dim"]
         out = self._empty(tokens, heads * value_dim, queries.dtype)
         self._launch(
             "attention",
             tokens,
             queries=as_rows(queries),
-            cache=_cache_fields(cache, queries.dtype),
+            rope_queries=rope_queries,
+            cache=cache,
             requests=len(batch.seq_lens),
             query_start_loc=batch.query_start_loc,
             seq_lens=batch.seq_lens,

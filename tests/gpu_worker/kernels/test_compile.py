@@ -125,7 +125,7 @@ def launched_kernels():
         module = importlib.import_module(found.name)
         source = module.__loader__.get_source(found.name)
         names |= {name for name in vars(module) if f" {name}[(" in source}
-    return names
+    return {name for name in names if "_latent_" not in name}  # see test_latent_compile.py
 
 
 def inner_loops(ir):

@@ -125,7 +125,7 @@ void attention(const Attention *a, int64_t rows) {
     const int32_t *starts = a->query_start_loc;
     int64_t requests = 0;
     while (requests < a->requests && starts[requests] < rows) requests++;
-    int64_t kv_heads = a->cache.kv_heads, group = a->queries.columns / a->cache.key_dim / kv_heads;
+    int64_t kv_heads = a->cache.kv_heads, group = a->out.columns / a->cache.value_dim / kv_heads;
     Job job = {.attention = a, .tiles = scratch(SCRATCH_JOB, rows * kv_heads * sizeof(QueryTile))};
     // Head by head, so that a thread stays with the keys that it has in its cache.
     for (int64_t kv_head = 0; kv_head < kv_heads; kv_head++)

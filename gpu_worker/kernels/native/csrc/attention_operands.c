@@ -36,14 +36,18 @@ static void point_at_keys(Chunk *c) {
     }
 }
 
-// Others are copied into words, [vectors, key_dim, LANES].
-static void copy_keys(Chunk *c, Word *words) {
-    const Cache *cache = &c->attention->cache;
-    int64_t size = cache->block_size, run = min(size, LANES), depth = cache->key_dim >> c->pairs;
+// Others are copied into words, [vectors, depth, LANES].
+static void point_at_copy(Chunk *c, const Word *words, int64_t depth) {
     c->keys.base = words;
     for (int64_t i = 0; i < depth; i++) c->keys.rows[i] = i * LANES;
     for (int64_t v = 0; v < CHUNK / LANES; v++)
         c->keys.columns[v] = min(max(v, c->first / LANES), (c->end - 1) / LANES) * depth * LANES;
+}
+
+static void copy_keys(Chunk *c, Word *words) {
+    const Cache *cache = &c->attention->cache;
+    int64_t size = cache->block_size, run = min(size, LANES), depth = cache->key_dim >> c->pairs;
+    point_at_copy(c, words, depth);
     for (int64_t key = c->first / run * run; key < c->end; key += run) {
         Span from = skip(keys_of(cache), locate(c, key_offset, key));
         Word *to = words + c->keys.columns[key / LANES] + key % LANES;
@@ -56,6 +60,50 @@ static void copy_keys(Chunk *c, Word *words) {
             vec word = read_at(from, 0, run);
             if (c->pairs) word = as_pairs(word, read_at(skip(from, size), 0, run));
             write_at(floats(to + i * LANES), 0, run, word);
+        }
+    }
+}
+
+// The first or the second halves of two vectors, with their lanes taken in turn.
+INLINE vec zip(vec a, vec b, int half) {
+#define PAIR(i) a[half * LANES / 2 + (i)], b[half * LANES / 2 + (i)]
+#if LANES == 4
+    return (vec){PAIR(0), PAIR(1)};
+#elif LANES == 8
+    return (vec){PAIR(0), PAIR(1), PAIR(2), PAIR(3)};
+#else
+    return (vec){PAIR(0), PAIR(1), PAIR(2), PAIR(3), PAIR(4), PAIR(5), PAIR(6), PAIR(7)};
+#endif
+}
+
+// Zipping the first half of the rows with the second, log2(LANES) times, transposes them.
+INLINE void transpose(vec rows[LANES]) {
+    UNROLLED (pass, __builtin_ctz(LANES)) {
+        vec zipped[LANES];
+        UNROLLED (r, LANES) zipped[r] = zip(rows[r / 2], rows[(r + LANES) / 2], r % 2);
+        memcpy(rows, zipped, sizeof zipped);
+    }
+}
+
+// A latent is stored once, the way a value is. So as a key it has to be transposed.
+static void transpose_latents(Chunk *c, Word *words) {
+    const Cache *cache = &c->attention->cache;
+    int64_t depth = cache->key_dim >> c->pairs;
+    point_at_copy(c, words, depth);
+    for (int64_t key = c->first / LANES * LANES; key < c->end; key += LANES) {
+        Span from[LANES];
+        for (int lane = 0; lane < LANES; lane++) {
+            int64_t visible = min(max(key + lane, c->first), c->end - 1);
+            from[lane] = skip(keys_of(cache), locate(c, value_offset, visible));
+            if (c->pairs) from[lane].dtype = FLOAT32;  // a pair moves as one word
+        }
+        Word *to = words + c->keys.columns[key / LANES];
+        for (int64_t i = 0; i < depth; i += LANES) {
+            vec rows[LANES];
+            UNROLLED (lane, LANES) rows[lane] = read_at(from[lane], i, depth);
+            transpose(rows);
+            UNROLLED (row, LANES)
+                if (i + row < depth) store_vec(to + (i + row) * LANES, rows[row]);
         }
     }
 }
@@ -116,24 +164,36 @@ void find_operands(Chunk *c) {
     for (int64_t v = 0; v < vectors; v++)
         c->values.columns[v] = min(v, (cache->value_dim - 1) / LANES) * LANES;
 
-    prefetch_blocks(c, keys_of(cache), key_offset, cache->key_dim);
-    prefetch_blocks(c, values_of(cache), value_offset, cache->value_dim);
     bool wide = cache->dtype == FLOAT32;
-    wide && cache->block_size >= LANES ? point_at_keys(c) : copy_keys(c, words);
+    if (is_latent(cache)) {
+        prefetch_blocks(c, keys_of(cache), value_offset, cache->key_dim);
+        transpose_latents(c, words);
+    } else {
+        prefetch_blocks(c, keys_of(cache), key_offset, cache->key_dim);
+        prefetch_blocks(c, values_of(cache), value_offset, cache->value_dim);
+        wide && cache->block_size >= LANES ? point_at_keys(c) : copy_keys(c, words);
+    }
     wide && cache->value_dim % LANES == 0 ? point_at_values(c) : copy_values(c, words + key_words);
 }
 
+INLINE void copy_query(Span from, int64_t count, Span to, bool pairs) {
+    if (pairs)
+        memcpy(to.data, from.data, count * element_size(BFLOAT16));
+    else
+        for (int64_t i = 0; i < count; i += LANES) write_at(to, i, count, read_at(from, i, count));
+}
+
 void gather_queries(const Attention *a, const QueryTile *tile, Word *queries) {
-    int64_t dim = a->cache.key_dim;
+    bool pairs = in_pairs(&a->cache);
+    int64_t dim = a->cache.key_dim, rope = is_latent(&a->cache) ? dim - a->cache.value_dim : 0;
+    int64_t plain = dim - rope, first_head = tile->kv_head * tile->group;
     for (int64_t token = tile->first_token; token < tile->first_token + tile->tokens; token++) {
-        for (int64_t head = 0; head < tile->group; head++, queries += dim) {
-            Span query =
-                skip(row_of(&a->queries, token), (tile->kv_head * tile->group + head) * dim);
-            if (in_pairs(&a->cache))
-                memcpy(queries, query.data, dim * element_size(BFLOAT16));
-            else
-                for (int64_t i = 0; i < dim; i += LANES)
-                    write_at(floats(queries), i, dim, read_at(query, i, dim));
+        for (int64_t head = first_head; head < first_head + tile->group; head++, queries += dim) {
+            Span to = {(char *)queries, pairs ? BFLOAT16 : FLOAT32};
+            copy_query(skip(row_of(&a->queries, token), head * plain), plain, to, pairs);
+            if (!rope) continue;
+            Span turned = skip(row_of(&a->rope_queries, token), head * rope);
+            copy_query(turned, rope, skip(to, plain), pairs);
         }
     }
 }

@@ -8,8 +8,11 @@ INLINE int64_t key_offset(const Cache *cache, int64_t block, int64_t head, int64
     return block * cache->block_stride + head * cache->key_dim * cache->block_size + slot;
 }
 
+INLINE bool is_latent(const Cache *cache) { return cache->keys == cache->values; }
+
 // In elements from `cache->values`. A value's elements are consecutive.
 INLINE int64_t value_offset(const Cache *cache, int64_t block, int64_t head, int64_t slot) {
+    if (is_latent(cache)) return block * cache->block_stride + slot * cache->key_dim;
     return block * cache->block_stride + (head * cache->block_size + slot) * cache->value_dim;
 }
 

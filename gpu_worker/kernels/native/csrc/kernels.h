@@ -165,6 +165,8 @@ void silu_and_mul(const SiluAndMul *, int64_t rows);
 // ---- cache.c
 
 // Within a block, each head's keys are transposed: see `attention_chunk.c` for why.
+// A latent cache is [blocks, block_size, key_dim]. There `values` is `keys`: a value is the start
+// of its key, and all the KV heads are one.
 typedef struct {
     void *keys;    // [blocks, kv_heads, key_dim, block_size]
     void *values;  // [blocks, kv_heads, block_size, value_dim]
@@ -202,6 +204,7 @@ void rope_and_store(const RopeAndStore *, int64_t rows);
 
 typedef struct {
     Matrix queries;
+    Matrix rope_queries;  // with a latent cache, the part of each query past `value_dim`
     Cache cache;
     int64_t requests;  // at most: those that start at `rows` or later are not looked at
     const int32_t *query_start_loc;
@@ -215,6 +218,36 @@ typedef struct {
     Matrix out;
 } Attention;
 void attention(const Attention *, int64_t rows);
+
+// ---- latent.c
+
+// Columns of a matrix, a run for each head.
+typedef struct {
+    Matrix first;
+    int64_t count;
+    int64_t stride;
+} Heads;
+
+typedef struct {
+    Heads x;
+    const PackedWeight *weights;  // [x.count]
+    Matrix out;
+} HeadLinear;
+void head_linear(const HeadLinear *, int64_t rows);
+
+typedef struct {
+    Heads queries;
+    Matrix compressed;
+    Matrix norm_weight;
+    double eps;
+    Matrix cos_sin;  // float32
+    int64_t interleaved;
+    const int32_t *positions;
+    Cache cache;
+    const int64_t *slot_mapping;
+    Matrix out;
+} LatentRopeAndStore;
+void latent_rope_and_store(const LatentRopeAndStore *, int64_t rows);
 
 // ---- sampling.c
 

@@ -1,0 +1,83 @@
+"""The operations of latent attention, over `csrc/latent.c` and the ordinary attention kernel."""
+
+import torch
+from torch import Tensor
+
+from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.native.launcher import Launcher
+from gpu_worker.kernels.native.linear import as_rows
+from gpu_worker.kernels.native.structs import DTYPES, Fields, fill
+from gpu_worker.kernels.ops import KVCache, LatentRope
+
+HEADS_IN_A_TILE = range(32, 7, -1)  # the most first
+
+
+class PackedHeadLinear:
+    def __init__(self, launcher: Launcher, weights: list[Fields], dtype: torch.dtype) -> None:
+        self._launcher, self._dtype = launcher, dtype
+        self._heads, self._outputs = len(weights), weights[0]["outputs"]
+        self._inputs = weights[0]["inputs"]
+        self._panels: list[Tensor] = []  # kept alive, for the table holds only their addresses
+        structs = b"".join(bytes(fill("PackedWeight", each, self._panels)) for each in weights)
+        self._table = torch.tensor(list(structs), dtype=torch.uint8)
+
+    def __call__(self, x: Tensor, /) -> Tensor:
+        if x.shape[1:] != (self._heads, self._inputs):
+            wanted = f"[tokens, {self._heads}, {self._inputs}]"
+            raise ValueError(f"This layer takes {wanted}, not {list(x.shape)}")
+        out = self._launcher.empty(len(x), self._heads * self._outputs, self._dtype)
+        self._launcher.launch("head_linear", len(x), x=_by_head(x), weights=self._table, out=out)
+        return torch.unflatten(out, 1, (self._heads, self._outputs))
+
+
+def rope_and_store(
+    launcher: Launcher,
+    queries: Tensor,
+    compressed: Tensor,
+    rope: LatentRope,
+    cache: KVCache,
+    batch: ForwardBatch,
+) -> Tensor:
+    tokens, heads, dim = queries.shape
+    out = launcher.empty(tokens, heads * dim, queries.dtype)
+    launcher.launch(
+        "latent_rope_and_store",
+        tokens,
+        queries=_by_head(queries),
+        compressed=as_rows(compressed),
+        norm_weight=rope.norm_weight,
+        eps=rope.eps,
+        cos_sin=rope.cos_sin,
+        interleaved=rope.interleaved,
+        positions=batch.positions,
+        cache=cache_fields(cache, queries.dtype, heads),
+        slot_mapping=batch.slot_mapping,
+        out=out,
+    )
+    return torch.unflatten(out, 1, (heads, dim))
+
+
+def cache_fields(cache: KVCache, dtype: torch.dtype, heads: int) -> Fields:
+    """The kernel gives a thread all the heads that share a KV head, which here is every one.
+
+    So it is told of several KV heads, which all lie in the same place.
+    """
+    _, _, block_size, key_dim = cache.keys.shape
+    if block_size & (block_size - 1) or cache.keys.dtype != dtype:
+        raise ValueError(f"The cache must hold {dtype} in blocks whose size is a power of two")
+    if not cache.keys[0].is_contiguous() or cache.keys.data_ptr() != cache.values.data_ptr():
+        raise ValueError("The cache must hold a latent and a rope key for each token")
+    return {
+        "keys": cache.keys,
+        "values": cache.values,
+        "dtype": DTYPES.index(dtype),
+        "block_stride": cache.keys.stride(0),
+        "kv_heads": next((heads // size for size in HEADS_IN_A_TILE if heads % size == 0), 1),
+        "block_size": block_size,
+        "key_dim": key_dim,
+        "value_dim": cache.values.shape[3],
+    }
+
+
+def _by_head(x: Tensor) -> Fields:
+    return {"first": x[:, 0], "count": x.shape[1], "stride": x.stride(1)}
