@@ -15,7 +15,7 @@ class Kernel(Enum):
     EXPERTS = ("prepare_experts", "route")
     EMBEDDING = ("embed", "scale", "add")
     NORM = ("rms_norm", "sum_squares")
-    ACTIVATION = ("act_and_mul", "silu_and_mul", "soft_cap")
+    ACTIVATION = ("act_and_mul", "soft_cap")
     ATTENTION = ("view_cache", "rope_and_store", "store", "attention")
     BATCH = ("apply_writes", "draft_ngrams", "build_batch")
     SAMPLING = ("sample", "choose")

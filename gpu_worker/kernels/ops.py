@@ -225,9 +225,6 @@ class Ops(StepOps, Protocol):
         Both are [tokens, width] with any stride between rows, or else `gate` is [tokens, 1].
         """
 
-    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
-        """silu(gate) * up: [tokens, 2 * width] -> [tokens, width]."""
-
     def rope_and_store(
         self,
         qkv: Tensor,

@@ -25,7 +25,6 @@ class PortableOps(CommonOps, TorchStepOps):
     rms_norm = staticmethod(reference.rms_norm)
     sum_squares = staticmethod(reference.sum_squares)
     act_and_mul = staticmethod(reference.act_and_mul)
-    silu_and_mul = staticmethod(reference.silu_and_mul)
     rope_and_store = staticmethod(reference.rope_and_store)
     store = staticmethod(reference.store)
     route = staticmethod(reference.route)

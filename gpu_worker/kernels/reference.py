@@ -92,11 +92,6 @@ def act_and_mul(gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
     return ACTIVATIONS[activation](gate) * x
 
 
-def silu_and_mul(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    return F.silu(gate) * up
-
-
 def linear_after_norm(
     x: Tensor,
     norm_weight: Tensor,

@@ -98,7 +98,7 @@ def test_waiting_for_the_device_in_a_step_is_caught(plant, start, fault, report)
 def test_a_kernel_compiled_after_start_up_is_caught(plant, start):
     engine = start()
     # The model is in bfloat16, so start-up had no use for this variant.
-    plant("to_host", lambda tensor: activations.silu_and_mul(tensor.half()))
+    plant("to_host", lambda tensor: activations.soft_cap(tensor.half(), 30))
     with pytest.raises(DeviceFault, match=r"launching a step: compile: \w*silu\w*$"):
         ONE_STREAM.run(engine)
 
@@ -118,4 +118,4 @@ def test_one_more_operation_is_caught_in_a_graph_and_outside(plant, start, opera
 
 def test_triton_refuses_a_tensor_on_the_host():
     with pytest.raises(ValueError, match="cannot be accessed from Triton"):
-        activations.silu_and_mul(torch.ones(1, 64, dtype=torch.bfloat16))
+        activations.soft_cap(torch.ones(1, 64, dtype=torch.bfloat16), 30)

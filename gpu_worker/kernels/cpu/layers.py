@@ -8,7 +8,6 @@ import functools
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.kernels.cpu.cache import all_rows, cache_matrix, cache_shape
@@ -29,11 +28,6 @@ def rms_norm(
 def act_and_mul(gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
     factors = ACTIVATIONS[activation](gate)
     return factors.mul_(x) if gate.shape == x.shape else factors * x
-
-
-def silu_and_mul(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    return F.silu(gate).mul_(up)
 
 
 def rope_and_store(

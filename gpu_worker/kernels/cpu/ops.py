@@ -21,7 +21,6 @@ class TorchOps(CommonOps, TorchStepOps):
     rms_norm = staticmethod(layers.rms_norm)
     sum_squares = staticmethod(reference.sum_squares)
     act_and_mul = staticmethod(layers.act_and_mul)
-    silu_and_mul = staticmethod(layers.silu_and_mul)
     rope_and_store = staticmethod(layers.rope_and_store)
     store = staticmethod(layers.store)
     route = staticmethod(reference.route)

@@ -32,11 +32,6 @@ def act_and_mul(gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
     return out
 
 
-def silu_and_mul(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=1)
-    return act_and_mul(gate, up, "silu")
-
-
 @triton.jit
 def _act_and_mul(
     gate: tl.tensor, x: tl.tensor, out: tl.tensor, gate_stride: tl.tensor, x_stride: tl.tensor,

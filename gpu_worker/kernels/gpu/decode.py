@@ -64,13 +64,19 @@ class Work(NamedTuple):
 @cache
 def decode_choice(heads: Heads) -> Choice[DecodeTiling]:
     keys = max(16, min(64, 2**14 // (heads.padded_dim * heads.dtype.itemsize)))
-    tilings = (
+    tilings: tuple[DecodeTiling, ...] = (
         DecodeTiling(keys, 5, 3),
         DecodeTiling(keys, 5, 2),
         DecodeTiling(keys, 5, 3, merges_apart=True),
         DecodeTiling(max(16, keys // 2), 7, 4, merges_apart=True),
         DecodeTiling(keys, 3, 4, merges_apart=True),  # one buffer: other programs hide the wait
     )
+    if heads.padded_dim > 256:  # at most two programs fit a processor, and in float32 one buffer
+        stages, programs = (3, 1) if heads.dtype.itemsize == 4 else (5, 2)
+        tilings = (
+            DecodeTiling(keys, stages, programs),
+            DecodeTiling(keys, 3, 2, merges_apart=True),
+        )
     return Choice(f"decoding for {heads}", tilings)
 
 

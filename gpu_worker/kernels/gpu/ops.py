@@ -23,7 +23,6 @@ class TritonOps(CommonOps):
     rms_norm = staticmethod(layers.rms_norm)
     sum_squares = staticmethod(layers.sum_squares)
     act_and_mul = staticmethod(activations.act_and_mul)
-    silu_and_mul = staticmethod(activations.silu_and_mul)
     soft_cap = staticmethod(activations.soft_cap)
     rope_and_store = staticmethod(layers.rope_and_store)
     store = staticmethod(layers.store)

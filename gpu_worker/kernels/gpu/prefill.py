@@ -38,7 +38,11 @@ class PrefillTiling(NamedTuple):
 def prefill_choice(heads: Heads) -> Choice[PrefillTiling]:
     """The first of each list fits the 99 KiB of shared memory that the smaller cards have."""
     wide = heads.padded_dim > 128
-    if heads.dtype.itemsize == 4:
+    if heads.padded_dim > 256:  # a taller tile's sums would not fit in registers
+        tilings = (
+            [(16, 16, 8, 1)] if heads.dtype.itemsize == 4 else [(32, 16, 4, 3), (32, 32, 8, 3)]
+        )
+    elif heads.dtype.itemsize == 4:
         tilings = [(32, 16, 4, 3) if wide else (32, 32, 4, 5)]
     elif wide:
         tilings = [(64, 32, 4, 3), (64, 32, 4, 5)]

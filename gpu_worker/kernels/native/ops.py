@@ -123,11 +123,6 @@ class NativeOps(NativeStepOps):
         )
         return out
 
-    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
-        out = self._empty(len(gate_up), gate_up.shape[1] // 2, gate_up.dtype)
-        self._launch("silu_and_mul", len(out), gate_up=as_rows(gate_up), out=out)
-        return out
-
     def rope_and_store(
         self,
         qkv: Tensor,

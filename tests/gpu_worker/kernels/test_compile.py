@@ -178,7 +178,7 @@ def test_a_loop_that_waits_for_each_load_is_noticed(stages):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("head_dim", [128, 256])
+@pytest.mark.parametrize("head_dim", [128, 256, 512])
 def test_every_candidate_of_a_timing_compiles_and_fits(capability, head_dim):
     model, ops = Model(head_dim=head_dim), TritonOps(processors=108)
     product = ops.prepare_linear(model.empty(4096, 1024))

@@ -61,8 +61,8 @@ def test_tokens_times_width(backend):
     x[-1] = weight = backend.random(4096, dtype=torch.float16)
     with last_row(backend):
         normed = backend.ops.rms_norm(x, weight, 1e-6)[0][-1:].clone()
-        activated = backend.ops.silu_and_mul(x)[-1:].clone()
+        activated = backend.ops.act_and_mul(*x.chunk(2, dim=1), "silu")[-1:].clone()
         product = backend.ops.prepare_linear(x)(weight[None] / 4096)[0, -1]
     backend.assert_close(normed, reference.rms_norm(x[-1:], weight, 1e-6)[0])
-    backend.assert_close(activated, reference.silu_and_mul(x[-1:]))
+    backend.assert_close(activated, reference.act_and_mul(*x[-1:].chunk(2, dim=1), "silu"))
     backend.assert_close(product, weight.float().square().mean().half())

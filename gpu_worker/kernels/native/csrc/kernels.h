@@ -156,12 +156,6 @@ typedef struct {
 } ActAndMul;
 void act_and_mul(const ActAndMul *, int64_t rows);
 
-typedef struct {
-    Matrix gate_up;
-    Matrix out;
-} SiluAndMul;
-void silu_and_mul(const SiluAndMul *, int64_t rows);
-
 // ---- cache.c
 
 // Within a block, each head's keys are transposed: see `attention_chunk.c` for why.

@@ -105,10 +105,3 @@ static void act_and_mul_row(const void *job, int64_t row) {
 void act_and_mul(const ActAndMul *a, int64_t rows) {
     parallel_rows(rows, a->gate.columns + a->x.columns, act_and_mul_row, a);
 }
-
-void silu_and_mul(const SiluAndMul *s, int64_t rows) {
-    Matrix gate = s->gate_up, up = s->gate_up;
-    gate.columns = up.columns = s->out.columns;
-    up.data = skip(row_of(&gate, 0), gate.columns).data;
-    act_and_mul(&(ActAndMul){gate, up, SILU, s->out}, rows);
-}

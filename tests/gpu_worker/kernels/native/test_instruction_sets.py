@@ -153,7 +153,10 @@ def test_row_kernels(ops, dtype, width):
             assert_close(*pair)
     gate_up = noise(7, 2 * width, dtype=dtype, scale=5)
     gate_up[:2, 0] = torch.tensor([-200, 200])
-    assert_close(ops.silu_and_mul(gate_up), reference.silu_and_mul(gate_up))
+    for activation in reference.ACTIVATIONS:
+        arguments = (*gate_up.chunk(2, dim=1), activation)
+        assert_close(ops.act_and_mul(*arguments), reference.act_and_mul(*arguments))
+    assert_close(ops.soft_cap(gate_up.clone(), 3), reference.soft_cap(gate_up, 3))
     assert torch.equal(ops.add(x, y), x + y)
     ids = torch.tensor([2, 3, 9, 10, 5], dtype=torch.int32)
     assert torch.equal(ops.embed(x, ids, 3), reference.embed(x, ids, 3))
