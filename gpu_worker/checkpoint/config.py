@@ -30,7 +30,13 @@ class ModelConfig:
     kv_heads: int
     head_dim: int
     other_heads: tuple[HeadShape, ...] = ()  # of layers that differ from the first, as in Gemma 4
+    overflows_float16: bool = False  # its activations outgrow that type
     not_native: str = ""  # why transformers' code runs it, though its family is native
+
+    @property
+    def auto_dtype(self) -> str:
+        """What `--dtype auto` goes by. Some fine-tunes are saved in a type that they overflow."""
+        return "bfloat16" if self.overflows_float16 else self.dtype
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +46,7 @@ class Rope:
     kind: Literal["default", "linear", "llama3", "yarn", "longrope"]
     theta: float
     dim: int  # the leading elements of a head that it turns; the rest pass through
+    turning: float = 1.0  # this share of the frequencies, the highest, is used; the others are zero
     factor: float = 1.0
     trained_context: int = 0  # before it was stretched by `factor`
     # A frequency that turns fewer times than the first over the trained context is slowed by
@@ -156,6 +163,7 @@ class LayerConfig:
 
     mixer: MixerConfig
     mlp: MLPConfig | MoEConfig
+    experts_beside: MoEConfig | None = None  # they read the stream too, and add to the MLP's output
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,13 +174,17 @@ class DecoderConfig(ModelConfig):
     mixers: tuple[MixerConfig, ...]  # one for each layer
     mlps: tuple[MLPConfig, ...]  # the same, though `experts` take the place of some
     experts: MoEConfig | None = None
+    experts_beside_mlp: bool = False  # a layer with experts keeps its MLP
     norm_eps: float
     norm_offset: bool = False  # norms scale by 1 + weight
     post_norms: bool = False  # the outputs of the mixer and the MLP are normed too
     fused_projections: bool = False  # qkv_proj and gate_up_proj are stored whole
     tied_embeddings: bool
     embedding_scale: float = 1.0
+    rounded_embedding_scale: bool = False  # to the model's dtype, as it was in training
+    per_layer_embedding_size: int = 0  # see `layers/per_layer_embedding.py`
     residual_scale: float = 1.0
+    layer_scalars: bool = False  # each layer ends by multiplying the stream by a stored number
     logit_scale: float = 1.0
     logit_softcap: float | None = None
     mtp_layers: int = 0  # multi-token heads, stored as further layers, which only a drafter reads
@@ -183,7 +195,10 @@ class DecoderConfig(ModelConfig):
 
     def layer(self, index: int) -> LayerConfig:
         experts = self.experts if self.experts and index in self.experts.layers else None
-        return LayerConfig(mixer=self.mixers[index], mlp=experts or self.mlps[index])
+        mixer, mlp = self.mixers[index], self.mlps[index]
+        if self.experts_beside_mlp:
+            return LayerConfig(mixer=mixer, mlp=mlp, experts_beside=experts)
+        return LayerConfig(mixer=mixer, mlp=experts or mlp)
 
 
 def read_json(path: Path) -> Json:

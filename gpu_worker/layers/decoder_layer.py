@@ -16,6 +16,9 @@ from gpu_worker.layers.mixer import MIXERS
 from gpu_worker.layers.mlp import MLP
 from gpu_worker.layers.moe import MoE
 from gpu_worker.layers.norm import NormedInput
+from gpu_worker.layers.per_layer_embedding import PerLayerBlock
+
+FeedForward = Callable[[NormedInput, ForwardBatch], Tensor]
 
 
 class DecoderLayer:
@@ -30,22 +33,41 @@ class DecoderLayer:
             self.after_mixer = self.mlp_norm
             self.mlp_norm = build.norm(f"{name}.pre_feedforward_layernorm")
             self.after_mlp = build.norm(f"{name}.post_feedforward_layernorm")
-        self.mlp: Callable[[NormedInput, ForwardBatch], Tensor]
+        self.mlp: FeedForward
         if isinstance(layer.mlp, MoEConfig):
             self.mlp = MoE(build, f"{name}.{layer.mlp.module}", layer.mlp)
         else:
             self.mlp = MLP(build, f"{name}.{layer.mlp.module}", layer.mlp)
+        if layer.experts_beside:
+            self.mlp = MLPAndExperts(build, name, self.mlp, layer.experts_beside)
+        self.per_layer_block = None
+        if self.config.per_layer_embedding_size:
+            self.per_layer_block = PerLayerBlock(build, name)
+        self.stream_scale = 1.0
+        if self.config.layer_scalars:
+            self.stream_scale = float(build.weights.read_raw(f"{name}.layer_scalar", (1,)))
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, cache: LayerCache, batch: ForwardBatch
-    ) -> tuple[Tensor, Tensor]:
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        cache: LayerCache,
+        batch: ForwardBatch,
+        per_layer_embedding: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
         ops, eps = self.ops, self.config.norm_eps
         normed = NormedInput(ops, x, residual, self.mixer_norm, eps)
         mixed = self.mixer(normed, cache, batch.for_group(cache.group))
         mixed = self._finished(mixed, self.after_mixer)
         normed = NormedInput(ops, mixed, normed.stream(), self.mlp_norm, eps)
         del mixed  # a recording can give its memory to the MLP
-        return self._finished(self.mlp(normed, batch), self.after_mlp), normed.stream()
+        x, residual = self._finished(self.mlp(normed, batch), self.after_mlp), normed.stream()
+        if self.per_layer_block and per_layer_embedding is not None:
+            residual = ops.add(x, residual)
+            x = self.per_layer_block(residual, per_layer_embedding, batch)
+        if self.config.layer_scalars:
+            return ops.scale(ops.add(x, residual), self.stream_scale), None
+        return x, residual
 
     def _finished(self, output: Tensor, norm: Tensor | None) -> Tensor:
         """A mixer's or an MLP's output as it joins the stream."""
@@ -53,3 +75,20 @@ class DecoderLayer:
             output, _ = self.ops.rms_norm(output, norm, self.config.norm_eps)
         scale = self.config.residual_scale
         return output if scale == 1 else self.ops.scale(output, scale)
+
+
+class MLPAndExperts:
+    """Gemma 4's experts work beside the MLP, and each branch has its own norms."""
+
+    def __init__(self, build: LayerBuilder, name: str, mlp: FeedForward, moe: MoEConfig) -> None:
+        self.mlp, self.experts = mlp, MoE(build, name, moe)
+        self.after_mlp = build.norm(f"{name}.post_feedforward_layernorm_1")
+        self.experts_norm = build.norm(f"{name}.pre_feedforward_layernorm_2")
+        self.after_experts = build.norm(f"{name}.post_feedforward_layernorm_2")
+        self.ops, self.eps = build.ops, build.config.norm_eps
+
+    def __call__(self, x: NormedInput, batch: ForwardBatch) -> Tensor:
+        ops, eps = self.ops, self.eps
+        dense, _ = ops.rms_norm(self.mlp(x, batch), self.after_mlp, eps)
+        routed = self.experts(NormedInput(ops, x.stream(), None, self.experts_norm, eps), batch)
+        return ops.add(dense, ops.rms_norm(routed, self.after_experts, eps)[0])

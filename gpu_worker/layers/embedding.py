@@ -1,5 +1,6 @@
 """The token embedding and the LM head. Each rank holds a run of the vocabulary."""
 
+import torch
 from torch import Tensor
 
 from gpu_worker.layers.builder import LayerBuilder
@@ -13,13 +14,23 @@ def _vocab_shard(build: LayerBuilder) -> tuple[range, int]:
     return range(build.config.vocab_size)[first : first + length], length
 
 
+def rounded(scale: float, dtype: torch.dtype) -> float:
+    return float(torch.tensor(scale, dtype=dtype, device="cpu"))
+
+
 class VocabParallelEmbedding:
-    def __init__(self, build: LayerBuilder, name: str) -> None:
-        rows, length = _vocab_shard(build)
-        shape = build.config.vocab_size, build.config.hidden_size
-        self.table = build.weights.empty(length, shape[1])
+    def __init__(
+        self, build: LayerBuilder, name: str, part: tuple[int, range] | None = None
+    ) -> None:
+        """`part` is for a table that is only looked up: its width, and the columns to keep."""
+        (rows, length), weights, dtype = _vocab_shard(build), build.weights, build.weights.dtype
+        width, columns = part or (build.config.hidden_size, range(build.config.hidden_size))
+        shape, stored = (build.config.vocab_size, width), getattr(torch, build.config.dtype)
+        if part and stored.itemsize < dtype.itemsize:  # widening would double it and add nothing
+            dtype = weights.read_raw(f"{name}.weight", shape, range(1)).dtype
+        self.table = torch.empty((length, len(columns)), dtype=dtype, device=weights.device)
         self.table[len(rows) :] = 0
-        build.weights.read_into(self.table[: len(rows)], f"{name}.weight", shape, rows)
+        weights.read_into(self.table[: len(rows)], f"{name}.weight", shape, rows, columns)
         self.first = rows.start if build.group.tp_size > 1 else None
         self.ops, self.group = build.ops, build.group
 

@@ -21,6 +21,7 @@ def rope_table(rope: Rope, positions: int) -> Tensor:
         frequencies /= torch.tensor(rope.factors)
     slowed = _slowed_share(rope, frequencies)
     frequencies = frequencies * (1 - slowed) + frequencies / rope.factor * slowed
+    frequencies[int(rope.turning * rope.dim // 2) :] = 0
     angles = torch.outer(torch.arange(positions).float(), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.attention_factor)
 

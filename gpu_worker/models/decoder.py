@@ -4,19 +4,22 @@ Every activation is [tokens, hidden]. Only the mixers know where one request end
 begins. All arithmetic goes through `Ops`, so a backend can record it.
 """
 
+import logging
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from gpu_worker.distributed.sharding import share
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kv_cache.spec import CacheSpec, LayerCache
 from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.layers.decoder_layer import DecoderLayer
-from gpu_worker.layers.embedding import LMHead, VocabParallelEmbedding
+from gpu_worker.layers.embedding import LMHead, VocabParallelEmbedding, rounded
+from gpu_worker.layers.per_layer_embedding import PerLayerEmbedding
 from gpu_worker.models.model import ForwardOutput
+
+log = logging.getLogger(__name__)
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
@@ -32,13 +35,24 @@ class Decoder:
         self.capturable = True
         self.first_stage = group.pp_rank == 0
         self.last_stage = group.pp_rank == group.pp_size - 1
+        if config.overflows_float16 and build.weights.dtype == torch.float16 and group.rank == 0:
+            log.warning(
+                "A %s model can overflow float16, which fails the request; use --dtype bfloat16.",
+                config.model_type,
+            )
         # The largest tensors come first, so that their passing copies do not add to the peak.
-        if self.first_stage:
+        self.per_layer = PerLayerEmbedding(build) if config.per_layer_embedding_size else None
+        # Every stage works its layers' embeddings out from the usual one, so that none is sent.
+        self._embeds = self.first_stage or self.per_layer is not None
+        if self._embeds:
             self.embedding = VocabParallelEmbedding(build, EMBEDDING)
+        self._embedding_scale = config.embedding_scale
+        if config.rounded_embedding_scale:
+            self._embedding_scale = rounded(config.embedding_scale, build.weights.dtype)
         if self.last_stage:
             self.lm_head = LMHead(build, self._head_source(build))
             self.norm = build.norm("model.norm")
-        self.layer_indices = indices = share(config.layers, group.pp_size, group.pp_rank)
+        self.layer_indices = indices = build.stage_layers
         quiet = None if group.rank == 0 else True  # None shows the bar on a terminal only
         progress = tqdm(indices, "Loading weights", unit="layer", leave=False, disable=quiet)
         self.layers = [self._load_layer(build, index) for index in progress]
@@ -46,7 +60,7 @@ class Decoder:
         build.refuse_unread(f"model.layers.{config.layers + config.mtp_layers}.")
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        x, scale = self.embedding(token_ids), self.config.embedding_scale
+        x, scale = self.embedding(token_ids), self._embedding_scale
         return x if scale == 1 else self.ops.scale(x, scale)
 
     def forward(
@@ -58,10 +72,16 @@ class Decoder:
     ) -> ForwardOutput:
         x = self.embed(batch.token_ids) if hidden is None else hidden
         residual, aux = None, []
-        for index, layer, cache in zip(self.layer_indices, self.layers, caches, strict=True):
+        per_layer: Sequence[Tensor | None] = [None] * len(self.layers)
+        if self.per_layer:
+            per_layer = self.per_layer(
+                x if self.first_stage else self.embed(batch.token_ids), batch
+            )
+        layers = zip(self.layer_indices, self.layers, caches, per_layer, strict=True)
+        for index, layer, cache, embedding in layers:
             if index in aux_layers:
                 aux.append(self._stream(x, residual))
-            x, residual = layer(x, residual, cache, batch)
+            x, residual = layer(x, residual, cache, batch, embedding)
         if self.last_stage:
             x, _ = self.ops.rms_norm(x, self.norm, self.config.norm_eps, residual)
             return ForwardOutput(x, tuple(aux))
@@ -84,7 +104,7 @@ class Decoder:
         if not self.config.tied_embeddings:
             return HEAD
         if f"{HEAD}.weight" not in build.weights.names:
-            return self.embedding if self.first_stage else VocabParallelEmbedding(build, EMBEDDING)
+            return self.embedding if self._embeds else VocabParallelEmbedding(build, EMBEDDING)
         stored = VocabParallelEmbedding(build, HEAD)
-        same = self.first_stage and torch.equal(stored.table, self.embedding.table)
+        same = self._embeds and torch.equal(stored.table, self.embedding.table)
         return self.embedding if same else stored

@@ -64,7 +64,7 @@ class RunnerParts:
         self._name = settings.served_model_name or name
         self._bundle = cached_bundle(self.checkpoint.tokenizer_folder, settings.chat_template)
         self._tokenizer = Tokenizer(self._bundle) if self._bundle else None
-        self._dtype = choose_dtype(settings, device, config.dtype)
+        self._dtype = choose_dtype(settings, device, config.auto_dtype)
         self._step_down = step_down
         self._budget = settings.max_num_batched_tokens or DEFAULT_BUDGETS[device.type]
 

@@ -31,7 +31,7 @@ def check_kernels(model: str, settings: WorkerSettings) -> Iterator[Row]:
     make_current(device)
     limit_threads(local_ranks=1)
     config = open_checkpoint(model, settings).config
-    dtype = choose_dtype(settings, device, config.dtype)
+    dtype = choose_dtype(settings, device, config.auto_dtype)
     shapes = shapes_of(config, Group.single(), dtype, settings.block_size)
     backends = find_backends(device, settings.cpu_isa)
     ops = backends.by_speed[0]
