@@ -22,6 +22,12 @@ def is_indexed_depth(depth: int) -> bool:
     return depth < lowest_bit << SIGNIFICANT_BITS
 
 
+def indexed_depth(depth: int) -> int:
+    """The greatest indexed depth up to this one, or 0."""
+    dropped = (depth >> SIGNIFICANT_BITS).bit_length()
+    return depth >> dropped << dropped
+
+
 def indexed_prefixes(block_hashes: Sequence[bytes]) -> list[PrefixKey]:
     """The indexed prefixes of a prompt, deepest first."""
     prefix_keys, depth = [], 1

@@ -28,7 +28,7 @@ Report = Callable[[int, int], None]
 class OfflineLoop:
     def __init__(self, engine: Engine, settings: PlannerSettings) -> None:
         self._engine = engine
-        self._planner = Planner(engine.spec, settings)
+        self._planner = Planner(engine.spec, settings, publishes=False)
         self._by_priority = settings.scheduling_policy == "priority"
         self._steps: deque[LaunchedStep] = deque()
         self._live: dict[int, OutputProcessor] = {}

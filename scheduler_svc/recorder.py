@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from octavo_core.protocol.plan import Plan, StepResult
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.protocol.step_stats import BlockedReason, Column, StepRecord, StepSummary
-from scheduler_svc.core.kv_cache.block_pool import CacheEntry
+from scheduler_svc.core.kv_cache.block_pool import STATE, CacheEntry
 from scheduler_svc.core.observer import PlannerObserver
 from scheduler_svc.core.planner import Planner
 from scheduler_svc.core.request_state import RequestState
@@ -43,13 +43,16 @@ class EvictionHistory:
         self._evictions = 0
         # For each group, by hash: the count of evictions before that one. When the newer set is
         # full it takes the place of the older, which costs less than forgetting them one by one.
-        self._newer: list[dict[bytes, int]] = [{} for _ in spec.kv_groups]
+        # A recurrent model has one more, for its snapshots.
+        count = len(spec.kv_groups) + bool(spec.snapshot_blocks)
+        self._newer: list[dict[bytes, int]] = [{} for _ in range(count)]
+        self._snapshot_blocks = spec.snapshot_blocks
         self._older = self._newer
 
     def add(self, entries: list[CacheEntry]) -> None:
-        for time, entry in enumerate(entries, self._evictions):
-            self._newer[entry.group][entry.hash] = time
-        self._evictions += len(entries)
+        for entry in entries:
+            self._newer[entry.group][entry.hash] = self._evictions
+            self._evictions += self._snapshot_blocks if entry.group == STATE else 1
         if sum(map(len, self._newer)) >= self._capacity:
             self._older, self._newer = self._newer, [{} for _ in self._newer]
 

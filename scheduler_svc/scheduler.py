@@ -51,7 +51,8 @@ class Scheduler:
     def attach(self, spec: ReplicaSpec, tokenizer: bytes) -> ReplicaStream:
         # Requests pass through this process, which drops the fields that it does not know.
         spec = replace(spec, features=spec.features & KNOWN_FEATURES)
-        self.replicas[spec.id] = replica = ReplicaStream(Planner(spec, self._planning))
+        planner = Planner(spec, self._planning, publishes=self._publisher is not None)
+        self.replicas[spec.id] = replica = ReplicaStream(planner)
         self.departures.note_arrival(spec.model.name)
         if tokenizer:
             self.tokenizers[spec.model.tokenizer_digest] = tokenizer

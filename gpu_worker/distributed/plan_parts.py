@@ -6,12 +6,15 @@ while its grammar compiles, so every part has all the tasks on matchers.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
-from octavo_core.protocol.plan import Plan, StepResult
+from octavo_core.protocol.plan import NewRequest, Plan, StateCopy, StepResult
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.protocol.request import Ints
+
+_OfRow = TypeVar("_OfRow", NewRequest, StateCopy)
 
 
 def part_of(plan: Plan, rows: range) -> Plan:
@@ -20,13 +23,17 @@ def part_of(plan: Plan, rows: range) -> Plan:
     def own(named: Ints) -> Ints:
         return np.flatnonzero((named >= rows.start) & (named < rows.stop))
 
+    def renumbered(named: Sequence[_OfRow]) -> list[_OfRow]:
+        return [replace(each, row=each.row - rows.start) for each in named if each.row in rows]
+
     first = np.int32(rows.start)
     blocks, entries = own(plan.block_rows), own(plan.rows)
-    admitted = [each for each in plan.new_requests if each.row in rows]
     return replace(
         plan,
         released_rows=plan.released_rows[own(plan.released_rows)] - first,
-        new_requests=[replace(each, row=each.row - rows.start) for each in admitted],
+        new_requests=renumbered(plan.new_requests),
+        restores=renumbered(plan.restores),
+        saves=renumbered(plan.saves),
         block_groups=plan.block_groups[blocks],
         block_rows=plan.block_rows[blocks] - first,
         block_columns=plan.block_columns[blocks],

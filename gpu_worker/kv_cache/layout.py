@@ -42,6 +42,8 @@ class BlockLayout:
             self.layers.append((spec, group, span))
         part = -(-self.slot_bytes // snapshot_blocks) if snapshot_blocks else 0
         self.block_bytes = _round_up(max(1, part, *ends.values()), math.lcm(*strides))
+        if snapshot_blocks:  # a slot is copied as whole blocks
+            self.slot_bytes = _round_up(self.slot_bytes, self.block_bytes)
 
 
 class ReplicaLayout(NamedTuple):

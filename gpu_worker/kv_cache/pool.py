@@ -8,7 +8,8 @@ cache group, so it can be copied out or in whole, with no knowledge of the model
 
 Groups overlay each other. That is safe because a block belongs to one group at a time.
 
-A slot is likewise one run of bytes, with one request's state for every recurrent layer.
+A slot is likewise one run of bytes, with one request's state for every recurrent layer. Cut into
+blocks, a copy of it is a snapshot, so snapshots and KV share the pool with no fixed split.
 """
 
 from dataclasses import replace
@@ -52,6 +53,22 @@ class KVPool:
     def write_blocks(self, block_ids: Tensor, blocks: Tensor) -> None:
         """Overwrite blocks with those read from a pool of the same layout and backend."""
         self._memory[block_ids] = blocks
+
+    def save_state(self, slot: int, block_ids: Tensor) -> None:
+        """Copy a slot into a snapshot's blocks. This rank may need only the first few, or none."""
+        if self.slots.numel():
+            words, pieces = self._as_words(slot)
+            words.index_copy_(0, block_ids[: len(pieces)].long(), pieces)
+
+    def restore_state(self, slot: int, block_ids: Tensor) -> None:
+        if self.slots.numel():
+            words, pieces = self._as_words(slot)
+            torch.index_select(words, 0, block_ids[: len(pieces)], out=pieces)
+
+    def _as_words(self, slot: int) -> tuple[Tensor, Tensor]:
+        """The pool and a slot, a block to a row. PyTorch copies by element, so those are wide."""
+        words = self._memory.view(torch.int64)
+        return words, self.slots[slot].view(torch.int64).view(-1, words.shape[1])
 
 
 def _zeros(rows: int, width: int, device: torch.device) -> Tensor:

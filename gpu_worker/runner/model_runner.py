@@ -7,6 +7,7 @@ Mostly that work is one upload, one replay for each step, and one download.
 In a pipeline every stage runs `forward`, the last one collects, and the others `absorb` its result.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,11 +24,12 @@ from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.platform.copies import Event, to_device
 from gpu_worker.platform.device import make_current
 from gpu_worker.runner.async_output import AsyncOutput, Timeline
+from gpu_worker.runner.state_copies import check_state_copies, restore_states, save_states
 from gpu_worker.sampling.grammar_bitmask import GrammarMasks, GrammarOutcome
 from gpu_worker.sampling.logprobs import LogprobsReporter
 from gpu_worker.sampling.sampler import Sampler
 from gpu_worker.speculation.speculator import Drafts, Receive, Speculator
-from octavo_core.protocol.plan import MAX_PLAN_STEPS, Plan, StepResult
+from octavo_core.protocol.plan import MAX_PLAN_STEPS, Plan, StateCopy, StepResult
 from octavo_core.protocol.replica import ReplicaSpec
 
 
@@ -100,9 +102,9 @@ class ModelRunner:
         drafted = Event(request_table.device)
         start = drafting if drafting and drafts and not receive else drafted
         if run_step:
-            hidden = self._run(run_step, inputs)
+            hidden = self._run(run_step, inputs, plan.saves)
         elif masked:
-            hidden = self._run_masked(inputs, incoming, grammars)
+            hidden = self._run_masked(inputs, incoming, grammars, plan.saves)
         else:  # the plan only releases rows
             request_table.flush()
             hidden = model_forward.blank_hidden(0)
@@ -125,6 +127,7 @@ class ModelRunner:
         _check(plan, self.spec)
         self.request_table.apply(plan)
         self.request_table.check_room(plan.rows, plan.counts * plan.steps + plan.drafts)
+        restore_states(self.model_forward.pool, plan.restores)
         self.speculator.track(plan)
         if plan.new_requests:
             self._sampler.admit(plan.new_requests)
@@ -138,23 +141,29 @@ class ModelRunner:
     def _prepare(self, inputs: StepInputs, incoming: Tensor | None) -> RunStep:
         return self.model_forward.prepare(inputs.layout, incoming, inputs.steps - 1)
 
-    def _run(self, run_step: RunStep, inputs: StepInputs) -> Tensor:
-        for _ in range(inputs.steps):
+    def _run(self, run_step: RunStep, inputs: StepInputs, saves: Sequence[StateCopy]) -> Tensor:
+        for step in range(inputs.steps):
             states, _ = run_step()
+            save_states(self.model_forward.pool, saves, step)
             if self.model_forward.model.last_stage:
                 self.speculator.observe(inputs, states)
         return states.hidden
 
     def _run_masked(
-        self, inputs: StepInputs, incoming: Tensor | None, grammars: GrammarOutcome
+        self,
+        inputs: StepInputs,
+        incoming: Tensor | None,
+        grammars: GrammarOutcome,
+        saves: Sequence[StateCopy],
     ) -> Tensor:
         """Each step stops at its logits, and its tokens are chosen once the masks are built."""
         layout = inputs.layout.without_choices(self.request_table)
         for step in range(inputs.steps):
             if not (newest := self._masks.fetch_newest(inputs)):  # they are amid their prompts
-                return self._run(self._prepare(inputs, incoming), inputs)
+                return self._run(self._prepare(inputs, incoming), inputs, saves)
             states, logits = self.model_forward.prepare(layout, incoming, step)()
             assert logits is not None
+            save_states(self.model_forward.pool, saves, step)
             self._masks.choose(logits, inputs, newest, step, grammars)
             self.speculator.observe(inputs, states)
         return states.hidden
@@ -240,6 +249,7 @@ def _check(plan: Plan, spec: ReplicaSpec) -> None:
     """Kernels make addresses of these, unchecked."""
     if plan.steps > MAX_PLAN_STEPS:
         raise ValueError(f"Plan {plan.number} has more than {MAX_PLAN_STEPS} steps")
+    check_state_copies(plan, spec)
     limits = [(plan.block_ids, spec.num_blocks, "block")]
     limits += [(new.token_ids, spec.model.vocab_size, "token") for new in plan.new_requests]
     for ids, limit, kind in limits:

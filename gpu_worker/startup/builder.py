@@ -84,6 +84,8 @@ def _checked_runner(
 def _assemble(parts: RunnerParts, free_at_start: int) -> ModelRunner:
     """A runner with as large a pool as fits, whose kernels have all been compiled."""
     settings, on_gpu = parts.settings, parts.device.type == "cuda"
+    wanted_seqs = parts.max_num_seqs
+    parts.max_num_seqs = parts.group.min(_measure_seqs(parts, free_at_start))
     # The flag counts blocks of all layers, and a block of the pool holds those of one group.
     override = (settings.num_gpu_blocks_override or 0) * len(parts.demand.groups)
     blocks = parts.group.min(override or _measure_blocks(parts, free_at_start))
@@ -102,22 +104,32 @@ def _assemble(parts: RunnerParts, free_at_start: int) -> ModelRunner:
         ) from error
     native = parts.checkpoint.config.max_context
     kv_sizing.log_pool(blocks, parts.demand, context, parts.context, native)
+    kv_sizing.log_slots(parts.max_num_seqs, wanted_seqs, parts.demand)
     return runner
 
 
-def _measure_blocks(parts: RunnerParts, free_at_start: int) -> int:
-    settings = parts.settings
+def _measure_seqs(parts: RunnerParts, free_at_start: int) -> int:
     if parts.device.type == "cpu":
-        return kv_sizing.cpu_blocks(settings, parts.context, parts.demand, parts.group.local_size)
+        room = kv_sizing.cpu_room(parts.group.local_size)
+    else:
+        utilization = parts.settings.gpu_memory_utilization
+        room = kv_sizing.gpu_unused(parts.device, utilization, free_at_start)
+    return kv_sizing.fit_seqs(parts.max_num_seqs, room, parts.demand)
+
+
+def _measure_blocks(parts: RunnerParts, free_at_start: int) -> int:
+    seqs = parts.max_num_seqs
+    if parts.device.type == "cpu":
+        return kv_sizing.cpu_blocks(seqs, parts.context, parts.demand, parts.group.local_size)
 
     def profile_run() -> None:
         trial = parts.assemble(1, parts.context)
         run_dummy_steps(trial)
         trial.close()
 
-    utilization = settings.gpu_memory_utilization
+    utilization, state_bytes = parts.settings.gpu_memory_utilization, parts.demand.state_bytes(seqs)
     room = kv_sizing.gpu_room(
-        parts.device, profile_run, utilization, parts.graph_share, free_at_start
+        parts.device, profile_run, utilization, parts.graph_share, free_at_start, state_bytes
     )
     return (room - parts.graph_logits_bytes) // parts.demand.block_bytes
 

@@ -1,8 +1,8 @@
-"""How many KV blocks a replica has, and the longest context that they allow."""
+"""How many KV blocks a replica has, the longest context that they allow, and its slots of state."""
 
 import logging
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +21,9 @@ GIB = 2**30
 CPU_TOKENS = 32_768
 CPU_CONTEXTS = 4
 CPU_BYTES = GIB
+CPU_SNAPSHOTS = 64  # of recurrent state, besides
+# The most of the cache's memory that the slots of running requests' recurrent state take.
+SLOT_SHARE = 0.5
 # Kept free on a crowded card, for what the driver needs to hold the graphs.
 GPU_HEADROOM = 4 * GIB
 
@@ -29,10 +32,15 @@ GPU_HEADROOM = 4 * GIB
 class KVDemand:
     """What a request asks of the pool."""
 
-    groups: Sequence[KVGroupSpec]
+    groups: tuple[KVGroupSpec, ...]
     block_size: int
     block_bytes: int  # on this rank, a draft model's included
     step_tokens: int
+    slot_bytes: int = 0  # one request's recurrent state, likewise
+    snapshot_blocks: int = 0
+
+    def state_bytes(self, seqs: int) -> int:
+        return (seqs + 1) * self.slot_bytes  # padding has a slot too
 
     def blocks_for(self, tokens: int) -> int:
         """The most that it holds at once while that many of its tokens get KV."""
@@ -43,18 +51,39 @@ class KVDemand:
         return bisect_right(range(most), blocks, key=self.blocks_for)
 
 
-def cpu_blocks(settings: WorkerSettings, context: int, demand: KVDemand, local_ranks: int) -> int:
-    affordable = int(available_memory() * CPU_SHARE / local_ranks) // demand.block_bytes
+def fit_seqs(wanted: int, room: int, demand: KVDemand) -> int:
+    """How many requests may run, if the pool and the slots have so many bytes between them."""
+    if not demand.slot_bytes:
+        return wanted
+    return max(1, min(wanted, int(room * SLOT_SHARE) // demand.slot_bytes - 1))
+
+
+def cpu_room(local_ranks: int) -> int:
+    return int(available_memory() * CPU_SHARE / local_ranks)
+
+
+def cpu_blocks(seqs: int, context: int, demand: KVDemand, local_ranks: int) -> int:
+    affordable = (cpu_room(local_ranks) - demand.state_bytes(seqs)) // demand.block_bytes
 
     def blocks(tokens: int) -> int:
         # Blocks behind a window are still worth keeping, for prefix hits.
         return -(-tokens // demand.block_size) * len(demand.groups)
 
-    fillable = settings.max_num_seqs * blocks(context)
+    fillable = seqs * blocks(context)
     usable = max(
         blocks(CPU_TOKENS), CPU_CONTEXTS * blocks(context), CPU_BYTES // demand.block_bytes
     )
-    return min(affordable, fillable, usable)
+    return min(affordable, min(fillable, usable) + CPU_SNAPSHOTS * demand.snapshot_blocks)
+
+
+def gpu_unused(device: torch.device, utilization: float, free_at_start: int) -> int:
+    """What the worker may still take: `utilization` of the card in all, or as much as was free."""
+    torch.cuda.empty_cache()
+    # Asked of the driver, which also counts what lies outside PyTorch, such as kernels.
+    free, total = torch.cuda.mem_get_info(device)
+    wanted = total * utilization
+    allowed = min(wanted, free_at_start - min(total - wanted, GPU_HEADROOM))
+    return int(allowed - (free_at_start - free))
 
 
 def gpu_room(
@@ -63,11 +92,12 @@ def gpu_room(
     utilization: float,
     graph_share: float,
     free_at_start: int,
+    state_bytes: int = 0,
 ) -> int:
     """The bytes left for KV, given that `profile_run` takes as much as any step will.
 
-    The worker takes `utilization` of the card for itself, whatever other processes hold, or as
-    much of that as was free. The graphs' scratch memory is taken to be `graph_share` of a step's.
+    That run also allocates the `state_bytes` of the slots. The graphs' scratch memory is taken to
+    be `graph_share` of a step's.
     """
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
@@ -80,18 +110,15 @@ def gpu_room(
             "--max-num-batched-tokens or --max-num-seqs."
         ) from error
     peak = torch.cuda.max_memory_reserved(device) - before
-    torch.cuda.empty_cache()
-    # Asked of the driver, which also counts what lies outside PyTorch, such as kernels.
-    free, total = torch.cuda.mem_get_info(device)
-    wanted = total * utilization
-    allowed = min(wanted, free_at_start - min(total - wanted, GPU_HEADROOM))
+    unused = gpu_unused(device, utilization, free_at_start)
+    wanted = torch.cuda.mem_get_info(device)[1] * utilization
     if free_at_start < wanted - GIB:  # more than the CUDA context explains
         log.warning(
             "--gpu-memory-utilization asks for %.1f GiB, but other processes leave only %.1f.",
             wanted / GIB,
             free_at_start / GIB,
         )
-    return int(allowed - (free_at_start - free) - peak * (1 + graph_share))
+    return int(unused - peak - (peak - state_bytes) * graph_share)
 
 
 def wanted_context(settings: WorkerSettings, native: int) -> int:
@@ -122,6 +149,19 @@ def fit_context(
             f"lower it or {remedy}."
         )
     return fits
+
+
+def log_slots(seqs: int, wanted: int, demand: KVDemand) -> None:
+    if demand.snapshot_blocks:
+        log.info(
+            "Recurrent state takes %.1f MiB for each running request (%.2f GiB on this rank), and "
+            "%s blocks of the pool for each cached prefix.",
+            demand.slot_bytes / 2**20,
+            demand.state_bytes(seqs) / GIB,
+            f"{demand.snapshot_blocks:,}",
+        )
+    if seqs < wanted:
+        log.info("There is memory for the state of %d requests, so --max-num-seqs is that.", seqs)
 
 
 def log_pool(blocks: int, demand: KVDemand, context: int, wanted: int, native: int) -> None:

@@ -15,7 +15,7 @@ from gpu_worker.forward.cuda_graph import MAX_DECODE_TOKENS, launch_bound_tokens
 from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.forward.step import Step
 from gpu_worker.kernels.select import find_backends
-from gpu_worker.kv_cache.layout import BlockLayout, agree_on_layout
+from gpu_worker.kv_cache.layout import BlockLayout, ReplicaLayout, agree_on_layout
 from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.models.loader import load_model
 from gpu_worker.models.model import Model
@@ -32,7 +32,7 @@ from gpu_worker.speculation.pairing import open_draft
 from gpu_worker.speculation.speculator import Speculator
 from gpu_worker.startup import kv_sizing
 from gpu_worker.startup.identity import describe_model
-from octavo_core.protocol.replica import KVGroupSpec, ReplicaSpec
+from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.settings.worker import WorkerSettings
 from octavo_core.text.tokenizer import Tokenizer
 
@@ -67,6 +67,7 @@ class RunnerParts:
         self._dtype = choose_dtype(settings, device, config.auto_dtype)
         self._step_down = step_down
         self._budget = settings.max_num_batched_tokens or DEFAULT_BUDGETS[device.type]
+        self.max_num_seqs = settings.max_num_seqs  # lowered if their recurrent state does not fit
 
         # The draft model goes first, so that a mismatch is refused before the long wait.
         draft = None
@@ -80,11 +81,15 @@ class RunnerParts:
         ]
         self.ops = step_down.choose_ops(find_backends(device, settings.cpu_isa), self.shapes)
         self._draft = self._load_draft(draft) if draft else None
-        self._target, self._kv_groups = self._load_target()
+        self._target, layout = self._load_target()
         loaded = [self._target, self._draft] if self._draft else [self._target]
-        block_bytes = sum(each.layout.block_bytes for each in loaded)
         self.demand = kv_sizing.KVDemand(
-            self._kv_groups, settings.block_size, block_bytes, self._budget
+            layout.groups,
+            settings.block_size,
+            sum(each.layout.block_bytes for each in loaded),
+            self._budget,
+            sum(each.layout.slot_bytes for each in loaded),
+            layout.snapshot_blocks,
         )
         models = [each.model for each in loaded]
         self.graph_share = _graph_share(models, self._budget) if step_down.replays else 0.0
@@ -92,14 +97,14 @@ class RunnerParts:
         samples = min(settings.max_num_seqs * (1 + settings.max_drafts), MAX_DECODE_TOKENS)
         self.graph_logits_bytes = 4 * samples * config.vocab_size * 4 if self.graph_share else 0
 
-    def _load_target(self) -> tuple[_Loaded, tuple[KVGroupSpec, ...]]:
+    def _load_target(self) -> tuple[_Loaded, ReplicaLayout]:
         settings, context = self.settings, self.context
         model = load_model(self.checkpoint, self.ops, self.device, self._dtype, self.group, context)
         # A draft model finds its KV by the same block tables, and may read all of the context.
         keep_all = bool(settings.spec_model and settings.max_drafts)
         layers = model.cache_specs, model.layer_indices
         layout = agree_on_layout(*layers, self.group, settings.block_size, context, keep_all)
-        return _Loaded(model, layout.own, context), layout.groups
+        return _Loaded(model, layout.own, context), layout
 
     def _load_draft(self, draft: Checkpoint) -> _Loaded:
         context = min(self.context, draft.config.max_context)
@@ -156,11 +161,12 @@ class RunnerParts:
             id=socket.gethostname(),
             model=model,
             num_blocks=blocks,
-            max_num_seqs=settings.max_num_seqs,
+            max_num_seqs=self.max_num_seqs,
             max_num_batched_tokens=self._budget,
             pp_size=self.group.pp_size,
             spec_tokens=settings.max_drafts,
-            kv_groups=self._kv_groups,
+            kv_groups=self.demand.groups,
+            snapshot_blocks=self.demand.snapshot_blocks,
             step_downs=dict(self._step_down.taken),
         )
 

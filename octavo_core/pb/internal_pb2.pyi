@@ -62,7 +62,7 @@ class ModelSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., identity: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., tokenizer_digest: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., template_kwargs: _Optional[str] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("id", "model", "num_blocks", "max_num_seqs", "max_num_batched_tokens", "pp_size", "spec_tokens", "kv_groups", "features", "step_downs", "attention_ranks")
+    __slots__ = ("id", "model", "num_blocks", "max_num_seqs", "max_num_batched_tokens", "pp_size", "spec_tokens", "kv_groups", "features", "step_downs", "attention_ranks", "snapshot_blocks")
     class StepDownsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -81,6 +81,7 @@ class Replica(_message.Message):
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     STEP_DOWNS_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_RANKS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     id: str
     model: ModelSpec
     num_blocks: int
@@ -92,7 +93,8 @@ class Replica(_message.Message):
     features: _containers.RepeatedScalarFieldContainer[str]
     step_downs: _containers.ScalarMap[str, str]
     attention_ranks: int
-    def __init__(self, id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., num_blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., pp_size: _Optional[int] = ..., spec_tokens: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KVGroupSpec, _Mapping]]] = ..., features: _Optional[_Iterable[str]] = ..., step_downs: _Optional[_Mapping[str, str]] = ..., attention_ranks: _Optional[int] = ...) -> None: ...
+    snapshot_blocks: int
+    def __init__(self, id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., num_blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., pp_size: _Optional[int] = ..., spec_tokens: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KVGroupSpec, _Mapping]]] = ..., features: _Optional[_Iterable[str]] = ..., step_downs: _Optional[_Mapping[str, str]] = ..., attention_ranks: _Optional[int] = ..., snapshot_blocks: _Optional[int] = ...) -> None: ...
 
 class KVGroupSpec(_message.Message):
     __slots__ = ("window",)
@@ -186,7 +188,7 @@ class FromWorker(_message.Message):
     def __init__(self, tokenizer: _Optional[_Union[Chunk, _Mapping]] = ..., replica: _Optional[_Union[Replica, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Empty, _Mapping]] = ..., drain_seconds: _Optional[float] = ..., moved: _Optional[_Union[Empty, _Mapping]] = ..., held_seconds: _Optional[float] = ..., moving_from: _Optional[_Union[ReplicaCount, _Mapping]] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("number", "new_requests", "block_rows", "block_ids", "rows", "counts", "drafts", "released_rows", "block_groups", "block_columns", "steps", "matcher_tasks", "released_matchers")
+    __slots__ = ("number", "new_requests", "block_rows", "block_ids", "rows", "counts", "drafts", "released_rows", "block_groups", "block_columns", "steps", "matcher_tasks", "released_matchers", "restores", "saves")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     NEW_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -200,6 +202,8 @@ class Plan(_message.Message):
     STEPS_FIELD_NUMBER: _ClassVar[int]
     MATCHER_TASKS_FIELD_NUMBER: _ClassVar[int]
     RELEASED_MATCHERS_FIELD_NUMBER: _ClassVar[int]
+    RESTORES_FIELD_NUMBER: _ClassVar[int]
+    SAVES_FIELD_NUMBER: _ClassVar[int]
     number: int
     new_requests: _containers.RepeatedCompositeFieldContainer[NewRequest]
     block_rows: bytes
@@ -213,7 +217,19 @@ class Plan(_message.Message):
     steps: int
     matcher_tasks: _containers.RepeatedCompositeFieldContainer[MatcherTask]
     released_matchers: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, number: _Optional[int] = ..., new_requests: _Optional[_Iterable[_Union[NewRequest, _Mapping]]] = ..., block_rows: _Optional[bytes] = ..., block_ids: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., drafts: _Optional[bytes] = ..., released_rows: _Optional[bytes] = ..., block_groups: _Optional[bytes] = ..., block_columns: _Optional[bytes] = ..., steps: _Optional[int] = ..., matcher_tasks: _Optional[_Iterable[_Union[MatcherTask, _Mapping]]] = ..., released_matchers: _Optional[_Iterable[int]] = ...) -> None: ...
+    restores: _containers.RepeatedCompositeFieldContainer[StateCopy]
+    saves: _containers.RepeatedCompositeFieldContainer[StateCopy]
+    def __init__(self, number: _Optional[int] = ..., new_requests: _Optional[_Iterable[_Union[NewRequest, _Mapping]]] = ..., block_rows: _Optional[bytes] = ..., block_ids: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., drafts: _Optional[bytes] = ..., released_rows: _Optional[bytes] = ..., block_groups: _Optional[bytes] = ..., block_columns: _Optional[bytes] = ..., steps: _Optional[int] = ..., matcher_tasks: _Optional[_Iterable[_Union[MatcherTask, _Mapping]]] = ..., released_matchers: _Optional[_Iterable[int]] = ..., restores: _Optional[_Iterable[_Union[StateCopy, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[StateCopy, _Mapping]]] = ...) -> None: ...
+
+class StateCopy(_message.Message):
+    __slots__ = ("row", "block_ids", "step")
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_IDS_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    row: int
+    block_ids: bytes
+    step: int
+    def __init__(self, row: _Optional[int] = ..., block_ids: _Optional[bytes] = ..., step: _Optional[int] = ...) -> None: ...
 
 class MatcherTask(_message.Message):
     __slots__ = ("matcher", "tenant", "grammar", "source", "token_ids")

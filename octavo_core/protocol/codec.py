@@ -56,7 +56,7 @@ def chunks(data: bytes) -> Iterator[pb.Chunk]:
 
 def has_unknown_fields(plan: pb.Plan) -> bool:
     """Whether a scheduler of a later release asks for something that this one would ignore."""
-    messages = (plan, *plan.new_requests, *plan.matcher_tasks)
+    messages = (plan, *plan.new_requests, *plan.matcher_tasks, *plan.restores, *plan.saves)
     return any(len(UnknownFieldSet(message)) for message in messages)
 
 

@@ -48,6 +48,15 @@ class MatcherTask:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class StateCopy:
+    """A row's recurrent state, and the blocks that hold a snapshot of it."""
+
+    row: int
+    block_ids: Ints  # as many as the replica's `snapshot_blocks`
+    step: int = 0  # a save follows this step of its plan
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Plan:
     """One step, as a difference from the step before. Apply the fields in order."""
 
@@ -62,6 +71,9 @@ class Plan:
     block_rows: Ints
     block_columns: Ints
     block_ids: Ints
+    # The state that each new request with cached tokens starts from, if the model is recurrent.
+    # This plan may write to the same blocks.
+    restores: Sequence[StateCopy] = ()
     # The batch. Entry i computes the next counts[i] known tokens of row rows[i], and samples if
     # they are the last known ones. A decoding entry (count 1) may add up to drafts[i] drafted
     # tokens. Entries come in no particular order.
@@ -71,6 +83,7 @@ class Plan:
     # Run the batch this many times, each step on the tokens that the step before sampled. Above 1
     # only if every entry decodes with no drafts, and has blocks for all the steps.
     steps: int = 1
+    saves: Sequence[StateCopy] = ()
     # A plan with no entries waits a little for a task to end. Plan 0 forgets all matchers.
     matcher_tasks: Sequence[MatcherTask] = ()
     released_matchers: Sequence[int] = ()

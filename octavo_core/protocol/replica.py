@@ -58,6 +58,8 @@ class ReplicaSpec:
     pp_size: int = 1  # pipeline stages
     spec_tokens: int = 0  # the most it can draft for one request in one step
     kv_groups: tuple[KVGroupSpec, ...] = (KVGroupSpec(),)
+    # For a recurrent model, each row has state as well, and a copy of it fills so many blocks.
+    snapshot_blocks: int = 0
     # The parts that failed their check at start, each with what serves in its place.
     step_downs: Mapping[str, str] = field(default_factory=dict)
     features: frozenset[str] = KNOWN_FEATURES  # it is sent no request that needs another

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from octavo_core.protocol.plan import MatcherTask, NewRequest, Plan
+from octavo_core.protocol.plan import MatcherTask, NewRequest, Plan, StateCopy
 from octavo_core.protocol.request import Ints
 from scheduler_svc.core.request_blocks import NewBlocks
 from scheduler_svc.core.request_state import RunningRequest
@@ -32,6 +32,8 @@ class PlanBuilder:
         self.decodes = 0
         self.rows = _NO_ROWS  # of the entries that decode, and after `build` of all
         self.chunks: dict[RunningRequest, int] = {}  # the tokens of each prompt
+        self.restores: list[StateCopy] = []
+        self.saves: list[StateCopy] = []
         self._drafts: list[Ints] = []
         self._new_requests: list[NewRequest] = []
         self._admitted_bytes = 0
@@ -44,6 +46,11 @@ class PlanBuilder:
     def is_full(self) -> bool:
         """Whether further admissions should be left to the next plan."""
         return self._admitted_bytes >= MOST_ADMITTED_BYTES
+
+    @property
+    def drafts(self) -> Ints | None:
+        """Of the entries that decode, if the replica drafts."""
+        return np.concatenate(self._drafts) if self._drafts else None
 
     def admit(self, running: RunningRequest, matcher: int, masks_ahead: bool) -> None:
         request = running.state.request
@@ -119,6 +126,8 @@ class PlanBuilder:
             counts=counts,
             drafts=drafts,
             steps=self.steps,
+            restores=self.restores,
+            saves=self.saves,
             matcher_tasks=matcher_tasks,
             released_matchers=released_matchers,
         )

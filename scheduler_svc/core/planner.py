@@ -14,7 +14,7 @@ from itertools import count
 
 import numpy as np
 
-from octavo_core.protocol.plan import Plan, StepResult
+from octavo_core.protocol.plan import Plan, StateCopy, StepResult
 from octavo_core.protocol.replica import Load, ReplicaSpec
 from octavo_core.protocol.request import End, Ints, Request, Update
 from octavo_core.protocol.step_stats import BlockedReason
@@ -36,10 +36,14 @@ from scheduler_svc.core.row_table import Rows
 from scheduler_svc.core.running_batch import RunningBatch
 from scheduler_svc.core.speculation.adaptive import AdaptiveDraftPolicy
 from scheduler_svc.core.speculation.policy import DraftPolicy
+from scheduler_svc.core.state_saves import plan_saves
 
 
 class Planner:
-    def __init__(self, spec: ReplicaSpec, settings: PlannerSettings) -> None:
+    def __init__(
+        self, spec: ReplicaSpec, settings: PlannerSettings, publishes: bool = True
+    ) -> None:
+        """Unless it `publishes` its prefixes to a registry, it keeps nothing for routers' sake."""
         self.spec = spec
         self.observer = PlannerObserver()
         caches = [
@@ -47,6 +51,7 @@ class Planner:
                 spec.of_attention_rank(),
                 prefix_caching=settings.enable_prefix_caching,
                 on_evict=lambda entries: self.observer.evicted(entries),
+                publishes=publishes,
             )
             for _ in range(spec.attention_ranks)
         ]
@@ -60,6 +65,7 @@ class Planner:
         self._prefill = PrefillScheduler(self.batch, self.queue, self._must_wait, self._admit)
         self._decoding = DecodeScheduler(spec, self.batch, self._preemptor.make_room)
         self._drafting: DraftPolicy = AdaptiveDraftPolicy(spec.spec_tokens)
+        self._saves_state = settings.enable_prefix_caching and spec.snapshot_blocks > 0
         self._updates = UpdateLog()
         self._grammars = GrammarGate()
         self._results = ResultProcessor(self.batch, self._updates, self._remove, self._defer)
@@ -107,6 +113,8 @@ class Planner:
             return self._send(step) if self._grammars.needs_plan(self.in_flight) else None
         context = 0 if step.chunks else self._choose_steps(step)
         self.pacing.planned(budget - step.budget, context, step.steps)
+        if self._saves_state:
+            plan_saves(step, self._steps, self.batch)
         plan = self._send(step)
         self.observer.planned(plan, step.decodes, self._blocked_by)
         return plan
@@ -245,6 +253,8 @@ class Planner:
         self.queue.start(running, self.kv_cache.reusable_hashes(state))
         step.admit(running, *self._grammars.admit(state))
         step.add_blocks(running, found)
+        if (ids := self.batch.kv_cache_of(running).state_to_restore(running.blocks)) is not None:
+            step.restores.append(StateCopy(row=running.row, block_ids=ids))
         cached = running.num_scheduled_tokens
         self.observer.admitted(state, cached)
         self._updates.add(Update(state.request.id, len(state.output), cached_tokens=cached))

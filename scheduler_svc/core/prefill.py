@@ -157,7 +157,8 @@ class PrefillScheduler:
 
     def _schedule_chunk(self, step: PlanBuilder, running: RunningRequest, most_tokens: int) -> int:
         budget = step.budgets[running.attention_rank]
-        if (tokens := min(running.prefill_left, most_tokens, budget)) <= 0:
+        end = self._batch.kv_cache_of(running).chunk_end(running.blocks)
+        if (tokens := min(end - running.num_scheduled_tokens, most_tokens, budget)) <= 0:
             return 0
         step.add_chunk(running, tokens)
         step.add_blocks(running, self._batch.prefill(running, tokens))

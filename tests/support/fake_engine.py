@@ -1,7 +1,8 @@
 """A fake model, for testing everything around one. It imports no torch.
 
 It follows plans as a real runner does and records which prefix each KV slot was computed from,
-and for which cache group, so a plan that reads a wrong or unwritten slot fails loudly. Its tokens
+and for which cache group, so a plan that reads a wrong or unwritten slot fails loudly. So does
+one that restores recurrent state from anything but a whole snapshot of that very prefix. Its tokens
 are a hash of the prefix, the seed and the choice: the same wherever a request runs.
 
 A prompt that contains `<<say:TEXT>>` (TEXT in base64; see `script`) is answered with TEXT and EOS.
@@ -111,6 +112,7 @@ class Row:
     scripted: list | None
     states: list  # what each position's KV should be
     tables: list  # for each group, its blocks by column
+    reached: int = 0  # where its last step ended, counting rejected drafts
 
 
 @dataclass
@@ -158,7 +160,7 @@ class FakeEngine:
         self._crash_on, self._fail_on = crash_on, fail_on
         self._fail_after_stop = fail_after_stop
         self._max_plan_wait = max_plan_wait
-        self.rows, self._slots = {}, {}
+        self.rows, self._slots, self._snapshots = {}, {}, {}
         self._busy_until = time.monotonic()
 
     def launch(self, plan):
@@ -210,7 +212,8 @@ class FakeEngine:
         """Each entry's tokens, and the errors by entry."""
         entries = list(zip(rows, plan.counts.tolist(), plan.drafts.tolist(), strict=True))
         sampled, errors = [[] for _ in rows], {}
-        for _ in range(plan.steps):
+        assert all(0 <= each.step < plan.steps for each in plan.saves)
+        for step in range(plan.steps):
             if self._fail_on is not None or self._fail_after_stop:
                 errors |= {i: FAILURE for i, row in enumerate(rows) if self._fails(row)}
             starts = [row.computed for row in rows]
@@ -223,6 +226,9 @@ class FakeEngine:
             if self._check_kv:
                 for row, start in zip(rows, starts, strict=True):
                     self._check_reads(row, start)
+                for each in plan.saves:
+                    if each.step == step:
+                        self._save(self.rows[each.row], each.block_ids.tolist())
         return sampled, errors
 
     def _fails(self, row):
@@ -245,6 +251,29 @@ class FakeEngine:
             assert 0 <= block < self.spec.num_blocks
             assert column not in self.rows[row].tables[group]
             self.rows[row].tables[group][column] = block
+        restores = {each.row: each.block_ids.tolist() for each in plan.restores}
+        hits = {each.row for each in plan.new_requests if each.computed}
+        assert restores.keys() == (hits if self.spec.snapshot_blocks else set())
+        for row, blocks in restores.items() if self._check_kv else ():
+            self._restore(self.rows[row], blocks)
+
+    def _save(self, row, blocks):
+        """As in a real layer, the copy can go on from where any of the last drafts ended."""
+        assert len(set(blocks)) == self.spec.snapshot_blocks
+        first = max(1, row.reached - self.spec.spec_tokens)
+        states = row.states[first - 1 : row.computed]
+        for piece, block in enumerate(blocks):
+            assert 0 <= block < self.spec.num_blocks
+            self._snapshots[block] = piece, states
+            for offset in range(self.spec.model.block_size):
+                self._slots.pop((block, offset), None)
+
+    def _restore(self, row, blocks):
+        assert len(blocks) == self.spec.snapshot_blocks
+        for piece, block in enumerate(blocks):
+            held, states = self._snapshots.get(block, (None, ()))
+            right = held == piece and row.states[row.computed - 1] in states
+            assert right, "a wrong or unwritten snapshot was restored"
 
     def first_read(self, group, position):
         """The earliest position that the token at `position` attends to."""
@@ -290,12 +319,13 @@ class FakeEngine:
         sampled = []
         if end == len(row.tokens):
             sampled = [self._sample(row) for _ in range(1 + (drafts and self._accept(drafts)))]
-        row.computed = end + max(0, len(sampled) - 1)
+        row.computed, row.reached = end + max(0, len(sampled) - 1), end + drafts
         if self._check_kv:
             for at in range(start, end + drafts):
                 state = row.states[at] if at < row.computed else "a rejected draft"
                 for group in range(len(row.tables)):
-                    self._slots[self._slot(row, group, at)] = group, state
+                    self._slots[slot := self._slot(row, group, at)] = group, state
+                    self._snapshots.pop(slot[0], None)
         return sampled
 
     def _sample(self, row):

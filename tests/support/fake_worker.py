@@ -27,6 +27,7 @@ SPEC = {
     "max_num_seqs": int,
     "max_num_batched_tokens": int,
     "spec_tokens": int,
+    "snapshot_blocks": int,
 }
 ENGINE = {
     "step_seconds": float,

@@ -7,6 +7,9 @@ first, and then by evicting the least recently used cached one.
 Blocks that are unlikely to be read again wait for eviction in a list of their own, and go first
 while they fill more than a share of the pool. So however many of them pass through, the other
 cached blocks keep the rest.
+
+A snapshot of recurrent state is a run of cached blocks that is never held. Its first block stands
+for it in those lists, and it is evicted whole.
 """
 
 from collections import Counter, OrderedDict
@@ -15,6 +18,7 @@ from dataclasses import dataclass
 from itertools import count
 
 UNLIKELY_SHARE = 0.25
+STATE = -1  # in place of a cache group
 
 
 @dataclass(slots=True, eq=False)
@@ -26,36 +30,48 @@ class CacheEntry:
     block: int
 
 
+@dataclass(slots=True, eq=False)
+class Snapshot(CacheEntry):
+    """Recurrent state in the prefix cache. Its hash is empty until its tokens are known."""
+
+    rest: list[int]  # its blocks after the first
+    users: int = 0  # requests that have had it, less those whose output has since replaced it
+
+
 class BlockPool:
     def __init__(
-        self, num_blocks: int, num_groups: int, on_evict: Callable[[list[CacheEntry]], None]
+        self,
+        num_blocks: int,
+        num_groups: int,
+        on_evict: Callable[[list[CacheEntry]], None],
+        on_discard: Callable[[list[CacheEntry]], None] = lambda entries: None,
     ) -> None:
         self.num_blocks = num_blocks
         # For others to read: each block's holders, and each cache group's entries by hash.
         self.ref_counts = [0] * num_blocks
         self.entries: list[dict[bytes, CacheEntry]] = [{} for _ in range(num_groups)]
+        self.snapshots: dict[bytes, Snapshot] = {}
         self._by_block: dict[int, CacheEntry] = {}
         self._blank = list(reversed(range(num_blocks)))
         # The cached blocks, each with the time of its last use, oldest first.
         self._likely: OrderedDict[int, int] = OrderedDict()
         self._unlikely: OrderedDict[int, int] = OrderedDict()
+        self._rest = self._unlikely_rest = 0  # the snapshots' blocks that are not listed
         self._clock = count()
         self._on_evict = on_evict
+        self._on_discard = on_discard
 
     @property
     def cached_blocks(self) -> int:
-        return len(self._likely) + len(self._unlikely)
+        return len(self._likely) + len(self._unlikely) + self._rest
 
     @property
     def free_blocks(self) -> int:
-        return len(self._blank) + len(self._likely) + len(self._unlikely)
+        return len(self._blank) + len(self._likely) + len(self._unlikely) + self._rest
 
     def allocate(self, count: int) -> list[int]:
         """Hold blocks that nobody else holds. There must be as many free ones."""
-        blocks = self._blank[: -count - 1 : -1]
-        del self._blank[len(self._blank) - len(blocks) :]
-        if len(blocks) < count:
-            blocks += self._evict(count - len(blocks))
+        blocks = self._take(count)
         for block in blocks:
             self.ref_counts[block] = 1
         return blocks
@@ -92,14 +108,76 @@ class BlockPool:
             self._by_block[block] = self._by_block.pop(entry.block)
             entry.block = block
 
+    # ---- Snapshots ----
+
+    def add_snapshots(self, most: int, size: int) -> list[Snapshot]:
+        """As many as fit. They count as unlikely until touched, and evict only that share."""
+        room = max(len(self._blank), int(UNLIKELY_SHARE * self.num_blocks), size)
+        count = min(most, min(room, self.free_blocks) // size)
+        self._unlikely_rest += count * size  # already, so that they push out their own kind
+        blocks = self._take(count * size)
+        self._unlikely_rest -= count
+        self._rest += count * (size - 1)
+        snapshots = []
+        for start in range(0, len(blocks), size):
+            snapshot = Snapshot(STATE, b"", blocks[start], blocks[start + 1 : start + size])
+            self._by_block[snapshot.block] = snapshot
+            self._unlikely[snapshot.block] = next(self._clock)
+            snapshots.append(snapshot)
+        return snapshots
+
+    def cache_snapshot(self, snapshot: Snapshot, block_hash: bytes) -> Snapshot:
+        """Let it be found by a hash. If another has that already, returns that one in its place."""
+        if found := self.snapshots.get(block_hash):
+            self.discard(snapshot)
+            return found
+        snapshot.hash = block_hash
+        self.snapshots[block_hash] = snapshot
+        return snapshot
+
+    def has(self, snapshot: Snapshot) -> bool:
+        return self._by_block.get(snapshot.block) is snapshot
+
+    def touch(self, snapshot: Snapshot) -> None:
+        """Count one that it has as just used."""
+        self._unlist_snapshot(snapshot)
+        self._likely[snapshot.block] = next(self._clock)
+
+    def discard(self, snapshot: Snapshot) -> None:
+        """Make its blocks blank, unless it has been evicted."""
+        if self.has(snapshot):
+            self._blank += reversed(self._remove_snapshot(snapshot))
+            self._on_discard([snapshot])
+
+    def _unlist_snapshot(self, snapshot: Snapshot) -> None:
+        if snapshot.block in self._unlikely:
+            self._unlikely_rest -= len(snapshot.rest)
+        self._unlist(snapshot.block)
+
+    def _remove_snapshot(self, snapshot: Snapshot) -> list[int]:
+        self._unlist_snapshot(snapshot)
+        self._rest -= len(snapshot.rest)
+        del self._by_block[snapshot.block]
+        self.snapshots.pop(snapshot.hash, None)
+        return [snapshot.block, *snapshot.rest]
+
+    # ---- The lists ----
+
     def check_integrity(self, held: Iterable[int]) -> None:
         """Raise unless the pool agrees with itself and with `held`, every request's blocks."""
         holders = Counter(held)
         cached = [*self._likely, *self._unlikely]
-        entries = [entry for group in self.entries for entry in group.values()]
+        snapshots = [each for each in self._by_block.values() if isinstance(each, Snapshot)]
+        rest = [block for snapshot in snapshots for block in snapshot.rest]
+        entries = [entry for group in self.entries for entry in group.values()] + snapshots
+        unlikely_rest = sum(len(each.rest) for each in snapshots if each.block in self._unlikely)
+        if (self._rest, self._unlikely_rest) != (len(rest), unlikely_rest):
+            raise AssertionError("the snapshots' blocks are miscounted")
+        if self.snapshots != {each.hash: each for each in snapshots if each.hash}:
+            raise AssertionError("the snapshots differ by hash and by block")
         if self.ref_counts != [holders[block] for block in range(self.num_blocks)]:
             raise AssertionError("the reference counts are not those of the requests")
-        if sorted([*holders, *cached, *self._blank]) != list(range(self.num_blocks)):
+        if sorted([*holders, *cached, *rest, *self._blank]) != list(range(self.num_blocks)):
             raise AssertionError("a block is not exactly one of held, cached and blank")
         if len(entries) != len(self._by_block) or self._by_block != {e.block: e for e in entries}:
             raise AssertionError("the prefix cache differs by hash and by block")
@@ -110,17 +188,32 @@ class BlockPool:
         if self._likely.pop(block, None) is None:
             del self._unlikely[block]
 
-    def _evict(self, count: int) -> list[int]:
-        blocks = [self._list_to_evict_from().popitem(False)[0] for _ in range(count)]
-        evicted = list(map(self._by_block.pop, blocks))
-        for entry in evicted:
-            del self.entries[entry.group][entry.hash]
-        self._on_evict(evicted)
+    def _take(self, count: int) -> list[int]:
+        blocks = self._blank[: -count - 1 : -1]
+        del self._blank[len(self._blank) - len(blocks) :]
+        if len(blocks) < count:
+            blocks += self._evict(count - len(blocks))
         return blocks
+
+    def _evict(self, count: int) -> list[int]:
+        blocks: list[int] = []
+        evicted = []
+        while len(blocks) < count:
+            cached = self._list_to_evict_from()
+            evicted.append(entry := self._by_block[block := next(iter(cached))])
+            if isinstance(entry, Snapshot):
+                blocks += self._remove_snapshot(entry)
+            else:
+                del cached[block], self._by_block[block], self.entries[entry.group][entry.hash]
+                blocks.append(block)
+        self._blank += blocks[count:]
+        self._on_evict(evicted)
+        return blocks[:count]
 
     def _list_to_evict_from(self) -> OrderedDict[int, int]:
         if not self._unlikely:
             return self._likely
-        if not self._likely or len(self._unlikely) > UNLIKELY_SHARE * self.num_blocks:
+        unlikely = len(self._unlikely) + self._unlikely_rest
+        if not self._likely or unlikely > UNLIKELY_SHARE * self.num_blocks:
             return self._unlikely
         return min(self._likely, self._unlikely, key=lambda cached: next(iter(cached.values())))

@@ -1,8 +1,8 @@
 """What sets each kind of cache group apart: which of a request's blocks it still reads.
 
 A *column* is a block's position in a request's block table, from 0. A *depth* is the length of a
-prefix in blocks. Latent attention keeps every token, so it is a full group. Recurrent state would
-be a third kind, which reads only its last block.
+prefix in blocks. Latent attention keeps every token, so it is a full group. Recurrent state has
+no block table, but limits a hit as a group does.
 """
 
 from collections.abc import Container, Sequence
@@ -63,6 +63,22 @@ class SlidingWindow:
             if (column := next(missing, None)) is None:
                 return depth
             depth = column
+
+
+class RecurrentState:
+    """Its only entry for a prefix is a snapshot, under the hash of the last block."""
+
+    def first_column(self, position: int) -> int:
+        return position  # a running request reads none
+
+    def hit_columns(self, depth: int) -> range:
+        return range(max(0, depth - 1), depth)
+
+    def resume_columns(self, depth: int) -> range:
+        return self.hit_columns(depth)
+
+    def longest_hit(self, cached: Container[bytes], hashes: Sequence[bytes], limit: int) -> int:
+        return next((depth for depth in range(limit, 0, -1) if hashes[depth - 1] in cached), 0)
 
 
 def make_group(spec: KVGroupSpec, block_size: int) -> KVGroup:

@@ -10,11 +10,15 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, zip_longest
 
+import numpy as np
+
 from octavo_core.protocol.replica import ReplicaSpec
-from scheduler_svc.core.kv_cache.block_pool import BlockPool, CacheEntry
+from octavo_core.protocol.request import Ints
+from scheduler_svc.core.kv_cache.block_pool import BlockPool, CacheEntry, Snapshot
 from scheduler_svc.core.kv_cache.groups import make_group
 from scheduler_svc.core.kv_cache.prefix_cache import Hit, PrefixCache, shared_depth
 from scheduler_svc.core.kv_cache.published import Prefix, PublishedPrefixes
+from scheduler_svc.core.kv_cache.snapshots import Save, Snapshots
 from scheduler_svc.core.request_blocks import BlockTable, NewBlocks, RequestBlocks
 from scheduler_svc.core.request_state import RequestState
 
@@ -26,6 +30,7 @@ class KVCacheManager:
         *,
         prefix_caching: bool,
         on_evict: Callable[[list[CacheEntry]], None],
+        publishes: bool = True,
     ) -> None:
         self._spec = spec
         self._block_size = spec.model.block_size
@@ -33,9 +38,11 @@ class KVCacheManager:
         self._on_evict = on_evict
         self._groups = [make_group(each, self._block_size) for each in spec.kv_groups]
         self._slides = any(each.window for each in spec.kv_groups)
-        self.pool = BlockPool(spec.num_blocks, len(self._groups), self._evicted)
-        self.published = PublishedPrefixes()
-        self._prefixes = PrefixCache(self.pool, self._groups, self.published)
+        self.published = published = PublishedPrefixes()
+        self.pool = BlockPool(spec.num_blocks, len(self._groups), self._evicted, published.evict)
+        saves = prefix_caching and spec.snapshot_blocks > 0
+        self._prefixes = PrefixCache(self.pool, self._groups, published, saves)
+        self._snapshots = Snapshots(spec, self.pool, self._prefixes, publishes) if saves else None
         self._reserved = 0
         # There are few: a prompt is admitted only with budget that the earlier ones have left.
         self._prefilling: list[RequestBlocks] = []
@@ -77,18 +84,28 @@ class KVCacheManager:
         """Whether a running request is about to compute more of this prompt than is cached."""
         if state.awaited:
             other, depth = state.awaited
-            if other.num_full < depth and other in self._prefilling:
+            if (other.num_full < depth or depth in other.stops) and other in self._prefilling:
                 return True
             state.awaited = None
         hashes = self.reusable_hashes(state) if self._prefilling else []
         for other in self._prefilling:
             depth = shared_depth(hashes, other.hashes)
-            if depth > other.num_full and depth > self._prefixes.lookup(hashes).depth:
-                state.awaited = other, depth
-                if depth not in other.resume_points:
-                    self._prefixes.add_resume_points(other, [depth])
+            if resumable := self._make_resumable(other, depth, hashes):
+                state.awaited = other, resumable
                 return True
         return False
+
+    def _make_resumable(self, other: RequestBlocks, depth: int, hashes: list[bytes]) -> int | None:
+        """The depth, up to this one, at which a prompt will leave a better hit for `hashes`."""
+        if self._snapshots:
+            if not depth or depth < other.num_full:
+                return None
+            return self._snapshots.stop_near(other, depth, self._prefixes.lookup(hashes).depth)
+        if depth <= other.num_full or depth <= self._prefixes.lookup(hashes).depth:
+            return None
+        if depth not in other.resume_points:
+            self._prefixes.add_resume_points(other, [depth])
+        return depth
 
     def can_admit(self, state: RequestState, hit: Hit, num_running: int) -> bool:
         new = self._blocks_for(state.num_tokens) - hit.depth
@@ -120,7 +137,15 @@ class KVCacheManager:
         self._prefilling.append(blocks)
         for each in self._prefilling:
             self._reserve(each)
+        if self._snapshots:
+            self._snapshots.admit(blocks, hit, self.free_blocks >= self._spec.snapshot_blocks)
         return blocks, [NewBlocks(g, t.first, list(t.ids)) for g, t in enumerate(hit.tables)]
+
+    def state_to_restore(self, blocks: RequestBlocks) -> Ints | None:
+        """The snapshot that a request starts from. Ask as soon as it has been admitted."""
+        if not (self._snapshots and blocks.num_full):
+            return None
+        return _block_ids(self.pool.snapshots[blocks.hashes[blocks.num_full - 1]])
 
     # ---- Steps ----
 
@@ -156,6 +181,10 @@ class KVCacheManager:
             added.append(NewBlocks(group, column, ids))
         return added
 
+    def chunk_end(self, blocks: RequestBlocks) -> int:
+        """How far the plan being made may take a prompt."""
+        return blocks.stops[0] * self._block_size if blocks.stops else blocks.prefill_end
+
     def commit_prefill(self, blocks: RequestBlocks, tokens: int) -> None:
         """The plan being made computes a prompt up to `tokens`, so others may share that much."""
         self._planned += self._fill(blocks, tokens)
@@ -163,6 +192,13 @@ class KVCacheManager:
         self._reserve(blocks)
         if tokens == blocks.prefill_end:
             self._prefilling.remove(blocks)
+
+    def save_states(self, saves: Sequence[Save]) -> list[Ints]:
+        """The blocks for as many of these as fit. They must be the last that the plan takes."""
+        assert self._snapshots
+        snapshots, prefixes = self._snapshots.save(saves)
+        self._planned += prefixes
+        return list(map(_block_ids, snapshots))
 
     def plan_made(self) -> None:
         """Free what only this plan still reads. Any sooner, the plan itself might reuse it."""
@@ -172,9 +208,13 @@ class KVCacheManager:
         self._chunks.clear()
         self._in_flight.append(self._planned)
         self._planned = []
+        if self._snapshots:
+            self._snapshots.plan_made()
 
     def plan_completed(self) -> None:
         self.published.confirm(self._in_flight.popleft())
+        if self._snapshots:
+            self._snapshots.plan_completed()
 
     def commit_output(self, blocks: RequestBlocks, state: RequestState) -> None:
         """Cache the blocks that confirmed output has filled, and free what the windows passed.
@@ -182,12 +222,14 @@ class KVCacheManager:
         Only confirmed tokens count: if drafts in flight are rejected, a later plan starts here.
         """
         depth = (state.num_tokens - 1) // self._block_size
-        if depth <= blocks.num_full:
+        if depth <= (before := blocks.num_full):
             return
         if self._prefix_caching:
             blocks.hashes += state.hashes(self._block_size, len(blocks.hashes))
         if prefixes := self._fill(blocks, depth * self._block_size):
             self.published.confirm(prefixes)
+        if self._snapshots:
+            self.published.confirm(self._snapshots.commit_output(blocks, before))
         if self._slides:
             self._slide(blocks, depth * self._block_size)
 
@@ -195,6 +237,8 @@ class KVCacheManager:
         if blocks in self._prefilling:
             self._prefilling.remove(blocks)
             self._reserved -= blocks.reserved
+        if self._snapshots:
+            self._planned += self._snapshots.free(blocks)
         # Tail first: a prefix's last block is evicted before its first, which more prompts share.
         columns = zip_longest(*(reversed(table.ids) for table in blocks.tables))
         self.pool.free(block for block in chain.from_iterable(columns) if block is not None)
@@ -262,3 +306,7 @@ class KVCacheManager:
     def _evicted(self, entries: list[CacheEntry]) -> None:
         self.published.evict(entries)
         self._on_evict(entries)
+
+
+def _block_ids(snapshot: Snapshot) -> Ints:
+    return np.array([snapshot.block, *snapshot.rest], np.int32)

@@ -10,15 +10,17 @@ window before each is kept like any prefix. The rest that a window passes is cac
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
-from kv_registry.prefix_keys import is_indexed_depth
-from scheduler_svc.core.kv_cache.block_pool import BlockPool
-from scheduler_svc.core.kv_cache.groups import KVGroup
+from kv_registry.prefix_keys import indexed_depth, is_indexed_depth
+from scheduler_svc.core.kv_cache.block_pool import BlockPool, CacheEntry
+from scheduler_svc.core.kv_cache.groups import KVGroup, RecurrentState
 from scheduler_svc.core.kv_cache.published import Prefix, PublishedPrefixes
 from scheduler_svc.core.request_blocks import BlockTable, RequestBlocks
+
+_Cached = tuple[KVGroup, Mapping[bytes, CacheEntry]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,11 +34,18 @@ class Hit:
 
 class PrefixCache:
     def __init__(
-        self, pool: BlockPool, groups: Sequence[KVGroup], published: PublishedPrefixes
+        self,
+        pool: BlockPool,
+        groups: Sequence[KVGroup],
+        published: PublishedPrefixes,
+        recurrent: bool = False,
     ) -> None:
         self._pool = pool
-        self._groups = list(zip(groups, pool.entries, strict=True))
+        self._groups: list[_Cached] = list(zip(groups, pool.entries, strict=True))
         self._windowed = [each for each in self._groups if each[0].resume_columns(1)]
+        self._state: list[_Cached] = [(RecurrentState(), pool.snapshots)] if recurrent else []
+        # Those that may have a prefix and lack a shorter one.
+        self._gapped = [*self._state, *self._windowed]
         self._published = published
 
     def lookup(self, hashes: Sequence[bytes]) -> Hit:
@@ -44,10 +53,10 @@ class PrefixCache:
         depths = [group.longest_hit(cached, hashes, len(hashes)) for group, cached in self._groups]
         depth, agreed = min(depths), 0
         # A shorter prefix needs other blocks of a window, so go round until none objects.
-        for group, cached in cycle(self._windowed):
+        for group, cached in cycle(self._gapped):
             shorter = group.longest_hit(cached, hashes, depth)
             depth, agreed = shorter, agreed + 1 if shorter == depth else 1
-            if agreed == len(self._windowed):
+            if agreed == len(self._gapped):
                 break
         tables = []
         for group, cached in self._groups:
@@ -65,14 +74,28 @@ class PrefixCache:
                 prefixes.append(prefix)
         return prefixes
 
+    def add_again(self, blocks: RequestBlocks) -> None:
+        """Cache the blocks that a request computed while others held their own copies of them.
+
+        Those may have been evicted since, or be about to, and leave a gap before its later blocks.
+        """
+        for group, table in enumerate(blocks.tables):
+            hashes = blocks.hashes[table.first : blocks.num_full]
+            for block_hash, block in zip(hashes, table.ids, strict=False):
+                self._pool.cache(group, block_hash, block)
+
+    def publishable(self, hashes: Sequence[bytes], depth: int) -> list[Prefix]:
+        """What to publish of a prefix that has just gained its snapshot."""
+        prefix = self._follow(hashes, depth) if is_indexed_depth(depth) else None
+        return [prefix] if prefix else []
+
     def add_resume_points(self, blocks: RequestBlocks, depths: Iterable[int]) -> None:
         """Add to a request's resume points, and count the blocks before all of them as used."""
         if not self._windowed:
             return
         for depth in depths:
             # Routers can learn of a prefix only at the depths that the registry indexes.
-            indexed = next(filter(is_indexed_depth, range(depth, 0, -1)), 0)
-            blocks.resume_points.update((max(depth, 0), indexed))
+            blocks.resume_points.update((max(depth, 0), indexed_depth(max(depth, 0))))
         for depth in sorted(blocks.resume_points, reverse=True):
             for group, cached in self._windowed:
                 hashes = blocks.hashes[group.resume_columns(depth).start : depth]
@@ -84,8 +107,10 @@ class PrefixCache:
         if hashes[depth - 1] in self._published:
             return None
         needs = []
-        for group, cached in self._groups:
-            for column in group.resume_columns(depth) or [depth - 1]:
+        for group, cached in (*self._state, *self._groups):
+            # With state, requests often recompute cached blocks, so any of them may go first.
+            columns = group.hit_columns(depth) if self._state else group.resume_columns(depth)
+            for column in columns or [depth - 1]:
                 if (entry := cached.get(hashes[column])) is None:
                     return None
                 needs.append(entry)

@@ -69,7 +69,7 @@ def test_a_cpu_pool_is_no_larger_than_its_rows_can_fill(tiny_folder, monkeypatch
 def test_a_cpu_pool_does_not_grow_with_a_large_machine(monkeypatch, token_bytes, context, tokens):
     with_memory_for(10**9, monkeypatch)
     demand = kv_sizing.KVDemand([KVGroupSpec()], 16, 16 * token_bytes, step_tokens=512)
-    assert 16 * kv_sizing.cpu_blocks(WorkerSettings(max_num_seqs=256), context, demand, 1) == tokens
+    assert 16 * kv_sizing.cpu_blocks(256, context, demand, 1) == tokens
 
 
 def test_a_cpu_pool_takes_no_memory_until_it_is_used(tiny_folder, tiny_runner):

@@ -164,7 +164,7 @@ def test_the_load_offers_no_room_that_is_scattered_over_ranks():
 def test_every_field_of_a_plan_and_a_result_is_known_to_plan_parts():
     """One that names a row or an entry must be split or joined there."""
     assert {each.name for each in fields(Plan)} == {
-        *("released_rows", "new_requests", "rows", "counts", "drafts"),
+        *("released_rows", "new_requests", "rows", "counts", "drafts", "restores", "saves"),
         *("block_groups", "block_rows", "block_columns", "block_ids"),
         *("number", "steps", "matcher_tasks", "released_matchers"),
     }

@@ -1,6 +1,7 @@
 """The real planner under any order of arrivals, aborts, plans and late results.
 
-The fake engine fails if a plan reads a KV slot that holds anything but that request's prefix.
+The fake engine fails if a plan reads a KV slot that holds anything but that request's prefix, or
+restores recurrent state from anything but a whole snapshot of that prefix.
 """
 
 import random
@@ -33,6 +34,7 @@ seen = Counter()
 class Machine(RuleBasedStateMachine):
     rig = None
     attention_ranks = 1
+    snapshot_sizes = (0,)
 
     @initialize(
         block_size=st.sampled_from([1, 2, 4]),
@@ -49,7 +51,7 @@ class Machine(RuleBasedStateMachine):
         seed=st.integers(0, 9),
     )
     def start(self, block_size, pool_tokens, budget, window, steps, policy, caching, **limits):
-        chance = random.Random(limits.pop("seed"))
+        chance = random.Random(seed := limits.pop("seed"))
         # A windowed group gets a smaller share, so that a request fits only by freeing blocks.
         shares = [1 if each is None else 0.5 for each in limits["windows"]]
         self.rig = Rig(
@@ -74,6 +76,7 @@ class Machine(RuleBasedStateMachine):
             num_blocks=round(pool_tokens // block_size * sum(shares)),
             max_num_batched_tokens=budget,
             attention_ranks=self.attention_ranks,
+            snapshot_blocks=self.snapshot_sizes[seed % len(self.snapshot_sizes)],
             **limits,
         )
         # Any number of drafts must be safe, so the policy is replaced by chance.
@@ -163,7 +166,11 @@ class Machine(RuleBasedStateMachine):
     def check_cached(self, kv_cache, known):
         rig, size = self.rig, self.rig.spec.model.block_size
         assert all(entries.keys() <= known.keys() for entries in kv_cache.pool.entries)
+        assert kv_cache.pool.snapshots.keys() <= known.keys()
         for block_hash, depth in kv_cache.published.snapshot():
+            if rig.spec.snapshot_blocks:
+                assert kv_cache._prefixes.lookup(known[block_hash][:depth]).depth == depth
+                seen["published with state"] += 1
             for group, spec in enumerate(rig.spec.kv_groups):
                 first = rig.engine.first_read(group, depth * size) // size if spec.window else depth
                 needed = known[block_hash][min(first, depth - 1) : depth]
@@ -221,6 +228,11 @@ class Machine(RuleBasedStateMachine):
             seen["preempted with a window"] += rig.preemptions(request_id)
             seen["hit with a window"] += any(rig.cached(request_id))
             seen["draft with a window"] += any(u.drafted for u in updates)
+        if rig.spec.snapshot_blocks:
+            first, *later = rig.cached(request_id) or [0]
+            seen["restored"] += first > 0
+            seen["restored after a preemption"] += any(later)
+            seen["restored from an output"] += any(at > len(request.prompt) for at in later)
         seen["several steps"] += any(len(u.token_ids) > 1 and not u.drafted for u in updates)
         seen["draft accepted"] += any(len(u.token_ids) > 1 and u.drafted > 0 for u in updates)
         seen["draft rejected"] += any(u.drafted >= len(u.token_ids) > 0 for u in updates)
@@ -228,6 +240,35 @@ class Machine(RuleBasedStateMachine):
 
 class AttentionRanksMachine(Machine):
     attention_ranks = 3
+    snapshot_sizes = (0, 0, 2)
+
+
+class RecurrentMachine(Machine):
+    snapshot_sizes = (2, 1, 5)
+
+    @precondition(lambda self: self.rig.spec.model.max_model_len > 40)
+    @rule(turns=st.integers(1, 3), reply=st.integers(1, 24))
+    def hold_a_conversation(self, turns, reply):
+        """Each turn follows the last at once, before its snapshots can be evicted."""
+        rig, prompt = self.rig, [7, 8, turns]
+        while turns and len(prompt) + reply < rig.spec.model.max_model_len:
+            request_id = rig.submit(prompt, reply, temperature=1.0, seed=len(rig.requests))
+            while request_id not in rig.ends:
+                self.run(1)
+            hit = sum(rig.cached(request_id)[:1]) > len(prompt) - reply
+            seen["restored from an output"] += hit
+            seen["restored from an output with drafts"] += hit and rig.spec.spec_tokens > 0
+            prompt, turns = [*prompt, *rig.outputs[request_id], 3], turns - 1
+
+
+def test_planner_restores_only_right_and_written_snapshots():
+    seen.clear()
+    runs = settings(max_examples=100, stateful_step_count=30)
+    run_state_machine_as_test(RecurrentMachine, settings=runs)
+    wanted = ["restored", "restored after a preemption", "restored from an output"]
+    wanted += ["restored from an output with drafts", "published with state", "hit with a window"]
+    wanted += ["several steps", "draft rejected", "aborted with a plan in flight"]
+    assert [case for case in wanted if seen[case] < 3] == [], seen
 
 
 @pytest.mark.slow
