@@ -99,7 +99,7 @@ def test_a_kernel_compiled_after_start_up_is_caught(plant, start):
     engine = start()
     # The model is in bfloat16, so start-up had no use for this variant.
     plant("to_host", lambda tensor: activations.soft_cap(tensor.half(), 30))
-    with pytest.raises(DeviceFault, match=r"launching a step: compile: \w*silu\w*$"):
+    with pytest.raises(DeviceFault, match=r"launching a step: compile: _soft_cap$"):
         ONE_STREAM.run(engine)
 
 

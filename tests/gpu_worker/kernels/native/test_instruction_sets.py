@@ -186,14 +186,18 @@ def test_experts(ops, dtype, tokens, count, top_k, activation):
     assert torch.equal(experts(x[-1:], ids[-1:], weights[-1:]), out[-1:])
 
 
-@pytest.mark.parametrize(("dim", "block_size", "normed"), [(2, 1, False), (38, 4, True)])
-def test_rope_and_store(ops, dtype, dim, block_size, normed):
+@pytest.mark.parametrize(
+    ("dim", "turned", "block_size", "normed", "parts"),
+    [(2, 2, 1, False, "qkv"), (38, 38, 4, True, "qkv"), (38, 22, 4, True, "qk")],
+)
+def test_rope_and_store(ops, dtype, dim, turned, block_size, normed, parts):
     batch = make_batch([(1, 9), (1, 0)], [(5, 7)], block_size=block_size)
     cache, expected_cache = (nan_cache(ops, batch, 3, dim, dtype, block_size) for _ in range(2))
-    qkv, cos_sin = noise(7, 15 * dim, dtype=dtype), torch.randn(9, dim).clamp(-1, 1)
-    norm = HeadNorm(*noise(2, dim, dtype=dtype), eps=0.01) if normed else None
-    expected = reference.rope_and_store(qkv.contiguous(), cos_sin, expected_cache, batch, norm)
-    assert_close(ops.rope_and_store(qkv, cos_sin, cache, batch, norm), expected)
+    qkv, cos_sin = noise(7, 15 * dim, dtype=dtype), torch.randn(9, turned).clamp(-1, 1)
+    norm = HeadNorm(*noise(2, dim, dtype=dtype), eps=0.01, values=parts == "qk") if normed else None
+    rest = (batch, norm, parts, torch.rand(9) if parts == "qk" else None)
+    expected = reference.rope_and_store(qkv.contiguous(), cos_sin, expected_cache, *rest)
+    assert_close(ops.rope_and_store(qkv, cos_sin, cache, *rest), expected)
     assert_close(cache.keys, expected_cache.keys)
     assert_close(cache.values, expected_cache.values)
 
@@ -204,6 +208,8 @@ def test_attention(ops, dtype, case):
     dim, block_size = [2, 22, 64, 80][case % 4], [1, 2, 8, 16, 32, 256][case % 6]
     kv_heads, group = pick([1, 2]), pick([1, 3, 7])
     spec = AttentionSpec(dim**-0.5, pick([None, None, 1, 38, 141]), pick([None, 3.0]))
+    if case % 3 == 1:
+        spec = replace(spec, sinks=3 * torch.randn(kv_heads * group))
     decodes, prefills = [(1, 1), (3, 129), (1, 0), (1, 301)], [(7, 7), (41, 270)]
     batch = make_batch(decodes, prefills, block_size=block_size)
     cache = nan_cache(ops, batch, kv_heads, dim, dtype, block_size)
