@@ -64,8 +64,8 @@ class Inputs:
         stored = self.normal(*shape, std=shape[-1] ** -0.5, dtype=self.shapes.stored_dtype)
         return stored.to(self.shapes.dtype)
 
-    def norm_weight(self, width: int) -> Tensor:
-        return self.normal(width, dtype=torch.float32 if self.shapes.wide_norms else None)
+    def norm_weight(self, width: int, wide: bool = False) -> Tensor:
+        return self.normal(width, dtype=torch.float32 if wide or self.shapes.wide_norms else None)
 
     def shuffled(self, count: int) -> Tensor:
         return torch.randperm(count, generator=self._generator, device=self.device)

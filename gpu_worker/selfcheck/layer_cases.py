@@ -33,7 +33,8 @@ def norm_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
 
     for shape, tokens in product(inputs.shapes.of(NormShape), inputs.token_counts):
         x, addend = inputs.normal(2, tokens, shape.runs * shape.width)
-        weight, size = inputs.norm_weight(shape.width), f"{tokens * shape.runs} x {shape.width}"
+        weight = inputs.norm_weight(shape.width, shape.wide)
+        size = f"{tokens * shape.runs} x {shape.width}"
         for name, residual in ((size, None), (f"{size}, with a residual", addend)):
             expected = torch.cat(reference.rms_norm(x, weight, 1e-5, residual))
             yield Case(name, partial(norm, x, weight, residual), expected)

@@ -19,7 +19,7 @@ from gpu_worker.checkpoint.config import (
     MoEConfig,
 )
 from gpu_worker.distributed.group import Group
-from gpu_worker.distributed.sharding import share, share_heads
+from gpu_worker.distributed.sharding import share, share_heads, stage_layers
 from gpu_worker.kernels.ops import Activation, AttentionSpec, Parts
 
 T = TypeVar("T")
@@ -45,6 +45,7 @@ class LinearShape:
 class NormShape:
     width: int
     runs: int = 1  # in a row, each normed apart
+    wide: bool = False  # its weight is float32, even if the other norms' are not
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,11 +143,23 @@ def _transformers_calls(config: ModelConfig) -> Iterator[Hashable]:
 def _decoder_calls(config: DecoderConfig, group: Group) -> Iterator[Hashable]:
     yield NormShape(config.hidden_size)
     for layer in map(config.layer, range(config.layers)):
-        for part in (layer.mixer, layer.mlp):
+        for part in filter(None, (layer.mixer, layer.mlp, layer.experts_beside)):
             yield part
             yield from CALLS[type(part)](config, part, group)
+    if config.per_layer_embedding_size:
+        yield from _per_layer_embedding_calls(config, group)
     rows = -(-config.vocab_size // group.tp_size)
     yield LinearShape("head", rows, config.hidden_size, wide=True)
+
+
+def _per_layer_embedding_calls(config: DecoderConfig, group: Group) -> Iterator[Hashable]:
+    hidden, size = config.hidden_size, config.per_layer_embedding_size
+    layers, inner = len(stage_layers(config, group.pp_size, group.pp_rank)), shard(size, group)
+    yield LinearShape("per-layer embeddings", layers * size, hidden)
+    yield NormShape(size, layers, wide=True)
+    yield LinearShape("per-layer gate", inner, hidden)
+    yield GateShape("gelu_tanh", inner)
+    yield LinearShape("per-layer down", hidden, inner)
 
 
 def _attention_calls(
@@ -171,19 +184,22 @@ def _attention_calls(
     yield AttentionShape(heads, spec, layer.sinks)
     if layer.output_gate:
         yield GateShape("sigmoid", width)
-    yield LinearShape("output", config.hidden_size, width, layer.output_bias)
+    adds_bias = group.tp_rank == 0
+    yield LinearShape("output", config.hidden_size, width, layer.output_bias and adds_bias)
 
 
 def _mlp_calls(config: DecoderConfig, mlp: MLPConfig, group: Group) -> Iterator[Hashable]:
     hidden, inner, kind = config.hidden_size, shard(mlp.intermediate_size, group), mlp.activation
     yield LinearShape("gate and up", 2 * inner, hidden, mlp.bias, normed=True, activation=kind)
     yield GateShape(kind, inner)
-    yield LinearShape("down", hidden, inner, mlp.bias)
+    yield LinearShape("down", hidden, inner, mlp.bias and group.tp_rank == 0)
 
 
 def _moe_calls(config: DecoderConfig, moe: MoEConfig, group: Group) -> Iterator[Hashable]:
     hidden, router, outputs = config.hidden_size, moe.router, moe.router_outputs
     yield LinearShape("router", outputs, hidden, router.bias, router.float32, replicated=True)
+    if router.norm:
+        yield NormShape(hidden, wide=True)
     if moe.shared:
         inner = shard(moe.shared.intermediate_size, group)
         yield LinearShape("shared gate and up", 2 * inner, hidden)
