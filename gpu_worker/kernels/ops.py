@@ -9,8 +9,10 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from gpu_worker.kernels.delta_net import DeltaNetWeights
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.moe import PLAIN, ExpertOptions, RoutingSpec
+from gpu_worker.kernels.state_cache import StateCache
 from gpu_worker.kernels.step import StepOps
 
 Activation = Literal["silu", "gelu_tanh", "sigmoid"]
@@ -285,6 +287,15 @@ class Ops(StepOps, Protocol):
 
         A score is `absorbed` times a latent plus `rope_queries` times its rope key. The values are
         the latents, so the result is [tokens, heads, latent_dim] too. Padding gives zeros.
+        """
+
+    def delta_net(
+        self, x: Tensor, net: DeltaNetWeights, cache: StateCache, batch: ForwardBatch
+    ) -> Tensor:
+        """A gated delta net between its two products, which takes each request's slot forward.
+
+        `x` is [tokens, `net.shape.projections` side by side], and the result [tokens, outputs]. A
+        padding token's result is zero. `torch_delta_net.py` is its reference.
         """
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:

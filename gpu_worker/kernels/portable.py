@@ -17,6 +17,7 @@ from gpu_worker.kernels.cpu.prefill import prefill_attention
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.moe import PLAIN, ExpertOptions
 from gpu_worker.kernels.ops import AttentionSpec, Experts, KVCache, Linear
+from gpu_worker.kernels.torch_delta_net import delta_net
 from gpu_worker.kernels.torch_step import TorchStepOps
 
 
@@ -30,6 +31,7 @@ class PortableOps(CommonOps, TorchStepOps):
     route = staticmethod(reference.route)
     latent_rope_and_store = staticmethod(reference.latent_rope_and_store)
     latent_attention = staticmethod(latent_attention)
+    delta_net = staticmethod(delta_net)
     sample = staticmethod(reference.sample)
 
     def prepare_linear(

@@ -14,6 +14,7 @@ from gpu_worker.platform.device import is_cuda_fault, is_out_of_memory
 from gpu_worker.selfcheck import layer_cases, step_cases
 from gpu_worker.selfcheck.attention_cases import attention_cases
 from gpu_worker.selfcheck.case import Case, Inputs, tolerance_of, worst_error
+from gpu_worker.selfcheck.delta_net_cases import delta_net_cases
 from gpu_worker.selfcheck.expert_cases import expert_cases
 from gpu_worker.selfcheck.linear_cases import linear_cases
 from gpu_worker.selfcheck.shapes import KernelShapes
@@ -26,6 +27,7 @@ CASES: dict[Kernel, Callable[[Ops, Inputs], Iterator[Case]]] = {
     Kernel.NORM: layer_cases.norm_cases,
     Kernel.ACTIVATION: layer_cases.activation_cases,
     Kernel.ATTENTION: attention_cases,
+    Kernel.DELTA_NET: delta_net_cases,
     Kernel.BATCH: step_cases.batch_cases,
     Kernel.SAMPLING: step_cases.choice_cases,
 }

@@ -5,9 +5,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from gpu_worker.checkpoint.config import HeadShape
+from gpu_worker.kernels.delta_net import DeltaNetShape
 from gpu_worker.kernels.gpu.attention import PREFILL_BACKENDS, backend_choice
 from gpu_worker.kernels.gpu.choices import Choice
 from gpu_worker.kernels.gpu.decode import decode_choice
+from gpu_worker.kernels.gpu.delta_net import chunked_choice
 from gpu_worker.kernels.gpu.flash import Heads
 from gpu_worker.kernels.gpu.linear import FUSED_TOKENS, fused_choice, matvec_choice
 from gpu_worker.kernels.gpu.prefill import prefill_choice
@@ -16,6 +18,7 @@ from gpu_worker.kernels.ops import AttentionSpec, Ops
 from gpu_worker.selfcheck import linear_cases
 from gpu_worker.selfcheck.attention_cases import Requests, attention_case
 from gpu_worker.selfcheck.case import Case, Inputs
+from gpu_worker.selfcheck.delta_net_cases import delta_net_case, delta_net_shapes, long_prompt
 from gpu_worker.selfcheck.shapes import AttentionShape, LinearShape
 
 DECODES: dict[str, Requests] = {
@@ -41,6 +44,15 @@ def trials(ops: Ops, inputs: Inputs) -> Iterator[Trial]:
     for heads in dict.fromkeys(layer.heads for layer in layers):
         plain = any(not (x.sinks or x.spec.softcap) for x in layers if x.heads == heads)
         yield from _attention_trials(ops, inputs, heads, plain)
+    for net in delta_net_shapes(inputs):
+        # The library's products would round float32 to TF32.
+        if (dtype := inputs.shapes.dtype).itemsize == 2:
+            cases = partial(_long_prompt_cases, ops, inputs, net)
+            yield Trial(Kernel.DELTA_NET, chunked_choice(net, dtype), cases)
+
+
+def _long_prompt_cases(ops: Ops, inputs: Inputs, net: DeltaNetShape) -> list[Case]:
+    return [delta_net_case(ops, inputs, net, "a long prompt", long_prompt(1000, net.lag))]
 
 
 def _product_trials(ops: Ops, inputs: Inputs, shape: LinearShape) -> Iterator[Trial]:

@@ -3,12 +3,14 @@
 from torch import Tensor
 
 from gpu_worker.kernels.common import CommonOps
+from gpu_worker.kernels.delta_net import DeltaNetWeights
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.gpu import activations, layers, sampling
 from gpu_worker.kernels.gpu.attention import attention
 from gpu_worker.kernels.gpu.batch import apply_writes, build_batch
 from gpu_worker.kernels.gpu.choices import Choices
 from gpu_worker.kernels.gpu.choose import choose
+from gpu_worker.kernels.gpu.delta_net import delta_net
 from gpu_worker.kernels.gpu.experts import TritonExperts
 from gpu_worker.kernels.gpu.latent_attention import latent_attention
 from gpu_worker.kernels.gpu.latent_store import latent_rope_and_store
@@ -17,6 +19,7 @@ from gpu_worker.kernels.gpu.ngram import draft_ngrams
 from gpu_worker.kernels.gpu.routing import route
 from gpu_worker.kernels.moe import PLAIN, ExpertOptions
 from gpu_worker.kernels.ops import AttentionSpec, Experts, KVCache, Linear
+from gpu_worker.kernels.state_cache import StateCache
 
 
 class TritonOps(CommonOps):
@@ -66,3 +69,8 @@ class TritonOps(CommonOps):
         scale: float,
     ) -> Tensor:
         return latent_attention(absorbed, rope_queries, cache, batch, scale, self.choices)
+
+    def delta_net(
+        self, x: Tensor, net: DeltaNetWeights, cache: StateCache, batch: ForwardBatch
+    ) -> Tensor:
+        return delta_net(x, net, cache, batch, self.choices)

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from gpu_worker.kernels.delta_net import DeltaNetWeights
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.moe import PLAIN, ExpertOptions, RoutingSpec
 from gpu_worker.kernels.native import latent
 from gpu_worker.kernels.native.build import choose_instruction_set, load_library
+from gpu_worker.kernels.native.delta_net import delta_net
 from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.kernels.native.linear import PackedExperts, PackedLinear, as_rows, pack
 from gpu_worker.kernels.native.step import NativeStepOps
@@ -20,6 +22,7 @@ from gpu_worker.kernels.ops import (
     Parts,
     SamplingMetadata,
 )
+from gpu_worker.kernels.state_cache import StateCache
 
 
 class NativeOps(NativeStepOps):
@@ -217,6 +220,11 @@ class NativeOps(NativeStepOps):
             out=out,
         )
         return torch.unflatten(out, 1, (heads, value_dim))
+
+    def delta_net(
+        self, x: Tensor, net: DeltaNetWeights, cache: StateCache, batch: ForwardBatch
+    ) -> Tensor:
+        return delta_net(self.launcher, x, net, cache, batch)
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
         token_ids = torch.empty(len(logits), dtype=torch.int32)

@@ -125,7 +125,8 @@ def launched_kernels():
         module = importlib.import_module(found.name)
         source = module.__loader__.get_source(found.name)
         names |= {name for name in vars(module) if f" {name}[(" in source}
-    return {name for name in names if "_latent_" not in name}  # see test_latent_compile.py
+    # See test_latent_compile.py and test_delta_net_compile.py.
+    return {name for name in names if "_latent_" not in name and "_delta_" not in name}
 
 
 def inner_loops(ir):

@@ -243,6 +243,56 @@ typedef struct {
 } LatentRopeAndStore;
 void latent_rope_and_store(const LatentRopeAndStore *, int64_t rows);
 
+// ---- delta_net.c
+
+// The requests of a step, as a layer with recurrent state sees them.
+typedef struct {
+    int64_t requests;  // at most: those that begin past the rows are left out
+    const int32_t *query_start_loc;
+    const int32_t *seq_lens;
+    const int32_t *slots;
+} StateBatch;
+
+// SiLU follows it. A padding token's row is left unwritten.
+typedef struct {
+    Matrix x;
+    Matrix weight;
+    int64_t taps;
+    float *ring;  // [slots, ring_size, channels]
+    int64_t ring_size;
+    int64_t ring_stride;
+    StateBatch batch;
+    Matrix out;
+} CausalConv;
+void causal_conv(const CausalConv *, int64_t rows);
+
+// The gated norm follows it. Each stride is from one slot to the next.
+typedef struct {
+    Matrix mixed;  // queries, keys and values
+    Matrix gates;
+    Matrix betas;
+    Matrix steps;
+    int64_t key_heads;
+    int64_t value_heads;
+    int64_t key_dim;
+    int64_t value_dim;
+    const float *rates;
+    const float *step_bias;
+    const float *norm;
+    double eps;
+    double key_eps;
+    int64_t lag;
+    float *state;
+    int64_t state_stride;
+    float *updates;
+    int64_t updates_stride;
+    int32_t *applied;
+    int64_t applied_stride;
+    StateBatch batch;
+    Matrix out;
+} DeltaRule;
+void delta_rule(const DeltaRule *, int64_t rows);
+
 // ---- sampling.c
 
 typedef struct {

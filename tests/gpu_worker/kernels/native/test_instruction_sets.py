@@ -12,8 +12,10 @@ from gpu_worker.kernels.moe import Clamp, ExpertOptions, RoutingSpec
 from gpu_worker.kernels.native.build import INSTRUCTION_SETS, supported_instruction_sets
 from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.ops import AttentionSpec, HeadNorm
+from gpu_worker.selfcheck.delta_net_cases import Run
 from gpu_worker.selfcheck.kernels import check_kernel
 from tests.support import remote_kernels
+from tests.support.delta_net import SHAPE, Session
 from tests.support.driving import step_shapes
 from tests.support.paged import FAR_BLOCK, make_batch, make_metadata
 from tests.support.routers import ROUTERS, assert_routes_match, routing_inputs
@@ -224,6 +226,21 @@ def test_attention(ops, dtype, case):
         token = slice(53 - behind, 54 - behind)
         alone = replace(make_batch([(1, 270 - behind)]), block_tables=batch.block_tables[-1:])
         assert torch.equal(ops.attention(queries[token], cache, alone, spec), out[token])
+
+
+def test_a_delta_nets_bits_depend_on_no_chunking_batch_or_drafts(ops, dtype):
+    alone = Session(ops, dtype=dtype, shape=replace(SHAPE, lag=0))
+    text = alone.tokens(90)
+    whole = alone.run(text, [Run(0, 0, 90)])
+    alone.check(Run(0, 0, 90), text, whole)
+
+    crowd, rng, done = Session(ops, dtype=dtype), random.Random(0), 0
+    while done < len(text):
+        own, wrong = text[done : done + rng.choice([1, 1, 3, 40])], rng.randint(0, SHAPE.lag)
+        runs = [Run(0, 0, 2), Run(1, done, len(own) + wrong)]
+        out = crowd.run(torch.cat((crowd.tokens(2), own, crowd.tokens(wrong))), runs)
+        assert torch.equal(out[2:][: len(own)], whole[done:][: len(own)])
+        done += len(own)
 
 
 @pytest.mark.parametrize("vocabulary", [1, 19, 1003])
