@@ -44,6 +44,8 @@ class GraphShape(NamedTuple):
     samples: int = 0
 
     def holds(self, layout: "Layout") -> bool:
+        if layout.envelope:
+            return all(most <= room for most, room in zip(layout.envelope, self, strict=True))
         return (
             layout.num_tokens <= self.tokens
             and layout.num_decodes <= self.decodes
@@ -67,6 +69,8 @@ class Layout:
     prefill_contexts: tuple[int, ...] = ()
     max_context: int
     bounds_only: bool = False
+    # Holds the step of every attention rank, so that all take the same graph, or none does.
+    envelope: GraphShape | None = None
 
     @staticmethod
     def of(
@@ -78,6 +82,7 @@ class Layout:
         offsets: Array | int = 0,
         drafts: Array | int = 0,
         samples: Array = NO_SAMPLES,
+        envelope: GraphShape | None = None,
     ) -> "Layout":
         """Request i computes lens[i] tokens of row rows[i], from its next input plus offsets[i]."""
         requests = np.zeros((4, len(rows) + 1), np.int32)
@@ -92,6 +97,7 @@ class Layout:
             max_decode_len=int(lens[:num_decodes].max(initial=1)),
             prefill_lens=tuple(lens[num_decodes:].tolist()),
             max_context=request_table.max_len,
+            envelope=envelope,
         )
 
     @property
@@ -181,4 +187,5 @@ class Layout:
             prefill_contexts=self.prefill_contexts,
             max_context=self.max_context,
             bounds_only=self.bounds_only,
+            most_tokens=self.envelope.tokens if self.envelope else 0,
         )

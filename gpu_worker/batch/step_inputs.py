@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpu_worker.batch.layout import Layout, ragged, sample_lines
+from gpu_worker.batch.layout import GraphShape, Layout, ragged, sample_lines
 from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.platform.copies import Array, downloader
 from octavo_core.protocol.plan import Plan
@@ -11,7 +11,13 @@ from octavo_core.protocol.plan import Plan
 class StepInputs:
     """Arrays go by the plan's entries. Only the layout has another order: decoding ones first."""
 
-    def __init__(self, plan: Plan, drafts: Array, request_table: RequestTable) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        drafts: Array,
+        request_table: RequestTable,
+        envelope: GraphShape | None = None,
+    ) -> None:
         self.rows = rows = plan.rows.astype(np.intp)  # which NumPy indexes by with no conversion
         self.counts = counts = plan.counts
         self.steps = plan.steps
@@ -49,14 +55,21 @@ class StepInputs:
         )
         decodes = int(np.count_nonzero(decoding))
         self.layout = Layout.of(
-            request_table, rows[order], lens, decodes, drafts=drafts[order], samples=samples
+            request_table,
+            rows[order],
+            lens,
+            decodes,
+            drafts=drafts[order],
+            samples=samples,
+            envelope=envelope,
         )
         self._steady = decodes == len(rows) == np.count_nonzero(sampling)
         self._key = _key(plan, drafts)
 
-    def serve(self, plan: Plan, drafts: Array) -> bool:
+    def serve(self, plan: Plan, drafts: Array, envelope: GraphShape | None) -> bool:
         """Whether they are also those of the next plan, as they mostly are while streams decode."""
-        return self._steady and not plan.new_requests and _key(plan, drafts) == self._key
+        same = _key(plan, drafts) == self._key and envelope == self.layout.envelope
+        return self._steady and not plan.new_requests and same
 
     def advance(self, table: RequestTable) -> None:
         """Follow the device, which counts known tokens as computed, and drafts once accepted."""

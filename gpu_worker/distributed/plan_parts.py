@@ -11,34 +11,33 @@ from typing import TypeVar
 import numpy as np
 
 from octavo_core.protocol.plan import NewRequest, Plan, StateCopy, StepResult
-from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.protocol.request import Ints
 
 _OfRow = TypeVar("_OfRow", NewRequest, StateCopy)
 
 
-def part_of(plan: Plan, rows: range) -> Plan:
-    """What concerns these rows, which it numbers from 0."""
+def part_of(plan: Plan, attention_rank: int, ranks: int) -> Plan:
+    """What concerns one attention rank's rows, which it numbers from 0."""
 
     def own(named: Ints) -> Ints:
-        return np.flatnonzero((named >= rows.start) & (named < rows.stop))
+        return np.flatnonzero(named % ranks == attention_rank)
 
     def renumbered(named: Sequence[_OfRow]) -> list[_OfRow]:
-        return [replace(each, row=each.row - rows.start) for each in named if each.row in rows]
+        mine = (each for each in named if each.row % ranks == attention_rank)
+        return [replace(each, row=each.row // ranks) for each in mine]
 
-    first = np.int32(rows.start)
     blocks, entries = own(plan.block_rows), own(plan.rows)
     return replace(
         plan,
-        released_rows=plan.released_rows[own(plan.released_rows)] - first,
+        released_rows=plan.released_rows[own(plan.released_rows)] // ranks,
         new_requests=renumbered(plan.new_requests),
         restores=renumbered(plan.restores),
         saves=renumbered(plan.saves),
         block_groups=plan.block_groups[blocks],
-        block_rows=plan.block_rows[blocks] - first,
+        block_rows=plan.block_rows[blocks] // ranks,
         block_columns=plan.block_columns[blocks],
         block_ids=plan.block_ids[blocks],
-        rows=plan.rows[entries] - first,
+        rows=plan.rows[entries] // ranks,
         counts=plan.counts[entries],
         drafts=plan.drafts[entries],
     )
@@ -47,18 +46,18 @@ def part_of(plan: Plan, rows: range) -> Plan:
 class ResultJoiner:
     """It follows the plans as they are launched, and gives each a place for its parts' results."""
 
-    def __init__(self, spec: ReplicaSpec) -> None:
-        self._spec = spec
+    def __init__(self, attention_ranks: int) -> None:
+        self._count = attention_ranks
         self._preparing: dict[int, int] = {}  # by matcher: the ranks that are not done with it
 
     def expect(self, plan: Plan) -> "PartialResult":
         if plan.number == 0:  # from another scheduler, whose matchers have the same ids
             self._preparing = {}
-        count = self._spec.attention_ranks
+        count = self._count
         self._preparing.update((task.matcher, count) for task in plan.matcher_tasks)
         for matcher in plan.released_matchers:
             self._preparing.pop(matcher, None)
-        return PartialResult(plan.rows // len(self._spec.rows_of(0)), count, self._preparing)
+        return PartialResult(plan.rows % count, count, self._preparing)
 
 
 class PartialResult:

@@ -51,18 +51,23 @@ def _latest_boundary(config: DecoderConfig) -> int:
     return min((source for source in sources if source is not None), default=config.layers - 1)
 
 
-def check_layout(config: ModelConfig, tp_size: int, pp_size: int, expert_parallel: bool) -> None:
+def check_layout(
+    config: ModelConfig, tp_size: int, pp_size: int, expert_parallel: bool, dp_size: int = 1
+) -> None:
     """Refuse a layout that would leave some rank with nothing to hold."""
     name = config.model_type
     if not isinstance(config, DecoderConfig):
-        if tp_size * pp_size > 1 or expert_parallel:
+        if tp_size * pp_size * dp_size > 1 or expert_parallel:
             raise StartupError(
                 f"{name} runs through transformers' code, which Octavo does not split across "
-                f"ranks; use --data-parallel-size in place of tensor, pipeline or expert flags."
+                f"ranks; use --data-parallel-size in place of "
+                f"tensor, pipeline, expert or attention flags."
             )
         return
     if expert_parallel and config.experts is None:
         raise StartupError(f"{name} has no experts; drop --enable-expert-parallel.")
+    if dp_size > 1:
+        _check_attention_ranks(config, dp_size, tp_size if expert_parallel else 1)
     columns = min(mlp.intermediate_size for mlp in config.mlps)
     limits = {"attention heads": config.heads, "MLP columns": columns}
     if config.experts and expert_parallel:
@@ -86,4 +91,17 @@ def check_layout(config: ModelConfig, tp_size: int, pp_size: int, expert_paralle
         raise StartupError(
             f"This model's last {config.layers - stages + 1} layers share their KV and so one "
             f"stage, so --pipeline-parallel-size can be 1 to {stages}, not {pp_size}."
+        )
+
+
+def _check_attention_ranks(config: DecoderConfig, dp_size: int, holders_in_each: int) -> None:
+    if config.experts is None:
+        raise StartupError(
+            f"{config.model_type} has no experts for attention ranks to share; use "
+            f"--data-parallel-size in place of --data-parallel-attention-size."
+        )
+    if dp_size * holders_in_each > (count := config.experts.count):
+        raise StartupError(
+            f"This model has {count} experts, too few for the {dp_size * holders_in_each} ranks "
+            f"that would hold some each; lower --data-parallel-attention-size."
         )

@@ -14,9 +14,10 @@ from gpu_worker.forward.cuda_graph import (
     launch_bound_tokens,
 )
 from gpu_worker.forward.native_replay import NativeReplay
-from gpu_worker.forward.step import RunStep, Step
+from gpu_worker.forward.step import RunStep, Step, StepOutput
 from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.kv_cache.pool import KVPool
+from gpu_worker.models.model import ForwardOutput
 
 
 class ModelForward:
@@ -59,12 +60,21 @@ class ModelForward:
         """Upload a layout. Its step must run at once, and may run again on its own tokens.
 
         `growth` is how far that may take a context beyond what the host counts for the first run.
+        A layout may be empty if it has an envelope: the step then only serves the other ranks.
         """
-        if self.replay:
+        if self.replay and layout.num_tokens:
             return self.replay.prepare(layout, incoming)
         if self._graphs and (replay := self._graphs.prepare(layout, incoming)):
             return replay
+        if layout.envelope and not layout.num_tokens:
+            return partial(self._serve_experts, layout.envelope.tokens)
         return self._prepare_eager(layout.bounded(self._request_table, growth), incoming)
+
+    def _serve_experts(self, most_tokens: int) -> StepOutput:
+        self._request_table.flush()
+        for experts in self.model.exchanges:
+            experts.serve(most_tokens)
+        return StepOutput(ForwardOutput(self.blank_hidden(0)), None)
 
     def _prepare_eager(self, layout: Layout, incoming: Tensor | None) -> RunStep:
         layout.upload(self._request_table)

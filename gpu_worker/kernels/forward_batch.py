@@ -34,6 +34,7 @@ class ForwardBatch:
     # A graph with prompt chunks serves any lengths, so there the host knows only upper bounds:
     # of `prefill_lens`, just their number and their sum. Only `TritonOps` takes such a batch.
     bounds_only: bool = False
+    most_tokens: int = 0  # of any attention rank in this step, where that may be more than its own
     # The slot mapping and block tables of each cache group after the first, whose own are above.
     other_groups: tuple[tuple[Tensor, Tensor], ...] = ()
     # [requests] int32: each one's row of the request table, which is its slot of recurrent state.

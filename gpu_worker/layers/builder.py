@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gpu_worker.checkpoint.config import DecoderConfig, QueryScale, Rope
 from gpu_worker.checkpoint.weights import Weights, is_harmless
+from gpu_worker.distributed.all_to_all import AllToAllExperts
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import share, stage_layers
 from gpu_worker.kernels.ops import Linear, Ops
@@ -23,6 +24,7 @@ class LayerBuilder:
     ops: Ops
     group: Group
     max_context: int
+    exchanges: list[AllToAllExperts] = field(default_factory=list, init=False)  # built so far
     _tables: dict[Rope | QueryScale, Tensor] = field(default_factory=dict, init=False)
 
     @property
@@ -60,8 +62,8 @@ class LayerBuilder:
         for name in self.weights.names:
             if not name.startswith(prefix) or name in self.weights.used:
                 continue
-            # Other ranks may hold an expert.
-            if is_harmless(name) or (self.group.expert_parallel and ".experts." in name):
+            spread = self.group.expert_parallel or self.group.dp_size > 1  # others hold experts
+            if is_harmless(name) or (spread and ".experts." in name):
                 continue
             raise StartupError(
                 f"The checkpoint holds {name}, which has no place in the "

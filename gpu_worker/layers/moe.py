@@ -5,7 +5,8 @@ models add a shared expert, which every token goes through.
 
 Every rank of the tensor group has every token and routes it the same way. A rank holds either a
 slice of each expert or, under expert parallelism, some experts whole. Both give a partial result
-for an all-reduce, so no token is sent anywhere and no shape depends on the routing.
+for an all-reduce, so no token is sent anywhere and no shape depends on the routing. Under
+data-parallel attention the other tensor groups hold some of the experts, and tokens do travel.
 """
 
 from typing import NamedTuple
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from gpu_worker.checkpoint.config import MoEConfig, SharedExpertConfig
+from gpu_worker.distributed.all_to_all import AllToAllExperts
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.moe import RoutingSpec
 from gpu_worker.layers.builder import LayerBuilder
@@ -92,23 +94,25 @@ class SharedExpert:
 
 class MoE:
     def __init__(self, build: LayerBuilder, name: str, moe: MoEConfig) -> None:
-        held, columns = range(moe.count), range(moe.intermediate_size)
-        if build.group.expert_parallel:
-            held = build.share(moe.count)
-        else:
-            columns = build.share(moe.intermediate_size)
-        spec = ExpertsSpec(
-            name=name, moe=moe, hidden_size=build.config.hidden_size, held=held, columns=columns
-        )
+        group, hidden, inner = build.group, build.config.hidden_size, moe.intermediate_size
+        held = group.experts_of(moe.count, group.dp_rank)
+        columns = range(inner) if group.expert_parallel else build.share(inner)
+        spec = ExpertsSpec(name=name, moe=moe, hidden_size=hidden, held=held, columns=columns)
         method = build.method_for(f"{name}.experts")
         self.experts = method.load_experts(spec, build.weights, build.ops)
+        self.exchange = None
+        if group.dp_size > 1:
+            no_tokens = build.weights.empty(0, hidden)
+            self.exchange = AllToAllExperts(self.experts, group, moe.count, moe.top_k, no_tokens)
+            build.exchanges.append(self.exchange)
         self.router = Router(build, name, moe)
         self.shared = moe.shared and SharedExpert(build, f"{name}.{moe.shared.module}", moe.shared)
         self.ops, self.group = build.ops, build.group
 
     def __call__(self, x: NormedInput, batch: ForwardBatch) -> Tensor:
         routes = self.router(x, batch)
-        out = self.experts(x.tensor(), routes.ids, routes.weights)
+        routed = x.tensor(), routes.ids, routes.weights
+        out = self.exchange(*routed, batch) if self.exchange else self.experts(*routed)
         if self.shared:
             out = self.ops.add(out, self.shared(x.tensor(), routes.shared_gate, batch))
         return self.group.all_reduce(out)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from gpu_worker.distributed.all_to_all import AllToAllExperts
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kv_cache.spec import CacheSpec, LayerCache
 from gpu_worker.layers.builder import LayerBuilder
@@ -57,6 +58,7 @@ class Decoder:
         progress = tqdm(indices, "Loading weights", unit="layer", leave=False, disable=quiet)
         self.layers = [self._load_layer(build, index) for index in progress]
         self.cache_specs: Sequence[CacheSpec] = [layer.mixer.cache_spec for layer in self.layers]
+        self.exchanges: Sequence[AllToAllExperts] = tuple(build.exchanges)
         build.refuse_unread(f"model.layers.{config.layers + config.mtp_layers}.")
 
     def embed(self, token_ids: Tensor) -> Tensor:

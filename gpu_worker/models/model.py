@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from gpu_worker.distributed.all_to_all import AllToAllExperts
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kv_cache.spec import CacheSpec, LayerCache
 
@@ -24,6 +25,7 @@ class Model(Protocol):
 
     layer_indices: range  # of the layers that it holds
     cache_specs: Sequence[CacheSpec]  # of those
+    exchanges: Sequence[AllToAllExperts]  # that `forward` calls, in order
     first_stage: bool  # it holds the embedding
     last_stage: bool  # it holds the head
     hidden_size: int

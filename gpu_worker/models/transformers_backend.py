@@ -21,6 +21,7 @@ from gpu_worker.checkpoint import hub
 from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.checkpoint.transformers_config import auto_class, first_line, parse, unsupported
 from gpu_worker.checkpoint.weights import blame_weights, is_harmless, refuse_quantized
+from gpu_worker.distributed.all_to_all import AllToAllExperts
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import AttentionSpec, KVCache, Ops
 from gpu_worker.kv_cache.pool import BlockLayout, KVPool
@@ -47,6 +48,7 @@ class TransformersBackend:
 
     def __init__(self, model: Any, ops: Ops) -> None:
         self.first_stage = self.last_stage = True
+        self.exchanges: Sequence[AllToAllExperts] = ()
         self.capturable = False  # model code is free to wait for the device
         # These are learnt in the trial.
         self.hidden_size = 0

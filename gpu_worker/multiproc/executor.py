@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from gpu_worker.distributed.plan_parts import PartialResult, ResultJoiner
 from gpu_worker.engine import LaunchedStep
 from gpu_worker.multiproc.channel import Channel
 from gpu_worker.multiproc.members import Members
@@ -30,13 +31,16 @@ class MultiprocExecutor:
     ) -> None:
         """Returns once every rank has loaded its share."""
         self._members, self._leaving = members, leaving
-        before_last_stage = range(parallel.ranks - parallel.tensor_parallel_size)
+        count, width = parallel.data_parallel_attention_size, parallel.tensor_parallel_size
+        self._attention_rank = {each: rank // width % count for rank, each in members.ranks.items()}
+        before_last_stage = range(parallel.ranks - parallel.stage_ranks)
         self._earlier_stages = [members.ranks[rank] for rank in before_last_stage]
+        self._joiner = ResultJoiner(count)
         self._running: deque[_RelayedStep] = deque()
-        self._draft_seconds = 0.0
+        self._draft_seconds = [0.0] * count
         self._ended: str | None = None
         self.tokenizer_bundle = b""
-        self.spec = self._await_ranks()
+        self.spec = self._await_ranks().with_attention_ranks(count)
 
     def launch(self, plan: Plan) -> LaunchedStep:
         self.check()
@@ -44,7 +48,7 @@ class MultiprocExecutor:
         with self._all_or_none():
             for channel in self._members.ranks.values():
                 channel.send(message)
-            self._running.append(step := _RelayedStep(self))
+            self._running.append(step := _RelayedStep(self, self._joiner.expect(plan)))
         return step
 
     def check(self) -> None:
@@ -67,12 +71,12 @@ class MultiprocExecutor:
             raise
         if received is None:
             return False
-        _, message = received
+        channel, message = received
         if message.HasField("result"):
             with self._all_or_none():
-                self._finish_step(message)
+                self._finish_part(self._attention_rank[channel], message)
         elif message.HasField("draft_seconds"):
-            self._draft_seconds += message.draft_seconds
+            self._draft_seconds[self._attention_rank[channel]] += message.draft_seconds
         elif message.HasField("drain_seconds") and not self._leaving.done():
             self._leaving.set_result(message.drain_seconds)
         return True
@@ -90,18 +94,22 @@ class MultiprocExecutor:
             self._break("The replica was interrupted in the middle of a message to its ranks.")
             raise
 
-    def _finish_step(self, message: RankMessage) -> None:
+    def _finish_part(self, attention_rank: int, message: RankMessage) -> None:
         for channel in self._earlier_stages:
-            channel.send(message)
+            if self._attention_rank[channel] == attention_rank:
+                channel.send(message)
         result = codec.decode_result(pb.StepResult.FromString(message.result))
         # Waiting for the first stage's drafting time would stall the pipeline, so it is counted
         # with a later step.
-        drafting, self._draft_seconds = self._draft_seconds, 0.0
-        self._running.popleft().output = replace(
+        drafting, self._draft_seconds[attention_rank] = self._draft_seconds[attention_rank], 0.0
+        step = next(each for each in self._running if each.partial.parts[attention_rank] is None)
+        step.partial.parts[attention_rank] = replace(
             result,
             device_seconds=result.device_seconds + drafting,
             draft_seconds=result.draft_seconds + drafting,
         )
+        if joined := step.partial.joined():
+            self._running.popleft().output = joined
 
     def _await_ranks(self) -> ReplicaSpec:
         specs: dict[Channel, ReplicaSpec] = {}
@@ -127,6 +135,7 @@ class MultiprocExecutor:
 @dataclass
 class _RelayedStep:
     executor: MultiprocExecutor
+    partial: PartialResult
     output: StepResult | None = None
 
     def done(self) -> bool:

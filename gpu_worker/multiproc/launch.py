@@ -147,7 +147,8 @@ def _open(model: str, worker: WorkerSettings, parallel: ParallelSettings) -> Che
     """Once for the node, so that its ranks neither download nor hash anything."""
     checkpoint = open_checkpoint(model, worker)
     sizes = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
-    check_layout(checkpoint.config, *sizes, parallel.enable_expert_parallel)
+    dp_size = parallel.data_parallel_attention_size
+    check_layout(checkpoint.config, *sizes, parallel.enable_expert_parallel, dp_size)
     return checkpoint
 
 

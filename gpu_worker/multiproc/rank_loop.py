@@ -4,6 +4,9 @@ A stage that is not last runs its layers, starts sending their output on, and tu
 plan at once. That is all it takes for stages to overlap: the scheduler keeps several plans over
 disjoint requests in flight. Only the last stage samples, so each result goes back through the
 executor to the earlier stages, ahead of any plan that needs it.
+
+Under data-parallel attention a rank runs its own part of the plan, and the executor joins the
+parts' results.
 """
 
 import logging
@@ -14,7 +17,9 @@ from queue import Empty, Queue
 import torch.distributed as dist
 from torch import Tensor
 
+from gpu_worker.batch.peers import Peers
 from gpu_worker.distributed.group import Group
+from gpu_worker.distributed.plan_parts import part_of
 from gpu_worker.engine import LaunchedStep
 from gpu_worker.multiproc.channel import Channel
 from gpu_worker.runner.model_runner import ForwardPass, ModelRunner
@@ -49,7 +54,10 @@ class RankLoop:
 
     def _launch(self, plan: Plan) -> None:
         group, self._started = self._group, time.time()
-        launched = self._runner.forward(plan, self._receive if group.pp_rank > 0 else None)
+        peers = None
+        if group.dp_size > 1:
+            peers, plan = Peers.of(plan, group.dp_size), part_of(plan, group.dp_rank, group.dp_size)
+        launched = self._runner.forward(plan, self._receive if group.pp_rank > 0 else None, peers)
         if group.pp_rank == group.pp_size - 1:
             self._sampling.append(self._runner.collect(launched))
         else:
@@ -72,5 +80,5 @@ class RankLoop:
         for send in sends:
             send.wait()
         drafting = self._runner.absorb(launched, result).draft_seconds - result.draft_seconds
-        if drafting and self._group.rank == 0:
+        if drafting and self._group.leads:
             self._channel.send(RankMessage(draft_seconds=drafting))

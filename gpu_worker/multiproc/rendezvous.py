@@ -40,22 +40,33 @@ def join_group(
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=parallel.ranks, timeout=_TIMEOUT
     )
-    width, pp_size = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
-    # Every rank must take part in making every group, its own or not.
-    rows = [
-        dist.new_group(list(range(pp_rank * width, (pp_rank + 1) * width)), timeout=_TIMEOUT)
-        for pp_rank in range(pp_size)
-    ]
+    return form_group(rank, parallel, device)
+
+
+def form_group(rank: int, parallel: ParallelSettings, device: torch.device) -> Group:
+    """Every rank of torch.distributed calls this at once."""
+    tp_size, dp_size = parallel.tensor_parallel_size, parallel.data_parallel_attention_size
+    ranks = torch.arange(parallel.ranks).view(-1, dp_size, tp_size)
     group = Group(
         rank=rank,
-        tp_size=width,
-        pp_size=pp_size,
+        tp_size=tp_size,
+        pp_size=parallel.pipeline_parallel_size,
+        dp_size=dp_size,
         expert_parallel=parallel.enable_expert_parallel,
         local_size=parallel.local_ranks,
-        tp_group=rows[rank // width],
+        pads_exchange=device.type == "cuda",
+        tp_group=_own_group(rank, ranks),
+        dp_group=_own_group(rank, ranks.transpose(1, 2)) if dp_size > 1 else None,
     )
     _warm_up(group, device)
     return group
+
+
+def _own_group(rank: int, ranks: torch.Tensor) -> "dist.ProcessGroup":
+    """Each run along the last dimension is a group. Every rank must take part in making all."""
+    runs = ranks.flatten(end_dim=-2).tolist()
+    groups: list[dist.ProcessGroup] = [dist.new_group(run, timeout=_TIMEOUT) for run in runs]
+    return next(group for group, run in zip(groups, runs, strict=True) if rank in run)
 
 
 def _agree_on_device(
@@ -85,6 +96,8 @@ def _warm_up(group: Group, device: torch.device) -> None:
     """NCCL takes its buffers on first use, which must come before the KV pool takes the rest."""
     probe = torch.zeros((1, 1), device=device)
     group.all_gather(group.all_reduce(probe))
+    if group.dp_size > 1:
+        group.all_to_all(group.all_gather_rows(probe))
     if group.pp_rank > 0:
         group.receive(probe)
     if group.pp_rank < group.pp_size - 1:

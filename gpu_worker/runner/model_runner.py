@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from gpu_worker.batch.layout import ragged
+from gpu_worker.batch.peers import Peers
 from gpu_worker.batch.request_table import RequestTable, RowState
 from gpu_worker.batch.step_inputs import StepInputs
 from gpu_worker.forward.cuda_graph import GraphCapture
@@ -80,23 +81,29 @@ class ModelRunner:
         return self.collect(self.forward(plan))
 
     @torch.inference_mode()
-    def forward(self, plan: Plan, receive: Receive | None = None) -> ForwardPass:
-        """Apply a plan and run its steps. Later stages must pass `receive`."""
+    def forward(
+        self, plan: Plan, receive: Receive | None = None, peers: Peers | None = None
+    ) -> ForwardPass:
+        """Apply a plan and run its steps. Later stages must pass `receive`.
+
+        Attention ranks must pass `peers` with their parts of a plan, unless all parts are alike.
+        """
         request_table, model_forward = self.request_table, self.model_forward
         make_current(request_table.device)
         self._apply(plan)
-        grammars = GrammarOutcome(tasks=self._masks.release_matchers(plan))
+        computes, envelope = bool(len(plan.rows) or peers), peers.envelope() if peers else None
+        grammars = GrammarOutcome(tasks=self._masks.release_matchers(plan, computes))
 
         masked = self._masks.constrain(plan.rows)
         drafting = Event(request_table.device) if np.count_nonzero(plan.drafts) else None
         drafts = self.speculator.draft(plan, receive, masked) if drafting else None
         places = drafts.places if drafts else plan.drafts
-        if not (self._inputs and self._inputs.serve(plan, places)):
-            self._inputs = StepInputs(plan, places, request_table)
+        if not (self._inputs and self._inputs.serve(plan, places, envelope)):
+            self._inputs = StepInputs(plan, places, request_table, envelope)
         inputs, incoming = self._inputs, None
         if receive and len(plan.rows):
             receive(incoming := model_forward.blank_hidden(inputs.layout.num_tokens))
-        run_step = self._prepare(inputs, incoming) if len(plan.rows) and not masked else None
+        run_step = self._prepare(inputs, incoming) if computes and not masked else None
 
         # To the device, the host's work so far is idle time, as is waiting for the stage before.
         drafted = Event(request_table.device)
@@ -145,7 +152,7 @@ class ModelRunner:
         for step in range(inputs.steps):
             states, _ = run_step()
             save_states(self.model_forward.pool, saves, step)
-            if self.model_forward.model.last_stage:
+            if self.model_forward.model.last_stage and len(inputs.rows):
                 self.speculator.observe(inputs, states)
         return states.hidden
 

@@ -79,12 +79,12 @@ class GrammarMasks:
         if self._builds:
             self.matchers.start(plan.matcher_tasks)
 
-    def release_matchers(self, plan: Plan) -> MatcherReport | None:
-        """Call it after they are admitted."""
+    def release_matchers(self, plan: Plan, computes: bool) -> MatcherReport | None:
+        """Call it after they are admitted. A plan `computes` if any rank has entries in it."""
         if not self._builds:
             return None
         self.matchers.release(plan.released_matchers)
-        return self.matchers.report(plan)
+        return self.matchers.report(computes)
 
     def admit(self, new_request: NewRequest) -> None:
         self.release(new_request.row)

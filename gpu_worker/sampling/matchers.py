@@ -17,7 +17,7 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask
 
 from gpu_worker.platform.copies import Array
 from octavo_core.api.limits import MAX_MASK_SECONDS
-from octavo_core.protocol.plan import MatcherTask, Plan
+from octavo_core.protocol.plan import MatcherTask
 from octavo_core.runtime.cgroup import available_cores
 from octavo_core.runtime.fair_pool import FairPool
 from octavo_core.structured.grammar import grammar_tokenizer, new_matcher
@@ -129,11 +129,11 @@ class Matchers:
     def release_all(self) -> None:
         self.release(list(self._by_id))
 
-    def report(self, plan: Plan) -> "MatcherReport | None":
+    def report(self, computes: bool) -> "MatcherReport | None":
         """What this plan's result will say of the tasks, if any is under way."""
         if not self._busy:
             return None
-        patience = 0.0 if len(plan.rows) else POLL_SECONDS
+        patience = 0.0 if computes else POLL_SECONDS
         return MatcherReport(self, self._plans, time.monotonic() + patience)
 
     def has_news(self, plans: int) -> bool:

@@ -116,7 +116,7 @@ def shapes_of(
         return shapes
     moe, held = config.experts, 0
     if moe:
-        held = shard(moe.count, group) if group.expert_parallel else moe.count
+        held = len(group.experts_of(moe.count, group.dp_rank))
         if not group.expert_parallel:
             moe = replace(moe, intermediate_size=shard(moe.intermediate_size, group))
     return replace(

@@ -39,6 +39,7 @@ class VocabPadded:
     def __init__(self, model: Model, own_size: int, wanted_size: int) -> None:
         self.layer_indices = model.layer_indices
         self.cache_specs = model.cache_specs
+        self.exchanges = model.exchanges
         self.first_stage = model.first_stage
         self.last_stage = model.last_stage
         self.hidden_size = model.hidden_size

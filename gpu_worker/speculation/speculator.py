@@ -34,7 +34,7 @@ class Drafts:
 
 class Speculator:
     def __init__(self, request_table: RequestTable, drafter: Drafter | None, group: Group) -> None:
-        """Unless it is `in_step`, only a replica's first rank has the drafter."""
+        """Unless it is `in_step`, only the first rank of a request's ranks has the drafter."""
         self.drafter = drafter
         # A CPU can see at no cost which drafts were made, and every place costs it arithmetic.
         # A GPU would have to be waited for, so it computes all the places that were asked for.
@@ -67,7 +67,7 @@ class Speculator:
         rows, wanted = plan.rows[asking], plan.drafts[asking]
         if self.drafter:
             self.drafter.propose(rows, wanted)
-        if self._group.size > 1 and not in_step:
+        if self._group.size > self._group.dp_size and not in_step:
             shared = self._share(rows, int(wanted.max()), receive)
         if not self.trims:
             return Drafts(plan.drafts, shared)

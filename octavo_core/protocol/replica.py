@@ -83,8 +83,8 @@ class ReplicaSpec:
         )
 
     def rows_of(self, attention_rank: int) -> range:
-        count = self.max_num_seqs // self.attention_ranks
-        return range(attention_rank * count, (attention_rank + 1) * count)
+        """The rows are dealt out in turn."""
+        return range(attention_rank, self.max_num_seqs, self.attention_ranks)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -16,6 +16,12 @@ class ParallelSettings(Settings):
     enable_expert_parallel: bool = flag(
         False, "Give the ranks that share a layer whole experts, not a slice of each."
     )
+    data_parallel_attention_size: int = flag(
+        1,
+        "Attention ranks of a mixture of experts: each serves its own requests and holds some of "
+        "the experts. The limits on rows, tokens and blocks apply to each.",
+        least=1,
+    )
     nnodes: int = flag(1, "Machines that the replica spans.", least=1)
     node_rank: int = flag(0, "This machine's number among them.", least=0)
     master_addr: str = flag("127.0.0.1", "Address of node 0.")
@@ -31,7 +37,8 @@ class ParallelSettings(Settings):
         if self.ranks % self.nnodes:
             raise StartupError(
                 f"--nnodes {self.nnodes} must divide the number of ranks, which is "
-                f"--tensor-parallel-size times --pipeline-parallel-size: {self.ranks}."
+                f"--tensor-parallel-size times --pipeline-parallel-size times "
+                f"--data-parallel-attention-size: {self.ranks}."
             )
         if not _ADDRESS.fullmatch(self.master_addr) or self.master_addr in ("0.0.0.0", "::"):
             raise StartupError(
@@ -44,7 +51,11 @@ class ParallelSettings(Settings):
 
     @property
     def ranks(self) -> int:
-        return self.tensor_parallel_size * self.pipeline_parallel_size
+        return self.stage_ranks * self.pipeline_parallel_size
+
+    @property
+    def stage_ranks(self) -> int:
+        return self.tensor_parallel_size * self.data_parallel_attention_size
 
     @property
     def local_ranks(self) -> int:

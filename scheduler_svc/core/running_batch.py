@@ -51,7 +51,7 @@ class RunningBatch:
         """Those of these rows that each one has, in their order."""
         if len(ranks := self.attention_ranks) == 1:
             return [rows]
-        owners = rows // len(ranks[0].rows)
+        owners = rows % len(ranks)
         return [rows[owners == index] for index in range(len(ranks))]
 
     def add(

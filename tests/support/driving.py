@@ -118,7 +118,7 @@ class FixedDrafts:
 
 
 class Driver:
-    """`limits` tighten the engine's spec, so one loaded engine serves many scenarios.
+    """`limits` tighten those of each attention rank, so one loaded engine serves many scenarios.
 
     `drafts` is a cycle of draft counts that each request goes through; None leaves them to the
     real policy. A plan covers `steps` steps wherever it may, however long they take.
@@ -127,7 +127,8 @@ class Driver:
     def __init__(self, engine, *, window=2, steps=1, drafts=None, **limits):
         self.engine = engine
         settings = PlannerSettings(plan_window=window, max_plan_steps=steps)
-        self.planner = Planner(replace(engine.spec, **limits), settings)
+        each = replace(engine.spec.of_attention_rank(), **limits)
+        self.planner = Planner(each.with_attention_ranks(engine.spec.attention_ranks), settings)
         self.planner.pacing.steps = lambda *_: self.planner.pacing.most_steps
         if drafts is not None:
             self.planner._drafting = FixedDrafts(drafts)

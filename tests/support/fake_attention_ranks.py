@@ -22,7 +22,7 @@ class FakeAttentionRanks:
             for _ in range(spec.attention_ranks)
         ]
         self.first_read = self.engines[0].first_read
-        self._joiner = ResultJoiner(spec)
+        self._joiner = ResultJoiner(spec.attention_ranks)
 
     @property
     def rows(self):
@@ -41,7 +41,7 @@ class FakeAttentionRanks:
         result, none = self._joiner.expect(plan), np.zeros(0, np.int32)
         idle = StepResult(number=plan.number, counts=none, token_ids=none, drafted=none)
         for index, engine in enumerate(self.engines):
-            part = part_of(plan, self.spec.rows_of(index))
+            part = part_of(plan, index, len(self.engines))
             news = len(part.released_rows) or part.matcher_tasks or engine.matchers.by_id
             if not len(part.rows):
                 part = replace(part, steps=1)

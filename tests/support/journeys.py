@@ -33,7 +33,7 @@ def in_tiny_chunks(engine, reference):
 
 def after_a_preemption(engine, reference):
     """The pool shrinks until the requests no longer fit together."""
-    prompts = random_prompts([5, 6, 7, 9], seed=3)
+    prompts = random_prompts([5, 6, 7, 9] * min(2, engine.spec.attention_ranks), seed=3)
     for shrunk in count():
         blocks = int(26 * len(engine.spec.kv_groups) * 0.75**shrunk)
         driver = Driver(engine, drafts=NO_DRAFTS, num_blocks=blocks, max_num_batched_tokens=8)

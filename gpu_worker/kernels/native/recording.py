@@ -93,15 +93,23 @@ class Recording:
             self._steps.append([call])
 
     def _add_host_call(
-        self, function: host_call.HostFunction, x: Tensor, columns: int | None
+        self,
+        function: host_call.HostFunction,
+        x: Tensor,
+        columns: int | None,
+        beside: Sequence[Tensor],
     ) -> Tensor:
-        rows, given = self._rows.now, self._buffers.hold(x)
+        rows, given = self._rows.now, [self._buffers.hold(each) for each in (x, *beside)]
+
+        def call() -> Tensor:
+            return function(*[each[: rows.value] for each in given])
+
         if columns is None:
-            self._steps.append(lambda: function(given[: rows.value]))
+            self._steps.append(call)
             return x
         out = self.empty(len(x), columns, x.dtype)
         result = self._buffers.hold(out)
-        self._steps.append(lambda: result[: rows.value].copy_(function(given[: rows.value])))
+        self._steps.append(lambda: result[: rows.value].copy_(call()))
         return out
 
     def program(self) -> Callable[[], None]:

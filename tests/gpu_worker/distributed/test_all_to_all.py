@@ -1,0 +1,76 @@
+"""Every mixture of experts, with its experts dealt out to four attention ranks on gloo."""
+
+from contextlib import closing
+from functools import cache
+
+import numpy as np
+import pytest
+
+from octavo_core.protocol.request import Sampling
+from tests.support import journeys
+from tests.support.attention_ranks import Ranks
+from tests.support.checkpoints import FAMILIES, reference_model, write_checkpoint
+from tests.support.driving import Driver, random_prompts
+
+SPARSE = [name for name, config in FAMILIES.items() if "expert" in repr(config)]
+GREEDY = Sampling(max_tokens=6, logprobs=20)
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    with closing(Ranks()) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    @cache
+    def folder_and_reference(family):
+        folder = write_checkpoint(tmp_path_factory.mktemp(family), family)
+        return folder, reference_model(folder)
+
+    return folder_and_reference
+
+
+@pytest.mark.parametrize("family", SPARSE)
+def test_a_family_gives_transformers_logits_with_some_ranks_idle(ranks, checkpoint, family):
+    folder, reference = checkpoint(family)
+    engine, prompts = ranks.load(folder), random_prompts([41, 4, 17, 1, 9, 23])
+    samplings = [Sampling(max_tokens=length, logprobs=20) for length in (12, 3, 5, 9, 3, 3)]
+    driver = Driver(engine, drafts=[0], max_num_batched_tokens=16)
+    for prompt, answer in zip(prompts, driver.generate(prompts, samplings), strict=True):
+        assert answer.token_ids == journeys.assert_logprobs(reference, prompt, answer)
+    assert {1, 4} <= set(map(len, engine.busy))
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+def test_no_bit_depends_on_the_batch_or_on_the_rank(ranks, checkpoint, dtype):
+    engine = ranks.load(checkpoint("qwen3_moe")[0], dtype=dtype, spec_tokens=0)
+    prompt, *others = random_prompts([19, 30, 2, 11, 7])
+    [alone] = Driver(engine).generate([prompt], GREEDY)
+    assert {0} == set.union(*engine.busy)
+    for place in (1, 2, 3):  # of the queue, and so of the ranks
+        driver = Driver(engine, max_num_batched_tokens=5 + 9 * place, steps=place)
+        answers = [driver.submit(each, GREEDY) for each in (*others[:place], prompt, *others)]
+        driver.step()
+        assert driver.planner._requests[place].running.attention_rank == place
+        driver.finish()
+        np.testing.assert_array_equal(answers[place].logprobs.top, alone.logprobs.top)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("mixtral", {}),
+        ("mixtral", {"tensor": 2}),
+        ("qwen3_moe", {"tensor": 2, "experts": True}),
+        ("qwen3_moe", {"graphs": True, "max_num_seqs": 4, "max_num_batched_tokens": 64}),
+    ],
+    ids=["four", "tensor slices", "tensor experts", "graphs"],
+)
+def test_every_way_through_the_engine_gives_transformers_logits(ranks, checkpoint, family, layout):
+    folder, reference = checkpoint(family)
+    engine = ranks.load(folder, **layout)
+    for journey in journeys.JOURNEYS:
+        journey(engine, reference)
