@@ -22,8 +22,8 @@ from tests.support.driving import Driver, load_with_graphs, poison, random_promp
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
-# Layers with a window and without, and capped scores.
-CONFIGS = {"gemma2": {"head_dim": 16, "sliding_window": 6, "attn_logit_softcapping": 1.0}}
+# It has windows and capped scores, and this activation sends it to the transformers backend.
+CONFIGS = {"gemma2": {"hidden_activation": "gelu"}}
 
 
 @pytest.mark.parametrize(
@@ -33,6 +33,7 @@ CONFIGS = {"gemma2": {"head_dim": 16, "sliding_window": 6, "attn_logit_softcappi
         ("mistral", "float16", 0.05),
         ("qwen3_moe", "bfloat16", 0.4),
         ("qwen3_moe", "float32", 1e-3),
+        ("gemma3", "bfloat16", 0.4),
         # These two run on the transformers backend.
         ("gemma2", "float32", 1e-3),
         ("gpt2", "bfloat16", 0.4),

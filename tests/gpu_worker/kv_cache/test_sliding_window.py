@@ -12,11 +12,11 @@ LAYERS = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["f
 
 
 def write(folder, family, window, **sizes):
-    own = {"use_sliding_window": True} if family == "qwen3" else {"head_dim": 16}
+    own = {"use_sliding_window": True} if family == "qwen3" else {}
     return write_checkpoint(folder, family, sliding_window=window, **LAYERS | own | sizes)
 
 
-@pytest.fixture(scope="module", params=["qwen3", "gemma3_text"], ids=["native", "transformers"])
+@pytest.fixture(scope="module", params=["qwen3", "exaone4"], ids=["native", "transformers"])
 def windowed(request, tmp_path_factory):
     folder = write(tmp_path_factory.mktemp("windowed"), request.param, window=9)
     return folder, reference_model(folder)

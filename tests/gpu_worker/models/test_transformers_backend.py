@@ -26,11 +26,11 @@ MIXED = {
     "sliding_window": 6,
     "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
 }
+# Our own Gemma has no exact GELU, so with it a Gemma goes to this backend.
+GEMMA = MIXED | {"head_dim": 16, "hidden_activation": "gelu"}
 SERVED = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "gemma3_text": MIXED | {"head_dim": 16},
-    "gemma2": MIXED
-    | {"head_dim": 16, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0},
+    "exaone4": MIXED,
     "starcoder2": {"sliding_window": 6},
     "cohere": {"logit_scale": 0.3},
     "gpt_neox": {},
@@ -64,7 +64,7 @@ def test_the_text_half_of_a_multimodal_model_is_served(tmp_path):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     config = AutoConfig.for_model(
         "gemma3",
-        text_config=SIZES | SERVED["gemma3_text"],
+        text_config=SIZES | GEMMA,
         vision_config=vision | {"num_attention_heads": 2, "image_size": 32},
         mm_tokens_per_image=4,
     )
@@ -80,6 +80,7 @@ def test_so_is_one_that_transformers_has_no_text_class_for(tmp_path):
 @pytest.mark.parametrize(
     ("family", "setting", "reason"),
     [
+        ("gemma2", GEMMA, "has hidden_activation gelu_pytorch_tanh, not 'gelu'"),
         ("phi3", {"hidden_act": "relu"}, "has hidden_act silu, not 'relu'"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "no dynamic rope"),
     ],
@@ -144,7 +145,7 @@ def test_refused_from_the_config_alone(tmp_path, model_type, reason):
     ("model_type", "config", "reason"),
     [
         ("granite_swa", {}, "sinks"),
-        ("gemma3_text", {"use_bidirectional_attention": True, "head_dim": 16}, "later tokens"),
+        ("gemma", {"use_bidirectional_attention": True, "head_dim": 16}, "later tokens"),
         (
             "deepseek_v3",
             {"first_k_dense_replace": 3, "num_key_value_heads": 6, "q_lora_rank": 16},

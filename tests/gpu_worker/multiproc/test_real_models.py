@@ -58,10 +58,10 @@ def test_published_model(model, layout):
     assert generated(start(model, **layout), prompts) == expected
 
 
-def test_gemma_3_past_its_window_through_the_fallback(tmp_path):
+def test_exaone_4_past_its_window_through_the_fallback(tmp_path):
     kinds = ["sliding_attention", "sliding_attention", "full_attention"]
-    config = {"head_dim": 16, "layer_types": kinds, "tie_word_embeddings": False}
-    write_checkpoint(tmp_path, "gemma3_text", sliding_window=8, **config)
+    config = {"layer_types": kinds, "tie_word_embeddings": False}
+    write_checkpoint(tmp_path, "exaone4", sliding_window=8, **config)
     reference, prompts = reference_model(tmp_path), random_prompts([23, 3, 40])
     expected = [greedy(reference, prompt, 24) for prompt in prompts]
     assert generated(start(tmp_path), prompts, 24) == expected

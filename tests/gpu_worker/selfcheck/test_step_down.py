@@ -117,14 +117,16 @@ def test_a_wrong_kernel_alone_is_replaced(start, assert_right, monkeypatch, capl
         start(kernel_check="strict")
 
 
-def test_a_model_whose_layers_differ_is_served_and_checked_at_each_head_size(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "activation", ["gelu_pytorch_tanh", "gelu"], ids=["native", "transformers"]
+)
+def test_a_model_whose_layers_differ_is_served_and_checked_at_each_head_size(
+    tmp_path, monkeypatch, activation
+):
     def wrong_when_wide(right, ops, queries, *rest):
         return right(ops, queries, *rest) * (1 + (queries.shape[2] == 32))
 
-    sizes = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 6}
-    sizes |= {"vocab_size_per_layer_input": 131, "hidden_size_per_layer_input": 8}
-    kinds = ["sliding_attention", "sliding_attention", "full_attention"]
-    write_checkpoint(tmp_path, "gemma4_text", layer_types=kinds, **sizes)
+    write_checkpoint(tmp_path, "gemma4_text", hidden_activation=activation)
     [prompt], runner = random_prompts([21]), load(tmp_path, kernel_check="strict")
     expected = greedy(reference_model(tmp_path), prompt, 8)
     assert Driver(runner).tokens([prompt], Sampling(max_tokens=8)) == [expected]
