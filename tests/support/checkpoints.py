@@ -39,6 +39,14 @@ LONGROPE = {
     "long_factor": [1.2, 2.0, 3.5, 6.0, 9.0, 20.0],
 }
 _GROWING_QUERIES = {"llama_4_scaling_beta": 0.4, "original_max_position_embeddings": 8}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_GEMMA = {"head_dim": 16, "sliding_window": 11, "query_pre_attn_scalar": 9}
+_GEMMA4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 11,
+    "final_logit_softcapping": 4.0,
+}
 # Each family with what sets it apart switched on.
 FAMILIES = {
     "llama": {},
@@ -73,6 +81,32 @@ FAMILIES = {
     },
     "minimax_m2": _EXPERTS | {"head_dim": 32, "rotary_dim": 16},
     "hy_v3": _EXPERTS_APART | {"head_dim": 32},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0},
+    "gemma3": _GEMMA
+    | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    # As Gemma 4 E2B. Halving its layers would part the last three from the KV that they read.
+    "gemma4_text": _GEMMA4
+    | {
+        "num_hidden_layers": 6,
+        "layer_types": [_SLIDING, _FULL, _SLIDING, _SLIDING, _SLIDING, _FULL],
+        "num_kv_shared_layers": 3,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 13,
+        "vocab_size_per_layer_input": 131,
+    },
+    # As Gemma 4 26B-A4B.
+    "gemma4": _GEMMA4
+    | {
+        "attention_k_eq_v": True,
+        "pad_token_id": 0,
+        "layer_types": [_SLIDING, _SLIDING, _FULL],
+        "num_global_key_value_heads": 1,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 41,
+    },
     "phi3": {
         "sliding_window": 11,
         "rope_parameters": LONGROPE,
@@ -94,6 +128,7 @@ _QWEN_VIT = _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 96}
 # The settings of these families go to their text side, beside a vision tower that is never run.
 TOWERS = {
     "gemma3": _VIT | {"image_size": 32},
+    "gemma4": _VIT | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
     "mistral3": _VIT | {"model_type": "pixtral"},
     "qwen2_5_vl": _QWEN_VIT,
     "qwen3_vl": _QWEN_VIT | {"deepstack_visual_indexes": []},
@@ -139,6 +174,8 @@ def randomize(model):
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(std=0.2)
+        elif name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.2)
 
 
 def reference_model(folder):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from gpu_worker.checkpoint.config import DecoderConfig, Json
 from gpu_worker.checkpoint.families import (
+    gemma,
     glm,
     gpt_oss,
     hunyuan,
@@ -20,6 +21,10 @@ from gpu_worker.checkpoint.families import (
 )
 
 FAMILIES: dict[str, Callable[[Json], DecoderConfig]] = {
+    "gemma2": gemma.gemma2,
+    "gemma3_text": gemma.gemma3,
+    "gemma4_text": gemma.gemma4,
+    "gemma4_unified_text": gemma.gemma4_unified,
     "glm4_moe": glm.glm4_moe,
     "gpt_oss": gpt_oss.gpt_oss,
     "granite": llama.granite,

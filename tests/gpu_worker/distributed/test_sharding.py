@@ -16,7 +16,9 @@ from tests.support.services import wait_for
 from tests.support.sharded_rank import LENGTHS, RANKS
 
 SMALL = {"num_hidden_layers": 2}
-CHECKPOINTS = {family: (family, SMALL) for family in FAMILIES} | {
+CHECKPOINTS = {
+    family: (family, {} if "layer_types" in own else SMALL) for family, own in FAMILIES.items()
+} | {
     "biases": ("llama", SMALL | {"attention_bias": True, "mlp_bias": True}),
     "15 heads over 5": (
         "llama",

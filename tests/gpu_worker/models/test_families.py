@@ -51,7 +51,9 @@ def test_family_matches_transformers_whole_and_in_stages(tmp_path, family):
     reference = reference_model(write_checkpoint(tmp_path, family))
     assert_matches(reference, load(tmp_path))
     stages = [load(tmp_path, Group(rank=rank, pp_size=2)) for rank in range(2)]
-    assert [len(stage.cache_specs) for stage in stages] == [2, 1]
+    assert [len(stage.cache_specs) for stage in stages] == (
+        [1, 5] if family == "gemma4_text" else [2, 1]
+    )
     assert_matches(reference, *stages)
 
 
@@ -60,6 +62,8 @@ def test_keys_left_out_of_a_config_take_transformers_defaults(tmp_path, family):
     write_checkpoint(tmp_path, family, tie_word_embeddings=False)
     optional = ["rope_parameters", "rms_norm_eps", "hidden_act", "layer_types", "sliding_window"]
     optional += ["tie_word_embeddings", "norm_topk_prob", "logits_scaling", "attention_multiplier"]
+    if family == "gemma4_text":  # by default it would have no full layer whose KV to share
+        optional.remove("layer_types")
     edit_text_config(tmp_path, drop=optional)
     if family == "qwen2_5_vl":  # the default sections suit only heads of 128
         edit_text_config(tmp_path, rope_parameters={"mrope_section": [2, 3, 3]})
