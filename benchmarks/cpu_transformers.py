@@ -1,0 +1,188 @@
+"""One stream and a mixed queue on a CPU: Octavo through Generate, beside transformers.
+
+    python -m benchmarks.cpu_transformers --shape gemma3-270m
+
+Both load one checkpoint of random bfloat16 weights at a published model's shapes, compute in the
+same type on the same threads, and take turns. On the queue transformers runs in two ways, and the
+faster counts: `generate()` on batches sorted to waste the least padding, and its own continuous
+batching, where the model supports that. Every engine has at most 16 requests running.
+"""
+
+import argparse
+import asyncio
+import json
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import uvloop
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    ContinuousBatchingConfig,
+    GenerationConfig,
+)
+
+from benchmarks.cpu_peers import DTYPES, PREFILL_TOKENS, WARM_UP, Engine, served, take_turns
+from octavo.bench.grpc_target import GrpcTarget
+from octavo.bench.presets import PRESETS
+from octavo.bench.workload import Turn, Workload
+from octavo.supervisor.layout import ServerSettings
+from octavo.supervisor.server import local_server
+from octavo_core.errors import OctavoError
+from octavo_core.settings.service import ServiceSettings
+from octavo_core.settings.worker import WorkerSettings
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "gemma3-270m": {
+        "model_type": "gemma3_text",
+        "vocab_size": 262_144,
+        "hidden_size": 640,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 18,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 512,
+        "max_position_embeddings": 32_768,
+    },
+}
+TARGETS = {"C1": 2, "C2": 4}  # times transformers' speed
+BATCH = 16
+OCTAVO, GENERATE, CONTINUOUS = "Octavo", "transformers generate()", "transformers continuous"
+
+
+def write_checkpoint(shape: str, folder: str) -> None:
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**SHAPES[shape])
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+
+
+def least_padded(turns: Sequence[Turn]) -> list[list[Turn]]:
+    """Batches in order of prompt or of output length, whichever computes fewer tokens."""
+
+    def tokens(batches: list[list[Turn]]) -> int:
+        return sum(
+            len(batch) * (max(len(t.prompt) for t in batch) + max(t.max_tokens for t in batch))
+            for batch in batches
+        )
+
+    orders = (sorted(turns, key=lambda t: len(t.prompt)), sorted(turns, key=lambda t: t.max_tokens))
+    starts = range(0, len(turns), BATCH)
+    return min(([order[at : at + BATCH] for at in starts] for order in orders), key=tokens)
+
+
+def static_batches(model: Any) -> Engine:
+    def run(workload: Workload) -> float:
+        batches = least_padded([turn for [turn] in workload.draw()])
+        start = time.perf_counter()
+        for batch in batches:
+            width, steps = max(len(t.prompt) for t in batch), max(t.max_tokens for t in batch)
+            ids = torch.tensor([[0] * (width - len(t.prompt)) + t.prompt for t in batch])
+            out = model.generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=steps)
+            assert out.shape[1] == width + steps
+        return time.perf_counter() - start
+
+    return run
+
+
+def continuous_batches(model: Any) -> Engine:
+    sizes = ContinuousBatchingConfig(
+        page_size=32, num_blocks=2048, max_batch_tokens=PREFILL_TOKENS, max_requests_per_batch=BATCH
+    )
+
+    def run(workload: Workload) -> float:
+        turns = [turn for [turn] in workload.draw()]
+        with model.continuous_batching_context_manager(continuous_batching_config=sizes) as manager:
+            start = time.perf_counter()
+            for turn in turns:
+                manager.add_request(turn.prompt, max_new_tokens=turn.max_tokens, eos_token_id=-1)
+            left = sum(turn.max_tokens for turn in turns)
+            while left:
+                result = manager.get_result(timeout=1)
+                if result.error if result else not manager.is_running():
+                    raise RuntimeError(result.error if result else "its thread ended")
+                left -= len(result.generated_tokens) if result and result.is_finished() else 0
+            return time.perf_counter() - start
+
+    return run
+
+
+def start_engines(folder: str, dtype: str, stack: ExitStack) -> dict[str, Engine]:
+    worker = WorkerSettings(
+        device="cpu", dtype=dtype, max_model_len=4096, max_num_seqs=BATCH, kernel_check="strict"
+    )
+    service = ServiceSettings(port=0, grpc_port=0, log_level="warning")
+    server = stack.enter_context(local_server(folder, ServerSettings(worker, service=service)))
+    loop = stack.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
+    target = GrpcTarget(server.grpc_address)
+    engines = {OCTAVO: served(loop, target)}
+    stack.callback(lambda: loop.run(target.close()))
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
+    model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0)
+    engines[GENERATE] = static_batches(model)
+    attention = model.config._attn_implementation
+    try:
+        (continuous := continuous_batches(model))(WARM_UP)
+        engines[CONTINUOUS] = continuous
+    except Exception as error:  # it refuses a model in many ways
+        print(f"{CONTINUOUS} batching cannot run this model: {error}", file=sys.stderr)
+        model.set_attn_implementation(attention)
+    return engines
+
+
+def print_table(name: str, seconds: dict[str, list[float]]) -> None:
+    medians = {engine: statistics.median(times) for engine, times in seconds.items()}
+    print(f"\n{name:<26} seconds (range)")
+    for engine, times in seconds.items():
+        print(f"{engine:<26} {medians[engine]:6.2f} ({min(times):5.2f}-{max(times):5.2f})")
+    best = min(median for engine, median in medians.items() if engine != OCTAVO)
+    print(f"{best / medians[OCTAVO]:.2f} times transformers' best; the target is {TARGETS[name]}")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--shape", choices=list(SHAPES), required=True)
+    parser.add_argument("--dtype", choices=DTYPES, default="float32")
+    parser.add_argument("--stream-rounds", type=int, default=3, help="of C1; 0 leaves it out")
+    parser.add_argument("--queue-rounds", type=int, default=1, help="of C2; 0 leaves it out")
+    parser.add_argument("--requests", type=int, default=PRESETS["C2"].count, help="in the queue")
+    parser.add_argument("--output-json", type=Path, help="every run's seconds")
+    args = parser.parse_args()
+    if args.requests < 1 or min(args.stream_rounds, args.queue_rounds) < 0:
+        parser.error("--requests must be at least 1, and rounds at least 0")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    vocabulary = SHAPES[args.shape]["vocab_size"]
+    stream = replace(PRESETS["C1"], vocab_size=vocabulary)
+    queue = replace(PRESETS["C2"], vocab_size=vocabulary, count=args.requests)
+    with ExitStack() as stack:
+        folder = stack.enter_context(TemporaryDirectory(prefix="octavo-bench-"))
+        write_checkpoint(args.shape, folder)
+        engines = start_engines(folder, args.dtype, stack)
+        seconds = take_turns(engines, [stream], args.stream_rounds)
+        seconds |= take_turns(engines, [queue], args.queue_rounds)
+    for name, by_engine in seconds.items():
+        print_table(name, by_engine)
+    if args.output_json:
+        args.output_json.write_text(json.dumps(seconds, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (OctavoError, OSError) as error:
+        sys.exit(f"Error: {error}")
