@@ -150,6 +150,19 @@ class AttentionConfig(MixerConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeltaNetConfig(MixerConfig):
+    """A gated delta net, which keeps recurrent state in place of keys and values."""
+
+    module: str = "linear_attn"
+    key_heads: int  # of queries and of keys
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # the width of its convolution
+    interleaved: bool = False  # its projections are stored fused, one key head after another
+
+
+@dataclass(frozen=True, kw_only=True)
 class MLPConfig:
     module: str = "mlp"
     intermediate_size: int

@@ -6,7 +6,7 @@ nothing needs to divide evenly: shares simply differ by one.
 
 from dataclasses import dataclass
 
-from gpu_worker.checkpoint.config import AttentionConfig, DecoderConfig, ModelConfig
+from gpu_worker.checkpoint.config import AttentionConfig, DecoderConfig, DeltaNetConfig, ModelConfig
 from octavo_core.errors import StartupError
 
 
@@ -70,6 +70,8 @@ def check_layout(
         _check_attention_ranks(config, dp_size, tp_size if expert_parallel else 1)
     columns = min(mlp.intermediate_size for mlp in config.mlps)
     limits = {"attention heads": config.heads, "MLP columns": columns}
+    if nets := [mixer for mixer in config.mixers if isinstance(mixer, DeltaNetConfig)]:
+        limits["value heads in a delta net"] = min(net.value_heads for net in nets)
     if config.experts and expert_parallel:
         limits["experts"] = config.experts.count
     elif config.experts:

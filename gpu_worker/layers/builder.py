@@ -25,6 +25,7 @@ class LayerBuilder:
     group: Group
     max_context: int
     exchanges: list[AllToAllExperts] = field(default_factory=list, init=False)  # built so far
+    max_drafts: int = 0  # the most tokens that a layer with recurrent state may have to undo
     _tables: dict[Rope | QueryScale, Tensor] = field(default_factory=dict, init=False)
 
     @property

@@ -5,11 +5,12 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from gpu_worker.checkpoint.config import AttentionConfig, MixerConfig
+from gpu_worker.checkpoint.config import AttentionConfig, DeltaNetConfig, MixerConfig
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kv_cache.spec import CacheSpec
 from gpu_worker.layers.attention import Attention
 from gpu_worker.layers.builder import LayerBuilder
+from gpu_worker.layers.delta_net import DeltaNet
 from gpu_worker.layers.norm import NormedInput
 
 
@@ -26,5 +27,6 @@ class Mixer(Protocol):
 
 # Each takes its module's name, and the config that a family gave for that layer.
 MIXERS: dict[type[MixerConfig], Callable[[LayerBuilder, str, Any], Mixer]] = {
-    AttentionConfig: Attention
+    AttentionConfig: Attention,
+    DeltaNetConfig: DeltaNet,
 }

@@ -30,6 +30,7 @@ def load_model(
     group: Group,
     max_context: int | None = None,
     method_for: MethodFor = unquantized,
+    max_drafts: int = 0,
 ) -> Model:
     """The model will take positions below `max_context`, by default all that it was made for."""
     config, started = checkpoint.config, time.monotonic()
@@ -45,6 +46,7 @@ def load_model(
                 ops=ops,
                 group=group,
                 max_context=max_context or config.max_context,
+                max_drafts=max_drafts,
             )
             model = Decoder(build)
         else:

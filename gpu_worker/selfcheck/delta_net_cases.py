@@ -28,7 +28,7 @@ Steps = Sequence[Sequence[Run]]
 
 
 def delta_net_shapes(inputs: Inputs) -> list[DeltaNetShape]:
-    return inputs.shapes.of(DeltaNetShape)
+    return [replace(each, lag=inputs.shapes.max_drafts) for each in inputs.shapes.of(DeltaNetShape)]
 
 
 def delta_net_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:

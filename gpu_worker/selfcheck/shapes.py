@@ -13,6 +13,7 @@ import torch
 from gpu_worker.checkpoint.config import (
     AttentionConfig,
     DecoderConfig,
+    DeltaNetConfig,
     HeadShape,
     MLPConfig,
     ModelConfig,
@@ -21,6 +22,7 @@ from gpu_worker.checkpoint.config import (
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import share, share_heads, stage_layers
 from gpu_worker.kernels.ops import Activation, AttentionSpec, Parts
+from gpu_worker.layers.delta_net import shape_of
 
 T = TypeVar("T")
 
@@ -86,6 +88,7 @@ class KernelShapes:
     # The distinct configs of the mixers and MLPs, and the distinct shapes that they call.
     calls: tuple[Hashable, ...]
     group: Group = field(default_factory=Group.single)
+    max_drafts: int = 0
     # A model that runs through transformers' code uses none of the rest.
     hidden_size: int = 0
     wide_norms: bool = False  # their weights are float32
@@ -98,7 +101,7 @@ class KernelShapes:
 
 
 def shapes_of(
-    config: ModelConfig, group: Group, dtype: torch.dtype, block_size: int
+    config: ModelConfig, group: Group, dtype: torch.dtype, block_size: int, max_drafts: int = 0
 ) -> KernelShapes:
     if isinstance(config, DecoderConfig):
         calls = _decoder_calls(config, group)
@@ -111,6 +114,7 @@ def shapes_of(
         vocab_size=config.vocab_size,
         calls=tuple(dict.fromkeys(calls)),
         group=group,
+        max_drafts=max_drafts,
     )
     if not isinstance(config, DecoderConfig):
         return shapes
@@ -188,6 +192,15 @@ def _attention_calls(
     yield LinearShape("output", config.hidden_size, width, layer.output_bias and adds_bias)
 
 
+def _delta_net_calls(
+    config: DecoderConfig, layer: DeltaNetConfig, group: Group
+) -> Iterator[Hashable]:
+    shape, hidden = shape_of(layer, group, max_drafts=0), config.hidden_size
+    yield LinearShape("delta net's input", sum(shape.projections), hidden, normed=True)
+    yield shape
+    yield LinearShape("delta net's output", hidden, shape.outputs)
+
+
 def _mlp_calls(config: DecoderConfig, mlp: MLPConfig, group: Group) -> Iterator[Hashable]:
     hidden, inner, kind = config.hidden_size, shard(mlp.intermediate_size, group), mlp.activation
     yield LinearShape("gate and up", 2 * inner, hidden, mlp.bias, normed=True, activation=kind)
@@ -212,6 +225,7 @@ def _moe_calls(config: DecoderConfig, moe: MoEConfig, group: Group) -> Iterator[
 # For each kind of mixer and MLP. A kernel's cases pick out what concerns them with `shapes.of`.
 CALLS: dict[type, Callable[[DecoderConfig, Any, Group], Iterator[Hashable]]] = {
     AttentionConfig: _attention_calls,
+    DeltaNetConfig: _delta_net_calls,
     MLPConfig: _mlp_calls,
     MoEConfig: _moe_calls,
 }

@@ -75,7 +75,9 @@ class RunnerParts:
             draft = open_draft(settings.spec_model, settings, self._tokenizer)
         check_layout(config, group.tp_size, group.pp_size, group.expert_parallel)
         self.shapes = [
-            shapes_of(checkpoint.config, ranks, self._dtype, settings.block_size)
+            shapes_of(
+                checkpoint.config, ranks, self._dtype, settings.block_size, settings.max_drafts
+            )
             for checkpoint, ranks in ((self.checkpoint, group), (draft, Group.single()))
             if checkpoint
         ]
@@ -99,7 +101,15 @@ class RunnerParts:
 
     def _load_target(self) -> tuple[_Loaded, ReplicaLayout]:
         settings, context = self.settings, self.context
-        model = load_model(self.checkpoint, self.ops, self.device, self._dtype, self.group, context)
+        model = load_model(
+            self.checkpoint,
+            self.ops,
+            self.device,
+            self._dtype,
+            self.group,
+            context,
+            max_drafts=settings.max_drafts,
+        )
         # A draft model finds its KV by the same block tables, and may read all of the context.
         keep_all = bool(settings.spec_model and settings.max_drafts)
         layers = model.cache_specs, model.layer_indices

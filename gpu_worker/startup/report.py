@@ -32,7 +32,7 @@ def check_kernels(model: str, settings: WorkerSettings) -> Iterator[Row]:
     limit_threads(local_ranks=1)
     config = open_checkpoint(model, settings).config
     dtype = choose_dtype(settings, device, config.auto_dtype)
-    shapes = shapes_of(config, Group.single(), dtype, settings.block_size)
+    shapes = shapes_of(config, Group.single(), dtype, settings.block_size, settings.max_drafts)
     backends = find_backends(device, settings.cpu_isa)
     ops = backends.by_speed[0]
     with torch.inference_mode():

@@ -47,6 +47,16 @@ _GEMMA4 = {
     "sliding_window": 11,
     "final_logit_softcapping": 4.0,
 }
+_HYBRID = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 40,
+}
+_HYBRID_MOE = _HYBRID | _EXPERTS_APART | {"shared_expert_intermediate_size": 29}
 # Each family with what sets it apart switched on.
 FAMILIES = {
     "llama": {},
@@ -121,6 +131,10 @@ FAMILIES = {
     "qwen3_vl": {"rope_parameters": _MROPE, "head_dim": 16, "tie_word_embeddings": True},
     "qwen3_vl_moe": {"rope_parameters": _MROPE, "num_experts": 5, "num_experts_per_tok": 2}
     | {"moe_intermediate_size": 41},
+    "qwen3_5": _HYBRID | {"tie_word_embeddings": True},
+    "qwen3_5_moe": _HYBRID_MOE | {"linear_conv_kernel_dim": 3},
+    # Two ranks share its one key head, and the second stage of a pipeline keeps no KV.
+    "qwen3_next": _HYBRID_MOE | {"mlp_only_layers": [2], "linear_num_key_heads": 1},
 }
 _TOWER = {"hidden_size": 16, "intermediate_size": 16}
 _VIT = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2}
@@ -131,6 +145,8 @@ TOWERS = {
     "gemma4": _VIT | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
     "mistral3": _VIT | {"model_type": "pixtral"},
     "qwen2_5_vl": _QWEN_VIT,
+    "qwen3_5": _QWEN_VIT,
+    "qwen3_5_moe": _QWEN_VIT,
     "qwen3_vl": _QWEN_VIT | {"deepstack_visual_indexes": []},
     "qwen3_vl_moe": _QWEN_VIT | {"deepstack_visual_indexes": []},
     "smolvlm": _VIT,
@@ -167,6 +183,8 @@ def randomize(model):
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             parameter.normal_(std=0.2)
+        elif name.endswith("A_log"):  # or a delta net would forget all but its last token
+            parameter.normal_(mean=-3, std=1.5)
         elif parameter.ndim == 1:
             parameter.add_(0.2 * torch.randn_like(parameter))
         else:

@@ -105,6 +105,7 @@ class CapturableOps(TorchOps):
     draft_ngrams = _one_kernel(TorchOps.draft_ngrams)
     build_batch = _one_kernel(TorchOps.build_batch)
     choose = _one_kernel(TorchOps.choose)
+    delta_net = staticmethod(_one_kernel(TorchOps.delta_net))
 
     def prepare_linear(self, *args):
         return _one_kernel(super().prepare_linear(*args))

@@ -17,6 +17,7 @@ from gpu_worker.checkpoint.families import (
     mistral,
     phi,
     qwen,
+    qwen_hybrid,
     qwen_vl,
 )
 
@@ -40,7 +41,10 @@ FAMILIES: dict[str, Callable[[Json], DecoderConfig]] = {
     "qwen2_5_vl_text": qwen_vl.qwen2_5_vl,
     "qwen2_moe": qwen.qwen2_moe,
     "qwen3": qwen.qwen3,
+    "qwen3_5_moe_text": qwen_hybrid.qwen3_5_moe,
+    "qwen3_5_text": qwen_hybrid.qwen3_5,
     "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_next": qwen_hybrid.qwen3_next,
     "qwen3_vl_moe_text": qwen_vl.qwen3_vl_moe,
     "qwen3_vl_text": qwen_vl.qwen3_vl,
 }
