@@ -150,6 +150,21 @@ class AttentionConfig(MixerConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LatentAttentionConfig(MixerConfig):
+    module: str = "self_attn"
+    heads: int
+    query_rank: int | None  # queries are made through a normed vector of this length, or directly
+    latent_dim: int
+    nope_dim: int  # the part of a query and a key that rope leaves alone; `rope.dim` follows it
+    value_dim: int
+    rope: Rope
+    interleaved: bool  # rope turns neighbouring elements together
+    scale: float
+    bias: bool = False  # on the projections from and to the hidden size, except a direct q_proj
+    norm_eps: float = 1e-6  # of its two norms, whatever the model's others have
+
+
+@dataclass(frozen=True, kw_only=True)
 class DeltaNetConfig(MixerConfig):
     """A gated delta net, which keeps recurrent state in place of keys and values."""
 

@@ -17,6 +17,7 @@ class Kernel(Enum):
     NORM = ("rms_norm", "sum_squares")
     ACTIVATION = ("act_and_mul", "soft_cap")
     ATTENTION = ("view_cache", "rope_and_store", "store", "attention")
+    LATENT_ATTENTION = ("prepare_head_linear", "latent_rope_and_store", "latent_attention")
     DELTA_NET = ("delta_net",)
     BATCH = ("apply_writes", "draft_ngrams", "build_batch")
     SAMPLING = ("sample", "choose")

@@ -5,12 +5,18 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from gpu_worker.checkpoint.config import AttentionConfig, DeltaNetConfig, MixerConfig
+from gpu_worker.checkpoint.config import (
+    AttentionConfig,
+    DeltaNetConfig,
+    LatentAttentionConfig,
+    MixerConfig,
+)
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kv_cache.spec import CacheSpec
 from gpu_worker.layers.attention import Attention
 from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.layers.delta_net import DeltaNet
+from gpu_worker.layers.latent_attention import LatentAttention
 from gpu_worker.layers.norm import NormedInput
 
 
@@ -29,4 +35,5 @@ class Mixer(Protocol):
 MIXERS: dict[type[MixerConfig], Callable[[LayerBuilder, str, Any], Mixer]] = {
     AttentionConfig: Attention,
     DeltaNetConfig: DeltaNet,
+    LatentAttentionConfig: LatentAttention,
 }

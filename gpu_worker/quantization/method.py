@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from torch import Tensor
+
 from gpu_worker.checkpoint.config import MoEConfig
 from gpu_worker.checkpoint.weights import Weights
 from gpu_worker.kernels.moe import Clamp, ExpertActivation
@@ -62,6 +64,9 @@ def expert_activation(moe: MoEConfig) -> ExpertActivation:
 class LinearMethod(Protocol):
     def load_linear(self, spec: LinearSpec, weights: Weights, ops: Ops) -> Linear:
         """Read the shard, in whatever form the format stores it, and return its product."""
+
+    def load_matrix(self, spec: LinearSpec, weights: Weights) -> Tensor:
+        """The shard as [outputs, inputs] in the model's dtype, for a layer that rearranges it."""
 
     def load_experts(self, spec: ExpertsSpec, weights: Weights, ops: Ops) -> Experts:
         """The same for experts."""

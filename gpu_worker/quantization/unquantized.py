@@ -14,17 +14,21 @@ from gpu_worker.quantization.method import ExpertsSpec, LinearMethod, LinearSpec
 
 class UnquantizedMethod:
     def load_linear(self, spec: LinearSpec, weights: Weights, ops: Ops) -> Linear:
+        weight = self.load_matrix(spec, weights)
+        biases = [
+            weights.read(f"{name}.bias", (outputs,), rows)
+            for name, outputs, rows in (spec.parts if spec.bias else ())
+        ]
+        return ops.prepare_linear(weight, torch.cat(biases) if spec.adds_bias else None, spec.wide)
+
+    def load_matrix(self, spec: LinearSpec, weights: Weights) -> Tensor:
         sizes = [*(len(part.rows) for part in spec.parts), spec.padding]
         weight = weights.empty(sum(sizes), len(spec.columns))
         *shards, padding = torch.split(weight, sizes)
         padding.zero_()
         for shard, (name, outputs, rows) in zip(shards, spec.parts, strict=True):
             weights.read_into(shard, f"{name}.weight", (outputs, spec.inputs), rows, spec.columns)
-        biases = [
-            weights.read(f"{name}.bias", (outputs,), rows)
-            for name, outputs, rows in (spec.parts if spec.bias else ())
-        ]
-        return ops.prepare_linear(weight, torch.cat(biases) if spec.adds_bias else None, spec.wide)
+        return weight
 
     def load_experts(self, spec: ExpertsSpec, weights: Weights, ops: Ops) -> Experts:
         gate_up = weights.empty(len(spec.held), 2 * len(spec.columns), spec.hidden_size)

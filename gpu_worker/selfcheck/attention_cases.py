@@ -13,7 +13,7 @@ from gpu_worker.kernels import reference
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import HeadNorm, KVCache, Ops
 from gpu_worker.kv_cache.pool import BlockLayout, KVPool
-from gpu_worker.kv_cache.spec import KVCacheSpec
+from gpu_worker.kv_cache.spec import KVCacheSpec, PagedCacheSpec
 from gpu_worker.selfcheck.case import Case, Inputs
 from gpu_worker.selfcheck.shapes import AttentionShape, RopeShape
 
@@ -57,7 +57,7 @@ def attention_case(
     if shape.sinks:  # from next to nothing to most of a long context's softmax
         spec = replace(spec, sinks=inputs.normal(heads, std=3, dtype=torch.float32) + 4)
     batch, cache = _paged(ops, inputs, shape.heads, decodes, chunks)
-    everything = _batch([], [(n, n) for _, n in requests], batch.block_tables, shapes.block_size)
+    everything = whole_contexts(batch, requests, shapes.block_size)
     stored = inputs.normal(2, len(everything.positions), kv_heads, dim)
     reference.store(stored[0], stored[1], cache, everything)
     # Scores spread over a few units, so that a key which is left out changes the result.
@@ -67,13 +67,18 @@ def attention_case(
     return Case(
         name,
         partial(ops.attention, queries, cache, batch, spec),
-        reference.attention(queries, cache, _in_pieces(batch, requests, shapes.block_size), spec),
+        reference.attention(queries, cache, in_pieces(batch, requests, shapes.block_size), spec),
         bytes_read=0 if chunks else seen * per_key * kv_heads * shapes.dtype.itemsize,
         operations=2 * seen * per_key * heads,
     )
 
 
-def _in_pieces(batch: ForwardBatch, requests: Requests, size: int) -> ForwardBatch:
+def whole_contexts(batch: ForwardBatch, requests: Requests, size: int) -> ForwardBatch:
+    """Every token of the requests' contexts, for filling the cache."""
+    return _batch([], [(n, n) for _, n in requests], batch.block_tables, size)
+
+
+def in_pieces(batch: ForwardBatch, requests: Requests, size: int) -> ForwardBatch:
     """The same tokens, with each long chunk as several requests that share its blocks."""
     owners, pieces = [], []
     for request, (count, length) in enumerate(requests):
@@ -139,12 +144,18 @@ def _contents(cache: KVCache, *more: Tensor) -> Tensor:
 def _paged(
     ops: Ops, inputs: Inputs, heads: HeadShape, decodes: Requests, chunks: Requests
 ) -> tuple[ForwardBatch, KVCache]:
+    layer = KVCacheSpec(heads.kv_heads, heads.head_dim, inputs.shapes.dtype)
+    return paged(ops, inputs, layer, decodes, chunks)
+
+
+def paged(
+    ops: Ops, inputs: Inputs, layer: PagedCacheSpec, decodes: Requests, chunks: Requests
+) -> tuple[ForwardBatch, KVCache]:
     """A batch with shuffled blocks, and a cache of NaN that shares them with another layer."""
-    shapes, size = inputs.shapes, inputs.shapes.block_size
+    size = inputs.shapes.block_size
     needs = [-(-length // size) for _, length in (*decodes, *chunks)]
     block_ids = torch.split(1 + inputs.shuffled(sum(needs)).int(), needs)
     tables = torch.nn.utils.rnn.pad_sequence(list(block_ids), batch_first=True)  # with block 0
-    layer = KVCacheSpec(heads.kv_heads, heads.head_dim, shapes.dtype)
     pool = KVPool(BlockLayout([layer] * 2, [0, 0], size), 1 + sum(needs), ops, inputs.device)
     for cache in pool.caches:
         cache.keys.fill_(torch.nan)

@@ -16,6 +16,7 @@ from gpu_worker.selfcheck.attention_cases import attention_cases
 from gpu_worker.selfcheck.case import Case, Inputs, tolerance_of, worst_error
 from gpu_worker.selfcheck.delta_net_cases import delta_net_cases
 from gpu_worker.selfcheck.expert_cases import expert_cases
+from gpu_worker.selfcheck.latent_cases import latent_cases
 from gpu_worker.selfcheck.linear_cases import linear_cases
 from gpu_worker.selfcheck.shapes import KernelShapes
 from octavo_core.errors import StartupError
@@ -27,6 +28,7 @@ CASES: dict[Kernel, Callable[[Ops, Inputs], Iterator[Case]]] = {
     Kernel.NORM: layer_cases.norm_cases,
     Kernel.ACTIVATION: layer_cases.activation_cases,
     Kernel.ATTENTION: attention_cases,
+    Kernel.LATENT_ATTENTION: latent_cases,
     Kernel.DELTA_NET: delta_net_cases,
     Kernel.BATCH: step_cases.batch_cases,
     Kernel.SAMPLING: step_cases.choice_cases,

@@ -15,6 +15,7 @@ from gpu_worker.checkpoint.config import (
     DecoderConfig,
     DeltaNetConfig,
     HeadShape,
+    LatentAttentionConfig,
     MLPConfig,
     ModelConfig,
     MoEConfig,
@@ -77,6 +78,17 @@ class RopeShape:
     value_norm: bool
     query_scales: bool
     stride: int  # between rows
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LatentShape:
+    heads: int
+    query_rank: int  # 0 for none
+    latent_dim: int
+    nope_dim: int
+    rope_dim: int
+    value_dim: int
+    interleaved: bool
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -201,6 +213,27 @@ def _delta_net_calls(
     yield LinearShape("delta net's output", hidden, shape.outputs)
 
 
+def _latent_calls(
+    config: DecoderConfig, layer: LatentAttentionConfig, group: Group
+) -> Iterator[Hashable]:
+    hidden, heads, rank = config.hidden_size, shard(layer.heads, group), layer.query_rank or 0
+    down, queries = rank + layer.latent_dim + layer.rope.dim, layer.nope_dim + layer.rope.dim
+    yield LinearShape("latents", down, hidden, layer.bias, normed=rank > 0)
+    yield NormShape(rank or hidden)
+    yield LinearShape("queries", heads * queries, rank or hidden, normed=rank > 0)
+    yield LatentShape(
+        heads=heads,
+        query_rank=rank,
+        latent_dim=layer.latent_dim,
+        nope_dim=layer.nope_dim,
+        rope_dim=layer.rope.dim,
+        value_dim=layer.value_dim,
+        interleaved=layer.interleaved,
+    )
+    adds_bias = group.tp_rank == 0
+    yield LinearShape("output", hidden, heads * layer.value_dim, layer.bias and adds_bias)
+
+
 def _mlp_calls(config: DecoderConfig, mlp: MLPConfig, group: Group) -> Iterator[Hashable]:
     hidden, inner, kind = config.hidden_size, shard(mlp.intermediate_size, group), mlp.activation
     yield LinearShape("gate and up", 2 * inner, hidden, mlp.bias, normed=True, activation=kind)
@@ -226,6 +259,7 @@ def _moe_calls(config: DecoderConfig, moe: MoEConfig, group: Group) -> Iterator[
 CALLS: dict[type, Callable[[DecoderConfig, Any, Group], Iterator[Hashable]]] = {
     AttentionConfig: _attention_calls,
     DeltaNetConfig: _delta_net_calls,
+    LatentAttentionConfig: _latent_calls,
     MLPConfig: _mlp_calls,
     MoEConfig: _moe_calls,
 }

@@ -11,6 +11,7 @@ from gpu_worker.kernels.gpu.choices import Choice
 from gpu_worker.kernels.gpu.decode import decode_choice
 from gpu_worker.kernels.gpu.delta_net import chunked_choice
 from gpu_worker.kernels.gpu.flash import Heads
+from gpu_worker.kernels.gpu.latent_attention import latent_decode_choice, latent_prefill_choice
 from gpu_worker.kernels.gpu.linear import FUSED_TOKENS, fused_choice, matvec_choice
 from gpu_worker.kernels.gpu.prefill import prefill_choice
 from gpu_worker.kernels.mixed import Kernel
@@ -19,7 +20,8 @@ from gpu_worker.selfcheck import linear_cases
 from gpu_worker.selfcheck.attention_cases import Requests, attention_case
 from gpu_worker.selfcheck.case import Case, Inputs
 from gpu_worker.selfcheck.delta_net_cases import delta_net_case, delta_net_shapes, long_prompt
-from gpu_worker.selfcheck.shapes import AttentionShape, LinearShape
+from gpu_worker.selfcheck.latent_cases import latent_case
+from gpu_worker.selfcheck.shapes import AttentionShape, LatentShape, LinearShape
 
 DECODES: dict[str, Requests] = {
     "one stream": [(1, 1000)],
@@ -44,6 +46,8 @@ def trials(ops: Ops, inputs: Inputs) -> Iterator[Trial]:
     for heads in dict.fromkeys(layer.heads for layer in layers):
         plain = any(not (x.sinks or x.spec.softcap) for x in layers if x.heads == heads)
         yield from _attention_trials(ops, inputs, heads, plain)
+    for latent in inputs.shapes.of(LatentShape):
+        yield from _latent_trials(ops, inputs, latent)
     for net in delta_net_shapes(inputs):
         # The library's products would round float32 to TF32.
         if (dtype := inputs.shapes.dtype).itemsize == 2:
@@ -89,3 +93,16 @@ def _attention_trials(ops: Ops, inputs: Inputs, sizes: HeadShape, plain: bool) -
         if plain and backend.supports(heads):
             prompts: dict[str, Requests] = {f"{n} tokens": [(n, n)] for n in backend.timed_at}
             yield Trial(Kernel.ATTENTION, backend_choice(backend, heads), partial(prefill, prompts))
+
+
+def _latent_trials(ops: Ops, inputs: Inputs, shape: LatentShape) -> Iterator[Trial]:
+    heads = Heads(1, shape.heads, shape.latent_dim, inputs.shapes.block_size, inputs.shapes.dtype)
+
+    def decoding() -> list[Case]:
+        return [latent_case(ops, inputs, name, shape, each, []) for name, each in DECODES.items()]
+
+    def prefill() -> list[Case]:
+        return [latent_case(ops, inputs, "a chunk after a prefix", shape, [], [(512, 2048)])]
+
+    yield Trial(Kernel.LATENT_ATTENTION, latent_decode_choice(heads), decoding)
+    yield Trial(Kernel.LATENT_ATTENTION, latent_prefill_choice(heads), prefill)

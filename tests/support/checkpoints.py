@@ -57,6 +57,21 @@ _HYBRID = {
     "linear_value_head_dim": 40,
 }
 _HYBRID_MOE = _HYBRID | _EXPERTS_APART | {"shared_expert_intermediate_size": 29}
+_LATENT = {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 20,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 14,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 41,
+    "n_group": 4,
+    "topk_group": 2,
+}
+_MSCALED = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16}
+_MSCALED |= {"mscale": 0.8, "mscale_all_dim": 1.2}
 # Each family with what sets it apart switched on.
 FAMILIES = {
     "llama": {},
@@ -117,6 +132,12 @@ FAMILIES = {
         "top_k_experts": 2,
         "moe_intermediate_size": 41,
     },
+    "deepseek_v3": _LATENT
+    | {"first_k_dense_replace": 1, "rope_parameters": _MSCALED, "attention_bias": True},
+    "kimi_k25": _LATENT | {"first_k_dense_replace": 2, "tie_word_embeddings": False},
+    "glm4_moe_lite": _LATENT
+    | {"rope_interleave": False, "q_lora_rank": None}
+    | {"mlp_layer_types": ["sparse", "dense", "sparse"]},
     "phi3": {
         "sliding_window": 11,
         "rope_parameters": LONGROPE,
@@ -143,6 +164,7 @@ _QWEN_VIT = _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 96}
 TOWERS = {
     "gemma3": _VIT | {"image_size": 32},
     "gemma4": _VIT | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
+    "kimi_k25": _VIT,
     "mistral3": _VIT | {"model_type": "pixtral"},
     "qwen2_5_vl": _QWEN_VIT,
     "qwen3_5": _QWEN_VIT,

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from gpu_worker.checkpoint.config import DecoderConfig, Json
 from gpu_worker.checkpoint.families import (
+    deepseek,
     gemma,
     glm,
     gpt_oss,
@@ -22,15 +23,18 @@ from gpu_worker.checkpoint.families import (
 )
 
 FAMILIES: dict[str, Callable[[Json], DecoderConfig]] = {
+    "deepseek_v3": deepseek.deepseek_v3,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
     "gemma4_text": gemma.gemma4,
     "gemma4_unified_text": gemma.gemma4_unified,
     "glm4_moe": glm.glm4_moe,
+    "glm4_moe_lite": deepseek.glm4_moe_lite,
     "gpt_oss": gpt_oss.gpt_oss,
     "granite": llama.granite,
     "granitemoe": llama.granite_moe,
     "hy_v3": hunyuan.hy_v3,
+    "kimi_k2": deepseek.deepseek_v3,
     "llama": llama.llama,
     "minimax_m2": minimax.minimax_m2,
     "ministral3": mistral.ministral3,
