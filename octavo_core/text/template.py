@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 from octavo_core.api.call import Chat
 from octavo_core.api.limits import MAX_PROMPT_CHARS
@@ -23,6 +25,7 @@ from octavo_core.errors import InvalidRequest, StartupError
 # Marks the end of a message that the model is to continue. It ends in a space, which shows
 # whether the template trims messages.
 _CUT = "OCTAVO_CONTINUES_HERE "
+MAX_OWN_LIST = 2**20  # items; a loop that appends to the list it walks would never end
 
 
 class ChatTemplate:
@@ -136,6 +139,36 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _OwnList(list[object]):
+    """A list that a template began as `[]`, so that changing it changes nobody else's data."""
+
+    def append(self, item: object) -> None:
+        if len(self) >= MAX_OWN_LIST:
+            raise OverflowError
+        super().append(item)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """It allows one thing that transformers' does not: a queue in a list of the template's own.
+
+    Kimi K2's templates, as edited for llama.cpp, keep the ids of calls in one.
+    """
+
+    new_list = _OwnList
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        is_queue = type(obj) is _OwnList and attr in ("append", "pop")
+        return is_queue or super().is_safe_attribute(obj, attr, value)
+
+
+class _EmptyLists(NodeTransformer):
+    def visit_List(self, node: nodes.List) -> Node:
+        if node.items:
+            return self.generic_visit(node)
+        maker = nodes.EnvironmentAttribute("new_list")
+        return nodes.Call(maker, [], [], None, None).set_lineno(node.lineno)
+
+
 def _refuse(message: object) -> NoReturn:
     raise _Refusal(message)
 
@@ -147,10 +180,11 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 @lru_cache(maxsize=32)
 def _compile(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
-    return environment.from_string(source)
+    tree = _EmptyLists().visit(environment.parse(source))
+    return environment.from_string(tree.set_environment(environment))

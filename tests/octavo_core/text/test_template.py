@@ -150,10 +150,34 @@ def test_model_without_a_template_refuses_chat_and_names_the_flag():
         ChatTemplate({}, {}).render(Chat(ASK))
 
 
-@pytest.mark.parametrize("source", ["{{ messages.__class__.__mro__ }}", "{{ messages.pop() }}"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ messages.__class__.__mro__ }}",
+        "{{ messages.pop() }}",
+        "{{ [].__class__.__mro__ }}",
+        "{% set own = [] %}{{ own.append(messages) }}{{ own[0].pop() }}",
+        "{{ [].extend(messages) }}",
+    ],
+)
 def test_template_runs_in_a_sandbox(source):
     with pytest.raises(InvalidRequest, match="SecurityError"):
         render(source)
+
+
+def test_template_may_keep_a_queue_that_starts_empty_each_time():
+    source = (
+        "{% set state = namespace(ids=[]) %}"
+        "{% for id in 'abc' %}{% set _ = state.ids.append(id) %}{% endfor %}"
+        "{{ state.ids.pop(0) }}{{ state.ids }}{{ state.ids | tojson }}"
+    )
+    assert render(source) == render(source) == """a['b', 'c']["b", "c"]"""
+
+
+def test_queue_that_grows_without_end_is_stopped(monkeypatch):
+    monkeypatch.setattr("octavo_core.text.template.MAX_OWN_LIST", 100)
+    with pytest.raises(InvalidRequest, match="OverflowError"):
+        render("{% set q = [] %}{{ q.append(0) }}{% for _ in q %}{{ q.append(0) }}{% endfor %}")
 
 
 def test_templates_own_refusal_is_passed_on():
