@@ -41,6 +41,7 @@ from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.parsers import Parsers
 from octavo_core.settings.vllm.rules import Unsupported
 from octavo_core.settings.worker import WorkerSettings
+from octavo_core.text.kimi_tokenizer import is_kimi, load_kimi
 from octavo_core.text.template import ChatTemplate, read_override
 from octavo_core.text.tokenizer import Tokenizer
 
@@ -262,6 +263,8 @@ def _load_tokenizer(model: str, worker: WorkerSettings) -> Any:
     from gpu_worker.checkpoint.checkpoint import open_checkpoint
 
     folder = open_checkpoint(model, worker).tokenizer_folder
+    if is_kimi(folder):
+        return load_kimi(folder)
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 

@@ -22,6 +22,7 @@ from huggingface_hub.file_download import repo_folder_name
 from tqdm.auto import tqdm
 
 from octavo_core.errors import StartupError
+from octavo_core.text.kimi_tokenizer import RANKS_FILE
 from octavo_core.text.tokenizer import VOCABULARY_FILES
 
 log = logging.getLogger(__name__)
@@ -91,9 +92,8 @@ def fetch_tokenizer(name: str, revision: str | None = None, cache: str | None = 
     """The same without any weights."""
 
     def needs(folder: Path) -> list[str]:
-        return [
-            next((each for each in VOCABULARY_FILES if (folder / each).is_file()), "tokenizer.json")
-        ]
+        names = (*VOCABULARY_FILES, RANKS_FILE)
+        return [next((each for each in names if (folder / each).is_file()), "tokenizer.json")]
 
     return fetch(name, revision, needs, cache)
 

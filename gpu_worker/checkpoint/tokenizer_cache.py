@@ -8,7 +8,7 @@ from pathlib import Path
 from gpu_worker.checkpoint.fingerprint import hash_file
 from gpu_worker.checkpoint.hub import TOKENIZER_FILES
 from gpu_worker.platform.cache_folder import cache_folder
-from octavo_core.text import tokenizer
+from octavo_core.text import kimi_tokenizer, tokenizer
 from octavo_core.text.template import read_override
 
 _CHECKSUM_BYTES = 32
@@ -43,5 +43,6 @@ def _key(folder: Path, chat_template: str | None) -> str:
         version("transformers"),
         version("tokenizers"),
         hash_file(Path(tokenizer.__file__)),
+        hash_file(Path(kimi_tokenizer.__file__)),
     )
     return hashlib.sha256(repr(parts).encode()).hexdigest()

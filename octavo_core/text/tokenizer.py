@@ -15,6 +15,7 @@ import tokenizers
 from octavo_core.api.private_cache import has_owner
 from octavo_core.errors import StartupError
 from octavo_core.text.control_tokens import ControlTokens, any_of
+from octavo_core.text.kimi_tokenizer import is_kimi, load_kimi
 from octavo_core.text.template import ChatTemplate, read_override
 from octavo_core.text.vocabulary import token_bytes
 
@@ -23,11 +24,12 @@ VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.j
 
 def bundle_tokenizer(folder: str | Path, chat_template: str | None = None) -> bytes:
     """Pack the tokenizer in a model's folder; empty if it has none. Equal files, equal bytes."""
-    if not any((Path(folder) / name).is_file() for name in VOCABULARY_FILES):
+    folder = Path(folder)
+    if not (any((folder / name).is_file() for name in VOCABULARY_FILES) or is_kimi(folder)):
         if chat_template is not None:
             raise StartupError("--chat-template needs a tokenizer, and this model has none.")
         return b""
-    loaded = _load_with_transformers(Path(folder))
+    loaded = _load_with_transformers(folder)
     backend = loaded.backend_tokenizer
     backend.no_padding()
     backend.no_truncation()
@@ -76,6 +78,8 @@ def _load_with_transformers(folder: Path) -> Any:
     try:
         if (folder / "tekken.json").is_file() and not any(folder.glob("tokenizer*.json")):
             loaded = _load_tekken(folder / "tekken.json")
+        elif is_kimi(folder):
+            loaded = load_kimi(folder)
         else:
             loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         # A multimodal model may keep its template where only its processor looks.
