@@ -7,4 +7,6 @@ _NESTED = re.compile(r"^(?:model\.language_model\.|language_model\.(?=model\.|lm
 
 
 def text_name(stored: str) -> str:
+    # Saving Kimi K2.5, transformers gives the text side's layers the vision tower's name for them.
+    stored = stored.replace("language_model.model.blocks.", "language_model.model.layers.")
     return _NESTED.sub("model." if stored.startswith("model.") else "", stored)
