@@ -63,7 +63,7 @@ class RouterConfig:
 
     module: str = "gate"
     bias: bool = False  # of the logits
-    float32: bool = False  # the logits are not rounded to the model's type
+    float32: bool = False  # neither its weights nor its logits are rounded to the model's type
     sigmoid: bool = False
     groups: int = 1
     top_groups: int = 1

@@ -50,5 +50,6 @@ def _multiply_heads(weight: Tensor, x: Tensor) -> Tensor:
     return out
 
 
-def widened(linear: Linear) -> Linear:
-    return lambda x: linear(x).float()
+def widened(linear: Linear, weight: Tensor) -> Linear:
+    dtype = weight.dtype
+    return lambda x: linear(x.to(dtype)).float()

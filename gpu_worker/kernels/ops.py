@@ -178,7 +178,8 @@ class Ops(StepOps, Protocol):
     ) -> Linear:
         """`weight` is [outputs, inputs]. It is left as it is, so it can also be an embedding.
 
-        A `wide` product returns float32, whatever the weight's dtype.
+        A `wide` product returns float32, whatever the weight's dtype. If that is float32, it takes
+        inputs of any float type.
         """
 
     def prepare_experts(

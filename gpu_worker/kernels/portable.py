@@ -38,7 +38,7 @@ class PortableOps(CommonOps, TorchStepOps):
         self, weight: Tensor, bias: Tensor | None = None, wide: bool = False
     ) -> Linear:
         product = partial(F.linear, weight=weight, bias=bias)
-        return widened(product) if wide else product
+        return widened(product, weight) if wide else product
 
     def prepare_experts(
         self, gate_up: Tensor, down: Tensor, first_expert: int = 0, options: ExpertOptions = PLAIN

@@ -17,6 +17,7 @@ from gpu_worker.layers.mlp import MLP
 from gpu_worker.layers.moe import MoE
 from gpu_worker.layers.norm import NormedInput
 from gpu_worker.layers.per_layer_embedding import PerLayerBlock
+from gpu_worker.quantization.expert_layout import as_stored
 
 FeedForward = Callable[[NormedInput, ForwardBatch], Tensor]
 
@@ -35,7 +36,8 @@ class DecoderLayer:
             self.after_mlp = build.norm(f"{name}.post_feedforward_layernorm")
         self.mlp: FeedForward
         if isinstance(layer.mlp, MoEConfig):
-            self.mlp = MoE(build, f"{name}.{layer.mlp.module}", layer.mlp)
+            moe = as_stored(layer.mlp, name, build.weights)
+            self.mlp = MoE(build, f"{name}.{moe.module}", moe)
         else:
             self.mlp = MLP(build, f"{name}.{layer.mlp.module}", layer.mlp)
         if layer.experts_beside:

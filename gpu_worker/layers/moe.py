@@ -44,6 +44,7 @@ class Router:
             bias=router.bias,
             padding=moe.router_outputs - sum(part.outputs for part in parts),
             wide=router.float32,
+            float32=router.float32,
         )
         self.logits = LinearLayer(build, logits)
 

@@ -5,9 +5,10 @@ stacked      [experts, 2 * width, hidden] and [experts, hidden, width]
 transposed   the same two, with their last two dimensions swapped
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
-from gpu_worker.checkpoint.config import STACKED_EXPERTS
+from gpu_worker.checkpoint.config import STACKED_EXPERTS, MoEConfig
 from gpu_worker.checkpoint.weights import Weights
 from gpu_worker.quantization.method import ExpertsSpec
 
@@ -18,6 +19,20 @@ class Stacked(NamedTuple):
     gate_up: str
     down: str
     transposed: bool
+
+
+def as_stored(moe: MoEConfig, layer: str, weights: Weights) -> MoEConfig:
+    """A trainer may save the names of transformers' modules in place of the published ones."""
+    published = f"{layer}.{moe.module}.{moe.router.module}.weight"
+    if published in weights.names or f"{layer}.mlp.gate.weight" not in weights.names:
+        return moe
+    bias = moe.router.choice_bias and "e_score_correction_bias"
+    return replace(
+        moe,
+        module="mlp",
+        router=replace(moe.router, module="gate", choice_bias=bias),
+        shared=moe.shared and replace(moe.shared, module="shared_experts"),
+    )
 
 
 def find_stacked(spec: ExpertsSpec, weights: Weights) -> Stacked | None:

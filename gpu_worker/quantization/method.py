@@ -31,6 +31,7 @@ class LinearSpec:
     bias: bool = False
     padding: int = 0  # outputs after those, all zero
     wide: bool = False  # its outputs are float32
+    float32: bool = False  # and so are its weights, whatever the model's type
 
     @property
     def adds_bias(self) -> bool:

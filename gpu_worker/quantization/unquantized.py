@@ -23,7 +23,8 @@ class UnquantizedMethod:
 
     def load_matrix(self, spec: LinearSpec, weights: Weights) -> Tensor:
         sizes = [*(len(part.rows) for part in spec.parts), spec.padding]
-        weight = weights.empty(sum(sizes), len(spec.columns))
+        dtype = torch.float32 if spec.float32 else weights.dtype
+        weight = torch.empty(sum(sizes), len(spec.columns), dtype=dtype, device=weights.device)
         *shards, padding = torch.split(weight, sizes)
         padding.zero_()
         for shard, (name, outputs, rows) in zip(shards, spec.parts, strict=True):

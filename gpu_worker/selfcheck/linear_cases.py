@@ -34,6 +34,8 @@ class ProductCases:
         self._ops, self._inputs, self._shape = ops, inputs, shape
         parts = 2 if shape.gated else 1  # the gates repeat, and then the ups
         self._weight = inputs.weight(parts * DISTINCT_ROWS, shape.inputs)
+        if shape.float32:
+            self._weight = inputs.normal(*self._weight.shape, dtype=torch.float32)
         self._bias = inputs.normal(parts * DISTINCT_ROWS) if shape.bias else None
         self._repeats = torch.arange(shape.outputs // parts, device=inputs.device) % DISTINCT_ROWS
         self._rows = torch.cat([self._repeats + part * DISTINCT_ROWS for part in range(parts)])

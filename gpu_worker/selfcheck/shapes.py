@@ -35,6 +35,7 @@ class LinearShape:
     inputs: int
     bias: bool = False
     wide: bool = False
+    float32: bool = False  # its weights are
     normed: bool = False  # it is offered the norm before it
     activation: Activation | None = None  # and this after it, between its gates and its ups
     replicated: bool = False  # every rank computes all of it, and they must agree to the bit
@@ -243,7 +244,8 @@ def _mlp_calls(config: DecoderConfig, mlp: MLPConfig, group: Group) -> Iterator[
 
 def _moe_calls(config: DecoderConfig, moe: MoEConfig, group: Group) -> Iterator[Hashable]:
     hidden, router, outputs = config.hidden_size, moe.router, moe.router_outputs
-    yield LinearShape("router", outputs, hidden, router.bias, router.float32, replicated=True)
+    exact = router.float32
+    yield LinearShape("router", outputs, hidden, router.bias, exact, float32=exact, replicated=True)
     if router.norm:
         yield NormShape(hidden, wide=True)
     if moe.shared:

@@ -66,7 +66,7 @@ class TritonLinear:
             return multiply(dense(x), weight, bias, self._dtype, tiling)
         if self._dtype != weight.dtype and bias is None and x.is_cuda and self._choices.pipelined:
             return torch.mm(x, weight.T, out_dtype=self._dtype)  # cuBLAS widens as it writes
-        return F.linear(x, weight, bias).to(self._dtype)
+        return F.linear(x.to(weight.dtype), weight, bias).to(self._dtype)
 
     def fuses(self, tokens: int, gated: bool) -> bool:
         return self._fused_tiling(tokens, gated) is not None
