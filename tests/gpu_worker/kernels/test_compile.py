@@ -11,10 +11,11 @@ import torch
 
 from gpu_worker.batch.layout import Layout
 from gpu_worker.kernels import gpu
-from gpu_worker.kernels.moe import RoutingSpec
+from gpu_worker.kernels.moe import Clamp, ExpertOptions, RoutingSpec
 from gpu_worker.kernels.ops import AttentionSpec, HeadNorm
 from tests.support.driving import request_table
 from tests.support.paged import make_batch, make_cache, make_metadata
+from tests.support.routers import ROUTERS, routing_inputs
 
 pytest.importorskip("triton")
 
@@ -163,6 +164,27 @@ def test_every_kernel_compiles_and_fits(capability):
         if kernel.name in ("_prefill", "_decode", "_multiply", "_matmul"):
             assert "mma" in kernel.asm["ptx"], f"{kernel.name} uses no tensor cores"
             assert overlaps_loads(kernel), kernel.name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_router_and_kind_of_expert_compiles_and_fits(capability):
+    model = Model()
+
+    def run():
+        for router in ROUTERS:
+            OPS.route(*routing_inputs(router, 3, model.dtype))
+        gate_up, down = model.empty(4, 5760, 2880), model.empty(4, 2880, 2880)
+        biases = {"gate_up_bias": model.empty(4, 5760), "down_bias": model.empty(4, 2880)}
+        clamped = ExpertOptions(activation=Clamp(1.702, 7.0), **biases)
+        for options in (clamped, ExpertOptions(activation="gelu_tanh")):
+            experts = OPS.prepare_experts(gate_up, down, 0, options)
+            for tokens in (1, 99):
+                routes = OPS.route(model.empty(tokens, 4), RoutingSpec(top_k=4))
+                experts(model.empty(tokens, 2880), *routes)
+
+    for kernel in compile_all(capability, run):
+        assert kernel.name != "_multiply" or overlaps_loads(kernel)
 
 
 @pytest.mark.parametrize("stages", [1, 3])

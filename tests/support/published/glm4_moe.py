@@ -1,0 +1,63 @@
+"""GLM-4.5-Air's config.json from a public copy. The rest is as other projects' tests quote it."""
+
+_SHARED = {
+    "architectures": ["Glm4MoeForCausalLM"],
+    "model_type": "glm4_moe",
+    "attention_bias": True,
+    "eos_token_id": [151329, 151336, 151338],
+    "head_dim": 128,
+    "hidden_act": "silu",
+    "partial_rotary_factor": 0.5,
+    "norm_topk_prob": True,
+    "num_attention_heads": 96,
+    "num_key_value_heads": 8,
+    "n_group": 1,
+    "topk_group": 1,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "num_nextn_predict_layers": 1,
+    "rms_norm_eps": 1e-05,
+    "rope_scaling": None,
+    "rope_theta": 1000000,
+    "tie_word_embeddings": False,
+    "torch_dtype": "bfloat16",
+    "vocab_size": 151552,
+}
+CONFIGS = {
+    "zai-org/GLM-4.5-Air": {
+        **_SHARED,
+        "hidden_size": 4096,
+        "intermediate_size": 10944,
+        "moe_intermediate_size": 1408,
+        "max_position_embeddings": 131072,
+        "n_routed_experts": 128,
+        "routed_scaling_factor": 1.0,
+        "first_k_dense_replace": 1,
+        "num_hidden_layers": 46,
+        "use_qk_norm": False,
+    },
+    "zai-org/GLM-4.7": {
+        **_SHARED,
+        "hidden_size": 5120,
+        "intermediate_size": 12288,
+        "moe_intermediate_size": 1536,
+        "max_position_embeddings": 202752,
+        "n_routed_experts": 160,
+        "routed_scaling_factor": 2.5,
+        "first_k_dense_replace": 3,
+        "num_hidden_layers": 92,
+        "use_qk_norm": True,
+    },
+}
+# Of one of GLM-4.7's layers with experts.
+LAYER = [
+    "input_layernorm.weight",
+    "post_attention_layernorm.weight",
+    *(f"self_attn.{part}_proj.weight" for part in "qkvo"),
+    *(f"self_attn.{part}_proj.bias" for part in "qkv"),
+    *(f"self_attn.{part}_norm.weight" for part in "qk"),
+    "mlp.gate.weight",
+    "mlp.gate.e_score_correction_bias",
+    *(f"mlp.shared_experts.{part}_proj.weight" for part in ("gate", "up", "down")),
+    *(f"mlp.experts.{n}.{part}_proj.weight" for n in range(160) for part in ("gate", "up", "down")),
+]
