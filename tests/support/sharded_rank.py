@@ -8,8 +8,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.multiproc.rendezvous import join_group
 from octavo_core.settings.parallel import ParallelSettings
+from octavo_core.settings.worker import WorkerSettings
 from tests.support.logits import CPU, load, paged_logits, random_texts
 
 RANKS = 4
@@ -27,8 +29,8 @@ def main(folder, rank, port, listener_fd):
             groups[size] = replace(four, tp_size=size, tp_group=members)
     results = {}
     for checkpoint in sorted(path for path in folder.iterdir() if path.is_dir()):
-        sparse = "moe" in checkpoint.name or "mixtral" in checkpoint.name
         load_format = "dummy" if checkpoint.name == "dummy" else "auto"
+        sparse = open_checkpoint(str(checkpoint), WorkerSettings()).config.experts
         for size, group in groups.items():
             for experts in (False, True) if sparse else (False,):
                 model = load(
