@@ -23,6 +23,7 @@ from gpu_worker.kernels.step import (
     join_settings,
     settings_shapes,
 )
+from gpu_worker.kv_cache.tables import SPAN, SplitTables
 from gpu_worker.platform.copies import Array, packed_zeros, to_device
 from octavo_core.protocol.plan import MAX_PLAN_STEPS, NewRequest, Plan
 from octavo_core.protocol.replica import ReplicaSpec
@@ -39,17 +40,29 @@ class RowState(Protocol):
 
 
 class RequestTable:
-    def __init__(self, spec: ReplicaSpec, ops: StepOps, device: torch.device) -> None:
+    def __init__(
+        self,
+        spec: ReplicaSpec,
+        ops: StepOps,
+        device: torch.device,
+        split: SplitTables | None = None,
+    ) -> None:
         self.count = count = spec.max_num_seqs
         self.max_len = max_len = spec.model.max_model_len
-        self.block_size = spec.model.block_size
+        self._split, span = split, SPAN if split else 1
+        self.block_size = spec.model.block_size // span  # as the kernels see it
         self.width = 1 + spec.spec_tokens  # the most samples that a row has in a step
         self.ops = ops
         self.device = device
         self.spare = count  # one more row, never admitted, for padding to point at
 
-        rows, blocks = count + 1, -(-max_len // self.block_size)
-        own = [(rows, max_len), (rows,), (rows,), (len(spec.kv_groups), rows, blocks)]
+        rows, blocks = count + 1, -(-max_len // spec.model.block_size) * span
+        own = [
+            (rows, max_len),
+            (rows,),
+            (rows,),
+            (split.count if split else len(spec.kv_groups), rows, blocks),
+        ]
         shapes = [np.empty(shape, np.int32) for shape in own]
         memory, tensors = packed_zeros(
             shapes + settings_shapes(rows, spec.model.vocab_size), device
@@ -78,9 +91,9 @@ class RequestTable:
         if plan.new_requests:
             self._admit(list(plan.new_requests))
         if len(plan.block_ids):
-            places = (plan.block_groups, plan.block_rows, plan.block_columns)
-            flat = np.ravel_multi_index(places, self.block_tables.shape)
-            self.put(self.block_tables, flat, plan.block_ids)
+            blocks = plan.block_groups, plan.block_rows, plan.block_columns, plan.block_ids
+            *places, ids = self._split.translate(*blocks) if self._split else blocks
+            self.put(self.block_tables, np.ravel_multi_index(places, self.block_tables.shape), ids)
 
     def _admit(self, new_requests: list[NewRequest]) -> None:
         admitted = np.array([new_request.row for new_request in new_requests])

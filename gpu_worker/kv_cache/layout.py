@@ -22,8 +22,13 @@ class BlockLayout:
         groups: Sequence[int],
         block_size: int,
         snapshot_blocks: int = 0,
+        pieces: Sequence[int] = (),
     ) -> None:
-        """`groups` gives each layer's cache group. A slot must fit in `snapshot_blocks` blocks."""
+        """`groups` gives each layer's block table, and `pieces` is as for `SplitTables`.
+
+        A slot must fit in `snapshot_blocks` blocks.
+        """
+        self.pieces = pieces or [1] * (1 + max(groups, default=0))
         self.block_size = block_size
         self.layers: list[tuple[CacheSpec, int, slice]] = []  # with its group and its bytes
         self.slot_bytes = 0
@@ -41,7 +46,8 @@ class BlockLayout:
                 self.slot_bytes = _round_up(span.stop, ALIGNMENT)
             self.layers.append((spec, group, span))
         part = -(-self.slot_bytes // snapshot_blocks) if snapshot_blocks else 0
-        self.block_bytes = _round_up(max(1, part, *ends.values()), math.lcm(*strides))
+        needed = max(1, part, *(end * self.pieces[group] for group, end in ends.items()))
+        self.block_bytes = _round_up(needed, math.lcm(*strides) * max(self.pieces))
         if snapshot_blocks:  # a slot is copied as whole blocks
             self.slot_bytes = _round_up(self.slot_bytes, self.block_bytes)
 
@@ -59,6 +65,7 @@ def agree_on_layout(
     block_size: int,
     context: int,
     keep_all: bool = False,
+    span: int = 1,
 ) -> ReplicaLayout:
     """Every rank calls this at once, with its layers. If `keep_all`, no window frees a block."""
     own = {
@@ -71,15 +78,16 @@ def agree_on_layout(
         for index, layer in theirs.items():
             if index not in layers or layer.token_bytes > layers[index].token_bytes:
                 layers[index] = layer
-    groups = group_layers(layers, context)
+    groups = group_layers(layers, context, span)
     of_layer = [groups.of_layer.get(index, 0) for index in indices]
 
     # The rank with the largest blocks limits the pool. The others' may grow to that size for free.
-    least = BlockLayout(specs, of_layer, block_size)
+    least = BlockLayout(specs, of_layer, block_size, 0, groups.pieces)
     sizes = ranks.gather((least.slot_bytes, least.block_bytes))
     slot_bytes, block_bytes = map(max, zip(*sizes, strict=True))
     blocks = -(-slot_bytes // block_bytes) if layers else UNPAGED_SNAPSHOT_BLOCKS
-    return ReplicaLayout(BlockLayout(specs, of_layer, block_size, blocks), groups.specs, blocks)
+    layout = BlockLayout(specs, of_layer, block_size, blocks, groups.pieces)
+    return ReplicaLayout(layout, groups.specs, blocks)
 
 
 def _round_up(size: int, multiple: int) -> int:

@@ -39,7 +39,8 @@ class KVPool:
         self.caches: list[Any] = []  # by layer, each of the kind that its spec asks for
         for spec, group, span in layout.layers:
             if isinstance(spec, PagedCacheSpec):
-                cache = spec.view(self._memory[:, span], layout.block_size, ops)
+                blocks = self._memory.view(num_blocks * layout.pieces[group], -1)
+                cache = spec.view(blocks[:, span], layout.block_size, ops)
                 self.caches.append(replace(cache, group=group))
             elif isinstance(spec, StateCacheSpec):
                 self.caches.append(StateCache(self.slots[:, span].view(torch.float32)))
@@ -56,8 +57,12 @@ class KVPool:
 
     def save_state(self, slot: int, block_ids: Tensor) -> None:
         """Copy a slot into a snapshot's blocks. This rank may need only the first few, or none."""
-        if self.slots.numel():
-            words, pieces = self._as_words(slot)
+        if not self.slots.numel():
+            return
+        words, pieces = self._as_words(slot)
+        if words.is_cpu:  # NumPy copies whole rows, which is several times faster
+            words.numpy()[block_ids[: len(pieces)].numpy()] = pieces.numpy()
+        else:
             words.index_copy_(0, block_ids[: len(pieces)].long(), pieces)
 
     def restore_state(self, slot: int, block_ids: Tensor) -> None:

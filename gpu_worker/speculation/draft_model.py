@@ -78,6 +78,9 @@ class ModelDrafter(Drafter):
         self._request_table = request_table
         self._budget = spec.max_num_batched_tokens
         self._context = context
+        self._block_size = spec.model.block_size
+        # Its own recurrent state is in no snapshot, so it reads every prompt from the start.
+        self._shares_blocks = not model_forward.pool.slots.numel()
         self._lags = np.zeros(request_table.count, np.int32)
         self._blocks: list[list[int]] = [[] for _ in range(request_table.count)]
         self._complete = np.zeros(spec.num_blocks, np.bool_)
@@ -99,7 +102,7 @@ class ModelDrafter(Drafter):
         table = self._request_table
         for row, block in zip(plan.block_rows.tolist(), plan.block_ids.tolist(), strict=True):
             self._blocks[row].append(block)
-            if len(self._blocks[row]) * table.block_size > table.min_computed[row]:
+            if len(self._blocks[row]) * self._block_size > table.min_computed[row]:
                 self._complete[block] = False  # no prefix hit: it is about to be written
         plain = plan.drafts == 0
         self._lags[plan.rows[plain]] += plan.counts[plain] * plan.steps
@@ -134,7 +137,8 @@ class ModelDrafter(Drafter):
         """Compute missing KV, within one step's budget, for the rows nearest to drafting first."""
         budget, chunks = self._budget, []
         for row in rows[np.argsort(self._lags[rows], kind="stable")].tolist():
-            self._skip_complete_blocks(row)
+            if self._shares_blocks:
+                self._skip_complete_blocks(row)
             lag = int(self._lags[row])
             if lag > SHORT_LAG and budget:
                 count = min(lag, budget)
@@ -155,13 +159,13 @@ class ModelDrafter(Drafter):
             count += 1
         self._complete_blocks[row] = count
         self._lags[row] = min(
-            self._lags[row], request_table.max_computed[row] - count * request_table.block_size
+            self._lags[row], request_table.max_computed[row] - count * self._block_size
         )
 
     def _mark_complete_blocks(self, row: int) -> None:
         request_table = self._request_table
         known = int(self._complete_blocks[row])
-        count = int(request_table.min_computed[row] - self._lags[row]) // request_table.block_size
+        count = int(request_table.min_computed[row] - self._lags[row]) // self._block_size
         if count > known:
             self._complete[self._blocks[row][known:count]] = True
             self._complete_blocks[row] = count

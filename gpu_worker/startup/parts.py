@@ -1,7 +1,7 @@
 """The parts of a model runner that can be loaded before the size of the KV pool is known."""
 
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,8 +15,10 @@ from gpu_worker.forward.cuda_graph import MAX_DECODE_TOKENS, launch_bound_tokens
 from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.forward.step import Step
 from gpu_worker.kernels.select import find_backends
+from gpu_worker.kv_cache.grouping import block_span
 from gpu_worker.kv_cache.layout import BlockLayout, ReplicaLayout, agree_on_layout
 from gpu_worker.kv_cache.pool import KVPool
+from gpu_worker.kv_cache.tables import SplitTables
 from gpu_worker.models.loader import load_model
 from gpu_worker.models.model import Model
 from gpu_worker.platform.device import choose_dtype
@@ -66,6 +68,7 @@ class RunnerParts:
         self._tokenizer = Tokenizer(self._bundle) if self._bundle else None
         self._dtype = choose_dtype(settings, device, config.auto_dtype)
         self._step_down = step_down
+        self._span = block_span(config)
         self._budget = settings.max_num_batched_tokens or DEFAULT_BUDGETS[device.type]
         self.max_num_seqs = settings.max_num_seqs  # lowered if their recurrent state does not fit
 
@@ -87,7 +90,7 @@ class RunnerParts:
         loaded = [self._target, self._draft] if self._draft else [self._target]
         self.demand = kv_sizing.KVDemand(
             layout.groups,
-            settings.block_size,
+            settings.block_size * self._span,
             sum(each.layout.block_bytes for each in loaded),
             self._budget,
             sum(each.layout.slot_bytes for each in loaded),
@@ -113,7 +116,9 @@ class RunnerParts:
         # A draft model finds its KV by the same block tables, and may read all of the context.
         keep_all = bool(settings.spec_model and settings.max_drafts)
         layers = model.cache_specs, model.layer_indices
-        layout = agree_on_layout(*layers, self.group, settings.block_size, context, keep_all)
+        layout = agree_on_layout(
+            *layers, self.group, settings.block_size, context, keep_all, self._span
+        )
         return _Loaded(model, layout.own, context), layout
 
     def _load_draft(self, draft: Checkpoint) -> _Loaded:
@@ -121,9 +126,10 @@ class RunnerParts:
         ops = self.ops
         if self.settings.spec_quantization == "auto":
             ops = ops.rounding_weights()  # fewer bytes to read, and every draft is verified
-        model = load_model(draft, ops, self.device, self._dtype, Group.single(), context)
+        place = self.device, self._dtype, Group.single(), context
+        model = load_model(draft, ops, *place, max_drafts=self.settings.max_drafts)
         specs = model.cache_specs
-        layout = BlockLayout(specs, [0] * len(specs), self.settings.block_size)
+        layout = BlockLayout(specs, [0] * len(specs), self.settings.block_size, 0, [self._span])
         sizes = (draft.config.vocab_size, self.checkpoint.config.vocab_size)
         padded = model if sizes[0] == sizes[1] else VocabPadded(model, *sizes)
         return _Loaded(padded, layout, context)
@@ -132,7 +138,8 @@ class RunnerParts:
         """A runner with a pool of its own, over the weights that are loaded."""
         spec = self._spec(blocks, context)
         model = spec.model
-        table = RequestTable(spec, self.ops, self.device)
+        split = SplitTables(self._target.layout.pieces) if self._span > 1 else None
+        table = RequestTable(spec, self.ops, self.device, split)
 
         def forward_of(loaded: _Loaded, **role: Any) -> ModelForward:
             pool = KVPool(loaded.layout, blocks, self.ops, self.device, slots=table.spare + 1)
@@ -164,7 +171,7 @@ class RunnerParts:
             bundle=self._bundle,
             tokenizer=self._tokenizer,
             dtype=self._dtype,
-            settings=settings,
+            settings=replace(settings, block_size=self.demand.block_size),
             max_model_len=context,
         )
         return ReplicaSpec(

@@ -56,3 +56,11 @@ def test_every_layer_keeps_all_that_it_reads(layers, context):
     for index, layer in enumerate(layers):
         kept = groups.specs[groups.of_layer[index]].window or context
         assert kept == min(layer.window or context, context)
+
+
+def test_blocks_of_twice_the_tokens_fit_five_small_layers_to_25_large_ones():
+    layers = {i: PagedLayer(W, 200) if i % 6 < 5 else PagedLayer(None, 100) for i in range(30)}
+    assert group_layers(layers, 131_072).padding > 1.15
+    groups = group_layers(layers, 131_072, span=2)
+    assert (groups.padding, groups.pieces) == (1, (2, 1, 1, 1, 1, 1))
+    assert [spec.window for spec in groups.specs] == [None] + [W] * 10
