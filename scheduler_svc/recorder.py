@@ -59,7 +59,9 @@ class EvictionHistory:
     def losses(self, missed: list[bytes]) -> tuple[int, int]:
         """How many of these leading blocks were cached, and the further blocks to keep them."""
         blocks, earliest = 0, self._evictions
-        for newer, older in zip(self._newer, self._older, strict=True):
+        # Without a snapshot, a recurrent model's KV would have been no hit.
+        kinds = slice(STATE, None) if self._snapshot_blocks else slice(None)
+        for newer, older in zip(self._newer[kinds], self._older[kinds], strict=True):
             for depth, block_hash in enumerate(missed, 1):
                 if block_hash in newer or block_hash in older:
                     time = (newer if block_hash in newer else older)[block_hash]

@@ -100,11 +100,14 @@ def _limit_too_low(replica: ReplicaRecord) -> Finding | None:
     each = spec.of_attention_rank()  # as the flags count
     if longest == summary.cap_seconds:
         peak = summary.peak_requests / spec.attention_ranks
+        advice = "Let more requests run at once."
+        if spec.snapshot_blocks:
+            advice += " If the worker's log says that memory limits them, give it more memory."
         return Finding(
             code="sequence_cap",
             title="The sequence cap keeps requests waiting",
             evidence=f"All {spec.max_num_seqs} rows were taken {evidence}",
-            advice="Let more requests run at once.",
+            advice=advice,
             flag="--max-num-seqs",
             value=min(8 * each.max_num_seqs, _power_of_two(peak)),
             weight=share,

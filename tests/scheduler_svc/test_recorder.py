@@ -106,6 +106,21 @@ async def test_the_doctor_advises_a_pool_that_keeps_evicted_prefixes_in_the_flag
     assert (await run(advice)).summary.evicted_tokens == 0
 
 
+async def test_a_recurrent_model_loses_only_what_its_snapshots_would_have_spared():
+    async def run(blocks):
+        rig = Rig(num_blocks=blocks, snapshot_blocks=6)
+        replica = ReplicaStream(rig.planner)
+        for first in (1, 2, 1):
+            rig.submit([first] * 73, 1)
+            record_all(rig, replica.recorder)
+        return await replica.record(seconds=math.inf, most_steps=0)
+
+    tight = await run(30)
+    assert tight.summary.evicted_tokens == 64
+    roomy = (await run(rules._prefixes_evicted(tight).value)).summary
+    assert roomy.evicted_tokens == 0
+
+
 @pytest.mark.parametrize(("window", "advice"), [(None, None), (2, 3)])
 def test_the_doctor_advises_a_wider_window_only_where_one_is_set(window, advice):
     summary = StepSummary(device_seconds=10, starved_seconds=10)
