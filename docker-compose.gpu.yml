@@ -10,7 +10,9 @@ services:
         TORCH_INDEX_URL: ${CUDA_TORCH_INDEX_URL:-} # the default build of torch has CUDA 13
     environment:
       OCTAVO_DEVICE: cuda
-      OCTAVO_TENSOR_PARALLEL_SIZE: ${WORKER_GPUS:-1}
+      # Their product must be WORKER_GPUS.
+      OCTAVO_TENSOR_PARALLEL_SIZE: ${WORKER_TENSOR_SIZE:-${WORKER_GPUS:-1}}
+      OCTAVO_DATA_PARALLEL_ATTENTION_SIZE: ${WORKER_ATTENTION_SIZE:-1}
     ulimits:
       memlock: ${WORKER_MEMLOCK:--1} # NCCL pins memory. A rootless engine cannot grant -1
     deploy:

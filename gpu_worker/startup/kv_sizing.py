@@ -38,6 +38,7 @@ class KVDemand:
     step_tokens: int
     slot_bytes: int = 0  # one request's recurrent state, likewise
     snapshot_blocks: int = 0
+    exchange_bytes: int = 0  # that sending tokens to their experts may take on a CPU
 
     def state_bytes(self, seqs: int) -> int:
         return (seqs + 1) * self.slot_bytes  # padding has a slot too
@@ -63,7 +64,8 @@ def cpu_room(local_ranks: int) -> int:
 
 
 def cpu_blocks(seqs: int, context: int, demand: KVDemand, local_ranks: int) -> int:
-    affordable = (cpu_room(local_ranks) - demand.state_bytes(seqs)) // demand.block_bytes
+    room = cpu_room(local_ranks) - demand.state_bytes(seqs) - demand.exchange_bytes
+    affordable = room // demand.block_bytes
 
     def blocks(tokens: int) -> int:
         # Blocks behind a window are still worth keeping, for prefix hits.

@@ -90,3 +90,11 @@ def test_the_gpu_override_gives_one_replica_its_gpus_and_a_cuda_build():
     ]
     assert worker["environment"]["OCTAVO_DEVICE"] == "cuda"
     assert worker["environment"]["OCTAVO_TENSOR_PARALLEL_SIZE"] == "4"
+
+
+def test_the_gpus_can_be_attention_ranks():
+    sizes = {"WORKER_GPUS": "8", "WORKER_TENSOR_SIZE": "2", "WORKER_ATTENTION_SIZE": "4"}
+    worker = configure("docker-compose.gpu.yml", **sizes)["worker"]
+    assert worker["deploy"]["resources"]["reservations"]["devices"][0]["count"] == 8
+    assert worker["environment"]["OCTAVO_TENSOR_PARALLEL_SIZE"] == "2"
+    assert worker["environment"]["OCTAVO_DATA_PARALLEL_ATTENTION_SIZE"] == "4"

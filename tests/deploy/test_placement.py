@@ -43,6 +43,11 @@ def test_spreading_gives_way_to_the_values_and_to_a_replica_across_nodes():
     assert set(found["scheduler"]["spec"]["affinity"]) == {"nodeAffinity", "podAntiAffinity"}
 
 
+def test_a_worker_is_told_its_attention_ranks():
+    [container] = worker_pod(dataParallelAttentionSize=8)["spec"]["containers"]
+    assert {"name": "OCTAVO_DATA_PARALLEL_ATTENTION_SIZE", "value": "8"} in container["env"]
+
+
 def test_only_workers_that_use_gpus_tolerate_their_taint():
     taint = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
     found = {name: pod["spec"].get("tolerations") for name, pod in pods(render()).items()}
@@ -58,6 +63,11 @@ def test_only_workers_that_use_gpus_tolerate_their_taint():
         ({"device": "cpu", "cacheClaim": "mine"}, {"cpu": "2", "memory": "8Gi"}, None),
         (
             {"tensorParallelSize": 8, "pipelineParallelSize": 3, "nodes": 6},
+            {"cpu": "8", "memory": "32Gi"} | DISK,
+            {"nvidia.com/gpu": 4},
+        ),
+        (
+            {"tensorParallelSize": 2, "dataParallelAttentionSize": 8, "nodes": 4},
             {"cpu": "8", "memory": "32Gi"} | DISK,
             {"nvidia.com/gpu": 4},
         ),

@@ -145,10 +145,11 @@ worker:
   args: [] # flags of `octavo worker`, such as --max-model-len=8192
   device: cuda # or cpu
   gpuResource: nvidia.com/gpu # its taint is tolerated, unless `tolerations` is given
-  # A replica has tensorParallelSize x pipelineParallelSize ranks, spread evenly over `nodes` pods.
+  # A replica has as many ranks as the product of the three sizes, spread evenly over `nodes` pods.
   # Each pod asks for one GPU a rank.
   tensorParallelSize: 1
   pipelineParallelSize: 1
+  dataParallelAttentionSize: 1
   nodes: 1
   hubTokenSecret: "" # a Secret whose key `token` is a Hugging Face token
   cacheClaim: "" # a claim of yours that keeps downloads

@@ -4,7 +4,7 @@ request that is null, or under a null, is not made. */}}
 {{- $given := .own.resources | default dict }}
 {{- $requests := $given.requests | default dict | deepCopy }}
 {{- $limits := $given.limits | default dict | deepCopy }}
-{{- $ranks := div (mul .own.tensorParallelSize .own.pipelineParallelSize) .own.nodes }}
+{{- $ranks := div (include "octavo.worker.ranks" .own | int) .own.nodes }}
 {{- $needs := dict }}
 {{- range $name, $each := .own.requestsPerRank }}
 {{- $number := regexFind "^[0-9.]+" (toString $each) }}
@@ -31,6 +31,11 @@ request that is null, or under a null, is not made. */}}
 {{- with $requests }}{{ $_ := set $resources "requests" . }}{{ end }}
 {{- with $limits }}{{ $_ := set $resources "limits" . }}{{ end }}
 {{- toJson $resources }}
+{{- end }}
+
+{{/* The ranks of one replica, from `worker`. An upgrade that reuses values may lack a size. */}}
+{{- define "octavo.worker.ranks" -}}
+{{- mul .tensorParallelSize .pipelineParallelSize (.dataParallelAttentionSize | default 1) }}
 {{- end }}
 
 {{/* A quantity, such as 500m or 8Gi, as a plain number. */}}

@@ -42,9 +42,9 @@
 {{- end }}
 
 {{- with .Values.worker }}
-{{- $ranks := mul .tensorParallelSize .pipelineParallelSize }}
+{{- $ranks := include "octavo.worker.ranks" . | int }}
 {{- if mod $ranks .nodes }}
-{{- fail (printf "worker.nodes, %v, must divide tensorParallelSize times pipelineParallelSize, %d." .nodes $ranks) }}
+{{- fail (printf "worker.nodes, %v, must divide tensorParallelSize times pipelineParallelSize times dataParallelAttentionSize, %d." .nodes $ranks) }}
 {{- end }}
 {{- if and (or .autoscaling.enabled (.keda).enabled) (gt (int .nodes) 1) }}
 {{- fail "worker.autoscaling and worker.keda cannot add a replica that spans several nodes; set worker.replicas." }}
@@ -85,6 +85,7 @@
   "--device" "worker.device"
   "--tensor-parallel-size" "worker.tensorParallelSize"
   "--pipeline-parallel-size" "worker.pipelineParallelSize"
+  "--data-parallel-attention-size" "worker.dataParallelAttentionSize"
   "--nnodes" "worker.nodes"
   "--node-rank" "worker.nodes"
   "--master-addr" "worker.nodes"

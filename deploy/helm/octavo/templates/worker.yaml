@@ -15,6 +15,9 @@
 - {name: OCTAVO_DEVICE, value: {{ .own.device }}}
 - {name: OCTAVO_TENSOR_PARALLEL_SIZE, value: {{ quote .own.tensorParallelSize }}}
 - {name: OCTAVO_PIPELINE_PARALLEL_SIZE, value: {{ quote .own.pipelineParallelSize }}}
+{{- if gt (int .own.dataParallelAttentionSize) 1 }}
+- {name: OCTAVO_DATA_PARALLEL_ATTENTION_SIZE, value: {{ quote .own.dataParallelAttentionSize }}}
+{{- end }}
 {{- with .replica }}
 - {name: OCTAVO_NNODES, value: {{ quote $.own.nodes }}}
 - name: OCTAVO_NODE_RANK
