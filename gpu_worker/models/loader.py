@@ -34,7 +34,7 @@ def load_model(
 ) -> Model:
     """The model will take positions below `max_context`, by default all that it was made for."""
     config, started = checkpoint.config, time.monotonic()
-    check_layout(config, group.tp_size, group.pp_size, group.expert_parallel)
+    check_layout(config, group.tp_size, group.pp_size, group.expert_parallel, group.dp_size)
     log.info("Loading %s weights of a %s model.", _kind(checkpoint), config.model_type)
     model: Model
     try:

@@ -9,6 +9,7 @@ import torch
 from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from gpu_worker.checkpoint.tokenizer_cache import cached_bundle
+from gpu_worker.distributed.all_to_all import round_tokens, routed_bytes
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import check_layout
 from gpu_worker.forward.cuda_graph import MAX_DECODE_TOKENS, launch_bound_tokens
@@ -74,9 +75,9 @@ class RunnerParts:
 
         # The draft model goes first, so that a mismatch is refused before the long wait.
         draft = None
-        if group.rank == 0 and settings.max_drafts and settings.spec_model:
+        if group.leads and settings.max_drafts and settings.spec_model:
             draft = open_draft(settings.spec_model, settings, self._tokenizer)
-        check_layout(config, group.tp_size, group.pp_size, group.expert_parallel)
+        check_layout(config, group.tp_size, group.pp_size, group.expert_parallel, group.dp_size)
         self.shapes = [
             shapes_of(
                 checkpoint.config, ranks, self._dtype, settings.block_size, settings.max_drafts
@@ -95,9 +96,13 @@ class RunnerParts:
             self._budget,
             sum(each.layout.slot_bytes for each in loaded),
             layout.snapshot_blocks,
+            routed_bytes(group.dp_size, self._budget, self._target.model.hidden_size),
         )
         models = [each.model for each in loaded]
-        self.graph_share = _graph_share(models, self._budget) if step_down.replays else 0.0
+        # An exchange of tokens takes no more memory in a large step than in one of its rounds.
+        fullest = round_tokens(group.dp_size) if group.dp_size > 1 else self._budget
+        fullest = min(fullest, self._budget)
+        self.graph_share = _graph_share(models, fullest) if step_down.replays else 0.0
         # A small graph can sample as many rows as a large step, and needs four times their logits.
         samples = min(settings.max_num_seqs * (1 + settings.max_drafts), MAX_DECODE_TOKENS)
         self.graph_logits_bytes = 4 * samples * config.vocab_size * 4 if self.graph_share else 0
