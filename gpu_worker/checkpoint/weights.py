@@ -152,6 +152,9 @@ class StoredWeights(Weights):
 class DummyWeights(Weights):
     """Seeded by each tensor's name, so every start and every layout gets the same model."""
 
+    # A matrix may be read in many pieces, as a gated q_proj is: two for each head.
+    _last: tuple[tuple[str, Shape], Tensor] | None = None
+
     @property
     def names(self) -> Collection[str]:
         return ()
@@ -159,6 +162,12 @@ class DummyWeights(Weights):
     def _view(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
         if len(shape) < 2:
             return self.empty(*shape).fill_(not name.endswith("bias"))[index]
+        if self._last and self._last[0] == (name, shape):
+            return self._last[1][index]
+        self._last = None
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
         bound = shape[-1] ** -0.5  # a product then shrinks its input, so float16 cannot overflow
-        return self.empty(*shape).uniform_(-bound, bound, generator=generator)[index]
+        whole = self.empty(*shape).uniform_(-bound, bound, generator=generator)
+        if whole.numel() <= 2**27:  # a larger one would add to the peak of memory
+            self._last = ((name, shape), whole)
+        return whole[index]

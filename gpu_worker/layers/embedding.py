@@ -14,6 +14,10 @@ def _vocab_shard(build: LayerBuilder) -> tuple[range, int]:
     return range(build.config.vocab_size)[first : first + length], length
 
 
+def _stored_type(build: LayerBuilder, name: str, shape: tuple[int, int]) -> torch.dtype:
+    return build.weights.read_raw(f"{name}.weight", shape, range(1)).dtype
+
+
 def rounded(scale: float, dtype: torch.dtype) -> float:
     return float(torch.tensor(scale, dtype=dtype, device="cpu"))
 
@@ -26,8 +30,10 @@ class VocabParallelEmbedding:
         (rows, length), weights, dtype = _vocab_shard(build), build.weights, build.weights.dtype
         width, columns = part or (build.config.hidden_size, range(build.config.hidden_size))
         shape, stored = (build.config.vocab_size, width), getattr(torch, build.config.dtype)
-        if part and stored.itemsize < dtype.itemsize:  # widening would double it and add nothing
-            dtype = weights.read_raw(f"{name}.weight", shape, range(1)).dtype
+        narrower = part and stored.itemsize < dtype.itemsize
+        # Widening would double it and add nothing. The file has the last word on its type.
+        if narrower and (not weights.names or _stored_type(build, name, shape) == stored):
+            dtype = stored
         self.table = torch.empty((length, len(columns)), dtype=dtype, device=weights.device)
         self.table[len(rows) :] = 0
         weights.read_into(self.table[: len(rows)], f"{name}.weight", shape, rows, columns)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
+from gpu_worker.kv_cache.spec import KVCacheSpec
 from gpu_worker.multiproc.rendezvous import join_group
 from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.worker import WorkerSettings
@@ -37,7 +38,8 @@ def main(folder, rank, port, listener_fd):
                     checkpoint, replace(group, expert_parallel=experts), load_format=load_format
                 )
                 logits = paged_logits([model], random_texts(LENGTHS))
-                shapes = [(spec.kv_heads, spec.head_dim) for spec in model.cache_specs]
+                specs = [spec for spec in model.cache_specs if isinstance(spec, KVCacheSpec)]
+                shapes = [(spec.kv_heads, spec.head_dim) for spec in specs]
                 alone = paged_logits([model], random_texts(LENGTHS)[1:])
                 results[checkpoint.name, size, experts] = (logits, shapes, alone)
     torch.save(results, folder / f"rank-{rank}.pt")

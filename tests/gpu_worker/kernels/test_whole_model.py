@@ -9,7 +9,7 @@ from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.select import Backends
 from gpu_worker.startup.warmup import run_dummy_steps
 from octavo_core.protocol.request import Sampling
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.driving import (
     Driver,
     assert_same_answers,
@@ -69,6 +69,26 @@ def test_gives_the_cpus_tokens_and_compiles_nothing_after_warm_up(backend, tmp_p
     assert answers[0].accepted > 0
     assert set(variants) == warm
     assert {"_prefill", "_decode", "_multiply", "_matvec", "_cutoff"} <= {key[0] for key in warm}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+def test_gemma_4_with_every_option_gives_the_cpus_tokens(backend, tmp_path, monkeypatch):
+    layers = {"num_hidden_layers": 3, "num_kv_shared_layers": 1, "sliding_window": 4}
+    kinds = ["sliding_attention", "full_attention", "full_attention"]
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    own = FAMILIES["gemma4"] | layers | sizes | {"hidden_size_per_layer_input": 13}
+    folder = write_checkpoint(tmp_path, "gemma4_text", **own | {"layer_types": kinds})
+    prompts, sampling = [[9, 8, 7, 6, 5, 4, 3]], Sampling(max_tokens=2, logprobs=2)
+    expected = Driver(load(folder)).generate(prompts, sampling)
+    monkeypatch.setattr(
+        "gpu_worker.startup.parts.find_backends", lambda *_: Backends((backend.ops,))
+    )
+    runner = load(folder, device=backend.device, enforce_eager=True)
+    poison(runner.model_forward)
+    assert_same_answers(Driver(runner).generate(prompts, sampling), expected)
 
 
 class UnlaunchedOps(TritonOps):

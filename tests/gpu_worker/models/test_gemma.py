@@ -19,15 +19,19 @@ from gpu_worker.models.decoder import Decoder
 from gpu_worker.platform.device import choose_dtype
 from gpu_worker.quantization.unquantized import unquantized
 from octavo_core.errors import StartupError
+from octavo_core.protocol.request import Sampling
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import (
     FAMILIES,
     edit_config,
     edit_text_config,
     edit_weights,
+    greedy,
     reference_model,
     write_checkpoint,
 )
+from tests.support.driving import Driver, random_prompts
+from tests.support.driving import load as load_runner
 from tests.support.journeys import JOURNEYS
 from tests.support.logits import assert_matches, load, paged_logits, random_texts
 from tests.support.published.gemma import CONFIGS, TENSORS
@@ -133,6 +137,17 @@ def test_a_middle_stage_finds_its_per_layer_embeddings(tmp_path):
     with closing(start(tmp_path, stages=3, **settings)) as replica:
         for journey in JOURNEYS:
             journey(replica, reference)
+
+
+@pytest.mark.slow
+def test_a_model_that_shares_kv_drafts_for_one_that_does_not(tmp_path):
+    target = write_checkpoint(tmp_path / "target", "gemma4")
+    draft = write_checkpoint(tmp_path / "draft", "gemma4_text")
+    reference, prompts = reference_model(target), random_prompts([3, 30])
+    with closing(load_runner(target, spec_model=str(draft))) as runner:
+        answers = Driver(runner, drafts=[3]).generate(prompts, Sampling(max_tokens=16))
+    assert all(answer.drafted for answer in answers)
+    assert [each.token_ids for each in answers] == [greedy(reference, p, 16) for p in prompts]
 
 
 def test_the_per_layer_table_stays_in_its_stored_type(tmp_path):
