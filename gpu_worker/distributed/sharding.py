@@ -70,6 +70,8 @@ def check_layout(
         _check_attention_ranks(config, dp_size, tp_size if expert_parallel else 1)
     columns = min(mlp.intermediate_size for mlp in config.mlps)
     limits = {"attention heads": config.heads, "MLP columns": columns}
+    if config.per_layer_embedding_size:
+        limits["columns in a per-layer embedding"] = config.per_layer_embedding_size
     if nets := [mixer for mixer in config.mixers if isinstance(mixer, DeltaNetConfig)]:
         limits["value heads in a delta net"] = min(net.value_heads for net in nets)
     if config.experts and expert_parallel:

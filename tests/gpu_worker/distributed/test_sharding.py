@@ -17,7 +17,8 @@ from tests.support.sharded_rank import LENGTHS, RANKS
 
 SMALL = {"num_hidden_layers": 2}
 CHECKPOINTS = {
-    family: (family, {} if "layer_types" in own else SMALL) for family, own in FAMILIES.items()
+    family: (family, {} if own.keys() & {"layer_types", "mlp_layer_types"} else SMALL)
+    for family, own in FAMILIES.items()
 } | {
     "biases": ("llama", SMALL | {"attention_bias": True, "mlp_bias": True}),
     "15 heads over 5": (
