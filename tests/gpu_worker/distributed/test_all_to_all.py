@@ -59,18 +59,23 @@ def test_no_bit_depends_on_the_batch_or_on_the_rank(ranks, checkpoint, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "layout"),
-    [
-        ("mixtral", {}),
-        ("mixtral", {"tensor": 2}),
-        ("qwen3_moe", {"tensor": 2, "experts": True}),
-        ("qwen3_moe", {"graphs": True, "max_num_seqs": 4, "max_num_batched_tokens": 64}),
-    ],
-    ids=["four", "tensor slices", "tensor experts", "graphs"],
-)
-def test_every_way_through_the_engine_gives_transformers_logits(ranks, checkpoint, family, layout):
+@pytest.mark.parametrize("journey", journeys.JOURNEYS, ids=lambda journey: journey.__name__)
+def test_recurrent_state_stays_with_its_request_on_every_journey(ranks, checkpoint, journey):
+    folder, reference = checkpoint("qwen3_next")
+    journey(ranks.load(folder), reference)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "experts"), [("gpt_oss", False), ("glm4_moe", True)])
+def test_two_tensor_groups_exchange_slices_or_whole_experts(ranks, checkpoint, family, experts):
+    """One family's experts have biases and the other has a shared expert, each to be added once."""
     folder, reference = checkpoint(family)
-    engine = ranks.load(folder, **layout)
-    for journey in journeys.JOURNEYS:
+    journeys.in_tiny_chunks(ranks.load(folder, tensor=2, experts=experts), reference)
+
+
+@pytest.mark.slow
+def test_ranks_that_pad_as_gpus_do_agree_on_graphs_and_on_eager_steps(ranks, checkpoint):
+    folder, reference = checkpoint("qwen3_moe")
+    engine = ranks.load(folder, graphs=True, max_num_seqs=4, max_num_batched_tokens=64)
+    for journey in (journeys.alone, journeys.in_a_crowd, journeys.with_drafts_rejected):
         journey(engine, reference)
