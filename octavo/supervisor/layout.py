@@ -1,5 +1,6 @@
 """Which processes one server is made of, and what each is told."""
 
+import logging
 import secrets
 import sys
 from contextlib import ExitStack
@@ -23,6 +24,8 @@ from octavo_core.settings.service import (
 )
 from octavo_core.settings.worker import WorkerSettings
 from router.process import RouterProcess
+
+log = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 
@@ -52,6 +55,11 @@ def lay_out(model: str, settings: ServerSettings) -> list[Role]:
         raise StartupError(
             "--data-parallel-size cannot be combined with --nnodes; "
             "start each replica with `octavo worker` instead."
+        )
+    if replicas > 1 and parallel.enable_expert_parallel and parallel.stage_ranks == 1:
+        log.warning(
+            "Each replica of --data-parallel-size holds all the experts. To spread one copy of "
+            "them, as vLLM does, use --data-parallel-attention-size in its place."
         )
     devices = share_devices(settings.worker.device, replicas, parallel.local_ranks)
     # Only the router faces the network, and even on loopback the others ask for a token.

@@ -11,6 +11,7 @@ from octavo_core.errors import StartupError
 from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.scheduler import PlannerSettings
+from octavo_core.settings.serve import ServeSettings
 from octavo_core.settings.service import ServiceSettings
 from octavo_core.settings.worker import WorkerSettings
 
@@ -80,6 +81,15 @@ def test_only_the_router_takes_the_host_and_all_share_a_fresh_token():
     assert hosts == {"router": "127.0.0.2", "worker": "127.0.0.1", "scheduler": "127.0.0.1"}
     (token,) = {role.variables["OCTAVO_INTERNAL_TOKEN"] for role in roles}
     assert len(token) > 20
+
+
+def test_vllms_flags_for_wide_experts_keep_their_meaning_and_name_ours(caplog):
+    parallel = ParallelSettings(enable_expert_parallel=True)
+    replicas = ServeSettings(data_parallel_size=2)
+    worker = WorkerSettings(device="cpu")
+    roles = lay_out("m", ServerSettings(worker=worker, parallel=parallel, replicas=replicas))
+    assert [role.command for role in roles].count("worker") == 2
+    assert "use --data-parallel-attention-size" in caplog.text
 
 
 def test_a_later_node_runs_only_its_ranks():

@@ -13,6 +13,7 @@ from gpu_worker.platform import device
 from gpu_worker.selfcheck.faults import FaultNote
 from gpu_worker.selfcheck.step_down import StepDown
 from gpu_worker.startup import kv_sizing
+from gpu_worker.startup.builder import load_runner
 from gpu_worker.startup.parts import RunnerParts
 from gpu_worker.startup.warmup import run_dummy_steps
 from octavo_core.errors import StartupError
@@ -70,6 +71,17 @@ def test_a_cpu_pool_does_not_grow_with_a_large_machine(monkeypatch, token_bytes,
     with_memory_for(10**9, monkeypatch)
     demand = kv_sizing.KVDemand([KVGroupSpec()], 16, 16 * token_bytes, step_tokens=512)
     assert 16 * kv_sizing.cpu_blocks(256, context, demand, 1) == tokens
+
+
+def test_an_attention_ranks_pool_leaves_room_for_its_exchange(tmp_path, monkeypatch):
+    with_memory_for(3000, monkeypatch)
+    monkeypatch.setattr(Group, "min", lambda _, value: value)
+    monkeypatch.setattr(Group, "gather", lambda group, value: [value] * group.size)
+    folder = str(write_checkpoint(tmp_path, "mixtral"))
+    settings = WorkerSettings(device="cpu", block_size=4, kernel_check="off")
+    alone, one_of_four = (load_runner(folder, settings, Group(dp_size=n)).spec for n in (1, 4))
+    received = 4 * 512 * 96 * 4  # ranks, tokens, hidden size, float32
+    assert (alone.num_blocks - one_of_four.num_blocks) * BLOCK_BYTES > 2 * received
 
 
 def test_a_cpu_pool_takes_no_memory_until_it_is_used(tiny_folder, tiny_runner):
