@@ -1,6 +1,6 @@
 """Opens a model by name or folder, and learns all that can be known without loading it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -37,19 +37,7 @@ class Checkpoint:
 
 def open_checkpoint(model: str, settings: WorkerSettings) -> Checkpoint:
     """Download what is missing. A model that cannot be served is refused before its weights are."""
-
-    def weight_names(folder: Path) -> list[str]:
-        _read_config(model, folder, settings)
-        return [] if settings.load_format == "dummy" else _weight_names(folder)
-
-    folder = fetch(model, settings.revision, weight_names, settings.download_dir)
-    files = tuple(folder / name for name in weight_names(folder))
-    for file in files:
-        if not file.is_file():
-            raise StartupError(
-                f"{model} has no {file.name}; only safetensors weights are read, and "
-                f"--load-format dummy runs without any."
-            )
+    folder, files = fetch_weights(model, settings, lambda at: _read_config(model, at, settings))
     raw, config = _read_config(model, folder, settings)
     return Checkpoint(
         folder=folder,
@@ -61,6 +49,26 @@ def open_checkpoint(model: str, settings: WorkerSettings) -> Checkpoint:
         eos_ids=eos_ids(folder, raw, config.vocab_size, settings),
         sampling_defaults=sampling_defaults(folder, settings),
     )
+
+
+def fetch_weights(
+    model: str, settings: WorkerSettings, check: Callable[[Path], object]
+) -> tuple[Path, tuple[Path, ...]]:
+    """Its folder and weight files. `check` sees the folder first, with only the small files."""
+
+    def weight_names(folder: Path) -> list[str]:
+        check(folder)
+        return [] if settings.load_format == "dummy" else _weight_names(folder)
+
+    folder = fetch(model, settings.revision, weight_names, settings.download_dir)
+    files = tuple(folder / name for name in weight_names(folder))
+    for file in files:
+        if not file.is_file():
+            raise StartupError(
+                f"{model} has no {file.name}; only safetensors weights are read, and "
+                f"--load-format dummy runs without any."
+            )
+    return folder, files
 
 
 def _tokenizer_folder(model: str, folder: Path, settings: WorkerSettings) -> Path:
@@ -86,13 +94,13 @@ def _read_config(model: str, folder: Path, settings: WorkerSettings) -> tuple[Js
     try:
         raw = for_context(raw, settings.max_model_len)
         refuse_missing_mixers(model, raw)
-        _refuse_quantized(model, folder, raw)
+        refuse_quantized_config(model, folder, raw)
         return raw, _parse_config(model, raw)
     except (TypeError, AttributeError) as error:
         raise StartupError(f"The config.json of {model} is malformed ({error}).") from error
 
 
-def _refuse_quantized(model: str, folder: Path, raw: Json) -> None:
+def refuse_quantized_config(model: str, folder: Path, raw: Json) -> None:
     parts = (raw, raw.get("text_config") or {})
     claims = [("config.json", part.get(key)) for part in parts for key in QUANTIZATION_KEYS]
     for name in QUANTIZATION_FILES:
@@ -112,6 +120,11 @@ def _refuse_quantized(model: str, folder: Path, raw: Json) -> None:
 
 def _parse_config(model: str, raw: Json) -> ModelConfig:
     model_type = raw.get("model_type")
+    if "speculators_model_type" in raw:
+        raise StartupError(
+            f"{model} is a head that drafts for another model; serve that model, with "
+            f"--spec-model {model}."
+        )
     if not isinstance(model_type, str):
         raise StartupError(f"The config.json of {model} names no model_type.")
     if any(part.get("is_causal") is False for part in (raw, raw.get("text_config") or {})):

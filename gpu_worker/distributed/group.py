@@ -132,6 +132,14 @@ class Group:
         """Fill a tensor with the next one that the stage before sends."""
         dist.recv(tensor, self.rank - self.stage_size)
 
+    def send_back(self, tensor: Tensor) -> None:
+        """Overwrite the first stage's tensor with the last stage's. Other stages take no part."""
+        distance = (self.pp_size - 1) * self.stage_size
+        if distance and self.pp_rank == 0:
+            dist.recv(tensor, self.rank + distance)
+        elif distance and self.pp_rank == self.pp_size - 1:
+            dist.send(tensor, self.rank - distance)
+
     def gather(self, value: T) -> list[T]:
         """The values of all ranks of all stages. It waits for them: use it at start-up."""
         values = [value] * self.size

@@ -49,6 +49,8 @@ class CudaGraphCapture:
             output = work()
         if output.logits is not None:
             output = output._replace(logits=_borrowed(output.logits))
+        aux = (_borrowed(each.view(torch.uint8)).view(each.dtype) for each in output.states.aux)
+        output = output._replace(states=output.states._replace(aux=tuple(aux)))
 
         def replay() -> StepOutput:
             graph.replay()

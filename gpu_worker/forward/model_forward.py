@@ -33,14 +33,15 @@ class ModelForward:
     def capture(self, record: GraphCapture, max_width: int, budget: int) -> None:
         """Record graphs for decoding requests of up to `max_width` tokens, and for prompt chunks.
 
-        `budget` is the most tokens in a batch.
+        `budget` is the most tokens in a batch with chunks, or 0 if none has any.
         """
         if not self.model.capturable:
             return
         requests, drafting = self._request_table.count, self._step.drafting
         tokens = min(budget, launch_bound_tokens(self.model.hidden_size))
         shapes = decode_shapes(requests, max_width)
-        shapes += chunked_shapes(requests, max_width, tokens, mixed=not drafting)
+        if budget:
+            shapes += chunked_shapes(requests, max_width, tokens, mixed=not drafting)
         if drafting:  # it samples once for a decoding request, and never for a chunk
             shapes = [shape._replace(samples=shape.decodes) for shape in shapes]
         incoming = None if self.model.first_stage else self.blank_hidden(max(shapes).tokens)

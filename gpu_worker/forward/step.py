@@ -64,7 +64,7 @@ class Step:
     def forward(self, batch: ForwardBatch, incoming: Tensor | None) -> ForwardOutput:
         return self.model.forward(batch, self.caches, incoming, self.aux_layers)
 
-    def choose(self, hidden: Tensor, samples: Samples, gather: bool) -> Tensor:
+    def choose(self, hidden: Tensor, samples: Samples, gather: bool) -> Tensor | None:
         """Returns the logits. Unless `gather`, every token has a sample."""
         table = self.table
         logits = self.model.logits(self.ops.embed(hidden, samples.tokens) if gather else hidden)

@@ -20,7 +20,10 @@ from gpu_worker.quantization.method import Projection
 
 
 class Attention:
-    def __init__(self, build: LayerBuilder, name: str, layer: AttentionConfig) -> None:
+    def __init__(
+        self, build: LayerBuilder, name: str, layer: AttentionConfig, inputs: int | None = None
+    ) -> None:
+        """`inputs` is the width of what it reads, if that is not the hidden size."""
         group, dim = build.group, layer.head_dim
         heads = share_heads(layer.heads, layer.kv_heads, group.tp_size, group.tp_rank)
         self.parts: Parts = "qk" if layer.keys_as_values else "qkv"
@@ -34,7 +37,9 @@ class Attention:
             spare = ("k_proj.weight", "v_proj.weight", "k_norm.weight")
             build.weights.used.update(f"{name}.{tensor}" for tensor in spare)
         projections = _projections(name, layer, heads, self.parts)
-        self.qkv_proj = ColumnParallelLinear(build, f"{name}.qkv_proj", projections, layer.qkv_bias)
+        self.qkv_proj = ColumnParallelLinear(
+            build, f"{name}.qkv_proj", projections, layer.qkv_bias, inputs
+        )
         self.o_proj = RowParallelLinear(
             build, f"{name}.o_proj", layer.heads * dim, _rows(heads.query, dim), layer.output_bias
         )
@@ -48,6 +53,16 @@ class Attention:
         self.query_scales = build.query_scales(layer.query_scale) if layer.query_scale else None
 
     def __call__(self, x: NormedInput, cache: KVCache, batch: ForwardBatch) -> Tensor:
+        queries, gates = self.store(x, cache, batch)
+        attended = self.ops.attention(queries, cache, batch, self.spec).flatten(1)
+        if gates is not None:
+            attended = self.ops.act_and_mul(gates, attended, "sigmoid")
+        return self.o_proj(attended, batch)
+
+    def store(
+        self, x: NormedInput, cache: KVCache, batch: ForwardBatch
+    ) -> tuple[Tensor, Tensor | None]:
+        """Write the keys and values. Returns the queries, and any gates."""
         qkv, gates = self.qkv_proj.after_norm(x, batch), None
         if self.gate_width:
             qkv, gates = qkv[:, : -self.gate_width], qkv[:, -self.gate_width :]
@@ -55,10 +70,7 @@ class Attention:
         queries = self.ops.rope_and_store(
             qkv, self.cos_sin, cache, batch, norm, self.parts, self.query_scales
         )
-        attended = self.ops.attention(queries, cache, batch, self.spec).flatten(1)
-        if gates is not None:
-            attended = self.ops.act_and_mul(gates, attended, "sigmoid")
-        return self.o_proj(attended, batch)
+        return queries, gates
 
 
 class QKNorm:

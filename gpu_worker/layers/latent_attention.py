@@ -36,13 +36,18 @@ class LatentAttention:
         self.cache_spec = LatentCacheSpec(layer.latent_dim, layer.rope.dim, build.weights.dtype)
 
     def __call__(self, x: NormedInput, cache: KVCache, batch: ForwardBatch) -> Tensor:
-        layer, ops = self.config, self.ops
+        plain, turned = self.store(x, cache, batch)
+        absorbed, scale = self.absorb_keys(plain), self.config.scale
+        latents = self.ops.latent_attention(absorbed, turned, cache, batch, scale)
+        return self.o_proj(self.to_values(latents).flatten(1), batch)
+
+    def store(self, x: NormedInput, cache: KVCache, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
+        """Write the cache. Returns the queries' two parts: without rope, and with it."""
+        layer = self.config
         queries, compressed = self._project(x, batch)
         queries = queries.view(len(queries), len(self.heads), -1)
         plain, turning = queries.split_with_sizes([layer.nope_dim, layer.rope.dim], dim=2)
-        turned = ops.latent_rope_and_store(turning, compressed, self.rope, cache, batch)
-        latents = ops.latent_attention(self.absorb_keys(plain), turned, cache, batch, layer.scale)
-        return self.o_proj(self.to_values(latents).flatten(1), batch)
+        return plain, self.ops.latent_rope_and_store(turning, compressed, self.rope, cache, batch)
 
     def _project(self, x: NormedInput, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         """The queries, and each token's latent with its rope key."""

@@ -85,7 +85,9 @@ class Decoder:
                 aux.append(self._stream(x, residual))
             x, residual = layer(x, residual, cache, batch, embedding)
         if self.last_stage:
-            x, _ = self.ops.rms_norm(x, self.norm, self.config.norm_eps, residual)
+            x, stream = self.ops.rms_norm(x, self.norm, self.config.norm_eps, residual)
+            if self.config.layers in aux_layers:
+                aux.append(stream)
             return ForwardOutput(x, tuple(aux))
         return ForwardOutput(self._stream(x, residual), tuple(aux))
 

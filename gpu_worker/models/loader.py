@@ -2,6 +2,9 @@
 
 import logging
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
@@ -37,11 +40,11 @@ def load_model(
     check_layout(config, group.tp_size, group.pp_size, group.expert_parallel, group.dp_size)
     log.info("Loading %s weights of a %s model.", _kind(checkpoint), config.model_type)
     model: Model
-    try:
+    with explaining_lack_of_memory(device):
         if isinstance(config, DecoderConfig):
             build = LayerBuilder(
                 config=config,
-                weights=_weights(checkpoint, device, dtype),
+                weights=open_weights(checkpoint.weight_files, device, dtype),
                 method_for=method_for,
                 ops=ops,
                 group=group,
@@ -54,6 +57,14 @@ def load_model(
             from gpu_worker.models.transformers_backend import load_transformers_backend
 
             model = load_transformers_backend(checkpoint, ops, device, dtype)
+    log.info("Loaded the weights in %.1f s.", time.monotonic() - started)
+    return model
+
+
+@contextmanager
+def explaining_lack_of_memory(device: torch.device) -> Iterator[None]:
+    try:
+        yield
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
@@ -61,15 +72,11 @@ def load_model(
             f"The weights do not fit in the memory of {device}; free some, or spread the model "
             f"with --tensor-parallel-size or --pipeline-parallel-size."
         ) from error
-    log.info("Loaded the weights in %.1f s.", time.monotonic() - started)
-    return model
 
 
 def _kind(checkpoint: Checkpoint) -> str:
     return "the" if checkpoint.weight_files else "random"
 
 
-def _weights(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Weights:
-    if checkpoint.weight_files:
-        return StoredWeights(checkpoint.weight_files, device, dtype)
-    return DummyWeights(device, dtype)
+def open_weights(files: Sequence[Path], device: torch.device, dtype: torch.dtype) -> Weights:
+    return StoredWeights(files, device, dtype) if files else DummyWeights(device, dtype)

@@ -19,6 +19,10 @@ class ForwardOutput(NamedTuple):
     def head(self, tokens: int) -> "ForwardOutput":
         return ForwardOutput(self.hidden[:tokens], tuple(each[:tokens] for each in self.aux))
 
+    def after(self, earlier: "ForwardOutput | None") -> "ForwardOutput":
+        """With the `aux` of earlier stages ahead of its own."""
+        return ForwardOutput(self.hidden, earlier.aux + self.aux) if earlier else self
+
 
 class Model(Protocol):
     """One rank's part of a decoder. Ranks that share a layer must make the same calls."""
@@ -41,7 +45,7 @@ class Model(Protocol):
         """Run its layers, writing their caches.
 
         `hidden` is what the stage before returned. On the first stage it takes the place of the
-        tokens' embeddings. `aux_layers` are some of `layer_indices`, in rising order.
+        tokens' embeddings. Of `aux_layers`, which rise, it gives those that it holds.
         """
 
     def logits(self, hidden: Tensor) -> Tensor:

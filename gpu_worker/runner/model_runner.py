@@ -22,6 +22,7 @@ from gpu_worker.forward.cuda_graph import GraphCapture
 from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.forward.step import RunStep
 from gpu_worker.kernels.native.launcher import Launcher
+from gpu_worker.models.model import ForwardOutput
 from gpu_worker.platform.copies import Event, to_device
 from gpu_worker.platform.device import make_current
 from gpu_worker.runner.async_output import AsyncOutput, Timeline
@@ -41,6 +42,7 @@ class ForwardPass:
     number: int
     inputs: StepInputs
     hidden: Tensor  # of its last step; on the last stage, with any padding
+    aux: tuple[Tensor, ...]  # the hidden states so far that the drafter reads, if they travel on
     drafts: Drafts | None
     grammars: GrammarOutcome
     timeline: Timeline
@@ -48,7 +50,7 @@ class ForwardPass:
     @property
     def outgoing(self) -> list[Tensor]:
         """What the next stage receives, in order."""
-        hidden = [self.hidden] if len(self.inputs.rows) else []
+        hidden = [self.hidden, *self.aux] if len(self.inputs.rows) else []
         shared = self.drafts.shared if self.drafts else None
         return hidden if shared is None else [shared, *hidden]
 
@@ -95,36 +97,39 @@ class ModelRunner:
         grammars = GrammarOutcome(tasks=self._masks.release_matchers(plan, computes))
 
         masked = self._masks.constrain(plan.rows)
-        drafting = Event(request_table.device) if np.count_nonzero(plan.drafts) else None
-        drafts = self.speculator.draft(plan, receive, masked) if drafting else None
+        drafting = Event(request_table.device) if np.count_nonzero((peers or plan).drafts) else None
+        drafts = self.speculator.draft(plan, receive, masked, peers) if drafting else None
         places = drafts.places if drafts else plan.drafts
         if not (self._inputs and self._inputs.serve(plan, places, envelope)):
             self._inputs = StepInputs(plan, places, request_table, envelope)
-        inputs, incoming = self._inputs, None
-        if receive and len(plan.rows):
-            receive(incoming := model_forward.blank_hidden(inputs.layout.num_tokens))
+        inputs = self._inputs
+        received = self._receive(receive, inputs) if receive and len(plan.rows) else None
+        incoming = received.hidden if received else None
         run_step = self._prepare(inputs, incoming) if computes and not masked else None
 
         # To the device, the host's work so far is idle time, as is waiting for the stage before.
         drafted = Event(request_table.device)
         start = drafting if drafting and drafts and not receive else drafted
         if run_step:
-            hidden = self._run(run_step, inputs, plan.saves)
+            states = self._run(run_step, inputs, received, plan.saves)
         elif masked:
-            hidden = self._run_masked(inputs, incoming, grammars, plan.saves)
+            states = self._run_masked(inputs, received, grammars, plan.saves)
         else:  # the plan only releases rows
             request_table.flush()
-            hidden = model_forward.blank_hidden(0)
+            states = ForwardOutput(model_forward.blank_hidden(0))
         inputs.advance(request_table)
 
         timeline = Timeline(self._last_end, start, drafted, end=drafted)
-        if not model_forward.model.last_stage:
-            hidden = hidden[: inputs.layout.num_tokens].clone()  # sent later; a replay reuses it
+        hidden, aux = states.hidden, []
+        if not model_forward.model.last_stage:  # they are sent later, and a replay reuses them
+            states = states.head(inputs.layout.num_tokens)
+            hidden, *aux = (each.clone() for each in (states.hidden, *states.aux))
             self._finish(timeline)
         return ForwardPass(
             number=plan.number,
             inputs=inputs,
             hidden=hidden,
+            aux=tuple(aux),
             drafts=drafts,
             grammars=grammars,
             timeline=timeline,
@@ -145,35 +150,51 @@ class ModelRunner:
             for new_request in plan.new_requests:
                 part.admit(new_request)
 
+    def _receive(self, receive: Receive, inputs: StepInputs) -> ForwardOutput:
+        model_forward, tokens = self.model_forward, inputs.layout.num_tokens
+        first = model_forward.model.layer_indices.start
+        count = 1 + sum(layer < first for layer in self.speculator.aux_layers)
+        hidden, *aux = parts = [model_forward.blank_hidden(tokens) for _ in range(count)]
+        for part in parts:
+            receive(part)
+        return ForwardOutput(hidden, tuple(aux))
+
     def _prepare(self, inputs: StepInputs, incoming: Tensor | None) -> RunStep:
         return self.model_forward.prepare(inputs.layout, incoming, inputs.steps - 1)
 
-    def _run(self, run_step: RunStep, inputs: StepInputs, saves: Sequence[StateCopy]) -> Tensor:
+    def _run(
+        self,
+        run_step: RunStep,
+        inputs: StepInputs,
+        received: ForwardOutput | None,
+        saves: Sequence[StateCopy],
+    ) -> ForwardOutput:
         for step in range(inputs.steps):
-            states, _ = run_step()
+            states = run_step().states.after(received)
             save_states(self.model_forward.pool, saves, step)
             if self.model_forward.model.last_stage and len(inputs.rows):
                 self.speculator.observe(inputs, states)
-        return states.hidden
+        return states
 
     def _run_masked(
         self,
         inputs: StepInputs,
-        incoming: Tensor | None,
+        received: ForwardOutput | None,
         grammars: GrammarOutcome,
         saves: Sequence[StateCopy],
-    ) -> Tensor:
+    ) -> ForwardOutput:
         """Each step stops at its logits, and its tokens are chosen once the masks are built."""
         layout = inputs.layout.without_choices(self.request_table)
+        incoming = received.hidden if received else None
         for step in range(inputs.steps):
             if not (newest := self._masks.fetch_newest(inputs)):  # they are amid their prompts
-                return self._run(self._prepare(inputs, incoming), inputs, saves)
+                return self._run(self._prepare(inputs, incoming), inputs, received, saves)
             states, logits = self.model_forward.prepare(layout, incoming, step)()
             assert logits is not None
             save_states(self.model_forward.pool, saves, step)
             self._masks.choose(logits, inputs, newest, step, grammars)
-            self.speculator.observe(inputs, states)
-        return states.hidden
+            self.speculator.observe(inputs, states.after(received))
+        return states
 
     def collect(self, forward: ForwardPass) -> AsyncOutput:
         """Start copying a plan's results back. Call it before the next `forward`."""

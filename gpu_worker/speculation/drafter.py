@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from gpu_worker.batch.peers import Peers
 from gpu_worker.batch.step_inputs import StepInputs
 from gpu_worker.forward.cuda_graph import GraphCapture
 from gpu_worker.kernels.native.launcher import Launcher
@@ -21,6 +22,8 @@ class Drafter(ABC):
     # Every rank has it, and a step runs its kernel by itself. So `propose` is called only when the
     # host must see the drafts before the step.
     in_step = False
+    # Every rank has it, and those of the last stage draft together. If neither, rank 0 alone has.
+    on_last_stage = False
 
     def track(self, plan: Plan) -> None:  # noqa: B027
         """Follow every plan, drafts or not. This must cost next to nothing."""
@@ -33,11 +36,16 @@ class Drafter(ABC):
         `flush` the table before reading it outside a step.
         """
 
+    def propose_among(self, peers: Peers | None, rows: Array, wanted: Array) -> None:
+        """Called for it, also with no rows if another attention rank has some."""
+        if len(rows):
+            self.propose(rows, wanted)
+
     def observe(self, inputs: StepInputs, output: ForwardOutput) -> None:  # noqa: B027
         """See a step's hidden states, once its tokens are in the table, if this rank samples.
 
         `computed` has moved past the drafts that stood. `output` may have more rows than the
-        batch has tokens, and the next step overwrites it.
+        batch has tokens, and any replay may overwrite its `aux`, which is that of all the stages.
         """
 
     def capture(self, record: GraphCapture) -> None:  # noqa: B027

@@ -1,7 +1,22 @@
-"""Opens a draft model, and refuses one whose tokens mean something else."""
+"""Opens a draft model or a head, and refuses one that was made for another model."""
 
-from gpu_worker.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from pathlib import Path
+
+import torch
+
+from gpu_worker.checkpoint import draft_heads
+from gpu_worker.checkpoint.checkpoint import (
+    Checkpoint,
+    fetch_weights,
+    open_checkpoint,
+    refuse_quantized_config,
+)
+from gpu_worker.checkpoint.config import DecoderConfig, read_json
+from gpu_worker.checkpoint.draft_heads import Eagle3Config, HeadCheckpoint
+from gpu_worker.checkpoint.hub import fetch
 from gpu_worker.checkpoint.tokenizer_cache import cached_bundle
+from gpu_worker.checkpoint.weights import StoredWeights
+from gpu_worker.distributed.group import Group
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 from octavo_core.text.tokenizer import Tokenizer
@@ -9,8 +24,7 @@ from octavo_core.text.tokenizer import Tokenizer
 
 def open_draft(name: str, settings: WorkerSettings, tokenizer: Tokenizer | None) -> Checkpoint:
     """Vocabularies may differ in their padding. Without tokenizers there is nothing to compare."""
-    shared = WorkerSettings(load_format=settings.load_format, download_dir=settings.download_dir)
-    draft = open_checkpoint(name, shared)
+    draft = open_checkpoint(name, _shared(settings))
     bundle = cached_bundle(draft.folder)
     if tokenizer is not None and bundle:
         own = Tokenizer(bundle)
@@ -23,3 +37,67 @@ def open_draft(name: str, settings: WorkerSettings, tokenizer: Tokenizer | None)
                 f"another --spec-model or use --spec-method ngram."
             )
     return draft
+
+
+def open_head(
+    name: str, target: Checkpoint, settings: WorkerSettings, group: Group
+) -> HeadCheckpoint | None:
+    """None unless the settings draft with a head. Every rank calls this at once."""
+    method, other = settings.spec_method, settings.spec_model
+    if not settings.max_drafts or method in ("ngram", "draft_model"):
+        return None
+    # Only the first rank need have the files of a draft model.
+    if method == "auto" and not group.gather(group.rank == 0 and _is_head(settings))[0]:
+        return None
+    if not isinstance(target.config, DecoderConfig):
+        raise StartupError(
+            f"{name} runs through transformers' code, for which no head can draft; use "
+            f"--spec-method ngram or a draft model."
+        )
+    if method != "mtp":
+        return _open_eagle3(str(other), target.config, _shared(settings))
+    if other in (None, name):
+        return _open_mtp(name, target, target.config)
+    return _open_mtp(str(other), open_checkpoint(str(other), _shared(settings)), target.config)
+
+
+def _shared(settings: WorkerSettings) -> WorkerSettings:
+    return WorkerSettings(load_format=settings.load_format, download_dir=settings.download_dir)
+
+
+def _is_head(settings: WorkerSettings) -> bool:
+    folder = fetch(str(settings.spec_model), None, lambda _: ["config.json"], settings.download_dir)
+    path = folder / "config.json"
+    return path.is_file() and draft_heads.is_speculator(read_json(path))
+
+
+def _open_mtp(name: str, source: Checkpoint, target: DecoderConfig) -> HeadCheckpoint:
+    advice = "use --spec-method ngram, a draft model or an EAGLE-3 head"
+    config, files = source.config, source.weight_files
+    head = isinstance(config, DecoderConfig) and draft_heads.read_mtp(source.raw_config, config)
+    if not head:
+        raise StartupError(
+            f"{name} has no multi-token head that Octavo can run (those of Qwen3.5, Qwen3-Next, "
+            f"DeepSeek V3 and GLM-4 MoE), so {advice}."
+        )
+    draft_heads.check_fit(name, config, target)
+    wanted = f"{head.projection}.weight"
+    if files and wanted not in StoredWeights(files, torch.device("cpu"), torch.float32).names:
+        raise StartupError(
+            f"{name} was saved without its multi-token head (it has no {wanted}), so give a "
+            f"checkpoint that has it as --spec-model, or {advice}."
+        )
+    return HeadCheckpoint(source.folder, head, files)
+
+
+def _open_eagle3(name: str, target: DecoderConfig, settings: WorkerSettings) -> HeadCheckpoint:
+    def read_config(folder: Path) -> Eagle3Config:
+        raw = read_json(folder / "config.json")
+        try:
+            refuse_quantized_config(name, folder, raw)
+            return draft_heads.read_eagle3(name, raw, target)
+        except (TypeError, AttributeError) as error:
+            raise StartupError(f"The config.json of {name} is malformed ({error}).") from error
+
+    folder, files = fetch_weights(name, settings, read_config)
+    return HeadCheckpoint(folder, read_config(folder), files)

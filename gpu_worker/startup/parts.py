@@ -15,23 +15,28 @@ from gpu_worker.distributed.sharding import check_layout
 from gpu_worker.forward.cuda_graph import MAX_DECODE_TOKENS, launch_bound_tokens
 from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.forward.step import Step
+from gpu_worker.kernels.ops import Ops
 from gpu_worker.kernels.select import find_backends
 from gpu_worker.kv_cache.grouping import block_span
 from gpu_worker.kv_cache.layout import BlockLayout, ReplicaLayout, agree_on_layout
 from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.kv_cache.tables import SplitTables
+from gpu_worker.models.draft_head import DraftHead
+from gpu_worker.models.head_loader import load_head
 from gpu_worker.models.loader import load_model
 from gpu_worker.models.model import Model
 from gpu_worker.platform.device import choose_dtype
 from gpu_worker.runner.model_runner import ModelRunner
 from gpu_worker.sampling.grammar_bitmask import GrammarMasks, builds_masks
 from gpu_worker.sampling.matchers import GrammarCompiler
+from gpu_worker.selfcheck.head_shapes import with_head
 from gpu_worker.selfcheck.shapes import shapes_of
 from gpu_worker.selfcheck.step_down import StepDown
 from gpu_worker.speculation.draft_model import ModelDrafter, VocabPadded
 from gpu_worker.speculation.drafter import Drafter
+from gpu_worker.speculation.head import HeadDrafter, RemoteHead
 from gpu_worker.speculation.ngram import NgramDrafter
-from gpu_worker.speculation.pairing import open_draft
+from gpu_worker.speculation.pairing import open_draft, open_head
 from gpu_worker.speculation.speculator import Speculator
 from gpu_worker.startup import kv_sizing
 from gpu_worker.startup.identity import describe_model
@@ -73,9 +78,11 @@ class RunnerParts:
         self._budget = settings.max_num_batched_tokens or DEFAULT_BUDGETS[device.type]
         self.max_num_seqs = settings.max_num_seqs  # lowered if their recurrent state does not fit
 
-        # The draft model goes first, so that a mismatch is refused before the long wait.
+        # Whatever drafts goes first, so that a mismatch is refused before the long wait.
+        self._head_checkpoint = head = open_head(name, self.checkpoint, settings, group)
+        self._head: DraftHead | None = None  # on the last stage
         draft = None
-        if group.leads and settings.max_drafts and settings.spec_model:
+        if group.leads and settings.max_drafts and settings.spec_model and not head:
             draft = open_draft(settings.spec_model, settings, self._tokenizer)
         check_layout(config, group.tp_size, group.pp_size, group.expert_parallel, group.dp_size)
         self.shapes = [
@@ -85,6 +92,9 @@ class RunnerParts:
             for checkpoint, ranks in ((self.checkpoint, group), (draft, Group.single()))
             if checkpoint
         ]
+        if head:
+            check_layout(head.config.decoder, group.tp_size, 1, expert_parallel=False)
+            self.shapes = with_head(self.shapes[0], head.config, group, self._dtype)
         self.ops = step_down.choose_ops(find_backends(device, settings.cpu_isa), self.shapes)
         self._draft = self._load_draft(draft) if draft else None
         self._target, layout = self._load_target()
@@ -109,28 +119,27 @@ class RunnerParts:
 
     def _load_target(self) -> tuple[_Loaded, ReplicaLayout]:
         settings, context = self.settings, self.context
-        model = load_model(
-            self.checkpoint,
-            self.ops,
-            self.device,
-            self._dtype,
-            self.group,
-            context,
-            max_drafts=settings.max_drafts,
-        )
+        place = self.device, self._dtype, self.group, context
+        model = load_model(self.checkpoint, self.ops, *place, max_drafts=settings.max_drafts)
         # A draft model finds its KV by the same block tables, and may read all of the context.
-        keep_all = bool(settings.spec_model and settings.max_drafts)
-        layers = model.cache_specs, model.layer_indices
+        keep_all = bool(settings.spec_model and settings.max_drafts and not self._head_checkpoint)
+        specs = list(model.cache_specs)
+        if (head := self._head_checkpoint) and model.last_stage:
+            self._head = load_head(head, self.checkpoint, model, self._drafting_ops(), *place)
+            specs += self._head.cache_specs  # as if they were the model's next layers
+        indices = range(model.layer_indices.start, model.layer_indices.start + len(specs))
         layout = agree_on_layout(
-            *layers, self.group, settings.block_size, context, keep_all, self._span
+            specs, indices, self.group, settings.block_size, context, keep_all, self._span
         )
         return _Loaded(model, layout.own, context), layout
 
+    def _drafting_ops(self) -> Ops:
+        """Rounded weights are fewer bytes to read, and every draft is verified."""
+        rounds = self.settings.spec_quantization == "auto"
+        return self.ops.rounding_weights() if rounds else self.ops
+
     def _load_draft(self, draft: Checkpoint) -> _Loaded:
-        context = min(self.context, draft.config.max_context)
-        ops = self.ops
-        if self.settings.spec_quantization == "auto":
-            ops = ops.rounding_weights()  # fewer bytes to read, and every draft is verified
+        context, ops = min(self.context, draft.config.max_context), self._drafting_ops()
         place = self.device, self._dtype, Group.single(), context
         model = load_model(draft, ops, *place, max_drafts=self.settings.max_drafts)
         specs = model.cache_specs
@@ -146,16 +155,8 @@ class RunnerParts:
         split = SplitTables(self._target.layout.pieces) if self._span > 1 else None
         table = RequestTable(spec, self.ops, self.device, split)
 
-        def forward_of(loaded: _Loaded, **role: Any) -> ModelForward:
-            pool = KVPool(loaded.layout, blocks, self.ops, self.device, slots=table.spare + 1)
-            step = Step(model=loaded.model, caches=pool.caches, table=table, ops=self.ops, **role)
-            return ModelForward(step, pool, self._dtype)
-
-        drafter: Drafter | None = None
-        if draft := self._draft:
-            drafter = ModelDrafter(forward_of(draft, drafting=True), table, spec, draft.context)
-        elif spec.spec_tokens and not self.settings.spec_model:
-            drafter = NgramDrafter(table)
+        pool = KVPool(self._target.layout, blocks, self.ops, self.device, slots=table.spare + 1)
+        drafter = self._drafter(spec, table, pool)
         role = {"aux_layers": drafter.aux_layers, "ngrams": drafter.in_step} if drafter else {}
         masking = self._tokenizer if builds_masks(self.group) else None
         grammars = GrammarCompiler(masking, model.vocab_size, model.eos_ids)
@@ -163,10 +164,29 @@ class RunnerParts:
             spec=spec,
             tokenizer_bundle=self._bundle,
             request_table=table,
-            model_forward=forward_of(self._target, **role),
+            model_forward=self._forward_of(self._target.model, table, pool, **role),
             speculator=Speculator(table, drafter, self.group),
             masks=GrammarMasks(table, grammars, spec.spec_tokens, self.group),
         )
+
+    def _drafter(self, spec: ReplicaSpec, table: RequestTable, pool: KVPool) -> Drafter | None:
+        if head := self._head_checkpoint:
+            if not self._head:
+                return RemoteHead(head.config.aux_layers)
+            parts = table, pool, self.ops, self._dtype, self._budget
+            return HeadDrafter(self._head, head.config.aux_layers, *parts)
+        if draft := self._draft:
+            own = KVPool(draft.layout, spec.num_blocks, self.ops, self.device, table.spare + 1)
+            model_forward = self._forward_of(draft.model, table, own, drafting=True)
+            return ModelDrafter(model_forward, table, spec, draft.context)
+        return NgramDrafter(table) if spec.spec_tokens and not self.settings.spec_model else None
+
+    def _forward_of(
+        self, model: Model, table: RequestTable, pool: KVPool, **role: Any
+    ) -> ModelForward:
+        caches = pool.caches[: len(model.cache_specs)]  # the rest are a head's
+        step = Step(model=model, caches=caches, table=table, ops=self.ops, **role)
+        return ModelForward(step, pool, self._dtype)
 
     def _spec(self, blocks: int, context: int) -> ReplicaSpec:
         settings = self.settings
@@ -187,6 +207,7 @@ class RunnerParts:
             max_num_batched_tokens=self._budget,
             pp_size=self.group.pp_size,
             spec_tokens=settings.max_drafts,
+            draft_head=self._head_checkpoint is not None,
             kv_groups=self.demand.groups,
             snapshot_blocks=self.demand.snapshot_blocks,
             step_downs=dict(self._step_down.taken),

@@ -56,7 +56,7 @@ def _plans(spec: ReplicaSpec) -> Iterator[Plan]:
     # Every row decodes with all its drafts, one of them at the end of the context.
     drafts = min(spec.spec_tokens, longest - 1, budget - 1)
     requests = min(requests, budget // (1 + drafts))
-    cached = [longest - 1 - drafts] + [0] * (requests - 1)
+    cached = [longest - 1 - drafts] + [min(1, longest - 1 - drafts)] * (requests - 1)
     yield dummy_plan(spec, _COSTLIEST, cached, counts=[1] * requests, drafts=drafts)
 
     # A draft model has kernels of its own for one row alone, and for catching up on a prompt.

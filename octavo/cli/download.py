@@ -21,12 +21,15 @@ def download(
     """Fetch the files that `octavo worker` would with the same flags, and print their folders."""
     require_worker_extra()
     from gpu_worker.checkpoint.checkpoint import open_checkpoint
-    from gpu_worker.speculation.pairing import open_draft
+    from gpu_worker.distributed.group import Group
+    from gpu_worker.speculation.pairing import open_draft, open_head
 
     logs.configure("download", service)
     checkpoint = open_checkpoint(model, worker)
     folders = [checkpoint.folder, checkpoint.tokenizer_folder]
-    if worker.spec_model and worker.max_drafts:
+    if head := open_head(model, checkpoint, worker, Group.single()):
+        folders.append(head.folder)
+    elif worker.spec_model and worker.max_drafts:
         folders.append(open_draft(worker.spec_model, worker, None).folder)
     for folder in dict.fromkeys(folders):
         typer.echo(folder)

@@ -62,7 +62,7 @@ class ModelSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., identity: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., tokenizer_digest: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., template_kwargs: _Optional[str] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("id", "model", "num_blocks", "max_num_seqs", "max_num_batched_tokens", "pp_size", "spec_tokens", "kv_groups", "features", "step_downs", "attention_ranks", "snapshot_blocks")
+    __slots__ = ("id", "model", "num_blocks", "max_num_seqs", "max_num_batched_tokens", "pp_size", "spec_tokens", "kv_groups", "features", "step_downs", "attention_ranks", "snapshot_blocks", "draft_head")
     class StepDownsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -82,6 +82,7 @@ class Replica(_message.Message):
     STEP_DOWNS_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_RANKS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_HEAD_FIELD_NUMBER: _ClassVar[int]
     id: str
     model: ModelSpec
     num_blocks: int
@@ -94,7 +95,8 @@ class Replica(_message.Message):
     step_downs: _containers.ScalarMap[str, str]
     attention_ranks: int
     snapshot_blocks: int
-    def __init__(self, id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., num_blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., pp_size: _Optional[int] = ..., spec_tokens: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KVGroupSpec, _Mapping]]] = ..., features: _Optional[_Iterable[str]] = ..., step_downs: _Optional[_Mapping[str, str]] = ..., attention_ranks: _Optional[int] = ..., snapshot_blocks: _Optional[int] = ...) -> None: ...
+    draft_head: bool
+    def __init__(self, id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., num_blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., pp_size: _Optional[int] = ..., spec_tokens: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KVGroupSpec, _Mapping]]] = ..., features: _Optional[_Iterable[str]] = ..., step_downs: _Optional[_Mapping[str, str]] = ..., attention_ranks: _Optional[int] = ..., snapshot_blocks: _Optional[int] = ..., draft_head: _Optional[bool] = ...) -> None: ...
 
 class KVGroupSpec(_message.Message):
     __slots__ = ("window",)

@@ -57,6 +57,9 @@ class ReplicaSpec:
     max_num_batched_tokens: int
     pp_size: int = 1  # pipeline stages
     spec_tokens: int = 0  # the most it can draft for one request in one step
+    # It drafts with a head, which follows every step, and whose KV in a block depends on the token
+    # after that block too.
+    draft_head: bool = False
     kv_groups: tuple[KVGroupSpec, ...] = (KVGroupSpec(),)
     # For a recurrent model, each row has state as well, and a copy of it fills so many blocks.
     snapshot_blocks: int = 0

@@ -67,14 +67,18 @@ class WorkerSettings(Settings):
         "When a kernel fails its check at start: use a simpler one, or refuse to start. off skips "
         "the check, and the timing of GPU kernels.",
     )
-    spec_method: Literal["auto", "ngram", "draft_model"] = flag(
-        "auto", "How to draft tokens. auto drafts only if --spec-model is given."
+    spec_method: Literal["auto", "ngram", "draft_model", "mtp", "eagle3"] = flag(
+        "auto",
+        "How to draft tokens. mtp is the model's own multi-token head. auto drafts only if "
+        "--spec-model is given.",
     )
-    spec_model: str | None = flag(None, "Small model, with the same tokenizer, that drafts.")
+    spec_model: str | None = flag(
+        None, "Small model with the same tokenizer, or EAGLE-3 head, that drafts."
+    )
     spec_quantization: Literal["auto", "none"] = flag(
         "auto",
-        "auto rounds a draft model's weights to 8 bits on the native CPU kernels, which changes "
-        "no output.",
+        "auto rounds a draft model's or head's weights to 8 bits on the native CPU kernels, which "
+        "changes no output.",
     )
     spec_tokens: int = flag(
         7, "Most tokens to draft for one request in one step; 0 is off.", least=0, most=15
@@ -84,12 +88,12 @@ class WorkerSettings(Settings):
         super().__post_init__()
         if self.block_size & (self.block_size - 1):
             raise StartupError(f"--block-size must be a power of two, not {self.block_size}.")
-        if self.spec_method == "draft_model" and not self.spec_model:
-            raise StartupError("--spec-method draft_model needs --spec-model.")
+        if self.spec_method in ("draft_model", "eagle3") and not self.spec_model:
+            raise StartupError(f"--spec-method {self.spec_method} needs --spec-model.")
         if self.spec_method == "ngram" and self.spec_model:
             raise StartupError("--spec-method ngram uses no model, so leave out --spec-model.")
 
     @property
     def max_drafts(self) -> int:
         """`spec_tokens`, or 0 when nothing drafts."""
-        return self.spec_tokens if self.spec_model or self.spec_method == "ngram" else 0
+        return self.spec_tokens if self.spec_model or self.spec_method != "auto" else 0

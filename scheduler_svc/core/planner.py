@@ -64,7 +64,7 @@ class Planner:
         )
         self._prefill = PrefillScheduler(self.batch, self.queue, self._must_wait, self._admit)
         self._decoding = DecodeScheduler(spec, self.batch, self._preemptor.make_room)
-        self._drafting: DraftPolicy = AdaptiveDraftPolicy(spec.spec_tokens)
+        self._drafting: DraftPolicy = AdaptiveDraftPolicy(spec.spec_tokens, spec.draft_head)
         self._saves_state = settings.enable_prefix_caching and spec.snapshot_blocks > 0
         self._updates = UpdateLog()
         self._grammars = GrammarGate()

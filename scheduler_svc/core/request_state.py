@@ -18,6 +18,7 @@ class RequestState:
 
     __slots__ = (
         "_hashes",
+        "_hashes_with_next",
         "aged",
         "arrival",
         "awaited",
@@ -47,6 +48,7 @@ class RequestState:
         # Another request's blocks, and the depth to which it lets that one compute its prefix.
         self.awaited: tuple[RequestBlocks, int] | None = None
         self._hashes = list(request.prompt_hashes)
+        self._hashes_with_next: list[bytes] = []
 
     @property
     def wants_prompt_logprobs(self) -> bool:
@@ -65,6 +67,16 @@ class RequestState:
             rest = self.output[first:] if first >= 0 else self.tokens()[done * block_size :]
             self._hashes += hash_blocks(parent, rest, block_size)
         return self._hashes[start:]
+
+    def hashes_with_next(self, block_size: int, start: int = 0) -> list[bytes]:
+        """The same, each followed by the token after its block, as far as that is known."""
+        known, prompt = self._hashes_with_next, self.request.prompt
+        count = (self.num_tokens - 1) // block_size - len(known)
+        for block_hash in self.hashes(block_size, len(known))[:count] if count else ():
+            at = (len(known) + 1) * block_size
+            token = prompt.item(at) if at < len(prompt) else self.output[at - len(prompt)]
+            known.append(block_hash + token.to_bytes(4, "little"))
+        return known[start:]
 
     def extend(self, tokens: list[int]) -> None:
         """Add tokens of which none ends the request."""

@@ -99,6 +99,9 @@ def test_no_rule_is_hidden_by_another_or_by_a_flag_of_ours():
             """m -sc '{"model": "d", "num_speculative_tokens": 2}'""",
             "m --spec-model d --spec-tokens 2",
         ),
+        ("m -sc.method deepseek_mtp", "m --spec-method mtp"),
+        ("m -sc.num_speculative_tokens 1", "m --spec-method mtp --spec-tokens 1"),
+        ("m -sc.method eagle3 -sc.model d", "m --spec-method eagle3 --spec-model d"),
         (
             "m --speculative_config.method ngram --speculative-config.num_speculative_tokens=2",
             "m --spec-method ngram --spec-tokens 2",

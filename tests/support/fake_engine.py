@@ -286,7 +286,8 @@ class FakeEngine:
             held = [
                 self._slots.get(self._slot(row, group, at)) for at in range(first, row.computed)
             ]
-            wanted = [(group, state) for state in row.states[first : row.computed]]
+            ahead = self.spec.draft_head  # whose KV depends on the next token too
+            wanted = [(group, each) for each in row.states[first + ahead : row.computed + ahead]]
             assert held == wanted, "a wrong or unwritten slot was read"
 
     def _admit(self, new_request):
@@ -322,7 +323,8 @@ class FakeEngine:
         row.computed, row.reached = end + max(0, len(sampled) - 1), end + drafts
         if self._check_kv:
             for at in range(start, end + drafts):
-                state = row.states[at] if at < row.computed else "a rejected draft"
+                ahead = at + self.spec.draft_head
+                state = row.states[ahead] if at < row.computed else "a rejected draft"
                 for group in range(len(row.tables)):
                     self._slots[slot := self._slot(row, group, at)] = group, state
                     self._snapshots.pop(slot[0], None)

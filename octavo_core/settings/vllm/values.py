@@ -10,7 +10,11 @@ from octavo_core.settings.flags import json_object
 from octavo_core.settings.vllm.rules import Harmless, Lacking, Options, Unsupported, is_unset
 
 _DTYPES = {"half": "float16", "float": "float32"}
-_DRAFTERS = {"auto": "auto", "ngram": "ngram", "ngram_gpu": "ngram", "draft_model": "draft_model"}
+_DRAFTERS = {
+    **{name: name for name in ("auto", "ngram", "draft_model", "mtp", "eagle3")},
+    "ngram_gpu": "ngram",
+    **dict.fromkeys(("deepseek_mtp", "glm4_moe_mtp", "qwen3_next_mtp", "qwen3_5_mtp"), "mtp"),
+}
 _SPECULATIVE_KEYS = {
     "method": "spec_method",
     "model": "spec_model",
@@ -67,7 +71,8 @@ def allowed_origins(value: Any, _: Options) -> Options:
 
 def spec_method(value: Any, _: Options) -> Options:
     if str(value) not in _DRAFTERS:
-        raise Unsupported(f"drafting with {value}", "it drafts with ngram or draft_model")
+        advice = "it drafts with ngram, draft_model, mtp or eagle3"
+        raise Unsupported(f"drafting with {value}", advice)
     return {"spec_method": _DRAFTERS[value]}
 
 
@@ -80,7 +85,7 @@ def speculative_config(value: Any, given: Options) -> Options:
         del options["spec_model"]
         options.setdefault("spec_method", "ngram")
     if config and not options.keys() & {"spec_method", "spec_model"}:
-        raise Unsupported("drafting with the model's own heads", "name a method or a model")
+        options["spec_method"] = "mtp"
     if not is_unset(config.get("revision")):
         raise Unsupported("a revision of the draft model", "give its folder as the model")
     if "spec_method" in options:

@@ -35,6 +35,8 @@ class KVCacheManager:
         self._spec = spec
         self._block_size = spec.model.block_size
         self._prefix_caching = prefix_caching
+        # A block's name covers all that its KV depends on. A draft head's looks one token ahead.
+        self._hashes = RequestState.hashes_with_next if spec.draft_head else RequestState.hashes
         self._on_evict = on_evict
         self._groups = [make_group(each, self._block_size) for each in spec.kv_groups]
         self._slides = any(each.window for each in spec.kv_groups)
@@ -75,7 +77,7 @@ class KVCacheManager:
         if not self._prefix_caching or state.wants_prompt_logprobs:
             return []
         # The last token is always computed, for its logits, and so is the block it lies in.
-        return state.hashes(self._block_size)[: (state.num_tokens - 1) // self._block_size]
+        return self._hashes(state, self._block_size)[: (state.num_tokens - 1) // self._block_size]
 
     def lookup(self, state: RequestState) -> Hit:
         return self._prefixes.lookup(self.reusable_hashes(state))
@@ -123,7 +125,7 @@ class KVCacheManager:
 
     def admit(self, state: RequestState, hit: Hit) -> tuple[RequestBlocks, list[NewBlocks]]:
         """Hold the blocks that were found, and reserve the rest. `can_admit` must have agreed."""
-        hashes = state.hashes(self._block_size) if self._prefix_caching else []
+        hashes = self._hashes(state, self._block_size) if self._prefix_caching else []
         cached_tokens = hit.depth * self._block_size
         blocks = RequestBlocks(hit.tables, cached_tokens, state.num_tokens, hashes, hit.depth)
         for table in hit.tables:
@@ -187,8 +189,10 @@ class KVCacheManager:
 
     def commit_prefill(self, blocks: RequestBlocks, tokens: int) -> None:
         """The plan being made computes a prompt up to `tokens`, so others may share that much."""
-        self._planned += self._fill(blocks, tokens)
-        self._chunks[blocks] = tokens
+        # A head's KV for the last token depends on the one sampled, and so waits to be confirmed.
+        named = min(tokens, blocks.prefill_end - self._spec.draft_head)
+        self._planned += self._fill(blocks, named)
+        self._chunks[blocks] = named
         self._reserve(blocks)
         if tokens == blocks.prefill_end:
             self._prefilling.remove(blocks)
@@ -225,7 +229,7 @@ class KVCacheManager:
         if depth <= (before := blocks.num_full):
             return
         if self._prefix_caching:
-            blocks.hashes += state.hashes(self._block_size, len(blocks.hashes))
+            blocks.hashes += self._hashes(state, self._block_size, len(blocks.hashes))
         if prefixes := self._fill(blocks, depth * self._block_size):
             self.published.confirm(prefixes)
         if self._snapshots:

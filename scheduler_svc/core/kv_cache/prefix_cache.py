@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from itertools import cycle
 
 from kv_registry.prefix_keys import indexed_depth, is_indexed_depth
+from octavo_core.protocol.hashing import HASH_BYTES
 from scheduler_svc.core.kv_cache.block_pool import BlockPool, CacheEntry
 from scheduler_svc.core.kv_cache.groups import KVGroup, RecurrentState
 from scheduler_svc.core.kv_cache.published import Prefix, PublishedPrefixes
@@ -104,7 +105,8 @@ class PrefixCache:
                 self._pool.free(found)
 
     def _follow(self, hashes: Sequence[bytes], depth: int) -> Prefix | None:
-        if hashes[depth - 1] in self._published:
+        block_hash = hashes[depth - 1][:HASH_BYTES]  # as routers know it, with no next token
+        if block_hash in self._published:
             return None
         needs = []
         for group, cached in (*self._state, *self._groups):
@@ -114,7 +116,7 @@ class PrefixCache:
                 if (entry := cached.get(hashes[column])) is None:
                     return None
                 needs.append(entry)
-        self._published.add(prefix := Prefix(hashes[depth - 1], depth, needs))
+        self._published.add(prefix := Prefix(block_hash, depth, needs))
         return prefix
 
 

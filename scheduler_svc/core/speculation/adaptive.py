@@ -33,7 +33,9 @@ PLAIN_STEP_EVERY = 48  # steps, so that there is a recent one to compare with
 
 
 class AdaptiveDraftPolicy:
-    def __init__(self, max_drafts: int) -> None:
+    def __init__(self, max_drafts: int, draft_head: bool = False) -> None:
+        """A head follows every step, so its prefill is no cost of drafting but part of a step's."""
+        self._draft_head = draft_head
         self._max_drafts = max_drafts
         self._acceptance = AcceptanceRate()
         self._costs = StepCostModel()
@@ -61,7 +63,8 @@ class AdaptiveDraftPolicy:
         self._drafting.difference_update(request_ids)
         for running in compress(decoders, drafts):
             self._drafting.add(running.state.request.id)
-            self._draft_prefill.ask(running)
+            if not self._draft_head:
+                self._draft_prefill.ask(running)
         return drafts
 
     def observe(self, request_ids: Sequence[int | None], plan: Plan, result: StepResult) -> None:

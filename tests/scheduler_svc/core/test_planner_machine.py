@@ -20,6 +20,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from octavo_core.protocol.hashing import HASH_BYTES
 from octavo_core.protocol.request import End
 from scheduler_svc.core.request_state import RequestState
 from tests.support.fake_matchers import FakeMatchers
@@ -76,6 +77,7 @@ class Machine(RuleBasedStateMachine):
             num_blocks=round(pool_tokens // block_size * sum(shares)),
             max_num_batched_tokens=budget,
             attention_ranks=self.attention_ranks,
+            draft_head=limits["spec_tokens"] > 0 and seed >= 5,
             snapshot_blocks=self.snapshot_sizes[seed % len(self.snapshot_sizes)],
             **limits,
         )
@@ -159,7 +161,8 @@ class Machine(RuleBasedStateMachine):
         known = {}
         for request_id, request in rig.requests.items():
             state = RequestState(replace(request, output=rig.outputs[request_id]))
-            known |= dict.fromkeys(hashes := state.hashes(size), hashes)
+            hashes = state.hashes_with_next(size) if rig.spec.draft_head else state.hashes(size)
+            known |= dict.fromkeys(hashes, hashes)
         for each in rig.planner.batch.attention_ranks:
             self.check_cached(each.kv_cache, known)
 
@@ -167,7 +170,12 @@ class Machine(RuleBasedStateMachine):
         rig, size = self.rig, self.rig.spec.model.block_size
         assert all(entries.keys() <= known.keys() for entries in kv_cache.pool.entries)
         assert kv_cache.pool.snapshots.keys() <= known.keys()
-        for block_hash, depth in kv_cache.published.snapshot():
+        for prefix in kv_cache.published._prefixes.values():
+            if not prefix.confirmed:
+                continue
+            # With a draft head, several names begin with the hash that is published.
+            block_hash, depth = prefix.needs[-1].hash, prefix.depth
+            assert block_hash[:HASH_BYTES] == prefix.hash
             if rig.spec.snapshot_blocks:
                 assert kv_cache._prefixes.lookup(known[block_hash][:depth]).depth == depth
                 seen["published with state"] += 1
@@ -224,6 +232,7 @@ class Machine(RuleBasedStateMachine):
         seen[end] += 1
         seen["preempted"] += rig.preemptions(request_id)
         seen["cache hit"] += any(rig.cached(request_id))
+        seen["hit with a draft head"] += rig.spec.draft_head and any(rig.cached(request_id))
         if any(group.window for group in rig.spec.kv_groups):
             seen["preempted with a window"] += rig.preemptions(request_id)
             seen["hit with a window"] += any(rig.cached(request_id))
@@ -289,5 +298,5 @@ def test_planner_reads_only_right_slots_leaks_no_block_and_ends_every_request():
     wanted += ["aborted with a plan in flight", End.STOP, End.LENGTH, End.FAILED, End.REFUSED]
     wanted += ["window moved", "preempted with a window", "hit with a window"]
     wanted += ["draft with a window", "displaced", "several steps", "output buffered", "aged"]
-    wanted += ["masks ahead"]
+    wanted += ["masks ahead", "hit with a draft head"]
     assert [case for case in wanted if seen[case] < 20] == [], seen
