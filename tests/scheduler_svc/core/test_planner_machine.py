@@ -241,7 +241,6 @@ class Machine(RuleBasedStateMachine):
             first, *later = rig.cached(request_id) or [0]
             seen["restored"] += first > 0
             seen["restored after a preemption"] += any(later)
-            seen["restored from an output"] += any(at > len(request.prompt) for at in later)
         seen["several steps"] += any(len(u.token_ids) > 1 and not u.drafted for u in updates)
         seen["draft accepted"] += any(len(u.token_ids) > 1 and u.drafted > 0 for u in updates)
         seen["draft rejected"] += any(u.drafted >= len(u.token_ids) > 0 for u in updates)
@@ -259,12 +258,12 @@ class RecurrentMachine(Machine):
     @rule(turns=st.integers(1, 3), reply=st.integers(1, 24))
     def hold_a_conversation(self, turns, reply):
         """Each turn follows the last at once, before its snapshots can be evicted."""
-        rig, prompt = self.rig, [7, 8, turns]
+        rig, prompt, before = self.rig, [7, 8, turns], 3
         while turns and len(prompt) + reply < rig.spec.model.max_model_len:
             request_id = rig.submit(prompt, reply, temperature=1.0, seed=len(rig.requests))
             while request_id not in rig.ends:
                 self.run(1)
-            hit = sum(rig.cached(request_id)[:1]) > len(prompt) - reply
+            hit, before = sum(rig.cached(request_id)[:1]) > before, len(prompt)
             seen["restored from an output"] += hit
             seen["restored from an output with drafts"] += hit and rig.spec.spec_tokens > 0
             prompt, turns = [*prompt, *rig.outputs[request_id], 3], turns - 1
