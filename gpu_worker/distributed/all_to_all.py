@@ -29,7 +29,9 @@ _NO_EXPERT = -1
 class AllToAllExperts:
     """One layer's experts on all attention ranks. Every rank must call it once in every step."""
 
-    def __init__(self, own: Experts, group: Group, count: int, top_k: int, no_tokens: Tensor):
+    def __init__(
+        self, own: Experts, group: Group, count: int, top_k: int, no_tokens: Tensor
+    ) -> None:
         """`no_tokens` is [0, hidden], of the activations' dtype and on their device."""
         self._own, self._group = own, group
         held = [group.experts_of(count, dp_rank) for dp_rank in range(group.dp_size)]
@@ -64,7 +66,7 @@ class AllToAllExperts:
         sums = self._compute(arrived) if len(arrived) else self._nothing[0]
         returned = group.all_to_all(sums, received, sent)
         total = torch.zeros(x.shape, dtype=torch.float32)
-        for rows, part in zip(tokens.split(sent), returned.split(sent), strict=True):
+        for rows, part in zip(torch.split(tokens, sent), torch.split(returned, sent), strict=True):
             total[rows] += part
         return total.to(x.dtype)
 
@@ -72,9 +74,9 @@ class AllToAllExperts:
         group, packed, totals = self._group, _pack(x, ids, weights), []
         if tokens > len(x):  # bytes of all ones make ids of _NO_EXPERT
             packed = F.pad(packed, (0, 0, 0, tokens - len(x)), value=255)
-        for part in packed.split(round_tokens(group.dp_size)):
+        for part in torch.split(packed, round_tokens(group.dp_size)):
             returned = group.all_to_all(self._compute(group.all_gather_rows(part)))
-            totals.append(returned.unflatten(0, (group.dp_size, -1)).sum(dim=0))
+            totals.append(returned.view(group.dp_size, len(part), -1).sum(dim=0))
         return (torch.cat(totals) if len(totals) > 1 else totals[0])[: len(x)]
 
     def _compute(self, packed: Tensor) -> Tensor:

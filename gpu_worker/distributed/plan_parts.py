@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from octavo_core.protocol.plan import NewRequest, Plan, StateCopy, StepResult
 from octavo_core.protocol.request import Ints
@@ -19,7 +20,7 @@ _OfRow = TypeVar("_OfRow", NewRequest, StateCopy)
 def part_of(plan: Plan, attention_rank: int, ranks: int) -> Plan:
     """What concerns one attention rank's rows, which it numbers from 0."""
 
-    def own(named: Ints) -> Ints:
+    def own(named: Ints) -> NDArray[np.intp]:
         return np.flatnonzero(named % ranks == attention_rank)
 
     def renumbered(named: Sequence[_OfRow]) -> list[_OfRow]:
