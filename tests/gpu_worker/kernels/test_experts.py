@@ -3,6 +3,8 @@ import torch
 
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.moe import Clamp, ExpertOptions, RoutingSpec
+from tests.support.checkpoints import reference_model, write_checkpoint
+from tests.support.logits import load, paged_logits, random_texts
 from tests.support.routers import ROUTERS, assert_routes_match, routing_inputs
 
 
@@ -92,3 +94,16 @@ def test_any_logits_give_distinct_real_experts(backend, router):
 def test_more_choices_than_the_open_groups_hold_are_refused(backend):
     with pytest.raises(ValueError, match="5 of 8 experts, from 2 of 4 groups"):
         backend.ops.route(backend.random(1, 8), RoutingSpec(top_k=5, groups=4, top_groups=2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["interpreter"], indirect=True)
+@pytest.mark.parametrize("family", ["gpt_oss", "glm4_moe", "qwen2_moe"])
+@torch.inference_mode()
+def test_a_model_on_tritons_kernels_matches_transformers(backend, family, tmp_path, monkeypatch):
+    folder = write_checkpoint(tmp_path, family, num_hidden_layers=2)
+    monkeypatch.setattr("tests.support.logits.fastest_ops", lambda device: backend.ops)
+    [text] = texts = random_texts([10])
+    [ours] = paged_logits([load(folder)], texts)
+    expected = reference_model(folder)(torch.tensor([text])).logits[0]
+    torch.testing.assert_close(ours, expected, atol=2e-4, rtol=1e-4)
