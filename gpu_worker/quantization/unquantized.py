@@ -40,7 +40,8 @@ class UnquantizedMethod:
             if spec.moe.bias:
                 options = _with_biases(options, spec, weights, stacked)
         else:
-            _read_separate(spec, weights, *gate_up.chunk(2, dim=1), down)
+            gates, ups = gate_up.chunk(2, dim=1)
+            _read_separate(spec, weights, gates, ups, down)
         return ops.prepare_experts(gate_up, down, spec.held.start, options)
 
 
