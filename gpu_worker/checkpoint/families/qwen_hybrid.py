@@ -57,7 +57,7 @@ def qwen3_5(raw: Json) -> DecoderConfig:
 def qwen3_5_moe(raw: Json) -> DecoderConfig:
     # transformers reads none of these three for this family.
     fixed = {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": None}
-    raw = {**_MOE_DEFAULTS, **raw, **fixed}
+    raw = {**_DEFAULTS, **_MOE_DEFAULTS, **raw, **fixed}
     return replace(_hybrid(raw, interleaved=False), experts=qwen_experts(raw, shared=True))
 
 
