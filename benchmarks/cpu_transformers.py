@@ -54,6 +54,20 @@ SHAPES: dict[str, dict[str, Any]] = {
         "sliding_window": 512,
         "max_position_embeddings": 32_768,
     },
+    "qwen3.5-0.8b": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248_320,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 262_144,
+    },
 }
 TARGETS = {"C1": 2, "C2": 4}  # times transformers' speed
 BATCH = 16
