@@ -84,7 +84,7 @@ $(NULL_ENV)/.ready: tests/null_device/requirements.txt pyproject.toml constraint
 	$(PYTHON) -m venv $(NULL_ENV)
 	grep -vE '^(torch|triton)==' constraints.txt >$(NULL_ENV)/constraints.txt
 	$(NULL_ENV)/bin/python -m pip install --quiet --constraint $(NULL_ENV)/constraints.txt \
-		--requirement $< --editable ".[worker]"
+		--requirement $< --editable ".[worker,gpu]"
 	@touch $@
 
 .venv/.worker: pyproject.toml constraints.txt | $(BIN)/python

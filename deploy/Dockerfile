@@ -8,7 +8,8 @@ COPY . .
 RUN python -m pip wheel --no-deps --wheel-dir /dist .
 RUN python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
 print(*project['dependencies'], sep='\n', file=open('/dist/core.txt', 'w')); \
-print(*project['optional-dependencies']['worker'], sep='\n', file=open('/dist/worker.txt', 'w'))"
+extras = project['optional-dependencies']; \
+print(*extras['worker'], *extras['gpu'], sep='\n', file=open('/dist/worker.txt', 'w'))"
 
 FROM ${PYTHON_IMAGE} AS base
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp octavo
@@ -36,8 +37,9 @@ ARG TORCH_INDEX_URL
 RUN if [ -n "$TORCH_INDEX_URL" ]; then \
     pip install --no-deps --index-url "$TORCH_INDEX_URL" --constraint /dist/constraints.txt torch; fi
 COPY --from=build /dist/worker.txt /dist/
-# Triton is large, and of no use beside a CPU build of torch.
-RUN if pip freeze | grep -q '^torch==.*+cpu'; then sed --in-place '/^triton/d' /dist/worker.txt; fi
+# Triton is large, and it and fla-core are of no use beside a CPU build of torch.
+RUN if pip freeze | grep -q '^torch==.*+cpu'; then \
+    sed --in-place '/^triton/d; /^fla-core/d' /dist/worker.txt; fi
 RUN pip install --constraint /dist/constraints.txt --requirement /dist/worker.txt
 COPY --from=build /dist/*.whl /dist/
 RUN pip install --no-deps /dist/*.whl

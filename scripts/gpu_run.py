@@ -51,7 +51,8 @@ def package_name(text: str) -> str:
 
 def download(python_version: str, machine: str) -> None:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    needs = project["dependencies"] + project["optional-dependencies"]["worker"]
+    extras = project["optional-dependencies"]
+    needs = project["dependencies"] + extras["worker"] + extras["gpu"]
     server = [need for need in needs if package_name(need) not in PRESENT]
     platforms = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in GLIBC_MINORS)]
     pip = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", GRPCIO]

@@ -4,6 +4,7 @@ import ast
 import sys
 from importlib.metadata import packages_distributions
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tests.install.requirements import PYPROJECT, declared, oldest, pinned
@@ -25,7 +26,10 @@ def test_every_imported_package_is_declared():
     modules = {name.partition(".")[0] for path in paths for name in imported_modules(path)}
     foreign = modules - set(PACKAGES) - sys.stdlib_module_names
     assert "pydantic" in foreign
-    providers, names = packages_distributions(), set(declared())
+    # The gpu extra is not installed here, so it cannot say what it provides.
+    providers = {"fla": ["fla-core"], **packages_distributions()}
+    gpu = PYPROJECT["project"]["optional-dependencies"]["gpu"]
+    names = {*declared(), *(Requirement(each).name for each in gpu)}
     assert not {
         module
         for module in foreign

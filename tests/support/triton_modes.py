@@ -32,6 +32,8 @@ def interpreting(last_row_only=False):
     builder = interpreter.interpreter_builder
 
     def launch(kernel, *args, grid, **kwargs):
+        if callable(grid):
+            grid = grid(dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
         skipped = grid[0] - 1 if last_row_only else 0
 
         def enter(x, y, z):

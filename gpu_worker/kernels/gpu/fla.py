@@ -5,7 +5,8 @@ it is handed a copy of one request's state. Its kernels time their own tiles at 
 which is the trial at start-up, and no length makes them compile again.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from importlib import metadata
 
 import torch
 from torch import Tensor
@@ -13,9 +14,17 @@ from torch import Tensor
 from gpu_worker.kernels.delta_net import DeltaNetShape
 
 
+def _installed() -> str | None:
+    try:
+        return metadata.version("fla-core")
+    except metadata.PackageNotFoundError:
+        return None
+
+
 @dataclass(frozen=True, slots=True)
 class ChunkedRule:
     shortest: int = 512  # fewer tokens do not repay its launches and copies
+    version: str | None = field(default_factory=_installed)  # so that another is timed afresh
 
     def __call__(
         self,
@@ -26,6 +35,8 @@ class ChunkedRule:
         dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor]:
         """What the queries read, [tokens, value_heads, value_dim], and the state after them."""
+        if not self.version:
+            raise ImportError('fla-core is not installed; `pip install ".[gpu]"` adds it')
         # Imported late: it takes seconds, and asks the driver about the current device.
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 

@@ -106,9 +106,37 @@ def test_long_chunks_are_handed_over_and_taken_back(backend, lag):
     assert rule.calls == 3
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Triton is not supported")
+@pytest.mark.parametrize("backend", ["interpreter"], indirect=True)
+def test_fla_gives_transformers_results_in_the_interpreter(backend, monkeypatch):
+    pytest.importorskip("fla.ops", reason="it comes with the gpu extra")
+    import triton.language as tl
+    from triton.runtime.autotuner import Autotuner
+
+    from gpu_worker.kernels.gpu.delta_net import chunked_choice
+    from gpu_worker.kernels.gpu.fla import ChunkedRule
+
+    def scalars(*bounds):
+        return (tl.full((), index, tl.int32) for index in range(*bounds))
+
+    # Timing its tiles needs a driver.
+    monkeypatch.setattr(Autotuner, "_bench", lambda *args, **kwargs: [1.0] * 3)
+    monkeypatch.setattr(Autotuner, "check_disk_cache", lambda self, key, tiles, time: time())
+    # In the interpreter a loop counts in Python's integers, which have no `to`.
+    monkeypatch.setattr("fla.ops.common.chunk_delta_h.range", scalars, raising=False)
+    shape = replace(SHAPE, key_dim=64, value_dim=32)
+    backend.ops.choices[chunked_choice(shape, torch.float16)] = ChunkedRule(shortest=20)
+    session = session_on(backend, dtype=torch.float16, shape=shape)
+    session.step(Run(0, 0, 9))
+    session.step(Run(0, 8, 90))
+    session.step(Run(0, 96, 3))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", [torch.float16, torch.bfloat16], ids=str)
 def test_fla_gives_transformers_results(kind):
+    pytest.importorskip("fla.ops", reason="it comes with the gpu extra")
     from gpu_worker.kernels.gpu.delta_net import chunked_choice
 
     ops, choice = fastest_ops(torch.device("cuda")), chunked_choice(PUBLISHED, kind)
