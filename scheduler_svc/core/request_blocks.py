@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from scheduler_svc.core.kv_cache.block_pool import Snapshot
-
 
 @dataclass(slots=True, eq=False)
 class BlockTable:
@@ -31,7 +29,4 @@ class RequestBlocks:
     num_full: int  # leading blocks that are planned to their end, with known tokens
     reserved: int = 0  # free blocks that are kept for the rest of its prefill
     resume_points: set[int] = field(default_factory=set)  # see `PrefixCache`
-    # For a recurrent model; see `Snapshots`. All go by rising depth.
-    stops: list[int] = field(default_factory=list)
-    prompt_snapshots: dict[int, Snapshot] = field(default_factory=dict)
-    output_snapshots: dict[int, Snapshot] = field(default_factory=dict)
+    stops: list[int] = field(default_factory=list)  # rising depths; see `Snapshots`

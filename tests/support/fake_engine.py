@@ -255,7 +255,7 @@ class FakeEngine:
         hits = {each.row for each in plan.new_requests if each.computed}
         assert restores.keys() == (hits if self.spec.snapshot_blocks else set())
         for row, blocks in restores.items() if self._check_kv else ():
-            self._restore(self.rows[row], blocks)
+            self.check_snapshot(blocks, self.rows[row].states[self.rows[row].computed - 1])
 
     def _save(self, row, blocks):
         """As in a real layer, the copy can go on from where any of the last drafts ended."""
@@ -268,12 +268,12 @@ class FakeEngine:
             for offset in range(self.spec.model.block_size):
                 self._slots.pop((block, offset), None)
 
-    def _restore(self, row, blocks):
+    def check_snapshot(self, blocks, state):
+        """Whether a request whose last token left `state` could go on from these blocks."""
         assert len(blocks) == self.spec.snapshot_blocks
         for piece, block in enumerate(blocks):
             held, states = self._snapshots.get(block, (None, ()))
-            right = held == piece and row.states[row.computed - 1] in states
-            assert right, "a wrong or unwritten snapshot was restored"
+            assert held == piece and state in states, "a wrong or unwritten snapshot"
 
     def first_read(self, group, position):
         """The earliest position that the token at `position` attends to."""

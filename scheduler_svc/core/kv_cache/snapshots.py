@@ -40,6 +40,17 @@ class Save(NamedTuple):
     depth: int | None  # None if that depends on which drafts stand
 
 
+class _Own(NamedTuple):
+    """Those that a running request has saved, by rising depth. Some may have been evicted."""
+
+    of_prompt: dict[int, Snapshot]
+    of_output: dict[int, Snapshot]
+
+
+# One plan's snapshots of outputs, each with its `Save.depth`.
+_Unconfirmed = dict[RequestBlocks, tuple[Snapshot, int | None]]
+
+
 class Snapshots:
     def __init__(
         self, spec: ReplicaSpec, pool: BlockPool, prefixes: PrefixCache, publishes: bool
@@ -50,15 +61,17 @@ class Snapshots:
         self._pool = pool
         self._prefixes = prefixes
         self._publishes = publishes
-        # Those of outputs, by plan. They have no hash until their tokens are confirmed.
-        self._planned: dict[RequestBlocks, tuple[Snapshot, int | None]] = {}
-        self._completed: dict[RequestBlocks, tuple[Snapshot, int | None]] = {}
-        self._in_flight: deque[dict[RequestBlocks, tuple[Snapshot, int | None]]] = deque()
+        self._own: dict[RequestBlocks, _Own] = {}
+        # These have no hash until their tokens are confirmed.
+        self._planned: _Unconfirmed = {}
+        self._completed: _Unconfirmed = {}
+        self._in_flight: deque[_Unconfirmed] = deque()
 
     # ---- Prompts ----
 
     def admit(self, blocks: RequestBlocks, hit: Hit, has_room: bool) -> None:
         """Count the hit as used, and choose the stops."""
+        self._own[blocks] = _Own({}, {})
         for depth in (indexed_depth(hit.depth), hit.depth):
             if depth and (snapshot := self._pool.snapshots.get(blocks.hashes[depth - 1])):
                 snapshot.users += 1
@@ -103,7 +116,7 @@ class Snapshots:
                 self._planned[blocks] = snapshot, depth
                 continue
             depth = blocks.stops[0]
-            blocks.prompt_snapshots[depth] = snapshot = self._name(snapshot, blocks, depth)
+            self._own[blocks].of_prompt[depth] = snapshot = self._name(snapshot, blocks, depth)
             self._pool.touch(snapshot)
             prefixes += self._prefixes.publishable(blocks.hashes, depth)
         for blocks, _ in saves:
@@ -129,25 +142,25 @@ class Snapshots:
 
     def commit_output(self, blocks: RequestBlocks, before: int) -> list[Prefix]:
         """The plan just completed has taken a request's full blocks from `before` to `num_full`."""
-        prefixes = []
+        own, prefixes = self._own[blocks].of_output, []
         if saved := self._completed.get(blocks):
             snapshot, depth = saved
             depth = depth or blocks.num_full - blocks.num_full % self._interval
             if before < depth <= blocks.num_full and self._pool.has(snapshot):
                 del self._completed[blocks]
-                blocks.output_snapshots[depth] = self._name(snapshot, blocks, depth)
+                own[depth] = self._name(snapshot, blocks, depth)
                 prefixes = self._prefixes.publishable(blocks.hashes, depth)
-        if len(blocks.output_snapshots) > 1:
-            self._drop_replaced(blocks)
+        if len(own) > 1:
+            self._drop_replaced(own, blocks.num_full)
         return prefixes
 
-    def _drop_replaced(self, blocks: RequestBlocks) -> None:
+    def _drop_replaced(self, own: dict[int, Snapshot], num_full: int) -> None:
         # The next turn may lack the latest tokens, so one replaces another only a block later.
-        settled = [depth for depth in blocks.output_snapshots if depth < blocks.num_full]
+        settled = [depth for depth in own if depth < num_full]
         indexed = list(filter(is_indexed_depth, settled))[-1:] if self._publishes else []
         for depth in settled[:-1]:
             if depth not in indexed:
-                snapshot = blocks.output_snapshots.pop(depth)
+                snapshot = own.pop(depth)
                 snapshot.users -= 1
                 if not snapshot.users:
                     self._pool.discard(snapshot)
@@ -155,7 +168,8 @@ class Snapshots:
     def free(self, blocks: RequestBlocks) -> list[Prefix]:
         """Keep what a request leaves. Call it before its KV is freed, which should outlast that."""
         self._prefixes.add_again(blocks)
-        own, prefixes = blocks.prompt_snapshots | blocks.output_snapshots, []
+        of_prompt, of_output = self._own.pop(blocks)
+        own, prefixes = of_prompt | of_output, []
         for depth, snapshot in reversed(own.items()):
             if self._pool.has(snapshot):
                 self._pool.touch(snapshot)

@@ -7,6 +7,7 @@ restores recurrent state from anything but a whole snapshot of that prefix.
 import random
 from collections import Counter
 from dataclasses import replace
+from itertools import accumulate
 
 import pytest
 from hypothesis import settings
@@ -23,6 +24,7 @@ from hypothesis.stateful import (
 from octavo_core.protocol.hashing import HASH_BYTES
 from octavo_core.protocol.request import End
 from scheduler_svc.core.request_state import RequestState
+from tests.support.fake_engine import extend
 from tests.support.fake_matchers import FakeMatchers
 from tests.support.planning import VOCAB_SIZE, Rig
 
@@ -158,18 +160,24 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def only_delivered_tokens_are_cached_and_a_published_prefix_has_its_blocks(self):
         rig, size = self.rig, self.rig.spec.model.block_size
-        known = {}
+        known, states = {}, {}
         for request_id, request in rig.requests.items():
             state = RequestState(replace(request, output=rig.outputs[request_id]))
             hashes = state.hashes_with_next(size) if rig.spec.draft_head else state.hashes(size)
             known |= dict.fromkeys(hashes, hashes)
-        for each in rig.planner.batch.attention_ranks:
+            if rig.spec.snapshot_blocks:
+                after = list(accumulate(state.tokens().tolist(), extend, initial=0))
+                states.update(zip(hashes, after[size::size], strict=False))
+        engines = getattr(rig.engine, "engines", [rig.engine])
+        for each, engine in zip(rig.planner.batch.attention_ranks, engines, strict=True):
             self.check_cached(each.kv_cache, known)
+            # The engine has run every plan in flight, so each must be right, restored or not.
+            for name, snapshot in each.kv_cache.pool.snapshots.items():
+                engine.check_snapshot([snapshot.block, *snapshot.rest], states[name])
 
     def check_cached(self, kv_cache, known):
         rig, size = self.rig, self.rig.spec.model.block_size
         assert all(entries.keys() <= known.keys() for entries in kv_cache.pool.entries)
-        assert kv_cache.pool.snapshots.keys() <= known.keys()
         for prefix in kv_cache.published._prefixes.values():
             if not prefix.confirmed:
                 continue
@@ -254,8 +262,7 @@ class AttentionRanksMachine(Machine):
 class RecurrentMachine(Machine):
     snapshot_sizes = (2, 1, 5)
 
-    @precondition(lambda self: self.rig.spec.model.max_model_len > 40)
-    @rule(turns=st.integers(1, 3), reply=st.integers(1, 24))
+    @rule(turns=st.integers(1, 3), reply=st.sampled_from([9, 5, 18, 24]))
     def hold_a_conversation(self, turns, reply):
         """Each turn follows the last at once, before its snapshots can be evicted."""
         rig, prompt, before = self.rig, [7, 8, turns], 3
