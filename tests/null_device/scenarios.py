@@ -8,7 +8,7 @@ from octavo.bench.presets import SHAPES, write_shape
 from octavo_core.protocol.request import Sampling
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.driving import Driver, random_prompts
-from tests.support.published import glm4_moe, gpt_oss
+from tests.support.published import deepseek, glm4_moe, gpt_oss
 
 QWEN, LLAMA = SHAPES["qwen0.6b"], SHAPES["llama8b"]
 # Gemma 3's pattern: five layers in six have a window.
@@ -33,6 +33,7 @@ QWEN_MOE = QWEN | {  # Qwen3-30B-A3B
 }
 
 GPT_OSS = gpt_oss.CONFIGS["openai/gpt-oss-20b"] | {"num_hidden_layers": 4, "layer_types": None}
+DEEPSEEK = deepseek.V3 | {"num_hidden_layers": 4}  # three dense, and one with experts
 GLM = glm4_moe.CONFIGS["zai-org/GLM-4.7"] | {"num_hidden_layers": 5}
 
 
@@ -57,6 +58,7 @@ MODELS = {
     "moe": Model(QWEN_MOE),
     "gpt-oss": Model(GPT_OSS),
     "glm": Model(GLM),
+    "deepseek": Model(DEEPSEEK),
     "ngram": Model(QWEN, settings={"spec_method": "ngram"}),
     "draft_model": Model(LLAMA, draft_shape=QWEN),
 }

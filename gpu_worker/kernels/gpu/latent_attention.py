@@ -63,9 +63,8 @@ def latent_decode_choice(heads: Heads) -> Choice[LatentTiling]:
         tilings = [LatentTiling(16, 16, 4, 2, 2)]
     elif heads.group <= 16:
         tilings = [LatentTiling(16, 32, 4, 5, 2), LatentTiling(16, 16, 4, 5, 3)]
-        tilings += [LatentTiling(16, 64, 8, 5)]
     else:
-        tilings = [LatentTiling(32, 16, 8, 5, 2), LatentTiling(32, 32, 8, 5)]
+        tilings = [LatentTiling(32, 16, 8, 5), LatentTiling(32, 32, 8, 5)]
         tilings += [LatentTiling(64, 32, 8, 5), LatentTiling(64, 64, 8, 3)] * (heads.group > 32)
     return Choice(f"latent decoding for {heads}", tuple(tilings))
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from gpu_worker.kernels import reference
-from gpu_worker.kernels.ops import AttentionSpec
+from gpu_worker.kernels.ops import AttentionSpec, LatentRope
+from gpu_worker.kv_cache.spec import LatentCacheSpec
 from tests.support.paged import fill_contexts, make_batch, make_metadata
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu(alone=True))
@@ -40,6 +41,23 @@ def test_a_large_pool_is_written_and_read_at_its_far_end(backend):
     assert torch.equal(cache.values[batch.slot_mapping // 16, :, batch.slot_mapping % 16], values)
     out = backend.ops.attention(queries, cache, batch, AttentionSpec(0.125))
     backend.assert_close(out, reference.attention(queries, cache, batch, AttentionSpec(0.125)))
+
+
+def test_a_large_pool_of_latents_is_written_and_read_at_its_far_end(backend):
+    blocks, ops = 2**31 // (16 * 48) + 8, backend.ops
+    cache = LatentCacheSpec(32, 16, torch.float16).view(reserve(backend, blocks, 16 * 48), 16, ops)
+    batch = make_batch(
+        [(1, 1)], [(20, 20)], blocks=range(blocks - 3, blocks), device=backend.device
+    )
+    compressed, absorbed, turned = (
+        backend.random(21, *shape, dtype=torch.float16) for shape in [(48,), (2, 32), (2, 16)]
+    )
+    rope = LatentRope(compressed[0, :32], 1e-6, backend.random(20, 16), True)
+    ops.latent_rope_and_store(turned, compressed, rope, cache, batch)
+    stored = cache.values[batch.slot_mapping // 16, 0, batch.slot_mapping % 16]
+    backend.assert_close(stored, reference.rms_norm(compressed[:, :32], rope.norm_weight, 1e-6)[0])
+    inputs = absorbed, turned, cache, batch, 0.125
+    backend.assert_close(ops.latent_attention(*inputs), reference.latent_attention(*inputs))
 
 
 @triton_only

@@ -5,7 +5,6 @@ import torch
 
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.cpu import latent
-from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.ops import KVCache, LatentRope
 from tests.support.latents import latent_inputs, make_latent_cache
 from tests.support.paged import make_batch
@@ -65,15 +64,3 @@ def test_each_head_has_its_own_matrix(backend, dtype, tokens):
     product = backend.ops.prepare_head_linear(weight)(x)
     assert product.is_contiguous()
     backend.assert_close(product, reference.head_linear(x, weight))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_native_bits_depend_on_neither_the_chunk_nor_the_threads(dtype):
-    whole = make_batch(prefills=[(40, 300)])
-    absorbed, turned, cache, _, scale = latent_inputs(None, whole, 48, 40, 8, dtype)
-    expected = NativeOps.build(threads=1).latent_attention(absorbed, turned, cache, whole, scale)
-    # Alone, a token's context is split among the threads.
-    alone = NativeOps.build(threads=3).latent_attention(
-        absorbed[-1:], turned[-1:], cache, make_batch([(1, 300)]), scale
-    )
-    assert torch.equal(alone, expected[-1:])

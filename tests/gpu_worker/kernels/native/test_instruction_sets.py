@@ -11,12 +11,13 @@ from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.moe import Clamp, ExpertOptions, RoutingSpec
 from gpu_worker.kernels.native.build import INSTRUCTION_SETS, supported_instruction_sets
 from gpu_worker.kernels.native.ops import NativeOps
-from gpu_worker.kernels.ops import AttentionSpec, HeadNorm
+from gpu_worker.kernels.ops import AttentionSpec, HeadNorm, LatentRope
 from gpu_worker.selfcheck.delta_net_cases import Run
 from gpu_worker.selfcheck.kernels import check_kernel
 from tests.support import remote_kernels
 from tests.support.delta_net import SHAPE, Session
 from tests.support.driving import step_shapes
+from tests.support.latents import latent_inputs, make_latent_cache
 from tests.support.paged import FAR_BLOCK, make_batch, make_metadata
 from tests.support.routers import ROUTERS, assert_routes_match, routing_inputs
 
@@ -226,6 +227,37 @@ def test_attention(ops, dtype, case):
         token = slice(53 - behind, 54 - behind)
         alone = replace(make_batch([(1, 270 - behind)]), block_tables=batch.block_tables[-1:])
         assert torch.equal(ops.attention(queries[token], cache, alone, spec), out[token])
+
+
+@pytest.mark.parametrize(
+    ("heads", "latent_dim", "rope_dim", "block_size"),
+    [(3, 22, 2, 1), (5, 7, 6, 256), (48, 64, 6, 8)],
+)
+def test_latent_attention(ops, dtype, heads, latent_dim, rope_dim, block_size):
+    batch = make_batch([(1, 1), (3, 129), (1, 0)], [(15, 270)], block_size=block_size)
+    inputs = latent_inputs(ops, batch, heads, latent_dim, rope_dim, dtype, block_size)
+    absorbed, turned, cache, _, scale = inputs
+    out = ops.latent_attention(*inputs)
+    assert out.isfinite().all()
+    assert_close(out, reference.latent_attention(*inputs))
+    for behind in (0, 13, 14):
+        token = slice(19 - behind, 20 - behind)
+        alone = replace(make_batch([(1, 270 - behind)]), block_tables=batch.block_tables[-1:])
+        own = ops.latent_attention(absorbed[token], turned[token], cache, alone, scale)
+        assert torch.equal(own, out[token])
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_what_latent_attention_does_before(ops, dtype, interleaved):
+    batch = make_batch([(1, 9), (1, 0)], [(5, 7)], block_size=4)
+    cache, twin = (make_latent_cache(ops, 7, 4, 19, 22, dtype) for _ in range(2))
+    queries, compressed = noise(7, 3, 22, dtype=dtype), noise(7, 41, dtype=dtype)
+    rope = LatentRope(noise(19, dtype=dtype), 0.01, torch.randn(9, 22).clamp(-1, 1), interleaved)
+    expected = reference.latent_rope_and_store(queries, compressed, rope, twin, batch)
+    assert_close(ops.latent_rope_and_store(queries, compressed, rope, cache, batch), expected)
+    assert_close(cache.keys, twin.keys)
+    weight = noise(3, 37, 22, dtype=dtype, scale=0.2)
+    assert_close(ops.prepare_head_linear(weight)(queries), reference.head_linear(queries, weight))
 
 
 def test_a_delta_nets_bits_depend_on_no_chunking_batch_or_drafts(ops, dtype):
