@@ -35,11 +35,13 @@ def test_every_case_launches_on_every_backend(tmp_path, model):
     shapes = shapes_of(config, Group.single(), torch.bfloat16, 16)
     for ops in find_backends(CUDA).by_speed:
         # PyTorch's attention reads its lengths back from the device, so it cannot run here.
-        kernels = [k for k in Kernel if (ops.name, k) != ("PyTorch", Kernel.ATTENTION)]
+        reading = (Kernel.ATTENTION, Kernel.LATENT_ATTENTION) if ops.name == "PyTorch" else ()
+        kernels = [k for k in Kernel if k not in reading]
         with forbidding([Kind.VIOLATION], f"checking {ops.name}"):
             outcomes = [each for k in kernels for each in check_kernel(k, ops, shapes, CUDA)]
         assert outcomes
         assert [(ops.name, each.case, each.problem) for each in outcomes if each.problem] == []
+    torch.cuda.empty_cache()  # or the next start would take the cases' memory for another process's
 
 
 @pytest.fixture

@@ -106,6 +106,7 @@ class CapturableOps(TorchOps):
     build_batch = _one_kernel(TorchOps.build_batch)
     choose = _one_kernel(TorchOps.choose)
     delta_net = staticmethod(_one_kernel(TorchOps.delta_net))
+    latent_rope_and_store = staticmethod(_one_kernel(TorchOps.latent_rope_and_store))
 
     def prepare_linear(self, *args):
         return _one_kernel(super().prepare_linear(*args))
@@ -121,6 +122,10 @@ class CapturableOps(TorchOps):
     @_one_kernel
     def attention(self, queries, cache, batch, *args, **kwargs):
         return super().attention(queries, cache, _read_lengths(batch), *args, **kwargs)
+
+    @_one_kernel
+    def latent_attention(self, absorbed, rope_queries, cache, batch, scale):
+        return super().latent_attention(absorbed, rope_queries, cache, _read_lengths(batch), scale)
 
 
 def _read_lengths(batch):

@@ -67,9 +67,12 @@ class Case:
         assert [len(text) for text, bits in seen if bits != self.alone[text]] == []
 
 
-@pytest.fixture(scope="module", params=["llama", "mistral", "qwen3_moe"])
+@pytest.fixture(
+    scope="module",
+    params=["llama", "mistral", "qwen3_moe", pytest.param("deepseek_v3", marks=pytest.mark.slow)],
+)
 def folder(request, tmp_path_factory):
-    """Dense, with a sliding window, and with experts and head norms."""
+    """Dense, with a sliding window, with experts and head norms, and with latent attention."""
     return write_checkpoint(tmp_path_factory.mktemp(request.param), request.param)
 
 

@@ -46,7 +46,8 @@ def test_the_defaults_fit_the_smallest_card(capability, heads, dtype):
 def test_every_candidate_of_a_timing_fits_an_a100(capability, choose, heads):
     def run():
         ops, choice = TritonOps(processors=108), choose(Heads(1, heads, 512, 16, torch.bfloat16))
-        for ops.choices[choice] in choice.candidates:
+        for tiling in choice.candidates:
+            ops.choices[choice] = tiling
             attend(ops, heads, torch.bfloat16)
 
     compile_all(capability, run, SHARED_MEMORY | {80: 163 * 1024})

@@ -39,10 +39,47 @@ def config(tmp_path_factory):
 def test_every_backend_passes_with_room_to_spare(config, device, dtype, group):
     shapes, device = shapes_of(config, group, dtype, 16), torch.device(device)
     for ops in (*find_backends(device).by_speed, PortableOps()):
-        for kernel in Kernel:
+        for kernel in set(Kernel) - {Kernel.DELTA_NET, Kernel.LATENT_ATTENTION}:  # it has neither
             outcomes = list(check_kernel(kernel, ops, shapes, device))
             assert outcomes
             assert [each for each in outcomes if not each.error < TOLERANCES[dtype] / 2] == []
+
+
+@pytest.fixture(scope="module")
+def latent_config(tmp_path_factory):
+    folder = write_checkpoint(tmp_path_factory.mktemp("latent"), "deepseek_v3")
+    return open_checkpoint(str(folder), WorkerSettings()).config
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@torch.inference_mode()
+def test_latent_attention_passes_with_room_to_spare(latent_config, device, dtype):
+    shapes, device = shapes_of(latent_config, Group(), dtype, 16), torch.device(device)
+    for ops in (*find_backends(device).by_speed, PortableOps()):
+        outcomes = check_kernel(Kernel.LATENT_ATTENTION, ops, shapes, device)
+        assert max(each.error for each in outcomes) < TOLERANCES[dtype] / 2
+
+
+LATENT_FAULTS = {
+    "prepare_head_linear": lambda weight: (weight.roll(1, 0),),
+    "latent_rope_and_store": lambda q, c, rope, *rest: (
+        q,
+        c,
+        replace(rope, interleaved=False),
+        *rest,
+    ),
+    "latent_attention": lambda absorbed, turned, *rest: (absorbed, turned * 0, *rest),
+}
+
+
+@pytest.mark.parametrize("method", LATENT_FAULTS)
+def test_each_latent_operation_that_is_wrong_fails(latent_config, method):
+    ops, shapes = PortableOps(), shapes_of(latent_config, Group(), torch.bfloat16, 16)
+    right = getattr(ops, method)
+    setattr(ops, method, lambda *given: right(*LATENT_FAULTS[method](*given)))
+    outcomes = check_kernel(Kernel.LATENT_ATTENTION, ops, shapes, torch.device("cpu"))
+    assert any("an error of" in (each.problem or "") for each in outcomes)
 
 
 SAMPLING_FAULTS = {
