@@ -8,7 +8,7 @@ from octavo.bench.presets import SHAPES, write_shape
 from octavo_core.protocol.request import Sampling
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.driving import Driver, random_prompts
-from tests.support.published import deepseek, glm4_moe, gpt_oss
+from tests.support.published import deepseek, gemma, glm4_moe, gpt_oss
 
 QWEN, LLAMA = SHAPES["qwen0.6b"], SHAPES["llama8b"]
 # Gemma 3's pattern: five layers in six have a window.
@@ -37,6 +37,13 @@ DEEPSEEK = deepseek.V3 | {"num_hidden_layers": 4}  # three dense, and one with e
 GLM = glm4_moe.CONFIGS["zai-org/GLM-4.7"] | {"num_hidden_layers": 5}
 
 
+def _gemma4(name, layers, **changes):
+    config = gemma.CONFIGS[f"google/gemma-4-{name}"]
+    text = config["text_config"]
+    fewer = {"num_hidden_layers": layers, "layer_types": text["layer_types"][:layers]}
+    return config | {"text_config": text | fewer | changes}
+
+
 @dataclass(frozen=True)
 class Model:
     shape: dict
@@ -59,6 +66,8 @@ MODELS = {
     "gpt-oss": Model(GPT_OSS),
     "glm": Model(GLM),
     "deepseek": Model(DEEPSEEK),
+    "gemma4-e2b": Model(_gemma4("E2B-it", 10, num_kv_shared_layers=5)),
+    "gemma4-moe": Model(_gemma4("26B-A4B", 6)),
     "ngram": Model(QWEN, settings={"spec_method": "ngram"}),
     "draft_model": Model(LLAMA, draft_shape=QWEN),
 }
