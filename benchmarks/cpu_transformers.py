@@ -110,15 +110,18 @@ def static_batches(model: Any) -> Engine:
 
 def continuous_batches(model: Any) -> Engine:
     sizes = ContinuousBatchingConfig(
-        page_size=32, num_blocks=2048, max_batch_tokens=PREFILL_TOKENS, max_requests_per_batch=BATCH
+        page_size=32, num_blocks=256, max_batch_tokens=PREFILL_TOKENS, max_requests_per_batch=BATCH
     )
+    greedy = GenerationConfig(do_sample=False, eos_token_id=-1)
 
     def run(workload: Workload) -> float:
         turns = [turn for [turn] in workload.draw()]
-        with model.continuous_batching_context_manager(continuous_batching_config=sizes) as manager:
+        with model.continuous_batching_context_manager(
+            greedy, continuous_batching_config=sizes
+        ) as manager:
             start = time.perf_counter()
             for turn in turns:
-                manager.add_request(turn.prompt, max_new_tokens=turn.max_tokens, eos_token_id=-1)
+                manager.add_request(turn.prompt, max_new_tokens=turn.max_tokens)
             left = sum(turn.max_tokens for turn in turns)
             while left:
                 result = manager.get_result(timeout=1)

@@ -61,6 +61,7 @@ typedef struct {
     int64_t start, first, end;
     bool pairs;
     Operand keys, values;
+    int64_t to_values;  // words from keys that are read in place to their block's values; else 0
 } Chunk;
 
 // Fills in the chunk's keys and values.

@@ -10,6 +10,8 @@
 #include "activations.h"
 #include "attention.h"
 
+#define PREFETCH_WORDS 256
+
 // out[r] = the sum over k from `first` to `end` of left[r][k] * right[k], for STRIP columns.
 typedef struct {
     const Word *left;
@@ -18,16 +20,23 @@ typedef struct {
     int64_t first, end;
     float *out;
     int64_t out_stride;
+    int64_t to_values;  // the chunk's, for the first strip to read these keys; else 0
 } Strip;
 
-INLINE void multiply_strip(const Strip *s, int rows, bool pairs) {
+INLINE void multiply_strip(const Strip *s, int rows, bool pairs, bool fetches) {
     vec sums[STRIP_ROWS][STRIP_VECTORS];
     UNROLLED (r, rows)
         UNROLLED (v, STRIP_VECTORS) sums[r][v] = splat(0);
     for (int64_t k = s->first; k < s->end; k++) {
         vec right[STRIP_VECTORS];
-        UNROLLED (v, STRIP_VECTORS)
-            right[v] = load_vec(s->right.base + s->right.columns[v] + s->right.rows[k]);
+        UNROLLED (v, STRIP_VECTORS) {
+            const Word *at = s->right.base + s->right.columns[v] + s->right.rows[k];
+            right[v] = load_vec(at);
+            if (fetches && v * sizeof(vec) % 64 == 0) {
+                prefetch(at + PREFETCH_WORDS);
+                prefetch(at + s->to_values);
+            }
+        }
         UNROLLED (r, rows) {
             vec left = splat(s->left[r * s->left_stride + k]);
             UNROLLED (v, STRIP_VECTORS)
@@ -40,9 +49,18 @@ INLINE void multiply_strip(const Strip *s, int rows, bool pairs) {
         UNROLLED (v, STRIP_VECTORS) store_vec(out + r * stride + v * LANES, sums[r][v]);
 }
 
+INLINE void multiply_rows(const Strip *s, int rows, bool pairs) {
+    if (HAS_PAIRS && pairs)
+        multiply_strip(s, rows, true, false);
+    else if (s->to_values)
+        multiply_strip(s, rows, false, true);
+    else
+        multiply_strip(s, rows, false, false);
+}
+
 __attribute__((noinline)) static void run_strip(const Strip *s, int rows, bool pairs) {
     // clang-format off
-#define CASE(n) case n: pairs ? multiply_strip(s, n, HAS_PAIRS) : multiply_strip(s, n, false); break;
+#define CASE(n) case n: multiply_rows(s, n, pairs); break;
     switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
     // clang-format on
 }
@@ -90,8 +108,14 @@ static void attend_rows(const Chunk *c, const Word *queries, int64_t row, int ro
     if (first >= end) first = end = 0;
 
     _Alignas(64) float scores[STRIP_ROWS][CHUNK];
-    Strip strip = {queries + row * cache->key_dim, cache->key_dim, c->keys, 0,
-                   cache->key_dim >> c->pairs,     NULL,           CHUNK};
+    Strip strip = {
+        .left = queries + row * cache->key_dim,
+        .left_stride = cache->key_dim,
+        .right = c->keys,
+        .end = cache->key_dim >> c->pairs,
+        .out_stride = CHUNK,
+        .to_values = row ? 0 : c->to_values,
+    };
     for (int64_t key = first / STRIP * STRIP; key < end; key += STRIP) {
         strip.right.columns = c->keys.columns + key / LANES;
         strip.out = scores[0] + key;
@@ -106,13 +130,14 @@ static void attend_rows(const Chunk *c, const Word *queries, int64_t row, int ro
         partial->total = exponentiate(scores[r], aligned, end, partial->top, c->pairs);
     }
 
-    strip = (Strip){scores[0],
-                    CHUNK,
-                    c->values,
-                    first >> c->pairs,
-                    (end + c->pairs) >> c->pairs,
-                    NULL,
-                    partial_bytes(cache) / sizeof(float)};
+    strip = (Strip){
+        .left = scores[0],
+        .left_stride = CHUNK,
+        .right = c->values,
+        .first = first >> c->pairs,
+        .end = (end + c->pairs) >> c->pairs,
+        .out_stride = partial_bytes(cache) / sizeof(float),
+    };
     for (int64_t i = 0; i < cache->value_dim; i += STRIP) {
         strip.right.columns = c->values.columns + i / LANES;
         strip.out = partial_at(cache, partials, row)->weighted + i;

@@ -29,6 +29,7 @@ INLINE vec interleave(const char *first, const char *second) {
 static void point_at_keys(Chunk *c) {
     const Cache *cache = &c->attention->cache;
     c->keys.base = cache->keys;
+    if (cache->key_dim == cache->value_dim) c->to_values = (Word *)cache->values - c->keys.base;
     for (int64_t i = 0; i < cache->key_dim; i++) c->keys.rows[i] = i * cache->block_size;
     for (int64_t v = 0; v < CHUNK / LANES; v++) {
         int64_t nearest = min(max(v, c->first / LANES), (c->end - 1) / LANES);
@@ -138,7 +139,7 @@ static void copy_values(Chunk *c, Word *words) {
 }
 
 // Blocks lie anywhere in the pool, so the processor cannot guess what a copy will read next.
-// Float32 is not copied, and its products keep enough loads in flight by themselves.
+// Float32 is not copied, and the product that reads its keys fetches ahead for itself.
 static void prefetch_blocks(const Chunk *c, Span stored, Offset *offset, int64_t dim) {
     const Cache *cache = &c->attention->cache;
     int64_t size = cache->block_size, bytes = size * dim * element_size(cache->dtype);
