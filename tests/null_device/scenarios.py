@@ -44,6 +44,15 @@ def _gemma4(name, layers, **changes):
     return config | {"text_config": text | fewer | changes}
 
 
+def _gemma(name, layers):
+    text = gemma.CONFIGS[name]["text_config"]
+    return text | {"num_hidden_layers": layers, "layer_types": text["layer_types"][:layers]}
+
+
+GEMMA = _gemma("google/gemma-4-E2B-it", 10) | {"num_kv_shared_layers": 5}
+GEMMA_MOE = _gemma("google/gemma-4-26B-A4B", 6)
+
+
 @dataclass(frozen=True)
 class Model:
     shape: dict
@@ -68,6 +77,8 @@ MODELS = {
     "deepseek": Model(DEEPSEEK),
     "gemma4-e2b": Model(_gemma4("E2B-it", 10, num_kv_shared_layers=5)),
     "gemma4-moe": Model(_gemma4("26B-A4B", 6)),
+    "gemma-e2b": Model(GEMMA),
+    "gemma-moe": Model(GEMMA_MOE),
     "ngram": Model(QWEN, settings={"spec_method": "ngram"}),
     "draft_model": Model(LLAMA, draft_shape=QWEN),
 }

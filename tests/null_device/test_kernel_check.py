@@ -27,7 +27,9 @@ from tests.null_device.scenarios import MODELS, WORKLOADS
 CUDA = torch.device("cuda")
 
 
-@pytest.mark.parametrize("model", ["windowed", "moe", "gpt-oss", "glm", "deepseek"])
+@pytest.mark.parametrize(
+    "model", ["windowed", "moe", "gpt-oss", "gemma-e2b", "gemma-moe", "glm", "deepseek"]
+)
 @torch.inference_mode()
 def test_every_case_launches_on_every_backend(tmp_path, model):
     folder = write_shape(MODELS[model].shape, tmp_path)
