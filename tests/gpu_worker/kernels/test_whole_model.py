@@ -38,10 +38,18 @@ SETTINGS = {
 @pytest.mark.parametrize(
     "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
-def test_gives_the_cpus_tokens_and_compiles_nothing_after_warm_up(backend, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", pytest.param("qwen3_next", marks=pytest.mark.slow)]
+)
+def test_gives_the_cpus_tokens_and_compiles_nothing_after_warm_up(
+    backend, tmp_path, monkeypatch, family
+):
     # Head norms, one layer of experts and one dense layer: every kernel takes part.
     sizes = {"num_hidden_layers": 2, "hidden_size": 32, "num_experts": 3, "num_key_value_heads": 1}
-    folder = write_checkpoint(tmp_path, "qwen3_moe", head_dim=16, **sizes)
+    if family == "qwen3_next":
+        kinds = ["linear_attention", "full_attention"]
+        sizes |= {"layer_types": kinds, "mlp_only_layers": [1], "linear_num_value_heads": 2}
+    folder = write_checkpoint(tmp_path, family, head_dim=16, **sizes)
     greedy = Sampling(max_tokens=4, logprobs=2)
     samplings = [
         replace(greedy, logit_bias={5: 50.0}),  # repeats itself, so drafts are accepted

@@ -78,6 +78,7 @@ API CUresult cuDriverGetVersion(int* version) { return answer<CUresult>(version,
 API CUresult cuDeviceGetCount(int* devices) { return answer<CUresult>(devices, 1); }
 API CUresult cuDeviceGet(CUdevice* device, int) { return answer<CUresult>(device, 0); }
 API CUresult cuCtxGetDevice(CUdevice* device) { return answer<CUresult>(device, 0); }
+API CUresult cuCtxGetLimit(size_t* bytes, CUlimit) { return answer<CUresult>(bytes, size_t{1024}); }
 
 struct CUctx_st {};
 
