@@ -4,12 +4,14 @@ A layer asks for each tensor by name and full shape, and keeps only its rank's s
 empty model waiting to be filled in, so no parameter can be left unloaded.
 """
 
+import math
 import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from itertools import filterfalse
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -21,6 +23,10 @@ from octavo_core.errors import StartupError
 
 Shape = tuple[int, ...]
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+# Pages of a mapped file count as the rank's memory until it is closed, and a slice of columns
+# touches nearly all of a tensor's pages. But opening it parses a header that may list thousands of
+# experts. So a file stays open until it has given tensors of this many numbers.
+NUMBERS_PER_OPENING = 2**25
 # What a model computes for itself, and scales for a KV cache of 8 bits, which ours is not.
 _HARMLESS = re.compile(
     r"(.*\.)?((original_)?inv_freq|(cos|sin)_cached|position_ids|masked_bias|_extra_state"
@@ -110,6 +116,8 @@ class StoredWeights(Weights):
     def __init__(self, files: Sequence[Path], device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self._places: dict[str, tuple[Path, str]] = {}  # with the name that it has in that file
+        self._open: dict[Path, Any] = {}  # one at most
+        self._numbers = 0  # in the tensors that it has given
         for file in files:
             try:
                 with safe_open(file, "pt") as stored:
@@ -128,25 +136,29 @@ class StoredWeights(Weights):
         return self._places.keys()
 
     def shape(self, name: str) -> Shape:
-        path, name = self._places[name]
-        with safe_open(path, "pt") as file:
-            return tuple(file.get_slice(name).get_shape())
+        return tuple(self._stored(name).get_shape())
 
     def _view(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
         if name not in self._places:
             raise StartupError(f"The checkpoint lacks {name}, which its config.json calls for.")
+        stored = self._stored(name)
+        if tuple(stored.get_shape()) != shape:
+            raise StartupError(
+                f"{self._places[name][1]} has shape {stored.get_shape()}, but config.json calls "
+                f"for {list(shape)}."
+            )
+        self._numbers += math.prod(shape)
+        if self._numbers >= NUMBERS_PER_OPENING:
+            self._open = {}
+        view: Tensor = stored[index or slice(None)]
+        return view
+
+    def _stored(self, name: str) -> Any:
+        """A handle on the tensor, which keeps its file mapped."""
         path, name = self._places[name]
-        # Opened for each tensor: pages of a mapped file count as the rank's memory until it is
-        # unmapped, and a slice of columns touches nearly all of a tensor's pages.
-        with safe_open(path, "pt") as file:
-            stored = file.get_slice(name)
-            if tuple(stored.get_shape()) != shape:
-                raise StartupError(
-                    f"{name} has shape {stored.get_shape()}, but config.json calls for "
-                    f"{list(shape)}."
-                )
-            view: Tensor = stored[index or slice(None)]
-            return view
+        if path not in self._open:
+            self._open, self._numbers = {path: safe_open(path, "pt")}, 0
+        return self._open[path].get_slice(name)
 
 
 class DummyWeights(Weights):
