@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 import torch
@@ -28,19 +29,28 @@ CHECKPOINTS = {
         | {"vocab_size": 49155, "tie_word_embeddings": True},
     ),
 }
+QUICK = ["llama", "biases", "15 heads over 5", "gpt_oss"]
+SLOW = [name for name in CHECKPOINTS if name not in QUICK]
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sharding")
-    for name, (family, config) in CHECKPOINTS.items():
-        write_checkpoint(folder / name, family, **config)
-    write_checkpoint(folder / "dummy", **SMALL)
-    return folder
+def sharded(tmp_path_factory):
+    """From a checkpoint's name to its folder and `run_ranks`. The quick ones are run apart."""
+
+    @cache
+    def run(slow):
+        folder = tmp_path_factory.mktemp("sharding")
+        for name in SLOW if slow else QUICK:
+            family, config = CHECKPOINTS[name]
+            write_checkpoint(folder / name, family, **config)
+        if not slow:
+            write_checkpoint(folder / "dummy", **SMALL)
+        return folder, run_ranks(folder)
+
+    return lambda name: run(name in SLOW)
 
 
-@pytest.fixture(scope="module")
-def by_rank(folder):
+def run_ranks(folder):
     """By rank: (checkpoint, tensor size, expert parallel) -> (logits, KV shapes, lone logits)."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port, fd = listener.getsockname()[1], listener.fileno()
@@ -62,27 +72,25 @@ def assert_every_layout_gives(expected, name, by_rank):
     layouts = [key for key in by_rank[0] if key[0] == name]
     assert {size for _, size, _ in layouts} == {2, 3, 4}
     for key in layouts:
-        logits = by_rank[0][key][0]
+        logits, _, alone = by_rank[0][key]
         torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
+        assert torch.equal(alone[0], logits[1]), "a text's bits depend on the one beside it"
         # Every rank samples for itself, so a difference in the last bit could split them.
         for other in by_rank[1 : key[1]]:
             torch.testing.assert_close(other[key][0], logits, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.parametrize("name", QUICK + [pytest.param(n, marks=pytest.mark.slow) for n in SLOW])
 @torch.inference_mode()
-def test_two_three_and_four_ranks_match_transformers(folder, by_rank, name):
+def test_two_three_and_four_ranks_match_transformers(sharded, name):
+    folder, by_rank = sharded(name)
     reference = reference_model(folder / name)
     expected = [reference(torch.tensor([text])).logits[0] for text in random_texts(LENGTHS)]
     assert_every_layout_gives(expected, name, by_rank)
 
 
-def test_a_text_has_the_same_bits_alone_as_beside_another_in_every_layout(by_rank):
-    for key, (together, _, alone) in by_rank[0].items():
-        assert torch.equal(alone[0], together[1]), key
-
-
-def test_dummy_weights_are_one_model_in_every_layout(folder, by_rank):
+def test_dummy_weights_are_one_model_in_every_layout(sharded):
+    folder, by_rank = sharded("dummy")
     whole = load(folder / "dummy", load_format="dummy")
     assert_every_layout_gives(paged_logits([whole], random_texts(LENGTHS)), "dummy", by_rank)
 
@@ -109,7 +117,9 @@ def test_a_rank_reads_only_its_share_of_the_weights(tmp_path, monkeypatch, name)
     assert numbers_read(tp_size=2, pp_size=2) < 0.26 * whole
 
 
-def test_a_rank_holds_only_its_share_of_the_kv(by_rank):
+def test_a_rank_holds_only_its_share_of_the_kv(sharded):
+    _, by_rank = sharded("llama")
+
     def kv_heads(name, size):
         return [results[name, size, False][1][0][0] for results in by_rank[:size]]
 
