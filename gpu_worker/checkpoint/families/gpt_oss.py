@@ -55,4 +55,4 @@ def gpt_oss(raw: Json) -> DecoderConfig:
         interleaved=True,
     )
     config = with_attention(config, sinks=True, qkv_bias=bias, output_bias=bias)
-    return replace(config, experts=experts)
+    return replace(config, experts=experts, overflows_float16=True)

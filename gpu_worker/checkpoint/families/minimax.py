@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gpu_worker.checkpoint.config import DecoderConfig, Json, RouterConfig, size
 from gpu_worker.checkpoint.families.common import attention_of, decoder, experts_of
-from gpu_worker.checkpoint.families.experts import require
+from gpu_worker.checkpoint.families.experts import count, require
 
 _DEFAULTS = {
     "head_dim": 128,
@@ -36,4 +36,5 @@ def minimax_m2(raw: Json) -> DecoderConfig:
         names=("w1", "w3", "w2"),
     )
     attention = replace(attention_of(raw, partial_rope=True), qk_norm="projection")
-    return replace(decoder(raw, attention), experts=experts)
+    heads = count(raw, "num_mtp_modules")
+    return replace(decoder(raw, attention), experts=experts, mtp_layers=heads)

@@ -100,6 +100,10 @@ def test_gpt_oss_stops_after_a_call_as_well_as_after_an_answer(tmp_path):
     assert opened(tmp_path, GPT_OSS).eos_ids == (199999, 200002, 200012)
 
 
+def test_gpt_oss_saved_in_float16_runs_in_bfloat16(tmp_path):
+    assert opened(tmp_path, GPT_OSS | {"dtype": "float16"}).config.auto_dtype == "bfloat16"
+
+
 def test_gpt_oss_in_mxfp4_is_refused_by_name(tmp_path):
     with pytest.raises(StartupError, match="quantised with mxfp4"):
         opened(tmp_path, GPT_OSS | {"quantization_config": gpt_oss.QUANTIZATION})

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from gpu_worker.checkpoint import weights
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import check_layout
 from gpu_worker.kernels.cpu.ops import TorchOps
@@ -57,12 +58,12 @@ def test_variant_matches_transformers(tmp_path, family, config):
     assert_matches(reference, load(tmp_path))
 
 
-@pytest.mark.parametrize("family", ["glm4_moe", "hy_v3"])
+@pytest.mark.parametrize("family", ["glm4_moe", "hy_v3", "minimax_m2"])
 def test_a_multi_token_head_is_passed_over_but_no_other_extra_layer(tmp_path, family):
-    reference = reference_model(write_checkpoint(tmp_path, family))
+    reference = reference_model(write_checkpoint(tmp_path, family, num_mtp_modules=3))
     edit_weights(tmp_path, add={"model.layers.3.eh_proj.weight": torch.ones(96, 192)})
     assert_matches(reference, load(tmp_path))
-    edit_config(tmp_path, drop=["num_mtp_layers"], num_nextn_predict_layers=0)
+    edit_config(tmp_path, drop=["num_mtp_layers"], num_nextn_predict_layers=0, num_mtp_modules=0)
     with pytest.raises(StartupError, match=r"holds model\.layers\.3\.eh_proj"):
         load(tmp_path)
 
@@ -77,10 +78,10 @@ def test_a_float32_router_loses_nothing_in_a_16_bit_model(tmp_path, monkeypatch,
     stream = torch.randn(50, 96, generator=torch.Generator().manual_seed(0)).bfloat16()
     x = NormedInput(model.ops, stream, None, torch.ones(96).bfloat16(), 1e-6)
     ours = model.layers[1].mlp.router(x, None)
-    _, weights, ids = theirs(x.tensor())
+    _, shares, ids = theirs(x.tensor())
     torch.testing.assert_close(
         torch.zeros(50, 9).scatter(1, ours.ids.long(), ours.weights),
-        torch.zeros(50, 9).scatter(1, ids, weights),
+        torch.zeros(50, 9).scatter(1, ids, shares),
     )
 
 
@@ -95,6 +96,16 @@ def test_dummy_weights_run(tmp_path, family):
 @pytest.fixture(scope="module")
 def glm(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("glm"), "glm4_moe")
+
+
+def test_small_experts_share_an_opening_of_their_file_but_only_so_many(glm, monkeypatch):
+    safe_open, openings = weights.safe_open, []
+    monkeypatch.setattr(weights, "safe_open", lambda *args: openings.append(1) or safe_open(*args))
+    load(glm)
+    assert len(openings) == 2  # one lists the names
+    monkeypatch.setattr(weights, "NUMBERS_PER_OPENING", 30_000)
+    assert_matches(reference_model(glm), load(glm))
+    assert 10 < len(openings) < 20
 
 
 @pytest.mark.parametrize(
