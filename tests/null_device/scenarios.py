@@ -8,7 +8,7 @@ from octavo.bench.presets import SHAPES, write_shape
 from octavo_core.protocol.request import Sampling
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.driving import Driver, random_prompts
-from tests.support.published import deepseek, gemma, glm4_moe, gpt_oss
+from tests.support.published import deepseek, gemma, glm4_moe, gpt_oss, qwen_hybrid
 
 QWEN, LLAMA = SHAPES["qwen0.6b"], SHAPES["llama8b"]
 # Gemma 3's pattern: five layers in six have a window.
@@ -51,6 +51,8 @@ def _gemma(name, layers):
 
 GEMMA = _gemma("google/gemma-4-E2B-it", 10) | {"num_kv_shared_layers": 5}
 GEMMA_MOE = _gemma("google/gemma-4-26B-A4B", 6)
+HYBRID = qwen_hybrid.CONFIGS["Qwen/Qwen3.5-0.8B"]["text_config"]
+HYBRID = HYBRID | {"num_hidden_layers": 4, "layer_types": None}  # three delta nets, then attention
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ MODELS = {
     "gemma4-moe": Model(_gemma4("26B-A4B", 6)),
     "gemma-e2b": Model(GEMMA),
     "gemma-moe": Model(GEMMA_MOE),
+    "hybrid": Model(HYBRID, settings={"spec_method": "ngram"}),
     "ngram": Model(QWEN, settings={"spec_method": "ngram"}),
     "draft_model": Model(LLAMA, draft_shape=QWEN),
 }

@@ -28,7 +28,7 @@ CUDA = torch.device("cuda")
 
 
 @pytest.mark.parametrize(
-    "model", ["windowed", "moe", "gpt-oss", "gemma-e2b", "gemma-moe", "glm", "deepseek"]
+    "model", ["windowed", "moe", "gpt-oss", "gemma-e2b", "gemma-moe", "glm", "hybrid", "deepseek"]
 )
 @torch.inference_mode()
 def test_every_case_launches_on_every_backend(tmp_path, model):

@@ -92,7 +92,7 @@ def test_drafts_add_only_the_draft_models_own_graphs(engine, model):
     if not engine.spec.spec_tokens:
         pytest.skip("nothing drafts")
     replays, others, _ = launch(engine, 5, drafts=7)
-    assert (replays, others) == ((1, 2) if model == "ngram" else (1 + 7, 4))
+    assert (replays, others) == ((1 + 7, 4) if MODELS[model].draft_shape else (1, 2))
 
 
 def test_a_step_of_one_stream_has_few_operations(engine, model):

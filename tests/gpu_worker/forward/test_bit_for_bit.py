@@ -14,6 +14,7 @@ from tests.support.driving import Driver, each_alone, load, poison, random_promp
 PROMPTS = random_prompts([1, 120, 23, 150, 9, 37])
 SAMPLINGS = [Sampling(max_tokens=20, temperature=i % 2, seed=i) for i in range(len(PROMPTS))]
 DTYPES = ["float32", "bfloat16"]
+SLOW = [pytest.param(family, marks=pytest.mark.slow) for family in ("deepseek_v3", "qwen3_5")]
 
 
 class Watched:
@@ -69,10 +70,10 @@ class Case:
 
 @pytest.fixture(
     scope="module",
-    params=["llama", "mistral", "qwen3_moe", pytest.param("deepseek_v3", marks=pytest.mark.slow)],
+    params=["llama", "mistral", "qwen3_moe", *SLOW],
 )
 def folder(request, tmp_path_factory):
-    """Dense, with a sliding window, with experts and head norms, and with latent attention."""
+    """Dense, with a sliding window, with experts and head norms, latent, and recurrent."""
     return write_checkpoint(tmp_path_factory.mktemp(request.param), request.param)
 
 

@@ -44,6 +44,7 @@ VARIANTS = {
     "raw expert weights": ("qwen3_moe", {"norm_topk_prob": False}),
     "sparse steps": ("qwen3_moe", SLIDING | {"decoder_sparse_step": 2, "mlp_only_layers": []}),
 }
+HYBRIDS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -51,15 +52,15 @@ def test_family_matches_transformers_whole_and_in_stages(tmp_path, family):
     reference = reference_model(write_checkpoint(tmp_path, family))
     assert_matches(reference, load(tmp_path))
     stages = [load(tmp_path, Group(rank=rank, pp_size=2)) for rank in range(2)]
-    assert [len(stage.cache_specs) for stage in stages] == (
-        [1, 5] if family == "gemma4_text" else [2, 1]
-    )
+    shares = {"gemma4_text": [1, 5]} | {hybrid: [2, 2] for hybrid in HYBRIDS}
+    assert [len(stage.cache_specs) for stage in stages] == shares.get(family, [2, 1])
     assert_matches(reference, *stages)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_keys_left_out_of_a_config_take_transformers_defaults(tmp_path, family):
-    write_checkpoint(tmp_path, family, tie_word_embeddings=False)
+    usual = {"layer_types": None} if family in HYBRIDS else {}  # it decides which tensors exist
+    write_checkpoint(tmp_path, family, tie_word_embeddings=False, **usual)
     optional = ["rope_parameters", "rms_norm_eps", "hidden_act", "layer_types", "sliding_window"]
     optional += ["tie_word_embeddings", "norm_topk_prob", "logits_scaling", "attention_multiplier"]
     if family == "gemma4_text":  # by default it would have no full layer whose KV to share
