@@ -25,6 +25,7 @@ class ModelConfig:
     model_type: str
     vocab_size: int
     max_context: int
+    longer_context: int = 0  # which it serves only if asked, with LongRoPE's other frequencies
     dtype: str  # that the weights were published in: float32, bfloat16 or float16
     heads: int
     kv_heads: int

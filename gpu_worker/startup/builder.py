@@ -102,8 +102,7 @@ def _assemble(parts: RunnerParts, free_at_start: int) -> ModelRunner:
             f"A KV pool of {blocks} blocks does not fit in the memory of {parts.device}, so lower "
             f"--{flag}."
         ) from error
-    native = parts.checkpoint.config.max_context
-    kv_sizing.log_pool(blocks, parts.demand, context, parts.context, native)
+    kv_sizing.log_pool(blocks, parts.demand, context, parts.context, parts.checkpoint.config)
     kv_sizing.log_slots(parts.max_num_seqs, wanted_seqs, parts.demand)
     return runner
 

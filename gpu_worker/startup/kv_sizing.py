@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from gpu_worker.checkpoint.config import ModelConfig
 from octavo_core.errors import StartupError
 from octavo_core.protocol.replica import KVGroupSpec
 from octavo_core.runtime.cgroup import available_memory
@@ -166,7 +167,7 @@ def log_slots(seqs: int, wanted: int, demand: KVDemand) -> None:
         log.info("There is memory for the state of %d requests, so --max-num-seqs is that.", seqs)
 
 
-def log_pool(blocks: int, demand: KVDemand, context: int, wanted: int, native: int) -> None:
+def log_pool(blocks: int, demand: KVDemand, context: int, wanted: int, model: ModelConfig) -> None:
     log.info(
         "The KV pool holds %s tokens in %s blocks (%.2f GiB on this rank).",
         f"{blocks // len(demand.groups) * demand.block_size:,}",
@@ -178,7 +179,10 @@ def log_pool(blocks: int, demand: KVDemand, context: int, wanted: int, native: i
             "Sliding-window layers free their blocks, so the longest request holds %s at most.",
             f"{demand.blocks_for(context - 1):,}",
         )
-    if context == native:
+    native = model.max_context
+    if context == native and model.longer_context:
+        reason = f"the model's short one; --max-model-len may ask for {model.longer_context:,}"
+    elif context == native:
         reason = "all that the model was made for"
     elif context < wanted:
         reason = f"the most that fits, of the model's {native:,}"

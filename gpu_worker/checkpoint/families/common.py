@@ -34,14 +34,14 @@ def decoder(raw: Json, attention: AttentionConfig | None = None) -> DecoderConfi
     if rope.kind == "yarn":
         # Qwen's recipe for long contexts adds YaRN and leaves max_position_embeddings as it was.
         context = max(context, int(rope.trained_context * rope.factor))
-    if rope.kind == "longrope":
-        context = min(context, rope.trained_context)
+    served = min(context, rope.trained_context) if rope.kind == "longrope" else context
     layers = size(raw, "num_hidden_layers")
     mlp = MLPConfig(intermediate_size=size(raw, "intermediate_size"), activation=activation_of(raw))
     return DecoderConfig(
         model_type=raw["model_type"],
         vocab_size=size(raw, "vocab_size"),
-        max_context=context,
+        max_context=served,
+        longer_context=context if context > served else 0,
         dtype=published_dtype(raw),
         hidden_size=size(raw, "hidden_size"),
         heads=attention.heads,

@@ -1,6 +1,7 @@
 """Checkpoints as they were published, where that is not how transformers saves them today."""
 
 import json
+import logging
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
+from tests.support import driving
 from tests.support.checkpoints import (
     LONGROPE,
     edit_config,
@@ -81,3 +83,11 @@ def test_longrope_keeps_to_the_set_of_frequencies_that_the_context_calls_for(tmp
     )
     assert (short.config.max_context, long.config.max_context) == (32, 256)
     assert short.fingerprint != long.fingerprint
+
+
+def test_the_log_says_that_longrope_has_a_longer_context(tmp_path, caplog):
+    with caplog.at_level(logging.INFO):
+        driving.load(write_checkpoint(tmp_path, "phi3")).close()
+        assert "128 tokens: the model's short one; --max-model-len may ask for 256" in caplog.text
+        driving.load(tmp_path, max_model_len=256).close()
+        assert "256 tokens: all that the model was made for" in caplog.text
