@@ -39,7 +39,11 @@ SETTINGS = {
     "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
 @pytest.mark.parametrize(
-    "family", ["qwen3_moe", pytest.param("qwen3_next", marks=pytest.mark.slow)]
+    "family",
+    [
+        "qwen3_moe",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_next", "deepseek_v3")),
+    ],
 )
 def test_gives_the_cpus_tokens_and_compiles_nothing_after_warm_up(
     backend, tmp_path, monkeypatch, family
@@ -49,6 +53,8 @@ def test_gives_the_cpus_tokens_and_compiles_nothing_after_warm_up(
     if family == "qwen3_next":
         kinds = ["linear_attention", "full_attention"]
         sizes |= {"layer_types": kinds, "mlp_only_layers": [1], "linear_num_value_heads": 2}
+    if family == "deepseek_v3":
+        sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts": 8}
     folder = write_checkpoint(tmp_path, family, head_dim=16, **sizes)
     greedy = Sampling(max_tokens=4, logprobs=2)
     samplings = [
@@ -76,7 +82,8 @@ def test_gives_the_cpus_tokens_and_compiles_nothing_after_warm_up(
     assert_same_answers(replayed, expected)
     assert answers[0].accepted > 0
     assert set(variants) == warm
-    assert {"_prefill", "_decode", "_multiply", "_matvec", "_cutoff"} <= {key[0] for key in warm}
+    launched = {key[0].removeprefix("_latent") for key in warm}
+    assert {"_prefill", "_decode", "_multiply", "_matvec", "_cutoff"} <= launched
 
 
 @pytest.mark.slow

@@ -147,7 +147,7 @@ def test_refused_from_the_config_alone(tmp_path, model_type, reason):
         ("granite_swa", {}, "sinks"),
         ("gemma", {"use_bidirectional_attention": True, "head_dim": 16}, "later tokens"),
         (
-            "deepseek_v3",
+            "deepseek_v2",
             {"first_k_dense_replace": 3, "num_key_value_heads": 6, "q_lora_rank": 16},
             "keys and values of different sizes",
         ),
