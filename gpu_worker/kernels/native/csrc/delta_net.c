@@ -86,7 +86,7 @@ void causal_conv(const CausalConv *c, int64_t rows) {
 typedef struct {
     float *update;
     float *query;
-    float *read;    // state @ query
+    float *read;  // state @ query
     float beta;
     float overlap;  // query . key
 } Token;
@@ -101,11 +101,11 @@ typedef struct {
 INLINE void apply(const DeltaRule *d, Strip strip, const float *update, float *to) {
     int64_t key_dim = d->key_dim, width = strip.width;
     vec deltas[VECTORS], decay = splat(update[key_dim + d->value_dim]);
-    UNROLLED(v, VECTORS)
-    deltas[v] = read_at(floats(update + key_dim + strip.first), v * LANES, width);
+    UNROLLED (v, VECTORS)
+        deltas[v] = read_at(floats(update + key_dim + strip.first), v * LANES, width);
     for (int64_t i = 0; i < key_dim; i++) {
         vec key = splat(update[i]);
-        UNROLLED(v, VECTORS) {
+        UNROLLED (v, VECTORS) {
             if (v * LANES >= width) continue;
             vec kept = read_at(floats(strip.state + i * width), v * LANES, width) * decay;
             write_at(floats(to + i * width), v * LANES, width, mul_add(key, deltas[v], kept));
@@ -119,14 +119,14 @@ INLINE void recall(const DeltaRule *d, Strip strip, const Token *token, Span val
     vec by_key[VECTORS] = {0}, by_query[VECTORS] = {0};
     for (int64_t i = 0; i < key_dim; i++) {
         vec key = splat(token->update[i]), query = splat(token->query[i]);
-        UNROLLED(v, VECTORS) {
+        UNROLLED (v, VECTORS) {
             vec state = read_at(floats(strip.state + i * width), v * LANES, width);
             by_key[v] = mul_add(key, state, by_key[v]);
             by_query[v] = mul_add(query, state, by_query[v]);
         }
     }
     float decay = token->update[key_dim + d->value_dim];
-    UNROLLED(v, VECTORS) {
+    UNROLLED (v, VECTORS) {
         if (v * LANES >= width) continue;
         vec value = read_at(skip(values, strip.first), v * LANES, width);
         vec delta = (value - by_key[v] * decay) * token->beta;
@@ -169,7 +169,8 @@ INLINE void advance(const Head *h, int64_t from, int64_t to, int64_t first, int6
         Strip strip = strip_at(h, position, first, width);
         const Token *token = position < run.start ? NULL : &h->tokens[position - from];
         if (token)
-            recall(d, strip, token, skip(row_of(&d->mixed, run.first + position - run.start), column));
+            recall(d, strip, token,
+                   skip(row_of(&d->mixed, run.first + position - run.start), column));
         if (position < max(h->settled, run.start + run.tokens - 1))  // else nothing would read it
             apply(d, strip, token ? token->update : ring_entry(h, position),
                   strip_at(h, position + 1, first, width).state);
@@ -238,7 +239,8 @@ static void run_head(const void *job, int64_t index) {
         .applied = min(max(max(*count, run.start - d->lag), 0), run.start),
         .stored = d->state + run.slot * d->state_stride + head * size,
         .ahead = scratch(SCRATCH_TASK, (size + TILE * token_size) * sizeof(float)),
-        .ring = d->lag ? d->updates + run.slot * d->updates_stride + head * d->lag * update_size(d) : NULL,
+        .ring = d->lag ? d->updates + run.slot * d->updates_stride + head * d->lag * update_size(d)
+                       : NULL,
     };
     *count = h.settled = max(h.applied, end - d->lag);
     for (int64_t i = 0; i < TILE; i++) {
