@@ -9,27 +9,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
-from gpu_worker.checkpoint.weights import DummyWeights
-from gpu_worker.distributed.group import Group
-from gpu_worker.kernels.portable import PortableOps
-from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.layers.decoder_layer import DecoderLayer
-from gpu_worker.quantization.unquantized import unquantized
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
+from tests.support.fake_weights import FakeWeights
 from tests.support.published import glm4_moe, gpt_oss, hy_v3, minimax_m2
 
 GPT_OSS = gpt_oss.CONFIGS["openai/gpt-oss-20b"]
-
-
-class ShapesOnly(DummyWeights):
-    def __init__(self):
-        super().__init__(torch.device("meta"), torch.bfloat16)
-        self.shapes = {}
-
-    def _view(self, name, shape, index):
-        self.shapes[name] = shape
-        return self.empty(*shape)[index]
 
 
 def opened(folder, raw):
@@ -38,16 +24,8 @@ def opened(folder, raw):
 
 
 def last_layers_shapes(config):
-    weights, ops = ShapesOnly(), PortableOps()
-    build = LayerBuilder(
-        config=config,
-        weights=weights,
-        method_for=unquantized,
-        ops=ops,
-        group=Group.single(),
-        max_context=8,
-    )
-    DecoderLayer(build, "layer", config.layer(config.layers - 1))
+    weights = FakeWeights()
+    DecoderLayer(weights.builder(config), "layer", config.layer(config.layers - 1))
     return {name.removeprefix("layer."): shape for name, shape in weights.shapes.items()}
 
 

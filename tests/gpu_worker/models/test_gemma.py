@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import closing
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,14 +9,11 @@ from transformers import AutoModelForCausalLM
 
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.checkpoint.transformers_config import parse
-from gpu_worker.checkpoint.weights import Weights
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import stage_layers
 from gpu_worker.kv_cache.spec import SharedCacheSpec
-from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.models.decoder import Decoder
 from gpu_worker.platform.device import choose_dtype
-from gpu_worker.quantization.unquantized import unquantized
 from octavo_core.errors import StartupError
 from octavo_core.protocol.request import Sampling
 from octavo_core.settings.worker import WorkerSettings
@@ -32,6 +28,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.driving import Driver, random_prompts
 from tests.support.driving import load as load_runner
+from tests.support.fake_weights import FakeWeights
 from tests.support.journeys import JOURNEYS
 from tests.support.logits import assert_matches, load, paged_logits, random_texts
 from tests.support.published.gemma import CONFIGS, TENSORS
@@ -56,26 +53,11 @@ def described(folder, config):
     return open_checkpoint(str(folder), WorkerSettings(load_format="dummy")).config
 
 
-class FakeWeights(Weights):
-    """Notes the shape of each tensor that is asked for, and takes no memory."""
-
-    names = ()
-
-    def __init__(self):
-        super().__init__(torch.device("meta"), torch.bfloat16)
-        self.shapes = {}
-
-    def _view(self, name, shape, index):
-        self.shapes[name] = shape
-        return torch.ones(1) if shape == (1,) else self.empty(*shape)[index]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_published_config_asks_for_the_tensors_that_were_published(tmp_path, name):
     config, weights = described(tmp_path, CONFIGS[name]), FakeWeights()
-    parts = {"method_for": unquantized, "ops": Mock(), "group": Group(), "max_context": 8}
-    Decoder(LayerBuilder(config=config, weights=weights, **parts))
+    Decoder(weights.builder(config))
     with torch.device("meta"):
         reference = AutoModelForCausalLM.from_config(parse(CONFIGS[name]).get_text_config())
     stored = {key: tuple(each.shape) for key, each in reference.state_dict().items()}

@@ -9,13 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.checkpoint.config import AttentionConfig
-from gpu_worker.checkpoint.weights import Weights
-from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import check_layout
-from gpu_worker.kernels.portable import PortableOps
-from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.layers.decoder_layer import DecoderLayer
-from gpu_worker.quantization.unquantized import unquantized
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import (
@@ -25,6 +20,7 @@ from tests.support.checkpoints import (
     reference_model,
     write_checkpoint,
 )
+from tests.support.fake_weights import FakeWeights
 from tests.support.logits import assert_matches, load
 from tests.support.published.qwen_hybrid import CONFIGS, TENSORS
 
@@ -37,32 +33,10 @@ def described(folder, config):
     return open_checkpoint(str(folder), WorkerSettings(load_format="dummy")).config
 
 
-class FakeWeights(Weights):
-    """Holds one layer's tensors as shapes alone."""
-
-    def __init__(self, shapes):
-        super().__init__(torch.device("meta"), torch.bfloat16)
-        self.shapes = {f"layer.{name}": shape for name, shape in shapes.items()}
-
-    @property
-    def names(self):
-        return self.shapes
-
-    def shape(self, name):
-        return self.shapes[name]
-
-    def _view(self, name, shape, index):
-        assert self.shapes[name] == shape, name
-        return self.empty(*shape)[index]
-
-
 def assert_reads_exactly(config, index, shapes):
-    weights, parts = FakeWeights(shapes), {"ops": PortableOps(), "group": Group.single()}
-    build = LayerBuilder(
-        config=config, weights=weights, method_for=unquantized, max_context=8, **parts
-    )
-    DecoderLayer(build, "layer", config.layer(index))
-    assert weights.used == set(weights.names)
+    weights = FakeWeights({f"layer.{name}": shape for name, shape in shapes.items()})
+    DecoderLayer(weights.builder(config), "layer", config.layer(index))
+    assert weights.shapes == weights.stored
 
 
 @pytest.mark.parametrize("name", TENSORS)
