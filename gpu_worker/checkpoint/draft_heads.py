@@ -96,6 +96,7 @@ def _qwen_mtp(raw: Json, config: DecoderConfig) -> MTPConfig | None:
 MTP_FAMILIES: dict[str, Callable[[Json, DecoderConfig], MTPConfig | None]] = {
     "deepseek_v3": _deepseek_mtp,
     "glm4_moe": _deepseek_mtp,
+    "glm4_moe_lite": _deepseek_mtp,
     "qwen3_5_moe_text": _qwen_mtp,
     "qwen3_5_text": _qwen_mtp,
     "qwen3_next": _qwen_mtp,

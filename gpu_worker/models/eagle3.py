@@ -145,6 +145,6 @@ def _draft_vocabulary(build: LayerBuilder, config: Eagle3Config) -> Tensor | Non
     ids = torch.arange(count)
     if build.weights.names:  # else they are random
         ids += build.weights.read_raw("d2t", (count,)).long()  # stored as differences
-    if ids.min() < 0 or ids.max() >= vocab_size or len(ids.unique()) < count:
+    if ids.min() < 0 or ids.max() >= vocab_size or len(set(ids.tolist())) < count:
         raise StartupError("The head's d2t must lead to distinct tokens of the model's vocabulary.")
     return ids.to(build.weights.device)

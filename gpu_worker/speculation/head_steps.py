@@ -83,6 +83,7 @@ class DraftStep(Step):
 
     def forward(self, batch: ForwardBatch, incoming: Tensor | None) -> ForwardOutput:
         state, drafted = self.state, self.table.drafted
+        assert batch.rows is not None
 
         # A first draft writes KV that other requests may share. So a row that could choose no
         # token, and comes to its first draft again, must find the model's features again.

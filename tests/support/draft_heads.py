@@ -53,7 +53,7 @@ def write_with_mtp(folder, family, **config):
         head[f"{prefix}{name}.weight"] = weight
     if names is DEEPSEEK_NAMES:  # published with copies of the model's, which nothing should read
         for name in ("embed_tokens", "shared_head.head"):
-            head[f"{prefix}{name}.weight"] = torch.zeros(VOCAB, HIDDEN)
+            head[f"{prefix}{name}.weight"] = torch.zeros(config.get("vocab_size", VOCAB), HIDDEN)
     edit_weights(folder, add=head)
     return Path(folder)
 

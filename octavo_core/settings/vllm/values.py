@@ -10,10 +10,11 @@ from octavo_core.settings.flags import json_object
 from octavo_core.settings.vllm.rules import Harmless, Lacking, Options, Unsupported, is_unset
 
 _DTYPES = {"half": "float16", "float": "float32"}
+_MTP_FAMILIES = ("deepseek", "glm4_moe", "glm4_moe_lite", "qwen3_next", "qwen3_5")
 _DRAFTERS = {
     **{name: name for name in ("auto", "ngram", "draft_model", "mtp", "eagle3")},
     "ngram_gpu": "ngram",
-    **dict.fromkeys(("deepseek_mtp", "glm4_moe_mtp", "qwen3_next_mtp", "qwen3_5_mtp"), "mtp"),
+    **{f"{family}_mtp": "mtp" for family in _MTP_FAMILIES},
 }
 _SPECULATIVE_KEYS = {
     "method": "spec_method",

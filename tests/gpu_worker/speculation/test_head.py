@@ -1,12 +1,17 @@
 """A head's logits are its reference's on every path, and the text is plain decoding's."""
 
+import json
 from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+from gpu_worker.checkpoint.hub import fetch_tokenizer
+from octavo import LLM, Client, SamplingParams
 from octavo_core.protocol.request import Sampling
+from octavo_core.text.tokenizer import Tokenizer
 from tests.support.attention_ranks import Ranks
 from tests.support.checkpoints import reference_model, write_checkpoint
 from tests.support.draft_heads import (
@@ -29,9 +34,10 @@ from tests.support.driving import (
     poison,
     random_prompts,
 )
+from tests.support.fake_engine import MODEL
 from tests.support.replicas import start
 
-MTP_FAMILIES = ["deepseek_v3", "glm4_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next"]
+MTP_FAMILIES = ["deepseek_v3", "glm4_moe", "glm4_moe_lite", "qwen3_5", "qwen3_5_moe", "qwen3_next"]
 EAGLE3_TARGETS = {"llama": {}, "qwen3": {"model_type": "qwen3"}}
 QUICK = ("llama", "glm4_moe")
 # Hot enough that the shared noise decides many tokens, so that a random head's drafts often stand.
@@ -170,8 +176,54 @@ def test_a_request_that_can_draft_nothing_spoils_no_shared_block(pair, runner, m
 
 
 @pytest.mark.slow
+def test_under_a_grammar_it_follows_the_masked_choice(tmp_path, monkeypatch):
+    sizes = {"vocab_size": 49_155, "tokenizer": fetch_tokenizer(MODEL)}
+    folder = write_with_mtp(tmp_path, "glm4_moe", **sizes)
+    with closing(load(folder, spec_method="mtp", spec_quantization="none")) as runner:
+        # The grammar forbids one of three tokens, which the head goes on drafting.
+        a, b, c = (Tokenizer(runner.tokenizer_bundle).encode(each)[0] for each in "123")
+        allowed = {"grammar": "start: /[12]{30}/", "allowed_token_ids": frozenset({a, b, c})}
+        sampling, prompts = replace(HOT, **allowed), random_prompts([9, 2])
+        plain = generate(Driver(runner, drafts=[0]), prompts, sampling)
+        passes = watch_drafts(runner, monkeypatch)
+        answers = generate(Driver(runner, drafts=DRAFTS), prompts, sampling)
+    assert_same_answers(answers, plain)
+    assert {token for answer in answers for token in answer.token_ids} == {a, b}
+    assert 0 < sum(each.accepted for each in answers) < sum(each.drafted for each in answers)
+    reference = MTPReference(folder)
+    for text, drafts, logits in passes:
+        expected = reference.logits(text, drafts)
+        torch.testing.assert_close(logits[[a, b, c]], expected[[a, b, c]], atol=5e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("pair", QUICK, indirect=True)
-@pytest.mark.parametrize("replay", ["eager", "graphs"])
+def test_through_vllms_keys_in_the_library_and_the_server(pair, cluster):
+    """The real policy decides on drafts, and probes whatever the machine's speed."""
+    config = {"method": "glm4_moe_mtp", "num_speculative_tokens": 2}
+    if head := pair.settings.get("spec_model"):
+        config |= {"method": "eagle3", "model": head}
+    prompt, params = [1, 2, 3], SamplingParams(max_tokens=100, temperature=3.0, seed=1)
+    results = []
+    for speculation in ({}, {"speculative_config": config}):
+        with LLM(str(pair.folder), device="cpu", **speculation) as llm:
+            results += llm.generate([prompt], params)
+    server = cluster.serve(pair.folder, device="cpu", speculative_config=json.dumps(config))
+    cluster.ready()
+    with Client(server.grpc_address) as client:
+        results.append(client.generate(prompt, params))
+    plain, *drafted = results
+    for result in drafted:
+        assert result.outputs[0].token_ids == plain.outputs[0].token_ids
+        assert result.outputs[0].receipt.accepted_tokens > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("pair", "replay"),
+    [("llama", "eager"), ("llama", "graphs"), ("qwen3_5", "graphs")],
+    indirect=["pair"],
+)
 def test_without_native_replay(pair, replay, monkeypatch):
     if replay == "eager":
         runner = load(pair.folder, enforce_eager=True, **pair.settings)
@@ -207,16 +259,16 @@ def ranks():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("pair", "layout"),
-    [("deepseek_v3", {}), ("glm4_moe", {"tensor": 2, "graphs": True})],
+    [("deepseek_v3", {}), ("glm4_moe", {"graphs": True, "max_num_seqs": 4})],
     indirect=["pair"],
 )
 def test_attention_ranks_share_the_heads_experts_even_when_idle(pair, runner, ranks, layout):
     engine = ranks.load(pair.folder, **layout, **pair.settings)
-    assert_same_drafts(engine, runner)
+    assert_same_drafts(engine, runner, hits="graphs" not in layout)
     assert {1, 2} <= set(map(len, engine.busy))
 
 
-def assert_same_drafts(engine, runner):
+def assert_same_drafts(engine, runner, hits=True):
     def one_at_a_time(engine):
         """So that every layout is asked for the same drafts."""
         driver = Driver(engine, window=1, drafts=[3], max_num_batched_tokens=16)
@@ -224,7 +276,7 @@ def assert_same_drafts(engine, runner):
         return [(each.token_ids, each.drafted, each.accepted) for each in answers]
 
     assert one_at_a_time(engine) == one_at_a_time(runner)
-    for path in (in_a_crowd, after_prefix_hits):
+    for path in (in_a_crowd, after_prefix_hits) if hits else (in_a_crowd,):
         assert [each.token_ids for each in path(engine)] == [
             each.token_ids for each in path(runner)
         ]

@@ -25,6 +25,7 @@ class Device:
     pads: bool
     prefills: bool = True
     proposes: float = 1.0
+    head: bool = False
 
     def seconds(self, tokens):
         return 1 + self.slot * tokens
@@ -49,6 +50,7 @@ class Simulation:
             max_num_seqs=concurrency,
             max_num_batched_tokens=4096,
             spec_tokens=most,
+            draft_head=device.head,
         )
         self.planner = Planner(spec, PlannerSettings(enable_prefix_caching=False))
         self.random = random.Random(0)
@@ -158,6 +160,16 @@ def test_the_draft_model_does_not_prefill_for_a_reply_too_short_to_gain():
     probed = {request for request, _, asked in drafting.asked if asked}
     assert 1 <= len(probed) <= 2
     assert plain.seconds / drafting.seconds > 0.97
+
+
+def test_a_head_has_no_prefill_to_pay_for_so_it_drafts_for_a_short_reply():
+    device = replace(GPU, round=0.6, prefills=False, head=True)
+    head, unannounced = (
+        Simulation(each, 1, lambda *_: 0.95, tokens=8).run(40)
+        for each in (device, replace(device, head=False))
+    )
+    drafted = [len({id_ for id_, _, asked in each.asked if asked}) for each in (head, unannounced)]
+    assert drafted[0] == 40 > drafted[1] + 5
 
 
 def mean_drafts(simulation, where):
