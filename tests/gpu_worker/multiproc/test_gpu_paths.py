@@ -27,6 +27,9 @@ class Unconnected(Group):
     def min(self, value):
         return value
 
+    def gather(self, value):
+        return [value] * self.size
+
     def broadcast(self, tensor):
         self.calls.append(("broadcast", tensor.shape, tensor.dtype))
 
