@@ -45,8 +45,11 @@ class Decoder:
         self.per_layer = PerLayerEmbedding(build) if config.per_layer_embedding_size else None
         # Every stage works its layers' embeddings out from the usual one, so that none is sent.
         self._embeds = self.first_stage or self.per_layer is not None
+        # A tied table is stored under either of its names, or under both.
+        stored = [name for name in (EMBEDDING, HEAD) if f"{name}.weight" in build.weights.names]
+        self.embedding_name = stored[0] if stored and config.tied_embeddings else EMBEDDING
         if self._embeds:
-            self.embedding = VocabParallelEmbedding(build, EMBEDDING)
+            self.embedding = VocabParallelEmbedding(build, self.embedding_name)
         self._embedding_scale = config.embedding_scale
         if config.rounded_embedding_scale:
             self._embedding_scale = rounded(config.embedding_scale, build.weights.dtype)
@@ -107,8 +110,9 @@ class Decoder:
         """As in transformers, a head that is stored counts even if the config calls it tied."""
         if not self.config.tied_embeddings:
             return HEAD
-        if f"{HEAD}.weight" not in build.weights.names:
-            return self.embedding if self._embeds else VocabParallelEmbedding(build, EMBEDDING)
+        name = self.embedding_name
+        if name == HEAD or f"{HEAD}.weight" not in build.weights.names:
+            return self.embedding if self._embeds else VocabParallelEmbedding(build, name)
         stored = VocabParallelEmbedding(build, HEAD)
         same = self._embeds and torch.equal(stored.table, self.embedding.table)
         return self.embedding if same else stored

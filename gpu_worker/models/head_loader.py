@@ -10,7 +10,7 @@ from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.ops import Ops
 from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.layers.embedding import VocabParallelEmbedding
-from gpu_worker.models.decoder import EMBEDDING, Decoder
+from gpu_worker.models.decoder import Decoder
 from gpu_worker.models.draft_head import DraftHead
 from gpu_worker.models.eagle3 import Eagle3Head
 from gpu_worker.models.loader import explaining_lack_of_memory, open_weights
@@ -57,4 +57,4 @@ def _embedding(build: LayerBuilder, target: Checkpoint, model: Decoder) -> Vocab
     if model.first_stage:
         return model.embedding
     weights = open_weights(target.weight_files, build.weights.device, build.weights.dtype)
-    return VocabParallelEmbedding(replace(build, weights=weights), EMBEDDING)
+    return VocabParallelEmbedding(replace(build, weights=weights), model.embedding_name)

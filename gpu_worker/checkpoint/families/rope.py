@@ -29,8 +29,8 @@ def read_rope(raw: Json, context: int, head_dim: int, partial: bool = False) -> 
         raise StartupError(f"{raw['model_type']} takes no rope settings by layer type.")
     given = {**raw, **section}
     kind: Any = given.get("rope_type") or given.get("type") or "default"
-    if kind == "dynamic":
-        raise NotNative("Octavo's own layers have no dynamic rope scaling.")
+    if kind in ("dynamic", "proportional"):
+        raise NotNative(f"Octavo's own {raw['model_type']} has no {kind} rope scaling.")
     if kind not in ("default", "linear", "llama3", "yarn", "longrope"):
         raise StartupError(
             f"Rope scaling of type {kind!r} is not supported; linear, llama3, yarn and "

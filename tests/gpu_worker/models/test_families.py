@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from gpu_worker.distributed.group import Group
+from octavo_core.errors import StartupError
 from tests.support.checkpoints import (
     FAMILIES,
     edit_config,
@@ -98,6 +99,17 @@ def test_a_stored_head_counts_even_when_the_config_calls_it_tied(tmp_path):
     reference = reference_model(write_checkpoint(tmp_path))
     edit_config(tmp_path, tie_word_embeddings=True)
     assert_matches(reference, load(tmp_path))
+
+
+def test_a_tied_table_may_be_stored_as_the_head_alone(tmp_path):
+    reference = reference_model(write_checkpoint(tmp_path, "gemma2"))
+    head = {"lm_head.weight": reference.lm_head.weight.detach().clone()}
+    edit_weights(tmp_path, drop=["model.embed_tokens.weight"], add=head)
+    assert_matches(reference, load(tmp_path))
+    assert_matches(reference, *(load(tmp_path, Group(rank=rank, pp_size=2)) for rank in (0, 1)))
+    edit_config(tmp_path, tie_word_embeddings=False)
+    with pytest.raises(StartupError, match=r"lacks model\.embed_tokens"):
+        load(tmp_path)
 
 
 def test_stored_rope_frequencies_are_ignored(tmp_path):

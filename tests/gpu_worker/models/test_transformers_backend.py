@@ -83,6 +83,7 @@ def test_so_is_one_that_transformers_has_no_text_class_for(tmp_path):
         ("gemma2", GEMMA, "has hidden_activation gelu_pytorch_tanh, not 'gelu'"),
         ("phi3", {"hidden_act": "relu"}, "has hidden_act silu, not 'relu'"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "no dynamic rope"),
+        ("gemma2", {"rope_parameters": {"rope_type": "proportional"}}, "no proportional rope"),
     ],
 )
 def test_so_is_a_native_family_with_a_setting_that_our_layers_lack(
