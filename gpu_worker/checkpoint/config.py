@@ -47,7 +47,7 @@ class Rope:
     kind: Literal["default", "linear", "llama3", "yarn", "longrope"]
     theta: float
     dim: int  # the leading elements of a head that it turns; the rest pass through
-    turning: float = 1.0  # this share of the frequencies, the highest, is used; the others are zero
+    still: int = 0  # this many frequencies, the lowest, are zero; `dim` is then the whole head
     factor: float = 1.0
     trained_context: int = 0  # before it was stretched by `factor`
     # A frequency that turns fewer times than the first over the trained context is slowed by

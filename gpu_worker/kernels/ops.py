@@ -237,14 +237,16 @@ class Ops(StepOps, Protocol):
         norm: HeadNorm | None = None,
         parts: Parts = "qkv",
         query_scales: Tensor | None = None,
+        spread: bool = False,
     ) -> Tensor:
         """Rotate queries and keys, store keys and values, and return the queries.
 
         `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim], or narrower as `parts` says. It has
         any stride between rows and may be overwritten. The result is [tokens, heads, head_dim].
 
-        `cos_sin` is [positions, n] float32: n / 2 cosines, then as many sines. The first n elements
-        of a head turn, element i with element i + n / 2. `query_scales` is [positions] float32.
+        `cos_sin` is [positions, n] float32: n / 2 cosines, then as many sines. Each of a head's
+        first n / 2 elements turns with the one n / 2 after it, or if `spread` with the one half a
+        head after it. `query_scales` is [positions] float32.
         """
 
     def store(self, keys: Tensor, values: Tensor, cache: KVCache, batch: ForwardBatch) -> None:

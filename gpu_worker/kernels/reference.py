@@ -117,6 +117,7 @@ def rope_and_store(
     norm: HeadNorm | None = None,
     parts: Parts = "qkv",
     query_scales: Tensor | None = None,
+    spread: bool = False,
 ) -> Tensor:
     heads = qkv.unflatten(1, (-1, cache.head_dim))
     count = heads.shape[1] - (len(parts) - 1) * cache.kv_heads
@@ -126,8 +127,10 @@ def rope_and_store(
     cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
 
     def rotate(x: Tensor) -> Tensor:
-        a, b, still = x.tensor_split((cos.shape[-1], 2 * cos.shape[-1]), dim=-1)
-        return torch.cat((a * cos - b * sin, b * cos + a * sin, still), dim=-1).to(x.dtype)
+        pairs = cos.shape[-1]
+        apart = cache.head_dim // 2 if spread else pairs
+        a, between, b, after = x.tensor_split((pairs, apart, apart + pairs), dim=-1)
+        return torch.cat((a * cos - b * sin, between, b * cos + a * sin, after), -1).to(x.dtype)
 
     def normed(x: Tensor, weight: Tensor | None, column: int) -> Tensor:
         if norm is None or weight is None:

@@ -50,6 +50,7 @@ class Attention:
             sinks = build.weights.read(f"{name}.sinks", (layer.heads,), heads.query).float()
         self.spec = AttentionSpec(layer.scale, layer.window, layer.softcap, sinks)
         self.ops, self.cos_sin = build.ops, build.cos_sin(layer.rope)
+        self.spread = layer.rope.still > 0
         self.query_scales = build.query_scales(layer.query_scale) if layer.query_scale else None
 
     def __call__(self, x: NormedInput, cache: KVCache, batch: ForwardBatch) -> Tensor:
@@ -68,7 +69,7 @@ class Attention:
             qkv, gates = qkv[:, : -self.gate_width], qkv[:, -self.gate_width :]
         norm = self.norm(qkv) if self.norm else None
         queries = self.ops.rope_and_store(
-            qkv, self.cos_sin, cache, batch, norm, self.parts, self.query_scales
+            qkv, self.cos_sin, cache, batch, norm, self.parts, self.query_scales, self.spread
         )
         return queries, gates
 

@@ -15,14 +15,13 @@ from gpu_worker.checkpoint.config import Rope
 
 
 def rope_table(rope: Rope, positions: int) -> Tensor:
-    """[positions, rope.dim] float32: a cosine for each frequency, then a sine for each."""
+    """[positions, n] float32: a cosine for each frequency but the still, then a sine for each."""
     frequencies = 1 / rope.theta ** (torch.arange(0, rope.dim, 2).float() / rope.dim)
     if rope.factors:
         frequencies /= torch.tensor(rope.factors)
     slowed = _slowed_share(rope, frequencies)
     frequencies = frequencies * (1 - slowed) + frequencies / rope.factor * slowed
-    frequencies[int(rope.turning * rope.dim // 2) :] = 0
-    angles = torch.outer(torch.arange(positions).float(), frequencies)
+    angles = torch.outer(torch.arange(positions).float(), frequencies[: rope.dim // 2 - rope.still])
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.attention_factor)
 
 

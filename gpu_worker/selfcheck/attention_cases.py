@@ -112,7 +112,7 @@ def _rope_case(ops: Ops, inputs: Inputs, shape: RopeShape) -> Case:
     angles = inputs.normal(40, shape.turned // 2, std=3, dtype=torch.float32)
     cos_sin = torch.cat((angles.cos(), angles.sin()), dim=1)
     scales = inputs.normal(40, dtype=torch.float32) + 5 if shape.query_scales else None
-    options = (batch, _head_norm(inputs, shape, len(projected)), shape.parts, scales)
+    options = (batch, _head_norm(inputs, shape, len(projected)), shape.parts, scales, shape.spread)
 
     def run() -> Tensor:
         qkv = projected.clone()[:, :width]

@@ -74,6 +74,7 @@ class RopeShape:
 
     heads: HeadShape
     turned: int  # elements of a head
+    spread: bool
     parts: Parts
     norm: Literal["head", "projection"] | None
     value_norm: bool
@@ -190,7 +191,8 @@ def _attention_calls(
     yield LinearShape(parts, outputs, config.hidden_size, layer.qkv_bias, normed=True)
     yield RopeShape(
         heads=heads,
-        turned=layer.rope.dim,
+        turned=layer.rope.dim - 2 * layer.rope.still,
+        spread=layer.rope.still > 0,
         parts=parts,
         norm=layer.qk_norm,
         value_norm=layer.value_norm,

@@ -160,9 +160,11 @@ def _gemma4_attention(raw: Json, index: int, sliding: bool) -> AttentionConfig:
         turning = number(rope, "partial_rotary_factor", 1.0)
         rope = {"factor": 1.0, **rope, "rope_type": "linear", "partial_rotary_factor": 1.0}
     layer = _attention(_with_rope({**raw, **_head_shape(raw, index, sliding)}, rope), sliding)
+    if not (pairs := int(turning * layer.head_dim // 2)):
+        raise NotNative(f"A partial_rotary_factor of {turning} leaves rope nothing to turn.")
     return replace(
         layer,
-        rope=replace(layer.rope, turning=turning),
+        rope=replace(layer.rope, still=max(layer.head_dim // 2 - pairs, 0)),
         scale=1.0,
         qk_norm="head",
         value_norm=True,

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.kernels.cpu.cache import all_rows, cache_matrix, cache_shape
@@ -38,8 +39,10 @@ def rope_and_store(
     norm: HeadNorm | None = None,
     parts: Parts = "qkv",
     query_scales: Tensor | None = None,
+    spread: bool = False,
 ) -> Tensor:
-    kv_heads, turned = 0 if parts == "q" else cache.kv_heads, cos_sin.shape[1]
+    kv_heads = 0 if parts == "q" else cache.kv_heads
+    turned = cache.head_dim if spread else cos_sin.shape[1]
     heads = qkv.unflatten(1, (-1, cache.head_dim))
     if parts == "qk":
         heads = torch.cat((heads, heads[:, -kv_heads:]), dim=1)
@@ -47,7 +50,8 @@ def rope_and_store(
     queries, turning = heads[:, :count], heads[:, : count + kv_heads, :turned]
     if norm is not None:
         _normalize_heads(heads.split_with_sizes((count, kv_heads, kv_heads), dim=1), norm)
-    cos, sin = batch.once(("angles", id(cos_sin)), lambda: _angles(cos_sin, batch.positions))
+    key = ("angles", id(cos_sin), turned)
+    cos, sin = batch.once(key, lambda: _angles(cos_sin, batch.positions, turned))
     torch.addcmul(turning * cos, turning.roll(turned // 2, -1), sin, out=turning)
     if kv_heads:
         _write(heads[:, count:], cache, batch)
@@ -85,9 +89,11 @@ def _scalar(value: float) -> Tensor:
     return torch.tensor(value, dtype=torch.float32)
 
 
-def _angles(cos_sin: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+def _angles(cos_sin: Tensor, positions: Tensor, turned: int) -> tuple[Tensor, Tensor]:
     """Factors for a head and for that head with its halves swapped: [tokens, 1, turned]."""
     cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
+    if still := turned // 2 - cos.shape[-1]:
+        cos, sin = F.pad(cos, (0, still), value=1.0), F.pad(sin, (0, still))
     return torch.cat((cos, cos), dim=-1), torch.cat((-sin, sin), dim=-1)
 
 

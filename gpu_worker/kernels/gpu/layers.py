@@ -82,6 +82,7 @@ class RopeShape(NamedTuple):
     block_size: int
     half: int  # of a head
     turning: int  # pairs of a head that rope turns
+    spread: bool
     padded_half: int
     tile: int  # heads
 
@@ -94,10 +95,12 @@ def rope_and_store(
     norm: HeadNorm | None = None,
     parts: Parts = "qkv",
     query_scales: Tensor | None = None,
+    spread: bool = False,
 ) -> Tensor:
     heads = qkv.shape[1] // cache.head_dim - (len(parts) - 1) * cache.kv_heads
     queries = qkv.new_empty(qkv.shape[0], heads, cache.head_dim)
-    _launch_rope(dense_rows(qkv), cache, batch, queries, dense(cos_sin), norm, parts, query_scales)
+    options = (norm, parts, query_scales, spread)
+    _launch_rope(dense_rows(qkv), cache, batch, queries, dense(cos_sin), *options)
     return queries
 
 
@@ -114,6 +117,7 @@ def _launch_rope(
     norm: HeadNorm | None = None,
     parts: Parts = "qkv",
     query_scales: Tensor | None = None,
+    spread: bool = False,
 ) -> None:
     half = cache.head_dim // 2
     shape = RopeShape(
@@ -124,6 +128,7 @@ def _launch_rope(
         block_size=cache.block_size,
         half=half,
         turning=0 if cos_sin is None else cos_sin.shape[1] // 2,
+        spread=spread,
         padded_half=power_of_two(half),
         tile=max(1, min(16, ROPE_TILE // power_of_two(half))),
     )
@@ -160,7 +165,7 @@ def _rope_and_store(
     head = tl.program_id(1) * SHAPE.tile + tl.arange(0, SHAPE.tile)[:, None]
     pair = tl.arange(0, SHAPE.padded_half)[None, :]
     at_a, at_b = pair, pair + SHAPE.half
-    if SHAPE.turning < SHAPE.half:
+    if SHAPE.turning < SHAPE.half and not SHAPE.spread:
         at_a = tl.where(pair < SHAPE.turning, pair, pair + SHAPE.turning)
         at_b = tl.where(pair < SHAPE.turning, pair + SHAPE.turning, at_b)
     is_query, is_value = head < SHAPE.heads, head >= SHAPE.heads + SHAPE.kv_heads

@@ -135,6 +135,7 @@ class NativeOps(NativeStepOps):
         norm: HeadNorm | None = None,
         parts: Parts = "qkv",
         query_scales: Tensor | None = None,
+        spread: bool = False,
     ) -> Tensor:
         qkv, (_, kv_heads, _, key_dim) = as_rows(qkv), cache.keys.shape
         widths = [
@@ -147,6 +148,7 @@ class NativeOps(NativeStepOps):
             len(qkv),
             queries=queries,
             cos_sin=cos_sin,
+            apart=(key_dim if spread else cos_sin.shape[1]) // 2,
             query_norm=norm.query_weight if norm else None,
             key_norm=norm.key_weight if norm else None,
             norms_values=norm.values if norm else False,

@@ -256,14 +256,14 @@ def test_other_attention_shapes_compile_and_fit(capability, dtype, changes):
 def test_the_options_of_rope_and_the_activations_compile():
     model, batch = Model(), make_batch([(1, 1)])
 
-    def rope(dim, turned, parts, norm=None, scales=None):
+    def rope(dim, turned, parts, norm=None, *rest):
         cache = make_cache(OPS, 2, 16, 2, dim, model.dtype)
         qkv = model.empty(1, (6 + 2 * len(parts)) * dim)
-        OPS.rope_and_store(qkv, torch.empty(9, turned), cache, batch, norm, parts, scales)
+        OPS.rope_and_store(qkv, torch.empty(9, turned), cache, batch, norm, parts, *rest)
 
     def run():
         weight, x = torch.empty(512), model.empty(2, 512)
-        rope(512, 512, "qk", HeadNorm(weight, weight, 1e-6, values=True))
+        rope(512, 128, "qk", HeadNorm(weight, weight, 1e-6, values=True), None, True)
         rope(256, 64, "q", HeadNorm(weight, None, 1e-6), torch.empty(9))
         rope(128, 96, "qkv", HeadNorm(weight, weight, 1e-6, mean_squares=torch.empty(1, 2)))
         OPS.act_and_mul(x[:, :1], x, "sigmoid")

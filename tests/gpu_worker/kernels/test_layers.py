@@ -89,6 +89,7 @@ def test_rope_and_store(backend, dtype, heads, kv_heads, dim, normed):
 
 ROPE_OPTIONS = {
     "partial": {"turned": 12},
+    "spread": {"turned": 12, "spread": True, "norm": "head", "values": True, "parts": "qk"},
     "normed values": {"norm": "head", "values": True},
     "keys as values": {"norm": "head", "values": True, "parts": "qk", "dim": 512},
     "keys as values without a norm": {"parts": "qk"},
@@ -115,6 +116,7 @@ def test_rope_options(backend, dtype, name):
         weights = backend.random(6 * dim, dtype=dtype), backend.random(2 * dim, dtype=dtype)
         norm = HeadNorm(*weights, 1e-2, mean_squares=1 + backend.random(6, 2).abs())
     rest = (batch, norm, parts, backend.random(9) if option("scales") else None)
+    rest += (option("spread", False),)
 
     expected = reference.rope_and_store(qkv, cos_sin, expected_cache, *rest)
     backend.assert_close(backend.ops.rope_and_store(qkv, cos_sin, cache, *rest), expected)

@@ -12,6 +12,7 @@ from gpu_worker.checkpoint.transformers_config import parse
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import stage_layers
 from gpu_worker.kv_cache.spec import SharedCacheSpec
+from gpu_worker.layers.rope import rope_table
 from gpu_worker.models.decoder import Decoder
 from gpu_worker.platform.device import choose_dtype
 from octavo_core.errors import StartupError
@@ -91,6 +92,11 @@ def test_gemma_4s_head_shapes_are_read_from_the_published_keys(tmp_path, family)
     published = {"global_head_dim": 32, "num_global_key_value_heads": 1}
     edit_text_config(tmp_path, drop=["per_layer_config"], **published)
     assert_matches(reference, load(tmp_path))
+
+
+def test_ropes_table_leaves_out_the_pairs_that_do_not_turn(tmp_path):
+    ropes = {each.rope for each in described(tmp_path, CONFIGS["google/gemma-4-31B-it"]).mixers}
+    assert {rope.dim: rope_table(rope, 1).shape[1] for rope in ropes} == {256: 256, 512: 128}
 
 
 def test_layers_that_share_kv_keep_none_and_ignore_their_stored_projections(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
-from gpu_worker.checkpoint.config import QueryScale
+from gpu_worker.checkpoint.config import QueryScale, Rope
 from gpu_worker.checkpoint.families import FAMILIES as READERS
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.mixed import Kernel
@@ -23,9 +23,9 @@ def kind(tensor):
     return None if tensor is None else (tuple(tensor.shape), tensor.dtype)
 
 
-def rope_call(qkv, cos_sin, cache, batch, norm=None, parts="qkv", scales=None):
+def rope_call(qkv, cos_sin, cache, batch, norm=None, parts="qkv", scales=None, spread=False):
     weights = norm and (kind(norm.query_weight), kind(norm.key_weight))
-    options = norm and (norm.values, norm.mean_squares is None), parts, scales is None
+    options = norm and (norm.values, norm.mean_squares is None), parts, scales is None, spread
     return qkv.shape[1], qkv.stride(0), cos_sin.shape[1], cache.kv_heads, weights, options
 
 
@@ -105,6 +105,11 @@ FAULTS = {
         {"query_scale": QueryScale(0.1, 8)},
         "rope_and_store",
         changing(6, lambda _: None),
+    ),
+    "spread rope": (
+        {"rope": Rope(kind="default", theta=1e4, dim=16, still=6)},
+        "rope_and_store",
+        changing(7, lambda _: False),
     ),
     "output gate": ({"output_gate": True}, "act_and_mul", changing(2, lambda _: "silu")),
 }

@@ -47,12 +47,12 @@ void store(const Store *s, int64_t rows) {
     parallel_rows(rows, s->keys.columns + s->values.columns, store_token, s);
 }
 
-static void rotate(Span head, Span cos_sin, int64_t half) {
+static void rotate(Span head, Span cos_sin, int64_t half, int64_t apart) {
     for (int64_t i = 0; i < half; i += LANES) {
-        vec a = read_at(head, i, half), b = read_at(skip(head, half), i, half);
+        vec a = read_at(head, i, half), b = read_at(skip(head, apart), i, half);
         vec cos = read_at(cos_sin, i, half), sin = read_at(skip(cos_sin, half), i, half);
         write_at(head, i, half, a * cos - b * sin);
-        write_at(skip(head, half), i, half, b * cos + a * sin);
+        write_at(skip(head, apart), i, half, b * cos + a * sin);
     }
 }
 
@@ -67,7 +67,7 @@ static void norm_and_rotate(const RopeAndStore *r, const Matrix *heads, const Ma
             float mean = given ? given[2 * token + column] : mean_square(head, dim);
             normalize(head, mean, skip(row_of(norm, 0), given ? at : 0), dim, r->eps, head);
         }
-        rotate(head, row_of(&r->cos_sin, r->positions[token]), r->cos_sin.columns / 2);
+        rotate(head, row_of(&r->cos_sin, r->positions[token]), r->cos_sin.columns / 2, r->apart);
     }
 }
 

@@ -183,6 +183,7 @@ void store(const Store *, int64_t rows);
 typedef struct {
     Matrix queries;  // they and the keys are rotated in place
     Matrix cos_sin;
+    int64_t apart;      // from an element to the one that it turns with
     Matrix query_norm;  // optional
     Matrix key_norm;    // optional
     int64_t norms_values;

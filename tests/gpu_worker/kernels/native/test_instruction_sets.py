@@ -191,14 +191,14 @@ def test_experts(ops, dtype, tokens, count, top_k, activation):
 
 @pytest.mark.parametrize(
     ("dim", "turned", "block_size", "normed", "parts"),
-    [(2, 2, 1, False, "qkv"), (38, 38, 4, True, "qkv"), (38, 22, 4, True, "qk")],
+    [(2, 2, 1, False, "qkv"), (38, 22, 4, True, "qkv"), (38, 22, 4, True, "qk")],
 )
 def test_rope_and_store(ops, dtype, dim, turned, block_size, normed, parts):
     batch = make_batch([(1, 9), (1, 0)], [(5, 7)], block_size=block_size)
     cache, expected_cache = (nan_cache(ops, batch, 3, dim, dtype, block_size) for _ in range(2))
     qkv, cos_sin = noise(7, 15 * dim, dtype=dtype), torch.randn(9, turned).clamp(-1, 1)
     norm = HeadNorm(*noise(2, dim, dtype=dtype), eps=0.01, values=parts == "qk") if normed else None
-    rest = (batch, norm, parts, torch.rand(9) if parts == "qk" else None)
+    rest = (batch, norm, parts, torch.rand(9) if parts == "qk" else None, parts == "qk")
     expected = reference.rope_and_store(qkv.contiguous(), cos_sin, expected_cache, *rest)
     assert_close(ops.rope_and_store(qkv, cos_sin, cache, *rest), expected)
     assert_close(cache.keys, expected_cache.keys)
