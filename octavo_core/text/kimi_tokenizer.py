@@ -43,11 +43,10 @@ def load_kimi(folder: Path) -> Any:
     from transformers import PreTrainedTokenizerFast
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
-    class Converter(TikTokenConverter):
-        load_tiktoken_bpe = staticmethod(_read_ranks)  # or it would need the tiktoken package
-
+    converter = TikTokenConverter(str(folder / RANKS_FILE), PATTERN)
+    converter.load_tiktoken_bpe = _read_ranks  # or it would need the tiktoken package
+    backend = converter.converted()
     config = json.loads((folder / "tokenizer_config.json").read_bytes())
-    backend = Converter(str(folder / RANKS_FILE), PATTERN).converted()
     named = {int(key): each for key, each in config.get("added_tokens_decoder", {}).items()}
     first = backend.get_vocab_size()
     for token_id in range(first, first + _RESERVED):

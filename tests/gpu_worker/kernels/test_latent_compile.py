@@ -12,9 +12,9 @@ pytest.importorskip("triton")
 from gpu_worker.kernels.gpu.flash import Heads
 from gpu_worker.kernels.gpu.latent_attention import latent_decode_choice, latent_prefill_choice
 from gpu_worker.kernels.gpu.ops import TritonOps
-from tests.gpu_worker.kernels.test_compile import SHARED_MEMORY, compile_all, overlaps_loads
+from tests.gpu_worker.kernels.test_compile import compile_all, overlaps_loads
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("capability", [80, 90])]
+pytestmark = pytest.mark.slow
 ATTENTION = {"_latent_decode", "_latent_prefill"}
 
 
@@ -27,6 +27,7 @@ def attend(ops, heads, dtype):
     ops.latent_attention(*inputs)
 
 
+@pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(
     ("heads", "dtype"), [(128, torch.bfloat16), (16, torch.bfloat16), (20, torch.float32)]
 )
@@ -43,11 +44,11 @@ def test_the_defaults_fit_the_smallest_card(capability, heads, dtype):
     ("choose", "heads"),
     [(latent_decode_choice, 16), (latent_decode_choice, 128), (latent_prefill_choice, 128)],
 )
-def test_every_candidate_of_a_timing_fits_an_a100(capability, choose, heads):
+def test_every_candidate_of_a_timing_fits_an_a100(choose, heads):
     def run():
         ops, choice = TritonOps(processors=108), choose(Heads(1, heads, 512, 16, torch.bfloat16))
         for tiling in choice.candidates:
             ops.choices[choice] = tiling
             attend(ops, heads, torch.bfloat16)
 
-    compile_all(capability, run, SHARED_MEMORY | {80: 163 * 1024})
+    compile_all(80, run, {80: 163 * 1024})
