@@ -88,7 +88,7 @@ def _groupings(
     for size in sorted({max(size, *map(min, sizes)) for size in chain(*sizes)}):
         specs: list[KVGroupSpec] = []
         by_table: list[int] = []
-        of_layer = {}
+        of_layer: dict[int, int] = {}
         for window, own in deals.items():
             deal = next(each for each in own if each.token_bytes * pieces[window] <= size)
             of_layer |= {index: len(by_table) + table for index, table in deal.of_layer.items()}

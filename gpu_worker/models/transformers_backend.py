@@ -25,7 +25,7 @@ from gpu_worker.distributed.all_to_all import AllToAllExperts
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import AttentionSpec, KVCache, Ops
 from gpu_worker.kv_cache.pool import BlockLayout, KVPool
-from gpu_worker.kv_cache.spec import KVCacheSpec
+from gpu_worker.kv_cache.spec import CacheSpec, KVCacheSpec
 from gpu_worker.models.model import ForwardOutput
 from octavo_core.errors import StartupError
 
@@ -53,7 +53,7 @@ class TransformersBackend:
         # These are learnt in the trial.
         self.hidden_size = 0
         self.layer_indices = range(0)
-        self.cache_specs: Sequence[KVCacheSpec] = []
+        self.cache_specs: Sequence[CacheSpec] = []
         self._masked_window: int | None = None
         self._model, self._ops = model, ops
         self._name, self._config = model.config.model_type, model.config.get_text_config()

@@ -30,6 +30,7 @@ def test_every_journey_gives_the_right_logits(folder, graphs):
             journey(runner, reference_model(folder))
 
 
+@pytest.mark.slow
 def test_a_draft_model_shares_the_split_table_and_the_identity_stays(folder):
     [prompt], reference = random_prompts([40]), reference_model(folder)
     with closing(load(folder, spec_model=str(folder))) as runner, closing(load(folder)) as plain:

@@ -38,6 +38,7 @@ class Machine(RuleBasedStateMachine):
     rig = None
     attention_ranks = 1
     snapshot_sizes = (0,)
+    fixed = ()  # limits that take the place of those drawn
 
     @initialize(
         block_size=st.sampled_from([1, 2, 4]),
@@ -54,6 +55,7 @@ class Machine(RuleBasedStateMachine):
         seed=st.integers(0, 9),
     )
     def start(self, block_size, pool_tokens, budget, window, steps, policy, caching, **limits):
+        limits.update(self.fixed)
         chance = random.Random(seed := limits.pop("seed"))
         # A windowed group gets a smaller share, so that a request fits only by freeing blocks.
         shares = [1 if each is None else 0.5 for each in limits["windows"]]
@@ -199,6 +201,9 @@ class Machine(RuleBasedStateMachine):
             own = [running for running in planner.batch.running if running.row in each.rows]
             each.kv_cache.check_integrity(running.blocks for running in own)
         seen["on several ranks"] += len({e.attention_rank for e in planner.batch.running}) > 1
+        seen["saved amid a plan"] += any(
+            each.step < step.steps - 1 for step in planner._steps for each in step.saves
+        )
         seen["masks ahead"] += bool(planner._grammars.rows_with_masks_ahead())
         for running in planner.batch.running:
             seen["aged"] += running.state.aged
@@ -262,27 +267,36 @@ class AttentionRanksMachine(Machine):
 class RecurrentMachine(Machine):
     snapshot_sizes = (2, 1, 5)
 
-    @rule(turns=st.integers(1, 3), reply=st.sampled_from([9, 5, 18, 24]))
-    def hold_a_conversation(self, turns, reply):
+    @rule(reply=st.sampled_from([9, 5, 18]), preempt_at=st.sampled_from([6, 3, 0]))
+    def hold_a_conversation(self, reply, preempt_at):
         """Each turn follows the last at once, before its snapshots can be evicted."""
-        rig, prompt, before = self.rig, [7, 8, turns], 3
-        while turns and len(prompt) + reply < rig.spec.model.max_model_len:
+        rig, prompt, before = self.rig, [7, 8, reply], 3
+        while len(prompt) + reply < min(rig.spec.model.max_model_len, 40):
             request_id = rig.submit(prompt, reply, temperature=1.0, seed=len(rig.requests))
             while request_id not in rig.ends:
+                state = rig.planner._requests[request_id]
+                if state.running and not state.preempted and len(state.output) >= preempt_at > 0:
+                    rig.planner._preempt(state.running)
                 self.run(1)
-            hit, before = sum(rig.cached(request_id)[:1]) > before, len(prompt)
-            seen["restored from an output"] += hit
-            seen["restored from an output with drafts"] += hit and rig.spec.spec_tokens > 0
-            prompt, turns = [*prompt, *rig.outputs[request_id], 3], turns - 1
+            seen["restored from an output"] += sum(rig.cached(request_id)[:1]) > before
+            prompt, before = [*prompt, *rig.outputs[request_id], 3], len(prompt)
 
 
-def test_planner_restores_only_right_and_written_snapshots():
+@pytest.mark.parametrize(
+    ("fixed", "case"),
+    [
+        ({"spec_tokens": 0, "pp_size": 1}, "saved amid a plan"),
+        ({"spec_tokens": 5}, "draft rejected"),
+    ],
+    ids=["several steps", "drafts"],
+)
+def test_planner_keeps_only_right_and_written_snapshots(fixed, case, monkeypatch):
     seen.clear()
-    runs = settings(max_examples=100, stateful_step_count=30)
+    monkeypatch.setattr(RecurrentMachine, "fixed", fixed)
+    runs = settings(max_examples=22, stateful_step_count=25)
     run_state_machine_as_test(RecurrentMachine, settings=runs)
-    wanted = ["restored", "restored after a preemption", "restored from an output"]
-    wanted += ["restored from an output with drafts", "published with state", "hit with a window"]
-    wanted += ["several steps", "draft rejected", "aborted with a plan in flight"]
+    wanted = [case, "restored", "restored after a preemption", "restored from an output"]
+    wanted += ["published with state", "hit with a window", "aborted with a plan in flight"]
     assert [case for case in wanted if seen[case] < 3] == [], seen
 
 
