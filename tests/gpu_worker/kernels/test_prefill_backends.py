@@ -39,6 +39,7 @@ def check(backend, batch, spec, choose):
         ([ANY], {"window": 29}, {}, [(ANY, 29), (ANY, 21)]),
         ([PADDED], {}, {}, [(PADDED, 29)]),
         ([ANY], {"softcap": 2.0}, {}, []),
+        ([ANY], {"sinks": torch.ones(3)}, {}, []),
         ([ANY], {}, {"bounds_only": True}, []),
         ([ANY], {}, {"prefill_contexts": ()}, []),
     ],
@@ -59,7 +60,8 @@ def test_a_faster_backend_takes_only_the_chunks_that_it_can(
     monkeypatch.setattr(attention, "PREFILL_BACKENDS", (PADDED, ANY))
     monkeypatch.setattr(TorchPrefill, "__call__", noting)
     batch = replace(make_batch([(2, 9)], CHUNKS, device=backend.device), **changes)
-    check(backend, batch, AttentionSpec(0.3, **options), choose)
+    moved = {k: v.to(backend.device) if torch.is_tensor(v) else v for k, v in options.items()}
+    check(backend, batch, AttentionSpec(0.3, **moved), choose)
     assert taken == expected
 
 
