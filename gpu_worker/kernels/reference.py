@@ -67,7 +67,7 @@ def rms_norm(
     x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     total = x if residual is None else x + residual
-    runs = total.unflatten(-1, (-1, len(weight)))
+    runs = torch.unflatten(total, -1, (-1, len(weight)))
     return _normed(runs, weight, eps).flatten(-2), total
 
 
@@ -119,7 +119,7 @@ def rope_and_store(
     query_scales: Tensor | None = None,
     spread: bool = False,
 ) -> Tensor:
-    heads = qkv.unflatten(1, (-1, cache.head_dim))
+    heads = torch.unflatten(qkv, 1, (-1, cache.head_dim))
     count = heads.shape[1] - (len(parts) - 1) * cache.kv_heads
     queries, keys, values = heads.tensor_split((count, count + cache.kv_heads), dim=1)
     if parts == "qk":

@@ -23,7 +23,9 @@ def rms_norm(
     total = x if residual is None else x + residual
     if total.shape[-1] == len(weight):
         return _normalized(total, weight, eps), total
-    return _normalized(total.unflatten(-1, (-1, len(weight))), weight, eps).flatten(-2), total
+    return _normalized(torch.unflatten(total, -1, (-1, len(weight))), weight, eps).flatten(
+        -2
+    ), total
 
 
 def act_and_mul(gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
@@ -43,7 +45,7 @@ def rope_and_store(
 ) -> Tensor:
     kv_heads = 0 if parts == "q" else cache.kv_heads
     turned = cache.head_dim if spread else cos_sin.shape[1]
-    heads = qkv.unflatten(1, (-1, cache.head_dim))
+    heads = torch.unflatten(qkv, 1, (-1, cache.head_dim))
     if parts == "qk":
         heads = torch.cat((heads, heads[:, -kv_heads:]), dim=1)
     count = heads.shape[1] - 2 * kv_heads
