@@ -44,14 +44,24 @@ def attention_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
             batches["64 decoding at 1,024"] = ([(1, 1024)] * 64, [])
             batches["a prompt of 2,048"] = ([], [(2048, 2048)])
         window = f", window {shape.spec.window}" if shape.spec.window else ""
+        sizes = f"{window}, {shape.heads.heads} x {shape.heads.head_dim}"
         for name, (decodes, chunks) in batches.items():
-            label = f"{name}{window}, {shape.heads.heads} x {shape.heads.head_dim}"
-            yield attention_case(ops, inputs, label, shape, decodes, chunks)
+            yield attention_case(ops, inputs, name + sizes, shape, decodes, chunks)
+        if cap := shape.spec.softcap:  # which leaves the scores of those cases almost as they are
+            name = f"scores near the cap{sizes}"
+            yield attention_case(ops, inputs, name, shape, [(1, 65)] * 4, [(20, 40)], cap / 4)
 
 
 def attention_case(
-    ops: Ops, inputs: Inputs, name: str, shape: AttentionShape, decodes: Requests, chunks: Requests
+    ops: Ops,
+    inputs: Inputs,
+    name: str,
+    shape: AttentionShape,
+    decodes: Requests,
+    chunks: Requests,
+    spread: float = 2.0,
 ) -> Case:
+    """Scores `spread` over a few units, so that a key which is left out changes the result."""
     shapes, requests, spec = inputs.shapes, [*decodes, *chunks], shape.spec
     heads, kv_heads, dim = shape.heads
     if shape.sinks:  # from next to nothing to most of a long context's softmax
@@ -60,8 +70,7 @@ def attention_case(
     everything = whole_contexts(batch, requests, shapes.block_size)
     stored = inputs.normal(2, len(everything.positions), kv_heads, dim)
     reference.store(stored[0], stored[1], cache, everything)
-    # Scores spread over a few units, so that a key which is left out changes the result.
-    queries = inputs.normal(len(batch.positions), heads, dim, std=2 / (spec.scale * dim**0.5))
+    queries = inputs.normal(len(batch.positions), heads, dim, std=spread / (spec.scale * dim**0.5))
     seen = sum(n * min(length - n // 2, spec.window or length) for n, length in requests)
     per_key = 2 * dim
     return Case(

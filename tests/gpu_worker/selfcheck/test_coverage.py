@@ -90,7 +90,7 @@ def changing(index, change):
 # An option of the last layer alone, the operation that it reaches, and a way to get it wrong.
 FAULTS = {
     "sinks": ({"sinks": True}, "attention", changing(3, lambda spec: replace(spec, sinks=None))),
-    "cap": ({"softcap": 5.0}, "attention", changing(3, lambda spec: replace(spec, softcap=None))),
+    "cap": ({"softcap": 50.0}, "attention", changing(3, lambda spec: replace(spec, softcap=None))),
     "value norm": (
         {"qk_norm": "head", "value_norm": True},
         "rope_and_store",
