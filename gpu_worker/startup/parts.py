@@ -30,7 +30,7 @@ from gpu_worker.runner.model_runner import ModelRunner
 from gpu_worker.sampling.grammar_bitmask import GrammarMasks, builds_masks
 from gpu_worker.sampling.matchers import GrammarCompiler
 from gpu_worker.selfcheck.head_shapes import with_head
-from gpu_worker.selfcheck.shapes import shapes_of
+from gpu_worker.selfcheck.shapes import KernelShapes, shapes_of
 from gpu_worker.selfcheck.step_down import StepDown
 from gpu_worker.speculation.draft_model import ModelDrafter, VocabPadded
 from gpu_worker.speculation.drafter import Drafter
@@ -85,16 +85,9 @@ class RunnerParts:
         if group.leads and settings.max_drafts and settings.spec_model and not head:
             draft = open_draft(settings.spec_model, settings, self._tokenizer)
         check_layout(config, group.tp_size, group.pp_size, group.expert_parallel, group.dp_size)
-        self.shapes = [
-            shapes_of(
-                checkpoint.config, ranks, self._dtype, settings.block_size, settings.max_drafts
-            )
-            for checkpoint, ranks in ((self.checkpoint, group), (draft, Group.single()))
-            if checkpoint
-        ]
         if head:
             check_layout(head.config.decoder, group.tp_size, 1, expert_parallel=False)
-            self.shapes = with_head(self.shapes[0], head.config, group, self._dtype)
+        self.shapes = self._shapes(draft)
         self.ops = step_down.choose_ops(find_backends(device, settings.cpu_isa), self.shapes)
         self._draft = self._load_draft(draft) if draft else None
         self._target, layout = self._load_target()
@@ -116,6 +109,13 @@ class RunnerParts:
         # A small graph can sample as many rows as a large step, and needs four times their logits.
         samples = min(settings.max_num_seqs * (1 + settings.max_drafts), MAX_DECODE_TOKENS)
         self.graph_logits_bytes = 4 * samples * config.vocab_size * 4 if self.graph_share else 0
+
+    def _shapes(self, draft: Checkpoint | None) -> list[KernelShapes]:
+        sizes = self._dtype, self.settings.block_size, self.settings.max_drafts
+        target = shapes_of(self.checkpoint.config, self.group, *sizes)
+        if head := self._head_checkpoint:
+            return with_head(target, head.config)
+        return [target, shapes_of(draft.config, Group.single(), *sizes)] if draft else [target]
 
     def _load_target(self) -> tuple[_Loaded, ReplicaLayout]:
         settings, context = self.settings, self.context
