@@ -14,7 +14,6 @@ from gpu_worker.checkpoint.config import (
     size,
 )
 from gpu_worker.checkpoint.families.common import experts_of
-from gpu_worker.checkpoint.families.refusals import NotNative
 from octavo_core.errors import StartupError
 
 
@@ -70,10 +69,10 @@ def shared_experts(module: str, width: int, gate: str | None = None) -> SharedEx
 
 
 def require(raw: Json, **only: object) -> None:
-    """Keys that a config may leave out, and that are otherwise to have these values."""
+    """Refuse other values of these keys. transformers ignores them, and would give wrong text."""
     for key, value in only.items():
         if raw.get(key) not in (None, value):
-            raise NotNative(f"{raw['model_type']} runs with {key} {value}, not {raw[key]!r}.")
+            raise StartupError(f"{raw['model_type']} runs with {key} {value}, not {raw[key]!r}.")
 
 
 def mtp_layers(raw: Json) -> int:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from gpu_worker.checkpoint.config import DecoderConfig, Json, RouterConfig, number, size
 from gpu_worker.checkpoint.families.common import decoder, experts_of, with_attention
 from gpu_worker.checkpoint.families.experts import count, mtp_layers, require, shared_experts
+from gpu_worker.checkpoint.families.refusals import NotNative
 from octavo_core.errors import StartupError
 
 _DEFAULTS = {
@@ -21,7 +22,9 @@ _DEFAULTS = {
 
 
 def hy_v3(raw: Json) -> DecoderConfig:
-    require(raw, qk_norm=True, route_norm=True, moe_router_use_sigmoid=True, mlp_bias=False)
+    require(raw, qk_norm=True, route_norm=True, moe_router_use_sigmoid=True)
+    if raw.get("mlp_bias"):
+        raise NotNative("Octavo's own hy_v3 has no mlp_bias.")
     raw = {**_DEFAULTS, **raw}
     config, bias = decoder(raw), bool(raw.get("attention_bias"))
     width = size(raw, "moe_intermediate_size", 1536)

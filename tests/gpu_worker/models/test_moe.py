@@ -120,6 +120,7 @@ def test_small_experts_share_an_opening_of_their_file_but_only_so_many(glm, monk
         ({"n_shared_experts": 0}, r"holds model\.layers\.1\.mlp\.shared_experts"),
         ({"n_routed_experts": 6}, r"mlp\.gate\.weight has shape \[9, 96\]"),
         ({"routed_scaling_factor": "2"}, "routed_scaling_factor, not '2'"),
+        ({"scoring_func": "softmax"}, "scoring_func sigmoid, not 'softmax'"),
     ],
 )
 def test_a_wrong_config_is_refused_with_its_cause(glm, changes, cause):
