@@ -21,13 +21,15 @@ from gpu_worker.kernels.native.structs import arguments_of, fill
 
 WARNINGS = ("-Wall", "-Wextra", "-Werror")
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1")
+# The fields that are arrays of `PackedWeight`, and so hold addresses.
+TABLES = {"experts": ("gate_up", "down"), "head_linear": ("weights",)}
 
 
 class RemoteLauncher(Launcher):
     def __init__(self, process, threads):
         self.threads = threads
         self._process = process
-        self._panels = {}  # by address, since the experts' tables point to them
+        self._panels = {}  # by address, since tables point to them
 
     def allocate_panels(self, weight):
         size = self._call("packed_bytes", 0, fill("PackedWeight", weight, []), [], [])
@@ -38,7 +40,7 @@ class RemoteLauncher(Launcher):
     def launch(self, kernel, rows, /, **fields):
         used = []
         arguments = fill(arguments_of(kernel), fields, used)
-        tables = [fields["gate_up"], fields["down"]] if kernel == "experts" else []
+        tables = [fields[name] for name in TABLES.get(kernel, ())]
         words = [word for table in tables for word in table.view(torch.int64).tolist()]
         used += [self._panels[word] for word in words if word in self._panels]
         self._call(kernel, rows, arguments, used, [table.data_ptr() for table in tables])

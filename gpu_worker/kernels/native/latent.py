@@ -5,8 +5,8 @@ from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.native.launcher import Launcher
-from gpu_worker.kernels.native.linear import as_rows
-from gpu_worker.kernels.native.structs import DTYPES, Fields, fill
+from gpu_worker.kernels.native.linear import as_rows, weight_table
+from gpu_worker.kernels.native.structs import DTYPES, Fields
 from gpu_worker.kernels.ops import KVCache, LatentRope
 
 HEADS_IN_A_TILE = range(32, 7, -1)  # the most first
@@ -18,8 +18,7 @@ class PackedHeadLinear:
         self._heads, self._outputs = len(weights), weights[0]["outputs"]
         self._inputs = weights[0]["inputs"]
         self._panels: list[Tensor] = []  # kept alive, for the table holds only their addresses
-        structs = b"".join(bytes(fill("PackedWeight", each, self._panels)) for each in weights)
-        self._table = torch.tensor(list(structs), dtype=torch.uint8)
+        self._table = weight_table(weights, self._panels)
 
     def __call__(self, x: Tensor, /) -> Tensor:
         if x.shape[1:] != (self._heads, self._inputs):

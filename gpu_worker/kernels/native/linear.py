@@ -48,6 +48,12 @@ def _narrowest(launcher: Launcher, weight: Tensor) -> torch.dtype:
     return min(exact, key=lambda dtype: dtype.itemsize)
 
 
+def weight_table(weights: list[Fields], panels: list[Tensor]) -> Tensor:
+    """A C array of `PackedWeight`. What it points to is added to `panels`."""
+    structs = [bytes(fill("PackedWeight", each, panels)) for each in weights]
+    return torch.tensor(list(b"".join(structs)), dtype=torch.uint8)
+
+
 class PackedLinear:
     def __init__(
         self, launcher: Launcher, weight: Fields, bias: Tensor | None, dtype: torch.dtype
@@ -78,12 +84,10 @@ class PackedExperts:
         self._launcher = launcher
         self._panels: list[Tensor] = []  # kept alive, for the tables hold only their addresses
         self._weights = {"first": first, "count": len(down), **_option_fields(options)}
-        self._tables = {"gate_up": self._table(gate_up), "down": self._table(down)}
-
-    def _table(self, weights: list[Fields]) -> Tensor:
-        """A C array of `PackedWeight`."""
-        structs = [bytes(fill("PackedWeight", each, self._panels)) for each in weights]
-        return torch.tensor(list(b"".join(structs)), dtype=torch.uint8)
+        self._tables = {
+            "gate_up": weight_table(gate_up, self._panels),
+            "down": weight_table(down, self._panels),
+        }
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, /) -> Tensor:
         out = self._launcher.empty(len(x), x.shape[1], x.dtype)
