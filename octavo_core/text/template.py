@@ -25,7 +25,8 @@ from octavo_core.errors import InvalidRequest, StartupError
 # Marks the end of a message that the model is to continue. It ends in a space, which shows
 # whether the template trims messages.
 _CUT = "OCTAVO_CONTINUES_HERE "
-MAX_OWN_LIST = 2**20  # items; a loop that appends to the list it walks would never end
+# A loop that appends to the list it walks would never end. The sandbox allows a range as many.
+MAX_OWN_LIST = 100_000
 
 
 class ChatTemplate:

@@ -158,6 +158,8 @@ def test_model_without_a_template_refuses_chat_and_names_the_flag():
         "{{ [].__class__.__mro__ }}",
         "{% set own = [] %}{{ own.append(messages) }}{{ own[0].pop() }}",
         "{{ [].extend(messages) }}",
+        "{{ ([] or messages).pop() }}",
+        "{{ [].append.__func__.__globals__.json }}",
     ],
 )
 def test_template_runs_in_a_sandbox(source):
