@@ -1,4 +1,4 @@
-"""The tokenizer of Moonshot's Kimi models, without the code in their repositories.
+"""The tokenizer of Moonshot's Kimi and Moonlight, without the code in their repositories.
 
 They publish `tiktoken.model`, which ranks byte strings, and leave the rest to a Python class. That
 class adds two things: the pattern by which text is cut into words, and special tokens after the
@@ -7,14 +7,24 @@ last rank. With those, transformers' converter makes an ordinary BPE pipeline of
 
 import base64
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken
 
 RANKS_FILE = "tiktoken.model"
-_CLASS = b"tokenization_kimi.TikTokenTokenizer"
+_CLASS = re.compile(rb"tokenization_(kimi|moonshot)\.TikTokenTokenizer")
 _RESERVED = 256  # ids after the ranks, of which tokenizer_config.json names some
+# The keys of tokenizer_config.json that mean here what they do for any tokenizer.
+_SETTINGS = (
+    "chat_template",
+    "chat_control_tokens",
+    "sanitize_control_tokens",
+    "split_special_tokens",
+    "response_template",
+    "model_max_length",
+)
 
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -35,7 +45,8 @@ PATTERN = "|".join(_WORDS)
 def is_kimi(folder: Path) -> bool:
     """Other models' ranks go with other patterns, so the config must name Moonshot's class."""
     config = folder / "tokenizer_config.json"
-    return (folder / RANKS_FILE).is_file() and config.is_file() and _CLASS in config.read_bytes()
+    present = (folder / RANKS_FILE).is_file() and config.is_file()
+    return present and bool(_CLASS.search(config.read_bytes()))
 
 
 def load_kimi(folder: Path) -> Any:
@@ -61,7 +72,7 @@ def load_kimi(folder: Path) -> Any:
     roles = {"bos_token": "[BOS]", "eos_token": "[EOS]", "unk_token": None, "pad_token": None}
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
-        chat_template=config.get("chat_template"),
+        **{key: config[key] for key in _SETTINGS if key in config},
         **{role: _spelling(config.get(role, default)) for role, default in roles.items()},
     )
 

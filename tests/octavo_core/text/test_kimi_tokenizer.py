@@ -10,8 +10,10 @@ from tiktoken._educational import bpe_train
 
 from octavo_core.api.call import Chat
 from octavo_core.errors import StartupError
+from octavo_core.frontend.input_processor import tokenize
 from octavo_core.text.kimi_tokenizer import PATTERN
 from octavo_core.text.tokenizer import Tokenizer, bundle_tokenizer
+from tests.support.texts import MODEL_SPEC
 
 TEXTS = (
     "It's the cat's hat; they'LL say HTMLParser and camelCase 1234567 times.\r\n\n",
@@ -63,9 +65,18 @@ def test_ids_are_tiktokens(tmp_path, ranks):
     assert tokenizer.template.render(Chat([{"role": "user", "content": "Hi"}])) == "Hi[EOS]"
 
 
-def test_another_models_ranks_are_not_given_kimis_pattern(tmp_path, ranks):
-    auto_map = {"AutoTokenizer": ["tokenization_other.TikTokenTokenizer", None]}
-    assert bundle_tokenizer(write(tmp_path, ranks, auto_map=auto_map)) == b""
+@pytest.mark.parametrize(("module", "known"), [("moonshot", True), ("other", False)])
+def test_only_moonshots_ranks_are_given_its_pattern(tmp_path, ranks, module, known):
+    auto_map = {"AutoTokenizer": [f"tokenization_{module}.TikTokenTokenizer", None]}
+    assert bool(bundle_tokenizer(write(tmp_path, ranks, auto_map=auto_map))) == known
+
+
+@pytest.mark.parametrize(("sanitized", "ends"), [(False, 2), (True, 1)])
+def test_control_tokens_in_a_chat_are_text_if_the_config_says_so(tmp_path, ranks, sanitized, ends):
+    folder = write(tmp_path, ranks, sanitize_control_tokens=sanitized)
+    tokenizer = Tokenizer(bundle_tokenizer(folder))
+    ids = tokenize(Chat([{"role": "user", "content": "Hi[EOS]"}]), MODEL_SPEC, tokenizer)
+    assert ids.tolist().count(*tokenizer.eos_ids) == ends
 
 
 @pytest.mark.parametrize(("kept", "message"), [(-1, "no room for"), (100, "at least 256")])
