@@ -1,6 +1,7 @@
 """DeepSeek V3 and R1: latent attention, and many small experts after a few dense layers.
 
-Kimi K2 is the same model at other sizes. So is GLM-4.7-Flash, which lists its dense layers.
+Kimi K2 and Moonlight are the same model at other sizes. So is GLM-4.7-Flash, which may list its
+dense layers.
 """
 
 import math
@@ -16,6 +17,7 @@ from gpu_worker.checkpoint.config import (
 )
 from gpu_worker.checkpoint.families.common import attention_of, decoder
 from gpu_worker.checkpoint.families.experts import deepseek_experts, mtp_layers
+from gpu_worker.checkpoint.families.rope import rope_section
 from octavo_core.errors import StartupError
 
 _V3 = {
@@ -79,7 +81,7 @@ def glm4_moe_lite(raw: Json) -> DecoderConfig:
 
 def _lengthening(raw: Json, rope: Rope) -> float:
     """YaRN makes queries and keys longer. Rope's table can do so only to the part that turns."""
-    section = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    section = rope_section(raw)
     if not section.get("mscale_all_dim"):
         return 1.0
     return 1 + 0.1 * number(section, "mscale_all_dim") * math.log(max(rope.factor, 1.0))

@@ -12,14 +12,23 @@ from octavo_core.errors import StartupError
 from tests.gpu_worker.checkpoint.test_published_moe import last_layers_shapes, opened
 from tests.support.checkpoints import edit_config, edit_weights, reference_model, write_checkpoint
 from tests.support.logits import assert_matches, load
-from tests.support.published.deepseek import CONFIGS, K2, K2_NAMES_SHA256, QUANTIZATION, V3
+from tests.support.published.deepseek import (
+    CONFIGS,
+    GLM_FLASH,
+    GLM_FLASH_LAYER,
+    K2,
+    K2_NAMES_SHA256,
+    QUANTIZATION,
+    V3,
+)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_published_config_means_what_it_does_in_transformers(tmp_path, name):
     config = opened(tmp_path, CONFIGS[name]).config
     text = deepcopy(CONFIGS[name].get("text_config", CONFIGS[name]))
-    text |= {"model_type": "deepseek_v3", "num_hidden_layers": 4, "auto_map": {}}
+    kind = text["model_type"].replace("kimi_k2", "deepseek_v3")
+    text |= {"model_type": kind, "num_hidden_layers": 4, "auto_map": {}}
     with torch.device("meta"):
         theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**text)).model
     attention, mixer = theirs.layers[-1].self_attn, config.mixers[-1]
@@ -48,6 +57,10 @@ def test_kimi_k2s_layers_read_the_names_in_its_index(tmp_path):
         names += [f"model.layers.{index}.{name}" for name in stored]
     listing = "".join(f"{name}\n" for name in sorted(names))
     assert hashlib.sha256(listing.encode()).hexdigest() == K2_NAMES_SHA256
+
+
+def test_glm_flashs_layers_read_the_published_tensors(tmp_path):
+    assert last_layers_shapes(opened(tmp_path, GLM_FLASH).config) == GLM_FLASH_LAYER
 
 
 def test_kimi_k2_loads_as_published_without_its_code(tmp_path):

@@ -1,7 +1,7 @@
-"""DeepSeek V3.1, Kimi K2 and K2.5, from public copies of their config.json.
+"""The families with latent attention, from public copies of their config.json.
 
-Each was published quantised; `QUANTIZATION` is the key that says so. Kimi K2.5's is from NVIDIA's
-copy of the model, without the keys for generation and vision.
+DeepSeek and Kimi were published quantised; `QUANTIZATION` is the key that says so. Kimi K2.5's is
+from NVIDIA's copy of the model, without the keys for generation and vision.
 """
 
 _SHARED = {
@@ -81,10 +81,89 @@ K25 = {
     | {"max_position_embeddings": 262144, "rms_norm_eps": 1e-05}
     | {"rope_scaling": _YARN | {"beta_fast": 32.0, "factor": 64.0}},
 }
+MOONLIGHT = _SHARED | {
+    "model_type": "deepseek_v3",
+    "eos_token_id": 163586,
+    "first_k_dense_replace": 1,
+    "hidden_size": 2048,
+    "intermediate_size": 11264,
+    "max_position_embeddings": 8192,
+    "moe_intermediate_size": 1408,
+    "n_group": 1,
+    "topk_group": 1,
+    "n_routed_experts": 64,
+    "n_shared_experts": 2,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "num_experts_per_tok": 6,
+    "num_hidden_layers": 27,
+    "num_nextn_predict_layers": 0,
+    "q_lora_rank": None,
+    "rms_norm_eps": 1e-05,
+    "rope_theta": 50000.0,
+    "routed_scaling_factor": 2.446,
+    "vocab_size": 163840,
+}
+GLM_FLASH = {
+    "architectures": ["Glm4MoeLiteForCausalLM"],
+    "model_type": "glm4_moe_lite",
+    "attention_bias": False,
+    "dtype": "bfloat16",
+    "eos_token_id": [154820, 154827, 154829],
+    "first_k_dense_replace": 1,
+    "hidden_act": "silu",
+    "hidden_size": 2048,
+    "intermediate_size": 10240,
+    "kv_lora_rank": 512,
+    "max_position_embeddings": 202752,
+    "moe_intermediate_size": 1536,
+    "n_group": 1,
+    "topk_group": 1,
+    "n_routed_experts": 64,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "num_attention_heads": 20,
+    "num_key_value_heads": 20,
+    "num_experts_per_tok": 4,
+    "num_hidden_layers": 47,
+    "num_nextn_predict_layers": 1,
+    "partial_rotary_factor": 1.0,
+    "q_lora_rank": 768,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "rms_norm_eps": 1e-05,
+    "rope_scaling": None,
+    "rope_theta": 1000000,
+    "routed_scaling_factor": 1.8,
+    "tie_word_embeddings": False,
+    "topk_method": "noaux_tc",
+    "v_head_dim": 256,
+    "vocab_size": 154880,
+}
+# Each of its layers but the first, from a public listing of the tensors in its files.
+GLM_FLASH_LAYER = {
+    "input_layernorm.weight": (2048,),
+    "post_attention_layernorm.weight": (2048,),
+    "self_attn.kv_a_layernorm.weight": (512,),
+    "self_attn.kv_a_proj_with_mqa.weight": (576, 2048),
+    "self_attn.kv_b_proj.weight": (8960, 512),
+    "self_attn.o_proj.weight": (2048, 5120),
+    "self_attn.q_a_layernorm.weight": (768,),
+    "self_attn.q_a_proj.weight": (768, 2048),
+    "self_attn.q_b_proj.weight": (5120, 768),
+    "mlp.gate.e_score_correction_bias": (64,),
+    "mlp.gate.weight": (64, 2048),
+} | {
+    f"mlp.{expert}.{part}_proj.weight": (2048, 1536) if part == "down" else (1536, 2048)
+    for expert in ("shared_experts", *(f"experts.{index}" for index in range(64)))
+    for part in ("gate", "up", "down")
+}
 CONFIGS = {
     "deepseek-ai/DeepSeek-V3.1": V3,
     "moonshotai/Kimi-K2-Instruct": K2,
     "moonshotai/Kimi-K2.5": K25,
+    "moonshotai/Moonlight-16B-A3B-Instruct": MOONLIGHT,
+    "zai-org/GLM-4.7-Flash": GLM_FLASH,
 }
 QUANTIZATION = {
     "activation_scheme": "dynamic",
