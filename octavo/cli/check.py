@@ -12,7 +12,7 @@ from octavo_core.settings.worker import WorkerSettings
 if TYPE_CHECKING:
     from gpu_worker.selfcheck.kernels import Outcome
 
-_LINE = "{:<11} {:<42} {:>8} {:>11} {:>13}  {}"
+_LINE = "{:<16} {:<42} {:>8} {:>11} {:>13}  {}"
 
 
 def check(model: Model, worker: WorkerSettings) -> None:
