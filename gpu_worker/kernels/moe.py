@@ -50,6 +50,7 @@ class ExpertOptions:
     activation: ExpertActivation = "silu"
     gate_up_bias: Tensor | None = None  # [experts, 2 * width], gates first
     down_bias: Tensor | None = None  # [experts, hidden]
+    among: int | None = None  # the experts that tokens choose from, if other ranks may hold some
 
     def biases(self, expert: int) -> tuple[Tensor | None, Tensor | None]:
         gate_up, down = self.gate_up_bias, self.down_bias

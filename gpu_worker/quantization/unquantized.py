@@ -34,7 +34,7 @@ class UnquantizedMethod:
     def load_experts(self, spec: ExpertsSpec, weights: Weights, ops: Ops) -> Experts:
         gate_up = weights.empty(len(spec.held), 2 * len(spec.columns), spec.hidden_size)
         down = weights.empty(len(spec.held), spec.hidden_size, len(spec.columns))
-        options = ExpertOptions(activation=expert_activation(spec.moe))
+        options = ExpertOptions(activation=expert_activation(spec.moe), among=spec.moe.count)
         if stacked := find_stacked(spec, weights):
             _read_stacked(spec, weights, stacked, gate_up, down)
             if spec.moe.bias:

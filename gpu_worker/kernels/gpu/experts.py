@@ -59,6 +59,7 @@ class TritonExperts:
         self._gate_up = Product(dense(gate_up), gate_up_bias, options.activation)
         self._down = Product(dense(down), down_bias)
         self._first = first_expert
+        self._among = options.among or len(down)
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, /) -> Tensor:
         experts, hidden, width = self._down.weight.shape
@@ -68,7 +69,7 @@ class TritonExperts:
         starts = x.new_empty(experts + 1, dtype=torch.int32)
         _sort[(experts,)](ids, order, starts, pairs, self._first, SORT_TILE)
 
-        tiling = FEW if pairs <= FEW.pairs * experts else MANY
+        tiling = FEW if pairs <= FEW.pairs * self._among else MANY
         inner, outer = x.new_empty(pairs, width), x.new_empty(pairs, hidden)
         _launch_multiply(dense(x), self._gate_up, inner, order, starts, tiling, self._stages)
         _launch_multiply(inner, self._down, outer, order, starts, tiling, self._stages)

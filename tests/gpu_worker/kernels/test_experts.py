@@ -1,3 +1,6 @@
+import sys
+from unittest import mock
+
 import pytest
 import torch
 
@@ -43,6 +46,18 @@ def test_the_shares_of_all_ranks_add_up_to_the_layer(backend):
         for first, end in [(0, 3), (3, 4), (4, 7)]
     ]
     backend.assert_close(sum(shares), reference.experts(*inputs, gate_up, down))
+
+
+@pytest.mark.parametrize("backend", ["interpreter"], indirect=True)
+@pytest.mark.parametrize(("tokens", "tile_pairs"), [(64, 16), (65, 128)])
+def test_pairs_of_other_ranks_do_not_widen_the_tiles(backend, tokens, tile_pairs):
+    """Two of eight experts are here, and 64 tokens are 16 pairs for each."""
+    weights, inputs = layer(backend, 2), routed(backend, tokens, 8, 2)
+    experts = backend.ops.prepare_experts(*weights, 4, ExpertOptions(among=8))
+    module = sys.modules[type(experts).__module__]
+    with mock.patch.object(module, "_launch_multiply", wraps=module._launch_multiply) as launch:
+        backend.assert_close(experts(*inputs), reference.experts(*inputs, *weights, 4))
+    assert launch.call_args.args[5].pairs == tile_pairs
 
 
 @pytest.mark.parametrize("elsewhere", [-1, 3])
