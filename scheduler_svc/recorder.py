@@ -161,7 +161,7 @@ class Recorder(PlannerObserver):
         planner, spec = self._planner, self._planner.spec
         if not (requests := len(planner.queue)):
             return 0
-        size, budget = spec.model.block_size, spec.max_num_batched_tokens
+        size, budget = spec.model.block_size, spec.max_num_batched_tokens // spec.attention_ranks
         blocks = -(-planner.queue.tokens // size)
         return sum(
             min(blocks, requests * group.max_blocks(spec.model.max_model_len, budget, size))

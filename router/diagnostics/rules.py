@@ -7,6 +7,7 @@ fault. If not, the device is simply full, and only another replica helps.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from octavo_core.protocol.step_stats import Record, ReplicaRecord, StepSummary
 from router.diagnostics.finding import Finding
@@ -23,6 +24,11 @@ EVICTED_SHARE = 0.2
 ROOMY_SHARE = 0.4
 PREFILL_SLOWDOWN = 4
 BUSY_SCHEDULER = 0.7
+_OF_EACH_ATTENTION_RANK = {
+    "--max-num-seqs",
+    "--max-num-batched-tokens",
+    "--num-gpu-blocks-override",
+}
 
 
 def busy_seconds(summary: StepSummary) -> float:
@@ -39,8 +45,12 @@ def is_queueing(summary: StepSummary) -> bool:
 
 def examine(replica: ReplicaRecord, scheduler: Record) -> Iterator[Finding]:
     rules = _pool_too_small, _limit_too_low, _prefill_stalls, _prefixes_evicted, _drafts_wasted
+    ranks = replica.spec.attention_ranks
     for rule in rules:
         if finding := rule(replica):
+            if ranks > 1 and finding.flag in _OF_EACH_ATTENTION_RANK:
+                note = f"The flag counts for each of the {ranks} attention ranks."
+                finding = replace(finding, advice=f"{finding.advice} {note}")
             yield finding
     if finding := _starved(replica.summary, scheduler):
         yield finding
@@ -115,7 +125,7 @@ def _limit_too_low(replica: ReplicaRecord) -> Finding | None:
     return Finding(
         code="token_budget",
         title="The token budget keeps requests waiting",
-        evidence=f"The budget of {spec.max_num_batched_tokens:,} tokens ran out {evidence}",
+        evidence=f"The budget of {each.max_num_batched_tokens:,} tokens ran out {evidence}",
         advice="Let a step take more tokens.",
         flag="--max-num-batched-tokens",
         value=_power_of_two(4 * each.max_num_batched_tokens),
@@ -140,7 +150,11 @@ def _prefill_stalls(replica: ReplicaRecord) -> Finding | None:
     if not _lasts(summary.stalled_seconds, summary.decoding_seconds, STALLED_SHARE):
         return None
     slow, usual = summary.stalled_step_seconds, summary.decode_step_seconds
-    affordable = summary.stalled_step_tokens * (PREFILL_SLOWDOWN - 1) * usual / (slow - usual)
+    # Attention ranks compute side by side, so only the busiest one's tokens take the time.
+    budget = replica.spec.of_attention_rank().max_num_batched_tokens
+    affordable = (
+        min(summary.stalled_step_tokens, budget) * (PREFILL_SLOWDOWN - 1) * usual / (slow - usual)
+    )
     share = summary.stalled_seconds / summary.decoding_seconds
     return Finding(
         code="prefill_stalls",
