@@ -37,13 +37,6 @@ DEEPSEEK = deepseek.V3 | {"num_hidden_layers": 4}  # three dense, and one with e
 GLM = glm4_moe.CONFIGS["zai-org/GLM-4.7"] | {"num_hidden_layers": 5}
 
 
-def _gemma4(name, layers, **changes):
-    config = gemma.CONFIGS[f"google/gemma-4-{name}"]
-    text = config["text_config"]
-    fewer = {"num_hidden_layers": layers, "layer_types": text["layer_types"][:layers]}
-    return config | {"text_config": text | fewer | changes}
-
-
 def _gemma(name, layers):
     text = gemma.CONFIGS[name]["text_config"]
     return text | {"num_hidden_layers": layers, "layer_types": text["layer_types"][:layers]}
@@ -77,8 +70,6 @@ MODELS = {
     "gpt-oss": Model(GPT_OSS),
     "glm": Model(GLM),
     "deepseek": Model(DEEPSEEK),
-    "gemma4-e2b": Model(_gemma4("E2B-it", 10, num_kv_shared_layers=5)),
-    "gemma4-moe": Model(_gemma4("26B-A4B", 6)),
     "gemma-e2b": Model(GEMMA),
     "gemma-moe": Model(GEMMA_MOE),
     "hybrid": Model(HYBRID, settings={"spec_method": "ngram"}),
