@@ -4,9 +4,15 @@ import re
 
 # The second is how Gemma 3 and Mistral 3 were published, and the first is transformers' own.
 _NESTED = re.compile(r"^(?:model\.language_model\.|language_model\.(?=model\.|lm_head\.))")
+_BODY = ("embed_tokens", "layers.", "norm.", "per_layer_")
 
 
 def text_name(stored: str) -> str:
     # Saving Kimi K2.5, transformers gives the text side's layers the vision tower's name for them.
     stored = stored.replace("language_model.model.blocks.", "language_model.model.layers.")
     return _NESTED.sub("model." if stored.startswith("model.") else "", stored)
+
+
+def decoder_name(stored: str) -> str:
+    """A decoder with a tied head may be saved as its body alone."""
+    return f"model.{stored}" if stored.startswith(_BODY) else text_name(stored)

@@ -8,7 +8,7 @@ import math
 import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
@@ -113,7 +113,13 @@ class Weights(ABC):
 
 
 class StoredWeights(Weights):
-    def __init__(self, files: Sequence[Path], device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        files: Sequence[Path],
+        device: torch.device,
+        dtype: torch.dtype,
+        rename: Callable[[str], str] = text_name,
+    ) -> None:
         super().__init__(device, dtype)
         self._places: dict[str, tuple[Path, str]] = {}  # with the name that it has in that file
         self._open: dict[Path, Any] = {}  # one at most
@@ -126,10 +132,10 @@ class StoredWeights(Weights):
                 raise StartupError(f"{file} is damaged ({error}); download it again.") from error
             refuse_unwritten(file)
             for name in names:
-                _, other = self._places.get(text_name(name), (file, name))
+                _, other = self._places.get(rename(name), (file, name))
                 if other != name:
                     raise StartupError(f"The checkpoint holds one tensor as {other} and {name}.")
-                self._places[text_name(name)] = file, name
+                self._places[rename(name)] = file, name
 
     @property
     def names(self) -> Collection[str]:

@@ -6,6 +6,7 @@ import torch
 
 from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.checkpoint.draft_heads import HeadCheckpoint, MTPConfig
+from gpu_worker.checkpoint.tensor_names import decoder_name
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.ops import Ops
 from gpu_worker.layers.builder import LayerBuilder
@@ -56,5 +57,7 @@ def _embedding(build: LayerBuilder, target: Checkpoint, model: Decoder) -> Vocab
     """The model's, which the last stage of a pipeline must load for itself."""
     if model.first_stage:
         return model.embedding
-    weights = open_weights(target.weight_files, build.weights.device, build.weights.dtype)
+    weights = open_weights(
+        target.weight_files, build.weights.device, build.weights.dtype, decoder_name
+    )
     return VocabParallelEmbedding(replace(build, weights=weights), model.embedding_name)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import torch
 
 from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.checkpoint.config import DecoderConfig
+from gpu_worker.checkpoint.tensor_names import decoder_name, text_name
 from gpu_worker.checkpoint.weights import DummyWeights, StoredWeights, Weights
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import check_layout
@@ -44,7 +45,7 @@ def load_model(
         if isinstance(config, DecoderConfig):
             build = LayerBuilder(
                 config=config,
-                weights=open_weights(checkpoint.weight_files, device, dtype),
+                weights=open_weights(checkpoint.weight_files, device, dtype, decoder_name),
                 method_for=method_for,
                 ops=ops,
                 group=group,
@@ -78,5 +79,10 @@ def _kind(checkpoint: Checkpoint) -> str:
     return "the" if checkpoint.weight_files else "random"
 
 
-def open_weights(files: Sequence[Path], device: torch.device, dtype: torch.dtype) -> Weights:
-    return StoredWeights(files, device, dtype) if files else DummyWeights(device, dtype)
+def open_weights(
+    files: Sequence[Path],
+    device: torch.device,
+    dtype: torch.dtype,
+    rename: Callable[[str], str] = text_name,
+) -> Weights:
+    return StoredWeights(files, device, dtype, rename) if files else DummyWeights(device, dtype)

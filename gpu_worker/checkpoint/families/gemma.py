@@ -82,6 +82,8 @@ def gemma2(raw: Json) -> DecoderConfig:
 
 def gemma3(raw: Json) -> DecoderConfig:
     raw = {**_DEFAULTS, "vocab_size": 262208, **raw}
+    if any(isinstance(each, dict) for each in (raw.get("rope_scaling") or {}).values()):
+        raise NotNative(f"{raw['model_type']} takes no rope_scaling by layer type.")
     period, ropes = size(raw, "sliding_window_pattern", 6), raw.get("rope_parameters") or {}
     windowed = {"rope_theta": raw.get("rope_local_base_freq", 1e4), **_rope_of(ropes, True)}
     full = {"rope_theta": raw.get("rope_theta", 1e6), **_rope_of(ropes, False)}

@@ -12,6 +12,7 @@ from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 from tests.support import driving
 from tests.support.checkpoints import (
+    FAMILIES,
     LONGROPE,
     edit_config,
     edit_weights,
@@ -45,6 +46,20 @@ def test_a_text_side_is_found_under_either_nesting(tmp_path, body, head):
     model = load(tmp_path)
     assert model.capturable
     assert_matches(reference, model)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma4_text"])
+def test_a_tied_model_may_be_saved_as_its_body_alone(tmp_path, family):
+    write_checkpoint(tmp_path, family)
+    rename(tmp_path, lambda name: name.removeprefix("model."))
+    assert_matches(reference_model(tmp_path), load(tmp_path))
+
+
+def test_gemma_3s_rope_scaling_may_go_by_layer_type(tmp_path):
+    write_checkpoint(tmp_path, "gemma3_text", **FAMILIES["gemma3"])
+    ropes = json.loads((tmp_path / "config.json").read_text())["rope_parameters"]
+    edit_config(tmp_path, drop=["rope_parameters"], rope_scaling=ropes)
+    assert_matches(reference_model(tmp_path), load(tmp_path))
 
 
 def test_a_tensor_under_two_nestings_is_refused(tmp_path):
