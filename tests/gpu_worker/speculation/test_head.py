@@ -242,6 +242,7 @@ def test_without_native_replay(pair, replay, monkeypatch):
     [
         ("llama", {"stages": 3}),
         ("qwen3_5_moe", {"tensor": 2, "stages": 2}),
+        ("glm4_moe", {"stages": 2, "parallel": {"data_parallel_attention_size": 2}}),
     ],
     indirect=["pair"],
 )
