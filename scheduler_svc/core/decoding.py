@@ -60,10 +60,11 @@ class DecodeScheduler:
         scheduled = table.scheduled[rows]
         more = min(most_steps - 1, int((table.most_scheduled[rows] - scheduled).min()))
         # If one attention rank lacks blocks, those before it keep theirs for later steps.
-        shares = self._batch.by_attention_rank(rows)
-        if all(self._allocate_for_all(step, own, table.scheduled[own] + more) for own in shares):
-            table.scheduled[rows] = scheduled + more
-            step.steps += more
+        for own in self._batch.by_attention_rank(rows):
+            if not self._allocate_for_all(step, own, table.scheduled[own] + more):
+                return
+        table.scheduled[rows] = scheduled + more
+        step.steps += more
 
     def _allocate_for_all(self, step: PlanBuilder, rows: Rows, ends: Ints) -> bool:
         """Give an attention rank's rows slots up to their ends, or none if blocks are too few."""

@@ -187,20 +187,23 @@ class Planner:
 
     def _schedule_decodes(self, step: PlanBuilder, picks: Picks) -> None:
         candidates = self._decoding.candidates(self._grammars.held_rows())
-        chosen = {
-            attention_rank: self._decoders(step, attention_rank, rows, picks)
-            for attention_rank, rows in enumerate(self.batch.by_attention_rank(candidates))
-            if len(rows)
-        }
-        drafts = self._drafts(chosen) if self.spec.spec_tokens else {}
-        for attention_rank, (rows, _) in chosen.items():
-            if len(rows):
-                self._decoding.schedule(step, attention_rank, rows, drafts.get(attention_rank))
+        drafting = {}  # the policy chooses for all attention ranks at once
+        for attention_rank, rows in enumerate(self.batch.by_attention_rank(candidates)):
+            if not len(rows):
+                continue
+            rows, budget = self._decoders(step, attention_rank, rows, picks)
+            if len(rows) and self.spec.spec_tokens:
+                drafting[attention_rank] = rows, budget - len(rows)
+            elif len(rows):
+                self._decoding.schedule(step, attention_rank, rows, None)
+        if drafting:
+            for attention_rank, drafts in self._drafts(drafting).items():
+                self._decoding.schedule(step, attention_rank, drafting[attention_rank][0], drafts)
 
     def _decoders(
         self, step: PlanBuilder, attention_rank: int, rows: Rows, picks: Picks
     ) -> tuple[Rows, int]:
-        """Those of an attention rank's rows that get a token, and the budget left for drafts."""
+        """Those of an attention rank's rows that get a token, and the budget for decoding."""
         budget, shared = step.budgets[attention_rank], self.queue.is_shared
         kv_cache = self.batch.attention_ranks[attention_rank].kv_cache
         # Before any are left out, or the plan might hold only the one that must wait for a block.
@@ -212,12 +215,10 @@ class Planner:
             budget -= self._prefill.reserve(attention_rank, budget, rows, picks)
             if len(rows) > budget and not by_blocks:
                 rows = self.queue.shares.interleave(rows)
-        return rows[:budget], max(0, budget - len(rows))
+        return rows[:budget], budget
 
     def _drafts(self, chosen: dict[int, tuple[Rows, int]]) -> dict[int, Ints]:
         """What the policy wants, as far as each request's limit and the spare budgets go."""
-        if not any(len(own) for own, _ in chosen.values()):
-            return {}
         rows = np.concatenate([own for own, _ in chosen.values()])
         table, decoders = self.batch.table, [self.batch.by_row[row] for row in rows.tolist()]
         remaining = table.most_scheduled[rows] - table.scheduled[rows]
