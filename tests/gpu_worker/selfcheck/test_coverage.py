@@ -1,6 +1,8 @@
 """The start-up check calls each kernel as a model's layers do, and notices an option left out."""
 
 from dataclasses import replace
+from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,11 +13,15 @@ from gpu_worker.checkpoint.families import FAMILIES as READERS
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.native.ops import NativeOps
+from gpu_worker.models.head_loader import load_head
 from gpu_worker.models.loader import load_model
+from gpu_worker.selfcheck.head_shapes import with_head
 from gpu_worker.selfcheck.kernels import check_kernel
 from gpu_worker.selfcheck.shapes import shapes_of
+from gpu_worker.speculation.pairing import open_head
 from octavo_core.settings.worker import WorkerSettings
-from tests.support.checkpoints import FAMILIES, SIZES, write_checkpoint
+from tests.support.checkpoints import FAMILIES, SIZES, edit_weights, write_checkpoint
+from tests.support.draft_heads import write_eagle3, write_with_mtp
 from tests.support.logits import CPU, paged_logits, random_texts
 
 
@@ -74,11 +80,41 @@ class LoneRank(Group):
 @torch.inference_mode()
 def test_every_call_of_a_family_is_among_the_cases(tmp_path, family):
     checkpoint = open_checkpoint(str(write_checkpoint(tmp_path, family)), WorkerSettings())
-    served, checked, group = set(), set(), LoneRank(rank=1, tp_size=2)
+    served, group = set(), LoneRank(rank=1, tp_size=2)
     model = load_model(checkpoint, spying(served), CPU, torch.bfloat16, group)
     paged_logits([model], random_texts([10]))
-    shapes, ops = shapes_of(checkpoint.config, group, torch.bfloat16, 16), spying(checked)
-    for kernel in set(Kernel) - {Kernel.BATCH, Kernel.SAMPLING}:
+    assert_checked(served, [shapes_of(checkpoint.config, group, torch.bfloat16, 16)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["mtp", "eagle3"])
+@torch.inference_mode()
+def test_every_call_of_a_head_is_among_the_cases(tmp_path, method):
+    name, settings = str(write_with_mtp(tmp_path, "qwen3_5")), WorkerSettings(spec_method="mtp")
+    if method == "eagle3":
+        own = write_eagle3(tmp_path / "head", norm_before_fc=True)
+        edit_weights(own, add={"input_norm.weight": torch.ones(3 * SIZES["hidden_size"])})
+        settings = WorkerSettings(spec_method=method, spec_model=str(own))
+    served, group = set(), LoneRank(rank=1, tp_size=2)
+    checkpoint, place = (
+        open_checkpoint(name, settings),
+        (spying(served), CPU, torch.bfloat16, group),
+    )
+    model, source = load_model(checkpoint, *place), open_head(name, checkpoint, settings, group)
+    head, inputs = load_head(source, checkpoint, model, *place, 16), len(source.config.aux_layers)
+
+    def forward(batch, caches, hidden):
+        return head.forward(batch, caches, head.features(hidden.repeat(1, inputs or 1), batch))
+
+    stage = SimpleNamespace(cache_specs=head.cache_specs, forward=forward, logits=head.logits)
+    paged_logits([model, stage], random_texts([10]))
+    target = shapes_of(checkpoint.config, group, torch.bfloat16, 16)
+    assert_checked(served, with_head(target, source.config))
+
+
+def assert_checked(served, models):
+    ops = spying(checked := set())
+    for shapes, kernel in product(models, set(Kernel) - {Kernel.BATCH, Kernel.SAMPLING}):
         assert [each for each in check_kernel(kernel, ops, shapes, CPU) if each.problem] == []
     assert served and served - checked == set()
 
