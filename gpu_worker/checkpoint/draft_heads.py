@@ -15,6 +15,7 @@ from gpu_worker.checkpoint.config import (
     Json,
     LayerConfig,
     ModelConfig,
+    published_dtype,
     size,
 )
 from gpu_worker.checkpoint.families import FAMILIES
@@ -23,6 +24,7 @@ from gpu_worker.checkpoint.families.multimodal import text_side
 from octavo_core.errors import StartupError
 
 EAGLE3_LAYER_TYPES = ("llama", "qwen3")
+_ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,12 +112,19 @@ def read_mtp(raw: Json, config: DecoderConfig) -> MTPConfig | None:
     return family(text, config) if family else None
 
 
-def is_speculator(raw: Json) -> bool:
-    return "speculators_model_type" in raw
+def is_head(raw: Json) -> bool:
+    """Whether a checkpoint holds only a head, be it one that can draft here or not."""
+    keys = ("speculators_model_type", "draft_vocab_size")
+    return any(key in raw for key in keys) or raw.get("model_type") in _ASSISTANTS
 
 
 def read_eagle3(name: str, raw: Json, target: DecoderConfig) -> Eagle3Config:
     """A key that is left out takes the value that `speculators` gives it."""
+    if raw.get("model_type") in _ASSISTANTS:
+        raise StartupError(
+            f"{name} is a Gemma 4 assistant, which drafts from the model's own KV and is not "
+            f"supported; use an EAGLE-3 head, a draft model or --spec-method ngram."
+        )
     if (kind := raw.get("speculators_model_type")) != "eagle3":
         found = f"a {kind} speculator" if kind else "not in the speculators format"
         raise StartupError(
@@ -123,11 +132,14 @@ def read_eagle3(name: str, raw: Json, target: DecoderConfig) -> Eagle3Config:
             f"`speculators convert` turns other EAGLE-3 checkpoints into it."
         )
     decoder = _eagle3_layers(name, raw.get("transformer_layer_config") or {})
+    if size(raw, "target_hidden_size", decoder.hidden_size) != decoder.hidden_size:
+        raise StartupError(
+            f"{name} has a target_hidden_size other than its own hidden_size, which is not "
+            f"supported."
+        )
     check_fit(name, decoder, target)
-    if size(raw, "target_hidden_size", target.hidden_size) != target.hidden_size:
-        raise StartupError(f"{name} drafts for a target_hidden_size other than the model's.")
     config = Eagle3Config(
-        decoder=decoder,
+        decoder=replace(decoder, dtype=published_dtype(raw)),  # which is given outside its layers
         aux_layers=_aux_layers(name, raw.get("eagle_aux_hidden_state_layer_ids"), target.layers),
         draft_vocab_size=size(raw, "draft_vocab_size", 32000),
         norm_before_fc=bool(raw.get("norm_before_fc")),
@@ -157,7 +169,10 @@ def _eagle3_layers(name: str, raw: Json) -> DecoderConfig:
             f"{name} has layers of type {raw['model_type']!r}; those of an EAGLE-3 head can be "
             f"{' or '.join(EAGLE3_LAYER_TYPES)}."
         )
-    config = FAMILIES[raw["model_type"]](raw)
+    try:
+        config = FAMILIES[raw["model_type"]](raw)
+    except StartupError as error:  # else it would seem to be about the model
+        raise StartupError(f"The layers of {name} cannot be built. {error}") from error
     # There a window follows from `layer_types` alone, whichever the family.
     window = size(raw, "sliding_window") if raw.get("sliding_window") else None
     slides = sliding_layers(raw, lambda layer: config.mixers[layer].window is not None)

@@ -54,10 +54,10 @@ def open_head(
             f"{name} runs through transformers' code, for which no head can draft; use "
             f"--spec-method ngram or a draft model."
         )
-    if method != "mtp":
-        return _open_eagle3(str(other), target.config, _shared(settings))
-    if other in (None, name):
+    if method == "mtp" and other in (None, name):
         return _open_mtp(name, target, target.config)
+    if method != "mtp" or _is_head(settings):
+        return _open_eagle3(str(other), target.config, _shared(settings))
     return _open_mtp(str(other), open_checkpoint(str(other), _shared(settings)), target.config)
 
 
@@ -68,7 +68,7 @@ def _shared(settings: WorkerSettings) -> WorkerSettings:
 def _is_head(settings: WorkerSettings) -> bool:
     folder = fetch(str(settings.spec_model), None, lambda _: ["config.json"], settings.download_dir)
     path = folder / "config.json"
-    return path.is_file() and draft_heads.is_speculator(read_json(path))
+    return path.is_file() and draft_heads.is_head(read_json(path))
 
 
 def _open_mtp(name: str, source: Checkpoint, target: DecoderConfig) -> HeadCheckpoint:

@@ -1,5 +1,6 @@
 """A head that cannot draft for the model is refused at start, by name."""
 
+import json
 from contextlib import closing
 
 import pytest
@@ -26,8 +27,15 @@ LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
         ({"transformer_layer_config": eagle3_layers(hidden_size=64)}, "its hidden_size is 64"),
         ({"transformer_layer_config": eagle3_layers(vocab_size=99)}, "its vocab_size is 99"),
         ({"transformer_layer_config": eagle3_layers(model_type="phi3")}, "layers of type 'phi3'"),
+        (
+            {"transformer_layer_config": eagle3_layers(hidden_act="relu")},
+            "The layers of .* cannot be built.* not 'relu'",
+        ),
         ({"transformer_layer_config": [1]}, "is malformed"),
-        ({"target_hidden_size": 64}, "target_hidden_size"),
+        (
+            {"transformer_layer_config": eagle3_layers(hidden_size=64), "target_hidden_size": 96},
+            "target_hidden_size other than its own",
+        ),
         ({"draft_vocab_size": 132}, "draft_vocab_size above"),
         ({"draft_vocab_size": 99}, "d2t has shape"),
         ({LAYER_IDS: [0, 1, 4]}, r"reads layers \[0, 1, 4\]"),
@@ -56,6 +64,23 @@ def test_eagle3_tensors_that_do_not_fit(tiny_folder, tmp_path, tensors, message)
     edit_weights(write_eagle3(tmp_path), add=tensors)
     with pytest.raises(StartupError, match=message):
         load(tiny_folder, spec_model=str(tmp_path))
+
+
+@pytest.mark.parametrize("method", ["auto", "mtp", "eagle3"])
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "gemma4_assistant"}, "is a Gemma 4 assistant"),
+        (eagle3_layers(draft_vocab_size=100), "not in the speculators format"),
+        ({"speculators_model_type": "mtp"}, "is a mtp speculator"),
+    ],
+)
+def test_other_published_heads_are_named_before_their_weights_are_sought(
+    tiny_folder, tmp_path, method, config, message
+):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(StartupError, match=message):
+        load(tiny_folder, spec_method=method, spec_model=str(tmp_path))
 
 
 def test_a_head_is_no_model(tmp_path):
@@ -104,8 +129,8 @@ def test_the_heads_kv_is_in_the_models_blocks(tiny_folder, tiny_runner, tmp_path
 
 
 def test_a_published_config_fits_its_model():
-
     text = text_side(gemma.CONFIGS["google/gemma-4-31B-it"])
     name = "RedHatAI/gemma-4-31B-it-speculator.eagle3"
     head = read_eagle3(name, eagle3.CONFIGS[name], FAMILIES[text["model_type"]](text))
     assert (head.aux_layers, head.decoder.kv_heads) == ((2, 30, 57), 16)
+    assert head.decoder.dtype == "bfloat16"

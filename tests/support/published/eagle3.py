@@ -32,6 +32,7 @@ CONFIGS = {
     "RedHatAI/gemma-4-31B-it-speculator.eagle3": {
         **_SHARED,
         "architectures": ["Eagle3DraftModel"],
+        "dtype": "bfloat16",
         "eagle_aux_hidden_state_layer_ids": [2, 30, 57],
         "norm_before_fc": False,
         "transformer_layer_config": {
