@@ -90,7 +90,7 @@ def test_every_call_of_a_family_is_among_the_cases(tmp_path, family):
 @pytest.mark.parametrize("method", ["mtp", "eagle3"])
 @torch.inference_mode()
 def test_every_call_of_a_head_is_among_the_cases(tmp_path, method):
-    name, settings = str(write_with_mtp(tmp_path, "qwen3_5")), WorkerSettings(spec_method="mtp")
+    name, settings = str(write_with_mtp(tmp_path, "deepseek_v3")), WorkerSettings(spec_method="mtp")
     if method == "eagle3":
         own = write_eagle3(tmp_path / "head", norm_before_fc=True)
         edit_weights(own, add={"input_norm.weight": torch.ones(3 * SIZES["hidden_size"])})
