@@ -2,12 +2,13 @@
 
 import random
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 import pytest
 
 from octavo_core.protocol.codec import decode_plan, encode_plan
-from tests.support.fake_engine import FakeEngine
+from tests.support.fake_engine import FakeEngine, extend
 from tests.support.planning import VOCAB_SIZE, Rig
 
 SNAPSHOT = 100  # blocks, as at published shapes
@@ -46,8 +47,8 @@ def with_drafts(**limits):
     return rig
 
 
-def with_long_plans():
-    rig = hybrid({"plan_window": 3, "max_plan_steps": 64})
+def with_long_plans(**limits):
+    rig = hybrid({"plan_window": 3, "max_plan_steps": 64}, **limits)
     rig.planner.pacing.steps = lambda *_: 23
     return rig
 
@@ -87,6 +88,33 @@ def test_tokens_planned_past_a_stop_leave_no_snapshot():
     stop = whole[61]
     serve(rig, prompt, 100, stop_ids=frozenset({stop}))
     assert not kept(rig) and rig.planner.kv_cache.cached_blocks <= 4
+
+
+@pytest.mark.parametrize("make", [with_drafts, with_long_plans])
+def test_no_copy_stands_in_for_one_that_was_evicted_in_flight_or_lies_past_a_stop(make):
+    rig = make(block_size=2, snapshot_blocks=3, num_blocks=200)
+    pool, chance, state_of, checked = rig.planner.kv_cache.pool, random.Random(1), {}, set()
+    for seed in range(20):
+        stops = frozenset(range(VOCAB_SIZE // 40))
+        request_id = rig.submit(prompt := text(seed, 5), 90, temperature=1.0, stop_ids=stops)
+        whole = [*prompt, *rig.expected(request_id)]
+        states = list(accumulate(whole, extend, initial=0))[2::2]
+        state_of.update(zip(rig.state(whole).hashes(2), states, strict=True))
+        while request_id not in rig.ends:
+            while rig.plan() is not None:
+                if chance.random() < 0.3:
+                    pool.free(pool.allocate(pool.free_blocks))
+            rig.complete()
+            for name, snapshot in pool.snapshots.items():
+                rig.engine.check_snapshot([snapshot.block, *snapshot.rest], state_of[name])
+                checked.add(name)
+    assert len(checked) > 5
+
+
+def test_a_snapshot_is_found_only_under_its_own_cache_root():
+    rig = hybrid()
+    _, first = serve(rig, text(0, 100), 100, salt="a")
+    assert [serve(rig, [*first, 1], salt=salt)[0] for salt in ("b", "a")] == [0, 192]
 
 
 def test_a_system_prompt_gets_a_snapshot_when_it_is_seen_again():
