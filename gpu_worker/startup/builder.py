@@ -85,10 +85,8 @@ def _assemble(parts: RunnerParts, free_at_start: int) -> ModelRunner:
     """A runner with as large a pool as fits, whose kernels have all been compiled."""
     settings, on_gpu = parts.settings, parts.device.type == "cuda"
     wanted_seqs = parts.max_num_seqs
-    parts.max_num_seqs = parts.group.min(_measure_seqs(parts, free_at_start))
-    # The flag counts blocks of all layers, and a block of the pool holds those of one group.
-    override = (settings.num_gpu_blocks_override or 0) * len(parts.demand.groups)
-    blocks = parts.group.min(override or _measure_blocks(parts, free_at_start))
+    override = kv_sizing.override_blocks(settings, parts.demand)
+    blocks = parts.group.min(_size_cache(parts, free_at_start, override))
     context = kv_sizing.fit_context(settings, parts.context, blocks, parts.demand, on_gpu)
     try:
         runner = parts.assemble(blocks, context)
@@ -103,34 +101,40 @@ def _assemble(parts: RunnerParts, free_at_start: int) -> ModelRunner:
             f"--{flag}."
         ) from error
     kv_sizing.log_pool(blocks, parts.demand, context, parts.context, parts.checkpoint.config)
+    kv_sizing.log_block_size(settings, parts.demand)
     kv_sizing.log_slots(parts.max_num_seqs, wanted_seqs, parts.demand)
     return runner
 
 
-def _measure_seqs(parts: RunnerParts, free_at_start: int) -> int:
-    if parts.device.type == "cpu":
-        room = kv_sizing.cpu_room(parts.group.local_size)
-    else:
-        utilization = parts.settings.gpu_memory_utilization
-        room = kv_sizing.gpu_unused(parts.device, utilization, free_at_start)
-    return kv_sizing.fit_seqs(parts.max_num_seqs, room, parts.demand)
+def _size_cache(parts: RunnerParts, free_at_start: int, override: int) -> int:
+    """This rank's blocks, once `max_num_seqs` is down to the slots that every rank can hold."""
+    settings, demand, on_gpu = parts.settings, parts.demand, parts.device.type == "cuda"
 
+    def leave_for_slots(room: int) -> int:
+        context = None if override else settings.max_model_len
+        seqs = kv_sizing.fit_seqs(parts.max_num_seqs, room, demand, context)
+        parts.max_num_seqs = parts.group.min(seqs)
+        return room - demand.state_bytes(parts.max_num_seqs)
 
-def _measure_blocks(parts: RunnerParts, free_at_start: int) -> int:
-    seqs = parts.max_num_seqs
-    if parts.device.type == "cpu":
-        return kv_sizing.cpu_blocks(seqs, parts.context, parts.demand, parts.group.local_size)
+    if not on_gpu:
+        room = leave_for_slots(kv_sizing.cpu_room(parts.group.local_size) - demand.exchange_bytes)
+        return override or kv_sizing.cpu_blocks(parts.max_num_seqs, parts.context, demand, room)
 
     def profile_run() -> None:
         trial = parts.assemble(1, parts.context)
         run_dummy_steps(trial)
         trial.close()
 
-    utilization, state_bytes = parts.settings.gpu_memory_utilization, parts.demand.state_bytes(seqs)
+    # Measuring a step takes slots, so they are counted twice: before that, and from what it leaves.
+    utilization = settings.gpu_memory_utilization
+    leave_for_slots(kv_sizing.gpu_unused(parts.device, utilization, free_at_start))
+    if override:
+        return override
+    state_bytes = demand.state_bytes(parts.max_num_seqs)
     room = kv_sizing.gpu_room(
         parts.device, profile_run, utilization, parts.graph_share, free_at_start, state_bytes
     )
-    return (room - parts.graph_logits_bytes) // parts.demand.block_bytes
+    return leave_for_slots(room - parts.graph_logits_bytes) // demand.block_bytes
 
 
 def _start_replay(

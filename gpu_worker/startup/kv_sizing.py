@@ -53,19 +53,29 @@ class KVDemand:
         return bisect_right(range(most), blocks, key=self.blocks_for)
 
 
-def fit_seqs(wanted: int, room: int, demand: KVDemand) -> int:
-    """How many requests may run, if the pool and the slots have so many bytes between them."""
+def override_blocks(settings: WorkerSettings, demand: KVDemand) -> int:
+    """The flag counts --block-size tokens of all layers. A block of the pool holds one group's."""
+    tokens = (settings.num_gpu_blocks_override or 0) * settings.block_size
+    return -(-tokens // demand.block_size) * len(demand.groups)
+
+
+def fit_seqs(wanted: int, room: int, demand: KVDemand, context: int | None) -> int:
+    """How many requests may run, if the pool and the slots have so many bytes between them.
+
+    The slots give way to a `context` that the user has asked for.
+    """
     if not demand.slot_bytes:
         return wanted
-    return max(1, min(wanted, int(room * SLOT_SHARE) // demand.slot_bytes - 1))
+    needed = demand.blocks_for(context - 1) * demand.block_bytes if context else 0
+    share = min(int(room * SLOT_SHARE), room - needed)
+    return max(1, min(wanted, share // demand.slot_bytes - 1))
 
 
 def cpu_room(local_ranks: int) -> int:
     return int(available_memory() * CPU_SHARE / local_ranks)
 
 
-def cpu_blocks(seqs: int, context: int, demand: KVDemand, local_ranks: int) -> int:
-    room = cpu_room(local_ranks) - demand.state_bytes(seqs) - demand.exchange_bytes
+def cpu_blocks(seqs: int, context: int, demand: KVDemand, room: int) -> int:
     affordable = room // demand.block_bytes
 
     def blocks(tokens: int) -> int:
@@ -97,10 +107,10 @@ def gpu_room(
     free_at_start: int,
     state_bytes: int = 0,
 ) -> int:
-    """The bytes left for KV, given that `profile_run` takes as much as any step will.
+    """The bytes left for the pool and the slots, if `profile_run` takes as much as any step will.
 
-    That run also allocates the `state_bytes` of the slots. The graphs' scratch memory is taken to
-    be `graph_share` of a step's.
+    That run also allocates `state_bytes` of slots. The graphs' scratch memory is taken to be
+    `graph_share` of a step's.
     """
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
@@ -112,7 +122,7 @@ def gpu_room(
             "The GPU has too little memory left for one step, so lower "
             "--max-num-batched-tokens or --max-num-seqs."
         ) from error
-    peak = torch.cuda.max_memory_reserved(device) - before
+    peak = torch.cuda.max_memory_reserved(device) - before - state_bytes
     unused = gpu_unused(device, utilization, free_at_start)
     wanted = torch.cuda.mem_get_info(device)[1] * utilization
     if free_at_start < wanted - GIB:  # more than the CUDA context explains
@@ -121,7 +131,7 @@ def gpu_room(
             wanted / GIB,
             free_at_start / GIB,
         )
-    return int(unused - peak - (peak - state_bytes) * graph_share)
+    return int(unused - peak * (1 + graph_share))
 
 
 def wanted_context(settings: WorkerSettings, native: int) -> int:
@@ -152,6 +162,14 @@ def fit_context(
             f"lower it or {remedy}."
         )
     return fits
+
+
+def log_block_size(settings: WorkerSettings, demand: KVDemand) -> None:
+    if demand.block_size != settings.block_size:
+        log.info(
+            "This model's layers fill no block of --block-size evenly, so a block holds %d tokens.",
+            demand.block_size,
+        )
 
 
 def log_slots(seqs: int, wanted: int, demand: KVDemand) -> None:

@@ -1,6 +1,10 @@
-"""Saving and restoring recurrent state never makes the host wait for the device."""
+"""Recurrent state on a GPU: the memory for its slots, and copies that never make the host wait."""
+
+import gc
+from contextlib import closing
 
 import numpy as np
+import pytest
 import torch
 
 from gpu_worker.kv_cache.pool import BlockLayout, KVPool
@@ -9,6 +13,7 @@ from gpu_worker.runner.state_copies import restore_states, save_states
 from octavo_core.protocol.plan import StateCopy
 from tests.null_device.checks import NEVER_AFTER_START_UP, forbidding
 from tests.null_device.device import Kind
+from tests.null_device.scenarios import HYBRID, Model
 
 
 def test_a_snapshot_is_saved_and_restored_with_no_wait():
@@ -20,3 +25,16 @@ def test_a_snapshot_is_saved_and_restored_with_no_wait():
         save_states(pool, copies, step=0)
         restore_states(pool, copies)
     assert calls[Kind.LAUNCH]
+
+
+@pytest.mark.parametrize(("context", "least", "most"), [(None, 0.48, 0.5), (262_144, 0.1, 0.4)])
+def test_slots_and_pool_share_what_a_step_leaves_of_a_small_card(tmp_path, context, least, most):
+    """The slots of --max-num-seqs fit in half of what the weights leave, but not beside a step."""
+    settings = {"gpu_memory_utilization": 0.033, "max_model_len": context, "enforce_eager": True}
+    gc.collect()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    with closing(Model(HYBRID, settings=settings).load(tmp_path)) as runner:
+        pool = runner.model_forward.pool
+        assert least < pool.slots.nbytes / (pool.slots.nbytes + pool._memory.nbytes) < most + 0.001
+        assert 0.027 < (free - torch.cuda.mem_get_info()[0]) / total < 0.034

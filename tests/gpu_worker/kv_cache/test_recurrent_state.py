@@ -100,6 +100,26 @@ def test_a_hybrid_drafts_perfectly_for_itself_after_a_hit_too(folder):
             assert answer.accepted == answer.drafted > 0
 
 
+def test_a_hybrid_draft_model_forgets_its_rejected_drafts(folder, tmp_path):
+    """Each step's drafts must be those of transformers, which reads the accepted text afresh."""
+    other = write_checkpoint(tmp_path, "qwen3_5", seed=1)
+    [prompt], reference, steps = random_prompts([9]), reference_model(other), []
+    with closing(load(folder, spec_model=str(other), spec_tokens=3)) as runner:
+        drafter, table = runner.speculator.drafter, runner.request_table
+        propose = drafter.propose
+
+        def watched(rows, wanted):
+            propose(rows, wanted)
+            known, tokens = int(table.computed[0]) + 1, table.tokens[0].tolist()
+            steps.append((tokens[:known], tokens[known : known + int(table.drafted[0])]))
+
+        drafter.propose = watched
+        Driver(runner, drafts=[3, 1, 0, 2]).generate([prompt], Sampling(max_tokens=12))
+    assert len(steps) > 5
+    for text, drafts in steps:
+        assert drafts and drafts == greedy(reference, text, len(drafts))
+
+
 def test_as_many_requests_run_as_there_is_memory_for_their_state(folder, monkeypatch, caplog):
     monkeypatch.setattr(kv_sizing, "available_memory", lambda: 5 * 2**20 * 2)
     with (
@@ -112,6 +132,16 @@ def test_as_many_requests_run_as_there_is_memory_for_their_state(folder, monkeyp
         assert f"memory for the state of {seqs} requests" in caplog.text
         answers = Driver(runner).generate(random_prompts([2] * (seqs + 3)), Sampling(max_tokens=2))
         assert all(len(each.token_ids) == 2 for each in answers)
+
+
+def test_the_slots_give_way_to_a_context_that_is_asked_for(folder, monkeypatch):
+    monkeypatch.setattr(kv_sizing, "available_memory", lambda: 5 * 2**20)
+    settings = {"num_gpu_blocks_override": None, "max_num_seqs": 256}
+    with closing(load(folder, **settings)) as runner:
+        seqs, longer = runner.spec.max_num_seqs, runner.spec.model.max_model_len * 3 // 2
+    with closing(load(folder, max_model_len=longer, **settings)) as runner:
+        assert runner.spec.model.max_model_len == longer
+        assert runner.spec.max_num_seqs == (seqs + 1) // 2 - 1  # padding has a slot too
 
 
 def test_a_plan_with_a_malformed_snapshot_is_refused(folder):

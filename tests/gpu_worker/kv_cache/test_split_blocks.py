@@ -1,5 +1,6 @@
 """Layers in the proportions of Gemma 4 26B-A4B's, whose blocks hold twice the kernels' tokens."""
 
+import logging
 from contextlib import closing
 
 import pytest
@@ -28,6 +29,13 @@ def test_every_journey_gives_the_right_logits(folder, graphs):
         for journey in JOURNEYS:
             poison(runner.model_forward)
             journey(runner, reference_model(folder))
+
+
+def test_the_pool_has_the_tokens_that_the_flags_ask_for_and_the_log_says_how(folder, caplog):
+    with caplog.at_level(logging.INFO):
+        load(folder, block_size=4, num_gpu_blocks_override=50).close()
+    assert "The KV pool holds 200 tokens" in caplog.text
+    assert "--block-size evenly, so a block holds 8 tokens" in caplog.text
 
 
 @pytest.mark.slow

@@ -67,10 +67,9 @@ def test_a_cpu_pool_is_no_larger_than_its_rows_can_fill(tiny_folder, monkeypatch
     ("token_bytes", "context", "tokens"),
     [(2**16, 2048, 32_768), (2**16, 40_960, 4 * 40_960), (2**13, 2048, 2**30 // 2**13)],
 )
-def test_a_cpu_pool_does_not_grow_with_a_large_machine(monkeypatch, token_bytes, context, tokens):
-    with_memory_for(10**9, monkeypatch)
+def test_a_cpu_pool_does_not_grow_with_a_large_machine(token_bytes, context, tokens):
     demand = kv_sizing.KVDemand([KVGroupSpec()], 16, 16 * token_bytes, step_tokens=512)
-    assert 16 * kv_sizing.cpu_blocks(256, context, demand, 1) == tokens
+    assert 16 * kv_sizing.cpu_blocks(256, context, demand, room=2**42) == tokens
 
 
 def test_an_attention_ranks_pool_leaves_room_for_its_exchange(tmp_path, monkeypatch):
