@@ -14,6 +14,7 @@ Under data-parallel attention a stage is several tensor groups, one for each att
 
 import functools
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -147,10 +148,15 @@ class Group:
             dist.all_gather_object(values, value)
         return values
 
-    def min(self, value: int) -> int:
-        """The least value over all ranks of all stages. It waits for them: use it at start-up."""
+    def min(self, value: int, patience: timedelta = timedelta(0)) -> int:
+        """The least value over all ranks of all stages. It waits for them: use it at start-up.
+
+        Given a `patience`, it raises a RuntimeError if they take longer.
+        """
         if self.size == 1:
             return value
         least = torch.tensor([value], dtype=torch.int64)
-        dist.all_reduce(least, dist.ReduceOp.MIN)
+        work = dist.all_reduce(least, dist.ReduceOp.MIN, async_op=True)
+        assert work is not None
+        work.wait(patience)
         return int(least)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from datetime import timedelta
 
 import torch
 
@@ -17,6 +18,9 @@ from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 
 log = logging.getLogger(__name__)
+
+# A rank that fails amid a step or a capture leaves the others in a collective that never ends.
+PATIENCE = timedelta(minutes=15)
 
 
 class StepDown:
@@ -54,8 +58,17 @@ class StepDown:
 
     def agree(self, problem: str | None) -> str | None:
         """This rank's problem, or word of another's."""
-        anywhere = self._lowest(problem is not None)
-        return problem or ("on another rank" if anywhere else None)
+        if problem is None:
+            return "on another rank" if self._lowest(0) else None
+        try:
+            self._group.min(-1, PATIENCE)
+        except RuntimeError as error:
+            raise StartupError(
+                f"Rank {self._group.rank} failed a check ({problem}), and the other ranks did not "
+                f"come to step down with it. If it was recording or replaying steps, use "
+                f"--enforce-eager."
+            ) from error
+        return problem
 
     @torch.inference_mode()
     def choose_ops(self, backends: Backends, models: Sequence[KernelShapes]) -> Ops:

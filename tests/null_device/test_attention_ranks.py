@@ -27,7 +27,7 @@ RANKS, LAYERS = 4, 4
 class Unconnected(Group):
     received: list = field(default_factory=list)  # the rows of each round that Python ran
 
-    def min(self, value):
+    def min(self, value, patience=None):
         return value
 
     def gather(self, value):

@@ -10,6 +10,7 @@ import socket
 import traceback
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields
+from datetime import timedelta
 from functools import cache
 from unittest import mock
 
@@ -19,7 +20,9 @@ from gpu_worker.batch.peers import Peers
 from gpu_worker.distributed import all_to_all
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.plan_parts import ResultJoiner, part_of
+from gpu_worker.forward.native_replay import NativeReplay
 from gpu_worker.multiproc.rendezvous import form_group, join_group
+from gpu_worker.selfcheck import step_down
 from gpu_worker.startup.builder import load_runner
 from gpu_worker.startup.warmup import run_dummy_steps
 from octavo_core.settings.parallel import ParallelSettings
@@ -120,6 +123,12 @@ class _Rank:
         else:
             assert runner.model_forward.replay
         return runner.spec
+
+    def break_replay(self, rank):
+        """For as long as the process lives."""
+        if rank == self._rank:
+            NativeReplay.prepare = mock.Mock(side_effect=MemoryError("planted"))
+            step_down.PATIENCE = timedelta(seconds=1)
 
     def run(self, plan):
         runner, group = self._runner, self._group

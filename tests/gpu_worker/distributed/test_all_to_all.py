@@ -79,3 +79,13 @@ def test_ranks_that_pad_as_gpus_do_agree_on_graphs_and_on_eager_steps(ranks, che
     engine = ranks.load(folder, graphs=True, max_num_seqs=4, max_num_batched_tokens=64)
     for journey in (journeys.alone, journeys.in_a_crowd, journeys.with_drafts_rejected):
         journey(engine, reference)
+
+
+@pytest.mark.slow
+def test_a_rank_that_fails_amid_the_replay_check_does_not_wait_for_ever(ranks, checkpoint):
+    """The others are in an exchange with it. They all end, and a later test starts new ones."""
+    folder, _ = checkpoint("qwen3_moe")
+    ranks.load(folder)
+    ranks.ask("break_replay", 2)
+    with pytest.raises(AssertionError, match=r"Rank 2 failed a check \(.*planted.*--enforce-eager"):
+        ranks.load(folder, kernel_check="step-down")

@@ -24,7 +24,7 @@ class Unconnected(Group):
 
     calls: list = field(default_factory=list)
 
-    def min(self, value):
+    def min(self, value, patience=None):
         return value
 
     def gather(self, value):

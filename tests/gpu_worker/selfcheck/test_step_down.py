@@ -194,7 +194,7 @@ def test_ranks_make_the_same_collectives_when_one_alone_cannot_record(folder, mo
                 pytest.fail(f"Real ranks would hang in {names}")
             return values
 
-        def min(self, value):
+        def min(self, value, patience=None):
             return min(self.meet("min", value))
 
         def _sum(self, partial):
