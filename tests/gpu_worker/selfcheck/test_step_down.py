@@ -197,6 +197,9 @@ def test_ranks_make_the_same_collectives_when_one_alone_cannot_record(folder, mo
         def min(self, value, patience=None):
             return min(self.meet("min", value))
 
+        def gather(self, value):
+            return list(self.meet("objects", value))
+
         def _sum(self, partial):
             return partial.copy_(sum(self.meet("sum", partial.clone())))
 
