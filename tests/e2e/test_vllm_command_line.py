@@ -10,6 +10,7 @@ from tests.support.services import OCTAVO, Cluster, Service, free_port, wait_for
 from tests.support.vllm_flags import ROWS
 
 COMMONEST = list(dict.fromkeys(row.flag for row in ROWS))[:30]
+# Of a flag's rows the last counts, so it must suit the model below.
 STARTING = [row for row in ROWS if row.flag in COMMONEST and row.outcome != "refused"]
 CONFIG = """\
 tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct

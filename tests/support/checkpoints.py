@@ -7,7 +7,12 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+)
 from transformers.utils import logging
 
 # The sizes are awkward on purpose: few of them divide by two or three ranks.
@@ -221,7 +226,7 @@ def randomize(model):
 def reference_model(folder):
     """transformers' own model, in float32 with its plainest attention."""
     logging.disable_progress_bar()
-    family = json.loads((Path(folder) / "config.json").read_bytes()).get("model_type")
+    family = PreTrainedConfig.get_config_dict(folder)[0].get("model_type")
     return _auto_class(family).from_pretrained(folder, dtype=torch.float32, **PLAIN).eval()
 
 

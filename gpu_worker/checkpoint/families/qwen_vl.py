@@ -8,12 +8,18 @@ from gpu_worker.checkpoint.config import DecoderConfig, Json
 from gpu_worker.checkpoint.families.qwen import qwen2, qwen3, qwen3_moe
 from gpu_worker.checkpoint.families.rope import rope_section, with_rope
 
+_QWEN2_5 = {
+    "rope_theta": 1e6,
+    "rms_norm_eps": 1e-5,
+    "num_key_value_heads": 8,
+    "max_window_layers": 80,
+}
 _QWEN3 = {"rope_theta": 5e5, "max_position_embeddings": 128000}
 _NO_WINDOW = {"use_sliding_window": False}
 
 
 def qwen2_5_vl(raw: Json) -> DecoderConfig:
-    raw = {"rope_theta": 1e6, "num_key_value_heads": 8, "max_window_layers": 80, **raw}
+    raw = {**_QWEN2_5, **raw}
     section = rope_section(raw)
     if section.get("rope_type", section.get("type")) == "mrope":
         raw = with_rope(raw, rope_type="default")

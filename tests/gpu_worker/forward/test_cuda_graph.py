@@ -17,6 +17,7 @@ from gpu_worker.forward.cuda_graph import (
     launch_bound_tokens,
 )
 from gpu_worker.forward.step import StepOutput
+from gpu_worker.models.model import ForwardOutput
 from octavo_core.protocol.request import Sampling
 from tests.support import driving
 from tests.support.driving import (
@@ -148,9 +149,13 @@ def test_each_recorder_captures_on_its_own_stream_with_no_garbage_collection(mon
         streams.append(stream)
         yield
 
+    def work():
+        collecting.append(gc.isenabled())
+        return StepOutput(ForwardOutput(torch.ones(1)), None)
+
     monkeypatch.setattr(torch, "cuda", Mock(graph=capture, Stream=object))
     one, other = CudaGraphCapture(), CudaGraphCapture()
     for record in (one, one, other):
-        record(lambda: StepOutput(collecting.append(gc.isenabled()), None))
+        record(work)
     assert None not in streams and streams[0] is streams[1] is not streams[2]
     assert collecting == [True, False] * 3 and gc.isenabled()

@@ -125,7 +125,7 @@ def launched_kernels():
     for found in pkgutil.iter_modules(gpu.__path__, f"{gpu.__name__}."):
         module = importlib.import_module(found.name)
         source = module.__loader__.get_source(found.name)
-        names |= {name for name in vars(module) if f" {name}[(" in source}
+        names |= {name for name in vars(module) if re.search(rf" {name}\[(\(|grid)", source)}
     # See test_latent_compile.py and test_delta_net_compile.py.
     return {name for name in names if "_latent_" not in name and "_delta_" not in name}
 

@@ -130,7 +130,7 @@ def test_a_window_that_the_models_code_does_not_apply_is_not_applied(tmp_path):
         ("t5", "not a decoder-only"),
         ("vit", "not a decoder-only"),
         ("mamba", "layers of type|attention be replaced"),
-        ("qwen3_next", "linear_attention"),
+        ("kimi_linear", "linear_attention"),
         ("llama4_text", "chunked_attention"),
         ("bloom", "does not let attention be replaced"),
         ("never_heard_of_it", "does not know it"),

@@ -46,7 +46,7 @@ def test_steps_run_on_a_device_that_holds_no_values(tiny_folder, monkeypatch, dr
     """Reading a meta tensor raises, as does arithmetic between one and a host tensor."""
     monkeypatch.setattr(builder, "choose_device", lambda _: torch.device("meta"))
     monkeypatch.setattr(parts, "find_backends", lambda *_: Backends((Shapes(),)))
-    monkeypatch.setattr(parts, "load_model", lambda *_: Shapes())
+    monkeypatch.setattr(parts, "load_model", lambda *_, **__: Shapes())
     downloads = []
     for module in (copies, logprobs):
         monkeypatch.setattr(
