@@ -30,11 +30,13 @@ def test_a_snapshot_is_saved_and_restored_with_no_wait():
 @pytest.mark.parametrize(("context", "least", "most"), [(None, 0.48, 0.5), (262_144, 0.1, 0.4)])
 def test_slots_and_pool_share_what_a_step_leaves_of_a_small_card(tmp_path, context, least, most):
     """The slots of --max-num-seqs fit in half of what the weights leave, but not beside a step."""
-    settings = {"gpu_memory_utilization": 0.033, "max_model_len": context, "enforce_eager": True}
+    share = 0.0375
+    settings = {"gpu_memory_utilization": share, "max_model_len": context, "enforce_eager": True}
     gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()  # an earlier test's would pin a segment with room in it
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     with closing(Model(HYBRID, settings=settings).load(tmp_path)) as runner:
         pool = runner.model_forward.pool
         assert least < pool.slots.nbytes / (pool.slots.nbytes + pool._memory.nbytes) < most + 0.001
-        assert 0.027 < (free - torch.cuda.mem_get_info()[0]) / total < 0.034
+        assert share - 0.006 < (free - torch.cuda.mem_get_info()[0]) / total < share + 0.001

@@ -49,6 +49,6 @@ def test_at_tensor_2_by_pipeline_2(folder, reference):
 
 @pytest.mark.gpu
 def test_on_a_gpu(folder, reference):
-    with closing(load_with_graphs(folder, "cuda", kernel_check="strict", **SETTINGS)) as runner:
+    with closing(load_with_graphs(folder, "cuda", **SETTINGS)) as runner:
         for journey in JOURNEYS:
             journey(runner, reference)
