@@ -1,10 +1,17 @@
-"""`octavo chat`: a conversation with a running server, in the terminal."""
+"""`octavo chat`: a conversation with a running server, in the terminal.
 
+Replies are read with asyncio, where Ctrl-C cancels a task. In the blocking client it may strike
+while gRPC holds a lock, and the next reply would then never come.
+"""
+
+import asyncio
 import sys
-from contextlib import closing, suppress
+from collections.abc import AsyncGenerator
+from contextlib import ExitStack, aclosing, suppress
 from importlib import import_module
 
-from octavo.client import DEFAULT_ADDRESS, Client
+from octavo.client import DEFAULT_ADDRESS, AsyncClient
+from octavo_core.api.call import Delta
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import ContextTooLong, ModelNotFound, OctavoError
 
@@ -24,8 +31,14 @@ def run_chat(
     ca_file: str | None = None,
 ) -> None:
     """Talk until the input ends. Replies go to standard output and all else to standard error."""
-    with Client(address, api_key=api_key, tls=tls, ca_file=ca_file) as client:
-        model = _choose_model(client, model)
+
+    async def connect() -> AsyncClient:
+        return AsyncClient(address, api_key=api_key, tls=tls, ca_file=ca_file)
+
+    with asyncio.Runner() as loop, ExitStack() as stack:
+        client = loop.run(connect())
+        stack.callback(lambda: loop.run(client.close()))
+        model = loop.run(_choose_model(client, model))
         if interactive := sys.stdin.isatty():
             with suppress(ImportError):
                 import_module("readline")  # gives input() line editing and history
@@ -38,15 +51,15 @@ def run_chat(
             elif line:
                 try:
                     asked = [*turns, {"role": "user", "content": line}]
-                    turns = _take_turn(client, model, opening, asked, params)
+                    turns = _take_turn(loop, client, model, opening, asked, params)
                 except OctavoError as error:
                     if not interactive:
                         raise
                     _note(f"error: {error}")
 
 
-def _choose_model(client: Client, wanted: str) -> str:
-    names = sorted({model.name for model in client.models()})
+async def _choose_model(client: AsyncClient, wanted: str) -> str:
+    names = sorted({model.name for model in await client.models()})
     if not names:
         raise ModelNotFound(f"The server at {client.address} has not loaded a model yet.")
     if wanted in names or (not wanted and len(names) == 1):
@@ -64,12 +77,17 @@ def _read(prompt: str) -> str:
 
 
 def _take_turn(
-    client: Client, model: str, opening: History, turns: History, params: SamplingParams | None
+    loop: asyncio.Runner,
+    client: AsyncClient,
+    model: str,
+    opening: History,
+    turns: History,
+    params: SamplingParams | None,
 ) -> History:
     """Add the reply to the turns, forgetting the oldest of them if the context is full."""
     while True:
         try:
-            reply = _stream_reply(client, model, opening + turns, params)
+            reply = _stream_reply(loop, client.chat_stream(opening + turns, params, model=model))
         except ContextTooLong:
             if len(turns) == 1:
                 raise
@@ -79,17 +97,20 @@ def _take_turn(
             return [*turns, {"role": "assistant", "content": reply}]
 
 
-def _stream_reply(
-    client: Client, model: str, messages: History, params: SamplingParams | None
-) -> str:
+def _stream_reply(loop: asyncio.Runner, stream: AsyncGenerator[Delta, None]) -> str:
     pieces, finish_reason = [], None
-    stream = client.chat_stream(messages, params, model=model)
-    try:
-        with suppress(KeyboardInterrupt), closing(stream):
-            for delta in stream:
+
+    async def show() -> None:
+        nonlocal finish_reason
+        async with aclosing(stream):
+            async for delta in stream:
                 pieces.append(delta.text)
                 finish_reason = delta.finish_reason
                 print(delta.text, end="", flush=True)
+
+    try:
+        with suppress(KeyboardInterrupt):
+            loop.run(show())
     finally:
         if pieces:
             print(flush=True)

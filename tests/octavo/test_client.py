@@ -160,14 +160,14 @@ async def test_leaving_or_cancelling_an_async_stream_stops_its_work(async_client
 @pytest.fixture
 def talk(options, monkeypatch, capsys):
     """Types lines into the chat. Gives what it printed, and the messages of each request."""
-    sent, stream = [], Client.chat_stream
+    sent, stream = [], AsyncClient.chat_stream
 
     def watched(self, messages, *arguments, **more):
         sent.append([message["content"] for message in messages])
         return stream(self, messages, *arguments, **more)
 
     def talk(*lines, **more):
-        monkeypatch.setattr(Client, "chat_stream", watched)
+        monkeypatch.setattr(AsyncClient, "chat_stream", watched)
         monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
         run_chat(**options | more)
         return capsys.readouterr(), sent
