@@ -27,14 +27,26 @@ def test_a_snapshot_is_saved_and_restored_with_no_wait():
     assert calls[Kind.LAUNCH]
 
 
+@pytest.fixture
+def empty_card():
+    """A workspace of cuBLAS pins its whole segment, which would count against the next test."""
+
+    def empty():
+        gc.collect()
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+
+    empty()
+    yield
+    empty()
+
+
+@pytest.mark.usefixtures("empty_card")
 @pytest.mark.parametrize(("context", "least", "most"), [(None, 0.48, 0.5), (262_144, 0.1, 0.4)])
 def test_slots_and_pool_share_what_a_step_leaves_of_a_small_card(tmp_path, context, least, most):
     """The slots of --max-num-seqs fit in half of what the weights leave, but not beside a step."""
     share = 0.0375
     settings = {"gpu_memory_utilization": share, "max_model_len": context, "enforce_eager": True}
-    gc.collect()
-    torch._C._cuda_clearCublasWorkspaces()  # an earlier test's would pin a segment with room in it
-    torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     with closing(Model(HYBRID, settings=settings).load(tmp_path)) as runner:
         pool = runner.model_forward.pool
