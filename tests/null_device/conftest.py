@@ -1,9 +1,14 @@
+import gc
 import json
 from pathlib import Path
 
 import pytest
+import torch
 
+from octavo_core.protocol.request import End
 from tests.null_device import device
+from tests.null_device.checks import CheckedEngine, check_operations
+from tests.null_device.scenarios import WORKLOADS
 
 # These tests are for `make test-null-device`, which starts Python through run.py.
 collect_ignore_glob = [] if device.is_loaded() else ["test_*.py"]
@@ -23,3 +28,26 @@ def recorded_operations(request):
     if request.config.getoption("--record-operations"):
         lines = [f"  {json.dumps(name)}: {json.dumps(recorded[name])}" for name in sorted(recorded)]
         RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+@pytest.fixture(scope="module")
+def engine(shapes, tmp_path_factory):
+    """For a module whose `shapes` fixture gives a `Model`, and whose `model` fixture its name."""
+    engine = CheckedEngine(lambda: shapes.load(tmp_path_factory.mktemp("shapes")))
+    yield engine
+    engine.runner.close()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def check_workload(request, engine, model, recorded_operations):
+    def check(workload):
+        engine.steps.clear()
+        assert {answer.end for answer in WORKLOADS[workload].run(engine)} == {End.LENGTH}
+        measured, name = engine.take_operations(), f"{model}, {workload}"
+        if request.config.getoption("--record-operations"):
+            recorded_operations[name] = measured
+        check_operations(measured, recorded_operations.get(name, {}))
+
+    return check

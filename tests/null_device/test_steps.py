@@ -1,17 +1,14 @@
 """Start-up, graph capture and steps at real shapes. `CheckedEngine` fails on any fault in them."""
 
-import gc
 from dataclasses import replace
 
 import pytest
 import torch
 
 from gpu_worker.runner.dummy_plan import dummy_plan
-from octavo_core.protocol.request import End, Sampling
+from octavo_core.protocol.request import Sampling
 from tests.null_device.checks import (
     NEVER_AFTER_START_UP,
-    CheckedEngine,
-    check_operations,
     forbidding,
 )
 from tests.null_device.device import Kind
@@ -27,25 +24,13 @@ def model(request):
 
 
 @pytest.fixture(scope="module")
-def engine(model, tmp_path_factory):
-    engine = CheckedEngine(lambda: MODELS[model].load(tmp_path_factory.mktemp("shapes")))
-    yield engine
-    engine.runner.close()
-    gc.collect()
-    torch.cuda.empty_cache()
+def shapes(model):
+    return MODELS[model]
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)
-def test_steps_have_no_fault_and_no_more_operations(
-    request, engine, model, workload, recorded_operations
-):
-    engine.steps.clear()
-    answers = WORKLOADS[workload].run(engine)
-    assert {answer.end for answer in answers} == {End.LENGTH}
-    measured, name = engine.take_operations(), f"{model}, {workload}"
-    if request.config.getoption("--record-operations"):
-        recorded_operations[name] = measured
-    check_operations(measured, recorded_operations.get(name, {}))
+def test_steps_have_no_fault_and_no_more_operations(check_workload, workload):
+    check_workload(workload)
 
 
 def test_the_pool_the_graphs_and_large_steps_fill_about_the_cards_share(engine):
