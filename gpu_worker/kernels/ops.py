@@ -4,14 +4,17 @@
 lines what each one computes, and every backend is checked against that.
 """
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, runtime_checkable
 
+import torch
 from torch import Tensor
 
 from gpu_worker.kernels.delta_net import DeltaNetWeights
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.moe import PLAIN, ExpertOptions, RoutingSpec
+from gpu_worker.kernels.quantized import Part, QuantizedMatrix
 from gpu_worker.kernels.state_cache import StateCache
 from gpu_worker.kernels.step import StepOps
 
@@ -132,6 +135,16 @@ class FusedLinear(Linear, Protocol):
         """`rms_norm`, the product, and if gated `act_and_mul` of its halves. And `x + residual`."""
 
 
+class Table(Protocol):
+    """A quantised embedding. One packed copy serves it and the LM head that is tied to it."""
+
+    def embed(self, token_ids: Tensor, first: int | None = None) -> Tensor:
+        """As `Ops.embed`, in the model's dtype."""
+
+    def project(self, x: Tensor, /) -> Tensor:
+        """[tokens, hidden] -> [tokens, rows] float32."""
+
+
 class HeadLinear(Protocol):
     """A weight matrix for each head."""
 
@@ -189,6 +202,30 @@ class Ops(StepOps, Protocol):
 
         `gate_up` is [experts, 2 * width, hidden], gates first; `down` is [experts, hidden, width].
         """
+
+    def prepare_quantized_linear(
+        self, parts: Sequence[Part], dtype: torch.dtype, bias: Tensor | None, wide: bool
+    ) -> Linear:
+        """The parts' outputs side by side, for activations of `dtype`. The weights stay packed.
+
+        Neighbours differ in form or order, or they would have been joined.
+        """
+
+    def prepare_quantized_experts(
+        self,
+        experts: Iterable[tuple[QuantizedMatrix, QuantizedMatrix]],
+        count: int,
+        dtype: torch.dtype,
+        first_expert: int,
+        options: ExpertOptions,
+    ) -> Experts:
+        """Each expert's `gate_up` and `down`, read as they are asked for.
+
+        All `gate_up`s have one form and size, and all `down`s one. Only a `gate_up` has an order.
+        """
+
+    def prepare_quantized_table(self, matrix: QuantizedMatrix, dtype: torch.dtype) -> Table:
+        """`matrix` is [rows, hidden], and has no order."""
 
     def route(self, logits: Tensor, spec: RoutingSpec) -> tuple[Tensor, Tensor]:
         """Each token's experts, best first, and their float32 weights, from [tokens, experts].

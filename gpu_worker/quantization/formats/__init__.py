@@ -1,0 +1,1 @@
+"""Each module here reads one family of checkpoint formats."""
