@@ -13,14 +13,13 @@ from gpu_worker.checkpoint.generation_config import eos_ids, sampling_defaults
 from gpu_worker.checkpoint.hub import fetch, fetch_tokenizer
 from gpu_worker.checkpoint.longrope import for_context
 from gpu_worker.checkpoint.overrides import overridden
+from gpu_worker.checkpoint.quantization import calibrated_for_fp8_cache, read_quantization
+from gpu_worker.checkpoint.quantization.scheme import QuantizationConfig
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-# ModelOpt, AutoGPTQ and AutoAWQ may say in a file of their own, and only there, what they did.
-QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
-QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +32,8 @@ class Checkpoint:
     fingerprint: str  # of the config and the weights
     eos_ids: tuple[int, ...]
     sampling_defaults: Mapping[str, float]  # under the names of `SamplingParams`
+    quantization: QuantizationConfig | None = None  # of safetensors weights
+    calibrated_for_fp8_cache: bool = False  # its config says that it has scales for one
 
 
 def open_checkpoint(model: str, settings: WorkerSettings) -> Checkpoint:
@@ -48,6 +49,8 @@ def open_checkpoint(model: str, settings: WorkerSettings) -> Checkpoint:
         fingerprint=fingerprint(raw, files),
         eos_ids=eos_ids(folder, raw, config.vocab_size, settings),
         sampling_defaults=sampling_defaults(folder, settings),
+        quantization=read_quantization(model, folder, raw),
+        calibrated_for_fp8_cache=calibrated_for_fp8_cache(folder, raw),
     )
 
 
@@ -94,28 +97,10 @@ def _read_config(model: str, folder: Path, settings: WorkerSettings) -> tuple[Js
     try:
         raw = for_context(raw, settings.max_model_len)
         refuse_missing_mixers(model, raw)
-        refuse_quantized_config(model, folder, raw)
+        read_quantization(model, folder, raw)  # for its refusals
         return raw, _parse_config(model, raw)
     except (TypeError, AttributeError) as error:
         raise StartupError(f"The config.json of {model} is malformed ({error}).") from error
-
-
-def refuse_quantized_config(model: str, folder: Path, raw: Json) -> None:
-    parts = (raw, raw.get("text_config") or {})
-    claims = [("config.json", part.get(key)) for part in parts for key in QUANTIZATION_KEYS]
-    for name in QUANTIZATION_FILES:
-        if (folder / name).is_file():
-            content = read_json(folder / name)
-            claims.append((name, content.get("quantization", content)))
-    for name, claim in claims:
-        said = claim if isinstance(claim, dict) else {}
-        # With no algorithm, ModelOpt has only added scales for a KV cache of 8 bits.
-        if claim and said.get("quant_algo", True):
-            method = said.get("quant_method") or said.get("quant_algo")
-            raise StartupError(
-                f"{model} is quantised{f' with {method}' if method else ''}, says its {name}, and "
-                f"only float32, bfloat16 and float16 weights are supported."
-            )
 
 
 def _parse_config(model: str, raw: Json) -> ModelConfig:

@@ -9,11 +9,11 @@ from gpu_worker.checkpoint.checkpoint import (
     Checkpoint,
     fetch_weights,
     open_checkpoint,
-    refuse_quantized_config,
 )
 from gpu_worker.checkpoint.config import DecoderConfig, read_json
 from gpu_worker.checkpoint.draft_heads import Eagle3Config, HeadCheckpoint
 from gpu_worker.checkpoint.hub import fetch
+from gpu_worker.checkpoint.quantization import read_quantization
 from gpu_worker.checkpoint.tokenizer_cache import cached_bundle
 from gpu_worker.checkpoint.weights import StoredWeights
 from gpu_worker.distributed.group import Group
@@ -94,7 +94,11 @@ def _open_eagle3(name: str, target: DecoderConfig, settings: WorkerSettings) -> 
     def read_config(folder: Path) -> Eagle3Config:
         raw = read_json(folder / "config.json")
         try:
-            refuse_quantized_config(name, folder, raw)
+            if quantization := read_quantization(name, folder, raw):
+                raise StartupError(
+                    f"{name} is quantised with {quantization.name}, and an EAGLE-3 head's weights "
+                    f"must be floats."
+                )
             return draft_heads.read_eagle3(name, raw, target)
         except (TypeError, AttributeError) as error:
             raise StartupError(f"The config.json of {name} is malformed ({error}).") from error
