@@ -204,6 +204,7 @@ def summarize(steps: dict[str, Column]) -> StepSummary:
         budget_seconds=seconds[held_by == BlockedReason.TOKEN_BUDGET].sum(),
         cap_seconds=seconds[held_by == BlockedReason.SEQUENCE_CAP].sum(),
         blocks_seconds=seconds[held_by == BlockedReason.FREE_BLOCKS].sum(),
+        adapter_seconds=seconds[held_by == BlockedReason.ADAPTER_SLOT].sum(),
         running_seconds=float(seconds @ steps["running"]),
         waiting_seconds=float(seconds @ steps["waiting"]),
         peak_requests=(steps["running"] + steps["waiting"]).max(),

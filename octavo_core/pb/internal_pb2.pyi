@@ -62,7 +62,7 @@ class ModelSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., identity: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., tokenizer_digest: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., template_kwargs: _Optional[str] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("id", "model", "num_blocks", "max_num_seqs", "max_num_batched_tokens", "pp_size", "spec_tokens", "kv_groups", "features", "step_downs", "attention_ranks", "snapshot_blocks", "draft_head")
+    __slots__ = ("id", "model", "num_blocks", "max_num_seqs", "max_num_batched_tokens", "pp_size", "spec_tokens", "kv_groups", "features", "step_downs", "attention_ranks", "snapshot_blocks", "draft_head", "max_loras")
     class StepDownsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +83,7 @@ class Replica(_message.Message):
     ATTENTION_RANKS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_HEAD_FIELD_NUMBER: _ClassVar[int]
+    MAX_LORAS_FIELD_NUMBER: _ClassVar[int]
     id: str
     model: ModelSpec
     num_blocks: int
@@ -96,7 +97,8 @@ class Replica(_message.Message):
     attention_ranks: int
     snapshot_blocks: int
     draft_head: bool
-    def __init__(self, id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., num_blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., pp_size: _Optional[int] = ..., spec_tokens: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KVGroupSpec, _Mapping]]] = ..., features: _Optional[_Iterable[str]] = ..., step_downs: _Optional[_Mapping[str, str]] = ..., attention_ranks: _Optional[int] = ..., snapshot_blocks: _Optional[int] = ..., draft_head: _Optional[bool] = ...) -> None: ...
+    max_loras: int
+    def __init__(self, id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., num_blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., pp_size: _Optional[int] = ..., spec_tokens: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KVGroupSpec, _Mapping]]] = ..., features: _Optional[_Iterable[str]] = ..., step_downs: _Optional[_Mapping[str, str]] = ..., attention_ranks: _Optional[int] = ..., snapshot_blocks: _Optional[int] = ..., draft_head: _Optional[bool] = ..., max_loras: _Optional[int] = ...) -> None: ...
 
 class KVGroupSpec(_message.Message):
     __slots__ = ("window",)
@@ -190,7 +192,7 @@ class FromWorker(_message.Message):
     def __init__(self, tokenizer: _Optional[_Union[Chunk, _Mapping]] = ..., replica: _Optional[_Union[Replica, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Empty, _Mapping]] = ..., drain_seconds: _Optional[float] = ..., moved: _Optional[_Union[Empty, _Mapping]] = ..., held_seconds: _Optional[float] = ..., moving_from: _Optional[_Union[ReplicaCount, _Mapping]] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("number", "new_requests", "block_rows", "block_ids", "rows", "counts", "drafts", "released_rows", "block_groups", "block_columns", "steps", "matcher_tasks", "released_matchers", "restores", "saves")
+    __slots__ = ("number", "new_requests", "block_rows", "block_ids", "rows", "counts", "drafts", "released_rows", "block_groups", "block_columns", "steps", "matcher_tasks", "released_matchers", "restores", "saves", "adapter_loads")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     NEW_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -206,6 +208,7 @@ class Plan(_message.Message):
     RELEASED_MATCHERS_FIELD_NUMBER: _ClassVar[int]
     RESTORES_FIELD_NUMBER: _ClassVar[int]
     SAVES_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_LOADS_FIELD_NUMBER: _ClassVar[int]
     number: int
     new_requests: _containers.RepeatedCompositeFieldContainer[NewRequest]
     block_rows: bytes
@@ -221,7 +224,16 @@ class Plan(_message.Message):
     released_matchers: _containers.RepeatedScalarFieldContainer[int]
     restores: _containers.RepeatedCompositeFieldContainer[StateCopy]
     saves: _containers.RepeatedCompositeFieldContainer[StateCopy]
-    def __init__(self, number: _Optional[int] = ..., new_requests: _Optional[_Iterable[_Union[NewRequest, _Mapping]]] = ..., block_rows: _Optional[bytes] = ..., block_ids: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., drafts: _Optional[bytes] = ..., released_rows: _Optional[bytes] = ..., block_groups: _Optional[bytes] = ..., block_columns: _Optional[bytes] = ..., steps: _Optional[int] = ..., matcher_tasks: _Optional[_Iterable[_Union[MatcherTask, _Mapping]]] = ..., released_matchers: _Optional[_Iterable[int]] = ..., restores: _Optional[_Iterable[_Union[StateCopy, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[StateCopy, _Mapping]]] = ...) -> None: ...
+    adapter_loads: _containers.RepeatedCompositeFieldContainer[AdapterLoad]
+    def __init__(self, number: _Optional[int] = ..., new_requests: _Optional[_Iterable[_Union[NewRequest, _Mapping]]] = ..., block_rows: _Optional[bytes] = ..., block_ids: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., drafts: _Optional[bytes] = ..., released_rows: _Optional[bytes] = ..., block_groups: _Optional[bytes] = ..., block_columns: _Optional[bytes] = ..., steps: _Optional[int] = ..., matcher_tasks: _Optional[_Iterable[_Union[MatcherTask, _Mapping]]] = ..., released_matchers: _Optional[_Iterable[int]] = ..., restores: _Optional[_Iterable[_Union[StateCopy, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[StateCopy, _Mapping]]] = ..., adapter_loads: _Optional[_Iterable[_Union[AdapterLoad, _Mapping]]] = ...) -> None: ...
+
+class AdapterLoad(_message.Message):
+    __slots__ = ("slot", "digest")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    digest: str
+    def __init__(self, slot: _Optional[int] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class StateCopy(_message.Message):
     __slots__ = ("row", "block_ids", "step")
@@ -248,7 +260,7 @@ class MatcherTask(_message.Message):
     def __init__(self, matcher: _Optional[int] = ..., tenant: _Optional[str] = ..., grammar: _Optional[str] = ..., source: _Optional[int] = ..., token_ids: _Optional[bytes] = ...) -> None: ...
 
 class NewRequest(_message.Message):
-    __slots__ = ("row", "token_ids", "prompt_len", "computed", "sampling", "label", "matcher", "masks_ahead")
+    __slots__ = ("row", "token_ids", "prompt_len", "computed", "sampling", "label", "matcher", "masks_ahead", "adapter_slot")
     ROW_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -257,6 +269,7 @@ class NewRequest(_message.Message):
     LABEL_FIELD_NUMBER: _ClassVar[int]
     MATCHER_FIELD_NUMBER: _ClassVar[int]
     MASKS_AHEAD_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_SLOT_FIELD_NUMBER: _ClassVar[int]
     row: int
     token_ids: bytes
     prompt_len: int
@@ -265,7 +278,8 @@ class NewRequest(_message.Message):
     label: str
     matcher: int
     masks_ahead: bool
-    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., prompt_len: _Optional[int] = ..., computed: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., label: _Optional[str] = ..., matcher: _Optional[int] = ..., masks_ahead: _Optional[bool] = ...) -> None: ...
+    adapter_slot: int
+    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., prompt_len: _Optional[int] = ..., computed: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., label: _Optional[str] = ..., matcher: _Optional[int] = ..., masks_ahead: _Optional[bool] = ..., adapter_slot: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
     __slots__ = ("number", "counts", "token_ids", "drafted", "logprobs", "prompt_logprobs", "errors", "device_seconds", "draft_seconds", "idle_seconds", "empty_draft_slots", "deferred", "ready_matchers")
@@ -343,7 +357,7 @@ class Granted(_message.Message):
     def __init__(self, requests: _Optional[int] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("replica_id", "prompt", "cache_root", "prompt_hashes", "priority", "label", "choices", "tenant", "features", "weight", "requeued")
+    __slots__ = ("replica_id", "prompt", "cache_root", "prompt_hashes", "priority", "label", "choices", "tenant", "features", "weight", "requeued", "adapter")
     REPLICA_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     CACHE_ROOT_FIELD_NUMBER: _ClassVar[int]
@@ -355,6 +369,7 @@ class Submission(_message.Message):
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     REQUEUED_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     replica_id: str
     prompt: bytes
     cache_root: bytes
@@ -366,7 +381,8 @@ class Submission(_message.Message):
     features: _containers.RepeatedScalarFieldContainer[str]
     weight: float
     requeued: bool
-    def __init__(self, replica_id: _Optional[str] = ..., prompt: _Optional[bytes] = ..., cache_root: _Optional[bytes] = ..., prompt_hashes: _Optional[_Iterable[bytes]] = ..., priority: _Optional[int] = ..., label: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., tenant: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ..., weight: _Optional[float] = ..., requeued: _Optional[bool] = ...) -> None: ...
+    adapter: str
+    def __init__(self, replica_id: _Optional[str] = ..., prompt: _Optional[bytes] = ..., cache_root: _Optional[bytes] = ..., prompt_hashes: _Optional[_Iterable[bytes]] = ..., priority: _Optional[int] = ..., label: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., tenant: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ..., weight: _Optional[float] = ..., requeued: _Optional[bool] = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class Choice(_message.Message):
     __slots__ = ("id", "sampling", "output")
@@ -379,14 +395,16 @@ class Choice(_message.Message):
     def __init__(self, id: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., output: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ToRouter(_message.Message):
-    __slots__ = ("updates", "replica_list", "loads")
+    __slots__ = ("updates", "replica_list", "loads", "adapters")
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     REPLICA_LIST_FIELD_NUMBER: _ClassVar[int]
     LOADS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     updates: Updates
     replica_list: ReplicaList
     loads: Loads
-    def __init__(self, updates: _Optional[_Union[Updates, _Mapping]] = ..., replica_list: _Optional[_Union[ReplicaList, _Mapping]] = ..., loads: _Optional[_Union[Loads, _Mapping]] = ...) -> None: ...
+    adapters: _containers.RepeatedCompositeFieldContainer[ReplicaAdapters]
+    def __init__(self, updates: _Optional[_Union[Updates, _Mapping]] = ..., replica_list: _Optional[_Union[ReplicaList, _Mapping]] = ..., loads: _Optional[_Union[Loads, _Mapping]] = ..., adapters: _Optional[_Iterable[_Union[ReplicaAdapters, _Mapping]]] = ...) -> None: ...
 
 class ReplicaList(_message.Message):
     __slots__ = ("replicas",)
@@ -403,7 +421,7 @@ class Loads(_message.Message):
     def __init__(self, loads: _Optional[_Iterable[_Union[Load, _Mapping]]] = ..., submissions_seen: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("replica_id", "running", "waiting", "prefill_tokens", "free_blocks", "draining", "blocked_by", "next_tenant", "most_free_blocks")
+    __slots__ = ("replica_id", "running", "waiting", "prefill_tokens", "free_blocks", "draining", "blocked_by", "next_tenant", "most_free_blocks", "adapters_in_slots", "free_adapter_slots")
     REPLICA_ID_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -413,6 +431,8 @@ class Load(_message.Message):
     BLOCKED_BY_FIELD_NUMBER: _ClassVar[int]
     NEXT_TENANT_FIELD_NUMBER: _ClassVar[int]
     MOST_FREE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_IN_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    FREE_ADAPTER_SLOTS_FIELD_NUMBER: _ClassVar[int]
     replica_id: str
     running: int
     waiting: int
@@ -422,7 +442,9 @@ class Load(_message.Message):
     blocked_by: str
     next_tenant: str
     most_free_blocks: int
-    def __init__(self, replica_id: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., free_blocks: _Optional[int] = ..., draining: _Optional[bool] = ..., blocked_by: _Optional[str] = ..., next_tenant: _Optional[str] = ..., most_free_blocks: _Optional[int] = ...) -> None: ...
+    adapters_in_slots: _containers.RepeatedScalarFieldContainer[str]
+    free_adapter_slots: int
+    def __init__(self, replica_id: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., free_blocks: _Optional[int] = ..., draining: _Optional[bool] = ..., blocked_by: _Optional[str] = ..., next_tenant: _Optional[str] = ..., most_free_blocks: _Optional[int] = ..., adapters_in_slots: _Optional[_Iterable[str]] = ..., free_adapter_slots: _Optional[int] = ...) -> None: ...
 
 class Updates(_message.Message):
     __slots__ = ("request_ids", "offsets", "counts", "token_ids", "details", "drafted")
@@ -462,6 +484,60 @@ class UpdateDetail(_message.Message):
     end: str
     error: str
     def __init__(self, logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., prompt_logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., preempted: _Optional[bool] = ..., end: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
+
+class AdapterSpec(_message.Message):
+    __slots__ = ("name", "path", "digest", "version", "rank", "error")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    path: str
+    digest: str
+    version: int
+    rank: int
+    error: str
+    def __init__(self, name: _Optional[str] = ..., path: _Optional[str] = ..., digest: _Optional[str] = ..., version: _Optional[int] = ..., rank: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+
+class ReplicaAdapters(_message.Message):
+    __slots__ = ("replica_id", "specs", "held")
+    REPLICA_ID_FIELD_NUMBER: _ClassVar[int]
+    SPECS_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    replica_id: str
+    specs: _containers.RepeatedCompositeFieldContainer[AdapterSpec]
+    held: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, replica_id: _Optional[str] = ..., specs: _Optional[_Iterable[_Union[AdapterSpec, _Mapping]]] = ..., held: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class AdapterRead(_message.Message):
+    __slots__ = ("replica_id", "name", "path")
+    REPLICA_ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    replica_id: str
+    name: str
+    path: str
+    def __init__(self, replica_id: _Optional[str] = ..., name: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
+
+class AdapterChange(_message.Message):
+    __slots__ = ("replica_id", "specs")
+    REPLICA_ID_FIELD_NUMBER: _ClassVar[int]
+    SPECS_FIELD_NUMBER: _ClassVar[int]
+    replica_id: str
+    specs: _containers.RepeatedCompositeFieldContainer[AdapterSpec]
+    def __init__(self, replica_id: _Optional[str] = ..., specs: _Optional[_Iterable[_Union[AdapterSpec, _Mapping]]] = ...) -> None: ...
+
+class AdapterReply(_message.Message):
+    __slots__ = ("spec", "fault", "error")
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    FAULT_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    spec: AdapterSpec
+    fault: str
+    error: str
+    def __init__(self, spec: _Optional[_Union[AdapterSpec, _Mapping]] = ..., fault: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
 
 class RecordQuery(_message.Message):
     __slots__ = ("seconds", "steps")

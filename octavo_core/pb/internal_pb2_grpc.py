@@ -69,6 +69,16 @@ class SchedulerStub:
                 request_serializer=octavo__core_dot_pb_dot_internal__pb2.RecordQuery.SerializeToString,
                 response_deserializer=octavo__core_dot_pb_dot_internal__pb2.Record.FromString,
                 _registered_method=True)
+        self.ReadAdapter = channel.unary_unary(
+                '/octavo.internal.v2.Scheduler/ReadAdapter',
+                request_serializer=octavo__core_dot_pb_dot_internal__pb2.AdapterRead.SerializeToString,
+                response_deserializer=octavo__core_dot_pb_dot_internal__pb2.AdapterReply.FromString,
+                _registered_method=True)
+        self.ChangeAdapters = channel.unary_unary(
+                '/octavo.internal.v2.Scheduler/ChangeAdapters',
+                request_serializer=octavo__core_dot_pb_dot_internal__pb2.AdapterChange.SerializeToString,
+                response_deserializer=octavo__core_dot_pb_dot_internal__pb2.AdapterReply.FromString,
+                _registered_method=True)
 
 
 class SchedulerServicer:
@@ -122,6 +132,19 @@ class SchedulerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadAdapter(self, request, context):
+        """These two are passed to one replica, and return once it has done the work.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ChangeAdapters(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SchedulerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -159,6 +182,16 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.ReadRecord,
                     request_deserializer=octavo__core_dot_pb_dot_internal__pb2.RecordQuery.FromString,
                     response_serializer=octavo__core_dot_pb_dot_internal__pb2.Record.SerializeToString,
+            ),
+            'ReadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadAdapter,
+                    request_deserializer=octavo__core_dot_pb_dot_internal__pb2.AdapterRead.FromString,
+                    response_serializer=octavo__core_dot_pb_dot_internal__pb2.AdapterReply.SerializeToString,
+            ),
+            'ChangeAdapters': grpc.unary_unary_rpc_method_handler(
+                    servicer.ChangeAdapters,
+                    request_deserializer=octavo__core_dot_pb_dot_internal__pb2.AdapterChange.FromString,
+                    response_serializer=octavo__core_dot_pb_dot_internal__pb2.AdapterReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -350,6 +383,60 @@ class Scheduler:
             '/octavo.internal.v2.Scheduler/ReadRecord',
             octavo__core_dot_pb_dot_internal__pb2.RecordQuery.SerializeToString,
             octavo__core_dot_pb_dot_internal__pb2.Record.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo.internal.v2.Scheduler/ReadAdapter',
+            octavo__core_dot_pb_dot_internal__pb2.AdapterRead.SerializeToString,
+            octavo__core_dot_pb_dot_internal__pb2.AdapterReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ChangeAdapters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo.internal.v2.Scheduler/ChangeAdapters',
+            octavo__core_dot_pb_dot_internal__pb2.AdapterChange.SerializeToString,
+            octavo__core_dot_pb_dot_internal__pb2.AdapterReply.FromString,
             options,
             channel_credentials,
             insecure,

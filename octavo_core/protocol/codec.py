@@ -11,6 +11,7 @@ from itertools import accumulate
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from octavo_core.pb import internal_pb2 as pb
+from octavo_core.protocol.adapters import AdapterChange, AdapterRead, AdapterReply, ReplicaAdapters
 from octavo_core.protocol.converter import Converter
 from octavo_core.protocol.features import needed_features
 from octavo_core.protocol.plan import Plan, StepResult
@@ -26,12 +27,20 @@ _load = Converter(Load, pb.Load)
 _plan = Converter(Plan, pb.Plan)
 _result = Converter(StepResult, pb.StepResult)
 _record = Converter(Record, pb.Record)
+_adapters = Converter(ReplicaAdapters, pb.ReplicaAdapters)
+_adapter_read = Converter(AdapterRead, pb.AdapterRead)
+_adapter_change = Converter(AdapterChange, pb.AdapterChange)
+_adapter_reply = Converter(AdapterReply, pb.AdapterReply)
 
 encode_replica, decode_replica = _replica.encode, _replica.decode
 encode_load, decode_load = _load.encode, _load.decode
 encode_plan, decode_plan = _plan.encode, _plan.decode
 encode_result, decode_result = _result.encode, _result.decode
 encode_record, decode_record = _record.encode, _record.decode
+encode_adapters, decode_adapters = _adapters.encode, _adapters.decode
+encode_adapter_read, decode_adapter_read = _adapter_read.encode, _adapter_read.decode
+encode_adapter_change, decode_adapter_change = _adapter_change.encode, _adapter_change.decode
+encode_adapter_reply, decode_adapter_reply = _adapter_reply.encode, _adapter_reply.decode
 
 # A field of `Request` travels in each Choice or, if the choices share it, once in the Submission.
 _PER_CHOICE = set(pb.Choice.DESCRIPTOR.fields_by_name)
@@ -56,7 +65,8 @@ def chunks(data: bytes) -> Iterator[pb.Chunk]:
 
 def has_unknown_fields(plan: pb.Plan) -> bool:
     """Whether a scheduler of a later release asks for something that this one would ignore."""
-    messages = (plan, *plan.new_requests, *plan.matcher_tasks, *plan.restores, *plan.saves)
+    copies = *plan.adapter_loads, *plan.restores, *plan.saves
+    messages = (plan, *plan.new_requests, *plan.matcher_tasks, *copies)
     return any(len(UnknownFieldSet(message)) for message in messages)
 
 

@@ -16,10 +16,13 @@ HASH_BYTES = 16
 _BLOCK_START = blake2b(b"P", digest_size=HASH_BYTES, person=b"octavo.block")
 
 
-def cache_root(identity: str, *, salt: str = "", tenant: str = "") -> bytes:
+def cache_root(identity: str, *, salt: str = "", tenant: str = "", adapter: str = "") -> bytes:
     """The parent of a prompt's first block. Prompts under different roots share nothing."""
     digest = blake2b(digest_size=HASH_BYTES, person=b"octavo.root")
-    for tag, value in ((b"I", identity), (b"S", salt), (b"T", tenant)):
+    fields = [(b"I", identity), (b"S", salt), (b"T", tenant)]
+    if adapter:  # its digest, never its name
+        fields.append((b"A", adapter))
+    for tag, value in fields:
         data = value.encode()
         digest.update(tag + len(data).to_bytes(8, "little") + data)
     return digest.digest()

@@ -30,6 +30,15 @@ class NewRequest:
     matcher: int = 0
     # Instead, the row reads that matcher's mask, which a task makes before each of its entries.
     masks_ahead: bool = False
+    adapter_slot: int | None = None  # below the replica's `max_loras`; None is the base model
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AdapterLoad:
+    """Copies a LoRA adapter from host memory into a slot that no running request uses."""
+
+    slot: int
+    digest: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -63,6 +72,7 @@ class Plan:
     number: int
     # Rows whose requests have ended or been preempted. A plan may have no entries.
     released_rows: Ints
+    adapter_loads: Sequence[AdapterLoad] = ()  # on every rank
     new_requests: Sequence[NewRequest]
     # Put block_ids[i] in the block table of cache group block_groups[i], at row block_rows[i]
     # and column block_columns[i]. A column that lies behind its group's window is never read

@@ -69,6 +69,7 @@ class ReplicaSpec:
     # Under data-parallel attention, each has an equal part of the blocks, the rows and the budget.
     # A row's blocks are those of its attention rank, which numbers them from 0.
     attention_ranks: int = 1
+    max_loras: int = 0  # slots for LoRA adapters, which all attention ranks fill alike
 
     def of_attention_rank(self) -> "ReplicaSpec":
         """The limits of each one."""
@@ -105,3 +106,5 @@ class Load:
     blocked_by: str = ""
     next_tenant: str = ""
     most_free_blocks: int | None = None  # on any one attention rank, if there are several
+    adapters_in_slots: tuple[str, ...] = ()  # their digests
+    free_adapter_slots: int = 0  # used by no request, whether or not they hold an adapter

@@ -66,6 +66,7 @@ class Request:
     tenant: str = ""  # stands for the caller's API key, and does not reveal it
     weight: float = 1.0  # of that key, above 0: busy keys share a replica in this proportion
     label: str = ""  # the caller's `request_id`, for logs
+    adapter: str = ""  # the digest of its LoRA adapter, which `cache_root` covers too
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -114,6 +115,7 @@ class End(StrEnum):
     FAULTED = "faulted"  # a router's reading of a failure that may be the replica's, and is retried
     WITHDRAWN = "withdrawn"  # its router took it out of the queue, for a shorter wait elsewhere
     REFUSED = "refused"  # the queue was full
+    NO_ADAPTER = "no_adapter"  # the replica does not hold its adapter; another may
     MOVED = "moved"  # the replica is draining or already gone; resuming costs no crash
     LOST = "lost"  # the replica died or froze while it ran
 

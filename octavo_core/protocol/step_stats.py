@@ -24,6 +24,7 @@ class BlockedReason(IntEnum):
     TOKEN_BUDGET = 1
     SEQUENCE_CAP = 2
     FREE_BLOCKS = 3
+    ADAPTER_SLOT = 4
 
 
 class StepRecord(NamedTuple):
@@ -63,6 +64,7 @@ class StepSummary:
     budget_seconds: float = 0
     cap_seconds: float = 0
     blocks_seconds: float = 0
+    adapter_seconds: float = 0
     # The integrals over time of the numbers of requests.
     running_seconds: float = 0
     waiting_seconds: float = 0
