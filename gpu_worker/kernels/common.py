@@ -1,16 +1,18 @@
 """The operations that are the same few PyTorch calls on a GPU and on a CPU."""
 
 from functools import partial
-from typing import Self
+from typing import Self, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpu_worker.kernels.ops import HeadLinear, KVCache, Linear
+from gpu_worker.kernels.dense_table import DenseTable
+from gpu_worker.kernels.ops import HeadLinear, KVCache, Linear, Ops, Table
+from gpu_worker.kernels.torch_quantized import TorchQuantizedOps
 
 
-class CommonOps:
+class CommonOps(TorchQuantizedOps):
     """The part of `Ops` that `TritonOps` and `TorchOps` share."""
 
     launcher: None = None
@@ -25,6 +27,9 @@ class CommonOps:
 
     def prepare_head_linear(self, weight: Tensor) -> HeadLinear:
         return partial(_multiply_heads, weight.contiguous().mT)
+
+    def prepare_table(self, table: Tensor, dtype: torch.dtype) -> Table:
+        return DenseTable(cast(Ops, self), table, dtype)
 
     def embed(self, table: Tensor, token_ids: Tensor, first: int | None = None) -> Tensor:
         if first is None:

@@ -11,8 +11,10 @@ from gpu_worker.kernels.ops import Ops
 class Kernel(Enum):
     """Methods of `Ops` that must come from one backend. Attention's share a layout of the cache."""
 
-    LINEAR = ("prepare_linear",)
+    LINEAR = ("prepare_linear", "prepare_table")
     EXPERTS = ("prepare_experts", "route")
+    QUANTIZED_LINEAR = ("prepare_quantized_linear", "prepare_quantized_table")
+    QUANTIZED_EXPERTS = ("prepare_quantized_experts",)
     EMBEDDING = ("embed", "scale", "add")
     NORM = ("rms_norm", "sum_squares")
     ACTIVATION = ("act_and_mul", "soft_cap")

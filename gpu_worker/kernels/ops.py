@@ -136,12 +136,13 @@ class FusedLinear(Linear, Protocol):
 
 
 class Table(Protocol):
-    """A quantised embedding. One packed copy serves it and the LM head that is tied to it."""
+    """An embedding. One copy serves it and the LM head that is tied to it."""
 
     def embed(self, token_ids: Tensor, first: int | None = None) -> Tensor:
         """As `Ops.embed`, in the model's dtype."""
 
-    def project(self, x: Tensor, /) -> Tensor:
+    @property
+    def project(self) -> Linear:
         """[tokens, hidden] -> [tokens, rows] float32."""
 
 
@@ -203,6 +204,9 @@ class Ops(StepOps, Protocol):
         `gate_up` is [experts, 2 * width, hidden], gates first; `down` is [experts, hidden, width].
         """
 
+    def prepare_table(self, table: Tensor, dtype: torch.dtype) -> Table:
+        """`table` is [rows, hidden], in the model's `dtype` or in a narrower one."""
+
     def prepare_quantized_linear(
         self, parts: Sequence[Part], dtype: torch.dtype, bias: Tensor | None, wide: bool
     ) -> Linear:
@@ -221,7 +225,7 @@ class Ops(StepOps, Protocol):
     ) -> Experts:
         """Each expert's `gate_up` and `down`, read as they are asked for.
 
-        All `gate_up`s have one form and size, and all `down`s one. Only a `gate_up` has an order.
+        All `gate_up`s have one form and size, and all `down`s one. A `gate_up` may have an order.
         """
 
     def prepare_quantized_table(self, matrix: QuantizedMatrix, dtype: torch.dtype) -> Table:

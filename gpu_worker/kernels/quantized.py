@@ -9,8 +9,9 @@ That one line covers every format that Octavo reads. So a format is only a loade
 own tensors into a `QuantizedMatrix`, and each backend packs that in its own way.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ from torch import Tensor
 # An integer's code is its value, from 0 up. fp4 is E2M1 and fp8 is E4M3, by their bits.
 Element = Literal["int4", "int5", "int6", "int8", "fp4", "fp8"]
 SUPER_BLOCK = 256  # columns
+# The tensors of a `QuantizedMatrix` that have a row for each output.
+BY_ROW = ("codes", "scales", "zeros", "offsets", "super_scales", "super_offsets", "row_scales")
 FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 
 
@@ -78,6 +81,14 @@ class QuantizedMatrix:
     def inputs(self) -> int:
         """At load only: with an `order` it waits for the device."""
         return self.columns if self.order is None else int((self.order >= 0).sum())
+
+    def map_rows(
+        self, change: Callable[[Tensor], Tensor], fields: tuple[str, ...] = BY_ROW
+    ) -> "QuantizedMatrix":
+        """With `change` applied to each of these tensors that it has."""
+        tensors = {name: getattr(self, name) for name in fields}
+        changed: dict[str, Any] = {name: change(t) for name, t in tensors.items() if t is not None}
+        return replace(self, **changed)
 
     def dequantize(self) -> Tensor:
         """[outputs, inputs] float32. This is the definition that every kernel answers to."""

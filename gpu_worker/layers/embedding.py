@@ -1,21 +1,30 @@
 """The token embedding and the LM head. Each rank holds a run of the vocabulary."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.quantization.method import LinearSpec, Projection
 
-
-def _vocab_shard(build: LayerBuilder) -> tuple[range, int]:
-    """This rank's ids, and the length to which every rank pads its own, as gathering needs."""
-    length = -(-build.config.vocab_size // build.group.tp_size)
-    first = build.group.tp_rank * length
-    return range(build.config.vocab_size)[first : first + length], length
+COMPARED_AT_ONCE = 1024  # rows
 
 
-def _stored_type(build: LayerBuilder, name: str, shape: tuple[int, int]) -> torch.dtype:
-    return build.weights.read_raw(f"{name}.weight", shape, range(1)).dtype
+def _vocab_shard(build: LayerBuilder, name: str) -> LinearSpec:
+    """This rank's ids. Every rank pads its own to one length, as gathering needs."""
+    vocab, hidden = build.config.vocab_size, build.config.hidden_size
+    length = -(-vocab // build.group.tp_size)
+    rows = range(vocab)[build.group.tp_rank * length :][:length]
+    return LinearSpec(
+        name=name,
+        parts=(Projection(name, vocab, rows),),
+        inputs=hidden,
+        columns=range(hidden),
+        padding=length - len(rows),
+        wide=True,
+        exact=True,
+    )
 
 
 def rounded(scale: float, dtype: torch.dtype) -> float:
@@ -27,21 +36,22 @@ class VocabParallelEmbedding:
         self, build: LayerBuilder, name: str, part: tuple[int, range] | None = None
     ) -> None:
         """`part` is for a table that is only looked up: its width, and the columns to keep."""
-        (rows, length), weights, dtype = _vocab_shard(build), build.weights, build.weights.dtype
-        width, columns = part or (build.config.hidden_size, range(build.config.hidden_size))
-        shape, stored = (build.config.vocab_size, width), getattr(torch, build.config.dtype)
-        narrower = part and stored.itemsize < dtype.itemsize
-        # Widening would double it and add nothing. The file has the last word on its type.
-        if narrower and (not weights.names or _stored_type(build, name, shape) == stored):
-            dtype = stored
-        self.table = torch.empty((length, len(columns)), dtype=dtype, device=weights.device)
-        self.table[len(rows) :] = 0
-        weights.read_into(self.table[: len(rows)], f"{name}.weight", shape, rows, columns)
-        self.first = rows.start if build.group.tp_size > 1 else None
-        self.ops, self.group = build.ops, build.group
+        spec = _vocab_shard(build, name)
+        if part:
+            spec = replace(spec, inputs=part[0], columns=part[1], wide=False)
+        self.table = build.method_for(name).load_table(spec, build.weights, build.ops)
+        self.rows, self.group, self._device = spec.parts[0].rows, build.group, build.weights.device
+        self.first = self.rows.start if build.group.tp_size > 1 else None
 
     def __call__(self, token_ids: Tensor) -> Tensor:
-        return self.group.all_reduce(self.ops.embed(self.table, token_ids, self.first))
+        return self.group.all_reduce(self.table.embed(token_ids, self.first))
+
+    def same_as(self, other: "VocabParallelEmbedding") -> bool:
+        ids = torch.arange(len(self.rows), dtype=torch.int32, device=self._device)
+        return all(
+            torch.equal(self.table.embed(some), other.table.embed(some))
+            for some in torch.split(ids, COMPARED_AT_ONCE)
+        )
 
 
 class LMHead:
@@ -49,18 +59,9 @@ class LMHead:
         """`source` is its own module's name, or the embedding to which it is tied."""
         self.config, self.ops, self.group = build.config, build.ops, build.group
         if isinstance(source, VocabParallelEmbedding):
-            self.project = build.ops.prepare_linear(source.table, None, True)
-            return
-        rows, length = _vocab_shard(build)
-        spec = LinearSpec(
-            name=source,
-            parts=(Projection(source, self.config.vocab_size, rows),),
-            inputs=self.config.hidden_size,
-            columns=range(self.config.hidden_size),
-            padding=length - len(rows),
-            wide=True,
-        )
-        self.project = build.linear(spec)
+            self.project = source.table.project
+        else:
+            self.project = build.linear(_vocab_shard(build, source))
 
     def __call__(self, hidden: Tensor) -> Tensor:
         logits = self.project(hidden)

@@ -75,7 +75,7 @@ class LatentAttention:
         """Half of the matrix is used transposed, so it is asked for unpacked."""
         layer, dim = self.config, self.config.latent_dim
         part = self._by_head(name, layer.nope_dim + layer.value_dim)
-        spec = LinearSpec(name=name, parts=(part,), inputs=dim, columns=range(dim))
+        spec = LinearSpec(name=name, parts=(part,), inputs=dim, columns=range(dim), exact=True)
         matrix = build.method_for(name).load_matrix(spec, build.weights)
         by_head = matrix.view(len(self.heads), -1, dim)
         self.absorb_keys = build.ops.prepare_head_linear(by_head[:, : layer.nope_dim].mT)

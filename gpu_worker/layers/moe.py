@@ -45,6 +45,7 @@ class Router:
             padding=moe.router_outputs - sum(part.outputs for part in parts),
             wide=router.float32,
             float32=router.float32,
+            exact=True,
         )
         self.logits = LinearLayer(build, logits)
 

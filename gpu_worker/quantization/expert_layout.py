@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from gpu_worker.checkpoint.config import STACKED_EXPERTS, MoEConfig
 from gpu_worker.checkpoint.weights import Weights
+from gpu_worker.quantization.format import StoredMatrix
 from gpu_worker.quantization.method import ExpertsSpec
 
 
@@ -33,6 +34,19 @@ def as_stored(moe: MoEConfig, layer: str, weights: Weights) -> MoEConfig:
         router=replace(moe.router, module="gate", choice_bias=bias),
         shared=moe.shared and replace(moe.shared, module="shared_experts"),
     )
+
+
+def stored_matrices(spec: ExpertsSpec, weights: Weights, expert: int) -> list[StoredMatrix]:
+    """The shard's rows of one expert's gate and up, and all of its down."""
+    hidden, inner = spec.hidden_size, spec.moe.intermediate_size
+    if not (stacked := find_stacked(spec, weights)):
+        gate, up, down = (f"{spec.name}.experts.{expert}.{matrix}" for matrix in spec.moe.names)
+        inward = [StoredMatrix(name, inner, hidden, spec.columns) for name in (gate, up)]
+        return [*inward, StoredMatrix(down, hidden, inner, range(hidden))]
+    place = expert, spec.moe.count, stacked.transposed
+    halves = spec.gate_and_up_rows
+    inward = [StoredMatrix(stacked.gate_up, 2 * inner, hidden, rows, *place) for rows in halves]
+    return [*inward, StoredMatrix(stacked.down, hidden, inner, range(hidden), *place)]
 
 
 def find_stacked(spec: ExpertsSpec, weights: Weights) -> Stacked | None:

@@ -15,6 +15,8 @@ class StoredMatrix(NamedTuple):
     rows: range  # its step may be 2
     expert: int | None = None  # its place in a stack
     experts: int = 0  # in that stack
+    transposed: bool = False  # that stack holds floats as [experts, inputs, outputs]
+    exact: bool = False  # `--quantization` leaves it as it is
 
 
 class Format(Protocol):
@@ -22,11 +24,14 @@ class Format(Protocol):
     def name(self) -> str:
         """For the log, such as "AWQ"."""
 
+    @property
+    def forms(self) -> frozenset[Form]:
+        """All that its layers use, for the start-up check."""
+
     def form(self, module: str) -> Form | None:
         """How this module is stored, or None for floats, as far as is known with no weight read.
 
-        The start-up check and random weights go by this. For a stack or a layer of experts,
-        `module` is that of the first expert's matrix.
+        Random weights go by this.
         """
 
     def read(self, matrix: StoredMatrix, weights: Weights) -> QuantizedMatrix | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from gpu_worker.checkpoint.config import MoEConfig
 from gpu_worker.checkpoint.weights import Weights
 from gpu_worker.kernels.moe import Clamp, ExpertActivation
-from gpu_worker.kernels.ops import Experts, Linear, Ops
+from gpu_worker.kernels.ops import Experts, Linear, Ops, Table
 
 
 class Projection(NamedTuple):
@@ -32,6 +32,7 @@ class LinearSpec:
     padding: int = 0  # outputs after those, all zero
     wide: bool = False  # its outputs are float32
     float32: bool = False  # and so are its weights, whatever the model's type
+    exact: bool = False  # rounding it would save little, or cost much: a router, a table, a head
 
     @property
     def adds_bias(self) -> bool:
@@ -69,9 +70,11 @@ class LinearMethod(Protocol):
     def load_matrix(self, spec: LinearSpec, weights: Weights) -> Tensor:
         """The shard as [outputs, inputs] in the model's dtype, for a layer that rearranges it."""
 
+    def load_table(self, spec: LinearSpec, weights: Weights, ops: Ops) -> Table:
+        """An embedding. Unless it is `wide` it is only looked up, and may give a narrower type."""
+
     def load_experts(self, spec: ExpertsSpec, weights: Weights, ops: Ops) -> Experts:
         """The same for experts."""
 
 
-# A checkpoint may leave some layers unquantised, so the method is chosen by the layer's name.
-MethodFor = Callable[[str], LinearMethod]
+MethodFor = Callable[[str], LinearMethod]  # by the layer's name

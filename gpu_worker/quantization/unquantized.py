@@ -5,9 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gpu_worker.checkpoint.weights import Weights
+from gpu_worker.checkpoint.weights import FLOATS, Weights
+from gpu_worker.kernels.dense_table import DenseTable
 from gpu_worker.kernels.moe import ExpertOptions
-from gpu_worker.kernels.ops import Experts, Linear, Ops
+from gpu_worker.kernels.ops import Experts, Linear, Ops, Table
 from gpu_worker.quantization.expert_layout import Stacked, find_stacked
 from gpu_worker.quantization.method import ExpertsSpec, LinearMethod, LinearSpec, expert_activation
 
@@ -15,39 +16,70 @@ from gpu_worker.quantization.method import ExpertsSpec, LinearMethod, LinearSpec
 class UnquantizedMethod:
     def load_linear(self, spec: LinearSpec, weights: Weights, ops: Ops) -> Linear:
         weight = self.load_matrix(spec, weights)
-        biases = [
-            weights.read(f"{name}.bias", (outputs,), rows)
-            for name, outputs, rows in (spec.parts if spec.bias else ())
-        ]
-        return ops.prepare_linear(weight, torch.cat(biases) if spec.adds_bias else None, spec.wide)
+        return ops.prepare_linear(weight, read_bias(spec, weights), spec.wide)
 
     def load_matrix(self, spec: LinearSpec, weights: Weights) -> Tensor:
-        sizes = [*(len(part.rows) for part in spec.parts), spec.padding]
-        dtype = torch.float32 if spec.float32 else weights.dtype
-        weight = torch.empty(sum(sizes), len(spec.columns), dtype=dtype, device=weights.device)
-        *shards, padding = torch.split(weight, sizes)
-        padding.zero_()
-        for shard, (name, outputs, rows) in zip(shards, spec.parts, strict=True):
-            weights.read_into(shard, f"{name}.weight", (outputs, spec.inputs), rows, spec.columns)
-        return weight
+        return _read_matrix(spec, weights, torch.float32 if spec.float32 else weights.dtype)
+
+    def load_table(self, spec: LinearSpec, weights: Weights, ops: Ops) -> Table:
+        shape = spec.parts[0].outputs, spec.inputs
+        stored = weights.read_raw(f"{spec.name}.weight", shape, range(1)).dtype
+        # Widening would double it and add nothing.
+        narrower = stored in FLOATS and stored.itemsize < weights.dtype.itemsize
+        table = _read_matrix(spec, weights, stored if narrower else weights.dtype)
+        if spec.wide:
+            return ops.prepare_table(table, weights.dtype)
+        return DenseTable(ops, table, table.dtype)
 
     def load_experts(self, spec: ExpertsSpec, weights: Weights, ops: Ops) -> Experts:
         gate_up = weights.empty(len(spec.held), 2 * len(spec.columns), spec.hidden_size)
         down = weights.empty(len(spec.held), spec.hidden_size, len(spec.columns))
-        options = ExpertOptions(activation=expert_activation(spec.moe), among=spec.moe.count)
         if stacked := find_stacked(spec, weights):
             _read_stacked(spec, weights, stacked, gate_up, down)
-            if spec.moe.bias:
-                options = _with_biases(options, spec, weights, stacked)
         else:
             gates, ups = gate_up.chunk(2, dim=1)
             _read_separate(spec, weights, gates, ups, down)
+        options = expert_options(spec, weights, adds_bias=spec.columns.start == 0)
         return ops.prepare_experts(gate_up, down, spec.held.start, options)
 
 
 def unquantized(layer: str) -> LinearMethod:
     """The `MethodFor` of a checkpoint that has no quantised layer."""
     return UnquantizedMethod()
+
+
+def read_bias(spec: LinearSpec, weights: Weights) -> Tensor | None:
+    biases = [
+        weights.read(f"{name}.bias", (outputs,), rows)
+        for name, outputs, rows in (spec.parts if spec.bias else ())
+    ]
+    return torch.cat(biases) if spec.adds_bias else None
+
+
+def expert_options(spec: ExpertsSpec, weights: Weights, adds_bias: bool) -> ExpertOptions:
+    """Where ranks hold slices of an expert and sum their results, only one `adds_bias`."""
+    count, inner = spec.moe.count, spec.moe.intermediate_size
+    options = ExpertOptions(activation=expert_activation(spec.moe), among=count)
+    if not spec.moe.bias or not (stacked := find_stacked(spec, weights)):
+        return options
+    gate_up = [
+        weights.read(f"{stacked.gate_up}_bias", (count, 2 * inner), spec.held, rows)
+        for rows in spec.gate_and_up_rows
+    ]
+    down = weights.read(f"{stacked.down}_bias", (count, spec.hidden_size), spec.held)
+    return replace(
+        options, gate_up_bias=torch.cat(gate_up, dim=1), down_bias=down if adds_bias else None
+    )
+
+
+def _read_matrix(spec: LinearSpec, weights: Weights, dtype: torch.dtype) -> Tensor:
+    sizes = [*(len(part.rows) for part in spec.parts), spec.padding]
+    weight = torch.empty(sum(sizes), len(spec.columns), dtype=dtype, device=weights.device)
+    *shards, padding = torch.split(weight, sizes)
+    padding.zero_()
+    for shard, (name, outputs, rows) in zip(shards, spec.parts, strict=True):
+        weights.read_into(shard, f"{name}.weight", (outputs, spec.inputs), rows, spec.columns)
+    return weight
 
 
 def _read_separate(
@@ -75,17 +107,3 @@ def _read_stacked(
     for out, rows in zip(gate_up.chunk(2, dim=1), spec.gate_and_up_rows, strict=True):
         read(out, stacked.gate_up, (2 * inner, hidden), rows, range(hidden))
     read(down, stacked.down, (hidden, inner), range(hidden), spec.columns)
-
-
-def _with_biases(
-    options: ExpertOptions, spec: ExpertsSpec, weights: Weights, stacked: Stacked
-) -> ExpertOptions:
-    count, inner = spec.moe.count, spec.moe.intermediate_size
-    gate_up = [
-        weights.read(f"{stacked.gate_up}_bias", (count, 2 * inner), spec.held, rows)
-        for rows in spec.gate_and_up_rows
-    ]
-    down = weights.read(f"{stacked.down}_bias", (count, spec.hidden_size), spec.held)
-    # Where ranks hold slices of an expert and sum their results, only the first may add it.
-    down_bias = down if spec.columns.start == 0 else None
-    return replace(options, gate_up_bias=torch.cat(gate_up, dim=1), down_bias=down_bias)

@@ -4,6 +4,10 @@ import torch
 from torch import Tensor
 
 from gpu_worker.kernels.delta_net import DeltaNetWeights
+from gpu_worker.kernels.dense_table import DenseTable
+from gpu_worker.kernels.native.table import PackedTable
+from gpu_worker.kernels.ops import Table
+from gpu_worker.kernels.torch_quantized import TorchQuantizedOps
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.moe import PLAIN, ExpertOptions, RoutingSpec
 from gpu_worker.kernels.native import latent
@@ -25,7 +29,7 @@ from gpu_worker.kernels.ops import (
 from gpu_worker.kernels.state_cache import StateCache
 
 
-class NativeOps(NativeStepOps):
+class NativeOps(NativeStepOps, TorchQuantizedOps):
     """For one instruction set, a row's result has the same bits in any batch, on any threads."""
 
     def __init__(self, launcher: Launcher, name: str = "native", int8: bool = False) -> None:
@@ -56,6 +60,11 @@ class NativeOps(NativeStepOps):
     ) -> PackedLinear:
         packed = pack(self.launcher, weight, self._int8)
         return PackedLinear(self.launcher, packed, bias, torch.float32 if wide else weight.dtype)
+
+    def prepare_table(self, table: Tensor, dtype: torch.dtype) -> Table:
+        if self._int8:
+            return DenseTable(self, table.to(dtype), dtype)
+        return PackedTable(self.launcher, pack(self.launcher, table), dtype)
 
     def prepare_experts(
         self, gate_up: Tensor, down: Tensor, first_expert: int = 0, options: ExpertOptions = PLAIN

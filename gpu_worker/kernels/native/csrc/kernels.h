@@ -112,6 +112,15 @@ typedef struct {
 } Embed;
 void embed(const Embed *, int64_t rows);
 
+// The same from a packed table.
+typedef struct {
+    PackedWeight table;
+    int64_t first;
+    const int32_t *ids;
+    Matrix out;
+} LookUp;
+void look_up(const LookUp *, int64_t rows);
+
 // out = x * factor + y
 typedef struct {
     Matrix x;
