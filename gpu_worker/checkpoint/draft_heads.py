@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.checkpoint.config import (
     AttentionConfig,
     DecoderConfig,
@@ -58,6 +59,7 @@ class HeadCheckpoint:
     folder: Path
     config: MTPConfig | Eagle3Config
     weight_files: tuple[Path, ...]  # none under --load-format dummy
+    source: Checkpoint | None = None  # the model that a multi-token head is stored with
 
 
 def _deepseek_mtp(raw: Json, config: DecoderConfig) -> MTPConfig | None:

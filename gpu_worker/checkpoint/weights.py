@@ -23,6 +23,7 @@ from octavo_core.errors import StartupError
 
 Shape = tuple[int, ...]
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+MATRICES = ("weight", "qweight", "weight_packed")  # what the formats call that of a module
 # Pages of a mapped file count as the rank's memory until it is closed, and a slice of columns
 # touches nearly all of a tensor's pages. But opening it parses a header that may list thousands of
 # experts. So a file stays open until it has given tensors of this many numbers.
@@ -67,7 +68,10 @@ def blame_weights(files: Sequence[Path]) -> str | None:
 
 
 def _quantized(name: str, kind: str) -> StartupError:
-    return StartupError(f"{name} is stored as {kind}, and quantised weights are not supported.")
+    return StartupError(
+        f"{name} is stored as {kind}, but the checkpoint's config names no quantisation that "
+        f"Octavo can apply to it."
+    )
 
 
 class Weights(ABC):
@@ -88,6 +92,9 @@ class Weights(ABC):
         """Of one of `names`."""
         raise KeyError(name)
 
+    def has_matrix(self, module: str) -> bool:
+        return any(f"{module}.{leaf}" in self.names for leaf in MATRICES)
+
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, device=self.device, dtype=self.dtype)
 
@@ -99,10 +106,14 @@ class Weights(ABC):
 
     def read_into(self, out: Tensor, name: str, shape: Shape, *parts: range) -> None:
         """The same, straight into its place in a fused tensor."""
+        out.copy_(self.read_floats(name, shape, *parts))
+
+    def read_floats(self, name: str, shape: Shape, *parts: range) -> Tensor:
+        """`read_raw` of a tensor that must not be quantised."""
         stored = self.read_raw(name, shape, *parts)
         if stored.dtype not in FLOATS:
             raise _quantized(name, str(stored.dtype).removeprefix("torch."))
-        out.copy_(stored)
+        return stored
 
     def read_raw(self, name: str, shape: Shape, *parts: range) -> Tensor:
         """The same as it is stored: in its own type, and perhaps still in the mapped file."""

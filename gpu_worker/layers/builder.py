@@ -12,7 +12,7 @@ from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import share, stage_layers
 from gpu_worker.kernels.ops import Linear, Ops
 from gpu_worker.layers.rope import rope_table
-from gpu_worker.quantization.method import LinearSpec, MethodFor
+from gpu_worker.quantization.method import LinearMethod, LinearSpec
 from octavo_core.errors import StartupError
 
 
@@ -20,7 +20,7 @@ from octavo_core.errors import StartupError
 class LayerBuilder:
     config: DecoderConfig
     weights: Weights
-    method_for: MethodFor
+    method: LinearMethod
     ops: Ops
     group: Group
     max_context: int
@@ -43,7 +43,7 @@ class LayerBuilder:
         return weight.float() + 1 if self.config.norm_offset else weight
 
     def linear(self, spec: LinearSpec) -> Linear:
-        return self.method_for(spec.name).load_linear(spec, self.weights, self.ops)
+        return self.method.load_linear(spec, self.weights, self.ops)
 
     def cos_sin(self, rope: Rope) -> Tensor:
         """Rope's table, which layers with equal settings share."""

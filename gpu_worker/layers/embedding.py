@@ -39,7 +39,7 @@ class VocabParallelEmbedding:
         spec = _vocab_shard(build, name)
         if part:
             spec = replace(spec, inputs=part[0], columns=part[1], wide=False)
-        self.table = build.method_for(name).load_table(spec, build.weights, build.ops)
+        self.table = build.method.load_table(spec, build.weights, build.ops)
         self.rows, self.group, self._device = spec.parts[0].rows, build.group, build.weights.device
         self.first = self.rows.start if build.group.tp_size > 1 else None
 

@@ -76,7 +76,7 @@ class LatentAttention:
         layer, dim = self.config, self.config.latent_dim
         part = self._by_head(name, layer.nope_dim + layer.value_dim)
         spec = LinearSpec(name=name, parts=(part,), inputs=dim, columns=range(dim), exact=True)
-        matrix = build.method_for(name).load_matrix(spec, build.weights)
+        matrix = build.method.load_matrix(spec, build.weights)
         by_head = matrix.view(len(self.heads), -1, dim)
         self.absorb_keys = build.ops.prepare_head_linear(by_head[:, : layer.nope_dim].mT)
         self.to_values = build.ops.prepare_head_linear(by_head[:, layer.nope_dim :])

@@ -100,8 +100,7 @@ class MoE:
         held = group.experts_of(moe.count, group.dp_rank)
         columns = range(inner) if group.expert_parallel else build.share(inner)
         spec = ExpertsSpec(name=name, moe=moe, hidden_size=hidden, held=held, columns=columns)
-        method = build.method_for(f"{name}.experts")
-        self.experts = method.load_experts(spec, build.weights, build.ops)
+        self.experts = build.method.load_experts(spec, build.weights, build.ops)
         self.exchange = None
         if group.dp_size > 1:
             no_tokens = build.weights.empty(0, hidden)

@@ -46,7 +46,7 @@ class Decoder:
         # Every stage works its layers' embeddings out from the usual one, so that none is sent.
         self._embeds = self.first_stage or self.per_layer is not None
         # A tied table is stored under either of its names, or under both.
-        stored = [name for name in (EMBEDDING, HEAD) if build.weights.has_module(name)]
+        stored = [name for name in (EMBEDDING, HEAD) if build.weights.has_matrix(name)]
         self.embedding_name = stored[0] if stored and config.tied_embeddings else EMBEDDING
         if self._embeds:
             self.embedding = VocabParallelEmbedding(build, self.embedding_name)
@@ -111,7 +111,7 @@ class Decoder:
         if not self.config.tied_embeddings:
             return HEAD
         name = self.embedding_name
-        if name == HEAD or not build.weights.has_module(HEAD):
+        if name == HEAD or not build.weights.has_matrix(HEAD):
             return self.embedding if self._embeds else VocabParallelEmbedding(build, name)
         if not self._embeds or f"{HEAD}.weight" not in build.weights.names:
             return HEAD

@@ -17,7 +17,7 @@ from gpu_worker.models.eagle3 import Eagle3Head
 from gpu_worker.models.loader import explaining_lack_of_memory, open_weights
 from gpu_worker.models.model import Model
 from gpu_worker.models.mtp import MTPHead
-from gpu_worker.quantization.unquantized import unquantized
+from gpu_worker.quantization.choose import choose_format, method_of
 
 EAGLE3_EMBEDDING = "embed_tokens"
 
@@ -37,7 +37,7 @@ def load_head(
     build = LayerBuilder(
         config=head.config.decoder,
         weights=open_weights(head.weight_files, device, dtype),
-        method_for=unquantized,
+        method=method_of(head.source and choose_format(head.source)),
         ops=ops,
         group=group,
         max_context=max_context,
@@ -47,8 +47,8 @@ def load_head(
             return MTPHead(build, head.config, _embedding(build, target, model), model.logits)
         if f"{EAGLE3_EMBEDDING}.weight" not in build.weights.names:
             return Eagle3Head(build, head.config, _embedding(build, target, model), model.logits)
-        embedding = VocabParallelEmbedding(build, EAGLE3_EMBEDDING)
-        if model.first_stage and torch.equal(embedding.table, model.embedding.table):
+        embedding = VocabParallelEmbedding(replace(build, ops=model.ops), EAGLE3_EMBEDDING)
+        if model.first_stage and embedding.same_as(model.embedding):
             embedding = model.embedding  # as it mostly is, and the copy goes
         return Eagle3Head(build, head.config, embedding, model.logits)
 
@@ -60,4 +60,5 @@ def _embedding(build: LayerBuilder, target: Checkpoint, model: Decoder) -> Vocab
     weights = open_weights(
         target.weight_files, build.weights.device, build.weights.dtype, decoder_name
     )
-    return VocabParallelEmbedding(replace(build, weights=weights), model.embedding_name)
+    build = replace(build, weights=weights, method=method_of(choose_format(target)), ops=model.ops)
+    return VocabParallelEmbedding(build, model.embedding_name)

@@ -19,8 +19,7 @@ from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.models.decoder import Decoder
 from gpu_worker.models.model import Model
 from gpu_worker.platform.device import is_out_of_memory
-from gpu_worker.quantization.method import MethodFor
-from gpu_worker.quantization.unquantized import unquantized
+from gpu_worker.quantization.choose import choose_format, method_of
 from octavo_core.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -33,20 +32,22 @@ def load_model(
     dtype: torch.dtype,
     group: Group,
     max_context: int | None = None,
-    method_for: MethodFor = unquantized,
+    quantization: str | None = None,
     max_drafts: int = 0,
 ) -> Model:
     """The model will take positions below `max_context`, by default all that it was made for."""
     config, started = checkpoint.config, time.monotonic()
     check_layout(config, group.tp_size, group.pp_size, group.expert_parallel, group.dp_size)
-    log.info("Loading %s weights of a %s model.", _kind(checkpoint), config.model_type)
+    format = choose_format(checkpoint, quantization)
+    how = f" ({format.name})" if format else ""
+    log.info("Loading %s weights of a %s model%s.", _kind(checkpoint), config.model_type, how)
     model: Model
     with explaining_lack_of_memory(device):
         if isinstance(config, DecoderConfig):
             build = LayerBuilder(
                 config=config,
                 weights=open_weights(checkpoint.weight_files, device, dtype, decoder_name),
-                method_for=method_for,
+                method=method_of(format),
                 ops=ops,
                 group=group,
                 max_context=max_context or config.max_context,

@@ -1,6 +1,5 @@
 """What a layer asks of a weight format. It names its matrices and its shard, and no tensor type."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -75,6 +74,3 @@ class LinearMethod(Protocol):
 
     def load_experts(self, spec: ExpertsSpec, weights: Weights, ops: Ops) -> Experts:
         """The same for experts."""
-
-
-MethodFor = Callable[[str], LinearMethod]  # by the layer's name

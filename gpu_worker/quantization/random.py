@@ -64,7 +64,8 @@ class RandomFormat:
         self._whole = lru_cache(1)(_seeded)
 
     def read(self, matrix: StoredMatrix, weights: Weights) -> QuantizedMatrix | None:
-        if not (form := self.form(matrix.name)):
+        router = matrix.exact and ".layers." in matrix.name
+        if router or not (form := self.form(matrix.name)):
             return None
         rows = matrix.rows
         whole = self._whole(form, matrix._replace(rows=range(0)), weights.device)

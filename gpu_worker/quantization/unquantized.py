@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gpu_worker.checkpoint.weights import FLOATS, Weights
+from gpu_worker.checkpoint.weights import Weights
 from gpu_worker.kernels.dense_table import DenseTable
 from gpu_worker.kernels.moe import ExpertOptions
 from gpu_worker.kernels.ops import Experts, Linear, Ops, Table
 from gpu_worker.quantization.expert_layout import Stacked, find_stacked
-from gpu_worker.quantization.method import ExpertsSpec, LinearMethod, LinearSpec, expert_activation
+from gpu_worker.quantization.method import ExpertsSpec, LinearSpec, expert_activation
 
 
 class UnquantizedMethod:
@@ -22,11 +22,11 @@ class UnquantizedMethod:
         return _read_matrix(spec, weights, torch.float32 if spec.float32 else weights.dtype)
 
     def load_table(self, spec: LinearSpec, weights: Weights, ops: Ops) -> Table:
+        name, dtype = f"{spec.name}.weight", weights.dtype
         shape = spec.parts[0].outputs, spec.inputs
-        stored = weights.read_raw(f"{spec.name}.weight", shape, range(1)).dtype
+        stored = weights.read_floats(name, shape, range(1)).dtype if weights.names else dtype
         # Widening would double it and add nothing.
-        narrower = stored in FLOATS and stored.itemsize < weights.dtype.itemsize
-        table = _read_matrix(spec, weights, stored if narrower else weights.dtype)
+        table = _read_matrix(spec, weights, min(dtype, stored, key=lambda each: each.itemsize))
         if spec.wide:
             return ops.prepare_table(table, weights.dtype)
         return DenseTable(ops, table, table.dtype)
@@ -41,11 +41,6 @@ class UnquantizedMethod:
             _read_separate(spec, weights, gates, ups, down)
         options = expert_options(spec, weights, adds_bias=spec.columns.start == 0)
         return ops.prepare_experts(gate_up, down, spec.held.start, options)
-
-
-def unquantized(layer: str) -> LinearMethod:
-    """The `MethodFor` of a checkpoint that has no quantised layer."""
-    return UnquantizedMethod()
 
 
 def read_bias(spec: LinearSpec, weights: Weights) -> Tensor | None:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpu_worker.kernels.quantized import Form, QuantizedMatrix
+from gpu_worker.quantization.random import random_matrix
 from gpu_worker.selfcheck.shapes import KernelShapes
 
 # On the relative error of a row. Rounding stays under a third of these.
@@ -31,6 +33,7 @@ class Case:
     expected: Result
     bytes_read: int = 0  # or operations, whichever bounds its speed
     operations: int = 0
+    slack: float = 0.0  # added to the tolerance, where a kernel may round its inputs
 
 
 def worst_error(actual: Result, expected: Result) -> float:
@@ -63,6 +66,9 @@ class Inputs:
         """Values that a checkpoint could hold, of a size that keeps a product near 1."""
         stored = self.normal(*shape, std=shape[-1] ** -0.5, dtype=self.shapes.stored_dtype)
         return stored.to(self.shapes.dtype)
+
+    def quantized(self, form: Form, outputs: int, inputs: int) -> QuantizedMatrix:
+        return random_matrix(form, outputs, inputs, self._generator)
 
     def norm_weight(self, width: int, wide: bool = False) -> Tensor:
         return self.normal(width, dtype=torch.float32 if wide or self.shapes.wide_norms else None)

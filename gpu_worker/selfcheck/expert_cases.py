@@ -1,6 +1,6 @@
 """Cases for a mixture of experts: its router alone, and then its experts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from gpu_worker.checkpoint.config import MoEConfig
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.moe import ExpertOptions, RoutingSpec
-from gpu_worker.kernels.ops import Ops
+from gpu_worker.kernels.ops import Experts, Ops
 from gpu_worker.layers.moe import routing_spec
 from gpu_worker.quantization.method import expert_activation
 from gpu_worker.selfcheck.case import Case, Inputs
@@ -22,7 +22,14 @@ CANDIDATES = 8  # rows of logits that are drawn for each one that is used
 def expert_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
     if moe := inputs.shapes.moe:
         yield from _routing_cases(ops, inputs, moe)
-        yield from _product_cases(ops, inputs, moe)
+        hidden, width = inputs.shapes.hidden_size, moe.intermediate_size
+        gate_up = inputs.weight(DISTINCT_EXPERTS, 2 * width, hidden)
+        down = inputs.weight(DISTINCT_EXPERTS, hidden, width)
+
+        def prepare(kinds: Tensor, options: ExpertOptions) -> Experts:
+            return ops.prepare_experts(gate_up[kinds], down[kinds], 0, options)
+
+        yield from product_cases(inputs, gate_up, down, prepare)
 
 
 def _routing_cases(ops: Ops, inputs: Inputs, moe: MoEConfig) -> Iterator[Case]:
@@ -61,14 +68,15 @@ def _by_expert(ids: Tensor, weights: Tensor, count: int) -> Tensor:
     return weights.new_zeros(len(ids), count).scatter_add_(1, ids.long(), weights)
 
 
-def _product_cases(ops: Ops, inputs: Inputs, moe: MoEConfig) -> Iterator[Case]:
-    held, hidden, width = (
-        inputs.shapes.held_experts,
-        inputs.shapes.hidden_size,
-        moe.intermediate_size,
-    )
-    gate_up = inputs.weight(DISTINCT_EXPERTS, 2 * width, hidden)
-    down = inputs.weight(DISTINCT_EXPERTS, hidden, width)
+def product_cases(
+    inputs: Inputs,
+    gate_up: Tensor,
+    down: Tensor,
+    prepare: Callable[[Tensor, ExpertOptions], Experts],
+) -> Iterator[Case]:
+    """`prepare` is told which of these distinct experts each of the layer's is."""
+    moe, held, (_, hidden, width) = inputs.shapes.moe, inputs.shapes.held_experts, down.shape
+    assert moe
     kinds = torch.arange(held, device=inputs.device) % DISTINCT_EXPERTS
     distinct = repeated = ExpertOptions(activation=expert_activation(moe))
     if moe.bias:
@@ -77,7 +85,7 @@ def _product_cases(ops: Ops, inputs: Inputs, moe: MoEConfig) -> Iterator[Case]:
         after = inputs.normal(DISTINCT_EXPERTS, hidden)
         distinct = replace(distinct, gate_up_bias=before, down_bias=after)
         repeated = replace(distinct, gate_up_bias=before[kinds], down_bias=after[kinds])
-    experts = ops.prepare_experts(gate_up[kinds], down[kinds], 0, repeated)
+    experts = prepare(kinds, repeated)
 
     # A GPU has another tiling for when each expert gets many tokens.
     for tokens in (*inputs.token_counts, 17 * held // moe.top_k):

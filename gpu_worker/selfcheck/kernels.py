@@ -18,12 +18,15 @@ from gpu_worker.selfcheck.delta_net_cases import delta_net_cases
 from gpu_worker.selfcheck.expert_cases import expert_cases
 from gpu_worker.selfcheck.latent_cases import latent_cases
 from gpu_worker.selfcheck.linear_cases import linear_cases
+from gpu_worker.selfcheck.quantized_cases import quantized_expert_cases, quantized_linear_cases
 from gpu_worker.selfcheck.shapes import KernelShapes
 from octavo_core.errors import StartupError
 
 CASES: dict[Kernel, Callable[[Ops, Inputs], Iterator[Case]]] = {
     Kernel.LINEAR: linear_cases,
     Kernel.EXPERTS: expert_cases,
+    Kernel.QUANTIZED_LINEAR: quantized_linear_cases,
+    Kernel.QUANTIZED_EXPERTS: quantized_expert_cases,
     Kernel.EMBEDDING: layer_cases.embedding_cases,
     Kernel.NORM: layer_cases.norm_cases,
     Kernel.ACTIVATION: layer_cases.activation_cases,
@@ -54,9 +57,10 @@ def check_kernel(
         for case in CASES[kernel](ops, Inputs(shapes, device, thorough)):
             name = case.name
             error = worst_error(case.run(), case.expected)
-            problem = f"an error of {error:.2g} where {tolerance:g} is allowed"
+            allowed = tolerance + case.slack
+            problem = f"an error of {error:.2g} where {allowed:g} is allowed"
             seconds = _time(case, device) if thorough else math.nan
-            verdict = None if error <= tolerance else problem
+            verdict = None if error <= allowed else problem
             yield Outcome(name, error, verdict, seconds, case.bytes_read, case.operations)
             name = f"the case after {name}"
     except Exception as error:  # a compiler can fail in any way

@@ -25,6 +25,16 @@ def linear_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
         for tokens in filter(cases.fuses, FUSED_TOKENS):
             yield cases.after_norm(tokens)
             yield cases.after_norm(tokens, with_residual=False)
+    if inputs.shapes.hidden_size:
+        yield from _table_cases(ops, inputs)
+
+
+def _table_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
+    weight, dtype = inputs.weight(DISTINCT_ROWS, inputs.shapes.hidden_size), inputs.shapes.dtype
+    table = ops.prepare_table(weight, dtype)
+    ids, x = inputs.shuffled(DISTINCT_ROWS + 9).int(), inputs.normal(3, weight.shape[1])
+    yield Case("a shard of a table", partial(table.embed, ids, 4), reference.embed(weight, ids, 4))
+    yield Case("a tied head", partial(table.project, x), reference.linear(x, weight).float())
 
 
 class ProductCases:

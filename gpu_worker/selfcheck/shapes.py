@@ -23,7 +23,9 @@ from gpu_worker.checkpoint.config import (
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import share, share_heads, stage_layers
 from gpu_worker.kernels.ops import Activation, AttentionSpec, Parts
+from gpu_worker.kernels.quantized import Form
 from gpu_worker.layers.delta_net import shape_of
+from gpu_worker.quantization.format import Format
 
 T = TypeVar("T")
 
@@ -109,6 +111,8 @@ class KernelShapes:
     logit_softcap: float | None = None
     moe: MoEConfig | None = None
     held_experts: int = 0
+    forms: tuple[Form, ...] = ()  # of its quantised layers
+    table_forms: tuple[Form, ...] = ()  # of its embedding and its head
 
     def of(self, kind: type[T]) -> list[T]:
         return [each for each in self.calls if isinstance(each, kind)]
@@ -145,6 +149,14 @@ def shapes_of(
         moe=moe,
         held_experts=held,
     )
+
+
+def with_format(shapes: KernelShapes, format: Format | None) -> KernelShapes:
+    if not format:
+        return shapes
+    tables = filter(None, map(format.form, ("model.embed_tokens", "lm_head")))
+    forms = tuple(sorted(format.forms, key=repr))  # every start draws the same numbers
+    return replace(shapes, forms=forms, table_forms=tuple(dict.fromkeys(tables)))
 
 
 def shard(total: int, group: Group) -> int:

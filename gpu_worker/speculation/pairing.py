@@ -81,13 +81,13 @@ def _open_mtp(name: str, source: Checkpoint, target: DecoderConfig) -> HeadCheck
             f"DeepSeek V3 and GLM-4 MoE), so {advice}."
         )
     draft_heads.check_fit(name, config, target)
-    wanted = f"{head.projection}.weight"
-    if files and wanted not in StoredWeights(files, torch.device("cpu"), torch.float32).names:
+    wanted, cpu = f"{head.projection}.weight", torch.device("cpu")
+    if files and not StoredWeights(files, cpu, torch.float32).has_matrix(head.projection):
         raise StartupError(
             f"{name} was saved without its multi-token head (it has no {wanted}), so give a "
             f"checkpoint that has it as --spec-model, or {advice}."
         )
-    return HeadCheckpoint(source.folder, head, files)
+    return HeadCheckpoint(source.folder, head, files, source)
 
 
 def _open_eagle3(name: str, target: DecoderConfig, settings: WorkerSettings) -> HeadCheckpoint:

@@ -7,6 +7,7 @@ import logging
 import torch
 
 from gpu_worker.checkpoint.checkpoint import Checkpoint
+from gpu_worker.quantization.format import Format
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.settings.worker import WorkerSettings
 from octavo_core.text.tokenizer import Tokenizer
@@ -21,6 +22,7 @@ def describe_model(
     bundle: bytes,
     tokenizer: Tokenizer | None,
     dtype: torch.dtype,
+    format: Format | None,
     settings: WorkerSettings,
     max_model_len: int,
 ) -> ModelSpec:
@@ -36,6 +38,8 @@ def describe_model(
         "eos_ids": sorted(eos_ids),
         "sampling_defaults": dict(checkpoint.sampling_defaults),
     }
+    if format:
+        traits["quantization"] = format.name
     template_kwargs = ""
     if defaults := settings.default_chat_template_kwargs:
         traits["template_kwargs"] = template_kwargs = json.dumps(defaults, sort_keys=True)

@@ -26,11 +26,12 @@ from gpu_worker.models.head_loader import load_head
 from gpu_worker.models.loader import load_model
 from gpu_worker.models.model import Model
 from gpu_worker.platform.device import choose_dtype
+from gpu_worker.quantization.choose import choose_format
 from gpu_worker.runner.model_runner import ModelRunner
 from gpu_worker.sampling.grammar_bitmask import GrammarMasks, builds_masks
 from gpu_worker.sampling.matchers import GrammarCompiler
 from gpu_worker.selfcheck.head_shapes import with_head
-from gpu_worker.selfcheck.shapes import KernelShapes, shapes_of
+from gpu_worker.selfcheck.shapes import KernelShapes, shapes_of, with_format
 from gpu_worker.selfcheck.step_down import StepDown
 from gpu_worker.speculation.draft_model import ModelDrafter, VocabPadded
 from gpu_worker.speculation.drafter import Drafter
@@ -68,6 +69,7 @@ class RunnerParts:
         self.device = device
         self.checkpoint = open_checkpoint(name, settings)
         config = self.checkpoint.config
+        self._format = choose_format(self.checkpoint, settings.quantization)
         self.context = kv_sizing.wanted_context(settings, config.max_context)
         self._name = settings.served_model_name or name
         self._bundle = cached_bundle(self.checkpoint.tokenizer_folder, settings.chat_template)
@@ -113,14 +115,20 @@ class RunnerParts:
     def _shapes(self, draft: Checkpoint | None) -> list[KernelShapes]:
         sizes = self._dtype, self.settings.block_size, self.settings.max_drafts
         target = shapes_of(self.checkpoint.config, self.group, *sizes)
+        target = with_format(target, self._format)
         if head := self._head_checkpoint:
             return with_head(target, head.config)
-        return [target, shapes_of(draft.config, Group.single(), *sizes)] if draft else [target]
+        if not draft:
+            return [target]
+        drafting = shapes_of(draft.config, Group.single(), *sizes)
+        return [target, with_format(drafting, choose_format(draft))]
 
     def _load_target(self) -> tuple[_Loaded, ReplicaLayout]:
         settings, context = self.settings, self.context
         place = self.device, self._dtype, self.group, context
-        model = load_model(self.checkpoint, self.ops, *place, max_drafts=settings.max_drafts)
+        model = load_model(
+            self.checkpoint, self.ops, *place, settings.quantization, settings.max_drafts
+        )
         # A draft model finds its KV by the same block tables, and may read all of the context.
         keep_all = bool(settings.spec_model and settings.max_drafts and not self._head_checkpoint)
         specs = list(model.cache_specs)
@@ -196,6 +204,7 @@ class RunnerParts:
             bundle=self._bundle,
             tokenizer=self._tokenizer,
             dtype=self._dtype,
+            format=self._format,
             settings=replace(settings, block_size=self.demand.block_size),
             max_model_len=context,
         )

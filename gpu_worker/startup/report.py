@@ -12,8 +12,9 @@ from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.select import find_backends
 from gpu_worker.platform.device import choose_device, choose_dtype, limit_threads, make_current
+from gpu_worker.quantization.choose import choose_format
 from gpu_worker.selfcheck.kernels import Outcome, check_kernel
-from gpu_worker.selfcheck.shapes import shapes_of
+from gpu_worker.selfcheck.shapes import shapes_of, with_format
 from gpu_worker.selfcheck.tuning import tune
 from gpu_worker.startup.builder import load_runner
 from octavo_core.settings.worker import WorkerSettings
@@ -30,9 +31,11 @@ def check_kernels(model: str, settings: WorkerSettings) -> Iterator[Row]:
     device = choose_device(settings)
     make_current(device)
     limit_threads(local_ranks=1)
-    config = open_checkpoint(model, settings).config
+    checkpoint = open_checkpoint(model, settings)
+    config = checkpoint.config
     dtype = choose_dtype(settings, device, config.auto_dtype)
     shapes = shapes_of(config, Group.single(), dtype, settings.block_size, settings.max_drafts)
+    shapes = with_format(shapes, choose_format(checkpoint, settings.quantization))
     backends = find_backends(device, settings.cpu_isa)
     ops = backends.by_speed[0]
     with torch.inference_mode():

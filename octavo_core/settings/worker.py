@@ -7,6 +7,9 @@ from typing import Any, Literal
 from octavo_core.errors import StartupError
 from octavo_core.settings.flags import Settings, flag
 
+# Only the first two do anything to floats. The others name what a checkpoint says of itself.
+QUANTIZATIONS = ("int8", "fp8", "awq", "gptq", "compressed-tensors", "modelopt", "mxfp4", "gguf")
+
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings(Settings):
@@ -38,6 +41,11 @@ class WorkerSettings(Settings):
     device: str = flag("auto", "auto, cpu, cuda or cuda:N.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag(
         "auto", "Type of weights and KV. auto is float32 on a CPU and 16 bits on a GPU."
+    )
+    quantization: str | None = flag(
+        None,
+        "int8 or fp8 rounds a float checkpoint's weights as they load. A quantised checkpoint "
+        "needs no flag.",
     )
     cpu_isa: Literal["auto", "amx", "avx512_bf16", "avx512", "avx2", "portable"] = flag(
         "auto", "Instruction set of the CPU kernels. auto is the best that the machine has."
@@ -88,6 +96,11 @@ class WorkerSettings(Settings):
         super().__post_init__()
         if self.block_size & (self.block_size - 1):
             raise StartupError(f"--block-size must be a power of two, not {self.block_size}.")
+        if self.quantization not in (None, *QUANTIZATIONS):
+            raise StartupError(
+                f"--quantization {self.quantization} is not supported; it takes "
+                f"{', '.join(QUANTIZATIONS)}."
+            )
         if self.spec_method in ("draft_model", "eagle3") and not self.spec_model:
             raise StartupError(f"--spec-method {self.spec_method} needs --spec-model.")
         if self.spec_method == "ngram" and self.spec_model:

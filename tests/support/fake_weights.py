@@ -7,7 +7,7 @@ from gpu_worker.checkpoint.weights import Weights
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.portable import PortableOps
 from gpu_worker.layers.builder import LayerBuilder
-from gpu_worker.quantization.unquantized import unquantized
+from gpu_worker.quantization.unquantized import UnquantizedMethod
 
 
 class FakeWeights(Weights):
@@ -31,4 +31,4 @@ class FakeWeights(Weights):
 
     def builder(self, config):
         place = {"ops": PortableOps(), "group": Group.single(), "max_context": 8}
-        return LayerBuilder(config=config, weights=self, method_for=unquantized, **place)
+        return LayerBuilder(config=config, weights=self, method=UnquantizedMethod(), **place)

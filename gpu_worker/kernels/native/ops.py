@@ -5,9 +5,6 @@ from torch import Tensor
 
 from gpu_worker.kernels.delta_net import DeltaNetWeights
 from gpu_worker.kernels.dense_table import DenseTable
-from gpu_worker.kernels.native.table import PackedTable
-from gpu_worker.kernels.ops import Table
-from gpu_worker.kernels.torch_quantized import TorchQuantizedOps
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.moe import PLAIN, ExpertOptions, RoutingSpec
 from gpu_worker.kernels.native import latent
@@ -17,6 +14,7 @@ from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.kernels.native.linear import PackedExperts, PackedLinear, as_rows, pack
 from gpu_worker.kernels.native.step import NativeStepOps
 from gpu_worker.kernels.native.structs import ACTIVATIONS, DTYPES, Fields
+from gpu_worker.kernels.native.table import PackedTable
 from gpu_worker.kernels.ops import (
     Activation,
     AttentionSpec,
@@ -25,8 +23,10 @@ from gpu_worker.kernels.ops import (
     LatentRope,
     Parts,
     SamplingMetadata,
+    Table,
 )
 from gpu_worker.kernels.state_cache import StateCache
+from gpu_worker.kernels.torch_quantized import TorchQuantizedOps
 
 
 class NativeOps(NativeStepOps, TorchQuantizedOps):

@@ -58,7 +58,6 @@ _LORA_LIMIT = Harmless("it applies only with LoRA adapters")
 _LORA = Lacking("LoRA adapters", "merge the adapter into the model")
 _PLUGINS = Lacking("plug-in code")
 _POOLING = Lacking("embedding and scoring models", unless=("generate",))
-_QUANTIZED = Lacking("quantised weights")
 _OFFLOAD = Lacking("weights that stay in host memory")
 _KV_TRANSFER = Lacking("moving KV out of a replica's pool")
 _SPREAD = Lacking(
@@ -205,7 +204,6 @@ VALUED: dict[str, Rule] = {
     **each("config_format tokenizer_mode", _FILES),
     **each("lora_dtype max_cpu_loras max_lora_rank max_loras", _LORA_LIMIT),
     **each("convert pooler_config runner task", _POOLING),
-    **each("quantization quantization_config", _QUANTIZED),
     **each("cpu_offload_gb offload_group_size", _OFFLOAD),
     **each("ec_transfer_config kv_offloading_size kv_transfer_config", _KV_TRANSFER),
     **each("data_parallel_rank data_parallel_start_rank", _SPREAD),
@@ -231,6 +229,8 @@ VALUED: dict[str, Rule] = {
     "logprobs_mode": Lacking("logprobs other than the model's own", unless=("raw_logprobs",)),
     "max_logprobs": Harmless("the limit is fixed, and a request that passes it is refused"),
     "prefill_context_parallel_size": Lacking("context parallelism", unless=("1",)),
+    "quantization": values.quantization,
+    "quantization_config": Lacking("a recipe for quantising at load", "use --quantization"),
     "response_role": Lacking("another role for replies", unless=("assistant",)),
     "root_path": Lacking("routes under a prefix", "strip it in the proxy", unless=("/",)),
     "rope_scaling": values.rope_scaling,

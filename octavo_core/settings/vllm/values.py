@@ -10,6 +10,17 @@ from octavo_core.settings.flags import json_object
 from octavo_core.settings.vllm.rules import Harmless, Lacking, Options, Unsupported, is_unset
 
 _DTYPES = {"half": "float16", "float": "float32"}
+_QUANTIZATIONS = {
+    "auto-round": "gptq",
+    "compressed_tensors": "compressed-tensors",
+    "experts_int8": "int8",
+    "fbgemm_fp8": "fp8",
+    "gpt_oss_mxfp4": "mxfp4",
+    "modelopt_fp4": "modelopt",
+    "modelopt_mixed": "modelopt",
+    "moe_wna16": "gptq",
+    "ptpc_fp8": "fp8",
+}
 _MTP_FAMILIES = ("deepseek", "glm4_moe", "glm4_moe_lite", "qwen3_next", "qwen3_5")
 _DRAFTERS = {
     **{name: name for name in ("auto", "ngram", "draft_model", "mtp", "eagle3")},
@@ -41,6 +52,12 @@ def max_model_len(value: Any, _: Options) -> Options:
 def dtype(value: Any, _: Options) -> Options:
     name = str(value).removeprefix("torch.")
     return {"dtype": _DTYPES.get(name, name)}
+
+
+def quantization(value: Any, _: Options) -> Options:
+    """Several of vLLM's names differ only in the kernel that they ask for."""
+    name = str(value).lower().removesuffix("_marlin").removeprefix("auto_")
+    return {} if is_unset(value) else {"quantization": _QUANTIZATIONS.get(name, name)}
 
 
 def load_format(value: Any, _: Options) -> Options | Harmless | Lacking:

@@ -141,7 +141,7 @@ def test_a_model_that_shares_kv_drafts_for_one_that_does_not(tmp_path):
 def test_the_per_layer_table_stays_in_its_stored_type(tmp_path):
     reference_model(write_checkpoint(tmp_path, "gemma4_text")).bfloat16().save_pretrained(tmp_path)
     model = load(tmp_path)
-    assert model.per_layer.table.table.dtype == torch.bfloat16
+    assert model.per_layer.table.table.table.dtype == torch.bfloat16
     assert_matches(reference_model(tmp_path), model)
 
 

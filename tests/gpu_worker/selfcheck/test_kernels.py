@@ -24,6 +24,15 @@ def test_every_method_of_ops_belongs_to_a_checked_kernel():
     assert sorted(name for kernel in Kernel for name in kernel.value) == sorted(methods)
 
 
+# From the model below.
+ABSENT = {
+    Kernel.DELTA_NET,
+    Kernel.LATENT_ATTENTION,
+    Kernel.QUANTIZED_LINEAR,
+    Kernel.QUANTIZED_EXPERTS,
+}
+
+
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
     """Dense and expert layers, head norms, and a window."""
@@ -39,7 +48,7 @@ def config(tmp_path_factory):
 def test_every_backend_passes_with_room_to_spare(config, device, dtype, group):
     shapes, device = shapes_of(config, group, dtype, 16), torch.device(device)
     for ops in (*find_backends(device).by_speed, PortableOps()):
-        for kernel in set(Kernel) - {Kernel.DELTA_NET, Kernel.LATENT_ATTENTION}:  # it has neither
+        for kernel in set(Kernel) - ABSENT:
             outcomes = list(check_kernel(kernel, ops, shapes, device))
             assert outcomes
             assert [each for each in outcomes if not each.error < TOLERANCES[dtype] / 2] == []

@@ -221,11 +221,11 @@ def test_ranks_make_the_same_collectives_when_one_alone_cannot_record(folder, mo
 
 def test_logits_that_only_the_fast_kernels_spoil_are_caught(start, assert_right, monkeypatch):
     def spoils_real_tables(right, ops, table, *rest):
-        return right(ops, table, *rest) * (torch.nan if len(table) == 131 else 1)
+        return right(ops, table * (torch.nan if len(table) == 131 else 1), *rest)
 
-    plant(monkeypatch, "embed", spoils_real_tables)
+    plant(monkeypatch, "prepare_table", spoils_real_tables)
     runner = start()
-    assert runner.spec.step_downs["embedding"] == "PyTorch"
+    assert runner.spec.step_downs["linear"] == "PyTorch"
     assert_right(runner)
 
 

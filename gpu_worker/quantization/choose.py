@@ -1,0 +1,42 @@
+"""Decides in which format a model is loaded, from its checkpoint and `--quantization`."""
+
+from gpu_worker.checkpoint.checkpoint import Checkpoint
+from gpu_worker.checkpoint.config import DecoderConfig
+from gpu_worker.quantization.format import Format
+from gpu_worker.quantization.formats import format_of
+from gpu_worker.quantization.method import LinearMethod
+from gpu_worker.quantization.quantized import QuantizedMethod
+from gpu_worker.quantization.random import RandomFormat
+from gpu_worker.quantization.rounding import FORMS, Rounding
+from gpu_worker.quantization.unquantized import UnquantizedMethod
+from octavo_core.errors import StartupError
+
+
+def choose_format(checkpoint: Checkpoint, wanted: str | None = None) -> Format | None:
+    """None for floats. A checkpoint that is quantised says how, and is never rounded again."""
+    stored = format_of(checkpoint)
+    chosen: Format | None = stored if stored and stored.forms else None
+    if wanted in FORMS and not chosen:
+        chosen = Rounding(wanted)
+    elif wanted and not stored:
+        raise StartupError(
+            f"--quantization {wanted} is for a checkpoint that is stored that way, and this one "
+            f"holds floats; those can be rounded to {' or '.join(FORMS)}."
+        )
+    elif wanted in FORMS and chosen and all(form.element != wanted for form in chosen.forms):
+        raise StartupError(
+            f"The checkpoint is already quantised with {chosen.name}, so leave out --quantization."
+        )
+    config = checkpoint.config
+    if chosen and not isinstance(config, DecoderConfig):
+        raise StartupError(
+            f"{config.not_native or f'{config.model_type} has no native description.'} It would "
+            f"run through transformers' code, which takes only float weights, not {chosen.name}."
+        )
+    if chosen is stored and chosen and not checkpoint.weight_files:
+        return RandomFormat(chosen)
+    return chosen
+
+
+def method_of(format: Format | None) -> LinearMethod:
+    return QuantizedMethod(format) if format else UnquantizedMethod()
