@@ -34,6 +34,8 @@ class KVCache:
     keys: Tensor  # [blocks, kv_heads, block_size, head_dim]
     values: Tensor  # the same
     group: int = 0  # the cache group whose block tables lead to this layer's blocks
+    # [2, kv_heads] float32, of keys and of values, if they are float8: see `kv_float8.py`.
+    scales: Tensor | None = None
 
     @property
     def kv_heads(self) -> int:
@@ -291,7 +293,7 @@ class Ops(StepOps, Protocol):
         """
 
     def store(self, keys: Tensor, values: Tensor, cache: KVCache, batch: ForwardBatch) -> None:
-        """Store keys and values as they are. Both are [tokens, kv_heads, head_dim], any strides."""
+        """Store keys and values unturned. Both are [tokens, kv_heads, head_dim], any strides."""
 
     def attention(
         self, queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.kv_float8 import narrow, widen
 from gpu_worker.kernels.moe import PLAIN, Clamp, ExpertActivation, ExpertOptions, RoutingSpec
 from gpu_worker.kernels.noise import gumbel_noise
 from gpu_worker.kernels.ops import (
@@ -151,8 +152,18 @@ def store(keys: Tensor, values: Tensor, cache: KVCache, batch: ForwardBatch) -> 
     live = batch.slot_mapping >= 0
     slots = batch.slot_mapping[live]
     blocks, offsets = slots // cache.block_size, slots % cache.block_size
-    cache.keys[blocks, :, offsets] = keys[live]
-    cache.values[blocks, :, offsets] = values[live]
+    for part, (stored, new) in enumerate([(cache.keys, keys), (cache.values, values)]):
+        if cache.scales is not None:
+            new = narrow(new, cache.scales[part, :, None], stored.dtype)
+        stored[blocks, :, offsets] = new[live]
+
+
+def read(cache: KVCache, blocks: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """The keys and values of some slots: [slots, kv_heads, head_dim] float32."""
+    keys, values = cache.keys[blocks, :, offsets], cache.values[blocks, :, offsets]
+    if cache.scales is None:
+        return keys.float(), values.float()
+    return widen(keys, cache.scales[0, :, None]), widen(values, cache.scales[1, :, None])
 
 
 def attention(queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec) -> Tensor:
@@ -167,8 +178,8 @@ def attention(queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: Attent
         seen = torch.arange(oldest, context, device=queries.device)
         blocks = batch.block_tables[request, seen // cache.block_size]
         keys, values = (
-            stored[blocks, :, seen % cache.block_size].repeat_interleave(group, 1).float()
-            for stored in (cache.keys, cache.values)
+            each.repeat_interleave(group, 1)
+            for each in read(cache, blocks, seen % cache.block_size)
         )
         scores = torch.einsum("qhd,khd->hqk", queries[first:last].float(), keys) * spec.scale
         if spec.softcap is not None:
@@ -213,7 +224,7 @@ def latent_attention(
         first, last = starts[request : request + 2]
         seen = torch.arange(context, device=out.device)
         blocks = batch.block_tables[request, seen // cache.block_size]
-        keys = cache.keys[blocks, 0, seen % cache.block_size].float()
+        keys = read(cache, blocks, seen % cache.block_size)[0][:, 0]
         scores = torch.einsum("qhd,kd->hqk", queries[first:last], keys) * scale
         scores = scores.masked_fill(seen[context - (last - first) :, None] < seen, -torch.inf)
         out[first:last] = torch.einsum("hqk,kd->qhd", scores.softmax(-1), keys[:, : out.shape[2]])

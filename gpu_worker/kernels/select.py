@@ -24,8 +24,9 @@ def find_backends(device: torch.device, cpu_isa: str = "auto") -> Backends:
         from gpu_worker.kernels.gpu.ops import TritonOps
         from gpu_worker.kernels.portable import PortableOps
 
-        processors = torch.cuda.get_device_properties(device).multi_processor_count
-        fastest = TritonOps(processors)
+        card = torch.cuda.get_device_properties(device)
+        processors = card.multi_processor_count
+        fastest = TritonOps(processors, capability=10 * card.major + card.minor)
         return Backends((fastest, TritonOps(processors, False), PortableOps()), tunable=fastest)
     try:
         native = NativeOps.build(torch.get_num_threads(), choose_instruction_set(cpu_isa))

@@ -7,13 +7,16 @@ opaque, so a new kind of recurrent layer, such as Mamba-2, needs only its size.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from gpu_worker.kernels.ops import KVCache, Ops
 from gpu_worker.kernels.state_cache import StateCache
+
+# Of a float8 cache's keys and of its values, for each KV head. None in a cache of any other type.
+Scales = tuple[tuple[float, ...], tuple[float, ...]] | None
 
 
 class PagedCacheSpec(ABC):
@@ -43,6 +46,7 @@ class KVCacheSpec(PagedCacheSpec):
     head_dim: int
     dtype: torch.dtype
     window: int | None = None
+    scales: Scales = None
 
     @property
     def token_bytes(self) -> int:
@@ -53,7 +57,8 @@ class KVCacheSpec(PagedCacheSpec):
         return self.head_dim * self.dtype.itemsize
 
     def view(self, memory: Tensor, block_size: int, ops: Ops) -> KVCache:
-        return ops.view_cache(memory.view(self.dtype), block_size, self.kv_heads, self.head_dim)
+        cache = ops.view_cache(memory.view(self.dtype), block_size, self.kv_heads, self.head_dim)
+        return _scaled(cache, self.scales)
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,7 @@ class LatentCacheSpec(PagedCacheSpec):
     rope_dim: int
     dtype: torch.dtype
     window: int | None = None
+    scales: Scales = None  # the two are equal
 
     @property
     def token_bytes(self) -> int:
@@ -72,7 +78,13 @@ class LatentCacheSpec(PagedCacheSpec):
     def view(self, memory: Tensor, block_size: int, ops: Ops) -> KVCache:
         """The same on every backend. The values are the start of the keys."""
         rows = torch.unflatten(memory.view(self.dtype), 1, (1, block_size, -1))
-        return KVCache(rows, rows[..., : self.latent_dim])
+        return _scaled(KVCache(rows, rows[..., : self.latent_dim]), self.scales)
+
+
+def _scaled(cache: KVCache, scales: Scales) -> KVCache:
+    if scales is None:
+        return cache
+    return replace(cache, scales=cache.keys.new_tensor(scales, dtype=torch.float32))
 
 
 @dataclass(frozen=True)

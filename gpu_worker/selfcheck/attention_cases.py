@@ -14,8 +14,9 @@ from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import HeadNorm, KVCache, Ops
 from gpu_worker.kv_cache.pool import BlockLayout, KVPool
 from gpu_worker.kv_cache.spec import KVCacheSpec, PagedCacheSpec
-from gpu_worker.selfcheck.case import Case, Inputs
+from gpu_worker.selfcheck.case import Case, Inputs, Result
 from gpu_worker.selfcheck.shapes import AttentionShape, RopeShape
+from gpu_worker.selfcheck.stored import case_scales, contents, unrounded_copy
 
 Requests = Sequence[tuple[int, int]]  # the tokens in the batch, and the length of the context
 LONGEST_WINDOW = 8192  # that a case slides; the twin would take too long over a longer one
@@ -77,7 +78,7 @@ def attention_case(
         name,
         partial(ops.attention, queries, cache, batch, spec),
         reference.attention(queries, cache, in_pieces(batch, requests, shapes.block_size), spec),
-        bytes_read=0 if chunks else seen * per_key * kv_heads * shapes.dtype.itemsize,
+        bytes_read=0 if chunks else seen * per_key * kv_heads * shapes.cache_dtype.itemsize,
         operations=2 * seen * per_key * heads,
     )
 
@@ -100,21 +101,21 @@ def in_pieces(batch: ForwardBatch, requests: Requests, size: int) -> ForwardBatc
 
 def _store_case(ops: Ops, inputs: Inputs, heads: HeadShape) -> Case:
     batch, cache = _paged(ops, inputs, heads, [(1, 40)], [(21, 30)])
-    twin = KVCache(cache.keys.clone(), cache.values.clone())
+    twin = unrounded_copy(cache, inputs.shapes.dtype)
     keys, values = inputs.normal(2, 22, heads.kv_heads, heads.head_dim)
 
-    def store() -> Tensor:
+    def store() -> Result:
         ops.store(keys, values, cache, batch)
-        return _contents(cache)
+        return contents(cache, twin)
 
     reference.store(keys, values, twin, batch)
-    return Case(f"the KV write, {heads.kv_heads} x {heads.head_dim}", store, _contents(twin))
+    return Case(f"the KV write, {heads.kv_heads} x {heads.head_dim}", store, contents(twin, twin))
 
 
 def _rope_case(ops: Ops, inputs: Inputs, shape: RopeShape) -> Case:
     heads, kv_heads, dim = shape.heads
     batch, cache = _paged(ops, inputs, shape.heads, [(1, 40)], [(21, 30)])
-    twin = KVCache(cache.keys.clone(), cache.values.clone())
+    twin = unrounded_copy(cache, inputs.shapes.dtype)
     # Far from a mean square of 1, so that a norm which is left out shows.
     projected = inputs.normal(22, shape.stride, std=3)
     width = (heads + (len(shape.parts) - 1) * kv_heads) * dim
@@ -123,13 +124,15 @@ def _rope_case(ops: Ops, inputs: Inputs, shape: RopeShape) -> Case:
     scales = inputs.normal(40, dtype=torch.float32) + 5 if shape.query_scales else None
     options = (batch, _head_norm(inputs, shape, len(projected)), shape.parts, scales, shape.spread)
 
-    def run() -> Tensor:
+    def run() -> Result:
         qkv = projected.clone()[:, :width]
-        return _contents(cache, ops.rope_and_store(qkv, cos_sin, cache, *options))
+        return ops.rope_and_store(qkv, cos_sin, cache, *options).flatten(0, 1), *contents(
+            cache, twin
+        )
 
     expected = reference.rope_and_store(projected[:, :width], cos_sin, twin, *options)
     name = "rope" if shape.parts == "q" else "rope and the KV write"
-    return Case(f"{name}, {heads} x {dim}", run, _contents(twin, expected))
+    return Case(f"{name}, {heads} x {dim}", run, (expected.flatten(0, 1), *contents(twin, twin)))
 
 
 def _head_norm(inputs: Inputs, shape: RopeShape, tokens: int) -> HeadNorm | None:
@@ -144,16 +147,11 @@ def _head_norm(inputs: Inputs, shape: RopeShape, tokens: int) -> HeadNorm | None
     return HeadNorm(inputs.norm_weight(widths[0]), key_weight, 1e-6, shape.value_norm, mean_squares)
 
 
-def _contents(cache: KVCache, *more: Tensor) -> Tensor:
-    """A row for each head of each slot, and zeros where none was written."""
-    stored = (cache.keys.nan_to_num(), cache.values.nan_to_num())
-    return torch.cat([each.reshape(-1, cache.head_dim) for each in (*stored, *more)])
-
-
 def _paged(
     ops: Ops, inputs: Inputs, heads: HeadShape, decodes: Requests, chunks: Requests
 ) -> tuple[ForwardBatch, KVCache]:
-    layer = KVCacheSpec(heads.kv_heads, heads.head_dim, inputs.shapes.dtype)
+    scales = case_scales(inputs.shapes, heads.kv_heads)
+    layer = KVCacheSpec(heads.kv_heads, heads.head_dim, inputs.shapes.cache_dtype, scales=scales)
     return paged(ops, inputs, layer, decodes, chunks)
 
 

@@ -15,7 +15,9 @@ def with_head(target: KernelShapes, head: MTPConfig | Eagle3Config) -> list[Kern
     if isinstance(head, MTPConfig):
         return [replace(target, calls=(*target.calls, *calls))]
     reduced = replace(head.decoder, vocab_size=head.draft_vocab_size)
-    own = shapes_of(reduced, target.group, target.dtype, target.block_size)
+    own = shapes_of(
+        reduced, target.group, target.dtype, target.block_size, kv_dtype=target.kv_dtype
+    )
     qkv = next(each for each in own.of(LinearShape) if each.name == "qkv")
     calls.append(replace(qkv, inputs=2 * hidden, normed=False))
     if head.norm_before_fc:

@@ -13,6 +13,7 @@ from gpu_worker.kv_cache.spec import LatentCacheSpec
 from gpu_worker.selfcheck.attention_cases import Requests, in_pieces, paged, whole_contexts
 from gpu_worker.selfcheck.case import Case, Inputs
 from gpu_worker.selfcheck.shapes import LatentShape
+from gpu_worker.selfcheck.stored import case_scales, contents
 
 
 def latent_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
@@ -54,7 +55,7 @@ def latent_case(
         name,
         partial(ops.latent_attention, absorbed, turned, cache, batch, scale),
         reference.latent_attention(absorbed, turned, cache, pieces, scale),
-        bytes_read=0 if chunks else seen * cache.head_dim * inputs.shapes.dtype.itemsize,
+        bytes_read=0 if chunks else seen * cache.head_dim * inputs.shapes.cache_dtype.itemsize,
         operations=2 * seen * shape.heads * (cache.head_dim + shape.latent_dim),
     )
 
@@ -79,7 +80,7 @@ def _product_cases(ops: Ops, inputs: Inputs, shape: LatentShape) -> Iterator[Cas
 
 def _rope_case(ops: Ops, inputs: Inputs, shape: LatentShape) -> Case:
     batch, cache = _paged(ops, inputs, shape, [(1, 40)], [(21, 30)])
-    rows = cache.keys.clone()
+    rows = cache.keys.to(inputs.shapes.dtype, copy=True)
     twin = KVCache(rows, rows[..., : shape.latent_dim])
     queries = inputs.normal(22, shape.heads, shape.nope_dim + shape.rope_dim)[..., shape.nope_dim :]
     # Far from a mean square of 1, so that a norm which is left out shows.
@@ -89,7 +90,7 @@ def _rope_case(ops: Ops, inputs: Inputs, shape: LatentShape) -> Case:
     rope = LatentRope(inputs.norm_weight(shape.latent_dim), 1e-6, cos_sin, shape.interleaved)
 
     def results(turned: Tensor, of: KVCache) -> tuple[Tensor, Tensor]:
-        return turned.flatten(0, 1), of.keys.nan_to_num().flatten(0, 2)
+        return turned.flatten(0, 1), contents(of, twin)[0]
 
     return Case(
         "rope and the write of latents",
@@ -101,5 +102,6 @@ def _rope_case(ops: Ops, inputs: Inputs, shape: LatentShape) -> Case:
 def _paged(
     ops: Ops, inputs: Inputs, shape: LatentShape, decodes: Requests, chunks: Requests
 ) -> tuple[ForwardBatch, KVCache]:
-    layer = LatentCacheSpec(shape.latent_dim, shape.rope_dim, inputs.shapes.dtype)
+    dtype, scales = inputs.shapes.cache_dtype, case_scales(inputs.shapes, 1, latent=True)
+    layer = LatentCacheSpec(shape.latent_dim, shape.rope_dim, dtype, scales=scales)
     return paged(ops, inputs, layer, decodes, chunks)

@@ -105,6 +105,7 @@ class KernelShapes:
     calls: tuple[Hashable, ...]
     group: Group = field(default_factory=Group.single)
     max_drafts: int = 0
+    kv_dtype: torch.dtype | None = None  # if the cache is float8
     # A model that runs through transformers' code uses none of the rest.
     hidden_size: int = 0
     wide_norms: bool = False  # their weights are float32
@@ -114,12 +115,21 @@ class KernelShapes:
     forms: tuple[Form, ...] = ()  # of its quantised layers
     table_forms: tuple[Form, ...] = ()  # of its embedding and its head
 
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return self.kv_dtype or self.dtype
+
     def of(self, kind: type[T]) -> list[T]:
         return [each for each in self.calls if isinstance(each, kind)]
 
 
 def shapes_of(
-    config: ModelConfig, group: Group, dtype: torch.dtype, block_size: int, max_drafts: int = 0
+    config: ModelConfig,
+    group: Group,
+    dtype: torch.dtype,
+    block_size: int,
+    max_drafts: int = 0,
+    kv_dtype: torch.dtype | None = None,
 ) -> KernelShapes:
     if isinstance(config, DecoderConfig):
         calls = _decoder_calls(config, group)
@@ -133,6 +143,7 @@ def shapes_of(
         calls=tuple(dict.fromkeys(calls)),
         group=group,
         max_drafts=max_drafts,
+        kv_dtype=kv_dtype,
     )
     if not isinstance(config, DecoderConfig):
         return shapes

@@ -76,7 +76,9 @@ def _attention_trials(ops: Ops, inputs: Inputs, sizes: HeadShape, plain: bool) -
     """Unless some layer is `plain`, with no sinks and no cap, no other backend would be used."""
     shapes, shape = inputs.shapes, AttentionShape(sizes, AttentionSpec(sizes.head_dim**-0.5))
     group = sizes.heads // sizes.kv_heads
-    heads = Heads(sizes.kv_heads, group, sizes.head_dim, shapes.block_size, shapes.dtype)
+    heads = Heads(
+        sizes.kv_heads, group, sizes.head_dim, shapes.block_size, shapes.dtype, shapes.kv_dtype
+    )
 
     def decoding() -> list[Case]:
         return [
@@ -96,7 +98,10 @@ def _attention_trials(ops: Ops, inputs: Inputs, sizes: HeadShape, plain: bool) -
 
 
 def _latent_trials(ops: Ops, inputs: Inputs, shape: LatentShape) -> Iterator[Trial]:
-    heads = Heads(1, shape.heads, shape.latent_dim, inputs.shapes.block_size, inputs.shapes.dtype)
+    shapes = inputs.shapes
+    heads = Heads(
+        1, shape.heads, shape.latent_dim, shapes.block_size, shapes.dtype, shapes.kv_dtype
+    )
 
     def decoding() -> list[Case]:
         return [latent_case(ops, inputs, name, shape, each, []) for name, each in DECODES.items()]

@@ -40,7 +40,7 @@ def test_a_case_launches_its_kernels(shape, layout, pipelined, kernels):
 def test_pytorchs_flash_attention_takes_a_prompt_without_waiting(shape):
     ops = TritonOps(H100)
     queries, cache, *_ = inputs = make_inputs(ops, shape, "prefill_4096", "cuda")
-    ops.choices[backend_choice(FLASH, Heads.of(cache, queries.shape[1]))] = FLASH
+    ops.choices[backend_choice(FLASH, Heads.of(cache, queries))] = FLASH
     launched = launches(ops, inputs)
     assert "_prefill" not in launched
     assert any("flash_fwd" in name for name in launched)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.kv_float8 import widen
 from gpu_worker.kernels.ops import KVCache
 
 
@@ -35,5 +36,6 @@ def all_rows(first: Tensor, cache: KVCache) -> Tensor:
 
 
 def gather(cache: KVCache, rows: Tensor) -> Tensor:
-    """A copy of `all_rows`: [2 * kv_heads, tokens, head_dim]."""
-    return cache_matrix(cache).index_select(0, rows.view(-1)).view(*rows.shape, cache.head_dim)
+    """A copy of `all_rows`: [2 * kv_heads, tokens, head_dim]. Float8 comes back as float32."""
+    copy = cache_matrix(cache).index_select(0, rows.view(-1)).view(*rows.shape, cache.head_dim)
+    return copy if cache.scales is None else widen(copy, cache.scales.view(-1, 1, 1))

@@ -34,7 +34,7 @@ class Pattern:
     row_starts: Tensor  # [tokens * heads + 1]
     columns: Tensor  # [entries]
     runs: tuple[NDArray[np.int64], NDArray[np.int64]]  # start and length of each row with entries
-    # The sparse product takes only float32, so these rows of a 16-bit cache are copied out and
+    # The sparse product takes only float32, so these rows of a narrower cache are copied out and
     # widened first. Columns then count those rows and not the whole cache's.
     widened: Tensor | None
 
@@ -96,7 +96,8 @@ def _attend_alone(queries: Tensor, cache: KVCache, rows: Tensor, scale: float) -
     """One token. The heads that share a KV head are taken as a run of queries."""
     keys, values = gather(cache, rows)[None].chunk(2, dim=1)
     grouped = queries.reshape(1, cache.kv_heads, -1, cache.head_dim)
-    return F.scaled_dot_product_attention(grouped, keys, values, scale=scale).view(queries.shape)
+    out = F.scaled_dot_product_attention(grouped.to(keys.dtype), keys, values, scale=scale)
+    return out.view(queries.shape).to(queries.dtype)
 
 
 def _rows_alone(batch: ForwardBatch, cache: KVCache, window: int | None) -> Tensor | None:

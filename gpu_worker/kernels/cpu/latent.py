@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.kv_float8 import widen
 from gpu_worker.kernels.ops import KVCache
 
 MAX_SCORES = 2**24  # held at once, unless one token has more
@@ -21,7 +22,8 @@ def latent_attention(
     out, (_, heads, latent_dim) = absorbed.new_zeros(absorbed.shape), absorbed.shape
     requests = batch.once("latent requests", lambda: list(_requests(batch, cache.block_size)))
     for tokens, context, blocks in requests:
-        keys = cache.keys[blocks].flatten(0, 2)[:context].float()
+        keys = cache.keys[blocks].flatten(0, 2)[:context]
+        keys = keys.float() if cache.scales is None else widen(keys, cache.scales[0])
         step = max(1, MAX_SCORES // (heads * context))
         for first in tokens[::step]:
             end = min(first + step, tokens.stop)

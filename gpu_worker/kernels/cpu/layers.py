@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gpu_worker.kernels.cpu.cache import all_rows, cache_matrix, cache_shape
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.kv_float8 import narrow
 from gpu_worker.kernels.ops import Activation, HeadNorm, KVCache, Parts
 from gpu_worker.kernels.reference import ACTIVATIONS
 
@@ -102,6 +103,8 @@ def _angles(cos_sin: Tensor, positions: Tensor, turned: int) -> tuple[Tensor, Te
 def _write(heads: Tensor, cache: KVCache, batch: ForwardBatch) -> None:
     """`heads` is [tokens, 2 * kv_heads, head_dim]: keys, then values."""
     rows, live = batch.once(("write", cache_shape(cache)), lambda: _written_rows(cache, batch))
+    if cache.scales is not None:
+        heads = narrow(heads, cache.scales.view(-1, 1), cache.keys.dtype)
     cache_matrix(cache)[rows] = heads if live is None else heads[live]
 
 

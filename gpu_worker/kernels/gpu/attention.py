@@ -50,7 +50,7 @@ def attention(
 ) -> Tensor:
     queries = dense(queries)
     out = new_result(queries, batch)
-    call = AttentionCall(queries, out, cache, batch, spec, Heads.of(cache, queries.shape[1]))
+    call = AttentionCall(queries, out, cache, batch, spec, Heads.of(cache, queries))
     if batch.num_decodes:
         decode(call, choices)
     if batch.prefill_lens:

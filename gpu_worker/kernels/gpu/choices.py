@@ -21,9 +21,11 @@ class Choice(Generic[T]):
 class Choices:
     """What one backend's launchers go by."""
 
-    def __init__(self, processors: int, pipelined: bool) -> None:
+    def __init__(self, processors: int, pipelined: bool, capability: int = 80) -> None:
         self.processors = processors
         self.pipelined = pipelined
+        self.capability = capability
+        self.converts_float8 = capability >= 89
         self._made: dict[Choice[Any], Any] = {}
 
     def __getitem__(self, choice: Choice[T]) -> T:

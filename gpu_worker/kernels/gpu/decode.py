@@ -32,10 +32,12 @@ from gpu_worker.kernels.gpu.flash import (
     finish,
     first_state,
     head_in_cache,
+    key_scaled,
     keys_seen,
     query_rows,
     row_indices,
     row_pointers,
+    value_scaled,
 )
 from gpu_worker.kernels.gpu.tiles import ceil_div, power_of_two
 
@@ -82,7 +84,7 @@ def decode_choice(heads: Heads) -> Choice[DecodeTiling]:
 
 def decode(call: AttentionCall, choices: Choices) -> None:
     batch, window, tiling = call.batch, call.spec.window, choices[decode_choice(call.heads)]
-    shape = call.heads.tiled(ROWS, tiling.keys)
+    shape = call.heads.tiled(ROWS, tiling.keys, choices.converts_float8)
     runs = max(1, tiling.programs * choices.processors // shape.kv_heads)
     work = batch.once(("work", window, shape, runs), lambda: divide(batch, window, shape, runs))
     # A run holds at most two parts: of an item that began before it, and of one that ends after.
@@ -185,17 +187,17 @@ def run_bounds(total: tl.tensor, run: tl.tensor, runs: tl.tensor) -> tl.tuple:
 
 @triton.jit(do_not_specialize=[*PER_STEP, "items", "per_request"])
 def _decode(
-    queries: tl.tensor, out: tl.tensor, cache: tl.tensor, query_start_loc: tl.tensor,
-    seq_lens: tl.tensor, tables: tl.tensor, table_stride: tl.tensor, block_stride: tl.tensor,
-    scale: tl.tensor, window: tl.tensor, softcap: tl.tensor, sinks: tl.tensor, starts: tl.tensor,
-    spans: tl.tensor, arrivals: tl.tensor, items: tl.tensor, per_request: tl.tensor,
-    parts: tl.tensor, log_totals: tl.tensor, MERGES: tl.constexpr, SHAPE: tl.constexpr,
-    MERGED_ROWS: tl.constexpr, MERGED_PARTS: tl.constexpr,
+    queries: tl.tensor, out: tl.tensor, cache: tl.tensor, kv_scales: tl.tensor,
+    query_start_loc: tl.tensor, seq_lens: tl.tensor, tables: tl.tensor, table_stride: tl.tensor,
+    block_stride: tl.tensor, scale: tl.tensor, window: tl.tensor, softcap: tl.tensor,
+    sinks: tl.tensor, starts: tl.tensor, spans: tl.tensor, arrivals: tl.tensor, items: tl.tensor,
+    per_request: tl.tensor, parts: tl.tensor, log_totals: tl.tensor, MERGES: tl.constexpr,
+    SHAPE: tl.constexpr, MERGED_ROWS: tl.constexpr, MERGED_PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     kv_head, run = tl.program_id(0), tl.program_id(1)
     low, high, share = run_bounds(tl.load(starts + items), run, tl.num_programs(1))
     head = head_in_cache(cache, block_stride, kv_head, SHAPE)
-    scoring = (scale, window, softcap)
+    scoring = (key_scaled(scale, kv_scales, kv_head, SHAPE), window, softcap)
     for item in range(tl.load(spans + 2 * run), tl.load(spans + 2 * run + 1)):
         start, stop = tl.load(starts + item), tl.load(starts + item + 1)
         request, first_row = item // per_request, item % per_request * SHAPE.rows
@@ -210,6 +212,7 @@ def _decode(
         state = first_state(q, sinks, index, live & (low <= start), SHAPE)  # in one part only
         state = attend(state, q, positions, head, table, first, end, scoring, True, SHAPE)
         result, log_total = finish(state)
+        result = value_scaled(result, kv_scales, kv_head, SHAPE)
         if (low <= start) & (stop <= high):
             whole, inside = row_pointers(out, index, live, SHAPE)
             tl.store(whole, result.to(out.dtype.element_ty), inside)

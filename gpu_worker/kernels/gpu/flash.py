@@ -18,6 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.gpu.kv_float8 import as_bytes, load_stored, read_scale, widening
 from gpu_worker.kernels.gpu.tiles import power_of_two
 from gpu_worker.kernels.ops import AttentionSpec, KVCache
 
@@ -37,6 +38,7 @@ class Shape(NamedTuple):
     block_size: int
     rows: int  # in a tile of queries
     keys: int  # in a tile of keys
+    widening: str | None = None  # of a float8 cache: see `kv_float8.py`
 
 
 class Heads(NamedTuple):
@@ -46,24 +48,27 @@ class Heads(NamedTuple):
     group: int  # query heads for each KV head
     head_dim: int
     block_size: int
-    dtype: torch.dtype
+    dtype: torch.dtype  # of queries
+    kv_dtype: torch.dtype | None = None  # if the cache is float8
 
     @staticmethod
-    def of(cache: KVCache, heads: int) -> "Heads":
-        _, kv_heads, block_size, head_dim = cache.keys.shape
-        return Heads(kv_heads, heads // kv_heads, head_dim, block_size, cache.keys.dtype)
+    def of(cache: KVCache, queries: Tensor) -> "Heads":
+        (_, heads, dim), kv_heads = queries.shape, cache.kv_heads
+        kv_dtype = None if cache.scales is None else cache.keys.dtype
+        return Heads(kv_heads, heads // kv_heads, dim, cache.block_size, queries.dtype, kv_dtype)
 
     def __str__(self) -> str:
         sizes = f"{self.kv_heads} x {self.group} heads of {self.head_dim}"
-        return f"{sizes}, blocks of {self.block_size}, {self.dtype}"
+        cache = f" over {self.kv_dtype}" if self.kv_dtype else ""
+        return f"{sizes}, blocks of {self.block_size}, {self.dtype}{cache}"
 
     @property
     def padded_dim(self) -> int:
         return max(16, power_of_two(self.head_dim))  # `tl.dot` needs at least 16
 
-    def tiled(self, rows: int, keys: int) -> Shape:
+    def tiled(self, rows: int, keys: int, converts_float8: bool = False) -> Shape:
         sizes = (self.kv_heads, self.group, self.head_dim, self.padded_dim, self.block_size)
-        return Shape(*sizes, rows, keys)
+        return Shape(*sizes, rows, keys, widening(self.kv_dtype, converts_float8))
 
 
 class AttentionCall(NamedTuple):
@@ -79,7 +84,8 @@ class AttentionCall(NamedTuple):
     def arguments(self) -> tuple[object, ...]:
         """Those that both kernels begin with."""
         batch, spec, tables = self.batch, self.spec, self.batch.block_tables
-        tensors = (self.queries, self.out, self.cache.keys, batch.query_start_loc, batch.seq_lens)
+        cache = (as_bytes(self.cache), self.cache.scales)
+        tensors = (self.queries, self.out, *cache, batch.query_start_loc, batch.seq_lens)
         scoring = (float(spec.scale), spec.window, spec.softcap and float(spec.softcap), spec.sinks)
         return (*tensors, tables, tables.stride(0), self.cache.block_stride, *scoring)
 
@@ -145,6 +151,25 @@ def head_in_cache(
 
 
 @triton.jit
+def key_scaled(
+    scale: tl.tensor, kv_scales: tl.tensor, kv_head: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tensor:
+    """The scale of the scores, times that of a float8 cache's keys."""
+    if kv_scales is not None:
+        scale *= read_scale(kv_scales + kv_head, SHAPE.widening)
+    return scale
+
+
+@triton.jit
+def value_scaled(
+    result: tl.tensor, kv_scales: tl.tensor, kv_head: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tensor:
+    if kv_scales is not None:
+        result *= read_scale(kv_scales + SHAPE.kv_heads + kv_head, SHAPE.widening)
+    return result
+
+
+@triton.jit
 def row_pointers(
     base: tl.tensor, index: tl.tensor, live: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tuple:
@@ -192,8 +217,9 @@ def attend(
         blocks = tl.load(table + seen // SHAPE.block_size, live, 0)
         slots = blocks.to(tl.int64) * block_stride + seen % SHAPE.block_size
         at, inside = row_pointers(keys, slots, live, SHAPE)
+        k = load_stored(at, inside, q.dtype, SHAPE.widening)
         # Without "ieee", float32 would be multiplied as TF32, which has 10 bits of fraction.
-        scores = tl.dot(q, tl.trans(tl.load(at, inside, 0.0)), input_precision="ieee")
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if softcap is None:
             scores *= scale * LOG2_E
         else:
@@ -210,7 +236,7 @@ def attend(
         odds = tl.exp2(scores - new_peak[:, None])
         shrink = tl.exp2(peak - new_peak)
         at, inside = row_pointers(values, slots, live, SHAPE)
-        v = tl.load(at, inside, 0.0)
+        v = load_stored(at, inside, q.dtype, SHAPE.widening)
         weighted = tl.dot(odds.to(v.dtype), v, weighted * shrink[:, None], input_precision="ieee")
         total = total * shrink + tl.sum(odds, 1)
         peak = new_peak

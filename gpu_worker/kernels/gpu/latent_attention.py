@@ -33,9 +33,12 @@ from gpu_worker.kernels.gpu.flash import (
     empty_state,
     finish,
     is_spare,
+    key_scaled,
     query_rows,
     row_pointers,
+    value_scaled,
 )
+from gpu_worker.kernels.gpu.kv_float8 import as_bytes, load_stored
 from gpu_worker.kernels.gpu.tiles import count_tiles, dense, locate_tile, power_of_two
 from gpu_worker.kernels.ops import KVCache
 
@@ -89,16 +92,16 @@ class LatentCall(NamedTuple):
 
     @property
     def heads(self) -> Heads:
-        _, heads, latent_dim = self.out.shape
-        return Heads(1, heads, latent_dim, self.cache.block_size, self.out.dtype)
+        return Heads.of(self.cache, self.absorbed)
 
     def arguments(self) -> tuple[object, ...]:
         """Those that both kernels begin with."""
-        batch, keys, dim = self.batch, self.cache.keys, self.rope_queries.shape[2]
+        batch, keys, dim = self.batch, as_bytes(self.cache), self.rope_queries.shape[2]
         lengths = (batch.query_start_loc, batch.seq_lens)
         paging = (batch.block_tables, batch.block_tables.stride(0), keys, keys.stride(0))
         rope = RopePart(dim, max(16, power_of_two(dim)))
-        return (self.absorbed, self.rope_queries, self.out, *lengths, *paging, self.scale, rope)
+        scales = (self.cache.scales, self.scale)
+        return (self.absorbed, self.rope_queries, self.out, *lengths, *paging, *scales, rope)
 
 
 def latent_attention(
@@ -120,7 +123,8 @@ def latent_attention(
 
 def _launch_decode(call: LatentCall, choices: Choices) -> None:
     batch, tiling = call.batch, choices[latent_decode_choice(call.heads)]
-    shape, runs = call.heads.tiled(tiling.rows, tiling.keys), tiling.programs * choices.processors
+    shape = call.heads.tiled(tiling.rows, tiling.keys, choices.converts_float8)
+    runs = tiling.programs * choices.processors
     work = batch.once(("work", None, shape, runs), lambda: divide(batch, None, shape, runs))
     log_totals = call.out.new_empty((2 * runs, shape.rows), dtype=torch.float32)
     parts = log_totals.new_empty((*log_totals.shape, shape.head_dim))
@@ -141,7 +145,7 @@ def _launch_decode(call: LatentCall, choices: Choices) -> None:
 
 def _launch_prefill(call: LatentCall, choices: Choices) -> None:
     lens, tiling = call.batch.prefill_lens, choices[latent_prefill_choice(call.heads)]
-    shape = call.heads.tiled(tiling.rows, tiling.keys)
+    shape = call.heads.tiled(tiling.rows, tiling.keys, choices.converts_float8)
     _latent_prefill[(count_tiles(sum(lens) * shape.group, len(lens), shape.rows),)](
         *call.arguments(),
         call.batch.num_decodes,
@@ -156,8 +160,8 @@ def _launch_prefill(call: LatentCall, choices: Choices) -> None:
 def _latent_decode(
     absorbed: tl.tensor, rope_queries: tl.tensor, out: tl.tensor, query_start_loc: tl.tensor,
     seq_lens: tl.tensor, tables: tl.tensor, table_stride: tl.tensor, cache: tl.tensor,
-    block_stride: tl.tensor, scale: tl.tensor, ROPE: tl.constexpr, starts: tl.tensor,
-    spans: tl.tensor, items: tl.tensor, per_request: tl.tensor, parts: tl.tensor,
+    block_stride: tl.tensor, kv_scales: tl.tensor, scale: tl.tensor, ROPE: tl.constexpr,
+    starts: tl.tensor, spans: tl.tensor, items: tl.tensor, per_request: tl.tensor, parts: tl.tensor,
     log_totals: tl.tensor, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     run = tl.program_id(0)
@@ -168,7 +172,7 @@ def _latent_decode(
         index, live, positions, _, end = query_rows(
             request, first_row, 0, query_start_loc, seq_lens, None, SHAPE
         )
-        paged = (cache, block_stride, tables + tl.cast(request, tl.int64) * table_stride)
+        paged = (cache, kv_scales, block_stride, tables + tl.cast(request, tl.int64) * table_stride)
         first = (tl.maximum(low, start) - start) * SHAPE.keys
         end = tl.minimum((tl.minimum(high, stop) - start) * SHAPE.keys, end)
         queries = _load_queries(absorbed, rope_queries, index, live, SHAPE, ROPE)
@@ -187,8 +191,8 @@ def _latent_decode(
 def _latent_prefill(
     absorbed: tl.tensor, rope_queries: tl.tensor, out: tl.tensor, query_start_loc: tl.tensor,
     seq_lens: tl.tensor, tables: tl.tensor, table_stride: tl.tensor, cache: tl.tensor,
-    block_stride: tl.tensor, scale: tl.tensor, ROPE: tl.constexpr, first_request: tl.tensor,
-    requests: tl.tensor, SHAPE: tl.constexpr,
+    block_stride: tl.tensor, kv_scales: tl.tensor, scale: tl.tensor, ROPE: tl.constexpr,
+    first_request: tl.tensor, requests: tl.tensor, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     # A request's last tiles see the most keys. Starting them first shortens the tail.
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -201,7 +205,7 @@ def _latent_prefill(
     index, live, positions, _, end = query_rows(
         request, first_row, 0, query_start_loc, seq_lens, None, SHAPE
     )
-    paged = (cache, block_stride, tables + request.to(tl.int64) * table_stride)
+    paged = (cache, kv_scales, block_stride, tables + request.to(tl.int64) * table_stride)
     queries = _load_queries(absorbed, rope_queries, index, live, SHAPE, ROPE)
     result, _ = _attend(queries, positions, paged, 0, end, scale, SHAPE, ROPE)
     at, inside = row_pointers(out, index, live, SHAPE)
@@ -213,18 +217,16 @@ def _load_queries(
     absorbed: tl.tensor, rope_queries: tl.tensor, index: tl.tensor, live: tl.tensor,
     SHAPE: tl.constexpr, ROPE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    return (
-        _load_rows(absorbed + index * SHAPE.head_dim, live, SHAPE.head_dim, SHAPE.padded_dim),
-        _load_rows(rope_queries + index * ROPE.dim, live, ROPE.dim, ROPE.padded_dim),
-    )
+    at, inside = _rows(absorbed + index * SHAPE.head_dim, live, SHAPE.head_dim, SHAPE.padded_dim)
+    rope_at, rope_inside = _rows(rope_queries + index * ROPE.dim, live, ROPE.dim, ROPE.padded_dim)
+    return tl.load(at, inside, 0.0), tl.load(rope_at, rope_inside, 0.0)
 
 
 @triton.jit
-def _load_rows(
-    starts: tl.tensor, live: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr
-) -> tl.tensor:
+def _rows(starts: tl.tensor, live: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr) -> tl.tuple:
+    """Pointers to the rows that begin at `starts`, and their mask."""
     dims = tl.arange(0, PADDED)[None, :]
-    return tl.load(starts[:, None] + dims, live[:, None] & (dims < DIM), 0.0)
+    return starts[:, None] + dims, live[:, None] & (dims < DIM)
 
 
 @triton.jit
@@ -234,15 +236,18 @@ def _attend(
 ) -> tl.tuple:  # fmt: skip
     """The online softmax of `flash.py` over keys `first` to `end`, finished."""
     absorbed, rope_queries = queries
-    cache, block_stride, table = paged
+    cache, kv_scales, block_stride, table = paged
+    scale = key_scaled(scale, kv_scales, 0, SHAPE)
     weighted, peak, total = empty_state(absorbed)
     for start in range(first, end, SHAPE.keys):
         seen = start + tl.arange(0, SHAPE.keys)
         live = seen < end  # slots past the end may hold NaN: never load them
         blocks = tl.load(table + seen // SHAPE.block_size, live, 0).to(tl.int64)
-        at = cache + blocks * block_stride + seen % SHAPE.block_size * (SHAPE.head_dim + ROPE.dim)
-        latents = _load_rows(at, live, SHAPE.head_dim, SHAPE.padded_dim)
-        rope_keys = _load_rows(at + SHAPE.head_dim, live, ROPE.dim, ROPE.padded_dim)
+        row = cache + blocks * block_stride + seen % SHAPE.block_size * (SHAPE.head_dim + ROPE.dim)
+        at, inside = _rows(row, live, SHAPE.head_dim, SHAPE.padded_dim)
+        latents = load_stored(at, inside, absorbed.dtype, SHAPE.widening)
+        at, inside = _rows(row + SHAPE.head_dim, live, ROPE.dim, ROPE.padded_dim)
+        rope_keys = load_stored(at, inside, absorbed.dtype, SHAPE.widening)
         scores = tl.dot(rope_queries, tl.trans(rope_keys), input_precision="ieee")
         scores = tl.dot(absorbed, tl.trans(latents), scores, input_precision="ieee")
         visible = live[None, :] & (seen[None, :] <= positions[:, None])
@@ -254,4 +259,5 @@ def _attend(
         weighted = tl.dot(odds.to(latents.dtype), latents, weighted, input_precision="ieee")
         total = total * shrink + tl.sum(odds, 1)
         peak = new_peak
-    return finish((weighted, peak, total))
+    result, log_total = finish((weighted, peak, total))
+    return value_scaled(result, kv_scales, 0, SHAPE), log_total

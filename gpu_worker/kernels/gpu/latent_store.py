@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.gpu.kv_float8 import as_bytes, fraction_bits, narrow
 from gpu_worker.kernels.gpu.tiles import ceil_div, dense, power_of_two
 from gpu_worker.kernels.ops import KVCache, LatentRope
 
@@ -24,7 +25,8 @@ def latent_rope_and_store(
         compressed,
         compressed.stride(0),
         out,
-        cache.keys,
+        as_bytes(cache),
+        cache.scales,
         cache.keys.stride(0),
         rope.norm_weight,
         rope.eps,
@@ -39,6 +41,7 @@ def latent_rope_and_store(
         HALF=rope_dim // 2,
         PADDED_HALF=power_of_two(rope_dim // 2),
         INTERLEAVED=rope.interleaved,
+        FRACTION_BITS=fraction_bits(cache),
     )
     return out
 
@@ -46,11 +49,11 @@ def latent_rope_and_store(
 @triton.jit(do_not_specialize=["block_stride", "positions", "slots"])
 def _latent_rope_and_store(
     queries: tl.tensor, token_stride: tl.tensor, head_stride: tl.tensor, compressed: tl.tensor,
-    compressed_stride: tl.tensor, out: tl.tensor, cache: tl.tensor, block_stride: tl.tensor,
-    norm_weight: tl.tensor, eps: tl.tensor, cos_sin: tl.tensor, positions: tl.tensor,
-    slots: tl.tensor, HEADS: tl.constexpr, TILE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    LATENT: tl.constexpr, PADDED_LATENT: tl.constexpr, HALF: tl.constexpr,
-    PADDED_HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
+    compressed_stride: tl.tensor, out: tl.tensor, cache: tl.tensor, kv_scales: tl.tensor,
+    block_stride: tl.tensor, norm_weight: tl.tensor, eps: tl.tensor, cos_sin: tl.tensor,
+    positions: tl.tensor, slots: tl.tensor, HEADS: tl.constexpr, TILE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, LATENT: tl.constexpr, PADDED_LATENT: tl.constexpr, HALF: tl.constexpr,
+    PADDED_HALF: tl.constexpr, INTERLEAVED: tl.constexpr, FRACTION_BITS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One token and a tile of its heads. The program with the first tile also writes the cache."""
     token = tl.program_id(0).to(tl.int64)
@@ -62,7 +65,10 @@ def _latent_rope_and_store(
     partner = 1 if INTERLEAVED else HALF
     source = queries + token * token_stride + head * head_stride + first
     target = out + (token * HEADS + head) * (2 * HALF) + first
-    _rotate(source, target, partner, (head < HEADS) & (pair < HALF), turn)
+    inside = (head < HEADS) & (pair < HALF)
+    a, b = _rotated(source, partner, inside, turn)
+    tl.store(target, a, inside)
+    tl.store(target + partner, b, inside)
 
     slot = tl.load(slots + token)
     if (tl.program_id(1) == 0) & (slot >= 0):
@@ -72,17 +78,22 @@ def _latent_rope_and_store(
         latent = tl.load(new + dim, dim < LATENT, 0.0).to(tl.float32)
         latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps)
         latent *= tl.load(norm_weight + dim, dim < LATENT, 0.0).to(tl.float32)
-        tl.store(place + dim, latent.to(cache.dtype.element_ty), dim < LATENT)
-        _rotate(new + LATENT + first, place + LATENT + first, partner, pair < HALF, turn)
+        normed = latent.to(compressed.dtype.element_ty)
+        key_a, key_b = _rotated(new + LATENT + first, partner, pair < HALF, turn)
+        if kv_scales is not None:
+            scale = tl.load(kv_scales)
+            normed = narrow(normed, scale, FRACTION_BITS)
+            key_a, key_b = narrow(key_a, scale, FRACTION_BITS), narrow(key_b, scale, FRACTION_BITS)
+        tl.store(place + dim, normed, dim < LATENT)
+        tl.store(place + LATENT + first, key_a, pair < HALF)
+        tl.store(place + LATENT + first + partner, key_b, pair < HALF)
 
 
 @triton.jit
-def _rotate(
-    source: tl.tensor, target: tl.tensor, partner: tl.tensor, inside: tl.tensor, turn: tl.tuple
-) -> None:
+def _rotated(source: tl.tensor, partner: tl.tensor, inside: tl.tensor, turn: tl.tuple) -> tl.tuple:
     """The pointers are to the first element of each pair."""
     cos, sin = turn
     a = tl.load(source, inside, 0.0).to(tl.float32)
     b = tl.load(source + partner, inside, 0.0).to(tl.float32)
-    tl.store(target, (a * cos - b * sin).to(target.dtype.element_ty), inside)
-    tl.store(target + partner, (b * cos + a * sin).to(target.dtype.element_ty), inside)
+    dtype = source.dtype.element_ty
+    return (a * cos - b * sin).to(dtype), (b * cos + a * sin).to(dtype)

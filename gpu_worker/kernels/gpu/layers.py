@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.gpu.kv_float8 import as_bytes, fraction_bits, narrow
 from gpu_worker.kernels.gpu.tiles import ceil_div, dense, dense_rows, power_of_two
 from gpu_worker.kernels.ops import HeadNorm, KVCache, Parts
 
@@ -85,6 +86,7 @@ class RopeShape(NamedTuple):
     spread: bool
     padded_half: int
     tile: int  # heads
+    fraction_bits: int  # of a float8 cache
 
 
 def rope_and_store(
@@ -131,11 +133,13 @@ def _launch_rope(
         spread=spread,
         padded_half=power_of_two(half),
         tile=max(1, min(16, ROPE_TILE // power_of_two(half))),
+        fraction_bits=fraction_bits(cache),
     )
     _rope_and_store[(qkv.shape[0], ceil_div(shape.heads + 2 * shape.kv_heads, shape.tile))](
         qkv,
         queries,
-        cache.keys,
+        as_bytes(cache),
+        cache.scales,
         cos_sin,
         query_scales,
         norm and norm.query_weight,
@@ -152,7 +156,7 @@ def _launch_rope(
 
 @triton.jit(do_not_specialize=["positions", "slots", "block_stride"])
 def _rope_and_store(
-    qkv: tl.tensor, queries: tl.tensor, cache: tl.tensor, cos_sin: tl.tensor,
+    qkv: tl.tensor, queries: tl.tensor, cache: tl.tensor, kv_scales: tl.tensor, cos_sin: tl.tensor,
     query_scales: tl.tensor, query_weight: tl.tensor, key_weight: tl.tensor, eps: tl.tensor,
     mean_squares: tl.tensor, positions: tl.tensor, slots: tl.tensor, stride: tl.tensor,
     block_stride: tl.tensor, SHAPE: tl.constexpr,
@@ -208,6 +212,11 @@ def _rope_and_store(
         cached = inside & ~is_query & (slot >= 0)
         row = slot // SHAPE.block_size * block_stride + slot % SHAPE.block_size
         place = cache + (row + (head - SHAPE.heads) * SHAPE.block_size) * (2 * SHAPE.half)
+        if kv_scales is not None:
+            stored = (head >= SHAPE.heads) & (head < SHAPE.heads + 2 * SHAPE.kv_heads)
+            own_scale = tl.load(kv_scales + head - SHAPE.heads, stored, 1.0)
+            a = narrow(a, own_scale, SHAPE.fraction_bits)
+            b = narrow(b, own_scale, SHAPE.fraction_bits)
         tl.store(place + at_a, a, cached)
         tl.store(place + at_b, b, cached)
 

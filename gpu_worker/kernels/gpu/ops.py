@@ -37,13 +37,14 @@ class TritonOps(CommonOps):
     build_batch = staticmethod(build_batch)
     choose = staticmethod(choose)
 
-    def __init__(self, processors: int, pipelined: bool = True) -> None:
+    def __init__(self, processors: int, pipelined: bool = True, capability: int = 80) -> None:
         """`processors` is how many streaming multiprocessors the device has.
 
         Unless `pipelined`, loops do not load ahead, which is the compiler's most intricate work.
+        `capability` is 90 for compute capability 9.0; code for a lower one runs on a higher too.
         """
         self.name = "Triton" if pipelined else "Triton without pipelining"
-        self.choices = Choices(processors, pipelined)
+        self.choices = Choices(processors, pipelined, capability)
 
     def prepare_linear(
         self, weight: Tensor, bias: Tensor | None = None, wide: bool = False

@@ -21,8 +21,10 @@ from gpu_worker.kernels.gpu.flash import (
     first_state,
     head_in_cache,
     is_spare,
+    key_scaled,
     query_rows,
     row_pointers,
+    value_scaled,
 )
 from gpu_worker.kernels.gpu.tiles import count_tiles, locate_tile
 
@@ -54,7 +56,7 @@ def prefill_choice(heads: Heads) -> Choice[PrefillTiling]:
 def prefill(call: AttentionCall, chunks: range, choices: Choices) -> None:
     """`chunks` count from the batch's first."""
     tiling = choices[prefill_choice(call.heads)]
-    shape = call.heads.tiled(tiling.rows, tiling.keys)
+    shape = call.heads.tiled(tiling.rows, tiling.keys, choices.converts_float8)
     tokens = sum(call.batch.prefill_lens[chunks.start : chunks.stop])
     tiles = count_tiles(tokens * shape.group, len(chunks), shape.rows)
     _prefill[(tiles * shape.kv_heads,)](
@@ -69,10 +71,10 @@ def prefill(call: AttentionCall, chunks: range, choices: Choices) -> None:
 
 @triton.jit(do_not_specialize=[*PER_STEP, "first_request", "requests"])
 def _prefill(
-    queries: tl.tensor, out: tl.tensor, cache: tl.tensor, query_start_loc: tl.tensor,
-    seq_lens: tl.tensor, tables: tl.tensor, table_stride: tl.tensor, block_stride: tl.tensor,
-    scale: tl.tensor, window: tl.tensor, softcap: tl.tensor, sinks: tl.tensor,
-    first_request: tl.tensor, requests: tl.tensor, SHAPE: tl.constexpr,
+    queries: tl.tensor, out: tl.tensor, cache: tl.tensor, kv_scales: tl.tensor,
+    query_start_loc: tl.tensor, seq_lens: tl.tensor, tables: tl.tensor, table_stride: tl.tensor,
+    block_stride: tl.tensor, scale: tl.tensor, window: tl.tensor, softcap: tl.tensor,
+    sinks: tl.tensor, first_request: tl.tensor, requests: tl.tensor, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     # A request's last tiles see the most keys. Starting them first shortens the tail.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -94,13 +96,13 @@ def _prefill(
     q = tl.load(at, inside, 0.0)
     head = head_in_cache(cache, block_stride, kv_head, SHAPE)
     table = tables + request.to(tl.int64) * table_stride
-    scoring = (scale, window, softcap)
+    scoring = (key_scaled(scale, kv_scales, kv_head, SHAPE), window, softcap)
 
     state = first_state(q, sinks, index, live, SHAPE)
     if window is None:
         first = tl.maximum(tl.minimum(tl.min(positions), end), 0) // SHAPE.keys * SHAPE.keys
         state = attend(state, q, positions, head, table, 0, first, scoring, False, SHAPE)
     state = attend(state, q, positions, head, table, first, end, scoring, True, SHAPE)
-    result, _ = finish(state)
+    result = value_scaled(finish(state)[0], kv_scales, kv_head, SHAPE)
     at, inside = row_pointers(out, index, live, SHAPE)
     tl.store(at, result.to(out.dtype.element_ty), inside)

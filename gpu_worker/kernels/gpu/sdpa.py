@@ -1,6 +1,7 @@
 """PyTorch's own fused attention, for a prompt chunk with nothing cached before it.
 
 It cannot read a paged cache, so the chunk's keys and values are first copied out of their slots.
+So they have been rounded as those of any later chunk's context are.
 """
 
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gpu_worker.kernels.gpu.flash import AttentionCall, Heads
+from gpu_worker.kernels.kv_float8 import widen
 from gpu_worker.kernels.ops import AttentionSpec
 
 
@@ -52,6 +54,9 @@ class TorchPrefill:
             stored.view(torch.int64)[blocks, :, offsets].view(stored.dtype)
             for stored in (cache.keys, cache.values)
         )
+        if cache.scales is not None:
+            keys = widen(keys, cache.scales[0, :, None]).to(queries.dtype)
+            values = widen(values, cache.scales[1, :, None]).to(queries.dtype)
         q, k, v = (each[None].transpose(1, 2) for each in (queries, keys, values))
         with sdpa_kernel(getattr(SDPBackend, self.kernel)):
             result = F.scaled_dot_product_attention(

@@ -4,12 +4,11 @@ import torch
 from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.native.cache import latent_cache_fields
 from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.kernels.native.linear import as_rows, weight_table
-from gpu_worker.kernels.native.structs import DTYPES, Fields
+from gpu_worker.kernels.native.structs import Fields
 from gpu_worker.kernels.ops import KVCache, LatentRope
-
-HEADS_IN_A_TILE = range(32, 7, -1)  # the most first
 
 
 class PackedHeadLinear:
@@ -49,33 +48,11 @@ def rope_and_store(
         cos_sin=rope.cos_sin,
         interleaved=rope.interleaved,
         positions=batch.positions,
-        cache=cache_fields(cache, queries.dtype, heads),
+        cache=latent_cache_fields(cache, queries.dtype, heads),
         slot_mapping=batch.slot_mapping,
         out=out,
     )
     return torch.unflatten(out, 1, (heads, dim))
-
-
-def cache_fields(cache: KVCache, dtype: torch.dtype, heads: int) -> Fields:
-    """The kernel gives a thread all the heads that share a KV head, which here is every one.
-
-    So it is told of several KV heads, which all lie in the same place.
-    """
-    _, _, block_size, key_dim = cache.keys.shape
-    if block_size & (block_size - 1) or cache.keys.dtype != dtype:
-        raise ValueError(f"The cache must hold {dtype} in blocks whose size is a power of two")
-    if not cache.keys[0].is_contiguous() or cache.keys.data_ptr() != cache.values.data_ptr():
-        raise ValueError("The cache must hold a latent and a rope key for each token")
-    return {
-        "keys": cache.keys,
-        "values": cache.values,
-        "dtype": DTYPES.index(dtype),
-        "block_stride": cache.keys.stride(0),
-        "kv_heads": next((heads // size for size in HEADS_IN_A_TILE if heads % size == 0), 1),
-        "block_size": block_size,
-        "key_dim": key_dim,
-        "value_dim": cache.values.shape[3],
-    }
 
 
 def _by_head(x: Tensor) -> Fields:

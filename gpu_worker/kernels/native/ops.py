@@ -9,11 +9,12 @@ from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.moe import PLAIN, ExpertOptions, RoutingSpec
 from gpu_worker.kernels.native import latent
 from gpu_worker.kernels.native.build import choose_instruction_set, load_library
+from gpu_worker.kernels.native.cache import cache_fields, latent_cache_fields
 from gpu_worker.kernels.native.delta_net import delta_net
 from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.kernels.native.linear import PackedExperts, PackedLinear, as_rows, pack
 from gpu_worker.kernels.native.step import NativeStepOps
-from gpu_worker.kernels.native.structs import ACTIVATIONS, DTYPES, Fields
+from gpu_worker.kernels.native.structs import ACTIVATIONS, Fields
 from gpu_worker.kernels.native.table import PackedTable
 from gpu_worker.kernels.ops import (
     Activation,
@@ -176,7 +177,7 @@ class NativeOps(NativeStepOps, TorchQuantizedOps):
     def attention(
         self, queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
     ) -> Tensor:
-        return self._attend(queries, None, _cache_fields(cache, queries.dtype), batch, spec)
+        return self._attend(queries, None, cache_fields(cache, queries.dtype), batch, spec)
 
     def prepare_head_linear(self, weight: Tensor) -> latent.PackedHeadLinear:
         packed = [pack(self.launcher, each) for each in weight]
@@ -200,7 +201,7 @@ class NativeOps(NativeStepOps, TorchQuantizedOps):
         batch: ForwardBatch,
         scale: float,
     ) -> Tensor:
-        fields = latent.cache_fields(cache, absorbed.dtype, absorbed.shape[1])
+        fields = latent_cache_fields(cache, absorbed.dtype, absorbed.shape[1])
         return self._attend(absorbed, as_rows(rope_queries), fields, batch, AttentionSpec(scale))
 
     def _attend(
@@ -249,26 +250,8 @@ class NativeOps(NativeStepOps, TorchQuantizedOps):
         return lowest
 
 
-def _cache_fields(cache: KVCache, dtype: torch.dtype) -> Fields:
-    _, kv_heads, block_size, key_dim = cache.keys.shape
-    if block_size & (block_size - 1) or cache.keys.dtype != dtype:
-        raise ValueError(f"The cache must hold {dtype} in blocks whose size is a power of two")
-    if not (cache.keys[0].mT.is_contiguous() and cache.values[0].is_contiguous()):
-        raise ValueError("The cache must be laid out by this backend's view_cache")
-    return {
-        "keys": cache.keys,
-        "values": cache.values,
-        "dtype": DTYPES.index(dtype),
-        "block_stride": cache.keys.stride(0),
-        "kv_heads": kv_heads,
-        "block_size": block_size,
-        "key_dim": key_dim,
-        "value_dim": cache.values.shape[3],
-    }
-
-
 def _store_fields(keys: Tensor, values: Tensor, cache: KVCache, batch: ForwardBatch) -> Fields:
-    fields = _cache_fields(cache, keys.dtype)
+    fields = cache_fields(cache, keys.dtype)
     return {"keys": keys, "values": values, "cache": fields, "slot_mapping": batch.slot_mapping}
 
 

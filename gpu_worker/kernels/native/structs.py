@@ -16,6 +16,7 @@ Fields = Mapping[str, Any]
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of the header's enum
 INT8 = len(DTYPES)
+FLOAT8 = {torch.float8_e4m3fn: INT8 + 1, torch.float8_e5m2: INT8 + 2}
 ACTIVATIONS = ("silu", "gelu_tanh", "sigmoid")  # likewise
 _NUMBERS = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
 _POINTEES = {"float": torch.float32, "int32_t": torch.int32, "int64_t": torch.int64}

@@ -80,7 +80,7 @@ def test_every_tiling_and_the_step_down_serve_layer_after_layer(backend, tiling)
     ops, spec = TritonOps(processors=1, pipelined=tiling is not None), AttentionSpec(0.3, 150)
     cache = poisoned_cache(ops, batch, 1, 24, torch.float16)
     if tiling:
-        ops.choices[decode.decode_choice(Heads.of(cache, 3))] = tiling
+        ops.choices[decode.decode_choice(Heads(1, 3, 24, 16, torch.float16))] = tiling
     for _ in range(1 if tiling is None or tiling.merges_apart else 2):
         queries = backend.random(10, 3, 24, dtype=torch.float16)
         expected = reference.attention(queries, cache, batch, spec)

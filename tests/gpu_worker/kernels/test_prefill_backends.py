@@ -26,8 +26,8 @@ CHUNKS = [(5, 5), (29, 29), (21, 21), (30, 41), (7, 7), (37, 37)]  # the fourth 
 
 def check(backend, batch, spec, choose):
     cache = poisoned_cache(backend.ops, batch, 1, 24, torch.float16)
-    choose(backend.ops.choices, Heads.of(cache, 3))
     queries = backend.random(len(batch.positions), 3, 24, dtype=torch.float16)
+    choose(backend.ops.choices, Heads.of(cache, queries))
     expected = reference.attention(queries, cache, batch, spec)
     backend.assert_close(backend.ops.attention(queries, cache, batch, spec), expected)
 

@@ -50,6 +50,8 @@ static void write_row(const Attention *a, const QueryTile *tile, int64_t row, co
     int64_t dim = a->cache.value_dim, head = head_of(tile, row);
     Span out = skip(row_of(&a->out, tile->first_token + row / tile->group), head * dim);
     float factor = 1 / sum->total;
+    if (is_float8(a->cache.dtype))
+        factor *= value_scale(&a->cache, tile->kv_head) * float8_factor(a->cache.dtype);
     for (int64_t i = 0; i < dim; i += LANES)
         write_at(out, i, dim, load_vec(sum->weighted + i) * factor);
 }

@@ -50,7 +50,8 @@ INLINE bool in_pairs(const Cache *cache) {
 
 // The right side of a product, wherever it lies. Vector v of row k is at rows[k] + columns[v].
 typedef struct {
-    const Word *base;
+    const void *base;
+    int64_t dtype;  // FLOAT32 for words, or that of a float8 cache which is read in place
     int64_t *rows, *columns;
 } Operand;
 
@@ -61,7 +62,7 @@ typedef struct {
     int64_t start, first, end;
     bool pairs;
     Operand keys, values;
-    int64_t to_values;  // words from keys that are read in place to their block's values; else 0
+    int64_t to_values;  // bytes from keys that are read in place to their block's values; else 0
 } Chunk;
 
 // Fills in the chunk's keys and values.

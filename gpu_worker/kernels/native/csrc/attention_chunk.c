@@ -10,7 +10,7 @@
 #include "activations.h"
 #include "attention.h"
 
-#define PREFETCH_WORDS 256
+#define PREFETCH_BYTES 1024
 
 // out[r] = the sum over k from `first` to `end` of left[r][k] * right[k], for STRIP columns.
 typedef struct {
@@ -23,17 +23,19 @@ typedef struct {
     int64_t to_values;  // the chunk's, for the first strip to read these keys; else 0
 } Strip;
 
-INLINE void multiply_strip(const Strip *s, int rows, bool pairs, bool fetches) {
+INLINE void multiply_strip(const Strip *s, int rows, int64_t dtype, bool pairs, bool fetches) {
     vec sums[STRIP_ROWS][STRIP_VECTORS];
     UNROLLED (r, rows)
         UNROLLED (v, STRIP_VECTORS) sums[r][v] = splat(0);
     for (int64_t k = s->first; k < s->end; k++) {
         vec right[STRIP_VECTORS];
         UNROLLED (v, STRIP_VECTORS) {
-            const Word *at = s->right.base + s->right.columns[v] + s->right.rows[k];
-            right[v] = load_vec(at);
-            if (fetches && v * sizeof(vec) % 64 == 0) {
-                prefetch(at + PREFETCH_WORDS);
+            int64_t size = element_size(dtype);
+            const char *at = s->right.base;
+            at += (s->right.columns[v] + s->right.rows[k]) * size;
+            right[v] = is_float8(dtype) ? load_float8(at, dtype) : load_vec(at);
+            if (fetches && v * LANES * size % 64 == 0) {
+                prefetch(at + PREFETCH_BYTES);
                 prefetch(at + s->to_values);
             }
         }
@@ -51,11 +53,15 @@ INLINE void multiply_strip(const Strip *s, int rows, bool pairs, bool fetches) {
 
 INLINE void multiply_rows(const Strip *s, int rows, bool pairs) {
     if (HAS_PAIRS && pairs)
-        multiply_strip(s, rows, true, false);
+        multiply_strip(s, rows, FLOAT32, true, false);
+    else if (s->right.dtype == FLOAT8_E4M3)
+        multiply_strip(s, rows, FLOAT8_E4M3, false, false);
+    else if (s->right.dtype == FLOAT8_E5M2)
+        multiply_strip(s, rows, FLOAT8_E5M2, false, false);
     else if (s->to_values)
-        multiply_strip(s, rows, false, true);
+        multiply_strip(s, rows, FLOAT32, false, true);
     else
-        multiply_strip(s, rows, false, false);
+        multiply_strip(s, rows, FLOAT32, false, false);
 }
 
 __attribute__((noinline)) static void run_strip(const Strip *s, int rows, bool pairs) {
@@ -71,6 +77,8 @@ INLINE float finish_scores(const Chunk *c, int64_t position, int64_t first, int6
     const Attention *a = c->attention;
     int32_t oldest = first_visible(a, position) - c->start, newest = position - c->start;
     float scale = a->scale, cap = a->softcap;
+    if (is_float8(a->cache.dtype))
+        scale *= key_scale(&a->cache, c->tile->kv_head) * float8_factor(a->cache.dtype);
     vec tops = splat(-FLT_MAX);
     for (int64_t key = first; key < end; key += LANES) {
         vec score = load_vec(scores + key) * scale;

@@ -1,8 +1,11 @@
 // Brings queries, keys and values into the form that attention's products read: words.
 //
 // Float32 keys and values usually have that form in the cache, and are only pointed at. Others are
-// widened or paired into scratch memory, once for all the rows of a tile. A block table may hold
-// junk behind a sliding window, so only blocks with a visible key are looked up.
+// widened or paired into scratch memory, once for all the rows of a tile. But a tile of few rows
+// would read that copy only once, so its products widen float8 themselves, to the same bits.
+//
+// A block table may hold junk behind a sliding window, so only blocks with a visible key are looked
+// up.
 #include "attention.h"
 #include "pool.h"
 
@@ -15,6 +18,10 @@ INLINE int64_t locate(const Chunk *c, Offset *offset, int64_t key) {
     return offset(cache, block, c->tile->kv_head, position & (cache->block_size - 1));
 }
 
+INLINE vec read_stored(Span span, int64_t index, int64_t end, bool float8) {
+    return float8 ? read_float8(span, index, end) : read_at(span, index, end);
+}
+
 INLINE vec as_pairs(vec first, vec second) { return (vec)((uvec)first >> 16 | (uvec)second); }
 
 // The same from whole vectors of bfloat16, with nothing to widen or to check.
@@ -25,11 +32,13 @@ INLINE vec interleave(const char *first, const char *second) {
     return (vec)(zero_extend(low) | zero_extend(high) << 16);
 }
 
-// Float32 keys in blocks of a vector or more are read where they lie.
+// Keys in blocks of a vector or more can be read where they lie.
 static void point_at_keys(Chunk *c) {
     const Cache *cache = &c->attention->cache;
     c->keys.base = cache->keys;
-    if (cache->key_dim == cache->value_dim) c->to_values = (Word *)cache->values - c->keys.base;
+    c->keys.dtype = cache->dtype;
+    if (cache->key_dim == cache->value_dim)
+        c->to_values = values_of(cache).data - keys_of(cache).data;
     for (int64_t i = 0; i < cache->key_dim; i++) c->keys.rows[i] = i * cache->block_size;
     for (int64_t v = 0; v < CHUNK / LANES; v++) {
         int64_t nearest = min(max(v, c->first / LANES), (c->end - 1) / LANES);
@@ -45,7 +54,7 @@ static void point_at_copy(Chunk *c, const Word *words, int64_t depth) {
         c->keys.columns[v] = min(max(v, c->first / LANES), (c->end - 1) / LANES) * depth * LANES;
 }
 
-static void copy_keys(Chunk *c, Word *words) {
+INLINE void copy_keys(Chunk *c, Word *words, bool float8) {
     const Cache *cache = &c->attention->cache;
     int64_t size = cache->block_size, run = min(size, LANES), depth = cache->key_dim >> c->pairs;
     point_at_copy(c, words, depth);
@@ -58,7 +67,7 @@ static void copy_keys(Chunk *c, Word *words) {
             continue;
         }
         for (int64_t i = 0; i < depth; i++, from = skip(from, size << c->pairs)) {
-            vec word = read_at(from, 0, run);
+            vec word = read_stored(from, 0, run, float8);
             if (c->pairs) word = as_pairs(word, read_at(skip(from, size), 0, run));
             write_at(floats(to + i * LANES), 0, run, word);
         }
@@ -87,7 +96,7 @@ INLINE void transpose(vec rows[LANES]) {
 }
 
 // A latent is stored once, the way a value is. So as a key it has to be transposed.
-static void transpose_latents(Chunk *c, Word *words) {
+INLINE void transpose_latents(Chunk *c, Word *words, bool float8) {
     const Cache *cache = &c->attention->cache;
     int64_t depth = cache->key_dim >> c->pairs;
     point_at_copy(c, words, depth);
@@ -101,7 +110,7 @@ static void transpose_latents(Chunk *c, Word *words) {
         Word *to = words + c->keys.columns[key / LANES];
         for (int64_t i = 0; i < depth; i += LANES) {
             vec rows[LANES];
-            UNROLLED (lane, LANES) rows[lane] = read_at(from[lane], i, depth);
+            UNROLLED (lane, LANES) rows[lane] = read_stored(from[lane], i, depth, float8);
             transpose(rows);
             UNROLLED (row, LANES)
                 if (i + row < depth) store_vec(to + (i + row) * LANES, rows[row]);
@@ -111,12 +120,13 @@ static void transpose_latents(Chunk *c, Word *words) {
 
 static void point_at_values(Chunk *c) {
     c->values.base = c->attention->cache.values;
+    c->values.dtype = c->attention->cache.dtype;
     for (int64_t key = c->first; key < c->end; key++)
         c->values.rows[key] = locate(c, value_offset, key);
 }
 
 // A pair is the same element of two neighbouring values, and zero for one that is not visible.
-static void copy_values(Chunk *c, Word *words) {
+INLINE void copy_values(Chunk *c, Word *words, bool float8) {
     const Cache *cache = &c->attention->cache;
     int64_t dim = cache->value_dim, width = round_up(dim, LANES);
     c->values.base = words;
@@ -125,7 +135,8 @@ static void copy_values(Chunk *c, Word *words) {
         int64_t key = row << c->pairs;
         Span from = skip(values_of(cache), locate(c, value_offset, max(key, c->first)));
         if (!(HAS_PAIRS && c->pairs)) {
-            for (int64_t i = 0; i < dim; i += LANES) store_vec(to + i, read_at(from, i, dim));
+            for (int64_t i = 0; i < dim; i += LANES)
+                store_vec(to + i, read_stored(from, i, dim, float8));
             continue;
         }
         Span next = skip(values_of(cache), locate(c, value_offset, min(key + 1, c->end - 1)));
@@ -150,7 +161,7 @@ static void prefetch_blocks(const Chunk *c, Span stored, Offset *offset, int64_t
     }
 }
 
-void find_operands(Chunk *c) {
+INLINE void find(Chunk *c, bool float8) {
     const Cache *cache = &c->attention->cache;
     int64_t key_words = CHUNK * cache->key_dim,
             value_words = CHUNK * round_up(cache->value_dim, LANES);
@@ -165,16 +176,24 @@ void find_operands(Chunk *c) {
     for (int64_t v = 0; v < vectors; v++)
         c->values.columns[v] = min(v, (cache->value_dim - 1) / LANES) * LANES;
 
-    bool wide = cache->dtype == FLOAT32;
+    bool in_place =
+        float8 ? c->tile->tokens * c->tile->group <= STRIP_ROWS : cache->dtype == FLOAT32;
     if (is_latent(cache)) {
         prefetch_blocks(c, keys_of(cache), value_offset, cache->key_dim);
-        transpose_latents(c, words);
+        transpose_latents(c, words, float8);
     } else {
         prefetch_blocks(c, keys_of(cache), key_offset, cache->key_dim);
         prefetch_blocks(c, values_of(cache), value_offset, cache->value_dim);
-        wide && cache->block_size >= LANES ? point_at_keys(c) : copy_keys(c, words);
+        in_place && cache->block_size >= LANES ? point_at_keys(c) : copy_keys(c, words, float8);
     }
-    wide && cache->value_dim % LANES == 0 ? point_at_values(c) : copy_values(c, words + key_words);
+    if (in_place && cache->value_dim % LANES == 0)
+        point_at_values(c);
+    else
+        copy_values(c, words + key_words, float8);
+}
+
+void find_operands(Chunk *c) {
+    is_float8(c->attention->cache.dtype) ? find(c, true) : find(c, false);
 }
 
 INLINE void copy_query(Span from, int64_t count, Span to, bool pairs) {

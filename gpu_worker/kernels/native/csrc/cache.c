@@ -13,12 +13,14 @@ static void store_keys(const Store *s, int64_t token) {
     int64_t block = s->slot_mapping[token] / c->block_size;
     int64_t slot = s->slot_mapping[token] % c->block_size;
     for (int64_t head = 0; head < c->kv_heads; head++) {
-        char *key = skip(keys_of(c), key_offset(c, block, head, slot)).data;
-        char *new_key = skip(row_of(&s->keys, token), head * c->key_dim).data;
+        Span key = skip(keys_of(c), key_offset(c, block, head, slot));
+        Span new_key = skip(row_of(&s->keys, token), head * c->key_dim);
         if (c->dtype == FLOAT32)
-            scatter(key, new_key, c->key_dim, c->block_size, 4);
+            scatter(key.data, new_key.data, c->key_dim, c->block_size, 4);
+        else if (is_float8(c->dtype))
+            write_float8(key, c->block_size, new_key, c->key_dim, key_scale(c, head));
         else
-            scatter(key, new_key, c->key_dim, c->block_size, 2);
+            scatter(key.data, new_key.data, c->key_dim, c->block_size, 2);
     }
 }
 
@@ -29,8 +31,13 @@ static void store_values(const Store *s, int64_t token, bool normed, float eps) 
     for (int64_t head = 0; head < c->kv_heads; head++) {
         Span value = skip(values_of(c), value_offset(c, block, head, slot));
         Span new_value = skip(row_of(&s->values, token), head * dim);
-        if (normed)
-            normalize(new_value, mean_square(new_value, dim), (Span){0}, dim, eps, value);
+        if (normed) {
+            Span out = {scratch(SCRATCH_TASK, dim * sizeof(float)), new_value.dtype};
+            normalize(new_value, mean_square(new_value, dim), (Span){0}, dim, eps, out);
+            new_value = out;
+        }
+        if (is_float8(c->dtype))
+            write_float8(value, 1, new_value, dim, value_scale(c, head));
         else
             memcpy(value.data, new_value.data, dim * element_size(c->dtype));
     }

@@ -10,7 +10,7 @@ typedef struct {
     int64_t dtype;
 } Span;
 
-INLINE int64_t element_size(int64_t dtype) { return dtype == FLOAT32 ? 4 : dtype == INT8 ? 1 : 2; }
+INLINE int64_t element_size(int64_t dtype) { return dtype == FLOAT32 ? 4 : dtype >= INT8 ? 1 : 2; }
 INLINE Span floats(const float *data) { return (Span){(char *)data, FLOAT32}; }
 INLINE Span skip(Span span, int64_t count) {
     return (Span){span.data + count * element_size(span.dtype), span.dtype};

@@ -9,7 +9,8 @@
 
 #include <stdint.h>
 
-enum { FLOAT32, BFLOAT16, FLOAT16, INT8 };  // the last is for packed weights only
+// INT8 is only for packed weights, and the last two only for a cache.
+enum { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8_E4M3, FLOAT8_E5M2 };
 
 typedef struct {
     void *data;  // NULL where a matrix is optional and absent
@@ -174,6 +175,7 @@ typedef struct {
     void *keys;    // [blocks, kv_heads, key_dim, block_size]
     void *values;  // [blocks, kv_heads, block_size, value_dim]
     int64_t dtype;
+    const float *scales;  // of a float8 cache: [2, kv_heads], or [2] if it is latent
     int64_t block_stride;
     int64_t kv_heads;
     int64_t block_size;

@@ -50,10 +50,14 @@ static void rope_and_store_token(const void *job, int64_t token) {
     int64_t slot = r->slot_mapping[token];
     if (slot < 0) return;
     Span from = row_of(&r->compressed, token);
-    Span to = skip(keys_of(c), value_offset(c, slot / c->block_size, 0, slot % c->block_size));
+    Span place = skip(keys_of(c), value_offset(c, slot / c->block_size, 0, slot % c->block_size));
+    Span to = place;
+    if (is_float8(c->dtype))
+        to = (Span){scratch(SCRATCH_OPERANDS, c->key_dim * sizeof(float)), from.dtype};
     Span weight = row_of(&r->norm_weight, 0);
     normalize(from, mean_square(from, c->value_dim), weight, c->value_dim, r->eps, to);
     rotate_into(r, token, skip(from, c->value_dim), skip(to, c->value_dim));
+    if (is_float8(c->dtype)) write_float8(place, 1, to, c->key_dim, key_scale(c, 0));
 }
 
 void latent_rope_and_store(const LatentRopeAndStore *r, int64_t rows) {

@@ -14,7 +14,7 @@ from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.ops import AttentionSpec, HeadNorm, LatentRope
 from gpu_worker.selfcheck.delta_net_cases import Run
 from gpu_worker.selfcheck.kernels import check_kernel
-from tests.support import remote_kernels
+from tests.support import kv_float8, remote_kernels
 from tests.support.delta_net import SHAPE, Session
 from tests.support.driving import step_shapes
 from tests.support.latents import latent_inputs, make_latent_cache
@@ -258,6 +258,37 @@ def test_what_latent_attention_does_before(ops, dtype, interleaved):
     assert_close(cache.keys, twin.keys)
     weight = noise(3, 37, 22, dtype=dtype, scale=0.2)
     assert_close(ops.prepare_head_linear(weight)(queries), reference.head_linear(queries, weight))
+
+
+@pytest.mark.parametrize("kv_dtype", kv_float8.FLOAT8.values(), ids=kv_float8.FLOAT8)
+def test_float8_converts_as_pytorch_does(ops, kv_dtype):
+    kv_float8.assert_rounds_as_pytorch(ops, kv_dtype)
+    for heads in (1, 7):  # read in place, and from a copy
+        kv_float8.assert_reads_every_byte(ops, kv_dtype, torch.float32, heads=heads)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dims", "block_size"),
+    [("e4m3", [64], 16), ("e4m3", [22], 2), ("e5m2", [80], 256), ("e4m3", [32, 6], 8)],
+)
+def test_attention_over_float8(ops, dtype, kind, dims, block_size):
+    """With two `dims` it is latent."""
+    batch = make_batch([(1, 1), (3, 129), (1, 0)], [(15, 270)], block_size=block_size)
+    types = dtype, kv_float8.FLOAT8[kind]
+    if len(dims) == 2:
+        attend = ops.latent_attention
+        inputs, expected = kv_float8.latent_and_expected(ops, batch, 3, dims, *types, block_size)
+    else:
+        attend, rest = ops.attention, (*dims, *types, AttentionSpec(0.2, 141), block_size)
+        inputs, expected = kv_float8.attention_and_expected(ops, batch, (6, 2), *rest)
+    *queries, cache, _, scoring = inputs
+    out = attend(*inputs)
+    assert_close(out, expected)
+    for behind in (0, 14):
+        token = slice(19 - behind, 20 - behind)
+        alone = replace(make_batch([(1, 270 - behind)]), block_tables=batch.block_tables[-1:])
+        own = attend(*(each[token] for each in queries), cache, alone, scoring)
+        assert torch.equal(own, out[token])
 
 
 def test_a_delta_nets_bits_depend_on_no_chunking_batch_or_drafts(ops, dtype):
