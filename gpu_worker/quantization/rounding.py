@@ -31,10 +31,10 @@ class Rounding:
     def read(self, matrix: StoredMatrix, weights: Weights) -> QuantizedMatrix | None:
         if matrix.exact:
             return None
-        return round_matrix(_read_floats(matrix, weights), self._form, weights.device)
+        return round_matrix(read_floats(matrix, weights), self._form, weights.device)
 
 
-def _read_floats(matrix: StoredMatrix, weights: Weights) -> Tensor:
+def read_floats(matrix: StoredMatrix, weights: Weights) -> Tensor:
     name, outputs, inputs, rows, expert, experts, transposed, _ = matrix
     if expert is None:
         return weights.read_floats(f"{name}.weight", (outputs, inputs), rows)
