@@ -59,11 +59,13 @@ def run_chat(
 
 
 async def _choose_model(client: AsyncClient, wanted: str) -> str:
-    names = sorted({model.name for model in await client.models()})
+    models = await client.models()
+    names = sorted({model.name for model in models})
+    bases = {model.name for model in models if not model.parent}
     if not names:
         raise ModelNotFound(f"The server at {client.address} has not loaded a model yet.")
-    if wanted in names or (not wanted and len(names) == 1):
-        return wanted or names[0]
+    if wanted in names or (not wanted and len(bases) == 1):
+        return wanted or bases.pop()
     raise ModelNotFound(f"Choose one of this server's models with --model: {', '.join(names)}.")
 
 

@@ -1,6 +1,7 @@
 """`Client` and `AsyncClient`: a server's gRPC API in Octavo's own types and errors."""
 
 import logging
+import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -175,8 +176,13 @@ def _joined(given: GenerateInput, deltas: Iterable[Delta]) -> RequestOutput:
     )
 
 
+def _model(message: pb.Model) -> ModelInfo:
+    model: ModelInfo = grpc_codec.decode_as(ModelInfo, message)
+    return model
+
+
 def _models(response: pb.ListModelsResponse) -> list[ModelInfo]:
-    return [grpc_codec.decode_as(ModelInfo, model) for model in response.models]
+    return list(map(_model, response.models))
 
 
 class Client(_BaseClient):
@@ -231,6 +237,26 @@ class Client(_BaseClient):
     def models(self) -> list[ModelInfo]:
         with self._own_errors():
             return _models(self._send("ListModels", pb.ListModelsRequest(), {}))
+
+    def load_lora_adapter(
+        self,
+        lora_name: str,
+        lora_path: str | Path,
+        *,
+        base_model_name: str = "",
+        load_inplace: bool = False,
+    ) -> ModelInfo:
+        """Serve an adapter under this name. The path is the workers'. It needs an admin's key."""
+        request = grpc_codec.encode_load_adapter(
+            lora_name, os.fspath(lora_path), base_model_name, load_inplace
+        )
+        with self._own_errors():
+            loaded = self._send("LoadLoraAdapter", request, {})
+        return _model(loaded)
+
+    def unload_lora_adapter(self, lora_name: str) -> None:
+        with self._own_errors():
+            self._send("UnloadLoraAdapter", grpc_codec.encode_unload_adapter(lora_name), {})
 
     def close(self) -> None:
         channel, self._channel = self._channel, None
@@ -301,6 +327,25 @@ class AsyncClient(_BaseClient):
     async def models(self) -> list[ModelInfo]:
         with self._own_errors():
             return _models(await self._send("ListModels", pb.ListModelsRequest(), {}))
+
+    async def load_lora_adapter(
+        self,
+        lora_name: str,
+        lora_path: str | Path,
+        *,
+        base_model_name: str = "",
+        load_inplace: bool = False,
+    ) -> ModelInfo:
+        request = grpc_codec.encode_load_adapter(
+            lora_name, os.fspath(lora_path), base_model_name, load_inplace
+        )
+        with self._own_errors():
+            loaded = await self._send("LoadLoraAdapter", request, {})
+        return _model(loaded)
+
+    async def unload_lora_adapter(self, lora_name: str) -> None:
+        with self._own_errors():
+            await self._send("UnloadLoraAdapter", grpc_codec.encode_unload_adapter(lora_name), {})
 
     async def close(self) -> None:
         channel, self._channel = self._channel, None

@@ -22,6 +22,7 @@ class ModelInfo:
     max_model_len: int
     vocab_size: int
     replicas: int
+    parent: str = ""  # for a LoRA adapter, its base model
 
 
 @dataclass(frozen=True, slots=True)

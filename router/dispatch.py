@@ -17,6 +17,7 @@ from octavo_core.api.call import Delta, GenerateInput
 from octavo_core.api.private_cache import Owner, owned_by
 from octavo_core.errors import Unavailable
 from octavo_core.frontend.input_processor import Prepared, needs_grammar, prepare
+from octavo_core.protocol.adapters import AdapterSpec
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.settings.parsers import Parsers
 from octavo_core.settings.router import RouterSettings
@@ -29,21 +30,17 @@ from router.keys import ANONYMOUS, Key
 from router.metrics import Meter, RouterMetrics
 from router.process import ALONE, RouterProcess
 from router.records.recorder import RequestRecorder
+from router.routing.adapter_loader import AdapterLoader
 from router.routing.attempts import History
 from router.routing.fleet import Fleet
 from router.routing.gauges import FleetMetrics
 from router.routing.placement import ModelReplaced, Placement, Routing
-from router.routing.pool import Pool
+from router.routing.pool import Pool, ServedModel
 from router.threads import MEDIUM_BYTES, Threads, is_short
 from router.timing import CallTiming, Stages
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
-
-
-class ServedModel(NamedTuple):
-    model_spec: ModelSpec
-    replicas: int
 
 
 class ResolvedModel(NamedTuple):
@@ -84,11 +81,12 @@ class Dispatcher:
     ) -> None:
         self.process = process
         self.routing = Routing(fleet, lookup, settings)
-        self.metrics = RouterMetrics()
+        self.metrics = RouterMetrics(lambda: fleet.adapters.served)
         self.metrics.registry.register(FleetMetrics(fleet))
         self.admission = Admission(settings, self.metrics)
         self.reply_memory = ReplyMemory(settings.max_reply_memory)
         self.recorder = RequestRecorder(fleet, self.metrics, settings)
+        self.adapter_loader = AdapterLoader(fleet, settings.replica_timeout)
         self.draining = False
         self._fleet = fleet
         self._settings = settings
@@ -110,12 +108,22 @@ class Dispatcher:
         return self.admission.open.total
 
     def models(self) -> list[ServedModel]:
-        """One entry for each identity, so during an update a name has two."""
+        """The base models: one entry for each identity, so during an update a name has two."""
         served = [ServedModel(pool.model, len(pool.replicas)) for pool in self._fleet.serving()]
         return sorted(served, key=lambda model: model.model_spec.name)
 
+    def adapters(self) -> list[ServedModel]:
+        """In order of name: one entry for each identity of its base model that holds it."""
+        pools = self._fleet.serving()
+        return [
+            ServedModel(pool.model, holders, spec)
+            for base, spec in self._fleet.adapters.served.values()
+            for pool in pools
+            if pool.model.name == base and (holders := int(pool.holding(spec.digest).sum()))
+        ]
+
     async def resolve(self, name: str, exchange: Exchange | None = None) -> ResolvedModel:
-        """The model of that name, or with no name the only one."""
+        """The model of that name or that adapter, or with no name the only one."""
         return self._model_of(await self._pool_for(name, exchange or Exchange()))
 
     async def offload(
@@ -170,6 +178,7 @@ class Dispatcher:
         """
         history = History()
         meter = call.meter
+        pool: Pool | None
         self.admission.usage.charge_prompts(call.exchange)
         while True:
             try:
@@ -180,6 +189,10 @@ class Dispatcher:
                     return
             except ModelReplaced as replaced:
                 pool = replaced.pool
+            except Unavailable:
+                if not self._may_take_a_newer_adapter(call):
+                    raise
+                pool = call.exchange.bound_adapter = None
             call.pool, call.prepared = await self._prepare(
                 call.input, call.exchange, meter, call.timing.stages, pool
             )
@@ -213,24 +226,42 @@ class Dispatcher:
             self._placements.remove(placement)
             placement.close()
 
+    def _may_take_a_newer_adapter(self, call: OpenCall) -> bool:
+        """Whether its adapter's name has changed its meaning, with nothing made of the old one."""
+        bound = call.exchange.bound_adapter
+        is_outdated = bound is not None and self._fleet.adapters.find(bound.name) != bound
+        return is_outdated and not call.has_output and call.exchange.prompts == 1
+
     def _note_model(self, name: str, exchange: Exchange) -> None:
         """Only the name of a model that is known becomes a label, never what a caller wrote."""
-        if known := self._fleet.catalog.find(name):
+        if adapter := self._fleet.adapters.find(name):
+            exchange.model, exchange.adapter = adapter.base, adapter.name
+        elif known := self._fleet.catalog.find(name):
             exchange.model = known.name
 
     async def _pool_for(self, name: str, exchange: Exchange) -> Pool:
+        """If the name is an adapter's, this binds the exchange to the adapter's digest."""
+        fleet = self._fleet
+
         def find() -> Pool | None:
             if self.draining:
                 raise Unavailable("The router is shutting down.")
-            return self._fleet.pool_for(name)
+            if (adapter := exchange.bound_adapter or fleet.adapters.find(name)) is None:
+                return fleet.pool_for(name)
+            if pool := fleet.pool_for_adapter(adapter):
+                exchange.bound_adapter, exchange.adapter = adapter, adapter.name
+            return pool
 
         self._note_model(name, exchange)
         timeout = self._settings.replica_timeout
-        pool = await self._fleet.wait_for_replica(name, find, time.monotonic() + timeout)
+        base = exchange.model if exchange.adapter else name
+        pool = await fleet.wait_for_replica(base, find, time.monotonic() + timeout)
         if pool is None:
-            known = self._fleet.catalog.find(name)
+            known = fleet.catalog.find(base)
             replica = f"replica of {known.name}" if known else "replica"
-            ejections = self._fleet.explain_ejections(known.name) if known else ""
+            if exchange.adapter:
+                replica += f" with adapter {exchange.adapter}"
+            ejections = fleet.explain_ejections(known.name) if known else ""
             raise Unavailable(
                 f"No {replica} became ready within {timeout:g} s (--replica-timeout).{ejections}"
             )
@@ -249,7 +280,8 @@ class Dispatcher:
         pool = pool or await self._pool_for(given.model, exchange)
         parsers = Parsers(self._settings.tool_call_parser, self._settings.reasoning_parser)
         allowed = _with_key(given, exchange.key, given.request_id or exchange.request_id)
-        arguments = stages, allowed, *self._model_of(pool), parsers
+        adapter = exchange.bound_adapter.spec if exchange.bound_adapter else None
+        arguments = stages, allowed, *self._model_of(pool), parsers, adapter
         if is_short(given):
             prepared = _prepare_in_stage(*arguments)
         else:
@@ -260,7 +292,9 @@ class Dispatcher:
             prepared = await asyncio.wrap_future(job)
         if given.priority not in (0, allowed.priority):  # 0 is what a caller gets without asking
             prepared = replace(prepared, ignored_fields=(*prepared.ignored_fields, "priority"))
-        meter.start(prepared.model_spec.name, len(prepared.requests))
+        meter.start(
+            prepared.model_spec.name, len(prepared.requests), adapter.name if adapter else ""
+        )
         return pool, prepared
 
     def _model_of(self, pool: Pool) -> ResolvedModel:
@@ -274,9 +308,10 @@ def _prepare_in_stage(
     model_spec: ModelSpec,
     tokenizer: Tokenizer | None,
     parsers: Parsers,
+    adapter: AdapterSpec | None,
 ) -> Prepared:
     stages.enter("grammar" if needs_grammar(given) else "tokenize")
-    return prepare(given, model_spec, tokenizer, parsers)
+    return prepare(given, model_spec, tokenizer, parsers, adapter)
 
 
 def _with_key(given: GenerateInput, key: Key, request_id: str) -> GenerateInput:

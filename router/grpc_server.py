@@ -20,6 +20,7 @@ from octavo_core.errors import InvalidRequest, OctavoError, RequestFailed
 from octavo_core.frontend import grpc_codec
 from octavo_core.frontend.input_processor import Prepared, tokenize
 from octavo_core.pb import inference_pb2 as pb
+from octavo_core.protocol.adapters import identity_with
 from octavo_core.runtime import rpc
 from octavo_core.runtime.health import add_health
 from octavo_core.settings.router import RouterSettings
@@ -29,7 +30,8 @@ from router.admission.exchange import Exchange
 from router.admission.failures import FailureLog
 from router.admission.reply_memory import HeldReply, encoded_size
 from router.dispatch import Dispatcher
-from router.keys import bearer_key
+from router.keys import bearer_key, check_may_change_adapters
+from router.routing.pool import ServedModel
 from router.threads import output_size
 
 M = TypeVar("M", bound=Message)
@@ -81,6 +83,10 @@ class InferenceServicer:
             "Generate": streamed(self.Generate, None, pb.GenerateResponse.SerializeToString),
             "Tokenize": unary(self.Tokenize, None, pb.TokenizeResponse.SerializeToString),
             "ListModels": unary(self.ListModels, None, pb.ListModelsResponse.SerializeToString),
+            "LoadLoraAdapter": unary(self.LoadLoraAdapter, None, pb.Model.SerializeToString),
+            "UnloadLoraAdapter": unary(
+                self.UnloadLoraAdapter, None, pb.UnloadLoraAdapterResponse.SerializeToString
+            ),
         }
 
     async def Generate(self, _: object, context: Context) -> None:
@@ -146,18 +152,29 @@ class InferenceServicer:
 
     async def ListModels(self, _: object, context: Context) -> pb.ListModelsResponse:
         async with self._answering(context, "ListModels", pb.ListModelsRequest):
-            return pb.ListModelsResponse(
-                models=[
-                    pb.Model(
-                        name=model_spec.name,
-                        identity=model_spec.identity,
-                        max_model_len=model_spec.max_model_len,
-                        vocab_size=model_spec.vocab_size,
-                        replicas=replicas,
-                    )
-                    for model_spec, replicas in self._dispatcher.models()
-                ]
+            served = *self._dispatcher.models(), *self._dispatcher.adapters()
+            return pb.ListModelsResponse(models=map(_encode_model, served))
+
+    async def LoadLoraAdapter(self, _: object, context: Context) -> pb.Model:
+        kind = pb.LoadLoraAdapterRequest
+        async with self._answering(context, "LoadLoraAdapter", kind) as (exchange, request):
+            check_may_change_adapters(exchange.key)
+            loaded = await self._dispatcher.adapter_loader.load(
+                request.lora_name,
+                request.lora_path,
+                request.base_model_name,
+                inplace=request.load_inplace,
+                caller=exchange.key.name,
             )
+            return _encode_model(loaded)
+
+    async def UnloadLoraAdapter(self, _: object, context: Context) -> pb.UnloadLoraAdapterResponse:
+        kind = pb.UnloadLoraAdapterRequest
+        async with self._answering(context, "UnloadLoraAdapter", kind) as (exchange, request):
+            check_may_change_adapters(exchange.key)
+            loader = self._dispatcher.adapter_loader
+            await loader.unload(request.lora_name, caller=exchange.key.name)
+            return pb.UnloadLoraAdapterResponse()
 
     @contextlib.asynccontextmanager
     async def _answering(
@@ -195,6 +212,18 @@ async def _read(context: Context, kind: type[M], body: OpenBody) -> M:
         return kind.FromString(data)
     except DecodeError:
         raise InvalidRequest("request", f"is not a valid {kind.DESCRIPTOR.name}") from None
+
+
+def _encode_model(served: ServedModel) -> pb.Model:
+    model_spec = served.model_spec
+    return pb.Model(
+        name=served.name,
+        identity=identity_with(model_spec.identity, served.adapter),
+        max_model_len=model_spec.max_model_len,
+        vocab_size=model_spec.vocab_size,
+        replicas=served.replicas,
+        parent=model_spec.name if served.adapter else "",
+    )
 
 
 def _shown(error: Exception) -> OctavoError:

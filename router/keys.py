@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from octavo_core.errors import PermissionDenied
+
 KEY_HEADERS = ("authorization", "x-api-key")  # the second is that of Anthropic's clients
 
 
@@ -22,7 +24,7 @@ class Key:
     tenant: str
     weight: float = 1.0
     best_priority: int | None = None  # the lowest number that it may use; None allows any
-    admin: bool = False  # whether it may see other keys' requests
+    admin: bool = False  # whether it may see other keys' requests, and change adapters
     reads_fleet: bool = False  # whether it may read the doctor, the trace and the dashboard
     rates: Rates = Rates()  # noqa: RUF009
 
@@ -31,6 +33,20 @@ class Key:
 ANONYMOUS = Key(name="anonymous", tenant="", admin=True, reads_fleet=True)
 # A caller that has shown no valid key.
 NO_KEY = Key(name="no key", tenant="no key")
+
+
+def check_may_change_adapters(key: Key, *, from_browser: bool = False) -> None:
+    if not key.admin:
+        raise PermissionDenied(
+            f"Key {key.name} may not load or unload adapters: it needs `admin: true` in "
+            "--api-keys-file."
+        )
+    # A page whose host name comes to resolve to 127.0.0.1 passes for this server's own. It cannot
+    # know a key, though, nor keep its browser from sending Origin.
+    if from_browser and key is ANONYMOUS:
+        raise PermissionDenied(
+            "A web page may load or unload adapters only with an admin's key (--api-keys-file)."
+        )
 
 
 def bearer_key(authorization: str) -> str | None:

@@ -2,11 +2,11 @@
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 
 from prometheus_client import Counter, Histogram
-from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from octavo_core.api.call import Delta
@@ -50,9 +50,46 @@ class _InterTokenLatency(Collector):
         yield family
 
 
+class _AdapterUsage(Collector):
+    """An adapter's series go when it is unloaded, or names that come and go would pile up."""
+
+    _COUNTERS = (
+        ("requests", "Choices finished."),
+        ("prompt_tokens", "Prompt tokens of finished calls."),
+        ("generation_tokens", "Tokens of finished choices."),
+    )
+
+    def __init__(self, loaded: Callable[[], Container[str]]) -> None:
+        self._loaded = loaded
+        self._counts: dict[tuple[str, str], tuple[int, int, int]] = {}  # by model and adapter
+
+    def count_choice(self, model: str, adapter: str, prompt_tokens: int, tokens: int) -> None:
+        if (model, adapter) not in self._counts:
+            self._drop_unloaded()
+        choices, prompts, outputs = self._counts.get((model, adapter), (0, 0, 0))
+        self._counts[model, adapter] = choices + 1, prompts + prompt_tokens, outputs + tokens
+
+    def collect(self) -> Iterator[Metric]:
+        self._drop_unloaded()
+        for column, (name, doc) in enumerate(self._COUNTERS):
+            labels = ["model_name", "adapter"]
+            family = CounterMetricFamily(f"octavo:adapter_{name}", doc, labels=labels)
+            for key, counts in self._counts.items():
+                family.add_metric(key, counts[column])
+            yield family
+
+    def _drop_unloaded(self) -> None:
+        loaded = self._loaded()
+        self._counts = {key: counts for key, counts in self._counts.items() if key[1] in loaded}
+
+
 class RouterMetrics:
-    def __init__(self) -> None:
+    """`model_name` is always a base model's. `adapters` gives the names of those now loaded."""
+
+    def __init__(self, adapters: Callable[[], Container[str]] = tuple) -> None:
         self.registry = new_registry()
+        self.adapters = _AdapterUsage(adapters)
+        self.registry.register(self.adapters)
         self.history: deque[Second] = deque(maxlen=HISTORY_SECONDS)
         self.first_token = self._histogram("time_to_first_token", "From a call to a first token.")
         self.gap = _InterTokenLatency()
@@ -89,7 +126,7 @@ class Meter:
 
     def __init__(self, metrics: RouterMetrics) -> None:
         # Only the name of a model that is served becomes a label, never what a caller wrote.
-        self.model = ""
+        self.model = self._adapter = ""
         self._metrics = metrics
         self._started = time.monotonic()
         self._last_seen: dict[int, float] = {}
@@ -99,8 +136,8 @@ class Meter:
     def complete(self) -> bool:
         return self._finished == self._choices > 0
 
-    def start(self, model: str, choices: int) -> None:
-        self.model, self._choices = model, choices
+    def start(self, model: str, choices: int, adapter: str = "") -> None:
+        self.model, self._choices, self._adapter = model, choices, adapter
         self._tokens = self._metrics.tokens.labels(model)
         self._gap = self._metrics.gap.by_model[model]
 
@@ -119,8 +156,11 @@ class Meter:
         self._last_seen[delta.index] = now
         if delta.usage and delta.receipt:
             metrics, model = self._metrics, self.model
-            if not self._finished:  # choices share their prompt
-                metrics.prompt_tokens.labels(model).inc(delta.usage.prompt_tokens)
+            prompt = 0 if self._finished else delta.usage.prompt_tokens  # choices share theirs
+            metrics.prompt_tokens.labels(model).inc(prompt)
+            if self._adapter:
+                tokens = delta.usage.completion_tokens
+                metrics.adapters.count_choice(model, self._adapter, prompt, tokens)
             self._finished += 1
             second.finished += 1
             metrics.finished.labels(model, delta.finish_reason).inc()

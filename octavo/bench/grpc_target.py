@@ -20,9 +20,11 @@ class GrpcTarget:
         self._client = AsyncClient(address, api_key=api_key, tls=tls, timeout=CONNECT_SECONDS)
 
     async def open(self) -> None:
-        served = {each.name: each.vocab_size for each in await self._client.models()}
-        if not self.model and len(served) == 1:
-            [self.model] = served
+        models = await self._client.models()
+        served = {each.name: each.vocab_size for each in models}
+        bases = {each.name for each in models if not each.parent}
+        if not self.model and len(bases) == 1:
+            [self.model] = bases
         if self.model not in served:
             names = f"{', '.join(served)}; name one with --model" if served else "no model yet"
             raise ModelNotFound(f"{self.address} serves {names}.")

@@ -50,8 +50,9 @@ class HttpTarget:
         if self.model:
             return  # servers list paths and aliases, so only a request can tell a wrong name
         try:
-            names = [str(each["id"]) for each in response.json()["data"]]
-        except (ValueError, KeyError, TypeError):
+            models = response.json()["data"]
+            names = [str(each["id"]) for each in models if not each.get("parent")]  # no adapters
+        except (ValueError, KeyError, TypeError, AttributeError):
             names = []
         if len(names) != 1:
             listed = ", ".join(names) or "no model at /v1/models"

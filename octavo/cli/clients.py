@@ -23,7 +23,7 @@ def chat(
     address: Annotated[
         str, typer.Argument(help="HOST:PORT of the router's gRPC port.")
     ] = f"127.0.0.1:{ROUTER_PORTS.grpc}",
-    model: Annotated[str, typer.Option(help="Needed only if several are served.")] = "",
+    model: Annotated[str, typer.Option(help="An adapter, or one of several models.")] = "",
     system_prompt: Annotated[str | None, typer.Option(help="Opens the conversation.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="Most tokens in a reply.")] = None,

@@ -119,7 +119,8 @@ class Receipt:
     drafted_tokens: int
     accepted_tokens: int
     request_id: str = ""  # what `octavo explain` takes
-    system_fingerprint: str = ""  # the identity of the model
+    system_fingerprint: str = ""  # the identity of the model, with its adapter
+    adapter: str = ""  # the name of the LoRA adapter, if there was one
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -107,6 +107,22 @@ def encode_tokenize(prompt: str | Chat, model: str) -> pb.TokenizeRequest:
     return _build(pb.TokenizeRequest, model=model, **_encode_prompt(prompt))
 
 
+def encode_load_adapter(
+    name: str, path: str, base_model: str, inplace: bool
+) -> pb.LoadLoraAdapterRequest:
+    return _build(
+        pb.LoadLoraAdapterRequest,
+        lora_name=name,
+        lora_path=path,
+        base_model_name=base_model,
+        load_inplace=inplace,
+    )
+
+
+def encode_unload_adapter(name: str) -> pb.UnloadLoraAdapterRequest:
+    return _build(pb.UnloadLoraAdapterRequest, lora_name=name)
+
+
 def _build(kind: type[M], **values: Any) -> M:
     """Set one field at a time, to name the one whose value protobuf will not take."""
     message = kind()

@@ -23,6 +23,7 @@ from octavo_core.frontend.prompt_tokens import encode, prompt_ids
 from octavo_core.frontend.prompt_tokens import need_tokenizer as need_tokenizer
 from octavo_core.frontend.resolve_sampling import resolve_sampling, with_defaults
 from octavo_core.frontend.token_lists import with_token_lists
+from octavo_core.protocol.adapters import AdapterSpec, identity_with
 from octavo_core.protocol.hashing import cache_root, hash_blocks
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.protocol.request import Ints, Request, Sampling
@@ -52,6 +53,16 @@ class Prepared:
     prompt_text: str | None  # before any truncation; None for a prompt of token ids
     ignored_fields: tuple[str, ...]  # what this model has no use for, such as "reasoning_effort"
     dropped_keywords: tuple[str, ...]  # such as "json_schema.properties.tags.uniqueItems"
+    adapter: AdapterSpec | None = None
+
+    @property
+    def model_name(self) -> str:
+        """As replies give it."""
+        return (self.adapter or self.model_spec).name
+
+    @property
+    def identity(self) -> str:
+        return identity_with(self.model_spec.identity, self.adapter)
 
     @property
     def prompt(self) -> Ints:
@@ -63,15 +74,20 @@ def prepare(
     model_spec: ModelSpec,
     tokenizer: Tokenizer | None,
     parsers: Parsers = AUTO_PARSERS,
+    adapter: AdapterSpec | None = None,
 ) -> Prepared:
     """Validate an input and tokenise its prompt, or raise `InvalidRequest` naming the field."""
     checks.text("cache_salt", given.cache_salt, limits.MAX_LABEL_CHARS)
     with owned_by(Owner(given.tenant, given.cache_salt)):
-        return _prepare(given, model_spec, tokenizer, parsers)
+        return _prepare(given, model_spec, tokenizer, parsers, adapter)
 
 
 def _prepare(
-    given: GenerateInput, model_spec: ModelSpec, tokenizer: Tokenizer | None, parsers: Parsers
+    given: GenerateInput,
+    model_spec: ModelSpec,
+    tokenizer: Tokenizer | None,
+    parsers: Parsers,
+    adapter: AdapterSpec | None,
 ) -> Prepared:
     params = with_defaults(given.params, model_spec)
     choices = params.n or 1
@@ -100,7 +116,7 @@ def _prepare(
     sampling = with_token_lists(sampling, params, tokenizer, model_spec.vocab_size)
 
     return Prepared(
-        requests=_requests(given, model_spec, prompt, sampling, choices),
+        requests=_requests(given, model_spec, prompt, sampling, choices, adapter),
         model_spec=model_spec,
         tokenizer=tokenizer,
         stops=stops,
@@ -111,6 +127,7 @@ def _prepare(
         prompt_text=_prompt_text(chat or given.prompt),
         ignored_fields=chat.ignored_fields if chat else (),
         dropped_keywords=dropped,
+        adapter=adapter,
     )
 
 
@@ -203,9 +220,17 @@ def _grammar(
 
 
 def _requests(
-    given: GenerateInput, model_spec: ModelSpec, prompt: Ints, sampling: Sampling, choices: int
+    given: GenerateInput,
+    model_spec: ModelSpec,
+    prompt: Ints,
+    sampling: Sampling,
+    choices: int,
+    adapter: AdapterSpec | None,
 ) -> tuple[Request, ...]:
-    root = cache_root(model_spec.identity, salt=given.cache_salt, tenant=given.tenant)
+    digest = adapter.digest if adapter else ""
+    root = cache_root(
+        model_spec.identity, salt=given.cache_salt, tenant=given.tenant, adapter=digest
+    )
     hashes = hash_blocks(root, prompt, model_spec.block_size)
     return tuple(
         Request(
@@ -218,6 +243,7 @@ def _requests(
             tenant=given.tenant,
             weight=given.weight,
             label=given.request_id,
+            adapter=digest,
         )
         for index in range(choices)
     )

@@ -48,7 +48,8 @@ class OutputProcessor:
         self._detokenizer = Detokenizer(tokenizer, prepared.skipped_ids) if tokenizer else None
         self._stops = StopMatcher(prepared.stops, prepared.keep_stop) if prepared.stops else None
         self._parser = prepared.new_parser() if prepared.new_parser else None
-        self._identity = prepared.model_spec.identity
+        self._identity = prepared.identity
+        self._adapter = prepared.adapter.name if prepared.adapter else ""
         self._detokenized = 0  # tokens of the output
 
         # What the reader has not yet taken.
@@ -205,7 +206,8 @@ class OutputProcessor:
         prompt_tokens = len(self._request.prompt)
         cached_tokens = min(self.log.cached_tokens or 0, prompt_tokens)
         usage = Usage(prompt_tokens, len(self.output), cached_tokens)
-        self._ending = (reason, usage, self.log.receipt(self._request, self._identity, now))
+        receipt = self.log.receipt(self._request, self._identity, now, self._adapter)
+        self._ending = (reason, usage, receipt)
         self.finished = True
 
     def _stop_reason(self) -> str | int | None:

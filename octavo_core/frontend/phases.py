@@ -127,7 +127,7 @@ class PhaseLog:
             seconds = seconds | {self.phase: seconds[self.phase] + now - self._since}
         return seconds["route"] + seconds["queue"], seconds["prefill"], seconds["decode"]
 
-    def receipt(self, request: Request, identity: str, now: float) -> Receipt:
+    def receipt(self, request: Request, identity: str, now: float, adapter: str = "") -> Receipt:
         self.stop(now)
         queue, prefill, decode = self.totals(now)
         return Receipt(
@@ -144,6 +144,7 @@ class PhaseLog:
             accepted_tokens=self.accepted,
             request_id=request.label,
             system_fingerprint=identity,
+            adapter=adapter,
         )
 
     def _join_queue(self, now: float) -> None:

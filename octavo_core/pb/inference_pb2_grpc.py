@@ -49,6 +49,16 @@ class InferenceStub:
                 request_serializer=octavo__core_dot_pb_dot_inference__pb2.ListModelsRequest.SerializeToString,
                 response_deserializer=octavo__core_dot_pb_dot_inference__pb2.ListModelsResponse.FromString,
                 _registered_method=True)
+        self.LoadLoraAdapter = channel.unary_unary(
+                '/octavo.v1.Inference/LoadLoraAdapter',
+                request_serializer=octavo__core_dot_pb_dot_inference__pb2.LoadLoraAdapterRequest.SerializeToString,
+                response_deserializer=octavo__core_dot_pb_dot_inference__pb2.Model.FromString,
+                _registered_method=True)
+        self.UnloadLoraAdapter = channel.unary_unary(
+                '/octavo.v1.Inference/UnloadLoraAdapter',
+                request_serializer=octavo__core_dot_pb_dot_inference__pb2.UnloadLoraAdapterRequest.SerializeToString,
+                response_deserializer=octavo__core_dot_pb_dot_inference__pb2.UnloadLoraAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -74,6 +84,20 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadLoraAdapter(self, request, context):
+        """Serves a LoRA adapter under a model name of its own, on every replica of its base model.
+        It returns once they all have it. This and UnloadLoraAdapter need an admin's key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadLoraAdapter(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -91,6 +115,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.ListModels,
                     request_deserializer=octavo__core_dot_pb_dot_inference__pb2.ListModelsRequest.FromString,
                     response_serializer=octavo__core_dot_pb_dot_inference__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'LoadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadLoraAdapter,
+                    request_deserializer=octavo__core_dot_pb_dot_inference__pb2.LoadLoraAdapterRequest.FromString,
+                    response_serializer=octavo__core_dot_pb_dot_inference__pb2.Model.SerializeToString,
+            ),
+            'UnloadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadLoraAdapter,
+                    request_deserializer=octavo__core_dot_pb_dot_inference__pb2.UnloadLoraAdapterRequest.FromString,
+                    response_serializer=octavo__core_dot_pb_dot_inference__pb2.UnloadLoraAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -174,6 +208,60 @@ class Inference:
             '/octavo.v1.Inference/ListModels',
             octavo__core_dot_pb_dot_inference__pb2.ListModelsRequest.SerializeToString,
             octavo__core_dot_pb_dot_inference__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo.v1.Inference/LoadLoraAdapter',
+            octavo__core_dot_pb_dot_inference__pb2.LoadLoraAdapterRequest.SerializeToString,
+            octavo__core_dot_pb_dot_inference__pb2.Model.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo.v1.Inference/UnloadLoraAdapter',
+            octavo__core_dot_pb_dot_inference__pb2.UnloadLoraAdapterRequest.SerializeToString,
+            octavo__core_dot_pb_dot_inference__pb2.UnloadLoraAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

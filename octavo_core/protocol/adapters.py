@@ -7,6 +7,7 @@ What a name means is a versioned record, and an unload is a record too. Every re
 latest for each name, and routers pass the newest that they have seen to the replicas that lag.
 """
 
+import hashlib
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -81,6 +82,13 @@ class AdapterReply:
     spec: AdapterSpec | None = None  # what was read, at version 0, with the path to pass on
     fault: AdapterFault | None = None
     error: str = ""
+
+
+def identity_with(identity: str, adapter: AdapterSpec | None) -> str:
+    """A model's identity as clients are shown it, which changes with its adapter too."""
+    if adapter is None:
+        return identity
+    return hashlib.sha256(f"{identity}+{adapter.digest}".encode()).hexdigest()
 
 
 def name_problem(name: str) -> str | None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from router.keys import NO_KEY, Key
+from router.routing.adapter_catalog import KnownAdapter
 from router.timing import CallTiming, Stages
 
 
@@ -10,9 +11,12 @@ from router.timing import CallTiming, Stages
 class Exchange:
     """It makes one call of the dispatcher for each of its prompts."""
 
-    # These two are the server's own words, so they may be logged and become labels.
+    # These three are the server's own words, so they may be logged and become labels.
     route: str = ""
-    model: str = ""
+    model: str = ""  # the base model
+    adapter: str = ""
+    # What that name meant to the first of its prompts, and so means to them all.
+    bound_adapter: KnownAdapter | None = None
     request_id: str = ""
     label: str = ""  # the caller's own id, from a header or from the body
     key: Key = NO_KEY

@@ -33,7 +33,7 @@ class MessagesEncoder(BlockEncoder):
             "id": self._request_id,
             "type": "message",
             "role": "assistant",
-            "model": prepared.model_spec.name,
+            "model": prepared.model_name,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

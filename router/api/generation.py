@@ -35,7 +35,7 @@ class ModelRequest(Fields):
     model: str = Field(
         "",
         max_length=limits.MAX_LABEL_CHARS,
-        description="May be left out when one model is served.",
+        description="A model or an adapter. May be left out when one base model is served.",
     )
 
 

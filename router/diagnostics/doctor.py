@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from octavo_core.protocol.step_stats import ReplicaRecord
+from router.diagnostics.adapters import check_adapters
 from router.diagnostics.calls import check_calls
 from router.diagnostics.finding import Finding, Severity
 from router.diagnostics.health import check_health
@@ -16,7 +17,14 @@ from router.diagnostics.snapshot import FleetSnapshot
 UNEVEN_FACTOR = 2
 UNEVEN_REQUESTS = 4
 # Findings that are reason enough for a replica's queue.
-_EXPLAIN_A_QUEUE = {"kv_pool", "sequence_cap", "token_budget", "prefixes_evicted", "uneven"}
+_EXPLAIN_A_QUEUE = {
+    "kv_pool",
+    "sequence_cap",
+    "token_budget",
+    "adapter_slots",
+    "prefixes_evicted",
+    "uneven",
+}
 _STATUS_BY_CODE = {"router_draining": "Draining", "draining": "Draining", "starting": "Starting"}
 _STATUS = {
     Severity.OUTAGE: "Outage",
@@ -40,7 +48,12 @@ class Diagnosis:
 def diagnose(snapshot: FleetSnapshot) -> Diagnosis:
     tuning = list(_tuning(snapshot))
     queueing = any(each.code in {"overload", *_EXPLAIN_A_QUEUE} for each in tuning)
-    findings = [*check_health(snapshot), *check_calls(snapshot, queueing=queueing), *tuning]
+    findings = [
+        *check_health(snapshot),
+        *check_adapters(snapshot),
+        *check_calls(snapshot, queueing=queueing),
+        *tuning,
+    ]
     findings.sort(key=lambda finding: (list(Severity).index(finding.severity), -finding.weight))
     return Diagnosis(
         healthy=not findings,

@@ -1,5 +1,6 @@
 """What the dashboard is sent at each poll."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -14,8 +15,9 @@ _STEP_FIELDS = "decodes", "prefill_tokens", "device_seconds"
 
 def page_state(snapshot: FleetSnapshot) -> dict[str, Any]:
     ejected = {each.replica_id for each in snapshot.ejections}
+    names = {each.spec.digest: each.name for each in snapshot.adapters}
     replicas = [
-        _row(each.spec, each.load)
+        _row(each.spec, each.load, names)
         | {
             "state": "ejected" if each.spec.id in ejected else "draining" * each.load.draining,
             "cached_blocks": each.cached_blocks,
@@ -24,7 +26,7 @@ def page_state(snapshot: FleetSnapshot) -> dict[str, Any]:
         for each in snapshot.replicas
     ]
     replicas += [
-        _row(each.spec, each.load) | {"state": "no figures", "cached_blocks": 0, "steps": []}
+        _row(each.spec, each.load, names) | {"state": "no figures", "cached_blocks": 0, "steps": []}
         for each in snapshot.unreported
     ]
     history = [
@@ -36,9 +38,16 @@ def page_state(snapshot: FleetSnapshot) -> dict[str, Any]:
         "history": history,
         "diagnosis": diagnose(snapshot),
         "models": [model.name for model in snapshot.models],
+        "adapters": [each.name for each in snapshot.adapters],
         "replicas": replicas,
     }
 
 
-def _row(spec: ReplicaSpec, load: Load) -> dict[str, Any]:
-    return asdict(load) | {"model": spec.model.name, "blocks": spec.num_blocks}
+def _row(spec: ReplicaSpec, load: Load, adapter_names: Mapping[str, str]) -> dict[str, Any]:
+    in_slots = [adapter_names.get(digest, f"{digest:.8}") for digest in load.adapters_in_slots]
+    return asdict(load) | {
+        "model": spec.model.name,
+        "adapters_in_slots": in_slots,
+        "slots": spec.max_loras,
+        "blocks": spec.num_blocks,
+    }

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from octavo_core.protocol.step_stats import Record, ReplicaRecord, StepSummary
-from router.diagnostics.finding import Finding
+from router.diagnostics.finding import Finding, counted
 
 # A condition must last this long, and take this share of a replica's busy time, to be reported.
 LEAST_SECONDS = 1.0
@@ -36,7 +36,8 @@ def busy_seconds(summary: StepSummary) -> float:
 
 
 def held_seconds(summary: StepSummary) -> float:
-    return summary.budget_seconds + summary.cap_seconds + summary.blocks_seconds
+    for_room = summary.budget_seconds + summary.cap_seconds + summary.blocks_seconds
+    return for_room + summary.adapter_seconds
 
 
 def is_queueing(summary: StepSummary) -> bool:
@@ -44,7 +45,14 @@ def is_queueing(summary: StepSummary) -> bool:
 
 
 def examine(replica: ReplicaRecord, scheduler: Record) -> Iterator[Finding]:
-    rules = _pool_too_small, _limit_too_low, _prefill_stalls, _prefixes_evicted, _drafts_wasted
+    rules = (
+        _pool_too_small,
+        _limit_too_low,
+        _too_few_slots,
+        _prefill_stalls,
+        _prefixes_evicted,
+        _drafts_wasted,
+    )
     ranks = replica.spec.attention_ranks
     for rule in rules:
         if finding := rule(replica):
@@ -84,7 +92,9 @@ def _queue_evidence(summary: StepSummary, held: float) -> str:
 def _pool_too_small(replica: ReplicaRecord) -> Finding | None:
     """Named even on a full device: a request that has its blocks starts, and is not preempted."""
     spec, summary, held = replica.spec, replica.summary, replica.summary.blocks_seconds
-    foremost = is_queueing(summary) and held >= max(summary.budget_seconds, summary.cap_seconds)
+    foremost = is_queueing(summary) and held >= max(
+        summary.budget_seconds, summary.cap_seconds, summary.adapter_seconds
+    )
     if not foremost and held < max(LEAST_POOL_SECONDS, HELD_SHARE * busy_seconds(summary)):
         return None
     groups = len(spec.kv_groups)  # the flag counts blocks of all layers, one from each group
@@ -102,7 +112,7 @@ def _pool_too_small(replica: ReplicaRecord) -> Finding | None:
 def _limit_too_low(replica: ReplicaRecord) -> Finding | None:
     spec, summary = replica.spec, replica.summary
     longest, fixed = max(summary.budget_seconds, summary.cap_seconds), _fixed_share(summary)
-    if not is_queueing(summary) or longest <= summary.blocks_seconds:
+    if not is_queueing(summary) or longest <= max(summary.blocks_seconds, summary.adapter_seconds):
         return None
     if fixed is not None and fixed < ROOMY_SHARE:
         return None
@@ -130,6 +140,24 @@ def _limit_too_low(replica: ReplicaRecord) -> Finding | None:
         flag="--max-num-batched-tokens",
         value=_power_of_two(4 * each.max_num_batched_tokens),
         weight=share,
+    )
+
+
+def _too_few_slots(replica: ReplicaRecord) -> Finding | None:
+    summary, slots = replica.summary, replica.spec.max_loras
+    held = summary.adapter_seconds
+    others = summary.budget_seconds, summary.cap_seconds, summary.blocks_seconds
+    if not is_queueing(summary) or held < max(others):
+        return None
+    return Finding(
+        code="adapter_slots",
+        title="Requests wait for an adapter slot",
+        evidence=f"Other adapters held all of the {counted(slots, 'slot')} "
+        f"{_queue_evidence(summary, held)}",
+        advice="Let a batch have more adapters. Each slot takes its memory from the KV pool.",
+        flag="--max-loras",
+        value=2 * slots,
+        weight=held / busy_seconds(summary),
     )
 
 

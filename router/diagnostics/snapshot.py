@@ -12,6 +12,7 @@ from octavo_core.protocol.step_stats import Departure, Record, ReplicaRecord
 from router.diagnostics.processes import joint_history, read_states
 from router.dispatch import Dispatcher
 from router.metrics import Second
+from router.routing.adapter_catalog import KnownAdapter
 from router.routing.pool import Ejection, Replica
 
 RECORD_SECONDS = 10.0
@@ -33,6 +34,9 @@ class FleetSnapshot:
     version_mismatches: Mapping[str, str]  # by address: why a scheduler cannot be used
     unreported: tuple[Replica, ...]  # still routed to, but in no record
     models: tuple[ModelState, ...]
+    serving: Mapping[str, list[Replica]]  # those that take requests, by model name
+    adapters: tuple[KnownAdapter, ...]
+    hidden_adapters: tuple[KnownAdapter, ...]
     routing_policy: str
     # Of all the processes of this router.
     silent_processes: tuple[int, ...]
@@ -85,6 +89,9 @@ async def take_snapshot(
             ModelState(name, model.expected, model.absent_since, unplaced[name])
             for name, model in sorted(fleet.catalog.models.items())
         ),
+        serving={name: fleet.replicas_of(name) for name in fleet.catalog.models},
+        adapters=tuple(fleet.adapters.served.values()),
+        hidden_adapters=tuple(fleet.adapters.hidden),
         routing_policy=dispatcher.routing.settings.routing_policy,
         silent_processes=tuple(number for number, state in states.items() if not state),
         draining=any(state.draining for state in answers),

@@ -13,7 +13,7 @@ from router.admission.control import Admission
 from router.admission.exchange import Exchange
 from router.diagnostics import routes as diagnostics
 from router.http.endpoints import ENDPOINTS, error_response
-from router.keys import secret_in
+from router.keys import check_may_change_adapters, secret_in
 from router.records.recorder import RequestRecorder
 
 OPEN_PATHS = (
@@ -23,12 +23,15 @@ OPEN_PATHS = (
 # These describe the load of every key.
 FLEET_PATHS = frozenset({"/doctor", "/trace", "/dashboard/state"})
 TOKENIZER_PATHS = frozenset({"/tokenize", "/detokenize", "/v1/messages/count_tokens"})
+LOAD_ADAPTER_PATH, UNLOAD_ADAPTER_PATH = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
+ADAPTER_PATHS = frozenset({LOAD_ADAPTER_PATH, UNLOAD_ADAPTER_PATH})
 _GENERATING_PATHS = frozenset(each.path for each in ENDPOINTS)
 # Any other path may be the caller's own text, so it is not logged.
 _NAMED_PATHS = (
     _GENERATING_PATHS
     | TOKENIZER_PATHS
     | FLEET_PATHS
+    | ADAPTER_PATHS
     | {"/explain", "/v1/models", "/tokenizer_info"}
 )
 
@@ -68,6 +71,8 @@ class Access:
             raise PermissionDenied(
                 f"Key {key.name} may not read {path}: it needs `admin: true` in --api-keys-file."
             )
+        if path in ADAPTER_PATHS:
+            check_may_change_adapters(key, from_browser="origin" in Headers(scope=scope))
         if generates(scope) or (scope["method"] == "POST" and path in TOKENIZER_PATHS):
             self._admission.usage.count_request(exchange, generates=generates(scope))
 

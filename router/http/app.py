@@ -4,7 +4,6 @@ A generating route reads its body into its endpoint's schema, has the endpoint t
 job, and leaves the rest to `JobResponse`, which drives the same dispatcher as gRPC.
 """
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,7 +16,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
 from octavo_core.api.notices import NOTICE_HEADERS
-from octavo_core.errors import InvalidRequest, ModelNotFound, OctavoError, Unavailable
+from octavo_core.errors import InvalidRequest, OctavoError, Unavailable
 from octavo_core.runtime.version import installed_version
 from octavo_core.settings.router import RouterSettings
 from router.admission.failures import FailureLog
@@ -33,10 +32,11 @@ from router.api.schema import JsonObject
 from router.diagnostics.explain import explain_route
 from router.diagnostics.routes import diagnostic_routes
 from router.dispatch import Dispatcher
-from router.http.access import Access
+from router.http.access import ADAPTER_PATHS, Access
 from router.http.body import reason_of
 from router.http.endpoints import ENDPOINTS, error_response
 from router.http.missing_routes import missing_route
+from router.http.model_routes import ADAPTER_SHAPES, adapter_routes, model_routes
 from router.http.openapi import STREAMED, complete_document, errors, takes
 from router.http.receiver import Receiver
 from router.openai import requests, schemas, tokenization
@@ -63,11 +63,14 @@ def build_app(dispatcher: Dispatcher, settings: RouterSettings) -> FastAPI:
     for endpoint in ENDPOINTS:
         app.include_router(_generation_route(dispatcher, receiver, endpoint))
     app.include_router(_tokenizer_routes(dispatcher, receiver, settings.tool_call_parser))
-    app.include_router(_model_routes(dispatcher))
+    app.include_router(model_routes(dispatcher))
+    app.include_router(adapter_routes(dispatcher, receiver))
     app.include_router(_health_routes(dispatcher, app.version))
     app.include_router(diagnostic_routes(dispatcher))
     app.include_router(explain_route(dispatcher))
-    complete_document(app, [*(each.schema for each in ENDPOINTS), *TOKENIZER_SHAPES])
+    complete_document(
+        app, [*(each.schema for each in ENDPOINTS), *TOKENIZER_SHAPES, *ADAPTER_SHAPES]
+    )
     for kind in (OctavoError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, partial(_handle_error, dispatcher.admission.failures))
     app.router.default = _no_route
@@ -166,48 +169,6 @@ def _tokenizer_routes(
     return routes
 
 
-def _model_routes(dispatcher: Dispatcher) -> APIRouter:
-    routes = APIRouter(tags=["Models"])
-    started = int(time.time())
-
-    def by_name() -> dict[str, schemas.Model]:
-        """During an update one name has two identities. A client can rely on what both offer."""
-        served = dispatcher.models()
-        models: dict[str, schemas.Model] = {
-            name: {
-                "id": name,
-                "object": "model",
-                "created": started,
-                "owned_by": "octavo",
-                "root": name,
-                "parent": None,
-                "max_model_len": min(
-                    s.model_spec.max_model_len for s in served if s.model_spec.name == name
-                ),
-                "replicas": sum(s.replicas for s in served if s.model_spec.name == name),
-            }
-            for name in sorted({each.model_spec.name for each in served})
-        }
-        for model_spec, _ in served:
-            for alias in model_spec.aliases:
-                models.setdefault(alias, {**models[model_spec.name], "id": alias})
-        return models
-
-    @routes.get("/v1/models")
-    async def list_models() -> schemas.ModelList:
-        return {"object": "list", "data": list(by_name().values())}
-
-    @routes.get("/v1/models/{model:path}")
-    async def retrieve_model(model: str) -> schemas.Model:
-        if found := by_name().get(model):
-            return found
-        if known := dispatcher.routing.fleet.catalog.find(model):
-            raise Unavailable(f"{known.name} has no replica at the moment.")
-        raise ModelNotFound(f"No model is served as {model[:100]!r}.")
-
-    return routes
-
-
 def _health_routes(dispatcher: Dispatcher, release: str) -> APIRouter:
     routes = APIRouter(tags=["Health"])
 
@@ -239,7 +200,7 @@ def _health_routes(dispatcher: Dispatcher, release: str) -> APIRouter:
 
 async def _no_route(scope: Scope, _receive: Receive, _send: Send) -> None:
     routes = [*(each.path for each in ENDPOINTS), "/v1/models", "/tokenize", "/detokenize"]
-    raise missing_route(scope["method"], scope["path"], routes)
+    raise missing_route(scope["method"], scope["path"], [*routes, *ADAPTER_PATHS])
 
 
 async def _handle_error(failures: FailureLog, http: Request, error: Exception) -> Response:

@@ -16,7 +16,6 @@ _ADVICE = {
     "responses/input_tokens": "Count a conversation's tokens with /tokenize",
     "responses/|conversations|assistants|threads|chat/completions/": "Octavo stores no replies, "
     "so send the whole conversation with each request",
-    "(un)?load_lora_adapter": "Octavo does not load LoRA adapters, so serve the merged model",
     "complete$": "Use /v1/messages",
     "generate|invocations|api/|chat$": f"Use /v1/completions or {_CHAT}",
     "ping$": "Use /health",

@@ -59,8 +59,8 @@ class ChoicesEncoder:
 
     def open(self, prepared: Sequence[Prepared]) -> bytes:
         self._prepared = prepared
-        self._fields["model"] = prepared[0].model_spec.name
-        self._fields["system_fingerprint"] = prepared[0].model_spec.identity
+        self._fields["model"] = prepared[0].model_name
+        self._fields["system_fingerprint"] = prepared[0].identity
         return b""
 
     def event(self, number: int, delta: Delta) -> bytes:

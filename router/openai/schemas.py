@@ -158,8 +158,8 @@ class Model(TypedDict):
     object: Literal["model"]
     created: int
     owned_by: str
-    root: str
-    parent: None
+    root: str  # of an adapter, its path; a key that is no admin's sees only its name
+    parent: str | None  # of an adapter, its base model
     max_model_len: int
     replicas: int
 

@@ -54,6 +54,7 @@ class RequestRecord:
     detail: str
     model: str
     stages: dict[Stage, float]  # before it could queue, of its slowest prompt
+    adapter: str = ""
     system_fingerprint: str = ""
     trace_id: str = ""
     has_grammar: bool = False
@@ -82,6 +83,7 @@ def record_of(exchange: Exchange, *, is_open: bool) -> RequestRecord:
         failure=failure,
         detail=detail[:MAX_LABEL_CHARS],
         model=exchange.model,
+        adapter=exchange.adapter,
         stages={},
     )
     _add_choices(record, exchange.calls, now)
@@ -99,7 +101,7 @@ def _add_choices(record: RequestRecord, calls: list[CallTiming], now: float) -> 
     for number, call in enumerate(calls):
         if (prepared := call.prepared) is None:
             continue
-        record.system_fingerprint = prepared.model_spec.identity
+        record.system_fingerprint = prepared.identity
         record.has_grammar = bool(prepared.requests[0].sampling.grammar)
         record.prompt_tokens += (prompt_tokens := len(prepared.prompt))
         record.cached_tokens += min(call.logs[0].cached_tokens or 0, prompt_tokens)

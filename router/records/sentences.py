@@ -24,11 +24,13 @@ _STAGES: dict[Stage, str] = {
 _WAITS = {
     "sequence_cap": "for a free row (--max-num-seqs)",
     "free_blocks": "for free KV blocks",
+    "adapter_slot": "for a free adapter slot (--max-loras)",
     "token_budget": "for room in a step (--max-num-batched-tokens)",
 }
 _ROUTES = {
     "prefix": "which had its prefix",
     "hash": "to which its prefix hashes",
+    "adapter": "which had a slot for its adapter",
     "load": "as the least loaded",
     "round-robin": "whose turn it was",
     "only": "as the only one that could take it",
@@ -37,6 +39,7 @@ _ROUTES = {
 _ENDS = {
     "preempted": "It was preempted, to give its row or its KV blocks to another request.",
     "refused": "That replica's queue was full.",
+    "no_adapter": "That replica no longer had its adapter.",
     "moved": "That replica was draining or gone, so the request moved.",
     "lost": "That replica was lost.",
     "withdrawn": "It was taken out of that queue.",
@@ -70,6 +73,8 @@ def sentences(record: RequestRecord) -> list[str]:
 def _headline(record: RequestRecord) -> str:
     when = datetime.fromtimestamp(record.arrived, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
     model = f" for {record.model}" if record.model else ""
+    if record.adapter:
+        model = f" for adapter {record.adapter} of {record.model}"
     key = "no valid key" if record.key is None else f"key {record.key}"
     verb = {"open": "has been open for", "finished": "finished after", "failed": "failed after"}
     arrival = f"{record.request_id} arrived on {record.route}{model} at {when}, with {key}"

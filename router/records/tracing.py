@@ -106,7 +106,10 @@ def _request_attributes(exchange: Exchange, record: RequestRecord) -> Attributes
         "octavo.key": record.key,
     }
     if record.model:
-        attributes["gen_ai.request.model"] = attributes["gen_ai.response.model"] = record.model
+        name = record.adapter or record.model
+        attributes["gen_ai.request.model"] = attributes["gen_ai.response.model"] = name
+    if record.adapter:
+        attributes["octavo.base_model"] = record.model
     if record.choices and (prepared := exchange.calls[record.choices[0].prompt].prepared):
         sampling = prepared.requests[0].sampling
         attributes |= {

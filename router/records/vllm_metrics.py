@@ -4,6 +4,7 @@ Only routers have them, and each counts its own requests. So a sum over all that
 fleet's figure, as it is over vLLM's servers.
 """
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -143,12 +144,16 @@ class VllmMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         running: Counter[str] = Counter()
         waiting: Counter[str] = Counter()
+        adapters: defaultdict[tuple[str, bool], set[str]] = defaultdict(set)  # by model and wait
         for name, call in self._open_calls():
             self._catch_up(call)
             waiting[name] += not call.logs and call.stages.current == "model"
             for log in call.logs:
                 if log.stopped_at is None:
-                    (waiting if log.phase in ("route", "queue") else running)[name] += 1
+                    waits = log.phase in ("route", "queue")
+                    (waiting if waits else running)[name] += 1
+                    if call.prepared and call.prepared.adapter:
+                        adapters[name, waits].add(call.prepared.adapter.name)
         replicas: dict[str, list[Replica]] = {name: [] for name in self._fleet.catalog.models}
         for replica in self._fleet.replicas():
             model = replica.spec.model
@@ -157,6 +162,7 @@ class VllmMetrics(Collector):
             tally.max_model_len = max(tally.max_model_len, model.max_model_len)
         yield from _gauges(running, waiting, replicas)
         yield _cache_config(replicas)
+        yield _lora_requests(adapters, replicas)
         yield from self._counters()
         yield from self._histograms()
 
@@ -252,4 +258,18 @@ def _cache_config(replicas: dict[str, list[Replica]]) -> Metric:
         if each:
             blocks = sum(replica.spec.num_blocks for replica in each)
             family.add_metric([model, _ENGINE, str(each[0].spec.model.block_size), str(blocks)], 1)
+    return family
+
+
+def _lora_requests(
+    adapters: Mapping[tuple[str, bool], set[str]], replicas: dict[str, list[Replica]]
+) -> Metric:
+    """Its readers take the series with the highest value, which is a time, for the latest."""
+    labels = [*_LABELS, "max_lora", "running_lora_adapters", "waiting_lora_adapters"]
+    doc = "The adapters of this router's requests."
+    family = GaugeMetricFamily("vllm:lora_requests_info", doc, labels=labels)
+    for model, each in replicas.items():
+        if slots := sum(replica.spec.max_loras for replica in each):
+            names = (",".join(sorted(adapters.get((model, waits), ()))) for waits in (False, True))
+            family.add_metric([model, _ENGINE, str(slots), *names], time.time())
     return family

@@ -5,7 +5,8 @@ import contextlib
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
 from octavo_core.errors import InvalidRequest, ModelNotFound, StartupError, Unavailable
@@ -15,6 +16,8 @@ from octavo_core.runtime import rpc
 from octavo_core.settings.service import DialSettings, ServiceSettings
 from octavo_core.structured.grammar import warm_up_grammars
 from octavo_core.text.tokenizer import Tokenizer
+from router.routing.adapter_catalog import AdapterCatalog, KnownAdapter
+from router.routing.adapter_sync import AdapterSync
 from router.routing.catalog import Catalog
 from router.routing.pool import Ejection, Pool, Replica
 from router.routing.scheduler_client import SchedulerClient
@@ -27,6 +30,7 @@ PoolKey = tuple[str, str]  # name and identity
 RESOLVE_SECONDS = 2.0
 REDIAL_SECONDS = 0.25
 REFETCH_SECONDS = 2.0
+MOST_ADAPTERS_NAMED = 8  # in an error
 
 
 def pool_key(model: ModelSpec) -> PoolKey:
@@ -57,6 +61,7 @@ class Fleet:
         self._clients: dict[str, SchedulerClient] = {}
         self.pools: dict[PoolKey, Pool] = {}
         self.catalog = Catalog(expected_models)
+        self.adapters = AdapterCatalog(linger)
         self.ejected: dict[str, Ejection] = {}  # by replica id
         # By model name: calls that a replica failed, and requests moved out of a queue.
         self.failures: Counter[str] = Counter()
@@ -88,6 +93,17 @@ class Fleet:
         """The pools that can take a request now."""
         return [pool for pool in self.pools.values() if pool.replicas and self._has_tokenizer(pool)]
 
+    def replicas_of(self, name: str) -> list[Replica]:
+        """Those that take requests for a base model, of any identity."""
+        pools = (pool for pool in self.pools.values() if pool.model.name == name)
+        return [replica for pool in pools for replica in pool.replicas]
+
+    def model_names(self) -> set[str]:
+        """Of the base models that are known, with their aliases."""
+        aliases = [model.aliases for model in self.catalog.models.values()]
+        aliases += [pool.model.aliases for pool in self.pools.values()]
+        return set(self.catalog.models).union(*aliases)
+
     def pool_for(self, name: str) -> Pool | None:
         """The pool for a new request, or None if it has to wait for one."""
         serving = self.serving()
@@ -101,10 +117,37 @@ class Fleet:
             # Several only during an update. By load, each gets the share that it can carry.
             return pools[0] if len(pools) == 1 else min(pools, key=lambda p: p.requests.mean())
         if names and not self.catalog.find(name):
+            names += islice(self.adapters.served, MOST_ADAPTERS_NAMED)
+            names += ["and more"] * (len(self.adapters.served) > MOST_ADAPTERS_NAMED)
             raise ModelNotFound(
                 f"No model is served as {name[:100]!r}. The models are: {', '.join(names)}."
             )
         return None
+
+    def pool_for_adapter(self, adapter: KnownAdapter) -> Pool | None:
+        """As `pool_for`, among the pools that hold its digest."""
+        pools = [pool for pool in self.serving() if pool.model.name == adapter.base]
+        if holders := [pool for pool in pools if pool.serves(adapter.spec.digest)]:
+            return min(holders, key=lambda pool: pool.requests.mean())
+        self.check_adapter_can_come(adapter, self.replicas_of(adapter.base))
+        return None
+
+    def check_adapter_can_come(self, adapter: KnownAdapter, replicas: Sequence[Replica]) -> None:
+        """Raise `Unavailable` if a request would wait in vain for one of these to get it."""
+        name, digest = adapter.name, adapter.spec.digest
+        if not replicas or any(each.holds(digest) for each in replicas):
+            return
+        if (current := self.adapters.find(name)) is None or current.spec.digest != digest:
+            raise Unavailable(
+                f"Adapter {name} was {'replaced' if current else 'unloaded'} while the request "
+                "ran, and no replica has the weights that it began with."
+            )
+        specs = (each.adapter_specs.get(name) for each in replicas if each.spec.max_loras)
+        if all(own and own.error and not current.spec.supersedes(own) for own in specs):
+            # The reason is kept from the caller, since it names the server's paths.
+            raise Unavailable(
+                f"No replica of {adapter.base} can serve adapter {name}; `octavo doctor` says why."
+            )
 
     def client_of(self, replica: Replica) -> SchedulerClient:
         return self._clients[replica.scheduler]
@@ -194,6 +237,7 @@ class Fleet:
     async def _follow_all(self) -> None:
         followers: dict[str, asyncio.Task[None]] = {}
         async with self._tasks:
+            self._tasks.create_task(AdapterSync(self.adapters, self._clients.values).run())
             while True:
                 self._addresses = await rpc.resolve(self._names)
                 followers = {at: task for at, task in followers.items() if not task.done()}
@@ -261,6 +305,11 @@ class Fleet:
             else:
                 self._emptied_at[key] = time.monotonic()
         self.catalog.update([pool.model for pool in self.pools.values() if pool.replicas])
+        self._update_adapters()
+
+    def _update_adapters(self) -> None:
+        serving = (replica for pool in self.pools.values() for replica in pool.replicas)
+        self.adapters.update(self.replicas(), serving, self.model_names())
         self.wake_waiters()
 
     def _add_pool(self, model: ModelSpec) -> None:
@@ -285,6 +334,8 @@ class Fleet:
         digests = {pool.model.tokenizer_digest for pool in self.pools.values()}
         for digest in self.tokenizers.keys() - digests:
             del self.tokenizers[digest]
+        if self.adapters.may_expire:
+            self._update_adapters()
 
     def _has_tokenizer(self, pool: Pool) -> bool:
         return not pool.model.tokenizer_digest or pool.model.tokenizer_digest in self.tokenizers

@@ -29,6 +29,7 @@ class FleetMetrics(Collector):
         doc = "Calls that wait for a replica, or lately waited in vain."
         yield self._by_model("requests_unplaced", doc, unplaced)
         yield from self._load()
+        yield from self._adapters()
         doc = "Calls that a replica failed, other than by their grammar."
         yield self._by_model("replica_failures", doc, fleet.failures, CounterMetricFamily)
         doc = "Waiting requests moved to a replica that could start them sooner."
@@ -44,6 +45,19 @@ class FleetMetrics(Collector):
         for name in self._fleet.catalog.models.keys() - {name for name, _ in pools}:
             family.add_metric([name, self._fleet.catalog.models[name].identity[:12]], 0)
         return family
+
+    def _adapters(self) -> Iterator[Metric]:
+        fleet, labels = self._fleet, ["model_name", "adapter"]
+        doc = "Replicas that take an adapter's requests."
+        holding = GaugeMetricFamily("octavo:adapter_replicas", doc, labels=labels)
+        doc = "Replicas of its base model that cannot."
+        lacking = GaugeMetricFamily("octavo:adapter_replicas_lacking", doc, labels=labels)
+        for base, spec in fleet.adapters.served.values():
+            replicas = fleet.replicas_of(base)
+            holders = sum(replica.holds(spec.digest) for replica in replicas)
+            holding.add_metric([base, spec.name], holders)
+            lacking.add_metric([base, spec.name], len(replicas) - holders)
+        yield from (holding, lacking)
 
     def _load(self) -> Iterator[Metric]:
         replicas = self._fleet.replicas()

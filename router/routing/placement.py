@@ -131,7 +131,7 @@ class Placement:
     def tokens_lost(self, attempt: Attempt, target: Replica) -> int | None:
         """The cached tokens that a waiting choice would give up by moving. None if it cannot."""
         finder, latest = self._finder, self._latest_start
-        if not finder.suits(target):
+        if not finder.suits(target) or finder.would_wait_for_a_slot(target):
             return None
         if target.spec.model.identity != finder.model.identity and (latest or self._has_output()):
             return None
@@ -218,6 +218,8 @@ class Placement:
             history.moves += history.destination is None  # its choices count as one
             history.destination = attempt.destination
             self._routing.fleet.requeued[self._finder.model.name] += 1
+        elif end is End.NO_ADAPTER:
+            self._finder.note_no_adapter(replica)
         elif end is End.FAULTED:
             self._failure = update.error or "the request failed on its replica"
             if replica.id not in history.faults:
@@ -252,7 +254,7 @@ class Placement:
         deadline = self._deadline
         await finder.look_up_prefix()
         if not finder.refusers:
-            route = await fleet.wait_for_replica(finder.model.name, self._route, deadline)
+            route = await fleet.wait_for_replica(finder.model.name, self._await_route, deadline)
         else:
             route = self._route() if len(finder.refusers) < MAX_REFUSALS else None
         if not self._unplaced:
@@ -295,6 +297,11 @@ class Placement:
         if self._failure or not (self._finder.pool or self._placed):
             self._start_afresh(self._finder.other_pool())
         return None
+
+    def _await_route(self) -> Route | None:
+        if (route := self._route()) is None:
+            self._finder.check_adapter_can_come()
+        return route
 
     def _start_afresh(self, pool: Pool | None) -> None:
         """Raise `ModelReplaced`, unless it is too late."""

@@ -5,6 +5,7 @@ The `prefix` policy prices each replica in tokens of prefill and takes the cheap
     the part of the prompt that it has not cached, weighted
   + the prefill that is already waiting there, and a charge for each request there
   + the KV that it lacks for all that prefill
+  + a charge if the request's LoRA adapter is in none of its slots
 
 The weight decides between affinity and balance. A miss costs more than its own wait, since it
 delays the replica's other requests and evicts their prefixes, so the weight is usually high. But
@@ -29,6 +30,8 @@ Mask = NDArray[np.bool_]
 MISS_WEIGHT = 8
 REQUEST_TOKENS = 64  # the charge for each request that a replica has
 QUEUED_TOKENS = 2048  # and for each that would have to finish before this one got a row
+# For a request with an adapter, by the `AdapterSlot` that it would find.
+SLOT_TOKENS = np.array([0, 4 * REQUEST_TOKENS, QUEUED_TOKENS])
 HOT_SHARERS = 4  # fewer open calls than this never make a prefix worth copying
 HASHED_TOKENS = 256  # the lead of a prompt that hashing goes by
 LOAD_BOUND = 1.15  # hashing passes over a replica with this many times the mean of requests
@@ -42,6 +45,7 @@ class RouteInput:
     context_tokens: int  # with the longest output
     prefix_keys: Sequence[PrefixKey]  # deepest first; none if the request reads no cache
     features: frozenset[str] = frozenset()  # that the replica must have
+    adapter: str = ""  # its digest
 
 
 class Route(NamedTuple):
@@ -62,6 +66,8 @@ def choose(
     for replica_id in excluded:
         if replica_id in pool.slots:
             eligible[pool.slots[replica_id]] = False
+    if route_input.adapter:
+        eligible &= pool.holding(route_input.adapter)
     count = np.count_nonzero(eligible)
     if count == 0:
         return None
@@ -72,12 +78,28 @@ def choose(
         slot, reason = int(np.flatnonzero(eligible)[pool.turn % count]), policy
     elif policy == "prefix" and holders is not None:
         return _cheapest(pool, route_input, holders, eligible)
-    elif policy == "least-loaded" or not route_input.prefix_keys:
-        idlest = eligible & (pool.requests == pool.requests[eligible].min())
-        slot, reason = int(_scores(pool, random.getrandbits(64), idlest).argmax()), "load"
     else:
-        slot, reason = _hash_with_bounded_load(pool, route_input, eligible)
+        near = _near_their_slot(pool, route_input, eligible) if route_input.adapter else eligible
+        if policy == "least-loaded" or not route_input.prefix_keys:
+            idlest = near & (pool.requests == pool.requests[near].min())
+            slot, reason = int(_scores(pool, random.getrandbits(64), idlest).argmax()), "load"
+        else:
+            slot, reason = _hash_with_bounded_load(pool, route_input, near)
+        if np.count_nonzero(near) < count:
+            reason = "adapter"
     return Route(pool.replicas[slot], reason, route_input.prefill_tokens)
+
+
+def _slot_charges(pool: Pool, adapter: str) -> NDArray[np.int_]:
+    return SLOT_TOKENS[[replica.slot_for(adapter) for replica in pool.replicas]]
+
+
+def _near_their_slot(pool: Pool, route_input: RouteInput, eligible: Mask) -> Mask:
+    """The replicas that are as ready for the adapter as the best by slot and load together."""
+    charges = _slot_charges(pool, route_input.adapter)
+    best = np.where(eligible, charges + REQUEST_TOKENS * pool.requests, np.inf).argmin()
+    near: Mask = eligible & (charges <= charges[best])
+    return near
 
 
 def _cheapest(
@@ -101,10 +123,15 @@ def _cheapest(
         + QUEUED_TOKENS * np.maximum(0, pool.requests + 1 - pool.max_seqs)
         + np.maximum(0, pool.backlog + misses - pool.free_tokens)
     )
+    charges = _slot_charges(pool, route_input.adapter) if route_input.adapter else None
+    if charges is not None:
+        cost += charges
     tied = eligible & (cost < cost[eligible].min() + REQUEST_TOKENS)
     slot = int(_scores(pool, lead, tied).argmax())
     if deepest and depths[slot] == deepest:
         reason = "prefix"
+    elif charges is not None and charges[slot] < charges[eligible].max():
+        reason = "adapter"
     else:
         reason = "hash" if not deepest and np.count_nonzero(tied) > 1 else "load"
     return Route(pool.replicas[slot], reason, int(misses[slot]))

@@ -6,10 +6,13 @@ know: the work of other routers, and the free KV.
 """
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from hashlib import blake2b
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +20,28 @@ from numpy.typing import NDArray
 from kv_registry.prefix_keys import PrefixKey
 from kv_registry.store import MAX_HOLDERS
 from octavo_core.frontend.phases import WaitClock
+from octavo_core.protocol.adapters import AdapterSpec, ReplicaAdapters
 from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
+
+
+class ServedModel(NamedTuple):
+    """A model of one identity, or an adapter on it, as clients are told of it."""
+
+    model_spec: ModelSpec
+    replicas: int
+    adapter: AdapterSpec | None = None
+
+    @property
+    def name(self) -> str:
+        return (self.adapter or self.model_spec).name
+
+
+class AdapterSlot(IntEnum):
+    """What a request would find for its adapter on a replica, best first."""
+
+    LOADED = 0  # or on its way in, for another request
+    FREE = 1  # it takes a copy, and perhaps the place of an idle adapter
+    TAKEN = 2  # it waits until some adapter's requests have all ended
 
 
 class Replica:
@@ -37,8 +61,15 @@ class Replica:
         self._free_tokens = spec.num_blocks // len(spec.kv_groups) * spec.model.block_size
         self._column = np.zeros(3)
         self.load = Load(  # as last reported
-            replica_id=spec.id, running=0, waiting=0, prefill_tokens=0, free_blocks=spec.num_blocks
+            replica_id=spec.id,
+            running=0,
+            waiting=0,
+            prefill_tokens=0,
+            free_blocks=spec.num_blocks,
+            free_adapter_slots=spec.max_loras,
         )
+        self._adapter_calls: Counter[str] = Counter()  # this router's open ones, by digest
+        self.report_adapters(ReplicaAdapters())
 
     def bind(self, column: np.ndarray) -> None:
         """Keep (requests, backlog, free tokens) in this view of a pool's table from now on."""
@@ -64,6 +95,31 @@ class Replica:
             load.free_blocks // len(self.spec.kv_groups) * self.spec.model.block_size
         )
         self._write()
+
+    def report_adapters(self, adapters: ReplicaAdapters) -> None:
+        self.adapters = adapters
+        self.adapter_specs = {spec.name: spec for spec in adapters.specs}
+        self.start_up_adapters = [
+            spec for spec in adapters.specs if spec.is_served and not spec.version
+        ]
+
+    def holds(self, adapter: str) -> bool:
+        """Whether it can run a request with the adapter of this digest, or with none."""
+        return not adapter or adapter in self.adapters.held
+
+    def add_adapter_calls(self, adapter: str, calls: int) -> None:
+        self._adapter_calls[adapter] += calls
+        if not self._adapter_calls[adapter]:
+            del self._adapter_calls[adapter]
+
+    def slot_for(self, adapter: str) -> AdapterSlot:
+        own, in_slots = self._adapter_calls, self.load.adapters_in_slots
+        if adapter in own or adapter in in_slots:
+            return AdapterSlot.LOADED
+        # The report may be older than this router's latest calls.
+        promised = len(own.keys() - in_slots)
+        is_free = len(own) < self.spec.max_loras and promised < self.load.free_adapter_slots
+        return AdapterSlot.FREE if is_free else AdapterSlot.TAKEN
 
     def _write(self) -> None:
         backlog = self._own_prefill + self._others_prefill
@@ -158,6 +214,13 @@ class Pool:
         if all(features <= offered for offered in self._feature_sets):
             return np.ones(len(self.replicas), np.bool_)
         return np.array([features <= replica.spec.features for replica in self.replicas])
+
+    def holding(self, adapter: str) -> NDArray[np.bool_]:
+        """Which replicas can run a request with the adapter of this digest."""
+        return np.array([replica.holds(adapter) for replica in self.replicas], np.bool_)
+
+    def serves(self, adapter: str) -> bool:
+        return any(replica.holds(adapter) for replica in self.replicas)
 
     def unsupported(self, features: frozenset[str]) -> list[str]:
         """Those of the features that the nearest replica lacks; none if a replica has them all."""

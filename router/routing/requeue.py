@@ -15,6 +15,7 @@ from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
 from octavo_core.protocol.room import Room
+from octavo_core.protocol.step_stats import BlockedReason
 from router.routing.attempts import Attempt, Call
 from router.routing.fleet import Fleet
 from router.routing.pool import Replica
@@ -125,7 +126,7 @@ class Requeuer:
             if _waited(attempt, now) < LEAST_WAIT:
                 continue
             # If its own replica has room too, it only waits for a step, as it would on a busy one.
-            is_short = _room(attempt.replica).is_short
+            is_short = _room(attempt.replica).is_short or _lacks_slots(attempt.replica)
             for target, room in targets:
                 if (
                     (is_short or not target.load.running)
@@ -162,6 +163,10 @@ def _in_turn(queues: Collection[Queue]) -> Iterator[Attempt]:
 
 def _room(replica: Replica) -> Room:
     return Room(replica.spec, replica.load)
+
+
+def _lacks_slots(replica: Replica) -> bool:
+    return replica.load.blocked_by == BlockedReason.ADAPTER_SLOT.name.lower()
 
 
 def _waited(attempt: Attempt, now: float) -> float:

@@ -5,12 +5,14 @@ from operator import attrgetter
 from kv_registry.lookup import Holders, PrefixLookup
 from kv_registry.prefix_keys import indexed_prefixes
 from octavo_core.frontend.input_processor import Prepared
+from octavo_core.protocol.adapters import ReplicaAdapters
 from octavo_core.protocol.features import needed_features
 from octavo_core.settings.router import RouterSettings
+from router.routing.adapter_catalog import KnownAdapter
 from router.routing.attempts import History
 from router.routing.fleet import Fleet, pool_key
 from router.routing.policy import Route, RouteInput, choose
-from router.routing.pool import Pool, Replica
+from router.routing.pool import AdapterSlot, Pool, Replica
 
 # Models that agree in these accept the same inputs, and make the same prompts of them.
 _input_format = attrgetter("tokenizer_digest", "template_kwargs", "vocab_size")
@@ -41,12 +43,17 @@ class RouteFinder:
         self._context_tokens = len(first.prompt) + first.sampling.max_tokens
         self._holders: Holders | None = None
         self._counted_in: tuple[Pool, str] | None = None
+        self._adapter = prepared.adapter and KnownAdapter(self.model.name, prepared.adapter)
+        self._digest = first.adapter
+        self._adapter_counted_on: Replica | None = None
+        # Replicas that turned out not to hold its adapter, each with the report that said it did.
+        self._without_adapter: dict[Replica, ReplicaAdapters] = {}
 
     @property
     def pool(self) -> Pool | None:
-        """The call's own, while it has a replica."""
+        """The call's own, while it has a replica that holds the call's adapter, if any."""
         pool = self._fleet.pools.get(self._key)
-        return pool if pool and pool.replicas else None
+        return pool if pool and pool.serves(self._digest) else None
 
     async def look_up_prefix(self) -> None:
         if self._lookup is None or (pool := self.pool) is None or len(pool.replicas) < 2:
@@ -63,6 +70,7 @@ class RouteFinder:
             context_tokens=self._context_tokens,
             prefix_keys=self._prefix_keys,
             features=self._features,
+            adapter=self._digest,
         )
         policy = self._settings.routing_policy
         return choose(policy, pool, route_input, self._holders, self._excluded())
@@ -74,7 +82,7 @@ class RouteFinder:
             for pool in self._fleet.serving()
             if pool.model.name == self.model.name
             and pool.model.identity != self.model.identity
-            and pool.slots.keys() - self._excluded()
+            and {each.id for each in pool.replicas if each.holds(self._digest)} - self._excluded()
         ]
         return min(pools, key=lambda pool: pool.requests.mean(), default=None)
 
@@ -84,21 +92,35 @@ class RouteFinder:
         return (
             replica.id not in self._history.faults
             and self._features <= replica.spec.features
+            and replica.holds(self._digest)
             and self._context_tokens <= model.max_model_len
             and _input_format(model) == _input_format(self.model)
             and self._fleet.takes_requests(replica)
         )
 
+    def would_wait_for_a_slot(self, replica: Replica) -> bool:
+        return bool(self._digest) and replica.slot_for(self._digest) is AdapterSlot.TAKEN
+
+    def note_no_adapter(self, replica: Replica) -> None:
+        self._without_adapter[replica] = replica.adapters
+
+    def check_adapter_can_come(self) -> None:
+        if self._adapter and (pool := self._fleet.pools.get(self._key)):
+            self._fleet.check_adapter_can_come(self._adapter, pool.replicas)
+
     def tokens_cached_on(self, replica: Replica) -> int:
         return (self._holders or {}).get(replica.id, 0) * self.model.block_size
 
     def sent(self, route: Route, prefill_tokens: int) -> None:
-        """Keep the call among the open prefixes of the replica that it last went to."""
+        """Keep the call among the open prefixes and adapters of its latest replica."""
         # Hashing does not know what is cached, but has chosen the place where it would be.
         is_guess = route.reason == "hash" and self._holders is None
         self.cached_tokens = prefill_tokens - (0 if is_guess else route.prefill_tokens)
+        self.close()
+        if self._digest:
+            self._adapter_counted_on = route.replica
+            route.replica.add_adapter_calls(self._digest, 1)
         if self._lookup:
-            self.close()
             pool = self._fleet.pools[self._key]
             self._counted_in = pool, route.replica.id
             pool.prefixes.add(self._prefix_keys, route.replica.id)
@@ -107,9 +129,14 @@ class RouteFinder:
         if self._counted_in:
             self._counted_in[0].prefixes.remove(self._prefix_keys, self._counted_in[1])
             self._counted_in = None
+        if self._adapter_counted_on:
+            self._adapter_counted_on.add_adapter_calls(self._digest, -1)
+            self._adapter_counted_on = None
 
     def why_no_route(self) -> str:
         model = "{} (identity {:.12})".format(*self._key)
+        if self._adapter:
+            model += f" with adapter {self._adapter.name}"
         if self.pool and (missing := self.pool.unsupported(self._features)):
             return f"The request uses {', '.join(missing)}, which no replica of {model} supports."
         within = f"within {self._settings.replica_timeout:g} s (--replica-timeout)"
@@ -117,4 +144,5 @@ class RouteFinder:
         return f"No replica of {model} could take the request {within}.{ejections}"
 
     def _excluded(self) -> set[str]:
-        return self.refusers | self._history.faults.keys()
+        outdated = (r.id for r, report in self._without_adapter.items() if r.adapters is report)
+        return self.refusers.union(self._history.faults, outdated)

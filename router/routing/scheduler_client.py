@@ -19,6 +19,13 @@ import grpc
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.pb.internal_pb2_grpc import SchedulerStub
 from octavo_core.protocol import codec
+from octavo_core.protocol.adapters import (
+    AdapterChange,
+    AdapterFault,
+    AdapterRead,
+    AdapterReply,
+    AdapterSpec,
+)
 from octavo_core.protocol.balance import router_header
 from octavo_core.protocol.request import End, Request, Update
 from octavo_core.protocol.step_stats import Record
@@ -60,7 +67,8 @@ class _Open:
 
 
 class SchedulerClient:
-    """Lasts as long as its stream. `on_change` is called when the usable replicas change."""
+    """Lasts as long as its stream. `on_change` is called when the usable replicas change, or
+    their adapters."""
 
     def __init__(
         self, address: str, settings: ServiceSettings, on_change: Callable[[], None]
@@ -124,6 +132,35 @@ class SchedulerClient:
             log.debug("No room claimed on %s: %s.", replica.id, _explain(error))
             return 0
         return int(granted.requests)
+
+    async def read_adapter(
+        self, replica: Replica, name: str, path: str, patience: float
+    ) -> AdapterReply:
+        read = AdapterRead(replica_id=replica.id, name=name, path=path)
+        return await self._ask(self._stub.ReadAdapter, codec.encode_adapter_read(read), patience)
+
+    async def change_adapters(
+        self, replica: Replica, records: Sequence[AdapterSpec], patience: float
+    ) -> AdapterReply:
+        change = AdapterChange(replica_id=replica.id, specs=tuple(records))
+        message = codec.encode_adapter_change(change)
+        return await self._ask(self._stub.ChangeAdapters, message, patience)
+
+    async def _ask(self, method: Any, message: object, patience: float) -> AdapterReply:
+        """A call that fails is a reply too, with the fault `UNAVAILABLE`."""
+        reason = "the connection to its scheduler was lost"
+        try:
+            metadata = rpc.token_metadata(self._settings)
+            reply = await method(message, metadata=metadata, timeout=patience)
+        except grpc.aio.AioRpcError as error:
+            is_late = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+            reason = f"no answer came within {patience:g} s" if is_late else _explain(error)
+        except (grpc.aio.UsageError, asyncio.CancelledError):  # both also mean a closed channel
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+        else:
+            return codec.decode_adapter_reply(reply)
+        return AdapterReply(fault=AdapterFault.UNAVAILABLE, error=reason)
 
     async def fetch_tokenizer(self, digest: str) -> bytes:
         call = self._stub.FetchTokenizer(
@@ -194,8 +231,8 @@ class SchedulerClient:
         try:
             async for message in call:
                 self._silent_ticks = 0
-                if message.HasField("replica_list"):
-                    self._take_replicas(message.replica_list)
+                if message.HasField("replica_list") or message.adapters:
+                    self._take_replicas(message)
                 if message.HasField("loads"):
                     self._take_loads(message.loads)
                 if message.HasField("updates"):
@@ -219,14 +256,19 @@ class SchedulerClient:
             self._silent_ticks += 1
         return f"it was silent for --heartbeat-timeout ({self._settings.heartbeat_timeout:g} s)"
 
-    def _take_replicas(self, message: pb.ReplicaList) -> None:
-        if not self.connected:
-            log.info("Connected to the scheduler at %s.", self.address)
-        self.connected = True
-        self.replicas = {
-            each.id: self.replicas.get(each.id) or Replica(codec.decode_replica(each), self.address)
-            for each in message.replicas
-        }
+    def _take_replicas(self, message: pb.ToRouter) -> None:
+        if message.HasField("replica_list"):
+            if not self.connected:
+                log.info("Connected to the scheduler at %s.", self.address)
+            self.connected = True
+            self.replicas = {
+                each.id: self.replicas.get(each.id)
+                or Replica(codec.decode_replica(each), self.address)
+                for each in message.replica_list.replicas
+            }
+        for adapters in map(codec.decode_adapters, message.adapters):
+            if replica := self.replicas.get(adapters.replica_id):
+                replica.report_adapters(adapters)
         self._on_change()
 
     def _take_updates(self, batch: UpdateBatch) -> None:

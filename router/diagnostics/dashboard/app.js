@@ -55,11 +55,19 @@ function showPool(part, { blocks, free_blocks, cached_blocks }) {
   setText(part(".pool span"), `${inUse}% in use, ${onlyCached}% cached, of ${count(blocks)} blocks`);
 }
 
+function describeSlots({ slots, free_adapter_slots: free, adapters_in_slots: names, blocked_by }) {
+  if (!slots) return "";
+  const waits = blocked_by === "adapter_slot" ? ", and requests wait for one" : "";
+  const loaded = names.length ? `: ${names.join(", ")}` : "";
+  return `${slots - free} of ${slots} adapter slots in use${waits}${loaded}`;
+}
+
 function showReplica(row, replica) {
   const part = (selector) => row.querySelector(selector);
   setText(part(".id"), replica.replica_id);
   setText(part(".state"), replica.state);
   setText(part(".model"), replica.model);
+  setText(part(".slots"), describeSlots(replica));
   setText(part(".running"), count(replica.running));
   setText(part(".waiting"), count(replica.waiting));
   showPool(part, replica);
@@ -73,7 +81,7 @@ function showReplica(row, replica) {
   setText(part(".steps span"), steps.length ? typical() : none);
 }
 
-function showReplicas({ replicas: all, models }) {
+function showReplicas({ replicas: all, models, adapters }) {
   const load = (replica) => replica.running + replica.waiting;
   const byConcern = (a, b) => Boolean(b.state) - Boolean(a.state) || load(b) - load(a);
   const crowded = all.length > MOST_REPLICAS;
@@ -87,10 +95,11 @@ function showReplicas({ replicas: all, models }) {
 
   const replicas = `${all.length} replica${all.length === 1 ? "" : "s"}`;
   const note = crowded ? ` (the ${MOST_REPLICAS} troubled or busiest are shown)` : "";
-  setText($("models"), [...models, replicas + note].join(" · "));
-  const chosen = $("model").value;
-  if (String([...$("model").options].map((option) => option.value)) !== String(models)) {
-    $("model").replaceChildren(...models.map((m) => new Option(m, m, false, m === chosen)));
+  const tuned = adapters.length ? [`${adapters.length} adapter${adapters.length === 1 ? "" : "s"}`] : [];
+  setText($("models"), [...models, ...tuned, replicas + note].join(" · "));
+  const [chosen, names] = [$("model").value, [...models, ...adapters]];
+  if (String([...$("model").options].map((option) => option.value)) !== String(names)) {
+    $("model").replaceChildren(...names.map((m) => new Option(m, m, false, m === chosen)));
   }
 }
 

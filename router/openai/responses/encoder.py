@@ -49,7 +49,7 @@ class ResponsesEncoder(BlockEncoder):
             "object": "response",
             "created_at": int(time.time()),
             "completed_at": None,
-            "model": prepared.model_spec.name,
+            "model": prepared.model_name,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,

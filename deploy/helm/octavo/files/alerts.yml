@@ -73,6 +73,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A replica of {{ $labels.model_name }} was taken out for failing requests.
+      - alert: OctavoAdapterMissing
+        expr: max by (model_name, adapter) (octavo:adapter_replicas_lacking) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica of {{ $labels.model_name }} lacks the adapter {{ $labels.adapter }}.
       - alert: OctavoReplicasFailing
         expr: sum by (model_name) (increase(octavo:migrations_total[10m])) > 0
         for: 30m
