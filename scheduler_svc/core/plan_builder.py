@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from octavo_core.protocol.plan import MatcherTask, NewRequest, Plan, StateCopy
+from octavo_core.protocol.plan import AdapterLoad, MatcherTask, NewRequest, Plan, StateCopy
 from octavo_core.protocol.request import Ints
 from scheduler_svc.core.request_blocks import NewBlocks
 from scheduler_svc.core.request_state import RunningRequest
@@ -32,6 +32,7 @@ class PlanBuilder:
         self.decodes = 0
         self.rows = _NO_ROWS  # of the entries that decode, and after `build` of all
         self.chunks: dict[RunningRequest, int] = {}  # the tokens of each prompt
+        self.adapter_loads: list[AdapterLoad] = []
         self.restores: list[StateCopy] = []
         self.saves: list[StateCopy] = []
         self._drafts: list[Ints] = []
@@ -52,7 +53,9 @@ class PlanBuilder:
         """Of the entries that decode, if the replica drafts."""
         return np.concatenate(self._drafts) if self._drafts else None
 
-    def admit(self, running: RunningRequest, matcher: int, masks_ahead: bool) -> None:
+    def admit(
+        self, running: RunningRequest, matcher: int, masks_ahead: bool, adapter_slot: int | None
+    ) -> None:
         request = running.state.request
         new_request = NewRequest(
             row=running.row,
@@ -63,6 +66,7 @@ class PlanBuilder:
             label=request.label,
             matcher=matcher,
             masks_ahead=masks_ahead,
+            adapter_slot=adapter_slot,
         )
         self._new_requests.append(new_request)
         self._admitted_bytes += new_request.token_ids.nbytes
@@ -117,6 +121,7 @@ class PlanBuilder:
         self.plan = Plan(
             number=self.number,
             released_rows=_ints(released_rows),
+            adapter_loads=self.adapter_loads,
             new_requests=self._new_requests,
             block_groups=_ints(self._block_groups),
             block_rows=_ints(self._block_rows),

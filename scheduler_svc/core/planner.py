@@ -14,12 +14,13 @@ from itertools import count
 
 import numpy as np
 
-from octavo_core.protocol.plan import Plan, StateCopy, StepResult
+from octavo_core.protocol.plan import AdapterLoad, Plan, StateCopy, StepResult
 from octavo_core.protocol.replica import Load, ReplicaSpec
 from octavo_core.protocol.request import End, Ints, Request, Update
 from octavo_core.protocol.step_stats import BlockedReason
 from octavo_core.protocol.updates import UpdateBatch, UpdateLog
 from octavo_core.settings.scheduler import PlannerSettings
+from scheduler_svc.core.adapter_slots import AdapterSlots
 from scheduler_svc.core.attention_ranks import Placement, ReplicaKVCache, SummedKVCache
 from scheduler_svc.core.decoding import DecodeScheduler
 from scheduler_svc.core.grammar_gate import GrammarGate
@@ -59,6 +60,7 @@ class Planner:
         self.queue = FairQueue(spec, settings)
         self.pacing = Pacing(spec, settings)
         self.batch = RunningBatch(spec, self.pacing.most_steps, caches, self.queue.rank)
+        self.adapters = AdapterSlots(spec.max_loras, self.queue, self._preempt)
         self._preemptor = Preemptor(
             spec, self.batch, self.kv_cache, self.queue, self._must_wait, self._preempt
         )
@@ -86,13 +88,17 @@ class Planner:
         longest = max(len(request.prompt) + request.sampling.max_tokens for request in choices)
         if longest > (most := self.kv_cache.max_tokens):
             error = f"the request needs {longest} tokens; this replica holds {most}"
-            for each in choices:
-                self._updates.add(Update(each.id, len(each.output), end=End.FAILED, error=error))
+            self._turn_away(choices, End.FAILED, error)
+            return
+        if choices[0].adapter and not self.spec.max_loras:
+            self._turn_away(choices, End.NO_ADAPTER, "this replica has no --enable-lora")
             return
         arrival = next(self._requeued_arrivals if requeued else self._arrivals)
         states = [RequestState(request, arrival, index) for index, request in enumerate(choices)]
         self._requests.update((state.request.id, state) for state in states)
         self._grammars.add(states)
+        for state in states if choices[0].adapter else ():
+            self.adapters.add(state)
         if refusal := self.queue.submit(states, limited=not requeued):
             for state in refusal.states:
                 self._end(state, End.REFUSED, refusal.error)
@@ -106,13 +112,12 @@ class Planner:
         if not self._requests:  # no later plan would tell the replica of the last rows
             # Such a plan takes no time, so it takes no room in the window.
             return self._send(step) if self._has_news else None
-        picks = self._preemptor.pick() if self.queue else {}
-        self._schedule_decodes(step, picks)
-        self._blocked_by = self._prefill.schedule(step, picks)
+        self._schedule(step)
         if not step.decodes and not step.chunks:
             return self._send(step) if self._grammars.needs_plan(self.in_flight) else None
         context = 0 if step.chunks else self._choose_steps(step)
         self.pacing.planned(budget - step.budget, context, step.steps)
+        self.adapters.planned(step.steps)
         if self._saves_state:
             plan_saves(step, self._steps, self.batch)
         plan = self._send(step)
@@ -126,6 +131,7 @@ class Planner:
         step = self._steps.popleft()
         self.kv_cache.plan_completed()
         self._grammars.finished(result.ready_matchers)
+        self.adapters.completed(step.number)
         if not len(step.rows):
             return
         self.pacing.completed(result.device_seconds)
@@ -137,6 +143,11 @@ class Planner:
             self._drafting.observe([id_ if on else None for id_, on in ids], step.plan, result)
             self._results.return_rejected_drafts(step, result, live)
         self._results.confirm(step, result, live)
+
+    def adapter_fetched(self, fetch: AdapterLoad, error: str = "") -> None:
+        """The replica's answer to one of `adapters.take_fetches()`."""
+        for state in self.adapters.fetched(fetch, found=not error):
+            self._end(state, End.NO_ADAPTER, error)
 
     def take_updates(self) -> UpdateBatch:
         return self._updates.take()
@@ -180,8 +191,24 @@ class Planner:
             free_blocks=sum(free),
             most_free_blocks=max(free) if len(free) > 1 else None,
             blocked_by=self._blocked_by.name.lower() if self.queue and self._blocked_by else "",
-            next_tenant=self.queue.first_key().tenant if self.queue else "",
+            next_tenant=self.queue.first_key().tenant if self.queue.num_candidates else "",
+            adapters_in_slots=self.adapters.digests,
+            free_adapter_slots=self.adapters.free_slots,
         )
+
+    # ---- One plan ----
+
+    def _schedule(self, step: PlanBuilder) -> None:
+        """Spend the budget. Requests that get parked may hide others, so it may look again."""
+        while True:
+            self.adapters.assign()
+            picks = self._preemptor.pick() if self.queue.num_candidates else {}
+            self._schedule_decodes(step, picks)
+            self._blocked_by = self._prefill.schedule(step, picks)
+            if not self.adapters.park_refused() or step.decodes or step.chunks:
+                break
+        if self.queue.num_parked and not self._blocked_by:
+            self._blocked_by = BlockedReason.ADAPTER_SLOT
 
     # ---- Decoding requests ----
 
@@ -244,7 +271,9 @@ class Planner:
     # ---- Prompts ----
 
     def _must_wait(self, state: RequestState) -> bool:
-        """For its grammar, or for a prefix that another computes. Later requests may overtake."""
+        """For its adapter, its grammar, or a prefix that another computes. Others may overtake."""
+        if state.request.adapter and not self.adapters.is_ready(state):
+            return True
         return not self._grammars.is_ready(state) or self.kv_cache.should_wait(state)
 
     def _admit(
@@ -252,7 +281,8 @@ class Planner:
     ) -> RunningRequest:
         running, found = self.batch.add(state, placement, step.number)
         self.queue.start(running, self.kv_cache.reusable_hashes(state))
-        step.admit(running, *self._grammars.admit(state))
+        slot = self.adapters.pin(running, step) if state.request.adapter else None
+        step.admit(running, *self._grammars.admit(state), slot)
         step.add_blocks(running, found)
         if (ids := self.batch.kv_cache_of(running).state_to_restore(running.blocks)) is not None:
             step.restores.append(StateCopy(row=running.row, block_ids=ids))
@@ -272,7 +302,7 @@ class Planner:
     def _preempt(self, running: RunningRequest) -> None:
         """Take a request's blocks. It will recompute whatever the cache has lost by then."""
         state = running.state
-        self.batch.remove(running)
+        self._vacate(running)
         state.preempted = True
         had = state.num_tokens - running.prefill_left
         state.computed_before = max(state.computed_before, had)
@@ -285,6 +315,15 @@ class Planner:
         self._grammars.defer(running.state)
         self._preempt(running)
 
+    def _vacate(self, running: RunningRequest) -> None:
+        self.batch.remove(running)
+        if running.state.request.adapter:
+            self.adapters.unpin(running)
+
+    def _turn_away(self, choices: Sequence[Request], end: End, error: str) -> None:
+        for each in choices:
+            self._updates.add(Update(each.id, len(each.output), end=end, error=error))
+
     def _end(self, state: RequestState, end: End, error: str = "") -> None:
         self._remove(state)  # first, which brings its output up to date
         self._updates.add(Update(state.request.id, len(state.output), end=end, error=error))
@@ -294,5 +333,7 @@ class Planner:
         self._drafting.forget(state.request.id)
         self._grammars.remove(state)
         if running := state.running:
-            self.batch.remove(running)
+            self._vacate(running)
+        if state.request.adapter:
+            self.adapters.remove(state)
         self.queue.remove(state, running)

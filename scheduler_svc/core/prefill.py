@@ -53,7 +53,7 @@ class PrefillScheduler:
     def schedule(self, step: PlanBuilder, picks: Picks) -> BlockedReason:
         """Spend the rest of the budget, and say what stopped the next waiting request."""
         if not self._batch.prefilling:
-            if not self._queue:
+            if not self._queue.num_candidates:
                 return BlockedReason.NOTHING
             if self._batch.is_full:
                 return BlockedReason.SEQUENCE_CAP
@@ -68,7 +68,7 @@ class PrefillScheduler:
         else:
             for _ in self._turns(step, self._queue.first_key(), half):
                 pass
-        if self._blocked_by is None and self._queue and not step.budget:
+        if self._blocked_by is None and self._queue.num_candidates and not step.budget:
             self._is_open(step)
         return self._blocked_by or BlockedReason.NOTHING
 

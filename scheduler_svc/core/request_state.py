@@ -27,6 +27,7 @@ class RequestState:
         "limit",
         "num_tokens",
         "output",
+        "parked",
         "preempted",
         "queued_at",
         "request",
@@ -45,6 +46,7 @@ class RequestState:
         self.computed_before = 0  # the tokens that it had before a preemption, and has paid for
         self.queued_at = 0.0  # by `FairQueue.now`
         self.aged = False  # see `PriorityQueue`
+        self.parked = False  # it waits for its adapter to get a slot
         # Another request's blocks, and the depth to which it lets that one compute its prefix.
         self.awaited: tuple[RequestBlocks, int] | None = None
         self._hashes = list(request.prompt_hashes)

@@ -1,11 +1,13 @@
 """All waiting requests, by API key. `Shares` orders the keys, and the policy each key's requests.
 
-A key is here only while it has a request that waits or runs.
+A key is here only while it has a request that waits or runs. A *parked* request waits for something
+other than room. It counts towards the limits and keeps its rank, but is no candidate for a plan.
 """
 
 from bisect import insort
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from heapq import merge
 from itertools import islice
 
 import numpy as np
@@ -31,9 +33,11 @@ class Key:
     slot: int  # in `Shares`
     last_tokens: int  # of its latest request to start or end
     waiting: RequestQueue
+    parked: RequestQueue
     running: list[RunningRequest] = field(default_factory=list)  # by rank
     in_debt: bool = False  # as it began to wait
     overtaken: int = 0  # by newcomers, while it was its turn and it ran nothing
+    got_slot_at: int = 0  # see `AdapterSlots`
 
 
 class FairQueue:
@@ -41,9 +45,7 @@ class FairQueue:
         self.shares = Shares(spec)
         self.holdings = Holdings(spec, self.shares)
         self.limits = QueueLimits(
-            settings.max_queued_requests,
-            settings.max_queued_tokens,
-            lambda tenant: reversed(self._keys[tenant].waiting),
+            settings.max_queued_requests, settings.max_queued_tokens, self._last_first
         )
         self.now = 0.0  # the seconds that the replica has computed, since the planner has no clock
         self.by_slot: dict[int, Key] = {}
@@ -55,10 +57,10 @@ class FairQueue:
         self._settings = settings
         self._policy = POLICIES[settings.scheduling_policy]
         self.rank = self._policy(settings).rank
-        self._length = 0
+        self.num_candidates = self.num_parked = 0
 
     def __len__(self) -> int:
-        return self._length
+        return self.num_candidates + self.num_parked
 
     @property
     def tokens(self) -> int:
@@ -83,6 +85,10 @@ class FairQueue:
         candidates = key.waiting.candidates(self.now, key.running)
         return islice(candidates, MOST_CANDIDATES) if self.is_shared else candidates
 
+    def _last_first(self, tenant: str) -> Iterator[RequestState]:
+        key = self._keys[tenant]
+        return merge(reversed(key.waiting), reversed(key.parked), key=self.rank, reverse=True)
+
     # ---- A request's way through ----
 
     def submit(self, choices: Sequence[RequestState], *, limited: bool) -> Refusal | None:
@@ -90,7 +96,8 @@ class FairQueue:
         request = choices[0].request
         if (key := self._keys.get(request.tenant)) is None:
             slot, last_tokens = self.shares.join(request.tenant)
-            key = Key(request.tenant, slot, last_tokens, self._policy(self._settings))
+            waiting, parked = self._policy(self._settings), self._policy(self._settings)
+            key = Key(request.tenant, slot, last_tokens, waiting, parked)
             self._keys[key.tenant] = self.by_slot[slot] = key
         self.shares.set_weight(key.slot, request.weight)
         if not key.waiting:
@@ -98,12 +105,14 @@ class FairQueue:
         for state in choices:
             state.queued_at = self.now
             self._wait(key, state)
+            self.limits.add(state)
         return self.limits.refusal(choices, limited=limited)
 
     def start(self, running: RunningRequest, hashes: Hashes) -> None:
         key = self.key_of(state := running.state)
         self.reranked[key] = None
         self._stop_waiting(key, state)
+        self.limits.remove(state)
         insort(key.running, running, key=lambda each: self.rank(each.state))
         self.shares.occupy(running.row, key.slot)
         self.holdings.add(running.row, key.slot, state.num_tokens, hashes)
@@ -116,7 +125,22 @@ class FairQueue:
         key = self.key_of(running.state)
         self._stop_running(key, running)
         self._wait(key, running.state)
+        self.limits.add(running.state)
         self.newcomers.pop(key, None)
+
+    def park(self, state: RequestState) -> None:
+        key = self.key_of(state)
+        self._stop_waiting(key, state)
+        key.parked.add(state)
+        state.parked = True
+        self.num_parked += 1
+
+    def unpark(self, state: RequestState) -> None:
+        key = self.key_of(state)
+        self._leave_parked(key, state)
+        if not key.waiting and not state.preempted:
+            self.newcomers[key] = None
+        self._wait(key, state)
 
     def remove(self, state: RequestState, running: RunningRequest | None) -> None:
         key = self.key_of(state)
@@ -124,8 +148,9 @@ class FairQueue:
             self._stop_running(key, running)
             key.last_tokens = state.num_tokens
         else:
-            self._stop_waiting(key, state)
-        if not key.running and not key.waiting:
+            (self._leave_parked if state.parked else self._stop_waiting)(key, state)
+            self.limits.remove(state)
+        if not (key.running or key.waiting or key.parked):
             del self._keys[key.tenant], self.by_slot[key.slot]
             self.shares.leave(key.tenant, key.slot, key.last_tokens)
 
@@ -142,18 +167,21 @@ class FairQueue:
         if not key.waiting:
             key.in_debt = self.shares.start_waiting(key.slot, key.last_tokens)
         key.waiting.add(state)
-        self.limits.add(state)
         self.reranked[key] = None
-        self._length += 1
+        self.num_candidates += 1
 
     def _stop_waiting(self, key: Key, state: RequestState) -> None:
         key.waiting.remove(state)
-        self.limits.remove(state)
-        self._length -= 1
+        self.num_candidates -= 1
         if not key.waiting:
             self.shares.waits[key.slot] = False
             self.newcomers.pop(key, None)
             self.reranked.pop(key, None)
+
+    def _leave_parked(self, key: Key, state: RequestState) -> None:
+        key.parked.remove(state)
+        state.parked = False
+        self.num_parked -= 1
 
     def _stop_running(self, key: Key, running: RunningRequest) -> None:
         key.running.remove(running)
