@@ -42,7 +42,7 @@ _GROUPS = (WorkerSettings, ParallelSettings, PlannerSettings)
 _TEXT_ONLY = Harmless("Octavo serves text only")
 _CALL_RULES: dict[str, Rule] = {
     "chat_template_content_format": RULES["chat_template_content_format"],
-    "lora_request": RULES["enable_lora"],
+    "lora_request": Lacking("LoRA adapters"),
     "mm_processor_kwargs": _TEXT_ONLY,
 }
 _PROMPT_RULES: dict[str, Rule] = {

@@ -133,7 +133,8 @@ class CommandLine:
                 raise UsageError(f"{key} has no value, which would leave the server open.")
         elif takes is Takes.MANY:
             value = value if isinstance(value, list) else [value]
-            if name not in vllm.LISTS and not all(isinstance(each, str) for each in value):
+            takes_objects = name in vllm.LISTS or name == "lora_modules"
+            if not takes_objects and not all(isinstance(each, str) for each in value):
                 raise UsageError(f"{key} takes a word or a list of words.")
         elif isinstance(value, list) and name in self._takes and name not in vllm.VALUED:
             raise UsageError(f"{key} takes one value, not a list.")

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from octavo_core.errors import StartupError
-from octavo_core.settings.flags import Settings, flag
+from octavo_core.settings.flags import Settings, flag, flag_name
+from octavo_core.settings.lora_modules import as_words
 
 # Only the first two do anything to floats. The others name what a checkpoint says of itself.
 QUANTIZATIONS = ("int8", "fp8", "awq", "gptq", "compressed-tensors", "modelopt", "mxfp4", "gguf")
@@ -91,9 +92,32 @@ class WorkerSettings(Settings):
     spec_tokens: int = flag(
         7, "Most tokens to draft for one request in one step; 0 is off.", least=0, most=15
     )
+    enable_lora: bool = flag(False, "Serve LoRA adapters beside the model.")
+    lora_modules: tuple[str, ...] = flag(
+        (), "An adapter to serve from the start, as NAME=PATH. May be repeated."
+    )
+    max_loras: int = flag(
+        4, "Slots on the device, and so the most adapters in one step.", least=1, most=64
+    )
+    max_lora_rank: int = flag(16, "Highest rank that a slot has room for.", least=1, most=512)
+    max_cpu_loras: int = flag(
+        32,
+        "Most adapters in host memory, and never fewer than --max-loras. The others wait in "
+        "temporary files.",
+        least=1,
+    )
+    allowed_lora_sources: tuple[str, ...] = flag(
+        (),
+        "Where an adapter may be loaded from at run time: a folder, hub:OWNER or hub:OWNER/REPO. "
+        "May be repeated. By default, nowhere.",
+    )
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "lora_modules", as_words(self.lora_modules))
         super().__post_init__()
+        for name in ("lora_modules", "allowed_lora_sources"):
+            if getattr(self, name) and not self.enable_lora:
+                raise StartupError(f"{flag_name(name)} needs --enable-lora.")
         if self.block_size & (self.block_size - 1):
             raise StartupError(f"--block-size must be a power of two, not {self.block_size}.")
         if self.quantization not in (None, *QUANTIZATIONS):

@@ -11,7 +11,9 @@ import typer
 from octavo.cli.main import build_app
 from octavo.supervisor.layout import ServerSettings
 from octavo_core.errors import StartupError
+from octavo_core.settings.lora_modules import parse_lora_modules
 from octavo_core.settings.vllm import flags
+from octavo_core.settings.worker import WorkerSettings
 from tests.support.vllm_flags import ROWS
 
 OWN = {setting.name for group in fields(ServerSettings) for setting in fields(group.type)}
@@ -93,6 +95,10 @@ def test_no_rule_is_hidden_by_another_or_by_a_flag_of_ours():
         ("--trust-remote-code m -O3 -cc.mode=3 --no-async-scheduling -q None", "m"),
         ("m --cudagraph-capture-sizes 1 2 4 --no-enable-lora", "m"),
         ("m --api-key a b", "m --api-key a --api-key b"),
+        (
+            """m --enable-lora --lora-modules a=x '{"name": "b", "path": "y"}'""",
+            "m --enable-lora --lora-modules a=x --lora-modules b=y --lora-dtype auto",
+        ),
         ("""m --allowed-origins '["*", "http://a"]'""", "m --allowed-origins * http://a"),
         ("m --shutdown-timeout 5", "m --drain-timeout 5"),
         (
@@ -165,7 +171,13 @@ def test_released_lines_keep_their_meaning(serve, monkeypatch):
         ("m --allowed-origins [*]", "--allowed-origins holds a list that is not JSON"),
         ("m --ssl-cert-reqs 2", "client certificates"),
         ("m --structured-outputs-config.reasoning_parser qwen3", "give --reasoning-parser"),
-        ("m --enable-lora -q awq", "(?s)--enable-lora asks for LoRA.*--quantization asks for"),
+        ("m --uds u --tool-server t", "(?s)--uds asks for a Unix.*--tool-server asks for"),
+        ("m --lora-modules a=x", "--lora-modules needs --enable-lora"),
+        ("m --allowed-lora-sources /a", "--allowed-lora-sources needs --enable-lora"),
+        ("m --enable-lora --lora-modules x", "--lora-modules takes NAME=PATH"),
+        ("""m --enable-lora --lora-modules '{"name": "a"}'""", "--lora-modules takes NAME=PATH"),
+        ("m --enable-lora --lora-modules a=x a=y", "gives a two paths"),
+        ("m --enable-lora --lora-modules a,b=x", "no comma"),
     ],
 )
 def test_mistakes_are_named(serve, line, words):
@@ -224,7 +236,7 @@ def test_a_flag_beats_the_file_which_beats_a_variable(serve, config, monkeypatch
         ("api-key:", "would leave the server open"),
         ("api-key: [a, null]", "a list of words"),
         ("served-model-name: {a: b}", "a list of words"),
-        ("enable-lora: true", "LoRA adapters"),
+        ("uds: socket", "a Unix socket"),
     ],
 )
 def test_a_bad_config_file_is_named(serve, config, text, words):
@@ -242,3 +254,12 @@ def test_vllms_variable_gives_the_key_unless_another_is_given(serve, monkeypatch
     monkeypatch.setenv("VLLM_API_KEY", "two words")
     with pytest.raises(StartupError, match="VLLM_API_KEY must be one word"):
         serve("m")
+
+
+def test_adapters_with_spaces_reach_a_worker_through_its_variables(serve, config, monkeypatch):
+    text = "enable-lora: true\nlora-modules:\n- a=/my files/a\n"
+    text += "- {name: b=c, path: b, base_model_name: m}"
+    given = serve(f"m {config(text)}")["lora_modules"]
+    for name, value in WorkerSettings(enable_lora=True, lora_modules=given).variables().items():
+        monkeypatch.setenv(name, value)
+    assert parse_lora_modules(serve("m")["lora_modules"]) == {"a": "/my files/a", "b=c": "b"}

@@ -178,7 +178,7 @@ def test_reset_prefix_cache(llm):
 @pytest.mark.parametrize(
     ("kind", "words", "call"),
     [
-        (StartupError, "^enable_lora asks for LoRA", lambda _: LLM("m", enable_lora=True)),
+        (StartupError, "^max_loras must be at least 1", lambda _: LLM("m", max_loras=0)),
         (StartupError, "^quantization asks for quant", lambda _: LLM("m", quantization="awq")),
         (StartupError, "^dtype must be one of", lambda _: LLM("m", dtype="int4")),
         (StartupError, "^hf_overrides must be a JSON", lambda _: LLM("m", hf_overrides=print)),

@@ -40,8 +40,10 @@ CONVERSIONS: dict[str, Rule] = {
     "allowed_origins": values.allowed_origins,
     "dtype": values.dtype,
     "load_format": values.load_format,
+    "lora_modules": values.lora_modules,
     "max_model_len": values.max_model_len,
     "max_num_batched_tokens": lambda value, _: {"max_num_batched_tokens": values.count(value)},
+    "quantization": values.quantization,
     "served_model_name": values.served_model_name,
     "spec_method": values.spec_method,
 }
@@ -53,9 +55,7 @@ _LOGS = Harmless("Octavo has its own logs and metrics, and logs no prompt or rep
 _TEXT_ONLY = Harmless("Octavo serves text only, and refuses a request that holds other media")
 _FILES = Harmless("Octavo reads the tokenizer, template and config from transformers' files")
 _NO_CODE = Harmless("Octavo never runs code from a model's repository")
-_LORA_LIMIT = Harmless("it applies only with LoRA adapters")
 
-_LORA = Lacking("LoRA adapters", "merge the adapter into the model")
 _PLUGINS = Lacking("plug-in code")
 _POOLING = Lacking("embedding and scoring models", unless=("generate",))
 _OFFLOAD = Lacking("weights that stay in host memory")
@@ -123,7 +123,7 @@ SWITCHES: dict[str, Rule] = {
     **each(
         """enable_mixed_moe_lora_format enable_moe_shared_loras enable_tower_connector_lora
         fully_sharded_loras specialize_active_lora""",
-        _LORA_LIMIT,
+        _INSIDES,
     ),
     **each(
         """data_parallel_external_lb data_parallel_hybrid_lb data_parallel_multi_port_external_lb
@@ -135,7 +135,6 @@ SWITCHES: dict[str, Rule] = {
     "disable_fastapi_docs": Lacking("a way to hide /docs", "block the path in a proxy"),
     "disable_sliding_window": Lacking("full attention in windowed layers", "set --max-model-len"),
     "enable_force_include_usage": Lacking("usage in every stream", "send stream_options"),
-    "enable_lora": _LORA,
     "enable_return_routed_experts": Lacking("a record of each token's experts"),
     "enable_sleep_mode": Lacking("a sleep mode"),
     "enable_ssl_refresh": Lacking("reloading of certificates", "restart the router"),
@@ -159,8 +158,7 @@ LISTS: dict[str, Rule] = {
     "allowed_media_domains": _TEXT_ONLY,
     "collect_detailed_traces": Harmless("a trace always has a span for each phase of its request"),
     "logits_processors": Lacking("custom logits processors"),
-    "lora_modules": _LORA,
-    "lora_target_modules": _LORA_LIMIT,
+    "lora_target_modules": Lacking("adapters cut down to some modules", "each is served whole"),
 }
 
 # These take one value.
@@ -202,7 +200,6 @@ VALUED: dict[str, Rule] = {
         _TEXT_ONLY,
     ),
     **each("config_format tokenizer_mode", _FILES),
-    **each("lora_dtype max_cpu_loras max_lora_rank max_loras", _LORA_LIMIT),
     **each("convert pooler_config runner task", _POOLING),
     **each("cpu_offload_gb offload_group_size", _OFFLOAD),
     **each("ec_transfer_config kv_offloading_size kv_transfer_config", _KV_TRANSFER),
@@ -216,7 +213,7 @@ VALUED: dict[str, Rule] = {
     ),
     "code_revision": _NO_CODE,
     "data_parallel_size_local": _local_replicas,
-    "default_mm_loras": _LORA,
+    "default_mm_loras": Lacking("adapters for images, audio and video"),
     "device_ids": Lacking("a list of devices", "set CUDA_VISIBLE_DEVICES"),
     "diffusion_config": Lacking("diffusion models"),
     "distributed_executor_backend": _executor,
@@ -227,9 +224,9 @@ VALUED: dict[str, Rule] = {
     "kv_cache_memory_bytes": Lacking("a KV pool sized in bytes", "use --num-gpu-blocks-override"),
     "kv_events_config": Lacking("a stream of KV cache events"),
     "logprobs_mode": Lacking("logprobs other than the model's own", unless=("raw_logprobs",)),
+    "lora_dtype": Harmless("an adapter is held in the type of the model's activations"),
     "max_logprobs": Harmless("the limit is fixed, and a request that passes it is refused"),
     "prefill_context_parallel_size": Lacking("context parallelism", unless=("1",)),
-    "quantization": values.quantization,
     "quantization_config": Lacking("a recipe for quantising at load", "use --quantization"),
     "response_role": Lacking("another role for replies", unless=("assistant",)),
     "root_path": Lacking("routes under a prefix", "strip it in the proxy", unless=("/",)),

@@ -7,6 +7,7 @@ from typing import Any
 
 from octavo_core.errors import StartupError
 from octavo_core.settings.flags import json_object
+from octavo_core.settings.lora_modules import as_words
 from octavo_core.settings.vllm.rules import Harmless, Lacking, Options, Unsupported, is_unset
 
 _DTYPES = {"half": "float16", "float": "float32"}
@@ -72,6 +73,10 @@ def served_model_name(value: Any, _: Options) -> Options:
     names = [value] if isinstance(value, str) else list(dict.fromkeys(value))
     aliases = {"served_model_alias": tuple(names[1:])} if names[1:] else {}
     return {"served_model_name": names[0], **aliases} if names else {}
+
+
+def lora_modules(value: Any, _: Options) -> Options:
+    return {"lora_modules": as_words(value if isinstance(value, list | tuple) else [value])}
 
 
 def allowed_origins(value: Any, _: Options) -> Options:
