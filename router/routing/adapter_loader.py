@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 READ_SECONDS = 300.0  # it may be a download
 COMMIT_SECONDS = 30.0
+DEPARTURE_SECONDS = 1.0  # a read can fail just before the router hears that its replica has gone
 
 
 class AdapterLoader:
@@ -137,12 +138,15 @@ class AdapterLoader:
         fleet = self._fleet
         reads = [fleet.client_of(r).read_adapter(r, name, path, READ_SECONDS) for r in replicas]
         replies = dict(zip(replicas, await asyncio.gather(*reads), strict=True))
+        silent = {r for r, reply in replies.items() if reply.fault is AdapterFault.UNAVAILABLE}
+        deadline = time.monotonic() + DEPARTURE_SECONDS
+        await fleet.wait_for(lambda: not any(map(fleet.is_attached, silent)) or None, deadline)
         found: defaultdict[str, list[Replica]] = defaultdict(list)  # by digest
         failed = {}
         for replica, reply in replies.items():
             if reply.spec:
                 found[reply.spec.digest].append(replica)
-            elif reply.fault is not AdapterFault.UNAVAILABLE or fleet.is_attached(replica):
+            elif replica not in silent or fleet.is_attached(replica):
                 failed[replica] = reply
         if failed or not found:
             raise _error_of(failed or replies, len(replies))

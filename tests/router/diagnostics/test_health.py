@@ -29,9 +29,9 @@ def lost(name, age, lifetime=9 * HOUR):
     )
 
 
-def findings(replica_age=9 * HOUR, departures=(), models=(SERVED,), history=()):
-    record = Record(replicas=(attached(replica_age),), cpu_share=0, departures=departures)
-    snapshot = FleetSnapshot(
+def snapshot_of(replica, departures=(), models=(SERVED,), history=()):
+    record = Record(replicas=(replica,), cpu_share=0, departures=departures)
+    return FleetSnapshot(
         now=NOW,
         seconds=60,
         schedulers={"here": record},
@@ -52,6 +52,10 @@ def findings(replica_age=9 * HOUR, departures=(), models=(SERVED,), history=()):
         failing_replicas=(),
         history=list(history),
     )
+
+
+def findings(replica_age=9 * HOUR, departures=(), models=(SERVED,), history=()):
+    snapshot = snapshot_of(attached(replica_age), departures, models, history)
     return [(each.code, each.severity, *each.replicas) for each in diagnose(snapshot).findings]
 
 
@@ -109,3 +113,10 @@ def test_a_model_that_nobody_calls_is_judged_by_how_its_last_replica_went(expect
 )
 def test_calls_are_judged_by_whose_fault_they_are(ago, finished, failures, expected):
     assert findings(history=[Second(NOW - ago, finished=finished, failures=failures)]) == expected
+
+
+def test_waits_for_an_adapter_slot_are_named_and_are_not_taken_for_overload():
+    summary = StepSummary(device_seconds=10, adapter_seconds=7, cap_seconds=2, running_seconds=20)
+    replica = replace(attached(HOUR), spec=fake_spec(max_loras=4), summary=summary)
+    [finding] = diagnose(snapshot_of(replica)).findings
+    assert (finding.code, finding.flag, finding.value) == ("adapter_slots", "--max-loras", 8)

@@ -1,9 +1,11 @@
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from kv_registry.prefix_keys import indexed_prefixes
+from octavo_core.protocol.adapters import ReplicaAdapters
 from octavo_core.protocol.hashing import hash_blocks
 from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
 from router.routing.policy import RouteInput, choose
@@ -189,3 +191,54 @@ def test_open_prefixes_forget_a_call_that_has_closed():
         prefixes.sharers(prefix_keys[0].hash),
         prefixes.calls,
     ) == ({}, 0, 0)
+
+
+def with_adapter(name, in_slots=(), free_slots=2, held=("x",), running=0):
+    each = Replica(replace(replica(name).spec, max_loras=2), "scheduler")
+    each.report_adapters(ReplicaAdapters(held=frozenset(held)))
+    each.report(
+        replace(load(running), adapters_in_slots=in_slots, free_adapter_slots=free_slots), 0
+    )
+    return each
+
+
+def dispatch_with_adapter(policy, pool, tokens, holders, adapter="x"):
+    route = choose(policy, pool, replace(route_input(tokens), adapter=adapter), holders)
+    route.replica.add(1, 0)
+    route.replica.add_adapter_calls(adapter, 1)
+    return route
+
+
+@pytest.mark.parametrize("policy", POLICIES[:3])
+def test_an_adapter_goes_to_its_slot_until_a_burst_spreads_it(policy):
+    pool = pool_of(
+        [
+            with_adapter("lacking", held=()),
+            with_adapter("taken", ("y", "z"), free_slots=0, running=2),
+            with_adapter("free"),
+            with_adapter("loaded", ("x",), running=1),
+        ]
+    )
+    routes = [dispatch_with_adapter(policy, pool, text(seed, 64), {}) for seed in range(120)]
+    assert {(each.replica.id, each.reason) for each in routes[:3]} == {("loaded", "adapter")}
+    early, late = (Counter(each.replica.id for each in routes[:n]) for n in (30, 120))
+    assert early.keys() == {"loaded", "free"} and early["free"] >= 12
+    assert late.keys() == {"loaded", "free", "taken"}
+
+
+def test_a_long_cached_prefix_is_worth_loading_the_adapter_for():
+    def chosen(cached_blocks):
+        pool = pool_of([with_adapter("cached"), with_adapter("loaded", ("x",))])
+        return dispatch_with_adapter("prefix", pool, text(0, 1024), {"cached": cached_blocks})
+
+    assert [chosen(blocks).replica.id for blocks in (1, 64)] == ["loaded", "cached"]
+
+
+@pytest.mark.parametrize("policy", POLICIES[:3])
+def test_a_burst_of_adapters_shares_out_the_slots_before_any_report(policy):
+    pool = pool_of([with_adapter(f"r{i}", held="abcdefgh") for i in range(4)])
+    places = {
+        (adapter, dispatch_with_adapter(policy, pool, text(seed, 64), {}, adapter).replica.id)
+        for seed, adapter in enumerate("abcdefgh" * 2)
+    }
+    assert sorted(Counter(replica_id for _, replica_id in places).values()) == [2, 2, 2, 2]
