@@ -22,6 +22,8 @@ SUPER_BLOCK = 256  # columns
 # The tensors of a `QuantizedMatrix` that have a row for each output.
 BY_ROW = ("codes", "scales", "zeros", "offsets", "super_scales", "super_offsets", "row_scales")
 FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
+_LARGEST = {"int8": 127, "fp8": 448}
+ROWS_AT_ONCE = 1024  # bounds the float32 copy
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -123,3 +125,19 @@ def code_values(codes: Tensor, element: Element) -> Tensor:
     if element == "fp4":
         return torch.tensor(FP4_VALUES, device=codes.device)[codes.int()]
     return codes.float()
+
+
+def round_matrix(weight: Tensor, form: Form, device: torch.device) -> QuantizedMatrix:
+    """In 8 bits, with a scale for each output that brings its largest weight to the range's end."""
+    codes = torch.empty(weight.shape, dtype=torch.uint8, device=device)
+    scales = torch.empty(len(weight), 1, device=device)
+    pieces = (torch.split(tensor, ROWS_AT_ONCE) for tensor in (weight, codes, scales))
+    for rows, out, scale in zip(*pieces, strict=True):
+        wide = rows.to(device).to(torch.float32, copy=True)
+        scale.copy_(wide.abs().amax(1, keepdim=True).clamp_(min=1e-30) / _LARGEST[form.element])
+        wide /= scale
+        if form.element == "fp8":
+            out.view(torch.float8_e4m3fn).copy_(wide)
+        else:
+            out.copy_(wide.round_().add_(form.zero))
+    return QuantizedMatrix(form=form, codes=codes, scales=scales)

@@ -22,7 +22,11 @@ from gpu_worker.kernels.native.structs import arguments_of, fill
 WARNINGS = ("-Wall", "-Wextra", "-Werror")
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1")
 # The fields that are arrays of `PackedWeight`, and so hold addresses.
-TABLES = {"experts": ("gate_up", "down"), "head_linear": ("weights",)}
+TABLES = {
+    "experts": ("gate_up", "down"),
+    "head_linear": ("weights",),
+    "joined_linear": ("weights",),
+}
 
 
 class RemoteLauncher(Launcher):
@@ -32,9 +36,10 @@ class RemoteLauncher(Launcher):
         self._panels = {}  # by address, since tables point to them
 
     def allocate_panels(self, weight):
-        size = self._call("packed_bytes", 0, fill("PackedWeight", weight, []), [], [])
+        beside = []
+        size = self._call("packed_bytes", 0, fill("PackedWeight", weight, beside), [], [])
         panels = torch.empty(size, dtype=torch.uint8)
-        self._panels[panels.data_ptr()] = panels
+        self._panels |= {each.data_ptr(): each for each in (panels, *beside)}
         return panels
 
     def launch(self, kernel, rows, /, **fields):
@@ -81,9 +86,9 @@ def sanitized(folder, instruction_set):
     return remote_launcher(folder, build.default_compiler(), flags)
 
 
-def on_arm(folder):
+def on_arm(folder, *flags):
     compiler, emulator = shutil.which("aarch64-linux-gnu-gcc"), shutil.which("qemu-aarch64")
     if not (compiler and emulator):
         pytest.fail("This test needs: apt-get install gcc-aarch64-linux-gnu qemu-user")
     command = (emulator, "-L", "/usr/aarch64-linux-gnu")
-    return remote_launcher(folder, compiler, build.flags_for("portable"), command)
+    return remote_launcher(folder, compiler, [*build.FLAGS, *flags], command)

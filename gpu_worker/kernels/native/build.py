@@ -33,6 +33,7 @@ INSTRUCTION_SETS = {
     "avx2": _AVX2,
     "portable": (),
 }
+ARM_DOT_PRODUCT = "-march=armv8.2-a+dotprod"
 
 
 class NativeUnavailable(StartupError):
@@ -45,13 +46,15 @@ def default_compiler() -> str:
 
 def supported_instruction_sets() -> list[str]:
     """Those that both the processor and the compiler have, fastest first."""
-    macros = _predefined_macros(default_compiler())
     return [
         name
         for name, features in INSTRUCTION_SETS.items()
-        if all(f"__{feature.upper().replace('-', '_')}__" in macros for feature in features)
-        and (name != "amx" or _may_use_amx())
+        if all(map(_has, features)) and (name != "amx" or _may_use_amx())
     ]
+
+
+def _has(feature: str) -> bool:
+    return f"__{feature.upper().replace('-', '_')}__" in _predefined_macros(default_compiler())
 
 
 def _may_use_amx() -> bool:
@@ -74,7 +77,19 @@ def choose_instruction_set(asked: str = "auto") -> str:
 
 
 def flags_for(instruction_set: str) -> list[str]:
-    return [*FLAGS, *(f"-m{feature}" for feature in INSTRUCTION_SETS[instruction_set])]
+    features = INSTRUCTION_SETS[instruction_set]
+    return [*FLAGS, *(f"-m{feature}" for feature in features), *_dot_product_flags(features)]
+
+
+def _dot_product_flags(features: Sequence[str]) -> list[str]:
+    """Instructions for integer dot products change no result, so any build takes them if it can."""
+    if features:
+        vnni = "avx512vnni" if "avx512f" in features else "avxvnni"
+        return [f"-m{vnni}"] if _has(vnni) else []
+    cpu_info = Path("/proc/cpuinfo")  # on macOS the compiler assumes them
+    if platform.machine() == "aarch64" and cpu_info.exists() and "asimddp" in cpu_info.read_text():
+        return [ARM_DOT_PRODUCT]
+    return []
 
 
 @functools.cache

@@ -10,7 +10,6 @@ from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.kernels.native.structs import (
     ACTIVATIONS,
     DTYPES,
-    INT8,
     Fields,
     fill,
     has_dense_rows,
@@ -23,16 +22,12 @@ def as_rows(x: Tensor) -> Tensor:
     return x if has_dense_rows(x) else x.contiguous()
 
 
-def pack(launcher: Launcher, weight: Tensor, int8: bool = False) -> Fields:
-    """A `PackedWeight`: exact, or rounded to 8 bits with a scale for each output."""
+def pack(launcher: Launcher, weight: Tensor) -> Fields:
+    """A `PackedWeight` of floats."""
     weight = as_rows(weight)
     outputs, inputs = weight.shape
     packed: dict[str, Any] = {"panels": None, "outputs": outputs, "inputs": inputs}
-    if int8:
-        largest = torch.maximum(weight.amax(dim=1), -weight.amin(dim=1)).float()
-        packed |= {"storage": INT8, "scales": largest.clamp_(min=1e-30) / 127}
-    else:
-        packed |= {"storage": DTYPES.index(_narrowest(launcher, weight)), "scales": None}
+    packed |= {"storage": DTYPES.index(_narrowest(launcher, weight)), "scales": None, "form": None}
     panels = {"panels": launcher.allocate_panels(packed)}
     launcher.launch("pack", outputs, weight=weight, packed=packed | panels)
     return packed | panels
@@ -69,6 +64,32 @@ class PackedLinear:
         self._launcher.launch(
             "linear", len(x), x=as_rows(x), weight=self.weight, bias=self._bias, out=out
         )
+        return out
+
+
+class JoinedLinear:
+    """Weights that take the same `inputs`, with their outputs side by side."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        weights: list[Fields],
+        inputs: int,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+    ) -> None:
+        self.weights = weights  # kept alive, for the table holds only their addresses
+        self._launcher = launcher
+        self._shape = inputs, sum(weight["outputs"] for weight in weights)
+        self._dtype = dtype
+        table = weight_table(weights, [])
+        self._fields = {"weights": table, "count": len(weights), "bias": _wide(bias)}
+
+    def __call__(self, x: Tensor, /) -> Tensor:
+        inputs, outputs = self._shape
+        _require_inputs(x, inputs)
+        out = self._launcher.empty(len(x), outputs, self._dtype)
+        self._launcher.launch("joined_linear", len(x), x=as_rows(x), out=out, **self._fields)
         return out
 
 

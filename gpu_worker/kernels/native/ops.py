@@ -1,10 +1,11 @@
 """`Ops` on a CPU. Each method allocates its result and launches one kernel of `csrc/`."""
 
+from collections.abc import Iterable, Sequence
+
 import torch
 from torch import Tensor
 
 from gpu_worker.kernels.delta_net import DeltaNetWeights
-from gpu_worker.kernels.dense_table import DenseTable
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.moe import PLAIN, ExpertOptions, RoutingSpec
 from gpu_worker.kernels.native import latent
@@ -12,7 +13,14 @@ from gpu_worker.kernels.native.build import choose_instruction_set, load_library
 from gpu_worker.kernels.native.cache import cache_fields, latent_cache_fields
 from gpu_worker.kernels.native.delta_net import delta_net
 from gpu_worker.kernels.native.launcher import Launcher
-from gpu_worker.kernels.native.linear import PackedExperts, PackedLinear, as_rows, pack
+from gpu_worker.kernels.native.linear import (
+    JoinedLinear,
+    PackedExperts,
+    PackedLinear,
+    as_rows,
+    pack,
+)
+from gpu_worker.kernels.native.quantized import pack_part
 from gpu_worker.kernels.native.step import NativeStepOps
 from gpu_worker.kernels.native.structs import ACTIVATIONS, Fields
 from gpu_worker.kernels.native.table import PackedTable
@@ -26,11 +34,11 @@ from gpu_worker.kernels.ops import (
     SamplingMetadata,
     Table,
 )
+from gpu_worker.kernels.quantized import Form, Part, QuantizedMatrix, round_matrix
 from gpu_worker.kernels.state_cache import StateCache
-from gpu_worker.kernels.torch_quantized import TorchQuantizedOps
 
 
-class NativeOps(NativeStepOps, TorchQuantizedOps):
+class NativeOps(NativeStepOps):
     """For one instruction set, a row's result has the same bits in any batch, on any threads."""
 
     def __init__(self, launcher: Launcher, name: str = "native", int8: bool = False) -> None:
@@ -59,13 +67,16 @@ class NativeOps(NativeStepOps, TorchQuantizedOps):
     def prepare_linear(
         self, weight: Tensor, bias: Tensor | None = None, wide: bool = False
     ) -> PackedLinear:
-        packed = pack(self.launcher, weight, self._int8)
+        packed = self._pack(weight)
         return PackedLinear(self.launcher, packed, bias, torch.float32 if wide else weight.dtype)
 
     def prepare_table(self, table: Tensor, dtype: torch.dtype) -> Table:
-        if self._int8:
-            return DenseTable(self, table.to(dtype), dtype)
-        return PackedTable(self.launcher, pack(self.launcher, table), dtype)
+        return PackedTable(self.launcher, self._pack(table), dtype)
+
+    def _pack(self, weight: Tensor) -> Fields:
+        if not self._int8:
+            return pack(self.launcher, weight)
+        return pack_part(self.launcher, round_matrix(weight, Form(element="int8"), weight.device))
 
     def prepare_experts(
         self, gate_up: Tensor, down: Tensor, first_expert: int = 0, options: ExpertOptions = PLAIN
@@ -77,6 +88,28 @@ class NativeOps(NativeStepOps, TorchQuantizedOps):
             first_expert,
             options,
         )
+
+    def prepare_quantized_linear(
+        self, parts: Sequence[Part], dtype: torch.dtype, bias: Tensor | None, wide: bool
+    ) -> JoinedLinear:
+        inputs = parts[0].shape[1] if isinstance(parts[0], Tensor) else parts[0].inputs
+        packed = [pack_part(self.launcher, part) for part in parts]
+        return JoinedLinear(self.launcher, packed, inputs, bias, torch.float32 if wide else dtype)
+
+    def prepare_quantized_experts(
+        self,
+        experts: Iterable[tuple[QuantizedMatrix, QuantizedMatrix]],
+        count: int,
+        dtype: torch.dtype,
+        first_expert: int,
+        options: ExpertOptions,
+    ) -> PackedExperts:
+        packed = [[pack_part(self.launcher, matrix) for matrix in pair] for pair in experts]
+        gate_up, down = [pair[0] for pair in packed], [pair[1] for pair in packed]
+        return PackedExperts(self.launcher, gate_up, down, first_expert, options)
+
+    def prepare_quantized_table(self, matrix: QuantizedMatrix, dtype: torch.dtype) -> Table:
+        return PackedTable(self.launcher, pack_part(self.launcher, matrix), dtype)
 
     def route(self, logits: Tensor, spec: RoutingSpec) -> tuple[Tensor, Tensor]:
         spec.check(logits.shape[1])

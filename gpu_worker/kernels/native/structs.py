@@ -18,6 +18,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of the h
 INT8 = len(DTYPES)
 FLOAT8 = {torch.float8_e4m3fn: INT8 + 1, torch.float8_e5m2: INT8 + 2}
 ACTIVATIONS = ("silu", "gelu_tanh", "sigmoid")  # likewise
+ELEMENTS = (None, "int4", "int5", "int6", "int8", "fp4", "fp8")  # likewise
 _NUMBERS = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
 _POINTEES = {"float": torch.float32, "int32_t": torch.int32, "int64_t": torch.int64}
 

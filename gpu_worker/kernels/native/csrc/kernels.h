@@ -9,7 +9,7 @@
 
 #include <stdint.h>
 
-// INT8 is only for packed weights, and the last two only for a cache.
+// INT8 is only for quantised scales, and the last two only for a cache.
 enum { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8_E4M3, FLOAT8_E5M2 };
 
 typedef struct {
@@ -32,13 +32,27 @@ void run_calls(const Call *calls, int64_t count, int64_t threads);
 
 // ---- pack.c
 
+enum { UNQUANTIZED, UINT4, UINT5, UINT6, UINT8, FP4, FP8 };
+
+// How a weight is quantised, as in `quantized.py`. All zeros if it is not.
+typedef struct {
+    int64_t element;
+    int64_t group;
+    int64_t scale_dtype;
+    int64_t zeros;
+    int64_t offsets;
+    int64_t super_blocks;
+    const int32_t *order;  // [inputs], or NULL
+} Form;
+
 // A weight matrix cut into panels, in the order in which `matmul.c` reads it.
 typedef struct {
     void *panels;
-    const float *scales;  // [outputs], which multiply INT8 weights; else NULL
-    int64_t storage;  // the type of its elements, which may be narrower than the activations'
+    const float *scales;  // [outputs], or NULL: a quantised weight's row scales
+    int64_t storage;      // the type of float weights, which may be narrower than the activations'
     int64_t outputs;
-    int64_t inputs;
+    int64_t inputs;  // its columns, which under an order may be more than x has
+    Form form;
 } PackedWeight;
 
 int64_t packed_bytes(const PackedWeight *weight);
@@ -55,6 +69,20 @@ typedef struct {
 } Pack;
 void pack(const Pack *, int64_t rows);
 
+// ---- quantized_pack.c
+
+// The contiguous tensors of a `QuantizedMatrix`, each NULL if the form has none.
+typedef struct {
+    const void *codes;
+    const void *scales;
+    const void *zeros;
+    const void *offsets;
+    const void *super_scales;
+    const void *super_offsets;
+    PackedWeight packed;
+} PackQuantized;
+void pack_quantized(const PackQuantized *, int64_t rows);
+
 // ---- matmul.c
 
 typedef struct {
@@ -64,6 +92,16 @@ typedef struct {
     Matrix out;
 } Linear;
 void linear(const Linear *, int64_t rows);
+
+// Several weights, with their outputs side by side.
+typedef struct {
+    Matrix x;
+    const PackedWeight *weights;  // [count]
+    int64_t count;
+    const float *bias;  // or NULL
+    Matrix out;
+} JoinedLinear;
+void joined_linear(const JoinedLinear *, int64_t rows);
 
 // ---- routing.c
 

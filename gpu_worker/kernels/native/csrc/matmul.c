@@ -9,6 +9,7 @@
 
 #include "amx.h"
 #include "pool.h"
+#include "quantized.h"
 
 #define BLOCK_BYTES (256 * 1024)
 #define MIN_BLOCK_TILES 4
@@ -18,8 +19,6 @@
 
 // One vector of a panel's weights for the first or second of two inputs.
 INLINE vec weights_at(const char *panel, int storage, int second, int v) {
-    if (storage == INT8)
-        return __builtin_convertvector(load_int8(panel + second * PANEL + v * LANES), vec);
     if (storage != BFLOAT16)
         return read_at((Span){(char *)panel, storage}, second * PANEL + v * LANES, 2 * PANEL);
     vec pairs = load_vec(panel + v * sizeof(vec));
@@ -66,8 +65,6 @@ INLINE void multiply_rows(const Tile *tile, int rows, int storage, bool pairs) {
         multiply_tile(tile, rows, BFLOAT16, false);
     else if (storage == FLOAT16)
         multiply_tile(tile, rows, FLOAT16, false);
-    else if (storage == INT8)
-        multiply_tile(tile, rows, INT8, false);
     else
         multiply_tile(tile, rows, FLOAT32, false);
 }
@@ -89,12 +86,17 @@ static bool in_pairs(const Product *p) {
 
 INLINE bool on_amx(const Product *p) { return HAS_AMX && p->linear.weight.storage == BFLOAT16; }
 
+INLINE bool quantized(const Product *p) { return is_quantized(&p->linear.weight); }
+
 static int64_t words_per_row(const Product *p) {
+    if (quantized(p)) return rounded_words_per_row(&p->linear.weight);
     int64_t inputs = padded_inputs(&p->linear.weight);
     return on_amx(p) ? inputs / 2 * amx_parts(p->linear.x.dtype) : inputs / (in_pairs(p) ? 2 : 1);
 }
 
-static int64_t most_rows(const Product *p) { return on_amx(p) ? AMX_ROWS : TILE_ROWS; }
+static int64_t most_rows(const Product *p) {
+    return quantized(p) ? QUANTIZED_ROWS : on_amx(p) ? AMX_ROWS : TILE_ROWS;
+}
 
 // Rows are spread evenly: 16 of them make two tiles of 8, not one of 12 and one of 4.
 static int64_t first_row(const Product *p, int64_t tile) { return tile * p->rows / p->tiles; }
@@ -107,6 +109,10 @@ static void pack_tile(const Product *p, int64_t tile, Word *to) {
     bool pairs = in_pairs(p);
     for (int64_t r = 0; r < rows; r++) {
         Span x = row_of(&p->linear.x, p->x_rows ? p->x_rows[first + r] : first + r);
+        if (quantized(p)) {
+            round_row(&p->linear.weight, x, p->linear.x.columns, r, rows, to);
+            continue;
+        }
         if (on_amx(p)) {
             int64_t parts = amx_parts(x.dtype);
             amx_pack_row(x, inputs, to + r * parts * LINE, rows * parts * LINE);
@@ -175,21 +181,41 @@ static void scale_sums(float *sums, int64_t width, int64_t rows, const float *sc
     }
 }
 
-// A task is one block of one product, times one panel.
-static void run_task(const void *job_pointer, int64_t index) {
-    const Job *job = job_pointer;
-    const Product *p = job->products;
-    while (p + 1 < job->products + job->count && p[1].first_task <= index) p++;
+INLINE void prefetch_window(Matrix out, int64_t rows) {
+    for (int64_t r = 0; r < rows; r++) {
+        __builtin_prefetch(row_of(&out, r).data, 1);
+        __builtin_prefetch(skip(row_of(&out, r), out.columns - 1).data, 1);
+    }
+}
+
+INLINE void write_window(Matrix out, int64_t rows, const float *sums, const float *bias) {
+    if (out.columns == PANEL)
+        write_sums(out, PANEL, rows, sums, bias);  // a constant width unrolls
+    else
+        write_sums(out, out.columns, rows, sums, bias);
+}
+
+// A block is one tile here, since all its rows share the unpacking of the panel.
+static void run_quantized(const Product *p, const Word *x, int64_t tile, int64_t panel) {
+    const Linear *l = &p->linear;
+    int64_t row = first_row(p, tile), rows = first_row(p, tile + 1) - row;
+    Matrix out = out_window(l, row, panel);
+    prefetch_window(out, rows);
+    _Alignas(64) float sums[QUANTIZED_ROWS * PANEL];
+    multiply_quantized(&l->weight, panel, x, rows, sums);
+    if (l->weight.scales) scale_sums(sums, out.columns, rows, l->weight.scales + panel * PANEL);
+    write_window(out, rows, sums, l->bias ? l->bias + panel * PANEL : NULL);
+}
+
+static void run_floats(const Product *p, const Word *x, int64_t block, int64_t panel) {
     const PackedWeight *weight = &p->linear.weight;
-    int64_t block = (index - p->first_task) / panel_count(weight);
-    int64_t panel = (index - p->first_task) % panel_count(weight);
     int64_t first = first_tile(p, block), tiles = first_tile(p, block + 1) - first;
     int64_t bytes = panel_bytes(weight), words = words_per_row(p);
 
     const float *bias = p->linear.bias ? p->linear.bias + panel * PANEL : NULL;
     _Alignas(64) float sums[(HAS_AMX ? AMX_PARTS * AMX_ROWS : TILE_ROWS) * PANEL];
     int64_t parts = on_amx(p) ? amx_parts(p->linear.x.dtype) : 1;
-    Tile tile = {.x = packed_block(job, p, block), .lines = words / parts / LINE, .sums = sums};
+    Tile tile = {.x = x, .lines = words / parts / LINE, .sums = sums};
     tile.panel = (const char *)weight->panels + panel * bytes;
     // A lone pass fetches just ahead of itself. Several share out the fetching of the next panel,
     // so that memory stays busy while they reread this one from the cache.
@@ -200,21 +226,24 @@ static void run_task(const void *job_pointer, int64_t index) {
         int64_t row = first_row(p, first + t), rows = first_row(p, first + t + 1) - row;
         tile.ahead = tile.panel + (one_pass ? distance : bytes + t * bytes / tiles);
         Matrix out = out_window(&p->linear, row, panel);
-        for (int64_t r = 0; r < rows; r++) {
-            __builtin_prefetch(row_of(&out, r).data, 1);
-            __builtin_prefetch(skip(row_of(&out, r), out.columns - 1).data, 1);
-        }
+        prefetch_window(out, rows);
         if (on_amx(p))
             amx_multiply_tile(&tile, rows, parts);
         else
             run_tile(&tile, rows, weight->storage, in_pairs(p));
-        if (weight->scales) scale_sums(sums, out.columns, rows, weight->scales + panel * PANEL);
-        if (out.columns == PANEL)
-            write_sums(out, PANEL, rows, sums, bias);  // a constant width unrolls
-        else
-            write_sums(out, out.columns, rows, sums, bias);
+        write_window(out, rows, sums, bias);
         tile.x += rows * words;
     }
+}
+
+// A task is one block of one product, times one panel.
+static void run_task(const void *job_pointer, int64_t index) {
+    const Job *job = job_pointer;
+    const Product *p = job->products;
+    while (p + 1 < job->products + job->count && p[1].first_task <= index) p++;
+    int64_t block = (index - p->first_task) / panel_count(&p->linear.weight);
+    int64_t panel = (index - p->first_task) % panel_count(&p->linear.weight);
+    (quantized(p) ? run_quantized : run_floats)(p, packed_block(job, p, block), block, panel);
 }
 
 void multiply(Product *products, int64_t count) {
@@ -225,7 +254,7 @@ void multiply(Product *products, int64_t count) {
         p->tiles = ceil_div(p->rows, most_rows(p));
         int64_t block_tiles = on_amx(p) ? max(AMX_BLOCK_BYTES / tile_bytes, 1)
                                         : max(BLOCK_BYTES / tile_bytes, MIN_BLOCK_TILES);
-        p->blocks = ceil_div(p->tiles, block_tiles);
+        p->blocks = quantized(p) ? p->tiles : ceil_div(p->tiles, block_tiles);
         p->first_task = tasks;
         tasks += p->blocks * panel_count(&p->linear.weight);
     }
@@ -233,3 +262,14 @@ void multiply(Product *products, int64_t count) {
 }
 
 void linear(const Linear *l, int64_t rows) { multiply(&(Product){.linear = *l, .rows = rows}, 1); }
+
+void joined_linear(const JoinedLinear *j, int64_t rows) {
+    Product *products = scratch(SCRATCH_JOB, j->count * sizeof(Product));
+    for (int64_t part = 0, first = 0; part < j->count; first += j->weights[part++].outputs) {
+        Matrix out = j->out;
+        out.data = skip(row_of(&out, 0), first).data;
+        Linear product = {j->x, j->weights[part], j->bias ? j->bias + first : NULL, out};
+        products[part] = (Product){.linear = product, .rows = rows};
+    }
+    multiply(products, j->count);
+}

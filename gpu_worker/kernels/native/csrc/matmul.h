@@ -4,6 +4,7 @@
 // outputs' weights for input 0, then for input 1, and so on, so a product reads it once from start
 // to end, and each output has a lane of its own. In bfloat16 two inputs share a lane, as a pair.
 // Outputs are padded with zeros to whole panels, and inputs to a multiple of INPUT_MULTIPLE.
+// `quantized.h` describes the panels of quantised weights.
 #pragma once
 
 #include "elements.h"
@@ -18,6 +19,7 @@
 #define PANEL (PANEL_VECTORS * LANES)
 #define INPUT_MULTIPLE 32
 
+INLINE bool is_quantized(const PackedWeight *w) { return w->form.element != UNQUANTIZED; }
 INLINE int64_t padded_inputs(const PackedWeight *w) { return round_up(w->inputs, INPUT_MULTIPLE); }
 INLINE int64_t panel_count(const PackedWeight *w) { return ceil_div(w->outputs, PANEL); }
 INLINE int64_t panel_bytes(const PackedWeight *w) {

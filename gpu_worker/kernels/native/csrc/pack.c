@@ -1,9 +1,11 @@
 // Rearranges a weight matrix into the panels that `matmul.h` describes, once, as it is loaded.
 #include "matmul.h"
 #include "pool.h"
+#include "quantized.h"
 
 int64_t packed_bytes(const PackedWeight *weight) {
-    return panel_count(weight) * panel_bytes(weight);
+    int64_t bytes = is_quantized(weight) ? quantized_panel_bytes(weight) : panel_bytes(weight);
+    return panel_count(weight) * bytes;
 }
 
 static void check_row(const void *job, int64_t row) {
@@ -31,14 +33,6 @@ INLINE void transpose(char *to, const char *from, int64_t row_bytes, int64_t uni
             memcpy(to + (i * PANEL + output) * unit, from + output * row_bytes + i * unit, unit);
 }
 
-// Rounds to the nearest multiple of the row's scale.
-INLINE void write_int8(Span to, int64_t index, vec x, float scale) {
-    const float rounder = 0x1.8p23f;  // a sum this large has no bits for a fraction
-    ivec whole = __builtin_convertvector(x / scale + rounder - rounder, ivec);
-    bvec bytes = __builtin_convertvector(whole, bvec);
-    memcpy(to.data + index, &bytes, sizeof bytes);
-}
-
 static void pack_panel(const void *job, int64_t panel) {
     const Pack *p = job;
     const PackedWeight *packed = &p->packed;
@@ -50,17 +44,10 @@ static void pack_panel(const void *job, int64_t panel) {
             int64_t row = panel * PANEL + output, end = row < packed->outputs ? packed->inputs : 0;
             Span from = row_of(&p->weight, min(row, packed->outputs - 1));
             Span narrow = {piece + output * row_bytes, packed->storage};
-            for (int64_t i = 0; i < INPUT_MULTIPLE; i += LANES) {
-                vec x = read_at(from, first + i, end);
-                if (packed->storage == INT8)
-                    write_int8(narrow, i, x, end ? packed->scales[row] : 1);
-                else
-                    write_at(narrow, i, INPUT_MULTIPLE, x);
-            }
+            for (int64_t i = 0; i < INPUT_MULTIPLE; i += LANES)
+                write_at(narrow, i, INPUT_MULTIPLE, read_at(from, first + i, end));
         }
-        if (packed->storage == INT8)
-            transpose(to, piece, row_bytes, 1);
-        else if (packed->storage == FLOAT16)
+        if (packed->storage == FLOAT16)
             transpose(to, piece, row_bytes, 2);
         else
             transpose(to, piece, row_bytes, 4);  // a float32 or a pair

@@ -53,6 +53,31 @@ INLINE vec load_vec(const void *from) {
 
 INLINE void store_vec(void *to, vec x) { memcpy(to, &x, sizeof x); }
 
+// The same 32 bits in every lane.
+INLINE uvec splat_bits(const void *from) {
+    uint32_t bits;
+    memcpy(&bits, from, sizeof bits);
+    return bits + (uvec){0};
+}
+
+// Replaces each byte, which is below 16, with that entry of the table.
+INLINE uvec look_up_bytes(const uint8_t table[16], uvec indices) {
+#if defined(__AVX512F__)
+    __m512i tables = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
+    return (uvec)_mm512_shuffle_epi8(tables, (__m512i)indices);
+#elif defined(__AVX2__)
+    __m256i tables = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    return (uvec)_mm256_shuffle_epi8(tables, (__m256i)indices);
+#elif defined(__aarch64__)
+    return (uvec)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
+#else
+    uint8_t *bytes = (uint8_t *)&indices;
+#pragma GCC unroll 1
+    for (size_t i = 0; i < sizeof indices; i++) bytes[i] = table[bytes[i]];
+    return indices;
+#endif
+}
+
 // Asks for a cache line, as far as L2: more of those requests can be in flight than of L1's.
 INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
 
