@@ -47,17 +47,15 @@ class FleetMetrics(Collector):
         return family
 
     def _adapters(self) -> Iterator[Metric]:
-        fleet, labels = self._fleet, ["model_name", "adapter"]
-        doc = "Replicas that take an adapter's requests."
-        holding = GaugeMetricFamily("octavo:adapter_replicas", doc, labels=labels)
-        doc = "Replicas of its base model that cannot."
-        lacking = GaugeMetricFamily("octavo:adapter_replicas_lacking", doc, labels=labels)
+        fleet, missing = self._fleet, Counter[str]()
+        doc, labels = "Replicas that take an adapter's requests.", ["model_name", "adapter"]
+        family = GaugeMetricFamily("octavo:adapter_replicas", doc, labels=labels)
         for base, spec in fleet.adapters.served.values():
-            replicas = fleet.replicas_of(base)
-            holders = sum(replica.holds(spec.digest) for replica in replicas)
-            holding.add_metric([base, spec.name], holders)
-            lacking.add_metric([base, spec.name], len(replicas) - holders)
-        yield from (holding, lacking)
+            holds = [replica.holds(spec.digest) for replica in fleet.replicas_of(base)]
+            family.add_metric([base, spec.name], sum(holds))
+            missing[base] += not all(holds)
+        yield family
+        yield self._by_model("adapters_missing", "Adapters that some replica lacks.", missing)
 
     def _load(self) -> Iterator[Metric]:
         replicas = self._fleet.replicas()

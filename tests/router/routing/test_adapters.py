@@ -191,7 +191,7 @@ async def test_a_replica_that_cannot_read_an_adapter_is_reported_and_tried_again
         missing = (await findings(router))["adapter_missing"]
         assert (missing.severity, missing.replicas) == ("warning", ("r1",))
         assert "x is on 1 of 2 replicas (not r1: /a is not what it was)" in missing.evidence
-        assert router.metric("adapter_replicas_lacking", "m") == 1
+        assert router.metric("adapters_missing", "m") == 1
 
         scheduler.announce(with_slots("r1"))
         await until(lambda: router.replicas() == 1)

@@ -74,11 +74,11 @@ groups:
         annotations:
           summary: A replica of {{ $labels.model_name }} was taken out for failing requests.
       - alert: OctavoAdapterMissing
-        expr: max by (model_name, adapter) (octavo:adapter_replicas_lacking) > 0
+        expr: max by (model_name) (octavo:adapters_missing) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: A replica of {{ $labels.model_name }} lacks the adapter {{ $labels.adapter }}.
+          summary: A replica of {{ $labels.model_name }} lacks a LoRA adapter, or has other files for it.
       - alert: OctavoReplicasFailing
         expr: sum by (model_name) (increase(octavo:migrations_total[10m])) > 0
         for: 30m
