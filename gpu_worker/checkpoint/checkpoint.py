@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gpu_worker.checkpoint.config import Json, ModelConfig, read_json
+from gpu_worker.checkpoint.config import DecoderConfig, Json, ModelConfig, read_json
 from gpu_worker.checkpoint.families import FAMILIES
 from gpu_worker.checkpoint.families.multimodal import text_side
 from gpu_worker.checkpoint.families.refusals import NotNative, refuse_missing_mixers
@@ -40,16 +40,18 @@ def open_checkpoint(model: str, settings: WorkerSettings) -> Checkpoint:
     """Download what is missing. A model that cannot be served is refused before its weights are."""
     folder, files = fetch_weights(model, settings, lambda at: _read_config(model, at, settings))
     raw, config = _read_config(model, folder, settings)
+    quantization = read_quantization(model, folder, raw)
+    side_file = quantization and quantization.side_file
     return Checkpoint(
         folder=folder,
         tokenizer_folder=_tokenizer_folder(model, folder, settings),
         raw_config=raw,
         config=config,
         weight_files=files,
-        fingerprint=fingerprint(raw, files),
+        fingerprint=fingerprint({**raw, "side_file": side_file} if side_file else raw, files),
         eos_ids=eos_ids(folder, raw, config.vocab_size, settings),
         sampling_defaults=sampling_defaults(folder, settings),
-        quantization=read_quantization(model, folder, raw),
+        quantization=quantization,
         calibrated_for_fp8_cache=calibrated_for_fp8_cache(folder, raw),
     )
 
@@ -97,10 +99,21 @@ def _read_config(model: str, folder: Path, settings: WorkerSettings) -> tuple[Js
     try:
         raw = for_context(raw, settings.max_model_len)
         refuse_missing_mixers(model, raw)
-        read_quantization(model, folder, raw)  # for its refusals
-        return raw, _parse_config(model, raw)
+        quantization = read_quantization(model, folder, raw)
+        config = _parse_config(model, raw)
+        if quantization:
+            require_native(config, quantization.name)
+        return raw, config
     except (TypeError, AttributeError) as error:
         raise StartupError(f"The config.json of {model} is malformed ({error}).") from error
+
+
+def require_native(config: ModelConfig, quantization: str) -> None:
+    if not isinstance(config, DecoderConfig):
+        raise StartupError(
+            f"{config.not_native or f'{config.model_type} has no native description.'} It would "
+            f"run through transformers' code, which takes only float weights, not {quantization}."
+        )
 
 
 def _parse_config(model: str, raw: Json) -> ModelConfig:

@@ -16,3 +16,8 @@ def text_name(stored: str) -> str:
 def decoder_name(stored: str) -> str:
     """A decoder with a tied head may be saved as its body alone."""
     return f"model.{stored}" if stored.startswith(_BODY) else text_name(stored)
+
+
+def stored_names(name: str) -> tuple[str, ...]:
+    """All that have this `text_name`. A config may call a module by any of them."""
+    return name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1)

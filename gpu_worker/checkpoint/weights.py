@@ -31,7 +31,7 @@ NUMBERS_PER_OPENING = 2**25
 # What a model computes for itself, and scales for a KV cache of 8 bits, which ours is not.
 _HARMLESS = re.compile(
     r"(.*\.)?((original_)?inv_freq|(cos|sin)_cached|position_ids|masked_bias|_extra_state"
-    r"|(attn|attention)\.bias|(k|v|kv|q|prob)_scale)"
+    r"|(attn|attention)\.bias|(k|v|kv|q|prob)_(scale|zero_point)|k_proj\.k_bias|v_proj\.v_bias)"
 )
 
 
@@ -90,6 +90,10 @@ class Weights(ABC):
 
     def shape(self, name: str) -> Shape:
         """Of one of `names`."""
+        raise KeyError(name)
+
+    def stored_dtype(self, name: str) -> torch.dtype:
+        """Of one of `names`, which does not count as reading it."""
         raise KeyError(name)
 
     def has_matrix(self, module: str) -> bool:
@@ -155,6 +159,10 @@ class StoredWeights(Weights):
     def shape(self, name: str) -> Shape:
         return tuple(self._stored(name).get_shape())
 
+    def stored_dtype(self, name: str) -> torch.dtype:
+        dtype: torch.dtype = self._stored(name)[()].dtype
+        return dtype
+
     def _view(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
         if name not in self._places:
             raise StartupError(f"The checkpoint lacks {name}, which its config.json calls for.")
@@ -167,7 +175,7 @@ class StoredWeights(Weights):
         self._numbers += math.prod(shape)
         if self._numbers >= NUMBERS_PER_OPENING:
             self._open = {}
-        view: Tensor = stored[index or slice(None)]
+        view: Tensor = stored[index]
         return view
 
     def _stored(self, name: str) -> Any:

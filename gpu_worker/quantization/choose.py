@@ -1,7 +1,6 @@
 """Decides in which format a model is loaded, from its checkpoint and `--quantization`."""
 
-from gpu_worker.checkpoint.checkpoint import Checkpoint
-from gpu_worker.checkpoint.config import DecoderConfig
+from gpu_worker.checkpoint.checkpoint import Checkpoint, require_native
 from gpu_worker.quantization.format import Format
 from gpu_worker.quantization.formats import format_of
 from gpu_worker.quantization.method import LinearMethod
@@ -27,12 +26,8 @@ def choose_format(checkpoint: Checkpoint, wanted: str | None = None) -> Format |
         raise StartupError(
             f"The checkpoint is already quantised with {chosen.name}, so leave out --quantization."
         )
-    config = checkpoint.config
-    if chosen and not isinstance(config, DecoderConfig):
-        raise StartupError(
-            f"{config.not_native or f'{config.model_type} has no native description.'} It would "
-            f"run through transformers' code, which takes only float weights, not {chosen.name}."
-        )
+    if chosen:
+        require_native(checkpoint.config, chosen.name)
     if chosen is stored and chosen and not checkpoint.weight_files:
         return RandomFormat(chosen)
     return chosen

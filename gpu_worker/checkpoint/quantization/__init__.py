@@ -1,48 +1,124 @@
 """Reads how a checkpoint was quantised from its config, before any weight is downloaded."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
-from gpu_worker.checkpoint.config import Json, read_json
-from gpu_worker.checkpoint.quantization.scheme import QuantizationConfig
+from gpu_worker.checkpoint.config import Json, published_dtype, read_json
+from gpu_worker.checkpoint.quantization.compressed_tensors import read_compressed_tensors
+from gpu_worker.checkpoint.quantization.floats import read_fp8, read_mxfp4
+from gpu_worker.checkpoint.quantization.integers import read_auto_round, read_awq, read_gptq
+from gpu_worker.checkpoint.quantization.modelopt import read_modelopt
+from gpu_worker.checkpoint.quantization.scheme import QuantizationConfig, Unsupported
 from octavo_core.errors import StartupError
 
-# ModelOpt, AutoGPTQ and AutoAWQ may say in a file of their own, and only there, what they did.
-FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
-KEYS = ("quantization_config", "quantization", "compression_config")
+# MLX writes the first, and may leave the second as its source had it.
+_KEYS = ("quantization", "quantization_config", "compression_config")
+# These tools may say in a file of their own, and only there, what they did.
+_SIDE_FILES = {
+    "modelopt": "hf_quant_config.json",
+    "gptq": "quantize_config.json",
+    "awq": "quant_config.json",
+}
+_ALIASES = {
+    "compressed_tensors": "compressed-tensors",
+    "sparseml": "compressed-tensors",
+    "intel/auto-round": "auto-round",
+    "modelopt_fp4": "modelopt",
+    "modelopt_fp8": "modelopt",
+    "modelopt_mixed": "modelopt",
+}
+_READERS: dict[str, Callable[[Json], QuantizationConfig]] = {
+    "auto-round": read_auto_round,
+    "awq": read_awq,
+    "fbgemm_fp8": read_fp8,
+    "fp8": read_fp8,
+    "gptq": read_gptq,
+    "modelopt": read_modelopt,
+    "mxfp4": read_mxfp4,
+    "mxfp8": read_fp8,
+}
+# Configs are full of notes on calibration, so an unknown key passes. But a key with one of these
+# words asks for work at run time that the shapes of the tensors would not betray.
+_MORE_THAN_ROUNDING = re.compile(
+    r"(.*_)?(rotat(e|ion)s?|hadamard|spinquant|quarot|transforms?|permutations?|sparsity|adapter"
+    r"|lora|pre_quant)(_.*)?"
+)
+_READ_BY_COMPRESSED_TENSORS = ("sparsity_config", "transform_config")
 
 
 def read_quantization(model: str, folder: Path, raw: Json) -> QuantizationConfig | None:
     """None if all weights are floats."""
-    for name, said in _claims(folder, raw):
-        # With no algorithm, ModelOpt has only added scales for a KV cache of 8 bits.
-        if said.get("quant_algo", True):
-            method = said.get("quant_method") or said.get("quant_algo")
-            raise StartupError(
-                f"{model} is quantised{f' with {method}' if method else ''}, says its {name}, and "
-                f"only float32, bfloat16 and float16 weights are supported."
-            )
-    return None
+    where = "config.json"
+    try:
+        said, side_file = _in_config(raw), {}
+        method = _method(said) if said else None
+        for tool, name in _SIDE_FILES.items():
+            if method in (None, tool) and (side_file := _in_file(folder / name)):
+                where = f"config.json with {name}" if said else name
+                said = {**side_file, **said}
+                method = _method(said) or tool
+                break
+        config = _read(method, said, raw) if said else None
+    except Unsupported as what:
+        raise StartupError(
+            f"{model} is quantised with {what}, says its {where}. That is not supported; serve a "
+            f"build in FP8, int8, AWQ, GPTQ, MXFP4, NVFP4 or GGUF, or one that is not quantised."
+        ) from None
+    except (TypeError, AttributeError, ValueError, re.error) as error:
+        raise StartupError(
+            f"What the {where} of {model} says of quantisation is malformed ({error})."
+        ) from error
+    return replace(config, side_file=side_file) if config and config.schemes else None
 
 
 def calibrated_for_fp8_cache(folder: Path, raw: Json) -> bool:
     """Whether the config says that the weights come with scales for a KV cache in FP8."""
-    for _, said in _claims(folder, raw):
-        scheme = said.get("kv_cache_scheme") or said.get("kv_cache_quant_algo")
-        if isinstance(scheme, dict):
-            return (scheme.get("type"), scheme.get("num_bits", 8)) == ("float", 8)
-        if scheme:
-            return str(scheme).upper() == "FP8"
-    return False
+    said = {**_in_file(folder / _SIDE_FILES["modelopt"]), **_in_config(raw)}
+    scheme = said.get("kv_cache_scheme") or said.get("kv_cache_quant_algo")
+    if isinstance(scheme, dict):
+        return (scheme.get("type"), scheme.get("num_bits", 8)) == ("float", 8)
+    return str(scheme).upper() in ("FP8", "STATIC")  # the second is AutoFP8's
 
 
-def _claims(folder: Path, raw: Json) -> Iterator[tuple[str, Json]]:
-    parts = (raw, raw.get("text_config") or {})
-    claims = [("config.json", part.get(key)) for part in parts for key in KEYS]
-    for name in FILES:
-        if (folder / name).is_file():
-            content = read_json(folder / name)
-            claims.append((name, content.get("quantization", content)))
-    for name, claim in claims:
-        if claim:
-            yield name, claim if isinstance(claim, dict) else {}
+def _in_config(raw: Json) -> Json:
+    for part in (raw, raw.get("text_config") or {}):
+        for key in filter(part.get, _KEYS):
+            said = _unwrapped(part[key])
+            return {"quant_method": "MLX", **said} if key == _KEYS[0] and "bits" in said else said
+    return {}
+
+
+def _in_file(path: Path) -> Json:
+    return _unwrapped(read_json(path)) if path.is_file() else {}
+
+
+def _unwrapped(said: object) -> Json:
+    """ModelOpt nests what it says one level down."""
+    if not isinstance(said, dict):
+        raise TypeError(f"it must be an object, not {said!r}")
+    inner = said.get("quantization")
+    return inner if isinstance(inner, dict) else said
+
+
+def _method(said: Json) -> str | None:
+    if name := said.get("quant_method"):
+        return _ALIASES.get(name.lower(), name.lower() if name.lower() in _READERS else str(name))
+    if "quant_algo" in said:
+        return "modelopt"
+    if "load_in_4bit" in said or "load_in_8bit" in said:
+        return "bitsandbytes"
+    return "compressed-tensors" if "config_groups" in said or "sparsity_config" in said else None
+
+
+def _read(method: str | None, said: Json, raw: Json) -> QuantizationConfig:
+    is_compressed = method == "compressed-tensors"
+    if not is_compressed and method not in _READERS:
+        raise Unsupported(method or "a method that it does not name (quant_method)")
+    for key in filter(said.get, filter(_MORE_THAN_ROUNDING.fullmatch, said)):
+        if not (is_compressed and key in _READ_BY_COMPRESSED_TENSORS):
+            raise Unsupported(f"{method} and {key}")
+    if method in _READERS:
+        return _READERS[method](said)
+    return read_compressed_tensors(said, published_dtype({**(raw.get("text_config") or {}), **raw}))

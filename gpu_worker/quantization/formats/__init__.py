@@ -2,8 +2,11 @@
 
 from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.quantization.format import Format
+from gpu_worker.quantization.formats.safetensors_format import SafetensorsFormat
 
 
 def format_of(checkpoint: Checkpoint) -> Format | None:
     """None if all its weights are floats."""
-    return None
+    if not checkpoint.quantization:
+        return None
+    return SafetensorsFormat(checkpoint.quantization, checkpoint.weight_files)

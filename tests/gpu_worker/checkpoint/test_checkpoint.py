@@ -53,10 +53,6 @@ def nudge_one_number(folder):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
-        ({"quantization": {"bits": 4}}, "quantised"),
-        ({"compression_config": {"format": "int-quantized"}}, "quantised"),
-        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "quantised with fp8"),
         ({"is_causal": False}, "is_causal is false"),
         ({"model_type": "phi3", "is_causal": False}, "is_causal is false"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "short_factor of 8 numbers"),
@@ -107,9 +103,6 @@ def test_weights_that_do_not_fit_the_config_are_refused(folder, edit, cause):
         ("config.json", b"{", "cannot be read as JSON"),
         ("config.json", b"[]", "must hold a JSON object"),
         ("generation_config.json", b"\xff", "cannot be read as JSON"),
-        ("hf_quant_config.json", b'{"quantization": {"quant_algo": "FP8"}}', "quantised with FP8"),
-        ("quantize_config.json", b'{"bits": 4}', "quantised"),
-        ("quant_config.json", b'{"w_bit": 4}', "quantised"),
         ("model.safetensors", None, "only safetensors"),
         ("model.safetensors", b"version https://git-lfs.github.com/spec/v1", "damaged"),
     ],

@@ -18,7 +18,6 @@ from tests.support.published.deepseek import (
     GLM_FLASH_LAYER,
     K2,
     K2_NAMES_SHA256,
-    QUANTIZATION,
     V3,
 )
 
@@ -84,7 +83,6 @@ def test_only_the_declared_multi_token_layer_is_passed_over(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"quantization_config": QUANTIZATION}, "quantised with fp8"),
         ({"qk_rope_head_dim": 63}, "even qk_rope_head_dim"),
         ({"kv_lora_rank": None}, "positive whole kv_lora_rank"),
         ({"q_lora_rank": 0}, "positive whole q_lora_rank"),

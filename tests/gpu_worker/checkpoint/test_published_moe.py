@@ -10,7 +10,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.layers.decoder_layer import DecoderLayer
-from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.fake_weights import FakeWeights
 from tests.support.published import glm4_moe, gpt_oss, hy_v3, minimax_m2
@@ -80,8 +79,3 @@ def test_gpt_oss_stops_after_a_call_as_well_as_after_an_answer(tmp_path):
 
 def test_gpt_oss_saved_in_float16_runs_in_bfloat16(tmp_path):
     assert opened(tmp_path, GPT_OSS | {"dtype": "float16"}).config.auto_dtype == "bfloat16"
-
-
-def test_gpt_oss_in_mxfp4_is_refused_by_name(tmp_path):
-    with pytest.raises(StartupError, match="quantised with mxfp4"):
-        opened(tmp_path, GPT_OSS | {"quantization_config": gpt_oss.QUANTIZATION})

@@ -43,7 +43,7 @@ LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
         ({LAYER_IDS: [0, 1]}, "fc.weight has shape"),
         ({"norm_before_fc": True, "fc_norm": True}, "both norm_before_fc and fc_norm"),
         ({"fc_norm": True}, "lacks fc_norm.0.weight"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantised with fp8"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantised with FP8"),
     ],
 )
 def test_an_eagle3_config_that_does_not_fit(tiny_folder, tmp_path, changes, message):

@@ -35,7 +35,14 @@ CONFIGS = {
         "vocab_size": 201088,
     }
 }
-QUANTIZATION = {"quant_method": "mxfp4"}  # the rest of its config.json
+# The rest of its config.json.
+QUANTIZATION = {
+    "modules_to_not_convert": [
+        *("model.layers.*.self_attn", "model.layers.*.mlp.router"),
+        *("model.embed_tokens", "lm_head"),
+    ],
+    "quant_method": "mxfp4",
+}
 GENERATION = {"do_sample": True, "eos_token_id": [200002, 199999, 200012]}
 TOTAL_SIZE = 13_761_264_768  # in bytes
 # Of one layer. The index has each matrix of the experts as two tensors, `_blocks` and `_scales`.
