@@ -2,11 +2,18 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 T = TypeVar("T")
+
+
+class SortedTokens(NamedTuple):
+    """The tokens that have a LoRA adapter, by its slot."""
+
+    order: Tensor  # [tokens] int32; arbitrary from the last of `starts` on
+    starts: Tensor  # [slots + 1] int32: where each slot's tokens begin in it
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -39,6 +46,7 @@ class ForwardBatch:
     other_groups: tuple[tuple[Tensor, Tensor], ...] = ()
     # [requests] int32: each one's row of the request table, which is its slot of recurrent state.
     rows: Tensor | None = None
+    adapters: SortedTokens | None = None  # only on a worker that serves them
 
     memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gpu_worker.kernels.delta_net import DeltaNetWeights
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.lora import LoRAOps
 from gpu_worker.kernels.moe import PLAIN, ExpertOptions, RoutingSpec
 from gpu_worker.kernels.quantized import Part, QuantizedMatrix
 from gpu_worker.kernels.state_cache import StateCache
@@ -166,7 +167,7 @@ class Experts(Protocol):
         """
 
 
-class Ops(StepOps, Protocol):
+class Ops(StepOps, LoRAOps, Protocol):
     """On a GPU no operation waits for the device, so all can be captured in a CUDA graph.
 
     Kernels compile on first use, and never again for another size. To compile them all, run the

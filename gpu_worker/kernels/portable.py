@@ -18,10 +18,11 @@ from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.moe import PLAIN, ExpertOptions
 from gpu_worker.kernels.ops import AttentionSpec, Experts, KVCache, Linear
 from gpu_worker.kernels.torch_delta_net import delta_net
+from gpu_worker.kernels.torch_lora import TorchLoRAOps
 from gpu_worker.kernels.torch_step import TorchStepOps
 
 
-class PortableOps(CommonOps, TorchStepOps):
+class PortableOps(CommonOps, TorchStepOps, TorchLoRAOps):
     name = "PyTorch"
     rms_norm = staticmethod(reference.rms_norm)
     sum_squares = staticmethod(reference.sum_squares)

@@ -18,6 +18,7 @@ from gpu_worker.selfcheck.delta_net_cases import delta_net_cases
 from gpu_worker.selfcheck.expert_cases import expert_cases
 from gpu_worker.selfcheck.latent_cases import latent_cases
 from gpu_worker.selfcheck.linear_cases import linear_cases
+from gpu_worker.selfcheck.lora_cases import lora_cases
 from gpu_worker.selfcheck.quantized_cases import quantized_expert_cases, quantized_linear_cases
 from gpu_worker.selfcheck.shapes import KernelShapes
 from octavo_core.errors import StartupError
@@ -33,6 +34,7 @@ CASES: dict[Kernel, Callable[[Ops, Inputs], Iterator[Case]]] = {
     Kernel.ATTENTION: attention_cases,
     Kernel.LATENT_ATTENTION: latent_cases,
     Kernel.DELTA_NET: delta_net_cases,
+    Kernel.LORA: lora_cases,
     Kernel.BATCH: step_cases.batch_cases,
     Kernel.SAMPLING: step_cases.choice_cases,
 }

@@ -119,6 +119,8 @@ class KernelShapes:
     def cache_dtype(self) -> torch.dtype:
         return self.kv_dtype or self.dtype
 
+    lora_rank: int = 0  # the highest that an adapter may have; 0 if none is served
+
     def of(self, kind: type[T]) -> list[T]:
         return [each for each in self.calls if isinstance(each, kind)]
 

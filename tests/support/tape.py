@@ -105,6 +105,9 @@ class CapturableOps(TorchOps):
     draft_ngrams = _one_kernel(TorchOps.draft_ngrams)
     build_batch = _one_kernel(TorchOps.build_batch)
     choose = _one_kernel(TorchOps.choose)
+    find_slots = _one_kernel(TorchOps.find_slots)
+    sort_by_slot = _one_kernel(TorchOps.sort_by_slot)
+    add_lora = _one_kernel(TorchOps.add_lora)
     delta_net = staticmethod(_one_kernel(TorchOps.delta_net))
     latent_rope_and_store = staticmethod(_one_kernel(TorchOps.latent_rope_and_store))
 

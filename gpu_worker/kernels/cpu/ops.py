@@ -14,10 +14,11 @@ from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.moe import PLAIN, ExpertOptions
 from gpu_worker.kernels.ops import AttentionSpec, Experts, KVCache, Linear
 from gpu_worker.kernels.torch_delta_net import delta_net
+from gpu_worker.kernels.torch_lora import TorchLoRAOps
 from gpu_worker.kernels.torch_step import TorchStepOps
 
 
-class TorchOps(CommonOps, TorchStepOps):
+class TorchOps(CommonOps, TorchStepOps, TorchLoRAOps):
     name = "PyTorch"
     rms_norm = staticmethod(layers.rms_norm)
     sum_squares = staticmethod(reference.sum_squares)

@@ -15,6 +15,7 @@ from gpu_worker.kernels.gpu.experts import TritonExperts
 from gpu_worker.kernels.gpu.latent_attention import latent_attention
 from gpu_worker.kernels.gpu.latent_store import latent_rope_and_store
 from gpu_worker.kernels.gpu.linear import TritonLinear
+from gpu_worker.kernels.gpu.lora import TritonLoRAOps
 from gpu_worker.kernels.gpu.ngram import draft_ngrams
 from gpu_worker.kernels.gpu.routing import route
 from gpu_worker.kernels.moe import PLAIN, ExpertOptions
@@ -22,7 +23,7 @@ from gpu_worker.kernels.ops import AttentionSpec, Experts, KVCache, Linear
 from gpu_worker.kernels.state_cache import StateCache
 
 
-class TritonOps(CommonOps):
+class TritonOps(TritonLoRAOps, CommonOps):
     rms_norm = staticmethod(layers.rms_norm)
     sum_squares = staticmethod(layers.sum_squares)
     act_and_mul = staticmethod(activations.act_and_mul)

@@ -20,6 +20,7 @@ from gpu_worker.kernels.native.linear import (
     as_rows,
     pack,
 )
+from gpu_worker.kernels.native.lora import NativeLoRAOps
 from gpu_worker.kernels.native.quantized import pack_part
 from gpu_worker.kernels.native.step import NativeStepOps
 from gpu_worker.kernels.native.structs import ACTIVATIONS, Fields
@@ -38,7 +39,7 @@ from gpu_worker.kernels.quantized import Form, Part, QuantizedMatrix, round_matr
 from gpu_worker.kernels.state_cache import StateCache
 
 
-class NativeOps(NativeStepOps):
+class NativeOps(NativeStepOps, NativeLoRAOps):
     """For one instruction set, a row's result has the same bits in any batch, on any threads."""
 
     def __init__(self, launcher: Launcher, name: str = "native", int8: bool = False) -> None:

@@ -28,6 +28,7 @@ def test_every_method_of_ops_belongs_to_a_checked_kernel():
 ABSENT = {
     Kernel.DELTA_NET,
     Kernel.LATENT_ATTENTION,
+    Kernel.LORA,
     Kernel.QUANTIZED_LINEAR,
     Kernel.QUANTIZED_EXPERTS,
 }

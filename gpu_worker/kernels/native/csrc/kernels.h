@@ -472,3 +472,46 @@ typedef struct {
     Matrix logprobs;
 } Choose;
 void choose(const Choose *, int64_t rows);
+
+// ---- lora.c: `lora.py`, two folders up, describes these
+
+typedef struct {
+    int32_t *lanes;  // of a vector, on which the layout of a pair depends
+} CountLanes;
+void count_lanes(const CountLanes *, int64_t rows);
+
+typedef struct {
+    const int32_t *row_slots;
+    int64_t requests;  // at most: it stops at the one that holds the last token
+    const int32_t *rows;
+    const int32_t *query_start_loc;
+    int32_t *out;
+} FindSlots;
+void find_slots(const FindSlots *, int64_t rows);
+
+typedef struct {
+    int64_t slots;
+    int32_t *order;
+    int32_t *starts;
+} SortedTokens;
+
+typedef struct {
+    const int32_t *token_slots;
+    const int32_t *picks;  // or NULL
+    SortedTokens tokens;
+} SortBySlot;
+void sort_by_slot(const SortBySlot *, int64_t rows);
+
+typedef struct {
+    Matrix x;
+    const int32_t *ids;  // in place of x, or NULL
+    int64_t inputs;
+    const void *memory;
+    int64_t slot_bytes;
+    int64_t first_entry;
+    int64_t segments;
+    const int32_t *bounds;
+    SortedTokens tokens;
+    Matrix out;
+} AddLora;
+void add_lora(const AddLora *, int64_t rows);
