@@ -13,7 +13,7 @@ from gpu_worker.checkpoint.generation_config import eos_ids, sampling_defaults
 from gpu_worker.checkpoint.hub import fetch, fetch_tokenizer
 from gpu_worker.checkpoint.longrope import for_context
 from gpu_worker.checkpoint.overrides import overridden
-from gpu_worker.checkpoint.quantization import calibrated_for_fp8_cache, read_quantization
+from gpu_worker.checkpoint.quantization import foreign_kv_scales, read_quantization
 from gpu_worker.checkpoint.quantization.scheme import QuantizationConfig
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
@@ -33,7 +33,7 @@ class Checkpoint:
     eos_ids: tuple[int, ...]
     sampling_defaults: Mapping[str, float]  # under the names of `SamplingParams`
     quantization: QuantizationConfig | None = None  # of safetensors weights
-    calibrated_for_fp8_cache: bool = False  # its config says that it has scales for one
+    foreign_kv_scales: bool = False  # its scales are for a KV cache in another type than FP8
 
 
 def open_checkpoint(model: str, settings: WorkerSettings) -> Checkpoint:
@@ -52,7 +52,7 @@ def open_checkpoint(model: str, settings: WorkerSettings) -> Checkpoint:
         eos_ids=eos_ids(folder, raw, config.vocab_size, settings),
         sampling_defaults=sampling_defaults(folder, settings),
         quantization=quantization,
-        calibrated_for_fp8_cache=calibrated_for_fp8_cache(folder, raw),
+        foreign_kv_scales=foreign_kv_scales(folder, raw),
     )
 
 

@@ -29,7 +29,10 @@ class Attention:
         self.parts: Parts = "qk" if layer.keys_as_values else "qkv"
         self.cache_spec: CacheSpec
         if layer.kv_source is None:
-            self.cache_spec = KVCacheSpec(len(heads.kv), dim, build.weights.dtype, layer.window)
+            plain = KVCacheSpec(len(heads.kv), dim, build.weights.dtype, layer.window)
+            self.cache_spec = build.storage.of_heads(
+                plain, build.weights, name, layer.kv_heads, heads.kv
+            )
         else:
             self.parts = "q"
             self.cache_spec = SharedCacheSpec(build.stage_layers.index(layer.kv_source))

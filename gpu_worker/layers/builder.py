@@ -11,6 +11,7 @@ from gpu_worker.distributed.all_to_all import AllToAllExperts
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import share, stage_layers
 from gpu_worker.kernels.ops import Linear, Ops
+from gpu_worker.kv_cache.float8 import CacheStorage
 from gpu_worker.layers.rope import rope_table
 from gpu_worker.quantization.method import LinearMethod, LinearSpec
 from octavo_core.errors import StartupError
@@ -26,6 +27,7 @@ class LayerBuilder:
     max_context: int
     exchanges: list[AllToAllExperts] = field(default_factory=list, init=False)  # built so far
     max_drafts: int = 0  # the most tokens that a layer with recurrent state may have to undo
+    storage: CacheStorage = field(default_factory=CacheStorage)
     _tables: dict[Rope | QueryScale, Tensor] = field(default_factory=dict, init=False)
 
     @property

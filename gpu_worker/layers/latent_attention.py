@@ -33,7 +33,8 @@ class LatentAttention:
         self.o_proj = RowParallelLinear(build, values.name, values.outputs, values.rows, layer.bias)
         norm = build.norm(f"{name}.kv_a_layernorm", layer.latent_dim)
         self.rope = LatentRope(norm, layer.norm_eps, build.cos_sin(layer.rope), layer.interleaved)
-        self.cache_spec = LatentCacheSpec(layer.latent_dim, layer.rope.dim, build.weights.dtype)
+        plain = LatentCacheSpec(layer.latent_dim, layer.rope.dim, build.weights.dtype)
+        self.cache_spec = build.storage.of_latents(plain, build.weights, name)
 
     def __call__(self, x: NormedInput, cache: KVCache, batch: ForwardBatch) -> Tensor:
         plain, turned = self.store(x, cache, batch)

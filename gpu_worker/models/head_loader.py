@@ -9,6 +9,7 @@ from gpu_worker.checkpoint.draft_heads import HeadCheckpoint, MTPConfig
 from gpu_worker.checkpoint.tensor_names import decoder_name
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.ops import Ops
+from gpu_worker.kv_cache.float8 import CacheStorage
 from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.layers.embedding import VocabParallelEmbedding
 from gpu_worker.models.decoder import Decoder
@@ -31,6 +32,7 @@ def load_head(
     dtype: torch.dtype,
     group: Group,
     max_context: int,
+    kv_dtype: torch.dtype | None = None,
 ) -> DraftHead:
     """It takes all of the model's context, whatever it was trained on: every draft is verified."""
     assert isinstance(model, Decoder)
@@ -41,6 +43,7 @@ def load_head(
         ops=ops,
         group=group,
         max_context=max_context,
+        storage=CacheStorage.of(head.source, kv_dtype),
     )
     with explaining_lack_of_memory(device):
         if isinstance(head.config, MTPConfig):

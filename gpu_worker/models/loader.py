@@ -15,6 +15,7 @@ from gpu_worker.checkpoint.weights import DummyWeights, StoredWeights, Weights
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import check_layout
 from gpu_worker.kernels.ops import Ops
+from gpu_worker.kv_cache.float8 import CacheStorage
 from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.models.decoder import Decoder
 from gpu_worker.models.model import Model
@@ -34,6 +35,7 @@ def load_model(
     max_context: int | None = None,
     quantization: str | None = None,
     max_drafts: int = 0,
+    kv_dtype: torch.dtype | None = None,
 ) -> Model:
     """The model will take positions below `max_context`, by default all that it was made for."""
     config, started = checkpoint.config, time.monotonic()
@@ -41,6 +43,7 @@ def load_model(
     format = choose_format(checkpoint, quantization)
     how = f" ({format.name})" if format else ""
     log.info("Loading %s weights of a %s model%s.", _kind(checkpoint), config.model_type, how)
+    storage = CacheStorage.of(checkpoint, kv_dtype)
     model: Model
     with explaining_lack_of_memory(device):
         if isinstance(config, DecoderConfig):
@@ -52,6 +55,7 @@ def load_model(
                 group=group,
                 max_context=max_context or config.max_context,
                 max_drafts=max_drafts,
+                storage=storage,
             )
             model = Decoder(build)
         else:
@@ -59,6 +63,8 @@ def load_model(
             from gpu_worker.models.transformers_backend import load_transformers_backend
 
             model = load_transformers_backend(checkpoint, ops, device, dtype)
+            if kv_dtype:
+                model.store_as(storage, open_weights(checkpoint.weight_files, device, dtype))
     log.info("Loaded the weights in %.1f s.", time.monotonic() - started)
     return model
 

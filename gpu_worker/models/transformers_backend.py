@@ -19,11 +19,13 @@ from transformers.utils.logging import set_tqdm_hook
 
 from gpu_worker.checkpoint import hub
 from gpu_worker.checkpoint.checkpoint import Checkpoint
+from gpu_worker.checkpoint.tensor_names import text_name
 from gpu_worker.checkpoint.transformers_config import auto_class, first_line, parse, unsupported
-from gpu_worker.checkpoint.weights import blame_weights, is_harmless, refuse_quantized
+from gpu_worker.checkpoint.weights import Weights, blame_weights, is_harmless, refuse_quantized
 from gpu_worker.distributed.all_to_all import AllToAllExperts
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import AttentionSpec, KVCache, Ops
+from gpu_worker.kv_cache.float8 import CacheStorage
 from gpu_worker.kv_cache.pool import BlockLayout, KVPool
 from gpu_worker.kv_cache.spec import CacheSpec, KVCacheSpec
 from gpu_worker.models.model import ForwardOutput
@@ -54,6 +56,7 @@ class TransformersBackend:
         self.hidden_size = 0
         self.layer_indices = range(0)
         self.cache_specs: Sequence[CacheSpec] = []
+        self._layers: list[tuple[Any, KVCacheSpec]] = []  # each with its attention module
         self._masked_window: int | None = None
         self._model, self._ops = model, ops
         self._name, self._config = model.config.model_type, model.config.get_text_config()
@@ -67,7 +70,7 @@ class TransformersBackend:
         aux_layers: Sequence[int] = (),
     ) -> ForwardOutput:
         remaining = iter(caches)
-        return self._run_body(batch, lambda spec: next(remaining), hidden, aux_layers)
+        return self._run_body(batch, lambda *_: next(remaining), hidden, aux_layers)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Models scale or cap logits in their own ways, so run the model with its body skipped."""
@@ -95,11 +98,10 @@ class TransformersBackend:
         self._masked_window = self._window_of_masks(tokens, expected)
         AttentionInterface.register("octavo", _attention)
         self._model.set_attn_implementation("octavo")
-        specs: list[KVCacheSpec] = []
         caches: list[KVCache] = []
 
-        def allocate(spec: KVCacheSpec) -> KVCache:
-            specs.append(spec)
+        def allocate(module: Any, spec: KVCacheSpec) -> KVCache:
+            self._layers.append((module, spec))
             caches.extend(
                 KVPool(BlockLayout([spec], [0], TRIAL_BLOCK), 1, self._ops, device).caches
             )
@@ -113,7 +115,16 @@ class TransformersBackend:
         if not caches or not error <= spread * (1e-3 if dtype == torch.float32 else 0.2):
             raise unsupported(self._name, f"paged attention changes its logits in {dtype}")
         self.hidden_size = first.shape[1]
-        self.cache_specs, self.layer_indices = specs, range(len(specs))
+        self.cache_specs = [spec for _, spec in self._layers]
+        self.layer_indices = range(len(self._layers))
+
+    def store_as(self, storage: CacheStorage, weights: Weights) -> None:
+        """After the trial, which a rounded cache would fail."""
+        names = {module: text_name(name) for name, module in self._model.named_modules()}
+        self.cache_specs = [
+            storage.of_heads(spec, weights, names[module], spec.kv_heads, range(spec.kv_heads))
+            for module, spec in self._layers
+        ]
 
     def _window_of_masks(self, tokens: Tensor, expected: Tensor) -> int | None:
         """The config's window, if the model's code heeds it. The trial is too short to tell."""
@@ -129,7 +140,7 @@ class TransformersBackend:
     def _run_body(
         self,
         batch: ForwardBatch,
-        next_cache: Callable[[KVCacheSpec], KVCache],
+        next_cache: Callable[[Any, KVCacheSpec], KVCache],
         embeddings: Tensor | None = None,
         aux_layers: Sequence[int] = (),
     ) -> ForwardOutput:
@@ -140,7 +151,9 @@ class TransformersBackend:
                 raise unsupported(self._name, f"its attention uses {feature}")
             window = self._window(getattr(module, "layer_idx", next(calls)), given)
             scale = given.get("scaling") or queries.shape[-1] ** -0.5
-            cache = next_cache(KVCacheSpec(keys.shape[1], keys.shape[2], keys.dtype, window))
+            cache = next_cache(
+                module, KVCacheSpec(keys.shape[1], keys.shape[2], keys.dtype, window)
+            )
             own = batch.for_group(cache.group)
             self._ops.store(keys, values, cache, own)
             spec = AttentionSpec(scale, window, given.get("softcap"))

@@ -7,6 +7,7 @@ import logging
 import torch
 
 from gpu_worker.checkpoint.checkpoint import Checkpoint
+from gpu_worker.kv_cache.float8 import kv_dtype_of
 from gpu_worker.quantization.format import Format
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.settings.worker import WorkerSettings
@@ -40,6 +41,8 @@ def describe_model(
     }
     if format:
         traits["quantization"] = format.name
+    if kv_dtype := kv_dtype_of(settings):
+        traits["kv_dtype"] = str(kv_dtype)
     template_kwargs = ""
     if defaults := settings.default_chat_template_kwargs:
         traits["template_kwargs"] = template_kwargs = json.dumps(defaults, sort_keys=True)

@@ -17,6 +17,7 @@ from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.forward.step import Step
 from gpu_worker.kernels.ops import Ops
 from gpu_worker.kernels.select import find_backends
+from gpu_worker.kv_cache.float8 import kv_dtype_of, log_storage
 from gpu_worker.kv_cache.grouping import block_span
 from gpu_worker.kv_cache.layout import BlockLayout, ReplicaLayout, agree_on_layout
 from gpu_worker.kv_cache.pool import KVPool
@@ -75,6 +76,7 @@ class RunnerParts:
         self._bundle = cached_bundle(self.checkpoint.tokenizer_folder, settings.chat_template)
         self._tokenizer = Tokenizer(self._bundle) if self._bundle else None
         self._dtype = choose_dtype(settings, device, config.auto_dtype)
+        self._kv_dtype = kv_dtype_of(settings)
         self._step_down = step_down
         self._span = block_span(config)
         self._budget = settings.max_num_batched_tokens or DEFAULT_BUDGETS[device.type]
@@ -113,7 +115,7 @@ class RunnerParts:
         self.graph_logits_bytes = 4 * samples * config.vocab_size * 4 if self.graph_share else 0
 
     def _shapes(self, draft: Checkpoint | None) -> list[KernelShapes]:
-        sizes = self._dtype, self.settings.block_size, self.settings.max_drafts
+        sizes = self._dtype, self.settings.block_size, self.settings.max_drafts, self._kv_dtype
         target = shapes_of(self.checkpoint.config, self.group, *sizes)
         target = with_format(target, self._format)
         if head := self._head_checkpoint:
@@ -127,14 +129,22 @@ class RunnerParts:
         settings, context = self.settings, self.context
         place = self.device, self._dtype, self.group, context
         model = load_model(
-            self.checkpoint, self.ops, *place, settings.quantization, settings.max_drafts
+            self.checkpoint,
+            self.ops,
+            *place,
+            settings.quantization,
+            settings.max_drafts,
+            self._kv_dtype,
         )
         # A draft model finds its KV by the same block tables, and may read all of the context.
         keep_all = bool(settings.spec_model and settings.max_drafts and not self._head_checkpoint)
         specs = list(model.cache_specs)
         if (head := self._head_checkpoint) and model.last_stage:
-            self._head = load_head(head, self.checkpoint, model, self._drafting_ops(), *place)
+            self._head = load_head(
+                head, self.checkpoint, model, self._drafting_ops(), *place, self._kv_dtype
+            )
             specs += self._head.cache_specs  # as if they were the model's next layers
+        log_storage(specs)
         indices = range(model.layer_indices.start, model.layer_indices.start + len(specs))
         layout = agree_on_layout(
             specs, indices, self.group, settings.block_size, context, keep_all, self._span
@@ -149,7 +159,9 @@ class RunnerParts:
     def _load_draft(self, draft: Checkpoint) -> _Loaded:
         context, ops = min(self.context, draft.config.max_context), self._drafting_ops()
         place = self.device, self._dtype, Group.single(), context
-        model = load_model(draft, ops, *place, max_drafts=self.settings.max_drafts)
+        model = load_model(
+            draft, ops, *place, max_drafts=self.settings.max_drafts, kv_dtype=self._kv_dtype
+        )
         specs = model.cache_specs
         layout = BlockLayout(specs, [0] * len(specs), self.settings.block_size, 0, [self._span])
         sizes = (draft.config.vocab_size, self.checkpoint.config.vocab_size)

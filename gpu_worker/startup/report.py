@@ -11,6 +11,7 @@ from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.select import find_backends
+from gpu_worker.kv_cache.float8 import kv_dtype_of
 from gpu_worker.platform.device import choose_device, choose_dtype, limit_threads, make_current
 from gpu_worker.quantization.choose import choose_format
 from gpu_worker.selfcheck.kernels import Outcome, check_kernel
@@ -34,7 +35,8 @@ def check_kernels(model: str, settings: WorkerSettings) -> Iterator[Row]:
     checkpoint = open_checkpoint(model, settings)
     config = checkpoint.config
     dtype = choose_dtype(settings, device, config.auto_dtype)
-    shapes = shapes_of(config, Group.single(), dtype, settings.block_size, settings.max_drafts)
+    sizes = dtype, settings.block_size, settings.max_drafts, kv_dtype_of(settings)
+    shapes = shapes_of(config, Group.single(), *sizes)
     shapes = with_format(shapes, choose_format(checkpoint, settings.quantization))
     backends = find_backends(device, settings.cpu_isa)
     ops = backends.by_speed[0]

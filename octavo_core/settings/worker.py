@@ -41,12 +41,15 @@ class WorkerSettings(Settings):
     )
     device: str = flag("auto", "auto, cpu, cuda or cuda:N.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag(
-        "auto", "Type of weights and KV. auto is float32 on a CPU and 16 bits on a GPU."
+        "auto", "Type of weights and activations. auto is float32 on a CPU and 16 bits on a GPU."
     )
     quantization: str | None = flag(
         None,
         "int8 or fp8 rounds a float checkpoint's weights as they load. A quantised checkpoint "
         "needs no flag.",
+    )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"] = flag(
+        "auto", "Type of keys and values. auto is --dtype, and fp8 is fp8_e4m3: one byte each."
     )
     cpu_isa: Literal["auto", "amx", "avx512_bf16", "avx512", "avx2", "portable"] = flag(
         "auto", "Instruction set of the CPU kernels. auto is the best that the machine has."

@@ -18,9 +18,11 @@ CPU = torch.device("cpu")
 BLOCK = 4
 
 
-def load(folder, group=None, dtype=torch.float32, **settings):
+def load(folder, group=None, dtype=torch.float32, kv_dtype=None, **settings):
     checkpoint = open_checkpoint(str(folder), WorkerSettings(**settings))
-    return load_model(checkpoint, fastest_ops(CPU), CPU, dtype, group or Group.single())
+    return load_model(
+        checkpoint, fastest_ops(CPU), CPU, dtype, group or Group.single(), kv_dtype=kv_dtype
+    )
 
 
 def random_texts(lengths=(45, 9, 30), vocab=131):

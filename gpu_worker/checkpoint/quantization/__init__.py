@@ -73,13 +73,13 @@ def read_quantization(model: str, folder: Path, raw: Json) -> QuantizationConfig
     return replace(config, side_file=side_file) if config and config.schemes else None
 
 
-def calibrated_for_fp8_cache(folder: Path, raw: Json) -> bool:
-    """Whether the config says that the weights come with scales for a KV cache in FP8."""
+def foreign_kv_scales(folder: Path, raw: Json) -> bool:
+    """Whether the config says that its scales are for a KV cache in another type than FP8."""
     said = {**_in_file(folder / _SIDE_FILES["modelopt"]), **_in_config(raw)}
     scheme = said.get("kv_cache_scheme") or said.get("kv_cache_quant_algo")
     if isinstance(scheme, dict):
-        return (scheme.get("type"), scheme.get("num_bits", 8)) == ("float", 8)
-    return str(scheme).upper() in ("FP8", "STATIC")  # the second is AutoFP8's
+        return (scheme.get("type"), scheme.get("num_bits", 8)) != ("float", 8)
+    return str(scheme or "FP8").upper() not in ("FP8", "STATIC")  # the second is AutoFP8's
 
 
 def _in_config(raw: Json) -> Json:

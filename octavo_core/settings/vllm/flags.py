@@ -39,6 +39,7 @@ SHORT_FORMS = {
 CONVERSIONS: dict[str, Rule] = {
     "allowed_origins": values.allowed_origins,
     "dtype": values.dtype,
+    "kv_cache_dtype": values.kv_cache_dtype,
     "load_format": values.load_format,
     "lora_modules": values.lora_modules,
     "max_model_len": values.max_model_len,
@@ -76,10 +77,13 @@ def _local_replicas(value: Any, given: Options) -> Harmless | Lacking:
     return _ALWAYS if str(value) == str(given.get("data_parallel_size", 1)) else _SPREAD
 
 
-def _kv_cache_dtype(value: Any, _: Options) -> Harmless | Lacking:
-    if value in ("bfloat16", "float16"):
-        return Harmless("the KV cache has the type of --dtype")
-    return Lacking(f"a KV cache in {value}", "its cache has the type of --dtype")
+def _with_float8_cache(lacking: Lacking) -> Rule:
+    def rule(_: Any, given: Options) -> Harmless | Lacking:
+        if "fp8" in str(given.get("kv_cache_dtype")):
+            return lacking
+        return Harmless("it applies only with --kv-cache-dtype fp8")
+
+    return rule
 
 
 def _executor(value: Any, _: Options) -> Harmless | Lacking:
@@ -91,7 +95,7 @@ def _executor(value: Any, _: Options) -> Harmless | Lacking:
 # These take no value, and each has a --no- form.
 SWITCHES: dict[str, Rule] = {
     **each(
-        """async_scheduling calculate_kv_scales disable_async_output_proc disable_cascade_attn
+        """async_scheduling disable_async_output_proc disable_cascade_attn
         disable_custom_all_reduce disable_frontend_multiprocessing disable_hybrid_kv_cache_manager
         disable_nccl_for_dp_synchronization enable_bf16x3_router_gemm enable_chunked_prefill
         enable_cumem_allocator enable_dbo enable_ep_weight_filter enable_eplb
@@ -140,6 +144,9 @@ SWITCHES: dict[str, Rule] = {
     "enable_ssl_refresh": Lacking("reloading of certificates", "restart the router"),
     "grpc": Lacking("vLLM's gRPC API", "its own is always on --grpc-port"),
     "headless": _headless,
+    "calculate_kv_scales": _with_float8_cache(
+        Lacking("KV scales that are measured at start", "they are the checkpoint's, or 1")
+    ),
     "mm_encoder_only": Lacking("image and audio encoders"),
     "return_tokens_as_token_ids": Lacking("token ids in place of text in every reply's logprobs"),
     "tokens_only": Lacking("vLLM's token-only routes", "/v1/completions takes token ids"),
@@ -150,13 +157,13 @@ SWITCHES: dict[str, Rule] = {
 # These take any number of values.
 LISTS: dict[str, Rule] = {
     **each(
-        """cuda_graph_sizes cudagraph_capture_sizes ignore_patterns kv_cache_dtype_skip_layers
-        numa_bind_cpus numa_bind_nodes""",
+        "cuda_graph_sizes cudagraph_capture_sizes ignore_patterns numa_bind_cpus numa_bind_nodes",
         _INSIDES,
     ),
     **each("cpu_offload_params offload_params", _OFFLOAD),
     "allowed_media_domains": _TEXT_ONLY,
     "collect_detailed_traces": Harmless("a trace always has a span for each phase of its request"),
+    "kv_cache_dtype_skip_layers": _with_float8_cache(Lacking("a KV type for each layer")),
     "logits_processors": Lacking("custom logits processors"),
     "lora_target_modules": Lacking("adapters cut down to some modules", "each is served whole"),
 }
@@ -220,7 +227,6 @@ VALUED: dict[str, Rule] = {
     "fingerprint_value": Lacking("a chosen system_fingerprint"),
     "hf_config_path": Lacking("a config.json from elsewhere", "use --hf-overrides"),
     "hf_token": Lacking("a hub token among the settings", "set HF_TOKEN", unless=("true",)),
-    "kv_cache_dtype": _kv_cache_dtype,
     "kv_cache_memory_bytes": Lacking("a KV pool sized in bytes", "use --num-gpu-blocks-override"),
     "kv_events_config": Lacking("a stream of KV cache events"),
     "logprobs_mode": Lacking("logprobs other than the model's own", unless=("raw_logprobs",)),

@@ -61,6 +61,14 @@ def quantization(value: Any, _: Options) -> Options:
     return {} if is_unset(value) else {"quantization": _QUANTIZATIONS.get(name, name)}
 
 
+def kv_cache_dtype(value: Any, _: Options) -> Options | Harmless | Lacking:
+    if value in ("auto", "fp8", "fp8_e4m3", "fp8_e5m2"):
+        return {"kv_cache_dtype": value}
+    if value in ("bfloat16", "float16"):
+        return Harmless("the KV cache has the type of --dtype")
+    return Lacking(f"a KV cache in {value}", "it takes auto, fp8, fp8_e4m3 or fp8_e5m2")
+
+
 def load_format(value: Any, _: Options) -> Options | Harmless | Lacking:
     if value in ("auto", "safetensors", "dummy"):
         return {"load_format": value}
