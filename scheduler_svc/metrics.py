@@ -32,6 +32,11 @@ _COUNTERS = {  # with the field of StepRecord that each one sums
     "step_device_seconds": ("device_seconds", "Time that the device spent on steps."),
     "step_plan_wait_seconds": ("starved_seconds", "Time that it waited for a plan amid requests."),
 }
+_ADAPTERS: dict[str, tuple[type[GaugeMetricFamily | CounterMetricFamily], str]] = {
+    "lora_slot_usage_perc": (GaugeMetricFamily, "Share of the slots that requests pin, 0 to 1."),
+    "lora_requests_waiting": (GaugeMetricFamily, "Requests that wait for an adapter's slot."),
+    "lora_slot_loads": (CounterMetricFamily, "Adapters copied into a slot."),
+}
 
 
 class SchedulerMetrics(Collector):
@@ -67,6 +72,7 @@ class SchedulerMetrics(Collector):
             steps.add_metric(labels, replica.recorder.count)
         yield from (*gauges, *counters.values(), steps, self._refusals(), self._losses())
         yield self._departures()
+        yield from self._adapters()
         yield GaugeMetricFamily(
             "octavo:scheduler_replicas",
             "Replicas of any model that are attached and not draining.",
@@ -85,6 +91,20 @@ class SchedulerMetrics(Collector):
                 labels = [planner.spec.model.name, replica.id, *kind]
                 refusals.add_metric(labels, planner.queue.limits.refused[kind[0], kind[1]])
         return refusals
+
+    def _adapters(self) -> list[Metric]:
+        """Only of replicas that have slots."""
+        families = [
+            kind(f"octavo:{name}", doc, labels=_LABELS) for name, (kind, doc) in _ADAPTERS.items()
+        ]
+        for replica in self._scheduler.replicas.values():
+            planner = replica.planner
+            if slots := planner.spec.max_loras:
+                used = 1 - planner.adapters.free_slots / slots
+                values = used, planner.queue.num_parked, planner.adapters.loads
+                for family, value in zip(families, values, strict=True):
+                    family.add_metric([planner.spec.model.name, replica.id], value)
+        return list(families)
 
     def _losses(self) -> Metric:
         doc = "Replicas that went without draining."

@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import count
 
 from kv_registry.publisher import Publisher
+from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol.features import KNOWN_FEATURES
 from octavo_core.protocol.plan import StepResult
 from octavo_core.protocol.replica import Load, ReplicaSpec
@@ -48,7 +49,9 @@ class Scheduler:
 
     # ---- Workers ----
 
-    def attach(self, spec: ReplicaSpec, tokenizer: bytes) -> ReplicaStream:
+    def attach(
+        self, spec: ReplicaSpec, tokenizer: bytes, adapters: pb.ReplicaAdapters | None = None
+    ) -> ReplicaStream:
         # Requests pass through this process, which drops the fields that it does not know.
         spec = replace(spec, features=spec.features & KNOWN_FEATURES)
         planner = Planner(spec, self._planning, publishes=self._publisher is not None)
@@ -61,6 +64,8 @@ class Scheduler:
         tokens = spec.num_blocks // len(spec.kv_groups) * spec.model.block_size
         logger.info("Replica %s serves %s with %d tokens of KV", spec.id, spec.model.name, tokens)
         self._send_replicas()
+        if adapters is not None:
+            self.report_adapters(replica, adapters)
         return replica
 
     def complete(self, replica: ReplicaStream, result: StepResult, held_seconds: float) -> None:
@@ -70,6 +75,17 @@ class Scheduler:
             replica.planner.complete(result)
             self._advance(replica)
             replica.recorder.record(result, time.time())
+
+    def report_adapters(self, replica: ReplicaStream, report: pb.ReplicaAdapters) -> None:
+        if replica.id in self.replicas:
+            replica.adapters.take_report(report)
+            for router in self._routers.values():
+                router.set_adapters(report)
+
+    def answer_adapter_task(self, replica: ReplicaStream, answer: pb.AdapterAnswer) -> None:
+        if replica.id in self.replicas:
+            replica.adapters.take_answer(answer)
+            self._advance(replica)
 
     def drain(self, replica: ReplicaStream, seconds: float) -> None:
         """Take no more requests for a replica, and give the running ones `seconds` to end."""
@@ -100,6 +116,7 @@ class Scheduler:
         self.tokenizers = {key: data for key, data in self.tokenizers.items() if key in used}
         self._send_replicas()
         replica.planner.evict_all(end_running=end)
+        replica.adapters.close()
         self._deliver(replica)
 
     # ---- Routers ----
@@ -110,6 +127,9 @@ class Scheduler:
         self._routers[router.number] = router
         send_replicas([router], self._specs())
         send_loads([router], self._loads())
+        for replica in self.replicas.values():
+            if (report := replica.adapters.report) is not None:
+                router.set_adapters(report)
         return router
 
     def receive(
@@ -149,6 +169,10 @@ class Scheduler:
             reason = f"it uses {', '.join(missing)}, which replica {replica.id} does not support"
             router.turn_away(choices, End.FAILED, reason)
             return None
+        if choices[0].adapter and choices[0].adapter not in replica.adapters.held:
+            reason = f"replica {replica.id} does not hold its adapter"
+            router.turn_away(choices, End.NO_ADAPTER, reason)
+            return None
         logger.debug("Queued for %s", replica.id, extra={"request_id": choices[0].label})
         router.placements.update({request.id: replica for request in choices})
         replica.note_tenant(choices[0].tenant)
@@ -177,6 +201,8 @@ class Scheduler:
             planner.evict_all(end_running=None)
         while not replica.puts_off_planning(self._advance) and (plan := planner.plan()):
             replica.send(plan)
+        if planner.spec.max_loras:
+            replica.adapters.send_fetches()
         self._deliver(replica)
         if (changes := planner.kv_cache.published.take_changes()) and self._publisher:
             self._publisher.record(replica.id, changes)
@@ -230,6 +256,7 @@ class Scheduler:
             router.close()
 
     def _watch(self, replica: ReplicaStream, seconds: float) -> None:
+        replica.adapters.send_in_use()
         replica.silent_seconds += seconds
         if replica.planner.in_flight:
             replica.stalled_seconds += seconds

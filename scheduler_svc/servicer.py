@@ -12,11 +12,13 @@ import grpc
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.pb import internal_pb2_grpc
 from octavo_core.protocol import codec
+from octavo_core.protocol.adapters import AdapterFault, AdapterReply
 from octavo_core.protocol.balance import ATTACHED_HEADER, ROUTER_HEADER, ReplicaCount
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.protocol.request import End
 from octavo_core.runtime import rpc
 from octavo_core.settings.service import ServiceSettings
+from scheduler_svc.adapter_link import GONE
 from scheduler_svc.balance import Balance
 from scheduler_svc.scheduler import Scheduler
 from scheduler_svc.streams import ReplicaStream, RouterStream
@@ -37,14 +39,14 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
 
     async def Attach(self, messages: AsyncIterator[pb.FromWorker], context: Context) -> None:
         await self._authenticate(context)
-        spec, tokenizer, source = await _read_announcement(messages, context)
+        spec, tokenizer, source, adapters = await _read_announcement(messages, context)
         await self._refuse_if_draining(context)
         # Nothing waits between this count and the attachment, so no two movers take one place.
         if source and not source.should_give_to(self._balance.count()):
             await context.abort(grpc.StatusCode.ABORTED, "the move would no longer even them out")
         if spec.id in self._scheduler.replicas:
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, f"{spec.id} is already attached")
-        replica = self._scheduler.attach(spec, tokenizer)
+        replica = self._scheduler.attach(spec, tokenizer, adapters)
         reader = asyncio.create_task(self._read_worker(replica, messages))
         try:
             await context.send_initial_metadata([(ATTACHED_HEADER, "1")])
@@ -69,6 +71,10 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
                     self._scheduler.drain(replica, message.drain_seconds)
                 elif message.HasField("moved"):
                     self._scheduler.detach(replica, End.MOVED, "it has moved to another scheduler")
+                elif message.HasField("adapters"):
+                    self._scheduler.report_adapters(replica, message.adapters)
+                elif message.HasField("adapter_answer"):
+                    self._scheduler.answer_adapter_task(replica, message.adapter_answer)
         except Exception:
             logger.exception("Cannot follow replica %s", replica.id)
         self._scheduler.detach(replica, End.LOST, "its stream ended")
@@ -129,6 +135,36 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
         await self._authenticate(context)
         return codec.encode_record(await self._scheduler.record(request.seconds, request.steps))
 
+    async def TakeAdapterTasks(self, request: pb.ReplicaId, context: Context) -> None:
+        await self._authenticate(context)
+        if (replica := self._scheduler.replicas.get(request.id)) is None:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "no such replica is attached")
+        try:
+            async for task in replica.adapters.messages():
+                await context.write(task)
+        except grpc.aio.BaseError:
+            pass  # as in Attach
+        finally:
+            self._scheduler.detach(replica, End.LOST, "its stream ended")
+
+    async def ReadAdapter(self, request: pb.AdapterRead, context: Context) -> pb.AdapterReply:
+        await self._authenticate(context)
+        return await self._ask(request.replica_id, pb.AdapterTask(read=request))
+
+    async def ChangeAdapters(self, request: pb.AdapterChange, context: Context) -> pb.AdapterReply:
+        await self._authenticate(context)
+        return await self._ask(request.replica_id, pb.AdapterTask(change=request))
+
+    async def _ask(self, replica_id: str, task: pb.AdapterTask) -> pb.AdapterReply:
+        if (replica := self._scheduler.replicas.get(replica_id)) is None:
+            reply = GONE
+        elif not replica.planner.spec.max_loras:
+            reason = f"Replica {replica_id} was started without --enable-lora."
+            reply = AdapterReply(fault=AdapterFault.NOT_ALLOWED, error=reason)
+        else:
+            reply = await replica.adapters.ask(task)
+        return codec.encode_adapter_reply(reply)
+
     async def _authenticate(self, context: Context) -> None:
         shown = _header(context, rpc.TOKEN_HEADER)
         if self._token and not hmac.compare_digest(shown.encode(), self._token.encode()):
@@ -146,18 +182,20 @@ def _header(context: Context, name: str) -> str:
 
 async def _read_announcement(
     messages: AsyncIterator[pb.FromWorker], context: Context
-) -> tuple[ReplicaSpec, bytes, ReplicaCount | None]:
-    """The replica, its tokenizer, and the count of the scheduler that it moves from, if any."""
-    tokenizer, spec, source = bytearray(), None, None
+) -> tuple[ReplicaSpec, bytes, ReplicaCount | None, pb.ReplicaAdapters | None]:
+    """The replica, its tokenizer, the count of any scheduler that it moves from, its adapters."""
+    tokenizer, spec, source, adapters = bytearray(), None, None, None
     async for message in messages:
         if message.HasField("replica"):
             spec = codec.decode_replica(message.replica)
             if message.HasField("moving_from"):
                 source = ReplicaCount.decode(message.moving_from)
+            if message.HasField("adapters"):
+                adapters = message.adapters
             break
         tokenizer += message.tokenizer.data
     digest = hashlib.sha256(tokenizer).hexdigest() if tokenizer else ""
     if spec is None or spec.model.tokenizer_digest != digest:
         reason = "a stream must open with a replica and its own tokenizer"
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, reason)
-    return spec, bytes(tokenizer), source
+    return spec, bytes(tokenizer), source, adapters

@@ -19,6 +19,7 @@ from octavo_core.protocol.replica import Load, ReplicaSpec
 from octavo_core.protocol.request import End, Request, Submission, Update
 from octavo_core.protocol.step_stats import ReplicaRecord
 from octavo_core.protocol.updates import REQUEST_ID_LIMIT, UpdateBatch
+from scheduler_svc.adapter_link import AdapterLink
 from scheduler_svc.claims import Claims
 from scheduler_svc.core.planner import Planner
 from scheduler_svc.recorder import Recorder, summarize
@@ -36,6 +37,7 @@ class ReplicaStream:
         self.id = planner.spec.id
         self.recorder = Recorder(planner)
         self.claims = Claims()
+        self.adapters = AdapterLink(planner)
         self.attached_at = time.time()
         self.silent_seconds = 0.0  # since its last message of any kind
         self.stalled_seconds = 0.0  # since its last result, while it had a plan to run
@@ -113,6 +115,7 @@ class RouterStream:
         self._updates: deque[UpdateBatch] = deque()
         self._replicas: pb.ReplicaList | None = None
         self._loads: pb.Loads | None = None
+        self._adapters: dict[str, pb.ReplicaAdapters] = {}  # by replica
         self._closed = False
         self._wake = asyncio.Event()
 
@@ -156,6 +159,10 @@ class RouterStream:
         self._replicas = replicas
         self._wake.set()
 
+    def set_adapters(self, report: pb.ReplicaAdapters) -> None:
+        self._adapters[report.replica_id] = report
+        self._wake.set()
+
     def set_loads(self, loads: list[pb.Load]) -> None:
         self._loads = pb.Loads(loads=loads, submissions_seen=self.submissions_seen)
         self._wake.set()
@@ -167,14 +174,15 @@ class RouterStream:
     async def messages(self) -> AsyncIterator[pb.ToRouter]:
         """Each carries what has gathered since the last one."""
         while True:
-            if self._updates or self._replicas is not None or self._loads is not None:
-                replicas, loads, self._replicas, self._loads = (
-                    self._replicas,
-                    self._loads,
-                    None,
-                    None,
+            replicas, loads, adapters = self._replicas, self._loads, self._adapters
+            if self._updates or replicas is not None or loads is not None or adapters:
+                self._replicas, self._loads, self._adapters = None, None, {}
+                yield pb.ToRouter(
+                    updates=self._take_updates(),
+                    replica_list=replicas,
+                    loads=loads,
+                    adapters=adapters.values() or None,
                 )
-                yield pb.ToRouter(updates=self._take_updates(), replica_list=replicas, loads=loads)
             elif self._closed:
                 return
             else:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 from gpu_worker.distributed.plan_parts import PartialResult, ResultJoiner
 from gpu_worker.engine import LaunchedStep
+from gpu_worker.multiproc.adapter_calls import RankStores
 from gpu_worker.multiproc.channel import Channel
 from gpu_worker.multiproc.members import Members
 from gpu_worker.multiproc.node import ReplicaBroken
@@ -41,6 +42,9 @@ class MultiprocExecutor:
         self._ended: str | None = None
         self.tokenizer_bundle = b""
         self.spec = self._await_ranks().with_attention_ranks(count)
+        self.adapters = RankStores(members.ranks) if self.spec.max_loras else None
+        if self.adapters:
+            members.intercept = self.adapters.take
 
     def launch(self, plan: Plan) -> LaunchedStep:
         self.check()

@@ -25,6 +25,7 @@ from typing import Any
 from gpu_worker.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from gpu_worker.distributed.sharding import check_layout
 from gpu_worker.engine import Engine
+from gpu_worker.lora.sources import locate_modules
 from gpu_worker.multiproc.channel import HEARTBEAT_SECONDS, Channel, Deliver, loading_timeout
 from gpu_worker.multiproc.executor import MultiprocExecutor
 from gpu_worker.multiproc.members import REMINDER_SECONDS, Members
@@ -43,11 +44,14 @@ log = logging.getLogger(__name__)
 DEFAULT_PORT = 29500
 # Flags on which the nodes of one replica may differ. Any other could unpair their collectives.
 _LOCAL_FLAGS = {
+    "allowed_lora_sources",
     "device",
     "download_dir",
     "gpu_memory_utilization",
+    "lora_modules",
     "master_addr",
     "master_port",
+    "max_cpu_loras",
     "node_rank",
     "revision",
     "served_model_alias",
@@ -69,6 +73,7 @@ def start_engine(
     """
     if parallel.node_rank:
         raise StartupError(f"Node {parallel.node_rank} only follows; run it with `octavo worker`.")
+    locate_modules(worker)  # a typo should not cost the time of a model's load
     if parallel.ranks == 1:
         # Imported late: an executor has no use for torch.
         from gpu_worker.distributed.group import Group

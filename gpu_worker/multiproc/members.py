@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+from collections.abc import Callable
 from queue import Empty, Queue
 from typing import Any
 
@@ -36,8 +37,10 @@ class Members:
         self._inbox: Queue[tuple[Channel, RankMessage]] = Queue()
         self._names: dict[Channel, str] = {}  # of those that have said who they are
         self._store_port = 0
+        # Sees each message as it arrives, in its channel's thread, and may keep it for itself.
+        self.intercept: Callable[[Channel, RankMessage], bool] = lambda *_: False
         timeout = loading_timeout(parallel.rank_timeout)
-        self._server = JoinServer(address, service, lambda *item: self._inbox.put(item), timeout)
+        self._server = JoinServer(address, service, self._deliver, timeout)
         self.address = self._server.address
 
     def gather(self, config: dict[str, Any]) -> None:
@@ -96,6 +99,10 @@ class Members:
         for channel in self._names:
             channel.close()
         self._server.close()
+
+    def _deliver(self, channel: Channel, message: RankMessage) -> None:
+        if not self.intercept(channel, message):
+            self._inbox.put((channel, message))
 
     def _admit_node(self, channel: Channel, hello: NodeHello, config: dict[str, Any]) -> None:
         if reason := self._disagreement(hello.node, config, json.loads(hello.config)):

@@ -21,6 +21,7 @@ from gpu_worker.batch.peers import Peers
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.plan_parts import part_of
 from gpu_worker.engine import LaunchedStep
+from gpu_worker.multiproc.adapter_calls import CallServer
 from gpu_worker.multiproc.channel import Channel
 from gpu_worker.runner.model_runner import ForwardPass, ModelRunner
 from octavo_core.pb import internal_pb2 as pb
@@ -38,6 +39,7 @@ class RankLoop:
         self._runner, self._group, self._channel = runner, group, channel
         self._sampling: deque[LaunchedStep] = deque()  # on the last stage
         self._passed_on: deque[tuple[ForwardPass, list[dist.Work]]] = deque()  # on the others
+        self._adapters = CallServer(runner.adapters, channel) if runner.adapters else None
         self._started = 0.0
 
     def serve(self, inbox: Queue[RankMessage]) -> None:
@@ -51,6 +53,8 @@ class RankLoop:
                 self._launch(codec.decode_plan(pb.Plan.FromString(message.plan)))
             elif message.HasField("result"):
                 self._absorb(codec.decode_result(pb.StepResult.FromString(message.result)))
+            elif message.HasField("adapter_call") and self._adapters:
+                self._adapters.start(message.adapter_call)
 
     def _launch(self, plan: Plan) -> None:
         group, self._started = self._group, time.time()

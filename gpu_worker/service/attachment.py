@@ -14,6 +14,7 @@ from octavo_core.errors import StartupError
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.pb.internal_pb2_grpc import SchedulerStub
 from octavo_core.protocol import codec
+from octavo_core.protocol.adapters import ReplicaAdapters
 from octavo_core.protocol.balance import ATTACHED_HEADER, ReplicaCount
 from octavo_core.protocol.features import TOKENIZER_FEATURES
 from octavo_core.protocol.replica import ReplicaSpec
@@ -34,6 +35,7 @@ class Attachment:
     def __init__(self, address: str, engine: Engine, service: ServiceSettings) -> None:
         self.address = address
         self.spec = _announced_spec(engine)
+        self.closed = False
         self._bundle = engine.tokenizer_bundle
         self._metadata = rpc.token_metadata(service)
         self._timeout = service.heartbeat_timeout
@@ -46,10 +48,12 @@ class Attachment:
         self._outbox: asyncio.Queue[pb.FromWorker] = asyncio.Queue()
         self._senders: list[asyncio.Task[None]] = []
 
-    async def open(self, moving_from: ReplicaCount | None = None) -> None:
+    async def open(
+        self, moving_from: ReplicaCount | None = None, adapters: ReplicaAdapters | None = None
+    ) -> None:
         """Return once the scheduler has accepted the replica. Otherwise all is closed again."""
         try:
-            await self._announce(moving_from)
+            await self._announce(moving_from, adapters)
         except BaseException as error:
             await self.close()
             if isinstance(error, grpc.aio.AioRpcError):
@@ -63,6 +67,11 @@ class Attachment:
     def plans(self) -> AsyncIterator[pb.Plan]:
         plans: AsyncIterator[pb.Plan] = aiter(self._call)
         return plans
+
+    def adapter_tasks(self) -> AsyncIterator[pb.AdapterTask]:
+        call = self._stub.TakeAdapterTasks(pb.ReplicaId(id=self.spec.id), metadata=self._metadata)
+        tasks: AsyncIterator[pb.AdapterTask] = aiter(call)
+        return tasks
 
     @asynccontextmanager
     async def grant_to_move(self) -> AsyncIterator[ReplicaCount]:
@@ -78,11 +87,14 @@ class Attachment:
             call.cancel()
 
     async def close(self) -> None:
+        self.closed = True
         for task in self._senders:
             task.cancel()
         await self._channel.close()
 
-    async def _announce(self, moving_from: ReplicaCount | None) -> None:
+    async def _announce(
+        self, moving_from: ReplicaCount | None, adapters: ReplicaAdapters | None
+    ) -> None:
         await self._round_trip()  # gRPC by itself would give a dead address 20 seconds
         self._call = call = self._stub.Attach(metadata=self._metadata)
         with suppress(asyncio.InvalidStateError):  # the call has ended, which is found below
@@ -92,7 +104,8 @@ class Attachment:
                 await self._round_trip()
         replica = codec.encode_replica(self.spec)
         source = moving_from.encode() if moving_from else None
-        self._outbox.put_nowait(pb.FromWorker(replica=replica, moving_from=source))
+        report = codec.encode_adapters(adapters) if adapters else None
+        self._outbox.put_nowait(pb.FromWorker(replica=replica, moving_from=source, adapters=report))
         self._senders = list(map(asyncio.create_task, (self._write(), self._send_heartbeats())))
         if ATTACHED_HEADER not in dict(await call.initial_metadata() or ()):
             await call.read()  # raises the reason

@@ -10,11 +10,14 @@ import logging
 import math
 import random
 import time
+from collections.abc import Mapping
 from functools import partial
 
 import grpc
 
 from gpu_worker.engine import Engine
+from gpu_worker.service.adapter_library import AdapterLibrary
+from gpu_worker.service.adapter_tasks import serve_adapters
 from gpu_worker.service.attachment import Attachment, Refused
 from gpu_worker.service.discovery import RETRY_SECONDS, Discovery, explain
 from gpu_worker.service.failure_log import FailureLog
@@ -46,6 +49,7 @@ class SchedulerClient:
         self._failures = FailureLog(self.metrics.failures)
         self._attachment: Attachment | None = None  # during a move, the new one
         self._attaching: asyncio.Task[None] | None = None  # looks for the next one
+        self._adapters: AdapterLibrary | None = None
         self._draining = False
 
     @property
@@ -61,11 +65,14 @@ class SchedulerClient:
             seconds = min(within, self._service.drain_timeout)
             self._attachment.send(pb.FromWorker(drain_seconds=seconds))
 
-    async def run(self, engine: Engine) -> None:
+    async def run(self, engine: Engine, lora_modules: Mapping[str, str] | None = None) -> None:
         """Stay attached to some scheduler, whichever of them come and go."""
         self.metrics.describe(engine.spec)
         pause = 0.0
         try:
+            if engine.adapters:
+                self._adapters = AdapterLibrary(engine.adapters)
+                await self._adapters.start(lora_modules or {})
             while (current := self._attachment) or not self._draining:
                 work = self._rebalance(engine, current) if current else self._search(engine, pause)
                 self._attaching = task = asyncio.create_task(work)
@@ -80,6 +87,8 @@ class SchedulerClient:
                 self._attaching.cancel()
             if self._attachment:
                 await self._attachment.close()
+            if self._adapters:
+                self._adapters.close()
 
     # ---- Choosing a scheduler ----
 
@@ -124,7 +133,8 @@ class SchedulerClient:
         self, engine: Engine, address: str, moving_from: ReplicaCount | None = None
     ) -> None:
         attachment = Attachment(address, engine, self._service)
-        await attachment.open(moving_from)
+        adapters = self._adapters.report(attachment.spec.id) if self._adapters else None
+        await attachment.open(moving_from, adapters)
         self._attachment = attachment
         self._discovery.forget_warning(address)
         logger.info("Attached to the scheduler at %s as %s", address, attachment.spec.id)
@@ -133,7 +143,8 @@ class SchedulerClient:
 
     async def _follow(self, current: Attachment, rebalancing: asyncio.Task[None]) -> None:
         """Run its plans until its stream ends."""
-        address = current.address
+        address, library = current.address, self._adapters
+        adapting = asyncio.create_task(serve_adapters(library, current)) if library else None
         try:
             async for message in current.plans():
                 if codec.has_unknown_fields(message):
@@ -150,6 +161,8 @@ class SchedulerClient:
             self._discovery.warn(address, f"Lost the scheduler at {address}: {explain(error)}")
         finally:
             rebalancing.cancel()
+            if adapting:
+                adapting.cancel()
             self._loop.abandon()
             if self._attachment is current:
                 self._attachment = None

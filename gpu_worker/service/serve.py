@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from threading import Event, Thread
@@ -37,6 +37,7 @@ async def serve(
     dial: DialSettings,
     rebalance: RebalanceSettings,
     leaving: Future[float] | None = None,
+    lora_modules: Mapping[str, str] | None = None,
 ) -> None:
     """Run a replica until it has drained. Raises if it breaks, so that it gets restarted.
 
@@ -57,7 +58,7 @@ async def serve(
                 return
             await asyncio.wait([loaded], timeout=_WATCH_SECONDS)
             loop.check(0, service.step_timeout)
-        running = asyncio.create_task(client.run(loop.loaded.result()))
+        running = asyncio.create_task(client.run(loop.loaded.result(), lora_modules))
         try:
             while not (stop.is_set() or leaving.done() or running.done()):
                 await _watch(loop, service)

@@ -22,6 +22,7 @@ def download(
     require_worker_extra()
     from gpu_worker.checkpoint.checkpoint import open_checkpoint
     from gpu_worker.distributed.group import Group
+    from gpu_worker.lora.sources import locate_modules
     from gpu_worker.speculation.pairing import open_draft, open_head
 
     logs.configure("download", service)
@@ -31,5 +32,5 @@ def download(
         folders.append(head.folder)
     elif worker.spec_model and worker.max_drafts:
         folders.append(open_draft(worker.spec_model, worker, None).folder)
-    for folder in dict.fromkeys(folders):
+    for folder in dict.fromkeys(folders + locate_modules(worker)):
         typer.echo(folder)

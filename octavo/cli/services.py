@@ -17,6 +17,7 @@ from octavo.supervisor.child import die_with_supervisor
 from octavo.supervisor.layout import ServerSettings, lay_out_router
 from octavo_core.errors import OctavoError, RestartNeeded, StartupError
 from octavo_core.runtime import logs
+from octavo_core.settings.lora_modules import parse_lora_modules
 from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.scheduler import PlannerSettings
@@ -114,7 +115,8 @@ def worker(
             require_finite_logits(engine, model, worker)
         return engine
 
-    _run("worker", service, serve(load, service, dial, rebalance, leaving))
+    modules = parse_lora_modules(worker.lora_modules)
+    _run("worker", service, serve(load, service, dial, rebalance, leaving, modules))
 
 
 @contextmanager

@@ -172,24 +172,28 @@ class Logprobs(_message.Message):
     def __init__(self, chosen: _Optional[bytes] = ..., top_ids: _Optional[bytes] = ..., top: _Optional[bytes] = ...) -> None: ...
 
 class FromWorker(_message.Message):
-    __slots__ = ("tokenizer", "replica", "result", "heartbeat", "drain_seconds", "moved", "held_seconds", "moving_from")
+    __slots__ = ("tokenizer", "replica", "result", "heartbeat", "drain_seconds", "moved", "adapter_answer", "held_seconds", "moving_from", "adapters")
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     DRAIN_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MOVED_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_ANSWER_FIELD_NUMBER: _ClassVar[int]
     HELD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MOVING_FROM_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     tokenizer: Chunk
     replica: Replica
     result: StepResult
     heartbeat: Empty
     drain_seconds: float
     moved: Empty
+    adapter_answer: AdapterAnswer
     held_seconds: float
     moving_from: ReplicaCount
-    def __init__(self, tokenizer: _Optional[_Union[Chunk, _Mapping]] = ..., replica: _Optional[_Union[Replica, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Empty, _Mapping]] = ..., drain_seconds: _Optional[float] = ..., moved: _Optional[_Union[Empty, _Mapping]] = ..., held_seconds: _Optional[float] = ..., moving_from: _Optional[_Union[ReplicaCount, _Mapping]] = ...) -> None: ...
+    adapters: ReplicaAdapters
+    def __init__(self, tokenizer: _Optional[_Union[Chunk, _Mapping]] = ..., replica: _Optional[_Union[Replica, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Empty, _Mapping]] = ..., drain_seconds: _Optional[float] = ..., moved: _Optional[_Union[Empty, _Mapping]] = ..., adapter_answer: _Optional[_Union[AdapterAnswer, _Mapping]] = ..., held_seconds: _Optional[float] = ..., moving_from: _Optional[_Union[ReplicaCount, _Mapping]] = ..., adapters: _Optional[_Union[ReplicaAdapters, _Mapping]] = ...) -> None: ...
 
 class Plan(_message.Message):
     __slots__ = ("number", "new_requests", "block_rows", "block_ids", "rows", "counts", "drafts", "released_rows", "block_groups", "block_columns", "steps", "matcher_tasks", "released_matchers", "restores", "saves", "adapter_loads")
@@ -538,6 +542,40 @@ class AdapterReply(_message.Message):
     fault: str
     error: str
     def __init__(self, spec: _Optional[_Union[AdapterSpec, _Mapping]] = ..., fault: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
+
+class ReplicaId(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    def __init__(self, id: _Optional[str] = ...) -> None: ...
+
+class AdapterTask(_message.Message):
+    __slots__ = ("id", "read", "change", "fetch", "in_use")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    READ_FIELD_NUMBER: _ClassVar[int]
+    CHANGE_FIELD_NUMBER: _ClassVar[int]
+    FETCH_FIELD_NUMBER: _ClassVar[int]
+    IN_USE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    read: AdapterRead
+    change: AdapterChange
+    fetch: AdapterLoad
+    in_use: Digests
+    def __init__(self, id: _Optional[int] = ..., read: _Optional[_Union[AdapterRead, _Mapping]] = ..., change: _Optional[_Union[AdapterChange, _Mapping]] = ..., fetch: _Optional[_Union[AdapterLoad, _Mapping]] = ..., in_use: _Optional[_Union[Digests, _Mapping]] = ...) -> None: ...
+
+class Digests(_message.Message):
+    __slots__ = ("digests",)
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    digests: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, digests: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class AdapterAnswer(_message.Message):
+    __slots__ = ("id", "reply")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    reply: AdapterReply
+    def __init__(self, id: _Optional[int] = ..., reply: _Optional[_Union[AdapterReply, _Mapping]] = ...) -> None: ...
 
 class RecordQuery(_message.Message):
     __slots__ = ("seconds", "steps")

@@ -69,6 +69,11 @@ class SchedulerStub:
                 request_serializer=octavo__core_dot_pb_dot_internal__pb2.RecordQuery.SerializeToString,
                 response_deserializer=octavo__core_dot_pb_dot_internal__pb2.Record.FromString,
                 _registered_method=True)
+        self.TakeAdapterTasks = channel.unary_stream(
+                '/octavo.internal.v2.Scheduler/TakeAdapterTasks',
+                request_serializer=octavo__core_dot_pb_dot_internal__pb2.ReplicaId.SerializeToString,
+                response_deserializer=octavo__core_dot_pb_dot_internal__pb2.AdapterTask.FromString,
+                _registered_method=True)
         self.ReadAdapter = channel.unary_unary(
                 '/octavo.internal.v2.Scheduler/ReadAdapter',
                 request_serializer=octavo__core_dot_pb_dot_internal__pb2.AdapterRead.SerializeToString,
@@ -132,6 +137,13 @@ class SchedulerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def TakeAdapterTasks(self, request, context):
+        """Beside Attach, for a replica with slots for adapters. It answers on its Attach stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReadAdapter(self, request, context):
         """These two are passed to one replica, and return once it has done the work.
         """
@@ -182,6 +194,11 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.ReadRecord,
                     request_deserializer=octavo__core_dot_pb_dot_internal__pb2.RecordQuery.FromString,
                     response_serializer=octavo__core_dot_pb_dot_internal__pb2.Record.SerializeToString,
+            ),
+            'TakeAdapterTasks': grpc.unary_stream_rpc_method_handler(
+                    servicer.TakeAdapterTasks,
+                    request_deserializer=octavo__core_dot_pb_dot_internal__pb2.ReplicaId.FromString,
+                    response_serializer=octavo__core_dot_pb_dot_internal__pb2.AdapterTask.SerializeToString,
             ),
             'ReadAdapter': grpc.unary_unary_rpc_method_handler(
                     servicer.ReadAdapter,
@@ -383,6 +400,33 @@ class Scheduler:
             '/octavo.internal.v2.Scheduler/ReadRecord',
             octavo__core_dot_pb_dot_internal__pb2.RecordQuery.SerializeToString,
             octavo__core_dot_pb_dot_internal__pb2.Record.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TakeAdapterTasks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/octavo.internal.v2.Scheduler/TakeAdapterTasks',
+            octavo__core_dot_pb_dot_internal__pb2.ReplicaId.SerializeToString,
+            octavo__core_dot_pb_dot_internal__pb2.AdapterTask.FromString,
             options,
             channel_credentials,
             insecure,

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aoctavo_core/pb/ranks.proto\x12\x0coctavo.ranks\"\x9c\x03\n\x0bRankMessage\x12\x13\n\theartbeat\x18\x01 \x01(\x08H\x00\x12\x10\n\x06\x66\x61iled\x18\x02 \x01(\tH\x00\x12\x0e\n\x04lost\x18\x03 \x01(\tH\x00\x12-\n\nnode_hello\x18\x04 \x01(\x0b\x32\x17.octavo.ranks.NodeHelloH\x00\x12\x15\n\x0bstart_ranks\x18\x05 \x01(\x08H\x00\x12\x0f\n\x05ready\x18\x06 \x01(\x08H\x00\x12\x17\n\rdrain_seconds\x18\x07 \x01(\x01H\x00\x12\x0e\n\x04stop\x18\x08 \x01(\x08H\x00\x12-\n\nrank_hello\x18\t \x01(\x0b\x32\x17.octavo.ranks.RankHelloH\x00\x12\x14\n\nstore_port\x18\n \x01(\x05H\x00\x12\x13\n\ttokenizer\x18\x0b \x01(\x0cH\x00\x12\x11\n\x07replica\x18\x0c \x01(\x0cH\x00\x12\x0e\n\x04plan\x18\r \x01(\x0cH\x00\x12\x10\n\x06result\x18\x0e \x01(\x0cH\x00\x12\x17\n\rdraft_seconds\x18\x0f \x01(\x01H\x00\x12&\n\x03log\x18\x10 \x01(\x0b\x32\x17.octavo.ranks.LogRecordH\x00\x42\x06\n\x04kind\")\n\tNodeHello\x12\x0c\n\x04node\x18\x01 \x01(\x05\x12\x0e\n\x06\x63onfig\x18\x02 \x01(\t\"-\n\tRankHello\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\x12\n\nstore_port\x18\x02 \x01(\x05\"8\n\tLogRecord\x12\x0e\n\x06logger\x18\x01 \x01(\t\x12\r\n\x05level\x18\x02 \x01(\x05\x12\x0c\n\x04text\x18\x03 \x01(\t2L\n\x08\x45xecutor\x12@\n\x04Join\x12\x19.octavo.ranks.RankMessage\x1a\x19.octavo.ranks.RankMessage(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aoctavo_core/pb/ranks.proto\x12\x0coctavo.ranks\"\x86\x04\n\x0bRankMessage\x12\x13\n\theartbeat\x18\x01 \x01(\x08H\x00\x12\x10\n\x06\x66\x61iled\x18\x02 \x01(\tH\x00\x12\x0e\n\x04lost\x18\x03 \x01(\tH\x00\x12-\n\nnode_hello\x18\x04 \x01(\x0b\x32\x17.octavo.ranks.NodeHelloH\x00\x12\x15\n\x0bstart_ranks\x18\x05 \x01(\x08H\x00\x12\x0f\n\x05ready\x18\x06 \x01(\x08H\x00\x12\x17\n\rdrain_seconds\x18\x07 \x01(\x01H\x00\x12\x0e\n\x04stop\x18\x08 \x01(\x08H\x00\x12-\n\nrank_hello\x18\t \x01(\x0b\x32\x17.octavo.ranks.RankHelloH\x00\x12\x14\n\nstore_port\x18\n \x01(\x05H\x00\x12\x13\n\ttokenizer\x18\x0b \x01(\x0cH\x00\x12\x11\n\x07replica\x18\x0c \x01(\x0cH\x00\x12\x0e\n\x04plan\x18\r \x01(\x0cH\x00\x12\x10\n\x06result\x18\x0e \x01(\x0cH\x00\x12\x17\n\rdraft_seconds\x18\x0f \x01(\x01H\x00\x12&\n\x03log\x18\x10 \x01(\x0b\x32\x17.octavo.ranks.LogRecordH\x00\x12\x31\n\x0c\x61\x64\x61pter_call\x18\x11 \x01(\x0b\x32\x19.octavo.ranks.AdapterCallH\x00\x12\x35\n\x0e\x61\x64\x61pter_answer\x18\x12 \x01(\x0b\x32\x1b.octavo.ranks.AdapterAnswerH\x00\x42\x06\n\x04kind\")\n\tNodeHello\x12\x0c\n\x04node\x18\x01 \x01(\x05\x12\x0e\n\x06\x63onfig\x18\x02 \x01(\t\"-\n\tRankHello\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\x12\n\nstore_port\x18\x02 \x01(\x05\"q\n\x0b\x41\x64\x61pterCall\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0e\n\x04read\x18\x02 \x01(\tH\x00\x12\x0f\n\x05\x66\x65tch\x18\x03 \x01(\tH\x00\x12\x0e\n\x04\x64rop\x18\x04 \x01(\tH\x00\x12\x0f\n\x07trusted\x18\x05 \x01(\x08\x12\x0c\n\x04slot\x18\x06 \x01(\x05\x42\x06\n\x04kind\"*\n\rAdapterAnswer\x12\n\n\x02id\x18\x01 \x01(\x03\x12\r\n\x05reply\x18\x02 \x01(\x0c\"8\n\tLogRecord\x12\x0e\n\x06logger\x18\x01 \x01(\t\x12\r\n\x05level\x18\x02 \x01(\x05\x12\x0c\n\x04text\x18\x03 \x01(\t2L\n\x08\x45xecutor\x12@\n\x04Join\x12\x19.octavo.ranks.RankMessage\x1a\x19.octavo.ranks.RankMessage(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,13 +32,17 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'octavo_core.pb.ranks_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RANKMESSAGE']._serialized_start=45
-  _globals['_RANKMESSAGE']._serialized_end=457
-  _globals['_NODEHELLO']._serialized_start=459
-  _globals['_NODEHELLO']._serialized_end=500
-  _globals['_RANKHELLO']._serialized_start=502
-  _globals['_RANKHELLO']._serialized_end=547
-  _globals['_LOGRECORD']._serialized_start=549
-  _globals['_LOGRECORD']._serialized_end=605
-  _globals['_EXECUTOR']._serialized_start=607
-  _globals['_EXECUTOR']._serialized_end=683
+  _globals['_RANKMESSAGE']._serialized_end=563
+  _globals['_NODEHELLO']._serialized_start=565
+  _globals['_NODEHELLO']._serialized_end=606
+  _globals['_RANKHELLO']._serialized_start=608
+  _globals['_RANKHELLO']._serialized_end=653
+  _globals['_ADAPTERCALL']._serialized_start=655
+  _globals['_ADAPTERCALL']._serialized_end=768
+  _globals['_ADAPTERANSWER']._serialized_start=770
+  _globals['_ADAPTERANSWER']._serialized_end=812
+  _globals['_LOGRECORD']._serialized_start=814
+  _globals['_LOGRECORD']._serialized_end=870
+  _globals['_EXECUTOR']._serialized_start=872
+  _globals['_EXECUTOR']._serialized_end=948
 # @@protoc_insertion_point(module_scope)

@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RankMessage(_message.Message):
-    __slots__ = ("heartbeat", "failed", "lost", "node_hello", "start_ranks", "ready", "drain_seconds", "stop", "rank_hello", "store_port", "tokenizer", "replica", "plan", "result", "draft_seconds", "log")
+    __slots__ = ("heartbeat", "failed", "lost", "node_hello", "start_ranks", "ready", "drain_seconds", "stop", "rank_hello", "store_port", "tokenizer", "replica", "plan", "result", "draft_seconds", "log", "adapter_call", "adapter_answer")
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +23,8 @@ class RankMessage(_message.Message):
     RESULT_FIELD_NUMBER: _ClassVar[int]
     DRAFT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOG_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_CALL_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_ANSWER_FIELD_NUMBER: _ClassVar[int]
     heartbeat: bool
     failed: str
     lost: str
@@ -39,7 +41,9 @@ class RankMessage(_message.Message):
     result: bytes
     draft_seconds: float
     log: LogRecord
-    def __init__(self, heartbeat: _Optional[bool] = ..., failed: _Optional[str] = ..., lost: _Optional[str] = ..., node_hello: _Optional[_Union[NodeHello, _Mapping]] = ..., start_ranks: _Optional[bool] = ..., ready: _Optional[bool] = ..., drain_seconds: _Optional[float] = ..., stop: _Optional[bool] = ..., rank_hello: _Optional[_Union[RankHello, _Mapping]] = ..., store_port: _Optional[int] = ..., tokenizer: _Optional[bytes] = ..., replica: _Optional[bytes] = ..., plan: _Optional[bytes] = ..., result: _Optional[bytes] = ..., draft_seconds: _Optional[float] = ..., log: _Optional[_Union[LogRecord, _Mapping]] = ...) -> None: ...
+    adapter_call: AdapterCall
+    adapter_answer: AdapterAnswer
+    def __init__(self, heartbeat: _Optional[bool] = ..., failed: _Optional[str] = ..., lost: _Optional[str] = ..., node_hello: _Optional[_Union[NodeHello, _Mapping]] = ..., start_ranks: _Optional[bool] = ..., ready: _Optional[bool] = ..., drain_seconds: _Optional[float] = ..., stop: _Optional[bool] = ..., rank_hello: _Optional[_Union[RankHello, _Mapping]] = ..., store_port: _Optional[int] = ..., tokenizer: _Optional[bytes] = ..., replica: _Optional[bytes] = ..., plan: _Optional[bytes] = ..., result: _Optional[bytes] = ..., draft_seconds: _Optional[float] = ..., log: _Optional[_Union[LogRecord, _Mapping]] = ..., adapter_call: _Optional[_Union[AdapterCall, _Mapping]] = ..., adapter_answer: _Optional[_Union[AdapterAnswer, _Mapping]] = ...) -> None: ...
 
 class NodeHello(_message.Message):
     __slots__ = ("node", "config")
@@ -56,6 +60,30 @@ class RankHello(_message.Message):
     rank: int
     store_port: int
     def __init__(self, rank: _Optional[int] = ..., store_port: _Optional[int] = ...) -> None: ...
+
+class AdapterCall(_message.Message):
+    __slots__ = ("id", "read", "fetch", "drop", "trusted", "slot")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    READ_FIELD_NUMBER: _ClassVar[int]
+    FETCH_FIELD_NUMBER: _ClassVar[int]
+    DROP_FIELD_NUMBER: _ClassVar[int]
+    TRUSTED_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    read: str
+    fetch: str
+    drop: str
+    trusted: bool
+    slot: int
+    def __init__(self, id: _Optional[int] = ..., read: _Optional[str] = ..., fetch: _Optional[str] = ..., drop: _Optional[str] = ..., trusted: _Optional[bool] = ..., slot: _Optional[int] = ...) -> None: ...
+
+class AdapterAnswer(_message.Message):
+    __slots__ = ("id", "reply")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    reply: bytes
+    def __init__(self, id: _Optional[int] = ..., reply: _Optional[bytes] = ...) -> None: ...
 
 class LogRecord(_message.Message):
     __slots__ = ("logger", "level", "text")

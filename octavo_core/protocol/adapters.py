@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 MAX_ADAPTERS = 1024  # names that one replica serves
+MAX_HELD = 2 * MAX_ADAPTERS  # adapters on one replica, with those that have no name
 MAX_UNLOADED = 4096  # records of unloads that a service keeps; the oldest go first
 MAX_NAME_CHARS = 256
 MAX_PATH_CHARS = 1024

@@ -14,7 +14,7 @@ from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol.adapters import AdapterChange, AdapterRead, AdapterReply, ReplicaAdapters
 from octavo_core.protocol.converter import Converter
 from octavo_core.protocol.features import needed_features
-from octavo_core.protocol.plan import Plan, StepResult
+from octavo_core.protocol.plan import AdapterLoad, Plan, StepResult
 from octavo_core.protocol.replica import Load, ReplicaSpec
 from octavo_core.protocol.request import End, Request, Update
 from octavo_core.protocol.step_stats import Record
@@ -28,6 +28,7 @@ _plan = Converter(Plan, pb.Plan)
 _result = Converter(StepResult, pb.StepResult)
 _record = Converter(Record, pb.Record)
 _adapters = Converter(ReplicaAdapters, pb.ReplicaAdapters)
+_adapter_load = Converter(AdapterLoad, pb.AdapterLoad)
 _adapter_read = Converter(AdapterRead, pb.AdapterRead)
 _adapter_change = Converter(AdapterChange, pb.AdapterChange)
 _adapter_reply = Converter(AdapterReply, pb.AdapterReply)
@@ -38,6 +39,7 @@ encode_plan, decode_plan = _plan.encode, _plan.decode
 encode_result, decode_result = _result.encode, _result.decode
 encode_record, decode_record = _record.encode, _record.decode
 encode_adapters, decode_adapters = _adapters.encode, _adapters.decode
+encode_adapter_load, decode_adapter_load = _adapter_load.encode, _adapter_load.decode
 encode_adapter_read, decode_adapter_read = _adapter_read.encode, _adapter_read.decode
 encode_adapter_change, decode_adapter_change = _adapter_change.encode, _adapter_change.decode
 encode_adapter_reply, decode_adapter_reply = _adapter_reply.encode, _adapter_reply.decode

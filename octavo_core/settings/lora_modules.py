@@ -7,6 +7,8 @@ from octavo_core.errors import StartupError
 from octavo_core.protocol.adapters import MAX_ADAPTERS, MAX_PATH_CHARS, name_problem
 from octavo_core.settings.flags import json_object
 
+HUB_PREFIX = "hub:"  # in --allowed-lora-sources, where anything else is a folder
+
 
 def parse_lora_modules(values: Iterable[object]) -> dict[str, str]:
     """Each adapter's path, by its name."""

@@ -1,12 +1,11 @@
 """The limit on HTTP connections, which one API key may fill but cannot use to shut another out."""
 
 import logging
-import resource
 from collections import OrderedDict
-from contextlib import suppress
 from typing import Protocol
 
 from octavo_core.errors import Overloaded
+from octavo_core.runtime.open_files import allow_open_files
 from octavo_core.settings.router import RouterSettings
 from router.keys import ANONYMOUS, NO_KEY, Key
 
@@ -33,7 +32,7 @@ class ConnectionLimiter:
 
     def __init__(self, settings: RouterSettings) -> None:
         wanted, others = settings.max_connections, settings.max_grpc_connections + OTHER_FILES
-        files = _allow_open_files(wanted + others)
+        files = allow_open_files(wanted + others)
         self.limit = min(wanted, files - min(others, files // 4))
         self.read_timeout = settings.request_read_timeout
         cause = "--max-connections" if self.limit == wanted else f"`ulimit -Hn` is {files}"
@@ -108,15 +107,3 @@ class ConnectionLimiter:
         if not loser.responding:
             self.rest(loser)
         return True
-
-
-def _allow_open_files(wanted: int) -> int:
-    """Raises the soft limit, often 1,024, as far as is needed and allowed. Returns how far."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY or soft >= wanted:
-        return wanted
-    raised = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-    with suppress(ValueError, OSError):  # macOS has a lower ceiling than it reports
-        resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
-        return raised
-    return soft

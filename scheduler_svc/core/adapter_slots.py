@@ -153,12 +153,14 @@ class AdapterSlots:
         if self._now < self._review_at:
             return
         closed: dict[_Slot, RequestState] = {}
-        for key, state in self._claimants():
+        for place, (key, state) in enumerate(self._claimants()):
+            if (digest := state.request.adapter) in self._by_digest:
+                continue  # another key's request has just got it a slot
             if slot := self._unused() or self._preempt_for(key, state):
-                self._fill(slot, state.request.adapter)
+                self._fill(slot, digest)
                 closed.pop(slot, None)
                 key.got_slot_at = self._now
-            elif slot := self._to_close(state, closed):
+            elif place < len(self._slots) and (slot := self._to_close(state, closed)):
                 closed[slot] = state
         for slot in self._slots:
             was_for, slot.closed_for = slot.closed_for, closed.get(slot)
@@ -167,7 +169,7 @@ class AdapterSlots:
         self._review_at = self._now + _REVIEW_EVERY
 
     def _claimants(self) -> list[tuple[Key, RequestState]]:
-        """A parked request for each of the adapters that should get a slot next.
+        """Each key's first parked requests, one for an adapter, in the order of their claims.
 
         Keys take turns, the one that has waited longest first. The policy orders each key's own.
         """
@@ -176,12 +178,12 @@ class AdapterSlots:
         ranked = [
             (turn, -self._key_wait(key, state) * state.request.weight, key, state)
             for key in self._queue.by_slot.values()
+            if key.parked
             for turn, state in enumerate(islice(self._without_slots(key), len(self._slots)))
         ]
-        first: dict[str, tuple[Key, RequestState]] = {}
-        for _, _, key, state in sorted(ranked, key=lambda each: each[:2]):
-            first.setdefault(state.request.adapter, (key, state))
-        return list(first.values())[: len(self._slots)]
+        ranked.sort(key=lambda each: each[:2])
+        firsts = sum(not turn for turn, *_ in ranked)  # any of which may be one that preempts
+        return [(key, state) for _, _, key, state in ranked[: max(firsts, len(self._slots))]]
 
     def _without_slots(self, key: Key) -> Iterator[RequestState]:
         seen = set()
@@ -217,6 +219,8 @@ class AdapterSlots:
 
     def _to_close(self, state: RequestState, closed: dict[_Slot, RequestState]) -> _Slot | None:
         """One that is closed already, or else the one that will run empty soonest."""
+        if any(each.request.adapter == state.request.adapter for each in closed.values()):
+            return None
         waited = self._wait(state) * state.request.weight
         due = [
             slot

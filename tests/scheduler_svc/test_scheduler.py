@@ -106,19 +106,19 @@ async def test_when_the_time_to_drain_is_up_running_requests_move_at_no_cost():
 async def test_a_request_that_needs_a_missing_feature_fails_alone_and_by_name():
     bench = Bench()
     router = bench.scheduler.connect()
-    bench.submit(router, 1, [1, 2], features=["adapter"])
+    bench.submit(router, 1, [1, 2], features=["novelty"])
     expected = bench.submit(router, 2, [3, 4])
     await bench.run()
     failed, *rest = codec.decode_updates((await anext(router.messages())).updates)
     assert (failed.request_id, failed.end) == (1, End.FAILED)
-    assert f"it uses adapter, which replica {bench.replica.id} does not support" == failed.error
+    assert f"it uses novelty, which replica {bench.replica.id} does not support" == failed.error
     assert {update.request_id for update in rest} == {2}
     assert [token for update in rest for token in update.token_ids] == expected
 
 
 async def test_a_feature_that_the_scheduler_would_drop_is_not_offered_to_routers():
     bench = Bench()
-    later = replace(bench.rig.spec, id="later", features=frozenset({"min_p", "adapter"}))
+    later = replace(bench.rig.spec, id="later", features=frozenset({"min_p", "novelty"}))
     bench.scheduler.attach(later, b"")
     message = await anext(bench.scheduler.connect().messages())
     assert list(message.replica_list.replicas[1].features) == ["min_p"]

@@ -42,6 +42,7 @@ class FakeAttentionRanks:
         idle = StepResult(number=plan.number, counts=none, token_ids=none, drafted=none)
         for index, engine in enumerate(self.engines):
             part = part_of(plan, index, len(self.engines))
+            engine.load_adapters(part)
             news = len(part.released_rows) or part.matcher_tasks or engine.matchers.by_id
             if not len(part.rows):
                 part = replace(part, steps=1)

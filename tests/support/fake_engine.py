@@ -3,7 +3,8 @@
 It follows plans as a real runner does and records which prefix each KV slot was computed from,
 and for which cache group, so a plan that reads a wrong or unwritten slot fails loudly. So does
 one that restores recurrent state from anything but a whole snapshot of that very prefix. Its tokens
-are a hash of the prefix, the seed and the choice: the same wherever a request runs.
+are a hash of the prefix, the seed and the choice: the same wherever a request runs. A LoRA
+adapter's digest is part of the prefix, and no plan may refill the slot of a row that goes on.
 
 A prompt that contains `<<say:TEXT>>` (TEXT in base64; see `script`) is answered with TEXT and EOS.
 """
@@ -22,9 +23,11 @@ from itertools import accumulate
 
 import numpy as np
 
+from gpu_worker.lora.store import HostStore
 from octavo_core.protocol.plan import StepResult
 from octavo_core.protocol.replica import KVGroupSpec, ModelSpec, ReplicaSpec
 from octavo_core.protocol.request import Logprobs, Sampling
+from tests.support.fake_adapters import FakeSlots
 from tests.support.fake_matchers import FakeMatchers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,15 +46,20 @@ def extend(state, token):
     return (state * 1_000_003 + int(token) + 1) % (2**61 - 1)
 
 
+def initial_state(adapter):
+    """Before the first token, under the adapter of this digest."""
+    return int.from_bytes(hashlib.sha256(adapter.encode()).digest()[:7]) if adapter else 0
+
+
 def pick(state, sampling, vocab_size):
     noise = (sampling.seed, sampling.choice) if sampling.temperature else ()
     first = FIRST_WORD if vocab_size > 2 * FIRST_WORD else 0
     return first + hash((state, *noise)) % (vocab_size - first)
 
 
-def expected_output(prompt, sampling, vocab_size=VOCAB_SIZE):
+def expected_output(prompt, sampling, vocab_size=VOCAB_SIZE, adapter=""):
     """What an undisturbed request yields, worked out with no planner and no KV."""
-    state, output = 0, []
+    state, output = initial_state(adapter), []
     for token in prompt:
         state = extend(state, token)
     while len(output) < sampling.max_tokens and not (output and output[-1] in sampling.stop_ids):
@@ -113,6 +121,7 @@ class Row:
     states: list  # what each position's KV should be
     tables: list  # for each group, its blocks by column
     reached: int = 0  # where its last step ended, counting rejected drafts
+    adapter: tuple | None = None  # its slot, and the digest that was there at its admission
 
 
 @dataclass
@@ -135,6 +144,7 @@ class FakeEngine:
     which makes a step cheap. A prompt with `crash_on` in it kills the process; one with `fail_on`
     fails alone. With `fail_after_stop`, so does the step after a stop token. Amid requests it
     reports at most `max_plan_wait` seconds of idleness, however late a busy machine makes a plan.
+    With `lora`, a `WorkerSettings`, it has a store of fake adapters, and loads only from that.
     """
 
     def __init__(
@@ -151,9 +161,12 @@ class FakeEngine:
         fail_after_stop=False,
         max_plan_wait=math.inf,
         matchers=None,
+        lora=None,
     ):
         self.spec, self.tokenizer_bundle = spec, bundle
         self.matchers = matchers or FakeMatchers()
+        self.host, self.adapter_slots = FakeSlots(), {}
+        self.adapters = HostStore(self.host, lora) if lora else None
         self.computed_tokens = 0
         self._times = step_seconds, token_seconds
         self._check_kv, self._accept = check_kv, accept
@@ -164,6 +177,7 @@ class FakeEngine:
         self._busy_until = time.monotonic()
 
     def launch(self, plan):
+        self.load_adapters(plan)
         spent = int(plan.counts.sum() + plan.drafts.sum())
         assert spent or len(plan.released_rows) or plan.matcher_tasks or self.matchers.by_id
         assert spent <= self.spec.max_num_batched_tokens
@@ -172,6 +186,7 @@ class FakeEngine:
         self.matchers.start(plan)
         self._apply(plan)
         rows = [self.rows[row] for row in plan.rows.tolist()]
+        assert all(row.adapter in self.adapter_slots.items() for row in rows if row.adapter)
         starts = [row.computed for row in rows]
         deferred = self.matchers.deferred(plan, rows)
         sampled, errors = self._run_steps(plan, rows)
@@ -207,6 +222,12 @@ class FakeEngine:
             idle_seconds=idle,
         )
         return TimedStep(result, self._busy_until)
+
+    def load_adapters(self, plan):
+        for load in plan.adapter_loads:
+            assert 0 <= load.slot < self.spec.max_loras
+            assert not self.adapters or load.digest in self.host.held, "it was not fetched"
+            self.adapter_slots[load.slot] = load.digest
 
     def _run_steps(self, plan, rows):
         """Each entry's tokens, and the errors by entry."""
@@ -296,12 +317,15 @@ class FakeEngine:
         assert new_request.computed < len(tokens)
         if self._crash_on is not None and self._crash_on in tokens[:prompt_len]:
             os.kill(os.getpid(), signal.SIGKILL)
-        states = list(accumulate(tokens, extend, initial=0))[1:]
+        slot = new_request.adapter_slot
+        digest = "" if slot is None else self.adapter_slots[slot]
+        states = list(accumulate(tokens, extend, initial=initial_state(digest)))[1:]
         scripted = self._script(tokens[:prompt_len])
         tables = [{} for _ in self.spec.kv_groups]
-        self.rows[new_request.row] = Row(
+        self.rows[new_request.row] = row = Row(
             tokens, prompt_len, new_request.computed, new_request.sampling, scripted, states, tables
         )
+        row.adapter = (slot, digest) if digest else None
 
     def _script(self, prompt):
         if not self.tokenizer_bundle or not self._check_kv:

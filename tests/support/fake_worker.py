@@ -6,6 +6,7 @@ import signal
 import time
 from concurrent.futures import Future
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 
 import uvloop
@@ -14,7 +15,9 @@ from gpu_worker.service.scheduler_client import SchedulerClient
 from gpu_worker.service.serve import serve
 from octavo_core.runtime import logs
 from octavo_core.runtime.probes import health_reply, serve_probes, termination
+from octavo_core.settings.lora_modules import parse_lora_modules
 from octavo_core.settings.service import DialSettings, RebalanceSettings, ServiceSettings
+from octavo_core.settings.worker import WorkerSettings
 from tests.support.fake_engine import FakeEngine, fake_spec
 
 SPEC = {
@@ -47,6 +50,8 @@ SERVICE = {
     "log_level": str,
 }
 REBALANCE = {"rebalance_interval": float}
+LORA = {"max_loras": int, "max_cpu_loras": int}
+LORA_LISTS = ("lora_modules", "allowed_lora_sources")
 
 
 BROKEN = "the fake replica is broken"
@@ -91,14 +96,14 @@ class TimerLoop:
         report(step.output)
 
 
-async def serve_many(engines, service, dial, rebalance):
+async def serve_many(engines, service, dial, rebalance, modules=None):
     stop = termination()
     clients = [SchedulerClient(TimerLoop(engine), service, dial, rebalance) for engine in engines]
     routes = {
         "/health": lambda: health_reply(all(client.attached for client in clients), "not attached")
     }
     with serve_probes(service.host, service.port, routes):
-        running = asyncio.gather(*map(SchedulerClient.run, clients, engines))
+        running = asyncio.gather(*map(SchedulerClient.run, clients, engines, repeat(modules)))
         await stop.wait()
         for client in clients:
             client.drain()
@@ -107,8 +112,11 @@ async def serve_many(engines, service, dial, rebalance):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, kind in (SPEC | ENGINE | SERVICE | REBALANCE).items():
+    for name, kind in (SPEC | ENGINE | SERVICE | REBALANCE | LORA).items():
         parser.add_argument("--" + name.replace("_", "-"), type=kind)
+    for name in LORA_LISTS:
+        parser.add_argument("--" + name.replace("_", "-"), action="append", default=[])
+    parser.add_argument("--enable-lora", action="store_true", help="see fake_adapters.py")
     parser.add_argument("--scheduler-address", action="append", required=True)
     parser.add_argument("--bundle", type=Path, help="a tokenizer bundle; none serves ids only")
     parser.add_argument("--replicas", type=int, help="this many, on timers instead of a step loop")
@@ -122,20 +130,25 @@ def main():
     def given(names):
         return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
+    lists = {name: tuple(getattr(args, name)) for name in LORA_LISTS}
+    lora = WorkerSettings(enable_lora=True, **given(LORA), **lists) if args.enable_lora else None
+    modules = parse_lora_modules(args.lora_modules)
+
     def engine():
         bundle = args.bundle.read_bytes() if args.bundle else b""
-        spec = fake_spec(bundle=bundle, **given(SPEC))
+        spec = fake_spec(bundle=bundle, max_loras=lora.max_loras if lora else 0, **given(SPEC))
         options = given(ENGINE) | ({"accept": lambda _: 0} if args.reject_drafts else {})
-        return BreakableEngine(spec, bundle, check_kv=not args.no_check_kv, **options)
+        return BreakableEngine(spec, bundle, check_kv=not args.no_check_kv, lora=lora, **options)
 
     service = ServiceSettings(**given(SERVICE))
     dial = DialSettings(scheduler_address=tuple(args.scheduler_address))
     rebalance = RebalanceSettings(**given(REBALANCE))
     logs.configure("fake", service)
     if args.replicas:
-        uvloop.run(serve_many([engine() for _ in range(args.replicas)], service, dial, rebalance))
+        engines = [engine() for _ in range(args.replicas)]
+        uvloop.run(serve_many(engines, service, dial, rebalance, modules))
     else:
-        uvloop.run(serve(engine, service, dial, rebalance))
+        uvloop.run(serve(engine, service, dial, rebalance, lora_modules=modules))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,10 @@ class Rig:
         self.requests, self.outputs, self.ends = {}, {}, {}
         self.updates = defaultdict(list)
         self.results = deque()
+        self.fetches = deque()  # not yet answered
+        self.missing = set()  # adapters that the replica does not find
+        self._fetched = {}  # by slot
+        self._loading = deque()  # for each plan in flight, the slots that it fills
         self._ids = count()
 
     def request(
@@ -40,9 +44,10 @@ class Rig:
         tenant="",
         weight=1.0,
         output=(),
+        adapter="",
         **sampling,
     ):
-        root = cache_root(self.spec.model.identity, salt=salt)
+        root = cache_root(self.spec.model.identity, salt=salt, adapter=adapter)
         request = Request(
             id=next(self._ids),
             prompt=np.array(prompt, np.int32),
@@ -53,6 +58,7 @@ class Rig:
             priority=priority,
             tenant=tenant,
             weight=weight,
+            adapter=adapter,
         )
         self.requests[request.id], self.outputs[request.id] = request, list(output)
         return request
@@ -80,11 +86,26 @@ class Rig:
     def plan(self):
         """Make a plan, if there is one to make. Its result is held back until `complete`."""
         if (plan := self.planner.plan()) is not None:
+            assert all(self._fetched.get(each.slot) == each.digest for each in plan.adapter_loads)
             self.results.append(self.engine.launch(plan).output)
+            self._loading.append({each.slot for each in plan.adapter_loads})
+        for fetch in self.planner.adapters.take_fetches():
+            assert not any(fetch.slot in slots for slots in self._loading), "its load is in flight"
+            self._fetched.pop(fetch.slot, None)
+            self.fetches.append(fetch)
         self._collect()
         return plan
 
+    def fetch(self):
+        """Answer the oldest fetch of an adapter."""
+        fetch = self.fetches.popleft()
+        if found := fetch.digest not in self.missing:
+            self._fetched[fetch.slot] = fetch.digest
+        self.planner.adapter_fetched(fetch, "" if found else "it is missing")
+        self._collect()
+
     def complete(self):
+        self._loading.popleft()
         self.planner.complete(self.results.popleft())
         self._collect()
 
@@ -98,6 +119,9 @@ class Rig:
         for _ in range(20_000):
             while self.plan() is not None:
                 pass
+            if self.fetches:
+                self.fetch()
+                continue
             if self.planner.idle:
                 return
             assert self.results, "requests are waiting, but nothing is planned"
@@ -106,7 +130,7 @@ class Rig:
 
     def expected(self, request_id):
         request = self.requests[request_id]
-        return expected_output(request.prompt, request.sampling, VOCAB_SIZE)
+        return expected_output(request.prompt, request.sampling, VOCAB_SIZE, request.adapter)
 
     def cached(self, request_id):
         """The tokens found cached, at each admission."""

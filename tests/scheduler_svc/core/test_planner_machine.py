@@ -23,8 +23,9 @@ from hypothesis.stateful import (
 
 from octavo_core.protocol.hashing import HASH_BYTES
 from octavo_core.protocol.request import End
+from scheduler_svc.core import adapter_slots
 from scheduler_svc.core.request_state import RequestState
-from tests.support.fake_engine import extend
+from tests.support.fake_engine import extend, initial_state
 from tests.support.fake_matchers import FakeMatchers
 from tests.support.planning import VOCAB_SIZE, Rig
 
@@ -38,6 +39,7 @@ class Machine(RuleBasedStateMachine):
     rig = None
     attention_ranks = 1
     snapshot_sizes = (0,)
+    adapters = ("",)
     fixed = ()  # limits that take the place of those drawn
 
     @initialize(
@@ -115,6 +117,7 @@ class Machine(RuleBasedStateMachine):
             max_tokens,
             priority=priority,
             tenant=tenant,
+            adapter=self.adapters[len(self.rig.requests) * 7 // 3 % len(self.adapters)],
             temperature=1.0,
             stop_ids=frozenset(range(stops)),
             **sampling,
@@ -126,7 +129,8 @@ class Machine(RuleBasedStateMachine):
     def continue_a_conversation(self, data):
         earlier = data.draw(st.sampled_from(sorted(self.rig.ends)))
         prompt = [*self.rig.requests[earlier].prompt, *self.rig.outputs[earlier], 3]
-        self.rig.submit(prompt[: self.rig.spec.model.max_model_len - 2], 2)
+        adapter = self.rig.requests[earlier].adapter
+        self.rig.submit(prompt[: self.rig.spec.model.max_model_len - 2], 2, adapter=adapter)
 
     @precondition(lambda self: len(self.rig.ends) < len(self.rig.requests))
     @rule(data=st.data())
@@ -168,7 +172,8 @@ class Machine(RuleBasedStateMachine):
             hashes = state.hashes_with_next(size) if rig.spec.draft_head else state.hashes(size)
             known |= dict.fromkeys(hashes, hashes)
             if rig.spec.snapshot_blocks:
-                after = list(accumulate(state.tokens().tolist(), extend, initial=0))
+                start = initial_state(request.adapter)
+                after = list(accumulate(state.tokens().tolist(), extend, initial=start))
                 states.update(zip(hashes, after[size::size], strict=False))
         engines = getattr(rig.engine, "engines", [rig.engine])
         for each, engine in zip(rig.planner.batch.attention_ranks, engines, strict=True):
@@ -235,7 +240,7 @@ class Machine(RuleBasedStateMachine):
         updates, expected = rig.updates[request_id], rig.expected(request_id)
         assert output == (expected if end in (End.STOP, End.LENGTH) else expected[: len(output)])
         assert end is not End.REFUSED or not rig.cached(request_id), "refused after it had started"
-        if end not in ("aborted", End.REFUSED):
+        if end not in ("aborted", End.REFUSED, End.NO_ADAPTER):
             assert (end is End.FAILED) == (POISON in request.prompt)
         if request.sampling.logprobs:
             assert [t for u in updates if u.logprobs for t in u.logprobs.top_ids[:, 0]] == output
@@ -280,6 +285,64 @@ class RecurrentMachine(Machine):
                 self.run(1)
             seen["restored from an output"] += sum(rig.cached(request_id)[:1]) > before
             prompt, before = [*prompt, *rig.outputs[request_id], 3], len(prompt)
+
+
+class AdapterMachine(Machine):
+    """The fake engine also fails if a row's slot is refilled, or a prefix is another adapter's."""
+
+    adapters = ("x", "", "y", "x", "z", "x", "w", "missing", "y")
+
+    @precondition(lambda self: self.rig.fetches)
+    @rule()
+    def fetch(self):
+        self.rig.fetch()
+
+    @rule(steps=st.sampled_from([12, 30, 3]))
+    def run_and_fetch(self, steps):
+        for _ in range(steps):
+            self.run(1)
+            self.slots_are_pinned_by_those_that_run()
+            while self.rig.fetches:
+                self.rig.fetch()
+
+    @invariant()
+    def slots_are_pinned_by_those_that_run(self):
+        self.rig.missing = {"missing"}
+        planner = self.rig.planner
+        slots, states = planner.adapters._slots, planner._requests.values()
+        pins = {running: slot.digest for slot in slots for running in slot.users}
+        adapted = [state for state in states if state.request.adapter]
+        assert pins == {each.running: each.request.adapter for each in adapted if each.running}
+        assert planner.adapters.requests == Counter(each.request.adapter for each in adapted)
+        assert planner.queue.num_parked == sum(each.parked for each in states)
+        assert planner.load().waiting == sum(not each.running for each in states)
+        seen["closed"] += any(slot.closed_for for slot in slots)
+        seen["parked after a preemption"] += any(e.parked and e.preempted for e in states)
+        seen["parked beside a request that runs"] += bool(planner.queue.num_parked and pins)
+
+    def teardown(self):
+        super().teardown()
+        if self.rig:
+            adapters = self.rig.planner.adapters
+            assert adapters.free_slots == self.rig.spec.max_loras and not adapters.requests
+            seen["slot refilled"] += adapters.loads > self.rig.spec.max_loras
+
+
+@pytest.mark.parametrize(
+    ("slots", "ranks", "examples"),
+    [(1, 1, 25), *(pytest.param(*each, 150, marks=pytest.mark.slow) for each in [(2, 1), (1, 3)])],
+)
+def test_planner_pages_adapters_and_ends_every_request(slots, ranks, examples, monkeypatch):
+    seen.clear()
+    monkeypatch.setattr(AdapterMachine, "fixed", {"max_loras": slots})
+    monkeypatch.setattr(AdapterMachine, "attention_ranks", ranks)
+    for name in ("CLOSE_AFTER", "PREEMPT_AFTER", "LOOKAHEAD_STEPS", "_REVIEW_EVERY"):
+        monkeypatch.setattr(adapter_slots, name, 1)  # since its requests are short
+    runs = settings(max_examples=examples, stateful_step_count=40)
+    run_state_machine_as_test(AdapterMachine, settings=runs)
+    wanted = ["closed", "parked after a preemption", "parked beside a request that runs"]
+    wanted += ["slot refilled", "preempted", "cache hit", "aborted", End.NO_ADAPTER]
+    assert [case for case in wanted if seen[case] < 2] == [], seen
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""LoRA adapters: reading those that peft saves, and serving many of them on one model."""
