@@ -84,11 +84,11 @@ class AdapterCatalog:
         for replica in attached:
             self._merged[replica.id] = report = replica.adapters
             if report.specs and report is not merged.get(replica.id):
-                self._merge(replica.spec.model.name, report.specs)
+                self.merge(replica.spec.model.name, report.specs)
         self._count_start_up_adapters(serving)
         self._give_names(model_names)
 
-    def _merge(self, base: str, specs: Iterable[AdapterSpec]) -> None:
+    def merge(self, base: str, specs: Iterable[AdapterSpec]) -> None:
         records = self._records[base]
         for spec in specs:
             if spec.version and (spec.name not in records or spec.supersedes(records[spec.name])):

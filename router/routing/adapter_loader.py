@@ -54,7 +54,10 @@ class AdapterLoader:
             raise InvalidRequest("lora_path", reason)
         base = await self._choose_base(name, base_name)
         self._check_is_free(name, base, inplace)
-        read = await self._read(await self._wait_for_replicas(base), name, path)
+        await self._wait_for_replicas(base)
+        if not (replicas := self._with_slots(base)):
+            raise PermissionDenied(f"{base} takes no adapters: its workers need --enable-lora.")
+        read = await self._read(replicas, name, path)
         async with self._locks.setdefault(name, asyncio.Lock()):
             self._check_is_free(name, base, inplace)  # again, since the reads took time
             holders = await self._commit(base, read)
@@ -65,14 +68,17 @@ class AdapterLoader:
         _check_name(name)
         await self._wait_for_the_fleet()
         async with self._locks.setdefault(name, asyncio.Lock()):
-            bases = [each.base for each in self._fleet.adapters.named(name)]
+            fleet = self._fleet
+            bases = [each.base for each in fleet.adapters.named(name)]
             if not bases:
                 raise ModelNotFound(f"The adapter {name!r} cannot be found.")
-            present = [base for base in bases if self._fleet.replicas_of(base)]
-            if not present:
+            if not any(map(fleet.replicas_of, bases)):
                 await self._wait_for_replicas(bases[0])
-            for base in present or bases[:1]:
-                await self._commit(base, AdapterSpec(name=name))
+            for base in bases:
+                if self._with_slots(base):
+                    await self._commit(base, AdapterSpec(name=name))
+                else:  # no replica can take the record, and none serves the name
+                    fleet.note_unload(base, name)
         log.info("Key %s has unloaded adapter %s.", caller, name)
 
     async def _wait_for_the_fleet(self) -> None:
@@ -119,15 +125,12 @@ class AdapterLoader:
     def _with_slots(self, base: str) -> list[Replica]:
         return [each for each in self._fleet.replicas_of(base) if each.spec.max_loras]
 
-    async def _wait_for_replicas(self, base: str) -> list[Replica]:
+    async def _wait_for_replicas(self, base: str) -> None:
         fleet, deadline = self._fleet, time.monotonic() + self._replica_timeout
         if not await fleet.wait_for_replica(
             base, lambda: fleet.replicas_of(base) or None, deadline
         ):
             raise self._no_replica(base)
-        if replicas := self._with_slots(base):
-            return replicas
-        raise PermissionDenied(f"{base} takes no adapters: start its workers with --enable-lora.")
 
     def _no_replica(self, model: str) -> Unavailable:
         within = f"within {self._replica_timeout:g} s (--replica-timeout)"

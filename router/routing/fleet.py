@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from octavo_core.errors import InvalidRequest, ModelNotFound, StartupError, Unavailable
+from octavo_core.protocol.adapters import AdapterSpec
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.protocol.step_stats import Record
 from octavo_core.runtime import rpc
@@ -148,6 +149,12 @@ class Fleet:
             raise Unavailable(
                 f"No replica of {adapter.base} can serve adapter {name}; `octavo doctor` says why."
             )
+
+    def note_unload(self, base: str, name: str) -> None:
+        """For an unload that no replica can be told of now."""
+        version = self.adapters.next_version(base, name)
+        self.adapters.merge(base, [AdapterSpec(name=name, version=version)])
+        self._update_adapters()
 
     def client_of(self, replica: Replica) -> SchedulerClient:
         return self._clients[replica.scheduler]

@@ -166,6 +166,16 @@ async def test_a_restarted_replica_gets_the_loads_and_loses_what_was_unloaded():
         call.cancel()
 
 
+async def test_an_adapter_can_be_unloaded_after_lora_was_turned_off():
+    async with adapter_scheduler(1) as scheduler, running_router(scheduler) as router:
+        await load(router, "x", "/a")
+        scheduler.announce(spec("plain"))
+        await until(lambda: not listed(router))
+        assert "no --enable-lora" in (await findings(router))["adapter_missing"].evidence
+        await unload(router, "x")
+        assert not await findings(router)
+
+
 async def test_a_new_router_takes_the_newest_records_to_a_replica_that_was_cut_off():
     async with (
         AdapterScheduler(with_slots("r0")) as one,
