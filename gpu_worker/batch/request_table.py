@@ -62,13 +62,16 @@ class RequestTable:
             (rows,),
             (rows,),
             (split.count if split else len(spec.kv_groups), rows, blocks),
+            (rows,),
         ]
         shapes = [np.empty(shape, np.int32) for shape in own]
         memory, tensors = packed_zeros(
             shapes + settings_shapes(rows, spec.model.vocab_size), device
         )
         self.memory = memory.view(torch.int32)
-        self.tensors = TableTensors(*tensors[: len(own)])
+        self.tensors = TableTensors(*tensors[: len(own) - 1])
+        self.adapter_slots = tensors[len(own) - 1]  # counted from 1, and 0 for the base model
+        self._adapts = spec.max_loras > 0
         self.tokens, self.computed, self.drafted, self.block_tables = self.tensors
         self.settings = join_settings(tensors[len(own) :])
 
@@ -99,6 +102,9 @@ class RequestTable:
         admitted = np.array([new_request.row for new_request in new_requests])
         cached = np.array([new_request.computed for new_request in new_requests], np.int32)
         self.put(self.computed, admitted, cached)
+        if self._adapts:
+            slots = [-1 if new.adapter_slot is None else new.adapter_slot for new in new_requests]
+            self.put(self.adapter_slots, admitted, np.array(slots, np.int32) + 1)
         for new_request in new_requests:
             self.put_row(self.tokens, new_request.row, new_request.token_ids)
             self.prompt_lens[new_request.row] = new_request.prompt_len

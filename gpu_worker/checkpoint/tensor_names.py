@@ -2,6 +2,9 @@
 
 import re
 
+EMBEDDING = "model.embed_tokens"
+HEAD = "lm_head"
+
 # The second is how Gemma 3 and Mistral 3 were published, and the first is transformers' own.
 _NESTED = re.compile(r"^(?:model\.language_model\.|language_model\.(?=model\.|lm_head\.))")
 _BODY = ("embed_tokens", "layers.", "norm.", "per_layer_")

@@ -23,6 +23,7 @@ from gpu_worker.models.model import ForwardOutput
 class ModelForward:
     def __init__(self, step: Step, pool: KVPool, dtype: torch.dtype) -> None:
         self.model = step.model
+        self.lora = step.lora
         self.pool = pool
         self._step = step
         self._request_table = step.table
@@ -56,6 +57,13 @@ class ModelForward:
     def blank_hidden(self, tokens: int) -> Tensor:
         shape = (tokens, self.model.hidden_size)
         return torch.zeros(shape, dtype=self._dtype, device=self._request_table.device)
+
+    def logits(self, hidden: Tensor, tokens: slice) -> Tensor:
+        """Of a run of tokens of the last step, from all its hidden states."""
+        if not self.lora:
+            return self.model.logits(hidden[tokens])
+        picks = torch.arange(tokens.start, tokens.stop, dtype=torch.int32, device=hidden.device)
+        return self._step.logits(hidden[tokens], picks)
 
     def prepare(self, layout: Layout, incoming: Tensor | None = None, growth: int = 0) -> RunStep:
         """Upload a layout. Its step must run at once, and may run again on its own tokens.

@@ -6,7 +6,7 @@ in a CUDA graph, or be recorded for C to replay.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
@@ -16,7 +16,8 @@ from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import Ops
 from gpu_worker.kernels.step import BatchTensors, Requests, Samples
 from gpu_worker.kv_cache.spec import LayerCache
-from gpu_worker.models.model import ForwardOutput, Model
+from gpu_worker.lora.slots import LoRASlots
+from gpu_worker.models.model import AdaptableModel, ForwardOutput, Model
 
 
 class StepOutput(NamedTuple):
@@ -39,6 +40,7 @@ class Step:
     aux_layers: Sequence[int] = ()
     drafting: bool = False  # the model is a draft model
     ngrams: bool = False  # the step fills its own places for drafts
+    lora: LoRASlots | None = None  # those that the model was loaded with
 
     def __call__(self, layout: Layout, incoming: Tensor | None) -> StepOutput:
         inputs = self.table.inputs
@@ -62,12 +64,21 @@ class Step:
         self.ops.build_batch(table.tensors, table.block_size, requests, out, self.drafting)
 
     def forward(self, batch: ForwardBatch, incoming: Tensor | None) -> ForwardOutput:
+        if self.lora:
+            batch = self.lora.sort_batch(self.table.adapter_slots, batch)
         return self.model.forward(batch, self.caches, incoming, self.aux_layers)
+
+    def logits(self, hidden: Tensor, tokens: Tensor) -> Tensor:
+        """`tokens` says which of the last batch each row of `hidden` belongs to."""
+        if not self.lora:
+            return self.model.logits(hidden)
+        return cast(AdaptableModel, self.model).logits(hidden, self.lora.sort_picked(tokens))
 
     def choose(self, hidden: Tensor, samples: Samples, gather: bool) -> Tensor | None:
         """Returns the logits. Unless `gather`, every token has a sample."""
         table = self.table
-        logits = self.model.logits(self.ops.embed(hidden, samples.tokens) if gather else hidden)
+        picked = self.ops.embed(hidden, samples.tokens) if gather else hidden
+        logits = self.logits(picked, samples.tokens)
         self.ops.choose(
             logits, table.tensors, table.settings, samples, table.results, None, self.drafting
         )

@@ -13,6 +13,7 @@ from gpu_worker.distributed.sharding import share, stage_layers
 from gpu_worker.kernels.ops import Linear, Ops
 from gpu_worker.kv_cache.float8 import CacheStorage
 from gpu_worker.layers.rope import rope_table
+from gpu_worker.lora.slots import AddLoRA, LoRASlots
 from gpu_worker.quantization.method import LinearMethod, LinearSpec
 from octavo_core.errors import StartupError
 
@@ -28,6 +29,7 @@ class LayerBuilder:
     exchanges: list[AllToAllExperts] = field(default_factory=list, init=False)  # built so far
     max_drafts: int = 0  # the most tokens that a layer with recurrent state may have to undo
     storage: CacheStorage = field(default_factory=CacheStorage)
+    lora: LoRASlots | None = None
     _tables: dict[Rope | QueryScale, Tensor] = field(default_factory=dict, init=False)
 
     @property
@@ -46,6 +48,10 @@ class LayerBuilder:
 
     def linear(self, spec: LinearSpec) -> Linear:
         return self.method.load_linear(spec, self.weights, self.ops)
+
+    def adapt(self, spec: LinearSpec) -> AddLoRA | None:
+        """What adds each token's adapter to that product, on a worker that serves adapters."""
+        return self.lora.adapt(spec) if self.lora else None
 
     def cos_sin(self, rope: Rope) -> Tensor:
         """Rope's table, which layers with equal settings share."""

@@ -5,7 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from gpu_worker.checkpoint.tensor_names import EMBEDDING, HEAD
+from gpu_worker.kernels.forward_batch import SortedTokens
 from gpu_worker.layers.builder import LayerBuilder
+from gpu_worker.lora.slots import AddLoRA
 from gpu_worker.quantization.method import LinearSpec, Projection
 
 COMPARED_AT_ONCE = 1024  # rows
@@ -25,6 +28,13 @@ def _vocab_shard(build: LayerBuilder, name: str) -> LinearSpec:
         wide=True,
         exact=True,
     )
+
+
+def adapt_embedding(build: LayerBuilder) -> AddLoRA | None:
+    """An embedding is a product with a one-hot row. Every rank holds the whole of its pair."""
+    vocab, hidden = build.config.vocab_size, build.config.hidden_size
+    parts = (Projection(EMBEDDING, hidden, range(hidden)),)
+    return build.adapt(LinearSpec(name=EMBEDDING, parts=parts, inputs=vocab, columns=range(vocab)))
 
 
 def rounded(scale: float, dtype: torch.dtype) -> float:
@@ -58,13 +68,16 @@ class LMHead:
     def __init__(self, build: LayerBuilder, source: str | VocabParallelEmbedding) -> None:
         """`source` is its own module's name, or the embedding to which it is tied."""
         self.config, self.ops, self.group = build.config, build.ops, build.group
+        self._add_lora = build.adapt(_vocab_shard(build, HEAD))
         if isinstance(source, VocabParallelEmbedding):
             self.project = source.table.project
         else:
             self.project = build.linear(_vocab_shard(build, source))
 
-    def __call__(self, hidden: Tensor) -> Tensor:
+    def __call__(self, hidden: Tensor, adapters: SortedTokens | None = None) -> Tensor:
         logits = self.project(hidden)
+        if self._add_lora:
+            logits = self._add_lora(logits, hidden, adapters)
         if self.config.logit_scale != 1:
             logits = self.ops.scale(logits, self.config.logit_scale)
         if self.config.logit_softcap:

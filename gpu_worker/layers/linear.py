@@ -22,9 +22,11 @@ class LinearLayer:
     def __init__(self, build: LayerBuilder, spec: LinearSpec) -> None:
         self.spec = spec
         self._product = build.linear(spec)
+        self._add_lora = build.adapt(spec)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        return self._product(x)
+        out = self._product(x)
+        return self._add_lora(out, x, batch.adapters) if self._add_lora else out
 
 
 class ColumnParallelLinear(LinearLayer):
@@ -47,8 +49,9 @@ class ColumnParallelLinear(LinearLayer):
                 name=name, parts=tuple(parts), inputs=width, columns=range(width), bias=bias
             ),
         )
-        # A quantised or adapted product that is only a `Linear` gets its neighbours run apart.
-        self._fused = self._product if isinstance(self._product, FusedLinear) else None
+        # An adapter reads the norm and adds ahead of the activation, so both must then run apart.
+        product = None if self._add_lora else self._product
+        self._fused = product if isinstance(product, FusedLinear) else None
         self._ops = build.ops
 
     def after_norm(

@@ -11,19 +11,17 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from gpu_worker.checkpoint.tensor_names import EMBEDDING, HEAD
 from gpu_worker.distributed.all_to_all import AllToAllExperts
-from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.forward_batch import ForwardBatch, SortedTokens
 from gpu_worker.kv_cache.spec import CacheSpec, LayerCache
 from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.layers.decoder_layer import DecoderLayer
-from gpu_worker.layers.embedding import LMHead, VocabParallelEmbedding, rounded
+from gpu_worker.layers.embedding import LMHead, VocabParallelEmbedding, adapt_embedding, rounded
 from gpu_worker.layers.per_layer_embedding import PerLayerEmbedding
 from gpu_worker.models.model import ForwardOutput
 
 log = logging.getLogger(__name__)
-
-EMBEDDING = "model.embed_tokens"
-HEAD = "lm_head"
 
 
 class Decoder:
@@ -50,6 +48,7 @@ class Decoder:
         self.embedding_name = stored[0] if stored and config.tied_embeddings else EMBEDDING
         if self._embeds:
             self.embedding = VocabParallelEmbedding(build, self.embedding_name)
+            self._add_lora = adapt_embedding(build)
         self._embedding_scale = config.embedding_scale
         if config.rounded_embedding_scale:
             self._embedding_scale = rounded(config.embedding_scale, build.weights.dtype)
@@ -64,8 +63,10 @@ class Decoder:
         self.exchanges: Sequence[AllToAllExperts] = tuple(build.exchanges)
         build.refuse_unread(f"model.layers.{config.layers + config.mtp_layers}.")
 
-    def embed(self, token_ids: Tensor) -> Tensor:
+    def embed(self, token_ids: Tensor, adapters: SortedTokens | None = None) -> Tensor:
         x, scale = self.embedding(token_ids), self._embedding_scale
+        if self._add_lora:
+            x = self._add_lora(x, token_ids, adapters)
         return x if scale == 1 else self.ops.scale(x, scale)
 
     def forward(
@@ -75,12 +76,12 @@ class Decoder:
         hidden: Tensor | None = None,
         aux_layers: Sequence[int] = (),
     ) -> ForwardOutput:
-        x = self.embed(batch.token_ids) if hidden is None else hidden
+        x = self.embed(batch.token_ids, batch.adapters) if hidden is None else hidden
         residual, aux = None, []
         per_layer: Sequence[Tensor | None] = [None] * len(self.layers)
         if self.per_layer:
             per_layer = self.per_layer(
-                x if self.first_stage else self.embed(batch.token_ids), batch
+                x if self.first_stage else self.embed(batch.token_ids, batch.adapters), batch
             )
         layers = zip(self.layer_indices, self.layers, caches, per_layer, strict=True)
         for index, layer, cache, embedding in layers:
@@ -94,8 +95,8 @@ class Decoder:
             return ForwardOutput(x, tuple(aux))
         return ForwardOutput(self._stream(x, residual), tuple(aux))
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.lm_head(hidden)
+    def logits(self, hidden: Tensor, adapters: SortedTokens | None = None) -> Tensor:
+        return self.lm_head(hidden, adapters)
 
     def _stream(self, x: Tensor, residual: Tensor | None) -> Tensor:
         return x if residual is None else self.ops.add(x, residual)

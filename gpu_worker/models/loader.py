@@ -17,6 +17,7 @@ from gpu_worker.distributed.sharding import check_layout
 from gpu_worker.kernels.ops import Ops
 from gpu_worker.kv_cache.float8 import CacheStorage
 from gpu_worker.layers.builder import LayerBuilder
+from gpu_worker.lora.slots import LoRASlots
 from gpu_worker.models.decoder import Decoder
 from gpu_worker.models.model import Model
 from gpu_worker.platform.device import is_out_of_memory
@@ -36,6 +37,7 @@ def load_model(
     quantization: str | None = None,
     max_drafts: int = 0,
     kv_dtype: torch.dtype | None = None,
+    lora: LoRASlots | None = None,
 ) -> Model:
     """The model will take positions below `max_context`, by default all that it was made for."""
     config, started = checkpoint.config, time.monotonic()
@@ -56,6 +58,7 @@ def load_model(
                 max_context=max_context or config.max_context,
                 max_drafts=max_drafts,
                 storage=storage,
+                lora=lora,
             )
             model = Decoder(build)
         else:

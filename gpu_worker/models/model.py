@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from gpu_worker.distributed.all_to_all import AllToAllExperts
-from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.forward_batch import ForwardBatch, SortedTokens
 from gpu_worker.kv_cache.spec import CacheSpec, LayerCache
 
 
@@ -50,3 +50,9 @@ class Model(Protocol):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Turn rows that the last stage returned into [rows, vocab] float32."""
+
+
+class AdaptableModel(Model, Protocol):
+    """One that was loaded with slots for LoRA. `forward` finds the adapters in its batch."""
+
+    def logits(self, hidden: Tensor, adapters: SortedTokens | None = None) -> Tensor: ...

@@ -71,11 +71,14 @@ class ModelRunner:
         self.tokenizer_bundle = tokenizer_bundle
         self.request_table = request_table
         self.model_forward = model_forward
+        self.lora = model_forward.lora
         self.speculator = speculator
         self.adapters: AdapterStore | None = None
         self._sampler = Sampler(request_table, spec.model.vocab_size)
         self._masks = masks
-        self._logprobs = LogprobsReporter(request_table, model_forward.model, spec.model.vocab_size)
+        self._logprobs = LogprobsReporter(
+            request_table, model_forward.logits, spec.model.vocab_size
+        )
         last_stage = model_forward.model.last_stage
         self._row_states: list[RowState] = [self._masks, self._logprobs] if last_stage else []
         self._inputs: StepInputs | None = None  # of the last plan
@@ -142,6 +145,9 @@ class ModelRunner:
         self.request_table.apply(plan)
         self.request_table.check_room(plan.rows, plan.counts * plan.steps + plan.drafts)
         restore_states(self.model_forward.pool, plan.restores)
+        for load in plan.adapter_loads:
+            assert self.lora is not None
+            self.lora.load(load.slot, load.digest)
         self.speculator.track(plan)
         if plan.new_requests:
             self._sampler.admit(plan.new_requests)
@@ -265,6 +271,7 @@ class ModelRunner:
         del (
             self.request_table,
             self.model_forward,
+            self.lora,
             self.speculator,
             self._sampler,
             self._masks,
@@ -280,6 +287,10 @@ def _check(plan: Plan, spec: ReplicaSpec) -> None:
     if plan.steps > MAX_PLAN_STEPS:
         raise ValueError(f"Plan {plan.number} has more than {MAX_PLAN_STEPS} steps")
     check_state_copies(plan, spec)
+    slots = [load.slot for load in plan.adapter_loads]
+    slots += [new.adapter_slot for new in plan.new_requests if new.adapter_slot is not None]
+    if slots and not 0 <= min(slots) <= max(slots) < spec.max_loras:
+        raise ValueError(f"Plan {plan.number} names an adapter slot beyond the {spec.max_loras}")
     limits = [(plan.block_ids, spec.num_blocks, "block")]
     limits += [(new.token_ids, spec.model.vocab_size, "token") for new in plan.new_requests]
     for ids, limit, kind in limits:

@@ -4,6 +4,7 @@ They are the model's own, taken before any bias, penalty, mask or temperature, s
 same whatever the request's settings. A step's `choose` kernel works out those of its samples.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,6 @@ from torch import Tensor
 
 from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.batch.step_inputs import StepInputs
-from gpu_worker.models.model import Model
 from gpu_worker.platform.copies import Array, to_host
 from gpu_worker.sampling.sampler import count_alternatives
 from octavo_core.api.limits import MAX_LOGPROBS
@@ -40,9 +40,15 @@ class OutputLogprobs:
 
 
 class LogprobsReporter:
-    def __init__(self, request_table: RequestTable, model: Model, vocab_size: int) -> None:
+    def __init__(
+        self,
+        request_table: RequestTable,
+        logits: Callable[[Tensor, slice], Tensor],
+        vocab_size: int,
+    ) -> None:
+        """`logits` takes a step's hidden states, and the run of them that is wanted."""
         self._request_table = request_table
-        self._model = model
+        self._logits = logits
         self._vocab_size = vocab_size
         # For each row that asks, how many alternatives.
         self._for_output: dict[int, int] = {}
@@ -76,19 +82,17 @@ class LogprobsReporter:
             row, position = int(inputs.rows[entry]), int(inputs.positions[entry])
             count = min(inputs.counts[entry], self._request_table.prompt_lens[row] - 1 - position)
             if count > 0:
-                first = inputs.first_tokens[entry]
+                first = int(inputs.first_tokens[entry])
                 predicted = self._request_table.tokens[row, position + 1 : position + 1 + count]
-                reports[entry] = self._score(hidden[first : first + count], predicted, alternatives)
+                reports[entry] = self._score(hidden, first, predicted, alternatives)
         return reports
 
-    def _score(self, hidden: Tensor, token_ids: Tensor, alternatives: int) -> Logprobs:
-        chunks = [
-            slice(start, start + PROMPT_CHUNK) for start in range(0, len(hidden), PROMPT_CHUNK)
-        ]
-        parts = [
-            _summarise(self._model.logits(hidden[at]).log_softmax(1), token_ids[at], alternatives)
-            for at in chunks
-        ]
+    def _score(self, hidden: Tensor, first: int, token_ids: Tensor, alternatives: int) -> Logprobs:
+        parts = []
+        for start in range(0, len(token_ids), PROMPT_CHUNK):
+            chosen = token_ids[start : start + PROMPT_CHUNK]
+            at = slice(first + start, first + start + len(chosen))
+            parts.append(_summarise(self._logits(hidden, at).log_softmax(1), chosen, alternatives))
         return Logprobs(*(to_host(torch.cat(column)) for column in zip(*parts, strict=True)))
 
 

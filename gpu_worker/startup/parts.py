@@ -22,6 +22,7 @@ from gpu_worker.kv_cache.grouping import block_span
 from gpu_worker.kv_cache.layout import BlockLayout, ReplicaLayout, agree_on_layout
 from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.kv_cache.tables import SplitTables
+from gpu_worker.lora.slots import LoRASlots
 from gpu_worker.models.draft_head import DraftHead
 from gpu_worker.models.head_loader import load_head
 from gpu_worker.models.loader import load_model
@@ -41,6 +42,7 @@ from gpu_worker.speculation.ngram import NgramDrafter
 from gpu_worker.speculation.pairing import open_draft, open_head
 from gpu_worker.speculation.speculator import Speculator
 from gpu_worker.startup import kv_sizing
+from gpu_worker.startup.adapters import allocate_slots, lora_rank
 from gpu_worker.startup.identity import describe_model
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.settings.worker import WorkerSettings
@@ -71,6 +73,8 @@ class RunnerParts:
         self.checkpoint = open_checkpoint(name, settings)
         config = self.checkpoint.config
         self._format = choose_format(self.checkpoint, settings.quantization)
+        self._lora_rank = lora_rank(settings, self.checkpoint)
+        self._lora: LoRASlots | None = None
         self.context = kv_sizing.wanted_context(settings, config.max_context)
         self._name = settings.served_model_name or name
         self._bundle = cached_bundle(self.checkpoint.tokenizer_folder, settings.chat_template)
@@ -117,7 +121,7 @@ class RunnerParts:
     def _shapes(self, draft: Checkpoint | None) -> list[KernelShapes]:
         sizes = self._dtype, self.settings.block_size, self.settings.max_drafts, self._kv_dtype
         target = shapes_of(self.checkpoint.config, self.group, *sizes)
-        target = with_format(target, self._format)
+        target = replace(with_format(target, self._format), lora_rank=self._lora_rank)
         if head := self._head_checkpoint:
             return with_head(target, head.config)
         if not draft:
@@ -128,6 +132,8 @@ class RunnerParts:
     def _load_target(self) -> tuple[_Loaded, ReplicaLayout]:
         settings, context = self.settings, self.context
         place = self.device, self._dtype, self.group, context
+        if rank := self._lora_rank:
+            self._lora = LoRASlots(self.ops, self.device, self._dtype, settings.max_loras, rank)
         model = load_model(
             self.checkpoint,
             self.ops,
@@ -135,7 +141,10 @@ class RunnerParts:
             settings.quantization,
             settings.max_drafts,
             self._kv_dtype,
+            lora=self._lora,
         )
+        if self._lora:
+            allocate_slots(self._lora, settings, self.checkpoint, self.group, self._budget)
         # A draft model finds its KV by the same block tables, and may read all of the context.
         keep_all = bool(settings.spec_model and settings.max_drafts and not self._head_checkpoint)
         specs = list(model.cache_specs)
@@ -184,7 +193,9 @@ class RunnerParts:
             spec=spec,
             tokenizer_bundle=self._bundle,
             request_table=table,
-            model_forward=self._forward_of(self._target.model, table, pool, **role),
+            model_forward=self._forward_of(
+                self._target.model, table, pool, lora=self._lora, **role
+            ),
             speculator=Speculator(table, drafter, self.group),
             masks=GrammarMasks(table, grammars, spec.spec_tokens, self.group),
         )
@@ -231,6 +242,7 @@ class RunnerParts:
             draft_head=self._head_checkpoint is not None,
             kv_groups=self.demand.groups,
             snapshot_blocks=self.demand.snapshot_blocks,
+            max_loras=self._lora.count if self._lora else 0,
             step_downs=dict(self._step_down.taken),
         )
 

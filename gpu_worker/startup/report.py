@@ -17,6 +17,7 @@ from gpu_worker.quantization.choose import choose_format
 from gpu_worker.selfcheck.kernels import Outcome, check_kernel
 from gpu_worker.selfcheck.shapes import shapes_of, with_format
 from gpu_worker.selfcheck.tuning import tune
+from gpu_worker.startup.adapters import lora_rank
 from gpu_worker.startup.builder import load_runner
 from octavo_core.settings.worker import WorkerSettings
 
@@ -38,6 +39,7 @@ def check_kernels(model: str, settings: WorkerSettings) -> Iterator[Row]:
     sizes = dtype, settings.block_size, settings.max_drafts, kv_dtype_of(settings)
     shapes = shapes_of(config, Group.single(), *sizes)
     shapes = with_format(shapes, choose_format(checkpoint, settings.quantization))
+    shapes = replace(shapes, lora_rank=lora_rank(settings, checkpoint))
     backends = find_backends(device, settings.cpu_isa)
     ops = backends.by_speed[0]
     with torch.inference_mode():

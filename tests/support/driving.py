@@ -33,7 +33,7 @@ def request_table(rows, max_len, block_size, ops, device="cpu", spec_tokens=0):
     """One with no runner around it."""
     model = SimpleNamespace(max_model_len=max_len, block_size=block_size, vocab_size=131)
     spec = SimpleNamespace(
-        model=model, max_num_seqs=rows, spec_tokens=spec_tokens, kv_groups=[None]
+        model=model, max_num_seqs=rows, spec_tokens=spec_tokens, kv_groups=[None], max_loras=0
     )
     return RequestTable(spec, ops, torch.device(device))
 
@@ -137,9 +137,10 @@ class Driver:
         self._answers = {}
         self._steps = deque()
 
-    def submit(self, prompt, sampling, output=(), tenant=""):
+    def submit(self, prompt, sampling, output=(), tenant="", adapter=""):
+        """`adapter` is a digest."""
         model_spec = self.engine.spec.model
-        root = cache_root(model_spec.identity, tenant=tenant)
+        root = cache_root(model_spec.identity, tenant=tenant, adapter=adapter)
         request = Request(
             id=len(self._answers),
             prompt=np.array(prompt, np.int32),
@@ -148,13 +149,14 @@ class Driver:
             prompt_hashes=hash_blocks(root, prompt, model_spec.block_size),
             output=tuple(output),
             tenant=tenant,
+            adapter=adapter,
         )
         self.planner.submit([request])
         return self._answers.setdefault(request.id, Answer(list(output)))
 
     def step(self):
         """Fill the window, then read the oldest step."""
-        while plan := self.planner.plan():
+        while plan := self._plan():
             self._steps.append(self.engine.launch(plan))
         if self.waits_for_matchers:
             wait_for_matchers(self.engine)
@@ -163,6 +165,14 @@ class Driver:
             self.results.append(result)
         for update in self.planner.take_updates():
             self._answers[update.request_id].add(update)
+
+    def _plan(self):
+        """Adapters are fetched at once."""
+        plan = self.planner.plan()
+        for load in (fetches := self.planner.adapters.take_fetches()):
+            store = getattr(self.engine, "adapters", None)
+            self.planner.adapter_fetched(load, store.fetch(load).error if store else "")
+        return plan or (self._plan() if fetches else None)
 
     def finish(self):
         while not self.planner.idle:

@@ -1,0 +1,174 @@
+"""Adapters that peft has trained give peft's tokens and logprobs, however they are batched."""
+
+import shutil
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from gpu_worker.runner.dummy_plan import dummy_plan
+from octavo_core.errors import StartupError
+from octavo_core.protocol.plan import AdapterLoad
+from octavo_core.protocol.request import Sampling
+from tests.support.adapters import peft_model, train_adapter
+from tests.support.checkpoints import FAMILIES, reference_model, write_checkpoint
+from tests.support.driving import Driver, forbid_eager_steps, load, load_with_graphs, random_prompts
+from tests.support.serving_adapters import (
+    SCORED,
+    SETTINGS,
+    assert_as_in_peft,
+    generate,
+    hold,
+    models_of,
+)
+
+LORA = {"enable_lora": True, "max_loras": 8, "max_lora_rank": 16}
+PROMPTS = random_prompts([9, 1, 23, 5, 14, 3, 30, 7, 11, 6])
+GREEDY = Sampling(max_tokens=6)
+
+
+@pytest.fixture(scope="module")
+def folders(tiny_folder, tmp_path_factory):
+    """Eight adapters, between two requests for the base."""
+    trained = [
+        train_adapter(tiny_folder, tmp_path_factory.mktemp("adapter"), seed=seed, **settings)
+        for seed, settings in enumerate(SETTINGS)
+    ]
+    return [None, *trained, None]
+
+
+@pytest.fixture(scope="module")
+def models(tiny_folder, folders):
+    return models_of(tiny_folder, folders)
+
+
+@pytest.fixture(scope="module")
+def alone(lora_runner, folders):
+    pairs = zip(folders, PROMPTS, strict=True)
+    return [generate(lora_runner, [folder], [prompt])[0][0] for folder, prompt in pairs]
+
+
+def assert_same_bits(answers, expected):
+    for answer, wanted in zip(answers, expected, strict=True):
+        assert answer.token_ids == wanted.token_ids
+        np.testing.assert_array_equal(answer.logprobs.chosen, wanted.logprobs.chosen)
+
+
+def assert_all_as_in_peft(answers, models):
+    for each in zip(answers, PROMPTS, models, strict=True):
+        assert_as_in_peft(*each)
+
+
+def test_each_adapter_alone_gives_pefts_tokens(alone, models):
+    assert_all_as_in_peft(alone, models)
+
+
+def test_they_differ_from_the_base_and_from_each_other(lora_runner, folders):
+    answers, _ = generate(lora_runner, folders[1:], [PROMPTS[0]] * 9, Sampling(max_tokens=12))
+    assert len({tuple(answer.token_ids) for answer in answers}) == 9
+
+
+@pytest.mark.parametrize("options", [{}, {"steps": 4}, {"max_num_batched_tokens": 13}], ids=str)
+def test_eight_in_one_batch_beside_the_base_keep_every_bit(lora_runner, folders, alone, options):
+    answers, driver = generate(lora_runner, folders, PROMPTS, **options)
+    assert_same_bits(answers, alone)
+    if "max_num_batched_tokens" not in options:
+        assert max(np.count_nonzero(result.counts) for result in driver.results) == 10
+
+
+def test_requests_for_the_base_have_the_bits_of_a_worker_without_lora(tiny_runner, alone):
+    plain = Driver(tiny_runner).generate([PROMPTS[0], PROMPTS[-1]], SCORED)
+    assert_same_bits([alone[0], alone[-1]], plain)
+
+
+def test_an_adapter_that_was_paged_out_comes_back_the_same(lora_runner, folders, alone):
+    _, driver = generate(lora_runner, folders, PROMPTS, max_loras=2, window=3)
+    again = [
+        driver.submit(prompt, SCORED, adapter=hold(lora_runner, folder))
+        for folder, prompt in zip(folders, PROMPTS, strict=True)
+    ]
+    driver.finish()
+    assert driver.planner.adapters.loads >= 14
+    assert_same_bits(again, alone)
+
+
+def test_new_files_change_nothing_until_read_and_then_miss_the_cache(
+    lora_runner, folders, models, tmp_path
+):
+    driver, prompt = Driver(lora_runner), PROMPTS[6]
+    old = hold(lora_runner, shutil.copytree(folders[1], tmp_path / "adapter"))
+    shutil.copytree(folders[2], tmp_path / "adapter", dirs_exist_ok=True)
+    digests = [old, old, hold(lora_runner, tmp_path / "adapter")]
+    for digest, model, cached in zip(digests, [1, 1, 2], [0, 28, 0], strict=True):
+        answer = driver.submit(prompt, GREEDY, adapter=digest)
+        driver.finish()
+        assert answer.cached_tokens == cached
+        assert_as_in_peft(answer, prompt, models[model])
+
+
+def test_padded_graphs_serve_adapters_loaded_after_their_capture(tiny_folder, folders, models):
+    options = {"max_num_batched_tokens": 64, "max_num_seqs": 5}
+    with closing(load_with_graphs(tiny_folder, "cpu", **LORA, **options)) as runner:
+        forbid_eager_steps(runner)
+        assert_all_as_in_peft(generate(runner, folders, PROMPTS, steps=3)[0], models)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu(tiny_folder, folders, models):
+    with closing(load(tiny_folder, device="cuda", kernel_check="strict", **LORA)) as runner:
+        for slots in (8, 2):
+            answers, _ = generate(runner, folders, PROMPTS, steps=3, window=3, max_loras=slots)
+            assert_all_as_in_peft(answers, models)
+
+
+@pytest.mark.parametrize("drafter", ["ngram", "model"])
+def test_drafts_are_checked_by_the_adapted_model(tiny_folder, folders, alone, drafter):
+    method = {"spec_method": "ngram"} if drafter == "ngram" else {"spec_model": str(tiny_folder)}
+    with closing(load(tiny_folder, spec_tokens=3, **LORA, **method)) as runner:
+        answers, _ = generate(runner, folders, PROMPTS, drafts=[3, 1])
+    assert_same_bits(answers, alone)
+    if drafter == "model":  # it drafts for the base
+        assert 0 < sum(a.accepted for a in answers) < sum(a.drafted for a in answers)
+
+
+def test_the_transformers_fallback_refuses_the_flag(tmp_path):
+    with pytest.raises(StartupError, match=r"olmo2 runs through transformers.*--enable-lora"):
+        load(write_checkpoint(tmp_path, "olmo2"), **LORA)
+
+
+def test_slots_that_do_not_fit_name_their_flags(tiny_folder, monkeypatch):
+    monkeypatch.setattr("gpu_worker.lora.slots.available_memory", lambda: 1000)
+    with pytest.raises(StartupError, match="lower --max-loras or --max-lora-rank"):
+        load(tiny_folder, **LORA)
+
+
+@pytest.mark.parametrize(("slot", "match"), [(8, "slot beyond the 8"), (0, "does not hold")])
+def test_a_plan_may_load_only_what_is_held_into_a_slot_that_exists(lora_runner, slot, match):
+    plan = dummy_plan(lora_runner.spec, GREEDY, [0], [1])
+    with pytest.raises(ValueError, match=match):
+        lora_runner.launch(replace(plan, adapter_loads=[AdapterLoad(slot=slot, digest="none")]))
+
+
+QUICK = ("phi3", "qwen3_5")
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(each, marks=() if each in QUICK else pytest.mark.slow) for each in FAMILIES],
+)
+def test_every_linear_layer_of_every_family(tmp_path, family):
+    base = write_checkpoint(tmp_path / "base", family)
+    model = reference_model(base)
+    names = {module: name for name, module in model.named_modules()}
+    text = [*model.get_decoder().modules(), model.get_output_embeddings()]
+    targets = [names[each] for each in text if isinstance(each, torch.nn.Linear)]
+    targets = [name for name in targets if not name.endswith("kv_b_proj")]
+    targets.append(names[model.get_input_embeddings()])
+    folder = train_adapter(base, tmp_path / "adapter", steps=2, target_modules=targets)
+    with closing(load(base, **LORA)) as runner:
+        answers, _ = generate(runner, [folder, None], [PROMPTS[2]] * 2)
+    assert_as_in_peft(answers[1], PROMPTS[2], model)
+    assert_as_in_peft(answers[0], PROMPTS[2], peft_model(model, folder))
+    assert answers[0].token_ids != answers[1].token_ids
