@@ -62,6 +62,11 @@ class Inputs:
         values = torch.randn(shape, generator=self._generator, device=self.device).mul_(std)
         return values.to(dtype or self.shapes.dtype)
 
+    def unroundable(self, tokens: int, width: int) -> Tensor:
+        """Activations that no rounding to 8 bits changes: each token has one size, or zero."""
+        signs = self.normal(tokens, width).round().clamp(-1, 1)
+        return signs * (self.normal(tokens, 1).abs() + 0.5)
+
     def weight(self, *shape: int) -> Tensor:
         """Values that a checkpoint could hold, of a size that keeps a product near 1."""
         stored = self.normal(*shape, std=shape[-1] ** -0.5, dtype=self.shapes.stored_dtype)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.ops import FusedLinear, Ops
+from gpu_worker.kernels.quantized import Form
+from gpu_worker.quantization.cutting import take_rows
 from gpu_worker.selfcheck.case import Case, Inputs
 from gpu_worker.selfcheck.shapes import LinearShape
 
@@ -38,10 +40,12 @@ def _table_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
 
 
 class ProductCases:
-    """Those of one weight matrix."""
+    """Those of one weight matrix, of floats or in a quantised `form`."""
 
-    def __init__(self, ops: Ops, inputs: Inputs, shape: LinearShape) -> None:
-        self._ops, self._inputs, self._shape = ops, inputs, shape
+    def __init__(
+        self, ops: Ops, inputs: Inputs, shape: LinearShape, form: Form | None = None
+    ) -> None:
+        self._ops, self._inputs, self._shape, self._form = ops, inputs, shape, form
         parts = 2 if shape.gated else 1  # the gates repeat, and then the ups
         self._weight = inputs.weight(parts * DISTINCT_ROWS, shape.inputs)
         if shape.float32:
@@ -50,7 +54,12 @@ class ProductCases:
         self._repeats = torch.arange(shape.outputs // parts, device=inputs.device) % DISTINCT_ROWS
         self._rows = torch.cat([self._repeats + part * DISTINCT_ROWS for part in range(parts)])
         bias = None if self._bias is None else self._bias[self._rows]
-        self._product = ops.prepare_linear(self._weight[self._rows], bias, shape.wide)
+        if form is None:
+            self._product = ops.prepare_linear(self._weight[self._rows], bias, shape.wide)
+        else:
+            matrix, dtype = inputs.quantized(form, *self._weight.shape), inputs.shapes.dtype
+            self._weight, whole = matrix.dequantize().to(dtype), take_rows(matrix, self._rows)
+            self._product = ops.prepare_quantized_linear([whole], dtype, bias, shape.wide)
 
     def fuses(self, tokens: int) -> bool:
         shape, product = self._shape, self._product
@@ -59,7 +68,8 @@ class ProductCases:
         )
 
     def alone(self, tokens: int) -> Case:
-        x = self._inputs.normal(tokens, self._shape.inputs)
+        draw = self._inputs.unroundable if self._form else self._inputs.normal
+        x = draw(tokens, self._shape.inputs)
         expected = reference.linear(x, self._weight, self._bias)[:, self._rows]
         return Case(
             self._name(tokens),
@@ -95,4 +105,5 @@ class ProductCases:
         )
 
     def _name(self, tokens: int) -> str:
-        return f"{self._shape.name}, {tokens} x {self._shape.inputs} x {self._shape.outputs}"
+        name = f"{self._shape.name}, {self._form}" if self._form else self._shape.name
+        return f"{name}, {tokens} x {self._shape.inputs} x {self._shape.outputs}"

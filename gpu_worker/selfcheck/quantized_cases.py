@@ -18,10 +18,10 @@ from gpu_worker.kernels.quantized import Form, Part, QuantizedMatrix
 from gpu_worker.quantization.cutting import take_inputs, take_rows
 from gpu_worker.selfcheck.case import Case, Inputs
 from gpu_worker.selfcheck.expert_cases import DISTINCT_EXPERTS, product_cases
-from gpu_worker.selfcheck.linear_cases import DISTINCT_ROWS
+from gpu_worker.selfcheck.linear_cases import DISTINCT_ROWS, ProductCases
 from gpu_worker.selfcheck.shapes import LinearShape
 
-PROMPT_TOKENS = 300  # a GPU has another way for as many
+GPU_TOKENS = (1, 13, 61, 200, 300)  # one for each way that a GPU may choose
 
 
 def quantized_linear_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
@@ -30,6 +30,8 @@ def quantized_linear_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
     for form, shape in product(shapes.forms, layers):
         matrix = inputs.quantized(form, DISTINCT_ROWS, shape.inputs)
         yield from _product_cases(ops, inputs, shape, str(form), [matrix])
+        if shape.normed and inputs.device.type == "cuda":  # where it may be one kernel
+            yield ProductCases(ops, inputs, shape, form).after_norm(1)
     if shapes.forms:
         shape = layers[0]
         parts: list[Part] = [_shard(inputs, form, shape.inputs) for form in shapes.forms]
@@ -115,10 +117,8 @@ def _repeats(inputs: Inputs, shape: LinearShape) -> Tensor:
 
 def _activations(inputs: Inputs, width: int, forms: list[Form]) -> Iterator[tuple[Tensor, float]]:
     """With the slack that each needs."""
-    counts = inputs.token_counts + ((PROMPT_TOKENS,) if inputs.device.type == "cuda" else ())
-    for tokens in counts:
-        signs = inputs.normal(tokens, width).round().clamp(-1, 1)
-        yield signs * (inputs.normal(tokens, 1).abs() + 0.5), 0.0
+    for tokens in GPU_TOKENS if inputs.device.type == "cuda" else inputs.token_counts:
+        yield inputs.unroundable(tokens, width), 0.0
     yield inputs.normal(5, width), _slack(forms)
 
 

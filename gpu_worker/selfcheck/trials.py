@@ -13,14 +13,18 @@ from gpu_worker.kernels.gpu.delta_net import chunked_choice
 from gpu_worker.kernels.gpu.flash import Heads
 from gpu_worker.kernels.gpu.latent_attention import latent_decode_choice, latent_prefill_choice
 from gpu_worker.kernels.gpu.linear import FUSED_TOKENS, fused_choice, matvec_choice
+from gpu_worker.kernels.gpu.ops import TritonOps
 from gpu_worker.kernels.gpu.prefill import prefill_choice
+from gpu_worker.kernels.gpu.quantized_linear import TILED_TOKENS, Product, way_choice
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.ops import AttentionSpec, Ops
+from gpu_worker.kernels.quantized import Form
 from gpu_worker.selfcheck import linear_cases
 from gpu_worker.selfcheck.attention_cases import Requests, attention_case
 from gpu_worker.selfcheck.case import Case, Inputs
 from gpu_worker.selfcheck.delta_net_cases import delta_net_case, delta_net_shapes, long_prompt
 from gpu_worker.selfcheck.latent_cases import latent_case
+from gpu_worker.selfcheck.quantized_cases import GPU_TOKENS
 from gpu_worker.selfcheck.shapes import AttentionShape, LatentShape, LinearShape
 
 DECODES: dict[str, Requests] = {
@@ -28,6 +32,7 @@ DECODES: dict[str, Requests] = {
     "64 streams": [(1, 700 + 10 * index) for index in range(64)],
     "a long context among 63 short": [(1, 100)] * 63 + [(1, 16_000)],
 }
+PROMPT_TOKENS = 2048
 CHUNKS: dict[str, Requests] = {"a long prompt": [(4096, 4096)], "short chunks": [(250, 600)] * 8}
 
 
@@ -37,11 +42,13 @@ class Trial(NamedTuple):
     cases: Callable[[], list[Case]]  # made only if they are needed
 
 
-def trials(ops: Ops, inputs: Inputs) -> Iterator[Trial]:
+def trials(ops: TritonOps, inputs: Inputs) -> Iterator[Trial]:
     """In order: each is timed with the earlier choices made."""
     for shape in inputs.shapes.of(LinearShape):
         if not shape.replicated:  # each rank times its own card, so they may choose differently
             yield from _product_trials(ops, inputs, shape)
+            for form in inputs.shapes.table_forms if shape.wide else inputs.shapes.forms:
+                yield from _quantized_trials(ops, inputs, shape, form)
     layers = inputs.shapes.of(AttentionShape)
     for heads in dict.fromkeys(layer.heads for layer in layers):
         plain = any(not (x.sinks or x.spec.softcap) for x in layers if x.heads == heads)
@@ -70,6 +77,19 @@ def _product_trials(ops: Ops, inputs: Inputs, shape: LinearShape) -> Iterator[Tr
         return
     for most, tokens in zip(FUSED_TOKENS, linear_cases.FUSED_TOKENS, strict=True):
         yield Trial(Kernel.LINEAR, fused_choice(most, *sizes, shape.gated), partial(cases, tokens))
+
+
+def _quantized_trials(
+    ops: TritonOps, inputs: Inputs, shape: LinearShape, form: Form
+) -> Iterator[Trial]:
+    def cases(tokens: int) -> list[Case]:
+        product = linear_cases.ProductCases(ops, inputs, shape, form)
+        return [product.after_norm(1) if shape.normed and tokens == 1 else product.alone(tokens)]
+
+    sizes = (shape.outputs, shape.inputs, inputs.shapes.dtype, shape.wide)
+    product = Product(form, *sizes, ops.choices.capability)
+    for most, tokens in zip((*TILED_TOKENS, None), (*GPU_TOKENS[:-1], PROMPT_TOKENS), strict=True):
+        yield Trial(Kernel.QUANTIZED_LINEAR, way_choice(product, most), partial(cases, tokens))
 
 
 def _attention_trials(ops: Ops, inputs: Inputs, sizes: HeadShape, plain: bool) -> Iterator[Trial]:

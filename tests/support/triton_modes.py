@@ -10,6 +10,7 @@ from functools import cache
 from unittest import mock
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
@@ -21,6 +22,13 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 @cache
 def _interpreted(function):
     return interpreter.InterpretedFunction(function)
+
+
+def _convert_float(values, source, target, rounding, own=interpreter._convert_float):
+    """The interpreter halves a value that rounds up to a power of two in E4M3."""
+    if (source, target) != (tl.float32, tl.float8e4nv):
+        return own(values, source, target, rounding)
+    return torch.tensor(values).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
 
 
 @contextmanager
@@ -52,7 +60,10 @@ def interpreting(last_row_only=False):
     def call(function, *args, **kwargs):
         return _interpreted(function.fn).rewrite()(*args, **kwargs)
 
-    with mock.patch.multiple(JITFunction, run=launch, __call__=call):
+    with (
+        mock.patch.multiple(JITFunction, run=launch, __call__=call),
+        mock.patch.object(interpreter, "_convert_float", _convert_float),
+    ):
         yield
 
 

@@ -5,6 +5,7 @@ A *pair* is one token with one of its chosen experts. `_sort` sorts the pairs by
 `_multiply` takes a tile of one expert's pairs through that expert's matrix: once for gate and up
 with the activation fused, and once for down. `_combine` sums each token's pairs. An expert that
 no token chose is never read, and there are no atomics, so the result is the same every run.
+Quantised experts differ only in how `_multiply` loads a tile of weights.
 """
 
 from typing import NamedTuple
@@ -15,7 +16,9 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_worker.kernels.gpu.activations import activate
+from gpu_worker.kernels.gpu.packing import PackedMatrix, as_arguments
 from gpu_worker.kernels.gpu.tiles import ceil_div, count_tiles, dense, locate_tile
+from gpu_worker.kernels.gpu.unpack import scale_rows, unpack
 from gpu_worker.kernels.moe import Clamp, ExpertActivation, ExpertOptions
 
 SORT_TILE = 1024  # pairs
@@ -37,7 +40,7 @@ MANY = Tiling(pairs=128, outputs=64, input_bytes=128, warps=8)
 class Product(NamedTuple):
     """One of an expert's two, for all experts."""
 
-    weight: Tensor
+    weight: Tensor | PackedMatrix  # dense
     bias: Tensor | None
     activation: ExpertActivation | None = None  # with one, the weight holds gates and then ups
 
@@ -45,8 +48,9 @@ class Product(NamedTuple):
 class TritonExperts:
     def __init__(
         self,
-        gate_up: Tensor,
-        down: Tensor,
+        gate_up: Tensor | PackedMatrix,
+        down: Tensor | PackedMatrix,
+        count: int,
         first_expert: int,
         options: ExpertOptions,
         pipelined: bool,
@@ -56,13 +60,14 @@ class TritonExperts:
             None if bias is None else dense(bias)
             for bias in (options.gate_up_bias, options.down_bias)
         )
-        self._gate_up = Product(dense(gate_up), gate_up_bias, options.activation)
-        self._down = Product(dense(down), down_bias)
+        self._gate_up = Product(gate_up, gate_up_bias, options.activation)
+        self._down = Product(down, down_bias)
         self._first = first_expert
-        self._among = options.among or len(down)
+        self._among = options.among or count
+        self._count, self._width = count, as_arguments(gate_up)[2] // count // 2
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, /) -> Tensor:
-        experts, hidden, width = self._down.weight.shape
+        experts, hidden, width = self._count, x.shape[1], self._width
         (tokens, top_k), pairs = ids.shape, ids.numel()
         ids = dense(ids)
         order = x.new_empty(pairs, dtype=torch.int32)
@@ -90,20 +95,23 @@ def _launch_multiply(
     tiling: Tiling,
     stages: int,
 ) -> None:
-    (pairs, outputs), (experts, _, inputs) = out.shape, product.weight.shape
+    (pairs, outputs), experts = out.shape, len(starts) - 1
+    weights, layout, _ = as_arguments(product.weight)
     gated = product.activation is not None
     clamp = product.activation if isinstance(product.activation, Clamp) else None
     tile_outputs = tiling.outputs if gated else 2 * tiling.outputs
     programs = count_tiles(pairs, experts, tiling.pairs) * ceil_div(outputs, tile_outputs)
     _multiply[(programs,)](
         x,
-        product.weight,
+        weights,
+        product.weight.order if isinstance(product.weight, PackedMatrix) else None,
         product.bias,
         out,
         order,
         starts,
         EXPERTS=experts,
-        INPUTS=inputs,
+        LAYOUT=layout,
+        INPUTS=x.shape[1],
         OUTPUTS=outputs,
         PAIRS_PER_ROW=pairs // x.shape[0],
         GATED=gated,
@@ -141,8 +149,9 @@ def _sort(
 
 @triton.jit
 def _multiply(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, order: tl.tensor,
-    starts: tl.tensor, EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, input_order: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    order: tl.tensor, starts: tl.tensor, EXPERTS: tl.constexpr, LAYOUT: tl.constexpr,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, ALPHA: tl.constexpr,
     LIMIT: tl.constexpr, TILE_PAIRS: tl.constexpr, TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
@@ -155,22 +164,42 @@ def _multiply(
     ranks = first + tl.arange(0, TILE_PAIRS)
     live = (ranks < end)[:, None]
     pair = tl.load(order + ranks, ranks < end, 0).to(tl.int64)[:, None]
-    columns = tl.program_id(0) % across * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
+    own = tl.program_id(0) % across * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    columns = own[None, :]
     rows = x + pair // PAIRS_PER_ROW * INPUTS
-    outputs = expert.to(tl.int64) * (2 if GATED else 1) * OUTPUTS + columns
-    matrix = weight + outputs * INPUTS
+    base = expert.to(tl.int64) * (2 if GATED else 1) * OUTPUTS
+    outputs = base + columns
+    if LAYOUT is None:
+        matrix = weight + outputs * INPUTS
+    else:
+        held = base + tl.minimum(own, OUTPUTS - 1)
+    DEPTH: tl.constexpr = INPUTS if LAYOUT is None else LAYOUT.columns
 
     result = tl.zeros((TILE_PAIRS, TILE_OUTPUTS), tl.float32)
     up = tl.zeros((TILE_PAIRS, TILE_OUTPUTS), tl.float32)
-    for start in range(0, INPUTS, TILE_INPUTS):
+    for start in range(0, DEPTH, TILE_INPUTS):
         dims = start + tl.arange(0, TILE_INPUTS)
-        a = tl.load(rows + dims[None, :], live & (dims[None, :] < INPUTS), 0.0)
+        if input_order is None:
+            a = tl.load(rows + dims[None, :], live & (dims[None, :] < INPUTS), 0.0)
+        else:
+            inputs = tl.load(input_order + expert * DEPTH + dims, dims < DEPTH, -1)[None, :]
+            a = tl.load(rows + inputs, live & (inputs >= 0) & (inputs < INPUTS), 0.0)
         inside = (dims[:, None] < INPUTS) & (columns < OUTPUTS)
-        b = tl.load(matrix + dims[:, None], inside, 0.0)
+        if LAYOUT is None:
+            b = tl.load(matrix + dims[:, None], inside, 0.0)
+        else:
+            b = tl.trans(unpack(weight, held, start, LAYOUT, TILE_INPUTS, a.dtype))
         result = tl.dot(a, b, result, input_precision="ieee")
         if GATED:
-            b = tl.load(matrix + OUTPUTS * INPUTS + dims[:, None], inside, 0.0)
+            if LAYOUT is None:
+                b = tl.load(matrix + OUTPUTS * INPUTS + dims[:, None], inside, 0.0)
+            else:
+                b = tl.trans(unpack(weight, held + OUTPUTS, start, LAYOUT, TILE_INPUTS, a.dtype))
             up = tl.dot(a, b, up, input_precision="ieee")
+    if LAYOUT is not None:
+        result = scale_rows(result, weight, held[None, :])
+        if GATED:
+            up = scale_rows(up, weight, held[None, :] + OUTPUTS)
     if bias is not None:
         result += tl.load(bias + outputs, columns < OUTPUTS, 0.0).to(tl.float32)
         if GATED:

@@ -14,7 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_worker.kernels.gpu.activations import activate
+from gpu_worker.kernels.gpu.packing import PackedMatrix, as_arguments
 from gpu_worker.kernels.gpu.tiles import ceil_div
+from gpu_worker.kernels.gpu.unpack import scale_rows, unpack
 from gpu_worker.kernels.ops import Activation
 
 
@@ -35,24 +37,24 @@ class Norm(NamedTuple):
 
 def multiply(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | PackedMatrix,
     bias: Tensor | None,
     dtype: torch.dtype,
     tiling: Tiling,
     norm: Norm | None = None,
     activation: Activation | None = None,
 ) -> Tensor:
-    """All tensors are dense. Without a `norm` there is one token, and the tiling is for one."""
-    tokens, (rows, inputs) = x.shape[0], weight.shape
+    """All tensors are dense. With a packed weight or no `norm`, the tiling is for one token."""
+    (tokens, inputs), (weights, layout, rows) = x.shape, as_arguments(weight)
     out = x.new_empty(tokens, rows // 2 if activation else rows, dtype=dtype)
     norm_weight, eps, residual, total = norm or (None, None, None, None)
     # A count says whether there is a residual, so that the first layer needs no kernel of its own.
     added = 0 if residual is None else tokens
     stream = (x, x if residual is None else residual, total, tokens, added, norm_weight, eps)
-    arguments = (*stream, weight, bias, out, rows, inputs, activation, tiling)
+    arguments = (*stream, weights, bias, out, rows, inputs, activation, tiling)
     programs = ceil_div(rows, tiling.rows)
     if tiling.tokens == 1:
-        _matvec[(programs,)](*arguments, num_warps=tiling.warps)
+        _matvec[(programs,)](*arguments, layout, num_warps=tiling.warps)
     else:
         _matmul[(programs, ceil_div(tokens, tiling.tokens))](
             *arguments, num_warps=tiling.warps, num_stages=tiling.stages
@@ -65,6 +67,7 @@ def _matvec(
     x: tl.tensor, residual: tl.tensor, total: tl.tensor, tokens: tl.tensor, added: tl.tensor,
     norm_weight: tl.tensor, eps: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
     ROWS: tl.constexpr, INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, TILE: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ) -> None:  # fmt: skip
     """One token leaves tensor cores nothing to do."""
     rows, live = _weight_rows(ROWS, ACTIVATION, TILE)
@@ -75,7 +78,10 @@ def _matvec(
     for first in range(0, INPUTS, TILE.inputs):
         columns = first + tl.arange(0, TILE.inputs)[None, :]
         inside = columns < INPUTS
-        tile = tl.load(weight + rows[:, None] * INPUTS + columns, live[:, None] & inside, 0.0)
+        if LAYOUT is None:
+            tile = tl.load(weight + rows[:, None] * INPUTS + columns, live[:, None] & inside, 0.0)
+        else:
+            tile = unpack(weight, rows * live, first, LAYOUT, TILE.inputs, tl.float32, True)
         if norm_weight is None:
             values = tl.load(x + columns, inside, 0.0).to(tl.float32)
         else:
@@ -84,6 +90,8 @@ def _matvec(
             values *= tl.load(norm_weight + columns, inside, 0.0).to(tl.float32)
         sums += tile.to(tl.float32) * values
     result = tl.sum(sums, 1)[None, :]
+    if LAYOUT is not None:
+        result = scale_rows(result, weight, (rows * live)[None, :])
     if norm_weight is not None:
         result *= _inverse_rms(squares, eps, INPUTS)
         _store_total(stream, total, INPUTS, TILE)

@@ -1,5 +1,8 @@
 """`Ops` for a GPU. Kernels launch on the calling thread's current CUDA device and stream."""
 
+from collections.abc import Iterable, Sequence
+
+import torch
 from torch import Tensor
 
 from gpu_worker.kernels.common import CommonOps
@@ -17,9 +20,13 @@ from gpu_worker.kernels.gpu.latent_store import latent_rope_and_store
 from gpu_worker.kernels.gpu.linear import TritonLinear
 from gpu_worker.kernels.gpu.lora import TritonLoRAOps
 from gpu_worker.kernels.gpu.ngram import draft_ngrams
+from gpu_worker.kernels.gpu.packing import pack_experts
+from gpu_worker.kernels.gpu.quantized_linear import QuantizedTable, Scratch, prepare_parts
 from gpu_worker.kernels.gpu.routing import route
+from gpu_worker.kernels.gpu.tiles import dense
 from gpu_worker.kernels.moe import PLAIN, ExpertOptions
-from gpu_worker.kernels.ops import AttentionSpec, Experts, KVCache, Linear
+from gpu_worker.kernels.ops import AttentionSpec, Experts, KVCache, Linear, Table
+from gpu_worker.kernels.quantized import Part, QuantizedMatrix
 from gpu_worker.kernels.state_cache import StateCache
 
 
@@ -46,6 +53,7 @@ class TritonOps(TritonLoRAOps, CommonOps):
         """
         self.name = "Triton" if pipelined else "Triton without pipelining"
         self.choices = Choices(processors, pipelined, capability)
+        self._scratch = Scratch()
 
     def prepare_linear(
         self, weight: Tensor, bias: Tensor | None = None, wide: bool = False
@@ -55,7 +63,27 @@ class TritonOps(TritonLoRAOps, CommonOps):
     def prepare_experts(
         self, gate_up: Tensor, down: Tensor, first_expert: int = 0, options: ExpertOptions = PLAIN
     ) -> Experts:
-        return TritonExperts(gate_up, down, first_expert, options, self.choices.pipelined)
+        weights, pipelined = (dense(gate_up), dense(down)), self.choices.pipelined
+        return TritonExperts(*weights, len(down), first_expert, options, pipelined)
+
+    def prepare_quantized_linear(
+        self, parts: Sequence[Part], dtype: torch.dtype, bias: Tensor | None, wide: bool
+    ) -> Linear:
+        return prepare_parts(parts, dtype, bias, wide, self.choices, self._scratch)
+
+    def prepare_quantized_experts(
+        self,
+        experts: Iterable[tuple[QuantizedMatrix, QuantizedMatrix]],
+        count: int,
+        dtype: torch.dtype,
+        first_expert: int,
+        options: ExpertOptions,
+    ) -> Experts:
+        weights = pack_experts(experts, count, self.choices.converts_float8)
+        return TritonExperts(*weights, count, first_expert, options, self.choices.pipelined)
+
+    def prepare_quantized_table(self, matrix: QuantizedMatrix, dtype: torch.dtype) -> Table:
+        return QuantizedTable(matrix, dtype, self.choices, self._scratch)
 
     def attention(
         self, queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec

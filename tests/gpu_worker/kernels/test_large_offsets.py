@@ -8,6 +8,7 @@ import torch
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.ops import AttentionSpec, LatentRope
 from gpu_worker.kv_cache.spec import LatentCacheSpec
+from tests.support.forms import matrix_of
 from tests.support.paged import fill_contexts, make_batch, make_metadata
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu(alone=True))
@@ -71,6 +72,21 @@ def test_rows_times_vocabulary(backend):
         token = backend.ops.sample(logits, metadata)[-1]
     alone = make_metadata(1, backend.device, top_ks=5, seeds=1)
     assert token == reference.sample(logits[-1:], alone)
+
+
+@triton_only
+def test_the_last_rows_of_a_large_quantised_stack(backend):
+    """DeepSeek V3's experts have more than 2 ** 31 bytes in a layer."""
+    from gpu_worker.kernels.gpu.packed_matmul import widen
+    from gpu_worker.kernels.gpu.packing import pack
+
+    rows, matrix = 2**31 // 4096 + 2, matrix_of("fp8-block", 1, 4096, device=backend.device)
+    last = pack(matrix, converts_float8=False)
+    codes = reserve(backend, rows, 4096, dtype=torch.int8)
+    scales = reserve(backend, rows, 32, dtype=torch.float32)
+    codes[-1:], scales[-1:] = last.planes.codes, last.planes.scales
+    stack = last._replace(planes=last.planes._replace(codes=codes, scales=scales))
+    backend.assert_close(widen(stack, backend.random(1, 4096), rows - 1), matrix.dequantize())
 
 
 @triton_only

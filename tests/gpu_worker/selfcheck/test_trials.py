@@ -1,23 +1,32 @@
 """What is timed for a model."""
 
+from dataclasses import replace
+from unittest import mock
+
 import pytest
 import torch
 
 from gpu_worker.checkpoint.families import FAMILIES
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.select import find_backends
 from gpu_worker.selfcheck.attention_cases import TWIN_TOKENS, attention_case
 from gpu_worker.selfcheck.case import TOLERANCES, Inputs, worst_error
+from gpu_worker.selfcheck.quantized_cases import GPU_TOKENS
 from gpu_worker.selfcheck.shapes import AttentionShape, LinearShape, shapes_of
 from gpu_worker.selfcheck.tuning import tune
 from octavo.bench.presets import SHAPES
+from tests.support.forms import FORMS
 
 pytest.importorskip("triton")
 
+from gpu_worker.kernels.gpu.choices import Choices
 from gpu_worker.kernels.gpu.linear import matvec_choice
 from gpu_worker.kernels.gpu.ops import TritonOps
+from gpu_worker.kernels.gpu.quantized_linear import TILED_TOKENS
 from gpu_worker.selfcheck.trials import trials
+from tests.support.triton_modes import interpreting
 
 
 def shapes_for(raw):
@@ -35,6 +44,35 @@ def test_the_router_is_not_timed_so_that_all_ranks_choose_the_same_experts():
     }
     assert [name for name in outputs if outputs[name] in timed] == ["output", "head"]
     assert "router" in outputs
+
+
+@pytest.mark.slow
+@torch.inference_mode()
+def test_each_quantised_trial_reaches_the_choice_that_it_makes():
+    small = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 32, "head_dim": 16}
+    small |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+    shapes = replace(shapes_for(SHAPES["llama8b"] | small), dtype=torch.float16)
+    shapes = replace(shapes, forms=(FORMS["W8A8"],), table_forms=(FORMS["Q6_K"],))
+    ops, consulted = TritonOps(processors=1), []
+    timed = list(trials(ops, Inputs(shapes, torch.device("cpu"), thorough=False)))
+    timed = [trial for trial in timed if trial.kernel is Kernel.QUANTIZED_LINEAR]
+    assert len(timed) == 5 * 5  # four layers and the head, by five sizes of batch
+
+    def last_candidate(self, choice):
+        consulted.append(choice)
+        return choice.candidates[-1]
+
+    with interpreting(), mock.patch.object(Choices, "__getitem__", last_candidate):
+        for trial in timed[:5] + timed[-5:]:
+            [case] = trial.cases()
+            consulted.clear()
+            assert worst_error(case.run(), case.expected) < TOLERANCES[torch.float16], case.name
+            assert set(consulted) == {trial.choice}
+
+
+def test_the_start_up_check_has_a_case_for_every_quantised_way():
+    reached = [next((most for most in TILED_TOKENS if n <= most), None) for n in GPU_TOKENS]
+    assert reached == [*TILED_TOKENS, None]
 
 
 def test_the_twin_takes_a_long_chunk_in_pieces_and_gives_the_same():
