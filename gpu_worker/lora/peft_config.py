@@ -13,11 +13,9 @@ from typing import Any
 
 import regex
 
+from gpu_worker.lora.sources import CONFIG_FILE
 from octavo_core.errors import StartupError
 
-CONFIG_FILE = "adapter_config.json"
-WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # the first that is there
-FILES = (CONFIG_FILE, *WEIGHT_FILES)
 MAX_CONFIG_BYTES = 2**22
 MATCH_SECONDS = 1.0
 

@@ -16,14 +16,8 @@ from torch import Tensor
 
 from gpu_worker.checkpoint.tensor_names import EMBEDDING, HEAD, decoder_name
 from gpu_worker.kernels.lora import Pair
-from gpu_worker.lora.peft_config import (
-    CONFIG_FILE,
-    WEIGHT_FILES,
-    AdapterError,
-    PeftConfig,
-    read_config,
-    read_file,
-)
+from gpu_worker.lora.peft_config import AdapterError, PeftConfig, read_config, read_file
+from gpu_worker.lora.sources import CONFIG_FILE, WEIGHT_FILES
 
 MAX_WEIGHT_BYTES = 2**34
 

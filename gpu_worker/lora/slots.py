@@ -64,7 +64,7 @@ class LoRASlots:
     ) -> None:
         """Every rank calls it at once, and learns of the modules on other pipeline stages."""
         shapes = group.gather({target.module: target.shape for target in self._targets})
-        self._base = Base(
+        self.base = Base(
             modules={module: shape for own in shapes for module, shape in own.items()},
             dtype=self._dtype,
             max_rank=self._max_rank,
@@ -86,7 +86,7 @@ class LoRASlots:
 
         It raises an `AdapterError` on every rank or on none.
         """
-        pairs = read_pairs(folder, self._base)
+        pairs = read_pairs(folder, self.base)
         own = (each.shard(pairs.get(each.module)) for each in self._targets)
         image = slot_image(self._ops, own, self._dtype)
         rank = max(len(pair.a) for pair in pairs.values())

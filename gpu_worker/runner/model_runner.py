@@ -18,11 +18,12 @@ from gpu_worker.batch.layout import ragged
 from gpu_worker.batch.peers import Peers
 from gpu_worker.batch.request_table import RequestTable, RowState
 from gpu_worker.batch.step_inputs import StepInputs
-from gpu_worker.engine import AdapterStore
 from gpu_worker.forward.cuda_graph import GraphCapture
 from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.forward.step import RunStep
 from gpu_worker.kernels.native.launcher import Launcher
+from gpu_worker.lora.adapter import Adapter
+from gpu_worker.lora.store import HostStore
 from gpu_worker.models.model import ForwardOutput
 from gpu_worker.platform.copies import Event, to_device
 from gpu_worker.platform.device import make_current
@@ -73,7 +74,7 @@ class ModelRunner:
         self.model_forward = model_forward
         self.lora = model_forward.lora
         self.speculator = speculator
-        self.adapters: AdapterStore | None = None
+        self.adapters: HostStore[Adapter] | None = None
         self._sampler = Sampler(request_table, spec.model.vocab_size)
         self._masks = masks
         self._logprobs = LogprobsReporter(
@@ -268,6 +269,9 @@ class ModelRunner:
             return
         self._masks.close()
         self._last_end.wait()
+        if self.adapters:
+            self.adapters.close()
+            self.adapters = None
         del (
             self.request_table,
             self.model_forward,

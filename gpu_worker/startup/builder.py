@@ -12,6 +12,7 @@ from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.checkpoint.weights import blame_weights
 from gpu_worker.distributed.group import Group
 from gpu_worker.forward.cuda_graph import CudaGraphCapture
+from gpu_worker.lora.store import HostStore
 from gpu_worker.platform.device import (
     choose_device,
     is_cuda_fault,
@@ -60,6 +61,8 @@ def load_runner(model: str, settings: WorkerSettings, group: Group) -> ModelRunn
             "The model's logits are not finite even with PyTorch's kernels, though its stored "
             "weights are. In float16 try --dtype bfloat16; otherwise check its config.json."
         )
+    if runner.lora:
+        runner.adapters = HostStore(runner.lora, settings)
     log_sampling_defaults(runner.spec.model)
     return runner
 

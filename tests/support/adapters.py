@@ -45,6 +45,11 @@ def peft_model(base, adapter):
         return PeftModel.from_pretrained(model, str(adapter)).eval()
 
 
+def models_of(base, folders):
+    """For each adapter. No folder is the base model."""
+    return [peft_model(base, folder) if folder else reference_model(base) for folder in folders]
+
+
 def peft_tokens(base, adapter, prompts, count):
     """The greedy tokens after each prompt. With no adapter, those of the base."""
     model = peft_model(base, adapter) if adapter else reference_model(base)

@@ -170,8 +170,7 @@ class Driver:
         """Adapters are fetched at once."""
         plan = self.planner.plan()
         for load in (fetches := self.planner.adapters.take_fetches()):
-            store = getattr(self.engine, "adapters", None)
-            self.planner.adapter_fetched(load, store.fetch(load).error if store else "")
+            self.planner.adapter_fetched(load, self.engine.adapters.fetch(load).error)
         return plan or (self._plan() if fetches else None)
 
     def finish(self):

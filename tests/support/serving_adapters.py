@@ -2,10 +2,10 @@
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 
 from octavo_core.protocol.request import Sampling
-from tests.support.adapters import peft_model
-from tests.support.checkpoints import reference_model
+from tests.support.checkpoints import edit_config
 from tests.support.driving import Driver
 
 SCORED = Sampling(max_tokens=6, logprobs=0, prompt_logprobs=0)
@@ -26,9 +26,9 @@ def hold(engine, folder):
     """Have the engine read an adapter, and return its digest. No folder is the base model."""
     if folder is None:
         return ""
-    adapter = engine.lora.read(folder)
-    engine.lora.held[adapter.digest] = adapter
-    return adapter.digest
+    reply = engine.adapters.read(str(folder), trusted=True)
+    assert not reply.error, reply.error
+    return reply.spec.digest
 
 
 def generate(engine, folders, prompts, sampling=SCORED, **options):
@@ -59,5 +59,15 @@ def assert_as_in_peft(answer, prompt, model, tolerance=1e-3):
         )
 
 
-def models_of(base, folders):
-    return [peft_model(base, folder) if folder else reference_model(base) for folder in folders]
+def write_random_adapter(runner, folder, rank=16, seed=0, modules="model.layers."):
+    """Untrained float32 weights in peft's files, for the runner's modules that begin so."""
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for name, (outputs, inputs) in runner.lora.base.modules.items():
+        for factor, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
+            if name.startswith(modules):
+                values = 0.01 * torch.randn(shape, generator=generator)
+                tensors[f"base_model.model.{name}.lora_{factor}.weight"] = values
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    edit_config(folder, name="adapter_config.json", peft_type="LORA", r=rank, lora_alpha=rank)
+    return folder

@@ -12,7 +12,7 @@ from gpu_worker.runner.dummy_plan import dummy_plan
 from octavo_core.errors import StartupError
 from octavo_core.protocol.plan import AdapterLoad
 from octavo_core.protocol.request import Sampling
-from tests.support.adapters import peft_model, train_adapter
+from tests.support.adapters import models_of, peft_model, train_adapter
 from tests.support.checkpoints import FAMILIES, reference_model, write_checkpoint
 from tests.support.driving import Driver, forbid_eager_steps, load, load_with_graphs, random_prompts
 from tests.support.serving_adapters import (
@@ -21,7 +21,6 @@ from tests.support.serving_adapters import (
     assert_as_in_peft,
     generate,
     hold,
-    models_of,
 )
 
 LORA = {"enable_lora": True, "max_loras": 8, "max_lora_rank": 16}
