@@ -10,7 +10,7 @@ from gpu_worker.kernels.native.structs import DTYPES, ELEMENTS, Fields
 from gpu_worker.kernels.quantized import SUPER_BLOCK, Form, Part, QuantizedMatrix
 
 ARRAYS = ("codes", "scales", "zeros", "offsets", "super_scales", "super_offsets")
-SMALLEST_TOP = 1e-30  # as in csrc/quantized_matmul.c
+SMALLEST_TOP = 1e-30  # as in csrc/quantized_inputs.c
 
 
 def rounded_inputs(matrix: QuantizedMatrix, x: Tensor) -> Tensor:

@@ -74,18 +74,6 @@ INLINE void copy_keys(Chunk *c, Word *words, bool float8) {
     }
 }
 
-// The first or the second halves of two vectors, with their lanes taken in turn.
-INLINE vec zip(vec a, vec b, int half) {
-#define PAIR(i) a[half * LANES / 2 + (i)], b[half * LANES / 2 + (i)]
-#if LANES == 4
-    return (vec){PAIR(0), PAIR(1)};
-#elif LANES == 8
-    return (vec){PAIR(0), PAIR(1), PAIR(2), PAIR(3)};
-#else
-    return (vec){PAIR(0), PAIR(1), PAIR(2), PAIR(3), PAIR(4), PAIR(5), PAIR(6), PAIR(7)};
-#endif
-}
-
 // Zipping the first half of the rows with the second, log2(LANES) times, transposes them.
 INLINE void transpose(vec rows[LANES]) {
     UNROLLED (pass, __builtin_ctz(LANES)) {

@@ -9,7 +9,7 @@
 
 #include "amx.h"
 #include "pool.h"
-#include "quantized.h"
+#include "quantized_matmul.h"
 
 #define BLOCK_BYTES (256 * 1024)
 #define MIN_BLOCK_TILES 4

@@ -15,6 +15,7 @@
 #include "matmul.h"
 
 #define SUPER_BLOCK 256
+#define SHORT_RUN 16
 #define MAX_RUN 32
 #define EVERY_BYTE 0x01010101u
 
@@ -24,7 +25,8 @@ INLINE int code_bits(int64_t element) {
 
 // A run has one scale. 32 products with codes of 6 bits would overflow a sum of 16 bits.
 INLINE int run_length(const PackedWeight *w) {
-    return w->form.group == 16 || w->form.element == UINT6 || w->form.element == FP8 ? 16 : MAX_RUN;
+    const Form *f = &w->form;
+    return f->group == SHORT_RUN || f->element == UINT6 || f->element == FP8 ? SHORT_RUN : MAX_RUN;
 }
 
 INLINE int64_t run_count(const PackedWeight *w) { return ceil_div(w->inputs, run_length(w)); }
@@ -146,17 +148,3 @@ INLINE const char *next_run(Reader *r, const Form *form, int64_t element, int ru
 INLINE vec zero_points(const Reader *r, const Form *form, int64_t element, int v) {
     return form->zeros ? r->zeros[v] : splat(form->offsets ? 0 : middle_code(element));
 }
-
-// ---- quantized_matmul.c, as `matmul.c` calls it.
-
-#define QUANTIZED_ROWS 96  // of a tile. Its sums stay in the L1 cache.
-
-int64_t rounded_words_per_row(const PackedWeight *weight);
-
-// Writes x as row `row` of a tile of `rows`, in the form in which the weight's product takes it.
-void round_row(const PackedWeight *weight, Span x, int64_t inputs, int64_t row, int64_t rows,
-               Word *tile);
-
-// Fills in `sums`, [rows, PANEL], but for the row scales.
-void multiply_quantized(const PackedWeight *weight, int64_t panel, const Word *tile, int64_t rows,
-                        float *sums);

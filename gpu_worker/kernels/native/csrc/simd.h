@@ -87,6 +87,18 @@ INLINE ivec lane_indices(int32_t first) {
     return (ivec)load_vec(counting) + first;
 }
 
+// The first or the second halves of two vectors, with their lanes taken in turn.
+INLINE vec zip(vec a, vec b, int half) {
+#define PAIR(i) a[half * LANES / 2 + (i)], b[half * LANES / 2 + (i)]
+#if LANES == 4
+    return (vec){PAIR(0), PAIR(1)};
+#elif LANES == 8
+    return (vec){PAIR(0), PAIR(1), PAIR(2), PAIR(3)};
+#else
+    return (vec){PAIR(0), PAIR(1), PAIR(2), PAIR(3), PAIR(4), PAIR(5), PAIR(6), PAIR(7)};
+#endif
+}
+
 // mul_add is a * b + c. vec_max and vec_min give b when either is NaN. any tests a comparison.
 #if defined(__AVX512F__)
 
