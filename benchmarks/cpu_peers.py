@@ -1,10 +1,12 @@
 """C1 to C4 on a CPU: Octavo through Generate, beside llama.cpp's server and the machine's limit.
 
     python -m benchmarks.cpu_peers --llama-server PATH --gguf SMOLLM2_BF16.gguf
+    python -m benchmarks.cpu_peers --llama-server PATH --model Q8_0.gguf Q4_0.gguf --quick
 
 Engines take turns in every round, because a machine's speed drifts by more than they differ. All
 are measured by `octavo bench`'s client. llama.cpp runs in several settings, and its best on each
 workload counts. The limit comes from the bandwidth and the peak rate that cpu_limits.py measures.
+A model that is a GGUF file, such as gguf_models.py writes, is given to both engines.
 """
 
 import argparse
@@ -28,6 +30,7 @@ import uvloop
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.cpu_limits import Limits, measure_limits
+from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from octavo.bench.grpc_target import GrpcTarget
 from octavo.bench.http_target import HttpTarget
 from octavo.bench.presets import PRESETS
@@ -53,8 +56,15 @@ LLAMA_SETTINGS = {
     "-np 2 -c 4352 -fa off": ("C1", "C3"),
     "-np 2 -c 4352 -fa on": ("C3", "C4"),
 }
+# For --quick: the setting that is usually its best on each workload.
+QUICK_SETTINGS = {
+    "-np 16 -c 34816 -fa off": ("C1", "C2"),
+    "-np 2 -c 4352 -fa on": ("C3", "C4"),
+}
+QUICK_C1_ROUNDS = 5  # it is short, and varies the most
 
 Engine = Callable[[Workload], float]  # runs a workload, and gives the seconds that it took
+Settings = dict[str, tuple[str, ...]]  # llama.cpp's flags, and the workloads to run with them
 
 
 def served(loop: asyncio.Runner, target: Target) -> Engine:
@@ -156,14 +166,17 @@ def others_cpu_seconds() -> float:
     return times.user + times.nice + times.system + getattr(times, "steal", 0.0) - ours
 
 
-def runs(name: str, workload: Workload) -> bool:
+def runs(name: str, workload: Workload, settings: Settings) -> bool:
     if name == "transformers":
         return workload.count == 1
-    return workload.name in LLAMA_SETTINGS.get(name.removeprefix("llama.cpp "), [workload.name])
+    return workload.name in settings.get(name.removeprefix("llama.cpp "), [workload.name])
 
 
 def take_turns(
-    engines: dict[str, Engine], workloads: list[Workload], rounds: int
+    engines: dict[str, Engine],
+    workloads: list[Workload],
+    rounds: int,
+    settings: Settings = LLAMA_SETTINGS,
 ) -> dict[str, dict[str, list[float]]]:
     seconds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for engine in engines.values():
@@ -171,7 +184,7 @@ def take_turns(
     for number in range(rounds):
         for workload in workloads:
             for name in reversed(engines) if number % 2 else engines:
-                if not runs(name, workload):
+                if not runs(name, workload, settings):
                     continue
                 start, before = time.perf_counter(), others_cpu_seconds()
                 seconds[workload.name][name].append(took := engines[name](workload))
@@ -199,10 +212,15 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     names = ["C1", "C2", "C3", "C4"]
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--model", nargs="+", default=[MODEL], help="each is measured in turn")
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, help="both; for GGUF, float32")
+    parser.add_argument("--rounds", type=int, help="3; with --quick, 1")
+    parser.add_argument(
+        "--quick",
+        action="store_true",
+        help=f"one setting of llama.cpp for each workload, and C1 {QUICK_C1_ROUNDS} times a round",
+    )
     parser.add_argument("--avx2", action="store_true", help="also Octavo's AVX2 kernels")
     parser.add_argument("--busy", action="store_true", help="also beside a process that spins")
     parser.add_argument("--transformers", action="store_true", help="also its generate()")
@@ -210,14 +228,23 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--llama-server", help="the program, to start with --gguf")
     parser.add_argument("--gguf", help="the model in 16 bits")
     args = parser.parse_args()
-    if bool(args.llama_server) != bool(args.gguf):
-        parser.error("--llama-server and --gguf go together")
+    args.same_file = all(model.endswith(".gguf") for model in args.model)
+    if len(args.model) > 1 and not args.same_file:
+        parser.error("several models must all be GGUF files")
+    if args.transformers and args.same_file:
+        parser.error("--transformers takes no GGUF file")
+    if bool(args.gguf) != (bool(args.llama_server) and not args.same_file):
+        parser.error("--gguf goes with --llama-server, for a --model that is no GGUF file")
+    args.dtypes = args.dtypes or (DTYPES[:1] if args.same_file else DTYPES)
+    args.settings = QUICK_SETTINGS if args.quick else LLAMA_SETTINGS
+    if args.rounds is None:
+        args.rounds = 1 if args.quick else 3
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
     return args
 
 
-def start_engines(args: argparse.Namespace, stack: ExitStack) -> dict[str, Engine]:
+def start_engines(model: str, args: argparse.Namespace, stack: ExitStack) -> dict[str, Engine]:
     targets: dict[str, Target] = {}
     service = ServiceSettings(port=0, grpc_port=0, log_level="warning")
     workers = {f"Octavo {dtype}": {"dtype": dtype} for dtype in args.dtypes}
@@ -227,11 +254,11 @@ def start_engines(args: argparse.Namespace, stack: ExitStack) -> dict[str, Engin
         worker = WorkerSettings(
             device="cpu", num_gpu_blocks_override=1024, kernel_check="strict", **flags
         )
-        server = local_server(args.model, ServerSettings(worker, service=service))
+        server = local_server(model, ServerSettings(worker, service=service))
         targets[name] = GrpcTarget(stack.enter_context(server).grpc_address)
-    for flags, workloads in LLAMA_SETTINGS.items():
+    for flags, workloads in args.settings.items():
         if args.llama_server and set(workloads) & set(args.workloads):
-            server = llama_server(args.llama_server, args.gguf, flags.split())
+            server = llama_server(args.llama_server, args.gguf or model, flags.split())
             targets[f"llama.cpp {flags}"] = HttpTarget(stack.enter_context(server))
     loop = stack.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
     engines = {name: served(loop, target) for name, target in targets.items()}
@@ -241,25 +268,37 @@ def start_engines(args: argparse.Namespace, stack: ExitStack) -> dict[str, Engin
         first = next(iter(workers))
         engines[f"{first}, a core busy"] = beside_a_busy_core(engines[first])
     if args.transformers:
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-        engines["transformers"] = transformers_generate(model)
+        loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        engines["transformers"] = transformers_generate(loaded)
     return engines
 
 
-def main() -> None:
-    args = parse_arguments()
-    config = AutoConfig.from_pretrained(args.model)
-    workloads = [replace(PRESETS[name], vocab_size=config.vocab_size) for name in args.workloads]
-    limits = measure_limits(torch.get_num_threads())
+def measure(
+    model: str, args: argparse.Namespace, limits: Limits
+) -> dict[str, dict[str, list[float]]]:
+    vocab_size = open_checkpoint(model, WorkerSettings()).config.vocab_size
+    workloads = {name: replace(PRESETS[name], vocab_size=vocab_size) for name in args.workloads}
+    repeats = {"C1": QUICK_C1_ROUNDS} if args.quick else {}
+    turns = [each for name, each in workloads.items() for _ in range(repeats.get(name, 1))]
     with ExitStack() as stack:
-        seconds = take_turns(start_engines(args, stack), workloads, args.rounds)
+        seconds = take_turns(start_engines(model, args, stack), turns, args.rounds, args.settings)
+    print(f"\n{model}")
+    for name, workload in workloads.items():
+        bounds = {}
+        if not args.same_file:  # the limits are those of float weights
+            config = AutoConfig.from_pretrained(model)
+            bounds = {f"Octavo {d}": limit_seconds(workload, config, limits, d) for d in DTYPES}
+        print_table(name, seconds[name], bounds)
+    return seconds
+
+
+def main() -> None:
+    args, limits = parse_arguments(), measure_limits(torch.get_num_threads())
     peaks = ", ".join(
         f"{rate / 1e9:.0f} Gop/s in {dtype}" for dtype, rate in limits.operations_per_second.items()
     )
     print(f"Limits: {limits.bytes_per_second / 1e9:.1f} GB/s, {peaks}")
-    for workload in workloads:
-        bounds = {f"Octavo {d}": limit_seconds(workload, config, limits, d) for d in DTYPES}
-        print_table(workload.name, seconds[workload.name], bounds)
+    seconds = {model: measure(model, args, limits) for model in args.model}
     if args.output_json:
         args.output_json.write_text(json.dumps(seconds, indent=2) + "\n")
 
