@@ -2,7 +2,7 @@
 #include "quantized_matmul.h"
 
 #define STRIP_ROWS 4  // whose sums over a run are in registers together
-#define PREFETCH_BYTES 1536
+#define PREFETCH_BYTES 2048
 
 // One run of a panel.
 typedef struct {
