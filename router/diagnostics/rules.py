@@ -24,6 +24,7 @@ EVICTED_SHARE = 0.2
 ROOMY_SHARE = 0.4
 PREFILL_SLOWDOWN = 4
 BUSY_SCHEDULER = 0.7
+MOST_SLOTS = 64  # that --max-loras takes
 _OF_EACH_ATTENTION_RANK = {
     "--max-num-seqs",
     "--max-num-batched-tokens",
@@ -152,11 +153,11 @@ def _too_few_slots(replica: ReplicaRecord) -> Finding | None:
     return Finding(
         code="adapter_slots",
         title="Requests wait for an adapter slot",
-        evidence=f"Other adapters held all of the {counted(slots, 'slot')} "
+        evidence=f"Other adapters were using its {counted(slots, 'slot')} "
         f"{_queue_evidence(summary, held)}",
         advice="Let a batch have more adapters. Each slot takes its memory from the KV pool.",
         flag="--max-loras",
-        value=2 * slots,
+        value=min(2 * slots, MOST_SLOTS),
         weight=held / busy_seconds(summary),
     )
 

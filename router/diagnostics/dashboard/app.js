@@ -57,9 +57,9 @@ function showPool(part, { blocks, free_blocks, cached_blocks }) {
 
 function describeSlots({ slots, free_adapter_slots: free, adapters_in_slots: names, blocked_by }) {
   if (!slots) return "";
-  const waits = blocked_by === "adapter_slot" ? ", and requests wait for one" : "";
-  const loaded = names.length ? `: ${names.join(", ")}` : "";
-  return `${slots - free} of ${slots} adapter slots in use${waits}${loaded}`;
+  const waits = blocked_by === "adapter_slot" ? " Requests wait for one." : "";
+  const loaded = names.length ? ` Loaded: ${names.join(", ")}.` : "";
+  return `${slots - free} of ${slots} adapter slots in use.${waits}${loaded}`;
 }
 
 function showReplica(row, replica) {
