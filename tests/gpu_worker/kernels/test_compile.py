@@ -30,6 +30,7 @@ OPS = TritonOps(processors=108)
 # Bytes a program may use. Code for sm_80 also has to fit sm_86 and sm_89, which have the least.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
 QUANTIZED = {"_packed_matmul", "_finish", "_widen", "_round_inputs"}
+LORA = {"_shrink", "_expand", "_find_slots", "_sort_by_slot"}
 MULTIPLIES = re.compile(r"= (tt\.dot|ttng\.warp_group_dot) ")
 
 
@@ -127,8 +128,9 @@ def launched_kernels():
         module = importlib.import_module(found.name)
         source = module.__loader__.get_source(found.name)
         names |= {name for name in vars(module) if re.search(rf" {name}\[(\(|grid)", source)}
-    # See test_latent_compile.py, test_delta_net_compile.py and test_quantized_compile.py.
-    return {name for name in names if "_latent_" not in name and "_delta_" not in name} - QUANTIZED
+    # See test_latent_compile.py, test_delta_net_compile.py, test_quantized_compile.py, test_lora.py.
+    names -= QUANTIZED | LORA
+    return {name for name in names if "_latent_" not in name and "_delta_" not in name}
 
 
 def inner_loops(ir):

@@ -99,7 +99,7 @@ def test_the_start_up_check_passes_and_notices_a_wrong_slot(tiny_folder, kind, m
 def test_the_kernels_compile_for_real_gpus(capability, kind):
     pytest.importorskip("triton")
     from gpu_worker.kernels.gpu.ops import TritonOps
-    from tests.gpu_worker.kernels.test_compile import compile_all
+    from tests.gpu_worker.kernels.test_compile import LORA, compile_all
 
     def run():
         ops, ids = TritonOps(processors=108), torch.zeros(3, dtype=torch.int32)
@@ -110,12 +110,7 @@ def test_the_kernels_compile_for_real_gpus(capability, kind):
         ops.sort_by_slot(ids, ids, 4)
 
     compiled = compile_all(capability, run)
-    assert {each.name for each in compiled} == {
-        "_shrink",
-        "_expand",
-        "_find_slots",
-        "_sort_by_slot",
-    }
+    assert {each.name for each in compiled} == LORA
     if kind != torch.float32:
         dots = [each for each in compiled if "mma" in each.asm["ptx"]]
         assert {each.name for each in dots} == {"_shrink", "_expand"}

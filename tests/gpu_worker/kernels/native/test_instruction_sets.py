@@ -17,6 +17,7 @@ from tests.support.delta_net import SHAPE, Session
 from tests.support.driving import step_shapes
 from tests.support.latents import latent_inputs, make_latent_cache
 from tests.support.native_builds import BUILDS, native_ops
+from tests.support.lora_kernels import Slots, assert_adds_adapters
 from tests.support.paged import FAR_BLOCK, make_batch, make_metadata
 from tests.support.routers import ROUTERS, assert_routes_match, routing_inputs
 
@@ -294,6 +295,17 @@ def test_a_delta_nets_bits_depend_on_no_chunking_batch_or_drafts(ops, dtype):
         out = crowd.run(torch.cat((crowd.tokens(2), own, crowd.tokens(wrong))), runs)
         assert torch.equal(out[2:][: len(own)], whole[done:][: len(own)])
         done += len(own)
+
+
+@pytest.mark.parametrize(("inputs", "widths"), [(1, (1, 2)), (45, (37, 130))])
+def test_lora(ops, dtype, inputs, widths):
+    slots = Slots(ops, [(1, 18), (7, 0), (0, 0)], inputs, widths, dtype)
+    token_slots = torch.cat([torch.ones(60), torch.randint(4, (30,))])
+    out, x = torch.randn(90, sum(widths)).to(dtype), noise(90, inputs, dtype=dtype)
+    whole = assert_adds_adapters(slots, out, x, token_slots)
+    for part in (slice(5, 5 + rows) for rows in range(1, 8)):
+        assert torch.equal(slots.add(out[part], x[part], token_slots[part]), whole[part])
+    assert_adds_adapters(slots, out, torch.arange(90, dtype=torch.int32) % inputs, token_slots)
 
 
 @pytest.mark.parametrize("vocabulary", [1, 19, 1003])
