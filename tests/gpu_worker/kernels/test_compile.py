@@ -128,7 +128,7 @@ def launched_kernels():
         module = importlib.import_module(found.name)
         source = module.__loader__.get_source(found.name)
         names |= {name for name in vars(module) if re.search(rf" {name}\[(\(|grid)", source)}
-    # See test_latent_compile.py, test_delta_net_compile.py, test_quantized_compile.py, test_lora.py.
+    # See test_lora.py, and the test_*_compile.py of latents, delta nets and quantised weights.
     names -= QUANTIZED | LORA
     return {name for name in names if "_latent_" not in name and "_delta_" not in name}
 

@@ -16,8 +16,8 @@ from tests.support import kv_float8
 from tests.support.delta_net import SHAPE, Session
 from tests.support.driving import step_shapes
 from tests.support.latents import latent_inputs, make_latent_cache
-from tests.support.native_builds import BUILDS, native_ops
 from tests.support.lora_kernels import Slots, assert_adds_adapters
+from tests.support.native_builds import BUILDS, native_ops
 from tests.support.paged import FAR_BLOCK, make_batch, make_metadata
 from tests.support.routers import ROUTERS, assert_routes_match, routing_inputs
 
