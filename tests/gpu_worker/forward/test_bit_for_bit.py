@@ -9,6 +9,7 @@ import torch
 from octavo_core.protocol.request import Sampling
 from tests.support.checkpoints import write_checkpoint
 from tests.support.driving import Driver, each_alone, load, poison, random_prompts
+from tests.support.quantizers import SIZES, compressed_tensors, scheme
 
 # Long enough to cross attention's chunks of 128 keys and a product's blocks of rows.
 PROMPTS = random_prompts([1, 120, 23, 150, 9, 37])
@@ -70,11 +71,15 @@ class Case:
 
 @pytest.fixture(
     scope="module",
-    params=["llama", "mistral", "qwen3_moe", *SLOW],
+    params=["llama", "mistral", "qwen3_moe", "int4", *SLOW],
 )
 def folder(request, tmp_path_factory):
-    """Dense, with a sliding window, with experts and head norms, latent, and recurrent."""
-    return write_checkpoint(tmp_path_factory.mktemp(request.param), request.param)
+    """Dense, with a sliding window, with experts and head norms, quantised, latent, recurrent."""
+    folder = tmp_path_factory.mktemp(request.param)
+    if request.param != "int4":
+        return write_checkpoint(folder, request.param)
+    floats = write_checkpoint(folder / "floats", "qwen3_moe", moe_intermediate_size=64, **SIZES)
+    return compressed_tensors(floats, folder, scheme("W4A16", group_size=32)).quantised
 
 
 @pytest.fixture(scope="module", params=DTYPES)
