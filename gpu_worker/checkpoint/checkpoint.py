@@ -10,7 +10,13 @@ from gpu_worker.checkpoint.families.multimodal import text_side
 from gpu_worker.checkpoint.families.refusals import NotNative, refuse_missing_mixers
 from gpu_worker.checkpoint.fingerprint import fingerprint
 from gpu_worker.checkpoint.generation_config import eos_ids, sampling_defaults
-from gpu_worker.checkpoint.hub import fetch, fetch_tokenizer
+from gpu_worker.checkpoint.gguf import architectures
+from gpu_worker.checkpoint.gguf.choice import read_choice
+from gpu_worker.checkpoint.gguf.file import open_gguf
+from gpu_worker.checkpoint.gguf.tensors import GGUFTensors, name_tensors
+from gpu_worker.checkpoint.gguf.tokenizer import ending_ids
+from gpu_worker.checkpoint.gguf.tokenizer_folder import tokenizer_folder
+from gpu_worker.checkpoint.hub import Needs, fetch, fetch_tokenizer
 from gpu_worker.checkpoint.longrope import for_context
 from gpu_worker.checkpoint.overrides import overridden
 from gpu_worker.checkpoint.quantization import foreign_kv_scales, read_quantization
@@ -24,7 +30,7 @@ INDEX_FILE = "model.safetensors.index.json"
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    folder: Path
+    folder: Path  # or the GGUF file, which stands for one
     tokenizer_folder: Path  # it may hold no tokenizer
     raw_config: Json  # config.json, after --hf-overrides
     config: ModelConfig
@@ -34,11 +40,14 @@ class Checkpoint:
     sampling_defaults: Mapping[str, float]  # under the names of `SamplingParams`
     quantization: QuantizationConfig | None = None  # of safetensors weights
     foreign_kv_scales: bool = False  # its scales are for a KV cache in another type than FP8
+    gguf: GGUFTensors | None = None
 
 
 def open_checkpoint(model: str, settings: WorkerSettings) -> Checkpoint:
     """Download what is missing. A model that cannot be served is refused before its weights are."""
     folder, files = fetch_weights(model, settings, lambda at: _read_config(model, at, settings))
+    if folder.is_file():
+        return _open_gguf(model, folder, settings)
     raw, config = _read_config(model, folder, settings)
     quantization = read_quantization(model, folder, raw)
     side_file = quantization and quantization.side_file
@@ -56,6 +65,41 @@ def open_checkpoint(model: str, settings: WorkerSettings) -> Checkpoint:
     )
 
 
+def _open_gguf(model: str, path: Path, settings: WorkerSettings) -> Checkpoint:
+    file = open_gguf(path)
+    raw = {**architectures.read_config(file), "eos_token_id": ending_ids(file)}
+    try:
+        raw = for_context(overridden(raw, settings.hf_overrides or {}), settings.max_model_len)
+        config = _parse_config(model, raw)
+    except (TypeError, AttributeError) as error:
+        raise StartupError(f"The keys of {path} are malformed ({error}).") from error
+    if not isinstance(config, DecoderConfig):
+        raise StartupError(
+            f"{config.not_native or f'{config.model_type} has no native description.'} It would "
+            f"run through transformers' code, which is not given GGUF files."
+        )
+    tensors, dummy = name_tensors(file, config), settings.load_format == "dummy"
+    other = settings.tokenizer not in (None, "", model) and _tokenizer_folder(model, path, settings)
+    return Checkpoint(
+        folder=path,
+        tokenizer_folder=other or tokenizer_folder(file),
+        raw_config=raw,
+        config=config,
+        weight_files=() if dummy else (path,),
+        # Random weights take their types from the file.
+        fingerprint=fingerprint({**raw, "random": True} if dummy else raw, (path,)),
+        eos_ids=eos_ids(path, raw, config.vocab_size, settings),
+        sampling_defaults=sampling_defaults(path, settings, architectures.read_sampling(file)),
+        gguf=tensors,
+    )
+
+
+def fetch_model(model: str, settings: WorkerSettings, needs: Needs) -> Path:
+    """Its folder, or its GGUF file."""
+    choice = read_choice(model, settings.load_format)
+    return fetch(choice.place, settings.revision, needs, settings.download_dir, choice)
+
+
 def fetch_weights(
     model: str, settings: WorkerSettings, check: Callable[[Path], object]
 ) -> tuple[Path, tuple[Path, ...]]:
@@ -65,12 +109,13 @@ def fetch_weights(
         check(folder)
         return [] if settings.load_format == "dummy" else _weight_names(folder)
 
-    folder = fetch(model, settings.revision, weight_names, settings.download_dir)
+    if (folder := fetch_model(model, settings, weight_names)).is_file():
+        return folder, (folder,)
     files = tuple(folder / name for name in weight_names(folder))
     for file in files:
         if not file.is_file():
             raise StartupError(
-                f"{model} has no {file.name}; only safetensors weights are read, and "
+                f"{model} has no {file.name}; only safetensors and GGUF weights are read, and "
                 f"--load-format dummy runs without any."
             )
     return folder, files
@@ -88,12 +133,11 @@ def _read_config(model: str, folder: Path, settings: WorkerSettings) -> tuple[Js
     if not (folder / "config.json").is_file():
         if (folder / "adapter_config.json").is_file():
             raise StartupError(
-                f"{model} is a LoRA adapter, which is not supported; merge it into its base model "
-                f"with PEFT's merge_and_unload, and serve that."
+                f"{model} is a LoRA adapter; serve its base model with --enable-lora "
+                f"--lora-modules NAME={model}."
             )
         raise StartupError(
-            f"{model} has no config.json, so it is not in transformers' format; GGUF and other "
-            f"formats are not read."
+            f"{model} has no config.json, so it is not in transformers' format, and no GGUF file."
         )
     raw = overridden(read_json(folder / "config.json"), settings.hf_overrides or {})
     try:

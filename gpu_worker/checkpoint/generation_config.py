@@ -57,10 +57,15 @@ def eos_ids(
     return ()
 
 
-def sampling_defaults(folder: Path, settings: WorkerSettings) -> dict[str, float]:
+def sampling_defaults(
+    folder: Path, settings: WorkerSettings, own: Json | None = None
+) -> dict[str, float]:
+    """`own` is for a model that keeps these settings in another file."""
     overrides = settings.override_generation_config or {}
     _check_overrides(overrides)
     stored = {} if settings.generation_config == "vllm" else _read(_chosen_folder(folder, settings))
+    if own is not None and settings.generation_config == "auto":
+        stored = own
     given = {**stored, **overrides}
     if given.get("do_sample") is False and (
         "do_sample" in overrides or "temperature" not in overrides

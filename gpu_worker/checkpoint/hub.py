@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -47,6 +47,8 @@ _COMMIT = re.compile("[0-9a-f]{40}")
 
 # Given a folder that holds the small files, names the other files that are needed.
 Needs = Callable[[Path], Sequence[str]]
+# Given the names of all the files, may pick one that is the whole model.
+Alone = Callable[[Collection[str]], str | None]
 
 
 class _NoBar(tqdm):  # type: ignore[type-arg]
@@ -55,13 +57,20 @@ class _NoBar(tqdm):  # type: ignore[type-arg]
         super().__init__(*args, **options)
 
 
-def fetch(model: str, revision: str | None, needs: Needs, cache: str | None = None) -> Path:
-    """The model's folder: brought up to date if the hub allows, else as it was cached."""
+def fetch(
+    model: str,
+    revision: str | None,
+    needs: Needs,
+    cache: str | None = None,
+    alone: Alone = lambda _: None,
+) -> Path:
+    """The model's folder: brought up to date if the hub allows, else as it was cached.
+
+    If `alone` picks a file, then only that is fetched, and its path is returned.
+    """
     path = Path(model).expanduser()
     if model and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a very long name)
-        return path
-    if model.lower().endswith(".gguf"):
-        raise StartupError(f"{model} is a GGUF file, and only safetensors weights are read.")
+        return path / (alone(_file_names(path, "*")) or "")
     if os.path.isfile(path):  # noqa: PTH113
         raise StartupError(f"{model} is a file; give the folder that holds config.json.")
     try:
@@ -70,9 +79,11 @@ def fetch(model: str, revision: str | None, needs: Needs, cache: str | None = No
         raise StartupError(
             f"{model!r} is neither a folder nor a model name like Qwen/Qwen3-0.6B."
         ) from error
-    cached = next((each for each in repository.snapshots() if _is_whole(each, needs)), None)
+    whole = {each: _whole(each, needs, alone) for each in repository.snapshots()}
+    snapshot, cached = next(((each, found) for each, found in whole.items() if found), (path, None))
     try:
-        return repository.update(needs, ANSWER_SECONDS if cached else constants.HF_HUB_ETAG_TIMEOUT)
+        timeout = ANSWER_SECONDS if cached else constants.HF_HUB_ETAG_TIMEOUT
+        return repository.update(needs, alone, timeout)
     except StartupError:
         raise
     except Exception as error:  # the hub's client lets those of its HTTP library through
@@ -83,7 +94,7 @@ def fetch(model: str, revision: str | None, needs: Needs, cache: str | None = No
                 "%s cannot be brought up to date (%s), so its cached commit %s is used.",
                 model,
                 type(error).__name__,
-                cached.name,
+                snapshot.name,
             )
         return cached
 
@@ -131,15 +142,18 @@ class _Repository:
         earlier = [each for each in self._snapshots.glob("*") if each.name not in refs.values()]
         return named + sorted(earlier, key=lambda each: each.stat().st_mtime, reverse=True)
 
-    def update(self, needs: Needs, timeout: float) -> Path:
+    def update(self, needs: Needs, alone: Alone, timeout: float) -> Path:
         commit = self._commit(timeout)
         listing = HfApi().model_info(self._name, revision=commit, timeout=timeout)
         offered = {file.rfilename for file in listing.siblings or ()}
         folder = self._snapshots / commit
-        self._download(commit, filter(_is_small, offered), bar=_NoBar)
-        self._download(commit, offered.intersection(needs(folder)), bar=None)
+        if file := alone(offered):
+            self._download(commit, [file], bar=None)
+        else:
+            self._download(commit, filter(_is_small, offered), bar=_NoBar)
+            self._download(commit, offered.intersection(needs(folder)), bar=None)
         self._move_ref(commit)
-        return folder
+        return folder / (file or "")
 
     def _commit(self, timeout: float) -> str:
         """Asked as transformers asks it, so that the two read the same files."""
@@ -176,11 +190,19 @@ def _is_small(name: str) -> bool:
     return any(PurePosixPath("/", name).match(f"/{pattern}") for pattern in SMALL_FILES)
 
 
-def _is_whole(snapshot: Path, needs: Needs) -> bool:
+def _whole(snapshot: Path, needs: Needs, alone: Alone) -> Path | None:
+    """What `fetch` may return of a cached commit."""
     try:
-        return all((snapshot / name).is_file() for name in needs(snapshot))
+        if file := alone(_file_names(snapshot, "**/*")):
+            return snapshot / file
+        return snapshot if all((snapshot / name).is_file() for name in needs(snapshot)) else None
     except StartupError:
-        return False
+        return None
+
+
+def _file_names(folder: Path, pattern: str) -> list[str]:
+    files = filter(os.path.isfile, folder.glob(pattern))
+    return [file.relative_to(folder).as_posix() for file in files]
 
 
 def _explain(error: Exception, model: str, revision: str | None) -> str:

@@ -1,6 +1,6 @@
 """Finds the zeros that an unfinished download leaves in a file that was given its full size first.
 
-Such a file is valid safetensors. Real weights have zeros too: rows that pad a vocabulary, or a
+Such a file has a valid header. Real weights have zeros too: rows that pad a vocabulary, or a
 whole matrix that a merge has switched off. But those end with their matrix, and a gap does not.
 """
 
@@ -17,17 +17,25 @@ _PROBES = 8  # spread over a stretch of a matrix
 _BETWEEN_BYTES = 1 << 16
 
 
-class _Matrix(NamedTuple):
+class StoredSpan(NamedTuple):
+    """Where a matrix lies."""
+
     start: int  # in the file
     end: int
     name: str
 
 
 def refuse_unwritten(file: Path) -> None:
-    """Reads a few bytes of each matrix. The file's header must be valid."""
+    """For a safetensors file whose header is valid."""
     with file.open("rb") as stored:
         header = stored.read(int.from_bytes(stored.read(8), "little"))
-        gap = _find_gap(stored.fileno(), _matrices(header))
+    refuse_gaps(file, _matrices(header))
+
+
+def refuse_gaps(file: Path, matrices: list[StoredSpan]) -> None:
+    """Reads a few bytes of each matrix."""
+    with file.open("rb") as stored:
+        gap = _find_gap(stored.fileno(), sorted(m for m in matrices if _can_be_probed(m)))
     if gap:
         raise StartupError(
             f"{file} has a run of zeros at {gap.name}, as an unfinished download leaves; "
@@ -35,18 +43,21 @@ def refuse_unwritten(file: Path) -> None:
         )
 
 
-def _matrices(header: bytes) -> list[_Matrix]:
+def _matrices(header: bytes) -> list[StoredSpan]:
     found, data = [], 8 + len(header)
     for name, tensor in json.loads(header).items():
         if name.endswith("weight") and len(tensor["shape"]) > 1:
             start, end = tensor["data_offsets"]
-            if end - start >= _PROBE_BYTES:
-                found.append(_Matrix(data + start, data + end, name))
-    return sorted(found)
+            found.append(StoredSpan(data + start, data + end, name))
+    return found
 
 
-def _find_gap(descriptor: int, matrices: list[_Matrix]) -> _Matrix | None:
-    def is_zero(matrix: _Matrix, share: float) -> bool:
+def _can_be_probed(matrix: StoredSpan) -> bool:
+    return matrix.end - matrix.start >= _PROBE_BYTES
+
+
+def _find_gap(descriptor: int, matrices: list[StoredSpan]) -> StoredSpan | None:
+    def is_zero(matrix: StoredSpan, share: float) -> bool:
         """Whether the last share of it is, going by probes."""
         last = matrix.end - _PROBE_BYTES
         stride = int(share * (last - matrix.start)) // _PROBES

@@ -6,7 +6,6 @@ import torch
 
 from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.checkpoint.draft_heads import HeadCheckpoint, MTPConfig
-from gpu_worker.checkpoint.tensor_names import decoder_name
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.ops import Ops
 from gpu_worker.kv_cache.float8 import CacheStorage
@@ -15,7 +14,7 @@ from gpu_worker.layers.embedding import VocabParallelEmbedding
 from gpu_worker.models.decoder import Decoder
 from gpu_worker.models.draft_head import DraftHead
 from gpu_worker.models.eagle3 import Eagle3Head
-from gpu_worker.models.loader import explaining_lack_of_memory, open_weights
+from gpu_worker.models.loader import decoder_weights, explaining_lack_of_memory, open_weights
 from gpu_worker.models.model import Model
 from gpu_worker.models.mtp import MTPHead
 from gpu_worker.quantization.choose import choose_format, method_of
@@ -60,8 +59,6 @@ def _embedding(build: LayerBuilder, target: Checkpoint, model: Decoder) -> Vocab
     """The model's, which the last stage of a pipeline must load for itself."""
     if model.first_stage:
         return model.embedding
-    weights = open_weights(
-        target.weight_files, build.weights.device, build.weights.dtype, decoder_name
-    )
+    weights = decoder_weights(target, build.weights.device, build.weights.dtype)
     build = replace(build, weights=weights, method=method_of(choose_format(target)), ops=model.ops)
     return VocabParallelEmbedding(build, model.embedding_name)

@@ -10,6 +10,7 @@ import torch
 
 from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.checkpoint.config import DecoderConfig
+from gpu_worker.checkpoint.gguf.weights import GGUFWeights
 from gpu_worker.checkpoint.tensor_names import decoder_name, text_name
 from gpu_worker.checkpoint.weights import DummyWeights, StoredWeights, Weights
 from gpu_worker.distributed.group import Group
@@ -51,7 +52,7 @@ def load_model(
         if isinstance(config, DecoderConfig):
             build = LayerBuilder(
                 config=config,
-                weights=open_weights(checkpoint.weight_files, device, dtype, decoder_name),
+                weights=decoder_weights(checkpoint, device, dtype),
                 method=method_of(format),
                 ops=ops,
                 group=group,
@@ -87,6 +88,12 @@ def explaining_lack_of_memory(device: torch.device) -> Iterator[None]:
 
 def _kind(checkpoint: Checkpoint) -> str:
     return "the" if checkpoint.weight_files else "random"
+
+
+def decoder_weights(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Weights:
+    if checkpoint.gguf and checkpoint.weight_files:
+        return GGUFWeights(checkpoint.gguf, device, dtype)
+    return open_weights(checkpoint.weight_files, device, dtype, decoder_name)
 
 
 def open_weights(

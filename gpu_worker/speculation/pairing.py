@@ -1,18 +1,19 @@
 """Opens a draft model or a head, and refuses one that was made for another model."""
 
 from pathlib import Path
+from typing import Literal
 
 import torch
 
 from gpu_worker.checkpoint import draft_heads
 from gpu_worker.checkpoint.checkpoint import (
     Checkpoint,
+    fetch_model,
     fetch_weights,
     open_checkpoint,
 )
 from gpu_worker.checkpoint.config import DecoderConfig, read_json
 from gpu_worker.checkpoint.draft_heads import Eagle3Config, HeadCheckpoint
-from gpu_worker.checkpoint.hub import fetch
 from gpu_worker.checkpoint.quantization import read_quantization
 from gpu_worker.checkpoint.tokenizer_cache import cached_bundle
 from gpu_worker.checkpoint.weights import StoredWeights
@@ -25,7 +26,7 @@ from octavo_core.text.tokenizer import Tokenizer
 def open_draft(name: str, settings: WorkerSettings, tokenizer: Tokenizer | None) -> Checkpoint:
     """Vocabularies may differ in their padding. Without tokenizers there is nothing to compare."""
     draft = open_checkpoint(name, _shared(settings))
-    bundle = cached_bundle(draft.folder)
+    bundle = cached_bundle(draft.tokenizer_folder)
     if tokenizer is not None and bundle:
         own = Tokenizer(bundle)
         if own.vocab_size != tokenizer.vocab_size or any(
@@ -62,17 +63,20 @@ def open_head(
 
 
 def _shared(settings: WorkerSettings) -> WorkerSettings:
-    return WorkerSettings(load_format=settings.load_format, download_dir=settings.download_dir)
+    load_format: Literal["auto", "dummy"] = "dummy" if settings.load_format == "dummy" else "auto"
+    return WorkerSettings(load_format=load_format, download_dir=settings.download_dir)
 
 
 def _is_head(settings: WorkerSettings) -> bool:
-    folder = fetch(str(settings.spec_model), None, lambda _: ["config.json"], settings.download_dir)
+    folder = fetch_model(str(settings.spec_model), _shared(settings), lambda _: ["config.json"])
     path = folder / "config.json"
     return path.is_file() and draft_heads.is_head(read_json(path))
 
 
 def _open_mtp(name: str, source: Checkpoint, target: DecoderConfig) -> HeadCheckpoint:
     advice = "use --spec-method ngram, a draft model or an EAGLE-3 head"
+    if source.gguf:
+        raise StartupError(f"{name} is GGUF, from which no multi-token head is read, so {advice}.")
     config, files = source.config, source.weight_files
     head = isinstance(config, DecoderConfig) and draft_heads.read_mtp(source.raw_config, config)
     if not head:
@@ -92,6 +96,8 @@ def _open_mtp(name: str, source: Checkpoint, target: DecoderConfig) -> HeadCheck
 
 def _open_eagle3(name: str, target: DecoderConfig, settings: WorkerSettings) -> HeadCheckpoint:
     def read_config(folder: Path) -> Eagle3Config:
+        if folder.is_file():
+            raise StartupError(f"{name} is a GGUF file, and an EAGLE-3 head must be safetensors.")
         raw = read_json(folder / "config.json")
         try:
             if quantization := read_quantization(name, folder, raw):

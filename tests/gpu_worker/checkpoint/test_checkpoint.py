@@ -130,7 +130,7 @@ def test_a_broken_index_is_refused(folder, weight_map, cause):
 
 
 def test_a_path_that_is_no_folder_is_refused(folder):
-    assert "is a GGUF file" in refusal(folder / "tiny-Q4_0.gguf")
+    assert "There is no file" in refusal(folder / "tiny-Q4_0.gguf")
     assert "give the folder" in refusal(folder / "config.json")
     assert "neither a folder nor a model name" in refusal(folder / "absent")
     assert "neither a folder nor a model name" in refusal("")

@@ -28,6 +28,7 @@ from octavo_core.errors import StartupError
 from octavo_core.runtime import logs
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import write_checkpoint
+from tests.support.gguf_files import convert
 
 COMMIT = "c0ffee" * 6 + "0123"
 DECOYS = ["pytorch_model.bin", "modeling_own.py", "consolidated.safetensors", "onnx/config.json"]
@@ -314,6 +315,22 @@ def test_a_tokenizer_may_come_from_elsewhere_into_a_chosen_cache(hub, source, tm
     assert checkpoint.folder == source
     assert checkpoint.tokenizer_folder.is_relative_to(tmp_path / "other")
     assert names(checkpoint.tokenizer_folder) == {"tokenizer.json"}
+
+
+@pytest.mark.parametrize("name", ["acme/tiny:q8_0", "acme/tiny/small/tiny-Q8_0.gguf"])
+def test_of_a_gguf_repository_only_the_chosen_file_is_downloaded(hub, tmp_path, monkeypatch, name):
+    folder = write_checkpoint(tmp_path / "floats", intermediate_size=64)
+    chosen = convert(folder, tmp_path / "m.gguf", "Q8_0").read_bytes()
+    hub.files = {"config.json": b"{}", "small/tiny-Q8_0.gguf": chosen, "tiny-Q4_0.gguf": b"other"}
+    with pytest.raises(StartupError, match=r"small/tiny-Q8_0.gguf, tiny-Q4_0.gguf"):
+        opened("acme/tiny")
+    [file] = opened(name).weight_files
+    assert names(file.parents[1]) == {"small", "small/tiny-Q8_0.gguf"}
+    assert opened(name).fingerprint == opened(tmp_path / "m.gguf").fingerprint
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert opened(name).weight_files == (file,)
+    with pytest.raises(StartupError, match="not fully cached"):
+        opened("acme/tiny:Q4_0")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Every family loads quantised, on any ranks, and computes what transformers does."""
 
-import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,7 +9,6 @@ import torch
 from safetensors.torch import load_file
 
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
-from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.quantized import Form, QuantizedMatrix
 from gpu_worker.models import loader
@@ -20,6 +18,7 @@ from octavo_core.settings.worker import WorkerSettings
 from tests.support import logits
 from tests.support.checkpoints import FAMILIES, edit_weights, reference_model, write_checkpoint
 from tests.support.logits import CPU, paged_logits, random_texts
+from tests.support.threaded_ranks import fake_groups
 
 STEP = 2**-5
 QUICK = ("qwen2", "qwen3_moe", "gpt_oss", "deepseek_v3", "qwen3_5")
@@ -63,24 +62,6 @@ class FakeFormat:
         codes = (weight / scales[:, groups] + zeros[:, groups]).round().to(torch.uint8)
         form = Form(element="int8", group=32, zeros=True)
         return QuantizedMatrix(form=form, codes=codes, scales=scales, zeros=zeros, order=order)
-
-
-def fake_groups(size, expert_parallel):
-    """Ranks that are threads."""
-    barrier, parts = threading.Barrier(size, timeout=60), [None] * size
-
-    class FakeGroup(Group):
-        def _gather(self, own):
-            parts[self.rank] = own
-            barrier.wait()
-            everyone = list(parts)
-            barrier.wait()
-            return everyone
-
-        def _sum(self, partial):
-            return sum(self._gather(partial))
-
-    return [FakeGroup(rank=r, tp_size=size, expert_parallel=expert_parallel) for r in range(size)]
 
 
 @pytest.fixture

@@ -1,0 +1,179 @@
+"""Finding a GGUF file, what is learnt from it, and what is refused."""
+
+import shutil
+import struct
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+
+from gpu_worker.checkpoint.checkpoint import open_checkpoint
+from gpu_worker.checkpoint.gguf import tokenizer_folder
+from gpu_worker.checkpoint.gguf.choice import GGUFChoice, read_choice
+from gpu_worker.distributed.group import Group
+from gpu_worker.speculation.pairing import open_head
+from octavo_core.errors import StartupError
+from octavo_core.settings.worker import WorkerSettings
+from tests.support.checkpoints import write_checkpoint
+from tests.support.gguf_files import convert
+from tests.support.logits import load, paged_logits, random_texts
+
+FILES = ["README.md", "config.json", "mmproj-F16.gguf", "m-BF16.gguf", "m-f16.gguf"]
+FILES += ["m-UD-Q4_K_XL.gguf", "m.Q4_K_M.gguf", "m-Q4_K_S.gguf", "imatrix_m.gguf"]
+FILES += [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("llama"), intermediate_size=64)
+
+
+@pytest.fixture
+def write(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenizer_folder, "cache_folder", lambda: tmp_path / "cache")
+    return lambda keys=None, type="Q8_0", name="m.gguf": convert(
+        folder, tmp_path / name, type, keys
+    )
+
+
+def opened(model, **settings):
+    return open_checkpoint(str(model), WorkerSettings(**settings))
+
+
+def refusal(model, **settings):
+    with pytest.raises(StartupError) as caught:
+        load(model, **settings)
+    return str(caught.value)
+
+
+def replace_bytes(path, old, new):
+    assert path.read_bytes().count(old) == 1
+    path.write_bytes(path.read_bytes().replace(old, new))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("model", "file"),
+    [
+        ("acme/m:Q4_K_M", "m.Q4_K_M.gguf"),
+        ("acme/m:q4_k_xl", "m-UD-Q4_K_XL.gguf"),
+        ("acme/m:F16", "m-f16.gguf"),
+        ("acme/m/m-BF16.gguf", "m-BF16.gguf"),
+    ],
+)
+def test_a_name_picks_one_file_of_a_repository(model, file):
+    choice = read_choice(model)
+    assert (choice.place, choice(FILES)) == ("acme/m", file)
+
+
+@pytest.mark.parametrize(
+    ("model", "sentence"),
+    [
+        ("acme/m", r"several GGUF files.* They are m-BF16.gguf, .*m.Q4_K_M.gguf\.$"),
+        ("acme/m:Q4_K", "has no Q4_K; its GGUF files are .*m-Q4_K_S.gguf"),
+        ("acme/m/n.gguf", "has no n.gguf; its GGUF files are"),
+        ("acme/m:Q8_0", "split GGUF model.*--merge"),
+        ("/absent/folder/m.gguf", "There is no file"),
+    ],
+)
+def test_a_name_that_picks_none_is_explained(model, sentence):
+    with pytest.raises(StartupError, match=sentence):
+        read_choice(model)(FILES)
+
+
+def test_safetensors_go_first_unless_gguf_is_asked_for():
+    both = ["model.safetensors", "config.json", "m-Q8_0.gguf"]
+    assert GGUFChoice("m")(both) is None
+    assert GGUFChoice("m", tag="Q8_0")(both) == GGUFChoice("m", load_format="gguf")(both) == both[2]
+
+
+def test_a_file_is_found_by_its_folder_its_type_or_its_first_bytes(write, tmp_path):
+    path = write(name="m-Q8_0.gguf")
+    (tmp_path / "generation_config.json").write_text('{"temperature": 0.1}')  # some other model's
+    alone = opened(tmp_path)
+    assert (alone.weight_files, alone.sampling_defaults) == ((path,), {})
+    other = write(type="Q4_0", name="m-Q4_0.gguf")
+    assert opened(f"{tmp_path}:q4_0").weight_files == (other,)
+    assert opened(other).fingerprint != alone.fingerprint
+    assert opened(shutil.copy(path, tmp_path / "sha256-0123")).fingerprint == alone.fingerprint
+
+
+def test_flags_apply_as_they_do_to_a_folder(write, folder):
+    keys = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20}
+    path = write(keys | {"tokenizer.ggml.model": "rwkv", "tokenizer.ggml.eos_token_id": 7})
+    assert "--tokenizer" in refusal(path)
+    plain = opened(path, tokenizer=str(folder))
+    assert (plain.tokenizer_folder, plain.eos_ids) == (folder, (7,))
+    assert plain.sampling_defaults == {"temperature": 0.6, "top_k": 20}
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    flags = {"hf_overrides": {"rope_scaling": yarn}, "generation_config": "vllm"}
+    longer = opened(path, tokenizer=str(folder), **flags)
+    assert (longer.config.max_context, longer.sampling_defaults) == (1024, {})
+    assert longer.fingerprint != plain.fingerprint
+    dynamic = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
+    assert "not given GGUF files" in refusal(path, hf_overrides=dynamic)
+
+
+def test_a_file_of_floats_can_be_rounded_as_it_loads(write, folder):
+    models = (load(each, quantization="int8") for each in (write(type="F32"), folder))
+    ours, theirs = (paged_logits([model], random_texts([5]))[0] for model in models)
+    assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("keys", "sentence"),
+    [
+        ({"general.type": "adapter"}, "of type 'adapter'"),
+        ({"split.count": 3}, "one part of a split GGUF model"),
+        ({"llama.pooling_type": 3}, "is an embedding model"),
+        ({"llama.attention.causal": False}, "attends to later tokens"),
+        ({"llama.context_length": None}, "lacks the key llama.context_length"),
+        ({"llama.attention.head_count": "six", "llama.attention.key_length": None}, "malformed"),
+        ({"llama.block_count": 2**31}, "2147483648 layers"),
+        ({"llama.block_count": 2}, "holds blk.2."),
+        ({"llama.block_count": 4}, "lacks the tensor that would be model.layers.3."),
+        ({"llama.attention.head_count_kv": 3}, "attn_k.weight has 32 rows"),
+        ({"llama.feed_forward_length": 96}, "blk.0.ffn_gate.weight gives"),
+        ({"llama.rope.scaling.type": "cubic"}, "'cubic' is not supported"),
+    ],
+)
+def test_keys_that_cannot_be_served_are_refused_by_name(write, keys, sentence):
+    assert sentence in refusal(write(keys))
+
+
+def test_an_unknown_architecture_tensor_or_type_is_refused_by_name(write):
+    name = struct.pack("<Q", 5)
+    assert "architecture 'mamba'" in refusal(
+        replace_bytes(write(), name + b"llama", name + b"mamba")
+    )
+    assert "holds blk.1.ffn_xy" in refusal(replace_bytes(write(), b"1.ffn_up", b"1.ffn_xy"))
+    entry = b"output.weight" + struct.pack("<IQQ", 2, 96, 131)
+    for number, sentence in ((20, "output.weight as IQ4_NL"), (99, "type 99"), (12, "be Q4_K")):
+        path = replace_bytes(
+            write(), entry + struct.pack("<I", 8), entry + struct.pack("<I", number)
+        )
+        assert sentence in refusal(path)
+
+
+def test_a_file_that_is_cut_off_anywhere_is_refused(write):
+    path = write({"tokenizer.ggml.tokens": list("abcdefgh")})
+    whole, header = path.read_bytes(), int(gguf.GGUFReader(path).data_offset)
+    for length in (*range(0, header, 13), len(whole) // 2, len(whole) - 40):
+        path.write_bytes(whole[:length])
+        assert any(why in refusal(path) for why in ("cut off", "not a GGUF")), length
+    path.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+    assert "unfinished download" in refusal(path)
+
+
+@pytest.mark.parametrize("method", ["mtp", "eagle3"])
+def test_no_head_is_read_from_one(write, method):
+    path = str(write())
+    settings = WorkerSettings(spec_method=method, spec_model=path)
+    with pytest.raises(StartupError, match="GGUF"):
+        open_head(path, opened(path), settings, Group.single())
+
+
+def test_none_of_the_file_stays_mapped(write):
+    model = load(path := write(type="BF16"))
+    assert model.layers and str(path) not in Path("/proc/self/maps").read_text()
