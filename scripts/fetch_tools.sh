@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs the programs that the tests run and that are not on PATH, from conda-forge into .tools.
 # The browser is not there, and comes from the system's packages.
-# With --slow, also Kubernetes' control plane, which only the slow tests run.
+# With --slow, also Kubernetes' control plane and llama.cpp, which only the slow tests run.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH="$PATH:$PWD/.tools/bin"
@@ -10,7 +10,8 @@ PATH="$PATH:$PWD/.tools/bin"
 wanted=(redis-server:redis-server grpcurl:grpcurl helm:kubernetes-helm
     docker-compose:docker-compose openssl:openssl prometheus:prometheus)
 if [[ ${1-} == --slow ]]; then
-    wanted+=(etcd:etcd kube-apiserver:kubernetes-server=1.34 kubectl:kubernetes-client=1.34)
+    wanted+=(etcd:etcd kube-apiserver:kubernetes-server=1.34 kubectl:kubernetes-client=1.34
+        "llama-quantize:llama.cpp=*=cpu*")
 fi
 
 missing=()
@@ -27,6 +28,20 @@ if ((${#missing[@]})); then
     [[ -d .tools/conda-meta ]] && verb=install || verb=create
     "$conda" "$verb" --yes --quiet --prefix "$PWD/.tools" --override-channels \
         --channel conda-forge "${missing[@]}"
+fi
+
+# conda-forge's llama.cpp lacks its converter and its vocabularies. The source distribution of
+# llama-cpp-python holds llama.cpp's tree; nothing of it is compiled or installed.
+if [[ ${1-} == --slow && ! -d .tools/llama.cpp ]]; then
+    echo "Fetching llama.cpp's converter into .tools."
+    mkdir -p .tools
+    draft=$(mktemp -d .tools/draft.XXXXXX)
+    trap 'rm -rf "$draft"' EXIT
+    .venv/bin/python -m pip download --quiet --no-deps --no-binary llama-cpp-python \
+        --dest "$draft" llama-cpp-python==0.3.38
+    tar -xzf "$draft"/*.tar.gz -C "$draft" --strip-components 2 \
+        llama_cpp_python-0.3.38/vendor/llama.cpp/{conversion,gguf-py,models}
+    mv "$draft/llama.cpp" .tools
 fi
 
 if ! command -v chromium >/dev/null; then

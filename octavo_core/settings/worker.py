@@ -54,7 +54,7 @@ class WorkerSettings(Settings):
     cpu_isa: Literal["auto", "amx", "avx512_bf16", "avx512", "avx2", "portable"] = flag(
         "auto", "Instruction set of the CPU kernels. auto is the best that the machine has."
     )
-    load_format: Literal["auto", "safetensors", "dummy"] = flag(
+    load_format: Literal["auto", "safetensors", "gguf", "dummy"] = flag(
         "auto", "dummy makes random weights from a config.json alone."
     )
     max_model_len: int | None = flag(

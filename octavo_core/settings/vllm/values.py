@@ -70,11 +70,11 @@ def kv_cache_dtype(value: Any, _: Options) -> Options | Harmless | Lacking:
 
 
 def load_format(value: Any, _: Options) -> Options | Harmless | Lacking:
-    if value in ("auto", "safetensors", "dummy"):
+    if value in ("auto", "safetensors", "gguf", "dummy"):
         return {"load_format": value}
     if value in _READERS:
         return Harmless("Octavo reads transformers' safetensors files with its own reader")
-    return Lacking(f"weights in the form {value}", "it takes auto, safetensors or dummy")
+    return Lacking(f"weights in the form {value}", "it takes auto, safetensors, gguf or dummy")
 
 
 def served_model_name(value: Any, _: Options) -> Options:
