@@ -35,7 +35,7 @@ INLINE void multiply_strip(const Strip *s, int rows, int64_t dtype, bool pairs, 
             at += (s->right.columns[v] + s->right.rows[k]) * size;
             right[v] = is_float8(dtype) ? load_float8(at, dtype) : load_vec(at);
             if (fetches && v * LANES * size % 64 == 0) {
-                prefetch(at + PREFETCH_BYTES);
+                if (!is_float8(dtype)) prefetch(at + PREFETCH_BYTES);
                 prefetch(at + s->to_values);
             }
         }
@@ -51,17 +51,22 @@ INLINE void multiply_strip(const Strip *s, int rows, int64_t dtype, bool pairs, 
         UNROLLED (v, STRIP_VECTORS) store_vec(out + r * stride + v * LANES, sums[r][v]);
 }
 
+INLINE void multiply_as(const Strip *s, int rows, int64_t dtype) {
+    if (s->to_values)
+        multiply_strip(s, rows, dtype, false, true);
+    else
+        multiply_strip(s, rows, dtype, false, false);
+}
+
 INLINE void multiply_rows(const Strip *s, int rows, bool pairs) {
     if (HAS_PAIRS && pairs)
         multiply_strip(s, rows, FLOAT32, true, false);
     else if (s->right.dtype == FLOAT8_E4M3)
-        multiply_strip(s, rows, FLOAT8_E4M3, false, false);
+        multiply_as(s, rows, FLOAT8_E4M3);
     else if (s->right.dtype == FLOAT8_E5M2)
-        multiply_strip(s, rows, FLOAT8_E5M2, false, false);
-    else if (s->to_values)
-        multiply_strip(s, rows, FLOAT32, false, true);
+        multiply_as(s, rows, FLOAT8_E5M2);
     else
-        multiply_strip(s, rows, FLOAT32, false, false);
+        multiply_as(s, rows, FLOAT32);
 }
 
 __attribute__((noinline)) static void run_strip(const Strip *s, int rows, bool pairs) {

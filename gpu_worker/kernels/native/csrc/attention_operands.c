@@ -138,7 +138,7 @@ INLINE void copy_values(Chunk *c, Word *words, bool float8) {
 }
 
 // Blocks lie anywhere in the pool, so the processor cannot guess what a copy will read next.
-// Float32 is not copied, and the product that reads its keys fetches ahead for itself.
+// A product that reads keys in place fetches their values itself, and in float32 later keys too.
 static void prefetch_blocks(const Chunk *c, Span stored, Offset *offset, int64_t dim) {
     const Cache *cache = &c->attention->cache;
     int64_t size = cache->block_size, bytes = size * dim * element_size(cache->dtype);
@@ -171,8 +171,12 @@ INLINE void find(Chunk *c, bool float8) {
         transpose_latents(c, words, float8);
     } else {
         prefetch_blocks(c, keys_of(cache), key_offset, cache->key_dim);
-        prefetch_blocks(c, values_of(cache), value_offset, cache->value_dim);
-        in_place && cache->block_size >= LANES ? point_at_keys(c) : copy_keys(c, words, float8);
+        if (in_place && cache->block_size >= LANES) {
+            point_at_keys(c);
+        } else {
+            prefetch_blocks(c, values_of(cache), value_offset, cache->value_dim);
+            copy_keys(c, words, float8);
+        }
     }
     if (in_place && cache->value_dim % LANES == 0)
         point_at_values(c);

@@ -35,7 +35,7 @@ INLINE vec load_float8(const void *from, int64_t dtype) {
 
 // As `read_at`.
 INLINE vec read_float8(Span span, int64_t index, int64_t end) {
-    if (__builtin_expect(end - index >= LANES, 1)) return load_float8(span.data + index, span.dtype);
+    if (end - index >= LANES) return load_float8(span.data + index, span.dtype);
     char padded[LANES] = {0};
     if (index < end) memcpy(padded, span.data + index, end - index);
     return load_float8(padded, span.dtype);
