@@ -28,6 +28,7 @@ KV_DTYPES = {
 # Under an attention module, as compressed-tensors, ModelOpt, vLLM and AutoFP8 name them.
 KEY_SCALES = ("k_scale", "k_proj.k_scale", "attn.k_scale", "kv_scale")
 VALUE_SCALES = ("v_scale", "v_proj.v_scale", "attn.v_scale", "kv_scale")
+LARGE_KEY_BIAS = 64  # from here on, E4M3 rounds to multiples of 8 or more
 
 
 def kv_dtype_of(settings: WorkerSettings) -> torch.dtype | None:
@@ -66,6 +67,19 @@ class CacheStorage:
         both = (self._read(weights, module, leaves) for leaves in (KEY_SCALES, VALUE_SCALES))
         scale = max(map(max, both))
         return replace(spec, dtype=self.dtype, scales=((scale,), (scale,)))
+
+    def check_key_bias(self, weights: Weights, module: str) -> None:
+        """A large bias hides what sets keys apart below the rounding, whatever the scale."""
+        if self.dtype is None or (name := f"{module}.k_proj.bias") not in weights.names:
+            return
+        largest = float(weights.read_floats(name, weights.shape(name)).abs().max())
+        if largest > LARGE_KEY_BIAS:
+            log.warning(
+                "%s reaches %.0f, and float8 keeps little of keys with so large a bias. Compare "
+                "the output with that under --kv-cache-dtype auto.",
+                name,
+                largest,
+            )
 
     def _read(
         self, weights: Weights, module: str, leaves: Sequence[str], kv_heads: int | None = None

@@ -33,6 +33,8 @@ class Attention:
             self.cache_spec = build.storage.of_heads(
                 plain, build.weights, name, layer.kv_heads, heads.kv
             )
+            if layer.qkv_bias and group.tp_rank == 0:
+                build.storage.check_key_bias(build.weights, name)
         else:
             self.parts = "q"
             self.cache_spec = SharedCacheSpec(build.stage_layers.index(layer.kv_source))

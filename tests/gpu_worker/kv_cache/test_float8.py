@@ -8,6 +8,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from compressed_tensors import ModelCompressor
+from compressed_tensors.quantization import (
+    QuantizationArgs,
+    QuantizationConfig,
+    apply_quantization_config,
+)
 from transformers import DynamicCache
 
 from gpu_worker.distributed.group import Group
@@ -136,6 +142,31 @@ def test_ranks_that_share_a_head_share_its_scales(tmp_path):
     for rank, head in enumerate([0, 0, 1, 1]):
         stage = logits.load(tmp_path, Group(rank=rank, tp_size=4), kv_dtype=E4M3)
         assert stage.cache_specs[1].scales == ((keys[head].item(),), (values[head].item(),))
+
+
+def test_a_checkpoint_that_compressed_tensors_calibrated(tiny_folder, tmp_path):
+    """The library names and shapes the scales, writes the config, and rounds its own cache."""
+    model = reference_model(tiny_folder)
+    scheme = QuantizationArgs(num_bits=8, type="float", strategy="attn_head")
+    config = QuantizationConfig(config_groups={}, kv_cache_scheme=scheme)
+    apply_quantization_config(model, config, show_progress=False)
+    stored = {name: each.data for name, each in model.named_parameters() if "_scale" in name}
+    for seed, scales in enumerate(stored.values()):
+        scales.uniform_(0.002, 0.02, generator=torch.Generator().manual_seed(seed))
+    shutil.copytree(tiny_folder, tmp_path, dirs_exist_ok=True)
+    edit_weights(tmp_path, add=stored)
+    ModelCompressor.from_pretrained_model(model).update_config(tmp_path)
+    with closing(load(tmp_path, **FP8)) as runner:
+        assert_matches(runner, lambda text: model(text).logits)
+
+
+def test_a_large_bias_of_the_keys_is_warned_of(tmp_path, caplog):
+    name = f"{LAYER}.k_proj.bias"
+    edit_weights(write_checkpoint(tmp_path, "qwen2"), add={name: torch.linspace(-300, 1, 32)})
+    logits.load(tmp_path)
+    logits.load(tmp_path, kv_dtype=E4M3)
+    [warning] = (each.message for each in caplog.records if each.levelno == logging.WARNING)
+    assert warning.startswith(f"{name} reaches 300,")
 
 
 def test_e5m2(tiny_folder):
