@@ -27,7 +27,9 @@ def download(
 
     logs.configure("download", service)
     checkpoint = open_checkpoint(model, worker)
-    folders = [checkpoint.folder, checkpoint.tokenizer_folder]
+    folders = [checkpoint.folder]
+    if worker.tokenizer or not checkpoint.gguf:  # whose own tokenizer is no download
+        folders.append(checkpoint.tokenizer_folder)
     if head := open_head(model, checkpoint, worker, Group.single()):
         folders.append(head.folder)
     elif worker.spec_model and worker.max_drafts:
