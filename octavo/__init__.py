@@ -7,6 +7,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from octavo.lora_request import LoRARequest
 from octavo.results import CompletionOutput, Logprob, ModelInfo, RequestOutput, TimedOut
 from octavo_core.api.call import Delta, Receipt, TokenLogprob, Usage
 from octavo_core.api.events import ToolCall
@@ -38,6 +39,7 @@ __all__ = [
     "ContextTooLong",
     "Delta",
     "InvalidRequest",
+    "LoRARequest",
     "Logprob",
     "ModelInfo",
     "ModelNotFound",

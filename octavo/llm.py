@@ -19,6 +19,7 @@ from rich.console import Console
 
 from gpu_worker.engine import Engine
 from octavo.install import require_worker_extra
+from octavo.llm_adapters import LLMAdapters
 from octavo.llm_arguments import (
     as_batch,
     check_call_options,
@@ -27,6 +28,7 @@ from octavo.llm_arguments import (
     read_settings,
     tokenization_fields,
 )
+from octavo.lora_request import LoRARequest
 from octavo.offline import OfflineLoop, Report
 from octavo.results import RequestOutput, join_request
 from octavo_core.api import checks, limits
@@ -37,6 +39,7 @@ from octavo_core.frontend.input_processor import Prepared, detokenize, prepare, 
 from octavo_core.frontend.output_processor import OutputProcessor
 from octavo_core.frontend.prompt_tokens import need_tokenizer
 from octavo_core.frontend.resolve_sampling import with_defaults
+from octavo_core.protocol.adapters import AdapterSpec
 from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.parsers import Parsers
 from octavo_core.settings.vllm.rules import Unsupported
@@ -51,6 +54,7 @@ logger = logging.getLogger(__name__)
 PromptLike = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 _LACKING_METHODS = {
     **dict.fromkeys(("embed", "encode", "score", "classify"), "embedding and scoring models"),
@@ -91,6 +95,7 @@ class LLM:
         self._transformers_tokenizer: Any = None
         self._cache_resets = 0
         self._loop: OfflineLoop | None = OfflineLoop(engine, planner)
+        self._adapters = LLMAdapters(engine.adapters, max(worker.max_cpu_loras, worker.max_loras))
         self._lock = Lock()
 
     @property
@@ -103,6 +108,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         **vllm_options: Any,
@@ -111,7 +117,8 @@ class LLM:
         check_call_options("generate", vllm_options)
         shared = tokenization_fields(tokenization_kwargs)
         given = [prompt_fields(prompt) | shared for prompt in as_batch(prompts)]
-        return self._run(self._inputs(given, sampling_params, priority), self._tokenizer, use_tqdm)
+        inputs = self._inputs(given, sampling_params, priority)
+        return self._run(inputs, lora_request, self._tokenizer, use_tqdm)
 
     def chat(
         self,
@@ -119,6 +126,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
@@ -152,7 +160,8 @@ class LLM:
         tokenizer = self._tokenizer
         if chat_template is not None:
             tokenizer = _with_template(need_tokenizer(tokenizer, "chat_template"), chat_template)
-        return self._run(self._inputs(given, sampling_params, None), tokenizer, use_tqdm)
+        inputs = self._inputs(given, sampling_params, None)
+        return self._run(inputs, lora_request, tokenizer, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer of the model, with the chat template that `chat` uses."""
@@ -184,7 +193,7 @@ class LLM:
     def close(self) -> None:
         """Free the model's memory and end its ranks, as dropping the last reference also does."""
         with self._lock:
-            self._loop = None
+            self._loop, self._adapters = None, LLMAdapters(None, 0)
             self._close_engine()
 
     def __enter__(self) -> Self:
@@ -219,32 +228,51 @@ class LLM:
         return params
 
     def _run(
-        self, inputs: Sequence[GenerateInput], tokenizer: Tokenizer | None, show_progress: bool
+        self,
+        inputs: Sequence[GenerateInput],
+        lora_request: Adapters,
+        tokenizer: Tokenizer | None,
+        show_progress: bool,
     ) -> list[RequestOutput]:
         arrived = time.monotonic()
-        prepared = [self._prepare(given, tokenizer, len(inputs)) for given in inputs]
-        for name in sorted({name for each in prepared for name in each.ignored_fields}):
-            logger.warning("%s has no effect on this model.", name)
-        for path in sorted({path for each in prepared for path in each.dropped_keywords}):
-            logger.warning("No grammar can enforce %r, so it has no effect.", path)
-        total = sum(len(each.requests) for each in prepared)
+        lora_requests = one_each("lora_request", lora_request, None, len(inputs))
         with self._lock:
             if self._loop is None:
                 raise Unavailable("This LLM is closed; make a new one.")
             if self._loop.broken:
                 raise Unavailable("This LLM was stopped in mid-step; close it and make a new one.")
+            adapters = self._adapters.resolve(lora_requests)
+            prepared = [
+                self._prepare(given, adapter, tokenizer, len(inputs))
+                for given, adapter in zip(inputs, adapters, strict=True)
+            ]
+            _warn_of_unused(prepared)
+            total = sum(len(each.requests) for each in prepared)
             with _progress_bar(total, show_progress) as report:
                 choices = self._loop.run(prepared, report, arrived)
-        return list(map(_result, inputs, prepared, choices))
+        return list(map(_result, inputs, prepared, choices, lora_requests))
 
-    def _prepare(self, given: GenerateInput, tokenizer: Tokenizer | None, batch: int) -> Prepared:
+    def _prepare(
+        self,
+        given: GenerateInput,
+        adapter: AdapterSpec | None,
+        tokenizer: Tokenizer | None,
+        batch: int,
+    ) -> Prepared:
         """A `max_tokens` that passes the end of the context stops there, and costs no batch."""
-        model = self._model_spec, tokenizer, self._parsers
+        model = self._model_spec, tokenizer, self._parsers, adapter
         try:
             return prepare(replace(given, clamp_max_tokens=True), *model)
         except InvalidRequest as error:
             where = f" (in prompt {given.request_id} of the batch)" if batch > 1 else ""
             raise type(error)(error.field, error.reason + where) from None
+
+
+def _warn_of_unused(prepared: Sequence[Prepared]) -> None:
+    for name in sorted({name for each in prepared for name in each.ignored_fields}):
+        logger.warning("%s has no effect on this model.", name)
+    for path in sorted({path for each in prepared for path in each.dropped_keywords}):
+        logger.warning("No grammar can enforce %r, so it has no effect.", path)
 
 
 def _with_template(tokenizer: Tokenizer, template: str) -> Tokenizer:
@@ -278,7 +306,10 @@ def _start_engine(model: str, worker: WorkerSettings, parallel: ParallelSettings
 
 
 def _result(
-    given: GenerateInput, prepared: Prepared, choices: Sequence[OutputProcessor]
+    given: GenerateInput,
+    prepared: Prepared,
+    choices: Sequence[OutputProcessor],
+    lora_request: LoRARequest | None,
 ) -> RequestOutput:
     result = join_request(
         [_deltas(choice) for choice in choices],
@@ -287,6 +318,7 @@ def _result(
         prompt_token_ids=prepared.prompt.tolist(),
         params=given.params,
     )
+    result.lora_request = lora_request
     for choice, output in zip(choices, result.outputs, strict=True):
         if choice.error:
             logger.warning("prompt %s failed: %s", given.request_id, choice.error)

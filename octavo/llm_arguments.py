@@ -42,7 +42,6 @@ _GROUPS = (WorkerSettings, ParallelSettings, PlannerSettings)
 _TEXT_ONLY = Harmless("Octavo serves text only")
 _CALL_RULES: dict[str, Rule] = {
     "chat_template_content_format": RULES["chat_template_content_format"],
-    "lora_request": Lacking("LoRA adapters"),
     "mm_processor_kwargs": _TEXT_ONLY,
 }
 _PROMPT_RULES: dict[str, Rule] = {
@@ -64,6 +63,8 @@ def read_settings(given: Mapping[str, Any], **parsers: Any) -> LLMSettings:
         options, notes = translate({**given, **paths}, [*known, "data_parallel_size"])
         if options.pop("data_parallel_size", 1) != 1:
             raise StartupError("LLM is one replica; for data_parallel_size, use `octavo serve`.")
+        if options.get("lora_modules"):
+            raise StartupError("LLM has no lora_modules; give generate or chat a lora_request.")
         for name in options.keys() - known:
             close = get_close_matches(name, [*known, *RULES], 1)
             hint = f"; did you mean {close[0]}?" if close else "."
@@ -72,14 +73,15 @@ def read_settings(given: Mapping[str, Any], **parsers: Any) -> LLMSettings:
         settings = WorkerSettings(**worker), ParallelSettings(**parallel)
         result = LLMSettings(*settings, PlannerSettings(**planner))
     except StartupError as error:
-        raise StartupError(_as_keywords(str(error))) from None
+        raise StartupError(as_keywords(str(error))) from None
     for note in notes:
-        logger.warning("%s", _as_keywords(note))
+        logger.warning("%s", as_keywords(note))
     return result
 
 
-def _as_keywords(message: str) -> str:
-    return re.sub(r"--([a-z][a-z\d-]*)", lambda flag: flag[1].replace("-", "_"), message)
+def as_keywords(message: str) -> str:
+    """A message with `LLM`'s keywords in place of flags."""
+    return re.sub(r"(?<![\w/-])--([a-z][a-z\d-]*)", lambda flag: flag[1].replace("-", "_"), message)
 
 
 def check_call_options(method: str, given: Mapping[str, Any]) -> None:

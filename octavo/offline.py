@@ -43,7 +43,8 @@ class OfflineLoop:
         choices = [
             [OutputProcessor(call, i, now) for i in range(len(call.requests))] for call in calls
         ]
-        order = list(range(len(calls)))
+        # Those of one adapter together, or few at a time might have a slot.
+        order = sorted(range(len(calls)), key=lambda i: calls[i].requests[0].adapter)
         if self._by_priority:  # the planner can rank only those that it has been given
             order.sort(key=lambda i: calls[i].requests[0].priority)
         backlog = deque(choice for i in order for choice in choices[i])
@@ -79,12 +80,23 @@ class OfflineLoop:
             self._live[request.id] = backlog.popleft()
 
     def _step(self) -> tuple[int, int]:
-        while (plan := self._planner.plan()) is not None:
-            self._steps.append(self._engine.launch(plan))
-        self._deliver()
+        while (plan := self._planner.plan()) or self._fetch_adapters():
+            if plan:
+                self._steps.append(self._engine.launch(plan))
+        ended, _ = self._deliver()  # only requests whose adapter could not be fetched
+        if not self._steps:
+            return ended, 0
         self._planner.complete(self._steps.popleft().result())
         self._planner.kv_cache.published.take_changes()  # there is no registry to tell
-        return self._deliver()
+        more, tokens = self._deliver()
+        return ended + more, tokens
+
+    def _fetch_adapters(self) -> bool:
+        """Returns whether the planner wanted any. The steps in flight go on meanwhile."""
+        for fetch in (fetches := self._planner.adapters.take_fetches()):
+            assert self._engine.adapters
+            self._planner.adapter_fetched(fetch, self._engine.adapters.fetch(fetch).error)
+        return bool(fetches)
 
     def _deliver(self) -> tuple[int, int]:
         now, ended, tokens = time.monotonic(), 0, 0
@@ -96,6 +108,8 @@ class OfflineLoop:
             only_tokens = entry not in batch.details and not update.drafted
             if only_tokens and choice.append(update.offset, update.token_ids):
                 continue
+            if update.end is End.NO_ADAPTER:  # there is no other replica to try
+                update.end = End.FAILED
             choice.feed(update, now)
             if choice.finished:
                 ended += 1

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from octavo.lora_request import LoRARequest
 from octavo_core.api.call import Delta, Receipt, TokenLogprob, Usage
 from octavo_core.api.deltas import DeltaJoiner, with_ranks
 from octavo_core.api.events import ToolCall
@@ -71,9 +72,9 @@ class RequestOutput:
     prompt_logprobs: list[Position | None] | None = None
     num_cached_tokens: int = 0
     finished: bool = True
-    # vLLM's scripts read these, which its `LLM` also leaves None. The timings are in `receipt`.
+    # vLLM's scripts read this, which its `LLM` also leaves None. The timings are in `receipt`.
     metrics: None = None
-    lora_request: None = None
+    lora_request: LoRARequest | None = None  # as given to `LLM`
 
 
 def join_choice(index: int, deltas: Sequence[Delta], ranked: bool = True) -> CompletionOutput:

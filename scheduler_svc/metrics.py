@@ -93,17 +93,16 @@ class SchedulerMetrics(Collector):
         return refusals
 
     def _adapters(self) -> list[Metric]:
-        """Only of replicas that have slots."""
         families = [
             kind(f"octavo:{name}", doc, labels=_LABELS) for name, (kind, doc) in _ADAPTERS.items()
         ]
         for replica in self._scheduler.replicas.values():
             planner = replica.planner
-            if slots := planner.spec.max_loras:
-                used = 1 - planner.adapters.free_slots / slots
-                values = used, planner.queue.num_parked, planner.adapters.loads
-                for family, value in zip(families, values, strict=True):
-                    family.add_metric([planner.spec.model.name, replica.id], value)
+            slots = planner.spec.max_loras
+            used = (slots - planner.adapters.free_slots) / max(slots, 1)
+            values = used, planner.queue.num_parked, planner.adapters.loads
+            for family, value in zip(families, values, strict=True):
+                family.add_metric([planner.spec.model.name, replica.id], value)
         return list(families)
 
     def _losses(self) -> Metric:

@@ -1,9 +1,12 @@
 """An adapter in host memory, and the digest that names it in plans and in block hashes."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gpu_worker.kernels.lora import Pair
@@ -20,6 +23,14 @@ class Adapter:
     @property
     def nbytes(self) -> int:
         return len(self.image)
+
+    def __reduce__(self) -> tuple[Callable[..., "Adapter"], tuple[object, ...]]:
+        """An array goes to a file as it lies. A tensor would be copied first, under the GIL."""
+        return _from_array, (self.digest, self.rank, self.image.numpy())
+
+
+def _from_array(digest: str, rank: int, image: NDArray[np.uint8]) -> Adapter:
+    return Adapter(digest=digest, rank=rank, image=torch.from_numpy(image))
 
 
 def digest_of(pairs: Mapping[str, Pair]) -> str:

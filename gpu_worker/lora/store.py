@@ -15,9 +15,10 @@ from typing import IO, Generic, Protocol, TypeVar
 
 from gpu_worker.lora.sources import SourceError, locate
 from octavo_core.errors import StartupError
-from octavo_core.protocol.adapters import MAX_HELD, AdapterFault, AdapterReply, AdapterSpec
+from octavo_core.protocol.adapters import AdapterFault, AdapterReply, AdapterSpec
 from octavo_core.protocol.plan import AdapterLoad
 from octavo_core.runtime.open_files import allow_open_files
+from octavo_core.settings.adapter_limits import MAX_HELD
 from octavo_core.settings.worker import WorkerSettings
 
 logger = logging.getLogger(__name__)

@@ -19,8 +19,6 @@ from typing import TypeVar
 from gpu_worker.engine import AdapterStore
 from octavo_core.errors import StartupError
 from octavo_core.protocol.adapters import (
-    MAX_ADAPTERS,
-    MAX_HELD,
     MAX_UNLOADED,
     AdapterFault,
     AdapterReply,
@@ -28,6 +26,7 @@ from octavo_core.protocol.adapters import (
     ReplicaAdapters,
 )
 from octavo_core.protocol.plan import AdapterLoad
+from octavo_core.settings.adapter_limits import MAX_ADAPTERS, MAX_HELD
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -11,11 +11,7 @@ import hashlib
 from dataclasses import dataclass
 from enum import StrEnum
 
-MAX_ADAPTERS = 1024  # names that one replica serves
-MAX_HELD = 2 * MAX_ADAPTERS  # adapters on one replica, with those that have no name
 MAX_UNLOADED = 4096  # records of unloads that a service keeps; the oldest go first
-MAX_NAME_CHARS = 256
-MAX_PATH_CHARS = 1024
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -90,12 +86,3 @@ def identity_with(identity: str, adapter: AdapterSpec | None) -> str:
     if adapter is None:
         return identity
     return hashlib.sha256(f"{identity}+{adapter.digest}".encode()).hexdigest()
-
-
-def name_problem(name: str) -> str | None:
-    """Why a text cannot be an adapter's name, as the end of a sentence."""
-    if not 0 < len(name) <= MAX_NAME_CHARS:
-        return f"must have 1 to {MAX_NAME_CHARS} characters"
-    if not name.isprintable() or "," in name or name != name.strip():
-        return "must be printable, with no comma and no space at either end"
-    return None

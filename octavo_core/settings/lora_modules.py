@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 
 from octavo_core.errors import StartupError
-from octavo_core.protocol.adapters import MAX_ADAPTERS, MAX_PATH_CHARS, name_problem
+from octavo_core.settings.adapter_limits import MAX_ADAPTERS, MAX_PATH_CHARS, name_problem
 from octavo_core.settings.flags import json_object
 
 HUB_PREFIX = "hub:"  # in --allowed-lora-sources, where anything else is a folder

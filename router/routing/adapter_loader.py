@@ -20,13 +20,8 @@ from octavo_core.errors import (
     PermissionDenied,
     Unavailable,
 )
-from octavo_core.protocol.adapters import (
-    MAX_PATH_CHARS,
-    AdapterFault,
-    AdapterReply,
-    AdapterSpec,
-    name_problem,
-)
+from octavo_core.protocol.adapters import AdapterFault, AdapterReply, AdapterSpec
+from octavo_core.settings.adapter_limits import MAX_PATH_CHARS, name_problem
 from router.routing.fleet import Fleet
 from router.routing.pool import Replica, ServedModel
 

@@ -10,6 +10,7 @@ from octavo import (
     LLM,
     ContextTooLong,
     InvalidRequest,
+    LoRARequest,
     SamplingParams,
     StartupError,
     StructuredOutputsParams,
@@ -191,7 +192,12 @@ def test_reset_prefix_cache(llm):
             lambda _: SamplingParams(regex="a", guided_decoding={"regex": "b"}),
         ),
         (TypeError, "max_new_tokens", lambda _: SamplingParams(max_new_tokens=1)),
-        (InvalidRequest, "LoRA", lambda llm: llm.generate("Hi", lora_request=object())),
+        (InvalidRequest, "LoRARequest", lambda llm: llm.generate("Hi", lora_request=object())),
+        (
+            InvalidRequest,
+            "enable_lora=True",
+            lambda llm: llm.generate("Hi", lora_request=LoRARequest("a", 1, "a")),
+        ),
         (TypeError, "'stream'", lambda llm: llm.chat(user("Hi"), stream=True)),
         (InvalidRequest, "images", lambda llm: llm.generate({"multi_modal_data": {"image": 1}})),
         (
