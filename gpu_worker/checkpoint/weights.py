@@ -17,7 +17,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from gpu_worker.checkpoint.gguf.choice import is_gguf
 from gpu_worker.checkpoint.tensor_names import text_name
 from gpu_worker.checkpoint.unwritten import refuse_unwritten
 from octavo_core.errors import StartupError
@@ -56,7 +55,7 @@ def refuse_quantized(files: Sequence[Path]) -> None:
 
 def blame_weights(files: Sequence[Path]) -> str | None:
     """For logits that are not finite: the error, if a weight is the cause. It may read them all."""
-    for file in filterfalse(is_gguf, files):
+    for file in (file for file in files if file.suffix == ".safetensors"):
         with safe_open(file, "pt") as stored:
             for name in filterfalse(is_harmless, stored.keys()):
                 tensor = stored.get_tensor(name)

@@ -22,6 +22,7 @@ from gpu_worker.lora.slots import LoRASlots
 from gpu_worker.models.decoder import Decoder
 from gpu_worker.models.model import Model
 from gpu_worker.platform.device import is_out_of_memory
+from gpu_worker.platform.heap import return_freed_memory
 from gpu_worker.quantization.choose import choose_format, method_of
 from octavo_core.errors import StartupError
 
@@ -69,6 +70,7 @@ def load_model(
             model = load_transformers_backend(checkpoint, ops, device, dtype)
             if kv_dtype:
                 model.store_as(storage, open_weights(checkpoint.weight_files, device, dtype))
+    return_freed_memory()
     log.info("Loaded the weights in %.1f s.", time.monotonic() - started)
     return model
 

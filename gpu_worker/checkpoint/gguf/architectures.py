@@ -122,7 +122,7 @@ def _llama(keys: _Keys) -> Json:
 
 
 def _mistral3(keys: _Keys) -> Json:
-    raw = _decoder(keys) | {"model_type": "ministral3"}
+    raw: dict[str, Any] = _decoder(keys) | {"model_type": "ministral3"}
     raw["rope_parameters"]["llama_4_scaling_beta"] = keys("attention.temperature_scale", 0)
     return raw
 

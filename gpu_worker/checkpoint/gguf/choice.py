@@ -29,13 +29,13 @@ _NO_MODEL = re.compile(r"(^|[-./_])mmproj|(^|/)imatrix[^/]*$|[-.]imatrix\.gguf$"
 _PART = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.gguf$", re.IGNORECASE)
 
 
-def is_gguf(path: Path) -> bool:
+def _is_gguf(path: Path) -> bool:
     """Ollama keeps its files under their hashes, so the first bytes count too."""
     try:
         with path.open("rb") as file:
             return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
     except OSError:
-        return path.suffix.lower() == ".gguf" and os.path.isfile(path)  # noqa: PTH113
+        return path.suffix.lower() == ".gguf"
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class GGUFChoice:
 def read_choice(model: str, load_format: str = "auto") -> GGUFChoice:
     path = Path(model).expanduser()
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a very long name)
-        if os.path.isfile(path) and is_gguf(path):  # noqa: PTH113
+        if os.path.isfile(path) and _is_gguf(path):  # noqa: PTH113
             return GGUFChoice(str(path.parent), file=path.name)
         return GGUFChoice(model, load_format=load_format)
     if model.lower().endswith(".gguf"):

@@ -87,8 +87,8 @@ def _half(two_bytes: Tensor) -> Tensor:
 
 def _planes(data: Tensor, bits: int, run: int) -> Tensor:
     """Each `run` of bytes holds `run` codes in its lowest bits, the next in those above, and on."""
-    runs = data.unflatten(1, (data.shape[1] // run, run))
-    planes = [runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    runs = data.reshape(len(data), data.shape[1] // run, run)
+    planes = [(runs >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
     return torch.stack(planes, dim=2).flatten(1)
 
 
@@ -112,7 +112,7 @@ def _q4_k_or_q5_k(blocks: Tensor, *, fifth_bits: bool = False) -> Fields:
 
     def six_bits(first: Tensor, low: Tensor) -> Tensor:
         """The first four groups have a byte each, whose top two bits belong to the other four."""
-        return torch.cat([first & 63, low | first >> 6 << 4], dim=1).view(torch.int8)
+        return torch.cat([first & 63, low | (first >> 6 << 4)], dim=1).view(torch.int8)
 
     return {
         "codes": codes,
