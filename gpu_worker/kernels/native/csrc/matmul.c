@@ -14,6 +14,8 @@
 #define BLOCK_BYTES (256 * 1024)
 #define MIN_BLOCK_TILES 4
 #define AMX_BLOCK_BYTES (768 * 1024)  // every core with that unit has 2 MB of L2
+#define TASK_PRODUCTS 65536
+#define MIN_TASKS_PER_THREAD 8
 #define PREFETCH_BYTES 4096
 #define PREFETCH_BYTES_ONE_ROW 1536
 
@@ -195,16 +197,21 @@ INLINE void write_window(Matrix out, int64_t rows, const float *sums, const floa
         write_sums(out, out.columns, rows, sums, bias);
 }
 
-// A block is one tile here, since all its rows share the unpacking of the panel.
-static void run_quantized(const Product *p, const Word *x, int64_t tile, int64_t panel) {
+// A block is one tile here, since all its rows share the unpacking of a panel.
+static void run_quantized(const Product *p, const Word *x, int64_t tile, int64_t first_panel) {
     const Linear *l = &p->linear;
+    const PackedWeight *weight = &l->weight;
     int64_t row = first_row(p, tile), rows = first_row(p, tile + 1) - row;
-    Matrix out = out_window(l, row, panel);
-    prefetch_window(out, rows);
+    int64_t bytes = quantized_panel_bytes(weight);
+    int64_t end = min(first_panel + p->task_panels, panel_count(weight));
     _Alignas(64) float sums[QUANTIZED_ROWS * PANEL];
-    multiply_quantized(&l->weight, panel, x, rows, sums);
-    if (l->weight.scales) scale_sums(sums, out.columns, rows, l->weight.scales + panel * PANEL);
-    write_window(out, rows, sums, l->bias ? l->bias + panel * PANEL : NULL);
+    for (int64_t panel = first_panel; panel < end; panel++) {
+        Matrix out = out_window(l, row, panel);
+        prefetch_window(out, rows);
+        multiply_quantized(weight, (const char *)weight->panels + panel * bytes, x, rows, sums);
+        if (weight->scales) scale_sums(sums, out.columns, rows, weight->scales + panel * PANEL);
+        write_window(out, rows, sums, l->bias ? l->bias + panel * PANEL : NULL);
+    }
 }
 
 static void run_floats(const Product *p, const Word *x, int64_t block, int64_t panel) {
@@ -236,13 +243,24 @@ static void run_floats(const Product *p, const Word *x, int64_t block, int64_t p
     }
 }
 
-// A task is one block of one product, times one panel.
+// One narrow quantised panel times a few rows would be too little work for what a task costs.
+static int64_t task_panels(const Product *p) {
+    if (!quantized(p)) return 1;
+    int64_t enough = ceil_div(TASK_PRODUCTS, max(p->rows * p->linear.weight.inputs * PANEL, 1));
+    return min(enough, ceil_div(panel_count(&p->linear.weight), MIN_TASKS_PER_THREAD * thread_count()));
+}
+
+static int64_t tasks_per_block(const Product *p) {
+    return ceil_div(panel_count(&p->linear.weight), p->task_panels);
+}
+
+// A task is one block of one product, times one panel or a few.
 static void run_task(const void *job_pointer, int64_t index) {
     const Job *job = job_pointer;
     const Product *p = job->products;
     while (p + 1 < job->products + job->count && p[1].first_task <= index) p++;
-    int64_t block = (index - p->first_task) / panel_count(&p->linear.weight);
-    int64_t panel = (index - p->first_task) % panel_count(&p->linear.weight);
+    int64_t block = (index - p->first_task) / tasks_per_block(p);
+    int64_t panel = (index - p->first_task) % tasks_per_block(p) * p->task_panels;
     (quantized(p) ? run_quantized : run_floats)(p, packed_block(job, p, block), block, panel);
 }
 
@@ -256,7 +274,8 @@ void multiply(Product *products, int64_t count) {
                                         : max(BLOCK_BYTES / tile_bytes, MIN_BLOCK_TILES);
         p->blocks = quantized(p) ? p->tiles : ceil_div(p->tiles, block_tiles);
         p->first_task = tasks;
-        tasks += p->blocks * panel_count(&p->linear.weight);
+        p->task_panels = max(task_panels(p), 1);
+        tasks += p->blocks * tasks_per_block(p);
     }
     parallel_for(tasks, run_task, &(Job){products, count, ++jobs});
 }

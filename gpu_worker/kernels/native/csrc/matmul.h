@@ -43,7 +43,7 @@ typedef struct {
     int64_t rows;
     const int32_t *x_rows;  // which row of x each row of the product takes; NULL for the same
 
-    int64_t tiles, blocks, first_task;  // filled in by `multiply`
+    int64_t tiles, blocks, task_panels, first_task;  // filled in by `multiply`
 } Product;
 
 // Computes all the products in one parallel loop.

@@ -29,7 +29,9 @@ INLINE int run_length(const PackedWeight *w) {
     return f->group == SHORT_RUN || f->element == UINT6 || f->element == FP8 ? SHORT_RUN : MAX_RUN;
 }
 
-INLINE int64_t run_count(const PackedWeight *w) { return ceil_div(w->inputs, run_length(w)); }
+INLINE int64_t run_count(const PackedWeight *w) {
+    return run_length(w) == MAX_RUN ? ceil_div(w->inputs, MAX_RUN) : ceil_div(w->inputs, SHORT_RUN);
+}
 INLINE int run_bytes(int64_t element, int run) { return run * code_bits(element) / 8 * PANEL; }
 
 INLINE int64_t quantized_panel_bytes(const PackedWeight *w) {

@@ -144,9 +144,9 @@ VARIANTS(DEFINE)
 static void (*const loops[FP8 + 1][2][2])(const Pass *) = {VARIANTS(LIST)};
 // clang-format on
 
-void multiply_quantized(const PackedWeight *w, int64_t panel, const Word *tile, int64_t rows,
+void multiply_quantized(const PackedWeight *w, const char *panel, const Word *tile, int64_t rows,
                         float *sums) {
     Variant k = variant_of(w);
-    Pass pass = {&w->form, quantized_panel(w, panel), tile, run_count(w), rows, (vec *)sums};
+    Pass pass = {&w->form, panel, tile, run_count(w), rows, (vec *)sums};
     loops[k.element][k.run / MAX_RUN][k.shifts](&pass);
 }

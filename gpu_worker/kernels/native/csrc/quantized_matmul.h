@@ -52,5 +52,5 @@ void round_row(const PackedWeight *weight, Span row, int64_t inputs, int64_t ind
                Word *tile);
 
 // Fills in `sums`, [rows, PANEL], but for the row scales.
-void multiply_quantized(const PackedWeight *weight, int64_t panel, const Word *tile, int64_t rows,
+void multiply_quantized(const PackedWeight *weight, const char *panel, const Word *tile, int64_t rows,
                         float *sums);
