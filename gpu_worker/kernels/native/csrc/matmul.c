@@ -247,7 +247,8 @@ static void run_floats(const Product *p, const Word *x, int64_t block, int64_t p
 static int64_t task_panels(const Product *p) {
     if (!quantized(p)) return 1;
     int64_t enough = ceil_div(TASK_PRODUCTS, max(p->rows * p->linear.weight.inputs * PANEL, 1));
-    return min(enough, ceil_div(panel_count(&p->linear.weight), MIN_TASKS_PER_THREAD * thread_count()));
+    return min(enough,
+               ceil_div(panel_count(&p->linear.weight), MIN_TASKS_PER_THREAD * thread_count()));
 }
 
 static int64_t tasks_per_block(const Product *p) {

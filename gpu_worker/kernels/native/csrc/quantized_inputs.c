@@ -44,7 +44,8 @@ INLINE vec find_tops(const float *x, int run, int count) {
 INLINE void store_steps(char *to, uvec x, bool shorts) {
 #if defined(__AVX512F__)
     if (shorts)
-        _mm256_storeu_si256((void *)to, _mm512_cvtepi32_epi16(_mm512_shuffle_epi32((__m512i)x, 0xD8)));
+        _mm256_storeu_si256((void *)to,
+                            _mm512_cvtepi32_epi16(_mm512_shuffle_epi32((__m512i)x, 0xD8)));
     else
         _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8((__m512i)x));
 #elif defined(__AVX2__)
@@ -80,8 +81,9 @@ INLINE void round_runs(Variant k, int run, bool shorts, const float *x, int coun
                        int64_t stride) {
     vec tops = find_tops(x, run, count), factors = 127 / tops, partial[LANES];
     for (int i = 0; i < LANES; i++)
-        partial[i] = i < count ? round_run(x + i * run, run, shorts, factors[i], records + i * stride)
-                               : splat(0);
+        partial[i] = i < count
+                         ? round_run(x + i * run, run, shorts, factors[i], records + i * stride)
+                         : splat(0);
     uvec halves = (uvec)combine_each(partial, add_shorts);
     ivec sums = ((ivec)(halves << 16) >> 16) + ((ivec)halves >> 16);
     int centre = flips_sign(k) ? 0 : centre_of(k);

@@ -36,42 +36,66 @@ INLINE Run read_run(Variant k, const Form *form, Reader *reader) {
     return run;
 }
 
-// Adds one run of a few rows to their totals.
-INLINE void multiply_strip(Variant k, const Run *run, bool unpacked, const Word *x, int rows,
-                           vec *totals) {
+INLINE uvec weights_at(Variant k, const Run *run, bool unpacked, int step, int v) {
+    return unpacked ? run->unpacked[step * PANEL_VECTORS + v] : unpack_step(k, run->codes, step, v);
+}
+
+INLINE void multiply_integers(Variant k, const Run *run, bool unpacked, const Word *x, int rows,
+                              vec *totals) {
     const int steps = step_count(k), words = record_words(k);
-    const bool starts = k.element != FP8 && centre_of(k);
     uvec sums[STRIP_ROWS][PANEL_VECTORS];
     UNROLLED (r, rows)
         UNROLLED (v, PANEL_VECTORS)
-            sums[r][v] = starts ? splat_bits(x + r * words + steps + START) : (uvec){0};
+            sums[r][v] = centre_of(k) ? splat_bits(x + r * words + steps + START) : (uvec){0};
     UNROLLED (step, steps) {
         uvec w[PANEL_VECTORS];
-        UNROLLED (v, PANEL_VECTORS)
-            w[v] = unpacked ? run->unpacked[step * PANEL_VECTORS + v]
-                            : unpack_step(k, run->codes, step, v);
+        UNROLLED (v, PANEL_VECTORS) w[v] = weights_at(k, run, unpacked, step, v);
         UNROLLED (r, rows) {
             uvec input = splat_bits(x + r * words + step);
-            UNROLLED (v, PANEL_VECTORS)
-                sums[r][v] = k.element == FP8 ? (uvec)mul_add((vec)w[v], (vec)input, (vec)sums[r][v])
-                                              : dot_add(dot_of(k), sums[r][v], w[v], input);
+            UNROLLED (v, PANEL_VECTORS) sums[r][v] = dot_add(dot_of(k), sums[r][v], w[v], input);
         }
     }
     UNROLLED (r, rows) {
         const Word *trailer = x + r * words + steps;
-        vec x_scale = k.element == FP8 ? splat(0) : splat(trailer[SCALE]);
-        vec x_sum = k.shifts ? splat(trailer[SUM]) : splat(0);
+        vec x_scale = splat(trailer[SCALE]), x_sum = splat(trailer[SUM]);
         UNROLLED (v, PANEL_VECTORS) {
             vec *total = &totals[r * PANEL_VECTORS + v];
-            if (k.element == FP8) {
-                *total = mul_add((vec)sums[r][v], run->scales[v], *total);
-                continue;
-            }
-            vec scale = run->scales[v] * x_scale;
-            *total = mul_add(dot_total(dot_of(k), sums[r][v]), scale, *total);
+            *total = mul_add(dot_total(dot_of(k), sums[r][v]), run->scales[v] * x_scale, *total);
             if (k.shifts) *total = mul_add(x_sum, run->shifts[v], *total);
         }
     }
+}
+
+// Even and odd columns are summed apart, so that one row need not wait for each addition in turn.
+// Several rows have registers for only one of the two at a time.
+INLINE void multiply_floats(Variant k, const Run *run, bool unpacked, const Word *x, int rows,
+                            vec *totals) {
+    // Or else the compiler tries to keep all the unpacked weights in registers.
+    if (unpacked) __asm__("" : : "r"(run->unpacked) : "memory");
+    vec sums[2][STRIP_ROWS][PANEL_VECTORS] = {0};
+    UNROLLED (i, k.run) {
+        int column = rows == 1 ? i : 2 * i % k.run + 2 * i / k.run;
+        UNROLLED (r, rows) {
+            vec input = splat(x[r * k.run + column]), *sum = sums[column % 2][r];
+            UNROLLED (v, PANEL_VECTORS)
+                sum[v] = mul_add((vec)weights_at(k, run, unpacked, column, v), input, sum[v]);
+        }
+    }
+    UNROLLED (r, rows) {
+        UNROLLED (v, PANEL_VECTORS) {
+            vec *total = &totals[r * PANEL_VECTORS + v];
+            *total = mul_add(sums[0][r][v] + sums[1][r][v], run->scales[v], *total);
+        }
+    }
+}
+
+// Adds one run of a few rows to their totals.
+INLINE void multiply_strip(Variant k, const Run *run, bool unpacked, const Word *x, int rows,
+                           vec *totals) {
+    if (k.element == FP8)
+        multiply_floats(k, run, unpacked, x, rows, totals);
+    else
+        multiply_integers(k, run, unpacked, x, rows, totals);
 }
 
 typedef struct {
@@ -130,8 +154,8 @@ INLINE void multiply_pass(Variant k, const Pass *pass) {
 // Each variant gets loops of its own.
 // clang-format off
 #define VARIANTS(X) \
-    X(UINT4, 32, 0) X(UINT4, 32, 1) X(UINT4, 16, 0) X(UINT4, 16, 1) X(UINT5, 32, 0) X(UINT5, 32, 1) \
-    X(UINT6, 16, 0) X(UINT6, 16, 1) X(UINT8, 32, 0) X(UINT8, 32, 1) X(UINT8, 16, 0) X(UINT8, 16, 1) \
+    X(UINT4, 32, 0) X(UINT4, 32, 1) X(UINT4, 16, 1) X(UINT5, 32, 0) X(UINT5, 32, 1) \
+    X(UINT6, 16, 0) X(UINT6, 16, 1) X(UINT8, 32, 0) X(UINT8, 32, 1) X(UINT8, 16, 1) \
     X(FP4, 32, 0) X(FP4, 16, 0) X(FP8, 16, 0)
 #define DEFINE(element, run, shifts) \
     static void multiply_##element##_##run##_##shifts(const Pass *pass) { \

@@ -23,7 +23,10 @@ typedef struct {
 } Variant;
 
 INLINE Variant variant_of(const PackedWeight *w) {
-    return (Variant){w->form.element, run_length(w), w->form.zeros || w->form.offsets};
+    const Form *f = &w->form;
+    // These are not worth the time that a second loop would take to compile.
+    bool rare = f->group == SHORT_RUN && (f->element == UINT4 || f->element == UINT8);
+    return (Variant){f->element, run_length(w), f->zeros || f->offsets || rare};
 }
 
 INLINE Dot dot_of(Variant k) { return dot_for(code_bits(k.element)); }
@@ -34,7 +37,9 @@ INLINE int step_count(Variant k) {
 }
 
 // Sums of 4-bit codes fit as they are, which saves an addition where there is a shift anyway.
-INLINE int centre_of(Variant k) { return k.element == UINT4 && k.shifts ? 0 : middle_code(k.element); }
+INLINE int centre_of(Variant k) {
+    return k.element == UINT4 && k.shifts ? 0 : middle_code(k.element);
+}
 INLINE bool flips_sign(Variant k) { return SIGNED_CODES && k.element == UINT8; }
 
 // A tile of x is [runs, rows, record]. A record is a word for each step, and then these.
@@ -52,5 +57,5 @@ void round_row(const PackedWeight *weight, Span row, int64_t inputs, int64_t ind
                Word *tile);
 
 // Fills in `sums`, [rows, PANEL], but for the row scales.
-void multiply_quantized(const PackedWeight *weight, const char *panel, const Word *tile, int64_t rows,
-                        float *sums);
+void multiply_quantized(const PackedWeight *weight, const char *panel, const Word *tile,
+                        int64_t rows, float *sums);

@@ -63,8 +63,8 @@ static void pack_panel(const void *job, int64_t panel) {
     int64_t first = panel * PANEL, outputs = min(PANEL, w->outputs - first), run = run_length(w);
     int64_t groups = ceil_div(w->inputs, form->group), supers = ceil_div(w->inputs, SUPER_BLOCK);
     int64_t size = element_size(form->scale_dtype);
-#define SOURCE(name, size, columns) \
-    (Source){(const char *)p->name + first * (columns) * (size), size, columns, outputs}
+#define SOURCE(name, size, columns)                                                                \
+    (Source) { (const char *)p->name + first *(columns) * (size), size, columns, outputs }
     char *to = quantized_panel(w, panel);
     for (int64_t column = 0, group = 0; column < w->inputs; column += run) {
         if (form->super_blocks && column % SUPER_BLOCK == 0) {
