@@ -4,7 +4,8 @@
 // a register. With few rows the time goes to reading the panel from memory, so a full tile costs
 // little more than one row. With many, tiles are grouped in *blocks* that stay in the L2 cache
 // while the panels pass by. Each output is always summed from its first input to its last, so
-// neither tiles, blocks nor threads change a bit of it.
+// neither tiles, blocks nor threads change a bit of it. Quantised weights share the division into
+// tasks, and have their own loops in `quantized_matmul.c`.
 #include "matmul.h"
 
 #include "amx.h"

@@ -46,7 +46,7 @@ INLINE bool flips_sign(Variant k) { return SIGNED_CODES && k.element == UINT8; }
 enum { START, SCALE, SUM, TRAILER };
 INLINE int record_words(Variant k) { return step_count(k) + (k.element == FP8 ? 0 : TRAILER); }
 
-#define QUANTIZED_ROWS 96  // of a tile. Its sums stay in the L1 cache.
+#define QUANTIZED_ROWS 48  // of a tile. More would unpack less often, but outgrow the caches.
 
 INLINE int64_t rounded_words_per_row(const PackedWeight *w) {
     return run_count(w) * record_words(variant_of(w));
