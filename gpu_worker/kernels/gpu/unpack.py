@@ -39,14 +39,15 @@ def unpack(
     scale, offset = _scale_and_offset(planes, row, starts, LAYOUT, WIDTH)
 
     if LAYOUT.element == "fp8":
-        tile = load_stored(codes, inside, tl.float32, LAYOUT.widening)
-        if LAYOUT.widening == "e4m3 by bits":
+        WIDENING: tl.constexpr = LAYOUT.widening  # Triton 3.6 cannot pass on a plain string
+        tile = load_stored(codes, inside, tl.float32, WIDENING)
+        if WIDENING == "e4m3 by bits":
             scale *= 256.0
-        tile = (tile * scale).to(DTYPE)
+        tile *= scale
     elif LAYOUT.element == "int8":
         signed = tl.load(codes, inside, 0).to(tl.uint8, bitcast=True).to(tl.int32)
         bits = signed << 15 ^ (planes.exponent | 1 << 22)
-        tile = (bits.to(tl.float32, bitcast=True) * scale + offset).to(DTYPE)
+        tile = bits.to(tl.float32, bitcast=True) * scale + offset
     else:
         words = tl.load(codes, inside, 0)
         high = words
@@ -55,10 +56,11 @@ def unpack(
         loaded = (words, high, planes.exponent, scale, offset)
         # A join keeps its new axis within a thread, and puts it last.
         tile = tl.join(
-            tl.join(_two_weights(loaded, 0, LAYOUT, DTYPE), _two_weights(loaded, 2, LAYOUT, DTYPE)),
-            tl.join(_two_weights(loaded, 1, LAYOUT, DTYPE), _two_weights(loaded, 3, LAYOUT, DTYPE)),
+            tl.join(_two_weights(loaded, 0, LAYOUT), _two_weights(loaded, 2, LAYOUT)),
+            tl.join(_two_weights(loaded, 1, LAYOUT), _two_weights(loaded, 3, LAYOUT)),
         )
-    return tl.reshape(tile, (rows.shape[0], WIDTH))
+    # Narrowed last: Triton 3.6 aborts on some reshapes that lead straight into a product.
+    return tl.reshape(tile, (rows.shape[0], WIDTH)).to(DTYPE)
 
 
 @triton.jit
@@ -104,11 +106,8 @@ def _load_or(plane: tl.tensor, place: tl.tuple, ABSENT: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _two_weights(
-    loaded: tl.tuple, PLACE: tl.constexpr, LAYOUT: tl.constexpr, DTYPE: tl.constexpr
-) -> tl.tensor:
-    near, far = _weight(loaded, PLACE, LAYOUT), _weight(loaded, PLACE + 4, LAYOUT)
-    return tl.join(near.to(DTYPE), far.to(DTYPE))
+def _two_weights(loaded: tl.tuple, PLACE: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    return tl.join(_weight(loaded, PLACE, LAYOUT), _weight(loaded, PLACE + 4, LAYOUT))
 
 
 @triton.jit

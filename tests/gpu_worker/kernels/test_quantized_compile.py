@@ -65,7 +65,7 @@ def test_every_way_and_the_experts_use_tensor_cores_and_load_ahead(capability, f
     ("capability", "form"), [(80, "NVFP4"), (80, "Q5_K"), (80, "W8A8"), (90, "Q6_K"), (90, "Q8_0")]
 )
 def test_every_other_element_compiles_and_fits(capability, form):
-    compile_all(capability, lambda: multiply(capability, form, (16, None)))
+    compile_all(capability, lambda: multiply(capability, form, (64, None)))
 
 
 def test_float32_and_experts_with_an_order_compile_and_fit():
