@@ -29,13 +29,13 @@ def quantized_linear_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
     layers = [shape for shape in shapes.of(LinearShape) if not (shape.replicated or shape.wide)]
     for form, shape in product(shapes.forms, layers):
         matrix = inputs.quantized(form, DISTINCT_ROWS, shape.inputs)
-        yield from _product_cases(ops, inputs, shape, str(form), [matrix])
+        yield from _product_cases(ops, inputs, shape, str(form), [(matrix, matrix.dequantize())])
         if shape.normed and inputs.device.type == "cuda":  # where it may be one kernel
             yield ProductCases(ops, inputs, shape, form).after_norm(1)
     if shapes.forms:
         shape = layers[0]
-        parts: list[Part] = [_shard(inputs, form, shape.inputs) for form in shapes.forms]
-        parts.append(inputs.weight(DISTINCT_ROWS, shape.inputs))
+        floats = inputs.weight(DISTINCT_ROWS, shape.inputs)
+        parts = [*(_shard(inputs, form, shape.inputs) for form in shapes.forms), (floats, floats)]
         yield from _product_cases(ops, inputs, shape, "cut groups beside floats", parts)
     for form, shape in product(shapes.table_forms, shapes.of(LinearShape)):
         if shape.name == "head":
@@ -50,9 +50,10 @@ def quantized_expert_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
 
 
 def _product_cases(
-    ops: Ops, inputs: Inputs, shape: LinearShape, name: str, distinct: Sequence[Part]
+    ops: Ops, inputs: Inputs, shape: LinearShape, name: str, pairs: Sequence[tuple[Part, Tensor]]
 ) -> Iterator[Case]:
-    """Each part repeats its rows, as the matrices of `linear_cases` do."""
+    """Each part comes with its weights as floats, and repeats its rows as in `linear_cases`."""
+    distinct, widened = zip(*pairs, strict=True)
     runs = _repeats(inputs, shape).tensor_split(len(distinct))
     parts = [
         part[rows] if isinstance(part, Tensor) else take_rows(part, rows)
@@ -60,7 +61,6 @@ def _product_cases(
     ]
     bias = inputs.normal(shape.outputs) if shape.bias else None
     linear = ops.prepare_quantized_linear(parts, inputs.shapes.dtype, bias, False)
-    widened = [part if isinstance(part, Tensor) else part.dequantize() for part in distinct]
     forms = [part.form for part in distinct if isinstance(part, QuantizedMatrix)]
     for x, slack in _activations(inputs, shape.inputs, forms):
         outs = [x.float() @ weight.float().T for weight in widened]
@@ -106,9 +106,10 @@ def _expert_cases(ops: Ops, inputs: Inputs, form: Form, hidden: int, width: int)
         yield replace(case, name=f"{form}, {case.name}", slack=2.5 * _slack([form]))
 
 
-def _shard(inputs: Inputs, form: Form, width: int) -> QuantizedMatrix:
+def _shard(inputs: Inputs, form: Form, width: int) -> tuple[Part, Tensor]:
     """It begins and ends inside a group."""
-    return take_inputs(inputs.quantized(form, DISTINCT_ROWS, width + 40), range(24, width + 24))
+    whole = inputs.quantized(form, DISTINCT_ROWS, width + 40)
+    return take_inputs(whole, range(24, width + 24)), whole.dequantize()[:, 24 : width + 24]
 
 
 def _repeats(inputs: Inputs, shape: LinearShape) -> Tensor:

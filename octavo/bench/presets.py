@@ -70,6 +70,31 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
+def _compressed(packing: str, **scheme: dict[str, Any]) -> dict[str, Any]:
+    """Llama-3.1-8B as llmcompressor quantises it: every linear layer but the head."""
+    quantization = {
+        "quant_method": "compressed-tensors",
+        "format": packing,
+        "ignore": ["lm_head"],
+        "config_groups": {"group_0": {"targets": ["Linear"], **scheme}},
+    }
+    return SHAPES["llama8b"] | {"quantization_config": quantization}
+
+
+_FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
+_INT4 = {"type": "int", "num_bits": 4, "symmetric": True}
+QUANTIZED_SHAPES = {
+    "llama8b-fp8": _compressed(
+        "float-quantized",
+        weights=_FP8 | {"strategy": "channel"},
+        input_activations=_FP8 | {"strategy": "token", "dynamic": True},
+    ),
+    "llama8b-int4": _compressed(
+        "pack-quantized", weights=_INT4 | {"strategy": "group", "group_size": 128}
+    ),
+}
+
+
 def write_shape(config: dict[str, Any], folder: Path) -> Path:
     """Make `folder` a model that `--load-format dummy` can load."""
     usual = {"dtype": "bfloat16", "hidden_act": "silu", "bos_token_id": 1, "eos_token_id": 2}

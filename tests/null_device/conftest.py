@@ -37,6 +37,7 @@ def engine(shapes, tmp_path_factory):
     yield engine
     engine.runner.close()
     gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()  # or one may keep a large block for the next engine
     torch.cuda.empty_cache()
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from gpu_worker.distributed.group import Group
 from gpu_worker.startup.builder import load_runner
-from octavo.bench.presets import SHAPES, write_shape
+from octavo.bench.presets import QUANTIZED_SHAPES, SHAPES, write_shape
 from octavo_core.protocol.request import Sampling
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.driving import Driver, random_prompts
@@ -75,6 +75,12 @@ MODELS = {
     "hybrid": Model(HYBRID, settings={"spec_method": "ngram"}),
     "ngram": Model(QWEN, settings={"spec_method": "ngram"}),
     "draft_model": Model(LLAMA, draft_shape=QWEN),
+}
+
+_TWO_LAYERS = {"num_hidden_layers": 2}
+QUANTIZED = {name: Model(shape | _TWO_LAYERS) for name, shape in QUANTIZED_SHAPES.items()} | {
+    "gpt-oss-mxfp4": Model(GPT_OSS | _TWO_LAYERS | {"quantization_config": gpt_oss.QUANTIZATION}),
+    "deepseek-fp8": Model(DEEPSEEK | {"quantization_config": deepseek.QUANTIZATION}),
 }
 
 STEPS_BETWEEN_WAVES = 3

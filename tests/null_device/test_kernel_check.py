@@ -5,7 +5,7 @@ Every error reads as zero here. So this shows that the check raises nothing, and
 
 import gc
 from dataclasses import replace
-from itertools import count
+from itertools import count, product
 
 import pytest
 import torch
@@ -15,14 +15,17 @@ from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.select import find_backends
 from gpu_worker.selfcheck import tuning
+from gpu_worker.selfcheck.case import Inputs
 from gpu_worker.selfcheck.kernels import check_kernel
 from gpu_worker.selfcheck.shapes import shapes_of
 from gpu_worker.selfcheck.steps import probe
+from gpu_worker.selfcheck.trials import trials
 from octavo.bench.presets import write_shape
 from octavo_core.settings.worker import WorkerSettings
 from tests.null_device.checks import CheckedEngine, forbidding
 from tests.null_device.device import Kind
 from tests.null_device.scenarios import MODELS, WORKLOADS
+from tests.support.forms import FORMS
 
 CUDA = torch.device("cuda")
 
@@ -44,6 +47,30 @@ def test_every_case_launches_on_every_backend(tmp_path, model):
         assert outcomes
         assert [(ops.name, each.case, each.problem) for each in outcomes if each.problem] == []
     torch.cuda.empty_cache()  # or the next start would take the cases' memory for another process's
+
+
+@pytest.mark.parametrize(
+    ("model", "form"), [("qwen0.6b", "W8A8"), ("qwen0.6b", "fp8-block"), ("gpt-oss", "Q4_K")]
+)
+@torch.inference_mode()
+def test_every_quantised_case_and_candidate_launches(tmp_path, model, form):
+    folder = write_shape(MODELS[model].shape, tmp_path)
+    config = open_checkpoint(str(folder), WorkerSettings(load_format="dummy")).config
+    shapes = shapes_of(config, Group.single(), torch.bfloat16, 16)
+    shapes = replace(shapes, forms=(FORMS[form],), table_forms=(FORMS[form],))
+    fastest, plain, _ = find_backends(CUDA).by_speed
+    kernels = Kernel.QUANTIZED_LINEAR, Kernel.QUANTIZED_EXPERTS
+    with forbidding([Kind.VIOLATION], "checking and timing") as calls:
+        for ops, kernel in product((fastest, plain), kernels):
+            assert [each for each in check_kernel(kernel, ops, shapes, CUDA) if each.problem] == []
+        for trial in trials(fastest, Inputs(shapes, CUDA, thorough=False)):
+            for case in trial.cases() if trial.kernel in kernels else ():
+                for candidate in trial.choice.candidates:
+                    fastest.choices[trial.choice] = candidate
+                    case.run()
+                    tuning.gpu_seconds(case.run, milliseconds=1)
+    assert ("_round_inputs" in calls[Kind.GRAPH_NODE]) == FORMS[form].rounds_inputs
+    torch.cuda.empty_cache()
 
 
 @pytest.fixture

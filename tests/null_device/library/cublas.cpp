@@ -15,6 +15,9 @@ API int cublasCreate_v2(Handle** handle) {
 
 API int cublasLtCreate(Handle** handle) { return cublasCreate_v2(handle); }
 
+// From 12.9 on, PyTorch leaves FP8 products with a scale for each row to cuBLAS.
+API size_t cublasLtGetVersion() { return 130000; }
+
 API int cublasSetStream_v2(Handle* handle, cudaStream_t stream) {
   handle->stream = stream;
   return 0;
