@@ -4,8 +4,9 @@
 
 The work is a list of jobs, most important first, each a process that has the card to itself
 (gpu_jobs.py). One that fails or runs out of time costs only its own figures. One shape fits the
-default limit. Figures and logs reach the results folder as they come, and its table is rewritten
-after every job. `--toy` runs the same jobs on a CPU at a scale whose figures mean nothing.
+default limit. A quantised one runs only W1 and W2, and gives their share of the card's limit.
+Figures and logs reach the results folder as they come, and its table is rewritten after every job.
+`--toy` runs the same jobs on a CPU at a scale whose figures mean nothing.
 """
 
 import argparse
@@ -21,10 +22,10 @@ from tempfile import TemporaryDirectory, gettempdir
 from typing import Any, NamedTuple
 
 import psutil
-from gpu_report import VLLM_SETTINGS, WORKLOADS, Figures, Report, vllm_label
+from gpu_report import ALL_SHAPES, VLLM_SETTINGS, Figures, Report, vllm_label, workloads_of
 from rich.console import Console
 
-from octavo.bench.presets import PRESETS, SHAPES, write_shape
+from octavo.bench.presets import PRESETS, QUANTIZED_SHAPES, SHAPES, write_shape
 
 TOY_SHAPE = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 512}
 TOY_SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
@@ -43,7 +44,7 @@ VLLM_ENVIRONMENT = {
 
 
 class Job(NamedTuple):
-    engine: str  # "Octavo", "LLM", "vLLM", or "transformers", which checks Octavo's output
+    engine: str  # "Octavo", "LLM", "vLLM", "card", or "transformers", which checks Octavo's output
     shape: str
     start: str  # what to call its start time; a warm start measures nothing else
     settings: dict[str, Any]
@@ -59,7 +60,11 @@ def list_jobs(shapes: list[str], ours: dict[str, Any], vllm: list[dict[str, Any]
     for shape in shapes:
         peers = [Job("vLLM", shape, "first start", settings) for settings in vllm]
         served = Job("Octavo", shape, "first start", ours)
-        needed += [*peers[:1], served, Job("transformers", shape, "start", {}), *peers[1:]]
+        check = Job("transformers", shape, "start", {})
+        if shape in QUANTIZED_SHAPES:  # the share of the limit needs no peer
+            needed += [Job("card", shape, "start", {}), served, check, *peers]
+            continue
+        needed += [*peers[:1], served, check, *peers[1:]]
         rest += [job._replace(start="warm start") for job in [served, *peers[:1]]]
         rest.append(Job("LLM", shape, "start", ours))
     return needed + rest
@@ -67,10 +72,12 @@ def list_jobs(shapes: list[str], ours: dict[str, Any], vllm: list[dict[str, Any]
 
 def describe(job: Job, results: Path, scratch: Path, toy: bool) -> dict[str, Any]:
     """All that a job is told, in plain JSON, since vLLM's Python need not have Octavo."""
-    config, divisor = SHAPES[job.shape] | (TOY_SHAPE if toy else {}), TOY_DIVISOR if toy else 1
+    config, divisor = ALL_SHAPES[job.shape] | (TOY_SHAPE if toy else {}), TOY_DIVISOR if toy else 1
     # vLLM keeps compiled code by the model's path, so the path is the same in every run.
     folder = write_shape(config, Path(gettempdir(), "octavo-shapes", job.shape + "-toy" * toy))
-    names = {"LLM": ("W2",), "transformers": ()}.get(job.engine, WORKLOADS)
+    names = {"LLM": ("W2",), "transformers": (), "card": ()}.get(
+        job.engine, workloads_of(job.shape)
+    )
     workloads = {}
     for name in () if job.start == "warm start" else names:
         turns = [turn for [turn] in PRESETS[name].draw()]
@@ -84,6 +91,7 @@ def describe(job: Job, results: Path, scratch: Path, toy: bool) -> dict[str, Any
         "folder": str(folder),
         "vocab_size": min(config["vocab_size"], 100_000),
         "workloads": workloads,
+        "only_workloads": job.shape in QUANTIZED_SHAPES,
         "divisor": divisor,
         "device": "cpu" if toy else "cuda",
         "triton_cache": str(scratch / f"triton-{job.shape}"),
@@ -167,7 +175,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=list(ALL_SHAPES), default=list(SHAPES))
     parser.add_argument("--vllm-python", default=sys.executable, help="the Python that runs vLLM")
     parser.add_argument("--vllm-path", default="", help="its PYTHONPATH, if it needs one")
     parser.add_argument(

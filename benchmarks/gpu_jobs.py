@@ -23,6 +23,7 @@ MAX_SEQS, MAX_BATCHED_TOKENS, LONG_PROMPT = 256, 8192, 32_000
 ENOUGH_SECONDS, MOST_RUNS = 3.0, 3  # a workload is repeated until it reaches either
 WARM_UP_TOKENS = 16
 RUNNING_STREAMS = 8
+BURST = 8  # calls that are timed together, to measure the card
 ANSWERS_CHECKED = 4  # of each workload, spread over its requests
 DTYPE = "bfloat16"
 
@@ -165,8 +166,9 @@ def run_services(job: Job) -> None:
             return loop.run(_generate_all(client, prompts, outputs, sampling))
 
         job.time_workloads(generate, keep_answers=True)
-        _time_decoding(job, generate, server.http_url)
-        loop.run(_watch_a_long_prefill(job, client))
+        if not job.given["only_workloads"]:
+            _time_decoding(job, generate, server.http_url)
+            loop.run(_watch_a_long_prefill(job, client))
         if compiled:  # none would mean that this is not where kernels go
             job.record("compiled", len(list(cache.rglob("*.cubin"))) - compiled)
         loop.run(client.close())
@@ -255,7 +257,36 @@ def check_output(job: Job) -> None:
         job.record("sampling bias", sampling_bias(model, sampled))
 
 
+def measure_card(job: Job) -> None:
+    """The best that a plain sum and PyTorch's largest products reach."""
+    import torch
+
+    device, side = torch.device(job.given["device"]), job.scaled(8192)
+
+    def seconds(work: Callable[[], object]) -> float:
+        times = []
+        for _ in range(5):
+            start = time.perf_counter()
+            for _ in range(BURST):
+                work()
+            torch.get_device_module(device).synchronize()
+            times.append((time.perf_counter() - start) / BURST)
+        return min(times)
+
+    ballast = torch.zeros(16 * side * side, device=device)
+    job.record("bandwidth", ballast.nbytes / seconds(ballast.sum))
+    a, b = torch.randn(2, side, side, device=device, dtype=getattr(torch, DTYPE))
+    job.record("rate", rate := 2 * side**3 / seconds(lambda: a @ b.T))
+    if device.type == "cuda" and torch.cuda.get_device_capability() >= (8, 9):
+        a8, b8, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), ballast[:1] + 1
+        rate = (
+            2 * side**3 / seconds(lambda: torch._scaled_mm(a8, b8.T, one, one, out_dtype=a.dtype))
+        )
+    job.record("rate_in_fp8", rate)
+
+
 ENGINES = {"Octavo": run_services, "LLM": run_llm, "vLLM": run_vllm, "transformers": check_output}
+ENGINES |= {"card": measure_card}
 
 if __name__ == "__main__":
     this = Job(json.load(sys.stdin))

@@ -13,7 +13,11 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.checkpoint.weights import DummyWeights
+from gpu_worker.quantization.choose import choose_format
+from gpu_worker.quantization.format import StoredMatrix
+from octavo_core.settings.worker import WorkerSettings
 
 
 class Answer(NamedTuple):
@@ -24,13 +28,26 @@ class Answer(NamedTuple):
 
 @torch.no_grad()
 def dummy_reference(folder: str, device: torch.device, dtype: torch.dtype) -> Any:
-    """Dummy weights are seeded by name, so on one kind of device these are the server's own."""
+    """Dummy weights are seeded by name, so on one kind of device these are the server's own.
+
+    Quantised ones are given to transformers as floats.
+    """
     config = AutoConfig.from_pretrained(folder)
+    vars(config).pop("quantization_config", None)
+    format = choose_format(open_checkpoint(folder, WorkerSettings(load_format="dummy")))
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager")
     weights = DummyWeights(device, dtype)
     for name, parameter in model.named_parameters():
-        weights.read_into(parameter, name, tuple(parameter.shape))
+        matrix = None
+        if format and parameter.dim() == 2:
+            outputs, inputs = parameter.shape
+            stored = StoredMatrix(name.removesuffix(".weight"), outputs, inputs, range(outputs))
+            matrix = format.read(stored, weights)
+        if matrix:
+            parameter.copy_(matrix.dequantize())
+        else:
+            weights.read_into(parameter, name, tuple(parameter.shape))
     return model.eval()
 
 

@@ -4,11 +4,13 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from gpu_limits import Card, least_seconds
 from rich import box
 from rich.table import Table
 
-from octavo.bench.presets import PRESETS
+from octavo.bench.presets import PRESETS, QUANTIZED_SHAPES, SHAPES
 
+ALL_SHAPES = SHAPES | QUANTIZED_SHAPES
 LARGE, SMALL = "llama8b", "qwen0.6b"
 WORKLOADS = ("W1", "W2", "W3", "W4")
 # Octavo's speed over vLLM's.
@@ -39,6 +41,8 @@ OUTPUT_CHECKS = {
     "greedy shortfall": ("Greedy tokens, shortfall from transformers' best", Bound(most=0.25)),
     "sampling bias": ("Sampled tokens, bias from transformers' distribution", Bound(most=5)),
 }
+# transformers does not round the activations to FP8, which moves every logit a little.
+FP8_SHORTFALL = Bound(most=1)
 
 
 class Row(NamedTuple):
@@ -46,6 +50,10 @@ class Row(NamedTuple):
     value: float | None
     bound: Bound | None = None
     raw: str = ""
+
+
+def workloads_of(shape: str) -> tuple[str, ...]:
+    return WORKLOADS[:2] if shape in QUANTIZED_SHAPES else WORKLOADS
 
 
 def vllm_label(settings: dict[str, Any]) -> str:
@@ -71,7 +79,8 @@ class Report:
 
         for row in self._output_rows():
             add(row, ("WRONG", "right"))
-        for row in [*self._rows_against_vllm(), *self._own_rows()]:
+        own = self._quantized_rows() if self._shape in QUANTIZED_SHAPES else self._own_rows()
+        for row in [*self._rows_against_vllm(), *own]:
             add(row, ("", "") if obstacle else ("MISSED", "met"))
         return table
 
@@ -84,7 +93,7 @@ class Report:
             return "Octavo's output is wrong"
         if any(row.value is None for row in self._output_rows()):
             return "Octavo's output has not been checked"
-        if self._best("W1", self._peers[0]) is None:
+        if self._shape in TARGETS and self._best("W1", self._peers[0]) is None:
             return f"{self._peers[0]} has not run"
         return None
 
@@ -93,17 +102,35 @@ class Report:
 
     def _output_rows(self) -> list[Row]:
         checks = OUTPUT_CHECKS.items()
-        return [Row(title, self._best(n, "transformers"), bound) for n, (title, bound) in checks]
+        rows = [Row(title, self._best(n, "transformers"), bound) for n, (title, bound) in checks]
+        if self._shape.endswith("fp8"):
+            rows[0] = rows[0]._replace(bound=FP8_SHORTFALL)
+        return rows
 
     def _rows_against_vllm(self) -> Iterator[Row]:
-        for name, target in TARGETS[self._shape].items():
+        targets = TARGETS.get(self._shape, {})
+        for name in targets or workloads_of(self._shape):
             peers = self._peers if name in WORKLOADS else self._peers[:1]
             times = [time for peer in peers if (time := self._best(name, peer)) is not None]
             ours, theirs = self._best(name), min(times, default=None)
             raw = f"{_in_own_unit(name, ours)} against {_in_own_unit(name, theirs)}"
             if 0 < len(times) < len(peers):
                 raw, theirs = f"{raw} ({len(times)} of {len(peers)} settings)", None
-            yield Row(f"{name}, times vLLM's speed", _over(theirs, ours), Bound(least=target), raw)
+            bound = Bound(least=targets[name]) if targets else None
+            yield Row(f"{name}, times vLLM's speed", _over(theirs, ours), bound, raw)
+
+    def _quantized_rows(self) -> Iterator[Row]:
+        measured = [self._best(name, "card") for name in Card._fields]
+        for name in workloads_of(self._shape):
+            turns = [turn for [turn] in PRESETS[name].draw()]
+            lengths = [(len(t.prompt), t.max_tokens) for t in turns]  # type: ignore[arg-type]
+            ours, limit = self._best(name), None
+            if None not in measured:
+                limit = least_seconds(ALL_SHAPES[self._shape], lengths, Card._make(measured))
+            raw = f"{_in_own_unit(name, ours)} against {_in_own_unit(name, limit)}"
+            yield Row(f"{name}, share of the limit", _over(limit, ours), None, raw)
+        yield Row("Start with no kernel compiled, s", self._best("first start"))
+        yield Row("Kernels compiled while serving", self._best("compiled"), Bound(most=0))
 
     def _own_rows(self) -> Iterator[Row]:
         best = self._best

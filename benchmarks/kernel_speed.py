@@ -16,6 +16,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 
 import torch
 import torch.nn.functional as F
@@ -28,8 +30,11 @@ from gpu_worker.checkpoint.families import FAMILIES
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.forward_batch import ForwardBatch
-from gpu_worker.kernels.ops import AttentionSpec, KVCache, SamplingMetadata
+from gpu_worker.kernels.moe import PLAIN
+from gpu_worker.kernels.ops import AttentionSpec, KVCache, Linear, SamplingMetadata
+from gpu_worker.kernels.quantized import Form
 from gpu_worker.kernels.select import find_backends
+from gpu_worker.quantization.random import random_matrix
 from gpu_worker.selfcheck.case import TOLERANCES, worst_error
 from gpu_worker.selfcheck.shapes import shapes_of
 from gpu_worker.selfcheck.tuning import gpu_seconds, tune
@@ -38,6 +43,9 @@ from octavo.bench.presets import SHAPES
 BLOCK_SIZE = 16
 LONG_AMONG_SHORT = [32 + 3 * index for index in range(63)] + [32_000]  # contexts
 LONG_AMONG_SHORT_TARGET = 1.3
+FP8 = Form(element="fp8", rounds_inputs=True)
+INT4 = Form(element="int4", group=128, scale_dtype=torch.bfloat16)
+MXFP4 = Form(element="fp4", group=32, scale_dtype=torch.bfloat16)
 Work = Callable[[], object]
 
 
@@ -48,6 +56,8 @@ class Sizes:
     prompt: int
     decodes: tuple[tuple[int, int], ...]  # requests, context
     linears: tuple[tuple[int, int, int], ...]  # rows, outputs, inputs
+    quantized: tuple[tuple[int, int], ...]  # outputs, inputs
+    quantized_rows: tuple[int, ...]
     experts: tuple[int, int, int, int]  # experts, top-k, hidden, width
     expert_tokens: tuple[int, ...]
     logits: tuple[tuple[int, int], ...]  # rows, vocabulary
@@ -60,6 +70,8 @@ SIZES = {
         prompt=4096,
         decodes=((1, 1024), (1, 32_768), (64, 1024), (256, 1024)),
         linears=((1, 6144, 4096), (1, 28_672, 4096), (1, 4096, 14_336), (1, 1024, 2048)),
+        quantized=((28_672, 4096), (4096, 14_336)),
+        quantized_rows=(1, 16, 64, 256, 4096),
         experts=(128, 8, 2048, 768),
         expert_tokens=(1, 64, 4096),
         logits=((1, 128_256), (256, 128_256)),
@@ -70,6 +82,8 @@ SIZES = {
         prompt=512,
         decodes=((1, 2048), (16, 512)),
         linears=((1, 3072, 576), (16, 3072, 576), (256, 3072, 576)),
+        quantized=((3072, 576),),
+        quantized_rows=(1, 16, 256),
         experts=(32, 8, 1024, 512),
         expert_tokens=(1, 64),
         logits=((16, 49_152),),
@@ -92,8 +106,9 @@ class Bench:
         self.device, self.sizes, self.ops = device, SIZES[device.type], backends.by_speed[0]
         llama = FAMILIES["llama"](SHAPES["llama8b"] | {"dtype": "bfloat16"})
         shapes = shapes_of(llama, Group.single(), self.sizes.dtype, BLOCK_SIZE)
-        if problems := tune(backends, [shapes], device):
+        if problems := tune(backends, [replace(shapes, forms=(FP8, INT4))], device):
             sys.exit(f"Wrong kernels are not worth timing: {'; '.join(problems.values())}.")
+        self.generator = torch.Generator(device).manual_seed(0)
         # More than any cache holds, and on a GPU enough that a launch is no part of reading it.
         self.ballast = torch.zeros(2**28 if device.type == "cuda" else 2**26, device=device)
 
@@ -187,24 +202,42 @@ class Bench:
             2 * weight.numel() if rows == 1 else 0,
         )
 
+    def quantized(self, form: Form, outputs: int, inputs: int) -> Iterator[Case]:
+        matrix, dtype = random_matrix(form, outputs, inputs, self.generator), self.sizes.dtype
+        prepared = self.ops.prepare_quantized_linear([matrix], dtype, None, False)
+        floats = self.ops.prepare_linear(matrix.dequantize().bfloat16().to(dtype))
+        size = outputs * inputs * form.bits // 8 + matrix.scales.nbytes
+        baselines = {"16 bits": floats}
+        if form is INT4 and self.device.type == "cuda":
+            baselines["PyTorch's int4"] = self.pytorchs_int4(outputs, inputs)
+        for rows, (name, baseline) in product(self.sizes.quantized_rows, baselines.items()):
+            x, title = self.random(rows, inputs), f"{form.element} {rows} x {inputs} -> {outputs}"
+            yield Case(title, partial(prepared, x), name, partial(baseline, x), size * (rows <= 16))
+
+    def pytorchs_int4(self, outputs: int, inputs: int) -> Linear:
+        """On other weights of the same size."""
+        codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8, device=self.device)
+        packed = torch._convert_weight_to_int4pack(codes, 8)
+        scales = self.random(inputs // 128, outputs, 2)
+        return lambda x: torch._weight_int4pack_mm(x, packed, 128, scales)
+
     def experts(self) -> Iterator[Case]:
         count, top_k, hidden, width = self.sizes.experts
         gate_up = self.random(count, 2 * width, hidden, scale=0.05)
         down = self.random(count, hidden, width, scale=0.05)
         prepared = self.ops.prepare_experts(gate_up, down)
-
-        def case(tokens: int) -> Case:
-            x = self.random(tokens, hidden)
+        draw = partial(random_matrix, MXFP4, generator=self.generator)
+        pairs = ((draw(2 * width, hidden), draw(hidden, width)) for _ in range(count))
+        packed = self.ops.prepare_quantized_experts(pairs, count, self.sizes.dtype, 0, PLAIN)
+        for tokens in self.sizes.expert_tokens:
             weights, ids = torch.rand(tokens, count, device=self.device).topk(top_k)
-            return Case(
-                f"experts, {tokens} tokens",
-                lambda: prepared(x, ids, weights),
-                "every expert",
-                lambda: reference.experts(x, ids, weights, gate_up, down),
-                len(ids.unique()) * 3 * width * hidden * 2,
-            )
-
-        return map(case, self.sizes.expert_tokens)
+            given = self.random(tokens, hidden), ids, weights
+            read = len(ids.unique()) * 3 * width * hidden  # weights
+            floats = partial(prepared, *given)
+            every = partial(reference.experts, *given, gate_up, down)
+            yield Case(f"experts, {tokens} tokens", floats, "every expert", every, 2 * read)
+            name = f"MXFP4 experts, {tokens} tokens"
+            yield Case(name, partial(packed, *given), "16 bits", floats, read * 17 // 32)
 
     def sampling(self, rows: int, vocabulary: int) -> Iterator[Case]:
         logits = self.random(rows, vocabulary, scale=3).float()
@@ -241,6 +274,8 @@ class Bench:
         yield self.attention(1, sizes.prompt, sizes.prompt)
         yield from (self.attention(*shape, 1) for shape in sizes.decodes)
         yield from (self.linear(*shape) for shape in sizes.linears)
+        for form, shape in product((FP8, INT4), sizes.quantized):
+            yield from self.quantized(form, *shape)
         yield from self.experts()
         for shape in sizes.logits:
             yield from self.sampling(*shape)

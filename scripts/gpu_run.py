@@ -32,6 +32,8 @@ SERVER_WHEELS, TEST_WHEELS = ROOT / ".gpu-wheels/server", ROOT / ".gpu-wheels/te
 # What the files that hold `gpu` tests import, and what runs them side by side.
 TEST_TOOLS = ["hypothesis", "openai", "scipy"]
 TEST_TOOLS += ["pytest-asyncio", "pytest-reportlog", "pytest-timeout", "pytest-xdist"]
+# The same, but fetched without their requirements, which would bring torch and CUDA.
+BARE_TEST_TOOLS = ["peft", "accelerate", "compressed-tensors", "loguru"]
 # The GPU machine's own, with the large packages that they bring.
 PRESENT = {"torch", "triton", "transformers", "grpcio", "pytest"}
 PRESENT |= {"numpy", "tokenizers", "safetensors", "huggingface-hub"}
@@ -62,8 +64,10 @@ def download(python_version: str, machine: str) -> None:
     with TemporaryDirectory() as scratch:
         constraints = Path(scratch, "constraints.txt")
         constraints.write_text("\n".join(pin for pin in tested if not pin.startswith("grpcio")))
-        for folder, wanted in [(SERVER_WHEELS, server), (TEST_WHEELS, server + TEST_TOOLS)]:
-            subprocess.run([*pip, "-c", constraints, "--dest", scratch, *wanted], check=True)
+        tests = [server + TEST_TOOLS, ["--no-deps", *BARE_TEST_TOOLS]]
+        for folder, fetches in [(SERVER_WHEELS, [server]), (TEST_WHEELS, tests)]:
+            for wanted in fetches:
+                subprocess.run([*pip, "-c", constraints, "--dest", scratch, *wanted], check=True)
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
             for wheel in Path(scratch).glob("*.whl"):
@@ -174,7 +178,7 @@ def make_parser() -> argparse.ArgumentParser:
     tests.add_argument("--workers", type=int, default=min(MOST_WORKERS, os.cpu_count() or 1))
     kernels = commands.add_parser("kernels", help="time each kernel", allow_abbrev=False)
     figures = commands.add_parser("figures", help="time one model", allow_abbrev=False)
-    figures.add_argument("model", help="qwen0.6b or llama8b")
+    figures.add_argument("model", help="qwen0.6b, llama8b, llama8b-fp8 or llama8b-int4")
     for command, run in [(tests, run_tests), (kernels, run_kernels), (figures, run_figures)]:
         results = str(ROOT / "build" / time.strftime("gpu-run-%Y%m%d-%H%M%S"))
         command.add_argument("--results", type=lambda path: Path(path).resolve(), default=results)

@@ -13,7 +13,7 @@ import torch
 
 from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.select import Backends
-from octavo.bench.presets import SHAPES, write_shape
+from octavo.bench.presets import QUANTIZED_SHAPES, SHAPES, write_shape
 from octavo_core.protocol.request import Sampling
 from tests.support.driving import Driver, load, random_prompts
 from tests.support.programs import ROOT
@@ -62,10 +62,10 @@ def script(monkeypatch):
 
 @pytest.fixture
 def tabulate(script):
-    def tabulate(seconds):
+    def tabulate(seconds, shape="llama8b"):
         report = script("gpu_report")
-        figures = {("llama8b", *key): value for key, value in seconds.items()}
-        table = report.Report(figures, "llama8b", report.VLLM_SETTINGS).table()
+        figures = {(shape, *key): value for key, value in seconds.items()}
+        table = report.Report(figures, shape, report.VLLM_SETTINGS).table()
         columns = (column.cells for column in table.columns)
         return {title: rest for title, *rest in zip(*columns, strict=True)}, table.caption
 
@@ -118,6 +118,42 @@ def test_the_peers_best_setting_runs_first_and_all_that_verdicts_need_before_the
     figures = script("gpu_figures")
     jobs = figures.list_jobs(["llama8b"], {}, figures.VLLM_SETTINGS)
     assert [job.label for job in jobs[:4]] == [BEST, "Octavo", "transformers", DEFAULT]
+
+
+H100 = {"bandwidth": 3e12, "rate": 8e14, "rate_in_fp8": 1.6e15}
+
+
+def test_a_quantised_shape_gets_its_share_of_the_limit_with_no_peer(script, tabulate):
+    """At 4 bits a token reads 3.6 GB of layers, 1.05 GB of head and 21 MB of cache: 1.56 ms."""
+    card = {("card", name): [value] for name, value in H100.items()}
+    rows, caption = tabulate(RIGHT | card | {("Octavo", "W1"): [0.8]}, "llama8b-int4")
+    assert rows["W1, share of the limit"][:2] == [
+        "3.12 ms a token against 1.56 ms a token",
+        "0.498",
+    ]
+    assert rows["W2, share of the limit"][1] == rows["W1, times vLLM's speed"][1] == "unmeasured"
+    assert caption is None
+    jobs = (figures := script("gpu_figures")).list_jobs(["llama8b-fp8"], {}, figures.VLLM_SETTINGS)
+    assert [job.label for job in jobs] == ["card", "Octavo", "transformers", BEST, DEFAULT]
+
+
+def test_only_fp8_has_a_higher_limit_on_prompts(script):
+    limits, lengths = script("gpu_limits"), [(4096, 1)]
+    fp8, int4, floats = (
+        limits.least_seconds(shape, lengths, limits.Card(**H100))
+        for shape in (*QUANTIZED_SHAPES.values(), SHAPES["llama8b"])
+    )
+    assert int4 == floats
+    assert floats - fp8 == pytest.approx(4096 * 2 * 6.98e9 / 1.6e15, rel=0.01)
+
+
+@pytest.mark.parametrize("shape", QUANTIZED_SHAPES)
+def test_the_output_check_has_the_workers_quantised_weights(script, tmp_path, shape):
+    check, prompts = script("gpu_output_check"), random_prompts([20] * 4, 512)
+    folder = write_shape(QUANTIZED_SHAPES[shape] | script("gpu_figures").TOY_SHAPE, tmp_path)
+    greedy = Driver(load(folder, load_format="dummy")).tokens(prompts, Sampling(max_tokens=8))
+    model = check.dummy_reference(str(folder), torch.device("cpu"), torch.float32)
+    assert check.greedy_shortfall(model, map(check.Answer, prompts, greedy, [0] * 4)) < 0.25
 
 
 def test_a_job_that_hangs_is_ended_and_keeps_its_log_and_figures(script, tmp_path, monkeypatch):
