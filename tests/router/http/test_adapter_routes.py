@@ -91,6 +91,20 @@ async def test_the_grpc_client_and_the_commands_know_adapters_from_base_models()
         assert await client.models() == [base]
 
 
+async def test_the_prompts_of_one_request_never_get_different_weights():
+    async with served() as (scheduler, router, http):
+        await load(router, "x", "/a")
+        body = {"model": "x", "prompt": [[1], [2]], "max_tokens": 1}
+        posting = asyncio.create_task(http.post("/v1/completions", json=body))
+        (_, [first]), (_, [second]) = [await scheduler.submission() for _ in range(2)]
+        scheduler.send(first, [1000], end=End.LENGTH)
+        await load(router, "x", "/b", inplace=True)
+        scheduler.send(second, end=End.NO_ADAPTER)
+        response = await posting
+        assert response.status_code == 503 and "x was replaced" in response.text
+        assert scheduler.submissions.empty()
+
+
 async def test_every_api_answers_under_the_adapters_name_and_counts_it():
     chat = {"messages": user("Hi"), "max_tokens": 2}
     bodies = {
