@@ -4,6 +4,7 @@ llama.cpp's converter renames them, reorders some rows, splits or joins some mat
 constants into a few vectors. A `View` undoes that as rows are read, so no weight is rounded again.
 """
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -24,6 +25,7 @@ from gpu_worker.checkpoint.gguf.file import GGUFFile, StoredTensor
 from octavo_core.errors import StartupError
 
 Index = NDArray[np.int64]
+MOST_ROWS = 2**24  # of a matrix whose rows are reordered
 _IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.+)")
 _READ_AS_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 _MODULES = {
@@ -231,7 +233,9 @@ def _rearrange_delta_net(layer: dict[str, View], net: DeltaNetConfig) -> None:
 
 def _swapped(*sizes: int) -> Index:
     """The places that read rows stored in these four dimensions with the middle two swapped."""
-    return np.arange(np.prod(sizes)).reshape(sizes).swapaxes(1, 2).flatten()
+    if (rows := math.prod(sizes)) > MOST_ROWS:
+        raise StartupError(f"The GGUF file's keys call for a layer of {rows:,} rows.")
+    return np.arange(rows).reshape(sizes).swapaxes(1, 2).flatten()
 
 
 def _reorder(layer: dict[str, View], module: str, places: Index) -> None:

@@ -74,7 +74,7 @@ class _Vocabulary(NamedTuple):
 
 
 def tokenizer_files(file: GGUFFile) -> dict[str, str]:
-    """By name, as transformers would save them. None if the file has no tokenizer."""
+    """By name, as transformers would save them. There are none if the file has no tokenizer."""
     if (model := file.get("tokenizer.ggml.model", "none")) in ("none", "no_vocab"):
         return {}
     if model not in ("gpt2", "llama", "gemma4"):

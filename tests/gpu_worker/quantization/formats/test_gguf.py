@@ -141,6 +141,7 @@ CONVERTED = {
     "qwen3": ("qwen3", {"head_dim": 64}, {}),
     "qwen3moe": ("qwen3_moe", FEW_EXPERTS, {}),
     "qwen3vl": ("qwen3_vl", {"head_dim": 16, "num_attention_heads": 16}, {}),
+    "qwen3vlmoe": ("qwen3_vl_moe", FEW_EXPERTS | {"head_dim": 16, "num_attention_heads": 16}, {}),
     "qwen35": ("qwen3_5", _DELTA_NET, {"no_mtp": True}),
     "qwen35moe": (
         "qwen3_5_moe",
