@@ -39,6 +39,7 @@ from gpu_worker.kv_cache.float8 import kv_dtype_of
 from gpu_worker.kv_cache.pool import BlockLayout, KVPool
 from gpu_worker.models.loader import load_model
 from gpu_worker.models.model import Model
+from gpu_worker.platform.heap import return_freed_memory
 from octavo import LLM, SamplingParams
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.backends import fastest_ops
@@ -119,6 +120,7 @@ def load_and_score(model: str, flags: dict, tokens: np.ndarray, reference: Path)
     """The first to be scored leaves its log-probabilities in `reference`."""
     settings = WorkerSettings(**flags)
     checkpoint, ops = open_checkpoint(model, settings), fastest_ops(CPU)
+    return_freed_memory()  # as loading will, which must not count in its favour
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
     before, anonymous = memory("VmRSS"), memory("RssAnon")
     place = ops, CPU, torch.float32, Group.single(), CHUNK

@@ -1,4 +1,4 @@
-"""SmolLM2 as llama.cpp converts and quantises it, through the commands."""
+"""GGUF files through the commands."""
 
 import subprocess
 
@@ -7,8 +7,9 @@ import pytest
 
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from octavo_core.settings.worker import WorkerSettings
+from tests.support.checkpoints import write_checkpoint
 from tests.support.fake_engine import MODEL
-from tests.support.gguf_files import llama_cpp_convert, llama_quantize
+from tests.support.gguf_files import convert, llama_cpp_convert, llama_quantize
 from tests.support.services import OCTAVO
 from tests.support.texts import smollm
 
@@ -18,7 +19,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """It holds a file in Q8_0 and one in Q4_K_M."""
+    """SmolLM2 in Q8_0 and in Q4_K_M, as llama.cpp converts and quantises it."""
     work, folder = tmp_path_factory.mktemp("work"), tmp_path_factory.mktemp("gguf")
     (work / "model").symlink_to(open_checkpoint(MODEL, WorkerSettings()).folder)
     llama_cpp_convert({work / "model": {}})
@@ -39,8 +40,9 @@ def test_one_file_chats_on_two_ranks_while_another_drafts(cluster, folder):
     assert smollm().decode(ids).endswith("France?<|im_end|>\n<|im_start|>assistant\n")
 
 
-def test_download_and_check_take_a_file(folder):
-    file = str(folder / "smollm-Q4_K_M.gguf")
+def test_download_and_check_take_a_file(tmp_path):
+    tiny = write_checkpoint(tmp_path / "tiny", intermediate_size=64)
+    file = str(convert(tiny, tmp_path / "tiny.gguf", "Q5_0"))
     assert subprocess.check_output([*OCTAVO, "download", file], text=True).split() == [file]
     report = subprocess.check_output([*OCTAVO, "check", file, "--device", "cpu"], text=True)
     assert "int5" in report and "logits are finite" in report

@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.checkpoint.gguf.file import FLOAT_TYPES, QUANTIZED_TYPES
@@ -19,7 +20,7 @@ from gpu_worker.quantization.formats import format_of
 from gpu_worker.quantization.formats import gguf as gguf_format
 from octavo_core.settings.worker import WorkerSettings
 from tests.support import gguf_files, logits
-from tests.support.checkpoints import edit_config, reference_model, write_checkpoint
+from tests.support.checkpoints import edit_config, edit_weights, reference_model, write_checkpoint
 from tests.support.forms import FORMS
 from tests.support.logits import CPU, load, paged_logits, random_texts
 from tests.support.threaded_ranks import fake_groups
@@ -178,8 +179,15 @@ def converted(tmp_path_factory):
         vocabulary = {"model": {"vocab": [""] * 131}, "added_tokens": []}
         (root / name / "tokenizer.json").write_text(json.dumps(vocabulary))
     edit_config(root / "mistral3", architectures=["Ministral3ForCausalLM"])
+    swap_stacks(root / "qwen3vlmoe")  # to the way it was published, which the converter expects
     gguf_files.llama_cpp_convert({root / name: each[2] for name, each in CONVERTED.items()})
+    swap_stacks(root / "qwen3vlmoe")
     return root
+
+
+def swap_stacks(folder):
+    stored = load_file(folder / "model.safetensors")
+    edit_weights(folder, add={n: t.mT.contiguous() for n, t in stored.items() if ".experts." in n})
 
 
 @pytest.mark.slow
