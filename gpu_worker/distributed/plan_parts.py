@@ -1,7 +1,8 @@
 """Under data-parallel attention: each attention rank's part of a plan, and the result of all.
 
 A part is an ordinary plan, for a replica as large as one attention rank. A request has no rank
-while its grammar compiles, so every part has all the tasks on matchers.
+while its grammar compiles, so every part has all the tasks on matchers. It has all the loads of
+adapters too, since a slot is the same on every rank.
 """
 
 from collections.abc import Sequence

@@ -180,7 +180,7 @@ def test_reset_prefix_cache(llm):
     ("kind", "words", "call"),
     [
         (StartupError, "^max_loras must be at least 1", lambda _: LLM("m", max_loras=0)),
-        (StartupError, "^quantization asks for quant", lambda _: LLM("m", quantization="awq")),
+        (StartupError, "^quantization .*bitsand", lambda _: LLM("m", quantization="bitsandbytes")),
         (StartupError, "^dtype must be one of", lambda _: LLM("m", dtype="int4")),
         (StartupError, "^hf_overrides must be a JSON", lambda _: LLM("m", hf_overrides=print)),
         (StartupError, "one replica", lambda _: LLM("m", data_parallel_size=2)),
