@@ -26,7 +26,8 @@ def native_ops(build_name, tmp_path_factory):
     if build_name in build.INSTRUCTION_SETS:
         yield NativeOps.build(threads=3, instruction_set=name)
         return
-    folder = tmp_path_factory.mktemp(build_name)
+    folder = tmp_path_factory.getbasetemp() / build_name  # so that test files share the build
+    folder.mkdir(exist_ok=True)
     if sanitized:
         remote = remote_kernels.sanitized(folder, name)
     else:

@@ -70,7 +70,8 @@ class RemoteLauncher(Launcher):
 @contextmanager
 def remote_launcher(folder, compiler, flags, emulator=(), threads=3):
     library, program = folder / "kernels.so", folder / "remote"
-    build.compile_library(compiler, [*flags, *WARNINGS], library)
+    if not library.exists():
+        build.compile_library(compiler, [*flags, *WARNINGS], library)
     source = Path(__file__).with_suffix(".c")
     command = [compiler, *flags, *WARNINGS, f"-I{build.SOURCES}", source, "-ldl", "-o", program]
     subprocess.run(command, check=True)
