@@ -84,12 +84,13 @@ class CacheStorage:
     def _read(
         self, weights: Weights, module: str, leaves: Sequence[str], kv_heads: int | None = None
     ) -> list[float]:
+        """One scale, or one for each head. Without `kv_heads`, any number will do."""
         stored = [name for leaf in leaves if (name := f"{module}.{leaf}") in weights.names]
         if not (stored and self.reads_scales):
             return [1.0]
         name = stored[0]
         scales = weights.read_floats(name, weights.shape(name)).float().flatten()
-        if len(scales) not in (1, kv_heads or len(scales) or 1):
+        if not len(scales) or (kv_heads and len(scales) not in (1, kv_heads)):
             raise StartupError(
                 f"{name} holds {len(scales)} scales, and --kv-cache-dtype fp8 takes one for the "
                 f"layer or one for each of its KV heads."

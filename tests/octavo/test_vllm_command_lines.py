@@ -100,6 +100,7 @@ def test_no_rule_is_hidden_by_another_or_by_a_flag_of_ours():
             "m --enable-lora --lora-modules a=x --lora-modules b=y --lora-dtype auto",
         ),
         ("""m --allowed-origins '["*", "http://a"]'""", "m --allowed-origins * http://a"),
+        ("m --calculate-kv-scales --kv-cache-dtype-skip-layers 0 --kv-cache-dtype float16", "m"),
         ("m --shutdown-timeout 5", "m --drain-timeout 5"),
         (
             """m -sc '{"model": "d", "num_speculative_tokens": 2}'""",
@@ -169,6 +170,8 @@ def test_released_lines_keep_their_meaning(serve, monkeypatch):
         ("m --speculative-config {method:ngram}", "--speculative-config must be a JSON object"),
         ("m --spec-tokens 2 -sc.model d -sc.num_speculative_tokens 3", "set twice, to 2 and to 3"),
         ("m --allowed-origins [*]", "--allowed-origins holds a list that is not JSON"),
+        ("m --kv-cache-dtype fp8 --calculate-kv-scales", "KV scales that are measured at start"),
+        ("m --kv-cache-dtype fp8_e5m2 --kv-cache-dtype-skip-layers 0", "a KV type for each layer"),
         ("m --ssl-cert-reqs 2", "client certificates"),
         ("m --structured-outputs-config.reasoning_parser qwen3", "give --reasoning-parser"),
         ("m --uds u --tool-server t", "(?s)--uds asks for a Unix.*--tool-server asks for"),
