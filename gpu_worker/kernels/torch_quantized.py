@@ -93,7 +93,7 @@ class _Experts:
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, /) -> Tensor:
         out = torch.zeros_like(x, dtype=torch.float32)
-        for expert in filter(self._mlps.__contains__, ids.unique().tolist()):
+        for expert in sorted(self._mlps.keys() & set(ids.flatten().tolist())):
             (gate_up, down), (tokens, places) = self._mlps[expert], torch.where(ids == expert)
             inner = reference.expert_activation(gate_up(x[tokens]), self._activation)
             out.index_add_(0, tokens, down(inner) * weights[tokens, places, None].float())

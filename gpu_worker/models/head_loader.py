@@ -38,7 +38,7 @@ def load_head(
     build = LayerBuilder(
         config=head.config.decoder,
         weights=open_weights(head.weight_files, device, dtype),
-        method=method_of(head.source and choose_format(head.source)),
+        method=method_of(choose_format(head.source) if head.source else None),
         ops=ops,
         group=group,
         max_context=max_context,
