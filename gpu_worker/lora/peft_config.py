@@ -28,7 +28,7 @@ _IGNORED = {
 }
 _READ = {
     *("peft_type", "init_lora_weights", "r", "lora_alpha", "use_rslora"),
-    *("rank_pattern", "alpha_pattern", "target_modules", "exclude_modules"),
+    *("rank_pattern", "alpha_pattern", "target_modules", "target_parameters", "exclude_modules"),
     *("layers_to_transform", "layers_pattern", "ensure_weight_tying"),
 }
 _REFUSED = {
@@ -37,7 +37,6 @@ _REFUSED = {
     "lora_bias": "a bias in the adapter",
     "trainable_token_indices": "trained or new tokens",
     "alora_invocation_tokens": "activated LoRA (aLoRA)",
-    "target_parameters": "LoRA on bare parameters, such as experts",
     "layer_replication": "repeated layers",
     "use_qalora": "QA-LoRA",
 }
@@ -59,29 +58,36 @@ class PeftConfig:
     rank_pattern: Mapping[str, int]
     alpha_pattern: Mapping[str, float]
     target_modules: str | list[str] | None  # a regular expression, or the ends of names
+    target_parameters: list[str]  # the ends of names of weights, such as a router's
     exclude_modules: str | list[str] | None
     layers: list[int]  # none means all
     layers_pattern: list[str]
     tied: bool  # the embedding's pair serves the head too, and is saved under both names
 
     def rank_of(self, module: str) -> int:
-        return int(_by_pattern(self.rank_pattern, module, self.rank))
+        return int(_by_pattern(self.rank_pattern, self._key(module), self.rank))
 
     def scale_of(self, module: str) -> float:
         rank = self.rank_of(module)
-        alpha = _by_pattern(self.alpha_pattern, module, self.alpha)
+        alpha = _by_pattern(self.alpha_pattern, self._key(module), self.alpha)
         return alpha / (math.sqrt(rank) if self.rslora else rank)
 
     def targets(self, module: str) -> bool:
         """Whether peft would give the module a pair. Left unset, it goes by the model's family."""
         wanted = self.target_modules
+        if self._key(module) != module:
+            return True
         if self.exclude_modules and _names(self.exclude_modules, module):
             return False
         if wanted is None or wanted == "all-linear":
-            return True
+            return bool(wanted) or not self.target_parameters
         if isinstance(wanted, str) or module in wanted or not self.layers:
             return _names(wanted, module)
         return _names(wanted, module) and self._layer_of(module) in self.layers
+
+    def _key(self, module: str) -> str:
+        """Patterns see the name of the weight, where that is what was targeted."""
+        return f"{module}.weight" if _names(self.target_parameters, f"{module}.weight") else module
 
     def _layer_of(self, module: str) -> int | None:
         for stack in self.layers_pattern or [r"[^.]*"]:
@@ -116,6 +122,7 @@ def read_config(folder: Path) -> PeftConfig:
         rank_pattern=get("rank_pattern", {}, _map_to(_is_rank), "a map to whole numbers above 0"),
         alpha_pattern=get("alpha_pattern", {}, _map_to(_is_finite), "a map to finite numbers"),
         target_modules=get("target_modules", None, *names),
+        target_parameters=_listed(get("target_parameters", [], *names)),
         exclude_modules=get("exclude_modules", None, *names),
         layers=_listed(get("layers_to_transform", [], *numbers)),
         layers_pattern=_listed(get("layers_pattern", [], *names) or []),

@@ -42,6 +42,12 @@ class Base:
     max_rank: int
     stored_table: Callable[[str], Tensor | None]  # the embedding or the head, if stored as floats
 
+    def name_of(self, module: str) -> str:
+        """From its name in transformers' model, which the checkpoint may spell otherwise."""
+        name = decoder_name(f"{module}.weight").removesuffix(".weight")
+        hunyuans = name.replace(".shared_experts.", ".shared_mlp.")
+        return hunyuans if hunyuans in self.modules else name
+
 
 def read_pairs(folder: Path, base: Base) -> dict[str, Pair]:
     """By the model's name for each module."""
@@ -59,12 +65,12 @@ def read_pairs(folder: Path, base: Base) -> dict[str, Pair]:
             raise AdapterError(f"The adapter has only lora_{next(iter(own))} of {module}.")
         if _TOWER.search(module) and not own["B"].float().any():
             continue  # training on text leaves it at zero, where it adds nothing
-        if (name := decoder_name(module)) in pairs:
+        if (name := base.name_of(module)) in pairs:
             raise AdapterError(f"The adapter holds {name} under two names.")
         pairs[name] = _checked_pair(module, own["A"], own["B"], config, base)
     if not pairs:
         raise AdapterError("The adapter holds no LoRA weights for this model.")
-    _check_depth([module for module in factors if decoder_name(module) in pairs], config, base)
+    _check_depth([module for module in factors if base.name_of(module) in pairs], config, base)
     return pairs
 
 
@@ -94,7 +100,7 @@ def _is_named_tensor(item: tuple[object, object]) -> bool:
 
 
 def _checked_pair(module: str, a: Tensor, b: Tensor, config: PeftConfig, base: Base) -> Pair:
-    if (name := decoder_name(module)) not in base.modules:
+    if (name := base.name_of(module)) not in base.modules:
         raise AdapterError(f"The adapter changes {module:.200}, {_why_not(name)}.")
     if not (config.targets(module) or (config.tied and name in (EMBEDDING, HEAD))):
         raise AdapterError(f"The adapter holds {module}, which its {CONFIG_FILE} does not target.")
@@ -133,7 +139,7 @@ def _why_not(name: str) -> str:
 def _check_copy(name: str, tensor: Tensor, base: Base) -> None:
     """Beside a pair for the embedding or the head, peft saves the base's own matrix."""
     found = _WHOLE.fullmatch(name)
-    if not found or (module := decoder_name(found[1])) not in (EMBEDDING, HEAD):
+    if not found or (module := base.name_of(found[1])) not in (EMBEDDING, HEAD):
         kind = "a bias" if name.endswith(".bias") else "neither an A nor a B of LoRA"
         raise AdapterError(f"The adapter holds {name:.200}, which is {kind} and is not supported.")
     vocab_size, hidden = base.modules[HEAD]
@@ -159,9 +165,9 @@ def _check_depth(modules: list[str], config: PeftConfig, base: Base) -> None:
     """An adapter for a shallower model of the same width fits, but leaves layers out."""
     prefixes = {}  # of the layers in training, by what follows a layer's number
     for module in modules:
-        if found := _LAYER.fullmatch(decoder_name(module)):
+        if found := _LAYER.fullmatch(base.name_of(module)):
             prefixes[found[1]] = module.removesuffix(f".{found[1]}").rpartition(".")[0]
-    for name in sorted(base.modules.keys() - set(map(decoder_name, modules))):
+    for name in sorted(base.modules.keys() - set(map(base.name_of, modules))):
         if (found := _LAYER.fullmatch(name)) and found[1] in prefixes:
             module = prefixes[found[1]] + name.removeprefix("model.layers")
             if config.targets(module):

@@ -43,12 +43,13 @@ def generate(engine, folders, prompts, sampling=SCORED, **options):
 
 
 @torch.inference_mode()
-def assert_as_in_peft(answer, prompt, model, tolerance=1e-3):
+def assert_as_in_peft(answer, prompt, model, tolerance=1e-3, ties=False):
     """Each token is the model's greedy one, and each reported logprob is the model's."""
     text = torch.tensor([*prompt, *answer.token_ids])
     logprobs = model(input_ids=text[None, :-1], use_cache=False).logits[0].log_softmax(1)
-    assert answer.token_ids == logprobs[len(prompt) - 1 :].argmax(1).tolist() != []
     expected = logprobs.gather(1, text[1:, None])[:, 0]
+    behind = (logprobs.amax(1) - expected)[len(prompt) - 1 :]
+    assert behind.max() <= (tolerance if ties else 0), answer
     if answer.logprob_parts:
         np.testing.assert_allclose(
             answer.logprobs.chosen, expected[len(prompt) - 1 :], atol=tolerance

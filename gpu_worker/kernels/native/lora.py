@@ -24,7 +24,7 @@ class NativeLoRAOps:
 
     def pack_lora(self, pair: Pair, dtype: torch.dtype) -> Tensor:
         lanes, rank = self._lanes, len(pair.a)
-        ranks, inputs, outputs = self._padded(*pair.a.shape, len(pair.b))
+        ranks, inputs, outputs = self._padded(rank, pair.a.shape[1], len(pair.b))
         (a, a_steps), (b, b_steps) = (
             _rounded(pair.a, ranks, inputs),
             _rounded(pair.b.T, rank, outputs),

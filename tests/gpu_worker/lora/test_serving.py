@@ -7,13 +7,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from gpu_worker.runner.dummy_plan import dummy_plan
 from octavo_core.errors import StartupError
 from octavo_core.protocol.plan import AdapterLoad
 from octavo_core.protocol.request import Sampling
 from tests.support.adapters import models_of, peft_model, train_adapter
-from tests.support.checkpoints import FAMILIES, reference_model, write_checkpoint
+from tests.support.checkpoints import FAMILIES, edit_weights, reference_model, write_checkpoint
+from tests.support.draft_heads import write_eagle3, write_with_mtp
 from tests.support.driving import Driver, forbid_eager_steps, load, load_with_graphs, random_prompts
 from tests.support.serving_adapters import (
     SCORED,
@@ -22,6 +24,7 @@ from tests.support.serving_adapters import (
     generate,
     hold,
 )
+from tests.support.tape import capturable_ops
 
 LORA = {"enable_lora": True, "max_loras": 8, "max_lora_rank": 16}
 PROMPTS = random_prompts([9, 1, 23, 5, 14, 3, 30, 7, 11, 6])
@@ -132,6 +135,59 @@ def test_drafts_are_checked_by_the_adapted_model(tiny_folder, folders, alone, dr
         assert 0 < sum(a.accepted for a in answers) < sum(a.drafted for a in answers)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mtp", "eagle3"])
+def test_a_head_drafts_beside_adapters(tmp_path, kind):
+    if kind == "mtp":
+        base, method = write_with_mtp(tmp_path / "base", "qwen3_5"), {"spec_method": "mtp"}
+    else:
+        base = write_checkpoint(tmp_path / "base")
+        method = {"spec_model": str(write_eagle3(tmp_path / "head"))}
+    folder = train_adapter(base, tmp_path / "adapter", target_modules=["down_proj", "lm_head"])
+    with closing(load(base, **LORA, **method)) as runner:
+        answers, _ = generate(runner, [folder, None], PROMPTS[:2], drafts=[2, 1])
+    assert all(answer.drafted for answer in answers)
+    for each in zip(answers, PROMPTS, models_of(base, [folder, None]), strict=False):
+        assert_as_in_peft(*each)
+
+
+@pytest.mark.slow
+def test_a_step_that_stops_for_a_grammars_mask_keeps_the_heads_pair(worded_folder, tmp_path):
+    folder = train_adapter(worded_folder, tmp_path, target_modules=["lm_head"], lora_alpha=64)
+    with closing(load(worded_folder, **LORA)) as runner:
+        driver, digest = Driver(runner), hold(runner, folder)
+        driver.submit(PROMPTS[0], Sampling(max_tokens=12, grammar="start: /[a-f]{200}/"))
+        answer = driver.submit(PROMPTS[2], replace(SCORED, max_tokens=12), adapter=digest)
+        driver.finish()
+    assert_as_in_peft(answer, PROMPTS[2], peft_model(worded_folder, folder))
+
+
+def test_over_a_quantised_base(tmp_path, tiny_folder, folders):
+    """Rounding leaves these weights as they are, so peft can run on the same ones."""
+    base = shutil.copytree(tiny_folder, tmp_path / "base")
+    rounded = {}
+    for name, weight in load_file(base / "model.safetensors").items():
+        if name.endswith("proj.weight"):
+            step = 2.0 ** (weight.abs().amax(1, keepdim=True) / 127).log2().floor()
+            codes = (weight / step).round().clamp(-127, 127)
+            rounded[name] = codes * step
+    edit_weights(base, add=rounded)
+    models, settings = models_of(base, folders), {"quantization": "int8", **LORA}
+    with capturable_ops(), closing(load(base, **settings)) as runner:  # PyTorch's kernels
+        assert_all_as_in_peft(generate(runner, folders, PROMPTS)[0], models)
+
+    # The native ones round activations, so there a near tie may go either way.
+    with closing(load(base, **settings)) as runner:
+        answers, _ = generate(runner, folders, PROMPTS)
+    for answer, prompt, model in zip(answers, PROMPTS, models, strict=True):
+        assert_as_in_peft(answer, prompt, model, tolerance=0.4, ties=True)
+    for answer, prompt in zip(answers[1:-1], PROMPTS[1:-1], strict=True):
+        with pytest.raises(AssertionError):  # even so loose a bound tells each from the base
+            assert_as_in_peft(answer, prompt, models[0], tolerance=0.4, ties=True)
+    with closing(load(base, quantization="int8")) as runner:
+        assert_same_bits(answers[:1], Driver(runner).generate(PROMPTS[:1], SCORED))
+
+
 def test_the_transformers_fallback_refuses_the_flag(tmp_path):
     with pytest.raises(StartupError, match=r"olmo2 runs through transformers.*--enable-lora"):
         load(write_checkpoint(tmp_path, "olmo2"), **LORA)
@@ -169,5 +225,6 @@ def test_every_linear_layer_of_every_family(tmp_path, family):
     with closing(load(base, **LORA)) as runner:
         answers, _ = generate(runner, [folder, None], [PROMPTS[2]] * 2)
     assert_as_in_peft(answers[1], PROMPTS[2], model)
-    assert_as_in_peft(answers[0], PROMPTS[2], peft_model(model, folder))
-    assert answers[0].token_ids != answers[1].token_ids
+    # A random delta net magnifies the rounding of the native kernel's 16-bit pairs.
+    assert_as_in_peft(answers[0], PROMPTS[2], peft_model(model, folder), tolerance=3e-3)
+    assert np.abs(answers[0].prompt_logprobs.chosen - answers[1].prompt_logprobs.chosen).max() > 0.1
