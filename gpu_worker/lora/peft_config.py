@@ -6,6 +6,7 @@ known here, or off, or the adapter is refused.
 
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from octavo_core.errors import StartupError
 
 MAX_CONFIG_BYTES = 2**22
 MATCH_SECONDS = 1.0
+_PLAIN = re.compile(r"[\w.]*")
 
 # They describe the adapter, or only shape its training. A bias shows among the tensors.
 _IGNORED = {
@@ -167,6 +169,9 @@ def _refuse_variants(raw: Mapping[str, Any]) -> None:
 def _by_pattern(values: Mapping[str, float], module: str, default: float) -> float:
     """The value of the first pattern that matches the name's end, from a dot on."""
     for pattern, value in values.items():
+        # There may be one plain name for each module, and most are soon ruled out.
+        if _PLAIN.fullmatch(pattern) and not all(part in module for part in pattern.split(".")):
+            continue
         if _match(rf"(?:.*\.)?(?:{pattern})", module):
             return value
     return default

@@ -1,6 +1,7 @@
 """Cases for adapters: a mixed batch through each of the model's products, and its embedding."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -42,33 +43,31 @@ def _product_cases(
         for slot in range(SLOTS)
     ]
     memory = _load(ops, inputs, adapters)
+    row_slots = torch.tensor(ROW_SLOTS, dtype=torch.int32, device=device)
+
+    def add(batch: ForwardBatch, picks: Tensor | None, x: Tensor, out: Tensor) -> Tensor:
+        found = torch.full_like(batch.token_ids, SLOTS)
+        ops.find_slots(row_slots, batch, found)
+        return ops.add_lora(out.clone(), x, memory, segments, ops.sort_by_slot(found, picks, SLOTS))
+
     for tokens in inputs.token_counts:
         batch, token_slots = _batch(tokens, device)
         # As for the head, which takes only some of a batch's tokens.
         picks = inputs.shuffled(tokens).int() if shape.name == "head" else None
-        x = inputs.normal(tokens, 1 if one_hot else shape.inputs)
         if one_hot:
             x = inputs.shuffled(max(shape.inputs, tokens))[:tokens].int() % shape.inputs
-        out = inputs.normal(tokens, shape.outputs, dtype=torch.float32 if shape.wide else dtype)
-
-        def run(
-            batch: ForwardBatch = batch,
-            picks: Tensor | None = picks,
-            x: Tensor = x,
-            out: Tensor = out,
-        ) -> Tensor:
-            found = torch.full_like(batch.token_ids, SLOTS)
-            ops.find_slots(found.new_tensor(ROW_SLOTS), batch, found)
-            tokens = ops.sort_by_slot(found, picks, SLOTS)
-            return ops.add_lora(out.clone(), x, memory, segments, tokens)
-
+        else:
+            x = inputs.normal(tokens, shape.inputs)
+        # Away from zero, or a router's short row might cancel, and rounding look like an error.
+        out = 3 + inputs.normal(tokens, shape.outputs, dtype=torch.float32 if shape.wide else dtype)
+        run = partial(add, batch, picks, x, out)
         own = token_slots if picks is None else token_slots[picks]
         expected = add_lora_reference(out, x, adapters, segments.bounds, own)
         yield Case(f"{shape.name}, {tokens} x {shape.inputs} x {shape.outputs}", run, expected)
 
 
 def _pair(inputs: Inputs, rank: int, shape: LinearShape, width: int, one_hot: bool) -> Pair | None:
-    """What it adds is about as large as what it is added to."""
+    """What it adds to an output is about 1."""
     if not rank:
         return None
     a = inputs.normal(rank, shape.inputs, std=1 if one_hot else shape.inputs**-0.5)

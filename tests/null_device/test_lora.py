@@ -25,7 +25,7 @@ CUDA = torch.device("cuda")
 SHAPE = LLAMA | {"num_hidden_layers": 2}
 
 
-@pytest.fixture(params=[None, "fp8"])
+@pytest.fixture(params=[None, "int8"])
 def engine(request, tmp_path):
     settings = {"enable_lora": True, "max_loras": 2, "max_cpu_loras": 2, "max_num_seqs": 16}
     model = Model(SHAPE, settings=settings | {"quantization": request.param})

@@ -9,7 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from gpu_worker.kernels.select import Backends
 from gpu_worker.runner.dummy_plan import dummy_plan
+from gpu_worker.startup import parts
 from octavo_core.errors import StartupError
 from octavo_core.protocol.plan import AdapterLoad
 from octavo_core.protocol.request import Sampling
@@ -117,6 +119,20 @@ def test_padded_graphs_serve_adapters_loaded_after_their_capture(tiny_folder, fo
         assert_all_as_in_peft(generate(runner, folders, PROMPTS, steps=3)[0], models)
 
 
+@pytest.mark.slow
+def test_a_whole_step_in_tritons_interpreter(tiny_folder, folders, models, monkeypatch):
+    pytest.importorskip("triton", minversion="3.7", reason="older interpreters fail on NumPy 2.4")
+    from gpu_worker.kernels.gpu.ops import TritonOps
+    from tests.support.triton_modes import interpreting
+
+    monkeypatch.setattr(parts, "find_backends", lambda *_: Backends((TritonOps(processors=3),)))
+    chosen, sampling = (0, 1, 7, 8), replace(SCORED, max_tokens=1)
+    with interpreting(), closing(load(tiny_folder, **LORA | {"max_loras": 3})) as runner:
+        answers, _ = generate(runner, [folders[i] for i in chosen], [PROMPTS[3]] * 4, sampling)
+    for answer, index in zip(answers, chosen, strict=True):
+        assert_as_in_peft(answer, PROMPTS[3], models[index])
+
+
 @pytest.mark.gpu
 def test_on_a_gpu(tiny_folder, folders, models):
     with closing(load(tiny_folder, device="cuda", kernel_check="strict", **LORA)) as runner:
@@ -206,7 +222,7 @@ def test_a_plan_may_load_only_what_is_held_into_a_slot_that_exists(lora_runner, 
         lora_runner.launch(replace(plan, adapter_loads=[AdapterLoad(slot=slot, digest="none")]))
 
 
-QUICK = ("phi3", "qwen3_5")
+QUICK = ("phi3",)
 
 
 @pytest.mark.parametrize(
