@@ -79,8 +79,8 @@ def fetch(
         raise StartupError(
             f"{model!r} is neither a folder nor a model name like Qwen/Qwen3-0.6B."
         ) from error
-    whole = {each: _whole(each, needs, alone) for each in repository.snapshots()}
-    snapshot, cached = next(((each, found) for each, found in whole.items() if found), (path, None))
+    whole = ((each, _whole(each, needs, alone)) for each in repository.snapshots())
+    snapshot, cached = next(((each, found) for each, found in whole if found), (path, None))
     try:
         timeout = ANSWER_SECONDS if cached else constants.HF_HUB_ETAG_TIMEOUT
         return repository.update(needs, alone, timeout)

@@ -54,10 +54,11 @@ class GGUFChoice:
         else:
             found = [name for name in _models(names) if self._has_tag(name)]
         if whole := [name for name in found if not _PART.search(name)]:
-            if len(whole) > 1:
+            # A repository may hold one type both whole and in parts.
+            if len(candidates := whole if self.tag else found) > 1:
                 raise StartupError(
                     f"{self.place} has several GGUF files; name one, as in {self.place}/{whole[0]}"
-                    f" or {self.place}:Q4_K_M. They are {_listed(whole)}."
+                    f" or {self.place}:Q4_K_M. They are {_listed(candidates)}."
                 )
             return whole[0]
         if found:

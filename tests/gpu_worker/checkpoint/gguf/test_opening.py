@@ -70,7 +70,10 @@ def test_a_name_picks_one_file_of_a_repository(model, file):
 @pytest.mark.parametrize(
     ("model", "sentence"),
     [
-        ("acme/m", r"several GGUF files.* They are m-BF16.gguf, .*m.Q4_K_M.gguf\.$"),
+        (
+            "acme/m",
+            r"several GGUF files.* They are Q8_0/m-Q8_0-00001.*m-BF16.gguf, .*m.Q4_K_M.gguf\.$",
+        ),
         ("acme/m:Q4_K", "has no Q4_K; its GGUF files are .*m-Q4_K_S.gguf"),
         ("acme/m/n.gguf", "has no n.gguf; its GGUF files are"),
         ("acme/m:Q8_0", "split GGUF model.*--merge"),
@@ -80,6 +83,13 @@ def test_a_name_picks_one_file_of_a_repository(model, file):
 def test_a_name_that_picks_none_is_explained(model, sentence):
     with pytest.raises(StartupError, match=sentence):
         read_choice(model)(FILES)
+
+
+def test_a_whole_file_goes_before_its_parts_but_not_before_another_type():
+    files = ["m-Q8_0.gguf", *FILES[-2:]]
+    assert GGUFChoice("m", tag="Q8_0")(files) == "m-Q8_0.gguf"
+    with pytest.raises(StartupError, match="several"):
+        GGUFChoice("m")(["m-Q4_0.gguf", *FILES[-2:]])
 
 
 def test_safetensors_go_first_unless_gguf_is_asked_for():
