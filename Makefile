@@ -8,7 +8,7 @@ DOCKER ?= docker
 TAG ?= $(shell sed -n 's/^appVersion: //p' deploy/helm/octavo/Chart.yaml)
 IMAGE = $(if $(REGISTRY),$(REGISTRY:%/=%)/)octavo
 
-.PHONY: serve test test-slow test-clients test-gpu test-null-device lint format stubs docs surface tools constraints images push clean
+.PHONY: serve test test-slow test-clients test-quantizers test-gpu test-null-device lint format stubs docs surface tools constraints images push clean
 
 serve: .venv/.worker ## Serve MODEL. Further flags go in ARGS.
 	$(BIN)/octavo serve $(MODEL) $(ARGS)
@@ -21,10 +21,13 @@ test: .venv/.dev tools ## Run the tests. Options for pytest go in ARGS.
 
 test-slow: .venv/.dev ## Larger models, Kubernetes' control plane, and installs into new environments.
 	@scripts/fetch_tools.sh --slow
-	$(BIN)/pytest -m slow --ignore tests/clients $(ARGS)
+	$(BIN)/pytest -m slow --ignore tests/clients --ignore tests/quantizers $(ARGS)
 
 test-clients: .venv/.dev .venv-clients/.ready ## Agent clients, lm-eval, guidellm, LangChain and schemathesis.
 	$(BIN)/pytest -m slow tests/clients $(ARGS)
+
+test-quantizers: .venv/.dev .venv-quantizers/.ready ## Checkpoints from llmcompressor, GPTQModel, AutoAWQ, AutoRound and ModelOpt.
+	$(BIN)/pytest -m slow tests/quantizers $(ARGS)
 
 test-gpu: .venv/.dev ## Only the tests that need a CUDA device.
 	$(BIN)/pytest -m gpu $(ARGS)
@@ -68,14 +71,14 @@ push: $(if $(REGISTRY),images) ## Build both images and push them to REGISTRY.
 	@echo "Give Helm: --set-string image.registry=$(REGISTRY),image.tag=$(TAG)"
 
 clean:
-	rm -rf .venv .venv-clients $(NULL_ENV) .tools .gpu-wheels
+	rm -rf .venv .venv-clients .venv-quantizers $(NULL_ENV) .tools .gpu-wheels
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv-clients/.ready: tests/clients/requirements.txt
-	$(PYTHON) -m venv .venv-clients
-	.venv-clients/bin/python -m pip install --quiet --requirement $<
+.venv-clients/.ready .venv-quantizers/.ready: .venv-%/.ready: tests/%/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
 	@touch $@
 
 # It has a torch of its own, and each torch names its Triton.

@@ -35,8 +35,12 @@ def parse(raw: Json) -> Any:
         raise unsupported(
             name, "transformers does not know it, and a model's own code is never run"
         )
+    floats = deepcopy(dict(raw))
+    # Quantised weights never reach its code, so this can only describe scales for the KV cache.
+    for part in (floats, floats.get("text_config") or {}):
+        part.pop("quantization_config", None)
     try:
-        return CONFIG_MAPPING[name].from_dict(deepcopy(dict(raw)))
+        return CONFIG_MAPPING[name].from_dict(floats)
     except Exception as error:  # its validators raise many kinds
         raise unsupported(name, f"transformers rejects its config ({first_line(error)})") from error
 

@@ -7,17 +7,23 @@ one of floats with the weights that the library reads back from it.
 import json
 import re
 import shutil
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from compressed_tensors.compressors import BaseCompressor, ModelCompressor
 from compressed_tensors.compressors.mx_utils import decompress_mx_scale
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
+from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
 from compressed_tensors.quantization import (
     QuantizationConfig,
+    QuantizationScheme,
     apply_quantization_config,
     preset_name_to_scheme,
 )
@@ -29,21 +35,18 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
-from gpu_worker.distributed.group import Group
-from gpu_worker.kernels.mixed import Kernel, mix_ops
-from gpu_worker.kernels.torch_quantized import TorchQuantizedOps
+from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.models.loader import load_model
 from gpu_worker.quantization.formats import format_of
 from octavo_core.settings.worker import WorkerSettings
-from tests.support.backends import fastest_ops
 from tests.support.checkpoints import edit_config, edit_weights, reference_model
-from tests.support.logits import CPU, assert_matches
+from tests.support.logits import CPU, paged_logits, random_texts
+from tests.support.threaded_ranks import fake_groups
 
 # Widths that groups of 32 divide, though two or three ranks cut such a group.
 SIZES = {"num_hidden_layers": 2, "hidden_size": 96, "intermediate_size": 160}
-_FLOATS = re.compile(
-    r".*(embed_tokens|lm_head|\.gate\.|router|shared_expert_gate|vision|projector)"
-)
+_NOT_PROJECTIONS = r".*(lm_head|\.gate\b|router|shared_expert_gate|vision|visual|projector)"
+LEFT_AS_FLOATS = (f"re:{_NOT_PROJECTIONS}",)
 
 
 class Pair(NamedTuple):
@@ -52,7 +55,7 @@ class Pair(NamedTuple):
 
 
 def stored_tensors(folder):
-    return load_file(Path(folder) / "model.safetensors")
+    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
 
 
 def save_pair(source, folder, quantised, dequantised, config=None):
@@ -71,7 +74,7 @@ def projections(source):
         name: tensor
         for name, tensor in stored_tensors(source).items()
         if tensor.ndim > 1 and name.endswith(("weight", "proj")) and "conv1d" not in name
-        if not _FLOATS.match(name)
+        if not re.match(_NOT_PROJECTIONS, name) and "embed_tokens" not in name
     }
 
 
@@ -82,7 +85,7 @@ def scheme(preset, targets=("Linear",), **weights):
 
 
 @torch.no_grad()
-def compressed_tensors(source, folder, *groups, ignore=("lm_head",), dtype=torch.bfloat16):
+def compressed_tensors(source, folder, *groups, ignore=LEFT_AS_FLOATS, dtype=torch.bfloat16):
     """The library chooses the modules, rounds, packs, writes the config, and unpacks."""
     model = _as_modules(stored_tensors(source), dtype)
     named = {f"group_{index}": group for index, group in enumerate(groups)}
@@ -193,26 +196,93 @@ def gpt_oss_mxfp4(source, folder, config):
     return save_pair(source, folder, quantised, dequantised, config)
 
 
-def edit_quantization(folder, **changes):
-    said = json.loads((Path(folder) / "config.json").read_text())["quantization_config"]
-    edit_config(folder, quantization_config=said | changes)
+def awq(source, folder, config):
+    """Random words, as compressed-tensors' converter of AutoAWQ's checkpoints reads them."""
+    generator, group = torch.Generator().manual_seed(0), config["group_size"]
+    converter = AutoAWQConverter(group_size=group)
+    as_converted = QuantizationScheme(**scheme("W4A16_ASYM", group_size=group))
+    as_converted.format = "pack-quantized"
+
+    def words(*shape):
+        return torch.randint(-(2**31), 2**31, shape, generator=generator, dtype=torch.int32)
+
+    quantised, dequantised = {}, {}
+    for name, weight in projections(source).items():
+        module, (outputs, inputs) = name.removesuffix(".weight"), weight.shape
+        scales = (torch.rand(inputs // group, outputs, generator=generator) + 0.5) / 64
+        own = {
+            f"{module}.qweight": words(inputs, outputs // 8),
+            f"{module}.qzeros": words(inputs // group, outputs // 8),
+            f"{module}.scales": scales.half(),
+        }
+        quantised |= own
+        converted = {key.rpartition(".")[2]: v for key, v in converter.process(own).items()}
+        dequantised[name] = decompress(converted, as_converted)
+    return save_pair(source, folder, quantised, dequantised, config)
 
 
-def assert_loads_exactly(pair):
+def in_activation_order(source, folder, layout, bits=4):
+    """Shuffles the inputs of what compressed-tensors rounds, and stores which group each is in.
+
+    That library no longer does so itself, and GPTQ's layout is here our own transcription of it.
+    `tests/quantizers/` has GPTQModel's files.
+    """
+    preset = scheme("W4A16_ASYM", group_size=32, num_bits=bits)
+    plain = compressed_tensors(source, Path(folder) / "plain", preset)
+    stored, weights = map(stored_tensors, plain)
+    generator, quantised, dequantised = torch.Generator(), {}, {}
+    for module in [key.removesuffix(".weight_packed") for key in stored if "_packed" in key]:
+        packed, zeros, scales, shape = (
+            stored[f"{module}.weight_{part}"] for part in ("packed", "zero_point", "scale", "shape")
+        )
+        # An expert's gate and up see the same inputs, so GPTQ gives them one order.
+        generator.manual_seed(zlib.crc32(module.replace(".w3", ".w1").encode()))
+        shuffle = torch.randperm(shape[1], generator=generator)
+        packed = pack_to_int32(unpack_from_int32(packed, bits, shape)[:, shuffle], bits)
+        groups = (shuffle // 32).int()
+        own = {"weight_packed": packed, "weight_zero_point": zeros, "weight_scale": scales}
+        own |= {"weight_g_idx": groups, "weight_shape": shape}
+        if layout != "compressed-tensors":
+            zeros = zeros - (0 if layout == "gptq_v2" else 0x11111111 if bits == 4 else 0x01010101)
+            own = {"qweight": packed.T, "qzeros": zeros.T, "scales": scales.T, "g_idx": groups}
+            if f"{module}.bias" not in stored:  # AutoGPTQ gave every layer one
+                own["bias"] = torch.zeros(len(scales))
+        quantised |= {f"{module}.{part}": tensor for part, tensor in own.items()}
+        dequantised[f"{module}.weight"] = weights[f"{module}.weight"][:, shuffle]
+    config = {"quant_method": "gptq", "checkpoint_format": layout, "bits": bits, "sym": False}
+    config |= {"group_size": 32, "desc_act": True}
+    if layout == "compressed-tensors":
+        config = quantization_of(plain.quantised)
+        config["config_groups"]["group_0"]["weights"]["actorder"] = "group"
+    return save_pair(source, folder, quantised, dequantised, config)
+
+
+def quantization_of(folder):
+    return json.loads((Path(folder) / "config.json").read_text())["quantization_config"]
+
+
+@torch.inference_mode()
+def assert_loads_exactly(pair, ranks=1):
     """With PyTorch's products, which round no activation."""
-    checkpoint = open_checkpoint(str(pair.quantised), WorkerSettings())
-    ops = _RecordingOps()
-    quantized = dict.fromkeys([Kernel.QUANTIZED_LINEAR, Kernel.QUANTIZED_EXPERTS], ops)
-    mixed = mix_ops(dict.fromkeys(Kernel, fastest_ops(CPU)) | quantized)
-    model = load_model(checkpoint, mixed, CPU, torch.float32, Group.single())
+    checkpoint, ops = open_checkpoint(str(pair.quantised), WorkerSettings()), _RecordingOps()
+    groups = fake_groups(ranks, expert_parallel=False)
+    models = [load_model(checkpoint, ops, CPU, torch.float32, group) for group in groups]
     assert ops.forms
-    assert ops.forms <= format_of(checkpoint).forms, "the start-up check would miss a form"
-    assert_matches(reference_model(pair.dequantised), model)
-    return ops.forms
+    if ranks == 1:
+        assert ops.forms <= format_of(checkpoint).forms, "the start-up check would miss a form"
+    [text] = texts = random_texts([23])
+    with (
+        patch("tests.support.logits.fastest_ops", lambda _: ops),
+        ThreadPoolExecutor(ranks) as pool,
+    ):
+        [found] = next(pool.map(lambda model: paged_logits([model], texts), models))
+    expected = reference_model(pair.dequantised)(torch.tensor([text]), use_cache=False).logits[0]
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
 
 
-class _RecordingOps(TorchQuantizedOps):
+class _RecordingOps(TorchOps):
     def __init__(self):
+        super().__init__()
         self.forms = set()
 
     def prepare_quantized_linear(self, parts, *rest):

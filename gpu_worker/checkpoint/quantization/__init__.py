@@ -6,7 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpu_worker.checkpoint.config import Json, published_dtype, read_json
-from gpu_worker.checkpoint.quantization.compressed_tensors import read_compressed_tensors
+from gpu_worker.checkpoint.quantization.compressed_tensors import (
+    CHECKED_HERE,
+    read_compressed_tensors,
+)
 from gpu_worker.checkpoint.quantization.floats import read_fp8, read_mxfp4
 from gpu_worker.checkpoint.quantization.integers import read_auto_round, read_awq, read_gptq
 from gpu_worker.checkpoint.quantization.modelopt import read_modelopt
@@ -45,14 +48,14 @@ _MORE_THAN_ROUNDING = re.compile(
     r"(.*_)?(rotat(e|ion)s?|hadamard|spinquant|quarot|transforms?|permutations?|sparsity|adapter"
     r"|lora|pre_quant)(_.*)?"
 )
-_READ_BY_COMPRESSED_TENSORS = ("sparsity_config", "transform_config")
 
 
 def read_quantization(model: str, folder: Path, raw: Json) -> QuantizationConfig | None:
     """None if all weights are floats."""
     where = "config.json"
+    side_file: Json = {}
     try:
-        said, side_file = _in_config(raw), {}
+        said = _in_config(raw)
         method = _method(said) if said else None
         for tool, name in _SIDE_FILES.items():
             if method in (None, tool) and (side_file := _in_file(folder / name)):
@@ -113,12 +116,15 @@ def _method(said: Json) -> str | None:
 
 
 def _read(method: str | None, said: Json, raw: Json) -> QuantizationConfig:
-    is_compressed = method == "compressed-tensors"
-    if not is_compressed and method not in _READERS:
-        raise Unsupported(method or "a method that it does not name (quant_method)")
-    for key in filter(said.get, filter(_MORE_THAN_ROUNDING.fullmatch, said)):
-        if not (is_compressed and key in _READ_BY_COMPRESSED_TENSORS):
-            raise Unsupported(f"{method} and {key}")
+    keys = [key for key in said if said[key] and _MORE_THAN_ROUNDING.fullmatch(key)]
     if method in _READERS:
-        return _READERS[method](said)
-    return read_compressed_tensors(said, published_dtype({**(raw.get("text_config") or {}), **raw}))
+        config = _READERS[method](said)
+    elif method == "compressed-tensors":
+        dtype = published_dtype({**(raw.get("text_config") or {}), **raw})
+        config = read_compressed_tensors(said, dtype)
+        keys = [key for key in keys if key not in CHECKED_HERE]
+    else:
+        raise Unsupported(method or "a method that it does not name (quant_method)")
+    if keys:
+        raise Unsupported(f"{method} and {keys[0]}")
+    return config

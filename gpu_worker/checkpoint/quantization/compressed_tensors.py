@@ -31,6 +31,8 @@ from gpu_worker.checkpoint.quantization.scheme import (
 TOOL = "compressed-tensors"
 _PACKINGS = ("int", "float", "naive", "pack", "nvfp4-pack", "mxfp4-pack", "mxfp8")
 _FORMATS = ("mixed-precision", *(f"{packing}-quantized" for packing in _PACKINGS))
+# In any other config, these keys are refused outright.
+CHECKED_HERE = ("sparsity_config", "transform_config")
 _STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
 # The library refuses any other key too, since each may change what a stored number means.
 _WEIGHT_KEYS = {"num_bits", "type", "symmetric", "strategy", "group_size", "block_structure"}
@@ -40,6 +42,8 @@ _WEIGHT_KEYS |= {"dynamic", "actorder", "scale_dtype", "zp_dtype", "observer", "
 def read_compressed_tensors(said: Json, dtype: str) -> QuantizationConfig:
     """A group's scales have the model's `dtype`."""
     _refuse_more_than_rounding(said)
+    if not any(map(said.get, ("config_groups", "kv_cache_scheme", *CHECKED_HERE))):
+        raise ValueError("it has no config_groups")
     targets: dict[str, Scheme | None] = {}
     for group in (said.get("config_groups") or {}).values():
         scheme = None

@@ -24,7 +24,6 @@ from gpu_worker.checkpoint.quantization.scheme import (
 
 # Each tool has renamed some keys over the years.
 _SYNONYMS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size"}
-
 _PLAIN_NAME = re.compile(r"[\w.]+")
 
 

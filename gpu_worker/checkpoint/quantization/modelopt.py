@@ -45,6 +45,8 @@ def read_modelopt(said: Json) -> QuantizationConfig:
         rules += _listed(said.get("quantized_layers"))
     elif algorithm:
         rules += [EMBEDDINGS, ROUTERS, matching(_scheme(said), "")]
+    elif said.get("config_groups"):
+        raise ValueError("ModelOpt needs quant_algo")
     return QuantizationConfig(name=f"ModelOpt {algorithm}", rules=tuple(rules))
 
 

@@ -11,7 +11,7 @@ from gpu_worker.quantization.formats.tensors import MatrixTensors
 
 def unpack(packed: Tensor, bits: int) -> Tensor:
     """A byte for each code along the last dimension. The lowest bits hold the first code."""
-    octets = packed.contiguous().view(torch.uint8)
+    octets = packed.unsqueeze(-1).view(torch.uint8).flatten(-2)
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], dim=-1).flatten(-2)
 
 
@@ -28,7 +28,7 @@ def in_group_order(matrix: QuantizedMatrix, tensors: MatrixTensors, part: str) -
     """`part` gives the group of each input. Sorting the columns by it makes each group a run."""
     inputs = matrix.columns
     stored = tensors.view(part, (torch.int32, torch.int64), (inputs,))
-    runs = torch.arange(inputs) // (matrix.form.group or inputs)
+    runs = torch.arange(inputs, device=stored.device) // (matrix.form.group or inputs)
     if torch.equal(stored.long(), runs):
         return matrix
     groups, order = stored.long().sort(stable=True)

@@ -23,9 +23,10 @@ _NUMBERS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def read_scaled(tensors: MatrixTensors, scheme: Scheme, form: Form) -> QuantizedMatrix:
-    part = tensors.first(*SCALES)
-    codes = _codes(tensors, form)
-    scales = tensors.as_scales(part, _grid(tensors, part, scheme, tuple(SCALE_TYPES)))
+    codes, part = _codes(tensors, form), tensors.first(*SCALES)
+    # Bytes would be read as exponents, which NVFP4's scales never are.
+    dtypes = (torch.float8_e4m3fn, *_NUMBERS) if scheme.global_scale else tuple(SCALE_TYPES)
+    scales = tensors.as_scales(part, _grid(tensors, part, scheme, dtypes))
     matrix = QuantizedMatrix(
         form=form,
         codes=codes,
@@ -39,7 +40,7 @@ def read_scaled(tensors: MatrixTensors, scheme: Scheme, form: Form) -> Quantized
 
 
 def _codes(tensors: MatrixTensors, form: Form) -> Tensor:
-    part = next(filter(tensors.has, CODES), "weight")
+    part = tensors.first(*CODES)
     outputs, inputs = tensors.matrix.outputs, tensors.matrix.inputs
     if form.element == "fp4":
         shape = (outputs, inputs // 32, 16) if part == "blocks" else (outputs, inputs // 2)

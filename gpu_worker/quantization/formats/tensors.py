@@ -37,8 +37,10 @@ class MatrixTensors:
         return self.name(part) in self.weights.names
 
     def first(self, *parts: str) -> str:
-        """The first of these that is stored, or else the first, which an error will then name."""
-        return next(filter(self.has, parts), parts[0])
+        """The first of these that is stored. Each tool has its own name for one thing."""
+        if part := next(filter(self.has, parts), None):
+            return part
+        raise StartupError(f"The checkpoint lacks {' or '.join(map(self.name, parts))}.")
 
     def holds_floats(self, part: str) -> bool:
         return self.has(part) and self.weights.stored_dtype(self.name(part)) in FLOATS

@@ -53,6 +53,14 @@ def test_matches_transformers_own_attention(tmp_path, caplog, model_type):
     assert_matches(reference_model(tmp_path), model)
 
 
+def test_a_config_that_quantises_only_the_kv_cache_is_served(tmp_path):
+    reference = reference_model(write_checkpoint(tmp_path, "gpt2"))
+    said = {"quant_method": "compressed-tensors", "quantization_status": "frozen"}
+    said |= {"config_groups": {}, "kv_cache_scheme": {"type": "float", "num_bits": 8}}
+    edit_config(tmp_path, quantization_config=said)
+    assert_matches(reference, load(tmp_path))
+
+
 def test_loading_draws_no_bar_into_a_log(tmp_path, capsys):
     write_checkpoint(tmp_path, "gpt2")
     capsys.readouterr()
