@@ -27,7 +27,12 @@
 
 // Inlined with constant arguments, a function is a template: its branches and loops fold away.
 #define INLINE static inline __attribute__((always_inline))
+#if defined(__clang__)  // it takes GCC's number as a factor, and leaves shorter loops as they are
+#pragma clang diagnostic ignored "-Wpass-failed"  // a count need not be a constant
+#define UNROLLED(i, count) _Pragma("clang loop unroll(full)") for (int i = 0; i < (count); i++)
+#else
 #define UNROLLED(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < (count); i++)
+#endif
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
