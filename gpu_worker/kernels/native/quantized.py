@@ -9,7 +9,6 @@ from gpu_worker.kernels.native.linear import pack
 from gpu_worker.kernels.native.structs import DTYPES, ELEMENTS, Fields
 from gpu_worker.kernels.quantized import SUPER_BLOCK, Form, Part, QuantizedMatrix
 
-ARRAYS = ("codes", "scales", "zeros", "offsets", "super_scales", "super_offsets")
 SMALLEST_TOP = 1e-30  # as in csrc/quantized_inputs.c
 
 
@@ -24,7 +23,7 @@ def rounded_inputs(matrix: QuantizedMatrix, x: Tensor) -> Tensor:
         return x
     run = 16 if form.group == 16 or form.element == "int6" else 32
     columns = x if matrix.order is None else pad(x, (0, 1))[:, matrix.order]
-    runs = pad(columns, (0, -matrix.columns % run)).unflatten(1, (-1, run))
+    runs = torch.unflatten(pad(columns, (0, -matrix.columns % run)), 1, (-1, run))
     tops = runs.abs().amax(2, keepdim=True).clamp(min=SMALLEST_TOP)
     whole = (runs * torch.div(torch.tensor(127.0), tops)).round()
     rounded = (whole * (tops / 127)).flatten(1)[:, : matrix.columns]
@@ -37,7 +36,6 @@ def pack_part(launcher: Launcher, part: Part) -> Fields:
     """A `PackedWeight`, which keeps nothing of `part` but its row scales and order."""
     if isinstance(part, Tensor):
         return pack(launcher, part)
-    arrays = {name: _dense(getattr(part, name)) for name in ARRAYS}
     packed = {
         "panels": None,
         "scales": _row_scales(part),
@@ -47,14 +45,15 @@ def pack_part(launcher: Launcher, part: Part) -> Fields:
         "form": _form_fields(part.form, part.columns) | {"order": _own(part.order, torch.int32)},
     }
     panels = {"panels": launcher.allocate_panels(packed)}
-    launcher.launch("pack_quantized", part.outputs, packed=packed | panels, **arrays)
+    launcher.launch("pack_quantized", part.outputs, packed=packed | panels, **_arrays(part))
     return packed | panels
 
 
 def _form_fields(form: Form, columns: int) -> dict[str, int]:
     group = form.group or columns + -columns % 32
     if (
-        (form.element.startswith("fp") and (form.zeros or form.offsets))
+        (group != 16 and group % 32)
+        or (form.element.startswith("fp") and (form.zeros or form.offsets))
         or (form.element == "int5" and group == 16)
         or (form.super_blocks and SUPER_BLOCK % group)
     ):
@@ -80,8 +79,25 @@ def _row_scales(matrix: QuantizedMatrix) -> Tensor | None:
     return (torch.ones(len(broken)) if scales is None else scales).masked_fill_(broken, torch.nan)
 
 
-def _dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
+def _arrays(matrix: QuantizedMatrix) -> dict[str, Tensor | None]:
+    """C reads them by the form alone, so one that does not fit it must not get that far."""
+    form, columns = matrix.form, matrix.columns
+    groups, supers = -(-columns // (form.group or columns)), -(-columns // SUPER_BLOCK)
+    layouts = {
+        "codes": (True, columns, torch.uint8),
+        "scales": (True, groups, form.scale_dtype),
+        "zeros": (form.zeros, groups, torch.uint8),
+        "offsets": (form.offsets, groups, form.scale_dtype),
+        "super_scales": (form.super_blocks, supers, torch.float16),
+        "super_offsets": (form.super_blocks and form.offsets, supers, torch.float16),
+    }
+    arrays = {}
+    for name, (has, width, dtype) in layouts.items():
+        array, expected = getattr(matrix, name), ((matrix.outputs, width), dtype) if has else None
+        if (None if array is None else (array.shape, array.dtype)) != expected:
+            raise ValueError(f"The {name} of a matrix of {form} must be {expected}")
+        arrays[name] = array.contiguous() if has else None
+    return arrays
 
 
 def _own(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:

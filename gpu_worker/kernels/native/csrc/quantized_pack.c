@@ -2,12 +2,18 @@
 #include "pool.h"
 #include "quantized.h"
 
-// One of a matrix's arrays, from the first output of a panel on.
+// The rows of one of a matrix's arrays that go into a panel.
 typedef struct {
     const char *data;
     int64_t size, columns;  // bytes in an element, and elements in a row
     int64_t outputs;        // the rest of the panel is padding
 } Source;
+
+INLINE Source rows_of(const PackedWeight *w, int64_t panel, const char *array, int64_t size,
+                      int64_t columns) {
+    if (array) array += panel * PANEL * columns * size;
+    return (Source){array, size, columns, min(PANEL, w->outputs - panel * PANEL)};
+}
 
 // Writes one element for each output, and gives where they end.
 static char *put_outputs(char *to, Source from, int64_t column) {
@@ -60,28 +66,30 @@ static void pack_panel(const void *job, int64_t panel) {
     const PackQuantized *p = job;
     const PackedWeight *w = &p->packed;
     const Form *form = &w->form;
-    int64_t first = panel * PANEL, outputs = min(PANEL, w->outputs - first), run = run_length(w);
     int64_t groups = ceil_div(w->inputs, form->group), supers = ceil_div(w->inputs, SUPER_BLOCK);
-    int64_t size = element_size(form->scale_dtype);
-#define SOURCE(name, size, columns)                                                                \
-    (Source) { (const char *)p->name + first *(columns) * (size), size, columns, outputs }
+    int64_t size = element_size(form->scale_dtype), run = run_length(w);
+    Source codes = rows_of(w, panel, p->codes, 1, w->inputs);
+    Source scales = rows_of(w, panel, p->scales, size, groups);
+    Source zeros = rows_of(w, panel, p->zeros, 1, groups);
+    Source offsets = rows_of(w, panel, p->offsets, size, groups);
+    Source super_scales = rows_of(w, panel, p->super_scales, 2, supers);
+    Source super_offsets = rows_of(w, panel, p->super_offsets, 2, supers);
     char *to = quantized_panel(w, panel);
     for (int64_t column = 0, group = 0; column < w->inputs; column += run) {
         if (form->super_blocks && column % SUPER_BLOCK == 0) {
-            to = put_outputs(to, SOURCE(super_scales, 2, supers), column / SUPER_BLOCK);
-            if (form->offsets)
-                to = put_outputs(to, SOURCE(super_offsets, 2, supers), column / SUPER_BLOCK);
+            to = put_outputs(to, super_scales, column / SUPER_BLOCK);
+            if (form->offsets) to = put_outputs(to, super_offsets, column / SUPER_BLOCK);
         }
         if (column == group * form->group) {
-            to = put_outputs(to, SOURCE(scales, size, groups), group);
+            to = put_outputs(to, scales, group);
             if (form->zeros) {
-                to = put_outputs(to, SOURCE(zeros, 1, groups), group);
+                to = put_outputs(to, zeros, group);
                 for (char *zero = to - PANEL; zero < to; zero++) *zero ^= (char)128;
             }
-            if (form->offsets) to = put_outputs(to, SOURCE(offsets, size, groups), group);
+            if (form->offsets) to = put_outputs(to, offsets, group);
             group++;
         }
-        to = put_run(to, SOURCE(codes, 1, w->inputs), column, w->form.element, run);
+        to = put_run(to, codes, column, w->form.element, run);
     }
 }
 

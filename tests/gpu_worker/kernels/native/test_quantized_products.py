@@ -189,3 +189,10 @@ def test_a_form_with_no_product_is_refused():
     matrix = replace(matrix_of("Q5_0", 1, 16), form=Form(element="int5", group=16))
     with pytest.raises(ValueError, match=r"no product for .*int5"):
         linear_of(NativeOps.build(threads=1), matrix)
+
+
+def test_arrays_that_do_not_fit_their_form_are_not_read():
+    ops, matrix = NativeOps.build(threads=1), matrix_of("AWQ", 3, 200)
+    for wrong in ({"scales": matrix.scales[:, 1:]}, {"zeros": None}, {"zeros": matrix.zeros.int()}):
+        with pytest.raises(ValueError, match=f"The {next(iter(wrong))} of a matrix of int4"):
+            linear_of(ops, replace(matrix, **wrong))
