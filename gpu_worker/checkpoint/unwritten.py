@@ -46,7 +46,7 @@ def refuse_gaps(file: Path, matrices: list[StoredSpan]) -> None:
 def _matrices(header: bytes) -> list[StoredSpan]:
     found, data = [], 8 + len(header)
     for name, tensor in json.loads(header).items():
-        if name.endswith("weight") and len(tensor["shape"]) > 1:
+        if name.endswith(("weight", "_packed", "_blocks")) and len(tensor["shape"]) > 1:
             start, end = tensor["data_offsets"]
             found.append(StoredSpan(data + start, data + end, name))
     return found

@@ -48,3 +48,12 @@ def test_zeros_on_either_side_of_a_written_vector_are_no_gap(tmp_path, ends):
     tensors = {"a.weight": padded, "b.weight": torch.ones(64), **ends}
     save_file(tensors, file := tmp_path / "model.safetensors")
     assert set(open_weights(file).names) == set(tensors)
+
+
+@pytest.mark.parametrize("leaf", ["up_proj.weight_packed", "up_proj.qweight", "down_proj_blocks"])
+def test_a_gap_in_packed_weights_is_refused_too(tmp_path, leaf):
+    file = tmp_path / "model.safetensors"
+    save_file({f"{i}.{leaf}": torch.ones(8, 64, dtype=torch.int32) for i in range(4)}, file)
+    file.write_bytes(file.read_bytes()[:-5000] + bytes(5000))
+    with pytest.raises(StartupError, match="has a run of zeros"):
+        open_weights(file)
