@@ -8,7 +8,7 @@ import math
 import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ MATRICES = ("weight", "qweight", "weight_packed")  # what the formats call that 
 # touches nearly all of a tensor's pages. But opening it parses a header that may list thousands of
 # experts. So a file stays open until it has given tensors of this many numbers.
 NUMBERS_PER_OPENING = 2**25
-# What a model computes for itself, and scales for a KV cache of 8 bits, which ours is not.
+# What a model computes for itself, and scales that only a KV cache of 8 bits reads.
 _HARMLESS = re.compile(
     r"(.*\.)?((original_)?inv_freq|(cos|sin)_cached|position_ids|masked_bias|_extra_state"
     r"|(attn|attention)\.bias|(k|v|kv|q|prob)_(scale|zero_point)|k_proj\.k_bias|v_proj\.v_bias)"
@@ -98,6 +98,11 @@ class Weights(ABC):
 
     def has_matrix(self, module: str) -> bool:
         return any(f"{module}.{leaf}" in self.names for leaf in MATRICES)
+
+    def skip(self, modules: Iterable[str]) -> None:
+        """Count these modules as read, in whatever format they are stored."""
+        prefixes = tuple(f"{module}." for module in modules)
+        self.used.update(name for name in self.names if name.startswith(prefixes))
 
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, device=self.device, dtype=self.dtype)

@@ -39,8 +39,7 @@ class Attention:
             self.parts = "q"
             self.cache_spec = SharedCacheSpec(build.stage_layers.index(layer.kv_source))
             # Gemma 4 was published with these, though nothing reads them.
-            spare = ("k_proj.weight", "v_proj.weight", "k_norm.weight")
-            build.weights.used.update(f"{name}.{tensor}" for tensor in spare)
+            build.weights.skip(f"{name}.{module}" for module in ("k_proj", "v_proj", "k_norm"))
         projections = _projections(name, layer, heads, self.parts)
         self.qkv_proj = ColumnParallelLinear(
             build, f"{name}.qkv_proj", projections, layer.qkv_bias, inputs

@@ -28,7 +28,7 @@ class MTPHead(DraftHead):
         self._hidden_norm = build.norm(config.hidden_norm)
         self._projection = JoiningLinear(build, config.projection, 2)
         self._lm_head = lm_head
-        build.weights.used.update(f"{name}.weight" for name in config.copies)
+        build.weights.skip(config.copies)
         build.refuse_unread(f"{config.layer_name}.")
 
     def features(self, states: Tensor, batch: ForwardBatch) -> Tensor:

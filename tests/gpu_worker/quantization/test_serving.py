@@ -27,7 +27,7 @@ HOT = Sampling(max_tokens=12, temperature=3.0, seed=1, logprobs=0)
 def test_a_multi_token_head_is_read_in_its_model_s_format(tmp_path, monkeypatch):
     """The native kernels round no activation for FP8, so the bound is the usual one."""
     floats = write_with_mtp(tmp_path / "floats", "glm4_moe")
-    ignore = ("lm_head", r"re:.*\.gate$", "re:.*shared_head.*")
+    ignore = ("lm_head", r"re:.*\.gate$")  # so its copy of the LM head has scales too
     pair = compressed_tensors(floats, tmp_path, scheme("FP8_DYNAMIC"), ignore=ignore)
     settings = {"spec_method": "mtp", "spec_tokens": 3, "spec_quantization": "none"}
     with closing(load(pair.quantised, **settings)) as runner:
