@@ -14,7 +14,8 @@ from octavo_core.errors import StartupError
 def choose_format(checkpoint: Checkpoint, wanted: str | None = None) -> Format | None:
     """None for floats. A checkpoint that is quantised says how, and is never rounded again."""
     stored = format_of(checkpoint)
-    chosen: Format | None = stored if stored and stored.forms else None
+    # A GGUF file may hold only floats. The forms of other files take seconds to list.
+    chosen = None if stored and checkpoint.gguf and not stored.forms else stored
     if wanted in FORMS and not chosen:
         chosen = Rounding(wanted)
     elif wanted and not stored:

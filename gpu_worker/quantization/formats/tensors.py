@@ -71,6 +71,9 @@ class MatrixTensors:
 
     def load(self, view: Tensor) -> Tensor:
         """A copy on the device, which keeps no file mapped."""
+        if view.ndim == 2 and view.stride(0) == 1:
+            # PyTorch would transpose it on the host, at a fraction of the speed of the transfer.
+            view = view.T.to(self.weights.device).T
         return view.to(self.weights.device, copy=True, memory_format=torch.contiguous_format)
 
     def rows(self, view: Tensor, block_rows: int = 1) -> Tensor:
