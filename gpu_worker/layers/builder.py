@@ -1,5 +1,6 @@
 """What every layer is built from."""
 
+import re
 from dataclasses import dataclass, field
 
 import torch
@@ -16,6 +17,8 @@ from gpu_worker.layers.rope import rope_table
 from gpu_worker.lora.slots import AddLoRA, LoRASlots
 from gpu_worker.quantization.method import LinearMethod, LinearSpec
 from octavo_core.errors import StartupError
+
+_EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,11 +71,13 @@ class LayerBuilder:
 
     def refuse_unread(self, prefix: str) -> None:
         """A stored tensor that no layer asked for, such as a bias, would make the output wrong."""
+        count = self.config.experts.count if self.config.experts else 0
+        elsewhere = set(range(count)).difference(self.group.experts_of(count, self.group.dp_rank))
         for name in self.weights.names:
             if not name.startswith(prefix) or name in self.weights.used:
                 continue
-            spread = self.group.expert_parallel or self.group.dp_size > 1  # others hold experts
-            if is_harmless(name) or (spread and ".experts." in name):
+            expert = _EXPERT.search(name)
+            if (expert and int(expert[1]) in elsewhere) or is_harmless(name):
                 continue
             raise StartupError(
                 f"The checkpoint holds {name}, which has no place in the "

@@ -52,7 +52,9 @@ def stored_matrices(spec: ExpertsSpec, weights: Weights, expert: int) -> list[St
 def find_stacked(spec: ExpertsSpec, weights: Weights) -> Stacked | None:
     """None if each expert has tensors of its own."""
     moe, hidden = spec.moe, spec.hidden_size
-    names = STACKED_EXPERTS if f"{spec.name}.{STACKED_EXPERTS[0]}" in weights.names else moe.names
+    stack = f"{spec.name}.{STACKED_EXPERTS[0]}"
+    is_held = stack in weights.names or f"{stack}_packed" in weights.names
+    names = STACKED_EXPERTS if is_held else moe.names
     if len(names) != 2:
         return None
     gate_up, down = (f"{spec.name}.{name}" for name in names)
@@ -60,4 +62,6 @@ def find_stacked(spec: ExpertsSpec, weights: Weights) -> Stacked | None:
     name, rows = gate_up, 2 * moe.intermediate_size
     if rows == hidden:
         name, rows = down, hidden
-    return Stacked(gate_up, down, name in weights.names and weights.shape(name)[-1:] == (rows,))
+    # With two codes to a byte, a matrix that is not transposed may be square too.
+    sides = weights.shape(name)[1:] if name in weights.names else ()
+    return Stacked(gate_up, down, sides[1:] == (rows,) and sides[0] != rows)

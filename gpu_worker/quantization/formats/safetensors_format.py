@@ -11,12 +11,14 @@ from gpu_worker.checkpoint.quantization.scheme import QuantizationConfig, Scheme
 from gpu_worker.checkpoint.tensor_names import decoder_name
 from gpu_worker.checkpoint.weights import StoredWeights, Weights
 from gpu_worker.kernels.quantized import Form, QuantizedMatrix
+from gpu_worker.quantization.cutting import NARROWEST_GROUP
 from gpu_worker.quantization.format import StoredMatrix
 from gpu_worker.quantization.formats.scaled import CODES, SCALES, read_scaled
 from gpu_worker.quantization.formats.tensors import SCALE_TYPES, MatrixTensors
 from gpu_worker.quantization.formats.words import read_awq, read_gptq
 
 _READERS = {"scaled": read_scaled, "awq": read_awq, "gptq": read_gptq, "gptq_v2": read_gptq}
+_SCALES_OF_STACKS = ("proj_scale", "proj_scale_inv", "proj_weight_scale")
 # These were calibrated to round a layer's activations. Octavo scales each token for itself.
 _FOR_ACTIVATIONS = (
     *("input_scale", "input_zero_point", "input_global_scale", "input_scale_ub"),
@@ -40,8 +42,13 @@ class SafetensorsFormat:
         """No config gives the type of its scales, so the files' headers are asked, if any."""
         stored = dict.fromkeys(self._stored_scale_types())
         seen = {scheme for scheme, _ in stored}
-        forms = [_form(scheme) for scheme in self._config.schemes if scheme not in seen]
-        return frozenset([*forms, *(_form(scheme, dtype) for scheme, dtype in stored)])
+        unseen = [(scheme, None) for scheme in self._config.schemes if scheme not in seen]
+        forms = set()
+        for scheme, dtype in (*stored, *unseen):
+            forms.add(form := _form(scheme, dtype))
+            if scheme.act_order and form.group:  # what a rank makes of its share of the columns
+                forms.add(replace(form, group=min(form.group, NARROWEST_GROUP)))
+        return frozenset(forms)
 
     def form(self, module: str) -> Form | None:
         scheme = self._config.scheme(module)
@@ -70,7 +77,7 @@ class SafetensorsFormat:
         weights = StoredWeights(self._files, torch.device("cpu"), torch.float32, decoder_name)
         for name in weights.names:
             module, _, part = name.rpartition(".")
-            is_scale = part in SCALES or part.endswith(("proj_scale_inv", "proj_weight_scale"))
+            is_scale = part in SCALES or part.endswith(_SCALES_OF_STACKS)
             if is_scale and (dtype := SCALE_TYPES.get(weights.stored_dtype(name))):
                 yield self._stored_scheme(module), dtype
 
