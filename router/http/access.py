@@ -13,7 +13,7 @@ from router.admission.control import Admission
 from router.admission.exchange import Exchange
 from router.diagnostics import routes as diagnostics
 from router.http.endpoints import ENDPOINTS, error_response
-from router.keys import check_may_change_adapters, secret_in
+from router.keys import secret_in
 from router.records.recorder import RequestRecorder
 
 OPEN_PATHS = (
@@ -71,8 +71,6 @@ class Access:
             raise PermissionDenied(
                 f"Key {key.name} may not read {path}: it needs `admin: true` in --api-keys-file."
             )
-        if path in ADAPTER_PATHS:
-            check_may_change_adapters(key, from_browser="origin" in Headers(scope=scope))
         if generates(scope) or (scope["method"] == "POST" and path in TOKENIZER_PATHS):
             self._admission.usage.count_request(exchange, generates=generates(scope))
 

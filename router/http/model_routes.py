@@ -15,6 +15,7 @@ from router.dispatch import Dispatcher
 from router.http.access import LOAD_ADAPTER_PATH, UNLOAD_ADAPTER_PATH
 from router.http.openapi import takes
 from router.http.receiver import Receiver
+from router.keys import Key, check_may_change_adapters
 from router.openai import schemas
 from router.routing.pool import ServedModel
 
@@ -88,7 +89,7 @@ def _cards(
 
 
 def adapter_routes(dispatcher: Dispatcher, receiver: Receiver) -> APIRouter:
-    """`Access` has checked the caller's right. The replies are those that vLLM's clients expect."""
+    """The replies are those that vLLM's clients expect."""
     routes = APIRouter(tags=["Models"], default_response_class=PlainTextResponse)
     loader = dispatcher.adapter_loader
 
@@ -100,13 +101,14 @@ def adapter_routes(dispatcher: Dispatcher, receiver: Receiver) -> APIRouter:
     )
     async def load_lora_adapter(http: Request) -> Response:
         """Answers once every replica of the base model has it. It needs an admin's key."""
+        caller = _admins_name(http)
         request, notices = await receiver.receive(http, lambda _: LoadAdapterRequest)
         await loader.load(
             request.lora_name,
             request.lora_path,
             request.base_model_name,
             inplace=request.load_inplace,
-            caller=http.state.exchange.key.name,
+            caller=caller,
         )
         text = f"Success: LoRA adapter '{request.lora_name}' added successfully."
         return PlainTextResponse(text, headers=notices.report())
@@ -116,9 +118,17 @@ def adapter_routes(dispatcher: Dispatcher, receiver: Receiver) -> APIRouter:
     )
     async def unload_lora_adapter(http: Request) -> Response:
         """Requests that are under way finish. It needs an admin's key."""
+        caller = _admins_name(http)
         request, notices = await receiver.receive(http, lambda _: UnloadAdapterRequest)
-        await loader.unload(request.lora_name, caller=http.state.exchange.key.name)
+        await loader.unload(request.lora_name, caller=caller)
         text = f"Success: LoRA adapter '{request.lora_name}' removed successfully."
         return PlainTextResponse(text, headers=notices.report())
 
     return routes
+
+
+def _admins_name(http: Request) -> str:
+    """Refuses any other caller."""
+    key: Key = http.state.exchange.key
+    check_may_change_adapters(key, from_browser="origin" in http.headers)
+    return key.name

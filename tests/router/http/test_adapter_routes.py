@@ -25,11 +25,11 @@ KEYS = "keys: [{name: ops, key: admin, admin: true}, {name: team, key: plain}]"
 
 
 @contextlib.asynccontextmanager
-async def served(bundle=b"", **flags):
+async def served(bundle=b"", root_path="", **flags):
     scheduler = AdapterScheduler(with_slots("r0", bundle=bundle), bundle=bundle)
     async with scheduler, running_router(scheduler, **flags) as router:
         app = build_app(router.dispatcher, router.dispatcher.routing.settings)
-        transport = httpx2.ASGITransport(app)
+        transport = httpx2.ASGITransport(app, root_path=root_path)
         async with httpx2.AsyncClient(transport=transport, base_url="http://router") as http:
             yield scheduler, router, http
 
@@ -63,6 +63,15 @@ async def test_only_an_admin_changes_adapters_or_sees_their_paths(tmp_path):
             assert one.json() == cards[1]
         statuses = [(await post(UNLOAD, "admin", lora_int_id=1)).status_code for _ in range(2)]
         assert statuses == [200, 404]
+
+
+async def test_the_right_is_checked_however_a_path_comes_to_match_the_route(tmp_path):
+    """Here by a prefix. Some releases of Starlette also match a path with a newline after it."""
+    (keys := tmp_path / "keys.yaml").write_text(KEYS)
+    async with served(root_path="/api", api_keys_file=str(keys)) as (_, _, http):
+        for path in (LOAD, UNLOAD):
+            response = await http.post("/api" + path, json=BODY, headers={"x-api-key": "plain"})
+            assert response.status_code == 403
 
 
 async def test_without_keys_anyone_but_a_web_page_may():
