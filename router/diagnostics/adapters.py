@@ -19,7 +19,7 @@ def check_adapters(snapshot: FleetSnapshot) -> Iterator[Finding]:
         replicas = snapshot.serving.get(base, [])
         yield from _missing(base, specs, replicas)
         yield from _differing(base, specs, replicas)
-    if hidden := snapshot.hidden_adapters:
+    if hidden := [each for each in snapshot.hidden_adapters if snapshot.serving.get(each.base)]:
         yield Finding(
             code="adapter_hidden",
             severity=Severity.WARNING,

@@ -9,7 +9,7 @@ own: if their files differ, the name means those that most of them have.
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -77,7 +77,7 @@ class AdapterCatalog:
                 yield record
 
     def update(
-        self, attached: Iterable[Replica], serving: Iterable[Replica], model_names: Container[str]
+        self, attached: Iterable[Replica], serving: Sequence[Replica], model_names: Container[str]
     ) -> None:
         """`serving` are the replicas that take requests. `model_names` has aliases too."""
         merged, self._merged = self._merged, {}
@@ -85,8 +85,9 @@ class AdapterCatalog:
             self._merged[replica.id] = report = replica.adapters
             if report.specs and report is not merged.get(replica.id):
                 self.merge(replica.spec.model.name, report.specs)
-        self._count_start_up_adapters(serving)
-        self._give_names(model_names)
+        bases = {replica.spec.model.name for replica in serving}
+        self._count_start_up_adapters(serving, bases)
+        self._give_names(model_names, bases)
 
     def merge(self, base: str, specs: Iterable[AdapterSpec]) -> None:
         records = self._records[base]
@@ -99,12 +100,11 @@ class AdapterCatalog:
             for _, name in unloads[:-MAX_UNLOADED]:
                 del records[name]
 
-    def _count_start_up_adapters(self, serving: Iterable[Replica]) -> None:
+    def _count_start_up_adapters(self, serving: Iterable[Replica], bases: Container[str]) -> None:
         votes: defaultdict[BaseAndName, Counter[str]] = defaultdict(Counter)
         specs: dict[tuple[BaseAndName, str], AdapterSpec] = {}
-        bases = set()
         for replica in serving:
-            bases.add(base := replica.spec.model.name)
+            base = replica.spec.model.name
             for spec in replica.start_up_adapters:
                 votes[base, spec.name][spec.digest] += 1
                 specs[(base, spec.name), spec.digest] = spec
@@ -119,15 +119,17 @@ class AdapterCatalog:
                 else:
                     del self._at_start[key]
 
-    def _give_names(self, model_names: Container[str]) -> None:
+    def _give_names(self, model_names: Container[str], bases: Container[str]) -> None:
+        """Of several models' adapters under one name, one whose model is served comes first."""
         latest = self._at_start | {
             (base, name): record
             for base, records in self._records.items()
             for name, record in records.items()
         }
         loaded = [KnownAdapter(base, spec) for (base, _), spec in latest.items() if spec.digest]
+        loaded.sort(key=lambda e: (e.name, e.base not in bases, -e.spec.version, e.base))
         before, self.served, self.hidden = self.served, {}, []
-        for each in sorted(loaded, key=lambda each: (each.name, -each.spec.version, each.base)):
+        for each in loaded:
             if each.name in model_names or each.name in self.served:
                 self.hidden.append(each)
                 continue

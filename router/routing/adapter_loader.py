@@ -67,8 +67,9 @@ class AdapterLoader:
             bases = [each.base for each in fleet.adapters.named(name)]
             if not bases:
                 raise ModelNotFound(f"The adapter {name!r} cannot be found.")
-            if not any(map(fleet.replicas_of, bases)):
-                await self._wait_for_replicas(bases[0])
+            awaited = [base for base in bases if not fleet.is_retired(base)]
+            if awaited and not any(map(fleet.replicas_of, awaited)):
+                await self._wait_for_replicas(awaited[0])
             for base in bases:
                 if self._with_slots(base):
                     await self._commit(base, AdapterSpec(name=name))
@@ -94,7 +95,7 @@ class AdapterLoader:
                 f"No base model is served as {base_name[:100]!r}. The base models are: "
                 f"{', '.join(sorted(fleet.catalog.models))}."
             )
-        if loaded := fleet.adapters.find(name):
+        if (loaded := fleet.adapters.find(name)) and not fleet.is_retired(loaded.base):
             return loaded.base
         serving = {pool.model.name for pool in fleet.serving()} or set(fleet.catalog.models)
         bases = sorted([base for base in serving if self._with_slots(base)] or serving)
@@ -108,8 +109,7 @@ class AdapterLoader:
             raise InvalidRequest("lora_name", f"{name!r} is the name of a base model")
         loaded = fleet.adapters.find(name)
         if loaded and loaded.base != base:
-            # One that cannot be unloaded, since its model has gone, does not keep the name.
-            if fleet.replicas_of(loaded.base):
+            if fleet.replicas_of(loaded.base):  # one whose model has gone does not keep the name
                 reason = f"{name!r} is an adapter of {loaded.base}; unload it first"
                 raise InvalidRequest("lora_name", reason)
         elif loaded and not inplace:

@@ -100,10 +100,16 @@ class Fleet:
         return [replica for pool in pools for replica in pool.replicas]
 
     def model_names(self) -> set[str]:
-        """Of the base models that are known, with their aliases."""
-        aliases = [model.aliases for model in self.catalog.models.values()]
-        aliases += [pool.model.aliases for pool in self.pools.values()]
-        return set(self.catalog.models).union(*aliases)
+        """Of the base models that have a pool or are expected, with their aliases."""
+        expected = (model for model in self.catalog.models.values() if model.expected)
+        names = [(model.name, *model.aliases) for model in expected]
+        names += [(pool.model.name, *pool.model.aliases) for pool in self.pools.values()]
+        return set[str]().union(*names)
+
+    def is_retired(self, name: str) -> bool:
+        """Whether a base model has been without replicas for long, and is not expected back."""
+        known = self.catalog.models.get(name)
+        return not (known and known.expected) and all(each != name for each, _ in self.pools)
 
     def pool_for(self, name: str) -> Pool | None:
         """The pool for a new request, or None if it has to wait for one."""
@@ -315,7 +321,7 @@ class Fleet:
         self._update_adapters()
 
     def _update_adapters(self) -> None:
-        serving = (replica for pool in self.pools.values() for replica in pool.replicas)
+        serving = [replica for pool in self.pools.values() for replica in pool.replicas]
         self.adapters.update(self.replicas(), serving, self.model_names())
         self.wake_waiters()
 

@@ -1,6 +1,7 @@
 """What an adapter's name means across replicas, and what becomes of a request when that changes."""
 
 import asyncio
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -244,6 +245,43 @@ async def test_a_start_up_adapter_is_forgotten_only_while_its_model_is_served(mo
         await until(lambda: not router.dispatcher.routing.fleet.adapters.served)
         with pytest.raises(ModelNotFound):
             await start(router, "x")
+
+
+async def test_a_start_up_adapters_name_follows_an_update_to_another_base_model():
+    scheduler = AdapterScheduler(old := with_slots("r0", name="v1"))
+    scheduler.start_with("r0", x="digest-a")
+    scheduler.start_with("r1", x="digest-b")
+    async with scheduler, running_router(scheduler) as router:
+        scheduler.announce(old, new := with_slots("r1", name="v2"))
+        await until(lambda: router.replicas() == 2)
+        assert listed(router) == {"x": ("digest-a", 1)}
+        assert "x of v2" in (await findings(router))["adapter_hidden"].evidence
+        scheduler.announce(new)
+        await until(lambda: router.replicas() == 1)
+        assert listed(router) == {"x": ("digest-b", 1)}
+        assert not await findings(router)
+
+
+@pytest.mark.parametrize("is_expected", [False, True])
+async def test_a_retired_model_keeps_no_name_unless_it_is_expected(monkeypatch, is_expected):
+    monkeypatch.setattr(fleet, "RESOLVE_SECONDS", 0.01)
+    flags = {"replica_timeout": 0.05, "expected_models": ("m",) * is_expected}
+    async with adapter_scheduler(1) as scheduler, running_router(scheduler, **flags) as router:
+        for name in "xy":
+            await load(router, name, "/a")
+        scheduler.announce(with_slots("r1", name="next"))
+        pools = router.dispatcher.routing.fleet.pools
+        await until(lambda: [name for name, _ in pools] == ["next"])
+        for call, refusal in [
+            (load(router, "x", "/b", inplace=True), Unavailable),
+            (unload(router, "y"), Unavailable),
+            (load(router, "m", "/a"), InvalidRequest),
+        ]:
+            with pytest.raises(refusal) if is_expected else nullcontext():
+                await call
+        wanted = {"m": ("digest-a", 1), "x": ("digest-b", 1)}
+        assert listed(router) == ({} if is_expected else wanted)
+        assert ("y" in router.dispatcher.routing.fleet.adapters.served) == is_expected
 
 
 @pytest.mark.parametrize("is_held", [True, False])
