@@ -45,6 +45,9 @@ class Access:
         self._recorder = recorder
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            # Older Starlette routes a path with a newline after it, which no list here would match.
+            scope["path"] = scope["path"].rstrip("\n")
         if scope["type"] != "http" or scope["path"] in OPEN_PATHS:
             await self._app(scope, receive, send)
             return

@@ -66,12 +66,12 @@ async def test_only_an_admin_changes_adapters_or_sees_their_paths(tmp_path):
 
 
 async def test_the_right_is_checked_however_a_path_comes_to_match_the_route(tmp_path):
-    """Here by a prefix. Some releases of Starlette also match a path with a newline after it."""
     (keys := tmp_path / "keys.yaml").write_text(KEYS)
     async with served(root_path="/api", api_keys_file=str(keys)) as (_, _, http):
         for path in (LOAD, UNLOAD):
             response = await http.post("/api" + path, json=BODY, headers={"x-api-key": "plain"})
             assert response.status_code == 403
+        assert (await http.get("/doctor%0A", headers={"x-api-key": "plain"})).status_code == 403
 
 
 async def test_without_keys_anyone_but_a_web_page_may():
