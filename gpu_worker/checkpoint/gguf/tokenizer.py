@@ -5,6 +5,7 @@ before merging it gives only by a name, which `PRE_TOKENIZERS` spells out.
 """
 
 import json
+import re
 from typing import Any, NamedTuple
 
 from gguf import TokenType
@@ -22,6 +23,8 @@ _ENDINGS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
     *("<|return|>", "<|call|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
 )
+# The converter lists these as text if only SentencePiece's own file names them, as Gemma's may.
+_MARKER = re.compile(r"<\|\w+\|>|<(start|end)_of_turn>")
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -98,12 +101,8 @@ def tokenizer_files(file: GGUFFile) -> dict[str, str]:
 def ending_ids(file: GGUFFile) -> list[int]:
     """The tokens that end a reply."""
     named = [file.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
-    tokens, kinds = (file.get(f"tokenizer.ggml.{key}", []) for key in ("tokens", "token_type"))
-    found = {
-        token: index
-        for index, (token, kind) in enumerate(zip(tokens, kinds, strict=False))
-        if kind != TokenType.NORMAL and token in _ENDINGS
-    }
+    tokens = file.get("tokenizer.ggml.tokens", [])
+    found = {token: index for index, token in enumerate(tokens) if token in _ENDINGS}
     ids = {*found.values(), *(each for each in named if isinstance(each, int))}
     # In gpt-oss's format this one ends a message, and the reply goes on.
     return sorted(ids - {found.get("<|end|>")} if "<|return|>" in found else ids)
@@ -117,7 +116,13 @@ def _vocabulary(file: GGUFFile) -> _Vocabulary:
         raise ValueError(f"it has {len(tokens)} tokens, and the kinds of {len(kinds)}")
     while tokens[-1] == f"[PAD{len(tokens) - 1}]":
         tokens.pop()
-    return _Vocabulary(tokens, kinds[: len(tokens)])
+    listed = zip(tokens, kinds, strict=False)
+    kinds = [TokenType.CONTROL if _is_marker(*each) else each[1] for each in listed]
+    return _Vocabulary(tokens, kinds)
+
+
+def _is_marker(token: str, kind: int) -> bool:
+    return kind == TokenType.NORMAL and bool(_MARKER.fullmatch(token))
 
 
 def _byte_level(file: GGUFFile, vocabulary: _Vocabulary) -> tuple[Tokenizer, bool]:
@@ -203,20 +208,28 @@ def _roles(file: GGUFFile, vocabulary: _Vocabulary) -> dict[str, str]:
         role: file.get(f"tokenizer.ggml.{key}_token_id", usual.get(key, -1))
         for role, key in _ROLES.items()
     }
-    tokens = vocabulary.tokens
-    return {role: tokens[index] for role, index in ids.items() if 0 <= index < len(tokens)}
+    tokens, kinds = vocabulary
+    # A role makes its token special, and a config.json's pad_token_id of 0 may be the sign "!".
+    return {
+        role: tokens[at]
+        for role, at in ids.items()
+        if 0 <= at < len(tokens)
+        and (kinds[at] != TokenType.NORMAL or re.fullmatch("<.+>", tokens[at]))
+    }
 
 
 def _around_text(file: GGUFFile, roles: dict[str, str], backend: Tokenizer, bos: bool) -> Any:
-    wanted = {"bos_token": bos, "eos_token": False}
-    added = {
-        role: (role, backend.token_to_id(roles[role]))
-        for role, usual in wanted.items()
-        if role in roles and file.get(f"tokenizer.ggml.add_{role}", usual)
+    # Gemma 4 needs its BOS, though its first files say not to add one.
+    is_gemma4 = file.get("tokenizer.ggml.model") == "gemma4"
+    wanted = {
+        "bos_token": is_gemma4 or file.get("tokenizer.ggml.add_bos_token", bos),
+        "eos_token": file.get("tokenizer.ggml.add_eos_token"),
     }
+    added = {role: token for role, token in roles.items() if wanted.get(role)}
     pieces = [piece for piece in ("bos_token", "$A", "eos_token") if piece in (*added, "$A")]
     tokens = [
-        {"id": role, "ids": [index], "tokens": [roles[role]]} for role, index in added.values()
+        {"id": role, "ids": [backend.token_to_id(token)], "tokens": [token]}
+        for role, token in added.items()
     ]
     return processors.TemplateProcessing(single=pieces, pair="$A $B", special_tokens=tokens)
 

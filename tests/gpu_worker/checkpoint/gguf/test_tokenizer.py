@@ -108,12 +108,34 @@ def test_the_file_says_what_goes_around_a_text_and_which_templates_there_are(tmp
 @pytest.mark.parametrize(
     ("tokens", "endings"),
     [
-        ({"<|end|>": CONTROL, "<|user|>": CONTROL, "<eos>": NORMAL}, [0, 3]),
+        ({"<|end|>": CONTROL, "<|user|>": CONTROL, "</s>": NORMAL}, [0, 3]),
         ({"<|end|>": CONTROL, "<|call|>": CONTROL, "<|return|>": CONTROL}, [0, 4, 5]),
     ],
 )
 def test_the_end_of_a_turn_ends_a_reply(tmp_path, tokens, endings):
     assert ending_ids(small(tmp_path / "v.gguf", tokens, eos_token_id=0)) == endings
+
+
+@pytest.mark.parametrize(
+    ("start", "end"), [("<start_of_turn>", "<end_of_turn>"), ("<|im_start|>", "<|im_end|>")]
+)
+def test_turn_markers_that_are_listed_as_text_are_special(tmp_path, start, end):
+    file = small(tmp_path / "v.gguf", {start: NORMAL, end: NORMAL, "<b>": NORMAL})
+    ours = rebuilt(file)
+    assert ours.encode(f"{start}ab{end}") == [3, 2, 4]
+    assert (ours.special_ids, ending_ids(file)) == ({3, 4}, [4])
+
+
+@pytest.mark.parametrize("role", ["padding", "unknown", "bos"])
+def test_a_role_that_names_a_letter_leaves_it_a_letter(tmp_path, role):
+    ours = rebuilt(small(tmp_path / "v.gguf", {}, **{f"{role}_token_id": 0}))
+    assert ours.encode("ab") == [2]
+    assert ours.decode([0], skip_special_tokens=True) == "a"
+
+
+def test_gemma_4_begins_with_bos_though_its_first_files_say_no(tmp_path):
+    keys = {"model": "gemma4", "bos_token_id": 3, "add_bos_token": False, "add_space_prefix": False}
+    assert rebuilt(small(tmp_path / "v.gguf", {"<bos>": CONTROL}, **keys)).encode("ab") == [3, 2]
 
 
 @pytest.mark.parametrize(
