@@ -29,10 +29,8 @@ def open_draft(name: str, settings: WorkerSettings, tokenizer: Tokenizer | None)
     bundle = cached_bundle(draft.tokenizer_folder)
     if tokenizer is not None and bundle:
         own = Tokenizer(bundle)
-        if own.vocab_size != tokenizer.vocab_size or any(
-            own.token_bytes(token) != tokenizer.token_bytes(token)
-            for token in range(own.vocab_size)
-        ):
+        drafted = range(draft.config.vocab_size)
+        if any(own.token_bytes(token) != tokenizer.token_bytes(token) for token in drafted):
             raise StartupError(
                 f"{name} has another tokenizer than the model it would draft for, so choose "
                 f"another --spec-model or use --spec-method ngram."

@@ -4,11 +4,15 @@ import json
 import shutil
 
 import pytest
+import tokenizers
 import torch
 from safetensors.torch import load_file, save_file
 
+from gpu_worker.speculation.pairing import open_draft
 from octavo_core.errors import StartupError
 from octavo_core.protocol.request import Sampling
+from octavo_core.settings.worker import WorkerSettings
+from octavo_core.text.tokenizer import Tokenizer, bundle_tokenizer
 from tests.support.checkpoints import greedy
 from tests.support.driving import (
     SCENARIOS,
@@ -128,6 +132,17 @@ def test_a_draft_model_with_another_tokenizer_is_refused(worded_folder, tmp_path
     path.write_text(json.dumps(definition))
     with pytest.raises(StartupError, match=r"another tokenizer.*--spec-model"):
         load(worded_folder, spec_model=other)
+
+
+@pytest.mark.slow
+def test_a_draft_model_need_not_know_tokens_that_it_has_no_rows_for(worded_folder, tmp_path):
+    """The GGUF file of a small Gemma 3 ends before the large ones' token for an image."""
+    backend = tokenizers.Tokenizer.from_file(str(worded_folder / "tokenizer.json"))
+    draft = edited_copy(worded_folder, tmp_path / "draft", vocab_size=backend.get_vocab_size())
+    backend.add_special_tokens(["<image>"])
+    larger = edited_copy(worded_folder, tmp_path / "larger")
+    backend.save(f"{larger}/tokenizer.json")
+    open_draft(draft, WorkerSettings(), Tokenizer(bundle_tokenizer(larger)))
 
 
 def test_a_draft_model_in_8_bits_is_nearly_always_right_and_changes_no_token(
