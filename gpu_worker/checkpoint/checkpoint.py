@@ -67,8 +67,8 @@ def open_checkpoint(model: str, settings: WorkerSettings) -> Checkpoint:
 
 def _open_gguf(model: str, path: Path, settings: WorkerSettings) -> Checkpoint:
     file = open_gguf(path)
-    raw: Json = {**architectures.read_config(file), "eos_token_id": ending_ids(file)}
     try:
+        raw: Json = {**architectures.read_config(file), "eos_token_id": ending_ids(file)}
         raw = for_context(overridden(raw, settings.hf_overrides or {}), settings.max_model_len)
         config = _parse_config(model, raw)
     except (TypeError, AttributeError) as error:

@@ -112,6 +112,9 @@ def _rope(keys: _Keys, head_dim: int) -> dict[str, Any]:
     if kind == "yarn":
         given = {ours: keys(f"rope.scaling.{key}", None) for ours, key in _YARN_KEYS.items()}
         given = {key: value for key, value in given.items() if value is not None}
+        # Below 1 it is vLLM's attn_factor, which has the same key, and which transformers ignores.
+        if given.get("attention_factor", 1) < 1:
+            del given["attention_factor"]
         return rope | {"rope_type": kind, "factor": factor, "mscale": 1.0} | trained | given
     return rope if kind == "none" else rope | {"rope_type": kind, "factor": factor}
 
@@ -188,9 +191,9 @@ def _qwen3_5(keys: _Keys) -> Json:
     }
 
 
-def _gemma(keys: _Keys, period: int, layers_of_27b: int = 0) -> dict[str, Any]:
+def _gemma(keys: _Keys, period: int, layers_of_27b: int = 0, window: int = 0) -> dict[str, Any]:
     """No key gives the scale of the scores, which differs only in the models of 27B."""
-    raw, window = _decoder(keys), keys("attention.sliding_window", 0)
+    raw, window = _decoder(keys), keys("attention.sliding_window", window)
     narrow = raw["hidden_size"] // raw["num_attention_heads"]
     return raw | {
         "query_pre_attn_scalar": narrow if keys.layers == layers_of_27b else raw["head_dim"],
@@ -201,8 +204,10 @@ def _gemma(keys: _Keys, period: int, layers_of_27b: int = 0) -> dict[str, Any]:
 
 
 def _gemma2(keys: _Keys) -> Json:
-    cap = {"attn_logit_softcapping": keys("attn_logit_softcapping", 50.0)}
-    return _gemma(keys, 2, 46) | cap | {"model_type": "gemma2"}
+    """Its first files give neither the window nor the caps."""
+    usual = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+    caps = {key: keys(key, cap) or None for key, cap in usual.items()}
+    return _gemma(keys, 2, 46, window=4096) | caps | {"model_type": "gemma2"}
 
 
 def _gemma3(keys: _Keys) -> Json:

@@ -25,7 +25,10 @@ _PREFERRED = {
 }
 _IN_REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(.+\.gguf)", re.IGNORECASE)
 _TAGGED = re.compile(r"(.+):([\w.-]+)")
-_NO_MODEL = re.compile(r"(^|[-./_])mmproj|(^|/)imatrix[^/]*$|[-.]imatrix\.gguf$", re.IGNORECASE)
+_NO_MODEL = re.compile(
+    r"(^|[-./_])mmproj|(^|/)(imatrix|(mtp|eagle3|dflash|dspark)-)[^/]*$|[-.]imatrix\.gguf$",
+    re.IGNORECASE,
+)
 _PART = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.gguf$", re.IGNORECASE)
 
 
@@ -95,7 +98,7 @@ def read_choice(model: str, load_format: str = "auto") -> GGUFChoice:
 
 
 def _models(names: Collection[str]) -> list[str]:
-    """Vision towers and importance matrices come as GGUF files too."""
+    """Vision towers, heads that draft and importance matrices come as GGUF files too."""
     return sorted(n for n in names if n.lower().endswith(".gguf") and not _NO_MODEL.search(n))
 
 

@@ -19,6 +19,7 @@ from octavo_core.errors import StartupError
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 QUANTIZED_TYPES = ("Q8_0", "Q6_K", "Q5_K", "Q5_0", "Q5_1", "Q4_K", "Q4_0", "Q4_1", "MXFP4")
+MOST_HEADER_BYTES = 256 << 20  # Gemma 4's vocabulary takes 15 MiB
 _LENGTH = struct.Struct("<Q")  # before each string
 _ARRAY = struct.Struct("<IQ")  # before each array: its items' type, and their count
 _ITEMS = GGUFReader.gguf_scalar_to_np
@@ -153,13 +154,24 @@ class _Header(GGUFReader):
         item, length = _ARRAY.unpack_from(data, orig_offs)
         start = end = orig_offs + _ARRAY.size
         if item == GGUFValueType.STRING:
+            self._reach(start + length * _LENGTH.size)
             for _ in range(length):
                 end += _LENGTH.size + _LENGTH.unpack_from(data, end)[0]
         else:
             end += length * np.dtype(_ITEMS[GGUFValueType(item)]).itemsize
-        if end > len(data):
-            raise ValueError("an array runs past the end of the file")
+        self._reach(end)
         return end - orig_offs, [np.array([item, length, start, end])], [0], [GGUFValueType.ARRAY]
+
+    def _get_str(self, offset: int) -> tuple[NDArray[np.uint64], NDArray[np.uint8]]:
+        self._reach(offset + _LENGTH.size + _LENGTH.unpack_from(self.data.data, offset)[0])
+        return super()._get_str(offset)
+
+    def _reach(self, end: int) -> None:
+        """A damaged length must not have the weights read as text."""
+        if end > len(self.data):
+            raise ValueError("a value runs past the end of the file")
+        if end > MOST_HEADER_BYTES:
+            raise ValueError(f"it would take over {MOST_HEADER_BYTES >> 20} MiB")
 
     def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
         self.listed = fields

@@ -1,5 +1,7 @@
 """Finding a GGUF file, what is learnt from it, and what is refused."""
 
+import math
+import os
 import shutil
 import struct
 from pathlib import Path
@@ -21,6 +23,7 @@ from tests.support.logits import load, paged_logits, random_texts
 
 FILES = ["README.md", "config.json", "mmproj-F16.gguf", "m-BF16.gguf", "m-f16.gguf"]
 FILES += ["m-UD-Q4_K_XL.gguf", "m.Q4_K_M.gguf", "m-Q4_K_S.gguf", "imatrix_m.gguf"]
+FILES += ["mtp-m-Q4_K_M.gguf", "drafts/eagle3-m-F16.gguf"]
 FILES += [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
 
 
@@ -125,6 +128,23 @@ def test_flags_apply_as_they_do_to_a_folder(write, folder):
     assert "not given GGUF files" in refusal(path, hf_overrides=dynamic)
 
 
+def test_yarn_does_not_take_vllms_attn_factor_for_the_whole_factor(write):
+    """As DeepSeek-R1-0528-Qwen3-8B has it. transformers and llama.cpp pass over it."""
+    yarn = {"type": "yarn", "factor": 4.0, "original_context_length": 64}
+    yarn = {f"llama.rope.scaling.{key}": value for key, value in yarn.items()}
+    for given, used in ((0.878, 1 + 0.1 * math.log(4)), (1.0, 1.0)):
+        config = opened(write(yarn | {"llama.rope.scaling.yarn_attn_factor": given})).config
+        assert config.mixers[0].rope.attention_factor == pytest.approx(used)
+
+
+def test_the_first_files_of_gemma_2_get_the_window_and_caps_that_they_lack(tmp_path):
+    sizes = {"sliding_window": 4096, "final_logit_softcapping": 30.0}
+    folder = write_checkpoint(tmp_path / "model", "gemma2", attn_logit_softcapping=50.0, **sizes)
+    keys = ("attention.sliding_window", "attn_logit_softcapping", "final_logit_softcapping")
+    early = convert(folder, tmp_path / "early.gguf", keys={f"gemma2.{key}": None for key in keys})
+    assert opened(early).config == opened(convert(folder, tmp_path / "m.gguf")).config
+
+
 def test_a_file_of_floats_can_be_rounded_as_it_loads(write, folder):
     models = (load(each, quantization="int8") for each in (write(type="F32"), folder))
     ours, theirs = (paged_logits([model], random_texts([5]))[0] for model in models)
@@ -146,6 +166,7 @@ def test_a_file_of_floats_can_be_rounded_as_it_loads(write, folder):
         ({"llama.attention.head_count_kv": 3}, "attn_k.weight has 32 rows"),
         ({"llama.attention.key_length": 2**30}, "6,442,450,944 rows"),
         ({"llama.feed_forward_length": 96}, "blk.0.ffn_gate.weight gives"),
+        ({"tokenizer.ggml.tokens": 5}, "malformed"),
         ({"llama.rope.scaling.type": "cubic"}, "'cubic' is not supported"),
     ],
 )
@@ -175,6 +196,14 @@ def test_a_file_that_is_cut_off_anywhere_is_refused(write):
         assert any(why in refusal(path) for why in ("cut off", "not a GGUF")), length
     path.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
     assert "unfinished download" in refusal(path)
+
+
+@pytest.mark.parametrize("types", [(8,), (9, 0), (9, 8)], ids=["string", "bytes", "strings"])
+def test_a_header_may_not_take_the_whole_of_a_large_file(tmp_path, types):
+    path, value = tmp_path / "m.gguf", struct.pack(f"<{len(types)}IQ", *types, 2**29)
+    path.write_bytes(b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 1) + b"k" + value)
+    os.truncate(path, 2**33)  # a hole, which takes no disk
+    assert "over 256 MiB" in refusal(path)
 
 
 @pytest.mark.parametrize("method", ["mtp", "eagle3"])
