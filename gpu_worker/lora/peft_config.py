@@ -23,15 +23,16 @@ _PLAIN = re.compile(r"[\w.]*")
 
 # They describe the adapter, or only shape its training. A bias shows among the tensors.
 _IGNORED = {
-    *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type"),
+    *("auto_mapping", "base_model_name_or_path", "revision", "task_type"),
     *("bias", "fan_in_fan_out", "inference_mode", "lora_dropout", "merge_weights"),
     *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
     *("megatron_core", "qalora_group_size", "runtime_config"),
+    *("unsloth_load_in_4bit", "unsloth_training_method"),
 }
 _READ = {
     *("peft_type", "init_lora_weights", "r", "lora_alpha", "use_rslora"),
     *("rank_pattern", "alpha_pattern", "target_modules", "target_parameters", "exclude_modules"),
-    *("layers_to_transform", "layers_pattern", "ensure_weight_tying"),
+    *("layers_to_transform", "layers_pattern", "ensure_weight_tying", "peft_version"),
 }
 _REFUSED = {
     "use_dora": "DoRA",
@@ -65,6 +66,7 @@ class PeftConfig:
     layers: list[int]  # none means all
     layers_pattern: list[str]
     tied: bool  # the embedding's pair serves the head too, and is saved under both names
+    versioned: bool  # peft has saved its version since 0.18
 
     def rank_of(self, module: str) -> int:
         return int(_by_pattern(self.rank_pattern, self._key(module), self.rank))
@@ -129,6 +131,7 @@ def read_config(folder: Path) -> PeftConfig:
         layers=_listed(get("layers_to_transform", [], *numbers)),
         layers_pattern=_listed(get("layers_pattern", [], *names) or []),
         tied=get("ensure_weight_tying", False, *switch),
+        versioned=bool(raw.get("peft_version")),
     )
 
 

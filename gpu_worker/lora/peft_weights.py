@@ -6,9 +6,10 @@ A tensor with no place would change the output in peft and not here, so it is re
 import io
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -27,10 +28,26 @@ _WRAPPERS = re.compile(
 )
 # A state dict that was saved by hand still has peft's name for the adapter.
 _FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.default)?(?:\.weight)?")
-_WHOLE = re.compile(r"(.+?)(?:\.base_layer)?\.weight")
+_WHOLE = re.compile(r"(.+?)(\.base_layer)?\.weight")
 _LAYER = re.compile(r"model\.layers\.\d+\.(.+)")
 # Parts of a multimodal model that text never passes through.
 _TOWER = re.compile(r"(^|\.)(vision_\w+|visual|audio_\w+|embed_(vision|audio)|\w+_projector)\.")
+
+
+class TableRows(NamedTuple):
+    """Some of the base's embedding or head."""
+
+    first: int
+    values: Tensor
+    quantized: bool
+
+
+class Stored(NamedTuple):
+    """What the base's checkpoint tells, and its layers do not."""
+
+    table: Callable[[str], Iterator[TableRows]]  # by module; nothing if it cannot be read
+    unread: Collection[str]  # modules that it may hold, though no token passes through them
+    scales_embedding: bool  # within that module, in every release of transformers
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,7 +57,7 @@ class Base:
     modules: Mapping[str, tuple[int, int]]  # the outputs and inputs of each that can be adapted
     dtype: torch.dtype
     max_rank: int
-    stored_table: Callable[[str], Tensor | None]  # the embedding or the head, if stored as floats
+    stored: Stored
 
     def name_of(self, module: str) -> str:
         """From its name in transformers' model, which the checkpoint may spell otherwise."""
@@ -65,7 +82,9 @@ def read_pairs(folder: Path, base: Base) -> dict[str, Pair]:
             raise AdapterError(f"The adapter has only lora_{next(iter(own))} of {module}.")
         if _TOWER.search(module) and not own["B"].float().any():
             continue  # training on text leaves it at zero, where it adds nothing
-        if (name := base.name_of(module)) in pairs:
+        if (name := base.name_of(module)) in base.stored.unread:
+            continue
+        if name in pairs:
             raise AdapterError(f"The adapter holds {name} under two names.")
         pairs[name] = _checked_pair(module, own["A"], own["B"], config, base)
     if not pairs:
@@ -104,6 +123,11 @@ def _checked_pair(module: str, a: Tensor, b: Tensor, config: PeftConfig, base: B
         raise AdapterError(f"The adapter changes {module:.200}, {_why_not(name)}.")
     if not (config.targets(module) or (config.tied and name in (EMBEDDING, HEAD))):
         raise AdapterError(f"The adapter holds {module}, which its {CONFIG_FILE} does not target.")
+    if name == EMBEDDING and base.stored.scales_embedding and not config.versioned:
+        raise AdapterError(
+            f"The adapter changes {module}, which this model scales, and peft before 0.18 left "
+            f"LoRA out of that scale. Its {CONFIG_FILE} has no peft_version, so it is that old."
+        )
     rank, (outputs, inputs) = config.rank_of(module), base.modules[name]
     if rank > base.max_rank:
         raise AdapterError(
@@ -148,17 +172,38 @@ def _check_copy(name: str, tensor: Tensor, base: Base) -> None:
             f"The adapter's {name} is {list(tensor.shape)}, and this model's is "
             f"{[vocab_size, hidden]}. New tokens are not supported."
         )
-    if (own := base.stored_table(module)) is None:
+    compared = 0
+    for first, own, quantized in base.stored.table(module):
+        if quantized and not found[2]:
+            break  # it may have been trained, by less than the base was rounded
+        if not (_near if quantized else _same)(own, tensor[first : first + len(own)]):
+            raise AdapterError(
+                f"The adapter's {name} differs from this model's, so it was trained whole or "
+                f"belongs to another model. Neither is supported."
+            )
+        compared += len(own)
+    if compared < vocab_size:
         raise AdapterError(
             f"The adapter holds all of {name}, and this model has no floats to compare it with. "
             f"If it was not trained, save the adapter with save_embedding_layers=False."
         )
+
+
+def _same(own: Tensor, saved: Tensor) -> bool:
+    """Either may have been rounded to a narrower float on its way."""
     loaded_as = (torch.float32, torch.bfloat16, torch.float16)
-    if not any(torch.equal(own.to(dtype).to(tensor.dtype), tensor) for dtype in loaded_as):
-        raise AdapterError(
-            f"The adapter's {name} differs from this model's, so it was trained whole or belongs "
-            f"to another model. Neither is supported."
-        )
+    return torch.equal(saved.to(own.dtype), own) or any(
+        torch.equal(own.to(dtype).to(saved.dtype), saved) for dtype in loaded_as
+    )
+
+
+def _near(own: Tensor, saved: Tensor) -> bool:
+    """Four bits move a row by a tenth of its length, and a new token's row moves by all of it.
+
+    The rows of unused tokens can be so small that their scales were rounded to zero.
+    """
+    error, size = (each.square().mean(1).sqrt() for each in (saved.float() - own, own))
+    return bool((error <= size / 2 + 1e-4).all())
 
 
 def _check_depth(modules: list[str], config: PeftConfig, base: Base) -> None:

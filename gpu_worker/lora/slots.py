@@ -5,7 +5,6 @@ A slot is filled by one copy, queued behind the steps of earlier plans. So those
 adapter that it held before, and the host waits for nothing.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
@@ -25,7 +24,7 @@ from gpu_worker.kernels.lora import (
 )
 from gpu_worker.kernels.native.memory import advise_huge_pages
 from gpu_worker.lora.adapter import Adapter, digest_of
-from gpu_worker.lora.peft_weights import Base, read_pairs
+from gpu_worker.lora.peft_weights import Base, Stored, read_pairs
 from gpu_worker.lora.targets import Target, segments_of, targets_of
 from gpu_worker.platform.device import is_out_of_memory
 from gpu_worker.quantization.method import LinearSpec
@@ -59,16 +58,14 @@ class LoRASlots:
 
         return add
 
-    def allocate(
-        self, group: Group, most_tokens: int, stored_table: Callable[[str], Tensor | None]
-    ) -> None:
+    def allocate(self, group: Group, most_tokens: int, stored: Stored) -> None:
         """Every rank calls it at once, and learns of the modules on other pipeline stages."""
         shapes = group.gather({target.module: target.shape for target in self._targets})
         self.base = Base(
             modules={module: shape for own in shapes for module, shape in own.items()},
             dtype=self._dtype,
             max_rank=self._max_rank,
-            stored_table=stored_table,
+            stored=stored,
         )
         lines = directory_lines(len(self._targets))
         for each in self._targets:

@@ -1,17 +1,12 @@
 """What a worker's start does for LoRA."""
 
 import logging
-from functools import partial
-
-import torch
-from torch import Tensor
 
 from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.checkpoint.config import DecoderConfig
-from gpu_worker.checkpoint.tensor_names import EMBEDDING, HEAD, decoder_name
 from gpu_worker.distributed.group import Group
 from gpu_worker.lora.slots import LoRASlots
-from gpu_worker.models.loader import open_weights
+from gpu_worker.startup.stored_base import stored_base
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 
@@ -35,23 +30,10 @@ def allocate_slots(
 ) -> None:
     # A graph has room for every row with all its drafts, whatever the budget.
     most_tokens = max(budget, settings.max_num_seqs * (1 + settings.max_drafts))
-    lora.allocate(group, most_tokens, partial(_stored_table, checkpoint))
+    lora.allocate(group, most_tokens, stored_base(checkpoint))
     log.info(
         "%d slots for LoRA adapters of up to rank %d take %.0f MiB.",
         lora.count,
         settings.max_lora_rank,
         lora.nbytes / 2**20,
     )
-
-
-def _stored_table(checkpoint: Checkpoint, module: str) -> Tensor | None:
-    config, cpu = checkpoint.config, torch.device("cpu")
-    assert isinstance(config, DecoderConfig)
-    names = (module, EMBEDDING, HEAD) if config.tied_embeddings else (module,)
-    try:
-        weights = open_weights(checkpoint.weight_files, cpu, torch.float32, decoder_name)
-        if (name := next(filter(weights.has_matrix, names), None)) is None:
-            return None
-        return weights.read_floats(f"{name}.weight", (config.vocab_size, config.hidden_size))
-    except (StartupError, OSError):  # it is quantised, or its file has gone
-        return None

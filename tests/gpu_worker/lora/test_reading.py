@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from gpu_worker.lora import peft_config, peft_weights
 from gpu_worker.lora.peft_config import AdapterError
+from gpu_worker.startup import stored_base
 from tests.support.adapters import (
     ADAPTER_WEIGHTS,
     edit_adapter_config,
@@ -18,6 +19,7 @@ from tests.support.adapters import (
 )
 from tests.support.checkpoints import write_checkpoint
 from tests.support.driving import load
+from tests.support.gguf_files import convert
 
 Q_PROJ = "base_model.model.model.layers.1.self_attn.q_proj"
 A, B = f"{Q_PROJ}.lora_A.weight", f"{Q_PROJ}.lora_B.weight"
@@ -102,6 +104,7 @@ def test_the_digest_follows_what_changes_the_output_and_nothing_else(read, train
     original = read(trained)
     edit_adapter_config(folder, lora_dropout=0.1, base_model_name_or_path="a/b", future=None)
     edit_adapter_config(folder, bias="lora_only", task_type="CAUSAL_LM", init_lora_weights="eva")
+    edit_adapter_config(folder, unsloth_training_method="qlora", peft_version=None)
     assert read(folder).digest == original.digest
     digests = {original.digest}
     for change in ({"lora_alpha": 9}, {"use_rslora": True}, {"alpha_pattern": {"q_proj": 1}}):
@@ -226,3 +229,35 @@ def test_all_linear_on_a_model_with_experts_is_refused(tmp_path, family, named):
     base = write_checkpoint(tmp_path / "base", family)
     with closing(load(base, enable_lora=True)) as runner, pytest.raises(AdapterError, match=named):
         runner.lora.read(train_adapter(base, tmp_path / "adapter", steps=1))
+
+
+@pytest.mark.parametrize("type", ["F16", "Q4_0"])
+def test_a_saved_head_is_compared_with_that_of_a_gguf_file(
+    read, tiny_folder, trained, folder, tmp_path, monkeypatch, type
+):
+    monkeypatch.setattr(stored_base, "ROWS_AT_ONCE", 50)
+    head = load_file(trained / ADAPTER_WEIGHTS)[HEAD]
+    base = convert(tiny_folder, tmp_path / "a.gguf", lambda n: "F16" if "blk." in n else type)
+    with closing(load(base, enable_lora=True)) as runner:
+        assert runner.lora.read(folder).digest == read(trained).digest
+        edit_adapter_weights(folder, setting(**{HEAD: torch.cat([head[:-1], head[:1]])}))
+        with pytest.raises(AdapterError, match="differs"):
+            runner.lora.read(folder)
+        whole = {HEAD: None, HEAD.replace(".base_layer", ""): head * 1.01}
+        edit_adapter_weights(folder, setting(**whole))
+        with pytest.raises(AdapterError, match="differs" if type == "F16" else "no floats"):
+            runner.lora.read(folder)
+
+
+@pytest.mark.slow
+def test_gemma_4_as_older_libraries_trained_it(tmp_path):
+    base, targets = write_checkpoint(tmp_path / "base", "gemma4_text"), ["k_proj", "embed_tokens"]
+    folder = train_adapter(base, tmp_path / "adapter", steps=1, target_modules=targets)
+    with closing(load(base, enable_lora=True)) as runner:
+        digest = runner.lora.read(folder).digest
+        # They gave keys to the layers that share another's, and so pairs too.
+        edit_adapter_weights(folder, setting(**pair("model.layers.4.self_attn.k_proj")))
+        assert runner.lora.read(folder).digest == digest
+        edit_adapter_config(folder, peft_version=None)
+        with pytest.raises(AdapterError, match=r"embed_tokens.*before 0\.18"):
+            runner.lora.read(folder)
