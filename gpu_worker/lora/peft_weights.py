@@ -29,7 +29,14 @@ _WRAPPERS = re.compile(
 # A state dict that was saved by hand still has peft's name for the adapter.
 _FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.default)?(?:\.weight)?")
 _WHOLE = re.compile(r"(.+?)(\.base_layer)?\.weight")
-_LAYER = re.compile(r"model\.layers\.\d+\.(.+)")
+_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
+# What transformers calls a module, and what some family's checkpoints do.
+_RESPELT = (
+    (r"\.shared_experts\.", ".shared_mlp."),
+    (r"\.mlp\.gate$", ".block_sparse_moe.gate"),
+    (r"\.mlp\.gate$", ".mlp.router.gate"),
+    (r"\.router$", ".router.layer"),
+)
 # Parts of a multimodal model that text never passes through.
 _TOWER = re.compile(r"(^|\.)(vision_\w+|visual|audio_\w+|embed_(vision|audio)|\w+_projector)\.")
 
@@ -62,8 +69,8 @@ class Base:
     def name_of(self, module: str) -> str:
         """From its name in transformers' model, which the checkpoint may spell otherwise."""
         name = decoder_name(f"{module}.weight").removesuffix(".weight")
-        hunyuans = name.replace(".shared_experts.", ".shared_mlp.")
-        return hunyuans if hunyuans in self.modules else name
+        spellings = (name, *(re.sub(theirs, stored, name) for theirs, stored in _RESPELT))
+        return next(filter(self.modules.__contains__, spellings), name)
 
 
 def read_pairs(folder: Path, base: Base) -> dict[str, Pair]:
@@ -208,13 +215,13 @@ def _near(own: Tensor, saved: Tensor) -> bool:
 
 def _check_depth(modules: list[str], config: PeftConfig, base: Base) -> None:
     """An adapter for a shallower model of the same width fits, but leaves layers out."""
-    prefixes = {}  # of the layers in training, by what follows a layer's number
+    trained = {}  # a module's name in training, by what follows a layer's number in the model's
     for module in modules:
         if found := _LAYER.fullmatch(base.name_of(module)):
-            prefixes[found[1]] = module.removesuffix(f".{found[1]}").rpartition(".")[0]
+            trained[found[2]] = module
     for name in sorted(base.modules.keys() - set(map(base.name_of, modules))):
-        if (found := _LAYER.fullmatch(name)) and found[1] in prefixes:
-            module = prefixes[found[1]] + name.removeprefix("model.layers")
+        if (found := _LAYER.fullmatch(name)) and found[2] in trained:
+            module = re.sub(r"\.\d+\.", f".{found[1]}.", trained[found[2]], count=1)
             if config.targets(module):
                 raise AdapterError(
                     f"The adapter's {CONFIG_FILE} targets {module}, but it has no weights for "

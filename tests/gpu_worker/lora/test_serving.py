@@ -222,6 +222,24 @@ def test_a_plan_may_load_only_what_is_held_into_a_slot_that_exists(lora_runner, 
         lora_runner.launch(replace(plan, adapter_loads=[AdapterLoad(slot=slot, digest="none")]))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "router", "module"),
+    [
+        ("mixtral", "gate", "q_proj"),
+        ("granitemoe", "router", "q_proj"),
+        ("hy_v3", "gate", "shared_experts.up_proj"),
+    ],
+)
+def test_modules_that_transformers_renames(tmp_path, family, router, module):
+    base = write_checkpoint(tmp_path / "base", family)
+    targets = {"target_modules": [module], "target_parameters": [f"{router}.weight"]}
+    folder = train_adapter(base, tmp_path / "adapter", layers_to_transform=[1], **targets)
+    with closing(load(base, **LORA)) as runner:
+        answers, _ = generate(runner, [folder], [PROMPTS[2]])
+    assert_as_in_peft(answers[0], PROMPTS[2], peft_model(base, folder))
+
+
 QUICK = ("phi3",)
 
 
