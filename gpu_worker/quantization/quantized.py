@@ -25,7 +25,11 @@ class QuantizedMethod:
         self._format, self._floats = format, UnquantizedMethod()
 
     def load_linear(self, spec: LinearSpec, weights: Weights, ops: Ops) -> Linear:
+        # A packed matrix that is cut from a larger block, which unpacking has left in PyTorch's
+        # cache, keeps all of that block from the KV pool. For 70B weights that is gigabytes.
+        torch.cuda.empty_cache()
         parts, bias = self._parts(spec, weights), read_bias(spec, weights)
+        torch.cuda.empty_cache()
         if spec.float32 or all(isinstance(part, Tensor) for part in parts):
             return ops.prepare_linear(_widened(parts, spec, weights), bias, spec.wide)
         return ops.prepare_quantized_linear(parts, weights.dtype, bias, spec.wide)

@@ -1,10 +1,18 @@
 """Quantised models at published shapes with few layers: their steps and their memory."""
 
+import gc
+
 import pytest
 import torch
 
+from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.gpu.ops import TritonOps
 from gpu_worker.kernels.gpu.quantized_linear import SCRATCH_BYTES
+from gpu_worker.selfcheck.faults import FaultNote
+from gpu_worker.selfcheck.step_down import StepDown
+from gpu_worker.startup.parts import RunnerParts
+from octavo.bench.presets import QUANTIZED_SHAPES, write_shape
+from octavo_core.settings.worker import WorkerSettings
 from tests.null_device.device import Kind
 from tests.null_device.scenarios import QUANTIZED, WORKLOADS
 from tests.null_device.test_steps import launch
@@ -21,6 +29,22 @@ def test_layers_hold_their_packed_weights_and_share_one_scratch():
     ]
     held = torch.cuda.memory_allocated() - before - SCRATCH_BYTES
     assert 1 <= held / (len(layers) * 4096 * 14_336 * (4 + 16 / 128) / 8) < 1.05
+
+
+@pytest.mark.parametrize("name", QUANTIZED_SHAPES)
+def test_loading_strands_little_memory_between_the_weights(name, tmp_path):
+    def stranded():
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+    settings = WorkerSettings(device="cuda", load_format="dummy", kernel_check="off")
+    place, before = (Group.single(), torch.device("cuda", 0)), stranded()
+    folder = str(write_shape(QUANTIZED_SHAPES[name], tmp_path))
+    step_down = StepDown(settings, *place, FaultNote(folder, place[1]))
+    parts = RunnerParts(folder, settings, *place, step_down)
+    assert stranded() - before < 64 * 2**20
+    del parts
 
 
 @pytest.fixture(scope="module", params=QUANTIZED)
