@@ -139,7 +139,7 @@ scheduler:
 
 worker:
   enabled: true
-  model: HuggingFaceTB/SmolLM2-135M-Instruct # on the hub, or a folder in one of `volumes`
+  model: HuggingFaceTB/SmolLM2-135M-Instruct # on the hub, or a folder or GGUF file in `volumes`
   servedModelName: "" # the name that clients use; by default, `model`
   replicas: 1
   args: [] # flags of `octavo worker`, such as --max-model-len=8192
