@@ -32,7 +32,10 @@ def read_gptq(tensors: MatrixTensors, scheme: Scheme, form: Form) -> QuantizedMa
     codes = unpack(tensors.rows(stored.T), bits)[:, :inputs]
     shape = (count_groups(inputs, scheme.group), words(outputs, bits))
     packed = tensors.view("qzeros", (torch.int32,), shape)
-    if scheme.layout == "gptq":
+    if not form.zeros and (packed == packed[0, 0]).all():
+        # Symmetric kernels never read them, so published files fill them in either version's way.
+        packed = torch.full_like(packed, _ONE_IN_EACH_CODE[bits]) << bits - 1
+    elif scheme.layout == "gptq":
         # The first version stores each zero point less one. A 0 has borrowed from its neighbour.
         packed = packed + _ONE_IN_EACH_CODE[bits]
     matrix = _matrix(tensors, form, codes, tensors.rows(unpack(packed, bits).T))

@@ -134,3 +134,18 @@ def test_gptq_that_calls_itself_symmetric_keeps_zero_points_that_are_not(origina
     edit_config(folder, drop=["quantization_config"])
     (folder / "quantize_config.json").write_text(json.dumps(said))
     torch.testing.assert_close(paged_logits([load(folder)], random_texts([5])), before)
+
+
+@pytest.mark.parametrize("word", [0x77777777, 0x88888888, 0], ids=hex)
+def test_symmetric_gptq_has_its_zero_in_the_middle_whatever_fills_qzeros(copy_of, word):
+    folder, texts = copy_of("gptq"), random_texts([5])
+    zeros = {name: t for name, t in stored_tensors(folder).items() if name.endswith("qzeros")}
+
+    def logits(word, **said):
+        full = {name: torch.full(t.shape, word).int() for name, t in zeros.items()}
+        edit_weights(folder, add=full)
+        edit_config(folder, quantization_config=quantization_of(folder) | said)
+        return paged_logits([load(folder)], texts)
+
+    expected = logits(0x77777777, sym=False)
+    torch.testing.assert_close(logits(word, sym=True), expected)
