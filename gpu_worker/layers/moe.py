@@ -21,6 +21,7 @@ from gpu_worker.kernels.moe import RoutingSpec
 from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.layers.linear import ColumnParallelLinear, LinearLayer
 from gpu_worker.layers.norm import NormedInput
+from gpu_worker.quantization.expert_layout import as_split
 from gpu_worker.quantization.method import ExpertsSpec, LinearSpec, Projection
 
 
@@ -99,6 +100,7 @@ class MoE:
         group, hidden, inner = build.group, build.config.hidden_size, moe.intermediate_size
         held = group.experts_of(moe.count, group.dp_rank)
         columns = range(inner) if group.expert_parallel else build.share(inner)
+        moe = as_split(moe, name, build.weights)
         spec = ExpertsSpec(name=name, moe=moe, hidden_size=hidden, held=held, columns=columns)
         self.experts = build.method.load_experts(spec, build.weights, build.ops)
         self.exchange = None

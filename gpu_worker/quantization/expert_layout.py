@@ -36,6 +36,13 @@ def as_stored(moe: MoEConfig, layer: str, weights: Weights) -> MoEConfig:
     )
 
 
+def as_split(moe: MoEConfig, name: str, weights: Weights) -> MoEConfig:
+    """A quantiser may split the stacks that a model was published with."""
+    if moe.bias or not weights.has_matrix(f"{name}.experts.0.down_proj"):
+        return moe
+    return replace(moe, names=MoEConfig.names)
+
+
 def stored_matrices(spec: ExpertsSpec, weights: Weights, expert: int) -> list[StoredMatrix]:
     """The shard's rows of one expert's gate and up, and all of its down."""
     hidden, inner = spec.hidden_size, spec.moe.intermediate_size

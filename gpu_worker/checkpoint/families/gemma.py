@@ -9,6 +9,7 @@ its small models share KV between layers and have per-layer embeddings, and one 
 from dataclasses import replace
 
 from gpu_worker.checkpoint.config import (
+    STACKED_EXPERTS,
     AttentionConfig,
     DecoderConfig,
     Json,
@@ -207,6 +208,7 @@ def _gemma4_experts(raw: Json) -> MoEConfig:
         experts_of({**raw, **chosen}),
         intermediate_size=size(raw, "moe_intermediate_size"),
         activation="gelu_tanh",
+        names=STACKED_EXPERTS,
         router=RouterConfig(
             module="router.proj", norm="router.scale", expert_scales="router.per_expert_scale"
         ),
