@@ -224,17 +224,12 @@ def test_a_plan_may_load_only_what_is_held_into_a_slot_that_exists(lora_runner, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "router", "module"),
-    [
-        ("mixtral", "gate", "q_proj"),
-        ("granitemoe", "router", "q_proj"),
-        ("hy_v3", "gate", "shared_experts.up_proj"),
-    ],
+    ("family", "router"), [("mixtral", "gate"), ("granitemoe", "router"), ("hy_v3", "gate")]
 )
-def test_modules_that_transformers_renames(tmp_path, family, router, module):
-    base = write_checkpoint(tmp_path / "base", family)
-    targets = {"target_modules": [module], "target_parameters": [f"{router}.weight"]}
-    folder = train_adapter(base, tmp_path / "adapter", layers_to_transform=[1], **targets)
+def test_modules_that_transformers_renames(tmp_path, family, router):
+    base, one_layer = write_checkpoint(tmp_path / "base", family), r".*\.1\..*(q|shared.*up)_proj"
+    targets = {"target_modules": one_layer, "target_parameters": [f"{router}.weight"]}
+    folder = train_adapter(base, tmp_path / "adapter", **targets)
     with closing(load(base, **LORA)) as runner:
         answers, _ = generate(runner, [folder], [PROMPTS[2]])
     assert_as_in_peft(answers[0], PROMPTS[2], peft_model(base, folder))
