@@ -9,7 +9,6 @@ import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
-from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -51,20 +50,6 @@ def refuse_quantized(files: Sequence[Path]) -> None:
                     "BF16",
                 ):
                     raise _quantized(name, kind)
-
-
-def blame_weights(files: Sequence[Path]) -> str | None:
-    """For logits that are not finite: the error, if a weight is the cause. It may read them all."""
-    for file in (file for file in files if file.suffix == ".safetensors"):
-        with safe_open(file, "pt") as stored:
-            for name in filterfalse(is_harmless, stored.keys()):
-                tensor = stored.get_tensor(name)
-                if tensor.dtype in FLOATS and not tensor.isfinite().all():
-                    return (
-                        "The model's logits are not finite, because a weight holds NaN or "
-                        f"infinity: {name} in {file}."
-                    )
-    return None
 
 
 def _quantized(name: str, kind: str) -> StartupError:

@@ -18,10 +18,11 @@ from transformers import AttentionInterface
 from transformers.utils.logging import set_tqdm_hook
 
 from gpu_worker.checkpoint import hub
+from gpu_worker.checkpoint.blame import blame_weights
 from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.checkpoint.tensor_names import text_name
 from gpu_worker.checkpoint.transformers_config import auto_class, first_line, parse, unsupported
-from gpu_worker.checkpoint.weights import Weights, blame_weights, is_harmless, refuse_quantized
+from gpu_worker.checkpoint.weights import Weights, is_harmless, refuse_quantized
 from gpu_worker.distributed.all_to_all import AllToAllExperts
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import AttentionSpec, KVCache, Ops

@@ -49,6 +49,8 @@ def load_quantized_experts(
                 gate, up = (take_rows(read(each), down.order[units]) for each in inward)
             gate_up, *rest = join([zero_rows(gate, foreign), up])
             forms.add((gate.form, down.form))
+            if rest and gate.form == up.form:
+                raise _mixed(spec, f"those of expert {expert} differ in their activation order")
             if rest or len(forms) > 1:
                 raise _mixed(spec, f"expert {expert} has {gate.form}, {up.form} and {down.form}")
             assert isinstance(gate_up, QuantizedMatrix)

@@ -1,7 +1,7 @@
 """One step before a replica is announced, for a start whose kernel check has not run any."""
 
+from gpu_worker.checkpoint.blame import blame_weights
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
-from gpu_worker.checkpoint.weights import blame_weights
 from gpu_worker.engine import Engine
 from gpu_worker.runner.dummy_plan import dummy_plan
 from octavo_core.errors import StartupError

@@ -8,8 +8,8 @@ from functools import partial
 
 import torch
 
+from gpu_worker.checkpoint.blame import blame_weights
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
-from gpu_worker.checkpoint.weights import blame_weights
 from gpu_worker.distributed.group import Group
 from gpu_worker.forward.cuda_graph import CudaGraphCapture
 from gpu_worker.lora.store import HostStore
