@@ -46,7 +46,7 @@ def load_runner(model: str, settings: WorkerSettings, group: Group) -> ModelRunn
     # A caller's autocast would round the references, and right kernels would fail against them.
     with note.watching(settings), torch.autocast("cuda" if on_gpu else "cpu", enabled=False):
         step_down = StepDown(settings, group, device, note)
-        free_at_start = torch.cuda.mem_get_info(device)[0] if on_gpu else 0
+        free_at_start = _free_memory(device) if on_gpu else 0
         load = partial(RunnerParts, model, settings, group, device, step_down)
         runner = _checked_runner(load(), step_down, free_at_start)
         if runner is None:
@@ -65,6 +65,13 @@ def load_runner(model: str, settings: WorkerSettings, group: Group) -> ModelRunn
         runner.adapters = HostStore(runner.lora, settings)
     log_sampling_defaults(runner.spec.model)
     return runner
+
+
+def _free_memory(device: torch.device) -> int:
+    """Weights that reused what an earlier model left in PyTorch's cache would seem to take none."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
 
 
 def _checked_runner(
