@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gpu_worker.checkpoint.weights import Weights
 from gpu_worker.kernels.quantized import Form, QuantizedMatrix, round_matrix
+from gpu_worker.platform.heap import return_freed_memory
 from gpu_worker.quantization.format import StoredMatrix
 
 # Outliers among a token's activations survive FP8's exponent, and would not survive int8.
@@ -28,6 +29,7 @@ class Rounding:
     def read(self, matrix: StoredMatrix, weights: Weights) -> QuantizedMatrix | None:
         if matrix.exact:
             return None
+        return_freed_memory()  # or the float32 copies of earlier matrices would pile up
         return round_matrix(read_floats(matrix, weights), self._form, weights.device)
 
 
