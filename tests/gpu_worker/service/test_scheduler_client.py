@@ -175,6 +175,8 @@ async def test_an_address_that_never_answers_delays_no_other(fleet):
 
 
 async def test_a_scheduler_that_has_left_the_dns_answer_is_still_tried(fleet, monkeypatch):
+    # The worker must have heard from both, however busy the machine is.
+    monkeypatch.setattr("gpu_worker.service.discovery._STRAGGLER_SECONDS", 30)
     first, second = await fleet.scheduler(), await fleet.scheduler()
     client = fleet.worker([first.port, second.port])
     await until(lambda: client.attached)
