@@ -118,6 +118,10 @@ class QuantizedMatrix:
 Part = QuantizedMatrix | Tensor
 
 
+def count_groups(inputs: int, group: int | None) -> int:
+    return -(-inputs // (group or inputs))
+
+
 def code_values(codes: Tensor, element: Element) -> Tensor:
     """In a new float32 tensor."""
     if element == "fp8":

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gpu_worker.checkpoint.weights import Weights
-from gpu_worker.kernels.quantized import SUPER_BLOCK, Form, QuantizedMatrix
+from gpu_worker.kernels.quantized import SUPER_BLOCK, Form, QuantizedMatrix, count_groups
 from gpu_worker.quantization.cutting import take_rows
 from gpu_worker.quantization.format import Format, StoredMatrix
 
@@ -19,7 +19,7 @@ def random_matrix(
     form: Form, outputs: int, inputs: int, generator: torch.Generator
 ) -> QuantizedMatrix:
     """It uses every code, no two scales are equal, and a product is about as large as its input."""
-    device, groups = generator.device, -(-inputs // (form.group or inputs))
+    device, groups = generator.device, count_groups(inputs, form.group)
 
     def whole(low: int, high: int, columns: int, dtype: torch.dtype = torch.uint8) -> Tensor:
         shape = (outputs, columns)
@@ -38,7 +38,7 @@ def random_matrix(
     if form.row_scales:
         tensors["row_scales"], size = about(size / 100, 1, torch.float32)[:, 0], 100
     if form.super_blocks:
-        blocks = -(-inputs // SUPER_BLOCK)
+        blocks = count_groups(inputs, SUPER_BLOCK)
         # A scale has 6 bits beside an offset, and otherwise 8 with a sign.
         low, high = (0, 64) if form.offsets else (-128, 128)
         tensors["scales"] = whole(low, high, groups, torch.int8)

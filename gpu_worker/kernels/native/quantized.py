@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.kernels.native.linear import pack
 from gpu_worker.kernels.native.structs import DTYPES, ELEMENTS, Fields
-from gpu_worker.kernels.quantized import SUPER_BLOCK, Form, Part, QuantizedMatrix
+from gpu_worker.kernels.quantized import SUPER_BLOCK, Form, Part, QuantizedMatrix, count_groups
 
 SMALLEST_TOP = 1e-30  # as in csrc/quantized_inputs.c
 
@@ -82,7 +82,7 @@ def _row_scales(matrix: QuantizedMatrix) -> Tensor | None:
 def _arrays(matrix: QuantizedMatrix) -> dict[str, Tensor | None]:
     """C reads them by the form alone, so one that does not fit it must not get that far."""
     form, columns = matrix.form, matrix.columns
-    groups, supers = -(-columns // (form.group or columns)), -(-columns // SUPER_BLOCK)
+    groups, supers = count_groups(columns, form.group), count_groups(columns, SUPER_BLOCK)
     layouts = {
         "codes": (True, columns, torch.uint8),
         "scales": (True, groups, form.scale_dtype),

@@ -20,10 +20,6 @@ def words(codes: int, bits: int) -> int:
     return -(-codes * bits // 32)
 
 
-def count_groups(inputs: int, group: int | None) -> int:
-    return -(-inputs // (group or inputs))
-
-
 def in_group_order(matrix: QuantizedMatrix, tensors: MatrixTensors, part: str) -> QuantizedMatrix:
     """`part` gives the group of each input. Sorting the columns by it makes each group a run."""
     inputs = matrix.columns

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from gpu_worker.checkpoint.quantization.scheme import Scheme
-from gpu_worker.kernels.quantized import Form, QuantizedMatrix
-from gpu_worker.quantization.formats.packing import count_groups, in_group_order, unpack, words
+from gpu_worker.kernels.quantized import Form, QuantizedMatrix, count_groups
+from gpu_worker.quantization.formats.packing import in_group_order, unpack, words
 from gpu_worker.quantization.formats.tensors import SCALE_TYPES, MatrixTensors
 
 CODES = ("weight_packed", "blocks", "weight")

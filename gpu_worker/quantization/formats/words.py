@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from gpu_worker.checkpoint.quantization.scheme import Scheme
-from gpu_worker.kernels.quantized import Form, QuantizedMatrix
-from gpu_worker.quantization.formats.packing import count_groups, in_group_order, unpack, words
+from gpu_worker.kernels.quantized import Form, QuantizedMatrix, count_groups
+from gpu_worker.quantization.formats.packing import in_group_order, unpack, words
 from gpu_worker.quantization.formats.tensors import MatrixTensors
 
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of eight outputs lies
