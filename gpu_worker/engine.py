@@ -1,8 +1,10 @@
 """What the worker's step loop and `LLM` need from whatever runs plans. It imports no torch."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from octavo_core.protocol.adapters import AdapterReply
+from octavo_core.protocol.kv_transfer import KVQuery, KVReport
 from octavo_core.protocol.plan import AdapterLoad, Plan, StepResult
 from octavo_core.protocol.replica import ReplicaSpec
 
@@ -33,6 +35,26 @@ class AdapterStore(Protocol):
         """Undo one `read` that found this adapter."""
 
 
+class KVConnector(Protocol):
+    """A replica's KV beside its steps: its tiers and its peers. Any thread may call it."""
+
+    def attach(self, report: Callable[[KVReport], None]) -> None:
+        """Start afresh for a scheduler, while no plan runs. Blocks until earlier loads have ended.
+
+        `report` is called from any thread: first with the inventory and all that the tiers hold,
+        and never about an earlier scheduler's queries or loads.
+        """
+
+    def ask(self, query: KVQuery) -> None:
+        """Returns at once. The answer is reported."""
+
+    def leave(self, seconds: float, awaits_peers: bool) -> None:
+        """After the last plan: let peers finish pulling, and save to disk what there is time for.
+
+        If it `awaits_peers`, requests have just moved away, and their pulls may be yet to begin.
+        """
+
+
 class Engine(Protocol):
     """A loaded replica, driven from one thread. An exception from it means that it is broken."""
 
@@ -47,6 +69,10 @@ class Engine(Protocol):
     @property
     def adapters(self) -> AdapterStore | None:
         """None without --enable-lora."""
+
+    @property
+    def kv_connector(self) -> KVConnector | None:
+        """None if the spec has no `kv`."""
 
     def launch(self, plan: Plan) -> LaunchedStep:
         """Start a plan. Earlier steps need not have been read; plan numbers may restart."""

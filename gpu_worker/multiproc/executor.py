@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from gpu_worker.distributed.plan_parts import PartialResult, ResultJoiner
-from gpu_worker.engine import LaunchedStep
+from gpu_worker.engine import KVConnector, LaunchedStep
 from gpu_worker.multiproc.adapter_calls import RankStores
 from gpu_worker.multiproc.channel import Channel
 from gpu_worker.multiproc.members import Members
@@ -43,6 +43,7 @@ class MultiprocExecutor:
         self.tokenizer_bundle = b""
         self.spec = self._await_ranks().with_attention_ranks(count)
         self.adapters = RankStores(members.ranks) if self.spec.max_loras else None
+        self.kv_connector: KVConnector | None = None
         if self.adapters:
             members.intercept = self.adapters.take
 

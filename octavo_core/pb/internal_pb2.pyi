@@ -62,7 +62,7 @@ class ModelSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., identity: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., tokenizer_digest: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., template_kwargs: _Optional[str] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("id", "model", "num_blocks", "max_num_seqs", "max_num_batched_tokens", "pp_size", "spec_tokens", "kv_groups", "features", "step_downs", "attention_ranks", "snapshot_blocks", "draft_head", "max_loras")
+    __slots__ = ("id", "model", "num_blocks", "max_num_seqs", "max_num_batched_tokens", "pp_size", "spec_tokens", "kv_groups", "features", "step_downs", "attention_ranks", "snapshot_blocks", "draft_head", "max_loras", "kv", "role")
     class StepDownsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +84,8 @@ class Replica(_message.Message):
     SNAPSHOT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_HEAD_FIELD_NUMBER: _ClassVar[int]
     MAX_LORAS_FIELD_NUMBER: _ClassVar[int]
+    KV_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
     id: str
     model: ModelSpec
     num_blocks: int
@@ -98,7 +100,9 @@ class Replica(_message.Message):
     snapshot_blocks: int
     draft_head: bool
     max_loras: int
-    def __init__(self, id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., num_blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., pp_size: _Optional[int] = ..., spec_tokens: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KVGroupSpec, _Mapping]]] = ..., features: _Optional[_Iterable[str]] = ..., step_downs: _Optional[_Mapping[str, str]] = ..., attention_ranks: _Optional[int] = ..., snapshot_blocks: _Optional[int] = ..., draft_head: _Optional[bool] = ..., max_loras: _Optional[int] = ...) -> None: ...
+    kv: KVSpec
+    role: str
+    def __init__(self, id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., num_blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., pp_size: _Optional[int] = ..., spec_tokens: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KVGroupSpec, _Mapping]]] = ..., features: _Optional[_Iterable[str]] = ..., step_downs: _Optional[_Mapping[str, str]] = ..., attention_ranks: _Optional[int] = ..., snapshot_blocks: _Optional[int] = ..., draft_head: _Optional[bool] = ..., max_loras: _Optional[int] = ..., kv: _Optional[_Union[KVSpec, _Mapping]] = ..., role: _Optional[str] = ...) -> None: ...
 
 class KVGroupSpec(_message.Message):
     __slots__ = ("window",)
@@ -172,7 +176,7 @@ class Logprobs(_message.Message):
     def __init__(self, chosen: _Optional[bytes] = ..., top_ids: _Optional[bytes] = ..., top: _Optional[bytes] = ...) -> None: ...
 
 class FromWorker(_message.Message):
-    __slots__ = ("tokenizer", "replica", "result", "heartbeat", "drain_seconds", "moved", "adapter_answer", "held_seconds", "moving_from", "adapters")
+    __slots__ = ("tokenizer", "replica", "result", "heartbeat", "drain_seconds", "moved", "adapter_answer", "kv_report", "held_seconds", "moving_from", "adapters")
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
@@ -180,6 +184,7 @@ class FromWorker(_message.Message):
     DRAIN_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MOVED_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_ANSWER_FIELD_NUMBER: _ClassVar[int]
+    KV_REPORT_FIELD_NUMBER: _ClassVar[int]
     HELD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MOVING_FROM_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
@@ -190,13 +195,14 @@ class FromWorker(_message.Message):
     drain_seconds: float
     moved: Empty
     adapter_answer: AdapterAnswer
+    kv_report: KVReport
     held_seconds: float
     moving_from: ReplicaCount
     adapters: ReplicaAdapters
-    def __init__(self, tokenizer: _Optional[_Union[Chunk, _Mapping]] = ..., replica: _Optional[_Union[Replica, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Empty, _Mapping]] = ..., drain_seconds: _Optional[float] = ..., moved: _Optional[_Union[Empty, _Mapping]] = ..., adapter_answer: _Optional[_Union[AdapterAnswer, _Mapping]] = ..., held_seconds: _Optional[float] = ..., moving_from: _Optional[_Union[ReplicaCount, _Mapping]] = ..., adapters: _Optional[_Union[ReplicaAdapters, _Mapping]] = ...) -> None: ...
+    def __init__(self, tokenizer: _Optional[_Union[Chunk, _Mapping]] = ..., replica: _Optional[_Union[Replica, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Empty, _Mapping]] = ..., drain_seconds: _Optional[float] = ..., moved: _Optional[_Union[Empty, _Mapping]] = ..., adapter_answer: _Optional[_Union[AdapterAnswer, _Mapping]] = ..., kv_report: _Optional[_Union[KVReport, _Mapping]] = ..., held_seconds: _Optional[float] = ..., moving_from: _Optional[_Union[ReplicaCount, _Mapping]] = ..., adapters: _Optional[_Union[ReplicaAdapters, _Mapping]] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("number", "new_requests", "block_rows", "block_ids", "rows", "counts", "drafts", "released_rows", "block_groups", "block_columns", "steps", "matcher_tasks", "released_matchers", "restores", "saves", "adapter_loads")
+    __slots__ = ("number", "new_requests", "block_rows", "block_ids", "rows", "counts", "drafts", "released_rows", "block_groups", "block_columns", "steps", "matcher_tasks", "released_matchers", "restores", "saves", "adapter_loads", "kv_changes")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     NEW_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -213,6 +219,7 @@ class Plan(_message.Message):
     RESTORES_FIELD_NUMBER: _ClassVar[int]
     SAVES_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_LOADS_FIELD_NUMBER: _ClassVar[int]
+    KV_CHANGES_FIELD_NUMBER: _ClassVar[int]
     number: int
     new_requests: _containers.RepeatedCompositeFieldContainer[NewRequest]
     block_rows: bytes
@@ -229,7 +236,8 @@ class Plan(_message.Message):
     restores: _containers.RepeatedCompositeFieldContainer[StateCopy]
     saves: _containers.RepeatedCompositeFieldContainer[StateCopy]
     adapter_loads: _containers.RepeatedCompositeFieldContainer[AdapterLoad]
-    def __init__(self, number: _Optional[int] = ..., new_requests: _Optional[_Iterable[_Union[NewRequest, _Mapping]]] = ..., block_rows: _Optional[bytes] = ..., block_ids: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., drafts: _Optional[bytes] = ..., released_rows: _Optional[bytes] = ..., block_groups: _Optional[bytes] = ..., block_columns: _Optional[bytes] = ..., steps: _Optional[int] = ..., matcher_tasks: _Optional[_Iterable[_Union[MatcherTask, _Mapping]]] = ..., released_matchers: _Optional[_Iterable[int]] = ..., restores: _Optional[_Iterable[_Union[StateCopy, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[StateCopy, _Mapping]]] = ..., adapter_loads: _Optional[_Iterable[_Union[AdapterLoad, _Mapping]]] = ...) -> None: ...
+    kv_changes: _containers.RepeatedCompositeFieldContainer[KVChanges]
+    def __init__(self, number: _Optional[int] = ..., new_requests: _Optional[_Iterable[_Union[NewRequest, _Mapping]]] = ..., block_rows: _Optional[bytes] = ..., block_ids: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., drafts: _Optional[bytes] = ..., released_rows: _Optional[bytes] = ..., block_groups: _Optional[bytes] = ..., block_columns: _Optional[bytes] = ..., steps: _Optional[int] = ..., matcher_tasks: _Optional[_Iterable[_Union[MatcherTask, _Mapping]]] = ..., released_matchers: _Optional[_Iterable[int]] = ..., restores: _Optional[_Iterable[_Union[StateCopy, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[StateCopy, _Mapping]]] = ..., adapter_loads: _Optional[_Iterable[_Union[AdapterLoad, _Mapping]]] = ..., kv_changes: _Optional[_Iterable[_Union[KVChanges, _Mapping]]] = ...) -> None: ...
 
 class AdapterLoad(_message.Message):
     __slots__ = ("slot", "digest")
@@ -337,14 +345,16 @@ class StepResult(_message.Message):
     def __init__(self, number: _Optional[int] = ..., counts: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., drafted: _Optional[bytes] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., prompt_logprobs: _Optional[_Mapping[int, Logprobs]] = ..., errors: _Optional[_Mapping[int, str]] = ..., device_seconds: _Optional[float] = ..., draft_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., empty_draft_slots: _Optional[int] = ..., deferred: _Optional[_Iterable[int]] = ..., ready_matchers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class FromRouter(_message.Message):
-    __slots__ = ("submissions", "aborts", "withdrawals")
+    __slots__ = ("submissions", "aborts", "withdrawals", "prefills_ended")
     SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
     ABORTS_FIELD_NUMBER: _ClassVar[int]
     WITHDRAWALS_FIELD_NUMBER: _ClassVar[int]
+    PREFILLS_ENDED_FIELD_NUMBER: _ClassVar[int]
     submissions: _containers.RepeatedCompositeFieldContainer[Submission]
     aborts: _containers.RepeatedScalarFieldContainer[int]
     withdrawals: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., aborts: _Optional[_Iterable[int]] = ..., withdrawals: _Optional[_Iterable[int]] = ...) -> None: ...
+    prefills_ended: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., aborts: _Optional[_Iterable[int]] = ..., withdrawals: _Optional[_Iterable[int]] = ..., prefills_ended: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Claim(_message.Message):
     __slots__ = ("replica_id", "tokens")
@@ -361,7 +371,7 @@ class Granted(_message.Message):
     def __init__(self, requests: _Optional[int] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("replica_id", "prompt", "cache_root", "prompt_hashes", "priority", "label", "choices", "tenant", "features", "weight", "requeued", "adapter")
+    __slots__ = ("replica_id", "prompt", "cache_root", "prompt_hashes", "priority", "label", "choices", "tenant", "features", "weight", "requeued", "adapter", "kv_source")
     REPLICA_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     CACHE_ROOT_FIELD_NUMBER: _ClassVar[int]
@@ -374,6 +384,7 @@ class Submission(_message.Message):
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     REQUEUED_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    KV_SOURCE_FIELD_NUMBER: _ClassVar[int]
     replica_id: str
     prompt: bytes
     cache_root: bytes
@@ -386,7 +397,8 @@ class Submission(_message.Message):
     weight: float
     requeued: bool
     adapter: str
-    def __init__(self, replica_id: _Optional[str] = ..., prompt: _Optional[bytes] = ..., cache_root: _Optional[bytes] = ..., prompt_hashes: _Optional[_Iterable[bytes]] = ..., priority: _Optional[int] = ..., label: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., tenant: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ..., weight: _Optional[float] = ..., requeued: _Optional[bool] = ..., adapter: _Optional[str] = ...) -> None: ...
+    kv_source: KVSource
+    def __init__(self, replica_id: _Optional[str] = ..., prompt: _Optional[bytes] = ..., cache_root: _Optional[bytes] = ..., prompt_hashes: _Optional[_Iterable[bytes]] = ..., priority: _Optional[int] = ..., label: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., tenant: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ..., weight: _Optional[float] = ..., requeued: _Optional[bool] = ..., adapter: _Optional[str] = ..., kv_source: _Optional[_Union[KVSource, _Mapping]] = ...) -> None: ...
 
 class Choice(_message.Message):
     __slots__ = ("id", "sampling", "output")
@@ -425,7 +437,7 @@ class Loads(_message.Message):
     def __init__(self, loads: _Optional[_Iterable[_Union[Load, _Mapping]]] = ..., submissions_seen: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("replica_id", "running", "waiting", "prefill_tokens", "free_blocks", "draining", "blocked_by", "next_tenant", "most_free_blocks", "adapters_in_slots", "free_adapter_slots")
+    __slots__ = ("replica_id", "running", "waiting", "prefill_tokens", "free_blocks", "draining", "blocked_by", "next_tenant", "most_free_blocks", "adapters_in_slots", "free_adapter_slots", "loading", "kv_rates")
     REPLICA_ID_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -437,6 +449,8 @@ class Load(_message.Message):
     MOST_FREE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_IN_SLOTS_FIELD_NUMBER: _ClassVar[int]
     FREE_ADAPTER_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    LOADING_FIELD_NUMBER: _ClassVar[int]
+    KV_RATES_FIELD_NUMBER: _ClassVar[int]
     replica_id: str
     running: int
     waiting: int
@@ -448,7 +462,9 @@ class Load(_message.Message):
     most_free_blocks: int
     adapters_in_slots: _containers.RepeatedScalarFieldContainer[str]
     free_adapter_slots: int
-    def __init__(self, replica_id: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., free_blocks: _Optional[int] = ..., draining: _Optional[bool] = ..., blocked_by: _Optional[str] = ..., next_tenant: _Optional[str] = ..., most_free_blocks: _Optional[int] = ..., adapters_in_slots: _Optional[_Iterable[str]] = ..., free_adapter_slots: _Optional[int] = ...) -> None: ...
+    loading: int
+    kv_rates: KVRates
+    def __init__(self, replica_id: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., free_blocks: _Optional[int] = ..., draining: _Optional[bool] = ..., blocked_by: _Optional[str] = ..., next_tenant: _Optional[str] = ..., most_free_blocks: _Optional[int] = ..., adapters_in_slots: _Optional[_Iterable[str]] = ..., free_adapter_slots: _Optional[int] = ..., loading: _Optional[int] = ..., kv_rates: _Optional[_Union[KVRates, _Mapping]] = ...) -> None: ...
 
 class Updates(_message.Message):
     __slots__ = ("request_ids", "offsets", "counts", "token_ids", "details", "drafted")
@@ -474,20 +490,24 @@ class Updates(_message.Message):
     def __init__(self, request_ids: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., details: _Optional[_Mapping[int, UpdateDetail]] = ..., drafted: _Optional[bytes] = ...) -> None: ...
 
 class UpdateDetail(_message.Message):
-    __slots__ = ("logprobs", "prompt_logprobs", "cached_tokens", "preempted", "end", "error")
+    __slots__ = ("logprobs", "prompt_logprobs", "cached_tokens", "preempted", "end", "error", "restored_tokens", "transferred_tokens")
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTED_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    RESTORED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TRANSFERRED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     logprobs: Logprobs
     prompt_logprobs: Logprobs
     cached_tokens: int
     preempted: bool
     end: str
     error: str
-    def __init__(self, logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., prompt_logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., preempted: _Optional[bool] = ..., end: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
+    restored_tokens: int
+    transferred_tokens: int
+    def __init__(self, logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., prompt_logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., preempted: _Optional[bool] = ..., end: _Optional[str] = ..., error: _Optional[str] = ..., restored_tokens: _Optional[int] = ..., transferred_tokens: _Optional[int] = ...) -> None: ...
 
 class AdapterSpec(_message.Message):
     __slots__ = ("name", "path", "digest", "version", "rank", "error")
@@ -576,6 +596,158 @@ class AdapterAnswer(_message.Message):
     id: int
     reply: AdapterReply
     def __init__(self, id: _Optional[int] = ..., reply: _Optional[_Union[AdapterReply, _Mapping]] = ...) -> None: ...
+
+class KVSpec(_message.Message):
+    __slots__ = ("layout", "block_bytes", "shards", "addresses", "host_blocks", "disk_blocks")
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DISK_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    layout: str
+    block_bytes: int
+    shards: int
+    addresses: _containers.RepeatedScalarFieldContainer[str]
+    host_blocks: int
+    disk_blocks: int
+    def __init__(self, layout: _Optional[str] = ..., block_bytes: _Optional[int] = ..., shards: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., host_blocks: _Optional[int] = ..., disk_blocks: _Optional[int] = ...) -> None: ...
+
+class KVSource(_message.Message):
+    __slots__ = ("replica_id", "addresses", "handover")
+    REPLICA_ID_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    HANDOVER_FIELD_NUMBER: _ClassVar[int]
+    replica_id: str
+    addresses: _containers.RepeatedScalarFieldContainer[str]
+    handover: str
+    def __init__(self, replica_id: _Optional[str] = ..., addresses: _Optional[_Iterable[str]] = ..., handover: _Optional[str] = ...) -> None: ...
+
+class KVEntries(_message.Message):
+    __slots__ = ("groups", "names", "depths", "block_ids")
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    DEPTHS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_IDS_FIELD_NUMBER: _ClassVar[int]
+    groups: bytes
+    names: _containers.RepeatedScalarFieldContainer[bytes]
+    depths: bytes
+    block_ids: bytes
+    def __init__(self, groups: _Optional[bytes] = ..., names: _Optional[_Iterable[bytes]] = ..., depths: _Optional[bytes] = ..., block_ids: _Optional[bytes] = ...) -> None: ...
+
+class KVLoad(_message.Message):
+    __slots__ = ("id", "entries", "peer", "seconds")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    entries: KVEntries
+    peer: _containers.RepeatedScalarFieldContainer[str]
+    seconds: float
+    def __init__(self, id: _Optional[int] = ..., entries: _Optional[_Union[KVEntries, _Mapping]] = ..., peer: _Optional[_Iterable[str]] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class KVChanges(_message.Message):
+    __slots__ = ("attention_rank", "dropped", "evicted", "loads", "cancelled_loads", "cached")
+    ATTENTION_RANK_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_FIELD_NUMBER: _ClassVar[int]
+    LOADS_FIELD_NUMBER: _ClassVar[int]
+    CANCELLED_LOADS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_FIELD_NUMBER: _ClassVar[int]
+    attention_rank: int
+    dropped: bytes
+    evicted: KVEntries
+    loads: _containers.RepeatedCompositeFieldContainer[KVLoad]
+    cancelled_loads: _containers.RepeatedScalarFieldContainer[int]
+    cached: KVEntries
+    def __init__(self, attention_rank: _Optional[int] = ..., dropped: _Optional[bytes] = ..., evicted: _Optional[_Union[KVEntries, _Mapping]] = ..., loads: _Optional[_Iterable[_Union[KVLoad, _Mapping]]] = ..., cancelled_loads: _Optional[_Iterable[int]] = ..., cached: _Optional[_Union[KVEntries, _Mapping]] = ...) -> None: ...
+
+class KVQuery(_message.Message):
+    __slots__ = ("id", "attention_rank", "names", "peer", "waits")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_RANK_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    WAITS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    attention_rank: int
+    names: _containers.RepeatedScalarFieldContainer[bytes]
+    peer: _containers.RepeatedScalarFieldContainer[str]
+    waits: bool
+    def __init__(self, id: _Optional[int] = ..., attention_rank: _Optional[int] = ..., names: _Optional[_Iterable[bytes]] = ..., peer: _Optional[_Iterable[str]] = ..., waits: _Optional[bool] = ...) -> None: ...
+
+class KVHoldings(_message.Message):
+    __slots__ = ("id", "tiers", "error")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    tiers: bytes
+    error: str
+    def __init__(self, id: _Optional[int] = ..., tiers: _Optional[bytes] = ..., error: _Optional[str] = ...) -> None: ...
+
+class KVLoaded(_message.Message):
+    __slots__ = ("id", "sources", "seconds", "error")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    sources: bytes
+    seconds: float
+    error: str
+    def __init__(self, id: _Optional[int] = ..., sources: _Optional[bytes] = ..., seconds: _Optional[float] = ..., error: _Optional[str] = ...) -> None: ...
+
+class TierChanges(_message.Message):
+    __slots__ = ("attention_rank", "hashes", "depths", "tiers")
+    ATTENTION_RANK_FIELD_NUMBER: _ClassVar[int]
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    DEPTHS_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
+    attention_rank: int
+    hashes: _containers.RepeatedScalarFieldContainer[bytes]
+    depths: bytes
+    tiers: bytes
+    def __init__(self, attention_rank: _Optional[int] = ..., hashes: _Optional[_Iterable[bytes]] = ..., depths: _Optional[bytes] = ..., tiers: _Optional[bytes] = ...) -> None: ...
+
+class TierUsage(_message.Message):
+    __slots__ = ("host_blocks", "disk_blocks", "damaged_blocks", "disk_fault")
+    HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DISK_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DAMAGED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DISK_FAULT_FIELD_NUMBER: _ClassVar[int]
+    host_blocks: int
+    disk_blocks: int
+    damaged_blocks: int
+    disk_fault: str
+    def __init__(self, host_blocks: _Optional[int] = ..., disk_blocks: _Optional[int] = ..., damaged_blocks: _Optional[int] = ..., disk_fault: _Optional[str] = ...) -> None: ...
+
+class KVReport(_message.Message):
+    __slots__ = ("inventory", "holdings", "loaded", "changes", "usage")
+    INVENTORY_FIELD_NUMBER: _ClassVar[int]
+    HOLDINGS_FIELD_NUMBER: _ClassVar[int]
+    LOADED_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    inventory: _containers.RepeatedCompositeFieldContainer[KVEntries]
+    holdings: _containers.RepeatedCompositeFieldContainer[KVHoldings]
+    loaded: _containers.RepeatedCompositeFieldContainer[KVLoaded]
+    changes: _containers.RepeatedCompositeFieldContainer[TierChanges]
+    usage: TierUsage
+    def __init__(self, inventory: _Optional[_Iterable[_Union[KVEntries, _Mapping]]] = ..., holdings: _Optional[_Iterable[_Union[KVHoldings, _Mapping]]] = ..., loaded: _Optional[_Iterable[_Union[KVLoaded, _Mapping]]] = ..., changes: _Optional[_Iterable[_Union[TierChanges, _Mapping]]] = ..., usage: _Optional[_Union[TierUsage, _Mapping]] = ...) -> None: ...
+
+class KVRates(_message.Message):
+    __slots__ = ("compute", "host", "disk", "peer")
+    COMPUTE_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    DISK_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    compute: float
+    host: float
+    disk: float
+    peer: float
+    def __init__(self, compute: _Optional[float] = ..., host: _Optional[float] = ..., disk: _Optional[float] = ..., peer: _Optional[float] = ...) -> None: ...
 
 class RecordQuery(_message.Message):
     __slots__ = ("seconds", "steps")

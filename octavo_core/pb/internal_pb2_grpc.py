@@ -84,6 +84,11 @@ class SchedulerStub:
                 request_serializer=octavo__core_dot_pb_dot_internal__pb2.AdapterChange.SerializeToString,
                 response_deserializer=octavo__core_dot_pb_dot_internal__pb2.AdapterReply.FromString,
                 _registered_method=True)
+        self.TakeKVQueries = channel.unary_stream(
+                '/octavo.internal.v2.Scheduler/TakeKVQueries',
+                request_serializer=octavo__core_dot_pb_dot_internal__pb2.ReplicaId.SerializeToString,
+                response_deserializer=octavo__core_dot_pb_dot_internal__pb2.KVQuery.FromString,
+                _registered_method=True)
 
 
 class SchedulerServicer:
@@ -157,6 +162,13 @@ class SchedulerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def TakeKVQueries(self, request, context):
+        """Beside Attach, for a replica with a KVSpec. It answers on its Attach stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SchedulerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -209,6 +221,11 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.ChangeAdapters,
                     request_deserializer=octavo__core_dot_pb_dot_internal__pb2.AdapterChange.FromString,
                     response_serializer=octavo__core_dot_pb_dot_internal__pb2.AdapterReply.SerializeToString,
+            ),
+            'TakeKVQueries': grpc.unary_stream_rpc_method_handler(
+                    servicer.TakeKVQueries,
+                    request_deserializer=octavo__core_dot_pb_dot_internal__pb2.ReplicaId.FromString,
+                    response_serializer=octavo__core_dot_pb_dot_internal__pb2.KVQuery.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -481,6 +498,33 @@ class Scheduler:
             '/octavo.internal.v2.Scheduler/ChangeAdapters',
             octavo__core_dot_pb_dot_internal__pb2.AdapterChange.SerializeToString,
             octavo__core_dot_pb_dot_internal__pb2.AdapterReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TakeKVQueries(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/octavo.internal.v2.Scheduler/TakeKVQueries',
+            octavo__core_dot_pb_dot_internal__pb2.ReplicaId.SerializeToString,
+            octavo__core_dot_pb_dot_internal__pb2.KVQuery.FromString,
             options,
             channel_credentials,
             insecure,

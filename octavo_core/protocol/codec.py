@@ -14,6 +14,7 @@ from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol.adapters import AdapterChange, AdapterRead, AdapterReply, ReplicaAdapters
 from octavo_core.protocol.converter import Converter
 from octavo_core.protocol.features import needed_features
+from octavo_core.protocol.kv_transfer import KVQuery, KVReport
 from octavo_core.protocol.plan import AdapterLoad, Plan, StepResult
 from octavo_core.protocol.replica import Load, ReplicaSpec
 from octavo_core.protocol.request import End, Request, Update
@@ -32,6 +33,8 @@ _adapter_load = Converter(AdapterLoad, pb.AdapterLoad)
 _adapter_read = Converter(AdapterRead, pb.AdapterRead)
 _adapter_change = Converter(AdapterChange, pb.AdapterChange)
 _adapter_reply = Converter(AdapterReply, pb.AdapterReply)
+_kv_query = Converter(KVQuery, pb.KVQuery)
+_kv_report = Converter(KVReport, pb.KVReport)
 
 encode_replica, decode_replica = _replica.encode, _replica.decode
 encode_load, decode_load = _load.encode, _load.decode
@@ -43,6 +46,8 @@ encode_adapter_load, decode_adapter_load = _adapter_load.encode, _adapter_load.d
 encode_adapter_read, decode_adapter_read = _adapter_read.encode, _adapter_read.decode
 encode_adapter_change, decode_adapter_change = _adapter_change.encode, _adapter_change.decode
 encode_adapter_reply, decode_adapter_reply = _adapter_reply.encode, _adapter_reply.decode
+encode_kv_query, decode_kv_query = _kv_query.encode, _kv_query.decode
+encode_kv_report, decode_kv_report = _kv_report.encode, _kv_report.decode
 
 # A field of `Request` travels in each Choice or, if the choices share it, once in the Submission.
 _PER_CHOICE = set(pb.Choice.DESCRIPTOR.fields_by_name)
@@ -67,7 +72,7 @@ def chunks(data: bytes) -> Iterator[pb.Chunk]:
 
 def has_unknown_fields(plan: pb.Plan) -> bool:
     """Whether a scheduler of a later release asks for something that this one would ignore."""
-    copies = *plan.adapter_loads, *plan.restores, *plan.saves
+    copies = *plan.adapter_loads, *plan.restores, *plan.saves, *plan.kv_changes
     messages = (plan, *plan.new_requests, *plan.matcher_tasks, *copies)
     return any(len(UnknownFieldSet(message)) for message in messages)
 

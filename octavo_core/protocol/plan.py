@@ -11,6 +11,7 @@ step n. The replica keeps each request's tokens and position in a *row* of its o
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from octavo_core.protocol.kv_transfer import KVChanges
 from octavo_core.protocol.request import Ints, Logprobs, Sampling
 
 MAX_PLAN_STEPS = 64  # a replica has room for this many results of each row
@@ -72,6 +73,7 @@ class Plan:
     number: int
     # Rows whose requests have ended or been preempted. A plan may have no entries.
     released_rows: Ints
+    kv_changes: Sequence[KVChanges] = ()  # only for a replica with a `KVSpec`
     adapter_loads: Sequence[AdapterLoad] = ()  # on every rank
     new_requests: Sequence[NewRequest]
     # Put block_ids[i] in the block table of cache group block_groups[i], at row block_rows[i]

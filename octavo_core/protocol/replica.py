@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from octavo_core.protocol.features import KNOWN_FEATURES
+from octavo_core.protocol.kv_transfer import KVRates, KVSpec, Role
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -70,6 +71,8 @@ class ReplicaSpec:
     # A row's blocks are those of its attention rank, which numbers them from 0.
     attention_ranks: int = 1
     max_loras: int = 0  # slots for LoRA adapters, which all attention ranks fill alike
+    kv: KVSpec | None = None  # without one, no KV enters or leaves its pool
+    role: Role = Role.BOTH
 
     def of_attention_rank(self) -> "ReplicaSpec":
         """The limits of each one."""
@@ -108,3 +111,5 @@ class Load:
     most_free_blocks: int | None = None  # on any one attention rank, if there are several
     adapters_in_slots: tuple[str, ...] = ()  # their digests
     free_adapter_slots: int = 0  # used by no request, whether or not they hold an adapter
+    loading: int = 0  # of the waiting requests, those whose KV is on its way
+    kv_rates: KVRates | None = None

@@ -10,6 +10,8 @@ from enum import StrEnum
 import numpy as np
 from numpy.typing import NDArray
 
+from octavo_core.protocol.kv_transfer import KVSource
+
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
@@ -67,6 +69,7 @@ class Request:
     weight: float = 1.0  # of that key, above 0: busy keys share a replica in this proportion
     label: str = ""  # the caller's `request_id`, for logs
     adapter: str = ""  # the digest of its LoRA adapter, which `cache_root` covers too
+    kv_source: KVSource | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -133,6 +136,8 @@ class Update:
     prompt_logprobs: Logprobs | None = None
     # Set each time the request leaves the queue: how many of its tokens were found cached.
     cached_tokens: int | None = None
+    restored_tokens: int = 0  # of those: from the replica's host memory or disk
+    transferred_tokens: int = 0  # and from another replica
     preempted: bool = False
     drafted: int = 0  # when above 0, all of token_ids but the last were accepted drafts
     end: End | None = None

@@ -166,6 +166,7 @@ class FakeEngine:
         self.spec, self.tokenizer_bundle = spec, bundle
         self.matchers = matchers or FakeMatchers()
         self.host, self.adapter_slots = FakeSlots(), {}
+        self.kv_connector = None
         self.adapters = HostStore(self.host, lora) if lora else None
         self.computed_tokens = 0
         self._times = step_seconds, token_seconds

@@ -1,0 +1,1 @@
+"""KV beside the steps: the tiers below the pool, and transfers between workers."""

@@ -1,0 +1,46 @@
+"""How a rank names a piece of KV, the same in every tier and to every peer."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo_core.protocol.kv_transfer import STATE, KVEntries
+
+Bytes = NDArray[np.uint8]  # flat and contiguous
+
+
+class Key(NamedTuple):
+    group: int  # or `STATE`
+    name: bytes
+
+
+class Entry(NamedTuple):
+    """One in the pool."""
+
+    key: Key
+    depth: int
+    block_ids: list[int]
+
+
+class Shape(NamedTuple):
+    """A rank's part of the KV. Bytes pass only between ranks with the same `layout`."""
+
+    layout: str  # covers the replica's, and which shard this is
+    groups: int
+    block_bytes: int
+    snapshot_blocks: int
+
+    def blocks_of(self, group: int) -> int:
+        return self.snapshot_blocks if group == STATE else 1
+
+    def bytes_of(self, group: int) -> int:
+        return self.blocks_of(group) * self.block_bytes
+
+    def unpack(self, entries: KVEntries) -> Iterator[Entry]:
+        block_ids, end = entries.block_ids.tolist(), 0
+        columns = entries.groups.tolist(), entries.names, entries.depths.tolist()
+        for group, name, depth in zip(*columns, strict=True):
+            start, end = end, end + self.blocks_of(group)
+            yield Entry(Key(group, name), depth, block_ids[start:end])
