@@ -25,6 +25,7 @@ class BlockedReason(IntEnum):
     SEQUENCE_CAP = 2
     FREE_BLOCKS = 3
     ADAPTER_SLOT = 4
+    KV_LOAD = 5  # its KV is on its way from a lower tier or another replica
 
 
 class StepRecord(NamedTuple):

@@ -1,9 +1,15 @@
 """What the planner tells whoever watches it. Nothing that it decides depends on the watcher."""
 
+from collections.abc import Mapping
+from typing import Literal
+
+from octavo_core.protocol.kv_transfer import Tier
 from octavo_core.protocol.plan import Plan
 from octavo_core.protocol.step_stats import BlockedReason
 from scheduler_svc.core.kv_cache.block_pool import CacheEntry
 from scheduler_svc.core.request_state import RequestState
+
+LoadOutcome = Literal["complete", "partial", "failed", "cancelled"]
 
 
 class PlannerObserver:
@@ -17,6 +23,15 @@ class PlannerObserver:
 
     def evicted(self, entries: list[CacheEntry]) -> None:
         """The prefix cache has lost these blocks."""
+
+    def kv_loaded(self, source: Tier, outcome: LoadOutcome, tokens: int, seconds: float) -> None:
+        """A load has ended, with the KV of so many tokens. `source` is the slowest that it used."""
+
+    def kv_declined(self, source: Tier, tokens: int) -> None:
+        """These tokens' KV was to be had, but computing them is quicker."""
+
+    def kv_reused(self, tokens: Mapping[Tier, int]) -> None:
+        """Of the cached tokens of the request just admitted, these were loaded for it."""
 
     def planned(self, plan: Plan, decodes: int, blocked_by: BlockedReason) -> None:
         """A plan that computes something is complete. Its first `decodes` entries decode."""

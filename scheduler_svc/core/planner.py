@@ -14,6 +14,7 @@ from itertools import count
 
 import numpy as np
 
+from octavo_core.protocol.kv_transfer import KVQuery, KVReport
 from octavo_core.protocol.plan import AdapterLoad, Plan, StateCopy, StepResult
 from octavo_core.protocol.replica import Load, ReplicaSpec
 from octavo_core.protocol.request import End, Ints, Request, Update
@@ -25,6 +26,7 @@ from scheduler_svc.core.attention_ranks import Placement, ReplicaKVCache, Summed
 from scheduler_svc.core.decoding import DecodeScheduler
 from scheduler_svc.core.grammar_gate import GrammarGate
 from scheduler_svc.core.kv_cache.manager import KVCacheManager
+from scheduler_svc.core.kv_loads.loader import KVLoader
 from scheduler_svc.core.observer import PlannerObserver
 from scheduler_svc.core.pacing import Pacing
 from scheduler_svc.core.plan_builder import PlanBuilder
@@ -61,6 +63,7 @@ class Planner:
         self.pacing = Pacing(spec, settings)
         self.batch = RunningBatch(spec, self.pacing.most_steps, caches, self.queue.rank)
         self.adapters = AdapterSlots(spec.max_loras, self.queue, self._preempt)
+        self.loader = KVLoader()
         self._preemptor = Preemptor(
             spec, self.batch, self.kv_cache, self.queue, self._must_wait, self._preempt
         )
@@ -114,7 +117,8 @@ class Planner:
             return self._send(step) if self._has_news else None
         self._schedule(step)
         if not step.decodes and not step.chunks:
-            return self._send(step) if self._grammars.needs_plan(self.in_flight) else None
+            is_needed = self.loader.has_news or self._grammars.needs_plan(self.in_flight)
+            return self._send(step) if is_needed else None
         context = 0 if step.chunks else self._choose_steps(step)
         self.pacing.planned(budget - step.budget, context, step.steps)
         self.adapters.planned(step.steps)
@@ -149,6 +153,19 @@ class Planner:
         for state in self.adapters.fetched(fetch, found=not error):
             self._end(state, End.NO_ADAPTER, error)
 
+    def take_kv_queries(self) -> list[KVQuery]:
+        """To send to the replica, after every round of calls to `plan`."""
+        return self.loader.take_queries()
+
+    def take_kv_report(self, report: KVReport) -> None:
+        """Plan again after it, since it may let a request start or load."""
+        self.loader.take_report(report)
+
+    def prefill_ended(self, request_id: int) -> None:
+        """The replica that computes this request's prompt has finished with it, or has failed."""
+        if state := self._requests.get(request_id):
+            self.loader.prefill_ended(state)
+
     def take_updates(self) -> UpdateBatch:
         return self._updates.take()
 
@@ -174,7 +191,7 @@ class Planner:
 
     @property
     def _has_news(self) -> bool:
-        return bool(self.batch.released_rows) or self._grammars.has_news
+        return bool(self.batch.released_rows) or self._grammars.has_news or self.loader.has_news
 
     @property
     def in_flight(self) -> int:
