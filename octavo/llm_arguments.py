@@ -65,6 +65,8 @@ def read_settings(given: Mapping[str, Any], **parsers: Any) -> LLMSettings:
             raise StartupError("LLM is one replica; for data_parallel_size, use `octavo serve`.")
         if options.get("lora_modules"):
             raise StartupError("LLM has no lora_modules; give generate or chat a lora_request.")
+        if options.get("role", "both") != "both":
+            raise StartupError("LLM does the whole job; role is for a fleet's workers.")
         for name in options.keys() - known:
             close = get_close_matches(name, [*known, *RULES], 1)
             hint = f"; did you mean {close[0]}?" if close else "."

@@ -10,6 +10,8 @@ from octavo_core.settings.lora_modules import as_words
 
 # Only the first two do anything to floats. The others name what a checkpoint says of itself.
 QUANTIZATIONS = ("int8", "fp8", "awq", "gptq", "compressed-tensors", "modelopt", "mxfp4", "gguf")
+DEFAULT_KV_DISK_GIB = 16
+MAX_TIER_GIB = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +73,26 @@ class WorkerSettings(Settings):
     num_gpu_blocks_override: int | None = flag(
         None, "Blocks in the KV pool, on any device, in place of the measured size.", least=1
     )
+    kv_offloading_size: float = flag(
+        0.0,
+        "GiB of host memory for KV that the pool evicts, for the whole replica; 0 is off.",
+        least=0,
+        most=MAX_TIER_GIB,
+    )
+    kv_disk_path: str | None = flag(
+        None, "Folder for KV that host memory evicts. It outlives a restart; workers may share it."
+    )
+    kv_disk_size: float | None = flag(
+        None,
+        f"GiB that the replica may keep in --kv-disk-path; by default {DEFAULT_KV_DISK_GIB}.",
+        above=0,
+        most=MAX_TIER_GIB,
+    )
+    role: Literal["both", "prefill", "decode"] = flag(
+        "both",
+        "Routers send a long prompt to a prefill replica, and continue it on a decode replica. "
+        "Either does the whole job if the other is missing.",
+    )
     enforce_eager: bool = flag(
         False, "Replay no step: no CUDA graphs, and no recorded steps on a CPU."
     )
@@ -121,6 +143,8 @@ class WorkerSettings(Settings):
         for name in ("lora_modules", "allowed_lora_sources"):
             if getattr(self, name) and not self.enable_lora:
                 raise StartupError(f"{flag_name(name)} needs --enable-lora.")
+        if self.kv_disk_size and not self.kv_disk_path:
+            raise StartupError("--kv-disk-size needs --kv-disk-path.")
         if self.block_size & (self.block_size - 1):
             raise StartupError(f"--block-size must be a power of two, not {self.block_size}.")
         if self.quantization not in (None, *QUANTIZATIONS):
@@ -137,3 +161,13 @@ class WorkerSettings(Settings):
     def max_drafts(self) -> int:
         """`spec_tokens`, or 0 when nothing drafts."""
         return self.spec_tokens if self.spec_model or self.spec_method != "auto" else 0
+
+    @property
+    def kv_host_bytes(self) -> int:
+        """For all of the replica's ranks together."""
+        return int(self.kv_offloading_size * 2**30)
+
+    @property
+    def kv_disk_bytes(self) -> int:
+        """Likewise, or 0 without a disk tier."""
+        return int((self.kv_disk_size or DEFAULT_KV_DISK_GIB) * 2**30) if self.kv_disk_path else 0

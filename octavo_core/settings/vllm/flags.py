@@ -209,7 +209,7 @@ VALUED: dict[str, Rule] = {
     **each("config_format tokenizer_mode", _FILES),
     **each("convert pooler_config runner task", _POOLING),
     **each("cpu_offload_gb offload_group_size", _OFFLOAD),
-    **each("ec_transfer_config kv_offloading_size kv_transfer_config", _KV_TRANSFER),
+    **each("ec_transfer_config kv_transfer_config", _KV_TRANSFER),
     **each("data_parallel_rank data_parallel_start_rank", _SPREAD),
     **each("ssl_ca_certs ssl_cert_reqs ssl_ciphers", _TLS),
     **each("allowed_headers allowed_methods", _CORS),
