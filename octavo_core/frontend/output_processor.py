@@ -204,8 +204,7 @@ class OutputProcessor:
 
     def _finish(self, reason: Literal["stop", "length"], now: float) -> None:
         prompt_tokens = len(self._request.prompt)
-        cached_tokens = min(self.log.cached_tokens or 0, prompt_tokens)
-        usage = Usage(prompt_tokens, len(self.output), cached_tokens)
+        usage = Usage(prompt_tokens, len(self.output), self.log.hit(prompt_tokens).cached)
         receipt = self.log.receipt(self._request, self._identity, now, self._adapter)
         self._ending = (reason, usage, receipt)
         self.finished = True

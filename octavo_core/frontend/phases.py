@@ -4,7 +4,7 @@ There is no clock here: whoever drives the choice tells it the time.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from octavo_core.api.call import Receipt
 from octavo_core.protocol.request import Request, Update
@@ -46,6 +46,19 @@ class WaitClock:
             self._led[self._tenant] = self._led.get(self._tenant, 0.0) + seconds
 
 
+class CacheHit(NamedTuple):
+    """The tokens that an admission found cached, and those among them that had to be loaded."""
+
+    cached: int = 0
+    restored: int = 0  # from the replica's host memory or disk
+    transferred: int = 0  # from another replica
+
+    def within(self, tokens: int) -> "CacheHit":
+        cached = min(self.cached, tokens)
+        transferred = min(self.transferred, cached)
+        return CacheHit(cached, min(self.restored, cached - transferred), transferred)
+
+
 @dataclass(slots=True)
 class Phase:
     name: PhaseName
@@ -56,13 +69,15 @@ class Phase:
     ended_by: str  # "preempted" or an `End`, if it was cut short
     cached_tokens: int | None  # of a prefill
     waits: dict[str, float]  # of a queue: seconds, by what held the replica's queue meanwhile
+    restored_tokens: int = 0  # of the cached ones
+    transferred_tokens: int = 0
 
 
 class PhaseLog:
     def __init__(self, arrived: float, now: float) -> None:
         self.phase: PhaseName = "route"
         self.prepare_seconds = now - arrived
-        self.cached_tokens: int | None = None
+        self.first_hit: CacheHit | None = None
         self.first_token_seconds: float | None = None  # since the arrival
         self.stopped_at: float | None = None
         self.preemptions = self.migrations = self.drafted = self.accepted = 0
@@ -73,7 +88,8 @@ class PhaseLog:
         self._phases: list[Phase] = []
         self._replica = self._route_reason = self._tenant = ""
         self._attempt_ran = False
-        self._found = 0  # cached, at the latest admission
+        self._found = CacheHit()  # at the latest admission
+        self._credited = CacheHit()  # what the caller is told
         self._clock: WaitClock | None = None
         self._reading: dict[str, float] = {}  # when it last joined a queue
 
@@ -89,11 +105,8 @@ class PhaseLog:
 
     def record(self, update: Update, now: float) -> None:
         if update.cached_tokens is not None:
-            self._run("prefill", now)
-            self._found = update.cached_tokens
-            # After a preemption it finds its own blocks, which saved the caller nothing.
-            if self.cached_tokens is None:
-                self.cached_tokens = update.cached_tokens
+            found = update.cached_tokens, update.restored_tokens, update.transferred_tokens
+            self._admit(CacheHit(*found), now)
         if update.token_ids and self.phase != "decode":
             self._run("decode", now)
             if self.first_token_seconds is None:
@@ -116,6 +129,10 @@ class PhaseLog:
             self._leave(now)
             self.stopped_at = now
 
+    def hit(self, prompt_tokens: int) -> CacheHit:
+        """As the caller is told it, in usage and in the receipt."""
+        return self._credited.within(prompt_tokens)
+
     def phases(self, now: float) -> list[Phase]:
         """In order, with the one under way."""
         return self._phases if self.stopped_at is not None else [*self._phases, self._current(now)]
@@ -130,6 +147,7 @@ class PhaseLog:
     def receipt(self, request: Request, identity: str, now: float, adapter: str = "") -> Receipt:
         self.stop(now)
         queue, prefill, decode = self.totals(now)
+        hit = self.hit(len(request.prompt))
         return Receipt(
             seed=request.sampling.seed,
             replica=self._replica,
@@ -142,6 +160,8 @@ class PhaseLog:
             migrations=self.migrations,
             drafted_tokens=self.drafted,
             accepted_tokens=self.accepted,
+            restored_tokens=hit.restored,
+            transferred_tokens=hit.transferred,
             request_id=request.label,
             system_fingerprint=identity,
             adapter=adapter,
@@ -151,6 +171,16 @@ class PhaseLog:
         self.phase = "queue"
         if self._clock:
             self._reading = self._clock.read(self._tenant, now)
+
+    def _admit(self, found: CacheHit, now: float) -> None:
+        # After a preemption it finds its own blocks, which saved the caller nothing. So the first
+        # admission counts, unless a later replica has taken the KV over from another.
+        if self.first_hit is None:
+            self.first_hit = self._credited = found
+        elif found.transferred and not self._attempt_ran:
+            self._credited = found._replace(cached=max(found.cached, self._credited.cached))
+        self._run("prefill", now)
+        self._found = found
 
     def _run(self, phase: PhaseName, now: float) -> None:
         self._leave(now)
@@ -167,6 +197,7 @@ class PhaseLog:
     def _current(self, now: float, ended_by: str = "") -> Phase:
         name = self.phase
         placed = name != "route"
+        found = self._found if name == "prefill" else None
         return Phase(
             name,
             self._since - self._arrived,
@@ -174,8 +205,10 @@ class PhaseLog:
             self._replica if placed else "",
             self._route_reason if placed else "",
             ended_by,
-            self._found if name == "prefill" else None,
+            found.cached if found else None,
             self._waits(now) if name == "queue" else {},
+            found.restored if found else 0,
+            found.transferred if found else 0,
         )
 
     def _waits(self, now: float) -> dict[str, float]:

@@ -208,7 +208,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Receipt(_message.Message):
-    __slots__ = ("seed", "replica", "route_reason", "queue_seconds", "prefill_seconds", "decode_seconds", "preemptions", "migrations", "drafted_tokens", "accepted_tokens", "prepare_seconds", "request_id", "system_fingerprint", "adapter")
+    __slots__ = ("seed", "replica", "route_reason", "queue_seconds", "prefill_seconds", "decode_seconds", "preemptions", "migrations", "drafted_tokens", "accepted_tokens", "prepare_seconds", "request_id", "system_fingerprint", "adapter", "restored_tokens", "transferred_tokens")
     SEED_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     ROUTE_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -223,6 +223,8 @@ class Receipt(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SYSTEM_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    RESTORED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TRANSFERRED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     seed: int
     replica: str
     route_reason: str
@@ -237,7 +239,9 @@ class Receipt(_message.Message):
     request_id: str
     system_fingerprint: str
     adapter: str
-    def __init__(self, seed: _Optional[int] = ..., replica: _Optional[str] = ..., route_reason: _Optional[str] = ..., queue_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ..., preemptions: _Optional[int] = ..., migrations: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., prepare_seconds: _Optional[float] = ..., request_id: _Optional[str] = ..., system_fingerprint: _Optional[str] = ..., adapter: _Optional[str] = ...) -> None: ...
+    restored_tokens: int
+    transferred_tokens: int
+    def __init__(self, seed: _Optional[int] = ..., replica: _Optional[str] = ..., route_reason: _Optional[str] = ..., queue_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ..., preemptions: _Optional[int] = ..., migrations: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., prepare_seconds: _Optional[float] = ..., request_id: _Optional[str] = ..., system_fingerprint: _Optional[str] = ..., adapter: _Optional[str] = ..., restored_tokens: _Optional[int] = ..., transferred_tokens: _Optional[int] = ...) -> None: ...
 
 class TokenizeRequest(_message.Message):
     __slots__ = ("model", "prompt", "chat")

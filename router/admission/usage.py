@@ -69,10 +69,10 @@ class UsageCounter:
     def _count_prompt(self, usage: CallUsage) -> None:
         name = usage.exchange.key.name
         # A replica says how much was cached as it starts.
-        known = (choice.log.cached_tokens for choice in usage.choices)
-        cached = next((each for each in known if each is not None), None)
-        if cached is None and not usage.output_tokens:
+        started = next((each.log for each in usage.choices if each.log.first_hit), None)
+        if started is None and not usage.output_tokens:
             self._rates.spend(name, TOKENS, -usage.prompt_tokens)
             return
         self._metrics.prompt_tokens.labels(name).inc(usage.prompt_tokens)
-        self._metrics.cached_tokens.labels(name).inc(min(cached or 0, usage.prompt_tokens))
+        cached = started.hit(usage.prompt_tokens).cached if started else 0
+        self._metrics.cached_tokens.labels(name).inc(cached)

@@ -22,6 +22,8 @@ class ChoiceRecord:
     index: int
     prompt_tokens: int
     cached_tokens: int
+    restored_tokens: int = 0  # of the cached ones, as in the receipt
+    transferred_tokens: int = 0
     completion_tokens: int
     unread_tokens: int  # generated, and not yet taken for the client
     finish_reason: str | None
@@ -61,6 +63,8 @@ class RequestRecord:
     # Over all its prompts and choices.
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    restored_tokens: int = 0
+    transferred_tokens: int = 0
     completion_tokens: int = 0
     choice_count: int = 0
     choices: list[ChoiceRecord] = field(default_factory=list)  # slowest first
@@ -104,7 +108,10 @@ def _add_choices(record: RequestRecord, calls: list[CallTiming], now: float) -> 
         record.system_fingerprint = prepared.identity
         record.has_grammar = bool(prepared.requests[0].sampling.grammar)
         record.prompt_tokens += (prompt_tokens := len(prepared.prompt))
-        record.cached_tokens += min(call.logs[0].cached_tokens or 0, prompt_tokens)
+        hit = call.logs[0].hit(prompt_tokens)
+        record.cached_tokens += hit.cached
+        record.restored_tokens += hit.restored
+        record.transferred_tokens += hit.transferred
         for index, (log, output) in enumerate(zip(call.logs, call.outputs(), strict=False)):
             record.completion_tokens += output.tokens
             found.append((number, index, prompt_tokens, log, output))
@@ -118,11 +125,14 @@ def _choice_record(
     prompt: int, index: int, prompt_tokens: int, log: PhaseLog, output: Output, now: float
 ) -> ChoiceRecord:
     queue, prefill, decode = log.totals(now)
+    hit = log.hit(prompt_tokens)
     return ChoiceRecord(
         prompt=prompt,
         index=index,
         prompt_tokens=prompt_tokens,
-        cached_tokens=min(log.cached_tokens or 0, prompt_tokens),
+        cached_tokens=hit.cached,
+        restored_tokens=hit.restored,
+        transferred_tokens=hit.transferred,
         completion_tokens=output.tokens,
         unread_tokens=output.unread,
         finish_reason=output.finish_reason,

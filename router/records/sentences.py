@@ -25,6 +25,7 @@ _WAITS = {
     "sequence_cap": "for a free row (--max-num-seqs)",
     "free_blocks": "for free KV blocks",
     "adapter_slot": "for a free adapter slot (--max-loras)",
+    "kv_load": "for KV to be loaded",
     "token_budget": "for room in a step (--max-num-batched-tokens)",
 }
 _ROUTES = {
@@ -149,9 +150,24 @@ def _phase(phase: Phase, choice: ChoiceRecord, ongoing: bool, has_grammar: bool)
         case "prefill":
             cached = min(phase.cached_tokens or 0, choice.prompt_tokens)
             hit = f"{cached} of {_count(choice.prompt_tokens, 'prompt token')} cached"
-            return f"Prefill {'has taken' if ongoing else 'took'} {took}, with {hit}."
+            return (
+                f"Prefill {'has taken' if ongoing else 'took'} {took}, with {hit}.{_loads(phase)}"
+            )
         case "decode":
             return f"It {'has decoded' if ongoing else 'decoded'} for {took}."
+
+
+def _loads(phase: Phase) -> str:
+    """After a move or a preemption, these include tokens of the output."""
+    sources = {
+        "restored from host memory or disk": phase.restored_tokens,
+        "transferred from another replica": phase.transferred_tokens,
+    }
+    return "".join(
+        f" The KV of {_count(tokens, 'token')} was {how}."
+        for how, tokens in sources.items()
+        if tokens
+    )
 
 
 def _waits(phase: Phase, has_grammar: bool) -> str:

@@ -137,6 +137,8 @@ def _usage(record: RequestRecord) -> Attributes:
         "gen_ai.usage.input_tokens": record.prompt_tokens,
         "gen_ai.usage.output_tokens": record.completion_tokens,
         "gen_ai.usage.cache_read.input_tokens": record.cached_tokens,
+        "octavo.restored_tokens": record.restored_tokens,
+        "octavo.transferred_tokens": record.transferred_tokens,
     }
 
 
@@ -168,6 +170,8 @@ def _phase_attributes(phase: Phase) -> Attributes:
         "route_reason": phase.route_reason,
         "ended_by": phase.ended_by,
         "cached_tokens": phase.cached_tokens,
+        "restored_tokens": phase.restored_tokens or None,
+        "transferred_tokens": phase.transferred_tokens or None,
         **{f"wait.{reason}_seconds": seconds for reason, seconds in phase.waits.items()},
     }
     return {f"octavo.{name}": value for name, value in named.items() if value not in ("", None)}

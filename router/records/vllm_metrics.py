@@ -17,6 +17,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
+from octavo_core.frontend.phases import CacheHit
 from router.histogram import Buckets
 from router.metrics import VLLM_GAP_SECONDS, RouterMetrics
 from router.routing.fleet import Fleet
@@ -57,11 +58,16 @@ _COUNTERS = {
     "prompt_tokens": "Tokens of prompts that reached a first token.",
     "generation_tokens": "Tokens generated.",
     "prefix_cache_queries": "Tokens looked up in the prefix cache.",
-    "prefix_cache_hits": "Tokens found in the prefix cache.",
+    "prefix_cache_hits": "Tokens found in the prefix cache, on the device.",
+    "external_prefix_cache_queries": "Tokens that the device lacked.",
+    "external_prefix_cache_hits": "Tokens loaded from host memory, a disk or another replica.",
+    "prompt_tokens_cached": "Of prompt_tokens, those that were cached or loaded.",
     "num_preemptions": "Requests that lost their blocks to another.",
     "spec_decode_num_draft_tokens": "Tokens drafted.",
     "spec_decode_num_accepted_tokens": "Drafted tokens accepted.",
 }
+# The labels of prompt_tokens_by_source, whose sum is prompt_tokens.
+_SOURCES = ("local_compute", "local_cache_hit", "external_kv_transfer")
 _GAUGES = {
     "num_requests_running": "This router's requests that hold a row.",
     "num_requests_waiting": "This router's requests in a queue or without a replica.",
@@ -81,9 +87,15 @@ class _Tally:
 
     def __init__(self) -> None:
         self.max_model_len = 0
-        self.counters = dict.fromkeys(_COUNTERS, 0)
+        self.counters = dict.fromkeys((*_COUNTERS, *_SOURCES), 0)
         self.finished = {"stop": 0, "length": 0}
         self.histograms = {name: Buckets(bounds) for name, (bounds, _) in _HISTOGRAMS.items()}
+
+    def count_prompt(self, sources: tuple[int, int, int]) -> None:
+        self.counters["prompt_tokens"] += sum(sources)
+        self.counters["prompt_tokens_cached"] += sum(sources[1:])
+        for source, tokens in zip(_SOURCES, sources, strict=True):
+            self.counters[source] += tokens
 
 
 class _Counted:
@@ -122,7 +134,7 @@ class VllmMetrics(Collector):
                 queue, prefill, decode = log.totals(0.0)
                 whole = log.prepare_seconds + queue + prefill + decode
                 gap = (whole - log.first_token_seconds) / max(1, output.tokens - 1)
-                uncached = max(0, len(prepared.prompt) - (log.cached_tokens or 0))
+                uncached = max(0, len(prepared.prompt) - (log.first_hit or CacheHit()).cached)
                 for name, value in (
                     ("e2e_request_latency_seconds", whole),
                     ("request_queue_time_seconds", queue),
@@ -173,17 +185,21 @@ class VllmMetrics(Collector):
         tally.max_model_len = max(tally.max_model_len, prepared.model_spec.max_model_len)
         prompt_tokens, counters = len(prepared.prompt), dict.fromkeys(_COUNTERS, 0)
         for index, (log, output) in enumerate(zip(call.logs, call.outputs(), strict=False)):
-            if log.cached_tokens is not None:
+            _, local, loaded = sources = _by_source(log.first_hit, prompt_tokens)
+            if log.first_hit:
                 counters["prefix_cache_queries"] += prompt_tokens
-                counters["prefix_cache_hits"] += min(log.cached_tokens, prompt_tokens)
+                counters["prefix_cache_hits"] += local
+                counters["external_prefix_cache_queries"] += prompt_tokens - local
+                counters["external_prefix_cache_hits"] += loaded
             if log.first_token_seconds is not None and index not in counted.first_tokens:
+                if not counted.first_tokens:  # the choices share their prompt
+                    tally.count_prompt(sources)
                 counted.first_tokens.add(index)
                 tally.histograms["time_to_first_token_seconds"].observe(log.first_token_seconds)
             counters["generation_tokens"] += output.tokens
             counters["num_preemptions"] += log.preemptions
             counters["spec_decode_num_draft_tokens"] += log.drafted
             counters["spec_decode_num_accepted_tokens"] += log.accepted
-        counters["prompt_tokens"] = prompt_tokens if counted.first_tokens else 0
         for name, count in counters.items():
             tally.counters[name] += max(0, count - counted.counters.get(name, 0))
         counted.counters = counters
@@ -195,6 +211,12 @@ class VllmMetrics(Collector):
                 for model, tally in self._tallies.items():
                     family.add_metric([model, _ENGINE], tally.counters[name])
                 yield family
+        name, doc = "vllm:prompt_tokens_by_source", "prompt_tokens, by where their KV came from."
+        family = CounterMetricFamily(name, doc, labels=[*_LABELS, "source"])
+        for model, tally in self._tallies.items():
+            for source in _SOURCES:
+                family.add_metric([model, _ENGINE, source], tally.counters[source])
+        yield family
         labels = [*_LABELS, "finished_reason"]
         family = CounterMetricFamily("vllm:request_success", "Choices finished.", labels=labels)
         for model, tally in self._tallies.items():
@@ -227,6 +249,12 @@ def join_processes(family: Metric) -> None:
         Sample(family.name, dict(labels), sum(each) if own else max(each))
         for labels, each in values.items()
     ]
+
+
+def _by_source(hit: CacheHit | None, prompt_tokens: int) -> tuple[int, int, int]:
+    """In the order of `_SOURCES`. As in vLLM, offloaded KV is external, like a peer's."""
+    cached, restored, transferred = (hit or CacheHit()).within(prompt_tokens)
+    return prompt_tokens - cached, cached - restored - transferred, restored + transferred
 
 
 def _names(name: str) -> list[str]:

@@ -30,6 +30,8 @@ function showReceipt({ receipt, finish_reason }, usage, context) {
     "Routed by": receipt.route_reason,
     "Prompt tokens": `${usage.prompt_tokens} (${usage.prompt_tokens_details.cached_tokens} cached)`,
     "Output tokens": usage.completion_tokens,
+    "Restored from a tier": receipt.restored_tokens,
+    "Transferred from a peer": receipt.transferred_tokens,
     Prepare: duration(receipt.prepare_seconds),
     Queue: duration(receipt.queue_seconds),
     Prefill: duration(receipt.prefill_seconds),

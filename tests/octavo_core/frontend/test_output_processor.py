@@ -239,6 +239,41 @@ def test_receipt_accounts_for_every_second_and_every_move():
     assert (got.drafted_tokens, got.accepted_tokens) == (4, 2)
 
 
+def found(cached, restored=0, transferred=0):
+    return {"cached_tokens": cached, "restored_tokens": restored, "transferred_tokens": transferred}
+
+
+@pytest.mark.parametrize(
+    ("first", "interruption", "second", "told"),
+    [
+        (found(64, 32, 16), None, found(112, 112), (64, 32, 16)),
+        (found(0), None, found(112, 0, 112), (0, 0, 0)),
+        (found(64, 64), End.LOST, found(16, 16), (64, 64, 0)),
+        (found(64, 64), End.MOVED, found(112, 0, 112), (100, 0, 100)),
+        (found(64, 64), End.MOVED, found(112, 32, 80), (100, 20, 80)),
+        (found(64, 64), End.MOVED, found(32, 0, 32), (64, 0, 32)),
+    ],
+    ids=["preempted", "pulled again", "lost", "moved", "moved to a tier", "moved in part"],
+)
+def test_loaded_tokens_are_the_first_admissions_unless_kv_followed_a_move(
+    first, interruption, second, told
+):
+    choice = start([5] * 100, max_tokens=21)
+    choice.feed(Update(ID, 0, [9] * 20, **first), 1.0)
+    choice.feed(Update(ID, 20, preempted=not interruption, end=interruption), 2.0)
+    if interruption:
+        choice.attempt(ID, "second", "load", 3.0)
+    choice.feed(Update(ID, 20, [9], **second), 4.0)
+    delta = choice.take()
+    got = delta.receipt
+    assert (delta.usage.cached_tokens, got.restored_tokens, got.transferred_tokens) == told
+    prefills = [each for each in choice.log.phases(5.0) if each.name == "prefill"]
+    assert [found(p.cached_tokens, p.restored_tokens, p.transferred_tokens) for p in prefills] == [
+        first,
+        second,
+    ]
+
+
 def test_time_without_a_replica_is_queue_time_and_the_log_starts_at_the_arrival():
     choice = OutputProcessor(prepared([5] * 10, max_tokens=2), 0, now=100.0)
     choice.log = PhaseLog(arrived=97.0, now=100.0)
