@@ -46,6 +46,8 @@ class RouteInput:
     prefix_keys: Sequence[PrefixKey]  # deepest first; none if the request reads no cache
     features: frozenset[str] = frozenset()  # that the replica must have
     adapter: str = ""  # its digest
+    # Only a prefill replica will do. Otherwise one is taken only if no other is eligible.
+    for_prefill: bool = False
 
 
 class Route(NamedTuple):
@@ -68,6 +70,10 @@ def choose(
             eligible[pool.slots[replica_id]] = False
     if route_input.adapter:
         eligible &= pool.holding(route_input.adapter)
+    if route_input.for_prefill:
+        eligible &= ~pool.decodes
+    elif pool.prefill_replicas and (decoders := eligible & pool.decodes).any():
+        eligible = decoders
     count = np.count_nonzero(eligible)
     if count == 0:
         return None

@@ -21,6 +21,7 @@ from kv_registry.prefix_keys import PrefixKey
 from kv_registry.store import MAX_HOLDERS
 from octavo_core.frontend.phases import WaitClock
 from octavo_core.protocol.adapters import AdapterSpec, ReplicaAdapters
+from octavo_core.protocol.kv_transfer import Role
 from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
 
 
@@ -51,6 +52,7 @@ class Replica:
         self.spec = spec
         self.id = spec.id
         self.scheduler = scheduler
+        self.decodes = spec.role is not Role.PREFILL  # whether streams are meant for it
         self.key = int.from_bytes(blake2b(spec.id.encode(), digest_size=8).digest())
         self.leaving = False  # for good: one that comes back has a new id
         self.failed_at = 0.0  # when it last failed a call, by the wall clock
@@ -58,6 +60,7 @@ class Replica:
         # Open requests and the prefill that they still need: this router's, and other routers'.
         self._own = self._own_prefill = 0
         self._others = self._others_prefill = 0
+        self.own_incoming = 0  # of this router's prefill here, what prefill replicas are to send
         self._free_tokens = spec.num_blocks // len(spec.kv_groups) * spec.model.block_size
         self._column = np.zeros(3)
         self.load = Load(  # as last reported
@@ -70,6 +73,21 @@ class Replica:
         )
         self._adapter_calls: Counter[str] = Counter()  # this router's open ones, by digest
         self.report_adapters(ReplicaAdapters())
+
+    @property
+    def requests(self) -> int:
+        return self._own + self._others
+
+    @property
+    def backlog(self) -> int:
+        """Tokens of prompts that it has yet to get through."""
+        return self._own_prefill + self._others_prefill
+
+    @property
+    def incoming(self) -> int:
+        """The part of the backlog that it is to pull, and not to compute."""
+        others = self._others_prefill * self.load.loading // max(1, self.load.waiting)
+        return self.own_incoming + others
 
     def bind(self, column: np.ndarray) -> None:
         """Keep (requests, backlog, free tokens) in this view of a pool's table from now on."""
@@ -196,6 +214,8 @@ class Pool:
         self.keys = np.array([replica.key for replica in replicas], np.uint64)
         self.max_lens = np.array([replica.spec.model.max_model_len for replica in replicas])
         self.max_seqs = np.array([replica.spec.max_num_seqs for replica in replicas])
+        self.decodes = np.array([replica.decodes for replica in replicas], np.bool_)
+        self.prefill_replicas = [replica for replica in replicas if not replica.decodes]
         self._feature_sets = {replica.spec.features for replica in replicas}
         table = np.zeros((3, len(replicas)))
         self.requests, self.backlog, self.free_tokens = table

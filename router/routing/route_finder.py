@@ -1,5 +1,6 @@
 """Where one call can go: what it needs of a replica, who caches it, and who has turned it down."""
 
+from collections.abc import Collection
 from operator import attrgetter
 
 from kv_registry.lookup import Holders, PrefixLookup
@@ -7,6 +8,7 @@ from kv_registry.prefix_keys import indexed_prefixes
 from octavo_core.frontend.input_processor import Prepared
 from octavo_core.protocol.adapters import ReplicaAdapters
 from octavo_core.protocol.features import needed_features
+from octavo_core.protocol.request import Request
 from octavo_core.settings.router import RouterSettings
 from router.routing.adapter_catalog import KnownAdapter
 from router.routing.attempts import History
@@ -74,6 +76,21 @@ class RouteFinder:
         )
         policy = self._settings.routing_policy
         return choose(policy, pool, route_input, self._holders, self._excluded())
+
+    def route_prefill(self, request: Request, unfit: Collection[str] = ()) -> Route | None:
+        """The prefill replica that is best for the call's prompt, by cache and backlog."""
+        if (pool := self.pool) is None:
+            return None
+        route_input = RouteInput(
+            prefill_tokens=len(request.prompt) + len(request.output),
+            context_tokens=len(request.prompt) + request.sampling.max_tokens,
+            prefix_keys=self._prefix_keys,
+            features=needed_features([request]),
+            adapter=self._digest,
+            for_prefill=True,
+        )
+        excluded = self._excluded().union(unfit)
+        return choose("prefix", pool, route_input, self._holders or {}, excluded)
 
     def other_pool(self) -> Pool | None:
         """Another identity of the call's model, with a replica that has not turned it down."""
