@@ -1,31 +1,16 @@
-"""The prefix lengths that are indexed.
-
-Indexing every block would make a long prompt thousands of keys. A router needs to know only
-roughly how much of a prompt a replica holds, so the index keeps four depths in each doubling:
-1 to 8, then 10, 12, 14, 16, 20, 24, 28, 32, 40 and so on. A match is understated by less than a
-fifth, and a prompt of 8,192 blocks has 48 indexed prefixes.
-"""
+"""The prefixes of a prompt that the registry indexes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-SIGNIFICANT_BITS = 3
+from octavo_core.protocol.indexed_depths import SIGNIFICANT_BITS, indexed_depth, is_indexed_depth
+
+__all__ = ["PrefixKey", "indexed_depth", "indexed_prefixes", "is_indexed_depth"]
 
 
 class PrefixKey(NamedTuple):
     depth: int  # in blocks; 1 is the first
     hash: bytes
-
-
-def is_indexed_depth(depth: int) -> bool:
-    lowest_bit = depth & -depth
-    return depth < lowest_bit << SIGNIFICANT_BITS
-
-
-def indexed_depth(depth: int) -> int:
-    """The greatest indexed depth up to this one, or 0."""
-    dropped = (depth >> SIGNIFICANT_BITS).bit_length()
-    return depth >> dropped << dropped
 
 
 def indexed_prefixes(block_hashes: Sequence[bytes]) -> list[PrefixKey]:

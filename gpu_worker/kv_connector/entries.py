@@ -1,6 +1,6 @@
 """How a rank names a piece of KV, the same in every tier and to every peer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,9 +38,24 @@ class Shape(NamedTuple):
     def bytes_of(self, group: int) -> int:
         return self.blocks_of(group) * self.block_bytes
 
+    def split(self, buffer: Bytes) -> list[Bytes]:
+        """An entry's buffer, a block at a time."""
+        if len(buffer) == self.block_bytes:
+            return [buffer]
+        return list(buffer.reshape(-1, self.block_bytes))
+
     def unpack(self, entries: KVEntries) -> Iterator[Entry]:
         block_ids, end = entries.block_ids.tolist(), 0
         columns = entries.groups.tolist(), entries.names, entries.depths.tolist()
         for group, name, depth in zip(*columns, strict=True):
             start, end = end, end + self.blocks_of(group)
             yield Entry(Key(group, name), depth, block_ids[start:end])
+
+
+def pack(entries: Sequence[Entry]) -> KVEntries:
+    return KVEntries(
+        groups=np.array([each.key.group for each in entries], np.int32),
+        names=[each.key.name for each in entries],
+        depths=np.array([each.depth for each in entries], np.int32),
+        block_ids=np.array([block for each in entries for block in each.block_ids], np.int32),
+    )

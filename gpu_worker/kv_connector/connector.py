@@ -1,0 +1,266 @@
+"""One rank's KV connector: it follows the plans, keeps what they evict, and runs their loads.
+
+    a plan evicts  ->  host tier  ->  (spilled)  ->  disk tier
+    a plan loads   <-  the host tier, the disk tier or a peer
+
+The steps' thread only keeps the books and starts copies. Whatever goes wrong here is logged, and
+costs a miss.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
+
+from gpu_worker.kv_connector.directory import Directory
+from gpu_worker.kv_connector.entries import Entry, Shape, pack
+from gpu_worker.kv_connector.host_tier import Changed, HostEntry, HostTier
+from gpu_worker.kv_connector.load import Load
+from gpu_worker.kv_connector.memory import BlockMemory
+from gpu_worker.kv_connector.spill import Spiller
+from gpu_worker.kv_connector.tier_reports import Report, TierReports
+from gpu_worker.kv_connector.tiers import Disk, Padding, TieredStore
+from gpu_worker.kv_connector.transport import PeerFailed, Transport
+from octavo_core.protocol.kv_transfer import KVChanges, KVHoldings, KVLoaded, KVQuery, KVReport
+from octavo_core.protocol.plan import Plan
+
+log = logging.getLogger(__name__)
+
+DISK_BUFFER_BYTES = 256 * 2**20  # of host memory for a disk tier that has no host tier above it
+UNSPILLED_SHARE = 0.5  # of the host tier; its older entries are on the disk too
+# A leaving worker stays until its peers have been quiet for so long, or for the longer time if
+# requests have just moved to them.
+QUIET_SECONDS = 0.05
+HANDOVER_SECONDS = 1.0
+CLOSE_SECONDS = 5.0
+
+
+def disk_buffer_blocks(shape: Shape, buffer_bytes: int = DISK_BUFFER_BYTES) -> int:
+    return max(1, buffer_bytes // shape.block_bytes) + 2 * shape.snapshot_blocks
+
+
+class RankConnector:
+    def __init__(
+        self,
+        shape: Shape,
+        memory: BlockMemory,
+        *,
+        attention_rank: int = 0,
+        shard: int = 0,
+        host_blocks: int = 0,
+        open_disk: Callable[[Changed], Disk] | None = None,
+        buffer_blocks: int | None = None,
+        transport: Transport | None = None,
+        padding: Padding | None = None,
+    ) -> None:
+        """`buffer_blocks` is the host memory of a disk tier, if there are no `host_blocks`."""
+        self.host_blocks = host_blocks
+        self._shape, self._memory, self._transport = shape, memory, transport
+        self._attention_rank, self._shard = attention_rank, shard
+        self._report: Report = _ignore
+        self._loads: dict[int, Load] = {}
+        self._reporting = threading.RLock()  # guards the last two
+        self._directory = Directory(shape, memory)
+        self._tier_reports = TierReports(shape, attention_rank)
+        changed = self._tier_reports.note
+        disk = open_disk(changed) if open_disk else None
+        self.disk_blocks = 0 if disk is None else disk.capacity
+        self._host = host = None
+        if host_blocks:
+            young = host_blocks if disk is None else int(host_blocks * UNSPILLED_SHARE)
+            self._host = host = HostTier(shape, memory, host_blocks, changed, young)
+        elif disk is not None:
+            blocks = buffer_blocks or disk_buffer_blocks(shape)
+            self._host = host = HostTier(shape, memory, blocks, changed, young=0)
+        self.store = TieredStore(
+            shape,
+            self._directory,
+            host,
+            disk,
+            host_is_buffer=not host_blocks,
+            padding=padding or {},
+        )
+        self._spiller = Spiller(self.store, host, disk) if host and disk is not None else None
+        if host:
+            self._tier_reports.start(self.store)
+        self.address = transport.serve(self.store) if transport else None
+
+    # ---- From the steps' thread ----
+
+    def before_launch(self, plan: Plan) -> None:
+        """Once the plan's `restores` have been read, and before anything of it writes a block."""
+        self._directory.note_uses(plan)
+        for changes in plan.kv_changes:
+            if changes.attention_rank == self._attention_rank:
+                self._apply(changes)
+
+    def after_launch(self, plan: Plan) -> None:
+        """Once all of the plan's work has been queued."""
+        for changes in plan.kv_changes:
+            if changes.attention_rank == self._attention_rank and len(changes.cached):
+                with self._or_forget_pool():
+                    entries = list(self._shape.unpack(changes.cached))
+                    self._directory.add(entries)
+                    if self._host:
+                        self._host.demote(entry.key for entry in entries)
+
+    def _apply(self, changes: KVChanges) -> None:
+        loads: list[Load] = []
+        unstarted = {order.id: order for order in changes.loads}
+        with self._or_forget_pool():
+            self._directory.remove(changes.dropped.tolist())
+            parts = self.store, self._memory, self._transport, self._shard
+            loads += [Load(order, *parts) for order in changes.loads]
+            if len(changes.evicted):
+                self._evict(list(self._shape.unpack(changes.evicted)), loads)
+            for load in loads:
+                self._start(load)
+                del unstarted[load.id]
+        for load in loads:
+            if load.id in unstarted:
+                load.evicted.abandon()
+        for order in unstarted.values():
+            nothing = np.zeros(len(order.entries), np.uint8)
+            error = "the worker could not start it"
+            self._load_ended(KVLoaded(id=order.id, sources=nothing, seconds=0.0, error=error))
+        for load_id in changes.cancelled_loads:
+            if running := self._loads.get(load_id):
+                running.cancel()
+
+    def _evict(self, entries: list[Entry], loads: Sequence[Load]) -> None:
+        if host := self._host:
+            for load in loads:  # or the room for one prefix might be made at the other's cost
+                host.touch(entry.key for entry in reversed(load.entries))
+            reserved = host.reserve(entries)
+            try:
+                self._copy_out(host, self._leave_to_loads(host, reserved, loads))
+            finally:
+                if dropped := [kept for _, kept in reserved if not kept.filled]:
+                    host.remove(dropped)
+        self._directory.remove(entry.block_ids[0] for entry in entries)
+
+    @staticmethod
+    def _leave_to_loads(
+        host: HostTier, reserved: list[tuple[Entry, HostEntry]], loads: Sequence[Load]
+    ) -> list[tuple[Entry, HostEntry]]:
+        """A load saves what only it will overwrite, beside the steps. Returns the rest."""
+        for load in loads:
+            blocks = {block for entry in load.entries for block in entry.block_ids}
+            own = [(entry, kept) for entry, kept in reserved if blocks.issuperset(entry.block_ids)]
+            for entry, kept in own:
+                load.evictions += zip(entry.block_ids, host.buffers(kept), strict=True)
+            host.filling((kept for _, kept in own), load.evicted)
+        return [(entry, kept) for entry, kept in reserved if not kept.filled]
+
+    def _copy_out(self, host: HostTier, reserved: list[tuple[Entry, HostEntry]]) -> None:
+        room = self._memory.room_to_evict()
+        ends = accumulate(len(kept.slots) for _, kept in reserved)
+        if fitting := reserved[: sum(end <= room for end in ends)]:
+            block_ids = [block for entry, _ in fitting for block in entry.block_ids]
+            buffers = [buffer for _, kept in fitting for buffer in host.buffers(kept)]
+            host.filling([kept for _, kept in fitting], self._memory.evict(block_ids, buffers))
+
+    def _start(self, load: Load) -> None:
+        self._directory.note_loading(load.entries)
+        with self._reporting:
+            self._loads[load.id] = load
+        load.start(self._memory.mark(), self._load_ended)
+
+    def _load_ended(self, loaded: KVLoaded) -> None:
+        with self._reporting:
+            self._loads.pop(loaded.id, None)
+            self._report(KVReport(loaded=[loaded]))
+
+    @contextmanager
+    def _or_forget_pool(self) -> Iterator[None]:
+        """A directory that has missed a change could give a reader another prefix's KV."""
+        try:
+            yield
+        except Exception:
+            self._directory.clear()
+            log.exception("The KV connector has failed, so it forgets what the pool holds.")
+
+    # ---- From any thread ----
+
+    def attach(self, report: Report) -> None:
+        self._detach()
+        with self._reporting:
+            report(KVReport(inventory=[pack(self._directory.inventory())]))
+            self._report = report
+        if self._host:
+            self._tier_reports.attach(self.store, report)
+
+    def _detach(self) -> None:
+        self._tier_reports.detach()
+        with self._reporting:
+            self._report = _ignore
+            loads = list(self._loads.values())
+        for load in loads:
+            load.cancel()
+        for load in loads:
+            load.join()
+
+    def ask(self, query: KVQuery) -> None:
+        answer = partial(self._answer, query, self._report)
+        if query.peer:
+            threading.Thread(target=answer, name="kv-query", daemon=True).start()
+        else:
+            answer()
+
+    def _answer(self, query: KVQuery, report: Report) -> None:
+        tiers, error = np.zeros((self._shape.groups + 1) * len(query.names), np.uint8), ""
+        try:
+            if not query.peer:
+                tiers = self.store.holdings(query.names)
+            elif self._transport:
+                tiers = self._transport.ask(query.peer[self._shard], query.names, query.waits)
+            else:
+                error = "this worker has no transport to its peers"
+        except PeerFailed as failure:
+            error = str(failure)
+        except Exception as fault:
+            log.exception("A query about KV has failed, so its prefix will be computed.")
+            error = f"{type(fault).__name__}: {fault}"
+        with self._reporting:
+            if self._report is report:
+                report(KVReport(holdings=[KVHoldings(id=query.id, tiers=tiers, error=error)]))
+
+    def leave(self, seconds: float, awaits_peers: bool) -> None:
+        deadline = time.monotonic() + seconds
+        self._detach()
+        saving = threading.Thread(target=self._save, args=[deadline], name="kv-save", daemon=True)
+        saving.start()
+        if self._transport and self.address:
+            quiet = HANDOVER_SECONDS if awaits_peers else QUIET_SECONDS
+            self._transport.wait_until_quiet(quiet, seconds)
+        saving.join(max(0.0, deadline - time.monotonic()))
+
+    def _save(self, deadline: float) -> None:
+        try:
+            if self._spiller:
+                self._spiller.save_all(deadline)
+        except Exception:
+            log.exception("KV could not be saved to the disk tier.")
+
+    def close(self) -> None:
+        """After it, nothing writes to the pool."""
+        if self._transport:
+            self._transport.close()
+        self._detach()
+        self._tier_reports.close()
+        self._directory.clear()
+        if self._host:
+            self._host.close()
+        if self._spiller:
+            self._spiller.join(CLOSE_SECONDS)
+        if self.store.disk is not None:
+            self.store.disk.close()
+
+
+def _ignore(report: KVReport) -> None:
+    """No scheduler is listening."""
