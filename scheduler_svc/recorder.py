@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from octavo_core.protocol.kv_transfer import STATE
 from octavo_core.protocol.plan import Plan, StepResult
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.protocol.step_stats import BlockedReason, Column, StepRecord, StepSummary
-from scheduler_svc.core.kv_cache.block_pool import STATE, CacheEntry
+from scheduler_svc.core.kv_cache.entries import CacheEntry
 from scheduler_svc.core.observer import PlannerObserver
 from scheduler_svc.core.planner import Planner
 from scheduler_svc.core.request_state import RequestState

@@ -648,20 +648,22 @@ class KVLoad(_message.Message):
     def __init__(self, id: _Optional[int] = ..., entries: _Optional[_Union[KVEntries, _Mapping]] = ..., peer: _Optional[_Iterable[str]] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class KVChanges(_message.Message):
-    __slots__ = ("attention_rank", "dropped", "evicted", "loads", "cancelled_loads", "cached")
+    __slots__ = ("attention_rank", "dropped", "evicted", "loads", "cancelled_loads", "cached", "spoiled")
     ATTENTION_RANK_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     EVICTED_FIELD_NUMBER: _ClassVar[int]
     LOADS_FIELD_NUMBER: _ClassVar[int]
     CANCELLED_LOADS_FIELD_NUMBER: _ClassVar[int]
     CACHED_FIELD_NUMBER: _ClassVar[int]
+    SPOILED_FIELD_NUMBER: _ClassVar[int]
     attention_rank: int
     dropped: bytes
     evicted: KVEntries
     loads: _containers.RepeatedCompositeFieldContainer[KVLoad]
     cancelled_loads: _containers.RepeatedScalarFieldContainer[int]
     cached: KVEntries
-    def __init__(self, attention_rank: _Optional[int] = ..., dropped: _Optional[bytes] = ..., evicted: _Optional[_Union[KVEntries, _Mapping]] = ..., loads: _Optional[_Iterable[_Union[KVLoad, _Mapping]]] = ..., cancelled_loads: _Optional[_Iterable[int]] = ..., cached: _Optional[_Union[KVEntries, _Mapping]] = ...) -> None: ...
+    spoiled: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, attention_rank: _Optional[int] = ..., dropped: _Optional[bytes] = ..., evicted: _Optional[_Union[KVEntries, _Mapping]] = ..., loads: _Optional[_Iterable[_Union[KVLoad, _Mapping]]] = ..., cancelled_loads: _Optional[_Iterable[int]] = ..., cached: _Optional[_Union[KVEntries, _Mapping]] = ..., spoiled: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class KVQuery(_message.Message):
     __slots__ = ("id", "attention_rank", "names", "peer", "waits")

@@ -106,6 +106,7 @@ class KVChanges:
     dropped: NDArray[np.int32]  # the first blocks of entries that lose their names and are not kept
     # Written by earlier plans, and free for this one to overwrite. Some were never in `cached`.
     evicted: KVEntries
+    spoiled: Sequence[bytes] = ()  # names whose KV may hold NaN: no lower tier keeps any of them
     loads: Sequence[KVLoad] = ()
     cancelled_loads: Sequence[int] = ()
     cached: KVEntries  # whole once this plan has run; loaded ones too
@@ -169,7 +170,7 @@ class TierUsage:
 class KVReport:
     """What a replica has to say of its KV, at any time between results."""
 
-    # By attention rank, the first to evict first. It comes once, and no plan is made before it.
+    # By attention rank, in any order. It comes once, and no plan is made before it.
     inventory: Sequence[KVEntries] = ()
     holdings: Sequence[KVHoldings] = ()
     loaded: Sequence[KVLoaded] = ()

@@ -6,7 +6,7 @@ from typing import Literal
 from octavo_core.protocol.kv_transfer import Tier
 from octavo_core.protocol.plan import Plan
 from octavo_core.protocol.step_stats import BlockedReason
-from scheduler_svc.core.kv_cache.block_pool import CacheEntry
+from scheduler_svc.core.kv_cache.entries import CacheEntry
 from scheduler_svc.core.request_state import RequestState
 
 LoadOutcome = Literal["complete", "partial", "failed", "cancelled"]

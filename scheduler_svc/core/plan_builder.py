@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from octavo_core.protocol.kv_transfer import KVChanges
 from octavo_core.protocol.plan import AdapterLoad, MatcherTask, NewRequest, Plan, StateCopy
 from octavo_core.protocol.request import Ints
 from scheduler_svc.core.request_blocks import NewBlocks
@@ -32,6 +33,7 @@ class PlanBuilder:
         self.decodes = 0
         self.rows = _NO_ROWS  # of the entries that decode, and after `build` of all
         self.chunks: dict[RunningRequest, int] = {}  # the tokens of each prompt
+        self.kv_changes: list[KVChanges] = []
         self.adapter_loads: list[AdapterLoad] = []
         self.restores: list[StateCopy] = []
         self.saves: list[StateCopy] = []
@@ -121,6 +123,7 @@ class PlanBuilder:
         self.plan = Plan(
             number=self.number,
             released_rows=_ints(released_rows),
+            kv_changes=self.kv_changes,
             adapter_loads=self.adapter_loads,
             new_requests=self._new_requests,
             block_groups=_ints(self._block_groups),

@@ -10,11 +10,11 @@ It has no I/O, clock or thread. The gRPC service, `LLM` and the tests all drive 
 
 from collections import deque
 from collections.abc import Sequence
-from itertools import count
+from itertools import count, zip_longest
 
 import numpy as np
 
-from octavo_core.protocol.kv_transfer import KVQuery, KVReport
+from octavo_core.protocol.kv_transfer import KVEntries, KVQuery, KVReport
 from octavo_core.protocol.plan import AdapterLoad, Plan, StateCopy, StepResult
 from octavo_core.protocol.replica import Load, ReplicaSpec
 from octavo_core.protocol.request import End, Ints, Request, Update
@@ -59,6 +59,7 @@ class Planner:
             for _ in range(spec.attention_ranks)
         ]
         self.kv_cache: ReplicaKVCache = SummedKVCache(caches) if len(caches) > 1 else caches[0]
+        self._journals = [cache.journal for cache in caches if cache.journal]
         self.queue = FairQueue(spec, settings)
         self.pacing = Pacing(spec, settings)
         self.batch = RunningBatch(spec, self.pacing.most_steps, caches, self.queue.rank)
@@ -80,6 +81,7 @@ class Planner:
         self._requeued_arrivals = count(-(1 << 62))  # before all others
         self._next_number = 0
         self._blocked_by = BlockedReason.NOTHING  # in the latest attempt at a plan
+        self._handing_over = False
 
     # ---- What a driver calls ----
 
@@ -112,12 +114,15 @@ class Planner:
             return None
         budget = self.spec.max_num_batched_tokens
         step = PlanBuilder(self._next_number, budget, self.spec.attention_ranks)
-        if not self._requests:  # no later plan would tell the replica of the last rows
+        if (
+            not self._requests or self._handing_over
+        ):  # no later plan would tell the replica of the last rows
             # Such a plan takes no time, so it takes no room in the window.
             return self._send(step) if self._has_news else None
         self._schedule(step)
         if not step.decodes and not step.chunks:
             is_needed = self.loader.has_news or self._grammars.needs_plan(self.in_flight)
+            is_needed = is_needed or (not self.in_flight and self._has_kv_news)
             return self._send(step) if is_needed else None
         context = 0 if step.chunks else self._choose_steps(step)
         self.pacing.planned(budget - step.budget, context, step.steps)
@@ -147,11 +152,31 @@ class Planner:
             self._drafting.observe([id_ if on else None for id_, on in ids], step.plan, result)
             self._results.return_rejected_drafts(step, result, live)
         self._results.confirm(step, result, live)
+        # A request that has had a token has shown that the KV before it is sound.
+        for entry, running in enumerate(step.chunks, step.decodes) if result.errors else ():
+            if entry in result.errors:
+                self.batch.kv_cache_of(running).spoil(running.blocks)
 
     def adapter_fetched(self, fetch: AdapterLoad, error: str = "") -> None:
         """The replica's answer to one of `adapters.take_fetches()`."""
         for state in self.adapters.fetched(fetch, found=not error):
             self._end(state, End.NO_ADAPTER, error)
+
+    def adopt(self, inventory: Sequence[KVEntries]) -> str:
+        """Before the first plan: take over the cache that the replica has, by attention rank.
+
+        What is not taken, the replica is told to forget. Returns why, if it was at fault.
+        """
+        assert not self._next_number
+        ranks, fault = self.batch.attention_ranks, ""
+        if len(inventory) != len(ranks):
+            fault, inventory = f"it has {len(inventory)} of {len(ranks)} attention ranks", ()
+        for rank, entries in zip_longest(ranks, inventory):
+            try:
+                rank.kv_cache.adopt(entries)
+            except ValueError as error:
+                fault = str(error)
+        return fault
 
     def take_kv_queries(self) -> list[KVQuery]:
         """To send to the replica, after every round of calls to `plan`."""
@@ -185,13 +210,28 @@ class Planner:
             if end := end_running if state.running else End.MOVED:
                 self._end(state, end)
 
+    def hand_over(self) -> None:
+        """Compute no more. The plans that follow only name the running requests' full blocks."""
+        self._handing_over = True
+        for running in self.batch.running:
+            self.batch.kv_cache_of(running).cache_again(running.blocks)
+
+    @property
+    def has_handed_over(self) -> bool:
+        """Whether the replica has run the last of those plans, and so can give peers that KV."""
+        return self._handing_over and not self._steps and not self._has_kv_news
+
     @property
     def idle(self) -> bool:
         return not self._requests and not self._steps and not self._has_news
 
     @property
     def _has_news(self) -> bool:
-        return bool(self.batch.released_rows) or self._grammars.has_news or self.loader.has_news
+        return bool(self.batch.released_rows) or self._grammars.has_news or self._has_kv_news
+
+    @property
+    def _has_kv_news(self) -> bool:
+        return self.loader.has_news or any(journal.has_news for journal in self._journals)
 
     @property
     def in_flight(self) -> int:
@@ -312,6 +352,10 @@ class Planner:
         self._steps.append(step)
         self._next_number += 1
         self.kv_cache.plan_made()
+        for attention_rank, journal in enumerate(self._journals):
+            loads, cancelled = self.loader.take_changes(attention_rank)
+            if journal.has_news or loads or cancelled:
+                step.kv_changes.append(journal.take(attention_rank, loads, cancelled))
         return step.build(self.batch.take_released_rows(), *self._grammars.take_news())
 
     # ---- Requests that leave the batch ----

@@ -14,28 +14,13 @@ for it in those lists, and it is evicted whole.
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from itertools import count
 
+from octavo_core.protocol.kv_transfer import STATE
+from scheduler_svc.core.kv_cache.entries import CacheEntry, Snapshot
+from scheduler_svc.core.kv_cache.journal import Journal
+
 UNLIKELY_SHARE = 0.25
-STATE = -1  # in place of a cache group
-
-
-@dataclass(slots=True, eq=False)
-class CacheEntry:
-    """A block in the prefix cache."""
-
-    group: int
-    hash: bytes
-    block: int
-
-
-@dataclass(slots=True, eq=False)
-class Snapshot(CacheEntry):
-    """Recurrent state in the prefix cache. Its hash is empty until its tokens are known."""
-
-    rest: list[int]  # its blocks after the first
-    users: int = 0  # requests that have had it, less those whose output has since replaced it
 
 
 class BlockPool:
@@ -45,6 +30,7 @@ class BlockPool:
         num_groups: int,
         on_evict: Callable[[list[CacheEntry]], None],
         on_discard: Callable[[list[CacheEntry]], None] = lambda entries: None,
+        journal: Journal | None = None,
     ) -> None:
         self.num_blocks = num_blocks
         # For others to read: each block's holders, and each cache group's entries by hash.
@@ -60,6 +46,7 @@ class BlockPool:
         self._clock = count()
         self._on_evict = on_evict
         self._on_discard = on_discard
+        self._journal = journal
 
     @property
     def cached_blocks(self) -> int:
@@ -95,18 +82,56 @@ class BlockPool:
             else:
                 self._blank.append(block)
 
-    def cache(self, group: int, block_hash: bytes, block: int) -> None:
+    def cache(self, group: int, block_hash: bytes, block: int, depth: int) -> None:
         """Let a held block be found by its hash. If another held block has it, that one stays."""
         entry = self.entries[group].get(block_hash)
         if entry is None:
-            entry = CacheEntry(group, block_hash, block)
+            entry = CacheEntry(group, block_hash, block, depth)
             self.entries[group][block_hash] = self._by_block[block] = entry
-        elif not self.ref_counts[entry.block]:
+        elif self.ref_counts[entry.block]:
+            return
+        else:
             # The idle copy would be evicted before the blocks that follow the new one.
+            if self._journal:
+                self._journal.dropped(entry)
             self._unlist(entry.block)
             self._blank.append(entry.block)
             self._by_block[block] = self._by_block.pop(entry.block)
             entry.block = block
+        if self._journal:
+            self._journal.cached(entry)
+
+    def discard(self, entry: CacheEntry) -> None:
+        """Make the blocks of an entry that nobody holds blank, unless it has been evicted."""
+        if not self.has(entry):
+            return
+        if isinstance(entry, Snapshot):
+            self._blank += reversed(self._remove_snapshot(entry))
+        else:
+            self._unlist(entry.block)
+            del self._by_block[entry.block], self.entries[entry.group][entry.hash]
+            self._blank.append(entry.block)
+        if self._journal:
+            self._journal.dropped(entry)
+        self._on_discard([entry])
+
+    def has(self, entry: CacheEntry) -> bool:
+        return self._by_block.get(entry.block) is entry
+
+    def adopt(self, entries: Iterable[CacheEntry]) -> None:
+        """Start with these, which the replica knows of. The first given is evicted first."""
+        assert len(self._blank) == self.num_blocks
+        rest: set[int] = set()
+        for entry in entries:
+            if isinstance(entry, Snapshot):
+                self.snapshots[entry.hash] = entry
+                rest.update(entry.rest)
+            else:
+                self.entries[entry.group][entry.hash] = entry
+            self._by_block[entry.block] = entry
+            self._likely[entry.block] = next(self._clock)
+        self._rest = len(rest)
+        self._blank = [b for b in self._blank if b not in self._by_block and b not in rest]
 
     # ---- Snapshots ----
 
@@ -120,34 +145,27 @@ class BlockPool:
         self._rest += count * (size - 1)
         snapshots = []
         for start in range(0, len(blocks), size):
-            snapshot = Snapshot(STATE, b"", blocks[start], blocks[start + 1 : start + size])
+            snapshot = Snapshot(STATE, b"", blocks[start], 0, blocks[start + 1 : start + size])
             self._by_block[snapshot.block] = snapshot
             self._unlikely[snapshot.block] = next(self._clock)
             snapshots.append(snapshot)
         return snapshots
 
-    def cache_snapshot(self, snapshot: Snapshot, block_hash: bytes) -> Snapshot:
+    def cache_snapshot(self, snapshot: Snapshot, block_hash: bytes, depth: int) -> Snapshot:
         """Let it be found by a hash. If another has that already, returns that one in its place."""
         if found := self.snapshots.get(block_hash):
             self.discard(snapshot)
             return found
-        snapshot.hash = block_hash
+        snapshot.hash, snapshot.depth = block_hash, depth
         self.snapshots[block_hash] = snapshot
+        if self._journal:
+            self._journal.cached(snapshot)
         return snapshot
-
-    def has(self, snapshot: Snapshot) -> bool:
-        return self._by_block.get(snapshot.block) is snapshot
 
     def touch(self, snapshot: Snapshot) -> None:
         """Count one that it has as just used."""
         self._unlist_snapshot(snapshot)
         self._likely[snapshot.block] = next(self._clock)
-
-    def discard(self, snapshot: Snapshot) -> None:
-        """Make its blocks blank, unless it has been evicted."""
-        if self.has(snapshot):
-            self._blank += reversed(self._remove_snapshot(snapshot))
-            self._on_discard([snapshot])
 
     def _unlist_snapshot(self, snapshot: Snapshot) -> None:
         if snapshot.block in self._unlikely:
@@ -159,7 +177,7 @@ class BlockPool:
         self._rest -= len(snapshot.rest)
         del self._by_block[snapshot.block]
         self.snapshots.pop(snapshot.hash, None)
-        return [snapshot.block, *snapshot.rest]
+        return snapshot.blocks
 
     # ---- The lists ----
 
@@ -207,6 +225,8 @@ class BlockPool:
                 del cached[block], self._by_block[block], self.entries[entry.group][entry.hash]
                 blocks.append(block)
         self._blank += blocks[count:]
+        if self._journal:
+            self._journal.evicted(evicted)
         self._on_evict(evicted)
         return blocks[:count]
 

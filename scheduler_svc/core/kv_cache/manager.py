@@ -12,10 +12,14 @@ from itertools import chain, zip_longest
 
 import numpy as np
 
+from octavo_core.protocol.kv_transfer import KVEntries
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.protocol.request import Ints
-from scheduler_svc.core.kv_cache.block_pool import BlockPool, CacheEntry, Snapshot
+from scheduler_svc.core.kv_cache.block_pool import BlockPool
+from scheduler_svc.core.kv_cache.entries import CacheEntry, Snapshot
 from scheduler_svc.core.kv_cache.groups import make_group
+from scheduler_svc.core.kv_cache.inventory import read_inventory
+from scheduler_svc.core.kv_cache.journal import Journal
 from scheduler_svc.core.kv_cache.prefix_cache import Hit, PrefixCache, shared_depth
 from scheduler_svc.core.kv_cache.published import Prefix, PublishedPrefixes
 from scheduler_svc.core.kv_cache.snapshots import Save, Snapshots
@@ -41,7 +45,10 @@ class KVCacheManager:
         self._groups = [make_group(each, self._block_size) for each in spec.kv_groups]
         self._slides = any(each.window for each in spec.kv_groups)
         self.published = published = PublishedPrefixes()
-        self.pool = BlockPool(spec.num_blocks, len(self._groups), self._evicted, published.evict)
+        self.journal = Journal(spec.kv.host_blocks + spec.kv.disk_blocks > 0) if spec.kv else None
+        self.pool = BlockPool(
+            spec.num_blocks, len(self._groups), self._evicted, published.evict, self.journal
+        )
         saves = prefix_caching and spec.snapshot_blocks > 0
         self._prefixes = PrefixCache(self.pool, self._groups, published, saves)
         self._snapshots = Snapshots(spec, self.pool, self._prefixes, publishes) if saves else None
@@ -70,6 +77,21 @@ class KVCacheManager:
     def cached_blocks(self) -> int:
         """The free blocks that cache a prefix, once the reserved ones have been taken."""
         return min(self.pool.cached_blocks, self.free_blocks)
+
+    def adopt(self, inventory: KVEntries | None) -> None:
+        """Before the first plan: take over what the replica has cached, or have it forget that.
+
+        An inventory that cannot be true counts as none, and raises ValueError.
+        """
+        assert self.journal
+        entries = None
+        try:
+            if inventory is not None and self._prefix_caching:
+                entries = read_inventory(inventory, self._spec)
+                self._prefixes.adopt(entries)
+        finally:
+            if entries is None and (inventory is None or inventory or len(inventory.block_ids)):
+                self.journal.drop_all(self._spec.num_blocks)
 
     # ---- Admission ----
 
@@ -248,6 +270,19 @@ class KVCacheManager:
         self.pool.free(block for block in chain.from_iterable(columns) if block is not None)
         self._prefixes.add_resume_points(blocks, [blocks.num_full])
 
+    def cache_again(self, blocks: RequestBlocks) -> None:
+        """Name a running request's full blocks wherever the prefix cache has lost its own copy."""
+        self._prefixes.add_again(blocks)
+
+    def spoil(self, blocks: RequestBlocks) -> None:
+        """A prompt has given no token, so its KV may hold NaN. Call it after `free`.
+
+        What other requests hold stays: if the fault lies there they fail too, and come here.
+        """
+        names = self._prefixes.discard_unshared(blocks.hashes[: blocks.num_full])
+        if self.journal:
+            self.journal.spoiled(names)
+
     def check_integrity(self, running: Iterable[RequestBlocks]) -> None:
         """Raise unless the pool and the reservations agree with these, all running requests."""
         running = list(running)
@@ -313,4 +348,4 @@ class KVCacheManager:
 
 
 def _block_ids(snapshot: Snapshot) -> Ints:
-    return np.array([snapshot.block, *snapshot.rest], np.int32)
+    return np.array(snapshot.blocks, np.int32)

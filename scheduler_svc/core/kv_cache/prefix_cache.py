@@ -12,11 +12,12 @@ window before each is kept like any prefix. The rest that a window passes is cac
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import count, cycle
 
 from kv_registry.prefix_keys import indexed_depth, is_indexed_depth
 from octavo_core.protocol.hashing import HASH_BYTES
-from scheduler_svc.core.kv_cache.block_pool import BlockPool, CacheEntry
+from scheduler_svc.core.kv_cache.block_pool import BlockPool
+from scheduler_svc.core.kv_cache.entries import CacheEntry
 from scheduler_svc.core.kv_cache.groups import KVGroup, RecurrentState
 from scheduler_svc.core.kv_cache.published import Prefix, PublishedPrefixes
 from scheduler_svc.core.request_blocks import BlockTable, RequestBlocks
@@ -70,7 +71,7 @@ class PrefixCache:
         hashes, prefixes = blocks.hashes, []
         for column in range(blocks.num_full, min(depth, len(hashes))):
             for group, table in enumerate(blocks.tables):
-                self._pool.cache(group, hashes[column], table.ids[column - table.first])
+                self._pool.cache(group, hashes[column], table.ids[column - table.first], column + 1)
             if is_indexed_depth(column + 1) and (prefix := self._follow(hashes, column + 1)):
                 prefixes.append(prefix)
         return prefixes
@@ -82,8 +83,33 @@ class PrefixCache:
         """
         for group, table in enumerate(blocks.tables):
             hashes = blocks.hashes[table.first : blocks.num_full]
-            for block_hash, block in zip(hashes, table.ids, strict=False):
-                self._pool.cache(group, block_hash, block)
+            for depth, block_hash, block in zip(count(table.first + 1), hashes, table.ids):
+                self._pool.cache(group, block_hash, block, depth)
+
+    def adopt(self, entries: Sequence[CacheEntry]) -> None:
+        """Start with a replica's inventory, and publish it.
+
+        An entry does not name its parent, so a prefix's last entries stand for all that it needs.
+        """
+        self._pool.adopt(entries)
+        kinds = [cached for _, cached in (*self._state, *self._groups)]
+        for name, entry in kinds[0].items():
+            if not is_indexed_depth(entry.depth) or name[:HASH_BYTES] in self._published:
+                continue
+            if len(needs := [each[name] for each in kinds if name in each]) == len(kinds):
+                self._published.add(prefix := Prefix(name[:HASH_BYTES], entry.depth, needs))
+                self._published.confirm([prefix])
+
+    def discard_unshared(self, hashes: Sequence[bytes]) -> Sequence[bytes]:
+        """Forget a prefix from its end back to the last block that is held. Returns the hashes."""
+        kinds = [cached for _, cached in (*self._state, *self._groups)]
+        for depth in range(len(hashes), 0, -1):
+            entries = [entry for each in kinds if (entry := each.get(hashes[depth - 1]))]
+            if any(self._pool.ref_counts[entry.block] for entry in entries):
+                return hashes[depth:]
+            for entry in entries:
+                self._pool.discard(entry)
+        return hashes
 
     def publishable(self, hashes: Sequence[bytes], depth: int) -> list[Prefix]:
         """What to publish of a prefix that has just gained its snapshot."""

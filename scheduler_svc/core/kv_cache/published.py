@@ -7,7 +7,7 @@ block is evicted that a request starting there would need.
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from scheduler_svc.core.kv_cache.block_pool import CacheEntry
+from scheduler_svc.core.kv_cache.entries import CacheEntry
 
 # A prefix's hash, its depth (1 for a prompt's first block), and whether it was stored or evicted.
 CacheChange = tuple[bytes, int, bool]

@@ -19,7 +19,8 @@ from typing import NamedTuple
 
 from kv_registry.prefix_keys import indexed_depth, is_indexed_depth
 from octavo_core.protocol.replica import ReplicaSpec
-from scheduler_svc.core.kv_cache.block_pool import BlockPool, Snapshot
+from scheduler_svc.core.kv_cache.block_pool import BlockPool
+from scheduler_svc.core.kv_cache.entries import Snapshot
 from scheduler_svc.core.kv_cache.prefix_cache import Hit, PrefixCache
 from scheduler_svc.core.kv_cache.published import Prefix
 from scheduler_svc.core.request_blocks import RequestBlocks
@@ -178,6 +179,6 @@ class Snapshots:
         return prefixes
 
     def _name(self, snapshot: Snapshot, blocks: RequestBlocks, depth: int) -> Snapshot:
-        snapshot = self._pool.cache_snapshot(snapshot, blocks.hashes[depth - 1])
+        snapshot = self._pool.cache_snapshot(snapshot, blocks.hashes[depth - 1], depth)
         snapshot.users += 1
         return snapshot

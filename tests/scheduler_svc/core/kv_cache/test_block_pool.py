@@ -10,8 +10,8 @@ class Pool(BlockPool):
 
     def compute(self, *hashes, group=0):
         blocks = self.allocate(len(hashes))
-        for block_hash, block in zip(hashes, blocks, strict=True):
-            self.cache(group, block_hash, block)
+        for depth, (block_hash, block) in enumerate(zip(hashes, blocks, strict=True), 1):
+            self.cache(group, block_hash, block, depth)
         return blocks
 
 
