@@ -62,6 +62,7 @@ class ScriptedScheduler(internal_pb2_grpc.SchedulerServicer):
         self.submissions = asyncio.Queue()
         self.aborts = []
         self.withdrawals = []
+        self.prefills_ended = []
         self.requeued = set()  # ids of the requests that were submitted as such
         self.loads = {}  # by replica id, the figures that differ from an idle one's
         self.claims = []  # (replica id, tokens)
@@ -164,6 +165,7 @@ class ScriptedScheduler(internal_pb2_grpc.SchedulerServicer):
                     self.submissions.put_nowait((each.replica_id, requests))
             self.withdrawals += message.withdrawals
             self.aborts += message.aborts
+            self.prefills_ended += message.prefills_ended
 
 
 class RunningRouter:

@@ -10,11 +10,11 @@ from router.keys import Key
 from tests.router.scripted import ScriptedScheduler, spec
 
 
-def start(router, model="", tenant="", **params):
+def start(router, model="", tenant="", prompt=(1,) * 40, priority=0, weight=1.0, **params):
     """A task that reads a call to its end. Its `deltas` fill as they come."""
     params = SamplingParams(**{"max_tokens": 6} | params)
-    call = GenerateInput(prompt=[1] * 40, model=model, params=params)
-    exchange = Exchange(key=Key(name=tenant, tenant=tenant)) if tenant else None
+    call = GenerateInput(prompt=list(prompt), model=model, params=params, priority=priority)
+    exchange = Exchange(key=Key(name=tenant, tenant=tenant, weight=weight)) if tenant else None
     deltas = []
 
     async def read():
