@@ -74,8 +74,8 @@ def lay_out(model: str, settings: ServerSettings) -> list[Role]:
     dial = DialSettings(scheduler_address=(f"{LOOPBACK}:{scheduler.grpc_port}",))
 
     roles = [
-        _role("worker", [settings.worker, parallel, dial], worker, OCTAVO_MODEL=model, **device)
-        for worker, device in zip(workers, devices, strict=True)
+        _role("worker", [flags, parallel, dial], worker, OCTAVO_MODEL=model, **device)
+        for flags, worker, device in zip(_workers(settings), workers, devices, strict=True)
     ]
     if parallel.node_rank > 0:
         return roles
@@ -98,6 +98,27 @@ def lay_out_router(
     private = replace(service, host=LOOPBACK, port=0, grpc_port=0)
     public, *processes = _reserve_ports([service, *[private] * _private_ports_needed(routing)])
     return _routers([routing, dial, registry], public, processes)
+
+
+def _workers(settings: ServerSettings) -> list[WorkerSettings]:
+    """Each replica's flags."""
+    worker, count = settings.worker, settings.replicas.data_parallel_size
+    if not (prefills := settings.replicas.prefill_replicas):
+        if worker.role != "both":
+            log.warning(
+                "--role %s is given to every replica, so each does the whole job. "
+                "To put prefill and decode apart, use --prefill-replicas.",
+                worker.role,
+            )
+        return [worker] * count
+    if worker.role != "both":
+        raise StartupError("--prefill-replicas gives each replica its role, so leave out --role.")
+    if not settings.planning.enable_prefix_caching:
+        raise StartupError(
+            "--prefill-replicas cannot be combined with --no-enable-prefix-caching, "
+            "since a prompt's KV reaches its decoder through the prefix cache."
+        )
+    return [replace(worker, role="prefill" if i < prefills else "decode") for i in range(count)]
 
 
 def _private_ports_needed(routing: RouterSettings) -> int:

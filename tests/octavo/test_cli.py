@@ -11,6 +11,7 @@ from octavo_core.errors import StartupError
 from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.scheduler import PlannerSettings
+from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.serve import ServeSettings
 from octavo_core.settings.service import ServiceSettings
 from octavo_core.settings.worker import WorkerSettings
@@ -90,6 +91,22 @@ def test_vllms_flags_for_wide_experts_keep_their_meaning_and_name_ours(caplog):
     roles = lay_out("m", ServerSettings(worker=worker, parallel=parallel, replicas=replicas))
     assert [role.command for role in roles].count("worker") == 2
     assert "use --data-parallel-attention-size" in caplog.text
+
+
+def test_serve_starts_some_replicas_to_prefill_and_the_rest_to_decode():
+    def roles(worker=WorkerSettings(device="cpu"), caching=True, **flags):  # noqa: B008
+        planning = PlannerSettings(enable_prefix_caching=caching)
+        laid_out = lay_out("m", ServerSettings(worker, ServeSettings(**flags), planning=planning))
+        return [each.variables.get("OCTAVO_ROLE") for each in laid_out if each.command == "worker"]
+
+    assert roles(data_parallel_size=3, prefill_replicas=1) == ["prefill", "decode", "decode"]
+    assert set(roles(data_parallel_size=2)) <= {None, "both"}
+    with pytest.raises(StartupError, match="no replica to decode"):
+        roles(prefill_replicas=1)
+    with pytest.raises(StartupError, match="leave out --role"):
+        roles(WorkerSettings(device="cpu", role="decode"), data_parallel_size=2, prefill_replicas=1)
+    with pytest.raises(StartupError, match="--no-enable-prefix-caching"):
+        roles(caching=False, data_parallel_size=2, prefill_replicas=1)
 
 
 def test_a_later_node_runs_only_its_ranks():
