@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import hmac
 import logging
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -31,7 +30,7 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
     def __init__(self, scheduler: Scheduler, settings: ServiceSettings) -> None:
         self._scheduler = scheduler
         self._balance = Balance(scheduler)
-        self._token = dict(rpc.token_metadata(settings)).get(rpc.TOKEN_HEADER)
+        self._settings = settings
 
     def add_to(self, server: grpc.aio.Server) -> None:
         internal_pb2_grpc.add_SchedulerServicer_to_server(self, server)
@@ -166,8 +165,7 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
         return codec.encode_adapter_reply(reply)
 
     async def _authenticate(self, context: Context) -> None:
-        shown = _header(context, rpc.TOKEN_HEADER)
-        if self._token and not hmac.compare_digest(shown.encode(), self._token.encode()):
+        if not rpc.shows_token(context.invocation_metadata(), self._settings):
             reason = "the scheduler needs the same --internal-token"
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
 

@@ -110,7 +110,8 @@ def join(
     address: Address, service: ServiceSettings, deliver: Deliver, timeout: float | None
 ) -> Iterator[Channel]:
     """A channel to node 0. An OSError is worth another try; a StartupError is not."""
-    with _dial(address, service) as connection, closing(Channel(timeout)) as channel:
+    target = rpc.join_address(*address)
+    with rpc.dial_blocking(target, service) as connection, closing(Channel(timeout)) as channel:
         stub = ranks_pb2_grpc.ExecutorStub(connection)
         challenge, nonce = _ask_challenge(stub, address), secrets.token_hex()
         metadata = [(_NONCE, nonce), (_PROOF, _proof(service, "caller", challenge, nonce))]
@@ -154,14 +155,6 @@ def _header(metadata: Any, name: str) -> str:
 def _impostor(address: Address) -> StartupError:
     host, port = address
     return StartupError(f"What listens at {host} port {port} lacks the token; check --master-addr.")
-
-
-def _dial(address: Address, service: ServiceSettings) -> grpc.Channel:
-    target, options = rpc.join_address(*address), rpc.dial_options(service)
-    if service.internal_tls_ca is None:
-        return grpc.insecure_channel(target, options)
-    credentials = grpc.ssl_channel_credentials(rpc.read_pem(service.internal_tls_ca))
-    return grpc.secure_channel(target, credentials, options)
 
 
 def _explain(error: grpc.RpcError, address: Address) -> Exception:

@@ -6,6 +6,7 @@ from octavo.cli.options import Model
 from octavo.install import require_worker_extra
 from octavo_core.runtime import logs
 from octavo_core.settings.parallel import ParallelSettings
+from octavo_core.settings.peers import KVPortSettings
 from octavo_core.settings.service import DialSettings, RebalanceSettings, ServiceSettings
 from octavo_core.settings.worker import WorkerSettings
 
@@ -16,6 +17,7 @@ def download(
     parallel: ParallelSettings,
     dial: DialSettings,
     rebalance: RebalanceSettings,
+    kv_port: KVPortSettings,
     service: ServiceSettings,
 ) -> None:
     """Fetch the files that `octavo worker` would with the same flags, and print their folders."""

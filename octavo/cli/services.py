@@ -19,6 +19,7 @@ from octavo_core.errors import OctavoError, RestartNeeded, StartupError
 from octavo_core.runtime import logs
 from octavo_core.settings.lora_modules import parse_lora_modules
 from octavo_core.settings.parallel import ParallelSettings
+from octavo_core.settings.peers import KVPortSettings
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.serve import ServeSettings
@@ -95,6 +96,7 @@ def worker(
     parallel: ParallelSettings,
     dial: DialSettings,
     rebalance: RebalanceSettings,
+    kv_port: KVPortSettings,
     service: ServiceSettings,
 ) -> None:
     """Run one replica of a model, or this machine's part of one."""

@@ -1,9 +1,11 @@
 """gRPC as every service uses it: options that hold under load, TLS, and finding schedulers."""
 
 import asyncio
+import hmac
 import socket
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -50,6 +52,7 @@ def listen(
     cert: str | None = None,
     key: str | None = None,
     shared: bool = False,
+    flag: str = "--grpc-port",
 ) -> int:
     """Bind the server, with TLS if given a certificate and its key. Returns the port.
 
@@ -58,7 +61,7 @@ def listen(
     if (cert is None) != (key is None):
         raise StartupError("TLS needs both a certificate and its private key.")
     if not shared:
-        listen_socket(host, port, "--grpc-port").close()  # gRPC would not say why a bind failed
+        listen_socket(host, port, flag).close()  # gRPC would not say why a bind failed
     address = join_address(host, port)
     try:
         if cert is None or key is None:
@@ -132,6 +135,17 @@ def dial_scheduler(address: str, settings: ServiceSettings) -> grpc.aio.Channel:
     return grpc.aio.secure_channel(address, credentials, options)
 
 
+def dial_blocking(
+    address: str, settings: ServiceSettings, more: Sequence[tuple[str, int]] = ()
+) -> grpc.Channel:
+    """A channel for threads, to a server that has the internal certificate if TLS is on."""
+    options = list((dict(dial_options(settings)) | dict(more)).items())
+    if settings.internal_tls_ca is None:
+        return grpc.insecure_channel(address, options)
+    credentials = grpc.ssl_channel_credentials(read_pem(settings.internal_tls_ca))
+    return grpc.secure_channel(address, credentials, options)
+
+
 def version_mismatch(error: grpc.aio.AioRpcError) -> str | None:
     """If a call to a scheduler failed for its protocol version, the reason, with both versions."""
     if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
@@ -146,3 +160,9 @@ def token_metadata(settings: ServiceSettings) -> tuple[tuple[str, str], ...]:
     # In hex, since metadata takes only printable ASCII.
     token = settings.internal_token
     return ((TOKEN_HEADER, token.encode().hex()),) if token else ()
+
+
+def shows_token(metadata: Any, settings: ServiceSettings) -> bool:
+    """Whether a call with this metadata may go on. With no token, any may."""
+    shown = str(dict(metadata or ()).get(TOKEN_HEADER, "")).encode()
+    return all(hmac.compare_digest(shown, token.encode()) for _, token in token_metadata(settings))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from octavo_core.errors import StartupError
 from octavo_core.settings.flags import Settings, flag
 
-_ADDRESS = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?|[\da-fA-F]*(:[\da-fA-F]*){2,7}", re.ASCII)
+HOST = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?|[\da-fA-F]*(:[\da-fA-F]*){2,7}", re.ASCII)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class ParallelSettings(Settings):
                 f"--tensor-parallel-size times --pipeline-parallel-size times "
                 f"--data-parallel-attention-size: {self.ranks}."
             )
-        if not _ADDRESS.fullmatch(self.master_addr) or self.master_addr in ("0.0.0.0", "::"):
+        if not HOST.fullmatch(self.master_addr) or self.master_addr in ("0.0.0.0", "::"):
             raise StartupError(
                 f"--master-addr must be one name or IP address of node 0, not {self.master_addr!r}."
             )
