@@ -11,7 +11,6 @@ from octavo_core.errors import StartupError
 from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.scheduler import PlannerSettings
-from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.serve import ServeSettings
 from octavo_core.settings.service import ServiceSettings
 from octavo_core.settings.worker import WorkerSettings
