@@ -1,0 +1,1 @@
+"""The transport over gRPC. Start at `transport.py`; `protos/kv_peer.proto` has the calls."""
