@@ -1,6 +1,7 @@
 """`LLM`: a model in the caller's own process, for work that needs no server."""
 
 import logging
+import secrets
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -56,6 +57,8 @@ Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
+KV_SAVE_SECONDS = 60.0  # the longest that closing spends on writing the cache to the disk tier
+
 _LACKING_METHODS = {
     **dict.fromkeys(("embed", "encode", "score", "classify"), "embedding and scoring models"),
     **dict.fromkeys(("sleep", "wake_up"), "a sleep mode"),
@@ -89,11 +92,11 @@ class LLM:
         self._seeds = None if seed is None else Random(index(seed))
         self._model, self._worker = str(model), worker
         engine = _start_engine(self._model, worker, parallel)
-        self._close_engine = weakref.finalize(self, engine.close)
+        self._close_engine = weakref.finalize(self, _close_engine, engine)
         self._model_spec = engine.spec.model
         self._tokenizer = Tokenizer(engine.tokenizer_bundle) if engine.tokenizer_bundle else None
         self._transformers_tokenizer: Any = None
-        self._cache_resets = 0
+        self._tenant = ""  # tenants share no cached prefix
         self._loop: OfflineLoop | None = OfflineLoop(engine, planner)
         self._adapters = LLMAdapters(engine.adapters, max(worker.max_cpu_loras, worker.max_loras))
         self._lock = Lock()
@@ -178,7 +181,7 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         """No later prompt finds what an earlier one has cached."""
-        self._cache_resets += 1
+        self._tenant = secrets.token_hex(8)  # new to the disk tier too
         return True
 
     def tokenize(self, prompt: str | Messages) -> list[int]:
@@ -215,7 +218,7 @@ class LLM:
     ) -> list[GenerateInput]:
         each_params = one_each("sampling_params", params, SamplingParams(), len(given))
         priorities = one_each("priority", priority, 0, len(given))
-        tenant = str(self._cache_resets or "")  # tenants share no cached prefix
+        tenant = self._tenant
         rows = zip(given, map(self._seeded, each_params), priorities, strict=True)
         return [
             GenerateInput(params=each, priority=rank, request_id=str(i), tenant=tenant, **fields)
@@ -294,6 +297,14 @@ def _load_tokenizer(model: str, worker: WorkerSettings) -> Any:
     if is_kimi(folder):
         return load_kimi(folder)
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _close_engine(engine: Engine) -> None:
+    try:
+        if engine.kv_connector:
+            engine.kv_connector.leave(KV_SAVE_SECONDS, awaits_peers=False)
+    finally:
+        engine.close()
 
 
 def _start_engine(model: str, worker: WorkerSettings, parallel: ParallelSettings) -> Engine:

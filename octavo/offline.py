@@ -9,20 +9,24 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
+from queue import Empty, Queue
 
 from gpu_worker.engine import Engine, LaunchedStep
 from octavo_core.errors import RequestFailed
 from octavo_core.frontend.input_processor import Prepared
 from octavo_core.frontend.output_processor import OutputProcessor
 from octavo_core.frontend.phases import PhaseLog
+from octavo_core.protocol.kv_transfer import KVReport
 from octavo_core.protocol.request import End
 from octavo_core.settings.scheduler import PlannerSettings
 from scheduler_svc.core.planner import Planner
 
 # Told after each plan how many choices have ended and how many tokens have been generated in it.
 Report = Callable[[int, int], None]
+
+KV_WAIT_SECONDS = 0.05
 
 
 class OfflineLoop:
@@ -33,6 +37,9 @@ class OfflineLoop:
         self._steps: deque[LaunchedStep] = deque()
         self._live: dict[int, OutputProcessor] = {}
         self._request_ids = count()
+        self._kv_reports: Queue[KVReport] = Queue()
+        if engine.kv_connector:
+            engine.kv_connector.attach(self._kv_reports.put)
         self.broken = False  # something was raised in mid-step, so no state can be trusted
 
     def run(
@@ -80,11 +87,14 @@ class OfflineLoop:
             self._live[request.id] = backlog.popleft()
 
     def _step(self) -> tuple[int, int]:
-        while (plan := self._planner.plan()) or self._fetch_adapters():
+        while (plan := self._planner.plan()) or self._fetch_adapters() or self._exchange_kv():
             if plan:
                 self._steps.append(self._engine.launch(plan))
         ended, _ = self._deliver()  # only requests whose adapter could not be fetched
         if not self._steps:
+            if self._engine.kv_connector and not self._planner.idle:
+                with suppress(Empty):  # all wait for their KV; Ctrl-C must not
+                    self._planner.take_kv_report(self._kv_reports.get(timeout=KV_WAIT_SECONDS))
             return ended, 0
         self._planner.complete(self._steps.popleft().result())
         self._planner.kv_cache.published.take_changes()  # there is no registry to tell
@@ -97,6 +107,17 @@ class OfflineLoop:
             assert self._engine.adapters
             self._planner.adapter_fetched(fetch, self._engine.adapters.fetch(fetch).error)
         return bool(fetches)
+
+    def _exchange_kv(self) -> bool:
+        """Pass on the planner's queries and the connector's reports. Returns whether any came."""
+        if not (connector := self._engine.kv_connector):
+            return False
+        for query in self._planner.take_kv_queries():
+            connector.ask(query)
+        reports = [self._kv_reports.get() for _ in range(self._kv_reports.qsize())]
+        for report in reports:
+            self._planner.take_kv_report(report)
+        return bool(reports)
 
     def _deliver(self) -> tuple[int, int]:
         now, ended, tokens = time.monotonic(), 0, 0

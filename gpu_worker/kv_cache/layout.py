@@ -51,6 +51,23 @@ class BlockLayout:
         if snapshot_blocks:  # a slot is copied as whole blocks
             self.slot_bytes = _round_up(self.slot_bytes, self.block_bytes)
 
+    def block_padding(self, span: int = 1) -> list[list[slice]]:
+        """For each cache group, the bytes of a block that none of its layers writes."""
+        padding = []
+        for table, pieces in enumerate(self.pieces):
+            used = [
+                slice(start + each.start, start + each.stop)
+                for start in range(0, self.block_bytes, self.block_bytes // pieces)
+                for spec, group, each in self.layers
+                if group == table and isinstance(spec, PagedCacheSpec)
+            ]
+            padding += [_gaps(used, self.block_bytes)] * (span // pieces)
+        return padding
+
+    def snapshot_padding(self, snapshot_blocks: int) -> list[slice]:
+        used = [each for spec, _, each in self.layers if isinstance(spec, StateCacheSpec)]
+        return _gaps(used, snapshot_blocks * self.block_bytes)
+
 
 class ReplicaLayout(NamedTuple):
     own: BlockLayout  # this rank's; the rest is the same on all
@@ -88,6 +105,11 @@ def agree_on_layout(
     blocks = -(-slot_bytes // block_bytes) if layers else UNPAGED_SNAPSHOT_BLOCKS
     layout = BlockLayout(specs, of_layer, block_size, blocks, groups.pieces)
     return ReplicaLayout(layout, groups.specs, blocks)
+
+
+def _gaps(used: Sequence[slice], size: int) -> list[slice]:
+    starts, stops = [0, *(each.stop for each in used)], [*(each.start for each in used), size]
+    return [slice(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
 
 
 def _round_up(size: int, multiple: int) -> int:

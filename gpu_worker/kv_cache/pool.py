@@ -32,6 +32,7 @@ class KVPool:
     def __init__(
         self, layout: BlockLayout, num_blocks: int, ops: Ops, device: torch.device, slots: int = 0
     ) -> None:
+        self.layout = layout
         # Left unwritten, a CPU's pool takes real memory only as its blocks come into use.
         self._memory = torch.empty(num_blocks, layout.block_bytes, dtype=torch.uint8, device=device)
         advise_huge_pages(self._memory)
@@ -46,6 +47,11 @@ class KVPool:
                 self.caches.append(StateCache(self.slots[:, span].view(torch.float32)))
             else:
                 self.caches.append(self.caches[spec.source])
+
+    @property
+    def blocks(self) -> Tensor:
+        """[blocks, block_bytes] uint8."""
+        return self._memory
 
     def read_blocks(self, block_ids: Tensor) -> Tensor:
         """A copy of these blocks: [blocks, block_bytes] uint8."""

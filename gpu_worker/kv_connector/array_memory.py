@@ -48,3 +48,6 @@ class ArrayMemory:
     def write(self, block_ids: Sequence[int], blocks: Sequence[Bytes]) -> None:
         for block, buffer in zip(block_ids, blocks, strict=True):
             self._pool[block] = buffer
+
+    def close(self) -> None:
+        pass

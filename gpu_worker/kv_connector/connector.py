@@ -18,7 +18,7 @@ from itertools import accumulate
 import numpy as np
 
 from gpu_worker.kv_connector.directory import Directory
-from gpu_worker.kv_connector.entries import Entry, Shape, pack
+from gpu_worker.kv_connector.entries import Entry, Key, Shape, pack
 from gpu_worker.kv_connector.host_tier import Changed, HostEntry, HostTier
 from gpu_worker.kv_connector.load import Load
 from gpu_worker.kv_connector.memory import BlockMemory
@@ -31,17 +31,12 @@ from octavo_core.protocol.plan import Plan
 
 log = logging.getLogger(__name__)
 
-DISK_BUFFER_BYTES = 256 * 2**20  # of host memory for a disk tier that has no host tier above it
 UNSPILLED_SHARE = 0.5  # of the host tier; its older entries are on the disk too
 # A leaving worker stays until its peers have been quiet for so long, or for the longer time if
 # requests have just moved to them.
 QUIET_SECONDS = 0.05
 HANDOVER_SECONDS = 1.0
 CLOSE_SECONDS = 5.0
-
-
-def disk_buffer_blocks(shape: Shape, buffer_bytes: int = DISK_BUFFER_BYTES) -> int:
-    return max(1, buffer_bytes // shape.block_bytes) + 2 * shape.snapshot_blocks
 
 
 class RankConnector:
@@ -58,7 +53,7 @@ class RankConnector:
         transport: Transport | None = None,
         padding: Padding | None = None,
     ) -> None:
-        """`buffer_blocks` is the host memory of a disk tier, if there are no `host_blocks`."""
+        """With a disk and no `host_blocks`, up to `buffer_blocks` may wait to be written."""
         self.host_blocks = host_blocks
         self._shape, self._memory, self._transport = shape, memory, transport
         self._attention_rank, self._shard = attention_rank, shard
@@ -75,7 +70,7 @@ class RankConnector:
             young = host_blocks if disk is None else int(host_blocks * UNSPILLED_SHARE)
             self._host = host = HostTier(shape, memory, host_blocks, changed, young)
         elif disk is not None:
-            blocks = buffer_blocks or disk_buffer_blocks(shape)
+            blocks = buffer_blocks or disk.capacity
             self._host = host = HostTier(shape, memory, blocks, changed, young=0)
         self.store = TieredStore(
             shape,
@@ -118,6 +113,8 @@ class RankConnector:
             loads += [Load(order, *parts) for order in changes.loads]
             if len(changes.evicted):
                 self._evict(list(self._shape.unpack(changes.evicted)), loads)
+            if changes.spoiled:
+                self._forget(changes.spoiled)
             for load in loads:
                 self._start(load)
                 del unstarted[load.id]
@@ -164,6 +161,13 @@ class RankConnector:
             block_ids = [block for entry, _ in fitting for block in entry.block_ids]
             buffers = [buffer for _, kept in fitting for buffer in host.buffers(kept)]
             host.filling([kept for _, kept in fitting], self._memory.evict(block_ids, buffers))
+
+    def _forget(self, names: Sequence[bytes]) -> None:
+        keys = [Key(group, name) for name in names for group in self._shape.all_groups]
+        if self._host:
+            self._host.forget(keys)
+        if self._spiller:
+            self._spiller.forget(keys)
 
     def _start(self, load: Load) -> None:
         self._directory.note_loading(load.entries)
@@ -233,12 +237,10 @@ class RankConnector:
     def leave(self, seconds: float, awaits_peers: bool) -> None:
         deadline = time.monotonic() + seconds
         self._detach()
-        saving = threading.Thread(target=self._save, args=[deadline], name="kv-save", daemon=True)
-        saving.start()
+        self._save(deadline)  # peers are served meanwhile
         if self._transport and self.address:
             quiet = HANDOVER_SECONDS if awaits_peers else QUIET_SECONDS
-            self._transport.wait_until_quiet(quiet, seconds)
-        saving.join(max(0.0, deadline - time.monotonic()))
+            self._transport.wait_until_quiet(quiet, max(0.0, deadline - time.monotonic()))
 
     def _save(self, deadline: float) -> None:
         try:
@@ -260,6 +262,7 @@ class RankConnector:
             self._spiller.join(CLOSE_SECONDS)
         if self.store.disk is not None:
             self.store.disk.close()
+        self._memory.close()
 
 
 def _ignore(report: KVReport) -> None:

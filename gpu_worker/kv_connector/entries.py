@@ -32,6 +32,10 @@ class Shape(NamedTuple):
     block_bytes: int
     snapshot_blocks: int
 
+    @property
+    def all_groups(self) -> list[int]:
+        return list(range(self.groups)) + [STATE] * bool(self.snapshot_blocks)
+
     def blocks_of(self, group: int) -> int:
         return self.snapshot_blocks if group == STATE else 1
 

@@ -43,7 +43,9 @@ class HostTier:
         self._old: OrderedDict[Key, HostEntry] = OrderedDict()
         self._young: OrderedDict[Key, HostEntry] = OrderedDict()
         self._young_blocks, self._most_young = 0, young
-        self._free: list[int] = []  # of the slots that have been used; the others cost no memory
+        self._unused = iter(range(capacity))  # these cost a CPU no memory, so they are taken last
+        self._free: list[int] = []
+        self._draining: list[tuple[Mark, list[int]]] = []  # removed while they were being filled
         self._closed = False
 
     def __contains__(self, key: Key) -> bool:
@@ -68,6 +70,9 @@ class HostTier:
         changes: list[tuple[Key, int]] = []
         keys = dict.fromkeys(entry.key for entry in entries)
         with self._lock:
+            draining, self._draining = self._draining, []
+            for each in draining:
+                self._release(*each)
             self._touch(keys)
             for entry in reversed(entries):
                 if entry.key in self._entries or len(entry.block_ids) > self.capacity:
@@ -89,10 +94,12 @@ class HostTier:
             self._wake_spiller()
 
     def remove(self, entries: Iterable[HostEntry]) -> None:
-        """No copy into them may be under way."""
         with self._lock:
             gone = [self._remove(each) for each in entries if self.has(each)]
         self._changed(gone)
+
+    def forget(self, keys: Iterable[Key]) -> None:
+        self.remove(list(filter(None, map(self._entries.get, keys))))
 
     def _make_room(self, blocks: int, kept: dict[Key, None], gone: list[tuple[Key, int]]) -> bool:
         while self.used + blocks > self.capacity:
@@ -104,14 +111,20 @@ class HostTier:
 
     def _take_slot(self) -> int:
         self.used += 1
-        return self._free.pop() if self._free else self.used - 1
+        return self._free.pop() if self._free else next(self._unused)
 
     def _remove(self, entry: HostEntry) -> tuple[Key, int]:
         self._unqueue(entry)
         del self._entries[entry.key]
-        self._free += entry.slots
-        self.used -= len(entry.slots)
+        self._release(entry.filled, entry.slots)
         return entry.key, entry.depth
+
+    def _release(self, filled: Mark | None, slots: list[int]) -> None:
+        if filled and not filled.reached():
+            self._draining.append((filled, slots))
+        else:
+            self._free += slots
+            self.used -= len(slots)
 
     # ---- Order ----
 

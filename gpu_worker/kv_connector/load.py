@@ -46,7 +46,7 @@ class Load:
         self._transport = transport
         self._sources = np.zeros(len(self.entries), np.uint8)
         self._cancelled = False
-        self._deadline = 0.0
+        self._deadline = time.monotonic() + order.seconds
         self._thread: threading.Thread | None = None
 
     def start(self, after: Mark, ended: Callable[[KVLoaded], None]) -> None:
@@ -71,7 +71,6 @@ class Load:
                 after.wait()
                 self._memory.read([b for b, _ in self.evictions], [i for _, i in self.evictions])
             started = time.monotonic()
-            self._deadline = started + self._order.seconds
             self._fill()
         except (_Stopped, PeerFailed) as reason:
             error = str(reason)

@@ -38,6 +38,9 @@ class BlockMemory(Protocol):
     def write(self, block_ids: Sequence[int], blocks: Sequence[Bytes]) -> None:
         """Likewise. Steps that are launched after it returns see the blocks."""
 
+    def close(self) -> None:
+        """Once its evictions have ended, it has no thread."""
+
 
 class CopyFailed(Exception):
     """A buffer that was waited for has not been filled."""

@@ -25,6 +25,7 @@ class Spiller:
     def __init__(self, store: TieredStore, host: HostTier, disk: Disk) -> None:
         self._store, self._host, self._disk = store, host, disk
         self._shape = store.shape
+        self._spoiled: list[Key] = []  # since the batch in hand was read
         self._thread = threading.Thread(target=self._spill, name="kv-spill", daemon=True)
         self._thread.start()
 
@@ -39,8 +40,13 @@ class Spiller:
                 log.exception("KV could not be written to the disk tier, and is dropped.")
                 time.sleep(RETRY_SECONDS)
             if self._store.host_tier is Tier.DISK:
-                self._host.remove([each for each in entries if self._host.find(each.key) is each])
+                self._host.remove(entries)
             self._host.spilled(due)
+
+    def forget(self, keys: list[Key]) -> None:
+        """Once the tiers above have forgotten them."""
+        self._spoiled.extend(keys)
+        self._disk.forget(keys)
 
     def save_all(self, deadline: float) -> None:
         """While no plan runs: as much as there is time and room for, the most useful first."""
@@ -66,9 +72,12 @@ class Spiller:
             if time.monotonic() >= deadline:
                 return
             buffers = lay_out(self._shape, keys[batch], scratch)
+            self._spoiled = []
             found = self._store.read_above_disk(keys[batch], buffers)
             whole = [(*entry, each) for entry, each in zip(lacking[batch], buffers, strict=True)]
             self._disk.write(list(compress(whole, found)))
+            if self._spoiled:
+                self._disk.forget(self._spoiled[:])
 
     def _scratch(self) -> Bytes:
         return np.empty(batch_blocks(self._shape) * self._shape.block_bytes, np.uint8)

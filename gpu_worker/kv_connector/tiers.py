@@ -12,7 +12,7 @@ import numpy as np
 from gpu_worker.kv_connector.directory import Directory
 from gpu_worker.kv_connector.entries import Bytes, Key, Shape
 from gpu_worker.kv_connector.host_tier import HostTier
-from octavo_core.protocol.kv_transfer import STATE, Tier, Tiers
+from octavo_core.protocol.kv_transfer import Tier, Tiers
 
 # By cache group: the bytes of an entry that hold none of its KV.
 Padding = Mapping[int, Sequence[slice]]
@@ -47,6 +47,8 @@ class Disk(Protocol):
     def touch(self, keys: Sequence[Key], /) -> None:
         """The last will stay longest."""
 
+    def forget(self, keys: Sequence[Key], /) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -72,8 +74,7 @@ class TieredStore:
         self._padding = padding
 
     def holdings(self, names: Sequence[bytes], wait_seconds: float = 0.0) -> Tiers:
-        # A prefix's snapshot comes before its blocks, and so is touched after them.
-        groups = [STATE] * bool(self.shape.snapshot_blocks) + list(range(self.shape.groups))
+        groups = self.shape.all_groups
         keys = [Key(group, name) for name in names for group in groups]
         first = keys[: len(groups)]
         if wait_seconds > 0 and first and not any(map(self.tier_below, first)):

@@ -18,11 +18,11 @@ from gpu_worker.batch.layout import ragged
 from gpu_worker.batch.peers import Peers
 from gpu_worker.batch.request_table import RequestTable, RowState
 from gpu_worker.batch.step_inputs import StepInputs
-from gpu_worker.engine import KVConnector
 from gpu_worker.forward.cuda_graph import GraphCapture
 from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.forward.step import RunStep
 from gpu_worker.kernels.native.launcher import Launcher
+from gpu_worker.kv_connector.connector import RankConnector
 from gpu_worker.lora.adapter import Adapter
 from gpu_worker.lora.store import HostStore
 from gpu_worker.models.model import ForwardOutput
@@ -76,7 +76,7 @@ class ModelRunner:
         self.lora = model_forward.lora
         self.speculator = speculator
         self.adapters: HostStore[Adapter] | None = None
-        self.kv_connector: KVConnector | None = None
+        self.kv_connector: RankConnector | None = None
         self._sampler = Sampler(request_table, spec.model.vocab_size)
         self._masks = masks
         self._logprobs = LogprobsReporter(
@@ -126,6 +126,8 @@ class ModelRunner:
             request_table.flush()
             states = ForwardOutput(model_forward.blank_hidden(0))
         inputs.advance(request_table)
+        if self.kv_connector:
+            self.kv_connector.after_launch(plan)
 
         timeline = Timeline(self._last_end, start, drafted, end=drafted)
         hidden, aux = states.hidden, []
@@ -148,6 +150,8 @@ class ModelRunner:
         self.request_table.apply(plan)
         self.request_table.check_room(plan.rows, plan.counts * plan.steps + plan.drafts)
         restore_states(self.model_forward.pool, plan.restores)
+        if self.kv_connector:
+            self.kv_connector.before_launch(plan)
         for load in plan.adapter_loads:
             assert self.lora is not None
             self.lora.load(load.slot, load.digest)
@@ -271,6 +275,9 @@ class ModelRunner:
             return
         self._masks.close()
         self._last_end.wait()
+        if self.kv_connector:
+            self.kv_connector.close()
+            self.kv_connector = None
         if self.adapters:
             self.adapters.close()
             self.adapters = None

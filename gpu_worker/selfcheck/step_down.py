@@ -30,6 +30,7 @@ class StepDown:
         self, settings: WorkerSettings, group: Group, device: torch.device, note: FaultNote
     ) -> None:
         self.taken: dict[str, str] = {}  # for each part that stepped down, what serves instead
+        self.backends: dict[Kernel, str] = {}  # the names of those that were chosen last
         self._mode = settings.kernel_check
         self._group, self._device = group, device
         self._level = Level.FULL
@@ -84,6 +85,7 @@ class StepDown:
         if self.checks and self._level is Level.FULL:
             self._found_wrong = tune(backends, models, self._device)
         chosen = {kernel: self._first_right(kernel, by_speed, start, models) for kernel in Kernel}
+        self.backends = {kernel: ops.name for kernel, ops in chosen.items()}
         lowered = {
             str(kernel): ops.name for kernel, ops in chosen.items() if ops is not by_speed[0]
         }

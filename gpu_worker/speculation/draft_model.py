@@ -6,6 +6,9 @@ so a server that has stopped drafting pays nothing. The host keeps what this tak
 
 - for each row, its *lag*: how many of the tokens before its next input may lack draft KV;
 - for each block, whether its draft KV is complete, which gives the draft model prefix hits too.
+
+Its KV never leaves the device. A block that is loaded from a tier or a peer counts as incomplete,
+so replicas with and without a draft model can share KV.
 """
 
 from collections.abc import Sequence
@@ -94,6 +97,9 @@ class ModelDrafter(Drafter):
         self.model_forward.record(launcher, budget)
 
     def track(self, plan: Plan) -> None:
+        for changes in plan.kv_changes:
+            for load in changes.loads:
+                self._complete[load.entries.block_ids] = False
         for new_request in plan.new_requests:
             self._lags[new_request.row] = new_request.computed
             self._blocks[new_request.row] = []

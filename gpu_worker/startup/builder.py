@@ -27,16 +27,23 @@ from gpu_worker.selfcheck.step_down import StepDown
 from gpu_worker.selfcheck.steps import Probe, difference, probe
 from gpu_worker.startup import kv_sizing
 from gpu_worker.startup.identity import log_sampling_defaults
+from gpu_worker.startup.kv_connector import connect
 from gpu_worker.startup.parts import RunnerParts
 from gpu_worker.startup.warmup import run_dummy_steps
 from octavo_core.errors import StartupError
+from octavo_core.settings.peers import PeerSettings
 from octavo_core.settings.worker import WorkerSettings
 
 log = logging.getLogger(__name__)
 
 
-def load_runner(model: str, settings: WorkerSettings, group: Group) -> ModelRunner:
-    """Every rank of a replica calls this at once. They agree on the kernels and the pool's size."""
+def load_runner(
+    model: str, settings: WorkerSettings, group: Group, peers: PeerSettings | None = None
+) -> ModelRunner:
+    """Every rank of a replica calls this at once. They agree on the kernels and the pool's size.
+
+    It has a KV connector if it has `peers` or a tier.
+    """
     device = choose_device(settings)
     make_current(device)
     if device.type == "cpu" and group.size == 1:  # a rank among several has its share already
@@ -48,14 +55,15 @@ def load_runner(model: str, settings: WorkerSettings, group: Group) -> ModelRunn
         step_down = StepDown(settings, group, device, note)
         free_at_start = _free_memory(device) if on_gpu else 0
         load = partial(RunnerParts, model, settings, group, device, step_down)
-        runner = _checked_runner(load(), step_down, free_at_start)
+        runner = _checked_runner(parts := load(), step_down, free_at_start)
         if runner is None:
+            del parts
             gc.collect()  # the first copy of the weights must go before the second comes
             files = open_checkpoint(model, settings).weight_files
             if reason := step_down.agree(blame_weights(files)):
                 raise StartupError(reason)  # no other kernels would help
             step_down.lower_to(Level.PYTORCH, "The model's logits are not finite")
-            runner = _checked_runner(load(), step_down, free_at_start)
+            runner = _checked_runner(parts := load(), step_down, free_at_start)
     if runner is None:
         raise StartupError(
             "The model's logits are not finite even with PyTorch's kernels, though its stored "
@@ -63,6 +71,11 @@ def load_runner(model: str, settings: WorkerSettings, group: Group) -> ModelRunn
         )
     if runner.lora:
         runner.adapters = HostStore(runner.lora, settings)
+    try:
+        connect(runner, parts, peers)
+    except BaseException:
+        runner.close()
+        raise
     log_sampling_defaults(runner.spec.model)
     return runner
 
@@ -144,7 +157,8 @@ def _size_cache(parts: RunnerParts, free_at_start: int, override: int) -> int:
     room = kv_sizing.gpu_room(
         parts.device, profile_run, utilization, parts.graph_share, free_at_start, state_bytes
     )
-    return leave_for_slots(room - parts.graph_logits_bytes) // demand.block_bytes
+    blocks = leave_for_slots(room - parts.graph_logits_bytes) // demand.block_bytes
+    return blocks - kv_sizing.staging_blocks(settings, demand, blocks)
 
 
 def _start_replay(

@@ -1,6 +1,7 @@
 """How many KV blocks a replica has, the longest context that they allow, and its slots of state."""
 
 import logging
+import math
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,6 +28,10 @@ CPU_SNAPSHOTS = 64  # of recurrent state, besides
 SLOT_SHARE = 0.5
 # Kept free on a crowded card, for what the driver needs to hold the graphs.
 GPU_HEADROOM = 4 * GIB
+# The most of a GPU's pool that is given up to hold evicted blocks until PCIe has taken them.
+STAGING_SHARE = 0.125
+# Of host memory on each rank, for blocks on their way to a disk tier with no host tier above it.
+DISK_BUFFER_BYTES = 512 * 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +52,12 @@ class KVDemand:
     def blocks_for(self, tokens: int) -> int:
         """The most that it holds at once while that many of its tokens get KV."""
         return sum(g.max_blocks(tokens, self.step_tokens, self.block_size) for g in self.groups)
+
+    @property
+    def evicted_in_flight(self) -> int:
+        """The blocks that two full steps take, each with a snapshot."""
+        columns = -(-self.step_tokens // self.block_size)
+        return 2 * (columns * len(self.groups) + self.snapshot_blocks)
 
     def longest_context(self, blocks: int, most: int) -> int:
         # A request's last token needs no KV, so the count of lengths that fit is the context.
@@ -134,6 +145,18 @@ def gpu_room(
     return int(unused - peak * (1 + graph_share))
 
 
+def staging_blocks(settings: WorkerSettings, demand: KVDemand, blocks: int) -> int:
+    """Of a GPU that has room for `blocks`."""
+    if not settings.has_kv_tier:
+        return 0
+    return min(demand.evicted_in_flight, math.ceil(max(blocks, 0) * STAGING_SHARE))
+
+
+def disk_buffer_blocks(demand: KVDemand, blocks: int) -> int:
+    """Beside a pool of `blocks`. A small one needs no more than a few times its size."""
+    return min(max(DISK_BUFFER_BYTES // demand.block_bytes, demand.evicted_in_flight), 4 * blocks)
+
+
 def wanted_context(settings: WorkerSettings, native: int) -> int:
     """The context to aim for, before it is known what fits."""
     if settings.max_model_len is not None and settings.max_model_len > native:
@@ -183,6 +206,15 @@ def log_slots(seqs: int, wanted: int, demand: KVDemand) -> None:
         )
     if seqs < wanted:
         log.info("There is memory for the state of %d requests, so --max-num-seqs is that.", seqs)
+
+
+def log_tiers(host_blocks: int, disk_blocks: int, demand: KVDemand) -> None:
+    for tier, blocks in ("host", host_blocks), ("disk", disk_blocks):
+        if blocks:
+            tokens = blocks // len(demand.groups) * demand.block_size
+            log.info(
+                "The %s tier holds %s tokens in %s blocks.", tier, f"{tokens:,}", f"{blocks:,}"
+            )
 
 
 def log_pool(blocks: int, demand: KVDemand, context: int, wanted: int, model: ModelConfig) -> None:

@@ -44,6 +44,7 @@ from gpu_worker.speculation.speculator import Speculator
 from gpu_worker.startup import kv_sizing
 from gpu_worker.startup.adapters import allocate_slots, lora_rank
 from gpu_worker.startup.identity import describe_model
+from octavo_core.protocol.kv_transfer import Role
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.settings.worker import WorkerSettings
 from octavo_core.text.tokenizer import Tokenizer
@@ -82,12 +83,12 @@ class RunnerParts:
         self._dtype = choose_dtype(settings, device, config.auto_dtype)
         self._kv_dtype = kv_dtype_of(settings)
         self._step_down = step_down
-        self._span = block_span(config)
+        self.span = block_span(config)
         self._budget = settings.max_num_batched_tokens or DEFAULT_BUDGETS[device.type]
         self.max_num_seqs = settings.max_num_seqs  # lowered if their recurrent state does not fit
 
         # Whatever drafts goes first, so that a mismatch is refused before the long wait.
-        self._head_checkpoint = head = open_head(name, self.checkpoint, settings, group)
+        self.head_checkpoint = head = open_head(name, self.checkpoint, settings, group)
         self._head: DraftHead | None = None  # on the last stage
         draft = None
         if group.leads and settings.max_drafts and settings.spec_model and not head:
@@ -97,12 +98,13 @@ class RunnerParts:
             check_layout(head.config.decoder, group.tp_size, 1, expert_parallel=False)
         self.shapes = self._shapes(draft)
         self.ops = step_down.choose_ops(find_backends(device, settings.cpu_isa), self.shapes)
+        self.backends = step_down.backends
         self._draft = self._load_draft(draft) if draft else None
         self._target, layout = self._load_target()
         loaded = [self._target, self._draft] if self._draft else [self._target]
         self.demand = kv_sizing.KVDemand(
             layout.groups,
-            settings.block_size * self._span,
+            settings.block_size * self.span,
             sum(each.layout.block_bytes for each in loaded),
             self._budget,
             sum(each.layout.slot_bytes for each in loaded),
@@ -122,7 +124,7 @@ class RunnerParts:
         sizes = self._dtype, self.settings.block_size, self.settings.max_drafts, self._kv_dtype
         target = shapes_of(self.checkpoint.config, self.group, *sizes)
         target = replace(with_format(target, self._format), lora_rank=self._lora_rank)
-        if head := self._head_checkpoint:
+        if head := self.head_checkpoint:
             return with_head(target, head.config)
         if not draft:
             return [target]
@@ -146,9 +148,9 @@ class RunnerParts:
         if self._lora:
             allocate_slots(self._lora, settings, self.checkpoint, self.group, self._budget)
         # A draft model finds its KV by the same block tables, and may read all of the context.
-        keep_all = bool(settings.spec_model and settings.max_drafts and not self._head_checkpoint)
+        keep_all = bool(settings.spec_model and settings.max_drafts and not self.head_checkpoint)
         specs = list(model.cache_specs)
-        if (head := self._head_checkpoint) and model.last_stage:
+        if (head := self.head_checkpoint) and model.last_stage:
             self._head = load_head(
                 head, self.checkpoint, model, self._drafting_ops(), *place, self._kv_dtype
             )
@@ -156,7 +158,7 @@ class RunnerParts:
         log_storage(specs)
         indices = range(model.layer_indices.start, model.layer_indices.start + len(specs))
         layout = agree_on_layout(
-            specs, indices, self.group, settings.block_size, context, keep_all, self._span
+            specs, indices, self.group, settings.block_size, context, keep_all, self.span
         )
         return _Loaded(model, layout.own, context), layout
 
@@ -172,7 +174,7 @@ class RunnerParts:
             draft, ops, *place, max_drafts=self.settings.max_drafts, kv_dtype=self._kv_dtype
         )
         specs = model.cache_specs
-        layout = BlockLayout(specs, [0] * len(specs), self.settings.block_size, 0, [self._span])
+        layout = BlockLayout(specs, [0] * len(specs), self.settings.block_size, 0, [self.span])
         sizes = (draft.config.vocab_size, self.checkpoint.config.vocab_size)
         padded = model if sizes[0] == sizes[1] else VocabPadded(model, *sizes)
         return _Loaded(padded, layout, context)
@@ -181,7 +183,7 @@ class RunnerParts:
         """A runner with a pool of its own, over the weights that are loaded."""
         spec = self._spec(blocks, context)
         model = spec.model
-        split = SplitTables(self._target.layout.pieces) if self._span > 1 else None
+        split = SplitTables(self._target.layout.pieces) if self.span > 1 else None
         table = RequestTable(spec, self.ops, self.device, split)
 
         pool = KVPool(self._target.layout, blocks, self.ops, self.device, slots=table.spare + 1)
@@ -201,7 +203,7 @@ class RunnerParts:
         )
 
     def _drafter(self, spec: ReplicaSpec, table: RequestTable, pool: KVPool) -> Drafter | None:
-        if head := self._head_checkpoint:
+        if head := self.head_checkpoint:
             if not self._head:
                 return RemoteHead(head.config.aux_layers)
             parts = table, pool, self.ops, self._dtype, self._budget
@@ -239,11 +241,12 @@ class RunnerParts:
             max_num_batched_tokens=self._budget,
             pp_size=self.group.pp_size,
             spec_tokens=settings.max_drafts,
-            draft_head=self._head_checkpoint is not None,
+            draft_head=self.head_checkpoint is not None,
             kv_groups=self.demand.groups,
             snapshot_blocks=self.demand.snapshot_blocks,
             max_loras=self._lora.count if self._lora else 0,
             step_downs=dict(self._step_down.taken),
+            role=Role(settings.role),
         )
 
 

@@ -163,6 +163,10 @@ class WorkerSettings(Settings):
         return self.spec_tokens if self.spec_model or self.spec_method != "auto" else 0
 
     @property
+    def has_kv_tier(self) -> bool:
+        return bool(self.kv_offloading_size or self.kv_disk_path)
+
+    @property
     def kv_host_bytes(self) -> int:
         """For all of the replica's ranks together."""
         return int(self.kv_offloading_size * 2**30)

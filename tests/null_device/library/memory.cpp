@@ -17,6 +17,10 @@ class Allocations {
     return start;
   }
 
+  void adopt(void* start, size_t bytes) { sizes_[static_cast<char*>(start)] = bytes; }
+
+  bool disown(void* start) { return sizes_.erase(static_cast<char*>(start)); }
+
   cudaError_t release(void* start) {
     auto found = sizes_.find(static_cast<char*>(start));
     if (found == sizes_.end()) return start ? cudaErrorInvalidValue : cudaSuccess;
@@ -70,6 +74,18 @@ API cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned) {
   Lock lock = lock_device();
   *pointer = pinned_memory().allocate(bytes, PROT_READ | PROT_WRITE);
   return *pointer ? cudaSuccess : cudaErrorMemoryAllocation;
+}
+
+API cudaError_t cudaHostRegister(void* pointer, size_t bytes, unsigned) {
+  Lock lock = lock_device();
+  if (pinned_memory().contains(pointer)) return cudaErrorHostMemoryAlreadyRegistered;
+  pinned_memory().adopt(pointer, bytes);
+  return cudaSuccess;
+}
+
+API cudaError_t cudaHostUnregister(void* pointer) {
+  Lock lock = lock_device();
+  return pinned_memory().disown(pointer) ? cudaSuccess : cudaErrorHostMemoryNotRegistered;
 }
 
 // A real device finishes all its work before it frees anything.

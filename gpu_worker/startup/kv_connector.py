@@ -1,0 +1,169 @@
+"""Gives a rank its KV connector: the digest of its layout, its part of the tiers, a transport."""
+
+import hashlib
+import json
+import logging
+from dataclasses import replace
+from functools import partial
+
+from gpu_worker.checkpoint.fingerprint import fingerprint
+from gpu_worker.distributed.group import Group
+from gpu_worker.kernels.mixed import Kernel
+from gpu_worker.kernels.ops import KVCache
+from gpu_worker.kv_cache.pool import KVPool
+from gpu_worker.kv_connector.array_memory import ArrayMemory
+from gpu_worker.kv_connector.connector import RankConnector
+from gpu_worker.kv_connector.disk import DiskTier
+from gpu_worker.kv_connector.entries import Shape
+from gpu_worker.kv_connector.gpu_memory import GpuMemory
+from gpu_worker.kv_connector.grpc.transport import GrpcTransport
+from gpu_worker.kv_connector.host_tier import Changed
+from gpu_worker.kv_connector.memory import BlockMemory
+from gpu_worker.runner.model_runner import ModelRunner
+from gpu_worker.startup import kv_sizing
+from gpu_worker.startup.kv_sizing import GIB
+from gpu_worker.startup.parts import RunnerParts
+from octavo_core.errors import StartupError
+from octavo_core.protocol.kv_transfer import STATE, KVSpec
+from octavo_core.runtime.cgroup import available_memory
+from octavo_core.settings.peers import PeerSettings
+
+log = logging.getLogger(__name__)
+
+# Raise it when a release changes what a block's bytes mean in a way that no trait below shows,
+# such as a fix to a model's keys. Older peers and files on disk are then of another layout.
+KV_FORMAT = 1
+
+
+def connect(runner: ModelRunner, parts: RunnerParts, peers: PeerSettings | None) -> None:
+    """Every rank calls this at once. The `KVSpec` has the replica's layout and the rank's sizes."""
+    settings, group, pool = parts.settings, parts.group, runner.model_forward.pool
+    if not (peers or settings.has_kv_tier):
+        return
+    layout, shape = _agree_on_shape(runner, parts)
+    # An entry is of use only if every shard has it, so all get room for as many.
+    replica_bytes = sum(group.gather(shape.block_bytes))
+    host_blocks = settings.kv_host_bytes // replica_bytes
+    buffer_blocks = kv_sizing.disk_buffer_blocks(parts.demand, len(pool.blocks))
+    _check_host_memory(parts, pool, host_blocks, buffer_blocks, replica_bytes)
+    disk_bytes = settings.kv_disk_bytes * shape.block_bytes // replica_bytes
+    runner.kv_connector = connector = RankConnector(
+        shape,
+        _block_memory(parts, pool),
+        shard=_shard(group),
+        host_blocks=host_blocks,
+        open_disk=partial(_open_disk, parts, disk_bytes, shape) if disk_bytes else None,
+        buffer_blocks=buffer_blocks,
+        transport=GrpcTransport(peers, shape, group.rank % group.local_size) if peers else None,
+        padding=_padding(pool, parts.span, shape),
+    )
+    kv = KVSpec(
+        layout=layout,
+        block_bytes=shape.block_bytes,
+        addresses=(connector.address,) if connector.address else (),
+        host_blocks=connector.host_blocks,
+        disk_blocks=connector.disk_blocks,
+    )
+    runner.spec = replace(runner.spec, kv=kv)
+    kv_sizing.log_tiers(kv.host_blocks, kv.disk_blocks, parts.demand)
+
+
+def _shard(group: Group) -> int:
+    return group.pp_rank * group.tp_size + group.tp_rank
+
+
+def _agree_on_shape(runner: ModelRunner, parts: RunnerParts) -> tuple[str, Shape]:
+    """The replica's layout, and this rank's part of it. Attention ranks are as one."""
+    spec, group, pool = runner.spec, parts.group, runner.model_forward.pool
+    own = _digest(
+        {
+            "shard": _shard(group),
+            "layers": runner.model_forward.model.layer_indices.start,
+            "spans": repr(pool.layout.layers),  # with each layer's dtype, scales and window
+            "sizes": (pool.layout.block_bytes, pool.layout.slot_bytes, list(pool.layout.pieces)),
+            # The order of a paged layer's bytes shows in its views. That of state is the backend's
+            # secret, and on a CPU goes by the width of its vectors.
+            "order": [_order(each) for each in pool.caches if isinstance(each, KVCache)],
+            "state": parts.backends[Kernel.DELTA_NET] if pool.layout.slot_bytes else None,
+        }
+    )
+    layout = _digest(
+        {
+            "format": KV_FORMAT,
+            "model": spec.model.identity,
+            "parallel": (group.tp_size, group.pp_size),
+            "groups": ([each.window for each in spec.kv_groups], spec.snapshot_blocks),
+            "head": _head_traits(parts),
+            "shards": sorted(set(group.gather(own))),
+        }
+    )
+    sizes = len(spec.kv_groups), pool.layout.block_bytes, spec.snapshot_blocks
+    return layout, Shape(_digest([layout, own]), *sizes)
+
+
+def _order(cache: KVCache) -> list[object]:
+    values_start = cache.values.storage_offset() - cache.keys.storage_offset()
+    return [cache.keys.stride(), cache.values.stride(), values_start]
+
+
+def _head_traits(parts: RunnerParts) -> list[str] | None:
+    """A head's KV lies in the model's blocks. A draft model's has a pool that stays behind."""
+    if not (head := parts.head_checkpoint):
+        return None
+    weights = head.source.fingerprint if head.source else fingerprint({}, head.weight_files)
+    return [weights, str(list(head.config.aux_layers)), parts.settings.spec_quantization]
+
+
+def _digest(traits: object) -> str:
+    return hashlib.sha256(json.dumps(traits, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _padding(pool: KVPool, span: int, shape: Shape) -> dict[int, list[slice]]:
+    padding = dict(enumerate(pool.layout.block_padding(span)))
+    return padding | {STATE: pool.layout.snapshot_padding(shape.snapshot_blocks)}
+
+
+def _check_host_memory(
+    parts: RunnerParts, pool: KVPool, host_blocks: int, buffer_blocks: int, replica_bytes: int
+) -> None:
+    settings, group = parts.settings, parts.group
+    entry_blocks = max(len(parts.demand.groups), 1) + parts.demand.snapshot_blocks
+    if settings.kv_offloading_size and host_blocks < entry_blocks:
+        raise StartupError(
+            f"--kv-offloading-size {settings.kv_offloading_size:g} holds no prefix of this model, "
+            f"so raise it to more than {entry_blocks * replica_bytes / GIB:.2g}."
+        )
+    if not settings.has_kv_tier:
+        return
+    # Neither a CPU's pool nor its host tier takes real memory before it is used.
+    own = (host_blocks or buffer_blocks) * pool.layout.block_bytes
+    unused = len(pool.blocks) * parts.demand.block_bytes if pool.blocks.is_cpu else 0
+    first = group.rank - group.rank % group.local_size
+    available = available_memory()
+    local = group.gather((own, unused))[first : first + group.local_size]
+    wanted, pools = map(sum, zip(*local, strict=True))
+    if wanted > available - pools:
+        what = "--kv-offloading-size" if host_blocks else "The buffer of --kv-disk-path"
+        raise StartupError(
+            f"{what} takes {wanted / GIB:.2f} GiB on this machine, which has "
+            f"{max(available - pools, 0) / GIB:.2f} GiB to spare within its memory limit, so set "
+            f"a lower --kv-offloading-size or give the worker more memory."
+        )
+
+
+def _block_memory(parts: RunnerParts, pool: KVPool) -> BlockMemory:
+    if pool.blocks.is_cpu:
+        return ArrayMemory(pool.blocks.numpy())
+    staging = kv_sizing.staging_blocks(parts.settings, parts.demand, len(pool.blocks))
+    return GpuMemory(pool.blocks, staging)
+
+
+def _open_disk(parts: RunnerParts, budget: int, shape: Shape, changed: Changed) -> DiskTier:
+    """The first rank finds a store, and the others open those that were written with it."""
+    path, group = parts.settings.kv_disk_path, parts.group
+    assert path
+    first = None if group.rank else DiskTier(path, budget, shape, changed)
+    tag = group.gather(None if first is None else first.tag)[0]
+    return (
+        DiskTier(path, budget, shape, changed, tag=tag, rank=group.rank) if first is None else first
+    )
