@@ -34,8 +34,12 @@ def place(
     promises: Sequence[Promise] = (),
     *,
     needs_row: bool = True,
+    loadable: Mapping[int, int] | None = None,
 ) -> Placement | None:
-    """None if no rank has room. `chunks` are those of the plan being made."""
+    """None if no rank has room. `chunks` are those of the plan being made.
+
+    `loadable` has the depth to which a load would take the hit, on the ranks where one would.
+    """
     ranks, fitting = batch.attention_ranks, []
     requests = [each.num_running for each in ranks]
     spare_columns = requests.copy()
@@ -50,6 +54,11 @@ def place(
     if len(fitting) < 2:
         return fitting[0] if fitting else None
 
+    for placement in fitting:
+        if state in ranks[placement.attention_rank].kv_cache.staging:
+            return placement
+
+    requests = [n + len(each.kv_cache.staging) for n, each in zip(requests, ranks, strict=True)]
     tokens = requests.copy()
     for running, planned in chunks.items():
         tokens[running.attention_rank] += planned
@@ -61,7 +70,8 @@ def place(
     crowded = CROWDED_RATIO * fewest + CROWDED_MARGIN
 
     def cost(placement: Placement) -> tuple[bool, int, int]:
-        index, cached = placement.attention_rank, placement.hit.depth * batch.block_size
+        index = placement.attention_rank
+        cached = max(placement.hit.depth, (loadable or {}).get(index, 0)) * batch.block_size
         kv_cache = ranks[index].kv_cache
         # Of equals, the one with most blank blocks, so that no rank evicts while another has some.
         filled = kv_cache.used_blocks + kv_cache.cached_blocks

@@ -29,6 +29,7 @@ class PlanBuilder:
         self.number = number
         self.budget = budget
         self.budgets = [budget // attention_ranks] * attention_ranks  # each one's part of it
+        self._full_budget = self.budgets[0]
         self.steps = 1
         self.decodes = 0
         self.rows = _NO_ROWS  # of the entries that decode, and after `build` of all
@@ -49,6 +50,11 @@ class PlanBuilder:
     def is_full(self) -> bool:
         """Whether further admissions should be left to the next plan."""
         return self._admitted_bytes >= MOST_ADMITTED_BYTES
+
+    @property
+    def most_tokens(self) -> int:
+        """That any one attention rank computes in a step."""
+        return self._full_budget - min(self.budgets)
 
     @property
     def drafts(self) -> Ints | None:

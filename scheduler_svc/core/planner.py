@@ -14,7 +14,7 @@ from itertools import count, zip_longest
 
 import numpy as np
 
-from octavo_core.protocol.kv_transfer import KVEntries, KVQuery, KVReport
+from octavo_core.protocol.kv_transfer import KVEntries, KVQuery, KVReport, Tier
 from octavo_core.protocol.plan import AdapterLoad, Plan, StateCopy, StepResult
 from octavo_core.protocol.replica import Load, ReplicaSpec
 from octavo_core.protocol.request import End, Ints, Request, Update
@@ -25,6 +25,7 @@ from scheduler_svc.core.adapter_slots import AdapterSlots
 from scheduler_svc.core.attention_ranks import Placement, ReplicaKVCache, SummedKVCache
 from scheduler_svc.core.decoding import DecodeScheduler
 from scheduler_svc.core.grammar_gate import GrammarGate
+from scheduler_svc.core.kv_cache.entries import CacheEntry
 from scheduler_svc.core.kv_cache.manager import KVCacheManager
 from scheduler_svc.core.kv_loads.loader import KVLoader
 from scheduler_svc.core.observer import PlannerObserver
@@ -53,7 +54,7 @@ class Planner:
             KVCacheManager(
                 spec.of_attention_rank(),
                 prefix_caching=settings.enable_prefix_caching,
-                on_evict=lambda entries: self.observer.evicted(entries),
+                on_evict=self._evicted,
                 publishes=publishes,
             )
             for _ in range(spec.attention_ranks)
@@ -64,11 +65,15 @@ class Planner:
         self.pacing = Pacing(spec, settings)
         self.batch = RunningBatch(spec, self.pacing.most_steps, caches, self.queue.rank)
         self.adapters = AdapterSlots(spec.max_loras, self.queue, self._preempt)
-        self.loader = KVLoader()
-        self._preemptor = Preemptor(
-            spec, self.batch, self.kv_cache, self.queue, self._must_wait, self._preempt
+        self.loader = KVLoader(
+            spec, self.batch, self.queue, lambda: self.pacing.round_trip, lambda: self.observer
         )
-        self._prefill = PrefillScheduler(self.batch, self.queue, self._must_wait, self._admit)
+        self._preemptor = Preemptor(
+            spec, self.batch, self.kv_cache, self.queue, self.loader, self._must_wait, self._preempt
+        )
+        self._prefill = PrefillScheduler(
+            self.batch, self.queue, self.loader, self._must_wait, self._admit
+        )
         self._decoding = DecodeScheduler(spec, self.batch, self._preemptor.make_room)
         self._drafting: DraftPolicy = AdaptiveDraftPolicy(spec.spec_tokens, spec.draft_head)
         self._saves_state = settings.enable_prefix_caching and spec.snapshot_blocks > 0
@@ -107,6 +112,8 @@ class Planner:
         if refusal := self.queue.submit(states, limited=not requeued):
             for state in refusal.states:
                 self._end(state, End.REFUSED, refusal.error)
+        if states[0].request.id in self._requests:
+            self.loader.add(states)
 
     def plan(self) -> Plan | None:
         """The next plan, or None if the window is full or nothing can run."""
@@ -144,6 +151,8 @@ class Planner:
         if not len(step.rows):
             return
         self.pacing.completed(result.device_seconds)
+        if step.chunks:
+            self.loader.rates.computed(step.most_tokens, result.device_seconds)
         # A request that has since ended or been preempted drops out. Its seed redraws the tokens.
         live = self.batch.table.admitted_in[step.rows] <= step.number
         self.queue.charge_output(step.rows, result, live)
@@ -223,7 +232,7 @@ class Planner:
 
     @property
     def idle(self) -> bool:
-        return not self._requests and not self._steps and not self._has_news
+        return not (self._requests or self._steps or self._has_news) and self.loader.idle
 
     @property
     def _has_news(self) -> bool:
@@ -240,30 +249,37 @@ class Planner:
     def load(self) -> Load:
         unplanned = sum(running.prefill_left for running in self.batch.prefilling)
         free = [each.kv_cache.free_blocks for each in self.batch.attention_ranks]
+        loading, loading_tokens = self.loader.loading()
         return Load(
             replica_id=self.spec.id,
             running=len(self.batch.running),
             waiting=len(self.queue),
-            prefill_tokens=self.queue.tokens + unplanned,
+            prefill_tokens=max(0, self.queue.tokens - loading_tokens) + unplanned,
             free_blocks=sum(free),
             most_free_blocks=max(free) if len(free) > 1 else None,
             blocked_by=self._blocked_by.name.lower() if self.queue and self._blocked_by else "",
             next_tenant=self.queue.first_key().tenant if self.queue.num_candidates else "",
             adapters_in_slots=self.adapters.digests,
             free_adapter_slots=self.adapters.free_slots,
+            loading=loading,
+            kv_rates=self.loader.rates.report() if self.spec.kv else None,
         )
 
     # ---- One plan ----
 
     def _schedule(self, step: PlanBuilder) -> None:
-        """Spend the budget. Requests that get parked may hide others, so it may look again."""
+        """Spend the budget. It looks again if requests were parked, or staged blocks released."""
         while True:
             self.adapters.assign()
+            self.loader.begin_plan()
             picks = self._preemptor.pick() if self.queue.num_candidates else {}
             self._schedule_decodes(step, picks)
             self._blocked_by = self._prefill.schedule(step, picks)
-            if not self.adapters.park_refused() or step.decodes or step.chunks:
+            has_changed = self.adapters.park_refused() or self.loader.released
+            if not has_changed or step.decodes or step.chunks:
                 break
+        if self.loader.held_back and not self._blocked_by:
+            self._blocked_by = BlockedReason.KV_LOAD
         if self.queue.num_parked and not self._blocked_by:
             self._blocked_by = BlockedReason.ADAPTER_SLOT
 
@@ -328,14 +344,17 @@ class Planner:
     # ---- Prompts ----
 
     def _must_wait(self, state: RequestState) -> bool:
-        """For its adapter, its grammar, or a prefix that another computes. Others may overtake."""
+        """For its adapter, grammar or KV, or a prefix that another computes. Others overtake."""
         if state.request.adapter and not self.adapters.is_ready(state):
             return True
-        return not self._grammars.is_ready(state) or self.kv_cache.should_wait(state)
+        if not self._grammars.is_ready(state) or self.loader.must_wait(state):
+            return True
+        return self.kv_cache.should_wait(state)
 
     def _admit(
         self, step: PlanBuilder, state: RequestState, placement: Placement
     ) -> RunningRequest:
+        loaded = self.loader.admit(state, placement)
         running, found = self.batch.add(state, placement, step.number)
         self.queue.start(running, self.kv_cache.reusable_hashes(state))
         slot = self.adapters.pin(running, step) if state.request.adapter else None
@@ -345,7 +364,12 @@ class Planner:
             step.restores.append(StateCopy(row=running.row, block_ids=ids))
         cached = running.num_scheduled_tokens
         self.observer.admitted(state, cached)
-        self._updates.add(Update(state.request.id, len(state.output), cached_tokens=cached))
+        update = Update(state.request.id, len(state.output), cached_tokens=cached)
+        if loaded:
+            self.observer.kv_reused(loaded)
+            update.transferred_tokens = loaded.get(Tier.PEER, 0)
+            update.restored_tokens = sum(loaded.values()) - update.transferred_tokens
+        self._updates.add(update)
         return running
 
     def _send(self, step: PlanBuilder) -> Plan:
@@ -358,6 +382,10 @@ class Planner:
                 step.kv_changes.append(journal.take(attention_rank, loads, cancelled))
         return step.build(self.batch.take_released_rows(), *self._grammars.take_news())
 
+    def _evicted(self, entries: list[CacheEntry]) -> None:
+        self.loader.note_eviction()
+        self.observer.evicted(entries)
+
     # ---- Requests that leave the batch ----
 
     def _preempt(self, running: RunningRequest) -> None:
@@ -368,6 +396,7 @@ class Planner:
         had = state.num_tokens - running.prefill_left
         state.computed_before = max(state.computed_before, had)
         self.queue.put_back(running)
+        self.loader.add([state])
         self.observer.preempted(state)
         self._updates.add(Update(state.request.id, len(state.output), preempted=True))
 
@@ -393,6 +422,7 @@ class Planner:
         del self._requests[state.request.id]
         self._drafting.forget(state.request.id)
         self._grammars.remove(state)
+        self.loader.remove(state)
         if running := state.running:
             self._vacate(running)
         if state.request.adapter:

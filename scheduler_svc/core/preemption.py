@@ -16,6 +16,7 @@ import numpy as np
 
 from octavo_core.protocol.replica import ReplicaSpec
 from scheduler_svc.core.attention_ranks import Placement, ReplicaKVCache
+from scheduler_svc.core.kv_loads.loader import KVLoader
 from scheduler_svc.core.placement import Promise, place
 from scheduler_svc.core.queues.fair_queue import FairQueue, Key
 from scheduler_svc.core.queues.shares import LOOKAHEAD_STEPS, ByKey
@@ -44,6 +45,7 @@ class Preemptor:
         batch: RunningBatch,
         kv_cache: ReplicaKVCache,
         queue: FairQueue,
+        loader: KVLoader,
         must_wait: Callable[[RequestState], bool],
         preempt: Callable[[RunningRequest], None],
     ) -> None:
@@ -53,6 +55,7 @@ class Preemptor:
         self._kv_cache = kv_cache
         self._queue = queue
         self._shares = queue.shares
+        self._loader = loader
         self._must_wait = must_wait
         self._preempt = preempt
         self._picks = _Picks()
@@ -75,7 +78,9 @@ class Preemptor:
             last = (
                 self.heaviest_last(np.array(rows)).item(-1) if self._queue.is_shared else rows[-1]
             )
-            if last == running.row:
+            if self._loader.give_way(self._batch.by_row[last], running.state):
+                continue
+            if last == running.row or self._loader.returns_blocks(running.attention_rank):
                 break
             self._preempt(self._batch.by_row[last])
         return capacity
@@ -151,6 +156,8 @@ class Preemptor:
         while not self._fits(state):
             if (running := victim()) is None:
                 return False
+            if self._has_row() and self._loader.give_way(running, state):
+                continue
             self._clearing = running.attention_rank
             self._preempt(running)
         return True

@@ -11,6 +11,7 @@ import numpy as np
 
 from octavo_core.protocol.step_stats import BlockedReason
 from scheduler_svc.core.attention_ranks import Placement
+from scheduler_svc.core.kv_loads.loader import KVLoader
 from scheduler_svc.core.placement import place
 from scheduler_svc.core.plan_builder import PlanBuilder
 from scheduler_svc.core.queues.fair_queue import FairQueue, Key
@@ -26,12 +27,14 @@ class PrefillScheduler:
         self,
         batch: RunningBatch,
         queue: FairQueue,
+        loader: KVLoader,
         must_wait: Callable[[RequestState], bool],
         admit: Callable[[PlanBuilder, RequestState, Placement], RunningRequest],
     ) -> None:
         self._batch = batch
         self._queue = queue
         self._shares = queue.shares
+        self._loader = loader
         self._must_wait = must_wait
         self._admit = admit
         # Of the plan being made: once a request has found no room, none overtakes it.
@@ -68,6 +71,8 @@ class PrefillScheduler:
         else:
             for _ in self._turns(step, self._queue.first_key(), half):
                 pass
+        if self._blocked_by is BlockedReason.FREE_BLOCKS:
+            self._start_loaded(step, half)
         if self._blocked_by is None and self._queue.num_candidates and not step.budget:
             self._is_open(step)
         return self._blocked_by or BlockedReason.NOTHING
@@ -145,15 +150,30 @@ class PrefillScheduler:
     def _start(self, step: PlanBuilder, state: RequestState, most_tokens: int) -> bool:
         if not self._is_open(step) or self._must_wait(state):
             return False
-        if (placement := place(self._batch, state, step.chunks)) is None:
-            # If overtaken, a long prompt might wait for ever.
-            self._blocked_by = BlockedReason.FREE_BLOCKS
+        while (placement := place(self._batch, state, step.chunks)) is None:
+            if not self._loader.reclaim_for(state):
+                # If overtaken, a long prompt might wait for ever.
+                self._blocked_by = BlockedReason.FREE_BLOCKS
+                return False
+        if self._loader.loads_first(state, step):
+            if not self._loader.must_wait(state):  # its load has found no blocks either
+                self._blocked_by = BlockedReason.FREE_BLOCKS
             return False
         if not step.budgets[placement.attention_rank]:  # its prefix there is worth the wait
             self._blocked_by = BlockedReason.TOKEN_BUDGET
             return False
         self._schedule_chunk(step, self._admit(step, state, placement), most_tokens)
         return True
+
+    def _start_loaded(self, step: PlanBuilder, most_tokens: int) -> None:
+        """These have their blocks already, and one that waits for blocks gains if they start."""
+        for state in self._loader.loaded():
+            if step.is_full or self._batch.is_full or self._must_wait(state):
+                continue
+            if (placement := place(self._batch, state, step.chunks)) is None:
+                self._loader.release(state)
+            elif step.budgets[placement.attention_rank]:
+                self._schedule_chunk(step, self._admit(step, state, placement), most_tokens)
 
     def _schedule_chunk(self, step: PlanBuilder, running: RunningRequest, most_tokens: int) -> int:
         budget = step.budgets[running.attention_rank]

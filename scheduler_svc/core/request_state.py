@@ -32,6 +32,7 @@ class RequestState:
         "queued_at",
         "request",
         "running",
+        "wants_load",
     )
 
     def __init__(self, request: Request, arrival: int = 0, index: int = 0) -> None:
@@ -47,6 +48,7 @@ class RequestState:
         self.queued_at = 0.0  # by `FairQueue.now`
         self.aged = False  # see `PriorityQueue`
         self.parked = False  # it waits for its adapter to get a slot
+        self.wants_load = False  # it is to load KV before its admission; see `KVLoader`
         # Another request's blocks, and the depth to which it lets that one compute its prefix.
         self.awaited: tuple[RequestBlocks, int] | None = None
         self._hashes = list(request.prompt_hashes)

@@ -8,8 +8,8 @@ Blocks that are unlikely to be read again wait for eviction in a list of their o
 while they fill more than a share of the pool. So however many of them pass through, the other
 cached blocks keep the rest.
 
-A snapshot of recurrent state is a run of cached blocks that is never held. Its first block stands
-for it in those lists, and it is evicted whole.
+A snapshot of recurrent state is a run of cached blocks that no running request holds. Its first
+block stands for it in those lists, and it is evicted whole.
 """
 
 from collections import Counter, OrderedDict
@@ -102,8 +102,8 @@ class BlockPool:
             self._journal.cached(entry)
 
     def discard(self, entry: CacheEntry) -> None:
-        """Make the blocks of an entry that nobody holds blank, unless it has been evicted."""
-        if not self.has(entry):
+        """Make an entry's blocks blank, unless it is held or has been evicted."""
+        if not self.has(entry) or self.ref_counts[entry.block]:
             return
         if isinstance(entry, Snapshot):
             self._blank += reversed(self._remove_snapshot(entry))
@@ -164,8 +164,28 @@ class BlockPool:
 
     def touch(self, snapshot: Snapshot) -> None:
         """Count one that it has as just used."""
-        self._unlist_snapshot(snapshot)
-        self._likely[snapshot.block] = next(self._clock)
+        if not self.ref_counts[snapshot.block]:
+            self._unlist_snapshot(snapshot)
+            self._likely[snapshot.block] = next(self._clock)
+
+    def cache_loaded(self, block_hash: bytes, blocks: list[int], depth: int) -> Snapshot:
+        """Make held blocks a snapshot, under a hash that none has. It stays held."""
+        snapshot = self._by_block[blocks[0]] = Snapshot(STATE, b"", blocks[0], depth, blocks[1:])
+        return self.cache_snapshot(snapshot, block_hash, depth)
+
+    def hold_snapshot(self, snapshot: Snapshot) -> None:
+        if not self.ref_counts[snapshot.block]:
+            self._unlist_snapshot(snapshot)
+            self._rest -= len(snapshot.rest)
+        for block in snapshot.blocks:
+            self.ref_counts[block] += 1
+
+    def free_snapshot(self, snapshot: Snapshot) -> None:
+        for block in snapshot.blocks:
+            self.ref_counts[block] -= 1
+        if not self.ref_counts[snapshot.block]:
+            self._likely[snapshot.block] = next(self._clock)
+            self._rest += len(snapshot.rest)
 
     def _unlist_snapshot(self, snapshot: Snapshot) -> None:
         if snapshot.block in self._unlikely:
@@ -186,7 +206,7 @@ class BlockPool:
         holders = Counter(held)
         cached = [*self._likely, *self._unlikely]
         snapshots = [each for each in self._by_block.values() if isinstance(each, Snapshot)]
-        rest = [block for snapshot in snapshots for block in snapshot.rest]
+        rest = [block for each in snapshots if each.block not in holders for block in each.rest]
         entries = [entry for group in self.entries for entry in group.values()] + snapshots
         unlikely_rest = sum(len(each.rest) for each in snapshots if each.block in self._unlikely)
         if (self._rest, self._unlikely_rest) != (len(rest), unlikely_rest):

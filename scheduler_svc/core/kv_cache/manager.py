@@ -23,6 +23,7 @@ from scheduler_svc.core.kv_cache.journal import Journal
 from scheduler_svc.core.kv_cache.prefix_cache import Hit, PrefixCache, shared_depth
 from scheduler_svc.core.kv_cache.published import Prefix, PublishedPrefixes
 from scheduler_svc.core.kv_cache.snapshots import Save, Snapshots
+from scheduler_svc.core.kv_cache.staging import Filling, Place, Staging
 from scheduler_svc.core.request_blocks import BlockTable, NewBlocks, RequestBlocks
 from scheduler_svc.core.request_state import RequestState
 
@@ -52,7 +53,8 @@ class KVCacheManager:
         saves = prefix_caching and spec.snapshot_blocks > 0
         self._prefixes = PrefixCache(self.pool, self._groups, published, saves)
         self._snapshots = Snapshots(spec, self.pool, self._prefixes, publishes) if saves else None
-        self._reserved = 0
+        self.staging = Staging(self.pool, self._groups, spec.snapshot_blocks)
+        self._reserved = 0  # for prefills
         # There are few: a prompt is admitted only with budget that the earlier ones have left.
         self._prefilling: list[RequestBlocks] = []
         # Of the plan being made: where each chunk ends, and the prefixes that it completes.
@@ -67,7 +69,7 @@ class KVCacheManager:
     @property
     def free_blocks(self) -> int:
         """Neither held nor reserved, whether or not they still cache a prefix."""
-        return self.pool.free_blocks - self._reserved
+        return self.pool.free_blocks - self._reserved - self.staging.reserved
 
     @property
     def used_blocks(self) -> int:
@@ -132,18 +134,23 @@ class KVCacheManager:
         return depth
 
     def can_admit(self, state: RequestState, hit: Hit, num_running: int) -> bool:
-        new = self._blocks_for(state.num_tokens) - hit.depth
-        needed = newly_shared = 0
+        """The blocks that are staged for it count as free."""
+        free = self.free_blocks + self.staging.freed_by(state)
+        # Each running request is left room for its next block in every group. Without that, a
+        # full pool would admit a prompt in one step and preempt it in the next.
+        return free - self._needed(state, hit) >= num_running * len(self._groups)
+
+    def _needed(self, state: RequestState, hit: Hit) -> int:
+        """The free blocks that an admission takes, with any load before it."""
+        new, own = self._blocks_for(state.num_tokens) - hit.depth, self.staging.held_by(state)
+        needed, newly_shared = self._spec.snapshot_blocks * state.wants_load, 0
         for table, peak in zip(hit.tables, self._peaks(state.num_tokens), strict=True):
-            holders = [self.pool.ref_counts[block] for block in table.ids]
+            holders = [self.pool.ref_counts[block] - (block in own) for block in table.ids]
             needed += min(holders.count(0) + new, peak)
             newly_shared += holders.count(1)
         # A window that passes a shared block gains no free one, so its request must reserve more.
         unreserved = sum(self._unallocated(each) * len(self._groups) for each in self._prefilling)
-        needed += min(newly_shared, unreserved - self._reserved)
-        # Each running request is left room for its next block in every group. Without that, a
-        # full pool would admit a prompt in one step and preempt it in the next.
-        return self.free_blocks - needed >= num_running * len(self._groups)
+        return needed + min(newly_shared, unreserved - self._reserved)
 
     def admit(self, state: RequestState, hit: Hit) -> tuple[RequestBlocks, list[NewBlocks]]:
         """Hold the blocks that were found, and reserve the rest. `can_admit` must have agreed."""
@@ -159,8 +166,7 @@ class KVCacheManager:
         self._prefixes.add_resume_points(blocks, [*starts, hit.depth, hit.seen_depth, end - 1, end])
         state.awaited = None
         self._prefilling.append(blocks)
-        for each in self._prefilling:
-            self._reserve(each)
+        self._reserve_all()
         if self._snapshots:
             self._snapshots.admit(blocks, hit, self.free_blocks >= self._spec.snapshot_blocks)
         return blocks, [NewBlocks(g, t.first, list(t.ids)) for g, t in enumerate(hit.tables)]
@@ -170,6 +176,34 @@ class KVCacheManager:
         if not (self._snapshots and blocks.num_full):
             return None
         return _block_ids(self.pool.snapshots[blocks.hashes[blocks.num_full - 1]])
+
+    # ---- Loads ----
+
+    def can_stage(self, state: RequestState) -> bool:
+        """Whether it would have room for a load if it were alone."""
+        needed = sum(self._peaks(state.num_tokens)) + self._spec.snapshot_blocks
+        return needed <= self._spec.num_blocks
+
+    def stage(self, state: RequestState, names: list[bytes], places: Sequence[Place]) -> Filling:
+        """Take what its admission would, some of it for a load. `can_admit` must have agreed."""
+        self.staging.release(state)
+        left = self.free_blocks - self._needed(state, self._prefixes.lookup(names))
+        filling = self.staging.start(state, names, places)
+        self._reserve_all()
+        self.staging.reserve(state, max(0, self.free_blocks - left))
+        return filling
+
+    def cache_loaded(
+        self, state: RequestState | None, filling: Filling, arrived: Iterable[Place]
+    ) -> None:
+        """A load has ended. `state` is the request that is still staged for it."""
+        free = self.free_blocks
+        self.staging.finish(state, filling, arrived)
+        if state:
+            self._reserve_all()
+            self.staging.reserve(state, max(0, self.free_blocks - free))
+        # They are published with the next plan, which is the first to name them to the replica.
+        self._planned += self._prefixes.publishable_within(filling.names)
 
     # ---- Steps ----
 
@@ -286,7 +320,8 @@ class KVCacheManager:
     def check_integrity(self, running: Iterable[RequestBlocks]) -> None:
         """Raise unless the pool and the reservations agree with these, all running requests."""
         running = list(running)
-        self.pool.check_integrity(b for each in running for t in each.tables for b in t.ids)
+        held = (b for each in running for t in each.tables for b in t.ids)
+        self.pool.check_integrity(chain(held, self.staging.all_held()))
         if self._reserved != sum(each.reserved for each in running) or self.free_blocks < 0:
             raise AssertionError("the reserved blocks are not there")
         if any(each.reserved < self._still_needed(each) for each in running):
@@ -323,6 +358,11 @@ class KVCacheManager:
         needed = self._still_needed(blocks)
         self._reserved += needed - blocks.reserved
         blocks.reserved = needed
+
+    def _reserve_all(self) -> None:
+        """After more blocks have become shared."""
+        for each in self._prefilling:
+            self._reserve(each)
 
     def _fill(self, blocks: RequestBlocks, tokens: int) -> list[Prefix]:
         prefixes = self._prefixes.add(blocks, tokens // self._block_size)

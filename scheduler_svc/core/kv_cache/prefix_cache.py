@@ -116,6 +116,11 @@ class PrefixCache:
         prefix = self._follow(hashes, depth) if is_indexed_depth(depth) else None
         return [prefix] if prefix else []
 
+    def publishable_within(self, hashes: Sequence[bytes]) -> list[Prefix]:
+        """What to publish of a prompt of which any entries may just have been loaded."""
+        depths = range(1, self.lookup(hashes).depth + 1)
+        return [prefix for depth in depths for prefix in self.publishable(hashes, depth)]
+
     def add_resume_points(self, blocks: RequestBlocks, depths: Iterable[int]) -> None:
         """Add to a request's resume points, and count the blocks before all of them as used."""
         if not self._windowed:

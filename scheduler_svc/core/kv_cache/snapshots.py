@@ -8,8 +8,8 @@ taken. One is as large as the KV of thousands of tokens, so they are taken at fe
 - In the output, every few blocks, since it may end at any token. Each replaces the one before.
 - With a registry, also at the last indexed depth before each of those, for routers to find.
 
-Snapshots are never held or reserved. They take free blocks once the rest of a plan has had its own,
-and can be evicted at once. So they delay no request, and any of them may turn out to be missing.
+Running requests neither hold nor reserve them. They take free blocks once the rest of a plan has
+had its own, and can be evicted at once. So they delay no request, and any may turn out to be gone.
 """
 
 from bisect import insort

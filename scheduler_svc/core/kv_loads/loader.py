@@ -1,26 +1,277 @@
-"""Prefetches a waiting request's KV into the prefix cache."""
+"""Prefetches waiting requests' KV into the prefix cache, where their admission finds it.
 
-from collections.abc import Sequence
+A load takes blocks as an admission does, and in the same order: when the request's turn has come,
+or a few places earlier if that leaves room for those before it. It takes no row, and others
+overtake the request while it lasts. From then on the request is *staged*: see `Staging`.
 
-from octavo_core.protocol.kv_transfer import KVLoad, KVQuery, KVReport
-from scheduler_svc.core.request_state import RequestState
+Staged blocks give way to whoever would have had them without the load: an earlier request of the
+same key, or an output that needs a block. What has arrived stays cached, and the request tries
+again in its turn.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
+
+from octavo_core.protocol.kv_transfer import KVLoad, KVQuery, KVReport, Tier
+from octavo_core.protocol.replica import ReplicaSpec
+from scheduler_svc.core.attention_ranks import Placement
+from scheduler_svc.core.kv_loads.prefetch import Prefetch
+from scheduler_svc.core.kv_loads.prefetches import Prefetches
+from scheduler_svc.core.observer import PlannerObserver
+from scheduler_svc.core.placement import Promise, place
+from scheduler_svc.core.plan_builder import PlanBuilder
+from scheduler_svc.core.queues.fair_queue import FairQueue, Key
+from scheduler_svc.core.request_state import RequestState, RunningRequest
+from scheduler_svc.core.running_batch import RunningBatch
+
+# So many of a key's first requests may load before their turns, and so many more may be staged
+# than there are free rows.
+LOOKAHEAD = 8
 
 
 class KVLoader:
+    def __init__(
+        self,
+        spec: ReplicaSpec,
+        batch: RunningBatch,
+        queue: FairQueue,
+        round_trip: Callable[[], float],
+        observer: Callable[[], PlannerObserver],
+    ) -> None:
+        self._spec = spec
+        self._batch = batch
+        self._queue = queue
+        self._caches = [each.kv_cache for each in batch.attention_ranks]
+        self._prefetches = Prefetches(spec, self._caches, round_trip, observer)
+        self._by_state = self._prefetches.by_state
+        self._transfers = self._prefetches.transfers
+        self.rates = self._prefetches.rates
+        self.note_eviction = self._prefetches.queries.note_eviction
+        self._staged: dict[RequestState, Prefetch] = {}  # the oldest first
+        # For the next plan: staged requests with more to load, and keys whose queues have news.
+        self._due: dict[Prefetch, None] = {}
+        self._due_keys: dict[Key, None] = {}
+        self._starved: RequestState | None = None  # nobody loads early while it lacks blocks
+        # Of the latest attempt at a plan.
+        self.held_back = False  # a request was passed over for its KV
+        self.released = False  # blocks were given up
+
+    # ---- To and from the replica ----
+
     @property
     def has_news(self) -> bool:
         """Whether a plan must go out, even if it computes nothing."""
-        return False
+        return self._transfers.has_news
+
+    @property
+    def idle(self) -> bool:
+        return not len(self._transfers)
 
     def take_changes(self, attention_rank: int) -> tuple[Sequence[KVLoad], Sequence[int]]:
         """For the plan being made: the loads to start, and the ids of those to cancel."""
-        return (), ()
+        return self._transfers.take_changes(attention_rank)
 
     def take_queries(self) -> list[KVQuery]:
-        return []
+        return self._prefetches.queries.take()
 
     def take_report(self, report: KVReport) -> None:
-        pass
+        for prefetch in self._prefetches.take_report(report):
+            self._review(prefetch)
 
     def prefill_ended(self, state: RequestState) -> None:
-        pass
+        if prefetch := self._by_state.get(state):
+            self._prefetches.prefill_ended(prefetch)
+            self._review(prefetch)
+
+    def loading(self) -> tuple[int, int]:
+        """The requests whose KV is on its way, and the tokens that they need not compute."""
+        coming = [each for each in set(self._by_state.values()) if each.is_on_its_way]
+        blocks = sum(len(each.names) if each.awaits_prefill else each.depth for each in coming)
+        return sum(len(each.states) for each in coming), blocks * self._batch.block_size
+
+    # ---- A request's way through ----
+
+    def add(self, states: Sequence[RequestState]) -> None:
+        """The choices of one prompt, or a preempted request, have begun to wait."""
+        if any(state.output for state in states):
+            for state in states:
+                self._prefetches.add([state], self._queue.now)
+        else:
+            self._prefetches.add(states, self._queue.now)
+
+    def must_wait(self, state: RequestState) -> bool:
+        if (prefetch := self._by_state.get(state)) is None:
+            return False
+        if prefetch.load is not None or prefetch.awaited:
+            waits = True
+        elif prefetch.owner:
+            waits = prefetch.owner is not state or prefetch.awaits_prefill or state.wants_load
+        elif state.wants_load:
+            waits = self._has_enough_staged(state)
+        else:
+            waits = prefetch.awaits_prefill or self._prefetches.waits_for_leader(prefetch)
+        self.held_back |= waits
+        return waits
+
+    def loads_first(self, state: RequestState, step: PlanBuilder) -> bool:
+        """Its turn has come, and it fits. Returns whether it has KV to load, and starts on that."""
+        if (prefetch := self._by_state.get(state)) is None or prefetch.owner:
+            return False
+        while self._prefetches.review(prefetch) and not self.must_wait(state):
+            # A load could overwrite a snapshot before this plan has restored it.
+            if step.restores or self._start(state, prefetch) or not self.reclaim_for(state):
+                break
+        return state.wants_load or self.must_wait(state)
+
+    def admit(self, state: RequestState, placement: Placement) -> Mapping[Tier, int]:
+        """Call it just before the admission. Returns the tokens of its hit that were loaded."""
+        tokens: Mapping[Tier, int] = {}
+        if prefetch := self._by_state.get(state):
+            depth = placement.hit.depth
+            tokens = self._prefetches.take_reused(prefetch, placement.attention_rank, depth)
+        self.remove(state)
+        return tokens
+
+    def remove(self, state: RequestState) -> None:
+        """It waits no more, or is about to leave."""
+        if state is self._starved:
+            self._starved = None
+        if prefetch := self._by_state.get(state):
+            if prefetch.owner is state:
+                self._unstage(state)
+            self._prefetches.remove(state)
+        if self._by_state:
+            self._due_keys[self._queue.key_of(state)] = None
+
+    def _review(self, prefetch: Prefetch) -> None:
+        if not self._prefetches.review(prefetch):
+            return
+        if prefetch.owner:
+            self._due[prefetch] = None
+        else:
+            self._due_keys[self._queue.key_of(prefetch.states[0])] = None
+
+    # ---- Starting loads ----
+
+    def begin_plan(self) -> None:
+        """Start the loads that need not wait for their requests' turns."""
+        self.held_back = self.released = False
+        while self._due:
+            prefetch, _ = self._due.popitem()
+            if (owner := prefetch.owner) and not self._start(owner, prefetch):
+                self.release(owner)
+        if self._due_keys and (self._starved is None or self._starved.parked):
+            keys, self._due_keys = self._due_keys, {}
+            for key in keys:
+                self._look_ahead(key)
+
+    def _look_ahead(self, key: Key) -> None:
+        before: dict[int, RequestState] = {}  # by arrival: those that are yet to get their blocks
+        for state in islice(self._queue.candidates(key), LOOKAHEAD):
+            if prefetch := self._by_state.get(state):
+                self._prefetches.ask_if_stale(prefetch, self._queue.now)
+                is_due = state.wants_load and not prefetch.owner and not self.must_wait(state)
+                if is_due and not self._start(state, prefetch, self._promises(before.values())):
+                    return
+                if prefetch.owner or prefetch.load is not None:
+                    continue
+            before[state.arrival] = state
+
+    def _promises(self, states: Iterable[RequestState]) -> list[Promise]:
+        size, ranks = self._batch.block_size, len(self._caches)
+        return [
+            Promise(place_ % ranks, 1 + -(-state.num_tokens // size), 0)
+            for place_, state in enumerate(states)
+        ]
+
+    def _start(
+        self, state: RequestState, prefetch: Prefetch, promises: Sequence[Promise] = ()
+    ) -> bool:
+        """Load what it should, if anything. Returns False if it has no room."""
+        if not (choices := self._prefetches.review(prefetch)):
+            return True
+        if prefetch.owner:
+            cache = self._caches[attention_rank := prefetch.attention_rank]
+            if not cache.can_admit(state, hit := cache.lookup(state), 0):
+                return False
+        else:
+            depths = {rank: choice.depth for rank, choice in choices.items()}
+            found = place(self._batch, state, {}, promises, needs_row=False, loadable=depths)
+            if found is None:
+                return False
+            attention_rank, hit = found
+        if choice := choices.get(attention_rank):
+            prefetch.stage(state, attention_rank, hit.depth, choice.depth)
+            self._staged[state] = prefetch
+            peer_rank, queries = choice.peer_rank, self._prefetches.queries
+            peer = () if peer_rank is None else queries.addresses(prefetch, peer_rank)
+            self._transfers.start(prefetch, choice, peer)
+            if state is self._starved:
+                self._starved = None
+        prefetch.set_wants_load(False)
+        return True
+
+    def _has_enough_staged(self, state: RequestState) -> bool:
+        """Blocks are of no use long before a row. Yet each key's first request may have some."""
+        free_rows = self._spec.max_num_seqs - len(self._batch.running)
+        if len(self._staged) < free_rows + LOOKAHEAD:
+            return False
+        return any(self._goes_before(other, state) for other in self._staged)
+
+    def _goes_before(self, one: RequestState, other: RequestState) -> bool:
+        if one.parked or one.request.tenant != other.request.tenant:
+            return False
+        return self._queue.rank(one) < self._queue.rank(other)
+
+    # ---- Giving way ----
+
+    def reclaim_for(self, state: RequestState) -> bool:
+        """Its turn has come, and it lacks blocks. Returns whether a staged request gave some up."""
+        self._starved = state
+        later = [each for each in self._staged if each.parked or self._goes_before(state, each)]
+        return self._release_one(later, self._transfers.returns_blocks())
+
+    def give_way(self, victim: RunningRequest, to: RequestState) -> bool:
+        """Let a staged request give up its blocks, so that `victim` need not be preempted.
+
+        Only one that would go before the victim keeps them, and not if that is the one in need.
+        """
+        spared = () if victim.state is to else (victim.state, to)
+        others = [
+            state
+            for state, prefetch in self._staged.items()
+            if prefetch.attention_rank == victim.attention_rank
+            and state is not to
+            and not any(self._goes_before(state, each) for each in spared)
+        ]
+        return self._release_one(others, self.returns_blocks(victim.attention_rank))
+
+    def returns_blocks(self, attention_rank: int) -> bool:
+        """Whether a cancelled load is about to."""
+        return self._transfers.returns_blocks(attention_rank)
+
+    def loaded(self) -> list[RequestState]:
+        """The staged requests that wait only to be admitted, but for one that lacks blocks."""
+        others = (each for each in self._staged if each is not self._starved and not each.parked)
+        return [each for each in others if not self.must_wait(each)]
+
+    def release(self, state: RequestState) -> None:
+        """Take a staged request's blocks."""
+        prefetch = self._unstage(state)
+        prefetch.setbacks += 1
+        self.released = True
+        self._prefetches.review(prefetch)
+
+    def _release_one(self, states: list[RequestState], blocks_are_coming: bool) -> bool:
+        """The latest, and one with no load under way if possible, whose blocks are free at once."""
+        idle = [each for each in states if not self._transfers.is_loading(self._staged[each])]
+        if chosen := idle or ([] if blocks_are_coming else states):
+            self.release(chosen[-1])
+        return bool(chosen)
+
+    def _unstage(self, state: RequestState) -> Prefetch:
+        prefetch = self._staged.pop(state)
+        self._transfers.cancel(prefetch)
+        self._caches[prefetch.attention_rank].staging.release(state)
+        prefetch.owner = None
+        return prefetch

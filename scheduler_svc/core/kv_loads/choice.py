@@ -1,0 +1,128 @@
+"""Chooses how deep a request should start, over the device, the lower tiers and a peer together.
+
+A start needs the `hit_columns` of every group, each from anywhere. Each slower tier may allow a
+deeper one. The choice is the start that saves most time, and it loads only what the device lacks.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from octavo_core.protocol.kv_transfer import STATE, Tier
+from octavo_core.protocol.replica import ReplicaSpec
+from scheduler_svc.core.kv_cache.groups import KVGroup
+from scheduler_svc.core.kv_cache.manager import KVCacheManager
+from scheduler_svc.core.kv_cache.staging import Place
+from scheduler_svc.core.kv_loads.prefetch import Offer, Prefetch
+from scheduler_svc.core.kv_loads.rates import Rates, Tokens
+
+
+class Choice(NamedTuple):
+    depth: int
+    spared: int  # the tokens that need not be computed
+    places: list[Place]  # all the entries that it needs, by rising column
+    missing: dict[Place, Tier]  # those of them to load
+    peer_rank: int | None  # the source's attention rank, if that has any of them
+
+    @property
+    def source(self) -> Tier:
+        return max(self.missing.values())
+
+
+class Chooser:
+    def __init__(
+        self,
+        spec: ReplicaSpec,
+        caches: Sequence[KVCacheManager],
+        rates: Rates,
+        round_trip: Callable[[], float],
+    ) -> None:
+        self._caches = caches
+        self._rates = rates
+        self._round_trip = round_trip
+        self._block_size = spec.model.block_size
+        self._block_tokens = self._block_size / len(spec.kv_groups)
+        self._snapshot_blocks = spec.snapshot_blocks
+        self._groups = caches[0].staging.groups
+        self._full = {at: each for at, each in self._groups.items() if not each.resume_columns(1)}
+        self._first_tier = Tier.HOST if spec.kv and spec.kv.host_blocks else Tier.DISK
+
+    @property
+    def is_gapped(self) -> bool:
+        """Whether a start may need no entry of some of its columns."""
+        return len(self._full) < len(self._groups)
+
+    def first_column(self, depth: int) -> int:
+        """The first that a start deeper than this hit may lack."""
+        resumed = (group.resume_columns(depth + 1) for group in self._groups.values())
+        return min((columns.start for columns in resumed if columns), default=depth)
+
+    def tokens(self, entries: Mapping[Place, Tier]) -> Tokens:
+        """Their size, in tokens of every group."""
+        blocks = Counter[Tier]()
+        for place, tier in entries.items():
+            blocks[tier] += self._snapshot_blocks if place.group == STATE else 1
+        return {tier: count * self._block_tokens for tier, count in blocks.items()}
+
+    def saving(self, choice: Choice) -> float:
+        return self._rates.saving(choice.spared, self.tokens(choice.missing), self._round_trip())
+
+    def starts(self, prefetch: Prefetch, attention_rank: int) -> list[Choice]:
+        """Every start that is deeper than the device's hit, and the deepest for its tiers."""
+        return list(self._choices(prefetch, attention_rank, self._groups))
+
+    def rounds(self, prefetch: Prefetch, attention_rank: int) -> list[Choice]:
+        """The same of the full groups alone. What else is needed depends on where a prompt ends."""
+        return list(self._choices(prefetch, attention_rank, self._full)) if self._full else []
+
+    def _choices(
+        self, prefetch: Prefetch, attention_rank: int, groups: Mapping[int, KVGroup]
+    ) -> Iterator[Choice]:
+        names, staging = prefetch.names, self._caches[attention_rank].staging
+        if not (prefetch.had or prefetch.own or prefetch.peer):
+            return
+        device = {at: staging.cached(at).keys() & names for at in groups}
+        hit = best = _deepest(groups, device, names)
+        if hit == len(names):
+            return
+        for offer, peer_rank in self._offers(prefetch, attention_rank):
+            found = {at: device[at] | offer.get(at, {}).keys() for at in groups}
+            if (depth := _deepest(groups, found, names)) <= best:
+                continue
+            best = depth
+            places = [Place(c, at) for at, each in groups.items() for c in each.hit_columns(depth)]
+            places.sort()
+            missing = {
+                place: offer[place.group][names[place.column]]
+                for place in places
+                if names[place.column] not in device[place.group]
+            }
+            yield Choice(depth, (depth - hit) * self._block_size, places, missing, peer_rank)
+
+    def _offers(
+        self, prefetch: Prefetch, attention_rank: int
+    ) -> Iterator[tuple[Offer, int | None]]:
+        """Host memory; that and the disk; and both with each of the source's attention ranks."""
+        own: Offer = {}
+        had, answer = prefetch.had.get(attention_rank, 0), prefetch.own.get(attention_rank, {})
+        for at, group in self._groups.items():
+            names = prefetch.names[group.hit_columns(had).start : had]
+            own[at] = dict.fromkeys(names, self._first_tier)
+            own[at] |= {n: max(tier, self._first_tier) for n, tier in answer.get(at, {}).items()}
+        if any(Tier.DISK in each.values() for each in own.values()):
+            yield {at: {n: t for n, t in own[at].items() if t is Tier.HOST} for at in own}, None
+        yield own, None
+        for peer_rank, offer in prefetch.peer.items():
+            yield {at: offer.get(at, {}) | own[at] for at in own}, peer_rank
+
+
+def _deepest(
+    groups: Mapping[int, KVGroup], found: Mapping[int, set[bytes]], names: list[bytes]
+) -> int:
+    """A shorter prefix needs other blocks of a window, so go round until no group objects."""
+    depth, before = len(names), None
+    while depth != before:
+        before = depth
+        for at, group in groups.items():
+            depth = group.longest_hit(found[at], names, depth)
+    return depth

@@ -1,0 +1,181 @@
+"""What each waiting request should do about its KV: wait for news, load some, or compute it."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from octavo_core.protocol.kv_transfer import Handover, KVReport, Tier
+from octavo_core.protocol.replica import ReplicaSpec
+from scheduler_svc.core.kv_cache.manager import KVCacheManager
+from scheduler_svc.core.kv_cache.prefix_cache import shared_depth
+from scheduler_svc.core.kv_loads.choice import Choice, Chooser
+from scheduler_svc.core.kv_loads.prefetch import Prefetch
+from scheduler_svc.core.kv_loads.queries import Queries
+from scheduler_svc.core.kv_loads.rates import Rates
+from scheduler_svc.core.kv_loads.transfers import Transfers
+from scheduler_svc.core.observer import PlannerObserver
+from scheduler_svc.core.request_state import RequestState
+
+MOST_SETBACKS = 4  # after which a request computes what it lacks
+STALE_SECONDS = 2.0  # of the replica's work, after which a request near its turn asks again
+
+
+class Prefetches:
+    def __init__(
+        self,
+        spec: ReplicaSpec,
+        caches: Sequence[KVCacheManager],
+        round_trip: Callable[[], float],
+        observer: Callable[[], PlannerObserver],
+    ) -> None:
+        self.by_state: dict[RequestState, Prefetch] = {}
+        self.rates = Rates()
+        self._chooser = Chooser(spec, caches, self.rates, round_trip)
+        self.queries = Queries(spec, self._chooser.first_column)
+        self.transfers = Transfers(caches, self._chooser, self.rates, observer)
+        self._spec = spec
+        self._caches = caches
+        self._round_trip = round_trip
+        self._observer = observer
+        self._pulling: dict[Prefetch, None] = {}  # those that came with a source
+
+    # ---- A request's way through ----
+
+    def add(self, states: Sequence[RequestState], now: float) -> None:
+        """Requests with the same tokens have begun to wait."""
+        first = states[0]
+        source = None if first.preempted else first.request.kv_source
+        if not self._spec.kv or not (source or self.queries.has_tiers or self._pulling):
+            return
+        names = self._caches[0].reusable_hashes(first)
+        if not names or not self._caches[0].can_stage(first):
+            return
+        if source and len(source.addresses) < self._spec.kv.shards:
+            source = None
+        is_split = source is not None and source.handover is Handover.SPLIT
+        prefetch = Prefetch(list(states), names, source, is_split)
+        self.by_state.update(dict.fromkeys(states, prefetch))
+        hits = self._hits(prefetch)
+        prefetch.awaited.update(self._ask(prefetch, hits, now))
+        if source:
+            self._pulling[prefetch] = None
+        else:
+            self._find_leader(prefetch, max(hits))
+
+    def remove(self, state: RequestState) -> None:
+        prefetch = self.by_state.pop(state)
+        prefetch.states.remove(state)
+        state.wants_load = False
+        if not prefetch.states:
+            self._pulling.pop(prefetch, None)
+
+    def ask_if_stale(self, prefetch: Prefetch, now: float) -> None:
+        """It does not wait for these answers, which would cost it its place."""
+        is_busy = prefetch.owner or prefetch.awaited or prefetch.is_on_its_way
+        if not is_busy and now - prefetch.asked_at > STALE_SECONDS:
+            self._ask(prefetch, self._hits(prefetch), now)
+
+    def prefill_ended(self, prefetch: Prefetch) -> None:
+        if prefetch.awaits_prefill:
+            prefetch.awaits_prefill = False
+            if max(hits := self._hits(prefetch)) < len(prefetch.names):
+                prefetch.awaited.update(self.queries.ask_source(prefetch, hits))
+
+    def take_report(self, report: KVReport) -> list[Prefetch]:
+        """Returns those for which it has news."""
+        if report.usage:
+            self.queries.note_usage(report.usage)
+        news = [each for loaded in report.loaded for each in self.transfers.finish(loaded)]
+        news += filter(None, map(self.queries.answer, report.holdings))
+        return [each for each in dict.fromkeys(news) if each.states]
+
+    def waits_for_leader(self, prefetch: Prefetch) -> bool:
+        if (leader := prefetch.leader) is None:
+            return False
+        name = prefetch.names[prefetch.shared_depth - 1]
+        has_come = any(name in cache.staging.cached(0) for cache in self._caches)
+        if not leader.is_pulling or (has_come and not self._chooser.is_gapped):
+            prefetch.leader = None
+        return prefetch.leader is not None
+
+    def _hits(self, prefetch: Prefetch) -> list[int]:
+        return [cache.lookup(prefetch.states[0]).depth for cache in self._caches]
+
+    def _ask(self, prefetch: Prefetch, hits: list[int], now: float) -> list[int]:
+        prefetch.asked_at = now
+        for attention_rank, hit in enumerate(hits if self.queries.has_tiers else ()):
+            if hit > prefetch.had.get(attention_rank, 0):
+                prefetch.had[attention_rank] = hit
+        if not (lacking := (len(prefetch.names) - max(hits)) * self._spec.model.block_size):
+            prefetch.awaits_prefill = False
+            return []
+        if not prefetch.is_split and self.rates.is_too_short(lacking, self._round_trip()):
+            return []
+        return self.queries.ask_tiers(prefetch, hits) + self.queries.ask_source(prefetch, hits)
+
+    def _find_leader(self, prefetch: Prefetch, hit: int) -> None:
+        """Another request whose pull will bring over half of what this one lacks."""
+        best = (hit + len(prefetch.names)) // 2
+        for other in self._pulling:
+            depth = shared_depth(prefetch.names, other.names)
+            is_a_start = depth == len(other.names) or not self._chooser.is_gapped
+            if depth > best and is_a_start and other.is_pulling:
+                prefetch.leader, prefetch.shared_depth, best = other, depth, depth
+
+    # ---- Whether to load ----
+
+    def review(self, prefetch: Prefetch) -> dict[int, Choice]:
+        """What it would load on each attention rank. That is void once a block is allocated."""
+        choices = self._choices(prefetch)
+        if any(self.transfers.follow(prefetch, *each) for each in choices.items()):
+            choices = {}
+        prefetch.set_wants_load(bool(choices))
+        return choices
+
+    def _choices(self, prefetch: Prefetch) -> dict[int, Choice]:
+        if prefetch.load is not None or self.queries.awaits_tiers(prefetch):
+            return {}
+        if prefetch.setbacks >= MOST_SETBACKS:
+            self.queries.stop_awaiting_source(prefetch)
+            return {}
+        ranks = [prefetch.attention_rank] if prefetch.owner else range(len(self._caches))
+        starts = {rank: self._chooser.starts(prefetch, rank) for rank in ranks}
+        choices = {rank: best for rank in ranks if (best := self._best(prefetch, starts[rank]))}
+        if prefetch.awaited or prefetch.awaits_prefill:
+            depths = [*self._hits(prefetch), *(choice.depth for choice in choices.values())]
+            if max(depths) == len(prefetch.names):  # the source can add nothing
+                self.queries.stop_awaiting_source(prefetch)
+            elif prefetch.awaited:
+                return {}
+            else:
+                rounds = {rank: self._chooser.rounds(prefetch, rank) for rank in ranks}
+                return {rank: each[-1] for rank, each in rounds.items() if each}
+        if not choices and not prefetch.declined and not prefetch.owner and any(starts.values()):
+            deepest = max((each[-1] for each in starts.values() if each), key=lambda c: c.depth)
+            prefetch.declined = True
+            if self.rates.is_probe_due(deepest.source):
+                prefetch.probes = True
+                return self._choices(prefetch)
+            self._observer().kv_declined(deepest.source, deepest.spared)
+        return choices
+
+    def _best(self, prefetch: Prefetch, starts: list[Choice]) -> Choice | None:
+        if not starts:
+            return None
+        if prefetch.is_split or prefetch.probes:  # for a split, the router has decided
+            return starts[-1]
+        best = max(starts, key=self._chooser.saving)
+        return best if self._chooser.saving(best) > 0 else None
+
+    # ---- For the receipt ----
+
+    def take_reused(self, prefetch: Prefetch, attention_rank: int, depth: int) -> Counter[Tier]:
+        """The tokens of a hit that it owes to loads. They count for the first choice to start."""
+        tokens, sources = Counter[Tier](), prefetch.sources
+        if sources and attention_rank == prefetch.attention_rank:
+            # Before a window or a snapshot, even the columns that were not loaded are spared.
+            default = sources[max(sources)] if self._chooser.is_gapped else None
+            for column in range(prefetch.base, depth):
+                if tier := sources.get(column, default):
+                    tokens[tier] += self._spec.model.block_size
+        prefetch.sources = {}
+        return tokens
