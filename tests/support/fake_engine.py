@@ -29,6 +29,7 @@ from octavo_core.protocol.replica import KVGroupSpec, ModelSpec, ReplicaSpec
 from octavo_core.protocol.request import Logprobs, Sampling
 from tests.support.fake_adapters import FakeSlots
 from tests.support.fake_matchers import FakeMatchers
+from tests.support.fake_pool import REJECTED, FakePool
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE, EOS = 49152, 2
@@ -145,6 +146,7 @@ class FakeEngine:
     fails alone. With `fail_after_stop`, so does the step after a stop token. Amid requests it
     reports at most `max_plan_wait` seconds of idleness, however late a busy machine makes a plan.
     With `lora`, a `WorkerSettings`, it has a store of fake adapters, and loads only from that.
+    With `kv`, a `FakeKV`, it has a real KV connector, and its `spec` says so.
     """
 
     def __init__(
@@ -162,11 +164,14 @@ class FakeEngine:
         max_plan_wait=math.inf,
         matchers=None,
         lora=None,
+        kv=None,
     ):
         self.spec, self.tokenizer_bundle = spec, bundle
         self.matchers = matchers or FakeMatchers()
         self.host, self.adapter_slots = FakeSlots(), {}
-        self.kv_connector = None
+        self.pool, self.kv_connector = FakePool(spec), None
+        if kv:
+            self.kv_connector, self.spec = kv.connect(spec, self.pool)
         self.adapters = HostStore(self.host, lora) if lora else None
         self.computed_tokens = 0
         self._times = step_seconds, token_seconds
@@ -174,18 +179,22 @@ class FakeEngine:
         self._crash_on, self._fail_on = crash_on, fail_on
         self._fail_after_stop = fail_after_stop
         self._max_plan_wait = max_plan_wait
-        self.rows, self._slots, self._snapshots = {}, {}, {}
-        self._busy_until = time.monotonic()
+        self.rows, self._slots, self._snapshots = {}, self.pool.slots, self.pool.snapshots
+        self._written, self._read = set(), set()  # blocks, by the plan being launched
 
     def launch(self, plan):
         self.load_adapters(plan)
         spent = int(plan.counts.sum() + plan.drafts.sum())
-        assert spent or len(plan.released_rows) or plan.matcher_tasks or self.matchers.by_id
+        news = len(plan.released_rows) or plan.matcher_tasks or plan.kv_changes
+        assert spent or news or self.matchers.by_id
         assert spent <= self.spec.max_num_batched_tokens
         assert len(set(plan.rows.tolist())) == len(plan.rows)
         assert plan.steps == 1 or (spent == len(plan.rows) and self.spec.pp_size == 1)
         self.matchers.start(plan)
         self._apply(plan)
+        self._written, self._read = set(), set()
+        if self.kv_connector:
+            self.kv_connector.before_launch(plan)
         rows = [self.rows[row] for row in plan.rows.tolist()]
         assert all(row.adapter in self.adapter_slots.items() for row in rows if row.adapter)
         starts = [row.computed for row in rows]
@@ -196,8 +205,11 @@ class FakeEngine:
         self.computed_tokens += spent * plan.steps
         now = time.monotonic()
         seconds = plan.steps * (spent and self._times[0] + self._times[1] * spent)
-        idle = max(0.0, now - self._busy_until)
-        self._busy_until += idle + seconds
+        idle = max(0.0, now - self.pool.busy_until)
+        self.pool.busy_until += idle + seconds
+        if self.kv_connector:
+            self.pool.launched(self._written, self._read)
+            self.kv_connector.after_launch(plan)
         if len(plan.rows) > len(plan.new_requests):
             idle = min(idle, self._max_plan_wait)
         result = StepResult(
@@ -222,7 +234,7 @@ class FakeEngine:
             device_seconds=seconds,
             idle_seconds=idle,
         )
-        return TimedStep(result, self._busy_until)
+        return TimedStep(result, self.pool.busy_until)
 
     def load_adapters(self, plan):
         for load in plan.adapter_loads:
@@ -261,7 +273,8 @@ class FakeEngine:
         pass
 
     def close(self):
-        pass
+        if self.kv_connector:
+            self.kv_connector.close()
 
     def _apply(self, plan):
         for row in plan.released_rows.tolist():
@@ -287,6 +300,7 @@ class FakeEngine:
         for piece, block in enumerate(blocks):
             assert 0 <= block < self.spec.num_blocks
             self._snapshots[block] = piece, states
+            self._written.add(block)
             for offset in range(self.spec.model.block_size):
                 self._slots.pop((block, offset), None)
 
@@ -305,9 +319,10 @@ class FakeEngine:
     def _check_reads(self, row, start):
         for group in range(len(row.tables)):
             first = self.first_read(group, start)
-            held = [
-                self._slots.get(self._slot(row, group, at)) for at in range(first, row.computed)
-            ]
+            slots = [self._slot(row, group, at) for at in range(first, row.computed)]
+            held = list(map(self._slots.get, slots))
+            some = *slots[:: self.spec.model.block_size], slots[-1]
+            self._read.update(block for block, _ in some)
             ahead = self.spec.draft_head  # whose KV depends on the next token too
             wanted = [(group, each) for each in row.states[first + ahead : row.computed + ahead]]
             assert held == wanted, "a wrong or unwritten slot was read"
@@ -349,10 +364,11 @@ class FakeEngine:
         if self._check_kv:
             for at in range(start, end + drafts):
                 ahead = at + self.spec.draft_head
-                state = row.states[ahead] if at < row.computed else "a rejected draft"
+                state = row.states[ahead] if at < row.computed else REJECTED
                 for group in range(len(row.tables)):
                     self._slots[slot := self._slot(row, group, at)] = group, state
                     self._snapshots.pop(slot[0], None)
+                    self._written.add(slot[0])
         return sampled
 
     def _sample(self, row):
