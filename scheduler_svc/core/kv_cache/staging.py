@@ -89,7 +89,7 @@ class Staging:
     def finish(
         self, state: RequestState | None, filling: Filling, arrived: Iterable[Place]
     ) -> None:
-        """Cache what has arrived and is still missing. `state` goes on to hold all that it needs."""
+        """Cache what has arrived and is still missing. `state` then holds all that it needs."""
         self._fillings.remove(filling)
         names, blocks, new = filling.names, filling.blocks.copy(), []
         for place in arrived:
