@@ -1,22 +1,27 @@
 """How the index lies in Redis, and the scripts that read and change it.
 
-    octavo:p:<block hash>   set          the replicas that hold this prefix
-    octavo:r:<replica id>   set          the prefixes that this replica holds
-    octavo:leases           sorted set   replica id -> when its entries lapse, on Redis's clock
+    octavo:p:<prefix>   set          the holders of this prefix
+    octavo:r:<holder>   set          the prefixes of this holder
+    octavo:leases       sorted set   holder -> when its entries lapse, on Redis's clock
 
-Every write renews its replica's lease, and any scheduler sweeps away the entries of a replica
-whose lease has run out. So the index never outgrows the caches of the live replicas, even when
-their scheduler is killed. Hashes travel joined into one argument, because redis-py spends more
-time on each argument than Redis spends on each key.
+A *holder* is one tier of one replica. For the device it is written as the replica's id, and a
+prefix as its block hash. Below that they are `<id>/host` or `<id>/disk`, and `<hash>+`. So many
+disks never crowd a device out of an answer, and a release that knows no tiers can share the index:
+it reads only the devices' entries, and sweeps them all.
+
+Every write renews its holder's lease, and any scheduler sweeps away the entries of a holder whose
+lease has run out. So the index never outgrows the caches of the live replicas, even when their
+scheduler is killed. Hashes travel joined into one argument, because redis-py spends more time on
+each argument than Redis spends on each key.
 """
 
 import asyncio
 import json
 import logging
 import time
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
@@ -26,6 +31,7 @@ from redis.exceptions import RedisError
 from kv_registry.faults import Fault, Reason
 from octavo_core.errors import StartupError
 from octavo_core.protocol.hashing import HASH_BYTES
+from octavo_core.protocol.kv_transfer import Tier
 
 log = logging.getLogger(__name__)
 
@@ -38,19 +44,25 @@ BATCH = 500
 # Of a prefix that hundreds of replicas hold, a random few are choice enough.
 MAX_HOLDERS = 16
 
+_LOWER = b"+"  # after the hash of a prefix in a lower tier
+
 _NOW = "local now = tonumber(redis.call('TIME')[1])"
 
-# ARGV: replica id, lease seconds, hashes stored, hashes evicted.
+# ARGV: holder, lease seconds, hashes stored, hashes evicted, what follows each hash.
 _WRITE = f"""
 {_NOW}
-local replica, own = ARGV[1], 'octavo:r:' .. ARGV[1]
-local lease = tonumber(redis.call('ZSCORE', 'octavo:leases', replica)) or 0
-redis.call('ZADD', 'octavo:leases', now + ARGV[2], replica)
+local holder, own = ARGV[1], 'octavo:r:' .. ARGV[1]
+local lease = tonumber(redis.call('ZSCORE', 'octavo:leases', holder)) or 0
+-- A full Redis judges a script by its first write, and must let one through that only removes.
+if ARGV[3] == '' and ARGV[4] ~= '' then
+    redis.call('SREM', own, ARGV[4]:sub(1, {HASH_BYTES}) .. ARGV[5])
+end
+redis.call('ZADD', 'octavo:leases', now + ARGV[2], holder)
 for command, hashes in pairs({{SADD = ARGV[3], SREM = ARGV[4]}}) do
     for i = 1, #hashes, {HASH_BYTES} do
-        local hash = hashes:sub(i, i + {HASH_BYTES - 1})
-        redis.call(command, 'octavo:p:' .. hash, replica)
-        redis.call(command, own, hash)
+        local prefix = hashes:sub(i, i + {HASH_BYTES - 1}) .. ARGV[5]
+        redis.call(command, 'octavo:p:' .. prefix, holder)
+        redis.call(command, own, prefix)
     end
 end
 return lease > now and 1 or 0
@@ -58,29 +70,31 @@ return lease > now and 1 or 0
 
 _SWEEP = f"""
 {_NOW}
-local replica = redis.call('ZRANGE', 'octavo:leases', 0, now, 'BYSCORE', 'LIMIT', 0, 1)[1]
-if not replica then return 0 end
-local hashes = redis.call('SPOP', 'octavo:r:' .. replica, {BATCH})
-for _, hash in ipairs(hashes) do redis.call('SREM', 'octavo:p:' .. hash, replica) end
-if #hashes < {BATCH} then redis.call('ZREM', 'octavo:leases', replica) end
+local holder = redis.call('ZRANGE', 'octavo:leases', 0, now, 'BYSCORE', 'LIMIT', 0, 1)[1]
+if not holder then return 0 end
+local prefixes = redis.call('SPOP', 'octavo:r:' .. holder, {BATCH})
+for _, prefix in ipairs(prefixes) do redis.call('SREM', 'octavo:p:' .. prefix, holder) end
+if #prefixes < {BATCH} then redis.call('ZREM', 'octavo:leases', holder) end
 return 1
 """
 
-# ARGV: for each prompt, the hashes of its indexed prefixes, deepest first.
+# ARGV: for each search, the hashes of a prompt's indexed prefixes, deepest first, and then once
+# what follows each.
 _FIND = f"""
 local answers = {{}}
-for prompt, hashes in ipairs(ARGV) do
-    local holders, count = {{}}, 0
-    for i = 1, #hashes, {HASH_BYTES} do
-        local key = 'octavo:p:' .. hashes:sub(i, i + {HASH_BYTES - 1})
-        for _, replica in ipairs(redis.call('SRANDMEMBER', key, {MAX_HOLDERS})) do
-            if not holders[replica] then
-                holders[replica], count = (i - 1) / {HASH_BYTES}, count + 1
+for search, hashes in ipairs(ARGV) do
+    local holders, count, last = {{}}, 0, #hashes - #hashes % {HASH_BYTES}
+    local suffix = hashes:sub(last + 1)
+    for i = 1, last, {HASH_BYTES} do
+        local key = 'octavo:p:' .. hashes:sub(i, i + {HASH_BYTES - 1}) .. suffix
+        for _, holder in ipairs(redis.call('SRANDMEMBER', key, {MAX_HOLDERS})) do
+            if not holders[holder] then
+                holders[holder], count = (i - 1) / {HASH_BYTES}, count + 1
             end
         end
         if count >= {MAX_HOLDERS} then break end
     end
-    answers[prompt] = cjson.encode(holders)
+    answers[search] = cjson.encode(holders)
 end
 return '[' .. table.concat(answers, ',') .. ']'
 """
@@ -98,6 +112,21 @@ redis.call('SADD', 'octavo:r:', '')
 redis.call('SPOP', 'octavo:r:', 1)
 redis.call('SSCAN', 'octavo:r:', 0)
 """
+
+
+class Holder(NamedTuple):
+    replica_id: str
+    tier: Tier = Tier.DEVICE
+
+    @property
+    def name(self) -> str:
+        is_lower = self.tier is not Tier.DEVICE
+        return f"{self.replica_id}/{self.tier.name.lower()}" if is_lower else self.replica_id
+
+
+class Search(NamedTuple):
+    hashes: Sequence[bytes]
+    lower_tiers: bool  # in place of the devices
 
 
 class Store:
@@ -136,32 +165,31 @@ class Store:
         return self._failure or self._refusal
 
     async def write(
-        self, replica_id: str, lease_seconds: int, stored: Iterable[bytes], evicted: Iterable[bytes]
+        self, holder: Holder, lease_seconds: int, stored: Iterable[bytes], evicted: Iterable[bytes]
     ) -> bool:
         """Apply changes and renew the lease. False means that earlier entries may be missing."""
-        arguments = [replica_id, lease_seconds, b"".join(stored), b"".join(evicted)]
+        suffix = b"" if holder.tier is Tier.DEVICE else _LOWER
+        arguments = [holder.name, lease_seconds, b"".join(stored), b"".join(evicted), suffix]
         return bool(await _promptly(self._write(args=arguments)))
 
-    async def entries(self, replica_id: str) -> set[bytes]:
-        """The hashes that the index has for a replica."""
-        key, cursor, hashes = f"octavo:r:{replica_id}", None, set()
+    async def entries(self, holder: Holder) -> AsyncIterator[list[bytes]]:
+        """The hashes that the index has for a holder, in batches. Some may come twice."""
+        key, cursor = f"octavo:r:{holder.name}", None
         while cursor != 0:
             cursor, batch = await _promptly(self._redis.sscan(key, cursor or 0, count=BATCH))
-            hashes.update(batch)
-        return hashes
+            yield [prefix[:HASH_BYTES] for prefix in batch]
 
-    async def end_lease(self, replica_id: str) -> None:
-        await _promptly(self._redis.zadd("octavo:leases", {replica_id: 0}, xx=True))
+    async def end_lease(self, holder: Holder) -> None:
+        await _promptly(self._redis.zadd("octavo:leases", {holder.name: 0}, xx=True))
 
     async def sweep(self) -> bool:
         """Remove one batch of lapsed entries. False when there were none."""
         return bool(await _promptly(self._sweep()))
 
-    async def find(self, prompts: Sequence[Sequence[bytes]]) -> list[dict[str, int]]:
-        """For each list of hashes: replica id -> position of the first that the replica holds."""
-        answers: list[dict[str, int]] = json.loads(
-            await _promptly(self._find(args=[b"".join(hashes) for hashes in prompts]))
-        )
+    async def find(self, searches: Sequence[Search]) -> list[dict[str, int]]:
+        """For each search: a holder's name -> the position of the first hash that it holds."""
+        arguments = [b"".join(hashes) + (_LOWER if lower else b"") for hashes, lower in searches]
+        answers: list[dict[str, int]] = json.loads(await _promptly(self._find(args=arguments)))
         return answers
 
     async def check(self) -> None:

@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 
 from kv_registry.prefix_keys import PrefixKey
 from kv_registry.store import MAX_HOLDERS
+from octavo_core.protocol.kv_transfer import KVSource
 from router.routing.pool import Pool, Replica
 
 Mask = NDArray[np.bool_]
@@ -54,6 +55,8 @@ class Route(NamedTuple):
     replica: Replica
     reason: str
     prefill_tokens: int  # that the replica is expected to compute
+    source: KVSource | None = None
+    pulled_tokens: int = 0  # that the source is expected to send
 
 
 def choose(

@@ -23,6 +23,7 @@ from octavo_core.frontend.phases import WaitClock
 from octavo_core.protocol.adapters import AdapterSpec, ReplicaAdapters
 from octavo_core.protocol.kv_transfer import Role
 from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
+from router.routing.kv_costs import RateEstimator
 
 
 class ServedModel(NamedTuple):
@@ -57,6 +58,8 @@ class Replica:
         self.leaving = False  # for good: one that comes back has a new id
         self.failed_at = 0.0  # when it last failed a call, by the wall clock
         self.waits = WaitClock()
+        self._estimator = RateEstimator(spec)
+        self.rates = self._estimator.estimate(None, 0.0)
         # Open requests and the prefill that they still need: this router's, and other routers'.
         self._own = self._own_prefill = 0
         self._others = self._others_prefill = 0
@@ -102,8 +105,10 @@ class Replica:
 
     def report(self, load: Load, unseen_requests: int) -> None:
         """Take in a report made before the scheduler had seen so many of our requests."""
-        self.load = load
-        self.waits.report(load.blocked_by, load.next_tenant, time.monotonic())
+        self.load, now = load, time.monotonic()
+        self.waits.report(load.blocked_by, load.next_tenant, now)
+        if load.kv_rates:
+            self.rates = self._estimator.estimate(load.kv_rates, now)
         total = load.running + load.waiting
         self._others = max(0, total - max(0, self._own - unseen_requests))
         # A step's worth is done by the time that the report is used.

@@ -61,7 +61,8 @@ class RouteFinder:
         if self._lookup is None or (pool := self.pool) is None or len(pool.replicas) < 2:
             self._holders = None
         else:
-            self._holders = await self._lookup.find(self._prefix_keys) if self._prefix_keys else {}
+            keys = self._prefix_keys
+            self._holders = await self._lookup.find(keys) if keys else Holders()
 
     def route(self, prefill_tokens: int) -> Route | None:
         """The policy's choice within the call's own pool."""
@@ -75,7 +76,9 @@ class RouteFinder:
             adapter=self._digest,
         )
         policy = self._settings.routing_policy
-        return choose(policy, pool, route_input, self._holders, self._excluded())
+        return choose(
+            policy, pool, route_input, self._holders and self._holders.device, self._excluded()
+        )
 
     def route_prefill(self, request: Request, unfit: Collection[str] = ()) -> Route | None:
         """The prefill replica that is best for the call's prompt, by cache and backlog."""
@@ -90,7 +93,7 @@ class RouteFinder:
             for_prefill=True,
         )
         excluded = self._excluded().union(unfit)
-        return choose("prefix", pool, route_input, self._holders or {}, excluded)
+        return choose("prefix", pool, route_input, (self._holders or Holders()).device, excluded)
 
     def other_pool(self) -> Pool | None:
         """Another identity of the call's model, with a replica that has not turned it down."""
@@ -126,7 +129,7 @@ class RouteFinder:
             self._fleet.check_adapter_can_come(self._adapter, pool.replicas)
 
     def tokens_cached_on(self, replica: Replica) -> int:
-        return (self._holders or {}).get(replica.id, 0) * self.model.block_size
+        return (self._holders or Holders()).device.get(replica.id, 0) * self.model.block_size
 
     def sent(self, route: Route, prefill_tokens: int) -> None:
         """Keep the call among the open prefixes and adapters of its latest replica."""

@@ -10,64 +10,21 @@ import redis
 
 from kv_registry import publisher as publishing
 from kv_registry import store as storing
-from kv_registry.lookup import PrefixLookup
+from kv_registry.lookup import Holders, PrefixLookup
 from kv_registry.prefix_keys import indexed_prefixes, is_indexed_depth
 from kv_registry.publisher import Publisher
 from kv_registry.store import MAX_HOLDERS, Store
 from octavo_core.errors import StartupError
-from octavo_core.protocol.hashing import hash_blocks
+from tests.kv_registry.caches import Cache, chain
 from tests.router.scripted import until
 from tests.support.certificates import write_certificate
 from tests.support.programs import ROOT
 from tests.support.services import free_port
 
 
-def chain(tokens):
-    return hash_blocks(b"root", list(tokens), 1)
-
-
-class Cache:
-    """A fake of a replica's block pool."""
-
-    def __init__(self, publisher, name):
-        self.publisher, self.name, self.blocks = publisher, name, {}
-        publisher.attach(name, self.blocks.items)
-
-    def store(self, hashes):
-        depths = {block_hash: depth for depth, block_hash in enumerate(hashes, 1)}
-        self.blocks.update(depths)
-        self.publisher.record(self.name, [(*entry, True) for entry in depths.items()])
-
-    def evict(self, hashes):
-        self.publisher.record(self.name, [(each, self.blocks.pop(each), False) for each in hashes])
-
-
-@pytest.fixture
-async def run():
-    tasks = []
-
-    def start(part):
-        part.task = asyncio.create_task(part.run())
-        tasks.append(part.task)
-        return part
-
-    yield start
-    for task in tasks:
-        task.cancel()
-    outcomes = await asyncio.gather(*tasks, return_exceptions=True)
-    assert all(isinstance(outcome, asyncio.CancelledError) for outcome in outcomes), outcomes
-
-
-@pytest.fixture
-def store(cluster):
-    started = cluster.redis().ready()
-    with redis.Redis(port=started.port, host="127.0.0.1") as started.client:
-        yield started
-
-
 async def finds(lookup, hashes, expected):
     async with asyncio.timeout(60):
-        while await lookup.find(indexed_prefixes(hashes)) != expected:  # noqa: ASYNC110
+        while await lookup.find(indexed_prefixes(hashes)) != Holders(expected):  # noqa: ASYNC110
             await asyncio.sleep(0.02)
 
 
@@ -81,7 +38,8 @@ async def test_lookup_reports_each_replicas_longest_prefix_through_stores_and_ev
     await finds(lookup, prompt, {"a": 28, "b": 12})
     prompts = [prompt[:length] for length in range(1, 9)] * 20 + [chain([7, 7])]
     answers = await asyncio.gather(*(lookup.find(indexed_prefixes(each)) for each in prompts))
-    assert answers == [{"a": len(each), "b": len(each)} for each in prompts[:-1]] + [{}]
+    expected = [{"a": len(each), "b": len(each)} for each in prompts[:-1]] + [{}]
+    assert answers == list(map(Holders, expected))
 
 
 async def test_longest_prompt_is_few_keys_and_a_popular_prefix_a_short_answer(store, run):
@@ -91,7 +49,7 @@ async def test_longest_prompt_is_few_keys_and_a_popular_prefix_a_short_answer(st
     for i in range(50):
         Cache(publisher, f"r{i}").store(prompt[:8])
     await until(lambda: publisher.changes_written >= 48 + 50 * 8 and lookup.reachable)
-    holders = await lookup.find(indexed_prefixes(prompt))
+    holders = (await lookup.find(indexed_prefixes(prompt))).device
     assert holders["long"] == 8192 and MAX_HOLDERS <= len(holders) <= MAX_HOLDERS + 1
     assert len(store.client.keys("octavo:p:*")) == 48
 
@@ -148,7 +106,7 @@ async def test_full_queue_is_dropped_and_made_good_from_the_block_pool(store, ru
     cache.evict(chain(range(8)))
     for i in range(100):
         cache.store(chain([i + 1] * 20))
-        assert len(publisher._sources["a"].queued) <= 20
+        assert len(publisher._devices["a"].queued) <= 20
     cached = {block_hash for block_hash, depth in cache.blocks.items() if is_indexed_depth(depth)}
     await until(lambda: store.client.smembers("octavo:r:a") == cached)
     assert publisher.republications > before
