@@ -32,6 +32,11 @@ def part_of(plan: Plan, attention_rank: int, ranks: int) -> Plan:
     return replace(
         plan,
         released_rows=plan.released_rows[own(plan.released_rows)] // ranks,
+        kv_changes=[
+            replace(each, attention_rank=0)
+            for each in plan.kv_changes
+            if each.attention_rank == attention_rank
+        ],
         new_requests=renumbered(plan.new_requests),
         restores=renumbered(plan.restores),
         saves=renumbered(plan.saves),

@@ -11,10 +11,12 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from gpu_worker.distributed.kv_parts import join_specs
 from gpu_worker.distributed.plan_parts import PartialResult, ResultJoiner
-from gpu_worker.engine import KVConnector, LaunchedStep
+from gpu_worker.engine import LaunchedStep
 from gpu_worker.multiproc.adapter_calls import RankStores
 from gpu_worker.multiproc.channel import Channel
+from gpu_worker.multiproc.kv_calls import RankConnectors
 from gpu_worker.multiproc.members import Members
 from gpu_worker.multiproc.node import ReplicaBroken
 from octavo_core.errors import StartupError
@@ -41,14 +43,21 @@ class MultiprocExecutor:
         self._draft_seconds = [0.0] * count
         self._ended: str | None = None
         self.tokenizer_bundle = b""
-        self.spec = self._await_ranks().with_attention_ranks(count)
+        specs = self._await_ranks()
+        self.spec = specs[0].with_attention_ranks(count)
         self.adapters = RankStores(members.ranks) if self.spec.max_loras else None
-        self.kv_connector: KVConnector | None = None
-        if self.adapters:
-            members.intercept = self.adapters.take
+        self.kv_connector: RankConnectors | None = None
+        if kv_specs := [each.kv for each in specs if each.kv]:
+            ranks = range(parallel.ranks)
+            shards = [[r for r in ranks if r // width % count == each] for each in range(count)]
+            self.spec = replace(self.spec, kv=join_specs(kv_specs, shards))
+            self.kv_connector = RankConnectors(members.ranks, shards, self.spec.snapshot_blocks)
+        members.intercepts = [each.take for each in (self.adapters, self.kv_connector) if each]
 
     def launch(self, plan: Plan) -> LaunchedStep:
         self.check()
+        if self.kv_connector:
+            plan = self.kv_connector.amend(plan)
         message = RankMessage(plan=codec.encode_plan(plan).SerializeToString())
         with self._all_or_none():
             for channel in self._members.ranks.values():
@@ -63,7 +72,7 @@ class MultiprocExecutor:
     def close(self) -> None:
         if not self._ended:
             self._ended = "The replica has been closed."
-            self._members.close()
+            self._close_ranks(None)
 
     def poll(self, timeout: float | None) -> bool:
         """Act on the next message from the ranks, if one comes in time."""
@@ -88,7 +97,12 @@ class MultiprocExecutor:
 
     def _break(self, reason: str) -> None:
         self._ended = reason
-        self._members.close(reason)
+        self._close_ranks(reason)
+
+    def _close_ranks(self, failure: str | None) -> None:
+        if self.kv_connector:
+            self.kv_connector.close()
+        self._members.close(failure)
 
     @contextmanager
     def _all_or_none(self) -> Iterator[None]:
@@ -116,7 +130,7 @@ class MultiprocExecutor:
         if joined := step.partial.joined():
             self._running.popleft().output = joined
 
-    def _await_ranks(self) -> ReplicaSpec:
+    def _await_ranks(self) -> list[ReplicaSpec]:
         specs: dict[Channel, ReplicaSpec] = {}
         while len(specs) < len(self._members.ranks):
             received = self._members.receive(timeout=None)
@@ -134,7 +148,7 @@ class MultiprocExecutor:
                     f"same files and the same --dtype."
                 )
         self._members.declare_ready()
-        return first
+        return [specs[channel] for _, channel in sorted(self._members.ranks.items())]
 
 
 @dataclass

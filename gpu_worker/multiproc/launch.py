@@ -34,8 +34,10 @@ from gpu_worker.multiproc.transport import Address, join
 from octavo_core.errors import OctavoError, StartupError
 from octavo_core.pb.ranks_pb2 import NodeHello, RankMessage
 from octavo_core.protocol.version import PROTOCOL_VERSION
+from octavo_core.runtime.rpc import join_address
 from octavo_core.settings.flags import flag_name, variable_name
 from octavo_core.settings.parallel import ParallelSettings
+from octavo_core.settings.peers import PeerSettings
 from octavo_core.settings.service import ServiceSettings
 from octavo_core.settings.worker import WorkerSettings
 
@@ -48,12 +50,14 @@ _LOCAL_FLAGS = {
     "device",
     "download_dir",
     "gpu_memory_utilization",
+    "kv_disk_path",
     "lora_modules",
     "master_addr",
     "master_port",
     "max_cpu_loras",
     "node_rank",
     "revision",
+    "role",
     "served_model_alias",
     "served_model_name",
 }
@@ -66,10 +70,12 @@ def start_engine(
     parallel: ParallelSettings,
     service: ServiceSettings | None = None,
     leaving: Future[float] | None = None,
+    peers: PeerSettings | None = None,
 ) -> Engine:
     """Load a model on node 0, and return once every rank is ready.
 
     `leaving` is given a number of seconds when another node asks for a drain within that time.
+    With `peers`, it can exchange KV with other replicas.
     """
     if parallel.node_rank:
         raise StartupError(f"Node {parallel.node_rank} only follows; run it with `octavo worker`.")
@@ -80,7 +86,8 @@ def start_engine(
         from gpu_worker.selfcheck.faults import FaultNote, WatchedEngine
         from gpu_worker.startup.builder import load_runner
 
-        runner = load_runner(model, worker, Group(expert_parallel=parallel.enable_expert_parallel))
+        group = Group(expert_parallel=parallel.enable_expert_parallel)
+        runner = load_runner(model, worker, group, peers)
         device = runner.request_table.device
         if device.type != "cuda":
             return runner
@@ -92,8 +99,10 @@ def start_engine(
     try:
         if not ipaddress.ip_address(members.address[0]).is_loopback and parallel.nnodes > 1:
             _warn_if_exposed(members.address, service)
-        members.local.start(*_fetched(checkpoint, worker), parallel, members.address, service)
-        members.gather(_config(checkpoint, worker, parallel))
+        members.local.start(
+            *_fetched(checkpoint, worker), parallel, members.address, service, peers
+        )
+        members.gather(_config(checkpoint, worker, parallel), has_peers=peers is not None)
         return MultiprocExecutor(members, parallel, leaving or Future())
     except BaseException as error:
         known = isinstance(error, OctavoError)
@@ -110,6 +119,7 @@ def follow(
     service: ServiceSettings | None,
     ready: Callable[[], object],
     leaving: Future[float],
+    peers: PeerSettings | None = None,
 ) -> None:
     """Run the ranks of a node other than 0. Returns when the replica closes; raises if it breaks.
 
@@ -126,7 +136,15 @@ def follow(
         failure: type[OctavoError] = StartupError
         while not (message := _next_message(channel, inbox, node)).stop:
             if message.start_ranks:
-                node.start(*_fetched(checkpoint, worker), parallel, executor, service)
+                # This node's address towards node 0 is the one at which the fleet can reach it.
+                own = replace(peers or PeerSettings(), toward=(join_address(*executor),))
+                node.start(
+                    *_fetched(checkpoint, worker),
+                    parallel,
+                    executor,
+                    service,
+                    own if message.has_peers else None,
+                )
             elif message.ready:
                 channel.timeout, failure = parallel.rank_timeout, ReplicaBroken
                 log.info("Node %d has joined its replica.", parallel.node_rank)
@@ -169,6 +187,7 @@ def _config(
     flags = asdict(worker) | asdict(parallel)
     config: dict[str, Any] = {"the version of the internal protocol": PROTOCOL_VERSION}
     config |= {flag_name(name): value for name, value in flags.items() if name not in _LOCAL_FLAGS}
+    config["whether there is a --kv-disk-path"] = bool(worker.kv_disk_path)
     config["the model's fingerprint"] = checkpoint.fingerprint[:16]
     return dict(json.loads(json.dumps(config)))
 

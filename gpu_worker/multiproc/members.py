@@ -37,13 +37,13 @@ class Members:
         self._inbox: Queue[tuple[Channel, RankMessage]] = Queue()
         self._names: dict[Channel, str] = {}  # of those that have said who they are
         self._store_port = 0
-        # Sees each message as it arrives, in its channel's thread, and may keep it for itself.
-        self.intercept: Callable[[Channel, RankMessage], bool] = lambda *_: False
+        # Each sees a message as it arrives, in its channel's thread, and may keep it for itself.
+        self.intercepts: list[Callable[[Channel, RankMessage], bool]] = []
         timeout = loading_timeout(parallel.rank_timeout)
         self._server = JoinServer(address, service, self._deliver, timeout)
         self.address = self._server.address
 
-    def gather(self, config: dict[str, Any]) -> None:
+    def gather(self, config: dict[str, Any], has_peers: bool) -> None:
         """Wait until all have joined, however long a node takes to start, and let them begin."""
         reminder = time.monotonic()
         while len(self.ranks) < self._parallel.ranks:
@@ -51,6 +51,7 @@ class Members:
                 channel, message = received
                 if message.HasField("node_hello"):
                     self._admit_node(channel, message.node_hello, config)
+                    channel.send(RankMessage(start_ranks=True, has_peers=has_peers))
                 elif message.HasField("rank_hello"):
                     self._admit_rank(channel, message.rank_hello)
             if dead_rank := self.local.dead_rank():
@@ -101,7 +102,7 @@ class Members:
         self._server.close()
 
     def _deliver(self, channel: Channel, message: RankMessage) -> None:
-        if not self.intercept(channel, message):
+        if not any(take(channel, message) for take in self.intercepts):
             self._inbox.put((channel, message))
 
     def _admit_node(self, channel: Channel, hello: NodeHello, config: dict[str, Any]) -> None:
@@ -110,7 +111,6 @@ class Members:
             channel.close()
             raise StartupError(reason)
         self.nodes[hello.node], self._names[channel] = channel, f"Node {hello.node}"
-        channel.send(RankMessage(start_ranks=True))
 
     def _admit_rank(self, channel: Channel, hello: RankHello) -> None:
         if hello.rank in self.ranks or hello.rank not in range(self._parallel.ranks):

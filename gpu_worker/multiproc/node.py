@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from octavo_core.errors import OctavoError
 from octavo_core.settings.parallel import ParallelSettings
+from octavo_core.settings.peers import PeerSettings
 from octavo_core.settings.service import ServiceSettings
 from octavo_core.settings.worker import WorkerSettings
 
@@ -31,6 +32,7 @@ class Assignment:
     parallel: ParallelSettings
     executor: tuple[str, int]
     service: ServiceSettings
+    peers: PeerSettings | None
     parent: int
     log_level: int
 
@@ -46,6 +48,7 @@ class Node:
         parallel: ParallelSettings,
         executor: tuple[str, int],
         service: ServiceSettings,
+        peers: PeerSettings | None,
     ) -> None:
         first = parallel.node_rank * parallel.local_ranks
         for rank in range(first, first + parallel.local_ranks):
@@ -57,6 +60,7 @@ class Node:
                     parallel=parallel,
                     executor=executor,
                     service=service,
+                    peers=peers,
                     parent=os.getpid(),
                     log_level=logging.getLogger("gpu_worker").getEffectiveLevel(),
                 )

@@ -23,9 +23,10 @@ from gpu_worker.distributed.plan_parts import part_of
 from gpu_worker.engine import LaunchedStep
 from gpu_worker.multiproc.adapter_calls import CallServer
 from gpu_worker.multiproc.channel import Channel
+from gpu_worker.multiproc.kv_calls import KVCallServer
 from gpu_worker.runner.model_runner import ForwardPass, ModelRunner
 from octavo_core.pb import internal_pb2 as pb
-from octavo_core.pb.ranks_pb2 import RankMessage
+from octavo_core.pb.ranks_pb2 import KVCall, RankMessage
 from octavo_core.protocol import codec
 from octavo_core.protocol.plan import Plan, StepResult
 
@@ -35,11 +36,15 @@ _BUSY_POLL_SECONDS = 0.0001  # blocking on a step instead would leave the next p
 
 
 class RankLoop:
-    def __init__(self, runner: ModelRunner, group: Group, channel: Channel) -> None:
+    def __init__(
+        self, runner: ModelRunner, group: Group, channel: Channel, kv_queries: Queue[KVCall]
+    ) -> None:
         self._runner, self._group, self._channel = runner, group, channel
         self._sampling: deque[LaunchedStep] = deque()  # on the last stage
         self._passed_on: deque[tuple[ForwardPass, list[dist.Work]]] = deque()  # on the others
         self._adapters = CallServer(runner.adapters, channel) if runner.adapters else None
+        connector = runner.kv_connector
+        self._kv = KVCallServer(connector, channel, kv_queries) if connector else None
         self._started = 0.0
 
     def serve(self, inbox: Queue[RankMessage]) -> None:
@@ -55,6 +60,8 @@ class RankLoop:
                 self._absorb(codec.decode_result(pb.StepResult.FromString(message.result)))
             elif message.HasField("adapter_call") and self._adapters:
                 self._adapters.start(message.adapter_call)
+            elif message.HasField("kv_call") and self._kv:
+                self._kv.run(message.kv_call)
 
     def _launch(self, plan: Plan) -> None:
         group, self._started = self._group, time.time()

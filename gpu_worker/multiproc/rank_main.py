@@ -16,7 +16,7 @@ from gpu_worker.multiproc.channel import HEARTBEAT_SECONDS, Channel
 from gpu_worker.multiproc.node import Assignment
 from gpu_worker.multiproc.transport import join
 from octavo_core.errors import OctavoError
-from octavo_core.pb.ranks_pb2 import LogRecord, RankHello, RankMessage
+from octavo_core.pb.ranks_pb2 import KVCall, LogRecord, RankHello, RankMessage
 from octavo_core.protocol import codec
 
 log = logging.getLogger("gpu_worker.multiproc.rank_main")  # __name__ is __main__
@@ -28,11 +28,15 @@ def main() -> None:
     assignment: Assignment = pickle.load(sys.stdin.buffer)
     Thread(target=_die_with, args=(assignment.parent,), name="parent", daemon=True).start()
     inbox: Queue[RankMessage] = Queue()
+    kv_queries: Queue[KVCall] = Queue()
 
     def deliver(_: Channel, message: RankMessage) -> None:
         if message.lost:
             os._exit(0)  # the main thread may be in a collective that will never end
-        inbox.put(message)
+        if message.kv_call.HasField("query"):
+            kv_queries.put(message.kv_call)
+        else:
+            inbox.put(message)
 
     with ExitStack() as stack:
         try:
@@ -47,7 +51,7 @@ def main() -> None:
         logging.basicConfig(handlers=[_Forwarder(channel, assignment.rank)])
         logging.getLogger("gpu_worker").setLevel(assignment.log_level)
         try:
-            _run(assignment, channel, inbox)
+            _run(assignment, channel, inbox, kv_queries)
         except Exception as error:
             channel.send(RankMessage(failed=_describe(error, assignment.rank)))
         # To exit now would break the others' collectives, and their errors might arrive first.
@@ -67,7 +71,9 @@ def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _run(assignment: Assignment, channel: Channel, inbox: Queue[RankMessage]) -> None:
+def _run(
+    assignment: Assignment, channel: Channel, inbox: Queue[RankMessage], kv_queries: Queue[KVCall]
+) -> None:
     rank, parallel, host = assignment.rank, assignment.parallel, assignment.executor[0]
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
@@ -88,12 +94,13 @@ def _run(assignment: Assignment, channel: Channel, inbox: Queue[RankMessage]) ->
     limit_threads(parallel.local_ranks)
     store = host, inbox.get().store_port
     group = join_group(rank, parallel, device, own_address, store, listener)
-    runner = load_runner(assignment.folder, replace(assignment.worker, device=str(device)), group)
+    worker = replace(assignment.worker, device=str(device))
+    runner = load_runner(assignment.folder, worker, group, assignment.peers)
     if rank == 0:
         channel.send(RankMessage(tokenizer=runner.tokenizer_bundle))
     channel.send(RankMessage(replica=codec.encode_replica(runner.spec).SerializeToString()))
     with FaultNote(assignment.folder, device).watching(assignment.worker):
-        RankLoop(runner, group, channel).serve(inbox)
+        RankLoop(runner, group, channel, kv_queries).serve(inbox)
 
 
 def _die_with(parent: int) -> None:

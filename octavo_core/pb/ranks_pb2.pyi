@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RankMessage(_message.Message):
-    __slots__ = ("heartbeat", "failed", "lost", "node_hello", "start_ranks", "ready", "drain_seconds", "stop", "rank_hello", "store_port", "tokenizer", "replica", "plan", "result", "draft_seconds", "log", "adapter_call", "adapter_answer")
+    __slots__ = ("heartbeat", "failed", "lost", "node_hello", "start_ranks", "ready", "drain_seconds", "stop", "rank_hello", "store_port", "tokenizer", "replica", "plan", "result", "draft_seconds", "log", "adapter_call", "adapter_answer", "kv_call", "kv_report", "kv_left", "has_peers")
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
@@ -25,6 +25,10 @@ class RankMessage(_message.Message):
     LOG_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_CALL_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_ANSWER_FIELD_NUMBER: _ClassVar[int]
+    KV_CALL_FIELD_NUMBER: _ClassVar[int]
+    KV_REPORT_FIELD_NUMBER: _ClassVar[int]
+    KV_LEFT_FIELD_NUMBER: _ClassVar[int]
+    HAS_PEERS_FIELD_NUMBER: _ClassVar[int]
     heartbeat: bool
     failed: str
     lost: str
@@ -43,7 +47,11 @@ class RankMessage(_message.Message):
     log: LogRecord
     adapter_call: AdapterCall
     adapter_answer: AdapterAnswer
-    def __init__(self, heartbeat: _Optional[bool] = ..., failed: _Optional[str] = ..., lost: _Optional[str] = ..., node_hello: _Optional[_Union[NodeHello, _Mapping]] = ..., start_ranks: _Optional[bool] = ..., ready: _Optional[bool] = ..., drain_seconds: _Optional[float] = ..., stop: _Optional[bool] = ..., rank_hello: _Optional[_Union[RankHello, _Mapping]] = ..., store_port: _Optional[int] = ..., tokenizer: _Optional[bytes] = ..., replica: _Optional[bytes] = ..., plan: _Optional[bytes] = ..., result: _Optional[bytes] = ..., draft_seconds: _Optional[float] = ..., log: _Optional[_Union[LogRecord, _Mapping]] = ..., adapter_call: _Optional[_Union[AdapterCall, _Mapping]] = ..., adapter_answer: _Optional[_Union[AdapterAnswer, _Mapping]] = ...) -> None: ...
+    kv_call: KVCall
+    kv_report: bytes
+    kv_left: bool
+    has_peers: bool
+    def __init__(self, heartbeat: _Optional[bool] = ..., failed: _Optional[str] = ..., lost: _Optional[str] = ..., node_hello: _Optional[_Union[NodeHello, _Mapping]] = ..., start_ranks: _Optional[bool] = ..., ready: _Optional[bool] = ..., drain_seconds: _Optional[float] = ..., stop: _Optional[bool] = ..., rank_hello: _Optional[_Union[RankHello, _Mapping]] = ..., store_port: _Optional[int] = ..., tokenizer: _Optional[bytes] = ..., replica: _Optional[bytes] = ..., plan: _Optional[bytes] = ..., result: _Optional[bytes] = ..., draft_seconds: _Optional[float] = ..., log: _Optional[_Union[LogRecord, _Mapping]] = ..., adapter_call: _Optional[_Union[AdapterCall, _Mapping]] = ..., adapter_answer: _Optional[_Union[AdapterAnswer, _Mapping]] = ..., kv_call: _Optional[_Union[KVCall, _Mapping]] = ..., kv_report: _Optional[bytes] = ..., kv_left: _Optional[bool] = ..., has_peers: _Optional[bool] = ...) -> None: ...
 
 class NodeHello(_message.Message):
     __slots__ = ("node", "config")
@@ -84,6 +92,26 @@ class AdapterAnswer(_message.Message):
     id: int
     reply: bytes
     def __init__(self, id: _Optional[int] = ..., reply: _Optional[bytes] = ...) -> None: ...
+
+class KVCall(_message.Message):
+    __slots__ = ("attachment", "attach", "query", "leave")
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    ATTACH_FIELD_NUMBER: _ClassVar[int]
+    QUERY_FIELD_NUMBER: _ClassVar[int]
+    LEAVE_FIELD_NUMBER: _ClassVar[int]
+    attachment: int
+    attach: bool
+    query: bytes
+    leave: KVLeave
+    def __init__(self, attachment: _Optional[int] = ..., attach: _Optional[bool] = ..., query: _Optional[bytes] = ..., leave: _Optional[_Union[KVLeave, _Mapping]] = ...) -> None: ...
+
+class KVLeave(_message.Message):
+    __slots__ = ("seconds", "awaits_peers")
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    AWAITS_PEERS_FIELD_NUMBER: _ClassVar[int]
+    seconds: float
+    awaits_peers: bool
+    def __init__(self, seconds: _Optional[float] = ..., awaits_peers: _Optional[bool] = ...) -> None: ...
 
 class LogRecord(_message.Message):
     __slots__ = ("logger", "level", "text")
