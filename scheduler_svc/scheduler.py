@@ -12,6 +12,7 @@ from itertools import count
 from kv_registry.publisher import Publisher
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol.features import KNOWN_FEATURES
+from octavo_core.protocol.kv_transfer import KVReport
 from octavo_core.protocol.plan import StepResult
 from octavo_core.protocol.replica import Load, ReplicaSpec
 from octavo_core.protocol.request import End, Submission
@@ -29,6 +30,9 @@ logger = logging.getLogger(__name__)
 # Routers number their requests independently. A planner's id for one is REQUEST_ID_LIMIT times the
 # router's number, plus the router's own id.
 _HEARTBEAT_SECONDS = 0.4
+# Once its time to drain is up, a replica may take this long to end its steps and name their KV.
+HANDOVER_SECONDS = 2.0
+_TIME_IS_UP = "its time to drain is up (--drain-timeout)"
 
 
 class Scheduler:
@@ -87,6 +91,16 @@ class Scheduler:
             replica.adapters.take_answer(answer)
             self._advance(replica)
 
+    def report_kv(self, replica: ReplicaStream, report: KVReport) -> None:
+        if replica.id not in self.replicas or not replica.planner.spec.kv:
+            return
+        replica.kv.take_report(report)
+        if self._publisher and self._planning.enable_prefix_caching:
+            for changes in report.changes:
+                self._publisher.record_tiers(replica.id, changes)
+        if report.inventory or report.holdings or report.loaded:
+            self._advance(replica)
+
     def drain(self, replica: ReplicaStream, seconds: float) -> None:
         """Take no more requests for a replica, and give the running ones `seconds` to end."""
         if replica.id in self.replicas and replica.drain_seconds is None:
@@ -138,11 +152,13 @@ class Scheduler:
         submissions: Iterable[Submission],
         aborts: Iterable[int] = (),
         withdrawals: Iterable[int] = (),
+        prefills_ended: Iterable[int] = (),
     ) -> None:
         """Apply all of a message before planning, so that what came together runs together."""
         touched = [self._submit(router, submission) for submission in submissions]
         touched += [self._abort(router, request_id) for request_id in aborts]
         touched += [self._withdraw(router, request_id) for request_id in withdrawals]
+        touched += [self._end_prefill(router, request_id) for request_id in prefills_ended]
         for replica in dict.fromkeys(filter(None, touched)):
             self._advance(replica)
 
@@ -193,22 +209,37 @@ class Scheduler:
             replica.planner.withdraw(router.number * REQUEST_ID_LIMIT + request_id)
         return replica
 
+    def _end_prefill(self, router: RouterStream, request_id: int) -> ReplicaStream | None:
+        if replica := router.placements.get(request_id):
+            replica.planner.prefill_ended(router.number * REQUEST_ID_LIMIT + request_id)
+        return replica
+
     # ---- Steps ----
 
     def _advance(self, replica: ReplicaStream) -> None:
-        planner, draining = replica.planner, replica.drain_seconds is not None
-        if draining:
+        planner, drain_seconds = replica.planner, replica.drain_seconds
+        if drain_seconds is not None:
             planner.evict_all(end_running=None)
-        while not replica.puts_off_planning(self._advance) and (plan := planner.plan()):
-            replica.send(plan)
+            if drain_seconds <= 0 and self._keeps_kv(replica):
+                planner.hand_over()
+        if not replica.kv.awaits_inventory:
+            while not replica.puts_off_planning(self._advance) and (plan := planner.plan()):
+                replica.send(plan)
+            replica.kv.send_queries()
         if planner.spec.max_loras:
             replica.adapters.send_fetches()
         self._deliver(replica)
         if (changes := planner.kv_cache.published.take_changes()) and self._publisher:
             self._publisher.record(replica.id, changes)
         self._loads_changed = True
-        if draining and planner.idle:
+        if drain_seconds is not None and planner.idle:
             self.detach(replica, End.MOVED, "it has drained")
+        elif drain_seconds is not None and planner.has_handed_over:
+            self.detach(replica, End.MOVED, _TIME_IS_UP)
+
+    def _keeps_kv(self, replica: ReplicaStream) -> bool:
+        """Whether KV can outlast its place in the pool, or go from one replica to another."""
+        return replica.planner.spec.kv is not None and self._planning.enable_prefix_caching
 
     def _deliver(self, replica: ReplicaStream) -> None:
         if not (batch := replica.planner.take_updates()):
@@ -267,10 +298,19 @@ class Scheduler:
         elif replica.stalled_seconds > self._service.step_timeout:
             self.detach(replica, End.LOST, "its step has not finished (--step-timeout)")
         elif replica.drain_seconds is not None and replica.drain_seconds <= 0:
-            self.detach(replica, End.MOVED, "its time to drain is up (--drain-timeout)")
+            if self._keeps_kv(replica) and replica.drain_seconds > -HANDOVER_SECONDS:
+                self._advance(replica)
+            else:
+                self.detach(replica, End.MOVED, _TIME_IS_UP)
+        elif replica.kv.awaits_inventory:
+            replica.kv.wait_for_inventory(seconds)
+            self._advance(replica)
 
     def _specs(self) -> list[ReplicaSpec]:
-        return [replica.planner.spec for replica in self.replicas.values()]
+        specs = [replica.planner.spec for replica in self.replicas.values()]
+        if self._planning.enable_prefix_caching:
+            return specs
+        return [replace(spec, kv=None) for spec in specs]  # they neither offer KV nor take any
 
     def _loads(self) -> list[Load]:
         return [replica.load() for replica in self.replicas.values()]

@@ -3,10 +3,11 @@
 import asyncio
 import hashlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
 import grpc
+from google.protobuf.message import Message
 
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.pb import internal_pb2_grpc
@@ -66,6 +67,8 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
                 if message.HasField("result"):
                     result = codec.decode_result(message.result)
                     self._scheduler.complete(replica, result, message.held_seconds)
+                elif message.HasField("kv_report"):
+                    self._scheduler.report_kv(replica, codec.decode_kv_report(message.kv_report))
                 elif message.HasField("drain_seconds"):
                     self._scheduler.drain(replica, message.drain_seconds)
                 elif message.HasField("moved"):
@@ -98,7 +101,8 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
         try:
             async for message in messages:
                 submissions = router.decode_submissions(message)
-                self._scheduler.receive(router, submissions, message.aborts, message.withdrawals)
+                ids = message.aborts, message.withdrawals, message.prefills_ended
+                self._scheduler.receive(router, submissions, *ids)
         except Exception:
             logger.exception("Cannot follow a router")
         router.close()
@@ -135,12 +139,24 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
         return codec.encode_record(await self._scheduler.record(request.seconds, request.steps))
 
     async def TakeAdapterTasks(self, request: pb.ReplicaId, context: Context) -> None:
+        await self._relay(request, context, lambda replica: replica.adapters.messages())
+
+    async def TakeKVQueries(self, request: pb.ReplicaId, context: Context) -> None:
+        await self._relay(request, context, lambda replica: replica.kv.messages())
+
+    async def _relay(
+        self,
+        request: pb.ReplicaId,
+        context: Context,
+        messages: Callable[[ReplicaStream], AsyncIterator[Message]],
+    ) -> None:
+        """Serve a stream beside a replica's plans. The replica cannot do without it."""
         await self._authenticate(context)
         if (replica := self._scheduler.replicas.get(request.id)) is None:
             await context.abort(grpc.StatusCode.NOT_FOUND, "no such replica is attached")
         try:
-            async for task in replica.adapters.messages():
-                await context.write(task)
+            async for message in messages(replica):
+                await context.write(message)
         except grpc.aio.BaseError:
             pass  # as in Attach
         finally:

@@ -22,6 +22,7 @@ from octavo_core.protocol.updates import REQUEST_ID_LIMIT, UpdateBatch
 from scheduler_svc.adapter_link import AdapterLink
 from scheduler_svc.claims import Claims
 from scheduler_svc.core.planner import Planner
+from scheduler_svc.kv_link import KVLink
 from scheduler_svc.recorder import Recorder, summarize
 
 # In one message, so that the backlog of a router that lags is not encoded, or read, all at once.
@@ -38,6 +39,7 @@ class ReplicaStream:
         self.recorder = Recorder(planner)
         self.claims = Claims()
         self.adapters = AdapterLink(planner)
+        self.kv = KVLink(planner)
         self.attached_at = time.time()
         self.silent_seconds = 0.0  # since its last message of any kind
         self.stalled_seconds = 0.0  # since its last result, while it had a plan to run
@@ -101,6 +103,7 @@ class ReplicaStream:
         if self._timer:
             self._timer.cancel()
         self._plans.put_nowait(None)
+        self.kv.close()
 
     async def messages(self) -> AsyncIterator[pb.Plan]:
         while (plan := await self._plans.get()) is not None:

@@ -73,6 +73,11 @@ class Attachment:
         tasks: AsyncIterator[pb.AdapterTask] = aiter(call)
         return tasks
 
+    def kv_queries(self) -> AsyncIterator[pb.KVQuery]:
+        call = self._stub.TakeKVQueries(pb.ReplicaId(id=self.spec.id), metadata=self._metadata)
+        queries: AsyncIterator[pb.KVQuery] = aiter(call)
+        return queries
+
     @asynccontextmanager
     async def grant_to_move(self) -> AsyncIterator[ReplicaCount]:
         """The scheduler's count. Within the block, it lets no other replica move."""

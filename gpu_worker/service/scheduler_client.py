@@ -2,7 +2,8 @@
 
 A move attaches to the new scheduler before it leaves the old, so the model is never without a
 replica, and a move that fails costs nothing. The new scheduler's plans wait until the old stream
-has ended, and routers resume the old one's requests as they do after a drain.
+has ended, and routers resume the old one's requests as they do after a drain. The replica keeps
+its cache, and tells each scheduler what is in it.
 """
 
 import asyncio
@@ -15,7 +16,8 @@ from functools import partial
 
 import grpc
 
-from gpu_worker.engine import Engine
+from gpu_worker.engine import Engine, KVConnector
+from gpu_worker.service import kv_link
 from gpu_worker.service.adapter_library import AdapterLibrary
 from gpu_worker.service.adapter_tasks import serve_adapters
 from gpu_worker.service.attachment import Attachment, Refused
@@ -30,6 +32,10 @@ from octavo_core.protocol.plan import Plan, StepResult
 from octavo_core.settings.service import DialSettings, RebalanceSettings, ServiceSettings
 
 logger = logging.getLogger(__name__)
+
+# How long after its time to drain a replica may still serve peers and save KV. Whatever started it
+# allows 15 seconds, and the other nodes of a replica 10.
+LEAVE_SECONDS = 8.0
 
 
 class SchedulerClient:
@@ -51,6 +57,8 @@ class SchedulerClient:
         self._attaching: asyncio.Task[None] | None = None  # looks for the next one
         self._adapters: AdapterLibrary | None = None
         self._draining = False
+        self._leave_by = math.inf
+        self._moved_requests = False  # whether its drain ended any that were running
 
     @property
     def attached(self) -> bool:
@@ -61,8 +69,9 @@ class SchedulerClient:
         self._draining = True
         if self._attaching:
             self._attaching.cancel()
+        seconds = min(within, self._service.drain_timeout)
+        self._leave_by = time.monotonic() + seconds + LEAVE_SECONDS
         if self._attachment:
-            seconds = min(within, self._service.drain_timeout)
             self._attachment.send(pb.FromWorker(drain_seconds=seconds))
 
     async def run(self, engine: Engine, lora_modules: Mapping[str, str] | None = None) -> None:
@@ -77,11 +86,14 @@ class SchedulerClient:
                 work = self._rebalance(engine, current) if current else self._search(engine, pause)
                 self._attaching = task = asyncio.create_task(work)
                 if current:
-                    await self._follow(current, task)
+                    await self._follow(current, task, engine.kv_connector)
                     pause = RETRY_SECONDS * random.random()  # its workers all lose a scheduler
                 await asyncio.wait([task])
                 if not task.cancelled():
                     task.result()
+            if engine.kv_connector:
+                seconds = max(0.0, self._leave_by - time.monotonic())
+                await kv_link.leave(engine.kv_connector, seconds, self._moved_requests)
         finally:
             if self._attaching:
                 self._attaching.cancel()
@@ -141,11 +153,18 @@ class SchedulerClient:
 
     # ---- Serving it ----
 
-    async def _follow(self, current: Attachment, rebalancing: asyncio.Task[None]) -> None:
+    async def _follow(
+        self, current: Attachment, rebalancing: asyncio.Task[None], kv: KVConnector | None
+    ) -> None:
         """Run its plans until its stream ends."""
         address, library = current.address, self._adapters
-        adapting = asyncio.create_task(serve_adapters(library, current)) if library else None
+        beside = [asyncio.create_task(serve_adapters(library, current))] if library else []
+        running = 0
         try:
+            if kv:
+                await asyncio.wrap_future(self._loop.abandon())  # the last scheduler's steps
+                await kv_link.attach_kv(kv, current, self._service.step_timeout)
+                beside.append(asyncio.create_task(kv_link.answer_queries(kv, current)))
             async for message in current.plans():
                 if codec.has_unknown_fields(message):
                     reason = (
@@ -155,14 +174,15 @@ class SchedulerClient:
                     return
                 plan = codec.decode_plan(message)
                 self._loop.submit(plan, partial(self._report, current, time.monotonic(), plan))
+                running += len(plan.new_requests) - len(plan.released_rows)
                 for each in plan.new_requests:
                     logger.debug("Given row %d", each.row, extra={"request_id": each.label})
         except grpc.aio.AioRpcError as error:
             self._discovery.warn(address, f"Lost the scheduler at {address}: {explain(error)}")
         finally:
-            rebalancing.cancel()
-            if adapting:
-                adapting.cancel()
+            for task in (rebalancing, *beside):
+                task.cancel()
+            self._moved_requests |= self._draining and running > 0
             self._loop.abandon()
             if self._attachment is current:
                 self._attachment = None

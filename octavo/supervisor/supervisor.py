@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _PROBE_SECONDS = 2.0
+_EXIT_SECONDS = 15.0  # beyond the time to drain, in which a worker may still save its KV
 
 
 class Supervisor:
@@ -79,7 +80,7 @@ class Supervisor:
 
     def drain(self) -> None:
         """The router first: once its streams have ended, the others have nothing left to do."""
-        deadline = time.monotonic() + self._service.drain_timeout + 5
+        deadline = time.monotonic() + self._service.drain_timeout + _EXIT_SECONDS
         for _, alike in groupby(self._children, lambda child: child.command):
             processes = [child.process for child in alike]
             for process in processes:

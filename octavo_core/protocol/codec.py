@@ -72,8 +72,11 @@ def chunks(data: bytes) -> Iterator[pb.Chunk]:
 
 def has_unknown_fields(plan: pb.Plan) -> bool:
     """Whether a scheduler of a later release asks for something that this one would ignore."""
-    copies = *plan.adapter_loads, *plan.restores, *plan.saves, *plan.kv_changes
-    messages = (plan, *plan.new_requests, *plan.matcher_tasks, *copies)
+    copies = *plan.adapter_loads, *plan.restores, *plan.saves
+    messages = [plan, *plan.new_requests, *plan.matcher_tasks, *copies]
+    for changes in plan.kv_changes:
+        messages += changes, changes.evicted, changes.cached
+        messages += (each for load in changes.loads for each in (load, load.entries))
     return any(len(UnknownFieldSet(message)) for message in messages)
 
 

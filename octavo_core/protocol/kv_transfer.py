@@ -170,7 +170,7 @@ class TierUsage:
 class KVReport:
     """What a replica has to say of its KV, at any time between results."""
 
-    # By attention rank, in any order. It comes once, and no plan is made before it.
+    # By attention rank, the first to evict first. It comes once, and no plan is made before it.
     inventory: Sequence[KVEntries] = ()
     holdings: Sequence[KVHoldings] = ()
     loaded: Sequence[KVLoaded] = ()

@@ -121,10 +121,9 @@ class Planner:
             return None
         budget = self.spec.max_num_batched_tokens
         step = PlanBuilder(self._next_number, budget, self.spec.attention_ranks)
-        if (
-            not self._requests or self._handing_over
-        ):  # no later plan would tell the replica of the last rows
-            # Such a plan takes no time, so it takes no room in the window.
+        if not self._requests or self._handing_over:
+            # No later plan would tell the replica of the last rows and blocks. This one takes no
+            # time, so it takes no room in the window.
             return self._send(step) if self._has_news else None
         self._schedule(step)
         if not step.decodes and not step.chunks:
@@ -221,6 +220,8 @@ class Planner:
 
     def hand_over(self) -> None:
         """Compute no more. The plans that follow only name the running requests' full blocks."""
+        if self._handing_over:
+            return
         self._handing_over = True
         for running in self.batch.running:
             self.batch.kv_cache_of(running).cache_again(running.blocks)

@@ -26,7 +26,7 @@ def example(hint):
     if origin in (np.ndarray, NDArray):
         while get_args(hint):
             hint = get_args(hint)[-1]
-        return np.array([number, -number], hint)
+        return np.array([number, -number]).astype(hint)
     if origin is Mapping:
         return {example(arguments[0]): example(arguments[1]) for _ in range(2)}
     if origin is not None:

@@ -1,8 +1,4 @@
-"""Reads what a replica says its pool holds, when it comes with a cache from another scheduler.
-
-A replica knows its entries, but not when each was last read. So the deepest are evicted first,
-which at least takes every prefix's tail before its head.
-"""
+"""Reads what a replica says its pool holds, when it comes with a cache from another scheduler."""
 
 import numpy as np
 
@@ -15,20 +11,19 @@ NEXT_TOKEN_BYTES = 4
 
 
 def read_inventory(inventory: KVEntries, spec: ReplicaSpec) -> list[CacheEntry]:
-    """One attention rank's entries, in the order of eviction. ValueError if no pool can be so."""
+    """One attention rank's entries. Raises ValueError if its pool cannot hold them."""
     groups, names, depths = inventory.groups, inventory.names, inventory.depths
     sizes = np.where(groups == STATE, spec.snapshot_blocks, 1)
     _check(inventory, int(sizes.sum()), spec)
     block_ids, starts = inventory.block_ids.tolist(), sizes.cumsum() - sizes
-    order = np.lexsort((groups, -depths))  # a snapshot goes before the KV that it needs
-    columns = (column[order].tolist() for column in (groups, depths, starts))
+    columns = groups.tolist(), names, depths.tolist(), starts.tolist()
     entries: list[CacheEntry] = []
-    for index, group, depth, at in zip(order.tolist(), *columns, strict=True):
+    for group, name, depth, at in zip(*columns, strict=True):
         if group == STATE:
             rest = block_ids[at + 1 : at + spec.snapshot_blocks]
-            entries.append(Snapshot(group, names[index], block_ids[at], depth, rest, users=1))
+            entries.append(Snapshot(group, name, block_ids[at], depth, rest, users=1))
         else:
-            entries.append(CacheEntry(group, names[index], block_ids[at], depth))
+            entries.append(CacheEntry(group, name, block_ids[at], depth))
     return entries
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
+from octavo_core.protocol.kv_transfer import KVQuery, KVReport
 from octavo_core.protocol.plan import MatcherTask, NewRequest, Plan, StepResult
 from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
 from octavo_core.protocol.request import BadWord, End, Logprobs, Request, Sampling, Update
@@ -105,6 +106,8 @@ def test_a_value_survives_the_wire(name, value):
         ("plan", Plan),
         ("result", StepResult),
         ("record", Record),
+        ("kv_query", KVQuery),
+        ("kv_report", KVReport),
     ],
 )
 def test_every_field_survives_the_wire(name, cls):
@@ -152,6 +155,23 @@ def test_a_field_of_a_later_release_is_noticed_in_a_plan_and_in_its_new_requests
     plans[1].MergeFromString(field_100)
     plans[2].new_requests[0].MergeFromString(field_100)
     assert [codec.has_unknown_fields(over_the_wire(plan)) for plan in plans] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda changes: changes,
+        lambda changes: changes.evicted,
+        lambda changes: changes.cached,
+        lambda changes: changes.loads[0],
+        lambda changes: changes.loads[0].entries,
+    ],
+)
+def test_a_field_of_a_later_release_is_noticed_in_the_kv_changes_of_a_plan(part):
+    plan = codec.encode_plan(example(Plan))
+    assert not codec.has_unknown_fields(over_the_wire(plan))
+    part(plan.kv_changes[0]).MergeFromString(b"\xa0\x06\x01")
+    assert codec.has_unknown_fields(over_the_wire(plan))
 
 
 def test_decoded_arrays_are_writable_and_native_as_torch_needs():
