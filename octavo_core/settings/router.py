@@ -16,6 +16,15 @@ class RouterSettings(Settings):
     routing_policy: Literal["prefix", "hash-only", "least-loaded", "round-robin"] = flag(
         "prefix", "How to choose a replica."
     )
+    split_min_tokens: int = flag(
+        512, "Uncached tokens from which a prompt may go to a prefill replica.", least=1
+    )
+    split_patience: float = flag(
+        8.0,
+        "Most that a prefill replica may delay a first token, in multiples of the time that "
+        "the decoder would take over the prompt.",
+        least=0,
+    )
     replica_timeout: float = flag(
         60.0, "Seconds that a request waits for a replica when it has none.", least=0
     )

@@ -29,6 +29,10 @@ class History:
     requeued: bool = False  # it has lost or left a place, so it does not join the back of a queue
     moves: int = 0  # to a replica that could start it sooner
     destination: Replica | None = None  # of the move that is under way
+    # What it has met on prefill replicas. Once a leg has gone wrong, it starts no other.
+    may_split: bool = True
+    leg_crashes: int = 0
+    leg_fault: Fault | None = None
 
     def excuse(self, replica_ids: Container[str]) -> bool:
         """Let these replicas have the call again, if they failed it. Whether any did.
@@ -57,7 +61,8 @@ class Attempt:
     choice: OutputProcessor
     client: SchedulerClient
     replica: Replica
-    queued_at: float | None = None  # None while it runs
+    queued_at: float | None = None  # None while it runs, or waits for a prefill replica
+    pulls: bool = False  # it names a replica from which to pull KV
     destination: Replica | None = None  # once it has been asked out of its queue
 
     @property

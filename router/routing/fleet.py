@@ -67,6 +67,7 @@ class Fleet:
         # By model name: calls that a replica failed, and requests moved out of a queue.
         self.failures: Counter[str] = Counter()
         self.requeued: Counter[str] = Counter()
+        self.long_prompts: Counter[tuple[str, str]] = Counter()  # by model name and `Outcome`
         self.tokenizers: dict[str, Tokenizer] = {}  # by digest
         self.version_mismatches: dict[str, str] = {}  # by address: why that scheduler is unusable
         self.unreachable: dict[str, str] = {}  # by address: why it has no stream, if not for that

@@ -34,6 +34,14 @@ class FleetMetrics(Collector):
         yield self._by_model("replica_failures", doc, fleet.failures, CounterMetricFamily)
         doc = "Waiting requests moved to a replica that could start them sooner."
         yield self._by_model("requeued", doc, fleet.requeued, CounterMetricFamily)
+        yield self._long_prompts()
+
+    def _long_prompts(self) -> Metric:
+        doc = "Long prompts of a model that has prefill replicas, by what became of them."
+        family = CounterMetricFamily("octavo:long_prompts", doc, labels=["model_name", "outcome"])
+        for labels, count in self._fleet.long_prompts.items():
+            family.add_metric(labels, count)
+        return family
 
     def _replicas(self) -> Metric:
         family = GaugeMetricFamily(

@@ -24,8 +24,10 @@ from router.routing.ejection import Ejector
 from router.routing.fleet import Fleet, pool_key
 from router.routing.policy import Route
 from router.routing.pool import Pool, Replica
+from router.routing.prefill_leg import PrefillLeg
 from router.routing.requeue import Requeuer
 from router.routing.route_finder import RouteFinder
+from router.routing.split import Splitter, can_follow, following
 from router.routing.waker import Stream, Waker
 
 log = logging.getLogger(__name__)
@@ -57,6 +59,7 @@ class Routing:
         self.waker = Waker()
         self.requeuer = Requeuer(fleet)
         self.ejector = Ejector(fleet, self.request_ids)
+        self.splitter = Splitter(fleet, settings, self.request_ids, self.requeuer, self.ejector)
 
 
 class Placement:
@@ -77,6 +80,7 @@ class Placement:
         self._unplaced = list(self.choices)
         self._placed: dict[int, Attempt] = {}  # by request id
         self._latest_start: Attempt | None = None
+        self._leg: PrefillLeg | None = None  # the latest, if the prompt has been split
         # Choices with something to take, oldest first.
         self._unread: dict[int, OutputProcessor] = {}
         self._failure: str | None = None  # a replica's error, until the call is placed again
@@ -133,21 +137,34 @@ class Placement:
         finder, latest = self._finder, self._latest_start
         if not finder.suits(target) or finder.would_wait_for_a_slot(target):
             return None
+        if not self._fits_role(attempt.replica, target):
+            return None
         if target.spec.model.identity != finder.model.identity and (latest or self._has_output()):
             return None
-        cached = finder.cached_tokens
+        cached = attempt.tokens if self._leg and attempt.pulls else finder.cached_tokens
         if latest and latest.replica is attempt.replica:
             if latest.queued_at is None and not self._has_output():
                 return None  # it waits for another choice, which is computing their prompt
             cached = attempt.tokens
         return max(0, cached - finder.tokens_cached_on(target))
 
+    def _fits_role(self, origin: Replica, target: Replica) -> bool:
+        """Whether a move would keep streams and long prompts apart, as far as there is a choice."""
+        if self.request.sampling.max_tokens == 1:
+            return origin.decodes or not (target.decodes and target.load.running)
+        return target.decodes or not any(
+            each.decodes and self._finder.suits(each)
+            for each in self._routing.fleet.replicas_of(target.spec.model.name)
+        )
+
     def _abort(self) -> None:
         for attempt in self._placed.values():
             attempt.client.abort(attempt.id)
-            self._routing.requeuer.forget(attempt)
+            self._forget(attempt)
         self._placed.clear()
-        self._latest_start = None  # which refers back to this
+        if self._leg:
+            self._leg.end()
+        self._latest_start = self._leg = None  # which refer back to this
 
     # ---- From the scheduler ----
 
@@ -176,7 +193,7 @@ class Placement:
             attempt.client.abort(attempt.id)  # still running there if a stop string ended it
             if choice.error:
                 self.close()
-            elif self.history.faults:
+            elif self.history.faults or self.history.leg_fault:
                 self._prove_faults(choice)
         elif update.end:
             del self._placed[update.request_id]
@@ -187,12 +204,19 @@ class Placement:
 
     def _follow_queue(self, attempt: Attempt, update: Update, now: float) -> None:
         if update.end:
-            self._routing.requeuer.forget(attempt)
+            self._forget(attempt)
         elif update.preempted:
             self._routing.requeuer.queued(attempt, now)
         elif attempt.queued_at is not None or update.cached_tokens is not None:
             self._routing.requeuer.started(attempt, now)
             self._latest_start = attempt
+            if self._leg:
+                self._leg.started(attempt)
+
+    def _forget(self, attempt: Attempt) -> None:
+        self._routing.requeuer.forget(attempt)
+        if self._leg:
+            self._leg.forget(attempt)
 
     def _mark_unread(self, choice: OutputProcessor, now: float) -> None:
         if not self._unread:  # or it joins a message that is held, or on its way
@@ -226,7 +250,7 @@ class Placement:
                 history.faults[replica.id] = fault = Fault(replica, choice.index, self._failure)
                 self._routing.ejector.suspect(fault, self.request.label)
         history.crashes[choice.index] += end is End.LOST
-        if history.crashes[choice.index] > MAX_CRASHES:
+        if end is End.LOST and history.crashes[choice.index] + history.leg_crashes > MAX_CRASHES:
             reason = f"{MAX_CRASHES + 1} replicas were lost while they ran this request"
             log.error("Giving up: %s, the last being %s.", reason, replica.id, extra=extra)
             self.fail(RequestFailed(f"{reason}, so it is not tried again."))
@@ -236,6 +260,9 @@ class Placement:
         for fault in self.history.faults.values():
             if fault.choice == choice.index:
                 self._routing.ejector.prove(fault, self.request.tenant)
+        if leg_fault := self.history.leg_fault:
+            self.history.leg_fault = None
+            self._routing.ejector.prove(leg_fault, self.request.tenant)
 
     # ---- To a replica ----
 
@@ -256,7 +283,7 @@ class Placement:
         if not finder.refusers:
             route = await fleet.wait_for_replica(finder.model.name, self._await_route, deadline)
         else:
-            route = self._route() if len(finder.refusers) < MAX_REFUSALS else None
+            route = self._route() if len(finder.refusers) < MAX_REFUSALS else self._last_resort()
         if not self._unplaced:
             return  # it failed during a wait
         if route:
@@ -298,6 +325,12 @@ class Placement:
             self._start_afresh(self._finder.other_pool())
         return None
 
+    def _last_resort(self) -> Route | None:
+        """Full decoders say nothing of the prefill replicas' queues, so one of those is tried."""
+        finder = self._finder
+        route = finder.route_prefill(self.request) if len(finder.refusers) == MAX_REFUSALS else None
+        return route if route and finder.suits(route.replica) else None
+
     def _await_route(self) -> Route | None:
         if (route := self._route()) is None:
             self._finder.check_adapter_can_come()
@@ -309,16 +342,34 @@ class Placement:
             self._abort()  # now, or another choice might have output before the reader learns of it
             raise ModelReplaced(pool)
 
+    def _split(self, route: Route) -> tuple[Route, PrefillLeg | None]:
+        """The route that is taken in the end, and the leg that it follows, if any."""
+        if (leg := self._leg) and leg.is_running and can_follow(route.replica, leg.replica):
+            return following(route, leg), leg
+        if leg:
+            leg.end()
+            if self._placed:  # they may still wait for its KV, and a call has one leg at a time
+                return route, None
+        route, self._leg = self._routing.splitter.reroute(
+            route, self._finder, self.request, self._unplaced, self.history
+        )
+        return route, self._leg
+
     def _submit(self, route: Route) -> None:
+        route, leg = self._split(route)
         routing, replica, now = self._routing, route.replica, time.monotonic()
         client = routing.fleet.client_of(replica)
         requests = []
         for choice in self._unplaced:
             attempt = Attempt(next(routing.request_ids), self, choice, client, replica)
             self._placed[attempt.id] = attempt
-            routing.requeuer.queued(attempt, now)
+            attempt.pulls = route.source is not None
+            if leg:
+                leg.follow(attempt, 0 if requests else route.prefill_tokens)
+            else:
+                routing.requeuer.queued(attempt, now)
             request = choice.attempt(attempt.id, replica.id, route.reason, now, replica.waits)
-            requests.append(request)
+            requests.append(replace(request, kv_source=route.source) if route.source else request)
         self._finder.sent(route, self._prefill_tokens())
         self._unplaced.clear()
         self._failure = self.history.destination = None

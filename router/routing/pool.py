@@ -5,6 +5,7 @@ counts its own work as it sends it and sees it done, and takes from a report onl
 know: the work of other routers, and the free KV.
 """
 
+import math
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -57,6 +58,7 @@ class Replica:
         self.key = int.from_bytes(blake2b(spec.id.encode(), digest_size=8).digest())
         self.leaving = False  # for good: one that comes back has a new id
         self.failed_at = 0.0  # when it last failed a call, by the wall clock
+        self.prompted_at = -math.inf  # when this router last gave it a prompt for its role's sake
         self.waits = WaitClock()
         self._estimator = RateEstimator(spec)
         self.rates = self._estimator.estimate(None, 0.0)
@@ -87,10 +89,9 @@ class Replica:
         return self._own_prefill + self._others_prefill
 
     @property
-    def incoming(self) -> int:
-        """The part of the backlog that it is to pull, and not to compute."""
-        others = self._others_prefill * self.load.loading // max(1, self.load.waiting)
-        return self.own_incoming + others
+    def others_loading(self) -> float:
+        """Other routers' requests whose KV is on its way, going by their share of all."""
+        return self.load.loading * self._others / max(1, self.requests)
 
     def bind(self, column: np.ndarray) -> None:
         """Keep (requests, backlog, free tokens) in this view of a pool's table from now on."""

@@ -119,7 +119,9 @@ class Requeuer:
         pools = [pool for pool in self._fleet.serving() if pool.model.name == model]
         rooms = [(each, _room(each)) for pool in pools for each in pool.replicas]
         rooms = sorted((each for each in rooms if each[1].is_open), key=lambda each: -each[1].rows)
-        targets = deque(rooms[:MOST_TARGETS])
+        targets = deque[tuple[Replica, Room]]()
+        for decodes in (True, False):  # or idle prefill replicas would crowd the others out
+            targets += [each for each in rooms if each[0].decodes is decodes][:MOST_TARGETS]
         moves: dict[Replica, list[Attempt]] = {}
         chosen: dict[Call, Replica] = {}  # the choices of a call go together
         for attempt in _in_turn(queues) if targets else ():
@@ -169,12 +171,20 @@ def _lacks_slots(replica: Replica) -> bool:
     return replica.load.blocked_by == BlockedReason.ADAPTER_SLOT.name.lower()
 
 
+def _only_loads(replica: Replica) -> bool:
+    """Whether its requests wait for KV that is on its way, and for nothing else."""
+    load = replica.load
+    return load.loading > 0 and load.blocked_by in ("", BlockedReason.KV_LOAD.name.lower())
+
+
 def _waited(attempt: Attempt, now: float) -> float:
     return 0.0 if attempt.queued_at is None else now - attempt.queued_at
 
 
 def _worth_moving(attempt: Attempt, target: Replica, now: float) -> bool:
     if target is attempt.replica or not attempt.replica.load.waiting:
+        return False
+    if attempt.pulls and _only_loads(attempt.replica):
         return False
     if attempt.call.request.sampling.grammar and not _room(attempt.replica).is_short:
         return False  # it waits for its grammar to compile, which a move would begin again

@@ -76,6 +76,7 @@ class SchedulerClient:
         self.address = address
         self.replicas: dict[str, Replica] = {}
         self.connected = False
+        self.is_lost = False  # the stream has ended, and with it all that was on it
         self.version_mismatch: str | None = None  # why the stream was refused, if for that
         self._settings = settings
         self._on_change = on_change
@@ -85,6 +86,7 @@ class SchedulerClient:
         self._submissions: deque[pb.Submission] = deque()
         self._aborts: list[int] = []
         self._withdrawals: list[int] = []
+        self._prefills_ended: list[int] = []
         self._outgoing = asyncio.Event()
         self._submitted = 0
         self._unseen: deque[_Sent] = deque()  # submissions that no load report includes yet
@@ -118,6 +120,11 @@ class SchedulerClient:
     def withdraw(self, request_id: int) -> None:
         """Ask for a request back. It ends as `WITHDRAWN`, unless it has started by then."""
         self._withdrawals.append(request_id)
+        self._outgoing.set()
+
+    def prefill_ended(self, request_id: int) -> None:
+        """Tell a request's scheduler to wait no longer for the other leg of its split."""
+        self._prefills_ended.append(request_id)
         self._outgoing.set()
 
     async def claim_room(self, replica: Replica, tokens: Sequence[int]) -> int:
@@ -219,8 +226,10 @@ class SchedulerClient:
             if not self._submissions:  # or an abort could overtake its own submission
                 message.aborts.extend(self._aborts)
                 message.withdrawals.extend(self._withdrawals)
+                message.prefills_ended.extend(self._prefills_ended)
                 self._aborts.clear()
                 self._withdrawals.clear()
+                self._prefills_ended.clear()
                 self._outgoing.clear()
             try:
                 await call.write(message)
@@ -317,6 +326,7 @@ class SchedulerClient:
             self._on_change()
 
     def _lose_everything(self) -> None:
+        self.is_lost = True
         if self.replicas:
             self.replicas = {}
             self._on_change()
