@@ -101,6 +101,16 @@ def test_no_rule_is_hidden_by_another_or_by_a_flag_of_ours():
         ),
         ("""m --allowed-origins '["*", "http://a"]'""", "m --allowed-origins * http://a"),
         ("m --calculate-kv-scales --kv-cache-dtype-skip-layers 0 --kv-cache-dtype float16", "m"),
+        ("m --kv-offloading-size 8 --kv-offloading-backend native", "m --kv-offloading-size 8"),
+        (
+            "m --kv-offloading-size None --kv-offloading-backend lmcache --kv-transfer-config {}",
+            "m",
+        ),
+        (
+            """m --kv-transfer-config '{"kv_connector": "OffloadingConnector", "kv_role": "kv_both",
+            "kv_connector_extra_config": {"cpu_bytes_to_use": 1610612736, "block_size": 64}}'""",
+            "m --kv-offloading-size 1.5",
+        ),
         ("m --shutdown-timeout 5", "m --drain-timeout 5"),
         (
             """m -sc '{"model": "d", "num_speculative_tokens": 2}'""",
@@ -125,6 +135,31 @@ def test_no_rule_is_hidden_by_another_or_by_a_flag_of_ours():
 )
 def test_spellings(serve, vllms, ours):
     assert serve(vllms) == serve(ours)
+
+
+OFFLOADER = (
+    "--kv-transfer-config.kv_connector OffloadingConnector "
+    "--kv-transfer-config.kv_connector_extra_config"
+)
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("--kv-offloading-size 8 --kv-offloading-backend lmcache", "by lmcache.*leave the flag"),
+        ("--kv-transfer-config.kv_connector NixlConnector", "NixlConnector.*--role"),
+        (f"{OFFLOADER}.num_cpu_blocks 9", "num_cpu_blocks.*use --kv-offloading-size"),
+        (f"{OFFLOADER}.spec_name TieringOffloadingSpec", "spec_name.*--kv-disk-path"),
+        (f"{OFFLOADER}.cpu_bytes_to_use lots", "no number of cpu_bytes_to_use"),
+        (f"{OFFLOADER}.cpu_bytes_to_use 1G --kv-offloading-size 2", "is set twice"),
+        ("--kv-offloading-size -1", "--kv-offloading-size must be at least 0"),
+        ("--kv-disk-size 4", "--kv-disk-size needs --kv-disk-path"),
+        ("--kv-disk-path kv --kv-disk-size inf", "--kv-disk-size must be at most"),
+    ],
+)
+def test_kv_flags_that_cannot_work_say_what_to_use(serve, line, reason):
+    with pytest.raises(StartupError, match=reason):
+        serve(f"m {line}")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ A flag of our own with the same name comes first, and is changed only by `CONVER
 from typing import Any
 
 from octavo_core.settings.vllm import values
-from octavo_core.settings.vllm.rules import Harmless, Lacking, Options, Rule, each
+from octavo_core.settings.vllm.rules import Harmless, Lacking, Options, Rule, each, is_unset
 
 SHORT_FORMS = {
     "-tp": "tensor_parallel_size",
@@ -40,6 +40,7 @@ CONVERSIONS: dict[str, Rule] = {
     "allowed_origins": values.allowed_origins,
     "dtype": values.dtype,
     "kv_cache_dtype": values.kv_cache_dtype,
+    "kv_offloading_size": lambda value, _: {} if is_unset(value) else {"kv_offloading_size": value},
     "load_format": values.load_format,
     "lora_modules": values.lora_modules,
     "max_model_len": values.max_model_len,
@@ -60,7 +61,6 @@ _NO_CODE = Harmless("Octavo never runs code from a model's repository")
 _PLUGINS = Lacking("plug-in code")
 _POOLING = Lacking("embedding and scoring models", unless=("generate",))
 _OFFLOAD = Lacking("weights that stay in host memory")
-_KV_TRANSFER = Lacking("moving KV out of a replica's pool")
 _SPREAD = Lacking(
     "one data-parallel group over several commands",
     "run `octavo worker` on each machine, with the same --scheduler-address",
@@ -179,7 +179,7 @@ VALUED: dict[str, Rule] = {
         dp_supervisor_probe_failure_threshold dp_supervisor_probe_interval_s
         dp_supervisor_probe_timeout_s eplb_config expert_placement_strategy gdn_prefill_backend
         guided_decoding_backend h11_max_header_count h11_max_incomplete_event_size ir_op_priority
-        kernel_config kv_offloading_backend linear_backend long_prefill_token_threshold
+        kernel_config linear_backend long_prefill_token_threshold
         mamba_backend mamba_block_size mamba_cache_dtype mamba_cache_mode mamba_cache_philox_rounds
         mamba_ssm_cache_dtype max_cudagraph_capture_size max_long_partial_prefills
         max_num_partial_prefills max_num_scheduled_tokens max_parallel_loading_workers
@@ -209,7 +209,6 @@ VALUED: dict[str, Rule] = {
     **each("config_format tokenizer_mode", _FILES),
     **each("convert pooler_config runner task", _POOLING),
     **each("cpu_offload_gb offload_group_size", _OFFLOAD),
-    **each("ec_transfer_config kv_transfer_config", _KV_TRANSFER),
     **each("data_parallel_rank data_parallel_start_rank", _SPREAD),
     **each("ssl_ca_certs ssl_cert_reqs ssl_ciphers", _TLS),
     **each("allowed_headers allowed_methods", _CORS),
@@ -225,10 +224,13 @@ VALUED: dict[str, Rule] = {
     "diffusion_config": Lacking("diffusion models"),
     "distributed_executor_backend": _executor,
     "fingerprint_value": Lacking("a chosen system_fingerprint"),
+    "ec_transfer_config": Lacking("image and audio encoders"),
     "hf_config_path": Lacking("a config.json from elsewhere", "use --hf-overrides"),
     "hf_token": Lacking("a hub token among the settings", "set HF_TOKEN", unless=("true",)),
     "kv_cache_memory_bytes": Lacking("a KV pool sized in bytes", "use --num-gpu-blocks-override"),
     "kv_events_config": Lacking("a stream of KV cache events"),
+    "kv_offloading_backend": values.kv_offloading_backend,
+    "kv_transfer_config": values.kv_transfer_config,
     "logprobs_mode": Lacking("logprobs other than the model's own", unless=("raw_logprobs",)),
     "lora_dtype": Harmless("an adapter is held in the type of the model's activations"),
     "max_logprobs": Harmless("the limit is fixed, and a request that passes it is refused"),

@@ -35,6 +35,9 @@ _SPECULATIVE_KEYS = {
 }
 # Other ways of reading the same safetensors files. A mistral repository has them as a rule.
 _READERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer", "mistral")
+_OFFLOADERS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
+_OFFLOADER_TUNING = ("block_size", "eviction_policy", "lazy_offload", "store_threshold")
+_TIER_ADVICE = "use --kv-offloading-size and --kv-disk-path"
 
 
 def count(value: Any) -> Any:
@@ -67,6 +70,33 @@ def kv_cache_dtype(value: Any, _: Options) -> Options | Harmless | Lacking:
     if value in ("bfloat16", "float16"):
         return Harmless("the KV cache has the type of --dtype")
     return Lacking(f"a KV cache in {value}", "it takes auto, fp8, fp8_e4m3 or fp8_e5m2")
+
+
+def kv_offloading_backend(value: Any, given: Options) -> Harmless | Lacking:
+    if is_unset(given.get("kv_offloading_size")):
+        return Harmless("it applies only with --kv-offloading-size")
+    advice = "leave the flag out for Octavo's own, and see --kv-disk-path"
+    return Lacking(f"KV offloading by {value}", advice, unless=("native",))
+
+
+def kv_transfer_config(value: Any, _: Options) -> Options | Lacking:
+    """Only offloading to host memory carries over. Other connectors talk to what is not here."""
+    config = {} if is_unset(value) else json_object("--kv-transfer-config", value)
+    if (connector := config.get("kv_connector")) not in _OFFLOADERS:
+        advice = (
+            f"for tiers, {_TIER_ADVICE}; to prefill apart, --prefill-replicas, or --role on the "
+            "workers of one scheduler"
+        )
+        return Lacking(f"the KV connector {connector}", advice) if connector else {}
+    extra = json_object("kv_connector_extra_config", config.get("kv_connector_extra_config") or {})
+    size = count(extra.pop("cpu_bytes_to_use", None))
+    for key, each in extra.items():
+        if key not in _OFFLOADER_TUNING and (key, each) != ("spec_name", "CPUOffloadingSpec"):
+            return Lacking(f"the setting {key} of KV offloading", _TIER_ADVICE)
+    try:
+        return {"kv_offloading_size": float(size) / 2**30}
+    except (TypeError, ValueError, OverflowError):
+        return Lacking("KV offloading with no number of cpu_bytes_to_use", _TIER_ADVICE)
 
 
 def load_format(value: Any, _: Options) -> Options | Harmless | Lacking:
