@@ -93,6 +93,7 @@ class OfflineLoop:
         ended, _ = self._deliver()  # only requests whose adapter could not be fetched
         if not self._steps:
             if self._engine.kv_connector and not self._planner.idle:
+                self._engine.check()  # a rank that has died reports nothing
                 with suppress(Empty):  # all wait for their KV; Ctrl-C must not
                     self._planner.take_kv_report(self._kv_reports.get(timeout=KV_WAIT_SECONDS))
             return ended, 0

@@ -89,7 +89,7 @@ class DiskTier:
 
     @property
     def used(self) -> int:
-        return own.used if (own := self._own) else 0
+        return min(sum(store.used for store in self._stores()), self.capacity)
 
     @property
     def fault(self) -> str:

@@ -37,6 +37,10 @@ class Store:
         self._lock = Lock()
         self._context = f"{VERSION} {shape.layout} ".encode()
 
+    @property
+    def used(self) -> int:
+        return self._index.used
+
     def __contains__(self, ident: bytes) -> bool:
         return ident in self._index
 
@@ -91,10 +95,6 @@ class OwnStore(Store):
         self.damaged_at_start = self._index.damaged
         self._saved_all = True
         self._cut_to_size()
-
-    @property
-    def used(self) -> int:
-        return self._index.used
 
     def is_in_place(self) -> bool:
         files = (INDEX, self._index_file), (BLOCKS, self._blocks)

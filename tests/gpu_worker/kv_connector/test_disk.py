@@ -521,7 +521,8 @@ def test_the_ranks_of_a_replica_take_stores_that_belong_together(start):
     for disk in [*replicas[0], *replicas[1]]:
         disk.close()
     second = start(rank=1, tag=start().tag)
-    assert (second.used, found(second, keys(40, 42))) == (2, keys(40, 42))
+    assert second.tag == replicas[0][0].tag
+    assert found(second, keys(40, 42)) == keys(40, 42)
 
 
 def test_the_new_worker_of_a_rolling_restart_reads_what_the_old_one_kept(start):
@@ -529,7 +530,7 @@ def test_the_new_worker_of_a_rolling_restart_reads_what_the_old_one_kept(start):
     write(old, keys(4))
     old.close()
     wait_for(lambda: len(new.heard) == 4)
-    assert found(new, keys(4)) == keys(4)
+    assert (found(new, keys(4)), new.used) == (keys(4), 4)
     back = start()
-    assert (back.tag, back.used) == (old.tag, 4)
+    assert (back.tag, found(back, keys(4))) == (old.tag, keys(4))
     wait_for(lambda: key(0) not in new)
