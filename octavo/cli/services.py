@@ -19,7 +19,7 @@ from octavo_core.errors import OctavoError, RestartNeeded, StartupError
 from octavo_core.runtime import logs
 from octavo_core.settings.lora_modules import parse_lora_modules
 from octavo_core.settings.parallel import ParallelSettings
-from octavo_core.settings.peers import KVPortSettings
+from octavo_core.settings.peers import KVPortSettings, PeerSettings
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.serve import ServeSettings
@@ -106,13 +106,14 @@ def worker(
     from gpu_worker.service.serve import serve, serve_follower
 
     replica = model, worker, parallel, service
+    peers = PeerSettings(service=service, port=kv_port, toward=dial.scheduler_address)
     if parallel.node_rank > 0:
-        _run("worker", service, serve_follower(partial(follow, *replica), service))
+        _run("worker", service, serve_follower(partial(follow, *replica, peers=peers), service))
     leaving: Future[float] = Future()
 
     def load() -> "Engine":
         with _without_collections():
-            engine = start_engine(*replica, leaving)
+            engine = start_engine(*replica, leaving, peers)
         if worker.kernel_check == "off":
             require_finite_logits(engine, model, worker)
         return engine
