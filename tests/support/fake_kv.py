@@ -2,17 +2,21 @@
 
 import threading
 import time
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 
 from gpu_worker.kv_connector.connector import RankConnector
+from gpu_worker.kv_connector.disk import DiskTier
+from gpu_worker.kv_connector.disk_store import slot_bytes
 from gpu_worker.kv_connector.entries import Shape
+from gpu_worker.kv_connector.grpc.transport import GrpcTransport
 from octavo_core.protocol.kv_transfer import KVSpec
+from octavo_core.settings.peers import PeerSettings
 
 _SLICE_SECONDS = 0.02
 _POLL_SECONDS = 0.004
+_DISK_OVERHEAD_BYTES = 4 * 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +28,9 @@ class FakeKV:
     """
 
     host_blocks: int = 0
-    open_disk: Callable | None = None  # takes the `Shape` and the tier's callback
-    transport: Callable | None = None  # takes the `Shape`
+    disk_path: str | None = None
+    disk_blocks: int = 4096
+    peers: PeerSettings | None = None  # without them it has no transport
     layout: str = ""
     token_bytes: int = 0
     link_rate: float = 0.0
@@ -36,14 +41,15 @@ class FakeKV:
         layout = f"{spec.model.identity}/{groups}/{pool.block_bytes}/{self.layout}"
         shape = Shape(layout, groups, pool.block_bytes, spec.snapshot_blocks)
         block_bytes = self.token_bytes * spec.model.block_size // groups or pool.block_bytes
-        transport = self.transport(shape) if self.transport else None
+        transport = GrpcTransport(self.peers, shape) if self.peers else None
         if transport and self.link_rate:
             transport = FakeSlowLink(transport, shape, block_bytes / self.link_rate)
+        budget = _DISK_OVERHEAD_BYTES + self.disk_blocks * slot_bytes(shape)
         connector = RankConnector(
             shape,
             pool,
             host_blocks=self.host_blocks,
-            open_disk=partial(self.open_disk, shape) if self.open_disk else None,
+            open_disk=partial(DiskTier, self.disk_path, budget, shape) if self.disk_path else None,
             buffer_blocks=2 * spec.num_blocks,
             transport=transport,
         )

@@ -69,6 +69,9 @@ class FakePool:
             early = time.monotonic() < self._used_until.get(block, 0.0)
             self._decode(block, bytes(self.block_bytes) if early else buffer.tobytes())
 
+    def close(self):
+        pass
+
     def _encode(self, block):
         piece, states = self.snapshots.get(block, (-1, ()))
         words = [piece + 1, len(states), *states]

@@ -13,12 +13,15 @@ import uvloop
 
 from gpu_worker.service.scheduler_client import SchedulerClient
 from gpu_worker.service.serve import serve
+from octavo_core.protocol.kv_transfer import Role
 from octavo_core.runtime import logs
 from octavo_core.runtime.probes import health_reply, serve_probes, termination
 from octavo_core.settings.lora_modules import parse_lora_modules
+from octavo_core.settings.peers import KVPortSettings, PeerSettings
 from octavo_core.settings.service import DialSettings, RebalanceSettings, ServiceSettings
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.fake_engine import FakeEngine, fake_spec
+from tests.support.fake_kv import FakeKV
 
 SPEC = {
     "name": str,
@@ -31,6 +34,8 @@ SPEC = {
     "max_num_batched_tokens": int,
     "spec_tokens": int,
     "snapshot_blocks": int,
+    "role": Role,
+    "windows": lambda text: tuple(int(each) or None for each in text.split(",")),  # 0 is full
 }
 ENGINE = {
     "step_seconds": float,
@@ -47,8 +52,19 @@ SERVICE = {
     "step_timeout": float,
     "internal_token": str,
     "internal_tls_ca": str,
+    "internal_tls_cert": str,
+    "internal_tls_key": str,
     "log_level": str,
 }
+KV = {  # see `FakeKV`
+    "host_blocks": int,
+    "disk_path": str,
+    "disk_blocks": int,
+    "layout": str,
+    "token_bytes": int,
+    "link_rate": float,
+}
+KV_PORT = {"kv_serve": str, "kv_port": int, "kv_advertise_host": str}
 REBALANCE = {"rebalance_interval": float}
 LORA = {"max_loras": int, "max_cpu_loras": int}
 LORA_LISTS = ("lora_modules", "allowed_lora_sources")
@@ -112,7 +128,7 @@ async def serve_many(engines, service, dial, rebalance, modules=None):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, kind in (SPEC | ENGINE | SERVICE | REBALANCE | LORA).items():
+    for name, kind in (SPEC | ENGINE | SERVICE | KV | KV_PORT | REBALANCE | LORA).items():
         parser.add_argument("--" + name.replace("_", "-"), type=kind)
     for name in LORA_LISTS:
         parser.add_argument("--" + name.replace("_", "-"), action="append", default=[])
@@ -123,6 +139,7 @@ def main():
     parser.add_argument("--no-check-kv", action="store_true")
     parser.add_argument("--reject-drafts", action="store_true", help="otherwise half are right")
     parser.add_argument("--fail-all", action="store_true", help="start broken")
+    parser.add_argument("--kv", action=argparse.BooleanOptionalAction, help="have a KV connector")
     args = parser.parse_args()
     BreakableEngine.broken = args.fail_all
     signal.signal(signal.SIGUSR1, BreakableEngine.toggle)
@@ -138,11 +155,16 @@ def main():
         bundle = args.bundle.read_bytes() if args.bundle else b""
         spec = fake_spec(bundle=bundle, max_loras=lora.max_loras if lora else 0, **given(SPEC))
         options = given(ENGINE) | ({"accept": lambda _: 0} if args.reject_drafts else {})
-        return BreakableEngine(spec, bundle, check_kv=not args.no_check_kv, lora=lora, **options)
+        options |= {"check_kv": not args.no_check_kv, "lora": lora, "kv": kv}
+        return BreakableEngine(spec, bundle, **options)
 
     service = ServiceSettings(**given(SERVICE))
     dial = DialSettings(scheduler_address=tuple(args.scheduler_address))
     rebalance = RebalanceSettings(**given(REBALANCE))
+    port = KVPortSettings(**given(KV_PORT))
+    peers = PeerSettings(service=service, port=port, toward=dial.scheduler_address)
+    has_kv = args.kv or args.role or given(KV | KV_PORT)
+    kv = FakeKV(peers=peers, **given(KV)) if has_kv else None
     logs.configure("fake", service)
     if args.replicas:
         engines = [engine() for _ in range(args.replicas)]
