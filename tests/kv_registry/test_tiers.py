@@ -176,13 +176,13 @@ async def test_disk_too_large_for_redis_is_thinned_so_that_devices_still_fit(
     )
     await finds(run(lookup), chain(range(8)))
     store.client.config_set("maxmemory", store.client.info("memory")["used_memory"] + (2 << 20))
-    hashes = random_hashes(16_000)
+    hashes = random_hashes(40_000)
     move(cache, hashes, Tier.DISK)
     await until(lambda: "Raise its maxmemory" in caplog.text)
     cache.store(chain(range(8)))
     await finds(lookup, chain(range(8)), device={"a": 8})
     await until(
-        lambda: 0 < store.client.scard("octavo:r:a/disk") < 9000 and not cache.publisher.fault
+        lambda: 0 < store.client.scard("octavo:r:a/disk") < 21_000 and not cache.publisher.fault
     )
     store.client.config_set("maxmemory", 0)
     monkeypatch.setattr(publishing, "REGROW_SECONDS", 0.1)
