@@ -29,10 +29,12 @@ import psutil
 import redis
 import uvloop
 
+from kv_registry.lookup import Holders
 from kv_registry.prefix_keys import indexed_prefixes
 from octavo import AsyncClient, SamplingParams
 from octavo_core.pb.inference_pb2 import GenerateRequest
 from octavo_core.protocol.hashing import hash_blocks
+from octavo_core.protocol.kv_transfer import KVSpec
 from router.routing.policy import RouteInput, choose
 from router.routing.pool import Pool, Replica
 from tests.fleet.traffic import connect
@@ -302,15 +304,20 @@ async def choosing(_: Cluster) -> None:
     route_input = RouteInput(
         prefill_tokens=PROMPT_TOKENS, context_tokens=2000, prefix_keys=prefix_keys
     )
-    holders = {f"r{i}": 8 for i in range(16)}
+    holders = Holders({f"r{i}": 8 for i in range(16)})
     spec = fake_spec()
     pool = Pool(spec.model)
     for size in (16, 1000):
-        pool.set_replicas([Replica(replace(spec, id=f"r{i}"), "") for i in range(size)])
-        runs = timeit.repeat(
-            lambda: choose("prefix", pool, route_input, holders), number=1000, repeat=3
-        )
-        report(f"Router, choosing among {size:,} replicas", 1000 * min(runs), "us")
+        for kind in ("replicas", "peers"):
+            specs = [replace(spec, id=f"r{i}", kv=None) for i in range(size)]
+            if kind == "peers":
+                kv = partial(KVSpec, layout="alike", block_bytes=4096)
+                specs = [replace(each, kv=kv(addresses=(each.id,))) for each in specs]
+            pool.set_replicas([Replica(each, "") for each in specs])
+            runs = timeit.repeat(
+                lambda: choose("prefix", pool, route_input, holders), number=1000, repeat=3
+            )
+            report(f"Router, choosing among {size:,} {kind}", 1000 * min(runs), "us")
 
 
 PARTS = {f"replicas-{n}": partial(steady_replicas, replicas=n) for n in (1, 2, 4)}

@@ -42,7 +42,7 @@ async def serve(
     linger, expected = router.replica_timeout, router.expected_models
     fleet = Fleet(service, dial, linger, expected, warms_up_grammars=shared)
     lookup = None
-    if registry.redis_url and router.routing_policy == "prefix":
+    if registry.redis_url:
         lookup = PrefixLookup(registry.redis_url, router.redis_timeout)
     dispatcher = Dispatcher(fleet, lookup, router, process)
     grpc_server = GrpcServer(dispatcher, service, router)

@@ -30,6 +30,9 @@ _WAITS = {
 }
 _ROUTES = {
     "prefix": "which had its prefix",
+    "restore": "which had its prefix in host memory or on disk",
+    "pull": "which had little to do, and could pull its prefix from another",
+    "reattached": "the same worker under a new id, which had kept its KV",
     "hash": "to which its prefix hashes",
     "adapter": "which had a slot for its adapter",
     "load": "as the least loaded",

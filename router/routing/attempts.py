@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from octavo_core.frontend.output_processor import OutputProcessor
+from octavo_core.protocol.kv_transfer import KVSource
 from octavo_core.protocol.request import Request
 from router.routing.pool import Replica
 from router.routing.scheduler_client import SchedulerClient
@@ -26,6 +27,8 @@ class History:
     crashes: Counter[int] = field(default_factory=Counter)  # by choice
     faults: dict[str, Fault] = field(default_factory=dict)  # by replica id
     excused: set[str] = field(default_factory=set)  # replicas that failed it, and may try again
+    # It pulls no KV from a replica that failed it, nor from that one's source, which may be why.
+    distrusted: set[str] = field(default_factory=set)
     requeued: bool = False  # it has lost or left a place, so it does not join the back of a queue
     moves: int = 0  # to a replica that could start it sooner
     destination: Replica | None = None  # of the move that is under way
@@ -62,7 +65,8 @@ class Attempt:
     client: SchedulerClient
     replica: Replica
     queued_at: float | None = None  # None while it runs, or waits for a prefill replica
-    pulls: bool = False  # it names a replica from which to pull KV
+    source: KVSource | None = None  # from which it may pull KV
+    has_run: bool = False
     destination: Replica | None = None  # once it has been asked out of its queue
 
     @property

@@ -115,6 +115,7 @@ class Ejector:
         standing.proven_by.clear()
         if time.monotonic() - standing.returned_at > FORGET_SECONDS:
             standing.pause = 0.0
+        replica.was_ejected = True
         self._fleet.eject(Ejection(replica.id, model, time.time(), error))
         self._fleet.spawn(self._watch(replica, standing, passes_probes))
 
@@ -129,6 +130,7 @@ class Ejector:
             passes_probes = False
             fleet.ejected[replica.id] = replace(fleet.ejected[replica.id], error=error)
         if fleet.is_attached(replica):
+            replica.was_ejected = False
             log.info("Replica %s has passed a probe, and takes requests again.", replica.id)
         standing.returned_at = time.monotonic()
         fleet.restore(replica.id)

@@ -296,18 +296,22 @@ class Fleet:
 
     def _regroup(self) -> None:
         groups: defaultdict[PoolKey, dict[str, Replica]] = defaultdict(dict)
+        leaving: defaultdict[PoolKey, list[Replica]] = defaultdict(list)
         for client in self._clients.values():
             if client.connected:
                 self.version_mismatches.pop(client.address, None)
                 self.unreachable.pop(client.address, None)
             for replica in client.replicas.values():
-                if not replica.leaving and replica.id not in self.ejected:
+                if replica.leaving:
+                    leaving[pool_key(replica.spec.model)].append(replica)
+                elif replica.id not in self.ejected:
                     # By id, since one scheduler may have been reached at two addresses.
                     groups[pool_key(replica.spec.model)].setdefault(replica.id, replica)
         for key, replicas in groups.items():
             if key not in self.pools:
                 self._add_pool(next(iter(replicas.values())).spec.model)
         for key, pool in self.pools.items():
+            pool.set_leaving(leaving[key])
             members = list(groups[key].values())
             if members == pool.replicas:
                 continue

@@ -17,7 +17,8 @@ from octavo_core.api.call import Delta
 from octavo_core.errors import OctavoError, Overloaded, RequestFailed, Unavailable
 from octavo_core.frontend.input_processor import Prepared
 from octavo_core.frontend.output_processor import OutputProcessor
-from octavo_core.protocol.request import GRAMMAR_ERROR, End, Update
+from octavo_core.protocol.kv_transfer import KVSource
+from octavo_core.protocol.request import GRAMMAR_ERROR, End, Request, Update
 from octavo_core.settings.router import RouterSettings
 from router.routing.attempts import Attempt, Fault, History
 from router.routing.ejection import Ejector
@@ -29,6 +30,7 @@ from router.routing.requeue import Requeuer
 from router.routing.route_finder import RouteFinder
 from router.routing.split import Splitter, can_follow, following
 from router.routing.waker import Stream, Waker
+from router.routing.warm_moves import WarmMoves, moving
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +83,7 @@ class Placement:
         self._placed: dict[int, Attempt] = {}  # by request id
         self._latest_start: Attempt | None = None
         self._leg: PrefillLeg | None = None  # the latest, if the prompt has been split
+        self._moves = WarmMoves(history.distrusted)
         # Choices with something to take, oldest first.
         self._unread: dict[int, OutputProcessor] = {}
         self._failure: str | None = None  # a replica's error, until the call is placed again
@@ -141,12 +144,16 @@ class Placement:
             return None
         if target.spec.model.identity != finder.model.identity and (latest or self._has_output()):
             return None
-        cached = attempt.tokens if self._leg and attempt.pulls else finder.cached_tokens
+        is_split = self._leg is not None and attempt.source is not None
+        cached = attempt.tokens if is_split else finder.cached_tokens
         if latest and latest.replica is attempt.replica:
             if latest.queued_at is None and not self._has_output():
                 return None  # it waits for another choice, which is computing their prompt
             cached = attempt.tokens
-        return max(0, cached - finder.tokens_cached_on(target))
+        lost = max(0, cached - finder.tokens_cached_on(target))
+        if is_split and not attempt.has_run:  # no one is told that its decoder has any of that
+            return lost
+        return int(lost * finder.cost_of_taking(attempt.replica, target))
 
     def _fits_role(self, origin: Replica, target: Replica) -> bool:
         """Whether a move would keep streams and long prompts apart, as far as there is a choice."""
@@ -186,6 +193,7 @@ class Placement:
             self._mark_unread(choice, now)
             if not had_output:
                 self._routing.waker.start(self._stream)
+                self._finder.note_computed(attempt.replica)
             elif choice.finished:
                 self._routing.waker.release(self._stream)
         if choice.finished:
@@ -203,6 +211,7 @@ class Placement:
             self._finder.refusers.clear()
 
     def _follow_queue(self, attempt: Attempt, update: Update, now: float) -> None:
+        attempt.has_run |= update.cached_tokens is not None or len(update.token_ids) > 0
         if update.end:
             self._forget(attempt)
         elif update.preempted:
@@ -237,6 +246,7 @@ class Placement:
         log.debug("A request was %s at token %d.", end, len(choice.output), extra=extra)
         self._deadline = None
         self._finder.refusers.clear()
+        self._moves.note_end(attempt, end)
         history.requeued = True
         if end is End.WITHDRAWN:
             history.moves += history.destination is None  # its choices count as one
@@ -246,6 +256,9 @@ class Placement:
             self._finder.note_no_adapter(replica)
         elif end is End.FAULTED:
             self._failure = update.error or "the request failed on its replica"
+            history.distrusted.add(replica.id)
+            if attempt.source:
+                history.distrusted.add(attempt.source.replica_id)
             if replica.id not in history.faults:
                 history.faults[replica.id] = fault = Fault(replica, choice.index, self._failure)
                 self._routing.ejector.suspect(fault, self.request.label)
@@ -311,12 +324,12 @@ class Placement:
         """Where the call was withdrawn for, if it can still go there."""
         if (replica := self.history.destination) and self._finder.suits(replica):
             if replica.spec.model.identity == self._finder.model.identity:
-                return Route(replica, "requeue", self._prefill_tokens())
+                return self._finder.route_to(replica, "requeue", self._prefill_tokens())
             self._start_afresh(self._routing.fleet.pools[pool_key(replica.spec.model)])
         return None
 
     def _route(self) -> Route | None:
-        if route := self._finder.route(self._prefill_tokens()):
+        if route := self._finder.route(self._prefill_tokens(), self._moves.origin(self._unplaced)):
             return route
         # It has lost the replica that it went on at. One that failed it is better than none.
         if not self._failure and (pool := self._finder.pool) and self.history.excuse(pool.slots):
@@ -355,25 +368,38 @@ class Placement:
         )
         return route, self._leg
 
+    def _with_sources(self, route: Route) -> tuple[Route, PrefillLeg | None, dict[int, KVSource]]:
+        """As `_split`, and the sources of the choices that pull from where they last ran."""
+        moves = self._moves.sources(self._unplaced, route.replica, self._routing.fleet)
+        if moves:
+            has_output = any(each.output for each in self._unplaced if each.index in moves)
+            route = moving(route, next(iter(moves.values())), has_output=has_output)
+        taken, leg = self._split(route)
+        return taken, leg, moves if taken is route else {}
+
     def _submit(self, route: Route) -> None:
-        route, leg = self._split(route)
+        route, leg, moves = self._with_sources(route)
         routing, replica, now = self._routing, route.replica, time.monotonic()
         client = routing.fleet.client_of(replica)
-        requests = []
+        submissions: dict[KVSource | None, list[Request]] = {}  # a submission has one source
         for choice in self._unplaced:
             attempt = Attempt(next(routing.request_ids), self, choice, client, replica)
             self._placed[attempt.id] = attempt
-            attempt.pulls = route.source is not None
+            attempt.source = source = moves.get(choice.index, route.source)
             if leg:
-                leg.follow(attempt, 0 if requests else route.prefill_tokens)
+                leg.follow(attempt, 0 if submissions else route.prefill_tokens)
             else:
                 routing.requeuer.queued(attempt, now)
             request = choice.attempt(attempt.id, replica.id, route.reason, now, replica.waits)
-            requests.append(replace(request, kv_source=route.source) if route.source else request)
+            request = replace(request, kv_source=source) if source else request
+            submissions.setdefault(source, []).append(request)
         self._finder.sent(route, self._prefill_tokens())
         self._unplaced.clear()
         self._failure = self.history.destination = None
-        client.submit(replica, requests, route.prefill_tokens, self, requeued=self.history.requeued)
+        backlog = route.prefill_tokens + route.pulled_tokens
+        for requests in submissions.values():
+            client.submit(replica, requests, backlog, self, requeued=self.history.requeued)
+            backlog = 0
         routing.routes[route.reason] += 1
         extra = {"request_id": self.request.label}
         log.debug("Sent to %s (%s).", replica.id, route.reason, extra=extra)

@@ -2,7 +2,8 @@
 
 The `prefix` policy prices each replica in tokens of prefill and takes the cheapest:
 
-    the part of the prompt that it has not cached, weighted
+    the part of the prompt that it has not cached, weighted; what it can restore from a lower tier
+    or pull from a peer counts for the share of computing's time that this takes
   + the prefill that is already waiting there, and a charge for each request there
   + the KV that it lacks for all that prefill
   + a charge if the request's LoRA adapter is in none of its slots
@@ -10,6 +11,8 @@ The `prefix` policy prices each replica in tokens of prefill and takes the cheap
 The weight decides between affinity and balance. A miss costs more than its own wait, since it
 delays the replica's other requests and evicts their prefixes, so the weight is usually high. But
 a prefix that many open calls share is worth copying: one miss is repaid by all of them.
+
+Whatever has chosen the replica, its route then names the peer that is best to pull from, if any.
 """
 
 import math
@@ -21,12 +24,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kv_registry.lookup import Holders
 from kv_registry.prefix_keys import PrefixKey
 from kv_registry.store import MAX_HOLDERS
-from octavo_core.protocol.kv_transfer import KVSource
+from octavo_core.protocol.kv_transfer import Handover, KVSource
+from router.routing.kv_costs import source_of
 from router.routing.pool import Pool, Replica
+from router.routing.supply import Supply
 
 Mask = NDArray[np.bool_]
+Figures = NDArray[np.float64]  # one for each replica of a pool
 
 MISS_WEIGHT = 8
 REQUEST_TOKENS = 64  # the charge for each request that a replica has
@@ -49,6 +56,8 @@ class RouteInput:
     adapter: str = ""  # its digest
     # Only a prefill replica will do. Otherwise one is taken only if no other is eligible.
     for_prefill: bool = False
+    origin: Replica | None = None  # on which it last ran, if that still has its KV
+    distrusted: Collection[str] = ()  # replicas that it must not pull from
 
 
 class Route(NamedTuple):
@@ -63,11 +72,57 @@ def choose(
     policy: str,
     pool: Pool,
     route_input: RouteInput,
-    holders: Mapping[str, int] | None,
+    holders: Holders | None,
     excluded: Collection[str] = (),
 ) -> Route | None:
     """`holders` is Redis's answer, if there is one. Returns None if no replica is eligible."""
-    eligible = (pool.max_lens >= route_input.context_tokens) & pool.supporting(route_input.features)
+    eligible = _eligible(pool, route_input, excluded)
+    if (origin := route_input.origin) and origin.addresses:
+        worker = pool.worker_of(origin)
+        slot = pool.slots.get(worker.id) if worker and worker is not origin else None
+        if slot is not None and eligible[slot]:
+            last_block = min(route_input.prefill_tokens, pool.model.block_size)
+            return Route(pool.replicas[slot], "reattached", last_block)
+        if (alike := eligible & pool.layouts.get(origin.layout, False)).any():
+            eligible = alike
+    if (count := int(np.count_nonzero(eligible))) == 0:
+        return None
+    if count > 1 and policy == "prefix" and holders is not None:
+        supply = Supply(pool, holders, route_input.distrusted)
+        return _cheapest(pool, route_input, supply, eligible)
+    slot, reason = _without_index(policy, pool, route_input, eligible, count)
+    return route_to(pool.replicas[slot], reason, pool, route_input, holders)
+
+
+def route_to(
+    replica: Replica, reason: str, pool: Pool, route_input: RouteInput, holders: Holders | None
+) -> Route:
+    """The route to a replica that was chosen without regard to who holds the prompt."""
+    tokens = route_input.prefill_tokens
+    if not pool.has_peers:
+        return Route(replica, reason, tokens)
+    if holders is None:
+        holders = pool.recent.holders(route_input.prefix_keys)
+    supply = Supply(pool, holders, route_input.distrusted)
+    held = supply.held(replica)
+    source, pulled = _pull(supply, replica, held)
+    return Route(replica, reason, tokens - held - pulled, source, pulled)
+
+
+def _pull(supply: Supply, replica: Replica, expected: int) -> tuple[KVSource | None, int]:
+    """The replica's source, and what that adds to the tokens that it is expected to hold.
+
+    Even if that is nothing: it may be expected to hold them because they are being pulled.
+    """
+    if (offer := supply.best_offer(replica, supply.held(replica))) is None:
+        return None, 0
+    return source_of(offer.source, Handover.PREFIX), max(0, offer.tokens - expected)
+
+
+def _eligible(pool: Pool, route_input: RouteInput, excluded: Collection[str]) -> Mask:
+    eligible: Mask = (pool.max_lens >= route_input.context_tokens) & pool.supporting(
+        route_input.features
+    )
     for replica_id in excluded:
         if replica_id in pool.slots:
             eligible[pool.slots[replica_id]] = False
@@ -77,16 +132,17 @@ def choose(
         eligible &= ~pool.decodes
     elif pool.prefill_replicas and (decoders := eligible & pool.decodes).any():
         eligible = decoders
-    count = np.count_nonzero(eligible)
-    if count == 0:
-        return None
+    return eligible
+
+
+def _without_index(
+    policy: str, pool: Pool, route_input: RouteInput, eligible: Mask, count: int
+) -> tuple[int, str]:
     if count == 1:
         slot, reason = int(eligible.argmax()), "only"
     elif policy == "round-robin":
         pool.turn += 1
         slot, reason = int(np.flatnonzero(eligible)[pool.turn % count]), policy
-    elif policy == "prefix" and holders is not None:
-        return _cheapest(pool, route_input, holders, eligible)
     else:
         near = _near_their_slot(pool, route_input, eligible) if route_input.adapter else eligible
         if policy == "least-loaded" or not route_input.prefix_keys:
@@ -96,7 +152,7 @@ def choose(
             slot, reason = _hash_with_bounded_load(pool, route_input, near)
         if np.count_nonzero(near) < count:
             reason = "adapter"
-    return Route(pool.replicas[slot], reason, route_input.prefill_tokens)
+    return slot, reason
 
 
 def _slot_charges(pool: Pool, adapter: str) -> NDArray[np.int_]:
@@ -111,10 +167,10 @@ def _near_their_slot(pool: Pool, route_input: RouteInput, eligible: Mask) -> Mas
     return near
 
 
-def _cheapest(
-    pool: Pool, route_input: RouteInput, holders: Mapping[str, int], eligible: Mask
-) -> Route:
-    depths = _cached_depths(pool, route_input, holders, eligible)
+def _cheapest(pool: Pool, route_input: RouteInput, supply: Supply, eligible: Mask) -> Route:
+    tokens, block_size = route_input.prefill_tokens, pool.model.block_size
+    on_device = _cached_depths(pool, route_input, supply.holders.device, eligible)
+    depths, restoring = _with_lower_tiers(pool, supply, on_device, eligible)
     deepest = depths.max()
     copies = int(np.count_nonzero(depths == deepest))
     weight: float = MISS_WEIGHT
@@ -124,31 +180,64 @@ def _cheapest(
         lead = random.getrandbits(64)  # or the same replicas would win every tie
         if copies >= MAX_HOLDERS:  # only a sample is known, so take it to be everywhere
             depths[:] = deepest
-    misses = route_input.prefill_tokens - depths * pool.model.block_size
-    cost = (
-        weight * misses
-        + pool.backlog
-        + REQUEST_TOKENS * pool.requests
-        + QUEUED_TOKENS * np.maximum(0, pool.requests + 1 - pool.max_seqs)
-        + np.maximum(0, pool.backlog + misses - pool.free_tokens)
-    )
+    held = depths * block_size
+    work = needs_room = tokens - held
+    if restoring is not None:
+        work, needs_room = work + restoring, tokens - on_device * block_size
+    if pool.has_peers and (savings := supply.pull_savings(held)) is not None:
+        work = work - savings
+    cost = weight * work + _load(pool, needs_room)
     charges = _slot_charges(pool, route_input.adapter) if route_input.adapter else None
     if charges is not None:
         cost += charges
     tied = eligible & (cost < cost[eligible].min() + REQUEST_TOKENS)
     slot = int(_scores(pool, lead, tied).argmax())
+    replica, has = pool.replicas[slot], int(held[slot])
+    source, pulled = _pull(supply, replica, has) if pool.has_peers else (None, 0)
     if deepest and depths[slot] == deepest:
-        reason = "prefix"
+        reason = "restore" if restoring is not None and restoring[slot] else "prefix"
     elif charges is not None and charges[slot] < charges[eligible].max():
         reason = "adapter"
+    elif pulled:
+        reason = "pull"
     else:
         reason = "hash" if not deepest and np.count_nonzero(tied) > 1 else "load"
-    return Route(pool.replicas[slot], reason, int(misses[slot]))
+    return Route(replica, reason, tokens - has - pulled, source, pulled)
+
+
+def _load(pool: Pool, needs_room: Figures) -> Figures:
+    """What each replica's other work adds to the price of a prompt that needs so much new KV."""
+    return (
+        pool.backlog
+        + REQUEST_TOKENS * pool.requests
+        + QUEUED_TOKENS * np.maximum(0, pool.requests + 1 - pool.max_seqs)
+        + np.maximum(0, pool.backlog + needs_room - pool.free_tokens)
+    )
+
+
+def _with_lower_tiers(
+    pool: Pool, supply: Supply, on_device: Figures, eligible: Mask
+) -> tuple[Figures, Figures | None]:
+    """Each replica's depth over all its tiers, and the time to restore that, in tokens."""
+    _, host, disk = supply.holders
+    if not (host or disk):
+        return on_device, None
+    depths, restoring, block_size = (
+        on_device.copy(),
+        np.zeros(len(on_device)),
+        pool.model.block_size,
+    )
+    for replica_id in host.keys() | disk.keys():
+        if (slot := pool.slots.get(replica_id)) is not None and eligible[slot]:
+            replica = pool.replicas[slot]
+            tokens, seconds = supply.restorable(replica, int(on_device[slot]) * block_size)
+            depths[slot], restoring[slot] = tokens // block_size, seconds * replica.rates.compute
+    return depths, restoring
 
 
 def _cached_depths(
     pool: Pool, route_input: RouteInput, holders: Mapping[str, int], eligible: Mask
-) -> NDArray[np.float64]:
+) -> Figures:
     """The blocks of the prompt that each replica has cached, or is about to."""
     depths = np.zeros(len(pool.replicas))
     for known in (holders, pool.prefixes.holders(route_input.prefix_keys)):

@@ -25,6 +25,9 @@ from octavo_core.protocol.adapters import AdapterSpec, ReplicaAdapters
 from octavo_core.protocol.kv_transfer import Role
 from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
 from router.routing.kv_costs import RateEstimator
+from router.routing.recent_prefixes import RecentPrefixes
+
+SUSPECT_SECONDS = 60.0  # after a replica has failed a call, nobody is told to pull its KV
 
 
 class ServedModel(NamedTuple):
@@ -59,6 +62,10 @@ class Replica:
         self.leaving = False  # for good: one that comes back has a new id
         self.failed_at = 0.0  # when it last failed a call, by the wall clock
         self.prompted_at = -math.inf  # when this router last gave it a prompt for its role's sake
+        self.was_ejected = False  # and has passed no probe since
+        self.layout = spec.kv.layout if spec.kv else ""
+        self.addresses = spec.kv.addresses if spec.kv else ()
+        self.sending_until = 0.0  # when it should have sent the KV that this router has asked for
         self.waits = WaitClock()
         self._estimator = RateEstimator(spec)
         self.rates = self._estimator.estimate(None, 0.0)
@@ -67,7 +74,7 @@ class Replica:
         self._others = self._others_prefill = 0
         self.own_incoming = 0  # of this router's prefill here, what prefill replicas are to send
         self._free_tokens = spec.num_blocks // len(spec.kv_groups) * spec.model.block_size
-        self._column = np.zeros(3)
+        self._column, self._rate_column = np.zeros(3), np.zeros(2)
         self.load = Load(  # as last reported
             replica_id=spec.id,
             running=0,
@@ -93,10 +100,24 @@ class Replica:
         """Other routers' requests whose KV is on its way, going by their share of all."""
         return self.load.loading * self._others / max(1, self.requests)
 
+    @property
+    def is_sound(self) -> bool:
+        """Whether its KV can be trusted. A bad block would fail every request that pulled it."""
+        is_suspected = self.failed_at and time.time() - self.failed_at < SUSPECT_SECONDS
+        return not (self.was_ejected or is_suspected)
+
+    @property
+    def can_send(self) -> bool:
+        return (not self.leaving or self.load.draining) and self.is_sound
+
+    def expect_to_send(self, seconds: float) -> None:
+        self.sending_until = max(self.sending_until, time.monotonic()) + seconds
+
     def bind(self, column: np.ndarray) -> None:
-        """Keep (requests, backlog, free tokens) in this view of a pool's table from now on."""
-        self._column = column
+        """Keep its figures in this view of a pool's table from now on."""
+        self._column, self._rate_column = column[:3], column[3:]
         self._write()
+        self._write_rates()
 
     def add(self, requests: int, prefill_tokens: int) -> None:
         """Count this router's work as it is sent, and with negative numbers as it is done."""
@@ -110,6 +131,7 @@ class Replica:
         self.waits.report(load.blocked_by, load.next_tenant, now)
         if load.kv_rates:
             self.rates = self._estimator.estimate(load.kv_rates, now)
+            self._write_rates()
         total = load.running + load.waiting
         self._others = max(0, total - max(0, self._own - unseen_requests))
         # A step's worth is done by the time that the report is used.
@@ -148,6 +170,9 @@ class Replica:
     def _write(self) -> None:
         backlog = self._own_prefill + self._others_prefill
         self._column[:] = self._own + self._others, backlog, self._free_tokens
+
+    def _write_rates(self) -> None:
+        self._rate_column[:] = self.rates.compute, self.rates.compute / self.rates.peer
 
 
 @dataclass(frozen=True, slots=True)
@@ -211,7 +236,9 @@ class Pool:
     def __init__(self, model: ModelSpec) -> None:
         self.model = model
         self.prefixes = OpenPrefixes()
+        self.recent = RecentPrefixes()
         self.turn = 0  # of round-robin
+        self._leaving: Sequence[Replica] = []
         self.set_replicas([])
 
     def set_replicas(self, replicas: Sequence[Replica]) -> None:
@@ -223,8 +250,14 @@ class Pool:
         self.decodes = np.array([replica.decodes for replica in replicas], np.bool_)
         self.prefill_replicas = [replica for replica in replicas if not replica.decodes]
         self._feature_sets = {replica.spec.features for replica in replicas}
-        table = np.zeros((3, len(replicas)))
-        self.requests, self.backlog, self.free_tokens = table
+        self.layouts = {
+            layout: np.array([replica.layout == layout for replica in replicas], np.bool_)
+            for layout in {replica.layout for replica in replicas if replica.layout}
+        }
+        self._index_sources()
+        table = np.zeros((5, len(replicas)))
+        # A pull cost is the time to pull a token, as a share of the time to compute it.
+        self.requests, self.backlog, self.free_tokens, self.compute_rates, self.pull_costs = table
         for slot, replica in enumerate(replicas):
             replica.bind(table[:, slot])
         if replicas:
@@ -234,6 +267,24 @@ class Pool:
             self.model = replace(
                 replicas[0].spec.model, max_model_len=context, aliases=tuple(aliases)
             )
+
+    def set_leaving(self, leaving: Sequence[Replica]) -> None:
+        """Those that take no more requests, but are still attached and may send their KV."""
+        if leaving != self._leaving:
+            self._leaving = leaving
+            self._index_sources()
+
+    def _index_sources(self) -> None:
+        everyone = (*self._leaving, *self.replicas)
+        self.sources = {replica.id: replica for replica in everyone if replica.addresses}
+        self._workers = {(each.layout, each.addresses): each for each in self.sources.values()}
+        self.has_peers = bool(self.sources) and len(everyone) > 1
+        kv_specs = (replica.spec.kv for replica in everyone)
+        self.has_tiers = any(kv and (kv.host_blocks or kv.disk_blocks) for kv in kv_specs)
+
+    def worker_of(self, replica: Replica) -> Replica | None:
+        """The replica that its worker now is: itself, or a successor under a new id."""
+        return self._workers.get((replica.layout, replica.addresses))
 
     def supporting(self, features: frozenset[str]) -> NDArray[np.bool_]:
         """Which replicas have all of these features. Replicas seldom differ in theirs."""

@@ -13,8 +13,10 @@ from octavo_core.settings.router import RouterSettings
 from router.routing.adapter_catalog import KnownAdapter
 from router.routing.attempts import History
 from router.routing.fleet import Fleet, pool_key
-from router.routing.policy import Route, RouteInput, choose
+from router.routing.kv_costs import can_pull
+from router.routing.policy import Route, RouteInput, choose, route_to
 from router.routing.pool import AdapterSlot, Pool, Replica
+from router.routing.supply import Supply
 
 # Models that agree in these accept the same inputs, and make the same prompts of them.
 _input_format = attrgetter("tokenizer_digest", "template_kwargs", "vocab_size")
@@ -37,6 +39,7 @@ class RouteFinder:
         self._lookup = lookup
         self._settings = settings
         self._history = history
+        self._goes_by_index = settings.routing_policy == "prefix"
         self._key = pool_key(self.model)
         self._prefix_keys = (
             indexed_prefixes(first.prompt_hashes) if first.sampling.prompt_logprobs is None else []
@@ -58,26 +61,34 @@ class RouteFinder:
         return pool if pool and pool.serves(self._digest) else None
 
     async def look_up_prefix(self) -> None:
-        if self._lookup is None or (pool := self.pool) is None or len(pool.replicas) < 2:
-            self._holders = None
-        else:
-            keys = self._prefix_keys
-            self._holders = await self._lookup.find(keys) if keys else Holders()
+        """Ask Redis, if the answer could decide on a replica or on a source."""
+        self._holders = None
+        if self._lookup is None or (pool := self.pool) is None:
+            return
+        if pool.has_peers or (self._goes_by_index and len(pool.replicas) > 1):
+            keys, tiers = self._prefix_keys, pool.has_tiers
+            self._holders = await self._lookup.find(keys, lower_tiers=tiers) if keys else Holders()
 
-    def route(self, prefill_tokens: int) -> Route | None:
-        """The policy's choice within the call's own pool."""
+    def route(self, prefill_tokens: int, origin: Replica | None = None) -> Route | None:
+        """The policy's choice within the call's own pool. `origin` is where it last ran."""
         if (pool := self.pool) is None:
             return None
-        route_input = RouteInput(
+        route_input, policy = self._input(prefill_tokens, origin), self._settings.routing_policy
+        return choose(policy, pool, route_input, self._holders, self._excluded())
+
+    def route_to(self, replica: Replica, reason: str, prefill_tokens: int) -> Route:
+        pool = self._fleet.pools[self._key]
+        return route_to(replica, reason, pool, self._input(prefill_tokens), self._holders)
+
+    def _input(self, prefill_tokens: int, origin: Replica | None = None) -> RouteInput:
+        return RouteInput(
             prefill_tokens=prefill_tokens,
             context_tokens=self._context_tokens,
             prefix_keys=self._prefix_keys,
             features=self._features,
             adapter=self._digest,
-        )
-        policy = self._settings.routing_policy
-        return choose(
-            policy, pool, route_input, self._holders and self._holders.device, self._excluded()
+            origin=origin,
+            distrusted=self._history.distrusted,
         )
 
     def route_prefill(self, request: Request, unfit: Collection[str] = ()) -> Route | None:
@@ -91,9 +102,10 @@ class RouteFinder:
             features=needed_features([request]),
             adapter=self._digest,
             for_prefill=True,
+            distrusted=self._history.distrusted,
         )
         excluded = self._excluded().union(unfit)
-        return choose("prefix", pool, route_input, (self._holders or Holders()).device, excluded)
+        return choose("prefix", pool, route_input, self._known_holders(pool), excluded)
 
     def other_pool(self) -> Pool | None:
         """Another identity of the call's model, with a replica that has not turned it down."""
@@ -129,19 +141,38 @@ class RouteFinder:
             self._fleet.check_adapter_can_come(self._adapter, pool.replicas)
 
     def tokens_cached_on(self, replica: Replica) -> int:
-        return (self._holders or Holders()).device.get(replica.id, 0) * self.model.block_size
+        pool = self._fleet.pools.get(self._key)
+        return Supply(pool, self._holders, ()).held(replica) if pool and self._holders else 0
+
+    def cost_of_taking(self, origin: Replica, target: Replica) -> float:
+        """The time to get a token that is cached on `origin`, as a share of computing it."""
+        is_trusted = origin.can_send and origin.id not in self._history.distrusted
+        if not (is_trusted and can_pull(target.spec, origin.spec)):
+            return 1.0
+        return min(1.0, target.rates.compute / target.rates.peer)
+
+    def note_computed(self, replica: Replica) -> None:
+        """The replica has the call's prompt. That is worth remembering if Redis does not."""
+        if self._holders is None and (pool := self._fleet.pools.get(self._key)) and pool.has_peers:
+            pool.recent.add(self._prefix_keys, replica.id)
+
+    def _known_holders(self, pool: Pool) -> Holders:
+        return self._holders or pool.recent.holders(self._prefix_keys)
 
     def sent(self, route: Route, prefill_tokens: int) -> None:
         """Keep the call among the open prefixes and adapters of its latest replica."""
         # Hashing does not know what is cached, but has chosen the place where it would be.
-        is_guess = route.reason == "hash" and self._holders is None
-        self.cached_tokens = prefill_tokens - (0 if is_guess else route.prefill_tokens)
+        is_guess = route.reason == "hash" and self._holders is None and not route.source
+        lacking = 0 if is_guess else route.prefill_tokens + route.pulled_tokens
+        self.cached_tokens = prefill_tokens - lacking
         self.close()
+        pool = self._fleet.pools[self._key]
+        if route.source and (source := pool.sources.get(route.source.replica_id)):
+            source.expect_to_send(route.pulled_tokens / route.replica.rates.peer)
         if self._digest:
             self._adapter_counted_on = route.replica
             route.replica.add_adapter_calls(self._digest, 1)
-        if self._lookup:
-            pool = self._fleet.pools[self._key]
+        if self._lookup and self._goes_by_index:
             self._counted_in = pool, route.replica.id
             pool.prefixes.add(self._prefix_keys, route.replica.id)
 

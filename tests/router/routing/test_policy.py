@@ -4,15 +4,22 @@ from dataclasses import replace
 
 import pytest
 
+from kv_registry.lookup import Holders
 from kv_registry.prefix_keys import indexed_prefixes
 from octavo_core.protocol.adapters import ReplicaAdapters
 from octavo_core.protocol.hashing import hash_blocks
 from octavo_core.protocol.replica import Load, ModelSpec, ReplicaSpec
-from router.routing.policy import RouteInput, choose
+from router.routing import policy as choosing
+from router.routing.policy import RouteInput
 from router.routing.pool import Pool, Replica
 
 MODEL = ModelSpec(name="m", identity="i", vocab_size=1000, max_model_len=8192, block_size=16)
 POLICIES = ["prefix", "hash-only", "least-loaded", "round-robin"]
+
+
+def choose(policy, pool, asked, on_devices, excluded=()):
+    holders = None if on_devices is None else Holders(on_devices)
+    return choosing.choose(policy, pool, asked, holders, excluded)
 
 
 def replica(name, max_num_seqs=256, max_model_len=8192):
