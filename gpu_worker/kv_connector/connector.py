@@ -236,7 +236,6 @@ class RankConnector:
 
     def leave(self, seconds: float, awaits_peers: bool) -> None:
         deadline = time.monotonic() + seconds
-        self._detach()
         self._save(deadline)  # peers are served meanwhile
         if self._transport and self.address:
             quiet = HANDOVER_SECONDS if awaits_peers else QUIET_SECONDS

@@ -20,13 +20,11 @@ from torch import Tensor
 from gpu_worker.kv_connector.entries import Bytes
 from gpu_worker.kv_connector.memory import Mark, PendingCopy
 from gpu_worker.platform.copies import Event, to_device
+from gpu_worker.platform.device import make_current
 from octavo_core.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-# PyTorch's pinned allocator rounds up to a power of two and keeps what is freed. That suits a
-# buffer of up to this size, which comes and goes. A larger one is pinned where it lies.
-CACHED_BYTES = 64 * 2**20
 BOUNCE_BYTES = 16 * 2**20  # of pinned memory, for copies to and from buffers that are not
 
 
@@ -48,13 +46,10 @@ class GpuMemory:
         self._sender.start()
 
     def host_buffer(self, blocks: int) -> Bytes:
+        """It is pinned where it lies, since PyTorch's allocator rounds up to a power of two."""
         size = blocks * self._pool.shape[1]
-        if size <= CACHED_BYTES:
-            with torch.cuda.device(self._pool.device):
-                return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
         buffer, runtime = np.empty(size, np.uint8), torch.cuda.cudart()  # type: ignore[no-untyped-call]
-        with torch.cuda.device(self._pool.device):
-            error = int(runtime.cudaHostRegister(buffer.ctypes.data, size, 0))
+        error = int(runtime.cudaHostRegister(buffer.ctypes.data, size, 0))
         if error:
             raise StartupError(
                 f"{size / 2**30:.2f} GiB of host memory could not be pinned for KV (CUDA error "
@@ -86,6 +81,7 @@ class GpuMemory:
         return staged.copy
 
     def _send_staged(self) -> None:
+        make_current(self._pool.device)
         while staged := self._queue.get():
             try:
                 with staged.copy.running():
@@ -124,11 +120,12 @@ class GpuMemory:
 
     def _through_pinned(self, buffers: Sequence[Bytes]) -> list[tuple[slice, Sequence[Bytes]]]:
         """Runs of the buffers, each with the pinned ones to copy by: itself, if it can be."""
-        with torch.cuda.device(self._pool.device):
-            if all(each.flags.writeable and torch.from_numpy(each).is_pinned() for each in buffers):
-                return [(slice(None), buffers)] if buffers else []
-        most = min(len(buffers), max(1, BOUNCE_BYTES // self._pool.shape[1]))
-        bounce = list(self.host_buffer(most).reshape(most, -1))
+        make_current(self._pool.device)  # or a new thread would open a context on the first GPU
+        if all(each.flags.writeable and torch.from_numpy(each).is_pinned() for each in buffers):
+            return [(slice(None), buffers)] if buffers else []
+        block_bytes = self._pool.shape[1]
+        most = min(len(buffers), max(1, BOUNCE_BYTES // block_bytes))
+        bounce = list(torch.empty(most, block_bytes, dtype=torch.uint8, pin_memory=True).numpy())
         starts = range(0, len(buffers), most)
         return [(slice(start, start + most), bounce[: len(buffers) - start]) for start in starts]
 

@@ -16,7 +16,7 @@ import numpy as np
 from gpu_worker.kv_connector.entries import Bytes, Entry
 from gpu_worker.kv_connector.host_tier import HostTier
 from gpu_worker.kv_connector.memory import BlockMemory, Mark, PendingCopy
-from gpu_worker.kv_connector.tiers import Read, TieredStore, batch_blocks, batches, lay_out
+from gpu_worker.kv_connector.tiers import Read, TieredStore, batches, lay_out, new_scratch
 from gpu_worker.kv_connector.transport import PeerFailed, Transport
 from octavo_core.protocol.kv_transfer import KVLoad, KVLoaded, Tier
 
@@ -96,7 +96,7 @@ class Load:
         if not places:
             return
         keys = [self.entries[place].key for place in places]
-        scratch = self._memory.host_buffer(batch_blocks(self._shape))
+        scratch = new_scratch(self._shape)
         for batch in self._batches(places):
             buffers = lay_out(self._shape, keys[batch], scratch)
             found = read(keys[batch], buffers)

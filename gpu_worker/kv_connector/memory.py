@@ -21,7 +21,7 @@ class BlockMemory(Protocol):
     """Buffers hold their blocks one after another. No copy makes a step wait for a slow link."""
 
     def host_buffer(self, blocks: int) -> Bytes:
-        """Host memory that copies are quickest to and from."""
+        """At start-up: host memory that copies are quickest to and from."""
 
     def mark(self) -> Mark:
         """From the steps' thread. The end of all that has been launched so far."""

@@ -9,11 +9,16 @@ import time
 from collections.abc import Sequence
 from itertools import accumulate, compress
 
-import numpy as np
-
 from gpu_worker.kv_connector.entries import Bytes, Key
 from gpu_worker.kv_connector.host_tier import HostTier
-from gpu_worker.kv_connector.tiers import Disk, TieredStore, batch_blocks, batches, lay_out
+from gpu_worker.kv_connector.tiers import (
+    Disk,
+    TieredStore,
+    batch_blocks,
+    batches,
+    lay_out,
+    new_scratch,
+)
 from octavo_core.protocol.kv_transfer import Tier
 
 log = logging.getLogger(__name__)
@@ -30,7 +35,7 @@ class Spiller:
         self._thread.start()
 
     def _spill(self) -> None:
-        scratch = self._scratch()
+        scratch = new_scratch(self._shape)
         while due := self._host.due_to_spill(batch_blocks(self._shape)):
             entries = [entry for entry, _ in due]
             try:
@@ -56,7 +61,7 @@ class Spiller:
         entries = entries[: sum(end <= self._disk.capacity for end in ends)]
         keys = [key for key, _ in reversed(entries)]
         self._disk.touch(keys)  # so that those it lacks push out others
-        self._write(entries, self._scratch(), deadline)
+        self._write(entries, new_scratch(self._shape), deadline)
         self._disk.touch(keys)
         saved = sum(key in self._disk for key in keys)
         log.info(
@@ -72,15 +77,12 @@ class Spiller:
             if time.monotonic() >= deadline:
                 return
             buffers = lay_out(self._shape, keys[batch], scratch)
-            self._spoiled = []
+            self._spoiled.clear()
             found = self._store.read_above_disk(keys[batch], buffers)
             whole = [(*entry, each) for entry, each in zip(lacking[batch], buffers, strict=True)]
             self._disk.write(list(compress(whole, found)))
             if self._spoiled:
                 self._disk.forget(self._spoiled[:])
-
-    def _scratch(self) -> Bytes:
-        return np.empty(batch_blocks(self._shape) * self._shape.block_bytes, np.uint8)
 
     def join(self, seconds: float) -> None:
         """Once the host tier is closed."""

@@ -137,6 +137,11 @@ def batches(shape: Shape, keys: Sequence[Key]) -> Iterator[slice]:
         yield slice(start, len(keys))
 
 
+def new_scratch(shape: Shape) -> Bytes:
+    """Room for any batch."""
+    return np.empty(batch_blocks(shape) * shape.block_bytes, np.uint8)
+
+
 def lay_out(shape: Shape, keys: Sequence[Key], scratch: Bytes) -> list[Bytes]:
     """A buffer for each, cut from the start of `scratch`."""
     buffers, end = [], 0

@@ -1,5 +1,7 @@
 """Real models with tiers. After a restore, every logprob has the bits of an undisturbed run."""
 
+import subprocess
+import sys
 from contextlib import closing
 from functools import partial
 from unittest.mock import Mock
@@ -139,16 +141,16 @@ def test_an_entry_holds_nothing_of_what_its_blocks_held_before(start):
 
 @pytest.mark.slow
 def test_many_prompts_in_a_tight_pool_and_tight_tiers_never_mix(start, tmp_path):
-    """Each turn of each chat ends in a marker of its own."""
+    """Each turn adds a marker of its own to each chat."""
     chats = random_prompts([50 + i for i in range(12)])
-    turns = [[[*chat, *[turn] * 9] for chat in chats] for turn in range(3)]
+    turns = [[[*chat, *[i] * 9 * turn] for i, chat in enumerate(chats)] for turn in range(3)]
     with start() as llm:
         expected = [generate(llm, prompts)[1] for prompts in turns]
         size = 3 * runner_of(llm).model_forward.pool.blocks.nbytes / 2**30
     with always_load(start(kv_offloading_size=size, kv_disk_path=str(tmp_path))) as llm:
         hits, made = zip(*(generate(llm, prompts) for prompts in turns), strict=True)
     assert list(made) == expected
-    assert sum(map(bool, hits[2])) > 4  # more than the pool holds
+    assert sum(map(bool, hits[2])) > 8  # more than the pool holds
 
 
 def test_an_adapters_prefix_comes_back_to_it_alone(tiny_folder, tmp_path):
@@ -176,6 +178,17 @@ def test_a_draft_model_computes_its_own_kv_for_loaded_blocks(tiny_folder):
     drafting = [(each.drafted[0], each.counts[0]) for each in results if each.drafted.any()]
     assert drafting
     assert all(tokens == drafts + 1 for drafts, tokens in drafting)
+
+
+@pytest.mark.slow
+def test_a_program_that_never_closes_its_llm_still_saves_to_disk(tiny_folder, tmp_path):
+    settings, prompts = SETTINGS | {"kv_disk_path": str(tmp_path)}, random_prompts([75])
+    program = f"import octavo; llm = octavo.LLM({str(tiny_folder)!r}, **{settings}); "
+    program += f"llm.generate({prompts}, octavo.SamplingParams(max_tokens=1))"
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+    assert b"Traceback" not in ended.stderr
+    with LLM(str(tiny_folder), **settings) as llm:
+        assert generate(llm, prompts)[0] == [72]
 
 
 def served(folder, **settings):
