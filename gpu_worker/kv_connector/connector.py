@@ -13,20 +13,27 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate
 
 import numpy as np
 
 from gpu_worker.kv_connector.directory import Directory
 from gpu_worker.kv_connector.entries import Entry, Key, Shape, pack
-from gpu_worker.kv_connector.host_tier import Changed, HostEntry, HostTier
-from gpu_worker.kv_connector.load import Load
+from gpu_worker.kv_connector.eviction import save_evicted
+from gpu_worker.kv_connector.host_tier import Changed, HostTier
+from gpu_worker.kv_connector.load import NO_TRANSPORT, Load
 from gpu_worker.kv_connector.memory import BlockMemory
 from gpu_worker.kv_connector.spill import Spiller
 from gpu_worker.kv_connector.tier_reports import Report, TierReports
 from gpu_worker.kv_connector.tiers import Disk, Padding, TieredStore
 from gpu_worker.kv_connector.transport import PeerFailed, Transport
-from octavo_core.protocol.kv_transfer import KVChanges, KVHoldings, KVLoaded, KVQuery, KVReport
+from octavo_core.protocol.kv_transfer import (
+    KVChanges,
+    KVHoldings,
+    KVLoaded,
+    KVQuery,
+    KVReport,
+    Tiers,
+)
 from octavo_core.protocol.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -130,37 +137,9 @@ class RankConnector:
                 running.cancel()
 
     def _evict(self, entries: list[Entry], loads: Sequence[Load]) -> None:
-        if host := self._host:
-            for load in loads:  # or the room for one prefix might be made at the other's cost
-                host.touch(entry.key for entry in reversed(load.entries))
-            reserved = host.reserve(entries)
-            try:
-                self._copy_out(host, self._leave_to_loads(host, reserved, loads))
-            finally:
-                if dropped := [kept for _, kept in reserved if not kept.filled]:
-                    host.remove(dropped)
+        if self._host:
+            save_evicted(entries, loads, self._host, self._memory)
         self._directory.remove(entry.block_ids[0] for entry in entries)
-
-    @staticmethod
-    def _leave_to_loads(
-        host: HostTier, reserved: list[tuple[Entry, HostEntry]], loads: Sequence[Load]
-    ) -> list[tuple[Entry, HostEntry]]:
-        """A load saves what only it will overwrite, beside the steps. Returns the rest."""
-        for load in loads:
-            blocks = {block for entry in load.entries for block in entry.block_ids}
-            own = [(entry, kept) for entry, kept in reserved if blocks.issuperset(entry.block_ids)]
-            for entry, kept in own:
-                load.evictions += zip(entry.block_ids, host.buffers(kept), strict=True)
-            host.filling((kept for _, kept in own), load.evicted)
-        return [(entry, kept) for entry, kept in reserved if not kept.filled]
-
-    def _copy_out(self, host: HostTier, reserved: list[tuple[Entry, HostEntry]]) -> None:
-        room = self._memory.room_to_evict()
-        ends = accumulate(len(kept.slots) for _, kept in reserved)
-        if fitting := reserved[: sum(end <= room for end in ends)]:
-            block_ids = [block for entry, _ in fitting for block in entry.block_ids]
-            buffers = [buffer for _, kept in fitting for buffer in host.buffers(kept)]
-            host.filling([kept for _, kept in fitting], self._memory.evict(block_ids, buffers))
 
     def _forget(self, names: Sequence[bytes]) -> None:
         keys = [Key(group, name) for name in names for group in self._shape.all_groups]
@@ -195,7 +174,7 @@ class RankConnector:
         self._detach()
         with self._reporting:
             report(KVReport(inventory=[pack(self._directory.inventory())]))
-            self._report = report
+            self._report = partial(report)  # a new object, even if the caller's is not
         if self._host:
             self._tier_reports.attach(self.store, report)
 
@@ -210,29 +189,43 @@ class RankConnector:
             load.join()
 
     def ask(self, query: KVQuery) -> None:
-        answer = partial(self._answer, query, self._report)
-        if query.peer:
-            threading.Thread(target=answer, name="kv-query", daemon=True).start()
-        else:
-            answer()
+        report = self._report
+        if not query.peer:
+            self._answer(query, report)
+            return
+        asking = threading.Thread(
+            target=self._answer, args=[query, report], name="kv-query", daemon=True
+        )
+        try:
+            asking.start()
+        except RuntimeError as fault:  # the process may have no more threads
+            self._send(self._unanswered(query, str(fault)), report)
 
     def _answer(self, query: KVQuery, report: Report) -> None:
-        tiers, error = np.zeros((self._shape.groups + 1) * len(query.names), np.uint8), ""
         try:
-            if not query.peer:
-                tiers = self.store.holdings(query.names)
-            elif self._transport:
-                tiers = self._transport.ask(query.peer[self._shard], query.names, query.waits)
-            else:
-                error = "this worker has no transport to its peers"
+            answer = KVHoldings(id=query.id, tiers=self._holdings(query))
         except PeerFailed as failure:
-            error = str(failure)
+            answer = self._unanswered(query, str(failure))
         except Exception as fault:
             log.exception("A query about KV has failed, so its prefix will be computed.")
-            error = f"{type(fault).__name__}: {fault}"
+            answer = self._unanswered(query, f"{type(fault).__name__}: {fault}")
+        self._send(answer, report)
+
+    def _holdings(self, query: KVQuery) -> Tiers:
+        if not query.peer:
+            return self.store.holdings(query.names)
+        if not self._transport:
+            raise PeerFailed(NO_TRANSPORT)
+        return self._transport.ask(query.peer[self._shard], query.names, query.waits)
+
+    def _unanswered(self, query: KVQuery, error: str) -> KVHoldings:
+        nothing = np.zeros((self._shape.groups + 1) * len(query.names), np.uint8)
+        return KVHoldings(id=query.id, tiers=nothing, error=error)
+
+    def _send(self, answer: KVHoldings, report: Report) -> None:
         with self._reporting:
-            if self._report is report:
-                report(KVReport(holdings=[KVHoldings(id=query.id, tiers=tiers, error=error)]))
+            if self._report is report:  # else an earlier scheduler asked
+                report(KVReport(holdings=[answer]))
 
     def leave(self, seconds: float, awaits_peers: bool) -> None:
         deadline = time.monotonic() + seconds

@@ -28,6 +28,9 @@ class HostEntry:
     uses: int = 0
 
 
+Reserved = list[tuple[Entry, HostEntry]]  # each in the pool, and its slots
+
+
 class HostTier:
     def __init__(
         self, shape: Shape, memory: BlockMemory, capacity: int, changed: Changed, young: int
@@ -61,12 +64,12 @@ class HostTier:
 
     # ---- Storing ----
 
-    def reserve(self, entries: Sequence[Entry]) -> list[tuple[Entry, HostEntry]]:
+    def reserve(self, entries: Sequence[Entry]) -> Reserved:
         """Slots for those that it lacks, the last first, as far as there is room.
 
         The caller must pass each to `filling` or to `remove`.
         """
-        reserved: list[tuple[Entry, HostEntry]] = []
+        reserved: Reserved = []
         changes: list[tuple[Key, int]] = []
         keys = dict.fromkeys(entry.key for entry in entries)
         with self._lock:

@@ -22,6 +22,8 @@ from octavo_core.protocol.kv_transfer import KVLoad, KVLoaded, Tier
 
 log = logging.getLogger(__name__)
 
+NO_TRANSPORT = "this worker has no transport to its peers"
+
 
 class _Stopped(Exception):
     """The load was cancelled, or its time is up."""
@@ -38,8 +40,8 @@ class Load:
     ) -> None:
         self.id = order.id
         self.entries = list(store.shape.unpack(order.entries))
-        # What its blocks held is first copied to these host buffers, which spares the steps that.
-        self.evictions: list[tuple[int, Bytes]] = []
+        # By block: the host slot to which it first copies what the block held.
+        self.evictions: dict[int, Bytes] = {}
         self.evicted = PendingCopy()
         self._order, self._shard = order, shard
         self._store, self._shape, self._memory = store, store.shape, memory
@@ -69,7 +71,7 @@ class Load:
         try:
             with self.evicted.running():
                 after.wait()
-                self._memory.read([b for b, _ in self.evictions], [i for _, i in self.evictions])
+                self._memory.read(list(self.evictions), list(self.evictions.values()))
             started = time.monotonic()
             self._fill()
         except (_Stopped, PeerFailed) as reason:
@@ -113,7 +115,7 @@ class Load:
 
     def _pull(self, peer: str, places: list[int]) -> None:
         if not self._transport:
-            raise PeerFailed("this worker has no transport to its peers")
+            raise PeerFailed(NO_TRANSPORT)
         self._check()
         keys = [self.entries[place].key for place in places]
         with closing(self._transport.pull(peer, keys, self._deadline - time.monotonic())) as pull:

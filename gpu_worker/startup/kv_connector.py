@@ -6,6 +6,8 @@ import logging
 from dataclasses import replace
 from functools import partial
 
+import torch
+
 from gpu_worker.checkpoint.fingerprint import fingerprint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.mixed import Kernel
@@ -47,16 +49,21 @@ def connect(runner: ModelRunner, parts: RunnerParts, peers: PeerSettings | None)
     buffer_blocks = kv_sizing.disk_buffer_blocks(parts.demand, len(pool.blocks))
     _check_host_memory(parts, pool, host_blocks, buffer_blocks, replica_bytes)
     disk_bytes = settings.kv_disk_bytes * shape.block_bytes // replica_bytes
-    runner.kv_connector = connector = RankConnector(
-        shape,
-        _block_memory(parts, pool),
-        shard=_shard(group),
-        host_blocks=host_blocks,
-        open_disk=partial(_open_disk, parts, disk_bytes, shape) if disk_bytes else None,
-        buffer_blocks=buffer_blocks,
-        transport=GrpcTransport(peers, shape, group.rank % group.local_size) if peers else None,
-        padding=_padding(pool, parts.span, shape),
-    )
+    memory = _block_memory(parts, pool)
+    try:
+        runner.kv_connector = connector = RankConnector(
+            shape,
+            memory,
+            shard=_shard(group),
+            host_blocks=host_blocks,
+            open_disk=partial(_open_disk, parts, disk_bytes, shape) if disk_bytes else None,
+            buffer_blocks=buffer_blocks,
+            transport=GrpcTransport(peers, shape, group.rank % group.local_size) if peers else None,
+            padding=_padding(pool, parts.span, shape),
+        )
+    except BaseException:
+        memory.close()
+        raise
     kv = KVSpec(
         layout=layout,
         block_bytes=shape.block_bytes,
@@ -127,7 +134,7 @@ def _check_host_memory(
     parts: RunnerParts, pool: KVPool, host_blocks: int, buffer_blocks: int, replica_bytes: int
 ) -> None:
     settings, group = parts.settings, parts.group
-    entry_blocks = max(len(parts.demand.groups), 1) + parts.demand.snapshot_blocks
+    entry_blocks = len(parts.demand.groups) + parts.demand.snapshot_blocks
     if settings.kv_offloading_size and host_blocks < entry_blocks:
         raise StartupError(
             f"--kv-offloading-size {settings.kv_offloading_size:g} holds no prefix of this model, "
@@ -155,7 +162,16 @@ def _block_memory(parts: RunnerParts, pool: KVPool) -> BlockMemory:
     if pool.blocks.is_cpu:
         return ArrayMemory(pool.blocks.numpy())
     staging = kv_sizing.staging_blocks(parts.settings, parts.demand, len(pool.blocks))
-    return GpuMemory(pool.blocks, staging)
+    try:
+        return GpuMemory(pool.blocks, staging)
+    except torch.OutOfMemoryError as error:
+        flag = "gpu-memory-utilization"
+        if parts.settings.num_gpu_blocks_override:
+            flag = "num-gpu-blocks-override"
+        raise StartupError(
+            f"The KV tiers need {staging} blocks of the GPU's memory beside the pool, so lower "
+            f"--{flag}."
+        ) from error
 
 
 def _open_disk(parts: RunnerParts, budget: int, shape: Shape, changed: Changed) -> DiskTier:

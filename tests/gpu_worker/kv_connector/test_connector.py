@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
+import psutil
 import pytest
 
 from gpu_worker.kv_connector import tier_reports
@@ -118,6 +119,13 @@ def test_evicted_blocks_come_back_and_a_full_tier_keeps_the_heads(make_rank):
     assert rank.tiers(chain("c", range(8))) == [HOST] * 6 + [NONE] * 2
 
 
+def test_the_tier_takes_memory_only_as_it_is_used(make_rank):
+    before = psutil.Process().memory_info().rss
+    rank = make_rank(host_blocks=2**30 // SHAPE.block_bytes)
+    rank.pass_through(chain("a", range(16)))
+    assert psutil.Process().memory_info().rss - before < 2**26
+
+
 def test_a_prefix_that_was_asked_for_stays_and_one_that_is_back_in_the_pool_goes(make_rank):
     rank = make_rank(host_blocks=6)
     a, b, c, d, e = (chain(name, [2 * i, 2 * i + 1]) for i, name in enumerate("abcde"))
@@ -138,7 +146,8 @@ def test_a_snapshot_takes_several_slots_and_groups_stay_apart(make_rank):
     wanted = [*chain("a", [5, 6]), *chain("a", [7, 8], 1), state._replace(block_ids=[3, 1, 2])]
     assert rank.tiers(wanted) == rank.load(wanted) == [HOST, HOST, HOST, NONE, HOST]
     eventually(lambda: rank.registered() == {state.key.name: HOST})
-    eventually(lambda: rank.reports[-1].usage is None or rank.reports[-1].usage.host_blocks == 6)
+    rank.attach()
+    assert rank.reports[-1].usage.host_blocks == 6
 
 
 def test_a_load_saves_what_it_overwrites_beside_the_steps(make_rank):
