@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from scheduler_svc.balance import staying_replicas
 from scheduler_svc.core.queues.limits import Limit, Reason
+from scheduler_svc.kv_metrics import kv_metrics
 from scheduler_svc.scheduler import Scheduler
 
 # A replica's series go when it does, so there are never more of them than replicas.
@@ -73,6 +74,7 @@ class SchedulerMetrics(Collector):
         yield from (*gauges, *counters.values(), steps, self._refusals(), self._losses())
         yield self._departures()
         yield from self._adapters()
+        yield from kv_metrics(list(self._scheduler.replicas.values()))
         yield GaugeMetricFamily(
             "octavo:scheduler_replicas",
             "Replicas of any model that are attached and not draining.",

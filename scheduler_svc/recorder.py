@@ -7,19 +7,21 @@ is declared in `StepRecord` and given its value here, by name; to leave one out 
 
 from bisect import bisect_right
 from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo_core.protocol.kv_transfer import STATE
+from octavo_core.protocol.kv_transfer import STATE, Tier
 from octavo_core.protocol.plan import Plan, StepResult
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.protocol.step_stats import BlockedReason, Column, StepRecord, StepSummary
 from scheduler_svc.core.kv_cache.entries import CacheEntry
-from scheduler_svc.core.observer import PlannerObserver
+from scheduler_svc.core.observer import LoadOutcome, PlannerObserver
 from scheduler_svc.core.planner import Planner
 from scheduler_svc.core.request_state import RequestState
+from scheduler_svc.kv_recorder import KVRecorder
 
 CAPACITY = 16384  # plans are kept, and at most as many steps are read
 MOST_EVICTED = 1 << 16  # block hashes
@@ -74,6 +76,8 @@ class Recorder(PlannerObserver):
     def __init__(self, planner: Planner, capacity: int = CAPACITY) -> None:
         planner.observer = self
         self.count = 0  # of steps
+        self.kv = KVRecorder()
+        self._counts_admission = False  # the latest was a request's first
         self._plans = 0
         self._planner = planner
         self._history = EvictionHistory(planner.spec)
@@ -84,8 +88,10 @@ class Recorder(PlannerObserver):
         self._overwritten = np.zeros(len(StepRecord._fields))  # sums over the ring's earlier laps
 
     def admitted(self, state: RequestState, cached_tokens: int) -> None:
+        self._counts_admission = not state.preempted
         if state.preempted:
             return
+        self.kv.admitted(state.num_tokens, cached_tokens)
         events, size = self._events, self._planner.spec.model.block_size
         missed = self._planner.kv_cache.reusable_hashes(state)[cached_tokens // size :]
         evicted, lacking = self._history.losses(missed)
@@ -99,6 +105,16 @@ class Recorder(PlannerObserver):
 
     def evicted(self, entries: list[CacheEntry]) -> None:
         self._history.add(entries)
+
+    def kv_loaded(self, source: Tier, outcome: LoadOutcome, tokens: int, seconds: float) -> None:
+        self.kv.loaded(source, outcome, tokens, seconds)
+
+    def kv_declined(self, source: Tier, tokens: int) -> None:
+        self.kv.declined(source, tokens)
+
+    def kv_reused(self, tokens: Mapping[Tier, int]) -> None:
+        if self._counts_admission:
+            self.kv.reused(tokens)
 
     def planned(self, plan: Plan, decodes: int, blocked_by: BlockedReason) -> None:
         planner = self._planner

@@ -95,6 +95,7 @@ class Scheduler:
         if replica.id not in self.replicas or not replica.planner.spec.kv:
             return
         replica.kv.take_report(report)
+        replica.recorder.kv.take_report(report)
         if self._publisher and self._planning.enable_prefix_caching:
             for changes in report.changes:
                 self._publisher.record_tiers(replica.id, changes)

@@ -66,6 +66,7 @@ class ReplicaStream:
             unanswered_seconds=self.stalled_seconds,
             summary=await asyncio.to_thread(summarize, steps),  # plans must not wait for it
             steps={name: column[first:] for name, column in steps.items()},
+            kv=self.recorder.kv.summarize(seconds),
         )
 
     def send(self, plan: Plan) -> None:

@@ -791,8 +791,31 @@ class Departure(_message.Message):
     age: float
     def __init__(self, replica_id: _Optional[str] = ..., model: _Optional[str] = ..., lost: _Optional[bool] = ..., reason: _Optional[str] = ..., lifetime: _Optional[float] = ..., age: _Optional[float] = ...) -> None: ...
 
+class KVSummary(_message.Message):
+    __slots__ = ("tokens", "pulls", "failed_pulls", "peer_error", "damaged_blocks", "usage")
+    class TokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PULLS_FIELD_NUMBER: _ClassVar[int]
+    FAILED_PULLS_FIELD_NUMBER: _ClassVar[int]
+    PEER_ERROR_FIELD_NUMBER: _ClassVar[int]
+    DAMAGED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.ScalarMap[str, int]
+    pulls: int
+    failed_pulls: int
+    peer_error: str
+    damaged_blocks: int
+    usage: TierUsage
+    def __init__(self, tokens: _Optional[_Mapping[str, int]] = ..., pulls: _Optional[int] = ..., failed_pulls: _Optional[int] = ..., peer_error: _Optional[str] = ..., damaged_blocks: _Optional[int] = ..., usage: _Optional[_Union[TierUsage, _Mapping]] = ...) -> None: ...
+
 class ReplicaRecord(_message.Message):
-    __slots__ = ("spec", "load", "cached_blocks", "age_seconds", "summary", "steps", "unanswered_seconds")
+    __slots__ = ("spec", "load", "cached_blocks", "age_seconds", "summary", "steps", "unanswered_seconds", "kv")
     class SummaryEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -814,6 +837,7 @@ class ReplicaRecord(_message.Message):
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     UNANSWERED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    KV_FIELD_NUMBER: _ClassVar[int]
     spec: Replica
     load: Load
     cached_blocks: int
@@ -821,4 +845,5 @@ class ReplicaRecord(_message.Message):
     summary: _containers.ScalarMap[str, float]
     steps: _containers.ScalarMap[str, bytes]
     unanswered_seconds: float
-    def __init__(self, spec: _Optional[_Union[Replica, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., cached_blocks: _Optional[int] = ..., age_seconds: _Optional[float] = ..., summary: _Optional[_Mapping[str, float]] = ..., steps: _Optional[_Mapping[str, bytes]] = ..., unanswered_seconds: _Optional[float] = ...) -> None: ...
+    kv: KVSummary
+    def __init__(self, spec: _Optional[_Union[Replica, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., cached_blocks: _Optional[int] = ..., age_seconds: _Optional[float] = ..., summary: _Optional[_Mapping[str, float]] = ..., steps: _Optional[_Mapping[str, bytes]] = ..., unanswered_seconds: _Optional[float] = ..., kv: _Optional[_Union[KVSummary, _Mapping]] = ...) -> None: ...

@@ -5,13 +5,14 @@ It holds counts and times, never a token. A scheduler keeps it; routers read it 
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from octavo_core.protocol.kv_transfer import TierUsage
 from octavo_core.protocol.replica import Load, ReplicaSpec
 
 Column = NDArray[np.float64]
@@ -92,6 +93,19 @@ class StepSummary:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class KVSummary:
+    """Where a replica's KV came from over the same stretch, and how its tiers stand now."""
+
+    # Of the requests that it admitted for the first time: computed, device, host, disk and peer.
+    tokens: Mapping[str, int] = field(default_factory=dict)
+    pulls: int = 0  # that it tried
+    failed_pulls: int = 0  # the peer did not answer, or sent nothing
+    peer_error: str = ""  # why the latest did not answer
+    damaged_blocks: int = 0  # found on disk
+    usage: TierUsage = field(default_factory=TierUsage)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ReplicaRecord:
     spec: ReplicaSpec
     load: Load
@@ -100,6 +114,7 @@ class ReplicaRecord:
     unanswered_seconds: float = 0  # for how long it has owed a result
     summary: StepSummary
     steps: Mapping[str, Column]  # by the fields of StepRecord, oldest first
+    kv: KVSummary = field(default_factory=KVSummary)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
