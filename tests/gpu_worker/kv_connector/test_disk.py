@@ -15,9 +15,8 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from gpu_worker.kv_connector import disk_sharing, disk_threads
-from gpu_worker.kv_connector.disk import DiskTier
-from gpu_worker.kv_connector.disk_folder import HEADER_BYTES
+from gpu_worker.kv_connector.disk import DiskTier, sharing, threads
+from gpu_worker.kv_connector.disk.folder import HEADER_BYTES
 from gpu_worker.kv_connector.entries import Key, Shape
 from octavo_core.errors import StartupError
 from octavo_core.protocol.kv_transfer import STATE
@@ -83,7 +82,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def start(path, monkeypatch):
-    monkeypatch.setattr(disk_threads, "TICK_SECONDS", 0.02)
+    monkeypatch.setattr(threads, "TICK_SECONDS", 0.02)
     started = []
 
     def start(blocks=16, shape=SHAPE, at=path, **more):
@@ -368,7 +367,7 @@ def test_a_folder_that_vanishes_is_made_again(start, path, caplog):
 def hanging(monkeypatch, call):
     answers, real = threading.Event(), getattr(os, call)
     with monkeypatch.context() as patch:
-        patch.setattr(disk_threads, "PATIENCE_SECONDS", 0.1)
+        patch.setattr(threads, "PATIENCE_SECONDS", 0.1)
         patch.setattr(os, call, lambda *args: answers.wait() and real(*args))
         try:
             yield
@@ -509,7 +508,7 @@ def test_a_worker_that_stays_away_loses_its_store(start, path, monkeypatch):
     leaves.close()
     write(stays, keys(8))
     assert len(files(path)) == 4
-    monkeypatch.setattr(disk_sharing, "GRACE_SECONDS", 0.05)
+    monkeypatch.setattr(sharing, "GRACE_SECONDS", 0.05)
     wait_for(lambda: len(files(path)) == 2)
 
 

@@ -12,9 +12,9 @@ from threading import Lock
 import numpy as np
 from xxhash import xxh3_128
 
-from gpu_worker.kv_connector.disk_folder import BLOCKS, HEADER_BYTES, INDEX, File, Folder, Header
-from gpu_worker.kv_connector.disk_index import RECORD, Index, Stored, ident_of, listed
-from gpu_worker.kv_connector.disk_threads import Task
+from gpu_worker.kv_connector.disk.folder import BLOCKS, HEADER_BYTES, INDEX, File, Folder, Header
+from gpu_worker.kv_connector.disk.index import RECORD, Index, Stored, ident_of, listed
+from gpu_worker.kv_connector.disk.threads import Task
 from gpu_worker.kv_connector.entries import Bytes, Key, Shape
 
 VERSION = 1  # of the files' form

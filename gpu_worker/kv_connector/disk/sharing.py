@@ -9,7 +9,7 @@ restarting, so for a while it counts against nobody.
 import time
 from collections.abc import Iterator, Sequence
 
-from gpu_worker.kv_connector.disk_folder import Header, Sighting
+from gpu_worker.kv_connector.disk.folder import Header, Sighting
 
 GRACE_SECONDS = 600
 

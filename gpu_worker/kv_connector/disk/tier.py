@@ -20,7 +20,7 @@ from threading import Lock
 
 import numpy as np
 
-from gpu_worker.kv_connector.disk_folder import (
+from gpu_worker.kv_connector.disk.folder import (
     BLOCKS,
     HEADER_BYTES,
     INDEX,
@@ -29,10 +29,10 @@ from gpu_worker.kv_connector.disk_folder import (
     Header,
     Sighting,
 )
-from gpu_worker.kv_connector.disk_index import Stored, ident_of, key_of
-from gpu_worker.kv_connector.disk_sharing import Neighbours, leftovers_like
-from gpu_worker.kv_connector.disk_store import VERSION, Changed, OwnStore, Store, slot_bytes
-from gpu_worker.kv_connector.disk_threads import DiskThreads, Task
+from gpu_worker.kv_connector.disk.index import Stored, ident_of, key_of
+from gpu_worker.kv_connector.disk.sharing import Neighbours, leftovers_like
+from gpu_worker.kv_connector.disk.store import VERSION, Changed, OwnStore, Store, slot_bytes
+from gpu_worker.kv_connector.disk.threads import DiskThreads, Task
 from gpu_worker.kv_connector.entries import Bytes, Key, Shape
 from octavo_core.errors import StartupError
 
