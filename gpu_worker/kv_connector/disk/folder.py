@@ -139,6 +139,11 @@ class Folder:
         except (FileNotFoundError, NotADirectoryError):
             return False
 
+    def free(self) -> int:
+        """The bytes that the disk has left."""
+        found = os.fstatvfs(self._folder.descriptor)
+        return found.f_bavail * found.f_frsize
+
     def survey(self) -> list[Sighting]:
         files: dict[str, list[os.stat_result]] = {}
         with os.scandir(self._folder.descriptor) as entries:

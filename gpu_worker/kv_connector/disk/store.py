@@ -59,9 +59,8 @@ class Store:
             for slot in stored.slots:
                 os.posix_fadvise(self._blocks.descriptor, slot * size, size, os.POSIX_FADV_WILLNEED)
 
-    def read(self, ident: bytes, stored: Stored, into: Bytes, task: Task) -> bool:
+    def read(self, ident: bytes, stored: Stored, into: Bytes) -> bool:
         for slot, block in zip(stored.slots, into.reshape(len(stored.slots), -1), strict=True):
-            task.progress()
             if self._blocks.read_into(block, slot * len(block)) < len(block):
                 return False
         return self._checksum(ident, into) == stored.checksum
@@ -96,6 +95,10 @@ class OwnStore(Store):
         self._saved_all = True
         self._cut_to_size()
 
+    @property
+    def slots(self) -> int:
+        return self._index.size
+
     def is_in_place(self) -> bool:
         files = (INDEX, self._index_file), (BLOCKS, self._blocks)
         return all(self.folder.has(self.name + suffix, file) for suffix, file in files)
@@ -124,7 +127,6 @@ class OwnStore(Store):
             for ident, slots in list(places.items()):
                 key, depth, data = wanted[ident]
                 for slot, block in zip(slots, data.reshape(len(slots), -1), strict=True):
-                    task.progress()
                     self._blocks.write(block, slot * len(block))
                 stored = Stored(slots, depth, self._checksum(ident, data))
                 if task.abandoned:  # so `data` may have changed meanwhile

@@ -1,7 +1,7 @@
 """Threads that touch the disk for callers who must never hang with it.
 
 A read or write on a dead disk cannot be interrupted. So it runs in a thread that can be left
-behind, and its caller waits only while the threads make progress.
+behind, even at exit, which those of a `ThreadPoolExecutor` cannot.
 """
 
 import logging
@@ -12,9 +12,8 @@ from threading import Event, Lock, Thread
 
 log = logging.getLogger(__name__)
 
-PATIENCE_SECONDS = 2.0
+PATIENCE_SECONDS = 4.0  # for a whole call, so that a slow disk holds nobody longer than a dead one
 TICK_SECONDS = 1.0
-_POLL_SECONDS = 0.05
 
 
 class Task:
@@ -24,10 +23,7 @@ class Task:
         self.work = work
         self.lock, self.done = Lock(), Event()
         self.abandoned = False
-        self.progress()
-
-    def progress(self) -> None:
-        self.progressed = time.monotonic()
+        self.deadline = time.monotonic() + PATIENCE_SECONDS
 
 
 class DiskThreads:
@@ -40,20 +36,20 @@ class DiskThreads:
         for place in range(count):
             Thread(target=self._serve, args=(place,), name=name, daemon=True).start()
 
-    def hung(self, patience: float | None = None) -> bool:
-        limit = time.monotonic() - (patience or PATIENCE_SECONDS)
-        return any(task and task.progressed < limit for task in self._running)
+    def hung(self) -> bool:
+        return any(task and task.deadline <= time.monotonic() for task in self._running)
 
-    def run(self, works: Sequence[Callable[[Task], None]], patience: float | None = None) -> None:
+    def run(self, works: Sequence[Callable[[Task], None]], extra_seconds: float = 0.0) -> None:
         """Returns when all are done, or abandons them."""
         tasks = [Task(work) for work in works]
         with self._lock:
-            if self._closed or self.hung(patience):
+            if self._closed or self.hung():
                 return
             for task in tasks:
                 self._tasks.put(task)
         try:
-            self._await(tasks, patience)
+            for task in tasks:
+                task.done.wait(task.deadline + extra_seconds - time.monotonic())
         finally:
             for task in tasks:
                 with task.lock:
@@ -68,13 +64,8 @@ class DiskThreads:
             self._closed = True
             for each in (task, *[None] * len(self._running)):
                 self._tasks.put(each)
-        self._await([task])
-
-    def _await(self, tasks: Sequence[Task], patience: float | None = None) -> None:
-        for task in tasks:
-            while not task.done.wait(_POLL_SECONDS):
-                if self.hung(patience):
-                    return
+        if not self.hung():
+            task.done.wait(PATIENCE_SECONDS)
 
     def _serve(self, place: int) -> None:
         due = time.monotonic() + TICK_SECONDS
@@ -93,7 +84,6 @@ class DiskThreads:
                 due = time.monotonic() + TICK_SECONDS
 
     def _do(self, place: int, task: Task) -> None:
-        task.progress()
         self._running[place] = task
         try:
             if not task.abandoned:

@@ -44,12 +44,13 @@ _OVERHEAD_BYTES = _FOLDER_BYTES + HEADER_BYTES
 _READERS = 4
 _START_SECONDS = 30.0
 _LOG_AGAIN_SECONDS = 600.0
-_HUNG = "the disk does not answer"
+_HUNG = "the disk does not answer in time"
+_FULL = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)
 _Wanted = tuple[int, bytes, Store, Stored]  # a key's place in the call, and where to find it
 
 
 class DiskTier:
-    """Any thread may call it. Only `read`, `write` and `close` wait, and not for a hung disk."""
+    """Any thread may call it. Only `read`, `write` and `close` wait, for a few seconds at most."""
 
     def __init__(
         self,
@@ -73,7 +74,8 @@ class DiskTier:
         self._path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (it never raises)
         self._budget, self._shape = budget - _FOLDER_BYTES, shape
         self._listener: Changed | None = None
-        self._prefix = f"v{VERSION}-{hashlib.sha256(f'{shape} {rank}'.encode()).hexdigest()[:12]}-"
+        kind = " ".join(map(str, (*shape, rank)))
+        self._prefix = f"v{VERSION}-{hashlib.sha256(kind.encode()).hexdigest()[:12]}-"
         self.tag, self._chooses = tag or secrets.token_hex(4), tag is None
         self.damaged = 0
         self._own: OwnStore | None = None
@@ -150,12 +152,11 @@ class DiskTier:
         scratch = np.empty(max(len(into[place]) for place, *_ in wanted), np.uint8)
         with self._noting_errors():
             for _, _, store, stored in wanted:
-                task.progress()
                 store.read_ahead(stored)
         for place, ident, store, stored in wanted:
             data, whole = scratch[: len(into[place])], False
             with self._noting_errors():
-                whole = store.read(ident, stored, data, task)
+                whole = store.read(ident, stored, data)
             with task.lock:
                 if task.abandoned:
                     return
@@ -204,6 +205,13 @@ class DiskTier:
         self._count_damage(own.damaged_at_start)
         self._announce(own)
         self._keep_up(own)
+        if (short := (self.capacity - own.slots) * slot_bytes(self._shape) - folder.free()) > 0:
+            log.warning(
+                "The disk of %s has %.2f GiB less free than --kv-disk-size lets this rank take, "
+                "so KV may fill it.",
+                self._path,
+                short / 2**30,
+            )
 
     def _take_store(self, folder: Folder) -> tuple[str, File]:
         leftovers = leftovers_like(self._prefix, folder.survey()) if self._chooses else []
@@ -216,7 +224,7 @@ class DiskTier:
         raise OSError(errno.EBUSY, "another process holds its files")
 
     def _keep_up(self, own: OwnStore) -> None:
-        self._make_room(own, math.inf if self._error == os.strerror(errno.ENOSPC) else 0)
+        self._make_room(own, math.inf if self._error in _FULL else 0)
         own.keep_up(self._neighbours.header)
         if self._error:
             own.try_writing()

@@ -7,24 +7,29 @@ import random
 import resource
 import shutil
 import stat
+import struct
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
+from xxhash import xxh3_128_digest
 
 from gpu_worker.kv_connector.disk import DiskTier, sharing, threads
-from gpu_worker.kv_connector.disk.folder import HEADER_BYTES
+from gpu_worker.kv_connector.disk.folder import HEADER_BYTES, Folder
 from gpu_worker.kv_connector.entries import Key, Shape
 from octavo_core.errors import StartupError
-from octavo_core.protocol.kv_transfer import STATE
+from octavo_core.protocol.kv_transfer import STATE, Tier
+from tests.support.kv_ranks import Rank, chain
 from tests.support.services import wait_for
 
 BLOCK = 4096
 SHAPE = Shape("layout", groups=2, block_bytes=BLOCK, snapshot_blocks=3)
 OTHER = SHAPE._replace(layout="another")
+SLOW = "the disk does not answer in time"
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
 
 
@@ -119,6 +124,30 @@ def test_another_layout_or_rank_finds_nothing(start, other):
     assert found(start(**other), keys(4)) == []
 
 
+def test_the_files_are_of_version_1(start, path):
+    """Whoever changes their form must raise `VERSION`."""
+    disk = left(start, [key(7, 1)])
+    blocks, index = files(path)
+    assert index.name == f"v1-6d33f04ba570-{disk.tag}.index"
+    assert blocks.read_bytes() == bytes_of(key(7, 1)).tobytes()
+    record = index.read_bytes()[8192:]
+    *fields, _, stamp, checksum = struct.unpack("<hB25sIIIQ16s", record)
+    assert fields == [1, 16, key(7).name + bytes(9), 0, 8]
+    assert stamp > 0
+    assert checksum == xxh3_128_digest(b"1 layout " + record[:28] + blocks.read_bytes())
+    assert sum(struct.unpack("<16I", record)) % 2**32 == int.from_bytes(b"octa")
+
+
+def test_another_versions_store_is_not_read_and_gives_way(start, path):
+    left(start, keys(8))
+    theirs = [each.rename(each.with_name("v2" + each.name[2:])) for each in files(path)]
+    disk = start()
+    assert found(disk, keys(8)) == []
+    assert all(each.exists() for each in theirs)
+    write(disk, keys(16))
+    assert not any(each.exists() for each in theirs)
+
+
 def test_the_order_of_eviction_outlives_a_restart(start):
     disk = start(8)
     write(disk, keys(7, -1, -1))  # a prefix, tail first
@@ -180,6 +209,27 @@ def test_a_lower_size_applies_at_once(start, path):
     disk = start(4)
     assert size_of(path) <= room_for(4)
     assert (len(found(disk, keys(16))), disk.damaged) == (4, 0)
+
+
+def test_a_lower_size_applies_to_every_rank_of_every_replica(start, path):
+    def replicas(blocks):
+        firsts = start(blocks), start(blocks)
+        return [*firsts, *(start(blocks, rank=1, tag=each.tag) for each in firsts)]
+
+    for disk in (before := replicas(16)):
+        write(disk, keys(16))
+    for disk in before:
+        disk.close()
+    assert [len(found(disk, keys(16))) for disk in replicas(4)] == [4] * 4
+    assert size_of(path) <= 4 * room_for(4)
+
+
+def test_a_size_that_the_disk_has_no_room_for_is_warned_of(start, monkeypatch, caplog):
+    monkeypatch.setattr(Folder, "free", lambda _: 2**30)
+    start(2**17)
+    assert not warnings(caplog)
+    start(2**19)
+    assert "has 1.03 GiB less free than --kv-disk-size" in warnings(caplog)[0]
 
 
 def test_a_size_that_holds_no_entry_is_refused(start):
@@ -255,6 +305,16 @@ def test_an_index_that_is_cut_in_use_is_written_again(start, path):
     assert found(start(), keys(4)) == keys(4)
 
 
+@pytest.mark.parametrize(("size", "whole"), [(0, 0), (100, 0), (HEADER_BYTES + 2 * 64 + 9, 2)])
+def test_an_index_that_is_cut_at_rest_keeps_its_whole_records(start, path, size, whole):
+    left(start, keys(4))
+    os.truncate(*files(path, "*.index"), size)
+    disk = start()
+    assert found(disk, keys(4)) == keys(whole)
+    write(disk, keys(4))
+    assert found(disk, keys(4)) == keys(4)
+
+
 _KILLED = """
 import os, signal, sys
 from tests.gpu_worker.kv_connector.test_disk import *
@@ -323,10 +383,11 @@ def test_a_full_disk_keeps_the_newest_that_fit_and_recovers(start, caplog):
     assert (disk.used, disk.damaged, len(warnings(caplog))) == (522, 0, 1)
 
 
-def test_a_full_disk_loses_its_leftovers(start, path, monkeypatch):
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
+def test_a_full_disk_loses_its_leftovers(start, path, monkeypatch, code):
     left(start, keys(4), shape=OTHER)
     theirs, disk = files(path), start()
-    monkeypatch.setattr(os, "pwrite", failing(errno.ENOSPC))
+    monkeypatch.setattr(os, "pwrite", failing(code))
     write(disk, keys(2))
     wait_for(lambda: not any(each.exists() for each in theirs))
 
@@ -343,11 +404,12 @@ def test_a_disk_that_turns_read_only_is_still_read(start, monkeypatch, caplog):
     assert (found(start(), keys(6)), len(warnings(caplog))) == (keys(6), 1)
 
 
-def test_a_disk_that_is_full_at_start_is_used_once_it_can_be(start, monkeypatch):
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_disk_that_fails_at_start_is_used_once_it_can_be(start, monkeypatch, code):
     with monkeypatch.context() as patch:
-        patch.setattr(os, "mkdir", failing(errno.ENOSPC))
+        patch.setattr(os, "mkdir", failing(code))
         write(disk := start(), keys(2))
-        assert (found(disk, keys(2)), disk.fault) == ([], "No space left on device")
+        assert (found(disk, keys(2)), disk.fault) == ([], os.strerror(code))
     wait_for(lambda: not disk.fault)
     write(disk, keys(2))
     assert found(disk, keys(2)) == keys(2)
@@ -358,6 +420,16 @@ def test_a_folder_that_vanishes_is_made_again(start, path, caplog):
     path.rename(path.with_name("gone"))
     wait_for(lambda: warnings(caplog) and not disk.fault)
     assert disk.heard == 2 * [(key(0), 1), (key(1), 2)]
+    write(disk, keys(2, 4))
+    disk.close()
+    assert found(start(), keys(4)) == keys(2, 4)
+
+
+@pytest.mark.parametrize("pattern", ["*.index", "*.blocks"])
+def test_a_file_that_is_deleted_in_use_is_made_again(start, path, caplog, pattern):
+    write(disk := start(), keys(2))
+    files(path, pattern)[0].unlink()
+    wait_for(lambda: warnings(caplog) and not disk.fault)
     write(disk, keys(2, 4))
     disk.close()
     assert found(start(), keys(4)) == keys(2, 4)
@@ -380,7 +452,7 @@ def test_a_hung_read_is_a_miss_and_never_fills_its_buffer(start, monkeypatch, ca
     buffer = np.zeros(BLOCK, np.uint8)
     with hanging(monkeypatch, "preadv"):
         assert disk.read([key(0)], [buffer]) == [False]
-        assert (disk.fault, key(1) in disk) == ("the disk does not answer", False)
+        assert (disk.fault, key(1) in disk) == (SLOW, False)
     wait_for(lambda: found(disk, keys(2)) == keys(2))
     assert (disk.fault, buffer.any(), len(warnings(caplog))) == ("", False, 1)
 
@@ -389,10 +461,36 @@ def test_a_hung_write_never_stores_what_its_buffer_holds_later(start, monkeypatc
     disk, buffer = start(), bytes_of(key(0)).copy()
     with hanging(monkeypatch, "pwrite"):
         disk.write([(key(0), 1, buffer)])
-        assert disk.fault == "the disk does not answer"
+        assert disk.fault == SLOW
         buffer[:] = bytes_of(key(1))
     wait_for(lambda: write(disk, [key(2)]) or key(2) in disk)
     assert (found(disk, keys(3)), disk.used) == ([key(2)], 1)
+
+
+@pytest.mark.parametrize("call", ["preadv", "pwrite"])
+def test_a_slow_disk_ends_a_call_with_what_it_has(start, monkeypatch, call):
+    disk, real, some = start(256), getattr(os, call), keys(256)
+    if call == "preadv":
+        write(disk, some)
+    with monkeypatch.context() as patch:
+        patch.setattr(threads, "PATIENCE_SECONDS", 0.2)
+        patch.setattr(os, call, lambda *args: time.sleep(0.02) or real(*args))
+        write(disk, some)
+        assert len(found(disk, some)) < len(some)
+    wait_for(lambda: write(disk, some) or found(disk, some) == some)
+    assert disk.damaged == 0
+
+
+def test_steps_and_loads_go_on_while_the_disk_hangs(path, monkeypatch):
+    with closing(Rank(disk=(path, 64), buffer_blocks=4)) as rank:
+        rank.pass_through(kept := chain("kept", range(2)))
+        disk, host = rank.connector.store.disk, rank.connector.store.host
+        wait_for(lambda: all(each.key in disk and each.key not in host for each in kept))
+        with hanging(monkeypatch, "pwrite"), hanging(monkeypatch, "preadv"):
+            rank.pass_through(*(chain(number, range(4)) for number in range(8)))
+            assert rank.load(kept) == [Tier.NONE] * 2
+            assert disk.fault == SLOW
+        wait_for(lambda: rank.load(kept) == [Tier.DISK] * 2)
 
 
 # The folder.
@@ -411,6 +509,7 @@ def test_only_its_owner_can_read_it(start, tmp_path, umask):
 
 def test_modes_that_were_loosened_are_mended(start, path):
     left(start, keys(2))
+    path.chmod(0o755)
     for each in path.rglob("*"):
         each.chmod(0o777)
     start()
