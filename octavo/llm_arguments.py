@@ -74,6 +74,8 @@ def read_settings(given: Mapping[str, Any], **parsers: Any) -> LLMSettings:
         worker, parallel, planner = ({n: options[n] for n in ns if n in options} for ns in names)
         settings = WorkerSettings(**worker), ParallelSettings(**parallel)
         result = LLMSettings(*settings, PlannerSettings(**planner))
+        if not planner.get("enable_prefix_caching", True):
+            settings[0].refuse_kv_tiers()
     except StartupError as error:
         raise StartupError(as_keywords(str(error))) from None
     for note in notes:

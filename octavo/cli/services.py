@@ -56,6 +56,8 @@ def serve(
         raise StartupError(
             "With --nnodes, give every node the same --internal-token (OCTAVO_INTERNAL_TOKEN)."
         )
+    if not planning.enable_prefix_caching:
+        worker.refuse_kv_tiers()
     logs.configure("serve", service)
     run_server(
         model, ServerSettings(worker, replicas, parallel, planning, routing, registry, service)

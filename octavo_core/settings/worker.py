@@ -85,7 +85,7 @@ class WorkerSettings(Settings):
     kv_disk_size: float | None = flag(
         None,
         f"GiB that the replica may keep in --kv-disk-path; by default {DEFAULT_KV_DISK_GIB}.",
-        above=0,
+        least=0.0001,
         most=MAX_TIER_GIB,
     )
     role: Literal["both", "prefill", "decode"] = flag(
@@ -145,6 +145,8 @@ class WorkerSettings(Settings):
                 raise StartupError(f"{flag_name(name)} needs --enable-lora.")
         if self.kv_disk_size and not self.kv_disk_path:
             raise StartupError("--kv-disk-size needs --kv-disk-path.")
+        if "\0" in (self.kv_disk_path or ""):
+            raise StartupError(f"--kv-disk-path must be a path, not {self.kv_disk_path!r}.")
         if self.block_size & (self.block_size - 1):
             raise StartupError(f"--block-size must be a power of two, not {self.block_size}.")
         if self.quantization not in (None, *QUANTIZATIONS):
@@ -156,6 +158,15 @@ class WorkerSettings(Settings):
             raise StartupError(f"--spec-method {self.spec_method} needs --spec-model.")
         if self.spec_method == "ngram" and self.spec_model:
             raise StartupError("--spec-method ngram uses no model, so leave out --spec-model.")
+
+    def refuse_kv_tiers(self) -> None:
+        """For when prefix caching is off, which is the scheduler's setting."""
+        for name in ("kv_offloading_size", "kv_disk_path"):
+            if getattr(self, name):
+                raise StartupError(
+                    f"{flag_name(name)} needs --enable-prefix-caching, "
+                    "since KV comes back through the prefix cache."
+                )
 
     @property
     def max_drafts(self) -> int:

@@ -155,11 +155,32 @@ OFFLOADER = (
         ("--kv-offloading-size -1", "--kv-offloading-size must be at least 0"),
         ("--kv-disk-size 4", "--kv-disk-size needs --kv-disk-path"),
         ("--kv-disk-path kv --kv-disk-size inf", "--kv-disk-size must be at most"),
+        ("--kv-disk-path kv --kv-disk-size 0", "--kv-disk-size must be at least"),
+        ("--kv-disk-path kv --kv-disk-size 1e-12", "--kv-disk-size must be at least"),
+        ("--kv-offloading-size nan", "--kv-offloading-size must be at least"),
+        ("--kv-disk-path '' --kv-disk-size 4", "--kv-disk-size needs --kv-disk-path"),
+        ("--kv-disk-path k\0v", "--kv-disk-path must be a path"),
+        ("--kv-disk-path kv --no-enable-prefix-caching", "-path needs --enable-prefix-caching"),
+        ("--kv-offloading-size 1 --no-enable-prefix-caching", "needs --enable-prefix-caching"),
+        ("--kv-transfer-config [1]", "--kv-transfer-config must be a JSON object"),
     ],
 )
 def test_kv_flags_that_cannot_work_say_what_to_use(serve, line, reason):
     with pytest.raises(StartupError, match=reason):
         serve(f"m {line}")
+
+
+def test_kv_flags_come_from_variables_and_from_a_file(serve, config, monkeypatch):
+    given = {"kv_offloading_size": 1.5, "kv_disk_path": "my kv", "kv_disk_size": 2}
+    given["role"] = "decode"
+    text = "\n".join(f"{name.replace('_', '-')}: {value}" for name, value in given.items())
+    assert serve(f"m {config(text)}").items() >= given.items()
+    offloader = "kv-transfer-config:\n kv_connector: OffloadingConnector\n"
+    offloader += " kv_connector_extra_config: {cpu_bytes_to_use: 2147483648}"
+    assert serve(f"m {config(offloader)}")["kv_offloading_size"] == 2
+    for name, value in WorkerSettings(**given).variables().items():
+        monkeypatch.setenv(name, value)
+    assert serve("m").items() >= given.items()
 
 
 @pytest.mark.parametrize(

@@ -184,6 +184,12 @@ def test_reset_prefix_cache(llm):
         (StartupError, "^dtype must be one of", lambda _: LLM("m", dtype="int4")),
         (StartupError, "^hf_overrides must be a JSON", lambda _: LLM("m", hf_overrides=print)),
         (StartupError, "one replica", lambda _: LLM("m", data_parallel_size=2)),
+        (StartupError, "the whole job", lambda _: LLM("m", role="prefill")),
+        (
+            StartupError,
+            "kv_disk_path needs enable_prefix_caching",
+            lambda _: LLM("m", kv_disk_path="kv", enable_prefix_caching=False),
+        ),
         (InvalidRequest, "^best_of: asks for", lambda _: SamplingParams(best_of=2)),
         (InvalidRequest, "custom logits", lambda _: SamplingParams(logits_processors=[print])),
         (
