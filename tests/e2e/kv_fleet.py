@@ -1,0 +1,80 @@
+"""Real workers whose KV a test moves about, and answers that can be compared bit for bit."""
+
+import asyncio
+import random
+import signal
+from typing import NamedTuple
+
+from octavo import SamplingParams
+from tests.fleet.traffic import connect, expect_replicas
+
+BLOCK = 16
+
+
+class Answer(NamedTuple):
+    bits: list  # each token's log-probability, with those of the five likeliest
+    receipt: object
+
+
+def prompt_of(seed, tokens):
+    return random.Random(seed).choices(range(3, 131), k=tokens)
+
+
+def sampling(tokens):
+    return SamplingParams(seed=7, temperature=1.0, max_tokens=tokens, ignore_eos=True, logprobs=5)
+
+
+class KVFleet:
+    """Its router takes the replicas in turn, so a prompt goes where its prefix is not."""
+
+    def __init__(self, cluster, model, served_as="", **options):
+        self.cluster = cluster
+        self.workers = []
+        self._model, self._served_as, self._options = model, served_as, options
+        self._redis_url = cluster.redis().ready().url
+        self.scheduler = cluster.scheduler(redis_url=self._redis_url)
+        self.router = cluster.router(
+            self.scheduler, redis_url=self._redis_url, routing_policy="round-robin"
+        )
+
+    async def __aenter__(self):
+        self.client = await connect(self.router, len(self.workers), model=self._served_as)
+        return self
+
+    async def __aexit__(self, *_):
+        await self.client.close()
+
+    def start(self, **options):
+        options = {"device": "cpu", "drain_timeout": 0} | self._options | options
+        self.workers.append(worker := self.cluster.worker(self._model, self.scheduler, **options))
+        return worker
+
+    async def add(self, **options):
+        worker = await asyncio.to_thread(self.start(**options).ready)
+        await self.settle()
+        return worker
+
+    async def stop(self, worker, number=signal.SIGTERM):
+        worker.signal(number)
+        await asyncio.to_thread(worker.wait)
+        self.workers.remove(worker)
+        await self.settle()
+
+    async def settle(self):
+        names = 2 if self._served_as else 1  # an adapter is listed beside its model
+        await expect_replicas(self.client, names * len(self.workers))
+
+    async def ask(self, prompt, tokens=8, after_first=None, **options):
+        bits = []
+        async for delta in self.client.generate_stream(prompt, sampling(tokens), **options):
+            if after_first and not bits:
+                after_first()
+            bits += delta.logprobs
+        assert len(bits) == tokens
+        return Answer(bits, delta.receipt)
+
+    async def undisturbed(self, prompt, tokens=8):
+        """Computed from nothing, under a salt that leaves no hit for any other request."""
+        answer = await self.ask(prompt, tokens, cache_salt=f"undisturbed {random.random()}")
+        assert (answer.receipt.restored_tokens, answer.receipt.transferred_tokens) == (0, 0)
+        return answer.bits
