@@ -5,10 +5,14 @@ import random
 import signal
 from typing import NamedTuple
 
-from octavo import SamplingParams
-from tests.fleet.traffic import connect, expect_replicas
+from redis import Redis
 
-BLOCK = 16
+from octavo import SamplingParams
+from tests.fleet.traffic import connect, expect_replicas, until
+from tests.fleet.test_recovery import metric
+
+# A random model so wide that computing a prompt takes longer than fetching it.
+SMALL = {"max_position_embeddings": 2048, "hidden_size": 384, "intermediate_size": 8192}
 
 
 class Answer(NamedTuple):
@@ -31,11 +35,10 @@ class KVFleet:
         self.cluster = cluster
         self.workers = []
         self._model, self._served_as, self._options = model, served_as, options
-        self._redis_url = cluster.redis().ready().url
-        self.scheduler = cluster.scheduler(redis_url=self._redis_url)
-        self.router = cluster.router(
-            self.scheduler, redis_url=self._redis_url, routing_policy="round-robin"
-        )
+        self.redis_url = cluster.redis().ready().url
+        self.scheduler = cluster.scheduler(redis_url=self.redis_url)
+        routing = {"routing_policy": "round-robin", "split_min_tokens": 128}
+        self.router = cluster.router(self.scheduler, redis_url=self.redis_url, **routing)
 
     async def __aenter__(self):
         self.client = await connect(self.router, len(self.workers), model=self._served_as)
@@ -56,9 +59,15 @@ class KVFleet:
 
     async def stop(self, worker, number=signal.SIGTERM):
         worker.signal(number)
+        await self.lose(worker)
+
+    async def lose(self, worker):
         await asyncio.to_thread(worker.wait)
         self.workers.remove(worker)
         await self.settle()
+
+    def worker_of(self, replica):
+        return next(worker for worker in self.workers if f" as {replica}" in worker.log)
 
     async def settle(self):
         names = 2 if self._served_as else 1  # an adapter is listed beside its model
@@ -73,8 +82,9 @@ class KVFleet:
         assert len(bits) == tokens
         return Answer(bits, delta.receipt)
 
-    async def undisturbed(self, prompt, tokens=8):
-        """Computed from nothing, under a salt that leaves no hit for any other request."""
-        answer = await self.ask(prompt, tokens, cache_salt=f"undisturbed {random.random()}")
-        assert (answer.receipt.restored_tokens, answer.receipt.transferred_tokens) == (0, 0)
-        return answer.bits
+    async def registry_knows(self, replica):
+        with Redis.from_url(self.redis_url) as redis:
+            await until(lambda: redis.keys(f"octavo:*{replica}*"))
+
+    async def nothing_is_held(self):
+        await until(lambda: metric(self.scheduler, "kv_cache_usage_perc") == 0)
