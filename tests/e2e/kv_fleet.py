@@ -9,7 +9,7 @@ from redis import Redis
 
 from octavo import SamplingParams
 from tests.fleet.traffic import connect, expect_replicas, until
-from tests.fleet.test_recovery import metric
+from tests.support.scraping import metric
 
 # A random model so wide that computing a prompt takes longer than fetching it.
 SMALL = {"max_position_embeddings": 2048, "hidden_size": 384, "intermediate_size": 8192}

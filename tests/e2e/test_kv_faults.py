@@ -9,9 +9,9 @@ import pytest
 from redis import Redis
 
 from tests.e2e.kv_fleet import SMALL, KVFleet, prompt_of
-from tests.fleet.test_recovery import metric
 from tests.fleet.traffic import until
 from tests.support.checkpoints import write_checkpoint
+from tests.support.scraping import metric
 from tests.support.services import free_port
 
 pytestmark = pytest.mark.slow

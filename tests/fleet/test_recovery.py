@@ -8,7 +8,6 @@ import grpc
 import httpx2
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
 from octavo import AsyncClient, SamplingParams
@@ -23,24 +22,10 @@ from tests.fleet.traffic import (
 )
 from tests.support.checkpoints import write_checkpoint
 from tests.support.fake_worker import BROKEN
+from tests.support.scraping import get, metric
 from tests.support.services import PATIENCE
 
 IDS_ONLY = {"bundle": b""}
-
-
-def get(service, path):
-    return httpx2.get(service.http_url + path, timeout=PATIENCE, trust_env=False)
-
-
-def metric(service, name, **labels):
-    """The sum of the series that have these labels, or None if there is none."""
-    values = [
-        sample.value
-        for family in text_string_to_metric_families(get(service, "/metrics").text)
-        for sample in family.samples
-        if sample.name == f"octavo:{name}" and labels.items() <= sample.labels.items()
-    ]
-    return sum(values) if values else None
 
 
 async def test_stuck_queue_of_two_routers_moves_to_a_worker_on_another_scheduler(cluster):
