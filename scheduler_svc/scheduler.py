@@ -27,8 +27,6 @@ from scheduler_svc.streams import ReplicaStream, RouterStream, send_loads, send_
 
 logger = logging.getLogger(__name__)
 
-# Routers number their requests independently. A planner's id for one is REQUEST_ID_LIMIT times the
-# router's number, plus the router's own id.
 _HEARTBEAT_SECONDS = 0.4
 # Once its time to drain is up, a replica may take this long to end its steps and name their KV.
 HANDOVER_SECONDS = 2.0
@@ -94,6 +92,8 @@ class Scheduler:
     def report_kv(self, replica: ReplicaStream, report: KVReport) -> None:
         if replica.id not in self.replicas or not replica.planner.spec.kv:
             return
+        if replica.kv.awaits_inventory:
+            replica.stalled_seconds = 0.0
         replica.kv.take_report(report)
         replica.recorder.kv.take_report(report)
         if self._publisher and self._planning.enable_prefix_caching:
@@ -193,6 +193,7 @@ class Scheduler:
         logger.debug("Queued for %s", replica.id, extra={"request_id": choices[0].label})
         router.placements.update({request.id: replica for request in choices})
         replica.note_tenant(choices[0].tenant)
+        # Routers number their requests independently, so each has a range of the planner's ids.
         base = router.number * REQUEST_ID_LIMIT
         if submission.requeued:
             replica.claims.redeem(len(choices), time.monotonic())
@@ -290,7 +291,8 @@ class Scheduler:
     def _watch(self, replica: ReplicaStream, seconds: float) -> None:
         replica.adapters.send_in_use()
         replica.silent_seconds += seconds
-        if replica.planner.in_flight:
+        # A worker gives its inventory once its last scheduler's steps have ended.
+        if replica.planner.in_flight or replica.kv.awaits_inventory:
             replica.stalled_seconds += seconds
         if replica.drain_seconds is not None:
             replica.drain_seconds -= seconds
@@ -303,9 +305,6 @@ class Scheduler:
                 self._advance(replica)
             else:
                 self.detach(replica, End.MOVED, _TIME_IS_UP)
-        elif replica.kv.awaits_inventory:
-            replica.kv.wait_for_inventory(seconds)
-            self._advance(replica)
 
     def _specs(self) -> list[ReplicaSpec]:
         specs = [replica.planner.spec for replica in self.replicas.values()]

@@ -16,13 +16,13 @@ from functools import partial
 
 import grpc
 
-from gpu_worker.engine import Engine, KVConnector
-from gpu_worker.service import kv_link
+from gpu_worker.engine import Engine
 from gpu_worker.service.adapter_library import AdapterLibrary
 from gpu_worker.service.adapter_tasks import serve_adapters
 from gpu_worker.service.attachment import Attachment, Refused
 from gpu_worker.service.discovery import RETRY_SECONDS, Discovery, explain
 from gpu_worker.service.failure_log import FailureLog
+from gpu_worker.service.kv_link import KVLink
 from gpu_worker.service.metrics import WorkerMetrics
 from gpu_worker.service.step_loop import StepLoop
 from octavo_core.pb import internal_pb2 as pb
@@ -56,9 +56,9 @@ class SchedulerClient:
         self._attachment: Attachment | None = None  # during a move, the new one
         self._attaching: asyncio.Task[None] | None = None  # looks for the next one
         self._adapters: AdapterLibrary | None = None
+        self._kv: KVLink | None = None
         self._draining = False
         self._leave_by = math.inf
-        self._moved_requests = False  # whether its drain ended any that were running
 
     @property
     def attached(self) -> bool:
@@ -77,6 +77,8 @@ class SchedulerClient:
     async def run(self, engine: Engine, lora_modules: Mapping[str, str] | None = None) -> None:
         """Stay attached to some scheduler, whichever of them come and go."""
         self.metrics.describe(engine.spec)
+        if engine.kv_connector:
+            self._kv = KVLink(engine.kv_connector, engine.spec, self._loop)
         pause = 0.0
         try:
             if engine.adapters:
@@ -86,14 +88,13 @@ class SchedulerClient:
                 work = self._rebalance(engine, current) if current else self._search(engine, pause)
                 self._attaching = task = asyncio.create_task(work)
                 if current:
-                    await self._follow(current, task, engine.kv_connector)
+                    await self._follow(current, task)
                     pause = RETRY_SECONDS * random.random()  # its workers all lose a scheduler
                 await asyncio.wait([task])
                 if not task.cancelled():
                     task.result()
-            if engine.kv_connector:
-                seconds = max(0.0, self._leave_by - time.monotonic())
-                await kv_link.leave(engine.kv_connector, seconds, self._moved_requests)
+            if self._kv:
+                await self._kv.leave(self._leave_by)
         finally:
             if self._attaching:
                 self._attaching.cancel()
@@ -153,18 +154,14 @@ class SchedulerClient:
 
     # ---- Serving it ----
 
-    async def _follow(
-        self, current: Attachment, rebalancing: asyncio.Task[None], kv: KVConnector | None
-    ) -> None:
+    async def _follow(self, current: Attachment, rebalancing: asyncio.Task[None]) -> None:
         """Run its plans until its stream ends."""
         address, library = current.address, self._adapters
         beside = [asyncio.create_task(serve_adapters(library, current))] if library else []
-        running = 0
         try:
-            if kv:
-                await asyncio.wrap_future(self._loop.abandon())  # the last scheduler's steps
-                await kv_link.attach_kv(kv, current, self._service.step_timeout)
-                beside.append(asyncio.create_task(kv_link.answer_queries(kv, current)))
+            if self._kv:
+                await self._kv.attach(current, self._service.step_timeout)
+                beside.append(asyncio.create_task(self._kv.answer_queries(current)))
             async for message in current.plans():
                 if codec.has_unknown_fields(message):
                     reason = (
@@ -174,7 +171,6 @@ class SchedulerClient:
                     return
                 plan = codec.decode_plan(message)
                 self._loop.submit(plan, partial(self._report, current, time.monotonic(), plan))
-                running += len(plan.new_requests) - len(plan.released_rows)
                 for each in plan.new_requests:
                     logger.debug("Given row %d", each.row, extra={"request_id": each.label})
         except grpc.aio.AioRpcError as error:
@@ -182,7 +178,6 @@ class SchedulerClient:
         finally:
             for task in (rebalancing, *beside):
                 task.cancel()
-            self._moved_requests |= self._draining and running > 0
             self._loop.abandon()
             if self._attachment is current:
                 self._attachment = None
@@ -193,3 +188,5 @@ class SchedulerClient:
         to.send(pb.FromWorker(result=codec.encode_result(result), held_seconds=held))
         self.metrics.observe(result, plan.steps)
         self._failures.observe(plan, result)
+        if self._kv:
+            self._kv.observe(plan, result)

@@ -7,7 +7,7 @@ plans, step n+1 is already queued on the device when step n ends, so the device 
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import closing
 from queue import Empty, Queue
 from threading import Thread
 
@@ -47,9 +47,8 @@ class StepLoop:
 
         For when their scheduler has gone. The next one must not be offered a worker that is stuck.
         """
-        with suppress(Empty):
-            while True:
-                self._inbox.get_nowait()
+        with self._inbox.mutex:  # all at once, or the loop might skip a plan and run the next
+            self._inbox.queue.clear()
         self._inbox.put(idle := Future[None]())
         return idle
 
@@ -87,7 +86,6 @@ class StepLoop:
             return
         if isinstance(item, Future):
             # With no wait here, so that a replica whose step is stuck can still be closed.
-            self._running = deque((step, lambda _: None) for step, _ in self._running)
             self._idle = item
         else:
             plan, report = item

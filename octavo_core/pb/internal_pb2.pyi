@@ -726,18 +726,20 @@ class TierUsage(_message.Message):
     def __init__(self, host_blocks: _Optional[int] = ..., disk_blocks: _Optional[int] = ..., damaged_blocks: _Optional[int] = ..., disk_fault: _Optional[str] = ...) -> None: ...
 
 class KVReport(_message.Message):
-    __slots__ = ("inventory", "holdings", "loaded", "changes", "usage")
+    __slots__ = ("inventory", "holdings", "loaded", "changes", "usage", "more_inventory")
     INVENTORY_FIELD_NUMBER: _ClassVar[int]
     HOLDINGS_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
+    MORE_INVENTORY_FIELD_NUMBER: _ClassVar[int]
     inventory: _containers.RepeatedCompositeFieldContainer[KVEntries]
     holdings: _containers.RepeatedCompositeFieldContainer[KVHoldings]
     loaded: _containers.RepeatedCompositeFieldContainer[KVLoaded]
     changes: _containers.RepeatedCompositeFieldContainer[TierChanges]
     usage: TierUsage
-    def __init__(self, inventory: _Optional[_Iterable[_Union[KVEntries, _Mapping]]] = ..., holdings: _Optional[_Iterable[_Union[KVHoldings, _Mapping]]] = ..., loaded: _Optional[_Iterable[_Union[KVLoaded, _Mapping]]] = ..., changes: _Optional[_Iterable[_Union[TierChanges, _Mapping]]] = ..., usage: _Optional[_Union[TierUsage, _Mapping]] = ...) -> None: ...
+    more_inventory: bool
+    def __init__(self, inventory: _Optional[_Iterable[_Union[KVEntries, _Mapping]]] = ..., holdings: _Optional[_Iterable[_Union[KVHoldings, _Mapping]]] = ..., loaded: _Optional[_Iterable[_Union[KVLoaded, _Mapping]]] = ..., changes: _Optional[_Iterable[_Union[TierChanges, _Mapping]]] = ..., usage: _Optional[_Union[TierUsage, _Mapping]] = ..., more_inventory: _Optional[bool] = ...) -> None: ...
 
 class KVRates(_message.Message):
     __slots__ = ("compute", "host", "disk", "peer")

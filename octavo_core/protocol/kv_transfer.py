@@ -172,6 +172,7 @@ class KVReport:
 
     # By attention rank, the first to evict first. It comes once, and no plan is made before it.
     inventory: Sequence[KVEntries] = ()
+    more_inventory: bool = False  # on its way to a scheduler it is in parts, and another follows
     holdings: Sequence[KVHoldings] = ()
     loaded: Sequence[KVLoaded] = ()
     changes: Sequence[TierChanges] = ()

@@ -10,7 +10,7 @@ It has no I/O, clock or thread. The gRPC service, `LLM` and the tests all drive 
 
 from collections import deque
 from collections.abc import Sequence
-from itertools import count, zip_longest
+from itertools import count
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from scheduler_svc.core.attention_ranks import Placement, ReplicaKVCache, Summed
 from scheduler_svc.core.decoding import DecodeScheduler
 from scheduler_svc.core.grammar_gate import GrammarGate
 from scheduler_svc.core.kv_cache.entries import CacheEntry
+from scheduler_svc.core.kv_cache.inventory import Inventory
 from scheduler_svc.core.kv_cache.manager import KVCacheManager
 from scheduler_svc.core.kv_loads.loader import KVLoader
 from scheduler_svc.core.observer import PlannerObserver
@@ -61,6 +62,7 @@ class Planner:
         ]
         self.kv_cache: ReplicaKVCache = SummedKVCache(caches) if len(caches) > 1 else caches[0]
         self._journals = [cache.journal for cache in caches if cache.journal]
+        self._inventories: list[Inventory] = []
         self.queue = FairQueue(spec, settings)
         self.pacing = Pacing(spec, settings)
         self.batch = RunningBatch(spec, self.pacing.most_steps, caches, self.queue.rank)
@@ -170,21 +172,27 @@ class Planner:
         for state in self.adapters.fetched(fetch, found=not error):
             self._end(state, End.NO_ADAPTER, error)
 
-    def adopt(self, inventory: Sequence[KVEntries]) -> str:
+    def adopt(self, inventory: Sequence[KVEntries], more: bool = False) -> str:
         """Before the first plan: take over the cache that the replica has, by attention rank.
 
-        What is not taken, the replica is told to forget. Returns why, if it was at fault.
+        With `more`, another part must follow. If a part cannot be true, it returns why and takes
+        no more, and the replica is told to forget everything.
         """
         assert not self._next_number
-        ranks, fault = self.batch.attention_ranks, ""
-        if len(inventory) != len(ranks):
-            fault, inventory = f"it has {len(inventory)} of {len(ranks)} attention ranks", ()
-        for rank, entries in zip_longest(ranks, inventory):
-            try:
-                rank.kv_cache.adopt(entries)
-            except ValueError as error:
-                fault = str(error)
-        return fault
+        ranks = self.batch.attention_ranks
+        self._inventories = self._inventories or [each.kv_cache.start_inventory() for each in ranks]
+        try:
+            if len(inventory) != len(ranks):
+                raise ValueError(f"it has {len(inventory)} of {len(ranks)} attention ranks")
+            for each, part in zip(self._inventories, inventory, strict=True):
+                each.add(part)
+        except ValueError as error:
+            for each in self._inventories:
+                each.refuse()
+            return str(error)
+        for each in () if more else self._inventories:
+            each.accept()
+        return ""
 
     def take_kv_queries(self) -> list[KVQuery]:
         """To send to the replica, after every round of calls to `plan`."""

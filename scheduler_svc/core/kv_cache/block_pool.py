@@ -118,20 +118,37 @@ class BlockPool:
     def has(self, entry: CacheEntry) -> bool:
         return self._by_block.get(entry.block) is entry
 
+    # ---- A replica's inventory ----
+
     def adopt(self, entries: Iterable[CacheEntry]) -> None:
-        """Start with these, which the replica knows of. The first given is evicted first."""
-        assert len(self._blank) == self.num_blocks
-        rest: set[int] = set()
+        """Add these, which the replica knows of. The first given is evicted first.
+
+        Until `end_adoption` or `clear`, only the number of blank blocks is right.
+        """
+        cached_before = self.cached_blocks
         for entry in entries:
+            named = self.snapshots if isinstance(entry, Snapshot) else self.entries[entry.group]
+            if entry.hash in named:
+                raise ValueError("it has a name twice")
             if isinstance(entry, Snapshot):
                 self.snapshots[entry.hash] = entry
-                rest.update(entry.rest)
+                self._rest += len(entry.rest)
             else:
                 self.entries[entry.group][entry.hash] = entry
             self._by_block[entry.block] = entry
             self._likely[entry.block] = next(self._clock)
-        self._rest = len(rest)
-        self._blank = [b for b in self._blank if b not in self._by_block and b not in rest]
+        del self._blank[len(self._blank) - (self.cached_blocks - cached_before) :]
+
+    def end_adoption(self, blank: list[int]) -> None:
+        assert len(blank) == len(self._blank)
+        self._blank = blank
+
+    def clear(self) -> None:
+        """Undo every `adopt`."""
+        self._on_discard(list(self._by_block.values()))
+        for table in (*self.entries, self.snapshots, self._by_block, self._likely):
+            table.clear()
+        self._blank, self._rest = list(reversed(range(self.num_blocks))), 0
 
     # ---- Snapshots ----
 

@@ -51,9 +51,9 @@ class Journal:
         if self._has_tiers:
             self._spoiled += names
 
-    def drop_all(self, num_blocks: int) -> None:
-        """For a replica that may have names for its blocks, of which the pool knows none."""
-        self._dropped += range(num_blocks)
+    def drop_blocks(self, blocks: Iterable[int]) -> None:
+        """The replica may have names for these, which the pool does not know."""
+        self._dropped += blocks
 
     def take(
         self, attention_rank: int, loads: Sequence[KVLoad], cancelled_loads: Sequence[int]

@@ -12,13 +12,12 @@ from itertools import chain, zip_longest
 
 import numpy as np
 
-from octavo_core.protocol.kv_transfer import KVEntries
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.protocol.request import Ints
 from scheduler_svc.core.kv_cache.block_pool import BlockPool
 from scheduler_svc.core.kv_cache.entries import CacheEntry, Snapshot
 from scheduler_svc.core.kv_cache.groups import make_group
-from scheduler_svc.core.kv_cache.inventory import read_inventory
+from scheduler_svc.core.kv_cache.inventory import Inventory
 from scheduler_svc.core.kv_cache.journal import Journal
 from scheduler_svc.core.kv_cache.prefix_cache import Hit, PrefixCache, shared_depth
 from scheduler_svc.core.kv_cache.published import Prefix, PublishedPrefixes
@@ -80,20 +79,10 @@ class KVCacheManager:
         """The free blocks that cache a prefix, once the reserved ones have been taken."""
         return min(self.pool.cached_blocks, self.free_blocks)
 
-    def adopt(self, inventory: KVEntries | None) -> None:
-        """Before the first plan: take over what the replica has cached, or have it forget that.
-
-        An inventory that cannot be true counts as none, and raises ValueError.
-        """
+    def start_inventory(self) -> Inventory:
         assert self.journal
-        entries = None
-        try:
-            if inventory is not None and self._prefix_caching:
-                entries = read_inventory(inventory, self._spec)
-                self._prefixes.adopt(entries)
-        finally:
-            if entries is None and (inventory is None or inventory or len(inventory.block_ids)):
-                self.journal.drop_all(self._spec.num_blocks)
+        prefixes = self._prefixes if self._prefix_caching else None
+        return Inventory(self._spec, self.pool, self.journal, prefixes)
 
     # ---- Admission ----
 

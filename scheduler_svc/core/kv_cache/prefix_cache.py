@@ -87,13 +87,14 @@ class PrefixCache:
                 self._pool.cache(group, block_hash, block, depth)
 
     def adopt(self, entries: Sequence[CacheEntry]) -> None:
-        """Start with a replica's inventory, and publish it.
+        """Add a part of a replica's inventory, and publish the prefixes that it completes.
 
         An entry does not name its parent, so a prefix's last entries stand for all that it needs.
         """
         self._pool.adopt(entries)
         kinds = [cached for _, cached in (*self._state, *self._groups)]
-        for name, entry in kinds[0].items():
+        for entry in entries:
+            name = entry.hash
             if not is_indexed_depth(entry.depth) or name[:HASH_BYTES] in self._published:
                 continue
             if len(needs := [each[name] for each in kinds if name in each]) == len(kinds):

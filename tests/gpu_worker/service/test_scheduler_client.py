@@ -46,11 +46,11 @@ class Fleet(contextlib.AsyncExitStack):
         self.push_async_callback(scheduler.stop)
         return scheduler
 
-    def worker(self, ports, engine=None, interval=0, settings=CALM):
+    def worker(self, ports, engine=None, interval=0, settings=CALM, loop=None):
         engine = engine or FakeEngine(fake_spec())
         dial = DialSettings(scheduler_address=tuple(f"127.0.0.1:{port}" for port in ports))
         rebalance = RebalanceSettings(rebalance_interval=interval)
-        client = SchedulerClient(TimerLoop(engine), settings, dial, rebalance)
+        client = SchedulerClient(loop or TimerLoop(engine), settings, dial, rebalance)
         client.running = asyncio.create_task(client.run(engine))
         self.push_async_callback(asyncio.wait, [client.running])
         self.callback(client.running.cancel)

@@ -82,3 +82,38 @@ def test_a_stuck_worker_drops_its_old_plans_and_is_not_idle_until_the_step_ends(
     loop.submit(new, print)
     wait_for(lambda: len(engine.launched) == 2)
     assert engine.launched == [stuck, new]
+
+
+def test_a_step_that_has_been_launched_is_reported_before_an_abandoned_loop_is_idle(running):
+    loop, engine = running
+    gate, reported = Event(), []
+    loop.submit(gate, reported.append)
+    wait_for(lambda: engine.launched)
+    idle = loop.abandon()
+    wait_for(loop._inbox.empty)
+    gate.set()
+    idle.result(timeout=60)
+    assert reported == [gate]
+
+
+def test_no_plan_runs_after_an_earlier_one_has_been_dropped(running):
+    """It would read, and give names to, blocks that were never written."""
+    loop, engine = running
+    first, plans = Event(), [Event() for _ in range(3)]
+    engine.launch = lambda gate, launch=engine.launch: (launch(gate), first.wait(60))[0]
+    loop.submit(first, id)
+    wait_for(lambda: engine.launched)
+    for plan in plans:
+        plan.set()
+        loop.submit(plan, id)
+
+    def take_one_and_lose_the_gil(take=loop._inbox.get_nowait):
+        take()
+        first.set()
+        wait_for(loop._inbox.empty)
+
+    loop._inbox.get_nowait = take_one_and_lose_the_gil
+    idle = loop.abandon()
+    first.set()
+    idle.result(timeout=60)
+    assert engine.launched == [first]

@@ -165,7 +165,7 @@ def test_every_field_of_a_plan_and_a_result_is_known_to_plan_parts():
     """One that names a row or an entry must be split or joined there."""
     assert {each.name for each in fields(Plan)} == {
         *("released_rows", "new_requests", "rows", "counts", "drafts", "restores", "saves"),
-        *("block_groups", "block_rows", "block_columns", "block_ids"),
+        *("block_groups", "block_rows", "block_columns", "block_ids", "kv_changes"),
         *("number", "steps", "matcher_tasks", "released_matchers", "adapter_loads"),
     }
     assert {each.name for each in fields(StepResult)} == {

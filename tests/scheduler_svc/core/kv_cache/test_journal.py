@@ -48,7 +48,8 @@ class MirroredRig(Rig):
     def request(self, *args, **kwargs):
         request = super().request(*args, **kwargs)
         whole = RequestState(replace(request, output=self.expected(request.id)))
-        states = list(accumulate(whole.tokens().tolist(), extend, initial=initial_state("")))[1:]
+        initial = initial_state(request.adapter)
+        states = list(accumulate(whole.tokens().tolist(), extend, initial=initial))[1:]
         names = whole.hashes_with_next if self.spec.draft_head else whole.hashes
         for depth, name in enumerate(names(self.spec.model.block_size), 1):
             self._truth[name] = depth, states
@@ -73,7 +74,7 @@ class MirroredRig(Rig):
         self.planner.take_kv_report(KVReport(holdings=answers, loaded=loaded))
         return answers or loaded
 
-    def restart(self, inventory=None, **settings):
+    def restart(self, parts=None, **settings):
         """The scheduler dies with a plan that never arrives. Returns what the next one objects."""
         self.planner.plan()
         for request_id in self.requests:
@@ -81,12 +82,20 @@ class MirroredRig(Rig):
         self.results.clear()
         self._loads.clear()
         self._loading.clear()
+        self.fetches.clear()
         self.planner = Planner(self.spec, PlannerSettings(**self._settings | settings))
-        return self.planner.adopt(self.inventory() if inventory is None else inventory)
+        parts = parts or self.inventory()
+        for part in parts:
+            if fault := self.planner.adopt(part, more=part is not parts[-1]):
+                return fault
+            assert self.planner.load().free_blocks == self.spec.num_blocks
+        return ""
 
-    def inventory(self):
-        by_depth = (sorted(each.values(), key=lambda entry: -entry[2]) for each in self.mirrors)
-        return list(map(columns, by_depth))
+    def inventory(self, size=5):
+        """In parts, each by attention rank."""
+        by_depth = [sorted(each.values(), key=lambda entry: -entry[2]) for each in self.mirrors]
+        starts = range(0, 1 + max(map(len, by_depth)), size)
+        return [[columns(each[at : at + size]) for each in by_depth] for at in starts]
 
     def check(self):
         for rank in self.planner.batch.attention_ranks:
@@ -97,6 +106,9 @@ class MirroredRig(Rig):
         for changes in plan.kv_changes:
             self._leave(changes)
         step = self._launch(plan)
+        self.seen["several steps"] += plan.steps > 1
+        self.seen["drafts"] += bool(plan.drafts.any())
+        self.seen["steps in flight"] += bool(self.results)
         for changes in plan.kv_changes:
             for entry in self._entries(changes.cached):
                 assert entry[3][0] not in self.mirrors[changes.attention_rank]
@@ -174,6 +186,7 @@ def random_rig(chance):
         draft_head=drafts > 0 and chance.random() < 0.5,
         snapshot_blocks=chance.choice([0, 0, 1, 3]),
         attention_ranks=chance.choice([1, 1, 2]),
+        max_loras=1,
     )
 
 
@@ -188,6 +201,7 @@ def arrive(rig, chance):
         prompt,
         min(chance.choice([1, 6, 20]), longest - len(prompt)),
         priority=chance.randint(0, 2),
+        adapter=chance.choice(["", "", "", "", "old weights", "new weights"]),
         prompt_logprobs=chance.choice([None, None, None, 1]),  # it computes a second copy
     )
 
@@ -207,6 +221,8 @@ def simulate(seed):
                 adopted.add(len(rig.requests))  # the id of the next request
         for _ in range(chance.randint(0, 3)):
             rig.plan()
+        if rig.fetches:
+            rig.fetch()
         for _ in range(chance.randint(0, len(rig.results))):
             rig.complete()
         rig.check()
@@ -216,18 +232,21 @@ def simulate(seed):
     ]
     for request_id, output in rig.outputs.items():
         assert output == rig.expected(request_id)[: len(output)]
+        rig.seen["adapter"] += bool(output and rig.requests[request_id].adapter)
+        rig.seen["aborted"] += rig.ends[request_id] == "aborted"
         rig.seen["preempted"] += rig.preemptions(request_id)
         rig.seen["hit after a restart"] += request_id in adopted and any(rig.cached(request_id))
     return rig.seen
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(60), pytest.param(range(60, 600), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(40), pytest.param(range(40, 600), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_a_mirror_built_from_plans_equals_the_pool_and_names_only_written_blocks(seeds):
     seen = sum(map(simulate, seeds), Counter())
     wanted = ["cached", "evicted", "dropped", "snapshot cached", "snapshot evicted", "spoiled"]
     wanted += ["evicted before it was named", "preempted", "hit after a restart"]
+    wanted += ["several steps", "drafts", "steps in flight", "adapter", "aborted"]
     assert [case for case in wanted if seen[case] < 3] == [], seen
 
 
@@ -362,9 +381,31 @@ def with_first(column, value):
 )
 def test_an_inventory_that_cannot_be_true_costs_the_cache_and_nothing_else(damage, fault):
     rig = warm_rig()
-    assert fault in rig.restart(damage(*rig.inventory()))
+    first, [entries], *rest = rig.inventory()
+    assert fault in rig.restart([first, damage(entries), *rest])
     rig.check()
+    assert not rig.planner.kv_cache.published.snapshot()
     assert cached_tokens(rig) == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("column", "fault"), [("block_ids", "block twice"), ("names", "name twice")]
+)
+def test_a_part_of_an_inventory_may_not_repeat_an_earlier_one(column, fault):
+    rig = warm_rig()
+    [first], [second], *_ = rig.inventory()
+    assert fault in rig.restart([[first], [replace(second, **{column: getattr(first, column)})]])
+    assert cached_tokens(rig) == [0, 0]
+
+
+def test_the_adopted_kv_of_a_replaced_adapter_is_no_hit_for_its_successor():
+    rig, ids = MirroredRig(max_loras=1), []
+    for adapter in ("old weights", "new weights", "old weights"):
+        ids.append(rig.submit(PROMPTS[0], 3, adapter=adapter))
+        rig.finish()
+        rig.restart()
+    assert [rig.cached(each) for each in ids] == [[0], [0], [36]]
+    assert [rig.outputs[each] for each in ids] == list(map(rig.expected, ids))
 
 
 # ---- Handing over ----

@@ -1,0 +1,71 @@
+"""The scheduler with a replica that reports its KV. Time and results are fed by hand."""
+
+from dataclasses import replace
+
+from octavo_core.protocol.kv_transfer import NO_ENTRIES, KVReport, KVSpec
+from octavo_core.protocol.request import End
+from scheduler_svc.scheduler import HANDOVER_SECONDS
+from tests.scheduler_svc.test_scheduler import Bench, heard
+
+KV = KVSpec(layout="fake", block_bytes=1)
+LAST_PART = KVReport(inventory=[NO_ENTRIES])
+PART = replace(LAST_PART, more_inventory=True)
+
+
+def bench_with_a_request():
+    bench = Bench(kv=KV)
+    router = bench.scheduler.connect()
+    return bench, router, bench.submit(router, 1, [1] * 9, 50)
+
+
+def wait(bench, seconds):
+    for _ in range(seconds):
+        bench.replica.silent_seconds = 0
+        bench.scheduler.tick(1)
+
+
+async def test_no_plan_is_made_before_the_last_part_of_the_inventory_however_long_that_takes():
+    bench, router, expected = bench_with_a_request()
+    for part in (PART, PART, LAST_PART):
+        wait(bench, 15)
+        assert not bench.replica.planner.in_flight
+        bench.scheduler.report_kv(bench.replica, part)
+    wait(bench, 15)
+    await bench.run()
+    assert await heard(router) == ({1: expected}, {1: End.LENGTH})
+
+
+async def test_a_replica_whose_inventory_stops_coming_is_lost_and_its_requests_move():
+    bench, router, _ = bench_with_a_request()
+    bench.scheduler.report_kv(bench.replica, PART)
+    wait(bench, 21)
+    assert "--step-timeout" in bench.scheduler.departures.read()[0].reason
+    assert (await heard(router))[1] == {1: End.MOVED}
+
+
+async def test_after_a_part_that_cannot_be_true_plans_start_and_the_rest_is_ignored(caplog):
+    bench, router, expected = bench_with_a_request()
+    bench.scheduler.report_kv(bench.replica, replace(PART, inventory=[NO_ENTRIES] * 2))
+    assert bench.replica.planner.in_flight
+    bench.scheduler.report_kv(bench.replica, LAST_PART)
+    await bench.run()
+    assert (await heard(router))[0] == {1: expected}
+    assert "inventory of replica fake: it has 2 of 1 attention ranks" in caplog.text
+
+
+async def test_requests_move_only_once_the_replica_has_run_the_plans_that_name_their_kv():
+    bench, router, expected = bench_with_a_request()
+    bench.scheduler.report_kv(bench.replica, LAST_PART)
+    bench.scheduler.drain(bench.replica, 0)
+    assert router.placements
+    await bench.run()
+    tokens, ends = await heard(router)
+    assert ends == {1: End.MOVED} and 0 < len(tokens[1]) < len(expected)
+
+
+async def test_a_step_that_never_ends_holds_up_a_handover_only_for_a_moment():
+    bench, router, _ = bench_with_a_request()
+    bench.scheduler.report_kv(bench.replica, LAST_PART)
+    bench.scheduler.drain(bench.replica, 0)
+    bench.scheduler.tick(HANDOVER_SECONDS)
+    assert (await heard(router))[1] == {1: End.MOVED}
