@@ -8,7 +8,7 @@ from functools import partial
 
 from gpu_worker.kv_connector.connector import RankConnector
 from gpu_worker.kv_connector.disk import DiskTier
-from gpu_worker.kv_connector.disk_store import slot_bytes
+from gpu_worker.kv_connector.disk.store import slot_bytes
 from gpu_worker.kv_connector.entries import Shape
 from gpu_worker.kv_connector.grpc.transport import GrpcTransport
 from octavo_core.protocol.kv_transfer import KVSpec
