@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,7 +31,8 @@ class FakeKV:
     host_blocks: int = 0
     disk_path: str | None = None
     disk_blocks: int = 4096
-    peers: PeerSettings | None = None  # without them it has no transport
+    peers: PeerSettings | None = None  # for the real transport
+    transport: Callable | None = None  # makes one of a `Shape`, if there are no `peers`
     layout: str = ""
     token_bytes: int = 0
     link_rate: float = 0.0
@@ -41,7 +43,8 @@ class FakeKV:
         layout = f"{spec.model.identity}/{groups}/{pool.block_bytes}/{self.layout}"
         shape = Shape(layout, groups, pool.block_bytes, spec.snapshot_blocks)
         block_bytes = self.token_bytes * spec.model.block_size // groups or pool.block_bytes
-        transport = GrpcTransport(self.peers, shape) if self.peers else None
+        make = partial(GrpcTransport, self.peers) if self.peers else self.transport
+        transport = make(shape) if make else None
         if transport and self.link_rate:
             transport = FakeSlowLink(transport, shape, block_bytes / self.link_rate)
         budget = _DISK_OVERHEAD_BYTES + self.disk_blocks * slot_bytes(shape)
