@@ -9,7 +9,7 @@ import pytest
 
 from octavo_core.errors import RequestFailed
 from octavo_core.protocol.kv_transfer import Handover, KVRates, KVSpec, Role
-from octavo_core.protocol.request import End, Sampling
+from octavo_core.protocol.request import End, Sampling, Update
 from router.routing import prefill_leg, requeue
 from tests.router.routing.calls import start, tokens
 from tests.router.scripted import ScriptedScheduler, running_router, spec, until
@@ -105,6 +105,20 @@ async def test_long_prompt_has_one_plain_leg_whose_token_is_dropped():
         assert [(e.usage.prompt_tokens, e.usage.completion_tokens) for e in ends] == [(1000, 6)] * 2
         assert {(e.receipt.replica, e.receipt.migrations) for e in ends} == {("d", 0)}
         assert router.metric("long_prompts_total", "m") == 1
+
+
+@pytest.mark.parametrize("on_prefill_replica", [0, 400])
+async def test_what_the_leg_computed_does_not_count_as_cached(on_prefill_replica):
+    async with fleet("p", "d") as (scheduler, router):
+        call = long_call(router)
+        leg, _, request = await split(scheduler)
+        scheduler.send_all([Update(leg.id, 0, cached_tokens=on_prefill_replica)])
+        scheduler.send_all([Update(leg.id, 0, cached_tokens=800)])  # after a preemption
+        scheduler.send_all([Update(request.id, 0, cached_tokens=992, transferred_tokens=992)])
+        scheduler.send(request, ALL, end=End.LENGTH)
+        assert await call == ALL
+        assert call.deltas[-1].usage.cached_tokens == on_prefill_replica
+        assert call.deltas[-1].receipt.transferred_tokens == 992
 
 
 async def test_short_prompts_and_those_that_read_no_cache_stay_on_decoders():
