@@ -3,10 +3,12 @@
 A call is routed to a decoder as if there were no other kind of replica. If much of its prompt is
 left to compute there, `split_rule` weighs that against the best prefill replica. A split is then
 two submissions at once: a `PrefillLeg`, and the call itself with the leg's replica as its source.
+If only the link is too slow, the whole call goes to whichever of the two has fewer requests.
 """
 
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from octavo_core.frontend.output_processor import OutputProcessor
 from octavo_core.protocol.kv_transfer import Handover
@@ -38,8 +40,7 @@ class Splitter:
         self._fleet = fleet
         self._settings = settings
         self._request_ids = request_ids
-        self._requeuer = requeuer
-        self._ejector = ejector
+        self._start_leg = partial(PrefillLeg, fleet, requeuer, ejector)
 
     def reroute(
         self,
@@ -53,11 +54,12 @@ class Splitter:
         pool = finder.pool
         if not (pool and pool.prefill_replicas and self._may_leave(route, history)):
             return route, None
+        may_go_whole = route.reason != "requeue"  # or room has been claimed on the decoder
         if request.sampling.max_tokens == 1:
-            if route.reason == "requeue":  # room has been claimed there
-                return route, None
-            prefill = self._if_better(route, finder.route_prefill(request), transfers=False)
-            return prefill or route, None
+            prefill = finder.route_prefill(request) if may_go_whole else None
+            if prefill and self._weigh(route, prefill, transfers=False) is Outcome.WHOLE:
+                return _prompted(prefill), None
+            return route, None
         # Choices have only their prompt in common.
         output = choices[0].output if len(choices) == 1 else ()
         left_out = sum(len(choice.output) for choice in choices) - len(output)
@@ -67,11 +69,16 @@ class Splitter:
             return route, None
         request = leg_request(request, next(self._request_ids), output)
         unfit = [each.id for each in pool.prefill_replicas if not can_follow(route.replica, each)]
-        prefill = self._if_better(decode, finder.route_prefill(request, unfit), transfers=True)
-        if prefill is None:
-            return route, None
-        leg = PrefillLeg(self._fleet, self._requeuer, self._ejector, prefill, request, history)
-        return following(route, leg), leg
+        prefill = finder.route_prefill(request, unfit)
+        outcome = self._weigh(decode, prefill, transfers=True)
+        if prefill and outcome is Outcome.SPLIT:
+            leg = self._start_leg(_prompted(prefill), request, history)
+            return following(route, leg), leg
+        is_stranded = outcome is Outcome.SLOW_LINK and may_go_whole
+        if prefill and is_stranded and _takes_stream(prefill.replica, route.replica, finder):
+            tokens = prefill.prefill_tokens + left_out
+            return _prompted(prefill._replace(prefill_tokens=tokens)), None
+        return route, None
 
     def _may_leave(self, route: Route, history: History) -> bool:
         """Whether the prompt may go elsewhere. After a failure, a call takes the plain way."""
@@ -82,15 +89,29 @@ class Splitter:
             and not history.faults
         )
 
-    def _if_better(self, decode: Route, prefill: Route | None, *, transfers: bool) -> Route | None:
-        outcome, now = Outcome.NO_REPLICA, time.monotonic()
+    def _weigh(self, decode: Route, prefill: Route | None, *, transfers: bool) -> Outcome:
+        outcome, patience = Outcome.NO_REPLICA, self._settings.split_patience
         if prefill:
-            outcome = weigh(decode, prefill, self._settings.split_patience, transfers, now)
+            outcome = weigh(decode, prefill, patience, transfers, time.monotonic())
         self._fleet.long_prompts[decode.replica.spec.model.name, outcome] += 1
-        if not prefill or outcome not in (Outcome.SPLIT, Outcome.WHOLE):
-            return None
-        prefill.replica.prompted_at = now
-        return prefill
+        return outcome
+
+
+def _prompted(prefill: Route) -> Route:
+    prefill.replica.prompted_at = time.monotonic()
+    return prefill
+
+
+def _takes_stream(prefiller: Replica, decoder: Replica, finder: RouteFinder) -> bool:
+    """Whether a call that cannot be split holds up fewer streams on the prefill replica.
+
+    Otherwise a slow link would leave the prefill replicas idle, and all the work to the others.
+    """
+    return (
+        prefiller.requests < min(decoder.requests, prefiller.spec.max_num_seqs)
+        and finder.suits(prefiller)
+        and not finder.would_wait_for_a_slot(prefiller)
+    )
 
 
 def can_follow(decoder: Replica, prefiller: Replica) -> bool:

@@ -19,7 +19,7 @@ NEGLIGIBLE_SECONDS = 0.1  # a first token may always come this much later
 
 
 class Outcome(StrEnum):
-    """What became of a long prompt. After the first two, its decoder computes it."""
+    """What became of a long prompt, or why it was not split."""
 
     SPLIT = "split"
     WHOLE = "whole"  # it wants one token, so a prefill replica runs all of it

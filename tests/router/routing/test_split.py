@@ -289,6 +289,24 @@ async def test_lost_leg_counts_as_a_crash_only_if_it_ran(started, decoders_lost)
             await call
 
 
+@pytest.mark.parametrize(
+    ("prefiller", "its_streams", "where"),
+    [
+        (replica("p"), 4, "p"),
+        (replica("p"), 5, "d"),
+        (replace(replica("p"), max_num_seqs=4), 4, "d"),
+    ],
+)
+async def test_over_a_slow_link_the_call_runs_whole_where_it_holds_up_fewer_streams(
+    prefiller, its_streams, where
+):
+    async with fleet(prefiller, "d") as (scheduler, router):
+        await report(scheduler, router, "d", running=5, kv_rates=replace(RATES, peer=10.0))
+        await report(scheduler, router, "p", running=its_streams)
+        assert await whole(scheduler, long_call(router)) == where
+        assert outcomes(router) == {"slow_link": 1}
+
+
 async def test_call_for_one_token_runs_whole_on_a_prefill_replica_unless_that_is_swamped():
     async with fleet(replica("p", layout="other"), "d") as (scheduler, router):
 
