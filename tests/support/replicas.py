@@ -9,16 +9,15 @@ from octavo_core.settings.worker import WorkerSettings
 WORKER = {"device": "cpu", "num_gpu_blocks_override": 256, "block_size": 4, "max_num_seqs": 16}
 
 
-def start(model, tensor=1, stages=1, experts=False, parallel=None, **worker):
+def start(model, tensor=1, stages=1, experts=False, parallel=None, peers=None, **worker):
     layout = {
         "tensor_parallel_size": tensor,
         "pipeline_parallel_size": stages,
         "enable_expert_parallel": experts,
         "rank_timeout": 60,  # a test machine may be busy
     }
-    return start_engine(
-        str(model), WorkerSettings(**WORKER | worker), ParallelSettings(**layout | (parallel or {}))
-    )
+    settings = WorkerSettings(**WORKER | worker), ParallelSettings(**layout | (parallel or {}))
+    return start_engine(str(model), *settings, peers=peers)
 
 
 def rank_processes(parent=None):
