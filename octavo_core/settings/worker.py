@@ -80,11 +80,13 @@ class WorkerSettings(Settings):
         most=MAX_TIER_GIB,
     )
     kv_disk_path: str | None = flag(
-        None, "Folder for KV that host memory evicts. It outlives a restart; workers may share it."
+        None,
+        "Folder for KV that the pool and host memory evict. It outlives a restart, and workers may "
+        "share it.",
     )
     kv_disk_size: float | None = flag(
         None,
-        f"GiB that the replica may keep in --kv-disk-path; by default {DEFAULT_KV_DISK_GIB}.",
+        f"GiB that each replica may keep in --kv-disk-path; by default {DEFAULT_KV_DISK_GIB}.",
         least=0.0001,
         most=MAX_TIER_GIB,
     )
