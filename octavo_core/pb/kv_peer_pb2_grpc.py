@@ -26,8 +26,9 @@ if _version_not_supported:
 
 
 class KVPeerStub:
-    """Served by each rank at its --kv-port. Every call has a deadline, and carries as metadata the
-    internal token and the caller's layout, in x-octavo-layout-bin. Another layout is refused.
+    """Served by each rank at its --kv-port. Every call has a deadline, and carries the caller's
+    layout in x-octavo-layout-bin. Another layout is refused. Each end shows in x-octavo-proof-bin
+    that it knows the internal token.
     """
 
     def __init__(self, channel):
@@ -49,8 +50,9 @@ class KVPeerStub:
 
 
 class KVPeerServicer:
-    """Served by each rank at its --kv-port. Every call has a deadline, and carries as metadata the
-    internal token and the caller's layout, in x-octavo-layout-bin. Another layout is refused.
+    """Served by each rank at its --kv-port. Every call has a deadline, and carries the caller's
+    layout in x-octavo-layout-bin. Another layout is refused. Each end shows in x-octavo-proof-bin
+    that it knows the internal token.
     """
 
     def Ask(self, request, context):
@@ -88,8 +90,9 @@ def add_KVPeerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class KVPeer:
-    """Served by each rank at its --kv-port. Every call has a deadline, and carries as metadata the
-    internal token and the caller's layout, in x-octavo-layout-bin. Another layout is refused.
+    """Served by each rank at its --kv-port. Every call has a deadline, and carries the caller's
+    layout in x-octavo-layout-bin. Another layout is refused. Each end shows in x-octavo-proof-bin
+    that it knows the internal token.
     """
 
     @staticmethod

@@ -4,6 +4,7 @@ import ipaddress
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain, filterfalse
 
 import psutil
 
@@ -39,7 +40,12 @@ def advertised_host(settings: PeerSettings) -> str:
         return settings.port.kv_advertise_host
     if host in WILDCARDS:
         # A headless Service has no record until its first scheduler is ready.
-        return next((own for own, _ in _routes(settings.toward)), None) or _first_interface()
+        owns = [own for own, _ in _routes(settings.toward)]
+        # A scheduler on this machine may have workers on others, to whom loopback is of no use.
+        found = chain(filterfalse(_is_loopback, owns), _interfaces(), owns)
+        if (best := next(found, None)) is None:
+            raise StartupError("Found no address of this machine; give --kv-advertise-host.")
+        return best
     if _is_loopback(host) and settings.toward and settings.port.kv_serve == "auto":
         # A worker on another machine would dial a port of its own, and show it the token.
         routes = _routes(settings.toward)
@@ -65,7 +71,8 @@ def _routes(addresses: tuple[str, ...]) -> Iterator[tuple[str, str]]:
                 yield probe.getsockname()[0], str(far[0])
 
 
-def _first_interface() -> str:
+def _interfaces() -> list[str]:
+    """This machine's addresses that others may be able to reach. IPv4 comes first."""
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     found = [
         ipaddress.ip_address(entry.address)
@@ -73,9 +80,8 @@ def _first_interface() -> str:
         for entry in entries
         if name in up and entry.family in (socket.AF_INET, socket.AF_INET6)
     ]
-    if usable := [each for each in found if not (each.is_loopback or each.is_link_local)]:
-        return str(min(usable, key=lambda each: each.version))
-    raise StartupError("Found no address of this machine; give it with --kv-advertise-host.")
+    usable = [each for each in found if not (each.is_loopback or each.is_link_local)]
+    return [str(each) for each in sorted(usable, key=lambda each: each.version)]
 
 
 def _is_loopback(host: str) -> bool:

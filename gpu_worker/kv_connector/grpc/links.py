@@ -21,56 +21,58 @@ from octavo_core.runtime import rpc
 from octavo_core.settings.peers import PeerSettings
 
 MAX_LINKS = 64  # kept while no call uses them
-CONNECTIONS = 2  # to each peer
 _PROBE_SECONDS = 0.05  # that the call which starts a probe waits for it
 _OPTIONS = {
     "grpc.enable_retries": 0,
-    "grpc.client_idle_timeout_ms": 240_000,
+    "grpc.client_idle_timeout_ms": 240_000,  # for a peer whose machine has gone without a word
 }
 
 
 class Link:
-    """The connections to one peer. Each is opened by its first call."""
+    """The connection to one peer, which its first call opens."""
 
     def __init__(self, address: str, settings: PeerSettings, shape: Shape) -> None:
         self.users = 0
         self.silent = False
-        self._silence_seconds = settings.silence_seconds
+        self.silence_seconds = settings.silence_seconds
         layout = wire.LAYOUT_HEADER, wire.describe(shape)
-        self._metadata = *rpc.token_metadata(settings.service), layout
+        self._metadata = wire.Proof(settings.service.internal_token, "puller").header, layout
+        self._holders_proof = wire.Proof(settings.service.internal_token, "holder")
         target = "dns:///" + rpc.join_address(*rpc.split_address(address))
         largest = max(frames.MAX_MESSAGE_BYTES, (shape.groups + 2) * wire.MAX_NAMES)
         options = [*_OPTIONS.items(), ("grpc.max_receive_message_length", largest)]
-        self._channels = [
-            rpc.dial_blocking(target, settings.service, options) for _ in range(CONNECTIONS)
-        ]
-        self._ask = self._channels[0].unary_unary(
+        self._channel = channel = rpc.dial_blocking(target, settings.service, options)
+        self._ask = channel.unary_unary(
             wire.ASK, pb.Question.SerializeToString, pb.Answer.FromString
         )
-        self._pulls: list[Any] = [
-            channel.unary_stream(wire.PULL, pb.Wanted.SerializeToString)
-            for channel in self._channels
-        ]
+        self._pull: Any = channel.unary_stream(wire.PULL, pb.Wanted.SerializeToString)
         self._probe: grpc.Future[pb.Answer] | None = None
         self._probing = Lock()
 
     def ask(self, question: pb.Question) -> pb.Answer:
-        seconds = self._silence_seconds + wire.WAIT_SECONDS
+        seconds = self.silence_seconds + wire.WAIT_SECONDS
         try:
-            return self._ask(question, seconds, self._metadata)
+            answer, call = self._ask.with_call(question, seconds, self._metadata)
         except grpc.RpcError as error:
             self.silent |= error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
             raise
+        self.check_proof(call)
+        return answer
 
-    def pull(self, connection: int, wanted: pb.Wanted, seconds: float) -> Any:
+    def check_proof(self, call: grpc.Call) -> None:
+        """Of a call that has brought a message, and so its headers."""
+        if not self._holders_proof.is_in(call.initial_metadata()):
+            raise frames.BadFrame("no proof that it knows --internal-token")
+
+    def pull(self, wanted: pb.Wanted, seconds: float) -> Any:
         """An iterator of frames that is also a `grpc.Call`."""
-        return self._pulls[connection](wanted, seconds, self._metadata)
+        return self._pull(wanted, seconds, self._metadata)
 
     def is_back(self) -> bool:
         """Whether a silent peer answers again. A refusal will do, since that costs no wait."""
         with self._probing:
             if self._probe is None or _timed_out(self._probe):
-                self._probe = self._ask.future(pb.Question(), self._silence_seconds, self._metadata)
+                self._probe = self._ask.future(pb.Question(), self.silence_seconds, self._metadata)
                 with suppress(grpc.FutureTimeoutError):
                     self._probe.exception(_PROBE_SECONDS)
             if self._probe.done() and not _timed_out(self._probe):
@@ -78,8 +80,7 @@ class Link:
             return not self.silent
 
     def close(self) -> None:
-        for channel in self._channels:
-            channel.close()
+        self._channel.close()
 
 
 def _timed_out(call: Any) -> bool:

@@ -18,10 +18,12 @@ from octavo_core.runtime import rpc
 from octavo_core.settings.service import ServiceSettings
 
 MAX_CALLS = 256  # each has a thread; more are refused
-MAX_SENDERS = 8  # pulls that send at once; the others wait their turn
+MAX_SENDERS = 4  # calls that send at once; the others wait their turn
+_TURN_SECONDS = 0.5  # after which a sender keeps no other waiting, since its reader may be slow
 MAX_BUFFER_BYTES = 512 << 20  # of all senders, unless one entry is larger
 _MAX_CONNECTIONS = 512
 _HEARTBEAT_SECONDS = 0.2
+_GOODBYE_SECONDS = 0.1  # or gRPC logs an error in every peer that has a connection
 _STOP_SECONDS = 2.0
 _OPTIONS = {
     "grpc.max_receive_message_length": wire.MAX_REQUEST_BYTES,
@@ -33,31 +35,41 @@ _OPTIONS = {
 
 
 class _Senders:
-    """Bounds the pulls that send at once, and their buffers."""
+    """Bounds the buffers of the calls that send, and how many vie with the steps for the GIL."""
 
     def __init__(self) -> None:
-        self._sizes: list[int] = []
+        self._starts: dict[frames.FrameWriter, float] = {}
+        self._bytes = 0
         self._changed = Condition()
 
-    def enter(self, size: int, seconds: float) -> bool:
+    def enter(self, writer: frames.FrameWriter, seconds: float) -> bool:
+        size = writer.most_bytes
+
         def has_room() -> bool:
-            fits = sum(self._sizes) + size <= MAX_BUFFER_BYTES
-            return not self._sizes or (fits and len(self._sizes) < MAX_SENDERS)
+            recent = time.monotonic() - _TURN_SECONDS
+            turns = sum(start > recent for start in self._starts.values())
+            return not self._starts or (
+                turns < MAX_SENDERS and self._bytes + size <= MAX_BUFFER_BYTES
+            )
 
         with self._changed:
             if entered := self._changed.wait_for(has_room, seconds):
-                self._sizes.append(size)
+                self._starts[writer] = time.monotonic()
+                self._bytes += size
             return entered
 
-    def leave(self, size: int) -> None:
+    def leave(self, writer: frames.FrameWriter) -> None:
         with self._changed:
-            self._sizes.remove(size)
+            del self._starts[writer]
+            self._bytes -= writer.most_bytes
             self._changed.notify_all()
 
 
 class PeerServer(grpc.GenericRpcHandler):
     def __init__(self, holder: Holder, shape: Shape, service: ServiceSettings, port: int) -> None:
-        self._holder, self._shape, self._service = holder, shape, service
+        self._holder, self._shape = holder, shape
+        self._pullers_proof = wire.Proof(service.internal_token, "puller")
+        self._own_proof = wire.Proof(service.internal_token, "holder")
         self._layout = wire.describe(shape)
         self._senders = _Senders()
         self._activity = Condition()
@@ -79,7 +91,7 @@ class PeerServer(grpc.GenericRpcHandler):
 
     def service(self, call: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
         """gRPC calls this with the headers alone, so a stranger has no message read."""
-        if not rpc.shows_token(call.invocation_metadata, self._service):
+        if not self._pullers_proof.is_in(call.invocation_metadata):
             return _refusal(grpc.StatusCode.UNAUTHENTICATED, "it needs the same --internal-token")
         if dict(call.invocation_metadata).get(wire.LAYOUT_HEADER) != self._layout:
             return _refusal(grpc.StatusCode.FAILED_PRECONDITION, self._layout.decode())
@@ -97,7 +109,7 @@ class PeerServer(grpc.GenericRpcHandler):
                 self._activity.wait(left)
 
     def close(self) -> None:
-        self._server.stop(None).wait(_STOP_SECONDS)
+        self._server.stop(_GOODBYE_SECONDS).wait(_STOP_SECONDS)
         self.wait_until_quiet(0, _STOP_SECONDS)  # so that the holder can be closed next
         self._threads.shutdown(wait=False)
 
@@ -113,13 +125,13 @@ class PeerServer(grpc.GenericRpcHandler):
         with self._call(len(wanted.names), context):
             keys = self._keys(wanted, context)
             sizes = [self._shape.bytes_of(key.group) for key in keys]
-            buffer_bytes = max(sizes, default=0)
-            while not self._senders.enter(buffer_bytes, _HEARTBEAT_SECONDS):
+            writer = frames.FrameWriter(self._holder, keys, sizes)
+            while not self._senders.enter(writer, _HEARTBEAT_SECONDS):
                 yield frames.HEARTBEAT
             try:
-                yield from frames.write_frames(self._holder, keys, sizes)
+                yield from writer
             finally:
-                self._senders.leave(buffer_bytes)
+                self._senders.leave(writer)
 
     def _keys(self, wanted: pb.Wanted, context: grpc.ServicerContext) -> list[Key]:
         known = range(STATE if self._shape.snapshot_blocks else 0, self._shape.groups)
@@ -135,6 +147,7 @@ class PeerServer(grpc.GenericRpcHandler):
         if context.time_remaining() > 2 * wire.MAX_CALL_SECONDS:  # gRPC rounds deadlines up
             reason = f"a call needs a deadline of at most {wire.MAX_CALL_SECONDS:g} s"
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, reason)
+        context.send_initial_metadata([self._own_proof.header])
         self._count(1)
         try:
             yield

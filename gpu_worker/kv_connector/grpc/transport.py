@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Generator, Sequence
+from contextlib import closing
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from gpu_worker.kv_connector.grpc.links import Links
 from gpu_worker.kv_connector.grpc.pull import Pull
 from gpu_worker.kv_connector.grpc.server import PeerServer
 from gpu_worker.kv_connector.transport import Holder
+from gpu_worker.platform.heap import keep_freed_buffers
 from octavo_core.errors import StartupError
 from octavo_core.pb import kv_peer_pb2 as pb
 from octavo_core.protocol.kv_transfer import Tier, Tiers
@@ -26,6 +28,7 @@ class GrpcTransport:
         self._settings, self._shape, self._local_rank = settings, shape, local_rank
         self._links = Links(settings, shape)
         self._server: PeerServer | None = None
+        keep_freed_buffers()
 
     def serve(self, holder: Holder) -> str | None:
         """What keeps it from serving is an error only with `--kv-serve on`, or a port in use."""
@@ -64,13 +67,15 @@ class GrpcTransport:
     def pull(
         self, peer: str, keys: Sequence[Key], seconds: float
     ) -> Generator[frames.Batch, None, None]:
-        """Batches come in about the order of `keys`, and their entries may be read-only."""
+        """Entries come in the order of `keys`, and may be read-only."""
         deadline = time.monotonic() + min(seconds, wire.MAX_CALL_SECONDS)
         with self._links.use(peer) as link:
             for start in range(0, len(keys), wire.MAX_NAMES):
-                places = range(len(keys))[start : start + wire.MAX_NAMES]
-                pull = Pull(link, self._shape, self._settings.silence_seconds)
-                yield from pull.run(keys, places, deadline - time.monotonic())
+                part = keys[start : start + wire.MAX_NAMES]
+                pull = Pull(link, self._shape, part, deadline - time.monotonic())
+                with closing(pull.batches()) as batches:
+                    for batch in batches:
+                        yield [(start + place, entry) for place, entry in batch]
 
     def wait_until_quiet(self, quiet_seconds: float, most_seconds: float) -> None:
         if self._server:
