@@ -80,9 +80,13 @@ class Preemptor:
             )
             if self._loader.give_way(self._batch.by_row[last], running.state):
                 continue
-            if last == running.row or self._loader.returns_blocks(running.attention_rank):
+            if self._loader.returns_blocks(running.attention_rank):
                 break
-            self._preempt(self._batch.by_row[last])
+            # It waits for an earlier output to preempt it, but an earlier admission never would.
+            if last != running.row or self._loader.has_loaded(running.attention_rank):
+                self._preempt(self._batch.by_row[last])
+            if last == running.row:
+                return 0
         return capacity
 
     def _kv_loads(self, rows: Rows) -> ByKey:

@@ -5,8 +5,8 @@ or a few places earlier if that leaves room for those before it. It takes no row
 overtake the request while it lasts. From then on the request is *staged*: see `Staging`.
 
 Staged blocks give way to whoever would have had them without the load: an earlier request of the
-same key, or an output that needs a block. What has arrived stays cached, and the request tries
-again in its turn.
+same key, or an output that did not overtake it. What has arrived stays cached, and the request
+tries again in its turn.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -232,19 +232,18 @@ class KVLoader:
         return self._release_one(later, self._transfers.returns_blocks())
 
     def give_way(self, victim: RunningRequest, to: RequestState) -> bool:
-        """Let a staged request give up its blocks, so that `victim` need not be preempted.
-
-        Only one that would go before the victim keeps them, and not if that is the one in need.
-        """
-        spared = () if victim.state is to else (victim.state, to)
+        """Let a staged request give up its blocks in place of `victim`, unless it goes first."""
         others = [
             state
-            for state, prefetch in self._staged.items()
-            if prefetch.attention_rank == victim.attention_rank
-            and state is not to
-            and not any(self._goes_before(state, each) for each in spared)
+            for state in self._staged_on(victim.attention_rank)
+            if state is not to
+            and not (self._goes_before(state, victim.state) or self._goes_before(state, to))
         ]
         return self._release_one(others, self.returns_blocks(victim.attention_rank))
+
+    def has_loaded(self, attention_rank: int) -> bool:
+        """Whether a request that is staged there waits only to be admitted."""
+        return not all(map(self.must_wait, self._staged_on(attention_rank)))
 
     def returns_blocks(self, attention_rank: int) -> bool:
         """Whether a cancelled load is about to."""
@@ -261,6 +260,10 @@ class KVLoader:
         prefetch.setbacks += 1
         self.released = True
         self._prefetches.review(prefetch)
+
+    def _staged_on(self, attention_rank: int) -> list[RequestState]:
+        staged = self._staged.items()
+        return [state for state, each in staged if each.attention_rank == attention_rank]
 
     def _release_one(self, states: list[RequestState], blocks_are_coming: bool) -> bool:
         """The latest, and one with no load under way if possible, whose blocks are free at once."""
