@@ -392,7 +392,7 @@ class Planner:
         return step.build(self.batch.take_released_rows(), *self._grammars.take_news())
 
     def _evicted(self, entries: list[CacheEntry]) -> None:
-        self.loader.note_eviction()
+        self.loader.note_eviction(entries)
         self.observer.evicted(entries)
 
     # ---- Requests that leave the batch ----

@@ -9,6 +9,7 @@ Most waiting requests simply take the next free row in their key's turn. Three k
 - A request preempts one of its own key that the policy ranks lower.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -116,9 +117,9 @@ class Preemptor:
         if not key.waiting.outranked(key.running):
             del self._queue.reranked[key]
             return
-        first = next(self._queue.candidates(key))
+        first = self._first_not_loading(key)
         # If it fits as things are, it has given nothing up, and waits for its key's turn.
-        if self._must_wait(first) or self._fits(first):
+        if first is None or self._must_wait(first) or self._fits(first):
             return
         outranked = key.waiting.outranked
         fits = self._preempt_for(
@@ -126,6 +127,17 @@ class Preemptor:
         )
         if fits and self._queue.is_shared:
             self._add(first)
+
+    def _first_not_loading(self, key: Key) -> RequestState | None:
+        """A key's first request or, while some wait for their KV, one no less urgent than they."""
+        priority = math.inf
+        for state in self._queue.candidates(key):
+            if state.request.priority > priority:
+                break
+            priority = state.request.priority
+            if not self._loader.must_wait(state):
+                return state
+        return None
 
     def _pick_share(self, key: Key) -> None:
         first = self._queue.first_key()

@@ -155,7 +155,7 @@ class PrefillScheduler:
                 # If overtaken, a long prompt might wait for ever.
                 self._blocked_by = BlockedReason.FREE_BLOCKS
                 return False
-        if self._loader.loads_first(state, step):
+        if self._loader.loads_first(state):
             if not self._loader.must_wait(state):  # its load has found no blocks either
                 self._blocked_by = BlockedReason.FREE_BLOCKS
             return False

@@ -13,7 +13,7 @@ from octavo_core.protocol.replica import ReplicaSpec
 from scheduler_svc.core.kv_cache.groups import KVGroup
 from scheduler_svc.core.kv_cache.manager import KVCacheManager
 from scheduler_svc.core.kv_cache.staging import Place
-from scheduler_svc.core.kv_loads.prefetch import Offer, Prefetch
+from scheduler_svc.core.kv_loads.prefetch import Offer, Peer, Prefetch
 from scheduler_svc.core.kv_loads.rates import Rates, Tokens
 
 
@@ -22,7 +22,7 @@ class Choice(NamedTuple):
     spared: int  # the tokens that need not be computed
     places: list[Place]  # all the entries that it needs, by rising column
     missing: dict[Place, Tier]  # those of them to load
-    peer_rank: int | None  # the source's attention rank, if that has any of them
+    peer: Peer  # that has some of them, if any
 
     @property
     def source(self) -> Tier:
@@ -78,14 +78,16 @@ class Chooser:
     def _choices(
         self, prefetch: Prefetch, attention_rank: int, groups: Mapping[int, KVGroup]
     ) -> Iterator[Choice]:
-        names, staging = prefetch.names, self._caches[attention_rank].staging
-        if not (prefetch.had or prefetch.own or prefetch.peer):
-            return
-        device = {at: staging.cached(at).keys() & names for at in groups}
+        names, cache = prefetch.names, self._caches[attention_rank]
+        if not (prefetch.own or prefetch.peer):  # as for most requests
+            had = prefetch.had.get(attention_rank, 0)
+            if not had or had <= cache.lookup(prefetch.states[0]).depth:
+                return
+        device = {at: cache.staging.cached(at).keys() & names for at in groups}
         hit = best = _deepest(groups, device, names)
         if hit == len(names):
             return
-        for offer, peer_rank in self._offers(prefetch, attention_rank):
+        for offer, peer in self._offers(prefetch, attention_rank):
             found = {at: device[at] | offer.get(at, {}).keys() for at in groups}
             if (depth := _deepest(groups, found, names)) <= best:
                 continue
@@ -97,11 +99,9 @@ class Chooser:
                 for place in places
                 if names[place.column] not in device[place.group]
             }
-            yield Choice(depth, (depth - hit) * self._block_size, places, missing, peer_rank)
+            yield Choice(depth, (depth - hit) * self._block_size, places, missing, peer)
 
-    def _offers(
-        self, prefetch: Prefetch, attention_rank: int
-    ) -> Iterator[tuple[Offer, int | None]]:
+    def _offers(self, prefetch: Prefetch, attention_rank: int) -> Iterator[tuple[Offer, Peer]]:
         """Host memory; that and the disk; and both with each of the source's attention ranks."""
         own: Offer = {}
         had, answer = prefetch.had.get(attention_rank, 0), prefetch.own.get(attention_rank, {})
@@ -110,10 +110,10 @@ class Chooser:
             own[at] = dict.fromkeys(names, self._first_tier)
             own[at] |= {n: max(tier, self._first_tier) for n, tier in answer.get(at, {}).items()}
         if any(Tier.DISK in each.values() for each in own.values()):
-            yield {at: {n: t for n, t in own[at].items() if t is Tier.HOST} for at in own}, None
-        yield own, None
+            yield {at: {n: t for n, t in own[at].items() if t is Tier.HOST} for at in own}, ()
+        yield own, ()
         for peer_rank, offer in prefetch.peer.items():
-            yield {at: offer.get(at, {}) | own[at] for at in own}, peer_rank
+            yield {at: offer.get(at, {}) | own[at] for at in own}, prefetch.peers[peer_rank]
 
 
 def _deepest(

@@ -19,7 +19,6 @@ from scheduler_svc.core.kv_loads.prefetch import Prefetch
 from scheduler_svc.core.kv_loads.prefetches import Prefetches
 from scheduler_svc.core.observer import PlannerObserver
 from scheduler_svc.core.placement import Promise, place
-from scheduler_svc.core.plan_builder import PlanBuilder
 from scheduler_svc.core.queues.fair_queue import FairQueue, Key
 from scheduler_svc.core.request_state import RequestState, RunningRequest
 from scheduler_svc.core.running_batch import RunningBatch
@@ -46,7 +45,7 @@ class KVLoader:
         self._by_state = self._prefetches.by_state
         self._transfers = self._prefetches.transfers
         self.rates = self._prefetches.rates
-        self.note_eviction = self._prefetches.queries.note_eviction
+        self.note_eviction = self._prefetches.tiers.note_eviction
         self._staged: dict[RequestState, Prefetch] = {}  # the oldest first
         # For the next plan: staged requests with more to load, and keys whose queues have news.
         self._due: dict[Prefetch, None] = {}
@@ -113,24 +112,28 @@ class KVLoader:
         self.held_back |= waits
         return waits
 
-    def loads_first(self, state: RequestState, step: PlanBuilder) -> bool:
+    def loads_first(self, state: RequestState) -> bool:
         """Its turn has come, and it fits. Returns whether it has KV to load, and starts on that."""
         if (prefetch := self._by_state.get(state)) is None or prefetch.owner:
             return False
         while self._prefetches.review(prefetch) and not self.must_wait(state):
-            # A load could overwrite a snapshot before this plan has restored it.
-            if step.restores or self._start(state, prefetch) or not self.reclaim_for(state):
+            if self._start(state, prefetch) or not self.reclaim_for(state):
                 break
         return state.wants_load or self.must_wait(state)
 
     def admit(self, state: RequestState, placement: Placement) -> Mapping[Tier, int]:
-        """Call it just before the admission. Returns the tokens of its hit that were loaded."""
-        tokens: Mapping[Tier, int] = {}
-        if prefetch := self._by_state.get(state):
-            depth = placement.hit.depth
-            tokens = self._prefetches.take_reused(prefetch, placement.attention_rank, depth)
+        """Call it just before the admission. Returns the tokens of its hit that were loaded.
+
+        They count for the first choice to start.
+        """
+        prefetch = self._by_state.get(state)
         self.remove(state)
-        return tokens
+        if prefetch is None or not (
+            receipt := prefetch.receipts.pop(placement.attention_rank, None)
+        ):
+            return {}
+        blocks = receipt.blocks(placement.hit.depth)
+        return {tier: count * self._batch.block_size for tier, count in blocks.items()}
 
     def remove(self, state: RequestState) -> None:
         """It waits no more, or is about to leave."""
@@ -192,20 +195,18 @@ class KVLoader:
             return True
         if prefetch.owner:
             cache = self._caches[attention_rank := prefetch.attention_rank]
-            if not cache.can_admit(state, hit := cache.lookup(state), 0):
+            if not cache.can_admit(state, cache.lookup(state), 0):
                 return False
         else:
             depths = {rank: choice.depth for rank, choice in choices.items()}
             found = place(self._batch, state, {}, promises, needs_row=False, loadable=depths)
             if found is None:
                 return False
-            attention_rank, hit = found
+            attention_rank = found.attention_rank
         if choice := choices.get(attention_rank):
-            prefetch.stage(state, attention_rank, hit.depth, choice.depth)
+            prefetch.owner, prefetch.attention_rank = state, attention_rank
             self._staged[state] = prefetch
-            peer_rank, queries = choice.peer_rank, self._prefetches.queries
-            peer = () if peer_rank is None else queries.addresses(prefetch, peer_rank)
-            self._transfers.start(prefetch, choice, peer)
+            self._transfers.start(prefetch, choice)
             if state is self._starved:
                 self._starved = None
         prefetch.set_wants_load(False)

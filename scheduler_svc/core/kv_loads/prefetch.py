@@ -1,11 +1,34 @@
 """What is known of the KV of one waiting prompt, and how far the loading of it has come."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
-from octavo_core.protocol.kv_transfer import Handover, KVSource, Tier
+from octavo_core.protocol.kv_transfer import Tier
 from scheduler_svc.core.request_state import RequestState
 
 Offer = dict[int, dict[bytes, Tier]]  # the entries that a holder has, by group and name
+Peer = tuple[str, ...]  # the addresses of one attention rank's shards
+
+
+@dataclass(slots=True, eq=False)
+class Receipt:
+    """What the loads for one prompt have done on one attention rank."""
+
+    sources: dict[int, Tier] = field(default_factory=dict)  # by column: the slowest of its entries
+    gained: dict[int, Tier] = field(default_factory=dict)  # the columns that they added to its hit
+
+    def note_arrival(self, column: int, tier: Tier) -> None:
+        self.sources[column] = max(tier, self.sources.get(column, tier))
+
+    def note_gain(self, columns: range, default: Tier | None) -> None:
+        """`default` is for those of which nothing was loaded."""
+        for column in columns:
+            if tier := self.sources.get(column, default):
+                self.gained[column] = tier
+
+    def blocks(self, depth: int) -> Counter[Tier]:
+        """Of a hit so deep."""
+        return Counter(tier for column, tier in self.gained.items() if column < depth)
 
 
 @dataclass(slots=True, eq=False)
@@ -14,7 +37,8 @@ class Prefetch:
 
     states: list[RequestState]  # the choices that have the same tokens
     names: list[bytes]  # of the blocks that they could start with
-    source: KVSource | None  # None once it has failed
+    peers: list[Peer]  # the source's attention ranks; none once it has failed
+    is_split: bool
     awaits_prefill: bool  # the source is still computing the prompt
 
     # By attention rank: the replica's own tiers, and the source.
@@ -37,22 +61,16 @@ class Prefetch:
     declined: bool = False  # a load has lost to computing
     probes: bool = False  # and is to be made all the same
 
-    # For the receipt: the hit before any load, and where the later columns came from.
-    base: int = 0
-    sources: dict[int, Tier] = field(default_factory=dict)
+    receipts: dict[int, Receipt] = field(default_factory=dict)  # by attention rank
 
     @property
     def is_on_its_way(self) -> bool:
         return self.load is not None or self.awaits_prefill
 
     @property
-    def is_split(self) -> bool:
-        return self.source is not None and self.source.handover is Handover.SPLIT
-
-    @property
     def is_pulling(self) -> bool:
         """Whether more may come from the source, without a wait for its turn."""
-        if not self.states or not self.source:
+        if not self.states or not self.peers:
             return False
         return bool(self.is_on_its_way or self.awaited or (self.owner and self.owner.wants_load))
 
@@ -60,15 +78,8 @@ class Prefetch:
         for state in self.states:
             state.wants_load = wants
 
-    def stage(self, owner: RequestState, attention_rank: int, hit: int, depth: int) -> None:
-        """A load is about to take its hit to `depth`."""
-        if attention_rank != self.attention_rank:
-            self.sources = {}
-        self.base = min(self.base, hit) if self.sources else hit
-        self.owner, self.attention_rank, self.depth = owner, attention_rank, depth
-
     def drop_source(self) -> None:
-        self.source, self.awaits_prefill = None, False
+        self.peers, self.is_split, self.awaits_prefill = [], False, False
         self.peer.clear()
 
     def forget(self, attention_rank: int, group: int, name: bytes) -> None:

@@ -1,16 +1,16 @@
 """What each waiting request should do about its KV: wait for news, load some, or compute it."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 
-from octavo_core.protocol.kv_transfer import Handover, KVReport, Tier
+from octavo_core.protocol.kv_transfer import Handover, KVReport
 from octavo_core.protocol.replica import ReplicaSpec
 from scheduler_svc.core.kv_cache.manager import KVCacheManager
-from scheduler_svc.core.kv_cache.prefix_cache import shared_depth
+from scheduler_svc.core.kv_cache.prefix_cache import Hit, shared_depth
 from scheduler_svc.core.kv_loads.choice import Choice, Chooser
 from scheduler_svc.core.kv_loads.prefetch import Prefetch
 from scheduler_svc.core.kv_loads.queries import Queries
 from scheduler_svc.core.kv_loads.rates import Rates
+from scheduler_svc.core.kv_loads.tier_filter import TierFilter
 from scheduler_svc.core.kv_loads.transfers import Transfers
 from scheduler_svc.core.observer import PlannerObserver
 from scheduler_svc.core.request_state import RequestState
@@ -30,7 +30,8 @@ class Prefetches:
         self.by_state: dict[RequestState, Prefetch] = {}
         self.rates = Rates()
         self._chooser = Chooser(spec, caches, self.rates, round_trip)
-        self.queries = Queries(spec, self._chooser.first_column)
+        self.tiers = TierFilter(spec)
+        self.queries = Queries(spec, self._chooser.first_column, self.rates)
         self.transfers = Transfers(caches, self._chooser, self.rates, observer)
         self._spec = spec
         self._caches = caches
@@ -44,22 +45,22 @@ class Prefetches:
         """Requests with the same tokens have begun to wait."""
         first = states[0]
         source = None if first.preempted else first.request.kv_source
-        if not self._spec.kv or not (source or self.queries.has_tiers or self._pulling):
+        if not self._spec.kv or not (source or self.tiers.has_tiers or self._pulling):
             return
         names = self._caches[0].reusable_hashes(first)
         if not names or not self._caches[0].can_stage(first):
             return
-        if source and len(source.addresses) < self._spec.kv.shards:
-            source = None
-        is_split = source is not None and source.handover is Handover.SPLIT
-        prefetch = Prefetch(list(states), names, source, is_split)
+        addresses, shards = source.addresses if source else (), self._spec.kv.shards
+        peers = [addresses[at * shards :][:shards] for at in range(len(addresses) // shards)]
+        is_split = bool(source and peers and source.handover is Handover.SPLIT)
+        prefetch = Prefetch(list(states), names, peers, is_split, awaits_prefill=is_split)
         self.by_state.update(dict.fromkeys(states, prefetch))
-        hits = self._hits(prefetch)
+        hits = self._lookup(prefetch)
         prefetch.awaited.update(self._ask(prefetch, hits, now))
-        if source:
+        if peers:
             self._pulling[prefetch] = None
         else:
-            self._find_leader(prefetch, max(hits))
+            self._find_leader(prefetch, max(hit.depth for hit in hits))
 
     def remove(self, state: RequestState) -> None:
         prefetch = self.by_state.pop(state)
@@ -72,18 +73,17 @@ class Prefetches:
         """It does not wait for these answers, which would cost it its place."""
         is_busy = prefetch.owner or prefetch.awaited or prefetch.is_on_its_way
         if not is_busy and now - prefetch.asked_at > STALE_SECONDS:
-            self._ask(prefetch, self._hits(prefetch), now)
+            self._ask(prefetch, self._lookup(prefetch), now)
 
     def prefill_ended(self, prefetch: Prefetch) -> None:
         if prefetch.awaits_prefill:
             prefetch.awaits_prefill = False
-            if max(hits := self._hits(prefetch)) < len(prefetch.names):
-                prefetch.awaited.update(self.queries.ask_source(prefetch, hits))
+            if max(depths := self._depths(prefetch)) < len(prefetch.names):
+                prefetch.awaited.update(self.queries.ask_source(prefetch, depths))
 
     def take_report(self, report: KVReport) -> list[Prefetch]:
         """Returns those for which it has news."""
-        if report.usage:
-            self.queries.note_usage(report.usage)
+        self.tiers.note_report(report)
         news = [each for loaded in report.loaded for each in self.transfers.finish(loaded)]
         news += filter(None, map(self.queries.answer, report.holdings))
         return [each for each in dict.fromkeys(news) if each.states]
@@ -97,20 +97,28 @@ class Prefetches:
             prefetch.leader = None
         return prefetch.leader is not None
 
-    def _hits(self, prefetch: Prefetch) -> list[int]:
-        return [cache.lookup(prefetch.states[0]).depth for cache in self._caches]
+    def _lookup(self, prefetch: Prefetch) -> list[Hit]:
+        return [cache.lookup(prefetch.states[0]) for cache in self._caches]
 
-    def _ask(self, prefetch: Prefetch, hits: list[int], now: float) -> list[int]:
+    def _depths(self, prefetch: Prefetch) -> list[int]:
+        return [hit.depth for hit in self._lookup(prefetch)]
+
+    def _ask(self, prefetch: Prefetch, hits: list[Hit], now: float) -> list[int]:
         prefetch.asked_at = now
-        for attention_rank, hit in enumerate(hits if self.queries.has_tiers else ()):
-            if hit > prefetch.had.get(attention_rank, 0):
-                prefetch.had[attention_rank] = hit
-        if not (lacking := (len(prefetch.names) - max(hits)) * self._spec.model.block_size):
+        depths = [hit.depth for hit in hits]
+        for attention_rank, depth in enumerate(depths if self.tiers.has_tiers else ()):
+            if depth > prefetch.had.get(attention_rank, 0):
+                prefetch.had[attention_rank] = depth
+        if not (lacking := (len(prefetch.names) - max(depths)) * self._spec.model.block_size):
             prefetch.awaits_prefill = False
+            return []
+        if not (prefetch.peers or any(self.tiers.may_deepen(prefetch.names, hit) for hit in hits)):
             return []
         if not prefetch.is_split and self.rates.is_too_short(lacking, self._round_trip()):
             return []
-        return self.queries.ask_tiers(prefetch, hits) + self.queries.ask_source(prefetch, hits)
+        # With a source it waits anyway, and the tiers may have what follows the source's part.
+        ids = self.queries.ask_tiers(prefetch, depths) if self.tiers.has_tiers else []
+        return ids + self.queries.ask_source(prefetch, depths)
 
     def _find_leader(self, prefetch: Prefetch, hit: int) -> None:
         """Another request whose pull will bring over half of what this one lacks."""
@@ -141,7 +149,7 @@ class Prefetches:
         starts = {rank: self._chooser.starts(prefetch, rank) for rank in ranks}
         choices = {rank: best for rank in ranks if (best := self._best(prefetch, starts[rank]))}
         if prefetch.awaited or prefetch.awaits_prefill:
-            depths = [*self._hits(prefetch), *(choice.depth for choice in choices.values())]
+            depths = [*self._depths(prefetch), *(choice.depth for choice in choices.values())]
             if max(depths) == len(prefetch.names):  # the source can add nothing
                 self.queries.stop_awaiting_source(prefetch)
             elif prefetch.awaited:
@@ -165,17 +173,3 @@ class Prefetches:
             return starts[-1]
         best = max(starts, key=self._chooser.saving)
         return best if self._chooser.saving(best) > 0 else None
-
-    # ---- For the receipt ----
-
-    def take_reused(self, prefetch: Prefetch, attention_rank: int, depth: int) -> Counter[Tier]:
-        """The tokens of a hit that it owes to loads. They count for the first choice to start."""
-        tokens, sources = Counter[Tier](), prefetch.sources
-        if sources and attention_rank == prefetch.attention_rank:
-            # Before a window or a snapshot, even the columns that were not loaded are spared.
-            default = sources[max(sources)] if self._chooser.is_gapped else None
-            for column in range(prefetch.base, depth):
-                if tier := sources.get(column, default):
-                    tokens[tier] += self._spec.model.block_size
-        prefetch.sources = {}
-        return tokens

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octavo_core.protocol.kv_transfer import STATE, KVHoldings, KVQuery, Tier, TierUsage
+from octavo_core.protocol.kv_transfer import STATE, KVHoldings, KVQuery, Tier
 from octavo_core.protocol.replica import ReplicaSpec
 from scheduler_svc.core.kv_loads.prefetch import Offer, Prefetch
+from scheduler_svc.core.kv_loads.rates import Rates
 
 # After so many answers in a row that show nothing new, only the end of the prefill is waited for.
 MOST_EMPTY_ANSWERS = 256
@@ -31,31 +32,20 @@ class _Asked(NamedTuple):
 
 
 class Queries:
-    def __init__(self, spec: ReplicaSpec, first_column: Callable[[int], int]) -> None:
-        self.has_tiers = bool(spec.kv and spec.kv.host_blocks + spec.kv.disk_blocks)
-        self._shards = spec.kv.shards if spec.kv else 1
+    def __init__(self, spec: ReplicaSpec, first_column: Callable[[int], int], rates: Rates) -> None:
+        self._rates = rates
         self._rows = [*range(len(spec.kv_groups)), STATE]
         self._first_column = first_column
         self._ids = count()
         self._unsent: list[KVQuery] = []
         self._asked: dict[int, _Asked] = {}
-        self._tiers_are_empty: bool | None = None  # None until the replica has said
 
     def take(self) -> list[KVQuery]:
         queries, self._unsent = self._unsent, []
         return queries
 
-    def note_usage(self, usage: TierUsage) -> None:
-        if self._tiers_are_empty is not False:
-            self._tiers_are_empty = not (usage.host_blocks or usage.disk_blocks)
-
-    def note_eviction(self) -> None:
-        self._tiers_are_empty = False
-
     def ask_tiers(self, prefetch: Prefetch, hits: Sequence[int]) -> list[int]:
         """`hits` are the device's, by attention rank. Returns the ids of the queries."""
-        if not self.has_tiers or self._tiers_are_empty:
-            return []
         return [
             self._send(_Asked(prefetch, self._first_column(hit), attention_rank, of_peer=False))
             for attention_rank, hit in enumerate(hits)
@@ -63,14 +53,10 @@ class Queries:
 
     def ask_source(self, prefetch: Prefetch, hits: Sequence[int]) -> list[int]:
         """Likewise, but without those that wait for a prefill."""
-        ranks = len(prefetch.source.addresses) // self._shards if prefetch.source else 0
+        ranks = range(len(prefetch.peers))
         column, waits = self._first_column(min(hits)), prefetch.awaits_prefill
-        ids = [self._send(_Asked(prefetch, column, each, True, waits)) for each in range(ranks)]
+        ids = [self._send(_Asked(prefetch, column, each, True, waits)) for each in ranks]
         return [] if waits else ids
-
-    def addresses(self, prefetch: Prefetch, peer_rank: int) -> tuple[str, ...]:
-        assert prefetch.source
-        return prefetch.source.addresses[peer_rank * self._shards :][: self._shards]
 
     def awaits_tiers(self, prefetch: Prefetch) -> bool:
         return any(not self._asked[each].of_peer for each in prefetch.awaited)
@@ -85,12 +71,13 @@ class Queries:
             return None
         prefetch = asked.prefetch
         prefetch.awaited.discard(holdings.id)
-        if not prefetch.states or (asked.of_peer and not prefetch.source):
+        if not prefetch.states or (asked.of_peer and not prefetch.peers):
             return prefetch
         if asked.waits and not prefetch.awaits_prefill:
             return None  # the last query may have been answered already
         if holdings.error:
             if asked.of_peer:
+                self._rates.failed(Tier.PEER)
                 self.stop_awaiting_source(prefetch)
                 prefetch.drop_source()
             return prefetch
@@ -129,7 +116,7 @@ class Queries:
             id=next(self._ids),
             attention_rank=0 if asked.of_peer else attention_rank,  # any could reach the source
             names=prefetch.names[asked.column :],
-            peer=self.addresses(prefetch, attention_rank) if asked.of_peer else (),
+            peer=prefetch.peers[attention_rank] if asked.of_peer else (),
             waits=asked.waits,
         )
         self._asked[query.id] = asked

@@ -1,19 +1,26 @@
 """How quickly a replica gets KV each way, as measured, and so whether a load is worth its while.
 
-A rate is a weighted mean of the samples' rates, not of their times, so one stall moves it little.
-A tier counts as free until it has been measured a few times. One that has lost to computing is
-still tried now and then, since nothing else would show that it has recovered.
+A load is judged by the quickest of the last few of about its size, so a stall costs nothing, and
+short loads, which are mostly fixed cost, do not speak for long ones. Until there have been so many
+it counts as free. A tier that has lost to computing is still tried now and then, since nothing else
+would show that it has recovered.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping
+from heapq import nlargest
+from itertools import islice
 from math import exp
+from statistics import median_high
+from typing import NamedTuple
 
 from octavo_core.protocol.kv_transfer import KVRates, Tier
 
 LEAST_SAMPLES = 3  # before a tier may lose
+KEPT_SAMPLES = 32
+SIZE_RATIO = 4  # within which two loads are alike
 PROBE_EVERY = 16  # of the loads that a tier loses, one is made all the same
-LOAD_MEMORY = 0.7  # the weight that earlier loads keep at each new one
+FAILED_RATE = 1.0  # reported of a tier from which nothing comes
 COMPUTE_MEMORY_TOKENS = 16384
 
 # A load may take so many times as long as computing would, and so many seconds besides.
@@ -24,55 +31,82 @@ ASSUMED_COMPUTE_RATE = 500.0  # for deadlines, until a prompt has been computed
 Tokens = Mapping[Tier, float]  # whose KV is to come from each
 
 
-class _Rate:
-    def __init__(self) -> None:
-        self.value = self._weight = 0.0
-        self.samples = 0
+class _Sample(NamedTuple):
+    size: float  # the tokens that were asked for, or 0 for a failure
+    rate: float
 
-    def add(self, rate: float, weight: float, memory: float) -> None:
-        self._weight = self._weight * memory + weight
-        self.value += (rate - self.value) * weight / self._weight
-        self.samples += 1
+
+class _Samples:
+    """Of one tier."""
+
+    def __init__(self) -> None:
+        self.typical = 0.0  # the rate of its longest loads, once there are enough
+        self._latest_first: deque[_Sample] = deque(maxlen=KEPT_SAMPLES)
+
+    def add(self, sample: _Sample) -> None:
+        self._latest_first.appendleft(sample)
+        if len(samples := self._latest_first) >= LEAST_SAMPLES:
+            longest = nlargest(LEAST_SAMPLES, samples, key=lambda each: int(each.size).bit_length())
+            self.typical = median_high(
+                [each.rate for each in longest if each.size] or [FAILED_RATE]
+            )
+
+    def seconds(self, tokens: float) -> float:
+        least, most = tokens / SIZE_RATIO, tokens * SIZE_RATIO
+        alike = (rate for size, rate in self._latest_first if least <= size <= most)
+        rates = list(islice(alike, LEAST_SAMPLES))
+        return tokens / max(rates) if len(rates) == LEAST_SAMPLES else 0.0
 
 
 class Rates:
     def __init__(self) -> None:
-        self._compute = _Rate()
-        self._tiers = {tier: _Rate() for tier in (Tier.HOST, Tier.DISK, Tier.PEER)}
+        self._compute = self._compute_weight = 0.0
+        self._tiers = {tier: _Samples() for tier in (Tier.HOST, Tier.DISK, Tier.PEER)}
         self._lost = Counter[Tier]()
 
     def report(self) -> KVRates:
-        host, disk, peer = (each.value for each in self._tiers.values())
-        return KVRates(compute=self._compute.value, host=host, disk=disk, peer=peer)
+        host, disk, peer = (each.typical for each in self._tiers.values())
+        return KVRates(compute=self._compute, host=host, disk=disk, peer=peer)
 
     def computed(self, tokens: int, seconds: float) -> None:
-        """A step that held a prompt. A short one is mostly fixed cost, and so counts for little."""
-        if seconds > 0:
-            self._compute.add(tokens / seconds, tokens**2, exp(-tokens / COMPUTE_MEMORY_TOKENS))
+        """A step that held a prompt. A short one is mostly fixed cost, and so counts for little.
 
-    def loaded(self, tokens: Tokens, seconds: float) -> None:
-        """The slowest tier is charged with the time that the others are not known to take."""
+        The mean is of the steps' rates, not of their times, so one stall moves it little.
+        """
+        if seconds > 0:
+            weight = self._compute_weight * exp(-tokens / COMPUTE_MEMORY_TOKENS) + tokens**2
+            self._compute += (tokens / seconds - self._compute) * tokens**2 / weight
+            self._compute_weight = weight
+
+    def loaded(self, tokens: Tokens, seconds: float, asked: float, beside: float) -> None:
+        """The slowest tier is charged with the time that the others are not known to take.
+
+        It was `asked` for so many tokens, and meanwhile brought so many `beside` for other loads.
+        """
         if seconds <= 0 or not (own := tokens[slowest := max(tokens)]):
             return
         others = self.load_seconds({tier: tokens[tier] for tier in tokens if tier != slowest})
         seconds = max(seconds - others, seconds * own / sum(tokens.values()))
-        self._tiers[slowest].add(own / seconds, own, LOAD_MEMORY)
+        self._tiers[slowest].add(_Sample(max(own, asked), (own + beside) / seconds))
+
+    def failed(self, tier: Tier) -> None:
+        """It shows only in the report, and only once no recent load has worked."""
+        self._tiers[tier].add(_Sample(0, FAILED_RATE))
 
     def load_seconds(self, tokens: Tokens) -> float:
-        measured = (tier for tier in tokens if self._tiers[tier].samples >= LEAST_SAMPLES)
-        return sum(tokens[tier] / self._tiers[tier].value for tier in measured)
+        return sum(self._tiers[tier].seconds(count) for tier, count in tokens.items())
 
     def saving(self, spared: int, tokens: Tokens, round_trip: float) -> float:
         """The seconds gained by a load that spares computing so many tokens. It may be negative."""
         seconds = self.load_seconds(tokens)
-        if not seconds or not self._compute.samples:
+        if not seconds or not self._compute:
             return self._compute_seconds(spared)
         return self._compute_seconds(spared) - seconds - round_trip
 
     def is_too_short(self, spared: int, round_trip: float) -> bool:
         """Whether so few tokens are computed before a query and a load could be answered."""
-        is_measured = any(each.samples >= LEAST_SAMPLES for each in self._tiers.values())
-        if not is_measured or not self._compute.samples:
+        is_measured = any(each.typical for each in self._tiers.values())
+        if not is_measured or not self._compute:
             return False
         return self._compute_seconds(spared) < 2 * round_trip
 
@@ -87,4 +121,4 @@ class Rates:
         return DEADLINE_SECONDS + DEADLINE_RATIO * seconds
 
     def _compute_seconds(self, tokens: int) -> float:
-        return tokens / (self._compute.value or ASSUMED_COMPUTE_RATE)
+        return tokens / (self._compute or ASSUMED_COMPUTE_RATE)

@@ -11,8 +11,8 @@ from octavo_core.protocol.kv_transfer import KVEntries, KVLoad, KVLoaded, Tier
 from scheduler_svc.core.kv_cache.manager import KVCacheManager
 from scheduler_svc.core.kv_cache.staging import Filling, Place
 from scheduler_svc.core.kv_loads.choice import Choice, Chooser
-from scheduler_svc.core.kv_loads.prefetch import Prefetch
-from scheduler_svc.core.kv_loads.rates import Rates
+from scheduler_svc.core.kv_loads.prefetch import Peer, Prefetch, Receipt
+from scheduler_svc.core.kv_loads.rates import Rates, Tokens
 from scheduler_svc.core.observer import LoadOutcome, PlannerObserver
 
 
@@ -24,7 +24,10 @@ class _Transfer:
     filling: Filling
     keys: set[tuple[int, bytes]]
     expected_seconds: float
-    deadline: float
+    way: tuple[int, Tier, Peer]  # its attention rank, and where it loads from
+    plan: int  # rises with the plan that carries it
+    # The tokens that came the same way for loads that began and ended within its time.
+    beside: float = 0.0
     cancelled: bool = False
     followers: list[Prefetch] = field(default_factory=list)  # that want some of its entries
 
@@ -42,6 +45,8 @@ class Transfers:
         self._rates = rates
         self._observer = observer
         self._ids = count()
+        self._plan = 0
+        self._cut_short_at = -1  # the latest `_plan` at which an error ended a load
         self._under_way: dict[int, _Transfer] = {}
         # By attention rank, and of which the replica has not been told.
         self._new: dict[int, list[KVLoad]] = defaultdict(list)
@@ -55,6 +60,7 @@ class Transfers:
         return bool(self._new or self._cancelled)
 
     def take_changes(self, attention_rank: int) -> tuple[Sequence[KVLoad], Sequence[int]]:
+        self._plan += 1
         return self._new.pop(attention_rank, ()), self._cancelled.pop(attention_rank, ())
 
     def is_loading(self, prefetch: Prefetch) -> bool:
@@ -67,18 +73,21 @@ class Transfers:
         return any(attention_rank in (None, each.attention_rank) for each in cancelled)
 
     def follow(self, prefetch: Prefetch, attention_rank: int, choice: Choice) -> bool:
-        """Let it wait for a load that brings any of the entries that it lacks, if there is one."""
-        if not self._under_way:
-            return False
-        keys = _keys(prefetch, choice)
+        """Let it wait for a load that brings half of what it lacks, if there is one.
+
+        Not for one from a peer that it would not use itself, which may be frozen.
+        """
+        keys = _keys(prefetch, choice) if self._under_way else set()
         for load_id, transfer in self._under_way.items():
-            if transfer.attention_rank == attention_rank and not keys.isdisjoint(transfer.keys):
+            is_alike = transfer.choice.peer in ((), choice.peer)
+            is_alike = is_alike and transfer.attention_rank == attention_rank
+            if is_alike and 2 * len(keys & transfer.keys) >= len(keys):
                 transfer.followers.append(prefetch)
-                prefetch.load = load_id
+                prefetch.load, prefetch.depth = load_id, choice.depth
                 return True
         return False
 
-    def start(self, prefetch: Prefetch, choice: Choice, peer: tuple[str, ...]) -> None:
+    def start(self, prefetch: Prefetch, choice: Choice) -> None:
         """For a prefetch whose owner has room on its attention rank."""
         assert prefetch.owner
         attention_rank, names = prefetch.attention_rank, prefetch.names
@@ -86,9 +95,11 @@ class Transfers:
         expected = self._rates.load_seconds(self._chooser.tokens(choice.missing))
         ahead = sum(each.expected_seconds for each in self._under_way.values())
         deadline = self._rates.deadline(choice.spared, expected + ahead)
-        prefetch.load = load_id = next(self._ids)
+        load_id, keys = next(self._ids), _keys(prefetch, choice)
+        prefetch.load, prefetch.depth = load_id, choice.depth
+        way = attention_rank, choice.source, choice.peer
         self._under_way[load_id] = _Transfer(
-            prefetch, attention_rank, choice, filling, _keys(prefetch, choice), expected, deadline
+            prefetch, attention_rank, choice, filling, keys, expected, way, self._plan
         )
         entries = KVEntries(
             groups=np.array([place.group for place in filling.blocks], np.int32),
@@ -96,7 +107,7 @@ class Transfers:
             depths=np.array([place.column + 1 for place in filling.blocks], np.int32),
             block_ids=np.array([b for each in filling.blocks.values() for b in each], np.int32),
         )
-        load = KVLoad(id=load_id, entries=entries, peer=peer, seconds=deadline)
+        load = KVLoad(id=load_id, entries=entries, peer=choice.peer, seconds=deadline)
         self._new[attention_rank].append(load)
 
     def cancel(self, prefetch: Prefetch) -> None:
@@ -113,20 +124,32 @@ class Transfers:
         prefetch, attention_rank = transfer.prefetch, transfer.attention_rank
         sources = zip(transfer.filling.blocks, loaded.sources.tolist(), strict=False)
         arrived = {place: max(Tier(tier), Tier.HOST) for place, tier in sources if tier}
-        owner = None if transfer.cancelled else prefetch.owner
-        self._caches[attention_rank].cache_loaded(owner, transfer.filling, arrived)
+        self._cache(transfer, arrived)
         if loaded.id in self._cancelled.get(attention_rank, ()):  # it has ended by itself
             self._cancelled[attention_rank].remove(loaded.id)
             if not self._cancelled[attention_rank]:
                 del self._cancelled[attention_rank]
-        for (column, _), tier in arrived.items():
-            prefetch.sources[column] = max(tier, prefetch.sources.get(column, tier))
         if not transfer.cancelled and len(arrived) < len(transfer.filling.blocks):
             self._fell_short(transfer, arrived, loaded)
         self._measure(transfer, arrived, loaded)
         for each in (waiting := [prefetch, *transfer.followers]):
             each.load = None
         return waiting
+
+    def _cache(self, transfer: _Transfer, arrived: dict[Place, Tier]) -> None:
+        prefetch, cache = transfer.prefetch, self._caches[transfer.attention_rank]
+        before = cache.lookup(prefetch.states[0]).depth if prefetch.states else 0
+        cache.cache_loaded(
+            None if transfer.cancelled else prefetch.owner, transfer.filling, arrived
+        )
+        if not (arrived and prefetch.states):
+            return
+        receipt = prefetch.receipts.setdefault(transfer.attention_rank, Receipt())
+        for (column, _), tier in arrived.items():
+            receipt.note_arrival(column, tier)
+        # Before a window or a snapshot, even the columns that were not loaded are spared.
+        default = max(arrived.values()) if self._chooser.is_gapped else None
+        receipt.note_gain(range(before, cache.lookup(prefetch.states[0]).depth), default)
 
     def _fell_short(
         self, transfer: _Transfer, arrived: dict[Place, Tier], loaded: KVLoaded
@@ -135,7 +158,7 @@ class Transfers:
         prefetch.setbacks += 1
         for column, group in transfer.filling.blocks.keys() - arrived.keys():
             prefetch.forget(transfer.attention_rank, group, prefetch.names[column])
-        if loaded.error and transfer.choice.peer_rank is not None:
+        if loaded.error and transfer.choice.peer:
             prefetch.drop_source()
 
     def _measure(self, transfer: _Transfer, arrived: dict[Place, Tier], loaded: KVLoaded) -> None:
@@ -144,14 +167,28 @@ class Transfers:
             outcome = "cancelled"
         elif len(arrived) == len(transfer.filling.blocks):
             outcome = "complete"
-        tokens, source = self._chooser.tokens(arrived), transfer.choice.source
-        # What one peer's failure took says nothing of the next peer, nor a miss of any speed.
-        if arrived and not (loaded.error and source is Tier.PEER):
-            self._rates.loaded(tokens, loaded.seconds)
-        elif source is not Tier.PEER and loaded.seconds >= transfer.deadline / 2:
-            self._rates.loaded({source: 1}, loaded.seconds)
-        total = round(sum(tokens.values()))
-        self._observer().kv_loaded(max(tokens, default=source), outcome, total, loaded.seconds)
+        tokens = self._chooser.tokens(arrived)
+        self._note_rate(transfer, tokens, loaded)
+        source, total = max(tokens, default=transfer.choice.source), round(sum(tokens.values()))
+        self._observer().kv_loaded(source, outcome, total, loaded.seconds)
+
+    def _note_rate(self, transfer: _Transfer, tokens: Tokens, loaded: KVLoaded) -> None:
+        """Loads share a tier as prompts share the steps, so its rate is that of them all."""
+        if loaded.error and not transfer.cancelled:
+            if transfer.plan <= self._cut_short_at:
+                return  # one frozen peer is one sample, however many loads it has caught
+            self._cut_short_at = self._plan - 1
+        source = transfer.choice.source
+        asked = self._chooser.tokens(transfer.choice.missing)[source]
+        if source in tokens and source is max(tokens):
+            self._rates.loaded(tokens, loaded.seconds, asked, transfer.beside)
+            for other in self._under_way.values():
+                if other.way == transfer.way and other.plan <= transfer.plan:
+                    other.beside += tokens[source]
+        elif tokens and loaded.sources.all():  # the entries have changed tiers since the query
+            self._rates.loaded(tokens, loaded.seconds, 0, 0)
+        elif loaded.error and not transfer.cancelled:  # a mere miss says nothing of any speed
+            self._rates.failed(source)
 
 
 def _keys(prefetch: Prefetch, choice: Choice) -> set[tuple[int, bytes]]:
