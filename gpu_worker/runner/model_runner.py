@@ -29,7 +29,12 @@ from gpu_worker.models.model import ForwardOutput
 from gpu_worker.platform.copies import Event, to_device
 from gpu_worker.platform.device import make_current
 from gpu_worker.runner.async_output import AsyncOutput, Timeline
-from gpu_worker.runner.state_copies import check_state_copies, restore_states, save_states
+from gpu_worker.runner.state_copies import (
+    check_state_copies,
+    clear_states,
+    restore_states,
+    save_states,
+)
 from gpu_worker.sampling.grammar_bitmask import GrammarMasks, GrammarOutcome
 from gpu_worker.sampling.logprobs import LogprobsReporter
 from gpu_worker.sampling.sampler import Sampler
@@ -151,6 +156,7 @@ class ModelRunner:
         self.request_table.check_room(plan.rows, plan.counts * plan.steps + plan.drafts)
         restore_states(self.model_forward.pool, plan.restores)
         if self.kv_connector:
+            clear_states(self.model_forward.pool, plan)  # since snapshots may leave the pool
             self.kv_connector.before_launch(plan)
         for load in plan.adapter_loads:
             assert self.lora is not None
@@ -305,6 +311,9 @@ def _check(plan: Plan, spec: ReplicaSpec) -> None:
     if slots and not 0 <= min(slots) <= max(slots) < spec.max_loras:
         raise ValueError(f"Plan {plan.number} names an adapter slot beyond the {spec.max_loras}")
     limits = [(plan.block_ids, spec.num_blocks, "block")]
+    for changes in plan.kv_changes:
+        named = [changes.evicted, changes.cached, *(load.entries for load in changes.loads)]
+        limits += [(entries.block_ids, spec.num_blocks, "block") for entries in named]
     limits += [(new.token_ids, spec.model.vocab_size, "token") for new in plan.new_requests]
     for ids, limit, kind in limits:
         if len(ids) and not 0 <= ids.min() <= ids.max() < limit:

@@ -17,6 +17,14 @@ def restore_states(pool: KVPool, restores: Iterable[StateCopy]) -> None:
         pool.restore_state(copy.row, *to_device([copy.block_ids], pool.slots.device))
 
 
+def clear_states(pool: KVPool, plan: Plan) -> None:
+    """A new request ignores what its slot holds, but an early snapshot would carry some of it."""
+    if pool.slots.numel():
+        for request in plan.new_requests:
+            if not request.computed:
+                pool.slots[request.row].zero_()
+
+
 def save_states(pool: KVPool, saves: Iterable[StateCopy], step: int) -> None:
     for copy in saves:
         if copy.step == step:

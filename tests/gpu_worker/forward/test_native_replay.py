@@ -8,7 +8,9 @@ import torch
 from gpu_worker.kernels.host_call import on_host
 from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.native.recording import Buffers, NotReplayable, Recording, RowCount
+from gpu_worker.kv_connector.entries import pack
 from gpu_worker.runner.dummy_plan import dummy_plan
+from octavo_core.protocol.kv_transfer import NO_ENTRIES, KVChanges
 from octavo_core.protocol.request import Sampling
 from tests.support.driving import (
     SCENARIOS,
@@ -19,6 +21,11 @@ from tests.support.driving import (
     load,
     mixed_requests,
     poison,
+)
+from tests.support.kv_ranks import chain
+
+NO_CHANGES = KVChanges(
+    attention_rank=0, dropped=NO_ENTRIES.block_ids, evicted=NO_ENTRIES, cached=NO_ENTRIES
 )
 
 
@@ -62,6 +69,7 @@ def test_a_step_is_one_native_call(runner, requests, monkeypatch):
     [
         ({"block_ids": np.array([256], np.int32)}, "block id"),
         ({"block_ids": np.array([-1], np.int32)}, "block id"),
+        ({"kv_changes": [replace(NO_CHANGES, evicted=pack(chain("a", [256])))]}, "block id"),
         ({"counts": np.array([257], np.int32)}, "passes the context"),
         ({"steps": 65}, "more than 64 steps"),
     ],

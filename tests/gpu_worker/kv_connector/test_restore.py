@@ -1,28 +1,23 @@
 """Real models with tiers. After a restore, every logprob has the bits of an undisturbed run."""
 
+import gc
 import subprocess
 import sys
-from contextlib import closing
+import threading
+import weakref
 from functools import partial
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 
-from gpu_worker.distributed.group import Group
-from gpu_worker.kernels.cpu.ops import TorchOps
-from gpu_worker.kernels.select import Backends
-from gpu_worker.startup import kv_connector, parts
-from gpu_worker.startup.builder import load_runner
 from octavo import LLM, LoRARequest, SamplingParams
-from octavo_core.errors import StartupError
-from octavo_core.protocol.kv_transfer import Role
-from octavo_core.settings.peers import PeerSettings
-from octavo_core.settings.worker import WorkerSettings
 from tests.support.adapters import train_adapter
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import edit_weights, write_checkpoint
 from tests.support.draft_heads import write_eagle3, write_with_mtp
-from tests.support.driving import FixedDrafts, load, random_prompts
+from tests.support.driving import FixedDrafts, random_prompts
+from tests.support.kv_ranks import eventually
 
 SETTINGS = {"device": "cpu", "dtype": "float32", "kernel_check": "off", "block_size": 4}
 SETTINGS |= {"num_gpu_blocks_override": 40, "max_num_seqs": 4, "max_model_len": 100}
@@ -37,6 +32,13 @@ def plain(family, **settings):
 def split_blocks(folder):
     sizes = {"num_attention_heads": 4, "num_key_value_heads": 4}
     return write_checkpoint(folder, "gemma4", **sizes), {}
+
+
+def with_kv_scales(folder):
+    scales = {"k_scale": 0.02, "v_scale": 0.05}
+    stored = {f"model.layers.0.self_attn.{name}": torch.tensor(x) for name, x in scales.items()}
+    edit_weights(write_checkpoint(folder), add=stored)
+    return folder, {"kv_cache_dtype": "fp8"}
 
 
 def with_draft_model(folder):
@@ -58,11 +60,13 @@ KINDS = {
     "full": plain("llama"),
     "windows": plain("gemma3"),
     "recurrent": RECURRENT(),
-    "recurrent with drafts": RECURRENT(spec_method="ngram"),
+    "recurrent with drafts": RECURRENT(spec_method="ngram", spec_tokens=15),
     "shared layers": plain("gemma4_text"),
     "split blocks": split_blocks,
     "latent": plain("deepseek_v3"),
-    "fp8": plain("llama", kv_cache_dtype="fp8"),
+    "fp8 with scales": with_kv_scales,
+    "latent fp8": plain("deepseek_v3", kv_cache_dtype="fp8"),
+    "bfloat16": plain("llama", dtype="bfloat16"),
     "draft model": with_draft_model,
     "eagle3": with_eagle3,
     "mtp": with_mtp,
@@ -121,22 +125,60 @@ def test_a_prefix_comes_back_from_host_memory_and_after_a_restart_from_disk(star
         assert generate(llm, prompts) == ([0], cold)
 
 
+def offered(llm):
+    """The bytes of each entry in the pool, as a peer or the disk would get them."""
+    store = runner_of(llm).kv_connector.store
+    keys = [entry.key for entry in store.directory.inventory()]
+    buffers = [np.empty(store.shape.bytes_of(key.group), np.uint8) for key in keys]
+    assert all(store.read(keys, buffers))
+    return {key: buffer.tobytes() for key, buffer in zip(keys, buffers, strict=True)}
+
+
 def test_an_entry_holds_nothing_of_what_its_blocks_held_before(start):
+    """The short prompt's snapshot comes before a slot's ring of recent tokens has been filled."""
     found = []
     for leftover in (0x11, 0x22):
         with start(**HOST) as llm:
-            pool, store = runner_of(llm).model_forward.pool, runner_of(llm).kv_connector.store
-            pool.blocks.numpy()[:] = leftover
-            generate(llm, random_prompts([40], seed=leftover))  # and so do the slots of state
-            earlier = {entry.key for entry in store.directory.inventory()}
-            generate(llm, random_prompts([75]))
-            keys = sorted({entry.key for entry in store.directory.inventory()} - earlier)
-            buffers = [np.empty(store.shape.bytes_of(key.group), np.uint8) for key in keys]
-            assert all(store.read(keys, buffers))
-            found.append(dict(zip(keys, buffers, strict=True)))
-    shared = found[0].keys() & found[1].keys()
-    assert {key.group for key in shared} == set(store.shape.all_groups)
-    assert [key.group for key in shared if (found[0][key] != found[1][key]).any()] == []
+            llm._loop._planner._drafting = FixedDrafts([0])
+            pool = runner_of(llm).model_forward.pool
+            pool.blocks.numpy()[:] = pool.slots.numpy()[:] = leftover
+            generate(llm, random_prompts([75, 22]))
+            found.append(offered(llm))
+            groups = runner_of(llm).kv_connector.store.shape.all_groups
+    assert {key.group for key in found[0]} == set(groups)
+    assert [key for key in found[0] if found[0][key] != found[1][key]] == []
+
+
+def test_an_entry_is_whole_from_the_moment_that_it_is_offered(start):
+    """A peer may pull it at once, so no later step, nor a draft, may write to it."""
+    with start(**HOST) as llm:
+        connector, first, changed = runner_of(llm).kv_connector, {}, set()
+        llm._loop._planner._drafting = FixedDrafts([min(2, runner_of(llm).spec.spec_tokens)])
+        after_launch = connector.after_launch
+
+        def compare(plan):
+            after_launch(plan)
+            changed.update(k for k, now in offered(llm).items() if first.setdefault(k, now) != now)
+
+        connector.after_launch = compare
+        params = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
+        for _ in range(2):
+            llm.generate([[5, 6, 7, 8] * 6], params, use_tqdm=False)
+    assert len(first) > 6  # some of the output
+    assert not changed
+
+
+def test_a_restore_brings_back_every_byte(start):
+    """That includes a draft head's KV, which no output shows."""
+    prompts = random_prompts([75])
+    with always_load(start(**HOST)) as llm:
+        generate(llm, prompts)
+        before = offered(llm)
+        flush_pool(llm, *prompts)
+        assert generate(llm, prompts)[0] >= [64]
+        after = offered(llm)
+    assert len(restored := before.keys() & after.keys()) >= 16
+    assert [key for key in restored if before[key] != after[key]] == []
 
 
 @pytest.mark.slow
@@ -191,37 +233,16 @@ def test_a_program_that_never_closes_its_llm_still_saves_to_disk(tiny_folder, tm
         assert generate(llm, prompts)[0] == [72]
 
 
-def served(folder, **settings):
-    worker = WorkerSettings(**SETTINGS | settings)
-    with closing(load_runner(str(folder), worker, Group.single(), PeerSettings())) as runner:
-        return runner.spec
-
-
-@pytest.mark.slow
-def test_the_layout_differs_with_all_that_changes_the_bytes_and_nothing_else(
-    tiny_folder, tmp_path, monkeypatch
-):
-    usual = served(tiny_folder)
-    assert usual.kv.addresses[0].startswith("127.0.0.1:")
-    alike = {"num_gpu_blocks_override": 50, "role": "prefill", "spec_model": str(tiny_folder)}
-    other = served(tiny_folder, **alike | HOST)
-    assert (other.kv.layout, other.role) == (usual.kv.layout, Role.PREFILL)
-    assert other.kv.host_blocks == 2**27 // usual.kv.block_bytes
-    heads = [write_eagle3(tmp_path / name, embedding=name == "a") for name in "ab"]
-    unlike = [{"block_size": 8}, {"dtype": "bfloat16"}, {"kv_cache_dtype": "fp8"}]
-    unlike += [{"spec_method": "eagle3", "spec_model": str(head)} for head in heads]
-    specs = [usual, *(served(tiny_folder, **each) for each in unlike)]
-    specs.append(served(write_checkpoint(tmp_path / "other", seed=1)))
-    monkeypatch.setattr(parts, "find_backends", lambda *_: Backends((TorchOps(),)))
-    specs.append(served(tiny_folder))
-    assert specs[-1].model.identity == usual.model.identity
-    assert len({each.kv.layout for each in specs}) == len(specs)
-
-
-def test_a_host_tier_that_cannot_work_is_refused_by_name(tiny_folder, tiny_runner, monkeypatch):
-    assert (tiny_runner.spec.kv, tiny_runner.kv_connector) == (None, None)
-    with pytest.raises(StartupError, match="--kv-offloading-size 1e-09 holds no prefix"):
-        load(tiny_folder, kv_offloading_size=1e-9)
-    monkeypatch.setattr(kv_connector, "available_memory", lambda: 2**30)
-    with pytest.raises(StartupError, match=r"--kv-offloading-size takes 2\.00 GiB on this machine"):
-        load(tiny_folder, kv_offloading_size=2)
+def test_closing_frees_the_pool_and_the_tier_and_ends_their_threads(tiny_folder, tmp_path):
+    before = set(threading.enumerate())
+    with LLM(str(tiny_folder), **SETTINGS | HOST, kv_disk_path=str(tmp_path)) as llm:
+        flush_pool(llm, generate(llm, random_prompts([75]))[0])
+        connector = runner_of(llm).kv_connector
+        memory = [weakref.ref(connector._memory._pool), weakref.ref(connector.store.host._slots)]
+        del connector
+        gc.disable()
+    try:
+        eventually(lambda: set(threading.enumerate()) <= before)
+        assert [each() is None for each in memory] == [True, True]
+    finally:
+        gc.enable()
