@@ -2,14 +2,16 @@
 
 A block that a step is about to overwrite cannot wait for PCIe. So it is first gathered into a
 *staging* ring on the device, in the steps' own queue, which takes microseconds. A thread then sends
-it to the host on a side stream. All other copies also run on side streams, to and from pinned
-memory, and only their own threads wait for them.
+it to the host on a side stream. All other copies also run on side streams, and only their own
+threads wait for them. They go straight to and from the host tier, which is pinned, and for a disk
+or a peer through a few pinned *bounce* buffers. All of this memory is taken at start-up.
 """
 
 import logging
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from queue import Queue
 from typing import NamedTuple
 
@@ -25,7 +27,8 @@ from octavo_core.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-BOUNCE_BYTES = 16 * 2**20  # of pinned memory, for copies to and from buffers that are not
+BOUNCE_BUFFERS = 4  # more threads than these take turns
+BOUNCE_BYTES = 16 * 2**20  # of each, or one block
 
 
 class _Staged(NamedTuple):
@@ -35,19 +38,30 @@ class _Staged(NamedTuple):
     copy: PendingCopy
 
 
+def bounce_bytes(block_bytes: int) -> int:
+    """The host memory of all bounce buffers, which PyTorch rounds up to a power of two."""
+    return BOUNCE_BUFFERS * max(BOUNCE_BYTES, 1 << (block_bytes - 1).bit_length())
+
+
 class GpuMemory:
     def __init__(self, pool: Tensor, staging_blocks: int) -> None:
         self._pool = pool  # [blocks, block_bytes] uint8
-        self._ring = pool.new_empty(staging_blocks, pool.shape[1])
+        self._device, self._block_bytes = pool.device, pool.shape[1]
+        self._ring = pool.new_empty(staging_blocks, self._block_bytes)
         self._staged = self._sent = 0  # blocks so far; each has one thread that writes it
         self._queue: Queue[_Staged | None] = Queue()
+        self._pinned: list[Bytes] = []
+        self._bounces: Queue[Bytes] = Queue()  # each [blocks, block_bytes]
+        size = max(1, BOUNCE_BYTES // self._block_bytes), self._block_bytes
+        for _ in range(BOUNCE_BUFFERS):
+            self._bounces.put(torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy())
         self._down, self._up = (torch.cuda.Stream(pool.device) for _ in range(2))  # type: ignore[no-untyped-call]
         self._sender = threading.Thread(target=self._send_staged, name="kv-evict", daemon=True)
         self._sender.start()
 
     def host_buffer(self, blocks: int) -> Bytes:
         """It is pinned where it lies, since PyTorch's allocator rounds up to a power of two."""
-        size = blocks * self._pool.shape[1]
+        size = blocks * self._block_bytes
         buffer, runtime = np.empty(size, np.uint8), torch.cuda.cudart()  # type: ignore[no-untyped-call]
         error = int(runtime.cudaHostRegister(buffer.ctypes.data, size, 0))
         if error:
@@ -56,18 +70,17 @@ class GpuMemory:
                 f"{error}), so lower --kv-offloading-size."
             )
         weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.ctypes.data).atexit = False
+        self._pinned.append(buffer)
         return buffer
 
     def mark(self) -> Mark:
-        return Event(self._pool.device)
+        return Event(self._device)
 
     def room_to_evict(self) -> int:
         return len(self._ring) - (self._staged - self._sent)
 
     def evict(self, block_ids: Sequence[int], into: Sequence[Bytes]) -> Mark:
-        if not 0 <= min(block_ids) <= max(block_ids) < len(self._pool):
-            raise IndexError("an evicted block is not in the pool")  # a GPU would end the process
-        [ids] = to_device([np.array(block_ids, np.int32)], self._pool.device)
+        [ids] = to_device([np.array(block_ids, np.int32)], self._device)
         # PyTorch copies by element, so those are wide.
         pool, ring = self._pool.view(torch.int64), self._ring.view(torch.int64)
         rows = [(self._staged + place) % len(ring) for place in range(len(ids))]
@@ -75,13 +88,13 @@ class GpuMemory:
         for part, start in (ids[:wrap], rows[0]), (ids[wrap:], 0):
             if len(part):
                 torch.index_select(pool, 0, part, out=ring[start : start + len(part)])
-        staged = _Staged(Event(self._pool.device), rows, into, PendingCopy())
+        staged = _Staged(Event(self._device), rows, into, PendingCopy())
         self._staged += len(rows)
         self._queue.put(staged)
         return staged.copy
 
     def _send_staged(self) -> None:
-        make_current(self._pool.device)
+        make_current(self._device)
         while staged := self._queue.get():
             try:
                 with staged.copy.running():
@@ -92,43 +105,61 @@ class GpuMemory:
             self._sent += len(staged.rows)
 
     def read(self, block_ids: Sequence[int], into: Sequence[Bytes]) -> None:
-        self._download(self._pool, block_ids, into)
+        if self._are_pinned(into):
+            self._download(self._pool, block_ids, into)
+            return
+        with self._bouncing(len(into)) as runs:
+            for run, bounces in runs:
+                self._download(self._pool, block_ids[run], bounces)
+                for buffer, bounce in zip(into[run], bounces, strict=True):
+                    buffer[:] = bounce
 
-    @torch.inference_mode()
-    def _download(self, memory: Tensor, rows: Sequence[int], into: Sequence[Bytes]) -> None:
-        for part, pinned in self._through_pinned(into):
-            with torch.cuda.stream(self._down):
-                for row, buffer in zip(rows[part], pinned, strict=True):
-                    torch.from_numpy(buffer).copy_(memory[row], non_blocking=True)
-                Event(memory.device).wait()
-            for buffer, bounced in zip(into[part], pinned, strict=True):
-                if bounced is not buffer:
-                    buffer[:] = bounced
-
-    @torch.inference_mode()
     def write(self, block_ids: Sequence[int], blocks: Sequence[Bytes]) -> None:
-        for part, pinned in self._through_pinned(blocks):
-            for buffer, bounced in zip(blocks[part], pinned, strict=True):
-                if bounced is not buffer:
-                    bounced[:] = buffer
-            with torch.cuda.stream(self._up):
-                try:
-                    for block, buffer in zip(block_ids[part], pinned, strict=True):
-                        self._pool[block].copy_(torch.from_numpy(buffer), non_blocking=True)
-                finally:  # nothing may land once a load has ended
-                    Event(self._pool.device).wait()
+        if self._are_pinned(blocks):
+            self._upload(block_ids, blocks)
+            return
+        with self._bouncing(len(blocks)) as runs:
+            for run, bounces in runs:
+                for buffer, bounce in zip(blocks[run], bounces, strict=True):
+                    bounce[:] = buffer
+                self._upload(block_ids[run], bounces)
 
-    def _through_pinned(self, buffers: Sequence[Bytes]) -> list[tuple[slice, Sequence[Bytes]]]:
-        """Runs of the buffers, each with the pinned ones to copy by: itself, if it can be."""
-        make_current(self._pool.device)  # or a new thread would open a context on the first GPU
-        if all(each.flags.writeable and torch.from_numpy(each).is_pinned() for each in buffers):
-            return [(slice(None), buffers)] if buffers else []
-        block_bytes = self._pool.shape[1]
-        most = min(len(buffers), max(1, BOUNCE_BYTES // block_bytes))
-        bounce = list(torch.empty(most, block_bytes, dtype=torch.uint8, pin_memory=True).numpy())
-        starts = range(0, len(buffers), most)
-        return [(slice(start, start + most), bounce[: len(buffers) - start]) for start in starts]
+    def _are_pinned(self, buffers: Sequence[Bytes]) -> bool:
+        return {id(each.base) for each in buffers} <= set(map(id, self._pinned))
+
+    @contextmanager
+    def _bouncing(self, blocks: int) -> Iterator[list[tuple[slice, list[Bytes]]]]:
+        """Runs of so many blocks, each with its rows of the one bounce buffer."""
+        bounce = self._bounces.get()
+        try:
+            most = len(bounce)
+            starts = range(0, blocks, most)
+            yield [(slice(at, at + most), list(bounce[: blocks - at])) for at in starts]
+        finally:
+            self._bounces.put(bounce)
+
+    def _download(self, memory: Tensor, rows: Sequence[int], pinned: Sequence[Bytes]) -> None:
+        with self._copying_on(self._down):
+            for row, buffer in zip(rows, pinned, strict=True):
+                torch.from_numpy(buffer).copy_(memory[row], non_blocking=True)
+
+    def _upload(self, block_ids: Sequence[int], pinned: Sequence[Bytes]) -> None:
+        with self._copying_on(self._up):
+            for block, buffer in zip(block_ids, pinned, strict=True):
+                self._pool[block].copy_(torch.from_numpy(buffer), non_blocking=True)
+
+    @contextmanager
+    def _copying_on(self, stream: torch.cuda.Stream) -> Iterator[None]:
+        """Even after a failure, no copy lands once this has ended."""
+        make_current(self._device)  # or a new thread would open a context on the first GPU
+        with torch.inference_mode(), torch.cuda.stream(stream):
+            try:
+                yield
+            finally:
+                Event(self._device).wait()
 
     def close(self) -> None:
+        """It lets go of the device's memory, even if someone still holds the connector."""
         self._queue.put(None)
         self._sender.join()
+        self._pool = self._ring = self._pool.new_empty(0, self._block_bytes)

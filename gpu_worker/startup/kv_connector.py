@@ -1,28 +1,22 @@
-"""Gives a rank its KV connector: the digest of its layout, its part of the tiers, a transport."""
+"""Gives a rank its KV connector: its part of the tiers, if the memory is there, and a transport."""
 
-import hashlib
-import json
-import logging
 from dataclasses import replace
 from functools import partial
 
 import torch
 
-from gpu_worker.checkpoint.fingerprint import fingerprint
-from gpu_worker.distributed.group import Group
-from gpu_worker.kernels.mixed import Kernel
-from gpu_worker.kernels.ops import KVCache
 from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.kv_connector.array_memory import ArrayMemory
 from gpu_worker.kv_connector.connector import RankConnector
 from gpu_worker.kv_connector.disk import DiskTier
 from gpu_worker.kv_connector.entries import Shape
-from gpu_worker.kv_connector.gpu_memory import GpuMemory
+from gpu_worker.kv_connector.gpu_memory import GpuMemory, bounce_bytes
 from gpu_worker.kv_connector.grpc.transport import GrpcTransport
 from gpu_worker.kv_connector.host_tier import Changed
 from gpu_worker.kv_connector.memory import BlockMemory
 from gpu_worker.runner.model_runner import ModelRunner
 from gpu_worker.startup import kv_sizing
+from gpu_worker.startup.kv_layout import agree_on_shape, shard_of
 from gpu_worker.startup.kv_sizing import GIB
 from gpu_worker.startup.parts import RunnerParts
 from octavo_core.errors import StartupError
@@ -30,19 +24,13 @@ from octavo_core.protocol.kv_transfer import STATE, KVSpec
 from octavo_core.runtime.cgroup import available_memory
 from octavo_core.settings.peers import PeerSettings
 
-log = logging.getLogger(__name__)
-
-# Raise it when a release changes what a block's bytes mean in a way that no trait below shows,
-# such as a fix to a model's keys. Older peers and files on disk are then of another layout.
-KV_FORMAT = 1
-
 
 def connect(runner: ModelRunner, parts: RunnerParts, peers: PeerSettings | None) -> None:
     """Every rank calls this at once. The `KVSpec` has the replica's layout and the rank's sizes."""
     settings, group, pool = parts.settings, parts.group, runner.model_forward.pool
     if not (peers or settings.has_kv_tier):
         return
-    layout, shape = _agree_on_shape(runner, parts)
+    layout, shape = agree_on_shape(runner, parts)
     # An entry is of use only if every shard has it, so all get room for as many.
     replica_bytes = sum(group.gather(shape.block_bytes))
     host_blocks = settings.kv_host_bytes // replica_bytes
@@ -54,7 +42,7 @@ def connect(runner: ModelRunner, parts: RunnerParts, peers: PeerSettings | None)
         runner.kv_connector = connector = RankConnector(
             shape,
             memory,
-            shard=_shard(group),
+            shard=shard_of(group),
             host_blocks=host_blocks,
             open_disk=partial(_open_disk, parts, disk_bytes, shape) if disk_bytes else None,
             buffer_blocks=buffer_blocks,
@@ -75,56 +63,6 @@ def connect(runner: ModelRunner, parts: RunnerParts, peers: PeerSettings | None)
     kv_sizing.log_tiers(kv.host_blocks, kv.disk_blocks, parts.demand)
 
 
-def _shard(group: Group) -> int:
-    return group.pp_rank * group.tp_size + group.tp_rank
-
-
-def _agree_on_shape(runner: ModelRunner, parts: RunnerParts) -> tuple[str, Shape]:
-    """The replica's layout, and this rank's part of it. Attention ranks are as one."""
-    spec, group, pool = runner.spec, parts.group, runner.model_forward.pool
-    own = _digest(
-        {
-            "shard": _shard(group),
-            "layers": runner.model_forward.model.layer_indices.start,
-            "spans": repr(pool.layout.layers),  # with each layer's dtype, scales and window
-            "sizes": (pool.layout.block_bytes, pool.layout.slot_bytes, list(pool.layout.pieces)),
-            # The order of a paged layer's bytes shows in its views. That of state is the backend's
-            # secret, and on a CPU goes by the width of its vectors.
-            "order": [_order(each) for each in pool.caches if isinstance(each, KVCache)],
-            "state": parts.backends[Kernel.DELTA_NET] if pool.layout.slot_bytes else None,
-        }
-    )
-    layout = _digest(
-        {
-            "format": KV_FORMAT,
-            "model": spec.model.identity,
-            "parallel": (group.tp_size, group.pp_size),
-            "groups": ([each.window for each in spec.kv_groups], spec.snapshot_blocks),
-            "head": _head_traits(parts),
-            "shards": sorted(set(group.gather(own))),
-        }
-    )
-    sizes = len(spec.kv_groups), pool.layout.block_bytes, spec.snapshot_blocks
-    return layout, Shape(_digest([layout, own]), *sizes)
-
-
-def _order(cache: KVCache) -> list[object]:
-    values_start = cache.values.storage_offset() - cache.keys.storage_offset()
-    return [cache.keys.stride(), cache.values.stride(), values_start]
-
-
-def _head_traits(parts: RunnerParts) -> list[str] | None:
-    """A head's KV lies in the model's blocks. A draft model's has a pool that stays behind."""
-    if not (head := parts.head_checkpoint):
-        return None
-    weights = head.source.fingerprint if head.source else fingerprint({}, head.weight_files)
-    return [weights, str(list(head.config.aux_layers)), parts.settings.spec_quantization]
-
-
-def _digest(traits: object) -> str:
-    return hashlib.sha256(json.dumps(traits, sort_keys=True).encode()).hexdigest()[:32]
-
-
 def _padding(pool: KVPool, span: int, shape: Shape) -> dict[int, list[slice]]:
     padding = dict(enumerate(pool.layout.block_padding(span)))
     return padding | {STATE: pool.layout.snapshot_padding(shape.snapshot_blocks)}
@@ -142,18 +80,21 @@ def _check_host_memory(
         )
     if not settings.has_kv_tier:
         return
-    # Neither a CPU's pool nor its host tier takes real memory before it is used.
     own = (host_blocks or buffer_blocks) * pool.layout.block_bytes
-    unused = len(pool.blocks) * parts.demand.block_bytes if pool.blocks.is_cpu else 0
+    if pool.blocks.is_cpu:  # its pool and its slots take real memory only as they are used
+        unused = len(pool.blocks) * parts.demand.block_bytes
+        unused += parts.demand.state_bytes(parts.max_num_seqs)
+    else:
+        unused = bounce_bytes(pool.layout.block_bytes)
     first = group.rank - group.rank % group.local_size
     available = available_memory()
     local = group.gather((own, unused))[first : first + group.local_size]
-    wanted, pools = map(sum, zip(*local, strict=True))
-    if wanted > available - pools:
+    wanted, spoken_for = map(sum, zip(*local, strict=True))
+    if wanted > (spare := max(available - spoken_for, 0)):
         what = "--kv-offloading-size" if host_blocks else "The buffer of --kv-disk-path"
         raise StartupError(
             f"{what} takes {wanted / GIB:.2f} GiB on this machine, which has "
-            f"{max(available - pools, 0) / GIB:.2f} GiB to spare within its memory limit, so set "
+            f"{spare / GIB:.2f} GiB to spare within its memory limit, so set "
             f"a lower --kv-offloading-size or give the worker more memory."
         )
 
