@@ -3,8 +3,9 @@
     a plan evicts  ->  host tier  ->  (spilled)  ->  disk tier
     a plan loads   <-  the host tier, the disk tier or a peer
 
-The steps' thread only keeps the books and starts copies. Whatever goes wrong here is logged, and
-costs a miss.
+The steps' thread keeps the books and starts copies. It waits for no link, disk, peer or report. All
+that a step waits for is one copy, within the pool's own memory, of the cached blocks that it is
+about to overwrite. Whatever goes wrong here is logged, and costs a miss.
 """
 
 import logging
@@ -14,26 +15,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-import numpy as np
-
 from gpu_worker.kv_connector.directory import Directory
 from gpu_worker.kv_connector.entries import Entry, Key, Shape, pack
 from gpu_worker.kv_connector.eviction import save_evicted
 from gpu_worker.kv_connector.host_tier import Changed, HostTier
-from gpu_worker.kv_connector.load import NO_TRANSPORT, Load
+from gpu_worker.kv_connector.load import Load
 from gpu_worker.kv_connector.memory import BlockMemory
+from gpu_worker.kv_connector.queries import Queries
 from gpu_worker.kv_connector.spill import Spiller
 from gpu_worker.kv_connector.tier_reports import Report, TierReports
 from gpu_worker.kv_connector.tiers import Disk, Padding, TieredStore
-from gpu_worker.kv_connector.transport import PeerFailed, Transport
-from octavo_core.protocol.kv_transfer import (
-    KVChanges,
-    KVHoldings,
-    KVLoaded,
-    KVQuery,
-    KVReport,
-    Tiers,
-)
+from gpu_worker.kv_connector.transport import Transport
+from octavo_core.protocol.kv_transfer import KVChanges, KVHoldings, KVLoaded, KVQuery, KVReport
 from octavo_core.protocol.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -64,21 +57,15 @@ class RankConnector:
         self.host_blocks = host_blocks
         self._shape, self._memory, self._transport = shape, memory, transport
         self._attention_rank, self._shard = attention_rank, shard
-        self._report: Report = _ignore
         self._loads: dict[int, Load] = {}
-        self._reporting = threading.RLock()  # guards the last two
+        self._report: Report = _ignore
+        self._reporting = threading.RLock()  # held while it is called, which may block
         self._directory = Directory(shape, memory)
         self._tier_reports = TierReports(shape, attention_rank)
         changed = self._tier_reports.note
         disk = open_disk(changed) if open_disk else None
         self.disk_blocks = 0 if disk is None else disk.capacity
-        self._host = host = None
-        if host_blocks:
-            young = host_blocks if disk is None else int(host_blocks * UNSPILLED_SHARE)
-            self._host = host = HostTier(shape, memory, host_blocks, changed, young)
-        elif disk is not None:
-            blocks = buffer_blocks or disk.capacity
-            self._host = host = HostTier(shape, memory, blocks, changed, young=0)
+        self._host = host = _host_tier(shape, memory, changed, host_blocks, disk, buffer_blocks)
         self.store = TieredStore(
             shape,
             self._directory,
@@ -87,6 +74,7 @@ class RankConnector:
             host_is_buffer=not host_blocks,
             padding=padding or {},
         )
+        self._queries = Queries(self.store, transport, shard)
         self._spiller = Spiller(self.store, host, disk) if host and disk is not None else None
         if host:
             self._tier_reports.start(self.store)
@@ -112,26 +100,19 @@ class RankConnector:
                         self._host.demote(entry.key for entry in entries)
 
     def _apply(self, changes: KVChanges) -> None:
-        loads: list[Load] = []
-        unstarted = {order.id: order for order in changes.loads}
+        parts = self.store, self._memory, self._transport, self._shard
+        loads = [Load(order, *parts) for order in changes.loads]
         with self._or_forget_pool():
             self._directory.remove(changes.dropped.tolist())
-            parts = self.store, self._memory, self._transport, self._shard
-            loads += [Load(order, *parts) for order in changes.loads]
             if len(changes.evicted):
                 self._evict(list(self._shape.unpack(changes.evicted)), loads)
-            if changes.spoiled:
+        if changes.spoiled:
+            with self._or_forget_pool():
                 self._forget(changes.spoiled)
-            for load in loads:
-                self._start(load)
-                del unstarted[load.id]
         for load in loads:
-            if load.id in unstarted:
-                load.evicted.abandon()
-        for order in unstarted.values():
-            nothing = np.zeros(len(order.entries), np.uint8)
-            error = "the worker could not start it"
-            self._load_ended(KVLoaded(id=order.id, sources=nothing, seconds=0.0, error=error))
+            self._directory.note_loading(load.entries)
+            self._loads[load.id] = load
+            load.start(self._load_ended)
         for load_id in changes.cancelled_loads:
             if running := self._loads.get(load_id):
                 running.cancel()
@@ -147,12 +128,6 @@ class RankConnector:
             self._host.forget(keys)
         if self._spiller:
             self._spiller.forget(keys)
-
-    def _start(self, load: Load) -> None:
-        self._directory.note_loading(load.entries)
-        with self._reporting:
-            self._loads[load.id] = load
-        load.start(self._memory.mark(), self._load_ended)
 
     def _load_ended(self, loaded: KVLoaded) -> None:
         with self._reporting:
@@ -189,40 +164,9 @@ class RankConnector:
             load.join()
 
     def ask(self, query: KVQuery) -> None:
-        report = self._report
-        if not query.peer:
-            self._answer(query, report)
-            return
-        asking = threading.Thread(
-            target=self._answer, args=[query, report], name="kv-query", daemon=True
-        )
-        try:
-            asking.start()
-        except RuntimeError as fault:  # the process may have no more threads
-            self._send(self._unanswered(query, str(fault)), report)
+        self._queries.ask(query, partial(self._answered, self._report))
 
-    def _answer(self, query: KVQuery, report: Report) -> None:
-        try:
-            answer = KVHoldings(id=query.id, tiers=self._holdings(query))
-        except PeerFailed as failure:
-            answer = self._unanswered(query, str(failure))
-        except Exception as fault:
-            log.exception("A query about KV has failed, so its prefix will be computed.")
-            answer = self._unanswered(query, f"{type(fault).__name__}: {fault}")
-        self._send(answer, report)
-
-    def _holdings(self, query: KVQuery) -> Tiers:
-        if not query.peer:
-            return self.store.holdings(query.names)
-        if not self._transport:
-            raise PeerFailed(NO_TRANSPORT)
-        return self._transport.ask(query.peer[self._shard], query.names, query.waits)
-
-    def _unanswered(self, query: KVQuery, error: str) -> KVHoldings:
-        nothing = np.zeros((self._shape.groups + 1) * len(query.names), np.uint8)
-        return KVHoldings(id=query.id, tiers=nothing, error=error)
-
-    def _send(self, answer: KVHoldings, report: Report) -> None:
+    def _answered(self, report: Report, answer: KVHoldings) -> None:
         with self._reporting:
             if self._report is report:  # else an earlier scheduler asked
                 report(KVReport(holdings=[answer]))
@@ -255,6 +199,20 @@ class RankConnector:
         if self.store.disk is not None:
             self.store.disk.close()
         self._memory.close()
+
+
+def _host_tier(
+    shape: Shape,
+    memory: BlockMemory,
+    changed: Changed,
+    blocks: int,
+    disk: Disk | None,
+    buffer_blocks: int | None,
+) -> HostTier | None:
+    if disk is None:
+        return HostTier(shape, memory, blocks, changed, young=blocks) if blocks else None
+    capacity = blocks or buffer_blocks or disk.capacity
+    return HostTier(shape, memory, capacity, changed, young=int(blocks * UNSPILLED_SHARE))
 
 
 def _ignore(report: KVReport) -> None:

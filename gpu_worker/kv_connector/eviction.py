@@ -6,7 +6,7 @@ dropped: those are the tails of prefixes.
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from gpu_worker.kv_connector.entries import Entry
 from gpu_worker.kv_connector.host_tier import HostTier, Reserved
@@ -18,9 +18,8 @@ def save_evicted(
     entries: Sequence[Entry], loads: Sequence[Load], host: HostTier, memory: BlockMemory
 ) -> None:
     """From the steps' thread, before the plan's loads are started."""
-    for load in loads:  # or room might be made at the cost of what they are about to read
-        host.touch(entry.key for entry in reversed(load.entries))
-    reserved = host.reserve(entries)
+    wanted = [entry.key for load in loads for entry in reversed(load.entries)]
+    reserved = host.reserve(entries, spared=wanted)
     try:
         for load in loads:
             _leave_to(load, reserved, host)
@@ -33,8 +32,8 @@ def save_evicted(
 def _leave_to(load: Load, reserved: Reserved, host: HostTier) -> None:
     blocks = {block for entry in load.entries for block in entry.block_ids}
     own = [(entry, kept) for entry, kept in reserved if blocks.issuperset(entry.block_ids)]
-    for entry, kept in own:
-        load.evictions.update(zip(entry.block_ids, host.buffers(kept), strict=True))
+    slots = [zip(entry.block_ids, host.buffers(kept), strict=True) for entry, kept in own]
+    load.evictions = dict(chain.from_iterable(slots))
     host.filling((kept for _, kept in own), load.evicted)
 
 

@@ -64,14 +64,14 @@ class HostTier:
 
     # ---- Storing ----
 
-    def reserve(self, entries: Sequence[Entry]) -> Reserved:
+    def reserve(self, entries: Sequence[Entry], spared: Iterable[Key]) -> Reserved:
         """Slots for those that it lacks, the last first, as far as there is room.
 
-        The caller must pass each to `filling` or to `remove`.
+        None of the `spared` gives way to them. Pass each to `filling` or to `remove`.
         """
         reserved: Reserved = []
         changes: list[tuple[Key, int]] = []
-        keys = dict.fromkeys(entry.key for entry in entries)
+        keys = dict.fromkeys([*spared, *(entry.key for entry in entries)])
         with self._lock:
             draining, self._draining = self._draining, []
             for each in draining:

@@ -17,12 +17,10 @@ from gpu_worker.kv_connector.entries import Bytes, Entry
 from gpu_worker.kv_connector.host_tier import HostTier
 from gpu_worker.kv_connector.memory import BlockMemory, Mark, PendingCopy
 from gpu_worker.kv_connector.tiers import Read, TieredStore, batches, lay_out, new_scratch
-from gpu_worker.kv_connector.transport import PeerFailed, Transport
+from gpu_worker.kv_connector.transport import NO_TRANSPORT, PeerFailed, Transport
 from octavo_core.protocol.kv_transfer import KVLoad, KVLoaded, Tier
 
 log = logging.getLogger(__name__)
-
-NO_TRANSPORT = "this worker has no transport to its peers"
 
 
 class _Stopped(Exception):
@@ -51,13 +49,19 @@ class Load:
         self._deadline = time.monotonic() + order.seconds
         self._thread: threading.Thread | None = None
 
-    def start(self, after: Mark, ended: Callable[[KVLoaded], None]) -> None:
-        """Until `after`, earlier plans may still use its blocks."""
-        thread = threading.Thread(
-            target=lambda: ended(self._run(after)), name="kv-load", daemon=True
-        )
-        thread.start()
-        self._thread = thread
+    def start(self, ended: Callable[[KVLoaded], None]) -> None:
+        """From the steps' thread. Whatever happens, `ended` is called once."""
+        try:
+            after = self._memory.mark()  # until then, earlier plans may still use its blocks
+            thread = threading.Thread(
+                target=lambda: ended(self._run(after)), name="kv-load", daemon=True
+            )
+            thread.start()
+        except Exception as fault:  # the process may have no more threads
+            self.evicted.abandon()
+            ended(KVLoaded(id=self.id, sources=self._sources, seconds=0.0, error=_logged(fault)))
+        else:
+            self._thread = thread
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -77,8 +81,7 @@ class Load:
         except (_Stopped, PeerFailed) as reason:
             error = str(reason)
         except Exception as fault:
-            log.exception("A load of KV has failed, so the rest of it will be computed.")
-            error = f"{type(fault).__name__}: {fault}"
+            error = _logged(fault)
         seconds = time.monotonic() - started
         return KVLoaded(id=self.id, sources=self._sources, seconds=seconds, error=error)
 
@@ -145,6 +148,11 @@ class Load:
             raise _Stopped("it was cancelled")
         if time.monotonic() >= self._deadline:
             raise _Stopped(f"it took more than its {self._order.seconds:.3g} s")
+
+
+def _logged(fault: Exception) -> str:
+    log.error("A load of KV has failed, so the rest of it will be computed.", exc_info=fault)
+    return f"{type(fault).__name__}: {fault}"
 
 
 def _block_ids(entries: Sequence[Entry]) -> list[int]:

@@ -64,10 +64,9 @@ class PendingCopy:
             self._ended.set()
 
     def abandon(self) -> None:
-        """It will never be made, unless it has been."""
-        if not self._ended.is_set():
-            self._failed = True
-            self._ended.set()
+        """It will never be made."""
+        self._failed = True
+        self._ended.set()
 
     def reached(self) -> bool:
         return self._ended.is_set()

@@ -30,7 +30,7 @@ class Spiller:
     def __init__(self, store: TieredStore, host: HostTier, disk: Disk) -> None:
         self._store, self._host, self._disk = store, host, disk
         self._shape = store.shape
-        self._spoiled: list[Key] = []  # since the batch in hand was read
+        self._spoiled: list[Key] = []  # since the thread took its batch
         self._thread = threading.Thread(target=self._spill, name="kv-spill", daemon=True)
         self._thread.start()
 
@@ -38,6 +38,7 @@ class Spiller:
         scratch = new_scratch(self._shape)
         while due := self._host.due_to_spill(batch_blocks(self._shape)):
             entries = [entry for entry, _ in due]
+            self._spoiled.clear()
             try:
                 self._write([(each.key, each.depth) for each in entries], scratch)
                 self._disk.touch([each.key for each in entries])
@@ -77,7 +78,6 @@ class Spiller:
             if time.monotonic() >= deadline:
                 return
             buffers = lay_out(self._shape, keys[batch], scratch)
-            self._spoiled.clear()
             found = self._store.read_above_disk(keys[batch], buffers)
             whole = [(*entry, each) for entry, each in zip(lacking[batch], buffers, strict=True)]
             self._disk.write(list(compress(whole, found)))

@@ -6,6 +6,8 @@ from typing import Protocol
 from gpu_worker.kv_connector.entries import Bytes, Key
 from octavo_core.protocol.kv_transfer import Tiers
 
+NO_TRANSPORT = "this worker has no transport to its peers"
+
 
 class PeerFailed(Exception):
     """A peer is gone, too slow, of another layout, or has refused. The message says which."""

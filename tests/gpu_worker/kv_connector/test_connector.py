@@ -13,8 +13,10 @@ import pytest
 from gpu_worker.kv_connector import tier_reports
 from gpu_worker.kv_connector.array_memory import ArrayMemory
 from gpu_worker.kv_connector.entries import Entry, Key
+from gpu_worker.kv_connector.grpc.transport import GrpcTransport
 from gpu_worker.kv_connector.memory import PendingCopy
 from octavo_core.protocol.kv_transfer import STATE, KVQuery, Tier
+from octavo_core.settings.peers import PeerSettings
 from tests.support.kv_ranks import (
     SHAPE,
     FakeTransport,
@@ -166,6 +168,26 @@ def test_a_load_saves_what_it_overwrites_beside_the_steps(make_rank):
     rank.memory.evict.assert_not_called()
 
 
+def test_a_cancelled_load_still_saves_what_its_blocks_held(make_rank):
+    rank, a, b = make_rank(host_blocks=8), chain("a", range(4)), chain("b", range(4))
+    rank.pass_through(a)
+    rank.step(compute=b)
+    rank.memory.mark = Mock(return_value=(earlier_plans := Gate()))
+    rank.step(cancelled_loads=[rank.start_load(a, evict=b[::-1])])
+    earlier_plans.open()
+    assert rank.loaded().error == "it was cancelled"
+    rank.pool[:] = 0
+    assert read(rank, b) == [True] * 4
+
+
+def test_what_a_load_overwrites_does_not_push_out_what_it_is_to_read(make_rank):
+    rank, a, b = make_rank(host_blocks=6), chain("a", range(4)), chain("b", range(4))
+    rank.pass_through(a)
+    rank.step(compute=b)
+    assert rank.load(a, evict=b[::-1]) == [HOST] * 4
+    assert read(rank, b) == [True, True, False, False]
+
+
 class SlowLink(ArrayMemory):
     """A fake of a GPU's: it stages up to three blocks, and sends them when it is told to."""
 
@@ -194,6 +216,51 @@ def test_with_no_room_to_stage_the_tail_is_dropped_and_a_load_waits_for_the_rest
     threading.Timer(0.02, rank.memory.send).start()
     assert rank.load(chain("a", range(5))) == [HOST] * 3 + [NONE] * 2
     assert rank.connector.store.host.used == 3
+
+
+def test_a_block_that_is_reused_on_its_way_to_the_host_keeps_each_name_apart(make_rank):
+    rank, a, b = make_rank(memory=SlowLink, host_blocks=4), chain("a", [0, 1]), chain("b", [0, 1])
+    rank.step(compute=a)
+    rank.step(evict=a[::-1], compute=b)
+    threading.Timer(0.02, rank.memory.send).start()
+    assert read(rank, b + a) == [True] * 4
+
+
+def overtake_next_read(rank, step):
+    """`step` runs once the host tier has found its next entry, and before that is copied."""
+    host = rank.connector.store.host
+
+    steps, usual = [step], host.find
+
+    def find(key):
+        entry = usual(key)
+        if steps:
+            steps.pop()()
+        return entry
+
+    host.find = find
+
+
+def test_a_slot_that_is_reused_on_its_way_to_the_disk_is_not_written(make_rank, tmp_path):
+    rank = make_rank(host_blocks=1, disk=(tmp_path, 64))
+    a, b = chain("a", [0]), chain("b", [1])
+    rank.step(compute=a + b)
+    evicted = Gate()
+    overtake_next_read(rank, lambda: (evicted.wait(), rank.step(evict=b)))
+    rank.step(evict=a)
+    evicted.open()
+    eventually(lambda: all(on_disk(rank, b)))
+    assert on_disk(rank, a) == [False]
+    assert read(rank, a + b) == [False, True]
+
+
+def test_a_slot_that_is_reused_on_its_way_to_a_peer_is_not_sent(make_rank):
+    holder = make_rank(host_blocks=2, transport=GrpcTransport(PeerSettings(), SHAPE))
+    puller, a = make_rank(transport=GrpcTransport(PeerSettings(), SHAPE)), chain("a", [0, 1])
+    holder.pass_through(a)
+    overtake_next_read(holder, lambda: holder.pass_through(chain("b", [2])))
+    assert puller.load(a[::-1], peer=holder.connector.address) == [NONE, PEER]
+    assert not puller.pool[1].any()
 
 
 def test_a_slot_is_not_reused_while_it_is_being_filled(make_rank):
@@ -248,6 +315,44 @@ def test_a_frozen_peer_delays_no_other_load_and_its_own_ends_in_time_or_when_can
     assert loaded.sources.tolist() == [HOST, HOST, NONE]
 
 
+def test_no_step_waits_for_a_link_a_disk_a_peer_or_a_report(make_rank, tmp_path):
+    """Each is stuck until the steps are over. A step that waited would time out its gate."""
+    options = {"host_blocks": 8, "disk": (tmp_path, 64), "transport": FakeTransport()}
+    rank, stuck, entered = make_rank(memory=SlowLink, **options), Gate(), set()
+
+    def hang(what):
+        entered.add(what)
+        stuck.wait()
+        entered.add("released")
+
+    rank.connector.store.disk.write = lambda _: hang("disk")
+    rank.memory.write = lambda *_: hang("link")
+    rank.connector.attach(lambda report: report.loaded and hang("report"))
+    for prefix in "ab":
+        rank.pass_through(chain(prefix, range(3)))
+        rank.memory.send()
+    rank.start_load(chain("b", [10]))
+    rank.start_load(chain("missing", [11]))
+    rank.start_load(chain("c", [12]), peer="frozen")
+    eventually(lambda: len(entered) == 3)
+    for i, prefix in enumerate("def"):
+        rank.pass_through(chain(prefix, range(5)))
+        rank.start_load(chain(prefix, [13 + i]), spoiled=[name_of("a", 1)])
+    assert entered == {"disk", "link", "report"}
+    rank.memory.send()
+    stuck.open()
+
+
+def test_with_no_thread_to_be_had_loads_and_queries_are_still_answered(make_rank, monkeypatch):
+    rank, a, b = make_rank(host_blocks=4), chain("a", [0]), chain("b", [0])
+    rank.pass_through(a)
+    rank.step(compute=b)
+    monkeypatch.setattr(threading.Thread, "start", Mock(side_effect=RuntimeError("no thread")))
+    assert rank.load(a, evict=b) == [NONE]
+    assert rank.ask(a, peer="any").error == "no thread"
+    assert read(rank, a + b) == [True, False]
+
+
 def test_a_new_scheduler_waits_out_the_old_loads_and_never_hears_of_them(make_rank):
     transport, asked, writing = FakeTransport(), Gate(), Gate()
     rank, a = make_rank(host_blocks=4, transport=transport), chain("a", [0])
@@ -271,11 +376,11 @@ def test_a_fault_costs_a_miss_and_the_load_is_still_answered(make_rank, caplog, 
     rank.pass_through(a)
     rank.step(compute=b)
     setattr(rank.memory, broken, Mock(side_effect=RuntimeError("broken")))
-    assert rank.load(a, evict=b[::-1]) == [NONE] * 2
+    assert rank.load(a, evict=b[::-1]) == [HOST if broken == "evict" else NONE] * 2
     assert "broken" in caplog.text
     delattr(rank.memory, broken)
     rank.pool[:] = 0
-    read(rank, b)
+    assert read(rank, b) == [broken in ("evict", "write")] * 2 + [broken in ("write", "mark")]
     assert rank.load(a) == [HOST] * 2
 
 
