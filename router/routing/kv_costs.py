@@ -2,7 +2,8 @@
 
 Load reports give measured rates, and a way is measured only when it is used. So one that has not
 been measured is assumed to beat computing. One that has lost to computing is assumed to win
-narrowly once its figure is old: it is then tried, and measured again.
+narrowly once its figure is old: it is then tried, and measured again. A pull that fails keeps a
+request waiting and may leave the figure as it was, so a trial of pulls also ends by count.
 """
 
 import math
@@ -18,6 +19,8 @@ ASSUMED_COMPUTE = 5000.0  # tokens a second
 ASSUMED_BYTES = {"host": 4e9, "disk": 1e9, "peer": 5e8}  # a second
 NARROW_WIN = 1.5  # times the rate of computing
 STALE_SECONDS = 30.0
+TRIAL_PULLS = 16  # of so many slow ones that it is offered, a replica makes one
+FAILING_RATE = 1.0  # is reported if no peer answers. Then one pull is trial enough.
 
 _UNMEASURED = KVRates()
 
@@ -30,6 +33,15 @@ class RateEstimator:
         self._token_bytes = max(1.0, block_bytes / spec.model.block_size)
         self._measured = dict.fromkeys(ASSUMED_BYTES, 0.0)
         self._measured_at = dict.fromkeys(ASSUMED_BYTES, 0.0)
+        self._trial_pulls = 0
+
+    def note_pull(self, now: float) -> None:
+        if now - self._measured_at["peer"] <= STALE_SECONDS:
+            self._trial_pulls = 0
+            return
+        self._trial_pulls += 1
+        if self._trial_pulls >= TRIAL_PULLS or self._measured["peer"] <= FAILING_RATE:
+            self._measured_at["peer"], self._trial_pulls = now, 0
 
     def estimate(self, reported: KVRates | None, now: float) -> KVRates:
         reported = reported or _UNMEASURED

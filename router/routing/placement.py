@@ -246,7 +246,7 @@ class Placement:
         log.debug("A request was %s at token %d.", end, len(choice.output), extra=extra)
         self._deadline = None
         self._finder.refusers.clear()
-        self._moves.note_end(attempt, end)
+        self._moves.note_end(attempt, end, self._latest_start)
         history.requeued = True
         if end is End.WITHDRAWN:
             history.moves += history.destination is None  # its choices count as one

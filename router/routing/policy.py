@@ -98,25 +98,29 @@ def route_to(
     replica: Replica, reason: str, pool: Pool, route_input: RouteInput, holders: Holders | None
 ) -> Route:
     """The route to a replica that was chosen without regard to who holds the prompt."""
-    tokens = route_input.prefill_tokens
+    route = Route(replica, reason, route_input.prefill_tokens)
     if not pool.has_peers:
-        return Route(replica, reason, tokens)
+        return route
     if holders is None:
         holders = pool.recent.holders(route_input.prefix_keys)
-    supply = Supply(pool, holders, route_input.distrusted)
-    held = supply.held(replica)
-    source, pulled = _pull(supply, replica, held)
-    return Route(replica, reason, tokens - held - pulled, source, pulled)
+    return _supplied(route, pool, route_input, Supply(pool, holders, route_input.distrusted))
 
 
-def _pull(supply: Supply, replica: Replica, expected: int) -> tuple[KVSource | None, int]:
-    """The replica's source, and what that adds to the tokens that it is expected to hold.
+def _supplied(route: Route, pool: Pool, route_input: RouteInput, supply: Supply) -> Route:
+    """The route, less what its replica has, and with the peer that is best to pull from, if any.
 
-    Even if that is nothing: it may be expected to hold them because they are being pulled.
+    What an open call is bringing there counts as had, so that a burst pulls once to each replica.
     """
-    if (offer := supply.best_offer(replica, supply.held(replica))) is None:
-        return None, 0
-    return source_of(offer.source, Handover.PREFIX), max(0, offer.tokens - expected)
+    replica, tokens = route.replica, route_input.prefill_tokens
+    on_its_way = pool.prefixes.depth_on(replica.id, route_input.prefix_keys)
+    held = max(supply.held(replica), on_its_way * pool.model.block_size)
+    if (offer := supply.best_offer(replica, held)) is None:
+        return route._replace(prefill_tokens=min(route.prefill_tokens, tokens - held))
+    return route._replace(
+        prefill_tokens=min(route.prefill_tokens, tokens - offer.tokens),
+        source=source_of(offer.source, Handover.PREFIX),
+        pulled_tokens=max(0, offer.tokens - max(held, supply.widely_held())),
+    )
 
 
 def _eligible(pool: Pool, route_input: RouteInput, excluded: Collection[str]) -> Mask:
@@ -192,17 +196,19 @@ def _cheapest(pool: Pool, route_input: RouteInput, supply: Supply, eligible: Mas
         cost += charges
     tied = eligible & (cost < cost[eligible].min() + REQUEST_TOKENS)
     slot = int(_scores(pool, lead, tied).argmax())
-    replica, has = pool.replicas[slot], int(held[slot])
-    source, pulled = _pull(supply, replica, has) if pool.has_peers else (None, 0)
-    if deepest and depths[slot] == deepest:
+    route = Route(pool.replicas[slot], "load", tokens - int(held[slot]))
+    if pool.has_peers:
+        route = _supplied(route, pool, route_input, supply)
+    is_best_placed = depths[slot] == deepest or work[slot] == work[eligible].min()
+    if is_best_placed and held[slot] > route.pulled_tokens:
         reason = "restore" if restoring is not None and restoring[slot] else "prefix"
     elif charges is not None and charges[slot] < charges[eligible].max():
         reason = "adapter"
-    elif pulled:
+    elif route.pulled_tokens:
         reason = "pull"
     else:
         reason = "hash" if not deepest and np.count_nonzero(tied) > 1 else "load"
-    return Route(replica, reason, tokens - has - pulled, source, pulled)
+    return route._replace(reason=reason)
 
 
 def _load(pool: Pool, needs_room: Figures) -> Figures:
@@ -222,11 +228,8 @@ def _with_lower_tiers(
     _, host, disk = supply.holders
     if not (host or disk):
         return on_device, None
-    depths, restoring, block_size = (
-        on_device.copy(),
-        np.zeros(len(on_device)),
-        pool.model.block_size,
-    )
+    depths, restoring = on_device.copy(), np.zeros(len(on_device))
+    block_size = pool.model.block_size
     for replica_id in host.keys() | disk.keys():
         if (slot := pool.slots.get(replica_id)) is not None and eligible[slot]:
             replica = pool.replicas[slot]

@@ -67,8 +67,8 @@ class Replica:
         self.addresses = spec.kv.addresses if spec.kv else ()
         self.sending_until = 0.0  # when it should have sent the KV that this router has asked for
         self.waits = WaitClock()
-        self._estimator = RateEstimator(spec)
-        self.rates = self._estimator.estimate(None, 0.0)
+        self.estimator = RateEstimator(spec)
+        self.rates = self.estimator.estimate(None, 0.0)
         # Open requests and the prefill that they still need: this router's, and other routers'.
         self._own = self._own_prefill = 0
         self._others = self._others_prefill = 0
@@ -110,9 +110,6 @@ class Replica:
     def can_send(self) -> bool:
         return (not self.leaving or self.load.draining) and self.is_sound
 
-    def expect_to_send(self, seconds: float) -> None:
-        self.sending_until = max(self.sending_until, time.monotonic()) + seconds
-
     def bind(self, column: np.ndarray) -> None:
         """Keep its figures in this view of a pool's table from now on."""
         self._column, self._rate_column = column[:3], column[3:]
@@ -130,7 +127,7 @@ class Replica:
         self.load, now = load, time.monotonic()
         self.waits.report(load.blocked_by, load.next_tenant, now)
         if load.kv_rates:
-            self.rates = self._estimator.estimate(load.kv_rates, now)
+            self.rates = self.estimator.estimate(load.kv_rates, now)
             self._write_rates()
         total = load.running + load.waiting
         self._others = max(0, total - max(0, self._own - unseen_requests))
@@ -222,6 +219,10 @@ class OpenPrefixes:
                 return dict.fromkeys(islice(counts, MAX_HOLDERS), depth)
         return {}
 
+    def depth_on(self, replica_id: str, prefix_keys: Sequence[PrefixKey]) -> int:
+        running = self._replicas
+        return next((depth for depth, key in prefix_keys if replica_id in running.get(key, ())), 0)
+
     def sharers(self, block_hash: bytes) -> int:
         counts = self._replicas.get(block_hash)
         return sum(counts.values()) if counts else 0
@@ -281,6 +282,12 @@ class Pool:
         self.has_peers = bool(self.sources) and len(everyone) > 1
         kv_specs = (replica.spec.kv for replica in everyone)
         self.has_tiers = any(kv and (kv.host_blocks or kv.disk_blocks) for kv in kv_specs)
+
+    def expect_pull(self, replica: Replica, source_id: str, tokens: int) -> None:
+        now = time.monotonic()
+        replica.estimator.note_pull(now)
+        if source := self.sources.get(source_id):
+            source.sending_until = max(source.sending_until, now) + tokens / replica.rates.peer
 
     def worker_of(self, replica: Replica) -> Replica | None:
         """The replica that its worker now is: itself, or a successor under a new id."""

@@ -157,7 +157,7 @@ class RouteFinder:
             pool.recent.add(self._prefix_keys, replica.id)
 
     def _known_holders(self, pool: Pool) -> Holders:
-        return self._holders or pool.recent.holders(self._prefix_keys)
+        return pool.recent.holders(self._prefix_keys) if self._holders is None else self._holders
 
     def sent(self, route: Route, prefill_tokens: int) -> None:
         """Keep the call among the open prefixes and adapters of its latest replica."""
@@ -167,12 +167,12 @@ class RouteFinder:
         self.cached_tokens = prefill_tokens - lacking
         self.close()
         pool = self._fleet.pools[self._key]
-        if route.source and (source := pool.sources.get(route.source.replica_id)):
-            source.expect_to_send(route.pulled_tokens / route.replica.rates.peer)
+        if route.source:
+            pool.expect_pull(route.replica, route.source.replica_id, route.pulled_tokens)
         if self._digest:
             self._adapter_counted_on = route.replica
             route.replica.add_adapter_calls(self._digest, 1)
-        if self._lookup and self._goes_by_index:
+        if pool.has_peers or (self._lookup and self._goes_by_index):
             self._counted_in = pool, route.replica.id
             pool.prefixes.add(self._prefix_keys, route.replica.id)
 

@@ -8,12 +8,14 @@ and stop when all of those are too far behind.
 import math
 import time
 from collections.abc import Container, Iterator
+from operator import methodcaller
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kv_registry.lookup import Holders
+from kv_registry.store import MAX_HOLDERS
 from octavo_core.protocol.kv_transfer import KVRates
 from router.routing.kv_costs import PULL_SECONDS
 from router.routing.pool import Pool, Replica
@@ -56,6 +58,11 @@ class Supply:
         cached = self.holders.device.get(replica.id, 0) * self._block_size
         return self.restorable(replica, cached)[0]
 
+    def widely_held(self) -> int:
+        """The tokens with more holders than Redis lists, which any replica is likely to have."""
+        depths = self.holders.device.values()
+        return sorted(depths)[-MAX_HOLDERS] * self._block_size if len(depths) >= MAX_HOLDERS else 0
+
     def best_offer(self, replica: Replica, held: int) -> Offer | None:
         """The pull that saves it most time, if any does. Of equals, the one unused for longest."""
         best, best_rank = None, (0.0, True, math.inf)
@@ -72,11 +79,10 @@ class Supply:
             return None
         pool, least, savings = self._pool, int(held.min()), None
         for layout, is_alike in pool.layouts.items():
-            # Replicas of one layout have much the same rates, so one offer is best for all.
+            # One offer stands for all: that which the layout's quickest puller would take.
+            quickest = pool.replicas[int(np.where(is_alike, pool.pull_costs, np.inf).argmin())]
             offers = self._offers(layout, least, with_equals=False)
-            offer = max(
-                offers, key=lambda each: each.saving(each.source.rates, least), default=None
-            )
+            offer = max(offers, key=methodcaller("saving", quickest.rates, least), default=None)
             if offer:
                 saved = (offer.tokens - held) * ((1 - COPY_COST) - pool.pull_costs)
                 saved -= offer.seconds * pool.compute_rates

@@ -30,9 +30,10 @@ class WarmMoves:
         self._distrusted = distrusted
         self._left: dict[int, _Left] = {}  # by choice
 
-    def note_end(self, attempt: Attempt, end: End | None) -> None:
-        """An attempt has ended before its choice. One that never ran changes nothing."""
-        if not attempt.has_run:
+    def note_end(self, attempt: Attempt, end: End | None, latest_start: Attempt | None) -> None:
+        """An attempt has ended before its choice. It may never have run, and left nothing."""
+        prompt_is_there = latest_start is not None and latest_start.replica is attempt.replica
+        if not (attempt.has_run or (prompt_is_there and not attempt.choice.output)):
             return
         # If its scheduler is what was lost, the worker is likely to be well.
         if end is End.FAULTED or (end is End.LOST and not attempt.client.is_lost):
