@@ -10,7 +10,7 @@ import asyncio
 from collections.abc import Iterator
 
 TABLES = 256
-MAX_PREFIXES = 1 << 22  # further ones are in the tier, but routers do not learn of them
+MAX_PREFIXES = 1 << 20  # further ones are in the tier, but routers do not learn of them
 
 
 class TierContents:
