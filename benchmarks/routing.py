@@ -115,7 +115,8 @@ def start_workers(cluster: Cluster, scheduler: Service, args: argparse.Namespace
         step = args.step_ms / 1000
         times = {"step_seconds": step, "token_seconds": step / TOKENS_PER_STEP_TIME}
         limits = {"num_blocks": CACHE_BLOCKS, "vocab_size": VOCAB_SIZE, "no_check_kv": True}
-        cluster.fake_worker(scheduler, b"", replicas=args.replicas, **limits, **times)
+        fakes = {"replicas": args.replicas, "kv": args.pulls}
+        cluster.fake_worker(scheduler, b"", **fakes, **limits, **times)
         return
     from tests.support.checkpoints import write_checkpoint
 
@@ -156,6 +157,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--replicas", type=int, default=8)
     parser.add_argument("--real", action="store_true", help="real workers, not fakes")
+    parser.add_argument("--pulls", action="store_true", help="fakes pull KV, as real workers do")
     parser.add_argument("--step-ms", type=float, default=20, help="of a fake's empty step")
     parser.add_argument("--policy", action="append", choices=POLICIES, help="by default, all")
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="by default, all")
