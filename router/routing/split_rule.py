@@ -39,10 +39,10 @@ def weigh(decode: Route, prefill: Route, patience: float, transfers: bool, now: 
         return Outcome.BUSY
     if not transfers:
         return Outcome.WHOLE
-    # The prompts ahead of it share the link out of the one, or into the other.
+    # Earlier prompts share the link out of the one or into the other, and are half sent on average.
     sent = tokens_lacking(decode)
     ahead = max(prefiller.backlog, decoder.own_incoming + decoder.others_loading * sent)
-    arrives = PULL_SECONDS + (ahead + sent) / decoder.rates.peer
+    arrives = PULL_SECONDS + (ahead / 2 + sent) / decoder.rates.peer
     return Outcome.SPLIT if arrives <= latest else Outcome.SLOW_LINK
 
 

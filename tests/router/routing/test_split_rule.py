@@ -48,14 +48,14 @@ def test_link_may_be_slower_than_computing_by_the_streams_that_it_spares(
 
 def test_prompts_ahead_on_either_link_count():
     decoder = replica(peer=COMPUTE / 4, streams=100)
-    assert outcome(decoder, replica(backlog=PROMPT)) is Outcome.SPLIT
-    assert outcome(decoder, replica(backlog=2 * PROMPT)) is Outcome.SLOW_LINK
-    decoder.add(2, 2 * PROMPT)
+    assert outcome(decoder, replica(backlog=2 * PROMPT)) is Outcome.SPLIT
+    assert outcome(decoder, replica(backlog=3 * PROMPT)) is Outcome.SLOW_LINK
+    decoder.add(3, 3 * PROMPT)
     assert outcome(decoder) is Outcome.SPLIT  # those are to be computed
-    decoder.own_incoming = 2 * PROMPT
+    decoder.own_incoming = 3 * PROMPT
     assert outcome(decoder) is Outcome.SLOW_LINK
     of_other_routers = replica(peer=COMPUTE / 4)
-    for loading, expected in [(1, Outcome.SPLIT), (2, Outcome.SLOW_LINK)]:
+    for loading, expected in [(2, Outcome.SPLIT), (3, Outcome.SLOW_LINK)]:
         rates = of_other_routers.load.kv_rates
         report(of_other_routers, running=50, waiting=loading, loading=loading, kv_rates=rates)
         assert outcome(of_other_routers) is expected
