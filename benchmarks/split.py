@@ -1,0 +1,313 @@
+"""Prefill and decode apart, against as many plain replicas, under long prompts and running streams.
+
+    python -m benchmarks.split [--gb-per-second 1.7] [--only chunks|shares|links|throughput]
+
+Routers, scheduler and Redis are the real ones. The workers are fakes, timed like an 8B model on an
+H100, and so is the link between them; see fake_link.py. No prompt shares a prefix with another.
+Chats and long prompts arrive at random, the same in every trial, and every stream is timed.
+
+Steps, links and arrivals run `--slowdown` times slower than they would, and the figures are scaled
+back. That keeps the host's cost out of them, and keeps two routers from merging tokens. The last
+column is the share of the machine's cores that was in use: near 100%, raise `--slowdown`.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count, cycle
+from typing import NamedTuple
+
+import httpx2
+import numpy as np
+import psutil
+import uvloop
+
+from benchmarks.fake_link import BYTES_A_TOKEN, TOKEN_SECONDS, VOCAB_SIZE
+from octavo import AsyncClient, SamplingParams
+from scheduler_svc.core.kv_loads.rates import LEAST_SAMPLES
+from tests.fleet.traffic import connect, expect_replicas
+from tests.support.services import Cluster
+
+REPLICAS = 4
+CHAT_TOKENS, LONG_TOKENS, REPLY_TOKENS = 128, (1500, 3500), (100, 300)
+CALLS_A_SECOND = 18.0
+LONG_SHARE, OTHER_SHARES = 0.3, (0.1, 0.5)
+DEFAULT_BUDGET, SMALL_BUDGETS = 8192, (2048, 512)  # --max-num-batched-tokens
+OTHER_LINKS = (0.25, 0.5, 1.0, 3.0)  # GB/s
+SATURATING_CLIENTS = 512  # each asks again as soon as it has its reply
+WARM_UP_SECONDS, SATURATED_WARM_UP_SECONDS = 2.5, 7.0  # longer than a call lasts
+PRIMING_TOKENS = 600
+TARGET_CUT = 3
+
+
+class Setup(NamedTuple):
+    prefill_replicas: int = 0
+    gb_per_second: float = 1.0
+    budget: int = DEFAULT_BUDGET
+    long_share: float = LONG_SHARE
+
+    def __str__(self) -> str:
+        if prefills := self.prefill_replicas:
+            return f"{prefills} prefill, {REPLICAS - prefills} decode, {self.gb_per_second:g} GB/s"
+        return f"{REPLICAS} plain, steps of {self.budget:,}"
+
+
+class Call(NamedTuple):
+    prompt: list[int]
+    params: SamplingParams
+    salt: str
+
+
+def calls(long_share: float) -> Iterator[Call]:
+    draw = random.Random(0)
+    for number in count():
+        kind, length, reply = draw.random(), draw.randint(*LONG_TOKENS), draw.randint(*REPLY_TOKENS)
+        prompt = [number % VOCAB_SIZE] * (length if kind < long_share else CHAT_TOKENS)
+        yield Call(prompt, SamplingParams(max_tokens=reply, ignore_eos=True), str(number))
+
+
+@dataclass
+class Clock:
+    """The time of the modelled fleet, in seconds since a trial began."""
+
+    slowdown: float
+    began: float = field(default_factory=time.monotonic)
+
+    def now(self) -> float:
+        return (time.monotonic() - self.began) / self.slowdown
+
+    async def sleep_until(self, moment: float) -> None:
+        await asyncio.sleep((moment - self.now()) * self.slowdown)
+
+
+@dataclass
+class Times:
+    """Of one kind of call."""
+
+    first_tokens: list[float] = field(default_factory=list)
+    gaps: list[float] = field(default_factory=list)
+    splits: int = 0
+
+
+class Latency(NamedTuple):
+    chats: Times
+    long: Times
+    cpu_percent: float
+
+    def gap(self, percentile: float) -> float:
+        return float(np.percentile(self.chats.gaps + self.long.gaps, percentile))
+
+    @property
+    def split_share(self) -> float:
+        return self.long.splits / len(self.long.first_tokens)
+
+
+async def steady(
+    clients: Sequence[AsyncClient], long_share: float, clock: Clock, seconds: float
+) -> Latency:
+    chats, long, ends = Times(), Times(), WARM_UP_SECONDS + seconds
+
+    async def ask(client: AsyncClient, call: Call) -> None:
+        times = long if len(call.prompt) > CHAT_TOKENS else chats
+        sent, first, last = clock.now(), None, 0.0
+        async for delta in client.generate_stream(call.prompt, call.params, cache_salt=call.salt):
+            now = clock.now()
+            if first and WARM_UP_SECONDS <= now < ends:
+                times.gaps += [now - last] + [0.0] * (len(delta.token_ids) - 1)
+            first, last = first or now, now
+        if first and sent >= WARM_UP_SECONDS:
+            times.first_tokens.append(first - sent)
+            times.splits += bool(delta.receipt and delta.receipt.transferred_tokens)
+
+    due, draw = 0.0, random.Random(1)
+    async with asyncio.TaskGroup() as tasks:
+        for client, call in zip(cycle(clients), calls(long_share)):
+            if (due := due + draw.expovariate(CALLS_A_SECOND)) >= ends:
+                break
+            await clock.sleep_until(due)
+            tasks.create_task(ask(client, call))
+        cpu_percent = psutil.cpu_percent()
+    return Latency(chats, long, cpu_percent)
+
+
+class Throughput(NamedTuple):
+    prompt_tokens: float  # a second
+    output_tokens: float
+    split_share: float
+    cpu_percent: float
+
+
+async def saturated(url: str, clock: Clock, seconds: float) -> Throughput:
+    """Replies are not streamed, which for so many would take more of the host than all else."""
+    asked, prompts, outputs, splits = calls(LONG_SHARE), [], [], []
+
+    async def work(number: int) -> None:
+        await clock.sleep_until(WARM_UP_SECONDS * number / SATURATING_CLIENTS)
+        async with httpx2.AsyncClient(timeout=None, verify=False, trust_env=False) as client:
+            for prompt, params, salt in asked:
+                body = {"prompt": prompt, "max_tokens": params.max_tokens, "cache_salt": salt}
+                reply = await client.post(f"{url}/v1/completions", json=body | {"ignore_eos": True})
+                [choice] = reply.raise_for_status().json()["choices"]
+                if clock.now() >= SATURATED_WARM_UP_SECONDS:
+                    prompts.append(len(prompt))
+                    outputs.append(params.max_tokens)
+                    if len(prompt) > CHAT_TOKENS:
+                        splits.append(choice["receipt"]["transferred_tokens"] > 0)
+
+    async with asyncio.TaskGroup() as tasks:
+        workers = [tasks.create_task(work(number)) for number in range(SATURATING_CLIENTS)]
+        await clock.sleep_until(SATURATED_WARM_UP_SECONDS + seconds)
+        cpu_percent = psutil.cpu_percent()
+        for worker in workers:
+            worker.cancel()
+    rates = sum(prompts) / seconds, sum(outputs) / seconds
+    return Throughput(*rates, sum(splits) / len(splits), cpu_percent)
+
+
+async def prime(client: AsyncClient, decoders: int) -> None:
+    """Let each decoder time its link. Until it has, routers take any link to be quick."""
+    params = SamplingParams(max_tokens=2, ignore_eos=True)
+    for turn in range(LEAST_SAMPLES + 1):
+        prompts = ([turn * REPLICAS + each] * PRIMING_TOKENS for each in range(decoders))
+        await asyncio.gather(*(client.generate(prompt, params) for prompt in prompts))
+
+
+class Bench:
+    """Each trial has new workers."""
+
+    def __init__(self, cluster: Cluster, seconds: float, slowdown: float) -> None:
+        redis_url = cluster.redis().ready().url
+        self._cluster, self._seconds, self._slowdown = cluster, seconds, slowdown
+        self._scheduler = cluster.scheduler(redis_url=redis_url)
+        self._routers = [cluster.router(self._scheduler, redis_url=redis_url) for _ in range(2)]
+        self._latencies: dict[Setup, Latency] = {}
+
+    @contextlib.asynccontextmanager
+    async def _clients(self, setup: Setup) -> AsyncIterator[Sequence[AsyncClient]]:
+        options = {"replicas": REPLICAS, "slowdown": self._slowdown, **setup._asdict()}
+        workers = self._cluster.fake_worker(self._scheduler, b"", "benchmarks.fake_link", **options)
+        first, second = [await connect(router, REPLICAS) for router in self._routers]
+        async with first, second:
+            await prime(first, REPLICAS - setup.prefill_replicas)
+            psutil.cpu_percent()  # the next reading counts from here
+            yield first, second
+            workers.kill()
+            for client in (first, second):
+                await expect_replicas(client, 0)
+
+    async def latency(self, setup: Setup) -> Latency:
+        if setup not in self._latencies:
+            async with self._clients(setup) as clients:
+                clock = Clock(self._slowdown)
+                found = await steady(clients, setup.long_share, clock, self._seconds)
+                self._latencies[setup] = found
+        return self._latencies[setup]
+
+    async def throughput(self, setup: Setup) -> Throughput:
+        async with self._clients(setup):
+            return await saturated(self._routers[0].http_url, Clock(self._slowdown), self._seconds)
+
+
+def head(title: str, *columns: str) -> None:
+    print(f"\n{title}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+
+
+def row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def milliseconds(seconds: list[float], *percentiles: float) -> str:
+    return " / ".join(f"{each:,.0f}" for each in 1000 * np.percentile(seconds, percentiles))
+
+
+async def latency_table(bench: Bench, title: str, setups: Sequence[Setup]) -> list[float]:
+    """Returns each one's cut in p99, against plain replicas at their defaults."""
+    gaps = "Inter-token p50 / p99 / p99.9", "Cut in p99", "p99, long prompts' streams"
+    waits = "First token p50 / p99, long", "The same, chat"
+    head(f"{title} (ms)", "Replicas", "Long", "Split", *gaps, *waits, "CPU")
+    cuts = []
+    for setup in setups:
+        plain = await bench.latency(Setup(long_share=setup.long_share))
+        chats, long, cpu_percent = found = await bench.latency(setup)
+        cuts.append(plain.gap(99) / found.gap(99))
+        row(
+            setup,
+            f"{setup.long_share:.0%}",
+            f"{found.split_share:.0%}",
+            milliseconds(chats.gaps + long.gaps, 50, 99, 99.9),
+            f"{cuts[-1]:.1f}",
+            milliseconds(long.gaps, 99),
+            milliseconds(long.first_tokens, 50, 99),
+            milliseconds(chats.first_tokens, 50, 99),
+            f"{cpu_percent:.0f}%",
+        )
+    return cuts
+
+
+async def chunks(bench: Bench, split: Setup) -> None:
+    plain = [Setup(budget=budget) for budget in (DEFAULT_BUDGET, *SMALL_BUDGETS)]
+    await latency_table(bench, "By the plain replicas' tokens a step", [*plain, split])
+
+
+async def shares(bench: Bench, split: Setup) -> None:
+    both = [each._replace(long_share=share) for share in OTHER_SHARES for each in (Setup(), split)]
+    await latency_table(bench, "By the share of long prompts", both)
+
+
+async def links(bench: Bench, split: Setup) -> None:
+    rates = sorted({*OTHER_LINKS, split.gb_per_second})
+    setups = [split._replace(gb_per_second=rate) for rate in rates]
+    cuts = await latency_table(bench, "By the link's rate", setups)
+    found = [await bench.latency(setup) for setup in setups]
+    print(f"\nA replica makes up to {BYTES_A_TOKEN / TOKEN_SECONDS / 1e9:.1f} GB/s of KV.")
+    for claim, holds in [
+        ("Most long prompts are split", [each.split_share > 0.5 for each in found]),
+        (f"The cut is {TARGET_CUT} or more", [cut >= TARGET_CUT for cut in cuts]),
+    ]:
+        lasting = [rate for place, rate in enumerate(rates) if all(holds[place:])]
+        print(claim, f"from {lasting[0]:g} GB/s up." if lasting else "at no rate for good.")
+
+
+async def throughput(bench: Bench, split: Setup) -> None:
+    columns = "Replicas", "Split", "Prompt tokens/s", "Output tokens/s", "Of the first row", "CPU"
+    head(f"Saturated by {SATURATING_CLIENTS} clients; {LONG_SHARE:.0%} long prompts", *columns)
+    slow, first = split._replace(gb_per_second=OTHER_LINKS[0]), 0.0
+    for setup in (Setup(), Setup(budget=SMALL_BUDGETS[-1]), split, slow):
+        prompts, outputs, split_share, cpu_percent = await bench.throughput(setup)
+        first = first or outputs
+        rates = f"{prompts:,.0f}", f"{outputs:,.0f}", f"{outputs / first:.0%}"
+        row(setup, f"{split_share:.0%}", *rates, f"{cpu_percent:.0f}%")
+
+
+PARTS = {"chunks": chunks, "shares": shares, "links": links, "throughput": throughput}
+
+
+async def measure(cluster: Cluster, args: argparse.Namespace) -> None:
+    print(
+        f"{CALLS_A_SECOND:g} calls a second: chats of {CHAT_TOKENS} tokens and long prompts of "
+        "{:,} to {:,}, with replies of {} to {}. ".format(*LONG_TOKENS, *REPLY_TOKENS)
+        + f"Trials of {args.seconds:g} s, run {args.slowdown:g} times slower and scaled back."
+    )
+    bench = Bench(cluster, args.seconds, args.slowdown)
+    for name in args.only or PARTS:
+        await PARTS[name](bench, Setup(args.prefill_replicas, args.gb_per_second))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--gb-per-second", type=float, default=1.7, help="of each worker's link")
+    parser.add_argument("--prefill-replicas", type=int, default=2, choices=range(1, REPLICAS))
+    parser.add_argument("--seconds", type=float, default=8, help="of each trial, after a warm-up")
+    parser.add_argument("--slowdown", type=float, default=2, help="of all but the host's work")
+    parser.add_argument("--only", action="append", choices=PARTS, help="by default, all")
+    args = parser.parse_args()
+    with Cluster() as cluster:
+        uvloop.run(measure(cluster, args))
+
+
+if __name__ == "__main__":
+    main()
