@@ -100,6 +100,18 @@ def selects(selector, pod):
     )
 
 
+def open_ports(objects, source, destination):
+    """The ports that the network policies let one pod reach on another; "*" is all of them."""
+    policies = [each["spec"] for each in of_kind(objects, "NetworkPolicy")]
+    [policy] = [each for each in policies if selects(each["podSelector"], destination)]
+    return {
+        port["port"]
+        for rule in policy.get("ingress", ())
+        if "from" not in rule or any(selects(peer["podSelector"], source) for peer in rule["from"])
+        for port in rule.get("ports", [{"port": "*"}])
+    }
+
+
 def containers(objects, own_secrets=None):
     """One for each pod. `own_secrets` are those that an operator has made."""
     known = secrets(objects) | (own_secrets or {})
@@ -114,7 +126,7 @@ def _container(workload, index, services, known):
     pod = workload["spec"]["template"]
     [spec] = pod["spec"]["containers"]
     target = TARGETS.get(spec["image"].partition(":")[0])
-    fields = {}
+    fields = {"status.podIP": "127.0.0.1"}  # which the engine makes the container's own
     if workload["kind"] == "StatefulSet":
         fields["metadata.labels['apps.kubernetes.io/pod-index']"] = str(index)
     env = {each["name"]: value_of(each, fields, known) for each in spec["env"]}

@@ -22,7 +22,7 @@ from pathlib import Path
 from tests.support.programs import find_program
 from tests.support.services import Service, free_port, wait_for
 
-PORT = re.compile(r"(?:^|(?<=:))(?:6379|800\d|5005\d|29500)$")
+PORT = re.compile(r"(?:^|(?<=:))(?:6379|800\d|5005\d|29500|29600)$")
 
 
 @dataclass(kw_only=True)

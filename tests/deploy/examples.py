@@ -14,6 +14,8 @@ EXTRAS = PLACEMENT | {
     "volumeMounts": [{"name": "models", "mountPath": "/models"}],
 }
 NODES = {"worker": {"replicas": 2, "nodes": 2, "tensorParallelSize": 4, "pipelineParallelSize": 2}}
+SPLIT = {"role": "decode", "pools": {"prefill": {"role": "prefill"}}}
+TIERS = {"kv": {"hostGiB": 32, "diskGiB": 200}}
 
 # Only options that chart 0.1.0 has, which must keep their meaning.
 RELEASED = {
@@ -51,6 +53,7 @@ EVERYTHING = {
     "worker": PREPARED
     | {
         "servedModelName": "acme/large",
+        "kv": TIERS["kv"] | {"diskClaim": {"size": "1Ti", "storageClassName": "nfs"}},
         "image": {"tag": "8", "digest": "sha256:" + "ab" * 32},
         "cache": {"claim": "shared", "size": "500Gi", "storageClassName": "nfs", "prefetch": True},
     },

@@ -21,6 +21,7 @@ from tests.deploy.chart import (
     containers,
     helm,
     of_kind,
+    open_ports,
     pods,
     render,
     secrets,
@@ -302,18 +303,6 @@ def test_each_replica_across_nodes_meets_at_its_own_first_pod(releases):
         assert [each for each in replicas if selects(spec["selector"], each["template"])] == [spec]
 
 
-def open_ports(objects, source, destination):
-    """The ports that the network policies let one pod reach on another; "*" is all of them."""
-    policies = [each["spec"] for each in of_kind(objects, "NetworkPolicy")]
-    [policy] = [each for each in policies if selects(each["podSelector"], destination)]
-    return {
-        port["port"]
-        for rule in policy.get("ingress", ())
-        if "from" not in rule or any(selects(peer["podSelector"], source) for peer in rule["from"])
-        for port in rule.get("ports", [{"port": "*"}])
-    }
-
-
 def test_network_policies_admit_the_fleet_and_no_one_else():
     objects = [each for service in SERVICES for each in alone(service)]
     fleet = pods(objects)
@@ -327,6 +316,7 @@ def test_network_policies_admit_the_fleet_and_no_one_else():
     } == {(source, "router"): {"http", "grpc"} for source in sources} | {
         ("router", "scheduler"): {"grpc"},
         ("worker", "scheduler"): {"grpc"},
+        ("worker", "worker"): {"kv-0"},
         ("router", "redis"): {"redis"},
         ("scheduler", "redis"): {"redis"},
     }
@@ -337,7 +327,8 @@ def test_only_ranks_may_reach_ranks(releases):
     reach = {
         name: open_ports(releases["nodes"], pod, found["worker"]) for name, pod in found.items()
     }
-    assert reach == {"worker": {"*"}, "router": set(), "scheduler": set(), "redis": set()}
+    ranks = {"*", "kv-0", "kv-1", "kv-2", "kv-3"}
+    assert reach == {"worker": ranks, "router": set(), "scheduler": set(), "redis": set()}
 
 
 def test_named_peers_are_admitted(releases):

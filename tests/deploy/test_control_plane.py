@@ -7,7 +7,7 @@ import pytest
 
 from tests.deploy.chart import CHART, Refused, container, secrets, variables, volume_at
 from tests.deploy.control_plane import ControlPlane
-from tests.deploy.examples import AUTOSCALED, EVERYTHING, NODES, RELEASED
+from tests.deploy.examples import AUTOSCALED, EVERYTHING, NODES, RELEASED, SPLIT
 from tests.support.programs import ROOT
 from tests.support.services import Cluster, wait_for
 
@@ -367,3 +367,15 @@ def test_the_api_server_takes_every_option_that_needs_no_operator(plane):
     plane.roll_out("all")
     assert names(plane.find("ingresses", "all")) == {"all-router", "all-router-grpc"}
     assert wait_for(lambda: plane.find("pods", "all", "download"), "the job's pod")
+
+
+def test_a_pool_comes_and_goes_in_upgrades_that_leave_the_other_workers_alone(plane):
+    plane.install("split", worker={"role": "decode"})
+    plane.roll_out("split")
+    before = names(plane.find("pods", "split"))
+    plane.upgrade("split", worker=SPLIT)
+    [pod] = wait_for(lambda: plane.find("pods", "split.prefill"), "the pool's pod")
+    assert variables(pod)["OCTAVO_ROLE"] == "prefill"
+    plane.upgrade("split", worker={"role": "decode"})
+    assert not plane.find("deployments", "split.prefill")
+    assert names(plane.find("pods", "split")) == before

@@ -188,3 +188,36 @@ def test_autoscalers_see_their_own_models_load_even_from_zero(cluster):
 
     unscraped = render("unscraped", worker=KEDA | {"model": "acme/a"})
     assert [prometheus.query(each) for each in keda_queries(unscraped).values()] == [[]] * 3
+
+
+@pytest.mark.slow
+def test_each_pool_scales_on_the_load_of_its_own_role(cluster):
+    objects = render(
+        worker=PER_MODEL
+        | {
+            "model": "acme/a",
+            "role": "decode",
+            "pools": {"prefill": KEDA | {"role": "prefill", "autoscaling": {"enabled": False}}},
+        }
+    )
+    prefill, decode = keda_queries(objects), adapter_queries(objects)
+    [recorded] = of_kind(objects, "PrometheusRule")
+    scheduler = cluster.scheduler()
+    router = cluster.router(scheduler)
+    slow = {"name": "acme/a", "step_seconds": 0.1, "max_model_len": 4096, "num_blocks": 1024}
+    cluster.fake_worker(scheduler, role="prefill", **slow)
+    cluster.ready()
+    prometheus = Prometheus(cluster, [scheduler, router], recorded["spec"]["groups"])
+    body = json.dumps({"model": "acme/a", "prompt": "Hi", "max_tokens": 4000, "ignore_eos": True})
+
+    with closing(HTTPConnection("127.0.0.1", router.port)) as call:
+        call.request("POST", "/v1/completions", body, JSON)
+        prometheus.wait(prefill, open=1)
+        prometheus.wait(decode, running=0)
+    prometheus.wait(prefill, open=0)
+    cluster.fake_worker(scheduler, role="decode", **slow).ready()
+    prometheus.wait({"roles": 'count(octavo:replica_role{fleet="octavo"})'}, roles=2)
+    with closing(HTTPConnection("127.0.0.1", router.port)) as call:
+        call.request("POST", "/v1/completions", body, JSON)
+        prometheus.wait(decode, running=1)
+        prometheus.wait(prefill, open=0)

@@ -24,7 +24,8 @@ internal:
   tokenSecret: ""
   # A Secret with `tls.crt`, `tls.key` and `ca.crt`, for TLS to the schedulers.
   tlsSecret: ""
-  # A Secret with `tls.crt` and `tls.key` from the same authority, for TLS between a replica's nodes.
+  # A Secret with `tls.crt` and `tls.key` from the same authority, for TLS between workers. With
+  # tlsSecret and without this, they serve each other no KV.
   rankTlsSecret: ""
   tlsName: octavo-scheduler # the name in both certificates
 
@@ -161,6 +162,20 @@ worker:
     storageClassName: ""
     accessMode: "" # by default, ReadWriteMany if shared and ReadWriteOnce if not
     prefetch: false # a Job that downloads the model into a shared claim, and holds no GPU
+  role: both # or prefill, or decode
+  # Further workers of this model, by name. Each pool's values are laid over these, and it may set
+  # any but those of the model and its cache: {prefill: {role: prefill, replicas: 2}}
+  pools: {}
+  kv:
+    serve: true # other workers may pull KV from these
+    hostGiB: 0 # of memory for evicted KV, for a whole replica. It is added to the memory request
+    diskGiB: 0 # likewise, of disk
+    # By default the disk is an emptyDir, which outlives a container's restart but not its pod.
+    diskVolume: {} # another volume's source, such as {persistentVolumeClaim: {claimName: kv}}
+    diskClaim: # or a claim that the chart makes, which all of a pool's pods share
+      size: "" # at least diskGiB for each replica, with those of an upgrade's surge
+      storageClassName: ""
+      accessMode: ReadWriteMany
   sharedMemory: 2Gi
   startupSeconds: 1800 # to download and load the model
   drainSeconds: 30

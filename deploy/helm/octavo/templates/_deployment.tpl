@@ -29,7 +29,7 @@ metadata:
     validations.keda.sh/hpa-ownership: "false"
   {{- end }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "octavo.name" . }}-{{ .service }}}
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "octavo.poolName" . }}-{{ .service }}}
   {{- $defaults := dict "minReplicas" (ternary 1 2 (eq .service "worker")) "maxReplicas" 8 }}
   {{- $spec := merge (omit .own.autoscaling "enabled" "perModel" | deepCopy) $defaults }}
   {{- if .own.autoscaling.perModel }}
@@ -52,7 +52,7 @@ it alone too, but while Helm holds it, that would reset it to 1.
 */}}
 {{- define "octavo.replicas" -}}
 {{- $asked := include "octavo.replicasAsked" . }}
-{{- $live := lookup "apps/v1" "Deployment" .Release.Namespace (printf "%s-%s" (include "octavo.name" .) .service) }}
+{{- $live := lookup "apps/v1" "Deployment" .Release.Namespace (printf "%s-%s" (include "octavo.poolName" .) .service) }}
 {{- if eq $asked "auto" }}
 {{- if and $live (eq (include "octavo.holdsReplicas" $live) "true") }}{{ $live.spec.replicas }}{{ end }}
 {{- else if eq $asked (dig "metadata" "annotations" "octavo/replicas" "" $live) }}

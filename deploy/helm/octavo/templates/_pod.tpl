@@ -24,6 +24,9 @@ spec:
       ports:
         - {name: http, containerPort: {{ $http }}}
         - {name: grpc, containerPort: {{ $grpc }}}
+        {{- range include "octavo.kvPorts" . | fromJsonArray }}
+        - {{ toJson . }}
+        {{- end }}
       env:
         - {name: OCTAVO_HOST, value: {{ .Values.listenAddress | quote }}}
         - {name: OCTAVO_PORT, value: {{ $http | quote }}}
@@ -143,7 +146,7 @@ affinity: {{ toJson . }}
 {{- if and .Values.internal.tlsSecret (eq .service "scheduler") }}
 - {name: OCTAVO_INTERNAL_TLS_CERT, value: /etc/octavo/internal/tls.crt}
 - {name: OCTAVO_INTERNAL_TLS_KEY, value: /etc/octavo/internal/tls.key}
-{{- else if and .Values.internal.rankTlsSecret .replica }}
+{{- else if and .Values.internal.rankTlsSecret (eq .service "worker") }}
 - {name: OCTAVO_INTERNAL_TLS_CERT, value: /etc/octavo/ranks/tls.crt}
 - {name: OCTAVO_INTERNAL_TLS_KEY, value: /etc/octavo/ranks/tls.key}
 {{- end }}
@@ -208,7 +211,7 @@ livenessProbe:
     items: [{key: ca.crt, path: ca.crt}] # only schedulers get the private key
     {{- end }}
 {{- end }}
-{{- if and .Values.internal.rankTlsSecret .replica }}
+{{- if and .Values.internal.rankTlsSecret (eq .service "worker") }}
 /etc/octavo/ranks: {name: rank-tls, secret: {secretName: {{ quote .Values.internal.rankTlsSecret }}}}
 {{- end }}
 {{- with .own.tlsSecret }}
@@ -222,5 +225,8 @@ livenessProbe:
 # Ranks talk through /dev/shm, which by default holds 64 MB.
 /dev/shm: {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ .own.sharedMemory }}}}
 /cache: {{- include "octavo.cacheVolume" . | nindent 2 }}
+{{- if (.own.kv).diskGiB }}
+/kv: {{ include "octavo.kvVolume" . }}
+{{- end }}
 {{- end }}
 {{- end }}

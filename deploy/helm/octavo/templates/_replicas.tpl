@@ -1,6 +1,6 @@
 {{/* One replica, with a pod for each node. The context has its name, `replica`, and `replicaLabels`. */}}
 {{- define "octavo.replicaSpec" -}}
-serviceName: {{ include "octavo.name" . }}-worker
+serviceName: {{ include "octavo.poolName" . }}-worker
 replicas: {{ .own.nodes }}
 podManagementPolicy: Parallel
 updateStrategy: {type: OnDelete} # so that `kubectl rollout restart` does not stop pods one by one
@@ -23,10 +23,10 @@ each other unless their settings agree, so its StatefulSet is never changed: the
 the spec, and a change makes another.
 */}}
 {{- define "octavo.wantedReplica" -}}
-{{- $labels := dict "octavo/replica" (printf "%s-worker-%d" (include "octavo.name" .) .index) }}
+{{- $labels := dict "octavo/replica" (printf "%s-worker-%d" (include "octavo.poolName" .) .index) }}
 {{- $hash := include "octavo.replicaSpec" (merge (dict "replica" "unnamed" "replicaLabels" $labels) .) | fromYaml | toJson | sha256sum | trunc 6 }}
 {{- /* Kubernetes makes no pods for a StatefulSet whose name has over 52 characters. */}}
-{{- $name := printf "%s-worker-%d-%s" (include "octavo.name" . | trunc 34) .index $hash }}
+{{- $name := printf "%s-worker-%d-%s" (include "octavo.poolName" . | trunc 34) .index $hash }}
 {{- $own := merge (dict "replica" $name "replicaLabels" (merge (dict "octavo/settings" $hash) $labels)) . }}
 {{- $protocol := index .Chart.Annotations "octavo/protocol" }}
 {{- dict "name" $name "protocol" $protocol "spec" (include "octavo.replicaSpec" $own | fromYaml) | toJson }}
@@ -44,7 +44,7 @@ Kubernetes has no controller that rolls whole StatefulSets, so each upgrade take
 Deployment with the same `strategy` would take next.
 */}}
 {{- define "octavo.rollout" -}}
-{{- $worker := merge (dict "service" "worker" "own" .Values.worker "envTemplate" "octavo.worker.env") . }}
+{{- $worker := merge (dict "envTemplate" "octavo.worker.env") . }}
 {{- $count := int $worker.own.replicas }}
 {{- $surge := include "octavo.share" (list ($worker.own.strategy).maxSurge $count) | ceil | int }}
 {{- $down := include "octavo.share" (list ($worker.own.strategy).maxUnavailable $count) | floor | int }}

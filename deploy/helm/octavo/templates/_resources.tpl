@@ -1,5 +1,5 @@
-{{/* A worker pod's resources as JSON: those given, and for the rest what its ranks need. A
-request that is null, or under a null, is not made. */}}
+{{/* A worker pod's resources as JSON: those given, and for the rest what its ranks and KV tiers need.
+A request that is null, or under a null, is not made. */}}
 {{- define "octavo.worker.resources" -}}
 {{- $given := .own.resources | default dict }}
 {{- $requests := $given.requests | default dict | deepCopy }}
@@ -12,6 +12,10 @@ request that is null, or under a null, is not made. */}}
 {{- end }}
 {{- if and (hasKey (include "octavo.cacheVolume" . | fromYaml) "emptyDir") (not (hasPrefix "/" .own.model)) }}
 {{- $_ := set $needs "ephemeral-storage" (include "octavo.cacheSize" .) }}
+{{- end }}
+{{- range $name, $mebibytes := include "octavo.kvNeeds" . | fromJson }}
+{{- $others := divf (include "octavo.amount" (get $needs $name | default 0)) 1048576 }}
+{{- $_ := set $needs $name (printf "%dMi" (addf $others $mebibytes | ceil | int64)) }}
 {{- end }}
 {{- $none := or (kindIs "invalid" .own.resources) (kindIs "invalid" (dig "requests" dict $given)) }}
 {{- range $name, $need := $needs }}

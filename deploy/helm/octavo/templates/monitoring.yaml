@@ -8,10 +8,10 @@
 {{- end }}
 
 {{- $monitoring := .Values.monitoring | default dict }}
-{{- range $service := list "router" "scheduler" "worker" }}
-{{- $own := get $.Values $service }}
-{{- if and $own.enabled ($monitoring.serviceMonitor).enabled }}
-{{- with merge (dict "service" $service "name" (printf "%s-%s-metrics" (include "octavo.name" $) $service)) $ }}
+{{- range include "octavo.workloads" (list . "router" "scheduler" "worker") | fromJsonArray }}
+{{- $context := merge . $ }}
+{{- if ($monitoring.serviceMonitor).enabled }}
+{{- with set $context "name" (printf "%s-%s-metrics" (include "octavo.poolName" $context) $context.service) }}
 ---
 # With the pods that are not ready, which is when their metrics matter most.
 apiVersion: v1
@@ -35,7 +35,7 @@ spec:
       interval: {{ $monitoring.serviceMonitor.interval | default "15s" }}
       relabelings:
         - {action: replace, targetLabel: fleet, replacement: {{ include "octavo.fleet" . | quote }}}
-      {{- if $own.tlsSecret }}
+      {{- if .own.tlsSecret }}
       scheme: https
       tlsConfig: {{ $monitoring.serviceMonitor.routerTls | default (dict "insecureSkipVerify" true) | toJson }}
       {{- end }}

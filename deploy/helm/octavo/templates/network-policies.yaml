@@ -18,9 +18,11 @@
 {{- $names := dict "key" "app.kubernetes.io/name" "operator" "In" "values" (list "prometheus" "prometheus-agent") }}
 {{- $scrapers = list (dict "namespaceSelector" dict "podSelector" (dict "matchExpressions" (list $names))) }}
 {{- end }}
-{{- range $service := list "router" "scheduler" "worker" "redis" }}
-{{- if and $policy.enabled (get $.Values $service).enabled }}
-{{- with merge (dict "service" $service) $ }}
+{{- if $policy.enabled }}
+{{- range include "octavo.workloads" (list . "router" "scheduler" "worker" "redis") | fromJsonArray }}
+{{- with merge . $ }}
+{{- $service := .service }}
+{{- $kvPorts := include "octavo.kvPorts" . | fromJsonArray }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -29,8 +31,8 @@ spec:
   podSelector:
     matchLabels: {{- include "octavo.selector" . | nindent 6 }}
   policyTypes: [Ingress]
-  {{- /* A worker on one node only dials out, so it may have no rule at all. */}}
-  {{- if or (ne $service "worker") (gt (int .Values.worker.nodes) 1) $scrapers }}
+  {{- /* A worker on one node that serves no KV only dials out, so it may have no rule at all. */}}
+  {{- if or (ne $service "worker") (gt (int .own.nodes) 1) $kvPorts $scrapers }}
   ingress:
   {{- end }}
     {{- if eq $service "router" }}
@@ -48,11 +50,18 @@ spec:
     {{- else if eq $service "redis" }}
     - ports: [{port: redis}]
       from: {{- include "octavo.members" (list . "router" "scheduler") | nindent 8 }}
-    {{- else if gt (int .Values.worker.nodes) 1 }}
+    {{- else if gt (int .own.nodes) 1 }}
     # torch.distributed takes any free port, and nothing but this rule keeps strangers from it.
     - from:
         - podSelector:
             matchLabels: {{- include "octavo.selector" . | nindent 14 }}
+    {{- end }}
+    {{- if $kvPorts }}
+    - ports:
+        {{- range $kvPorts }}
+        - {port: {{ .name }}}
+        {{- end }}
+      from: {{- include "octavo.members" (list . "worker") | nindent 8 }}
     {{- end }}
     {{- if and $scrapers (ne $service "redis") }}
     - ports: [{port: http}]

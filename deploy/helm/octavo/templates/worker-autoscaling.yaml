@@ -3,6 +3,15 @@
 {{ printf "{%s,model_name=%q}" (include "octavo.fleetSeries" .) (include "octavo.modelName" .) }}
 {{- end }}
 
+{{/* PromQL for a scheduler's metric of this model, from replicas of these workers' role. Takes (context, name). */}}
+{{- define "octavo.roleSeries" -}}
+{{- $context := first . }}
+{{- print (last .) (include "octavo.modelSeries" $context) }}
+{{- if or $context.Values.worker.pools (ne ($context.own.role | default "both") "both") }}
+{{- printf " and on(replica) octavo:replica_role{%s,role=%q}" (include "octavo.fleetSeries" $context) ($context.own.role | default "both") }}
+{{- end }}
+{{- end }}
+
 {{/*
 PromQL for the sum of an expression. With no series it is 0, but only while Prometheus has a metric
 that the same service always reports: a fleet that is not scraped must not pass for an idle one.
@@ -19,14 +28,14 @@ a model's name, which has a slash. So each of Octavo's metrics that has no selec
 the model into a series that is labelled with the workers' Deployment.
 */}}
 {{- define "octavo.perModel" -}}
-{{- $label := dict "workers" (printf "%s-worker" (include "octavo.name" .)) }}
+{{- $label := dict "workers" (printf "%s-worker" (include "octavo.poolName" .)) }}
 {{- $metrics := .own.autoscaling.metrics | default list | deepCopy }}
 {{- $rules := list }}
 {{- range $metrics }}
 {{- $metric := dig "external" "metric" dict . }}
 {{- if and (hasPrefix "octavo:" ($metric.name | default "")) (not $metric.selector) }}
 {{- $record := printf "%s:sum" $metric.name }}
-{{- $sum := include "octavo.sum" (list $ (print $metric.name (include "octavo.modelSeries" $)) "scheduler") }}
+{{- $sum := include "octavo.sum" (list $ (include "octavo.roleSeries" (list $ $metric.name)) "scheduler") }}
 {{- $rules = append $rules (dict "record" $record "expr" $sum "labels" (merge (dict "namespace" $.Release.Namespace) $label)) }}
 {{- $_ := set $metric "name" $record }}
 {{- $_ := set $metric "selector" (dict "matchLabels" $label) }}
@@ -35,8 +44,8 @@ the model into a series that is labelled with the workers' Deployment.
 {{- dict "metrics" $metrics "rules" $rules | toJson }}
 {{- end }}
 
-{{- if .Values.worker.enabled }}
-{{- with merge (dict "service" "worker" "own" .Values.worker) . }}
+{{- range include "octavo.workloads" (list . "worker") | fromJsonArray }}
+{{- with merge . $ }}
 {{- if and .own.autoscaling.enabled .own.autoscaling.perModel }}
 ---
 apiVersion: monitoring.coreos.com/v1
@@ -51,8 +60,8 @@ spec:
 {{- if (.own.keda).enabled }}
 {{- $keda := .own.keda }}
 {{- $model := include "octavo.modelSeries" . }}
-{{- $running := include "octavo.sum" (list . (print "octavo:num_requests_running" $model) "scheduler") }}
-{{- $waiting := include "octavo.sum" (list . (print "octavo:num_requests_waiting" $model) "scheduler") }}
+{{- $running := include "octavo.sum" (list . (include "octavo.roleSeries" (list . "octavo:num_requests_running")) "scheduler") }}
+{{- $waiting := include "octavo.sum" (list . (include "octavo.roleSeries" (list . "octavo:num_requests_waiting")) "scheduler") }}
 {{- $unplaced := include "octavo.sum" (list . (print "octavo:requests_unplaced" $model) "router") }}
 {{- /* A short call can come and go between two scrapes, but it moves this counter. */}}
 {{- $served := include "octavo.sum" (list . (printf "rate(octavo:generation_tokens_total%s[2m])" $model) "router") }}
@@ -67,7 +76,7 @@ apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata: {{- include "octavo.metadata" . | nindent 2 }}
 spec:
-  scaleTargetRef: {name: {{ include "octavo.name" . }}-worker}
+  scaleTargetRef: {name: {{ include "octavo.poolName" . }}-worker}
   minReplicaCount: {{ int $keda.minReplicas }}
   maxReplicaCount: {{ $keda.maxReplicas | default 8 | int }}
   pollingInterval: 10

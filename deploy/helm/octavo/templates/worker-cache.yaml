@@ -68,7 +68,7 @@ metadata:
 spec: {{- include "octavo.cacheClaimSpec" . | nindent 2 }}
 {{- end }}
 {{- if .own.cache.prefetch }}
-{{- $pod := include "octavo.downloadPod" . }}
+{{- $pod := include "octavo.downloadPod" (merge (dict "own" (omit .own "kv")) (omit . "own")) }}
 {{- /* A Job's pod cannot be changed, so other settings make another Job. */}}
 {{- $name := printf "%s-download-%s" (include "octavo.name" .) (sha256sum $pod | trunc 6) }}
 ---

@@ -18,19 +18,21 @@
 {{- if gt (int .own.dataParallelAttentionSize) 1 }}
 - {name: OCTAVO_DATA_PARALLEL_ATTENTION_SIZE, value: {{ quote .own.dataParallelAttentionSize }}}
 {{- end }}
+{{- include "octavo.kvEnv" . }}
 {{- with .replica }}
 - {name: OCTAVO_NNODES, value: {{ quote $.own.nodes }}}
 - name: OCTAVO_NODE_RANK
   valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}
 # In full, as the first pod's own hosts file has it: that pod listens at this address.
 - name: OCTAVO_MASTER_ADDR
-  value: {{ . }}-0.{{ include "octavo.name" $ }}-worker.{{ $.Release.Namespace }}.svc.{{ $.Values.clusterDomain }}
+  value: {{ . }}-0.{{ include "octavo.poolName" $ }}-worker.{{ $.Release.Namespace }}.svc.{{ $.Values.clusterDomain }}
 - {name: OCTAVO_MASTER_PORT, value: "29500"}
 {{- end }}
 {{- end }}
 
-{{- if .Values.worker.enabled }}
-{{- with merge (dict "service" "worker" "own" .Values.worker "envTemplate" "octavo.worker.env") . }}
+{{- range include "octavo.workloads" (list . "worker") | fromJsonArray }}
+{{- with merge . (dict "envTemplate" "octavo.worker.env") $ }}
+---
 {{- if eq (int .own.nodes) 1 }}
 {{ include "octavo.deployment" . }}
 {{- else }}
@@ -45,7 +47,7 @@ spec:
   ports:
     - {name: http, port: 8002, targetPort: http}
 {{- $worker := . }}
-{{- $rollout := include "octavo.rollout" $ | fromJson }}
+{{- $rollout := include "octavo.rollout" . | fromJson }}
 {{- range concat $rollout.wanted $rollout.kept }}
 ---
 apiVersion: apps/v1
