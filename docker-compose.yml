@@ -73,8 +73,12 @@ services:
       OCTAVO_DEVICE: cpu
       OMP_NUM_THREADS: ${WORKER_THREADS:-1} # workers that each take every core slow to a crawl
       HF_TOKEN: ${HF_TOKEN:-}
+      OCTAVO_KV_OFFLOADING_SIZE: ${WORKER_KV_HOST_GIB:-0}
+      OCTAVO_KV_DISK_SIZE: ${WORKER_KV_DISK_GIB:-}
+      OCTAVO_KV_DISK_PATH: ${WORKER_KV_DISK_GIB:+/kv}
     volumes:
       - models:/cache
+      - kv:/kv # apart from the models, since prompts can be recovered from it
     shm_size: 2gb # ranks talk through /dev/shm, which by default holds 64 MB
     deploy:
       replicas: 2
@@ -119,3 +123,4 @@ services:
 
 volumes:
   models:
+  kv:

@@ -44,7 +44,7 @@ RUN pip install --constraint /dist/constraints.txt --requirement /dist/worker.tx
 COPY --from=build /dist/*.whl /dist/
 RUN pip install --no-deps /dist/*.whl
 # A new Docker volume takes the owner of the folder that it covers.
-RUN install --directory --owner 10001 --group 10001 /cache
+RUN install --directory --owner 10001 --group 10001 /cache /kv
 ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton XDG_CACHE_HOME=/cache
 # Where some Kubernetes providers mount the driver.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64

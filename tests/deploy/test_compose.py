@@ -32,7 +32,7 @@ def test_two_workers_share_a_cache_and_can_be_scaled(services):
     worker = services["worker"]
     assert worker["deploy"]["replicas"] == 2
     assert not worker.keys() & {"container_name", "hostname", "ports", "network_mode"}
-    [volume] = worker["volumes"]
+    [volume] = [each for each in worker["volumes"] if each["source"] == "models"]
     assert volume["type"] == "volume"
     for cache in ("HF_HOME", "TRITON_CACHE_DIR", "XDG_CACHE_HOME"):
         assert Path(image("worker").env[cache]).is_relative_to(volume["target"])
@@ -98,3 +98,21 @@ def test_the_gpus_can_be_attention_ranks():
     assert worker["deploy"]["resources"]["reservations"]["devices"][0]["count"] == 8
     assert worker["environment"]["OCTAVO_TENSOR_PARALLEL_SIZE"] == "2"
     assert worker["environment"]["OCTAVO_DATA_PARALLEL_ATTENTION_SIZE"] == "4"
+
+
+def test_the_tiers_are_off_until_they_are_given_sizes(services):
+    names = [f"OCTAVO_KV_{each}" for each in ("OFFLOADING_SIZE", "DISK_SIZE", "DISK_PATH")]
+    assert [services["worker"]["environment"][each] for each in names] == ["0", "", ""]
+    worker = configure(WORKER_KV_HOST_GIB="2", WORKER_KV_DISK_GIB="30")["worker"]
+    [volume] = [each for each in worker["volumes"] if each["source"] == "kv"]
+    assert [worker["environment"][each] for each in names] == ["2", "30", volume["target"]]
+
+
+def test_the_split_adds_a_worker_that_differs_only_in_its_role():
+    services = configure("docker-compose.split.yml", OCTAVO_MODEL="acme/a", WORKER_KV_DISK_GIB="1")
+    worker, prefill = services["worker"], services["prefill"]
+    roles = [each["environment"].pop("OCTAVO_ROLE") for each in (worker, prefill)]
+    assert roles == ["decode", "prefill"]
+    assert [each["deploy"].pop("replicas") for each in (worker, prefill)] == [2, 1]
+    assert worker == prefill
+    assert set(services["router"]["depends_on"]) == {"worker", "prefill"}

@@ -1,11 +1,13 @@
 """Real processes from the very commands, variables and probes of the Compose file and the chart."""
 
 import json
+import re
 import ssl
 import subprocess
 import sys
 import urllib.error
 import urllib.request
+import uuid
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -17,12 +19,14 @@ import redis
 from octavo import Client, SamplingParams
 from tests.deploy import chart, compose
 from tests.deploy.containers import Engine
+from tests.deploy.examples import SPLIT
 from tests.deploy.tiny import NEW_TOKENS, PROMPT
 from tests.support.certificates import write_certificate
 from tests.support.fake_engine import MODEL
 from tests.support.services import wait_for
 
 GREEDY = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True)
+EAGER_TO_SPLIT = ["--split-min-tokens=32", "--split-patience=1000"]
 CPU_WORKER = {"device": "cpu", "env": [{"name": "OMP_NUM_THREADS", "value": "1"}]}
 
 
@@ -180,3 +184,53 @@ def test_two_pods_of_the_chart_form_one_replica_over_tls(cluster, tiny):
         assert engine.stop(*engine.hosts("worker")) == [0, 0]
         deltas += stream
     assert sum(len(delta.token_ids) for delta in deltas) == 100
+
+
+def assert_kv_passes_between_the_roles(engine, tiny):
+    """Once the fleet is up. Both tiers must be on."""
+    engine.wait(*engine.hosts())
+    [scheduler] = engine.hosts("scheduler")
+    with client_of(engine, *engine.hosts("router")) as client:
+        wait_for(lambda: [each.replicas for each in client.models()] == [2], "both workers")
+
+        def transferred():
+            [output] = client.generate(PROMPT, GREEDY, cache_salt=uuid.uuid4().hex).outputs
+            assert list(output.token_ids) == tiny.answer
+            return output.receipt.transferred_tokens
+
+        wait_for(transferred, "a prompt to be split", 60)
+    with urllib.request.urlopen(f"http://{engine.address(scheduler, 8001)}/metrics") as page:
+        capacities = re.findall(
+            r"^octavo:kv_tier_capacity_blocks{.*} (.*)", page.read().decode(), re.M
+        )
+    assert [float(each) > 0 for each in capacities] == [True] * 4
+
+
+@pytest.mark.slow
+def test_compose_runs_the_split_and_the_tiers(cluster, tiny):
+    sizes = {"WORKER_KV_HOST_GIB": "0.01", "WORKER_KV_DISK_GIB": "0.02"}
+    services = compose.configure("docker-compose.split.yml", **sizes)
+    services["worker"]["deploy"]["replicas"] = 1
+    services["router"]["command"] += EAGER_TO_SPLIT
+    engine = Engine(cluster, compose.containers(services), {MODEL: tiny.folder})
+    engine.start(*engine.hosts())
+    assert_kv_passes_between_the_roles(engine, tiny)
+
+
+@pytest.mark.slow
+def test_the_charts_pools_split_a_prompt_over_tls(cluster, tiny):
+    objects = chart.render(
+        internal={"tlsSecret": "private", "rankTlsSecret": "ranks"},
+        router={"replicas": 1, "args": EAGER_TO_SPLIT},
+        scheduler={"replicas": 1},
+        worker=CPU_WORKER | SPLIT | {"kv": {"hostGiB": 0.01, "diskGiB": 0.02}},
+    )
+    own_secrets = dict.fromkeys(["private", "ranks"], tls_secret(cluster.folder))
+    engine = Engine(cluster, chart.containers(objects, own_secrets), {MODEL: tiny.folder})
+    engine.start(*engine.hosts())
+    assert_kv_passes_between_the_roles(engine, tiny)
+    for worker in engine.hosts("worker"):
+        host, port = engine.address(worker, 29600).split(":")
+        assert ssl.get_server_certificate((host, int(port))) == own_secrets["ranks"]["tls.crt"]
+        assert list((cluster.folder / worker / "kv").glob("*/*.index"))
+    assert engine.stop(*engine.hosts("worker")) == [0, 0]
