@@ -1,20 +1,23 @@
 """How fast KV travels between two processes, beside a bare TCP socket in the same run.
 
-    python -m benchmarks.kv_transfer [--block-mib 2] [--gib 2] [--repeats 3]
+    python -m benchmarks.kv_transfer [--block-mib 2 0.625] [--gib 1] [--repeats 5]
 
 Both ends are the real transport. The peer copies each block out of a pool, and the puller copies it
 into another, as workers on a CPU do; the socket goes from pool to pool. The pools are larger than
-any CPU cache. `GIL wait` is how much later than when idle a thread of the puller or the peer wakes
-from a sleep of 1 ms, on average and at the 99th percentile: what a step's thread would lose.
+any CPU cache. Blocks of 16 tokens are 2 MiB for an 8B model and 0.625 MiB for SmolLM2-360M.
+
+The last columns come from a run in which the peer also makes fake steps: 500 short calls that each
+give up the GIL, as torch's do. `GIL wait` is the time in which that thread neither ran nor waited
+for a core. It needs Linux.
 """
 
 import argparse
 import multiprocessing
 import socket
-import statistics
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -27,6 +30,7 @@ from octavo_core.settings.service import ServiceSettings
 from tests.support.certificates import write_certificate
 
 POOL_BYTES = 512 << 20
+STEP_CALLS = 500
 
 
 def make_pool(block_bytes):
@@ -47,14 +51,21 @@ class PoolHolder:
         return [True] * len(keys)
 
 
-def wake_delays(until):
-    """Seconds by which sleeps of 1 ms overran."""
-    delays = []
-    while not until():
-        start = time.perf_counter()
-        time.sleep(0.001)
-        delays.append(time.perf_counter() - start - 0.001)
-    return delays
+def thread_clocks():
+    """Seconds on the clock, and those in which this thread ran or waited for a core."""
+    waited = int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    return np.array([time.perf_counter(), time.thread_time() + waited])
+
+
+def fake_steps(stop):
+    """Milliseconds a step: in all, and waiting for the GIL."""
+    values, steps, before = np.ones(8192), 0, thread_clocks()
+    while not (steps and stop.is_set()):
+        for _ in range(STEP_CALLS):
+            np.sqrt(values, out=values)
+        steps += 1
+    passed, runnable = (thread_clocks() - before) * 1e3 / steps
+    return passed, max(0, passed - runnable)
 
 
 def run_peer(pipe, shape, links):
@@ -64,12 +75,16 @@ def run_peer(pipe, shape, links):
     addresses = {name: each.serve(PoolHolder(pool)) for name, each in transports.items()}
     pipe.send((addresses, listener.getsockname()))
     connection, _ = listener.accept()
+    stepper, stop = ThreadPoolExecutor(1), threading.Event()
     while order := pipe.recv():
         if order == "cpu":
             pipe.send(time.process_time())
-        elif order == "watch":
-            pipe.send(wake_delays(pipe.poll))
-            pipe.recv()
+        elif order == "step":
+            stop.clear()
+            steps = stepper.submit(fake_steps, stop)
+        elif order == "stop":
+            stop.set()
+            pipe.send(steps.result())
         else:
             for block in pool:
                 connection.sendall(block)
@@ -112,14 +127,12 @@ class Puller:
             self.fill_pool(way)
         return (self.clocks() - before) / (passes * self.pool.nbytes / 1e9)
 
-    def delays(self, work):
-        """Of a thread in the peer, and of one here."""
-        thread = threading.Thread(target=work)
-        self.pipe.send("watch")
-        thread.start()
-        own = wake_delays(lambda: not thread.is_alive())
+    def steps_beside(self, work, *arguments):
+        """The peer's `fake_steps`, and the result of the work."""
+        self.pipe.send("step")
+        result = work(*arguments)
         self.pipe.send("stop")
-        return self.pipe.recv(), own
+        return *self.pipe.recv(), result
 
     def close(self):
         self.pipe.send(None)
@@ -133,28 +146,35 @@ def report(puller, passes, repeats):
         puller.check(way)
     rounds = [[puller.seconds_a_gb(way, passes) for way in ways] for _ in range(repeats)]
     costs = np.median(rounds, axis=0)
-    idle = statistics.mean(puller.delays(lambda: time.sleep(0.3))[1])
-    print("| | GB/s | of bare TCP | CPU s a GB: peer, puller | GIL wait, ms: peer, puller |")
-    print("|---|---|---|---|---|")
+    idle, _, _ = puller.steps_beside(time.sleep, 0.3)
+    print("| | GB/s | of bare TCP | CPU s a GB: peer, puller ", end="")
+    print(f"| GB/s beside steps | A step of {idle:.1f} ms | GIL wait |")
+    print("|---" * 7 + "|")
     for way, (peer, own, seconds) in zip(ways, costs, strict=True):
-        waits = ""
-        if way in puller.transports:
-            both = [
-                (np.array(d) - idle) * 1e3 for d in puller.delays(lambda w=way: puller.fill_pool(w))
-            ]
-            waits = ", ".join(f"{d.mean():.2f} (p99 {np.percentile(d, 99):.1f})" for d in both)
-        speed = f"{1 / seconds:.2f} | {costs[0][2] / seconds:.0%}"
-        print(f"| {way} | {speed} | {peer:.2f}, {own:.2f} | {waits} |")
+        step, blocked, (_, _, beside) = puller.steps_beside(puller.seconds_a_gb, way, passes)
+        alone = f"{1 / seconds:.2f} | {costs[0][2] / seconds:.0%} | {peer:.2f}, {own:.2f}"
+        print(f"| {way} | {alone} | {1 / beside:.2f} | {step:.1f} ms | {blocked:.1f} ms |")
+
+
+def measure(shape, links, passes, repeats):
+    context = multiprocessing.get_context("spawn")
+    pipe, far = context.Pipe()
+    peer = context.Process(target=run_peer, args=(far, shape, links), daemon=True)
+    peer.start()
+    far.close()
+    with closing(Puller(pipe, shape, links)) as puller:
+        report(puller, passes, repeats)
+    peer.join()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--block-mib", type=float, default=2, help="2 is 16 tokens of an 8B model")
-    parser.add_argument("--gib", type=float, default=2, help="sent in each repeat")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--block-mib", type=float, nargs="+", default=[2, 0.625])
+    parser.add_argument("--gib", type=float, default=1, help="sent in each repeat")
+    parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
-    shape = Shape("benchmark", 1, int(options.block_mib * 2**20) // 4 * 4, 0)
-    if not 0 < shape.block_bytes <= POOL_BYTES or options.repeats < 1:
+    sizes = [int(each * 2**20) // 4 * 4 for each in options.block_mib]
+    if not all(0 < size <= POOL_BYTES for size in sizes) or options.repeats < 1:
         parser.error(f"--block-mib must be above 0 and at most {POOL_BYTES >> 20}, with a repeat")
     with tempfile.TemporaryDirectory() as folder:
         cert, key = write_certificate(Path(folder))
@@ -163,14 +183,10 @@ def main():
             name: PeerSettings(service=ServiceSettings(internal_token="benchmark", **more))
             for name, more in {"gRPC": {}, "gRPC with TLS": tls}.items()
         }
-        context = multiprocessing.get_context("spawn")
-        pipe, far = context.Pipe()
-        peer = context.Process(target=run_peer, args=(far, shape, links), daemon=True)
-        peer.start()
-        far.close()
-        with closing(Puller(pipe, shape, links)) as puller:
-            report(puller, max(1, round(options.gib * 2**30 / POOL_BYTES)), options.repeats)
-        peer.join()
+        passes = max(1, round(options.gib * 2**30 / POOL_BYTES))
+        for size in sizes:
+            print(f"\nBlocks of {size / 2**20:g} MiB\n")
+            measure(Shape("benchmark", 1, size, 0), links, passes, options.repeats)
 
 
 if __name__ == "__main__":

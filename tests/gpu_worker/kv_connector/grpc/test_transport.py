@@ -17,7 +17,7 @@ from octavo_core.protocol.kv_transfer import STATE
 from octavo_core.runtime import rpc
 from tests.support.certificates import write_certificate
 from tests.support.kv_peers import TOKEN, FakeHolder, checked, keys_of, shape_of
-from tests.support.services import wait_for
+from tests.support.services import free_port, wait_for
 
 SMALL, LARGE = shape_of(), shape_of(2 << 20)
 KEYS = keys_of(3)
@@ -122,6 +122,13 @@ def test_another_layout_is_refused(transport, change):
 @pytest.mark.parametrize("peer", ["", "127.0.0.1", "127.0.0.1:65536", ":1"])
 def test_a_malformed_address_is_a_failed_peer(transport, peer):
     assert_refused(transport(), peer, "HOST:PORT")
+
+
+def test_an_address_that_failed_is_tried_afresh_by_the_next_call(transport):
+    port, puller = free_port(), transport()
+    assert_refused(puller, f"127.0.0.1:{port}", "is gone")
+    peer = transport(port={"kv_port": port}).serve(FakeHolder(SMALL))
+    assert pull(puller, peer) == [0, 1, 2]
 
 
 @contextmanager
