@@ -147,7 +147,7 @@ class PeerServer(grpc.GenericRpcHandler):
         if context.time_remaining() > 2 * wire.MAX_CALL_SECONDS:  # gRPC rounds deadlines up
             reason = f"a call needs a deadline of at most {wire.MAX_CALL_SECONDS:g} s"
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, reason)
-        context.send_initial_metadata([self._own_proof.header])
+        context.send_initial_metadata((self._own_proof.header,))
         self._count(1)
         try:
             yield
