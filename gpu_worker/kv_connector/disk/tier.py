@@ -207,7 +207,7 @@ class DiskTier:
         self._keep_up(own)
         if (short := (self.capacity - own.slots) * slot_bytes(self._shape) - folder.free()) > 0:
             log.warning(
-                "The disk of %s has %.2f GiB less free than --kv-disk-size lets this rank take, "
+                "The disk of %s has %.3g GiB less free than --kv-disk-size lets this rank take, "
                 "so KV may fill it.",
                 self._path,
                 short / 2**30,
