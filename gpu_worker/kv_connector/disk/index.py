@@ -87,7 +87,7 @@ class Index:
         """The first record of each, for `listed`."""
         records = self._records[: self.size]
         chosen = (records["stamp"] > 0) & (records["part"] == 0)
-        return records[chosen if group is None else chosen & (_groups(records) == group)]
+        return records.compress(chosen if group is None else chosen & (_groups(records) == group))
 
     def touch(self, idents: Sequence[bytes]) -> None:
         """The last becomes the youngest."""
