@@ -56,9 +56,9 @@ class KVRecorder:
             self.usage = usage
 
     def summarize(self, seconds: float) -> KVSummary:
-        since = int(self._clock() - seconds)
+        since = self._clock() - seconds
         sums = Counter[Counted]()
-        for _, counts in takewhile(lambda each: each[0] >= since, reversed(self._seconds)):
+        for _, counts in takewhile(lambda each: each[0] + 1 > since, reversed(self._seconds)):
             sums.update(counts)
         unanswered = sums["unanswered", Tier.PEER]
         pulls = sum(sums[outcome, Tier.PEER] for outcome in get_args(LoadOutcome))
