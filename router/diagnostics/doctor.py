@@ -5,11 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from octavo_core.protocol.kv_transfer import Role
 from octavo_core.protocol.step_stats import ReplicaRecord
 from router.diagnostics.adapters import check_adapters
 from router.diagnostics.calls import check_calls
 from router.diagnostics.finding import Finding, Severity
 from router.diagnostics.health import check_health
+from router.diagnostics.kv_transfer import check_kv_transfer
 from router.diagnostics.rules import LEAST_SECONDS, busy_seconds, examine, held_seconds, is_queueing
 from router.diagnostics.snapshot import FleetSnapshot
 
@@ -51,6 +53,7 @@ def diagnose(snapshot: FleetSnapshot) -> Diagnosis:
     findings = [
         *check_health(snapshot),
         *check_adapters(snapshot),
+        *check_kv_transfer(snapshot),
         *check_calls(snapshot, queueing=queueing),
         *tuning,
     ]
@@ -105,7 +108,9 @@ def _tuning(snapshot: FleetSnapshot) -> Iterator[Finding]:
                 for finding in examine(replica, schedulers[replica.spec.id])
             ]
         )
-        found += _uneven(pool, snapshot.routing_policy)
+        # A prefill replica is meant to hold far fewer requests than one that runs streams.
+        decoders = [each for each in pool if each.spec.role is not Role.PREFILL]
+        found += _uneven(decoders or pool, snapshot.routing_policy)
         yield from (replace(each, model=model) for each in (*found, *_overload(pool, found)))
 
 

@@ -1,10 +1,12 @@
 """What the dashboard is sent at each poll."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 from octavo_core.protocol.replica import Load, ReplicaSpec
+from octavo_core.protocol.step_stats import ReplicaRecord
 from router.diagnostics.calls import CANCELLED
 from router.diagnostics.doctor import diagnose
 from router.diagnostics.snapshot import FleetSnapshot
@@ -21,14 +23,14 @@ def page_state(snapshot: FleetSnapshot) -> dict[str, Any]:
         | {
             "state": "ejected" if each.spec.id in ejected else "draining" * each.load.draining,
             "cached_blocks": each.cached_blocks,
+            "tiers": _tiers(each),
             "steps": [[step[field] for field in _STEP_FIELDS] for step in steps_of(each)],
         }
         for each in snapshot.replicas
     ]
-    replicas += [
-        _row(each.spec, each.load, names) | {"state": "no figures", "cached_blocks": 0, "steps": []}
-        for each in snapshot.unreported
-    ]
+    blank = {"state": "no figures", "cached_blocks": 0, "tiers": [], "steps": []}
+    replicas += [_row(each.spec, each.load, names) | blank for each in snapshot.unreported]
+    sources = sum((Counter(each.kv.tokens) for each in snapshot.replicas), Counter[str]())
     history = [
         asdict(each) | {"failed": sum(each.failures.values()) - each.failures.get(CANCELLED, 0)}
         for each in snapshot.history
@@ -40,13 +42,29 @@ def page_state(snapshot: FleetSnapshot) -> dict[str, Any]:
         "models": [model.name for model in snapshot.models],
         "adapters": [each.name for each in snapshot.adapters],
         "replicas": replicas,
+        "sources": dict(sources),
     }
+
+
+def _tiers(replica: ReplicaRecord) -> list[dict[str, Any]]:
+    if not (kv := replica.spec.kv):
+        return []
+    usage, ranks = replica.kv.usage, replica.spec.attention_ranks
+    return [
+        {"name": name, "used": used / (room * ranks), "bytes": room * ranks * kv.block_bytes}
+        for name, used, room in (
+            ("host", usage.host_blocks, kv.host_blocks),
+            ("disk", usage.disk_blocks, kv.disk_blocks),
+        )
+        if room
+    ]
 
 
 def _row(spec: ReplicaSpec, load: Load, adapter_names: Mapping[str, str]) -> dict[str, Any]:
     in_slots = [adapter_names.get(digest, f"{digest:.8}") for digest in load.adapters_in_slots]
     return asdict(load) | {
         "model": spec.model.name,
+        "role": spec.role,
         "adapters_in_slots": in_slots,
         "slots": spec.max_loras,
         "blocks": spec.num_blocks,

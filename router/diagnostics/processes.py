@@ -16,6 +16,7 @@ from router.diagnostics.rate_sync import rates_reply
 from router.diagnostics.scrape import fetch_all
 from router.dispatch import Dispatcher
 from router.metrics import Second
+from router.routing.fleet import LongPrompt
 from router.routing.pool import Ejection
 
 
@@ -30,6 +31,7 @@ class ProcessState:
     failed_at: dict[str, float]  # by replica id: when it last failed a call
     unplaced: dict[str, int]  # by model name
     history: list[Second]
+    long_prompts: list[LongPrompt]
 
 
 _STATE = TypeAdapter(ProcessState)
@@ -100,4 +102,5 @@ def _own(dispatcher: Dispatcher) -> ProcessState:
         failed_at={each.id: each.failed_at for each in fleet.replicas() if each.failed_at},
         unplaced={name: model.unplaced for name, model in fleet.catalog.models.items()},
         history=list(dispatcher.metrics.history),
+        long_prompts=list(fleet.latest_long_prompts),
     )

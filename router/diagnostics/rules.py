@@ -19,6 +19,7 @@ HELD_SHARE = 0.3
 STALLED_SHARE = 0.2
 STARVED_SHARE = 0.15
 EVICTED_SHARE = 0.2
+FULL_TIER = 0.8  # of its room; from here on it may have evicted
 # Above this share of fixed cost a batch is worth enlarging. The budget that is advised against
 # stalls leaves a share of 1 / PREFILL_SLOWDOWN, which is less, so the two never pull apart.
 ROOMY_SHARE = 0.4
@@ -204,7 +205,7 @@ def _prefixes_evicted(replica: ReplicaRecord) -> Finding | None:
     if summary.evicted_tokens < least:
         return None
     share = summary.evicted_tokens / summary.admitted_tokens
-    return _pool_finding(
+    finding = _pool_finding(
         "prefixes_evicted",
         "Cached prefixes are evicted before they are reused",
         f"{share:.0%} of prompt tokens had been cached and were computed again. "
@@ -215,6 +216,28 @@ def _prefixes_evicted(replica: ReplicaRecord) -> Finding | None:
         / spec.attention_ranks,
         share,
     )
+    return _with_a_tier(finding, replica)
+
+
+def _with_a_tier(finding: Finding, replica: ReplicaRecord) -> Finding:
+    """Advises room in a tier in place of a larger pool, if that would have kept the prefixes."""
+    if not (kv := replica.spec.kv):
+        return finding
+    usage, lacking = replica.kv.usage, replica.summary.lacking_blocks
+    used, room = usage.host_blocks, kv.host_blocks
+    flag, advice = "--kv-offloading-size", "Keep them in host memory"
+    if kv.disk_blocks:
+        used, room = usage.disk_blocks, kv.disk_blocks
+        flag, advice = "--kv-disk-size", "Keep more of them on disk"
+    room *= replica.spec.attention_ranks
+    if used < FULL_TIER * room:
+        why = "Its tiers had room, but failed or were slower than computing."
+        return replace(finding, evidence=f"{finding.evidence} {why}")
+    if not kv.disk_blocks:
+        advice += ", or on a disk with --kv-disk-path"
+    gib = max(1.25 * lacking, 2 * room) * kv.block_bytes / 2**30
+    advice += ". A larger pool does it too."
+    return replace(finding, advice=advice, flag=flag, value=math.ceil(gib))
 
 
 def _drafts_wasted(replica: ReplicaRecord) -> Finding | None:

@@ -13,6 +13,7 @@ from router.diagnostics.processes import joint_history, read_states
 from router.dispatch import Dispatcher
 from router.metrics import Second
 from router.routing.adapter_catalog import KnownAdapter
+from router.routing.fleet import LongPrompt
 from router.routing.pool import Ejection, Replica
 
 RECORD_SECONDS = 10.0
@@ -47,6 +48,7 @@ class FleetSnapshot:
     ejections: tuple[Ejection, ...]
     failing_replicas: tuple[str, ...]  # those that have failed a call in `seconds`
     history: list[Second]  # of its traffic, however far back it goes
+    long_prompts: tuple[LongPrompt, ...] = ()  # the latest of those in `seconds`
 
     @property
     def records(self) -> list[Record]:
@@ -78,6 +80,7 @@ async def take_snapshot(
     unplaced = sum((Counter(state.unplaced) for state in answers), Counter[str]())
     ejections = {each.replica_id: each for state in answers for each in state.ejections}
     failed_at = [pair for state in answers for pair in state.failed_at.items()]
+    long_prompts = (each for state in answers for each in state.long_prompts)
     return FleetSnapshot(
         now=now,
         seconds=seconds,
@@ -101,4 +104,5 @@ async def take_snapshot(
         ejections=tuple(ejections.values()),
         failing_replicas=tuple(sorted({name for name, at in failed_at if now - at < seconds})),
         history=joint_history(answers),
+        long_prompts=tuple(each for each in long_prompts if now - each.time < seconds),
     )

@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from octavo_core.errors import InvalidRequest, ModelNotFound, StartupError, Unavailable
 from octavo_core.protocol.adapters import AdapterSpec
@@ -32,10 +32,17 @@ RESOLVE_SECONDS = 2.0
 REDIAL_SECONDS = 0.25
 REFETCH_SECONDS = 2.0
 MOST_ADAPTERS_NAMED = 8  # in an error
+LONG_PROMPTS_KEPT = 256  # for the doctor
 
 
 def pool_key(model: ModelSpec) -> PoolKey:
     return model.name, model.identity
+
+
+class LongPrompt(NamedTuple):
+    time: float  # in seconds since 1970
+    model: str
+    outcome: str  # an `Outcome`
 
 
 class Fleet:
@@ -68,6 +75,7 @@ class Fleet:
         self.failures: Counter[str] = Counter()
         self.requeued: Counter[str] = Counter()
         self.long_prompts: Counter[tuple[str, str]] = Counter()  # by model name and `Outcome`
+        self.latest_long_prompts: deque[LongPrompt] = deque(maxlen=LONG_PROMPTS_KEPT)
         self.tokenizers: dict[str, Tokenizer] = {}  # by digest
         self.version_mismatches: dict[str, str] = {}  # by address: why that scheduler is unusable
         self.unreachable: dict[str, str] = {}  # by address: why it has no stream, if not for that
@@ -94,6 +102,10 @@ class Fleet:
     def serving(self) -> list[Pool]:
         """The pools that can take a request now."""
         return [pool for pool in self.pools.values() if pool.replicas and self._has_tokenizer(pool)]
+
+    def count_long_prompt(self, model: str, outcome: str) -> None:
+        self.long_prompts[model, outcome] += 1
+        self.latest_long_prompts.append(LongPrompt(time.time(), model, outcome))
 
     def replicas_of(self, name: str) -> list[Replica]:
         """Those that take requests for a base model, of any identity."""

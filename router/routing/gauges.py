@@ -6,12 +6,14 @@ the calls that wait for a replica, are this process's own.
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from itertools import product
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from router.routing.fleet import Fleet
 from router.routing.pool import Replica
+from router.routing.split_rule import Outcome
 
 
 class FleetMetrics(Collector):
@@ -39,8 +41,8 @@ class FleetMetrics(Collector):
     def _long_prompts(self) -> Metric:
         doc = "Long prompts of a model that has prefill replicas, by what became of them."
         family = CounterMetricFamily("octavo:long_prompts", doc, labels=["model_name", "outcome"])
-        for labels, count in self._fleet.long_prompts.items():
-            family.add_metric(labels, count)
+        for labels in product(self._fleet.catalog.models, map(str, Outcome)):
+            family.add_metric(labels, self._fleet.long_prompts[labels])
         return family
 
     def _replicas(self) -> Metric:

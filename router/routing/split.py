@@ -93,7 +93,7 @@ class Splitter:
         outcome, patience = Outcome.NO_REPLICA, self._settings.split_patience
         if prefill:
             outcome = weigh(decode, prefill, patience, transfers, time.monotonic())
-        self._fleet.long_prompts[decode.replica.spec.model.name, outcome] += 1
+        self._fleet.count_long_prompt(decode.replica.spec.model.name, outcome)
         return outcome
 
 

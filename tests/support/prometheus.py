@@ -1,5 +1,7 @@
 """A real Prometheus that scrapes a cluster's services and evaluates the chart's alert rules."""
 
+import time
+
 import httpx2
 import yaml
 
@@ -10,7 +12,7 @@ RULES = ROOT / "deploy/helm/octavo/files/alerts.yml"
 
 
 class Prometheus(Service):
-    """The cluster ends it. It has scraped every target once by the time that it is made."""
+    """The cluster ends it. It looks for targets only 5 s after its start, so make it early."""
 
     def __init__(self, cluster, targets):
         port, config = free_port(), cluster.folder / "prometheus.yml"
@@ -26,8 +28,14 @@ class Prometheus(Service):
         command += [f"--storage.tsdb.path={cluster.folder / 'prometheus'}"]
         super().__init__(command, cluster.folder / "prometheus.log", port)
         cluster.services.append(self)
+        self._targets = len(targets)
+
+    def scraped(self):
+        """Waits until every target has answered a scrape that began after this call."""
+        fresh = f"up == 1 and timestamp(up) > {time.time()}"
         self.ready()
-        wait_for(lambda: len(self.query("max_over_time(up[1h]) == 1")) == len(targets), "a scrape")
+        wait_for(lambda: len(self.query(fresh)) == self._targets, "a scrape")
+        return self
 
     def healthy(self):
         try:

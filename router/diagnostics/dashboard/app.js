@@ -1,6 +1,6 @@
 // Polls the router and fills in the page.
 
-import { count, drawLine, drawSteps, duration } from "./charts.js";
+import { bytes, count, drawLine, drawSteps, duration } from "./charts.js";
 import { showFindings } from "./findings.js";
 import { $, call, setKey, setText } from "./page.js";
 import "./prompt.js";
@@ -11,6 +11,7 @@ const SMOOTHING_SECONDS = 5;
 const STEP_SLOTS = 120;
 const MOST_REPLICAS = 64;
 const TONES = { outage: "bad", warning: "warn", tuning: "warn", notice: "plain" };
+const TIERS = { host: "Host memory", disk: "Disk" };
 
 const sum = (values) => values.reduce((a, b) => a + b, 0);
 
@@ -45,6 +46,23 @@ function showCharts({ now, history }) {
   }
 }
 
+function showSources({ sources }) {
+  const total = sum(Object.values(sources));
+  for (const item of $("sources").querySelectorAll("li")) {
+    const { source } = item.dataset;
+    const tokens = sources[source] ?? 0;
+    const percent = total && (100 * tokens) / total;
+    $("sources").querySelector(`.bar .${source}`).style.width = `${percent}%`;
+    setText(item.querySelector("b"), tokens ? `${count(tokens)} (${count(percent)}%)` : "0");
+  }
+}
+
+function describeTiers({ tiers, loading }) {
+  const lines = tiers.map((tier) => `${TIERS[tier.name]}: ${count(100 * tier.used)}% of ${bytes(tier.bytes)}`);
+  if (loading) lines.push(`Loading KV for ${count(loading)} of the waiting`);
+  return lines.join("\n");
+}
+
 function showPool(part, { blocks, free_blocks, cached_blocks }) {
   const [used, cached] = [1 - free_blocks / blocks, cached_blocks / blocks];
   part(".used").style.width = `${100 * used}%`;
@@ -65,12 +83,14 @@ function describeSlots({ slots, free_adapter_slots: free, adapters_in_slots: nam
 function showReplica(row, replica) {
   const part = (selector) => row.querySelector(selector);
   setText(part(".id"), replica.replica_id);
+  setText(part(".role"), replica.role === "both" ? "" : replica.role);
   setText(part(".state"), replica.state);
   setText(part(".model"), replica.model);
   setText(part(".slots"), describeSlots(replica));
   setText(part(".running"), count(replica.running));
   setText(part(".waiting"), count(replica.waiting));
   showPool(part, replica);
+  setText(part(".tiers"), describeTiers(replica));
   const { steps, state } = replica;
   row.classList.toggle("stale", state === "no figures");
   const mean = (field) => sum(steps.map((step) => step[field])) / steps.length;
@@ -114,6 +134,7 @@ function showState(state) {
   setStatus(diagnosis.status, worst ? TONES[worst.severity] : "good");
   showFindings(diagnosis);
   showCharts(state);
+  showSources(state);
   showReplicas(state);
 }
 

@@ -30,7 +30,7 @@ def router():
         router = cluster.router(
             scheduler, api_key=[KEY, OTHER_KEY, ACCENTED_KEY], api_keys_file=keys
         )
-        limits = {"max_num_seqs": 2, "num_blocks": 64, "max_model_len": CONTEXT}
+        limits = {"max_num_seqs": 2, "num_blocks": 64, "max_model_len": CONTEXT, "host_blocks": 256}
         cluster.fake_worker(scheduler, name=MODEL, replicas=2, step_seconds=0.01, **limits)
         cluster.ready()
         yield router
@@ -159,6 +159,25 @@ def test_shares_add_up_and_a_status_is_announced_once(router, page):
         .observe(document.getElementById("status"), {childList: true, characterData: true}) }""")
     wait_for_polls(page, 1)
     assert page.evaluate("window.changes") == 0
+
+
+def test_the_sources_of_tokens_the_tiers_and_a_role_are_shown(router, page):
+    """As above. test_outages.py has the page over a fleet that really splits and restores."""
+    expect(page.locator(".tiers").first).to_have_text(re.compile(r"Host memory: [\d.]+% of 70 KiB"))
+    expect(page.locator(".role").first).to_be_empty()
+    headers = {"Authorization": f"Bearer {KEY}"}
+    state = httpx2.get(f"{router.http_url}/dashboard/state", headers=headers).json()
+    disk = {"name": "disk", "used": 0.25, "bytes": 16 * 2**30}
+    state["replicas"][0] |= {"role": "decode", "tiers": [disk], "loading": 2}
+    state["sources"] = {"computed": 1000, "host": 2500, "peer": 1500}
+    page.route("**/state", lambda route: route.fulfill(json=state))
+    shares = ["0", "2,500 (50%)", "0", "1,500 (30%)", "1,000 (20%)"]
+    expect(page.locator("#sources b")).to_have_text(shares)
+    bar, host = (page.locator(f"#sources .bar{part}").bounding_box() for part in ("", " .host"))
+    assert host["width"] == pytest.approx(bar["width"] / 2, abs=1)
+    expect(page.locator(".role").first).to_have_text("decode")
+    tiers = "Disk: 25% of 16 GiB Loading KV for 2 of the waiting"
+    expect(page.locator(".tiers").first).to_have_text(tiers)
 
 
 def test_a_double_click_sends_once_and_answers_and_names_are_only_text(page):

@@ -133,6 +133,14 @@ def test_prefixes_evicted_before_reuse(serve, send):
     assert 61 <= found["prefixes_evicted"]["value"] <= 90
 
 
+@pytest.mark.parametrize("host_blocks", [0, 64])
+def test_a_tier_is_advised_for_evicted_prefixes_and_is_then_enough(serve, send, host_blocks):
+    router = serve({"num_blocks": 40, "host_blocks": host_blocks, "token_seconds": 1e-4})
+    send(router, prompts(6, 161) * 3, 1, at_once=1)
+    found = [(code, each["flag"], each["value"]) for code, each in findings(router).items()]
+    assert found == ([] if host_blocks else [("prefixes_evicted", "--kv-offloading-size", 1)])
+
+
 def test_uneven_replicas(serve, send):
     router = serve({"step_seconds": 0.02}, {"step_seconds": 0.1})
     send(router, prompts(24, 8), 20)

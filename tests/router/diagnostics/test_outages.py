@@ -5,8 +5,10 @@ import json
 import re
 import signal
 import subprocess
+from itertools import count
 
 import httpx2
+import psutil
 import pytest
 from playwright.sync_api import expect
 
@@ -16,6 +18,9 @@ from tests.support.services import OCTAVO, wait_for
 
 PROMPT, FAILING_TOKEN = [1, 2, 3], 666
 KEY = "an-admins-key"
+PREFILL, DECODE = ({"role": role, "token_seconds": 2e-4} for role in ("prefill", "decode"))
+
+_serial = count(1000)
 
 
 class Fleet:
@@ -26,8 +31,8 @@ class Fleet:
         self.scheduler = cluster.scheduler(**scheduler or {})
         self.router = cluster.router(self.scheduler, **{"replica_timeout": 1} | (router or {}))
         self.workers = [self.add_worker(**options) for options in workers]
-        cluster.ready()
         self.prometheus = Prometheus(cluster, [self.router, self.scheduler, *self.workers])
+        cluster.ready()
         self.page = open_page(self.router)
         self.status = self.page.get_by_role("status")
         if "api_keys_file" in (router or {}):
@@ -35,6 +40,7 @@ class Fleet:
             self.page.keyboard.press("Enter")
         expect(self.page.locator("#replicas tr")).to_have_count(len(workers))
         expect(self.status).to_have_text("Healthy")
+        self.prometheus.scraped()
         wait_for(lambda: not self.prometheus.alerts(), "no alert")
 
     def add_worker(self, bundle=b"", **options):
@@ -73,6 +79,11 @@ def replica_of(worker):
 
 def instance(service):
     return f"127.0.0.1:{service.port}"
+
+
+def prompts(number, length):
+    """Prompts that share no prefix."""
+    return [[next(_serial)] * length for _ in range(number)]
 
 
 def test_one_of_two_workers_is_killed_and_later_replaced(start):
@@ -171,8 +182,9 @@ def test_the_only_model_is_missed_even_if_it_drained(start):
 @pytest.mark.slow
 def test_serve_is_told_to_stop_under_load(cluster, open_page, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
-    server = cluster.serve(tmp_path, max_num_seqs=1, drain_timeout=600, **DUMMY).ready()
-    prometheus, page = Prometheus(cluster, [server]), open_page(server)
+    server = cluster.serve(tmp_path, max_num_seqs=1, drain_timeout=600, **DUMMY)
+    prometheus, page = Prometheus(cluster, [server]), open_page(server.ready())
+    prometheus.scraped()
     body = {"prompt": PROMPT, "max_tokens": 4000, "ignore_eos": True, "n": 64, "stream": True}
     with httpx2.stream("POST", f"{server.http_url}/v1/completions", json=body, timeout=60) as reply:
         assert reply.status_code == 200
@@ -325,10 +337,69 @@ def test_the_keys_file_breaks_and_a_key_meets_its_rate(start, keep_calling, tmp_
 
 
 @pytest.mark.slow
+def test_the_kv_disk_is_damaged_and_then_full(start, send, tmp_path):
+    fleet = start({"num_blocks": 9, "host_blocks": 8, "disk_path": tmp_path, "token_seconds": 2e-4})
+    [worker], documents = fleet.workers, prompts(6, 129)
+    send(fleet.router, [*documents, documents[0]], 1, at_once=1)
+    expect(fleet.page.locator("[data-source=disk] b")).to_contain_text("128 (")
+    expect(fleet.page.locator(".tiers")).to_contain_text(
+        re.compile(r"100% of .*Disk: [\d.]*[1-9]", re.S)
+    )
+    assert fleet.findings() == {}
+
+    [blocks] = tmp_path.rglob("*.blocks")
+    with blocks.open("r+b") as file:
+        file.write(b"\xff" * blocks.stat().st_size)
+    send(fleet.router, documents[1:2], 1)
+    finding = fleet.reports("kv_damaged", "Degraded", "OctavoKVDiskDamaged")
+    assert finding["replicas"] == [replica_of(worker)]
+
+    process = psutil.Process(worker.process.pid)
+    limits = process.rlimit(psutil.RLIMIT_FSIZE)
+    process.rlimit(psutil.RLIMIT_FSIZE, (4096, limits[1]))
+    send(fleet.router, prompts(6, 129), 1, at_once=1)
+    assert fleet.reports("kv_disk", "Degraded", "OctavoKVDiskFault")["flag"] == "--kv-disk-size"
+    process.rlimit(psutil.RLIMIT_FSIZE, limits)
+    wait_for(lambda: "kv_disk" not in fleet.findings())
+
+
+@pytest.mark.slow
+def test_a_split_fleet_is_healthy_until_its_prefill_replica_leaves(start, send):
+    fleet = start(PREFILL, DECODE)
+    send(fleet.router, prompts(4, 641), 8, at_once=1)
+    expect(fleet.page.locator("[data-source=peer] b")).to_contain_text("2,560 (50%)")
+    assert sorted(fleet.page.locator(".role").all_inner_texts()) == ["decode", "prefill"]
+    assert fleet.findings() == {} and fleet.prometheus.scraped().alerts() == []
+    fleet.workers[0].signal(signal.SIGTERM)
+    finding = fleet.reports("role_unpaired", "Degraded", "OctavoRoleUnpaired", model_name="fake")
+    assert finding["replicas"] == [replica_of(fleet.workers[1])]
+
+
+@pytest.mark.slow
+def test_a_prefill_replica_refuses_its_decoders_pulls(start, send):
+    fleet = start(PREFILL | {"internal_token": "known-to-this-one-alone"}, DECODE)
+    send(fleet.router, prompts(4, 641), 2, at_once=1)
+    finding = fleet.reports("kv_peers", "Degraded", "OctavoKVPeersUnreachable")
+    assert finding["replicas"] == [replica_of(fleet.workers[1])]
+    assert "The peer at 127.0.0.1:" in finding["evidence"]
+
+
+@pytest.mark.slow
+def test_the_link_is_too_slow_for_a_split(start, send):
+    link = {"token_bytes": 1000, "link_rate": 1e6}
+    fleet = start(PREFILL | link, DECODE | link)
+    send(fleet.router, prompts(10, 641), 2, at_once=1)
+    finding = fleet.reports("slow_link", "Could be faster", "OctavoSlowKVLink")
+    assert finding["replicas"] == [replica_of(fleet.workers[0])]
+    assert re.search(r"pulls the KV of [\d,]+ tokens", finding["evidence"])
+
+
+@pytest.mark.slow
 def test_workers_pile_onto_one_scheduler_after_a_start_that_is_no_fault(cluster, open_page):
     schedulers = [cluster.scheduler(), cluster.scheduler()]
     router = cluster.router(schedulers)
     prometheus = Prometheus(cluster, [router, *schedulers])
+    prometheus.scraped()
     page = open_page(router)
     expect(page.get_by_role("status")).to_have_text("Starting")
     expect(page.locator("#findings")).to_contain_text("connected to 2 schedulers.")
@@ -343,7 +414,7 @@ def test_workers_pile_onto_one_scheduler_after_a_start_that_is_no_fault(cluster,
 
 @pytest.mark.slow
 def test_each_panel_of_the_grafana_board_gets_data_from_prometheus(start, keep_calling):
-    fleet = start({"fail_on": FAILING_TOKEN})
+    fleet = start({"fail_on": FAILING_TOKEN, "host_blocks": 64})
     keep_calling(fleet.router, 1, PROMPT)
     keep_calling(fleet.router, 1, [FAILING_TOKEN])
 

@@ -97,6 +97,38 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Redis fails ({{ $labels.reason }}), so fewer prompts find their prefix cached.
+      - alert: OctavoKVDiskFault
+        expr: octavo:kv_disk_fault == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The disk of {{ $labels.replica }}'s KV cache is full, hung or failing.
+      - alert: OctavoKVDiskDamaged
+        expr: increase(octavo:kv_disk_damaged_blocks_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.replica }} has found damaged KV on its disk."
+      - alert: OctavoKVPeersUnreachable
+        # For longer than the window, so that one peer's death does not fire it.
+        expr: >-
+          sum by (model_name, replica) (rate(octavo:kv_peer_failures_total[5m]))
+          + sum by (model_name, replica) (rate(octavo:kv_loads_total{source="peer",outcome="failed"}[5m]))
+          > sum by (model_name, replica) (rate(octavo:kv_loads_total{source="peer",outcome!="failed"}[5m])) / 3
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.replica }} keeps failing to pull KV from its peers."
+      - alert: OctavoRoleUnpaired
+        expr: >-
+          count by (model_name) (octavo:replica_role{role="decode"})
+          unless count by (model_name) (octavo:replica_role{role="prefill"})
+          or count by (model_name) (octavo:replica_role{role="prefill"})
+          unless count by (model_name) (octavo:replica_role{role!="prefill"})
+          or sum by (model_name) (rate(octavo:long_prompts_total{outcome="no_replica"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The prefill or decode replicas of {{ $labels.model_name }} have no partner.
 
       # ---- Calls are turned away ----
       - alert: OctavoRefusingRequests
@@ -149,3 +181,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The device of {{ $labels.replica }} waits for plans.
+      - alert: OctavoSlowKVLink
+        expr: >-
+          sum by (model_name) (rate(octavo:long_prompts_total{outcome="slow_link"}[5m]))
+          > sum by (model_name) (rate(octavo:long_prompts_total[5m])) / 2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: KV travels too slowly for the prefill replicas of {{ $labels.model_name }} to help.
