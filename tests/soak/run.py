@@ -4,10 +4,12 @@ import asyncio
 import random
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain, islice
 
-from tests.soak.fleet import FAULTS, Fleet, Vitals
-from tests.soak.traffic import Traffic, make_cases
+from tests.soak.fleet import Fleet, Vitals
+from tests.soak.traffic import Traffic
 from tests.support.services import Cluster
 
 CLIENTS = 96
@@ -22,8 +24,7 @@ class Report:
     outcomes: Counter[str] = field(default_factory=Counter)
     faults: Counter[str] = field(default_factory=Counter)
     vitals: list[dict[str, Vitals]] = field(default_factory=list)  # at idle, after each quarter
-    migrations: int = 0
-    preemptions: int = 0
+    shown: dict[str, int] = field(default_factory=dict)
     seconds: float = 0.0
     tracebacks: list[str] = field(default_factory=list)
 
@@ -32,9 +33,8 @@ class Report:
         found += [f"a traceback in the log of {name}" for name in self.tracebacks]
         if self.outcomes["whole"] <= LEAST_WHOLE * self.outcomes.total():
             found.append(f"only {self.outcomes['whole']} requests were served whole")
-        for what, times in (("moved", self.migrations), ("preempted", self.preemptions)):
-            if not times:
-                found.append(f"no request was {what}, so the run shows too little")
+        missing = [what for what, times in self.shown.items() if not times]
+        found += [f"there were no {what}, so the run shows too little" for what in missing]
         halfway, end = self.vitals[CHECKPOINTS // 2 - 1], self.vitals[-1]
         for service in end:
             signs = zip(Vitals._fields, halfway[service], end[service], SLACK, strict=True)
@@ -46,17 +46,21 @@ class Report:
         return found
 
 
-async def soak(requests: int, faults: int, seed: int, cases: int = 300) -> Report:
+async def soak(
+    requests: int,
+    faults: int,
+    seed: int,
+    cases: int = 300,
+    start: Callable[[Cluster], Fleet] = Fleet,
+) -> Report:
     """Send at least `requests`, and go on for as long as the faults take."""
     chance, report = random.Random(seed), Report()
-    # Every kind comes up before any comes up twice.
-    kinds = [kind for _ in range(faults) for kind in chance.sample(FAULTS, len(FAULTS))][:faults]
-    schedule = [(*kind, chance.random()) for kind in kinds]
     with Cluster() as cluster:
-        fleet = Fleet(cluster)
-        traffic = Traffic(
-            fleet.router.grpc_address, fleet.router.http_url, make_cases(cases, chance)
-        )
+        fleet = start(cluster)
+        # Every kind comes up before any comes up twice.
+        rounds = [chance.sample(fleet.faults, len(fleet.faults)) for _ in range(faults)]
+        schedule = [(*kind, chance.random()) for kind in islice(chain(*rounds), faults)]
+        traffic = fleet.make_traffic(cases, chance)
         await traffic.learn()
         started = time.monotonic()
         for part in range(CHECKPOINTS):
@@ -68,7 +72,7 @@ async def soak(requests: int, faults: int, seed: int, cases: int = 300) -> Repor
         report.seconds = time.monotonic() - started
         report.tracebacks = [s.log_path.stem for s in cluster.services if "Traceback" in s.log]
         report.outcomes = traffic.outcomes
-        report.migrations, report.preemptions = traffic.migrations, traffic.preemptions
+        report.shown = fleet.shown(traffic)
         if report.problems():
             print(cluster.logs())
     return report

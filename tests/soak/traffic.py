@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 
 import httpx2
 
-from octavo import AsyncClient, Overloaded, RequestFailed, SamplingParams, Unavailable
+from octavo import AsyncClient, Overloaded, Receipt, RequestFailed, SamplingParams, Unavailable
 
 WORDS = ["hello", "world", "the", "thing", "é", "日本", "a", "of"]
 GRAMMARS = [
@@ -19,6 +19,7 @@ GRAMMARS = [
 ]
 MANNERS = {"reads": 85, "over HTTP": 5, "cancels": 6, "pauses": 2, "stops reading": 2}
 KEYS = {"sk-busy": 80, "sk-steady": 18, "sk-rare": 2}  # with their parts of the traffic
+KINDS = {"chat": 40, "text": 25, "long": 10, "grammar": 15, "n": 10}
 PAUSE_SECONDS = 1.0
 HUNG_SECONDS = 300
 
@@ -31,21 +32,22 @@ class Case:
     priority: int
 
 
-def make_cases(count: int, chance: random.Random) -> list[Case]:
+def make_cases(count: int, chance: random.Random, kinds: dict[str, int] = KINDS) -> list[Case]:
     def words(number: int) -> str:
         return " ".join(chance.choices(WORDS, k=number))
 
     documents = [words(120) for _ in range(8)]
     cases = []
     for seed in range(count):
-        kind = chance.choices(["chat", "text", "long", "grammar", "n"], [40, 25, 10, 15, 10])[0]
+        kind = chance.choices(list(kinds), list(kinds.values()))[0]
         options = {
             "grammar": chance.choice(GRAMMARS),
             "n": {"n": 3},
+            "long n": {"n": 3},
             "text": {"stop": ["a", "hello"], "top_p": 0.9},
             "chat": {"repetition_penalty": 1.1},
         }.get(kind, {})
-        prompt = (chance.choice(documents) if kind == "long" else "") + words(chance.randint(1, 8))
+        prompt = (chance.choice(documents) if "long" in kind else "") + words(chance.randint(1, 8))
         params = SamplingParams(seed=seed, max_tokens=chance.choice([2, 4, 8, 24, 96]), **options)
         cases.append(Case(prompt, kind == "chat", params, chance.randint(0, 2)))
     return cases
@@ -54,9 +56,12 @@ def make_cases(count: int, chance: random.Random) -> list[Case]:
 class Traffic:
     """`outcomes` counts how each request ended. Those that begin with WRONG break a promise."""
 
-    def __init__(self, grpc_address: str, http_url: str, cases: list[Case]) -> None:
+    def __init__(
+        self, grpc_address: str, http_url: str, cases: list[Case], salts: int = 50
+    ) -> None:
         self.outcomes: Counter[str] = Counter()
-        self.migrations = self.preemptions = 0
+        self.events: Counter[str] = Counter()  # by the receipts of gRPC calls
+        self._salts = salts
         self._clients = {key: AsyncClient(grpc_address, api_key=key) for key in KEYS}
         self._http = httpx2.AsyncClient(base_url=http_url, timeout=None)
         self._cases = cases
@@ -76,7 +81,7 @@ class Traffic:
         index = chance.randrange(len(self._cases))
         manner = chance.choices(list(MANNERS), list(MANNERS.values()))[0]
         key = chance.choices(list(KEYS), list(KEYS.values()))[0]
-        salt = str(chance.randrange(50))  # so that caches and the registry keep turning over
+        salt = str(chance.randrange(self._salts))  # so that caches and the registry turn over
         try:
             async with asyncio.timeout(HUNG_SECONDS):
                 if manner == "over HTTP":
@@ -109,14 +114,20 @@ class Traffic:
             async for delta in stream:
                 choices.add(delta.index, delta.text, delta.finish_reason)
                 if delta.receipt:
-                    self.migrations += delta.receipt.migrations
-                    self.preemptions += delta.receipt.preemptions
+                    self._count(delta.receipt)
                 if manner in ("pauses", "stops reading"):
                     await asyncio.sleep(PAUSE_SECONDS)
                 if manner in ("cancels", "stops reading"):
                     return choices.texts
                 manner = "reads"
         return choices.whole()
+
+    def _count(self, receipt: Receipt) -> None:
+        self.events.update(migrations=receipt.migrations, preemptions=receipt.preemptions)
+        self.events["restores"] += bool(receipt.restored_tokens)
+        if receipt.transferred_tokens:
+            self.events["pulls"] += receipt.route_reason == "pull"
+            self.events["moves with KV"] += bool(receipt.migrations)
 
     async def _over_http(self, case: Case, key: str, salt: str) -> list[str]:
         body = {name: value for name, value in asdict(case.params).items() if value is not None}
