@@ -30,8 +30,8 @@ def test_what_a_preempted_request_loads_is_not_counted_again():
     rig = Rig()
     recorder = Recorder(rig.planner)
     rig.submit([5] * 9, 2)
-    [state] = rig.planner.queue
-    recorder.admitted(state, 0)
+    rig.plan()
+    [state] = (each.state for each in rig.planner.batch.running)
     state.preempted = True
     recorder.admitted(state, 8)
     recorder.kv_reused({Tier.HOST: 8})

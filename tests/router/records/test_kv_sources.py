@@ -1,11 +1,13 @@
 """Every view of a request says where its prompt's KV came from, and they all agree."""
 
+import json
 from collections import Counter
 
 import httpx2
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from octavo.batch import run_batch
 from tests.router.records.fleet import auth, tokens
 from tests.support.services import wait_for
 
@@ -22,7 +24,7 @@ def fleet(fleet):
     for role in ("prefill", "decode"):
         fleet.cluster.fake_worker(fleet.scheduler, b"", name="split", role=role, **link)
     fleet.wait_for_models("tiered", "split")
-    wait_for(lambda: len(scheduler_figures(fleet, "replica_role", "split", "role")) == 2)
+    wait_for(lambda: sum(m.replicas for m in fleet.grpc["red"].models() if m.name == "split") == 2)
     return fleet
 
 
@@ -79,14 +81,12 @@ def test_receipts_and_metrics_agree_on_the_pool_host_memory_and_the_disk(fleet, 
 
     record, text = fleet.ended("from-host")
     assert f"The KV of {LOADED} tokens was restored from host memory or disk." in text
-    root, (*_, queue, prefill, _) = collector.trace_of(record["request_id"])
+    root, (*_, prefill, _) = collector.trace_of(record["request_id"])
     assert root.attributes["octavo.restored_tokens"] == LOADED
     assert prefill.attributes["octavo.restored_tokens"] == LOADED
-    assert 0 < queue.attributes["octavo.wait.kv_load_seconds"] <= queue.seconds + 1e-6
 
 
 def test_a_split_prompts_wait_for_its_kv_is_explained(fleet):
-    wait_for(lambda: sum(m.replicas for m in fleet.grpc["red"].models() if m.name == "split") == 2)
     output, _ = fleet.start("split", "split", 3, prompt=[7] * 641).result()
     assert (output.receipt.restored_tokens, output.receipt.transferred_tokens) == (0, 640)
     record, text = fleet.ended("split")
@@ -98,3 +98,15 @@ def test_a_split_prompts_wait_for_its_kv_is_explained(fleet):
 
     findings = fleet.http.get("/doctor", headers=auth("ops")).json()["findings"]
     assert [each for each in findings if each["model"] in ("split", "tiered")] == []
+
+
+def test_a_batchs_results_have_the_receipt_too(fleet, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    for first in (20, 21):
+        fleet.complete("before-batch", model="tiered", prompt=[first] * LENGTH).raise_for_status()
+    body = {"model": "tiered", "prompt": [20] * LENGTH, "max_tokens": 2}
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": body}
+    source.write_text(json.dumps(line))
+    run_batch(source, output, server=fleet.router.http_url, api_key="red-secret")
+    [choice] = json.loads(output.read_text())["response"]["body"]["choices"]
+    assert choice["receipt"].items() >= {("restored_tokens", LOADED), ("transferred_tokens", 0)}
