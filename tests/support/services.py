@@ -85,11 +85,15 @@ class Service:
             return True
         return False
 
-    def ready(self):
-        """Wait until it is healthy. A router is healthy once it knows of a replica."""
+    def ready(self, needs=()):
+        """Wait until it is healthy. A router is healthy once it knows of a replica.
+
+        The wait fails at once if it, or a service that it `needs`, exits.
+        """
 
         def up():
-            assert self.process.poll() is None, f"{self.command} has exited:\n{self.log}"
+            for each in (self, *needs):
+                assert each.process.poll() is None, f"{each.command} has exited:\n{each.log}"
             return self.healthy()
 
         wait_for(up, f"{self.command} to be healthy")
@@ -143,9 +147,9 @@ class Cluster:
         return "".join(f"\n---- {s.log_path.stem}\n{s.log[-4000:]}" for s in self.services)
 
     def ready(self):
-        for service in self.services:
-            if service.process.returncode is None:
-                service.ready()
+        running = [each for each in self.services if each.process.returncode is None]
+        for service in running:
+            service.ready(needs=running)
         return self
 
     def serve(self, model, **options):
