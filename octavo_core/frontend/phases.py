@@ -15,6 +15,7 @@ PhaseName = Literal["route", "queue", "prefill", "decode"]
 # A choice can be preempted without end. Its first and its latest phases are kept, half each.
 MAX_PHASES = 32
 OTHER_KEY = "other_key"  # among the waits, and it overlaps the others
+KV_LOAD = "kv_load"
 
 
 class WaitClock:
@@ -41,8 +42,9 @@ class WaitClock:
     def _advance(self, now: float) -> None:
         seconds, self._since = now - self._since, now
         if self._reason:
-            self._held += seconds
             self._seconds[self._reason] = self._seconds.get(self._reason, 0.0) + seconds
+        if self._reason and self._reason != KV_LOAD:  # no key waits behind another's load
+            self._held += seconds
             self._led[self._tenant] = self._led.get(self._tenant, 0.0) + seconds
 
 
@@ -190,6 +192,11 @@ class PhaseLog:
             self._credited = found._replace(cached=max(found.cached, self._credited.cached))
         self._run("prefill", now)
         self._found = found
+        # Most loads end between two load reports. What nothing else explains was spent on this one.
+        if (found.restored or found.transferred) and (queue := self._phases[-1]).name == "queue":
+            others = sum(queue.waits[each] for each in queue.waits.keys() - {KV_LOAD, OTHER_KEY})
+            if queue.seconds > others:
+                queue.waits[KV_LOAD] = queue.seconds - others
 
     def _run(self, phase: PhaseName, now: float) -> None:
         self._leave(now)

@@ -192,8 +192,8 @@ def _slow_link(pool: Pool, snapshot: FleetSnapshot) -> Iterator[Finding]:
     yield Finding(
         code="slow_link",
         title="The link is too slow for prefill replicas to help",
-        evidence=f"Decoders computed {unsplit:,} of {counted(outcomes.total(), 'long prompt')} "
-        f"because their KV would have come too late, and prefill replicas were idle for {idle:.0%} "
+        evidence=f"{unsplit:,} of {counted(outcomes.total(), 'long prompt')} were not split, "
+        f"because their KV would have come too late. Prefill replicas were idle for {idle:.0%} "
         f"of the time.{_rates(pool)}",
         advice="Let every replica do both jobs, or put the two sides on a faster network. A higher "
         "--split-patience splits more, and delays first tokens.",

@@ -25,6 +25,16 @@ def test_a_wait_is_split_by_what_held_the_queue_meanwhile():
     assert second == {"free_blocks": 8}
 
 
+def test_the_rest_of_a_wait_that_ends_with_loaded_kv_is_the_load_and_no_other_keys_turn():
+    clock, log = WaitClock(), PhaseLog(0.0, 0.0)
+    clock.report("sequence_cap", "ours", 0.0)
+    log.attempt("replica", "only", "ours", clock, 0.0)
+    clock.report("kv_load", "theirs", 2.0)
+    clock.report("", "", 3.0)
+    log.record(Update(0, 0, cached_tokens=16, restored_tokens=16), 5.0)
+    assert log.phases(6.0)[-2].waits == {"sequence_cap": 2, "kv_load": 3}
+
+
 EVENTS = [
     lambda log, now: log.attempt("replica", "only", "", None, now),
     lambda log, now: log.record(ADMITTED, now),

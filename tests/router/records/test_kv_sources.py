@@ -81,9 +81,10 @@ def test_receipts_and_metrics_agree_on_the_pool_host_memory_and_the_disk(fleet, 
 
     record, text = fleet.ended("from-host")
     assert f"The KV of {LOADED} tokens was restored from host memory or disk." in text
-    root, (*_, prefill, _) = collector.trace_of(record["request_id"])
+    root, (*_, queue, prefill, _) = collector.trace_of(record["request_id"])
     assert root.attributes["octavo.restored_tokens"] == LOADED
     assert prefill.attributes["octavo.restored_tokens"] == LOADED
+    assert 0 < queue.attributes["octavo.wait.kv_load_seconds"] <= queue.seconds + 1e-6
 
 
 def test_a_split_prompts_wait_for_its_kv_is_explained(fleet):
