@@ -69,7 +69,8 @@ def test_receipts_and_metrics_agree_on_the_pool_host_memory_and_the_disk(fleet, 
     assert loaded == {"host": LOADED, "disk": LOADED}
     assert scheduler_figures(fleet, "kv_loads_total", "tiered", "outcome") == {"complete": 2}
     assert scheduler_figures(fleet, "kv_tier_capacity_blocks", "tiered", "tier")["host"] == 16
-    assert set(scheduler_figures(fleet, "kv_tokens_per_second", "tiered")) == {"computed", *loaded}
+    rates = scheduler_figures(fleet, "kv_tokens_per_second", "tiered")
+    assert rates["computed"] == pytest.approx(5000)  # as the fake charges
     assert vllm_figures(fleet, "tiered").items() >= {
         ("local_compute", computed),
         ("local_cache_hit", LOADED),
