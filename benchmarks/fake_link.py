@@ -6,7 +6,7 @@ all the pulls into it and out of it.
 
 A step takes the longer of reading the weights and computing its tokens, and then reads its
 requests' KV. The figures were measured with vLLM 0.26.0 and Llama-3.1-8B in bfloat16 on one H100
-80GB. For 64 requests of 1,024 tokens in and 256 out they give 3,990 tokens a second, where 3,968
+80GB. For 64 requests of 1,024 tokens in and 256 out they give 4,000 tokens a second, where 3,968
 were measured. They are kind to small steps, which here compute as quickly as large ones.
 """
 
