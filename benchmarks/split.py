@@ -18,7 +18,7 @@ import random
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count, cycle
+from itertools import count, cycle, islice
 from typing import NamedTuple
 
 import httpx2
@@ -39,7 +39,8 @@ LONG_SHARE, OTHER_SHARES = 0.3, (0.1, 0.5)
 DEFAULT_BUDGET, SMALL_BUDGETS = 8192, (2048, 512)  # --max-num-batched-tokens
 OTHER_LINKS = (0.25, 0.5, 1.0, 3.0)  # GB/s
 SATURATING_CLIENTS = 512  # each asks again as soon as it has its reply
-WARM_UP_SECONDS, SATURATED_WARM_UP_SECONDS = 2.5, 7.0  # longer than a call lasts
+SATURATING_CALLS, RAMP_SECONDS = 1200, 1.0
+WARM_UP_SECONDS = 2.5  # longer than a call lasts
 PRIMING_TOKENS = 600
 TARGET_CUT = 3
 
@@ -141,31 +142,28 @@ class Throughput(NamedTuple):
     cpu_percent: float
 
 
-async def saturated(url: str, clock: Clock, seconds: float) -> Throughput:
-    """Replies are not streamed, which for so many would take more of the host than all else."""
-    asked, prompts, outputs, splits = calls(LONG_SHARE), [], [], []
+async def saturated(url: str, clock: Clock) -> Throughput:
+    """The same calls are timed from first to last, so that no fleet gains by putting long ones off.
+
+    Replies are not streamed, which for so many would take more of the host than all else.
+    """
+    asked = list(islice(calls(LONG_SHARE), SATURATING_CALLS))
+    left, splits = iter(asked), []
 
     async def work(number: int) -> None:
-        await clock.sleep_until(WARM_UP_SECONDS * number / SATURATING_CLIENTS)
+        await clock.sleep_until(RAMP_SECONDS * number / SATURATING_CLIENTS)
         async with httpx2.AsyncClient(timeout=None, verify=False, trust_env=False) as client:
-            for prompt, params, salt in asked:
+            for prompt, params, salt in left:
                 body = {"prompt": prompt, "max_tokens": params.max_tokens, "cache_salt": salt}
                 reply = await client.post(f"{url}/v1/completions", json=body | {"ignore_eos": True})
                 [choice] = reply.raise_for_status().json()["choices"]
-                if clock.now() >= SATURATED_WARM_UP_SECONDS:
-                    prompts.append(len(prompt))
-                    outputs.append(params.max_tokens)
-                    if len(prompt) > CHAT_TOKENS:
-                        splits.append(choice["receipt"]["transferred_tokens"] > 0)
+                if len(prompt) > CHAT_TOKENS:
+                    splits.append(choice["receipt"]["transferred_tokens"] > 0)
 
-    async with asyncio.TaskGroup() as tasks:
-        workers = [tasks.create_task(work(number)) for number in range(SATURATING_CLIENTS)]
-        await clock.sleep_until(SATURATED_WARM_UP_SECONDS + seconds)
-        cpu_percent = psutil.cpu_percent()
-        for worker in workers:
-            worker.cancel()
-    rates = sum(prompts) / seconds, sum(outputs) / seconds
-    return Throughput(*rates, sum(splits) / len(splits), cpu_percent)
+    await asyncio.gather(*map(work, range(SATURATING_CLIENTS)))
+    tokens = np.sum([(len(each.prompt), each.params.max_tokens) for each in asked], axis=0)
+    prompts, outputs = tokens / clock.now()
+    return Throughput(prompts, outputs, sum(splits) / len(splits), psutil.cpu_percent())
 
 
 async def prime(client: AsyncClient, decoders: int) -> None:
@@ -209,7 +207,7 @@ class Bench:
 
     async def throughput(self, setup: Setup) -> Throughput:
         async with self._clients(setup):
-            return await saturated(self._routers[0].http_url, Clock(self._slowdown), self._seconds)
+            return await saturated(self._routers[0].http_url, Clock(self._slowdown))
 
 
 def head(title: str, *columns: str) -> None:
@@ -274,7 +272,10 @@ async def links(bench: Bench, split: Setup) -> None:
 
 async def throughput(bench: Bench, split: Setup) -> None:
     columns = "Replicas", "Split", "Prompt tokens/s", "Output tokens/s", "Of the first row", "CPU"
-    head(f"Saturated by {SATURATING_CLIENTS} clients; {LONG_SHARE:.0%} long prompts", *columns)
+    head(
+        f"{SATURATING_CALLS:,} calls, {SATURATING_CLIENTS} at a time, {LONG_SHARE:.0%} long",
+        *columns,
+    )
     slow, first = split._replace(gb_per_second=OTHER_LINKS[0]), 0.0
     for setup in (Setup(), Setup(budget=SMALL_BUDGETS[-1]), split, slow):
         prompts, outputs, split_share, cpu_percent = await bench.throughput(setup)
