@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from octavo.supervisor.devices import share_devices
 from octavo_core.errors import StartupError
+from octavo_core.runtime.cgroup import available_memory
 from octavo_core.runtime.probes import listen_socket
 from octavo_core.settings.flags import Settings
 from octavo_core.settings.parallel import ParallelSettings
@@ -61,6 +62,7 @@ def lay_out(model: str, settings: ServerSettings) -> list[Role]:
             "Each replica of --data-parallel-size holds all the experts. To spread one copy of "
             "them, as vLLM does, use --data-parallel-attention-size in its place."
         )
+    _check_host_tiers(settings.worker, replicas)
     devices = share_devices(settings.worker.device, replicas, parallel.local_ranks)
     # Only the router faces the network, and even on loopback the others ask for a token.
     token = settings.service.internal_token or secrets.token_urlsafe()
@@ -119,6 +121,16 @@ def _workers(settings: ServerSettings) -> list[WorkerSettings]:
             "since a prompt's KV reaches its decoder through the prefix cache."
         )
     return [replace(worker, role="prefill" if i < prefills else "decode") for i in range(count)]
+
+
+def _check_host_tiers(worker: WorkerSettings, replicas: int) -> None:
+    """Each worker checks its own, but they start together and would count the same memory."""
+    if replicas > 1 and replicas * worker.kv_host_bytes > (available := available_memory()):
+        raise StartupError(
+            f"--kv-offloading-size {worker.kv_offloading_size:g} is for each of {replicas} "
+            f"replicas, and this machine has {available / 2**30:.2f} GiB to spare within its "
+            f"memory limit, so lower it."
+        )
 
 
 def _private_ports_needed(routing: RouterSettings) -> int:

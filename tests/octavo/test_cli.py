@@ -108,6 +108,14 @@ def test_serve_starts_some_replicas_to_prefill_and_the_rest_to_decode():
         roles(caching=False, data_parallel_size=2, prefill_replicas=1)
 
 
+def test_the_host_tiers_of_all_replicas_must_fit_the_machine_together(monkeypatch):
+    monkeypatch.setattr("octavo.supervisor.layout.available_memory", lambda: 5 * 2**30)
+    worker = WorkerSettings(device="cpu", kv_offloading_size=2)
+    assert lay_out("m", ServerSettings(worker, ServeSettings(data_parallel_size=2)))
+    with pytest.raises(StartupError, match=r"2 is for each of 3 replicas, .* has 5\.00 GiB"):
+        lay_out("m", ServerSettings(worker, ServeSettings(data_parallel_size=3)))
+
+
 def test_a_later_node_runs_only_its_ranks():
     parallel = ParallelSettings(tensor_parallel_size=2, nnodes=2, node_rank=1)
     assert [role.command for role in lay_out("m", ServerSettings(parallel=parallel))] == ["worker"]
