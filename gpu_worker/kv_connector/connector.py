@@ -17,7 +17,7 @@ from functools import partial
 
 from gpu_worker.kv_connector.directory import Directory
 from gpu_worker.kv_connector.entries import Entry, Key, Shape, pack
-from gpu_worker.kv_connector.eviction import save_evicted
+from gpu_worker.kv_connector.eviction import Evictor
 from gpu_worker.kv_connector.host_tier import Changed, HostTier
 from gpu_worker.kv_connector.load import Load
 from gpu_worker.kv_connector.memory import BlockMemory
@@ -75,6 +75,7 @@ class RankConnector:
             padding=padding or {},
         )
         self._queries = Queries(self.store, transport, shard)
+        self._evictor = Evictor(host, memory) if host else None
         self._spiller = Spiller(self.store, host, disk) if host and disk is not None else None
         if host:
             self._tier_reports.start(self.store)
@@ -118,8 +119,8 @@ class RankConnector:
                 running.cancel()
 
     def _evict(self, entries: list[Entry], loads: Sequence[Load]) -> None:
-        if self._host:
-            save_evicted(entries, loads, self._host, self._memory)
+        if self._evictor:
+            self._evictor.save(entries, loads)
         self._directory.remove(entry.block_ids[0] for entry in entries)
 
     def _forget(self, names: Sequence[bytes]) -> None:

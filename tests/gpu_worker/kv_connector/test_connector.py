@@ -210,12 +210,13 @@ class SlowLink(ArrayMemory):
         self.staged = []
 
 
-def test_with_no_room_to_stage_the_tail_is_dropped_and_a_load_waits_for_the_rest(make_rank):
+def test_with_no_room_to_stage_the_tail_is_dropped_and_a_load_waits_for_the_rest(make_rank, caplog):
     rank = make_rank(memory=SlowLink, host_blocks=8)
     rank.pass_through(chain("a", range(5)), chain("b", range(5)))
     threading.Timer(0.02, rank.memory.send).start()
     assert rank.load(chain("a", range(5))) == [HOST] * 3 + [NONE] * 2
     assert rank.connector.store.host.used == 3
+    assert caplog.text.count("evicts KV faster than it can be sent") == 1
 
 
 def test_a_block_that_is_reused_on_its_way_to_the_host_keeps_each_name_apart(make_rank):
