@@ -168,10 +168,11 @@ def test_an_entry_is_whole_from_the_moment_that_it_is_offered(start):
     assert not changed
 
 
-def test_a_restore_brings_back_every_byte(start):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_restore_brings_back_every_byte(start, device):
     """That includes a draft head's KV, which no output shows."""
     prompts = random_prompts([75])
-    with always_load(start(**HOST)) as llm:
+    with always_load(start(**HOST, device=device)) as llm:
         generate(llm, prompts)
         before = offered(llm)
         flush_pool(llm, *prompts)
