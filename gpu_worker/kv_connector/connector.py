@@ -49,7 +49,7 @@ class RankConnector:
         shard: int = 0,
         host_blocks: int = 0,
         open_disk: Callable[[Changed], Disk] | None = None,
-        buffer_blocks: int | None = None,
+        buffer_blocks: int = 0,
         transport: Transport | None = None,
         padding: Padding | None = None,
     ) -> None:
@@ -63,17 +63,14 @@ class RankConnector:
         self._directory = Directory(shape, memory)
         self._tier_reports = TierReports(shape, attention_rank)
         changed = self._tier_reports.note
+        self._host = host = None  # it comes first: if it cannot be pinned, no file is open
+        if blocks := host_blocks or (buffer_blocks if open_disk else 0):
+            young = int(host_blocks * UNSPILLED_SHARE) if open_disk else host_blocks
+            self._host = host = HostTier(shape, memory, blocks, changed, young)
         disk = open_disk(changed) if open_disk else None
         self.disk_blocks = 0 if disk is None else disk.capacity
-        self._host = host = _host_tier(shape, memory, changed, host_blocks, disk, buffer_blocks)
-        self.store = TieredStore(
-            shape,
-            self._directory,
-            host,
-            disk,
-            host_is_buffer=not host_blocks,
-            padding=padding or {},
-        )
+        tiers = self._directory, host, disk
+        self.store = TieredStore(shape, *tiers, host_is_buffer=not host_blocks, padding=padding)
         self._queries = Queries(self.store, transport, shard)
         self._evictor = Evictor(host, memory) if host else None
         self._spiller = Spiller(self.store, host, disk) if host and disk is not None else None
@@ -200,20 +197,6 @@ class RankConnector:
         if self.store.disk is not None:
             self.store.disk.close()
         self._memory.close()
-
-
-def _host_tier(
-    shape: Shape,
-    memory: BlockMemory,
-    changed: Changed,
-    blocks: int,
-    disk: Disk | None,
-    buffer_blocks: int | None,
-) -> HostTier | None:
-    if disk is None:
-        return HostTier(shape, memory, blocks, changed, young=blocks) if blocks else None
-    capacity = blocks or buffer_blocks or disk.capacity
-    return HostTier(shape, memory, capacity, changed, young=int(blocks * UNSPILLED_SHARE))
 
 
 def _ignore(report: KVReport) -> None:

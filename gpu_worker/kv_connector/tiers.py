@@ -63,7 +63,7 @@ class TieredStore:
         disk: Disk | None,
         *,
         host_is_buffer: bool,
-        padding: Padding,
+        padding: Padding | None,
     ) -> None:
         """If `host_is_buffer`, host memory holds only what is on its way to the disk."""
         self.shape = shape
@@ -71,7 +71,7 @@ class TieredStore:
         self.host = host
         self.disk = disk
         self.host_tier = Tier.DISK if host_is_buffer else Tier.HOST  # what others are told of it
-        self._padding = padding
+        self._padding = padding or {}
 
     def holdings(self, names: Sequence[bytes], wait_seconds: float = 0.0) -> Tiers:
         groups = self.shape.all_groups

@@ -98,6 +98,7 @@ class Rank:
         self.memory = memory(self.pool)
         if disk:
             folder, size = disk
+            options.setdefault("buffer_blocks", size)
             options["open_disk"] = partial(DiskTier, str(folder), size * shape.block_bytes, shape)
         self.connector = RankConnector(shape, self.memory, **options)
         self.close, self._ids = self.connector.close, count()

@@ -323,8 +323,10 @@ def test_no_step_waits_for_a_link_a_disk_a_peer_or_a_report(make_rank, tmp_path)
 
     def hang(what):
         entered.add(what)
-        stuck.wait()
-        entered.add("released")
+        try:
+            stuck.wait()
+        finally:
+            entered.add("released")
 
     rank.connector.store.disk.write = lambda _: hang("disk")
     rank.memory.write = lambda *_: hang("link")
