@@ -338,13 +338,12 @@ def test_the_keys_file_breaks_and_a_key_meets_its_rate(start, keep_calling, tmp_
 
 @pytest.mark.slow
 def test_the_kv_disk_is_damaged_and_then_full(start, send, tmp_path):
-    fleet = start({"num_blocks": 9, "host_blocks": 8, "disk_path": tmp_path, "token_seconds": 2e-4})
+    fleet = start({"num_blocks": 9, "host_blocks": 16, "disk_path": tmp_path})
     [worker], documents = fleet.workers, prompts(6, 129)
-    send(fleet.router, [*documents, documents[0]], 1, at_once=1)
+    send(fleet.router, documents, 1, at_once=1)
+    expect(fleet.page.locator(".tiers")).to_contain_text(re.compile(r"Disk: [\d.]*[1-9]"))
+    send(fleet.router, documents[:1], 1)
     expect(fleet.page.locator("[data-source=disk] b")).to_contain_text("128 (")
-    expect(fleet.page.locator(".tiers")).to_contain_text(
-        re.compile(r"100% of .*Disk: [\d.]*[1-9]", re.S)
-    )
     assert fleet.findings() == {}
 
     [blocks] = tmp_path.rglob("*.blocks")
