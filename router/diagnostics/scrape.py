@@ -54,7 +54,7 @@ class _Merged(Collector):
             up.add_sample(up.name, labels, text is not None)
             for family in text_string_to_metric_families(text or ""):
                 for sample in family.samples:
-                    sample.labels.update(labels)
+                    sample.labels.update(labels | sample.labels)  # KV has a `source` of its own
                 if (first := families.setdefault(family.name, family)) is not family:
                     first.samples += family.samples
         for family in families.values():

@@ -88,6 +88,8 @@ def test_one_endpoint_has_every_service(served):
     assert up == {"router": 1, "scheduler": 1, "worker-0": 1, "worker-1": 1}
     series = [(sample.name, tuple(sorted(sample.labels.items()))) for sample in samples(served)]
     assert len(series) == len(set(series))
+    by_source = [s for s in samples(served) if s.name == "octavo:prompt_tokens_by_source_total"]
+    assert {s.labels["source"] for s in by_source} == {"computed", "device", "host", "disk", "peer"}
 
 
 @pytest.mark.parametrize(
