@@ -376,6 +376,6 @@ def test_a_pool_comes_and_goes_in_upgrades_that_leave_the_other_workers_alone(pl
     plane.upgrade("split", worker=SPLIT)
     [pod] = wait_for(lambda: plane.find("pods", "split.prefill"), "the pool's pod")
     assert variables(pod)["OCTAVO_ROLE"] == "prefill"
-    plane.upgrade("split", worker={"role": "decode"})
+    plane.upgrade("split", worker={"pools": {"prefill": OFF}})
     assert not plane.find("deployments", "split.prefill")
     assert names(plane.find("pods", "split")) == before
