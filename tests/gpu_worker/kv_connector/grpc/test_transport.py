@@ -3,7 +3,7 @@
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import grpc
 import numpy as np
@@ -188,9 +188,7 @@ def test_a_malformed_reply_is_a_failed_peer(transport, reply):
 
 def test_a_bit_that_changes_on_the_way_fails_the_pull(transport):
     def relay(source, sink, damaged_at):
-        with ExitStack() as ending:
-            ending.push(lambda kind, *_: kind and issubclass(kind, OSError))
-            ending.callback(sink.shutdown, socket.SHUT_RDWR)
+        with suppress(OSError):
             while data := bytearray(source.recv(65536)):
                 if 0 <= damaged_at < len(data):
                     data[damaged_at] ^= 1
@@ -205,7 +203,9 @@ def test_a_bit_that_changes_on_the_way_fails_the_pull(transport):
             threads.submit(relay, near, far, -1)
             threads.submit(relay, far, near, 10_000)
             failure = pulled.exception()
-            puller.close()
+            for each in (near, far):  # closing would not wake the threads that read them
+                with suppress(OSError):
+                    each.shutdown(socket.SHUT_RDWR)
     assert isinstance(failure, PeerFailed)
     assert "checksum" in str(failure)
 
