@@ -15,7 +15,7 @@ from itertools import islice
 from octavo_core.protocol.kv_transfer import KVLoad, KVQuery, KVReport, Tier
 from octavo_core.protocol.replica import ReplicaSpec
 from scheduler_svc.core.attention_ranks import Placement
-from scheduler_svc.core.kv_loads.prefetch import Prefetch
+from scheduler_svc.core.kv_loads.prefetch import Peer, Prefetch
 from scheduler_svc.core.kv_loads.prefetches import Prefetches
 from scheduler_svc.core.observer import PlannerObserver
 from scheduler_svc.core.placement import Promise, place
@@ -213,11 +213,18 @@ class KVLoader:
         return True
 
     def _has_enough_staged(self, state: RequestState) -> bool:
-        """Blocks are of no use long before a row. Yet each key's first request may have some."""
-        free_rows = self._spec.max_num_seqs - len(self._batch.running)
-        if len(self._staged) < free_rows + LOOKAHEAD:
+        """Blocks are of no use long before a row. Yet each key's first request may have some.
+
+        Those that wait for a peer other than its own do not count, since that may take long.
+        """
+        most = self._spec.max_num_seqs - len(self._batch.running) + LOOKAHEAD
+        if len(self._staged) < most:
             return False
-        return any(self._goes_before(other, state) for other in self._staged)
+        own: tuple[list[Peer], ...] = [], self._by_state[state].peers
+        staged = [
+            s for s, each in self._staged.items() if each.peers in own or not each.is_on_its_way
+        ]
+        return len(staged) >= most and any(self._goes_before(other, state) for other in staged)
 
     def _goes_before(self, one: RequestState, other: RequestState) -> bool:
         if one.parked or one.request.tenant != other.request.tenant:

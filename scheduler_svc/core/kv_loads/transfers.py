@@ -21,6 +21,7 @@ class _Transfer:
     prefetch: Prefetch
     attention_rank: int
     choice: Choice
+    hit: int  # before it took its blocks, which may have cost that hit its window or snapshot
     filling: Filling
     keys: set[tuple[int, bytes]]
     expected_seconds: float
@@ -91,6 +92,7 @@ class Transfers:
         """For a prefetch whose owner has room on its attention rank."""
         assert prefetch.owner
         attention_rank, names = prefetch.attention_rank, prefetch.names
+        hit = self._caches[attention_rank].lookup(prefetch.owner).depth
         filling = self._caches[attention_rank].stage(prefetch.owner, names, choice.places)
         expected = self._rates.load_seconds(self._chooser.tokens(choice.missing))
         ahead = sum(each.expected_seconds for each in self._under_way.values())
@@ -99,7 +101,7 @@ class Transfers:
         prefetch.load, prefetch.depth = load_id, choice.depth
         way = attention_rank, choice.source, choice.peer
         self._under_way[load_id] = _Transfer(
-            prefetch, attention_rank, choice, filling, keys, expected, way, self._plan
+            prefetch, attention_rank, choice, hit, filling, keys, expected, way, self._plan
         )
         entries = KVEntries(
             groups=np.array([place.group for place in filling.blocks], np.int32),
@@ -149,7 +151,8 @@ class Transfers:
             receipt.note_arrival(column, tier)
         # Before a window or a snapshot, even the columns that were not loaded are spared.
         default = max(arrived.values()) if self._chooser.is_gapped else None
-        receipt.note_gain(range(before, cache.lookup(prefetch.states[0]).depth), default)
+        after = cache.lookup(prefetch.states[0]).depth
+        receipt.note_gain(range(max(before, transfer.hit), after), default)
 
     def _fell_short(
         self, transfer: _Transfer, arrived: dict[Place, Tier], loaded: KVLoaded

@@ -33,6 +33,7 @@ KINDS = {
 }
 WANTED = ["restored", "transferred", "split", "after a preemption", "gave way"]
 WANTED += ["complete", "partial", "failed", "cancelled", "kept its place", "exact"]
+WANTED += ["passed a frozen load"]
 
 
 class Watcher(PlannerObserver):
@@ -113,6 +114,7 @@ class Simulation:
         for _ in range(events):
             self.chance.choice(actions)()
             self.check()
+        self.freeze_peer()
         while not self.peer.planner.idle:
             self.step_peer()
         self.step_peer()
@@ -165,6 +167,30 @@ class Simulation:
                 prompt[: rig.planner.kv_cache.max_tokens - 3], 3, salt=salt, tenant="a"
             )
             self.loners[request_id] = rig.all_queries[asked:]
+
+    def freeze_peer(self):
+        """A request that has nothing to do with it ends, unless the blocks are all taken."""
+        rig = self.rig
+        self.arrive_alone()
+        for _ in range(200):
+            rig.run()
+            queries = [each for each in rig.queries if not each.peer]
+            loads = [each for each in rig.loads if each.cancelled or not each.load.peer]
+            if not queries and not loads:
+                break
+            for query in queries:
+                rig.answer(query)
+            for pending in loads:
+                rig.end_load(pending)
+        assert not queries and not loads
+        if left := self.loners.keys() - rig.ends.keys():
+            assert rig.loads or any(self.splits.values()), "nothing is staged, so nothing is taken"
+            # Whatever still runs lacks a block.
+            running = {each.state.request.id for each in rig.planner.batch.running}
+            reason = rig.planner.load().blocked_by
+            assert left <= running or reason in ("free_blocks", "sequence_cap")
+        else:
+            self.seen["passed a frozen load"] += bool(rig.loads)
 
     def answer(self):
         if self.rig.queries:

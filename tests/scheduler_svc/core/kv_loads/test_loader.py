@@ -457,6 +457,21 @@ def test_frozen_peer_holds_up_no_other_request_and_is_not_tried_again(stage):
     assert (len(rig.all_queries), len(rig.all_loads)) == asked
 
 
+def test_many_loads_from_a_frozen_peer_hold_up_no_load_from_the_tiers():
+    prompts = [prompt(seed, 9) for seed in range(1, LOOKAHEAD + 4)]
+    rig = evicted(TieredRig(peer=computed(TieredRig(), *prompts), max_num_seqs=1), prompt(0))
+    for each in prompts:
+        rig.submit(each, handover="prefix")
+    start_loads(rig)
+    assert len(rig.loads) == 1 + LOOKAHEAD
+    request_id = rig.submit(prompt(0))
+    start_loads(rig)
+    rig.end_load(rig.loads[-1])
+    rig.run()
+    assert rig.loaded(request_id) == [(32, 32, 0)]
+    assert_all_right(rig)
+
+
 def test_request_does_not_wait_for_a_long_load_of_which_it_needs_little():
     rig = evicted(TieredRig(), prompt(0), other := prompt(0)[:4] + prompt(1, 29))
     rig.submit(prompt(0))
