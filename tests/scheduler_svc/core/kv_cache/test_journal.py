@@ -429,3 +429,18 @@ def test_after_a_handover_the_next_replica_could_start_near_the_end_of_each_outp
     rig.restart()
     depth, full = rig.planner.kv_cache.lookup(rig.state(tokens)).depth, (len(tokens) - 1) // 4
     assert depth == (full - full % 4 if rig.spec.snapshot_blocks else full)
+
+
+def test_a_handover_names_a_requests_own_copy_of_blocks_that_have_been_evicted():
+    rig, prompt = MirroredRig({"max_plan_steps": 1}, kv=NO_TIERS, num_blocks=16), [1] * 13
+    first = rig.submit(prompt, 20)
+    rig.submit(prompt, 20, prompt_logprobs=1)  # it computes a second copy
+    rig.step()
+    rig.abort(first)
+    rig.submit([2] * 44, 1)
+    rig.step()
+    assert rig.planner.kv_cache.lookup(rig.state(prompt)).depth < 3
+    rig.planner.hand_over()
+    rig.step()
+    rig.restart()
+    assert rig.planner.kv_cache.lookup(rig.state(prompt)).depth == 3
