@@ -9,15 +9,15 @@ from octavo_core.errors import ModelNotFound, Overloaded, RequestFailed, Unavail
 from tests.fleet.traffic import Streams, assert_undisturbed, calls, connect, expect_replicas, until
 from tests.support.services import PATIENCE
 
-IDS_ONLY = {"bundle": b""}
+WORKER = {"bundle": b"", "host_blocks": 256}  # ids only, with a tier and peers
 
 
 async def test_two_routers_serve_two_models_of_two_schedulers_as_they_join_and_leave(cluster):
     schedulers = [cluster.scheduler(), cluster.scheduler()]
     routers = [cluster.router(schedulers, replica_timeout=0) for _ in range(2)]
     for scheduler in schedulers:
-        cluster.fake_worker(scheduler, name="a", replicas=2, step_seconds=0.01, **IDS_ONLY)
-    joiner = cluster.fake_worker(schedulers, name="b", vocab_size=1500, **IDS_ONLY)
+        cluster.fake_worker(scheduler, name="a", replicas=2, step_seconds=0.01, **WORKER)
+    joiner = cluster.fake_worker(schedulers, name="b", vocab_size=1500, **WORKER)
     asked = calls(16, 30)
     async with (
         await connect(routers[0], 5, model="a") as one,
@@ -44,7 +44,7 @@ async def test_two_routers_serve_two_models_of_two_schedulers_as_they_join_and_l
 async def test_streams_wait_for_the_only_worker_and_then_the_only_scheduler(cluster):
     scheduler = cluster.scheduler()
     router = cluster.router(scheduler, replica_timeout=PATIENCE)
-    worker = cluster.fake_worker(scheduler, step_seconds=0.02, **IDS_ONLY)
+    worker = cluster.fake_worker(scheduler, step_seconds=0.02, **WORKER)
     asked = calls(32, 120)
     async with await connect(router, 1) as client:
         streams = Streams(client, asked)
@@ -60,8 +60,8 @@ async def test_streams_wait_for_the_only_worker_and_then_the_only_scheduler(clus
 async def test_update_to_another_identity_finishes_old_streams_on_the_old_one(cluster):
     scheduler = cluster.scheduler()
     router = cluster.router(scheduler)
-    old = cluster.fake_worker(scheduler, step_seconds=0.02, drain_timeout=PATIENCE, **IDS_ONLY)
-    new = cluster.fake_worker(scheduler, block_size=32, **IDS_ONLY)
+    old = cluster.fake_worker(scheduler, step_seconds=0.02, drain_timeout=PATIENCE, **WORKER)
+    new = cluster.fake_worker(scheduler, block_size=32, **WORKER)
     asked = calls(8, 100)
     async with await connect(router, 2) as client:
         assert len({(model.name, model.identity) for model in await client.models()}) == 2
@@ -80,7 +80,7 @@ async def test_update_to_another_identity_finishes_old_streams_on_the_old_one(cl
 async def test_request_that_crashes_workers_takes_down_three_and_no_more(cluster):
     scheduler = cluster.scheduler()
     router = cluster.router(scheduler)
-    workers = [cluster.fake_worker(scheduler, crash_on=666, **IDS_ONLY) for _ in range(4)]
+    workers = [cluster.fake_worker(scheduler, crash_on=666, **WORKER) for _ in range(4)]
     async with await connect(router, 4) as client:
         with pytest.raises(RequestFailed, match="3 replicas were lost"):
             await client.generate([1, 666, 2])
@@ -93,7 +93,7 @@ async def test_sigterm_drains_a_scheduler_and_then_a_router(cluster):
     schedulers = [cluster.scheduler(drain_timeout=0), cluster.scheduler()]
     router = cluster.router(schedulers, drain_timeout=PATIENCE)
     for scheduler in schedulers:
-        cluster.fake_worker(scheduler, step_seconds=0.02, **IDS_ONLY)
+        cluster.fake_worker(scheduler, step_seconds=0.02, **WORKER)
     asked = calls(32, 150)
     async with await connect(router, 2) as client:
         streams = Streams(client, asked)
@@ -114,7 +114,7 @@ async def test_4000_simultaneous_calls_are_each_served_or_refused_by_name(cluste
     scheduler = cluster.scheduler(heartbeat_timeout=60)
     roomy = cluster.router(scheduler, heartbeat_timeout=60)
     tight = cluster.router(scheduler, heartbeat_timeout=60, max_open_requests=10)
-    cluster.fake_worker(scheduler, replicas=2, no_check_kv=True, heartbeat_timeout=60, **IDS_ONLY)
+    cluster.fake_worker(scheduler, replicas=2, no_check_kv=True, heartbeat_timeout=60, **WORKER)
     asked = calls(4000, 2)
     async with await connect(roomy, 2) as client:
         assert_undisturbed(await Streams(client, asked).finish(), asked)

@@ -17,7 +17,7 @@ from tests.support.fake_engine import expected_output
 from tests.support.services import PATIENCE, free_port
 
 CALM = {"heartbeat_timeout": 30}
-WORKER = {"bundle": b"", "step_seconds": 0.02, "rebalance_interval": 0.2, **CALM}
+WORKER = {"bundle": b"", "step_seconds": 0.02, "rebalance_interval": 0.2, "host_blocks": 256} | CALM
 TOKENS = 60
 
 

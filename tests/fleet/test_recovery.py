@@ -25,20 +25,20 @@ from tests.support.fake_worker import BROKEN
 from tests.support.scraping import get, metric
 from tests.support.services import PATIENCE
 
-IDS_ONLY = {"bundle": b""}
+WORKER = {"bundle": b"", "host_blocks": 256}  # ids only, with a tier and peers
 
 
 async def test_stuck_queue_of_two_routers_moves_to_a_worker_on_another_scheduler(cluster):
     first, second = cluster.scheduler(), cluster.scheduler(max_queued_requests=1)
     routers = [cluster.router([first, second]) for _ in range(2)]
-    cluster.fake_worker(first, max_num_seqs=2, step_seconds=0.2, **IDS_ONLY)
+    cluster.fake_worker(first, max_num_seqs=2, step_seconds=0.2, **WORKER)
     asked = calls(12, 10)
     async with await connect(routers[0], 1) as one, await connect(routers[1], 1) as two:
         endless = Streams(one, calls(2, 8000))
         await endless.reach(1)
         waiting = [Streams(client, asked) for client in (one, two)]
         await until(lambda: metric(routers[0], "model_requests_waiting") == 24)
-        cluster.fake_worker(second, max_num_seqs=4, step_seconds=0.005, **IDS_ONLY)
+        cluster.fake_worker(second, max_num_seqs=4, step_seconds=0.005, **WORKER)
         async with asyncio.timeout(PATIENCE):
             for streams in waiting:
                 assert_undisturbed(await streams.finish(), asked)
@@ -55,8 +55,8 @@ async def test_stuck_queue_of_two_routers_moves_to_a_worker_on_another_scheduler
 async def test_no_client_sees_a_replica_fail_from_the_start_or_in_mid_stream(cluster):
     scheduler = cluster.scheduler()
     router = cluster.router(scheduler)
-    cluster.fake_worker(scheduler, step_seconds=0.01, **IDS_ONLY)
-    bad = cluster.fake_worker(scheduler, step_seconds=0.05, fail_all=True, **IDS_ONLY)
+    cluster.fake_worker(scheduler, step_seconds=0.01, **WORKER)
+    bad = cluster.fake_worker(scheduler, step_seconds=0.05, fail_all=True, **WORKER)
     short, long = calls(48, 4), calls(16, 120)
     async with await connect(router, 2) as client:
         assert_undisturbed(await Streams(client, short).finish(), short)
