@@ -73,6 +73,7 @@ class Replica:
         self._own = self._own_prefill = 0
         self._others = self._others_prefill = 0
         self.own_incoming = 0  # of this router's prefill here, what prefill replicas are to send
+        self.own_outgoing = 0  # and what this one is to send to decoders
         self._free_tokens = spec.num_blocks // len(spec.kv_groups) * spec.model.block_size
         self._column, self._rate_column = np.zeros(3), np.zeros(2)
         self.load = Load(  # as last reported

@@ -68,6 +68,7 @@ class PrefillLeg:
         self._followers.add(attempt)
         self._waiting[attempt] = tokens
         attempt.replica.own_incoming += tokens
+        self.replica.own_outgoing += tokens
         if self._cached_tokens is not None:
             attempt.choice.log.split(self._cached_tokens)
 
@@ -120,6 +121,7 @@ class PrefillLeg:
         if (tokens := self._waiting.pop(attempt, None)) is None:
             return False
         attempt.replica.own_incoming -= tokens
+        self.replica.own_outgoing -= tokens
         if not self.is_running:
             self.replica.add(0, -tokens)
         return True

@@ -41,7 +41,7 @@ def weigh(decode: Route, prefill: Route, patience: float, transfers: bool, now: 
         return Outcome.WHOLE
     # Earlier prompts share the link out of the one or into the other, and are half sent on average.
     sent = tokens_lacking(decode)
-    ahead = max(prefiller.backlog, decoder.own_incoming + decoder.others_loading * sent)
+    ahead = max(prefiller.own_outgoing, decoder.own_incoming + decoder.others_loading * sent)
     arrives = PULL_SECONDS + (ahead / 2 + sent) / decoder.rates.peer
     return Outcome.SPLIT if arrives <= latest else Outcome.SLOW_LINK
 

@@ -50,6 +50,7 @@ async def fleet(*replicas, scheduler=None, **flags):
         # Whatever has happened, nothing stays counted against a replica.
         await until(lambda: not router.dispatcher.open_requests)
         assert not any(each._own or each._own_prefill or each.own_incoming for each in known)
+        assert not any(each.own_outgoing for each in known)
 
 
 async def split(scheduler, on="p"):
@@ -97,6 +98,9 @@ async def test_long_prompt_has_one_plain_leg_whose_token_is_dropped():
         scheduler.admit(leg)
         await asyncio.sleep(0.05)
         assert not scheduler.prefills_ended
+        known = router.dispatcher.routing.fleet.replicas()
+        owed = {each.id: (each.own_outgoing, each.own_incoming) for each in known}
+        assert owed == {"p": (1000, 0), "d": (0, 1000)}
         scheduler.send(leg, [99], end=End.LENGTH)
         await until(lambda: set(scheduler.prefills_ended) == {each.id for each in choices})
         await finish(scheduler, call, *choices)

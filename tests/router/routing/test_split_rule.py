@@ -48,8 +48,10 @@ def test_link_may_be_slower_than_computing_by_the_streams_that_it_spares(
 
 def test_prompts_ahead_on_either_link_count():
     decoder = replica(peer=COMPUTE / 4, streams=100)
-    assert outcome(decoder, replica(backlog=2 * PROMPT)) is Outcome.SPLIT
-    assert outcome(decoder, replica(backlog=3 * PROMPT)) is Outcome.SLOW_LINK
+    prefiller = replica(backlog=3 * PROMPT)
+    for sending, expected in [(0, Outcome.SPLIT), (2, Outcome.SPLIT), (3, Outcome.SLOW_LINK)]:
+        prefiller.own_outgoing = sending * PROMPT  # the rest stays there, and needs no link
+        assert outcome(decoder, prefiller) is expected
     decoder.add(3, 3 * PROMPT)
     assert outcome(decoder) is Outcome.SPLIT  # those are to be computed
     decoder.own_incoming = 3 * PROMPT
@@ -62,9 +64,10 @@ def test_prompts_ahead_on_either_link_count():
 
 
 def test_what_the_decoder_would_pull_anyway_spares_no_stream():
-    decoder = replica(peer=COMPUTE / 4, streams=5)
-    assert outcome(decoder, replica(backlog=PROMPT // 2)) is Outcome.SPLIT
-    assert outcome(decoder, replica(backlog=PROMPT // 2), pulled=7000) is Outcome.SLOW_LINK
+    decoder, prefiller = replica(peer=COMPUTE / 4, streams=5), replica(backlog=PROMPT // 2)
+    prefiller.own_outgoing = PROMPT // 2
+    assert outcome(decoder, prefiller) is Outcome.SPLIT
+    assert outcome(decoder, prefiller, pulled=7000) is Outcome.SLOW_LINK
 
 
 def test_swamped_prefill_replica_loses_unless_the_decoder_is_swamped_too():
