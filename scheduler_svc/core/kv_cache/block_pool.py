@@ -146,8 +146,11 @@ class BlockPool:
     def clear(self) -> None:
         """Undo every `adopt`."""
         self._on_discard(list(self._by_block.values()))
-        for table in (*self.entries, self.snapshots, self._by_block, self._likely):
-            table.clear()
+        for group in self.entries:
+            group.clear()
+        self.snapshots.clear()
+        self._by_block.clear()
+        self._likely.clear()
         self._blank, self._rest = list(reversed(range(self.num_blocks))), 0
 
     # ---- Snapshots ----
