@@ -9,8 +9,8 @@ import time
 from collections.abc import Sequence
 from itertools import accumulate, compress
 
-from gpu_worker.kv_connector.entries import Bytes, Key
-from gpu_worker.kv_connector.host_tier import HostTier
+from gpu_worker.kv_connector.entries import Bytes, Entry, Key
+from gpu_worker.kv_connector.host_tier import HostEntry, HostTier
 from gpu_worker.kv_connector.tiers import (
     Disk,
     TieredStore,
@@ -56,7 +56,10 @@ class Spiller:
 
     def save_all(self, deadline: float) -> None:
         """While no plan runs: as much as there is time and room for, the most useful first."""
-        listed = [*self._host.entries(), *self._store.directory.inventory()]
+        listed: list[HostEntry | Entry] = [
+            *self._host.entries(),
+            *self._store.directory.inventory(),
+        ]
         entries = list({each.key: each.depth for each in reversed(listed)}.items())
         ends = accumulate(self._shape.blocks_of(key.group) for key, _ in entries)
         entries = entries[: sum(end <= self._disk.capacity for end in ends)]
