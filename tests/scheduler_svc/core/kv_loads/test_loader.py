@@ -356,6 +356,17 @@ def test_output_that_overtook_a_load_is_preempted_in_its_place():
     assert rig.loaded(loading) == [(32, 32, 0)] and len(rig.all_loads[0].entries) == 8
 
 
+def test_only_output_that_ran_out_of_blocks_behind_a_load_gives_way_when_that_ends():
+    rig = evicted(TieredRig(num_blocks=16), prompt(0))
+    loading = rig.submit(prompt(0))
+    start_loads(rig)
+    stream = rig.submit(prompt(1, 3), 40)
+    rig.run()
+    assert stream not in rig.ends and not rig.preemptions(stream)
+    assert_all_right(rig)
+    assert rig.preemptions(stream) and rig.loaded(loading) == [(32, 32, 0)]
+
+
 def test_another_keys_load_is_not_cancelled_but_starts_before_one_that_lacks_blocks():
     rig = evicted(TieredRig(num_blocks=16), prompt(0))
     loading = rig.submit(prompt(0), tenant="a")
