@@ -213,12 +213,13 @@ def _cheapest(pool: Pool, route_input: RouteInput, supply: Supply, eligible: Mas
 
 def _load(pool: Pool, needs_room: Figures) -> Figures:
     """What each replica's other work adds to the price of a prompt that needs so much new KV."""
-    return (
+    load: Figures = (
         pool.backlog
         + REQUEST_TOKENS * pool.requests
         + QUEUED_TOKENS * np.maximum(0, pool.requests + 1 - pool.max_seqs)
         + np.maximum(0, pool.backlog + needs_room - pool.free_tokens)
     )
+    return load
 
 
 def _with_lower_tiers(

@@ -184,7 +184,7 @@ def _waited(attempt: Attempt, now: float) -> float:
 def _worth_moving(attempt: Attempt, target: Replica, now: float) -> bool:
     if target is attempt.replica or not attempt.replica.load.waiting:
         return False
-    if attempt.source and _only_loads(attempt.replica):
+    if _only_loads(attempt.replica):
         return False
     if attempt.call.request.sampling.grammar and not _room(attempt.replica).is_short:
         return False  # it waits for its grammar to compile, which a move would begin again

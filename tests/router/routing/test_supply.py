@@ -269,6 +269,13 @@ def test_holder_of_a_hot_prefix_is_asked_for_no_more_than_beats_computing(
     assert choose(policy, pool, PROMPT, known, excluded=pool.slots.keys() - {"new"}).source
 
 
+def test_burst_pulls_once_to_a_replica():
+    pool = pool_of([replica("holder", BUSY), replica("idle")])
+    routes = burst("least-loaded", pool, Holders({"holder": DEPTH}), 4)
+    assert [bool(each.source) for each in routes] == [True, False, False, False]
+    assert {each.prefill_tokens for each in routes} == {TAIL}
+
+
 def test_prefix_with_more_holders_than_redis_lists_is_named_evenly_and_charged_to_none(clock):
     pool = pool_of([replica(f"r{i}") for i in range(4 * MAX_HOLDERS)])
     sample = Holders({f"r{i}": DEPTH for i in range(MAX_HOLDERS)})

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 
+from kv_registry.prefix_keys import indexed_prefixes
 from octavo_core.protocol.kv_transfer import Handover, KVSource, KVSpec
 from octavo_core.protocol.request import End, Update
-from router.routing import warm_moves
+from router.routing import requeue, warm_moves
 from tests.router.routing.calls import start
 from tests.router.scripted import ScriptedScheduler, running_router, spec, until
 
@@ -90,7 +91,11 @@ async def test_second_move_pulls_from_where_it_last_ran(runs_between, source):
 
 
 async def test_stream_that_fails_after_a_pull_does_not_pull_that_again():
-    async with begun_on_a(replica("b"), replica("c")) as (scheduler, _, request):
+    async with begun_on_a(replica("b"), replica("c")) as (scheduler, router, request):
+        scheduler.draining.add("a")
+        await until(lambda: router.replicas() == 2)
+        [pool] = router.dispatcher.routing.fleet.pools.values()
+        pool.recent.add(indexed_prefixes(request.prompt_hashes), "a")
         _, request = await moved(scheduler, request)
         assert (await moved(scheduler, request, End.FAILED))[1].kv_source is None
 
@@ -136,3 +141,18 @@ async def test_preempted_stream_that_moves_to_a_sooner_start_pulls_from_its_queu
         await until(lambda: scheduler.withdrawals)
         where, request = await moved(scheduler, request, End.WITHDRAWN)
         assert (where, request.kv_source) == ("b", FROM_A)
+
+
+async def test_request_with_no_source_stays_while_its_replica_only_waits_for_kv(monkeypatch):
+    """It may be waiting for another request's pull of the same prefix."""
+    monkeypatch.setattr(requeue, "ROUND_SECONDS", 0.005)
+    monkeypatch.setattr(requeue, "LEAST_WAIT", 0.0)
+    monkeypatch.setattr(requeue, "MOST_WAIT_FOR_CACHE", 0.0)
+    async with begun_on_a(replica("b"), runs=False) as (scheduler, router, request):
+        scheduler.loads["a"] = {"waiting": 2, "loading": 1}
+        [a] = (each for each in router.dispatcher.routing.fleet.replicas() if each.id == "a")
+        await until(lambda: a.load.loading)
+        await asyncio.sleep(0.05)
+        assert not scheduler.claims
+        scheduler.loads["a"] |= {"running": 64, "blocked_by": "sequence_cap"}
+        await until(lambda: scheduler.withdrawals == [request.id])
