@@ -1,7 +1,7 @@
 """A server under more than it should be given.
 
 python -m benchmarks.pressure streams-real      2,048 streams at once on SmolLM2-135M-Instruct
-python -m benchmarks.pressure streams-fake  10,000 on timed fake workers
+python -m benchmarks.pressure streams-fake      10,000 on timed fake workers
 python -m benchmarks.pressure overload          ten times what the real model can serve
 python -m benchmarks.pressure overload-shared   the same, with every process on every core
 python -m benchmarks.pressure long-prompt       128,000 tokens of text beside a running stream
@@ -101,7 +101,7 @@ async def streams_real(cluster: Cluster) -> None:
     await crowd(cluster.serve(MODEL, **limits).ready(), 2048, 6)
 
 
-async def streams_stand_in(cluster: Cluster) -> None:
+async def streams_fake(cluster: Cluster) -> None:
     scheduler = cluster.scheduler()
     router = cluster.router(scheduler)
     cluster.fake_worker(
@@ -198,7 +198,7 @@ async def long_prompt(cluster: Cluster) -> None:
 
 
 if __name__ == "__main__":
-    trials = streams_real, streams_stand_in, overload, overload_shared, long_prompt
+    trials = streams_real, streams_fake, overload, overload_shared, long_prompt
     by_name = {trial.__name__.replace("_", "-"): trial for trial in trials}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
