@@ -159,7 +159,7 @@ class Folder:
         """Unless a rank has taken it since the survey."""
         with suppress(FileNotFoundError):
             index = self.open(name + INDEX)
-            if not index.try_lock():
+            if not index.try_lock(fcntl.LOCK_SH):  # NFS gives a reader no exclusive lock
                 return
         for suffix in (BLOCKS, INDEX):
             with suppress(FileNotFoundError):

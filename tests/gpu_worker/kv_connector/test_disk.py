@@ -1,6 +1,7 @@
 """The disk tier, on real files. An entry's bytes follow from its key, so any mix-up shows."""
 
 import errno
+import fcntl
 import hashlib
 import os
 import random
@@ -583,6 +584,26 @@ def test_a_leftover_above_a_lower_bound_goes_at_start(start, path):
     left(start, keys(16), shape=OTHER)
     start(4)
     assert size_of(path) <= room_for(4)
+
+
+def nfs_flock(descriptor, kind):
+    """As Linux does it over NFS: a lock on all bytes, which the file's mode must allow."""
+    kinds = {fcntl.LOCK_EX: fcntl.F_WRLCK, fcntl.LOCK_SH: fcntl.F_RDLCK}
+    whole = struct.pack("hhqqi4x", kinds.get(kind & ~fcntl.LOCK_NB, fcntl.F_UNLCK), 0, 0, 0, 0)
+    fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, whole)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="such locks are Linux's")
+def test_with_the_locks_of_nfs_a_leftover_gives_way_and_no_other(start, path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", nfs_flock)
+    left(start, keys(16), shape=OTHER)
+    theirs, disk = files(path), start()
+    write(disk, keys(16))
+    assert (disk.fault, found(disk, keys(16))) == ("", keys(16))
+    assert not any(each.exists() for each in theirs)
+    ours = files(path)
+    Folder(path).remove(ours[0].stem)
+    assert files(path) == ours
 
 
 def test_workers_that_share_a_path_each_find_a_store_again(start, path):
