@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import socket
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -53,10 +54,12 @@ def listen(
     key: str | None = None,
     shared: bool = False,
     flag: str = "--grpc-port",
+    renews: bool = False,
 ) -> int:
     """Bind the server, with TLS if given a certificate and its key. Returns the port.
 
-    `shared` says that other processes are meant to listen there too.
+    `shared` says that other processes are meant to listen there too. If it `renews`, each new
+    connection gets the certificate that is then in the files.
     """
     if (cert is None) != (key is None):
         raise StartupError("TLS needs both a certificate and its private key.")
@@ -66,11 +69,30 @@ def listen(
     try:
         if cert is None or key is None:
             return server.add_insecure_port(address)
-        credentials = grpc.ssl_server_credentials([(read_pem(key), read_pem(cert))])
+        if renews:
+            credentials = _renewing_credentials(cert, key)
+        else:
+            credentials = grpc.ssl_server_credentials([(read_pem(key), read_pem(cert))])
         return server.add_secure_port(address, credentials)
     except RuntimeError:
         reason = f"check that {cert} and {key} are a PEM pair" if cert else "the port is in use"
         raise StartupError(f"Cannot serve gRPC on {address}: {reason}.") from None
+
+
+def _renewing_credentials(cert: str, key: str) -> grpc.ServerCredentials:
+    """While the files are missing or no pair, as amid a renewal, gRPC keeps the last good one."""
+    pair = read_pem(key), read_pem(cert)
+
+    def if_changed() -> grpc.ServerCertificateConfiguration | None:
+        nonlocal pair
+        earlier = pair
+        with suppress(StartupError):
+            pair = read_pem(key), read_pem(cert)
+        return None if pair == earlier else grpc.ssl_server_certificate_configuration([pair])
+
+    first = grpc.ssl_server_certificate_configuration([pair])
+    # The stubs leave out None, which gRPC takes for "no change".
+    return grpc.dynamic_ssl_server_credentials(first, if_changed)  # type: ignore[arg-type]
 
 
 def read_pem(path: str) -> bytes:

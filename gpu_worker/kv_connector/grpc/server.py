@@ -86,7 +86,10 @@ class PeerServer(grpc.GenericRpcHandler):
             self._threads, [self], options=[*options.items()], maximum_concurrent_rpcs=MAX_CALLS
         )
         tls = service.internal_tls_cert, service.internal_tls_key
-        self.port = rpc.listen(self._server, service.host, port, *tls, flag="--kv-port")
+        # A worker is too slow to restart for a certificate, and no request would show its expiry.
+        self.port = rpc.listen(
+            self._server, service.host, port, *tls, flag="--kv-port", renews=True
+        )
         self._server.start()
 
     def service(self, call: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":

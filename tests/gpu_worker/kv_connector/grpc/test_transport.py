@@ -1,5 +1,6 @@
 """Both ends over real sockets, in one process. test_processes.py kills and freezes them."""
 
+import shutil
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import pytest
 from gpu_worker.kv_connector.entries import Key
 from gpu_worker.kv_connector.grpc import frames, server, wire
 from gpu_worker.kv_connector.transport import PeerFailed
+from octavo_core.errors import StartupError
 from octavo_core.pb import kv_peer_pb2 as pb
 from octavo_core.protocol.kv_transfer import STATE
 from octavo_core.runtime import rpc
@@ -109,6 +111,28 @@ def test_both_ends_need_tls_from_the_same_authority(transport, tls):
     assert_refused(transport(**ours, internal_token="other"), secure, "--internal-token")
     assert (holder.entries_read, holder.waits) == (0, [])
     assert pull(transport(internal_tls_ca=ours["internal_tls_ca"]), secure) == [0, 1, 2]
+
+
+def test_a_certificate_is_renewed_while_workers_run(transport, tls, tmp_path):
+    old, new = tls
+    flags = {name: shutil.copy(file, tmp_path / name) for name, file in old.items()}
+    flags = {name: str(file) for name, file in flags.items()}
+    peer, connected = transport(**flags).serve(FakeHolder(SMALL)), transport(**flags)
+    assert pull(connected, peer) == [0, 1, 2]
+    cert = tmp_path / "internal_tls_cert"
+    for halfway in cert.unlink, cert.touch, lambda: shutil.copy(new["internal_tls_cert"], cert):
+        halfway()
+        assert pull(transport(**old), peer) == [0, 1, 2]
+    for name, file in new.items():
+        shutil.copy(file, flags[name])
+    assert pull(transport(**flags), peer) == pull(connected, peer) == [0, 1, 2]
+    assert_refused(transport(**old), peer, "differs in TLS")
+
+
+def test_a_certificate_with_the_wrong_key_is_refused_at_start(transport, tls):
+    flags = tls[0] | {"internal_tls_key": tls[1]["internal_tls_key"]}
+    with pytest.raises(StartupError, match="a PEM pair"):
+        transport(port={"kv_serve": "on"}, **flags).serve(FakeHolder(SMALL))
 
 
 @pytest.mark.parametrize(
