@@ -33,6 +33,12 @@ def is_open(settings: PeerSettings) -> bool:
     return not settings.service.internal_token and not _is_loopback(settings.service.host)
 
 
+def needs_proxy(settings: PeerSettings) -> bool:
+    """Whether it gives out an address at which it cannot be listening."""
+    advertised = settings.port.kv_advertise_host
+    return bool(advertised and not _is_loopback(advertised) and _is_loopback(settings.service.host))
+
+
 def advertised_host(settings: PeerSettings) -> str:
     """Raises if it would be of no use to the fleet."""
     host = settings.service.host
@@ -47,7 +53,7 @@ def advertised_host(settings: PeerSettings) -> str:
             raise StartupError("Found no address of this machine; give --kv-advertise-host.")
         return best
     if _is_loopback(host) and settings.toward and settings.port.kv_serve == "auto":
-        # A worker on another machine would dial a port of its own, and show it the token.
+        # A worker on another machine would dial a port of its own.
         routes = _routes(settings.toward)
         if not any(own == far or _is_loopback(far) for own, far in routes):
             raise StartupError(

@@ -50,6 +50,12 @@ class GrpcTransport:
         logger.info("Serving KV to other workers at %s", found_at)
         if address.is_open(settings):
             logger.warning("Without --internal-token, whoever reaches %s can read KV", found_at)
+        if address.needs_proxy(settings):
+            logger.warning(
+                "KV is served only at %s. Unless a proxy leads there from %s, widen --host",
+                settings.service.host,
+                found_at,
+            )
         return found_at
 
     def ask(self, peer: str, names: Sequence[bytes], waits: bool) -> Tiers:

@@ -76,6 +76,14 @@ def test_the_address_given_out_is_one_that_the_fleet_can_reach(
             address.advertised_host(settings_of(**service))
 
 
+@pytest.mark.parametrize(("advertised", "warns"), [("192.0.2.1", True), ("localhost", False)])
+def test_advertising_what_a_loopback_host_does_not_listen_at_is_warned_of(
+    transport, caplog, advertised, warns
+):
+    assert transport(port={"kv_advertise_host": advertised}).serve(HOLDER).startswith(advertised)
+    assert ("widen --host" in caplog.text) == warns
+
+
 def test_a_route_is_found_without_a_connection():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         assert list(address._routes((f"127.0.0.1:{listener.getsockname()[1]}",))) == [LOCAL]
