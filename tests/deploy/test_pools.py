@@ -99,6 +99,13 @@ def test_a_pod_requests_its_share_of_the_tiers(found):
     } == {"": (48, 220), "prefill": (16.5, 20), "wide": (32, 20), "quiet": (48, 20)}
 
 
+@pytest.mark.parametrize(("device", "memory"), [("cuda", "20480Mi"), ("cpu", "17408Mi")])
+def test_a_pod_with_only_a_disk_tier_requests_a_buffer_for_each_rank(device, memory):
+    worker = {"device": device, "tensorParallelSize": 4, "nodes": 2, "kv": {"diskGiB": 1}}
+    pod = workloads(render(worker=worker))[""]["spec"]["template"]
+    assert container(pod)["resources"]["requests"]["memory"] == memory
+
+
 def test_the_disk_tier_is_on_the_volume_that_the_values_choose(objects, found):
     [claim] = of_kind(objects, "PersistentVolumeClaim")
     assert {
@@ -154,6 +161,7 @@ def pool(**values):
         (pool(**TIERS, resources={"limits": {"memory": "32Gi"}}), "must be above the 32768Mi"),
         (pool(kv={"diskVolume": {"emptyDir": {}}, "diskClaim": {"size": "1Gi"}}), "only one of"),
         (pool(kv={"diskGiB": 8, "diskClaim": {"size": "4Gi"}}), "must hold"),
+        (pool(replicas=3, kv={"diskGiB": 8, "diskClaim": {"size": "16Gi"}}), r"replica \(3\)"),
     ],
 )
 def test_a_mistake_in_a_pool_is_refused_by_name(values, complaint):

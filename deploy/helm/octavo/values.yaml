@@ -175,7 +175,7 @@ worker:
     diskClaim: # or a claim that the chart makes, which all of a pool's pods share
       size: "" # at least diskGiB for each replica, with those of an upgrade's surge
       storageClassName: ""
-      accessMode: ReadWriteMany
+      accessMode: ReadWriteMany # ReadWriteOnce only if all pods, old and new, are on one node
   sharedMemory: 2Gi
   startupSeconds: 1800 # to download and load the model
   drainSeconds: 30

@@ -114,8 +114,9 @@
 {{- fail (printf "Set only one of %[1]s.kv.diskVolume and %[1]s.kv.diskClaim.size." $path) }}
 {{- end }}
 {{- if and (.kv).diskGiB (.kv.diskClaim).size }}
-{{- if lt (include "octavo.amount" .kv.diskClaim.size | float64) (mulf .kv.diskGiB 1073741824) }}
-{{- fail (printf "%s.kv.diskClaim.size, %s, must hold kv.diskGiB, %v, for each replica." $path .kv.diskClaim.size .kv.diskGiB) }}
+{{- $replicas := include "octavo.replicasAsked" $context | atoi | max 1 }}
+{{- if lt (include "octavo.amount" .kv.diskClaim.size | float64) (mulf .kv.diskGiB $replicas 1073741824) }}
+{{- fail (printf "%s.kv.diskClaim.size, %s, must hold kv.diskGiB, %v, for each replica (%d)." $path .kv.diskClaim.size .kv.diskGiB $replicas) }}
 {{- end }}
 {{- end }}
 {{- $limits := (.resources).limits | default dict }}

@@ -47,6 +47,11 @@
 {{- $_ := set $needs "memory" (divf (mulf . 1024) $.own.nodes) }}
 {{- end }}
 {{- with (.own.kv).diskGiB }}
+{{- if not $needs.memory }}
+{{- /* Each rank then buffers its writes: 512 MiB, or two steps' KV, which on a GPU goes by the model. */}}
+{{- $ranks := div (include "octavo.worker.ranks" $.own | int) $.own.nodes }}
+{{- $_ := set $needs "memory" (mulf $ranks (ternary 2048 512 (eq $.own.device "cuda"))) }}
+{{- end }}
 {{- if hasKey (include "octavo.kvVolume" $ | fromJson) "emptyDir" }}
 {{- $_ := set $needs "ephemeral-storage" (divf (mulf . 1024) $.own.nodes) }}
 {{- end }}
