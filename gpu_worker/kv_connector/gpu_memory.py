@@ -38,6 +38,26 @@ class _Staged(NamedTuple):
     copy: PendingCopy
 
 
+class _SharedEvent(Event):
+    """One that any thread may look at, and then be the last to hold.
+
+    Having destroyed an event, PyTorch sets the thread's device again. In a thread that has chosen
+    none, that opens a context on the first GPU, whose memory is another rank's.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._device = device
+
+    def reached(self) -> bool:
+        make_current(self._device)
+        return super().reached()
+
+    def wait(self) -> None:
+        make_current(self._device)
+        super().wait()
+
+
 def bounce_bytes(block_bytes: int) -> int:
     """The host memory of all bounce buffers, which PyTorch rounds up to a power of two."""
     return BOUNCE_BUFFERS * max(BOUNCE_BYTES, 1 << (block_bytes - 1).bit_length())
@@ -74,7 +94,7 @@ class GpuMemory:
         return buffer
 
     def mark(self) -> Mark:
-        return Event(self._device)
+        return _SharedEvent(self._device)
 
     def room_to_evict(self) -> int:
         return len(self._ring) - (self._staged - self._sent)

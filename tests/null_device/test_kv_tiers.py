@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from unittest.mock import Mock
@@ -80,6 +81,19 @@ def test_many_threads_pin_no_more_than_was_counted_at_start_up(memory, monkeypat
     with forbidding(NEVER_AFTER_START_UP, "copies"), ThreadPoolExecutor(len(buffers)) as threads:
         list(threads.map(lambda into: memory.read(range(3), list(into)), buffers))
     assert not buffers.any()
+
+
+@pytest.mark.parametrize("call", ["reached", "wait"])
+def test_a_thread_that_may_drop_a_mark_is_first_given_its_gpu(memory, monkeypatch, call):
+    marks, seen = [memory.mark()], []
+    weakref.finalize(marks[0], lambda: seen.append(("dropped", threading.get_ident())))
+    monkeypatch.setattr(
+        torch.cuda, "set_device", lambda at: seen.append((at, threading.get_ident()))
+    )
+    peer = threading.Thread(target=lambda: getattr(marks.pop(), call)())
+    peer.start()
+    peer.join()
+    assert seen == [(torch.device("cuda:0"), peer.ident), ("dropped", peer.ident)]
 
 
 def test_closing_frees_the_device_though_the_connector_is_still_held():
