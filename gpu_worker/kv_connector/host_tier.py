@@ -87,6 +87,7 @@ class HostTier:
                 reserved.append((entry, kept))
                 changes.append((entry.key, entry.depth))
             self._touch(keys)
+            self._wake_spiller()
         self._changed(changes)
         return reserved
 
@@ -99,6 +100,7 @@ class HostTier:
     def remove(self, entries: Iterable[HostEntry]) -> None:
         with self._lock:
             gone = [self._remove(each) for each in entries if self.has(each)]
+            self._wake_spiller()  # it may have been waiting for one of them to be filled
         self._changed(gone)
 
     def forget(self, keys: Iterable[Key]) -> None:

@@ -411,6 +411,25 @@ def test_a_disk_alone_is_written_through_a_buffer_and_forgets_what_is_spoiled(ma
     assert rank.load(a) == [DISK] * 3 + [NONE]
 
 
+def test_a_head_is_spilled_though_its_tail_found_no_room_to_stage(make_rank, tmp_path):
+    rank, a = make_rank(memory=SlowLink, disk=(tmp_path, 64)), chain("a", range(5))
+    eventually(lambda: rank.connector.store.host._lock._waiters)
+    rank.pass_through(a)
+    rank.memory.send()
+    eventually(lambda: on_disk(rank, a) == [True] * 3 + [False] * 2)
+
+
+def test_a_prefix_that_is_evicted_again_has_the_older_one_spilled(make_rank, tmp_path):
+    rank = make_rank(host_blocks=8, disk=(tmp_path, 64))
+    a, b = chain("a", range(4)), chain("b", range(4, 8))
+    rank.pass_through(a)
+    rank.step(compute=a)  # host memory keeps its copy, so the next eviction copies nothing
+    rank.pass_through(b)
+    eventually(lambda: rank.connector.store.host._lock._waiters)
+    rank.step(evict=a[::-1])
+    eventually(lambda: all(on_disk(rank, b)))
+
+
 def test_what_is_spoiled_while_it_is_being_spilled_does_not_stay_on_disk(make_rank, tmp_path):
     rank, a = make_rank(disk=(tmp_path, 64)), chain("a", range(2))
     disk = rank.connector.store.disk
