@@ -92,10 +92,9 @@ class RankConnector:
         for changes in plan.kv_changes:
             if changes.attention_rank == self._attention_rank and len(changes.cached):
                 with self._or_forget_pool():
-                    entries = list(self._shape.unpack(changes.cached))
-                    self._directory.add(entries)
+                    self._directory.add(changes.cached)
                     if self._host:
-                        self._host.demote(entry.key for entry in entries)
+                        self._host.demote(each.key for each in self._shape.unpack(changes.cached))
 
     def _apply(self, changes: KVChanges) -> None:
         parts = self.store, self._memory, self._transport, self._shard

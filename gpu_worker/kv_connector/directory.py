@@ -9,24 +9,26 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from gpu_worker.kv_connector.entries import Bytes, Entry, Key, Shape
 from gpu_worker.kv_connector.memory import BlockMemory, Mark
+from octavo_core.protocol.kv_transfer import KVEntries
 from octavo_core.protocol.plan import Plan
 
-
-class _Listed(NamedTuple):
-    entry: Entry
-    batch: int  # the entries that one plan caches; they count from 1
+# Only plain, flat tuples, which the garbage collector stops tracking. Walking other objects, a few
+# for each block of a large pool, would hold up a step for a tenth of a second.
+_Key = tuple[int, bytes]  # equal to its `Key`
+_Listed = tuple[int, ...]
+# A batch is the entries that one plan caches; they count from 1. The block ids come last.
+_BATCH, _DEPTH, _BLOCKS = range(3)
 
 
 class Directory:
     def __init__(self, shape: Shape, memory: BlockMemory) -> None:
         self._shape = shape
         self._memory = memory
-        self._by_key: dict[Key, _Listed] = {}
-        self._by_block: dict[int, Key] = {}  # a snapshot's first block stands for it
+        self._by_key: dict[_Key, _Listed] = {}
+        self._by_block: dict[int, _Key] = {}  # a snapshot's first block stands for it
         self._added = threading.Condition()  # guards the next three
         self._batches = self._written = 0
         self._unwritten: deque[Mark] = deque()  # of the batches after `_written`
@@ -51,18 +53,19 @@ class Directory:
         for entry in entries:
             self._block_users[entry.block_ids[0]] = self._admissions
 
-    def add(self, entries: Iterable[Entry]) -> None:
+    def add(self, entries: KVEntries) -> None:
         """Once the plan that writes them has been launched."""
-        mark = self._memory.mark()
+        mark, by_key, by_block = self._memory.mark(), self._by_key, self._by_block
         with self._added:
             self._batches += 1
             self._unwritten.append(mark)
-            for entry in entries:
-                self.remove(entry.block_ids[:1])
-                if earlier := self._by_key.get(entry.key):
-                    del self._by_block[earlier.entry.block_ids[0]]
-                self._by_key[entry.key] = _Listed(entry, self._batches)
-                self._by_block[entry.block_ids[0]] = entry.key
+            for key, depth, block_ids in self._shape.rows(entries):
+                if replaced := by_block.pop(block_ids[0], None):
+                    del by_key[replaced]
+                if earlier := by_key.get(key):
+                    del by_block[earlier[_BLOCKS]]
+                by_key[key] = self._batches, depth, *block_ids
+                by_block[block_ids[0]] = key
             self._settle()
             self._added.notify_all()
 
@@ -81,7 +84,8 @@ class Directory:
         Whoever uses a block also uses those before it, so no head has an older user than its tail.
         """
         users = self._block_users
-        entries = [each.entry for each in self._by_key.values()]
+        listed = self._by_key.items()
+        entries = [Entry(Key(*key), each[_DEPTH], list(each[_BLOCKS:])) for key, each in listed]
         return sorted(entries, key=lambda each: (users.get(each.block_ids[0], 0), -each.depth))
 
     # ---- From any thread ----
@@ -89,7 +93,8 @@ class Directory:
     def has(self, keys: Iterable[Key]) -> list[bool]:
         with self._added:
             written = self._settle()
-        return [each is not None and each.batch <= written for each in map(self._by_key.get, keys)]
+        found = map(self._by_key.get, keys)
+        return [each is not None and each[_BATCH] <= written for each in found]
 
     def await_any(self, keys: Sequence[Key], seconds: float) -> None:
         """Until one of these can be read, or the time is up."""
@@ -104,16 +109,17 @@ class Directory:
         found = list(map(self._by_key.get, keys))
         with self._added:
             written = self._settle()
-        found = [each if each and each.batch <= written else None for each in found]
+        found = [each if each and each[_BATCH] <= written else None for each in found]
         block_ids: list[int] = []
         buffers: list[Bytes] = []
         for listed, buffer in zip(found, into, strict=True):
             if listed:
-                block_ids += listed.entry.block_ids
+                block_ids += listed[_BLOCKS:]
                 buffers += self._shape.split(buffer)
         if block_ids:
             self._memory.read(block_ids, buffers)
-        return [each is not None and self._by_key.get(each.entry.key) is each for each in found]
+        still = map(self._by_key.get, keys)
+        return [each is not None and each is now for each, now in zip(found, still, strict=True)]
 
     def _settle(self) -> int:
         while self._unwritten and self._unwritten[0].reached():

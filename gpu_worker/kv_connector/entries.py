@@ -49,11 +49,15 @@ class Shape(NamedTuple):
         return list(buffer.reshape(-1, self.block_bytes))
 
     def unpack(self, entries: KVEntries) -> Iterator[Entry]:
+        return (Entry(Key(*key), depth, block_ids) for key, depth, block_ids in self.rows(entries))
+
+    def rows(self, entries: KVEntries) -> Iterator[tuple[tuple[int, bytes], int, list[int]]]:
+        """As `unpack`, in plain tuples."""
         block_ids, end = entries.block_ids.tolist(), 0
         columns = entries.groups.tolist(), entries.names, entries.depths.tolist()
         for group, name, depth in zip(*columns, strict=True):
             start, end = end, end + self.blocks_of(group)
-            yield Entry(Key(group, name), depth, block_ids[start:end])
+            yield (group, name), depth, block_ids[start:end]
 
 
 def pack(entries: Sequence[Entry]) -> KVEntries:

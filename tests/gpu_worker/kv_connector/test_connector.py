@@ -1,5 +1,6 @@
 """One rank's connector under scripted plans. Every block that arrives is checked by its marker."""
 
+import gc
 import random
 import threading
 import time
@@ -93,6 +94,17 @@ def test_a_block_that_is_reused_while_it_is_read_is_not_given_out(make_rank, hos
 
     rank.memory.read = overtaken
     assert read(rank, old) == [bool(host_blocks)]
+
+
+def test_a_full_pool_leaves_the_garbage_collector_nothing_to_walk(make_rank):
+    def tracked():
+        gc.collect()
+        return len(gc.get_objects())
+
+    rank, before = make_rank(blocks=2000), tracked()
+    rank.step(compute=chain("a", range(2000)))
+    assert tracked() - before < 200
+    assert all(read(rank, chain("a", range(2000))))
 
 
 def test_the_inventory_begins_with_the_tail_of_what_was_used_least_recently(make_rank):
