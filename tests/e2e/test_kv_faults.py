@@ -109,7 +109,7 @@ async def test_blocks_that_were_damaged_on_disk(fleet):
         again = await fleet.ask(PROMPT)
         assert again.bits == first.bits
         assert 0 < again.receipt.restored_tokens < 0.6 * len(PROMPT)
-        await until(lambda: metric(fleet.scheduler, "kv_damaged_blocks_total") == 1)
+        await until(lambda: metric(fleet.scheduler, "kv_disk_damaged_blocks_total") == 1)
         await fleet.nothing_is_held()
 
 
