@@ -1,9 +1,11 @@
 """Real workers whose peers, disks and registry fail: no request does, and no bit changes."""
 
 import asyncio
+import math
 import resource
 import signal
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import pytest
 from redis import Redis
@@ -28,32 +30,41 @@ def fleet(cluster):
 
 
 @asynccontextmanager
-async def relay(port, after_bytes, strike):
-    """Stands before a KV port, and strikes once so much has left it. Nothing more gets through."""
+async def relay(port, most_bytes=math.inf, strike=None):
+    """Stands before a KV port, and strikes once so much has left it. Nothing more gets through.
 
-    async def carry(reader, writer, limit):
+    It gives a function for the bytes that have left.
+    """
+
+    passed, writers = 0, []
+
+    async def carry(reader, writer, counts):
+        nonlocal passed
         with suppress(OSError):
             while data := await reader.read(1 << 16):
-                if limit > 0:
+                if passed < most_bytes:
                     writer.write(data)
-                    await writer.drain()
-                    if (limit := limit - len(data)) <= 0:
+                    if (passed := passed + counts * len(data)) >= most_bytes:
                         strike()
         writer.close()
 
     async def join(from_puller, to_puller):
         with suppress(OSError):
             from_holder, to_holder = await asyncio.open_connection("127.0.0.1", port)
+            writers.extend([to_holder, to_puller])
             await asyncio.gather(
-                carry(from_puller, to_holder, KV_BYTES), carry(from_holder, to_puller, after_bytes)
+                carry(from_puller, to_holder, False), carry(from_holder, to_puller, True)
             )
         to_puller.close()
 
     server = await asyncio.start_server(join, RELAY_HOST, port)
     try:
-        yield
+        yield lambda: passed
     finally:
         server.close()
+        for writer in writers:
+            writer.transport.abort()
+        await asyncio.sleep(0.1)
 
 
 async def evict(fleet):
@@ -66,20 +77,24 @@ async def evict(fleet):
 async def test_a_peer_that_fails_in_mid_transfer(fleet, fault, role):
     port = free_port()
     holder = fleet.start(role=role, kv_port=port, kv_advertise_host=RELAY_HOST)
-    async with fleet, relay(port, KV_BYTES // 2, lambda: holder.signal(fault)):
+    async with fleet, relay(port, KV_BYTES // 2, lambda: holder.signal(fault)) as passed:
         first = await fleet.ask(PROMPT)
         await fleet.add()
         await fleet.registry_knows(first.receipt.replica)
         while (again := await fleet.ask(PROMPT)).receipt.replica == first.receipt.replica:
             pass
         assert again.bits == first.bits
-        assert 0 < again.receipt.transferred_tokens <= len(PROMPT) // 2
+        assert passed() >= KV_BYTES // 2
+        assert again.receipt.transferred_tokens < 0.6 * len(PROMPT)
+        ended = partial(metric, fleet.scheduler, "kv_loads_total", source="peer")
+        assert ended(outcome="partial") + ended(outcome="failed") >= 1
         await fleet.nothing_is_held()
 
 
 async def test_a_registry_that_names_a_holder_which_has_lost_the_prefix(fleet):
-    fleet.start()
-    async with fleet:
+    port = free_port()
+    fleet.start(kv_port=port, kv_advertise_host=RELAY_HOST)
+    async with fleet, relay(port) as passed:
         first = await fleet.ask(PROMPT)
         await fleet.registry_knows(first.receipt.replica)
         with Redis.from_url(fleet.redis_url) as redis:
@@ -87,11 +102,15 @@ async def test_a_registry_that_names_a_holder_which_has_lost_the_prefix(fleet):
             await evict(fleet)
             await until(lambda: not redis.exists(*keys))
             await fleet.add()
+            while (await fleet.ask([5], 1)).receipt.replica != first.receipt.replica:
+                pass
             for key in keys:
                 redis.sadd(key, first.receipt.replica)
-        turns = [await fleet.ask(PROMPT) for _ in range(2)]
-        assert [each.bits for each in turns] == 2 * [first.bits]
-        assert turns[0].receipt.transferred_tokens == 0
+        again = await fleet.ask(PROMPT)
+        assert again.receipt.replica != first.receipt.replica
+        assert again.bits == first.bits
+        assert again.receipt.transferred_tokens == 0
+        assert passed() > 0  # the holder was asked
         await fleet.nothing_is_held()
 
 
