@@ -41,7 +41,7 @@ class KVFleet:
         self.router = cluster.router(self.scheduler, redis_url=self.redis_url, **routing)
 
     async def __aenter__(self):
-        self.client = await connect(self.router, len(self.workers), model=self._served_as)
+        self.client = await connect(self.router, self._listed(), model=self._served_as)
         return self
 
     async def __aexit__(self, *_):
@@ -70,8 +70,11 @@ class KVFleet:
         return next(worker for worker in self.workers if f" as {replica}" in worker.log)
 
     async def settle(self):
-        names = 2 if self._served_as else 1  # an adapter is listed beside its model
-        await expect_replicas(self.client, names * len(self.workers))
+        await expect_replicas(self.client, self._listed())
+
+    def _listed(self):
+        """An adapter is listed beside its model."""
+        return len(self.workers) * (2 if self._served_as else 1)
 
     async def ask(self, prompt, tokens=8, after_first=None, **options):
         bits = []

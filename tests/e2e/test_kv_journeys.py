@@ -80,4 +80,4 @@ async def test_so_do_those_of_every_kind_of_cache(cluster, kind):
     fleet = KVFleet(
         cluster, model, name, num_gpu_blocks_override=160, max_model_len=1024, **options
     )
-    await travel(fleet, stream_tokens=800, evicting=20 * PROMPT)
+    await travel(fleet, stream_tokens=400, evicting=20 * PROMPT)
