@@ -3,14 +3,15 @@
 Most waiting requests simply take the next free row in their key's turn. Three kinds may preempt:
 
 - A key that had nothing waiting gets its share of the rows and the KV at once, from the keys that
-  hold more than theirs. Those then have a backlog, so they cannot take it back.
+  hold more than theirs, in running or staged requests. Those then have a backlog, so they cannot
+  take it back.
 - The key whose turn it is preempts once it is behind by more than the two requests take to
   start. So the longer they are, and the more there is to recompute, the longer the turns.
 - A request preempts one of its own key that the policy ranks lower.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -148,13 +149,27 @@ class Preemptor:
             if not self._is_ready(state):
                 continue
             is_due = self._is_within_share(key, state)
-            if not is_due or not self._preempt_for(state, lambda: self._over_share(key)):
+            if not is_due or not self._take_share(key, state):
                 # The key whose turn it is tries again, if the one in its way is only spared.
-                if not (is_due and key is first and self._excess(key).max() > 1):
+                is_spared = is_due and key is first and self._excess(key).max() > 1
+                if not (is_spared or (is_due and self._loader.is_giving_way)):
                     self._queue.newcomers.pop(key, None)
                 return
             self._add(state)
             first.overtaken += overtakes
+
+    def _take_share(self, key: Key, state: RequestState) -> bool:
+        """Returns whether the request fits. A load's blocks come only once it has ended."""
+        if self._preempt_for(state, lambda: self._over_share(key)):
+            return True
+        lacking = state.num_tokens if self._has_row() and not self._loader.returns_blocks() else 0
+        while lacking > 0 and (staged := self._staged_over_share(key)):
+            self._loader.release(staged)
+            self._queue.newcomers.pop(self._queue.key_of(staged), None)
+            if self._fits(state):
+                return True
+            lacking -= staged.num_tokens
+        return False
 
     def _pick_turn(self, key: Key) -> None:
         if self._picks_of(key) or not self._has_budget(key):
@@ -192,13 +207,28 @@ class Preemptor:
         most_rows = max(fraction * self._spec.max_num_seqs, 0 if key.in_debt else 1)
         if len(key.running) + len(picks) + 1 > most_rows or not self._has_budget(key):
             return False
-        tokens = self._held().item(key.slot) + sum(
-            self._queue.holdings.added_by(
-                key.slot, each.num_tokens, self._kv_cache.reusable_hashes(each)
-            )
-            for each in (*picks, state)
-        )
+        staged = [each for each in self._loader.staged if each.request.tenant == key.tenant]
+        tokens = self._held_with(dict.fromkeys([*staged, *picks, state])).item(key.slot)
         return tokens <= fraction * self._pool_tokens or bool(self._place(state, needs_row=False))
+
+    def _held_with(self, waiting: Iterable[RequestState]) -> ByKey:
+        held = self._held()
+        for state in waiting:
+            slot, hashes = self._queue.key_of(state).slot, self._kv_cache.reusable_hashes(state)
+            held[slot] += self._queue.holdings.added_by(slot, state.num_tokens, hashes)
+        return held
+
+    def _staged_over_share(self, key: Key) -> RequestState | None:
+        """The latest of the other key that is furthest over its share of the KV."""
+        if not (staged := self._loader.staged):
+            return None
+        excess = self._held_with(staged) / np.maximum(
+            self._shares.fractions() * self._pool_tokens, 1
+        )
+        excess[key.slot] = 0
+        others = {each: excess.item(self._queue.key_of(each).slot) for each in reversed(staged)}
+        latest = max(others, key=others.__getitem__)
+        return latest if others[latest] > 1 else None
 
     def _excess(self, key: Key) -> ByKey:
         """Above 1 for the other keys that hold more than their shares of whatever has run out."""

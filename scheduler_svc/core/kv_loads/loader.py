@@ -5,8 +5,8 @@ or a few places earlier if that leaves room for those before it. It takes no row
 overtake the request while it lasts. From then on the request is *staged*: see `Staging`.
 
 Staged blocks give way to whoever would have had them without the load: an earlier request of the
-same key, or an output that did not overtake it. What has arrived stays cached, and the request
-tries again in its turn.
+same key, an output that did not overtake it, or a key that claims its share. What has arrived stays
+cached, and the request tries again in its turn.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -253,9 +253,18 @@ class KVLoader:
         """Whether a request that is staged there waits only to be admitted."""
         return not all(map(self.must_wait, self._staged_on(attention_rank)))
 
-    def returns_blocks(self, attention_rank: int) -> bool:
+    def returns_blocks(self, attention_rank: int | None = None) -> bool:
         """Whether a cancelled load is about to."""
         return self._transfers.returns_blocks(attention_rank)
+
+    @property
+    def is_giving_way(self) -> bool:
+        return self.released or self.returns_blocks()
+
+    @property
+    def staged(self) -> list[RequestState]:
+        """The oldest first."""
+        return list(self._staged)
 
     def loaded(self) -> list[RequestState]:
         """The staged requests that wait only to be admitted, but for one that lacks blocks."""

@@ -483,6 +483,44 @@ def test_many_loads_from_a_frozen_peer_hold_up_no_load_from_the_tiers():
     assert_all_right(rig)
 
 
+def fill_pool_with_pulls(tenants, **limits):
+    """Four loads take all the blocks, and as many wait for them."""
+    prompts = [prompt(seed, 13) for seed in range(8)]
+    rig = TieredRig(peer=computed(TieredRig(), *prompts), tiers=False, num_blocks=16, **limits)
+    for each, tenant in zip(prompts, tenants, strict=False):
+        rig.submit(each, handover="prefix", tenant=tenant)
+        start_loads(rig)
+    assert len(rig.loads) == 4 and not rig.planner.load().free_blocks
+    return rig
+
+
+def end_cancelled(rig):
+    rig.run()
+    for pending in (cancelled := [each for each in rig.loads if each.cancelled]):
+        rig.end_load(pending, arrives=lambda _: False, error="it was cancelled")
+    rig.run()
+    return [pending.load.id for pending in cancelled]
+
+
+@pytest.mark.parametrize(("tokens", "loads"), [(9, [3]), (25, [2, 3])])
+def test_key_gets_its_share_from_one_whose_loads_from_a_frozen_peer_fill_the_pool(tokens, loads):
+    rig = fill_pool_with_pulls("a" * 8)
+    request_id = rig.submit(prompt(99, tokens), 1, tenant="b")
+    assert end_cancelled(rig) == loads
+    assert request_id in rig.ends
+    assert_all_right(rig)
+
+
+def test_loads_give_way_only_above_their_keys_share_and_to_a_key_within_its_own():
+    rig = fill_pool_with_pulls("aaab")
+    request_id = rig.submit(prompt(98, 9), 1, tenant="c")
+    assert end_cancelled(rig) == [2] and request_id in rig.ends
+    rig = fill_pool_with_pulls("aaab")
+    rig.submit(prompt(99, 25), 1, tenant="b")
+    assert not end_cancelled(rig)
+    assert_all_right(rig)
+
+
 def test_request_does_not_wait_for_a_long_load_of_which_it_needs_little():
     rig = evicted(TieredRig(), prompt(0), other := prompt(0)[:4] + prompt(1, 29))
     rig.submit(prompt(0))
