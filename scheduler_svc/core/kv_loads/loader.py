@@ -47,9 +47,10 @@ class KVLoader:
         self.rates = self._prefetches.rates
         self.note_eviction = self._prefetches.tiers.note_eviction
         self._staged: dict[RequestState, Prefetch] = {}  # the oldest first
-        # For the next plan: staged requests with more to load, and keys whose queues have news.
+        # For the next plan: staged requests with more to load, and the slots of keys whose queues
+        # have news. A full pool puts those off for as long as it lasts, while keys come and go.
         self._due: dict[Prefetch, None] = {}
-        self._due_keys: dict[Key, None] = {}
+        self._due_keys: dict[int, None] = {}
         self._starved: RequestState | None = None  # nobody loads early while it lacks blocks
         # Of the latest attempt at a plan.
         self.held_back = False  # a request was passed over for its KV
@@ -144,7 +145,7 @@ class KVLoader:
                 self._unstage(state)
             self._prefetches.remove(state)
         if self._by_state:
-            self._due_keys[self._queue.key_of(state)] = None
+            self._due_keys[self._queue.key_of(state).slot] = None
 
     def _review(self, prefetch: Prefetch) -> None:
         if not self._prefetches.review(prefetch):
@@ -152,7 +153,7 @@ class KVLoader:
         if prefetch.owner:
             self._due[prefetch] = None
         else:
-            self._due_keys[self._queue.key_of(prefetch.states[0])] = None
+            self._due_keys[self._queue.key_of(prefetch.states[0]).slot] = None
 
     # ---- Starting loads ----
 
@@ -164,8 +165,8 @@ class KVLoader:
             if (owner := prefetch.owner) and not self._start(owner, prefetch):
                 self.release(owner)
         if self._due_keys and (self._starved is None or self._starved.parked):
-            keys, self._due_keys = self._due_keys, {}
-            for key in keys:
+            slots, self._due_keys = self._due_keys, {}
+            for key in filter(None, map(self._queue.by_slot.get, slots)):
                 self._look_ahead(key)
 
     def _look_ahead(self, key: Key) -> None:

@@ -121,9 +121,14 @@ class Prefetches:
         return ids + self.queries.ask_source(prefetch, depths)
 
     def _find_leader(self, prefetch: Prefetch, hit: int) -> None:
-        """Another request whose pull will bring over half of what this one lacks."""
-        best = (hit + len(prefetch.names)) // 2
+        """Another request whose pull will bring over half of what this one lacks.
+
+        Not a less urgent split, whose prompt may be far back in its source's queue.
+        """
+        best, priority = (hit + len(prefetch.names)) // 2, prefetch.states[0].request.priority
         for other in self._pulling:
+            if other.awaits_prefill and other.states[0].request.priority > priority:
+                continue
             depth = shared_depth(prefetch.names, other.names)
             is_a_start = depth == len(other.names) or not self._chooser.is_gapped
             if depth > best and is_a_start and other.is_pulling:

@@ -252,6 +252,15 @@ def test_request_waits_for_a_document_that_another_is_pulling_but_not_for_a_gree
     assert rig.cached(same) == [28]
 
 
+@pytest.mark.parametrize(("priority", "waits"), [(0, False), (5, True)])
+def test_urgent_request_does_not_wait_for_the_prefill_of_a_less_urgent_split(priority, waits):
+    rig = TieredRig({"scheduling_policy": "priority"}, peer=TieredRig(), tiers=False)
+    rig.submit(prompt(0), handover="split", priority=5)
+    request_id = rig.submit(prompt(0), priority=priority)
+    start_loads(rig)
+    assert (request_id not in rig.ends) == waits
+
+
 def test_source_with_no_address_is_ignored():
     rig = TieredRig(peer=TieredRig(), tiers=False)
     request = rig.request(prompt(0), handover="split")
@@ -426,6 +435,16 @@ def test_long_prompt_is_not_starved_by_a_stream_of_loads(tenant, monkeypatch):
                 rig.complete()
         assert turn < 12 or rig.cached(long)
     assert_all_right(rig)
+
+
+def test_pool_that_is_always_full_keeps_nothing_of_the_keys_that_have_left():
+    rig = TieredRig(num_blocks=16)
+    while len(rig.ends) < 40:
+        while len(rig.planner.queue) < 4:
+            rig.submit(prompt(number := len(rig.requests)), 2, tenant=str(number % 8))
+        rig.answer_all()
+        rig.step()
+    assert len(rig.planner.loader._due_keys) <= 8
 
 
 # ---- A frozen peer ----
