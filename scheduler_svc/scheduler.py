@@ -75,6 +75,7 @@ class Scheduler:
             replica.stalled_seconds = 0.0
             replica.planner.pacing.observe_round_trip(replica.answered() - held_seconds)
             replica.planner.complete(result)
+            replica.kv.note_result(result.number)
             self._advance(replica)
             replica.recorder.record(result, time.time())
 
@@ -296,15 +297,20 @@ class Scheduler:
             replica.stalled_seconds += seconds
         if replica.drain_seconds is not None:
             replica.drain_seconds -= seconds
+        has_news = replica.kv.tick(seconds)
         if replica.silent_seconds > self._service.heartbeat_timeout:
             self.detach(replica, End.LOST, "it has fallen silent (--heartbeat-timeout)")
         elif replica.stalled_seconds > self._service.step_timeout:
             self.detach(replica, End.LOST, "its step has not finished (--step-timeout)")
+        elif replica.kv.overdue_seconds > self._service.step_timeout:
+            self.detach(replica, End.LOST, "a load of KV has not ended (--step-timeout)")
         elif replica.drain_seconds is not None and replica.drain_seconds <= 0:
             if self._keeps_kv(replica) and replica.drain_seconds > -HANDOVER_SECONDS:
                 self._advance(replica)
             else:
                 self.detach(replica, End.MOVED, _TIME_IS_UP)
+        elif has_news:
+            self._advance(replica)
 
     def _specs(self) -> list[ReplicaSpec]:
         specs = [replica.planner.spec for replica in self.replicas.values()]

@@ -71,6 +71,7 @@ class ReplicaStream:
 
     def send(self, plan: Plan) -> None:
         self._sent_at.append(time.monotonic())
+        self.kv.note_plan(plan)
         self._plans.put_nowait(codec.encode_plan(plan))
 
     def answered(self) -> float:
