@@ -13,12 +13,7 @@ from octavo_core.pb import internal_pb2 as pb
 from octavo_core.pb import internal_pb2_grpc
 from octavo_core.protocol import codec
 from octavo_core.protocol.adapters import AdapterFault, AdapterReply
-from octavo_core.protocol.balance import (
-    ATTACHED_HEADER,
-    NAMES_BLOCKS_HEADER,
-    ROUTER_HEADER,
-    ReplicaCount,
-)
+from octavo_core.protocol.balance import ATTACHED_HEADER, ROUTER_HEADER, ReplicaCount
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.protocol.request import End
 from octavo_core.runtime import rpc
@@ -54,9 +49,7 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
         replica = self._scheduler.attach(spec, tokenizer, adapters)
         reader = asyncio.create_task(self._read_worker(replica, messages))
         try:
-            await context.send_initial_metadata(
-                [(ATTACHED_HEADER, "1"), (NAMES_BLOCKS_HEADER, "1")]
-            )
+            await context.send_initial_metadata([(ATTACHED_HEADER, "1")])
             async for plan in replica.messages():
                 await context.write(plan)
         except grpc.aio.BaseError:

@@ -15,7 +15,7 @@ from octavo_core.pb import internal_pb2 as pb
 from octavo_core.pb.internal_pb2_grpc import SchedulerStub
 from octavo_core.protocol import codec
 from octavo_core.protocol.adapters import ReplicaAdapters
-from octavo_core.protocol.balance import ATTACHED_HEADER, NAMES_BLOCKS_HEADER, ReplicaCount
+from octavo_core.protocol.balance import ATTACHED_HEADER, ReplicaCount
 from octavo_core.protocol.features import TOKENIZER_FEATURES
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.runtime import rpc
@@ -36,7 +36,6 @@ class Attachment:
         self.address = address
         self.spec = _announced_spec(engine)
         self.closed = False
-        self.names_blocks = False  # whether its plans say what they cache and overwrite
         self._bundle = engine.tokenizer_bundle
         self._metadata = rpc.token_metadata(service)
         self._timeout = service.heartbeat_timeout
@@ -113,9 +112,7 @@ class Attachment:
         report = codec.encode_adapters(adapters) if adapters else None
         self._outbox.put_nowait(pb.FromWorker(replica=replica, moving_from=source, adapters=report))
         self._senders = list(map(asyncio.create_task, (self._write(), self._send_heartbeats())))
-        headers = dict(await call.initial_metadata() or ())
-        self.names_blocks = NAMES_BLOCKS_HEADER in headers
-        if ATTACHED_HEADER not in headers:
+        if ATTACHED_HEADER not in dict(await call.initial_metadata() or ()):
             await call.read()  # raises the reason
             raise Refused("it ended the stream")
 

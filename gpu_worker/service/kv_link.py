@@ -52,8 +52,6 @@ class KVLink:
         """Report what the replica holds. No plan may be submitted until this has returned."""
         await self._end_steps()
         self._running = 0
-        if not attachment.names_blocks:
-            await self._forget_pool("its scheduler is too old to say which blocks it overwrites")
         try:
             async with asyncio.timeout(timeout):
                 await _in_thread(partial(self._connector.attach, partial(_send, attachment)))
@@ -81,11 +79,12 @@ class KVLink:
         """Those of the last scheduler. Afterwards the pool names only what is sound."""
         await asyncio.wrap_future(self._loop.abandon())
         if self._failed_rows:
-            await self._forget_pool("a request failed as its scheduler left, so some may hold NaN")
+            reason = "a request failed as its scheduler left, so some may hold NaN"
+            logger.warning("The replica forgets its cached blocks: %s", reason)
+            await self._forget_pool()
             self._failed_rows.clear()
 
-    async def _forget_pool(self, reason: str) -> None:
-        logger.warning("The replica forgets its cached blocks: %s", reason)
+    async def _forget_pool(self) -> None:
         ran = _running_future()
         self._loop.submit(_drop_all(self._spec), lambda _: ran.set_result(None))
         await asyncio.wrap_future(ran)

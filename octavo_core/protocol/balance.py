@@ -9,7 +9,6 @@ from octavo_core.pb import internal_pb2 as pb
 
 ROUTER_HEADER = "x-octavo-router"  # on Connect: tells one router process from the others
 ATTACHED_HEADER = "x-octavo-attached"  # in the answer to Attach, once the replica is accepted
-NAMES_BLOCKS_HEADER = "x-octavo-names-blocks"  # beside it: this scheduler's plans have `kv_changes`
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,6 @@ from octavo_core.protocol.hashing import HASH_BYTES, hash_blocks
 from octavo_core.protocol.kv_transfer import STATE, KVEntries, KVReport
 from octavo_core.protocol.request import End, Request, Sampling, Submission
 from octavo_core.runtime import rpc
-from scheduler_svc import servicer
 from tests.gpu_worker.service.test_scheduler_client import Fleet
 from tests.router.scripted import until
 from tests.support.fake_engine import FakeEngine, expected_output, fake_spec
@@ -38,9 +37,6 @@ class HeldEngine(FakeEngine):
         self.is_held = not self.may_run.is_set()
         self.may_run.wait()
         return super().launch(plan)
-
-    def named_blocks(self):
-        return len(self.kv_connector.store.directory.inventory())
 
 
 class Worker:
@@ -128,15 +124,6 @@ async def test_a_step_that_outlives_its_scheduler_is_kept_and_a_plan_that_never_
     assert worker.replica.planner.in_flight > 1
     await worker.restart_scheduler()
     assert await worker.cached_tokens(PROMPT) == 32
-
-
-async def test_a_scheduler_whose_plans_name_no_blocks_leaves_no_name_behind(worker, monkeypatch):
-    await worker.start(HeldEngine())
-    await worker.run(PROMPT)
-    monkeypatch.setattr(servicer, "NAMES_BLOCKS_HEADER", "x-other")
-    assert worker.engine.named_blocks()
-    await worker.restart_scheduler()
-    assert not worker.engine.named_blocks()
 
 
 def test_the_parts_of_an_inventory_add_up_to_it(monkeypatch):
