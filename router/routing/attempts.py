@@ -18,6 +18,11 @@ class Fault(NamedTuple):
     replica: Replica
     choice: int
     error: str
+    source: Replica | None = None  # from which it was told to pull the call's KV
+
+    def is_proven_by(self, finisher: Replica) -> bool:
+        """Whether the call's end there shows it. A source that has failed too may be the cause."""
+        return finisher is not self.replica and (self.source is None or self.source.is_sound)
 
 
 @dataclass(slots=True)

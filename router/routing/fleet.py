@@ -178,6 +178,11 @@ class Fleet:
     def client_of(self, replica: Replica) -> SchedulerClient:
         return self._clients[replica.scheduler]
 
+    def attached(self, replica_id: str) -> Replica | None:
+        """The replica of that id, even if it is leaving or has been taken out."""
+        found = (client.replicas.get(replica_id) for client in self._clients.values())
+        return next(filter(None, found), None)
+
     def is_attached(self, replica: Replica) -> bool:
         """Whether its scheduler would still run a request on it."""
         client = self._clients.get(replica.scheduler)

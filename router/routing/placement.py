@@ -202,7 +202,7 @@ class Placement:
             if choice.error:
                 self.close()
             elif self.history.faults or self.history.leg_fault:
-                self._prove_faults(choice)
+                self._prove_faults(attempt)
         elif update.end:
             del self._placed[update.request_id]
             self._take_back(attempt, update)
@@ -255,27 +255,34 @@ class Placement:
         elif end is End.NO_ADAPTER:
             self._finder.note_no_adapter(replica)
         elif end is End.FAULTED:
-            self._failure = update.error or "the request failed on its replica"
-            history.distrusted.add(replica.id)
-            if attempt.source:
-                history.distrusted.add(attempt.source.replica_id)
-            if replica.id not in history.faults:
-                history.faults[replica.id] = fault = Fault(replica, choice.index, self._failure)
-                self._routing.ejector.suspect(fault, self.request.label)
+            self._note_fault(attempt, update.error or "the request failed on its replica")
         history.crashes[choice.index] += end is End.LOST
         if end is End.LOST and history.crashes[choice.index] + history.leg_crashes > MAX_CRASHES:
             reason = f"{MAX_CRASHES + 1} replicas were lost while they ran this request"
             log.error("Giving up: %s, the last being %s.", reason, replica.id, extra=extra)
             self.fail(RequestFailed(f"{reason}, so it is not tried again."))
 
-    def _prove_faults(self, choice: OutputProcessor) -> None:
+    def _note_fault(self, attempt: Attempt, error: str) -> None:
+        history, replica, source = self.history, attempt.replica, None
+        self._failure = error
+        history.distrusted.add(replica.id)
+        if attempt.source:
+            history.distrusted.add(attempt.source.replica_id)
+            source = self._routing.fleet.attached(attempt.source.replica_id)
+        if replica.id not in history.faults:
+            history.faults[replica.id] = fault = Fault(replica, attempt.choice.index, error, source)
+            self._routing.ejector.suspect(fault, self.request.label)
+
+    def _prove_faults(self, finished: Attempt) -> None:
         """A choice has finished, so the replicas that failed it were at fault."""
-        for fault in self.history.faults.values():
-            if fault.choice == choice.index:
+        history = self.history
+        faults = [each for each in history.faults.values() if each.choice == finished.choice.index]
+        if history.leg_fault:
+            faults.append(history.leg_fault)
+            history.leg_fault = None
+        for fault in faults:
+            if fault.is_proven_by(finished.replica):
                 self._routing.ejector.prove(fault, self.request.tenant)
-        if leg_fault := self.history.leg_fault:
-            self.history.leg_fault = None
-            self._routing.ejector.prove(leg_fault, self.request.tenant)
 
     # ---- To a replica ----
 
@@ -357,9 +364,10 @@ class Placement:
 
     def _split(self, route: Route) -> tuple[Route, PrefillLeg | None]:
         """The route that is taken in the end, and the leg that it follows, if any."""
-        if (leg := self._leg) and leg.is_running and can_follow(route.replica, leg.replica):
-            return following(route, leg), leg
-        if leg:
+        if leg := self._leg:
+            is_trusted = leg.replica.id not in self.history.distrusted
+            if leg.is_running and is_trusted and can_follow(route.replica, leg.replica):
+                return following(route, leg), leg
             leg.end()
             if self._placed:  # they may still wait for its KV, and a call has one leg at a time
                 return route, None

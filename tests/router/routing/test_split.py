@@ -10,7 +10,7 @@ import pytest
 from octavo_core.errors import RequestFailed
 from octavo_core.protocol.kv_transfer import Handover, KVRates, KVSpec, Role
 from octavo_core.protocol.request import End, Sampling, Update
-from router.routing import prefill_leg, requeue
+from router.routing import ejection, prefill_leg, requeue
 from tests.router.routing.calls import start, tokens
 from tests.router.scripted import ScriptedScheduler, running_router, spec, until
 from tests.router.scripted_adapters import AdapterScheduler
@@ -203,6 +203,62 @@ async def test_prefill_replica_that_fails_legs_is_probed_and_taken_out():
         await until(lambda: router.replicas() == 1)
         await finish(scheduler, call, request)
         assert await whole(scheduler, long_call(router)) == "d"
+
+
+async def test_decoder_is_not_blamed_for_the_kv_of_a_leg_that_failed():
+    async with fleet("p", "d0", "d1") as (scheduler, router):
+        await report(scheduler, router, "d1", running=50)
+        for _ in range(ejection.PROVEN_FAULTS):  # both pass their probes
+            call = long_call(router)
+            leg, decoder, request = await split(scheduler)
+            scheduler.send(leg, end=End.FAILED, error="not finite")
+            scheduler.send(request, end=End.FAILED, error="not finite")
+            assert (decoder, await whole(scheduler, call)) == ("d0", "d1")
+        assert set(router.dispatcher.routing.fleet.ejected) == {"p"}
+
+
+async def test_decoder_that_fails_on_the_kv_of_a_sound_leg_is_taken_out():
+    async with fleet("p", "d0", "d1") as (scheduler, router):
+        await report(scheduler, router, "d1", running=50)
+        for _ in range(ejection.PROVEN_FAULTS):
+            call = long_call(router)
+            leg, decoder, request = await split(scheduler)
+            scheduler.send(request, end=End.FAILED, error="not finite")
+            # It may be that KV after all, so the next decoder does not follow the leg.
+            assert (decoder, await whole(scheduler, call)) == ("d0", "d1")
+            assert leg.id in scheduler.aborts
+        assert set(router.dispatcher.routing.fleet.ejected) == {"d0"}
+
+
+async def test_call_that_a_decoder_has_failed_is_not_split_again():
+    async with fleet("p0", "p1", "d0", "d1") as (scheduler, router):
+        call = long_call(router)
+        (_, [leg]), (_, [request]) = await scheduler.submission(), await scheduler.submission()
+        scheduler.send(leg, [99], end=End.LENGTH)
+        scheduler.send(request, end=End.FAILED, error="not finite")
+        assert (await whole(scheduler, call))[0] == "d"
+
+
+async def test_choice_starts_no_second_leg_while_another_waits_for_the_first():
+    async with fleet("p", "d0", "d1") as (scheduler, router):
+        call = long_call(router, n=2, temperature=1.0)
+        leg, _, waiting, shed = await split(scheduler)
+        scheduler.send(leg, [99], end=End.LENGTH)
+        scheduler.send(shed, end=End.REFUSED)
+        where, [again] = await scheduler.submission()
+        assert where[0] == "d"
+        await finish(scheduler, call, waiting, again)
+
+
+async def test_failed_leg_proves_nothing_if_its_replica_then_runs_the_call():
+    async with fleet("p", "d") as (scheduler, router):
+        for _ in range(ejection.PROVEN_FAULTS):
+            call = long_call(router)
+            leg, _, request = await split(scheduler)
+            scheduler.send(leg, end=End.FAILED, error="it broke")
+            scheduler.send(request, end=End.REFUSED)
+            assert await whole(scheduler, call) == "p"
+        assert not router.dispatcher.routing.fleet.ejected
 
 
 async def test_leg_that_hangs_is_given_up(monkeypatch):
