@@ -79,6 +79,7 @@ class PhaseLog:
     def __init__(self, arrived: float, now: float) -> None:
         self.phase: PhaseName = "route"
         self.prepare_seconds = now - arrived
+        self.has_started = False  # on any replica, a prefill replica included
         self.first_hit: CacheHit | None = None
         self.first_token_seconds: float | None = None  # since the arrival
         self.stopped_at: float | None = None
@@ -124,6 +125,7 @@ class PhaseLog:
 
     def split(self, cached_tokens: int) -> None:
         """A prefill replica has found so many tokens cached. The rest it computes for this call."""
+        self.has_started = True
         if self._cached_for_leg is None:
             self._cached_for_leg = cached_tokens
 
@@ -186,6 +188,7 @@ class PhaseLog:
     def _admit(self, found: CacheHit, now: float) -> None:
         # After a preemption it finds its own blocks, which saved the caller nothing. So the first
         # admission counts, unless a later replica has taken the KV over from another.
+        self.has_started = True
         if self.first_hit is None:
             self.first_hit = self._credited = found
         elif found.transferred and not self._attempt_ran:

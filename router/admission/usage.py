@@ -69,10 +69,10 @@ class UsageCounter:
     def _count_prompt(self, usage: CallUsage) -> None:
         name = usage.exchange.key.name
         # A replica says how much was cached as it starts.
-        started = next((each.log for each in usage.choices if each.log.first_hit), None)
-        if started is None and not usage.output_tokens:
+        admitted = next((each.log for each in usage.choices if each.log.first_hit), None)
+        if not (usage.output_tokens or any(each.log.has_started for each in usage.choices)):
             self._rates.spend(name, TOKENS, -usage.prompt_tokens)
             return
         self._metrics.prompt_tokens.labels(name).inc(usage.prompt_tokens)
-        cached = started.hit(usage.prompt_tokens).cached if started else 0
+        cached = admitted.hit(usage.prompt_tokens).cached if admitted else 0
         self._metrics.cached_tokens.labels(name).inc(cached)

@@ -261,6 +261,21 @@ async def test_failed_leg_proves_nothing_if_its_replica_then_runs_the_call():
         assert not router.dispatcher.routing.fleet.ejected
 
 
+@pytest.mark.parametrize("started", [False, True])
+async def test_cancelled_prompt_is_charged_once_its_leg_has_started(started):
+    async with fleet("p", "d") as (scheduler, router):
+        call = long_call(router, tenant="t")
+        leg, _, request = await split(scheduler)
+        if started:
+            scheduler.admit(leg)
+        scheduler.send(leg, end=End.MOVED)
+        await until(lambda: scheduler.prefills_ended == [request.id])
+        call.cancel()
+        await until(lambda: not router.dispatcher.open_requests)
+        read = router.dispatcher.metrics.registry.get_sample_value
+        assert (read("octavo:key_prompt_tokens_total", {"key": "t"}) or 0) == 1000 * started
+
+
 async def test_leg_that_hangs_is_given_up(monkeypatch):
     monkeypatch.setattr(prefill_leg, "OVERDUE_SECONDS", 0.02)
     async with fleet("p", "d") as (scheduler, router):
