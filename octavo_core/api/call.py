@@ -121,8 +121,7 @@ class Receipt:
     request_id: str = ""  # what `octavo explain` takes
     system_fingerprint: str = ""  # the identity of the model, with its adapter
     adapter: str = ""  # the name of the LoRA adapter, if there was one
-    # Prompt tokens whose KV was loaded. Both also count in `Usage.cached_tokens`, but for what a
-    # prefill replica computed for this request.
+    # Prompt tokens whose KV was loaded. Both also count in `Usage.cached_tokens`.
     restored_tokens: int = 0  # from the replica's host memory or disk
     transferred_tokens: int = 0  # from another replica
 

@@ -93,7 +93,6 @@ class PhaseLog:
         self._attempt_ran = False
         self._found = CacheHit()  # at the latest admission
         self._credited = CacheHit()  # what the caller is told
-        self._cached_for_leg: int | None = None
         self._clock: WaitClock | None = None
         self._reading: dict[str, float] = {}  # when it last joined a queue
 
@@ -123,12 +122,6 @@ class PhaseLog:
             self._leave(now, "preempted")
             self._join_queue(now)
 
-    def split(self, cached_tokens: int) -> None:
-        """A prefill replica has found so many tokens cached. The rest it computes for this call."""
-        self.has_started = True
-        if self._cached_for_leg is None:
-            self._cached_for_leg = cached_tokens
-
     def take_back(self, end: str, now: float) -> None:
         """Its replica has let go of it unfinished."""
         self._leave(now, end)
@@ -141,10 +134,7 @@ class PhaseLog:
 
     def hit(self, prompt_tokens: int) -> CacheHit:
         """As the caller is told it, in usage and in the receipt."""
-        hit = self._credited.within(prompt_tokens)
-        if self._cached_for_leg is None:
-            return hit
-        return hit._replace(cached=min(hit.cached, self._cached_for_leg))
+        return self._credited.within(prompt_tokens)
 
     def phases(self, now: float) -> list[Phase]:
         """In order, with the one under way."""

@@ -54,7 +54,7 @@ class PrefillLeg:
         self._followers: set[Attempt] = set()
         # The followers that have not started, with the tokens to be sent for each.
         self._waiting: dict[Attempt, int] = {}
-        self._cached_tokens: int | None = None  # once it has started
+        self._has_started = False
         self._began = time.monotonic()
         self._tokens = replica.backlog + route.prefill_tokens + route.pulled_tokens
         self._timer = asyncio.get_running_loop().call_later(OVERDUE_SECONDS, self._check_time)
@@ -69,8 +69,7 @@ class PrefillLeg:
         self._waiting[attempt] = tokens
         attempt.replica.own_incoming += tokens
         self.replica.own_outgoing += tokens
-        if self._cached_tokens is not None:
-            attempt.choice.log.split(self._cached_tokens)
+        attempt.choice.log.has_started |= self._has_started
 
     def started(self, attempt: Attempt) -> None:
         if self._stop_waiting(attempt) and not self._waiting:
@@ -100,18 +99,17 @@ class PrefillLeg:
         return True
 
     def receive(self, update: Update, now: float) -> None:
-        if self._cached_tokens is None and update.cached_tokens is not None:
-            self._cached_tokens = update.cached_tokens
+        if update.cached_tokens is not None:
+            self._has_started = True
             for attempt in self._followers:
-                attempt.choice.log.split(update.cached_tokens)
-        has_started = self._cached_tokens is not None
+                attempt.choice.log.has_started = True
         if update.end is None:
             return
         if update.end is End.FAILED:
             fault = Fault(self.replica, -1, update.error or "a prefill failed on its replica")
             self._history.leg_fault = fault
             self._ejector.suspect(fault, self._request.label)
-        elif update.end is End.LOST and has_started and not self._client.is_lost:
+        elif update.end is End.LOST and self._has_started and not self._client.is_lost:
             self._history.leg_crashes += 1  # it may be this prompt that kills replicas
         if update.end not in (End.LENGTH, End.STOP):
             self._give_up(f"was {update.end}")

@@ -148,7 +148,7 @@ async def test_long_prompt_is_computed_once_on_one_side_and_decoded_on_the_other
     for choice, output in enumerate(result.outputs):
         sampling = Sampling(max_tokens=20, temperature=1.0, seed=0, choice=choice)
         assert output.token_ids == expected_output(prompt, sampling, adapter=adapter)
-    assert result.num_cached_tokens == 0
+    assert result.num_cached_tokens == WHOLE_BLOCKS
     assert sum(each.receipt.transferred_tokens for each in result.outputs) == WHOLE_BLOCKS
     assert sound.computed() - before == {"prefill": PROMPT, "decode": 3 * (PROMPT - WHOLE_BLOCKS)}
 
@@ -175,10 +175,10 @@ async def test_key_pays_once_for_a_split_call_and_shares_its_kv_with_no_other(so
     assert (sound.computed() - before)["prefill"] == PROMPT
     usage = {"prompt_tokens": PROMPT, "completion_tokens": 40, "total_tokens": PROMPT + 40}
     assert usage.items() <= reply["usage"].items()
-    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == WHOLE_BLOCKS
     names = "requests", "prompt_tokens", "cached_tokens", "generation_tokens"
     counted = [metric(sound.router, f"key_{name}_total", key="team") for name in names]
-    assert counted == [1, PROMPT, 0, 40]
+    assert counted == [1, PROMPT, WHOLE_BLOCKS, 40]
     assert post(prompt=prompt[:300]).is_success  # which a key charged twice could not afford
     assert post().status_code == 429
 
@@ -193,7 +193,7 @@ async def test_leg_pulls_the_earlier_turn_from_the_decoder(sound):
         streams = await Streams(client, asked).finish()
     assert_undisturbed(streams, asked)
     assert PROMPT - BLOCK < streams.receipts[0].transferred_tokens < PROMPT + BLOCK
-    assert streams.deltas[0][-1].usage.cached_tokens == 500 // BLOCK * BLOCK
+    assert streams.deltas[0][-1].usage.cached_tokens == (500 + PROMPT - 1) // BLOCK * BLOCK
     assert (sound.computed() - before)["prefill"] < PROMPT + BLOCK
 
 

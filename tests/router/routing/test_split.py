@@ -111,17 +111,15 @@ async def test_long_prompt_has_one_plain_leg_whose_token_is_dropped():
         assert router.metric("long_prompts_total", "m") == 1
 
 
-@pytest.mark.parametrize("on_prefill_replica", [0, 400])
-async def test_what_the_leg_computed_does_not_count_as_cached(on_prefill_replica):
+async def test_what_the_leg_sent_counts_as_transferred_and_as_cached():
     async with fleet("p", "d") as (scheduler, router):
         call = long_call(router)
         leg, _, request = await split(scheduler)
-        scheduler.send_all([Update(leg.id, 0, cached_tokens=on_prefill_replica)])
-        scheduler.send_all([Update(leg.id, 0, cached_tokens=800)])  # after a preemption
+        scheduler.admit(leg)
         scheduler.send_all([Update(request.id, 0, cached_tokens=992, transferred_tokens=992)])
         scheduler.send(request, ALL, end=End.LENGTH)
         assert await call == ALL
-        assert call.deltas[-1].usage.cached_tokens == on_prefill_replica
+        assert call.deltas[-1].usage.cached_tokens == 992
         assert call.deltas[-1].receipt.transferred_tokens == 992
 
 
