@@ -49,7 +49,8 @@ async def fleet(*replicas, scheduler=None, **flags):
         yield scheduler, router
         # Whatever has happened, nothing stays counted against a replica.
         await until(lambda: not router.dispatcher.open_requests)
-        assert not any(each._own or each._own_prefill or each.own_incoming for each in known)
+        await until(lambda: not any(each._own for each in known))  # a probe may be under way
+        assert not any(each._own_prefill or each.own_incoming for each in known)
         assert not any(each.own_outgoing for each in known)
 
 
@@ -378,6 +379,23 @@ async def test_over_a_slow_link_the_call_runs_whole_where_it_holds_up_fewer_stre
         await report(scheduler, router, "p", running=its_streams)
         assert await whole(scheduler, long_call(router)) == where
         assert outcomes(router) == {"slow_link": 1}
+
+
+async def test_call_that_has_claimed_room_on_a_decoder_goes_there_over_a_slow_link(monkeypatch):
+    monkeypatch.setattr(requeue, "ROUND_SECONDS", 0.005)
+    monkeypatch.setattr(requeue, "LEAST_WAIT", 0.0)
+    monkeypatch.setattr(requeue, "MOST_WAIT_FOR_CACHE", 0.0)
+    slow = {"kv_rates": replace(RATES, peer=10.0)}
+    async with fleet("p", "d0", "d1") as (scheduler, router):
+        for name, running in ("p", 9), ("d0", 1), ("d1", 8):
+            await report(scheduler, router, name, running=running, **slow)
+        call = long_call(router)
+        first, [request] = await scheduler.submission()
+        await report(scheduler, router, "p")
+        await report(scheduler, router, "d0", running=64, waiting=1, **slow)
+        await until(lambda: scheduler.withdrawals == [request.id])
+        scheduler.send(request, end=End.WITHDRAWN)
+        assert (first, await whole(scheduler, call)) == ("d0", "d1")
 
 
 async def test_call_for_one_token_runs_whole_on_a_prefill_replica_unless_that_is_swamped():
