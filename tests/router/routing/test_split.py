@@ -67,6 +67,7 @@ async def finish(scheduler, call, *requests):
     for request in requests:
         scheduler.admit(request)
         scheduler.send(request, ALL[len(request.output) :], end=End.LENGTH)
+    await until(call.done)
     assert await call == ALL
 
 
