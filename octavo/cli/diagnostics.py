@@ -41,8 +41,13 @@ def doctor(
         console.print(Padding(_explain(finding), (0, 0, 1, 3), expand=False))
 
 
+def printable(line: str) -> str:
+    """Clients, peers and disks have a say in these lines, and must not command the terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
+
+
 def _explain(finding: dict[str, Any]) -> Text:
-    text = Text(f"{finding['evidence']}\n{finding['advice']}")
+    text = Text(f"{printable(finding['evidence'])}\n{finding['advice']}")
     if finding["value"] is not None:
         text.append("\nTry: ").append(f"{finding['flag']} {finding['value']}", "bold cyan")
     elif finding["flag"]:

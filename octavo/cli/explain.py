@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from octavo.cli.diagnostics import LOCAL_URL, fetch
+from octavo.cli.diagnostics import LOCAL_URL, fetch, printable
 from octavo.cli.options import ApiKey
 from octavo_core.api.limits import MAX_LABEL_CHARS
 from octavo_core.errors import OctavoError, Unavailable
@@ -48,14 +48,9 @@ def explain(
     if as_json:
         typer.echo(json.dumps({"requests": found}, indent=2))
     else:
-        typer.echo("\n\n".join("\n  ".join(map(_printable, each["text"])) for each in found))
+        typer.echo("\n\n".join("\n  ".join(map(printable, each["text"])) for each in found))
 
 
 def _is_unicode(argument: str) -> bool:
     """Bytes that are not UTF-8 reach Python as surrogates."""
     return not any("\ud800" <= each <= "\udfff" for each in argument)
-
-
-def _printable(line: str) -> str:
-    """An id is its sender's text, which must not steer the reader's terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)

@@ -15,7 +15,7 @@ from octavo_core.protocol.step_stats import ReplicaRecord
 from router.diagnostics.finding import Finding, Severity, counted, listed
 from router.diagnostics.rules import busy_seconds
 from router.diagnostics.snapshot import FleetSnapshot
-from router.routing.kv_costs import can_pull
+from router.routing.kv_costs import FAILING_RATE, can_pull
 from router.routing.split_rule import Outcome
 
 # Pulls that fail, and prompts that a slow link keeps from being split, are reported from this
@@ -36,9 +36,11 @@ def check_kv_transfer(snapshot: FleetSnapshot) -> Iterator[Finding]:
             pools[replica.spec.model.name, replica.spec.model.identity].append(replica)
     for (model, _), pool in pools.items():
         findings = [*_disk_faults(pool), *_damaged_blocks(pool), *_layouts(pool)]
-        findings += _slow_link(pool, snapshot)
+        if not any(map(_pulls_nothing, pool)):  # which routers take for a slow link
+            findings += _slow_link(pool, snapshot)
         if not snapshot.silent_schedulers:  # or the other side may only be out of sight
-            findings += _unpaired_roles(pool)
+            namesakes = [r for (name, _), each in pools.items() if name == model for r in each]
+            findings += _unpaired_roles(pool, {each.spec.role for each in namesakes})
         since = snapshot.seconds + DEPARTED_SECONDS
         if not any(each.model == model and each.age < since for each in snapshot.departures):
             findings += _failed_pulls(pool)
@@ -54,7 +56,7 @@ def _disk_faults(pool: Pool) -> Iterator[Finding]:
         return
     stories = [f"{each.spec.id}: {each.kv.usage.disk_fault}" for each in faulty]
     no_room = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), os.strerror(errno.EFBIG)
-    is_full = all(each.kv.usage.disk_fault in no_room for each in faulty)
+    is_full = all(each.kv.usage.disk_fault.endswith(no_room) for each in faulty)  # after its rank
     yield Finding(
         code="kv_disk",
         severity=Severity.WARNING,
@@ -76,7 +78,7 @@ def _damaged_blocks(pool: Pool) -> Iterator[Finding]:
             code="kv_damaged",
             severity=Severity.WARNING,
             title="KV on disk is damaged",
-            evidence=f"The checksum failed for {blocks}. Each was dropped and computed again.",
+            evidence=f"The checksum failed for {blocks}. Each was dropped.",
             advice="A few are normal after a loss of power. If more come, check the disk, and that "
             "nothing else writes to the folder.",
             flag="--kv-disk-path",
@@ -85,21 +87,36 @@ def _damaged_blocks(pool: Pool) -> Iterator[Finding]:
         )
 
 
+def _pulls_nothing(replica: ReplicaRecord) -> bool:
+    """Whether all of its latest pulls have failed."""
+    return 0 < (replica.load.kv_rates or KVRates()).peer <= FAILING_RATE
+
+
+def _keeps_failing(replica: ReplicaRecord) -> bool:
+    least = 1 if _pulls_nothing(replica) else LEAST_TIMES  # routers then offer it only a few
+    return replica.kv.failed_pulls >= max(least, FAILED_SHARE * replica.kv.pulls)
+
+
 def _failed_pulls(pool: Pool) -> Iterator[Finding]:
-    failing = [r for r in pool if r.kv.failed_pulls >= max(LEAST_TIMES, FAILED_SHARE * r.kv.pulls)]
-    if not failing:
+    if not (failing := list(filter(_keeps_failing, pool))):
         return
     failed, pulls = sum(r.kv.failed_pulls for r in failing), sum(r.kv.pulls for r in failing)
     error = max(each.kv.peer_error for each in failing).removesuffix(".")
+    if error:
+        why, flag = error, "--kv-advertise-host"
+        advice = "Every worker must reach the others' --kv-port at the address that they "
+        advice += "advertise, with the same --internal-token and TLS authority."
+    else:
+        why, flag = "The peers said that they had it, and then sent none", "--kv-offloading-size"
+        advice = "If their pools evict it meanwhile, give them a tier to keep it in. Otherwise "
+        advice += "check their disks and the network's speed."
     yield Finding(
         code="kv_peers",
         severity=Severity.WARNING,
         title="Replicas cannot pull KV from their peers",
-        evidence=f"{failed:,} of {counted(pulls, 'pull')} failed, and that KV was computed."
-        + f" {error}." * bool(error),
-        advice="Every worker must reach the others' --kv-port at the address that they advertise, "
-        "with the same --internal-token and TLS authority.",
-        flag="--kv-advertise-host",
+        evidence=f"{failed:,} of {counted(pulls, 'pull')} failed, and that KV was computed. {why}.",
+        advice=advice,
+        flag=flag,
         replicas=_ids(failing),
         weight=0.5,
     )
@@ -129,7 +146,10 @@ def _layouts(pool: Pool) -> Iterator[Finding]:
 
 
 def _difference(one: ReplicaRecord, other: ReplicaRecord) -> tuple[str, str]:
-    """A flag and some words. A layout is a digest, so this goes by what else their specs show."""
+    """A flag and some words. A layout is a digest, so this goes by what else their specs show.
+
+    The types and the block size are part of the identity, so within a pool they are alike.
+    """
     ours, theirs = one.spec, other.spec
     assert ours.kv and theirs.kv
     if ours.pp_size != theirs.pp_size:
@@ -138,18 +158,24 @@ def _difference(one: ReplicaRecord, other: ReplicaRecord) -> tuple[str, str]:
         return "--tensor-parallel-size", "the ranks that share a request's KV"
     if ours.draft_head != theirs.draft_head:
         return "--spec-method", "having a draft head"
-    if ours.kv.block_bytes != theirs.kv.block_bytes:
-        return "--kv-cache-dtype", "the size of a block"
-    return "--device", "its kernels, its draft head or its release"
+    if ours.draft_head:
+        return "--spec-model", "its draft head, its kernels or its release"
+    return "--device", "its kernels or its release"
 
 
-def _unpaired_roles(pool: Pool) -> Iterator[Finding]:
+def _unpaired_roles(pool: Pool, roles: set[Role]) -> Iterator[Finding]:
+    """`roles` are those of the model's replicas of every identity."""
     prefill = [each for each in pool if each.spec.role is Role.PREFILL]
     others = [each for each in pool if each.spec.role is not Role.PREFILL]
     decode = [each for each in others if each.spec.role is Role.DECODE]
     cut_off = [p for p in prefill if not any(can_pull(each.spec, p.spec) for each in others)]
+    lacks_a_side = not others or (decode and not prefill)
     flag, value = "--role", None
-    if decode and not prefill:
+    if lacks_a_side and Role.PREFILL in roles and len(roles) > 1:
+        alone, flag = prefill or decode, "--kv-cache-dtype"
+        evidence = "The other side serves another identity of the model, so no prompt is split."
+        advice = "Give both the same weights, template, --dtype, --quantization and --block-size."
+    elif decode and not prefill:
         alone, value = decode, "prefill"
         evidence = "No replica has --role prefill, so long prompts stall the decoders' streams."
         advice = "Start a prefill replica, or take --role off these."

@@ -4,15 +4,18 @@ test_doctor.py and test_outages.py bring the same findings about in real process
 """
 
 import errno
+import json
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 
-from octavo_core.protocol.kv_transfer import KVSpec, Role, TierUsage
+from octavo.cli import diagnostics
+from octavo_core.protocol.kv_transfer import KVRates, KVSpec, Role, TierUsage
 from octavo_core.protocol.step_stats import KVSummary, Record, StepSummary
 from router.diagnostics.doctor import diagnose
 from router.routing.fleet import LongPrompt
+from scheduler_svc.core.kv_loads.rates import FAILED_RATE
 from tests.router.diagnostics.test_health import HOUR, NOW, attached, lost, snapshot_of
 from tests.support.programs import ROOT
 
@@ -62,11 +65,12 @@ def test_evicted_prefixes_name_the_tier_that_lacked_room(room, usage, remedy):
     assert found == [("prefixes_evicted", *remedy, "a")]
 
 
+@pytest.mark.parametrize("rank", ["", "on rank 1, "])
 @pytest.mark.parametrize(
     ("number", "flag"), [(errno.ENOSPC, "--kv-disk-size"), (errno.EIO, "--kv-disk-path")]
 )
-def test_a_full_disk_is_told_from_a_failing_one(number, flag):
-    seen = KVSummary(usage=TierUsage(disk_fault=os.strerror(number)))
+def test_a_full_disk_is_told_from_a_failing_one(number, flag, rank):
+    seen = KVSummary(usage=TierUsage(disk_fault=rank + os.strerror(number)))
     assert findings(replica("a"), replica("b", seen=seen)) == [("kv_disk", flag, None, "b")]
 
 
@@ -78,10 +82,12 @@ def test_damage_is_reported_only_while_it_is_in_the_window():
 
 
 def test_failed_pulls_are_reported_unless_they_are_few_or_a_peer_has_left():
-    def pulling(failed, pulls, **more):
-        return findings(replica("a", seen=KVSummary(pulls=pulls, failed_pulls=failed)), **more)
+    def pulling(failed, pulls, error="It is gone.", **more):
+        seen = KVSummary(pulls=pulls, failed_pulls=failed, peer_error=error)
+        return findings(replica("a", seen=seen), **more)
 
     assert pulling(3, 12) == [("kv_peers", "--kv-advertise-host", None, "a")]
+    assert pulling(3, 12, error="") == [("kv_peers", "--kv-offloading-size", None, "a")]
     assert pulling(2, 2) == pulling(3, 13) == []
     drained = replace(lost("b", age=5), lost=False)
     assert pulling(3, 3, departures=(drained,)) == []
@@ -94,13 +100,19 @@ def test_failed_pulls_are_reported_unless_they_are_few_or_a_peer_has_left():
         ({"shards": 2}, "--tensor-parallel-size"),
         ({"shards": 2, "spec": {"pp_size": 2}}, "--pipeline-parallel-size"),
         ({"spec": {"draft_head": True}}, "--spec-method"),
-        ({"block_bytes": 1}, "--kv-cache-dtype"),
+        ({"block_bytes": 1}, "--device"),
         ({}, "--device"),
     ],
 )
 def test_the_replica_of_an_unlike_layout_is_named_with_what_differs(odd, flag):
     found = findings(replica("a", layout="other", **odd), replica("b"), replica("c"))
     assert found == [("kv_layouts", flag, None, "a")]
+
+
+def test_replicas_that_both_draft_may_differ_in_their_heads():
+    head = {"draft_head": True}
+    found = findings(replica("a", spec=head), replica("b", layout="other", spec=head))
+    assert found == [("kv_layouts", "--spec-model", None, "b")]
 
 
 def test_an_update_of_the_weights_is_no_unlike_layout():
@@ -119,6 +131,32 @@ def test_a_role_needs_a_partner_that_its_kv_can_reach():
     assert [each[0] for each in unlike] == ["role_unpaired", "kv_layouts"]
     out_of_sight = findings(decode, silent_schedulers={"there": "it is gone"})
     assert [each[0] for each in out_of_sight] == ["unreachable"]
+
+
+def test_a_partner_of_another_identity_is_not_said_to_be_missing():
+    other = {"model": replace(attached(0).spec.model, identity="other")}
+    found = findings(replica("p", Role.PREFILL, spec=other), replica("d", Role.DECODE))
+    assert sorted(found) == [("role_unpaired", "--kv-cache-dtype", None, name) for name in "dp"]
+    found = findings(replica("p", Role.PREFILL, spec=other), replica("q", Role.PREFILL))
+    assert sorted(found) == [("role_unpaired", "--role", "decode", name) for name in "pq"]
+
+
+def test_a_peer_that_cannot_be_reached_is_no_slow_link():
+    """Routers soon stop splitting, and try one pull in half a minute."""
+    seen = KVSummary(pulls=1, failed_pulls=1, peer_error="It is gone.")
+    decoder = replica("d", Role.DECODE, seen=seen)
+    decoder = replace(decoder, load=replace(decoder.load, kv_rates=KVRates(peer=FAILED_RATE)))
+    found = findings(replica("p", Role.PREFILL), decoder, outcomes=["slow_link"] * 20)
+    assert found == [("kv_peers", "--kv-advertise-host", None, "d")]
+
+
+def test_a_peers_words_cannot_command_the_terminal(monkeypatch, capsys):
+    seen = KVSummary(pulls=3, failed_pulls=3, peer_error="\x1b[2J\n[red]")
+    found = diagnose(snapshot_of(replica("a", seen=seen))).findings
+    reply = json.dumps({"healthy": False, "findings": list(map(asdict, found))})
+    monkeypatch.setattr(diagnostics, "fetch", lambda *_: reply)
+    diagnostics.doctor()
+    assert r"\x1b[2J\n[red]" in capsys.readouterr().out
 
 
 def test_a_link_is_slow_once_it_keeps_half_of_the_long_prompts_from_being_split():

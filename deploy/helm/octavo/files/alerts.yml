@@ -182,9 +182,11 @@ groups:
         annotations:
           summary: The device of {{ $labels.replica }} waits for plans.
       - alert: OctavoSlowKVLink
+        # A rate of 1 stands for pulls that fail, which is OctavoKVPeersUnreachable.
         expr: >-
           sum by (model_name) (rate(octavo:long_prompts_total{outcome="slow_link"}[5m]))
           > sum by (model_name) (rate(octavo:long_prompts_total[5m])) / 2
+          unless on (model_name) octavo:kv_tokens_per_second{source="peer"} == 1
         for: 15m
         labels: {severity: warning}
         annotations:
