@@ -262,7 +262,7 @@ class Scheduler:
         replicas = [await each.record(seconds, most_steps) for each in list(self.replicas.values())]
         fault = self._publisher.fault if self._publisher else None
         return Record(
-            replicas=tuple(replicas),
+            replicas=tuple(replace(each, spec=self._as_offered(each.spec)) for each in replicas),
             plan_window=self._planning.plan_window,
             cpu_share=self.cpu_share,
             redis_fault=fault.message if fault else "",
@@ -313,10 +313,11 @@ class Scheduler:
             self._advance(replica)
 
     def _specs(self) -> list[ReplicaSpec]:
-        specs = [replica.planner.spec for replica in self.replicas.values()]
-        if self._planning.enable_prefix_caching:
-            return specs
-        return [replace(spec, kv=None) for spec in specs]  # they neither offer KV nor take any
+        return [self._as_offered(replica.planner.spec) for replica in self.replicas.values()]
+
+    def _as_offered(self, spec: ReplicaSpec) -> ReplicaSpec:
+        """Without a prefix cache, a replica neither offers KV nor takes any."""
+        return spec if self._planning.enable_prefix_caching else replace(spec, kv=None)
 
     def _loads(self) -> list[Load]:
         return [replica.load() for replica in self.replicas.values()]

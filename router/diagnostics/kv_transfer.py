@@ -183,11 +183,14 @@ def _unpaired_roles(pool: Pool, roles: set[Role]) -> Iterator[Finding]:
         alone, value = prefill, "decode"
         evidence = "Every replica has --role prefill, so they run the streams too."
         advice = "Start a decode replica, or take --role off these."
+    elif alone := [each for each in cut_off if not each.spec.kv]:
+        flag = "--enable-prefix-caching"
+        evidence = "A prefill replica has no prefix cache, so no prompt is split to it."
+        advice = "Turn prefix caching on at the schedulers."
     elif alone := [each for each in cut_off if not (each.spec.kv and each.spec.kv.addresses)]:
         flag, value = "--kv-serve", "on"
         evidence = "A prefill replica serves no KV, so no prompt is split to it."
-        advice = "Let it serve. On a network it needs --internal-token too, and its scheduler "
-        advice += "needs --enable-prefix-caching."
+        advice = "Let it serve. On a network it needs --internal-token too."
     elif alone := cut_off:
         evidence = "No decoder has a prefill replica's KV layout, so no prompt is split to it."
         advice = "Give both sides the same release, flags and kind of device, or take --role off."

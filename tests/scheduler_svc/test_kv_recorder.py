@@ -16,12 +16,14 @@ def test_a_summary_has_only_its_window_and_the_totals_have_all():
     recorder.admitted(50, 48)
     recorder.reused({Tier.DISK: 16, Tier.PEER: 16})
     recorder.loaded(Tier.PEER, "complete", 16, 0.1)
+    recorder.loaded(Tier.PEER, "failed", 0, 0.1)
+    recorder.loaded(Tier.DISK, "failed", 0, 0.1)
     recorder.take_report(KVReport(usage=TierUsage(damaged_blocks=3)))
 
     recent, whole = recorder.summarize(60), recorder.summarize(100)
     assert recent.tokens == {"computed": 2, "device": 16, "host": 0, "disk": 16, "peer": 16}
-    assert (recent.pulls, recent.failed_pulls, recent.peer_error) == (1, 0, "")
-    assert (whole.pulls, whole.failed_pulls, whole.peer_error) == (2, 1, "it is silent")
+    assert (recent.pulls, recent.failed_pulls, recent.peer_error) == (2, 1, "")
+    assert (whole.pulls, whole.failed_pulls, whole.peer_error) == (3, 2, "it is silent")
     assert (recent.damaged_blocks, whole.damaged_blocks) == (1, 3)
     assert recorder.totals["tokens", Tier.DEVICE] == whole.tokens["device"] == 80
 

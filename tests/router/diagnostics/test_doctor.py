@@ -141,6 +141,17 @@ def test_a_tier_is_advised_for_evicted_prefixes_and_is_then_enough(serve, send, 
     assert found == ([] if host_blocks else [("prefixes_evicted", "--kv-offloading-size", 1)])
 
 
+@pytest.mark.slow
+def test_roles_need_the_prefix_cache(cluster):
+    scheduler = cluster.scheduler(enable_prefix_caching=False)
+    router = cluster.router(scheduler)
+    for role in ("prefill", "decode"):
+        cluster.fake_worker(scheduler, role=role)
+    cluster.ready()
+    wait_for(lambda: findings(router).get("role_unpaired", {}).get("value", "") is None)
+    assert findings(router)["role_unpaired"]["flag"] == "--enable-prefix-caching"
+
+
 def test_uneven_replicas(serve, send):
     router = serve({"step_seconds": 0.02}, {"step_seconds": 0.1})
     send(router, prompts(24, 8), 20)

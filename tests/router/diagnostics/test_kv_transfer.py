@@ -34,9 +34,9 @@ def replica(name, role=Role.BOTH, *, seen=None, summary=None, spec=None, **kv):
     )
 
 
-def findings(*replicas, departures=(), outcomes=(), **more):
+def findings(*replicas, departures=(), outcomes=(), model="fake", **more):
     record = Record(replicas=replicas, cpu_share=0, departures=departures)
-    long_prompts = tuple(LongPrompt(NOW, "fake", outcome) for outcome in outcomes)
+    long_prompts = tuple(LongPrompt(NOW, model, outcome) for outcome in outcomes)
     snapshot = replace(snapshot_of(replicas[0]), schedulers={"here": record}, **more)
     found = diagnose(replace(snapshot, long_prompts=long_prompts)).findings
     flags = (ROOT / "docs/configuration.md").read_text()
@@ -74,6 +74,19 @@ def test_a_full_disk_is_told_from_a_failing_one(number, flag, rank):
     assert findings(replica("a"), replica("b", seen=seen)) == [("kv_disk", flag, None, "b")]
 
 
+def test_a_tiers_room_is_that_of_all_attention_ranks():
+    seen, ranks = KVSummary(usage=TierUsage(host_blocks=8192)), {"attention_ranks": 2}
+    found = findings(replica("a", seen=seen, summary=EVICTING, spec=ranks, host_blocks=4096))
+    assert found == [("prefixes_evicted", "--kv-offloading-size", 16, "a")]
+
+
+def test_a_failing_disk_is_not_hidden_by_a_full_one():
+    faults = map(os.strerror, (errno.ENOSPC, errno.EIO))
+    seen = [KVSummary(usage=TierUsage(disk_fault=each)) for each in faults]
+    found = findings(replica("a", seen=seen[0]), replica("b", seen=seen[1]))
+    assert found == [("kv_disk", "--kv-disk-path", None, "a", "b")]
+
+
 def test_damage_is_reported_only_while_it_is_in_the_window():
     earlier = KVSummary(usage=TierUsage(damaged_blocks=9))
     assert findings(replica("a", seen=earlier)) == []
@@ -92,6 +105,7 @@ def test_failed_pulls_are_reported_unless_they_are_few_or_a_peer_has_left():
     drained = replace(lost("b", age=5), lost=False)
     assert pulling(3, 3, departures=(drained,)) == []
     assert pulling(3, 3, departures=(replace(drained, age=HOUR),)) != []
+    assert pulling(3, 3, departures=(replace(drained, model="another"),)) != []
 
 
 @pytest.mark.parametrize(
@@ -125,6 +139,8 @@ def test_a_role_needs_a_partner_that_its_kv_can_reach():
     assert findings(prefill, replica("plain")) == []
     assert findings(prefill) == [("role_unpaired", "--role", "decode", "p")]
     assert findings(decode, replica("plain")) == [("role_unpaired", "--role", "prefill", "d")]
+    leaving = replace(prefill, load=replace(prefill.load, draining=True))
+    assert ("role_unpaired", "--role", "prefill", "d") in findings(leaving, decode)
     closed = replica("p", Role.PREFILL, addresses=())
     assert findings(closed, decode) == [("role_unpaired", "--kv-serve", "on", "p")]
     unlike = findings(replica("p", Role.PREFILL, layout="other"), decode)
@@ -163,5 +179,6 @@ def test_a_link_is_slow_once_it_keeps_half_of_the_long_prompts_from_being_split(
     pair = replica("p", Role.PREFILL), replica("d", Role.DECODE)
     half = ["slow_link", "split"] * 3
     assert findings(*pair, outcomes=half) == [("slow_link", "--role", "both", "p")]
+    assert findings(*pair, outcomes=half, model="another") == []
     assert findings(*pair, outcomes=[*half, "split"]) == []
     assert findings(*pair, outcomes=["slow_link"] * 2) == []
