@@ -20,6 +20,7 @@ from tests.support.services import PATIENCE, free_port
 CALM = {"heartbeat_timeout": 30}
 WORKER = {"bundle": b"", "kv": True, "step_seconds": 0.01, "token_seconds": 1e-4, **CALM}
 PROMPT_TOKENS, HIT = 260, 256
+SNAPSHOT_HIT = 224  # with a registry: the last indexed depth at least 8 tokens before the end
 SLOW_LINK = {"token_bytes": 1000, "link_rate": 100_000}  # 100 tokens a second
 
 KINDS = [
@@ -82,7 +83,8 @@ async def test_a_schedulers_restart_keeps_the_cache_and_tells_the_registry(clust
             await until(lambda: store.scard(f"octavo:r:{new_id}"))
         again = await ask(client, 0)
     assert (again.receipt.replica, again.receipt.route_reason) == (new_id, "prefix")
-    assert again.usage.cached_tokens > 0.9 * HIT and not again.receipt.transferred_tokens
+    hit = SNAPSHOT_HIT if "snapshot_blocks" in kind else HIT
+    assert (again.usage.cached_tokens, again.receipt.transferred_tokens) == (hit, 0)
     assert_no_traceback(cluster)
 
 
