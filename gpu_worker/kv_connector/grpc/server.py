@@ -1,8 +1,8 @@
 """The end that peers call. It pins nothing: each entry is copied just before it is sent."""
 
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from threading import Condition
 from typing import Any
@@ -65,6 +65,16 @@ class _Senders:
             self._changed.notify_all()
 
 
+class _ThreadPerCall(ThreadPoolExecutor):
+    """A pool would keep for good all the threads of its busiest moment."""
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        own = ThreadPoolExecutor(1, "kv-serve")
+        future = own.submit(fn, *args, **kwargs)
+        own.shutdown(wait=False)
+        return future
+
+
 class PeerServer(grpc.GenericRpcHandler):
     def __init__(self, holder: Holder, shape: Shape, service: ServiceSettings, port: int) -> None:
         self._holder, self._shape = holder, shape
@@ -80,10 +90,9 @@ class PeerServer(grpc.GenericRpcHandler):
             ),
             wire.PULL: grpc.unary_stream_rpc_method_handler(self._pull, pb.Wanted.FromString),
         }
-        self._threads = ThreadPoolExecutor(MAX_CALLS, "kv-serve")
         options = dict(rpc.SERVER_OPTIONS) | dict(rpc.keepalive_options(service)) | _OPTIONS
         self._server = grpc.server(
-            self._threads, [self], options=[*options.items()], maximum_concurrent_rpcs=MAX_CALLS
+            _ThreadPerCall(), [self], options=[*options.items()], maximum_concurrent_rpcs=MAX_CALLS
         )
         tls = service.internal_tls_cert, service.internal_tls_key
         # A worker is too slow to restart for a certificate, and no request would show its expiry.
@@ -114,7 +123,6 @@ class PeerServer(grpc.GenericRpcHandler):
     def close(self) -> None:
         self._server.stop(_GOODBYE_SECONDS).wait(_STOP_SECONDS)
         self.wait_until_quiet(0, _STOP_SECONDS)  # so that the holder can be closed next
-        self._threads.shutdown(wait=False)
 
     def _ask(self, question: pb.Question, context: grpc.ServicerContext) -> pb.Answer:
         with self._call(len(question.names), context):

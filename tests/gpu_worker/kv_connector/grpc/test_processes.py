@@ -142,3 +142,4 @@ def test_a_crowd_that_does_not_read_takes_bounded_threads_and_memory(cluster, tr
         with pytest.raises(PeerFailed, match="limit"):
             transport(SHAPE).ask(peer, [b"a"], False)
     wait_for(lambda: pulls(transport(SHAPE), peer), "the peer to serve again", 60)
+    wait_for(lambda: watched.num_threads() < threads + 32, "the crowd's threads to end", 60)
