@@ -7,7 +7,7 @@ would show that it has recovered.
 """
 
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from heapq import nlargest
 from itertools import islice
 from math import exp
@@ -18,6 +18,7 @@ from octavo_core.protocol.kv_transfer import KVRates, Tier
 
 LEAST_SAMPLES = 3  # before a tier may lose
 KEPT_SAMPLES = 32
+LINK_SAMPLES = 12  # pulls, of which one is likely to have had the link to itself
 SIZE_RATIO = 4  # within which two loads are alike
 PROBE_EVERY = 16  # of the loads that a tier loses, one is made all the same
 FAILED_RATE = 1.0  # reported of a tier from which nothing comes
@@ -39,15 +40,16 @@ class _Sample(NamedTuple):
 class _Samples:
     """Of one tier."""
 
-    def __init__(self) -> None:
-        self.typical = 0.0  # the rate of its longest loads, once there are enough
+    def __init__(self, counted: int, summary: Callable[[list[float]], float]) -> None:
+        self.reported = 0.0  # the `summary` of its `counted` longest loads, once there are enough
+        self._counted, self._summary = counted, summary
         self._latest_first: deque[_Sample] = deque(maxlen=KEPT_SAMPLES)
 
     def add(self, sample: _Sample) -> None:
         self._latest_first.appendleft(sample)
         if len(samples := self._latest_first) >= LEAST_SAMPLES:
-            longest = nlargest(LEAST_SAMPLES, samples, key=lambda each: int(each.size).bit_length())
-            self.typical = median_high(
+            longest = nlargest(self._counted, samples, key=lambda each: int(each.size).bit_length())
+            self.reported = self._summary(
                 [each.rate for each in longest if each.size] or [FAILED_RATE]
             )
 
@@ -61,11 +63,16 @@ class _Samples:
 class Rates:
     def __init__(self) -> None:
         self._compute = self._compute_weight = 0.0
-        self._tiers = {tier: _Samples() for tier in (Tier.HOST, Tier.DISK, Tier.PEER)}
+        self._tiers = {
+            Tier.HOST: _Samples(LEAST_SAMPLES, median_high),
+            Tier.DISK: _Samples(LEAST_SAMPLES, median_high),
+            # Routers add the wait behind other pulls themselves, so they need a free link's rate.
+            Tier.PEER: _Samples(LINK_SAMPLES, max),
+        }
         self._lost = Counter[Tier]()
 
     def report(self) -> KVRates:
-        host, disk, peer = (each.typical for each in self._tiers.values())
+        host, disk, peer = (each.reported for each in self._tiers.values())
         return KVRates(compute=self._compute, host=host, disk=disk, peer=peer)
 
     def computed(self, tokens: int, seconds: float) -> None:
@@ -105,7 +112,7 @@ class Rates:
 
     def is_too_short(self, spared: int, round_trip: float) -> bool:
         """Whether so few tokens are computed before a query and a load could be answered."""
-        is_measured = any(each.typical for each in self._tiers.values())
+        is_measured = any(each.reported for each in self._tiers.values())
         if not is_measured or not self._compute:
             return False
         return self._compute_seconds(spared) < 2 * round_trip

@@ -3,7 +3,12 @@
 import pytest
 
 from octavo_core.protocol.kv_transfer import Tier
-from scheduler_svc.core.kv_loads.rates import DEADLINE_SECONDS, LEAST_SAMPLES, PROBE_EVERY
+from scheduler_svc.core.kv_loads.rates import (
+    DEADLINE_SECONDS,
+    LEAST_SAMPLES,
+    LINK_SAMPLES,
+    PROBE_EVERY,
+)
 from tests.support.tiered_planning import (
     LoadEvents,
     TieredRig,
@@ -75,6 +80,19 @@ def test_loads_that_share_a_tier_measure_all_of_its_rate():
     for _ in prompts:
         rig.end_load(overhead=8 * 32 / 400)
     assert 0.7 * 400 < rig.planner.load().kv_rates.host <= 400
+
+
+def test_a_burst_of_pulls_that_shared_their_link_does_not_make_it_seem_slow():
+    prompts = [prompt(seed) for seed in range(1 + LINK_SAMPLES)]
+    rig = computed(timed(computed(TieredRig(num_blocks=256), *prompts)), prompt(99))
+    reported = []
+    for each in prompts:
+        rig.submit(each, 1, handover="prefix")
+        start_loads(rig)
+        rig.end_load(overhead=32 / (500 if reported else 2000))
+        rig.finish()
+        reported.append(rig.planner.load().kv_rates.peer)
+    assert reported[-2:] == pytest.approx([2000, 500])
 
 
 def test_peer_that_is_too_slow_for_any_deadline_loses_to_computing():
