@@ -1,10 +1,12 @@
 """What the tiers and pulls are worth: first tokens, the cost with no reuse, and hits on chats.
 
     python -m benchmarks.kv_tiers first-token
+    python -m benchmarks.kv_tiers pull-rate
     python -m benchmarks.kv_tiers no-reuse
     python -m benchmarks.kv_tiers chats
 
-Every process is the real one. `chats` has a small random model, and the others SmolLM2-360M.
+Every process is the real one. `pull-rate` and `chats` have small random models, and the others
+SmolLM2-360M.
 """
 
 import argparse
@@ -16,18 +18,29 @@ import statistics
 import time
 from pathlib import Path
 
+import numpy as np
 import uvloop
 
 from benchmarks import routing
+from benchmarks.fake_link import BYTES_A_TOKEN
 from octavo import AsyncClient, SamplingParams
 from octavo_core.api.call import Receipt
 from tests.fleet.traffic import connect, expect_replicas
-from tests.support.services import Cluster
+from tests.support.scraping import metric
+from tests.support.services import Cluster, Service
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PREFIX_TOKENS, QUESTION_TOKENS = 4000, 16
 ONE_PROMPT = {"num_gpu_blocks_override": 256, "max_model_len": 4096}
 ONE_TOKEN = SamplingParams(max_tokens=1, temperature=0)
+PULLED_TOKENS = 2000
+KV_OF_8B = {
+    "num_hidden_layers": 32,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 2048,
+}
 FRESH_PROMPTS, FRESH_TOKENS = 8, 192
 FRESH_REPLY = SamplingParams(max_tokens=32, temperature=0, ignore_eos=True)
 CHAT_REPLICAS, CHAT_BLOCKS, CHAT_TURNS, OVERSUBSCRIPTION = 4, 320, 6, 4
@@ -93,6 +106,37 @@ async def first_token(cluster: Cluster, args: argparse.Namespace) -> None:
             f"| {source} | {min(seconds):.2f} to {max(seconds):.2f} s "
             f"| {computed / statistics.median(seconds):.0f} | {restored} | {transferred} |"
         )
+
+
+# ---- The rate of a pull ----
+
+
+async def pull_rate(cluster: Cluster, args: argparse.Namespace) -> None:
+    """From pool to pool. Each prompt is computed by one worker and then pulled by the other."""
+    from tests.support.checkpoints import write_checkpoint
+
+    model = write_checkpoint(cluster.folder / "model", **KV_OF_8B)
+    redis_url = cluster.redis().ready().url
+    scheduler = cluster.scheduler(redis_url=redis_url)
+    router = cluster.router(scheduler, redis_url=redis_url, routing_policy="round-robin")
+    for _ in range(2):
+        cluster.worker(model, scheduler, dtype="bfloat16", num_gpu_blocks_override=128)
+    rates = []
+    async with await connect(router, 2) as client:
+        for seed in range(args.rounds):
+            prompt = random.Random(seed).choices(range(3, 131), k=PULLED_TOKENS)
+            await client.generate(prompt, ONE_TOKEN)
+            await asyncio.sleep(0.5)  # until Redis knows
+            before = _pulled(scheduler)
+            await client.generate(prompt, ONE_TOKEN)
+            tokens, seconds = np.subtract(_pulled(scheduler), before)
+            rates.append(tokens * BYTES_A_TOKEN / seconds / 1e9)
+    print(f"{statistics.median(rates):.2f} GB/s, from {min(rates):.2f} to {max(rates):.2f}")
+
+
+def _pulled(scheduler: Service) -> list[float]:
+    names = "kv_loaded_tokens_total", "kv_load_seconds_total"
+    return [metric(scheduler, name, source="peer") for name in names]
 
 
 # ---- Traffic that reuses nothing ----
@@ -175,11 +219,16 @@ async def chats(cluster: Cluster, args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"first-token": first_token, "no-reuse": no_reuse, "chats": chats}
+    parts = {
+        "first-token": first_token,
+        "pull-rate": pull_rate,
+        "no-reuse": no_reuse,
+        "chats": chats,
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("part", choices=parts)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--rounds", type=int, default=7, help="of no-reuse")
+    parser.add_argument("--rounds", type=int, default=7, help="of pull-rate and no-reuse")
     args = parser.parse_args()
     with Cluster() as cluster:
         uvloop.run(parts[args.part](cluster, args))

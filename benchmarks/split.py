@@ -1,13 +1,13 @@
 """Prefill and decode apart, against as many plain replicas, under long prompts and running streams.
 
-    python -m benchmarks.split [--gb-per-second 1.7] [--only chunks|shares|links|throughput]
+    python -m benchmarks.split [--gb-per-second 1.9] [--only chunks|mixes|links|throughput]
 
 Routers, scheduler and Redis are the real ones. The workers are fakes, timed like an 8B model on an
 H100, and so is the link between them; see fake_link.py. No prompt shares a prefix with another.
 Chats and long prompts arrive at random, the same in every trial, and every stream is timed.
 
 Steps, links and arrivals run `--slowdown` times slower than they would, and the figures are scaled
-back. That keeps the host's cost out of them, and keeps two routers from merging tokens. The last
+back. That keeps the host's cost out of them, and keeps the routers from merging tokens. The last
 column is the share of the machine's cores that was in use: near 100%, raise `--slowdown`.
 """
 
@@ -32,12 +32,11 @@ from scheduler_svc.core.kv_loads.rates import LEAST_SAMPLES
 from tests.fleet.traffic import connect, expect_replicas
 from tests.support.services import Cluster
 
-REPLICAS = 4
-CHAT_TOKENS, LONG_TOKENS, REPLY_TOKENS = 128, (1500, 3500), (100, 300)
+REPLICAS, ROUTERS = 4, 4
+CHAT_TOKENS, REPLY_TOKENS = 128, (100, 300)
 CALLS_A_SECOND = 18.0
-LONG_SHARE, OTHER_SHARES = 0.3, (0.1, 0.5)
 DEFAULT_BUDGET, SMALL_BUDGETS = 8192, (2048, 512)  # --max-num-batched-tokens
-OTHER_LINKS = (0.25, 0.5, 1.0, 3.0)  # GB/s
+OTHER_LINKS = (0.5, 1.0, 1.5, 3.0)  # GB/s
 SATURATING_CLIENTS = 512  # each asks again as soon as it has its reply
 SATURATING_CALLS, RAMP_SECONDS = 1200, 1.0
 WARM_UP_SECONDS = 2.5  # longer than a call lasts
@@ -45,11 +44,27 @@ PRIMING_TOKENS = 600
 TARGET_CUT = 3
 
 
+class Mix(NamedTuple):
+    """The long prompts: their share of the calls, and their tokens."""
+
+    share: float
+    least: int
+    most: int
+
+    def __str__(self) -> str:
+        return f"{self.share:.0%} of {self.least:,} to {self.most:,}"
+
+
+# A long prompt stretches one step. Only if over 1% of steps hold one does that show in the p99.
+MIX = Mix(0.5, 1000, 2000)
+OTHER_MIXES = Mix(0.15, 3000, 7000), Mix(0.5, 3000, 7000)
+
+
 class Setup(NamedTuple):
     prefill_replicas: int = 0
     gb_per_second: float = 1.0
     budget: int = DEFAULT_BUDGET
-    long_share: float = LONG_SHARE
+    mix: Mix = MIX
 
     def __str__(self) -> str:
         if prefills := self.prefill_replicas:
@@ -63,11 +78,12 @@ class Call(NamedTuple):
     salt: str
 
 
-def calls(long_share: float) -> Iterator[Call]:
+def calls(mix: Mix) -> Iterator[Call]:
     draw = random.Random(0)
     for number in count():
-        kind, length, reply = draw.random(), draw.randint(*LONG_TOKENS), draw.randint(*REPLY_TOKENS)
-        prompt = [number % VOCAB_SIZE] * (length if kind < long_share else CHAT_TOKENS)
+        kind, length = draw.random(), draw.randint(mix.least, mix.most)
+        reply = draw.randint(*REPLY_TOKENS)
+        prompt = [number % VOCAB_SIZE] * (length if kind < mix.share else CHAT_TOKENS)
         yield Call(prompt, SamplingParams(max_tokens=reply, ignore_eos=True), str(number))
 
 
@@ -107,9 +123,7 @@ class Latency(NamedTuple):
         return self.long.splits / len(self.long.first_tokens)
 
 
-async def steady(
-    clients: Sequence[AsyncClient], long_share: float, clock: Clock, seconds: float
-) -> Latency:
+async def steady(clients: Sequence[AsyncClient], mix: Mix, clock: Clock, seconds: float) -> Latency:
     chats, long, ends = Times(), Times(), WARM_UP_SECONDS + seconds
 
     async def ask(client: AsyncClient, call: Call) -> None:
@@ -126,7 +140,7 @@ async def steady(
 
     due, draw = 0.0, random.Random(1)
     async with asyncio.TaskGroup() as tasks:
-        for client, call in zip(cycle(clients), calls(long_share)):
+        for client, call in zip(cycle(clients), calls(mix)):
             if (due := due + draw.expovariate(CALLS_A_SECOND)) >= ends:
                 break
             await clock.sleep_until(due)
@@ -147,7 +161,7 @@ async def saturated(url: str, clock: Clock) -> Throughput:
 
     Replies are not streamed, which for so many would take more of the host than all else.
     """
-    asked = list(islice(calls(LONG_SHARE), SATURATING_CALLS))
+    asked = list(islice(calls(MIX), SATURATING_CALLS))
     left, splits = iter(asked), []
 
     async def work(number: int) -> None:
@@ -181,27 +195,31 @@ class Bench:
         redis_url = cluster.redis().ready().url
         self._cluster, self._seconds, self._slowdown = cluster, seconds, slowdown
         self._scheduler = cluster.scheduler(redis_url=redis_url)
-        self._routers = [cluster.router(self._scheduler, redis_url=redis_url) for _ in range(2)]
+        self._routers = [
+            cluster.router(self._scheduler, redis_url=redis_url) for _ in range(ROUTERS)
+        ]
         self._latencies: dict[Setup, Latency] = {}
 
     @contextlib.asynccontextmanager
     async def _clients(self, setup: Setup) -> AsyncIterator[Sequence[AsyncClient]]:
         options = {"replicas": REPLICAS, "slowdown": self._slowdown, **setup._asdict()}
+        del options["mix"]
         workers = self._cluster.fake_worker(self._scheduler, b"", "benchmarks.fake_link", **options)
-        first, second = [await connect(router, REPLICAS) for router in self._routers]
-        async with first, second:
-            await prime(first, REPLICAS - setup.prefill_replicas)
+        async with contextlib.AsyncExitStack() as stack:
+            connected = [await connect(router, REPLICAS) for router in self._routers]
+            clients = [await stack.enter_async_context(each) for each in connected]
+            await prime(clients[0], REPLICAS - setup.prefill_replicas)
             psutil.cpu_percent()  # the next reading counts from here
-            yield first, second
+            yield clients
             workers.kill()
-            for client in (first, second):
+            for client in clients:
                 await expect_replicas(client, 0)
 
     async def latency(self, setup: Setup) -> Latency:
         if setup not in self._latencies:
             async with self._clients(setup) as clients:
                 clock = Clock(self._slowdown)
-                found = await steady(clients, setup.long_share, clock, self._seconds)
+                found = await steady(clients, setup.mix, clock, self._seconds)
                 self._latencies[setup] = found
         return self._latencies[setup]
 
@@ -229,12 +247,12 @@ async def latency_table(bench: Bench, title: str, setups: Sequence[Setup]) -> li
     head(f"{title} (ms)", "Replicas", "Long", "Split", *gaps, *waits, "CPU")
     cuts = []
     for setup in setups:
-        plain = await bench.latency(Setup(long_share=setup.long_share))
+        plain = await bench.latency(Setup(mix=setup.mix))
         chats, long, cpu_percent = found = await bench.latency(setup)
         cuts.append(plain.gap(99) / found.gap(99))
         row(
             setup,
-            f"{setup.long_share:.0%}",
+            setup.mix,
             f"{found.split_share:.0%}",
             milliseconds(chats.gaps + long.gaps, 50, 99, 99.9),
             f"{cuts[-1]:.1f}",
@@ -251,9 +269,9 @@ async def chunks(bench: Bench, split: Setup) -> None:
     await latency_table(bench, "By the plain replicas' tokens a step", [*plain, split])
 
 
-async def shares(bench: Bench, split: Setup) -> None:
-    both = [each._replace(long_share=share) for share in OTHER_SHARES for each in (Setup(), split)]
-    await latency_table(bench, "By the share of long prompts", both)
+async def mixes(bench: Bench, split: Setup) -> None:
+    both = [each._replace(mix=mix) for mix in OTHER_MIXES for each in (Setup(), split)]
+    await latency_table(bench, "By the long prompts", both)
 
 
 async def links(bench: Bench, split: Setup) -> None:
@@ -273,7 +291,7 @@ async def links(bench: Bench, split: Setup) -> None:
 async def throughput(bench: Bench, split: Setup) -> None:
     columns = "Replicas", "Split", "Prompt tokens/s", "Output tokens/s", "Of the first row", "CPU"
     head(
-        f"{SATURATING_CALLS:,} calls, {SATURATING_CLIENTS} at a time, {LONG_SHARE:.0%} long",
+        f"{SATURATING_CALLS:,} calls, {SATURATING_CLIENTS} at a time, {MIX.share:.0%} long",
         *columns,
     )
     slow, first = split._replace(gb_per_second=OTHER_LINKS[0]), 0.0
@@ -284,13 +302,13 @@ async def throughput(bench: Bench, split: Setup) -> None:
         row(setup, f"{split_share:.0%}", *rates, f"{cpu_percent:.0f}%")
 
 
-PARTS = {"chunks": chunks, "shares": shares, "links": links, "throughput": throughput}
+PARTS = {"chunks": chunks, "mixes": mixes, "links": links, "throughput": throughput}
 
 
 async def measure(cluster: Cluster, args: argparse.Namespace) -> None:
     print(
-        f"{CALLS_A_SECOND:g} calls a second: chats of {CHAT_TOKENS} tokens and long prompts of "
-        "{:,} to {:,}, with replies of {} to {}. ".format(*LONG_TOKENS, *REPLY_TOKENS)
+        f"{CALLS_A_SECOND:g} calls a second: chats of {CHAT_TOKENS} tokens and long prompts, "
+        "with replies of {} to {}. ".format(*REPLY_TOKENS)
         + f"Trials of {args.seconds:g} s, run {args.slowdown:g} times slower and scaled back."
     )
     bench = Bench(cluster, args.seconds, args.slowdown)
@@ -300,9 +318,9 @@ async def measure(cluster: Cluster, args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--gb-per-second", type=float, default=1.7, help="of each worker's link")
+    parser.add_argument("--gb-per-second", type=float, default=1.9, help="of each worker's link")
     parser.add_argument("--prefill-replicas", type=int, default=2, choices=range(1, REPLICAS))
-    parser.add_argument("--seconds", type=float, default=8, help="of each trial, after a warm-up")
+    parser.add_argument("--seconds", type=float, default=12, help="of each trial, after a warm-up")
     parser.add_argument("--slowdown", type=float, default=2, help="of all but the host's work")
     parser.add_argument("--only", action="append", choices=PARTS, help="by default, all")
     args = parser.parse_args()
