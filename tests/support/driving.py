@@ -105,10 +105,12 @@ class FixedDrafts:
     def __init__(self, counts):
         self._counts = counts
         self._turns = count()
+        self._places = {}  # by request, since in a pipeline one might meet only every third turn
 
     def choose(self, scheduled):
         turn, request_ids = next(self._turns), [running.state.request.id for running in scheduled]
-        return [self._counts[(turn + i) % len(self._counts)] for i in request_ids]
+        places = [next(self._places.setdefault(i, count(turn + i))) for i in request_ids]
+        return [self._counts[place % len(self._counts)] for place in places]
 
     def observe(self, request_ids, plan, result):
         pass
