@@ -1,7 +1,7 @@
 """`BlockMemory` for a pool on a GPU.
 
 A block that a step is about to overwrite cannot wait for PCIe. So it is first gathered into a
-*staging* ring on the device, in the steps' own queue, which takes microseconds. A thread then sends
+*staging* ring on the device, in the steps' own queue, which crosses no link. A thread then sends
 it to the host on a side stream. All other copies also run on side streams, and only their own
 threads wait for them. They go straight to and from the host tier, which is pinned, and for a disk
 or a peer through a few pinned *bounce* buffers. All of this memory is taken at start-up.
