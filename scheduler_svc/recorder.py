@@ -42,8 +42,7 @@ class EvictionHistory:
     """The latest evicted blocks, which tell what a larger pool or tier would have saved."""
 
     def __init__(self, spec: ReplicaSpec) -> None:
-        in_tiers = (spec.kv.host_blocks + spec.kv.disk_blocks) if spec.kv else 0
-        self._capacity = min(8 * (spec.num_blocks + in_tiers * spec.attention_ranks), MOST_EVICTED)
+        self._capacity = min(8 * (spec.num_blocks + spec.tier_blocks), MOST_EVICTED)
         self._evictions = 0
         # For each group, by hash: the count of evictions before that one. When the newer set is
         # full it takes the place of the older, which costs less than forgetting them one by one.

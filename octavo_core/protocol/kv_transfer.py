@@ -179,6 +179,10 @@ class KVReport:
     usage: TierUsage | None = None
 
 
+FAILED_RATE = 1.0  # is reported of a way by which nothing comes
+PROBE_EVERY = 16  # of the loads that lose to computing, a replica makes one all the same
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class KVRates:
     """Tokens a second at which a replica has been getting KV, each way. 0 until it is measured."""

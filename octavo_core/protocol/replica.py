@@ -74,6 +74,11 @@ class ReplicaSpec:
     kv: KVSpec | None = None  # without one, no KV enters or leaves its pool
     role: Role = Role.BOTH
 
+    @property
+    def tier_blocks(self) -> int:
+        """The room in host memory and on disk, over all attention ranks."""
+        return (self.kv.host_blocks + self.kv.disk_blocks) * self.attention_ranks if self.kv else 0
+
     def of_attention_rank(self) -> "ReplicaSpec":
         """The limits of each one."""
         return self.with_attention_ranks(1)

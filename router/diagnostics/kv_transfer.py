@@ -10,12 +10,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from octavo_core.protocol.kv_transfer import KVRates, Role
+from octavo_core.protocol.kv_transfer import FAILED_RATE, KVRates, Role
 from octavo_core.protocol.step_stats import ReplicaRecord
 from router.diagnostics.finding import Finding, Severity, counted, listed
 from router.diagnostics.rules import busy_seconds
 from router.diagnostics.snapshot import FleetSnapshot
-from router.routing.kv_costs import FAILING_RATE, can_pull
+from router.routing.kv_costs import can_pull
 from router.routing.split_rule import Outcome
 
 # Pulls that fail, and prompts that a slow link keeps from being split, are reported from this
@@ -89,7 +89,7 @@ def _damaged_blocks(pool: Pool) -> Iterator[Finding]:
 
 def _pulls_nothing(replica: ReplicaRecord) -> bool:
     """Whether all of its latest pulls have failed."""
-    return 0 < (replica.load.kv_rates or KVRates()).peer <= FAILING_RATE
+    return 0 < (replica.load.kv_rates or KVRates()).peer <= FAILED_RATE
 
 
 def _keeps_failing(replica: ReplicaRecord) -> bool:

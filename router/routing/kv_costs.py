@@ -9,7 +9,7 @@ request waiting and may leave the figure as it was, so a trial of pulls also end
 import math
 from typing import Protocol
 
-from octavo_core.protocol.kv_transfer import Handover, KVRates, KVSource
+from octavo_core.protocol.kv_transfer import FAILED_RATE, PROBE_EVERY, Handover, KVRates, KVSource
 from octavo_core.protocol.replica import ReplicaSpec
 
 PULL_SECONDS = 0.005  # for a pull of any size: a question, a request and their answers
@@ -19,8 +19,6 @@ ASSUMED_COMPUTE = 5000.0  # tokens a second
 ASSUMED_BYTES = {"host": 4e9, "disk": 1e9, "peer": 5e8}  # a second
 NARROW_WIN = 1.5  # times the rate of computing
 STALE_SECONDS = 30.0
-TRIAL_PULLS = 16  # of so many slow ones that it is offered, a replica makes one
-FAILING_RATE = 1.0  # is reported if no peer answers. Then one pull is trial enough.
 
 _UNMEASURED = KVRates()
 
@@ -40,7 +38,8 @@ class RateEstimator:
             self._trial_pulls = 0
             return
         self._trial_pulls += 1
-        if self._trial_pulls >= TRIAL_PULLS or self._measured["peer"] <= FAILING_RATE:
+        # The replica has by then made one. If no peer answers, one is trial enough.
+        if self._trial_pulls >= PROBE_EVERY or self._measured["peer"] <= FAILED_RATE:
             self._measured_at["peer"], self._trial_pulls = now, 0
 
     def estimate(self, reported: KVRates | None, now: float) -> KVRates:

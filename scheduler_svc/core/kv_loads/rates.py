@@ -14,14 +14,12 @@ from math import exp
 from statistics import median_high
 from typing import NamedTuple
 
-from octavo_core.protocol.kv_transfer import KVRates, Tier
+from octavo_core.protocol.kv_transfer import FAILED_RATE, PROBE_EVERY, KVRates, Tier
 
 LEAST_SAMPLES = 3  # before a tier may lose
 KEPT_SAMPLES = 32
 LINK_SAMPLES = 12  # pulls, of which one is likely to have had the link to itself
 SIZE_RATIO = 4  # within which two loads are alike
-PROBE_EVERY = 16  # of the loads that a tier loses, one is made all the same
-FAILED_RATE = 1.0  # reported of a tier from which nothing comes
 COMPUTE_MEMORY_TOKENS = 16384
 
 # A load may take so many times as long as computing would, and so many seconds besides.

@@ -20,9 +20,7 @@ MOST_BYTES = 32 << 20  # of a generation; larger tiers get more false positives
 
 class TierFilter:
     def __init__(self, spec: ReplicaSpec) -> None:
-        blocks = (
-            (spec.kv.host_blocks + spec.kv.disk_blocks) * spec.attention_ranks if spec.kv else 0
-        )
+        blocks = spec.tier_blocks
         self.has_tiers = blocks > 0
         self._most_names = max(blocks, LEAST_NAMES)
         size = min(BYTES_PER_NAME * self._most_names, MOST_BYTES) if blocks else 1

@@ -11,11 +11,10 @@ from dataclasses import asdict, replace
 import pytest
 
 from octavo.cli import diagnostics
-from octavo_core.protocol.kv_transfer import KVRates, KVSpec, Role, TierUsage
+from octavo_core.protocol.kv_transfer import FAILED_RATE, KVRates, KVSpec, Role, TierUsage
 from octavo_core.protocol.step_stats import KVSummary, Record, StepSummary
 from router.diagnostics.doctor import diagnose
 from router.routing.fleet import LongPrompt
-from scheduler_svc.core.kv_loads.rates import FAILED_RATE
 from tests.router.diagnostics.test_health import HOUR, NOW, attached, lost, snapshot_of
 from tests.support.programs import ROOT
 

@@ -10,13 +10,20 @@ import pytest
 
 from kv_registry.lookup import Holders
 from kv_registry.store import MAX_HOLDERS
-from octavo_core.protocol.kv_transfer import Handover, KVRates, KVSource, KVSpec, Role
+from octavo_core.protocol.kv_transfer import (
+    FAILED_RATE,
+    PROBE_EVERY,
+    Handover,
+    KVRates,
+    KVSource,
+    KVSpec,
+    Role,
+)
 from router.routing import pool as pools
 from router.routing import recent_prefixes, supply
 from router.routing.kv_costs import STALE_SECONDS
 from router.routing.policy import choose
 from router.routing.pool import SUSPECT_SECONDS, Replica
-from scheduler_svc.core.kv_loads.rates import FAILED_RATE, PROBE_EVERY
 from tests.router.routing import test_policy as plain
 from tests.router.routing.test_policy import POLICIES, load, pool_of, route_input, text
 

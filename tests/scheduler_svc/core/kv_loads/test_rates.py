@@ -2,12 +2,11 @@
 
 import pytest
 
-from octavo_core.protocol.kv_transfer import Tier
+from octavo_core.protocol.kv_transfer import PROBE_EVERY, Tier
 from scheduler_svc.core.kv_loads.rates import (
     DEADLINE_SECONDS,
     LEAST_SAMPLES,
     LINK_SAMPLES,
-    PROBE_EVERY,
 )
 from tests.support.tiered_planning import (
     LoadEvents,
