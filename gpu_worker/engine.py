@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from octavo_core.protocol.adapters import AdapterReply
+from octavo_core.protocol.images import ImageFile, ImageReply
 from octavo_core.protocol.kv_transfer import KVQuery, KVReport
 from octavo_core.protocol.plan import AdapterLoad, Plan, StepResult
 from octavo_core.protocol.replica import ReplicaSpec
@@ -33,6 +34,16 @@ class AdapterStore(Protocol):
 
     def drop(self, digest: str) -> None:
         """Undo one `read` that found this adapter."""
+
+
+class ImageStore(Protocol):
+    """A replica's images on their way to its vision tower. Any thread may call it."""
+
+    def prepare(self, file: ImageFile) -> ImageReply:
+        """Decode and resize an image, which blocks. A failure is reported in the reply.
+
+        The pixels are kept while there is room, so that the step which encodes them need not wait.
+        """
 
 
 class KVConnector(Protocol):
@@ -69,6 +80,10 @@ class Engine(Protocol):
     @property
     def adapters(self) -> AdapterStore | None:
         """None without --enable-lora."""
+
+    @property
+    def images(self) -> ImageStore | None:
+        """None if the spec has no `encoder`."""
 
     @property
     def kv_connector(self) -> KVConnector | None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from gpu_worker.distributed.kv_parts import join_specs
 from gpu_worker.distributed.plan_parts import PartialResult, ResultJoiner
-from gpu_worker.engine import LaunchedStep
+from gpu_worker.engine import ImageStore, LaunchedStep
 from gpu_worker.multiproc.adapter_calls import RankStores
 from gpu_worker.multiproc.channel import Channel
 from gpu_worker.multiproc.kv_calls import RankConnectors
@@ -46,6 +46,7 @@ class MultiprocExecutor:
         specs = self._await_ranks()
         self.spec = specs[0].with_attention_ranks(count)
         self.adapters = RankStores(members.ranks) if self.spec.max_loras else None
+        self.images: ImageStore | None = None
         self.kv_connector: RankConnectors | None = None
         if kv_specs := [each.kv for each in specs if each.kv]:
             ranks = range(parallel.ranks)

@@ -18,6 +18,7 @@ from gpu_worker.batch.layout import ragged
 from gpu_worker.batch.peers import Peers
 from gpu_worker.batch.request_table import RequestTable, RowState
 from gpu_worker.batch.step_inputs import StepInputs
+from gpu_worker.engine import ImageStore
 from gpu_worker.forward.cuda_graph import GraphCapture
 from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.forward.step import RunStep
@@ -81,6 +82,7 @@ class ModelRunner:
         self.lora = model_forward.lora
         self.speculator = speculator
         self.adapters: HostStore[Adapter] | None = None
+        self.images: ImageStore | None = None
         self.kv_connector: RankConnector | None = None
         self._sampler = Sampler(request_table, spec.model.vocab_size)
         self._masks = masks

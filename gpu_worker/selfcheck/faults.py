@@ -76,6 +76,7 @@ class WatchedEngine:
     def __init__(self, engine: Engine, watching: Watching) -> None:
         self.spec, self.tokenizer_bundle = engine.spec, engine.tokenizer_bundle
         self.adapters, self.check, self.close = engine.adapters, engine.check, engine.close
+        self.images = engine.images
         self.kv_connector = engine.kv_connector
         self._engine, self._watching = engine, watching
 

@@ -13,6 +13,11 @@ MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 MAX_LABEL_CHARS = 1024  # `model`, `request_id` and `cache_salt`
 
+MAX_IMAGES = 100  # in one prompt, unless --limit-mm-per-prompt says otherwise
+MAX_IMAGE_BYTES = 20 << 20  # of one file
+MAX_PROMPT_IMAGE_BYTES = 64 << 20  # of all a prompt's files together
+MAX_IMAGE_PIXELS = 120_000_000  # by its header
+
 # JSON that a client writes: messages, tools, template variables and schemas.
 MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 200_000

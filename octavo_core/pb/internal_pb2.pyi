@@ -31,7 +31,7 @@ class Chunk(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class ModelSpec(_message.Message):
-    __slots__ = ("name", "identity", "vocab_size", "max_model_len", "block_size", "eos_ids", "sampling_defaults", "tokenizer_digest", "aliases", "template_kwargs")
+    __slots__ = ("name", "identity", "vocab_size", "max_model_len", "block_size", "eos_ids", "sampling_defaults", "tokenizer_digest", "aliases", "template_kwargs", "images", "pooling")
     class SamplingDefaultsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -49,6 +49,8 @@ class ModelSpec(_message.Message):
     TOKENIZER_DIGEST_FIELD_NUMBER: _ClassVar[int]
     ALIASES_FIELD_NUMBER: _ClassVar[int]
     TEMPLATE_KWARGS_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
     name: str
     identity: str
     vocab_size: int
@@ -59,10 +61,36 @@ class ModelSpec(_message.Message):
     tokenizer_digest: str
     aliases: _containers.RepeatedScalarFieldContainer[str]
     template_kwargs: str
-    def __init__(self, name: _Optional[str] = ..., identity: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., tokenizer_digest: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., template_kwargs: _Optional[str] = ...) -> None: ...
+    images: ImageSpec
+    pooling: PoolingSpec
+    def __init__(self, name: _Optional[str] = ..., identity: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., tokenizer_digest: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., template_kwargs: _Optional[str] = ..., images: _Optional[_Union[ImageSpec, _Mapping]] = ..., pooling: _Optional[_Union[PoolingSpec, _Mapping]] = ...) -> None: ...
+
+class PoolingSpec(_message.Message):
+    __slots__ = ("task", "dimensions", "whole_prompts", "reads_all_tokens", "normalize", "sigmoid", "lowercase", "matryoshka_dimensions", "prompt", "pair_template")
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    READS_ALL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NORMALIZE_FIELD_NUMBER: _ClassVar[int]
+    SIGMOID_FIELD_NUMBER: _ClassVar[int]
+    LOWERCASE_FIELD_NUMBER: _ClassVar[int]
+    MATRYOSHKA_DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    PAIR_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    task: str
+    dimensions: int
+    whole_prompts: bool
+    reads_all_tokens: bool
+    normalize: bool
+    sigmoid: bool
+    lowercase: bool
+    matryoshka_dimensions: _containers.RepeatedScalarFieldContainer[int]
+    prompt: str
+    pair_template: bool
+    def __init__(self, task: _Optional[str] = ..., dimensions: _Optional[int] = ..., whole_prompts: _Optional[bool] = ..., reads_all_tokens: _Optional[bool] = ..., normalize: _Optional[bool] = ..., sigmoid: _Optional[bool] = ..., lowercase: _Optional[bool] = ..., matryoshka_dimensions: _Optional[_Iterable[int]] = ..., prompt: _Optional[str] = ..., pair_template: _Optional[bool] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("id", "model", "num_blocks", "max_num_seqs", "max_num_batched_tokens", "pp_size", "spec_tokens", "kv_groups", "features", "step_downs", "attention_ranks", "snapshot_blocks", "draft_head", "max_loras", "kv", "role")
+    __slots__ = ("id", "model", "num_blocks", "max_num_seqs", "max_num_batched_tokens", "pp_size", "spec_tokens", "kv_groups", "features", "step_downs", "attention_ranks", "snapshot_blocks", "draft_head", "max_loras", "kv", "role", "encoder")
     class StepDownsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +114,7 @@ class Replica(_message.Message):
     MAX_LORAS_FIELD_NUMBER: _ClassVar[int]
     KV_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_FIELD_NUMBER: _ClassVar[int]
     id: str
     model: ModelSpec
     num_blocks: int
@@ -102,7 +131,8 @@ class Replica(_message.Message):
     max_loras: int
     kv: KVSpec
     role: str
-    def __init__(self, id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., num_blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., pp_size: _Optional[int] = ..., spec_tokens: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KVGroupSpec, _Mapping]]] = ..., features: _Optional[_Iterable[str]] = ..., step_downs: _Optional[_Mapping[str, str]] = ..., attention_ranks: _Optional[int] = ..., snapshot_blocks: _Optional[int] = ..., draft_head: _Optional[bool] = ..., max_loras: _Optional[int] = ..., kv: _Optional[_Union[KVSpec, _Mapping]] = ..., role: _Optional[str] = ...) -> None: ...
+    encoder: EncoderSpec
+    def __init__(self, id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., num_blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., pp_size: _Optional[int] = ..., spec_tokens: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KVGroupSpec, _Mapping]]] = ..., features: _Optional[_Iterable[str]] = ..., step_downs: _Optional[_Mapping[str, str]] = ..., attention_ranks: _Optional[int] = ..., snapshot_blocks: _Optional[int] = ..., draft_head: _Optional[bool] = ..., max_loras: _Optional[int] = ..., kv: _Optional[_Union[KVSpec, _Mapping]] = ..., role: _Optional[str] = ..., encoder: _Optional[_Union[EncoderSpec, _Mapping]] = ...) -> None: ...
 
 class KVGroupSpec(_message.Message):
     __slots__ = ("window",)
@@ -176,7 +206,7 @@ class Logprobs(_message.Message):
     def __init__(self, chosen: _Optional[bytes] = ..., top_ids: _Optional[bytes] = ..., top: _Optional[bytes] = ...) -> None: ...
 
 class FromWorker(_message.Message):
-    __slots__ = ("tokenizer", "replica", "result", "heartbeat", "drain_seconds", "moved", "adapter_answer", "kv_report", "held_seconds", "moving_from", "adapters")
+    __slots__ = ("tokenizer", "replica", "result", "heartbeat", "drain_seconds", "moved", "adapter_answer", "kv_report", "image_answer", "held_seconds", "moving_from", "adapters")
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
@@ -185,6 +215,7 @@ class FromWorker(_message.Message):
     MOVED_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_ANSWER_FIELD_NUMBER: _ClassVar[int]
     KV_REPORT_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_ANSWER_FIELD_NUMBER: _ClassVar[int]
     HELD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MOVING_FROM_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
@@ -196,13 +227,14 @@ class FromWorker(_message.Message):
     moved: Empty
     adapter_answer: AdapterAnswer
     kv_report: KVReport
+    image_answer: ImageAnswer
     held_seconds: float
     moving_from: ReplicaCount
     adapters: ReplicaAdapters
-    def __init__(self, tokenizer: _Optional[_Union[Chunk, _Mapping]] = ..., replica: _Optional[_Union[Replica, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Empty, _Mapping]] = ..., drain_seconds: _Optional[float] = ..., moved: _Optional[_Union[Empty, _Mapping]] = ..., adapter_answer: _Optional[_Union[AdapterAnswer, _Mapping]] = ..., kv_report: _Optional[_Union[KVReport, _Mapping]] = ..., held_seconds: _Optional[float] = ..., moving_from: _Optional[_Union[ReplicaCount, _Mapping]] = ..., adapters: _Optional[_Union[ReplicaAdapters, _Mapping]] = ...) -> None: ...
+    def __init__(self, tokenizer: _Optional[_Union[Chunk, _Mapping]] = ..., replica: _Optional[_Union[Replica, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Empty, _Mapping]] = ..., drain_seconds: _Optional[float] = ..., moved: _Optional[_Union[Empty, _Mapping]] = ..., adapter_answer: _Optional[_Union[AdapterAnswer, _Mapping]] = ..., kv_report: _Optional[_Union[KVReport, _Mapping]] = ..., image_answer: _Optional[_Union[ImageAnswer, _Mapping]] = ..., held_seconds: _Optional[float] = ..., moving_from: _Optional[_Union[ReplicaCount, _Mapping]] = ..., adapters: _Optional[_Union[ReplicaAdapters, _Mapping]] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("number", "new_requests", "block_rows", "block_ids", "rows", "counts", "drafts", "released_rows", "block_groups", "block_columns", "steps", "matcher_tasks", "released_matchers", "restores", "saves", "adapter_loads", "kv_changes")
+    __slots__ = ("number", "new_requests", "block_rows", "block_ids", "rows", "counts", "drafts", "released_rows", "block_groups", "block_columns", "steps", "matcher_tasks", "released_matchers", "restores", "saves", "adapter_loads", "kv_changes", "encoder_changes")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     NEW_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -220,6 +252,7 @@ class Plan(_message.Message):
     SAVES_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_LOADS_FIELD_NUMBER: _ClassVar[int]
     KV_CHANGES_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_CHANGES_FIELD_NUMBER: _ClassVar[int]
     number: int
     new_requests: _containers.RepeatedCompositeFieldContainer[NewRequest]
     block_rows: bytes
@@ -237,7 +270,8 @@ class Plan(_message.Message):
     saves: _containers.RepeatedCompositeFieldContainer[StateCopy]
     adapter_loads: _containers.RepeatedCompositeFieldContainer[AdapterLoad]
     kv_changes: _containers.RepeatedCompositeFieldContainer[KVChanges]
-    def __init__(self, number: _Optional[int] = ..., new_requests: _Optional[_Iterable[_Union[NewRequest, _Mapping]]] = ..., block_rows: _Optional[bytes] = ..., block_ids: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., drafts: _Optional[bytes] = ..., released_rows: _Optional[bytes] = ..., block_groups: _Optional[bytes] = ..., block_columns: _Optional[bytes] = ..., steps: _Optional[int] = ..., matcher_tasks: _Optional[_Iterable[_Union[MatcherTask, _Mapping]]] = ..., released_matchers: _Optional[_Iterable[int]] = ..., restores: _Optional[_Iterable[_Union[StateCopy, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[StateCopy, _Mapping]]] = ..., adapter_loads: _Optional[_Iterable[_Union[AdapterLoad, _Mapping]]] = ..., kv_changes: _Optional[_Iterable[_Union[KVChanges, _Mapping]]] = ...) -> None: ...
+    encoder_changes: _containers.RepeatedCompositeFieldContainer[EncoderChanges]
+    def __init__(self, number: _Optional[int] = ..., new_requests: _Optional[_Iterable[_Union[NewRequest, _Mapping]]] = ..., block_rows: _Optional[bytes] = ..., block_ids: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., drafts: _Optional[bytes] = ..., released_rows: _Optional[bytes] = ..., block_groups: _Optional[bytes] = ..., block_columns: _Optional[bytes] = ..., steps: _Optional[int] = ..., matcher_tasks: _Optional[_Iterable[_Union[MatcherTask, _Mapping]]] = ..., released_matchers: _Optional[_Iterable[int]] = ..., restores: _Optional[_Iterable[_Union[StateCopy, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[StateCopy, _Mapping]]] = ..., adapter_loads: _Optional[_Iterable[_Union[AdapterLoad, _Mapping]]] = ..., kv_changes: _Optional[_Iterable[_Union[KVChanges, _Mapping]]] = ..., encoder_changes: _Optional[_Iterable[_Union[EncoderChanges, _Mapping]]] = ...) -> None: ...
 
 class AdapterLoad(_message.Message):
     __slots__ = ("slot", "digest")
@@ -272,7 +306,7 @@ class MatcherTask(_message.Message):
     def __init__(self, matcher: _Optional[int] = ..., tenant: _Optional[str] = ..., grammar: _Optional[str] = ..., source: _Optional[int] = ..., token_ids: _Optional[bytes] = ...) -> None: ...
 
 class NewRequest(_message.Message):
-    __slots__ = ("row", "token_ids", "prompt_len", "computed", "sampling", "label", "matcher", "masks_ahead", "adapter_slot")
+    __slots__ = ("row", "token_ids", "prompt_len", "computed", "sampling", "label", "matcher", "masks_ahead", "adapter_slot", "images", "second_segment")
     ROW_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -282,6 +316,8 @@ class NewRequest(_message.Message):
     MATCHER_FIELD_NUMBER: _ClassVar[int]
     MASKS_AHEAD_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_SLOT_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    SECOND_SEGMENT_FIELD_NUMBER: _ClassVar[int]
     row: int
     token_ids: bytes
     prompt_len: int
@@ -291,10 +327,12 @@ class NewRequest(_message.Message):
     matcher: int
     masks_ahead: bool
     adapter_slot: int
-    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., prompt_len: _Optional[int] = ..., computed: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., label: _Optional[str] = ..., matcher: _Optional[int] = ..., masks_ahead: _Optional[bool] = ..., adapter_slot: _Optional[int] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[ImageSpan]
+    second_segment: int
+    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., prompt_len: _Optional[int] = ..., computed: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., label: _Optional[str] = ..., matcher: _Optional[int] = ..., masks_ahead: _Optional[bool] = ..., adapter_slot: _Optional[int] = ..., images: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ..., second_segment: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("number", "counts", "token_ids", "drafted", "logprobs", "prompt_logprobs", "errors", "device_seconds", "draft_seconds", "idle_seconds", "empty_draft_slots", "deferred", "ready_matchers")
+    __slots__ = ("number", "counts", "token_ids", "drafted", "logprobs", "prompt_logprobs", "errors", "device_seconds", "draft_seconds", "idle_seconds", "empty_draft_slots", "deferred", "ready_matchers", "pooled")
     class LogprobsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -316,6 +354,13 @@ class StepResult(_message.Message):
         key: int
         value: str
         def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
+    class PooledEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -329,6 +374,7 @@ class StepResult(_message.Message):
     EMPTY_DRAFT_SLOTS_FIELD_NUMBER: _ClassVar[int]
     DEFERRED_FIELD_NUMBER: _ClassVar[int]
     READY_MATCHERS_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
     number: int
     counts: bytes
     token_ids: bytes
@@ -342,7 +388,8 @@ class StepResult(_message.Message):
     empty_draft_slots: int
     deferred: _containers.RepeatedScalarFieldContainer[int]
     ready_matchers: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, number: _Optional[int] = ..., counts: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., drafted: _Optional[bytes] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., prompt_logprobs: _Optional[_Mapping[int, Logprobs]] = ..., errors: _Optional[_Mapping[int, str]] = ..., device_seconds: _Optional[float] = ..., draft_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., empty_draft_slots: _Optional[int] = ..., deferred: _Optional[_Iterable[int]] = ..., ready_matchers: _Optional[_Iterable[int]] = ...) -> None: ...
+    pooled: _containers.ScalarMap[int, bytes]
+    def __init__(self, number: _Optional[int] = ..., counts: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., drafted: _Optional[bytes] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., prompt_logprobs: _Optional[_Mapping[int, Logprobs]] = ..., errors: _Optional[_Mapping[int, str]] = ..., device_seconds: _Optional[float] = ..., draft_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., empty_draft_slots: _Optional[int] = ..., deferred: _Optional[_Iterable[int]] = ..., ready_matchers: _Optional[_Iterable[int]] = ..., pooled: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class FromRouter(_message.Message):
     __slots__ = ("submissions", "aborts", "withdrawals", "prefills_ended")
@@ -371,7 +418,7 @@ class Granted(_message.Message):
     def __init__(self, requests: _Optional[int] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("replica_id", "prompt", "cache_root", "prompt_hashes", "priority", "label", "choices", "tenant", "features", "weight", "requeued", "adapter", "kv_source")
+    __slots__ = ("replica_id", "prompt", "cache_root", "prompt_hashes", "priority", "label", "choices", "tenant", "features", "weight", "requeued", "adapter", "kv_source", "images", "image_files", "second_segment")
     REPLICA_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     CACHE_ROOT_FIELD_NUMBER: _ClassVar[int]
@@ -385,6 +432,9 @@ class Submission(_message.Message):
     REQUEUED_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     KV_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FILES_FIELD_NUMBER: _ClassVar[int]
+    SECOND_SEGMENT_FIELD_NUMBER: _ClassVar[int]
     replica_id: str
     prompt: bytes
     cache_root: bytes
@@ -398,7 +448,10 @@ class Submission(_message.Message):
     requeued: bool
     adapter: str
     kv_source: KVSource
-    def __init__(self, replica_id: _Optional[str] = ..., prompt: _Optional[bytes] = ..., cache_root: _Optional[bytes] = ..., prompt_hashes: _Optional[_Iterable[bytes]] = ..., priority: _Optional[int] = ..., label: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., tenant: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ..., weight: _Optional[float] = ..., requeued: _Optional[bool] = ..., adapter: _Optional[str] = ..., kv_source: _Optional[_Union[KVSource, _Mapping]] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[ImageSpan]
+    image_files: _containers.RepeatedCompositeFieldContainer[ImageFile]
+    second_segment: int
+    def __init__(self, replica_id: _Optional[str] = ..., prompt: _Optional[bytes] = ..., cache_root: _Optional[bytes] = ..., prompt_hashes: _Optional[_Iterable[bytes]] = ..., priority: _Optional[int] = ..., label: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., tenant: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ..., weight: _Optional[float] = ..., requeued: _Optional[bool] = ..., adapter: _Optional[str] = ..., kv_source: _Optional[_Union[KVSource, _Mapping]] = ..., images: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ..., image_files: _Optional[_Iterable[_Union[ImageFile, _Mapping]]] = ..., second_segment: _Optional[int] = ...) -> None: ...
 
 class Choice(_message.Message):
     __slots__ = ("id", "sampling", "output")
@@ -490,7 +543,7 @@ class Updates(_message.Message):
     def __init__(self, request_ids: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., details: _Optional[_Mapping[int, UpdateDetail]] = ..., drafted: _Optional[bytes] = ...) -> None: ...
 
 class UpdateDetail(_message.Message):
-    __slots__ = ("logprobs", "prompt_logprobs", "cached_tokens", "preempted", "end", "error", "restored_tokens", "transferred_tokens")
+    __slots__ = ("logprobs", "prompt_logprobs", "cached_tokens", "preempted", "end", "error", "restored_tokens", "transferred_tokens", "pooled")
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -499,6 +552,7 @@ class UpdateDetail(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     RESTORED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TRANSFERRED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
     logprobs: Logprobs
     prompt_logprobs: Logprobs
     cached_tokens: int
@@ -507,7 +561,116 @@ class UpdateDetail(_message.Message):
     error: str
     restored_tokens: int
     transferred_tokens: int
-    def __init__(self, logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., prompt_logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., preempted: _Optional[bool] = ..., end: _Optional[str] = ..., error: _Optional[str] = ..., restored_tokens: _Optional[int] = ..., transferred_tokens: _Optional[int] = ...) -> None: ...
+    pooled: bytes
+    def __init__(self, logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., prompt_logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., preempted: _Optional[bool] = ..., end: _Optional[str] = ..., error: _Optional[str] = ..., restored_tokens: _Optional[int] = ..., transferred_tokens: _Optional[int] = ..., pooled: _Optional[bytes] = ...) -> None: ...
+
+class ImageSpec(_message.Message):
+    __slots__ = ("placeholder", "token_id", "max_per_prompt", "bidirectional")
+    PLACEHOLDER_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    MAX_PER_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    BIDIRECTIONAL_FIELD_NUMBER: _ClassVar[int]
+    placeholder: str
+    token_id: int
+    max_per_prompt: int
+    bidirectional: bool
+    def __init__(self, placeholder: _Optional[str] = ..., token_id: _Optional[int] = ..., max_per_prompt: _Optional[int] = ..., bidirectional: _Optional[bool] = ...) -> None: ...
+
+class EncoderSpec(_message.Message):
+    __slots__ = ("step_tokens", "cache_tokens")
+    STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    step_tokens: int
+    cache_tokens: int
+    def __init__(self, step_tokens: _Optional[int] = ..., cache_tokens: _Optional[int] = ...) -> None: ...
+
+class ImageFile(_message.Message):
+    __slots__ = ("digest", "data")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    data: bytes
+    def __init__(self, digest: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Expansion(_message.Message):
+    __slots__ = ("text", "lengths", "grid")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    GRID_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    lengths: _containers.RepeatedScalarFieldContainer[int]
+    grid: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, text: _Optional[str] = ..., lengths: _Optional[_Iterable[int]] = ..., grid: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ImageReply(_message.Message):
+    __slots__ = ("expansion", "error", "unavailable")
+    EXPANSION_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
+    expansion: Expansion
+    error: str
+    unavailable: bool
+    def __init__(self, expansion: _Optional[_Union[Expansion, _Mapping]] = ..., error: _Optional[str] = ..., unavailable: _Optional[bool] = ...) -> None: ...
+
+class ImageSpan(_message.Message):
+    __slots__ = ("digest", "starts", "lengths", "grid")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    GRID_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    starts: _containers.RepeatedScalarFieldContainer[int]
+    lengths: _containers.RepeatedScalarFieldContainer[int]
+    grid: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, digest: _Optional[bytes] = ..., starts: _Optional[_Iterable[int]] = ..., lengths: _Optional[_Iterable[int]] = ..., grid: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ImagePiece(_message.Message):
+    __slots__ = ("digest", "index")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    index: int
+    def __init__(self, digest: _Optional[bytes] = ..., index: _Optional[int] = ...) -> None: ...
+
+class EncoderChanges(_message.Message):
+    __slots__ = ("attention_rank", "released", "added", "encoded")
+    ATTENTION_RANK_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    ADDED_FIELD_NUMBER: _ClassVar[int]
+    ENCODED_FIELD_NUMBER: _ClassVar[int]
+    attention_rank: int
+    released: _containers.RepeatedScalarFieldContainer[bytes]
+    added: _containers.RepeatedCompositeFieldContainer[ImageFile]
+    encoded: _containers.RepeatedCompositeFieldContainer[ImagePiece]
+    def __init__(self, attention_rank: _Optional[int] = ..., released: _Optional[_Iterable[bytes]] = ..., added: _Optional[_Iterable[_Union[ImageFile, _Mapping]]] = ..., encoded: _Optional[_Iterable[_Union[ImagePiece, _Mapping]]] = ...) -> None: ...
+
+class ImageQuery(_message.Message):
+    __slots__ = ("replica_id", "file", "tenant")
+    REPLICA_ID_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    replica_id: str
+    file: ImageFile
+    tenant: str
+    def __init__(self, replica_id: _Optional[str] = ..., file: _Optional[_Union[ImageFile, _Mapping]] = ..., tenant: _Optional[str] = ...) -> None: ...
+
+class ImageTask(_message.Message):
+    __slots__ = ("id", "file", "tenant")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    file: ImageFile
+    tenant: str
+    def __init__(self, id: _Optional[int] = ..., file: _Optional[_Union[ImageFile, _Mapping]] = ..., tenant: _Optional[str] = ...) -> None: ...
+
+class ImageAnswer(_message.Message):
+    __slots__ = ("id", "reply")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    reply: ImageReply
+    def __init__(self, id: _Optional[int] = ..., reply: _Optional[_Union[ImageReply, _Mapping]] = ...) -> None: ...
 
 class AdapterSpec(_message.Message):
     __slots__ = ("name", "path", "digest", "version", "rank", "error")

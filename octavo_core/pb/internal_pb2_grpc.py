@@ -89,6 +89,16 @@ class SchedulerStub:
                 request_serializer=octavo__core_dot_pb_dot_internal__pb2.ReplicaId.SerializeToString,
                 response_deserializer=octavo__core_dot_pb_dot_internal__pb2.KVQuery.FromString,
                 _registered_method=True)
+        self.ExpandImage = channel.unary_unary(
+                '/octavo.internal.v2.Scheduler/ExpandImage',
+                request_serializer=octavo__core_dot_pb_dot_internal__pb2.ImageQuery.SerializeToString,
+                response_deserializer=octavo__core_dot_pb_dot_internal__pb2.ImageReply.FromString,
+                _registered_method=True)
+        self.TakeImageTasks = channel.unary_stream(
+                '/octavo.internal.v2.Scheduler/TakeImageTasks',
+                request_serializer=octavo__core_dot_pb_dot_internal__pb2.ReplicaId.SerializeToString,
+                response_deserializer=octavo__core_dot_pb_dot_internal__pb2.ImageTask.FromString,
+                _registered_method=True)
 
 
 class SchedulerServicer:
@@ -169,6 +179,20 @@ class SchedulerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ExpandImage(self, request, context):
+        """Passed to one replica, which decodes the image and says what it expands to.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TakeImageTasks(self, request, context):
+        """Beside Attach, for a replica with an EncoderSpec. It answers on its Attach stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SchedulerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -226,6 +250,16 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.TakeKVQueries,
                     request_deserializer=octavo__core_dot_pb_dot_internal__pb2.ReplicaId.FromString,
                     response_serializer=octavo__core_dot_pb_dot_internal__pb2.KVQuery.SerializeToString,
+            ),
+            'ExpandImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExpandImage,
+                    request_deserializer=octavo__core_dot_pb_dot_internal__pb2.ImageQuery.FromString,
+                    response_serializer=octavo__core_dot_pb_dot_internal__pb2.ImageReply.SerializeToString,
+            ),
+            'TakeImageTasks': grpc.unary_stream_rpc_method_handler(
+                    servicer.TakeImageTasks,
+                    request_deserializer=octavo__core_dot_pb_dot_internal__pb2.ReplicaId.FromString,
+                    response_serializer=octavo__core_dot_pb_dot_internal__pb2.ImageTask.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -525,6 +559,60 @@ class Scheduler:
             '/octavo.internal.v2.Scheduler/TakeKVQueries',
             octavo__core_dot_pb_dot_internal__pb2.ReplicaId.SerializeToString,
             octavo__core_dot_pb_dot_internal__pb2.KVQuery.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExpandImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo.internal.v2.Scheduler/ExpandImage',
+            octavo__core_dot_pb_dot_internal__pb2.ImageQuery.SerializeToString,
+            octavo__core_dot_pb_dot_internal__pb2.ImageReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TakeImageTasks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/octavo.internal.v2.Scheduler/TakeImageTasks',
+            octavo__core_dot_pb_dot_internal__pb2.ReplicaId.SerializeToString,
+            octavo__core_dot_pb_dot_internal__pb2.ImageTask.FromString,
             options,
             channel_credentials,
             insecure,

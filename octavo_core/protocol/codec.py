@@ -14,6 +14,7 @@ from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol.adapters import AdapterChange, AdapterRead, AdapterReply, ReplicaAdapters
 from octavo_core.protocol.converter import Converter
 from octavo_core.protocol.features import needed_features
+from octavo_core.protocol.images import ImageFile, ImageReply
 from octavo_core.protocol.kv_transfer import KVQuery, KVReport
 from octavo_core.protocol.plan import AdapterLoad, Plan, StepResult
 from octavo_core.protocol.replica import Load, ReplicaSpec
@@ -35,6 +36,8 @@ _adapter_change = Converter(AdapterChange, pb.AdapterChange)
 _adapter_reply = Converter(AdapterReply, pb.AdapterReply)
 _kv_query = Converter(KVQuery, pb.KVQuery)
 _kv_report = Converter(KVReport, pb.KVReport)
+_image_file = Converter(ImageFile, pb.ImageFile)
+_image_reply = Converter(ImageReply, pb.ImageReply)
 
 encode_replica, decode_replica = _replica.encode, _replica.decode
 encode_load, decode_load = _load.encode, _load.decode
@@ -48,6 +51,8 @@ encode_adapter_change, decode_adapter_change = _adapter_change.encode, _adapter_
 encode_adapter_reply, decode_adapter_reply = _adapter_reply.encode, _adapter_reply.decode
 encode_kv_query, decode_kv_query = _kv_query.encode, _kv_query.decode
 encode_kv_report, decode_kv_report = _kv_report.encode, _kv_report.decode
+encode_image_file, decode_image_file = _image_file.encode, _image_file.decode
+encode_image_reply, decode_image_reply = _image_reply.encode, _image_reply.decode
 
 # A field of `Request` travels in each Choice or, if the choices share it, once in the Submission.
 _PER_CHOICE = set(pb.Choice.DESCRIPTOR.fields_by_name)
@@ -77,6 +82,9 @@ def has_unknown_fields(plan: pb.Plan) -> bool:
     for changes in plan.kv_changes:
         messages += changes, changes.evicted, changes.cached
         messages += (each for load in changes.loads for each in (load, load.entries))
+    for encoder in plan.encoder_changes:
+        messages += encoder, *encoder.added, *encoder.encoded
+    messages += (image for request in plan.new_requests for image in request.images)
     return any(len(UnknownFieldSet(message)) for message in messages)
 
 

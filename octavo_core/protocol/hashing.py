@@ -9,6 +9,7 @@ from hashlib import blake2b
 
 import numpy as np
 
+from octavo_core.protocol.images import ImageSpan
 from octavo_core.protocol.request import Ints
 
 HASH_BYTES = 16
@@ -28,13 +29,36 @@ def cache_root(identity: str, *, salt: str = "", tenant: str = "", adapter: str 
     return digest.digest()
 
 
-def hash_blocks(parent: bytes, token_ids: Sequence[int] | Ints, block_size: int) -> list[bytes]:
-    """Hash each full block of the tokens that follow `parent`."""
+def image_digest(data: bytes, *, salt: str = "", tenant: str = "") -> bytes:
+    """The name of an image file. Callers who share no prefix do not share what is made of it."""
+    owner = cache_root("", salt=salt, tenant=tenant)
+    return blake2b(data, digest_size=HASH_BYTES, key=owner, person=b"octavo.image").digest()
+
+
+def hash_blocks(
+    parent: bytes,
+    token_ids: Sequence[int] | Ints,
+    block_size: int,
+    images: Sequence[ImageSpan] = (),
+    offset: int = 0,
+) -> list[bytes]:
+    """Hash each full block of the tokens that follow `parent`, which begin at position `offset`.
+
+    An image's tokens are the same for any image of its size. So the block in which it starts
+    covers its digest too, and every later block does through its parent.
+    """
     data = np.asarray(token_ids, dtype="<i4").tobytes()
     step = 4 * block_size
+    marks: dict[int, bytes] = {}  # by where their block begins in `data`
+    for image in images:
+        start = (image.start - offset) // block_size * step
+        mark = b"M" + image.start.to_bytes(4, "little") + image.digest
+        marks[start] = marks.get(start, b"") + mark
     hashes = []
     for start in range(0, len(data) - step + 1, step):
         digest = _BLOCK_START.copy()
         digest.update(parent + b"K" + data[start : start + step])
+        if start in marks:
+            digest.update(marks[start])
         hashes.append(parent := digest.digest())
     return hashes

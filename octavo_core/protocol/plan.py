@@ -11,8 +11,9 @@ step n. The replica keeps each request's tokens and position in a *row* of its o
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from octavo_core.protocol.images import EncoderChanges, ImageSpan
 from octavo_core.protocol.kv_transfer import KVChanges
-from octavo_core.protocol.request import Ints, Logprobs, Sampling
+from octavo_core.protocol.request import Floats, Ints, Logprobs, Sampling
 
 MAX_PLAN_STEPS = 64  # a replica has room for this many results of each row
 
@@ -32,6 +33,8 @@ class NewRequest:
     # Instead, the row reads that matcher's mask, which a task makes before each of its entries.
     masks_ahead: bool = False
     adapter_slot: int | None = None  # below the replica's `max_loras`; None is the base model
+    images: tuple[ImageSpan, ...] = ()  # all of the prompt's, those among the cached tokens too
+    second_segment: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -75,6 +78,7 @@ class Plan:
     released_rows: Ints
     kv_changes: Sequence[KVChanges] = ()  # only for a replica with a `KVSpec`
     adapter_loads: Sequence[AdapterLoad] = ()  # on every rank
+    encoder_changes: Sequence[EncoderChanges] = ()  # only for a replica with an `EncoderSpec`
     new_requests: Sequence[NewRequest]
     # Put block_ids[i] in the block table of cache group block_groups[i], at row block_rows[i]
     # and column block_columns[i]. A column that lies behind its group's window is never read
@@ -112,6 +116,8 @@ class StepResult:
     logprobs: Mapping[int, Logprobs] = field(default_factory=dict)
     # For the prompt tokens that this step's chunk predicts.
     prompt_logprobs: Mapping[int, Logprobs] = field(default_factory=dict)
+    # Of a pooling model, whose counts are all 0: for each entry that reaches the end of its prompt.
+    pooled: Mapping[int, Floats] = field(default_factory=dict)
     # Entries that broke. Their tokens are ignored, and plans in flight may still name their rows.
     errors: Mapping[int, str] = field(default_factory=dict)
     # Entries whose masks took too long. As with errors, but they can go on with masks ahead.

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from octavo_core.protocol.features import KNOWN_FEATURES
+from octavo_core.protocol.images import EncoderSpec, ImageSpec
 from octavo_core.protocol.kv_transfer import KVRates, KVSpec, Role
+from octavo_core.protocol.pooling import PoolingSpec, Task
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,6 +28,12 @@ class ModelSpec:
     tokenizer_digest: str = ""
     aliases: tuple[str, ...] = ()  # other names that a request may use; replies carry `name`
     template_kwargs: str = ""  # a JSON object: the chat template's variables, under a request's own
+    images: ImageSpec | None = None  # None if it takes text only
+    pooling: PoolingSpec | None = None  # None if it generates
+
+    @property
+    def task(self) -> Task:
+        return self.pooling.task if self.pooling else Task.GENERATE
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,6 +81,7 @@ class ReplicaSpec:
     max_loras: int = 0  # slots for LoRA adapters, which all attention ranks fill alike
     kv: KVSpec | None = None  # without one, no KV enters or leaves its pool
     role: Role = Role.BOTH
+    encoder: EncoderSpec | None = None  # if its model takes images
 
     @property
     def tier_blocks(self) -> int:

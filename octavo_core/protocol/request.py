@@ -10,6 +10,7 @@ from enum import StrEnum
 import numpy as np
 from numpy.typing import NDArray
 
+from octavo_core.protocol.images import ImageFile, ImageSpan
 from octavo_core.protocol.kv_transfer import KVSource
 
 Ints = NDArray[np.int32]
@@ -70,6 +71,9 @@ class Request:
     label: str = ""  # the caller's `request_id`, for logs
     adapter: str = ""  # the digest of its LoRA adapter, which `cache_root` covers too
     kv_source: KVSource | None = None
+    images: tuple[ImageSpan, ...] = ()  # in the order of the prompt
+    image_files: tuple[ImageFile, ...] = ()  # one for each digest among those
+    second_segment: int = 0  # where the tokens of type 1 begin, in a pair for an encoder; 0 is none
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -140,5 +144,6 @@ class Update:
     transferred_tokens: int = 0  # and from another replica
     preempted: bool = False
     drafted: int = 0  # when above 0, all of token_ids but the last were accepted drafts
+    pooled: Floats | None = None  # a pooling model's answer. It has no tokens, and ends as STOP
     end: End | None = None
     error: str = ""

@@ -63,7 +63,8 @@ class UpdateBatch:
             details={
                 entry: update
                 for entry, update in enumerate(updates)
-                if update
+                if update.pooled is not None  # an array cannot be compared as a whole
+                or update
                 != Update(
                     update.request_id, update.offset, update.token_ids, drafted=update.drafted
                 )

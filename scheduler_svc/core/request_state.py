@@ -69,7 +69,9 @@ class RequestState:
             parent = self._hashes[-1] if done else self.request.cache_root
             first = done * block_size - len(self.request.prompt)  # in the output
             rest = self.output[first:] if first >= 0 else self.tokens()[done * block_size :]
-            self._hashes += hash_blocks(parent, rest, block_size)
+            self._hashes += hash_blocks(
+                parent, rest, block_size, self.request.images, done * block_size
+            )
         return self._hashes[start:]
 
     def hashes_with_next(self, block_size: int, start: int = 0) -> list[bytes]:

@@ -173,6 +173,7 @@ class FakeEngine:
         if kv:
             self.kv_connector, self.spec = kv.connect(spec, self.pool)
         self.adapters = HostStore(self.host, lora) if lora else None
+        self.images = None
         self.computed_tokens = 0
         self._times = step_seconds, token_seconds
         self._check_kv, self._accept = check_kv, accept
