@@ -44,6 +44,9 @@ class FakeAttentionRanks:
             part = part_of(plan, index, len(self.engines))
             engine.load_adapters(part)
             news = len(part.released_rows) or part.matcher_tasks or engine.matchers.by_id
+            news = news or part.encoder_changes
+            if plan.number == 0:  # a rank with nothing to do is not launched
+                engine.encoder.apply(replace(part, encoder_changes=()))
             if not len(part.rows):
                 part = replace(part, steps=1)
             result.parts[index] = engine.launch(part).output if len(part.rows) or news else idle

@@ -4,7 +4,8 @@ It follows plans as a real runner does and records which prefix each KV slot was
 and for which cache group, so a plan that reads a wrong or unwritten slot fails loudly. So does
 one that restores recurrent state from anything but a whole snapshot of that very prefix. Its tokens
 are a hash of the prefix, the seed and the choice: the same wherever a request runs. A LoRA
-adapter's digest is part of the prefix, and no plan may refill the slot of a row that goes on.
+adapter's digest is part of the prefix, and no plan may refill the slot of a row that goes on. So
+are an image's embeddings; see fake_images.py.
 
 A prompt that contains `<<say:TEXT>>` (TEXT in base64; see `script`) is answered with TEXT and EOS.
 """
@@ -28,6 +29,7 @@ from octavo_core.protocol.plan import StepResult
 from octavo_core.protocol.replica import KVGroupSpec, ModelSpec, ReplicaSpec
 from octavo_core.protocol.request import Logprobs, Sampling
 from tests.support.fake_adapters import FakeSlots
+from tests.support.fake_images import FakeEncoderCache, FakeImageStore, embedded
 from tests.support.fake_matchers import FakeMatchers
 from tests.support.fake_pool import REJECTED, FakePool
 
@@ -58,10 +60,10 @@ def pick(state, sampling, vocab_size):
     return first + hash((state, *noise)) % (vocab_size - first)
 
 
-def expected_output(prompt, sampling, vocab_size=VOCAB_SIZE, adapter=""):
+def expected_output(prompt, sampling, vocab_size=VOCAB_SIZE, adapter="", images=()):
     """What an undisturbed request yields, worked out with no planner and no KV."""
     state, output = initial_state(adapter), []
-    for token in prompt:
+    for token in embedded(prompt, images):
         state = extend(state, token)
     while len(output) < sampling.max_tokens and not (output and output[-1] in sampling.stop_ids):
         output.append(pick(state, sampling, vocab_size))
@@ -89,6 +91,7 @@ def fake_spec(
     max_num_seqs=256,
     max_num_batched_tokens=2048,
     windows=(None,),
+    images=None,
     **more,
 ):
     """`windows` has one item for each cache group."""
@@ -105,6 +108,7 @@ def fake_spec(
         block_size=block_size,
         eos_ids=(EOS,),
         tokenizer_digest=hashlib.sha256(bundle).hexdigest() if bundle else "",
+        images=images,
     )
     limits = {"max_num_seqs": max_num_seqs, "max_num_batched_tokens": max_num_batched_tokens}
     return ReplicaSpec(
@@ -123,6 +127,7 @@ class Row:
     tables: list  # for each group, its blocks by column
     reached: int = 0  # where its last step ended, counting rejected drafts
     adapter: tuple | None = None  # its slot, and the digest that was there at its admission
+    images: tuple = ()
 
 
 @dataclass
@@ -173,7 +178,8 @@ class FakeEngine:
         if kv:
             self.kv_connector, self.spec = kv.connect(spec, self.pool)
         self.adapters = HostStore(self.host, lora) if lora else None
-        self.images = None
+        self.images = FakeImageStore() if spec.encoder else None
+        self.encoder = FakeEncoderCache(spec)
         self.computed_tokens = 0
         self._times = step_seconds, token_seconds
         self._check_kv, self._accept = check_kv, accept
@@ -187,11 +193,12 @@ class FakeEngine:
         self.load_adapters(plan)
         spent = int(plan.counts.sum() + plan.drafts.sum())
         news = len(plan.released_rows) or plan.matcher_tasks or plan.kv_changes
-        assert spent or news or self.matchers.by_id
+        assert spent or news or plan.encoder_changes or self.matchers.by_id
         assert spent <= self.spec.max_num_batched_tokens
         assert len(set(plan.rows.tolist())) == len(plan.rows)
         assert plan.steps == 1 or (spent == len(plan.rows) and self.spec.pp_size == 1)
         self.matchers.start(plan)
+        self.encoder.apply(plan)
         self._apply(plan)
         self._written, self._read = set(), set()
         if self.kv_connector:
@@ -253,6 +260,9 @@ class FakeEngine:
                 errors |= {i: FAILURE for i, row in enumerate(rows) if self._fails(row)}
             starts = [row.computed for row in rows]
             for i, entry in enumerate(entries):
+                row, count, _ = entry
+                if error := self.encoder.read(row.images, starts[i], starts[i] + count):
+                    errors[i] = error
                 tokens = self._compute(*entry)
                 assert tokens or plan.steps == 1, "a plan of several steps holds a prompt"
                 if plan.steps == 1 or i not in errors:
@@ -336,13 +346,15 @@ class FakeEngine:
             os.kill(os.getpid(), signal.SIGKILL)
         slot = new_request.adapter_slot
         digest = "" if slot is None else self.adapter_slots[slot]
-        states = list(accumulate(tokens, extend, initial=initial_state(digest)))[1:]
+        inputs = embedded(tokens, new_request.images)
+        states = list(accumulate(inputs, extend, initial=initial_state(digest)))[1:]
         scripted = self._script(tokens[:prompt_len])
         tables = [{} for _ in self.spec.kv_groups]
         self.rows[new_request.row] = row = Row(
             tokens, prompt_len, new_request.computed, new_request.sampling, scripted, states, tables
         )
         row.adapter = (slot, digest) if digest else None
+        row.images = new_request.images
 
     def _script(self, prompt):
         if not self.tokenizer_bundle or not self._check_kv:

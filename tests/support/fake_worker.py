@@ -21,6 +21,7 @@ from octavo_core.settings.peers import KVPortSettings, PeerSettings
 from octavo_core.settings.service import DialSettings, RebalanceSettings, ServiceSettings
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.fake_engine import FakeEngine, fake_spec
+from tests.support.fake_images import image_limits
 from tests.support.fake_kv import FakeKV
 
 SPEC = {
@@ -133,6 +134,7 @@ def main():
     for name in LORA_LISTS:
         parser.add_argument("--" + name.replace("_", "-"), action="append", default=[])
     parser.add_argument("--enable-lora", action="store_true", help="see fake_adapters.py")
+    parser.add_argument("--images", action="store_true", help="see fake_images.py")
     parser.add_argument("--scheduler-address", action="append", required=True)
     parser.add_argument("--bundle", type=Path, help="a tokenizer bundle; none serves ids only")
     parser.add_argument("--replicas", type=int, help="this many, on timers instead of a step loop")
@@ -153,7 +155,8 @@ def main():
 
     def engine():
         bundle = args.bundle.read_bytes() if args.bundle else b""
-        spec = fake_spec(bundle=bundle, max_loras=lora.max_loras if lora else 0, **given(SPEC))
+        limits = given(SPEC) | (image_limits() if args.images else {})
+        spec = fake_spec(bundle=bundle, max_loras=lora.max_loras if lora else 0, **limits)
         options = given(ENGINE) | ({"accept": lambda _: 0} if args.reject_drafts else {})
         options |= {"check_kv": not args.no_check_kv, "lora": lora, "kv": kv}
         return BreakableEngine(spec, bundle, **options)
