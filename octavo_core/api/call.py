@@ -55,7 +55,15 @@ class Chat:
     add_special_tokens: bool = False  # a template usually writes its own BOS
 
 
-Prompt = str | Sequence[int] | Chat
+@dataclass(frozen=True, slots=True)
+class ImagePrompt:
+    """A text that holds the model's own placeholder for each of its images."""
+
+    text: str
+    images: Sequence[object]  # each a URL, a file's bytes or a Pillow image
+
+
+Prompt = str | Sequence[int] | Chat | ImagePrompt
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

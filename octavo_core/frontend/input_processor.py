@@ -5,7 +5,7 @@ blocking and thread-safe; a router does it off its event loop.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -19,6 +19,7 @@ from octavo_core.chat.reply.known_formats import THINK
 from octavo_core.chat.reply.processor import ParserFactory, may_need_grammar
 from octavo_core.chat.reply.reasoning import frame_after
 from octavo_core.errors import InvalidRequest
+from octavo_core.frontend.image_tokens import PromptImage
 from octavo_core.frontend.prompt_tokens import encode, prompt_ids
 from octavo_core.frontend.prompt_tokens import need_tokenizer as need_tokenizer
 from octavo_core.frontend.resolve_sampling import resolve_sampling, with_defaults
@@ -75,8 +76,12 @@ def prepare(
     tokenizer: Tokenizer | None,
     parsers: Parsers = AUTO_PARSERS,
     adapter: AdapterSpec | None = None,
+    images: Sequence[PromptImage] = (),
 ) -> Prepared:
-    """Validate an input and tokenise its prompt, or raise `InvalidRequest` naming the field."""
+    """Validate an input and tokenise its prompt, or raise `InvalidRequest` naming the field.
+
+    `images` has one for each of the prompt's `image_sources`.
+    """
     checks.text("cache_salt", given.cache_salt, limits.MAX_LABEL_CHARS)
     with owned_by(Owner(given.tenant, given.cache_salt)):
         return _prepare(given, model_spec, tokenizer, parsers, adapter)
@@ -144,6 +149,7 @@ def tokenize(
     tool_call_parser: str = "auto",
     *,
     add_special_tokens: bool = True,
+    images: Sequence[PromptImage] = (),
 ) -> Ints:
     """The ids that `prepare` would run for a prompt, whether or not they fit the context."""
     chat = _chat_processor(prompt, model_spec, tokenizer, Parsers(tool_call_parser))
