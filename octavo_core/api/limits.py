@@ -19,6 +19,9 @@ MAX_PROMPT_IMAGE_BYTES = 64 << 20  # of all a prompt's files together
 MAX_IMAGE_PIXELS = 120_000_000  # by its header
 MAX_URL_CHARS = 16_384  # of a remote image
 
+MAX_POOLING_INPUTS = 10_000  # texts to embed, or documents to score, in one call
+MAX_POOLING_CHARS = 16_000_000  # of them all in UTF-8, with a query once for each of its documents
+
 # JSON that a client writes: messages, tools, template variables and schemas.
 MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 200_000

@@ -69,6 +69,12 @@ class Prepared:
     def prompt(self) -> Ints:
         return self.requests[0].prompt
 
+    @property
+    def prompt_lengths(self) -> list[int]:
+        """Choices share one prompt. The requests of a pooling call have one each."""
+        distinct = self.requests if self.model_spec.pooling else self.requests[:1]
+        return [len(request.prompt) for request in distinct]
+
 
 def prepare(
     given: GenerateInput,

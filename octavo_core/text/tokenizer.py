@@ -6,6 +6,7 @@ that alone, so it gets transformers' ids without importing it, or the torch that
 """
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -129,16 +130,28 @@ class Tokenizer:
         self._caches_words = hasattr(self._backend.model, "_resize_cache")
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if self._caches_words and has_owner():
-            self._stop_caching_words()
         # Of the library's calls, only those for a batch release the GIL.
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        [encoding] = self.encode_batch([text], add_special_tokens)
         ids: list[int] = encoding.ids
         # Text that has been through a chat template brings its own BOS, and two harm the model.
         bos = self.special_tokens.get("bos_token")
         if bos and text.startswith(bos) and encoding.special_tokens_mask[0] and len(ids) > 1:
             return ids[1:] if ids[0] == ids[1] else ids
         return ids
+
+    def encode_batch(
+        self, texts: Sequence[str | tuple[str, str]], add_special_tokens: bool = True
+    ) -> list[tokenizers.Encoding]:
+        """Texts or pairs of them, with no offsets."""
+        if self._caches_words and has_owner():
+            self._stop_caching_words()
+        return list(self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens))
+
+    def lower(self, text: str) -> str:
+        """As the library's normaliser: it spares special tokens, and knows no final sigma."""
+        pieces = re.split(f"({self._special_pattern.pattern})", text)
+        pieces[::2] = [piece.replace("\u03a3", "\u03c3").lower() for piece in pieces[::2]]
+        return "".join(pieces)
 
     def _stop_caching_words(self) -> None:
         """The library has one cache for all callers, and a word in it takes half the time."""
