@@ -57,9 +57,9 @@ class SchedulerMetrics(Collector):
         steps = CounterMetricFamily("octavo:steps", "Steps completed.", labels=_LABELS)
         for replica in self._scheduler.replicas.values():
             labels = [replica.planner.spec.model.name, replica.id]
-            planner, blocks = replica.planner, replica.planner.spec.num_blocks
+            planner, blocks = replica.planner, max(1, replica.planner.spec.num_blocks)
             levels = (
-                len(planner.batch.running),
+                planner.num_running,
                 len(planner.queue),
                 planner.kv_cache.used_blocks / blocks,
                 planner.kv_cache.cached_blocks / blocks,

@@ -78,6 +78,7 @@ class Recorder(PlannerObserver):
         self.count = 0  # of steps
         self.kv = KVRecorder()
         self._counts_admission = False  # the latest was a request's first
+        self._had_backlog = False
         self._plans = 0
         self._planner = planner
         self._history = EvictionHistory(planner.spec)
@@ -122,7 +123,7 @@ class Recorder(PlannerObserver):
             self._events,
             decodes=decodes,
             prefill_tokens=sum(plan.counts[decodes:].tolist()),
-            running=len(planner.batch.running),
+            running=planner.num_running,
             waiting=len(planner.queue),
             held_blocks=planner.kv_cache.used_blocks,
             waiting_blocks=self._waiting_blocks(),
@@ -141,7 +142,9 @@ class Recorder(PlannerObserver):
             drafted = int(result.drafted.sum())
             accepted = len(result.token_ids) - int(np.count_nonzero(result.counts))
         # A device that was idle before a step of nothing but new requests just had nothing to do.
-        continues = len(plan.rows) > len(plan.new_requests)
+        continues = len(plan.rows) > len(plan.new_requests) or self._had_backlog
+        # A pooled request may take only one step, so there the queue tells of work in hand.
+        self._had_backlog = bool(self._planner.spec.model.pooling and fields["held_by"])
         position = self._plans % len(self._ring)
         self._lengths[position] = plan.steps
         self._ring[position] = StepRecord(

@@ -63,7 +63,7 @@ class Scheduler:
             self.tokenizers[spec.model.tokenizer_digest] = tokenizer
         if self._publisher:
             self._publisher.attach(spec.id, replica.planner.kv_cache.published.snapshot)
-        tokens = spec.num_blocks // len(spec.kv_groups) * spec.model.block_size
+        tokens = spec.tokens_in(spec.num_blocks)
         logger.info("Replica %s serves %s with %d tokens of KV", spec.id, spec.model.name, tokens)
         self._send_replicas()
         if adapters is not None:

@@ -88,6 +88,10 @@ class ReplicaSpec:
         """The room in host memory and on disk, over all attention ranks."""
         return (self.kv.host_blocks + self.kv.disk_blocks) * self.attention_ranks if self.kv else 0
 
+    def tokens_in(self, blocks: int) -> int:
+        """The tokens whose KV so many blocks hold. An encoder has neither blocks nor groups."""
+        return blocks // max(1, len(self.kv_groups)) * self.model.block_size
+
     def of_attention_rank(self) -> "ReplicaSpec":
         """The limits of each one."""
         return self.with_attention_ranks(1)

@@ -4,6 +4,8 @@ A router works this out from a load report, to see where a waiting request might
 works it out from the present load, and has the last word.
 """
 
+import math
+
 from octavo_core.protocol.replica import Load, ReplicaSpec
 
 # A request behind more prefill than this many steps' budget would not start at once.
@@ -16,11 +18,13 @@ class Room:
         self._empty = not load.running + load.waiting
         self.rows = spec.max_num_seqs - load.running - load.waiting
         # Each running request is left a block to grow into.
-        blocks = load.free_blocks // len(spec.kv_groups) - load.running
-        self._kv_tokens = blocks * self._block_size - load.prefill_tokens
+        free = spec.tokens_in(load.free_blocks) - load.running * self._block_size
+        self._kv_tokens: float = free - load.prefill_tokens
         # A request's KV is all on one attention rank.
         most = load.free_blocks if load.most_free_blocks is None else load.most_free_blocks
-        self._longest = most // len(spec.kv_groups) * self._block_size
+        self._longest: float = spec.tokens_in(most)
+        if not spec.kv_groups:  # an encoder needs no KV
+            self._kv_tokens = self._longest = math.inf
         self._prefill_tokens = PREFILL_STEPS * spec.max_num_batched_tokens - load.prefill_tokens
 
     @property

@@ -64,6 +64,7 @@ class UpdateBatch:
                 entry: update
                 for entry, update in enumerate(updates)
                 if update.pooled is not None  # an array cannot be compared as a whole
+                or update.cached_tokens is not None  # quicker than the comparison
                 or update
                 != Update(
                     update.request_id, update.offset, update.token_ids, drafted=update.drafted

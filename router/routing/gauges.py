@@ -80,7 +80,7 @@ class FleetMetrics(Collector):
         yield self._by_model("model_requests_waiting", "Requests in all queues.", waiting)
         yield self._by_model("model_requests_running", "Requests that hold a row.", running)
         blocks, free = total(lambda r: r.spec.num_blocks), total(lambda r: r.load.free_blocks)
-        used = {name: 1 - free[name] / blocks[name] for name in blocks}
+        used = {name: 1 - free[name] / blocks[name] for name in blocks if blocks[name]}
         doc = "Share of all KV pools that requests hold, from 0 to 1."
         yield self._by_model("model_kv_cache_usage_perc", doc, used)
 

@@ -74,7 +74,7 @@ class Replica:
         self._others = self._others_prefill = 0
         self.own_incoming = 0  # of this router's prefill here, what prefill replicas are to send
         self.own_outgoing = 0  # and what this one is to send to decoders
-        self._free_tokens = spec.num_blocks // len(spec.kv_groups) * spec.model.block_size
+        self._set_free_blocks(spec.num_blocks)
         self._column, self._rate_column = np.zeros(3), np.zeros(2)
         self.load = Load(  # as last reported
             replica_id=spec.id,
@@ -135,9 +135,7 @@ class Replica:
         # A step's worth is done by the time that the report is used.
         lasting = max(0, load.prefill_tokens - self.spec.max_num_batched_tokens)
         self._others_prefill = lasting * self._others // max(1, total)
-        self._free_tokens = (
-            load.free_blocks // len(self.spec.kv_groups) * self.spec.model.block_size
-        )
+        self._set_free_blocks(load.free_blocks)
         self._write()
 
     def report_adapters(self, adapters: ReplicaAdapters) -> None:
@@ -164,6 +162,10 @@ class Replica:
         promised = len(own.keys() - in_slots)
         is_free = len(own) < self.spec.max_loras and promised < self.load.free_adapter_slots
         return AdapterSlot.FREE if is_free else AdapterSlot.TAKEN
+
+    def _set_free_blocks(self, blocks: int) -> None:
+        # An encoder needs no KV, so it never lacks any.
+        self._free_tokens = self.spec.tokens_in(blocks) if self.spec.kv_groups else math.inf
 
     def _write(self) -> None:
         backlog = self._own_prefill + self._others_prefill

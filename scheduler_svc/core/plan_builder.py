@@ -9,7 +9,7 @@ from octavo_core.protocol.kv_transfer import KVChanges
 from octavo_core.protocol.plan import AdapterLoad, MatcherTask, NewRequest, Plan, StateCopy
 from octavo_core.protocol.request import Ints
 from scheduler_svc.core.request_blocks import NewBlocks
-from scheduler_svc.core.request_state import RunningRequest
+from scheduler_svc.core.request_state import RequestState, RunningRequest
 from scheduler_svc.core.row_table import Rows
 
 # A cached prompt spends next to none of the token budget, yet all of it travels. Unchecked, many
@@ -34,6 +34,7 @@ class PlanBuilder:
         self.decodes = 0
         self.rows = _NO_ROWS  # of the entries that decode, and after `build` of all
         self.chunks: dict[RunningRequest, int] = {}  # the tokens of each prompt
+        self.whole_prompts: list[RequestState] = []  # an encoder's entries, and its only ones
         self.kv_changes: list[KVChanges] = []
         self.adapter_loads: list[AdapterLoad] = []
         self.restores: list[StateCopy] = []
@@ -50,6 +51,15 @@ class PlanBuilder:
     def is_full(self) -> bool:
         """Whether further admissions should be left to the next plan."""
         return self._admitted_bytes >= MOST_ADMITTED_BYTES
+
+    @property
+    def has_entries(self) -> bool:
+        return bool(self.decodes or self.chunks or self.whole_prompts)
+
+    @property
+    def prompts(self) -> list[RequestState]:
+        """The requests of the entries that do not decode."""
+        return self.whole_prompts or [running.state for running in self.chunks]
 
     @property
     def most_tokens(self) -> int:
@@ -75,6 +85,8 @@ class PlanBuilder:
             matcher=matcher,
             masks_ahead=masks_ahead,
             adapter_slot=adapter_slot,
+            images=request.images,
+            second_segment=request.second_segment,
         )
         self._new_requests.append(new_request)
         self._admitted_bytes += new_request.token_ids.nbytes
@@ -108,6 +120,23 @@ class PlanBuilder:
         self.chunks[running] = self.chunks.get(running, 0) + tokens
         self._spend(running.attention_rank, tokens)
 
+    def add_whole_prompt(self, state: RequestState) -> None:
+        """An encoder keeps nothing in a row, so every plan counts them from 0 and releases none."""
+        request = state.request
+        self._new_requests.append(
+            NewRequest(
+                row=len(self.whole_prompts),
+                token_ids=request.prompt,
+                prompt_len=state.num_tokens,
+                computed=0,
+                sampling=request.sampling,
+                label=request.label,
+                second_segment=request.second_segment,
+            )
+        )
+        self.whole_prompts.append(state)
+        self._spend(0, state.num_tokens)
+
     def _spend(self, attention_rank: int, tokens: int) -> None:
         self.budget -= tokens
         self.budgets[attention_rank] -= tokens
@@ -123,6 +152,9 @@ class PlanBuilder:
         if self.chunks:
             self.rows = np.concatenate([self.rows, [running.row for running in self.chunks]])
             counts[self.decodes :] = list(self.chunks.values())
+        elif self.whole_prompts:
+            self.rows = np.arange(len(self.whole_prompts))
+            counts = _ints([state.num_tokens for state in self.whole_prompts])
         drafts = np.zeros(len(counts), np.int32)
         if self._drafts:
             np.concatenate(self._drafts, out=drafts[: self.decodes])

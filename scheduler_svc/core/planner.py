@@ -32,6 +32,7 @@ from scheduler_svc.core.kv_loads.loader import KVLoader
 from scheduler_svc.core.observer import PlannerObserver
 from scheduler_svc.core.pacing import Pacing
 from scheduler_svc.core.plan_builder import PlanBuilder
+from scheduler_svc.core.pooling import PromptPacker
 from scheduler_svc.core.preemption import Preemptor
 from scheduler_svc.core.prefill import Picks, PrefillScheduler
 from scheduler_svc.core.queues.fair_queue import FairQueue
@@ -77,12 +78,15 @@ class Planner:
             self.batch, self.queue, self.loader, self._must_wait, self._admit
         )
         self._decoding = DecodeScheduler(spec, self.batch, self._preemptor.make_room)
+        self._pooling = spec.model.pooling
+        self._packer = PromptPacker(spec, self.queue, self._start_whole)
         self._drafting: DraftPolicy = AdaptiveDraftPolicy(spec.spec_tokens, spec.draft_head)
-        self._saves_state = settings.enable_prefix_caching and spec.snapshot_blocks > 0
+        self._saves_state = caches[0].prefix_caching and spec.snapshot_blocks > 0
         self._updates = UpdateLog()
         self._grammars = GrammarGate()
         self._results = ResultProcessor(self.batch, self._updates, self._remove, self._defer)
         self._requests: dict[int, RequestState] = {}
+        self._finishing: set[RequestState] = set()  # pooled ones that wait only for a result
         self._steps: deque[PlanBuilder] = deque()  # in flight
         self._arrivals = count()
         self._requeued_arrivals = count(-(1 << 62))  # before all others
@@ -97,7 +101,8 @@ class Planner:
 
         If they come from another replica they go first in their key, and nothing is refused.
         """
-        longest = max(len(request.prompt) + request.sampling.max_tokens for request in choices)
+        generates = not self._pooling
+        longest = max(len(each.prompt) + generates * each.sampling.max_tokens for each in choices)
         if longest > (most := self.kv_cache.max_tokens):
             error = f"the request needs {longest} tokens; this replica holds {most}"
             self._turn_away(choices, End.FAILED, error)
@@ -128,17 +133,20 @@ class Planner:
             # time, so it takes no room in the window.
             return self._send(step) if self._has_news else None
         self._schedule(step)
-        if not step.decodes and not step.chunks:
+        if not step.has_entries:
             is_needed = self.loader.has_news or self._grammars.needs_plan(self.in_flight)
             is_needed = is_needed or (not self.in_flight and self._has_kv_news)
             return self._send(step) if is_needed else None
-        context = 0 if step.chunks else self._choose_steps(step)
+        context = 0 if step.chunks or self._pooling else self._choose_steps(step)
         self.pacing.planned(budget - step.budget, context, step.steps)
         self.adapters.planned(step.steps)
         if self._saves_state:
             plan_saves(step, self._steps, self.batch)
         plan = self._send(step)
         self.observer.planned(plan, step.decodes, self._blocked_by)
+        for running in step.chunks if self._pooling else ():
+            if not running.prefill_left:
+                self._finish(running.state)
         return plan
 
     def complete(self, result: StepResult) -> None:
@@ -154,14 +162,8 @@ class Planner:
         self.pacing.completed(result.device_seconds)
         if step.chunks:
             self.loader.rates.computed(step.most_tokens, result.device_seconds)
-        # A request that has since ended or been preempted drops out. Its seed redraws the tokens.
-        live = self.batch.table.admitted_in[step.rows] <= step.number
-        self.queue.charge_output(step.rows, result, live)
-        if self.spec.spec_tokens:
-            ids = zip(self.batch.table.request_ids[step.rows].tolist(), live.tolist(), strict=True)
-            self._drafting.observe([id_ if on else None for id_, on in ids], step.plan, result)
-            self._results.return_rejected_drafts(step, result, live)
-        self._results.confirm(step, result, live)
+        self.queue.now += result.device_seconds
+        (self._confirm_pooled if self._pooling else self._confirm_tokens)(step, result)
         # A request that has had a token has shown that the KV before it is sound.
         for entry, running in enumerate(step.chunks, step.decodes) if result.errors else ():
             if entry in result.errors:
@@ -217,13 +219,13 @@ class Planner:
 
     def withdraw(self, request_id: int) -> None:
         """Give a request back, if it is still waiting."""
-        if (state := self._requests.get(request_id)) and not state.running:
+        if (state := self._requests.get(request_id)) and self._waits(state):
             self._end(state, End.WITHDRAWN)
 
     def evict_all(self, *, end_running: End | None) -> None:
         """Send the waiting requests elsewhere, and the running ones too if given an end."""
         for state in list(self._requests.values()):
-            if end := end_running if state.running else End.MOVED:
+            if end := End.MOVED if self._waits(state) else end_running:
                 self._end(state, end)
 
     def hand_over(self) -> None:
@@ -255,13 +257,20 @@ class Planner:
     def in_flight(self) -> int:
         return len(self._steps)
 
+    @property
+    def num_running(self) -> int:
+        return len(self.batch.running) + len(self._finishing)
+
+    def _waits(self, state: RequestState) -> bool:
+        return not state.running and state not in self._finishing
+
     def load(self) -> Load:
         unplanned = sum(running.prefill_left for running in self.batch.prefilling)
         free = [each.kv_cache.free_blocks for each in self.batch.attention_ranks]
         loading, loading_tokens = self.loader.loading()
         return Load(
             replica_id=self.spec.id,
-            running=len(self.batch.running),
+            running=self.num_running,
             waiting=len(self.queue),
             prefill_tokens=max(0, self.queue.tokens - loading_tokens) + unplanned,
             free_blocks=sum(free),
@@ -278,6 +287,9 @@ class Planner:
 
     def _schedule(self, step: PlanBuilder) -> None:
         """Spend the budget. It looks again if requests were parked, or staged blocks released."""
+        if self._pooling and self._pooling.whole_prompts:
+            self._blocked_by = self._packer.schedule(step)
+            return
         while True:
             self.adapters.assign()
             self.loader.begin_plan()
@@ -381,6 +393,13 @@ class Planner:
         self._updates.add(update)
         return running
 
+    def _start_whole(self, step: PlanBuilder, state: RequestState) -> None:
+        step.add_whole_prompt(state)
+        self.queue.charge_whole(state)
+        self._finish(state)
+        self.observer.admitted(state, 0)
+        self._updates.add(Update(state.request.id, 0, cached_tokens=0))
+
     def _send(self, step: PlanBuilder) -> Plan:
         self._steps.append(step)
         self._next_number += 1
@@ -394,6 +413,28 @@ class Planner:
     def _evicted(self, entries: list[CacheEntry]) -> None:
         self.loader.note_eviction(entries)
         self.observer.evicted(entries)
+
+    # ---- One result ----
+
+    def _confirm_tokens(self, step: PlanBuilder, result: StepResult) -> None:
+        # A request that has since ended or been preempted drops out. Its seed redraws the tokens.
+        live = self.batch.table.admitted_in[step.rows] <= step.number
+        self.queue.charge_output(step.rows, result, live)
+        if self.spec.spec_tokens:
+            ids = zip(self.batch.table.request_ids[step.rows].tolist(), live.tolist(), strict=True)
+            self._drafting.observe([id_ if on else None for id_, on in ids], step.plan, result)
+            self._results.return_rejected_drafts(step, result, live)
+        self._results.confirm(step, result, live)
+
+    def _confirm_pooled(self, step: PlanBuilder, result: StepResult) -> None:
+        for entry, state in enumerate(step.prompts):
+            if self._requests.get(state.request.id) is not state:
+                continue
+            if entry in result.errors:
+                self._end(state, End.FAILED, result.errors[entry])
+            elif (pooled := result.pooled.get(entry)) is not None:
+                self._remove(state)
+                self._updates.add(Update(state.request.id, 0, pooled=pooled, end=End.STOP))
 
     # ---- Requests that leave the batch ----
 
@@ -429,6 +470,18 @@ class Planner:
 
     def _remove(self, state: RequestState) -> None:
         del self._requests[state.request.id]
+        if state in self._finishing:
+            self._finishing.remove(state)
+        else:
+            self._release(state)
+
+    def _finish(self, state: RequestState) -> None:
+        """The last token of a pooled request is planned."""
+        self._release(state)
+        self._finishing.add(state)
+
+    def _release(self, state: RequestState) -> None:
+        self._packer.forget(state)
         self._drafting.forget(state.request.id)
         self._grammars.remove(state)
         self.loader.remove(state)

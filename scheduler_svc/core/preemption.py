@@ -52,7 +52,7 @@ class Preemptor:
         preempt: Callable[[RunningRequest], None],
     ) -> None:
         self._spec = spec
-        self._pool_tokens = spec.num_blocks // len(spec.kv_groups) * spec.model.block_size
+        self._pool_tokens = spec.tokens_in(spec.num_blocks)
         self._batch = batch
         self._kv_cache = kv_cache
         self._queue = queue

@@ -38,7 +38,9 @@ class KVCacheManager:
     ) -> None:
         self._spec = spec
         self._block_size = spec.model.block_size
-        self._prefix_caching = prefix_caching
+        if (pooling := spec.model.pooling) and (pooling.reads_all_tokens or pooling.whole_prompts):
+            prefix_caching = False
+        self.prefix_caching = prefix_caching
         # A block's name covers all that its KV depends on. A draft head's looks one token ahead.
         self._hashes = RequestState.hashes_with_next if spec.draft_head else RequestState.hashes
         self._on_evict = on_evict
@@ -61,9 +63,9 @@ class KVCacheManager:
         self._planned: list[Prefix] = []
         self._in_flight: deque[list[Prefix]] = deque()
         # The longest request, prompt plus output, that fits alone. Its last token needs no KV.
-        self.max_tokens = bisect_right(
-            range(spec.model.max_model_len), spec.num_blocks, key=lambda n: sum(self._peaks(n))
-        )
+        # A pooled request is all prompt, and every token of it does.
+        lengths = range(bool(pooling), spec.model.max_model_len + bool(pooling))
+        self.max_tokens = bisect_right(lengths, spec.num_blocks, key=lambda n: sum(self._peaks(n)))
 
     @property
     def free_blocks(self) -> int:
@@ -81,13 +83,13 @@ class KVCacheManager:
 
     def start_inventory(self) -> Inventory:
         assert self.journal
-        prefixes = self._prefixes if self._prefix_caching else None
+        prefixes = self._prefixes if self.prefix_caching else None
         return Inventory(self._spec, self.pool, self.journal, prefixes)
 
     # ---- Admission ----
 
     def reusable_hashes(self, state: RequestState) -> list[bytes]:
-        if not self._prefix_caching or state.wants_prompt_logprobs:
+        if not self.prefix_caching or state.wants_prompt_logprobs:
             return []
         # The last token is always computed, for its logits, and so is the block it lies in.
         return self._hashes(state, self._block_size)[: (state.num_tokens - 1) // self._block_size]
@@ -127,7 +129,8 @@ class KVCacheManager:
         free = self.free_blocks + self.staging.freed_by(state)
         # Each running request is left room for its next block in every group. Without that, a
         # full pool would admit a prompt in one step and preempt it in the next.
-        return free - self._needed(state, hit) >= num_running * len(self._groups)
+        spare = 0 if self._spec.model.pooling else num_running * len(self._groups)
+        return free - self._needed(state, hit) >= spare
 
     def _needed(self, state: RequestState, hit: Hit) -> int:
         """The free blocks that an admission takes, with any load before it."""
@@ -143,7 +146,7 @@ class KVCacheManager:
 
     def admit(self, state: RequestState, hit: Hit) -> tuple[RequestBlocks, list[NewBlocks]]:
         """Hold the blocks that were found, and reserve the rest. `can_admit` must have agreed."""
-        hashes = self._hashes(state, self._block_size) if self._prefix_caching else []
+        hashes = self._hashes(state, self._block_size) if self.prefix_caching else []
         cached_tokens = hit.depth * self._block_size
         blocks = RequestBlocks(hit.tables, cached_tokens, state.num_tokens, hashes, hit.depth)
         for table in hit.tables:
@@ -273,7 +276,7 @@ class KVCacheManager:
         depth = (state.num_tokens - 1) // self._block_size
         if depth <= (before := blocks.num_full):
             return
-        if self._prefix_caching:
+        if self.prefix_caching:
             blocks.hashes += self._hashes(state, self._block_size, len(blocks.hashes))
         if prefixes := self._fill(blocks, depth * self._block_size):
             self.published.confirm(prefixes)

@@ -41,7 +41,7 @@ class Chooser:
         self._rates = rates
         self._round_trip = round_trip
         self._block_size = spec.model.block_size
-        self._block_tokens = self._block_size / len(spec.kv_groups)
+        self._block_tokens = self._block_size / max(1, len(spec.kv_groups))
         self._snapshot_blocks = spec.snapshot_blocks
         self._groups = caches[0].staging.groups
         self._full = {at: each for at, each in self._groups.items() if not each.resume_columns(1)}

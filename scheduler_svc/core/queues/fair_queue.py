@@ -120,6 +120,12 @@ class FairQueue:
         if len(key.running) > 1:
             key.overtaken = 0
 
+    def charge_whole(self, state: RequestState) -> None:
+        """A waiting request is about to be served in one step, and with no row."""
+        key = self.key_of(state)
+        self.shares.charge(key.slot, state.num_tokens)
+        key.last_tokens = state.num_tokens
+
     def put_back(self, running: RunningRequest) -> None:
         """A preempted request waits again, whatever the limits."""
         key = self.key_of(running.state)
@@ -155,7 +161,6 @@ class FairQueue:
             self.shares.leave(key.tenant, key.slot, key.last_tokens)
 
     def charge_output(self, rows: Rows, result: StepResult, live: Mask) -> None:
-        self.now += result.device_seconds
         shares = self.shares
         if self.is_shared:
             shares.served += shares.by_key(rows, result.counts * live) * shares.costs
