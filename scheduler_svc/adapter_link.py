@@ -3,16 +3,14 @@
 The scheduler keeps no record of its own. It passes routers' calls on, and replicas' reports back.
 """
 
-import asyncio
-from collections.abc import AsyncIterator, Callable
 from functools import partial
-from itertools import count
 
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
 from octavo_core.protocol.adapters import AdapterFault, AdapterReply
 from octavo_core.protocol.plan import AdapterLoad
 from scheduler_svc.core.planner import Planner
+from scheduler_svc.outbox import Tasks
 
 GONE = AdapterReply(fault=AdapterFault.UNAVAILABLE, error="The replica has left its scheduler.")
 
@@ -21,10 +19,8 @@ class AdapterLink:
     def __init__(self, planner: Planner) -> None:
         self.report: pb.ReplicaAdapters | None = None
         self.held: frozenset[str] = frozenset()
+        self.tasks: Tasks[pb.AdapterTask, AdapterReply] = Tasks()
         self._planner = planner
-        self._tasks: asyncio.Queue[pb.AdapterTask | None] = asyncio.Queue()
-        self._ids = count()
-        self._answered: dict[int, Callable[[AdapterReply], None]] = {}
         self._in_use: frozenset[str] = frozenset()  # as the replica was last told
 
     def take_report(self, report: pb.ReplicaAdapters) -> None:
@@ -32,38 +28,22 @@ class AdapterLink:
         self.report, self.held = report, frozenset(report.held)
 
     def take_answer(self, answer: pb.AdapterAnswer) -> None:
-        self._answered.pop(answer.id)(codec.decode_adapter_reply(answer.reply))
-
-    async def ask(self, task: pb.AdapterTask) -> AdapterReply:
-        future: asyncio.Future[AdapterReply] = asyncio.get_running_loop().create_future()
-        self._send(task, lambda reply: None if future.done() else future.set_result(reply))
-        return await future
+        self.tasks.answer(answer.id, codec.decode_adapter_reply(answer.reply))
 
     def send_fetches(self) -> None:
         for fetch in self._planner.adapters.take_fetches():
             task = pb.AdapterTask(fetch=codec.encode_adapter_load(fetch))
-            self._send(task, partial(self._fetched, fetch))
+            self.tasks.send(task, partial(self._fetched, fetch))
 
     def send_in_use(self) -> None:
         """The replica keeps the adapters of requests here, whatever becomes of their names."""
         if (in_use := self._planner.adapters.requests.keys()) != self._in_use:
             self._in_use = frozenset(in_use)
-            self._tasks.put_nowait(pb.AdapterTask(in_use=pb.Digests(digests=in_use)))
+            self.tasks.send(pb.AdapterTask(in_use=pb.Digests(digests=in_use)))
 
     def close(self) -> None:
         """Call it once the planner is empty."""
-        self._tasks.put_nowait(None)
-        while self._answered:
-            self._answered.popitem()[1](GONE)
-
-    async def messages(self) -> AsyncIterator[pb.AdapterTask]:
-        while (task := await self._tasks.get()) is not None:
-            yield task
-
-    def _send(self, task: pb.AdapterTask, answered: Callable[[AdapterReply], None]) -> None:
-        task.id = next(self._ids)
-        self._answered[task.id] = answered
-        self._tasks.put_nowait(task)
+        self.tasks.close(GONE)
 
     def _fetched(self, fetch: AdapterLoad, reply: AdapterReply) -> None:
         self._planner.adapter_fetched(fetch, reply.error)

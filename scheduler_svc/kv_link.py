@@ -7,9 +7,7 @@ While requests wait only for their KV no step runs, so no step's timeout would s
 replica. Its answers have timeouts of their own.
 """
 
-import asyncio
 import logging
-from collections.abc import AsyncIterator
 from itertools import takewhile
 
 import numpy as np
@@ -19,6 +17,7 @@ from octavo_core.protocol import codec
 from octavo_core.protocol.kv_transfer import KVHoldings, KVReport
 from octavo_core.protocol.plan import Plan
 from scheduler_svc.core.planner import Planner
+from scheduler_svc.outbox import Outbox
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +28,8 @@ LOAD_OVERRUN_SECONDS = 10.0  # a load looks at its deadline only between calls t
 class KVLink:
     def __init__(self, planner: Planner) -> None:
         self.awaits_inventory = planner.spec.kv is not None
+        self.queries: Outbox[pb.KVQuery] = Outbox()
         self._planner = planner
-        self._queries: asyncio.Queue[pb.KVQuery | None] = asyncio.Queue()
         self._now = 0.0  # the seconds that it has been told of
         self._asked_at: dict[int, float] = {}  # by unanswered query, the oldest first
         # By load under way: its plan and its seconds or, once that plan has run, when it is due.
@@ -50,7 +49,7 @@ class KVLink:
     def send_queries(self) -> None:
         for query in self._planner.take_kv_queries():
             self._asked_at[query.id] = self._now
-            self._queries.put_nowait(codec.encode_kv_query(query))
+            self.queries.put(codec.encode_kv_query(query))
 
     def note_plan(self, plan: Plan) -> None:
         for changes in plan.kv_changes:
@@ -78,13 +77,6 @@ class KVLink:
     def overdue_seconds(self) -> float:
         """Of its most overdue load. None can be given up on, since it may yet write its blocks."""
         return self._now - min(self._due_at.values(), default=self._now)
-
-    def close(self) -> None:
-        self._queries.put_nowait(None)
-
-    async def messages(self) -> AsyncIterator[pb.KVQuery]:
-        while (query := await self._queries.get()) is not None:
-            yield query
 
     def _adopt(self, report: KVReport) -> None:
         replica_id = self._planner.spec.id

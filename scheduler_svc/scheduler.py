@@ -3,6 +3,7 @@
 Every event ends in `_advance`: fill the replica's window of plans, then pass on what came of it.
 """
 
+import asyncio
 import logging
 import time
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from itertools import count
 from kv_registry.publisher import Publisher
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol.features import KNOWN_FEATURES
+from octavo_core.protocol.images import ImageReply
 from octavo_core.protocol.kv_transfer import KVReport
 from octavo_core.protocol.plan import StepResult
 from octavo_core.protocol.replica import Load, ReplicaSpec
@@ -23,6 +25,8 @@ from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.service import ServiceSettings
 from scheduler_svc.core.planner import Planner
 from scheduler_svc.departures import DepartureLog
+from scheduler_svc.image_link import GONE
+from scheduler_svc.image_memory import ImageMemory
 from scheduler_svc.streams import ReplicaStream, RouterStream, send_loads, send_replicas
 
 logger = logging.getLogger(__name__)
@@ -40,6 +44,7 @@ class Scheduler:
         self.replicas: dict[str, ReplicaStream] = {}
         self.tokenizers: dict[str, bytes] = {}  # by digest, while a replica uses them
         self.departures = DepartureLog()
+        self.image_memory = ImageMemory(planning.max_image_memory)
         self.draining = False
         self.cpu_share = 0.0
         self._service = service
@@ -90,6 +95,11 @@ class Scheduler:
             replica.adapters.take_answer(answer)
             self._advance(replica)
 
+    def answer_image_task(self, replica: ReplicaStream, answer: pb.ImageAnswer) -> None:
+        if replica.id in self.replicas:
+            replica.images.take_answer(answer)
+            self._advance(replica)
+
     def report_kv(self, replica: ReplicaStream, report: KVReport) -> None:
         if replica.id not in self.replicas or not replica.planner.spec.kv:
             return
@@ -133,6 +143,7 @@ class Scheduler:
         self._send_replicas()
         replica.planner.evict_all(end_running=end)
         replica.adapters.close()
+        replica.images.close(lost=end is End.LOST)
         self._deliver(replica)
 
     # ---- Routers ----
@@ -172,6 +183,17 @@ class Scheduler:
         room = Room(replica.planner.spec, replica.load())
         return replica.claims.grant(room, tokens, time.monotonic())
 
+    async def expand_image(self, query: pb.ImageQuery) -> ImageReply:
+        replica = self.replicas.get(query.replica_id)
+        if replica is None or replica.drain_seconds is not None or not replica.planner.spec.encoder:
+            return GONE
+        if (held := self.image_memory.hold_file(query.tenant, len(query.file.data))) is None:
+            return ImageReply(error=f"found that {self.image_memory.refusal}", unavailable=True)
+        # The file is on its way, and so counts, even if its router has stopped waiting.
+        reply = replica.images.ask(query)
+        reply.add_done_callback(lambda _: held.release())
+        return await asyncio.shield(reply)
+
     def disconnect(self, router: RouterStream) -> None:
         self.receive(router, (), aborts=list(router.placements))
         del self._routers[router.number]
@@ -191,6 +213,9 @@ class Scheduler:
             reason = f"replica {replica.id} does not hold its adapter"
             router.turn_away(choices, End.NO_ADAPTER, reason)
             return None
+        if choices[0].image_files and not self._hold_images(router, submission):
+            router.turn_away(choices, End.REFUSED, self.image_memory.refusal)
+            return None
         logger.debug("Queued for %s", replica.id, extra={"request_id": choices[0].label})
         router.placements.update({request.id: replica for request in choices})
         replica.note_tenant(choices[0].tenant)
@@ -202,8 +227,16 @@ class Scheduler:
         replica.planner.submit(renumbered, submission.requeued)
         return replica
 
+    def _hold_images(self, router: RouterStream, submission: Submission) -> bool:
+        """As with the queue's limits, a request that has had a place somewhere is not refused."""
+        choices = submission.requests
+        is_new = not (submission.requeued or any(each.output for each in choices))
+        if held := self.image_memory.hold_prompt(choices, limited=is_new):
+            router.images.update({request.id: held for request in choices})
+        return held is not None
+
     def _abort(self, router: RouterStream, request_id: int) -> ReplicaStream | None:
-        if replica := router.placements.pop(request_id, None):
+        if replica := router.forget(request_id):
             replica.planner.abort(router.number * REQUEST_ID_LIMIT + request_id)
         return replica
 
@@ -231,6 +264,8 @@ class Scheduler:
             replica.kv.send_queries()
         if planner.spec.max_loras:
             replica.adapters.send_fetches()
+        if planner.spec.encoder:
+            replica.images.send_tasks()
         self._deliver(replica)
         if (changes := planner.kv_cache.published.take_changes()) and self._publisher:
             self._publisher.record(replica.id, changes)
@@ -297,7 +332,7 @@ class Scheduler:
             replica.stalled_seconds += seconds
         if replica.drain_seconds is not None:
             replica.drain_seconds -= seconds
-        has_news = replica.kv.tick(seconds)
+        has_news = replica.kv.tick(seconds) | replica.images.tick(seconds)
         if replica.silent_seconds > self._service.heartbeat_timeout:
             self.detach(replica, End.LOST, "it has fallen silent (--heartbeat-timeout)")
         elif replica.stalled_seconds > self._service.step_timeout:

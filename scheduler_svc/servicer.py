@@ -77,6 +77,8 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
                     self._scheduler.report_adapters(replica, message.adapters)
                 elif message.HasField("adapter_answer"):
                     self._scheduler.answer_adapter_task(replica, message.adapter_answer)
+                elif message.HasField("image_answer"):
+                    self._scheduler.answer_image_task(replica, message.image_answer)
         except Exception:
             logger.exception("Cannot follow replica %s", replica.id)
         self._scheduler.detach(replica, End.LOST, "its stream ended")
@@ -139,10 +141,13 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
         return codec.encode_record(await self._scheduler.record(request.seconds, request.steps))
 
     async def TakeAdapterTasks(self, request: pb.ReplicaId, context: Context) -> None:
-        await self._relay(request, context, lambda replica: replica.adapters.messages())
+        await self._relay(request, context, lambda replica: replica.adapters.tasks.messages())
 
     async def TakeKVQueries(self, request: pb.ReplicaId, context: Context) -> None:
-        await self._relay(request, context, lambda replica: replica.kv.messages())
+        await self._relay(request, context, lambda replica: replica.kv.queries.messages())
+
+    async def TakeImageTasks(self, request: pb.ReplicaId, context: Context) -> None:
+        await self._relay(request, context, lambda replica: replica.images.tasks.messages())
 
     async def _relay(
         self,
@@ -162,6 +167,10 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
         finally:
             self._scheduler.detach(replica, End.LOST, "its stream ended")
 
+    async def ExpandImage(self, request: pb.ImageQuery, context: Context) -> pb.ImageReply:
+        await self._authenticate(context)
+        return codec.encode_image_reply(await self._scheduler.expand_image(request))
+
     async def ReadAdapter(self, request: pb.AdapterRead, context: Context) -> pb.AdapterReply:
         await self._authenticate(context)
         return await self._ask(request.replica_id, pb.AdapterTask(read=request))
@@ -177,7 +186,7 @@ class Servicer(internal_pb2_grpc.SchedulerServicer):
             reason = f"Replica {replica_id} was started without --enable-lora."
             reply = AdapterReply(fault=AdapterFault.NOT_ALLOWED, error=reason)
         else:
-            reply = await replica.adapters.ask(task)
+            reply = await replica.adapters.tasks.ask(task)
         return codec.encode_adapter_reply(reply)
 
     async def _authenticate(self, context: Context) -> None:

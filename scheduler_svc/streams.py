@@ -22,7 +22,10 @@ from octavo_core.protocol.updates import REQUEST_ID_LIMIT, UpdateBatch
 from scheduler_svc.adapter_link import AdapterLink
 from scheduler_svc.claims import Claims
 from scheduler_svc.core.planner import Planner
+from scheduler_svc.image_link import ImageLink
+from scheduler_svc.image_memory import HeldImages
 from scheduler_svc.kv_link import KVLink
+from scheduler_svc.outbox import Outbox
 from scheduler_svc.recorder import Recorder, summarize
 
 # In one message, so that the backlog of a router that lags is not encoded, or read, all at once.
@@ -39,12 +42,13 @@ class ReplicaStream:
         self.recorder = Recorder(planner)
         self.claims = Claims()
         self.adapters = AdapterLink(planner)
+        self.images = ImageLink(planner)
         self.kv = KVLink(planner)
         self.attached_at = time.time()
         self.silent_seconds = 0.0  # since its last message of any kind
         self.stalled_seconds = 0.0  # since its last result, while it had a plan to run
         self.drain_seconds: float | None = None  # left, once it is draining
-        self._plans: asyncio.Queue[pb.Plan | None] = asyncio.Queue()  # bounded by the window
+        self._plans: Outbox[pb.Plan] = Outbox()  # bounded by the window
         self._sent_at: deque[float] = deque()  # of the plans in flight
         self._answered_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
@@ -72,7 +76,7 @@ class ReplicaStream:
     def send(self, plan: Plan) -> None:
         self._sent_at.append(time.monotonic())
         self.kv.note_plan(plan)
-        self._plans.put_nowait(codec.encode_plan(plan))
+        self._plans.put(codec.encode_plan(plan))
 
     def answered(self) -> float:
         """The oldest plan in flight has its result. Returns the seconds since it was sent."""
@@ -104,18 +108,18 @@ class ReplicaStream:
     def close(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._plans.put_nowait(None)
-        self.kv.close()
+        self._plans.close()
+        self.kv.queries.close()
 
-    async def messages(self) -> AsyncIterator[pb.Plan]:
-        while (plan := await self._plans.get()) is not None:
-            yield plan
+    def messages(self) -> AsyncIterator[pb.Plan]:
+        return self._plans.messages()
 
 
 class RouterStream:
     def __init__(self, number: int) -> None:
         self.number = number
         self.placements: dict[int, ReplicaStream] = {}  # by the router's id for each request
+        self.images: dict[int, HeldImages] = {}  # likewise
         self.submissions_seen = 0
         self._updates: deque[UpdateBatch] = deque()
         self._replicas: pb.ReplicaList | None = None
@@ -127,9 +131,15 @@ class RouterStream:
     def send_updates(self, batch: UpdateBatch) -> None:
         for update in batch.details.values():
             if update.end:
-                self.placements.pop(update.request_id, None)
+                self.forget(update.request_id)
         self._updates.append(batch)
         self._wake.set()
+
+    def forget(self, request_id: int) -> ReplicaStream | None:
+        """Returns where the request was, if it was still open."""
+        if held := self.images.pop(request_id, None):
+            held.release()
+        return self.placements.pop(request_id, None)
 
     def turn_away(self, requests: Iterable[Request], end: End, error: str = "") -> None:
         updates = [Update(each.id, len(each.output), end=end, error=error) for each in requests]

@@ -41,6 +41,7 @@ class Attachment:
         self._timeout = service.heartbeat_timeout
         try:
             self._channel = rpc.dial_scheduler(address, service)
+            self._image_channel = rpc.dial_for_images(address, service)  # connects if it is used
         except StartupError as error:
             raise Refused(explain(error)) from None
         self._stub = SchedulerStub(self._channel)
@@ -78,6 +79,12 @@ class Attachment:
         queries: AsyncIterator[pb.KVQuery] = aiter(call)
         return queries
 
+    def image_tasks(self) -> AsyncIterator[pb.ImageTask]:
+        stub = SchedulerStub(self._image_channel)
+        call = stub.TakeImageTasks(pb.ReplicaId(id=self.spec.id), metadata=self._metadata)
+        tasks: AsyncIterator[pb.ImageTask] = aiter(call)
+        return tasks
+
     @asynccontextmanager
     async def grant_to_move(self) -> AsyncIterator[ReplicaCount]:
         """The scheduler's count. Within the block, it lets no other replica move."""
@@ -96,6 +103,7 @@ class Attachment:
         for task in self._senders:
             task.cancel()
         await self._channel.close()
+        await self._image_channel.close()
 
     async def _announce(
         self, moving_from: ReplicaCount | None, adapters: ReplicaAdapters | None

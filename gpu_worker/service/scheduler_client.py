@@ -22,6 +22,7 @@ from gpu_worker.service.adapter_tasks import serve_adapters
 from gpu_worker.service.attachment import Attachment, Refused
 from gpu_worker.service.discovery import RETRY_SECONDS, Discovery, explain
 from gpu_worker.service.failure_log import FailureLog
+from gpu_worker.service.image_tasks import ImageTasks
 from gpu_worker.service.kv_link import KVLink
 from gpu_worker.service.metrics import WorkerMetrics
 from gpu_worker.service.step_loop import StepLoop
@@ -56,6 +57,7 @@ class SchedulerClient:
         self._attachment: Attachment | None = None  # during a move, the new one
         self._attaching: asyncio.Task[None] | None = None  # looks for the next one
         self._adapters: AdapterLibrary | None = None
+        self._images: ImageTasks | None = None
         self._kv: KVLink | None = None
         self._draining = False
         self._leave_by = math.inf
@@ -79,6 +81,8 @@ class SchedulerClient:
         self.metrics.describe(engine.spec)
         if engine.kv_connector:
             self._kv = KVLink(engine.kv_connector, engine.spec, self._loop)
+        if engine.images:
+            self._images = ImageTasks(engine.images)
         pause = 0.0
         try:
             if engine.adapters:
@@ -102,6 +106,8 @@ class SchedulerClient:
                 await self._attachment.close()
             if self._adapters:
                 self._adapters.close()
+            if self._images:
+                self._images.close()
 
     # ---- Choosing a scheduler ----
 
@@ -158,6 +164,8 @@ class SchedulerClient:
         """Run its plans until its stream ends."""
         address, library = current.address, self._adapters
         beside = [asyncio.create_task(serve_adapters(library, current))] if library else []
+        if self._images:
+            beside.append(asyncio.create_task(self._images.serve(current)))
         try:
             if self._kv:
                 await self._kv.attach(current, self._service.step_timeout)

@@ -7,6 +7,8 @@ tower. Most images are one piece; a model that cuts an image into tiles has a pi
 
 from dataclasses import dataclass
 
+PREPARE_SECONDS = 60.0  # after which a scheduler gives up on an image that it asked a replica for
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ImageSpec:
@@ -52,6 +54,7 @@ class ImageReply:
     expansion: Expansion | None = None
     error: str = ""  # goes on from the image's name: "is not a JPEG, PNG, ... file"
     unavailable: bool = False  # the fault is the replica's, so another may succeed
+    suspect: bool = False  # but it died or hung with this image in hand, which may be the cause
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

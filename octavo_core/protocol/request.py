@@ -18,6 +18,7 @@ Floats = NDArray[np.float32]
 
 # How a worker begins an error that is certainly the request's own, and would recur anywhere.
 GRAMMAR_ERROR = "the grammar "
+IMAGE_ERROR = "an image "  # and then the `error` of an `ImageReply`
 
 
 @dataclass(frozen=True, slots=True)

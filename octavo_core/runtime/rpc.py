@@ -5,12 +5,14 @@ import hmac
 import socket
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import grpc
 
 from octavo_core.errors import StartupError
+from octavo_core.protocol.images import PREPARE_SECONDS
 from octavo_core.protocol.version import PROTOCOL_VERSION, describe_mismatch
 from octavo_core.runtime.probes import listen_socket
 from octavo_core.settings.service import ServiceSettings
@@ -147,6 +149,12 @@ def dial_options(settings: ServiceSettings) -> list[tuple[str, int | str]]:
         # Peers are dialled by IP address, which no certificate can know beforehand.
         options.append(("grpc.ssl_target_name_override", settings.internal_tls_name))
     return options
+
+
+def dial_for_images(address: str, settings: ServiceSettings) -> grpc.aio.Channel:
+    """A connection of their own, so that no plan, token or heartbeat waits behind a large file."""
+    patience = max(settings.heartbeat_timeout, PREPARE_SECONDS)  # its own pings do
+    return dial_scheduler(address, replace(settings, heartbeat_timeout=patience))
 
 
 def dial_scheduler(address: str, settings: ServiceSettings) -> grpc.aio.Channel:

@@ -10,7 +10,7 @@ MOST_PLANS_IN_FLIGHT = 8
 
 @dataclass(frozen=True, kw_only=True)
 class PlannerSettings(Settings):
-    """These also apply to `LLM`."""
+    """These also apply to `LLM`, but for the last."""
 
     scheduling_policy: Literal["fcfs", "priority"] = flag(
         "fcfs", "Serve an API key's requests in order of arrival, or by their priority first."
@@ -31,4 +31,7 @@ class PlannerSettings(Settings):
     max_queued_requests: int = flag(4096, "Requests that may wait for one replica.", least=1)
     max_queued_tokens: int = flag(
         4_000_000, "Prompt tokens that may wait for one replica.", least=1
+    )
+    max_image_memory: int = flag(
+        1024, "MiB of image files that a scheduler holds for its open requests.", least=1
     )

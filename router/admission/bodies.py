@@ -3,7 +3,7 @@
 from types import TracebackType
 
 from octavo_core.errors import Overloaded
-from router.admission.shared_limit import SharedLimit
+from octavo_core.runtime.shared_limit import SharedLimit
 from router.keys import Key
 
 MAX_OPEN_BODY_BYTES = 512 * 2**20

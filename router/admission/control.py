@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from octavo_core.api.call import GenerateInput
 from octavo_core.api.limits import MAX_CHOICES
 from octavo_core.errors import Overloaded, TooLarge
+from octavo_core.runtime.shared_limit import SharedLimit
 from octavo_core.settings.router import RouterSettings
 from router.admission.bodies import BodyBudget
 from router.admission.failures import FailureLog
 from router.admission.key_metrics import KeyMetrics
 from router.admission.keyring import Keyring
 from router.admission.rates import RateLimiter
-from router.admission.shared_limit import SharedLimit
 from router.admission.usage import UsageCounter
 from router.keys import Key
 from router.metrics import RouterMetrics

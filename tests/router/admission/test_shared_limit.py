@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from octavo_core.errors import Overloaded
+from octavo_core.runtime.shared_limit import SharedLimit
 from router.admission.bodies import SMALL_BODY_BYTES, BodyBudget
-from router.admission.shared_limit import SharedLimit
 from router.keys import Key
 
 

@@ -1,9 +1,17 @@
-"""A limit of the router that one key may fill, but cannot use to shut another out."""
+"""A limit that one key may fill, but cannot use to shut another out."""
 
-from router.keys import Key
+from typing import Protocol
 
 # Keys within their share are let past the limit, up to this many times it in all.
 OVERSHOOT = 2
+
+
+class Key(Protocol):
+    @property
+    def tenant(self) -> str: ...
+
+    @property
+    def weight(self) -> float: ...
 
 
 class SharedLimit:
