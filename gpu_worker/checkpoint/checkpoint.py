@@ -1,11 +1,12 @@
 """Opens a model by name or folder, and learns all that can be known without loading it."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from gpu_worker.checkpoint.config import DecoderConfig, Json, ModelConfig, read_json
 from gpu_worker.checkpoint.families import FAMILIES
+from gpu_worker.checkpoint.families.encoders import ENCODERS, EncoderConfig
 from gpu_worker.checkpoint.families.multimodal import text_side
 from gpu_worker.checkpoint.families.refusals import NotNative, refuse_missing_mixers
 from gpu_worker.checkpoint.fingerprint import fingerprint
@@ -19,8 +20,10 @@ from gpu_worker.checkpoint.gguf.tokenizer_folder import tokenizer_folder
 from gpu_worker.checkpoint.hub import Needs, fetch, fetch_tokenizer
 from gpu_worker.checkpoint.longrope import for_context
 from gpu_worker.checkpoint.overrides import overridden
+from gpu_worker.checkpoint.pooling_config import DenseConfig, PoolingConfig
 from gpu_worker.checkpoint.quantization import foreign_kv_scales, read_quantization
 from gpu_worker.checkpoint.quantization.scheme import QuantizationConfig
+from gpu_worker.checkpoint.task import pools, read_pooling
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 
@@ -41,6 +44,7 @@ class Checkpoint:
     quantization: QuantizationConfig | None = None  # of safetensors weights
     foreign_kv_scales: bool = False  # its scales are for a KV cache in another type than FP8
     gguf: GGUFTensors | None = None
+    pooling: PoolingConfig | None = None  # None if it generates
 
 
 def open_checkpoint(model: str, settings: WorkerSettings) -> Checkpoint:
@@ -48,21 +52,37 @@ def open_checkpoint(model: str, settings: WorkerSettings) -> Checkpoint:
     folder, files = fetch_weights(model, settings, lambda at: _read_config(model, at, settings))
     if folder.is_file():
         return _open_gguf(model, folder, settings)
-    raw, config = _read_config(model, folder, settings)
+    raw, config, pooling = _read_config(model, folder, settings, files)
     quantization = read_quantization(model, folder, raw)
     side_file = quantization and quantization.side_file
+    digest = fingerprint({**raw, "side_file": side_file} if side_file else raw, files)
     return Checkpoint(
         folder=folder,
         tokenizer_folder=_tokenizer_folder(model, folder, settings),
         raw_config=raw,
         config=config,
         weight_files=files,
-        fingerprint=fingerprint({**raw, "side_file": side_file} if side_file else raw, files),
+        fingerprint=_with_pooling(digest, pooling),
         eos_ids=eos_ids(folder, raw, config.vocab_size, settings),
         sampling_defaults=sampling_defaults(folder, settings),
         quantization=quantization,
         foreign_kv_scales=foreign_kv_scales(folder, raw),
+        pooling=pooling,
     )
+
+
+def _with_pooling(digest: str, pooling: PoolingConfig | None) -> str:
+    """The length is left out, as --max-model-len is: it changes no vector."""
+    if not pooling:
+        return digest
+    layers = [
+        [fingerprint({}, [x.file] if x.file else []), repr(replace(x, file=None))]
+        if isinstance(x, DenseConfig)
+        else repr(x)
+        for x in pooling.layers
+    ]
+    rest = asdict(replace(pooling, layers=(), max_length=None))
+    return fingerprint({**rest, "layers": layers, "model": digest}, ())
 
 
 def _open_gguf(model: str, path: Path, settings: WorkerSettings) -> Checkpoint:
@@ -70,7 +90,7 @@ def _open_gguf(model: str, path: Path, settings: WorkerSettings) -> Checkpoint:
     try:
         raw: Json = {**architectures.read_config(file), "eos_token_id": ending_ids(file)}
         raw = for_context(overridden(raw, settings.hf_overrides or {}), settings.max_model_len)
-        config = _parse_config(model, raw)
+        config, pooling = _parse(model, path, raw, settings, None)
     except (TypeError, AttributeError) as error:
         raise StartupError(f"The keys of {path} are malformed ({error}).") from error
     if not isinstance(config, DecoderConfig):
@@ -87,10 +107,13 @@ def _open_gguf(model: str, path: Path, settings: WorkerSettings) -> Checkpoint:
         config=config,
         weight_files=() if dummy else (path,),
         # Random weights take their types from the file.
-        fingerprint=fingerprint({**raw, "random": True} if dummy else raw, (path,)),
+        fingerprint=_with_pooling(
+            fingerprint({**raw, "random": True} if dummy else raw, (path,)), pooling
+        ),
         eos_ids=eos_ids(path, raw, config.vocab_size, settings),
         sampling_defaults=sampling_defaults(path, settings, architectures.read_sampling(file)),
         gguf=tensors,
+        pooling=pooling,
     )
 
 
@@ -129,7 +152,10 @@ def _tokenizer_folder(model: str, folder: Path, settings: WorkerSettings) -> Pat
     return fetch_tokenizer(name, revision, settings.download_dir)
 
 
-def _read_config(model: str, folder: Path, settings: WorkerSettings) -> tuple[Json, ModelConfig]:
+def _read_config(
+    model: str, folder: Path, settings: WorkerSettings, files: Sequence[Path] | None = None
+) -> tuple[Json, ModelConfig, PoolingConfig | None]:
+    """`files` are the weights, once they have been fetched."""
     if not (folder / "config.json").is_file():
         if (folder / "adapter_config.json").is_file():
             raise StartupError(
@@ -144,10 +170,12 @@ def _read_config(model: str, folder: Path, settings: WorkerSettings) -> tuple[Js
         raw = for_context(raw, settings.max_model_len)
         refuse_missing_mixers(model, raw)
         quantization = read_quantization(model, folder, raw)
-        config = _parse_config(model, raw)
+        config, pooling = _parse(model, folder, raw, settings, files)
+        if quantization and isinstance(config, EncoderConfig):
+            raise StartupError(f"{model} is an encoder, so its weights must be stored as floats.")
         if quantization:
             require_native(config, quantization.name)
-        return raw, config
+        return raw, config, pooling
     except (TypeError, AttributeError) as error:
         raise StartupError(f"The config.json of {model} is malformed ({error}).") from error
 
@@ -160,21 +188,52 @@ def require_native(config: ModelConfig, quantization: str) -> None:
         )
 
 
-def _parse_config(model: str, raw: Json) -> ModelConfig:
-    model_type = raw.get("model_type")
+def _parse(
+    model: str, folder: Path, raw: Json, settings: WorkerSettings, files: Sequence[Path] | None
+) -> tuple[ModelConfig, PoolingConfig | None]:
+    _refuse_others(model, raw)
+    if not pools(raw, folder, files, settings):
+        return _parse_generator(model, raw), None
+    config = _parse_pooled(model, raw)
+    pooling = read_pooling(model, folder, raw, config, settings)
+    if pooling.max_length and not settings.max_model_len:
+        config = replace(config, max_context=min(config.max_context, pooling.max_length))
+    return config, pooling
+
+
+def _refuse_others(model: str, raw: Json) -> None:
     if "speculators_model_type" in raw:
         raise StartupError(
             f"{model} is a head that drafts for another model; serve that model, with "
             f"--spec-model {model}."
         )
-    if not isinstance(model_type, str):
+    if not isinstance(raw.get("model_type"), str):
         raise StartupError(f"The config.json of {model} names no model_type.")
-    if any(part.get("is_causal") is False for part in (raw, raw.get("text_config") or {})):
+    two_way = any(part.get("is_causal") is False for part in (raw, raw.get("text_config") or {}))
+    if two_way and raw["model_type"] not in ENCODERS:
         raise StartupError(
-            f"{model} attends to later tokens too (is_causal is false), so it does not generate "
-            f"text token by token."
+            f"{model} attends to later tokens too (is_causal is false), and Octavo's decoders read "
+            f"only earlier ones."
         )
-    text = text_side(raw)
+
+
+def _parse_pooled(model: str, raw: Json) -> DecoderConfig | EncoderConfig:
+    model_type, text = raw["model_type"], text_side(raw)
+    if encoder := ENCODERS.get(model_type):
+        return encoder(raw)
+    if not (family := FAMILIES.get(text["model_type"])):
+        raise StartupError(
+            f"{model} is a {model_type} model. Only {', '.join(ENCODERS)} and the native decoder "
+            f"families embed or rerank."
+        )
+    try:
+        return replace(family(text), model_type=model_type)
+    except NotNative as reason:
+        raise StartupError(f"{reason} Only Octavo's own layers embed or rerank.") from reason
+
+
+def _parse_generator(model: str, raw: Json) -> ModelConfig:
+    model_type, text = raw["model_type"], text_side(raw)
     if not (family := FAMILIES.get(text["model_type"])):
         return _describe_foreign(raw)
     for architecture in raw.get("architectures") or ():

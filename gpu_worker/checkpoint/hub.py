@@ -40,8 +40,14 @@ TOKENIZER_FILES = (
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 )
+POOLING_FILES = (  # sentence-transformers numbers the folders of its modules
+    "modules.json",
+    "config_sentence_transformers.json",
+    "[0-9]*_*/config.json",
+    "[0-9]*_Dense*/model.safetensors",
+)
 # All that is read besides the weights. Never code, never a pickle.
-SMALL_FILES = (*TOKENIZER_FILES, "*_config.json", "model.safetensors.index.json")
+SMALL_FILES = (*TOKENIZER_FILES, *POOLING_FILES, "*_config.json", "model.safetensors.index.json")
 ANSWER_SECONDS = 5.0  # that the hub gets when the cache could serve without it
 _COMMIT = re.compile("[0-9a-f]{40}")
 

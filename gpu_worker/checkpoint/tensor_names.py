@@ -1,6 +1,7 @@
 """Layers ask for tensors by the names that a text model has. A multimodal one nests those."""
 
 import re
+from collections.abc import Collection
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
@@ -19,6 +20,11 @@ def text_name(stored: str) -> str:
 def decoder_name(stored: str) -> str:
     """A decoder with a tied head may be saved as its body alone."""
     return f"model.{stored}" if stored.startswith(_BODY) else text_name(stored)
+
+
+def is_body_alone(stored: Collection[str]) -> bool:
+    """Whether these are the tensors of transformers' `AutoModel`, which predicts no token."""
+    return not any(name.startswith(("model.", "language_model.model.", HEAD)) for name in stored)
 
 
 def stored_names(name: str) -> tuple[str, ...]:

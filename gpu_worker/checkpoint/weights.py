@@ -39,6 +39,14 @@ def is_harmless(name: str) -> bool:
     return bool(_HARMLESS.fullmatch(name))
 
 
+def tensor_names(file: Path) -> list[str]:
+    try:
+        with safe_open(file, "pt") as stored:
+            return list(stored.keys())
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"{file} is damaged ({error}); download it again.") from error
+
+
 def refuse_quantized(files: Sequence[Path]) -> None:
     for file in files:
         with safe_open(file, "pt") as stored:
@@ -130,11 +138,7 @@ class StoredWeights(Weights):
         self._open: dict[Path, Any] = {}  # one at most
         self._numbers = 0  # in the tensors that it has given
         for file in files:
-            try:
-                with safe_open(file, "pt") as stored:
-                    names = stored.keys()
-            except (SafetensorError, OSError) as error:
-                raise StartupError(f"{file} is damaged ({error}); download it again.") from error
+            names = tensor_names(file)
             refuse_unwritten(file)
             for name in names:
                 _, other = self._places.get(rename(name), (file, name))

@@ -18,7 +18,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from functools import partial
 from queue import Empty, Queue
 from typing import Any
 
@@ -83,15 +82,10 @@ def start_engine(
     if parallel.ranks == 1:
         # Imported late: an executor has no use for torch.
         from gpu_worker.distributed.group import Group
-        from gpu_worker.selfcheck.faults import FaultNote, WatchedEngine
-        from gpu_worker.startup.builder import load_runner
+        from gpu_worker.startup.builder import load_engine
 
         group = Group(expert_parallel=parallel.enable_expert_parallel)
-        runner = load_runner(model, worker, group, peers)
-        device = runner.request_table.device
-        if device.type != "cuda":
-            return runner
-        return WatchedEngine(runner, partial(FaultNote(model, device).watching, worker))
+        return load_engine(model, worker, group, peers)
     checkpoint = _open(model, worker, parallel)
     worker = replace(worker, served_model_name=worker.served_model_name or model)
     service = _credentials(parallel, service)
@@ -169,6 +163,11 @@ def _next_message(channel: Channel, inbox: Queue[RankMessage], node: Node) -> Ra
 def _open(model: str, worker: WorkerSettings, parallel: ParallelSettings) -> Checkpoint:
     """Once for the node, so that its ranks neither download nor hash anything."""
     checkpoint = open_checkpoint(model, worker)
+    if checkpoint.pooling and checkpoint.pooling.spec.whole_prompts:
+        raise StartupError(
+            f"{model} is an encoder, which runs on one rank, not {parallel.ranks}; start more "
+            f"replicas in place of ranks."
+        )
     sizes = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
     dp_size = parallel.data_parallel_attention_size
     check_layout(checkpoint.config, *sizes, parallel.enable_expert_parallel, dp_size)

@@ -62,7 +62,9 @@ def open_head(
 
 def _shared(settings: WorkerSettings) -> WorkerSettings:
     load_format: Literal["auto", "dummy"] = "dummy" if settings.load_format == "dummy" else "auto"
-    return WorkerSettings(load_format=load_format, download_dir=settings.download_dir)
+    return WorkerSettings(
+        runner="generate", load_format=load_format, download_dir=settings.download_dir
+    )
 
 
 def _is_head(settings: WorkerSettings) -> bool:

@@ -3,14 +3,17 @@
 import gc
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 
 from gpu_worker.checkpoint.blame import blame_weights
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
+from gpu_worker.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from gpu_worker.checkpoint.families.encoders import EncoderConfig
 from gpu_worker.distributed.group import Group
+from gpu_worker.engine import Engine
 from gpu_worker.forward.cuda_graph import CudaGraphCapture
 from gpu_worker.lora.store import HostStore
 from gpu_worker.platform.device import (
@@ -21,7 +24,7 @@ from gpu_worker.platform.device import (
     make_current,
 )
 from gpu_worker.runner.model_runner import ModelRunner
-from gpu_worker.selfcheck.faults import FaultNote, Level
+from gpu_worker.selfcheck.faults import FaultNote, Level, WatchedEngine
 from gpu_worker.selfcheck.kernels import describe
 from gpu_worker.selfcheck.step_down import StepDown
 from gpu_worker.selfcheck.steps import Probe, difference, probe
@@ -37,30 +40,59 @@ from octavo_core.settings.worker import WorkerSettings
 log = logging.getLogger(__name__)
 
 
-def load_runner(
+def load_engine(
     model: str, settings: WorkerSettings, group: Group, peers: PeerSettings | None = None
-) -> ModelRunner:
-    """Every rank of a replica calls this at once. They agree on the kernels and the pool's size.
+) -> Engine:
+    """A replica of one rank. An encoder has an engine of its own."""
+    device = choose_device(settings)
+    checkpoint = open_checkpoint(model, settings)
+    if checkpoint.pooling:
+        log.info("%s", checkpoint.pooling)
+    engine: Engine
+    if isinstance(checkpoint.config, EncoderConfig):
+        with _starting(model, settings, group):
+            raise StartupError(f"{model} is an encoder, for which there is no engine.")
+    else:
+        engine = load_runner(model, settings, group, peers, checkpoint)
+    if device.type != "cuda":
+        return engine
+    return WatchedEngine(engine, partial(FaultNote(model, device).watching, settings))
 
-    It has a KV connector if it has `peers` or a tier.
-    """
+
+@contextmanager
+def _starting(
+    model: str, settings: WorkerSettings, group: Group
+) -> Iterator[tuple[torch.device, StepDown]]:
     device = choose_device(settings)
     make_current(device)
     if device.type == "cpu" and group.size == 1:  # a rank among several has its share already
         limit_threads(local_ranks=1)
-    note = FaultNote(model, device)
-    on_gpu = device.type == "cuda"
+    note, kind = FaultNote(model, device), "cuda" if device.type == "cuda" else "cpu"
     # A caller's autocast would round the references, and right kernels would fail against them.
-    with note.watching(settings), torch.autocast("cuda" if on_gpu else "cpu", enabled=False):
-        step_down = StepDown(settings, group, device, note)
-        free_at_start = _free_memory(device) if on_gpu else 0
-        load = partial(RunnerParts, model, settings, group, device, step_down)
+    with note.watching(settings), torch.autocast(kind, enabled=False):
+        yield device, StepDown(settings, group, device, note)
+
+
+def load_runner(
+    model: str,
+    settings: WorkerSettings,
+    group: Group,
+    peers: PeerSettings | None = None,
+    checkpoint: Checkpoint | None = None,
+) -> ModelRunner:
+    """Every rank of a replica calls this at once. They agree on the kernels and the pool's size.
+
+    It has a KV connector if it has `peers` or a tier. `checkpoint` spares opening the model again.
+    """
+    with _starting(model, settings, group) as (device, step_down):
+        checkpoint = checkpoint or open_checkpoint(model, settings)
+        free_at_start = _free_memory(device) if device.type == "cuda" else 0
+        load = partial(RunnerParts, model, settings, group, device, step_down, checkpoint)
         runner = _checked_runner(parts := load(), step_down, free_at_start)
         if runner is None:
             del parts
             gc.collect()  # the first copy of the weights must go before the second comes
-            files = open_checkpoint(model, settings).weight_files
-            if reason := step_down.agree(blame_weights(files)):
+            if reason := step_down.agree(blame_weights(checkpoint.weight_files)):
                 raise StartupError(reason)  # no other kernels would help
             step_down.lower_to(Level.PYTORCH, "The model's logits are not finite")
             runner = _checked_runner(parts := load(), step_down, free_at_start)
@@ -76,7 +108,8 @@ def load_runner(
     except BaseException:
         runner.close()
         raise
-    log_sampling_defaults(runner.spec.model)
+    if not checkpoint.pooling:
+        log_sampling_defaults(runner.spec.model)
     return runner
 
 

@@ -32,7 +32,7 @@ def describe_model(
     eos_ids = {*checkpoint.eos_ids, *(tokenizer.eos_ids if tokenizer else ())}
     digest = hashlib.sha256(bundle).hexdigest() if bundle else ""
     traits = {
-        "checkpoint": checkpoint.fingerprint,  # the weights and the config, rope included
+        "checkpoint": checkpoint.fingerprint,  # the weights, the config and the pooling
         "tokenizer": digest,  # the template too
         "dtype": str(dtype),
         "block_size": settings.block_size,
@@ -44,7 +44,9 @@ def describe_model(
     if kv_dtype := kv_dtype_of(settings):
         traits["kv_dtype"] = str(kv_dtype)
     template_kwargs = ""
-    if defaults := settings.default_chat_template_kwargs:
+    pooling = checkpoint.pooling
+    saved = pooling.template_kwargs if pooling else {}
+    if defaults := {**saved, **(settings.default_chat_template_kwargs or {})}:
         traits["template_kwargs"] = template_kwargs = json.dumps(defaults, sort_keys=True)
     return ModelSpec(
         name=name,
@@ -57,6 +59,7 @@ def describe_model(
         tokenizer_digest=digest,
         aliases=settings.served_model_alias,
         template_kwargs=template_kwargs,
+        pooling=pooling.spec if pooling else None,
     )
 
 

@@ -67,11 +67,12 @@ class RunnerParts:
         group: Group,
         device: torch.device,
         step_down: StepDown,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
         self.settings = settings
         self.group = group
         self.device = device
-        self.checkpoint = open_checkpoint(name, settings)
+        self.checkpoint = checkpoint or open_checkpoint(name, settings)
         config = self.checkpoint.config
         self._format = choose_format(self.checkpoint, settings.quantization)
         self._lora_rank = lora_rank(settings, self.checkpoint)

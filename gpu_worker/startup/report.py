@@ -18,7 +18,7 @@ from gpu_worker.selfcheck.kernels import Outcome, check_kernel
 from gpu_worker.selfcheck.shapes import shapes_of, with_format
 from gpu_worker.selfcheck.tuning import tune
 from gpu_worker.startup.adapters import lora_rank
-from gpu_worker.startup.builder import load_runner
+from gpu_worker.startup.builder import load_engine
 from octavo_core.settings.worker import WorkerSettings
 
 
@@ -52,4 +52,4 @@ def check_kernels(model: str, settings: WorkerSettings) -> Iterator[Row]:
 
 def check_start(model: str, settings: WorkerSettings) -> None:
     """Start as a worker would, and raise if it would have to step down."""
-    load_runner(model, replace(settings, kernel_check="strict"), Group.single()).close()
+    load_engine(model, replace(settings, kernel_check="strict"), Group.single()).close()

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from octavo_core.errors import StartupError
 from octavo_core.settings.flags import Settings, flag, flag_name
 from octavo_core.settings.lora_modules import as_words
+from octavo_core.settings.pooler import PoolerOverrides, parse_pooler_config
 
 # Only the first two do anything to floats. The others name what a checkpoint says of itself.
 QUANTIZATIONS = ("int8", "fp8", "awq", "gptq", "compressed-tensors", "modelopt", "mxfp4", "gguf")
@@ -26,6 +27,15 @@ class WorkerSettings(Settings):
     tokenizer_revision: str | None = flag(None, "Branch, tag or commit of the tokenizer.")
     hf_overrides: Mapping[str, Any] | None = flag(
         None, "JSON object whose keys replace those of config.json."
+    )
+    runner: Literal["auto", "generate", "pooling"] = flag(
+        "auto", "Whether the model generates, or embeds or reranks. auto goes by its files."
+    )
+    convert: Literal["auto", "none", "embed", "classify"] = flag(
+        "auto", "Make an embedder or a reranker of a model that was saved as something else."
+    )
+    pooler_config: Mapping[str, Any] | None = flag(
+        None, "JSON object whose pooling_type, use_activation or dimensions replace the model's."
     )
     generation_config: str = flag(
         "auto",
@@ -145,6 +155,9 @@ class WorkerSettings(Settings):
         for name in ("lora_modules", "allowed_lora_sources"):
             if getattr(self, name) and not self.enable_lora:
                 raise StartupError(f"{flag_name(name)} needs --enable-lora.")
+        parse_pooler_config(self.pooler_config or {})
+        if self.runner == "generate" and self.convert in ("embed", "classify"):
+            raise StartupError(f"--convert {self.convert} needs --runner pooling, not generate.")
         if self.kv_disk_size and not self.kv_disk_path:
             raise StartupError("--kv-disk-size needs --kv-disk-path.")
         if "\0" in (self.kv_disk_path or ""):
@@ -169,6 +182,10 @@ class WorkerSettings(Settings):
                     f"{flag_name(name)} needs --enable-prefix-caching, "
                     "since KV comes back through the prefix cache."
                 )
+
+    @property
+    def pooler(self) -> PoolerOverrides:
+        return parse_pooler_config(self.pooler_config or {})
 
     @property
     def max_drafts(self) -> int:

@@ -207,7 +207,7 @@ VALUED: dict[str, Rule] = {
         _TEXT_ONLY,
     ),
     **each("config_format tokenizer_mode", _FILES),
-    **each("convert pooler_config runner task", _POOLING),
+    **each("task", _POOLING),
     **each("cpu_offload_gb offload_group_size", _OFFLOAD),
     **each("data_parallel_rank data_parallel_start_rank", _SPREAD),
     **each("ssl_ca_certs ssl_cert_reqs ssl_ciphers", _TLS),

@@ -1,0 +1,1 @@
+"""Models that answer a prompt with one vector: embedders and rerankers."""
