@@ -9,10 +9,11 @@ from torch import Tensor
 
 from gpu_worker.kernels.dense_table import DenseTable
 from gpu_worker.kernels.ops import HeadLinear, KVCache, Linear, Ops, Table
+from gpu_worker.kernels.torch_encoder import TorchEncoderOps
 from gpu_worker.kernels.torch_quantized import TorchQuantizedOps
 
 
-class CommonOps(TorchQuantizedOps):
+class CommonOps(TorchQuantizedOps, TorchEncoderOps):
     """The part of `Ops` that `TritonOps` and `TorchOps` share."""
 
     launcher: None = None

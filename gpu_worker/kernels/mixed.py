@@ -21,6 +21,7 @@ class Kernel(Enum):
     ATTENTION = ("view_cache", "rope_and_store", "store", "attention")
     LATENT_ATTENTION = ("prepare_head_linear", "latent_rope_and_store", "latent_attention")
     DELTA_NET = ("delta_net",)
+    ENCODER = ("layer_norm", "gelu", "encoder_attention")
     LORA = ("lora_bytes", "pack_lora", "find_slots", "sort_by_slot", "add_lora")
     BATCH = ("apply_writes", "draft_ngrams", "build_batch")
     SAMPLING = ("sample", "choose")

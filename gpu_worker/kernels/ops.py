@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gpu_worker.kernels.delta_net import DeltaNetWeights
+from gpu_worker.kernels.encoder import EncoderOps
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.lora import LoRAOps
 from gpu_worker.kernels.moe import PLAIN, ExpertOptions, RoutingSpec
@@ -167,7 +168,7 @@ class Experts(Protocol):
         """
 
 
-class Ops(StepOps, LoRAOps, Protocol):
+class Ops(StepOps, LoRAOps, EncoderOps, Protocol):
     """On a GPU no operation waits for the device, so all can be captured in a CUDA graph.
 
     Kernels compile on first use, and never again for another size. To compile them all, run the

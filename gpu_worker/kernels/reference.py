@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpu_worker.kernels.encoder import Packing
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.kv_float8 import narrow, widen
 from gpu_worker.kernels.moe import PLAIN, Clamp, ExpertActivation, ExpertOptions, RoutingSpec
@@ -78,6 +79,29 @@ def _normed(
     if mean_square is None:
         mean_square = x.float().square().mean(-1, keepdim=True)
     return (x.float() * torch.rsqrt(mean_square + eps) * weight).to(x.dtype)
+
+
+def layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    total = x.float() + residual
+    return (_normed(total - total.mean(-1, keepdim=True), weight, eps) + bias).to(x.dtype)
+
+
+def gelu(x: Tensor, approximate: bool) -> Tensor:
+    return F.gelu(x.float(), approximate="tanh" if approximate else "none").to(x.dtype)
+
+
+def encoder_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, query_rows: Packing, key_rows: Packing
+) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        scores = torch.einsum("qhd,khd->hqk", q, k) * q.shape[2] ** -0.5
+        return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
+
+    texts = (
+        each.float().split_with_sizes(rows.lengths)
+        for each, rows in ((queries, query_rows), (keys, key_rows), (values, key_rows))
+    )
+    return torch.cat(list(map(attend, *texts))).to(queries.dtype)
 
 
 def sum_squares(x: Tensor, widths: tuple[int, int], factors: tuple[float, float]) -> Tensor:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from gpu_worker.checkpoint.families.encoders import EncoderConfig
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.ops import Ops
 from gpu_worker.platform.copies import Event
@@ -15,6 +16,7 @@ from gpu_worker.selfcheck import layer_cases, step_cases
 from gpu_worker.selfcheck.attention_cases import attention_cases
 from gpu_worker.selfcheck.case import Case, Inputs, tolerance_of, worst_error
 from gpu_worker.selfcheck.delta_net_cases import delta_net_cases
+from gpu_worker.selfcheck.encoder_cases import encoder_cases
 from gpu_worker.selfcheck.expert_cases import expert_cases
 from gpu_worker.selfcheck.latent_cases import latent_cases
 from gpu_worker.selfcheck.linear_cases import linear_cases
@@ -34,6 +36,7 @@ CASES: dict[Kernel, Callable[[Ops, Inputs], Iterator[Case]]] = {
     Kernel.ATTENTION: attention_cases,
     Kernel.LATENT_ATTENTION: latent_cases,
     Kernel.DELTA_NET: delta_net_cases,
+    Kernel.ENCODER: encoder_cases,
     Kernel.LORA: lora_cases,
     Kernel.BATCH: step_cases.batch_cases,
     Kernel.SAMPLING: step_cases.choice_cases,
@@ -54,6 +57,8 @@ def check_kernel(
     kernel: Kernel, ops: Ops, shapes: KernelShapes, device: torch.device, thorough: bool = False
 ) -> Iterator[Outcome]:
     """An outcome for each case, up to the first that raises."""
+    if kernel in (Kernel.BATCH, Kernel.SAMPLING) and shapes.of(EncoderConfig):
+        return  # it has no request table, and draws no token
     tolerance, name = tolerance_of(shapes.dtype, device), "its set-up"
     try:
         for case in CASES[kernel](ops, Inputs(shapes, device, thorough)):

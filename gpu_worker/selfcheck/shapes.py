@@ -20,6 +20,7 @@ from gpu_worker.checkpoint.config import (
     ModelConfig,
     MoEConfig,
 )
+from gpu_worker.checkpoint.families.encoders import EncoderConfig
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import share, share_heads, stage_layers
 from gpu_worker.kernels.ops import Activation, AttentionSpec, Parts
@@ -135,6 +136,8 @@ def shapes_of(
 ) -> KernelShapes:
     if isinstance(config, DecoderConfig):
         calls = _decoder_calls(config, group)
+    elif isinstance(config, EncoderConfig):
+        calls = _encoder_calls(config)
     else:
         calls = _transformers_calls(config)
     shapes = KernelShapes(
@@ -147,6 +150,8 @@ def shapes_of(
         max_drafts=max_drafts,
         kv_dtype=kv_dtype,
     )
+    if isinstance(config, EncoderConfig):
+        return replace(shapes, hidden_size=config.hidden_size)
     if not isinstance(config, DecoderConfig):
         return shapes
     moe, held = config.experts, 0
@@ -181,6 +186,15 @@ def _transformers_calls(config: ModelConfig) -> Iterator[Hashable]:
     for heads in (HeadShape(config.heads, config.kv_heads, config.head_dim), *config.other_heads):
         yield AttentionShape(heads, AttentionSpec(0.125))
         yield AttentionShape(heads, AttentionSpec(0.125, window=200, softcap=30.0))
+
+
+def _encoder_calls(config: EncoderConfig) -> Iterator[Hashable]:
+    hidden, inner = config.hidden_size, config.intermediate_size
+    yield config
+    yield LinearShape("qkv", 3 * hidden, hidden, bias=True)
+    yield LinearShape("attention output", hidden, hidden, bias=True)
+    yield LinearShape("up", inner, hidden, bias=True)
+    yield LinearShape("down", hidden, inner, bias=True)
 
 
 def _decoder_calls(config: DecoderConfig, group: Group) -> Iterator[Hashable]:

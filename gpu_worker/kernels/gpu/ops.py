@@ -14,6 +14,7 @@ from gpu_worker.kernels.gpu.batch import apply_writes, build_batch
 from gpu_worker.kernels.gpu.choices import Choices
 from gpu_worker.kernels.gpu.choose import choose
 from gpu_worker.kernels.gpu.delta_net import delta_net
+from gpu_worker.kernels.gpu.encoder import encoder_attention
 from gpu_worker.kernels.gpu.experts import TritonExperts
 from gpu_worker.kernels.gpu.latent_attention import latent_attention
 from gpu_worker.kernels.gpu.latent_store import latent_rope_and_store
@@ -39,6 +40,7 @@ class TritonOps(TritonLoRAOps, CommonOps):
     store = staticmethod(layers.store)
     route = staticmethod(route)
     latent_rope_and_store = staticmethod(latent_rope_and_store)
+    encoder_attention = staticmethod(encoder_attention)
     sample = staticmethod(sampling.sample)
     apply_writes = staticmethod(apply_writes)
     draft_ngrams = staticmethod(draft_ngrams)

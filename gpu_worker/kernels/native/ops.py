@@ -12,6 +12,7 @@ from gpu_worker.kernels.native import latent
 from gpu_worker.kernels.native.build import choose_instruction_set, load_library
 from gpu_worker.kernels.native.cache import cache_fields, latent_cache_fields
 from gpu_worker.kernels.native.delta_net import delta_net
+from gpu_worker.kernels.native.encoder import NativeEncoderOps
 from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.kernels.native.linear import (
     JoinedLinear,
@@ -39,7 +40,7 @@ from gpu_worker.kernels.quantized import Form, Part, QuantizedMatrix, round_matr
 from gpu_worker.kernels.state_cache import StateCache
 
 
-class NativeOps(NativeStepOps, NativeLoRAOps):
+class NativeOps(NativeStepOps, NativeLoRAOps, NativeEncoderOps):
     """For one instruction set, a row's result has the same bits in any batch, on any threads."""
 
     def __init__(self, launcher: Launcher, name: str = "native", int8: bool = False) -> None:

@@ -27,6 +27,7 @@ def test_every_method_of_ops_belongs_to_a_checked_kernel():
 # From the model below.
 ABSENT = {
     Kernel.DELTA_NET,
+    Kernel.ENCODER,
     Kernel.LATENT_ATTENTION,
     Kernel.LORA,
     Kernel.QUANTIZED_LINEAR,

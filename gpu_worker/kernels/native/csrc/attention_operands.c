@@ -74,15 +74,6 @@ INLINE void copy_keys(Chunk *c, Word *words, bool float8) {
     }
 }
 
-// Zipping the first half of the rows with the second, log2(LANES) times, transposes them.
-INLINE void transpose(vec rows[LANES]) {
-    UNROLLED (pass, __builtin_ctz(LANES)) {
-        vec zipped[LANES];
-        UNROLLED (r, LANES) zipped[r] = zip(rows[r / 2], rows[(r + LANES) / 2], r % 2);
-        memcpy(rows, zipped, sizeof zipped);
-    }
-}
-
 // A latent is stored once, the way a value is. So as a key it has to be transposed.
 INLINE void transpose_latents(Chunk *c, Word *words, bool float8) {
     const Cache *cache = &c->attention->cache;

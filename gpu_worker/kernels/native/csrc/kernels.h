@@ -515,3 +515,34 @@ typedef struct {
     Matrix out;
 } AddLora;
 void add_lora(const AddLora *, int64_t rows);
+
+// ---- encoder_layers.c
+
+typedef struct {
+    Matrix x;  // changed in place
+    Matrix residual;
+    Matrix weight;
+    Matrix bias;
+    double eps;
+} LayerNorm;
+void layer_norm(const LayerNorm *, int64_t rows);
+
+typedef struct {
+    Matrix x;  // changed in place
+    int64_t approximate;
+} Gelu;
+void gelu(const Gelu *, int64_t rows);
+
+// ---- encoder_attention.c
+
+// Its rows are the queries, and there are as many texts as it takes to reach them all.
+typedef struct {
+    Matrix queries;
+    Matrix keys;
+    Matrix values;
+    int64_t heads;
+    const int32_t *query_starts;  // [texts + 1]
+    const int32_t *key_starts;    // the same
+    Matrix out;
+} EncoderAttention;
+void encoder_attention(const EncoderAttention *, int64_t rows);

@@ -27,7 +27,7 @@ void check_storage(const CheckStorage *c, int64_t rows) {
 }
 
 // Transposes [PANEL, INPUT_MULTIPLE] elements, moving `unit` bytes at a time.
-INLINE void transpose(char *to, const char *from, int64_t row_bytes, int64_t unit) {
+INLINE void transpose_piece(char *to, const char *from, int64_t row_bytes, int64_t unit) {
     for (int64_t i = 0; i < row_bytes / unit; i++)
         for (int64_t output = 0; output < PANEL; output++)
             memcpy(to + (i * PANEL + output) * unit, from + output * row_bytes + i * unit, unit);
@@ -48,9 +48,9 @@ static void pack_panel(const void *job, int64_t panel) {
                 write_at(narrow, i, INPUT_MULTIPLE, read_at(from, first + i, end));
         }
         if (packed->storage == FLOAT16)
-            transpose(to, piece, row_bytes, 2);
+            transpose_piece(to, piece, row_bytes, 2);
         else
-            transpose(to, piece, row_bytes, 4);  // a float32 or a pair
+            transpose_piece(to, piece, row_bytes, 4);  // a float32 or a pair
         to += PANEL * row_bytes;
     }
 }

@@ -104,6 +104,15 @@ INLINE vec zip(vec a, vec b, int half) {
 #endif
 }
 
+// Zipping the first half of the rows with the second, log2(LANES) times, transposes them.
+INLINE void transpose(vec rows[LANES]) {
+    UNROLLED (pass, __builtin_ctz(LANES)) {
+        vec zipped[LANES];
+        UNROLLED (r, LANES) zipped[r] = zip(rows[r / 2], rows[(r + LANES) / 2], r % 2);
+        memcpy(rows, zipped, sizeof zipped);
+    }
+}
+
 // mul_add is a * b + c. vec_max and vec_min give b when either is NaN. any tests a comparison.
 #if defined(__AVX512F__)
 
