@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from gpu_worker.batch.request_table import RequestTable
-from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.forward_batch import ForwardBatch, ImageTokens
 from gpu_worker.kernels.step import BatchTensors, Requests, Samples
 from gpu_worker.platform.copies import Array
 
@@ -108,6 +108,9 @@ class Layout:
     def num_samples(self) -> int:
         return int(self.samples.shape[1])
 
+    def request_at(self, token: int) -> int:
+        return int(self.requests[3].searchsorted(token, side="right")) - 1
+
     def bounded(self, request_table: RequestTable, growth: int) -> "Layout":
         """With the bounds that an eager step gains by, if contexts grow by no more than this."""
         rows, offsets, _, _ = self.requests[:, :-1]
@@ -169,7 +172,9 @@ class Layout:
             block_tables=empty(groups, requests, -(-self.max_context // request_table.block_size)),
         )
 
-    def batch(self, tensors: BatchTensors, requests: Requests) -> ForwardBatch:
+    def batch(
+        self, tensors: BatchTensors, requests: Requests, images: ImageTokens | None = None
+    ) -> ForwardBatch:
         first, *others = zip(tensors.slot_mappings, tensors.block_tables, strict=True)
         return ForwardBatch(
             token_ids=tensors.token_ids,
@@ -188,4 +193,5 @@ class Layout:
             max_context=self.max_context,
             bounds_only=self.bounds_only,
             most_tokens=self.envelope.tokens if self.envelope else 0,
+            images=images,
         )

@@ -63,6 +63,7 @@ class RequestTable:
             (rows,),
             (split.count if split else len(spec.kv_groups), rows, blocks),
             (rows,),
+            (rows,),
         ]
         shapes = [np.empty(shape, np.int32) for shape in own]
         memory, tensors = packed_zeros(
@@ -72,7 +73,9 @@ class RequestTable:
         self.tensors = TableTensors(*tensors[: len(own) - 1])
         self.adapter_slots = tensors[len(own) - 1]  # counted from 1, and 0 for the base model
         self._adapts = spec.max_loras > 0
-        self.tokens, self.computed, self.drafted, self.block_tables = self.tensors
+        self.tokens, self.computed, self.drafted, self.block_tables, self.rope_shifts = self.tensors
+        # A drafter reads an image's placeholders as text, so its positions never shift.
+        self.unshifted = self.tensors._replace(rope_shifts=torch.zeros_like(self.rope_shifts))
         self.settings = join_settings(tensors[len(own) :])
 
         # A graph has room for every row among its decoding requests, and again among its chunks.

@@ -56,6 +56,8 @@ class Rope:
     truncate: bool = True  # YaRN rounds those two bounds to whole dimensions
     attention_factor: float = 1.0
     factors: tuple[float, ...] = ()  # LongRoPE has one for each frequency
+    # M-RoPE: for each frequency, whether it follows an image token's time (0), row or column.
+    axes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +150,7 @@ class AttentionConfig(MixerConfig):
     softcap: float | None = None  # scores are squashed to within this of zero
     sinks: bool = False  # each head has a learned score, which takes a share of the softmax
     output_gate: bool = False  # q_proj holds, after each head's query, a sigmoid gate on its output
+    two_way: bool = False  # the tokens of a piece of an image also see its later ones
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,6 +215,7 @@ class DecoderConfig(ModelConfig):
     embedding_scale: float = 1.0
     rounded_embedding_scale: bool = False  # to the model's dtype, as it was in training
     per_layer_embedding_size: int = 0  # see `layers/per_layer_embedding.py`
+    pad_token_id: int = 0  # whose per-layer embeddings an image's tokens have
     residual_scale: float = 1.0
     layer_scalars: bool = False  # each layer ends by multiplying the stream by a stored number
     logit_scale: float = 1.0
@@ -221,6 +225,14 @@ class DecoderConfig(ModelConfig):
     @property
     def layers(self) -> int:
         return len(self.mixers)
+
+    @property
+    def mrope(self) -> bool:
+        return any(isinstance(each, AttentionConfig) and each.rope.axes for each in self.mixers)
+
+    @property
+    def two_way(self) -> bool:
+        return any(isinstance(each, AttentionConfig) and each.two_way for each in self.mixers)
 
     def layer(self, index: int) -> LayerConfig:
         experts = self.experts if self.experts and index in self.experts.layers else None

@@ -1,5 +1,6 @@
 """A model with its KV pool: give it a layout, and it has the fastest way to run that step."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,6 +16,7 @@ from gpu_worker.forward.cuda_graph import (
 )
 from gpu_worker.forward.native_replay import NativeReplay
 from gpu_worker.forward.step import RunStep, Step, StepOutput
+from gpu_worker.kernels.forward_batch import ImageTokens
 from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.models.model import ForwardOutput
@@ -78,6 +80,18 @@ class ModelForward:
         if layout.envelope and not layout.num_tokens:
             return partial(self._serve_experts, layout.envelope.tokens)
         return self._prepare_eager(layout.bounded(self._request_table, growth), incoming)
+
+    def prepare_with_images(
+        self, layout: Layout, incoming: Tensor | None, growth: int, images: ImageTokens
+    ) -> RunStep:
+        """As `prepare`, for a step that is always eager. Only its first run has the images."""
+        if layout.envelope and self._graphs and (shape := self._graphs.shape_for(layout)):
+            layout = replace(
+                layout, envelope=shape
+            )  # that the other ranks' exchanges are padded to
+        layout, unused = layout.bounded(self._request_table, growth), iter([images])
+        layout.upload(self._request_table)
+        return lambda: self._step(layout, incoming, next(unused, None))
 
     def _serve_experts(self, most_tokens: int) -> StepOutput:
         self._request_table.flush()

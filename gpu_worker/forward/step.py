@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gpu_worker.batch.layout import Layout
 from gpu_worker.batch.request_table import RequestTable
-from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.forward_batch import ForwardBatch, ImageTokens
 from gpu_worker.kernels.ops import Ops
 from gpu_worker.kernels.step import BatchTensors, Requests, Samples
 from gpu_worker.kv_cache.spec import LayerCache
@@ -42,14 +42,16 @@ class Step:
     ngrams: bool = False  # the step fills its own places for drafts
     lora: LoRASlots | None = None  # those that the model was loaded with
 
-    def __call__(self, layout: Layout, incoming: Tensor | None) -> StepOutput:
+    def __call__(
+        self, layout: Layout, incoming: Tensor | None, images: ImageTokens | None = None
+    ) -> StepOutput:
         inputs = self.table.inputs
         requests, tensors = inputs.requests(layout.num_requests), layout.empty_tensors(self.table)
         self.apply_writes()
         if self.ngrams and layout.max_decode_len > 1:
             self.ops.draft_ngrams(self.table.tensors, requests.rows, requests.drafts)
         self.build_batch(requests, tensors)
-        states = self.forward(layout.batch(tensors, requests), incoming)
+        states = self.forward(layout.batch(tensors, requests, images), incoming)
         if not (self.model.last_stage and layout.num_samples):
             return StepOutput(states, None)
         gather = self.drafting or bool(layout.prefill_lens)
@@ -60,8 +62,8 @@ class Step:
         self.ops.apply_writes(self.table.memory, self.table.inputs.writes)
 
     def build_batch(self, requests: Requests, out: BatchTensors) -> None:
-        table = self.table
-        self.ops.build_batch(table.tensors, table.block_size, requests, out, self.drafting)
+        tensors = self.table.unshifted if self.drafting else self.table.tensors
+        self.ops.build_batch(tensors, self.table.block_size, requests, out, self.drafting)
 
     def forward(self, batch: ForwardBatch, incoming: Tensor | None) -> ForwardOutput:
         if self.lora:

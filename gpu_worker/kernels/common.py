@@ -11,12 +11,14 @@ from gpu_worker.kernels.dense_table import DenseTable
 from gpu_worker.kernels.ops import HeadLinear, KVCache, Linear, Ops, Table
 from gpu_worker.kernels.torch_encoder import TorchEncoderOps
 from gpu_worker.kernels.torch_quantized import TorchQuantizedOps
+from gpu_worker.kernels.two_way import attend_two_way
 
 
 class CommonOps(TorchQuantizedOps, TorchEncoderOps):
     """The part of `Ops` that `TritonOps` and `TorchOps` share."""
 
     launcher: None = None
+    attend_two_way = staticmethod(attend_two_way)
 
     def rounding_weights(self) -> Self:
         return self

@@ -16,6 +16,30 @@ class SortedTokens(NamedTuple):
     starts: Tensor  # [slots + 1] int32: where each slot's tokens begin in it
 
 
+class Piece(NamedTuple):
+    """A run of the batch's tokens that stand for one piece of an image."""
+
+    request: int
+    token: int  # the first, in the batch
+    position: int  # of that token, in its request
+    length: int
+
+    @property
+    def tokens(self) -> slice:
+        return slice(self.token, self.token + self.length)
+
+
+class ImageTokens(NamedTuple):
+    """The tokens whose embeddings come from a vision tower."""
+
+    indices: Tensor  # [image tokens] int64, in the batch
+    # [image tokens, hidden * (1 + n)]: the input, then what joins the output of n first layers.
+    embeddings: Tensor
+    pieces: tuple[Piece, ...]  # the same tokens
+    # [tokens, 3] int32, under M-RoPE: from `positions` to each token's time, row and column.
+    rope_offsets: Tensor | None = None
+
+
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class ForwardBatch:
     """The tokens of many requests end to end, and where each request's KV lives.
@@ -25,7 +49,7 @@ class ForwardBatch:
     """
 
     token_ids: Tensor  # [tokens] int32
-    positions: Tensor  # [tokens] int32
+    positions: Tensor  # [tokens] int32, for rope: under M-RoPE they fall behind after an image
     slot_mapping: Tensor  # [tokens] int64: block id * block size + offset; -1 writes nothing
     query_start_loc: Tensor  # [requests + 1] int32: where each request's tokens begin
     seq_lens: Tensor  # [requests] int32: its tokens in the cache, this step's included
@@ -47,6 +71,7 @@ class ForwardBatch:
     # [requests] int32: each one's row of the request table, which is its slot of recurrent state.
     rows: Tensor | None = None
     adapters: SortedTokens | None = None  # only on a worker that serves them
+    images: ImageTokens | None = None  # only in an eager step
 
     memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 

@@ -18,7 +18,7 @@ class Kernel(Enum):
     EMBEDDING = ("embed", "scale", "add")
     NORM = ("rms_norm", "sum_squares")
     ACTIVATION = ("act_and_mul", "soft_cap")
-    ATTENTION = ("view_cache", "rope_and_store", "store", "attention")
+    ATTENTION = ("view_cache", "rope_and_store", "store", "attention", "attend_two_way")
     LATENT_ATTENTION = ("prepare_head_linear", "latent_rope_and_store", "latent_attention")
     DELTA_NET = ("delta_net",)
     ENCODER = ("layer_norm", "gelu", "encoder_attention")

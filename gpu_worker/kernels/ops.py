@@ -306,6 +306,14 @@ class Ops(StepOps, LoRAOps, EncoderOps, Protocol):
         token's result is zero. A block table's columns behind the window are never followed.
         """
 
+    def attend_two_way(
+        self, queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec, out: Tensor
+    ) -> None:
+        """In `attention`'s result, let each token of an image's piece see all the later ones too.
+
+        A window bounds only how far back it sees. No step with images is recorded or captured.
+        """
+
     def prepare_head_linear(self, weight: Tensor) -> HeadLinear:
         """`weight` is [heads, outputs, inputs], with any strides."""
 

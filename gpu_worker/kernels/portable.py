@@ -28,6 +28,7 @@ class PortableOps(CommonOps, TorchStepOps, TorchLoRAOps):
     sum_squares = staticmethod(reference.sum_squares)
     act_and_mul = staticmethod(reference.act_and_mul)
     rope_and_store = staticmethod(reference.rope_and_store)
+    attend_two_way = staticmethod(reference.attend_two_way)
     store = staticmethod(reference.store)
     route = staticmethod(reference.route)
     latent_rope_and_store = staticmethod(reference.latent_rope_and_store)

@@ -217,6 +217,24 @@ def attention(queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: Attent
     return out
 
 
+def attend_two_way(
+    queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec, out: Tensor
+) -> None:
+    group = queries.shape[1] // cache.kv_heads
+    for piece in batch.images.pieces if batch.images else ():
+        end = piece.position + piece.length
+        window = spec.window or end
+        seen = torch.arange(max(piece.position + 1 - window, 0), end, device=queries.device)
+        blocks = batch.block_tables[piece.request, seen // cache.block_size]
+        keys, values = (
+            each.repeat_interleave(group, 1)
+            for each in read(cache, blocks, seen % cache.block_size)
+        )
+        scores = torch.einsum("qhd,khd->hqk", queries[piece.tokens].float(), keys) * spec.scale
+        scores = scores.masked_fill(seen[-piece.length :, None] - seen >= window, -torch.inf)
+        out[piece.tokens] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+
+
 def head_linear(x: Tensor, weight: Tensor) -> Tensor:
     return torch.einsum("thi,hoi->tho", x.float(), weight.float()).to(x.dtype)
 

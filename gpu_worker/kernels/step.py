@@ -37,6 +37,7 @@ class TableTensors(NamedTuple):
     computed: Tensor  # [rows]: tokens with KV, which is the position of the next input
     drafted: Tensor  # [rows]: in a step with places for drafts, how many of them hold one
     block_tables: Tensor  # [cache groups, rows, blocks]
+    rope_shifts: Tensor  # [rows]: added to the batch's `positions`, and to nothing else
 
 
 class DrawSettings(NamedTuple):

@@ -64,7 +64,7 @@ class TorchStepOps(ABC):
         blocks = table.block_tables[:, rows[owners], positions // block_size].long()
 
         out.token_ids.copy_(table.tokens[rows[owners], positions] * real)
-        out.positions.copy_(positions)
+        out.positions.copy_(positions + table.rope_shifts[rows[owners]] * real)
         out.seq_lens.copy_((firsts + lens) * live)
         out.slot_mappings.copy_(torch.where(real, blocks * block_size + positions % block_size, -1))
         out.block_tables.copy_(table.block_tables[:, rows, : out.block_tables.shape[2]])

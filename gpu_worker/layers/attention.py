@@ -5,7 +5,9 @@ any. One kernel norms, rotates and stores them, and another attends.
 """
 
 from dataclasses import replace
+from functools import partial
 
+import torch
 from torch import Tensor
 
 from gpu_worker.checkpoint.config import AttentionConfig
@@ -16,6 +18,7 @@ from gpu_worker.kv_cache.spec import CacheSpec, KVCacheSpec, SharedCacheSpec
 from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.layers.linear import ColumnParallelLinear, RowParallelLinear
 from gpu_worker.layers.norm import NormedInput
+from gpu_worker.layers.rope import mrope_table
 from gpu_worker.quantization.method import Projection
 
 
@@ -54,12 +57,17 @@ class Attention:
             sinks = build.weights.read(f"{name}.sinks", (layer.heads,), heads.query).float()
         self.spec = AttentionSpec(layer.scale, layer.window, layer.softcap, sinks)
         self.ops, self.cos_sin = build.ops, build.cos_sin(layer.rope)
-        self.spread = layer.rope.still > 0
+        self.spread, self.two_way = layer.rope.still > 0, layer.two_way
+        axes = layer.rope.axes
+        self.axes = torch.tensor(2 * axes, device=build.weights.device) if axes else None
         self.query_scales = build.query_scales(layer.query_scale) if layer.query_scale else None
 
     def __call__(self, x: NormedInput, cache: KVCache, batch: ForwardBatch) -> Tensor:
         queries, gates = self.store(x, cache, batch)
-        attended = self.ops.attention(queries, cache, batch, self.spec).flatten(1)
+        attended = self.ops.attention(queries, cache, batch, self.spec)
+        if self.two_way and batch.images:
+            self.ops.attend_two_way(queries, cache, batch, self.spec, attended)
+        attended = attended.flatten(1)
         if gates is not None:
             attended = self.ops.act_and_mul(gates, attended, "sigmoid")
         return self.o_proj(attended, batch)
@@ -71,9 +79,11 @@ class Attention:
         qkv, gates = self.qkv_proj.after_norm(x, batch), None
         if self.gate_width:
             qkv, gates = qkv[:, : -self.gate_width], qkv[:, -self.gate_width :]
-        norm = self.norm(qkv) if self.norm else None
+        norm, cos_sin = self.norm(qkv) if self.norm else None, self.cos_sin
+        if batch.images and self.axes is not None:
+            cos_sin, batch = batch.once("M-RoPE", partial(mrope_table, cos_sin, self.axes, batch))
         queries = self.ops.rope_and_store(
-            qkv, self.cos_sin, cache, batch, norm, self.parts, self.query_scales, self.spread
+            qkv, cos_sin, cache, batch, norm, self.parts, self.query_scales, self.spread
         )
         return queries, gates
 

@@ -29,12 +29,15 @@ class PerLayerEmbedding:
         root = rounded(size**0.5, build.weights.dtype)
         self.norm = build.norm("model.per_layer_projection_norm", size).float() / root
         self.eps, self.scale = config.norm_eps * config.hidden_size, root / 2**0.5
-        self.ops = build.ops
+        self.ops, self.pad_token_id = build.ops, config.pad_token_id
 
     def __call__(self, embeddings: Tensor, batch: ForwardBatch) -> tuple[Tensor, ...]:
         """[tokens, size] for each of this stage's layers, from the tokens' usual embeddings."""
         normed, _ = self.ops.rms_norm(self.projection(embeddings, batch), self.norm, self.eps)
-        vectors = self.ops.scale(self.ops.add(normed, self.table(batch.token_ids)), self.scale)
+        token_ids = batch.token_ids
+        if batch.images:
+            token_ids = token_ids.index_fill(0, batch.images.indices, self.pad_token_id)
+        vectors = self.ops.scale(self.ops.add(normed, self.table(token_ids)), self.scale)
         return vectors.chunk(vectors.shape[1] // self.size, dim=1)
 
 

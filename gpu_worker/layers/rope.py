@@ -7,11 +7,13 @@ a factor for each frequency.
 """
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from gpu_worker.checkpoint.config import Rope
+from gpu_worker.kernels.forward_batch import ForwardBatch
 
 
 def rope_table(rope: Rope, positions: int) -> Tensor:
@@ -23,6 +25,17 @@ def rope_table(rope: Rope, positions: int) -> Tensor:
     frequencies = frequencies * (1 - slowed) + frequencies / rope.factor * slowed
     angles = torch.outer(torch.arange(positions).float(), frequencies[: rope.dim // 2 - rope.still])
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.attention_factor)
+
+
+def mrope_table(cos_sin: Tensor, axes: Tensor, batch: ForwardBatch) -> tuple[Tensor, ForwardBatch]:
+    """A table with a line for each token of a batch with images, and a batch that reads it so.
+
+    `axes` says for each column of `cos_sin` which of a token's three positions it follows.
+    """
+    assert batch.images is not None and batch.images.rope_offsets is not None
+    positions = (batch.positions[:, None] + batch.images.rope_offsets).index_select(1, axes)
+    lines = torch.arange(len(positions), dtype=torch.int32, device=positions.device)
+    return cos_sin.gather(0, positions.long()), replace(batch, positions=lines)
 
 
 def _slowed_share(rope: Rope, frequencies: Tensor) -> Tensor:

@@ -76,18 +76,20 @@ class Decoder:
         hidden: Tensor | None = None,
         aux_layers: Sequence[int] = (),
     ) -> ForwardOutput:
-        x = self.embed(batch.token_ids, batch.adapters) if hidden is None else hidden
+        x = self._inputs(batch) if hidden is None else hidden
         residual, aux = None, []
         per_layer: Sequence[Tensor | None] = [None] * len(self.layers)
         if self.per_layer:
-            per_layer = self.per_layer(
-                x if self.first_stage else self.embed(batch.token_ids, batch.adapters), batch
-            )
+            per_layer = self.per_layer(x if self.first_stage else self._inputs(batch), batch)
+        images = batch.images
+        deepstack = torch.split(images.embeddings, self.hidden_size, dim=1)[1:] if images else ()
         layers = zip(self.layer_indices, self.layers, caches, per_layer, strict=True)
         for index, layer, cache, embedding in layers:
             if index in aux_layers:
                 aux.append(self._stream(x, residual))
             x, residual = layer(x, residual, cache, batch, embedding)
+            if images and index < len(deepstack):
+                x.index_add_(0, images.indices, deepstack[index])
         if self.last_stage:
             x, stream = self.ops.rms_norm(x, self.norm, self.config.norm_eps, residual)
             if self.config.layers in aux_layers:
@@ -97,6 +99,13 @@ class Decoder:
 
     def logits(self, hidden: Tensor, adapters: SortedTokens | None = None) -> Tensor:
         return self.lm_head(hidden, adapters)
+
+    def _inputs(self, batch: ForwardBatch) -> Tensor:
+        """An image's embeddings take the place of its tokens' as they are, with no scale."""
+        x = self.embed(batch.token_ids, batch.adapters)
+        if images := batch.images:
+            x.index_copy_(0, images.indices, images.embeddings[:, : self.hidden_size])
+        return x
 
     def _stream(self, x: Tensor, residual: Tensor | None) -> Tensor:
         return x if residual is None else self.ops.add(x, residual)

@@ -9,6 +9,7 @@ from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.batch.step_inputs import StepInputs
 from gpu_worker.kernels.step import NO_TOKEN, NOT_DRAFTED, REJECTED
 from gpu_worker.platform.copies import Array, Event
+from gpu_worker.runner.image_inputs import StepImages
 from gpu_worker.sampling.grammar_bitmask import GrammarOutcome
 from gpu_worker.sampling.logprobs import OutputLogprobs
 from octavo_core.protocol.plan import StepResult
@@ -28,10 +29,11 @@ class Timeline:
     start: Event
     drafted: Event
     end: Event
+    encoding: tuple[Event, Event] | None = None  # of images, ahead of `start`
 
     @property
     def device_seconds(self) -> float:
-        return self.end.seconds_since(self.start)
+        return self.end.seconds_since(self.start) + self._encoder_seconds
 
     @property
     def draft_seconds(self) -> float:
@@ -39,7 +41,11 @@ class Timeline:
 
     @property
     def idle_seconds(self) -> float:
-        return self.start.seconds_since(self.previous_end)
+        return max(self.start.seconds_since(self.previous_end) - self._encoder_seconds, 0.0)
+
+    @property
+    def _encoder_seconds(self) -> float:
+        return self.encoding[1].seconds_since(self.encoding[0]) if self.encoding else 0.0
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
@@ -54,6 +60,7 @@ class AsyncOutput:
     logprobs: OutputLogprobs | None
     prompt_logprobs: dict[int, Logprobs]
     grammars: GrammarOutcome
+    images: StepImages | None = None
 
     def done(self) -> bool:
         tasks = self.grammars.tasks
@@ -80,7 +87,7 @@ class AsyncOutput:
             empty_draft_slots=places,
             logprobs=self.logprobs.by_entry(inputs.first_results, counts) if self.logprobs else {},
             prompt_logprobs={entry: _own(part) for entry, part in self.prompt_logprobs.items()},
-            errors=errors,
+            errors=errors | self.images.errors() if self.images else errors,
             deferred=sorted(self.grammars.deferred),
             ready_matchers=self.grammars.tasks.result() if self.grammars.tasks else (),
             device_seconds=self.timeline.device_seconds,

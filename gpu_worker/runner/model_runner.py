@@ -7,14 +7,15 @@ Mostly that work is one upload, one replay for each step, and one download.
 In a pipeline every stage runs `forward`, the last one collects, and the others `absorb` its result.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.batch.layout import ragged
+from gpu_worker.batch.layout import Layout, ragged
 from gpu_worker.batch.peers import Peers
 from gpu_worker.batch.request_table import RequestTable, RowState
 from gpu_worker.batch.step_inputs import StepInputs
@@ -27,9 +28,10 @@ from gpu_worker.kv_connector.connector import RankConnector
 from gpu_worker.lora.adapter import Adapter
 from gpu_worker.lora.store import HostStore
 from gpu_worker.models.model import ForwardOutput
-from gpu_worker.platform.copies import Event, to_device
+from gpu_worker.platform.copies import Array, Event, to_device
 from gpu_worker.platform.device import make_current
 from gpu_worker.runner.async_output import AsyncOutput, Timeline
+from gpu_worker.runner.image_inputs import ImageInputs, StepImages
 from gpu_worker.runner.state_copies import (
     check_state_copies,
     clear_states,
@@ -55,11 +57,13 @@ class ForwardPass:
     drafts: Drafts | None
     grammars: GrammarOutcome
     timeline: Timeline
+    images: StepImages | None
 
     @property
     def outgoing(self) -> list[Tensor]:
         """What the next stage receives, in order."""
         hidden = [self.hidden, *self.aux] if len(self.inputs.rows) else []
+        hidden += [self.images.tokens.embeddings] if self.images else []
         shared = self.drafts.shared if self.drafts else None
         return hidden if shared is None else [shared, *hidden]
 
@@ -74,6 +78,7 @@ class ModelRunner:
         model_forward: ModelForward,
         speculator: Speculator,
         masks: GrammarMasks,
+        image_inputs: ImageInputs | None = None,
     ) -> None:
         self.spec = spec
         self.tokenizer_bundle = tokenizer_bundle
@@ -81,6 +86,7 @@ class ModelRunner:
         self.model_forward = model_forward
         self.lora = model_forward.lora
         self.speculator = speculator
+        self.image_inputs = image_inputs
         self.adapters: HostStore[Adapter] | None = None
         self.images: ImageStore | None = None
         self.kv_connector: RankConnector | None = None
@@ -108,19 +114,18 @@ class ModelRunner:
         request_table, model_forward = self.request_table, self.model_forward
         make_current(request_table.device)
         self._apply(plan)
-        computes, envelope = bool(len(plan.rows) or peers), peers.envelope() if peers else None
+        encoding = self.image_inputs.apply(plan) if self.image_inputs else None
+        computes = bool(len(plan.rows) or peers)
         grammars = GrammarOutcome(tasks=self._masks.release_matchers(plan, computes))
 
         masked = self._masks.constrain(plan.rows)
         drafting = Event(request_table.device) if np.count_nonzero((peers or plan).drafts) else None
         drafts = self.speculator.draft(plan, receive, masked, peers) if drafting else None
-        places = drafts.places if drafts else plan.drafts
-        if not (self._inputs and self._inputs.serve(plan, places, envelope)):
-            self._inputs = StepInputs(plan, places, request_table, envelope)
-        inputs = self._inputs
+        inputs = self._inputs_of(plan, drafts.places if drafts else plan.drafts, peers)
         received = self._receive(receive, inputs) if receive and len(plan.rows) else None
-        incoming = received.hidden if received else None
-        run_step = self._prepare(inputs, incoming) if computes and not masked else None
+        images = self.image_inputs.of_step(inputs, receive) if self.image_inputs else None
+        prepare = partial(self._prepare, received, images)
+        run_step = prepare(inputs.layout, inputs.steps - 1) if computes and not masked else None
 
         # To the device, the host's work so far is idle time, as is waiting for the stage before.
         drafted = Event(request_table.device)
@@ -128,7 +133,7 @@ class ModelRunner:
         if run_step:
             states = self._run(run_step, inputs, received, plan.saves)
         elif masked:
-            states = self._run_masked(inputs, received, grammars, plan.saves)
+            states = self._run_masked(prepare, inputs, received, grammars, plan.saves)
         else:  # the plan only releases rows
             request_table.flush()
             states = ForwardOutput(model_forward.blank_hidden(0))
@@ -136,7 +141,7 @@ class ModelRunner:
         if self.kv_connector:
             self.kv_connector.after_launch(plan)
 
-        timeline = Timeline(self._last_end, start, drafted, end=drafted)
+        timeline = Timeline(self._last_end, start, drafted, drafted, encoding)
         hidden, aux = states.hidden, []
         if not model_forward.model.last_stage:  # they are sent later, and a replay reuses them
             states = states.head(inputs.layout.num_tokens)
@@ -150,6 +155,7 @@ class ModelRunner:
             drafts=drafts,
             grammars=grammars,
             timeline=timeline,
+            images=images,
         )
 
     def _apply(self, plan: Plan) -> None:
@@ -173,6 +179,12 @@ class ModelRunner:
             for new_request in plan.new_requests:
                 part.admit(new_request)
 
+    def _inputs_of(self, plan: Plan, places: Array, peers: Peers | None) -> StepInputs:
+        envelope = peers.envelope() if peers else None
+        if not (self._inputs and self._inputs.serve(plan, places, envelope)):
+            self._inputs = StepInputs(plan, places, self.request_table, envelope)
+        return self._inputs
+
     def _receive(self, receive: Receive, inputs: StepInputs) -> ForwardOutput:
         model_forward, tokens = self.model_forward, inputs.layout.num_tokens
         first = model_forward.model.layer_indices.start
@@ -182,8 +194,13 @@ class ModelRunner:
             receive(part)
         return ForwardOutput(hidden, tuple(aux))
 
-    def _prepare(self, inputs: StepInputs, incoming: Tensor | None) -> RunStep:
-        return self.model_forward.prepare(inputs.layout, incoming, inputs.steps - 1)
+    def _prepare(
+        self, received: ForwardOutput | None, images: StepImages | None, layout: Layout, growth: int
+    ) -> RunStep:
+        incoming = received.hidden if received else None
+        if images:
+            return self.model_forward.prepare_with_images(layout, incoming, growth, images.tokens)
+        return self.model_forward.prepare(layout, incoming, growth)
 
     def _run(
         self,
@@ -201,6 +218,7 @@ class ModelRunner:
 
     def _run_masked(
         self,
+        prepare: Callable[[Layout, int], RunStep],
         inputs: StepInputs,
         received: ForwardOutput | None,
         grammars: GrammarOutcome,
@@ -208,11 +226,11 @@ class ModelRunner:
     ) -> ForwardOutput:
         """Each step stops at its logits, and its tokens are chosen once the masks are built."""
         layout = inputs.layout.without_choices(self.request_table)
-        incoming = received.hidden if received else None
         for step in range(inputs.steps):
             if not (newest := self._masks.fetch_newest(inputs)):  # they are amid their prompts
-                return self._run(self._prepare(inputs, incoming), inputs, received, saves)
-            states, logits = self.model_forward.prepare(layout, incoming, step)()
+                return self._run(prepare(inputs.layout, inputs.steps - 1), inputs, received, saves)
+            states, logits = prepare(layout, step)()
+            prepare = partial(self._prepare, received, None)  # images are in the first step alone
             assert logits is not None
             save_states(self.model_forward.pool, saves, step)
             self._masks.choose(logits, inputs, newest, step, grammars)
@@ -231,6 +249,7 @@ class ModelRunner:
             logprobs=self._logprobs.of_outputs(inputs),
             prompt_logprobs=self._logprobs.of_prompts(forward.hidden, inputs),
             grammars=forward.grammars,
+            images=forward.images,
         )
         self._finish(forward.timeline)
         return output
@@ -294,6 +313,7 @@ class ModelRunner:
             self.model_forward,
             self.lora,
             self.speculator,
+            self.image_inputs,
             self._sampler,
             self._masks,
             self._logprobs,

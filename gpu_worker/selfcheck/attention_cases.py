@@ -1,6 +1,6 @@
 """Cases for rope, the KV write and attention, over shuffled blocks in a pool of NaN."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpu_worker.checkpoint.config import HeadShape
 from gpu_worker.kernels import reference
-from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.forward_batch import ForwardBatch, ImageTokens, Piece
 from gpu_worker.kernels.ops import HeadNorm, KVCache, Ops
 from gpu_worker.kv_cache.pool import BlockLayout, KVPool
 from gpu_worker.kv_cache.spec import KVCacheSpec, PagedCacheSpec
@@ -51,6 +51,8 @@ def attention_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
         if cap := shape.spec.softcap:  # which leaves the scores of those cases almost as they are
             name = f"scores near the cap{sizes}"
             yield attention_case(ops, inputs, name, shape, [(1, 65)] * 4, [(20, 40)], cap / 4)
+        if shape.two_way:
+            yield _two_way_case(ops, inputs, f"two-way attention{sizes}", shape, slid)
 
 
 def attention_case(
@@ -67,10 +69,7 @@ def attention_case(
     heads, kv_heads, dim = shape.heads
     if shape.sinks:  # from next to nothing to most of a long context's softmax
         spec = replace(spec, sinks=inputs.normal(heads, std=3, dtype=torch.float32) + 4)
-    batch, cache = _paged(ops, inputs, shape.heads, decodes, chunks)
-    everything = whole_contexts(batch, requests, shapes.block_size)
-    stored = inputs.normal(2, len(everything.positions), kv_heads, dim)
-    reference.store(stored[0], stored[1], cache, everything)
+    batch, cache = _filled(ops, inputs, shape.heads, decodes, chunks)
     queries = inputs.normal(len(batch.positions), heads, dim, std=spread / (spec.scale * dim**0.5))
     seen = sum(n * min(length - n // 2, spec.window or length) for n, length in requests)
     per_key = 2 * dim
@@ -81,6 +80,31 @@ def attention_case(
         bytes_read=0 if chunks else seen * per_key * kv_heads * shapes.cache_dtype.itemsize,
         operations=2 * seen * per_key * heads,
     )
+
+
+def _two_way_case(ops: Ops, inputs: Inputs, name: str, shape: AttentionShape, context: int) -> Case:
+    """One piece opens a prompt, and another lies deep in a long one."""
+    batch, cache = _filled(ops, inputs, shape.heads, [(1, 9)], [(30, 30), (50, context)])
+    heads, _, dim = shape.heads
+    queries = inputs.normal(81, heads, dim, std=2 / (shape.spec.scale * dim**0.5))
+    pieces = Piece(1, 1, 0, 25), Piece(2, 36, context - 45, 40)
+    batch = replace(batch, images=ImageTokens(batch.token_ids[:0], queries[:0], pieces))
+
+    def run(attend: Callable[..., None]) -> Result:
+        attend(queries, cache, replace(batch), shape.spec, out := queries.clone())
+        return out
+
+    return Case(name, partial(run, ops.attend_two_way), run(reference.attend_two_way))
+
+
+def _filled(
+    ops: Ops, inputs: Inputs, heads: HeadShape, decodes: Requests, chunks: Requests
+) -> tuple[ForwardBatch, KVCache]:
+    batch, cache = _paged(ops, inputs, heads, decodes, chunks)
+    everything = whole_contexts(batch, [*decodes, *chunks], inputs.shapes.block_size)
+    stored = inputs.normal(2, len(everything.positions), heads.kv_heads, heads.head_dim)
+    reference.store(stored[0], stored[1], cache, everything)
+    return batch, cache
 
 
 def whole_contexts(batch: ForwardBatch, requests: Requests, size: int) -> ForwardBatch:

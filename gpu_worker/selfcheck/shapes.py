@@ -69,6 +69,7 @@ class AttentionShape:
     heads: HeadShape
     spec: AttentionSpec  # without the sinks, which are weights
     sinks: bool = False
+    two_way: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -239,7 +240,7 @@ def _attention_calls(
         stride=outputs,
     )
     spec = AttentionSpec(layer.scale, layer.window, layer.softcap)
-    yield AttentionShape(heads, spec, layer.sinks)
+    yield AttentionShape(heads, spec, layer.sinks, layer.two_way)
     if layer.output_gate:
         yield GateShape("sigmoid", width)
     adds_bias = group.tp_rank == 0

@@ -88,7 +88,8 @@ def _table(alphabet: Tensor, block_size: int) -> TableTensors:
     shape = (GROUPS, SPARE + 1, -(-MAX_LEN // block_size))
     blocks = torch.randint(999, shape, generator=generator, dtype=torch.int32)
     computed, drafted = _ints([40] * SPARE + [0]), _ints([1] * SPARE + [0])
-    return TableTensors(alphabet[picks].int(), computed, drafted, blocks)
+    shifts = _ints([-17, 0, 0, -600, 0, -5, 0, 0, 0])
+    return TableTensors(alphabet[picks].int(), computed, drafted, blocks, shifts)
 
 
 def _settings(best: Tensor, vocabulary: int) -> RowSettings:

@@ -46,7 +46,7 @@ class FollowStep(Step):
 
     def build_batch(self, requests: Requests, out: BatchTensors) -> None:
         table, state = self.table, self.state
-        before = table.tensors._replace(tokens=state.next_tokens, computed=state.followed)
+        before = table.unshifted._replace(tokens=state.next_tokens, computed=state.followed)
         self.ops.build_batch(before, table.block_size, requests, out)
 
     def forward(self, batch: ForwardBatch, incoming: Tensor | None) -> ForwardOutput:
@@ -78,8 +78,8 @@ class DraftStep(Step):
     drafting: bool = True
 
     def build_batch(self, requests: Requests, out: BatchTensors) -> None:
-        shifted = self.table.tensors._replace(tokens=self.state.next_tokens)
-        self.ops.build_batch(shifted, self.table.block_size, requests, out, True)
+        ahead = self.table.unshifted._replace(tokens=self.state.next_tokens)
+        self.ops.build_batch(ahead, self.table.block_size, requests, out, True)
 
     def forward(self, batch: ForwardBatch, incoming: Tensor | None) -> ForwardOutput:
         state, drafted = self.state, self.table.drafted

@@ -4,6 +4,9 @@ All three put norms after attention and the MLP as well as before, use GELU, and
 window. Gemma 2 caps its scores. Gemma 3 norms queries and keys instead, and has one rope for
 windowed layers and another for full ones. Gemma 4's full layers also have wider and fewer KV heads;
 its small models share KV between layers and have per-layer embeddings, and one has experts.
+
+An image's tokens attend both ways in all of Gemma 3's layers, and in the windowed ones of those
+Gemma 4 models that say so. The window then bounds only how far back they see.
 """
 
 from dataclasses import replace
@@ -93,7 +96,7 @@ def gemma3(raw: Json) -> DecoderConfig:
         for sliding in sliding_layers(raw, lambda layer: (layer + 1) % period > 0)
     ]
     scale = number(raw, "query_pre_attn_scalar") ** -0.5
-    return with_attention(_gemma(raw, layers), scale=scale, qk_norm="head")
+    return with_attention(_gemma(raw, layers), scale=scale, qk_norm="head", two_way=True)
 
 
 def gemma4(raw: Json) -> DecoderConfig:
@@ -110,6 +113,9 @@ def gemma4(raw: Json) -> DecoderConfig:
     per_layer_size = count(raw, "hidden_size_per_layer_input")
     if per_layer_size and size(raw, "vocab_size_per_layer_input") != config.vocab_size:
         raise NotNative("Per-layer embeddings need vocab_size_per_layer_input to be vocab_size.")
+    pad = count(raw, "pad_token_id") if per_layer_size else 0
+    if pad >= config.vocab_size:
+        raise StartupError(f"config.json's pad_token_id of {pad} is not below its vocab_size.")
     return replace(
         config,
         mlps=mlps,
@@ -118,6 +124,7 @@ def gemma4(raw: Json) -> DecoderConfig:
         norm_offset=False,
         layer_scalars=True,
         per_layer_embedding_size=per_layer_size,
+        pad_token_id=pad,
     )
 
 
@@ -171,6 +178,7 @@ def _gemma4_attention(raw: Json, index: int, sliding: bool) -> AttentionConfig:
         qk_norm="head",
         value_norm=True,
         keys_as_values=bool(raw.get("attention_k_eq_v")) and not sliding,
+        two_way=sliding and raw.get("use_bidirectional_attention") == "vision",
     )
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from gpu_worker.checkpoint.config import DecoderConfig, DeltaNetConfig, Json, size
 from gpu_worker.checkpoint.families.common import attention_of, decoder
 from gpu_worker.checkpoint.families.experts import qwen_experts
+from gpu_worker.checkpoint.families.qwen_vl import with_mrope
 from octavo_core.errors import StartupError
 
 MAX_HEAD_DIM = 256  # a GPU holds one head's state in registers
@@ -51,14 +52,14 @@ _NEXT_DEFAULTS = {
 
 
 def qwen3_5(raw: Json) -> DecoderConfig:
-    return _hybrid(raw, interleaved=False)
+    return with_mrope(_hybrid(raw, interleaved=False), raw, [11, 11, 10])
 
 
 def qwen3_5_moe(raw: Json) -> DecoderConfig:
     # transformers reads none of these three for this family.
     fixed = {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": None}
     raw = {**_DEFAULTS, **_MOE_DEFAULTS, **raw, **fixed}
-    return replace(_hybrid(raw, interleaved=False), experts=qwen_experts(raw, shared=True))
+    return replace(qwen3_5(raw), experts=qwen_experts(raw, shared=True))
 
 
 def qwen3_next(raw: Json) -> DecoderConfig:

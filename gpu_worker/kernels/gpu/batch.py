@@ -55,6 +55,7 @@ def _build_batch(
     computed = tl.load(table.computed + row)
     first = computed + tl.load(requests.offsets + request, listed, 0)
     first += drafting * tl.load(table.drafted + row)
+    shift = tl.load(table.rope_shifts + row, live, 0)
     context = tl.where(live, first + length, 0)
     tl.store(out.seq_lens + request, context, listed)
 
@@ -64,7 +65,7 @@ def _build_batch(
         positions = tl.where(live, first + at, 0)
         token_ids = tl.load(table.tokens + row * max_len + positions, inside & live, 0)
         tl.store(out.token_ids + start + at, token_ids, inside)
-        tl.store(out.positions + start + at, positions, inside)
+        tl.store(out.positions + start + at, positions + shift, inside)
         for group in tl.static_range(GROUPS):
             own = table.block_tables + (group * rows + row) * max_blocks
             blocks = tl.load(own + positions // BLOCK_SIZE, inside & live, 0).to(tl.int64)

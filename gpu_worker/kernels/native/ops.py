@@ -38,10 +38,13 @@ from gpu_worker.kernels.ops import (
 )
 from gpu_worker.kernels.quantized import Form, Part, QuantizedMatrix, round_matrix
 from gpu_worker.kernels.state_cache import StateCache
+from gpu_worker.kernels.two_way import attend_two_way
 
 
 class NativeOps(NativeStepOps, NativeLoRAOps, NativeEncoderOps):
     """For one instruction set, a row's result has the same bits in any batch, on any threads."""
+
+    attend_two_way = staticmethod(attend_two_way)
 
     def __init__(self, launcher: Launcher, name: str = "native", int8: bool = False) -> None:
         self._int8 = int8

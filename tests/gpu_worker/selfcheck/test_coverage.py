@@ -147,6 +147,11 @@ FAULTS = {
         "rope_and_store",
         changing(7, lambda _: False),
     ),
+    "two-way window": (
+        {"two_way": True, "window": 32},
+        "attend_two_way",
+        changing(3, lambda spec: replace(spec, window=33)),
+    ),
     "output gate": ({"output_gate": True}, "act_and_mul", changing(2, lambda _: "silu")),
 }
 

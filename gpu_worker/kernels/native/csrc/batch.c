@@ -40,7 +40,7 @@ static void locate(const BuildBatch *b, int64_t request, int64_t first, int64_t 
     int64_t size = b->block_size;
     for (int64_t i = 0; i < length; i++) {
         b->token_ids[start + i] = table->tokens[row * table->max_len + first + i];
-        b->positions[start + i] = first + i;
+        b->positions[start + i] = first + i + table->rope_shifts[row];
     }
     for (int64_t group = 0; group < table->groups; group++) {
         const int32_t *own = table->block_tables + (group * table->rows + row) * table->max_blocks;

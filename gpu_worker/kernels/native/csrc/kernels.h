@@ -383,6 +383,7 @@ typedef struct {
     int32_t *computed;
     int32_t *drafted;
     const int32_t *block_tables;  // [groups, rows, max_blocks]
+    const int32_t *rope_shifts;
     int64_t groups;
     int64_t rows;
     int64_t max_len;
