@@ -45,15 +45,15 @@ class Prepared:
 
     requests: tuple[Request, ...]  # numbered from 0; `OutputProcessor.attempt` gives them real ids
     model_spec: ModelSpec
-    tokenizer: Tokenizer | None
-    stops: StopStrings | None
-    keep_stop: bool  # whether the text ends after its stop, or before
-    eos_ids: frozenset[int]
-    skipped_ids: frozenset[int]  # special tokens that add no text
-    new_parser: ParserFactory | None  # for a chat whose reply may hold reasoning or tool calls
-    prompt_text: str | None  # before any truncation; None for a prompt of token ids
-    ignored_fields: tuple[str, ...]  # what this model has no use for, such as "reasoning_effort"
-    dropped_keywords: tuple[str, ...]  # such as "json_schema.properties.tags.uniqueItems"
+    tokenizer: Tokenizer | None = None
+    stops: StopStrings | None = None
+    keep_stop: bool = False  # whether the text ends after its stop, or before
+    eos_ids: frozenset[int] = frozenset()
+    skipped_ids: frozenset[int] = frozenset()  # special tokens that add no text
+    new_parser: ParserFactory | None = None  # if the reply may hold reasoning or tool calls
+    prompt_text: str | None = None  # before any truncation; None for a prompt of token ids
+    ignored_fields: tuple[str, ...] = ()  # of no use to this model, such as "reasoning_effort"
+    dropped_keywords: tuple[str, ...] = ()  # such as "json_schema.properties.tags.uniqueItems"
     adapter: AdapterSpec | None = None
 
     @property
