@@ -181,7 +181,7 @@ def _read_config(
 
 
 def require_native(config: ModelConfig, quantization: str) -> None:
-    if not isinstance(config, DecoderConfig):
+    if not isinstance(config, DecoderConfig | EncoderConfig):
         raise StartupError(
             f"{config.not_native or f'{config.model_type} has no native description.'} It would "
             f"run through transformers' code, which takes only float weights, not {quantization}."

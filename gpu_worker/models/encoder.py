@@ -1,10 +1,13 @@
 """BERT and its kin, over a flat batch of whole texts with no padding between them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.checkpoint.families.encoders import EncoderConfig
@@ -133,8 +136,24 @@ class Encoder:
         return places
 
 
+def load_classifier(config: EncoderConfig, weights: Weights) -> Callable[[Tensor], Tensor]:
+    """From first tokens to scores, in float32: 16 bits would make ties among the documents."""
+    hidden, of_bert = config.hidden_size, config.model_type == "bert"
+
+    def read(name: str, *shape: int) -> Tensor:
+        return weights.read_floats(name, shape).to(weights.device, torch.float32, copy=True)
+
+    def linear(name: str, outputs: int) -> Callable[[Tensor], Tensor]:
+        weight, bias = read(f"{name}.weight", outputs, hidden), read(f"{name}.bias", outputs)
+        return partial(F.linear, weight=weight, bias=bias)
+
+    dense = linear("pooler.dense" if of_bert else "classifier.dense", hidden)
+    score = linear("classifier" if of_bert else "classifier.out_proj", 1)
+    return lambda x: score(dense(x).tanh())
+
+
 def _refuse_unread(weights: Weights, config: EncoderConfig) -> None:
-    """Heads are the pooler's affair. Any other tensor that was left out would change the output."""
+    """A head may go unused. Any other tensor that was left out would change the output."""
     for name in weights.names:
         in_body = name.startswith(("embeddings.", "encoder."))
         derived = is_harmless(name) or name == "embeddings.token_type_ids"

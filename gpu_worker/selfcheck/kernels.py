@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 
-from gpu_worker.checkpoint.families.encoders import EncoderConfig
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.ops import Ops
 from gpu_worker.platform.copies import Event
@@ -57,8 +56,8 @@ def check_kernel(
     kernel: Kernel, ops: Ops, shapes: KernelShapes, device: torch.device, thorough: bool = False
 ) -> Iterator[Outcome]:
     """An outcome for each case, up to the first that raises."""
-    if kernel in (Kernel.BATCH, Kernel.SAMPLING) and shapes.of(EncoderConfig):
-        return  # it has no request table, and draws no token
+    if kernel in (Kernel.BATCH, Kernel.SAMPLING) and not shapes.vocab_size:
+        return
     tolerance, name = tolerance_of(shapes.dtype, device), "its set-up"
     try:
         for case in CASES[kernel](ops, Inputs(shapes, device, thorough)):

@@ -102,7 +102,7 @@ class KernelShapes:
     dtype: torch.dtype
     stored_dtype: torch.dtype  # of the checkpoint; a backend may keep weights in it
     block_size: int
-    vocab_size: int
+    vocab_size: int  # 0 for an encoder, which has no request table and draws no token
     # The distinct configs of the mixers and MLPs, and the distinct shapes that they call.
     calls: tuple[Hashable, ...]
     group: Group = field(default_factory=Group.single)
@@ -152,7 +152,7 @@ def shapes_of(
         kv_dtype=kv_dtype,
     )
     if isinstance(config, EncoderConfig):
-        return replace(shapes, hidden_size=config.hidden_size)
+        return replace(shapes, hidden_size=config.hidden_size, vocab_size=0)
     if not isinstance(config, DecoderConfig):
         return shapes
     moe, held = config.experts, 0

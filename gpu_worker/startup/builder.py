@@ -29,6 +29,7 @@ from gpu_worker.selfcheck.kernels import describe
 from gpu_worker.selfcheck.step_down import StepDown
 from gpu_worker.selfcheck.steps import Probe, difference, probe
 from gpu_worker.startup import kv_sizing
+from gpu_worker.startup.encoder import load_encoder
 from gpu_worker.startup.identity import log_sampling_defaults
 from gpu_worker.startup.kv_connector import connect
 from gpu_worker.startup.parts import RunnerParts
@@ -50,8 +51,8 @@ def load_engine(
         log.info("%s", checkpoint.pooling)
     engine: Engine
     if isinstance(checkpoint.config, EncoderConfig):
-        with _starting(model, settings, group):
-            raise StartupError(f"{model} is an encoder, for which there is no engine.")
+        with _starting(model, settings, group) as (device, step_down):
+            engine = load_encoder(model, checkpoint, settings, device, step_down)
     else:
         engine = load_runner(model, settings, group, peers, checkpoint)
     if device.type != "cuda":

@@ -1,0 +1,83 @@
+"""An encoder's `Engine`. A plan holds whole prompts, so nothing is kept from one to the next."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from gpu_worker.models.encoder import Encoder
+from gpu_worker.platform.copies import Array, Event, to_host
+from gpu_worker.platform.device import make_current
+from gpu_worker.pooling.pooler import Pooler
+from octavo_core.protocol.plan import Plan, StepResult
+from octavo_core.protocol.replica import ReplicaSpec
+
+NOT_FINITE = "the model's output for this input is not finite"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class EncoderStep:
+    """A `LaunchedStep`."""
+
+    number: int
+    vectors: Array  # [entries, dimensions]: a copy in flight, until `end`
+    previous_end: Event
+    start: Event
+    end: Event
+
+    def done(self) -> bool:
+        return self.end.reached()
+
+    def result(self) -> StepResult:
+        self.end.wait()
+        vectors = self.vectors.copy()  # out of pinned memory
+        finite, zeros = np.isfinite(vectors).all(axis=1), np.zeros(len(vectors), np.int32)
+        return StepResult(
+            number=self.number,
+            counts=zeros,
+            token_ids=zeros[:0],
+            drafted=zeros,
+            pooled={entry: vectors[entry] for entry in np.flatnonzero(finite).tolist()},
+            errors=dict.fromkeys(np.flatnonzero(~finite).tolist(), NOT_FINITE),
+            device_seconds=self.end.seconds_since(self.start),
+            idle_seconds=self.start.seconds_since(self.previous_end),
+        )
+
+
+class EncoderRunner:
+    adapters = images = kv_connector = None
+
+    def __init__(
+        self, spec: ReplicaSpec, tokenizer_bundle: bytes, model: Encoder, pooler: Pooler
+    ) -> None:
+        self.spec = spec
+        self.tokenizer_bundle = tokenizer_bundle
+        self._model, self._pooler, self._device = model, pooler, model.device
+        self._last_end = Event(self._device)
+
+    @torch.inference_mode()
+    def launch(self, plan: Plan) -> EncoderStep:
+        """It only queues work on a GPU, so the next plan can be launched while this one runs."""
+        make_current(self._device)
+        previous_end, start = self._last_end, Event(self._device)
+        vectors = self._compute(plan) if len(plan.rows) else np.zeros((0, 0), np.float32)
+        self._last_end = Event(self._device)
+        return EncoderStep(plan.number, vectors, previous_end, start, self._last_end)
+
+    def _compute(self, plan: Plan) -> Array:
+        by_row, pooler = {request.row: request for request in plan.new_requests}, self._pooler
+        batch = self._model.batch([by_row[row] for row in plan.rows.tolist()])
+        hidden = self._model.forward(batch, pooler.first_token_only)
+        if pooler.first_token_only:
+            return to_host(pooler.project(hidden))
+        return to_host(pooler(hidden, plan.counts))
+
+    def check(self) -> None:
+        """Nothing of it can break while it is idle."""
+
+    def close(self) -> None:
+        """Let go of the weights, even if someone still holds the runner."""
+        if hasattr(self, "_model"):
+            self._last_end.wait()
+            del self._model, self._pooler
+            torch.cuda.empty_cache()
