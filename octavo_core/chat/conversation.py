@@ -4,18 +4,20 @@ The conversation is given in the template's dialect, and the prompt is checked. 
 foresee every conversation, so one that still loses something is rewritten further, or refused.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from octavo_core.chat.coverage import Kind, is_evident, trace
 from octavo_core.chat.dialect import Dialect
-from octavo_core.chat.messages import Conversation
+from octavo_core.chat.image_order import MisplacedImage, image_order, misplaced
+from octavo_core.chat.messages import Conversation, ImagePart
 from octavo_core.chat.reasoning_effort import effort_variables
 from octavo_core.chat.rewrites import CallWriter
-from octavo_core.chat.template_probe import traits_of, with_whole_schemas
+from octavo_core.chat.template_probe import shows_images, traits_of, with_whole_schemas
 from octavo_core.errors import InvalidRequest
 from octavo_core.text.control_tokens import ControlTokens
+from octavo_core.text.placeholders import Placeholders
 from octavo_core.text.template import ChatTemplate
 
 _AS_TEXT = ("calls_as_text", "results_as_user")
@@ -28,17 +30,19 @@ _REMEDIES: dict[Kind | None, tuple[str, ...]] = {
     "result": ("usual_roles", "join_parts", "one_call_a_turn", *_AS_TEXT),
     "tool": ("complete_tools", "alternate", "describe_tools"),
     "document": (),
+    "image": ("usual_roles", "join_parts", "result_images_as_user", "system_as_user", *_AS_TEXT),
     None: (  # the template raised an error, which could be about anything
         *("usual_roles", "join_parts", "one_system_message", "alternate", "system_as_user"),
         *("complete_tools", "object_arguments", "short_ids", "text_apart_from_calls"),
-        *(*_AS_TEXT, "describe_tools"),
+        *("result_images_as_user", *_AS_TEXT, "describe_tools"),
     ),
 }
 
 
 class Rendered(NamedTuple):
     prompt: str  # with any marks of `ControlTokens`
-    ignored_fields: tuple[str, ...]
+    ignored_fields: tuple[str, ...] = ()
+    images: Sequence[ImagePart] = ()  # one for each placeholder in it
 
 
 class _Failure(NamedTuple):
@@ -51,8 +55,13 @@ def render(
     template: ChatTemplate,
     write_calls: CallWriter,
     control_tokens: ControlTokens | None = None,
+    placeholders: Placeholders | None = None,
 ) -> Rendered:
-    """Raises `InvalidRequest`, naming what cannot be shown."""
+    """Raises `InvalidRequest`, naming what cannot be shown. Images need `placeholders`."""
+    if placeholders:
+        template = template.for_images
+        if not shows_images(template, placeholders.text):
+            raise misplaced(conversation.images[0])
     if control_tokens:
         conversation = control_tokens.mark(conversation)
     if conversation.tools:
@@ -63,23 +72,30 @@ def render(
         ignored = () if variables else ("reasoning_effort",)
         variables = {**variables, **conversation.template_kwargs}
         conversation = replace(conversation, template_kwargs=variables)
-    prompt = _Renderer(conversation, template, write_calls).whole_prompt()
-    return Rendered(control_tokens.unescape(prompt) if control_tokens else prompt, ignored)
+    renderer = _Renderer(conversation, template, write_calls, control_tokens, placeholders)
+    return renderer.whole_prompt()._replace(ignored_fields=ignored)
 
 
 class _Renderer:
     def __init__(
-        self, conversation: Conversation, template: ChatTemplate, write_calls: CallWriter
+        self,
+        conversation: Conversation,
+        template: ChatTemplate,
+        write_calls: CallWriter,
+        control_tokens: ControlTokens | None,
+        placeholders: Placeholders | None,
     ) -> None:
         self._conversation = conversation
         self._template = template
         self._write_calls = write_calls
+        self._control_tokens = control_tokens
+        self._placeholders = placeholders
         self._traits = traits_of(template, bool(conversation.tools))
 
-    def whole_prompt(self) -> str:
+    def whole_prompt(self) -> Rendered:
         switches: list[str] = []
         outcome, error = self._attempt(switches), None
-        while not isinstance(outcome, str):
+        while isinstance(outcome, _Failure):
             if outcome.kind or error is None:  # a template's later errors may be a remedy's doing
                 error = outcome.error
             if (remedy := self._next_remedy(switches, _REMEDIES[outcome.kind])) is None:
@@ -88,8 +104,8 @@ class _Renderer:
             outcome = self._attempt(switches)
         for switch in switches[:-1]:  # some were tried in vain
             fewer = [each for each in switches if each != switch]
-            if isinstance(prompt := self._attempt(fewer), str):
-                switches, outcome = fewer, prompt
+            if isinstance(rendered := self._attempt(fewer), Rendered):
+                switches, outcome = fewer, rendered
         return outcome
 
     def _next_remedy(self, switches: list[str], remedies: Iterable[str]) -> str | None:
@@ -101,20 +117,22 @@ class _Renderer:
         dialect = replace(self._traits.dialect, **changes) if changes else self._traits.dialect
         return dialect, dialect.adapt(self._conversation, self._write_calls)
 
-    def _attempt(self, switches: list[str]) -> str | _Failure:
+    def _attempt(self, switches: list[str]) -> Rendered | _Failure:
         dialect, adapted = self._adapted(switches)
 
         def run(conversation: Conversation) -> str:
-            return self._template.render(dialect.to_chat(conversation))
+            text = self._template.render(dialect.to_chat(conversation))
+            return self._control_tokens.unescape(text) if self._control_tokens else text
 
         try:
-            prompt = run(adapted)
-            if is_evident(adapted, prompt, self._traits.boilerplate):
-                return prompt
-            lost = trace(adapted, run).lost
+            prompt, placeholders = run(adapted), self._placeholders
+            is_whole = is_evident(adapted, prompt, self._traits.boilerplate)
+            if is_whole or not (lost := trace(adapted, run).lost):
+                images = image_order(adapted, prompt, placeholders, run) if placeholders else ()
+                return Rendered(prompt, images=images)
+        except MisplacedImage as error:
+            return _Failure(error, "image")
         except InvalidRequest as error:
             return _Failure(error, None)
-        if not lost:
-            return prompt
         reason = "this model's chat template would leave it out of the prompt (--chat-template)"
         return _Failure(InvalidRequest(lost[0].field, reason), lost[0].kind)

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-from octavo_core.chat.messages import Conversation, FunctionCall, Message, TextPart, Tool
+from octavo_core.chat.messages import Conversation, FunctionCall, Message, Part, TextPart, Tool
 
-Kind = Literal["system", "text", "text beside calls", "call", "result", "tool", "document"]
+Kind = Literal["system", "text", "text beside calls", "call", "result", "tool", "document", "image"]
 
 _SYSTEM_ROLES = ("system", "developer")
 _EDGE_CHARS = 96  # a text is known by its two ends
@@ -45,7 +45,8 @@ def is_evident(conversation: Conversation, prompt: str, boilerplate: str) -> boo
 def _message_texts(messages: Iterable[Message]) -> Iterator[str]:
     for message in messages:
         for part in message.parts:
-            yield part.text
+            if isinstance(part, TextPart):
+                yield part.text
         for call in message.tool_calls:
             yield call.name
             given = call.arguments
@@ -132,8 +133,8 @@ class _Tagger:
         key = _main_key(document)
         return {**document, key: document.get(key, "") + self._tag(Piece("documents", "document"))}
 
-    def _part(self, piece: Piece, part: TextPart, role: str) -> TextPart:
-        if not part.text.strip():
+    def _part(self, piece: Piece, part: Part, role: str) -> Part:
+        if not isinstance(part, TextPart) or not part.text.strip():
             return part
         if role == "assistant":  # a template may cut the reasoning out of it, as the model expects
             return TextPart(self._tag(piece))

@@ -5,7 +5,7 @@ from typing import Any
 
 from octavo_core.api.call import Chat
 from octavo_core.chat import rewrites
-from octavo_core.chat.messages import Conversation, FunctionCall, Message
+from octavo_core.chat.messages import Conversation, FunctionCall, Message, Part, TextPart
 from octavo_core.chat.rewrites import CallWriter, Messages
 from octavo_core.chat.validation import REASONING_KEYS
 
@@ -33,6 +33,7 @@ class Dialect:
     text_apart_from_calls: bool = False
     calls_as_text: bool = False
     result_role: str = "tool"
+    result_images_as_user: bool = False
     results_as_user: bool = False
     # The template's variables.
     roles_with_parts: frozenset[str] = frozenset()  # their content is a list, not a string
@@ -49,6 +50,8 @@ class Dialect:
             messages = list(rewrites.calls_as_text(messages, write_calls))
         if self.results_as_user:
             messages = rewrites.results_as_user(messages)
+        elif self.result_images_as_user:
+            messages = list(rewrites.result_images_as_user(messages))
         if self.alternate:
             messages = rewrites.alternate(messages)
         return replace(conversation, messages=tuple(self._adapt_calls(messages)), tools=tools)
@@ -99,8 +102,8 @@ class Dialect:
 
     def _turn(self, message: Message) -> dict[str, Any]:
         turn: dict[str, Any] = {"role": message.role, "content": message.text}
-        if message.role in self.roles_with_parts:
-            turn["content"] = [{"type": "text", "text": part.text} for part in message.parts]
+        if message.role in self.roles_with_parts or message.images:
+            turn["content"] = list(map(_part, message.parts))
         if message.name:
             turn["name"] = message.name
         if message.tool_calls:
@@ -111,6 +114,10 @@ class Dialect:
             turn |= dict.fromkeys(REASONING_KEYS, message.reasoning)
         turn.update(message.extra)
         return turn
+
+
+def _part(part: Part) -> dict[str, str]:
+    return {"type": "text", "text": part.text} if isinstance(part, TextPart) else {"type": "image"}
 
 
 def _call(call: FunctionCall) -> dict[str, Any]:

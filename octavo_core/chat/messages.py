@@ -13,7 +13,14 @@ class TextPart:
     text: str
 
 
-Part = TextPart  # the union of the kinds of content
+@dataclass(frozen=True, slots=True)
+class ImagePart:
+    """Only the place of an image: its file never enters a conversation."""
+
+    field: str  # as errors name it: "messages[2].content[1]"
+
+
+Part = TextPart | ImagePart
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +49,11 @@ class Message:
 
     @property
     def text(self) -> str:
-        return "\n".join([part.text for part in self.parts])
+        return "\n".join([part.text for part in self.parts if isinstance(part, TextPart)])
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [part for part in self.parts if isinstance(part, ImagePart)]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -78,3 +89,8 @@ class Conversation:
     template_kwargs: Mapping[str, Any]
     add_generation_prompt: bool
     continue_final_message: bool
+
+    @property
+    def images(self) -> list[ImagePart]:
+        parts = (part for message in self.messages for part in message.parts)
+        return [part for part in parts if isinstance(part, ImagePart)]

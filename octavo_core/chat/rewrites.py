@@ -1,16 +1,17 @@
 """Ways to say the same conversation in other messages, for a template that needs it.
 
-Each keeps all of the text, and a rewritten message keeps the `field` of the one it came from.
+Each keeps all of the text and the images, and a rewritten message keeps the `field` of the one it
+came from.
 """
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count, groupby
-from typing import Any
+from typing import Any, cast
 
-from octavo_core.chat.messages import FunctionCall, Message, TextPart, Tool
+from octavo_core.chat.messages import FunctionCall, Message, Part, TextPart, Tool
 
 Messages = Sequence[Message]
 # Writes (name, arguments) pairs as the model would, in the format that its replies are read in.
@@ -44,13 +45,13 @@ def usual_roles(messages: Messages) -> Messages:
     return [
         replace(each, role=role)
         if (role := _ROLE_BY_ALIAS.get(each.role.lower()))
-        else replace(_with_text(each, f"{each.role}: {each.text}"), role="user")
+        else replace(_wrapped(each, f"{each.role}: "), role="user")
         for each in messages
     ]
 
 
 def join_parts(messages: Messages) -> Messages:
-    return [_with_text(each, each.text) for each in messages]
+    return list(map(_wrapped, messages))
 
 
 def one_system_message(messages: Messages) -> Messages:
@@ -86,11 +87,11 @@ def alternate(messages: Messages) -> Messages:
 
 def text_apart_from_calls(messages: Messages, must_alternate: bool) -> Iterator[Message]:
     for message in messages:
-        if message.tool_calls and message.text.strip():
+        if message.tool_calls and (message.text.strip() or message.images):
             yield replace(message, tool_calls=(), reasoning="")
             if must_alternate:
                 yield _filler("user", message)
-            message = _with_text(message, "")
+            message = _emptied(message)
         yield message
 
 
@@ -112,9 +113,20 @@ def calls_as_text(messages: Messages, write_calls: CallWriter) -> Iterator[Messa
     for message in messages:
         if message.tool_calls:
             written = write_calls([(c.name, as_object(c).arguments) for c in message.tool_calls])
-            text = f"{message.text}\n{written}" if message.text else written
-            message = replace(_with_text(message, text), tool_calls=())
+            after = f"\n{written}" if message.text else written
+            message = replace(_wrapped(message, after=after), tool_calls=())
         yield message
+
+
+def result_images_as_user(messages: Messages) -> Iterator[Message]:
+    """The results keep their text, and a user's message after them shows their images."""
+    for is_result, group in groupby(messages, lambda each: each.role == "tool"):
+        run = list(group)
+        if is_result and (images := tuple(image for each in run for image in each.images)):
+            yield from (replace(each, parts=(TextPart(each.text),)) for each in run)
+            yield Message(field=run[0].field, role="user", parts=images)
+        else:
+            yield from run
 
 
 def results_as_user(messages: Messages) -> Messages:
@@ -123,8 +135,8 @@ def results_as_user(messages: Messages) -> Messages:
     after_result = False
     for message in messages:
         if is_result := message.role == "tool":
-            text = f"<tool_response>{message.text}</tool_response>"
-            message = Message(field=message.field, role="user", parts=(TextPart(text),))
+            parts = _wrapped(message, "<tool_response>", "</tool_response>").parts
+            message = Message(field=message.field, role="user", parts=parts)
         if after_result and message.role == "user":
             runs[-1].append(message)
         else:
@@ -141,9 +153,9 @@ def describe_tools(messages: Messages, tools: Sequence[Tool], write_calls: CallW
     )
     first, *rest = messages
     if _is_system(first):
-        return [_with_text(first, f"{first.text}\n\n{instructions}"), *rest]
+        return [_wrapped(first, after=f"\n\n{instructions}"), *rest]
     if first.role == "user":
-        return [_with_text(first, f"{instructions}\n\n{first.text}"), *rest]
+        return [_wrapped(first, f"{instructions}\n\n"), *rest]
     return [Message(field="tools", role="user", parts=(TextPart(instructions),)), *messages]
 
 
@@ -208,8 +220,24 @@ def _leading_system_messages(messages: Messages) -> int:
     return next((i for i, each in enumerate(messages) if not _is_system(each)), len(messages))
 
 
-def _with_text(message: Message, text: str) -> Message:
-    return replace(message, parts=(TextPart(text),))
+def _emptied(message: Message) -> Message:
+    return replace(message, parts=(TextPart(""),))
+
+
+def _wrapped(message: Message, before: str = "", after: str = "") -> Message:
+    parts = TextPart(before), *_joined(message.parts, "\n"), TextPart(after)
+    return replace(message, parts=_joined(parts, ""))
+
+
+def _joined(parts: Iterable[Part], separator: str) -> tuple[Part, ...]:
+    """Each run of texts becomes one, which is left out if it is empty and not alone."""
+    joined: list[Part] = []
+    for is_text, run in groupby(parts, lambda each: isinstance(each, TextPart)):
+        if not is_text:
+            joined += run
+        elif text := separator.join(cast(TextPart, each).text for each in run):
+            joined.append(TextPart(text))
+    return tuple(joined) or (TextPart(""),)
 
 
 def _filler(role: str, beside: Message) -> Message:
@@ -219,9 +247,10 @@ def _filler(role: str, beside: Message) -> Message:
 def _merged(run: Messages, separator: str = "\n\n") -> Message:
     if len(run) == 1:
         return run[0]
+    shown = (each for each in run if each.text or each.images)
     return replace(
         run[0],
-        parts=(TextPart(separator.join(each.text for each in run if each.text)),),
+        parts=_joined((part for each in shown for part in _joined(each.parts, "\n")), separator),
         reasoning=separator.join(each.reasoning for each in run if each.reasoning),
         tool_calls=tuple(call for each in run for call in each.tool_calls),
     )
@@ -237,7 +266,7 @@ def _split_calls(message: Message) -> Messages:
     if len(message.tool_calls) < 2:
         return [message]
     first, *rest = message.tool_calls
-    bare = replace(_with_text(message, ""), reasoning="")
+    bare = replace(_emptied(message), reasoning="")
     return [replace(message, tool_calls=(first,)), *(replace(bare, tool_calls=(c,)) for c in rest)]
 
 

@@ -64,6 +64,14 @@ def shows_tools(template: ChatTemplate) -> bool:
     return _Prober(template, [_TOOL]).probe_first_message()
 
 
+@lru_cache(maxsize=256)
+def shows_images(template: ChatTemplate, placeholder: str) -> bool:
+    """A model with no template passes, to be refused as it is for any chat."""
+    question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "."}]}
+    prompt = _Prober(template, []).prompt([question], traits_of(template, False).dialect)
+    return template.source() is None or placeholder in (prompt or "")
+
+
 def with_whole_schemas(template: ChatTemplate, tools: tuple[Tool, ...]) -> tuple[Tool, ...]:
     """The tools, changed as far as the template needs to show all of their parameters."""
     return (_may_hide_parameters(template) and _completed(template, tools)) or tools

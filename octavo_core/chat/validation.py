@@ -10,11 +10,21 @@ from typing import Any
 from octavo_core.api import checks
 from octavo_core.api.call import Chat
 from octavo_core.api.limits import MAX_LABEL_CHARS, MAX_MESSAGES, MAX_PROMPT_CHARS, MAX_TOOLS
-from octavo_core.chat.messages import Conversation, FunctionCall, Message, Part, TextPart, Tool
+from octavo_core.chat.image_parts import is_image, parts_of, why_unsupported
+from octavo_core.chat.messages import (
+    Conversation,
+    FunctionCall,
+    ImagePart,
+    Message,
+    Part,
+    TextPart,
+    Tool,
+)
 from octavo_core.errors import InvalidRequest
 
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # clients and templates differ
 
+_IMAGE = {"type": "image"}
 _THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 _PARTS_KEYED_BY_TYPE = ("refusal", "thinking", "reasoning")
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
@@ -51,7 +61,9 @@ def validate_chat(chat: Chat) -> Conversation:
     )
 
 
-def _message(field: str, given: object, copier: checks.JsonCopier) -> Message:
+def _message(field: str, given: Any, copier: checks.JsonCopier) -> Message:
+    if any(map(is_image, listed := parts_of(given))):  # files have limits of their own
+        given = {**given, "content": [_IMAGE if is_image(each) else each for each in listed]}
     # Templates ask whether a key is present, so an empty one must be absent.
     items = copier.object(field, given).items()
     rest = {key: value for key, value in items if value is not None and value != []}
@@ -62,7 +74,8 @@ def _message(field: str, given: object, copier: checks.JsonCopier) -> Message:
     if not rest:
         return Message(field=field, role=role, parts=parts, reasoning=thoughts)
     if refusal := _pop_text(field, rest, "refusal"):
-        parts = (*(each for each in parts if each.text not in ("", refusal)), TextPart(refusal))
+        last = TextPart(refusal)
+        parts = (*(each for each in parts if each not in (TextPart(""), last)), last)
     calls = checks.sequence(f"{field}.tool_calls", rest.pop("tool_calls", ()), MAX_TOOLS)
     if "function_call" in rest:  # what OpenAI's API had before `tool_calls`
         calls.append({"function": rest.pop("function_call")})
@@ -93,11 +106,14 @@ def _content(field: str, content: object, role: str) -> tuple[tuple[Part, ...], 
     if isinstance(content, str):
         return (TextPart(content),), ""
     if not isinstance(content, list):
-        raise InvalidRequest(field, "must be a string or a list of text parts")
-    parts, thoughts = [], []
-    for each in content:
+        raise InvalidRequest(field, "must be a string or a list of parts")
+    parts: list[Part] = []
+    thoughts = []
+    for place, each in enumerate(content):
         kind = each.get("type") if isinstance(each, dict) else None
-        if role != "assistant" or kind not in _THINKING_PARTS:
+        if kind == "image":
+            parts.append(ImagePart(f"{field}[{place}]"))
+        elif role != "assistant" or kind not in _THINKING_PARTS:
             parts.append(TextPart(_part_text(field, each)))
         elif kind != "redacted_thinking":  # which only its own provider can read
             thoughts.append(_part_text(field, each))
@@ -112,7 +128,8 @@ def _part_text(field: str, given: object) -> str:
         if kind == "thinking" and isinstance(text, list):  # Mistral's holds parts of its own
             return "".join(_part_text(field, each) for each in text)
     if not isinstance(text, str):
-        raise InvalidRequest(field, "only text parts are supported")
+        reason = why_unsupported(given) if isinstance(given, dict) else None
+        raise InvalidRequest(field, reason or "only text and image parts are supported")
     return text
 
 

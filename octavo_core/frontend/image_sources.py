@@ -61,7 +61,8 @@ def image_sources(prompt: Prompt, model_spec: ModelSpec | None) -> list[ImageSou
 
 def need_image_spec(model_spec: ModelSpec, name: str) -> ImageSpec:
     if model_spec.images is None:
-        raise InvalidRequest(name, f"is an image, and {model_spec.name} takes no images")
+        why = f": {model_spec.no_images}" if model_spec.no_images else ""
+        raise InvalidRequest(name, f"is an image, and {model_spec.name} takes no images{why}")
     return model_spec.images
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from octavo_core.api import checks, limits
-from octavo_core.api.call import Chat, GenerateInput, Prompt
+from octavo_core.api.call import Chat, GenerateInput, ImagePrompt, Prompt
 from octavo_core.api.private_cache import Owner, PrivateCache, owned_by
 from octavo_core.api.sampling_params import SamplingParams, grammar_field
 from octavo_core.chat.processor import ChatProcessor
@@ -19,8 +19,8 @@ from octavo_core.chat.reply.known_formats import THINK
 from octavo_core.chat.reply.processor import ParserFactory, may_need_grammar
 from octavo_core.chat.reply.reasoning import frame_after
 from octavo_core.errors import InvalidRequest
-from octavo_core.frontend.image_tokens import PromptImage
-from octavo_core.frontend.prompt_tokens import encode, prompt_ids
+from octavo_core.frontend.image_tokens import PromptImage, PromptTokens, counting_images
+from octavo_core.frontend.prompt_tokens import encode, prompt_tokens
 from octavo_core.frontend.prompt_tokens import need_tokenizer as need_tokenizer
 from octavo_core.frontend.resolve_sampling import resolve_sampling, with_defaults
 from octavo_core.frontend.token_lists import with_token_lists
@@ -32,6 +32,7 @@ from octavo_core.settings.parsers import AUTO_PARSERS, Parsers
 from octavo_core.structured.grammar import build_grammar
 from octavo_core.structured.json_schema import enforceable_schema
 from octavo_core.text.control_tokens import without_marks
+from octavo_core.text.placeholders import placeholders_of
 from octavo_core.text.stops import StopStrings
 from octavo_core.text.tokenizer import Tokenizer, all_eos_ids
 
@@ -51,7 +52,7 @@ class Prepared:
     eos_ids: frozenset[int] = frozenset()
     skipped_ids: frozenset[int] = frozenset()  # special tokens that add no text
     new_parser: ParserFactory | None = None  # if the reply may hold reasoning or tool calls
-    prompt_text: str | None = None  # before any truncation; None for a prompt of token ids
+    prompt_text: str | None = None  # before truncation and expansion; None for a prompt of token ids
     ignored_fields: tuple[str, ...] = ()  # of no use to this model, such as "reasoning_effort"
     dropped_keywords: tuple[str, ...] = ()  # such as "json_schema.properties.tags.uniqueItems"
     adapter: AdapterSpec | None = None
@@ -90,7 +91,7 @@ def prepare(
     """
     checks.text("cache_salt", given.cache_salt, limits.MAX_LABEL_CHARS)
     with owned_by(Owner(given.tenant, given.cache_salt)):
-        return _prepare(given, model_spec, tokenizer, parsers, adapter)
+        return _prepare(given, model_spec, tokenizer, parsers, adapter, images)
 
 
 def _prepare(
@@ -99,23 +100,19 @@ def _prepare(
     tokenizer: Tokenizer | None,
     parsers: Parsers,
     adapter: AdapterSpec | None,
+    images: Sequence[PromptImage],
 ) -> Prepared:
     params = with_defaults(given.params, model_spec)
-    choices = params.n or 1
     checks.integer("priority", given.priority, -limits.INT32_MAX - 1)
     checks.text("request_id", given.request_id, limits.MAX_LABEL_CHARS)
     stops = _stop_strings(params.stop, tokenizer)
 
     is_structured = grammar_field(params) is not None
     chat = _chat_processor(given.prompt, model_spec, tokenizer, parsers, is_structured)
-    prompt = prompt_ids(given, chat, model_spec, tokenizer)
+    prompt = prompt_tokens(given, chat, model_spec, tokenizer, images)
     eos_ids = frozenset(all_eos_ids(model_spec.eos_ids, tokenizer, model_spec.vocab_size))
-    if given.clamp_max_tokens and params.max_tokens:
-        room = model_spec.max_model_len - len(prompt)
-        params = replace(params, max_tokens=min(params.max_tokens, room))
-    sampling = resolve_sampling(params, model_spec, eos_ids, len(prompt))
-    _check_prompt_logprobs(sampling, choices * len(prompt))
-    build = partial(_grammar, given, params, chat or prompt, model_spec, tokenizer, parsers)
+    sampling = _sampling(given, params, prompt, model_spec, eos_ids)
+    build = partial(_grammar, given, params, chat or prompt.ids, model_spec, tokenizer, parsers)
     try:
         grammar, dropped = build()
     except InvalidRequest as error:
@@ -127,7 +124,7 @@ def _prepare(
     sampling = with_token_lists(sampling, params, tokenizer, model_spec.vocab_size)
 
     return Prepared(
-        requests=_requests(given, model_spec, prompt, sampling, choices, adapter),
+        requests=_requests(given, model_spec, prompt, sampling, params.n or 1, adapter),
         model_spec=model_spec,
         tokenizer=tokenizer,
         stops=stops,
@@ -140,6 +137,23 @@ def _prepare(
         dropped_keywords=dropped,
         adapter=adapter,
     )
+
+
+def _sampling(
+    given: GenerateInput,
+    params: SamplingParams,
+    prompt: PromptTokens,
+    model_spec: ModelSpec,
+    eos_ids: frozenset[int],
+) -> Sampling:
+    length = len(prompt.ids)
+    if given.clamp_max_tokens and params.max_tokens:
+        room = model_spec.max_model_len - length
+        params = replace(params, max_tokens=min(params.max_tokens, room))
+    with counting_images(prompt.spans):
+        sampling = resolve_sampling(params, model_spec, eos_ids, length)
+    _check_prompt_logprobs(sampling, (params.n or 1) * length)
+    return sampling
 
 
 def needs_grammar(given: GenerateInput) -> bool:
@@ -159,7 +173,7 @@ def tokenize(
 ) -> Ints:
     """The ids that `prepare` would run for a prompt, whether or not they fit the context."""
     chat = _chat_processor(prompt, model_spec, tokenizer, Parsers(tool_call_parser))
-    return encode(chat or prompt, model_spec, tokenizer, add_special_tokens, must_fit=False)
+    return encode(chat or prompt, model_spec, tokenizer, add_special_tokens, False, images).ids
 
 
 def detokenize(token_ids: object, model_spec: ModelSpec, tokenizer: Tokenizer | None) -> str:
@@ -181,12 +195,15 @@ def _chat_processor(
         variables = {**json.loads(model_spec.template_kwargs), **prompt.template_kwargs}
         prompt = replace(prompt, template_kwargs=variables)
     form = reply_format_of(tokenizer, model_spec.eos_ids, parsers)
-    return ChatProcessor(prompt, tokenizer, form, is_structured)
+    placeholders = placeholders_of(model_spec.images, tokenizer) if model_spec.images else None
+    return ChatProcessor(prompt, tokenizer, form, is_structured, placeholders)
 
 
 def _prompt_text(prompt: Prompt | ChatProcessor) -> str | None:
     if isinstance(prompt, ChatProcessor):
         return without_marks(prompt.prompt)
+    if isinstance(prompt, ImagePrompt):
+        return prompt.text
     return prompt if isinstance(prompt, str) else None
 
 
@@ -234,7 +251,7 @@ def _grammar(
 def _requests(
     given: GenerateInput,
     model_spec: ModelSpec,
-    prompt: Ints,
+    prompt: PromptTokens,
     sampling: Sampling,
     choices: int,
     adapter: AdapterSpec | None,
@@ -243,11 +260,12 @@ def _requests(
     root = cache_root(
         model_spec.identity, salt=given.cache_salt, tenant=given.tenant, adapter=digest
     )
-    hashes = hash_blocks(root, prompt, model_spec.block_size)
+    spans, files = prompt.spans, prompt.files
+    hashes = hash_blocks(root, prompt.ids, model_spec.block_size, spans)
     return tuple(
         Request(
             id=index,
-            prompt=prompt,
+            prompt=prompt.ids,
             sampling=replace(sampling, choice=index) if index else sampling,
             cache_root=root,
             prompt_hashes=hashes,
@@ -256,6 +274,8 @@ def _requests(
             weight=given.weight,
             label=given.request_id,
             adapter=digest,
+            images=spans,
+            image_files=files,
         )
         for index in range(choices)
     )

@@ -78,17 +78,25 @@ def resolve_sampling(
     return Sampling(**values, stop_ids=stop_ids, logit_bias=logit_bias)
 
 
+def check_room(prompt_tokens: int, model_spec: ModelSpec) -> None:
+    if prompt_tokens >= model_spec.max_model_len:
+        reason = f"its {prompt_tokens} tokens leave no room in {_context(model_spec)}"
+        raise ContextTooLong("prompt", reason)
+
+
+def _context(model_spec: ModelSpec) -> str:
+    return f"the model's context of {model_spec.max_model_len} tokens (--max-model-len)"
+
+
 def _max_tokens(params: SamplingParams, model_spec: ModelSpec, prompt_tokens: int) -> int:
+    check_room(prompt_tokens, model_spec)
     given, remaining = params.max_tokens, model_spec.max_model_len - prompt_tokens
-    context = f"the model's context of {model_spec.max_model_len} tokens (--max-model-len)"
-    if remaining < 1:
-        raise ContextTooLong("prompt", f"its {prompt_tokens} tokens leave no room in {context}")
     if given is None:
         default = int(model_spec.sampling_defaults.get("max_tokens", remaining))
         return min(max(default, params.min_tokens or 0), remaining)
     if given > remaining:
         total = f"{prompt_tokens} prompt tokens and {given} more make {prompt_tokens + given}"
-        raise ContextTooLong("max_tokens", f"{total}, past {context}")
+        raise ContextTooLong("max_tokens", f"{total}, past {_context(model_spec)}")
     return given
 
 

@@ -31,7 +31,7 @@ class Chunk(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class ModelSpec(_message.Message):
-    __slots__ = ("name", "identity", "vocab_size", "max_model_len", "block_size", "eos_ids", "sampling_defaults", "tokenizer_digest", "aliases", "template_kwargs", "images", "pooling")
+    __slots__ = ("name", "identity", "vocab_size", "max_model_len", "block_size", "eos_ids", "sampling_defaults", "tokenizer_digest", "aliases", "template_kwargs", "images", "pooling", "no_images")
     class SamplingDefaultsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +51,7 @@ class ModelSpec(_message.Message):
     TEMPLATE_KWARGS_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     POOLING_FIELD_NUMBER: _ClassVar[int]
+    NO_IMAGES_FIELD_NUMBER: _ClassVar[int]
     name: str
     identity: str
     vocab_size: int
@@ -63,7 +64,8 @@ class ModelSpec(_message.Message):
     template_kwargs: str
     images: ImageSpec
     pooling: PoolingSpec
-    def __init__(self, name: _Optional[str] = ..., identity: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., tokenizer_digest: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., template_kwargs: _Optional[str] = ..., images: _Optional[_Union[ImageSpec, _Mapping]] = ..., pooling: _Optional[_Union[PoolingSpec, _Mapping]] = ...) -> None: ...
+    no_images: str
+    def __init__(self, name: _Optional[str] = ..., identity: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., tokenizer_digest: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., template_kwargs: _Optional[str] = ..., images: _Optional[_Union[ImageSpec, _Mapping]] = ..., pooling: _Optional[_Union[PoolingSpec, _Mapping]] = ..., no_images: _Optional[str] = ...) -> None: ...
 
 class PoolingSpec(_message.Message):
     __slots__ = ("task", "dimensions", "whole_prompts", "reads_all_tokens", "normalize", "sigmoid", "lowercase", "matryoshka_dimensions", "prompt", "pair_template")

@@ -29,6 +29,7 @@ class ModelSpec:
     aliases: tuple[str, ...] = ()  # other names that a request may use; replies carry `name`
     template_kwargs: str = ""  # a JSON object: the chat template's variables, under a request's own
     images: ImageSpec | None = None  # None if it takes text only
+    no_images: str = ""  # why, if its checkpoint does: "it was started with --language-model-only"
     pooling: PoolingSpec | None = None  # None if it generates
 
     @property

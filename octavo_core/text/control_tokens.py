@@ -1,5 +1,6 @@
-"""Control tokens in a caller's text, for a model whose files set `sanitize_control_tokens`.
+"""Control tokens in a caller's text, which stay text.
 
+Those are the tokens of images, or all of them if a model's files set `sanitize_control_tokens`.
 Such a token is wrapped in two private characters before the chat template runs, and is then
 encoded as plain text, so that a message cannot forge a turn. The ids are those of transformers.
 """
@@ -24,13 +25,19 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
+def unmarked(text: str) -> re.Pattern[str]:
+    """Matches a text that begins with a control token, unless a caller wrote that."""
+    return re.compile(f"(?<!{_START}){re.escape(text)}")
+
+
 def without_marks(text: str) -> str:
     return text.translate(_NO_MARKS) if _START in text or _END in text else text
 
 
 class ControlTokens:
     def __init__(self, tokens: Iterable[str], backend: tokenizers.Tokenizer) -> None:
-        self._tokens = any_of(tokens)
+        self.tokens = frozenset(tokens)
+        self._tokens = any_of(self.tokens)
         # A template's string methods can part a pair. A lone mark still cuts the text.
         self._marked = re.compile(f"{_START}({self._tokens.pattern}){_END}|[{_START}{_END}]")
         self._backend = backend

@@ -30,11 +30,14 @@ MAX_OWN_LIST = 100_000
 
 
 class ChatTemplate:
-    """A model's templates by name: "default", and perhaps "tool_use"."""
+    """A model's templates by name: "default", and perhaps "tool_use" and "processor"."""
 
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         self._sources = sources
         self._special_tokens = special_tokens
+        self.for_images = self  # the tokenizer's own may know only text
+        if "processor" in sources:
+            self.for_images = ChatTemplate({"default": sources["processor"]}, special_tokens)
 
     def source(self, with_tools: bool = False) -> str | None:
         if with_tools and "tool_use" in self._sources:
@@ -116,6 +119,8 @@ def _with_cut(content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]
     if isinstance(content, str):
         return content + _CUT
     *earlier, last = content
+    if "text" not in last:
+        return [*content, {"type": "text", "text": _CUT}]
     return [*earlier, last | {"text": last["text"] + _CUT}]
 
 

@@ -84,14 +84,21 @@ def _load_with_transformers(folder: Path) -> Any:
         else:
             loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         # A multimodal model may keep its template where only its processor looks.
-        if not loaded.chat_template and (legacy := folder / "chat_template.json").is_file():
-            loaded.chat_template = json.loads(legacy.read_bytes())["chat_template"]
+        if (legacy := folder / "chat_template.json").is_file():
+            source = json.loads(legacy.read_bytes())["chat_template"]
+            loaded.chat_template = _with_processors(loaded.chat_template, source)
     except Exception as error:  # every kind of damaged file has an exception of its own
         cause = " ".join(str(error).split())[:300].rstrip(".")
         raise StartupError(f"The tokenizer in {folder} cannot be loaded: {cause}.") from error
     if not hasattr(loaded, "backend_tokenizer"):
         raise StartupError(f"The tokenizer in {folder} is unsupported; it needs a tokenizer.json.")
     return loaded
+
+
+def _with_processors(own: str | dict[str, str] | None, source: str) -> str | dict[str, str]:
+    if not own or own == source:
+        return source
+    return ({"default": own} if isinstance(own, str) else own) | {"processor": source}
 
 
 def _load_tekken(file: Path) -> Any:
@@ -152,6 +159,10 @@ class Tokenizer:
         pieces = re.split(f"({self._special_pattern.pattern})", text)
         pieces[::2] = [piece.replace("\u03a3", "\u03c3").lower() for piece in pieces[::2]]
         return "".join(pieces)
+
+    def control_tokens_with(self, more: Iterable[str]) -> ControlTokens:
+        own = self.control_tokens.tokens if self.control_tokens else ()
+        return ControlTokens({*own, *more}, self._backend)
 
     def _stop_caching_words(self) -> None:
         """The library has one cache for all callers, and a word in it takes half the time."""

@@ -7,7 +7,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from octavo_core.api.call import Chat
-from octavo_core.chat.conversation import render
+from octavo_core.chat.conversation import Rendered, render
 from octavo_core.chat.validation import validate_chat
 from octavo_core.errors import InvalidRequest
 from octavo_core.text import template as template_module
@@ -279,12 +279,12 @@ def test_reasoning_effort_sets_whatever_the_template_reads(ending, expected):
     template = template_of(FAITHFUL + ending)
     chats = [Chat([ASK], reasoning_effort=each) for each in ("none", "medium", "xhigh")]
     found = [rendered(template, chat) for chat in chats]
-    assert found == [(f"<user>W_ask</><assistant>{each}", ()) for each in expected]
+    assert found == [Rendered(f"<user>W_ask</><assistant>{each}") for each in expected]
 
 
 def test_reasoning_effort_that_changes_nothing_is_named():
     template = template_of(FAITHFUL + "{# enable_thinking, reasoning_effort #}")
-    _, ignored = rendered(template, Chat([ASK], reasoning_effort="medium"))
+    _, ignored, _ = rendered(template, Chat([ASK], reasoning_effort="medium"))
     assert ignored == ("reasoning_effort",)
 
 

@@ -110,7 +110,7 @@ def test_lone_surrogate_is_refused_wherever_text_is_taken():
         (Chat([USER, "hi"]), "messages[1]"),
         (Chat([{"content": "hi"}]), "messages[0].role"),
         (Chat([{"role": "user", "content": 5}]), "messages[0].content"),
-        (Chat([{"role": "user", "content": [{"type": "image_url"}]}]), "messages[0].content"),
+        (Chat([{"role": "user", "content": [{"type": "video_url"}]}]), "messages[0].content"),
         (Chat([USER | {"extra": object()}]), "messages[0]"),
         (Chat([USER | {"reasoning": ["a"]}]), "messages[0].reasoning"),
         (Chat([USER | {"tool_calls": [5]}]), "messages[0].tool_calls[0]"),
