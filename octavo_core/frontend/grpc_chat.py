@@ -1,14 +1,15 @@
 """A `Chat` to and from its message in the public protocol."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from octavo_core.api import checks, limits
 from octavo_core.api.call import Chat, NamedTool, ToolChoice, tool_choice_of
-from octavo_core.chat.messages import Message
+from octavo_core.chat.messages import Message, Part, TextPart
 from octavo_core.chat.validation import validate_chat
 from octavo_core.errors import InvalidRequest
+from octavo_core.frontend.image_sources import ImageSource, image_sources
 from octavo_core.pb import inference_pb2 as pb
 
 
@@ -16,10 +17,12 @@ def decode_chat(chat: pb.Chat) -> Chat:
     messages = checks.sequence("messages", chat.messages, limits.MAX_MESSAGES)
     if sum(len(message.tool_calls) for message in messages) > limits.MAX_MESSAGES:
         raise InvalidRequest("messages", f"hold more than {limits.MAX_MESSAGES} tool calls")
+    if sum(len(message.parts) for message in messages) > limits.MAX_JSON_VALUES:
+        raise InvalidRequest("messages", f"hold more than {limits.MAX_JSON_VALUES} parts")
     variables = checks.text("template_kwargs", chat.template_kwargs, limits.MAX_PROMPT_CHARS)
     tools = _decode_objects("tools", chat.tools, limits.MAX_TOOLS)
     return Chat(
-        messages=[_decode_message(message) for message in messages],
+        messages=[_decode_message(f"messages[{i}]", each) for i, each in enumerate(messages)],
         tools=tools,
         template_kwargs=checks.parse_json("template_kwargs", variables or "{}"),
         add_generation_prompt=_true_unless_set(chat, "add_generation_prompt"),
@@ -54,8 +57,12 @@ def _decode_objects(field: str, given: Sequence[str], most: int) -> list[dict[st
     return objects
 
 
-def _decode_message(message: pb.Message) -> dict[str, Any]:
+def _decode_message(name: str, message: pb.Message) -> dict[str, Any]:
     decoded = {field.name: value for field, value in message.ListFields()}
+    if parts := decoded.pop("parts", None):
+        if "content" in decoded:
+            raise InvalidRequest(f"{name}.parts", "cannot be combined with content")
+        decoded["content"] = [_decode_part(f"{name}.parts[{i}]", p) for i, p in enumerate(parts)]
     decoded["tool_calls"] = [
         {
             "id": call.id,
@@ -67,12 +74,18 @@ def _decode_message(message: pb.Message) -> dict[str, Any]:
     return decoded
 
 
+def _decode_part(name: str, part: pb.ContentPart) -> dict[str, Any]:
+    if (kind := part.WhichOneof("kind")) is None:
+        raise InvalidRequest(name, "must hold text, image or image_url")
+    return {"type": kind, kind: getattr(part, kind)}
+
+
 def encode_chat(chat: Chat) -> pb.Chat:
     conversation, choice = validate_chat(chat), chat.tool_choice
     copier = checks.JsonCopier(limits.MAX_PROMPT_CHARS)
-    variables = conversation.template_kwargs
+    variables, images = conversation.template_kwargs, iter(image_sources(chat, None))
     return pb.Chat(
-        messages=[_encode_message(message) for message in conversation.messages],
+        messages=[_encode_message(message, images) for message in conversation.messages],
         # As the caller wrote them: what a template is given has lost `strict`.
         tools=[json.dumps(copier.copy("tools", tool)) for tool in chat.tools],
         template_kwargs=json.dumps(variables) if variables else "",
@@ -86,13 +99,14 @@ def encode_chat(chat: Chat) -> pb.Chat:
     )
 
 
-def _encode_message(message: Message) -> pb.Message:
+def _encode_message(message: Message, images: Iterator[ImageSource]) -> pb.Message:
     if message.extra:
         known = ", ".join(pb.Message.DESCRIPTOR.fields_by_name)
         raise InvalidRequest("messages", f"over gRPC a message may hold only {known}")
     return pb.Message(
         role=message.role,
-        content=message.text,
+        content="" if message.images else message.text,
+        parts=[_encode_part(part, images) for part in message.parts] if message.images else (),
         name=message.name,
         tool_calls=[
             pb.ToolCall(id=call.id, name=call.name, arguments=json.dumps(call.arguments))
@@ -101,3 +115,10 @@ def _encode_message(message: Message) -> pb.Message:
         tool_call_id=message.tool_call_id,
         reasoning_content=message.reasoning,
     )
+
+
+def _encode_part(part: Part, images: Iterator[ImageSource]) -> pb.ContentPart:
+    if isinstance(part, TextPart):
+        return pb.ContentPart(text=part.text)
+    image = next(images)
+    return pb.ContentPart(image_url=image.url) if image.url else pb.ContentPart(image=image.data)

@@ -52,7 +52,9 @@ class Prepared:
     eos_ids: frozenset[int] = frozenset()
     skipped_ids: frozenset[int] = frozenset()  # special tokens that add no text
     new_parser: ParserFactory | None = None  # if the reply may hold reasoning or tool calls
-    prompt_text: str | None = None  # before truncation and expansion; None for a prompt of token ids
+    prompt_text: str | None = (
+        None  # before truncation and expansion; None for a prompt of token ids
+    )
     ignored_fields: tuple[str, ...] = ()  # of no use to this model, such as "reasoning_effort"
     dropped_keywords: tuple[str, ...] = ()  # such as "json_schema.properties.tags.uniqueItems"
     adapter: AdapterSpec | None = None

@@ -21,7 +21,7 @@ from router.anthropic.schemas import MessageError, MessageReply, TokenCount
 from router.api.endpoint import Caller, Endpoint, Job
 from router.api.generation import input_of, request_id_of, sampling_of
 from router.api.schema import JsonObject
-from router.api.turns import Turns, function_tool
+from router.api.turns import Image, Turns, function_tool
 from router.dispatch import ResolvedModel
 
 _ALIASES = {
@@ -88,37 +88,44 @@ def _chat_of(request: PromptParams) -> tuple[Chat, dict[str, str]]:
 def _turns(request: PromptParams) -> Turns:
     turns = Turns()
     if request.system:
-        turns.add_text("system", "system", _texts(request.system))
+        turns.add_content("system", "system", _content("system", request.system))
     for index, message in enumerate(request.messages):
         field = f"messages[{index}]"
         content = message.content or ""  # a message of no blocks still takes its turn
         if isinstance(content, str):
-            turns.add_text(field, message.role, [content])
+            turns.add_content(field, message.role, [content])
             continue
         for place, block in enumerate(content):
             if (speaker := _SPEAKERS.get(block.type, message.role)) != message.role:
                 reason = f"a {block.type} block belongs in a message of the {speaker}"
                 raise InvalidRequest(f"{field}.content[{place}]", reason)
-            _add_block(turns, field, message.role, block)
+            _add_block(turns, field, message.role, f"{field}.content[{place}]", block)
     return turns
 
 
-def _add_block(turns: Turns, field: str, role: str, block: AnyBlock) -> None:
-    if block.type == "text":
-        turns.add_text(field, role, [block.text])
+def _add_block(turns: Turns, field: str, role: str, path: str, block: AnyBlock) -> None:
+    """`field` names the message, and `path` the block."""
+    if block.type == "text" or block.type == "image":
+        turns.add_content(field, role, [_part(path, block)])
     elif block.type == "thinking":
         turns.add_reasoning(field, [block.thinking])
     elif block.type == "tool_use":
         turns.add_call(field, block.id, block.name, block.input)
     elif block.type == "tool_result":
-        texts = _texts(block.content)  # no template has a place for `is_error`
-        turns.add_result(field, block.tool_use_id, ["Error:", *texts] if block.is_error else texts)
+        parts = _content(f"{path}.content", block.content)  # no template reads `is_error`
+        turns.add_result(field, block.tool_use_id, ["Error:", *parts] if block.is_error else parts)
 
 
-def _texts(content: str | Sequence[ResultBlock]) -> list[str]:
+def _content(field: str, content: str | Sequence[ResultBlock]) -> list[str | Image]:
     if isinstance(content, str):
         return [content]
-    return [block.text if block.type == "text" else block.tool_name for block in content]
+    return [_part(f"{field}[{place}]", block) for place, block in enumerate(content)]
+
+
+def _part(field: str, block: ResultBlock) -> str | Image:
+    if block.type == "image":
+        return Image(field, block.source.url)
+    return block.text if block.type == "text" else block.tool_name
 
 
 def _tool(tool: ToolParam) -> JsonObject:

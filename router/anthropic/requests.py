@@ -6,7 +6,15 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from router.api.generation import ModelRequest, SingleReplyFields, Texts
-from router.api.schema import BY_TYPE, NO_MEDIA, UNSUPPORTED, Fields, JsonObject, tagged
+from router.api.schema import (
+    BY_TYPE,
+    NO_MEDIA,
+    NO_OTHER_MEDIA,
+    UNSUPPORTED,
+    Fields,
+    JsonObject,
+    tagged,
+)
 
 
 class Cacheable(Fields):
@@ -23,6 +31,27 @@ class TextBlockParam(Cacheable):
 TextBlocks = Annotated[
     list[Annotated[TextBlockParam, tagged("text"), NO_MEDIA]], Field(fail_fast=True)
 ]
+
+
+class Base64ImageSource(Fields):
+    ignored = frozenset({"media_type"})  # the file itself says what it is
+
+    type: Literal["base64"]
+    data: str
+
+    @property
+    def url(self) -> str:
+        return self.data if self.data.startswith("data:") else f"data:;base64,{self.data}"
+
+
+class URLImageSource(Fields):
+    type: Literal["url"]
+    url: str = Field(description="A data URL, or one under --allowed-media-domains.")
+
+
+class ImageBlockParam(Cacheable):
+    type: Literal["image"]
+    source: Annotated[Base64ImageSource | URLImageSource, BY_TYPE, NO_OTHER_MEDIA]
 
 
 class ThinkingBlockParam(Cacheable):
@@ -52,7 +81,9 @@ class ToolReferenceBlockParam(Cacheable):
     tool_name: str
 
 
-ResultBlock = Annotated[TextBlockParam | ToolReferenceBlockParam, BY_TYPE, NO_MEDIA]
+ResultBlock = Annotated[
+    TextBlockParam | ImageBlockParam | ToolReferenceBlockParam, BY_TYPE, NO_OTHER_MEDIA
+]
 
 
 class ToolResultBlockParam(Cacheable):
@@ -64,12 +95,13 @@ class ToolResultBlockParam(Cacheable):
 
 AnyBlock = Annotated[
     TextBlockParam
+    | ImageBlockParam
     | ThinkingBlockParam
     | RedactedThinkingBlockParam
     | ToolUseBlockParam
     | ToolResultBlockParam,
     BY_TYPE,
-    NO_MEDIA,
+    NO_OTHER_MEDIA,
 ]
 
 

@@ -8,18 +8,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import PydanticCustomError
 
+from octavo_core.chat.image_parts import is_image, why_unsupported
+
 T = TypeVar("T")
 JsonObject = dict[str, Any]
 
 UNSUPPORTED = "is not supported; leave it out"
-# By a word in the `type` of a content part.
-_MEDIA = {
-    "image": "images",
-    "audio": "audio clips",
-    "video": "videos",
-    "file": "files",
-    "document": "documents",
-}
 
 
 class Fields(BaseModel):
@@ -87,16 +81,26 @@ def tagged(default: str) -> BeforeValidator:
     return BeforeValidator(with_type)
 
 
-def _refuse_media(part: Any) -> Any:
-    if isinstance(part, dict):
-        # A part without a type is known by its key, as in {"image_url": ...}.
-        kind = part.get("type") or ("" if "text" in part else " ".join(part))
-        for word, media in _MEDIA.items():
-            if isinstance(kind, str) and word in kind:
-                raise refusal("type", f"{media} are not supported; send text only")
+def _refuse_other_media(part: Any) -> Any:
+    if isinstance(part, dict) and (reason := why_unsupported(part)):
+        raise refusal("type", reason)
     return part
 
 
+def _refuse_media(part: Any) -> Any:
+    if is_image(part):
+        raise refusal("type", "images are not supported here; put them in a user's message")
+    return _refuse_other_media(part)
+
+
+def image_tagged(kind: str) -> BeforeValidator:
+    """For a part without a `type` that is an image by its key, as in {"image_url": ...}."""
+    return BeforeValidator(
+        lambda part: {**part, "type": part.get("type") or kind} if is_image(part) else part
+    )
+
+
+NO_OTHER_MEDIA = BeforeValidator(_refuse_other_media)
 NO_MEDIA = BeforeValidator(_refuse_media)
 BY_TYPE = Field(discriminator="type")
 

@@ -1,8 +1,14 @@
 """Gathers the items or blocks of an API's conversation into the messages of a `Chat`."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from router.api.schema import JsonObject
+
+
+class Image(NamedTuple):
+    field: str
+    url: str
 
 
 class Turns:
@@ -15,8 +21,9 @@ class Turns:
         self._messages: list[JsonObject] = []
         self.aliases: dict[str, str] = {}
 
-    def add_text(self, field: str, role: str, texts: Iterable[str]) -> None:
-        self._message(field, role)["content"] += _parts(texts)
+    def add_content(self, field: str, role: str, content: Iterable[str | Image]) -> None:
+        self._message(field, role)
+        self._extend_last(content)
 
     def add_reasoning(self, field: str, texts: Iterable[str]) -> None:
         self._message(field, "assistant")["reasoning"] += filter(None, texts)
@@ -26,8 +33,9 @@ class Turns:
         call = {"id": call_id, "type": "function", "function": function}
         self._message(field, "assistant")["tool_calls"].append(call)
 
-    def add_result(self, field: str, call_id: str, texts: Iterable[str]) -> None:
-        self._open(field, "tool").update(tool_call_id=call_id, content=_parts(texts))
+    def add_result(self, field: str, call_id: str, content: Iterable[str | Image]) -> None:
+        self._open(field, "tool").update(tool_call_id=call_id)
+        self._extend_last(content)
 
     def messages(self) -> list[JsonObject]:
         return [each | {"reasoning": "\n".join(each["reasoning"])} for each in self._messages]
@@ -42,9 +50,14 @@ class Turns:
         self._messages.append({"role": role, "content": [], "reasoning": [], "tool_calls": []})
         return self._messages[-1]
 
-
-def _parts(texts: Iterable[str]) -> list[JsonObject]:
-    return [{"type": "text", "text": text} for text in texts if text]
+    def _extend_last(self, content: Iterable[str | Image]) -> None:
+        index, parts = len(self._messages) - 1, self._messages[-1]["content"]
+        for each in filter(None, content):
+            if isinstance(each, Image):
+                self.aliases[f"messages[{index}].content[{len(parts)}]"] = each.field
+                parts.append({"type": "image_url", "image_url": each.url})
+            else:
+                parts.append({"type": "text", "text": each})
 
 
 def function_tool(

@@ -48,7 +48,7 @@ _PROMPT = {
     "tokens": "The token ids to turn into text.",
 }
 _MESSAGES = {
-    "audio": "Must be null: Octavo serves text only.",
+    "audio": "Must be null: Octavo takes no audio.",
     "content": "A text, or a list of parts.",
     "Message.name": "Who wrote the message, for a template that shows it.",
     "reasoning": "The reasoning of an earlier reply.",

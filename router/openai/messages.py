@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 from pydantic_core import PydanticCustomError
 
-from router.api.schema import BY_TYPE, NO_MEDIA, Fields, JsonObject, tagged
+from router.api.schema import BY_TYPE, NO_OTHER_MEDIA, Fields, JsonObject, image_tagged, tagged
 
 # Marks for other servers' prompt caches. Octavo caches every prefix.
 CACHE_MARKS = frozenset({"cache_control", "prompt_cache_breakpoint"})
@@ -17,6 +17,25 @@ class TextPart(Fields):
 
     type: Literal["text", "input_text", "output_text"]
     text: str
+
+
+class ImageUrl(Fields):
+    neutral: ClassVar = {"detail": ("auto",)}  # the model's own processor sets the size
+
+    url: str = Field(description="A data URL, or one under --allowed-media-domains.")
+
+
+class ImagePart(Fields):
+    ignored = CACHE_MARKS
+    neutral: ClassVar = ImageUrl.neutral
+    refused: ClassVar = {"file_id": "is not supported, since Octavo stores nothing; send image_url"}
+
+    type: Literal["image_url", "input_image"]
+    image_url: str | ImageUrl
+
+    @property
+    def url(self) -> str:
+        return self.image_url if isinstance(self.image_url, str) else self.image_url.url
 
 
 class RefusalPart(Fields):
@@ -44,10 +63,11 @@ class RedactedPart(Fields):
 
 
 Part = Annotated[
-    TextPart | RefusalPart | ThinkingPart | ReasoningPart | RedactedPart,
+    TextPart | ImagePart | RefusalPart | ThinkingPart | ReasoningPart | RedactedPart,
     BY_TYPE,
     tagged("text"),
-    NO_MEDIA,
+    image_tagged("image_url"),
+    NO_OTHER_MEDIA,
 ]
 
 
@@ -83,7 +103,7 @@ class Message(Fields):
     # Clients add these to our replies, and send them back.
     ignored = CACHE_MARKS | {"annotations", "parsed", "provider_specific_fields"}
     neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {"images": ([],)}
-    refused: ClassVar = {"images": "are not supported; send text only"}
+    refused: ClassVar = {"images": "are image_url parts of the content on this route"}
 
     role: str = Field(min_length=1)
     content: str | Annotated[list[Part | str], Field(fail_fast=True)] = ""

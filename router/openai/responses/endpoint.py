@@ -9,11 +9,12 @@ from octavo_core.structured.json_schema import ANY_OBJECT
 from router.api.endpoint import Caller, Endpoint, Job
 from router.api.generation import input_of, request_id_of, sampling_of
 from router.api.schema import JsonObject
-from router.api.turns import Turns
+from router.api.turns import Image, Turns
 from router.openai.custom_tools import custom_arguments
 from router.openai.errors import error_body
+from router.openai.messages import ImagePart, RefusalPart
 from router.openai.responses.encoder import ResponsesEncoder
-from router.openai.responses.requests import AnyItem, ItemParts, ResponsesRequest
+from router.openai.responses.requests import AnyItem, ItemParts, ItemText, ResponsesRequest
 from router.openai.responses.schemas import Response
 from router.openai.responses.tools import flat_name, offered_tools
 from router.openai.schemas import ErrorResponse
@@ -65,9 +66,9 @@ def responses_job(request: ResponsesRequest, caller: Caller) -> Job:
 def _turns(request: ResponsesRequest) -> Turns:
     turns = Turns()
     if request.instructions:
-        turns.add_text("instructions", "system", [request.instructions])
+        turns.add_content("instructions", "system", [request.instructions])
     if isinstance(request.input, str):
-        turns.add_text("input", "user", [request.input])
+        turns.add_content("input", "user", [request.input])
     else:
         for index, item in enumerate(request.input):
             _add_item(turns, f"input[{index}]", item)
@@ -76,22 +77,29 @@ def _turns(request: ResponsesRequest) -> Turns:
 
 def _add_item(turns: Turns, field: str, item: AnyItem) -> None:
     if item.type == "message":
-        turns.add_text(field, item.role, _texts(item.content))
+        turns.add_content(field, item.role, _content(f"{field}.content", item.content))
     elif item.type == "reasoning":
-        turns.add_reasoning(field, _texts(item.content or item.summary))
+        turns.add_reasoning(field, map(_text, item.content or item.summary))
     elif item.type == "function_call":
         turns.add_call(field, item.call_id, flat_name(item.namespace, item.name), item.arguments)
     elif item.type == "custom_tool_call":
         arguments = custom_arguments(item.input)
         turns.add_call(field, item.call_id, flat_name(item.namespace, item.name), arguments)
     else:
-        turns.add_result(field, item.call_id, _texts(item.output))
+        turns.add_result(field, item.call_id, _content(f"{field}.output", item.output))
 
 
-def _texts(content: str | ItemParts) -> list[str]:
+def _content(field: str, content: str | ItemParts) -> list[str | Image]:
     if isinstance(content, str):
         return [content]
-    return [part.refusal if part.type == "refusal" else part.text for part in content]
+    return [
+        Image(f"{field}[{place}]", part.url) if isinstance(part, ImagePart) else _text(part)
+        for place, part in enumerate(content)
+    ]
+
+
+def _text(part: ItemText | RefusalPart) -> str:
+    return part.refusal if part.type == "refusal" else part.text
 
 
 def _reply_schema(request: ResponsesRequest) -> tuple[JsonObject | None, bool]:

@@ -6,8 +6,18 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from router.api.generation import SingleReplyFields
-from router.api.schema import BY_TYPE, NO_MEDIA, UNSUPPORTED, Fields, JsonObject, refusal, tagged
-from router.openai.messages import CACHE_MARKS, RefusalPart
+from router.api.schema import (
+    BY_TYPE,
+    NO_MEDIA,
+    NO_OTHER_MEDIA,
+    UNSUPPORTED,
+    Fields,
+    JsonObject,
+    image_tagged,
+    refusal,
+    tagged,
+)
+from router.openai.messages import CACHE_MARKS, ImagePart, RefusalPart
 
 _STATELESS = "is not supported, since Octavo stores nothing; send the whole conversation as input"
 
@@ -19,7 +29,15 @@ class ItemText(Fields):
     text: str
 
 
-ItemParts = Annotated[
+ItemPart = Annotated[
+    ItemText | ImagePart | RefusalPart,
+    BY_TYPE,
+    tagged("text"),
+    image_tagged("input_image"),
+    NO_OTHER_MEDIA,
+]
+ItemParts = Annotated[list[ItemPart], Field(fail_fast=True)]
+ItemTexts = Annotated[
     list[Annotated[ItemText | RefusalPart, BY_TYPE, tagged("text"), NO_MEDIA]],
     Field(fail_fast=True),
 ]
@@ -42,8 +60,8 @@ class ReasoningItem(Item):
     neutral: ClassVar = {"encrypted_content": ("",)}
 
     type: Literal["reasoning"]
-    content: ItemParts = Field([])
-    summary: ItemParts = Field([], description="Used only if there is no `content`.")
+    content: ItemTexts = Field([])
+    summary: ItemTexts = Field([], description="Used only if there is no `content`.")
 
 
 class CallItem(Item):

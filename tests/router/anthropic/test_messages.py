@@ -207,7 +207,7 @@ def error_of(response):
 @pytest.mark.parametrize(
     ("body", "start"),
     [
-        ({"messages": user([{"type": "image"}])}, "messages[0].content[0].type: images are not"),
+        ({"messages": user([{"type": "document"}])}, "messages[0].content[0].type: documents are"),
         ({"messages": user([{"type": "thinking", "thinking": "a"}])}, "messages[0].content[0]: "),
         ({"tools": [{"type": "bash_20250124"}]}, "tools[0].type: 'bash_20250124' is not"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, "tool_choice.name: is required"),

@@ -312,7 +312,7 @@ def test_fields_that_ask_for_nothing_pass(http):
     assert chat(http, tools=[], tool_choice="auto", modalities=["text"], **harmless).is_success
 
 
-IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+VIDEO = {"type": "video_url", "video_url": {"url": "data:,"}}
 BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": 1}}]}
 BAD_FUNCTION = {"name": "f", "parameters": {"properties": {"a": {"type": "nope"}}}}
 BAD_STRICT_TOOL = {"function": BAD_FUNCTION | {"strict": True}}
@@ -339,7 +339,7 @@ BAD_STRICT_TOOL = {"function": BAD_FUNCTION | {"strict": True}}
         (complete, {"structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
         (chat, {"messages": []}, "messages"),
         (chat, {"messages": [{"content": "Hi"}]}, "messages[0].role"),
-        (chat, {"messages": user([IMAGE])}, "messages[0].content[0].type"),
+        (chat, {"messages": user([VIDEO])}, "messages[0].content[0].type"),
         (chat, {"messages": user("\udc00")}, "messages[0].content"),
         (chat, {"messages": [BAD_CALL]}, "messages[0].tool_calls[0].function.arguments"),
         (chat, {"temperature": float("nan")}, "temperature"),

@@ -203,7 +203,7 @@ SET = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
         ({"background": True}, "background", "stores nothing"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type", "stores nothing"),
         ({"input": [{"type": "web_search_call"}]}, "input[0].type", "'web_search_call' is not"),
-        ({"input": user([{"type": "input_image"}])}, "input[0].content[0].type", "images"),
+        ({"input": user([{"type": "input_file"}])}, "input[0].content[0].type", "files"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id", "required"),
         ({"input": None}, "input", "at least one"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type", "'web_search' is not supported"),
