@@ -1,0 +1,1 @@
+"""From the images of a prompt to what they expand to: fetching, digests and asking replicas."""
