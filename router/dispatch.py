@@ -8,14 +8,16 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar, TypeVarTuple
 
 from kv_registry.lookup import PrefixLookup
-from octavo_core.api.call import Delta, GenerateInput
+from octavo_core.api.call import Delta, GenerateInput, Prompt
 from octavo_core.api.private_cache import Owner, owned_by
 from octavo_core.errors import Unavailable
+from octavo_core.frontend.image_sources import ImageSource, image_sources
+from octavo_core.frontend.image_tokens import PromptImage
 from octavo_core.frontend.input_processor import Prepared, needs_grammar, prepare
 from octavo_core.protocol.adapters import AdapterSpec
 from octavo_core.protocol.replica import ModelSpec
@@ -26,6 +28,8 @@ from router.admission.control import Admission
 from router.admission.exchange import Exchange
 from router.admission.reply_memory import HeldReply, ReplyMemory
 from router.admission.usage import CallUsage
+from router.images.expander import IdentityGone
+from router.images.resolver import ImageResolver
 from router.keys import ANONYMOUS, Key
 from router.metrics import Meter, RouterMetrics
 from router.process import ALONE, RouterProcess
@@ -36,7 +40,7 @@ from router.routing.fleet import Fleet
 from router.routing.gauges import FleetMetrics
 from router.routing.placement import ModelReplaced, Placement, Routing
 from router.routing.pool import Pool, ServedModel
-from router.threads import MEDIUM_BYTES, Threads, is_short
+from router.threads import MEDIUM_BYTES, Threads, is_short, prompt_size
 from router.timing import CallTiming, Stages
 
 T = TypeVar("T")
@@ -92,6 +96,7 @@ class Dispatcher:
         self._settings = settings
         self._placements: set[Placement] = set()
         self._threads = Threads()
+        self._images = ImageResolver(fleet, self._threads, self.metrics, settings)
 
     @property
     def ready(self) -> bool:
@@ -141,6 +146,14 @@ class Dispatcher:
         threads = self._threads.for_size(size)
         owned = owned_by(Owner(tenant))(function)
         return await asyncio.wrap_future(threads.submit(tenant, owned, *args))
+
+    async def images_of(
+        self, prompt: Prompt, model_spec: ModelSpec, exchange: Exchange
+    ) -> list[PromptImage]:
+        """What `tokenize` needs of a prompt's images."""
+        size, tenant = prompt_size(prompt), exchange.key.tenant
+        sources = await self.offload(image_sources, prompt, model_spec, size=size, tenant=tenant)
+        return await self._images.resolve(sources, model_spec, exchange, exchange.stages)
 
     def hold_reply(self, exchange: Exchange) -> HeldReply:
         return HeldReply(self.reply_memory, exchange.key.tenant)
@@ -278,24 +291,43 @@ class Dispatcher:
     ) -> tuple[Pool, Prepared]:
         stages.enter("model")
         pool = pool or await self._pool_for(given.model, exchange)
-        parsers = Parsers(self._settings.tool_call_parser, self._settings.reasoning_parser)
         allowed = _with_key(given, exchange.key, given.request_id or exchange.request_id)
         adapter = exchange.bound_adapter.spec if exchange.bound_adapter else None
-        arguments = stages, allowed, *self._model_of(pool), parsers, adapter
-        if is_short(given):
-            prepared = _prepare_in_stage(*arguments)
-        else:
-            stages.enter("thread")
-            job = self._threads.for_input(given).submit(
-                allowed.tenant, _prepare_in_stage, *arguments
-            )
-            prepared = await asyncio.wrap_future(job)
+        try:
+            prepared = await self._prepare_for(pool, allowed, exchange, stages, adapter)
+        except IdentityGone:
+            return await self._prepare(given, exchange, meter, stages)
         if given.priority not in (0, allowed.priority):  # 0 is what a caller gets without asking
             prepared = replace(prepared, ignored_fields=(*prepared.ignored_fields, "priority"))
         meter.start(
             prepared.model_spec.name, len(prepared.requests), adapter.name if adapter else ""
         )
         return pool, prepared
+
+    async def _prepare_for(
+        self,
+        pool: Pool,
+        given: GenerateInput,
+        exchange: Exchange,
+        stages: Stages,
+        adapter: AdapterSpec | None,
+    ) -> Prepared:
+        """A prompt with images goes to a thread twice: to list them, and once they are expanded."""
+        parsers = Parsers(self._settings.tool_call_parser, self._settings.reasoning_parser)
+        model, salt = self._model_of(pool), given.cache_salt
+        images: list[PromptImage] = []
+        while True:
+            arguments = stages, given, *model, parsers, adapter, images
+            if is_short(given):
+                made = _prepare_in_stage(*arguments)
+            else:
+                stages.enter("thread")
+                threads = self._threads.for_input(given)
+                job = threads.submit(given.tenant, _prepare_in_stage, *arguments)
+                made = await asyncio.wrap_future(job)
+            if isinstance(made, Prepared):
+                return made
+            images = await self._images.resolve(made, model.model_spec, exchange, stages, salt)
 
     def _model_of(self, pool: Pool) -> ResolvedModel:
         model_spec = pool.model
@@ -309,9 +341,13 @@ def _prepare_in_stage(
     tokenizer: Tokenizer | None,
     parsers: Parsers,
     adapter: AdapterSpec | None,
-) -> Prepared:
+    images: Sequence[PromptImage],
+) -> Prepared | list[ImageSource]:
+    """The sources of its images instead, if it has any and is not given them yet."""
     stages.enter("grammar" if needs_grammar(given) else "tokenize")
-    return prepare(given, model_spec, tokenizer, parsers, adapter)
+    if not images and (sources := image_sources(given.prompt, model_spec)):
+        return sources
+    return prepare(given, model_spec, tokenizer, parsers, adapter, images)
 
 
 def _with_key(given: GenerateInput, key: Key, request_id: str) -> GenerateInput:

@@ -14,7 +14,7 @@ from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
 
 from octavo_core.api.call import Delta
-from octavo_core.api.limits import MAX_LABEL_CHARS
+from octavo_core.api.limits import MAX_LABEL_CHARS, MAX_REQUEST_BYTES
 from octavo_core.api.notices import NameList, notice_headers
 from octavo_core.errors import InvalidRequest, OctavoError, RequestFailed
 from octavo_core.frontend import grpc_codec
@@ -39,8 +39,6 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 FLUSH_SECONDS = 3.0  # for the last messages of drained streams
-# The longest prompt fits even at four bytes a character.
-MAX_REQUEST_BYTES = 32 << 20
 # A larger request is decoded in a thread, and so is a reply with more logprobs encoded.
 SMALL_REQUEST_BYTES = 16 << 10
 FEW_LOGPROBS = 32
@@ -189,6 +187,7 @@ class InferenceServicer:
                 secret = bearer_key(header("authorization") or "")
                 exchange.key = self._admission.keyring.find(secret)
                 with self._admission.bodies.open(exchange.key) as body:
+                    exchange.body = body
                     request = await _read(context, kind, body)
                     exchange.stages.enter("parse")
                     yield exchange, request

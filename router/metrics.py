@@ -101,6 +101,9 @@ class RouterMetrics:
         self.migrations = self._counter("migrations", "Moves of finished requests to a replica.")
         self.finished = self._counter("request_success", "Choices finished.", "finished_reason")
         self.failed = self._counter("request_failure", "Requests refused or cut short.", "reason")
+        self.images = self._counter("prompt_images", "Images in prompts.")
+        self.image_calls = self._counter("image_calls", "Images sent to be expanded.", "outcome")
+        self.fetched_bytes = self._counter("image_fetched_bytes", "Bytes of remote images.")
 
     def count_failure(self, model: str, reason: str) -> None:
         self.failed.labels(model, reason).inc()

@@ -7,7 +7,7 @@ make every short prompt wait for them. Within a pool, one API key cannot take ev
 from bisect import bisect_right
 from collections.abc import Mapping, Sized
 
-from octavo_core.api.call import Chat, Delta, GenerateInput
+from octavo_core.api.call import Chat, Delta, GenerateInput, Prompt
 from octavo_core.frontend.input_processor import needs_grammar
 from octavo_core.runtime.cgroup import available_cores
 from octavo_core.runtime.fair_pool import FairPool
@@ -65,7 +65,10 @@ def is_short(given: GenerateInput) -> bool:
 
 def input_size(given: GenerateInput) -> int:
     """The size of the job of preparing an input, which has not been validated yet."""
-    prompt = given.prompt
+    return prompt_size(given.prompt)
+
+
+def prompt_size(prompt: Prompt) -> int:
     if isinstance(prompt, Chat):
         return _json_size([prompt.messages, prompt.tools, prompt.documents, prompt.template_kwargs])
     if isinstance(prompt, str):
@@ -83,7 +86,7 @@ def _json_size(values: list[object]) -> int:
     size = 0
     for value in values:  # it grows as it is walked
         size += VALUE_BYTES
-        if isinstance(value, str):
+        if isinstance(value, str | bytes):
             size += len(value)
         elif isinstance(value, list | tuple | Mapping):
             if len(values) + len(value) > MOST_VALUES:

@@ -9,7 +9,9 @@ from octavo_core.frontend.output_processor import OutputProcessor
 from octavo_core.frontend.phases import PhaseLog
 
 # In order. Together they are a receipt's `prepare_seconds`.
-Stage = Literal["read", "parse", "turn", "model", "thread", "tokenize", "grammar", "check"]
+Stage = Literal[
+    "read", "parse", "turn", "model", "thread", "fetch", "images", "tokenize", "grammar", "check"
+]
 
 
 class Stages:

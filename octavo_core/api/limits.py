@@ -18,6 +18,10 @@ MAX_IMAGE_BYTES = 20 << 20  # of one file
 MAX_PROMPT_IMAGE_BYTES = 64 << 20  # of all a prompt's files together
 MAX_IMAGE_PIXELS = 120_000_000  # by its header
 MAX_URL_CHARS = 16_384  # of a remote image
+MAX_REDIRECTS = 5
+MAX_FETCH_SECONDS = 30.0  # for all of a prompt's remote images
+# Of an HTTP body or a gRPC request: a prompt's images fit in base64, beside its text.
+MAX_REQUEST_BYTES = 96 << 20
 
 MAX_POOLING_INPUTS = 10_000  # texts to embed, or documents to score, in one call
 MAX_POOLING_CHARS = 16_000_000  # of them all in UTF-8, with a query once for each of its documents

@@ -71,7 +71,7 @@ class ImageFetcher:
         url: httpx2.URL,
     ) -> bytes:
         within = f"within {limits.MAX_FETCH_SECONDS:g} s"
-        late: Exception = Overloaded(f"{field} had no turn to be fetched {within}; try again later.")
+        late: Exception = Overloaded(f"{field} had no turn to be fetched {within}; try later.")
         try:
             async with asyncio.timeout_at(budget.deadline), self._turns_of[tenant], self._turns:
                 late = InvalidRequest(field, f"did not arrive from {_host(url)} {within}")
@@ -108,7 +108,7 @@ class ImageFetcher:
         if url.scheme not in _DEFAULT_PORTS or not url.raw_host or port not in range(1, 1 << 16):
             raise InvalidRequest(field, f"{verb} a URL that is not a valid http or https one")
         if url.userinfo:
-            raise InvalidRequest(field, f"{verb} a URL with a user or a password, which is not sent")
+            raise InvalidRequest(field, f"{verb} a URL with credentials, which are never sent")
         if not self._allowed & {(url.raw_host, None), (url.raw_host, port)}:
             reason = f"{verb} a URL on {_host(url)}, which is not among --allowed-media-domains"
             raise InvalidRequest(field, f"{reason}; send the image as a data URL")

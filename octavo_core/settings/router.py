@@ -61,6 +61,9 @@ class RouterSettings(Settings):
     allowed_origins: tuple[str, ...] = flag(
         (), "Origin whose web pages may call the HTTP API (CORS), or *. May be repeated."
     )
+    allowed_media_domains: tuple[str, ...] = flag(
+        (), "HOST or HOST:PORT from which images' URLs may be fetched. May be repeated."
+    )
     tool_call_parser: str = flag(
         "auto",
         "Form of the model's tool calls, by vLLM's name; auto reads it from the chat template.",

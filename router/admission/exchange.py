@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from router.admission.bodies import OpenBody
 from router.keys import NO_KEY, Key
 from router.routing.adapter_catalog import KnownAdapter
 from router.timing import CallTiming, Stages
@@ -20,6 +21,7 @@ class Exchange:
     request_id: str = ""
     label: str = ""  # the caller's own id, from a header or from the body
     key: Key = NO_KEY
+    body: OpenBody | None = None  # the images that are fetched for it count as part of that
     prompts: int = 1
     answered: int = 0  # prompts of which every choice has reached its end
     prompt_tokens: int = 0  # of the prompts that have been prepared

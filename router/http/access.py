@@ -79,6 +79,7 @@ class Access:
 
     async def _serve(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
         with self._admission.bodies.open(exchange.key) as body:
+            exchange.body = body
 
             async def counted() -> Message:
                 message = await receive()

@@ -11,14 +11,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from octavo_core.api.checks import TOO_DEEP
-from octavo_core.api.limits import MAX_JSON_DEPTH, MAX_PROMPT_TOKENS
+from octavo_core.api.limits import MAX_JSON_DEPTH, MAX_PROMPT_TOKENS, MAX_REQUEST_BYTES
 from octavo_core.errors import InvalidRequest
 from router.api.schema import UNSUPPORTED, Fields
 
 F = TypeVar("F", bound=Fields)
 Path = Sequence[str | int]
 
-MAX_BODY_BYTES = 32 * 2**20
 MAX_BODY_VALUES = 2 * MAX_PROMPT_TOKENS
 # Strings, keys, arrays and objects, which cost far more than token ids do.
 MAX_BODY_PARTS = 500_000
@@ -31,14 +30,14 @@ async def read_body(request: Request) -> bytes:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type != "application/json":
         raise HTTPException(415, "The body must be sent with `Content-Type: application/json`.")
-    too_large = HTTPException(413, f"The body is larger than {MAX_BODY_BYTES} bytes.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+    too_large = HTTPException(413, f"The body is larger than {MAX_REQUEST_BYTES} bytes.")
+    if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
         raise too_large
     body = bytearray()
     try:
         async for chunk in request.stream():
             body += chunk
-            if len(body) > MAX_BODY_BYTES:
+            if len(body) > MAX_REQUEST_BYTES:
                 raise too_large
     except ClientDisconnect:
         raise HTTPException(499, "The connection closed before the body ended.") from None

@@ -90,7 +90,9 @@ class Expander:
         pool, tried = self._fleet.pools.get(pool_key(question.model)), question.tried
         if pool is None or len(tried) >= MAX_REFUSALS:
             return None
-        route = choose("hash-only", pool, question.route_input, None, tried)
+        # One that is back under its id was not at fault: the router had lost its scheduler.
+        excluded = [each.id for each in tried.values() if self._fleet.is_attached(each)]
+        route = choose("hash-only", pool, question.route_input, None, excluded)
         return route.replica if route else None
 
     async def _ask(self, question: Question, replica: Replica) -> ImageReply:
@@ -98,10 +100,11 @@ class Expander:
         try:
             reply = await self._call(question, replica)
         finally:
-            calls = self._calls.pop(key).items()
-            if others := {call: asked for call, asked in calls if asked is not replica}:
+            calls, own = self._calls.pop(key).items(), asyncio.current_task()
+            if others := {call: asked for call, asked in calls if call is not own}:
                 self._calls[key] = others
-        outcome = "expanded" if reply.expansion else "unavailable" if reply.unavailable else "broken"
+        failure = "unavailable" if reply.unavailable else "broken"
+        outcome = "expanded" if reply.expansion else failure
         self._metrics.image_calls.labels(question.model.name, outcome).inc()
         if reply.expansion:
             self._cache.add(key, reply.expansion)

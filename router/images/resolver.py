@@ -42,6 +42,8 @@ class ImageResolver:
         salt: str = "",
     ) -> list[PromptImage]:
         """One for each source, in order."""
+        if not sources:
+            return []
         salt, tenant = checks.text("cache_salt", salt, limits.MAX_LABEL_CHARS), exchange.key.tenant
         if any(each.url for each in sources):
             stages.enter("fetch")
@@ -52,8 +54,9 @@ class ImageResolver:
         files = await asyncio.wrap_future(threads.submit(tenant, _files, sources, salt, tenant))
         adapter = exchange.bound_adapter.spec.digest if exchange.bound_adapter else ""
         # The request will hash by its first image too, so its replica will have the pixels.
+        first = files[0].digest
         route_input = RouteInput(
-            prefill_tokens=0, context_tokens=0, prefix_keys=(), image=files[0].digest, adapter=adapter
+            prefill_tokens=0, context_tokens=0, prefix_keys=(), image=first, adapter=adapter
         )
         question = partial(Question, model=model, route_input=route_input, tenant=tenant)
         pairs = zip(sources, files, strict=True)

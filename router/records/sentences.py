@@ -17,6 +17,8 @@ _STAGES: dict[Stage, str] = {
     "turn": "behind the request's other prompts",
     "model": "waiting for a replica of its model",
     "thread": "waiting for a thread",
+    "fetch": "to fetch its images",
+    "images": "to have a replica decode its images",
     "tokenize": "to template and tokenise its prompt",
     "grammar": "to tokenise its prompt and set up its grammar",
     "check": "until the request's other prompts were checked",

@@ -18,7 +18,7 @@ from octavo_core.errors import OctavoError, Overloaded, RequestFailed, Unavailab
 from octavo_core.frontend.input_processor import Prepared
 from octavo_core.frontend.output_processor import OutputProcessor
 from octavo_core.protocol.kv_transfer import KVSource
-from octavo_core.protocol.request import GRAMMAR_ERROR, End, Request, Update
+from octavo_core.protocol.request import GRAMMAR_ERROR, IMAGE_ERROR, End, Request, Update
 from octavo_core.settings.router import RouterSettings
 from router.routing.attempts import Attempt, Fault, History
 from router.routing.ejection import Ejector
@@ -185,7 +185,7 @@ class Placement:
     def receive(self, update: Update, now: float) -> None:
         attempt = self._placed[update.request_id]
         choice, had_output = attempt.choice, bool(attempt.choice.output)
-        if update.end is End.FAILED and not update.error.startswith(GRAMMAR_ERROR):
+        if update.end is End.FAILED and not update.error.startswith((GRAMMAR_ERROR, IMAGE_ERROR)):
             update = replace(update, end=End.FAULTED)
         self._follow_queue(attempt, update, now)
         choice.feed(update, now)

@@ -54,6 +54,9 @@ class RouteInput:
     prefix_keys: Sequence[PrefixKey]  # deepest first; none if the request reads no cache
     features: frozenset[str] = frozenset()  # that the replica must have
     adapter: str = ""  # its digest
+    # The digest of an image in its lead, which hashing goes by instead: that is known before the
+    # prompt's tokens are, and is the same whatever question follows.
+    image: bytes = b""
     # Only a prefill replica will do. Otherwise one is taken only if no other is eligible.
     for_prefill: bool = False
     origin: Replica | None = None  # on which it last ran, if that still has its KV
@@ -149,7 +152,7 @@ def _without_index(
         slot, reason = int(np.flatnonzero(eligible)[pool.turn % count]), policy
     else:
         near = _near_their_slot(pool, route_input, eligible) if route_input.adapter else eligible
-        if policy == "least-loaded" or not route_input.prefix_keys:
+        if policy == "least-loaded" or not (route_input.prefix_keys or route_input.image):
             idlest = near & (pool.requests == pool.requests[near].min())
             slot, reason = int(_scores(pool, random.getrandbits(64), idlest).argmax()), "load"
         else:
@@ -272,6 +275,8 @@ def _hash_with_bounded_load(pool: Pool, route_input: RouteInput, eligible: Mask)
 
 def _lead(pool: Pool, route_input: RouteInput) -> int:
     """A number that stands for the prompt's leading blocks."""
+    if route_input.image:
+        return int.from_bytes(route_input.image[:8])
     for depth, block_hash in route_input.prefix_keys:
         if depth * pool.model.block_size <= HASHED_TOKENS:
             return int.from_bytes(block_hash[:8])

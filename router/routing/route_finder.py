@@ -14,12 +14,12 @@ from router.routing.adapter_catalog import KnownAdapter
 from router.routing.attempts import History
 from router.routing.fleet import Fleet, pool_key
 from router.routing.kv_costs import can_pull
-from router.routing.policy import Route, RouteInput, choose, route_to
+from router.routing.policy import HASHED_TOKENS, Route, RouteInput, choose, route_to
 from router.routing.pool import AdapterSlot, Pool, Replica
 from router.routing.supply import Supply
 
 # Models that agree in these accept the same inputs, and make the same prompts of them.
-_input_format = attrgetter("tokenizer_digest", "template_kwargs", "vocab_size")
+_input_format = attrgetter("tokenizer_digest", "template_kwargs", "vocab_size", "images")
 
 
 class RouteFinder:
@@ -46,6 +46,8 @@ class RouteFinder:
         )
         self._features = needed_features(prepared.requests)
         self._context_tokens = len(first.prompt) + first.sampling.max_tokens
+        leading = (image.digest for image in first.images if image.start < HASHED_TOKENS)
+        self._image = next(leading, b"")
         self._holders: Holders | None = None
         self._counted_in: tuple[Pool, str] | None = None
         self._adapter = prepared.adapter and KnownAdapter(self.model.name, prepared.adapter)
@@ -87,6 +89,7 @@ class RouteFinder:
             prefix_keys=self._prefix_keys,
             features=self._features,
             adapter=self._digest,
+            image=self._image,
             origin=origin,
             distrusted=self._history.distrusted,
         )
@@ -101,6 +104,7 @@ class RouteFinder:
             prefix_keys=self._prefix_keys,
             features=needed_features([request]),
             adapter=self._digest,
+            image=self._image,
             for_prefill=True,
             distrusted=self._history.distrusted,
         )

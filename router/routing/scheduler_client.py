@@ -27,6 +27,7 @@ from octavo_core.protocol.adapters import (
     AdapterSpec,
 )
 from octavo_core.protocol.balance import router_header
+from octavo_core.protocol.images import PREPARE_SECONDS, ImageFile, ImageReply
 from octavo_core.protocol.request import End, Request, Update
 from octavo_core.protocol.step_stats import Record
 from octavo_core.protocol.updates import UpdateBatch
@@ -40,10 +41,15 @@ TICK_SECONDS = 0.25
 MESSAGE_BYTES = 4 << 20  # a batch of submissions closes once it is this large
 FETCH_SECONDS = 120.0
 CLAIM_SECONDS = 0.5
+IMAGE_SECONDS = 2 * PREPARE_SECONDS  # with the time that its file takes to the scheduler
 
 
 class FetchFailed(Exception):
     """A scheduler did not deliver a tokenizer. The message says why."""
+
+
+class _NoAnswer(Exception):
+    """A call to a scheduler has failed. The message says why."""
 
 
 class Receiver(Protocol):
@@ -82,6 +88,8 @@ class SchedulerClient:
         self._on_change = on_change
         self._channel = rpc.dial_scheduler(address, settings)
         self._stub: Any = SchedulerStub(self._channel)
+        self._image_channel = rpc.dial_for_images(address, settings)  # connects if it is used
+        self._image_stub: Any = SchedulerStub(self._image_channel)
         self._open: dict[int, _Open] = {}
         self._submissions: deque[pb.Submission] = deque()
         self._aborts: list[int] = []
@@ -155,19 +163,34 @@ class SchedulerClient:
 
     async def _ask(self, method: Any, message: object, patience: float) -> AdapterReply:
         """A call that fails is a reply too, with the fault `UNAVAILABLE`."""
+        try:
+            return codec.decode_adapter_reply(await self._call(method, message, patience))
+        except _NoAnswer as reason:
+            return AdapterReply(fault=AdapterFault.UNAVAILABLE, error=str(reason))
+
+    async def expand_image(self, replica: Replica, file: ImageFile, tenant: str) -> ImageReply:
+        """A call that fails is a reply too, as `unavailable`."""
+        query = pb.ImageQuery(replica_id=replica.id, tenant=tenant)
+        query.file.digest, query.file.data = file.digest, file.data
+        try:
+            reply = await self._call(self._image_stub.ExpandImage, query, IMAGE_SECONDS)
+        except _NoAnswer as reason:
+            log.warning("No image reached replica %s: %s.", replica.id, reason)
+            return ImageReply(error="did not reach a replica", unavailable=True)
+        return codec.decode_image_reply(reply)
+
+    async def _call(self, method: Any, message: object, patience: float) -> Any:
         reason = "the connection to its scheduler was lost"
         try:
             metadata = rpc.token_metadata(self._settings)
-            reply = await method(message, metadata=metadata, timeout=patience)
+            return await method(message, metadata=metadata, timeout=patience)
         except grpc.aio.AioRpcError as error:
             is_late = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
             reason = f"no answer came within {patience:g} s" if is_late else _explain(error)
         except (grpc.aio.UsageError, asyncio.CancelledError):  # both also mean a closed channel
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-        else:
-            return codec.decode_adapter_reply(reply)
-        return AdapterReply(fault=AdapterFault.UNAVAILABLE, error=reason)
+        raise _NoAnswer(reason)
 
     async def fetch_tokenizer(self, digest: str) -> bytes:
         call = self._stub.FetchTokenizer(
@@ -216,6 +239,7 @@ class SchedulerClient:
                 task.cancel()
             call.cancel()
             await self._channel.close()
+            await self._image_channel.close()
 
     async def _send(self, call: Any) -> None:
         while await self._outgoing.wait():

@@ -161,7 +161,7 @@ LISTS: dict[str, Rule] = {
         _INSIDES,
     ),
     **each("cpu_offload_params offload_params", _OFFLOAD),
-    "allowed_media_domains": _TEXT_ONLY,
+    "allowed_media_domains": Harmless("only a router or an LLM fetches images"),
     "collect_detailed_traces": Harmless("a trace always has a span for each phase of its request"),
     "kv_cache_dtype_skip_layers": _with_float8_cache(Lacking("a KV type for each layer")),
     "logits_processors": Lacking("custom logits processors"),

@@ -6,11 +6,11 @@ import logging
 import grpc
 import pytest
 
+from octavo_core.api.limits import MAX_REQUEST_BYTES
 from octavo_core.pb import inference_pb2 as pb
 from octavo_core.protocol.request import End
 from router.admission import failures
 from router.admission.failures import LINES_A_WINDOW
-from router.grpc_server import MAX_REQUEST_BYTES
 from tests.router.scripted import until
 
 WORDS = "Private words"

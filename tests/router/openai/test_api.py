@@ -8,7 +8,7 @@ import httpx2
 import openai
 import pytest
 
-from router.http.body import MAX_BODY_BYTES
+from octavo_core.api.limits import MAX_REQUEST_BYTES
 from tests.support.certificates import write_certificate
 from tests.support.fake_engine import script
 from tests.support.openai_api import chat_both_ways, complete_both_ways, sdk, user, wait_for_models
@@ -396,7 +396,7 @@ def test_body_that_is_no_json_object_is_refused(http, body):
 def test_body_is_bounded_in_size_and_depth(http):
     deep = json.loads("[" * 100 + "]" * 100)
     assert refusal(chat(http, metadata=deep))["param"] == "metadata"
-    megabytes = (b" " * 2**20 for _ in range(MAX_BODY_BYTES // 2**20 + 1))
+    megabytes = (b" " * 2**20 for _ in range(MAX_REQUEST_BYTES // 2**20 + 1))
     refusal(http.post("/v1/completions", content=megabytes), 413)
 
 
