@@ -24,6 +24,7 @@ class ModelInfo:
     vocab_size: int
     replicas: int
     parent: str = ""  # for a LoRA adapter, its base model
+    max_images: int = 0  # in one prompt
 
 
 @dataclass(frozen=True, slots=True)

@@ -222,6 +222,7 @@ def _encode_model(served: ServedModel) -> pb.Model:
         vocab_size=model_spec.vocab_size,
         replicas=served.replicas,
         parent=model_spec.name if served.adapter else "",
+        max_images=served.max_images,
     )
 
 

@@ -27,6 +27,10 @@ def chat(
     system_prompt: Annotated[str | None, typer.Option(help="Opens the conversation.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="Most tokens in a reply.")] = None,
+    image: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Goes with the first message. May be repeated."),
+    ] = None,
     api_key: ApiKey = None,
     tls: Annotated[bool, typer.Option("--tls", help="Connect over TLS.")] = False,
 ) -> None:
@@ -34,7 +38,15 @@ def chat(
     from octavo.chat import run_chat
 
     params = SamplingParams(temperature=temperature, max_tokens=max_tokens)
-    run_chat(address, model=model, system=system_prompt, params=params, api_key=api_key, tls=tls)
+    run_chat(
+        address,
+        model=model,
+        system=system_prompt,
+        params=params,
+        images=image or (),
+        api_key=api_key,
+        tls=tls,
+    )
 
 
 def run_batch(

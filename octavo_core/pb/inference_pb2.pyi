@@ -284,20 +284,22 @@ class ListModelsResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "identity", "max_model_len", "vocab_size", "replicas", "parent")
+    __slots__ = ("name", "identity", "max_model_len", "vocab_size", "replicas", "parent", "max_images")
     NAME_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
+    MAX_IMAGES_FIELD_NUMBER: _ClassVar[int]
     name: str
     identity: str
     max_model_len: int
     vocab_size: int
     replicas: int
     parent: str
-    def __init__(self, name: _Optional[str] = ..., identity: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., replicas: _Optional[int] = ..., parent: _Optional[str] = ...) -> None: ...
+    max_images: int
+    def __init__(self, name: _Optional[str] = ..., identity: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., replicas: _Optional[int] = ..., parent: _Optional[str] = ..., max_images: _Optional[int] = ...) -> None: ...
 
 class LoadLoraAdapterRequest(_message.Message):
     __slots__ = ("lora_name", "lora_path", "load_inplace", "base_model_name")

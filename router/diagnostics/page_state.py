@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from octavo_core.api.limits import MAX_IMAGE_BYTES
 from octavo_core.protocol.replica import Load, ReplicaSpec
 from octavo_core.protocol.step_stats import ReplicaRecord
 from router.diagnostics.calls import CANCELLED
@@ -41,9 +42,17 @@ def page_state(snapshot: FleetSnapshot) -> dict[str, Any]:
         "diagnosis": diagnose(snapshot),
         "models": [model.name for model in snapshot.models],
         "adapters": [each.name for each in snapshot.adapters],
+        "image_models": _image_models(snapshot),
+        "most_image_bytes": MAX_IMAGE_BYTES,
         "replicas": replicas,
         "sources": dict(sources),
     }
+
+
+def _image_models(snapshot: FleetSnapshot) -> list[str]:
+    serving = snapshot.serving.items()
+    bases = [name for name, replicas in serving if any(each.spec.encoder for each in replicas)]
+    return bases + [each.name for each in snapshot.adapters if each.base in bases]
 
 
 def _tiers(replica: ReplicaRecord) -> list[dict[str, Any]]:

@@ -10,7 +10,15 @@ from fastapi.responses import RedirectResponse
 
 _OWN = files(__package__)
 _SWAGGER_UI = files(fastapi_offline) / "static"
-_DASHBOARD_PARTS = "style.css", "app.js", "charts.js", "findings.js", "page.js", "prompt.js"
+_DASHBOARD_PARTS = [
+    "style.css",
+    "app.js",
+    "charts.js",
+    "findings.js",
+    "image.js",
+    "page.js",
+    "prompt.js",
+]
 _FILES = {
     "/dashboard": _OWN / "dashboard" / "index.html",
     **{f"/dashboard/{name}": _OWN / "dashboard" / name for name in _DASHBOARD_PARTS},

@@ -83,6 +83,7 @@ def _cards(
             "root": adapter.path if adapter and shows_paths else name,
             "parent": entries[0].model_spec.name if adapter else None,
             "max_model_len": min(each.model_spec.max_model_len for each in entries),
+            "max_images": min(each.max_images for each in entries),
             "replicas": sum(each.replicas for each in entries),
         }
     return cards

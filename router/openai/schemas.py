@@ -161,6 +161,7 @@ class Model(TypedDict):
     root: str  # of an adapter, its path; a key that is no admin's sees only its name
     parent: str | None  # of an adapter, its base model
     max_model_len: int
+    max_images: int  # in one prompt; 0 if it takes none
     replicas: int
 
 

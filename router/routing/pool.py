@@ -41,6 +41,10 @@ class ServedModel(NamedTuple):
     def name(self) -> str:
         return (self.adapter or self.model_spec).name
 
+    @property
+    def max_images(self) -> int:
+        return images.max_per_prompt if (images := self.model_spec.images) else 0
+
 
 class AdapterSlot(IntEnum):
     """What a request would find for its adapter on a replica, best first."""

@@ -5,6 +5,7 @@ told to go wrong; any other, such as a real PNG, is one piece. An image's embedd
 its digest, so a request's tokens depend on its images' bytes.
 """
 
+import json
 import os
 import re
 import signal
@@ -19,6 +20,13 @@ LENGTH = 96
 # What a file may hold. The last breaks in the vision tower, and the others as it is prepared.
 BROKEN, HANGS, KILLS, UNENCODABLE = b"<<broken>>", b"<<hangs>>", b"<<kills>>", b"<<unencodable>>"
 BROKEN_ERROR, ENCODER_ERROR = "is not an image that the fake can read", "the fake cannot encode it"
+_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{{ '" + PLACEHOLDER + "' if part.type == 'image' else part.text }}"
+    "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 def image_limits(*, step_tokens=512, cache_tokens=4096, max_per_prompt=100, bidirectional=False):
@@ -31,6 +39,13 @@ def image_limits(*, step_tokens=512, cache_tokens=4096, max_per_prompt=100, bidi
     )
     encoder = EncoderSpec(step_tokens=step_tokens, cache_tokens=cache_tokens)
     return {"images": images, "encoder": encoder}
+
+
+def with_image_template(bundle):
+    """SmolLM2's tokenizer bundle, with a chat template that writes a placeholder for an image."""
+    settings, rest = bundle.split(b"\n", 1)
+    changed = json.loads(settings) | {"templates": {"default": _TEMPLATE}}
+    return json.dumps(changed).encode() + b"\n" + rest
 
 
 def fake_image(content=b"", lengths=(LENGTH,)):

@@ -14,6 +14,7 @@ from itertools import count
 from pathlib import Path
 
 from tests.support.fake_engine import smollm_bundle
+from tests.support.fake_images import with_image_template
 from tests.support.programs import ROOT, find_program
 
 PATIENCE = 240  # seconds; only a failing test waits this long
@@ -167,7 +168,10 @@ class Cluster:
     def fake_worker(self, schedulers, bundle=None, module="tests.support.fake_worker", **options):
         """See fake_worker.py for the options. The tokenizer is SmolLM2's; b"" gives none."""
         path = self.folder / f"bundle-{len(self.services)}"
-        path.write_bytes(smollm_bundle() if bundle is None else bundle)
+        if bundle is None:
+            bundle = smollm_bundle()
+            bundle = with_image_template(bundle) if options.get("images") else bundle
+        path.write_bytes(bundle)
         command = [sys.executable, "-m", module]
         return self._start("fake-worker", command, schedulers, bundle=path, **options)
 

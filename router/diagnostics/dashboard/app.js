@@ -3,6 +3,7 @@
 import { bytes, count, drawLine, drawSteps, duration } from "./charts.js";
 import { showFindings } from "./findings.js";
 import { $, call, setKey, setText } from "./page.js";
+import { offerImages } from "./image.js";
 import "./prompt.js";
 
 const POLL_MS = 1000;
@@ -136,6 +137,7 @@ function showState(state) {
   showCharts(state);
   showSources(state);
   showReplicas(state);
+  offerImages(state);
 }
 
 function showStale(stale) {

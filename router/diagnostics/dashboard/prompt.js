@@ -1,6 +1,7 @@
 // The form that tries a prompt.
 
 import { duration } from "./charts.js";
+import { imageUrl } from "./image.js";
 import { $, call, element } from "./page.js";
 
 let running;
@@ -58,11 +59,17 @@ function appendToAnswer(text) {
   }
 }
 
+async function contentOf(text) {
+  const url = await imageUrl();
+  if (!url) return text;
+  return [{ type: "image_url", image_url: { url } }, ...(text ? [{ type: "text", text }] : [])];
+}
+
 async function generate(signal) {
   const [prompt, chat] = [$("prompt").value, $("mode").value === "chat"];
   const input = {
     model: $("model").value,
-    ...(chat ? { messages: [{ role: "user", content: prompt }] } : { prompt }),
+    ...(chat ? { messages: [{ role: "user", content: await contentOf(prompt) }] } : { prompt }),
   };
   const { count, max_model_len: context } = await (await post("tokenize", input, signal)).json();
   const body = {
