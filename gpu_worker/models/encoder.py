@@ -76,16 +76,16 @@ class EncoderLayer:
         self._config, self._ops = build.config, build.ops
         hidden, inner = build.config.hidden_size, build.config.intermediate_size
         projections = [f"{name}.attention.self.{part}" for part in ("query", "key", "value")]
-        self._qkv = build.linear(projections, hidden, hidden)
+        self.qkv = build.linear(projections, hidden, hidden)
         self._out = build.linear([f"{name}.attention.output.dense"], hidden, hidden)
         self._attention_norm = build.norm(f"{name}.attention.output")
         self._up = build.linear([f"{name}.intermediate.dense"], inner, hidden)
         self._down = build.linear([f"{name}.output.dense"], hidden, inner)
         self._mlp_norm = build.norm(f"{name}.output")
 
-    def __call__(self, x: Tensor, batch: EncoderBatch, first_only: bool = False) -> Tensor:
+    def after_qkv(self, x: Tensor, qkv: Tensor, batch: EncoderBatch, first_only: bool) -> Tensor:
         ops, config, rows = self._ops, self._config, batch.tokens
-        queries, keys, values = self._qkv(x).chunk(3, dim=1)
+        queries, keys, values = qkv.chunk(3, dim=1)
         if first_only:
             firsts, rows = rows.starts[:-1], batch.first_tokens
             x, queries = ops.embed(x, firsts), ops.embed(queries, firsts)
@@ -120,11 +120,17 @@ class Encoder:
 
     def forward(self, batch: EncoderBatch, first_only: bool) -> Tensor:
         """[tokens, hidden]. Or each text's first token alone, which spares most of a layer."""
-        *layers, last = self._layers
+        return self.finish(*self.begin(batch), batch, first_only)
+
+    def begin(self, batch: EncoderBatch) -> tuple[Tensor, Tensor]:
+        """What every token needs: the last layer's input, and its queries, keys and values."""
         x = self._embeddings(batch)
-        for layer in layers:
-            x = layer(x, batch)
-        return last(x, batch, first_only)
+        for layer in self._layers[:-1]:
+            x = layer.after_qkv(x, layer.qkv(x), batch, first_only=False)
+        return x, self._layers[-1].qkv(x)
+
+    def finish(self, x: Tensor, qkv: Tensor, batch: EncoderBatch, first_only: bool) -> Tensor:
+        return self._layers[-1].after_qkv(x, qkv, batch, first_only)
 
     def _places(self, request: NewRequest) -> Array:
         config, places = self._config, np.arange(len(request.token_ids))

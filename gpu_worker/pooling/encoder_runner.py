@@ -1,13 +1,18 @@
 """An encoder's `Engine`. A plan holds whole prompts, so nothing is kept from one to the next."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from gpu_worker.models.encoder import Encoder
+from gpu_worker.kernels.native.launcher import Launcher
+from gpu_worker.models.encoder import Encoder, EncoderBatch
 from gpu_worker.platform.copies import Array, Event, to_host
 from gpu_worker.platform.device import make_current
+from gpu_worker.pooling.encoder_replay import EncoderReplay
 from gpu_worker.pooling.pooler import Pooler
 from octavo_core.protocol.plan import Plan, StepResult
 from octavo_core.protocol.replica import ReplicaSpec
@@ -54,6 +59,17 @@ class EncoderRunner:
         self.tokenizer_bundle = tokenizer_bundle
         self._model, self._pooler, self._device = model, pooler, model.device
         self._last_end = Event(self._device)
+        self.replay_with(None)
+
+    @torch.inference_mode()
+    def replay_with(self, launcher: Launcher | None) -> None:
+        """Record the step that all later plans replay. With None, they run eagerly."""
+        model, first_only = self._model, self._pooler.first_token_only
+        self._forward: Callable[[EncoderBatch], Tensor] = (
+            EncoderReplay(model, launcher, self.spec, first_only)
+            if launcher
+            else partial(model.forward, first_only=first_only)
+        )
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> EncoderStep:
@@ -66,8 +82,7 @@ class EncoderRunner:
 
     def _compute(self, plan: Plan) -> Array:
         by_row, pooler = {request.row: request for request in plan.new_requests}, self._pooler
-        batch = self._model.batch([by_row[row] for row in plan.rows.tolist()])
-        hidden = self._model.forward(batch, pooler.first_token_only)
+        hidden = self._forward(self._model.batch([by_row[row] for row in plan.rows.tolist()]))
         if pooler.first_token_only:
             return to_host(pooler.project(hidden))
         return to_host(pooler(hidden, plan.counts))
@@ -79,5 +94,5 @@ class EncoderRunner:
         """Let go of the weights, even if someone still holds the runner."""
         if hasattr(self, "_model"):
             self._last_end.wait()
-            del self._model, self._pooler
+            del self._model, self._pooler, self._forward
             torch.cuda.empty_cache()

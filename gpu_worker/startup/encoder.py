@@ -3,6 +3,7 @@
 import logging
 import socket
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -11,29 +12,31 @@ from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.checkpoint.families.encoders import EncoderConfig, encoder_name
 from gpu_worker.checkpoint.tokenizer_cache import cached_bundle
 from gpu_worker.distributed.group import Group
+from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.kernels.select import find_backends
 from gpu_worker.models.encoder import Encoder, EncoderBuilder, load_classifier
 from gpu_worker.models.loader import explaining_lack_of_memory, open_weights
 from gpu_worker.platform.device import choose_dtype, is_out_of_memory
-from gpu_worker.platform.heap import keep_freed_buffers, return_freed_memory
+from gpu_worker.platform.heap import return_freed_memory
 from gpu_worker.pooling.encoder_runner import EncoderRunner
 from gpu_worker.pooling.pooler import Pooler
 from gpu_worker.quantization.choose import choose_format, method_of
 from gpu_worker.runner.dummy_plan import dummy_plan
+from gpu_worker.selfcheck.faults import Level
 from gpu_worker.selfcheck.quantized_cases import GPU_TOKENS
 from gpu_worker.selfcheck.shapes import shapes_of, with_format
 from gpu_worker.selfcheck.step_down import StepDown
 from gpu_worker.startup.identity import describe_model
 from gpu_worker.startup.kv_sizing import wanted_context
+from gpu_worker.startup.parts import DEFAULT_BUDGETS
 from octavo_core.errors import StartupError
+from octavo_core.protocol.plan import StepResult
 from octavo_core.protocol.replica import ModelSpec, ReplicaSpec
 from octavo_core.protocol.request import Sampling
 from octavo_core.settings.flags import flag_name
 from octavo_core.settings.worker import WorkerSettings
 
 log = logging.getLogger(__name__)
-
-DEFAULT_BUDGETS = {"cuda": 16384, "cpu": 1024}
 
 
 def load_encoder(
@@ -68,9 +71,11 @@ def load_encoder(
         head = load_classifier(config, weights) if pooling.classifier else None
         parts = Encoder(build), Pooler(pooling, device, head)
     return_freed_memory()
-    keep_freed_buffers()  # each step allocates its activations afresh
-    runner = EncoderRunner(_spec(described, settings, budget, step_down), bundle, *parts)
+    runner = EncoderRunner(_spec(described, settings, budget), bundle, *parts)
     _warm_up(runner, checkpoint, device)
+    if step_down.replays and ops.launcher:
+        _start_replay(runner, ops.launcher, step_down)
+    runner.spec = replace(runner.spec, step_downs=dict(step_down.taken))
     log.info("A text may have %d tokens, and a step %d.", described.max_model_len, budget)
     return runner
 
@@ -93,9 +98,7 @@ def _budget(settings: WorkerSettings, context: int, device: torch.device) -> int
     return budget
 
 
-def _spec(
-    model: ModelSpec, settings: WorkerSettings, budget: int, step_down: StepDown
-) -> ReplicaSpec:
+def _spec(model: ModelSpec, settings: WorkerSettings, budget: int) -> ReplicaSpec:
     return ReplicaSpec(
         id=socket.gethostname(),
         model=model,
@@ -103,7 +106,6 @@ def _spec(
         kv_groups=(),
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=budget,
-        step_downs=dict(step_down.taken),
     )
 
 
@@ -113,8 +115,8 @@ def _warm_up(runner: EncoderRunner, checkpoint: Checkpoint, device: torch.device
     whole, rest = divmod(spec.max_num_batched_tokens, longest)
     fullest = [*[longest] * whole, *[rest] * bool(rest)][: spec.max_num_seqs]
     sizes = [[min(tokens, longest)] for tokens in GPU_TOKENS]
-    for lengths in [*sizes, fullest] if device.type == "cuda" else sizes[1:2]:
-        if _breaks(runner, lengths):
+    for lengths in [*sizes, fullest] if device.type == "cuda" else [_probe_lengths(spec)]:
+        if _run(runner, lengths).errors:
             raise StartupError(
                 blame_weights(checkpoint.weight_files)
                 or "The model's output is not finite, though its stored weights are. In float16 "
@@ -122,10 +124,28 @@ def _warm_up(runner: EncoderRunner, checkpoint: Checkpoint, device: torch.device
             )
 
 
-def _breaks(runner: EncoderRunner, lengths: Sequence[int]) -> bool:
+def _start_replay(runner: EncoderRunner, launcher: Launcher, step_down: StepDown) -> None:
+    """The kernels are the same ones, so a replay must give the same bits."""
+
+    def probe() -> list[list[float]]:
+        pooled = _run(runner, _probe_lengths(runner.spec)).pooled
+        return [vector.tolist() for vector in pooled.values()]
+
+    eager = probe() if step_down.checks else None
+    runner.replay_with(launcher)
+    if eager and probe() != eager:
+        step_down.lower_to(Level.NO_REPLAY, "Replayed steps differ from eager ones")
+        runner.replay_with(None)
+
+
+def _probe_lengths(spec: ReplicaSpec) -> list[int]:
+    return [min(11, spec.model.max_model_len - 1), 1][: spec.max_num_seqs]
+
+
+def _run(runner: EncoderRunner, lengths: Sequence[int]) -> StepResult:
     plan = dummy_plan(runner.spec, Sampling(max_tokens=1), [0] * len(lengths), lengths)
     try:
-        return bool(runner.launch(plan).result().errors)
+        return runner.launch(plan).result()
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise

@@ -13,7 +13,9 @@ from transformers import (
     AutoModelForSequenceClassification,
 )
 
+from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.kernels.native.ops import NativeOps
+from gpu_worker.pooling.encoder_replay import EncoderReplay
 from gpu_worker.runner.dummy_plan import dummy_plan
 from gpu_worker.startup.report import check_kernels
 from octavo_core.errors import StartupError
@@ -127,6 +129,25 @@ def test_narrower_numbers_pass_the_check_and_keep_the_direction(bert, flags, dev
     vectors = pool(load(folder, device=device, kernel_check="strict", **flags), PROMPTS)
     assert vectors.dtype == np.float32 and abs(vectors - expected).max() > 1e-4
     assert torch.cosine_similarity(torch.tensor(vectors), torch.tensor(expected)).min() > 0.999
+
+
+@pytest.mark.parametrize("pooling", ["MEAN", "CLS"])
+def test_a_step_is_one_native_call_with_the_bits_of_an_eager_one(bert, monkeypatch, pooling):
+    flags = {"pooler_config": {"pooling_type": pooling}}
+    expected, engine = (
+        pool(load(bert[0], enforce_eager=True, **flags), PROMPTS),
+        load(bert[0], **flags),
+    )
+    monkeypatch.setattr(Launcher, "launch", None)
+    np.testing.assert_array_equal(pool(engine, PROMPTS), expected)
+
+
+def test_a_wrong_replay_is_found_at_start_and_given_up(bert, monkeypatch):
+    right = EncoderReplay.__call__
+    monkeypatch.setattr(EncoderReplay, "__call__", lambda *given: right(*given) + 1)
+    engine = load(bert[0], kernel_check="step-down")
+    assert engine.spec.step_downs == {"replay": "eager steps"}
+    assert_close(pool(engine, PROMPTS), bert[1])
 
 
 def test_pytorch_serves_without_a_compiler(bert, monkeypatch):
