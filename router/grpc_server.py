@@ -18,7 +18,7 @@ from octavo_core.api.limits import MAX_LABEL_CHARS, MAX_REQUEST_BYTES
 from octavo_core.api.notices import NameList, notice_headers
 from octavo_core.errors import InvalidRequest, OctavoError, RequestFailed
 from octavo_core.frontend import grpc_codec
-from octavo_core.frontend.input_processor import Prepared, tokenize
+from octavo_core.frontend.input_processor import Prepared
 from octavo_core.pb import inference_pb2 as pb
 from octavo_core.protocol.adapters import identity_with
 from octavo_core.runtime import rpc
@@ -29,6 +29,7 @@ from router.admission.bodies import OpenBody
 from router.admission.exchange import Exchange
 from router.admission.failures import FailureLog
 from router.admission.reply_memory import HeldReply, encoded_size
+from router.api.token_query import TokenQuery, answer_query
 from router.dispatch import Dispatcher
 from router.keys import bearer_key, check_may_change_adapters
 from router.routing.pool import ServedModel
@@ -134,19 +135,16 @@ class InferenceServicer:
     async def Tokenize(self, _: object, context: Context) -> pb.TokenizeResponse:
         async with self._answering(context, "Tokenize", pb.TokenizeRequest) as (exchange, request):
             self._admission.usage.count_request(exchange, generates=False)
-            model_spec, tokenizer = await self._dispatcher.resolve(request.model, exchange)
+            model = await self._dispatcher.resolve(request.model, exchange)
 
-            def answer() -> pb.TokenizeResponse:
+            def query() -> TokenQuery[pb.TokenizeResponse]:
+                reply = partial(pb.TokenizeResponse, max_model_len=model.model_spec.max_model_len)
                 prompt = grpc_codec.decode_prompt(request)
-                ids = tokenize(prompt, model_spec, tokenizer, self._tool_call_parser)
-                return pb.TokenizeResponse(
-                    token_ids=ids.tolist(), max_model_len=model_spec.max_model_len
-                )
+                return TokenQuery(prompt, lambda ids: reply(token_ids=ids.tolist()))
 
+            size, parser = request.ByteSize(), self._tool_call_parser
             with self._admission.holding(exchange.key, 1):
-                return await self._dispatcher.offload(
-                    answer, size=request.ByteSize(), tenant=exchange.key.tenant
-                )
+                return await answer_query(self._dispatcher, exchange, model, query, size, parser)
 
     async def ListModels(self, _: object, context: Context) -> pb.ListModelsResponse:
         async with self._answering(context, "ListModels", pb.ListModelsRequest):

@@ -35,6 +35,7 @@ class ImageSource:
 class _Pending(NamedTuple):
     source: ImageSource
     is_base64: bool = False  # then its data is digits alone, with no padding
+    was_pillow: bool = False
 
     @property
     def size(self) -> int:
@@ -55,8 +56,14 @@ def image_sources(prompt: Prompt, model_spec: ModelSpec | None) -> list[ImageSou
             reason = f"the prompt has {len(given)} images; the limit is {most}"
             raise InvalidRequest(given[most][0], f"{reason} (--limit-mm-per-prompt)")
     pending = [_pending(name, value) for name, value in given]
-    check_sizes((each.source.field, each.size) for each in pending)
+    # With a model at hand, a Pillow image is sent nowhere, and only its pixels are limited.
+    sent = (each for each in pending if not (each.was_pillow and model_spec))
+    check_sizes((each.source.field, each.size) for each in sent)
     return list(map(_decoded, pending))
+
+
+def has_images(prompt: Prompt) -> bool:
+    return any(_given(prompt))
 
 
 def need_image_spec(model_spec: ModelSpec, name: str) -> ImageSpec:
@@ -90,7 +97,7 @@ def _pending(name: str, value: object) -> _Pending:
     if isinstance(value, bytes | bytearray | memoryview):
         return _Pending(ImageSource(name, bytes(value)))
     if hasattr(value, "getbands"):
-        return _Pending(ImageSource(name, _as_png(name, value)))
+        return _Pending(ImageSource(name, _as_png(name, value)), was_pillow=True)
     if not isinstance(value, str):
         raise checks.wrong_type(name, "an image's URL, its file's bytes or a Pillow image", value)
     if (scheme := _SCHEME.match(value)) is None:

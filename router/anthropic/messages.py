@@ -3,10 +3,10 @@
 import json
 from collections.abc import Sequence
 
+from pydantic_core import to_json
+
 from octavo_core.api.call import Chat, NamedTool, ToolChoice
-from octavo_core.api.checks import aliased
 from octavo_core.errors import InvalidRequest
-from octavo_core.frontend.input_processor import tokenize
 from router.anthropic.encoder import MessagesEncoder
 from router.anthropic.errors import error_body
 from router.anthropic.requests import (
@@ -21,6 +21,7 @@ from router.anthropic.schemas import MessageError, MessageReply, TokenCount
 from router.api.endpoint import Caller, Endpoint, Job
 from router.api.generation import input_of, request_id_of, sampling_of
 from router.api.schema import JsonObject
+from router.api.token_query import TokenQuery
 from router.api.turns import Image, Turns, function_tool
 from router.dispatch import ResolvedModel
 
@@ -53,10 +54,9 @@ def messages_job(request: MessagesRequest, caller: Caller) -> Job:
     )
 
 
-def count_tokens(request: PromptParams, model: ResolvedModel, tool_call_parser: str) -> TokenCount:
+def count_tokens(request: PromptParams, _: ResolvedModel) -> TokenQuery[bytes]:
     chat, aliases = _chat_of(request)
-    with aliased(aliases):
-        return {"input_tokens": len(tokenize(chat, *model, tool_call_parser))}
+    return TokenQuery(chat, lambda ids: to_json(TokenCount(input_tokens=len(ids))), aliases=aliases)
 
 
 def _chat_of(request: PromptParams) -> tuple[Chat, dict[str, str]]:

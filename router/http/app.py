@@ -29,9 +29,10 @@ from router.api.endpoint import REQUEST_ID_HEADERS, Caller, Endpoint
 from router.api.notices import IgnoredFieldPolicy
 from router.api.response import JobResponse
 from router.api.schema import JsonObject
+from router.api.token_query import TokenQuery, answer_query
 from router.diagnostics.explain import explain_route
 from router.diagnostics.routes import diagnostic_routes
-from router.dispatch import Dispatcher
+from router.dispatch import Dispatcher, ResolvedModel
 from router.http.access import ADAPTER_PATHS, Access
 from router.http.body import reason_of
 from router.http.endpoints import ENDPOINTS, error_response
@@ -63,6 +64,7 @@ def build_app(dispatcher: Dispatcher, settings: RouterSettings) -> FastAPI:
     for endpoint in ENDPOINTS:
         app.include_router(_generation_route(dispatcher, receiver, endpoint))
     app.include_router(_tokenizer_routes(dispatcher, receiver, settings.tool_call_parser))
+    app.include_router(_vocabulary_routes(dispatcher, receiver))
     app.include_router(model_routes(dispatcher))
     app.include_router(adapter_routes(dispatcher, receiver))
     app.include_router(_health_routes(dispatcher, app.version))
@@ -122,17 +124,13 @@ def _tokenizer_routes(
     async def answer(
         http: Request,
         shape_of: Callable[[JsonObject], Any],
-        work: Callable[..., object],
-        *more: str,
+        query_of: Callable[[Any, ResolvedModel], TokenQuery[bytes]],
     ) -> Response:
         request, notices = await receiver.receive(http, shape_of)
-        exchange = http.state.exchange
+        exchange, size = http.state.exchange, http.state.size
         model = await dispatcher.resolve(request.model, exchange)
-        body = await dispatcher.offload(
-            lambda: to_json(work(request, model, *more)),
-            size=http.state.size,
-            tenant=exchange.key.tenant,
-        )
+        query = partial(query_of, request, model)
+        body = await answer_query(dispatcher, exchange, model, query, size, tool_call_parser)
         return HeldResponse(body, notices.report() | exchange.rate_headers, dispatcher, exchange)
 
     @routes.post(
@@ -141,15 +139,7 @@ def _tokenizer_routes(
         openapi_extra=takes(*shapes, example={"prompt": "Hello!"}),
     )
     async def tokenize(http: Request) -> Response:
-        return await answer(http, tokenization.shape_of, tokenization.tokenize, tool_call_parser)
-
-    @routes.post(
-        "/detokenize",
-        response_model=schemas.Detokenized,
-        openapi_extra=takes(requests.DetokenizeRequest, example={"tokens": [100, 200]}),
-    )
-    async def detokenize(http: Request) -> Response:
-        return await answer(http, lambda _: requests.DetokenizeRequest, tokenization.detokenize)
+        return await answer(http, tokenization.shape_of, tokenization.tokenize)
 
     @routes.post(
         "/v1/messages/count_tokens",
@@ -160,7 +150,29 @@ def _tokenizer_routes(
         ),
     )
     async def count_tokens(http: Request) -> Response:
-        return await answer(http, lambda _: PromptParams, messages.count_tokens, tool_call_parser)
+        return await answer(http, lambda _: PromptParams, messages.count_tokens)
+
+    return routes
+
+
+def _vocabulary_routes(dispatcher: Dispatcher, receiver: Receiver) -> APIRouter:
+    routes = APIRouter(tags=["Tokenizer"])
+
+    @routes.post(
+        "/detokenize",
+        response_model=schemas.Detokenized,
+        openapi_extra=takes(requests.DetokenizeRequest, example={"tokens": [100, 200]}),
+    )
+    async def detokenize(http: Request) -> Response:
+        request, notices = await receiver.receive(http, lambda _: requests.DetokenizeRequest)
+        exchange = http.state.exchange
+        model = await dispatcher.resolve(request.model, exchange)
+        body = await dispatcher.offload(
+            lambda: to_json(tokenization.detokenize(request, model)),
+            size=http.state.size,
+            tenant=exchange.key.tenant,
+        )
+        return HeldResponse(body, notices.report() | exchange.rate_headers, dispatcher, exchange)
 
     @routes.get("/tokenizer_info")
     async def tokenizer_info(model: str = "") -> schemas.TokenizerInfo:

@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic_core import to_json
+
 from octavo_core.frontend import input_processor
 from octavo_core.frontend.input_processor import need_tokenizer
 from octavo_core.frontend.prompt_tokens import SLICE_TOKENS
 from octavo_core.protocol.request import Ints
 from router.api.schema import as_array
+from router.api.token_query import TokenQuery
 from router.dispatch import ResolvedModel
 from router.openai.chat import chat_of
 from router.openai.requests import DetokenizeRequest, TokenizeChatRequest, TokenizeTextRequest
@@ -19,21 +22,23 @@ def shape_of(body: dict[str, Any]) -> type[TokenizeTextRequest | TokenizeChatReq
 
 
 def tokenize(
-    request: TokenizeTextRequest | TokenizeChatRequest, model: ResolvedModel, tool_call_parser: str
-) -> Tokenized:
+    request: TokenizeTextRequest | TokenizeChatRequest, model: ResolvedModel
+) -> TokenQuery[bytes]:
     """The very ids that a completion or a chat with the same fields would run."""
     tokenizer = need_tokenizer(model.tokenizer, "model")
+
+    def reply(ids: Ints) -> bytes:
+        texts = map(tokenizer.token_text, _each(ids))
+        body: Tokenized = {
+            "count": len(ids),
+            "max_model_len": model.model_spec.max_model_len,
+            "tokens": as_array(_each(ids)),
+            "token_strs": as_array(texts) if request.return_token_strs else None,
+        }
+        return to_json(body)
+
     prompt = chat_of(request) if isinstance(request, TokenizeChatRequest) else request.prompt
-    ids = input_processor.tokenize(
-        prompt, *model, tool_call_parser, add_special_tokens=request.add_special_tokens
-    )
-    texts = map(tokenizer.token_text, _each(ids))
-    return {
-        "count": len(ids),
-        "max_model_len": model.model_spec.max_model_len,
-        "tokens": as_array(_each(ids)),
-        "token_strs": as_array(texts) if request.return_token_strs else None,
-    }
+    return TokenQuery(prompt, reply, request.add_special_tokens)
 
 
 def _each(ids: Ints) -> Iterator[int]:
