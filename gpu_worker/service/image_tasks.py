@@ -28,7 +28,7 @@ _FAILED = ImageReply(error="met a fault in its replica", unavailable=True)
 class ImageTasks:
     def __init__(self, store: ImageStore) -> None:
         self._store = store
-        threads = min(MOST_THREADS, max(2, available_cores() // 2))
+        threads = min(MOST_THREADS, max(3, available_cores() // 2))
         self._pool = FairPool("image", threads=threads, share=threads - 1)
 
     async def serve(self, attachment: Attachment) -> None:
