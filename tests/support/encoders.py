@@ -1,6 +1,8 @@
 """Drives an encoder's engine with the real planner, on token ids."""
 
+import re
 from collections import deque
+from pydoc_data.topics import topics
 
 import numpy as np
 
@@ -10,6 +12,17 @@ from octavo_core.protocol.request import Request, Sampling
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.worker import WorkerSettings
 from scheduler_svc.core.planner import Planner
+
+
+def english_texts(count, words=(4, 200), seed=0):
+    """Passages of Python's own manual. Their lengths are spread evenly in the logarithm."""
+    prose, rng = (
+        re.findall(r"[A-Za-z']+[.,]?", " ".join(topics.values())),
+        np.random.default_rng(seed),
+    )
+    lengths = np.exp(rng.uniform(*np.log(words), count)).round().astype(int)
+    starts = rng.integers(len(prose) - lengths)
+    return [" ".join(prose[at : at + n]) for at, n in zip(starts, lengths, strict=True)]
 
 
 def load(model, **settings):
