@@ -74,7 +74,10 @@ class WorkerSettings(Settings):
     )
     max_num_seqs: int = flag(256, "Most requests in one step.", least=1)
     max_num_batched_tokens: int | None = flag(
-        None, "Most tokens in one step; by default 8192 on a GPU and 512 on a CPU.", least=1
+        None,
+        "Most tokens in one step; by default 8192 on a GPU and 512 on a CPU, or an encoder's "
+        "--max-model-len if that is more.",
+        least=1,
     )
     block_size: int = flag(16, "Tokens in a KV block, a power of two.", least=1, most=256)
     gpu_memory_utilization: float = flag(
