@@ -7,7 +7,7 @@ EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
 
 # The second is how Gemma 3 and Mistral 3 were published, and the first is transformers' own.
-_NESTED = re.compile(r"^(?:model\.language_model\.|language_model\.(?=model\.|lm_head\.))")
+_NESTED = re.compile(r"^(?:model\.(?:language|text)_model\.|language_model\.(?=model\.|lm_head\.))")
 _BODY = ("embed_tokens", "layers.", "norm.", "per_layer_")
 
 
@@ -29,4 +29,5 @@ def is_body_alone(stored: Collection[str]) -> bool:
 
 def stored_names(name: str) -> tuple[str, ...]:
     """All that have this `text_name`. A config may call a module by any of them."""
-    return name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
+    nested = (name.replace("model.", f"model.{side}_model.", 1) for side in ("language", "text"))
+    return name, f"language_model.{name}", *nested

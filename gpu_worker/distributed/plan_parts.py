@@ -12,10 +12,13 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from octavo_core.protocol.images import EncoderChanges
+from octavo_core.protocol.kv_transfer import KVChanges
 from octavo_core.protocol.plan import NewRequest, Plan, StateCopy, StepResult
 from octavo_core.protocol.request import Ints
 
 _OfRow = TypeVar("_OfRow", NewRequest, StateCopy)
+_OfRank = TypeVar("_OfRank", KVChanges, EncoderChanges)
 
 
 def part_of(plan: Plan, attention_rank: int, ranks: int) -> Plan:
@@ -28,15 +31,16 @@ def part_of(plan: Plan, attention_rank: int, ranks: int) -> Plan:
         mine = (each for each in named if each.row % ranks == attention_rank)
         return [replace(each, row=each.row // ranks) for each in mine]
 
+    def addressed(changes: Sequence[_OfRank]) -> list[_OfRank]:
+        mine = (each for each in changes if each.attention_rank == attention_rank)
+        return [replace(each, attention_rank=0) for each in mine]
+
     blocks, entries = own(plan.block_rows), own(plan.rows)
     return replace(
         plan,
         released_rows=plan.released_rows[own(plan.released_rows)] // ranks,
-        kv_changes=[
-            replace(each, attention_rank=0)
-            for each in plan.kv_changes
-            if each.attention_rank == attention_rank
-        ],
+        kv_changes=addressed(plan.kv_changes),
+        encoder_changes=addressed(plan.encoder_changes),
         new_requests=renumbered(plan.new_requests),
         restores=renumbered(plan.restores),
         saves=renumbered(plan.saves),

@@ -15,6 +15,10 @@ class BrokenImage(Exception):
     """Fails only the requests with that image. The message goes on from the image's name."""
 
 
+class TextOnly(Exception):
+    """A vision model is served without images. The message says why, as a clause."""
+
+
 @dataclass(frozen=True, slots=True)
 class Pixels:
     expansion: Expansion

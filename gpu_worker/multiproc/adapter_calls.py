@@ -7,10 +7,10 @@ only if all ranks found the same digest.
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import count
-from threading import Condition
+from typing import Any
 
 from gpu_worker.engine import AdapterStore
+from gpu_worker.multiproc.calls import RankCalls
 from gpu_worker.multiproc.channel import Channel
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.pb.ranks_pb2 import AdapterAnswer, AdapterCall, RankMessage
@@ -21,18 +21,17 @@ from octavo_core.protocol.plan import AdapterLoad
 _BROKEN = AdapterReply(fault=AdapterFault.UNAVAILABLE, error="The replica has lost a rank.")
 
 
-class RankStores:
-    """The executor's `AdapterStore`. It needs nothing of the thread that launches plans."""
+class RankStores(RankCalls[AdapterReply]):
+    """The executor's `AdapterStore`."""
 
     def __init__(self, ranks: Mapping[int, Channel]) -> None:
-        self._channels = [ranks[rank] for rank in sorted(ranks)]
-        self._ids = count()
-        self._replies: dict[int, dict[Channel, AdapterReply]] = {}  # by call
-        self._broken = False
-        self._arrived = Condition()
+        def decode(reply: bytes) -> AdapterReply:
+            return codec.decode_adapter_reply(pb.AdapterReply.FromString(reply))
+
+        super().__init__([ranks[rank] for rank in sorted(ranks)], "adapter_answer", decode, _BROKEN)
 
     def read(self, path: str, *, trusted: bool) -> AdapterReply:
-        replies = self._call(AdapterCall(read=path, trusted=trusted))
+        replies = self._ask(read=path, trusted=trusted)
         digests = [reply.spec.digest if reply.spec else "" for reply in replies]
         if all(digests) and len(set(digests)) == 1:
             return replies[0]
@@ -46,41 +45,14 @@ class RankStores:
         return AdapterReply(fault=AdapterFault.INVALID, error=reason)
 
     def fetch(self, load: AdapterLoad) -> AdapterReply:
-        return _first_fault(self._call(AdapterCall(fetch=load.digest, slot=load.slot)))
+        return _first_fault(self._ask(fetch=load.digest, slot=load.slot))
 
     def drop(self, digest: str) -> None:
         for channel in self._channels:
             channel.send(RankMessage(adapter_call=AdapterCall(drop=digest)))
 
-    def take(self, channel: Channel, message: RankMessage) -> bool:
-        """Sees every message, in the thread of its channel. Returns whether it has used it up."""
-        if message.HasField("adapter_answer"):
-            reply = pb.AdapterReply.FromString(message.adapter_answer.reply)
-            with self._arrived:
-                if (replies := self._replies.get(message.adapter_answer.id)) is not None:
-                    replies[channel] = codec.decode_adapter_reply(reply)
-                self._arrived.notify_all()
-            return True
-        if (message.lost or message.failed) and channel in self._channels:
-            self.close()
-        return False
-
-    def close(self) -> None:
-        with self._arrived:
-            self._broken = True
-            self._arrived.notify_all()
-
-    def _call(self, call: AdapterCall) -> list[AdapterReply]:
-        with self._arrived:
-            call.id = next(self._ids)
-            replies = self._replies[call.id] = {}
-            try:
-                for channel in self._channels:
-                    channel.send(RankMessage(adapter_call=call))
-                self._arrived.wait_for(lambda: self._broken or len(replies) == len(self._channels))
-            finally:
-                del self._replies[call.id]
-        return [replies.get(channel, _BROKEN) for channel in self._channels]
+    def _ask(self, **call: Any) -> list[AdapterReply]:
+        return self._call(lambda id: RankMessage(adapter_call=AdapterCall(id=id, **call)))
 
 
 def _first_fault(replies: list[AdapterReply]) -> AdapterReply:

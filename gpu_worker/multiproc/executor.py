@@ -13,9 +13,10 @@ from dataclasses import dataclass, replace
 
 from gpu_worker.distributed.kv_parts import join_specs
 from gpu_worker.distributed.plan_parts import PartialResult, ResultJoiner
-from gpu_worker.engine import ImageStore, LaunchedStep
+from gpu_worker.engine import LaunchedStep
 from gpu_worker.multiproc.adapter_calls import RankStores
 from gpu_worker.multiproc.channel import Channel
+from gpu_worker.multiproc.image_calls import RankImages
 from gpu_worker.multiproc.kv_calls import RankConnectors
 from gpu_worker.multiproc.members import Members
 from gpu_worker.multiproc.node import ReplicaBroken
@@ -46,14 +47,16 @@ class MultiprocExecutor:
         specs = self._await_ranks()
         self.spec = specs[0].with_attention_ranks(count)
         self.adapters = RankStores(members.ranks) if self.spec.max_loras else None
-        self.images: ImageStore | None = None
+        leaders = [members.ranks[each * width] for each in range(count)]
+        self.images = RankImages(leaders) if self.spec.encoder else None
         self.kv_connector: RankConnectors | None = None
         if kv_specs := [each.kv for each in specs if each.kv]:
             ranks = range(parallel.ranks)
             shards = [[r for r in ranks if r // width % count == each] for each in range(count)]
             self.spec = replace(self.spec, kv=join_specs(kv_specs, shards))
             self.kv_connector = RankConnectors(members.ranks, shards, self.spec.snapshot_blocks)
-        members.intercepts = [each.take for each in (self.adapters, self.kv_connector) if each]
+        self._beside_steps = [x for x in (self.adapters, self.images, self.kv_connector) if x]
+        members.intercepts = [each.take for each in self._beside_steps]
 
     def launch(self, plan: Plan) -> LaunchedStep:
         self.check()
@@ -101,8 +104,8 @@ class MultiprocExecutor:
         self._close_ranks(reason)
 
     def _close_ranks(self, failure: str | None) -> None:
-        if self.kv_connector:
-            self.kv_connector.close()
+        for each in self._beside_steps:
+            each.close()
         self._members.close(failure)
 
     @contextmanager

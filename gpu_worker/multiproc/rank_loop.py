@@ -23,6 +23,7 @@ from gpu_worker.distributed.plan_parts import part_of
 from gpu_worker.engine import LaunchedStep
 from gpu_worker.multiproc.adapter_calls import CallServer
 from gpu_worker.multiproc.channel import Channel
+from gpu_worker.multiproc.image_calls import ImageCallServer
 from gpu_worker.multiproc.kv_calls import KVCallServer
 from gpu_worker.runner.model_runner import ForwardPass, ModelRunner
 from octavo_core.pb import internal_pb2 as pb
@@ -43,6 +44,7 @@ class RankLoop:
         self._sampling: deque[LaunchedStep] = deque()  # on the last stage
         self._passed_on: deque[tuple[ForwardPass, list[dist.Work]]] = deque()  # on the others
         self._adapters = CallServer(runner.adapters, channel) if runner.adapters else None
+        self._images = ImageCallServer(runner.images, channel) if runner.images else None
         connector = runner.kv_connector
         self._kv = KVCallServer(connector, channel, kv_queries) if connector else None
         self._started = 0.0
@@ -60,6 +62,8 @@ class RankLoop:
                 self._absorb(codec.decode_result(pb.StepResult.FromString(message.result)))
             elif message.HasField("adapter_call") and self._adapters:
                 self._adapters.start(message.adapter_call)
+            elif message.HasField("image_call") and self._images:
+                self._images.start(message.image_call)
             elif message.HasField("kv_call") and self._kv:
                 self._kv.run(message.kv_call)
 

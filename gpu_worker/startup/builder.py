@@ -166,6 +166,7 @@ def _assemble(parts: RunnerParts, free_at_start: int) -> ModelRunner:
 def _size_cache(parts: RunnerParts, free_at_start: int, override: int) -> int:
     """This rank's blocks, once `max_num_seqs` is down to the slots that every rank can hold."""
     settings, demand, on_gpu = parts.settings, parts.demand, parts.device.type == "cuda"
+    vision = parts.vision
 
     def leave_for_slots(room: int) -> int:
         context = None if override else settings.max_model_len
@@ -180,6 +181,8 @@ def _size_cache(parts: RunnerParts, free_at_start: int, override: int) -> int:
     def profile_run() -> None:
         trial = parts.assemble(1, parts.context)
         run_dummy_steps(trial)
+        if vision:
+            vision.profile_run(demand.step_tokens, parts.context)
         trial.close()
 
     # Measuring a step takes slots, so they are counted twice: before that, and from what it leaves.
@@ -191,6 +194,7 @@ def _size_cache(parts: RunnerParts, free_at_start: int, override: int) -> int:
     room = kv_sizing.gpu_room(
         parts.device, profile_run, utilization, parts.graph_share, free_at_start, state_bytes
     )
+    room -= vision.cache_bytes(demand.step_tokens, parts.context) if vision else 0
     blocks = leave_for_slots(room - parts.graph_logits_bytes) // demand.block_bytes
     return blocks - kv_sizing.staging_blocks(settings, demand, blocks)
 

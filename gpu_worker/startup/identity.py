@@ -9,6 +9,7 @@ import torch
 from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.kv_cache.float8 import kv_dtype_of
 from gpu_worker.quantization.format import Format
+from gpu_worker.startup.vision import TEXT_MODEL, VisionSide
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.settings.worker import WorkerSettings
 from octavo_core.text.tokenizer import Tokenizer
@@ -26,6 +27,7 @@ def describe_model(
     format: Format | None,
     settings: WorkerSettings,
     max_model_len: int,
+    side: VisionSide = TEXT_MODEL,
 ) -> ModelSpec:
     """The identity leaves out the device, the parallel layout and drafts, which change no token."""
     vocab_size = checkpoint.config.vocab_size
@@ -43,6 +45,8 @@ def describe_model(
         traits["quantization"] = format.name
     if kv_dtype := kv_dtype_of(settings):
         traits["kv_dtype"] = str(kv_dtype)
+    if side.vision:
+        traits["images"] = side.vision.processor_settings
     template_kwargs = ""
     pooling = checkpoint.pooling
     saved = pooling.template_kwargs if pooling else {}
@@ -59,6 +63,8 @@ def describe_model(
         tokenizer_digest=digest,
         aliases=settings.served_model_alias,
         template_kwargs=template_kwargs,
+        images=side.vision.spec if side.vision else None,
+        no_images=side.no_images,
         pooling=pooling.spec if pooling else None,
     )
 

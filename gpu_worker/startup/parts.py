@@ -8,10 +8,12 @@ import torch
 
 from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from gpu_worker.checkpoint.config import DecoderConfig
 from gpu_worker.checkpoint.tokenizer_cache import cached_bundle
 from gpu_worker.distributed.all_to_all import round_tokens, routed_bytes
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import check_layout
+from gpu_worker.engine import ImageStore
 from gpu_worker.forward.cuda_graph import MAX_DECODE_TOKENS, launch_bound_tokens
 from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.forward.step import Step
@@ -29,6 +31,7 @@ from gpu_worker.models.loader import load_model
 from gpu_worker.models.model import Model
 from gpu_worker.platform.device import choose_dtype
 from gpu_worker.quantization.choose import choose_format
+from gpu_worker.runner.image_inputs import ImageInputs
 from gpu_worker.runner.model_runner import ModelRunner
 from gpu_worker.sampling.grammar_bitmask import GrammarMasks, builds_masks
 from gpu_worker.sampling.matchers import GrammarCompiler
@@ -44,6 +47,7 @@ from gpu_worker.speculation.speculator import Speculator
 from gpu_worker.startup import kv_sizing
 from gpu_worker.startup.adapters import allocate_slots, lora_rank
 from gpu_worker.startup.identity import describe_model
+from gpu_worker.startup.vision import load_vision, step_budget
 from octavo_core.protocol.kv_transfer import Role
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.settings.worker import WorkerSettings
@@ -85,7 +89,6 @@ class RunnerParts:
         self._kv_dtype = kv_dtype_of(settings)
         self._step_down = step_down
         self.span = block_span(config)
-        self._budget = settings.max_num_batched_tokens or DEFAULT_BUDGETS[device.type]
         self.max_num_seqs = settings.max_num_seqs  # lowered if their recurrent state does not fit
 
         # Whatever drafts goes first, so that a mismatch is refused before the long wait.
@@ -100,6 +103,12 @@ class RunnerParts:
         self.shapes = self._shapes(draft)
         self.ops = step_down.choose_ops(find_backends(device, settings.cpu_isa), self.shapes)
         self.backends = step_down.backends
+        self._side = load_vision(
+            self.checkpoint, settings, self._tokenizer, group, device, self._dtype
+        )
+        self.vision = self._side.vision
+        wanted = settings.max_num_batched_tokens or DEFAULT_BUDGETS[device.type]
+        self._budget = step_budget(wanted, self.vision)
         self._draft = self._load_draft(draft) if draft else None
         self._target, layout = self._load_target()
         loaded = [self._target, self._draft] if self._draft else [self._target]
@@ -192,7 +201,8 @@ class RunnerParts:
         role = {"aux_layers": drafter.aux_layers, "ngrams": drafter.in_step} if drafter else {}
         masking = self._tokenizer if builds_masks(self.group) else None
         grammars = GrammarCompiler(masking, model.vocab_size, model.eos_ids)
-        return ModelRunner(
+        images, image_inputs = self._image_parts(spec, table)
+        runner = ModelRunner(
             spec=spec,
             tokenizer_bundle=self._bundle,
             request_table=table,
@@ -201,7 +211,20 @@ class RunnerParts:
             ),
             speculator=Speculator(table, drafter, self.group),
             masks=GrammarMasks(table, grammars, spec.spec_tokens, self.group),
+            image_inputs=image_inputs,
         )
+        runner.images = images
+        return runner
+
+    def _image_parts(
+        self, spec: ReplicaSpec, table: RequestTable
+    ) -> tuple[ImageStore | None, ImageInputs | None]:
+        vision, config = self.vision, self.checkpoint.config
+        if not (vision and spec.encoder and isinstance(config, DecoderConfig)):
+            return None, None
+        store = vision.store(spec.encoder, spec.model.max_model_len)
+        cache = vision.encoder_cache(store)
+        return store, ImageInputs(table, config, vision.deepstack, self._dtype, cache)
 
     def _drafter(self, spec: ReplicaSpec, table: RequestTable, pool: KVPool) -> Drafter | None:
         if head := self.head_checkpoint:
@@ -233,6 +256,7 @@ class RunnerParts:
             format=self._format,
             settings=replace(settings, block_size=self.demand.block_size),
             max_model_len=context,
+            side=self._side,
         )
         return ReplicaSpec(
             id=socket.gethostname(),
@@ -248,6 +272,7 @@ class RunnerParts:
             max_loras=self._lora.count if self._lora else 0,
             step_downs=dict(self._step_down.taken),
             role=Role(settings.role),
+            encoder=self.vision.limits(self._budget, context) if self.vision else None,
         )
 
 

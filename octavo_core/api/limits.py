@@ -17,6 +17,7 @@ MAX_IMAGES = 100  # in one prompt, unless --limit-mm-per-prompt says otherwise
 MAX_IMAGE_BYTES = 20 << 20  # of one file
 MAX_PROMPT_IMAGE_BYTES = 64 << 20  # of all a prompt's files together
 MAX_IMAGE_PIXELS = 120_000_000  # by its header
+MAX_IMAGE_SIDE = 65_535  # likewise; the most that a JPEG can have
 MAX_URL_CHARS = 16_384  # of a remote image
 MAX_REDIRECTS = 5
 MAX_FETCH_SECONDS = 30.0  # for all of a prompt's remote images

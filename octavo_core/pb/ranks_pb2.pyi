@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RankMessage(_message.Message):
-    __slots__ = ("heartbeat", "failed", "lost", "node_hello", "start_ranks", "ready", "drain_seconds", "stop", "rank_hello", "store_port", "tokenizer", "replica", "plan", "result", "draft_seconds", "log", "adapter_call", "adapter_answer", "kv_call", "kv_report", "kv_left", "has_peers")
+    __slots__ = ("heartbeat", "failed", "lost", "node_hello", "start_ranks", "ready", "drain_seconds", "stop", "rank_hello", "store_port", "tokenizer", "replica", "plan", "result", "draft_seconds", "log", "adapter_call", "adapter_answer", "kv_call", "kv_report", "kv_left", "image_call", "image_answer", "has_peers")
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
@@ -28,6 +28,8 @@ class RankMessage(_message.Message):
     KV_CALL_FIELD_NUMBER: _ClassVar[int]
     KV_REPORT_FIELD_NUMBER: _ClassVar[int]
     KV_LEFT_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_CALL_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_ANSWER_FIELD_NUMBER: _ClassVar[int]
     HAS_PEERS_FIELD_NUMBER: _ClassVar[int]
     heartbeat: bool
     failed: str
@@ -50,8 +52,10 @@ class RankMessage(_message.Message):
     kv_call: KVCall
     kv_report: bytes
     kv_left: bool
+    image_call: ImageCall
+    image_answer: ImageAnswer
     has_peers: bool
-    def __init__(self, heartbeat: _Optional[bool] = ..., failed: _Optional[str] = ..., lost: _Optional[str] = ..., node_hello: _Optional[_Union[NodeHello, _Mapping]] = ..., start_ranks: _Optional[bool] = ..., ready: _Optional[bool] = ..., drain_seconds: _Optional[float] = ..., stop: _Optional[bool] = ..., rank_hello: _Optional[_Union[RankHello, _Mapping]] = ..., store_port: _Optional[int] = ..., tokenizer: _Optional[bytes] = ..., replica: _Optional[bytes] = ..., plan: _Optional[bytes] = ..., result: _Optional[bytes] = ..., draft_seconds: _Optional[float] = ..., log: _Optional[_Union[LogRecord, _Mapping]] = ..., adapter_call: _Optional[_Union[AdapterCall, _Mapping]] = ..., adapter_answer: _Optional[_Union[AdapterAnswer, _Mapping]] = ..., kv_call: _Optional[_Union[KVCall, _Mapping]] = ..., kv_report: _Optional[bytes] = ..., kv_left: _Optional[bool] = ..., has_peers: _Optional[bool] = ...) -> None: ...
+    def __init__(self, heartbeat: _Optional[bool] = ..., failed: _Optional[str] = ..., lost: _Optional[str] = ..., node_hello: _Optional[_Union[NodeHello, _Mapping]] = ..., start_ranks: _Optional[bool] = ..., ready: _Optional[bool] = ..., drain_seconds: _Optional[float] = ..., stop: _Optional[bool] = ..., rank_hello: _Optional[_Union[RankHello, _Mapping]] = ..., store_port: _Optional[int] = ..., tokenizer: _Optional[bytes] = ..., replica: _Optional[bytes] = ..., plan: _Optional[bytes] = ..., result: _Optional[bytes] = ..., draft_seconds: _Optional[float] = ..., log: _Optional[_Union[LogRecord, _Mapping]] = ..., adapter_call: _Optional[_Union[AdapterCall, _Mapping]] = ..., adapter_answer: _Optional[_Union[AdapterAnswer, _Mapping]] = ..., kv_call: _Optional[_Union[KVCall, _Mapping]] = ..., kv_report: _Optional[bytes] = ..., kv_left: _Optional[bool] = ..., image_call: _Optional[_Union[ImageCall, _Mapping]] = ..., image_answer: _Optional[_Union[ImageAnswer, _Mapping]] = ..., has_peers: _Optional[bool] = ...) -> None: ...
 
 class NodeHello(_message.Message):
     __slots__ = ("node", "config")
@@ -86,6 +90,24 @@ class AdapterCall(_message.Message):
     def __init__(self, id: _Optional[int] = ..., read: _Optional[str] = ..., fetch: _Optional[str] = ..., drop: _Optional[str] = ..., trusted: _Optional[bool] = ..., slot: _Optional[int] = ...) -> None: ...
 
 class AdapterAnswer(_message.Message):
+    __slots__ = ("id", "reply")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    reply: bytes
+    def __init__(self, id: _Optional[int] = ..., reply: _Optional[bytes] = ...) -> None: ...
+
+class ImageCall(_message.Message):
+    __slots__ = ("id", "digest", "data")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    digest: bytes
+    data: bytes
+    def __init__(self, id: _Optional[int] = ..., digest: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class ImageAnswer(_message.Message):
     __slots__ = ("id", "reply")
     ID_FIELD_NUMBER: _ClassVar[int]
     REPLY_FIELD_NUMBER: _ClassVar[int]

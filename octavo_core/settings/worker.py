@@ -132,6 +132,19 @@ class WorkerSettings(Settings):
     spec_tokens: int = flag(
         7, "Most tokens to draft for one request in one step; 0 is off.", least=0, most=15
     )
+    language_model_only: bool = flag(False, "Take no images, and load no vision tower.")
+    limit_mm_per_prompt: Mapping[str, Any] | None = flag(
+        None, 'Most images in a prompt, as {"image": N}; by default 100. 0 loads no vision tower.'
+    )
+    mm_processor_kwargs: Mapping[str, Any] | None = flag(
+        None, "JSON object whose keys replace the image processor's settings, such as max_pixels."
+    )
+    mm_processor_cache_gb: float = flag(
+        1.0,
+        "GiB of host memory for decoded images, on each attention rank. With 0, steps decode them.",
+        least=0,
+        most=MAX_TIER_GIB,
+    )
     enable_lora: bool = flag(False, "Serve LoRA adapters beside the model.")
     lora_modules: tuple[str, ...] = flag(
         (), "An adapter to serve from the start, as NAME=PATH. May be repeated."
@@ -161,6 +174,10 @@ class WorkerSettings(Settings):
         parse_pooler_config(self.pooler_config or {})
         if self.runner == "generate" and self.convert in ("embed", "classify"):
             raise StartupError(f"--convert {self.convert} needs --runner pooling, not generate.")
+        if not (self.max_images is None or _is_count(self.max_images)):
+            raise StartupError(
+                f"--limit-mm-per-prompt must give a count of images, not {self.max_images!r}."
+            )
         if self.kv_disk_size and not self.kv_disk_path:
             raise StartupError("--kv-disk-size needs --kv-disk-path.")
         if "\0" in (self.kv_disk_path or ""):
@@ -191,6 +208,13 @@ class WorkerSettings(Settings):
         return parse_pooler_config(self.pooler_config or {})
 
     @property
+    def max_images(self) -> int | None:
+        """In a prompt, if the flag says. Limits on video and sound are moot: neither is taken."""
+        limit = (self.limit_mm_per_prompt or {}).get("image")
+        count: int | None = limit.get("count") if isinstance(limit, dict) else limit
+        return count
+
+    @property
     def max_drafts(self) -> int:
         """`spec_tokens`, or 0 when nothing drafts."""
         return self.spec_tokens if self.spec_model or self.spec_method != "auto" else 0
@@ -208,3 +232,7 @@ class WorkerSettings(Settings):
     def kv_disk_bytes(self) -> int:
         """Likewise, or 0 without a disk tier."""
         return int((self.kv_disk_size or DEFAULT_KV_DISK_GIB) * 2**30) if self.kv_disk_path else 0
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**31

@@ -22,6 +22,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, ProcessorMixin
 from transformers.utils import logging
 
+from octavo_core.protocol.hashing import image_digest
+from octavo_core.protocol.images import EncoderChanges, ImageFile, ImagePiece
 from tests.support.checkpoints import FAMILIES, PLAIN, SIZES, randomize
 
 _VIT = {"hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2}
@@ -208,6 +210,8 @@ class Reference:
     def __init__(self, folder, **pixels):
         logging.disable_progress_bar()
         self.processor = _processor(Path(folder), pixels)
+        # Gemma 3's processor takes these only with each call.
+        self._crops = {name: value for name, value in pixels.items() if "pan_and_scan" in name}
         self.model = AutoModelForImageTextToText.from_pretrained(
             folder, dtype=torch.float32, **PLAIN
         ).eval()
@@ -218,7 +222,7 @@ class Reference:
         text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         lists = [each["content"] for each in messages if not isinstance(each["content"], str)]
         images = [part["image"] for parts in lists for part in parts if part["type"] == "image"]
-        options = {"add_special_tokens": False, "return_tensors": "pt"}
+        options = {"add_special_tokens": False, "return_tensors": "pt"} | self._crops
         return self.processor(text=[text], images=[images] if images else None, **options)
 
     @torch.inference_mode()
@@ -227,6 +231,16 @@ class Reference:
         self.model.generation_config = transformers.GenerationConfig(pad_token_id=0)
         output = self.model.generate(**inputs, max_new_tokens=count, do_sample=False)
         return output[0, inputs["input_ids"].shape[1] :].tolist()
+
+    @torch.inference_mode()
+    def embeddings(self, inputs):
+        """What the text side is given for the image tokens, with any deepstack levels beside."""
+        given, body = {}, self.model.model
+        text = body.text_model if hasattr(body, "text_model") else body.language_model
+        with text.register_forward_pre_hook(lambda *call: given.update(call[2]), with_kwargs=True):
+            self.model(**inputs)
+        rows = given["inputs_embeds"][inputs["input_ids"] == self.model.config.image_token_id]
+        return torch.cat([rows, *(given.get("deepstack_visual_embeds") or ())], dim=1)
 
 
 def _processor(folder, changes):
@@ -272,3 +286,21 @@ def _unified():
             return out
 
     return Merging
+
+
+def image_file(image):
+    data = image if isinstance(image, bytes) else saved(image)
+    return ImageFile(digest=image_digest(data), data=data)
+
+
+def embeddings_in(runner, images):
+    """What a runner's encoder cache makes of some pictures, in one step: [embeddings, width]."""
+    files = tuple(map(image_file, images))
+    pieces = tuple(
+        ImagePiece(digest=file.digest, index=index)
+        for file in files
+        for index in range(len(runner.images.prepare(file).expansion.lengths))
+    )
+    cache = runner.image_inputs.cache
+    cache.apply(EncoderChanges(added=files, encoded=pieces))
+    return torch.cat([cache.piece(each.digest, each.index) for each in pieces])

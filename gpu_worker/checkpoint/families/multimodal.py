@@ -18,6 +18,7 @@ MULTIMODAL = {
     "gemma3": TextSide("gemma3_text", tied=True),
     "gemma4": TextSide("gemma4_text", tied=True),
     "gemma4_unified": TextSide("gemma4_unified_text", tied=True),
+    "idefics3": TextSide("llama", any_type=True),
     "kimi_k25": TextSide("deepseek_v3", tied=True, any_type=True),
     "mistral3": TextSide("mistral", tied=True, any_type=True),
     "qwen2_5_vl": TextSide("qwen2_5_vl_text"),
@@ -25,6 +26,7 @@ MULTIMODAL = {
     "qwen3_5_moe": TextSide("qwen3_5_moe_text"),
     "qwen3_vl": TextSide("qwen3_vl_text"),
     "qwen3_vl_moe": TextSide("qwen3_vl_moe_text"),
+    "smolvlm": TextSide("llama", any_type=True),
 }
 
 

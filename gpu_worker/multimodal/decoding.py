@@ -1,0 +1,141 @@
+"""From the bytes of an image file to the RGB picture that a viewer would show."""
+
+import io
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Lock, Semaphore
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from gpu_worker.multimodal.pixels import BrokenImage
+from octavo_core.api.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
+
+# Pillow knows dozens more, some by running other programs. JPEG includes a phone's MPO.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
+_TAKEN = "JPEG, PNG, WebP, GIF or BMP"
+_SIGNATURES = {
+    "JPEG": rb"\xff\xd8",
+    "PNG": rb"\x89PNG",
+    "WebP": rb"RIFF....WEBP",
+    "GIF": rb"GIF8",
+    "BMP": rb"BM....\0\0\0\0",
+}
+_OTHER_SIGNATURES = {
+    "an AVIF": rb"....ftypavi[fs]",
+    "a HEIC": rb"....ftyp(hei|hev|mif1|msf1)",
+    "an SVG": rb"(\xef\xbb\xbf)?\s*(<.{0,1000})?<svg",
+    "a TIFF": rb"II\*\0|MM\0\*",
+    "a PDF": rb"%PDF",
+}
+# What undoes each value of the EXIF tag.
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_MOST_AT_ONCE = 8
+
+
+class Decoder:
+    """Any thread may call it. The pictures in use have `MAX_IMAGE_PIXELS` at most between them."""
+
+    def __init__(self) -> None:
+        self._shares = Semaphore(_MOST_AT_ONCE)
+        self._turn = Lock()  # so that no two wait with a part of their shares each
+
+    @contextmanager
+    def picture(self, data: bytes) -> Iterator[Image.Image]:
+        """Raises `BrokenImage`. Of an animation it gives the first frame."""
+        with _open(data) as image:
+            shares = math.ceil(_MOST_AT_ONCE * image.width * image.height / MAX_IMAGE_PIXELS)
+            with self._turn:
+                for _ in range(shares):
+                    self._shares.acquire()
+            try:
+                with _explaining_damage():
+                    image.load()
+                    picture = _upright(_on_white(_in_8_bits(image)), _orientation(image))
+                yield picture
+            finally:
+                self._shares.release(shares)
+
+
+def _open(data: bytes) -> Image.Image:
+    """Reads only the header."""
+    too_many = f"has more than the limit of {MAX_IMAGE_PIXELS:,} pixels"
+    with _explaining_damage():
+        try:
+            image = Image.open(io.BytesIO(data), formats=FORMATS)
+        except UnidentifiedImageError:
+            raise BrokenImage(_why_unread(data)) from None
+        except Image.DecompressionBombError:
+            raise BrokenImage(f"{too_many}; scale it down") from None
+    width, height = image.size
+    if width * height > MAX_IMAGE_PIXELS:
+        raise BrokenImage(f"is {width} by {height}, so it {too_many}; scale it down")
+    if max(image.size) > MAX_IMAGE_SIDE:
+        raise BrokenImage(
+            f"is {width} by {height} pixels, and the limit for a side is {MAX_IMAGE_SIDE:,}"
+        )
+    return image
+
+
+def _why_unread(data: bytes) -> str:
+    if not data:
+        return "is empty"
+    for name, signature in (_SIGNATURES | _OTHER_SIGNATURES).items():
+        if not re.match(signature, data[:2048], re.DOTALL):
+            continue
+        if name in _SIGNATURES:
+            return f"is damaged or cut short (its {name} header cannot be read)"
+        return f"is {name} file; convert it to {_TAKEN}"
+    return f"is not a {_TAKEN} file"
+
+
+@contextmanager
+def _explaining_damage() -> Iterator[None]:
+    try:
+        yield
+    except (BrokenImage, MemoryError):
+        raise
+    except Exception as error:  # each of Pillow's readers has errors of its own
+        raise BrokenImage(f"is damaged or cut short ({str(error)[:200]})") from error
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow keeps the high byte of 16-bit colour, but would clip 16-bit grey to white."""
+    if not image.mode.startswith("I;16"):
+        return image
+    values = np.asarray(image)
+    grey = (values >> 8).astype(np.uint8)
+    if (transparent := image.info.get("transparency")) is not None:
+        grey[values == transparent] = 255
+    return Image.fromarray(grey)
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    above = image if image.mode == "RGBA" else image.convert("RGBA")
+    white = Image.new("RGB", image.size, "white")
+    white.paste(above, mask=above)
+    return white
+
+
+def _orientation(image: Image.Image) -> object:
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # viewers too show a picture whose metadata is damaged
+        return None
+
+
+def _upright(image: Image.Image, orientation: object) -> Image.Image:
+    turn = _UPRIGHT.get(orientation) if isinstance(orientation, int) else None
+    return image if turn is None else image.transpose(turn)

@@ -1,0 +1,158 @@
+"""Expansions and embeddings against transformers, through a runner as it starts."""
+
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from octavo_core.text.tokenizer import Tokenizer
+from tests.support.checkpoints import edit_config
+from tests.support.driving import load
+from tests.support.vision_checkpoints import (
+    KINDS,
+    Reference,
+    embeddings_in,
+    image_file,
+    picture,
+    user,
+    write_vision_checkpoint,
+)
+
+PICTURES = [picture(90, 40), picture(21, 33, seed=1)]
+# The other kinds have the tower and the processor of one of these.
+DISTINCT = ["idefics3", "qwen2_5_vl", "qwen3_vl", "gemma3", "gemma4", "gemma4_unified"]
+EVERY_KIND = [k if k in DISTINCT else pytest.param(k, marks=pytest.mark.slow) for k in KINDS]
+
+
+def start(folder, **settings):
+    return load(folder, enforce_eager=True, **settings)
+
+
+def assert_as_transformers(runner, reference, pictures):
+    chat = [user(*(part for each in pictures for part in (each, "and")))]
+    inputs = reference.inputs(chat)
+    text = reference.processor.tokenizer.apply_chat_template(
+        chat, tokenize=False, add_generation_prompt=True
+    )
+    expansions = [runner.images.prepare(image_file(each)).expansion for each in pictures]
+    texts = (each.text for each in expansions)
+    text = re.sub(re.escape(runner.spec.model.images.placeholder), lambda _: next(texts), text)
+    ids = Tokenizer(runner.tokenizer_bundle).encode(text, add_special_tokens=False)
+    assert ids == inputs["input_ids"][0].tolist()
+
+    marks = "".join("x" if each == runner.spec.model.images.token_id else " " for each in ids)
+    assert [len(run) for run in marks.split()] == [n for x in expansions for n in x.lengths]
+    grids = inputs["image_grid_thw"][:, 1:] // 2 if "image_grid_thw" in inputs else []
+    assert [list(each.grid) for each in expansions if each.grid] == [x.tolist() for x in grids]
+    embeddings = embeddings_in(runner, pictures).float().cpu()
+    torch.testing.assert_close(embeddings, reference.embeddings(inputs), atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize("kind", EVERY_KIND)
+def test_pictures_of_any_shape_give_transformers_tokens_and_embeddings(tmp_path, kind):
+    folder = write_vision_checkpoint(tmp_path, kind, max_position_embeddings=2048)
+    runner, reference = start(folder, num_gpu_blocks_override=512), Reference(folder)
+    assert runner.spec.model.images.bidirectional == (
+        kind.startswith("gemma") and "e2b" not in kind
+    )
+    # A side of 1 or 3 could be taken for the colours.
+    assert_as_transformers(
+        runner, reference, [*PICTURES, picture(1, 1), picture(3, 3), picture(3, 50)]
+    )
+
+    for shape in (1, 10_000), (10_000, 1):
+        reply = runner.images.prepare(image_file(sliver := picture(*shape)))
+        if kind.startswith("qwen"):
+            assert re.match(r"is \d+ by \d+ pixels, .*aspect ratio .* 200", reply.error)
+        else:
+            assert len(embeddings_in(runner, [sliver])) == sum(reply.expansion.lengths)
+
+
+CROPS = {"pan_and_scan_min_crop_size": 20, "pan_and_scan_max_num_crops": 4}
+CROPS |= {"do_pan_and_scan": True, "pan_and_scan_min_ratio_to_activate": 1.2}
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "same", "lengths"),
+    [
+        ("idefics3", {"do_image_splitting": False}, None, (4,)),
+        ("qwen2_5_vl", {"max_pixels": 640}, None, (8,)),
+        (
+            "qwen2_5_vl",
+            {"images_kwargs": {"size": {"longest_edge": 640}}},
+            {"max_pixels": 640},
+            (8,),
+        ),
+        ("gemma3", {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20}, CROPS, (16,) * 3),
+    ],
+)
+def test_processor_kwargs_change_the_image(tmp_path, kind, given, same, lengths):
+    published = {"max_pixels": 2560, "min_pixels": 128} if "qwen" in kind else {}
+    folder = write_vision_checkpoint(tmp_path, kind, pixels=published)
+    runner = start(folder, mm_processor_kwargs=given)
+    assert runner.images.prepare(image_file(PICTURES[0])).expansion.lengths == lengths
+    assert_as_transformers(runner, Reference(folder, **same or given), PICTURES)
+
+
+@pytest.mark.parametrize(
+    ("kind", "published", "current"),
+    [
+        ("qwen2_5_vl", "visual.blocks.0.", "model.visual.blocks.0."),
+        ("gemma3", "vision_tower.vision_model.encoder.", "model.vision_tower.encoder."),
+        ("gemma4_unified", "model.vision_embedder.patch_ln1", "model.embed_vision.patch_ln1"),
+    ],
+)
+def test_a_tower_loads_under_its_published_names_and_its_current_ones(
+    tmp_path, kind, published, current
+):
+    folder = write_vision_checkpoint(tmp_path, kind)
+    reference, file = Reference(folder), folder / "model.safetensors"
+    tensors = {name: each.clone() for name, each in reference.model.state_dict().items()}
+    old = {name: each.clone() for name, each in load_file(file).items()}
+    old = {
+        re.sub(r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", k): old[k]
+        for k in old
+    }
+    for stored, start_of_name in (old, published), (tensors, current):
+        assert any(name.startswith(start_of_name) for name in stored)
+        file.unlink()
+        save_file(stored, file, {"format": "pt"})
+        assert_as_transformers(start(folder), reference, PICTURES[:1])
+
+
+def test_the_image_processor_may_be_saved_inside_the_processor(tmp_path):
+    folder = write_vision_checkpoint(tmp_path, "gemma4_e2b")
+    reference, own = Reference(folder), folder / "preprocessor_config.json"
+    edit_config(folder, name="processor_config.json", image_processor=json.loads(own.read_text()))
+    own.write_text("{}")
+    assert_as_transformers(start(folder), reference, PICTURES)
+
+
+def test_the_tower_stays_in_floats_when_the_text_side_is_rounded(tmp_path):
+    folder = write_vision_checkpoint(tmp_path, "idefics3", intermediate_size=64)
+    assert_as_transformers(start(folder, quantization="int8"), Reference(folder), PICTURES)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma4_e2b"])
+def test_random_weights_give_embeddings_that_depend_on_the_picture(tmp_path, kind):
+    folder = write_vision_checkpoint(tmp_path, kind)
+    (folder / "model.safetensors").unlink()
+    runner = start(folder, load_format="dummy")
+    first, second = embeddings_in(runner, [picture(32, 32), picture(32, 32, 1)]).chunk(2)
+    assert not torch.allclose(first, second)
+
+
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
+@pytest.mark.parametrize("kind", DISTINCT)
+def test_a_tower_in_bfloat16_is_close(tmp_path, kind, device):
+    folder = write_vision_checkpoint(tmp_path, kind)
+    reference = Reference(folder)
+    ours = embeddings_in(start(folder, dtype="bfloat16", device=device), PICTURES)
+    assert (ours.dtype, ours.device.type) == (torch.bfloat16, device)
+    theirs = reference.embeddings(reference.inputs([user(*PICTURES)]))
+    assert torch.cosine_similarity(ours.float().cpu(), theirs).mean() > 0.98
