@@ -1,7 +1,8 @@
 """The one path of a request through the router, whichever API it came by.
 
 `prepare` admits an input, finds its model and turns it into requests. `generate` streams what their
-`Placement` brings back. Closing the stream, for whatever reason, aborts the work.
+`Placement` brings back. Closing the stream, for whatever reason, aborts the work. `pool` does both
+for a pooling model, whose answer comes whole.
 """
 
 import asyncio
@@ -10,27 +11,31 @@ import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, TypeVar, TypeVarTuple
 
 from kv_registry.lookup import PrefixLookup
 from octavo_core.api.call import Delta, GenerateInput, Prompt
+from octavo_core.api.pooling import ANY_TASK, GENERATING, PoolingInput, PoolingResult, check_task
 from octavo_core.api.private_cache import Owner, owned_by
 from octavo_core.errors import Unavailable
 from octavo_core.frontend.image_sources import ImageSource, image_sources
 from octavo_core.frontend.image_tokens import PromptImage
 from octavo_core.frontend.input_processor import Prepared, needs_grammar, prepare
+from octavo_core.frontend.pooling import finish_pooling, prepare_pooling
 from octavo_core.protocol.adapters import AdapterSpec
+from octavo_core.protocol.pooling import Task
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.settings.parsers import Parsers
 from octavo_core.settings.router import RouterSettings
 from octavo_core.text.tokenizer import Tokenizer
 from router.admission.control import Admission
 from router.admission.exchange import Exchange
-from router.admission.reply_memory import HeldReply, ReplyMemory
+from router.admission.reply_memory import POOLED_VALUE_BYTES, HeldReply, ReplyMemory, pooled_size
 from router.admission.usage import CallUsage
 from router.images.expander import IdentityGone
 from router.images.resolver import ImageResolver
-from router.keys import ANONYMOUS, Key
+from router.keys import ANONYMOUS
 from router.metrics import Meter, RouterMetrics
 from router.process import ALONE, RouterProcess
 from router.records.recorder import RequestRecorder
@@ -40,11 +45,13 @@ from router.routing.fleet import Fleet
 from router.routing.gauges import FleetMetrics
 from router.routing.placement import ModelReplaced, Placement, Routing
 from router.routing.pool import Pool, ServedModel
-from router.threads import MEDIUM_BYTES, Threads, is_short, prompt_size
+from router.routing.pooling_placement import PoolingPlacement
+from router.threads import MEDIUM_BYTES, Threads, is_short, pooling_size, prompt_size
 from router.timing import CallTiming, Stages
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
+Input = TypeVar("Input", GenerateInput, PoolingInput)
 
 
 class ResolvedModel(NamedTuple):
@@ -56,7 +63,7 @@ class ResolvedModel(NamedTuple):
 class OpenCall:
     """An input that has been admitted and prepared."""
 
-    input: GenerateInput
+    input: GenerateInput | PoolingInput
     exchange: Exchange
     meter: Meter
     usage: CallUsage
@@ -129,7 +136,7 @@ class Dispatcher:
 
     async def resolve(self, name: str, exchange: Exchange | None = None) -> ResolvedModel:
         """The model of that name or that adapter, or with no name the only one."""
-        return self._model_of(await self._pool_for(name, exchange or Exchange()))
+        return self._model_of(await self._pool_for(name, ANY_TASK, exchange or Exchange()))
 
     async def offload(
         self,
@@ -164,12 +171,12 @@ class Dispatcher:
 
     @contextlib.asynccontextmanager
     async def prepare(
-        self, given: GenerateInput, exchange: Exchange | None = None
+        self, given: GenerateInput | PoolingInput, exchange: Exchange | None = None
     ) -> AsyncIterator[OpenCall]:
         """Admit and prepare an input. It counts as open, and is metered, until the block ends."""
         exchange = exchange or Exchange(key=ANONYMOUS, request_id=secrets.token_hex(8))
         admission, meter = self.admission, Meter(self.metrics)
-        self._note_model(given.model, exchange)
+        self._note_model(given.model, _tasks_of(given), exchange)
         with (
             self.recorder.timing(exchange) as timing,
             admission.holding(exchange.key, admission.choices_of(given, exchange.prompts)),
@@ -177,7 +184,7 @@ class Dispatcher:
             pool, prepared = await self._prepare(given, exchange, meter, timing.stages)
             if exchange.prompts > 1:
                 timing.stages.enter("check")
-            with admission.usage.counting(exchange, len(prepared.prompt)) as usage:
+            with admission.usage.counting(exchange, prepared.prompt_lengths) as usage:
                 try:
                     yield OpenCall(given, exchange, meter, usage, timing, pool, prepared)
                 finally:
@@ -210,6 +217,26 @@ class Dispatcher:
                 call.input, call.exchange, meter, call.timing.stages, pool
             )
 
+    async def pool(
+        self,
+        given: PoolingInput,
+        exchange: Exchange,
+        encode: Callable[[PoolingResult], T],
+        value_bytes: int = 0,
+    ) -> T:
+        """Embed or score. `encode` runs in a thread, and takes so many bytes for each value."""
+        async with self.hold_reply(exchange) as reply, self.prepare(given, exchange) as call:
+            size = pooled_size(call.prepared, POOLED_VALUE_BYTES + value_bytes)
+            self.reply_memory.check("input", size, "Send fewer at a time")
+            with reply.holding(size):
+                await anext(self.generate(call), None)  # it has no delta, so this is all of it
+            choices = call.usage.choices
+            offload = partial(self.offload, size=size // POOLED_VALUE_BYTES, tenant=reply.tenant)
+            finish = partial(finish_pooling, given, call.prepared, choices)
+            body = await reply.encode(size, lambda: offload(lambda: encode(finish())))
+            call.meter.see_pooled([each.log for each in choices], call.usage.prompt_lengths)
+            return body
+
     async def drain(self, timeout: float) -> None:
         """Go unready, let open calls finish, and fail those that are left when time is up."""
         self.draining = True
@@ -229,7 +256,8 @@ class Dispatcher:
 
     @contextlib.contextmanager
     def _placed(self, call: OpenCall, history: History) -> Iterator[Placement]:
-        placement = Placement(self.routing, call.prepared, history)
+        kind = PoolingPlacement if call.prepared.model_spec.pooling else Placement
+        placement = kind(self.routing, call.prepared, history)
         call.usage.choices = placement.choices
         call.timing.follow(call.prepared, placement.choices)
         self._placements.add(placement)
@@ -245,14 +273,14 @@ class Dispatcher:
         is_outdated = bound is not None and self._fleet.adapters.find(bound.name) != bound
         return is_outdated and not call.has_output and call.exchange.prompts == 1
 
-    def _note_model(self, name: str, exchange: Exchange) -> None:
+    def _note_model(self, name: str, tasks: Sequence[Task], exchange: Exchange) -> None:
         """Only the name of a model that is known becomes a label, never what a caller wrote."""
         if adapter := self._fleet.adapters.find(name):
             exchange.model, exchange.adapter = adapter.base, adapter.name
-        elif known := self._fleet.catalog.find(name):
+        elif known := self._fleet.catalog.find(name, tasks):
             exchange.model = known.name
 
-    async def _pool_for(self, name: str, exchange: Exchange) -> Pool:
+    async def _pool_for(self, name: str, tasks: Sequence[Task], exchange: Exchange) -> Pool:
         """If the name is an adapter's, this binds the exchange to the adapter's digest."""
         fleet = self._fleet
 
@@ -260,14 +288,14 @@ class Dispatcher:
             if self.draining:
                 raise Unavailable("The router is shutting down.")
             if (adapter := exchange.bound_adapter or fleet.adapters.find(name)) is None:
-                return fleet.pool_for(name)
+                return fleet.pool_for(name, tasks)
             if pool := fleet.pool_for_adapter(adapter):
                 exchange.bound_adapter, exchange.adapter = adapter, adapter.name
             return pool
 
-        self._note_model(name, exchange)
+        self._note_model(name, tasks, exchange)
         timeout = self._settings.replica_timeout
-        base = exchange.model if exchange.adapter else name
+        base = exchange.model if exchange.adapter or not name else name
         pool = await fleet.wait_for_replica(base, find, time.monotonic() + timeout)
         if pool is None:
             known = fleet.catalog.find(base)
@@ -279,32 +307,35 @@ class Dispatcher:
                 f"No {replica} became ready within {timeout:g} s (--replica-timeout).{ejections}"
             )
         exchange.model = pool.model.name
+        check_task(pool.model, tasks)
         return pool
 
     async def _prepare(
         self,
-        given: GenerateInput,
+        given: GenerateInput | PoolingInput,
         exchange: Exchange,
         meter: Meter,
         stages: Stages,
         pool: Pool | None = None,
     ) -> tuple[Pool, Prepared]:
         stages.enter("model")
-        pool = pool or await self._pool_for(given.model, exchange)
-        allowed = _with_key(given, exchange.key, given.request_id or exchange.request_id)
+        pool = pool or await self._pool_for(given.model, _tasks_of(given), exchange)
         adapter = exchange.bound_adapter.spec if exchange.bound_adapter else None
         try:
-            prepared = await self._prepare_for(pool, allowed, exchange, stages, adapter)
+            if isinstance(given, PoolingInput):
+                prepared = await self._prepare_pooling(pool, given, exchange, stages, adapter)
+            else:
+                prepared = await self._prepare_prompt(pool, given, exchange, stages, adapter)
         except IdentityGone:
             return await self._prepare(given, exchange, meter, stages)
-        if given.priority not in (0, allowed.priority):  # 0 is what a caller gets without asking
+        if given.priority not in (0, exchange.key.priority_for(given.priority)):  # 0 is the default
             prepared = replace(prepared, ignored_fields=(*prepared.ignored_fields, "priority"))
         meter.start(
             prepared.model_spec.name, len(prepared.requests), adapter.name if adapter else ""
         )
         return pool, prepared
 
-    async def _prepare_for(
+    async def _prepare_prompt(
         self,
         pool: Pool,
         given: GenerateInput,
@@ -314,7 +345,7 @@ class Dispatcher:
     ) -> Prepared:
         """A prompt with images goes to a thread twice: to list them, and once they are expanded."""
         parsers = Parsers(self._settings.tool_call_parser, self._settings.reasoning_parser)
-        model, salt = self._model_of(pool), given.cache_salt
+        given, model, salt = _with_key(given, exchange), self._model_of(pool), given.cache_salt
         images: list[PromptImage] = []
         while True:
             arguments = stages, given, *model, parsers, adapter, images
@@ -328,6 +359,23 @@ class Dispatcher:
             if isinstance(made, Prepared):
                 return made
             images = await self._images.resolve(made, model.model_spec, exchange, stages, salt)
+
+    async def _prepare_pooling(
+        self,
+        pool: Pool,
+        given: PoolingInput,
+        exchange: Exchange,
+        stages: Stages,
+        adapter: AdapterSpec | None,
+    ) -> Prepared:
+        given, model = _with_key(given, exchange), self._model_of(pool)
+
+        def work() -> Prepared:
+            stages.enter("tokenize")
+            return prepare_pooling(given, *model, adapter)
+
+        stages.enter("thread")
+        return await self.offload(work, size=pooling_size(given), tenant=given.tenant)
 
     def _model_of(self, pool: Pool) -> ResolvedModel:
         model_spec = pool.model
@@ -350,10 +398,14 @@ def _prepare_in_stage(
     return prepare(given, model_spec, tokenizer, parsers, adapter, images)
 
 
-def _with_key(given: GenerateInput, key: Key, request_id: str) -> GenerateInput:
+def _tasks_of(given: GenerateInput | PoolingInput) -> Sequence[Task]:
+    return given.tasks if isinstance(given, PoolingInput) else GENERATING
+
+
+def _with_key(given: Input, exchange: Exchange) -> Input:
     """The input in its key's name, at a priority that the key may use."""
-    best = given.priority if key.best_priority is None else key.best_priority
-    priority = max(given.priority, best)
+    key, request_id = exchange.key, given.request_id or exchange.request_id
+    priority = key.priority_for(given.priority)
     return replace(
         given, tenant=key.tenant, weight=key.weight, priority=priority, request_id=request_id
     )

@@ -28,6 +28,9 @@ class Key:
     reads_fleet: bool = False  # whether it may read the doctor, the trace and the dashboard
     rates: Rates = Rates()  # noqa: RUF009
 
+    def priority_for(self, asked: int) -> int:
+        return asked if self.best_priority is None else max(asked, self.best_priority)
+
 
 # Every caller of a server that has no keys.
 ANONYMOUS = Key(name="anonymous", tenant="", admin=True, reads_fleet=True)

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from prometheus_client import Counter, Histogram
@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, M
 from prometheus_client.registry import Collector
 
 from octavo_core.api.call import Delta
+from octavo_core.frontend.phases import PhaseLog
 from octavo_core.runtime.metrics import SECONDS, new_registry
 from router.histogram import Buckets
 
@@ -125,7 +126,7 @@ class RouterMetrics:
 
 
 class Meter:
-    """Call `start` once the call is valid, then `see` with each delta."""
+    """Call `start` once the call is valid, then `see` with each delta, or `see_pooled` once."""
 
     def __init__(self, metrics: RouterMetrics) -> None:
         # Only the name of a model that is served becomes a label, never what a caller wrote.
@@ -143,6 +144,22 @@ class Meter:
         self.model, self._choices, self._adapter = model, choices, adapter
         self._tokens = self._metrics.tokens.labels(model)
         self._gap = self._metrics.gap.by_model[model]
+
+    def see_pooled(self, logs: Sequence[PhaseLog], prompt_lengths: Sequence[int]) -> None:
+        """Each input counts as a choice that has no tokens, and so no time to one."""
+        metrics, model = self._metrics, self.model
+        latency, queued = metrics.e2e_latency.labels(model), metrics.queued.labels(model)
+        for log, length in zip(logs, prompt_lengths, strict=True):
+            assert log.stopped_at is not None
+            latency.observe(log.stopped_at - self._started)
+            queued.observe(log.totals(log.stopped_at)[0])
+            if self._adapter:
+                metrics.adapters.count_choice(model, self._adapter, length, 0)
+        self._finished = len(logs)
+        metrics.this_second().finished += len(logs)
+        metrics.finished.labels(model, "stop").inc(len(logs))
+        metrics.prompt_tokens.labels(model).inc(sum(prompt_lengths))
+        metrics.migrations.labels(model).inc(sum(log.migrations for log in logs))
 
     def see(self, delta: Delta) -> None:
         now, count, second = time.monotonic(), len(delta.token_ids), self._metrics.this_second()

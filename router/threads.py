@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sized
 
 from octavo_core.api.call import Chat, Delta, GenerateInput, Prompt
+from octavo_core.api.pooling import PoolingInput
 from octavo_core.frontend.input_processor import needs_grammar
 from octavo_core.runtime.cgroup import available_cores
 from octavo_core.runtime.fair_pool import FairPool
@@ -74,6 +75,14 @@ def prompt_size(prompt: Prompt) -> int:
     if isinstance(prompt, str):
         return len(prompt)
     return TOKEN_BYTES * len(prompt) if isinstance(prompt, Sized) else 0
+
+
+def pooling_size(given: PoolingInput) -> int:
+    """As `input_size`. A query is read once for each of its documents."""
+    queries = given.queries or ()
+    texts = sum(len(each) * (1 if isinstance(each, str) else TOKEN_BYTES) for each in given.texts)
+    repeats = len(given.texts) if len(queries) == 1 else 1
+    return texts + repeats * sum(map(len, queries)) + VALUE_BYTES * len(given.texts)
 
 
 def output_size(delta: Delta) -> int:

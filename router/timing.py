@@ -66,11 +66,12 @@ class CallTiming:
         self._outputs: list[Output] = []
 
     def follow(self, prepared: Prepared, choices: Sequence[OutputProcessor]) -> None:
-        """A call that starts afresh on a newer model goes on in the logs that it has."""
+        """A call that starts afresh on a newer model goes on in its unfinished logs."""
         now = time.monotonic()
-        self.logs += [PhaseLog(self.stages.arrived, now) for _ in choices[len(self.logs) :]]
-        for choice, log in zip(choices, self.logs, strict=False):
-            choice.log = log
+        running = {at: log for at, log in enumerate(self.logs) if log.stopped_at is None}
+        for at, choice in enumerate(choices):
+            choice.log = running.get(at) or PhaseLog(self.stages.arrived, now)
+        self.logs = [choice.log for choice in choices]
         self.prepared, self._choices = prepared, choices
 
     def outputs(self) -> list[Output]:

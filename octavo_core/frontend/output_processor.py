@@ -17,7 +17,7 @@ from octavo_core.api.call import Delta, Receipt, Usage
 from octavo_core.errors import GrammarFailed, RequestFailed
 from octavo_core.frontend.input_processor import Prepared
 from octavo_core.frontend.phases import PhaseLog, WaitClock
-from octavo_core.protocol.request import End, Logprobs, Request, Update
+from octavo_core.protocol.request import End, Floats, Logprobs, Request, Update
 from octavo_core.text.detokenizer import Detokenizer
 from octavo_core.text.logprobs import LogprobsLog, LogprobsView, count_logprobs
 from octavo_core.text.stops import StopMatcher
@@ -33,15 +33,16 @@ class OutputProcessor:
     def __init__(self, prepared: Prepared, index: int, now: float) -> None:
         self.index = index
         self.output: list[int] = []
+        self.pooled: Floats | None = None  # a pooling model's answer, in place of any delta
         self.finished = False  # it wants no more tokens, because it has ended or failed
         self.error: RequestFailed | None = None
         # Before the first attempt, a driver may put in a log that starts from the call's arrival.
         self.log = PhaseLog(now, now)
 
-        self._request = prepared.requests[index]
-        self._request_id = self._request.id
-        self._max_tokens = self._request.sampling.max_tokens
-        self._stop_ids = self._request.sampling.stop_ids
+        self.request = prepared.requests[index]
+        self._request_id = self.request.id
+        self._max_tokens = self.request.sampling.max_tokens
+        self._stop_ids = self.request.sampling.stop_ids
         self._tokenizer = tokenizer = prepared.tokenizer
         self._keep_stop = prepared.keep_stop
         self._eos_ids = prepared.eos_ids
@@ -76,6 +77,8 @@ class OutputProcessor:
 
     @property
     def finish_reason(self) -> Literal["stop", "length"] | None:
+        if self.pooled is not None:
+            return "stop"
         return self._ending[0] if self._ending else None
 
     def attempt(
@@ -88,11 +91,11 @@ class OutputProcessor:
     ) -> Request:
         """The request that goes on from here. Updates for earlier attempts no longer count."""
         self._request_id = request_id
-        self.log.attempt(replica, route_reason, self._request.tenant, clock, now)
-        sampling = self._request.sampling
+        self.log.attempt(replica, route_reason, self.request.tenant, clock, now)
+        sampling = self.request.sampling
         if self.output:  # the prompt's logprobs came with the first token
             sampling = replace(sampling, prompt_logprobs=None)
-        return replace(self._request, id=request_id, sampling=sampling, output=tuple(self.output))
+        return replace(self.request, id=request_id, sampling=sampling, output=tuple(self.output))
 
     def append(self, offset: int, token_ids: Sequence[int]) -> bool:
         """The short way for most of an attempt's updates, which bring only the next tokens.
@@ -118,6 +121,8 @@ class OutputProcessor:
             self.log.record(update, now)
             if update.end is End.FAILED:
                 self._fail(update.error or "the request failed on its replica")
+            elif update.pooled is not None:
+                self.pooled, self.finished = update.pooled, True
             elif update.token_ids:
                 self._extend(update, now)
             if not self.finished and update.end in (End.STOP, End.LENGTH):
@@ -171,7 +176,7 @@ class OutputProcessor:
         if known < 0:
             return  # It follows a gap. The log never has one.
         if update.prompt_logprobs and not self.output:
-            prompt = self._request.prompt[1:]
+            prompt = self.request.prompt[1:]
             self._prompt_logprobs = LogprobsView(prompt, update.prompt_logprobs, self._tokenizer)
         if update.logprobs:  # any past the choice's end are cut off in `take`
             new, given = slice(known, None), update.logprobs
@@ -197,15 +202,15 @@ class OutputProcessor:
             text = self._detokenizer.feed(self.output[self._detokenized : count - without_last])
             text += self._detokenizer.flush() if is_last else ""
             if self._stops:
-                text = self._stops.feed(text, may_stop=count > self._request.sampling.min_tokens)
+                text = self._stops.feed(text, may_stop=count > self.request.sampling.min_tokens)
                 text += self._stops.flush() if is_last else ""
             self._pieces.append(text)
         self._detokenized = count
 
     def _finish(self, reason: Literal["stop", "length"], now: float) -> None:
-        prompt_tokens = len(self._request.prompt)
+        prompt_tokens = len(self.request.prompt)
         usage = Usage(prompt_tokens, len(self.output), self.log.hit(prompt_tokens).cached)
-        receipt = self.log.receipt(self._request, self._identity, now, self._adapter)
+        receipt = self.log.receipt(self.request, self._identity, now, self._adapter)
         self._ending = (reason, usage, receipt)
         self.finished = True
 
@@ -225,7 +230,7 @@ class OutputProcessor:
 
     def _fail_to_read(self, error: Exception) -> None:
         logger.error(
-            "request %r failed while its output was read", self._request.label, exc_info=error
+            "request %r failed while its output was read", self.request.label, exc_info=error
         )
         del self.output[self._detokenized :]  # a delta's tokens and text agree
         self._fail(f"its output could not be read ({type(error).__name__})")

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from octavo_core.api.call import GenerateInput
 from octavo_core.api.limits import MAX_CHOICES
+from octavo_core.api.pooling import PoolingInput
 from octavo_core.errors import Overloaded, TooLarge
 from octavo_core.runtime.shared_limit import SharedLimit
 from octavo_core.settings.router import RouterSettings
@@ -19,6 +20,8 @@ from router.keys import Key
 from router.metrics import RouterMetrics
 
 SWEEP_SECONDS = 0.5
+# Few of a pooling call's inputs are out at once, so this many calls always fit the open requests.
+POOLING_CALLS = 64
 
 
 class Admission:
@@ -40,8 +43,10 @@ class Admission:
                 await asyncio.sleep(SWEEP_SECONDS)
                 self.usage.sweep()
 
-    def choices_of(self, given: GenerateInput, prompts: int) -> int:
+    def choices_of(self, given: GenerateInput | PoolingInput, prompts: int) -> int:
         """What one of a request's prompts counts as. Raises `TooLarge` if they can never fit."""
+        if isinstance(given, PoolingInput):
+            return max(1, min(len(given.texts), self.open.limit // POOLING_CALLS))
         n = given.params.n
         choices = n if n and 1 <= n <= MAX_CHOICES else 1  # a bad `n` is refused by name later
         if prompts * choices > self.open.limit:

@@ -29,9 +29,14 @@ LOGPROB_BYTES = 8  # in arrays
 # As JSON, with the objects that it is made from and the copy that is made of it.
 ENCODED_TOKEN_BYTES = 64
 ENCODED_LOGPROB_BYTES = 240
+POOLED_INPUT_BYTES = 2048  # its request and its logs
+POOLED_VALUE_BYTES = 12  # as it came, in the matrix of all, and once that is normalised
+ENCODED_VALUE_BYTES = 48  # as a number in JSON
+PACKED_VALUE_BYTES = 12  # in base64 or protobuf
 # Less than this is no more than a socket's buffers hold anyway, and is not counted.
 SMALL_BYTES = 64 << 10
 LARGE_BYTES = 1 << 20  # this much is taken only if it fits, and a key encodes one such at a time
+_SMALLER_REPLY = "Stream it, or ask for fewer choices or tokens"
 
 
 class ReplyMemory:
@@ -44,11 +49,11 @@ class ReplyMemory:
         self._limit = f"{mebibytes} MiB (--max-reply-memory)"
         self._timer: asyncio.TimerHandle | None = None
 
-    def check(self, field: str, size: int) -> None:
+    def check(self, field: str, size: int, advice: str = _SMALLER_REPLY) -> None:
         """Refuse a reply that would not fit even if it were the only one."""
         if size > self._most:
             reason = f"the reply would take {(size >> 20) + 1} MiB; the limit is {self._limit}"
-            raise TooLarge(field, f"{reason}. Stream it, or ask for fewer choices or tokens")
+            raise TooLarge(field, f"{reason}. {advice}")
 
     def add(self, reply: "HeldReply") -> None:
         self.replies.add(reply)
@@ -205,6 +210,13 @@ def logprobs_size(prepared: Prepared) -> int:
         tokens = min(tokens, max(sampling.min_tokens, LIKELY_TOKENS))
     logprobs = len(prepared.requests) * tokens * (1 + sampling.logprobs)
     return (LOGPROB_BYTES + ENCODED_LOGPROB_BYTES) * logprobs
+
+
+def pooled_size(prepared: Prepared, value_bytes: int) -> int:
+    """What a pooling call holds, if each value of a vector takes so many bytes."""
+    pooling = prepared.model_spec.pooling
+    assert pooling
+    return len(prepared.requests) * (POOLED_INPUT_BYTES + value_bytes * pooling.dimensions)
 
 
 def _logprobs_in(delta: Delta) -> int:

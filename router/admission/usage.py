@@ -17,7 +17,7 @@ from router.admission.rates import TOKENS, RateLimiter
 @dataclass(slots=True, eq=False)
 class CallUsage:
     exchange: Exchange
-    prompt_tokens: int  # its choices share them
+    prompt_lengths: Sequence[int]  # as in `Prepared`
     choices: Sequence[OutputProcessor] = ()
     output_tokens: int = 0  # counted so far
 
@@ -34,10 +34,10 @@ class UsageCounter:
         self._metrics.requests.labels(exchange.key.name).inc()
 
     @contextmanager
-    def counting(self, exchange: Exchange, prompt_tokens: int) -> Iterator[CallUsage]:
-        """One prepared call. Its prompt is free if it ends before a replica has started on it."""
-        usage = CallUsage(exchange, prompt_tokens)
-        exchange.prompt_tokens += prompt_tokens
+    def counting(self, exchange: Exchange, prompt_lengths: Sequence[int]) -> Iterator[CallUsage]:
+        """One prepared call. A prompt is free if it ends before a replica has started on it."""
+        usage = CallUsage(exchange, prompt_lengths)
+        exchange.prompt_tokens += sum(prompt_lengths)
         if exchange.key.rates.tokens_per_minute:
             self._swept.add(usage)
         try:
@@ -46,7 +46,7 @@ class UsageCounter:
             self._swept.discard(usage)
             self._count_output(usage)
             if exchange.charged:
-                self._count_prompt(usage)
+                self._count_prompts(usage)
 
     def charge_prompts(self, exchange: Exchange) -> None:
         """Take all of an exchange's prompts from its key's rate, once, or refuse it."""
@@ -66,13 +66,17 @@ class UsageCounter:
             self._rates.spend(name, TOKENS, new)
             self._metrics.generated_tokens.labels(name).inc(new)
 
-    def _count_prompt(self, usage: CallUsage) -> None:
-        name = usage.exchange.key.name
-        # A replica says how much was cached as it starts.
-        admitted = next((each.log for each in usage.choices if each.log.first_hit), None)
-        if not (usage.output_tokens or any(each.log.has_started for each in usage.choices)):
-            self._rates.spend(name, TOKENS, -usage.prompt_tokens)
-            return
-        self._metrics.prompt_tokens.labels(name).inc(usage.prompt_tokens)
-        cached = admitted.hit(usage.prompt_tokens).cached if admitted else 0
-        self._metrics.cached_tokens.labels(name).inc(cached)
+    def _count_prompts(self, usage: CallUsage) -> None:
+        name, lengths = usage.exchange.key.name, usage.prompt_lengths
+        started = cached = 0
+        for first, length in enumerate(lengths):
+            logs = [each.log for each in usage.choices[first :: len(lengths)]]  # of this prompt
+            if usage.output_tokens or any(log.has_started for log in logs):
+                started += length
+                # A replica says how much was cached as it starts.
+                cached += next((log.hit(length).cached for log in logs if log.first_hit), 0)
+        if unused := sum(lengths) - started:
+            self._rates.spend(name, TOKENS, -unused)
+        if started:
+            self._metrics.prompt_tokens.labels(name).inc(started)
+            self._metrics.cached_tokens.labels(name).inc(cached)

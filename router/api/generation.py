@@ -35,16 +35,27 @@ class ModelRequest(Fields):
     model: str = Field(
         "",
         max_length=limits.MAX_LABEL_CHARS,
-        description="A model or an adapter. May be left out when one base model is served.",
+        description="A model or an adapter. May be left out if only one model has this task.",
     )
 
 
+class CallFields(ModelRequest):
+    """Those of any request that a replica runs."""
+
+    truncate_prompt_tokens: int | None = Field(
+        None, ge=-1, description="Keep only so many; -1 keeps as many as fit."
+    )
+    priority: int = Field(0, description="Lower runs first, under the priority policy.")
+    cache_salt: str = ""
+    request_id: str = ""
+
+
 if TYPE_CHECKING:
-    SamplingFields = ModelRequest
+    SamplingFields = CallFields
 else:  # the numbers and switches of `SamplingParams`; a subclass declares those that differ here
     SamplingFields = create_model(
         "SamplingFields",
-        __base__=ModelRequest,
+        __base__=CallFields,
         **{
             each.name: (each.type, None) for each in SCALAR_FIELDS if each.name not in _CHOICE_NAMES
         },
@@ -67,13 +78,7 @@ class GenerationFields(SamplingFields):
     bad_words: Texts | None = None
     stop: str | Texts | None = None
     stop_token_ids: TokenIds | None = None
-    truncate_prompt_tokens: int | None = Field(
-        None, ge=-1, description="Keep only so many; -1 keeps as many as fit."
-    )
     truncation_side: Literal["left", "right"] = Field("left", description="The end that is cut.")
-    priority: int = Field(0, description="Lower runs first, under the priority policy.")
-    cache_salt: str = ""
-    request_id: str = ""
 
 
 class SingleReplyFields(GenerationFields):
@@ -98,7 +103,7 @@ class SingleReplyFields(GenerationFields):
     }
 
 
-def request_id_of(prefix: str, request: GenerationFields, caller: Caller) -> str:
+def request_id_of(prefix: str, request: CallFields, caller: Caller) -> str:
     label = caller.request_id or request.request_id or uuid.uuid4().hex
     return prefix + checks.text("request_id", label, limits.MAX_LABEL_CHARS - len(prefix))
 

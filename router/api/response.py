@@ -44,23 +44,19 @@ _STREAM_HEADERS = {
 }
 
 
-class JobResponse(Response):
+class WorkingResponse(Response):
     """A response that does its work while it is being sent, and stops if the socket closes."""
 
-    def __init__(
-        self, dispatcher: Dispatcher, job: Job, notices: Notices, exchange: Exchange
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, exchange: Exchange) -> None:
         super().__init__()
-        self._notices = notices
         self._dispatcher = dispatcher
-        self._job = job
         self._exchange = exchange
-        exchange.prompts = len(job.inputs)
+
+    async def run(self, scope: Scope, receive: Receive, send: Send) -> None:
+        raise NotImplementedError
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        kind = _Streamed if self._job.stream else _Unstreamed
-        run = kind(self._dispatcher, self._job, self._notices, self._exchange, send)
-        working = asyncio.create_task(run.run())
+        working = asyncio.create_task(self.run(scope, receive, send))
         # The body has been read, so the only message left to receive is the disconnect.
         watching = asyncio.ensure_future(receive())
         watching.add_done_callback(lambda _: working.cancel())
@@ -72,6 +68,20 @@ class JobResponse(Response):
             self._dispatcher.admission.failures.record(self._exchange, cancelled)
         finally:
             watching.cancel()
+
+
+class JobResponse(WorkingResponse):
+    def __init__(
+        self, dispatcher: Dispatcher, job: Job, notices: Notices, exchange: Exchange
+    ) -> None:
+        super().__init__(dispatcher, exchange)
+        self._notices = notices
+        self._job = job
+        exchange.prompts = len(job.inputs)
+
+    async def run(self, scope: Scope, receive: Receive, send: Send) -> None:
+        kind = _Streamed if self._job.stream else _Unstreamed
+        await kind(self._dispatcher, self._job, self._notices, self._exchange, send).run()
 
 
 class _Run:
@@ -192,7 +202,7 @@ class _Unstreamed(_Run):
         super()._hold(call)
         memory, prepared = self._dispatcher.reply_memory, call.prepared
         # With no `max_tokens` a reply could fill the context, but hardly ever does.
-        if call.input.params.max_tokens is not None:
+        if self._job.inputs[0].params.max_tokens is not None:
             memory.check("logprobs", len(self._job.inputs) * logprobs_size(prepared))
         if self._job.repeats_prompt:
             self._reply.encoded_bytes += len(prepared.requests) * repeated_prompt_size(prepared)

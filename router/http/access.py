@@ -12,7 +12,7 @@ from octavo_core.errors import OctavoError, PermissionDenied
 from router.admission.control import Admission
 from router.admission.exchange import Exchange
 from router.diagnostics import routes as diagnostics
-from router.http.endpoints import ENDPOINTS, error_response
+from router.http.endpoints import MODEL_PATHS, error_response
 from router.keys import secret_in
 from router.records.recorder import RequestRecorder
 
@@ -25,10 +25,9 @@ FLEET_PATHS = frozenset({"/doctor", "/trace", "/dashboard/state"})
 TOKENIZER_PATHS = frozenset({"/tokenize", "/detokenize", "/v1/messages/count_tokens"})
 LOAD_ADAPTER_PATH, UNLOAD_ADAPTER_PATH = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 ADAPTER_PATHS = frozenset({LOAD_ADAPTER_PATH, UNLOAD_ADAPTER_PATH})
-_GENERATING_PATHS = frozenset(each.path for each in ENDPOINTS)
 # Any other path may be the caller's own text, so it is not logged.
 _NAMED_PATHS = (
-    _GENERATING_PATHS
+    frozenset(MODEL_PATHS)
     | TOKENIZER_PATHS
     | FLEET_PATHS
     | ADAPTER_PATHS
@@ -52,7 +51,7 @@ class Access:
             await self._app(scope, receive, send)
             return
         exchange = begin_exchange(scope)
-        if generates(scope):
+        if runs_a_model(scope):
             with self._recorder.recording(exchange, Headers(scope=scope).get):
                 await self._answer(exchange, scope, receive, send)
         else:
@@ -74,8 +73,8 @@ class Access:
             raise PermissionDenied(
                 f"Key {key.name} may not read {path}: it needs `admin: true` in --api-keys-file."
             )
-        if generates(scope) or (scope["method"] == "POST" and path in TOKENIZER_PATHS):
-            self._admission.usage.count_request(exchange, generates=generates(scope))
+        if runs_a_model(scope) or (scope["method"] == "POST" and path in TOKENIZER_PATHS):
+            self._admission.usage.count_request(exchange, generates=runs_a_model(scope))
 
     async def _serve(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
         with self._admission.bodies.open(exchange.key) as body:
@@ -106,5 +105,5 @@ def begin_exchange(scope: Scope) -> Exchange:
     return exchange
 
 
-def generates(scope: Scope) -> bool:
-    return bool(scope["method"] == "POST" and scope["path"] in _GENERATING_PATHS)
+def runs_a_model(scope: Scope) -> bool:
+    return bool(scope["method"] == "POST" and scope["path"] in MODEL_PATHS)

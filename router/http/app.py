@@ -27,6 +27,7 @@ from router.anthropic.schemas import MessageError, TokenCount
 from router.api.body_sender import HeldResponse
 from router.api.endpoint import REQUEST_ID_HEADERS, Caller, Endpoint
 from router.api.notices import IgnoredFieldPolicy
+from router.api.pooling import PoolingEndpoint, PoolingResponse
 from router.api.response import JobResponse
 from router.api.schema import JsonObject
 from router.api.token_query import TokenQuery, answer_query
@@ -35,7 +36,7 @@ from router.diagnostics.routes import diagnostic_routes
 from router.dispatch import Dispatcher, ResolvedModel
 from router.http.access import ADAPTER_PATHS, Access
 from router.http.body import reason_of
-from router.http.endpoints import ENDPOINTS, error_response
+from router.http.endpoints import ENDPOINTS, MODEL_PATHS, POOLING_ENDPOINTS, error_response
 from router.http.missing_routes import missing_route
 from router.http.model_routes import ADAPTER_SHAPES, adapter_routes, model_routes
 from router.http.openapi import STREAMED, complete_document, errors, takes
@@ -63,6 +64,8 @@ def build_app(dispatcher: Dispatcher, settings: RouterSettings) -> FastAPI:
     receiver = Receiver(dispatcher, policy)
     for endpoint in ENDPOINTS:
         app.include_router(_generation_route(dispatcher, receiver, endpoint))
+    for pooling in POOLING_ENDPOINTS:
+        app.include_router(_pooling_route(dispatcher, receiver, pooling))
     app.include_router(_tokenizer_routes(dispatcher, receiver, settings.tool_call_parser))
     app.include_router(_vocabulary_routes(dispatcher, receiver))
     app.include_router(model_routes(dispatcher))
@@ -70,9 +73,8 @@ def build_app(dispatcher: Dispatcher, settings: RouterSettings) -> FastAPI:
     app.include_router(_health_routes(dispatcher, app.version))
     app.include_router(diagnostic_routes(dispatcher))
     app.include_router(explain_route(dispatcher))
-    complete_document(
-        app, [*(each.schema for each in ENDPOINTS), *TOKENIZER_SHAPES, *ADAPTER_SHAPES]
-    )
+    shapes = [each.schema for each in ENDPOINTS] + [each.schema for each in POOLING_ENDPOINTS]
+    complete_document(app, [*shapes, *TOKENIZER_SHAPES, *ADAPTER_SHAPES])
     for kind in (OctavoError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, partial(_handle_error, dispatcher.admission.failures))
     app.router.default = _no_route
@@ -112,6 +114,30 @@ def _generation_route(
         notices.ignore(job.ignored)
         return JobResponse(dispatcher, job, notices, exchange)
 
+    return routes
+
+
+def _pooling_route(
+    dispatcher: Dispatcher, receiver: Receiver, endpoint: PoolingEndpoint[Any]
+) -> APIRouter:
+    routes = APIRouter(tags=["Embeddings and reranking"])
+
+    async def pool(http: Request) -> Response:
+        request, notices = await receiver.receive(http, lambda _: endpoint.schema)
+        caller, exchange = Caller(http.headers.get("x-request-id", "")), http.state.exchange
+        job = endpoint.translate(request, caller)
+        exchange.request_id = job.input.request_id
+        exchange.label = caller.request_id or exchange.label
+        return PoolingResponse(dispatcher, job, notices, exchange)
+
+    for path in endpoint.paths:
+        routes.post(
+            path,
+            name=endpoint.name,
+            response_model=endpoint.response_schema,
+            openapi_extra=takes(endpoint.schema, example=endpoint.example),
+            include_in_schema=path == endpoint.paths[0],
+        )(pool)
     return routes
 
 
@@ -211,7 +237,7 @@ def _health_routes(dispatcher: Dispatcher, release: str) -> APIRouter:
 
 
 async def _no_route(scope: Scope, _receive: Receive, _send: Send) -> None:
-    routes = [*(each.path for each in ENDPOINTS), "/v1/models", "/tokenize", "/detokenize"]
+    routes = [*MODEL_PATHS, "/v1/models", "/tokenize", "/detokenize"]
     raise missing_route(scope["method"], scope["path"], [*routes, *ADAPTER_PATHS])
 
 

@@ -18,7 +18,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from octavo_core.errors import Unauthenticated
 from router.admission.exchange import Exchange
 from router.dispatch import Dispatcher
-from router.http.access import begin_exchange, generates
+from router.http.access import begin_exchange, runs_a_model
 from router.http.connection_limit import ConnectionLimiter
 from router.http.endpoints import error_response
 from router.keys import NO_KEY, Key, secret_in
@@ -190,7 +190,7 @@ class _OnlyProbes:
         exchange = begin_exchange(scope)
         exchange.key = self._key
         self._dispatcher.admission.failures.record(exchange, self._refusal)
-        if generates(scope):
+        if runs_a_model(scope):
             self._dispatcher.recorder.keep(exchange, Headers(scope=scope).get)
         # Closing on a client that is still sending would reset it before it read the answer.
         while (await receive()).get("more_body"):

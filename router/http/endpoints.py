@@ -1,4 +1,4 @@
-"""The routes that generate, of every API, and the shape of error that goes with each path."""
+"""The routes that run a model, of every API, and the shape of error that goes with each path."""
 
 from typing import Any
 
@@ -8,7 +8,8 @@ from starlette.types import Scope
 from router.anthropic import messages
 from router.api.endpoint import Endpoint, request_id_headers
 from router.api.errors import status_of
-from router.openai import chat, completions
+from router.api.pooling import PoolingEndpoint
+from router.openai import chat, completions, embeddings, scoring
 from router.openai.errors import error_body
 from router.openai.responses import endpoint as responses
 
@@ -18,6 +19,11 @@ ENDPOINTS: list[Endpoint[Any]] = [
     responses.ENDPOINT,
     messages.ENDPOINT,
 ]
+POOLING_ENDPOINTS: list[PoolingEndpoint[Any]] = [embeddings.ENDPOINT, scoring.RERANK, scoring.SCORE]
+MODEL_PATHS = (
+    *(each.path for each in ENDPOINTS),
+    *(path for each in POOLING_ENDPOINTS for path in each.paths),
+)
 
 
 def error_response(error: Exception, scope: Scope | None = None) -> JSONResponse:

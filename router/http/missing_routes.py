@@ -8,8 +8,8 @@ from starlette.exceptions import HTTPException
 _CHAT = "/v1/chat/completions"
 # By the start of the path, without /v1 or /v2.
 _ADVICE = {
-    "embed|pooling|classify|score|rerank": "Octavo only generates text, so send this to a server "
-    "with an embedding or scoring model",
+    "embed|pooling|api/embed": "Use /v1/embeddings",
+    "classify|similarity": "Use /v1/score",
     "audio|images|videos|realtime": f"Octavo serves text only, at {_CHAT}",
     "batches|files|uploads|messages/batches": "Octavo stores no files, so answer a batch with "
     "`octavo run-batch`",

@@ -85,6 +85,7 @@ def _cards(
             "max_model_len": min(each.model_spec.max_model_len for each in entries),
             "max_images": min(each.max_images for each in entries),
             "replicas": sum(each.replicas for each in entries),
+            "task": entries[0].model_spec.task.value,
         }
     return cards
 

@@ -163,6 +163,7 @@ class Model(TypedDict):
     max_model_len: int
     max_images: int  # in one prompt; 0 if it takes none
     replicas: int
+    task: str  # "generate", "embed" or "score"
 
 
 class ModelList(TypedDict):

@@ -60,6 +60,7 @@ class RequestRecord:
     system_fingerprint: str = ""
     trace_id: str = ""
     has_grammar: bool = False
+    is_pooled: bool = False  # its choices are then the inputs of a pooling model
     # Over all its prompts and choices.
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -107,14 +108,16 @@ def _add_choices(record: RequestRecord, calls: list[CallTiming], now: float) -> 
             continue
         record.system_fingerprint = prepared.identity
         record.has_grammar = bool(prepared.requests[0].sampling.grammar)
-        record.prompt_tokens += (prompt_tokens := len(prepared.prompt))
-        hit = call.logs[0].hit(prompt_tokens)
-        record.cached_tokens += hit.cached
-        record.restored_tokens += hit.restored
-        record.transferred_tokens += hit.transferred
+        record.is_pooled = prepared.model_spec.pooling is not None
+        for log, length in zip(call.logs, prepared.prompt_lengths, strict=False):
+            hit = log.hit(length)
+            record.prompt_tokens += length
+            record.cached_tokens += hit.cached
+            record.restored_tokens += hit.restored
+            record.transferred_tokens += hit.transferred
         for index, (log, output) in enumerate(zip(call.logs, call.outputs(), strict=False)):
             record.completion_tokens += output.tokens
-            found.append((number, index, prompt_tokens, log, output))
+            found.append((number, index, len(prepared.requests[index].prompt), log, output))
     record.choice_count = len(found)
     if len(found) > 1:
         found = nlargest(MAX_CHOICES, found, lambda each: each[3].stopped_at or now)

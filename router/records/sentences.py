@@ -53,7 +53,7 @@ _ENDS = {
 }
 _FAILURES = {
     "Cancelled": "The client went away, or its deadline passed.",
-    "ContextTooLong": "The prompt and max_tokens did not fit the model's context.",
+    "ContextTooLong": "The prompt, with any max_tokens, did not fit the model's context.",
     "ModelNotFound": "No model has the name that it asked for.",
     "GrammarFailed": "Its grammar could not be followed to the end.",
 }
@@ -64,14 +64,16 @@ def sentences(record: RequestRecord) -> list[str]:
     if record.failure:
         lines.append(_failure(record))
     if record.choices:
-        lines.append(_verdict(record.choices[0]))
+        lines.append(_verdict(record.choices[0], record.is_pooled))
     if not record.choices or max(record.stages.values(), default=0) >= NOTABLE_SECONDS:
         lines.append(_preparation(record))
     if record.choice_count > len(record.choices):
-        lines.append(f"Of its {record.choice_count} choices, the slowest follow.")
+        parts = "inputs" if record.is_pooled else "choices"
+        lines.append(f"Of its {record.choice_count} {parts}, the slowest follow.")
     for choice in record.choices:
         if record.choice_count > 1:
-            lines.append(f"Choice {choice.index} of prompt {choice.prompt}:")
+            name = f"Choice {choice.index} of prompt {choice.prompt}"
+            lines.append(f"Input {choice.index}:" if record.is_pooled else f"{name}:")
         lines += _course(record, choice)
     return lines + list(_reader(record))
 
@@ -93,12 +95,12 @@ def _failure(record: RequestRecord) -> str:
     return f"It ended as {record.failure}.{ending}"
 
 
-def _verdict(choice: ChoiceRecord) -> str:
+def _verdict(choice: ChoiceRecord, is_pooled: bool) -> str:
     parts = {
         "preparation": choice.prepare_seconds,
         "queueing": choice.queue_seconds,
         "prefill": choice.prefill_seconds,
-        "decoding": choice.decode_seconds,
+        **({} if is_pooled else {"decoding": choice.decode_seconds}),
     }
     listed = ", ".join(f"{name} {_time(seconds)}" for name, seconds in parts.items())
     return f"The largest part is {max(parts, key=parts.__getitem__)}: {listed}."

@@ -110,7 +110,10 @@ def _request_attributes(exchange: Exchange, record: RequestRecord) -> Attributes
         attributes["gen_ai.request.model"] = attributes["gen_ai.response.model"] = name
     if record.adapter:
         attributes["octavo.base_model"] = record.model
-    if record.choices and (prepared := exchange.calls[record.choices[0].prompt].prepared):
+    if not record.choices:
+        return attributes
+    attributes["octavo.system_fingerprint"] = record.system_fingerprint
+    if not record.is_pooled and (prepared := exchange.calls[record.choices[0].prompt].prepared):
         sampling = prepared.requests[0].sampling
         attributes |= {
             "gen_ai.request.max_tokens": sampling.max_tokens,
@@ -122,10 +125,8 @@ def _request_attributes(exchange: Exchange, record: RequestRecord) -> Attributes
                 output.finish_reason or "abort"
                 for output in exchange.calls[record.choices[0].prompt].outputs()
             ],
-            "octavo.system_fingerprint": record.system_fingerprint,
         }
-        attributes |= _usage(record) | _latencies(record.choices[0])
-    return attributes
+    return attributes | _usage(record) | _latencies(record.choices[0])
 
 
 def _usage(record: RequestRecord) -> Attributes:

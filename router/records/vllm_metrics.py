@@ -17,12 +17,13 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
-from octavo_core.frontend.phases import CacheHit
+from octavo_core.frontend.phases import CacheHit, PhaseLog
+from octavo_core.protocol.request import Request
 from router.histogram import Buckets
 from router.metrics import VLLM_GAP_SECONDS, RouterMetrics
 from router.routing.fleet import Fleet
 from router.routing.pool import Replica
-from router.timing import CallTiming
+from router.timing import CallTiming, Output
 
 _LABELS = ["model_name", "engine"]
 _ENGINE = "0"  # the replicas of a model pass for one engine
@@ -103,7 +104,7 @@ class _Counted:
 
     def __init__(self) -> None:
         self.counters: dict[str, int] = {}
-        self.first_tokens: set[int] = set()  # by choice
+        self.answered: set[int] = set()  # the choices that have a first token, or their vector
 
 
 class VllmMetrics(Collector):
@@ -128,27 +129,12 @@ class VllmMetrics(Collector):
         if (prepared := call.prepared) is None:
             return
         tally, outputs = self._tallies[prepared.model_spec.name], call.outputs()
-        for log, output in zip(call.logs, outputs, strict=False):
-            if output.finish_reason and log.first_token_seconds is not None:
+        for request, log, output in zip(prepared.requests, call.logs, outputs, strict=False):
+            if output.finish_reason:
                 tally.finished[output.finish_reason] += 1
-                queue, prefill, decode = log.totals(0.0)
-                whole = log.prepare_seconds + queue + prefill + decode
-                gap = (whole - log.first_token_seconds) / max(1, output.tokens - 1)
-                uncached = max(0, len(prepared.prompt) - (log.first_hit or CacheHit()).cached)
-                for name, value in (
-                    ("e2e_request_latency_seconds", whole),
-                    ("request_queue_time_seconds", queue),
-                    ("request_prefill_time_seconds", prefill),
-                    ("request_decode_time_seconds", decode),
-                    ("request_inference_time_seconds", prefill + decode),
-                    ("request_time_per_output_token_seconds", max(0.0, gap)),
-                    ("request_prompt_tokens", len(prepared.prompt)),
-                    ("request_prefill_kv_computed_tokens", uncached),
-                    ("request_generation_tokens", output.tokens),
-                    ("request_params_max_tokens", prepared.requests[0].sampling.max_tokens),
-                ):
+                for name, value in _observations(request, log, output):
                     tally.histograms[name].observe(value)
-        if all(output.finish_reason for output in outputs):
+        if all(output.finish_reason and output.tokens for output in outputs):
             longest = max(output.tokens for output in outputs)
             tally.histograms["request_max_num_generation_tokens"].observe(longest)
             tally.histograms["request_params_n"].observe(len(outputs))
@@ -183,19 +169,22 @@ class VllmMetrics(Collector):
             return
         tally, counted = self._tallies[prepared.model_spec.name], self._counted[call]
         tally.max_model_len = max(tally.max_model_len, prepared.model_spec.max_model_len)
-        prompt_tokens, counters = len(prepared.prompt), dict.fromkeys(_COUNTERS, 0)
+        counters = dict.fromkeys(_COUNTERS, 0)
         for index, (log, output) in enumerate(zip(call.logs, call.outputs(), strict=False)):
+            prompt_tokens = len(prepared.requests[index].prompt)
             _, local, loaded = sources = _by_source(log.first_hit, prompt_tokens)
             if log.first_hit:
                 counters["prefix_cache_queries"] += prompt_tokens
                 counters["prefix_cache_hits"] += local
                 counters["external_prefix_cache_queries"] += prompt_tokens - local
                 counters["external_prefix_cache_hits"] += loaded
-            if log.first_token_seconds is not None and index not in counted.first_tokens:
-                if not counted.first_tokens:  # the choices share their prompt
+            first_token = log.first_token_seconds
+            if (first_token is not None or output.finish_reason) and index not in counted.answered:
+                if prepared.model_spec.pooling or not counted.answered:  # choices share a prompt
                     tally.count_prompt(sources)
-                counted.first_tokens.add(index)
-                tally.histograms["time_to_first_token_seconds"].observe(log.first_token_seconds)
+                counted.answered.add(index)
+                if first_token is not None:
+                    tally.histograms["time_to_first_token_seconds"].observe(first_token)
             counters["generation_tokens"] += output.tokens
             counters["num_preemptions"] += log.preemptions
             counters["spec_decode_num_draft_tokens"] += log.drafted
@@ -249,6 +238,25 @@ def join_processes(family: Metric) -> None:
         Sample(family.name, dict(labels), sum(each) if own else max(each))
         for labels, each in values.items()
     ]
+
+
+def _observations(request: Request, log: PhaseLog, output: Output) -> Iterator[tuple[str, float]]:
+    """Of a finished choice. A pooled one has no figures of tokens."""
+    queue, prefill, decode = log.totals(0.0)
+    whole = log.prepare_seconds + queue + prefill + decode
+    uncached = max(0, len(request.prompt) - (log.first_hit or CacheHit()).cached)
+    yield "e2e_request_latency_seconds", whole
+    yield "request_queue_time_seconds", queue
+    yield "request_prefill_time_seconds", prefill
+    yield "request_inference_time_seconds", prefill + decode
+    yield "request_prompt_tokens", len(request.prompt)
+    yield "request_prefill_kv_computed_tokens", uncached
+    if log.first_token_seconds is not None:
+        gap = (whole - log.first_token_seconds) / max(1, output.tokens - 1)
+        yield "request_decode_time_seconds", decode
+        yield "request_time_per_output_token_seconds", max(0.0, gap)
+        yield "request_generation_tokens", output.tokens
+        yield "request_params_max_tokens", request.sampling.max_tokens
 
 
 def _by_source(hit: CacheHit | None, prompt_tokens: int) -> tuple[int, int, int]:

@@ -76,4 +76,4 @@ class Attempt:
 
     @property
     def tokens(self) -> int:
-        return len(self.call.request.prompt) + len(self.choice.output)
+        return len(self.choice.request.prompt) + len(self.choice.output)

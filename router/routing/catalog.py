@@ -6,10 +6,12 @@ model, and its gauges stay for an alert or an autoscaler to read.
 
 import logging
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from octavo_core.api.pooling import ANY_TASK
+from octavo_core.protocol.pooling import Task
 from octavo_core.protocol.replica import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,7 @@ class KnownModel:
     name: str
     expected: bool = False
     identity: str = ""  # the latest, if it has ever been served
+    task: Task | None = None  # likewise
     aliases: tuple[str, ...] = ()
     absent_since: float | None = None  # by the wall clock; None while a replica takes requests
     waiting: int = 0  # calls, now
@@ -46,7 +49,7 @@ class KnownModel:
             self.waiting -= 1
 
     def serve(self, model: ModelSpec) -> None:
-        self.identity, self.aliases = model.identity, model.aliases
+        self.identity, self.task, self.aliases = model.identity, model.task, model.aliases
         self.absent_since, self._peak = None, 0
 
 
@@ -56,10 +59,15 @@ class Catalog:
             name: KnownModel(name, expected=True, absent_since=time.time()) for name in expected
         }
 
-    def find(self, name: str) -> KnownModel | None:
-        """By name or alias. With no name, the only model."""
+    def for_tasks(self, tasks: Sequence[Task]) -> list[KnownModel]:
+        """Those of the first of these tasks that any has. Failing that, those yet to come."""
+        groups = ([m for m in self.models.values() if m.task is task] for task in (*tasks, None))
+        return next(filter(None, groups), [])
+
+    def find(self, name: str, tasks: Sequence[Task] = ANY_TASK) -> KnownModel | None:
+        """By name or alias. With no name, the only model for the tasks."""
         if not name:
-            return next(iter(self.models.values())) if len(self.models) == 1 else None
+            return models[0] if len(models := self.for_tasks(tasks)) == 1 else None
         aliased = (model for model in self.models.values() if name in model.aliases)
         return self.models.get(name) or next(aliased, None)
 

@@ -9,8 +9,10 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
+from octavo_core.api.pooling import ANY_TASK, wrong_task
 from octavo_core.errors import InvalidRequest, ModelNotFound, StartupError, Unavailable
 from octavo_core.protocol.adapters import AdapterSpec
+from octavo_core.protocol.pooling import Task
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.protocol.step_stats import Record
 from octavo_core.runtime import rpc
@@ -124,18 +126,18 @@ class Fleet:
         known = self.catalog.models.get(name)
         return not (known and known.expected) and all(each != name for each, _ in self.pools)
 
-    def pool_for(self, name: str) -> Pool | None:
+    def pool_for(self, name: str, tasks: Sequence[Task] = ANY_TASK) -> Pool | None:
         """The pool for a new request, or None if it has to wait for one."""
         serving = self.serving()
-        names = sorted({pool.model.name for pool in serving})
-        if not name and len(names) > 1:
-            raise InvalidRequest("model", f"must be one of {', '.join(names)}")
-        if name and all(known != name for known, _ in self.pools):
+        if not (name := name or self._only_model(serving, tasks)):
+            return None
+        if all(known != name for known, _ in self.pools):
             models = (pool.model for pool in [*serving, *self.pools.values()])
             name = next((model.name for model in models if name in model.aliases), name)
-        if pools := [pool for pool in serving if not name or pool.model.name == name]:
+        if pools := [pool for pool in serving if pool.model.name == name]:
             # Several only during an update. By load, each gets the share that it can carry.
             return pools[0] if len(pools) == 1 else min(pools, key=lambda p: p.requests.mean())
+        names = sorted({pool.model.name for pool in serving})
         if names and not self.catalog.find(name):
             names += islice(self.adapters.served, MOST_ADAPTERS_NAMED)
             names += ["and more"] * (len(self.adapters.served) > MOST_ADAPTERS_NAMED)
@@ -143,6 +145,16 @@ class Fleet:
                 f"No model is served as {name[:100]!r}. The models are: {', '.join(names)}."
             )
         return None
+
+    def _only_model(self, serving: Sequence[Pool], tasks: Sequence[Task]) -> str:
+        """For a call that names none. "" while the models that it could mean have no replica."""
+        known = {model.name for model in self.catalog.for_tasks(tasks)}
+        if serving and not known:
+            raise wrong_task((pool.model for pool in serving), tasks)
+        names = sorted(known.intersection(pool.model.name for pool in serving))
+        if len(names) > 1:
+            raise InvalidRequest("model", f"must be one of {', '.join(names)}")
+        return names[0] if names else ""
 
     def pool_for_adapter(self, adapter: KnownAdapter) -> Pool | None:
         """As `pool_for`, among the pools that hold its digest."""
@@ -400,7 +412,8 @@ class Fleet:
     async def _load_tokenizer(self, digest: str, bundle: bytes) -> Tokenizer:
         tokenizer = await asyncio.to_thread(Tokenizer, bundle)
         for pool in list(self.pools.values()):
-            if self._warms_up_grammars and pool.model.tokenizer_digest == digest:
+            generates = pool.model.task is Task.GENERATE
+            if self._warms_up_grammars and generates and pool.model.tokenizer_digest == digest:
                 await asyncio.to_thread(warm_up_grammars, tokenizer, pool.model)
         return tokenizer
 

@@ -108,7 +108,7 @@ class Placement:
             if self._placing and self._placing.done():
                 placing, self._placing = self._placing, None
                 placing.result()
-            elif self._unplaced and not self._placing:
+            elif not self._placing and self._has_unplaced():
                 if not self._placed:
                     await self._place()
                 else:  # on the side, so that the running choices' tokens flow during its waits
@@ -154,6 +154,9 @@ class Placement:
         if is_split and not attempt.has_run:  # no one is told that its decoder has any of that
             return lost
         return int(lost * finder.cost_of_taking(attempt.replica, target))
+
+    def _has_unplaced(self) -> bool:
+        return bool(self._unplaced)
 
     def _fits_role(self, origin: Replica, target: Replica) -> bool:
         """Whether a move would keep streams and long prompts apart, as far as there is a choice."""
@@ -238,7 +241,7 @@ class Placement:
         self._unplaced.append(choice)
         self._stream.wake()
         # A call that is under way is never refused: its shed choice goes on like one that moved.
-        if end is End.REFUSED and not (self._latest_start or self._has_output()):
+        if end is End.REFUSED and not self._is_under_way():
             self._finder.refusers.add(replica.id)
             history.requeued = False
             return
@@ -311,8 +314,11 @@ class Placement:
         elif not finder.refusers:
             self.fail(Unavailable(finder.why_no_route()))
         else:
-            reason = "The queues are full (--max-queued-requests, --max-queued-tokens)"
-            self.fail(Overloaded(f"{reason}; try again later."))
+            self._find_no_room()
+
+    def _find_no_room(self) -> None:
+        reason = "The queues are full (--max-queued-requests, --max-queued-tokens)"
+        self.fail(Overloaded(f"{reason}; try again later."))
 
     async def _fails_anywhere(self) -> bool:
         """Whether the replicas that failed it seem sound, and are enough or all that there are."""
@@ -386,34 +392,48 @@ class Placement:
         return taken, leg, moves if taken is route else {}
 
     def _submit(self, route: Route) -> None:
+        route = self._send(route, time.monotonic())
+        self._finder.sent(route, self._prefill_tokens())
+        self._unplaced.clear()
+        self._failure = self.history.destination = None
+        self._routing.routes[route.reason] += 1
+        extra = {"request_id": self.request.label}
+        log.debug("Sent to %s (%s).", route.replica.id, route.reason, extra=extra)
+
+    def _send(self, route: Route, now: float) -> Route:
+        """Submit the choices that have no replica. Returns the route that they took in the end."""
         route, leg, moves = self._with_sources(route)
-        routing, replica, now = self._routing, route.replica, time.monotonic()
-        client = routing.fleet.client_of(replica)
         submissions: dict[KVSource | None, list[Request]] = {}  # a submission has one source
         for choice in self._unplaced:
-            attempt = Attempt(next(routing.request_ids), self, choice, client, replica)
-            self._placed[attempt.id] = attempt
+            attempt, request = self._attempt(choice, route, now)
             attempt.source = source = moves.get(choice.index, route.source)
             if leg:
                 leg.follow(attempt, 0 if submissions else route.prefill_tokens)
             else:
-                routing.requeuer.queued(attempt, now)
-            request = choice.attempt(attempt.id, replica.id, route.reason, now, replica.waits)
+                self._routing.requeuer.queued(attempt, now)
             request = replace(request, kv_source=source) if source else request
             submissions.setdefault(source, []).append(request)
-        self._finder.sent(route, self._prefill_tokens())
-        self._unplaced.clear()
-        self._failure = self.history.destination = None
+        client = self._routing.fleet.client_of(route.replica)
         backlog = route.prefill_tokens + route.pulled_tokens
         for requests in submissions.values():
-            client.submit(replica, requests, backlog, self, requeued=self.history.requeued)
+            client.submit(route.replica, requests, backlog, self, requeued=self.history.requeued)
             backlog = 0
-        routing.routes[route.reason] += 1
-        extra = {"request_id": self.request.label}
-        log.debug("Sent to %s (%s).", replica.id, route.reason, extra=extra)
+        return route
+
+    def _attempt(
+        self, choice: OutputProcessor, route: Route, now: float
+    ) -> tuple[Attempt, Request]:
+        routing, replica = self._routing, route.replica
+        client = routing.fleet.client_of(replica)
+        attempt = Attempt(next(routing.request_ids), self, choice, client, replica)
+        self._placed[attempt.id] = attempt
+        return attempt, choice.attempt(attempt.id, replica.id, route.reason, now, replica.waits)
 
     def _prefill_tokens(self) -> int:
         return len(self.request.prompt) + sum(len(each.output) for each in self._unplaced)
+
+    def _is_under_way(self) -> bool:
+        return self._latest_start is not None or self._has_output()
 
     def _has_output(self) -> bool:
         return any(choice.output for choice in self.choices)

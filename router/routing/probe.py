@@ -1,4 +1,4 @@
-"""A small request of the router's own, to see whether a replica can generate."""
+"""A small request of the router's own, to see whether a replica can answer one."""
 
 import asyncio
 import random
@@ -39,12 +39,13 @@ async def probe(client: SchedulerClient, replica: Replica, request_id: int) -> U
 def _request(model: ModelSpec, request_id: int) -> Request:
     """A new prompt each time, so that no cache answers for the model."""
     length = max(1, min(PROMPT_TOKENS, model.max_model_len - OUTPUT_TOKENS))
+    max_tokens = 1 if model.pooling else min(OUTPUT_TOKENS, model.max_model_len - length)
     prompt = np.array(random.choices(range(min(LOW_IDS, model.vocab_size)), k=length), np.int32)
     root = cache_root(model.identity, tenant=LABEL)
     return Request(
         id=request_id,
         prompt=prompt,
-        sampling=Sampling(max_tokens=min(OUTPUT_TOKENS, model.max_model_len - length)),
+        sampling=Sampling(max_tokens=max_tokens),
         cache_root=root,
         prompt_hashes=hash_blocks(root, prompt, model.block_size),
         tenant=LABEL,

@@ -41,11 +41,12 @@ class RouteFinder:
         self._history = history
         self._goes_by_index = settings.routing_policy == "prefix"
         self._key = pool_key(self.model)
-        self._prefix_keys = (
-            indexed_prefixes(first.prompt_hashes) if first.sampling.prompt_logprobs is None else []
-        )
-        self._features = needed_features(prepared.requests)
-        self._context_tokens = len(first.prompt) + first.sampling.max_tokens
+        pools = self.model.pooling is not None  # its many prompts go by load, and have no output
+        goes_by_prefix = first.sampling.prompt_logprobs is None and not pools
+        self._prefix_keys = indexed_prefixes(first.prompt_hashes) if goes_by_prefix else []
+        self._features = needed_features([first] if pools else prepared.requests)
+        output_tokens = 0 if pools else first.sampling.max_tokens
+        self._context_tokens = max(prepared.prompt_lengths) + output_tokens
         leading = (image.digest for image in first.images if image.start < HASHED_TOKENS)
         self._image = next(leading, b"")
         self._holders: Holders | None = None

@@ -1,0 +1,193 @@
+"""From the texts and pairs of a pooling call to the ids that sentence-transformers would run."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from tokenizers import Encoding
+
+from octavo_core.api import checks, limits
+from octavo_core.api.call import Chat
+from octavo_core.api.pooling import PoolingInput
+from octavo_core.errors import ContextTooLong, InvalidRequest
+from octavo_core.frontend.prompt_tokens import need_tokenizer
+from octavo_core.protocol.replica import ModelSpec
+from octavo_core.protocol.request import Ints
+from octavo_core.text.tokenizer import Tokenizer
+
+# Tokenising takes up to 160 bytes for each byte of text, so one library call gets about this many.
+BATCH_BYTES = 1 << 20
+
+
+class Item(NamedTuple):
+    """One input, unchecked."""
+
+    field: str  # such as "documents[3]"
+    text: object  # or token ids
+    query: str | None = None  # with which a cross-encoder reads it
+    prompt: str = ""  # goes before the first text, or to a template as the system message
+
+
+class Tokens(NamedTuple):
+    ids: Ints
+    second_segment: int = 0
+
+
+class PoolingTokenizer:
+    """For one call."""
+
+    def __init__(
+        self, given: PoolingInput, model_spec: ModelSpec, tokenizer: Tokenizer | None
+    ) -> None:
+        assert model_spec.pooling
+        self._model_spec, self._pooling, self._tokenizer = model_spec, model_spec.pooling, tokenizer
+        self._add_special = checks.boolean("add_special_tokens", given.add_special_tokens)
+        self._keep = _tokens_to_keep(given.truncate_prompt_tokens, model_spec.max_model_len)
+        if given.truncation_side not in ("left", "right"):
+            raise InvalidRequest("truncation_side", 'must be "left" or "right"')
+        self._cuts_left = given.truncation_side == "left"
+        if self._cuts_left and self._pooling.pair_template:
+            raise InvalidRequest("truncation_side", 'must be "right": this model has a template')
+        self._bytes = 0
+
+    def encode(self, items: Sequence[Item]) -> list[Tokens]:
+        """The items are all texts or pairs, or all token ids."""
+        if all(item.query is None and not isinstance(item.text, str) for item in items):
+            found = map(self._of_ids, items)
+            return list(map(self._checked, items, found))
+        encode = self._of_templates if self._pooling.pair_template else self._of_texts
+        return list(map(self._checked, items, encode(items)))
+
+    @cached_property
+    def _text_tokenizer(self) -> Tokenizer:
+        return need_tokenizer(self._tokenizer, "model")
+
+    def _of_ids(self, item: Item) -> Tokens:
+        most, vocab_size = limits.MAX_PROMPT_TOKENS, self._model_spec.vocab_size
+        ids = checks.token_ids(item.field, item.text, most, vocab_size)
+        return Tokens(ids[-self._keep :] if self._cuts_left and self._keep else ids[: self._keep])
+
+    def _of_texts(self, items: Sequence[Item]) -> Iterator[Tokens]:
+        for encoding in self._encodings(items, self._plain, self._add_special):
+            ids = np.array(encoding.ids, np.int32)
+            kept = self._kept(encoding) if self._keep and len(ids) > self._keep else slice(None)
+            is_pair = self._pooling.whole_prompts and encoding.n_sequences > 1
+            yield Tokens(
+                ids[kept], int(np.array(encoding.type_ids)[kept].argmax()) if is_pair else 0
+            )
+
+    def _plain(self, item: Item, text: str) -> tuple[str, ...]:
+        return (item.prompt + text,) if item.query is None else (item.prompt + item.query, text)
+
+    def _kept(self, encoding: Encoding) -> np.ndarray:
+        """The longer text is cut first, and what the tokenizer adds around them stays."""
+        assert self._keep
+        owners = np.array([-1 if each is None else each for each in encoding.sequence_ids])
+        texts = [np.flatnonzero(owners == number) for number in range(encoding.n_sequences)]
+        room = self._room(len(owners) - sum(map(len, texts)), len(texts))
+        kept = owners < 0
+        for left, places in enumerate(sorted(texts, key=len)):
+            count = min(len(places), room // (len(texts) - left))
+            kept[places[len(places) - count :] if self._cuts_left else places[:count]] = True
+            room -= count
+        return kept
+
+    def _room(self, fixed_tokens: int, least: int) -> int:
+        assert self._keep
+        if self._keep < fixed_tokens + least:
+            reason = f"must be at least {fixed_tokens + least}, with the model's own tokens"
+            raise InvalidRequest("truncate_prompt_tokens", reason)
+        return self._keep - fixed_tokens
+
+    def _of_templates(self, items: Sequence[Item]) -> Iterator[Tokens]:
+        """The template's tail survives a cut, since the answer is read at its last token."""
+        tails: dict[str, list[int]] = {}  # by prompt, which a template may write there
+        for item, ids in zip(items, self._rendered_ids(items), strict=True):
+            if self._keep and len(ids) > self._keep:
+                tail = tails[item.prompt] = tails.get(item.prompt) or self._template_tail(item)
+                ids = ids[: self._room(len(tail), 1)] + tail
+            yield Tokens(np.array(ids, np.int32))
+
+    def _template_tail(self, item: Item) -> list[int]:
+        fillers = [
+            item._replace(text=text, query=None if item.query is None else text)
+            for text in ("0", "1 2 3 4")
+        ]
+        short, long = self._rendered_ids(fillers)
+        pairs = enumerate(zip(reversed(short), reversed(long), strict=False))
+        return short[len(short) - next((at for at, (a, b) in pairs if a != b), 0) :]
+
+    def _rendered_ids(self, items: Sequence[Item]) -> Iterator[list[int]]:
+        tokenizer = self._text_tokenizer
+        if control := tokenizer.control_tokens:
+            texts = (self._checked_texts(item, self._render)[0][0] for item in items)
+            return (control.encode(tokenizer.encode, text, False) for text in texts)
+        return (each.ids for each in self._encodings(items, self._render, False))
+
+    def _render(self, item: Item, text: str) -> tuple[str, ...]:
+        tokenizer = self._text_tokenizer
+        variables = json.loads(self._model_spec.template_kwargs or "{}")
+        turns = {"user": text} if item.query is None else {"query": item.query, "document": text}
+        if item.prompt:
+            turns, variables["instruction"] = {"system": item.prompt, **turns}, item.prompt
+        messages = [{"role": role, "content": content} for role, content in turns.items()]
+        opens_reply = bool(variables.get("add_generation_prompt"))
+        chat = Chat(messages, template_kwargs=variables, add_generation_prompt=opens_reply)
+        control = tokenizer.control_tokens
+        with checks.aliased({"messages": item.field}):
+            return (tokenizer.template.render(control.mark(chat) if control else chat),)
+
+    def _encodings(
+        self,
+        items: Sequence[Item],
+        compose: Callable[[Item, str], tuple[str, ...]],
+        add_special: bool,
+    ) -> Iterator[Encoding]:
+        batch: list[str | tuple[str, str]] = []
+        batch_bytes = 0
+        for number, item in enumerate(items, 1):
+            texts, size = self._checked_texts(item, compose)
+            batch.append(texts[0] if len(texts) == 1 else (texts[0], texts[1]))
+            if (batch_bytes := batch_bytes + size) >= BATCH_BYTES or number == len(items):
+                yield from self._text_tokenizer.encode_batch(batch, add_special)
+                batch, batch_bytes = [], 0
+
+    def _checked_texts(
+        self, item: Item, compose: Callable[[Item, str], tuple[str, ...]]
+    ) -> tuple[tuple[str, ...], int]:
+        """What is tokenised for an item, and its size."""
+        texts = compose(item, checks.text(item.field, item.text, limits.MAX_PROMPT_CHARS))
+        if (size := sum(len(text.encode()) for text in texts)) > limits.MAX_PROMPT_CHARS:
+            reason = f"takes {size} bytes as UTF-8; the limit is {limits.MAX_PROMPT_CHARS}"
+            raise InvalidRequest(item.field, reason)
+        self._bytes += size
+        if self._bytes > limits.MAX_POOLING_CHARS:
+            reason = f"with it, the call's texts pass the limit of {limits.MAX_POOLING_CHARS} bytes"
+            raise InvalidRequest(item.field, f"{reason}; send fewer at a time")
+        if self._pooling.lowercase:
+            texts = tuple(map(self._text_tokenizer.lower, texts))
+        return texts, size
+
+    def _checked(self, item: Item, tokens: Tokens) -> Tokens:
+        count, model_spec = len(tokens.ids), self._model_spec
+        if not count:
+            raise InvalidRequest(item.field, "must have at least one token")
+        if count > model_spec.max_model_len:
+            its = f"its {count} tokens" + ("" if item.query is None else ", with the query's,")
+            context = f"the model's context of {model_spec.max_model_len} tokens (--max-model-len)"
+            advice = "shorten it, or set truncate_prompt_tokens to -1"
+            raise ContextTooLong(item.field, f"{its} do not fit {context}; {advice}")
+        if tokens.ids.max() >= model_spec.vocab_size:  # a tokenizer may have more than the model
+            reason = f"token ids must be from 0 to {model_spec.vocab_size - 1}"
+            raise InvalidRequest(item.field, reason)
+        return tokens
+
+
+def _tokens_to_keep(asked: object, max_model_len: int) -> int | None:
+    if asked is None:
+        return None
+    if (keep := checks.integer("truncate_prompt_tokens", asked, -1)) == 0:
+        raise InvalidRequest("truncate_prompt_tokens", "must be -1 or at least 1")
+    return max_model_len if keep == -1 else min(keep, max_model_len)
