@@ -8,9 +8,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from octavo.lora_request import LoRARequest
-from octavo.results import CompletionOutput, Logprob, ModelInfo, RequestOutput, TimedOut
+from octavo.results import (
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprob,
+    ModelInfo,
+    RequestOutput,
+    RerankResult,
+    ScoringOutput,
+    ScoringRequestOutput,
+    TimedOut,
+)
 from octavo_core.api.call import Delta, Receipt, TokenLogprob, Usage
 from octavo_core.api.events import ToolCall
+from octavo_core.api.pooling import PoolingParams
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.api.vllm_arguments import StructuredOutputsParams
 from octavo_core.errors import (
@@ -38,6 +50,8 @@ __all__ = [
     "CompletionOutput",
     "ContextTooLong",
     "Delta",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "InvalidRequest",
     "LoRARequest",
     "Logprob",
@@ -45,11 +59,15 @@ __all__ = [
     "ModelNotFound",
     "OctavoError",
     "Overloaded",
+    "PoolingParams",
     "RateLimited",
     "Receipt",
     "RequestFailed",
     "RequestOutput",
+    "RerankResult",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StartupError",
     "StructuredOutputsParams",
     "TextPrompt",

@@ -25,19 +25,29 @@ from octavo.llm_arguments import (
     as_batch,
     check_call_options,
     one_each,
+    pooling_fields,
     prompt_fields,
     read_settings,
     tokenization_fields,
 )
 from octavo.lora_request import LoRARequest
 from octavo.offline import OfflineLoop, Report
-from octavo.results import RequestOutput, join_request
+from octavo.results import (
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+    join_request,
+)
 from octavo_core.api import checks, limits
 from octavo_core.api.call import Chat, Delta, GenerateInput, tool_choice_of
+from octavo_core.api.pooling import GENERATING, PoolingInput, PoolingParams, check_task, fields_of
 from octavo_core.api.sampling_params import SamplingParams
-from octavo_core.errors import InvalidRequest, StartupError, Unavailable
+from octavo_core.errors import InvalidRequest, RequestFailed, StartupError, Unavailable
 from octavo_core.frontend.input_processor import Prepared, detokenize, prepare, tokenize
 from octavo_core.frontend.output_processor import OutputProcessor
+from octavo_core.frontend.pooling import finish_pooling, prepare_pooling
 from octavo_core.frontend.prompt_tokens import need_tokenizer
 from octavo_core.frontend.resolve_sampling import with_defaults
 from octavo_core.protocol.adapters import AdapterSpec
@@ -60,7 +70,7 @@ Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 KV_SAVE_SECONDS = 60.0  # the longest that closing spends on writing the cache to the disk tier
 
 _LACKING_METHODS = {
-    **dict.fromkeys(("embed", "encode", "score", "classify"), "embedding and scoring models"),
+    **dict.fromkeys(("encode", "classify", "reward"), "pooling other than embed and score"),
     **dict.fromkeys(("sleep", "wake_up"), "a sleep mode"),
     **dict.fromkeys(("llm_engine", "collective_rpc", "apply_model"), "vLLM's engine"),
     "beam_search": "beam search",
@@ -166,6 +176,52 @@ class LLM:
         inputs = self._inputs(given, sampling_params, None)
         return self._run(inputs, lora_request, tokenizer, use_tqdm)
 
+    def embed(
+        self,
+        prompts: PromptLike | Iterable[PromptLike],
+        *,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+        lora_request: LoRARequest | None = None,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """One embedding for each prompt, in order."""
+        given = fields_of(pooling_params) | pooling_fields(
+            prompts, truncate_prompt_tokens, tokenization_kwargs
+        )
+        with checks.aliased({"input": "prompts"}):
+            vectors, ids = self._pool(PoolingInput(**given), lora_request, use_tqdm)
+        return [
+            EmbeddingRequestOutput(str(i), EmbeddingOutput(vector), ids[i])
+            for i, vector in enumerate(vectors)
+        ]
+
+    def score(
+        self,
+        queries: str | Iterable[str],
+        documents: str | Iterable[str],
+        /,
+        *,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+        lora_request: LoRARequest | None = None,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Each document's score for the one query, or for its own. An embedder gives cosines."""
+        given = fields_of(pooling_params) | pooling_fields(
+            documents, truncate_prompt_tokens, tokenization_kwargs
+        )
+        asked = [prompt_fields(query)["prompt"] for query in as_batch(queries)]
+        scores, ids = self._pool(PoolingInput(queries=asked, **given), lora_request, use_tqdm)
+        if apart := len(ids) - len(scores):  # the queries were embedded on their own
+            ids = [ids[i % apart] + own for i, own in enumerate(ids[apart:])]
+        return [
+            ScoringRequestOutput(str(i), ScoringOutput(score), ids[i])
+            for i, score in enumerate(scores)
+        ]
+
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer of the model, with the chat template that `chat` uses."""
         template = need_tokenizer(self._tokenizer, "get_tokenizer").template
@@ -237,13 +293,10 @@ class LLM:
         tokenizer: Tokenizer | None,
         show_progress: bool,
     ) -> list[RequestOutput]:
+        check_task(self._model_spec, GENERATING)
         arrived = time.monotonic()
         lora_requests = one_each("lora_request", lora_request, None, len(inputs))
-        with self._lock:
-            if self._loop is None:
-                raise Unavailable("This LLM is closed; make a new one.")
-            if self._loop.broken:
-                raise Unavailable("This LLM was stopped in mid-step; close it and make a new one.")
+        with self._using_loop() as loop:
             adapters = self._adapters.resolve(lora_requests)
             prepared = [
                 self._prepare(given, adapter, tokenizer, len(inputs))
@@ -252,8 +305,38 @@ class LLM:
             _warn_of_unused(prepared)
             total = sum(len(each.requests) for each in prepared)
             with _progress_bar(total, show_progress) as report:
-                choices = self._loop.run(prepared, report, arrived)
+                choices = loop.run(prepared, report, arrived)
         return list(map(_result, inputs, prepared, choices, lora_requests))
+
+    def _pool(
+        self, given: PoolingInput, lora_request: LoRARequest | None, show_progress: bool
+    ) -> tuple[list[Any], list[list[int]]]:
+        """The embeddings or the scores, and the ids of each request."""
+        check_task(self._model_spec, given.tasks)
+        if not given.texts:
+            return [], []
+        if not isinstance(lora_request, LoRARequest | None):
+            raise checks.wrong_type("lora_request", "one LoRARequest", lora_request)
+        arrived, given = time.monotonic(), replace(given, tenant=self._tenant)
+        with self._using_loop() as loop:
+            [adapter] = self._adapters.resolve([lora_request])
+            model = self._model_spec, self._tokenizer, adapter
+            prepared = prepare_pooling(given, *model, limited=False)
+            with _progress_bar(len(prepared.requests), show_progress, generates=False) as report:
+                [choices] = loop.run([prepared], report, arrived)
+        if failed := next((choice for choice in choices if choice.error), None):
+            raise RequestFailed(f"Input {failed.index} failed: {failed.error}")
+        values = finish_pooling(given, prepared, choices).values
+        return values.tolist(), [request.prompt.tolist() for request in prepared.requests]
+
+    @contextmanager
+    def _using_loop(self) -> Iterator[OfflineLoop]:
+        with self._lock:
+            if self._loop is None:
+                raise Unavailable("This LLM is closed; make a new one.")
+            if self._loop.broken:
+                raise Unavailable("This LLM was stopped in mid-step; close it and make a new one.")
+            yield self._loop
 
     def _prepare(
         self,
@@ -343,13 +426,13 @@ def _deltas(choice: OutputProcessor) -> list[Delta]:
 
 
 @contextmanager
-def _progress_bar(total: int, shown: bool) -> Iterator[Report]:
+def _progress_bar(total: int, shown: bool, generates: bool = True) -> Iterator[Report]:
     bar = progress.Progress(
-        "Generating",
+        "Generating" if generates else "Processing",
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeElapsedColumn(),
-        "{task.fields[rate]:,.0f} output tokens/s",
+        "{task.fields[rate]:,.0f} output tokens/s" if generates else "",
         console=Console(stderr=True),
         refresh_per_second=4,
         redirect_stdout=False,

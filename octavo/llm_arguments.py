@@ -119,6 +119,18 @@ def prompt_fields(prompt: Any) -> dict[str, Any]:
     return prompt_fields(inner) | {"cache_salt": prompt.get("cache_salt") or ""}
 
 
+def pooling_fields(
+    prompts: Any, truncate_prompt_tokens: int | None, tokenization_kwargs: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """Of a `PoolingInput`. vLLM has had three places for the truncation, and each works."""
+    given = [prompt_fields(prompt) for prompt in as_batch(prompts)]
+    if len(salts := {each.get("cache_salt", "") for each in given}) > 1:
+        raise InvalidRequest("cache_salt", "must be the same for all the prompts of a call")
+    truncation = {"truncate_prompt_tokens": truncate_prompt_tokens}
+    shared = tokenization_fields(truncation) | tokenization_fields(tokenization_kwargs)
+    return {"texts": [each["prompt"] for each in given], "cache_salt": "".join(salts), **shared}
+
+
 def one_each(field: str, given: Any, default: Any, count: int) -> Sequence[Any]:
     if not isinstance(given, list | tuple):
         return [default if given is None else given] * count

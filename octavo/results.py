@@ -25,6 +25,7 @@ class ModelInfo:
     replicas: int
     parent: str = ""  # for a LoRA adapter, its base model
     max_images: int = 0  # in one prompt
+    task: str = "generate"  # or "embed", or "score"
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +77,42 @@ class RequestOutput:
     # vLLM's scripts read this, which its `LLM` also leaves None. The timings are in `receipt`.
     metrics: None = None
     lora_request: LoRARequest | None = None  # as given to `LLM`
+
+
+@dataclass(slots=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass(slots=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(slots=True)
+class EmbeddingRequestOutput:
+    request_id: str
+    outputs: EmbeddingOutput
+    prompt_token_ids: list[int] | None = None  # only `LLM` knows them
+    finished: bool = True
+
+
+@dataclass(slots=True)
+class ScoringRequestOutput:
+    request_id: str
+    outputs: ScoringOutput
+    prompt_token_ids: list[int] | None = None
+    finished: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class RerankResult:
+    index: int  # among the documents
+    relevance_score: float
 
 
 def join_choice(index: int, deltas: Sequence[Delta], ranked: bool = True) -> CompletionOutput:

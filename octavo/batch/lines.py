@@ -11,7 +11,10 @@ from typing import Any, TextIO
 
 from octavo_core.errors import OctavoError
 
-ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+ROUTES = (
+    *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"),
+    *("/v1/embeddings", "/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score"),
+)
 MAX_LINE_CHARS = 32 * 2**20
 ID_PREFIX = "batch_req_"
 

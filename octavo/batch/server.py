@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import product
 from typing import Any, NoReturn
 
 import httpx2
@@ -19,7 +20,12 @@ OUTAGE_SECONDS = 60.0  # how long a server may stay away before the run gives up
 PROBE_SECONDS = 5.0  # without any reply, after which the server is asked whether it is there
 REPEAT_SECONDS = 30.0  # between two notices of one kind
 OUTAGE_STATUSES = (502, 503, 504)
-MOST_MODELS = 8  # that are asked for a token, to learn whether the server serves
+MOST_MODELS = 8  # that are asked for a little work, to learn whether the server serves
+# Every model answers one of these. An embedder scores too.
+_SMALLEST_REQUESTS: dict[str, dict[str, Any]] = {
+    "/v1/completions": {"prompt": [0], "max_tokens": 1},
+    "/v1/score": {"text_1": "a", "text_2": "a"},
+}
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 
@@ -34,7 +40,7 @@ class Server:
         self._read_models = models
         self._models: asyncio.Task[list[str]] | None = None
         self._heard_at = time.monotonic()  # any reply
-        self._served_at = -math.inf  # a reply with tokens
+        self._served_at = -math.inf  # a reply from a model
         self._told_at: dict[object, float] = {}
 
     def new_client(self) -> httpx2.AsyncClient:
@@ -86,14 +92,14 @@ class Server:
         return time.monotonic() - since >= OUTAGE_SECONDS
 
     async def require_serving(self, client: httpx2.AsyncClient, since: float, trouble: str) -> None:
-        """Raise, unless a line has been served since then or a model gives one token now."""
+        """Raise, unless a line has been served since then or a model answers now."""
         if self._served_at > since:
             return
         self._models = self._models or asyncio.create_task(asyncio.to_thread(self._read_models))
-        for model in await asyncio.shield(self._models):
-            body = {"prompt": [0], "max_tokens": 1} | ({"model": model} if model else {})
+        for model, route in product(await asyncio.shield(self._models), _SMALLEST_REQUESTS):
+            body = _SMALLEST_REQUESTS[route] | ({"model": model} if model else {})
             with suppress(httpx2.HTTPError):
-                await self.post(client, "/v1/completions", json.dumps(body).encode())
+                await self.post(client, route, json.dumps(body).encode())
             if self._served_at > since:
                 return
         self._stop(trouble)

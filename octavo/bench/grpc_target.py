@@ -22,7 +22,9 @@ class GrpcTarget:
     async def open(self) -> None:
         models = await self._client.models()
         served = {each.name: each.vocab_size for each in models}
-        bases = {each.name for each in models if not each.parent}
+        bases = {each.name for each in models if not each.parent and each.task == "generate"}
+        if not self.model and models and not bases:
+            raise ModelNotFound(f"{self.address} serves no model that generates text.")
         if not self.model and len(bases) == 1:
             [self.model] = bases
         if self.model not in served:

@@ -51,11 +51,12 @@ class HttpTarget:
             return  # servers list paths and aliases, so only a request can tell a wrong name
         try:
             models = response.json()["data"]
-            names = [str(each["id"]) for each in models if not each.get("parent")]  # no adapters
+            bases = [each for each in models if not each.get("parent")]  # no adapters
+            names = [str(m["id"]) for m in bases if m.get("task") not in ("embed", "score")]
         except (ValueError, KeyError, TypeError, AttributeError):
             names = []
         if len(names) != 1:
-            listed = ", ".join(names) or "no model at /v1/models"
+            listed = ", ".join(names) or "no model that generates at /v1/models"
             raise ModelNotFound(f"{self.address} lists {listed}; name one with --model.")
         [self.model] = names
 

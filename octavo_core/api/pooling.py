@@ -1,9 +1,10 @@
 """What a caller asks of a pooling model and what comes back, whichever API it came through."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
+from octavo_core.api import checks
 from octavo_core.api.call import Usage
 from octavo_core.errors import InvalidRequest
 from octavo_core.protocol.pooling import Task
@@ -24,15 +25,20 @@ _USES = {
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class PoolingInput:
+class PoolingParams:
+    dimensions: int | None = None  # keep only the first so many values of an embedding
+    # Whether an embedding is normalised, or a score squashed. None is as the model's files say.
+    use_activation: bool | None = None
+    instruction: str | None = None  # in place of the model's default prompt
+    truncate_prompt_tokens: int | None = None  # -1 keeps as many as fit
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PoolingInput(PoolingParams):
     """One call to embed or to score, as plain, unchecked values."""
 
     texts: Sequence[str | Sequence[int]]  # to embed; with `queries`, the documents to score
     queries: Sequence[str] | None = None  # one for all the documents, or one for each
-    instruction: str | None = None  # in place of the model's default prompt
-    dimensions: int | None = None
-    # Whether an embedding is normalised, or a score squashed. None is as the model's files say.
-    use_activation: bool | None = None
     # The rest are as in `GenerateInput`.
     model: str = ""
     priority: int = 0
@@ -41,7 +47,6 @@ class PoolingInput:
     tenant: str = ""
     weight: float = 1.0
     add_special_tokens: bool = True
-    truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "right"
 
     @property
@@ -60,6 +65,13 @@ class PoolingResult:
         """The best documents' places and scores; all of them if `top_n` is 0. Ties keep order."""
         ranked = sorted(enumerate(self.values.tolist()), key=lambda each: -each[1])
         return ranked[: top_n or None]
+
+
+def fields_of(params: object) -> dict[str, Any]:
+    """The part of a `PoolingInput` that a Python caller's `pooling_params` gives."""
+    if not isinstance(params, PoolingParams | None):
+        raise checks.wrong_type("pooling_params", "one PoolingParams", params)
+    return asdict(params) if params else {}
 
 
 def check_task(model_spec: ModelSpec, tasks: Sequence[Task]) -> None:

@@ -31,9 +31,13 @@ def prepare_pooling(
     model_spec: ModelSpec,
     tokenizer: Tokenizer | None,
     adapter: AdapterSpec | None = None,
-    most_inputs: int = limits.MAX_POOLING_INPUTS,
+    *,
+    limited: bool = True,
 ) -> Prepared:
-    """Validate a call and tokenise its inputs, or raise `InvalidRequest` naming the field."""
+    """Validate a call and tokenise its inputs, or raise `InvalidRequest` naming the field.
+
+    Unless it is `limited`, it may have any number of inputs.
+    """
     check_task(model_spec, given.tasks)
     assert model_spec.pooling
     checks.text("cache_salt", given.cache_salt, limits.MAX_LABEL_CHARS)
@@ -42,9 +46,10 @@ def prepare_pooling(
     if given.use_activation is not None:
         checks.boolean("use_activation", given.use_activation)
     _check_dimensions(given.dimensions, model_spec.pooling)
-    items = _items(given, model_spec.pooling, most_inputs)
+    most = limits.MAX_POOLING_INPUTS if limited else limits.INT32_MAX
+    items = _items(given, model_spec.pooling, most)
     with owned_by(Owner(given.tenant, given.cache_salt)):
-        inputs = PoolingTokenizer(given, model_spec, tokenizer).encode(items)
+        inputs = PoolingTokenizer(given, model_spec, tokenizer, limited).encode(items)
     return Prepared(
         requests=_requests(given, model_spec, inputs, adapter),
         model_spec=model_spec,

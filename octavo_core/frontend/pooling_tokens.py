@@ -1,6 +1,7 @@
 """From the texts and pairs of a pooling call to the ids that sentence-transformers would run."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -29,6 +30,10 @@ class Item(NamedTuple):
     query: str | None = None  # with which a cross-encoder reads it
     prompt: str = ""  # goes before the first text, or to a template as the system message
 
+    @property
+    def is_text(self) -> bool:
+        return self.query is not None or isinstance(self.text, str)
+
 
 class Tokens(NamedTuple):
     ids: Ints
@@ -39,7 +44,7 @@ class PoolingTokenizer:
     """For one call."""
 
     def __init__(
-        self, given: PoolingInput, model_spec: ModelSpec, tokenizer: Tokenizer | None
+        self, given: PoolingInput, model_spec: ModelSpec, tokenizer: Tokenizer | None, limited: bool
     ) -> None:
         assert model_spec.pooling
         self._model_spec, self._pooling, self._tokenizer = model_spec, model_spec.pooling, tokenizer
@@ -50,15 +55,15 @@ class PoolingTokenizer:
         self._cuts_left = given.truncation_side == "left"
         if self._cuts_left and self._pooling.pair_template:
             raise InvalidRequest("truncation_side", 'must be "right": this model has a template')
-        self._bytes = 0
+        self._bytes_left = limits.MAX_POOLING_CHARS if limited else math.inf
 
     def encode(self, items: Sequence[Item]) -> list[Tokens]:
-        """The items are all texts or pairs, or all token ids."""
-        if all(item.query is None and not isinstance(item.text, str) for item in items):
-            found = map(self._of_ids, items)
-            return list(map(self._checked, items, found))
         encode = self._of_templates if self._pooling.pair_template else self._of_texts
-        return list(map(self._checked, items, encode(items)))
+        encoded = encode([item for item in items if item.is_text])
+        return [
+            self._checked(item, next(encoded) if item.is_text else self._of_ids(item))
+            for item in items
+        ]
 
     @cached_property
     def _text_tokenizer(self) -> Tokenizer:
@@ -162,8 +167,8 @@ class PoolingTokenizer:
         if (size := sum(len(text.encode()) for text in texts)) > limits.MAX_PROMPT_CHARS:
             reason = f"takes {size} bytes as UTF-8; the limit is {limits.MAX_PROMPT_CHARS}"
             raise InvalidRequest(item.field, reason)
-        self._bytes += size
-        if self._bytes > limits.MAX_POOLING_CHARS:
+        self._bytes_left -= size
+        if self._bytes_left < 0:
             reason = f"with it, the call's texts pass the limit of {limits.MAX_POOLING_CHARS} bytes"
             raise InvalidRequest(item.field, f"{reason}; send fewer at a time")
         if self._pooling.lowercase:
