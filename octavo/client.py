@@ -4,17 +4,27 @@ import logging
 import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
 import grpc
 
-from octavo.results import ModelInfo, RequestOutput, TimedOut, join_request
+from octavo.results import (
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    ModelInfo,
+    RequestOutput,
+    RerankResult,
+    TimedOut,
+    join_request,
+)
 from octavo_core.api.call import Chat, Delta, GenerateInput, Prompt, tool_choice_of
 from octavo_core.api.notices import NOTICE_HEADERS
+from octavo_core.api.pooling import PoolingInput, PoolingParams, fields_of
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import InvalidRequest, OctavoError, Unauthenticated, Unavailable
-from octavo_core.frontend import grpc_codec
+from octavo_core.frontend import grpc_codec, grpc_pooling
 from octavo_core.pb import inference_pb2 as pb
 from octavo_core.pb.inference_pb2_grpc import InferenceStub
 from octavo_core.runtime.rpc import CHANNEL_OPTIONS, read_pem
@@ -24,6 +34,7 @@ logger = logging.getLogger(__name__)
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 Messages = Sequence[Mapping[str, Any]]
+Texts = str | Sequence[str | Sequence[int]]  # one, or a list of texts or of token ids
 
 
 class CallOptions(TypedDict, total=False):
@@ -97,16 +108,44 @@ class _BaseClient:
         self, prompt: Prompt, params: SamplingParams | None, options: CallOptions
     ) -> GenerateInput:
         known = ChatOptions if isinstance(prompt, Chat) else CallOptions
-        if unknown := options.keys() - known.__optional_keys__:
-            raise TypeError(f"unexpected keyword argument {min(unknown)!r}; see SamplingParams")
-        return GenerateInput(
-            prompt=prompt,
-            params=SamplingParams() if params is None else params,
-            model=options.get("model", self._model),
-            priority=options.get("priority", 0),
-            cache_salt=options.get("cache_salt", ""),
-            request_id=options.get("request_id", ""),
-        )
+        shared = self._call_fields(options, known.__optional_keys__, SamplingParams)
+        params = SamplingParams() if params is None else params
+        return GenerateInput(prompt=prompt, params=params, **shared)
+
+    def _call_fields(
+        self, options: CallOptions, known: frozenset[str], params_type: type
+    ) -> dict[str, Any]:
+        if unknown := options.keys() - known:
+            advice = f"see {params_type.__name__}"
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}; {advice}")
+        return {
+            "model": options.get("model", self._model),
+            "priority": options.get("priority", 0),
+            "cache_salt": options.get("cache_salt", ""),
+            "request_id": options.get("request_id", ""),
+        }
+
+    def _pooling_input(
+        self, texts: Texts, params: PoolingParams | None, options: CallOptions
+    ) -> PoolingInput:
+        shared = self._call_fields(options, CallOptions.__optional_keys__, PoolingParams)
+        listed = [texts] if isinstance(texts, str) else texts
+        return PoolingInput(texts=listed, **fields_of(params), **shared)
+
+    def _embed(self, texts: Texts, params: PoolingParams | None, options: CallOptions) -> Any:
+        request = grpc_pooling.encode_embed(self._pooling_input(texts, params, options))
+        return self._send("Embed", request, options)
+
+    def _rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        top_n: int,
+        params: PoolingParams | None,
+        options: CallOptions,
+    ) -> Any:
+        given = replace(self._pooling_input(documents, params, options), queries=[query])
+        return self._send("Rerank", grpc_pooling.encode_rerank(given, top_n), options)
 
     def _send(self, method: str, request: object, options: CallOptions) -> Any:
         timeout = options.get("timeout", self._timeout)
@@ -176,9 +215,18 @@ def _joined(given: GenerateInput, deltas: Iterable[Delta]) -> RequestOutput:
     )
 
 
+def _embeddings(response: pb.EmbedResponse) -> list[EmbeddingRequestOutput]:
+    outputs = (EmbeddingOutput(each.values[:]) for each in response.embeddings)
+    return [EmbeddingRequestOutput(response.request_id, output) for output in outputs]
+
+
+def _ranking(response: pb.RerankResponse) -> list[RerankResult]:
+    return [RerankResult(each.index, each.relevance_score) for each in response.results]
+
+
 def _model(message: pb.Model) -> ModelInfo:
     model: ModelInfo = grpc_codec.decode_as(ModelInfo, message)
-    return model
+    return model if model.task else replace(model, task="generate")  # an older server sends none
 
 
 def _models(response: pb.ListModelsResponse) -> list[ModelInfo]:
@@ -228,6 +276,29 @@ class Client(_BaseClient):
         return self._stream(
             self._input(_chat(messages, options), sampling_params, options), options
         )
+
+    def embed(
+        self,
+        texts: Texts,
+        pooling_params: PoolingParams | None = None,
+        **options: Unpack[CallOptions],
+    ) -> list[EmbeddingRequestOutput]:
+        """One embedding for each text, in order."""
+        with self._own_errors():
+            return _embeddings(self._embed(texts, pooling_params, options))
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        pooling_params: PoolingParams | None = None,
+        *,
+        top_n: int = 0,
+        **options: Unpack[CallOptions],
+    ) -> list[RerankResult]:
+        """The best `top_n` documents, or all of them, best first."""
+        with self._own_errors():
+            return _ranking(self._rerank(query, documents, top_n, pooling_params, options))
 
     def tokenize(self, prompt: str | Messages, **options: Unpack[ChatOptions]) -> list[int]:
         """The ids that `generate` would run for this text, or `chat` for these messages."""
@@ -319,6 +390,27 @@ class AsyncClient(_BaseClient):
         return self._stream(
             self._input(_chat(messages, options), sampling_params, options), options
         )
+
+    async def embed(
+        self,
+        texts: Texts,
+        pooling_params: PoolingParams | None = None,
+        **options: Unpack[CallOptions],
+    ) -> list[EmbeddingRequestOutput]:
+        with self._own_errors():
+            return _embeddings(await self._embed(texts, pooling_params, options))
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        pooling_params: PoolingParams | None = None,
+        *,
+        top_n: int = 0,
+        **options: Unpack[CallOptions],
+    ) -> list[RerankResult]:
+        with self._own_errors():
+            return _ranking(await self._rerank(query, documents, top_n, pooling_params, options))
 
     async def tokenize(self, prompt: str | Messages, **options: Unpack[ChatOptions]) -> list[int]:
         with self._own_errors():

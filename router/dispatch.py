@@ -328,7 +328,7 @@ class Dispatcher:
                 prepared = await self._prepare_prompt(pool, given, exchange, stages, adapter)
         except IdentityGone:
             return await self._prepare(given, exchange, meter, stages)
-        if given.priority not in (0, exchange.key.priority_for(given.priority)):  # 0 is the default
+        if exchange.key.overrules(given.priority):
             prepared = replace(prepared, ignored_fields=(*prepared.ignored_fields, "priority"))
         meter.start(
             prepared.model_spec.name, len(prepared.requests), adapter.name if adapter else ""

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -14,11 +14,11 @@ from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
 
 from octavo_core.api.call import Delta
+from octavo_core.api.checks import aliased
 from octavo_core.api.limits import MAX_LABEL_CHARS, MAX_REQUEST_BYTES
 from octavo_core.api.notices import NameList, notice_headers
 from octavo_core.errors import InvalidRequest, OctavoError, RequestFailed
-from octavo_core.frontend import grpc_codec
-from octavo_core.frontend.input_processor import Prepared
+from octavo_core.frontend import grpc_codec, grpc_pooling
 from octavo_core.pb import inference_pb2 as pb
 from octavo_core.protocol.adapters import identity_with
 from octavo_core.runtime import rpc
@@ -28,7 +28,7 @@ from octavo_core.settings.service import ROUTER_PORTS, ServiceSettings
 from router.admission.bodies import OpenBody
 from router.admission.exchange import Exchange
 from router.admission.failures import FailureLog
-from router.admission.reply_memory import HeldReply, encoded_size
+from router.admission.reply_memory import PACKED_VALUE_BYTES, HeldReply, encoded_size
 from router.api.token_query import TokenQuery, answer_query
 from router.dispatch import Dispatcher
 from router.keys import bearer_key, check_may_change_adapters
@@ -43,6 +43,7 @@ FLUSH_SECONDS = 3.0  # for the last messages of drained streams
 # A larger request is decoded in a thread, and so is a reply with more logprobs encoded.
 SMALL_REQUEST_BYTES = 16 << 10
 FEW_LOGPROBS = 32
+_RECORDED = ("Generate", "Embed", "Rerank")
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     # Pings find a client that vanished without a word, whose requests would otherwise stay open.
@@ -80,6 +81,8 @@ class InferenceServicer:
         )
         return {
             "Generate": streamed(self.Generate, None, pb.GenerateResponse.SerializeToString),
+            "Embed": unary(self.Embed, None, pb.EmbedResponse.SerializeToString),
+            "Rerank": unary(self.Rerank, None, pb.RerankResponse.SerializeToString),
             "Tokenize": unary(self.Tokenize, None, pb.TokenizeResponse.SerializeToString),
             "ListModels": unary(self.ListModels, None, pb.ListModelsResponse.SerializeToString),
             "LoadLoraAdapter": unary(self.LoadLoraAdapter, None, pb.Model.SerializeToString),
@@ -93,11 +96,8 @@ class InferenceServicer:
         # deadline passes, whereas a generator it would leave to the garbage collector.
         dispatcher = self._dispatcher
         async with self._answering(context, "Generate", pb.GenerateRequest) as (exchange, request):
-            exchange.request_id, tenant = (
-                request.request_id or exchange.request_id,
-                exchange.key.tenant,
-            )
-            self._admission.usage.count_request(exchange, generates=True)
+            self._begin(exchange, request.request_id)
+            tenant = exchange.key.tenant
             if request.HasField("chat") and (size := request.ByteSize()) > SMALL_REQUEST_BYTES:
                 given = await dispatcher.offload(
                     grpc_codec.decode_input, request, size=size, tenant=tenant
@@ -110,7 +110,8 @@ class InferenceServicer:
                 contextlib.aclosing(dispatcher.generate(call)) as deltas,
             ):
                 reply.calls.append(call.usage)
-                await _send_notices(context, call.prepared)
+                prepared = call.prepared
+                await _send_notices(context, prepared.ignored_fields, prepared.dropped_keywords)
                 async for delta in deltas:
                     try:
                         if len(delta.logprobs) + len(delta.prompt_logprobs) > FEW_LOGPROBS:
@@ -131,6 +132,28 @@ class InferenceServicer:
             await context.send_initial_metadata(())
         # gRPC keeps a message until the client has read it or has gone.
         await reply.hand_over(size, partial(context.write, response))
+
+    async def Embed(self, _: object, context: Context) -> pb.EmbedResponse:
+        async with self._answering(context, "Embed", pb.EmbedRequest) as (exchange, request):
+            self._begin(exchange, request.request_id)
+            given = grpc_pooling.decode_embed(request)
+            await _send_notices(context, ["priority"] * exchange.key.overrules(given.priority))
+            encode = partial(grpc_pooling.encode_embeddings, exchange.request_id)
+            return await self._dispatcher.pool(given, exchange, encode, PACKED_VALUE_BYTES)
+
+    async def Rerank(self, _: object, context: Context) -> pb.RerankResponse:
+        async with self._answering(context, "Rerank", pb.RerankRequest) as (exchange, request):
+            self._begin(exchange, request.request_id)
+            given = grpc_pooling.decode_rerank(request)
+            await _send_notices(context, ["priority"] * exchange.key.overrules(given.priority))
+            encode = partial(grpc_pooling.encode_ranking, exchange.request_id, request.top_n)
+            with aliased({"queries[0]": "query", "input": "documents"}):
+                return await self._dispatcher.pool(given, exchange, encode)
+
+    def _begin(self, exchange: Exchange, request_id: str) -> None:
+        """For a call that runs a model. Raises `RateLimited`."""
+        exchange.request_id = request_id or exchange.request_id
+        self._admission.usage.count_request(exchange, generates=True)
 
     async def Tokenize(self, _: object, context: Context) -> pb.TokenizeResponse:
         async with self._answering(context, "Tokenize", pb.TokenizeRequest) as (exchange, request):
@@ -180,7 +203,7 @@ class InferenceServicer:
         exchange = Exchange(route=method, request_id=secrets.token_hex(8))
         header = partial(_metadata, context)
         recording = self._dispatcher.recorder.recording(exchange, header)
-        with recording if method == "Generate" else contextlib.nullcontext():
+        with recording if method in _RECORDED else contextlib.nullcontext():
             try:
                 secret = bearer_key(header("authorization") or "")
                 exchange.key = self._admission.keyring.find(secret)
@@ -220,6 +243,7 @@ def _encode_model(served: ServedModel) -> pb.Model:
         vocab_size=model_spec.vocab_size,
         replicas=served.replicas,
         parent=model_spec.name if served.adapter else "",
+        task=model_spec.task.value,
         max_images=served.max_images,
     )
 
@@ -243,9 +267,11 @@ class _UnknownMethods(grpc.GenericRpcHandler):
             self._failures.record(Exchange(route="another method"), RouteNotFound())
 
 
-async def _send_notices(context: Context, prepared: Prepared) -> None:
-    if prepared.ignored_fields or prepared.dropped_keywords:
-        names = NameList(prepared.ignored_fields), NameList(prepared.dropped_keywords)
+async def _send_notices(
+    context: Context, ignored: Sequence[str], dropped: Sequence[str] = ()
+) -> None:
+    if ignored or dropped:
+        names = NameList(ignored), NameList(dropped)
         with contextlib.suppress(grpc.aio.BaseError, grpc.aio.InternalError):  # the client has gone
             await context.send_initial_metadata(tuple(notice_headers(*names).items()))
 

@@ -31,6 +31,10 @@ class Key:
     def priority_for(self, asked: int) -> int:
         return asked if self.best_priority is None else max(asked, self.best_priority)
 
+    def overrules(self, asked: int) -> bool:
+        """Whether a caller should be told. Priority 0 is what it gets without asking."""
+        return asked not in (0, self.priority_for(asked))
+
 
 # Every caller of a server that has no keys.
 ANONYMOUS = Key(name="anonymous", tenant="", admin=True, reads_fleet=True)

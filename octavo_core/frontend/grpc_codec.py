@@ -92,7 +92,7 @@ def _decode_sampling(message: pb.Sampling) -> SamplingParams:
 
 
 def encode_input(given: GenerateInput) -> pb.GenerateRequest:
-    return _build(
+    return build_message(
         pb.GenerateRequest,
         model=given.model,
         sampling=_encode_sampling(given.params),
@@ -104,13 +104,13 @@ def encode_input(given: GenerateInput) -> pb.GenerateRequest:
 
 
 def encode_tokenize(prompt: str | Chat, model: str) -> pb.TokenizeRequest:
-    return _build(pb.TokenizeRequest, model=model, **_encode_prompt(prompt))
+    return build_message(pb.TokenizeRequest, model=model, **_encode_prompt(prompt))
 
 
 def encode_load_adapter(
     name: str, path: str, base_model: str, inplace: bool
 ) -> pb.LoadLoraAdapterRequest:
-    return _build(
+    return build_message(
         pb.LoadLoraAdapterRequest,
         lora_name=name,
         lora_path=path,
@@ -120,10 +120,10 @@ def encode_load_adapter(
 
 
 def encode_unload_adapter(name: str) -> pb.UnloadLoraAdapterRequest:
-    return _build(pb.UnloadLoraAdapterRequest, lora_name=name)
+    return build_message(pb.UnloadLoraAdapterRequest, lora_name=name)
 
 
-def _build(kind: type[M], **values: Any) -> M:
+def build_message(kind: type[M], **values: Any) -> M:
     """Set one field at a time, to name the one whose value protobuf will not take."""
     message = kind()
     for name, value in values.items():
@@ -157,7 +157,7 @@ def _encode_sampling(params: SamplingParams) -> pb.Sampling:
         copier = checks.JsonCopier(limits.MAX_GRAMMAR_CHARS)
         given["json_schema"] = json.dumps(copier.copy("json_schema", params.json_schema))
     set_fields = {name: value for name, value in given.items() if value is not None}
-    return _build(pb.Sampling, **set_fields)
+    return build_message(pb.Sampling, **set_fields)
 
 
 # ---- Deltas ----

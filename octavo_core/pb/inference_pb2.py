@@ -4,74 +4,91 @@
 # source: octavo_core/pb/inference.proto
 # Protobuf Python Version: 7.35.1
 """Generated protocol buffer code."""
-
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import descriptor_pool as _descriptor_pool
 from google.protobuf import runtime_version as _runtime_version
 from google.protobuf import symbol_database as _symbol_database
 from google.protobuf.internal import builder as _builder
-
 _runtime_version.ValidateProtobufRuntimeVersion(
-    _runtime_version.Domain.PUBLIC, 7, 35, 1, "", "octavo_core/pb/inference.proto"
+    _runtime_version.Domain.PUBLIC,
+    7,
+    35,
+    1,
+    '',
+    'octavo_core/pb/inference.proto'
 )
 # @@protoc_insertion_point(imports)
 
 _sym_db = _symbol_database.Default()
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(
-    b'\n\x1eoctavo_core/pb/inference.proto\x12\toctavo.v1"\xe2\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12#\n\x06tokens\x18\x03 \x01(\x0b\x32\x11.octavo.v1.TokensH\x00\x12\x1f\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x0f.octavo.v1.ChatH\x00\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.octavo.v1.Sampling\x12\x10\n\x08priority\x18\x06 \x01(\x05\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x12\n\nrequest_id\x18\x08 \x01(\tB\x07\n\x05input"\x15\n\x06Tokens\x12\x0b\n\x03ids\x18\x01 \x03(\x05"\xd1\x02\n\x04\x43hat\x12$\n\x08messages\x18\x01 \x03(\x0b\x32\x12.octavo.v1.Message\x12\r\n\x05tools\x18\x02 \x03(\t\x12\x17\n\x0ftemplate_kwargs\x18\x03 \x01(\t\x12"\n\x15\x61\x64\x64_generation_prompt\x18\x04 \x01(\x08H\x01\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x05 \x01(\x08\x12\x15\n\x0btool_choice\x18\x06 \x01(\tH\x00\x12\x13\n\ttool_name\x18\x07 \x01(\tH\x00\x12 \n\x13parallel_tool_calls\x18\x08 \x01(\x08H\x02\x88\x01\x01\x12\x11\n\tdocuments\x18\t \x03(\t\x12\x18\n\x10reasoning_effort\x18\n \x01(\tB\n\n\x08tool_useB\x18\n\x16_add_generation_promptB\x16\n\x14_parallel_tool_calls"\xb7\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\'\n\ntool_calls\x18\x04 \x03(\x0b\x32\x13.octavo.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x19\n\x11reasoning_content\x18\x06 \x01(\t\x12%\n\x05parts\x18\x07 \x03(\x0b\x32\x16.octavo.v1.ContentPart"K\n\x0b\x43ontentPart\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x0f\n\x05image\x18\x02 \x01(\x0cH\x00\x12\x13\n\timage_url\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind"X\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\x05\x12\x10\n\x08\x63omplete\x18\x05 \x01(\x08"\xfc\x07\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x01\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x02 \x01(\x05H\x02\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05top_k\x18\x05 \x01(\x05H\x05\x88\x01\x01\x12\x12\n\x05min_p\x18\x06 \x01(\x01H\x06\x88\x01\x01\x12\x11\n\x04seed\x18\x07 \x01(\x03H\x07\x88\x01\x01\x12\x0e\n\x01n\x18\x08 \x01(\x05H\x08\x88\x01\x01\x12\x0c\n\x04stop\x18\t \x03(\t\x12\x16\n\x0estop_token_ids\x18\n \x03(\x05\x12\x17\n\nignore_eos\x18\x0b \x01(\x08H\t\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0c \x01(\x01H\n\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\r \x01(\x01H\x0b\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0e \x01(\x01H\x0c\x88\x01\x01\x12\x36\n\nlogit_bias\x18\x0f \x03(\x0b\x32".octavo.v1.Sampling.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x10 \x01(\x05H\r\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x11 \x01(\x05H\x0e\x88\x01\x01\x12\x15\n\x0bjson_schema\x18\x12 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x13 \x01(\tH\x00\x12$\n\x06\x63hoice\x18\x14 \x01(\x0b\x32\x12.octavo.v1.ChoicesH\x00\x12\x16\n\x0clark_grammar\x18\x15 \x01(\tH\x00\x12\'\n\x1ainclude_stop_str_in_output\x18\x16 \x01(\x08H\x0f\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x17 \x01(\x08H\x10\x88\x01\x01\x12\x19\n\x11\x61llowed_token_ids\x18\x18 \x03(\x05\x12\x11\n\tbad_words\x18\x19 \x03(\t\x12\x19\n\x11logprob_token_ids\x18\x1a \x03(\x05\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\t\n\x07grammarB\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x04\n\x02_nB\r\n\x0b_ignore_eosB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x1d\n\x1b_include_stop_str_in_outputB\x16\n\x14_skip_special_tokens"\x1a\n\x07\x43hoices\x12\x0f\n\x07options\x18\x01 \x03(\t"\x99\x03\n\x10GenerateResponse\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12)\n\x08logprobs\x18\x04 \x03(\x0b\x32\x17.octavo.v1.TokenLogprob\x12\x30\n\x0fprompt_logprobs\x18\x05 \x03(\x0b\x32\x17.octavo.v1.TokenLogprob\x12\x15\n\rfinish_reason\x18\x06 \x01(\t\x12\x1f\n\x05usage\x18\x07 \x01(\x0b\x32\x10.octavo.v1.Usage\x12#\n\x07receipt\x18\x08 \x01(\x0b\x32\x12.octavo.v1.Receipt\x12\x15\n\x0bstop_string\x18\t \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\n \x01(\x05H\x00\x12\x11\n\treasoning\x18\x0b \x01(\t\x12\'\n\ntool_calls\x18\x0c \x03(\x0b\x32\x13.octavo.v1.ToolCall\x12\x14\n\x07\x63ontent\x18\r \x01(\tH\x01\x88\x01\x01\x42\r\n\x0bstop_reasonB\n\n\x08_content"e\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12$\n\x03top\x18\x04 \x03(\x0b\x32\x17.octavo.v1.TokenLogprob"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05"\xef\x02\n\x07Receipt\x12\x0c\n\x04seed\x18\x01 \x01(\x03\x12\x0f\n\x07replica\x18\x02 \x01(\t\x12\x14\n\x0croute_reason\x18\x03 \x01(\t\x12\x15\n\rqueue_seconds\x18\x04 \x01(\x01\x12\x17\n\x0fprefill_seconds\x18\x05 \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x06 \x01(\x01\x12\x13\n\x0bpreemptions\x18\x07 \x01(\x05\x12\x12\n\nmigrations\x18\x08 \x01(\x05\x12\x16\n\x0e\x64rafted_tokens\x18\t \x01(\x05\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\n \x01(\x05\x12\x17\n\x0fprepare_seconds\x18\x0b \x01(\x01\x12\x12\n\nrequest_id\x18\x0c \x01(\t\x12\x1a\n\x12system_fingerprint\x18\r \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x0e \x01(\t\x12\x17\n\x0frestored_tokens\x18\x0f \x01(\x05\x12\x1a\n\x12transferred_tokens\x18\x10 \x01(\x05"\\\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12\x1f\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x0f.octavo.v1.ChatH\x00\x42\x07\n\x05input"<\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05"\x13\n\x11ListModelsRequest"6\n\x12ListModelsResponse\x12 \n\x06models\x18\x01 \x03(\x0b\x32\x10.octavo.v1.Model"\x88\x01\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08identity\x18\x02 \x01(\t\x12\x15\n\rmax_model_len\x18\x03 \x01(\x05\x12\x12\n\nvocab_size\x18\x04 \x01(\x05\x12\x10\n\x08replicas\x18\x05 \x01(\x05\x12\x0e\n\x06parent\x18\x06 \x01(\t\x12\x12\n\nmax_images\x18\x08 \x01(\x05"m\n\x16LoadLoraAdapterRequest\x12\x11\n\tlora_name\x18\x01 \x01(\t\x12\x11\n\tlora_path\x18\x02 \x01(\t\x12\x14\n\x0cload_inplace\x18\x03 \x01(\x08\x12\x17\n\x0f\x62\x61se_model_name\x18\x04 \x01(\t"-\n\x18UnloadLoraAdapterRequest\x12\x11\n\tlora_name\x18\x01 \x01(\t"\x1b\n\x19UnloadLoraAdapterResponse2\x8a\x03\n\tInference\x12\x45\n\x08Generate\x12\x1a.octavo.v1.GenerateRequest\x1a\x1b.octavo.v1.GenerateResponse0\x01\x12\x43\n\x08Tokenize\x12\x1a.octavo.v1.TokenizeRequest\x1a\x1b.octavo.v1.TokenizeResponse\x12I\n\nListModels\x12\x1c.octavo.v1.ListModelsRequest\x1a\x1d.octavo.v1.ListModelsResponse\x12\x46\n\x0fLoadLoraAdapter\x12!.octavo.v1.LoadLoraAdapterRequest\x1a\x10.octavo.v1.Model\x12^\n\x11UnloadLoraAdapter\x12#.octavo.v1.UnloadLoraAdapterRequest\x1a$.octavo.v1.UnloadLoraAdapterResponseb\x06proto3'
-)
+
+
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eoctavo_core/pb/inference.proto\x12\toctavo.v1\"\xe2\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12#\n\x06tokens\x18\x03 \x01(\x0b\x32\x11.octavo.v1.TokensH\x00\x12\x1f\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x0f.octavo.v1.ChatH\x00\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.octavo.v1.Sampling\x12\x10\n\x08priority\x18\x06 \x01(\x05\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x12\n\nrequest_id\x18\x08 \x01(\tB\x07\n\x05input\"\x15\n\x06Tokens\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\xd1\x02\n\x04\x43hat\x12$\n\x08messages\x18\x01 \x03(\x0b\x32\x12.octavo.v1.Message\x12\r\n\x05tools\x18\x02 \x03(\t\x12\x17\n\x0ftemplate_kwargs\x18\x03 \x01(\t\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x04 \x01(\x08H\x01\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x05 \x01(\x08\x12\x15\n\x0btool_choice\x18\x06 \x01(\tH\x00\x12\x13\n\ttool_name\x18\x07 \x01(\tH\x00\x12 \n\x13parallel_tool_calls\x18\x08 \x01(\x08H\x02\x88\x01\x01\x12\x11\n\tdocuments\x18\t \x03(\t\x12\x18\n\x10reasoning_effort\x18\n \x01(\tB\n\n\x08tool_useB\x18\n\x16_add_generation_promptB\x16\n\x14_parallel_tool_calls\"\xb7\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\'\n\ntool_calls\x18\x04 \x03(\x0b\x32\x13.octavo.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x19\n\x11reasoning_content\x18\x06 \x01(\t\x12%\n\x05parts\x18\x07 \x03(\x0b\x32\x16.octavo.v1.ContentPart\"K\n\x0b\x43ontentPart\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x0f\n\x05image\x18\x02 \x01(\x0cH\x00\x12\x13\n\timage_url\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\"X\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\x05\x12\x10\n\x08\x63omplete\x18\x05 \x01(\x08\"\xfc\x07\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x01\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x02 \x01(\x05H\x02\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05top_k\x18\x05 \x01(\x05H\x05\x88\x01\x01\x12\x12\n\x05min_p\x18\x06 \x01(\x01H\x06\x88\x01\x01\x12\x11\n\x04seed\x18\x07 \x01(\x03H\x07\x88\x01\x01\x12\x0e\n\x01n\x18\x08 \x01(\x05H\x08\x88\x01\x01\x12\x0c\n\x04stop\x18\t \x03(\t\x12\x16\n\x0estop_token_ids\x18\n \x03(\x05\x12\x17\n\nignore_eos\x18\x0b \x01(\x08H\t\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0c \x01(\x01H\n\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\r \x01(\x01H\x0b\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0e \x01(\x01H\x0c\x88\x01\x01\x12\x36\n\nlogit_bias\x18\x0f \x03(\x0b\x32\".octavo.v1.Sampling.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x10 \x01(\x05H\r\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x11 \x01(\x05H\x0e\x88\x01\x01\x12\x15\n\x0bjson_schema\x18\x12 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x13 \x01(\tH\x00\x12$\n\x06\x63hoice\x18\x14 \x01(\x0b\x32\x12.octavo.v1.ChoicesH\x00\x12\x16\n\x0clark_grammar\x18\x15 \x01(\tH\x00\x12\'\n\x1ainclude_stop_str_in_output\x18\x16 \x01(\x08H\x0f\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x17 \x01(\x08H\x10\x88\x01\x01\x12\x19\n\x11\x61llowed_token_ids\x18\x18 \x03(\x05\x12\x11\n\tbad_words\x18\x19 \x03(\t\x12\x19\n\x11logprob_token_ids\x18\x1a \x03(\x05\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\t\n\x07grammarB\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x04\n\x02_nB\r\n\x0b_ignore_eosB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x1d\n\x1b_include_stop_str_in_outputB\x16\n\x14_skip_special_tokens\"\x1a\n\x07\x43hoices\x12\x0f\n\x07options\x18\x01 \x03(\t\"\x99\x03\n\x10GenerateResponse\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12)\n\x08logprobs\x18\x04 \x03(\x0b\x32\x17.octavo.v1.TokenLogprob\x12\x30\n\x0fprompt_logprobs\x18\x05 \x03(\x0b\x32\x17.octavo.v1.TokenLogprob\x12\x15\n\rfinish_reason\x18\x06 \x01(\t\x12\x1f\n\x05usage\x18\x07 \x01(\x0b\x32\x10.octavo.v1.Usage\x12#\n\x07receipt\x18\x08 \x01(\x0b\x32\x12.octavo.v1.Receipt\x12\x15\n\x0bstop_string\x18\t \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\n \x01(\x05H\x00\x12\x11\n\treasoning\x18\x0b \x01(\t\x12\'\n\ntool_calls\x18\x0c \x03(\x0b\x32\x13.octavo.v1.ToolCall\x12\x14\n\x07\x63ontent\x18\r \x01(\tH\x01\x88\x01\x01\x42\r\n\x0bstop_reasonB\n\n\x08_content\"e\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12$\n\x03top\x18\x04 \x03(\x0b\x32\x17.octavo.v1.TokenLogprob\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"\xef\x02\n\x07Receipt\x12\x0c\n\x04seed\x18\x01 \x01(\x03\x12\x0f\n\x07replica\x18\x02 \x01(\t\x12\x14\n\x0croute_reason\x18\x03 \x01(\t\x12\x15\n\rqueue_seconds\x18\x04 \x01(\x01\x12\x17\n\x0fprefill_seconds\x18\x05 \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x06 \x01(\x01\x12\x13\n\x0bpreemptions\x18\x07 \x01(\x05\x12\x12\n\nmigrations\x18\x08 \x01(\x05\x12\x16\n\x0e\x64rafted_tokens\x18\t \x01(\x05\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\n \x01(\x05\x12\x17\n\x0fprepare_seconds\x18\x0b \x01(\x01\x12\x12\n\nrequest_id\x18\x0c \x01(\t\x12\x1a\n\x12system_fingerprint\x18\r \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x0e \x01(\t\x12\x17\n\x0frestored_tokens\x18\x0f \x01(\x05\x12\x1a\n\x12transferred_tokens\x18\x10 \x01(\x05\"\xbf\x02\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x05input\x18\x02 \x03(\x0b\x32\x15.octavo.v1.EmbedInput\x12\x17\n\ndimensions\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12#\n\x16truncate_prompt_tokens\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12\x1b\n\x0euse_activation\x18\x05 \x01(\x08H\x02\x88\x01\x01\x12\x18\n\x0binstruction\x18\x06 \x01(\tH\x03\x88\x01\x01\x12\x10\n\x08priority\x18\x07 \x01(\x05\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\x12\n\nrequest_id\x18\t \x01(\tB\r\n\x0b_dimensionsB\x19\n\x17_truncate_prompt_tokensB\x11\n\x0f_use_activationB\x0e\n\x0c_instruction\"J\n\nEmbedInput\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x06tokens\x18\x02 \x01(\x0b\x32\x11.octavo.v1.TokensH\x00\x42\x07\n\x05input\"\x99\x01\n\rEmbedResponse\x12(\n\nembeddings\x18\x01 \x03(\x0b\x32\x14.octavo.v1.Embedding\x12\x1f\n\x05usage\x18\x02 \x01(\x0b\x32\x10.octavo.v1.Usage\x12\r\n\x05model\x18\x03 \x01(\t\x12\x1a\n\x12system_fingerprint\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\t\"\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\xa3\x02\n\rRerankRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05query\x18\x02 \x01(\t\x12\x11\n\tdocuments\x18\x03 \x03(\t\x12\r\n\x05top_n\x18\x04 \x01(\x05\x12\x1b\n\x0euse_activation\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12\x18\n\x0binstruction\x18\x06 \x01(\tH\x01\x88\x01\x01\x12#\n\x16truncate_prompt_tokens\x18\x07 \x01(\x05H\x02\x88\x01\x01\x12\x10\n\x08priority\x18\x08 \x01(\x05\x12\x12\n\ncache_salt\x18\t \x01(\t\x12\x12\n\nrequest_id\x18\n \x01(\tB\x11\n\x0f_use_activationB\x0e\n\x0c_instructionB\x19\n\x17_truncate_prompt_tokens\"\x9a\x01\n\x0eRerankResponse\x12(\n\x07results\x18\x01 \x03(\x0b\x32\x17.octavo.v1.RerankResult\x12\x1f\n\x05usage\x18\x02 \x01(\x0b\x32\x10.octavo.v1.Usage\x12\r\n\x05model\x18\x03 \x01(\t\x12\x1a\n\x12system_fingerprint\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\t\"6\n\x0cRerankResult\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x17\n\x0frelevance_score\x18\x02 \x01(\x02\"\\\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12\x1f\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x0f.octavo.v1.ChatH\x00\x42\x07\n\x05input\"<\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05\"\x13\n\x11ListModelsRequest\"6\n\x12ListModelsResponse\x12 \n\x06models\x18\x01 \x03(\x0b\x32\x10.octavo.v1.Model\"\x96\x01\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08identity\x18\x02 \x01(\t\x12\x15\n\rmax_model_len\x18\x03 \x01(\x05\x12\x12\n\nvocab_size\x18\x04 \x01(\x05\x12\x10\n\x08replicas\x18\x05 \x01(\x05\x12\x0e\n\x06parent\x18\x06 \x01(\t\x12\x0c\n\x04task\x18\x07 \x01(\t\x12\x12\n\nmax_images\x18\x08 \x01(\x05\"m\n\x16LoadLoraAdapterRequest\x12\x11\n\tlora_name\x18\x01 \x01(\t\x12\x11\n\tlora_path\x18\x02 \x01(\t\x12\x14\n\x0cload_inplace\x18\x03 \x01(\x08\x12\x17\n\x0f\x62\x61se_model_name\x18\x04 \x01(\t\"-\n\x18UnloadLoraAdapterRequest\x12\x11\n\tlora_name\x18\x01 \x01(\t\"\x1b\n\x19UnloadLoraAdapterResponse2\x85\x04\n\tInference\x12\x45\n\x08Generate\x12\x1a.octavo.v1.GenerateRequest\x1a\x1b.octavo.v1.GenerateResponse0\x01\x12:\n\x05\x45mbed\x12\x17.octavo.v1.EmbedRequest\x1a\x18.octavo.v1.EmbedResponse\x12=\n\x06Rerank\x12\x18.octavo.v1.RerankRequest\x1a\x19.octavo.v1.RerankResponse\x12\x43\n\x08Tokenize\x12\x1a.octavo.v1.TokenizeRequest\x1a\x1b.octavo.v1.TokenizeResponse\x12I\n\nListModels\x12\x1c.octavo.v1.ListModelsRequest\x1a\x1d.octavo.v1.ListModelsResponse\x12\x46\n\x0fLoadLoraAdapter\x12!.octavo.v1.LoadLoraAdapterRequest\x1a\x10.octavo.v1.Model\x12^\n\x11UnloadLoraAdapter\x12#.octavo.v1.UnloadLoraAdapterRequest\x1a$.octavo.v1.UnloadLoraAdapterResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
-_builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, "octavo_core.pb.inference_pb2", _globals)
+_builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'octavo_core.pb.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-    DESCRIPTOR._loaded_options = None
-    _globals["_SAMPLING_LOGITBIASENTRY"]._loaded_options = None
-    _globals["_SAMPLING_LOGITBIASENTRY"]._serialized_options = b"8\001"
-    _globals["_GENERATEREQUEST"]._serialized_start = 46
-    _globals["_GENERATEREQUEST"]._serialized_end = 272
-    _globals["_TOKENS"]._serialized_start = 274
-    _globals["_TOKENS"]._serialized_end = 295
-    _globals["_CHAT"]._serialized_start = 298
-    _globals["_CHAT"]._serialized_end = 635
-    _globals["_MESSAGE"]._serialized_start = 638
-    _globals["_MESSAGE"]._serialized_end = 821
-    _globals["_CONTENTPART"]._serialized_start = 823
-    _globals["_CONTENTPART"]._serialized_end = 898
-    _globals["_TOOLCALL"]._serialized_start = 900
-    _globals["_TOOLCALL"]._serialized_end = 988
-    _globals["_SAMPLING"]._serialized_start = 991
-    _globals["_SAMPLING"]._serialized_end = 2011
-    _globals["_SAMPLING_LOGITBIASENTRY"]._serialized_start = 1692
-    _globals["_SAMPLING_LOGITBIASENTRY"]._serialized_end = 1740
-    _globals["_CHOICES"]._serialized_start = 2013
-    _globals["_CHOICES"]._serialized_end = 2039
-    _globals["_GENERATERESPONSE"]._serialized_start = 2042
-    _globals["_GENERATERESPONSE"]._serialized_end = 2451
-    _globals["_TOKENLOGPROB"]._serialized_start = 2453
-    _globals["_TOKENLOGPROB"]._serialized_end = 2554
-    _globals["_USAGE"]._serialized_start = 2556
-    _globals["_USAGE"]._serialized_end = 2636
-    _globals["_RECEIPT"]._serialized_start = 2639
-    _globals["_RECEIPT"]._serialized_end = 3006
-    _globals["_TOKENIZEREQUEST"]._serialized_start = 3008
-    _globals["_TOKENIZEREQUEST"]._serialized_end = 3100
-    _globals["_TOKENIZERESPONSE"]._serialized_start = 3102
-    _globals["_TOKENIZERESPONSE"]._serialized_end = 3162
-    _globals["_LISTMODELSREQUEST"]._serialized_start = 3164
-    _globals["_LISTMODELSREQUEST"]._serialized_end = 3183
-    _globals["_LISTMODELSRESPONSE"]._serialized_start = 3185
-    _globals["_LISTMODELSRESPONSE"]._serialized_end = 3239
-    _globals["_MODEL"]._serialized_start = 3242
-    _globals["_MODEL"]._serialized_end = 3378
-    _globals["_LOADLORAADAPTERREQUEST"]._serialized_start = 3380
-    _globals["_LOADLORAADAPTERREQUEST"]._serialized_end = 3489
-    _globals["_UNLOADLORAADAPTERREQUEST"]._serialized_start = 3491
-    _globals["_UNLOADLORAADAPTERREQUEST"]._serialized_end = 3536
-    _globals["_UNLOADLORAADAPTERRESPONSE"]._serialized_start = 3538
-    _globals["_UNLOADLORAADAPTERRESPONSE"]._serialized_end = 3565
-    _globals["_INFERENCE"]._serialized_start = 3568
-    _globals["_INFERENCE"]._serialized_end = 3962
+  DESCRIPTOR._loaded_options = None
+  _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_GENERATEREQUEST']._serialized_start=46
+  _globals['_GENERATEREQUEST']._serialized_end=272
+  _globals['_TOKENS']._serialized_start=274
+  _globals['_TOKENS']._serialized_end=295
+  _globals['_CHAT']._serialized_start=298
+  _globals['_CHAT']._serialized_end=635
+  _globals['_MESSAGE']._serialized_start=638
+  _globals['_MESSAGE']._serialized_end=821
+  _globals['_CONTENTPART']._serialized_start=823
+  _globals['_CONTENTPART']._serialized_end=898
+  _globals['_TOOLCALL']._serialized_start=900
+  _globals['_TOOLCALL']._serialized_end=988
+  _globals['_SAMPLING']._serialized_start=991
+  _globals['_SAMPLING']._serialized_end=2011
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1692
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1740
+  _globals['_CHOICES']._serialized_start=2013
+  _globals['_CHOICES']._serialized_end=2039
+  _globals['_GENERATERESPONSE']._serialized_start=2042
+  _globals['_GENERATERESPONSE']._serialized_end=2451
+  _globals['_TOKENLOGPROB']._serialized_start=2453
+  _globals['_TOKENLOGPROB']._serialized_end=2554
+  _globals['_USAGE']._serialized_start=2556
+  _globals['_USAGE']._serialized_end=2636
+  _globals['_RECEIPT']._serialized_start=2639
+  _globals['_RECEIPT']._serialized_end=3006
+  _globals['_EMBEDREQUEST']._serialized_start=3009
+  _globals['_EMBEDREQUEST']._serialized_end=3328
+  _globals['_EMBEDINPUT']._serialized_start=3330
+  _globals['_EMBEDINPUT']._serialized_end=3404
+  _globals['_EMBEDRESPONSE']._serialized_start=3407
+  _globals['_EMBEDRESPONSE']._serialized_end=3560
+  _globals['_EMBEDDING']._serialized_start=3562
+  _globals['_EMBEDDING']._serialized_end=3589
+  _globals['_RERANKREQUEST']._serialized_start=3592
+  _globals['_RERANKREQUEST']._serialized_end=3883
+  _globals['_RERANKRESPONSE']._serialized_start=3886
+  _globals['_RERANKRESPONSE']._serialized_end=4040
+  _globals['_RERANKRESULT']._serialized_start=4042
+  _globals['_RERANKRESULT']._serialized_end=4096
+  _globals['_TOKENIZEREQUEST']._serialized_start=4098
+  _globals['_TOKENIZEREQUEST']._serialized_end=4190
+  _globals['_TOKENIZERESPONSE']._serialized_start=4192
+  _globals['_TOKENIZERESPONSE']._serialized_end=4252
+  _globals['_LISTMODELSREQUEST']._serialized_start=4254
+  _globals['_LISTMODELSREQUEST']._serialized_end=4273
+  _globals['_LISTMODELSRESPONSE']._serialized_start=4275
+  _globals['_LISTMODELSRESPONSE']._serialized_end=4329
+  _globals['_MODEL']._serialized_start=4332
+  _globals['_MODEL']._serialized_end=4482
+  _globals['_LOADLORAADAPTERREQUEST']._serialized_start=4484
+  _globals['_LOADLORAADAPTERREQUEST']._serialized_end=4593
+  _globals['_UNLOADLORAADAPTERREQUEST']._serialized_start=4595
+  _globals['_UNLOADLORAADAPTERREQUEST']._serialized_end=4640
+  _globals['_UNLOADLORAADAPTERRESPONSE']._serialized_start=4642
+  _globals['_UNLOADLORAADAPTERRESPONSE']._serialized_end=4669
+  _globals['_INFERENCE']._serialized_start=4672
+  _globals['_INFERENCE']._serialized_end=5189
 # @@protoc_insertion_point(module_scope)

@@ -39,6 +39,16 @@ class InferenceStub:
                 request_serializer=octavo__core_dot_pb_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=octavo__core_dot_pb_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/octavo.v1.Inference/Embed',
+                request_serializer=octavo__core_dot_pb_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=octavo__core_dot_pb_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/octavo.v1.Inference/Rerank',
+                request_serializer=octavo__core_dot_pb_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=octavo__core_dot_pb_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/octavo.v1.Inference/Tokenize',
                 request_serializer=octavo__core_dot_pb_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -66,6 +76,20 @@ class InferenceServicer:
 
     def Generate(self, request, context):
         """Streams the continuation of one prompt. Cancelling the call aborts the work.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Returns one vector for each input, from an embedding model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Scores documents for a query, with a reranker, or else by the cosine of their embeddings.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -105,6 +129,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=octavo__core_dot_pb_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=octavo__core_dot_pb_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=octavo__core_dot_pb_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=octavo__core_dot_pb_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=octavo__core_dot_pb_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=octavo__core_dot_pb_dot_inference__pb2.RerankResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -154,6 +188,60 @@ class Inference:
             '/octavo.v1.Inference/Generate',
             octavo__core_dot_pb_dot_inference__pb2.GenerateRequest.SerializeToString,
             octavo__core_dot_pb_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo.v1.Inference/Embed',
+            octavo__core_dot_pb_dot_inference__pb2.EmbedRequest.SerializeToString,
+            octavo__core_dot_pb_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo.v1.Inference/Rerank',
+            octavo__core_dot_pb_dot_inference__pb2.RerankRequest.SerializeToString,
+            octavo__core_dot_pb_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

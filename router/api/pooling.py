@@ -71,7 +71,7 @@ class PoolingResponse(WorkingResponse):
 
     async def run(self, scope: Scope, receive: Receive, send: Send) -> None:
         job, exchange = self._job, self._exchange
-        if job.input.priority not in (0, exchange.key.priority_for(job.input.priority)):
+        if exchange.key.overrules(job.input.priority):
             self._notices.ignore(["priority"])
         with aliased(job.aliases):
             body = await self._dispatcher.pool(

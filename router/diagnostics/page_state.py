@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from octavo_core.api.limits import MAX_IMAGE_BYTES
+from octavo_core.api.pooling import SCORING
 from octavo_core.protocol.replica import Load, ReplicaSpec
 from octavo_core.protocol.step_stats import ReplicaRecord
 from router.diagnostics.calls import CANCELLED
@@ -44,6 +45,7 @@ def page_state(snapshot: FleetSnapshot) -> dict[str, Any]:
         "adapters": [each.name for each in snapshot.adapters],
         "image_models": _image_models(snapshot),
         "most_image_bytes": MAX_IMAGE_BYTES,
+        "generating": _generating(snapshot),
         "replicas": replicas,
         "sources": dict(sources),
     }
@@ -52,6 +54,12 @@ def page_state(snapshot: FleetSnapshot) -> dict[str, Any]:
 def _image_models(snapshot: FleetSnapshot) -> list[str]:
     serving = snapshot.serving.items()
     bases = [name for name, replicas in serving if any(each.spec.encoder for each in replicas)]
+    return bases + [each.name for each in snapshot.adapters if each.base in bases]
+
+
+def _generating(snapshot: FleetSnapshot) -> list[str]:
+    """The models and adapters that a prompt can go to."""
+    bases = [model.name for model in snapshot.models if model.task not in SCORING]
     return bases + [each.name for each in snapshot.adapters if each.base in bases]
 
 

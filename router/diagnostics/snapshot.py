@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from octavo_core.protocol.pooling import Task
 from octavo_core.protocol.step_stats import Departure, Record, ReplicaRecord
 from router.diagnostics.processes import joint_history, read_states
 from router.dispatch import Dispatcher
@@ -24,6 +25,7 @@ class ModelState(NamedTuple):
     expected: bool
     absent_since: float | None  # None while a replica takes requests
     unplaced: int  # calls that wait for a replica, or lately waited in vain
+    task: Task | None = None  # unknown until it has been served
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +91,7 @@ async def take_snapshot(
         version_mismatches=dict(fleet.version_mismatches),
         unreported=tuple(each for each in fleet.replicas() if each.scheduler in late),
         models=tuple(
-            ModelState(name, model.expected, model.absent_since, unplaced[name])
+            ModelState(name, model.expected, model.absent_since, unplaced[name], model.task)
             for name, model in sorted(fleet.catalog.models.items())
         ),
         serving={name: fleet.replicas_of(name) for name in fleet.catalog.models},

@@ -14,6 +14,7 @@ import uvloop
 from gpu_worker.service.scheduler_client import SchedulerClient
 from gpu_worker.service.serve import serve
 from octavo_core.protocol.kv_transfer import Role
+from octavo_core.protocol.pooling import Task
 from octavo_core.runtime import logs
 from octavo_core.runtime.probes import health_reply, serve_probes, termination
 from octavo_core.settings.lora_modules import parse_lora_modules
@@ -23,6 +24,7 @@ from octavo_core.settings.worker import WorkerSettings
 from tests.support.fake_engine import FakeEngine, fake_spec
 from tests.support.fake_images import image_limits
 from tests.support.fake_kv import FakeKV
+from tests.support.fake_pooling import FakeEncoder, pooling_spec
 
 SPEC = {
     "name": str,
@@ -135,6 +137,7 @@ def main():
         parser.add_argument("--" + name.replace("_", "-"), action="append", default=[])
     parser.add_argument("--enable-lora", action="store_true", help="see fake_adapters.py")
     parser.add_argument("--images", action="store_true", help="see fake_images.py")
+    parser.add_argument("--task", type=Task, help="embed or score; see fake_pooling.py")
     parser.add_argument("--scheduler-address", action="append", required=True)
     parser.add_argument("--bundle", type=Path, help="a tokenizer bundle; none serves ids only")
     parser.add_argument("--replicas", type=int, help="this many, on timers instead of a step loop")
@@ -157,6 +160,9 @@ def main():
         bundle = args.bundle.read_bytes() if args.bundle else b""
         limits = given(SPEC) | (image_limits() if args.images else {})
         spec = fake_spec(bundle=bundle, max_loras=lora.max_loras if lora else 0, **limits)
+        if args.task:
+            spec = pooling_spec(spec, args.task)
+            return FakeEncoder(spec, bundle, lambda: BreakableEngine.broken, **given(ENGINE))
         options = given(ENGINE) | ({"accept": lambda _: 0} if args.reject_drafts else {})
         options |= {"check_kv": not args.no_check_kv, "lora": lora, "kv": kv}
         return BreakableEngine(spec, bundle, **options)

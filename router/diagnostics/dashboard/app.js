@@ -65,13 +65,14 @@ function describeTiers({ tiers, loading }) {
 }
 
 function showPool(part, { blocks, free_blocks, cached_blocks }) {
-  const [used, cached] = [1 - free_blocks / blocks, cached_blocks / blocks];
+  const [used, cached] = blocks ? [1 - free_blocks / blocks, cached_blocks / blocks] : [0, 0];
   part(".used").style.width = `${100 * used}%`;
   part(".cached").style.width = `${100 * cached}%`;
   // Rounded one by one, the two could add up to 101.
   const inUse = Math.round(100 * used);
   const onlyCached = Math.round(100 * (used + cached)) - inUse;
-  setText(part(".pool span"), `${inUse}% in use, ${onlyCached}% cached, of ${count(blocks)} blocks`);
+  const usage = `${inUse}% in use, ${onlyCached}% cached, of ${count(blocks)} blocks`;
+  setText(part(".pool span"), blocks ? usage : "An encoder keeps no KV");
 }
 
 function describeSlots({ slots, free_adapter_slots: free, adapters_in_slots: names, blocked_by }) {
@@ -102,7 +103,7 @@ function showReplica(row, replica) {
   setText(part(".steps span"), steps.length ? typical() : none);
 }
 
-function showReplicas({ replicas: all, models, adapters }) {
+function showReplicas({ replicas: all, models, adapters, generating }) {
   const load = (replica) => replica.running + replica.waiting;
   const byConcern = (a, b) => Boolean(b.state) - Boolean(a.state) || load(b) - load(a);
   const crowded = all.length > MOST_REPLICAS;
@@ -118,7 +119,7 @@ function showReplicas({ replicas: all, models, adapters }) {
   const note = crowded ? ` (the ${MOST_REPLICAS} troubled or busiest are shown)` : "";
   const tuned = adapters.length ? [`${adapters.length} adapter${adapters.length === 1 ? "" : "s"}`] : [];
   setText($("models"), [...models, ...tuned, replicas + note].join(" · "));
-  const [chosen, names] = [$("model").value, [...models, ...adapters]];
+  const [chosen, names] = [$("model").value, generating];
   if (String([...$("model").options].map((option) => option.value)) !== String(names)) {
     $("model").replaceChildren(...names.map((m) => new Option(m, m, false, m === chosen)));
   }

@@ -1,4 +1,4 @@
-"""What `helm test` runs: asks each model that the routers serve for one token."""
+"""What `helm test` runs: asks each model that the routers serve for one token, vector or score."""
 
 import json
 import os
@@ -7,6 +7,12 @@ import sys
 import urllib.error
 import urllib.request
 from typing import Any
+
+REQUESTS: dict[str, tuple[str, dict[str, Any]]] = {  # by task
+    "generate": ("/v1/completions", {"prompt": "Hello", "max_tokens": 1}),
+    "embed": ("/v1/embeddings", {"input": "Hello"}),
+    "score": ("/v1/rerank", {"query": "Hello", "documents": ["Hi"]}),
+}
 
 
 def call(path: str, body: dict[str, Any] | None = None) -> Any:
@@ -27,12 +33,13 @@ def call(path: str, body: dict[str, Any] | None = None) -> Any:
 
 
 def main() -> None:
-    models = [model["id"] for model in call("/v1/models")["data"] if model["replicas"]]
+    models = [model for model in call("/v1/models")["data"] if model["replicas"]]
     if not models:
         sys.exit("The routers answer, but no worker has loaded a model.")
     for model in models:
-        call("/v1/completions", {"model": model, "prompt": "Hello", "max_tokens": 1})
-        print(f"{model} answers.")
+        path, body = REQUESTS[model.get("task", "generate")]  # an older router lists no task
+        call(path, {"model": model["id"], **body})
+        print(f"{model['id']} answers.")
 
 
 main()
