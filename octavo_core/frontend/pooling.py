@@ -84,8 +84,9 @@ def finish_pooling(
 
 
 def _normalized(vectors: Floats) -> Floats:
-    norms: Floats = np.linalg.norm(vectors, axis=1, keepdims=True)
-    return vectors / np.maximum(norms, np.float32(_LEAST_NORM))
+    norms = np.linalg.norm(vectors, axis=1, keepdims=True)
+    normalized: Floats = vectors / np.maximum(norms, _LEAST_NORM)
+    return normalized
 
 
 def _check_dimensions(dimensions: object, pooling: PoolingSpec) -> None:

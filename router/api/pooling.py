@@ -22,7 +22,10 @@ from router.dispatch import Dispatcher
 
 class PoolingFields(CallFields):
     ignored = frozenset({"user"})
-    neutral: ClassVar = {"mm_processor_kwargs": ({},), "chat_template_kwargs": ({},)}
+    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "mm_processor_kwargs": ({},),
+        "chat_template_kwargs": ({},),
+    }
     refused: ClassVar = {
         "chat_template": UNSUPPORTED,
         "chat_template_kwargs": "is not supported on this route; use instruction",
@@ -36,8 +39,9 @@ class PoolingFields(CallFields):
 
     def as_input(self, request_id: str, **own: Any) -> PoolingInput:
         shared = {name: getattr(self, name) for name in PoolingFields.model_fields}
+        shared["request_id"] = request_id
         del shared["unknown"]
-        return PoolingInput(**shared | own | {"request_id": request_id})
+        return PoolingInput(**shared | own)
 
 
 F = TypeVar("F", bound=PoolingFields)
