@@ -87,10 +87,10 @@ class OfflineLoop:
             self._live[request.id] = backlog.popleft()
 
     def _step(self) -> tuple[int, int]:
-        while (plan := self._planner.plan()) or self._fetch_adapters() or self._exchange_kv():
+        while (plan := self._planner.plan()) or self._do_tasks() or self._exchange_kv():
             if plan:
                 self._steps.append(self._engine.launch(plan))
-        ended, _ = self._deliver()  # only requests whose adapter could not be fetched
+        ended, _ = self._deliver()  # only requests whose adapter or image could not be read
         if not self._steps:
             if self._engine.kv_connector and not self._planner.idle:
                 self._engine.check()  # a rank that has died reports nothing
@@ -102,12 +102,15 @@ class OfflineLoop:
         more, tokens = self._deliver()
         return ended + more, tokens
 
-    def _fetch_adapters(self) -> bool:
-        """Returns whether the planner wanted any. The steps in flight go on meanwhile."""
+    def _do_tasks(self) -> bool:
+        """Returns whether the planner wanted adapters or images. Steps in flight go on."""
         for fetch in (fetches := self._planner.adapters.take_fetches()):
             assert self._engine.adapters
             self._planner.adapter_fetched(fetch, self._engine.adapters.fetch(fetch).error)
-        return bool(fetches)
+        for file, _ in (images := self._planner.images.take_tasks()):
+            assert self._engine.images
+            self._planner.image_prepared(file.digest, self._engine.images.prepare(file))
+        return bool(fetches or images)
 
     def _exchange_kv(self) -> bool:
         """Pass on the planner's queries and the connector's reports. Returns whether any came."""

@@ -27,16 +27,19 @@ _COUNTERS = {  # with the field of StepRecord that each one sums
     "prefix_cache_hits": ("cached_tokens", "Tokens found in the prefix cache."),
     "prefix_cache_evicted": ("evicted_tokens", "Tokens missed because they had been evicted."),
     "prefill_tokens": ("prefill_tokens", "Prompt tokens computed, recomputation included."),
+    "encoded_image_tokens": ("encoded_tokens", "Embeddings that the vision tower made."),
     "num_preemptions": ("preemptions", "Requests that lost their blocks to another."),
     "spec_decode_num_draft_tokens": ("drafted_tokens", "Tokens drafted."),
     "spec_decode_num_accepted_tokens": ("accepted_tokens", "Drafted tokens accepted."),
     "step_device_seconds": ("device_seconds", "Time that the device spent on steps."),
     "step_plan_wait_seconds": ("starved_seconds", "Time that it waited for a plan amid requests."),
 }
-_ADAPTERS: dict[str, tuple[type[GaugeMetricFamily | CounterMetricFamily], str]] = {
+_PARTS: dict[str, tuple[type[GaugeMetricFamily | CounterMetricFamily], str]] = {
     "lora_slot_usage_perc": (GaugeMetricFamily, "Share of the slots that requests pin, 0 to 1."),
     "lora_requests_waiting": (GaugeMetricFamily, "Requests that wait for an adapter's slot."),
     "lora_slot_loads": (CounterMetricFamily, "Adapters copied into a slot."),
+    "encoded_images": (CounterMetricFamily, "Images that a prompt needed to have encoded."),
+    "encoder_cache_hits": (CounterMetricFamily, "Images that a prompt found in the encoder cache."),
 }
 
 
@@ -73,7 +76,7 @@ class SchedulerMetrics(Collector):
             steps.add_metric(labels, replica.recorder.count)
         yield from (*gauges, *counters.values(), steps, self._refusals(), self._losses())
         yield self._departures()
-        yield from self._adapters()
+        yield from self._parts()
         yield from kv_metrics(list(self._scheduler.replicas.values()))
         yield GaugeMetricFamily(
             "octavo:scheduler_replicas",
@@ -94,15 +97,17 @@ class SchedulerMetrics(Collector):
                 refusals.add_metric(labels, planner.queue.limits.refused[kind[0], kind[1]])
         return refusals
 
-    def _adapters(self) -> list[Metric]:
+    def _parts(self) -> list[Metric]:
+        """Of the adapter slots and the encoder cache."""
         families = [
-            kind(f"octavo:{name}", doc, labels=_LABELS) for name, (kind, doc) in _ADAPTERS.items()
+            kind(f"octavo:{name}", doc, labels=_LABELS) for name, (kind, doc) in _PARTS.items()
         ]
         for replica in self._scheduler.replicas.values():
             planner = replica.planner
             slots = planner.spec.max_loras
             used = (slots - planner.adapters.free_slots) / max(slots, 1)
-            values = used, planner.queue.num_parked, planner.adapters.loads
+            values = [used, planner.queue.num_parked, planner.adapters.loads]
+            values += planner.encoder.images_encoded, planner.encoder.cache_hits
             for family, value in zip(families, values, strict=True):
                 family.add_metric([planner.spec.model.name, replica.id], value)
         return list(families)

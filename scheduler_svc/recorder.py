@@ -33,9 +33,8 @@ STALL_FACTOR = 8
 
 
 # The fields of StepRecord that gather while a plan is being made.
-_NO_EVENTS = dict.fromkeys(
-    ("admitted_tokens", "cached_tokens", "evicted_tokens", "lacking_blocks", "preemptions"), 0
-)
+_ADMISSIONS = "admitted_tokens", "cached_tokens", "evicted_tokens", "lacking_blocks"
+_NO_EVENTS = dict.fromkeys((*_ADMISSIONS, "preemptions", "encoded_tokens"), 0)
 
 
 class EvictionHistory:
@@ -116,6 +115,9 @@ class Recorder(PlannerObserver):
     def kv_reused(self, tokens: Mapping[Tier, int]) -> None:
         if self._counts_admission:
             self.kv.reused(tokens)
+
+    def encoded(self, tokens: int) -> None:
+        self._events["encoded_tokens"] = tokens
 
     def planned(self, plan: Plan, decodes: int, blocked_by: BlockedReason) -> None:
         planner = self._planner
@@ -212,10 +214,12 @@ def summarize(steps: dict[str, Column]) -> StepSummary:
     seconds = device + steps["starved_seconds"]
     decodes, prefill = steps["decodes"], steps["prefill_tokens"]
     tokens = decodes + prefill + steps["drafted_tokens"]
-    fixed_cost, token_cost = _fit_cost(tokens, device - steps["draft_seconds"])
+    # The time of a step that encodes an image does not go by its tokens, or by the token budget.
+    plain = steps["encoded_tokens"] == 0
+    fixed_cost, token_cost = _fit_cost(tokens[plain], (device - steps["draft_seconds"])[plain])
     decode_step = float(np.median(device[prefill == 0])) if (prefill == 0).any() else 0.0
     stalls = (decodes > 0) & (prefill >= STALL_TOKENS) & (device > STALL_FACTOR * decode_step)
-    stalls &= decode_step > 0
+    stalls &= plain & (decode_step > 0)
     return StepSummary(
         span_seconds=max(ended[-1] - ended[0] + device[0], seconds.sum()),
         device_seconds=device.sum(),
@@ -225,6 +229,7 @@ def summarize(steps: dict[str, Column]) -> StepSummary:
         cap_seconds=seconds[held_by == BlockedReason.SEQUENCE_CAP].sum(),
         blocks_seconds=seconds[held_by == BlockedReason.FREE_BLOCKS].sum(),
         adapter_seconds=seconds[held_by == BlockedReason.ADAPTER_SLOT].sum(),
+        encoder_seconds=seconds[held_by == BlockedReason.ENCODER].sum(),
         running_seconds=float(seconds @ steps["running"]),
         waiting_seconds=float(seconds @ steps["waiting"]),
         peak_requests=(steps["running"] + steps["waiting"]).max(),
@@ -253,7 +258,7 @@ def _mean(values: Column) -> float:
 
 def _fit_cost(tokens: Column, seconds: Column) -> tuple[float, float]:
     """A line through the medians of the smaller and the larger steps, so outliers do not count."""
-    if tokens.max() < 2 * tokens.min():
+    if not len(tokens) or tokens.max() < 2 * tokens.min():
         return 0.0, 0.0
     large = tokens > np.sqrt(tokens.min() * tokens.max())
     (few, quick), (many, slow) = (

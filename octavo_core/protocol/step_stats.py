@@ -27,6 +27,8 @@ class BlockedReason(IntEnum):
     FREE_BLOCKS = 3
     ADAPTER_SLOT = 4
     KV_LOAD = 5  # its KV is on its way from a lower tier or another replica
+    IMAGE = 6  # one of its images is being decoded and resized
+    ENCODER = 7  # other images have the step's encoder budget, or the encoder cache
 
 
 class StepRecord(NamedTuple):
@@ -36,6 +38,7 @@ class StepRecord(NamedTuple):
     starved_seconds: float  # the device was idle before it, with requests under way
     decodes: int
     prefill_tokens: int
+    encoded_tokens: int  # embeddings of images
     drafted_tokens: int
     accepted_tokens: int
     sampled_tokens: int
@@ -67,6 +70,7 @@ class StepSummary:
     cap_seconds: float = 0
     blocks_seconds: float = 0
     adapter_seconds: float = 0
+    encoder_seconds: float = 0
     # The integrals over time of the numbers of requests.
     running_seconds: float = 0
     waiting_seconds: float = 0

@@ -33,5 +33,8 @@ class PlannerObserver:
     def kv_reused(self, tokens: Mapping[Tier, int]) -> None:
         """Of the cached tokens of the request just admitted, these were loaded for it."""
 
+    def encoded(self, tokens: int) -> None:
+        """The plan makes so many embeddings of images."""
+
     def planned(self, plan: Plan, decodes: int, blocked_by: BlockedReason) -> None:
         """A plan that computes something is complete. Its first `decodes` entries decode."""

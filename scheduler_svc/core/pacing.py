@@ -25,6 +25,7 @@ class _InFlight(NamedTuple):
     tokens: int  # in each step
     context: int  # the summed lengths of its requests if they all decode, or else 0
     steps: int
+    encodes: bool  # images, so that its time says nothing of its tokens', nor theirs of its own
 
 
 class Pacing:
@@ -60,11 +61,13 @@ class Pacing:
             return True
         if len(self._in_flight) >= self._most_plans or not (round_trip := self.round_trip):
             return False
-        behind = sum(
-            plan.steps * self._step_seconds.get(plan.tokens.bit_length(), math.inf)
-            for plan in islice(self._in_flight, 1, None)
-        )
+        behind = sum(self._expected_seconds(plan) for plan in islice(self._in_flight, 1, None))
         return behind < round_trip + MARGIN_SECONDS
+
+    def _expected_seconds(self, plan: _InFlight) -> float:
+        if plan.encodes:
+            return math.inf
+        return plan.steps * self._step_seconds.get(plan.tokens.bit_length(), math.inf)
 
     def slack(self) -> float:
         """How long after the start of the only plan in flight the next is still in time.
@@ -90,12 +93,12 @@ class Pacing:
         seconds *= max(1, requests / measured.tokens, growth)
         return max(1, min(self.most_steps, int(PLAN_SECONDS / seconds)))
 
-    def planned(self, tokens: int, context: int, steps: int) -> None:
-        self._in_flight.append(_InFlight(tokens, context, steps))
+    def planned(self, tokens: int, context: int, steps: int, encodes: bool = False) -> None:
+        self._in_flight.append(_InFlight(tokens, context, steps, encodes))
 
     def completed(self, device_seconds: float) -> None:
         plan = self._in_flight.popleft()
-        if (seconds := device_seconds / plan.steps) > 0:
+        if (seconds := device_seconds / plan.steps) > 0 and not plan.encodes:
             self._step_seconds[plan.tokens.bit_length()] = seconds
             self._step_tokens[plan.tokens.bit_length()] = plan.tokens
             if plan.context:

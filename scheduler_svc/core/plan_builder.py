@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from octavo_core.protocol.images import EncoderChanges
 from octavo_core.protocol.kv_transfer import KVChanges
 from octavo_core.protocol.plan import AdapterLoad, MatcherTask, NewRequest, Plan, StateCopy
 from octavo_core.protocol.request import Ints
+from scheduler_svc.core.images.pieces import Piece
 from scheduler_svc.core.request_blocks import NewBlocks
 from scheduler_svc.core.request_state import RequestState, RunningRequest
 from scheduler_svc.core.row_table import Rows
@@ -37,6 +39,9 @@ class PlanBuilder:
         self.whole_prompts: list[RequestState] = []  # an encoder's entries, and its only ones
         self.kv_changes: list[KVChanges] = []
         self.adapter_loads: list[AdapterLoad] = []
+        self.encoder_changes: list[EncoderChanges] = []
+        self.pieces: dict[RunningRequest, list[Piece]] = {}  # of images, that each chunk reads
+        self.encoded_tokens = self.image_bytes = 0
         self.restores: list[StateCopy] = []
         self.saves: list[StateCopy] = []
         self._drafts: list[Ints] = []
@@ -163,6 +168,7 @@ class PlanBuilder:
             released_rows=_ints(released_rows),
             kv_changes=self.kv_changes,
             adapter_loads=self.adapter_loads,
+            encoder_changes=self.encoder_changes,
             new_requests=self._new_requests,
             block_groups=_ints(self._block_groups),
             block_rows=_ints(self._block_rows),

@@ -14,6 +14,7 @@ from itertools import count
 
 import numpy as np
 
+from octavo_core.protocol.images import ImageReply
 from octavo_core.protocol.kv_transfer import KVEntries, KVQuery, KVReport, Tier
 from octavo_core.protocol.plan import AdapterLoad, Plan, StateCopy, StepResult
 from octavo_core.protocol.replica import Load, ReplicaSpec
@@ -25,6 +26,9 @@ from scheduler_svc.core.adapter_slots import AdapterSlots
 from scheduler_svc.core.attention_ranks import Placement, ReplicaKVCache, SummedKVCache
 from scheduler_svc.core.decoding import DecodeScheduler
 from scheduler_svc.core.grammar_gate import GrammarGate
+from scheduler_svc.core.images.encoder import EncoderScheduler
+from scheduler_svc.core.images.gate import ImageGate
+from scheduler_svc.core.images.pieces import image_misfit, inner_depths
 from scheduler_svc.core.kv_cache.entries import CacheEntry
 from scheduler_svc.core.kv_cache.inventory import Inventory
 from scheduler_svc.core.kv_cache.manager import KVCacheManager
@@ -71,11 +75,13 @@ class Planner:
         self.loader = KVLoader(
             spec, self.batch, self.queue, lambda: self.pacing.round_trip, lambda: self.observer
         )
+        self.encoder = EncoderScheduler(spec, self.queue)
+        self.images = ImageGate(spec.model.block_size, self.kv_cache, self.queue, self.encoder)
         self._preemptor = Preemptor(
             spec, self.batch, self.kv_cache, self.queue, self.loader, self._must_wait, self._preempt
         )
         self._prefill = PrefillScheduler(
-            self.batch, self.queue, self.loader, self._must_wait, self._admit
+            self.batch, self.queue, self.loader, self.encoder, self._must_wait, self._admit
         )
         self._decoding = DecodeScheduler(spec, self.batch, self._preemptor.make_room)
         self._pooling = spec.model.pooling
@@ -110,8 +116,15 @@ class Planner:
         if choices[0].adapter and not self.spec.max_loras:
             self._turn_away(choices, End.NO_ADAPTER, "this replica has no --enable-lora")
             return
+        if choices[0].images and (error := image_misfit(choices[0], self.spec)):
+            self._turn_away(choices, End.FAILED, error)
+            return
         arrival = next(self._requeued_arrivals if requeued else self._arrivals)
         states = [RequestState(request, arrival, index) for index, request in enumerate(choices)]
+        if choices[0].images and (images := self.spec.model.images) and images.bidirectional:
+            inner = inner_depths(choices[0], self.spec.model.block_size)
+            for state in states:
+                state.inner_depths = inner
         self._requests.update((state.request.id, state) for state in states)
         self._grammars.add(states)
         for state in states if choices[0].adapter else ():
@@ -138,11 +151,13 @@ class Planner:
             is_needed = is_needed or (not self.in_flight and self._has_kv_news)
             return self._send(step) if is_needed else None
         context = 0 if step.chunks or self._pooling else self._choose_steps(step)
-        self.pacing.planned(budget - step.budget, context, step.steps)
+        self.pacing.planned(budget - step.budget, context, step.steps, bool(step.encoded_tokens))
         self.adapters.planned(step.steps)
         if self._saves_state:
             plan_saves(step, self._steps, self.batch)
         plan = self._send(step)
+        if step.encoded_tokens:
+            self.observer.encoded(step.encoded_tokens)
         self.observer.planned(plan, step.decodes, self._blocked_by)
         for running in step.chunks if self._pooling else ():
             if not running.prefill_left:
@@ -160,7 +175,7 @@ class Planner:
         if not len(step.rows):
             return
         self.pacing.completed(result.device_seconds)
-        if step.chunks:
+        if step.chunks and not step.encoded_tokens:
             self.loader.rates.computed(step.most_tokens, result.device_seconds)
         self.queue.now += result.device_seconds
         (self._confirm_pooled if self._pooling else self._confirm_tokens)(step, result)
@@ -168,11 +183,17 @@ class Planner:
         for entry, running in enumerate(step.chunks, step.decodes) if result.errors else ():
             if entry in result.errors:
                 self.batch.kv_cache_of(running).spoil(running.blocks)
+                self.encoder.spoil(step, running)
 
     def adapter_fetched(self, fetch: AdapterLoad, error: str = "") -> None:
         """The replica's answer to one of `adapters.take_fetches()`."""
         for state in self.adapters.fetched(fetch, found=not error):
             self._end(state, End.NO_ADAPTER, error)
+
+    def image_prepared(self, digest: bytes, reply: ImageReply) -> None:
+        """The replica's answer to one of `images.take_tasks()`. Plan again after it."""
+        for state, error in self.images.prepared(digest, reply):
+            self._end(state, End.FAILED, error)
 
     def adopt(self, inventory: Sequence[KVEntries], more: bool = False) -> str:
         """Before the first plan: take over the cache that the replica has, by attention rank.
@@ -286,23 +307,26 @@ class Planner:
     # ---- One plan ----
 
     def _schedule(self, step: PlanBuilder) -> None:
-        """Spend the budget. It looks again if requests were parked, or staged blocks released."""
+        """Spend the budget. It looks again if an empty attempt has changed something."""
         if self._pooling and self._pooling.whole_prompts:
             self._blocked_by = self._packer.schedule(step)
             return
         while True:
             self.adapters.assign()
             self.loader.begin_plan()
+            self.encoder.begin_plan()
+            self.images.held_back = BlockedReason.NOTHING
             picks = self._preemptor.pick() if self.queue.num_candidates else {}
             self._schedule_decodes(step, picks)
             self._blocked_by = self._prefill.schedule(step, picks)
-            has_changed = self.adapters.park_refused() or self.loader.released
+            has_changed = self.adapters.park_refused() or self.loader.released or self.encoder.turn
             if not has_changed or step.decodes or step.chunks:
                 break
         if self.loader.held_back and not self._blocked_by:
             self._blocked_by = BlockedReason.KV_LOAD
         if self.queue.num_parked and not self._blocked_by:
             self._blocked_by = BlockedReason.ADAPTER_SLOT
+        self._blocked_by = self._blocked_by or self.images.held_back
 
     # ---- Decoding requests ----
 
@@ -332,10 +356,10 @@ class Planner:
             rows = self._preemptor.heaviest_last(rows)
         if self.spec.pp_size > 1:
             rows = self._decoding.microbatch(rows, self._steps)
-        if shared:
-            budget -= self._prefill.reserve(attention_rank, budget, rows, picks)
-            if len(rows) > budget and not by_blocks:
-                rows = self.queue.shares.interleave(rows)
+        reserved = self._prefill.reserve(attention_rank, budget, rows, picks) if shared else 0
+        budget -= max(reserved, self.encoder.reserved(attention_rank))
+        if shared and len(rows) > budget and not by_blocks:
+            rows = self.queue.shares.interleave(rows)
         return rows[:budget], budget
 
     def _drafts(self, chosen: dict[int, tuple[Rows, int]]) -> dict[int, Ints]:
@@ -365,12 +389,14 @@ class Planner:
     # ---- Prompts ----
 
     def _must_wait(self, state: RequestState) -> bool:
-        """For its adapter, grammar or KV, or a prefix that another computes. Others overtake."""
+        """For its adapter, grammar, KV or images, or a prefix that another computes."""
         if state.request.adapter and not self.adapters.is_ready(state):
             return True
         if not self._grammars.is_ready(state) or self.loader.must_wait(state):
             return True
-        return self.kv_cache.should_wait(state)
+        if self.kv_cache.should_wait(state):
+            return True
+        return bool(state.request.images) and self.images.must_wait(state)
 
     def _admit(
         self, step: PlanBuilder, state: RequestState, placement: Placement
@@ -381,6 +407,9 @@ class Planner:
         slot = self.adapters.pin(running, step) if state.request.adapter else None
         step.admit(running, *self._grammars.admit(state), slot)
         step.add_blocks(running, found)
+        if state.request.images:
+            self.images.remove(state)
+            self.encoder.admit(running)
         if (ids := self.batch.kv_cache_of(running).state_to_restore(running.blocks)) is not None:
             step.restores.append(StateCopy(row=running.row, block_ids=ids))
         cached = running.num_scheduled_tokens
@@ -408,6 +437,7 @@ class Planner:
             loads, cancelled = self.loader.take_changes(attention_rank)
             if journal.has_news or loads or cancelled:
                 step.kv_changes.append(journal.take(attention_rank, loads, cancelled))
+        self.encoder.finish_plan(step)
         return step.build(self.batch.take_released_rows(), *self._grammars.take_news())
 
     def _evicted(self, entries: list[CacheEntry]) -> None:
@@ -459,6 +489,8 @@ class Planner:
         self.batch.remove(running)
         if running.state.request.adapter:
             self.adapters.unpin(running)
+        if running.state.request.images:
+            self.encoder.remove(running.state)
 
     def _turn_away(self, choices: Sequence[Request], end: End, error: str) -> None:
         for each in choices:
@@ -489,4 +521,7 @@ class Planner:
             self._vacate(running)
         if state.request.adapter:
             self.adapters.remove(state)
+        if state.request.images:
+            self.images.remove(state)
+            self.encoder.remove(state)
         self.queue.remove(state, running)

@@ -11,6 +11,7 @@ import numpy as np
 
 from octavo_core.protocol.step_stats import BlockedReason
 from scheduler_svc.core.attention_ranks import Placement
+from scheduler_svc.core.images.encoder import EncoderScheduler
 from scheduler_svc.core.kv_loads.loader import KVLoader
 from scheduler_svc.core.placement import place
 from scheduler_svc.core.plan_builder import PlanBuilder
@@ -28,6 +29,7 @@ class PrefillScheduler:
         batch: RunningBatch,
         queue: FairQueue,
         loader: KVLoader,
+        encoder: EncoderScheduler,
         must_wait: Callable[[RequestState], bool],
         admit: Callable[[PlanBuilder, RequestState, Placement], RunningRequest],
     ) -> None:
@@ -35,6 +37,7 @@ class PrefillScheduler:
         self._queue = queue
         self._shares = queue.shares
         self._loader = loader
+        self._encoder = encoder
         self._must_wait = must_wait
         self._admit = admit
         # Of the plan being made: once a request has found no room, none overtakes it.
@@ -62,9 +65,12 @@ class PrefillScheduler:
                 return BlockedReason.SEQUENCE_CAP
         self._blocked_by = None
         half = max(1, max(step.budgets) // 2)
+        if turn := self._encoder.turn:
+            self._take_turn(step, turn)
         if self._queue.is_shared:
             for state in picks:
-                self._start(step, state, 1)
+                if not state.running:
+                    self._start(step, state, 1)
             for attention_rank, decoding in enumerate(self._batch.by_attention_rank(step.rows)):
                 self._schedule_by_weight(step, attention_rank, decoding)
             self._schedule_least_served(step, half)
@@ -76,6 +82,13 @@ class PrefillScheduler:
         if self._blocked_by is None and self._queue.num_candidates and not step.budget:
             self._is_open(step)
         return self._blocked_by or BlockedReason.NOTHING
+
+    def _take_turn(self, step: PlanBuilder, state: RequestState) -> None:
+        """For one that was held before a piece of an image."""
+        if state.running:
+            self._schedule_chunk(step, state.running, self._encoder.turn_tokens)
+        elif not state.parked:
+            self._start(step, state, 1)
 
     # ---- Between keys ----
 
@@ -159,11 +172,23 @@ class PrefillScheduler:
             if not self._loader.must_wait(state):  # its load has found no blocks either
                 self._blocked_by = BlockedReason.FREE_BLOCKS
             return False
+        if reason := self._start_placed(step, state, placement, most_tokens):
+            self._blocked_by = reason
+        return not reason
+
+    def _start_placed(
+        self, step: PlanBuilder, state: RequestState, placement: Placement, most_tokens: int
+    ) -> BlockedReason:
+        """A request is admitted only with its first chunk. Says why it can have none."""
         if not step.budgets[placement.attention_rank]:  # its prefix there is worth the wait
-            self._blocked_by = BlockedReason.TOKEN_BUDGET
-            return False
+            return BlockedReason.TOKEN_BUDGET
+        if state.request.images:
+            least, reason = self._encoder.first_chunk(step, state, placement)
+            if reason:
+                return reason
+            most_tokens = max(most_tokens, least)
         self._schedule_chunk(step, self._admit(step, state, placement), most_tokens)
-        return True
+        return BlockedReason.NOTHING
 
     def _start_loaded(self, step: PlanBuilder, most_tokens: int) -> None:
         """These have their blocks already, and one that waits for blocks gains if they start."""
@@ -172,13 +197,16 @@ class PrefillScheduler:
                 continue
             if (placement := place(self._batch, state, step.chunks)) is None:
                 self._loader.release(state)
-            elif step.budgets[placement.attention_rank]:
-                self._schedule_chunk(step, self._admit(step, state, placement), most_tokens)
+            else:
+                self._start_placed(step, state, placement, most_tokens)
 
     def _schedule_chunk(self, step: PlanBuilder, running: RunningRequest, most_tokens: int) -> int:
         budget = step.budgets[running.attention_rank]
         end = self._batch.kv_cache_of(running).chunk_end(running.blocks)
-        if (tokens := min(end - running.num_scheduled_tokens, most_tokens, budget)) <= 0:
+        tokens = min(end - running.num_scheduled_tokens, most_tokens, budget)
+        if tokens > 0 and running.state.request.images:
+            tokens = self._encoder.read(step, running, tokens)
+        if tokens <= 0:
             return 0
         step.add_chunk(running, tokens)
         step.add_blocks(running, self._batch.prefill(running, tokens))

@@ -1,5 +1,6 @@
 """The KV blocks of one running request. Only the `KVCacheManager` changes them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ class RequestBlocks:
     prefill_end: int  # the tokens that were known at admission
     hashes: list[bytes]  # of its full blocks of known tokens; none without prefix caching
     num_full: int  # leading blocks that are planned to their end, with known tokens
+    inner_depths: Mapping[int, int] = field(default_factory=dict)  # see `RequestState`
     reserved: int = 0  # free blocks that are kept for the rest of its prefill
     resume_points: set[int] = field(default_factory=set)  # see `PrefixCache`
     stops: list[int] = field(default_factory=list)  # rising depths; see `Snapshots`

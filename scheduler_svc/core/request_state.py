@@ -24,6 +24,7 @@ class RequestState:
         "awaited",
         "computed_before",
         "index",
+        "inner_depths",
         "limit",
         "num_tokens",
         "output",
@@ -51,6 +52,9 @@ class RequestState:
         self.wants_load = False  # it is to load KV before its admission; see `KVLoader`
         # Another request's blocks, and the depth to which it lets that one compute its prefix.
         self.awaited: tuple[RequestBlocks, int] | None = None
+        # No hit may end at these depths, which are inside a two-way piece of an image. Each maps
+        # to the greatest one before it at which one may.
+        self.inner_depths: dict[int, int] = {}
         self._hashes = list(request.prompt_hashes)
         self._hashes_with_next: list[bytes] = []
 
@@ -81,7 +85,9 @@ class RequestState:
         for block_hash in self.hashes(block_size, len(known))[:count] if count else ():
             at = (len(known) + 1) * block_size
             token = prompt.item(at) if at < len(prompt) else self.output[at - len(prompt)]
-            known.append(block_hash + token.to_bytes(4, "little"))
+            # Every image begins with the same token, and the block before does not cover it.
+            image = next((each for each in self.request.images if each.start == at), None)
+            known.append(block_hash + (image.digest[:4] if image else token.to_bytes(4, "little")))
         return known[start:]
 
     def extend(self, tokens: list[int]) -> None:

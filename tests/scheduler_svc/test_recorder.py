@@ -32,6 +32,7 @@ def test_a_step_is_recorded_under_the_right_names():
         starved_seconds=0,
         decodes=0,
         prefill_tokens=8,
+        encoded_tokens=0,
         drafted_tokens=0,
         accepted_tokens=0,
         sampled_tokens=2,

@@ -5,15 +5,34 @@ from itertools import count
 
 import numpy as np
 
-from octavo_core.protocol.hashing import cache_root, hash_blocks
+from octavo_core.protocol.hashing import cache_root, hash_blocks, image_digest
+from octavo_core.protocol.images import ImageFile, ImageSpan
 from octavo_core.protocol.request import Request, Sampling
 from octavo_core.settings.scheduler import PlannerSettings
 from scheduler_svc.core.planner import Planner
 from scheduler_svc.core.request_state import RequestState
 from tests.support.fake_attention_ranks import FakeAttentionRanks
 from tests.support.fake_engine import FakeEngine, expected_output, fake_spec
+from tests.support.fake_images import TOKEN_ID, FakeImageStore, fake_expansion
 
 VOCAB_SIZE = 50
+
+
+def _with_images(prompt):
+    """Its tokens, spans and files. One token stands between two pieces of an image."""
+    tokens, spans, files = [], [], {}
+    for item in prompt:
+        if not isinstance(item, bytes):
+            tokens.append(item)
+            continue
+        digest, lengths, starts = image_digest(item), fake_expansion(item).lengths, []
+        for length in lengths:
+            tokens += [0] * bool(starts)
+            starts.append(len(tokens))
+            tokens += [TOKEN_ID] * length
+        spans.append(ImageSpan(digest=digest, starts=tuple(starts), lengths=lengths))
+        files[digest] = ImageFile(digest=digest, data=item)
+    return tokens, tuple(spans), tuple(files.values())
 
 
 class Rig:
@@ -29,6 +48,8 @@ class Rig:
         self.updates = defaultdict(list)
         self.results = deque()
         self.fetches = deque()  # not yet answered
+        self.image_tasks = deque()  # likewise
+        self.image_store = FakeImageStore()
         self.missing = set()  # adapters that the replica does not find
         self._fetched = {}  # by slot
         self._loading = deque()  # for each plan in flight, the slots that it fills
@@ -47,18 +68,22 @@ class Rig:
         adapter="",
         **sampling,
     ):
+        """An item of the prompt that is bytes is a `fake_image`."""
+        prompt, spans, files = _with_images(prompt)
         root = cache_root(self.spec.model.identity, salt=salt, adapter=adapter)
         request = Request(
             id=next(self._ids),
             prompt=np.array(prompt, np.int32),
             sampling=Sampling(max_tokens=max_tokens, **sampling),
             cache_root=root,
-            prompt_hashes=hash_blocks(root, list(prompt), self.spec.model.block_size),
+            prompt_hashes=hash_blocks(root, prompt, self.spec.model.block_size, spans),
             output=output,
             priority=priority,
             tenant=tenant,
             weight=weight,
             adapter=adapter,
+            images=spans,
+            image_files=files,
         )
         self.requests[request.id], self.outputs[request.id] = request, list(output)
         return request
@@ -93,6 +118,7 @@ class Rig:
             assert not any(fetch.slot in slots for slots in self._loading), "its load is in flight"
             self._fetched.pop(fetch.slot, None)
             self.fetches.append(fetch)
+        self.image_tasks += (file for file, _ in self.planner.images.take_tasks())
         self._collect()
         return plan
 
@@ -102,6 +128,12 @@ class Rig:
         if found := fetch.digest not in self.missing:
             self._fetched[fetch.slot] = fetch.digest
         self.planner.adapter_fetched(fetch, "" if found else "it is missing")
+        self._collect()
+
+    def prepare(self):
+        """Answer the oldest task for an image."""
+        file = self.image_tasks.popleft()
+        self.planner.image_prepared(file.digest, self.image_store.prepare(file))
         self._collect()
 
     def complete(self):
@@ -119,8 +151,8 @@ class Rig:
         for _ in range(20_000):
             while self.plan() is not None:
                 pass
-            if self.fetches:
-                self.fetch()
+            if self.fetches or self.image_tasks:
+                (self.fetch if self.fetches else self.prepare)()
                 continue
             if self.planner.idle:
                 return
@@ -130,7 +162,9 @@ class Rig:
 
     def expected(self, request_id):
         request = self.requests[request_id]
-        return expected_output(request.prompt, request.sampling, VOCAB_SIZE, request.adapter)
+        return expected_output(
+            request.prompt, request.sampling, VOCAB_SIZE, request.adapter, request.images
+        )
 
     def cached(self, request_id):
         """The tokens found cached, at each admission."""

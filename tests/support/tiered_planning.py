@@ -139,6 +139,8 @@ class TieredRig(Rig):
                 self.check_integrity()
             if self.fetches:
                 self.fetch()
+            elif self.image_tasks:
+                self.prepare()
             elif self.results:
                 self.complete()
             else:

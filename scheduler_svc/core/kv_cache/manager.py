@@ -92,10 +92,11 @@ class KVCacheManager:
         if not self.prefix_caching or state.wants_prompt_logprobs:
             return []
         # The last token is always computed, for its logits, and so is the block it lies in.
-        return self._hashes(state, self._block_size)[: (state.num_tokens - 1) // self._block_size]
+        depth = (state.num_tokens - 1) // self._block_size
+        return self._hashes(state, self._block_size)[: state.inner_depths.get(depth, depth)]
 
     def lookup(self, state: RequestState) -> Hit:
-        return self._prefixes.lookup(self.reusable_hashes(state))
+        return self._prefixes.lookup(self.reusable_hashes(state), state.inner_depths)
 
     def should_wait(self, state: RequestState) -> bool:
         """Whether a running request is about to compute more of this prompt than is cached."""
@@ -107,18 +108,19 @@ class KVCacheManager:
         hashes = self.reusable_hashes(state) if self._prefilling else []
         for other in self._prefilling:
             depth = shared_depth(hashes, other.hashes)
-            if resumable := self._make_resumable(other, depth, hashes):
+            depth = state.inner_depths.get(depth, depth)
+            if resumable := self._make_resumable(other, depth, state):
                 state.awaited = other, resumable
                 return True
         return False
 
-    def _make_resumable(self, other: RequestBlocks, depth: int, hashes: list[bytes]) -> int | None:
-        """The depth, up to this one, at which a prompt will leave a better hit for `hashes`."""
+    def _make_resumable(self, other: RequestBlocks, depth: int, state: RequestState) -> int | None:
+        """The depth, up to this one, at which a prompt will leave a better hit for a request."""
         if self._snapshots:
             if not depth or depth < other.num_full:
                 return None
-            return self._snapshots.stop_near(other, depth, self._prefixes.lookup(hashes).depth)
-        if depth <= other.num_full or depth <= self._prefixes.lookup(hashes).depth:
+            return self._snapshots.stop_near(other, depth, self.lookup(state).depth)
+        if depth <= other.num_full or depth <= self.lookup(state).depth:
             return None
         if depth not in other.resume_points:
             self._prefixes.add_resume_points(other, [depth])
@@ -148,7 +150,9 @@ class KVCacheManager:
         """Hold the blocks that were found, and reserve the rest. `can_admit` must have agreed."""
         hashes = self._hashes(state, self._block_size) if self.prefix_caching else []
         cached_tokens = hit.depth * self._block_size
-        blocks = RequestBlocks(hit.tables, cached_tokens, state.num_tokens, hashes, hit.depth)
+        blocks = RequestBlocks(
+            hit.tables, cached_tokens, state.num_tokens, hashes, hit.depth, state.inner_depths
+        )
         for table in hit.tables:
             self.pool.hold(table.ids)
         # A system prompt may end anywhere in the first window, and one resume point covers it all.
@@ -179,7 +183,8 @@ class KVCacheManager:
     def stage(self, state: RequestState, names: list[bytes], places: Sequence[Place]) -> Filling:
         """Take what its admission would, some of it for a load. `can_admit` must have agreed."""
         self.staging.release(state)
-        left = self.free_blocks - self._needed(state, self._prefixes.lookup(names))
+        hit = self._prefixes.lookup(names, state.inner_depths)
+        left = self.free_blocks - self._needed(state, hit)
         filling = self.staging.start(state, names, places)
         self._reserve_all()
         self.staging.reserve(state, max(0, self.free_blocks - left))

@@ -50,21 +50,27 @@ class PrefixCache:
         self._gapped = [*self._state, *self._windowed]
         self._published = published
 
-    def lookup(self, hashes: Sequence[bytes]) -> Hit:
-        """The longest prefix of `hashes` that every group can start from."""
+    def lookup(self, hashes: Sequence[bytes], inner_depths: Mapping[int, int]) -> Hit:
+        """The longest prefix of `hashes` that every group can start from, and is not inner."""
         depths = [group.longest_hit(cached, hashes, len(hashes)) for group, cached in self._groups]
-        depth, agreed = min(depths), 0
-        # A shorter prefix needs other blocks of a window, so go round until none objects.
-        for group, cached in cycle(self._gapped):
-            shorter = group.longest_hit(cached, hashes, depth)
-            depth, agreed = shorter, agreed + 1 if shorter == depth else 1
-            if agreed == len(self._gapped):
-                break
+        depth = self._without_gaps(hashes, min(depths))
+        while depth in inner_depths:
+            depth = self._without_gaps(hashes, inner_depths[depth])
         tables = []
         for group, cached in self._groups:
             first = group.hit_columns(depth).start
             tables.append(BlockTable([cached[each].block for each in hashes[first:depth]], first))
         return Hit(depth, tables, max(depths))
+
+    def _without_gaps(self, hashes: Sequence[bytes], depth: int) -> int:
+        """A shorter prefix needs other blocks of a window, so go round until none objects."""
+        agreed = 0
+        for group, cached in cycle(self._gapped):
+            shorter = group.longest_hit(cached, hashes, depth)
+            depth, agreed = shorter, agreed + 1 if shorter == depth else 1
+            if agreed == len(self._gapped):
+                break
+        return depth
 
     def add(self, blocks: RequestBlocks, depth: int) -> list[Prefix]:
         """Cache a request's blocks up to `depth`. Returns what to publish once they are written."""
@@ -119,7 +125,7 @@ class PrefixCache:
 
     def publishable_within(self, hashes: Sequence[bytes]) -> list[Prefix]:
         """What to publish of a prompt of which any entries may just have been loaded."""
-        depths = range(1, self.lookup(hashes).depth + 1)
+        depths = range(1, self.lookup(hashes, {}).depth + 1)
         return [prefix for depth in depths for prefix in self.publishable(hashes, depth)]
 
     def add_resume_points(self, blocks: RequestBlocks, depths: Iterable[int]) -> None:
@@ -127,6 +133,7 @@ class PrefixCache:
         if not self._windowed:
             return
         for depth in depths:
+            depth = blocks.inner_depths.get(depth, depth)
             # Routers can learn of a prefix only at the depths that the registry indexes.
             blocks.resume_points.update((max(depth, 0), indexed_depth(max(depth, 0))))
         for depth in sorted(blocks.resume_points, reverse=True):

@@ -85,13 +85,15 @@ class Snapshots:
     def stop_near(self, blocks: RequestBlocks, depth: int, cached: int) -> int | None:
         """A stop at or shortly before `depth`, if it is worth having when `cached` is there."""
         depth = min(depth, (blocks.prefill_end - 1) // self._block_size)
+        depth = blocks.inner_depths.get(depth, depth)
         if depth - cached < self._interval:
             return None
         if near := [each for each in blocks.stops if depth - self._interval < each <= depth]:
             return near[-1]
         if depth <= blocks.num_full or blocks.hashes[depth - 1] in self._pool.snapshots:
             return None
-        if self._publishes and (indexed := indexed_depth(depth)) > blocks.num_full:
+        indexed = indexed_depth(depth)
+        if self._publishes and indexed > blocks.num_full and indexed not in blocks.inner_depths:
             self._add_stop(blocks, indexed)
             if depth - indexed < self._interval:
                 return indexed

@@ -84,12 +84,12 @@ class Chooser:
             if not had or had <= cache.lookup(prefetch.states[0]).depth:
                 return
         device = {at: cache.staging.cached(at).keys() & names for at in groups}
-        hit = best = _deepest(groups, device, names)
+        hit = best = _deepest(groups, device, prefetch)
         if hit == len(names):
             return
         for offer, peer in self._offers(prefetch, attention_rank):
             found = {at: device[at] | offer.get(at, {}).keys() for at in groups}
-            if (depth := _deepest(groups, found, names)) <= best:
+            if (depth := _deepest(groups, found, prefetch)) <= best:
                 continue
             best = depth
             places = [Place(c, at) for at, each in groups.items() for c in each.hit_columns(depth)]
@@ -117,12 +117,13 @@ class Chooser:
 
 
 def _deepest(
-    groups: Mapping[int, KVGroup], found: Mapping[int, set[bytes]], names: list[bytes]
+    groups: Mapping[int, KVGroup], found: Mapping[int, set[bytes]], prefetch: Prefetch
 ) -> int:
     """A shorter prefix needs other blocks of a window, so go round until no group objects."""
+    names = prefetch.names
     depth, before = len(names), None
     while depth != before:
-        before = depth
+        before, depth = depth, prefetch.inner_depths.get(depth, depth)
         for at, group in groups.items():
             depth = group.longest_hit(found[at], names, depth)
     return depth

@@ -1,6 +1,7 @@
 """What is known of the KV of one waiting prompt, and how far the loading of it has come."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from octavo_core.protocol.kv_transfer import Tier
@@ -40,6 +41,7 @@ class Prefetch:
     peers: list[Peer]  # the source's attention ranks; none once it has failed
     is_split: bool
     awaits_prefill: bool  # the source is still computing the prompt
+    inner_depths: Mapping[int, int] = field(default_factory=dict)  # see `RequestState`
 
     # By attention rank: the replica's own tiers, and the source.
     own: dict[int, Offer] = field(default_factory=dict)

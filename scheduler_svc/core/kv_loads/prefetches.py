@@ -53,7 +53,7 @@ class Prefetches:
         addresses, shards = source.addresses if source else (), self._spec.kv.shards
         peers = [addresses[at * shards :][:shards] for at in range(len(addresses) // shards)]
         is_split = bool(source and peers and source.handover is Handover.SPLIT)
-        prefetch = Prefetch(list(states), names, peers, is_split, awaits_prefill=is_split)
+        prefetch = Prefetch(list(states), names, peers, is_split, is_split, first.inner_depths)
         self.by_state.update(dict.fromkeys(states, prefetch))
         hits = self._lookup(prefetch)
         prefetch.awaited.update(self._ask(prefetch, hits, now))

@@ -59,6 +59,9 @@ class TierFilter:
         is_unsure = self._has_inherited or not self._has_full_group or hit.seen_depth > hit.depth
         if (self._is_gapped and is_unsure) or self._has(names[hit.depth]):
             return True
+        # A hit falls back from inside an image, so the device may have the next blocks itself.
+        if hit.depth < hit.seen_depth < len(names) and self._has(names[hit.seen_depth]):
+            return True
         depths = range(hit.depth + 1, len(names) + 1) if self._has_inherited else ()
         reported = next(filter(is_indexed_depth, depths), 0)
         return reported > 0 and self._has(names[reported - 1])

@@ -55,6 +55,7 @@ class FairQueue:
         self.reranked: dict[Key, None] = {}
         self._keys: dict[str, Key] = {}
         self._settings = settings
+        self._takes_images = spec.encoder is not None
         self._policy = POLICIES[settings.scheduling_policy]
         self.rank = self._policy(settings).rank
         self.num_candidates = self.num_parked = 0
@@ -83,7 +84,8 @@ class FairQueue:
 
     def candidates(self, key: Key) -> Iterator[RequestState]:
         candidates = key.waiting.candidates(self.now, key.running)
-        return islice(candidates, MOST_CANDIDATES) if self.is_shared else candidates
+        is_limited = self.is_shared or self._takes_images  # many may wait for the encoder
+        return islice(candidates, MOST_CANDIDATES) if is_limited else candidates
 
     def _last_first(self, tenant: str) -> Iterator[RequestState]:
         key = self._keys[tenant]

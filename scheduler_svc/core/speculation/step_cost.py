@@ -67,7 +67,7 @@ class StepCostModel:
         requests, seconds = len(plan.rows), result.device_seconds - result.draft_seconds
         slots = draft_slots(result)
         self.pads |= result.empty_draft_slots > 0
-        if seconds <= 0:
+        if seconds <= 0 or any(each.encoded for each in plan.encoder_changes):
             return
         if (tokens := int(plan.counts.sum())) > requests:
             self._prompt_seconds = DECAY * self._prompt_seconds + seconds

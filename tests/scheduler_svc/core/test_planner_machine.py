@@ -192,7 +192,7 @@ class Machine(RuleBasedStateMachine):
             block_hash, depth = prefix.needs[-1].hash, prefix.depth
             assert block_hash[:HASH_BYTES] == prefix.hash
             if rig.spec.snapshot_blocks:
-                assert kv_cache._prefixes.lookup(known[block_hash][:depth]).depth == depth
+                assert kv_cache._prefixes.lookup(known[block_hash][:depth], {}).depth == depth
                 seen["published with state"] += 1
             for group, spec in enumerate(rig.spec.kv_groups):
                 first = rig.engine.first_read(group, depth * size) // size if spec.window else depth
