@@ -52,6 +52,7 @@ class RequestTable:
         self._split, span = split, SPAN if split else 1
         self.block_size = spec.model.block_size // span  # as the kernels see it
         self.width = 1 + spec.spec_tokens  # the most samples that a row has in a step
+        self.generates = spec.model.pooling is None  # or else no row ever samples
         self.ops = ops
         self.device = device
         self.spare = count  # one more row, never admitted, for padding to point at

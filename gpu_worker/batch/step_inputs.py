@@ -28,7 +28,7 @@ class StepInputs:
         self.positions = request_table.min_computed[rows]  # exact amid a prompt
 
         # An entry that reaches its last known token samples there, and after each draft.
-        sampling = request_table.uncomputed[rows] == counts
+        sampling = (request_table.uncomputed[rows] == counts) & request_table.generates
         self.spans = sampling * (1 + drafts)
         self.result_counts = self.spans * np.int32(plan.steps)
         self.first_results = self.result_counts.cumsum() - self.result_counts

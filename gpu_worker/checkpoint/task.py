@@ -15,6 +15,7 @@ from gpu_worker.checkpoint.tensor_names import is_body_alone
 from gpu_worker.checkpoint.weights import tensor_names
 from octavo_core.errors import StartupError
 from octavo_core.protocol.pooling import PoolingSpec, Task
+from octavo_core.settings.flags import flag_name
 from octavo_core.settings.worker import WorkerSettings
 
 _CLASSIFIER = "ForSequenceClassification"
@@ -69,15 +70,36 @@ def read_pooling(
         pooling = _with_flags(model, pooling, raw, settings)
     except (TypeError, AttributeError, KeyError, ValueError) as error:
         raise StartupError(f"The pooling files of {model} are malformed ({error!r}).") from error
+    _check(model, pooling, raw, is_encoder)
+    reads_all = not is_encoder and pooling.modes != ("lasttoken",)
+    _refuse_flags(model, settings, caches=not (is_encoder or reads_all))
+    return _with_spec(pooling, whole_prompts=is_encoder, reads_all_tokens=reads_all)
+
+
+def _check(model: str, pooling: PoolingConfig, raw: Json, is_encoder: bool) -> None:
     for layer in pooling.layers:
         if isinstance(layer, DenseConfig) and layer.file and not layer.file.is_file():
             raise StartupError(f"There is no {layer.file}; only safetensors weights are read.")
     if pooling.classifier and (labels := _labels(raw)) != 1:
         raise StartupError(f"{model} classifies among {labels} labels; a reranker has one.")
+    if is_encoder and pooling.score_tokens:
+        raise StartupError(f"{model} is an encoder, which has no next token to score by.")
     if not is_encoder and "cls" in pooling.modes:
         raise StartupError(f"{model} pools its first token, which in a decoder has read no other.")
-    reads_all = not is_encoder and pooling.modes != ("lasttoken",)
-    return _with_spec(pooling, whole_prompts=is_encoder, reads_all_tokens=reads_all)
+
+
+def _refuse_flags(model: str, settings: WorkerSettings, caches: bool) -> None:
+    unused = {
+        "spec_model": (settings.max_drafts and settings.spec_model, "generates no tokens"),
+        "spec_method": (settings.max_drafts, "generates no tokens"),
+        "role": (settings.role != "both", "generates no tokens"),
+        "enable_lora": (settings.enable_lora, "takes an adapter only if it is merged in"),
+        "kv_offloading_size": (settings.kv_offloading_size and not caches, "reuses no KV"),
+        "kv_disk_path": (settings.kv_disk_path and not caches, "reuses no KV"),
+    }
+    for name, (given, reason) in unused.items():
+        if given:
+            raise StartupError(f"{model} is a pooling model that {reason}; drop {flag_name(name)}.")
 
 
 def _as_saved(

@@ -19,7 +19,8 @@ def text_name(stored: str) -> str:
 
 def decoder_name(stored: str) -> str:
     """A decoder with a tied head may be saved as its body alone."""
-    return f"model.{stored}" if stored.startswith(_BODY) else text_name(stored)
+    inner = stored.removeprefix("language_model.")
+    return f"model.{inner}" if inner.startswith(_BODY) else text_name(stored)
 
 
 def is_body_alone(stored: Collection[str]) -> bool:
@@ -28,6 +29,7 @@ def is_body_alone(stored: Collection[str]) -> bool:
 
 
 def stored_names(name: str) -> tuple[str, ...]:
-    """All that have this `text_name`. A config may call a module by any of them."""
-    nested = (name.replace("model.", f"model.{side}_model.", 1) for side in ("language", "text"))
-    return name, f"language_model.{name}", *nested
+    """All that have this `decoder_name`. A config may call a module by any of them."""
+    nested = [name.replace("model.", f"model.{side}_model.", 1) for side in ("language", "text")]
+    bodies = (each.removeprefix("model.") for each in (name, nested[0]))
+    return name, f"language_model.{name}", *nested, *bodies

@@ -114,6 +114,7 @@ def _join(parts: Sequence[StepResult], owners: Ints) -> StepResult:
         prompt_logprobs={
             own[i]: each for part, own in paired for i, each in part.prompt_logprobs.items()
         },
+        pooled={own[i]: each for part, own in paired for i, each in part.pooled.items()},
         errors={own[i]: each for part, own in paired for i, each in part.errors.items()},
         deferred=sorted(own[i] for part, own in paired for i in part.deferred),
         empty_draft_slots=sum(part.empty_draft_slots for part in parts),

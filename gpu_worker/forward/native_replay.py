@@ -40,7 +40,7 @@ class NativeReplay:
             step.build_batch(requests, tensors)
         with recording.record(self._tokens):
             states = step.forward(batch, incoming)
-        if step.model.last_stage:
+        if step.chooses:
             with recording.record(self._samples):
                 logits = step.choose(states.hidden, samples, gather=True)
         self._program = recording.program()

@@ -52,11 +52,15 @@ class Step:
             self.ops.draft_ngrams(self.table.tensors, requests.rows, requests.drafts)
         self.build_batch(requests, tensors)
         states = self.forward(layout.batch(tensors, requests, images), incoming)
-        if not (self.model.last_stage and layout.num_samples):
+        if not (self.chooses and layout.num_samples):
             return StepOutput(states, None)
         gather = self.drafting or bool(layout.prefill_lens)
         logits = self.choose(states.hidden, inputs.samples(layout.num_samples), gather)
         return StepOutput(states, logits)
+
+    @property
+    def chooses(self) -> bool:
+        return self.model.last_stage and self.table.generates
 
     def apply_writes(self) -> None:
         self.ops.apply_writes(self.table.memory, self.table.inputs.writes)

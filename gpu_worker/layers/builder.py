@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gpu_worker.checkpoint.config import DecoderConfig, QueryScale, Rope
+from gpu_worker.checkpoint.pooling_config import PoolingConfig
 from gpu_worker.checkpoint.weights import Weights, is_harmless
 from gpu_worker.distributed.all_to_all import AllToAllExperts
 from gpu_worker.distributed.group import Group
@@ -33,6 +34,7 @@ class LayerBuilder:
     max_drafts: int = 0  # the most tokens that a layer with recurrent state may have to undo
     storage: CacheStorage = field(default_factory=CacheStorage)
     lora: LoRASlots | None = None
+    pooling: PoolingConfig | None = None  # with it, there is no LM head
     _tables: dict[Rope | QueryScale, Tensor] = field(default_factory=dict, init=False)
 
     @property

@@ -19,6 +19,7 @@ from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.layers.decoder_layer import DecoderLayer
 from gpu_worker.layers.embedding import LMHead, VocabParallelEmbedding, adapt_embedding, rounded
 from gpu_worker.layers.per_layer_embedding import PerLayerEmbedding
+from gpu_worker.layers.score_head import Classifier, TokenScore
 from gpu_worker.models.model import ForwardOutput
 
 log = logging.getLogger(__name__)
@@ -52,8 +53,9 @@ class Decoder:
         self._embedding_scale = config.embedding_scale
         if config.rounded_embedding_scale:
             self._embedding_scale = rounded(config.embedding_scale, build.weights.dtype)
+        self.score_head: Classifier | TokenScore | None = None
         if self.last_stage:
-            self.lm_head = LMHead(build, self._head_source(build))
+            self._load_head(build)
             self.norm = build.norm("model.norm")
         self.layer_indices = indices = build.stage_layers
         quiet = None if group.rank == 0 else True  # None shows the bar on a terminal only
@@ -115,6 +117,15 @@ class Decoder:
         layer = DecoderLayer(build, name, self.config.layer(index))
         build.refuse_unread(f"{name}.")
         return layer
+
+    def _load_head(self, build: LayerBuilder) -> None:
+        """An embedder has none."""
+        if not build.pooling:
+            self.lm_head = LMHead(build, self._head_source(build))
+        elif build.pooling.classifier:
+            self.score_head = Classifier(build)
+        elif tokens := build.pooling.score_tokens:
+            self.score_head = TokenScore(build, self._head_source(build), list(map(int, tokens)))
 
     def _head_source(self, build: LayerBuilder) -> str | VocabParallelEmbedding:
         """As in transformers, a head that is stored counts even if the config calls it tied."""

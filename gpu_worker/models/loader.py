@@ -61,6 +61,7 @@ def load_model(
                 max_drafts=max_drafts,
                 storage=storage,
                 lora=lora,
+                pooling=checkpoint.pooling,
             )
             model = Decoder(build)
         else:

@@ -13,11 +13,10 @@ from gpu_worker.models.encoder import Encoder, EncoderBatch
 from gpu_worker.platform.copies import Array, Event, to_host
 from gpu_worker.platform.device import make_current
 from gpu_worker.pooling.encoder_replay import EncoderReplay
+from gpu_worker.pooling.output import by_entry
 from gpu_worker.pooling.pooler import Pooler
 from octavo_core.protocol.plan import Plan, StepResult
 from octavo_core.protocol.replica import ReplicaSpec
-
-NOT_FINITE = "the model's output for this input is not finite"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -35,15 +34,15 @@ class EncoderStep:
 
     def result(self) -> StepResult:
         self.end.wait()
-        vectors = self.vectors.copy()  # out of pinned memory
-        finite, zeros = np.isfinite(vectors).all(axis=1), np.zeros(len(vectors), np.int32)
+        zeros = np.zeros(len(self.vectors), np.int32)
+        pooled, errors = by_entry(range(len(zeros)), self.vectors)
         return StepResult(
             number=self.number,
             counts=zeros,
             token_ids=zeros[:0],
             drafted=zeros,
-            pooled={entry: vectors[entry] for entry in np.flatnonzero(finite).tolist()},
-            errors=dict.fromkeys(np.flatnonzero(~finite).tolist(), NOT_FINITE),
+            pooled=pooled,
+            errors=errors,
             device_seconds=self.end.seconds_since(self.start),
             idle_seconds=self.start.seconds_since(self.previous_end),
         )

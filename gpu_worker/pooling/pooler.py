@@ -23,6 +23,7 @@ class Pooler:
         """`head` is the classifier among the model's own weights, if it has one."""
         self.modes = config.modes
         self.first_token_only = config.modes == ("cls",)
+        self.reads_all = config.spec.reads_all_tokens
         self._layers = [
             _Dense(layer, device) if isinstance(layer, DenseConfig) else functional.normalize
             for layer in config.layers

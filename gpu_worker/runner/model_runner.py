@@ -19,7 +19,7 @@ from gpu_worker.batch.layout import Layout, ragged
 from gpu_worker.batch.peers import Peers
 from gpu_worker.batch.request_table import RequestTable, RowState
 from gpu_worker.batch.step_inputs import StepInputs
-from gpu_worker.engine import ImageStore
+from gpu_worker.engine import ImageStore, LaunchedStep
 from gpu_worker.forward.cuda_graph import GraphCapture
 from gpu_worker.forward.model_forward import ModelForward
 from gpu_worker.forward.step import RunStep
@@ -100,7 +100,7 @@ class ModelRunner:
         self._inputs: StepInputs | None = None  # of the last plan
         self._last_end = Event(request_table.device)
 
-    def launch(self, plan: Plan) -> AsyncOutput:
+    def launch(self, plan: Plan) -> LaunchedStep:
         return self.collect(self.forward(plan))
 
     @torch.inference_mode()
@@ -237,7 +237,7 @@ class ModelRunner:
             self.speculator.observe(inputs, states.after(received))
         return states
 
-    def collect(self, forward: ForwardPass) -> AsyncOutput:
+    def collect(self, forward: ForwardPass) -> LaunchedStep:
         """Start copying a plan's results back. Call it before the next `forward`."""
         inputs = forward.inputs
         output = AsyncOutput(

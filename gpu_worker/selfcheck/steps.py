@@ -36,15 +36,16 @@ class Probe:
 
 def probe(runner: ModelRunner) -> Probe:
     model, seen = runner.model_forward.model, Probe()
+    generates = runner.request_table.generates
     receive = None if model.first_stage else _receive_fixed
     for plan in _plans(runner, Sampling(max_tokens=1, logprobs=ALTERNATIVES)):
         forward = runner.forward(plan, receive)
         seen.hidden.append(forward.hidden[: forward.inputs.layout.num_tokens].clone())
         if model.last_stage:
             result = runner.collect(forward).result()
-            seen.logprobs.append(result.logprobs[0])
+            seen.logprobs += [result.logprobs[0]] if generates else []
             seen.finite &= not result.errors
-    if model.first_stage and model.last_stage:
+    if generates and model.first_stage and model.last_stage:
         results: list[StepResult] = [
             runner.launch(plan).result() for plan in _plans(runner, Sampling(max_tokens=1))
         ]

@@ -30,7 +30,7 @@ from gpu_worker.selfcheck.step_down import StepDown
 from gpu_worker.selfcheck.steps import Probe, difference, probe
 from gpu_worker.startup import kv_sizing
 from gpu_worker.startup.encoder import load_encoder
-from gpu_worker.startup.identity import log_sampling_defaults
+from gpu_worker.startup.identity import log_task
 from gpu_worker.startup.kv_connector import connect
 from gpu_worker.startup.parts import RunnerParts
 from gpu_worker.startup.warmup import run_dummy_steps
@@ -47,12 +47,11 @@ def load_engine(
     """A replica of one rank. An encoder has an engine of its own."""
     device = choose_device(settings)
     checkpoint = open_checkpoint(model, settings)
-    if checkpoint.pooling:
-        log.info("%s", checkpoint.pooling)
     engine: Engine
     if isinstance(checkpoint.config, EncoderConfig):
         with _starting(model, settings, group) as (device, step_down):
             engine = load_encoder(model, checkpoint, settings, device, step_down)
+        log_task(checkpoint, engine.spec.model)
     else:
         engine = load_runner(model, settings, group, peers, checkpoint)
     if device.type != "cuda":
@@ -105,12 +104,12 @@ def load_runner(
     if runner.lora:
         runner.adapters = HostStore(runner.lora, settings)
     try:
-        connect(runner, parts, peers)
+        if not (checkpoint.pooling and checkpoint.pooling.spec.reads_all_tokens):
+            connect(runner, parts, peers)
     except BaseException:
         runner.close()
         raise
-    if not checkpoint.pooling:
-        log_sampling_defaults(runner.spec.model)
+    log_task(checkpoint, runner.spec.model)
     return runner
 
 

@@ -7,9 +7,11 @@ import logging
 import torch
 
 from gpu_worker.checkpoint.checkpoint import Checkpoint
+from gpu_worker.checkpoint.sentence_transformers import MODULES_FILE
 from gpu_worker.kv_cache.float8 import kv_dtype_of
 from gpu_worker.quantization.format import Format
 from gpu_worker.startup.vision import TEXT_MODEL, VisionSide
+from octavo_core.protocol.pooling import Task
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.settings.worker import WorkerSettings
 from octavo_core.text.tokenizer import Tokenizer
@@ -69,7 +71,15 @@ def describe_model(
     )
 
 
-def log_sampling_defaults(model: ModelSpec) -> None:
+def log_task(checkpoint: Checkpoint, model: ModelSpec) -> None:
+    has_modules = (checkpoint.folder / MODULES_FILE).is_file()
+    if checkpoint.pooling:
+        log.info("%s", checkpoint.pooling)
+        if model.task == Task.EMBED and not has_modules:
+            log.warning("No %s says how it was trained to pool; see --pooler-config.", MODULES_FILE)
+        return
+    if has_modules:
+        log.warning("It generates text. To follow its %s, give --runner pooling.", MODULES_FILE)
     found = ", ".join(f"{name} {value}" for name, value in model.sampling_defaults.items())
     log.info(
         "Sampling settings come from the request, then generation_config.json (%s), then the "

@@ -45,6 +45,7 @@ class KVDemand:
     slot_bytes: int = 0  # one request's recurrent state, likewise
     snapshot_blocks: int = 0
     exchange_bytes: int = 0  # that sending tokens to their experts may take on a CPU
+    pools: bool = False  # a request is all prompt
 
     def state_bytes(self, seqs: int) -> int:
         return (seqs + 1) * self.slot_bytes  # padding has a slot too
@@ -60,8 +61,8 @@ class KVDemand:
         return 2 * (columns * len(self.groups) + self.snapshot_blocks)
 
     def longest_context(self, blocks: int, most: int) -> int:
-        # A request's last token needs no KV, so the count of lengths that fit is the context.
-        return bisect_right(range(most), blocks, key=self.blocks_for)
+        # A generated last token needs no KV, so the count of lengths that fit is the context.
+        return bisect_right(range(self.pools, most + self.pools), blocks, key=self.blocks_for)
 
 
 def override_blocks(settings: WorkerSettings, demand: KVDemand) -> int:
@@ -77,7 +78,7 @@ def fit_seqs(wanted: int, room: int, demand: KVDemand, context: int | None) -> i
     """
     if not demand.slot_bytes:
         return wanted
-    needed = demand.blocks_for(context - 1) * demand.block_bytes if context else 0
+    needed = demand.blocks_for(context - 1 + demand.pools) * demand.block_bytes if context else 0
     share = min(int(room * SLOT_SHARE), room - needed)
     return max(1, min(wanted, share // demand.slot_bytes - 1))
 

@@ -1,8 +1,10 @@
 """The parts of a model runner that can be loaded before the size of the KV pool is known."""
 
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 
@@ -25,14 +27,17 @@ from gpu_worker.kv_cache.layout import BlockLayout, ReplicaLayout, agree_on_layo
 from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.kv_cache.tables import SplitTables
 from gpu_worker.lora.slots import LoRASlots
+from gpu_worker.models.decoder import Decoder
 from gpu_worker.models.draft_head import DraftHead
 from gpu_worker.models.head_loader import load_head
 from gpu_worker.models.loader import load_model
 from gpu_worker.models.model import Model
 from gpu_worker.platform.device import choose_dtype
+from gpu_worker.pooling.pooler import Pooler
 from gpu_worker.quantization.choose import choose_format
 from gpu_worker.runner.image_inputs import ImageInputs
 from gpu_worker.runner.model_runner import ModelRunner
+from gpu_worker.runner.pooling_runner import PoolingRunner
 from gpu_worker.sampling.grammar_bitmask import GrammarMasks, builds_masks
 from gpu_worker.sampling.matchers import GrammarCompiler
 from gpu_worker.selfcheck.head_shapes import with_head
@@ -47,6 +52,7 @@ from gpu_worker.speculation.speculator import Speculator
 from gpu_worker.startup import kv_sizing
 from gpu_worker.startup.adapters import allocate_slots, lora_rank
 from gpu_worker.startup.identity import describe_model
+from gpu_worker.startup.pooling import with_score_token_ids
 from gpu_worker.startup.vision import load_vision, step_budget
 from octavo_core.protocol.kv_transfer import Role
 from octavo_core.protocol.replica import ReplicaSpec
@@ -85,6 +91,8 @@ class RunnerParts:
         self._name = settings.served_model_name or name
         self._bundle = cached_bundle(self.checkpoint.tokenizer_folder, settings.chat_template)
         self._tokenizer = Tokenizer(self._bundle) if self._bundle else None
+        self.checkpoint = with_score_token_ids(self.checkpoint, self._tokenizer)
+        self._pooling = self.checkpoint.pooling
         self._dtype = choose_dtype(settings, device, config.auto_dtype)
         self._kv_dtype = kv_dtype_of(settings)
         self._step_down = step_down
@@ -120,6 +128,7 @@ class RunnerParts:
             sum(each.layout.slot_bytes for each in loaded),
             layout.snapshot_blocks,
             routed_bytes(group.dp_size, self._budget, self._target.model.hidden_size),
+            pools=self._pooling is not None,
         )
         models = [each.model for each in loaded]
         # An exchange of tokens takes no more memory in a large step than in one of its rounds.
@@ -128,7 +137,8 @@ class RunnerParts:
         self.graph_share = _graph_share(models, fullest) if step_down.replays else 0.0
         # A small graph can sample as many rows as a large step, and needs four times their logits.
         samples = min(settings.max_num_seqs * (1 + settings.max_drafts), MAX_DECODE_TOKENS)
-        self.graph_logits_bytes = 4 * samples * config.vocab_size * 4 if self.graph_share else 0
+        samples = samples if self.graph_share and not self._pooling else 0
+        self.graph_logits_bytes = 4 * samples * config.vocab_size * 4
 
     def _shapes(self, draft: Checkpoint | None) -> list[KernelShapes]:
         sizes = self._dtype, self.settings.block_size, self.settings.max_drafts, self._kv_dtype
@@ -199,10 +209,10 @@ class RunnerParts:
         pool = KVPool(self._target.layout, blocks, self.ops, self.device, slots=table.spare + 1)
         drafter = self._drafter(spec, table, pool)
         role = {"aux_layers": drafter.aux_layers, "ngrams": drafter.in_step} if drafter else {}
-        masking = self._tokenizer if builds_masks(self.group) else None
+        masking = self._tokenizer if builds_masks(self.group) and not self._pooling else None
         grammars = GrammarCompiler(masking, model.vocab_size, model.eos_ids)
         images, image_inputs = self._image_parts(spec, table)
-        runner = ModelRunner(
+        runner = self._runner_class()(
             spec=spec,
             tokenizer_bundle=self._bundle,
             request_table=table,
@@ -225,6 +235,12 @@ class RunnerParts:
         store = vision.store(spec.encoder, spec.model.max_model_len)
         cache = vision.encoder_cache(store)
         return store, ImageInputs(table, config, vision.deepstack, self._dtype, cache)
+
+    def _runner_class(self) -> Callable[..., ModelRunner]:
+        if not self._pooling:
+            return ModelRunner
+        head = cast(Decoder, self._target.model).score_head
+        return partial(PoolingRunner, Pooler(self._pooling, self.device, head))
 
     def _drafter(self, spec: ReplicaSpec, table: RequestTable, pool: KVPool) -> Drafter | None:
         if head := self.head_checkpoint:

@@ -50,6 +50,10 @@ def check_kernels(model: str, settings: WorkerSettings) -> Iterator[Row]:
                 yield Row(kernel, ops.name, outcome)
 
 
+def describe_task(model: str, settings: WorkerSettings) -> str:
+    return str(open_checkpoint(model, settings).pooling or "It generates text.")
+
+
 def check_start(model: str, settings: WorkerSettings) -> None:
     """Start as a worker would, and raise if it would have to step down."""
     load_engine(model, replace(settings, kernel_check="strict"), Group.single()).close()

@@ -18,11 +18,12 @@ _LINE = "{:<16} {:<42} {:>8} {:>11} {:>13}  {}"
 def check(model: Model, worker: WorkerSettings) -> None:
     """Compare every kernel with its reference at a model's shapes, and print errors and speeds."""
     require_worker_extra()
-    from gpu_worker.startup.report import check_kernels, check_start
+    from gpu_worker.startup.report import check_kernels, check_start, describe_task
 
     failures = 0
     for number, (kernel, backend, outcome) in enumerate(check_kernels(model, worker)):
         if number == 0:
+            typer.echo(f"Task: {describe_task(model, worker)}")
             typer.echo(f"Backend: {backend}")
             typer.echo(_LINE.format("Kernel", "Case", "Error", "Time", "Rate", "").rstrip())
         figures = f"{outcome.error:.1e}", f"{outcome.seconds * 1e6:,.0f} us", _rate(outcome)

@@ -74,6 +74,23 @@ def test_published_flag(serve, caplog, row):
         assert " has no effect: " in note and row.expected in note
 
 
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--task generate", ("generate", "auto", None)),
+        ("--task embed", ("pooling", "embed", None)),
+        ("--task score", ("pooling", "auto", None)),
+        ("--task auto --convert none", ("auto", "auto", None)),
+        ("--convert classify --pooler-config.use_activation false", ("auto", "classify", False)),
+        ("""--override-pooler-config '{"use_activation": true}'""", ("auto", "auto", True)),
+    ],
+)
+def test_the_task_of_a_pooling_model_in_each_of_vllms_forms(serve, line, expected):
+    settings = serve(f"m {line}")
+    activation = (settings["pooler_config"] or {}).get("use_activation")
+    assert (settings["runner"], settings["convert"], activation) == expected
+
+
 def test_no_rule_is_hidden_by_another_or_by_a_flag_of_ours():
     names = [*flags.SWITCHES, *flags.LISTS, *flags.VALUED, *OWN]
     assert len(names) == len(set(names))

@@ -31,7 +31,9 @@ def load(folder, **settings):
 
 def request_table(rows, max_len, block_size, ops, device="cpu", spec_tokens=0):
     """One with no runner around it."""
-    model = SimpleNamespace(max_model_len=max_len, block_size=block_size, vocab_size=131)
+    model = SimpleNamespace(
+        max_model_len=max_len, block_size=block_size, vocab_size=131, pooling=None
+    )
     spec = SimpleNamespace(
         model=model, max_num_seqs=rows, spec_tokens=spec_tokens, kv_groups=[None], max_loras=0
     )
@@ -73,6 +75,7 @@ class Answer:
     accepted: int = 0
     end: End | None = None
     error: str = ""
+    pooled: np.ndarray | None = None
 
     @property
     def logprobs(self):
@@ -89,7 +92,7 @@ class Answer:
         self.preemptions += update.preempted
         self.drafted += update.drafted
         self.accepted += len(update.token_ids) - 1 if update.drafted else 0
-        self.end, self.error = update.end, update.error
+        self.end, self.error, self.pooled = update.end, update.error, update.pooled
 
 
 def wait_for_matchers(engine):

@@ -1,7 +1,8 @@
 """Small random embedders and rerankers, saved by sentence-transformers, which is their reference.
 
 `family` is "bert", "roberta", "xlm-roberta" or one of `checkpoints.FAMILIES`. Each folder has a
-tokenizer with a token for each of `WORDS`, and for each letter and digit.
+tokenizer with a token for each of `WORDS`, and for each letter and digit. `write_bare` also works
+where sentence-transformers is not installed.
 """
 
 import string
@@ -10,13 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from sentence_transformers import CrossEncoder, SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import (
-    Dense,
-    Normalize,
-    Pooling,
-    Transformer,
-)
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import (
     AutoConfig,
@@ -45,6 +39,14 @@ def random_texts(*lengths, seed=0):
 
 def write_embedder(folder, family="bert", *, mode=None, dense=(), normalize=True, **config):
     """`dense` has the arguments of each Dense module, after its `in_features`."""
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import (
+        Dense,
+        Normalize,
+        Pooling,
+        Transformer,
+    )
+
     write_bare(folder, family, **config)
     modules = [Transformer(str(folder))]
     mode = mode or ("mean" if family in ENCODERS else "lasttoken")
@@ -62,6 +64,8 @@ def write_embedder(folder, family="bert", *, mode=None, dense=(), normalize=True
 
 def write_reranker(folder, family="bert", *, by_tokens=False, **config):
     """With a classifier of one label, or `by_tokens`: a language model asked for yes or no."""
+    from sentence_transformers import CrossEncoder
+
     if by_tokens:
         write_bare(folder, family, AutoModelForCausalLM, template=PAIR_TEMPLATE, **config)
     else:
@@ -110,9 +114,17 @@ def _tokenizer(family, template, length):
     )
 
 
+def _exact():
+    return {"dtype": torch.float32, "experts_implementation": "eager"}
+
+
 def reference_embedder(folder):
-    return SentenceTransformer(str(folder), device="cpu", model_kwargs={"dtype": torch.float32})
+    from sentence_transformers import SentenceTransformer
+
+    return SentenceTransformer(str(folder), device="cpu", model_kwargs=_exact())
 
 
 def reference_reranker(folder):
-    return CrossEncoder(str(folder), device="cpu", model_kwargs={"dtype": torch.float32})
+    from sentence_transformers import CrossEncoder
+
+    return CrossEncoder(str(folder), device="cpu", model_kwargs=_exact())

@@ -291,7 +291,7 @@ def architecture_of(file: GGUFFile) -> Architecture:
             f"{', '.join(ARCHITECTURES)} are."
         )
     if file.get(f"{name}.pooling_type"):
-        raise StartupError(f"{file.path} is an embedding model, which does not generate text.")
+        raise StartupError(f"{file.path} is an embedding model, which is not read from GGUF.")
     if file.get("prism.hadamard.version"):
         raise StartupError(f"{file.path} has Hadamard-rotated weights, which are not supported.")
     return ARCHITECTURES[name]

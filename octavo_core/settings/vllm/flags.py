@@ -38,6 +38,7 @@ SHORT_FORMS = {
 
 CONVERSIONS: dict[str, Rule] = {
     "allowed_origins": values.allowed_origins,
+    "convert": lambda value, _: {} if is_unset(value) else {"convert": value},
     "dtype": values.dtype,
     "kv_cache_dtype": values.kv_cache_dtype,
     "kv_offloading_size": lambda value, _: {} if is_unset(value) else {"kv_offloading_size": value},
@@ -45,7 +46,9 @@ CONVERSIONS: dict[str, Rule] = {
     "lora_modules": values.lora_modules,
     "max_model_len": values.max_model_len,
     "max_num_batched_tokens": lambda value, _: {"max_num_batched_tokens": values.count(value)},
+    "pooler_config": lambda value, _: {} if is_unset(value) else {"pooler_config": value},
     "quantization": values.quantization,
+    "runner": lambda value, _: {} if is_unset(value) else {"runner": value},
     "served_model_name": values.served_model_name,
     "spec_method": values.spec_method,
 }
@@ -59,7 +62,6 @@ _FILES = Harmless("Octavo reads the tokenizer, template and config from transfor
 _NO_CODE = Harmless("Octavo never runs code from a model's repository")
 
 _PLUGINS = Lacking("plug-in code")
-_POOLING = Lacking("embedding and scoring models", unless=("generate",))
 _OFFLOAD = Lacking("weights that stay in host memory")
 _SPREAD = Lacking(
     "one data-parallel group over several commands",
@@ -90,6 +92,14 @@ def _executor(value: Any, _: Options) -> Harmless | Lacking:
     if value in ("mp", "uni", "ray"):
         return Harmless("Octavo starts its own ranks, and spans machines with --nnodes")
     return Lacking("ranks that another launcher starts")
+
+
+def _task(value: Any, _: Options) -> Options | Lacking:
+    if value in ("embed", "embedding", "classify"):
+        return {"runner": "pooling", "convert": value.removesuffix("ding")}
+    if value in ("generate", "score"):
+        return {"runner": "pooling" if value == "score" else value}
+    return Lacking(f"the task {value}")
 
 
 # These take no value, and each has a --no- form.
@@ -207,7 +217,6 @@ VALUED: dict[str, Rule] = {
         _TEXT_ONLY,
     ),
     **each("config_format tokenizer_mode", _FILES),
-    **each("task", _POOLING),
     **each("cpu_offload_gb offload_group_size", _OFFLOAD),
     **each("data_parallel_rank data_parallel_start_rank", _SPREAD),
     **each("ssl_ca_certs ssl_cert_reqs ssl_ciphers", _TLS),
@@ -234,6 +243,7 @@ VALUED: dict[str, Rule] = {
     "logprobs_mode": Lacking("logprobs other than the model's own", unless=("raw_logprobs",)),
     "lora_dtype": Harmless("an adapter is held in the type of the model's activations"),
     "max_logprobs": Harmless("the limit is fixed, and a request that passes it is refused"),
+    "override_pooler_config": CONVERSIONS["pooler_config"],
     "prefill_context_parallel_size": Lacking("context parallelism", unless=("1",)),
     "quantization_config": Lacking("a recipe for quantising at load", "use --quantization"),
     "response_role": Lacking("another role for replies", unless=("assistant",)),
@@ -244,6 +254,7 @@ VALUED: dict[str, Rule] = {
     "shutdown_timeout": lambda value, _: {"drain_timeout": value},
     "speculative_config": values.speculative_config,
     "structured_outputs_config": values.structured_outputs_config,
+    "task": _task,
     "tool_server": Lacking("tools that the server runs"),
     "uds": Lacking("a Unix socket to listen on"),
     "weight_transfer_config": Lacking("updates of loaded weights"),

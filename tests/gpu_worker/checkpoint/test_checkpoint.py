@@ -70,7 +70,7 @@ def nudge_one_number(folder):
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
         ({"num_key_value_heads": 4}, "6 heads cannot share 4"),
         ({"model_type": None}, "no model_type"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "does not generate text"),
         ({"intermediate_size": 80}, "has shape [77, 96], but config.json calls for [80, 96]"),
         ({"num_hidden_layers": 4}, "lacks model.layers.3."),
         ({"num_hidden_layers": 2}, "holds model.layers.2."),

@@ -29,6 +29,7 @@ from octavo_core.runtime import logs
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import write_checkpoint
 from tests.support.gguf_files import convert
+from tests.support.pooling_checkpoints import write_embedder
 
 COMMIT = "c0ffee" * 6 + "0123"
 DECOYS = ["pytorch_model.bin", "modeling_own.py", "consolidated.safetensors", "onnx/config.json"]
@@ -355,3 +356,13 @@ def test_judging_a_config_in_a_folder_asks_the_hub_nothing(hub, tmp_path):
     )
     assert "does not let attention be replaced" in ran.stderr
     assert hub.paths == []
+
+
+def test_an_embedders_modules_are_downloaded_with_it(hub, tmp_path_factory):
+    source = write_embedder(tmp_path_factory.mktemp("embedder"), dense=[{"out_features": 8}])
+    files = (file for file in source.rglob("*") if file.is_file())
+    hub.files = {str(file.relative_to(source)): file.read_bytes() for file in files}
+    hub.files |= {"2_Dense/pytorch_model.bin": b"a pickle", "onnx/config.json": b"{}"}
+    fetched = opened("acme/tiny")
+    assert names(fetched.folder) == names(source)
+    assert fetched.fingerprint == opened(source).fingerprint
