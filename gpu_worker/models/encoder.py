@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.checkpoint.families.encoders import EncoderConfig
@@ -58,12 +56,11 @@ class Embeddings:
             shape = rows, config.hidden_size
             return weights.read_floats(f"embeddings.{name}_embeddings.weight", shape)
 
-        place = {"device": weights.device, "dtype": weights.dtype, "copy": True}
-        self._words = table("word", config.vocab_size).to(**place)
+        self._words = table("word", config.vocab_size).to(weights.device, weights.dtype, copy=True)
         types = table("token_type", config.token_types).float()
         # One look-up then serves for both.
         places = types[:, None] + table("position", config.positions)
-        self._places = places.flatten(0, 1).to(**place)
+        self._places = places.flatten(0, 1).to(weights.device, weights.dtype)
         self._norm = build.norm("embeddings")
 
     def __call__(self, batch: EncoderBatch) -> Tensor:
@@ -89,8 +86,8 @@ class EncoderLayer:
         if first_only:
             firsts, rows = rows.starts[:-1], batch.first_tokens
             x, queries = ops.embed(x, firsts), ops.embed(queries, firsts)
-        heads = (each.view(len(each), config.heads, -1) for each in (queries, keys, values))
-        mixed = ops.encoder_attention(*heads, rows, batch.tokens).flatten(1)
+        q, k, v = (each.view(len(each), config.heads, -1) for each in (queries, keys, values))
+        mixed = ops.encoder_attention(q, k, v, rows, batch.tokens).flatten(1)
         x = ops.layer_norm(self._out(mixed), x, *self._attention_norm)
         inner = ops.gelu(self._up(x), config.approximate_gelu)
         return ops.layer_norm(self._down(inner), x, *self._mlp_norm)
@@ -142,16 +139,17 @@ class Encoder:
         return places
 
 
-def load_classifier(config: EncoderConfig, weights: Weights) -> Callable[[Tensor], Tensor]:
+def load_classifier(build: EncoderBuilder) -> Callable[[Tensor], Tensor]:
     """From first tokens to scores, in float32: 16 bits would make ties among the documents."""
-    hidden, of_bert = config.hidden_size, config.model_type == "bert"
+    weights, hidden = build.weights, build.config.hidden_size
+    of_bert = build.config.model_type == "bert"
 
     def read(name: str, *shape: int) -> Tensor:
         return weights.read_floats(name, shape).to(weights.device, torch.float32, copy=True)
 
-    def linear(name: str, outputs: int) -> Callable[[Tensor], Tensor]:
+    def linear(name: str, outputs: int) -> Linear:
         weight, bias = read(f"{name}.weight", outputs, hidden), read(f"{name}.bias", outputs)
-        return partial(F.linear, weight=weight, bias=bias)
+        return build.ops.prepare_linear(weight, bias, wide=True)
 
     dense = linear("pooler.dense" if of_bert else "classifier.dense", hidden)
     score = linear("classifier" if of_bert else "classifier.out_proj", 1)

@@ -31,7 +31,8 @@ def _row_cases(ops: Ops, inputs: Inputs, config: EncoderConfig, tokens: int) -> 
 
     # Far from a mean of 0 and a variance of 1, so that leaving either alone shows.
     x, residual = inputs.normal(2, tokens, config.hidden_size, std=3) + 2
-    norm = x, residual, *inputs.normal(2, config.hidden_size), config.norm_eps
+    weight, bias = inputs.normal(2, config.hidden_size)
+    norm = x, residual, weight, bias, config.norm_eps
     name = f"layer norm, {tokens} x {config.hidden_size}"
     yield Case(name, partial(on_a_copy, ops.layer_norm, *norm), reference.layer_norm(*norm))
     gelu = inputs.normal(tokens, config.intermediate_size, std=2), config.approximate_gelu

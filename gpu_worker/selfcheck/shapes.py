@@ -196,6 +196,8 @@ def _encoder_calls(config: EncoderConfig) -> Iterator[Hashable]:
     yield LinearShape("attention output", hidden, hidden, bias=True)
     yield LinearShape("up", inner, hidden, bias=True)
     yield LinearShape("down", hidden, inner, bias=True)
+    for rows in (hidden, 1):  # of the head that a reranker has
+        yield LinearShape("classifier", rows, hidden, wide=True, float32=True, replicated=True)
 
 
 def _decoder_calls(config: DecoderConfig, group: Group) -> Iterator[Hashable]:

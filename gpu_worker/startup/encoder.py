@@ -68,7 +68,7 @@ def load_encoder(
     with explaining_lack_of_memory(device):
         weights = open_weights(checkpoint.weight_files, device, dtype, encoder_name)
         build = EncoderBuilder(config=config, weights=weights, method=method_of(format), ops=ops)
-        head = load_classifier(config, weights) if pooling.classifier else None
+        head = load_classifier(build) if pooling.classifier else None
         parts = Encoder(build), Pooler(pooling, device, head)
     return_freed_memory()
     runner = EncoderRunner(_spec(described, settings, budget), bundle, *parts)
