@@ -134,7 +134,10 @@ class _Conversation:
 
 
 async def _choose_model(client: AsyncClient, wanted: str) -> ModelInfo:
-    models = await client.models()
+    served = await client.models()
+    models = [model for model in served if model.task == "generate"]
+    if served and not models:
+        raise ModelNotFound(f"The server at {client.address} has no model that generates text.")
     names = sorted({model.name for model in models})
     bases = {model.name for model in models if not model.parent}
     if not names:
@@ -142,7 +145,9 @@ async def _choose_model(client: AsyncClient, wanted: str) -> ModelInfo:
     if wanted in names or (not wanted and len(bases) == 1):
         name = wanted or bases.pop()
         return next(model for model in models if model.name == name)
-    raise ModelNotFound(f"Choose one of this server's models with --model: {', '.join(names)}.")
+    raise ModelNotFound(
+        f"Choose one of this server's chat models with --model: {', '.join(names)}."
+    )
 
 
 def _read(prompt: str) -> str:

@@ -212,7 +212,8 @@ def test_reset_prefix_cache(llm):
             lambda llm: llm.generate("Hi", tokenization_kwargs={"padding": 1}),
         ),
         (InvalidRequest, "^chat_template", lambda llm: llm.chat(user("Hi"), chat_template="{% x")),
-        (AttributeError, "embedding and scoring models, which", lambda llm: llm.embed("Hi")),
+        (AttributeError, "other than embed and score, which", lambda llm: llm.classify("Hi")),
+        (InvalidRequest, "makes embeddings, but .* generates text", lambda llm: llm.embed("Hi")),
     ],
 )
 def test_what_is_lacking_is_named(llm, kind, words, call):

@@ -12,7 +12,8 @@ from tests.support.openai_api import user
 @pytest.mark.parametrize(
     ("method", "path", "advice"),
     [
-        ("POST", "/v1/embeddings", "only generates text"),
+        ("POST", "/embeddings", "Use /v1/embeddings, and check the base URL"),
+        ("POST", "/v2/embed", "Use /v1/embeddings"),
         ("POST", "/v1/batches", "run-batch"),
         ("GET", "/v1/responses/resp_1", "stores no replies"),
         ("POST", "/chat/completions", "Use /v1/chat/completions, and check the base URL"),

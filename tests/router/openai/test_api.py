@@ -401,7 +401,7 @@ def test_body_is_bounded_in_size_and_depth(http):
 
 
 def test_faults_of_http_itself_have_the_same_shape(http):
-    refusal(http.get("/v1/embeddings"), 404)
+    refusal(http.get("/v1/files"), 404)
     refusal(http.get("/v1/completions"), 405)
     assert refusal(http.get("/doctor?seconds=soon"))["param"] == "seconds"
     refusal(http.post("/v1/completions", content="{}", headers={"Content-Type": "text/plain"}), 415)

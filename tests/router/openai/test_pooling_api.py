@@ -1,6 +1,8 @@
 """One fleet with a chat model, an embedder and a reranker, all fakes, through real clients."""
 
 import json
+import subprocess
+import sys
 
 import httpx2
 import numpy as np
@@ -9,12 +11,16 @@ import pytest
 
 import octavo
 from gpu_worker.checkpoint.hub import fetch_tokenizer
+from octavo import chat
 from octavo.batch import run_batch
+from octavo.bench.grpc_target import GrpcTarget
+from octavo.bench.http_target import HttpTarget
 from octavo_core.protocol.pooling import Task
 from octavo_core.text.tokenizer import Tokenizer, bundle_tokenizer
 from tests.support.fake_pooling import expected_vector
 from tests.support.http_apis import ignored_fields
 from tests.support.openai_api import sdk, user, wait_for_models
+from tests.support.programs import ROOT
 from tests.support.scraping import get, metric
 from tests.support.services import PATIENCE, Cluster, wait_for
 
@@ -146,8 +152,8 @@ async def test_both_python_clients_embed_and_rerank(router, client, tokenizer):
 
 
 def test_a_call_that_names_no_model_goes_to_the_one_of_its_task(api, client):
-    chat = api.post("/v1/chat/completions", json={"messages": user("Hi"), "max_tokens": 1})
-    assert chat.json()["model"] == "chat"
+    reply = api.post("/v1/chat/completions", json={"messages": user("Hi"), "max_tokens": 1})
+    assert reply.json()["model"] == "chat"
     assert api.post("/v1/embeddings", json={"input": "Hi"}).json()["model"] == "embed"
     tasks = {"chat": "generate", "embed": "embed", "score": "score"}
     assert {each["id"]: each["task"] for each in api.get("/v1/models").json()["data"]} == tasks
@@ -269,3 +275,28 @@ def test_a_killed_worker_loses_no_input(bundle, tokenizer):
         found = [each.embedding for each in client.embeddings.create(model="", input=texts).data]
         assert doomed.wait() == -9
     np.testing.assert_allclose(found, embeddings(tokenizer, texts), atol=1e-6)
+
+
+async def test_tools_that_name_no_model_take_the_one_that_generates(router):
+    for target in (GrpcTarget(router.grpc_address), HttpTarget(router.http_url)):
+        await target.open()
+        await target.close()
+        assert target.model == "chat"
+    async with octavo.AsyncClient(router.grpc_address) as client:
+        assert (await chat._choose_model(client, "")).name == "chat"
+
+
+def test_the_charts_test_asks_each_model_for_what_it_does(router):
+    env = {"SCHEME": "http", "ADDRESS": f"127.0.0.1:{router.port}"}
+    script = ROOT / "deploy/helm/octavo/files/smoke_test.py"
+    said = subprocess.check_output([sys.executable, script], env=env, text=True)
+    assert said == "chat answers.\nembed answers.\nscore answers.\n"
+
+
+def test_the_openapi_page_describes_each_field_and_its_examples_run(api):
+    document = api.get("/openapi.json").json()
+    for path in ("/v1/embeddings", "/v1/rerank", "/v1/score"):
+        body = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]
+        shape = document["components"]["schemas"][body["schema"]["$ref"].rpartition("/")[2]]
+        assert all("description" in field for field in shape["properties"].values())
+        assert api.post(path, json=body["example"]).is_success
