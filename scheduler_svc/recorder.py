@@ -77,18 +77,20 @@ class Recorder(PlannerObserver):
         self.count = 0  # of steps
         self.kv = KVRecorder()
         self._counts_admission = False  # the latest was a request's first
-        self._had_backlog = False
+        self._has_backlog = False  # the plan being made has a pooled request that waited for a step
         self._plans = 0
         self._planner = planner
         self._history = EvictionHistory(planner.spec)
         self._events = _NO_EVENTS.copy()
-        self._in_flight: deque[tuple[Plan, dict[str, Any]]] = deque()
+        self._in_flight: deque[tuple[Plan, dict[str, Any], bool]] = deque()
         self._ring = np.zeros((capacity, len(StepRecord._fields)))
         self._lengths = np.zeros(capacity, np.intp)  # the steps of each row
         self._overwritten = np.zeros(len(StepRecord._fields))  # sums over the ring's earlier laps
 
     def admitted(self, state: RequestState, cached_tokens: int) -> None:
         self._counts_admission = not state.preempted
+        if self._planner.spec.model.pooling:  # most of its requests are in only one step
+            self._has_backlog |= state.queued_at < self._planner.queue.now
         if state.preempted:
             return
         self.kv.admitted(state.num_tokens, cached_tokens)
@@ -131,22 +133,20 @@ class Recorder(PlannerObserver):
             waiting_blocks=self._waiting_blocks(),
             held_by=blocked_by,
         )
-        self._in_flight.append((plan, fields))
-        self._events = _NO_EVENTS.copy()
+        self._in_flight.append((plan, fields, self._has_backlog))
+        self._events, self._has_backlog = _NO_EVENTS.copy(), False
 
     def record(self, result: StepResult, now: float) -> None:
         """Write the row of the oldest plan in flight."""
         if not len(result.counts):
             return  # its plan only released rows
-        plan, fields = self._in_flight.popleft()
+        plan, fields, had_backlog = self._in_flight.popleft()
         drafted = accepted = 0
         if self._planner.spec.spec_tokens and plan.drafts.any():
             drafted = int(result.drafted.sum())
             accepted = len(result.token_ids) - int(np.count_nonzero(result.counts))
         # A device that was idle before a step of nothing but new requests just had nothing to do.
-        continues = len(plan.rows) > len(plan.new_requests) or self._had_backlog
-        # A pooled request may take only one step, so there the queue tells of work in hand.
-        self._had_backlog = bool(self._planner.spec.model.pooling and fields["held_by"])
+        continues = len(plan.rows) > len(plan.new_requests) or had_backlog
         position = self._plans % len(self._ring)
         self._lengths[position] = plan.steps
         self._ring[position] = StepRecord(

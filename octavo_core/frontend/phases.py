@@ -16,6 +16,7 @@ PhaseName = Literal["route", "queue", "prefill", "decode"]
 MAX_PHASES = 32
 OTHER_KEY = "other_key"  # among the waits, and it overlaps the others
 KV_LOAD = "kv_load"
+IMAGE = "image"
 
 
 class WaitClock:
@@ -43,7 +44,7 @@ class WaitClock:
         seconds, self._since = now - self._since, now
         if self._reason:
             self._seconds[self._reason] = self._seconds.get(self._reason, 0.0) + seconds
-        if self._reason and self._reason != KV_LOAD:  # no key waits behind another's load
+        if self._reason not in ("", KV_LOAD, IMAGE):  # no key waits behind another's load or file
             self._held += seconds
             self._led[self._tenant] = self._led.get(self._tenant, 0.0) + seconds
 

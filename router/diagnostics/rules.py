@@ -24,6 +24,7 @@ FULL_TIER = 0.8  # of its room; from here on it may have evicted
 # stalls leaves a share of 1 / PREFILL_SLOWDOWN, which is less, so the two never pull apart.
 ROOMY_SHARE = 0.4
 PREFILL_SLOWDOWN = 4
+FULL_STEP_SECONDS = 0.05  # little of a longer step is fixed cost
 BUSY_SCHEDULER = 0.7
 MOST_SLOTS = 64  # that --max-loras takes
 _OF_EACH_ATTENTION_RANK = {
@@ -38,8 +39,12 @@ def busy_seconds(summary: StepSummary) -> float:
 
 
 def held_seconds(summary: StepSummary) -> float:
-    for_room = summary.budget_seconds + summary.cap_seconds + summary.blocks_seconds
-    return for_room + summary.adapter_seconds
+    return sum(_waits(summary))
+
+
+def _waits(summary: StepSummary) -> tuple[float, ...]:
+    for_room = summary.budget_seconds, summary.cap_seconds, summary.blocks_seconds
+    return *for_room, summary.adapter_seconds, summary.encoder_seconds
 
 
 def is_queueing(summary: StepSummary) -> bool:
@@ -94,9 +99,7 @@ def _queue_evidence(summary: StepSummary, held: float) -> str:
 def _pool_too_small(replica: ReplicaRecord) -> Finding | None:
     """Named even on a full device: a request that has its blocks starts, and is not preempted."""
     spec, summary, held = replica.spec, replica.summary, replica.summary.blocks_seconds
-    foremost = is_queueing(summary) and held >= max(
-        summary.budget_seconds, summary.cap_seconds, summary.adapter_seconds
-    )
+    foremost = is_queueing(summary) and held >= max(_waits(summary))
     if not foremost and held < max(LEAST_POOL_SECONDS, HELD_SHARE * busy_seconds(summary)):
         return None
     groups = len(spec.kv_groups)  # the flag counts blocks of all layers, one from each group
@@ -111,12 +114,19 @@ def _pool_too_small(replica: ReplicaRecord) -> Finding | None:
     )
 
 
+def _is_device_full(replica: ReplicaRecord) -> bool:
+    if (fixed := _fixed_share(replica.summary)) is not None:
+        return fixed < ROOMY_SHARE
+    # With a queue, a pooling model's steps are all of a size, so only their length can tell.
+    is_long = replica.summary.held_step_seconds > FULL_STEP_SECONDS
+    return is_long and replica.spec.model.pooling is not None
+
+
 def _limit_too_low(replica: ReplicaRecord) -> Finding | None:
     spec, summary = replica.spec, replica.summary
-    longest, fixed = max(summary.budget_seconds, summary.cap_seconds), _fixed_share(summary)
-    if not is_queueing(summary) or longest <= max(summary.blocks_seconds, summary.adapter_seconds):
-        return None
-    if fixed is not None and fixed < ROOMY_SHARE:
+    longest = max(summary.budget_seconds, summary.cap_seconds)
+    others = summary.blocks_seconds, summary.adapter_seconds, summary.encoder_seconds
+    if not is_queueing(summary) or longest <= max(others) or _is_device_full(replica):
         return None
     share, evidence = longest / busy_seconds(summary), _queue_evidence(summary, longest)
     each = spec.of_attention_rank()  # as the flags count
@@ -148,8 +158,7 @@ def _limit_too_low(replica: ReplicaRecord) -> Finding | None:
 def _too_few_slots(replica: ReplicaRecord) -> Finding | None:
     summary, slots = replica.summary, replica.spec.max_loras
     held = summary.adapter_seconds
-    others = summary.budget_seconds, summary.cap_seconds, summary.blocks_seconds
-    if not is_queueing(summary) or held < max(others):
+    if not is_queueing(summary) or held < max(_waits(summary)):
         return None
     return Finding(
         code="adapter_slots",

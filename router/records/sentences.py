@@ -28,6 +28,8 @@ _WAITS = {
     "free_blocks": "for free KV blocks",
     "adapter_slot": "for a free adapter slot (--max-loras)",
     "kv_load": "for KV to be loaded",
+    "image": "for an image to be decoded and resized",
+    "encoder": "for other images to be encoded",
     "token_budget": "for room in a step (--max-num-batched-tokens)",
 }
 _ROUTES = {

@@ -28,7 +28,7 @@ from scheduler_svc.core.decoding import DecodeScheduler
 from scheduler_svc.core.grammar_gate import GrammarGate
 from scheduler_svc.core.images.encoder import EncoderScheduler
 from scheduler_svc.core.images.gate import ImageGate
-from scheduler_svc.core.images.pieces import image_misfit, inner_depths
+from scheduler_svc.core.images.pieces import image_misfit, mark_inner_depths
 from scheduler_svc.core.kv_cache.entries import CacheEntry
 from scheduler_svc.core.kv_cache.inventory import Inventory
 from scheduler_svc.core.kv_cache.manager import KVCacheManager
@@ -36,7 +36,7 @@ from scheduler_svc.core.kv_loads.loader import KVLoader
 from scheduler_svc.core.observer import PlannerObserver
 from scheduler_svc.core.pacing import Pacing
 from scheduler_svc.core.plan_builder import PlanBuilder
-from scheduler_svc.core.pooling import PromptPacker
+from scheduler_svc.core.pooling import PooledRequests
 from scheduler_svc.core.preemption import Preemptor
 from scheduler_svc.core.prefill import Picks, PrefillScheduler
 from scheduler_svc.core.queues.fair_queue import FairQueue
@@ -84,15 +84,16 @@ class Planner:
             self.batch, self.queue, self.loader, self.encoder, self._must_wait, self._admit
         )
         self._decoding = DecodeScheduler(spec, self.batch, self._preemptor.make_room)
-        self._pooling = spec.model.pooling
-        self._packer = PromptPacker(spec, self.queue, self._start_whole)
         self._drafting: DraftPolicy = AdaptiveDraftPolicy(spec.spec_tokens, spec.draft_head)
         self._saves_state = caches[0].prefix_caching and spec.snapshot_blocks > 0
         self._updates = UpdateLog()
         self._grammars = GrammarGate()
         self._results = ResultProcessor(self.batch, self._updates, self._remove, self._defer)
+        self._pooling = spec.model.pooling
+        self._pooled = PooledRequests(
+            spec, self.queue, self._updates, lambda: self.observer, self._release, self._remove
+        )
         self._requests: dict[int, RequestState] = {}
-        self._finishing: set[RequestState] = set()  # pooled ones that wait only for a result
         self._steps: deque[PlanBuilder] = deque()  # in flight
         self._arrivals = count()
         self._requeued_arrivals = count(-(1 << 62))  # before all others
@@ -107,24 +108,16 @@ class Planner:
 
         If they come from another replica they go first in their key, and nothing is refused.
         """
-        generates = not self._pooling
-        longest = max(len(each.prompt) + generates * each.sampling.max_tokens for each in choices)
-        if longest > (most := self.kv_cache.max_tokens):
-            error = f"the request needs {longest} tokens; this replica holds {most}"
+        if error := self._misfit(choices):
             self._turn_away(choices, End.FAILED, error)
             return
         if choices[0].adapter and not self.spec.max_loras:
             self._turn_away(choices, End.NO_ADAPTER, "this replica has no --enable-lora")
             return
-        if choices[0].images and (error := image_misfit(choices[0], self.spec)):
-            self._turn_away(choices, End.FAILED, error)
-            return
         arrival = next(self._requeued_arrivals if requeued else self._arrivals)
         states = [RequestState(request, arrival, index) for index, request in enumerate(choices)]
-        if choices[0].images and (images := self.spec.model.images) and images.bidirectional:
-            inner = inner_depths(choices[0], self.spec.model.block_size)
-            for state in states:
-                state.inner_depths = inner
+        if choices[0].images:
+            mark_inner_depths(states, self.spec.model)
         self._requests.update((state.request.id, state) for state in states)
         self._grammars.add(states)
         for state in states if choices[0].adapter else ():
@@ -134,6 +127,14 @@ class Planner:
                 self._end(state, End.REFUSED, refusal.error)
         if states[0].request.id in self._requests:
             self.loader.add(states)
+
+    def _misfit(self, choices: Sequence[Request]) -> str:
+        """Why this replica could never run them, if it could not."""
+        generates = not self._pooling
+        longest = max(len(each.prompt) + generates * each.sampling.max_tokens for each in choices)
+        if longest > (most := self.kv_cache.max_tokens):
+            return f"the request needs {longest} tokens; this replica holds {most}"
+        return image_misfit(choices[0], self.spec) if choices[0].images else ""
 
     def plan(self) -> Plan | None:
         """The next plan, or None if the window is full or nothing can run."""
@@ -159,9 +160,8 @@ class Planner:
         if step.encoded_tokens:
             self.observer.encoded(step.encoded_tokens)
         self.observer.planned(plan, step.decodes, self._blocked_by)
-        for running in step.chunks if self._pooling else ():
-            if not running.prefill_left:
-                self._finish(running.state)
+        if self._pooling:
+            self._pooled.planned(step)
         return plan
 
     def complete(self, result: StepResult) -> None:
@@ -178,7 +178,10 @@ class Planner:
         if step.chunks and not step.encoded_tokens:
             self.loader.rates.computed(step.most_tokens, result.device_seconds)
         self.queue.now += result.device_seconds
-        (self._confirm_pooled if self._pooling else self._confirm_tokens)(step, result)
+        if self._pooling:
+            self._pooled.confirm(step, result)
+        else:
+            self._confirm_tokens(step, result)
         # A request that has had a token has shown that the KV before it is sound.
         for entry, running in enumerate(step.chunks, step.decodes) if result.errors else ():
             if entry in result.errors:
@@ -280,10 +283,10 @@ class Planner:
 
     @property
     def num_running(self) -> int:
-        return len(self.batch.running) + len(self._finishing)
+        return len(self.batch.running) + len(self._pooled.finishing)
 
     def _waits(self, state: RequestState) -> bool:
-        return not state.running and state not in self._finishing
+        return not state.running and state not in self._pooled.finishing
 
     def load(self) -> Load:
         unplanned = sum(running.prefill_left for running in self.batch.prefilling)
@@ -309,7 +312,7 @@ class Planner:
     def _schedule(self, step: PlanBuilder) -> None:
         """Spend the budget. It looks again if an empty attempt has changed something."""
         if self._pooling and self._pooling.whole_prompts:
-            self._blocked_by = self._packer.schedule(step)
+            self._blocked_by = self._pooled.pack(step)
             return
         while True:
             self.adapters.assign()
@@ -422,13 +425,6 @@ class Planner:
         self._updates.add(update)
         return running
 
-    def _start_whole(self, step: PlanBuilder, state: RequestState) -> None:
-        step.add_whole_prompt(state)
-        self.queue.charge_whole(state)
-        self._finish(state)
-        self.observer.admitted(state, 0)
-        self._updates.add(Update(state.request.id, 0, cached_tokens=0))
-
     def _send(self, step: PlanBuilder) -> Plan:
         self._steps.append(step)
         self._next_number += 1
@@ -455,16 +451,6 @@ class Planner:
             self._drafting.observe([id_ if on else None for id_, on in ids], step.plan, result)
             self._results.return_rejected_drafts(step, result, live)
         self._results.confirm(step, result, live)
-
-    def _confirm_pooled(self, step: PlanBuilder, result: StepResult) -> None:
-        for entry, state in enumerate(step.prompts):
-            if self._requests.get(state.request.id) is not state:
-                continue
-            if entry in result.errors:
-                self._end(state, End.FAILED, result.errors[entry])
-            elif (pooled := result.pooled.get(entry)) is not None:
-                self._remove(state)
-                self._updates.add(Update(state.request.id, 0, pooled=pooled, end=End.STOP))
 
     # ---- Requests that leave the batch ----
 
@@ -502,18 +488,14 @@ class Planner:
 
     def _remove(self, state: RequestState) -> None:
         del self._requests[state.request.id]
-        if state in self._finishing:
-            self._finishing.remove(state)
+        if state in self._pooled.finishing:
+            self._pooled.finishing.remove(state)
         else:
             self._release(state)
 
-    def _finish(self, state: RequestState) -> None:
-        """The last token of a pooled request is planned."""
-        self._release(state)
-        self._finishing.add(state)
-
     def _release(self, state: RequestState) -> None:
-        self._packer.forget(state)
+        """Take all that it has of the queue and the batch."""
+        self._pooled.forget(state)
         self._drafting.forget(state.request.id)
         self._grammars.remove(state)
         self.loader.remove(state)

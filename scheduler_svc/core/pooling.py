@@ -9,8 +9,12 @@ An encoder reads each prompt whole and keeps nothing of it. Its requests never e
 from collections.abc import Callable, Iterator
 from itertools import islice
 
+from octavo_core.protocol.plan import StepResult
 from octavo_core.protocol.replica import ReplicaSpec
+from octavo_core.protocol.request import End, Update
 from octavo_core.protocol.step_stats import BlockedReason
+from octavo_core.protocol.updates import UpdateLog
+from scheduler_svc.core.observer import PlannerObserver
 from scheduler_svc.core.plan_builder import PlanBuilder
 from scheduler_svc.core.queues.fair_queue import FairQueue, Key
 from scheduler_svc.core.request_state import RequestState
@@ -18,27 +22,58 @@ from scheduler_svc.core.request_state import RequestState
 LOOKAHEAD = 16  # prompts that are tried for the room which a longer one cannot use
 
 
-class PromptPacker:
-    """Fills an encoder's plan with whole prompts, each from the key that has been served least."""
-
+class PooledRequests:
     def __init__(
         self,
         spec: ReplicaSpec,
         queue: FairQueue,
-        start: Callable[[PlanBuilder, RequestState], None],
+        updates: UpdateLog,
+        observer: Callable[[], PlannerObserver],
+        release: Callable[[RequestState], None],
+        remove: Callable[[RequestState], None],
     ) -> None:
+        """`release` takes a request out of the queue and the batch, and `remove` forgets it."""
+        self.finishing: set[RequestState] = set()  # they wait only for a result
         self._num_rows = spec.max_num_seqs
         self._queue = queue
-        self._start = start
+        self._updates = updates
+        self._observer = observer
+        self._release = release
+        self._remove = remove
         # It did not fit in the latest plan. It begins the next, or shorter ones might starve it.
         self._passed_over: RequestState | None = None
+
+    def planned(self, step: PlanBuilder) -> None:
+        """Call it once the plan has been made, which may not reuse what this frees."""
+        for running in step.chunks:
+            if not running.prefill_left:
+                self._finish(running.state)
+
+    def confirm(self, step: PlanBuilder, result: StepResult) -> None:
+        for entry, state in enumerate(step.prompts):
+            if not state.running and state not in self.finishing:
+                continue
+            if entry in result.errors:
+                update = Update(state.request.id, 0, end=End.FAILED, error=result.errors[entry])
+            elif entry in result.pooled:
+                update = Update(state.request.id, 0, pooled=result.pooled[entry], end=End.STOP)
+            else:
+                continue
+            self._remove(state)
+            self._updates.add(update)
 
     def forget(self, state: RequestState) -> None:
         if state is self._passed_over:
             self._passed_over = None
 
-    def schedule(self, step: PlanBuilder) -> BlockedReason:
-        """Says what stopped the next waiting request."""
+    def _finish(self, state: RequestState) -> None:
+        self._release(state)
+        self.finishing.add(state)
+
+    # ---- An encoder's plan ----
+
+    def pack(self, step: PlanBuilder) -> BlockedReason:
+        """Take each prompt from the key that has been served least. Says what stopped the next."""
         if self._passed_over:
             self._start(step, self._passed_over)
         turns: dict[Key, Iterator[RequestState]] = {}
@@ -62,3 +97,10 @@ class PromptPacker:
         for state in islice(later, LOOKAHEAD):
             if state.num_tokens <= step.budget and len(step.whole_prompts) < self._num_rows:
                 self._start(step, state)
+
+    def _start(self, step: PlanBuilder, state: RequestState) -> None:
+        step.add_whole_prompt(state)
+        self._queue.charge_whole(state)
+        self._finish(state)
+        self._observer().admitted(state, 0)
+        self._updates.add(Update(state.request.id, 0, cached_tokens=0))

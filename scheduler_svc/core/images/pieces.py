@@ -1,11 +1,12 @@
 """Where the pieces of a prompt's images lie, in tokens and in blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from octavo_core.protocol.images import ImageSpan
-from octavo_core.protocol.replica import ReplicaSpec
+from octavo_core.protocol.replica import ModelSpec, ReplicaSpec
 from octavo_core.protocol.request import Request
+from scheduler_svc.core.request_state import RequestState
 
 
 class Piece(NamedTuple):
@@ -27,14 +28,16 @@ def pieces_after(request: Request, position: int) -> Iterator[Piece]:
                 yield Piece(image, number, start, start + length)
 
 
-def inner_depths(request: Request, block_size: int) -> dict[int, int]:
-    """The depths that end inside a piece, each with the greatest one before it that does not."""
+def mark_inner_depths(choices: Sequence[RequestState], model: ModelSpec) -> None:
+    if not (model.images and model.images.bidirectional):
+        return
     inner: dict[int, int] = {}
-    for piece in pieces_after(request, 0):
-        first = piece.start // block_size
-        depths = range(first + 1, -(-piece.end // block_size))
+    for piece in pieces_after(choices[0].request, 0):
+        first = piece.start // model.block_size
+        depths = range(first + 1, -(-piece.end // model.block_size))
         inner |= dict.fromkeys(depths, inner.get(first, first))
-    return inner
+    for state in choices:
+        state.inner_depths = inner
 
 
 def image_misfit(request: Request, spec: ReplicaSpec) -> str:

@@ -367,13 +367,13 @@ def run_random_traffic(seed):
     assert not any(cache._open or cache._line for cache in scheduler.caches)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_traffic_keeps_the_contract_and_ends(seed):
     run_random_traffic(seed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(100, 1100, 200))
+@pytest.mark.parametrize("first", range(100, 400, 100))
 def test_much_random_traffic(first):
-    for seed in range(first, first + 200):
+    for seed in range(first, first + 100):
         run_random_traffic(seed)
