@@ -18,7 +18,7 @@ from gpu_worker.kernels.reference import read
 
 MAX_GATHERED = 2**24  # elements of keys that leave the cache at once, unless one head has more
 # Not cuDNN, which would compile a kernel for each length of context.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def attend_two_way(
@@ -42,7 +42,7 @@ def attend_two_way(
             seen = read(_of_heads(cache, heads), blocks, offsets)
             k, v = (each.to(dtype).transpose(0, 1)[None] for each in seen)
             q = own[heads].flatten(1, 2)[None].to(dtype)
-            with sdpa_kernel(_BACKENDS):
+            with sdpa_kernel(ANY_LENGTH):
                 result = F.scaled_dot_product_attention(q, k, v, mask, scale=spec.scale)
             results[heads] = torch.unflatten(result[0], 1, (group, -1))
 

@@ -38,7 +38,9 @@ _RESPELT = (
     (r"\.router$", ".router.layer"),
 )
 # Parts of a multimodal model that text never passes through.
-_TOWER = re.compile(r"(^|\.)(vision_\w+|visual|audio_\w+|embed_(vision|audio)|\w+_projector)\.")
+_TOWER = re.compile(
+    r"(^|\.)(vision_\w+|visual|audio_\w+|embed_(vision|audio)|\w+_projector|connector)\."
+)
 
 
 class TableRows(NamedTuple):
@@ -163,7 +165,7 @@ def _why_not(name: str) -> str:
     if name.endswith(".kv_b_proj"):
         return "which latent attention absorbs into its queries, so LoRA on it is not supported"
     if _TOWER.search(name):
-        return "and only a model's text side is served"
+        return "and only a model's text side takes LoRA"
     return "which is not a linear layer of this model. It may have been trained on another"
 
 

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from gpu_worker.multimodal.pixels import BrokenImage, Piece, Pixels
@@ -67,7 +66,7 @@ class Encoder:
         pieces, lengths = zip(*jobs, strict=True)
         try:
             # Copies, so that releasing an image frees its memory.
-            return [_checked(each.clone()) for each in self._tower(pieces).split(lengths)]
+            return [each.clone() for each in self._tower(pieces).split(lengths)]
         except Exception as error:
             if is_cuda_fault(error):
                 raise
@@ -76,19 +75,11 @@ class Encoder:
         return [outcome for job in jobs for outcome in self._encode([job])]
 
 
-def _checked(embeddings: Tensor) -> Outcome:
-    if embeddings.isfinite().all():
-        return embeddings
-    if embeddings.dtype == torch.float16:
-        return "overflows float16 in the vision tower; use --dtype bfloat16"
-    return "has embeddings that are not finite"
-
-
 def _explain(error: Exception) -> str:
+    log.error("The vision tower failed.", exc_info=error)
     if is_out_of_memory(error):
         return (
             "is too large for the memory that the vision tower has; scale it down, or have "
             "--mm-processor-kwargs do so"
         )
-    log.error("The vision tower failed.", exc_info=error)
     return f"could not be encoded ({type(error).__name__})"

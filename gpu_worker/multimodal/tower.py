@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 from transformers import AutoModel
 
 from gpu_worker.checkpoint.weights import Weights
+from gpu_worker.kernels.two_way import ANY_LENGTH
 from gpu_worker.multimodal.families import Family
 from gpu_worker.multimodal.pixels import Piece
 
@@ -35,7 +37,13 @@ class Tower:
         self._model = model.eval().requires_grad_(False)
         self.dtype, self.device = dtype, torch.device("meta")
         self.parameters = sum(each.numel() for each in model.parameters())
-        self.deepstack = len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
+        self.deepstack = 0
+        for name, module in model.named_modules():
+            if name.endswith(".deepstack_merger_list"):
+                self.deepstack = len(module)
+            elif type(module).__name__.endswith("VisionEmbeddings"):
+                # It gives a transposed view. Every sum would keep that, and every norm copy it.
+                module.register_forward_hook(lambda _, __, output: output.contiguous())
         self.width: int = config.text_config.hidden_size * (1 + self.deepstack)
 
     def load(self, weights: Weights) -> None:
@@ -61,7 +69,8 @@ class Tower:
         inputs = {
             name: torch.cat([piece[name].to(self.device) for piece in pieces]) for name in pieces[0]
         }
-        output = self._model.get_image_features(**inputs, return_dict=True)
+        with sdpa_kernel(ANY_LENGTH):
+            output = self._model.get_image_features(**inputs, return_dict=True)
         levels = [output.pooler_output, *(output.get("deepstack_features") or ())]
         return torch.cat([_rows(level) for level in levels], dim=1).to(self.dtype)
 

@@ -26,7 +26,7 @@ from gpu_worker.speculation.speculator import Receive
 from octavo_core.protocol.images import ImageSpan
 from octavo_core.protocol.plan import Plan
 
-_NOT_FINITE = "has no finite embeddings; the worker's log may say why"
+_NOT_FINITE = "has no finite embeddings; in float16 try --dtype bfloat16, or see the worker's log"
 
 
 class _Read(NamedTuple):

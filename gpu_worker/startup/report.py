@@ -19,6 +19,7 @@ from gpu_worker.selfcheck.shapes import shapes_of, with_format
 from gpu_worker.selfcheck.tuning import tune
 from gpu_worker.startup.adapters import lora_rank
 from gpu_worker.startup.builder import load_engine
+from octavo_core.protocol.replica import ModelSpec
 from octavo_core.settings.worker import WorkerSettings
 
 
@@ -54,6 +55,8 @@ def describe_task(model: str, settings: WorkerSettings) -> str:
     return str(open_checkpoint(model, settings).pooling or "It generates text.")
 
 
-def check_start(model: str, settings: WorkerSettings) -> None:
+def check_start(model: str, settings: WorkerSettings) -> ModelSpec:
     """Start as a worker would, and raise if it would have to step down."""
-    load_engine(model, replace(settings, kernel_check="strict"), Group.single()).close()
+    engine = load_engine(model, replace(settings, kernel_check="strict"), Group.single())
+    engine.close()
+    return engine.spec.model

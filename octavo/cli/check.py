@@ -32,9 +32,13 @@ def check(model: Model, worker: WorkerSettings) -> None:
         failures += outcome.problem is not None
     if failures:
         raise OctavoError(f"{failures} of the cases failed.")
-    check_start(model, worker)
+    spec = check_start(model, worker)
     replays = "" if worker.enforce_eager else ", and any replayed steps match eager ones"
     typer.echo(f"The model's logits are finite{replays}.")
+    if spec.images:
+        typer.echo(f"It takes images, up to {spec.images.max_per_prompt} in a prompt.")
+    else:
+        typer.echo(f"It takes no images{spec.no_images and ': '}{spec.no_images}.")
 
 
 def _rate(outcome: "Outcome") -> str:

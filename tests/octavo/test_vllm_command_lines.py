@@ -339,3 +339,21 @@ def test_adapters_with_spaces_reach_a_worker_through_its_variables(serve, config
     for name, value in WorkerSettings(enable_lora=True, lora_modules=given).variables().items():
         monkeypatch.setenv(name, value)
     assert parse_lora_modules(serve("m")["lora_modules"]) == {"a": "/my files/a", "b=c": "b"}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        """--limit-mm-per-prompt '{"image": 4, "video": 1}'""",
+        "--limit-mm-per-prompt.image 4 --limit-mm-per-prompt.video=1",
+        "--limit-mm-per-prompt image=4,video=1",
+    ],
+)
+def test_a_limit_on_images_in_each_of_vllms_forms(serve, words):
+    assert serve(f"m {words}")["limit_mm_per_prompt"] == {"image": 4, "video": 1}
+
+
+@pytest.mark.parametrize("count", ["-1", "1.5", "true", "many", "99999999999"])
+def test_a_limit_on_images_is_a_count(serve, count):
+    with pytest.raises(StartupError, match="--limit-mm-per-prompt must give a count of images"):
+        serve(f"m --limit-mm-per-prompt.image={count}")

@@ -42,6 +42,7 @@ CONVERSIONS: dict[str, Rule] = {
     "dtype": values.dtype,
     "kv_cache_dtype": values.kv_cache_dtype,
     "kv_offloading_size": lambda value, _: {} if is_unset(value) else {"kv_offloading_size": value},
+    "limit_mm_per_prompt": values.limit_mm_per_prompt,
     "load_format": values.load_format,
     "lora_modules": values.lora_modules,
     "max_model_len": values.max_model_len,
@@ -57,10 +58,11 @@ _INSIDES = Harmless("it only tunes vLLM's insides")
 _ALWAYS = Harmless("Octavo always does this")
 _TEMPLATE = Harmless("Octavo works this out from the model's chat template")
 _LOGS = Harmless("Octavo has its own logs and metrics, and logs no prompt or reply")
-_TEXT_ONLY = Harmless("Octavo serves text only, and refuses a request that holds other media")
+_NO_VIDEO = Harmless("Octavo takes no video or sound, and lays a transparent image on white")
 _FILES = Harmless("Octavo reads the tokenizer, template and config from transformers' files")
 _NO_CODE = Harmless("Octavo never runs code from a model's repository")
 
+_ENCODERS_APART = Lacking("replicas that only encode images")
 _PLUGINS = Lacking("plug-in code")
 _OFFLOAD = Lacking("weights that stay in host memory")
 _SPREAD = Lacking(
@@ -117,7 +119,8 @@ SWITCHES: dict[str, Rule] = {
     ),
     **each(
         """enable_offline_docs enable_prompt_tokens_details enable_request_id_headers
-        enable_tokenizer_info_endpoint exclude_tools_when_tool_choice_none language_model_only""",
+        enable_tokenizer_info_endpoint exclude_tools_when_tool_choice_none
+        interleave_mm_strings""",
         _ALWAYS,
     ),
     **each("enable_auto_tool_choice enable_reasoning", _TEMPLATE),
@@ -129,11 +132,7 @@ SWITCHES: dict[str, Rule] = {
         log_error_stack ray_workers_use_nsight""",
         _LOGS,
     ),
-    **each(
-        """disable_chunked_mm_input disable_mm_preprocessor_cache interleave_mm_strings
-        skip_mm_profiling""",
-        _TEXT_ONLY,
-    ),
+    **each("disable_chunked_mm_input disable_mm_preprocessor_cache skip_mm_profiling", _INSIDES),
     **each(
         """enable_mixed_moe_lora_format enable_moe_shared_loras enable_tower_connector_lora
         fully_sharded_loras specialize_active_lora""",
@@ -157,7 +156,7 @@ SWITCHES: dict[str, Rule] = {
     "calculate_kv_scales": _with_float8_cache(
         Lacking("KV scales that are measured at start", "they are the checkpoint's, or 1")
     ),
-    "mm_encoder_only": Lacking("image and audio encoders"),
+    "mm_encoder_only": _ENCODERS_APART,
     "return_tokens_as_token_ids": Lacking("token ids in place of text in every reply's logprobs"),
     "tokens_only": Lacking("vLLM's token-only routes", "/v1/completions takes token ids"),
     "trust_remote_code": _NO_CODE,
@@ -171,7 +170,6 @@ LISTS: dict[str, Rule] = {
         _INSIDES,
     ),
     **each("cpu_offload_params offload_params", _OFFLOAD),
-    "allowed_media_domains": Harmless("only a router or an LLM fetches images"),
     "collect_detailed_traces": Harmless("a trace always has a span for each phase of its request"),
     "kv_cache_dtype_skip_layers": _with_float8_cache(Lacking("a KV type for each layer")),
     "logits_processors": Lacking("custom logits processors"),
@@ -209,13 +207,14 @@ VALUED: dict[str, Rule] = {
         _LOGS,
     ),
     **each(
-        """allowed_local_media_path limit_mm_per_prompt media_io_kwargs mm_encoder_attn_backend
-        mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_margin
-        mm_encoder_fp8_scale_save_path mm_encoder_tp_mode mm_ipc_gpu_memory_gb
-        mm_processor_cache_gb mm_processor_cache_type mm_processor_kwargs
-        mm_shm_cache_max_object_size_mb mm_tensor_ipc video_pruning_rate""",
-        _TEXT_ONLY,
+        """mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path
+        mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_path mm_encoder_tp_mode
+        mm_ipc_gpu_memory_gb mm_processor_cache_type mm_shm_cache_max_object_size_mb
+        mm_tensor_ipc""",
+        _INSIDES,
     ),
+    **each("media_io_kwargs video_pruning_rate", _NO_VIDEO),
+    "allowed_local_media_path": Harmless("Octavo refuses a request that names a local file"),
     **each("config_format tokenizer_mode", _FILES),
     **each("cpu_offload_gb offload_group_size", _OFFLOAD),
     **each("data_parallel_rank data_parallel_start_rank", _SPREAD),
@@ -233,7 +232,7 @@ VALUED: dict[str, Rule] = {
     "diffusion_config": Lacking("diffusion models"),
     "distributed_executor_backend": _executor,
     "fingerprint_value": Lacking("a chosen system_fingerprint"),
-    "ec_transfer_config": Lacking("image and audio encoders"),
+    "ec_transfer_config": _ENCODERS_APART,
     "hf_config_path": Lacking("a config.json from elsewhere", "use --hf-overrides"),
     "hf_token": Lacking("a hub token among the settings", "set HF_TOKEN", unless=("true",)),
     "kv_cache_memory_bytes": Lacking("a KV pool sized in bytes", "use --num-gpu-blocks-override"),
@@ -261,6 +260,9 @@ VALUED: dict[str, Rule] = {
 }
 
 # Flags of a router's own that scripts also give to `LLM`, which has no router.
-ROUTER_ONLY: dict[str, Rule] = {"otlp_traces_endpoint": Harmless("only a router sends traces")}
+ROUTER_ONLY: dict[str, Rule] = {
+    "allowed_media_domains": Harmless("only a router fetches images"),
+    "otlp_traces_endpoint": Harmless("only a router sends traces"),
+}
 
 RULES = SWITCHES | LISTS | VALUED | ROUTER_ONLY

@@ -99,6 +99,13 @@ def kv_transfer_config(value: Any, _: Options) -> Options | Lacking:
         return Lacking("KV offloading with no number of cpu_bytes_to_use", _TIER_ADVICE)
 
 
+def limit_mm_per_prompt(value: Any, _: Options) -> Options:
+    """Earlier releases wrote image=4,video=0."""
+    if re.fullmatch(r"\w+=\d{1,9}(, ?\w+=\d{1,9})*", str(value), re.ASCII):
+        value = {name: int(most) for name, most in re.findall(r"(\w+)=(\d+)", value)}
+    return {"limit_mm_per_prompt": value}
+
+
 def load_format(value: Any, _: Options) -> Options | Harmless | Lacking:
     if value in ("auto", "safetensors", "gguf", "dummy"):
         return {"load_format": value}

@@ -81,7 +81,7 @@ def test_the_text_half_of_a_multimodal_model_is_served(tmp_path):
 
 
 def test_so_is_one_that_transformers_has_no_text_class_for(tmp_path):
-    write_checkpoint(tmp_path, "smolvlm", model_type="llama")
+    write_checkpoint(tmp_path, "smolvlm", model_type="llama", hidden_act="gelu")
     assert_matches(reference_model(tmp_path), load(tmp_path))
 
 

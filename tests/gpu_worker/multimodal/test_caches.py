@@ -102,7 +102,6 @@ def test_a_steps_pieces_are_encoded_together_and_an_image_is_decoded_once():
     ("data", "reason"),
     [
         (b"broken", "is empty"),
-        (b"\xff", "overflows float16 in the vision tower; use --dtype bfloat16"),
         (b"\0", "too large for the memory .* --mm-processor-kwargs"),
     ],
 )

@@ -2,16 +2,27 @@
 
 import logging
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from gpu_worker.checkpoint.hub import _is_small
+from gpu_worker.distributed.group import Group
+from gpu_worker.startup.builder import load_runner
+from octavo.cli.check import check
 from octavo_core.errors import StartupError
+from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import edit_config, edit_weights, write_checkpoint
 from tests.support.driving import load
-from tests.support.vision_checkpoints import image_file, picture, write_vision_checkpoint
+from tests.support.vision_checkpoints import (
+    embeddings_in,
+    image_file,
+    picture,
+    write_vision_checkpoint,
+)
 
 PIXELS, WEIGHT = "preprocessor_config.json", "model.visual.merger.linear_fc1.weight"
 
@@ -131,3 +142,37 @@ def test_a_step_has_room_for_a_piece_that_attends_both_ways(tmp_path, whole):
 def test_a_heavier_tower_encodes_less_in_a_step(tmp_path, whole):
     heavy = write_vision_checkpoint(tmp_path, "qwen3_vl", vision={"intermediate_size": 4096})
     assert 0 < start(heavy).spec.encoder.step_tokens < start(whole).spec.encoder.step_tokens / 4
+
+
+def test_the_ranks_take_images_only_if_all_can(whole, caplog):
+    class Outvoted(Group):
+        def gather(self, value):
+            return [value, "it has no preprocessor_config.json"] if value == "" else [value]
+
+    settings = WorkerSettings(device="cpu", enforce_eager=True, kernel_check="off")
+    model = load_runner(str(whole), settings, Outvoted()).spec.model
+    assert (model.images, model.no_images) == (None, "it has no preprocessor_config.json")
+
+
+@pytest.mark.slow
+def test_a_text_model_imports_no_pillow():
+    code = "import sys; sys.modules['PIL'] = None; import gpu_worker.startup.builder"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.slow
+def test_check_says_whether_images_are_taken(whole, capsys):
+    check(str(whole), WorkerSettings(device="cpu"))
+    assert capsys.readouterr().out.endswith("It takes images, up to 100 in a prompt.\n")
+    check(str(whole), WorkerSettings(device="cpu", language_model_only=True))
+    assert "It takes no images: it was started with --language" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_the_largest_image_is_encoded_beside_a_measured_pool(tmp_path):
+    folder = write_vision_checkpoint(tmp_path, "qwen3_vl", max_position_embeddings=8192)
+    largest = {"mm_processor_kwargs": {"max_pixels": 4096 * 64}}
+    runner = start(folder, device="cuda", dtype="bfloat16", num_gpu_blocks_override=None, **largest)
+    embeddings = embeddings_in(runner, [picture(512, 512)])
+    assert len(embeddings) == 4096 and embeddings.isfinite().all()
+    runner.close()
