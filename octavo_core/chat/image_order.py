@@ -50,6 +50,8 @@ def image_order(
             raise misplaced(neighbours[shown])
         if shown > len(neighbours):
             raise misplaced(neighbours[0], "repeat it")
+    if signs:
+        raise misplaced(neighbours[0], "repeat it")
     if not placeholders.are_exactly(len(images), prompt):
         raise misplaced(order[-1], "not write its placeholder exactly once")
     return order
