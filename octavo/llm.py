@@ -30,6 +30,7 @@ from octavo.llm_arguments import (
     read_settings,
     tokenization_fields,
 )
+from octavo.llm_images import BatchImages
 from octavo.lora_request import LoRARequest
 from octavo.offline import OfflineLoop, Report
 from octavo.results import (
@@ -91,12 +92,18 @@ class LLM:
         *,
         tool_call_parser: str = "auto",
         reasoning_parser: str = "auto",
+        allowed_media_domains: Sequence[str] | None = None,
         seed: int | None = None,
         **settings: Any,
     ) -> None:
         """`seed` fixes the draws of those requests that have no seed of their own."""
+        domains = allowed_media_domains or ()
+        self._domains = (domains,) if isinstance(domains, str) else tuple(domains)
         worker, parallel, planner = read_settings(
-            settings, tool_call_parser=tool_call_parser, reasoning_parser=reasoning_parser
+            settings,
+            tool_call_parser=tool_call_parser,
+            reasoning_parser=reasoning_parser,
+            allowed_media_domains=self._domains,
         )
         self._parsers = Parsers(tool_call_parser, reasoning_parser)
         self._seeds = None if seed is None else Random(index(seed))
@@ -109,6 +116,7 @@ class LLM:
         self._tenant = ""  # tenants share no cached prefix
         self._loop: OfflineLoop | None = OfflineLoop(engine, planner)
         self._adapters = LLMAdapters(engine.adapters, max(worker.max_cpu_loras, worker.max_loras))
+        self._image_store = engine.images
         self._lock = Lock()
 
     @property
@@ -243,7 +251,9 @@ class LLM:
     def tokenize(self, prompt: str | Messages) -> list[int]:
         """The ids that `generate` would run for this text, or `chat` for these messages."""
         given = prompt if isinstance(prompt, str) else Chat(prompt)
-        ids = tokenize(given, self._model_spec, self._tokenizer, self._parsers.tool_call)
+        images = self._batch_images().of(GenerateInput(prompt=given, tenant=self._tenant))
+        model = self._model_spec, self._tokenizer, self._parsers.tool_call
+        ids = tokenize(given, *model, images=images)
         return cast(list[int], ids.tolist())
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
@@ -253,6 +263,7 @@ class LLM:
         """Free the model's memory and end its ranks, as dropping the last reference also does."""
         with self._lock:
             self._loop, self._adapters = None, LLMAdapters(None, 0)
+            self._image_store = None
             self._close_engine()
 
     def __enter__(self) -> Self:
@@ -297,9 +308,9 @@ class LLM:
         arrived = time.monotonic()
         lora_requests = one_each("lora_request", lora_request, None, len(inputs))
         with self._using_loop() as loop:
-            adapters = self._adapters.resolve(lora_requests)
+            adapters, images = self._adapters.resolve(lora_requests), self._batch_images()
             prepared = [
-                self._prepare(given, adapter, tokenizer, len(inputs))
+                self._prepare(given, adapter, tokenizer, images, len(inputs))
                 for given, adapter in zip(inputs, adapters, strict=True)
             ]
             _warn_of_unused(prepared)
@@ -338,17 +349,21 @@ class LLM:
                 raise Unavailable("This LLM was stopped in mid-step; close it and make a new one.")
             yield self._loop
 
+    def _batch_images(self) -> BatchImages:
+        return BatchImages(self._model_spec, self._image_store, self._domains)
+
     def _prepare(
         self,
         given: GenerateInput,
         adapter: AdapterSpec | None,
         tokenizer: Tokenizer | None,
+        images: BatchImages,
         batch: int,
     ) -> Prepared:
         """A `max_tokens` that passes the end of the context stops there, and costs no batch."""
         model = self._model_spec, tokenizer, self._parsers, adapter
         try:
-            return prepare(replace(given, clamp_max_tokens=True), *model)
+            return prepare(replace(given, clamp_max_tokens=True), *model, images.of(given))
         except InvalidRequest as error:
             where = f" (in prompt {given.request_id} of the batch)" if batch > 1 else ""
             raise type(error)(error.field, error.reason + where) from None

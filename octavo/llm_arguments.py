@@ -9,6 +9,8 @@ from numbers import Integral
 from os import PathLike, fspath
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
+from octavo_core.api import checks
+from octavo_core.api.call import ImagePrompt
 from octavo_core.api.vllm_arguments import convert
 from octavo_core.errors import InvalidRequest, StartupError
 from octavo_core.settings.parallel import ParallelSettings
@@ -24,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 class TextPrompt(TypedDict):
     prompt: str
+    multi_modal_data: NotRequired[Mapping[str, Any]]  # {"image": one, or a list}
     cache_salt: NotRequired[str]
 
 
@@ -39,27 +42,27 @@ class LLMSettings(NamedTuple):
 
 
 _GROUPS = (WorkerSettings, ParallelSettings, PlannerSettings)
-_TEXT_ONLY = Harmless("Octavo serves text only")
+_FOR_ALL_IMAGES = Harmless("the image processor is set once, by that keyword of LLM()")
 _CALL_RULES: dict[str, Rule] = {
     "chat_template_content_format": RULES["chat_template_content_format"],
-    "mm_processor_kwargs": _TEXT_ONLY,
+    "mm_processor_kwargs": _FOR_ALL_IMAGES,
 }
 _PROMPT_RULES: dict[str, Rule] = {
-    **each("mm_processor_kwargs multi_modal_uuids", _TEXT_ONLY),
+    "mm_processor_kwargs": _FOR_ALL_IMAGES,
+    "multi_modal_uuids": Harmless("an image is known by the digest of its bytes"),
     **each("encoder_prompt decoder_prompt", Lacking("encoder-decoder models")),
-    "multi_modal_data": Lacking("images, audio and video"),
     "prompt_embeds": Lacking("prompts given as embeddings"),
 }
 _TOKENIZATION_KEYS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
 
 
-def read_settings(given: Mapping[str, Any], **parsers: Any) -> LLMSettings:
+def read_settings(given: Mapping[str, Any], **of_router: Any) -> LLMSettings:
     """Errors name the keyword, where the settings' own name the flag."""
     names = [[field.name for field in fields(group)] for group in _GROUPS]
     known = [name for group in names for name in group]
     paths = {name: fspath(value) for name, value in given.items() if isinstance(value, PathLike)}
     try:
-        RouterSettings(**parsers)
+        RouterSettings(**of_router)
         options, notes = translate({**given, **paths}, [*known, "data_parallel_size"])
         if options.pop("data_parallel_size", 1) != 1:
             raise StartupError("LLM is one replica; for data_parallel_size, use `octavo serve`.")
@@ -111,12 +114,30 @@ def as_batch(prompts: Any) -> list[Any]:
 def prompt_fields(prompt: Any) -> dict[str, Any]:
     if not isinstance(prompt, Mapping):
         return {"prompt": prompt.tolist() if hasattr(prompt, "tolist") else prompt}
-    kinds = convert(prompt, _PROMPT_RULES).keys() - {"cache_salt"}
+    kinds = convert(prompt, _PROMPT_RULES).keys() - {"cache_salt", "multi_modal_data"}
     if not kinds or not kinds <= {"prompt", "prompt_token_ids"}:
         reason = "a dict holds prompt or prompt_token_ids, and may hold cache_salt; see LLM.chat"
         raise InvalidRequest("prompt", reason)
     inner = prompt["prompt_token_ids" if "prompt_token_ids" in kinds else "prompt"]
+    if images := _images_in(prompt.get("multi_modal_data") or {}):
+        if not isinstance(inner, str):
+            raise InvalidRequest("multi_modal_data", "needs a prompt of text, not of token ids")
+        inner = ImagePrompt(inner, images)
     return prompt_fields(inner) | {"cache_salt": prompt.get("cache_salt") or ""}
+
+
+def _images_in(media: object) -> Sequence[object]:
+    if not isinstance(media, Mapping):
+        raise checks.wrong_type("multi_modal_data", 'a dict such as {"image": ...}', media)
+    lists = {
+        kind: given if isinstance(given, list | tuple) else [given]
+        for kind, given in media.items()
+        if given is not None
+    }
+    for kind in lists.keys() - {"image"}:
+        if lists[kind]:
+            raise InvalidRequest(f"multi_modal_data.{kind}", "is not supported; only images are")
+    return lists.get("image", ())
 
 
 def pooling_fields(
@@ -124,6 +145,10 @@ def pooling_fields(
 ) -> dict[str, Any]:
     """Of a `PoolingInput`. vLLM has had three places for the truncation, and each works."""
     given = [prompt_fields(prompt) for prompt in as_batch(prompts)]
+    if any(isinstance(each["prompt"], ImagePrompt) for each in given):
+        raise InvalidRequest(
+            "multi_modal_data", "is not supported; only text is embedded or scored"
+        )
     if len(salts := {each.get("cache_salt", "") for each in given}) > 1:
         raise InvalidRequest("cache_salt", "must be the same for all the prompts of a call")
     truncation = {"truncate_prompt_tokens": truncate_prompt_tokens}

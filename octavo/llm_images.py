@@ -6,7 +6,6 @@ from gpu_worker.engine import ImageStore
 from octavo_core.api import checks, limits
 from octavo_core.api.call import GenerateInput
 from octavo_core.errors import InvalidRequest, Unavailable
-from octavo_core.frontend.image_fetch import fetch_blocking
 from octavo_core.frontend.image_sources import ImageSource, image_sources
 from octavo_core.frontend.image_tokens import PromptImage
 from octavo_core.protocol.hashing import image_digest
@@ -28,10 +27,15 @@ class BatchImages:
 
     def of(self, given: GenerateInput) -> list[PromptImage]:
         sources = image_sources(given.prompt, self._model_spec)
-        new = [each for each in sources if each.url and each.url not in self._fetched]
-        for source, fetched in zip(new, fetch_blocking(new, self._domains), strict=True):
-            self._fetched[source.url] = fetched.data
+        if new := [each for each in sources if each.url and each.url not in self._fetched]:
+            self._fetch(new)
         return [self._expand(source, given) for source in sources]
+
+    def _fetch(self, sources: Sequence[ImageSource]) -> None:
+        from octavo_core.frontend.image_fetch import fetch_blocking  # only this needs HTTP
+
+        for source, fetched in zip(sources, fetch_blocking(sources, self._domains), strict=True):
+            self._fetched[source.url] = fetched.data
 
     def _expand(self, source: ImageSource, given: GenerateInput) -> PromptImage:
         data = source.data or self._fetched[source.url]

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
+from octavo_core.api.limits import MAX_REQUEST_BYTES
 from octavo_core.errors import OctavoError
 
 ROUTES = (
     *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"),
     *("/v1/embeddings", "/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score"),
 )
-MAX_LINE_CHARS = 32 * 2**20
+MAX_LINE_CHARS = MAX_REQUEST_BYTES
 ID_PREFIX = "batch_req_"
 
 # Joining files leaves byte order marks in the middle, and Windows's `copy` a Ctrl-Z at the end.

@@ -205,7 +205,11 @@ def test_reset_prefix_cache(llm):
             lambda llm: llm.generate("Hi", lora_request=LoRARequest("a", 1, "a")),
         ),
         (TypeError, "'stream'", lambda llm: llm.chat(user("Hi"), stream=True)),
-        (InvalidRequest, "images", lambda llm: llm.generate({"multi_modal_data": {"image": 1}})),
+        (
+            InvalidRequest,
+            "takes no images",
+            lambda llm: llm.generate({"prompt": "Hi", "multi_modal_data": {"image": b"a"}}),
+        ),
         (
             InvalidRequest,
             "padding",

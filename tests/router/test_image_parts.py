@@ -2,13 +2,12 @@
 
 import base64
 import json
-import subprocess
-import sys
 
 import httpx2
 import pytest
 
 from octavo import Client, SamplingParams
+from octavo.batch import run_batch
 from octavo_core.api.call import Chat
 from octavo_core.errors import InvalidRequest
 from tests.support.fake_engine import smollm_bundle
@@ -46,7 +45,7 @@ def post(router):
 
 @pytest.fixture(scope="module")
 def client(router):
-    with Client(router.address, model="vision", timeout=PATIENCE) as opened:
+    with Client(router.grpc_address, model="vision", timeout=PATIENCE) as opened:
         yield opened
 
 
@@ -81,7 +80,10 @@ def as_messages(first, second):
     messages = [
         {"role": "user", "content": blocks("See", type="url", url=data_url(first))},
         {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "look"}]},
-        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": found}]},
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "c", "content": found}],
+        },
     ]
     return {"system": "Be brief.", "messages": messages}
 
@@ -175,13 +177,12 @@ def test_prompt_logprobs_cover_the_images_tokens_and_echo_leaves_images_out(post
     assert reply["choices"][0]["message"]["content"].startswith("It is")
 
 
-def test_batch_file_takes_images_of_the_largest_size(router, post, tmp_path):
+def test_batch_file_takes_a_line_of_large_images(router, post, tmp_path):
     large = [fake_image(bytes([n]) * (13 << 20)) for n in (1, 2)]
     bodies = [{"model": "vision", **as_chat(*files), **SHORT} for files in (large, (CAT, BAD))]
     lines = [{"custom_id": n, "url": CHAT, "body": body} for n, body in enumerate(bodies)]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    command = ["run-batch", "-i", "in.jsonl", "-o", "out.jsonl", "--url", router.http_url]
-    subprocess.run([sys.executable, "-m", "octavo", *command], cwd=tmp_path, timeout=PATIENCE)
+    run_batch(tmp_path / "in.jsonl", tmp_path / "out.jsonl", server=router.http_url)
     results = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     good, bad = (each["response"] for each in sorted(results, key=lambda each: each["custom_id"]))
     assert good["body"]["choices"] == post(CHAT, **bodies[0]).json()["choices"]
