@@ -5,7 +5,7 @@ into the prompt. Runs of one token in it stand for *pieces*, whose embeddings co
 tower. Most images are one piece; a model that cuts an image into tiles has a piece for each.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 PREPARE_SECONDS = 60.0  # after which a scheduler gives up on an image that it asked a replica for
 
@@ -34,7 +34,7 @@ class ImageFile:
     """An image as its caller sent it: JPEG, PNG or the like."""
 
     digest: bytes  # see `hashing.image_digest`
-    data: bytes
+    data: bytes = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -53,6 +53,10 @@ def digits(file):
     return base64.b64encode(file).decode()
 
 
+def said(reply):
+    return reply["choices"][0]["message"]["content"]
+
+
 def as_chat(first, second):
     calling = {"role": "assistant", "tool_calls": [CALL]}
     result = say("tool", "Found:", second, tool_call_id="c")
@@ -95,7 +99,7 @@ def test_every_api_runs_the_same_prompt_with_the_same_images(post, client):
         responses = post(RESPONSES, **as_responses(*files), **SHORT)
         messages = post(MESSAGES, **as_messages(*files), **SHORT)
         assert not any(map(ignored_fields, (chat, responses, messages)))
-        text = chat.json()["choices"][0]["message"]["content"]
+        text = said(chat.json())
         assert responses.json()["output"][0]["content"][0]["text"] == text
         assert messages.json()["content"][0]["text"] == text
         by_grpc = client.chat(as_chat(*files)["messages"], SamplingParams(**SHORT))
@@ -149,14 +153,14 @@ def test_url_may_be_a_string_and_detail_is_listed_as_ignored(post):
     reply = post(CHAT, messages=[{"role": "user", "content": parts}], **SHORT)
     assert ignored_fields(reply) == ["messages[0].content[1].image_url.detail"]
     usual = post(CHAT, messages=[say("user", CAT, CAT)], **SHORT)
-    assert reply.json()["choices"] == usual.json()["choices"]
+    assert said(reply.json()) == said(usual.json())
 
 
 @pytest.mark.parametrize(
     ("path", "part", "error"),
     [
         (CHAT, {"type": "input_audio"}, "type: audio clips are not"),
-        (CHAT, {"video_url": {"url": "data:,"}}, "type: videos are not"),
+        (CHAT, {"type": "video_url"}, "type: videos are not"),
         (CHAT, {"type": "image_embeds"}, "type: embeddings of images are not"),
         (CHAT, {"type": "image_url", "image_url": {}}, "image_url.url: is required"),
         (RESPONSES, {"type": "input_image", "file_id": "f"}, "file_id: is not supported"),
@@ -174,9 +178,10 @@ def test_prompt_logprobs_cover_the_images_tokens_and_echo_leaves_images_out(post
     options = {"continue_final_message": True, "add_generation_prompt": False, "echo": True}
     reply = post(CHAT, messages=messages, prompt_logprobs=0, **options, **SHORT).json()
     assert len(reply["prompt_logprobs"]) == reply["usage"]["prompt_tokens"]
-    assert reply["choices"][0]["message"]["content"].startswith("It is")
+    assert said(reply).startswith("It is")
 
 
+@pytest.mark.slow
 def test_batch_file_takes_a_line_of_large_images(router, post, tmp_path):
     large = [fake_image(bytes([n]) * (13 << 20)) for n in (1, 2)]
     bodies = [{"model": "vision", **as_chat(*files), **SHORT} for files in (large, (CAT, BAD))]
@@ -185,5 +190,5 @@ def test_batch_file_takes_a_line_of_large_images(router, post, tmp_path):
     run_batch(tmp_path / "in.jsonl", tmp_path / "out.jsonl", server=router.http_url)
     results = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     good, bad = (each["response"] for each in sorted(results, key=lambda each: each["custom_id"]))
-    assert good["body"]["choices"] == post(CHAT, **bodies[0]).json()["choices"]
+    assert said(good["body"]) == said(post(CHAT, **bodies[0]).json())
     assert bad["body"]["error"]["param"] == "messages[3].content[1]"

@@ -50,6 +50,18 @@ def test_tekken_alone_has_its_special_tokens(tmp_path):
     assert tokenizer.encode("hi!") == tokenizer.encode("<s>hi!") == [1, 4 + 256, 4 + ord("!")]
 
 
+def test_processors_template_is_kept_beside_the_tokenizers_only_if_it_differs(tmp_path):
+    shutil.copyfile(smollm_folder() / "tokenizer.json", tmp_path / "tokenizer.json")
+    (tmp_path / "chat_template.jinja").write_text("{{ 'text' }}")
+    plain, file = bundle_tokenizer(tmp_path), tmp_path / "chat_template.json"
+    file.write_text(json.dumps({"chat_template": "{{ 'text' }}"}))
+    assert bundle_tokenizer(tmp_path) == plain
+    file.write_text(json.dumps({"chat_template": "{{ 'images' }}"}))
+    expected = {"default": "{{ 'text' }}", "processor": "{{ 'images' }}"}
+    assert templates_of(bundle_tokenizer(tmp_path)) == expected
+    assert templates_of(bundle_tokenizer(tmp_path, "{{ 'own' }}")) == {"default": "{{ 'own' }}"}
+
+
 def test_a_template_that_only_the_processor_has_is_read(tmp_path):
     shutil.copyfile(smollm_folder() / "tokenizer.json", tmp_path / "tokenizer.json")
     file, source = tmp_path / "chat_template.json", "{{ messages[0].content }}"
