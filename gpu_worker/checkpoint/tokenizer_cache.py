@@ -8,6 +8,7 @@ from pathlib import Path
 from gpu_worker.checkpoint.fingerprint import hash_file
 from gpu_worker.checkpoint.hub import TOKENIZER_FILES
 from gpu_worker.platform.cache_folder import cache_folder
+from octavo_core.errors import StartupError
 from octavo_core.text import kimi_tokenizer, tokenizer
 from octavo_core.text.template import read_override
 
@@ -34,12 +35,19 @@ def cached_bundle(folder: Path, chat_template: str | None = None) -> bytes:
     return bundle
 
 
+def _template_text(chat_template: str | None) -> str | None:
+    with suppress(StartupError):  # it may be the name of one of the model's own
+        return None if chat_template is None else read_override(chat_template)
+    return None
+
+
 def _key(folder: Path, chat_template: str | None) -> str:
     """A digest of all that the bundle depends on: the files, the libraries and our own code."""
     files = sorted(path for each in TOKENIZER_FILES for path in folder.glob(each) if path.is_file())
     parts = (
         [(str(path.relative_to(folder)), hash_file(path)) for path in files],
-        None if chat_template is None else read_override(chat_template),
+        chat_template,
+        _template_text(chat_template),
         version("transformers"),
         version("tokenizers"),
         hash_file(Path(tokenizer.__file__)),

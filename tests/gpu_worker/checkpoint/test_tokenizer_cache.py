@@ -5,6 +5,7 @@ import pytest
 
 from gpu_worker.checkpoint import tokenizer_cache
 from gpu_worker.checkpoint.tokenizer_cache import cached_bundle
+from octavo_core.errors import StartupError
 from octavo_core.text import tokenizer
 from octavo_core.text.tokenizer import bundle_tokenizer
 from tests.support.checkpoints import edit_config
@@ -44,6 +45,14 @@ def test_whatever_changes_the_bundle_misses_the_cache(folder, tmp_path):
         override.write_text(text)
         assert_fresh(str(override))
     assert len(set(bundles)) == 6
+
+
+def test_a_template_may_be_one_of_the_models_own_by_name(folder):
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "rag.jinja").write_text("b{{ messages }}")
+    assert cached_bundle(folder, "rag") == bundle_tokenizer(folder, "b{{ messages }}")
+    with pytest.raises(StartupError, match="neither a Jinja template nor a readable file"):
+        cached_bundle(folder, "absent")
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b"", lambda b: b[:-1] + b"!"])
