@@ -35,6 +35,7 @@ class PoolingConfig:
     # Or it is the logit of the first of these, less that of the second if there is one.
     score_tokens: tuple[int | str, ...] = ()
     max_length: int | None = None  # the tokens that it reads unless --max-model-len says otherwise
+    template: str | None = None  # the name of its chat template, if not the default
     template_kwargs: Json = field(default_factory=dict)
 
     def __str__(self) -> str:

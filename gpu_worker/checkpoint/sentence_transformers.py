@@ -5,6 +5,7 @@ config, though the first may use the model's own.
 """
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, get_args
@@ -26,7 +27,7 @@ _OLD_MODE_KEYS: dict[str, Mode] = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-# Each would change the tokens or the model in a way that Octavo does not follow.
+_TOKENIZER_KEYS = ("model_max_length", "padding", "padding_side", "truncation", "trust_remote_code")
 _UNSUPPORTED_KEYS = (
     "query_length",
     "document_length",
@@ -46,6 +47,7 @@ class _Module(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class SavedModel:
     name: str
+    folder: Path
     settings: Json  # of the whole
     transformer: Json  # those of the first module
     modules: tuple[_Module, ...]  # the others
@@ -56,9 +58,13 @@ class SavedModel:
         return self.settings.get("activation_fn")
 
     @property
+    def tokenizer(self) -> Json:
+        own = self.transformer
+        return own.get("processor_kwargs") or own.get("tokenizer_args") or {}
+
+    @property
     def max_length(self) -> int | None:
-        own = self.transformer.get("processor_kwargs") or self.transformer.get("tokenizer_args")
-        return (own or {}).get("model_max_length") or self.transformer.get("max_seq_length")
+        return self.tokenizer.get("model_max_length") or self.transformer.get("max_seq_length")
 
     def refuse(self, what: str) -> StartupError:
         return StartupError(f"{self.name} {what}, which Octavo does not support.")
@@ -76,10 +82,24 @@ def open_saved(name: str, folder: Path) -> SavedModel | None:
         raise StartupError(f"The first module of {name} must be a Transformer in its own folder.")
     configs = map(read_json, sorted(folder.glob("sentence_*_config.json")))
     modules = tuple(module for module in others if module.kind != "Dropout")
-    saved = SavedModel(name=name, settings=settings, transformer=next(configs, {}), modules=modules)
-    for key in filter(saved.transformer.get, _UNSUPPORTED_KEYS):
-        raise saved.refuse(f"sets {key} in sentence_bert_config.json")
+    saved = SavedModel(
+        name=name, folder=folder, settings=settings, transformer=next(configs, {}), modules=modules
+    )
+    for setting in _unsupported_settings(saved):
+        raise saved.refuse(f"sets {setting} in sentence_bert_config.json")
     return saved
+
+
+def _unsupported_settings(saved: SavedModel) -> Iterator[str]:
+    """Those that would change the tokens or the model in a way that Octavo does not follow."""
+    yield from filter(saved.transformer.get, _UNSUPPORTED_KEYS)
+    processing = saved.transformer.get("processing_kwargs") or {}
+    for part in (saved.tokenizer, processing.get("common"), processing.get("text")):
+        yield from (key for key in part or () if key not in _TOKENIZER_KEYS)
+    yield from {"max_length"}.intersection(processing.get("chat_template", ()))
+    for modality in (saved.transformer.get("modality_config") or {}).values():
+        if (output := modality["method_output_name"]) not in ("last_hidden_state", "logits"):
+            yield f"the output {output}"
 
 
 def _optional(path: Path) -> Json:
@@ -179,10 +199,6 @@ def _layer(saved: SavedModel, module: _Module) -> DenseConfig | NormalizeConfig:
 
 
 def _with_text_settings(saved: SavedModel, pooling: PoolingConfig) -> PoolingConfig:
-    processing = dict(saved.transformer.get("processing_kwargs") or {})
-    template_kwargs = processing.pop("chat_template", {})
-    for part in filter(processing.get, ("common", "text")):
-        raise saved.refuse(f"sets processing_kwargs for {part} in sentence_bert_config.json")
     name = saved.settings.get("default_prompt_name")
     templated = "message" in saved.transformer.get("modality_config", ())
     spec = replace(
@@ -191,4 +207,10 @@ def _with_text_settings(saved: SavedModel, pooling: PoolingConfig) -> PoolingCon
         prompt=(saved.settings["prompts"][name] or "") if name else "",
         pair_template=templated,
     )
-    return replace(pooling, spec=spec, template_kwargs=template_kwargs if templated else {})
+    if not templated:
+        return replace(pooling, spec=spec)
+    variables = dict((saved.transformer.get("processing_kwargs") or {}).get("chat_template", {}))
+    own = [file.stem for file in saved.folder.glob("additional_chat_templates/*.jinja")]
+    if (template := variables.pop("chat_template", None)) not in (None, *own):
+        raise saved.refuse("names a chat template that is not in additional_chat_templates")
+    return replace(pooling, spec=spec, template=template, template_kwargs=variables)

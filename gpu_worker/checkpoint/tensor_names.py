@@ -25,7 +25,8 @@ def decoder_name(stored: str) -> str:
 
 def is_body_alone(stored: Collection[str]) -> bool:
     """Whether these are the tensors of transformers' `AutoModel`, which predicts no token."""
-    return not any(name.startswith(("model.", "language_model.model.", HEAD)) for name in stored)
+    modules = {name.removeprefix("language_model.").partition(".")[0] for name in stored}
+    return "embed_tokens" in modules and HEAD not in modules
 
 
 def stored_names(name: str) -> tuple[str, ...]:

@@ -10,7 +10,6 @@ import torch
 from gpu_worker.checkpoint.blame import blame_weights
 from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.checkpoint.families.encoders import EncoderConfig, encoder_name
-from gpu_worker.checkpoint.tokenizer_cache import cached_bundle
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.kernels.select import find_backends
@@ -26,7 +25,7 @@ from gpu_worker.selfcheck.faults import Level
 from gpu_worker.selfcheck.quantized_cases import GPU_TOKENS
 from gpu_worker.selfcheck.shapes import shapes_of, with_format
 from gpu_worker.selfcheck.step_down import StepDown
-from gpu_worker.startup.identity import describe_model
+from gpu_worker.startup.identity import describe_model, tokenizer_bundle
 from gpu_worker.startup.kv_sizing import wanted_context
 from gpu_worker.startup.parts import DEFAULT_BUDGETS
 from octavo_core.errors import StartupError
@@ -51,7 +50,7 @@ def load_encoder(
     _refuse_kv_flags(name, settings)
     dtype = choose_dtype(settings, device, config.auto_dtype)
     format = choose_format(checkpoint, settings.quantization)
-    bundle = cached_bundle(checkpoint.tokenizer_folder, settings.chat_template)
+    bundle = tokenizer_bundle(checkpoint, settings)
     described = describe_model(
         name=settings.served_model_name or name,
         checkpoint=checkpoint,

@@ -8,6 +8,7 @@ import torch
 
 from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.checkpoint.sentence_transformers import MODULES_FILE
+from gpu_worker.checkpoint.tokenizer_cache import cached_bundle
 from gpu_worker.kv_cache.float8 import kv_dtype_of
 from gpu_worker.quantization.format import Format
 from gpu_worker.startup.vision import TEXT_MODEL, VisionSide
@@ -17,6 +18,13 @@ from octavo_core.settings.worker import WorkerSettings
 from octavo_core.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+
+def tokenizer_bundle(checkpoint: Checkpoint, settings: WorkerSettings) -> bytes:
+    template = settings.chat_template
+    if template is None and checkpoint.pooling:
+        template = checkpoint.pooling.template
+    return cached_bundle(checkpoint.tokenizer_folder, template)
 
 
 def describe_model(

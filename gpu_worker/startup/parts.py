@@ -11,7 +11,6 @@ import torch
 from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from gpu_worker.checkpoint.config import DecoderConfig
-from gpu_worker.checkpoint.tokenizer_cache import cached_bundle
 from gpu_worker.distributed.all_to_all import round_tokens, routed_bytes
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import check_layout
@@ -51,7 +50,7 @@ from gpu_worker.speculation.pairing import open_draft, open_head
 from gpu_worker.speculation.speculator import Speculator
 from gpu_worker.startup import kv_sizing
 from gpu_worker.startup.adapters import allocate_slots, lora_rank
-from gpu_worker.startup.identity import describe_model
+from gpu_worker.startup.identity import describe_model, tokenizer_bundle
 from gpu_worker.startup.pooling import with_score_token_ids
 from gpu_worker.startup.vision import load_vision, step_budget
 from octavo_core.protocol.kv_transfer import Role
@@ -89,7 +88,7 @@ class RunnerParts:
         self._lora: LoRASlots | None = None
         self.context = kv_sizing.wanted_context(settings, config.max_context)
         self._name = settings.served_model_name or name
-        self._bundle = cached_bundle(self.checkpoint.tokenizer_folder, settings.chat_template)
+        self._bundle = tokenizer_bundle(self.checkpoint, settings)
         self._tokenizer = Tokenizer(self._bundle) if self._bundle else None
         self.checkpoint = with_score_token_ids(self.checkpoint, self._tokenizer)
         self._pooling = self.checkpoint.pooling

@@ -15,7 +15,7 @@ from octavo_core.errors import StartupError
 from octavo_core.protocol.pooling import PoolingSpec, Task
 from octavo_core.settings.worker import WorkerSettings
 from octavo_core.text.tokenizer import Tokenizer
-from tests.support.checkpoints import edit_config
+from tests.support.checkpoints import edit_config, write_checkpoint
 from tests.support.pooling_checkpoints import (
     PAIR_TEMPLATE,
     random_texts,
@@ -84,6 +84,13 @@ def edit_modules(folder, edit):
 )
 def test_the_task_follows_from_the_files_and_then_the_flags(originals, model, flags, said):
     assert said in describe_task(str(originals[model]), WorkerSettings(**flags))
+
+
+def test_a_model_of_another_family_generates_whatever_lies_beside_it(originals, tmp_path):
+    folder = write_checkpoint(tmp_path, "gpt2")
+    shutil.copytree(originals["decoder"] / "1_Pooling", folder / "1_Pooling")
+    shutil.copy(originals["decoder"] / "modules.json", folder)
+    assert opened(folder).pooling is None
 
 
 def test_a_whole_language_model_generates_whatever_lies_beside_it(originals, copy):
@@ -213,6 +220,22 @@ def test_whatever_changes_a_vector_changes_the_fingerprint(originals, copy):
         ("encoder", WHOLE, {"default_prompt_name": "absent"}, "'absent'"),
         ("encoder", TRANSFORMER, {"transformer_task": "fill-mask"}, "for fill-mask"),
         ("encoder", TRANSFORMER, {"query_length": 32}, "sets query_length"),
+        ("encoder", TRANSFORMER, {"tokenizer_args": {"add_eos_token": True}}, "sets add_eos_token"),
+        (
+            "encoder",
+            TRANSFORMER,
+            {"modality_config": {"text": {"method_output_name": ["hidden_states", -2]}}},
+            "sets the output",
+        ),
+        (
+            "decoder",
+            TRANSFORMER,
+            {
+                "modality_config": {"message": {"method_output_name": "last_hidden_state"}},
+                "processing_kwargs": {"chat_template": {"chat_template": "config.json"}},
+            },
+            "not in additional_chat_templates",
+        ),
         ("encoder", TRANSFORMER, {"max_seq_length": "long"}, "malformed"),
         ("encoder", "config.json", {"model_type": "mpnet"}, "is a mpnet model"),
         ("decoder", "config.json", {"is_causal": False}, "is_causal is false"),

@@ -134,6 +134,18 @@ def test_other_families_embed_in_chunks(tmp_path, family):
     assert_close(pooled(load(folder), prompts, max_num_batched_tokens=13), expected)
 
 
+@pytest.mark.parametrize("family", ["mistral", "qwen3_next"])
+def test_windows_and_recurrent_state_are_reused_for_a_last_token(tmp_path, family):
+    folder = write_embedder(tmp_path, family, normalize=False)
+    driver, (prompts, expected) = (
+        Driver(load(folder), max_num_batched_tokens=16),
+        embeddings(folder),
+    )
+    *_, last = (driver.generate([prompts[4]], FILLER)[0] for _ in range(3))
+    assert last.cached_tokens > 0
+    assert_close(last.pooled, expected[4])
+
+
 def test_a_classifier_scores(tmp_path):
     folder = write_reranker(tmp_path, "qwen3")
     prompts, expected = scores(folder)
