@@ -20,6 +20,7 @@ from octavo_core.text.tokenizer import Tokenizer
 
 # Tokenising takes up to 160 bytes for each byte of text, so one library call gets about this many.
 BATCH_BYTES = 1 << 20
+_PROBES = ("0123401234", "5678956789")  # a query and a document
 
 
 class Item(NamedTuple):
@@ -108,12 +109,22 @@ class PoolingTokenizer:
 
     def _of_templates(self, items: Sequence[Item]) -> Iterator[Tokens]:
         """The template's tail survives a cut, since the answer is read at its last token."""
+        self._check_template(items[0])
         tails: dict[str, list[int]] = {}  # by prompt, which a template may write there
         for item, ids in zip(items, self._rendered_ids(items), strict=True):
             if self._keep and len(ids) > self._keep:
                 tail = tails[item.prompt] = tails.get(item.prompt) or self._template_tail(item)
                 ids = ids[: self._room(len(tail), 1)] + tail
             yield Tokens(np.array(ids, np.int32))
+
+    def _check_template(self, item: Item) -> None:
+        """One that was written for chats may drop a role, and then every answer would be alike."""
+        probe = item._replace(query=None if item.query is None else _PROBES[0])
+        [text] = self._render(probe, _PROBES[1])
+        if not all(each in text for each in _PROBES[item.query is None :]):
+            roles = "user" if item.query is None else "query or document"
+            reason = f"its template leaves out a message with the role {roles} (--chat-template)"
+            raise InvalidRequest("model", reason)
 
     def _template_tail(self, item: Item) -> list[int]:
         fillers = [

@@ -55,7 +55,7 @@ def test_streams_are_neither_buffered_nor_cut_short(objects):
         assert notes[NGINX + "proxy-buffering"] == "off"
         assert int(notes[NGINX + "proxy-read-timeout"]) >= 3600
     [route] = of_kind(objects, "HTTPRoute")
-    assert [rule["timeouts"] for rule in route["spec"]["rules"]] == [{"request": "0s"}]
+    assert [rule["timeouts"] for rule in route["spec"]["rules"]] == [{"request": "0s"}] * 2
 
 
 def test_each_protocol_goes_to_its_own_port(objects):

@@ -117,3 +117,14 @@ def test_published_models_read_untidy_texts_as_the_library_does(name):
             found = embeddings(llm, texts, **cut)
             wanted = checkpoints.reference_embedder(name).encode(texts)
     np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+def test_an_embedder_with_a_template_reads_each_text_through_it(tmp_path):
+    template = "{% for m in messages %}{{ m.role }} : {{ m.content }} {% endfor %}? </s>"
+    folder = checkpoints.write_embedder(tmp_path, "qwen3", template=template)
+    reference = checkpoints.reference_embedder(folder)
+    reference.max_seq_length = CONTEXT
+    params = PoolingParams(instruction="dog", truncate_prompt_tokens=-1)
+    with load(folder) as llm:
+        found = embeddings(llm, TEXTS + LONG, pooling_params=params)
+    np.testing.assert_allclose(found, reference.encode(TEXTS + LONG, prompt="dog"), atol=1e-4)

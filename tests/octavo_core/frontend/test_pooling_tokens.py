@@ -1,5 +1,6 @@
 """The ids of pooling calls, against the `tokenizers` library's own truncation and lower case."""
 
+from copy import copy
 from dataclasses import replace
 from functools import cache
 from itertools import product
@@ -13,6 +14,8 @@ from octavo_core.api.pooling import PoolingInput
 from octavo_core.errors import InvalidRequest
 from octavo_core.frontend import pooling_tokens
 from octavo_core.frontend.pooling import prepare_pooling
+from octavo_core.protocol.pooling import Task
+from octavo_core.text.template import ChatTemplate
 from octavo_core.text.tokenizer import Tokenizer, bundle_tokenizer
 from tests.support.fake_engine import MODEL, fake_spec
 from tests.support.fake_pooling import pooling_spec
@@ -57,6 +60,14 @@ def test_lower_case_is_the_librarys_and_nothing_is_stripped():
     assert [each.prompt.tolist() for each in found] == [
         e.ids for e in reference.encode_batch(texts)
     ]
+
+
+def test_a_template_that_drops_the_query_is_refused():
+    tokenizer = copy(tokenizer_of(BERT))
+    tokenizer.template = ChatTemplate({"default": "{{ messages[-1].content }}"}, {})
+    spec = pooling_spec(fake_spec(), Task.SCORE, pair_template=True).model
+    with pytest.raises(InvalidRequest, match="leaves out a message"):
+        prepare_pooling(PoolingInput(texts=["a"], queries=["b"]), spec, tokenizer)
 
 
 def test_a_query_counts_once_for_each_document(monkeypatch):

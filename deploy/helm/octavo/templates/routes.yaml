@@ -40,7 +40,7 @@ spec:
 {{- if .Values.router.enabled }}
 {{- with merge (dict "service" "router" "own" .Values.router) . }}
 {{- $name := printf "%s-router" (include "octavo.name" .) }}
-{{- $api := list "/v1" "/tokenize" "/detokenize" "/tokenizer_info" "/explain" "/health" "/version" }}
+{{- $api := list "/v1" "/v2" "/rerank" "/score" "/tokenize" "/detokenize" "/tokenizer_info" "/explain" "/health" "/version" }}
 {{- $paths := concat $api (.own.extraPaths | default list) | uniq }}
 
 {{- $ingress := .own.ingress | default dict }}
