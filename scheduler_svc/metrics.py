@@ -83,6 +83,8 @@ class SchedulerMetrics(Collector):
             "Replicas of any model that are attached and not draining.",
             staying_replicas(self._scheduler),
         )
+        held = self._scheduler.image_memory.held_bytes
+        yield GaugeMetricFamily("octavo:image_memory_bytes", "Image files that are held.", held)
 
     def _refusals(self) -> Metric:
         refusals = CounterMetricFamily(

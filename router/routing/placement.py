@@ -317,7 +317,8 @@ class Placement:
             self._find_no_room()
 
     def _find_no_room(self) -> None:
-        reason = "The queues are full (--max-queued-requests, --max-queued-tokens)"
+        images = ", --max-image-memory" if self.request.images else ""
+        reason = f"The queues are full (--max-queued-requests, --max-queued-tokens{images})"
         self.fail(Overloaded(f"{reason}; try again later."))
 
     async def _fails_anywhere(self) -> bool:

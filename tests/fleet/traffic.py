@@ -60,7 +60,8 @@ class Streams:
 
     @staticmethod
     async def _read(client, call, into):
-        async for delta in client.generate_stream(*call):
+        is_chat = isinstance(call[0][0], dict)
+        async for delta in (client.chat_stream if is_chat else client.generate_stream)(*call):
             into.append(delta)
 
     @property

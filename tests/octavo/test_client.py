@@ -16,6 +16,7 @@ from octavo.chat import run_chat
 from octavo_core.protocol.request import Sampling
 from tests.support.certificates import write_certificate
 from tests.support.fake_engine import expected_output, script
+from tests.support.fake_images import BROKEN, BROKEN_ERROR, fake_image
 from tests.support.services import OCTAVO, PATIENCE, Cluster, free_port, wait_for
 from tests.support.texts import smollm
 
@@ -33,7 +34,7 @@ def options():
         cert, key = write_certificate(cluster.folder)
         scheduler = cluster.scheduler()
         cluster.fake_worker(scheduler, name="fast", max_model_len=128, fail_on=FAILS)
-        cluster.fake_worker(scheduler, name="slow", max_num_seqs=1, step_seconds=0.05)
+        cluster.fake_worker(scheduler, name="slow", max_num_seqs=1, step_seconds=0.05, images=True)
         router = cluster.router(scheduler, api_key=KEY, ssl_certfile=cert, ssl_keyfile=key)
         cluster.ready()
         found = {"address": router.grpc_address, "api_key": KEY, "ca_file": cert, "model": "fast"}
@@ -173,6 +174,43 @@ def talk(options, monkeypatch, capsys):
         return capsys.readouterr(), sent
 
     return talk
+
+
+@pytest.fixture
+def photos(tmp_path):
+    files = {"one.png": fake_image(b"1"), "my two.png": fake_image(b"2"), "bad.png": BROKEN}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    return [str(tmp_path / name) for name in files]
+
+
+def with_image(content, text):
+    return [{"type": "image", "image": fake_image(content)}, {"type": "text", "text": text}]
+
+
+def test_chat_sends_each_image_with_the_next_message_and_keeps_it_in_the_history(talk, photos):
+    ask = script("Yes")
+    lines = ask, f"/image '{photos[1]}'", ask, f"/image {photos[0]}", "/clear", ask
+    printed, sent = talk(*lines, model="slow", images=photos[:1])
+    first = with_image(b"1", ask)
+    assert sent == [[first], [first, "Yes", with_image(b"2", ask)], [ask]]
+    assert printed.out == "Yes\n" * 3
+
+
+def test_chat_names_a_broken_image_by_its_path_and_goes_on_without_it(talk, photos, monkeypatch):
+    monkeypatch.setattr("io.StringIO", type("Terminal", (io.StringIO,), {"isatty": lambda _: True}))
+    printed, sent = talk("/image", "What?", ask := script("Yes"), model="slow", images=photos)
+    assert f"error: {photos[2]}: {BROKEN_ERROR}" in printed.err and "needs the path" in printed.err
+    assert sent[1] == [ask]
+    with pytest.raises(octavo.InvalidRequest, match=r"one\.png: fast takes no images"):
+        talk(images=photos)
+
+
+def test_chat_forgets_the_oldest_images_when_there_are_too_many(talk, photos, monkeypatch):
+    monkeypatch.setattr("octavo.chat.MAX_PROMPT_IMAGE_BYTES", len(fake_image(b"1")))
+    ask = script("Yes")
+    printed, sent = talk(ask, f"/image {photos[1]}", ask, model="slow", images=photos[:1])
+    assert sent[1] == [with_image(b"2", ask)] and "too many images" in printed.err
 
 
 def test_chat_keeps_history_until_it_is_cleared(talk):

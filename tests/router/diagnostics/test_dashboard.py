@@ -1,5 +1,7 @@
 """The pages in headless Chromium, over fake workers. test_outages.py has the page in an outage."""
 
+import base64
+import io
 import json
 import re
 import time
@@ -7,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 from octavo.cli.diagnostics import fetch
 from octavo_core.errors import Unauthenticated
 from tests.support.fake_engine import script
+from tests.support.fake_images import BROKEN, BROKEN_ERROR, LENGTH
 from tests.support.services import Cluster
 
 KEY, OTHER_KEY, ACCENTED_KEY, USER_KEY = "first-key", "second-key", "clé-“x”", "a-users-key"
@@ -19,6 +23,10 @@ SECRET = "a prompt of somebody else"
 MARKUP = '<img src="x" onerror="window.ran = 1"><b>bold</b>'
 MODEL = "<i>fake</i>/with-a-name-as-long-as-any-Instruct-2507"
 CONTEXT = 256
+OUTSIDE = """() => [...document.querySelectorAll("body *")].filter(node => {
+    const box = node.getBoundingClientRect();
+    return box.width && (box.left < 0 || box.right > document.documentElement.clientWidth);
+}).map(node => node.outerHTML.slice(0, 80))"""
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +39,9 @@ def router():
             scheduler, api_key=[KEY, OTHER_KEY, ACCENTED_KEY], api_keys_file=keys
         )
         limits = {"max_num_seqs": 2, "num_blocks": 64, "max_model_len": CONTEXT, "host_blocks": 256}
-        cluster.fake_worker(scheduler, name=MODEL, replicas=2, step_seconds=0.01, **limits)
+        cluster.fake_worker(
+            scheduler, name=MODEL, replicas=2, step_seconds=0.01, images=True, **limits
+        )
         cluster.ready()
         yield router
 
@@ -205,22 +215,83 @@ def test_a_prompt_runs_in_what_is_left_of_the_context_and_says_why_it_ended(page
 
 @pytest.mark.parametrize("width", [360, pytest.param(390, marks=pytest.mark.slow)])
 def test_on_a_phone_all_is_in_reach_and_the_view_follows_the_answer(router, open_page, width):
-    outside = """() => [...document.querySelectorAll("body *")].filter(node => {
-        const box = node.getBoundingClientRect();
-        return box.width && (box.left < 0 || box.right > document.documentElement.clientWidth);
-    }).map(node => node.outerHTML.slice(0, 80))"""
     page = open_page(router, width=width)
     expect(page.locator("#sign-in")).to_be_visible()
-    assert page.evaluate(outside) == []
+    assert page.evaluate(OUTSIDE) == []
     assert page.locator("#key").bounding_box()["width"] >= 150
     try_prompt(sign_in(page, KEY), script("word\n" * 20)).click()
     expect(page.locator("#receipt")).to_contain_text("Seed")
-    assert page.evaluate(outside) == []
+    assert page.evaluate(OUTSIDE) == []
     hidden, below, bottom = page.locator("#answer").evaluate(
         """a => [a.scrollTop, a.scrollHeight - a.scrollTop - a.clientHeight,
         a.getBoundingClientRect().bottom]"""
     )
     assert hidden > 0 and below < 4 and 0 < bottom <= 741
+
+
+def png(width):
+    Image.new("RGB", (width, 30), "red").save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def give_file(page, how, data, name="photo.png", kind="image/png"):
+    if how == "pick":
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Add an image").click()
+        return chooser.value.set_files({"name": name, "mimeType": kind, "buffer": data})
+    return page.get_by_label("Try a prompt").evaluate(
+        """(box, [how, bytes, name, type]) => {
+            const data = new DataTransfer(), options = { bubbles: true, cancelable: true };
+            data.items.add(new File([new Uint8Array(bytes)], name, { type }));
+            box.dispatchEvent(how === "drop"
+                ? new DragEvent(how, { ...options, dataTransfer: data })
+                : new ClipboardEvent(how, { ...options, clipboardData: data }));
+        }""",
+        [how, list(data), name, kind],
+    )
+
+
+def sent_content(page, prompt=""):
+    with page.expect_request("**/chat/completions") as sent:
+        try_prompt(page, prompt, length=2, mode="chat").click()
+    expect(page.locator("#receipt")).to_contain_text("Seed")
+    return sent.value.post_data_json["messages"][0]["content"]
+
+
+def test_an_image_is_picked_pasted_or_dropped_shown_sent_and_removed(router, open_page):
+    page, name = sign_in(open_page(router, width=360), KEY), MARKUP * 2 + ".png"
+    for width, how in enumerate(("pick", "paste", "drop"), 900):
+        give_file(page, how, png(width), name)
+        expect(page.locator("#preview")).to_have_js_property("naturalWidth", width)
+        [part] = sent_content(page)
+        assert base64.b64decode(part["image_url"]["url"].partition(",")[2]) == png(width)
+    assert int(re.search(r"Prompt tokens\s+(\d+)", page.inner_text("#receipt"))[1]) > LENGTH
+    expect(page.locator("#image-name")).to_have_text(name)
+    assert page.evaluate(OUTSIDE) == []
+    page.get_by_role("button", name="Remove").click()
+    expect(page.locator("#preview")).to_be_hidden()
+    assert sent_content(page, "Hello") == "Hello"
+
+
+def test_a_file_or_a_model_that_will_not_do_is_explained(router, page):
+    outcome, adding = page.locator("#outcome"), page.get_by_role("button", name="Add an image")
+    give_file(page, "pick", BROKEN)
+    try_prompt(page, "What?", mode="chat").click()
+    expect(outcome).to_contain_text(BROKEN_ERROR)
+    give_file(page, "drop", b"%PDF", "notes.pdf", "application/pdf")
+    expect(outcome).to_have_text("notes.pdf is not an image.")
+    page.get_by_label("Kind of prompt").select_option("text")
+    expect(adding).to_be_hidden()
+    page.get_by_label("Kind of prompt").select_option("chat")
+    expect(adding).to_be_visible()
+
+    headers = {"Authorization": f"Bearer {KEY}"}
+    state = httpx2.get(f"{router.http_url}/dashboard/state", headers=headers).json()
+    page.route("**/state", lambda route: route.fulfill(json=state | {"image_models": []}))
+    expect(adding).to_be_hidden()
+    give_file(page, "paste", png(9))
+    expect(outcome).to_have_text("This model takes no images.")
+    assert sent_content(page, "Hello") == "Hello"
 
 
 @pytest.mark.slow
