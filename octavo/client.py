@@ -19,7 +19,7 @@ from octavo.results import (
     TimedOut,
     join_request,
 )
-from octavo_core.api.call import Chat, Delta, GenerateInput, Prompt, tool_choice_of
+from octavo_core.api.call import Chat, Delta, GenerateInput, ImagePrompt, Prompt, tool_choice_of
 from octavo_core.api.notices import NOTICE_HEADERS
 from octavo_core.api.pooling import PoolingInput, PoolingParams, fields_of
 from octavo_core.api.sampling_params import SamplingParams
@@ -209,7 +209,7 @@ def _joined(given: GenerateInput, deltas: Iterable[Delta]) -> RequestOutput:
         request_id=given.request_id,
         prompt=given.prompt,
         prompt_token_ids=None
-        if isinstance(given.prompt, str | Chat)
+        if isinstance(given.prompt, str | Chat | ImagePrompt)
         else [*map(int, given.prompt)],
         params=given.params,
     )

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from octavo.batch.lines import BadLine, parse_object, read_lines
-from octavo.bench.workload import Conversation, Span, Turn
-from octavo_core.api.call import Chat, Prompt
+from octavo.bench.workload import Conversation, Prompt, Span, Turn
+from octavo_core.api.call import Chat
 from octavo_core.errors import OctavoError
 
 PROMPT_KEYS = ("prompt_token_ids", "prompt", "messages", "turns", "conversations")

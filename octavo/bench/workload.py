@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from octavo_core.api.call import Chat, Prompt
+from octavo_core.api.call import Chat
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import OctavoError
 
@@ -30,6 +30,8 @@ WORDS = re.findall(
     rock room run school sea second short side small song sound south space star start story sun
     table talk thing think time town tree turn under voice walk watch water white wind word work""",
 )
+
+Prompt = str | Sequence[int] | Chat  # what a server can be sent
 
 
 class Span(NamedTuple):

@@ -1,10 +1,11 @@
 """Where the images of a prompt come from: its own bytes, or a URL that is yet to be fetched."""
 
 import binascii
+import dataclasses
 import io
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
 
@@ -28,8 +29,8 @@ class ImageSource:
     """It has a `url` if it is remote, and otherwise its `data`."""
 
     field: str  # as errors name it: "messages[2].content[1]"
-    data: bytes = field(default=b"", repr=False)
-    url: str = field(default="", repr=False)  # http or https. It may hold a secret
+    data: bytes = dataclasses.field(default=b"", repr=False)
+    url: str = dataclasses.field(default="", repr=False)  # http or https. It may hold a secret
 
 
 class _Pending(NamedTuple):
