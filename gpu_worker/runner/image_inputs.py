@@ -41,14 +41,14 @@ class _Read(NamedTuple):
 class StepImages:
     tokens: ImageTokens
     _reads: Sequence[_Read]
-    _finite: Array  # for each embedding; a copy in flight
-    _reasons: dict[bytes, str]  # by digest, where this rank knows them
+    _broken: Array  # for each embedding; a copy in flight
+    _reasons: dict[bytes, str]  # by digest, known only on the first stage
 
     def errors(self) -> dict[int, str]:
         """By entry, once the step has ended."""
         errors, first = dict[int, str](), 0
         for entry, overlap, _ in self._reads:
-            if not self._finite[first : (first := first + overlap.length)].all():
+            if self._broken[first : (first := first + overlap.length)].any():
                 reason = self._reasons.get(overlap.digest, _NOT_FINITE)
                 errors.setdefault(entry, f"image {overlap.image + 1} {reason}")
         return errors
@@ -148,7 +148,7 @@ class ImageInputs:
                 self._fill(part, read.overlap, reasons)
         placed, *shifts = to_device([indices] if offsets is None else [indices, offsets], device)
         tokens = ImageTokens(placed, embeddings, pieces, *shifts)
-        return StepImages(tokens, reads, to_host(embeddings.isfinite().all(dim=1)), reasons)
+        return StepImages(tokens, reads, to_host(~embeddings.isfinite().all(dim=1)), reasons)
 
     def _fill(self, out: Tensor, overlap: Overlap, reasons: dict[bytes, str]) -> None:
         assert self.cache is not None

@@ -129,9 +129,11 @@ class Driver:
     real policy. A plan covers `steps` steps wherever it may, however long they take.
     """
 
-    def __init__(self, engine, *, window=2, steps=1, drafts=None, **limits):
+    def __init__(self, engine, *, window=2, steps=1, drafts=None, policy="fcfs", **limits):
         self.engine = engine
-        settings = PlannerSettings(plan_window=window, max_plan_steps=steps)
+        settings = PlannerSettings(
+            plan_window=window, max_plan_steps=steps, scheduling_policy=policy
+        )
         each = replace(engine.spec.of_attention_rank(), **limits)
         self.planner = Planner(each.with_attention_ranks(engine.spec.attention_ranks), settings)
         self.planner.pacing.steps = lambda *_: self.planner.pacing.most_steps
@@ -142,8 +144,8 @@ class Driver:
         self._answers = {}
         self._steps = deque()
 
-    def submit(self, prompt, sampling, output=(), tenant="", adapter=""):
-        """`adapter` is a digest."""
+    def submit(self, prompt, sampling, output=(), tenant="", adapter="", images=(), **fields):
+        """`adapter` is a digest, `images` are spans, and `fields` any others of the `Request`."""
         model_spec = self.engine.spec.model
         root = cache_root(model_spec.identity, tenant=tenant, adapter=adapter)
         request = Request(
@@ -151,10 +153,12 @@ class Driver:
             prompt=np.array(prompt, np.int32),
             sampling=sampling,
             cache_root=root,
-            prompt_hashes=hash_blocks(root, prompt, model_spec.block_size),
+            prompt_hashes=hash_blocks(root, prompt, model_spec.block_size, images),
             output=tuple(output),
             tenant=tenant,
             adapter=adapter,
+            images=tuple(images),
+            **fields,
         )
         self.planner.submit([request])
         return self._answers.setdefault(request.id, Answer(list(output)))
@@ -172,11 +176,13 @@ class Driver:
             self._answers[update.request_id].add(update)
 
     def _plan(self):
-        """Adapters are fetched at once."""
+        """Adapters are fetched and images prepared at once."""
         plan = self.planner.plan()
         for load in (fetches := self.planner.adapters.take_fetches()):
             self.planner.adapter_fetched(load, self.engine.adapters.fetch(load).error)
-        return plan or (self._plan() if fetches else None)
+        for file, _ in (tasks := self.planner.images.take_tasks()):
+            self.planner.image_prepared(file.digest, self.engine.images.prepare(file))
+        return plan or (self._plan() if fetches or tasks else None)
 
     def finish(self):
         while not self.planner.idle:

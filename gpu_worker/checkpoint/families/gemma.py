@@ -131,6 +131,7 @@ def gemma4(raw: Json) -> DecoderConfig:
 def gemma4_unified(raw: Json) -> DecoderConfig:
     """Gemma 4 12B, whose text side has neither experts nor per-layer embeddings."""
     raw = {"max_position_embeddings": 262144, "sliding_window": 1024, **raw}
+    raw = {"use_bidirectional_attention": "vision", **raw}
     return gemma4({**raw, "hidden_size_per_layer_input": 0, "enable_moe_block": False})
 
 

@@ -140,3 +140,32 @@ def test_warm_up_also_compiles_the_kernels_of_a_draft_model(
             answers = driver.generate(random_prompts(lengths), Sampling(max_tokens=8))
             assert all(answer.drafted for answer in answers)
     assert set(variants) == warm
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3"])
+def test_images_give_transformers_tokens_and_compile_nothing_after_warm_up(
+    backend, tmp_path, monkeypatch, kind
+):
+    pytest.importorskip("PIL")
+    from tests.support.image_journeys import Chats, checked
+    from tests.support.vision_checkpoints import write_vision_checkpoint
+
+    sizes = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+    if kind == "gemma3":
+        sizes["layer_types"] = ["sliding_attention", "full_attention"]
+    chats = Chats(write_vision_checkpoint(tmp_path, kind, **sizes))
+    monkeypatch.setattr(
+        "gpu_worker.startup.parts.find_backends", lambda *_: Backends((backend.ops,))
+    )
+    limits = {"max_num_seqs": 2, "max_num_batched_tokens": 20, "max_model_len": 64}
+    runner = load(tmp_path, device=backend.device, enforce_eager=True, **limits)
+    with recording(run=True) as variants:
+        run_dummy_steps(runner)
+        warm = set(variants)
+        poison(runner.model_forward)
+        checked(Driver(runner), chats.one)
+    assert set(variants) == warm
