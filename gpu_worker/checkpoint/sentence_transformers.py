@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 from gpu_worker.checkpoint.config import Json, read_json
 from gpu_worker.checkpoint.pooling_config import DenseConfig, Mode, NormalizeConfig, PoolingConfig
@@ -134,8 +134,8 @@ def read_pooling(saved: SavedModel, hidden_size: int, own_head: PoolingConfig) -
         pooling = own_head
     elif made in ("text-generation", "any-to-any") and kinds == ["LogitScore"]:
         config = saved.modules[0].config
-        tokens = config["true_token_id"], config.get("false_token_id")
-        tokens = tuple(each for each in tokens if each is not None)
+        both = config["true_token_id"], config.get("false_token_id")
+        tokens = tuple(int(each) for each in both if each is not None)
         pooling = replace(own_head, classifier=False, score_tokens=tokens)
     elif made == "feature-extraction" and kinds[:1] == ["Pooling"]:
         pooling = _pooled(saved, hidden_size)
@@ -168,8 +168,8 @@ def _modes(saved: SavedModel, config: Json) -> tuple[Mode, ...]:
     if not config.get("include_prompt", True):
         raise saved.refuse("leaves its prompt out of the pooling (include_prompt is false)")
     old = [mode for key, mode in _OLD_MODE_KEYS.items() if config.get(key)]
-    named = config.get("pooling_mode") or old or "mean"
-    modes = tuple([named] if isinstance(named, str) else named)
+    named: Any = config.get("pooling_mode") or old or "mean"
+    modes: tuple[Any, ...] = (named,) if isinstance(named, str) else tuple(named)
     for mode in modes:
         if mode not in get_args(Mode):
             raise saved.refuse(f"has the pooling mode {mode!r}")

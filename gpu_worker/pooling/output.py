@@ -12,6 +12,6 @@ NOT_FINITE = "the model's output for this input is not finite"
 
 def by_entry(entries: Sequence[int], vectors: Array) -> tuple[dict[int, Floats], dict[int, str]]:
     """The vectors, copied out of pinned memory, and the errors of the entries that have none."""
-    found = list(zip(entries, vectors.copy(), np.isfinite(vectors).all(axis=1), strict=True))
-    pooled = {entry: vector for entry, vector, finite in found if finite}
-    return pooled, {entry: NOT_FINITE for entry, _, finite in found if not finite}
+    sound = np.flatnonzero(np.isfinite(vectors).all(axis=1)).tolist()
+    pooled = {entries[at]: vector for at, vector in zip(sound, vectors[sound], strict=True)}
+    return pooled, {entry: NOT_FINITE for entry in entries if entry not in pooled}

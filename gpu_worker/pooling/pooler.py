@@ -13,6 +13,12 @@ from gpu_worker.platform.copies import Array, to_device
 
 Layer = Callable[[Tensor], Tensor]
 
+_MERGES: dict[Mode, Callable[[Tensor, Tensor], Tensor]] = {  # the other modes are sums
+    "cls": lambda earlier, _: earlier,
+    "lasttoken": lambda _, later: later,
+    "max": torch.maximum,
+}
+
 
 class Pooler:
     """A prompt may come in chunks: `reduce` each, `merge` them in order, and `finish`."""
@@ -24,7 +30,7 @@ class Pooler:
         self.modes = config.modes
         self.first_token_only = config.modes == ("cls",)
         self.reads_all = config.spec.reads_all_tokens
-        self._layers = [
+        self._layers: list[Layer] = [
             _Dense(layer, device) if isinstance(layer, DenseConfig) else functional.normalize
             for layer in config.layers
         ]
@@ -43,9 +49,8 @@ class Pooler:
 
     def merge(self, earlier: Tensor, later: Tensor) -> Tensor:
         """Two reductions of one prompt, each [modes, hidden]."""
-        rules = {"cls": lambda a, _: a, "lasttoken": lambda _, b: b, "max": torch.maximum}
         parts = zip(self.modes, earlier, later, strict=True)
-        return torch.stack([rules.get(mode, torch.add)(a, b) for mode, a, b in parts])
+        return torch.stack([_MERGES.get(mode, torch.add)(a, b) for mode, a, b in parts])
 
     def finish(self, reduced: Tensor, lengths: Array) -> Tensor:
         n = lengths.astype(np.float32)

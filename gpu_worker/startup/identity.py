@@ -57,11 +57,8 @@ def describe_model(
         traits["kv_dtype"] = str(kv_dtype)
     if side.vision:
         traits["images"] = side.vision.processor_settings
-    template_kwargs = ""
-    pooling = checkpoint.pooling
-    saved = pooling.template_kwargs if pooling else {}
-    if defaults := {**saved, **(settings.default_chat_template_kwargs or {})}:
-        traits["template_kwargs"] = template_kwargs = json.dumps(defaults, sort_keys=True)
+    if template_kwargs := _template_kwargs(checkpoint, settings):
+        traits["template_kwargs"] = template_kwargs
     return ModelSpec(
         name=name,
         identity=hashlib.sha256(json.dumps(traits, sort_keys=True).encode()).hexdigest()[:32],
@@ -75,8 +72,14 @@ def describe_model(
         template_kwargs=template_kwargs,
         images=side.vision.spec if side.vision else None,
         no_images=side.no_images,
-        pooling=pooling.spec if pooling else None,
+        pooling=checkpoint.pooling.spec if checkpoint.pooling else None,
     )
+
+
+def _template_kwargs(checkpoint: Checkpoint, settings: WorkerSettings) -> str:
+    saved = checkpoint.pooling.template_kwargs if checkpoint.pooling else {}
+    defaults = {**saved, **(settings.default_chat_template_kwargs or {})}
+    return json.dumps(defaults, sort_keys=True) if defaults else ""
 
 
 def log_task(checkpoint: Checkpoint, model: ModelSpec) -> None:

@@ -97,7 +97,11 @@ class RunnerParts:
         self._step_down = step_down
         self.span = block_span(config)
         self.max_num_seqs = settings.max_num_seqs  # lowered if their recurrent state does not fit
+        self._count_memory(self._load(name))
 
+    def _load(self, name: str) -> ReplicaLayout:
+        settings, group, device = self.settings, self.group, self.device
+        config = self.checkpoint.config
         # Whatever drafts goes first, so that a mismatch is refused before the long wait.
         self.head_checkpoint = head = open_head(name, self.checkpoint, settings, group)
         self._head: DraftHead | None = None  # on the last stage
@@ -108,8 +112,8 @@ class RunnerParts:
         if head:
             check_layout(head.config.decoder, group.tp_size, 1, expert_parallel=False)
         self.shapes = self._shapes(draft)
-        self.ops = step_down.choose_ops(find_backends(device, settings.cpu_isa), self.shapes)
-        self.backends = step_down.backends
+        self.ops = self._step_down.choose_ops(find_backends(device, settings.cpu_isa), self.shapes)
+        self.backends = self._step_down.backends
         self._side = load_vision(
             self.checkpoint, settings, self._tokenizer, group, device, self._dtype
         )
@@ -118,6 +122,10 @@ class RunnerParts:
         self._budget = step_budget(wanted, self.vision)
         self._draft = self._load_draft(draft) if draft else None
         self._target, layout = self._load_target()
+        return layout
+
+    def _count_memory(self, layout: ReplicaLayout) -> None:
+        settings, group = self.settings, self.group
         loaded = [self._target, self._draft] if self._draft else [self._target]
         self.demand = kv_sizing.KVDemand(
             layout.groups,
@@ -133,11 +141,11 @@ class RunnerParts:
         # An exchange of tokens takes no more memory in a large step than in one of its rounds.
         fullest = round_tokens(group.dp_size) if group.dp_size > 1 else self._budget
         fullest = min(fullest, self._budget)
-        self.graph_share = _graph_share(models, fullest) if step_down.replays else 0.0
+        self.graph_share = _graph_share(models, fullest) if self._step_down.replays else 0.0
         # A small graph can sample as many rows as a large step, and needs four times their logits.
         samples = min(settings.max_num_seqs * (1 + settings.max_drafts), MAX_DECODE_TOKENS)
         samples = samples if self.graph_share and not self._pooling else 0
-        self.graph_logits_bytes = 4 * samples * config.vocab_size * 4
+        self.graph_logits_bytes = 4 * samples * self.checkpoint.config.vocab_size * 4
 
     def _shapes(self, draft: Checkpoint | None) -> list[KernelShapes]:
         sizes = self._dtype, self.settings.block_size, self.settings.max_drafts, self._kv_dtype

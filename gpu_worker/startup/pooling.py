@@ -13,8 +13,8 @@ def with_score_token_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) ->
         return checkpoint
     ids = []
     for token in pooling.score_tokens:
-        found = token if isinstance(token, int) else tokenizer and tokenizer.token_id(token)
-        if found is None or not 0 <= found < checkpoint.config.vocab_size:
+        found = tokenizer.token_id(token) if tokenizer and isinstance(token, str) else token
+        if not isinstance(found, int) or not 0 <= found < checkpoint.config.vocab_size:
             raise StartupError(f"The model scores by the token {token!r}, which it does not have.")
         ids.append(found)
     return replace(checkpoint, pooling=replace(pooling, score_tokens=tuple(ids)))

@@ -1,6 +1,6 @@
 """What --pooler-config holds, under the names that vLLM has had for it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ _OLD_NAMES = {
     "activation": "use_activation",
     "softmax": "use_activation",
 }
-_TAKES = {
+_TAKES: dict[str, tuple[str, Callable[[object], bool]]] = {
     "pooling_type": ("CLS, LAST or MEAN", lambda value: value in ("CLS", "LAST", "MEAN")),
     "use_activation": ("true or false", lambda value: isinstance(value, bool)),
     "dimensions": ("a positive whole number", lambda value: type(value) is int and value > 0),

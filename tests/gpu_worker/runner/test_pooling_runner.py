@@ -187,9 +187,9 @@ def test_a_score_that_the_weights_cannot_give_is_refused(tmp_path, overrides, ca
 
 def test_a_quantised_body_embeds_as_its_dequantised_twin(tmp_path):
     source = write_embedder(tmp_path / "source", "qwen3", normalize=False, **quantizers.SIZES)
-    scheme = quantizers.scheme("W4A16", group_size=32)
-    ignore = ["layers.0.mlp.down_proj"]  # named as the body alone names it
-    pair = quantizers.compressed_tensors(source, tmp_path, scheme, ignore=ignore)
+    targets = [r"re:layers\.\d\..*_proj"]  # as the body alone names them
+    scheme = quantizers.scheme("W4A16", targets, group_size=32)
+    pair = quantizers.compressed_tensors(source, tmp_path, scheme)
     prompts, expected = embeddings(pair.dequantised)
     np.testing.assert_allclose(pooled(load(pair.quantised), prompts), expected, atol=0.1)
     assert np.abs(embeddings(source)[1] - expected).max() > 0.3
