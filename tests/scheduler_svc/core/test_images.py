@@ -295,6 +295,20 @@ def test_a_two_way_piece_and_decoding_take_turns_at_a_small_budget(lead, tenant)
     assert all(len(rig.outputs[each]) >= 7 for each in streams)
 
 
+def test_decoding_goes_on_if_a_turn_cannot_be_taken():
+    rig = image_rig(two_way=True, max_num_batched_tokens=16)
+    answered(rig, [5, image("a"), 7])
+    rig.submit([6], 200)
+    rig.step()
+    held = rig.submit([image("a"), 7])
+    rig.step()
+    assert rig.planner.load().blocked_by == "token_budget"
+    # As after another request's failure. It must now wait for the image to be prepared.
+    rig.planner.encoder.caches[0].release(rig.requests[held].images[0].digest)
+    assert rig.step().counts.tolist() == [1]
+    assert_all_right(rig)
+
+
 # ---- All together ----
 
 
