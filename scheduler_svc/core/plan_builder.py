@@ -9,7 +9,6 @@ from octavo_core.protocol.images import EncoderChanges
 from octavo_core.protocol.kv_transfer import KVChanges
 from octavo_core.protocol.plan import AdapterLoad, MatcherTask, NewRequest, Plan, StateCopy
 from octavo_core.protocol.request import Ints
-from scheduler_svc.core.images.pieces import Piece
 from scheduler_svc.core.request_blocks import NewBlocks
 from scheduler_svc.core.request_state import RequestState, RunningRequest
 from scheduler_svc.core.row_table import Rows
@@ -40,7 +39,7 @@ class PlanBuilder:
         self.kv_changes: list[KVChanges] = []
         self.adapter_loads: list[AdapterLoad] = []
         self.encoder_changes: list[EncoderChanges] = []
-        self.pieces: dict[RunningRequest, list[Piece]] = {}  # of images, that each chunk reads
+        self.images_read: dict[RunningRequest, set[bytes]] = {}  # by each chunk: their digests
         self.encoded_tokens = self.image_bytes = 0
         self.restores: list[StateCopy] = []
         self.saves: list[StateCopy] = []

@@ -142,7 +142,7 @@ class EncoderScheduler:
             self.images_encoded += not is_hit
             step.image_bytes += 0 if file.digest in cache else len(file.data)
             cache.open(state, file, piece.image.num_embeddings, self._wanted_on(running))
-        step.pieces.setdefault(running, []).append(piece)
+        step.images_read.setdefault(running, set()).add(piece.image.digest)
         if cache.read(piece):
             step.encoded_tokens += piece.length
             if piece.end > state.computed_before:  # as with KV, recomputing is not charged
@@ -162,8 +162,8 @@ class EncoderScheduler:
 
     def spoil(self, step: PlanBuilder, running: RunningRequest) -> None:
         """Its chunk has failed, perhaps as a piece was not encoded. A retry encodes it again."""
-        for piece in step.pieces.get(running, ()):
-            self.caches[running.attention_rank].release(piece.image.digest)
+        for digest in step.images_read.get(running, ()):
+            self.caches[running.attention_rank].release(digest)
 
 
 def file_of(state: RequestState, digest: bytes) -> ImageFile:

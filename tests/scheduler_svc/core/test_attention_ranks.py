@@ -167,9 +167,10 @@ def test_every_field_of_a_plan_and_a_result_is_known_to_plan_parts():
         *("released_rows", "new_requests", "rows", "counts", "drafts", "restores", "saves"),
         *("block_groups", "block_rows", "block_columns", "block_ids", "kv_changes"),
         *("number", "steps", "matcher_tasks", "released_matchers", "adapter_loads"),
+        "encoder_changes",
     }
     assert {each.name for each in fields(StepResult)} == {
         *("counts", "token_ids", "drafted", "logprobs", "prompt_logprobs", "errors", "deferred"),
-        *("number", "ready_matchers", "empty_draft_slots"),
+        *("number", "ready_matchers", "empty_draft_slots", "pooled"),
         *("device_seconds", "draft_seconds", "idle_seconds"),
     }
