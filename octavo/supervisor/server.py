@@ -1,15 +1,20 @@
 """A whole server on this machine: a router, a scheduler and workers under one supervisor."""
 
 import json
+import re
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPException
 from threading import Event, Thread
 
 from octavo.install import require_worker_extra
 from octavo.supervisor.layout import ServerSettings, lay_out
 from octavo.supervisor.supervisor import Supervisor, termination
+from octavo_core.protocol.pooling import Task
 from octavo_core.runtime.rpc import join_address
+
+_METRICS_SECONDS = 5.0
 
 
 class LocalServer(Supervisor):
@@ -23,11 +28,7 @@ class LocalServer(Supervisor):
         self.http_url = f"http{'s' * tls}://{join_address(self._host, ports.http)}"
 
     def banner(self, model: str) -> str:
-        chat = {"chat": {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}}
-        dummy = self._settings.worker.load_format == "dummy"
-        call = ({"tokens": {"ids": [1, 2, 3]}} if dummy else chat) | {
-            "sampling": {"max_tokens": 40}
-        }
+        method, call = _example(self._task(), self._settings.worker.load_format == "dummy")
         options = [] if self._tls else ["-plaintext"]
         if self._settings.routing.api_key or self._settings.routing.api_keys_file:
             options += ["-H", "authorization: Bearer KEY"]
@@ -37,8 +38,28 @@ class LocalServer(Supervisor):
             f"  gRPC  {self.grpc_address}\n"
             f"  HTTP  {self.http_url}/v1\n"
             f"The dashboard is at {self.http_url}/dashboard\n"
-            f"Try\n  {shlex.join(command)} octavo.v1.Inference/Generate\n"
+            f"Try\n  {shlex.join(command)} octavo.v1.Inference/{method}\n"
         )
+
+    def _task(self) -> str:
+        """From the router's metrics, which need no key. "" if they do not come."""
+        connection = self._connect(self._roles[0], _METRICS_SECONDS)
+        with suppress(OSError, HTTPException), closing(connection):
+            connection.request("GET", "/metrics")
+            metrics = connection.getresponse().read().decode()
+            return "".join(re.findall(r'^octavo:model_task{.*task="(\w+)"', metrics, re.M)[:1])
+        return ""
+
+
+def _example(task: str, is_dummy: bool) -> tuple[str, dict[str, object]]:
+    """A method and its request. A model with dummy weights may have no tokenizer."""
+    question, tokens = "Why is the sky blue?", {"tokens": {"ids": [1, 2, 3]}}
+    if task == Task.EMBED:
+        return "Embed", {"input": [tokens if is_dummy else {"text": question}]}
+    if task == Task.SCORE:
+        return "Rerank", {"query": question, "documents": ["Ice floats.", "Air scatters blue."]}
+    chat = {"chat": {"messages": [{"role": "user", "content": question}]}}
+    return "Generate", {**(tokens if is_dummy else chat), "sampling": {"max_tokens": 40}}
 
 
 def run_server(model: str, settings: ServerSettings) -> None:

@@ -98,21 +98,23 @@ class Supervisor:
 
     def _status(self, role: Role, path: str, timeout: float) -> int | None:
         """0 if nothing listens or the connection breaks, and None if no answer comes in time."""
-        # A probe of a shared port would mostly reach the other processes.
-        public = role.command == "router" and not role.private_port
-        host, port = self._host if public else LOOPBACK, role.private_port or role.ports.http
-        # Our own child on our own machine: its certificate names some other host.
-        connection = (
-            HTTPSConnection(host, port, timeout=timeout, context=ssl._create_unverified_context())
-            if public and self._tls
-            else HTTPConnection(host, port, timeout=timeout)
-        )
         try:
-            with closing(connection):
+            with closing(self._connect(role, timeout)) as connection:
                 connection.request("GET", path)
                 return connection.getresponse().status
         except (OSError, HTTPException) as error:
             return None if isinstance(error, TimeoutError) else 0
+
+    def _connect(self, role: Role, timeout: float) -> HTTPConnection:
+        # A probe of a shared port would mostly reach the other processes.
+        public = role.command == "router" and not role.private_port
+        host, port = self._host if public else LOOPBACK, role.private_port or role.ports.http
+        # Our own child on our own machine: its certificate names some other host.
+        return (
+            HTTPSConnection(host, port, timeout=timeout, context=ssl._create_unverified_context())
+            if public and self._tls
+            else HTTPConnection(host, port, timeout=timeout)
+        )
 
 
 def _hold_port(host: str, port: int) -> socket.socket:

@@ -134,7 +134,7 @@ def _course(record: RequestRecord, choice: ChoiceRecord) -> Iterator[str]:
                 f"It went to replica {phase.replica} {reason}".strip() + f" ({phase.route_reason})."
             )
         if phase.name != "route" or phase.seconds >= NOTABLE_SECONDS or ongoing:
-            yield _phase(phase, choice, ongoing, record.has_grammar)
+            yield _phase(phase, choice, ongoing, record)
         if phase.ended_by:
             yield _ENDS.get(phase.ended_by, f"That replica gave it back ({phase.ended_by}).")
         previous = phase
@@ -146,16 +146,16 @@ def _course(record: RequestRecord, choice: ChoiceRecord) -> Iterator[str]:
         yield f"It {verb} {tokens}{ending}. The first came {first} after its arrival."
 
 
-def _phase(phase: Phase, choice: ChoiceRecord, ongoing: bool, has_grammar: bool) -> str:
+def _phase(phase: Phase, choice: ChoiceRecord, ongoing: bool, record: RequestRecord) -> str:
     took = _time(phase.seconds)
     match phase.name:
         case "route":
             verb = "has waited" if ongoing else "waited"
-            return f"It {verb} {took} in the router for a replica that could take it."
+            turn = "for its turn among the call's inputs, or " * record.is_pooled
+            return f"It {verb} {took} in the router {turn}for a replica that could take it."
         case "queue":
-            return (
-                f"It {'has queued' if ongoing else 'queued'} for {took}{_waits(phase, has_grammar)}"
-            )
+            waits = _waits(phase, record.has_grammar)
+            return f"It {'has queued' if ongoing else 'queued'} for {took}{waits}"
         case "prefill":
             cached = min(phase.cached_tokens or 0, choice.prompt_tokens)
             hit = f"{cached} of {_count(choice.prompt_tokens, 'prompt token')} cached"

@@ -23,6 +23,7 @@ class FleetMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         fleet, models = self._fleet, self._fleet.catalog.models
         yield self._replicas()
+        yield self._tasks()
         expected = {name: model.expected for name, model in models.items()}
         yield self._by_model("model_expected", "1 if --expected-models names it.", expected)
         ejected = Counter(each.model for each in fleet.ejected.values())
@@ -54,6 +55,14 @@ class FleetMetrics(Collector):
             family.add_metric([name, identity[:12]], len(pool.replicas))
         for name in self._fleet.catalog.models.keys() - {name for name, _ in pools}:
             family.add_metric([name, self._fleet.catalog.models[name].identity[:12]], 0)
+        return family
+
+    def _tasks(self) -> Metric:
+        doc, labels = "1 for what the model does: generate, embed or score.", ["model_name", "task"]
+        family = GaugeMetricFamily("octavo:model_task", doc, labels=labels)
+        for name, model in self._fleet.catalog.models.items():
+            if model.task:
+                family.add_metric([name, model.task.value], 1)
         return family
 
     def _adapters(self) -> Iterator[Metric]:

@@ -68,7 +68,7 @@ HEAD = b"POST /tokenize HTTP/1.1\r\nx-api-key: sk-a\r\ncontent-type: application
     [
         (WORDS.encode(), 400, "InvalidRequest on a connection"),
         (HEAD + b"x: " + b"y" * 70_000, 431, "TooLarge on a connection"),
-        (HEAD + b"content-length: 99999999\r\n\r\n", 413, "TooLarge on /tokenize, with key a"),
+        (HEAD + b"content-length: 999999999\r\n\r\n", 413, "TooLarge on /tokenize, with key a"),
         (HEAD + b"content-length: 9\r\n\r\n{", 408, "ReadTimeout on /tokenize, with key a"),
     ],
     ids=["not HTTP", "headers", "body", "slow"],
