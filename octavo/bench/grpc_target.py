@@ -2,8 +2,10 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import cast
 
 from octavo.bench.target import Piece
+from octavo.bench.workload import Prompt
 from octavo.client import AsyncClient
 from octavo_core.api.call import Chat, GenerateInput
 from octavo_core.errors import ModelNotFound
@@ -33,7 +35,7 @@ class GrpcTarget:
         self.vocab_size = served[self.model]
 
     async def stream(self, call: GenerateInput) -> AsyncGenerator[Piece, None]:
-        prompt, params, salt = call.prompt, call.params, call.cache_salt
+        prompt, params, salt = cast(Prompt, call.prompt), call.params, call.cache_salt
         if isinstance(prompt, Chat):
             deltas = self._client.chat_stream(
                 prompt.messages,
