@@ -23,7 +23,7 @@ test-slow: .venv/.dev ## Larger models, Kubernetes' control plane, and installs 
 	@scripts/fetch_tools.sh --slow
 	$(BIN)/pytest -m slow --ignore tests/clients --ignore tests/quantizers $(ARGS)
 
-test-clients: .venv/.dev .venv-clients/.ready ## Agent clients, lm-eval, guidellm, LangChain and schemathesis.
+test-clients: .venv/.dev .venv-clients/.ready ## Agent clients, lm-eval, guidellm, LangChain, LlamaIndex and schemathesis.
 	$(BIN)/pytest -m slow tests/clients $(ARGS)
 
 test-quantizers: .venv/.dev .venv-quantizers/.ready ## Checkpoints from llmcompressor, GPTQModel, AutoAWQ, AutoRound and ModelOpt.

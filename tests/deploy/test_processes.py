@@ -218,6 +218,21 @@ def test_compose_runs_the_split_and_the_tiers(cluster, tiny):
 
 
 @pytest.mark.slow
+def test_compose_runs_an_embedder_and_a_reranker_beside_a_chat_model_with_tiers(cluster, tiny):
+    sizes = {"WORKER_KV_HOST_GIB": "0.01", "WORKER_KV_DISK_GIB": "0.02"}
+    services = compose.configure("docker-compose.retrieval.yml", **sizes)
+    services["worker"]["deploy"]["replicas"] = 1
+    engine = Engine(cluster, compose.containers(services), {MODEL: tiny.folder})
+    engine.start(*engine.hosts())
+    engine.wait(*engine.hosts())
+    with client_of(engine, *engine.hosts("router")) as client:
+        wait_for(lambda: len(client.models()) == 3, "all three models")
+        assert generate(client) == tiny.answer
+    status, output = helm_test(engine.address(*engine.hosts("router"), 8000), {})
+    assert (status, output.count(" answers.")) == (0, 3), output
+
+
+@pytest.mark.slow
 def test_the_charts_pools_split_a_prompt_over_tls(cluster, tiny):
     objects = chart.render(
         internal={"tlsSecret": "private", "rankTlsSecret": "ranks"},
