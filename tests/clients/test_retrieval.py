@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.fake_engine import MODEL
 from tests.support.scraping import get
 from tests.support.services import wait_for
 
 pytestmark = pytest.mark.slow
 
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"  # the smaller one does not answer from a context
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUESTION = "On which day does the harbour ferry not run?"
