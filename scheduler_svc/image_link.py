@@ -29,7 +29,8 @@ class ImageLink:
 
     def send_tasks(self) -> None:
         for file, tenant in self._planner.images.take_tasks():
-            task = pb.ImageTask(file=codec.encode_image_file(file), tenant=tenant)
+            task = pb.ImageTask(tenant=tenant)
+            task.file.digest, task.file.data = file.digest, file.data  # in place, to save a copy
             self.tasks.send(task, partial(self._planner.image_prepared, file.digest))
             self._asked_at[task.id] = self._now
 

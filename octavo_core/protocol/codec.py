@@ -51,7 +51,7 @@ encode_adapter_change, decode_adapter_change = _adapter_change.encode, _adapter_
 encode_adapter_reply, decode_adapter_reply = _adapter_reply.encode, _adapter_reply.decode
 encode_kv_query, decode_kv_query = _kv_query.encode, _kv_query.decode
 encode_kv_report, decode_kv_report = _kv_report.encode, _kv_report.decode
-encode_image_file, decode_image_file = _image_file.encode, _image_file.decode
+decode_image_file = _image_file.decode
 encode_image_reply, decode_image_reply = _image_reply.encode, _image_reply.decode
 
 # A field of `Request` travels in each Choice or, if the choices share it, once in the Submission.

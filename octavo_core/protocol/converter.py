@@ -106,6 +106,8 @@ class Converter(Generic[T, M]):
         decoded = ", ".join(source.decoded for source in sources)
         self.encode: Callable[Concatenate[T, ...], M]
         self.encode = eval(f"lambda value, **envelope: Message({encoded}, **envelope)", scope)
+        # Protobuf takes this for a message inside another, and builds that in place with no copy.
+        self.write: Callable[[T], dict[str, Any]] = eval(f"lambda value: dict({encoded})", scope)
         self.decode: Callable[Concatenate[M, ...], T]
         self.decode = eval(f"lambda message, **elsewhere: Value({decoded}, **elsewhere)", scope)
         # The decoded fields by name, to pass on as another converter's `elsewhere`.
@@ -157,7 +159,8 @@ def _single(hint: Any, descriptor: Descriptor) -> _Conversion:
     if isinstance(hint, type) and is_dataclass(hint):
         _require(descriptor.message_type is not None, hint, descriptor)
         nested = Converter(hint, GetMessageClass(descriptor.message_type))
-        return _Conversion(nested.encode, nested.decode)
+        in_map = descriptor.containing_type.GetOptions().map_entry
+        return _Conversion(nested.encode if in_map else nested.write, nested.decode)
     _require(scalar is hint, hint, descriptor)
     return _Conversion()
 

@@ -191,11 +191,12 @@ def test_model_lists_say_how_many_images_a_prompt_may_hold(router, client):
 def test_the_largest_prompts_pass_every_limit_on_messages_together(router, client):
     sizes = [MAX_IMAGE_BYTES] * 3 + [MAX_PROMPT_IMAGE_BYTES - 3 * MAX_IMAGE_BYTES]
     lead = new_image().ljust(sizes[0])  # so that all go to one replica
+    ids = client.tokenize(chat(*[new_image()] * len(sizes)))
 
     def ask(_):
         files = [lead, *(new_image().ljust(size) for size in sizes[1:])]
         [output] = client.chat(chat(*files), params()).outputs
-        assert output.token_ids == expected(client.tokenize(chat(*files)), files)
+        assert output.token_ids == expected(ids, files)
         return files
 
     with ThreadPoolExecutor(5) as threads:
