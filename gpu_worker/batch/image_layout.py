@@ -19,7 +19,7 @@ class Overlap(NamedTuple):
 
     image: int  # its place among those of the prompt
     digest: bytes
-    index: int  # of the piece
+    piece: int  # its place among those of the image
     position: int  # in the prompt, of the first token that they share
     rows: slice  # of the piece's embeddings
     piece_length: int

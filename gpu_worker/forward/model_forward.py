@@ -82,16 +82,15 @@ class ModelForward:
         return self._prepare_eager(layout.bounded(self._request_table, growth), incoming)
 
     def prepare_with_images(
-        self, layout: Layout, incoming: Tensor | None, growth: int, images: ImageTokens
+        self, layout: Layout, incoming: Tensor | None, images: ImageTokens
     ) -> RunStep:
-        """As `prepare`, for a step that is always eager. Only its first run has the images."""
+        """As `prepare`, for a step that is always eager and runs once."""
+        # Other attention ranks may replay a graph, whose exchanges are padded to its shape.
         if layout.envelope and self._graphs and (shape := self._graphs.shape_for(layout)):
-            layout = replace(
-                layout, envelope=shape
-            )  # that the other ranks' exchanges are padded to
-        layout, unused = layout.bounded(self._request_table, growth), iter([images])
+            layout = replace(layout, envelope=shape)
+        layout = layout.bounded(self._request_table, 0)
         layout.upload(self._request_table)
-        return lambda: self._step(layout, incoming, next(unused, None))
+        return partial(self._step, layout, incoming, images)
 
     def _serve_experts(self, most_tokens: int) -> StepOutput:
         self._request_table.flush()

@@ -111,6 +111,8 @@ class ImageInputs:
             rows, shifts = np.array(list(self._shifts.items()), np.int32).T
             table.put(table.rope_shifts, rows, shifts)
             self._shifts = {}
+        if reads and inputs.steps > 1:
+            raise ValueError("A plan of several steps computes an image's token")
         return self._gather(reads, offsets, receive) if reads else None
 
     def _reach(self, row: int, position: int) -> None:
@@ -153,7 +155,7 @@ class ImageInputs:
     def _fill(self, out: Tensor, overlap: Overlap, reasons: dict[bytes, str]) -> None:
         assert self.cache is not None
         try:
-            piece = self.cache.piece(overlap.digest, overlap.index)
+            piece = self.cache.piece(overlap.digest, overlap.piece)
             if len(piece) != overlap.piece_length:
                 raise BrokenImage(f"has {len(piece)} embeddings for {overlap.piece_length} tokens")
             out.copy_(piece[overlap.rows])

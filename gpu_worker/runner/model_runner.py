@@ -199,7 +199,7 @@ class ModelRunner:
     ) -> RunStep:
         incoming = received.hidden if received else None
         if images:
-            return self.model_forward.prepare_with_images(layout, incoming, growth, images.tokens)
+            return self.model_forward.prepare_with_images(layout, incoming, images.tokens)
         return self.model_forward.prepare(layout, incoming, growth)
 
     def _run(
@@ -230,7 +230,6 @@ class ModelRunner:
             if not (newest := self._masks.fetch_newest(inputs)):  # they are amid their prompts
                 return self._run(prepare(inputs.layout, inputs.steps - 1), inputs, received, saves)
             states, logits = prepare(layout, step)()
-            prepare = partial(self._prepare, received, None)  # images are in the first step alone
             assert logits is not None
             save_states(self.model_forward.pool, saves, step)
             self._masks.choose(logits, inputs, newest, step, grammars)

@@ -7,7 +7,12 @@ import pytest
 import torch
 
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
+from gpu_worker.distributed.group import Group
+from gpu_worker.kernels.mixed import Kernel
+from gpu_worker.kernels.select import find_backends
 from gpu_worker.runner.image_inputs import ImageInputs
+from gpu_worker.selfcheck.kernels import check_kernel
+from gpu_worker.selfcheck.shapes import shapes_of
 from octavo.bench.presets import write_shape
 from octavo_core.protocol.images import (
     EncoderSpec,
@@ -57,6 +62,11 @@ def shapes(request):
     return MODELS[request.param]
 
 
+def config_of(shape, folder):
+    settings = WorkerSettings(load_format="dummy")
+    return open_checkpoint(str(write_shape(shape, folder)), settings).config
+
+
 def take_images(engine, config):
     runner, deepstack = engine.runner, 3 * (config.model_type == "qwen3_vl_text")
     cache = FakeEncoderCache(config.hidden_size * (1 + deepstack))
@@ -74,8 +84,7 @@ def take_images(engine, config):
 
 
 def test_a_step_with_images_has_no_fault_and_decoding_is_replayed(engine, shapes, tmp_path):
-    folder = write_shape(shapes.shape, tmp_path)
-    take_images(engine, open_checkpoint(str(folder), WorkerSettings(load_format="dummy")).config)
+    take_images(engine, config_of(shapes.shape, tmp_path))
     driver, answers = Driver(engine), []
     for number, starts in enumerate([(3, 301), (9001,), (0,)]):
         [prompt] = random_prompts([starts[-1] + LENGTH + 9], 100_000, seed=number)
@@ -89,3 +98,12 @@ def test_a_step_with_images_has_no_fault_and_decoding_is_replayed(engine, shapes
     driver.finish()
     assert {answer.end for answer in answers} == {End.LENGTH}
     assert engine.take_operations()["decode"].launches <= 4
+
+
+@torch.inference_mode()
+def test_the_start_up_check_launches_two_way_attention(tmp_path):
+    sizes = shapes_of(config_of(GEMMA3, tmp_path), Group.single(), torch.bfloat16, 16)
+    cuda = torch.device("cuda")
+    outcomes = list(check_kernel(Kernel.ATTENTION, find_backends(cuda).by_speed[0], sizes, cuda))
+    assert {each.problem for each in outcomes} == {None}
+    assert sum("two-way" in each.case for each in outcomes) == 2

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModel
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.layers.rope import rope_table
 from gpu_worker.models.decoder import Decoder
+from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.fake_weights import FakeWeights
 from tests.support.published import mistral3, phi, qwen_vl
@@ -59,3 +60,10 @@ def test_a_published_config_means_what_it_does_in_transformers(tmp_path, name, c
     expected = torch.cat([each.reshape(-1, 3, 2 * half)[0, :2, :half] for each in (cos, sin)], 1)
     table = rope_table(config.mixers[0].rope, 201)
     torch.testing.assert_close(table[[1, 200]], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("sections", [[16, 24], [16, 24, 25], [-8, 48, 24], ["16", 24, 24], 64])
+def test_sections_that_do_not_divide_ropes_frequencies_are_refused(tmp_path, sections):
+    rope = {"rope_scaling": {"type": "mrope", "mrope_section": sections}}
+    with pytest.raises(StartupError, match="mrope_section"):
+        config_of(tmp_path, qwen_vl.CONFIGS["Qwen/Qwen2.5-VL-3B-Instruct"] | rope)

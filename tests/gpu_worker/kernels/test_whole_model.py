@@ -157,6 +157,7 @@ def test_images_give_transformers_tokens_and_compile_nothing_after_warm_up(
     sizes = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
     if kind == "gemma3":
         sizes["layer_types"] = ["sliding_attention", "full_attention"]
+    monkeypatch.setattr("torch.backends.cudnn.allow_tf32", False)  # in a tower's convolution
     chats = Chats(write_vision_checkpoint(tmp_path, kind, **sizes))
     monkeypatch.setattr(
         "gpu_worker.startup.parts.find_backends", lambda *_: Backends((backend.ops,))

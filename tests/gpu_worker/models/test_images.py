@@ -4,13 +4,17 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+import torch
 
 from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.select import Backends
 from gpu_worker.runner import image_inputs
 from tests.support.driving import load, load_with_graphs
-from tests.support.image_journeys import JOURNEYS, Chats, alone, in_tiny_chunks
 from tests.support.replicas import start
+
+pytest.importorskip("PIL")
+
+from tests.support.image_journeys import JOURNEYS, Chats, alone, in_tiny_chunks
 from tests.support.vision_checkpoints import KINDS, write_vision_checkpoint
 
 SETTINGS = {"spec_method": "ngram", "spec_tokens": 3, "num_gpu_blocks_override": 2048}
@@ -77,7 +81,8 @@ def test_on_several_ranks(written, kind, tensor, stages):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
-def test_on_a_gpu(written, kind):
+def test_on_a_gpu(written, kind, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # in a tower's convolution
     folder, chats = written(kind)
     travel(load_with_graphs(folder, "cuda", **SETTINGS), chats)
 
@@ -105,6 +110,7 @@ BREAKS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "spoil"), BREAKS, ids=["M-RoPE", "deepstack", "two-way"])
 def test_the_comparison_fails_without(written, kind, spoil, monkeypatch):
     folder, chats = written(kind)

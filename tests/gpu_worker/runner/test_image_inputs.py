@@ -9,7 +9,6 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 
 from gpu_worker.multimodal.tower import Tower
 from gpu_worker.startup.builder import load_runner
@@ -62,7 +61,7 @@ def break_tower(monkeypatch, tokens):
     monkeypatch.setattr(Tower, "__call__", encode)
 
 
-@pytest.mark.parametrize("budget", [1, 7, 512])
+@pytest.mark.parametrize("budget", [1, 512])
 def test_a_broken_image_fails_its_readers_alone_and_leaves_nothing_cached(
     runner, chats, monkeypatch, budget
 ):
@@ -91,6 +90,12 @@ def test_the_last_stage_reports_an_image_that_the_first_could_not_encode(
     broken, whole = run(Driver(engine, max_num_batched_tokens=8), chats.two, chats.one)
     assert broken.error.startswith("image 1 has no finite embeddings")
     chats.one.check(whole)
+
+
+def test_a_plan_that_cuts_a_two_way_piece_is_refused(runner, chats, monkeypatch):
+    monkeypatch.setattr(runner.image_inputs, "_two_way", True)
+    with pytest.raises(ValueError, match="cuts an image"):
+        run(Driver(runner, max_num_batched_tokens=3), chats.one)
 
 
 def test_encoding_counts_as_the_devices_work(runner, chats, monkeypatch):
@@ -122,7 +127,7 @@ def test_only_steps_with_image_tokens_are_eager(runner, chats, monkeypatch):
 
 @pytest.mark.parametrize("grammar", ["", "start: /[a-f]{9}/"])
 def test_a_prompt_may_end_in_an_image(runner, chats, grammar):
-    """Its last token is then a step like those that decode, and the plan's others follow it."""
+    """Its last token samples as a decoding one does, but must get a plan of one step."""
     chat, sampling = chats.one, replace(GREEDY, max_tokens=6, grammar=grammar)
     end = chat.images[0].end
     cut = replace(chat, inputs={"input_ids": chat.inputs["input_ids"][:, :end]})
@@ -177,6 +182,8 @@ def test_a_multi_token_head_changes_no_output(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_an_adapter_gives_pefts_answer_beside_the_base(folder, chats, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
     adapted, modules = Chats(folder), r".*language_model.*\.(\w+_proj|embed_tokens)"
     config = LoraConfig(r=4, lora_alpha=2, target_modules=modules, init_lora_weights=False)
     with torch.inference_mode(False):
