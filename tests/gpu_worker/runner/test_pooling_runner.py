@@ -187,9 +187,13 @@ def test_a_score_that_the_weights_cannot_give_is_refused(tmp_path, overrides, ca
 
 def test_a_quantised_body_embeds_as_its_dequantised_twin(tmp_path):
     source = write_embedder(tmp_path / "source", "qwen3", normalize=False, **quantizers.SIZES)
-    targets = [r"re:layers\.\d\..*_proj"]  # as the body alone names them
-    scheme = quantizers.scheme("W4A16", targets, group_size=32)
-    pair = quantizers.compressed_tensors(source, tmp_path, scheme)
+    schemes = [  # for modules as the body alone names them
+        quantizers.scheme(
+            "W4A16", [rf"re:layers\.\d\.{part}\..*_proj"], group_size=32, num_bits=bits
+        )
+        for part, bits in (("mlp", 4), ("self_attn", 8))
+    ]
+    pair = quantizers.compressed_tensors(source, tmp_path, *schemes)
     prompts, expected = embeddings(pair.dequantised)
     np.testing.assert_allclose(pooled(load(pair.quantised), prompts), expected, atol=0.1)
     assert np.abs(embeddings(source)[1] - expected).max() > 0.3
