@@ -106,6 +106,13 @@ class RouterMetrics:
         self.image_calls = self._counter("image_calls", "Images sent to be expanded.", "outcome")
         self.fetched_bytes = self._counter("image_fetched_bytes", "Bytes of remote images.")
 
+    def add_image_series(self, model: str) -> None:
+        """At 0, since `rate` misses the first count of a series that begins with it."""
+        self.images.labels(model)
+        self.fetched_bytes.labels(model)
+        for outcome in ("expanded", "broken", "unavailable"):
+            self.image_calls.labels(model, outcome)
+
     def count_failure(self, model: str, reason: str) -> None:
         self.failed.labels(model, reason).inc()
         failures = self.this_second().failures
@@ -143,6 +150,8 @@ class Meter:
     def start(self, model: str, choices: int, adapter: str = "") -> None:
         self.model, self._choices, self._adapter = model, choices, adapter
         self._tokens = self._metrics.tokens.labels(model)
+        if model not in self._metrics.gap.by_model:
+            self._metrics.add_image_series(model)
         self._gap = self._metrics.gap.by_model[model]
 
     def see_pooled(self, logs: Sequence[PhaseLog], prompt_lengths: Sequence[int]) -> None:

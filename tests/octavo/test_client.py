@@ -112,7 +112,7 @@ async def test_async_client_gives_the_same_answers_concurrently(client, async_cl
         (octavo.ModelNotFound, "absent", [1], FOUR, {"model": "absent"}),
         (octavo.RequestFailed, "told to fail", [FAILS], FOUR, {}),
         (octavo.TimedOut, "timeout", [1], ENDLESS, {"model": "slow", "timeout": 0.2}),
-        (octavo.InvalidRequest, "^request: ", [1], SamplingParams(regex="a" * 2**25), {}),
+        (octavo.InvalidRequest, "^request: ", [1], SamplingParams(regex="a" * (96 << 20)), {}),
         (TypeError, "max_tokens", [1], None, {"max_tokens": 1}),
     ],
 )

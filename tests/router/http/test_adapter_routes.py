@@ -88,7 +88,7 @@ async def test_the_grpc_client_and_the_commands_know_adapters_from_base_models()
         loaded = await client.load_lora_adapter("a-tune", Path("/a"))
         base, adapter = await client.models()
         assert adapter == loaded and (adapter.parent, base.parent) == ("m", "")
-        assert [await _choose_model(client, name) for name in ("", "a-tune")] == ["m", "a-tune"]
+        assert [await _choose_model(client, name) for name in ("", "a-tune")] == [base, adapter]
         await (target := GrpcTarget(client.address)).open()
         await target.close()
         assert target.model == "m"

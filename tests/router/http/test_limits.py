@@ -139,8 +139,8 @@ def test_sizes_that_multiply_are_refused_before_any_work(router, field, limit, f
 
 def test_body_is_served_at_its_limit(router):
     body = json.dumps(ORDINARY).encode()
-    assert post(router, body.ljust(32 * 2**20)).is_success
-    assert post(router, body.ljust(32 * 2**20 + 1)).status_code == 413
+    assert post(router, body.ljust(96 * 2**20)).is_success
+    assert post(router, body.ljust(96 * 2**20 + 1)).status_code == 413
 
 
 @pytest.mark.parametrize("item", [b"[[]],", b"{},", b'"ab",', b"0.1,"])
@@ -156,8 +156,8 @@ def test_grpc_has_the_same_limits(router):
             client.generate("Hi", SamplingParams(n=129))
         with pytest.raises(InvalidRequest, match=r"stop: .*64"):
             client.generate("Hi", SamplingParams(stop=["a"] * 1_000_000))
-        with pytest.raises(InvalidRequest, match=str(32 * 2**20)):
-            client.generate("Hi", SamplingParams(regex="a" * 32 * 2**20))
+        with pytest.raises(InvalidRequest, match=str(96 * 2**20)):
+            client.generate("Hi", SamplingParams(regex="a" * 96 * 2**20))
 
 
 # ---- Connections ----

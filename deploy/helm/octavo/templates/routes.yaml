@@ -10,7 +10,7 @@
   "proxy-buffering" "off"
   "proxy-read-timeout" "3600"
   "proxy-send-timeout" "3600"
-  "proxy-body-size" "32m"
+  "proxy-body-size" "96m"
 }}
 {{- $_ := set $annotations (print "nginx.ingress.kubernetes.io/" $key) $value }}
 {{- end -}}
