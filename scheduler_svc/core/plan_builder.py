@@ -40,6 +40,7 @@ class PlanBuilder:
         self.adapter_loads: list[AdapterLoad] = []
         self.encoder_changes: list[EncoderChanges] = []
         self.images_read: dict[RunningRequest, set[bytes]] = {}  # by each chunk: their digests
+        self.image_chunk_starts: dict[RunningRequest, int] = {}  # of those chunks
         self.encoded_tokens = self.image_bytes = 0
         self.restores: list[StateCopy] = []
         self.saves: list[StateCopy] = []

@@ -27,6 +27,7 @@ from scheduler_svc.core.attention_ranks import Placement, ReplicaKVCache, Summed
 from scheduler_svc.core.decoding import DecodeScheduler
 from scheduler_svc.core.grammar_gate import GrammarGate
 from scheduler_svc.core.images.encoder import EncoderScheduler
+from scheduler_svc.core.images.failures import sharers_of
 from scheduler_svc.core.images.gate import ImageGate
 from scheduler_svc.core.images.pieces import image_misfit, mark_inner_depths
 from scheduler_svc.core.kv_cache.entries import CacheEntry
@@ -178,15 +179,17 @@ class Planner:
         if step.chunks and not step.encoded_tokens:
             self.loader.rates.computed(step.most_tokens, result.device_seconds)
         self.queue.now += result.device_seconds
+        # A request that has had a token has shown that the KV before it is sound.
+        chunks = enumerate(step.chunks, step.decodes) if result.errors else ()
+        failed = {each: result.errors[entry] for entry, each in chunks if entry in result.errors}
+        sharers = self._recall_sharers(step, failed) if failed else []
         if self._pooling:
             self._pooled.confirm(step, result)
         else:
             self._confirm_tokens(step, result)
-        # A request that has had a token has shown that the KV before it is sound.
-        for entry, running in enumerate(step.chunks, step.decodes) if result.errors else ():
-            if entry in result.errors:
-                self.batch.kv_cache_of(running).spoil(running.blocks)
-                self.encoder.spoil(step, running)
+        for running in (*sharers, *failed):
+            self.batch.kv_cache_of(running).spoil(running.blocks)
+            self.encoder.spoil(step, running)
 
     def adapter_fetched(self, fetch: AdapterLoad, error: str = "") -> None:
         """The replica's answer to one of `adapters.take_fetches()`."""
@@ -451,6 +454,29 @@ class Planner:
             self._drafting.observe([id_ if on else None for id_, on in ids], step.plan, result)
             self._results.return_rejected_drafts(step, result, live)
         self._results.confirm(step, result, live)
+
+    def _recall_sharers(
+        self, step: PlanBuilder, failed: dict[RunningRequest, str]
+    ) -> list[RunningRequest]:
+        """Those that read what a failed chunk of an image wrote start again, and drop their KV.
+
+        The other choices of its prompt would only fail in turn, and so fail with it.
+        """
+        size, sharers = self.batch.block_size, dict[RunningRequest, None]()
+        for source, error in failed.items():
+            if source in sharers or (start := step.image_chunk_starts.get(source)) is None:
+                continue
+            # If it has itself been recalled or preempted, its error may not have been its own.
+            ends = source.state.running is source
+            for running in sharers_of(source, start // size, [step, *self._steps], size):
+                sharers[running], state = None, running.state
+                if state.running is not running:
+                    continue
+                if ends and state.arrival == source.state.arrival and not state.output:
+                    self._end(state, End.FAILED, error)
+                else:
+                    self._preempt(running)
+        return list(sharers)
 
     # ---- Requests that leave the batch ----
 

@@ -143,6 +143,9 @@ class EncoderScheduler:
             step.image_bytes += 0 if file.digest in cache else len(file.data)
             cache.open(state, file, piece.image.num_embeddings, self._wanted_on(running))
         step.images_read.setdefault(running, set()).add(piece.image.digest)
+        step.image_chunk_starts[running] = running.num_scheduled_tokens - step.chunks.get(
+            running, 0
+        )
         if cache.read(piece):
             step.encoded_tokens += piece.length
             if piece.end > state.computed_before:  # as with KV, recomputing is not charged

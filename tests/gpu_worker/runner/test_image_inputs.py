@@ -10,7 +10,10 @@ import numpy as np
 import pytest
 import torch
 
+from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.kernels.select import Backends
 from gpu_worker.multimodal.tower import Tower
+from gpu_worker.startup import parts
 from gpu_worker.startup.builder import load_runner
 from octavo_core.protocol.request import End
 from octavo_core.settings.worker import WorkerSettings
@@ -23,6 +26,7 @@ from tests.support.driving import Driver, assert_same_answers, load
 from tests.support.image_journeys import (
     GREEDY,
     JOURNEYS,
+    TALL,
     WIDE,
     Chats,
     checked,
@@ -71,11 +75,22 @@ def test_a_broken_image_fails_its_readers_alone_and_leaves_nothing_cached(
         break_tower(patch, span.num_embeddings)
         broken, sharing, *others = run(driver, chats.two, chats.again, wide, chats.text)
     assert broken.end == sharing.end == End.FAILED and not broken.token_ids + sharing.token_ids
-    assert broken.error == "image 2 could not be encoded (RuntimeError)"
+    assert broken.error == sharing.error == "image 2 could not be encoded (RuntimeError)"
     for chat, answer in zip((wide, chats.text), others, strict=True):
         chat.check(answer)
     [retried] = checked(driver, chats.two)
     assert retried.cached_tokens <= span.start
+
+
+def test_a_broken_image_spares_a_request_that_shares_the_text_before_it(folder, chats, monkeypatch):
+    """PyTorch's attention lets a NaN reach the earlier tokens of its chunk."""
+    bad, good = (chats.of("Say briefly what this picture shows:", each) for each in (TALL, WIDE))
+    monkeypatch.setattr(parts, "find_backends", lambda *_: Backends((TorchOps(),)))
+    with closing(load(folder)) as runner:
+        break_tower(monkeypatch, bad.images[0].num_embeddings)
+        broken, sound = run(Driver(runner), bad, good)
+    good.check(sound)
+    assert broken.end == End.FAILED and sound.cached_tokens
 
 
 def test_the_last_stage_reports_an_image_that_the_first_could_not_encode(

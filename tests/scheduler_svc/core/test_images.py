@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -10,7 +11,7 @@ from octavo_core.protocol.kv_transfer import Tier
 from octavo_core.protocol.request import IMAGE_ERROR, End
 from scheduler_svc.core.images import encoder, encoder_cache
 from scheduler_svc.core.images.gate import MOST_PREPARED
-from tests.support.fake_images import BROKEN, UNENCODABLE, fake_image, image_limits
+from tests.support.fake_images import BROKEN, ENCODER_ERROR, UNENCODABLE, fake_image, image_limits
 from tests.support.planning import Rig
 from tests.support.tiered_planning import KINDS, TieredRig, assert_all_right
 
@@ -253,6 +254,61 @@ def test_a_piece_that_failed_is_encoded_again():
         rig.finish()
         assert rig.ends[request_id] is End.FAILED and rig.cached(request_id) == [0]
     assert rig.engine.encoder.encoded.total() == 2
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_requests_that_read_a_failed_chunks_blocks_start_again_without_them(kind):
+    rig = image_rig({"plan_window": 3}, TieredRig, max_num_batched_tokens=128, **kind)
+    start = [*text(0, 40), image(UNENCODABLE), *text(1, 24)]
+    failing = rig.submit(start)
+    rig.answer_all()
+    rig.plan()
+    rig.prepare()
+    rig.plan()
+    others = [rig.submit([*start, 7]), rig.submit([*start[:40], *text(2, 9)])]
+    rig.answer_all()
+    assert_all_right(rig)
+    assert rig.ends[failing] is rig.ends[others[0]] is End.FAILED
+    assert rig.updates[others[0]][-1].error == ENCODER_ERROR
+    assert rig.ends[others[1]] is End.LENGTH
+    assert not rig.planner.kv_cache.lookup(rig.state(start)).depth > 10
+
+
+def test_a_sharer_that_leaves_in_mid_prompt_leaves_no_block_of_a_failed_image():
+    rig = image_rig({"plan_window": 2}, max_num_batched_tokens=32)
+    start = [5, image(UNENCODABLE), *text(1, 7)]
+    rig.submit(start)
+    sharer = rig.submit([*start, *text(2, 100)])
+    rig.plan()
+    rig.prepare()
+    while not rig.cached(sharer):
+        rig.plan()
+    rig.complete()
+    rig.abort(sharer)
+    rig.finish()
+    assert rig.cached(sharer)[0] and not rig.planner.kv_cache.lookup(rig.state(start)).depth
+
+
+def test_choices_fail_together_when_their_image_does():
+    rig = image_rig()
+    ids = rig.submit_choices(5, [5, image(UNENCODABLE), *text(0, 9)], temperature=1.0)
+    rig.finish()
+    assert [rig.updates[each][-1].error for each in ids] == [ENCODER_ERROR] * 5
+    assert rig.engine.encoder.encoded.total() == 1
+
+
+def test_the_error_that_a_sharer_had_from_anothers_image_ends_none_of_its_choices():
+    rig = image_rig({"plan_window": 2})
+    answered(rig, [5, image("a"), 7])
+    rig.submit([*text(0, 8), image(UNENCODABLE), 7])
+    rig.plan()
+    rig.prepare()
+    rig.plan()
+    ids = rig.submit_choices(2, [*text(0, 8), image("a"), 7], temperature=1.0)
+    rig.plan()
+    rig.results[1] = replace(rig.results[1], errors={1: "NaN", 2: "NaN"})
+    assert_all_right(rig)
+    assert [rig.ends[each] for each in ids] == [End.LENGTH] * 2 and rig.cached(ids[0])[0] == 8
 
 
 # ---- Two-way pieces ----
