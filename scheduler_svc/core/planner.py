@@ -73,10 +73,15 @@ class Planner:
         self.pacing = Pacing(spec, settings)
         self.batch = RunningBatch(spec, self.pacing.most_steps, caches, self.queue.rank)
         self.adapters = AdapterSlots(spec.max_loras, self.queue, self._preempt)
-        self.loader = KVLoader(
-            spec, self.batch, self.queue, lambda: self.pacing.round_trip, lambda: self.observer
-        )
         self.encoder = EncoderScheduler(spec, self.queue)
+        self.loader = KVLoader(
+            spec,
+            self.batch,
+            self.queue,
+            lambda: self.pacing.round_trip,
+            lambda: self.observer,
+            self.encoder.unencoded,
+        )
         self.images = ImageGate(spec.model.block_size, self.kv_cache, self.queue, self.encoder)
         self._preemptor = Preemptor(
             spec, self.batch, self.kv_cache, self.queue, self.loader, self._must_wait, self._preempt
@@ -176,8 +181,8 @@ class Planner:
         if not len(step.rows):
             return
         self.pacing.completed(result.device_seconds)
-        if step.chunks and not step.encoded_tokens:
-            self.loader.rates.computed(step.most_tokens, result.device_seconds)
+        if step.chunks:
+            self.loader.rates.computed(step.most_tokens, result.device_seconds, step.encoded_tokens)
         self.queue.now += result.device_seconds
         # A request that has had a token has shown that the KV before it is sound.
         chunks = enumerate(step.chunks, step.decodes) if result.errors else ()

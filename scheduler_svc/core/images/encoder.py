@@ -10,6 +10,7 @@ from collections import deque
 
 from octavo_core.protocol.images import ImageFile
 from octavo_core.protocol.replica import ReplicaSpec
+from octavo_core.protocol.request import Request
 from octavo_core.protocol.step_stats import BlockedReason
 from scheduler_svc.core.attention_ranks import Placement
 from scheduler_svc.core.images.encoder_cache import EncoderCache
@@ -40,6 +41,11 @@ class EncoderScheduler:
 
     def has_image(self, digest: bytes) -> bool:
         return any(digest in cache for cache in self.caches)
+
+    def unencoded(self, request: Request, start: int, end: int) -> int:
+        """The embeddings of the pieces that end between these positions, and that no cache has."""
+        pieces = (piece for piece in pieces_after(request, start) if piece.end <= end)
+        return sum(p.length for p in pieces if not any(c.has_piece(p) for c in self.caches))
 
     def is_backlogged(self, state: RequestState) -> bool:
         """Whether the requests before it in its key already have more to encode than steps take."""

@@ -10,16 +10,21 @@ from typing import NamedTuple
 
 from octavo_core.protocol.kv_transfer import STATE, Tier
 from octavo_core.protocol.replica import ReplicaSpec
+from octavo_core.protocol.request import Request
 from scheduler_svc.core.kv_cache.groups import KVGroup
 from scheduler_svc.core.kv_cache.manager import KVCacheManager
 from scheduler_svc.core.kv_cache.staging import Place
 from scheduler_svc.core.kv_loads.prefetch import Offer, Peer, Prefetch
 from scheduler_svc.core.kv_loads.rates import Rates, Tokens
 
+# The embeddings that a request's tokens between two positions would have to have encoded.
+Unencoded = Callable[[Request, int, int], int]
+
 
 class Choice(NamedTuple):
     depth: int
     spared: int  # the tokens that need not be computed
+    work: int  # those, and as many as would take the time of the encoding that it spares
     places: list[Place]  # all the entries that it needs, by rising column
     missing: dict[Place, Tier]  # those of them to load
     peer: Peer  # that has some of them, if any
@@ -36,7 +41,9 @@ class Chooser:
         caches: Sequence[KVCacheManager],
         rates: Rates,
         round_trip: Callable[[], float],
+        unencoded: Unencoded,
     ) -> None:
+        self._unencoded = unencoded
         self._caches = caches
         self._rates = rates
         self._round_trip = round_trip
@@ -64,8 +71,14 @@ class Chooser:
             blocks[tier] += self._snapshot_blocks if place.group == STATE else 1
         return {tier: count * self._block_tokens for tier, count in blocks.items()}
 
+    def work(self, prefetch: Prefetch, hit: int, depth: int) -> int:
+        """What a start at `depth` spares a request that has this hit: see `Choice.work`."""
+        start, end = hit * self._block_size, depth * self._block_size
+        embeddings = self._unencoded(prefetch.states[0].request, start, end)
+        return end - start + self._rates.as_tokens(embeddings)
+
     def saving(self, choice: Choice) -> float:
-        return self._rates.saving(choice.spared, self.tokens(choice.missing), self._round_trip())
+        return self._rates.saving(choice.work, self.tokens(choice.missing), self._round_trip())
 
     def starts(self, prefetch: Prefetch, attention_rank: int) -> list[Choice]:
         """Every start that is deeper than the device's hit, and the deepest for its tiers."""
@@ -99,7 +112,8 @@ class Chooser:
                 for place in places
                 if names[place.column] not in device[place.group]
             }
-            yield Choice(depth, (depth - hit) * self._block_size, places, missing, peer)
+            spared = (depth - hit) * self._block_size
+            yield Choice(depth, spared, self.work(prefetch, hit, depth), places, missing, peer)
 
     def _offers(self, prefetch: Prefetch, attention_rank: int) -> Iterator[tuple[Offer, Peer]]:
         """Host memory; that and the disk; and both with each of the source's attention ranks."""

@@ -15,6 +15,7 @@ from itertools import islice
 from octavo_core.protocol.kv_transfer import KVLoad, KVQuery, KVReport, Tier
 from octavo_core.protocol.replica import ReplicaSpec
 from scheduler_svc.core.attention_ranks import Placement
+from scheduler_svc.core.kv_loads.choice import Unencoded
 from scheduler_svc.core.kv_loads.prefetch import Peer, Prefetch
 from scheduler_svc.core.kv_loads.prefetches import Prefetches
 from scheduler_svc.core.observer import PlannerObserver
@@ -36,12 +37,13 @@ class KVLoader:
         queue: FairQueue,
         round_trip: Callable[[], float],
         observer: Callable[[], PlannerObserver],
+        unencoded: Unencoded,
     ) -> None:
         self._spec = spec
         self._batch = batch
         self._queue = queue
         self._caches = [each.kv_cache for each in batch.attention_ranks]
-        self._prefetches = Prefetches(spec, self._caches, round_trip, observer)
+        self._prefetches = Prefetches(spec, self._caches, round_trip, observer, unencoded)
         self._by_state = self._prefetches.by_state
         self._transfers = self._prefetches.transfers
         self.rates = self._prefetches.rates

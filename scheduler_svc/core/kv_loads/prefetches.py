@@ -6,7 +6,7 @@ from octavo_core.protocol.kv_transfer import Handover, KVReport
 from octavo_core.protocol.replica import ReplicaSpec
 from scheduler_svc.core.kv_cache.manager import KVCacheManager
 from scheduler_svc.core.kv_cache.prefix_cache import Hit, shared_depth
-from scheduler_svc.core.kv_loads.choice import Choice, Chooser
+from scheduler_svc.core.kv_loads.choice import Choice, Chooser, Unencoded
 from scheduler_svc.core.kv_loads.prefetch import Prefetch
 from scheduler_svc.core.kv_loads.queries import Queries
 from scheduler_svc.core.kv_loads.rates import Rates
@@ -26,10 +26,11 @@ class Prefetches:
         caches: Sequence[KVCacheManager],
         round_trip: Callable[[], float],
         observer: Callable[[], PlannerObserver],
+        unencoded: Unencoded,
     ) -> None:
         self.by_state: dict[RequestState, Prefetch] = {}
         self.rates = Rates()
-        self._chooser = Chooser(spec, caches, self.rates, round_trip)
+        self._chooser = Chooser(spec, caches, self.rates, round_trip, unencoded)
         self.tiers = TierFilter(spec)
         self.queries = Queries(spec, self._chooser.first_column, self.rates)
         self.transfers = Transfers(caches, self._chooser, self.rates, observer)
@@ -109,11 +110,12 @@ class Prefetches:
         for attention_rank, depth in enumerate(depths if self.tiers.has_tiers else ()):
             if depth > prefetch.had.get(attention_rank, 0):
                 prefetch.had[attention_rank] = depth
-        if not (lacking := (len(prefetch.names) - max(depths)) * self._spec.model.block_size):
+        if max(depths) == len(prefetch.names):
             prefetch.awaits_prefill = False
             return []
         if not (prefetch.peers or any(self.tiers.may_deepen(prefetch.names, hit) for hit in hits)):
             return []
+        lacking = self._chooser.work(prefetch, max(depths), len(prefetch.names))
         if not prefetch.is_split and self.rates.is_too_short(lacking, self._round_trip()):
             return []
         # With a source it waits anyway, and the tiers may have what follows the source's part.

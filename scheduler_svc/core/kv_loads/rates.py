@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from heapq import nlargest
 from itertools import islice
 from math import exp
-from statistics import median_high
+from statistics import median_high, median_low
 from typing import NamedTuple
 
 from octavo_core.protocol.kv_transfer import FAILED_RATE, PROBE_EVERY, KVRates, Tier
@@ -21,6 +21,7 @@ KEPT_SAMPLES = 32
 LINK_SAMPLES = 12  # pulls, of which one is likely to have had the link to itself
 SIZE_RATIO = 4  # within which two loads are alike
 COMPUTE_MEMORY_TOKENS = 16384
+ENCODING_STEPS = 9  # that are remembered
 
 # A load may take so many times as long as computing would, and so many seconds besides.
 DEADLINE_RATIO = 2
@@ -33,6 +34,14 @@ Tokens = Mapping[Tier, float]  # whose KV is to come from each
 class _Sample(NamedTuple):
     size: float  # the tokens that were asked for, or 0 for a failure
     rate: float
+
+
+class _Encoding(NamedTuple):
+    """A step that encoded images."""
+
+    embeddings: int
+    tokens: int
+    seconds: float
 
 
 class _Samples:
@@ -68,20 +77,31 @@ class Rates:
             Tier.PEER: _Samples(LINK_SAMPLES, max),
         }
         self._lost = Counter[Tier]()
+        self._encodings: deque[_Encoding] = deque(maxlen=ENCODING_STEPS)
 
     def report(self) -> KVRates:
         host, disk, peer = (each.reported for each in self._tiers.values())
         return KVRates(compute=self._compute, host=host, disk=disk, peer=peer)
 
-    def computed(self, tokens: int, seconds: float) -> None:
+    def computed(self, tokens: int, seconds: float, embeddings: int = 0) -> None:
         """A step that held a prompt. A short one is mostly fixed cost, and so counts for little.
 
         The mean is of the steps' rates, not of their times, so one stall moves it little.
         """
-        if seconds > 0:
+        if embeddings:
+            self._encodings.append(_Encoding(embeddings, tokens, seconds))
+        elif seconds > 0:
             weight = self._compute_weight * exp(-tokens / COMPUTE_MEMORY_TOKENS) + tokens**2
             self._compute += (tokens / seconds - self._compute) * tokens**2 / weight
             self._compute_weight = weight
+
+    def as_tokens(self, embeddings: int) -> int:
+        """How many tokens are computed in the time that it takes to encode so many."""
+        if not (embeddings and self._encodings):
+            return 0
+        rate = self._compute or ASSUMED_COMPUTE_RATE
+        ratios = ((each.seconds * rate - each.tokens) / each.embeddings for each in self._encodings)
+        return max(0, round(embeddings * median_low(ratios)))
 
     def loaded(self, tokens: Tokens, seconds: float, asked: float, beside: float) -> None:
         """The slowest tier is charged with the time that the others are not known to take.

@@ -96,7 +96,7 @@ class Transfers:
         filling = self._caches[attention_rank].stage(prefetch.owner, names, choice.places)
         expected = self._rates.load_seconds(self._chooser.tokens(choice.missing))
         ahead = sum(each.expected_seconds for each in self._under_way.values())
-        deadline = self._rates.deadline(choice.spared, expected + ahead)
+        deadline = self._rates.deadline(choice.work, expected + ahead)
         load_id, keys = next(self._ids), _keys(prefetch, choice)
         prefetch.load, prefetch.depth = load_id, choice.depth
         way = attention_rank, choice.source, choice.peer

@@ -11,6 +11,7 @@ from octavo_core.protocol.kv_transfer import Tier
 from octavo_core.protocol.request import IMAGE_ERROR, End
 from scheduler_svc.core.images import encoder, encoder_cache
 from scheduler_svc.core.images.gate import MOST_PREPARED
+from scheduler_svc.core.kv_loads.rates import LEAST_SAMPLES
 from tests.support.fake_images import BROKEN, ENCODER_ERROR, UNENCODABLE, fake_image, image_limits
 from tests.support.planning import Rig
 from tests.support.tiered_planning import KINDS, TieredRig, assert_all_right
@@ -202,6 +203,30 @@ def test_the_time_of_a_step_that_encodes_is_no_estimate_for_others():
     rig.submit(text(1, 18), 1)
     rig.plan()
     assert rig.planner.pacing.slack() and rig.planner.load().kv_rates.compute
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cache", "restores"), [(10.0, 32, True), (0.1, 32, False), (10.0, 64, False)]
+)
+def test_a_slow_tier_is_read_if_that_spares_a_slower_encoding(encoding, cache, restores):
+    """The prompt's 32 cached tokens take 0.32 s to compute, and 3.2 s to restore."""
+    rig = image_rig(kind=TieredRig, cache=cache)
+    rig.token_seconds = {Tier.DEVICE: 0.01, Tier.HOST: 0.1}
+    launch = rig.engine.launch
+
+    def launch_and_encode(plan):
+        step = launch(plan)
+        seconds = step.output.device_seconds + encoding * len(encoded(plan))
+        step.output = replace(step.output, device_seconds=seconds)
+        return step
+
+    rig.engine.launch, prompt = launch_and_encode, [*text(0, 8), image("a"), *text(1, 9)]
+    answered(rig, prompt, [image("b", 16, 16), 7])
+    for _ in range(1 + LEAST_SAMPLES):
+        answered(rig, text(2, 33))
+        rig.evict_all()
+    assert rig.loaded(answered(rig, prompt))[0][1] == 32 * restores
+    assert not restores or rig.all_loads[-1].seconds > 2 * encoding
 
 
 # ---- The cache ----
