@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from gpu_worker.platform.openmp import shorten_spinning
 from octavo.cli.options import Model
 from octavo.install import require_worker_extra
 from octavo.supervisor.child import die_with_supervisor
@@ -103,6 +104,7 @@ def worker(
 ) -> None:
     """Run one replica of a model, or this machine's part of one."""
     require_worker_extra()
+    shorten_spinning()
     from gpu_worker.multiproc.launch import follow, start_engine
     from gpu_worker.service.first_step import require_finite_logits
     from gpu_worker.service.serve import serve, serve_follower
