@@ -66,7 +66,7 @@ class Encoder:
         pieces, lengths = zip(*jobs, strict=True)
         try:
             # Copies, so that releasing an image frees its memory.
-            return [each.clone() for each in self._tower(pieces).split(lengths)]
+            return [each.clone() for each in self._tower(pieces).split_with_sizes(lengths)]
         except Exception as error:
             if is_cuda_fault(error):
                 raise

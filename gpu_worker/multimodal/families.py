@@ -24,7 +24,7 @@ class Sizes:
 @dataclass(frozen=True, kw_only=True)
 class Family:
     processor: str
-    image_processor: str  # always of the Pillow backend, since torchvision's resizes differently
+    image_processor: str  # its folder in transformers, and the start of its class's name
     modules: tuple[str, ...]  # of the model, that make embeddings
     # Settings of the image processor, each with the one in `vision_config` that it must equal.
     shared: Mapping[str, str] = field(default_factory=dict)
@@ -130,7 +130,7 @@ def _qwen(processor: str) -> Family:
     shared = {name: name for name in ("patch_size", "temporal_patch_size")}
     return _Qwen(
         processor=processor,
-        image_processor="Qwen2VLImageProcessorPil",
+        image_processor="qwen2_vl.Qwen2VL",
         modules=("visual",),
         shared=shared | {"merge_size": "spatial_merge_size"},
     )
@@ -148,7 +148,7 @@ def _smolvlm(image_processor: str) -> Family:
 FAMILIES = {
     "gemma3": _Gemma3(
         processor="Gemma3Processor",
-        image_processor="Gemma3ImageProcessorPil",
+        image_processor="gemma3.Gemma3",
         modules=("vision_tower", "multi_modal_projector"),
         defaults={
             "pan_and_scan_min_crop_size": 256,
@@ -159,13 +159,13 @@ FAMILIES = {
     ),
     "gemma4": _Gemma4(
         processor="Gemma4Processor",
-        image_processor="Gemma4ImageProcessorPil",
+        image_processor="gemma4.Gemma4",
         modules=("vision_tower", "embed_vision"),
         shared={name: name for name in ("patch_size", "pooling_kernel_size")},
     ),
     "gemma4_unified": _Gemma4Unified(
         processor="Gemma4UnifiedProcessor",
-        image_processor="Gemma4ImageProcessorPil",
+        image_processor="gemma4.Gemma4",
         modules=("embed_vision",),
         shared={"patch_size": "model_patch_size"},
         renamed={
@@ -173,11 +173,11 @@ FAMILIES = {
             "embed_vision.embedding_": "embed_vision.multimodal_embedder.embedding_",
         },
     ),
-    "idefics3": _smolvlm("Idefics3ImageProcessorPil"),
+    "idefics3": _smolvlm("idefics3.Idefics3"),
     "qwen2_5_vl": _qwen("Qwen2_5_VLProcessor"),
     "qwen3_5": _qwen("Qwen3VLProcessor"),
     "qwen3_5_moe": _qwen("Qwen3VLProcessor"),
     "qwen3_vl": _qwen("Qwen3VLProcessor"),
     "qwen3_vl_moe": _qwen("Qwen3VLProcessor"),
-    "smolvlm": _smolvlm("SmolVLMImageProcessorPil"),
+    "smolvlm": _smolvlm("smolvlm.SmolVLM"),
 }

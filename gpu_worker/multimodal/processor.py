@@ -2,6 +2,7 @@
 
 import logging
 import re
+from importlib import import_module
 from typing import Any
 
 import transformers
@@ -25,7 +26,7 @@ class Processor:
             name: default if settings.get(name) is None else settings[name]
             for name, default in family.defaults.items()
         }
-        kind = getattr(transformers, family.image_processor)
+        kind = _image_processor(family)
         self._images = images = kind(**{**family.settings(settings), **self._options})
         for name, other in family.shared.items():
             if (own := getattr(images, name)) != (due := getattr(config.vision_config, other)):
@@ -64,6 +65,16 @@ class Processor:
         return self(Image.new("RGB", (side, side), "white"))
 
 
+def _image_processor(family: Family) -> Any:
+    """Always of the Pillow backend, so that replicas agree: torchvision resizes differently.
+
+    It is taken from its module, as some releases hide it wrongly when torchvision is missing.
+    """
+    folder, name = family.image_processor.split(".")
+    module = import_module(f"transformers.models.{folder}.image_processing_pil_{folder}")
+    return getattr(module, f"{name}ImageProcessorPil")
+
+
 def _for_images(name: str, images: Any, tokenizer: Any, options: Json) -> Any:
     """A processor without its parts for video and sound, which need torchvision."""
 
@@ -81,7 +92,7 @@ def overridden(family: Family, stated: Json, changes: Json) -> Json:
     """The settings under --mm-processor-kwargs. As in vLLM, those for other models are skipped."""
     changes = {**changes, **changes.get("images_kwargs", {})}
     changes.pop("images_kwargs", None)
-    known = getattr(transformers, family.image_processor).valid_kwargs.__annotations__
+    known = _image_processor(family).valid_kwargs.__annotations__
     if unknown := sorted(changes.keys() - known.keys()):
         log.warning(
             "--mm-processor-kwargs has %s, which this model's image processor does not take.",

@@ -28,7 +28,7 @@ class Tower:
 
     def __init__(self, family: Family, config: Any, dtype: torch.dtype) -> None:
         with torch.device("meta"):
-            model = AutoModel.from_config(  # type: ignore[no-untyped-call]
+            model = AutoModel.from_config(
                 config, dtype=dtype, attn_implementation="sdpa", trust_remote_code=False
             )
         for name, _ in list(model.named_children()):

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from importlib.metadata import version
 
 import torch
 from transformers import AutoConfig, AutoTokenizer
@@ -182,6 +183,8 @@ def _or_text_only(what: str) -> Iterator[None]:
 
 
 def _sentence(error: Exception) -> str:
+    if isinstance(error, ImportError):  # before 5.23, Gemma 4's processor may need torchvision
+        return f"transformers {version('transformers')} cannot import it, so upgrade that"
     text = " ".join(str(error).split()).rstrip(".")[:300]
     plain = isinstance(error, ValueError | StartupError | BrokenImage)
     return text if plain else f"{type(error).__name__}: {text}"

@@ -12,9 +12,11 @@ import json
 import math
 import random
 from copy import deepcopy
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import transformers
 from PIL import Image, ImageDraw
@@ -122,6 +124,8 @@ _TEMPLATE = (
 def write_vision_checkpoint(folder, kind, *, seed=0, pixels=None, vision=None, **text):
     """`pixels` changes settings of the image processor, `vision` of the tower, others the text."""
     logging.disable_progress_bar()
+    if kind.startswith("gemma4"):  # earlier releases' processor may need torchvision
+        pytest.importorskip("transformers", minversion="5.23")
     folder, about = Path(folder), KINDS[kind]
     tokenizer = _tokenizer(about)
     tokenizer.save_pretrained(folder)
@@ -249,7 +253,7 @@ def _processor(folder, changes):
     settings = json.loads((folder / "processor_config.json").read_text())
     kind = getattr(transformers, settings.pop("processor_class"))
     name = pixels.pop("image_processor_type")
-    images = _unified() if "Unified" in name else getattr(transformers, f"{name}Pil")
+    images = _unified() if "Unified" in name else _pillow_class(name)
     parts = dict.fromkeys(kind.get_attributes())
     parts |= {
         "image_processor": images(**pixels),
@@ -260,6 +264,12 @@ def _processor(folder, changes):
         mock.patch("transformers.models.smolvlm.processing_smolvlm.num2words", str),
     ):
         return kind(**parts, **settings)
+
+
+def _pillow_class(name):
+    folder = name.removesuffix("ImageProcessor").lower().replace("2vl", "2_vl")
+    module = import_module(f"transformers.models.{folder}.image_processing_pil_{folder}")
+    return getattr(module, f"{name}Pil")
 
 
 def _unified():

@@ -7,9 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from gpu_worker.checkpoint.checkpoint import fetch_model
+from octavo_core.settings.worker import WorkerSettings
 from octavo_core.text.tokenizer import Tokenizer
-from tests.support.checkpoints import edit_config
-from tests.support.driving import load
+from tests.support.checkpoints import edit_config, edit_weights
+from tests.support.driving import Driver, load
+from tests.support.image_journeys import Chats, run
 from tests.support.vision_checkpoints import (
     KINDS,
     Reference,
@@ -30,7 +33,7 @@ def start(folder, **settings):
     return load(folder, enforce_eager=True, **settings)
 
 
-def assert_as_transformers(runner, reference, pictures):
+def assert_as_transformers(runner, reference, pictures, tolerance=2e-4):
     chat = [user(*(part for each in pictures for part in (each, "and")))]
     inputs = reference.inputs(chat)
     text = reference.processor.tokenizer.apply_chat_template(
@@ -47,7 +50,7 @@ def assert_as_transformers(runner, reference, pictures):
     grids = inputs["image_grid_thw"][:, 1:] // 2 if "image_grid_thw" in inputs else []
     assert [list(each.grid) for each in expansions if each.grid] == [x.tolist() for x in grids]
     embeddings = embeddings_in(runner, pictures).float().cpu()
-    torch.testing.assert_close(embeddings, reference.embeddings(inputs), atol=2e-4, rtol=2e-4)
+    torch.testing.assert_close(embeddings, reference.embeddings(inputs), atol=tolerance, rtol=2e-4)
 
 
 @pytest.mark.parametrize("kind", EVERY_KIND)
@@ -135,6 +138,18 @@ def test_the_tower_stays_in_floats_when_the_text_side_is_rounded(tmp_path):
     assert_as_transformers(start(folder, quantization="int8"), Reference(folder), PICTURES)
 
 
+@pytest.mark.slow
+def test_a_quantised_checkpoint_takes_images_if_its_tower_is_in_floats(tmp_path):
+    from tests.support.quantizers import compressed_tensors, scheme  # slow to import
+
+    source = write_vision_checkpoint(tmp_path / "floats", "idefics3", intermediate_size=64)
+    kept = ("lm_head", "re:.*embed.*", "re:.*vision_model.*", "re:.*connector.*")
+    pair = compressed_tensors(
+        source, tmp_path, scheme("FP8_DYNAMIC"), ignore=kept, dtype=torch.float32
+    )
+    assert_as_transformers(start(pair.quantised), Reference(source), PICTURES)
+
+
 @pytest.mark.parametrize("kind", ["qwen3_vl", "gemma4_e2b"])
 def test_random_weights_give_embeddings_that_depend_on_the_picture(tmp_path, kind):
     folder = write_vision_checkpoint(tmp_path, kind)
@@ -156,3 +171,81 @@ def test_a_tower_in_bfloat16_is_close(tmp_path, kind, device):
     assert (ours.dtype, ours.device.type) == (torch.bfloat16, device)
     theirs = reference.embeddings(reference.inputs([user(*PICTURES)]))
     assert torch.cosine_similarity(ours.float().cpu(), theirs).mean() > 0.98
+
+
+HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+# The settings that the published processors have, from quotations in public repositories. Each
+# stands with what its tower must agree on, and the tokens of a photo of 640 by 480 pixels.
+PUBLISHED = {
+    "qwen2_5_vl": (
+        {"min_pixels": 3136, "max_pixels": 12845056, "patch_size": 14, "merge_size": 2},
+        {"patch_size": 14, "window_size": 112},
+        23 * 17,
+    ),
+    "qwen3_5": (
+        {"size": {"longest_edge": 16777216, "shortest_edge": 65536}, "patch_size": 16} | HALVES,
+        {"patch_size": 16},
+        20 * 15,
+    ),
+    "gemma3": (
+        {"size": {"height": 896, "width": 896}, "resample": 2, "image_seq_length": 256}
+        | dict.fromkeys(["do_convert_rgb", "do_pan_and_scan", "pan_and_scan_max_num_crops"])
+        | HALVES,
+        {"patch_size": 14, "image_size": 896, "num_hidden_layers": 1},
+        16,
+    ),
+    "gemma4": (
+        {"patch_size": 16, "max_soft_tokens": 280, "image_seq_length": 280, "do_normalize": False},
+        {"patch_size": 16, "num_hidden_layers": 1},
+        19 * 14,
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", PUBLISHED)
+def test_published_settings_and_weights_in_bfloat16(tmp_path, kind):
+    pixels, vision, tokens = PUBLISHED[kind]
+    folder = write_vision_checkpoint(tmp_path, kind, vision=vision)
+    path, config = (
+        folder / "preprocessor_config.json",
+        json.loads((folder / "config.json").read_text()),
+    )
+    named = {
+        key: value for key, value in json.loads(path.read_text()).items() if "processor" in key
+    }
+    path.write_text(json.dumps(named | pixels))
+    sides = {key: config[key] | {"dtype": "bfloat16"} for key in ("text_config", "vision_config")}
+    edit_config(folder, dtype="bfloat16", **sides)
+    if kind == "qwen2_5_vl":  # it has one config for both
+        edit_config(folder, drop=["text_config"], **sides["text_config"] | {"model_type": kind})
+    weights = load_file(folder / "model.safetensors")
+    edit_weights(folder, add={name: each.bfloat16() for name, each in weights.items()})
+    runner, photo = start(folder), picture(640, 480)
+    assert runner.images.prepare(image_file(photo)).expansion.lengths == (tokens,)
+    assert_as_transformers(runner, Reference(folder), [photo])
+
+
+@pytest.mark.slow
+def test_smolvlm_as_published():
+    folder = fetch_model(
+        "HuggingFaceTB/SmolVLM-256M-Instruct", WorkerSettings(), lambda _: ["model.safetensors"]
+    )
+    two_tiles = {"size": {"longest_edge": 1024}}
+    runner = start(folder, mm_processor_kwargs=two_tiles)
+    assert runner.images.prepare(image_file(PICTURES[0])).expansion.lengths == (64,) * 3
+    assert_as_transformers(runner, Reference(folder, **two_tiles), PICTURES[:1], tolerance=2e-3)
+
+
+def test_a_tower_that_overflows_float16_fails_only_the_request_with_the_image(tmp_path):
+    folder, name = (
+        write_vision_checkpoint(tmp_path, "idefics3"),
+        "model.connector.modality_projection.proj.weight",
+    )
+    edit_weights(
+        folder, add={name: torch.full_like(load_file(folder / "model.safetensors")[name], 6e4)}
+    )
+    chats, driver = Chats(folder), Driver(start(folder, dtype="float16"))
+    broken, text = run(driver, chats.one, chats.text)
+    assert "image 1 has no finite embeddings; in float16 try --dtype bfloat16" in broken.error
+    assert text.token_ids[:3] == chats.text.tokens[:3]

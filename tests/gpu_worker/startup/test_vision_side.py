@@ -4,14 +4,17 @@ import logging
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.checkpoint.hub import _is_small
 from gpu_worker.distributed.group import Group
 from gpu_worker.startup.builder import load_runner
+from gpu_worker.startup.vision import load_vision
 from octavo.cli.check import check
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
@@ -79,6 +82,16 @@ def test_a_checkpoint_with_no_usable_vision_side_serves_text(folder, caplog, dam
 def test_so_does_one_whose_tower_is_of_another_family(tmp_path):
     model = start(write_checkpoint(tmp_path, "mistral3")).spec.model
     assert model.no_images == "the vision tower of mistral3 is not supported"
+
+
+def test_so_does_a_gguf_file(tmp_path, caplog):
+    folder, settings = write_checkpoint(tmp_path, "gemma3_text", head_dim=16), WorkerSettings()
+    text = open_checkpoint(str(folder), settings)
+    rest = settings, None, Group.single(), torch.device("cpu"), torch.float32
+    assert load_vision(text, *rest) == (None, "")
+    fake_gguf = replace(text, gguf=object())
+    assert load_vision(fake_gguf, *rest) == (None, "a GGUF file holds no vision tower")
+    assert any("GGUF" in line for line in warnings_in(caplog))
 
 
 def test_a_fine_tune_may_take_its_processor_from_the_tokenizers_folder(folder, whole):
