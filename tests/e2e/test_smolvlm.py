@@ -98,7 +98,7 @@ def test_with_no_flags_it_gives_transformers_tokens_and_reads_a_sign(cluster):
 @pytest.mark.parametrize(
     ("parts", "words"),
     [
-        ((circle("red"), "Describe the shape and its colour."), ["red", "circle"]),
+        ((circle("red"), "Describe this image."), ["red", "circle"]),
         ((circle("green"), sign("OPEN"), "Which word is in the second image?"), ["open"]),
     ],
     ids=["one picture", "two of different sizes"],
