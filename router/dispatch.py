@@ -16,6 +16,7 @@ from typing import NamedTuple, TypeVar, TypeVarTuple
 
 from kv_registry.lookup import PrefixLookup
 from octavo_core.api.call import Delta, GenerateInput, Prompt
+from octavo_core.api.checks import aliased
 from octavo_core.api.pooling import ANY_TASK, GENERATING, PoolingInput, PoolingResult, check_task
 from octavo_core.api.private_cache import Owner, owned_by
 from octavo_core.errors import Unavailable
@@ -228,7 +229,7 @@ class Dispatcher:
         async with self.hold_reply(exchange) as reply, self.prepare(given, exchange) as call:
             size = pooled_size(call.prepared, POOLED_VALUE_BYTES + value_bytes)
             self.reply_memory.check("input", size, "Send fewer at a time")
-            with reply.holding(size):
+            with reply.holding(size), aliased({"prompt": "input"}):  # as a key's rate names it
                 await anext(self.generate(call), None)  # it has no delta, so this is all of it
             choices = call.usage.choices
             offload = partial(self.offload, size=size // POOLED_VALUE_BYTES, tenant=reply.tenant)

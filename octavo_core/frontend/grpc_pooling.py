@@ -46,7 +46,9 @@ def encode_embed(given: PoolingInput) -> pb.EmbedRequest:
 def encode_rerank(given: PoolingInput, top_n: int) -> pb.RerankRequest:
     if given.dimensions is not None:
         raise InvalidRequest("dimensions", "is for embeddings only")
-    [query], documents = given.queries or (), checks.sequence("documents", given.texts, _MOST)
+    [query] = [_text("query", each) for each in given.queries or ()]
+    texts = enumerate(checks.sequence("documents", given.texts, _MOST))
+    documents = [_text(f"documents[{index}]", each) for index, each in texts]
     shared = _encode_shared(given)
     return build_message(pb.RerankRequest, query=query, documents=documents, top_n=top_n, **shared)
 
@@ -57,9 +59,13 @@ def _encode_shared(given: PoolingInput) -> dict[str, Any]:
 
 def _encode_input(field: str, given: object) -> pb.EmbedInput:
     if isinstance(given, str):
-        return pb.EmbedInput(text=checks.text(field, given, limits.MAX_PROMPT_CHARS))
+        return pb.EmbedInput(text=_text(field, given))
     ids = checks.token_ids(field, given, limits.MAX_PROMPT_TOKENS, limits.INT32_MAX)
     return pb.EmbedInput(tokens=pb.Tokens(ids=ids.tolist()))
+
+
+def _text(field: str, given: object) -> str:
+    return checks.text(field, given, limits.MAX_PROMPT_CHARS)
 
 
 def encode_embeddings(request_id: str, result: PoolingResult) -> pb.EmbedResponse:

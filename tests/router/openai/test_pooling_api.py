@@ -211,6 +211,13 @@ def test_a_refusal_names_the_input(api, path, body, field, reason):
     assert (reply.status_code, error["param"]) == (400, field) and reason in error["message"]
 
 
+def test_the_client_names_a_query_or_a_document_that_is_no_text(client):
+    with pytest.raises(octavo.InvalidRequest, match=r"^query: must be a string"):
+        client.rerank(None, TEXTS)
+    with pytest.raises(octavo.InvalidRequest, match=r"^documents\[1\]: .* lone surrogate"):
+        client.rerank(QUERY, ["a", "\ud800"])
+
+
 def test_a_long_text_is_cut_when_that_is_asked_for(api, client, tokenizer):
     body = {"input": LONG, "truncate_prompt_tokens": -1, "colour": "red"}
     reply = api.post("/v1/embeddings", json=body)

@@ -140,6 +140,14 @@ async def test_a_cancelled_call_aborts_what_is_out_and_pays_for_what_has_started
         assert not router.dispatcher.open_requests and scheduler.submissions.empty()
 
 
+async def test_a_call_that_its_keys_rate_can_never_hold_names_its_input():
+    key = Key(name="k", tenant="k", rates=Rates(tokens_per_minute=10))
+    async with ScriptedScheduler(encoder("a")) as scheduler, running_router(scheduler) as router:
+        router.dispatcher.admission.rates.configure([key])
+        with pytest.raises(TooLarge, match=r"^input: has 11 tokens"):
+            await embed(router, 11, key)
+
+
 async def test_a_drain_that_runs_out_of_time_fails_the_call():
     async with ScriptedScheduler(encoder("a")) as scheduler, running_router(scheduler) as router:
         call = embed(router, 100)
