@@ -78,11 +78,12 @@ def prompt_size(prompt: Prompt) -> int:
 
 
 def pooling_size(given: PoolingInput) -> int:
-    """As `input_size`. A query is read once for each of its documents."""
+    """As `input_size`. An instruction is read with each text, and a query with its documents."""
     queries = given.queries or ()
     texts = sum(len(each) * (1 if isinstance(each, str) else TOKEN_BYTES) for each in given.texts)
     repeats = len(given.texts) if len(queries) == 1 else 1
-    return texts + repeats * sum(map(len, queries)) + VALUE_BYTES * len(given.texts)
+    with_each = VALUE_BYTES + len(given.instruction or "")
+    return texts + repeats * sum(map(len, queries)) + with_each * len(given.texts)
 
 
 def output_size(delta: Delta) -> int:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from functools import cached_property
 from typing import NamedTuple
 
@@ -59,6 +59,9 @@ class PoolingTokenizer:
         self._bytes_left = limits.MAX_POOLING_CHARS if limited else math.inf
 
     def encode(self, items: Sequence[Item]) -> list[Tokens]:
+        for item in items:
+            if not item.is_text and isinstance(item.text, Sized):
+                self._spend(item, len(item.text))  # a byte of text makes at most about one id
         encode = self._of_templates if self._pooling.pair_template else self._of_texts
         encoded = encode([item for item in items if item.is_text])
         return [
@@ -138,7 +141,7 @@ class PoolingTokenizer:
     def _rendered_ids(self, items: Sequence[Item]) -> Iterator[list[int]]:
         tokenizer = self._text_tokenizer
         if control := tokenizer.control_tokens:
-            texts = (self._checked_texts(item, self._render)[0][0] for item in items)
+            texts = (text for (text,), _ in self._checked_texts(items, self._render))
             return (control.encode(tokenizer.encode, text, False) for text in texts)
         return (each.ids for each in self._encodings(items, self._render, False))
 
@@ -163,28 +166,34 @@ class PoolingTokenizer:
     ) -> Iterator[Encoding]:
         batch: list[str | tuple[str, str]] = []
         batch_bytes = 0
-        for number, item in enumerate(items, 1):
-            texts, size = self._checked_texts(item, compose)
+        for number, (texts, size) in enumerate(self._checked_texts(items, compose), 1):
             batch.append(texts[0] if len(texts) == 1 else (texts[0], texts[1]))
             if (batch_bytes := batch_bytes + size) >= BATCH_BYTES or number == len(items):
                 yield from self._text_tokenizer.encode_batch(batch, add_special)
                 batch, batch_bytes = [], 0
 
     def _checked_texts(
-        self, item: Item, compose: Callable[[Item, str], tuple[str, ...]]
-    ) -> tuple[tuple[str, ...], int]:
-        """What is tokenised for an item, and its size."""
-        texts = compose(item, checks.text(item.field, item.text, limits.MAX_PROMPT_CHARS))
-        if (size := sum(len(text.encode()) for text in texts)) > limits.MAX_PROMPT_CHARS:
-            reason = f"takes {size} bytes as UTF-8; the limit is {limits.MAX_PROMPT_CHARS}"
-            raise InvalidRequest(item.field, reason)
+        self, items: Sequence[Item], compose: Callable[[Item, str], tuple[str, ...]]
+    ) -> Iterator[tuple[tuple[str, ...], int]]:
+        """What is tokenised for each item, and its size. All are checked before any is given."""
+        checked = []
+        for item in items:
+            texts = compose(item, checks.text(item.field, item.text, limits.MAX_PROMPT_CHARS))
+            if (size := sum(len(text.encode()) for text in texts)) > limits.MAX_PROMPT_CHARS:
+                reason = f"takes {size} bytes as UTF-8; the limit is {limits.MAX_PROMPT_CHARS}"
+                raise InvalidRequest(item.field, reason)
+            self._spend(item, size)
+            checked.append((texts, size))
+        lowers = self._pooling.lowercase
+        for texts, size in checked:
+            yield tuple(map(self._text_tokenizer.lower, texts)) if lowers else texts, size
+
+    def _spend(self, item: Item, size: int) -> None:
         self._bytes_left -= size
         if self._bytes_left < 0:
-            reason = f"with it, the call's texts pass the limit of {limits.MAX_POOLING_CHARS} bytes"
-            raise InvalidRequest(item.field, f"{reason}; send fewer at a time")
-        if self._pooling.lowercase:
-            texts = tuple(map(self._text_tokenizer.lower, texts))
-        return texts, size
+            limit = f"the limit of {limits.MAX_POOLING_CHARS} bytes or token ids"
+            reason = f"with it, the call's inputs pass {limit}; send fewer at a time"
+            raise InvalidRequest(item.field, reason)
 
     def _checked(self, item: Item, tokens: Tokens) -> Tokens:
         count, model_spec = len(tokens.ids), self._model_spec

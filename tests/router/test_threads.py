@@ -4,8 +4,9 @@ import threading
 import pytest
 
 from octavo_core.api.call import Chat, GenerateInput
+from octavo_core.api.pooling import PoolingInput
 from octavo_core.api.sampling_params import SamplingParams
-from router.threads import THREADS, Threads, input_size
+from router.threads import THREADS, Threads, input_size, pooling_size
 from tests.router.scripted import PATIENCE
 
 
@@ -52,3 +53,8 @@ def test_chat_that_holds_itself_is_measured_in_bounded_time():
     messages = []
     messages.append(messages)
     assert input_size(GenerateInput(prompt=Chat(messages))) >= 100_000
+
+
+@pytest.mark.parametrize("shared", [{"instruction": "a" * 1000}, {"queries": ["a" * 1000]}])
+def test_what_is_read_with_each_input_counts_once_for_each(shared):
+    assert pooling_size(PoolingInput(texts=["b"] * 100, **shared)) >= 100_000

@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from gpu_worker.checkpoint.hub import fetch_tokenizer
-from octavo_core.api import limits
+from octavo_core.api import checks, limits
 from octavo_core.api.pooling import PoolingInput
 from octavo_core.errors import InvalidRequest
 from octavo_core.frontend import pooling_tokens
@@ -70,10 +70,21 @@ def test_a_template_that_drops_the_query_is_refused():
         prepare_pooling(PoolingInput(texts=["a"], queries=["b"]), spec, tokenizer)
 
 
-def test_a_query_counts_once_for_each_document(monkeypatch):
+@pytest.mark.parametrize(
+    "given",
+    [
+        PoolingInput(texts=["a"] * 20, queries=["é" * 50]),
+        PoolingInput(texts=["a"] * 20, instruction="é" * 50),
+        PoolingInput(texts=[[1] * 101] * 20, truncate_prompt_tokens=1),
+    ],
+    ids=["query", "instruction", "ids"],
+)
+def test_a_call_that_is_too_large_in_all_is_refused_before_it_is_tokenised(given, monkeypatch):
     monkeypatch.setattr(limits, "MAX_POOLING_CHARS", 1000)
-    given = PoolingInput(texts=["a"] * 20, queries=["é" * 50])
-    with pytest.raises(InvalidRequest, match=r"documents\[9\]: .* limit of 1000 bytes"):
+    monkeypatch.setattr(pooling_tokens, "BATCH_BYTES", 100)
+    monkeypatch.delattr(Tokenizer, "encode_batch")
+    monkeypatch.delattr(checks, "token_ids")
+    with pytest.raises(InvalidRequest, match=r"\[9\]: .* limit of 1000 bytes"):
         requests(given)
 
 
