@@ -1,6 +1,6 @@
 """What a caller asks of a pooling model and what comes back, whichever API it came through."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -72,6 +72,13 @@ def fields_of(params: object) -> dict[str, Any]:
     if not isinstance(params, PoolingParams | None):
         raise checks.wrong_type("pooling_params", "one PoolingParams", params)
     return asdict(params) if params else {}
+
+
+def count_ids(field: str, given: object) -> int:
+    """Of an input that is no string. A table's missing text comes as None or NaN."""
+    if not isinstance(given, Sized) or isinstance(given, bytes):
+        raise checks.wrong_type(field, "a string or a list of token ids", given)
+    return len(given)
 
 
 def check_task(model_spec: ModelSpec, tasks: Sequence[Task]) -> None:

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from octavo_core.api import checks, limits
-from octavo_core.api.pooling import PoolingInput, PoolingResult
+from octavo_core.api.pooling import PoolingInput, PoolingResult, count_ids
 from octavo_core.errors import InvalidRequest
 from octavo_core.frontend.grpc_codec import build_message
 from octavo_core.pb import inference_pb2 as pb
@@ -60,6 +60,7 @@ def _encode_shared(given: PoolingInput) -> dict[str, Any]:
 def _encode_input(field: str, given: object) -> pb.EmbedInput:
     if isinstance(given, str):
         return pb.EmbedInput(text=_text(field, given))
+    count_ids(field, given)
     ids = checks.token_ids(field, given, limits.MAX_PROMPT_TOKENS, limits.INT32_MAX)
     return pb.EmbedInput(tokens=pb.Tokens(ids=ids.tolist()))
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from tokenizers import Encoding
 
 from octavo_core.api import checks, limits
 from octavo_core.api.call import Chat
-from octavo_core.api.pooling import PoolingInput
+from octavo_core.api.pooling import PoolingInput, count_ids
 from octavo_core.errors import ContextTooLong, InvalidRequest
 from octavo_core.frontend.prompt_tokens import need_tokenizer
 from octavo_core.protocol.replica import ModelSpec
@@ -60,8 +60,8 @@ class PoolingTokenizer:
 
     def encode(self, items: Sequence[Item]) -> list[Tokens]:
         for item in items:
-            if not item.is_text and isinstance(item.text, Sized):
-                self._spend(item, len(item.text))  # a byte of text makes at most about one id
+            if not item.is_text:  # an id counts as a byte, the least text that makes one
+                self._spend(item, count_ids(item.field, item.text))
         encode = self._of_templates if self._pooling.pair_template else self._of_texts
         encoded = encode([item for item in items if item.is_text])
         return [

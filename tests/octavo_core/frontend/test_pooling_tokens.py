@@ -13,6 +13,7 @@ from octavo_core.api import checks, limits
 from octavo_core.api.pooling import PoolingInput
 from octavo_core.errors import InvalidRequest
 from octavo_core.frontend import pooling_tokens
+from octavo_core.frontend.grpc_pooling import encode_embed
 from octavo_core.frontend.pooling import prepare_pooling
 from octavo_core.protocol.pooling import Task
 from octavo_core.text.template import ChatTemplate
@@ -86,6 +87,13 @@ def test_a_call_that_is_too_large_in_all_is_refused_before_it_is_tokenised(given
     monkeypatch.delattr(checks, "token_ids")
     with pytest.raises(InvalidRequest, match=r"\[9\]: .* limit of 1000 bytes"):
         requests(given)
+
+
+@pytest.mark.parametrize("read", [requests, encode_embed])
+@pytest.mark.parametrize("missing", [None, float("nan"), b"a"])
+def test_what_is_no_text_is_not_called_a_bad_list(read, missing):
+    with pytest.raises(InvalidRequest, match=r"input\[1\]: must be a string or a list of token"):
+        read(PoolingInput(texts=["a", missing]))
 
 
 def test_a_model_that_lists_its_dimensions_is_cut_to_no_other():
