@@ -27,7 +27,7 @@ from scheduler_svc.core.attention_ranks import Placement, ReplicaKVCache, Summed
 from scheduler_svc.core.decoding import DecodeScheduler
 from scheduler_svc.core.grammar_gate import GrammarGate
 from scheduler_svc.core.images.encoder import EncoderScheduler
-from scheduler_svc.core.images.failures import sharers_of
+from scheduler_svc.core.images.failures import Sharers
 from scheduler_svc.core.images.gate import ImageGate
 from scheduler_svc.core.images.pieces import image_misfit, mark_inner_depths
 from scheduler_svc.core.kv_cache.entries import CacheEntry
@@ -95,6 +95,7 @@ class Planner:
         self._updates = UpdateLog()
         self._grammars = GrammarGate()
         self._results = ResultProcessor(self.batch, self._updates, self._remove, self._defer)
+        self._sharers = Sharers(self.batch.block_size, self._end, self._preempt)
         self._pooling = spec.model.pooling
         self._pooled = PooledRequests(
             spec, self.queue, self._updates, lambda: self.observer, self._release, self._remove
@@ -187,7 +188,7 @@ class Planner:
         # A request that has had a token has shown that the KV before it is sound.
         chunks = enumerate(step.chunks, step.decodes) if result.errors else ()
         failed = {each: result.errors[entry] for entry, each in chunks if entry in result.errors}
-        sharers = self._recall_sharers(step, failed) if failed else []
+        sharers = self._sharers.recall(failed, [step, *self._steps]) if failed else []
         if self._pooling:
             self._pooled.confirm(step, result)
         else:
@@ -459,29 +460,6 @@ class Planner:
             self._drafting.observe([id_ if on else None for id_, on in ids], step.plan, result)
             self._results.return_rejected_drafts(step, result, live)
         self._results.confirm(step, result, live)
-
-    def _recall_sharers(
-        self, step: PlanBuilder, failed: dict[RunningRequest, str]
-    ) -> list[RunningRequest]:
-        """Those that read what a failed chunk of an image wrote start again, and drop their KV.
-
-        The other choices of its prompt would only fail in turn, and so fail with it.
-        """
-        size, sharers = self.batch.block_size, dict[RunningRequest, None]()
-        for source, error in failed.items():
-            if source in sharers or (start := step.image_chunk_starts.get(source)) is None:
-                continue
-            # If it has itself been recalled or preempted, its error may not have been its own.
-            ends = source.state.running is source
-            for running in sharers_of(source, start // size, [step, *self._steps], size):
-                sharers[running], state = None, running.state
-                if state.running is not running:
-                    continue
-                if ends and state.arrival == source.state.arrival and not state.output:
-                    self._end(state, End.FAILED, error)
-                else:
-                    self._preempt(running)
-        return list(sharers)
 
     # ---- Requests that leave the batch ----
 
