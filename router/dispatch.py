@@ -15,19 +15,14 @@ from functools import partial
 from typing import NamedTuple, TypeVar, TypeVarTuple
 
 from kv_registry.lookup import PrefixLookup
-from octavo_core.api.call import Delta, GenerateInput, Prompt
+from octavo_core.api.call import Delta, GenerateInput
 from octavo_core.api.checks import aliased
 from octavo_core.api.pooling import ANY_TASK, GENERATING, PoolingInput, PoolingResult, check_task
-from octavo_core.api.private_cache import Owner, owned_by
 from octavo_core.errors import Unavailable
-from octavo_core.frontend.image_sources import ImageSource, image_sources
-from octavo_core.frontend.image_tokens import PromptImage
-from octavo_core.frontend.input_processor import Prepared, needs_grammar, prepare
-from octavo_core.frontend.pooling import finish_pooling, prepare_pooling
-from octavo_core.protocol.adapters import AdapterSpec
+from octavo_core.frontend.input_processor import Prepared
+from octavo_core.frontend.pooling import finish_pooling
 from octavo_core.protocol.pooling import Task
 from octavo_core.protocol.replica import ModelSpec
-from octavo_core.settings.parsers import Parsers
 from octavo_core.settings.router import RouterSettings
 from octavo_core.text.tokenizer import Tokenizer
 from router.admission.control import Admission
@@ -35,9 +30,9 @@ from router.admission.exchange import Exchange
 from router.admission.reply_memory import POOLED_VALUE_BYTES, HeldReply, ReplyMemory, pooled_size
 from router.admission.usage import CallUsage
 from router.images.expander import IdentityGone
-from router.images.resolver import ImageResolver
 from router.keys import ANONYMOUS
 from router.metrics import Meter, RouterMetrics
+from router.preparer import Preparer
 from router.process import ALONE, RouterProcess
 from router.records.recorder import RequestRecorder
 from router.routing.adapter_loader import AdapterLoader
@@ -47,12 +42,11 @@ from router.routing.gauges import FleetMetrics
 from router.routing.placement import ModelReplaced, Placement, Routing
 from router.routing.pool import Pool, ServedModel
 from router.routing.pooling_placement import PoolingPlacement
-from router.threads import MEDIUM_BYTES, Threads, is_short, pooling_size, prompt_size
+from router.threads import MEDIUM_BYTES, Threads
 from router.timing import CallTiming, Stages
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
-Input = TypeVar("Input", GenerateInput, PoolingInput)
 
 
 class ResolvedModel(NamedTuple):
@@ -104,7 +98,7 @@ class Dispatcher:
         self._settings = settings
         self._placements: set[Placement] = set()
         self._threads = Threads()
-        self._images = ImageResolver(fleet, self._threads, self.metrics, settings)
+        self.preparer = Preparer(fleet, self._threads, self.metrics, settings)
 
     @property
     def ready(self) -> bool:
@@ -146,22 +140,8 @@ class Dispatcher:
         size: int = MEDIUM_BYTES,
         tenant: str = "",
     ) -> T:
-        """Do blocking work in a thread, so that no stream waits for it.
-
-        `size` is roughly the bytes that it reads or writes. It waits only for jobs of like size,
-        and hardly for those of another `tenant`.
-        """
-        threads = self._threads.for_size(size)
-        owned = owned_by(Owner(tenant))(function)
-        return await asyncio.wrap_future(threads.submit(tenant, owned, *args))
-
-    async def images_of(
-        self, prompt: Prompt, model_spec: ModelSpec, exchange: Exchange
-    ) -> list[PromptImage]:
-        """What `tokenize` needs of a prompt's images."""
-        size, tenant = prompt_size(prompt), exchange.key.tenant
-        sources = await self.offload(image_sources, prompt, model_spec, size=size, tenant=tenant)
-        return await self._images.resolve(sources, model_spec, exchange, exchange.stages)
+        """Do blocking work in a thread, so that no stream waits for it. See `Threads.run`."""
+        return await self._threads.run(function, *args, size=size, tenant=tenant)
 
     def hold_reply(self, exchange: Exchange) -> HeldReply:
         return HeldReply(self.reply_memory, exchange.key.tenant)
@@ -323,10 +303,8 @@ class Dispatcher:
         pool = pool or await self._pool_for(given.model, _tasks_of(given), exchange)
         adapter = exchange.bound_adapter.spec if exchange.bound_adapter else None
         try:
-            if isinstance(given, PoolingInput):
-                prepared = await self._prepare_pooling(pool, given, exchange, stages, adapter)
-            else:
-                prepared = await self._prepare_prompt(pool, given, exchange, stages, adapter)
+            model = self._model_of(pool)
+            prepared = await self.preparer.prepare(given, *model, adapter, exchange, stages)
         except IdentityGone:
             return await self._prepare(given, exchange, meter, stages)
         if exchange.key.overrules(given.priority):
@@ -336,77 +314,10 @@ class Dispatcher:
         )
         return pool, prepared
 
-    async def _prepare_prompt(
-        self,
-        pool: Pool,
-        given: GenerateInput,
-        exchange: Exchange,
-        stages: Stages,
-        adapter: AdapterSpec | None,
-    ) -> Prepared:
-        """A prompt with images goes to a thread twice: to list them, and once they are expanded."""
-        parsers = Parsers(self._settings.tool_call_parser, self._settings.reasoning_parser)
-        given, model, salt = _with_key(given, exchange), self._model_of(pool), given.cache_salt
-        images: list[PromptImage] = []
-        while True:
-            arguments = stages, given, *model, parsers, adapter, images
-            if is_short(given):
-                made = _prepare_in_stage(*arguments)
-            else:
-                stages.enter("thread")
-                threads = self._threads.for_input(given)
-                job = threads.submit(given.tenant, _prepare_in_stage, *arguments)
-                made = await asyncio.wrap_future(job)
-            if isinstance(made, Prepared):
-                return made
-            images = await self._images.resolve(made, model.model_spec, exchange, stages, salt)
-
-    async def _prepare_pooling(
-        self,
-        pool: Pool,
-        given: PoolingInput,
-        exchange: Exchange,
-        stages: Stages,
-        adapter: AdapterSpec | None,
-    ) -> Prepared:
-        given, model = _with_key(given, exchange), self._model_of(pool)
-
-        def work() -> Prepared:
-            stages.enter("tokenize")
-            return prepare_pooling(given, *model, adapter)
-
-        stages.enter("thread")
-        return await self.offload(work, size=pooling_size(given), tenant=given.tenant)
-
     def _model_of(self, pool: Pool) -> ResolvedModel:
         model_spec = pool.model
         return ResolvedModel(model_spec, self._fleet.tokenizers.get(model_spec.tokenizer_digest))
 
 
-def _prepare_in_stage(
-    stages: Stages,
-    given: GenerateInput,
-    model_spec: ModelSpec,
-    tokenizer: Tokenizer | None,
-    parsers: Parsers,
-    adapter: AdapterSpec | None,
-    images: Sequence[PromptImage],
-) -> Prepared | list[ImageSource]:
-    """The sources of its images instead, if it has any and is not given them yet."""
-    stages.enter("grammar" if needs_grammar(given) else "tokenize")
-    if not images and (sources := image_sources(given.prompt, model_spec)):
-        return sources
-    return prepare(given, model_spec, tokenizer, parsers, adapter, images)
-
-
 def _tasks_of(given: GenerateInput | PoolingInput) -> Sequence[Task]:
     return given.tasks if isinstance(given, PoolingInput) else GENERATING
-
-
-def _with_key(given: Input, exchange: Exchange) -> Input:
-    """The input in its key's name, at a priority that the key may use."""
-    key, request_id = exchange.key, given.request_id or exchange.request_id
-    priority = key.priority_for(given.priority)
-    return replace(
-        given, tenant=key.tenant, weight=key.weight, priority=priority, request_id=request_id
-    )

@@ -4,14 +4,20 @@ A megabyte of text takes a second, and so may a grammar. In one shared queue, a 
 make every short prompt wait for them. Within a pool, one API key cannot take every thread.
 """
 
+import asyncio
 from bisect import bisect_right
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
+from typing import TypeVar, TypeVarTuple
 
 from octavo_core.api.call import Chat, Delta, GenerateInput, Prompt
 from octavo_core.api.pooling import PoolingInput
+from octavo_core.api.private_cache import Owner, owned_by
 from octavo_core.frontend.input_processor import needs_grammar
 from octavo_core.runtime.cgroup import available_cores
 from octavo_core.runtime.fair_pool import FairPool
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 THREADS = 6  # in each pool; they start when they are first needed
 THREADS_OF_A_KEY = 4
@@ -50,6 +56,14 @@ class Threads:
         return (
             self._grammars if size < LARGE_BYTES and needs_grammar(given) else self.for_size(size)
         )
+
+    async def run(self, function: Callable[[*Args], T], *args: *Args, size: int, tenant: str) -> T:
+        """A job waits only for those of like size, and hardly for those of another `tenant`.
+
+        `size` is roughly the bytes that it reads or writes.
+        """
+        owned = owned_by(Owner(tenant))(function)
+        return await asyncio.wrap_future(self.for_size(size).submit(tenant, owned, *args))
 
     def close(self) -> None:
         for pool in (*self._by_size, self._grammars):

@@ -52,5 +52,5 @@ async def answer_query(
     if not isinstance(begun, TokenQuery):
         return begun
     with aliased(begun.aliases):
-        images = await dispatcher.images_of(begun.prompt, model.model_spec, exchange)
+        images = await dispatcher.preparer.images_of(begun.prompt, model.model_spec, exchange)
     return await offload(finish, begun, images)

@@ -14,7 +14,7 @@ from octavo_core.protocol.request import End
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import ServiceSettings
 from octavo_core.text.tokenizer import Tokenizer
-from router import dispatch
+from router import preparer
 from router.grpc_server import GrpcServer
 from tests.router.scripted import ScriptedScheduler, running_router, spec, until
 from tests.support.fake_engine import smollm_bundle
@@ -193,7 +193,7 @@ async def test_fault_in_the_router_fails_one_call_without_quoting_it(plain, monk
     def broken(*_):
         raise KeyError("the prompt")
 
-    monkeypatch.setattr(dispatch, "prepare", broken)
+    monkeypatch.setattr(preparer, "prepare", broken)
     code, details = await failure(plain[1].stub.Generate(request()))
     assert code == Code.INTERNAL and "the prompt" not in details
     assert plain[1].dispatcher.open_requests == 0

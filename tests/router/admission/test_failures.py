@@ -150,7 +150,7 @@ async def test_crash_in_the_router(serve, lines, monkeypatch, caplog):
         raise ValueError(WORDS)
 
     served = await serve({"a": {}})
-    monkeypatch.setattr("router.dispatch.prepare", crash)
+    monkeypatch.setattr("router.preparer.prepare", crash)
     assert (await served.post("a")).status_code == 500
     call = served.router.stub.Generate(pb.GenerateRequest(prompt="x"), metadata=KEY)
     assert await call.code() is grpc.StatusCode.INTERNAL
