@@ -60,12 +60,12 @@ class _SmolVLM(Family):
 
     def sizes(self, images: Any, config: Any) -> Sizes:
         tile = images.max_image_size["longest_edge"]
-        side = config.vision_config.patch_size * config.scale_factor
-        if tile % side:
-            raise ValueError(f"max_image_size must be a multiple of {side}, not {tile}")
+        patch, scale = config.vision_config.patch_size, config.scale_factor
+        if (patches := tile // patch) % scale:  # the tower skips any pixels past the last
+            raise ValueError(f"max_image_size is {patches} patches, and not a multiple of {scale}")
         tiles = math.ceil(images.size["longest_edge"] / tile) ** 2
         pieces = tiles + 1 if images.do_image_splitting and tiles > 1 else 1
-        return Sizes((tile // side) ** 2, pieces, config.scale_factor**2, side)
+        return Sizes((patches // scale) ** 2, pieces, scale**2, patch * scale)
 
     def pieces(self, inputs: Any) -> list[Piece]:
         return [{"pixel_values": tile[None, None]} for tile in inputs["pixel_values"][0]]

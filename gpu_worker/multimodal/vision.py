@@ -50,6 +50,7 @@ class Vision:
         """`stated` are the checkpoint's settings of its image processor. Raises `TextOnly`."""
         self._checkpoint, self._settings = checkpoint, settings
         raw = deepcopy(dict(checkpoint.raw_config))
+        raw.pop("audio_config", None)  # no sound is taken, and Gemma 4's tower for it refuses SDPA
         self._family = family = FAMILIES[raw["model_type"]]
         with _or_text_only("transformers cannot build its vision tower"), offline():
             self._config = AutoConfig.for_model(**raw)

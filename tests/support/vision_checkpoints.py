@@ -34,6 +34,8 @@ _QWEN_VIT = {"hidden_size": 32, "intermediate_size": 24, "depth": 3, "num_heads"
 _QWEN_VIT |= {"patch_size": 4, "out_hidden_size": SIZES["hidden_size"]}
 _QWEN3_VIT = _QWEN_VIT | {"num_position_embeddings": 36}
 _GEMMA4_VIT = _VIT | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 256}
+_AUDIO = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_AUDIO |= {"output_proj_dims": 8}
 _TWO_WAY = {"use_bidirectional_attention": "vision"}
 
 # Each kind has its special tokens, what its template writes for an image, and its processors.
@@ -100,11 +102,11 @@ KINDS = {
         "vision": _VIT | {"image_size": 32, "vision_use_head": False},
         "classes": ("Gemma3ImageProcessor", "Gemma3Processor"),
     },
-    # As 26B-A4B, which attends both ways in an image, and as E2B, which has per-layer inputs.
+    # As 26B-A4B, which attends both ways in an image, and as E2B, with per-layer inputs and audio.
     "gemma4": _GEMMA4
     | {"vision": _GEMMA4_VIT | {"standardize": True}, "text": FAMILIES["gemma4"] | _TWO_WAY},
     "gemma4_e2b": _GEMMA4
-    | {"vision": _GEMMA4_VIT | {"use_clipped_linears": True}}
+    | {"vision": _GEMMA4_VIT | {"use_clipped_linears": True}, "config": {"audio_config": _AUDIO}}
     | {"text": FAMILIES["gemma4_text"] | {"pad_token_id": 0, "vocab_size_per_layer_input": 320}},
     "gemma4_unified": _GEMMA4
     | {"model_type": "gemma4_unified", "text": _DENSE_GEMMA4 | _TWO_WAY}

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from gpu_worker.checkpoint.checkpoint import fetch_model
+from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 from octavo_core.text.tokenizer import Tokenizer
 from tests.support.checkpoints import edit_config, edit_weights
@@ -71,6 +72,19 @@ def test_pictures_of_any_shape_give_transformers_tokens_and_embeddings(tmp_path,
             assert re.match(r"is \d+ by \d+ pixels, .*aspect ratio .* 200", reply.error)
         else:
             assert len(embeddings_in(runner, [sliver])) == sum(reply.expansion.lengths)
+
+
+def test_a_tower_for_audio_is_not_built(tmp_path):
+    assert start(write_vision_checkpoint(tmp_path, "gemma4_e2b")).spec.model.no_images == ""
+
+
+def test_a_tile_may_have_pixels_past_its_last_patch(tmp_path):
+    """The SmolVLMs of 2.2B have tiles of 384 pixels and patches of 14."""
+    pixels = {"size": {"longest_edge": 36}, "max_image_size": {"longest_edge": 18}}
+    folder = write_vision_checkpoint(tmp_path, "idefics3", pixels=pixels, vision={"image_size": 18})
+    assert_as_transformers(start(folder), Reference(folder), PICTURES)
+    with pytest.raises(StartupError, match="5 patches"):
+        start(folder, mm_processor_kwargs={"max_image_size": {"longest_edge": 20}})
 
 
 CROPS = {"pan_and_scan_min_crop_size": 20, "pan_and_scan_max_num_crops": 4}
