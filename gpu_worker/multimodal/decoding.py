@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from threading import Lock, Semaphore
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from gpu_worker.multimodal.pixels import BrokenImage
-from octavo_core.api.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
+from octavo_core.api.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
 
 # Pillow knows dozens more, some by running other programs. JPEG includes a phone's MPO.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
@@ -30,17 +30,12 @@ _OTHER_SIGNATURES = {
     "a TIFF": rb"II\*\0|MM\0\*",
     "a PDF": rb"%PDF",
 }
-# What undoes each value of the EXIF tag.
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+_JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")  # one with a length, or the image's end
+MAX_JPEG_SCANS = 100  # a progressive file has about ten
 _MOST_AT_ONCE = 8
+
+# Pillow refuses a PNG with 1 MiB of compressed XMP or colour profile, which editors do write.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, MAX_IMAGE_BYTES)
 
 
 class Decoder:
@@ -61,14 +56,15 @@ class Decoder:
             try:
                 with _explaining_damage():
                     image.load()
-                    picture = _upright(_on_white(_in_8_bits(image)), _orientation(image))
+                    _turn_upright(image)
+                    picture = _on_white(_in_8_bits(image))
                 yield picture
             finally:
                 self._shares.release(shares)
 
 
 def _open(data: bytes) -> Image.Image:
-    """Reads only the header."""
+    """Decodes no pixels."""
     too_many = f"has more than the limit of {MAX_IMAGE_PIXELS:,} pixels"
     with _explaining_damage():
         try:
@@ -84,7 +80,18 @@ def _open(data: bytes) -> Image.Image:
         raise BrokenImage(
             f"is {width} by {height} pixels, and the limit for a side is {MAX_IMAGE_SIDE:,}"
         )
+    if image.format in ("JPEG", "MPO") and _scans(data) > MAX_JPEG_SCANS:
+        raise BrokenImage(f"is a JPEG with more than the limit of {MAX_JPEG_SCANS} scans")
     return image
+
+
+def _scans(jpeg: bytes) -> int:
+    """Each may take a few bytes and is a pass over all the pixels, and Pillow has no limit."""
+    count = at = 0
+    while (marker := _JPEG_MARKER.search(jpeg, at)) and marker[0] != b"\xff\xd9":
+        count += marker[0] == b"\xff\xda"
+        at = marker.end() + int.from_bytes(jpeg[marker.end() : marker.end() + 2])
+    return count
 
 
 def _why_unread(data: bytes) -> str:
@@ -129,13 +136,11 @@ def _on_white(image: Image.Image) -> Image.Image:
     return white
 
 
-def _orientation(image: Image.Image) -> object:
+def _turn_upright(image: Image.Image) -> None:
+    """In place, it is turned before its tags are rewritten, which fails on many a camera's."""
     try:
-        return image.getexif().get(ExifTags.Base.Orientation)
+        ImageOps.exif_transpose(image, in_place=True)
+    except MemoryError:
+        raise
     except Exception:  # viewers too show a picture whose metadata is damaged
-        return None
-
-
-def _upright(image: Image.Image, orientation: object) -> Image.Image:
-    turn = _UPRIGHT.get(orientation) if isinstance(orientation, int) else None
-    return image if turn is None else image.transpose(turn)
+        return

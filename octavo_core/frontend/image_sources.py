@@ -140,8 +140,16 @@ def _as_png(name: str, image: Any) -> bytes:
         raise InvalidRequest(name, reason)
     file = io.BytesIO()
     try:
+        image.load()  # which turns a TIFF, and takes its tag away
         storable = image if image.mode in _PNG_MODES else image.convert("RGB")
-        storable.save(file, "PNG", compress_level=1, exif=image.getexif())
+        storable.save(file, "PNG", compress_level=1, exif=_exif(image), icc_profile=None)
     except (OSError, ValueError) as error:
         raise InvalidRequest(name, f"is a Pillow image that cannot be read: {error}") from None
     return file.getvalue()
+
+
+def _exif(image: Any) -> object:
+    try:
+        return image.getexif().tobytes()
+    except Exception:  # cameras write tags that Pillow cannot
+        return image.info.get("exif")

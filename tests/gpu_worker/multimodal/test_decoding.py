@@ -1,14 +1,17 @@
+import io
 import struct
 import threading
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from gpu_worker.multimodal import decoding
 from gpu_worker.multimodal.decoding import Decoder
 from gpu_worker.multimodal.pixels import BrokenImage
+from octavo_core.api.call import ImagePrompt
+from octavo_core.frontend.image_sources import image_sources
 from tests.support.vision_checkpoints import picture, saved
 
 CLEAN = picture(48, 32)
@@ -92,6 +95,42 @@ def test_a_photo_is_turned_as_its_tag_says(format, orientation):
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 def test_damaged_metadata_does_not_matter(format, exif):
     assert np.array_equal(decoded(saved(CLEAN, format, exif=exif)), decoded(saved(CLEAN, format)))
+
+
+# Orientation 6, and a resolution written as text, which Pillow reads but cannot write.
+ODD_EXIF = b"Exif\0\0II*\0" + struct.pack(
+    "<IH HHII HHI4s I", 8, 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72", 0
+)
+LONG_NOTE = PngImagePlugin.PngInfo()
+LONG_NOTE.add_text("Raw profile type xmp", "0" * 2_000_000, zip=True)
+TURNED, FINE = Image.fromarray(STORED[6]), {"quality": 100, "subsampling": 0}
+WITH_METADATA = {
+    "a tag of the wrong type": saved(TURNED, "JPEG", exif=ODD_EXIF, **FINE),
+    "damaged tags": saved(CLEAN, exif=b"Exif\0\0nonsense"),
+    "a printer's profile": saved(
+        CLEAN.convert("CMYK"), "JPEG", icc_profile=bytes(1_800_000), **FINE
+    ),
+    "long XMP": saved(CLEAN, pnginfo=LONG_NOTE),
+}
+
+
+@pytest.mark.parametrize("name", WITH_METADATA)
+def test_odd_metadata_harms_neither_a_file_nor_a_pillow_image_of_it(name):
+    data = WITH_METADATA[name]
+    assert np.abs(decoded(data).astype(int) - PIXELS).max() <= 4
+    [source] = image_sources(ImagePrompt("", [Image.open(io.BytesIO(data))]), None)
+    assert np.array_equal(decoded(source.data), decoded(data))
+
+
+def test_a_jpeg_may_not_repeat_its_scans_without_end():
+    data = saved(CLEAN, "JPEG", progressive=True)
+    scan, end = data[data.rindex(b"\xff\xda") : -2], data[-2:]
+    comment = b"\xff\xfe\0\4" + end
+    with pytest.raises(BrokenImage, match="more than the limit of 100 scans"):
+        decoded(data[:-2] + comment + scan * 100 + end)
+    # Those bytes may also be in its metadata, or in the video that a phone appends.
+    noisy = saved(CLEAN, "JPEG", progressive=True, comment=b"\xff\xda" * 200) + scan * 200
+    assert np.array_equal(decoded(noisy), decoded(data))
 
 
 @pytest.mark.parametrize("format", ["MPO", "GIF", "PNG", "WEBP"])
