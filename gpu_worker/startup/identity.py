@@ -21,10 +21,11 @@ log = logging.getLogger(__name__)
 
 
 def tokenizer_bundle(checkpoint: Checkpoint, settings: WorkerSettings) -> bytes:
-    template = settings.chat_template
-    if template is None and checkpoint.pooling:
-        template = checkpoint.pooling.template
-    return cached_bundle(checkpoint.tokenizer_folder, template)
+    template, pooling = settings.chat_template, checkpoint.pooling
+    if template is None and pooling:
+        template = pooling.template
+    for_encoder = bool(pooling and pooling.spec.whole_prompts)
+    return cached_bundle(checkpoint.tokenizer_folder, template, for_encoder)
 
 
 def describe_model(

@@ -23,7 +23,9 @@ from octavo_core.text.vocabulary import token_bytes
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
-def bundle_tokenizer(folder: str | Path, chat_template: str | None = None) -> bytes:
+def bundle_tokenizer(
+    folder: str | Path, chat_template: str | None = None, for_encoder: bool = False
+) -> bytes:
     """Pack the tokenizer in a model's folder; empty if it has none. Equal files, equal bytes."""
     folder = Path(folder)
     if not (any((folder / name).is_file() for name in VOCABULARY_FILES) or is_kimi(folder)):
@@ -50,6 +52,8 @@ def bundle_tokenizer(folder: str | Path, chat_template: str | None = None) -> by
         settings["response_template"] = response_template
     if getattr(loaded, "sanitize_control_tokens", False):
         settings["control_tokens"] = _control_tokens(loaded, templates.values())
+    if for_encoder and "token_type_ids" not in loaded.model_input_names:
+        settings["token_types"] = False
     return f"{json.dumps(settings, sort_keys=True)}\n{backend.to_str()}".encode()
 
 
@@ -131,6 +135,8 @@ class Tokenizer:
         self.around_text = _around_text(self._backend)  # the ids added before a text, and after
         self.class_name: str | None = settings.get("tokenizer_class")
         self.response_template: dict[str, Any] | None = settings.get("response_template")
+        # The library may number a pair's texts though transformers keeps that from the model.
+        self.gives_token_types: bool = settings.get("token_types", True)
         control = settings.get("control_tokens")
         self.control_tokens = None if control is None else ControlTokens(control, self._backend)
         self._special_pattern = any_of(added[i].content for i in self.special_ids)

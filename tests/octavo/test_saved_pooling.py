@@ -56,6 +56,12 @@ def test_an_encoder_with_no_files_of_the_library(tmp_path):
     assert_embeds_as_the_library(write_bare(tmp_path, "roberta", AutoModel))
 
 
+def test_a_pair_has_one_token_type_if_the_tokenizer_gives_the_model_none(tmp_path):
+    names = ["input_ids", "attention_mask"]
+    edit_config(write_reranker(tmp_path), name="tokenizer_config.json", model_input_names=names)
+    assert_scores_as_the_library(tmp_path)
+
+
 def test_a_decoder_with_a_classifier(tmp_path):
     assert_scores_as_the_library(write_reranker(tmp_path, "llama"))
 
