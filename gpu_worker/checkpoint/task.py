@@ -8,6 +8,7 @@ from typing import Any
 
 from gpu_worker.checkpoint import sentence_transformers
 from gpu_worker.checkpoint.config import DecoderConfig, Json, read_json, size
+from gpu_worker.checkpoint.families import FAMILIES
 from gpu_worker.checkpoint.families.encoders import ENCODERS, EncoderConfig
 from gpu_worker.checkpoint.pooling_config import DenseConfig, Mode, PoolingConfig
 from gpu_worker.checkpoint.sentence_transformers import MODULES_FILE, SavedModel
@@ -39,6 +40,8 @@ def pools(raw: Json, folder: Path, files: Sequence[Path] | None, settings: Worke
         return is_body_alone([name for file in files for name in tensor_names(file)])
     if raw.get("model_type") in ENCODERS:
         return not raw.get("is_decoder")
+    if architecture.endswith("ForMaskedLM"):  # as all-mpnet was published; it is then refused
+        return raw.get("model_type") not in FAMILIES
     return architecture.endswith((_CLASSIFIER, "Model"))
 
 
@@ -54,7 +57,7 @@ def read_pooling(
     settings: WorkerSettings,
 ) -> PoolingConfig:
     is_encoder = isinstance(config, EncoderConfig)
-    if not is_encoder and "AutoModel" in (raw.get("auto_map") or {}):
+    if not is_encoder and {"AutoModel", f"AutoModel{_CLASSIFIER}"} & {*(raw.get("auto_map") or ())}:
         raise StartupError(
             f"{model} pools through its own code, which may attend to later tokens too, and is "
             f"never run. If it is causal, give --hf-overrides '{{\"auto_map\": null}}'."

@@ -138,8 +138,8 @@ def gemma4_unified(raw: Json) -> DecoderConfig:
 def _gemma(raw: Json, layers: list[AttentionConfig]) -> DecoderConfig:
     if raw.get("use_bidirectional_attention") not in (None, False, "vision"):
         raise StartupError(
-            "This model attends to later tokens too (use_bidirectional_attention), so it does not "
-            "generate text token by token."
+            "This model attends to later tokens too (use_bidirectional_attention), and Octavo's "
+            "decoders read only earlier ones."
         )
     config = decoder({**raw, "hidden_act": None}, layers[-1])
     return replace(
