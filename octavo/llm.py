@@ -19,7 +19,7 @@ from rich import progress
 from rich.console import Console
 
 from gpu_worker.engine import Engine
-from gpu_worker.platform.openmp import shorten_spinning
+from gpu_worker.platform.openmp import shortened_spinning
 from octavo.install import require_worker_extra
 from octavo.llm_adapters import LLMAdapters
 from octavo.llm_arguments import (
@@ -410,10 +410,10 @@ def _start_engine(model: str, worker: WorkerSettings, parallel: ParallelSettings
     require_worker_extra()
     if parallel.node_rank:
         raise StartupError("LLM runs on node 0; start the other nodes with `octavo worker`.")
-    shorten_spinning()
-    from gpu_worker.multiproc.launch import start_engine
+    with shortened_spinning():
+        from gpu_worker.multiproc.launch import start_engine
 
-    return start_engine(model, worker, parallel)
+        return start_engine(model, worker, parallel)
 
 
 def _result(

@@ -1,6 +1,10 @@
 """Keeps PyTorch's idle threads off the cores that the native kernels need. It imports no torch."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_SPIN = "GOMP_SPINCOUNT"
 
 
 def shorten_spinning() -> None:
@@ -10,4 +14,16 @@ def shorten_spinning() -> None:
     step. A thirtieth of that still outlasts the Python between two operations of a model.
     """
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        os.environ.setdefault(_SPIN, "10000")
+
+
+@contextmanager
+def shortened_spinning() -> Iterator[None]:
+    """For a start inside a user's program, whose own subprocesses should not inherit it."""
+    was_set = _SPIN in os.environ
+    shorten_spinning()
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop(_SPIN, None)

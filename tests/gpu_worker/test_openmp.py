@@ -5,6 +5,8 @@ import sys
 import pytest
 
 from gpu_worker.platform.openmp import shorten_spinning
+from octavo import LLM
+from octavo_core.errors import StartupError
 from tests.support.programs import ROOT
 
 # Prints the setting at the moment when something first asks for torch.
@@ -36,3 +38,14 @@ def test_a_users_own_setting_stands(monkeypatch, own):
     monkeypatch.setattr(os, "environ", dict(own))
     shorten_spinning()
     assert os.environ == own
+
+
+@pytest.mark.parametrize("own", [None, "5"])
+def test_llm_leaves_the_environment_as_it_was(monkeypatch, tmp_path, own):
+    for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
+        monkeypatch.delenv(name, raising=False)
+    if own:
+        monkeypatch.setenv("GOMP_SPINCOUNT", own)
+    with pytest.raises(StartupError, match=r"config\.json"):
+        LLM(str(tmp_path))
+    assert os.environ.get("GOMP_SPINCOUNT") == own
