@@ -1,15 +1,17 @@
 """Attention within the pieces of images, over each backend's layout of the cache."""
 
+import weakref
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpu_worker.kernels import reference, two_way
 from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.forward_batch import ImageTokens, Piece
-from gpu_worker.kernels.ops import AttentionSpec
+from gpu_worker.kernels.ops import AttentionSpec, KVCache
 from tests.support.kv_float8 import FLOAT8, attention_and_expected
 from tests.support.paged import make_batch, poisoned_cache
 
@@ -59,3 +61,40 @@ def test_a_long_float8_context_is_read_a_head_at_a_time(backend, monkeypatch, kv
     out = attended(backend.ops, *inputs)
     backend.assert_close(out, attended(reference, *inputs))
     assert not torch.allclose(out, causal, atol=0.01)
+
+
+class Memory(TorchDispatchMode):
+    """Counts the bytes of the tensors that operations make, for as long as they live."""
+
+    held = peak = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        out = operation(*args, **kwargs or {})
+        if isinstance(out, torch.Tensor) and not operation._schema.returns[0].alias_info:
+            size = out.untyped_storage().nbytes()
+            self._add(size)
+            weakref.finalize(out.untyped_storage(), self._add, -size)
+        return out
+
+    def _add(self, size):
+        self.held += size
+        self.peak = max(self.peak, self.held)
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize(("window", "most"), [(None, 256 * 2**20), (1024, 64 * 2**20)])
+def test_a_long_context_takes_less_memory_than_a_steps_mlp(monkeypatch, kv_dtype, window, most):
+    """The step that sizes a GPU's pool has no image. Its attention keeps no scores."""
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, *_, **__: q.clone())
+    context, length = 131_072, 1120
+    pieces = tuple(Piece(0, i * length, context - (7 - i) * length, length) for i in range(7))
+    with torch.device("meta"):
+        stored = torch.empty(context // 16, 4, 16, 256, dtype=kv_dtype)
+        cache = KVCache(stored, stored, scales=torch.ones(2, 4) if stored.itemsize == 1 else None)
+        queries = torch.empty(7 * length, 8, 256, dtype=torch.bfloat16)
+        tables = torch.empty(1, context // 16, dtype=torch.int32)
+    batch = replace(image_batch("cpu"), block_tables=tables, images=ImageTokens(None, None, pieces))
+    with Memory() as memory:
+        two_way.attend_two_way(queries, cache, batch, AttentionSpec(0.3, window), queries)
+    assert memory.held < 2**24  # for each cache group, until the step ends
+    assert 2**20 < memory.peak < most
