@@ -216,6 +216,7 @@ class DecoderConfig(ModelConfig):
     rounded_embedding_scale: bool = False  # to the model's dtype, as it was in training
     per_layer_embedding_size: int = 0  # see `layers/per_layer_embedding.py`
     pad_token_id: int = 0  # whose per-layer embeddings an image's tokens have
+    no_images: str = ""  # what is wrong with a setting that only images need
     residual_scale: float = 1.0
     layer_scalars: bool = False  # each layer ends by multiplying the stream by a stored number
     logit_scale: float = 1.0

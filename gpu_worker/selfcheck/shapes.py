@@ -178,6 +178,15 @@ def with_format(shapes: KernelShapes, format: Format | None) -> KernelShapes:
     return replace(shapes, forms=forms, table_forms=tuple(dict.fromkeys(tables)))
 
 
+def without_images(shapes: KernelShapes) -> KernelShapes:
+    """Text is not to lose its attention kernels over a case that only images reach."""
+    calls = (
+        replace(each, two_way=False) if isinstance(each, AttentionShape) else each
+        for each in shapes.calls
+    )
+    return replace(shapes, calls=tuple(calls))
+
+
 def shard(total: int, group: Group) -> int:
     return len(share(total, group.tp_size, group.tp_rank))
 

@@ -40,7 +40,7 @@ from gpu_worker.runner.pooling_runner import PoolingRunner
 from gpu_worker.sampling.grammar_bitmask import GrammarMasks, builds_masks
 from gpu_worker.sampling.matchers import GrammarCompiler
 from gpu_worker.selfcheck.head_shapes import with_head
-from gpu_worker.selfcheck.shapes import KernelShapes, shapes_of, with_format
+from gpu_worker.selfcheck.shapes import KernelShapes, shapes_of, with_format, without_images
 from gpu_worker.selfcheck.step_down import StepDown
 from gpu_worker.speculation.draft_model import ModelDrafter, VocabPadded
 from gpu_worker.speculation.drafter import Drafter
@@ -52,7 +52,7 @@ from gpu_worker.startup import kv_sizing
 from gpu_worker.startup.adapters import allocate_slots, lora_rank
 from gpu_worker.startup.identity import describe_model, tokenizer_bundle
 from gpu_worker.startup.pooling import with_score_token_ids
-from gpu_worker.startup.vision import load_vision, step_budget
+from gpu_worker.startup.vision import load_vision, may_take_images, step_budget
 from octavo_core.protocol.kv_transfer import Role
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.settings.worker import WorkerSettings
@@ -151,11 +151,13 @@ class RunnerParts:
         sizes = self._dtype, self.settings.block_size, self.settings.max_drafts, self._kv_dtype
         target = shapes_of(self.checkpoint.config, self.group, *sizes)
         target = replace(with_format(target, self._format), lora_rank=self._lora_rank)
+        if not may_take_images(self.checkpoint, self.settings):
+            target = without_images(target)
         if head := self.head_checkpoint:
             return with_head(target, head.config)
         if not draft:
             return [target]
-        drafting = shapes_of(draft.config, Group.single(), *sizes)
+        drafting = without_images(shapes_of(draft.config, Group.single(), *sizes))
         return [target, with_format(drafting, choose_format(draft))]
 
     def _load_target(self) -> tuple[_Loaded, ReplicaLayout]:

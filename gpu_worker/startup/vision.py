@@ -54,6 +54,12 @@ def load_vision(
     return VisionSide(None, reason)
 
 
+def may_take_images(checkpoint: Checkpoint, settings: WorkerSettings) -> bool:
+    """As far as is known before `load_vision`."""
+    wanted = not (checkpoint.pooling or checkpoint.gguf or _switched_off(settings))
+    return wanted and _has_vision_side(checkpoint)
+
+
 def _has_vision_side(checkpoint: Checkpoint) -> bool:
     if checkpoint.gguf:
         return checkpoint.config.model_type.removesuffix("_text") in FAMILIES
@@ -80,6 +86,8 @@ def _open(
         raise TextOnly(f"the vision tower of {config.model_type} is not supported")
     if not isinstance(config, DecoderConfig):
         raise TextOnly("its text side runs through transformers' code")
+    if config.no_images:
+        raise TextOnly(config.no_images)
     if tokenizer is None:
         raise TextOnly("it has no tokenizer")
     stated = _processor_settings(checkpoint)

@@ -113,9 +113,8 @@ def gemma4(raw: Json) -> DecoderConfig:
     per_layer_size = count(raw, "hidden_size_per_layer_input")
     if per_layer_size and size(raw, "vocab_size_per_layer_input") != config.vocab_size:
         raise NotNative("Per-layer embeddings need vocab_size_per_layer_input to be vocab_size.")
-    pad = count(raw, "pad_token_id") if per_layer_size else 0
-    if pad >= config.vocab_size:
-        raise StartupError(f"config.json's pad_token_id of {pad} is not below its vocab_size.")
+    if per_layer_size:
+        config = _with_pad_token(config, raw.get("pad_token_id") or 0)
     return replace(
         config,
         mlps=mlps,
@@ -124,7 +123,6 @@ def gemma4(raw: Json) -> DecoderConfig:
         norm_offset=False,
         layer_scalars=True,
         per_layer_embedding_size=per_layer_size,
-        pad_token_id=pad,
     )
 
 
@@ -222,6 +220,12 @@ def _gemma4_experts(raw: Json) -> MoEConfig:
             module="router.proj", norm="router.scale", expert_scales="router.per_expert_scale"
         ),
     )
+
+
+def _with_pad_token(config: DecoderConfig, pad: object) -> DecoderConfig:
+    if type(pad) is int and 0 <= pad < config.vocab_size:
+        return replace(config, pad_token_id=pad)
+    return replace(config, no_images=f"its pad_token_id {pad!r} is outside its vocabulary")
 
 
 def _rope_of(by_type: Json, sliding: bool) -> Json:

@@ -10,7 +10,6 @@ from gpu_worker.checkpoint.config import AttentionConfig, DecoderConfig, Json
 from gpu_worker.checkpoint.families.common import with_attention
 from gpu_worker.checkpoint.families.qwen import qwen2, qwen3, qwen3_moe
 from gpu_worker.checkpoint.families.rope import rope_section, with_rope
-from octavo_core.errors import StartupError
 
 _QWEN2_5 = {
     "rope_theta": 1e6,
@@ -52,11 +51,11 @@ def with_mrope(
     count = rope.dim // 2
     listed = isinstance(sections, list | tuple) and len(sections) == 3
     if not (listed and all(type(each) is int and each >= 0 for each in sections)):
-        raise StartupError(f"config.json needs 3 whole numbers in mrope_section, not {sections!r}.")
+        return replace(config, no_images=f"its mrope_section {sections!r} is not 3 whole numbers")
     if interleaved:
         axes = [i % 3 if i < 3 * sections[i % 3] else 0 for i in range(count)]
     elif sum(sections) == count:
         axes = [axis for axis, length in enumerate(sections) for _ in range(length)]
     else:
-        raise StartupError(f"config.json's mrope_section must add up to {count}: {sections}.")
+        return replace(config, no_images=f"its mrope_section {sections} does not add up to {count}")
     return with_attention(config, rope=replace(rope, axes=tuple(axes)))

@@ -10,7 +10,6 @@ from transformers import AutoConfig, AutoModel
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.layers.rope import rope_table
 from gpu_worker.models.decoder import Decoder
-from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.fake_weights import FakeWeights
 from tests.support.published import mistral3, phi, qwen_vl
@@ -63,7 +62,7 @@ def test_a_published_config_means_what_it_does_in_transformers(tmp_path, name, c
 
 
 @pytest.mark.parametrize("sections", [[16, 24], [16, 24, 25], [-8, 48, 24], ["16", 24, 24], 64])
-def test_sections_that_do_not_divide_ropes_frequencies_are_refused(tmp_path, sections):
+def test_sections_that_do_not_divide_ropes_frequencies_leave_text(tmp_path, sections):
     rope = {"rope_scaling": {"type": "mrope", "mrope_section": sections}}
-    with pytest.raises(StartupError, match="mrope_section"):
-        config_of(tmp_path, qwen_vl.CONFIGS["Qwen/Qwen2.5-VL-3B-Instruct"] | rope)
+    config = config_of(tmp_path, qwen_vl.CONFIGS["Qwen/Qwen2.5-VL-3B-Instruct"] | rope)
+    assert "mrope_section" in config.no_images and not config.mrope

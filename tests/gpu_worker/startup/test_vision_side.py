@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,12 +14,13 @@ from safetensors.torch import load_file
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.checkpoint.hub import _is_small
 from gpu_worker.distributed.group import Group
+from gpu_worker.selfcheck import attention_cases
 from gpu_worker.startup.builder import load_runner
 from gpu_worker.startup.vision import load_vision
 from octavo.cli.check import check
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
-from tests.support.checkpoints import edit_config, edit_weights, write_checkpoint
+from tests.support.checkpoints import edit_config, edit_text_config, edit_weights, write_checkpoint
 from tests.support.driving import load
 from tests.support.vision_checkpoints import (
     embeddings_in,
@@ -66,6 +68,7 @@ def as_integers(folder):
             lambda at: edit_config(at, vision_config={"num_heads": 0}),
             "cannot build its vision tower",
         ),
+        (lambda at: edit_text_config(at, rope_parameters={"mrope_section": [8]}), "mrope_section"),
         (lambda at: edit_weights(at, drop=[WEIGHT]), "lacks visual.merger.linear_fc1.weight"),
         (as_integers, "linear_fc1.weight is stored as int8"),
         (lambda at: [each.unlink() for each in at.glob("tokenizer*")], "it has no tokenizer"),
@@ -82,6 +85,12 @@ def test_a_checkpoint_with_no_usable_vision_side_serves_text(folder, caplog, dam
 def test_so_does_one_whose_tower_is_of_another_family(tmp_path):
     model = start(write_checkpoint(tmp_path, "mistral3")).spec.model
     assert model.no_images == "the vision tower of mistral3 is not supported"
+
+
+@pytest.mark.parametrize("pad", [-1, 320])
+def test_so_does_one_with_no_per_layer_embedding_for_an_image(tmp_path, pad):
+    edit_text_config(write_vision_checkpoint(tmp_path, "gemma4_e2b"), pad_token_id=pad)
+    assert "pad_token_id" in start(tmp_path).spec.model.no_images
 
 
 def test_so_does_a_gguf_file(tmp_path, caplog):
@@ -150,6 +159,20 @@ def test_a_step_has_room_for_a_piece_that_attends_both_ways(tmp_path, whole):
     two_way = start(write_vision_checkpoint(tmp_path, "gemma3"), max_num_batched_tokens=5)
     assert two_way.spec.max_num_batched_tokens == 16
     assert start(whole, max_num_batched_tokens=5).spec.max_num_batched_tokens == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("served", ["images", "--language-model-only", "a text model"])
+def test_two_way_attention_is_checked_only_for_images(tmp_path, monkeypatch, served):
+    """If it failed, text would lose its attention kernels too."""
+    if served == "a text model":
+        write_checkpoint(tmp_path, "gemma3_text", head_dim=16)
+    else:
+        write_vision_checkpoint(tmp_path, "gemma3")
+    case = Mock(wraps=attention_cases._two_way_case)
+    monkeypatch.setattr(attention_cases, "_two_way_case", case)
+    start(tmp_path, kernel_check="strict", language_model_only=served == "--language-model-only")
+    assert case.called == (served == "images")
 
 
 def test_a_heavier_tower_encodes_less_in_a_step(tmp_path, whole):
