@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# By llama.cpp's names, since a Qwen3-VL file is read as a Qwen3.
+_GGUF_TEXT_SIDES = ("gemma3", "gemma4", "qwen35", "qwen35moe", "qwen3vl", "qwen3vlmoe")
+
 
 class VisionSide(NamedTuple):
     vision: "Vision | None" = None
@@ -62,7 +65,7 @@ def may_take_images(checkpoint: Checkpoint, settings: WorkerSettings) -> bool:
 
 def _has_vision_side(checkpoint: Checkpoint) -> bool:
     if checkpoint.gguf:
-        return checkpoint.config.model_type.removesuffix("_text") in FAMILIES
+        return checkpoint.gguf.file.get("general.architecture") in _GGUF_TEXT_SIDES
     model_type, raw = checkpoint.config.model_type, checkpoint.raw_config
     return raw.get("vision_config", {} if model_type in FAMILIES else None) is not None
 

@@ -4,22 +4,21 @@ import logging
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from unittest.mock import Mock
 
+import gguf
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.checkpoint.hub import _is_small
 from gpu_worker.distributed.group import Group
 from gpu_worker.selfcheck import attention_cases
 from gpu_worker.startup.builder import load_runner
-from gpu_worker.startup.vision import load_vision
 from octavo.cli.check import check
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
+from tests.support import gguf_files
 from tests.support.checkpoints import edit_config, edit_text_config, edit_weights, write_checkpoint
 from tests.support.driving import load
 from tests.support.vision_checkpoints import (
@@ -93,14 +92,13 @@ def test_so_does_one_with_no_per_layer_embedding_for_an_image(tmp_path, pad):
     assert "pad_token_id" in start(tmp_path).spec.model.no_images
 
 
-def test_so_does_a_gguf_file(tmp_path, caplog):
-    folder, settings = write_checkpoint(tmp_path, "gemma3_text", head_dim=16), WorkerSettings()
-    text = open_checkpoint(str(folder), settings)
-    rest = settings, None, Group.single(), torch.device("cpu"), torch.float32
-    assert load_vision(text, *rest) == (None, "")
-    fake_gguf = replace(text, gguf=object())
-    assert load_vision(fake_gguf, *rest) == (None, "a GGUF file holds no vision tower")
-    assert any("GGUF" in line for line in warnings_in(caplog))
+@pytest.mark.parametrize(("name", "sees"), [("QWEN3VLMOE", True), ("QWEN3MOE", False)])
+def test_so_does_a_gguf_file(tmp_path, caplog, monkeypatch, name, sees):
+    monkeypatch.setitem(gguf_files.ARCHITECTURES, "qwen3_moe", gguf.MODEL_ARCH[name])
+    folder = write_checkpoint(tmp_path, "qwen3_moe", mlp_only_layers=[], decoder_sparse_step=1)
+    path = gguf_files.convert(folder, tmp_path / "model.gguf")
+    assert start(path).spec.model.no_images == ("a GGUF file holds no vision tower" if sees else "")
+    assert any("no vision tower" in line for line in warnings_in(caplog)) == sees
 
 
 def test_a_fine_tune_may_take_its_processor_from_the_tokenizers_folder(folder, whole):
