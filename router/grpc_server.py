@@ -18,7 +18,7 @@ from octavo_core.api.checks import aliased
 from octavo_core.api.limits import MAX_LABEL_CHARS, MAX_REQUEST_BYTES
 from octavo_core.api.notices import NameList, notice_headers
 from octavo_core.errors import InvalidRequest, OctavoError, RequestFailed
-from octavo_core.frontend import grpc_codec, grpc_pooling
+from octavo_core.frontend import grpc_codec, grpc_pooling, grpc_size
 from octavo_core.pb import inference_pb2 as pb
 from octavo_core.protocol.adapters import identity_with
 from octavo_core.runtime import rpc
@@ -97,8 +97,8 @@ class InferenceServicer:
         dispatcher = self._dispatcher
         async with self._answering(context, "Generate", pb.GenerateRequest) as (exchange, request):
             self._begin(exchange, request.request_id)
-            tenant = exchange.key.tenant
-            if request.HasField("chat") and (size := request.ByteSize()) > SMALL_REQUEST_BYTES:
+            tenant, size = exchange.key.tenant, _size_of(exchange)
+            if request.HasField("chat") and size > SMALL_REQUEST_BYTES:
                 given = await dispatcher.offload(
                     grpc_codec.decode_input, request, size=size, tenant=tenant
                 )
@@ -165,7 +165,7 @@ class InferenceServicer:
                 prompt = grpc_codec.decode_prompt(request)
                 return TokenQuery(prompt, lambda ids: reply(token_ids=ids.tolist()))
 
-            size, parser = request.ByteSize(), self._tool_call_parser
+            size, parser = _size_of(exchange), self._tool_call_parser
             with self._admission.holding(exchange.key, 1):
                 return await answer_query(self._dispatcher, exchange, model, query, size, parser)
 
@@ -209,7 +209,7 @@ class InferenceServicer:
                 exchange.key = self._admission.keyring.find(secret)
                 with self._admission.bodies.open(exchange.key) as body:
                     exchange.body = body
-                    request = await _read(context, kind, body)
+                    request = await self._read(context, kind, body, exchange.key.tenant)
                     exchange.stages.enter("parse")
                     yield exchange, request
                 if exchange.rate_headers:
@@ -221,17 +221,25 @@ class InferenceServicer:
                 code, details, trailers = grpc_codec.status_of(_shown(error))
                 await context.abort(code, details, (*trailers, *_error_trailers(exchange)))
 
+    async def _read(self, context: Context, kind: type[M], body: OpenBody, tenant: str) -> M:
+        data = await context.read()
+        if not isinstance(data, bytes):
+            reason = f"it was larger than {MAX_REQUEST_BYTES} bytes, or the client left first"
+            raise Unreadable(f"No request arrived: {reason}.")
+        body.grow(size := len(data))
+        try:
+            if size > grpc_size.SAFE_BYTES:
+                check = partial(grpc_size.check_size, data, kind)
+                await self._dispatcher.offload(check, size=size, tenant=tenant)
+            return kind.FromString(data)
+        except DecodeError:
+            raise InvalidRequest("request", f"is not a valid {kind.DESCRIPTOR.name}") from None
 
-async def _read(context: Context, kind: type[M], body: OpenBody) -> M:
-    data = await context.read()
-    if not isinstance(data, bytes):
-        reason = f"it was larger than {MAX_REQUEST_BYTES} bytes, or the client left first"
-        raise Unreadable(f"No request arrived: {reason}.")
-    body.grow(len(data))
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        raise InvalidRequest("request", f"is not a valid {kind.DESCRIPTOR.name}") from None
+
+def _size_of(exchange: Exchange) -> int:
+    """Of the request as it arrived. `ByteSize` would serialise it again."""
+    assert exchange.body
+    return exchange.body.size
 
 
 def _encode_model(served: ServedModel) -> pb.Model:

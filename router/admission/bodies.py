@@ -39,6 +39,10 @@ class OpenBody:
     ) -> None:
         self._limit.add(self._key, -self._held)
 
+    @property
+    def size(self) -> int:
+        return self._size
+
     def grow(self, size: int) -> None:
         """Raises `Overloaded`."""
         self._size += size

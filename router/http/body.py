@@ -11,7 +11,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from octavo_core.api.checks import TOO_DEEP
-from octavo_core.api.limits import MAX_JSON_DEPTH, MAX_PROMPT_TOKENS, MAX_REQUEST_BYTES
+from octavo_core.api.limits import (
+    MAX_JSON_DEPTH,
+    MAX_PLAIN_REQUEST_BYTES,
+    MAX_PROMPT_TOKENS,
+    MAX_REQUEST_BYTES,
+)
 from octavo_core.errors import InvalidRequest
 from router.api.schema import UNSUPPORTED, Fields
 
@@ -25,7 +30,7 @@ _SCAN_CHARS = 65_536
 _MAX_NAME_CHARS = 200
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request) -> bytearray:
     # A web page can make a browser post any other type to a loopback port without asking first.
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type != "application/json":
@@ -41,10 +46,10 @@ async def read_body(request: Request) -> bytes:
                 raise too_large
     except ClientDisconnect:
         raise HTTPException(499, "The connection closed before the body ended.") from None
-    return bytes(body)
+    return body
 
 
-def parse_object(body: bytes) -> dict[str, Any]:
+def parse_object(body: bytes | bytearray) -> dict[str, Any]:
     try:
         text = body.decode(json.detect_encoding(body), "surrogatepass")
     except UnicodeError:
@@ -60,6 +65,7 @@ def parse_object(body: bytes) -> dict[str, Any]:
         raise InvalidRequest("body", "holds an overlong integer") from None
     if not isinstance(document, dict):
         raise InvalidRequest("body", "must be a JSON object")
+    del text  # one emoji makes it four times the size of the body
     _check_values(document)
     return document
 
@@ -83,7 +89,7 @@ def _check_size(text: str) -> None:
     """
     if len(text) <= MAX_BODY_PARTS:
         return
-    commas = brackets = quotes = 0
+    commas = brackets = quotes = plain = 0
     carried = ""  # a backslash whose escape ends in the next piece
     for start in range(0, len(text), _SCAN_CHARS):
         piece = (carried + text[start : start + _SCAN_CHARS]).replace("\\\\", "")
@@ -93,6 +99,9 @@ def _check_size(text: str) -> None:
         quotes += len(spans) - 1
         commas += unquoted.count(",")
         brackets += unquoted.count("[") + unquoted.count("{")
+        if (plain := plain + len(unquoted)) > MAX_PLAIN_REQUEST_BYTES:
+            reason = f"holds more than {MAX_PLAIN_REQUEST_BYTES} bytes outside its JSON strings"
+            raise InvalidRequest("body", reason)
         if commas >= MAX_BODY_VALUES:
             raise InvalidRequest("body", f"holds more than {MAX_BODY_VALUES} JSON values")
         if brackets + quotes // 2 > MAX_BODY_PARTS:
@@ -122,6 +131,8 @@ def _check_values(document: dict[str, Any]) -> None:
 
 
 def _is_unicode(text: str) -> bool:
+    if text.isascii():  # which is known without a look at it, as for an image's data URL
+        return True
     try:
         text.encode()
     except UnicodeEncodeError:

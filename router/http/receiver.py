@@ -27,7 +27,7 @@ class Receiver:
         notices = Notices(self._policy, http.scope["path"])
         exchange = http.state.exchange
 
-        def parse(body: bytes) -> F:
+        def parse(body: bytearray) -> F:
             document = parse_object(body)
             if isinstance(label := document.get("request_id"), str):  # even if it is refused
                 exchange.label = label[:MAX_LABEL_CHARS]

@@ -6,11 +6,13 @@ import logging
 import grpc
 import pytest
 
-from octavo_core.api.limits import MAX_REQUEST_BYTES
+from octavo_core.api.limits import MAX_PLAIN_REQUEST_BYTES, MAX_REQUEST_BYTES
+from octavo_core.errors import InvalidRequest
 from octavo_core.pb import inference_pb2 as pb
 from octavo_core.protocol.request import End
 from router.admission import failures
 from router.admission.failures import LINES_A_WINDOW
+from router.http.body import parse_object
 from tests.router.scripted import until
 
 WORDS = "Private words"
@@ -112,6 +114,16 @@ async def test_grpc_refusals(serve, lines):
         await until(lambda reason=reason: reason in served.failures())
     assert served.failures() == {case[-1]: 1 for case in cases}
     assert lines()[1] == ("ModelNotFound on Generate, with key a.", "mine")
+
+
+async def test_only_images_and_strings_may_fill_the_largest_request(serve):
+    served = await serve({"a": {}})
+    long = pb.EmbedRequest(input=[{"text": "a" * MAX_PLAIN_REQUEST_BYTES}])
+    assert "beside its images" in await served.router.stub.Embed(long, metadata=KEY).details()
+    numbers = b'{"a": [%b 0]}' % ((b"9" * 4096 + b",") * (MAX_PLAIN_REQUEST_BYTES // 4096))
+    with pytest.raises(InvalidRequest, match="outside its JSON strings"):
+        parse_object(numbers)
+    assert parse_object(b'{"a": "%b"}' % numbers[6:])
 
 
 @pytest.mark.parametrize("api", ["http", "grpc"])

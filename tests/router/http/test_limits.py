@@ -138,7 +138,7 @@ def test_sizes_that_multiply_are_refused_before_any_work(router, field, limit, f
 
 
 def test_body_is_served_at_its_limit(router):
-    body = json.dumps(ORDINARY).encode()
+    body = json.dumps(ORDINARY | {"padding": "a" * (64 * 2**20)}).encode()
     assert post(router, body.ljust(96 * 2**20)).is_success
     assert post(router, body.ljust(96 * 2**20 + 1)).status_code == 413
 
@@ -155,6 +155,8 @@ def test_grpc_has_the_same_limits(router):
         with pytest.raises(InvalidRequest, match=r"n: .*128"):
             client.generate("Hi", SamplingParams(n=129))
         with pytest.raises(InvalidRequest, match=r"stop: .*64"):
+            client.generate("Hi", SamplingParams(stop=["a"] * 999_000))
+        with pytest.raises(InvalidRequest, match="more than 1000000 fields"):
             client.generate("Hi", SamplingParams(stop=["a"] * 1_000_000))
         with pytest.raises(InvalidRequest, match=str(96 * 2**20)):
             client.generate("Hi", SamplingParams(regex="a" * 96 * 2**20))
