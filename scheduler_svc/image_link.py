@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
-from octavo_core.protocol.images import PREPARE_SECONDS, ImageReply
+from octavo_core.protocol.images import PREPARE_SECONDS, ImageFile, ImageReply
 from scheduler_svc.core.planner import Planner
 from scheduler_svc.outbox import Tasks
 
@@ -22,15 +22,14 @@ class ImageLink:
         self._now = 0.0  # the seconds that it has been told of
         self._asked_at: dict[int, float] = {}  # by unanswered task, the oldest first
 
-    def ask(self, query: pb.ImageQuery) -> asyncio.Future[ImageReply]:
-        future = self.tasks.ask(task := pb.ImageTask(file=query.file, tenant=query.tenant))
+    def ask(self, file: ImageFile, tenant: str) -> asyncio.Future[ImageReply]:
+        future = self.tasks.ask(task := _task(file, tenant))
         self._asked_at[task.id] = self._now
         return future
 
     def send_tasks(self) -> None:
         for file, tenant in self._planner.images.take_tasks():
-            task = pb.ImageTask(tenant=tenant)
-            task.file.digest, task.file.data = file.digest, file.data  # in place, to save a copy
+            task = _task(file, tenant)
             self.tasks.send(task, partial(self._planner.image_prepared, file.digest))
             self._asked_at[task.id] = self._now
 
@@ -56,3 +55,9 @@ class ImageLink:
             del self._asked_at[task_id]
             suspect = harmed and self.tasks.has_left(task_id)
             self.tasks.answer(task_id, replace(reply, suspect=suspect))
+
+
+def _task(file: ImageFile, tenant: str) -> pb.ImageTask:
+    task = pb.ImageTask(tenant=tenant)
+    task.file.digest, task.file.data = file.digest, file.data  # in place, to save two copies
+    return task

@@ -12,6 +12,7 @@ from itertools import count
 
 from kv_registry.publisher import Publisher
 from octavo_core.pb import internal_pb2 as pb
+from octavo_core.protocol import codec
 from octavo_core.protocol.features import KNOWN_FEATURES
 from octavo_core.protocol.images import ImageReply
 from octavo_core.protocol.kv_transfer import KVReport
@@ -187,10 +188,11 @@ class Scheduler:
         replica = self.replicas.get(query.replica_id)
         if replica is None or replica.drain_seconds is not None or not replica.planner.spec.encoder:
             return GONE
-        if (held := self.image_memory.hold_file(query.tenant, len(query.file.data))) is None:
+        file = codec.decode_image_file(query.file)
+        if (held := self.image_memory.hold_file(query.tenant, len(file.data))) is None:
             return ImageReply(error=f"found that {self.image_memory.refusal}", unavailable=True)
         # The file is on its way, and so counts, even if its router has stopped waiting.
-        reply = replica.images.ask(query)
+        reply = replica.images.ask(file, query.tenant)
         reply.add_done_callback(lambda _: held.release())
         return await asyncio.shield(reply)
 

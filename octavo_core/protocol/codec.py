@@ -89,12 +89,20 @@ def has_unknown_fields(plan: pb.Plan) -> bool:
 
 
 def encode_submission(
-    replica_id: str, requests: Sequence[Request], requeued: bool = False
+    replica_id: str,
+    requests: Sequence[Request],
+    requeued: bool = False,
+    into: pb.FromRouter | None = None,
 ) -> pb.Submission:
-    """Pack the choices of one prompt. The prompt travels once."""
+    """Pack the choices of one prompt. The prompt travels once.
+
+    It is built `into` the message that carries it, since to append it would copy its images twice.
+    """
     choices, features = list(map(_choice.encode, requests)), needed_features(requests)
-    return _submission.encode(
-        requests[0], replica_id=replica_id, choices=choices, features=features, requeued=requeued
+    build = pb.Submission if into is None else into.submissions.add
+    shared = _submission.write(requests[0])
+    return build(
+        **shared, replica_id=replica_id, choices=choices, features=features, requeued=requeued
     )
 
 

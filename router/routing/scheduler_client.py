@@ -91,7 +91,8 @@ class SchedulerClient:
         self._image_channel = rpc.dial_for_images(address, settings)  # connects if it is used
         self._image_stub: Any = SchedulerStub(self._image_channel)
         self._open: dict[int, _Open] = {}
-        self._submissions: deque[pb.Submission] = deque()
+        self._messages: deque[pb.FromRouter] = deque()  # of submissions
+        self._last_message_bytes = 0
         self._aborts: list[int] = []
         self._withdrawals: list[int] = []
         self._prefills_ended: list[int] = []
@@ -110,7 +111,13 @@ class SchedulerClient:
         requeued: bool = False,
     ) -> None:
         """Send the choices of one prompt. Each gets updates until one ends it or it is aborted."""
-        self._submissions.append(codec.encode_submission(replica.id, requests, requeued))
+        if not self._messages or self._last_message_bytes >= MESSAGE_BYTES:
+            self._messages.append(pb.FromRouter())
+            self._last_message_bytes = 0
+        submission = codec.encode_submission(replica.id, requests, requeued, self._messages[-1])
+        # To measure a submission is to serialise it, which large files need not be twice.
+        files = sum(len(file.data) for file in requests[0].image_files)
+        self._last_message_bytes += files if files >= MESSAGE_BYTES else submission.ByteSize()
         self._outgoing.set()
         self._submitted += 1
         self._unseen.append(_Sent(self._submitted, replica.id, len(requests)))
@@ -243,11 +250,8 @@ class SchedulerClient:
 
     async def _send(self, call: Any) -> None:
         while await self._outgoing.wait():
-            message, size = pb.FromRouter(), 0
-            while self._submissions and size < MESSAGE_BYTES:
-                size += self._submissions[0].ByteSize()
-                message.submissions.append(self._submissions.popleft())
-            if not self._submissions:  # or an abort could overtake its own submission
+            message = self._messages.popleft() if self._messages else pb.FromRouter()
+            if not self._messages:  # or an abort could overtake its own submission
                 message.aborts.extend(self._aborts)
                 message.withdrawals.extend(self._withdrawals)
                 message.prefills_ended.extend(self._prefills_ended)

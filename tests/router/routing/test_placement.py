@@ -391,6 +391,17 @@ async def test_submissions_that_arrive_together_share_a_message():
         assert scheduler.messages == 2
 
 
+async def test_a_message_closes_once_it_is_large_and_aborts_go_with_the_last(monkeypatch):
+    monkeypatch.setattr("router.routing.scheduler_client.MESSAGE_BYTES", 1)
+    async with scheduler_of(1) as scheduler, running_router(scheduler) as router:
+        calls = [start(router) for _ in range(5)]
+        await until(lambda: scheduler.submissions.qsize() == 5)
+        for call in calls:
+            call.cancel()
+        await until(lambda: len(scheduler.aborts) == 5)
+        assert scheduler.messages == 6
+
+
 async def test_prefill_is_counted_from_dispatch_to_the_first_token():
     async with scheduler_of(1) as scheduler, running_router(scheduler) as router:
         [pool] = router.dispatcher.routing.fleet.pools.values()
