@@ -21,7 +21,7 @@ MOST_THREADS = 4  # each may hold the pixels of the largest image
 # One that has no thread by then is handed back, so that only a decoder that hangs gives no answer.
 QUEUE_SECONDS = PREPARE_SECONDS / 2
 
-_BUSY = ImageReply(error=f"waited {QUEUE_SECONDS:g} s to be decoded", unavailable=True)
+_BUSY = ImageReply(error=f"waited {QUEUE_SECONDS:g} s to be decoded", unavailable=True, busy=True)
 _FAILED = ImageReply(error="met a fault in its replica", unavailable=True)
 
 

@@ -605,16 +605,18 @@ class Expansion(_message.Message):
     def __init__(self, text: _Optional[str] = ..., lengths: _Optional[_Iterable[int]] = ..., grid: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ImageReply(_message.Message):
-    __slots__ = ("expansion", "error", "unavailable", "suspect")
+    __slots__ = ("expansion", "error", "unavailable", "suspect", "busy")
     EXPANSION_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
     SUSPECT_FIELD_NUMBER: _ClassVar[int]
+    BUSY_FIELD_NUMBER: _ClassVar[int]
     expansion: Expansion
     error: str
     unavailable: bool
     suspect: bool
-    def __init__(self, expansion: _Optional[_Union[Expansion, _Mapping]] = ..., error: _Optional[str] = ..., unavailable: _Optional[bool] = ..., suspect: _Optional[bool] = ...) -> None: ...
+    busy: bool
+    def __init__(self, expansion: _Optional[_Union[Expansion, _Mapping]] = ..., error: _Optional[str] = ..., unavailable: _Optional[bool] = ..., suspect: _Optional[bool] = ..., busy: _Optional[bool] = ...) -> None: ...
 
 class ImageSpan(_message.Message):
     __slots__ = ("digest", "starts", "lengths", "grid")

@@ -55,6 +55,7 @@ class ImageReply:
     error: str = ""  # goes on from the image's name: "is not a JPEG, PNG, ... file"
     unavailable: bool = False  # the fault is the replica's, so another may succeed
     suspect: bool = False  # but it died or hung with this image in hand, which may be the cause
+    busy: bool = False  # or it is sound, and other images had all its threads
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

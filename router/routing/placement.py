@@ -317,8 +317,9 @@ class Placement:
             self._find_no_room()
 
     def _find_no_room(self) -> None:
-        images = ", --max-image-memory" if self.request.images else ""
-        reason = f"The queues are full (--max-queued-requests, --max-queued-tokens{images})"
+        reason = "The queues are full (--max-queued-requests, --max-queued-tokens)"
+        if self.request.images:
+            reason += ", or too many images are held (--max-image-memory) or wait to be decoded"
         self.fail(Overloaded(f"{reason}; try again later."))
 
     async def _fails_anywhere(self) -> bool:

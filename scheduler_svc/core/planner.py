@@ -205,7 +205,7 @@ class Planner:
     def image_prepared(self, digest: bytes, reply: ImageReply) -> None:
         """The replica's answer to one of `images.take_tasks()`. Plan again after it."""
         for state, error in self.images.prepared(digest, reply):
-            self._end(state, End.FAILED, error)
+            self._end(state, End.REFUSED if reply.busy else End.FAILED, error)
 
     def adopt(self, inventory: Sequence[KVEntries], more: bool = False) -> str:
         """Before the first plan: take over the cache that the replica has, by attention rank.

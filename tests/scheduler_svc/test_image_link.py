@@ -71,6 +71,14 @@ async def test_an_image_that_gets_no_answer_is_given_up_and_a_late_answer_is_dro
     assert bench.scheduler.replicas and bench.memory.held_bytes == 0
 
 
+async def test_a_replica_that_is_busy_decoding_refuses_a_request_and_is_not_blamed_for_it():
+    bench = ImageBench()
+    bench.send([1, 2])
+    bench.answer(await anext(bench.tasks), ImageReply(error="waited", unavailable=True, busy=True))
+    assert (await heard(bench.router))[1] == {1: End.REFUSED, 2: End.REFUSED}
+    assert bench.memory.held_bytes == 0
+
+
 @pytest.mark.parametrize("end", [End.LOST, End.MOVED])
 async def test_only_an_image_that_a_lost_replica_had_been_sent_is_a_suspect(end):
     bench = ImageBench()

@@ -89,7 +89,7 @@ class ImageGate:
         return tasks
 
     def prepared(self, digest: bytes, reply: ImageReply) -> list[tuple[RequestState, str]]:
-        """Returns the requests that must fail, each with its error."""
+        """Returns the requests that must end, each with its error."""
         if (task := self._tasks.get(digest)) is None:
             return []
         if reply.expansion:

@@ -63,7 +63,7 @@ async def test_an_image_that_gets_no_thread_is_handed_back_and_one_that_has_star
     monkeypatch.setattr(image_tasks, "QUEUE_SECONDS", 0.01)
     for number in range(1, 10):
         link.ask(number, HANGS)
-    assert (await link.reply(9)).unavailable
+    assert (await link.reply(9)).busy and link.replies[9].unavailable
     link.store.released.set()
     await until(lambda: len(link.replies) == 10)
     expanded = {bytes([number]) for number, reply in link.replies.items() if reply.expansion}
@@ -85,7 +85,7 @@ async def test_images_that_wait_are_dropped_when_their_scheduler_goes(link):
 async def test_it_outlives_a_store_that_raises_and_a_stream_that_breaks(link, monkeypatch):
     monkeypatch.setattr(image_tasks, "RETRY_SECONDS", 0)
     link.ask(0, b"<<pieces:,>>")
-    assert (await link.reply(0)).unavailable
+    assert (await link.reply(0)).unavailable and not link.replies[0].busy
     none = grpc.aio.Metadata()
     link.tasks.put_nowait(grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, none, none))
     link.ask(1)
