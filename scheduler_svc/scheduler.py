@@ -69,8 +69,8 @@ class Scheduler:
             self.tokenizers[spec.model.tokenizer_digest] = tokenizer
         if self._publisher:
             self._publisher.attach(spec.id, replica.planner.kv_cache.published.snapshot)
-        tokens = spec.tokens_in(spec.num_blocks)
-        logger.info("Replica %s serves %s with %d tokens of KV", spec.id, spec.model.name, tokens)
+        kv = f" with {spec.tokens_in(spec.num_blocks)} tokens of KV" if spec.kv_groups else ""
+        logger.info("Replica %s serves %s%s", spec.id, spec.model.name, kv)
         self._send_replicas()
         if adapters is not None:
             self.report_adapters(replica, adapters)

@@ -185,6 +185,7 @@ def test_reset_prefix_cache(llm):
         (StartupError, "^hf_overrides must be a JSON", lambda _: LLM("m", hf_overrides=print)),
         (StartupError, "one replica", lambda _: LLM("m", data_parallel_size=2)),
         (StartupError, "the whole job", lambda _: LLM("m", role="prefill")),
+        (StartupError, "for a scheduler", lambda _: LLM("m", max_image_memory=64)),
         (
             StartupError,
             "kv_disk_path needs enable_prefix_caching",
