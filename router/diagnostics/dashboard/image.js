@@ -11,6 +11,10 @@ const isOffered = () => takers.includes($("model").value) && $("mode").value ===
 // Undefined if the prompt has none. A hidden image is kept, and not sent.
 export const imageUrl = () => (isOffered() ? chosen : undefined);
 
+// An error calls the image by its place in the request, which the page's user has never seen.
+export const withImageName = (error) =>
+  imageUrl() ? error.replace(/^messages\[0\]\.content\[0\]:/, () => $("image-name").textContent) : error;
+
 export function offerImages({ image_models, most_image_bytes }) {
   [takers, mostBytes] = [image_models, most_image_bytes];
   show();

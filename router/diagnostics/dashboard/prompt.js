@@ -1,7 +1,7 @@
 // The form that tries a prompt.
 
 import { duration } from "./charts.js";
-import { imageUrl } from "./image.js";
+import { imageUrl, withImageName } from "./image.js";
 import { $, call, element } from "./page.js";
 
 let running;
@@ -113,7 +113,7 @@ $("try").addEventListener("submit", async (event) => {
     // fetch throws a TypeError for every fault of the network.
     const reason = error instanceof TypeError ? "The connection was lost." : error.message;
     $("outcome").className = stopped ? "quiet" : "bad";
-    $("outcome").textContent = stopped ? "Stopped." : reason;
+    $("outcome").textContent = stopped ? "Stopped." : withImageName(reason);
   }
   setRunning(undefined);
 });

@@ -277,7 +277,7 @@ def test_a_file_or_a_model_that_will_not_do_is_explained(router, page):
     outcome, adding = page.locator("#outcome"), page.get_by_role("button", name="Add an image")
     give_file(page, "pick", BROKEN)
     try_prompt(page, "What?", mode="chat").click()
-    expect(outcome).to_contain_text(BROKEN_ERROR)
+    expect(outcome).to_have_text(f"photo.png {BROKEN_ERROR}")
     give_file(page, "drop", b"%PDF", "notes.pdf", "application/pdf")
     expect(outcome).to_have_text("notes.pdf is not an image.")
     page.get_by_label("Kind of prompt").select_option("text")
