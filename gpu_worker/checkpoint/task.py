@@ -76,7 +76,14 @@ def read_pooling(
     _check(model, pooling, raw, is_encoder)
     reads_all = not is_encoder and pooling.modes != ("lasttoken",)
     _refuse_flags(model, settings, caches=not (is_encoder or reads_all))
+    if pooling.classifier and pooling.modes == ("lasttoken",):
+        pooling = _with_spec(pooling, pad_id=_pad_id(raw))
     return _with_spec(pooling, whole_prompts=is_encoder, reads_all_tokens=reads_all)
+
+
+def _pad_id(raw: Json) -> int | None:
+    pad_id = (raw.get("text_config") or raw).get("pad_token_id")
+    return pad_id if isinstance(pad_id, int) else None
 
 
 def _check(model: str, pooling: PoolingConfig, raw: Json, is_encoder: bool) -> None:

@@ -206,7 +206,13 @@ class PoolingTokenizer:
         if tokens.ids.max() >= model_spec.vocab_size:  # a tokenizer may have more than the model
             reason = f"token ids must be from 0 to {model_spec.vocab_size - 1}"
             raise InvalidRequest(item.field, reason)
-        return tokens
+        return self._without_padding(tokens)
+
+    def _without_padding(self, tokens: Tokens) -> Tokens:
+        """A model that pads with its EOS was trained to score at the token before that."""
+        if (pad_id := self._pooling.pad_id) is None:
+            return tokens
+        return Tokens(tokens.ids[: np.flatnonzero(tokens.ids != pad_id).max(initial=0) + 1])
 
 
 def _tokens_to_keep(asked: object, max_model_len: int) -> int | None:

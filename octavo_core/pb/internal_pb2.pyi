@@ -68,7 +68,7 @@ class ModelSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., identity: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., tokenizer_digest: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., template_kwargs: _Optional[str] = ..., images: _Optional[_Union[ImageSpec, _Mapping]] = ..., pooling: _Optional[_Union[PoolingSpec, _Mapping]] = ..., no_images: _Optional[str] = ...) -> None: ...
 
 class PoolingSpec(_message.Message):
-    __slots__ = ("task", "dimensions", "whole_prompts", "reads_all_tokens", "normalize", "sigmoid", "lowercase", "matryoshka_dimensions", "prompt", "pair_template")
+    __slots__ = ("task", "dimensions", "whole_prompts", "reads_all_tokens", "normalize", "sigmoid", "lowercase", "matryoshka_dimensions", "prompt", "pair_template", "pad_id")
     TASK_FIELD_NUMBER: _ClassVar[int]
     DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
     WHOLE_PROMPTS_FIELD_NUMBER: _ClassVar[int]
@@ -79,6 +79,7 @@ class PoolingSpec(_message.Message):
     MATRYOSHKA_DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     PAIR_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    PAD_ID_FIELD_NUMBER: _ClassVar[int]
     task: str
     dimensions: int
     whole_prompts: bool
@@ -89,7 +90,8 @@ class PoolingSpec(_message.Message):
     matryoshka_dimensions: _containers.RepeatedScalarFieldContainer[int]
     prompt: str
     pair_template: bool
-    def __init__(self, task: _Optional[str] = ..., dimensions: _Optional[int] = ..., whole_prompts: _Optional[bool] = ..., reads_all_tokens: _Optional[bool] = ..., normalize: _Optional[bool] = ..., sigmoid: _Optional[bool] = ..., lowercase: _Optional[bool] = ..., matryoshka_dimensions: _Optional[_Iterable[int]] = ..., prompt: _Optional[str] = ..., pair_template: _Optional[bool] = ...) -> None: ...
+    pad_id: int
+    def __init__(self, task: _Optional[str] = ..., dimensions: _Optional[int] = ..., whole_prompts: _Optional[bool] = ..., reads_all_tokens: _Optional[bool] = ..., normalize: _Optional[bool] = ..., sigmoid: _Optional[bool] = ..., lowercase: _Optional[bool] = ..., matryoshka_dimensions: _Optional[_Iterable[int]] = ..., prompt: _Optional[str] = ..., pair_template: _Optional[bool] = ..., pad_id: _Optional[int] = ...) -> None: ...
 
 class Replica(_message.Message):
     __slots__ = ("id", "model", "num_blocks", "max_num_seqs", "max_num_batched_tokens", "pp_size", "spec_tokens", "kv_groups", "features", "step_downs", "attention_ranks", "snapshot_blocks", "draft_head", "max_loras", "kv", "role", "encoder")

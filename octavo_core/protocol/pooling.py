@@ -32,3 +32,5 @@ class PoolingSpec:
     # The chat template joins a query and a document, as messages with those roles. Otherwise the
     # tokenizer joins them as a pair.
     pair_template: bool = False
+    # A decoder's classifier reads the last token that is not this one, as transformers' does.
+    pad_id: int | None = None

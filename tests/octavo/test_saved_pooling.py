@@ -66,6 +66,12 @@ def test_a_decoder_with_a_classifier(tmp_path):
     assert_scores_as_the_library(write_reranker(tmp_path, "llama"))
 
 
+def test_a_decoder_that_pads_with_its_last_token_scores_at_the_one_before(tmp_path):
+    write_reranker(tmp_path, "llama", pad_token_id=2)
+    edit_config(tmp_path, name="tokenizer_config.json", pad_token="</s>")
+    assert_scores_as_the_library(tmp_path)
+
+
 def test_a_language_model_with_an_instruction_and_a_template_of_its_choice(tmp_path):
     write_reranker(tmp_path, "qwen3", by_tokens=True)
     (tmp_path / "additional_chat_templates").mkdir()
