@@ -6,9 +6,9 @@
     python3 scripts/gpu_run.py figures qwen0.6b --vllm-path FOLDER
 
 The GPU machine needs this checkout with its .gpu-wheels folder, Python 3.12 with its headers, a C
-compiler, torch 2.11, Triton 3.6, transformers 5.17, grpcio 1.84 and pytest. Nothing is installed
-there. A run ends within --seconds, and writes its results as they come. Further arguments go to
-pytest, benchmarks/kernel_speed.py or benchmarks/gpu_figures.py.
+compiler, torch 2.11, Triton 3.6, transformers 5.17, grpcio 1.84, Pillow, sentence-transformers and
+pytest. Nothing is installed there. A run ends within --seconds, and writes its results as they
+come. Further arguments go to pytest, benchmarks/kernel_speed.py or benchmarks/gpu_figures.py.
 """
 
 import argparse
@@ -36,7 +36,7 @@ TEST_TOOLS += ["pytest-asyncio", "pytest-reportlog", "pytest-timeout", "pytest-x
 BARE_TEST_TOOLS = ["peft", "accelerate", "compressed-tensors", "loguru"]
 # The GPU machine's own, with the large packages that they bring.
 PRESENT = {"torch", "triton", "transformers", "grpcio", "pytest"}
-PRESENT |= {"numpy", "tokenizers", "safetensors", "huggingface-hub"}
+PRESENT |= {"numpy", "tokenizers", "safetensors", "huggingface-hub", "pillow"}
 GRPCIO = "grpcio==1.84.*"  # the health and reflection packages refuse a grpcio older than they are
 GLIBC_MINORS = range(17, 32)  # llguidance needs 2.31
 

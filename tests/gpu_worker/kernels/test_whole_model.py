@@ -18,7 +18,9 @@ from tests.support.driving import (
     poison,
     random_prompts,
 )
+from tests.support.image_journeys import Chats, checked
 from tests.support.tape import TapeCapture
+from tests.support.vision_checkpoints import write_vision_checkpoint
 
 pytest.importorskip("triton")
 
@@ -150,10 +152,6 @@ def test_warm_up_also_compiles_the_kernels_of_a_draft_model(
 def test_images_give_transformers_tokens_and_compile_nothing_after_warm_up(
     backend, tmp_path, monkeypatch, kind
 ):
-    pytest.importorskip("PIL")
-    from tests.support.image_journeys import Chats, checked
-    from tests.support.vision_checkpoints import write_vision_checkpoint
-
     sizes = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
     if kind == "gemma3":
         sizes["layer_types"] = ["sliding_attention", "full_attention"]

@@ -10,11 +10,8 @@ from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.select import Backends
 from gpu_worker.runner import image_inputs
 from tests.support.driving import load, load_with_graphs
-from tests.support.replicas import start
-
-pytest.importorskip("PIL")
-
 from tests.support.image_journeys import JOURNEYS, Chats, alone, in_tiny_chunks
+from tests.support.replicas import start
 from tests.support.vision_checkpoints import KINDS, write_vision_checkpoint
 
 SETTINGS = {"spec_method": "ngram", "spec_tokens": 3, "num_gpu_blocks_override": 2048}
