@@ -22,7 +22,7 @@ from octavo.results import (
 )
 from octavo_core.api.call import Delta, Receipt, TokenLogprob, Usage
 from octavo_core.api.events import ToolCall
-from octavo_core.api.pooling import PoolingParams
+from octavo_core.api.pooling_params import PoolingParams
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.api.vllm_arguments import StructuredOutputsParams
 from octavo_core.errors import (

@@ -21,7 +21,8 @@ from octavo.results import (
 )
 from octavo_core.api.call import Chat, Delta, GenerateInput, ImagePrompt, Prompt, tool_choice_of
 from octavo_core.api.notices import NOTICE_HEADERS
-from octavo_core.api.pooling import PoolingInput, PoolingParams, fields_of
+from octavo_core.api.pooling import PoolingInput, fields_of
+from octavo_core.api.pooling_params import PoolingParams
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import InvalidRequest, OctavoError, Unauthenticated, Unavailable
 from octavo_core.frontend import grpc_codec, grpc_pooling

@@ -44,7 +44,8 @@ from octavo.results import (
 )
 from octavo_core.api import checks, limits
 from octavo_core.api.call import Chat, Delta, GenerateInput, tool_choice_of
-from octavo_core.api.pooling import GENERATING, PoolingInput, PoolingParams, check_task, fields_of
+from octavo_core.api.pooling import GENERATING, PoolingInput, check_task, fields_of
+from octavo_core.api.pooling_params import PoolingParams
 from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import InvalidRequest, RequestFailed, StartupError, Unavailable
 from octavo_core.frontend.input_processor import Prepared, detokenize, prepare, tokenize

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from octavo_core.api import checks
 from octavo_core.api.call import Usage
+from octavo_core.api.pooling_params import PoolingParams
 from octavo_core.errors import InvalidRequest
 from octavo_core.protocol.pooling import Task
 from octavo_core.protocol.replica import ModelSpec
@@ -22,15 +23,6 @@ _USES = {
     Task.EMBED: "makes embeddings (/v1/embeddings, Embed in gRPC, or embed())",
     Task.SCORE: "scores documents (/v1/rerank, /v1/score, Rerank in gRPC, or LLM.score())",
 }
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class PoolingParams:
-    dimensions: int | None = None  # keep only the first so many values of an embedding
-    # Whether an embedding is normalised, or a score squashed. None is as the model's files say.
-    use_activation: bool | None = None
-    instruction: str | None = None  # in place of the model's default prompt
-    truncate_prompt_tokens: int | None = None  # -1 keeps as many as fit
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

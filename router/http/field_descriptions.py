@@ -49,7 +49,10 @@ _PROMPT = {
 }
 _MESSAGES = {
     "audio": "Must be null: Octavo takes no audio.",
+    "Base64ImageSource.data": "The image's file, in base64.",
     "content": "A text, or a list of parts.",
+    "ImageBlockParam.source": "Where the image's file is.",
+    "image_url": "A data URL, or one under --allowed-media-domains.",
     "Message.name": "Who wrote the message, for a template that shows it.",
     "reasoning": "The reasoning of an earlier reply.",
     "reasoning_content": "The same as `reasoning`.",
