@@ -13,7 +13,7 @@ from octavo_core.errors import ModelNotFound, Unavailable
 from router.api.schema import Fields
 from router.dispatch import Dispatcher
 from router.http.access import LOAD_ADAPTER_PATH, UNLOAD_ADAPTER_PATH
-from router.http.openapi import takes
+from router.http.openapi import PLAIN_TEXT, takes
 from router.http.receiver import Receiver
 from router.keys import Key, check_may_change_adapters
 from router.openai import schemas
@@ -92,7 +92,8 @@ def _cards(
 
 def adapter_routes(dispatcher: Dispatcher, receiver: Receiver) -> APIRouter:
     """The replies are those that vLLM's clients expect."""
-    routes = APIRouter(tags=["Models"], default_response_class=PlainTextResponse)
+    # With a class that has a media type, FastAPI would give the errors that type too.
+    routes = APIRouter(tags=["Models"], default_response_class=Response, responses=PLAIN_TEXT)
     loader = dispatcher.adapter_loader
 
     @routes.post(
