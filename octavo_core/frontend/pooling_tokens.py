@@ -83,7 +83,7 @@ class PoolingTokenizer:
             ids = np.array(encoding.ids, np.int32)
             kept = self._kept(encoding) if self._keep and len(ids) > self._keep else slice(None)
             is_pair = self._pooling.whole_prompts and encoding.n_sequences > 1
-            typed = is_pair and self._text_tokenizer.gives_token_types
+            typed = is_pair and len(ids) > 0 and self._text_tokenizer.gives_token_types
             yield Tokens(ids[kept], int(np.array(encoding.type_ids)[kept].argmax()) if typed else 0)
 
     def _plain(self, item: Item, text: str) -> tuple[str, ...]:

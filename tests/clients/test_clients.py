@@ -87,18 +87,20 @@ def test_langchain_gets_structured_output_and_makes_a_tool_round_trip(server, ru
 
 
 @pytest.mark.parametrize(
-    "paths",
+    ("paths", "task"),
     [
-        "--include-path-regex=^/v1/responses",
-        "--include-path-regex=^/v1/messages",
-        "--exclude-path-regex=^/v1/(responses|messages)",
+        ("--include-path-regex=^/v1/responses", None),
+        ("--include-path-regex=^/v1/messages", None),
+        ("--include-path-regex=^/v1/(embeddings|rerank|score)", "embed"),
+        ("--include-path-regex=^/v1/(rerank|score)", "score"),
+        ("--exclude-path-regex=^/v1/(responses|messages)", None),
     ],
-    ids=["responses", "messages", "the rest"],
+    ids=["responses", "messages", "an embedder", "a reranker", "the rest"],
 )
-def test_schemathesis_finds_no_server_error(cluster, run_client, tmp_path, paths):
+def test_schemathesis_finds_no_server_error(cluster, run_client, tmp_path, paths, task):
     """The worker is a fake with a short context, so that valid requests end quickly."""
     scheduler = cluster.scheduler()
-    cluster.fake_worker(scheduler, max_model_len=128)
+    cluster.fake_worker(scheduler, max_model_len=128, task=task)
     router = cluster.router(scheduler).ready()
     # A random model name would end nearly every request at the first check.
     (tmp_path / "schemathesis.toml").write_text('[parameters]\n"body.model" = "fake"\n')

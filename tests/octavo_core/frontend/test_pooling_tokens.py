@@ -101,3 +101,9 @@ def test_a_model_that_lists_its_dimensions_is_cut_to_no_other():
     assert requests(given, matryoshka_dimensions=(2, 4))
     with pytest.raises(InvalidRequest, match=r"dimensions: .* trained for: 2, 8"):
         requests(given, matryoshka_dimensions=(2,))
+
+
+def test_a_pair_that_makes_no_token_is_refused_by_its_index():
+    given = PoolingInput(texts=["a", ""], queries=[""])
+    with pytest.raises(InvalidRequest, match=r"documents\[1\].*at least one token"):
+        requests(given, MODEL)
