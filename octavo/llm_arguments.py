@@ -70,7 +70,7 @@ def read_settings(given: Mapping[str, Any], **of_router: Any) -> LLMSettings:
             raise StartupError("LLM has no lora_modules; give generate or chat a lora_request.")
         if options.get("role", "both") != "both":
             raise StartupError("LLM does the whole job; role is for a fleet's workers.")
-        if "max_image_memory" in options:
+        if options.get("max_image_memory") not in (None, PlannerSettings.max_image_memory):
             raise StartupError("LLM holds what it is given; max_image_memory is for a scheduler.")
         for name in options.keys() - known:
             close = get_close_matches(name, [*known, *RULES], 1)
