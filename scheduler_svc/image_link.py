@@ -7,11 +7,10 @@ from itertools import takewhile
 
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
-from octavo_core.protocol.images import PREPARE_SECONDS, ImageFile, ImageReply
+from octavo_core.protocol.images import PREPARE_SECONDS, REPLICA_GONE, ImageFile, ImageReply
 from scheduler_svc.core.planner import Planner
 from scheduler_svc.outbox import Tasks
 
-GONE = ImageReply(error="found that its replica had left", unavailable=True)
 _LATE = ImageReply(error=f"was not decoded within {PREPARE_SECONDS:g} s", unavailable=True)
 
 
@@ -47,8 +46,8 @@ class ImageLink:
 
     def close(self, *, lost: bool) -> None:
         """Call it once the planner is empty."""
-        self._give_up(list(self._asked_at), GONE, harmed=lost)
-        self.tasks.close(GONE)
+        self._give_up(list(self._asked_at), REPLICA_GONE, harmed=lost)
+        self.tasks.close(REPLICA_GONE)
 
     def _give_up(self, task_ids: list[int], reply: ImageReply, *, harmed: bool) -> None:
         for task_id in task_ids:

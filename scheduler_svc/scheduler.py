@@ -14,7 +14,7 @@ from kv_registry.publisher import Publisher
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
 from octavo_core.protocol.features import KNOWN_FEATURES
-from octavo_core.protocol.images import ImageReply
+from octavo_core.protocol.images import REPLICA_GONE, ImageReply
 from octavo_core.protocol.kv_transfer import KVReport
 from octavo_core.protocol.plan import StepResult
 from octavo_core.protocol.replica import Load, ReplicaSpec
@@ -26,7 +26,6 @@ from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.service import ServiceSettings
 from scheduler_svc.core.planner import Planner
 from scheduler_svc.departures import DepartureLog
-from scheduler_svc.image_link import GONE
 from scheduler_svc.image_memory import ImageMemory
 from scheduler_svc.streams import ReplicaStream, RouterStream, send_loads, send_replicas
 
@@ -187,7 +186,7 @@ class Scheduler:
     async def expand_image(self, query: pb.ImageQuery) -> ImageReply:
         replica = self.replicas.get(query.replica_id)
         if replica is None or replica.drain_seconds is not None or not replica.planner.spec.encoder:
-            return GONE
+            return REPLICA_GONE
         file = codec.decode_image_file(query.file)
         if (held := self.image_memory.hold_file(query.tenant, len(file.data))) is None:
             return ImageReply(error=f"found that {self.image_memory.refusal}", unavailable=True)

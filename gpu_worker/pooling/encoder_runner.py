@@ -34,13 +34,10 @@ class EncoderStep:
 
     def result(self) -> StepResult:
         self.end.wait()
-        zeros = np.zeros(len(self.vectors), np.int32)
-        pooled, errors = by_entry(range(len(zeros)), self.vectors)
-        return StepResult(
-            number=self.number,
-            counts=zeros,
-            token_ids=zeros[:0],
-            drafted=zeros,
+        pooled, errors = by_entry(range(len(self.vectors)), self.vectors)
+        return StepResult.without_tokens(
+            self.number,
+            len(self.vectors),
             pooled=pooled,
             errors=errors,
             device_seconds=self.end.seconds_since(self.start),

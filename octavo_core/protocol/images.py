@@ -58,6 +58,9 @@ class ImageReply:
     busy: bool = False  # or it is sound, and other images had all its threads
 
 
+REPLICA_GONE = ImageReply(error="found that its replica had left", unavailable=True)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ImageSpan:
     """Where the pieces of an image lie in a prompt."""

@@ -10,6 +10,9 @@ step n. The replica keeps each request's tokens and position in a *row* of its o
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from octavo_core.protocol.images import EncoderChanges, ImageSpan
 from octavo_core.protocol.kv_transfer import KVChanges
@@ -128,3 +131,9 @@ class StepResult:
     device_seconds: float = 0.0  # spent on this step
     draft_seconds: float = 0.0  # the part of that spent drafting
     idle_seconds: float = 0.0  # between the step before and this one
+
+    @staticmethod
+    def without_tokens(number: int, entries: int, **fields: Any) -> "StepResult":
+        """As a pooling model gives."""
+        zeros = np.zeros(entries, np.int32)
+        return StepResult(number=number, counts=zeros, token_ids=zeros[:0], drafted=zeros, **fields)

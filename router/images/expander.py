@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass, field
 
 from octavo_core.errors import InvalidRequest, Overloaded, RequestFailed, Unavailable
-from octavo_core.protocol.images import Expansion, ImageFile, ImageReply
+from octavo_core.protocol.images import REPLICA_GONE, Expansion, ImageFile, ImageReply
 from octavo_core.protocol.replica import ModelSpec
 from router.images.cache import ExpansionCache, ImageKey, Suspects
 from router.metrics import RouterMetrics
@@ -115,7 +115,7 @@ class Expander:
 
     async def _call(self, question: Question, replica: Replica) -> ImageReply:
         if not self._fleet.is_attached(replica):
-            return ImageReply(error="found that its replica had left", unavailable=True)
+            return REPLICA_GONE
         client = self._fleet.client_of(replica)
         return await client.expand_image(replica, question.file, question.tenant)
 

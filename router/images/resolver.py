@@ -1,6 +1,5 @@
 """From the sources of a prompt's images to their files and expansions."""
 
-import asyncio
 from collections.abc import Sequence
 from functools import partial
 
@@ -50,8 +49,8 @@ class ImageResolver:
             count = partial(self._count_fetched, model, exchange)
             sources = await self._fetcher.fetch(sources, tenant, count)
         stages.enter("images")
-        threads = self._threads.for_size(sum(len(each.data) for each in sources))
-        files = await asyncio.wrap_future(threads.submit(tenant, _files, sources, salt, tenant))
+        size = sum(len(each.data) for each in sources)
+        files = await self._threads.run(_files, sources, salt, tenant, size=size, tenant=tenant)
         adapter = exchange.bound_adapter.spec.digest if exchange.bound_adapter else ""
         # The request will hash by its first image too, so its replica will have the pixels.
         first = files[0].digest

@@ -57,12 +57,9 @@ class FakeEncoder:
                 errors[entry] = FAILURE
             else:
                 pooled[entry] = expected_vector(ids, self.spec.model.task, request.second_segment)
-        none = np.zeros(len(plan.rows), np.int32)
-        result = StepResult(
-            number=plan.number,
-            counts=none,
-            token_ids=none[:0],
-            drafted=none,
+        result = StepResult.without_tokens(
+            plan.number,
+            len(plan.rows),
             pooled=pooled,
             errors=errors,
             device_seconds=self._step_seconds,

@@ -45,12 +45,9 @@ class PoolingRig(Rig):
 
 
 def _result(plan, pooled, errors=None):
-    none = np.zeros(len(plan.rows), np.int32)
-    result = StepResult(
-        number=plan.number,
-        counts=none,
-        token_ids=none[:0],
-        drafted=none,
+    result = StepResult.without_tokens(
+        plan.number,
+        len(plan.rows),
         pooled=pooled,
         errors=errors or {},
         device_seconds=0.01,
