@@ -1,7 +1,6 @@
 """`octavo chat`: a conversation with a running server, in the terminal.
 
-Replies are read with asyncio, where Ctrl-C cancels a task. In the blocking client it may strike
-while gRPC holds a lock, and the next reply would then never come.
+Replies are read with asyncio, where Ctrl-C cancels a task.
 """
 
 import asyncio

@@ -3,13 +3,14 @@
 import logging
 import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
 import grpc
 
+from octavo.blocking_call import BlockingCall, deferred_interrupt
 from octavo.results import (
     EmbeddingOutput,
     EmbeddingRequestOutput,
@@ -149,8 +150,11 @@ class _BaseClient:
         return self._send("Rerank", grpc_pooling.encode_rerank(given, top_n), options)
 
     def _send(self, method: str, request: object, options: CallOptions) -> Any:
+        return self._start(getattr(self._stub, method), request, options)
+
+    def _start(self, method: Any, request: object, options: CallOptions) -> Any:
         timeout = options.get("timeout", self._timeout)
-        return getattr(self._stub, method)(request, timeout=timeout, metadata=self._metadata)
+        return method(request, timeout=timeout, metadata=self._metadata)
 
     def _tokenize(self, prompt: str | Messages, options: ChatOptions) -> Any:
         given = prompt if isinstance(prompt, str) else _chat(prompt, options)
@@ -333,7 +337,8 @@ class Client(_BaseClient):
     def close(self) -> None:
         channel, self._channel = self._channel, None
         if channel is not None:
-            channel.close()
+            with deferred_interrupt():
+                channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -341,14 +346,18 @@ class Client(_BaseClient):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _send(self, method: str, request: object, options: CallOptions) -> Any:
+        with closing(BlockingCall()) as call:
+            call.start(lambda: self._start(getattr(self._stub, method).future, request, options))
+            return call.wait(lambda future: future.result())
+
     def _stream(self, given: GenerateInput, options: CallOptions) -> Generator[Delta, None, None]:
-        responses = self._send("Generate", grpc_codec.encode_input(given), options)
-        try:
-            with self._own_errors():
-                yield from map(grpc_codec.decode_delta, responses)
-                _log_notices(responses.initial_metadata())
-        finally:
-            responses.cancel()  # gRPC lets a call run on when its reader has left
+        request = grpc_codec.encode_input(given)
+        with closing(BlockingCall()) as call, self._own_errors():
+            call.start(lambda: self._start(self._stub.Generate, request, options))
+            while (response := call.wait(lambda responses: next(responses, None))) is not None:
+                yield grpc_codec.decode_delta(response)
+            _log_notices(call.wait(lambda responses: responses.initial_metadata()))
 
 
 class AsyncClient(_BaseClient):

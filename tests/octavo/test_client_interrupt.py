@@ -1,0 +1,76 @@
+"""Ctrl-C may strike the blocking client anywhere, and above all while gRPC holds a lock."""
+
+import signal
+import sys
+from itertools import count
+from threading import Thread, Timer, main_thread
+
+import pytest
+
+from octavo import Client, SamplingParams
+from tests.support.services import Cluster
+
+ONE = SamplingParams(max_tokens=1)
+ENDLESS = SamplingParams(max_tokens=8000, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def router():
+    """Its model runs one request at a time, and an endless one for longer than a test may last."""
+    with Cluster() as cluster:
+        scheduler = cluster.scheduler()
+        cluster.fake_worker(scheduler, b"", max_num_seqs=1, step_seconds=0.005)
+        yield cluster.router(scheduler).ready()
+
+
+def is_interrupted_at_lock(number, call):
+    """Sends Ctrl-C as the call has just taken its so-manyth lock, if it takes so many."""
+    locks = count()
+
+    def watch(_, event, function):
+        takes = event == "c_return" and function.__name__ in ("__enter__", "acquire")
+        if takes and next(locks) == number:
+            signal.raise_signal(signal.SIGINT)
+
+    try:
+        sys.setprofile(watch)
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+def serves_another_thread(client):
+    replies = []
+    thread = Thread(target=lambda: replies.append(client.generate([1], ONE)), daemon=True)
+    thread.start()
+    thread.join(20)
+    return bool(replies)
+
+
+@pytest.mark.parametrize(
+    "call", [lambda c: c.generate([1], ONE), Client.models], ids=["stream", "unary"]
+)
+def test_client_is_usable_after_ctrl_c_at_any_lock(router, call):
+    client = Client(router.grpc_address)
+    call(client)
+    for number in count():
+        if not is_interrupted_at_lock(number, lambda: call(client)):
+            break
+        assert serves_another_thread(client), f"it hangs after lock {number}"
+    assert number > 3
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    client.close()
+
+
+def test_ctrl_c_ends_a_wait_and_its_work_on_the_server(router):
+    with Client(router.grpc_address) as client:
+        first = client.generate_stream([1], ENDLESS)
+        next(first)
+        Timer(0.2, signal.pthread_kill, (main_thread().ident, signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            client.generate([1], ENDLESS)  # which is queued behind the first
+        first.close()
+        assert client.generate([1], ONE, timeout=10).outputs[0].finish_reason == "length"
