@@ -1,12 +1,14 @@
 """Learns what an image expands to: from the cache, from a call under way, or from a replica.
 
 A call runs to its end even if nobody waits for it any longer. So a caller who leaves and comes back
-neither repeats the work nor hides that the image has killed a replica.
+neither repeats the work nor hides that the image has killed a replica. No limit on open requests
+counts such calls, so they have one of their own.
 """
 
 import asyncio
 import logging
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 
 from octavo_core.errors import InvalidRequest, Overloaded, RequestFailed, Unavailable
@@ -25,6 +27,9 @@ log = logging.getLogger(__name__)
 MAX_HARMS = 2
 SLOW_SECONDS = 10.0  # with no answer, after which a second replica is asked too
 NEWS_SECONDS = 1.0  # a replica's reply that it has left may be so far ahead of the replica list
+# Of a key's images that are being decoded for callers who have left. Past it, a new one is refused.
+MAX_ABANDONED_BYTES = 128 << 20
+LEAST_BYTES = 1 << 20  # what a smaller file counts as, since it may take as long to decode
 
 
 class IdentityGone(Unavailable):
@@ -42,6 +47,7 @@ class Question:
     file: ImageFile
     tried: dict[str, Replica] = field(default_factory=dict)
     error: str = ""  # the latest replica's
+    calls: list[asyncio.Task[ImageReply]] = field(default_factory=list)  # that it has started
 
     @property
     def key(self) -> ImageKey:
@@ -56,10 +62,23 @@ class Expander:
         self._cache = ExpansionCache()
         self._suspects = Suspects()
         self._calls: dict[ImageKey, dict[asyncio.Task[ImageReply], Replica]] = {}
+        self._abandoned: Counter[str] = Counter()  # bytes, by tenant
 
     async def expand(self, question: Question) -> Expansion:
-        key, is_slow = question.key, False
         self._metrics.images.labels(question.model.name).inc()
+        try:
+            return await self._expand(question)
+        finally:
+            for call in question.calls:
+                if not call.done():
+                    self._abandon(call, question.tenant, max(len(question.file.data), LEAST_BYTES))
+
+    def _abandon(self, call: asyncio.Task[ImageReply], tenant: str, size: int) -> None:
+        self._abandoned[tenant] += size
+        call.add_done_callback(lambda _: self._abandoned.subtract({tenant: size}))
+
+    async def _expand(self, question: Question) -> Expansion:
+        key, is_slow = question.key, False
         while (expansion := self._cache.get(key)) is None:
             if key not in self._calls or is_slow:
                 self._ask_another(question)
@@ -81,10 +100,16 @@ class Expander:
 
     def _ask_another(self, question: Question) -> None:
         key = question.key
+        if key not in self._calls and self._abandoned[question.tenant] >= MAX_ABANDONED_BYTES:
+            raise Overloaded(
+                f"{question.name} must wait: the images of this key's cancelled requests are still "
+                f"being decoded, past the limit of {MAX_ABANDONED_BYTES} bytes; try again later."
+            )
         at_risk = self._suspects.harms(key) + len(self._calls.get(key, ()))
         if at_risk < MAX_HARMS and (replica := self._choose(question)):
             call = asyncio.create_task(self._ask(question, replica))
             self._calls.setdefault(key, {})[call] = replica
+            question.calls.append(call)
 
     def _choose(self, question: Question) -> Replica | None:
         pool, tried = self._fleet.pools.get(pool_key(question.model)), question.tried

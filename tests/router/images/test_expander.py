@@ -50,12 +50,12 @@ async def asking(*schedulers, timeout=PATIENCE):
         router = await stack.enter_async_context(running_router(*schedulers))
         under_test = Expander(router.dispatcher.routing.fleet, router.dispatcher.metrics, timeout)
 
-        def ask(letter=b"a", model=schedulers[0].replicas[0].model):
+        def ask(letter=b"a", model=schedulers[0].replicas[0].model, tenant=""):
             file = ImageFile(digest=letter * 16, data=letter)
             sizes = {"prefill_tokens": 0, "context_tokens": 0}
             route_input = RouteInput(prefix_keys=(), image=file.digest, **sizes)
             question = Question(
-                model=model, route_input=route_input, tenant="", name="x", file=file
+                model=model, route_input=route_input, tenant=tenant, name="x", file=file
             )
             return asyncio.create_task(under_test.expand(question))
 
@@ -77,6 +77,25 @@ async def test_callers_share_a_call_that_outlasts_the_first_and_later_ones_find_
         assert [await second, await third, await ask()] == [EXPANSION] * 3
         assert len(scheduler.asked) == ask.router.metric("image_calls_total", "m") == 1
         assert ask.router.metric("prompt_images_total", "m") == 4
+
+
+async def test_a_key_that_has_abandoned_too_many_is_refused_new_ones_until_they_end(monkeypatch):
+    monkeypatch.setattr(expander, "MAX_ABANDONED_BYTES", 2 * expander.LEAST_BYTES)
+    async with asking(scheduler := fleet(1)) as ask:
+        callers = [ask(letter) for letter in (b"a", b"b", b"c")]
+        replies = [await scheduler.query() for _ in callers]
+        for caller in callers[:2]:
+            caller.cancel()
+        await asyncio.wait(callers[:2])
+        with pytest.raises(Overloaded, match=f"cancelled requests .* {2 << 20} bytes"):
+            await ask(b"d")
+        await asyncio.gather(ask(b"d", tenant="another"), scheduler.answer(EXPANDED))
+        back = ask(b"a")
+        for reply in replies:
+            reply.set_result(EXPANDED)
+        assert [await back, await callers[2]] == [EXPANSION] * 2
+        await asyncio.gather(ask(b"e"), scheduler.answer(EXPANDED))
+        assert len(scheduler.asked) == 5
 
 
 async def test_another_identity_is_asked_for_itself():
