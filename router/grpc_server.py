@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
 
+from octavo_core.api import checks
 from octavo_core.api.call import Delta
-from octavo_core.api.checks import aliased
 from octavo_core.api.limits import MAX_LABEL_CHARS, MAX_REQUEST_BYTES
 from octavo_core.api.notices import NameList, notice_headers
 from octavo_core.errors import InvalidRequest, OctavoError, RequestFailed
@@ -27,7 +27,7 @@ from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import ROUTER_PORTS, ServiceSettings
 from router.admission.bodies import OpenBody
 from router.admission.exchange import Exchange
-from router.admission.failures import FailureLog
+from router.admission.failures import FailureLog, drop_tracebacks_soon
 from router.admission.reply_memory import PACKED_VALUE_BYTES, HeldReply, encoded_size
 from router.api.token_query import TokenQuery, answer_query
 from router.dispatch import Dispatcher
@@ -147,7 +147,7 @@ class InferenceServicer:
             given = grpc_pooling.decode_rerank(request)
             await _send_notices(context, ["priority"] * exchange.key.overrules(given.priority))
             encode = partial(grpc_pooling.encode_ranking, exchange.request_id, request.top_n)
-            with aliased({"queries[0]": "query", "input": "documents"}):
+            with checks.aliased({"queries[0]": "query", "input": "documents"}):
                 return await self._dispatcher.pool(given, exchange, encode)
 
     def _begin(self, exchange: Exchange, request_id: str) -> None:
@@ -158,7 +158,8 @@ class InferenceServicer:
     async def Tokenize(self, _: object, context: Context) -> pb.TokenizeResponse:
         async with self._answering(context, "Tokenize", pb.TokenizeRequest) as (exchange, request):
             self._admission.usage.count_request(exchange, generates=False)
-            model = await self._dispatcher.resolve(request.model, exchange)
+            name = checks.text("model", request.model, MAX_LABEL_CHARS)
+            model = await self._dispatcher.resolve(name, exchange)
 
             def query() -> TokenQuery[pb.TokenizeResponse]:
                 reply = partial(pb.TokenizeResponse, max_model_len=model.model_spec.max_model_len)
@@ -218,8 +219,7 @@ class InferenceServicer:
                 self._admission.failures.record(exchange, error)
                 if not isinstance(error, Exception):
                     raise
-                code, details, trailers = grpc_codec.status_of(_shown(error))
-                await context.abort(code, details, (*trailers, *_error_trailers(exchange)))
+                await _abort(context, exchange, error)
 
     async def _read(self, context: Context, kind: type[M], body: OpenBody, tenant: str) -> M:
         data = await context.read()
@@ -254,6 +254,15 @@ def _encode_model(served: ServedModel) -> pb.Model:
         task=model_spec.task.value,
         max_images=served.max_images,
     )
+
+
+async def _abort(context: Context, exchange: Exchange, error: Exception) -> None:
+    code, details, trailers = grpc_codec.status_of(_shown(error))
+    try:
+        await context.abort(code, details, (*trailers, *_error_trailers(exchange)))
+    except BaseException as aborted:  # which the call keeps
+        drop_tracebacks_soon(aborted)
+        raise
 
 
 def _shown(error: Exception) -> OctavoError:

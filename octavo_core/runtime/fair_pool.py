@@ -1,6 +1,6 @@
 """A thread pool in which one API key's jobs do not hold up another's."""
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -11,6 +11,7 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 _Job = tuple[Future[Any], Callable[[], Any]]
+_Queue = OrderedDict[Future[Any], Callable[[], Any]]
 
 
 class FairPool:
@@ -25,28 +26,34 @@ class FairPool:
         self._share = share
         self._lock = Lock()
         self._started: Counter[str] = Counter()
-        self._waiting: defaultdict[str, deque[_Job]] = defaultdict(deque)
+        self._waiting: defaultdict[str, _Queue] = defaultdict(OrderedDict)
 
     def submit(self, tenant: str, function: Callable[[*Args], T], *args: *Args) -> Future[T]:
-        """A job that is cancelled before its turn never runs."""
+        """A job that is cancelled before its turn never runs, and its arguments are let go."""
         future: Future[T] = Future()
-        job = future, partial(function, *args)
+        work = partial(function, *args)
         with self._lock:
             if self._started[tenant] < self._share:
-                self._threads.submit(self._run, tenant, job)
+                self._threads.submit(self._run, tenant, (future, work))
                 self._started[tenant] += 1
             else:
-                self._waiting[tenant].append(job)
+                self._waiting[tenant][future] = work
+                future.add_done_callback(partial(self._forget, tenant))
         return future
 
     def close(self) -> None:
         """Drop the jobs that have not started."""
         with self._lock:
-            waiting, self._waiting = self._waiting, defaultdict(deque)
+            waiting, self._waiting = self._waiting, defaultdict(OrderedDict)
             self._threads.shutdown(wait=False, cancel_futures=True)
         for jobs in waiting.values():
-            for future, _ in jobs:
+            for future in jobs:
                 future.cancel()
+
+    def _forget(self, tenant: str, future: Future[Any]) -> None:
+        with self._lock:
+            if jobs := self._waiting.get(tenant):
+                jobs.pop(future, None)
 
     def _run(self, tenant: str, job: _Job | None) -> None:
         while job:
@@ -67,8 +74,8 @@ class FairPool:
         with self._lock:
             if jobs := self._waiting.get(tenant):
                 if self._started.total() <= self._size:
-                    return jobs.popleft()
-                self._threads.submit(self._run, tenant, jobs.popleft())
+                    return jobs.popitem(last=False)
+                self._threads.submit(self._run, tenant, jobs.popitem(last=False))
                 return None
             self._waiting.pop(tenant, None)
             self._started[tenant] -= 1

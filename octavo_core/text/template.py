@@ -166,6 +166,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         is_queue = type(obj) is _OwnList and attr in ("append", "pop")
         return is_queue or super().is_safe_attribute(obj, attr, value)
 
+    def handle_exception(self, source: str | None = None) -> NoReturn:
+        """Jinja would rewrite the traceback, into a cycle that keeps the whole request."""
+        raise
+
 
 class _EmptyLists(NodeTransformer):
     def visit_List(self, node: nodes.List) -> Node:

@@ -41,6 +41,7 @@ class FailureLog:
 
     def record(self, exchange: Exchange, error: BaseException) -> None:
         """Only the first error of an exchange counts. Any later one follows from it."""
+        drop_tracebacks_soon(error)
         reason, detail = reason_of(error), safe_detail(error)
         left_at_the_end = reason == CANCELLED and exchange.answered == exchange.prompts
         if exchange.failure or left_at_the_end:
@@ -68,6 +69,23 @@ class FailureLog:
                 line = "%s %d more times in the last %g s, with %s."
                 log.log(_level(reason), line, reason, count - LINES_A_WINDOW, WINDOW_SECONDS, who)
         self._in_window.clear()
+
+
+def drop_tracebacks_soon(error: BaseException) -> None:
+    """A traceback holds the request, in a cycle with the future or call that holds the error.
+
+    The collector counts objects and not bytes, so it would let gigabytes of refused bodies gather.
+    """
+    asyncio.get_running_loop().call_soon(_drop_tracebacks, error)
+
+
+def _drop_tracebacks(error: BaseException) -> None:
+    grouped = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    related = (error.__cause__, error.__context__, *grouped)
+    error.__traceback__ = error.__cause__ = error.__context__ = None
+    for each in related:
+        if each is not None:
+            _drop_tracebacks(each)
 
 
 def reason_of(error: BaseException) -> str:

@@ -1,4 +1,5 @@
 import threading
+import weakref
 from contextlib import closing
 
 import pytest
@@ -30,6 +31,18 @@ def test_tenants_take_turns_on_too_few_threads_and_a_cancelled_job_never_runs():
         with pytest.raises(ZeroDivisionError):
             pool.submit("a", divmod, 1, 0).result(PATIENCE)
     assert order == ["a1", "b1", "a2", "b2"]
+
+
+def test_a_cancelled_job_lets_go_of_its_arguments_before_its_turn():
+    finish, prompt = threading.Event(), {"a large prompt"}
+    with closing(FairPool("test", threads=1, share=1)) as pool:
+        pool.submit("a", finish.wait, PATIENCE)
+        job, prompt = pool.submit("a", len, prompt), weakref.ref(prompt)
+        was_held = prompt() is not None
+        job.cancel()
+        is_held = prompt() is not None
+        finish.set()
+    assert was_held and not is_held
 
 
 def test_a_backlog_stays_on_its_thread_while_no_other_tenant_waits():

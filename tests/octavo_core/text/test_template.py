@@ -1,5 +1,7 @@
 import copy
 import json
+import weakref
+from contextlib import suppress
 
 import pytest
 from transformers import AutoTokenizer
@@ -229,3 +231,12 @@ def test_file_that_is_no_template_is_refused_by_name(tmp_path, content, fault):
     (file := tmp_path / "mine.jinja").write_bytes(content)
     with pytest.raises(StartupError, match=rf"--chat-template \S+mine.jinja {fault}"):
         bundle_tokenizer(write_sentencepiece(tmp_path), str(file))
+
+
+def test_a_template_that_fails_leaves_nothing_for_the_collector():
+    template, document = ChatTemplate({"default": "{{ raise_exception('no') }}"}, {}), {"large"}
+    chat, document = Chat(ASK, template_kwargs={"document": document}), weakref.ref(document)
+    with suppress(InvalidRequest):
+        template.render(chat)
+    del chat
+    assert document() is None
