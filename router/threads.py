@@ -75,6 +75,8 @@ def is_short(given: GenerateInput) -> bool:
     prompt = given.prompt
     if isinstance(prompt, Chat) or not isinstance(prompt, Sized) or needs_grammar(given):
         return False
+    if given.params.bad_words:  # each is tokenised twice
+        return False
     return len(prompt) <= (SHORT_TEXT if isinstance(prompt, str) else SHORT_TOKENS)
 
 

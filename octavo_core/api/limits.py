@@ -23,9 +23,11 @@ MAX_REDIRECTS = 5
 MAX_FETCH_SECONDS = 30.0  # for all of a prompt's remote images
 # Of an HTTP body or a gRPC request: a prompt's images fit in base64, beside its text.
 MAX_REQUEST_BYTES = 96 << 20
-# Of that, what is slow to parse: all but a gRPC request's images, or all but a body's strings.
+# Of that, what is costly to parse: all but a gRPC request's images, or a body's ASCII strings.
 MAX_PLAIN_REQUEST_BYTES = 32 << 20
 MAX_GRPC_FIELDS = 1_000_000  # in a request and all its messages. A packed list is one
+MAX_BODY_VALUES = 2 * MAX_PROMPT_TOKENS
+MAX_BODY_PARTS = 500_000  # strings, keys, arrays and objects, which cost far more than token ids
 
 MAX_POOLING_INPUTS = 10_000  # texts to embed, or documents to score, in one call
 MAX_POOLING_CHARS = 16_000_000  # of them all in UTF-8, with a query once for each of its documents

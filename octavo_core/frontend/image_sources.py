@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from urllib.parse import unquote_to_bytes
 
 from octavo_core.api import checks, limits
 from octavo_core.api.call import Chat, ImagePrompt, Prompt
@@ -16,10 +15,12 @@ from octavo_core.errors import InvalidRequest
 from octavo_core.protocol.images import ImageSpec
 from octavo_core.protocol.replica import ModelSpec
 
-_SCHEME = re.compile(r"\s*(?:(?P<remote>https?://)|data:(?P<header>[^,]{0,1024}),)", re.IGNORECASE)
+_SCHEME = re.compile(
+    r"\s{0,1024}(?:(?P<remote>https?://)|data:(?P<header>[^,]{0,1024}),)", re.IGNORECASE
+)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _NOT_DIGITS = b" \t\r\n\f="
-# Some 64 KiB that end between two escapes. To unquote takes many times the memory of its input.
+# Some 64 KiB that end between two escapes. Between two, other threads can run.
 _SLICE = re.compile(r".{1,65536}[^%]*", re.DOTALL)
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
@@ -111,13 +112,21 @@ def _pending(name: str, value: object) -> _Pending:
     # The media type is not read, since it is often wrong and the file says what it is.
     is_quoted = value.find("%", scheme.end()) >= 0
     if is_quoted:
-        slices = _SLICE.finditer(value, scheme.end())
-        data = b"".join(unquote_to_bytes(each[0].encode(errors="replace")) for each in slices)
+        data = b"".join(_unquoted(name, each[0]) for each in _SLICE.finditer(value, scheme.end()))
     else:
         data = value[scheme.end() :].encode(errors="replace")
     if is_quoted and "base64" not in scheme["header"].lower():
         return _Pending(ImageSource(name, data))
     return _Pending(ImageSource(name, data.translate(_URL_SAFE, _NOT_DIGITS)), is_base64=True)
+
+
+def _unquoted(name: str, text: str) -> bytes:
+    """By Python's own escapes, since `urllib` takes a loop in Python for each of a URL's."""
+    escaped = text.encode(errors="replace").replace(b"\\", b"\\\\").replace(b"%", b"\\x")
+    try:
+        return escaped.decode("unicode_escape").encode("latin-1")
+    except UnicodeError:
+        raise InvalidRequest(name, "is an image whose data has a % that is no escape") from None
 
 
 def _decoded(pending: _Pending) -> ImageSource:

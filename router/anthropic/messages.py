@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from pydantic_core import to_json
 
+from octavo_core.api import checks, limits
 from octavo_core.api.call import Chat, NamedTool, ToolChoice
 from octavo_core.errors import InvalidRequest
 from router.anthropic.encoder import MessagesEncoder
@@ -70,7 +71,7 @@ def _chat_of(request: PromptParams) -> tuple[Chat, dict[str, str]]:
         messages, prefill = messages[:-1], False
     chat = Chat(
         messages=messages,
-        tools=list(map(_tool, request.tools)),
+        tools=_tools(request.tools),
         template_kwargs=request.chat_template_kwargs,
         add_generation_prompt=not prefill,
         continue_final_message=prefill,
@@ -126,6 +127,14 @@ def _part(field: str, block: ResultBlock) -> str | Image:
     if block.type == "image":
         return Image(field, block.source.url)
     return block.text if block.type == "text" else block.tool_name
+
+
+def _tools(tools: list[ToolParam]) -> list[JsonObject]:
+    """Examples are measured first, since writing one holds the GIL."""
+    copier = checks.JsonCopier(limits.MAX_PROMPT_CHARS)
+    for index, tool in enumerate(tools):
+        copier.copy(f"tools[{index}].input_examples", tool.input_examples)
+    return list(map(_tool, tools))
 
 
 def _tool(tool: ToolParam) -> JsonObject:

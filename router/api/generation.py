@@ -10,7 +10,7 @@ from octavo_core.api import checks, limits
 from octavo_core.api.call import GenerateInput, Prompt
 from octavo_core.api.sampling_params import SCALAR_FIELDS, SamplingParams
 from router.api.endpoint import Caller
-from router.api.schema import UNSUPPORTED, Fields
+from router.api.schema import UNSUPPORTED, Fields, most_keys
 
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
@@ -73,7 +73,7 @@ class GenerationFields(SamplingFields):
     stream: bool = False
     max_tokens: int | None = None
     seed: int | None = Field(None, description="-1 is the same as none.")
-    logit_bias: dict[int, float] | None = None
+    logit_bias: Annotated[dict[int, float], most_keys(limits.MAX_LOGIT_BIASES)] | None = None
     allowed_token_ids: TokenIds | None = None
     bad_words: Texts | None = None
     stop: str | Texts | None = None

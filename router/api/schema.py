@@ -81,6 +81,17 @@ def tagged(default: str) -> BeforeValidator:
     return BeforeValidator(with_type)
 
 
+def most_keys(most: int) -> BeforeValidator:
+    """Pydantic would check an object's length last, and report every one of its bad entries."""
+
+    def check(given: Any) -> Any:
+        if isinstance(given, dict) and len(given) > most:
+            raise PydanticCustomError("refused", f"has {len(given)} items; the limit is {most}")
+        return given
+
+    return BeforeValidator(check)
+
+
 def _refuse_other_media(part: Any) -> Any:
     if isinstance(part, dict) and (reason := why_unsupported(part)):
         raise refusal("type", reason)

@@ -6,27 +6,22 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from octavo_core.api.checks import TOO_DEEP
-from octavo_core.api.limits import (
-    MAX_JSON_DEPTH,
-    MAX_PLAIN_REQUEST_BYTES,
-    MAX_PROMPT_TOKENS,
-    MAX_REQUEST_BYTES,
-)
+from octavo_core.api.json_size import check_json_size
+from octavo_core.api.limits import MAX_JSON_DEPTH, MAX_REQUEST_BYTES
 from octavo_core.errors import InvalidRequest
 from router.api.schema import UNSUPPORTED, Fields
 
 F = TypeVar("F", bound=Fields)
 Path = Sequence[str | int]
 
-MAX_BODY_VALUES = 2 * MAX_PROMPT_TOKENS
-# Strings, keys, arrays and objects, which cost far more than token ids do.
-MAX_BODY_PARTS = 500_000
-_SCAN_CHARS = 65_536
+# Python's parser gives the better errors, but needs the whole body as one string, which one emoji
+# makes four times as large. Pydantic's reads the bytes.
+_LARGE_BYTES = 8 << 20
 _MAX_NAME_CHARS = 200
 
 
@@ -51,23 +46,35 @@ async def read_body(request: Request) -> bytearray:
 
 def parse_object(body: bytes | bytearray) -> dict[str, Any]:
     try:
-        text = body.decode(json.detect_encoding(body), "surrogatepass")
+        if (encoding := json.detect_encoding(body)) != "utf-8":
+            body = body.decode(encoding, "surrogatepass").encode(errors="surrogatepass")
+        check_json_size("body", body)
+        document = _parse_large(body) if len(body) > _LARGE_BYTES else _parse(body)
     except UnicodeError:
         raise InvalidRequest("body", "is not UTF-8") from None
-    _check_size(text)
+    if not isinstance(document, dict):
+        raise InvalidRequest("body", "must be a JSON object")
+    _check_values(document)
+    return document
+
+
+def _parse(body: bytes | bytearray) -> Any:
+    text = body.decode(errors="surrogatepass")
     try:
-        document = json.loads(text)
+        return json.loads(text)
     except RecursionError:
         raise InvalidRequest("body", TOO_DEEP) from None
     except json.JSONDecodeError as error:
         raise InvalidRequest("body", f"is not valid JSON ({error})") from None
     except ValueError:
         raise InvalidRequest("body", "holds an overlong integer") from None
-    if not isinstance(document, dict):
-        raise InvalidRequest("body", "must be a JSON object")
-    del text  # one emoji makes it four times the size of the body
-    _check_values(document)
-    return document
+
+
+def _parse_large(body: bytes | bytearray) -> Any:
+    try:
+        return from_json(body)
+    except ValueError as error:
+        raise InvalidRequest("body", f"is not valid JSON ({error})") from None
 
 
 def validate(document: dict[str, Any], shape: type[F]) -> F:
@@ -80,33 +87,6 @@ def validate(document: dict[str, Any], shape: type[F]) -> F:
     located = [(_locate(each, document), each) for each in faults if each["loc"][:1] == field]
     path, fault = max(located, key=lambda pair: len(pair[0]))
     raise InvalidRequest(_name(path), reason_of(fault))
-
-
-def _check_size(text: str) -> None:
-    """Counts what the parser would build, since it holds the GIL until it has built it all.
-
-    A body of nothing but `[],` would take twenty times its size and stall every stream.
-    """
-    if len(text) <= MAX_BODY_PARTS:
-        return
-    commas = brackets = quotes = plain = 0
-    carried = ""  # a backslash whose escape ends in the next piece
-    for start in range(0, len(text), _SCAN_CHARS):
-        piece = (carried + text[start : start + _SCAN_CHARS]).replace("\\\\", "")
-        carried = "\\" if piece.endswith("\\") else ""
-        spans = piece.replace('\\"', "").split('"')
-        unquoted = "".join(spans[quotes % 2 :: 2])
-        quotes += len(spans) - 1
-        commas += unquoted.count(",")
-        brackets += unquoted.count("[") + unquoted.count("{")
-        if (plain := plain + len(unquoted)) > MAX_PLAIN_REQUEST_BYTES:
-            reason = f"holds more than {MAX_PLAIN_REQUEST_BYTES} bytes outside its JSON strings"
-            raise InvalidRequest("body", reason)
-        if commas >= MAX_BODY_VALUES:
-            raise InvalidRequest("body", f"holds more than {MAX_BODY_VALUES} JSON values")
-        if brackets + quotes // 2 > MAX_BODY_PARTS:
-            reason = f"holds more than {MAX_BODY_PARTS} JSON strings, arrays and objects"
-            raise InvalidRequest("body", reason)
 
 
 def _check_values(document: dict[str, Any]) -> None:

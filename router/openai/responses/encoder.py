@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import count
 from typing import cast
 
+from octavo_core.api import checks, limits
 from octavo_core.api.call import Delta, Usage
 from octavo_core.api.events import Content, Reasoning, ToolCall
 from octavo_core.errors import Overloaded
@@ -185,8 +186,11 @@ def _part(block: Block) -> OutputText | ReasoningText:
 
 
 def _echo(request: ResponsesRequest) -> RequestEcho:
-    names = set(RequestEcho.__annotations__)
-    return cast(RequestEcho, request.model_dump(include=names, by_alias=True))
+    """A stream writes it three times, and no other limit covers a part that no prompt holds."""
+    echo = request.model_dump(include=set(RequestEcho.__annotations__), by_alias=True)
+    for name, value in echo.items():
+        checks.JsonCopier(limits.MAX_PROMPT_CHARS).copy(name, value)
+    return cast(RequestEcho, echo)
 
 
 def _usage(usage: Usage, reasoning_tokens: int) -> ResponseUsage:

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from octavo_core.api import checks, limits
 from octavo_core.api.call import Chat
 from octavo_core.errors import InvalidRequest
 from octavo_core.structured.json_schema import ANY_OBJECT
@@ -16,7 +15,7 @@ from router.openai.messages import ImagePart, RefusalPart
 from router.openai.responses.encoder import ResponsesEncoder
 from router.openai.responses.requests import AnyItem, ItemParts, ItemText, ResponsesRequest
 from router.openai.responses.schemas import Response
-from router.openai.responses.tools import flat_name, offered_tools
+from router.openai.responses.tools import definitions, flat_name, offered_tools
 from router.openai.schemas import ErrorResponse
 
 _ALIASES = {
@@ -36,7 +35,7 @@ def responses_job(request: ResponsesRequest, caller: Caller) -> Job:
     tools, tool_choice = offered_tools(request)
     chat = Chat(
         messages=turns.messages(),
-        tools=[tool.definition() for tool in checks.sequence("tools", tools, limits.MAX_TOOLS)],
+        tools=definitions(tools),
         template_kwargs=request.chat_template_kwargs,
         tool_choice=tool_choice,
         parallel_tool_calls=request.parallel_tool_calls,

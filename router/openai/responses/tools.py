@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from octavo_core.api import checks, limits
 from octavo_core.api.call import NamedTool, ToolChoice
 from octavo_core.errors import InvalidRequest
 from router.api.schema import JsonObject
@@ -36,6 +37,13 @@ class OfferedTool:
         if spec.type == "custom":
             return custom_function(self.name, description, spec.format.definition)
         return function_tool(self.name, description, spec.parameters, strict=spec.strict)
+
+
+def definitions(tools: list[OfferedTool]) -> list[JsonObject]:
+    """Measured one by one, since each has its own copy of its namespace's description."""
+    checks.sequence("tools", tools, limits.MAX_TOOLS)
+    copier = checks.JsonCopier(limits.MAX_PROMPT_CHARS)
+    return [copier.object(tool.field, tool.definition()) for tool in tools]
 
 
 def offered_tools(request: ResponsesRequest) -> tuple[list[OfferedTool], ToolChoice]:

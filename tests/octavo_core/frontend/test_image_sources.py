@@ -59,6 +59,14 @@ def test_data_url_as_people_write_it_gives_the_file(name):
     assert (source.field, source.data, source.url) == ("messages[1].content[1]", FILE, "")
 
 
+def test_quoted_bytes_keep_their_backslashes_and_a_stray_percent_sign_is_refused():
+    [source] = image_sources(chat_of(at_url("data:,\\x41\\%5c%e9é\\")), VISION_SPEC)
+    assert source.data == b"\\x41\\\\\xe9\xc3\xa9\\"
+    for text in ("%", "%4", "%%41", "%zz"):
+        with pytest.raises(InvalidRequest, match="% that is no escape"):
+            image_sources(chat_of(at_url(f"data:,a{text}")), VISION_SPEC)
+
+
 def test_every_form_of_part_is_listed_in_order_and_survives_grpc():
     remote = "https://example.invalid/a.png?key=secret"
     chat = chat_of(

@@ -121,7 +121,7 @@ async def test_only_images_and_strings_may_fill_the_largest_request(serve):
     long = pb.EmbedRequest(input=[{"text": "a" * MAX_PLAIN_REQUEST_BYTES}])
     assert "beside its images" in await served.router.stub.Embed(long, metadata=KEY).details()
     numbers = b'{"a": [%b 0]}' % ((b"9" * 4096 + b",") * (MAX_PLAIN_REQUEST_BYTES // 4096))
-    with pytest.raises(InvalidRequest, match="outside its JSON strings"):
+    with pytest.raises(InvalidRequest, match="outside its ASCII strings"):
         parse_object(numbers)
     assert parse_object(b'{"a": "%b"}' % numbers[6:])
 

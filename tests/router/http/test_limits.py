@@ -4,17 +4,22 @@ The numbers are spelled out, as docs/limits.md has them.
 """
 
 import json
+import re
 import resource
 import socket
 import sys
 from contextlib import ExitStack
 from http.client import HTTPResponse
+from pathlib import Path
 
+import grpc
 import httpx2
 import psutil
 import pytest
 
 from octavo import Client, InvalidRequest, SamplingParams
+from octavo_core.pb import inference_pb2 as pb
+from octavo_core.pb.inference_pb2_grpc import InferenceStub
 from tests.support.openai_api import user
 from tests.support.services import PATIENCE, Cluster, wait_for
 
@@ -124,6 +129,7 @@ def test_size_at_its_limit_is_served_and_one_more_is_refused(router, field, limi
     ("field", "limit", "fields"),
     [
         ("model", 1024, {"model": "m" * 1025}),
+        ("logit_bias", 1024, {"logit_bias": {f"word {i}": 1 for i in range(1025)}}),
         ("prompt_logprobs", 1_000_000, {"prompt": [5] * 400, "n": 128, "prompt_logprobs": 20}),
         ("prompt", 4_000_000, {"prompt": [[5] * 200] * 1000, "prompt_logprobs": 20}),
         ("guided_regex", 4_000_000 // 128, {"guided_regex": "a" * 40_000, "n": 128}),
@@ -141,6 +147,49 @@ def test_body_is_served_at_its_limit(router):
     body = json.dumps(ORDINARY | {"padding": "a" * (64 * 2**20)}).encode()
     assert post(router, body.ljust(96 * 2**20)).is_success
     assert post(router, body.ljust(96 * 2**20 + 1)).status_code == 413
+
+
+def memory(router, figure):
+    status = Path(f"/proc/{router.process.pid}/status").read_text()
+    return int(re.search(rf"{figure}:\s*(\d+) kB", status)[1]) << 10
+
+
+def test_one_emoji_does_not_multiply_a_large_body(router):
+    body = b'{"prompt": "%b", "max_tokens": 1, "padding": "%b%b"}'
+    padding, emoji, before = b"a" * (40 << 20), "🙂".encode(), memory(router, "VmRSS")
+    Path(f"/proc/{router.process.pid}/clear_refs").write_text("5")  # forgets its peak so far
+    assert post(router, body % (emoji, padding, b"")).is_success
+    assert str(32 << 20) in post(router, body % (b"Hi", padding, emoji)).text
+    assert memory(router, "VmHWM") - before < 4 * len(padding)
+
+
+def test_refused_requests_are_let_go_at_once(router):
+    text, before = "a" * (33 << 20), memory(router, "VmRSS")  # malloc keeps no block this large
+    with grpc.insecure_channel(router.grpc_address) as channel:
+        for _ in range(2):
+            for field in ("prompt", "n"):  # at fault in the prompt's thread, and in the parser's
+                assert post(router, ORDINARY | {field: text}).status_code == 400
+            with pytest.raises(grpc.RpcError):
+                InferenceStub(channel).Tokenize(pb.TokenizeRequest(prompt=text))
+    wait_for(lambda: memory(router, "VmRSS") - before < len(text), "its memory to shrink", 10)
+
+
+def namespace(chars):
+    inner = [{"type": "function", "name": f"f{i}", "description": "b"} for i in range(512)]
+    return {"type": "namespace", "name": "n", "description": "a" * chars, "tools": inner}
+
+
+@pytest.mark.parametrize(
+    ("field", "fields"),
+    [
+        ("tools[0].tools[1]", {"tools": [namespace(3_900_000)]}),
+        ("tools[0].tools[1]", {"tools": [namespace(3_900_000)], "tool_choice": "none"}),
+        ("metadata", {"metadata": {"a": "a" * 4_000_000}}),
+    ],
+)
+def test_what_a_response_would_repeat_is_limited(router, field, fields):
+    error = post(router, {"input": "Hi"} | fields, "/v1/responses").json()["error"]
+    assert error["param"] == field and "4000000" in error["message"]
 
 
 @pytest.mark.parametrize("item", [b"[[]],", b"{},", b'"ab",', b"0.1,"])
