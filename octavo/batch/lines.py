@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
+from octavo_core.api.json_size import check_json_size
 from octavo_core.api.limits import MAX_REQUEST_BYTES
-from octavo_core.errors import OctavoError
+from octavo_core.errors import InvalidRequest, OctavoError
 
 ROUTES = (
     *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"),
@@ -95,7 +96,10 @@ def parse_object(text: str) -> dict[str, Any]:
         raise BadLine(f"not UTF-8 at column {undecoded.start() + 1}; save the file as UTF-8")
     advice = "each line must be one whole JSON object"
     try:
+        check_json_size("line", text.encode())
         request = json.loads(text)
+    except InvalidRequest as error:
+        raise BadLine(error.reason) from None
     except json.JSONDecodeError as error:
         raise BadLine(f"not JSON at column {error.colno} ({error.msg}); {advice}") from None
     except (ValueError, RecursionError):

@@ -2,7 +2,9 @@
 
 import asyncio
 import shutil
+import sys
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, closing
 from functools import partial
@@ -20,6 +22,7 @@ from octavo_core.errors import OctavoError
 
 # Results wait in memory for a slow request ahead of them, but only this many for each connection.
 LOOKAHEAD = 16
+MAX_OPEN_BYTES = 256 << 20  # of the lines with no result written yet, which may hold images
 
 
 def run_batch(
@@ -117,20 +120,30 @@ async def _answer_in_order(
     write: Callable[[Record], None],
 ) -> None:
     numbered = enumerate(lines)
-    room = asyncio.Semaphore(LOOKAHEAD * len(connections))
+    sizes: deque[int] = deque()  # of the lines that have been read and not written
+    progressed = asyncio.Event()
     finished: dict[int, Record] = {}
     written = 0
 
+    async def next_job() -> tuple[int, Line] | None:
+        while len(sizes) >= LOOKAHEAD * len(connections) or sum(sizes) >= MAX_OPEN_BYTES:
+            progressed.clear()
+            await progressed.wait()
+        if job := next(numbered, None):
+            sizes.append(sys.getsizeof(job[1].text))
+        return job
+
     async def work(connection: Connection) -> None:
         nonlocal written
-        while await room.acquire() and (job := next(numbered, None)):
-            position, line = job
-            finished[position] = await connection.answer(line)
+        while job := await next_job():
+            position = job[0]
+            finished[position] = await connection.answer(job[1])
+            del job  # or each idle connection would keep its last line
             while written in finished:
                 write(finished.pop(written))
                 written += 1
-                room.release()
-        room.release()
+                sizes.popleft()
+                progressed.set()
 
     try:
         async with asyncio.TaskGroup() as group:

@@ -12,6 +12,7 @@ import pytest
 from octavo.batch import BatchTotals, lines, run_batch, server
 from octavo_core.errors import OctavoError
 from tests.support.fake_engine import MODEL, script
+from tests.support.programs import ROOT
 from tests.support.services import OCTAVO, PATIENCE, Cluster, free_port, wait_for
 
 KEY = "batch-key"
@@ -145,6 +146,24 @@ def test_run_resumes_after_the_last_complete_result(run, output, cut):
     assert [text for _, text in answers(output)] == ANSWERS
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    "torn_after", [b"", b'{"i', b'"batch_req_4_', "🙂".encode()[:2], b'"error": null}']
+)
+def test_run_that_release_0_1_0_began_is_finished(run, output, torn_after, encoding):
+    """The results are the release's own. Its fourth may be torn, even within a character."""
+    files = ROOT / "tests/release/files"
+    *whole, fourth = (files / "results.jsonl").read_bytes().splitlines(keepends=True)[:4]
+    output.write_bytes(b"".join(whole) + fourth[: fourth.index(torn_after) + len(torn_after)])
+    requests = (files / "requests.jsonl").read_text("utf-8").encode(encoding)
+    assert run(requests) == BatchTotals(succeeded=4, failed=2, skipped=3)
+    assert output.read_bytes().startswith(b"".join(whole))
+    released, finished = records(files / "results.jsonl"), records(output)
+    assert [each["id"] for each in finished] == [each["id"] for each in released]
+    assert finished[3]["response"]["body"]["choices"][0]["message"]["content"] == "Grüße 🙂"
+    assert run(retry_failed=True) == BatchTotals(succeeded=4, failed=2, skipped=4)
+
+
 def test_output_of_other_work_is_kept_unless_it_may_be_overwritten(run, output):
     run(CLEAN)
     for other in (output.read_bytes(), b"my notes"):
@@ -224,6 +243,22 @@ def test_memory_does_not_grow_with_the_file(run):
 
 
 @pytest.mark.slow
+def test_large_lines_are_not_all_read_at_once(run, monkeypatch):
+    monkeypatch.setattr("octavo.batch.run.MAX_OPEN_BYTES", 1 << 20)
+    run(request("imports"))
+    content = (request("a", padding="a" * 400_000) * 64).encode()
+    tracemalloc.start()
+    totals = run(content, overwrite=True)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert totals == BatchTotals(succeeded=64) and peak < len(content) / 2
+
+
+def test_line_of_millions_of_values_is_refused_before_it_is_parsed(run, output):
+    assert run(request("a", padding=[[]] * 500_000) + CLEAN) == BatchTotals(succeeded=3, failed=1)
+    assert "line 1: holds more than 500000" in records(output)[0]["error"]["message"]
+
+
 def test_command_resumes_after_ctrl_c_and_reads_a_pipe(router, source, output):
     texts = [f"{number} " * 8 for number in range(60)]
     source.write_text("".join(map(request, range(60), texts)), encoding="utf-8")
