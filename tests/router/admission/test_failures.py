@@ -1,6 +1,7 @@
 """Each refusal and failure is counted once and logged, with nothing of what the request said."""
 
 import asyncio
+import gc
 import logging
 
 import grpc
@@ -11,6 +12,7 @@ from octavo_core.errors import InvalidRequest
 from octavo_core.pb import inference_pb2 as pb
 from octavo_core.protocol.request import End
 from router.admission import failures
+from router.admission.exchange import Exchange
 from router.admission.failures import LINES_A_WINDOW
 from router.http.body import parse_object
 from tests.router.scripted import until
@@ -195,3 +197,19 @@ async def test_flood_of_refusals_is_summed_up_and_hides_nobody_elses(serve, line
     assert lines()[-1][0] == "ModelNotFound 15 more times in the last 3600 s, with key a."
     await served.post("a", model="x")
     assert len(lines()) == LINES_A_WINDOW + 3
+
+
+async def test_a_refused_request_is_let_go_without_the_collector(serve):
+    served, long = await serve({"a": {}}), [1] * 50_000
+    gc.collect()
+    before = sum(type(each) is Exchange for each in gc.get_objects())
+    gc.disable()
+    try:
+        for body in ({"prompt": long}, {"prompt": [[1], long]}, {"n": long}, {"model": "other"}):
+            assert (await served.post("a", **body)).is_client_error
+        call = served.router.stub.Generate(pb.GenerateRequest(tokens={"ids": long}), metadata=KEY)
+        assert await call.code() is grpc.StatusCode.INVALID_ARGUMENT
+        await served.http.aclose()  # a connection keeps its latest request's state
+        await until(lambda: sum(type(each) is Exchange for each in gc.get_objects()) <= before)
+    finally:
+        gc.enable()

@@ -12,14 +12,11 @@ from contextlib import ExitStack
 from http.client import HTTPResponse
 from pathlib import Path
 
-import grpc
 import httpx2
 import psutil
 import pytest
 
 from octavo import Client, InvalidRequest, SamplingParams
-from octavo_core.pb import inference_pb2 as pb
-from octavo_core.pb.inference_pb2_grpc import InferenceStub
 from tests.support.openai_api import user
 from tests.support.services import PATIENCE, Cluster, wait_for
 
@@ -161,17 +158,6 @@ def test_one_emoji_does_not_multiply_a_large_body(router):
     assert post(router, body % (emoji, padding, b"")).is_success
     assert str(32 << 20) in post(router, body % (b"Hi", padding, emoji)).text
     assert memory(router, "VmHWM") - before < 4 * len(padding)
-
-
-def test_refused_requests_are_let_go_at_once(router):
-    text, before = "a" * (33 << 20), memory(router, "VmRSS")  # malloc keeps no block this large
-    with grpc.insecure_channel(router.grpc_address) as channel:
-        for _ in range(2):
-            for field in ("prompt", "n"):  # at fault in the prompt's thread, and in the parser's
-                assert post(router, ORDINARY | {field: text}).status_code == 400
-            with pytest.raises(grpc.RpcError):
-                InferenceStub(channel).Tokenize(pb.TokenizeRequest(prompt=text))
-    wait_for(lambda: memory(router, "VmRSS") - before < len(text), "its memory to shrink", 10)
 
 
 def namespace(chars):
