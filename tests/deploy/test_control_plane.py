@@ -1,6 +1,5 @@
 """Helm against Kubernetes' real control plane, with this chart and with that of 0.1.0."""
 
-import subprocess
 from contextlib import closing
 
 import pytest
@@ -8,12 +7,11 @@ import pytest
 from tests.deploy.chart import CHART, Refused, container, secrets, variables, volume_at
 from tests.deploy.control_plane import ControlPlane
 from tests.deploy.examples import AUTOSCALED, EVERYTHING, NODES, RELEASED, SPLIT
-from tests.support.programs import ROOT
+from tests.support.release import unpack_release
 from tests.support.services import Cluster, wait_for
 
 pytestmark = pytest.mark.slow
 
-RELEASED_COMMIT = "2cfa70c"
 CLIENT_SIDE = "--server-side=false"  # all that Helm 3 has, and kept for a release that it made
 OFF = {"enabled": False}
 
@@ -29,8 +27,7 @@ def plane():
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
     folder, path = tmp_path_factory.mktemp("released"), "deploy/helm/octavo"
-    archive = subprocess.check_output(["git", "archive", RELEASED_COMMIT, path], cwd=ROOT)
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    unpack_release(folder, path)
     return folder / path
 
 

@@ -5,7 +5,6 @@ The old release comes from the repository's history, so a shallow clone cannot r
 
 import asyncio
 import signal
-import subprocess
 import time
 from itertools import product
 from types import SimpleNamespace
@@ -19,12 +18,11 @@ from octavo_core.protocol.request import Sampling
 from octavo_core.protocol.version import PROTOCOL_VERSION
 from tests.fleet.traffic import Streams, connect
 from tests.support.fake_engine import expected_output
-from tests.support.programs import ROOT
+from tests.support.release import unpack_release
 from tests.support.services import Cluster, wait_for
 
 pytestmark = pytest.mark.slow
 
-PROTOCOL_1_COMMIT = "2cfa70c"
 OLD, NEW = VERSIONS = 1, PROTOCOL_VERSION
 FAKE_WORKERS = {OLD: "tests.support.standin_worker", NEW: "tests.support.fake_worker"}
 MODEL = {"name": "m", "identity": "one", "step_seconds": 0.02}
@@ -34,10 +32,7 @@ PROMPT = list(range(1000, 1100))
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
     """By protocol version, the options that start a service of that release."""
-    folder = tmp_path_factory.mktemp("protocol-1")
-    archive = subprocess.check_output(["git", "archive", PROTOCOL_1_COMMIT], cwd=ROOT)
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return {OLD: {"cwd": folder, "env": {"PYTHONPATH": str(folder)}}, NEW: {}}
+    return {OLD: unpack_release(tmp_path_factory.mktemp("protocol-1")), NEW: {}}
 
 
 @pytest.fixture(scope="module")

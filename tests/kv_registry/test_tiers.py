@@ -18,9 +18,8 @@ from octavo_core.protocol.hashing import HASH_BYTES
 from octavo_core.protocol.kv_transfer import Tier, TierChanges
 from tests.kv_registry.caches import Cache, chain
 from tests.router.scripted import until
+from tests.support import release
 from tests.support.programs import ROOT
-
-BEFORE_TIERS = "2cfa70c"
 
 
 @pytest.fixture(autouse=True)
@@ -192,7 +191,7 @@ async def test_disk_too_large_for_redis_is_thinned_so_that_devices_still_fit(
 @pytest.fixture
 def released(store):
     """The `Store` of the release that knew no tiers, from the git history."""
-    show = ["git", "show", f"{BEFORE_TIERS}:kv_registry/store.py"]
+    show = ["git", "show", f"{release.COMMIT}:kv_registry/store.py"]
     source = subprocess.run(show, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     module = types.ModuleType("released_store")
     exec(source.replace("octavo_core.hashing", "octavo_core.protocol.hashing"), module.__dict__)
