@@ -316,7 +316,8 @@ class Dispatcher:
 
     def _model_of(self, pool: Pool) -> ResolvedModel:
         model_spec = pool.model
-        return ResolvedModel(model_spec, self._fleet.tokenizers.get(model_spec.tokenizer_digest))
+        tokenizer = self._fleet.tokenizers.by_digest.get(model_spec.tokenizer_digest)
+        return ResolvedModel(model_spec, tokenizer)
 
 
 def _tasks_of(given: GenerateInput | PoolingInput) -> Sequence[Task]:

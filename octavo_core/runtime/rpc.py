@@ -115,6 +115,14 @@ def split_address(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
+def check_dialling(addresses: Iterable[str], settings: ServiceSettings) -> None:
+    """Raise `StartupError` for what would make every dial fail."""
+    for address in addresses:
+        split_address(address)
+    if settings.internal_tls_ca:
+        read_pem(settings.internal_tls_ca)
+
+
 async def resolve(addresses: Iterable[str]) -> set[str]:
     """Every IP:PORT behind the names now. gRPC itself looks again only when a connection drops."""
     found: set[str] = set()

@@ -17,13 +17,12 @@ from octavo_core.protocol.replica import ModelSpec
 from octavo_core.protocol.step_stats import Record
 from octavo_core.runtime import rpc
 from octavo_core.settings.service import DialSettings, ServiceSettings
-from octavo_core.structured.grammar import warm_up_grammars
-from octavo_core.text.tokenizer import Tokenizer
 from router.routing.adapter_catalog import AdapterCatalog, KnownAdapter
 from router.routing.adapter_sync import AdapterSync
 from router.routing.catalog import Catalog
 from router.routing.pool import Ejection, Pool, Replica
 from router.routing.scheduler_client import SchedulerClient
+from router.routing.tokenizer_store import TokenizerStore
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +31,6 @@ PoolKey = tuple[str, str]  # name and identity
 
 RESOLVE_SECONDS = 2.0
 REDIAL_SECONDS = 0.25
-REFETCH_SECONDS = 2.0
 MOST_ADAPTERS_NAMED = 8  # in an error
 LONG_PROMPTS_KEPT = 256  # for the doctor
 
@@ -60,14 +58,10 @@ class Fleet:
         *,
         warms_up_grammars: bool = False,
     ) -> None:
-        for address in dial.scheduler_address:
-            rpc.split_address(address)
-        if service.internal_tls_ca:
-            rpc.read_pem(service.internal_tls_ca)
+        rpc.check_dialling(dial.scheduler_address, service)
         self._service = service
         self._names = dial.scheduler_address
         self._linger = linger
-        self._warms_up_grammars = warms_up_grammars
         self._clients: dict[str, SchedulerClient] = {}
         self.pools: dict[PoolKey, Pool] = {}
         self.catalog = Catalog(expected_models)
@@ -78,12 +72,13 @@ class Fleet:
         self.requeued: Counter[str] = Counter()
         self.long_prompts: Counter[tuple[str, str]] = Counter()  # by model name and `Outcome`
         self.latest_long_prompts: deque[LongPrompt] = deque(maxlen=LONG_PROMPTS_KEPT)
-        self.tokenizers: dict[str, Tokenizer] = {}  # by digest
+        self.tokenizers = TokenizerStore(
+            self._clients.values, self.pools.values, self.wake_waiters, warms_up_grammars
+        )
         self.version_mismatches: dict[str, str] = {}  # by address: why that scheduler is unusable
         self.unreachable: dict[str, str] = {}  # by address: why it has no stream, if not for that
         self._addresses: set[str] = set()
         self._emptied_at: dict[PoolKey, float] = {}
-        self._fetching: set[str] = set()
         self._closed = False
         self._tasks = asyncio.TaskGroup()
         self._spawned: set[asyncio.Task[None]] = set()
@@ -103,7 +98,8 @@ class Fleet:
 
     def serving(self) -> list[Pool]:
         """The pools that can take a request now."""
-        return [pool for pool in self.pools.values() if pool.replicas and self._has_tokenizer(pool)]
+        is_ready = self.tokenizers.is_ready
+        return [pool for pool in self.pools.values() if pool.replicas and is_ready(pool.model)]
 
     def count_long_prompt(self, model: str, outcome: str) -> None:
         self.long_prompts[model, outcome] += 1
@@ -348,7 +344,7 @@ class Fleet:
             log.info("Replicas of %s (identity %.12s): %d.", *key, len(members))
             if members:
                 self._emptied_at.pop(key, None)
-                self._need_tokenizer(pool)
+                self.tokenizers.need(pool.model, self._tasks)
             else:
                 self._emptied_at[key] = time.monotonic()
         self.catalog.update([pool.model for pool in self.pools.values() if pool.replicas])
@@ -378,48 +374,9 @@ class Fleet:
         for key, since in list(self._emptied_at.items()):
             if time.monotonic() - since > self._linger:
                 del self._emptied_at[key], self.pools[key]
-        digests = {pool.model.tokenizer_digest for pool in self.pools.values()}
-        for digest in self.tokenizers.keys() - digests:
-            del self.tokenizers[digest]
+        self.tokenizers.forget_unused()
         if self.adapters.may_expire:
             self._update_adapters()
-
-    def _has_tokenizer(self, pool: Pool) -> bool:
-        return not pool.model.tokenizer_digest or pool.model.tokenizer_digest in self.tokenizers
-
-    def _need_tokenizer(self, pool: Pool) -> None:
-        digest = pool.model.tokenizer_digest
-        if not self._has_tokenizer(pool) and digest not in self._fetching:
-            self._fetching.add(digest)
-            self._tasks.create_task(self._fetch_tokenizer(digest))
-
-    async def _fetch_tokenizer(self, digest: str) -> None:
-        """Ask each scheduler that has it in turn, for as long as any does."""
-        try:
-            while sources := [each for each in self._clients.values() if _offers(each, digest)]:
-                for client in sources:
-                    try:
-                        bundle = await client.fetch_tokenizer(digest)
-                        self.tokenizers[digest] = await self._load_tokenizer(digest, bundle)
-                    except Exception as error:  # one model's broken files must not stop the rest
-                        log.error("No tokenizer %.12s from %s: %s.", digest, client.address, error)
-                    else:
-                        return self.wake_waiters()
-                await asyncio.sleep(REFETCH_SECONDS)
-        finally:
-            self._fetching.discard(digest)
-
-    async def _load_tokenizer(self, digest: str, bundle: bytes) -> Tokenizer:
-        tokenizer = await asyncio.to_thread(Tokenizer, bundle)
-        for pool in list(self.pools.values()):
-            generates = pool.model.task is Task.GENERATE
-            if self._warms_up_grammars and generates and pool.model.tokenizer_digest == digest:
-                await asyncio.to_thread(warm_up_grammars, tokenizer, pool.model)
-        return tokenizer
-
-
-def _offers(client: SchedulerClient, digest: str) -> bool:
-    return any(each.spec.model.tokenizer_digest == digest for each in client.replicas.values())
 
 
 def _difference(old: ModelSpec, new: ModelSpec) -> str:

@@ -48,7 +48,7 @@ async def with_text():
     bundle = smollm_bundle()
     replicas = [spec(name, bundle=bundle) for name in ("r0", "r1")]
     async with ScriptedScheduler(*replicas, bundle=bundle) as s, running_router(s) as router:
-        yield s, router, *router.dispatcher.routing.fleet.tokenizers.values()
+        yield s, router, *router.dispatcher.routing.fleet.tokenizers.by_digest.values()
 
 
 async def test_a_connection_past_the_limit_is_closed_until_a_place_is_free():
