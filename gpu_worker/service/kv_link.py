@@ -7,10 +7,8 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from threading import Thread
 
 import grpc
 import numpy as np
@@ -18,6 +16,7 @@ import numpy as np
 from gpu_worker.engine import KVConnector
 from gpu_worker.service.attachment import Attachment
 from gpu_worker.service.step_loop import StepLoop
+from gpu_worker.service.threads import running_future, start_daemon
 from octavo_core.errors import Unavailable
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
@@ -85,7 +84,7 @@ class KVLink:
             self._failed_rows.clear()
 
     async def _forget_pool(self) -> None:
-        ran = _running_future()
+        ran = running_future()
         self._loop.submit(_drop_all(self._spec), lambda _: ran.set_result(None))
         await asyncio.wrap_future(ran)
 
@@ -144,23 +143,4 @@ def _slices(entries: KVEntries, starts: range, snapshot_blocks: int) -> Iterator
 
 
 async def _in_thread(work: Callable[[], None]) -> None:
-    """Unlike with `asyncio.to_thread`, the process can exit while it runs."""
-    ended = _running_future()
-
-    def run() -> None:
-        try:
-            work()
-        except BaseException as error:
-            ended.set_exception(error)
-        else:
-            ended.set_result(None)
-
-    Thread(target=run, name="kv-link", daemon=True).start()
-    await asyncio.wrap_future(ended)
-
-
-def _running_future() -> Future[None]:
-    """Its thread can give it a result even if the task that waits has been cancelled."""
-    future: Future[None] = Future()
-    future.set_running_or_notify_cancel()
-    return future
+    await asyncio.wrap_future(start_daemon("kv-link", work))

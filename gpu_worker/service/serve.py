@@ -5,13 +5,14 @@ import logging
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
-from threading import Event, Thread
+from threading import Event
 
 from prometheus_client import CollectorRegistry
 
 from gpu_worker.engine import Engine
 from gpu_worker.service.scheduler_client import SchedulerClient
 from gpu_worker.service.step_loop import StepLoop
+from gpu_worker.service.threads import start_daemon
 from octavo_core.runtime import rpc
 from octavo_core.runtime.health import add_health
 from octavo_core.runtime.metrics import exposition, new_registry
@@ -44,7 +45,7 @@ async def serve(
     It drains on SIGTERM, or when `leaving` gives the seconds that another of its nodes has left.
     """
     stop, leaving = termination(), leaving or Future()
-    _check_dialling(service, dial)
+    rpc.check_dialling(dial.scheduler_address, service)  # before a typo costs a model's load
     loop = StepLoop(load_engine)
     client = SchedulerClient(loop, service, dial, rebalance)
     # The ports first, so that a taken one is reported at once and probes see a model that loads.
@@ -83,18 +84,8 @@ async def serve_follower(
     """Run the ranks of a node other than the first, until the first closes the replica."""
     stop, loaded = termination(), Event()
     leaving: Future[float] = Future()
-    ended: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            follow(loaded.set, leaving)
-        except BaseException as error:
-            ended.set_exception(error)
-        else:
-            ended.set_result(None)
-
     async with _ports(service, lambda: loaded.is_set() and not stop.is_set(), new_registry()):
-        Thread(target=run, name="ranks", daemon=True).start()
+        ended = start_daemon("ranks", lambda: follow(loaded.set, leaving))
         seconds_left = service.drain_timeout + _GRACE_SECONDS
         while not ended.done():
             await asyncio.sleep(_WATCH_SECONDS)
@@ -109,14 +100,6 @@ async def serve_follower(
                 logger.warning("Leaving, though node 0 has not drained (--drain-timeout)")
                 return
         ended.result()
-
-
-def _check_dialling(service: ServiceSettings, dial: DialSettings) -> None:
-    """A typo should not cost the time of a model's load."""
-    for address in dial.scheduler_address:
-        rpc.split_address(address)
-    if service.internal_tls_ca:
-        rpc.read_pem(service.internal_tls_ca)
 
 
 async def _watch(loop: StepLoop, service: ServiceSettings) -> None:
