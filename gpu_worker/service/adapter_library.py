@@ -19,11 +19,11 @@ from typing import TypeVar
 from gpu_worker.engine import AdapterStore
 from octavo_core.errors import StartupError
 from octavo_core.protocol.adapters import (
-    MAX_UNLOADED,
     AdapterFault,
     AdapterReply,
     AdapterSpec,
     ReplicaAdapters,
+    forget_oldest_unloads,
 )
 from octavo_core.protocol.plan import AdapterLoad
 from octavo_core.settings.adapter_limits import MAX_ADAPTERS, MAX_HELD
@@ -139,10 +139,7 @@ class AdapterLibrary:
         if own and own.is_served:
             self._held[own.digest] = self._clock()
         _log(spec, own)
-        if len(self._specs) > MAX_UNLOADED:
-            unloads = sorted((s.version, s.name) for s in self._specs.values() if not s.digest)
-            for _, name in unloads[:-MAX_UNLOADED]:
-                del self._specs[name]
+        forget_oldest_unloads(self._specs)
         self.changed.set()
 
 

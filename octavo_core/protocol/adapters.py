@@ -34,6 +34,14 @@ class AdapterSpec:
         return (self.version, self.digest) > (other.version, other.digest)
 
 
+def forget_oldest_unloads(records: dict[str, AdapterSpec]) -> None:
+    """Leave `MAX_UNLOADED` of them in these records, which are by name."""
+    if len(records) > MAX_UNLOADED:
+        unloads = sorted((each.version, each.name) for each in records.values() if not each.digest)
+        for _, name in unloads[:-MAX_UNLOADED]:
+            del records[name]
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ReplicaAdapters:
     """All that one replica knows of adapters. Each report replaces the one before."""

@@ -13,7 +13,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from octavo_core.protocol.adapters import MAX_UNLOADED, AdapterSpec, ReplicaAdapters
+from octavo_core.protocol.adapters import AdapterSpec, ReplicaAdapters, forget_oldest_unloads
 from router.routing.pool import Replica
 
 log = logging.getLogger(__name__)
@@ -95,10 +95,7 @@ class AdapterCatalog:
             if spec.version and (spec.name not in records or spec.supersedes(records[spec.name])):
                 records[spec.name] = replace(spec, error="")
                 self.revision += 1
-        if len(records) > MAX_UNLOADED:
-            unloads = sorted((r.version, r.name) for r in records.values() if not r.digest)
-            for _, name in unloads[:-MAX_UNLOADED]:
-                del records[name]
+        forget_oldest_unloads(records)
 
     def _count_start_up_adapters(self, serving: Iterable[Replica], bases: Container[str]) -> None:
         votes: defaultdict[BaseAndName, Counter[str]] = defaultdict(Counter)

@@ -127,7 +127,7 @@ async def test_frequent_replacements_leave_only_the_latest_few(replica):
 
 async def test_names_and_unloads_are_bounded(replica, monkeypatch):
     monkeypatch.setattr(adapter_library, "MAX_ADAPTERS", 2)
-    monkeypatch.setattr(adapter_library, "MAX_UNLOADED", 3)
+    monkeypatch.setattr("octavo_core.protocol.adapters.MAX_UNLOADED", 3)
     library, record = replica.library, replica.record("a", "weights", 1)
     await library.change([replace(record, name=name) for name in "abc"])
     assert replica.served.keys() == {"a", "b"}
