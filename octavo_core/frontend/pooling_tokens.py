@@ -13,7 +13,8 @@ from octavo_core.api import checks, limits
 from octavo_core.api.call import Chat
 from octavo_core.api.pooling import PoolingInput, count_ids
 from octavo_core.errors import ContextTooLong, InvalidRequest
-from octavo_core.frontend.prompt_tokens import need_tokenizer
+from octavo_core.frontend.prompt_tokens import check_size, checked_truncation, need_tokenizer
+from octavo_core.frontend.resolve_sampling import context_in_words
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.protocol.request import Ints
 from octavo_core.text.tokenizer import Tokenizer
@@ -50,9 +51,9 @@ class PoolingTokenizer:
         assert model_spec.pooling
         self._model_spec, self._pooling, self._tokenizer = model_spec, model_spec.pooling, tokenizer
         self._add_special = checks.boolean("add_special_tokens", given.add_special_tokens)
-        self._keep = _tokens_to_keep(given.truncate_prompt_tokens, model_spec.max_model_len)
-        if given.truncation_side not in ("left", "right"):
-            raise InvalidRequest("truncation_side", 'must be "left" or "right"')
+        keep = checked_truncation(given.truncate_prompt_tokens, given.truncation_side)
+        most = model_spec.max_model_len
+        self._keep = most if keep == -1 else keep and min(keep, most)
         self._cuts_left = given.truncation_side == "left"
         if self._cuts_left and self._pooling.pair_template:
             raise InvalidRequest("truncation_side", 'must be "right": this model has a template')
@@ -178,9 +179,8 @@ class PoolingTokenizer:
         checked = []
         for item in items:
             texts = compose(item, checks.text(item.field, item.text, limits.MAX_PROMPT_CHARS))
-            if (size := sum(len(text.encode()) for text in texts)) > limits.MAX_PROMPT_CHARS:
-                reason = f"takes {size} bytes as UTF-8; the limit is {limits.MAX_PROMPT_CHARS}"
-                raise InvalidRequest(item.field, reason)
+            size = sum(len(text.encode()) for text in texts)
+            check_size(item.field, size)
             self._spend(item, size)
             checked.append((texts, size))
         lowers = self._pooling.lowercase
@@ -200,7 +200,7 @@ class PoolingTokenizer:
             raise InvalidRequest(item.field, "must have at least one token")
         if count > model_spec.max_model_len:
             its = f"its {count} tokens" + ("" if item.query is None else ", with the query's,")
-            context = f"the model's context of {model_spec.max_model_len} tokens (--max-model-len)"
+            context = context_in_words(model_spec)
             advice = "shorten it, or set truncate_prompt_tokens to -1"
             raise ContextTooLong(item.field, f"{its} do not fit {context}; {advice}")
         if tokens.ids.max() >= model_spec.vocab_size:  # a tokenizer may have more than the model
@@ -213,11 +213,3 @@ class PoolingTokenizer:
         if (pad_id := self._pooling.pad_id) is None:
             return tokens
         return Tokens(tokens.ids[: np.flatnonzero(tokens.ids != pad_id).max(initial=0) + 1])
-
-
-def _tokens_to_keep(asked: object, max_model_len: int) -> int | None:
-    if asked is None:
-        return None
-    if (keep := checks.integer("truncate_prompt_tokens", asked, -1)) == 0:
-        raise InvalidRequest("truncate_prompt_tokens", "must be -1 or at least 1")
-    return max_model_len if keep == -1 else min(keep, max_model_len)

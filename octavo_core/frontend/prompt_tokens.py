@@ -17,7 +17,7 @@ from octavo_core.frontend.image_tokens import (
     expanded_length,
     with_short_expansions,
 )
-from octavo_core.frontend.resolve_sampling import check_room
+from octavo_core.frontend.resolve_sampling import check_room, context_in_words
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.protocol.request import Ints
 from octavo_core.text.placeholders import placeholders_of
@@ -37,9 +37,9 @@ def prompt_tokens(
     tokenizer: Tokenizer | None,
     images: Sequence[PromptImage],
 ) -> PromptTokens:
-    keep = _tokens_to_keep(given, model_spec)
-    if given.truncation_side not in ("left", "right"):
-        raise InvalidRequest("truncation_side", 'must be "left" or "right"')
+    keep = checked_truncation(given.truncate_prompt_tokens, given.truncation_side)
+    if keep == -1:
+        keep = max(1, model_spec.max_model_len - int(given.params.max_tokens or 1))
     prompt, special = chat or given.prompt, given.add_special_tokens
     tokens = encode(prompt, model_spec, tokenizer, special, keep is None, images)
     if not len(tokens.ids):
@@ -96,11 +96,25 @@ def need_tokenizer(tokenizer: Tokenizer | None, field: str) -> Tokenizer:
     return tokenizer
 
 
+def checked_truncation(asked: object, side: object) -> int | None:
+    """The tokens to keep: None for all, and -1 for as many as fit."""
+    keep = None if asked is None else checks.integer("truncate_prompt_tokens", asked, -1)
+    if keep == 0:
+        raise InvalidRequest("truncate_prompt_tokens", "must be -1 or at least 1")
+    if side not in ("left", "right"):
+        raise InvalidRequest("truncation_side", 'must be "left" or "right"')
+    return keep
+
+
+def check_size(field: str, utf8_bytes: int) -> None:
+    if utf8_bytes > limits.MAX_PROMPT_CHARS:
+        reason = f"takes {utf8_bytes} bytes as UTF-8; the limit is {limits.MAX_PROMPT_CHARS}"
+        raise InvalidRequest(field, reason)
+
+
 def _checked_text(given: str) -> str:
     text = checks.text("prompt", given, limits.MAX_PROMPT_CHARS)
-    if (size := len(text.encode())) > limits.MAX_PROMPT_CHARS:
-        reason = f"takes {size} bytes as UTF-8; the limit is {limits.MAX_PROMPT_CHARS}"
-        raise InvalidRequest("prompt", reason)
+    check_size("prompt", len(text.encode()))
     return text
 
 
@@ -125,18 +139,6 @@ def _checked(encoded: list[int], vocab_size: int) -> Ints:
     return ids
 
 
-def _tokens_to_keep(given: GenerateInput, model_spec: ModelSpec) -> int | None:
-    if given.truncate_prompt_tokens is None:
-        return None
-    keep = checks.integer("truncate_prompt_tokens", given.truncate_prompt_tokens, -1)
-    if keep == 0:
-        raise InvalidRequest("truncate_prompt_tokens", "must be -1 or at least 1")
-    if keep == -1:
-        output = int(given.params.max_tokens or 1)
-        return max(1, model_spec.max_model_len - output)
-    return keep
-
-
 def _kept_at_start(ids: Ints, keep: int, side: str, tokenizer: Tokenizer | None) -> int:
     """What the tokenizer puts around every text stays: without its BOS, a model goes astray."""
     head, tail = tokenizer.around_text if tokenizer else ([], [])
@@ -153,5 +155,5 @@ def _refuse_if_far_too_long(text: str, model_spec: ModelSpec, tokenizer: Tokeniz
         len(text) > 2 * head
         and (count := len(tokenizer.encode(text[:head]))) > model_spec.max_model_len
     ):
-        context = f"the model's context of {model_spec.max_model_len} tokens (--max-model-len)"
+        context = context_in_words(model_spec)
         raise ContextTooLong("prompt", f"its more than {count} tokens do not fit {context}")

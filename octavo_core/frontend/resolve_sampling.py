@@ -80,11 +80,11 @@ def resolve_sampling(
 
 def check_room(prompt_tokens: int, model_spec: ModelSpec) -> None:
     if prompt_tokens >= model_spec.max_model_len:
-        reason = f"its {prompt_tokens} tokens leave no room in {_context(model_spec)}"
+        reason = f"its {prompt_tokens} tokens leave no room in {context_in_words(model_spec)}"
         raise ContextTooLong("prompt", reason)
 
 
-def _context(model_spec: ModelSpec) -> str:
+def context_in_words(model_spec: ModelSpec) -> str:
     return f"the model's context of {model_spec.max_model_len} tokens (--max-model-len)"
 
 
@@ -96,7 +96,7 @@ def _max_tokens(params: SamplingParams, model_spec: ModelSpec, prompt_tokens: in
         return min(max(default, params.min_tokens or 0), remaining)
     if given > remaining:
         total = f"{prompt_tokens} prompt tokens and {given} more make {prompt_tokens + given}"
-        raise ContextTooLong("max_tokens", f"{total}, past {_context(model_spec)}")
+        raise ContextTooLong("max_tokens", f"{total}, past {context_in_words(model_spec)}")
     return given
 
 
