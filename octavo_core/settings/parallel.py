@@ -7,6 +7,7 @@ from octavo_core.errors import StartupError
 from octavo_core.settings.flags import Settings, flag
 
 HOST = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?|[\da-fA-F]*(:[\da-fA-F]*){2,7}", re.ASCII)
+WILDCARDS = ("0.0.0.0", "::")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,7 @@ class ParallelSettings(Settings):
                 f"--tensor-parallel-size times --pipeline-parallel-size times "
                 f"--data-parallel-attention-size: {self.ranks}."
             )
-        if not HOST.fullmatch(self.master_addr) or self.master_addr in ("0.0.0.0", "::"):
+        if not HOST.fullmatch(self.master_addr) or self.master_addr in WILDCARDS:
             raise StartupError(
                 f"--master-addr must be one name or IP address of node 0, not {self.master_addr!r}."
             )

@@ -5,10 +5,8 @@ from typing import Literal
 
 from octavo_core.errors import StartupError
 from octavo_core.settings.flags import Settings, flag
-from octavo_core.settings.parallel import HOST
+from octavo_core.settings.parallel import HOST, WILDCARDS
 from octavo_core.settings.service import ServiceSettings
-
-WILDCARDS = ("0.0.0.0", "::")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -93,7 +93,7 @@ def _one_of(given: object) -> str:
     options = checks.JsonCopier(limits.MAX_GRAMMAR_CHARS).copy("choice", items)
     for option in options:
         checks.text("choice", option, limits.MAX_GRAMMAR_CHARS)
-    return "start: OPTION\nOPTION: " + " | ".join(map(_quoted, options))
+    return "start: OPTION\nOPTION: " + " | ".join(map(quoted, options))
 
 
 def lark_literal(text: str, tokenizer: Tokenizer) -> str:
@@ -101,10 +101,11 @@ def lark_literal(text: str, tokenizer: Tokenizer) -> str:
     token_id = tokenizer.token_id(text)
     # llguidance counts an added token in angle brackets as special, whatever the tokenizer says.
     bracketed = token_id in tokenizer.added_ids and text.startswith("<") and text.endswith(">")
-    return f"<[{token_id}]>" if bracketed or token_id in tokenizer.special_ids else _quoted(text)
+    return f"<[{token_id}]>" if bracketed or token_id in tokenizer.special_ids else quoted(text)
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
+    """As a string literal of Lark."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 

@@ -10,7 +10,8 @@ import psutil
 
 from octavo_core.errors import StartupError
 from octavo_core.runtime import rpc
-from octavo_core.settings.peers import WILDCARDS, PeerSettings
+from octavo_core.settings.parallel import WILDCARDS
+from octavo_core.settings.peers import PeerSettings
 
 
 def check_safe(settings: PeerSettings) -> None:

@@ -9,10 +9,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from octavo_core.chat.reply.format import KeyedArguments
-from octavo_core.chat.reply.lark import ANYTHING, Rules, either, quoted
+from octavo_core.chat.reply.lark import ANYTHING, Rules, either
 from octavo_core.chat.reply.pattern import KEY, TYPE, can_fill
 from octavo_core.chat.reply.schema import Node, Schema, choices, constraints, types_of
 from octavo_core.errors import InvalidRequest
+from octavo_core.structured.grammar import quoted
 from octavo_core.structured.json_schema import with_options
 
 _OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalProperties"})

@@ -4,7 +4,6 @@ Two facts shape the rules. A special token matches only by its id, never as text
 greedy and does not go back, so free text and the plain marker that ends it must be one terminal.
 """
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -23,7 +22,7 @@ from octavo_core.chat.reply.pattern import (
     trailing_space,
 )
 from octavo_core.errors import InvalidRequest
-from octavo_core.structured.grammar import lark_literal
+from octavo_core.structured.grammar import lark_literal, quoted
 from octavo_core.text.control_tokens import any_of
 from octavo_core.text.tokenizer import Tokenizer
 
@@ -162,10 +161,6 @@ def _plain(text: Pattern, holes: Mapping[str, str]) -> list[str]:
         is_optional = part.isspace() and (before[-1:] in ("", ">") or after[:1] in ("", "<"))
         written.append(holes[part] if part in HOLES else quoted(part) + "?" * is_optional)
     return written
-
-
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def either(options: Iterable[str]) -> str:

@@ -3,8 +3,9 @@
 from typing import Literal
 
 from octavo_core.chat.reply.format import ReasoningFormat, ReplyFormat
-from octavo_core.chat.reply.lark import ANYTHING, BLANKS, Rules, either, quoted
+from octavo_core.chat.reply.lark import ANYTHING, BLANKS, Rules, either
 from octavo_core.protocol.request import Ints
+from octavo_core.structured.grammar import quoted
 from octavo_core.text.tokenizer import Tokenizer
 
 # "open": the prompt has opened the reasoning. "may": the model may open it as its first words.

@@ -9,9 +9,10 @@ from typing import Any
 
 from octavo_core.chat.reply.argument_grammar import KeyedGrammar, json_rule, standalone
 from octavo_core.chat.reply.format import CallSyntax, JsonObjects, KeyedArguments, ReplyFormat
-from octavo_core.chat.reply.lark import BLANKS, Rules, either, quoted
+from octavo_core.chat.reply.lark import BLANKS, Rules, either
 from octavo_core.chat.reply.pattern import MARKER, NAME, Pattern, before_holes, can_fill, words
 from octavo_core.chat.reply.schema import Schema
+from octavo_core.structured.grammar import quoted
 from octavo_core.structured.json_schema import ANY_OBJECT
 from octavo_core.text.tokenizer import Tokenizer
 
