@@ -42,14 +42,14 @@ class ServerSettings:
     service: ServiceSettings = field(default_factory=ServiceSettings)
 
 
-class Role(NamedTuple):
+class ProcessSpec(NamedTuple):
     command: str
     ports: Ports
     variables: dict[str, str]
     private_port: int | None = None  # of a router process that shares `ports` with others
 
 
-def lay_out(model: str, settings: ServerSettings) -> list[Role]:
+def lay_out(model: str, settings: ServerSettings) -> list[ProcessSpec]:
     """The router, the workers and the scheduler: the order in which to stop them."""
     replicas, parallel = settings.replicas.data_parallel_size, settings.parallel
     if replicas > 1 and parallel.nnodes > 1:
@@ -75,19 +75,19 @@ def lay_out(model: str, settings: ServerSettings) -> list[Role]:
     workers, processes = others[:replicas], others[replicas:]
     dial = DialSettings(scheduler_address=(f"{LOOPBACK}:{scheduler.grpc_port}",))
 
-    roles = [
-        _role("worker", [flags, parallel, dial], worker, OCTAVO_MODEL=model, **device)
+    specs = [
+        _process_spec("worker", [flags, parallel, dial], worker, OCTAVO_MODEL=model, **device)
         for flags, worker, device in zip(_workers(settings), workers, devices, strict=True)
     ]
     if parallel.node_rank > 0:
-        return roles
+        return specs
     sources = {"scheduler": scheduler} | {f"worker-{i}": each for i, each in enumerate(workers)}
     urls = (f"{name}=http://{LOOPBACK}:{each.port}/metrics" for name, each in sources.items())
     routing = replace(settings.routing, metrics_from=(*urls, *settings.routing.metrics_from))
     return [
         *_routers([routing, dial, settings.registry], router, processes),
-        *roles,
-        _role("scheduler", [settings.planning, settings.registry], scheduler),
+        *specs,
+        _process_spec("scheduler", [settings.planning, settings.registry], scheduler),
     ]
 
 
@@ -96,7 +96,7 @@ def lay_out_router(
     dial: DialSettings,
     registry: RegistrySettings,
     service: ServiceSettings,
-) -> list[Role]:
+) -> list[ProcessSpec]:
     private = replace(service, host=LOOPBACK, port=0, grpc_port=0)
     public, *processes = _reserve_ports([service, *[private] * _private_ports_needed(routing)])
     return _routers([routing, dial, registry], public, processes)
@@ -145,20 +145,22 @@ def _private_ports_needed(routing: RouterSettings) -> int:
 
 def _routers(
     groups: list[Settings], public: ServiceSettings, processes: list[ServiceSettings]
-) -> list[Role]:
-    role = _role("router", groups, public)
+) -> list[ProcessSpec]:
+    spec = _process_spec("router", groups, public)
     ports = tuple(each.ports(ROUTER_PORTS).http for each in processes)
     return [
-        role._replace(
-            variables=role.variables | RouterProcess(number, ports).variables(), private_port=port
+        spec._replace(
+            variables=spec.variables | RouterProcess(number, ports).variables(), private_port=port
         )
         for number, port in enumerate(ports)
-    ] or [role]
+    ] or [spec]
 
 
-def _role(command: str, groups: list[Settings], service: ServiceSettings, **more: str) -> Role:
+def _process_spec(
+    command: str, groups: list[Settings], service: ServiceSettings, **more: str
+) -> ProcessSpec:
     variables = {k: v for group in [*groups, service] for k, v in group.variables().items()}
-    return Role(command, service.ports(ROUTER_PORTS), variables | more)
+    return ProcessSpec(command, service.ports(ROUTER_PORTS), variables | more)
 
 
 def _reserve_ports(services: list[ServiceSettings]) -> list[ServiceSettings]:

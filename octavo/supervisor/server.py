@@ -23,7 +23,7 @@ class LocalServer(Supervisor):
         tls = settings.routing.ssl_certfile is not None
         super().__init__(lay_out(model, settings), settings.service, tls)
         self._settings = settings
-        ports = self._roles[0].ports
+        ports = self._specs[0].ports
         self.grpc_address = join_address(self._host, ports.grpc)
         self.http_url = f"http{'s' * tls}://{join_address(self._host, ports.http)}"
 
@@ -43,7 +43,7 @@ class LocalServer(Supervisor):
 
     def _task(self) -> str:
         """From the router's metrics, which need no key. "" if they do not come."""
-        connection = self._connect(self._roles[0], _METRICS_SECONDS)
+        connection = self._connect(self._specs[0], _METRICS_SECONDS)
         with suppress(OSError, HTTPException), closing(connection):
             connection.request("GET", "/metrics")
             metrics = connection.getresponse().read().decode()

@@ -15,7 +15,7 @@ from threading import Event, Thread
 from typing import Self
 
 from octavo.supervisor.child import Child
-from octavo.supervisor.layout import LOOPBACK, Role
+from octavo.supervisor.layout import LOOPBACK, ProcessSpec
 from octavo.supervisor.watchdog import Watchdog
 from octavo_core.errors import RestartNeeded, StartupError
 from octavo_core.settings.service import ServiceSettings
@@ -30,8 +30,10 @@ _EXIT_SECONDS = 15.0  # beyond the time to drain, in which a worker may still sa
 class Supervisor:
     """A context manager. Leaving it kills whatever still runs."""
 
-    def __init__(self, roles: list[Role], service: ServiceSettings, tls: bool = False) -> None:
-        self._roles = roles
+    def __init__(
+        self, specs: list[ProcessSpec], service: ServiceSettings, tls: bool = False
+    ) -> None:
+        self._specs = specs
         self._service = service
         self._host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(service.host, service.host)
         self._tls = tls
@@ -40,12 +42,12 @@ class Supervisor:
         self._watchdogs: list[Watchdog] = []
 
     def __enter__(self) -> Self:
-        if self._roles[0].private_port:
-            for port in self._roles[0].ports:
+        if self._specs[0].private_port:
+            for port in self._specs[0].ports:
                 self._held.enter_context(_hold_port(self._service.host, port))
-        self._children = [Child(role.command, role.variables) for role in self._roles]
-        for role, child in zip(self._roles, self._children, strict=True):
-            watchdog = Watchdog(child, partial(self._status, role), self._service)
+        self._children = [Child(spec.command, spec.variables) for spec in self._specs]
+        for spec, child in zip(self._specs, self._children, strict=True):
+            watchdog = Watchdog(child, partial(self._status, spec), self._service)
             self._watchdogs.append(self._held.enter_context(closing(watchdog)))
         return self
 
@@ -56,8 +58,8 @@ class Supervisor:
 
     def wait_until_ready(self, stop: Event, path: str = "/health") -> bool:
         """False if stopped first. A child that fails to start is restarted if it asks or hangs."""
-        starting = list(self._roles)
-        while starting := [role for role in starting if not self._answers(role, path)]:
+        starting = list(self._specs)
+        while starting := [spec for spec in starting if not self._answers(spec, path)]:
             self._watch()
             for child in self._children:
                 if (status := child.process.poll()) == 1:
@@ -93,22 +95,22 @@ class Supervisor:
         for watchdog in self._watchdogs:
             watchdog.check()
 
-    def _answers(self, role: Role, path: str) -> bool:
-        return self._status(role, path, _PROBE_SECONDS) == 200
+    def _answers(self, spec: ProcessSpec, path: str) -> bool:
+        return self._status(spec, path, _PROBE_SECONDS) == 200
 
-    def _status(self, role: Role, path: str, timeout: float) -> int | None:
+    def _status(self, spec: ProcessSpec, path: str, timeout: float) -> int | None:
         """0 if nothing listens or the connection breaks, and None if no answer comes in time."""
         try:
-            with closing(self._connect(role, timeout)) as connection:
+            with closing(self._connect(spec, timeout)) as connection:
                 connection.request("GET", path)
                 return connection.getresponse().status
         except (OSError, HTTPException) as error:
             return None if isinstance(error, TimeoutError) else 0
 
-    def _connect(self, role: Role, timeout: float) -> HTTPConnection:
+    def _connect(self, spec: ProcessSpec, timeout: float) -> HTTPConnection:
         # A probe of a shared port would mostly reach the other processes.
-        public = role.command == "router" and not role.private_port
-        host, port = self._host if public else LOOPBACK, role.private_port or role.ports.http
+        public = spec.command == "router" and not spec.private_port
+        host, port = self._host if public else LOOPBACK, spec.private_port or spec.ports.http
         # Our own child on our own machine: its certificate names some other host.
         return (
             HTTPSConnection(host, port, timeout=timeout, context=ssl._create_unverified_context())
@@ -142,10 +144,10 @@ def termination() -> Event:
     return stop
 
 
-def run_router(roles: list[Role], service: ServiceSettings) -> None:
+def run_router(specs: list[ProcessSpec], service: ServiceSettings) -> None:
     """Run a router's processes until SIGTERM. They need no replica to have started."""
     stop = termination()
-    with Supervisor(roles, service) as supervisor:
+    with Supervisor(specs, service) as supervisor:
         supervisor.wait_until_ready(stop, "/health/live")
         supervisor.supervise(stop)
         supervisor.drain()

@@ -15,7 +15,7 @@ from octavo_core.api.limits import MAX_GRAMMAR_CHARS
 from octavo_core.errors import InvalidRequest
 from octavo_core.structured.sandbox import trial_compile
 from octavo_core.structured.schema_refs import Path
-from octavo_core.structured.schema_rewriter import Rewritten, Schema, TooLarge, rewrite
+from octavo_core.structured.schema_rewriter import Rewritten, Schema, TooComplex, rewrite
 
 ANY_OBJECT = {"type": "object"}
 
@@ -80,7 +80,7 @@ def _parsed(field: str, given: object) -> Schema:
 def _checked(field: str, without: _Without, strict: bool, must_be_valid: bool) -> Rewritten:
     try:
         result = without(())
-    except TooLarge:
+    except TooComplex:
         raise InvalidRequest(field, "is too complex: its references multiply it") from None
     if must_be_valid and result.invalid:
         path = result.invalid[0]

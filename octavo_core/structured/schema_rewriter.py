@@ -26,7 +26,7 @@ _DOUBTFUL = ("patternProperties", "minProperties", "maxProperties", "multipleOf"
 _SUSPECT = (*_DOUBTFUL, *numbers.BOUNDS, *keywords.COUNTS, "const", "enum", "required")
 
 
-class TooLarge(Exception):
+class TooComplex(Exception):
     """References and maps have multiplied the schema past the limit."""
 
 
@@ -240,7 +240,7 @@ class _Rewriter:
     def _spend(self, values: int) -> None:
         self._size += values
         if self._size > 2 * MAX_JSON_VALUES:
-            raise TooLarge
+            raise TooComplex
 
 
 def _add(schema: Schema, keyword: str, value: Any) -> None:

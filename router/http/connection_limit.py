@@ -52,7 +52,7 @@ class ConnectionLimiter:
     def enter(self, connection: Connection) -> None:
         """The newest is always read: it may be a probe, or of a key that holds little."""
         if len(self._served) < self.limit:
-            self._seat(connection, NO_KEY)
+            self._count_as_served(connection, NO_KEY)
             self.rest(connection)
             return
         self._overflow[connection] = None
@@ -67,7 +67,7 @@ class ConnectionLimiter:
         if not (has_room or self._make_room(key)):
             return False
         self.leave(connection)
-        self._seat(connection, key)
+        self._count_as_served(connection, key)
         return True
 
     def rest(self, connection: Connection) -> None:
@@ -86,7 +86,7 @@ class ConnectionLimiter:
             if not self._by_key[key]:
                 del self._by_key[key]
 
-    def _seat(self, connection: Connection, key: Key) -> None:
+    def _count_as_served(self, connection: Connection, key: Key) -> None:
         self._served[connection] = key
         self._by_key.setdefault(key, OrderedDict())[connection] = None
 

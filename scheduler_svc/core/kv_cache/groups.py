@@ -9,7 +9,7 @@ from collections.abc import Container, Sequence
 from itertools import takewhile
 from typing import Protocol
 
-from octavo_core.protocol.replica import KVGroupSpec
+from octavo_core.protocol.replica import KVGroupSpec, ReplicaSpec
 
 
 class KVGroup(Protocol):
@@ -83,3 +83,8 @@ class RecurrentState:
 
 def make_group(spec: KVGroupSpec, block_size: int) -> KVGroup:
     return FullAttention() if spec.window is None else SlidingWindow(spec.window, block_size)
+
+
+def is_gapped(spec: ReplicaSpec) -> bool:
+    """Whether a start may need no entry of some of its columns."""
+    return any(each.window for each in spec.kv_groups) or spec.snapshot_blocks > 0

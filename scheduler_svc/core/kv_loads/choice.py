@@ -11,7 +11,7 @@ from typing import NamedTuple
 from octavo_core.protocol.kv_transfer import STATE, Tier
 from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.protocol.request import Request
-from scheduler_svc.core.kv_cache.groups import KVGroup
+from scheduler_svc.core.kv_cache.groups import KVGroup, is_gapped
 from scheduler_svc.core.kv_cache.manager import KVCacheManager
 from scheduler_svc.core.kv_cache.staging import Place
 from scheduler_svc.core.kv_loads.prefetch import Offer, Peer, Prefetch
@@ -21,7 +21,7 @@ from scheduler_svc.core.kv_loads.rates import Rates, Tokens
 Unencoded = Callable[[Request, int, int], int]
 
 
-class Choice(NamedTuple):
+class LoadChoice(NamedTuple):
     depth: int
     spared: int  # the tokens that need not be computed
     work: int  # those, and as many as would take the time of the encoding that it spares
@@ -53,11 +53,7 @@ class Chooser:
         self._groups = caches[0].staging.groups
         self._full = {at: each for at, each in self._groups.items() if not each.resume_columns(1)}
         self._first_tier = Tier.HOST if spec.kv and spec.kv.host_blocks else Tier.DISK
-
-    @property
-    def is_gapped(self) -> bool:
-        """Whether a start may need no entry of some of its columns."""
-        return len(self._full) < len(self._groups)
+        self.is_gapped = is_gapped(spec)
 
     def first_column(self, depth: int) -> int:
         """The first that a start deeper than this hit may lack."""
@@ -72,25 +68,25 @@ class Chooser:
         return {tier: count * self._block_tokens for tier, count in blocks.items()}
 
     def work(self, prefetch: Prefetch, hit: int, depth: int) -> int:
-        """What a start at `depth` spares a request that has this hit: see `Choice.work`."""
+        """What a start at `depth` spares a request that has this hit: see `LoadChoice.work`."""
         start, end = hit * self._block_size, depth * self._block_size
         embeddings = self._unencoded(prefetch.states[0].request, start, end)
         return end - start + self._rates.as_tokens(embeddings)
 
-    def saving(self, choice: Choice) -> float:
+    def saving(self, choice: LoadChoice) -> float:
         return self._rates.saving(choice.work, self.tokens(choice.missing), self._round_trip())
 
-    def starts(self, prefetch: Prefetch, attention_rank: int) -> list[Choice]:
+    def starts(self, prefetch: Prefetch, attention_rank: int) -> list[LoadChoice]:
         """Every start that is deeper than the device's hit, and the deepest for its tiers."""
         return list(self._choices(prefetch, attention_rank, self._groups))
 
-    def rounds(self, prefetch: Prefetch, attention_rank: int) -> list[Choice]:
+    def rounds(self, prefetch: Prefetch, attention_rank: int) -> list[LoadChoice]:
         """The same of the full groups alone. What else is needed depends on where a prompt ends."""
         return list(self._choices(prefetch, attention_rank, self._full)) if self._full else []
 
     def _choices(
         self, prefetch: Prefetch, attention_rank: int, groups: Mapping[int, KVGroup]
-    ) -> Iterator[Choice]:
+    ) -> Iterator[LoadChoice]:
         names, cache = prefetch.names, self._caches[attention_rank]
         if not (prefetch.own or prefetch.peer):  # as for most requests
             had = prefetch.had.get(attention_rank, 0)
@@ -113,7 +109,7 @@ class Chooser:
                 if names[place.column] not in device[place.group]
             }
             spared = (depth - hit) * self._block_size
-            yield Choice(depth, spared, self.work(prefetch, hit, depth), places, missing, peer)
+            yield LoadChoice(depth, spared, self.work(prefetch, hit, depth), places, missing, peer)
 
     def _offers(self, prefetch: Prefetch, attention_rank: int) -> Iterator[tuple[Offer, Peer]]:
         """Host memory; that and the disk; and both with each of the source's attention ranks."""

@@ -12,7 +12,7 @@ Peer = tuple[str, ...]  # the addresses of one attention rank's shards
 
 
 @dataclass(slots=True, eq=False)
-class Receipt:
+class LoadReceipt:
     """What the loads for one prompt have done on one attention rank."""
 
     sources: dict[int, Tier] = field(default_factory=dict)  # by column: the slowest of its entries
@@ -63,7 +63,7 @@ class Prefetch:
     declined: bool = False  # a load has lost to computing
     probes: bool = False  # and is to be made all the same
 
-    receipts: dict[int, Receipt] = field(default_factory=dict)  # by attention rank
+    receipts: dict[int, LoadReceipt] = field(default_factory=dict)  # by attention rank
 
     @property
     def is_on_its_way(self) -> bool:

@@ -6,7 +6,7 @@ from octavo_core.protocol.kv_transfer import Handover, KVReport
 from octavo_core.protocol.replica import ReplicaSpec
 from scheduler_svc.core.kv_cache.manager import KVCacheManager
 from scheduler_svc.core.kv_cache.prefix_cache import Hit, shared_depth
-from scheduler_svc.core.kv_loads.choice import Choice, Chooser, Unencoded
+from scheduler_svc.core.kv_loads.choice import Chooser, LoadChoice, Unencoded
 from scheduler_svc.core.kv_loads.prefetch import Prefetch
 from scheduler_svc.core.kv_loads.queries import Queries
 from scheduler_svc.core.kv_loads.rates import Rates
@@ -138,7 +138,7 @@ class Prefetches:
 
     # ---- Whether to load ----
 
-    def review(self, prefetch: Prefetch) -> dict[int, Choice]:
+    def review(self, prefetch: Prefetch) -> dict[int, LoadChoice]:
         """What it would load on each attention rank. That is void once a block is allocated."""
         choices = self._choices(prefetch)
         if any(self.transfers.follow(prefetch, *each) for each in choices.items()):
@@ -146,7 +146,7 @@ class Prefetches:
         prefetch.set_wants_load(bool(choices))
         return choices
 
-    def _choices(self, prefetch: Prefetch) -> dict[int, Choice]:
+    def _choices(self, prefetch: Prefetch) -> dict[int, LoadChoice]:
         if prefetch.load is not None or self.queries.awaits_tiers(prefetch):
             return {}
         if prefetch.setbacks >= MOST_SETBACKS:
@@ -173,7 +173,7 @@ class Prefetches:
             self._observer().kv_declined(deepest.source, deepest.spared)
         return choices
 
-    def _best(self, prefetch: Prefetch, starts: list[Choice]) -> Choice | None:
+    def _best(self, prefetch: Prefetch, starts: list[LoadChoice]) -> LoadChoice | None:
         if not starts:
             return None
         if prefetch.is_split or prefetch.probes:  # for a split, the router has decided

@@ -11,6 +11,7 @@ from octavo_core.protocol.indexed_depths import is_indexed_depth
 from octavo_core.protocol.kv_transfer import KVReport
 from octavo_core.protocol.replica import ReplicaSpec
 from scheduler_svc.core.kv_cache.entries import CacheEntry
+from scheduler_svc.core.kv_cache.groups import is_gapped
 from scheduler_svc.core.kv_cache.prefix_cache import Hit
 
 LEAST_NAMES = 4096  # of a generation
@@ -26,9 +27,8 @@ class TierFilter:
         size = min(BYTES_PER_NAME * self._most_names, MOST_BYTES) if blocks else 1
         self._bits = 8 * size
         self._young, self._old, self._young_names = bytearray(size), bytearray(size), 0
-        windows = [each.window for each in spec.kv_groups]
-        self._is_gapped = any(windows) or spec.snapshot_blocks > 0
-        self._has_full_group = not all(windows)
+        self._is_gapped = is_gapped(spec)
+        self._has_full_group = not all(each.window for each in spec.kv_groups)
         self._has_heard = self._has_evicted = False
         self._has_inherited = False  # the tiers hold what this pool has not evicted
 

@@ -10,8 +10,8 @@ import numpy as np
 from octavo_core.protocol.kv_transfer import KVEntries, KVLoad, KVLoaded, Tier
 from scheduler_svc.core.kv_cache.manager import KVCacheManager
 from scheduler_svc.core.kv_cache.staging import Filling, Place
-from scheduler_svc.core.kv_loads.choice import Choice, Chooser
-from scheduler_svc.core.kv_loads.prefetch import Peer, Prefetch, Receipt
+from scheduler_svc.core.kv_loads.choice import Chooser, LoadChoice
+from scheduler_svc.core.kv_loads.prefetch import LoadReceipt, Peer, Prefetch
 from scheduler_svc.core.kv_loads.rates import Rates, Tokens
 from scheduler_svc.core.observer import LoadOutcome, PlannerObserver
 
@@ -20,7 +20,7 @@ from scheduler_svc.core.observer import LoadOutcome, PlannerObserver
 class _Transfer:
     prefetch: Prefetch
     attention_rank: int
-    choice: Choice
+    choice: LoadChoice
     hit: int  # before it took its blocks, which may have cost that hit its window or snapshot
     filling: Filling
     keys: set[tuple[int, bytes]]
@@ -73,7 +73,7 @@ class Transfers:
         cancelled = (each for each in self._under_way.values() if each.cancelled)
         return any(attention_rank in (None, each.attention_rank) for each in cancelled)
 
-    def follow(self, prefetch: Prefetch, attention_rank: int, choice: Choice) -> bool:
+    def follow(self, prefetch: Prefetch, attention_rank: int, choice: LoadChoice) -> bool:
         """Let it wait for a load that brings half of what it lacks, if there is one.
 
         Not for one from a peer that it would not use itself, which may be frozen.
@@ -88,7 +88,7 @@ class Transfers:
                 return True
         return False
 
-    def start(self, prefetch: Prefetch, choice: Choice) -> None:
+    def start(self, prefetch: Prefetch, choice: LoadChoice) -> None:
         """For a prefetch whose owner has room on its attention rank."""
         assert prefetch.owner
         attention_rank, names = prefetch.attention_rank, prefetch.names
@@ -146,7 +146,7 @@ class Transfers:
         )
         if not (arrived and prefetch.states):
             return
-        receipt = prefetch.receipts.setdefault(transfer.attention_rank, Receipt())
+        receipt = prefetch.receipts.setdefault(transfer.attention_rank, LoadReceipt())
         for (column, _), tier in arrived.items():
             receipt.note_arrival(column, tier)
         # Before a window or a snapshot, even the columns that were not loaded are spared.
@@ -194,5 +194,5 @@ class Transfers:
             self._rates.failed(source)
 
 
-def _keys(prefetch: Prefetch, choice: Choice) -> set[tuple[int, bytes]]:
+def _keys(prefetch: Prefetch, choice: LoadChoice) -> set[tuple[int, bytes]]:
     return {(group, prefetch.names[column]) for column, group in choice.missing}
