@@ -47,12 +47,7 @@ async def serve(
     dispatcher = Dispatcher(fleet, lookup, router, process)
     grpc_server = GrpcServer(dispatcher, service, router)
     http_server = HttpServer(dispatcher, service, router)
-    sys.setswitchinterval(SWITCH_SECONDS)
-    gc.freeze()  # the collector need never walk the imported modules again
-    # A full collection walks every open stream, and stops them all meanwhile. By default there is
-    # one each time that their number grows by a quarter; now one takes two million new objects.
-    gc.set_threshold(2000, 10, 100)
-
+    _tune_interpreter()
     parts = fleet, lookup, dispatcher.admission, RateSync(dispatcher)
     async with contextlib.AsyncExitStack() as started:
         started.callback(dispatcher.close)
@@ -78,6 +73,14 @@ async def serve(
                     task.cancel()
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
+
+
+def _tune_interpreter() -> None:
+    sys.setswitchinterval(SWITCH_SECONDS)
+    gc.freeze()  # the collector need never walk the imported modules again
+    # A full collection walks every open stream, and stops them all meanwhile. By default there is
+    # one each time that their number grows by a quarter; now one takes two million new objects.
+    gc.set_threshold(2000, 10, 100)
 
 
 async def _catch_up(dispatcher: Dispatcher) -> None:

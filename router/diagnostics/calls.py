@@ -27,17 +27,7 @@ def check_calls(snapshot: FleetSnapshot, *, queueing: bool) -> Iterator[Finding]
     failed = Counter({reason: reasons[reason] for reason in FAILED if reasons[reason]})
     rejected = Counter({reason: n for reason, n in reasons.items() if reason not in _NOT_REJECTED})
     if failed:
-        share = failed.total() / (failed.total() + finished)
-        yield Finding(
-            code="failures",
-            severity=Severity.OUTAGE if share >= OUTAGE_SHARE else Severity.WARNING,
-            title="Calls fail through no fault of their own",
-            evidence=f"This router failed {counted(failed.total(), 'call')} {tail} "
-            f"({_by_reason(failed)}).",
-            advice="The router's log has each one's reason and request id.",
-            replicas=snapshot.failing_replicas,
-            weight=share,
-        )
+        yield _failures(failed, finished, tail, snapshot)
     if refused := reasons[OVERLOADED]:
         yield Finding(
             code="refusals",
@@ -61,16 +51,34 @@ def check_calls(snapshot: FleetSnapshot, *, queueing: bool) -> Iterator[Finding]
             weight=limited / (limited + finished),
         )
     if rejected.total() >= max(LEAST_REJECTED, finished + 1):
-        yield Finding(
-            code="rejected",
-            severity=Severity.WARNING,
-            title="Most calls are rejected",
-            evidence=f"This router rejected {counted(rejected.total(), 'call')} {tail} "
-            f"({_by_reason(rejected)}).",
-            advice="Check the clients' key, model name and fields. The router's log names the "
-            "route and the key of each.",
-            weight=rejected.total() / (rejected.total() + finished),
-        )
+        yield _rejections(rejected, finished, tail)
+
+
+def _failures(failed: Counter[str], finished: int, tail: str, snapshot: FleetSnapshot) -> Finding:
+    share = failed.total() / (failed.total() + finished)
+    return Finding(
+        code="failures",
+        severity=Severity.OUTAGE if share >= OUTAGE_SHARE else Severity.WARNING,
+        title="Calls fail through no fault of their own",
+        evidence=f"This router failed {counted(failed.total(), 'call')} {tail} "
+        f"({_by_reason(failed)}).",
+        advice="The router's log has each one's reason and request id.",
+        replicas=snapshot.failing_replicas,
+        weight=share,
+    )
+
+
+def _rejections(rejected: Counter[str], finished: int, tail: str) -> Finding:
+    return Finding(
+        code="rejected",
+        severity=Severity.WARNING,
+        title="Most calls are rejected",
+        evidence=f"This router rejected {counted(rejected.total(), 'call')} {tail} "
+        f"({_by_reason(rejected)}).",
+        advice="Check the clients' key, model name and fields. The router's log names the "
+        "route and the key of each.",
+        weight=rejected.total() / (rejected.total() + finished),
+    )
 
 
 def _by_reason(counts: Counter[str]) -> str:

@@ -53,11 +53,22 @@ def place(
                 fitting.append(Placement(index, hit))
     if len(fitting) < 2:
         return fitting[0] if fitting else None
-
     for placement in fitting:
         if state in ranks[placement.attention_rank].kv_cache.staging:
             return placement
+    return _soonest(batch, fitting, requests, chunks, promises, loadable or {})
 
+
+def _soonest(
+    batch: RunningBatch,
+    fitting: Sequence[Placement],
+    requests: list[int],
+    chunks: Mapping[RunningRequest, int],
+    promises: Sequence[Promise],
+    loadable: Mapping[int, int],
+) -> Placement:
+    """`requests` counts those that each rank runs or has been promised."""
+    ranks = batch.attention_ranks
     requests = [n + len(each.kv_cache.staging) for n, each in zip(requests, ranks, strict=True)]
     tokens = requests.copy()
     for running, planned in chunks.items():
@@ -71,7 +82,7 @@ def place(
 
     def cost(placement: Placement) -> tuple[bool, int, int]:
         index = placement.attention_rank
-        cached = max(placement.hit.depth, (loadable or {}).get(index, 0)) * batch.block_size
+        cached = max(placement.hit.depth, loadable.get(index, 0)) * batch.block_size
         kv_cache = ranks[index].kv_cache
         # Of equals, the one with most blank blocks, so that no rank evicts while another has some.
         filled = kv_cache.used_blocks + kv_cache.cached_blocks
