@@ -6,7 +6,7 @@ python -m benchmarks.recorder_cost
 import statistics
 import time
 
-from scheduler_svc.recorder import CAPACITY, Recorder, summarize
+from scheduler_svc.stats.recorder import CAPACITY, Recorder, summarize
 from tests.support.planning import Rig
 
 STEPS = 2000

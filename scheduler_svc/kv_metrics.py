@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from octavo_core.protocol.kv_transfer import KVRates, Tier
 from scheduler_svc.core.observer import LoadOutcome
-from scheduler_svc.kv_recorder import LOADED_FROM, SOURCES
+from scheduler_svc.stats.kv_recorder import LOADED_FROM, SOURCES
 from scheduler_svc.streams import ReplicaStream
 
 Series = Mapping[tuple[str, ...], float]  # by the labels that follow the model and the replica

@@ -25,8 +25,8 @@ from octavo_core.protocol.updates import REQUEST_ID_LIMIT
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.service import ServiceSettings
 from scheduler_svc.core.planner import Planner
-from scheduler_svc.departures import DepartureLog
 from scheduler_svc.image_memory import ImageMemory
+from scheduler_svc.stats.departures import DepartureLog
 from scheduler_svc.streams import ReplicaStream, RouterStream, send_loads, send_replicas
 
 logger = logging.getLogger(__name__)

@@ -18,8 +18,8 @@ from octavo_core.protocol.replica import ReplicaSpec
 from octavo_core.protocol.request import End
 from octavo_core.runtime import rpc
 from octavo_core.settings.service import ServiceSettings
-from scheduler_svc.adapter_link import GONE
 from scheduler_svc.balance import Balance
+from scheduler_svc.links.adapter_link import GONE
 from scheduler_svc.scheduler import Scheduler
 from scheduler_svc.streams import ReplicaStream, RouterStream
 from scheduler_svc.version_check import Context, OtherVersions

@@ -19,14 +19,14 @@ from octavo_core.protocol.replica import Load, ReplicaSpec
 from octavo_core.protocol.request import End, Request, Submission, Update
 from octavo_core.protocol.step_stats import ReplicaRecord
 from octavo_core.protocol.updates import REQUEST_ID_LIMIT, UpdateBatch
-from scheduler_svc.adapter_link import AdapterLink
 from scheduler_svc.claims import Claims
 from scheduler_svc.core.planner import Planner
-from scheduler_svc.image_link import ImageLink
 from scheduler_svc.image_memory import HeldImages
-from scheduler_svc.kv_link import KVLink
-from scheduler_svc.outbox import Outbox
-from scheduler_svc.recorder import Recorder, summarize
+from scheduler_svc.links.adapter_link import AdapterLink
+from scheduler_svc.links.image_link import ImageLink
+from scheduler_svc.links.kv_link import KVLink
+from scheduler_svc.links.outbox import Outbox
+from scheduler_svc.stats.recorder import Recorder, summarize
 
 # In one message, so that the backlog of a router that lags is not encoded, or read, all at once.
 MOST_UPDATES = 8192

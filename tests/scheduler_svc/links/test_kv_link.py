@@ -15,7 +15,7 @@ from octavo_core.protocol.kv_transfer import (
     Tier,
 )
 from octavo_core.protocol.request import End
-from scheduler_svc.kv_link import LOAD_OVERRUN_SECONDS, QUERY_SECONDS
+from scheduler_svc.links.kv_link import LOAD_OVERRUN_SECONDS, QUERY_SECONDS
 from scheduler_svc.scheduler import HANDOVER_SECONDS
 from tests.scheduler_svc.test_scheduler import Bench, heard
 

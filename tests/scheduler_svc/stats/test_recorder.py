@@ -4,7 +4,7 @@ import pytest
 
 from octavo_core.protocol.step_stats import BlockedReason, Record, StepRecord, StepSummary
 from router.diagnostics import rules
-from scheduler_svc.recorder import Recorder, summarize
+from scheduler_svc.stats.recorder import Recorder, summarize
 from scheduler_svc.streams import ReplicaStream
 from tests.support.planning import Rig
 

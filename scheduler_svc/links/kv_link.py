@@ -17,7 +17,7 @@ from octavo_core.protocol import codec
 from octavo_core.protocol.kv_transfer import KVHoldings, KVReport
 from octavo_core.protocol.plan import Plan
 from scheduler_svc.core.planner import Planner
-from scheduler_svc.outbox import Outbox
+from scheduler_svc.links.outbox import Outbox
 
 logger = logging.getLogger(__name__)
 

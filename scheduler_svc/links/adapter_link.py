@@ -10,7 +10,7 @@ from octavo_core.protocol import codec
 from octavo_core.protocol.adapters import AdapterFault, AdapterReply
 from octavo_core.protocol.plan import AdapterLoad
 from scheduler_svc.core.planner import Planner
-from scheduler_svc.outbox import Tasks
+from scheduler_svc.links.outbox import Tasks
 
 GONE = AdapterReply(fault=AdapterFault.UNAVAILABLE, error="The replica has left its scheduler.")
 

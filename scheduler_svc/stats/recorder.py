@@ -21,7 +21,7 @@ from scheduler_svc.core.kv_cache.entries import CacheEntry
 from scheduler_svc.core.observer import LoadOutcome, PlannerObserver
 from scheduler_svc.core.planner import Planner
 from scheduler_svc.core.request_state import RequestState
-from scheduler_svc.kv_recorder import KVRecorder
+from scheduler_svc.stats.kv_recorder import KVRecorder
 
 CAPACITY = 16384  # plans are kept, and at most as many steps are read
 MOST_EVICTED = 1 << 16  # block hashes

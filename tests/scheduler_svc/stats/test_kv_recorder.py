@@ -1,8 +1,8 @@
 import numpy as np
 
 from octavo_core.protocol.kv_transfer import KVHoldings, KVReport, Tier, TierUsage
-from scheduler_svc.kv_recorder import KVRecorder
-from scheduler_svc.recorder import Recorder
+from scheduler_svc.stats.kv_recorder import KVRecorder
+from scheduler_svc.stats.recorder import Recorder
 from tests.support.planning import Rig
 
 

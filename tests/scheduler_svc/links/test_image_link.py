@@ -10,7 +10,7 @@ from octavo_core.protocol import codec
 from octavo_core.protocol.images import PREPARE_SECONDS, ImageReply
 from octavo_core.protocol.request import End
 from scheduler_svc.image_memory import ImageMemory
-from tests.scheduler_svc.test_kv_link import wait
+from tests.scheduler_svc.links.test_kv_link import wait
 from tests.scheduler_svc.test_scheduler import Bench, heard
 from tests.support.fake_images import fake_expansion, fake_image, image_limits
 

@@ -9,7 +9,7 @@ from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
 from octavo_core.protocol.images import PREPARE_SECONDS, REPLICA_GONE, ImageFile, ImageReply
 from scheduler_svc.core.planner import Planner
-from scheduler_svc.outbox import Tasks
+from scheduler_svc.links.outbox import Tasks
 
 _LATE = ImageReply(error=f"was not decoded within {PREPARE_SECONDS:g} s", unavailable=True)
 
