@@ -12,13 +12,11 @@ from collections import deque
 from collections.abc import Sequence
 from itertools import count
 
-import numpy as np
-
 from octavo_core.protocol.images import ImageReply
 from octavo_core.protocol.kv_transfer import KVEntries, KVQuery, KVReport, Tier
 from octavo_core.protocol.plan import AdapterLoad, Plan, StateCopy, StepResult
 from octavo_core.protocol.replica import Load, ReplicaSpec
-from octavo_core.protocol.request import End, Ints, Request, Update
+from octavo_core.protocol.request import End, Request, Update
 from octavo_core.protocol.step_stats import BlockedReason
 from octavo_core.protocol.updates import UpdateBatch, UpdateLog
 from octavo_core.settings.scheduler import PlannerSettings
@@ -39,11 +37,10 @@ from scheduler_svc.core.pacing import Pacing
 from scheduler_svc.core.plan_builder import PlanBuilder
 from scheduler_svc.core.pooling import PooledRequests
 from scheduler_svc.core.preemption import Preemptor
-from scheduler_svc.core.prefill import Picks, PrefillScheduler
+from scheduler_svc.core.prefill import PrefillScheduler
 from scheduler_svc.core.queues.fair_queue import FairQueue
 from scheduler_svc.core.request_state import RequestState, RunningRequest
 from scheduler_svc.core.results import ResultProcessor
-from scheduler_svc.core.row_table import Rows
 from scheduler_svc.core.running_batch import RunningBatch
 from scheduler_svc.core.speculation.adaptive import AdaptiveDraftPolicy
 from scheduler_svc.core.speculation.policy import DraftPolicy
@@ -57,15 +54,7 @@ class Planner:
         """Unless it `publishes` its prefixes to a registry, it keeps nothing for routers' sake."""
         self.spec = spec
         self.observer = PlannerObserver()
-        caches = [
-            KVCacheManager(
-                spec.of_attention_rank(),
-                prefix_caching=settings.enable_prefix_caching,
-                on_evict=self._evicted,
-                publishes=publishes,
-            )
-            for _ in range(spec.attention_ranks)
-        ]
+        caches = [self._new_kv_cache(settings, publishes) for _ in range(spec.attention_ranks)]
         self.kv_cache: ReplicaKVCache = SummedKVCache(caches) if len(caches) > 1 else caches[0]
         self._journals = [cache.journal for cache in caches if cache.journal]
         self._inventories: list[Inventory] = []
@@ -83,17 +72,11 @@ class Planner:
             self.encoder.unencoded,
         )
         self.images = ImageGate(spec.model.block_size, self.kv_cache, self.queue, self.encoder)
-        self._preemptor = Preemptor(
-            spec, self.batch, self.kv_cache, self.queue, self.loader, self._must_wait, self._preempt
-        )
-        self._prefill = PrefillScheduler(
-            self.batch, self.queue, self.loader, self.encoder, self._must_wait, self._admit
-        )
-        self._decoding = DecodeScheduler(spec, self.batch, self._preemptor.make_room)
+        self._grammars = GrammarGate()
+        self._add_schedulers()
         self._drafting: DraftPolicy = AdaptiveDraftPolicy(spec.spec_tokens, spec.draft_head)
         self._saves_state = caches[0].prefix_caching and spec.snapshot_blocks > 0
         self._updates = UpdateLog()
-        self._grammars = GrammarGate()
         self._results = ResultProcessor(self.batch, self._updates, self._remove, self._defer)
         self._sharers = Sharers(self.batch.block_size, self._end, self._preempt)
         self._pooling = spec.model.pooling
@@ -107,6 +90,33 @@ class Planner:
         self._next_number = 0
         self._blocked_by = BlockedReason.NOTHING  # in the latest attempt at a plan
         self._handing_over = False
+
+    def _new_kv_cache(self, settings: PlannerSettings, publishes: bool) -> KVCacheManager:
+        return KVCacheManager(
+            self.spec.of_attention_rank(),
+            prefix_caching=settings.enable_prefix_caching,
+            on_evict=self._evicted,
+            publishes=publishes,
+        )
+
+    def _add_schedulers(self) -> None:
+        """The parts that spend a plan's budget."""
+        spec = self.spec
+        self._preemptor = Preemptor(
+            spec, self.batch, self.kv_cache, self.queue, self.loader, self._must_wait, self._preempt
+        )
+        self._prefill = PrefillScheduler(
+            self.batch, self.queue, self.loader, self.encoder, self._must_wait, self._admit
+        )
+        self._decoding = DecodeScheduler(
+            spec,
+            self.batch,
+            self.queue,
+            self._preemptor,
+            self._prefill,
+            self.encoder,
+            self._grammars,
+        )
 
     # ---- What a driver calls ----
 
@@ -158,7 +168,8 @@ class Planner:
             is_needed = self.loader.has_news or self._grammars.needs_plan(self.in_flight)
             is_needed = is_needed or (not self.in_flight and self._has_kv_news)
             return self._send(step) if is_needed else None
-        context = 0 if step.chunks or self._pooling else self._choose_steps(step)
+        only_decodes = not (step.chunks or self._pooling)
+        context = self._decoding.lengthen(step, self.pacing) if only_decodes else 0
         self.pacing.planned(budget - step.budget, context, step.steps, bool(step.encoded_tokens))
         self.adapters.planned(step.steps)
         if self._saves_state:
@@ -329,7 +340,7 @@ class Planner:
             self.encoder.begin_plan()
             self.images.held_back = BlockedReason.NOTHING
             picks = self._preemptor.pick() if self.queue.num_candidates else {}
-            self._schedule_decodes(step, picks)
+            self._decoding.schedule(step, picks, self._steps, self._drafting)
             self._blocked_by = self._prefill.schedule(step, picks)
             has_changed = self.adapters.park_refused() or self.loader.released or self.encoder.turn
             if not has_changed or step.decodes or step.chunks:
@@ -339,64 +350,6 @@ class Planner:
         if self.queue.num_parked and not self._blocked_by:
             self._blocked_by = BlockedReason.ADAPTER_SLOT
         self._blocked_by = self._blocked_by or self.images.held_back
-
-    # ---- Decoding requests ----
-
-    def _schedule_decodes(self, step: PlanBuilder, picks: Picks) -> None:
-        candidates = self._decoding.candidates(self._grammars.held_rows())
-        drafting = {}  # the policy chooses for all attention ranks at once
-        for attention_rank, rows in enumerate(self.batch.by_attention_rank(candidates)):
-            if not len(rows):
-                continue
-            rows, budget = self._decoders(step, attention_rank, rows, picks)
-            if len(rows) and self.spec.spec_tokens:
-                drafting[attention_rank] = rows, budget - len(rows)
-            elif len(rows):
-                self._decoding.schedule(step, attention_rank, rows, None)
-        if drafting:
-            for attention_rank, drafts in self._drafts(drafting).items():
-                self._decoding.schedule(step, attention_rank, drafting[attention_rank][0], drafts)
-
-    def _decoders(
-        self, step: PlanBuilder, attention_rank: int, rows: Rows, picks: Picks
-    ) -> tuple[Rows, int]:
-        """Those of an attention rank's rows that get a token, and the budget for decoding."""
-        budget, shared = step.budgets[attention_rank], self.queue.is_shared
-        kv_cache = self.batch.attention_ranks[attention_rank].kv_cache
-        # Before any are left out, or the plan might hold only the one that must wait for a block.
-        if by_blocks := shared and kv_cache.free_blocks < len(rows) * len(self.spec.kv_groups):
-            rows = self._preemptor.heaviest_last(rows)
-        if self.spec.pp_size > 1:
-            rows = self._decoding.microbatch(rows, self._steps)
-        reserved = self._prefill.reserve(attention_rank, budget, rows, picks) if shared else 0
-        budget -= max(reserved, self.encoder.reserved(attention_rank))
-        if shared and len(rows) > budget and not by_blocks:
-            rows = self.queue.shares.interleave(rows)
-        return rows[:budget], budget
-
-    def _drafts(self, chosen: dict[int, tuple[Rows, int]]) -> dict[int, Ints]:
-        """What the policy wants, as far as each request's limit and the spare budgets go."""
-        rows = np.concatenate([own for own, _ in chosen.values()])
-        table, decoders = self.batch.table, [self.batch.by_row[row] for row in rows.tolist()]
-        remaining = table.most_scheduled[rows] - table.scheduled[rows]
-        wanted = np.minimum(self._drafting.choose(decoders), remaining - 1)
-        if ahead := self._grammars.rows_with_masks_ahead():  # one mask is all that they have
-            wanted[np.isin(rows, ahead)] = 0
-        drafts = {}
-        for attention_rank, (own, spare) in chosen.items():
-            if len(rows) < len(self._requests):
-                spare //= 2  # drafts may be rejected, so they never take all that prompts could use
-            granted, wanted = np.minimum(wanted[: len(own)].cumsum(), spare), wanted[len(own) :]
-            drafts[attention_rank] = np.diff(granted, prepend=0).astype(np.int32)
-        return drafts
-
-    def _choose_steps(self, step: PlanBuilder) -> int:
-        """Lengthen a plan that only decodes. Returns its requests' summed lengths."""
-        context = int(self.batch.table.scheduled[step.rows].sum())
-        # Under a grammar the worker waits for each step, and could report nothing meanwhile.
-        if (steps := self.pacing.steps(step.decodes, context)) > 1 and not self.batch.num_grammars:
-            self._decoding.lengthen(step, steps)
-        return context
 
     # ---- Prompts ----
 
