@@ -27,7 +27,7 @@ static void relocate(int64_t *words, int64_t size, Region *regions, char **copie
 int main(int argc, char **argv) {
     void *library = dlopen(argv[argc - 1], RTLD_NOW);
     if (!library) return fputs(dlerror(), stderr), 1;
-    void (*run)(const Call *, int64_t, int64_t) = dlsym(library, "run_calls");
+    int64_t (*run)(const Call *, int64_t, int64_t) = dlsym(library, "run_calls");
     int64_t (*measure)(const void *) = dlsym(library, "packed_bytes");
     for (;;) {
         struct {
@@ -49,7 +49,7 @@ int main(int argc, char **argv) {
         if (function == measure)
             result = measure(copies[0]);
         else
-            run(&(Call){function, copies[0], &head.rows}, 1, head.threads);
+            result = run(&(Call){function, copies[0], &head.rows}, 1, head.threads);
 
         fwrite(&result, sizeof result, 1, stdout);
         for (int64_t i = 0; i < head.count; i++) {

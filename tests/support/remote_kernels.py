@@ -48,7 +48,8 @@ class RemoteLauncher(Launcher):
         tables = [fields[name] for name in TABLES.get(kernel, ())]
         words = [word for table in tables for word in table.view(torch.int64).tolist()]
         used += [self._panels[word] for word in words if word in self._panels]
-        self._call(kernel, rows, arguments, used, [table.data_ptr() for table in tables])
+        refused = self._call(kernel, rows, arguments, used, [table.data_ptr() for table in tables])
+        assert not refused, f"{kernel} got no scratch memory"
 
     def _call(self, function, rows, arguments, tensors, tables):
         sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
@@ -71,10 +72,10 @@ class RemoteLauncher(Launcher):
 def remote_launcher(folder, compiler, flags, emulator=(), threads=3):
     library, program = folder / "kernels.so", folder / "remote"
     if not library.exists():
+        source = Path(__file__).with_suffix(".c")
+        command = [compiler, *flags, *WARNINGS, f"-I{build.SOURCES}", source, "-ldl", "-o", program]
+        subprocess.run(command, check=True)
         build.compile_library(compiler, [*flags, *WARNINGS], library)
-    source = Path(__file__).with_suffix(".c")
-    command = [compiler, *flags, *WARNINGS, f"-I{build.SOURCES}", source, "-ldl", "-o", program]
-    subprocess.run(command, check=True)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     env = {"ASAN_OPTIONS": "detect_leaks=0"}  # the pool and its scratch memory are never freed
     with subprocess.Popen([*emulator, program, library], env=env, **pipes) as process:

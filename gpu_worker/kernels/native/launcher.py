@@ -24,6 +24,7 @@ class Launcher:
         self.threads = threads
         self._weights = HugePageAllocator()
         library.run_calls.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+        library.run_calls.restype = ctypes.c_int64
 
     def empty(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         """Memory for a kernel's result."""
@@ -46,7 +47,11 @@ class Launcher:
 
     def run(self, calls: object, count: int) -> None:
         """Other Python threads run meanwhile."""
-        self.library.run_calls(calls, count, self.threads)
+        if refused := self.library.run_calls(calls, count, self.threads):
+            raise MemoryError(
+                f"The CPU kernels could not get {refused:,} bytes of scratch memory; free some "
+                "memory, or lower --max-num-batched-tokens."
+            )
 
     def allocate_panels(self, weight: Fields) -> Tensor:
         """Memory for the panels of a `PackedWeight`."""

@@ -27,8 +27,9 @@ typedef struct {
     const int64_t *rows;  // read when the call runs, so that one list of calls serves any batch
 } Call;
 
-// Runs the calls in order. Callers from several threads take turns.
-void run_calls(const Call *calls, int64_t count, int64_t threads);
+// Runs the calls in order. Callers from several threads take turns. It returns 0, or else the
+// bytes of scratch memory that a call could not get: that call is unfinished, and was the last.
+int64_t run_calls(const Call *calls, int64_t count, int64_t threads);
 
 // ---- pack.c
 

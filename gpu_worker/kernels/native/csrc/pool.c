@@ -8,14 +8,18 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <setjmp.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 
 #include "kernels.h"
 #include "simd.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 #define MAX_THREADS 256
 #define SPIN_NANOSECONDS 50000  // about what it costs to sleep and be woken
@@ -39,9 +43,10 @@ typedef struct {
 } Range;
 
 static struct {
-    pthread_mutex_t turn;  // held while a caller runs its calls
-    int64_t started;       // threads, counting the caller as thread 0
-    atomic_int threads;    // those that the present caller asked for
+    pthread_mutex_t turn;     // held while a caller runs its calls
+    int64_t started;          // threads, counting the caller as thread 0
+    atomic_int threads;       // those that the present caller asked for
+    _Atomic int64_t refused;  // the bytes of scratch memory that one of its tasks could not get
     Event posted, finished;
     OWN_CACHE_LINE Task *task;
     const void *job;
@@ -50,6 +55,25 @@ static struct {
         OWN_CACHE_LINE _Atomic uint64_t range;
     } shares[MAX_THREADS];
 } pool;
+
+static pthread_key_t buffers_key, escape_key;
+
+// A task that gets no scratch memory is left by a jump. That leaks nothing, since kernels hold no
+// lock and allocate nothing else.
+static void attempt(Task *task, const void *job, int64_t index) {
+    jmp_buf escape;
+    void *outer = pthread_getspecific(escape_key);
+    if (pthread_setspecific(escape_key, &escape))
+        pool.refused = sizeof escape;
+    else if (!_setjmp(escape))
+        task(job, index);
+    pthread_setspecific(escape_key, outer);
+}
+
+static _Noreturn void give_up(int64_t bytes) {
+    pool.refused = bytes;
+    _longjmp(*(jmp_buf *)pthread_getspecific(escape_key), 1);
+}
 
 static int64_t nanoseconds(void) {
     struct timespec now;
@@ -99,7 +123,7 @@ static void work(int self) {
     int64_t done = 0;
     for (int threads = pool.threads, i = 0; i < threads; i++)
         for (int64_t index; (index = claim((self + i) % threads, i == 0)) >= 0; done++)
-            pool.task(pool.job, index);
+            attempt(pool.task, pool.job, index);
     if (done && atomic_fetch_sub(&pool.unfinished, done) == done) notify(&pool.finished);
 }
 
@@ -130,6 +154,7 @@ void parallel_for(int64_t count, Task *task, const void *job) {
     notify(&pool.posted);
     work(0);
     wait_for(&pool.finished, seen, SPIN_NANOSECONDS);
+    if (pool.refused) give_up(pool.refused);  // only now has no other thread a use for the job
 }
 
 typedef struct {
@@ -163,13 +188,15 @@ static void start_threads(int64_t threads) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-void run_calls(const Call *calls, int64_t count, int64_t threads) {
+int64_t run_calls(const Call *calls, int64_t count, int64_t threads) {
     pthread_mutex_lock(&pool.turn);
     pool.threads = min(threads, MAX_THREADS);
     if (pool.started < pool.threads) start_threads(pool.threads);
-    for (const Call *call = calls; call < calls + count; call++)
-        if (*call->rows) ((Task *)call->kernel)(call->arguments, *call->rows);
+    for (const Call *call = calls; call < calls + count && !pool.refused; call++)
+        if (*call->rows) attempt((Task *)call->kernel, call->arguments, *call->rows);
+    int64_t refused = atomic_exchange(&pool.refused, 0);
     pthread_mutex_unlock(&pool.turn);
+    return refused;
 }
 
 typedef struct {
@@ -177,29 +204,31 @@ typedef struct {
     size_t bytes;
 } Buffer;
 
-static pthread_key_t buffers_key;
-
 static void free_buffers(void *buffers) {
     for (int use = 0; use < SCRATCH_USES; use++) free(((Buffer *)buffers)[use].data);
     free(buffers);
 }
 
-static void *allocated(void *memory) {
-    if (memory) return memory;
-    fputs("The native CPU kernels ran out of memory.\n", stderr);
-    abort();
-}
-
 void *scratch(ScratchUse use, size_t bytes) {
     Buffer *buffers = pthread_getspecific(buffers_key);
-    if (!buffers)
-        pthread_setspecific(buffers_key, buffers = allocated(calloc(SCRATCH_USES, sizeof(Buffer))));
+    if (!buffers) {
+        buffers = calloc(SCRATCH_USES, sizeof(Buffer));
+        if (!buffers || pthread_setspecific(buffers_key, buffers)) {
+            free(buffers);
+            give_up(SCRATCH_USES * sizeof(Buffer));
+        }
+    }
     Buffer *buffer = &buffers[use];
     if (buffer->bytes < bytes) {
         free(buffer->data);
-        buffer->bytes = round_up(bytes, 64);
-        buffer->data = allocated(aligned_alloc(64, buffer->bytes));
+        buffer->data = aligned_alloc(64, round_up(bytes, 64));
+        buffer->bytes = buffer->data ? round_up(bytes, 64) : 0;
+        if (!buffer->data) give_up(bytes);
     }
+#ifdef __SANITIZE_ADDRESS__  // or a buffer that has once been larger would hide an overrun
+    ASAN_POISON_MEMORY_REGION(buffer->data, buffer->bytes);
+    ASAN_UNPOISON_MEMORY_REGION(buffer->data, round_up(bytes, 64));
+#endif
     return buffer->data;
 }
 
@@ -219,4 +248,5 @@ __attribute__((constructor)) static void on_load(void) {
     reset();
     pthread_atfork(NULL, NULL, reset);
     pthread_key_create(&buffers_key, free_buffers);
+    pthread_key_create(&escape_key, NULL);
 }

@@ -25,4 +25,5 @@ typedef enum {
 } ScratchUse;
 
 // This thread's buffer, aligned to a cache line. It keeps its contents unless it has to grow.
+// If there is no memory for it, this does not return: the kernel ends, and `run_calls` says so.
 void *scratch(ScratchUse use, size_t bytes);

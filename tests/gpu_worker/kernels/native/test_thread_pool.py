@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from gpu_worker.kernels.native.ops import NativeOps
+from gpu_worker.platform.device import is_out_of_memory
 
 
 def product(threads):
@@ -60,3 +61,17 @@ def test_a_forked_child_starts_threads_of_its_own(new_process):
 
 def test_idle_threads_use_no_processor(new_process):
     assert new_process.submit(fork_and_idle).result() == 0
+
+
+@pytest.mark.parametrize(("threads", "rows"), [(1, 1), (3, 1), (3, 5000)])
+def test_scratch_memory_that_is_refused_is_an_error_and_the_next_call_is_right(threads, rows):
+    """Each row's task first asks for room for its columns, which no address space has."""
+    ops, x = NativeOps.build(threads), torch.randn(900, 64)
+    vast = {"data": x.data_ptr(), "dtype": 0, "columns": 2**55, "stride": 0}
+    matrices = dict.fromkeys(("x", "residual", "weight", "bias"), vast)
+    for _ in range(2):
+        with pytest.raises(MemoryError, match=f"could not get {2**57:,} bytes") as caught:
+            ops.launcher.launch("layer_norm", rows, eps=1.0, **matrices)
+        assert is_out_of_memory(caught.value)
+        normed = ops.layer_norm(x.clone(), x * 0, torch.ones(64), torch.zeros(64), 1e-5)
+        torch.testing.assert_close(normed, torch.layer_norm(x, [64]))
