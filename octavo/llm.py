@@ -58,9 +58,8 @@ from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.parsers import Parsers
 from octavo_core.settings.vllm.rules import Unsupported
 from octavo_core.settings.worker import WorkerSettings
-from octavo_core.text.kimi_tokenizer import is_kimi, load_kimi
 from octavo_core.text.template import ChatTemplate, read_override
-from octavo_core.text.tokenizer import Tokenizer
+from octavo_core.text.tokenizer import Tokenizer, load_with_transformers
 
 logger = logging.getLogger(__name__)
 
@@ -389,14 +388,9 @@ def _with_template(tokenizer: Tokenizer, template: str) -> Tokenizer:
 
 
 def _load_tokenizer(model: str, worker: WorkerSettings) -> Any:
-    from transformers import AutoTokenizer
-
     from gpu_worker.checkpoint.checkpoint import open_checkpoint
 
-    folder = open_checkpoint(model, worker).tokenizer_folder
-    if is_kimi(folder):
-        return load_kimi(folder)
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return load_with_transformers(open_checkpoint(model, worker).tokenizer_folder)
 
 
 def _close_engine(engine: Engine) -> None:

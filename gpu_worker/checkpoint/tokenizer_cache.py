@@ -9,7 +9,7 @@ from gpu_worker.checkpoint.fingerprint import hash_file
 from gpu_worker.checkpoint.hub import TOKENIZER_FILES
 from gpu_worker.platform.cache_folder import cache_folder
 from octavo_core.errors import StartupError
-from octavo_core.text import kimi_tokenizer, tokenizer
+from octavo_core.text import kimi_tokenizer, saved_files, tokenizer
 from octavo_core.text.template import read_override
 
 _CHECKSUM_BYTES = 32
@@ -53,7 +53,6 @@ def _key(folder: Path, chat_template: str | None, for_encoder: bool) -> str:
         for_encoder,
         version("transformers"),
         version("tokenizers"),
-        hash_file(Path(tokenizer.__file__)),
-        hash_file(Path(kimi_tokenizer.__file__)),
+        [hash_file(Path(str(each.__file__))) for each in (tokenizer, kimi_tokenizer, saved_files)],
     )
     return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -31,6 +31,7 @@ from gpu_worker.kv_cache.pool import BlockLayout, KVPool
 from gpu_worker.kv_cache.spec import CacheSpec, KVCacheSpec
 from gpu_worker.models.model import ForwardOutput
 from octavo_core.errors import StartupError
+from octavo_core.text.saved_files import in_plain_utf8
 
 log = logging.getLogger(__name__)
 
@@ -264,14 +265,15 @@ def _bars_only_on_a_terminal() -> Iterator[None]:
 def _stored(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     refuse_quantized(checkpoint.weight_files)  # transformers would cast them, without their scales
     config = parse(checkpoint.raw_config)
-    model, report = auto_class(config).from_pretrained(
-        checkpoint.folder,
-        config=config,
-        dtype=dtype,
-        use_safetensors=True,
-        output_loading_info=True,
-        **LOCAL_CODE,
-    )
+    with in_plain_utf8(checkpoint.folder) as folder:
+        model, report = auto_class(config).from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            use_safetensors=True,
+            output_loading_info=True,
+            **LOCAL_CODE,
+        )
     if missing := report["missing_keys"]:  # which transformers has filled with random numbers
         raise StartupError(f"The checkpoint lacks {min(missing)}, which its config.json calls for.")
     # A scale or a bias beside a weight changes what the weight means. Another head does not.

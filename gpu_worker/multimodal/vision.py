@@ -8,7 +8,7 @@ from copy import deepcopy
 from importlib.metadata import version
 
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 
 from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.checkpoint.config import DecoderConfig, Json
@@ -28,7 +28,7 @@ from octavo_core.api.limits import MAX_IMAGES
 from octavo_core.errors import StartupError
 from octavo_core.protocol.images import EncoderSpec, ImageSpec
 from octavo_core.settings.worker import WorkerSettings
-from octavo_core.text.tokenizer import Tokenizer
+from octavo_core.text.tokenizer import Tokenizer, load_with_transformers
 
 log = logging.getLogger(__name__)
 
@@ -58,9 +58,7 @@ class Vision:
         self.deepstack = self._tower.deepstack
         self.processor_settings = stated
         with _or_text_only("its image processor is unusable"):
-            named = AutoTokenizer.from_pretrained(
-                checkpoint.tokenizer_folder, trust_remote_code=False, local_files_only=True
-            )
+            named = load_with_transformers(checkpoint.tokenizer_folder)
             self._processor = _tried(Processor(family, self._config, named, stated), tokenizer)
         if changes := settings.mm_processor_kwargs:
             try:

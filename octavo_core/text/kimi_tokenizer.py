@@ -13,8 +13,10 @@ from typing import Any
 
 from tokenizers import AddedToken
 
+from octavo_core.text.saved_files import read_text
+
 RANKS_FILE = "tiktoken.model"
-_CLASS = re.compile(rb"tokenization_(kimi|moonshot)\.TikTokenTokenizer")
+_CLASS = re.compile(r"tokenization_(kimi|moonshot)\.TikTokenTokenizer")
 _RESERVED = 256  # ids after the ranks, of which tokenizer_config.json names some
 # The keys of tokenizer_config.json that mean here what they do for any tokenizer.
 _SETTINGS = (
@@ -46,7 +48,7 @@ def is_kimi(folder: Path) -> bool:
     """Other models' ranks go with other patterns, so the config must name Moonshot's class."""
     config = folder / "tokenizer_config.json"
     present = (folder / RANKS_FILE).is_file() and config.is_file()
-    return present and bool(_CLASS.search(config.read_bytes()))
+    return present and bool(_CLASS.search(read_text(config)))
 
 
 def load_kimi(folder: Path) -> Any:

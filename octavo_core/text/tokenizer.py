@@ -17,6 +17,7 @@ from octavo_core.api.private_cache import has_owner
 from octavo_core.errors import StartupError
 from octavo_core.text.control_tokens import ControlTokens, any_of
 from octavo_core.text.kimi_tokenizer import is_kimi, load_kimi
+from octavo_core.text.saved_files import in_plain_utf8
 from octavo_core.text.template import ChatTemplate, read_override
 from octavo_core.text.vocabulary import token_bytes
 
@@ -32,7 +33,7 @@ def bundle_tokenizer(
         if chat_template is not None:
             raise StartupError("--chat-template needs a tokenizer, and this model has none.")
         return b""
-    loaded = _load_with_transformers(folder)
+    loaded = load_with_transformers(folder)
     backend = loaded.backend_tokenizer
     backend.no_padding()
     backend.no_truncation()
@@ -77,16 +78,19 @@ def _control_tokens(loaded: Any, templates: Iterable[str]) -> list[str]:
     )
 
 
-def _load_with_transformers(folder: Path) -> Any:
+def load_with_transformers(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        if (folder / "tekken.json").is_file() and not any(folder.glob("tokenizer*.json")):
-            loaded = _load_tekken(folder / "tekken.json")
-        elif is_kimi(folder):
-            loaded = load_kimi(folder)
-        else:
-            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        with in_plain_utf8(folder) as plain:
+            if (plain / "tekken.json").is_file() and not any(plain.glob("tokenizer*.json")):
+                loaded = _load_tekken(plain / "tekken.json")
+            elif is_kimi(plain):
+                loaded = load_kimi(plain)
+            else:
+                loaded = AutoTokenizer.from_pretrained(
+                    plain, trust_remote_code=False, local_files_only=True
+                )
         # A multimodal model may keep its template where only its processor looks.
         if (legacy := folder / "chat_template.json").is_file():
             source = json.loads(legacy.read_bytes())["chat_template"]
