@@ -1,10 +1,11 @@
 """Opens a model by name or folder, and learns all that can be known without loading it."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from gpu_worker.checkpoint.config import DecoderConfig, Json, ModelConfig, read_json
+from gpu_worker.checkpoint.config import MALFORMED, DecoderConfig, Json, ModelConfig, read_json
 from gpu_worker.checkpoint.families import FAMILIES
 from gpu_worker.checkpoint.families.encoders import ENCODERS, EncoderConfig
 from gpu_worker.checkpoint.families.multimodal import text_side
@@ -91,7 +92,7 @@ def _open_gguf(model: str, path: Path, settings: WorkerSettings) -> Checkpoint:
         raw: Json = {**architectures.read_config(file), "eos_token_id": ending_ids(file)}
         raw = for_context(overridden(raw, settings.hf_overrides or {}), settings.max_model_len)
         config, pooling = _parse(model, path, raw, settings, None)
-    except (TypeError, AttributeError) as error:
+    except MALFORMED as error:
         raise StartupError(f"The keys of {path} are malformed ({error}).") from error
     if not isinstance(config, DecoderConfig):
         raise StartupError(
@@ -136,7 +137,7 @@ def fetch_weights(
         return folder, (folder,)
     files = tuple(folder / name for name in weight_names(folder))
     for file in files:
-        if not file.is_file():
+        if not os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises on a very long name)
             raise StartupError(
                 f"{model} has no {file.name}; only safetensors and GGUF weights are read, and "
                 f"--load-format dummy runs without any."
@@ -176,7 +177,7 @@ def _read_config(
         if quantization:
             require_native(config, quantization.name)
         return raw, config, pooling
-    except (TypeError, AttributeError) as error:
+    except MALFORMED as error:
         raise StartupError(f"The config.json of {model} is malformed ({error}).") from error
 
 

@@ -6,10 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from octavo_core.api.limits import INT32_MAX
 from octavo_core.errors import StartupError
 
 Json = Mapping[str, Any]
 Activation = Literal["silu", "gelu_tanh"]
+
+_MOST = {"num_hidden_layers": 4096, "head_dim": 65536}  # lists of these lengths are made
+# What reading a file raises where a value is missing, or has the wrong type or an absurd size.
+MALFORMED = (TypeError, AttributeError, LookupError, ValueError, ArithmeticError)
 
 
 class HeadShape(NamedTuple):
@@ -243,12 +248,15 @@ class DecoderConfig(ModelConfig):
         return LayerConfig(mixer=mixer, mlp=experts or mlp)
 
 
-def read_json(path: Path) -> Json:
+def load_json(path: Path) -> Any:
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
         raise StartupError(f"{path} cannot be read as JSON ({error}).") from error
-    if not isinstance(content, dict):
+
+
+def read_json(path: Path) -> Json:
+    if not isinstance(content := load_json(path), dict):
         raise StartupError(f"{path} must hold a JSON object.")
     return content
 
@@ -258,6 +266,8 @@ def size(raw: Json, key: str, default: int | None = None) -> int:
     value = default if raw.get(key) is None else raw[key]
     if type(value) is not int or value < 1:
         raise StartupError(f"config.json needs a positive whole {key}, not {value!r}.")
+    if value > (most := _MOST.get(key, INT32_MAX)):
+        raise StartupError(f"config.json's {key} is {value}, and the limit is {most:,}.")
     return value
 
 

@@ -4,14 +4,15 @@ modules.json lists a `Transformer` and what its output goes through. Each has a 
 config, though the first may use the model's own.
 """
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from gpu_worker.checkpoint.config import Json, read_json
+from gpu_worker.checkpoint.config import Json, load_json, read_json
 from gpu_worker.checkpoint.pooling_config import DenseConfig, Mode, NormalizeConfig, PoolingConfig
+from octavo_core.api import checks
+from octavo_core.api.limits import INT32_MAX
 from octavo_core.errors import StartupError
 from octavo_core.protocol.pooling import PoolingSpec, Task
 
@@ -107,12 +108,8 @@ def _optional(path: Path) -> Json:
 
 
 def _read_modules(name: str, folder: Path) -> list[_Module]:
-    try:
-        entries = json.loads((folder / MODULES_FILE).read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartupError(f"{folder / MODULES_FILE} cannot be read as JSON ({error}).") from error
     modules = []
-    for entry in entries:
+    for entry in load_json(folder / MODULES_FILE):
         package, _, kind = entry["type"].rpartition(".")
         if package.partition(".")[0] != "sentence_transformers" or kind not in _KINDS:
             raise StartupError(
@@ -156,7 +153,7 @@ def _pooled(saved: SavedModel, hidden_size: int) -> PoolingConfig:
     if scores and width != 1:
         raise saved.refuse(f"gives {width} scores for a pair")
     # sentence-transformers normalises before it cuts to `truncate_dim`, and the edge after.
-    cut = min(width, saved.settings.get("truncate_dim") or width)
+    cut = min(width, _width(saved.settings, "truncate_dim", width))
     normalize = cut == width and not scores and layers[-1:] == [NormalizeConfig()]
     spec = PoolingSpec(
         task=Task.SCORE if scores else Task.EMBED, dimensions=cut, normalize=normalize
@@ -190,21 +187,28 @@ def _layer(saved: SavedModel, module: _Module) -> DenseConfig | NormalizeConfig:
         raise saved.refuse(f"has a Dense module with {activation}")
     return DenseConfig(
         file=module.folder / "model.safetensors",
-        in_features=config["in_features"],
-        out_features=config["out_features"],
+        in_features=_width(config, "in_features"),
+        out_features=_width(config, "out_features"),
         bias=config.get("bias", True),
         activation=activation.rpartition(".")[2],
         residual=config.get("use_residual", False),
     )
 
 
+def _width(config: Json, key: str, default: int | None = None) -> int:
+    if type(value := config.get(key) or default) is not int or not 0 < value <= INT32_MAX:
+        raise ValueError(f"{key} must be a positive whole number, not {config.get(key)!r}")
+    return value
+
+
 def _with_text_settings(saved: SavedModel, pooling: PoolingConfig) -> PoolingConfig:
     name = saved.settings.get("default_prompt_name")
+    prompt = (saved.settings["prompts"][name] or "") if name else ""
     templated = "message" in saved.transformer.get("modality_config", ())
     spec = replace(
         pooling.spec,
         lowercase=bool(saved.transformer.get("do_lower_case")),
-        prompt=(saved.settings["prompts"][name] or "") if name else "",
+        prompt=checks.text(f"prompts.{name}", prompt, INT32_MAX),
         pair_template=templated,
     )
     if not templated:

@@ -7,17 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from gpu_worker.checkpoint import sentence_transformers
-from gpu_worker.checkpoint.config import DecoderConfig, Json, read_json, size
+from gpu_worker.checkpoint.config import MALFORMED, DecoderConfig, Json, read_json, size
 from gpu_worker.checkpoint.families import FAMILIES
 from gpu_worker.checkpoint.families.encoders import ENCODERS, EncoderConfig
 from gpu_worker.checkpoint.pooling_config import DenseConfig, Mode, PoolingConfig
 from gpu_worker.checkpoint.sentence_transformers import MODULES_FILE, SavedModel
 from gpu_worker.checkpoint.tensor_names import is_body_alone
 from gpu_worker.checkpoint.weights import tensor_names
+from octavo_core.api.limits import INT32_MAX
 from octavo_core.errors import StartupError
 from octavo_core.protocol.pooling import PoolingSpec, Task
 from octavo_core.settings.flags import flag_name
 from octavo_core.settings.worker import WorkerSettings
+from octavo_core.text.saved_files import read_text
 
 _CLASSIFIER = "ForSequenceClassification"
 _PLAIN_ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")
@@ -71,7 +73,7 @@ def read_pooling(
             pooling = _with_spec(pooling, sigmoid=_has_sigmoid(model, raw, saved))
         pooling = replace(pooling, max_length=_max_length(folder, saved))
         pooling = _with_flags(model, pooling, raw, settings)
-    except (TypeError, AttributeError, KeyError, ValueError) as error:
+    except MALFORMED as error:
         raise StartupError(f"The pooling files of {model} are malformed ({error!r}).") from error
     _check(model, pooling, raw, is_encoder)
     reads_all = not is_encoder and pooling.modes != ("lasttoken",)
@@ -150,7 +152,7 @@ def _score_tokens(tokens: object) -> tuple[str, ...]:
 
 def _template_takes_pairs(folder: Path) -> bool:
     file = folder / "chat_template.jinja"
-    text = file.read_text() if file.is_file() else _tokenizer_config(folder).get("chat_template")
+    text = read_text(file) if file.is_file() else _tokenizer_config(folder).get("chat_template")
     return all(re.search(f"[\"']{role}[\"']", str(text)) for role in ("query", "document"))
 
 
@@ -178,7 +180,7 @@ def _max_length(folder: Path, saved: SavedModel | None) -> int | None:
     length = (saved and saved.max_length) or _tokenizer_config(folder).get("model_max_length")
     if length is not None and length < 2:
         raise ValueError(f"a length of {length} tokens")
-    return None if length is None else int(length)
+    return None if length is None else int(min(length, INT32_MAX))
 
 
 def _with_flags(

@@ -12,7 +12,7 @@ from gpu_worker.checkpoint.checkpoint import (
     fetch_weights,
     open_checkpoint,
 )
-from gpu_worker.checkpoint.config import DecoderConfig, read_json
+from gpu_worker.checkpoint.config import MALFORMED, DecoderConfig, read_json
 from gpu_worker.checkpoint.draft_heads import Eagle3Config, HeadCheckpoint
 from gpu_worker.checkpoint.quantization import read_quantization
 from gpu_worker.checkpoint.tokenizer_cache import cached_bundle
@@ -106,7 +106,7 @@ def _open_eagle3(name: str, target: DecoderConfig, settings: WorkerSettings) -> 
                     f"must be floats."
                 )
             return draft_heads.read_eagle3(name, raw, target)
-        except (TypeError, AttributeError) as error:
+        except MALFORMED as error:
             raise StartupError(f"The config.json of {name} is malformed ({error}).") from error
 
     folder, files = fetch_weights(name, settings, read_config)

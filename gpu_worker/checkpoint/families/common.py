@@ -17,6 +17,7 @@ from gpu_worker.checkpoint.config import (
 )
 from gpu_worker.checkpoint.families.refusals import NotNative
 from gpu_worker.checkpoint.families.rope import read_rope
+from octavo_core.api.limits import INT32_MAX
 from octavo_core.errors import StartupError
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -33,7 +34,7 @@ def decoder(raw: Json, attention: AttentionConfig | None = None) -> DecoderConfi
     context, rope = size(raw, "max_position_embeddings", 2048), attention.rope
     if rope.kind == "yarn":
         # Qwen's recipe for long contexts adds YaRN and leaves max_position_embeddings as it was.
-        context = max(context, int(rope.trained_context * rope.factor))
+        context = max(context, int(min(rope.trained_context * rope.factor, INT32_MAX)))
     served = min(context, rope.trained_context) if rope.kind == "longrope" else context
     layers = size(raw, "num_hidden_layers")
     mlp = MLPConfig(intermediate_size=size(raw, "intermediate_size"), activation=activation_of(raw))

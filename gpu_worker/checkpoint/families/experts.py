@@ -33,7 +33,7 @@ def deepseek_experts(raw: Json) -> MoEConfig:
     return replace(
         moe,
         intermediate_size=width,
-        layers=moe.layers - frozenset(range(count(raw, "first_k_dense_replace"))),
+        layers=frozenset(range(count(raw, "first_k_dense_replace"), len(moe.layers))),
         renormalize=bool(raw.get("norm_topk_prob")),
         router=RouterConfig(
             float32=True,

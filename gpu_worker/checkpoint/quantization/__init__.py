@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from gpu_worker.checkpoint.config import Json, published_dtype, read_json
+from gpu_worker.checkpoint.config import MALFORMED, Json, published_dtype, read_json
 from gpu_worker.checkpoint.quantization.compressed_tensors import (
     CHECKED_HERE,
     read_compressed_tensors,
@@ -69,7 +69,7 @@ def read_quantization(model: str, folder: Path, raw: Json) -> QuantizationConfig
             f"{model} is quantised with {what}, says its {where}. That is not supported; serve a "
             f"build in FP8, int8, AWQ, GPTQ, MXFP4, NVFP4 or GGUF, or one that is not quantised."
         ) from None
-    except (TypeError, AttributeError, ValueError, re.error) as error:
+    except (*MALFORMED, re.error) as error:
         raise StartupError(
             f"What the {where} of {model} says of quantisation is malformed ({error})."
         ) from error

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from gpu_worker.checkpoint.config import Json
 from gpu_worker.checkpoint.tensor_names import stored_names
+from octavo_core.api.limits import INT32_MAX
 
 # Which tensors hold a matrix. Each has a reader in `quantization/formats/`.
 Layout = Literal["scaled", "awq", "gptq", "gptq_v2"]
@@ -101,14 +102,14 @@ def strings(said: Json, *keys: str) -> list[str]:
 
 def group_size(value: Any) -> int | None:
     """-1 stands for one group to each output."""
-    if type(value) is not int or not (value == -1 or value > 0):
+    if type(value) is not int or not (value == -1 or 0 < value <= INT32_MAX):
         raise ValueError(f"group_size must be -1 or a positive whole number, not {value!r}")
     return None if value == -1 else value
 
 
 def block_shape(value: Any) -> tuple[int, int]:
     sides = value if isinstance(value, list) else []
-    if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
+    if len(sides) != 2 or not all(type(side) is int and 0 < side <= INT32_MAX for side in sides):
         raise ValueError(f"a block must be two positive whole numbers, not {value!r}")
     return sides[0], sides[1]
 

@@ -137,7 +137,7 @@ def test_a_path_that_is_no_folder_is_refused(folder):
 
 
 def test_weights_too_large_for_memory_are_one_sentence(folder):
-    edit_config(folder, vocab_size=2**50)
+    edit_config(folder, vocab_size=2**31 - 1, hidden_size=2**16, head_dim=16)
     assert "do not fit in the memory" in refusal(folder, load_format="dummy")
 
 

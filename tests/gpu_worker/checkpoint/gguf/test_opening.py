@@ -164,7 +164,10 @@ def test_a_file_of_floats_can_be_rounded_as_it_loads(write, folder):
         ({"llama.block_count": 2}, "holds blk.2."),
         ({"llama.block_count": 4}, "lacks the tensor that would be model.layers.3."),
         ({"llama.attention.head_count_kv": 3}, "attn_k.weight has 32 rows"),
-        ({"llama.attention.key_length": 2**30}, "6,442,450,944 rows"),
+        (
+            {"llama.attention.key_length": 2**16, "llama.attention.head_count": 6 * 2**14},
+            "6,442,450,944 rows",
+        ),
         ({"llama.feed_forward_length": 96}, "blk.0.ffn_gate.weight gives"),
         ({"tokenizer.ggml.tokens": 5}, "malformed"),
         ({"llama.rope.scaling.type": "cubic"}, "'cubic' is not supported"),
