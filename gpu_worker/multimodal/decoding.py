@@ -88,9 +88,13 @@ def _open(data: bytes) -> Image.Image:
 def _scans(jpeg: bytes) -> int:
     """Each may take a few bytes and is a pass over all the pixels, and Pillow has no limit."""
     count = at = 0
-    while (marker := _JPEG_MARKER.search(jpeg, at)) and marker[0] != b"\xff\xd9":
-        count += marker[0] == b"\xff\xda"
-        at = marker.end() + int.from_bytes(jpeg[marker.end() : marker.end() + 2])
+    while marker := _JPEG_MARKER.search(jpeg, at):
+        at = marker.end()
+        if marker[0] != b"\xff\xd9":
+            count += marker[0] == b"\xff\xda"
+            at += int.from_bytes(jpeg[at : at + 2])
+        elif count:  # else it ends a stream of tables, and the decoder reads on
+            break
     return count
 
 
