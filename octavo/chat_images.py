@@ -17,8 +17,8 @@ def typed_path(text: str) -> str:
         if len(words := shlex.split(text)) == 1:
             spellings += words
     if spellings[-1].startswith("file://"):
-        spellings.append(unquote(spellings[-1].removeprefix("file://")))
-    return next((each for each in spellings if os.access(_expanded(each), os.F_OK)), spellings[-1])
+        spellings.append(unquote(spellings[-1].removeprefix("file://"), errors="surrogateescape"))
+    return next(filter(_exists, spellings), spellings[-1])
 
 
 def read_image(path: str) -> bytes:
@@ -27,10 +27,16 @@ def read_image(path: str) -> bytes:
             data = file.read(MAX_IMAGE_BYTES + 1)
     except OSError as error:
         raise InvalidRequest(path, f"cannot be read: {error.strerror}") from None
+    except ValueError:
+        raise InvalidRequest(path, "holds a character that no path can") from None
     if not 0 < len(data) <= MAX_IMAGE_BYTES:
         size = f"is larger than {MAX_IMAGE_BYTES >> 20} MiB" if data else "is empty"
         raise InvalidRequest(path, size)
     return data
+
+
+def _exists(path: str) -> bool:
+    return "\0" not in path and os.access(_expanded(path), os.F_OK)
 
 
 def _expanded(path: str) -> Path:

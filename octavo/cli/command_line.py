@@ -115,7 +115,14 @@ class CommandLine:
                 hint = f" Did you mean {' or '.join(map(flag_name, close))}?" if close else ""
                 raise UsageError(f"No such option: --{typed}.{hint}")
             [name] = longer
+        if dot and not (path and self._takes_json(name)):
+            raise UsageError(f"No such option: --{key}.")
         return name + dot + path, Takes.ONE if dot else self._takes[name]
+
+    def _takes_json(self, name: str) -> bool:
+        if self._takes[name] is Takes.MANY:
+            return name in vllm.LISTS or name == "lora_modules"
+        return self._takes[name] is Takes.ONE and name != "config"
 
     def _read_file(self, path: str) -> list[tuple[str, Any]]:
         try:
@@ -133,8 +140,7 @@ class CommandLine:
                 raise UsageError(f"{key} has no value, which would leave the server open.")
         elif takes is Takes.MANY:
             value = value if isinstance(value, list) else [value]
-            takes_objects = name in vllm.LISTS or name == "lora_modules"
-            if not takes_objects and not all(isinstance(each, str) for each in value):
+            if not self._takes_json(name) and not all(isinstance(each, str) for each in value):
                 raise UsageError(f"{key} takes a word or a list of words.")
         elif isinstance(value, list) and name in self._takes and name not in vllm.VALUED:
             raise UsageError(f"{key} takes one value, not a list.")

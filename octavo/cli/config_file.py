@@ -22,6 +22,8 @@ def read_config(path: str) -> list[tuple[str, Any]]:
         return [(str(key.value), _value(loader, node)) for key, node in root.value]
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise StartupError(f"--config {path} cannot be read: {error}") from None
+    except (LookupError, AttributeError, TypeError):  # from the loader's constructors
+        raise StartupError(f"--config {path} has a value that does not fit its !! tag.") from None
 
 
 def _value(loader: Any, node: Any) -> Any:

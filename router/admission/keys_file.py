@@ -86,7 +86,9 @@ def _place(mark: yaml.Mark) -> str:
 
 
 def _text(node: Node | None) -> str:
-    return node.value.strip() if isinstance(node, ScalarNode) and node.tag != _NULL else ""
+    text: str = node.value.strip() if isinstance(node, ScalarNode) and node.tag != _NULL else ""
+    # JSON spells an emoji as two escapes, which YAML leaves apart.
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
 class _Entry:

@@ -42,7 +42,7 @@ _TIER_ADVICE = "use --kv-offloading-size and --kv-disk-path"
 
 def count(value: Any) -> Any:
     """32k is 32,000 and 32K is 32,768. Anything else is left for the flag's own check."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])", str(value), re.IGNORECASE | re.ASCII)
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)([kmgt])", str(value), re.IGNORECASE | re.ASCII)
     if not match:
         return value
     number, unit = match.groups()
@@ -130,7 +130,7 @@ def allowed_origins(value: Any, _: Options) -> Options:
     for each in [value] if isinstance(value, str) else value:
         try:
             origins += json.loads(each) if each.startswith("[") else [each]
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise StartupError(
                 f"--allowed-origins holds a list that is not JSON ({error})."
             ) from None
