@@ -1,5 +1,6 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
+MINUTES ?= 10
 BIN := .venv/bin
 PACKAGES := octavo octavo_core kv_registry router scheduler_svc gpu_worker
 NULL_ENV := .venv-null-device
@@ -8,7 +9,7 @@ DOCKER ?= docker
 TAG ?= $(shell sed -n 's/^appVersion: //p' deploy/helm/octavo/Chart.yaml)
 IMAGE = $(if $(REGISTRY),$(REGISTRY:%/=%)/)octavo
 
-.PHONY: serve test test-slow test-clients test-quantizers test-gpu test-null-device lint format stubs docs surface tools constraints images push clean
+.PHONY: serve test test-slow test-clients test-quantizers test-gpu test-null-device fuzz lint format stubs docs surface tools constraints images push clean
 
 serve: .venv/.worker ## Serve MODEL. Further flags go in ARGS.
 	$(BIN)/octavo serve $(MODEL) $(ARGS)
@@ -34,6 +35,10 @@ test-gpu: .venv/.dev ## Only the tests that need a CUDA device.
 
 test-null-device: $(NULL_ENV)/.ready ## The GPU path on a CUDA build of torch, with no GPU.
 	$(NULL_ENV)/bin/python tests/null_device/run.py -m pytest tests/null_device $(ARGS)
+
+fuzz: .venv/.dev ## Every property with fresh seeds, and the C kernels under the sanitizers, for MINUTES.
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -p tests.support.fuzz -m hypothesis --timeout 0 \
+		--fuzz-minutes $(MINUTES) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
