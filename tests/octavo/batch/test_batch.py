@@ -242,7 +242,6 @@ def test_memory_does_not_grow_with_the_file(run):
     assert peak(1500) < small + len(line) * 100
 
 
-@pytest.mark.slow
 def test_large_lines_are_not_all_read_at_once(run, monkeypatch):
     monkeypatch.setattr("octavo.batch.run.MAX_OPEN_BYTES", 1 << 20)
     run(request("imports"))
@@ -259,6 +258,7 @@ def test_line_of_millions_of_values_is_refused_before_it_is_parsed(run, output):
     assert "line 1: holds more than 500000" in records(output)[0]["error"]["message"]
 
 
+@pytest.mark.slow
 def test_command_resumes_after_ctrl_c_and_reads_a_pipe(router, source, output):
     texts = [f"{number} " * 8 for number in range(60)]
     source.write_text("".join(map(request, range(60), texts)), encoding="utf-8")
