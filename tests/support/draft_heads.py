@@ -30,11 +30,11 @@ DEEPSEEK_NAMES = ("enorm", "hnorm", "eh_proj", "shared_head.norm")
 QWEN_NAMES = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
 
 
-def write_with_mtp(folder, family, **config):
+def write_with_mtp(folder, family, write=write_checkpoint, **config):
     """A checkpoint with a multi-token head. Its layer is taken from another random model."""
-    write_checkpoint(folder, family, **config)
+    write(folder, family, **config)
     with tempfile.TemporaryDirectory() as other:
-        donor = load_file(write_checkpoint(other, family, seed=1, **config) / "model.safetensors")
+        donor = load_file(write(other, family, seed=1, **config) / "model.safetensors")
     layers = [re.match(r"(.*layers\.(\d+)\.)self_attn\.o_proj", name) for name in donor]
     source, index = max((each.groups() for each in layers if each), key=lambda each: int(each[1]))
     if family.startswith("qwen"):

@@ -156,8 +156,8 @@ class Cluster:
     def serve(self, model, **options):
         return self._start("serve", [*OCTAVO, "serve", str(model)], **options)
 
-    def scheduler(self, **options):
-        return self._start("scheduler", [*OCTAVO, "scheduler"], **options)
+    def scheduler(self, program=OCTAVO, **options):
+        return self._start("scheduler", [*program, "scheduler"], **options)
 
     def router(self, schedulers, **options):
         return self._start("router", [*OCTAVO, "router"], schedulers, **options)

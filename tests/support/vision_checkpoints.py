@@ -129,7 +129,7 @@ def write_vision_checkpoint(folder, kind, *, seed=0, pixels=None, vision=None, *
     if kind.startswith("gemma4"):  # earlier releases' processor may need torchvision
         pytest.importorskip("transformers", minversion="5.23")
     folder, about = Path(folder), KINDS[kind]
-    tokenizer = _tokenizer(about)
+    tokenizer = byte_tokenizer(about)
     tokenizer.save_pretrained(folder)
     sizes = SIZES | {"vocab_size": 320, "max_position_embeddings": 512}
     sizes["tie_word_embeddings"] = False  # or a random Gemma would only repeat its last token
@@ -153,7 +153,7 @@ def write_vision_checkpoint(folder, kind, *, seed=0, pixels=None, vision=None, *
     return folder
 
 
-def _tokenizer(about):
+def byte_tokenizer(about):
     """Bytes, and runs of newlines, which merge across the ends of an image's text."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {token: index for index, token in enumerate(["<pad>", *alphabet, "ĊĊ", "ĊĊĊ"])}
