@@ -44,6 +44,8 @@ class Decoder:
     def __init__(self) -> None:
         self._shares = Semaphore(_MOST_AT_ONCE)
         self._turn = Lock()  # so that no two wait with a part of their shares each
+        # glibc keeps freed blocks of Pillow's usual 16 MiB: a large picture's worth in each thread.
+        Image.core.set_block_size(64 << 20)  # type: ignore[attr-defined]
 
     @contextmanager
     def picture(self, data: bytes) -> Iterator[Image.Image]:
