@@ -271,6 +271,11 @@ def size(raw: Json, key: str, default: int | None = None) -> int:
     return value
 
 
+def count(raw: Json, key: str) -> int:
+    """A whole number from the config that may be zero, as null is."""
+    return size(raw, key) if raw.get(key) else 0
+
+
 def number(raw: Json, key: str, default: float | None = None) -> float:
     """A positive number from the config, where null means the default."""
     value = default if raw.get(key) is None else raw[key]

@@ -105,14 +105,28 @@ def windowed(config: DecoderConfig, raw: Json, first_sliding: int = 0) -> Decode
 def sliding_layers(raw: Json, default: Callable[[int], bool]) -> list[bool]:
     """Whether each layer has a window, by `layer_types` if config.json gives them."""
     layers = size(raw, "num_hidden_layers")
-    if not (kinds := raw.get("layer_types")):
+    if not raw.get("layer_types"):
         return [default(layer) for layer in range(layers)]
-    if len(kinds) != layers or set(kinds) - {"full_attention", "sliding_attention"}:
-        raise StartupError(
-            f"config.json's layer_types must give full_attention or sliding_attention for each "
-            f"of {layers} layers."
-        )
+    kinds = layer_kinds(raw, "layer_types", ("full_attention", "sliding_attention"), layers)
     return [kind == "sliding_attention" for kind in kinds]
+
+
+def layer_kinds(raw: Json, key: str, known: tuple[str, str], layers: int) -> list[str]:
+    """A list from the config that must give one of the `known` kinds for each layer."""
+    kinds = raw[key]
+    is_whole = isinstance(kinds, list | tuple) and len(kinds) == layers
+    if not is_whole or any(kind not in known for kind in kinds):
+        raise StartupError(
+            f"config.json's {key} must give {' or '.join(known)} for each of {layers} layers."
+        )
+    return list(kinds)
+
+
+def require(raw: Json, **only: object) -> None:
+    """Refuse other values of these keys. transformers ignores them, and would give wrong text."""
+    for key, value in only.items():
+        if raw.get(key) not in (None, value):
+            raise StartupError(f"{raw['model_type']} runs with {key} {value}, not {raw[key]!r}.")
 
 
 def experts_of(raw: Json) -> MoEConfig:

@@ -16,7 +16,7 @@ from gpu_worker.checkpoint.config import (
     size,
 )
 from gpu_worker.checkpoint.families.common import attention_of, decoder
-from gpu_worker.checkpoint.families.experts import deepseek_experts, mtp_layers
+from gpu_worker.checkpoint.families.experts import deepseek_experts, mtp_layers, sparse_layers
 from gpu_worker.checkpoint.families.rope import rope_section
 from octavo_core.errors import StartupError
 
@@ -67,15 +67,10 @@ def deepseek_v3(raw: Json) -> DecoderConfig:
 
 def glm4_moe_lite(raw: Json) -> DecoderConfig:
     raw = {**_GLM_LITE, **raw, "first_k_dense_replace": 1}  # transformers does not read that key
-    config, kinds = deepseek_v3(raw), raw.get("mlp_layer_types")
-    if kinds is None:
+    config = deepseek_v3(raw)
+    if raw.get("mlp_layer_types") is None:
         return config
-    if len(kinds) != config.layers or set(kinds) - {"dense", "sparse"}:
-        raise StartupError(
-            f"config.json's mlp_layer_types must give dense or sparse for each of "
-            f"{config.layers} layers."
-        )
-    sparse = frozenset(layer for layer, kind in enumerate(kinds) if kind == "sparse")
+    sparse = sparse_layers(raw, config.layers)
     return replace(config, experts=replace(deepseek_experts(raw), layers=sparse))
 
 

@@ -10,10 +10,11 @@ from gpu_worker.checkpoint.config import (
     MoEConfig,
     RouterConfig,
     SharedExpertConfig,
+    count,
     number,
     size,
 )
-from gpu_worker.checkpoint.families.common import experts_of
+from gpu_worker.checkpoint.families.common import experts_of, layer_kinds, require
 from octavo_core.errors import StartupError
 
 
@@ -68,19 +69,13 @@ def shared_experts(module: str, width: int, gate: str | None = None) -> SharedEx
     return SharedExpertConfig(module=module, intermediate_size=width, gate=gate) if width else None
 
 
-def require(raw: Json, **only: object) -> None:
-    """Refuse other values of these keys. transformers ignores them, and would give wrong text."""
-    for key, value in only.items():
-        if raw.get(key) not in (None, value):
-            raise StartupError(f"{raw['model_type']} runs with {key} {value}, not {raw[key]!r}.")
+def sparse_layers(raw: Json, layers: int) -> frozenset[int]:
+    """Those that have experts, by `mlp_layer_types`."""
+    kinds = layer_kinds(raw, "mlp_layer_types", ("dense", "sparse"), layers)
+    return frozenset(layer for layer, kind in enumerate(kinds) if kind == "sparse")
 
 
 def mtp_layers(raw: Json) -> int:
     """How many multi-token heads follow the last layer. transformers assumes one."""
     key = "num_mtp_layers" if "num_mtp_layers" in raw else "num_nextn_predict_layers"
     return count({key: 1, **raw}, key)
-
-
-def count(raw: Json, key: str) -> int:
-    """A whole number from the config that may be zero, as null is."""
-    return size(raw, key) if raw.get(key) else 0

@@ -18,6 +18,7 @@ from gpu_worker.checkpoint.config import (
     Json,
     MoEConfig,
     RouterConfig,
+    count,
     number,
     size,
 )
@@ -30,7 +31,6 @@ from gpu_worker.checkpoint.families.common import (
     with_attention,
     with_mlps,
 )
-from gpu_worker.checkpoint.families.experts import count
 from gpu_worker.checkpoint.families.refusals import NotNative
 from octavo_core.errors import StartupError
 

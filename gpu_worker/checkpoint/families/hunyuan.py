@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from gpu_worker.checkpoint.config import DecoderConfig, Json, RouterConfig, number, size
-from gpu_worker.checkpoint.families.common import decoder, experts_of, with_attention
-from gpu_worker.checkpoint.families.experts import count, mtp_layers, require, shared_experts
+from gpu_worker.checkpoint.config import DecoderConfig, Json, RouterConfig, count, number, size
+from gpu_worker.checkpoint.families.common import decoder, experts_of, require, with_attention
+from gpu_worker.checkpoint.families.experts import mtp_layers, shared_experts, sparse_layers
 from gpu_worker.checkpoint.families.refusals import NotNative
-from octavo_core.errors import StartupError
 
 _DEFAULTS = {
     "head_dim": 128,
@@ -31,7 +30,7 @@ def hy_v3(raw: Json) -> DecoderConfig:
     experts = replace(
         experts_of({"num_local_experts": raw["num_experts"], **raw}),
         intermediate_size=width,
-        layers=_sparse_layers(raw, config.layers),
+        layers=_expert_layers(raw, config.layers),
         router=RouterConfig(
             module="router.gate",
             float32=True,
@@ -45,11 +44,7 @@ def hy_v3(raw: Json) -> DecoderConfig:
     return replace(config, experts=experts, mtp_layers=mtp_layers(raw))
 
 
-def _sparse_layers(raw: Json, layers: int) -> frozenset[int]:
-    if not (kinds := raw.get("mlp_layer_types")):
+def _expert_layers(raw: Json, layers: int) -> frozenset[int]:
+    if not raw.get("mlp_layer_types"):
         return frozenset(range(count(raw, "first_k_dense_replace"), layers))
-    if len(kinds) != layers or set(kinds) - {"dense", "sparse"}:
-        raise StartupError(
-            f"config.json's mlp_layer_types must give dense or sparse for each of {layers} layers."
-        )
-    return frozenset(layer for layer, kind in enumerate(kinds) if kind == "sparse")
+    return sparse_layers(raw, layers)

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from gpu_worker.checkpoint.config import DecoderConfig, Json, RouterConfig, size
-from gpu_worker.checkpoint.families.common import attention_of, decoder, experts_of
-from gpu_worker.checkpoint.families.experts import count, require
+from gpu_worker.checkpoint.config import DecoderConfig, Json, RouterConfig, count, size
+from gpu_worker.checkpoint.families.common import attention_of, decoder, experts_of, require
 
 _DEFAULTS = {
     "head_dim": 128,

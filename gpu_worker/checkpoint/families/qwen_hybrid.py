@@ -7,7 +7,7 @@ by 1 + weight. A mixture of experts has a shared expert, behind a gate of its ow
 from dataclasses import replace
 
 from gpu_worker.checkpoint.config import DecoderConfig, DeltaNetConfig, Json, size
-from gpu_worker.checkpoint.families.common import attention_of, decoder
+from gpu_worker.checkpoint.families.common import attention_of, decoder, layer_kinds
 from gpu_worker.checkpoint.families.experts import qwen_experts
 from gpu_worker.checkpoint.families.qwen_vl import with_mrope
 from octavo_core.errors import StartupError
@@ -110,13 +110,8 @@ def _delta_net(raw: Json, interleaved: bool) -> DeltaNetConfig:
 
 def _attending_layers(raw: Json) -> list[bool]:
     layers = size(raw, "num_hidden_layers")
-    if (kinds := raw.get("layer_types")) is None:
+    if raw.get("layer_types") is None:
         every = size(raw, "full_attention_interval", 4)
         return [(layer + 1) % every == 0 for layer in range(layers)]
-    known = ("full_attention", "linear_attention")
-    if not isinstance(kinds, list) or len(kinds) != layers or any(k not in known for k in kinds):
-        raise StartupError(
-            f"config.json's layer_types must give full_attention or linear_attention for each "
-            f"of {layers} layers."
-        )
+    kinds = layer_kinds(raw, "layer_types", ("full_attention", "linear_attention"), layers)
     return [kind == "full_attention" for kind in kinds]
