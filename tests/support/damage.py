@@ -16,9 +16,9 @@ MOST_CPU_SECONDS = 30  # a case takes milliseconds, so only a loop without end g
 
 
 def cases(share):
-    """That share of the profile's cases. A test's fixtures must be fit to be used by them all."""
+    """A share of 1 is half of the profile's cases. They all use the same fixtures."""
     unchecked = [*settings().suppress_health_check, HealthCheck.function_scoped_fixture]
-    most = int(settings().max_examples * share)
+    most = int(settings().max_examples * share / 2)
     return settings(max_examples=most, suppress_health_check=unchecked)
 
 

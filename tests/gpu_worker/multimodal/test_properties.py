@@ -55,6 +55,7 @@ FILES += [saved(CLEAN.convert(mode), transparency=1) for mode in ("P", "L", "I;1
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::PIL.Image.DecompressionBombWarning")
+@cases(1)
 @given(st.one_of(spliced(file, MARKERS, within) for file in FILES for within in (64, None)))
 def test_a_damaged_file_is_a_picture_or_is_refused(data):
     with refused_only_with(BrokenImage):

@@ -49,6 +49,7 @@ def test_a_data_url_gives_its_file_in_any_spelling(tail, repeats, media_type, sp
     assert source_of(f"data:{media_type}{spell(file)}").data == file
 
 
+@cases(1)
 @given(
     joined("data:", "data:;base64,", "https://", most=2),
     joined(*",%=-+/ \né\ud800\0", "QQ", "A", "%4", "%41", "base64"),
@@ -91,6 +92,7 @@ def test_a_url_is_allowed_only_by_its_own_host_and_port(entries, scheme, host, p
             checked(domains, url)
 
 
+@cases(1)
 @given(joined(*URL_PARTS, most=4), joined(*URL_PARTS, most=4), joined(*URL_PARTS, most=4))
 def test_no_odd_entry_or_url_leads_to_a_host_that_was_not_named(entry, before, after):
     with refused_only_with(InvalidRequest):

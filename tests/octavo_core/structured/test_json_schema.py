@@ -42,7 +42,7 @@ def accepts(matcher, text):
     return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
 
-def samples(start, count=25):
+def walks(start, count):
     """Random walks through a grammar, none of which may meet a dead end."""
     chance, weights, found = random.Random(0), np.full(BYTES.vocab_size, 0.02), []
     weights[32:127] = 1
@@ -58,6 +58,11 @@ def samples(start, count=25):
                 break
             matcher.consume_token(token)
             text.append(token)
+    return found
+
+
+def samples(start, count=25):
+    found = walks(start, count)
     assert len(found) > count // 2
     return found
 

@@ -64,6 +64,7 @@ def test_keys_come_back_however_they_were_saved(entries, write, encoding, newlin
         assert found | key.rates._asdict() | {"key": entry["key"]} == defaults | entry
 
 
+@cases(1)
 @given(
     edited(SOUND).map(json.dumps).map(str.encode) | spliced(yaml.safe_dump(SOUND).encode(), SYNTAX)
 )

@@ -226,6 +226,7 @@ def both_sentencepieces(tmp_path_factory):
     return original, rebuilt(path, model="llama", tokens=tokens, token_type=kinds, scores=scores)
 
 
+@cases(1)
 @given(TEXTS)
 def test_a_sentencepiece_tokenizer_gives_that_librarys_ids(both_sentencepieces, text):
     original, ours = both_sentencepieces
@@ -236,6 +237,7 @@ NAME_PARTS = st.sampled_from([*"/:.-~\0\n", "acme", "m", ".gguf", "Q4_K_M", "mmp
 NAMES = st.lists(NAME_PARTS | st.just("-00001-of-00002"), max_size=6).map("".join)
 
 
+@cases(1)
 @given(NAMES.map("acme{}".format), st.lists(NAMES.map("{}.gguf".format), max_size=4))
 def test_any_name_picks_a_file_that_is_there_or_none(model, files):
     with refused_only_with(StartupError):

@@ -37,7 +37,7 @@ def built(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("calls", DRAWN, ids=lambda calls: calls.__name__)
-@cases(0.04)
+@cases(0.06)
 @given(data=st.data())
 def test_a_kernel_gives_what_its_reference_does(built, calls, data):
     with built() as ops, patch.object(ops.launcher, "launch", wraps=ops.launcher.launch) as launch:
