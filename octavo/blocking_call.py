@@ -36,19 +36,27 @@ class BlockingCall:
             self._call = None
 
 
+def interrupt_handler() -> Callable[[int, FrameType | None], object] | None:
+    """The Python code that Ctrl-C would run on this thread, if any."""
+    handler = signal.getsignal(signal.SIGINT) if current_thread() is main_thread() else None
+    return handler if callable(handler) else None
+
+
 @contextmanager
 def deferred_interrupt(wake: Callable[[], object] = lambda: None) -> Iterator[None]:
     """What SIGINT's handler raises within the block is raised at its end, and `wake` is called."""
-    handler = signal.getsignal(signal.SIGINT) if current_thread() is main_thread() else None
-    if not callable(handler):
+    if (handler := interrupt_handler()) is None:
         yield
         return
     raised: list[BaseException] = []
+    has_ended = False
 
     def defer(number: int, frame: FrameType | None) -> None:
         try:
             handler(number, frame)
         except BaseException as error:
+            if has_ended:  # the handler has saved this function as the one to go back to
+                raise
             raised.append(error)
             wake()
 
@@ -58,5 +66,6 @@ def deferred_interrupt(wake: Callable[[], object] = lambda: None) -> Iterator[No
     finally:
         if signal.getsignal(signal.SIGINT) is defer:  # the handler may have set another
             signal.signal(signal.SIGINT, handler)
+        has_ended = True
         if raised:
             raise raised.pop() from None

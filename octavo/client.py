@@ -10,7 +10,7 @@ from typing import Any, Self, TypedDict, Unpack
 
 import grpc
 
-from octavo.blocking_call import BlockingCall, deferred_interrupt
+from octavo.blocking_call import BlockingCall, deferred_interrupt, interrupt_handler
 from octavo.results import (
     EmbeddingOutput,
     EmbeddingRequestOutput,
@@ -347,6 +347,8 @@ class Client(_BaseClient):
         self.close()
 
     def _send(self, method: str, request: object, options: CallOptions) -> Any:
+        if interrupt_handler() is None:  # a future can be cancelled, but costs gRPC a new thread
+            return super()._send(method, request, options)
         with closing(BlockingCall()) as call:
             call.start(lambda: self._start(getattr(self._stub, method).future, request, options))
             return call.wait(lambda future: future.result())
