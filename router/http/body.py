@@ -1,5 +1,6 @@
 """From the bytes of a request to a typed value, or to an error that names the field at fault."""
 
+import codecs
 import json
 import math
 from collections.abc import Sequence
@@ -46,7 +47,9 @@ async def read_body(request: Request) -> bytearray:
 
 def parse_object(body: bytes | bytearray) -> dict[str, Any]:
     try:
-        if (encoding := json.detect_encoding(body)) != "utf-8":
+        if (encoding := json.detect_encoding(body)) == "utf-8-sig":
+            body = body.removeprefix(codecs.BOM_UTF8)
+        elif encoding != "utf-8":
             body = body.decode(encoding, "surrogatepass").encode(errors="surrogatepass")
         check_json_size("body", body)
         document = _parse_large(body) if len(body) > _LARGE_BYTES else _parse(body)

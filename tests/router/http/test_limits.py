@@ -151,8 +151,9 @@ def memory(router, figure):
     return int(re.search(rf"{figure}:\s*(\d+) kB", status)[1]) << 10
 
 
-def test_one_emoji_does_not_multiply_a_large_body(router):
-    body = b'{"prompt": "%b", "max_tokens": 1, "padding": "%b%b"}'
+@pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
+def test_one_emoji_does_not_multiply_a_large_body(router, mark):
+    body = mark + b'{"prompt": "%b", "max_tokens": 1, "padding": "%b%b"}'
     padding, emoji, before = b"a" * (40 << 20), "🙂".encode(), memory(router, "VmRSS")
     Path(f"/proc/{router.process.pid}/clear_refs").write_text("5")  # forgets its peak so far
     assert post(router, body % (emoji, padding, b"")).is_success
