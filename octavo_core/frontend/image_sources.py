@@ -126,7 +126,8 @@ def _unquoted(name: str, text: str) -> bytes:
     try:
         return escaped.decode("unicode_escape").encode("latin-1")
     except UnicodeError:
-        raise InvalidRequest(name, "is an image whose data has a % that is no escape") from None
+        reason = "is an image whose data has a % that is no escape; send the file in base64"
+        raise InvalidRequest(name, reason) from None
 
 
 def _decoded(pending: _Pending) -> ImageSource:
