@@ -157,18 +157,25 @@ class Case:
         """A result for each call: alone, on one rank, a step at a time, with nothing cached."""
         return _plain_run(self.plain())
 
+    def plain_llm(self, on_ranks=False, **flags):
+        flags |= {"max_num_seqs": 1, "max_plan_steps": 1, "enable_prefix_caching": False}
+        if on_ranks:
+            flags |= self.layout() | {"rank_timeout": 60}
+            flags["max_num_seqs"] = flags["data_parallel_attention_size"]
+        return LLM(self.path, **self.plain().flags(), **flags)
 
-@cache
-def _plain_run(case):
-    alone = {"max_num_seqs": 1, "max_plan_steps": 1, "enable_prefix_caching": False}
-    with LLM(case.path, **case.flags(), **alone) as llm:
-        adapter = LoRARequest("tuned", 1, str(case.adapter)) if F.ADAPTERS in case else None
-        return [
-            llm.chat(
-                call.messages,
-                call.params,
-                lora_request=adapter if call.adapted else None,
-                use_tqdm=False,
-            )[0]
-            for call in case.calls
-        ]
+    def run_alone(self, **options):
+        with self.plain_llm(**options) as llm:
+            adapter = LoRARequest("tuned", 1, str(self.adapter)) if F.ADAPTERS in self else None
+            return [
+                llm.chat(
+                    call.messages,
+                    call.params,
+                    lora_request=adapter if call.adapted else None,
+                    use_tqdm=False,
+                )[0]
+                for call in self.calls
+            ]
+
+
+_plain_run = cache(Case.run_alone)

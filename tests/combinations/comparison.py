@@ -1,52 +1,86 @@
 """How equal two answers must be. docs/limits.md says when they are the same bit for bit."""
 
+from contextlib import contextmanager
+from random import Random
+
 import numpy as np
 import torch
 
-from tests.combinations.case import TOKENS
-from tests.combinations.features import ROUNDING, F
+from octavo import SamplingParams
+from tests.combinations import fakes
+from tests.combinations.features import LAYOUTS, ROUNDING, F
 from tests.support.adapters import peft_model
 from tests.support.checkpoints import reference_model
 from tests.support.vision_checkpoints import Reference, user
 
-# PyTorch's kernels, whose sums go by the batch, run these. The others split their sums over ranks.
-_BY_BATCH = {F.IMAGES, F.BACKEND}
-_BY_LAYOUT = {F.TENSOR, F.EXPERT, F.ATTENTION_RANKS}
+# PyTorch's kernels, whose sums go by the batch, run these. Each has a fake under which they do not.
+_BY_BATCH = {F.IMAGES: fakes.images_one_by_one, F.BACKEND: fakes.float64_products}
+_BY_LAYOUT = {F.TENSOR, F.EXPERT, F.ATTENTION_RANKS}  # split their sums over ranks
 FLOAT_ERROR = 1e-3
-# In the median. Rounding alone gives up to 0.12, and another picture about 0.7.
-ROUNDING_ERROR = 0.25
 
 
 class Comparison:
-    """Texts may part only where sums differ and a last bit can change how a value is rounded."""
+    """`differing` are the features for which answers need not have the bits of `expected`."""
 
-    def __init__(self, case):
-        self._case = case
-        self._plain = [each.outputs[0] for each in case.plain_run()]
+    def __init__(self, expected, differing=frozenset()):
+        self._expected = [each.outputs[0] for each in expected]
+        self._differing = differing
         self._first = {}  # answer to each call
-        self._errors = []
 
     def check(self, index, answer):
         """Against the plain run, and against the first answer of a replica of the same layout."""
-        by_batch, first = self._case.features & _BY_BATCH, self._first.setdefault(index, answer)
-        self._compare(answer, self._plain[index], by_batch | self._case.features & _BY_LAYOUT)
-        if answer is not first:
-            self._compare(answer, first, by_batch)
+        _compare(answer, self._expected[index], exact=not self._differing)
+        first = self._first.setdefault(index, answer)
+        _compare(answer, first, exact=self._differing.isdisjoint(_BY_BATCH))
 
-    def settle(self):
-        """Such answers are also judged together, since one may part at its first token."""
-        errors, self._errors = self._errors, []
-        assert not errors or np.median(errors) < ROUNDING_ERROR, np.round(errors, 2)
 
-    def _compare(self, answer, expected, sums_differ):
-        if not sums_differ:
-            assert (answer.token_ids, answer.logprobs) == (expected.token_ids, expected.logprobs)
-        elif self._case.rounds_values:
-            self._errors += list(errors := _errors(answer, expected))
-            assert len(errors) < TOKENS or np.median(errors) < ROUNDING_ERROR
-        else:
-            assert answer.token_ids == expected.token_ids
-            assert _errors(answer, expected).max() < FLOAT_ERROR
+@contextmanager
+def comparison_for(case):
+    """Rounding to 8 bits magnifies a sum's last bit until no bound tells it from a fault.
+
+    So such a case must have the very bits of a plain run on its own ranks, and those ranks are
+    compared with one rank apart.
+    """
+    differing = case.features & {*_BY_BATCH, *_BY_LAYOUT}
+    if not (differing and case.rounds_values):
+        yield Comparison(case.plain_run(), differing)
+        return
+    if case.features & LAYOUTS:
+        _assert_ranks_match_one_rank(case.without({F.FP8_KV}))
+        if F.FP8_KV in case:
+            _assert_ranks_store_the_bytes_of_one_rank(case)
+    with fakes.faked(*(fake for feature, fake in _BY_BATCH.items() if feature in case)):
+        yield Comparison(case.run_alone(on_ranks=True))
+
+
+def _assert_ranks_match_one_rank(case):
+    """The native kernels scale activations by runs of 32, and a shard that cuts one rescales it."""
+    with fakes.faked(fakes.unrounded_activations):
+        runs = [case.run_alone(on_ranks=each, enforce_eager=True) for each in (True, False)]
+    for ranks, one in zip(*runs, strict=True):
+        _compare(ranks.outputs[0], one.outputs[0], exact=False)
+
+
+def _assert_ranks_store_the_bytes_of_one_rank(case):
+    """A last bit tips a key into the next FP8 value in few short texts. A fault shows in most."""
+    prompts = [Random(seed).choices(range(1, 256), k=18) for seed in range(16)]
+    params, runs = SamplingParams(max_tokens=2, temperature=0, logprobs=5, ignore_eos=True), []
+    for on_ranks in (True, False):
+        with (
+            fakes.faked(fakes.unrounded_activations),
+            case.plain_llm(on_ranks, enforce_eager=True) as llm,
+        ):
+            runs.append([each.outputs[0] for each in llm.generate(prompts, params, use_tqdm=False)])
+    errors = [_errors(*pair).max() for pair in zip(*runs, strict=True)]
+    assert np.quantile(errors, 0.75) < FLOAT_ERROR, errors
+
+
+def _compare(answer, expected, exact):
+    assert answer.token_ids == expected.token_ids
+    if exact:
+        assert answer.logprobs == expected.logprobs
+    else:
+        assert _errors(answer, expected).max() < FLOAT_ERROR
 
 
 def _errors(answer, expected):

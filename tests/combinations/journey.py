@@ -6,7 +6,6 @@ from random import Random
 
 from octavo import SamplingParams
 from tests.combinations.case import CONTEXT, PATTERN
-from tests.combinations.comparison import Comparison
 from tests.combinations.features import DRAFTERS, F, ranks_of
 from tests.combinations.fleet import PLAN_STEPS
 from tests.fleet.traffic import until
@@ -15,10 +14,10 @@ LEAST_REUSED = 64  # tokens of a prompt
 
 
 class Journey:
-    def __init__(self, fleet):
+    def __init__(self, fleet, comparison):
         self.fleet, self.case = fleet, fleet.case
         self._calls, self._featured = self.case.calls, len(self.case.featured)
-        self._comparison = Comparison(self.case)
+        self._comparison = comparison
         self._rejected = 0  # drafts
         self._strangers = count(2)  # keys that have not been used
 
@@ -28,7 +27,6 @@ class Journey:
         drawn = [stage for feature, stage in stages.items() if feature in self.case]
         for stage in (self._cold, self._cached, *drawn):
             await stage()
-            self._comparison.settle()
         await until(lambda: self.fleet.gauge("kv_cache_usage_perc") == 0)
         self._check_plans()
 

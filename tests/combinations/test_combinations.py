@@ -1,7 +1,6 @@
 """Features in combination give the answers of a plain run, as docs/models.md says."""
 
 import re
-from unittest.mock import patch
 
 import pytest
 
@@ -11,9 +10,9 @@ from octavo import LLM
 from octavo_core.errors import InvalidRequest, StartupError
 from octavo_core.settings.worker import WorkerSettings
 from tests.combinations import features as drawn
-from tests.combinations import forked_ranks
 from tests.combinations.case import Case
-from tests.combinations.comparison import assert_plain_run_is_right
+from tests.combinations.comparison import assert_plain_run_is_right, comparison_for
+from tests.combinations.fakes import faked
 from tests.combinations.features import F
 from tests.combinations.fleet import Fleet, Services
 from tests.combinations.journey import Journey
@@ -48,7 +47,7 @@ def files(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def services():
-    with Cluster() as cluster, patch("gpu_worker.multiproc.node._spawn", forked_ranks.spawn):
+    with Cluster() as cluster, faked():
         yield Services(cluster)
 
 
@@ -70,7 +69,8 @@ async def test_drawn_features_give_the_answers_of_a_plain_run(services, files, t
     assert MODELS[case.model].kind in kinds_of(case)
     assert_plain_run_is_right(case)
     fleet = Fleet(services, case, tmp_path)
-    await fleet.run(Journey(fleet).run())
+    with comparison_for(case) as comparison:
+        await fleet.run(Journey(fleet, comparison).run())
 
 
 @pytest.mark.slow
