@@ -156,7 +156,7 @@ def key_scaled(
 ) -> tl.tensor:
     """The scale of the scores, times that of a float8 cache's keys."""
     if kv_scales is not None:
-        scale *= read_scale(kv_scales + kv_head, SHAPE.widening)
+        scale *= read_scale(kv_scales + kv_head, SHAPE)
     return scale
 
 
@@ -165,7 +165,7 @@ def value_scaled(
     result: tl.tensor, kv_scales: tl.tensor, kv_head: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tensor:
     if kv_scales is not None:
-        result *= read_scale(kv_scales + SHAPE.kv_heads + kv_head, SHAPE.widening)
+        result *= read_scale(kv_scales + SHAPE.kv_heads + kv_head, SHAPE)
     return result
 
 
@@ -217,7 +217,7 @@ def attend(
         blocks = tl.load(table + seen // SHAPE.block_size, live, 0)
         slots = blocks.to(tl.int64) * block_stride + seen % SHAPE.block_size
         at, inside = row_pointers(keys, slots, live, SHAPE)
-        k = load_stored(at, inside, q.dtype, SHAPE.widening)
+        k = load_stored(at, inside, q.dtype, SHAPE)
         # Without "ieee", float32 would be multiplied as TF32, which has 10 bits of fraction.
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if softcap is None:
@@ -236,7 +236,7 @@ def attend(
         odds = tl.exp2(scores - new_peak[:, None])
         shrink = tl.exp2(peak - new_peak)
         at, inside = row_pointers(values, slots, live, SHAPE)
-        v = load_stored(at, inside, q.dtype, SHAPE.widening)
+        v = load_stored(at, inside, q.dtype, SHAPE)
         weighted = tl.dot(odds.to(v.dtype), v, weighted * shrink[:, None], input_precision="ieee")
         total = total * shrink + tl.sum(odds, 1)
         peak = new_peak

@@ -32,9 +32,10 @@ def widening(kv_dtype: torch.dtype | None, converts_float8: bool) -> str | None:
 
 @triton.jit
 def load_stored(
-    at: tl.tensor, inside: tl.tensor, dtype: tl.constexpr, WIDENING: tl.constexpr
+    at: tl.tensor, inside: tl.tensor, dtype: tl.constexpr, SHAPE: tl.constexpr
 ) -> tl.tensor:
     """A tile of any cache, as `dtype`. One of float8 still lacks its `read_scale`."""
+    WIDENING: tl.constexpr = SHAPE.widening  # Triton 3.6 cannot pass on a plain string
     tile = tl.load(at, inside, 0)
     if WIDENING == "e4m3":
         tile = tile.to(tl.float8e4nv, bitcast=True).to(tl.float16)
@@ -49,7 +50,8 @@ def load_stored(
 
 
 @triton.jit
-def read_scale(at: tl.tensor, WIDENING: tl.constexpr) -> tl.tensor:
+def read_scale(at: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    WIDENING: tl.constexpr = SHAPE.widening
     return tl.load(at) * (256.0 if WIDENING == "e4m3 by bits" else 1.0)
 
 

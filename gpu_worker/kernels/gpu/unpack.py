@@ -39,9 +39,8 @@ def unpack(
     scale, offset = _scale_and_offset(planes, row, starts, LAYOUT, WIDTH)
 
     if LAYOUT.element == "fp8":
-        WIDENING: tl.constexpr = LAYOUT.widening  # Triton 3.6 cannot pass on a plain string
-        tile = load_stored(codes, inside, tl.float32, WIDENING)
-        if WIDENING == "e4m3 by bits":
+        tile = load_stored(codes, inside, tl.float32, LAYOUT)
+        if LAYOUT.widening == "e4m3 by bits":
             scale *= 256.0
         tile *= scale
     elif LAYOUT.element == "int8":
