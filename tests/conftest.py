@@ -1,4 +1,7 @@
+import importlib
+import importlib.util
 import signal
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,6 +19,16 @@ settings.load_profile("octavo")
 def pytest_configure():
     # A shell's background job ignores SIGINT, and so would the programs that tests send Ctrl-C to.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if "fla" not in sys.modules and importlib.util.find_spec("fla"):
+        _keep_fla_from_the_references()
+
+
+def _keep_fla_from_the_references():
+    """transformers 5.17 gives fla's kernels even a CPU's tensors, if it finds them at import."""
+    sys.modules["fla"] = None
+    for family in ("qwen3_5", "qwen3_5_moe", "qwen3_next"):
+        importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    del sys.modules["fla"]
 
 
 def pytest_collection_modifyitems(items):

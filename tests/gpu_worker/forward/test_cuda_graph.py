@@ -129,7 +129,8 @@ def test_a_replay_sees_new_values_in_tensors_and_nowhere_else(device):
     record = TapeCapture() if device == "cpu" else CudaGraphCapture()
     buffer = torch.ones(3, device=device)
     host = {"scale": 2, "length": 2, "tensor": buffer}
-    replay = record(lambda: StepOutput(None, host["tensor"][: host["length"]] * host["scale"]))
+    states = ForwardOutput(buffer)
+    replay = record(lambda: StepOutput(states, host["tensor"][: host["length"]] * host["scale"]))
     host.update(scale=7, length=3, tensor=torch.zeros_like(buffer))
     buffer.fill_(5)
     assert replay().logits.tolist() == [10, 10]
