@@ -24,6 +24,7 @@ MAX_DECODE_TOKENS = 512
 # Capture sizes for steps with prompt chunks. They can be coarse: they end where the GPU's
 # work takes about as long as the launches, so padding spends time that it would have spent waiting.
 CHUNKED_TOKENS = (64, 128, 256, 512, 768, 1024, 1536, 2048)
+WEIGHT_BOUND_TOKENS = 256  # up to these, a step's time goes to reading weights
 TOKENS_PER_CHUNK = 16  # a graph has room for one chunk to this many tokens
 
 # Takes a function and gives one that repeats its device work, without running its Python.
@@ -98,9 +99,8 @@ def launch_bound_tokens(hidden_size: int) -> int:
     """About how many tokens a GPU takes through a layer while the host launches one.
 
     An estimate, from 26 * hidden_size^2 operations a token, 500 TFLOPS and 0.2 ms of launches.
-    Up to 256 tokens the time goes to reading weights, so padding is cheap for any model.
     """
-    return min(max(2**32 // hidden_size**2, 256), CHUNKED_TOKENS[-1])
+    return min(max(2**32 // hidden_size**2, WEIGHT_BOUND_TOKENS), CHUNKED_TOKENS[-1])
 
 
 def chunked_shapes(

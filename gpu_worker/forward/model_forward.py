@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gpu_worker.batch.layout import Layout
 from gpu_worker.forward.cuda_graph import (
+    WEIGHT_BOUND_TOKENS,
     GraphCapture,
     GraphRunner,
     chunked_shapes,
@@ -67,11 +68,18 @@ class ModelForward:
         picks = torch.arange(tokens.start, tokens.stop, dtype=torch.int32, device=hidden.device)
         return self._step.logits(hidden[tokens], picks)
 
-    def prepare(self, layout: Layout, incoming: Tensor | None = None, growth: int = 0) -> RunStep:
+    def prepare(
+        self,
+        layout: Layout,
+        incoming: Tensor | None = None,
+        growth: int = 0,
+        samples_only: bool = False,
+    ) -> RunStep:
         """Upload a layout. Its step must run at once, and may run again on its own tokens.
 
         `growth` is how far that may take a context beyond what the host counts for the first run.
         A layout may be empty if it has an envelope: the step then only serves the other ranks.
+        `samples_only` says that nobody will read its hidden states.
         """
         if self.replay and layout.num_tokens:
             return self.replay.prepare(layout, incoming)
@@ -79,7 +87,10 @@ class ModelForward:
             return replay
         if layout.envelope and not layout.num_tokens:
             return partial(self._serve_experts, layout.envelope.tokens)
-        return self._prepare_eager(layout.bounded(self._request_table, growth), incoming)
+        # The last MLP then skips the other tokens, unless other ranks expect them in an exchange.
+        samples_only &= layout.num_tokens > WEIGHT_BOUND_TOKENS and not layout.envelope
+        bounded = layout.bounded(self._request_table, growth)
+        return self._prepare_eager(bounded, incoming, samples_only)
 
     def prepare_with_images(
         self, layout: Layout, incoming: Tensor | None, images: ImageTokens
@@ -98,6 +109,8 @@ class ModelForward:
             experts.serve(most_tokens)
         return StepOutput(ForwardOutput(self.blank_hidden(0)), None)
 
-    def _prepare_eager(self, layout: Layout, incoming: Tensor | None) -> RunStep:
+    def _prepare_eager(
+        self, layout: Layout, incoming: Tensor | None, samples_only: bool
+    ) -> RunStep:
         layout.upload(self._request_table)
-        return partial(self._step, layout, incoming)
+        return partial(self._step, layout, incoming, None, samples_only)

@@ -5,7 +5,7 @@ in a CUDA graph, or be recorded for C to replay.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
 from torch import Tensor
@@ -43,20 +43,29 @@ class Step:
     lora: LoRASlots | None = None  # those that the model was loaded with
 
     def __call__(
-        self, layout: Layout, incoming: Tensor | None, images: ImageTokens | None = None
+        self,
+        layout: Layout,
+        incoming: Tensor | None,
+        images: ImageTokens | None = None,
+        samples_only: bool = False,
     ) -> StepOutput:
+        """If `samples_only`, the hidden states that it gives may be just those of its samples."""
         inputs = self.table.inputs
         requests, tensors = inputs.requests(layout.num_requests), layout.empty_tensors(self.table)
         self.apply_writes()
         if self.ngrams and layout.max_decode_len > 1:
             self.ops.draft_ngrams(self.table.tensors, requests.rows, requests.drafts)
         self.build_batch(requests, tensors)
-        states = self.forward(layout.batch(tensors, requests, images), incoming)
+        batch = layout.batch(tensors, requests, images)
         if not (self.chooses and layout.num_samples):
-            return StepOutput(states, None)
-        gather = self.drafting or bool(layout.prefill_lens)
-        logits = self.choose(states.hidden, inputs.samples(layout.num_samples), gather)
-        return StepOutput(states, logits)
+            return StepOutput(self.forward(batch, incoming), None)
+        samples = inputs.samples(layout.num_samples)
+        if samples_only and not self.lora:  # adapters' tokens are sorted for the whole batch
+            batch = replace(batch, sampled=samples.tokens)
+        states = self.forward(batch, incoming)
+        picked = samples_only and len(states.hidden) < layout.num_tokens
+        gather = self.drafting or (bool(layout.prefill_lens) and not picked)
+        return StepOutput(states, self.choose(states.hidden, samples, gather))
 
     @property
     def chooses(self) -> bool:

@@ -72,6 +72,8 @@ class ForwardBatch:
     rows: Tensor | None = None
     adapters: SortedTokens | None = None  # only on a worker that serves them
     images: ImageTokens | None = None  # only in an eager step
+    # [samples] int32: if given, no other token's output is read, and a model may return only these.
+    sampled: Tensor | None = None
 
     memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 

@@ -56,13 +56,18 @@ class DecoderLayer:
         cache: LayerCache,
         batch: ForwardBatch,
         per_layer_embedding: Tensor | None = None,
+        kept: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
+        """With `kept`, only those tokens go on from the mixer, once all have left their KV."""
         ops, eps = self.ops, self.config.norm_eps
         normed = NormedInput(ops, x, residual, self.mixer_norm, eps)
         mixed = self.mixer(normed, cache, batch.for_group(cache.group))
         mixed = self._finished(mixed, self.after_mixer)
-        normed = NormedInput(ops, mixed, normed.stream(), self.mlp_norm, eps)
-        del mixed  # a recording can give its memory to the MLP
+        stream = normed.stream()
+        if kept is not None:
+            mixed, stream = ops.embed(mixed, kept), ops.embed(stream, kept)
+        normed = NormedInput(ops, mixed, stream, self.mlp_norm, eps)
+        del mixed, stream  # a recording can give their memory to the MLP
         x, residual = self._finished(self.mlp(normed, batch), self.after_mlp), normed.stream()
         if self.per_layer_block and per_layer_embedding is not None:
             residual = ops.add(x, residual)

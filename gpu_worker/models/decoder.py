@@ -89,7 +89,8 @@ class Decoder:
         for index, layer, cache, embedding in layers:
             if index in aux_layers:
                 aux.append(self._stream(x, residual))
-            x, residual = layer(x, residual, cache, batch, embedding)
+            kept = batch.sampled if index == self.config.layers - 1 and not self.per_layer else None
+            x, residual = layer(x, residual, cache, batch, embedding, kept)
             if images and index < len(deepstack):
                 x.index_add_(0, images.indices, deepstack[index])
         if self.last_stage:

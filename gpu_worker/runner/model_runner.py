@@ -52,7 +52,7 @@ class ForwardPass:
 
     number: int
     inputs: StepInputs
-    hidden: Tensor  # of its last step; on the last stage, with any padding
+    hidden: Tensor  # of its last step; on the last stage, with any padding, or only the samples'
     aux: tuple[Tensor, ...]  # the hidden states so far that the drafter reads, if they travel on
     drafts: Drafts | None
     grammars: GrammarOutcome
@@ -200,7 +200,8 @@ class ModelRunner:
         incoming = received.hidden if received else None
         if images:
             return self.model_forward.prepare_with_images(layout, incoming, images.tokens)
-        return self.model_forward.prepare(layout, incoming, growth)
+        reads_hidden = self._logprobs.scores_prompts or self.speculator.drafter is not None
+        return self.model_forward.prepare(layout, incoming, growth, samples_only=not reads_hidden)
 
     def _run(
         self,

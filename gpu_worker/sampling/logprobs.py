@@ -54,6 +54,10 @@ class LogprobsReporter:
         self._for_output: dict[int, int] = {}
         self._for_prompt: dict[int, int] = {}
 
+    @property
+    def scores_prompts(self) -> bool:
+        return bool(self._for_prompt)
+
     def admit(self, new_request: NewRequest) -> None:
         row, s = new_request.row, new_request.sampling
         self.release(row)
