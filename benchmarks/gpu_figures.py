@@ -3,8 +3,9 @@
     python benchmarks/gpu_figures.py --shapes qwen0.6b --vllm-python /its/venv/bin/python
 
 The work is a list of jobs, most important first, each a process that has the card to itself
-(gpu_jobs.py). One that fails or runs out of time costs only its own figures. One shape fits the
-default limit. A quantised one runs only W1 and W2, and gives their share of the card's limit.
+(gpu_jobs.py). One that fails or runs out of time costs only its own figures. Before them vLLM
+compiles in all its settings side by side, so that each of its timed starts is a warm one. One shape
+fits the default limit. A quantised one runs only W1 and W2, and gives their share of the limit.
 Figures and logs reach the results folder as they come, and its table is rewritten after every job.
 `--toy` runs the same jobs on a CPU at a scale whose figures mean nothing.
 """
@@ -16,6 +17,8 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
@@ -31,6 +34,7 @@ TOY_SHAPE = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64,
 TOY_SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
 TOY_DIVISOR = 16  # of every count and length
 MOST_OF_THE_LIMIT = 0.5  # that one job may take, so that one that hangs leaves time for others
+COMPILED_AT_ONCE = 4  # each holds its weights on the card
 VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -46,8 +50,9 @@ VLLM_ENVIRONMENT = {
 class Job(NamedTuple):
     engine: str  # "Octavo", "LLM", "vLLM", "card", or "transformers", which checks Octavo's output
     shape: str
-    start: str  # what to call its start time; a warm start measures nothing else
+    start: str  # what to call its start time
     settings: dict[str, Any]
+    only_starts: bool = False
 
     @property
     def label(self) -> str:
@@ -58,19 +63,18 @@ def list_jobs(shapes: list[str], ours: dict[str, Any], vllm: list[dict[str, Any]
     """First all that the verdicts on W1 to W4 need, for one shape after another."""
     needed, rest = [], []
     for shape in shapes:
-        peers = [Job("vLLM", shape, "first start", settings) for settings in vllm]
+        peers = [Job("vLLM", shape, "warm start", settings) for settings in vllm]
         served = Job("Octavo", shape, "first start", ours)
         check = Job("transformers", shape, "start", {})
         if shape in QUANTIZED_SHAPES:  # the share of the limit needs no peer
             needed += [Job("card", shape, "start", {}), served, check, *peers]
             continue
         needed += [*peers[:1], served, check, *peers[1:]]
-        rest += [job._replace(start="warm start") for job in [served, *peers[:1]]]
-        rest.append(Job("LLM", shape, "start", ours))
+        rest += [Job("Octavo", shape, "warm start", ours, True), Job("LLM", shape, "start", ours)]
     return needed + rest
 
 
-def describe(job: Job, results: Path, scratch: Path, toy: bool) -> dict[str, Any]:
+def describe(job: Job, results: Path, caches: Path, toy: bool) -> dict[str, Any]:
     """All that a job is told, in plain JSON, since vLLM's Python need not have Octavo."""
     config, divisor = ALL_SHAPES[job.shape] | (TOY_SHAPE if toy else {}), TOY_DIVISOR if toy else 1
     # vLLM keeps compiled code by the model's path, so the path is the same in every run.
@@ -79,7 +83,7 @@ def describe(job: Job, results: Path, scratch: Path, toy: bool) -> dict[str, Any
         job.engine, workloads_of(job.shape)
     )
     workloads = {}
-    for name in () if job.start == "warm start" else names:
+    for name in () if job.only_starts else names:
         turns = [turn for [turn] in PRESETS[name].draw()]
         lengths = [(len(turn.prompt), turn.max_tokens) for turn in turns]  # type: ignore[arg-type]
         workloads[name] = {
@@ -94,7 +98,7 @@ def describe(job: Job, results: Path, scratch: Path, toy: bool) -> dict[str, Any
         "only_workloads": job.shape in QUANTIZED_SHAPES,
         "divisor": divisor,
         "device": "cpu" if toy else "cuda",
-        "triton_cache": str(scratch / f"triton-{job.shape}"),
+        "cache": str(caches / job.shape),
         "answers": str(results / f"answers-{job.shape}.jsonl"),
         "output": str(results / "figures.jsonl"),
     }
@@ -137,6 +141,27 @@ def _kill_tree(process: psutil.Popen) -> None:
 def vllm_python(executable: str, path: str) -> Python:
     """It never sees Octavo's PYTHONPATH: the two need different versions of llguidance."""
     return Python(executable, os.environ | VLLM_ENVIRONMENT | {"PYTHONPATH": path})
+
+
+def run_jobs(
+    jobs: list[Job], args: argparse.Namespace, ours: Python, theirs: Python, deadline: float
+) -> Iterator[tuple[Job, str]]:
+    """Gives each job with its fate: vLLM's compiles, side by side, and then `jobs` in turn."""
+    compiles = [j._replace(start="compile", only_starts=True) for j in jobs if j.engine == "vLLM"]
+    with TemporaryDirectory(prefix="octavo-figures-") as scratch:
+        folders = args.results.resolve(), Path(scratch)
+        work = [(job, describe(job, *folders, args.toy)) for job in compiles + jobs]
+
+        def run(number: int) -> tuple[Job, str]:
+            job, description = work[number]
+            if (left := min(deadline - time.monotonic(), args.seconds * MOST_OF_THE_LIMIT)) <= 0:
+                return job, "no time left"
+            log = args.results / f"{number}-{job.engine}-{job.shape}.log"
+            return job, (theirs if job.engine == "vLLM" else ours).run_job(description, log, left)
+
+        with ThreadPoolExecutor(COMPILED_AT_ONCE) as pool:
+            yield from list(pool.map(run, range(len(compiles))))
+        yield from map(run, range(len(compiles), len(work)))
 
 
 class Results:
@@ -219,16 +244,10 @@ def main() -> None:
     args.results.mkdir(parents=True, exist_ok=True)
     results = Results(args, {"card": card, "vllm": vllm})
     jobs = list_jobs(args.shapes, args.octavo_settings, args.vllm_settings if vllm else [])
-    with TemporaryDirectory(prefix="octavo-figures-") as scratch:
-        for number, job in enumerate(jobs):
-            fate, python = "no time left", theirs if job.engine == "vLLM" else ours
-            if (left := started + args.seconds - time.monotonic()) > 0:
-                description = describe(job, args.results.resolve(), Path(scratch), args.toy)
-                log = args.results / f"{number}-{job.engine}-{job.shape}.log"
-                fate = python.run_job(description, log, min(left, args.seconds * MOST_OF_THE_LIMIT))
-            results.add(job, fate)
-            title = f"{job.label} {job.shape} {job.start}"
-            print(f"{time.monotonic() - started:4.0f} s  {title}: {fate}", flush=True)
+    for job, fate in run_jobs(jobs, args, ours, theirs, started + args.seconds):
+        results.add(job, fate)
+        title = f"{job.label} {job.shape} {job.start}"
+        print(f"{time.monotonic() - started:4.0f} s  {title}: {fate}", flush=True)
     print(results.text)
     sys.exit(results.failed)
 

@@ -80,7 +80,7 @@ class Job:
                 print(json.dumps([prompt, tokens, temperature]), file=file)
 
     def worker_flags(self) -> dict[str, Any]:
-        os.environ["TRITON_CACHE_DIR"] = self.given["triton_cache"]
+        os.environ["TRITON_CACHE_DIR"] = os.environ["XDG_CACHE_HOME"] = self.given["cache"]
         on_cpu = {"num_gpu_blocks_override": 1024} if self.given["device"] == "cpu" else {}
         flags = {
             "dtype": DTYPE,
@@ -99,6 +99,8 @@ def run_vllm(job: Job) -> None:
 
     limits = {"max_num_seqs": MAX_SEQS, "max_num_batched_tokens": MAX_BATCHED_TOKENS}
     flags = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 8192}
+    if job.given["only_starts"]:  # beside others. Its compiled code does not depend on these.
+        flags |= {"gpu_memory_utilization": 0.1, "kv_cache_memory_bytes": 2**31}
     llm = vllm.LLM(job.given["folder"], **(limits | flags | job.given["settings"]))
     job.ready()
     job.time_workloads(_offline(llm, vllm.SamplingParams, detokenize=False))
@@ -159,7 +161,7 @@ def run_services(job: Job) -> None:
         job.ready()
         if not job.given["workloads"]:
             return
-        client, cache = AsyncClient(server.grpc_address), Path(job.given["triton_cache"])
+        client, cache = AsyncClient(server.grpc_address), Path(job.given["cache"])
         compiled = len(list(cache.rglob("*.cubin")))
 
         def generate(prompts: Texts, outputs: list[int], sampling: dict[str, Any]) -> Texts:

@@ -51,7 +51,7 @@ def package_name(text: str) -> str:
     return re.split(r"[^\w.-]", text)[0].lower().replace("_", "-")
 
 
-def download(python_version: str, machine: str) -> None:
+def download(python_version: str, machine: str, have: list[str]) -> None:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
     needs = project["dependencies"] + extras["worker"] + extras["gpu"]
@@ -60,7 +60,7 @@ def download(python_version: str, machine: str) -> None:
     pip = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", GRPCIO]
     pip += ["--python-version", python_version, *(f"--platform={p}_{machine}" for p in platforms)]
     tested = (ROOT / "constraints.txt").read_text().splitlines()
-    taken = set(PRESENT)
+    taken = PRESENT | set(map(package_name, have))
     with TemporaryDirectory() as scratch:
         constraints = Path(scratch, "constraints.txt")
         constraints.write_text("\n".join(pin for pin in tested if not pin.startswith("grpcio")))
@@ -174,6 +174,7 @@ def make_parser() -> argparse.ArgumentParser:
     fetch = commands.add_parser("download", help="fill .gpu-wheels")
     fetch.add_argument("--python-version", default="3.12", help="the GPU machine's")
     fetch.add_argument("--machine", default=platform.machine(), help="x86_64 or aarch64")
+    fetch.add_argument("--have", nargs="+", default=[], help="more packages that it has already")
     tests = commands.add_parser("tests", help="run the `gpu` tests", allow_abbrev=False)
     tests.add_argument("--workers", type=int, default=min(MOST_WORKERS, os.cpu_count() or 1))
     kernels = commands.add_parser("kernels", help="time each kernel", allow_abbrev=False)
@@ -192,7 +193,7 @@ def main() -> None:
     args, more = parser.parse_known_args()
     if args.command == "download":
         parser.parse_args()  # it has nobody to pass further arguments to
-        download(args.python_version, args.machine)
+        download(args.python_version, args.machine, args.have)
         return
     deadline = time.monotonic() + args.seconds
     with TemporaryDirectory(prefix="octavo-wheels-") as site:

@@ -215,9 +215,10 @@ def test_a_toy_run_takes_every_figure_and_outlives_a_job_that_fails(tmp_path):
     env = os.environ | {"TMPDIR": str(tmp_path)}
     run = subprocess.run([sys.executable, SCRIPT, *flags], env=env, capture_output=True, text=True)
     record = json.loads((results / "results.json").read_text())
-    assert [job["fate"][:6] for job in record["jobs"]] == ["done"] * 4 + ["FAILED"] + ["done"] * 3
+    compiles, timed = ["done", "done", "FAILED"], ["done"] * 4 + ["FAILED"] + ["done"] * 2
+    assert [job["fate"][:6] for job in record["jobs"]] == compiles + timed
     assert run.returncode == 1
-    assert "assert not broken" in (results / "4-vLLM-qwen0.6b.log").read_text()
+    assert "assert not broken" in (results / "7-vLLM-qwen0.6b.log").read_text()
     table = (results / "results.md").read_text()
     assert table.count("| right") == 2
     unmeasured = [line for line in table.splitlines() if "unmeasured" in line]
