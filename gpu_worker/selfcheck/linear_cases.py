@@ -16,7 +16,7 @@ from gpu_worker.selfcheck.shapes import LinearShape
 # A large matrix repeats this many rows. That keeps the twin quick, and since no tile's size is a
 # multiple of it, a misplaced tile still shows.
 DISTINCT_ROWS = 251
-FUSED_TOKENS = (1, 13, 61, 200)  # one for each kernel that a GPU may choose
+BATCH_TOKENS = (1, 13, 61, 125, 250, 4000)  # one for each kernel that a GPU may choose
 EPS = 1e-5
 
 
@@ -24,7 +24,7 @@ def linear_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
     for shape in inputs.shapes.of(LinearShape):
         cases = ProductCases(ops, inputs, shape)
         yield from map(cases.alone, inputs.token_counts)
-        for tokens in filter(cases.fuses, FUSED_TOKENS):
+        for tokens in filter(cases.fuses, BATCH_TOKENS):
             yield cases.after_norm(tokens)
             yield cases.after_norm(tokens, with_residual=False)
     if inputs.shapes.hidden_size:

@@ -1,6 +1,7 @@
 """The choices that a model's shapes leave open on a GPU, and the cases that each is timed on."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from gpu_worker.kernels.gpu.decode import decode_choice
 from gpu_worker.kernels.gpu.delta_net import chunked_choice
 from gpu_worker.kernels.gpu.flash import Heads
 from gpu_worker.kernels.gpu.latent_attention import latent_decode_choice, latent_prefill_choice
-from gpu_worker.kernels.gpu.linear import FUSED_TOKENS, fused_choice, matvec_choice
+from gpu_worker.kernels.gpu.linear import BATCHES, Matrix, fused_choice, product_choice
 from gpu_worker.kernels.gpu.ops import TritonOps
 from gpu_worker.kernels.gpu.prefill import prefill_choice
 from gpu_worker.kernels.gpu.quantized_linear import TILED_TOKENS, Product, way_choice
@@ -33,6 +34,7 @@ DECODES: dict[str, Requests] = {
     "a long context among 63 short": [(1, 100)] * 63 + [(1, 16_000)],
 }
 PROMPT_TOKENS = 2048
+CHAIN_WEIGHTS, LONGEST_CHAIN = 2**28, 8
 CHUNKS: dict[str, Requests] = {"a long prompt": [(4096, 4096)], "short chunks": [(250, 600)] * 8}
 
 
@@ -66,30 +68,38 @@ def _long_prompt_cases(ops: Ops, inputs: Inputs, net: DeltaNetShape) -> list[Cas
     return [delta_net_case(ops, inputs, net, "a long prompt", long_prompt(1000, net.lag))]
 
 
-def _product_trials(ops: Ops, inputs: Inputs, shape: LinearShape) -> Iterator[Trial]:
-    def cases(tokens: int) -> list[Case]:
-        product = linear_cases.ProductCases(ops, inputs, shape)
-        return [product.after_norm(tokens) if shape.normed else product.alone(tokens)]
+def _product_trials(ops: TritonOps, inputs: Inputs, shape: LinearShape) -> Iterator[Trial]:
+    matrix = Matrix(shape.outputs, shape.inputs, inputs.shapes.dtype, ops.choices.capability)
+    for most, tokens in zip(BATCHES, linear_cases.BATCH_TOKENS, strict=True):
+        choice = product_choice(matrix, most)
+        if shape.normed:
+            choice = fused_choice(matrix, most, shape.gated)
+        cases = partial(_product_chain, ops, inputs, shape, None, tokens, shape.normed)
+        yield Trial(Kernel.LINEAR, choice, cases)
 
-    sizes = (shape.outputs, shape.inputs, inputs.shapes.dtype)
-    if not shape.normed:
-        yield Trial(Kernel.LINEAR, matvec_choice(*sizes), partial(cases, 1))
-        return
-    for most, tokens in zip(FUSED_TOKENS, linear_cases.FUSED_TOKENS, strict=True):
-        yield Trial(Kernel.LINEAR, fused_choice(most, *sizes, shape.gated), partial(cases, tokens))
+
+def _product_chain(
+    ops: Ops, inputs: Inputs, shape: LinearShape, form: Form | None, tokens: int, normed: bool
+) -> list[Case]:
+    """Products of one size in a row, as in a step: a short one alone would time only its launch."""
+    length = CHAIN_WEIGHTS // (shape.outputs * shape.inputs) if tokens < PROMPT_TOKENS else 1
+    products = [
+        linear_cases.ProductCases(ops, inputs, shape, form)
+        for _ in range(min(max(length, 1), LONGEST_CHAIN))
+    ]
+    links = [each.after_norm(tokens) if normed else each.alone(tokens) for each in products]
+    return [replace(links[-1], run=lambda: [link.run() for link in links][-1])]
 
 
 def _quantized_trials(
     ops: TritonOps, inputs: Inputs, shape: LinearShape, form: Form
 ) -> Iterator[Trial]:
-    def cases(tokens: int) -> list[Case]:
-        product = linear_cases.ProductCases(ops, inputs, shape, form)
-        return [product.after_norm(1) if shape.normed and tokens == 1 else product.alone(tokens)]
-
     sizes = (shape.outputs, shape.inputs, inputs.shapes.dtype, shape.wide)
     product = Product(form, *sizes, ops.choices.capability)
     for most, tokens in zip((*TILED_TOKENS, None), (*GPU_TOKENS[:-1], PROMPT_TOKENS), strict=True):
-        yield Trial(Kernel.QUANTIZED_LINEAR, way_choice(product, most), partial(cases, tokens))
+        normed = shape.normed and tokens == 1
+        cases = partial(_product_chain, ops, inputs, shape, form, tokens, normed)
+        yield Trial(Kernel.QUANTIZED_LINEAR, way_choice(product, most), cases)
 
 
 def _attention_trials(ops: Ops, inputs: Inputs, sizes: HeadShape, plain: bool) -> Iterator[Trial]:

@@ -106,7 +106,7 @@ def test_a_checked_start_serves_with_the_winners_of_its_timings(checked_start, c
     assert "not timed" not in caplog.text
     assert {"_matvec", "_merge"} <= kernels_of(engine, "one stream", Kind.GRAPH_NODE)
     assert all(calls[Kind.GRAPH_NODE] for plan, calls in engine.steps if len(plan.rows))
-    assert "_matmul" in kernels_of(engine, "batch of 256", Kind.GRAPH_NODE)
+    assert "_gemm" in kernels_of(engine, "batch of 256", Kind.GRAPH_NODE)
     assert any("flash_fwd" in name for name in kernels_of(engine, "prefill", Kind.LAUNCH))
     engine.runner.close()
     del engine

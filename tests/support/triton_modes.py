@@ -42,6 +42,8 @@ def interpreting(last_row_only=False):
     def launch(kernel, *args, grid, **kwargs):
         if callable(grid):
             grid = grid(dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
+        if "PDL" in kwargs:  # it has no inline assembly, and runs one kernel at a time anyway
+            kwargs["PDL"] = False
         skipped = grid[0] - 1 if last_row_only else 0
 
         def enter(x, y, z):

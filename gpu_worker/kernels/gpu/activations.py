@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpu_worker.kernels.gpu.choices import Choices
+from gpu_worker.kernels.gpu.overlap import await_inputs
 from gpu_worker.kernels.gpu.tiles import ceil_div, dense_rows
 from gpu_worker.kernels.ops import Activation
 
@@ -23,12 +25,13 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     return result
 
 
-def act_and_mul(gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
+def act_and_mul(gate: Tensor, x: Tensor, activation: Activation, choices: Choices) -> Tensor:
     gate, x, (tokens, width) = dense_rows(gate), dense_rows(x), x.shape
     out = x.new_empty(tokens, width)
     _act_and_mul[(tokens, ceil_div(width, TILE))](
-        gate, x, out, gate.stride(0), x.stride(0), gate.shape[1], width, activation, TILE
-    )
+        gate, x, out, gate.stride(0), x.stride(0), gate.shape[1], width, activation, TILE,
+        **choices.overlap,
+    )  # fmt: skip
     return out
 
 
@@ -36,7 +39,9 @@ def act_and_mul(gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
 def _act_and_mul(
     gate: tl.tensor, x: tl.tensor, out: tl.tensor, gate_stride: tl.tensor, x_stride: tl.tensor,
     GATES: tl.constexpr, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, TILE: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = columns < WIDTH

@@ -26,6 +26,8 @@ class Choices:
         self.pipelined = pipelined
         self.capability = capability
         self.converts_float8 = capability >= 89
+        pdl = pipelined and capability >= 90
+        self.overlap = {"PDL": pdl, "launch_pdl": pdl}  # for a kernel that calls `await_inputs`
         self._made: dict[Choice[Any], Any] = {}
 
     def __getitem__(self, choice: Choice[T]) -> T:

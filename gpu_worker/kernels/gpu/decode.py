@@ -39,6 +39,7 @@ from gpu_worker.kernels.gpu.flash import (
     row_pointers,
     value_scaled,
 )
+from gpu_worker.kernels.gpu.overlap import await_inputs
 from gpu_worker.kernels.gpu.tiles import ceil_div, power_of_two
 
 ROWS = 16  # of an item: the fewest that tensor cores take
@@ -102,17 +103,20 @@ def decode(call: AttentionCall, choices: Choices) -> None:
         num_stages=choices.stages(tiling.stages),
         # Equal runs end together only if all of a processor's programs fit in it at once.
         maxnreg=min(255, REGISTERS // tiling.programs // 8 * 8),
+        **choices.overlap,
     )
     if apart:
-        merge_apart(call.out, batch, work, parts, log_totals, shape)
+        merge_apart(call.out, batch, work, parts, log_totals, shape, choices)
 
 
 def merge_apart(
-    out: Tensor, batch: ForwardBatch, work: Work, parts: Tensor, log_totals: Tensor, shape: Shape
-) -> None:
+    out: Tensor, batch: ForwardBatch, work: Work, parts: Tensor, log_totals: Tensor, shape: Shape,
+    choices: Choices,
+) -> None:  # fmt: skip
     grid = (shape.kv_heads, len(work.spans), min(shape.rows, batch.max_decode_len * shape.group))
     shared = (*work, len(work.starts) - 1, items_per_request(batch, shape), parts, log_totals)
-    _merge[grid](out, batch.query_start_loc, *shared, shape, *_merge_tile(shape, apart=True))
+    tile = _merge_tile(shape, apart=True)
+    _merge[grid](out, batch.query_start_loc, *shared, shape, *tile, **choices.overlap)
 
 
 def divide(batch: ForwardBatch, window: int | None, shape: Shape, runs: int) -> Work:
@@ -192,8 +196,9 @@ def _decode(
     block_stride: tl.tensor, scale: tl.tensor, window: tl.tensor, softcap: tl.tensor,
     sinks: tl.tensor, starts: tl.tensor, spans: tl.tensor, arrivals: tl.tensor, items: tl.tensor,
     per_request: tl.tensor, parts: tl.tensor, log_totals: tl.tensor, MERGES: tl.constexpr,
-    SHAPE: tl.constexpr, MERGED_ROWS: tl.constexpr, MERGED_PARTS: tl.constexpr,
+    SHAPE: tl.constexpr, MERGED_ROWS: tl.constexpr, MERGED_PARTS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(PDL)
     kv_head, run = tl.program_id(0), tl.program_id(1)
     low, high, share = run_bounds(tl.load(starts + items), run, tl.num_programs(1))
     head = head_in_cache(cache, block_stride, kv_head, SHAPE)
@@ -239,9 +244,10 @@ def _merge(
     out: tl.tensor, query_start_loc: tl.tensor, starts: tl.tensor, spans: tl.tensor,
     arrivals: tl.tensor, items: tl.tensor, per_request: tl.tensor, parts: tl.tensor,
     log_totals: tl.tensor, SHAPE: tl.constexpr, MERGED_ROWS: tl.constexpr,
-    MERGED_PARTS: tl.constexpr,
+    MERGED_PARTS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One row of the item that begins in a run and ends after it, if there is one."""
+    await_inputs(PDL)
     kv_head, run, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     low, high, share = run_bounds(tl.load(starts + items), run, tl.num_programs(1))
     if low >= high:

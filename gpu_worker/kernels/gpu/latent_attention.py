@@ -140,7 +140,7 @@ def _launch_decode(call: LatentCall, choices: Choices) -> None:
         num_warps=tiling.warps,
         num_stages=choices.stages(tiling.stages),
     )
-    merge_apart(call.out, batch, work, parts, log_totals, shape)
+    merge_apart(call.out, batch, work, parts, log_totals, shape, choices)
 
 
 def _launch_prefill(call: LatentCall, choices: Choices) -> None:

@@ -9,7 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.gpu.choices import Choices
 from gpu_worker.kernels.gpu.kv_float8 import as_bytes, fraction_bits, narrow
+from gpu_worker.kernels.gpu.overlap import await_inputs
 from gpu_worker.kernels.gpu.tiles import ceil_div, dense, dense_rows, power_of_two
 from gpu_worker.kernels.ops import HeadNorm, KVCache, Parts
 
@@ -18,7 +20,7 @@ ROPE_TILE = 1024  # pairs of elements, over at most 16 heads
 
 
 def rms_norm(
-    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, *, choices: Choices
 ) -> tuple[Tensor, Tensor]:
     x = dense(x)
     runs, hidden = x.numel() // weight.shape[0], weight.shape[0]
@@ -27,27 +29,31 @@ def rms_norm(
     addend = None if residual is None else dense(residual)
     block = power_of_two(hidden)
     warps = min(16, max(1, block // 512))
-    _rms_norm[(runs,)](x, addend, weight, out, total, eps, hidden, block, num_warps=warps)
+    _rms_norm[(runs,)](
+        x, addend, weight, out, total, eps, hidden, block, num_warps=warps, **choices.overlap
+    )
     return out, total
 
 
 @triton.jit
 def _rms_norm(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, total: tl.tensor,
-    eps: tl.tensor, HIDDEN: tl.constexpr, BLOCK: tl.constexpr,
+    eps: tl.tensor, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(PDL)
     columns = tl.arange(0, BLOCK)
     inside = columns < HIDDEN
     at = tl.program_id(0).to(tl.int64) * HIDDEN + columns
     dtype = out.dtype.element_ty
     row = tl.load(x + at, inside, 0.0).to(tl.float32)
+    scales = tl.load(weight + columns, inside, 0.0)
     if residual is not None:
         # The norm is of the sum as it is stored, rounding and all.
         summed = (row + tl.load(residual + at, inside, 0.0).to(tl.float32)).to(dtype)
         tl.store(total + at, summed, inside)
         row = summed.to(tl.float32)
     row *= tl.rsqrt(tl.sum(row * row) / HIDDEN + eps)
-    row *= tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    row *= scales.to(tl.float32)
     tl.store(out + at, row.to(dtype), inside)
 
 
@@ -98,22 +104,27 @@ def rope_and_store(
     parts: Parts = "qkv",
     query_scales: Tensor | None = None,
     spread: bool = False,
+    *,
+    choices: Choices,
 ) -> Tensor:
     heads = qkv.shape[1] // cache.head_dim - (len(parts) - 1) * cache.kv_heads
     queries = qkv.new_empty(qkv.shape[0], heads, cache.head_dim)
     options = (norm, parts, query_scales, spread)
-    _launch_rope(dense_rows(qkv), cache, batch, queries, dense(cos_sin), *options)
+    _launch_rope(dense_rows(qkv), cache, batch, choices, queries, dense(cos_sin), *options)
     return queries
 
 
-def store(keys: Tensor, values: Tensor, cache: KVCache, batch: ForwardBatch) -> None:
-    _launch_rope(dense(torch.cat((keys, values), dim=1)), cache, batch)
+def store(
+    keys: Tensor, values: Tensor, cache: KVCache, batch: ForwardBatch, choices: Choices
+) -> None:
+    _launch_rope(dense(torch.cat((keys, values), dim=1)), cache, batch, choices)
 
 
 def _launch_rope(
     qkv: Tensor,
     cache: KVCache,
     batch: ForwardBatch,
+    choices: Choices,
     queries: Tensor | None = None,
     cos_sin: Tensor | None = None,
     norm: HeadNorm | None = None,
@@ -151,6 +162,7 @@ def _launch_rope(
         qkv.stride(0),
         cache.block_stride,
         shape,
+        **choices.overlap,
     )
 
 
@@ -159,12 +171,13 @@ def _rope_and_store(
     qkv: tl.tensor, queries: tl.tensor, cache: tl.tensor, kv_scales: tl.tensor, cos_sin: tl.tensor,
     query_scales: tl.tensor, query_weight: tl.tensor, key_weight: tl.tensor, eps: tl.tensor,
     mean_squares: tl.tensor, positions: tl.tensor, slots: tl.tensor, stride: tl.tensor,
-    block_stride: tl.tensor, SHAPE: tl.constexpr,
+    block_stride: tl.tensor, SHAPE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One token and a tile of its heads: queries, keys, values.
 
     A head is taken as pairs, `a` and `b`: first those that turn together, then the rest.
     """
+    await_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * SHAPE.tile + tl.arange(0, SHAPE.tile)[:, None]
     pair = tl.arange(0, SHAPE.padded_half)[None, :]

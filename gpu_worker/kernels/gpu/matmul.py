@@ -14,6 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_worker.kernels.gpu.activations import activate
+from gpu_worker.kernels.gpu.choices import Choices
+from gpu_worker.kernels.gpu.overlap import await_inputs, prefetch_rows
 from gpu_worker.kernels.gpu.packing import PackedMatrix, as_arguments
 from gpu_worker.kernels.gpu.tiles import ceil_div
 from gpu_worker.kernels.gpu.unpack import scale_rows, unpack
@@ -26,6 +28,7 @@ class Tiling(NamedTuple):
     inputs: int
     warps: int
     stages: int
+    ahead: int = 0  # bytes of each row that are fetched while the kernel before still runs
 
 
 class Norm(NamedTuple):
@@ -41,6 +44,7 @@ def multiply(
     bias: Tensor | None,
     dtype: torch.dtype,
     tiling: Tiling,
+    choices: Choices,
     norm: Norm | None = None,
     activation: Activation | None = None,
 ) -> Tensor:
@@ -54,10 +58,10 @@ def multiply(
     arguments = (*stream, weights, bias, out, rows, inputs, activation, tiling)
     programs = ceil_div(rows, tiling.rows)
     if tiling.tokens == 1:
-        _matvec[(programs,)](*arguments, layout, num_warps=tiling.warps)
+        _matvec[(programs,)](*arguments, layout, num_warps=tiling.warps, **choices.overlap)
     else:
         _matmul[(programs, ceil_div(tokens, tiling.tokens))](
-            *arguments, num_warps=tiling.warps, num_stages=tiling.stages
+            *arguments, num_warps=tiling.warps, num_stages=tiling.stages, **choices.overlap
         )
     return out
 
@@ -67,15 +71,16 @@ def _matvec(
     x: tl.tensor, residual: tl.tensor, total: tl.tensor, tokens: tl.tensor, added: tl.tensor,
     norm_weight: tl.tensor, eps: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
     ROWS: tl.constexpr, INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, TILE: tl.constexpr,
-    LAYOUT: tl.constexpr,
+    LAYOUT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One token leaves tensor cores nothing to do."""
+    fetch_and_await(weight, tl.program_id(0), ROWS, INPUTS, ACTIVATION, TILE, LAYOUT, PDL)
     rows, live = _weight_rows(ROWS, ACTIVATION, TILE)
     stream = (x, residual, tokens, added)
     # Threads keep their own sums, and meet only once, after the loop.
-    sums = tl.full((TILE.rows, TILE.inputs), 0.0, tl.float32)
-    squares = tl.full((1, TILE.inputs), 0.0, tl.float32)
-    for first in range(0, INPUTS, TILE.inputs):
+    sums = _by_eights(tl.full((TILE.rows, TILE.inputs), 0.0, tl.float32))
+    squares = _by_eights(tl.full((1, TILE.inputs), 0.0, tl.float32))
+    for first in tl.range(0, INPUTS, TILE.inputs, num_stages=TILE.stages):
         columns = first + tl.arange(0, TILE.inputs)[None, :]
         inside = columns < INPUTS
         if LAYOUT is None:
@@ -86,9 +91,9 @@ def _matvec(
             values = tl.load(x + columns, inside, 0.0).to(tl.float32)
         else:
             values = _summed(stream, first, INPUTS, TILE)
-            squares += values * values
+            squares += _by_eights(values * values)
             values *= tl.load(norm_weight + columns, inside, 0.0).to(tl.float32)
-        sums += tile.to(tl.float32) * values
+        sums += _by_eights(tile.to(tl.float32) * values)
     result = tl.sum(sums, 1)[None, :]
     if LAYOUT is not None:
         result = scale_rows(result, weight, (rows * live)[None, :])
@@ -103,7 +108,9 @@ def _matmul(
     x: tl.tensor, residual: tl.tensor, total: tl.tensor, tokens: tl.tensor, added: tl.tensor,
     norm_weight: tl.tensor, eps: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
     ROWS: tl.constexpr, INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, TILE: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    fetch_and_await(weight, tl.program_id(0), ROWS, INPUTS, ACTIVATION, TILE, None, PDL)
     rows, live = _weight_rows(ROWS, ACTIVATION, TILE)
     stream = (x, residual, tokens, added)
     squares = tl.full((TILE.tokens, TILE.inputs), 0.0, tl.float32)
@@ -132,6 +139,31 @@ def _matmul(
         result *= _inverse_rms(squares, eps, INPUTS)
     _store_total(stream, total, INPUTS, TILE)
     _store_result(result, bias, out, tokens, ROWS, ACTIVATION, TILE)
+
+
+@triton.jit
+def fetch_and_await(
+    weight: tl.tensor, tile: tl.tensor, rows: tl.tensor, INPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr, TILE: tl.constexpr, LAYOUT: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Prefetch the start of each row of a tile, one row a thread, and then wait for the inputs."""
+    if PDL and TILE.ahead > 0:
+        thread = tl.arange(0, 32 * TILE.warps)
+        index = tile.to(tl.int64) * TILE.rows + thread
+        row = index if ACTIVATION is None else index // 2 + index % 2 * (rows // 2)
+        wanted = (thread < TILE.rows) & (index < rows)
+        if LAYOUT is None:
+            prefetch_rows(weight, row, wanted, INPUTS, TILE.ahead)
+        else:
+            LENGTH: tl.constexpr = LAYOUT.padded // (1 if LAYOUT.bits == 8 else 8)
+            prefetch_rows(weight.codes, row, wanted, LENGTH, TILE.ahead)
+    await_inputs(PDL)
+
+
+@triton.jit
+def _by_eights(terms: tl.tensor) -> tl.tensor:
+    """Sums of the columns that one thread loads at once. Fewer sums leave registers for loads."""
+    return tl.sum(tl.reshape(terms, (terms.shape[0], terms.shape[1] // 8, 8)), 2)
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """`Ops` for a GPU. Kernels launch on the calling thread's current CUDA device and stream."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -32,12 +33,8 @@ from gpu_worker.kernels.state_cache import StateCache
 
 
 class TritonOps(TritonLoRAOps, CommonOps):
-    rms_norm = staticmethod(layers.rms_norm)
     sum_squares = staticmethod(layers.sum_squares)
-    act_and_mul = staticmethod(activations.act_and_mul)
     soft_cap = staticmethod(activations.soft_cap)
-    rope_and_store = staticmethod(layers.rope_and_store)
-    store = staticmethod(layers.store)
     route = staticmethod(route)
     latent_rope_and_store = staticmethod(latent_rope_and_store)
     encoder_attention = staticmethod(encoder_attention)
@@ -56,6 +53,10 @@ class TritonOps(TritonLoRAOps, CommonOps):
         self.name = "Triton" if pipelined else "Triton without pipelining"
         self.choices = Choices(processors, pipelined, capability)
         self._scratch = Scratch()
+        self.rms_norm = partial(layers.rms_norm, choices=self.choices)
+        self.act_and_mul = partial(activations.act_and_mul, choices=self.choices)
+        self.rope_and_store = partial(layers.rope_and_store, choices=self.choices)
+        self.store = partial(layers.store, choices=self.choices)
 
     def prepare_linear(
         self, weight: Tensor, bias: Tensor | None = None, wide: bool = False

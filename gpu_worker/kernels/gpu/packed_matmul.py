@@ -11,7 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpu_worker.kernels.gpu.choices import Choices
 from gpu_worker.kernels.gpu.matmul import Tiling
+from gpu_worker.kernels.gpu.overlap import await_inputs
 from gpu_worker.kernels.gpu.packing import PackedMatrix
 from gpu_worker.kernels.gpu.tiles import ceil_div
 from gpu_worker.kernels.gpu.unpack import scale_rows, unpack
@@ -36,6 +38,7 @@ def multiply_packed(
     dtype: torch.dtype,
     tiling: Tiling,
     splits: int,
+    choices: Choices,
 ) -> Tensor:
     """`x` is dense, and in the order of the matrix's columns."""
     tokens, rows = len(x), matrix.rows
@@ -44,15 +47,16 @@ def multiply_packed(
     grid = (ceil_div(tokens, tiling.tokens) * ceil_div(rows, tiling.rows), splits)
     _packed_matmul[grid](
         x, matrix.planes, bias if splits == 1 else None, sums, tokens, rows, matrix.layout, tiling,
-        num_warps=tiling.warps, num_stages=tiling.stages,
+        num_warps=tiling.warps, num_stages=tiling.stages, **choices.overlap,
     )  # fmt: skip
-    return sums[0] if splits == 1 else finish(sums, bias, dtype)
+    return sums[0] if splits == 1 else finish(sums, bias, dtype, choices)
 
 
 def finish(
     sums: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
+    choices: Choices,
     token_scales: Tensor | None = None,
     row_scales: Tensor | None = None,
 ) -> Tensor:
@@ -60,7 +64,7 @@ def finish(
     splits, tokens, outputs = sums.shape
     out = sums.new_empty(tokens, outputs, dtype=dtype)
     _finish[(tokens, ceil_div(outputs, FINISH_TILE))](
-        sums, token_scales, row_scales, bias, out, splits, outputs, FINISH_TILE
+        sums, token_scales, row_scales, bias, out, splits, outputs, FINISH_TILE, **choices.overlap
     )
     return out
 
@@ -78,8 +82,9 @@ def widen(matrix: PackedMatrix, out: Tensor, first: int, ids: Tensor | None = No
 @triton.jit(do_not_specialize=["tokens"])
 def _packed_matmul(
     x: tl.tensor, planes: tl.tuple, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor,
-    outputs: tl.tensor, LAYOUT: tl.constexpr, TILE: tl.constexpr,
+    outputs: tl.tensor, LAYOUT: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(PDL)
     across = tl.cdiv(tokens, TILE.tokens)
     token = (tl.program_id(0) % across * TILE.tokens + tl.arange(0, TILE.tokens))[:, None]
     index = (tl.program_id(0) // across).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)
@@ -105,8 +110,9 @@ def _packed_matmul(
 @triton.jit(do_not_specialize=["splits"])
 def _finish(
     sums: tl.tensor, token_scales: tl.tensor, row_scales: tl.tensor, bias: tl.tensor,
-    out: tl.tensor, splits: tl.tensor, outputs: tl.tensor, TILE: tl.constexpr,
+    out: tl.tensor, splits: tl.tensor, outputs: tl.tensor, TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     rows = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = rows < outputs

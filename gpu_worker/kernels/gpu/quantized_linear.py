@@ -52,7 +52,7 @@ def way_choice(product: Product, most_tokens: int | None) -> Choice[Way]:
     few = Tiling(16, 64, run, 4, 4), Tiling(16, 32, 2 * run, 4, 3)
     if most_tokens == 1:
         width = min(1024, power_of_two(max(columns, 32)))
-        return Choice(name, (Tiling(1, 8192 // width, width, 4, 1), *few))
+        return Choice(name, (Tiling(1, 8192 // width, width, 4, 1, ahead=1024), *few))
     if most_tokens == 16:
         return Choice(name, few)
     ways: list[Way] = [Tiling(64, 64, run, 4, 3)] if most_tokens == 64 else ["widened"]
@@ -121,7 +121,8 @@ class QuantizedLinear:
         x = dense(x)
         total = x if residual is None else torch.empty_like(x)
         norm = Norm(norm_weight, eps, None if residual is None else dense(residual), total)
-        return multiply(x, self.matrix, self._bias, self._dtype, way, norm, activation), total
+        product = (self.matrix, self._bias, self._dtype, way, self._choices)
+        return multiply(x, *product, norm, activation), total
 
     def compile(self) -> None:
         """The kernels for sizes of batch that a start's dummy steps may not have."""
@@ -139,14 +140,16 @@ class QuantizedLinear:
         way, matrix = self._way(most), self.matrix
         if not len(x):
             return x.new_empty(0, matrix.rows, dtype=self._dtype)
-        if isinstance(way, str):
-            return self._widened(x) if way == "widened" else multiply_rounded(x, matrix, self._bias)
+        if way == "widened":
+            return self._widened(x)
+        if way == "rounded":
+            return multiply_rounded(x, matrix, self._bias, self._choices)
         if way.tokens == 1:
-            return multiply(x, matrix, self._bias, self._dtype, way)
+            return multiply(x, matrix, self._bias, self._dtype, way, self._choices)
         # By the largest batch of this way, so that no smaller one needs a kernel of its own.
         programs = self._choices.processors * WARPS_PER_PROCESSOR // way.warps
         splits = count_splits(matrix, way, most or len(x), programs)
-        return multiply_packed(x, matrix, self._bias, self._dtype, way, splits)
+        return multiply_packed(x, matrix, self._bias, self._dtype, way, splits, self._choices)
 
     def _widened(self, x: Tensor) -> Tensor:
         rows = self.matrix.rows

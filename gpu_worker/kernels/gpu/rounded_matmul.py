@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpu_worker.kernels.gpu.choices import Choices
 from gpu_worker.kernels.gpu.packed_matmul import finish
 from gpu_worker.kernels.gpu.packing import PackedMatrix
 from gpu_worker.kernels.gpu.tiles import ceil_div, power_of_two
@@ -29,13 +30,15 @@ def can_round(form: Form, rows: int, columns: int, dtype: torch.dtype, capabilit
     return blocks and columns % BLOCK == 0 and capability == 90
 
 
-def multiply_rounded(x: Tensor, matrix: PackedMatrix, bias: Tensor | None) -> Tensor:
+def multiply_rounded(
+    x: Tensor, matrix: PackedMatrix, bias: Tensor | None, choices: Choices
+) -> Tensor:
     """`x` is dense, and in the order of the matrix's columns."""
     planes, (tokens, _) = matrix.planes, x.shape
     rounded, scales = round_inputs(x, matrix)
     if matrix.layout.element == "int8":
         sums = torch._int_mm(rounded, planes.codes.T)
-        return finish(sums[None], bias, x.dtype, scales, planes.row_scales)
+        return finish(sums[None], bias, x.dtype, choices, scales, planes.row_scales)
     if planes.scales is None:
         assert planes.row_scales is not None
         both = scales.view(tokens, 1), planes.row_scales[None]

@@ -21,7 +21,7 @@ pytest.importorskip("triton")
 
 from gpu_worker.kernels.gpu.decode import decode_choice
 from gpu_worker.kernels.gpu.flash import Heads
-from gpu_worker.kernels.gpu.linear import FUSED_TOKENS, fused_choice
+from gpu_worker.kernels.gpu.linear import BATCHES, Matrix, fused_choice
 from gpu_worker.kernels.gpu.ops import TritonOps
 from gpu_worker.kernels.gpu.prefill import prefill_choice
 from tests.support.triton_modes import recording
@@ -129,7 +129,7 @@ def launched_kernels():
         source = module.__loader__.get_source(found.name)
         names |= {name for name in vars(module) if re.search(rf" {name}\[(\(|grid)", source)}
     # See test_lora.py, and the test_*_compile.py of latents, delta nets and quantised weights.
-    names -= QUANTIZED | LORA
+    names -= QUANTIZED | LORA | {"_gemm"}  # which only a timing chooses
     return {name for name in names if "_latent_" not in name and "_delta_" not in name}
 
 
@@ -206,7 +206,7 @@ def test_a_loop_that_waits_for_each_load_is_noticed(stages):
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("head_dim", [128, 256, 512])
 def test_every_candidate_of_a_timing_compiles_and_fits(capability, head_dim):
-    model, ops = Model(head_dim=head_dim), TritonOps(processors=108)
+    model, ops = Model(head_dim=head_dim), TritonOps(processors=108, capability=capability)
     product = ops.prepare_linear(model.empty(4096, 1024))
 
     def run():
@@ -216,11 +216,11 @@ def test_every_candidate_of_a_timing_compiles_and_fits(capability, head_dim):
         ]:
             for tiling in (choice := choose(model.attention_heads)).candidates:
                 model.attend_with(batch, choice, tiling)
-        for tokens in FUSED_TOKENS:
-            choice = fused_choice(tokens, 4096, 1024, model.dtype, False)
+        for most in BATCHES:
+            choice = fused_choice(Matrix(4096, 1024, model.dtype, capability), most, True)
             for tiling in filter(None, choice.candidates):
-                ops.choices[choice] = tiling
-                product.after_norm(model.empty(tokens, 1024), model.empty(1024), 1e-6, None, None)
+                ops.choices[choice], x = tiling, model.empty(most or 300, 1024)
+                product.after_norm(x, model.empty(1024), 1e-6, None, "silu")
 
     # An A100's limit. A smaller card leaves out what does not fit it.
     compile_all(capability, run, SHARED_MEMORY | {80: 163 * 1024})

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -19,7 +20,13 @@ from tests.support.paged import make_batch, make_cache
 
 pytest.importorskip("triton")
 
-from gpu_worker.kernels.gpu.linear import FUSED_TOKENS, TritonLinear, fused_choice, matvec_choice
+from gpu_worker.kernels.gpu.linear import (
+    BATCHES,
+    Matrix,
+    TritonLinear,
+    fused_choice,
+    product_choice,
+)
 from gpu_worker.kernels.gpu.ops import TritonOps
 from gpu_worker.selfcheck import linear_cases
 
@@ -37,7 +44,9 @@ def check(backend, dtype, most, tokens, outputs, inputs, *, gated, extras, scale
     arguments = (x, backend.random(inputs, dtype=norm or dtype, scale=0.5), 0.5, residual, gated)
     expected, total = reference.linear_after_norm(*arguments, weight, bias)
     product = backend.ops.prepare_linear(weight, bias)
-    choice = fused_choice(most, outputs, inputs, dtype, bool(gated))
+    matrix = Matrix(outputs, inputs, dtype, backend.ops.choices.capability)
+    choice = fused_choice(matrix, most, bool(gated))
+    assert any(choice.candidates)
     for tiling in filter(None, choice.candidates):
         backend.ops.choices[choice] = tiling
         out, stream = product.after_norm(*arguments)
@@ -48,10 +57,39 @@ def check(backend, dtype, most, tokens, outputs, inputs, *, gated, extras, scale
 @pytest.mark.parametrize(("gated", "extras"), [("silu", True), (None, False)])
 @pytest.mark.parametrize(
     ("most", "tokens", "outputs", "inputs"),
-    [(1, 1, 10, 2100), (1, 1, 6, 24), (16, 3, 70, 200), (64, 33, 130, 72), (256, 65, 38, 100)],
+    [(1, 1, 10, 2100), (1, 1, 6, 24), (16, 3, 70, 200)],
 )
 def test_matches_twin_at_odd_sizes(backend, dtype, most, tokens, outputs, inputs, gated, extras):
     check(backend, dtype, most, tokens, outputs, inputs, gated=gated, extras=extras)
+
+
+@pytest.fixture
+def with_tma(backend):
+    """With three processors, so that each program takes several tiles."""
+    if backend.name == "cuda" and backend.ops.choices.capability < 90:
+        pytest.skip("this card has no TMA")
+    return replace(backend, ops=TritonOps(processors=3, capability=90))
+
+
+@pytest.mark.parametrize(("gated", "extras"), [("silu", True), ("gelu_tanh", False), (None, True)])
+@pytest.mark.parametrize(
+    ("most", "tokens", "outputs", "inputs"),
+    [(16, 3, 80, 200), (64, 33, 144, 72), (256, 130, 48, 136)],
+)
+def test_tiles_that_tma_copies_match_twin(with_tma, most, tokens, outputs, inputs, gated, extras):
+    check(with_tma, torch.float16, most, tokens, outputs, inputs, gated=gated, extras=extras)
+
+
+def test_more_tokens_than_one_band_of_tiles(with_tma):
+    check(with_tma, torch.float16, None, 2200, 272, 72, gated="silu", extras=True)
+
+
+def test_tma_keeps_a_wide_result_unrounded(with_tma):
+    weight, x = (with_tma.random(rows, 136, dtype=torch.float16, scale=0.1) for rows in (48, 19))
+    product = with_tma.ops.prepare_linear(weight, None, wide=True)
+    choice = product_choice(Matrix(48, 136, torch.float16, 90), 64)
+    with_tma.ops.choices[choice] = choice.candidates[1]
+    with_tma.assert_close(product(x), x.float() @ weight.float().T)
 
 
 @pytest.mark.parametrize("tokens", [1, 16])
@@ -68,7 +106,7 @@ def test_a_stream_whose_squares_overflow_float16(backend, tokens):
 def test_every_tiling_of_one_token_alone_keeps_a_wide_result_unrounded(backend):
     weight, x = (backend.random(rows, 2100, dtype=torch.float16, scale=0.1) for rows in (13, 1))
     product = backend.ops.prepare_linear(weight, None, wide=True)
-    choice = matvec_choice(13, 2100, torch.float16)
+    choice = product_choice(Matrix(13, 2100, torch.float16, backend.ops.choices.capability), 1)
     for tiling in choice.candidates:
         backend.ops.choices[choice] = tiling
         backend.assert_close(product(x), x.float() @ weight.float().T)
@@ -122,7 +160,7 @@ def test_cublas_keeps_many_tokens_until_a_timing_says_otherwise(backend):
 
 def test_the_first_step_down_fuses_nothing(backend):
     product = TritonOps(processors=3, pipelined=False).prepare_linear(backend.random(8, 8))
-    assert not any(product.fuses(tokens, gated=False) for tokens in FUSED_TOKENS)
+    assert not any(product.fuses(tokens, gated=False) for tokens in linear_cases.BATCH_TOKENS)
 
 
 FAULTS = {
@@ -146,5 +184,7 @@ def test_the_start_up_check_fails_a_wrong_fused_product(backend, monkeypatch, fa
 
 
 def test_the_start_up_check_has_a_case_for_every_fused_kernel(backend):
-    reached = [next(most for most in FUSED_TOKENS if n <= most) for n in linear_cases.FUSED_TOKENS]
-    assert tuple(reached) == FUSED_TOKENS
+    reached = [
+        next(most for most in BATCHES if n <= (most or n)) for n in linear_cases.BATCH_TOKENS
+    ]
+    assert tuple(reached) == BATCHES

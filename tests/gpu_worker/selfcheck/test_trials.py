@@ -22,7 +22,7 @@ from tests.support.forms import FORMS
 pytest.importorskip("triton")
 
 from gpu_worker.kernels.gpu.choices import Choices
-from gpu_worker.kernels.gpu.linear import matvec_choice
+from gpu_worker.kernels.gpu.linear import Matrix, product_choice
 from gpu_worker.kernels.gpu.ops import TritonOps
 from gpu_worker.kernels.gpu.quantized_linear import TILED_TOKENS
 from gpu_worker.selfcheck.trials import trials
@@ -39,7 +39,7 @@ def test_the_router_is_not_timed_so_that_all_ranks_choose_the_same_experts():
     inputs = Inputs(shapes, torch.device("cpu"), thorough=False)
     timed = [trial.choice for trial in trials(TritonOps(processors=1), inputs)]
     outputs = {
-        each.name: matvec_choice(each.outputs, each.inputs, shapes.dtype)
+        each.name: product_choice(Matrix(each.outputs, each.inputs, shapes.dtype), 1)
         for each in shapes.of(LinearShape)
     }
     assert [name for name in outputs if outputs[name] in timed] == ["output", "head"]

@@ -18,6 +18,7 @@ IGNORE(cuInit)
 IGNORE(cuLogsRegisterCallback)
 IGNORE(cuLogsUnregisterCallback)
 IGNORE(cuModuleUnload)
+IGNORE(cuTensorMapEncodeTiled)
 
 IGNORE(cublasGetMathMode)
 IGNORE(cublasSetMathMode)
