@@ -28,7 +28,7 @@ class Tiling(NamedTuple):
     inputs: int
     warps: int
     stages: int
-    ahead: int = 0  # bytes of each row that are fetched while the kernel before still runs
+    ahead: int = 0  # bytes of each row that one token's kernel fetches before it waits
 
 
 class Norm(NamedTuple):
@@ -80,7 +80,7 @@ def _matvec(
     # Threads keep their own sums, and meet only once, after the loop.
     sums = _by_eights(tl.full((TILE.rows, TILE.inputs), 0.0, tl.float32))
     squares = _by_eights(tl.full((1, TILE.inputs), 0.0, tl.float32))
-    for first in tl.range(0, INPUTS, TILE.inputs, num_stages=TILE.stages):
+    for first in range(0, INPUTS, TILE.inputs):
         columns = first + tl.arange(0, TILE.inputs)[None, :]
         inside = columns < INPUTS
         if LAYOUT is None:
@@ -110,7 +110,7 @@ def _matmul(
     ROWS: tl.constexpr, INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    fetch_and_await(weight, tl.program_id(0), ROWS, INPUTS, ACTIVATION, TILE, None, PDL)
+    await_inputs(PDL)
     rows, live = _weight_rows(ROWS, ACTIVATION, TILE)
     stream = (x, residual, tokens, added)
     squares = tl.full((TILE.tokens, TILE.inputs), 0.0, tl.float32)
@@ -150,7 +150,7 @@ def fetch_and_await(
     if PDL and TILE.ahead > 0:
         thread = tl.arange(0, 32 * TILE.warps)
         index = tile.to(tl.int64) * TILE.rows + thread
-        row = index if ACTIVATION is None else index // 2 + index % 2 * (rows // 2)
+        row = _stored_rows(index, rows, ACTIVATION)
         wanted = (thread < TILE.rows) & (index < rows)
         if LAYOUT is None:
             prefetch_rows(weight, row, wanted, INPUTS, TILE.ahead)
@@ -170,7 +170,13 @@ def _by_eights(terms: tl.tensor) -> tl.tensor:
 def _weight_rows(ROWS: tl.constexpr, ACTIVATION: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     """This program's rows of the weights, and which of them exist."""
     index = tl.program_id(0).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)
-    return index if ACTIVATION is None else index // 2 + index % 2 * (ROWS // 2), index < ROWS
+    return _stored_rows(index, ROWS, ACTIVATION), index < ROWS
+
+
+@triton.jit
+def _stored_rows(index: tl.tensor, rows: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Tiles take a gate and its up in turn, and the matrix has all the gates first."""
+    return index if ACTIVATION is None else index // 2 + index % 2 * (rows // 2)
 
 
 @triton.jit
