@@ -5,7 +5,6 @@ the device never waits for Python.
 """
 
 import signal
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +13,7 @@ from itertools import count
 from queue import Empty, Queue
 
 from gpu_worker.engine import Engine, LaunchedStep
+from octavo.blocking_call import interrupt_handler
 from octavo_core.errors import RequestFailed
 from octavo_core.frontend.input_processor import Prepared
 from octavo_core.frontend.output_processor import OutputProcessor
@@ -150,8 +150,7 @@ def _interrupts_deferred() -> Iterator[Callable[[], None]]:
     Python would raise it between any two instructions, leaving the planner and the engine at
     odds about which plans have run.
     """
-    usual = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+    if (usual := interrupt_handler()) is None:
         yield lambda: None
         return
     held = False

@@ -5,7 +5,6 @@ import json
 import gguf
 import numpy as np
 import pytest
-import sentencepiece
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,7 +18,7 @@ from gpu_worker.checkpoint.gguf.tokenizer import tokenizer_files
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.damage import cases, edited, refused_only_with, spliced
-from tests.support.programs import ROOT
+from tests.support.sentencepieces import train_sentencepiece
 
 Kind = gguf.GGUFValueType
 NUMBERS = gguf.GGUFReader.gguf_scalar_to_np
@@ -207,23 +206,8 @@ def test_a_byte_level_tokenizer_gives_the_ids_of_the_one_it_came_from(path, corp
 @pytest.fixture(scope="module")
 def both_sentencepieces(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sentencepiece")
-    sentencepiece.SentencePieceTrainer.train(
-        input=ROOT / "LICENSE",
-        model_prefix=folder / "trained",
-        model_type="bpe",
-        vocab_size=600,
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        minloglevel=2,
-        num_threads=1,
-    )
-    original = sentencepiece.SentencePieceProcessor(str(folder / "trained.model"))
-    ids = range(original.vocab_size())
-    kinds = [2 if n == 0 else 3 if n < 3 else 6 if original.is_byte(n) else 1 for n in ids]
-    tokens, scores = [*map(original.id_to_piece, ids)], [*map(original.get_score, ids)]
-    path = folder / "m.gguf"
-    return original, rebuilt(path, model="llama", tokens=tokens, token_type=kinds, scores=scores)
+    original, keys = train_sentencepiece(folder, vocab_size=600)
+    return original, rebuilt(folder / "m.gguf", **keys)
 
 
 @cases(1)

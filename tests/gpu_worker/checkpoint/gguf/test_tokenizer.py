@@ -6,7 +6,6 @@ import unicodedata
 
 import gguf
 import pytest
-import sentencepiece
 import tokenizers
 
 from gpu_worker.checkpoint.gguf import tokenizer as rebuilding
@@ -17,6 +16,7 @@ from octavo_core.errors import StartupError
 from octavo_core.text.tokenizer import Tokenizer, bundle_tokenizer
 from tests.support import gguf_files
 from tests.support.programs import ROOT, find_program
+from tests.support.sentencepieces import train_sentencepiece
 from tests.support.texts import smollm, smollm_folder
 
 AWKWARD = [
@@ -69,23 +69,9 @@ def test_a_byte_level_one_is_its_original_whatever_the_padding(tmp_path):
 
 
 def test_a_sentencepiece_one_gives_that_librarys_ids(tmp_path):
-    sentencepiece.SentencePieceTrainer.train(
-        input=ROOT / "LICENSE",
-        model_prefix=tmp_path / "trained",
-        model_type="bpe",
-        vocab_size=900,
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        allow_whitespace_only_pieces=True,
-        minloglevel=2,
-        num_threads=1,
+    original, keys = train_sentencepiece(
+        tmp_path, vocab_size=900, allow_whitespace_only_pieces=True
     )
-    original = sentencepiece.SentencePieceProcessor(str(tmp_path / "trained.model"))
-    ids = range(original.vocab_size())
-    kinds = [2 if n == 0 else 3 if n < 3 else 6 if original.is_byte(n) else 1 for n in ids]
-    keys = {"model": "llama", "tokens": list(map(original.id_to_piece, ids)), "token_type": kinds}
-    keys["scores"] = list(map(original.get_score, ids))
     ours = rebuilt(vocabulary_file(tmp_path / "v.gguf", keys))
     for text in [*AWKWARD, (ROOT / "LICENSE").read_text()]:
         assert ours.encode(text) == original.encode(text, add_bos=True)
