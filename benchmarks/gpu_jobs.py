@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 MAX_SEQS, MAX_BATCHED_TOKENS, LONG_PROMPT = 256, 8192, 32_000
-ENOUGH_SECONDS, MOST_RUNS = 3.0, 3  # a workload is repeated until it reaches either
+ENOUGH_SECONDS, MAX_RUNS = 3.0, 3  # a workload is repeated until it reaches either
 WARM_UP_TOKENS = 16
 RUNNING_STREAMS = 8
 BURST = 8  # calls that are timed together, to measure the card
@@ -68,7 +68,7 @@ class Job:
             brief = [[n_in, min(n_out, WARM_UP_TOKENS)] for n_in, n_out in lengths]
             self.time_once(generate, brief, temperature=temperature)
             runs: list[float] = []
-            while sum(runs) < ENOUGH_SECONDS and len(runs) < MOST_RUNS:
+            while sum(runs) < ENOUGH_SECONDS and len(runs) < MAX_RUNS:
                 runs.append(self.time_once(generate, lengths, temperature=temperature))
             if keep_answers:  # first, so that no figure escapes the check
                 self._keep_answers(temperature)

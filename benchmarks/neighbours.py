@@ -30,7 +30,7 @@ from tests.support.services import Cluster, Service, wait_for
 
 REPLY_MEMORY_MIB = 64
 # What the router may grow by: its replies, and the work of tokenising or compiling under way.
-MOST_GROWTH_MIB = REPLY_MEMORY_MIB + 384
+MAX_GROWTH_MIB = REPLY_MEMORY_MIB + 384
 KEYS = [{"name": name, "key": name, "admin": name == "ops"} for name in ("light", "heavy", "ops")]
 
 
@@ -145,7 +145,7 @@ def report(name: str, trial: Trial, quiet: Trial) -> bool:
     """Prints a row, and says whether it passes."""
     bound = 3 * quiet.p99 + 2 * trial.longest_step
     growth = trial.peak_mib - quiet.peak_mib
-    passes = trial.p99 <= bound and not trial.failures and growth <= MOST_GROWTH_MIB
+    passes = trial.p99 <= bound and not trial.failures and growth <= MAX_GROWTH_MIB
     milliseconds = np.median(trial.first_tokens or [np.inf]), trial.p99, trial.longest_step, bound
     cells = [
         name,

@@ -28,7 +28,7 @@ import uvloop
 
 from benchmarks.fake_link import BYTES_A_TOKEN, TOKEN_SECONDS, VOCAB_SIZE
 from octavo import AsyncClient, SamplingParams
-from scheduler_svc.core.kv_loads.rates import LEAST_SAMPLES
+from scheduler_svc.core.kv_loads.rates import MIN_SAMPLES
 from tests.fleet.traffic import connect, expect_replicas
 from tests.support.services import Cluster
 
@@ -183,7 +183,7 @@ async def saturated(url: str, clock: Clock) -> Throughput:
 async def prime(client: AsyncClient, decoders: int) -> None:
     """Let each decoder time its link. Until it has, routers take any link to be quick."""
     params = SamplingParams(max_tokens=2, ignore_eos=True)
-    for turn in range(LEAST_SAMPLES + 1):
+    for turn in range(MIN_SAMPLES + 1):
         prompts = ([turn * REPLICAS + each] * PRIMING_TOKENS for each in range(decoders))
         await asyncio.gather(*(client.generate(prompt, params) for prompt in prompts))
 

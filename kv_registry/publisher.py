@@ -22,7 +22,7 @@ from kv_registry.tier_contents import TABLES, TierContents
 from octavo_core.protocol.hashing import HASH_BYTES
 from octavo_core.protocol.kv_transfer import Tier, TierChanges
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 Snapshot = Callable[[], Iterable[tuple[bytes, int]]]
 
@@ -165,7 +165,7 @@ class Publisher:
         has_settled = time.monotonic() - self._shown_since > 2 * self._lease_seconds
         if is_full and has_settled and self._lower and self._shown > 1:
             self._show(self._shown // 2)
-            log.warning(
+            logger.warning(
                 "Redis is full, so it gets only 1 in %d of the prefixes in host memory and on "
                 "disk. Raise its maxmemory.",
                 TABLES // self._shown,

@@ -33,7 +33,7 @@ from octavo_core.errors import StartupError
 from octavo_core.protocol.hashing import HASH_BYTES
 from octavo_core.protocol.kv_transfer import Tier
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 COMMAND_SECONDS = 2.0
 CHECK_SECONDS = 1.0
@@ -206,21 +206,23 @@ class Store:
         except Exception as error:
             self._refusal = Fault.of(error)
             if before is None:
-                log.warning("Redis takes no entries, so the index is out of date: %s", error)
+                logger.warning("Redis takes no entries, so the index is out of date: %s", error)
         else:
             self._refusal = None
             if before is not None:
-                log.info("Redis takes entries again.")
+                logger.info("Redis takes entries again.")
         await self._reconnect_if_due()
 
     def note_success(self) -> None:
         if not self.reachable:
-            log.info("Redis is reachable.")
+            logger.info("Redis is reachable.")
         self.reachable, self._failure = True, None
 
     async def note_failure(self, error: Exception) -> None:
         if self.reachable is not False:
-            log.warning("Redis failed; requests are routed without it until it is back: %s", error)
+            logger.warning(
+                "Redis failed; requests are routed without it until it is back: %s", error
+            )
         self.reachable, self._failure = False, Fault.of(error)
         await self._reconnect_if_due()
 

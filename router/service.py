@@ -20,7 +20,7 @@ from router.http.server import HttpServer
 from router.process import ALONE, RouterProcess
 from router.routing.fleet import Fleet
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # How long a thread that prepares a prompt may keep the interpreter from the event loop. The loop
 # asks for it back after every system call, so Python's 5 ms would add up.
@@ -60,14 +60,14 @@ async def serve(
                 started.push_async_callback(grpc_server.stop)
                 if process.shares_ports:
                     started.enter_context(serve_private_port(dispatcher))
-                log.info(
+                logger.info(
                     "Listening for gRPC on %s and for HTTP on %s%s.",
                     rpc.join_address(service.host, grpc_port),
                     rpc.join_address(service.host, http_port),
                     ", with TLS" if router.ssl_certfile else "",
                 )
                 await terminated.wait()
-                log.info("Draining %d open requests.", dispatcher.open_requests)
+                logger.info("Draining %d open requests.", dispatcher.open_requests)
                 await dispatcher.drain(service.drain_timeout)
                 for task in tasks:
                     task.cancel()

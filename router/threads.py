@@ -33,7 +33,7 @@ TOKEN_BYTES = 4
 LOGPROB_BYTES = 256
 VALUE_BYTES = 32  # each string, number, list or object in a chat
 # A chat with more values than this is not walked to its end on the event loop.
-MOST_VALUES = 4096
+MAX_VALUES = 4096
 
 
 class Threads:
@@ -115,7 +115,7 @@ def _json_size(values: list[object]) -> int:
         if isinstance(value, str | bytes):
             size += len(value)
         elif isinstance(value, list | tuple | Mapping):
-            if len(values) + len(value) > MOST_VALUES:
+            if len(values) + len(value) > MAX_VALUES:
                 return LARGE_BYTES
             values += value.values() if isinstance(value, Mapping) else value
     return size

@@ -29,7 +29,7 @@ from scheduler_svc.links.outbox import Outbox
 from scheduler_svc.stats.recorder import Recorder, summarize
 
 # In one message, so that the backlog of a router that lags is not encoded, or read, all at once.
-MOST_UPDATES = 8192
+MAX_UPDATES = 8192
 
 SHARED_SECONDS = 600.0  # for which a replica counts as shared after requests of two API keys
 TIMER_SECONDS = 0.001  # a timer is no more exact than this
@@ -206,7 +206,7 @@ class RouterStream:
 
     def _take_updates(self) -> pb.Updates:
         taken: list[UpdateBatch] = []
-        room = MOST_UPDATES
+        room = MAX_UPDATES
         while self._updates and room:
             batch = self._updates.popleft()
             # Prompt logprobs can run to many megabytes, so a message has one set at most.

@@ -42,7 +42,7 @@ GLIBC_MINORS = range(17, 32)  # llguidance needs 2.31
 
 MARKS_GPU = re.compile(r"\bmark\.gpu\b")
 ALONE = "gpu(alone=True)"  # tests that need much of the card's memory
-MOST_WORKERS = 12  # each has a CUDA context of its own
+MAX_WORKERS = 12  # each has a CUDA context of its own
 GRACE_SECONDS = 15  # for pytest to print its failures once it is interrupted
 
 
@@ -176,7 +176,7 @@ def make_parser() -> argparse.ArgumentParser:
     fetch.add_argument("--machine", default=platform.machine(), help="x86_64 or aarch64")
     fetch.add_argument("--have", nargs="+", default=[], help="more packages that it has already")
     tests = commands.add_parser("tests", help="run the `gpu` tests", allow_abbrev=False)
-    tests.add_argument("--workers", type=int, default=min(MOST_WORKERS, os.cpu_count() or 1))
+    tests.add_argument("--workers", type=int, default=min(MAX_WORKERS, os.cpu_count() or 1))
     kernels = commands.add_parser("kernels", help="time each kernel", allow_abbrev=False)
     figures = commands.add_parser("figures", help="time one model", allow_abbrev=False)
     figures.add_argument("model", help="qwen0.6b, llama8b, llama8b-fp8 or llama8b-int4")

@@ -17,7 +17,7 @@ from pathlib import Path
 from gpu_worker.checkpoint.config import Json
 from gpu_worker.platform.cache_folder import cache_folder
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 SHA256 = re.compile("[0-9a-f]{64}")
 WORTH_REMEMBERING = 64 << 20  # bytes; a smaller file hashes in a blink
@@ -39,7 +39,7 @@ def _file_digest(path: Path) -> str:
     with suppress(OSError):
         if SHA256.fullmatch(digest := note.read_text()):
             return digest
-    log.info("Hashing %s, once, to identify the model.", path.name)
+    logger.info("Hashing %s, once, to identify the model.", path.name)
     digest = hash_file(path)
     with suppress(OSError):  # a read-only home costs only time
         note.parent.mkdir(parents=True, exist_ok=True)

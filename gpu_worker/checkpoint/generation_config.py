@@ -8,7 +8,7 @@ from octavo_core.api.sampling_params import SCALAR_FIELDS
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 FILE = "generation_config.json"
 # transformers' names, and those of `SamplingParams`.
@@ -76,7 +76,7 @@ def sampling_defaults(
         *(key for key in DEFAULTS if given.get(key) is not None and not _is_valid(key, given[key])),
     ]
     if passed_over:
-        log.warning("These settings of %s are not applied: %s.", FILE, ", ".join(passed_over))
+        logger.warning("These settings of %s are not applied: %s.", FILE, ", ".join(passed_over))
     return {name: given[key] for key, name in DEFAULTS.items() if _is_valid(key, given.get(key))}
 
 

@@ -25,7 +25,7 @@ from octavo_core.errors import StartupError
 from octavo_core.text.kimi_tokenizer import RANKS_FILE
 from octavo_core.text.tokenizer import VOCABULARY_FILES
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 TOKENIZER_FILES = (
     "config.json",  # it may name the tokenizer's class
@@ -96,7 +96,7 @@ def fetch(
         if cached is None:
             raise StartupError(_explain(error, model, revision)) from error
         if not constants.HF_HUB_OFFLINE:
-            log.warning(
+            logger.warning(
                 "%s cannot be brought up to date (%s), so its cached commit %s is used.",
                 model,
                 type(error).__name__,

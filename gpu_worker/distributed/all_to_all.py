@@ -22,7 +22,7 @@ from gpu_worker.kernels.host_call import on_host
 from gpu_worker.kernels.ops import Experts
 
 # From all ranks together. A larger padded exchange takes several rounds, which bounds its memory.
-MOST_RECEIVED_TOKENS = 16384
+MAX_RECEIVED_TOKENS = 16384
 _NO_EXPERT = -1
 
 
@@ -94,7 +94,7 @@ def _pack(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
 
 def round_tokens(dp_size: int) -> int:
     """The most that each rank sends in one round of a padded exchange."""
-    return max(1, MOST_RECEIVED_TOKENS // dp_size)
+    return max(1, MAX_RECEIVED_TOKENS // dp_size)
 
 
 def routed_bytes(dp_size: int, step_tokens: int, hidden_size: int) -> int:

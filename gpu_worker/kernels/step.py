@@ -26,7 +26,7 @@ MAX_SPAN = 16  # samples of one row in one step
 
 # An n-gram draft copies what followed an earlier match of the row's last tokens.
 SHORTEST_MATCH = 2
-LONGEST_MATCH = 6
+MAX_MATCH = 6
 LOOK_BACK = 32_768  # tokens
 
 
@@ -159,7 +159,7 @@ class StepOps(Protocol):
         """Draft up to wanted[i] tokens for rows[i]: what followed its longest, nearest match.
 
         A copy that reaches the newest token goes round again, as a repeating text would. A match
-        of n < LONGEST_MATCH tokens is weak evidence, so it earns only n - 1 drafts.
+        of n < MAX_MATCH tokens is weak evidence, so it earns only n - 1 drafts.
         """
 
     def build_batch(

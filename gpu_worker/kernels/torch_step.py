@@ -10,8 +10,8 @@ from torch import Tensor
 
 from gpu_worker.kernels.ops import SamplingMetadata
 from gpu_worker.kernels.step import (
-    LONGEST_MATCH,
     LOOK_BACK,
+    MAX_MATCH,
     NO_TOKEN,
     NOT_DRAFTED,
     REJECTED,
@@ -112,11 +112,11 @@ class TorchStepOps(ABC):
 
 def _continuation(tokens: Tensor, most: int) -> Tensor:
     known = len(tokens)
-    for length in range(min(LONGEST_MATCH, known - 1), SHORTEST_MATCH - 1, -1):
+    for length in range(min(MAX_MATCH, known - 1), SHORTEST_MATCH - 1, -1):
         earlier = tokens[:-1].unfold(0, length, 1)[-LOOK_BACK:].flip(0)  # the nearest first
         found = (earlier == tokens[-length:]).all(dim=1).nonzero()
         if len(found):
-            count = most if length == LONGEST_MATCH else min(most, length - 1)
+            count = most if length == MAX_MATCH else min(most, length - 1)
             return tokens[known - 1 - int(found[0]) :][:count].repeat(count)[:count]
     return tokens[:0]
 

@@ -17,7 +17,7 @@ from gpu_worker.kv_cache.spec import CacheSpec, KVCacheSpec, LatentCacheSpec
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 KV_DTYPES = {
     "auto": None,
@@ -74,7 +74,7 @@ class CacheStorage:
             return
         largest = float(weights.read_floats(name, weights.shape(name)).abs().max())
         if largest > LARGE_KEY_BIAS:
-            log.warning(
+            logger.warning(
                 "%s reaches %.0f, and float8 keeps little of keys with so large a bias. Compare "
                 "the output with that under --kv-cache-dtype auto.",
                 name,
@@ -106,7 +106,7 @@ class CacheStorage:
 def log_storage(specs: Sequence[CacheSpec]) -> None:
     paged = [each for each in specs if isinstance(each, KVCacheSpec | LatentCacheSpec)]
     if scales := [{*each.scales[0], *each.scales[1]} for each in paged if each.scales]:
-        log.info(
+        logger.info(
             "The KV cache is %s. Its scale is 1 in %d of this rank's %d layers, and the "
             "checkpoint's in any others.",
             str(paged[0].dtype).removeprefix("torch."),

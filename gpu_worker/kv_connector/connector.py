@@ -29,7 +29,7 @@ from gpu_worker.kv_connector.transport import Transport
 from octavo_core.protocol.kv_transfer import KVChanges, KVHoldings, KVLoaded, KVQuery, KVReport
 from octavo_core.protocol.plan import Plan
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 UNSPILLED_SHARE = 0.5  # of the host tier; its older entries are on the disk too
 # A leaving worker stays until its peers have been quiet for so long, or for the longer time if
@@ -138,7 +138,7 @@ class RankConnector:
             yield
         except Exception:
             self._directory.clear()
-            log.exception("The KV connector has failed, so it forgets what the pool holds.")
+            logger.exception("The KV connector has failed, so it forgets what the pool holds.")
 
     # ---- From any thread ----
 
@@ -180,7 +180,7 @@ class RankConnector:
             if self._spiller:
                 self._spiller.save_all(deadline)
         except Exception:
-            log.exception("KV could not be saved to the disk tier.")
+            logger.exception("KV could not be saved to the disk tier.")
 
     def close(self) -> None:
         """After it, nothing writes to the pool."""

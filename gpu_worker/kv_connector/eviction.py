@@ -14,7 +14,7 @@ from gpu_worker.kv_connector.host_tier import HostTier, Reserved
 from gpu_worker.kv_connector.load import Load
 from gpu_worker.kv_connector.memory import BlockMemory
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Evictor:
@@ -48,7 +48,7 @@ class Evictor:
             self._host.filling((kept for _, kept in fitting), copied)
         if len(fitting) < len(reserved) and not self._has_warned:
             self._has_warned = True
-            log.warning(
+            logger.warning(
                 "The pool evicts KV faster than it can be sent to host memory. No step waits for "
                 "that, so some is dropped and will be computed again. This is logged once."
             )

@@ -25,7 +25,7 @@ from gpu_worker.platform.copies import Event, to_device
 from gpu_worker.platform.device import make_current
 from octavo_core.errors import StartupError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 BOUNCE_BUFFERS = 4  # more threads than these take turns
 BOUNCE_BYTES = 16 * 2**20  # of each, or one block
@@ -121,7 +121,7 @@ class GpuMemory:
                     staged.gathered.wait()
                     self._download(self._ring, staged.rows, staged.into)
             except Exception:
-                log.exception("Evicted KV could not be copied to host memory, and is dropped.")
+                logger.exception("Evicted KV could not be copied to host memory, and is dropped.")
             self._sent += len(staged.rows)
 
     def read(self, block_ids: Sequence[int], into: Sequence[Bytes]) -> None:

@@ -20,7 +20,7 @@ from gpu_worker.kv_connector.tiers import Read, TieredStore, batches, lay_out, n
 from gpu_worker.kv_connector.transport import NO_TRANSPORT, PeerFailed, Transport
 from octavo_core.protocol.kv_transfer import KVLoad, KVLoaded, Tier
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class _Stopped(Exception):
@@ -151,7 +151,7 @@ class Load:
 
 
 def _logged(fault: Exception) -> str:
-    log.error("A load of KV has failed, so the rest of it will be computed.", exc_info=fault)
+    logger.error("A load of KV has failed, so the rest of it will be computed.", exc_info=fault)
     return f"{type(fault).__name__}: {fault}"
 
 

@@ -10,7 +10,7 @@ from gpu_worker.kv_connector.tiers import TieredStore
 from gpu_worker.kv_connector.transport import NO_TRANSPORT, PeerFailed, Transport
 from octavo_core.protocol.kv_transfer import KVHoldings, KVQuery, Tiers
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Queries:
@@ -36,7 +36,7 @@ class Queries:
         except PeerFailed as failure:
             return self._nothing(query, str(failure))
         except Exception as fault:
-            log.exception("A query about KV has failed, so its prefix will be computed.")
+            logger.exception("A query about KV has failed, so its prefix will be computed.")
             return self._nothing(query, f"{type(fault).__name__}: {fault}")
 
     def _holdings(self, query: KVQuery) -> Tiers:

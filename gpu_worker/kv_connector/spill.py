@@ -21,7 +21,7 @@ from gpu_worker.kv_connector.tiers import (
 )
 from octavo_core.protocol.kv_transfer import Tier
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 1.0
 
@@ -43,7 +43,7 @@ class Spiller:
                 self._write([(each.key, each.depth) for each in entries], scratch)
                 self._disk.touch([each.key for each in entries])
             except Exception:
-                log.exception("KV could not be written to the disk tier, and is dropped.")
+                logger.exception("KV could not be written to the disk tier, and is dropped.")
                 time.sleep(RETRY_SECONDS)
             if self._store.host_tier is Tier.DISK:
                 self._host.remove(entries)
@@ -68,7 +68,7 @@ class Spiller:
         self._write(entries, new_scratch(self._shape), deadline)
         self._disk.touch(keys)
         saved = sum(key in self._disk for key in keys)
-        log.info(
+        logger.info(
             "The disk tier has %d of the %d KV entries that were to be saved.", saved, len(keys)
         )
 

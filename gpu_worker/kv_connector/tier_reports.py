@@ -16,7 +16,7 @@ from octavo_core.protocol.hashing import HASH_BYTES
 from octavo_core.protocol.indexed_depths import is_indexed_depth
 from octavo_core.protocol.kv_transfer import STATE, KVReport, Tier, TierChanges, TierUsage
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 Report = Callable[[KVReport], None]
 
@@ -69,7 +69,7 @@ class TierReports:
             try:
                 self._send(store)
             except Exception:
-                log.exception("A report on the KV tiers was lost.")
+                logger.exception("A report on the KV tiers was lost.")
             if self._closed.wait(GATHER_SECONDS):
                 return
 

@@ -22,7 +22,7 @@ from gpu_worker.layers.per_layer_embedding import PerLayerEmbedding
 from gpu_worker.layers.score_head import Classifier, TokenScore
 from gpu_worker.models.model import ForwardOutput
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Decoder:
@@ -36,7 +36,7 @@ class Decoder:
         self.first_stage = group.pp_rank == 0
         self.last_stage = group.pp_rank == group.pp_size - 1
         if config.overflows_float16 and build.weights.dtype == torch.float16 and group.rank == 0:
-            log.warning(
+            logger.warning(
                 "A %s model can overflow float16, which fails the request; use --dtype bfloat16.",
                 config.model_type,
             )

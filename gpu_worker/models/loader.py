@@ -26,7 +26,7 @@ from gpu_worker.platform.heap import return_freed_memory
 from gpu_worker.quantization.choose import choose_format, method_of
 from octavo_core.errors import StartupError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def load_model(
@@ -46,7 +46,7 @@ def load_model(
     check_layout(config, group.tp_size, group.pp_size, group.expert_parallel, group.dp_size)
     format = choose_format(checkpoint, quantization)
     how = f" ({format.name})" if format else ""
-    log.info("Loading %s weights of a %s model%s.", _kind(checkpoint), config.model_type, how)
+    logger.info("Loading %s weights of a %s model%s.", _kind(checkpoint), config.model_type, how)
     storage = CacheStorage.of(checkpoint, kv_dtype)
     model: Model
     with explaining_lack_of_memory(device):
@@ -72,7 +72,7 @@ def load_model(
             if kv_dtype:
                 model.store_as(storage, open_weights(checkpoint.weight_files, device, dtype))
     return_freed_memory()
-    log.info("Loaded the weights in %.1f s.", time.monotonic() - started)
+    logger.info("Loaded the weights in %.1f s.", time.monotonic() - started)
     return model
 
 

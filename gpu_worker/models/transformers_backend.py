@@ -33,7 +33,7 @@ from gpu_worker.models.model import ForwardOutput
 from octavo_core.errors import StartupError
 from octavo_core.text.saved_files import in_plain_utf8
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 TRIAL_TOKENS = 12
 TRIAL_BLOCK = 16
@@ -233,7 +233,7 @@ def load_transformers_backend(
     checkpoint: Checkpoint, ops: Ops, device: torch.device, dtype: torch.dtype
 ) -> TransformersBackend:
     name = checkpoint.config.model_type
-    log.info(
+    logger.info(
         "%s It runs through transformers' model code with Octavo's paged attention, on one rank "
         "and without CUDA graphs.",
         checkpoint.config.not_native or f"{name} has no native description.",

@@ -32,7 +32,7 @@ _OTHER_SIGNATURES = {
 }
 _JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")  # one with a length, or the image's end
 MAX_JPEG_SCANS = 100  # a progressive file has about ten
-_MOST_AT_ONCE = 8
+_MAX_AT_ONCE = 8
 
 # Pillow refuses a PNG with 1 MiB of compressed XMP or colour profile, which editors do write.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, MAX_IMAGE_BYTES)
@@ -42,7 +42,7 @@ class Decoder:
     """Any thread may call it. The pictures in use have `MAX_IMAGE_PIXELS` at most between them."""
 
     def __init__(self) -> None:
-        self._shares = Semaphore(_MOST_AT_ONCE)
+        self._shares = Semaphore(_MAX_AT_ONCE)
         self._turn = Lock()  # so that no two wait with a part of their shares each
         # glibc keeps freed blocks of Pillow's usual 16 MiB: a large picture's worth in each thread.
         Image.core.set_block_size(64 << 20)  # type: ignore[attr-defined]
@@ -51,7 +51,7 @@ class Decoder:
     def picture(self, data: bytes) -> Iterator[Image.Image]:
         """Raises `BrokenImage`. Of an animation it gives the first frame."""
         with _open(data) as image:
-            shares = math.ceil(_MOST_AT_ONCE * image.width * image.height / MAX_IMAGE_PIXELS)
+            shares = math.ceil(_MAX_AT_ONCE * image.width * image.height / MAX_IMAGE_PIXELS)
             with self._turn:
                 for _ in range(shares):
                     self._shares.acquire()

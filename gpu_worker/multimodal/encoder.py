@@ -10,7 +10,7 @@ from gpu_worker.multimodal.pixels import BrokenImage, Piece, Pixels
 from gpu_worker.platform.device import is_cuda_fault, is_out_of_memory
 from octavo_core.protocol.images import EncoderChanges, ImageFile, ImagePiece
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 Outcome = Tensor | str  # a piece's embeddings, or why it has none
 _Job = tuple[Piece, int]  # with its length
@@ -76,7 +76,7 @@ class Encoder:
 
 
 def _explain(error: Exception) -> str:
-    log.error("The vision tower failed.", exc_info=error)
+    logger.error("The vision tower failed.", exc_info=error)
     if is_out_of_memory(error):
         return (
             "is too large for the memory that the vision tower has; scale it down, or have "

@@ -13,7 +13,7 @@ from gpu_worker.multimodal.families import Family
 from gpu_worker.multimodal.pixels import BrokenImage, Pixels
 from octavo_core.protocol.images import Expansion
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Processor:
@@ -94,7 +94,7 @@ def overridden(family: Family, stated: Json, changes: Json) -> Json:
     changes.pop("images_kwargs", None)
     known = _image_processor(family).valid_kwargs.__annotations__
     if unknown := sorted(changes.keys() - known.keys()):
-        log.warning(
+        logger.warning(
             "--mm-processor-kwargs has %s, which this model's image processor does not take.",
             ", ".join(unknown),
         )

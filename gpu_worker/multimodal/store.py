@@ -10,7 +10,7 @@ from gpu_worker.multimodal.pixels import BrokenImage, Pixels
 from gpu_worker.platform.device import is_out_of_memory
 from octavo_core.protocol.images import ImageFile, ImageReply
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class _NoMemory(BrokenImage):
@@ -62,7 +62,7 @@ class PixelStore:
         except Exception as error:  # no image may end the replica
             if is_out_of_memory(error):
                 raise _NoMemory("could not be decoded, as the worker is out of memory") from error
-            log.exception("An image could not be processed.")
+            logger.exception("An image could not be processed.")
             raise BrokenImage(f"could not be processed ({type(error).__name__})") from error
 
     def _keep(self, digest: bytes, pixels: Pixels) -> None:

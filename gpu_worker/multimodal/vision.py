@@ -30,10 +30,10 @@ from octavo_core.protocol.images import EncoderSpec, ImageSpec
 from octavo_core.settings.worker import WorkerSettings
 from octavo_core.text.tokenizer import Tokenizer, load_with_transformers
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # The encoder cache has room for the largest image, for two steps, and for this many embeddings.
-LEAST_CACHE_TOKENS = 8192
+MIN_CACHE_TOKENS = 8192
 
 
 class Vision:
@@ -91,7 +91,7 @@ class Vision:
             )
             if device.type == "cuda":  # a CPU would take many seconds over it
                 self._tower(self._processor.sample(1).pieces[:1])
-        log.info(
+        logger.info(
             "Loaded the vision tower in %.1f s. --language-model-only would spare its %.2f GiB.",
             time.monotonic() - started,
             self._tower.parameters * dtype.itemsize / 2**30,
@@ -105,7 +105,7 @@ class Vision:
         largest = min(sizes.piece * sizes.pieces, context)
         return EncoderSpec(
             step_tokens=max(1, min(budget, affordable)),
-            cache_tokens=max(largest, 2 * budget, LEAST_CACHE_TOKENS),
+            cache_tokens=max(largest, 2 * budget, MIN_CACHE_TOKENS),
         )
 
     def store(self, limits: EncoderSpec, context: int) -> PixelStore | None:

@@ -40,7 +40,7 @@ from octavo_core.settings.peers import PeerSettings
 from octavo_core.settings.service import ServiceSettings
 from octavo_core.settings.worker import WorkerSettings
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 DEFAULT_PORT = 29500
 # Flags on which the nodes of one replica may differ. Any other could unpair their collectives.
@@ -141,7 +141,7 @@ def follow(
                 )
             elif message.ready:
                 channel.timeout, failure = parallel.rank_timeout, ReplicaBroken
-                log.info("Node %d has joined its replica.", parallel.node_rank)
+                logger.info("Node %d has joined its replica.", parallel.node_rank)
                 leaving.add_done_callback(
                     lambda done: channel.send(RankMessage(drain_seconds=done.result()))
                 )
@@ -210,13 +210,13 @@ def _credentials(parallel: ParallelSettings, service: ServiceSettings | None) ->
 
 def _warn_if_exposed(address: Address, service: ServiceSettings) -> None:
     if not service.internal_token:
-        log.warning(
+        logger.warning(
             "Whoever reaches %s port %d can join as a rank and be sent prompts; "
             "give every node the same --internal-token.",
             *address,
         )
     if not service.internal_tls_cert:
-        log.warning("Prompts reach the other nodes unencrypted; see --internal-tls-cert.")
+        logger.warning("Prompts reach the other nodes unencrypted; see --internal-tls-cert.")
 
 
 def _port(parallel: ParallelSettings) -> int:
@@ -253,6 +253,6 @@ def _await_node_0(
             return resolved, stack.enter_context(join(resolved, service, deliver, timeout))
         except OSError as error:
             if time.monotonic() >= reminder:
-                log.info("Waiting for node 0 at %s port %d (%s).", *address, error)
+                logger.info("Waiting for node 0 at %s port %d (%s).", *address, error)
                 reminder += REMINDER_SECONDS
             time.sleep(0.5)

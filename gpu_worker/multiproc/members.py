@@ -16,7 +16,7 @@ from octavo_core.protocol.version import PROTOCOL_VERSION
 from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.service import ServiceSettings
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
 REMINDER_SECONDS = 30.0
@@ -58,7 +58,7 @@ class Members:
                 raise ReplicaBroken(dead_rank)
             absent = sorted(set(range(1, self._parallel.nnodes)) - set(self.nodes))
             if absent and time.monotonic() >= reminder:
-                log.info(_WAITING, *self.address, absent, PROTOCOL_VERSION)
+                logger.info(_WAITING, *self.address, absent, PROTOCOL_VERSION)
                 reminder += REMINDER_SECONDS
         self._server.accepting = False
         for channel in self.ranks.values():

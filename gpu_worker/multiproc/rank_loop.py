@@ -31,7 +31,7 @@ from octavo_core.pb.ranks_pb2 import KVCall, RankMessage
 from octavo_core.protocol import codec
 from octavo_core.protocol.plan import Plan, StepResult
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _BUSY_POLL_SECONDS = 0.0001  # blocking on a step instead would leave the next plan unlaunched
 
@@ -77,7 +77,7 @@ class RankLoop:
             self._sampling.append(self._runner.collect(launched))
         else:
             self._passed_on.append((launched, [group.send(part) for part in launched.outgoing]))
-        log.debug("Ran plan %d from %.6f to %.6f.", plan.number, self._started, time.time())
+        logger.debug("Ran plan %d from %.6f to %.6f.", plan.number, self._started, time.time())
 
     def _receive(self, tensor: Tensor) -> None:
         self._group.receive(tensor)

@@ -19,7 +19,7 @@ from octavo_core.errors import OctavoError
 from octavo_core.pb.ranks_pb2 import KVCall, LogRecord, RankHello, RankMessage
 from octavo_core.protocol import codec
 
-log = logging.getLogger("gpu_worker.multiproc.rank_main")  # __name__ is __main__
+logger = logging.getLogger("gpu_worker.multiproc.rank_main")  # __name__ is __main__
 
 
 def main() -> None:
@@ -62,7 +62,7 @@ def _describe(error: Exception, rank: int) -> str:
     if isinstance(error, OctavoError):
         return _printable(str(error))
     time.sleep(HEARTBEAT_SECONDS)  # if a peer's death is the cause, this rank is ended meanwhile
-    log.exception("Failed.")
+    logger.exception("Failed.")
     return f"Rank {rank} failed ({type(error).__name__})."
 
 

@@ -32,7 +32,7 @@ from octavo_core.protocol.version import PROTOCOL_VERSION
 from octavo_core.runtime import rpc
 from octavo_core.settings.service import ServiceSettings
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 Address = tuple[str, int]
 
@@ -73,7 +73,7 @@ class JoinServer(ranks_pb2_grpc.ExecutorServicer):
             host = unquote(context.peer()).partition(":")[2].rpartition(":")[0]
             if proof and host not in self._refused_hosts:
                 self._refused_hosts.add(host)
-                log.warning("Refused a caller at %s, which lacks the token; %s.", host, _ADVICE)
+                logger.warning("Refused a caller at %s, which lacks the token; %s.", host, _ADVICE)
             context.set_trailing_metadata(((_CHALLENGE, self._challenge),))
             context.abort(grpc.StatusCode.UNAUTHENTICATED, _ADVICE)
         if not self.accepting:

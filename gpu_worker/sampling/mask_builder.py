@@ -21,7 +21,7 @@ from gpu_worker.sampling.matchers import Call, Matcher, error_of
 # What a key may spend on a step: so much, so much more for each mask, and what it has saved.
 STEP_SECONDS = 0.005
 MASK_SECONDS = 0.0005  # a mask for a JSON schema mostly takes a tenth of this
-MOST_SAVED_SECONDS = 0.04  # for the first masks in a part of a grammar, which take longer
+MAX_SAVED_SECONDS = 0.04  # for the first masks in a part of a grammar, which take longer
 _CALLS_A_THREAD = 16  # fewer are built sooner than they are handed over
 
 
@@ -41,7 +41,7 @@ class MaskBuilder:
     def __init__(self, threads: int) -> None:
         self._most_threads = min(threads, 8)  # more would only wait for the GIL
         self._threads = ThreadPoolExecutor(self._most_threads, "masks")
-        self._budgets: defaultdict[str, float] = defaultdict(lambda: MOST_SAVED_SECONDS)
+        self._budgets: defaultdict[str, float] = defaultdict(lambda: MAX_SAVED_SECONDS)
 
     def build(self, jobs: Sequence[MaskJob], bitmask: Array) -> None:
         """A job that gets no masks is left `deferred`, or with an error in its matcher."""
@@ -49,7 +49,7 @@ class MaskBuilder:
         for job in jobs:
             by_call[job.matcher.call].append(job)
         for tenant in {call.tenant for call in by_call}:
-            self._budgets[tenant] = min(max(self._budgets[tenant], 0), MOST_SAVED_SECONDS)
+            self._budgets[tenant] = min(max(self._budgets[tenant], 0), MAX_SAVED_SECONDS)
             self._budgets[tenant] += STEP_SECONDS
         for job in jobs:
             self._budgets[job.matcher.call.tenant] += MASK_SECONDS * (1 + len(job.drafts))

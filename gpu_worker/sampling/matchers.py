@@ -23,7 +23,7 @@ from octavo_core.runtime.fair_pool import FairPool
 from octavo_core.structured.grammar import grammar_tokenizer, new_matcher
 from octavo_core.text.tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 KEYS_AT_ONCE = 8  # that can each have their whole share of the threads
 # A plan that computes nothing is answered when a task ends, or after this long.
@@ -154,7 +154,7 @@ class Matchers:
                 if not (matcher.released or matcher.error):
                     self._prepare(matcher, task)
         except Exception as failure:
-            log.error("A grammar could not be compiled: %s", type(failure).__name__)
+            logger.error("A grammar could not be compiled: %s", type(failure).__name__)
             matcher.error = "the grammar could not be compiled for this model"
         self._finished.put(task.matcher)
         self._news.set()

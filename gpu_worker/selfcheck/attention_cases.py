@@ -19,7 +19,7 @@ from gpu_worker.selfcheck.shapes import AttentionShape, RopeShape
 from gpu_worker.selfcheck.stored import case_scales, contents, unrounded_copy
 
 Requests = Sequence[tuple[int, int]]  # the tokens in the batch, and the length of the context
-LONGEST_WINDOW = 8192  # that a case slides; the twin would take too long over a longer one
+MAX_WINDOW = 8192  # that a case slides; the twin would take too long over a longer one
 TWIN_TOKENS = 512  # of a chunk at a time, since the twin holds all their scores
 
 
@@ -33,7 +33,7 @@ def attention_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
     on_gpu = inputs.device.type == "cuda"
     many, chunk = (72, 700) if on_gpu else (9, 150)
     for shape in inputs.shapes.of(AttentionShape):
-        slid = min(shape.spec.window or 0, LONGEST_WINDOW) + 300
+        slid = min(shape.spec.window or 0, MAX_WINDOW) + 300
         batches: dict[str, tuple[Requests, Requests]] = {
             "one long context": ([(1, max(slid, 4200 if on_gpu else 1100))], []),
             f"{many} decoding": ([(1, 1 + 300 * i // many) for i in range(many)], []),

@@ -14,7 +14,7 @@ from gpu_worker.kernels import gpu
 from gpu_worker.kernels.gpu.choices import Choice
 from gpu_worker.platform.cache_folder import cache_folder
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class ChoiceCache:
@@ -46,7 +46,7 @@ class ChoiceCache:
             partial.replace(self._path(choice))
         except OSError as error:
             if self._writable:
-                log.warning(
+                logger.warning(
                     "The timings cannot be kept in %s (%s), so each start will repeat them. Set "
                     "XDG_CACHE_HOME to a folder that can be written.",
                     self.folder,

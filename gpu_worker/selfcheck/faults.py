@@ -23,7 +23,7 @@ from octavo_core.errors import RestartNeeded
 from octavo_core.protocol.plan import Plan, StepResult
 from octavo_core.settings.worker import WorkerSettings
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 LAPSES_SECONDS = 24 * 3600
 
@@ -63,7 +63,7 @@ class FaultNote:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 self.path.write_text(str(self.level + 1))
             except OSError as obstacle:
-                log.warning("The fault cannot be noted in %s: %s.", self.path, obstacle.strerror)
+                logger.warning("The fault cannot be noted in %s: %s.", self.path, obstacle.strerror)
                 raise error from None
             raise RestartNeeded(
                 f"A kernel crashed ({describe(error)}), so the next start will be one step down."

@@ -17,7 +17,7 @@ from gpu_worker.selfcheck.tuning import tune
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # A rank that fails amid a step or a capture leaves the others in a collective that never ends.
 PATIENCE = timedelta(minutes=15)
@@ -95,7 +95,9 @@ class StepDown:
         elif lowered and any(ops is by_speed[-1] for ops in chosen.values()):
             self.lower_to(Level.NO_REPLAY, "PyTorch's kernels cannot be replayed")
         checked = "They match their references" if self.checks else "They are not checked"
-        log.info("Kernels: %s. %s.", ", ".join(sorted({o.name for o in chosen.values()})), checked)
+        logger.info(
+            "Kernels: %s. %s.", ", ".join(sorted({o.name for o in chosen.values()})), checked
+        )
         return mix_ops(chosen)
 
     def _first_right(
@@ -125,4 +127,4 @@ class StepDown:
     def _announce(self, reason: str, remedy: str) -> None:
         if self._mode == "strict":
             raise StartupError(f"{reason}; --kernel-check strict forbids stepping down.")
-        log.warning("%s. Stepping down: %s.", reason, remedy)
+        logger.warning("%s. Stepping down: %s.", reason, remedy)

@@ -34,7 +34,7 @@ DECODES: dict[str, Requests] = {
     "a long context among 63 short": [(1, 100)] * 63 + [(1, 16_000)],
 }
 PROMPT_TOKENS = 2048
-CHAIN_WEIGHTS, LONGEST_CHAIN = 2**28, 8
+CHAIN_WEIGHTS, MAX_CHAIN = 2**28, 8
 CHUNKS: dict[str, Requests] = {"a long prompt": [(4096, 4096)], "short chunks": [(250, 600)] * 8}
 
 
@@ -85,7 +85,7 @@ def _product_chain(
     length = CHAIN_WEIGHTS // (shape.outputs * shape.inputs) if tokens < PROMPT_TOKENS else 1
     products = [
         linear_cases.ProductCases(ops, inputs, shape, form)
-        for _ in range(min(max(length, 1), LONGEST_CHAIN))
+        for _ in range(min(max(length, 1), MAX_CHAIN))
     ]
     links = [each.after_norm(tokens) if normed else each.alone(tokens) for each in products]
     return [replace(links[-1], run=lambda: [link.run() for link in links][-1])]

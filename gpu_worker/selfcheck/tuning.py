@@ -19,7 +19,7 @@ from gpu_worker.selfcheck.choice_cache import ChoiceCache
 from gpu_worker.selfcheck.kernels import describe
 from gpu_worker.selfcheck.shapes import KernelShapes
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 ROUNDS = 2  # through the candidates, so that the first does not pay for waking the card
 MARGIN = 0.98  # of the first candidate's time, which another has to get under
@@ -46,7 +46,7 @@ def tune(
     torch.cuda.empty_cache()  # or the weights would pin what the cases have left
     if tuner.timed:
         seconds, folder = time.monotonic() - started, tuner.cache.folder
-        log.info("Timed %d choices of kernel in %.1f s, for %s.", tuner.timed, seconds, folder)
+        logger.info("Timed %d choices of kernel in %.1f s, for %s.", tuner.timed, seconds, folder)
     return problems
 
 
@@ -78,7 +78,7 @@ class Tuner:
         except Exception as error:  # memory may run out, and a capture can fail in any way
             if is_cuda_fault(error):
                 raise
-            log.warning("Kernels are not timed for: %s (%s).", choice.name, describe(error))
+            logger.warning("Kernels are not timed for: %s (%s).", choice.name, describe(error))
             self._choices[choice] = choice.candidates[min(_right(problems), default=0)]
             return None if _right(problems) else problems.get(0)
         self._choices[choice] = choice.candidates[winner]
@@ -86,7 +86,7 @@ class Tuner:
 
     def _count_timing(self) -> None:
         if not self.timed:
-            log.info("Timing kernels on this card. Later starts reuse the results.")
+            logger.info("Timing kernels on this card. Later starts reuse the results.")
         self.timed += 1
 
     def _fastest(self, choice: Choice[Any], indices: list[int], cases: list[Case]) -> int:
@@ -106,12 +106,12 @@ class Tuner:
         except Exception as failure:  # a tile may not fit, or a library not support this card
             if is_cuda_fault(failure) or is_out_of_memory(failure):
                 raise
-            log.info("%s is left out of: %s (%s).", candidate, choice.name, describe(failure))
+            logger.info("%s is left out of: %s (%s).", candidate, choice.name, describe(failure))
             return f"{choice.name}: {describe(failure)}"
         if error <= tolerance:
             return None
         problem = f"{name}: an error of {error:.2g} where {tolerance:g} is allowed"
-        log.warning("%s is left out of: %s (%s).", candidate, choice.name, problem)
+        logger.warning("%s is left out of: %s (%s).", candidate, choice.name, problem)
         return problem
 
 

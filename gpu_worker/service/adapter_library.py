@@ -31,11 +31,11 @@ from octavo_core.settings.adapter_limits import MAX_ADAPTERS, MAX_HELD
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# An adapter with no name and no request goes after this long. If more than `MOST_SPARE` are held,
+# An adapter with no name and no request goes after this long. If more than `MAX_SPARE` are held,
 # the oldest go sooner, but not before the scheduler has had time to say that it uses them.
 KEEP_SECONDS = 300.0
-MOST_SPARE = 16
-LEAST_KEEP_SECONDS = 10.0
+MAX_SPARE = 16
+MIN_KEEP_SECONDS = 10.0
 
 _TOO_MANY_NAMES = f"A replica serves at most {MAX_ADAPTERS} adapters; unload one first."
 _TOO_MANY_HELD = f"A replica holds at most {MAX_HELD} adapters, counting replaced ones; try later."
@@ -92,7 +92,7 @@ class AdapterLibrary:
         self._held |= dict.fromkeys(wanted & self._held.keys(), now)
         spare = sorted(self._held.keys() - wanted, key=self._held.__getitem__, reverse=True)
         for newer, digest in enumerate(spare):
-            keep = KEEP_SECONDS if newer < MOST_SPARE else LEAST_KEEP_SECONDS
+            keep = KEEP_SECONDS if newer < MAX_SPARE else MIN_KEEP_SECONDS
             if now - self._held[digest] > keep:
                 del self._held[digest]
                 self._pager.submit(self._store.drop, digest)

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.5
 _STRAGGLER_SECONDS = 0.25  # that the other schedulers get, once one has answered
-_MOST_WARNINGS = 1024  # remembered
+_MAX_WARNINGS = 1024  # remembered
 
 
 class Discovery:
@@ -81,7 +81,7 @@ class Discovery:
         if warning != self._warnings.pop(address, None):
             logger.warning("%s", warning)
         self._warnings[address] = warning
-        if len(self._warnings) > _MOST_WARNINGS:
+        if len(self._warnings) > _MAX_WARNINGS:
             del self._warnings[next(iter(self._warnings))]
 
     def forget_warning(self, address: str) -> None:

@@ -17,7 +17,7 @@ from octavo_core.runtime.fair_pool import FairPool
 
 logger = logging.getLogger(__name__)
 
-MOST_THREADS = 4  # each may hold the pixels of the largest image
+MAX_THREADS = 4  # each may hold the pixels of the largest image
 # One that has no thread by then is handed back, so that only a decoder that hangs gives no answer.
 QUEUE_SECONDS = PREPARE_SECONDS / 2
 
@@ -28,7 +28,7 @@ _FAILED = ImageReply(error="met a fault in its replica", unavailable=True)
 class ImageTasks:
     def __init__(self, store: ImageStore) -> None:
         self._store = store
-        threads = min(MOST_THREADS, max(3, available_cores() // 2))
+        threads = min(MAX_THREADS, max(3, available_cores() // 2))
         self._pool = FairPool("image", threads=threads, share=threads - 1)
 
     async def serve(self, attachment: Attachment) -> None:

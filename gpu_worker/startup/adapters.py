@@ -10,7 +10,7 @@ from gpu_worker.startup.stored_base import stored_base
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def lora_rank(settings: WorkerSettings, checkpoint: Checkpoint) -> int:
@@ -31,7 +31,7 @@ def allocate_slots(
     # A graph has room for every row with all its drafts, whatever the budget.
     most_tokens = max(budget, settings.max_num_seqs * (1 + settings.max_drafts))
     lora.allocate(group, most_tokens, stored_base(checkpoint))
-    log.info(
+    logger.info(
         "%d slots for LoRA adapters of up to rank %d take %.0f MiB.",
         lora.count,
         settings.max_lora_rank,

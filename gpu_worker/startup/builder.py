@@ -38,7 +38,7 @@ from octavo_core.errors import StartupError
 from octavo_core.settings.peers import PeerSettings
 from octavo_core.settings.worker import WorkerSettings
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def load_engine(
@@ -233,6 +233,6 @@ def _capture_graphs(runner: ModelRunner) -> None:
     free, _ = torch.cuda.mem_get_info()
     runner.capture(CudaGraphCapture())
     taken = (free - torch.cuda.mem_get_info()[0]) / kv_sizing.GIB
-    log.info(
+    logger.info(
         "Captured the CUDA graphs in %.1f s. They take %.2f GiB.", time.monotonic() - started, taken
     )

@@ -35,7 +35,7 @@ from octavo_core.protocol.request import Sampling
 from octavo_core.settings.flags import flag_name
 from octavo_core.settings.worker import WorkerSettings
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def load_encoder(
@@ -75,7 +75,7 @@ def load_encoder(
     if step_down.replays and ops.launcher:
         _start_replay(runner, ops.launcher, step_down)
     runner.spec = replace(runner.spec, step_downs=dict(step_down.taken))
-    log.info("A text may have %d tokens, and a step %d.", described.max_model_len, budget)
+    logger.info("A text may have %d tokens, and a step %d.", described.max_model_len, budget)
     return runner
 
 

@@ -17,7 +17,7 @@ from octavo_core.protocol.replica import ModelSpec
 from octavo_core.settings.worker import WorkerSettings
 from octavo_core.text.tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def tokenizer_bundle(checkpoint: Checkpoint, settings: WorkerSettings) -> bytes:
@@ -86,14 +86,16 @@ def _template_kwargs(checkpoint: Checkpoint, settings: WorkerSettings) -> str:
 def log_task(checkpoint: Checkpoint, model: ModelSpec) -> None:
     has_modules = (checkpoint.folder / MODULES_FILE).is_file()
     if checkpoint.pooling:
-        log.info("%s", checkpoint.pooling)
+        logger.info("%s", checkpoint.pooling)
         if model.task == Task.EMBED and not has_modules:
-            log.warning("No %s says how it was trained to pool; see --pooler-config.", MODULES_FILE)
+            logger.warning(
+                "No %s says how it was trained to pool; see --pooler-config.", MODULES_FILE
+            )
         return
     if has_modules:
-        log.warning("It generates text. To follow its %s, give --runner pooling.", MODULES_FILE)
+        logger.warning("It generates text. To follow its %s, give --runner pooling.", MODULES_FILE)
     found = ", ".join(f"{name} {value}" for name, value in model.sampling_defaults.items())
-    log.info(
+    logger.info(
         "Sampling settings come from the request, then generation_config.json (%s), then the "
         "neutral defaults (temperature 1, no truncation, no penalty).",
         found or "which sets none",

@@ -14,7 +14,7 @@ from octavo_core.protocol.replica import KVGroupSpec
 from octavo_core.runtime.cgroup import available_memory
 from octavo_core.settings.worker import WorkerSettings
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # A CPU's memory is shared with the other services, other replicas and whatever else is running.
 CPU_SHARE = 0.2
@@ -138,7 +138,7 @@ def gpu_room(
     unused = gpu_unused(device, utilization, free_at_start)
     wanted = torch.cuda.mem_get_info(device)[1] * utilization
     if free_at_start < wanted - GIB:  # more than the CUDA context explains
-        log.warning(
+        logger.warning(
             "--gpu-memory-utilization asks for %.1f GiB, but other processes leave only %.1f.",
             wanted / GIB,
             free_at_start / GIB,
@@ -190,7 +190,7 @@ def fit_context(
 
 def log_block_size(settings: WorkerSettings, demand: KVDemand) -> None:
     if demand.block_size != settings.block_size:
-        log.info(
+        logger.info(
             "This model's layers fill no block of --block-size evenly, so a block holds %d tokens.",
             demand.block_size,
         )
@@ -198,7 +198,7 @@ def log_block_size(settings: WorkerSettings, demand: KVDemand) -> None:
 
 def log_slots(seqs: int, wanted: int, demand: KVDemand) -> None:
     if demand.snapshot_blocks:
-        log.info(
+        logger.info(
             "Recurrent state takes %.1f MiB for each running request (%.2f GiB on this rank), and "
             "%s blocks of the pool for each cached prefix.",
             demand.slot_bytes / 2**20,
@@ -206,27 +206,29 @@ def log_slots(seqs: int, wanted: int, demand: KVDemand) -> None:
             f"{demand.snapshot_blocks:,}",
         )
     if seqs < wanted:
-        log.info("There is memory for the state of %d requests, so --max-num-seqs is that.", seqs)
+        logger.info(
+            "There is memory for the state of %d requests, so --max-num-seqs is that.", seqs
+        )
 
 
 def log_tiers(host_blocks: int, disk_blocks: int, demand: KVDemand) -> None:
     for tier, blocks in ("host", host_blocks), ("disk", disk_blocks):
         if blocks:
             tokens = blocks // len(demand.groups) * demand.block_size
-            log.info(
+            logger.info(
                 "The %s tier holds %s tokens in %s blocks.", tier, f"{tokens:,}", f"{blocks:,}"
             )
 
 
 def log_pool(blocks: int, demand: KVDemand, context: int, wanted: int, model: ModelConfig) -> None:
-    log.info(
+    logger.info(
         "The KV pool holds %s tokens in %s blocks (%.2f GiB on this rank).",
         f"{blocks // len(demand.groups) * demand.block_size:,}",
         f"{blocks:,}",
         blocks * demand.block_bytes / GIB,
     )
     if any(group.window for group in demand.groups):
-        log.info(
+        logger.info(
             "Sliding-window layers free their blocks, so the longest request holds %s at most.",
             f"{demand.blocks_for(context - 1):,}",
         )
@@ -239,4 +241,4 @@ def log_pool(blocks: int, demand: KVDemand, context: int, wanted: int, model: Mo
         reason = f"the most that fits, of the model's {native:,}"
     else:
         reason = "as --max-model-len says"
-    log.info("The context is %s tokens: %s.", f"{context:,}", reason)
+    logger.info("The context is %s tokens: %s.", f"{context:,}", reason)

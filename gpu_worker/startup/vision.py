@@ -17,7 +17,7 @@ from octavo_core.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from gpu_worker.multimodal.vision import Vision
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # By llama.cpp's names, since a Qwen3-VL file is read as a Qwen3.
 _GGUF_TEXT_SIDES = ("gemma3", "gemma4", "qwen35", "qwen35moe", "qwen3vl", "qwen3vlmoe")
@@ -53,7 +53,7 @@ def load_vision(
         return VisionSide(vision)
     if group.rank == 0:
         level = logging.INFO if chosen else logging.WARNING
-        log.log(level, "The model is served without images: %s.", reason)
+        logger.log(level, "The model is served without images: %s.", reason)
     return VisionSide(None, reason)
 
 
@@ -120,7 +120,7 @@ def step_budget(wanted: int, vision: "Vision | None") -> int:
     """A piece whose tokens attend both ways is computed in one step."""
     if not (vision and vision.spec.bidirectional and vision.largest_piece > wanted):
         return wanted
-    log.info(
+    logger.info(
         "An image's %d tokens attend to each other, so --max-num-batched-tokens is that.",
         vision.largest_piece,
     )

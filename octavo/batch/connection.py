@@ -20,8 +20,8 @@ from octavo.batch.server import OUTAGE_STATUSES, Server
 from octavo_core.api.notices import NOTICE_HEADERS
 
 FIRST_PAUSE_SECONDS = 0.25
-LONGEST_PAUSE_SECONDS = 8.0
-LONGEST_RETRY_AFTER_SECONDS = 3600.0
+MAX_PAUSE_SECONDS = 8.0
+MAX_RETRY_AFTER_SECONDS = 3600.0
 # After failing for as long as an outage may last, a line gets these more on a server that serves.
 LAST_TRIES = 2
 
@@ -83,7 +83,7 @@ class Connection:
             )
             server.tell(status, reason)
             await asyncio.sleep(seconds)
-            pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+            pause = min(2 * pause, MAX_PAUSE_SECONDS)
 
     async def _try(self, route: str, body: bytes) -> Outcome:
         try:
@@ -112,7 +112,7 @@ def _retry_after(outcome: Outcome) -> float:
         except (ValueError, OverflowError):
             return 0.0
         seconds = (date.replace(tzinfo=date.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
-    return min(seconds, LONGEST_RETRY_AFTER_SECONDS) if seconds > 0 else 0.0
+    return min(seconds, MAX_RETRY_AFTER_SECONDS) if seconds > 0 else 0.0
 
 
 def _json_object(response: httpx2.Response) -> dict[str, Any] | None:

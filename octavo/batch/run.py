@@ -17,7 +17,7 @@ from rich.console import Console
 from octavo.batch.connection import Connection
 from octavo.batch.lines import Line, model_names, read_lines
 from octavo.batch.results import BatchTotals, Record, ResultFile
-from octavo.batch.server import MOST_MODELS, Server
+from octavo.batch.server import MAX_MODELS, Server
 from octavo_core.errors import OctavoError
 
 # Results wait in memory for a slow request ahead of them, but only this many for each connection.
@@ -58,7 +58,7 @@ def run_batch(
                 lines = chain(failed, lines)
             if left := total - results.summary.skipped + retries:
                 url = server if isinstance(server, str) else stack.enter_context(server())
-                target = Server(url, api_key, partial(model_names, source, MOST_MODELS))
+                target = Server(url, api_key, partial(model_names, source, MAX_MODELS))
                 asyncio.run(_run(lines, total, retries, results, target, min(concurrency, left)))
             return results.summary
     except OSError as error:

@@ -20,7 +20,7 @@ OUTAGE_SECONDS = 60.0  # how long a server may stay away before the run gives up
 PROBE_SECONDS = 5.0  # without any reply, after which the server is asked whether it is there
 REPEAT_SECONDS = 30.0  # between two notices of one kind
 OUTAGE_STATUSES = (502, 503, 504)
-MOST_MODELS = 8  # that are asked for a little work, to learn whether the server serves
+MAX_MODELS = 8  # that are asked for a little work, to learn whether the server serves
 # Every model answers one of these. An embedder scores too.
 _SMALLEST_REQUESTS: dict[str, dict[str, Any]] = {
     "/v1/completions": {"prompt": [0], "max_tokens": 1},

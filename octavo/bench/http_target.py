@@ -12,7 +12,7 @@ from octavo_core.api.call import Chat, GenerateInput, Usage
 from octavo_core.errors import ModelNotFound, OctavoError, RequestFailed, Unavailable
 
 CONNECT_SECONDS = 30.0
-LONGEST_REASON = 200  # characters of a server's own message
+MAX_REASON = 200  # characters of a server's own message
 UNSPOKEN = ("reasoning_content", "reasoning", "tool_calls")  # tokens, but no part of the reply
 
 
@@ -157,4 +157,4 @@ def _reason(reply: str) -> str:
         reply = str(error["message"] if isinstance(error, dict) else error)
     except (ValueError, KeyError, TypeError):
         pass
-    return " ".join(reply.split())[:LONGEST_REASON]
+    return " ".join(reply.split())[:MAX_REASON]

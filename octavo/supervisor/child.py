@@ -11,7 +11,7 @@ from contextlib import suppress
 from threading import Thread
 
 _SUPERVISED = "OCTAVO_SUPERVISED"
-_LONGEST_BACKOFF_SECONDS = 30.0
+_MAX_BACKOFF_SECONDS = 30.0
 # No service multiplies matrices in NumPy, whose threads would spin while the others start.
 # On Arm, PyTorch uses the same library.
 _DEFAULTS = {"OPENBLAS_NUM_THREADS": "1"} if platform.machine() == "x86_64" else {}
@@ -47,10 +47,8 @@ class Child:
             self._start()
         elif self._restart_at is None and self.process.poll() is not None:
             self.kill()
-            steady = now - self._started > 2 * _LONGEST_BACKOFF_SECONDS
-            self._backoff = (
-                0.5 if steady else min(2 * self._backoff or 0.5, _LONGEST_BACKOFF_SECONDS)
-            )
+            steady = now - self._started > 2 * _MAX_BACKOFF_SECONDS
+            self._backoff = 0.5 if steady else min(2 * self._backoff or 0.5, _MAX_BACKOFF_SECONDS)
             self._restart_at = now + self._backoff
             return f"The {self.command} {self.exit_reason()}; restarting it in {self._backoff:g} s"
         return None

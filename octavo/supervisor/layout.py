@@ -26,7 +26,7 @@ from octavo_core.settings.service import (
 from octavo_core.settings.worker import WorkerSettings
 from router.process import RouterProcess
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 
@@ -58,7 +58,7 @@ def lay_out(model: str, settings: ServerSettings) -> list[ProcessSpec]:
             "start each replica with `octavo worker` instead."
         )
     if replicas > 1 and parallel.enable_expert_parallel and parallel.stage_ranks == 1:
-        log.warning(
+        logger.warning(
             "Each replica of --data-parallel-size holds all the experts. To spread one copy of "
             "them, as vLLM does, use --data-parallel-attention-size in its place."
         )
@@ -107,7 +107,7 @@ def _workers(settings: ServerSettings) -> list[WorkerSettings]:
     worker, count = settings.worker, settings.replicas.data_parallel_size
     if not (prefills := settings.replicas.prefill_replicas):
         if worker.role != "both":
-            log.warning(
+            logger.warning(
                 "--role %s is given to every replica, so each does the whole job. "
                 "To put prefill and decode apart, use --prefill-replicas.",
                 worker.role,

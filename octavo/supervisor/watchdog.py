@@ -28,7 +28,7 @@ FROZEN_HEARTBEATS = 6
 SAMPLE_SECONDS = 0.5
 # Of a core. Threads that only wait for the interpreter's lock or answer pings take less.
 _IDLE_SHARE = 0.1
-_LONGEST_SAMPLE_SECONDS = 1.0  # beyond that, the supervisor itself stood still
+_MAX_SAMPLE_SECONDS = 1.0  # beyond that, the supervisor itself stood still
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Watchdog:
             self._silence = _Silence(child.process)
             return
         with suppress(psutil.Error):  # it has just ended
-            _sample(self._silence, min(elapsed, _LONGEST_SAMPLE_SECONDS))
+            _sample(self._silence, min(elapsed, _MAX_SAMPLE_SECONDS))
         if self._silence.frozen_seconds >= self._most_frozen:
             child.kill_as_hung(f"has not answered for {self._most_frozen:g} s")
         elif self._silence.stalled_seconds >= self._most_stalled:

@@ -23,7 +23,7 @@ from octavo_core.protocol.request import Floats, Request, Sampling
 from octavo_core.text.tokenizer import Tokenizer
 
 _NO_SAMPLING = Sampling(max_tokens=1)
-_LEAST_NORM = 1e-12  # as in torch
+_MIN_NORM = 1e-12  # as in torch
 
 
 def prepare_pooling(
@@ -85,7 +85,7 @@ def finish_pooling(
 
 def _normalized(vectors: Floats) -> Floats:
     norms = np.linalg.norm(vectors, axis=1, keepdims=True)
-    normalized: Floats = vectors / np.maximum(norms, _LEAST_NORM)
+    normalized: Floats = vectors / np.maximum(norms, _MIN_NORM)
     return normalized
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from octavo_core.settings.flags import Settings, flag
 
-MOST_PLANS_IN_FLIGHT = 8
+MAX_PLANS_IN_FLIGHT = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class PlannerSettings(Settings):
         None,
         "Plans that a replica may have in flight. By default 2, or more to cover the round trip.",
         least=1,
-        most=MOST_PLANS_IN_FLIGHT,
+        most=MAX_PLANS_IN_FLIGHT,
     )
     max_plan_steps: int = flag(
         32, "Decode steps that one plan may cover, as far as they fit in 3 ms.", least=1, most=64

@@ -14,7 +14,7 @@ from router.admission.key_metrics import KeyMetrics
 from router.keys import NO_KEY
 from router.metrics import RouterMetrics
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # For each key and reason, so that a flood hides nobody else's lines.
 LINES_A_WINDOW = 10
@@ -58,16 +58,18 @@ class FailureLog:
             extra = {"request_id": exchange.request_id[:MAX_LABEL_CHARS]}
             line = f"{reason} on {exchange.route}, with {who}. {detail}"
             if _is_a_crash(error):
-                log.error("%s", line.rstrip(), extra=extra, exc_info=error)
+                logger.error("%s", line.rstrip(), extra=extra, exc_info=error)
             else:
-                log.log(_level(reason), "%s", line.rstrip(), extra=extra)
+                logger.log(_level(reason), "%s", line.rstrip(), extra=extra)
 
     def end_window(self) -> None:
         """Say how many lines were left out."""
         for (who, reason), count in self._in_window.items():
             if count > LINES_A_WINDOW:
                 line = "%s %d more times in the last %g s, with %s."
-                log.log(_level(reason), line, reason, count - LINES_A_WINDOW, WINDOW_SECONDS, who)
+                logger.log(
+                    _level(reason), line, reason, count - LINES_A_WINDOW, WINDOW_SECONDS, who
+                )
         self._in_window.clear()
 
 

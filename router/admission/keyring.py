@@ -10,7 +10,7 @@ from octavo_core.errors import StartupError, Unauthenticated
 from router.admission.keys_file import BadKeysFile, parse_keys
 from router.keys import ANONYMOUS, Key, digest_of
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
 MAX_FILE_BYTES = 1 << 20
@@ -63,7 +63,7 @@ class Keyring:
                 await self._load(content)
         except BadKeysFile as fault:
             if (error := self._describe(fault)) != self.error:
-                log.error("%s The last good keys stay in force.", error)
+                logger.error("%s The last good keys stay in force.", error)
             self.error = error
 
     async def _load(self, content: bytes) -> None:
@@ -77,7 +77,7 @@ class Keyring:
 
     def _recover(self) -> None:
         if self.error:
-            log.info("%s is as it was when it was last loaded.", self._path)
+            logger.info("%s is as it was when it was last loaded.", self._path)
         self._refused, self.error = b"", ""
 
     def _use(self, from_file: dict[bytes, Key]) -> None:
@@ -85,7 +85,7 @@ class Keyring:
         self._on_change({ANONYMOUS} if self._is_open else set(self._keys.values()))
         if self._path is not None:
             count = len(set(from_file.values()))
-            log.info("Loaded %d API key%s from %s.", count, "s" * (count != 1), self._path)
+            logger.info("Loaded %d API key%s from %s.", count, "s" * (count != 1), self._path)
 
     def _describe(self, fault: BadKeysFile) -> str:
         return f"Cannot use --api-keys-file {self._path}: {fault}."

@@ -12,7 +12,7 @@ FAILED = ("RequestFailed", "Unavailable")
 OVERLOADED, RATE_LIMITED, CANCELLED = "Overloaded", "RateLimited", "Cancelled"
 _NOT_REJECTED = {*FAILED, OVERLOADED, RATE_LIMITED, CANCELLED}
 # Bad calls are the callers' affair, until there are this many and they outnumber the good ones.
-LEAST_REJECTED = 5
+MIN_REJECTED = 5
 # Failures are an outage from this share of the calls.
 OUTAGE_SHARE = 0.05
 
@@ -50,7 +50,7 @@ def check_calls(snapshot: FleetSnapshot, *, queueing: bool) -> Iterator[Finding]
             flag="--api-keys-file",
             weight=limited / (limited + finished),
         )
-    if rejected.total() >= max(LEAST_REJECTED, finished + 1):
+    if rejected.total() >= max(MIN_REJECTED, finished + 1):
         yield _rejections(rejected, finished, tail)
 
 

@@ -12,7 +12,7 @@ from router.diagnostics.calls import check_calls
 from router.diagnostics.finding import Finding, Severity
 from router.diagnostics.health import check_health
 from router.diagnostics.kv_transfer import check_kv_transfer
-from router.diagnostics.rules import LEAST_SECONDS, busy_seconds, examine, held_seconds, is_queueing
+from router.diagnostics.rules import MIN_SECONDS, busy_seconds, examine, held_seconds, is_queueing
 from router.diagnostics.snapshot import FleetSnapshot
 
 # Replicas are uneven if the busiest has this many times the idlest's requests, and this many more.
@@ -130,7 +130,7 @@ def _uneven(pool: list[ReplicaRecord], policy: str) -> Iterator[Finding]:
 
     busiest = max(pool, key=requests)
     span = busiest.summary.span_seconds
-    if span < LEAST_SECONDS:
+    if span < MIN_SECONDS:
         return
     # One that has only just joined has had no chance to take its share.
     idlest = min((r for r in pool if r.age_seconds >= span), key=requests, default=busiest)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
 
-MOST_LISTED = 4
+MAX_LISTED = 4
 
 
 class Severity(StrEnum):
@@ -35,8 +35,8 @@ def counted(number: int, noun: str) -> str:
 
 
 def listed(items: Collection[str]) -> str:
-    more = len(items) - MOST_LISTED
-    return "; ".join(list(items)[:MOST_LISTED]) + f"; and {more} more" * (more > 0)
+    more = len(items) - MAX_LISTED
+    return "; ".join(list(items)[:MAX_LISTED]) + f"; and {more} more" * (more > 0)
 
 
 def duration(seconds: float) -> str:

@@ -20,7 +20,7 @@ from router.routing.split_rule import Outcome
 
 # Pulls that fail, and prompts that a slow link keeps from being split, are reported from this
 # number and these shares.
-LEAST_TIMES = 3
+MIN_TIMES = 3
 FAILED_SHARE = 0.25
 UNSPLIT_SHARE = 0.5
 # A peer that has left explains failed pulls for this long before the window too.
@@ -93,7 +93,7 @@ def _pulls_nothing(replica: ReplicaRecord) -> bool:
 
 
 def _keeps_failing(replica: ReplicaRecord) -> bool:
-    least = 1 if _pulls_nothing(replica) else LEAST_TIMES  # routers then offer it only a few
+    least = 1 if _pulls_nothing(replica) else MIN_TIMES  # routers then offer it only a few
     return replica.kv.failed_pulls >= max(least, FAILED_SHARE * replica.kv.pulls)
 
 
@@ -214,7 +214,7 @@ def _slow_link(pool: Pool, snapshot: FleetSnapshot) -> Iterator[Finding]:
     outcomes = Counter(each.outcome for each in snapshot.long_prompts if each.model == model)
     unsplit = outcomes[Outcome.SLOW_LINK]
     prefill = [each for each in pool if each.spec.role is Role.PREFILL]
-    if not prefill or unsplit < max(LEAST_TIMES, UNSPLIT_SHARE * outcomes.total()):
+    if not prefill or unsplit < max(MIN_TIMES, UNSPLIT_SHARE * outcomes.total()):
         return
     span = sum(min(each.age_seconds, snapshot.seconds) for each in prefill)
     idle = max(0.0, 1 - sum(busy_seconds(each.summary) for each in prefill) / span)

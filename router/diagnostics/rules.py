@@ -13,8 +13,8 @@ from octavo_core.protocol.step_stats import Record, ReplicaRecord, StepSummary
 from router.diagnostics.finding import Finding, counted
 
 # A condition must last this long, and take this share of a replica's busy time, to be reported.
-LEAST_SECONDS = 1.0
-LEAST_POOL_SECONDS = 0.25  # a want of blocks needs no fit of the steps' cost
+MIN_SECONDS = 1.0
+MIN_POOL_SECONDS = 0.25  # a want of blocks needs no fit of the steps' cost
 HELD_SHARE = 0.3
 STALLED_SHARE = 0.2
 STARVED_SHARE = 0.15
@@ -26,7 +26,7 @@ ROOMY_SHARE = 0.4
 PREFILL_SLOWDOWN = 4
 FULL_STEP_SECONDS = 0.05  # little of a longer step is fixed cost
 BUSY_SCHEDULER = 0.7
-MOST_SLOTS = 64  # that --max-loras takes
+MAX_SLOTS = 64  # that --max-loras takes
 _OF_EACH_ATTENTION_RANK = {
     "--max-num-seqs",
     "--max-num-batched-tokens",
@@ -72,7 +72,7 @@ def examine(replica: ReplicaRecord, scheduler: Record) -> Iterator[Finding]:
 
 
 def _lasts(seconds: float, total: float, share: float) -> bool:
-    return seconds >= max(LEAST_SECONDS, share * total)
+    return seconds >= max(MIN_SECONDS, share * total)
 
 
 def _power_of_two(at_least: float) -> int:
@@ -100,7 +100,7 @@ def _pool_too_small(replica: ReplicaRecord) -> Finding | None:
     """Named even on a full device: a request that has its blocks starts, and is not preempted."""
     spec, summary, held = replica.spec, replica.summary, replica.summary.blocks_seconds
     foremost = is_queueing(summary) and held >= max(_waits(summary))
-    if not foremost and held < max(LEAST_POOL_SECONDS, HELD_SHARE * busy_seconds(summary)):
+    if not foremost and held < max(MIN_POOL_SECONDS, HELD_SHARE * busy_seconds(summary)):
         return None
     groups = len(spec.kv_groups)  # the flag counts blocks of all layers, one from each group
     wanted = min(4 * spec.num_blocks, max(2 * spec.num_blocks, 1.25 * summary.peak_blocks))
@@ -167,7 +167,7 @@ def _too_few_slots(replica: ReplicaRecord) -> Finding | None:
         f"{_queue_evidence(summary, held)}",
         advice="Let a batch have more adapters. Each slot takes its memory from the KV pool.",
         flag="--max-loras",
-        value=min(2 * slots, MOST_SLOTS),
+        value=min(2 * slots, MAX_SLOTS),
         weight=held / busy_seconds(summary),
     )
 

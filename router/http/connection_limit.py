@@ -9,7 +9,7 @@ from octavo_core.runtime.open_files import allow_open_files
 from octavo_core.settings.router import RouterSettings
 from router.keys import ANONYMOUS, NO_KEY, Key
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 MAX_OVERFLOW = 1024  # connections past the limit, kept until they can be told so
 MAX_ACCEPTS_A_PASS = 16  # of the event loop
@@ -37,7 +37,7 @@ class ConnectionLimiter:
         self.read_timeout = settings.request_read_timeout
         cause = "--max-connections" if self.limit == wanted else f"`ulimit -Hn` is {files}"
         if self.limit < wanted:
-            log.info("At most %d HTTP connections will be served: %s.", self.limit, cause)
+            logger.info("At most %d HTTP connections will be served: %s.", self.limit, cause)
         self.refusal = Overloaded(
             f"The router holds its limit of {self.limit} connections ({cause}); try again later."
         )

@@ -9,7 +9,7 @@ ImageKey = tuple[str, bytes]
 
 CACHE_BYTES = 64 << 20
 ENTRY_BYTES = 1024  # beside its text
-MOST_SUSPECTS = 4096
+MAX_SUSPECTS = 4096
 SUSPECT_SECONDS = 600.0
 
 
@@ -47,7 +47,7 @@ class Suspects:
         count = self.harms(key) + 1
         self._harms.pop(key, None)
         self._harms[key] = count, time.monotonic()
-        if len(self._harms) > MOST_SUSPECTS:
+        if len(self._harms) > MAX_SUSPECTS:
             del self._harms[next(iter(self._harms))]
 
 

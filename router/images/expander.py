@@ -21,7 +21,7 @@ from router.routing.placement import MAX_REFUSALS
 from router.routing.policy import RouteInput, choose
 from router.routing.pool import Replica
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # An image is not sent again once so many replicas have died or hung over it, or may be about to.
 MAX_HARMS = 2
@@ -29,7 +29,7 @@ SLOW_SECONDS = 10.0  # with no answer, after which a second replica is asked too
 NEWS_SECONDS = 1.0  # a replica's reply that it has left may be so far ahead of the replica list
 # Of a key's images that are being decoded for callers who have left. Past it, a new one is refused.
 MAX_ABANDONED_BYTES = 128 << 20
-LEAST_BYTES = 1 << 20  # what a smaller file counts as, since it may take as long to decode
+MIN_BYTES = 1 << 20  # what a smaller file counts as, since it may take as long to decode
 
 
 class IdentityGone(Unavailable):
@@ -71,7 +71,7 @@ class Expander:
         finally:
             for call in question.calls:
                 if not call.done():
-                    self._abandon(call, question.tenant, max(len(question.file.data), LEAST_BYTES))
+                    self._abandon(call, question.tenant, max(len(question.file.data), MIN_BYTES))
 
     def _abandon(self, call: asyncio.Task[ImageReply], tenant: str, size: int) -> None:
         self._abandoned[tenant] += size
@@ -135,7 +135,7 @@ class Expander:
             self._cache.add(key, reply.expansion)
         elif reply.suspect:
             self._suspects.add(key)
-            log.warning("Replica %s died or hung while it decoded an image.", replica.id)
+            logger.warning("Replica %s died or hung while it decoded an image.", replica.id)
         return reply
 
     async def _call(self, question: Question, replica: Replica) -> ImageReply:

@@ -22,7 +22,7 @@ from router.openai.schemas import (
     RankedLogprob,
 )
 
-LEAST_LOGPROB = -9999.0  # stands for minus infinity, which JSON cannot write
+MIN_LOGPROB = -9999.0  # stands for minus infinity, which JSON cannot write
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +93,7 @@ class LogprobColumns:
             if other.token_id != entry.token_id:
                 # Of two tokens with one text, the better one stays.
                 text = self._formatter.text(other.token_id)
-                found[text] = max(found.get(text, LEAST_LOGPROB), _finite(other.logprob))
+                found[text] = max(found.get(text, MIN_LOGPROB), _finite(other.logprob))
         return found
 
     def _add_row(self, token_id: int, logprob: float | None) -> None:
@@ -120,7 +120,7 @@ def ranked_logprobs(entries: Sequence[TokenLogprob], top: int) -> PromptLogprobs
 
 
 def _finite(logprob: float) -> float:
-    return logprob if logprob > LEAST_LOGPROB else LEAST_LOGPROB
+    return logprob if logprob > MIN_LOGPROB else MIN_LOGPROB
 
 
 def _empty_columns() -> CompletionLogprobs:

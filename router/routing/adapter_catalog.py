@@ -16,7 +16,7 @@ from typing import NamedTuple
 from octavo_core.protocol.adapters import AdapterSpec, ReplicaAdapters, forget_oldest_unloads
 from router.routing.pool import Replica
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 BaseAndName = tuple[str, str]
 
@@ -132,6 +132,6 @@ class AdapterCatalog:
                 continue
             self.served[each.name] = each
             if (old := before.get(each.name)) is None or old.spec.digest != each.spec.digest:
-                log.info("%s is adapter %.12s of %s.", each.name, each.spec.digest, each.base)
+                logger.info("%s is adapter %.12s of %s.", each.name, each.spec.digest, each.base)
         for name in before.keys() - self.served.keys():
-            log.info("%s is no longer an adapter.", name)
+            logger.info("%s is no longer an adapter.", name)

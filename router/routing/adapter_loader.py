@@ -25,7 +25,7 @@ from octavo_core.settings.adapter_limits import MAX_PATH_CHARS, name_problem
 from router.routing.fleet import Fleet
 from router.routing.pool import Replica, ServedModel
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 READ_SECONDS = 300.0  # it may be a download
 COMMIT_SECONDS = 30.0
@@ -56,7 +56,7 @@ class AdapterLoader:
         async with self._locks.setdefault(name, asyncio.Lock()):
             self._check_is_free(name, base, inplace)  # again, since the reads took time
             holders = await self._commit(base, read)
-        log.info("Key %s has loaded adapter %s from %s.", caller, name, read.path)
+        logger.info("Key %s has loaded adapter %s from %s.", caller, name, read.path)
         return ServedModel(holders[0].spec.model, len(holders), read)
 
     async def unload(self, name: str, *, caller: str) -> None:
@@ -75,7 +75,7 @@ class AdapterLoader:
                     await self._commit(base, AdapterSpec(name=name))
                 else:  # no replica can take the record, and none serves the name
                     fleet.note_unload(base, name)
-        log.info("Key %s has unloaded adapter %s.", caller, name)
+        logger.info("Key %s has unloaded adapter %s.", caller, name)
 
     async def _wait_for_the_fleet(self) -> None:
         """A router that has just started knows of no model, and so of no adapter."""

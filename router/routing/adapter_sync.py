@@ -16,13 +16,13 @@ from router.routing.adapter_catalog import AdapterCatalog
 from router.routing.pool import Replica
 from router.routing.scheduler_client import SchedulerClient
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 ROUND_SECONDS = 0.1
 SEND_SECONDS = 300.0
 # Before a replica is asked again for what it did not take or could not read. The pause doubles.
 FIRST_PAUSE = 2.0
-LONGEST_PAUSE = 300.0
+MAX_PAUSE = 300.0
 
 
 @dataclass(slots=True)
@@ -68,7 +68,7 @@ class AdapterSync:
             progress.sent, progress.retry_at, progress.pause = frozenset(), None, 0.0
             return []
         if retries or progress.retry_at is None:
-            progress.pause = min(max(FIRST_PAUSE, 2 * progress.pause), LONGEST_PAUSE)
+            progress.pause = min(max(FIRST_PAUSE, 2 * progress.pause), MAX_PAUSE)
             progress.retry_at = now + progress.pause
         due = newer + failed if retries else [each for each in newer if each not in progress.sent]
         progress.sent, progress.sending = frozenset(newer), bool(due)
@@ -80,6 +80,8 @@ class AdapterSync:
         try:
             reply = await client.change_adapters(replica, records, SEND_SECONDS)
             if reply.fault:
-                log.warning("Replica %s has not taken its adapters: %s.", replica.id, reply.error)
+                logger.warning(
+                    "Replica %s has not taken its adapters: %s.", replica.id, reply.error
+                )
         finally:
             self._progress[replica].sending = False

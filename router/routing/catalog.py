@@ -14,7 +14,7 @@ from octavo_core.api.pooling import ANY_TASK
 from octavo_core.protocol.pooling import Task
 from octavo_core.protocol.replica import ModelSpec
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 MAX_LOST_MODELS = 256
 # Calls that found no replica still count as demand for this long, so that no scrape misses them.
@@ -81,7 +81,7 @@ class Catalog:
         for name in self.models.keys() - {model.name for model in served}:
             if self.models[name].absent_since is None:
                 self.models[name].absent_since = time.time()
-                log.warning("%s has no replica left. Its calls wait, and then get 503.", name)
+                logger.warning("%s has no replica left. Its calls wait, and then get 503.", name)
         lost = sorted(
             (model.absent_since, name)
             for name, model in self.models.items()

@@ -22,7 +22,7 @@ from router.routing.fleet import Fleet
 from router.routing.pool import Ejection, Replica
 from router.routing.probe import probe
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 REST_SECONDS = 0.5  # after a probe has passed, the next waits this long
 VERDICT_SECONDS = 2.0  # the longest that a failed request waits for a probe
@@ -31,7 +31,7 @@ PROVEN_SECONDS = 60.0
 # The pause before each probe of an ejected replica doubles, and so does that of one ejected again.
 # While its model has no other replica, it stays at the first.
 FIRST_PAUSE = 1.0
-LONGEST_PAUSE = 60.0
+MAX_PAUSE = 60.0
 FORGET_SECONDS = 300.0  # back in service for this long, it starts from the first pause
 
 
@@ -71,7 +71,7 @@ class Ejector:
         """A replica has failed a call."""
         replica = fault.replica
         extra = {"request_id": label}
-        log.warning("Replica %s failed a request: %s.", replica.id, fault.error, extra=extra)
+        logger.warning("Replica %s failed a request: %s.", replica.id, fault.error, extra=extra)
         replica.failed_at = time.time()
         self._fleet.failures[replica.spec.model.name] += 1
         standing = self._standings.setdefault(replica, _Standing())
@@ -109,7 +109,7 @@ class Ejector:
 
     def _eject(self, replica: Replica, why: str, error: str, *, passes_probes: bool) -> None:
         model = replica.spec.model.name
-        log.error("Replica %s of %s is taken out, since %s: %s.", replica.id, model, why, error)
+        logger.error("Replica %s of %s is taken out, since %s: %s.", replica.id, model, why, error)
         standing = self._standings[replica]
         standing.proven_at.clear()
         standing.proven_by.clear()
@@ -123,7 +123,7 @@ class Ejector:
         """Probe an ejected replica until it passes or goes."""
         fleet = self._fleet
         while True:
-            standing.pause = min(max(FIRST_PAUSE, 2 * standing.pause), LONGEST_PAUSE)
+            standing.pause = min(max(FIRST_PAUSE, 2 * standing.pause), MAX_PAUSE)
             await self._pause(replica, standing.pause, least=0.0 if passes_probes else FIRST_PAUSE)
             if (error := await self._probe(replica)) is None:
                 break
@@ -131,7 +131,7 @@ class Ejector:
             fleet.ejected[replica.id] = replace(fleet.ejected[replica.id], error=error)
         if fleet.is_attached(replica):
             replica.was_ejected = False
-            log.info("Replica %s has passed a probe, and takes requests again.", replica.id)
+            logger.info("Replica %s has passed a probe, and takes requests again.", replica.id)
         standing.returned_at = time.monotonic()
         fleet.restore(replica.id)
 

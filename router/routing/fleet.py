@@ -24,14 +24,14 @@ from router.routing.pool import Ejection, Pool, Replica
 from router.routing.scheduler_client import SchedulerClient
 from router.routing.tokenizer_store import TokenizerStore
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 PoolKey = tuple[str, str]  # name and identity
 
 RESOLVE_SECONDS = 2.0
 REDIAL_SECONDS = 0.25
-MOST_ADAPTERS_NAMED = 8  # in an error
+MAX_ADAPTERS_NAMED = 8  # in an error
 LONG_PROMPTS_KEPT = 256  # for the doctor
 
 
@@ -135,8 +135,8 @@ class Fleet:
             return pools[0] if len(pools) == 1 else min(pools, key=lambda p: p.requests.mean())
         names = sorted({pool.model.name for pool in serving})
         if names and not self.catalog.find(name):
-            names += islice(self.adapters.served, MOST_ADAPTERS_NAMED)
-            names += ["and more"] * (len(self.adapters.served) > MOST_ADAPTERS_NAMED)
+            names += islice(self.adapters.served, MAX_ADAPTERS_NAMED)
+            names += ["and more"] * (len(self.adapters.served) > MAX_ADAPTERS_NAMED)
             raise ModelNotFound(
                 f"No model is served as {name[:100]!r}. The models are: {', '.join(names)}."
             )
@@ -294,10 +294,10 @@ class Fleet:
             if address not in self.version_mismatches:
                 self.unreachable[address] = reason
             if connected:
-                log.warning("Lost the scheduler at %s: %s.", address, reason)
+                logger.warning("Lost the scheduler at %s: %s.", address, reason)
                 last_reason = ""
             elif reason != last_reason:
-                log.warning("Waiting for the scheduler at %s: %s.", address, reason)
+                logger.warning("Waiting for the scheduler at %s: %s.", address, reason)
                 last_reason = reason
             await asyncio.sleep(REDIAL_SECONDS)
         self.unreachable.pop(address, None)
@@ -341,7 +341,7 @@ class Fleet:
             if members == pool.replicas:
                 continue
             pool.set_replicas(members)
-            log.info("Replicas of %s (identity %.12s): %d.", *key, len(members))
+            logger.info("Replicas of %s (identity %.12s): %d.", *key, len(members))
             if members:
                 self._emptied_at.pop(key, None)
                 self.tokenizers.need(pool.model, self._tasks)
@@ -358,7 +358,7 @@ class Fleet:
     def _add_pool(self, model: ModelSpec) -> None:
         for other in self.pools.values():
             if other.model.name == model.name:
-                log.warning(
+                logger.warning(
                     "%s has come under two identities, %.12s and %.12s, which differ in %s. "
                     "No request that has output moves between them.",
                     *(

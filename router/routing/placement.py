@@ -32,7 +32,7 @@ from router.routing.split import Splitter, can_follow, following
 from router.routing.waker import Stream, Waker
 from router.routing.warm_moves import WarmMoves, moving
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # A request that crashes its replica would otherwise go on to crash them all.
 MAX_CRASHES = 2
@@ -246,7 +246,7 @@ class Placement:
             history.requeued = False
             return
         extra = {"request_id": self.request.label}
-        log.debug("A request was %s at token %d.", end, len(choice.output), extra=extra)
+        logger.debug("A request was %s at token %d.", end, len(choice.output), extra=extra)
         self._deadline = None
         self._finder.refusers.clear()
         self._moves.note_end(attempt, end, self._latest_start)
@@ -262,7 +262,7 @@ class Placement:
         history.crashes[choice.index] += end is End.LOST
         if end is End.LOST and history.crashes[choice.index] + history.leg_crashes > MAX_CRASHES:
             reason = f"{MAX_CRASHES + 1} replicas were lost while they ran this request"
-            log.error("Giving up: %s, the last being %s.", reason, replica.id, extra=extra)
+            logger.error("Giving up: %s, the last being %s.", reason, replica.id, extra=extra)
             self.fail(RequestFailed(f"{reason}, so it is not tried again."))
 
     def _note_fault(self, attempt: Attempt, error: str) -> None:
@@ -400,7 +400,7 @@ class Placement:
         self._failure = self.history.destination = None
         self._routing.routes[route.reason] += 1
         extra = {"request_id": self.request.label}
-        log.debug("Sent to %s (%s).", route.replica.id, route.reason, extra=extra)
+        logger.debug("Sent to %s (%s).", route.replica.id, route.reason, extra=extra)
 
     def _send(self, route: Route, now: float) -> Route:
         """Submit the choices that have no replica. Returns the route that they took in the end."""

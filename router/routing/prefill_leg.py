@@ -19,7 +19,7 @@ from router.routing.policy import Route
 from router.routing.requeue import Requeuer
 from router.routing.split_rule import measured_compute
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # A leg is given up once it has taken so many times as long as it should, and so many seconds more.
 OVERDUE_RATIO = 4
@@ -137,4 +137,6 @@ class PrefillLeg:
     def _give_up(self, why: str) -> None:
         self._history.may_split = False
         extra = {"request_id": self._request.label}
-        log.debug("The prefill on %s %s; its decoder goes on.", self.replica.id, why, extra=extra)
+        logger.debug(
+            "The prefill on %s %s; its decoder goes on.", self.replica.id, why, extra=extra
+        )

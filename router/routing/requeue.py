@@ -22,17 +22,17 @@ from router.routing.pool import Replica
 
 ROUND_SECONDS = 0.1  # as often as loads are reported
 # A request stays for this long, and for twice as long after each move.
-LEAST_WAIT = 0.25
+MIN_WAIT = 0.25
 # It also stays for about the time that the cached tokens it would give up take to compute again.
 SECONDS_A_TOKEN = 0.0005
-MOST_WAIT_FOR_CACHE = 5.0
+MAX_WAIT_FOR_CACHE = 5.0
 # A start overtakes a request that has waited this many times as long, and so many seconds more.
 OVERTAKING_RATIO = 2
 OVERTAKING_SECONDS = 1.0
 # Bounds on the work of one round.
-MOST_REQUESTS = 256
-MOST_TARGETS = 8
-MOST_STARTS = 32
+MAX_REQUESTS = 256
+MAX_TARGETS = 8
+MAX_STARTS = 32
 
 Queue = dict[int, Attempt]  # by request id, oldest first
 
@@ -51,7 +51,7 @@ class Requeuer:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._waiting: dict[str, dict[str, Queue]] = {}  # by model name, then by tenant
-        self._starts: deque[_Start] = deque(maxlen=MOST_STARTS)  # since the last round
+        self._starts: deque[_Start] = deque(maxlen=MAX_STARTS)  # since the last round
         self._running = False
 
     def queued(self, attempt: Attempt, now: float) -> None:
@@ -100,7 +100,7 @@ class Requeuer:
         """Move the oldest request that this start has overtaken to where it happened."""
         target = start.replica
         queue = self._waiting.get(target.spec.model.name, {}).get(start.tenant, {})
-        for attempt in islice(queue.values(), MOST_STARTS):
+        for attempt in islice(queue.values(), MAX_STARTS):
             if _waited(attempt, now) < OVERTAKING_RATIO * start.waited + OVERTAKING_SECONDS:
                 return
             if (
@@ -114,18 +114,18 @@ class Requeuer:
     def _fit(self, model: str, now: float) -> dict[Replica, list[Attempt]]:
         """The waiting requests that fit into each replica's free room, as last reported."""
         queues = self._waiting[model].values()
-        if all(_waited(next(iter(queue.values())), now) < LEAST_WAIT for queue in queues):
+        if all(_waited(next(iter(queue.values())), now) < MIN_WAIT for queue in queues):
             return {}
         pools = [pool for pool in self._fleet.serving() if pool.model.name == model]
         rooms = [(each, _room(each)) for pool in pools for each in pool.replicas]
         rooms = sorted((each for each in rooms if each[1].is_open), key=lambda each: -each[1].rows)
         targets = deque[tuple[Replica, Room]]()
         for decodes in (True, False):  # or idle prefill replicas would crowd the others out
-            targets += [each for each in rooms if each[0].decodes is decodes][:MOST_TARGETS]
+            targets += [each for each in rooms if each[0].decodes is decodes][:MAX_TARGETS]
         moves: dict[Replica, list[Attempt]] = {}
         chosen: dict[Call, Replica] = {}  # the choices of a call go together
         for attempt in _in_turn(queues) if targets else ():
-            if _waited(attempt, now) < LEAST_WAIT:
+            if _waited(attempt, now) < MIN_WAIT:
                 continue
             # If its own replica has room too, it only waits for a step, as it would on a busy one.
             is_short = _room(attempt.replica).is_short or _lacks_slots(attempt.replica)
@@ -160,7 +160,7 @@ class Requeuer:
 def _in_turn(queues: Collection[Queue]) -> Iterator[Attempt]:
     """Each key's oldest, then each key's next, so that one key's flood does not take all room."""
     turns = zip_longest(*(queue.values() for queue in queues))
-    return islice(filter(None, chain.from_iterable(turns)), MOST_REQUESTS)
+    return islice(filter(None, chain.from_iterable(turns)), MAX_REQUESTS)
 
 
 def _room(replica: Replica) -> Room:
@@ -190,5 +190,5 @@ def _worth_moving(attempt: Attempt, target: Replica, now: float) -> bool:
         return False  # it waits for its grammar to compile, which a move would begin again
     if (lost := attempt.call.tokens_lost(attempt, target)) is None:
         return False
-    for_cache = min(lost * SECONDS_A_TOKEN, MOST_WAIT_FOR_CACHE)
-    return _waited(attempt, now) >= (LEAST_WAIT + for_cache) * (1 << attempt.call.history.moves)
+    for_cache = min(lost * SECONDS_A_TOKEN, MAX_WAIT_FOR_CACHE)
+    return _waited(attempt, now) >= (MIN_WAIT + for_cache) * (1 << attempt.call.history.moves)

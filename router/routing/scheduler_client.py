@@ -35,7 +35,7 @@ from octavo_core.runtime import rpc
 from octavo_core.settings.service import ServiceSettings
 from router.routing.pool import Replica
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
 MESSAGE_BYTES = 4 << 20  # a batch of submissions closes once it is this large
@@ -151,7 +151,7 @@ class SchedulerClient:
                 timeout=CLAIM_SECONDS,
             )
         except grpc.aio.AioRpcError as error:
-            log.debug("No room claimed on %s: %s.", replica.id, _explain(error))
+            logger.debug("No room claimed on %s: %s.", replica.id, _explain(error))
             return 0
         return int(granted.requests)
 
@@ -182,7 +182,7 @@ class SchedulerClient:
         try:
             reply = await self._call(self._image_stub.ExpandImage, query, IMAGE_SECONDS)
         except _NoAnswer as reason:
-            log.warning("No image reached replica %s: %s.", replica.id, reason)
+            logger.warning("No image reached replica %s: %s.", replica.id, reason)
             return ImageReply(error="did not reach a replica", unavailable=True)
         return codec.decode_image_reply(reply)
 
@@ -278,7 +278,7 @@ class SchedulerClient:
             self.version_mismatch = rpc.version_mismatch(error)
             return _explain(error)
         except Exception:  # it costs this scheduler's stream, not the router
-            log.exception("Cannot follow the scheduler at %s.", self.address)
+            logger.exception("Cannot follow the scheduler at %s.", self.address)
             return "it sent what this router cannot read"
         return "it ended the stream"
 
@@ -296,7 +296,7 @@ class SchedulerClient:
     def _take_replicas(self, message: pb.ToRouter) -> None:
         if message.HasField("replica_list"):
             if not self.connected:
-                log.info("Connected to the scheduler at %s.", self.address)
+                logger.info("Connected to the scheduler at %s.", self.address)
             self.connected = True
             self.replicas = {
                 each.id: self.replicas.get(each.id)

@@ -11,7 +11,7 @@ from octavo_core.text.tokenizer import Tokenizer
 from router.routing.pool import Pool
 from router.routing.scheduler_client import SchedulerClient
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 REFETCH_SECONDS = 2.0
 
@@ -55,7 +55,9 @@ class TokenizerStore:
                         bundle = await client.fetch_tokenizer(digest)
                         self.by_digest[digest] = await self._load(digest, bundle)
                     except Exception as error:  # one model's broken files must not stop the rest
-                        log.error("No tokenizer %.12s from %s: %s.", digest, client.address, error)
+                        logger.error(
+                            "No tokenizer %.12s from %s: %s.", digest, client.address, error
+                        )
                     else:
                         return self._on_fetched()
                 await asyncio.sleep(REFETCH_SECONDS)

@@ -18,7 +18,7 @@ MESSAGE_RATE = 1500  # a second
 # With a plan of several steps, a timer's rounding and the wait for its turn, a token is held for at
 # most 10 ms at light load and 100 ms on a busy router.
 SHORTEST_WINDOW = 0.005
-LONGEST_WINDOW = 0.080
+MAX_WINDOW = 0.080
 # Holds that begin within this share of the window end together, on one timer.
 TIMER_SHARE = 0.25
 STREAMS_A_PASS = 4
@@ -90,7 +90,7 @@ class Waker:
 
     def _fit_window(self, more_choices: int) -> None:
         self._choices += more_choices
-        self.window = min(max(self._choices / MESSAGE_RATE, SHORTEST_WINDOW), LONGEST_WINDOW)
+        self.window = min(max(self._choices / MESSAGE_RATE, SHORTEST_WINDOW), MAX_WINDOW)
 
     def _end_holds(self, streams: list[Stream]) -> None:
         if streams is self._holding:

@@ -17,7 +17,7 @@ from itertools import islice
 
 from octavo_core.protocol.plan import AdapterLoad
 from scheduler_svc.core.plan_builder import PlanBuilder
-from scheduler_svc.core.queues.fair_queue import MOST_CANDIDATES, FairQueue, Key
+from scheduler_svc.core.queues.fair_queue import MAX_CANDIDATES, FairQueue, Key
 from scheduler_svc.core.queues.shares import LOOKAHEAD_STEPS
 from scheduler_svc.core.request_state import RequestState, RunningRequest
 
@@ -187,7 +187,7 @@ class AdapterSlots:
 
     def _without_slots(self, key: Key) -> Iterator[RequestState]:
         seen = set()
-        for state in islice(key.parked.candidates(self._queue.now, key.running), MOST_CANDIDATES):
+        for state in islice(key.parked.candidates(self._queue.now, key.running), MAX_CANDIDATES):
             if (digest := state.request.adapter) not in self._by_digest and digest not in seen:
                 seen.add(digest)
                 yield state

@@ -20,8 +20,8 @@ from octavo_core.protocol.plan import MatcherTask
 from scheduler_svc.core.request_state import RequestState, RunningRequest
 
 # For one API key's waiting requests. Each may become a compiled grammar in the replica's memory.
-MOST_TASKS = 16
-MOST_TASK_BYTES = 4 << 20  # in one plan
+MAX_TASKS = 16
+MAX_TASK_BYTES = 4 << 20  # in one plan
 
 _CallKey = tuple[bytes, str, str]  # the cache root, which covers key and salt; label; grammar
 
@@ -158,7 +158,7 @@ class GrammarGate:
         self, matcher: _Matcher, *, grammar: str = "", source: int = 0, tokens: Sequence[int] = ()
     ) -> None:
         awaited = self._awaited[matcher.tenant]
-        if len(awaited) < MOST_TASKS and self._task_bytes < MOST_TASK_BYTES:
+        if len(awaited) < MAX_TASKS and self._task_bytes < MAX_TASK_BYTES:
             awaited.add(matcher.id)
             self._ask(matcher, grammar=grammar, source=source, tokens=tokens)
 

@@ -11,12 +11,12 @@ from itertools import islice
 from typing import NamedTuple
 
 from octavo_core.protocol.replica import ReplicaSpec
-from octavo_core.settings.scheduler import MOST_PLANS_IN_FLIGHT, PlannerSettings
+from octavo_core.settings.scheduler import MAX_PLANS_IN_FLIGHT, PlannerSettings
 
 PLAN_SECONDS = 0.003  # the most work in a plan of several steps
 MARGIN_SECONDS = 0.001  # of work in flight beyond the round trip, for jitter and the launch
 SLACK_SHARE = 0.85  # of a step's expected time, for which the plan after it may be put off
-LEAST_SLACK_SECONDS = 0.005
+MIN_SLACK_SECONDS = 0.005
 ROUND_TRIPS = 16  # that are remembered
 FIXED_CONTEXT = 1024  # the fixed part of a step takes at least as long as attending to this many
 
@@ -36,7 +36,7 @@ class Pacing:
         stages = spec.pp_size + 1 if spec.pp_size > 1 else 1
         self._least_plans = max(settings.plan_window or 2, stages)
         fixed = settings.plan_window or spec.pp_size > 1
-        self._most_plans = self._least_plans if fixed else MOST_PLANS_IN_FLIGHT
+        self._most_plans = self._least_plans if fixed else MAX_PLANS_IN_FLIGHT
         # A pipeline's tokens pass through the scheduler, and drafts are chosen step by step.
         single = spec.pp_size > 1 or spec.spec_tokens
         self.most_steps = 1 if single else settings.max_plan_steps
@@ -81,7 +81,7 @@ class Pacing:
             return 0.0
         expected = self._step_seconds[size] * min(1, tokens / self._step_tokens[size])
         slack = SLACK_SHARE * expected - self.round_trip - MARGIN_SECONDS
-        return slack if slack >= LEAST_SLACK_SECONDS else 0.0
+        return slack if slack >= MIN_SLACK_SECONDS else 0.0
 
     def steps(self, requests: int, context: int) -> int:
         """For a plan in which every entry decodes. `context` is the sum of their lengths."""

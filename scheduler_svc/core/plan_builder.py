@@ -15,7 +15,7 @@ from scheduler_svc.core.row_table import Rows
 
 # A cached prompt spends next to none of the token budget, yet all of it travels. Unchecked, many
 # long ones would make a plan that takes seconds to build and is too large for gRPC to send.
-MOST_ADMITTED_BYTES = 4 << 20
+MAX_ADMITTED_BYTES = 4 << 20
 
 _NO_INTS = np.zeros(0, np.int32)
 _NO_ROWS = np.zeros(0, np.intp)
@@ -55,7 +55,7 @@ class PlanBuilder:
     @property
     def is_full(self) -> bool:
         """Whether further admissions should be left to the next plan."""
-        return self._admitted_bytes >= MOST_ADMITTED_BYTES
+        return self._admitted_bytes >= MAX_ADMITTED_BYTES
 
     @property
     def has_entries(self) -> bool:

@@ -28,7 +28,7 @@ from scheduler_svc.core.running_batch import RunningBatch
 
 # After this, newcomers neither overtake a key's next request nor preempt it, while it is that key's
 # only one. It may need the whole pool.
-MOST_OVERTAKEN = 64
+MAX_OVERTAKEN = 64
 
 
 @dataclass(slots=True)
@@ -143,7 +143,7 @@ class Preemptor:
     def _pick_share(self, key: Key) -> None:
         first = self._queue.first_key()
         overtakes = first is not key and not first.running and first not in self._queue.newcomers
-        if overtakes and first.overtaken >= MOST_OVERTAKEN:
+        if overtakes and first.overtaken >= MAX_OVERTAKEN:
             return
         for state in self._queue.candidates(key):
             if not self._is_ready(state):
@@ -321,4 +321,4 @@ def _is_spared(key: Key) -> bool:
         return False
     only = key.running[0]
     generated = only.num_scheduled_tokens - only.blocks.prefill_end
-    return key.overtaken >= MOST_OVERTAKEN or (only.state.preempted and generated < LOOKAHEAD_STEPS)
+    return key.overtaken >= MAX_OVERTAKEN or (only.state.preempted and generated < LOOKAHEAD_STEPS)

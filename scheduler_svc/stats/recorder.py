@@ -24,7 +24,7 @@ from scheduler_svc.core.request_state import RequestState
 from scheduler_svc.stats.kv_recorder import KVRecorder
 
 CAPACITY = 16384  # plans are kept, and at most as many steps are read
-MOST_EVICTED = 1 << 16  # block hashes
+MAX_EVICTED = 1 << 16  # block hashes
 
 # A step stalls the streams in it if it has a prompt chunk this long and is this many times
 # slower than a step without one.
@@ -41,7 +41,7 @@ class EvictionHistory:
     """The latest evicted blocks, which tell what a larger pool or tier would have saved."""
 
     def __init__(self, spec: ReplicaSpec) -> None:
-        self._capacity = min(8 * (spec.num_blocks + spec.tier_blocks), MOST_EVICTED)
+        self._capacity = min(8 * (spec.num_blocks + spec.tier_blocks), MAX_EVICTED)
         self._evictions = 0
         # For each group, by hash: the count of evictions before that one. When the newer set is
         # full it takes the place of the older, which costs less than forgetting them one by one.

@@ -63,7 +63,7 @@ WORKING_PAIRS = ALL_PAIRS - REFUSED - TEXT_ONLY - ONE_STEP
 
 _NEEDS = {F.IMAGES: "images", F.MTP: "mtp", F.GGUF: "gguf", F.EXPERT: "experts"}
 _NEEDS[F.ATTENTION_RANKS] = "experts"
-MOST_RANKS = 4
+MAX_RANKS = 4
 
 
 def pairs_in(features):
@@ -91,7 +91,7 @@ def models_for(features):
 
 def all_work(features):
     """Whether a model has them all, and none of them switches another off."""
-    fits = ranks_of(features) <= MOST_RANKS and models_for(features)
+    fits = ranks_of(features) <= MAX_RANKS and models_for(features)
     return bool(fits) and pairs_in(features) <= WORKING_PAIRS
 
 

@@ -10,7 +10,7 @@ from tests.combinations.features import DRAFTERS, F, ranks_of
 from tests.combinations.fleet import PLAN_STEPS
 from tests.fleet.traffic import until
 
-LEAST_REUSED = 64  # tokens of a prompt
+MIN_REUSED = 64  # tokens of a prompt
 
 
 class Journey:
@@ -36,27 +36,27 @@ class Journey:
         answers = await self._crowd()
         if prefiller:
             for answer in answers:
-                assert answer.receipt.transferred_tokens >= LEAST_REUSED
+                assert answer.receipt.transferred_tokens >= MIN_REUSED
             await self._stranger_finds_nothing()
             await self.fleet.remove(prefiller)
         await self._stranger_finds_nothing()
 
     async def _cached(self):
         for answer in await self._crowd():
-            assert answer.usage.cached_tokens >= LEAST_REUSED
+            assert answer.usage.cached_tokens >= MIN_REUSED
 
     async def _from_host(self):
         await self._evict()
         await self._stranger_finds_nothing()
         for answer in await self._crowd():
-            assert answer.receipt.restored_tokens >= LEAST_REUSED
+            assert answer.receipt.restored_tokens >= MIN_REUSED
 
     async def _from_disk(self):
         await self.fleet.remove(self._worker)
         self._worker = await self.fleet.add("first")
         await self._stranger_finds_nothing()
         for answer in await self._crowd():
-            assert answer.receipt.restored_tokens >= LEAST_REUSED
+            assert answer.receipt.restored_tokens >= MIN_REUSED
 
     async def _pulled(self):
         """From the holder's lower tier, if it has one."""
@@ -67,7 +67,7 @@ class Journey:
             await self._pass_turn_of(holder)
             answer = await self._ask(index)
             assert answer.receipt.replica == self._worker.id
-            assert answer.receipt.transferred_tokens >= LEAST_REUSED
+            assert answer.receipt.transferred_tokens >= MIN_REUSED
         await self._pass_turn_of(holder)
         await self._stranger_finds_nothing()
         await self.fleet.remove(holder)
@@ -81,7 +81,7 @@ class Journey:
         await self.fleet.remove(leaving)
         receipt = (await asking).receipt
         assert receipt.migrations == 1
-        assert receipt.transferred_tokens >= LEAST_REUSED
+        assert receipt.transferred_tokens >= MIN_REUSED
 
     async def _crowd(self):
         """All the calls in the same steps. Returns the answers to the featured ones."""

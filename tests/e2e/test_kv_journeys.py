@@ -11,7 +11,7 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.fake_engine import MODEL
 
 PROMPT = 200
-MOST_COMPUTED = 40  # of a prompt whose KV was found: its last block, or from its last snapshot
+MAX_COMPUTED = 40  # of a prompt whose KV was found: its last block, or from its last snapshot
 KINDS = {
     "windows": ("gemma2", {}),
     "latent": ("deepseek_v3", {}),
@@ -27,7 +27,7 @@ async def travel(fleet, stream_tokens, evicting):
     """One prompt goes every way that KV can. `evicting` is the tokens that push it off a device."""
     disk = {"kv_disk_path": fleet.cluster.folder / "kv", "kv_disk_size": 0.25}
     first = fleet.start(kv_offloading_size=0.125, **disk)
-    prompt, found = prompt_of(0, PROMPT), PROMPT - MOST_COMPUTED
+    prompt, found = prompt_of(0, PROMPT), PROMPT - MAX_COMPUTED
     async with fleet:
         expected = (await fleet.ask(prompt, stream_tokens)).bits
         for seed in range(1, 1 + evicting // PROMPT):

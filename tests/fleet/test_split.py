@@ -16,7 +16,7 @@ import pytest
 from octavo import SamplingParams
 from octavo_core.errors import RequestFailed
 from octavo_core.protocol.request import Sampling
-from scheduler_svc.core.kv_loads.rates import LEAST_SAMPLES
+from scheduler_svc.core.kv_loads.rates import MIN_SAMPLES
 from tests.fleet.test_failover import WORKER as REAL_WORKER
 from tests.fleet.test_failover import small_model
 from tests.fleet.traffic import Streams, assert_undisturbed, connect, expect_replicas, until
@@ -313,7 +313,7 @@ async def test_router_stops_splitting_once_it_has_measured_a_slow_link(cluster):
     # A prompt takes 0.1 s to compute, and 2 s to send.
     fleet.add(*ROLES, token_seconds=0.0001, token_bytes=1000, link_rate=500_000)
     async with fleet.client() as client:
-        for _ in range(LEAST_SAMPLES + 2):
+        for _ in range(MIN_SAMPLES + 2):
             asked = long_calls()
             assert_undisturbed(streams := await Streams(client, asked).finish(), asked)
     assert all(fleet.outcomes("split", "slow_link")) and not streams.receipts[0].transferred_tokens

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gpu_worker.batch.peers import Peers
-from gpu_worker.distributed.all_to_all import MOST_RECEIVED_TOKENS
+from gpu_worker.distributed.all_to_all import MAX_RECEIVED_TOKENS
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.plan_parts import part_of
 from gpu_worker.runner.dummy_plan import dummy_plan
@@ -74,7 +74,7 @@ def test_a_small_step_is_one_graph_whether_or_not_the_rank_has_tokens(rank, coun
 
 @pytest.mark.parametrize("counts", [[5000], [5000, 1], [1, 5000]])
 def test_a_large_step_is_padded_to_the_busiest_rank_and_exchanged_in_rounds(rank, counts):
-    assert rank(counts) == (0, [MOST_RECEIVED_TOKENS, RANKS * 5000 - MOST_RECEIVED_TOKENS] * LAYERS)
+    assert rank(counts) == (0, [MAX_RECEIVED_TOKENS, RANKS * 5000 - MAX_RECEIVED_TOKENS] * LAYERS)
 
 
 def test_the_largest_exchange_fits_in_the_cards_share(rank):

@@ -15,7 +15,7 @@ from tests.null_device.device import Kind
 from tests.null_device.scenarios import MODELS, SAMPLING_OPTIONS, WORKLOADS
 
 REPLAY = "graph replay"
-MOST_OPERATIONS = 210  # at the shapes of Qwen3-0.6B
+MAX_OPERATIONS = 210  # at the shapes of Qwen3-0.6B
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -83,4 +83,4 @@ def test_drafts_add_only_the_draft_models_own_graphs(engine, model):
 def test_a_step_of_one_stream_has_few_operations(engine, model):
     if model != "qwen0.6b":
         pytest.skip("the bound is for one model")
-    assert sum(launch(engine, 1)) <= MOST_OPERATIONS
+    assert sum(launch(engine, 1)) <= MAX_OPERATIONS

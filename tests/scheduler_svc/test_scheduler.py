@@ -12,7 +12,7 @@ from octavo_core.protocol.updates import REQUEST_ID_LIMIT, UpdateBatch
 from octavo_core.settings.scheduler import PlannerSettings
 from octavo_core.settings.service import ServiceSettings
 from scheduler_svc.scheduler import Scheduler
-from scheduler_svc.streams import MOST_UPDATES, RouterStream
+from scheduler_svc.streams import MAX_UPDATES, RouterStream
 from tests.support.examples import example
 from tests.support.planning import Rig
 
@@ -141,7 +141,7 @@ async def test_a_submission_that_cannot_be_read_fails_alone():
 
 async def test_the_backlog_of_a_router_goes_out_in_order_in_bounded_messages():
     router = RouterStream(0)
-    updates = [Update(1, offset, [7]) for offset in range(MOST_UPDATES + 5)]
+    updates = [Update(1, offset, [7]) for offset in range(MAX_UPDATES + 5)]
     for start in range(0, len(updates), 1000):
         router.send_updates(UpdateBatch.of(updates[start : start + 1000]))
     router.close()
@@ -149,7 +149,7 @@ async def test_the_backlog_of_a_router_goes_out_in_order_in_bounded_messages():
         codec.decode_updates(message.updates).offsets.tolist()
         async for message in router.messages()
     ]
-    assert offsets == [list(range(MOST_UPDATES)), list(range(MOST_UPDATES, MOST_UPDATES + 5))]
+    assert offsets == [list(range(MAX_UPDATES)), list(range(MAX_UPDATES, MAX_UPDATES + 5))]
 
 
 async def test_a_message_holds_one_set_of_prompt_logprobs_at_most():

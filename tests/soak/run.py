@@ -14,7 +14,7 @@ from tests.support.services import Cluster
 
 CLIENTS = 96
 CHECKPOINTS = 4
-LEAST_WHOLE = 0.85  # of all requests; 8% leave of their own accord
+MIN_WHOLE = 0.85  # of all requests; 8% leave of their own accord
 # What a process may gain over the second half of a run without counting as a leak.
 SLACK = Vitals(megabytes=16, threads=4, descriptors=8)
 
@@ -31,7 +31,7 @@ class Report:
     def problems(self) -> list[str]:
         found = [f"{n} times {what}" for what, n in self.outcomes.items() if "WRONG" in what]
         found += [f"a traceback in the log of {name}" for name in self.tracebacks]
-        if self.outcomes["whole"] <= LEAST_WHOLE * self.outcomes.total():
+        if self.outcomes["whole"] <= MIN_WHOLE * self.outcomes.total():
             found.append(f"only {self.outcomes['whole']} requests were served whole")
         missing = [what for what, times in self.shown.items() if not times]
         found += [f"there were no {what}, so the run shows too little" for what in missing]

@@ -150,7 +150,7 @@ def _group(rank, tensor, experts):
 def _small_limits():
     """So that small steps too take several rounds, and no graph."""
     with (
-        mock.patch.object(all_to_all, "MOST_RECEIVED_TOKENS", 24 * RANKS),
+        mock.patch.object(all_to_all, "MAX_RECEIVED_TOKENS", 24 * RANKS),
         mock.patch("gpu_worker.forward.model_forward.launch_bound_tokens", return_value=16),
     ):
         yield

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-MOST_BYTES = 1 << 30
-MOST_CPU_SECONDS = 30  # a case takes milliseconds, so only a loop without end gets there
+MAX_BYTES = 1 << 30
+MAX_CPU_SECONDS = 30  # a case takes milliseconds, so only a loop without end gets there
 
 
 def cases(share):
@@ -26,10 +26,10 @@ def cases(share):
 def refused_only_with(*errors):
     """The block ends, or raises one of these, in bounded memory and time."""
     limits = resource.getrlimit(resource.RLIMIT_DATA)
-    most = psutil.Process().memory_info().data + MOST_BYTES
+    most = psutil.Process().memory_info().data + MAX_BYTES
     handler = signal.signal(signal.SIGPROF, lambda *_: pytest.fail("The parser does not end."))
     resource.setrlimit(resource.RLIMIT_DATA, (most, limits[1]))
-    signal.setitimer(signal.ITIMER_PROF, MOST_CPU_SECONDS)
+    signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
     try:
         with suppress(*errors):
             yield

@@ -15,7 +15,7 @@ from pathlib import Path
 from gpu_worker.checkpoint.gguf.file import split_error
 from octavo_core.errors import StartupError
 
-MOST_LISTED = 40
+MAX_LISTED = 40
 # By --load-format, the files beside which GGUF ones are passed over.
 _PREFERRED = {
     "auto": ("model.safetensors", "model.safetensors.index.json"),
@@ -103,5 +103,5 @@ def _models(names: Collection[str]) -> list[str]:
 
 
 def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
-    return ", ".join(names[:MOST_LISTED]) + more
+    more = f" and {len(names) - MAX_LISTED} more" if len(names) > MAX_LISTED else ""
+    return ", ".join(names[:MAX_LISTED]) + more

@@ -19,7 +19,7 @@ from octavo_core.errors import StartupError
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 QUANTIZED_TYPES = ("Q8_0", "Q6_K", "Q5_K", "Q5_0", "Q5_1", "Q4_K", "Q4_0", "Q4_1", "MXFP4")
-MOST_HEADER_BYTES = 256 << 20  # Gemma 4's vocabulary takes 15 MiB
+MAX_HEADER_BYTES = 256 << 20  # Gemma 4's vocabulary takes 15 MiB
 _LENGTH = struct.Struct("<Q")  # before each string
 _ARRAY = struct.Struct("<IQ")  # before each array: its items' type, and their count
 _ITEMS = GGUFReader.gguf_scalar_to_np
@@ -170,8 +170,8 @@ class _Header(GGUFReader):
         """A damaged length must not have the weights read as text."""
         if end > len(self.data):
             raise ValueError("a value runs past the end of the file")
-        if end > MOST_HEADER_BYTES:
-            raise ValueError(f"it would take over {MOST_HEADER_BYTES >> 20} MiB")
+        if end > MAX_HEADER_BYTES:
+            raise ValueError(f"it would take over {MAX_HEADER_BYTES >> 20} MiB")
 
     def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
         self.listed = fields

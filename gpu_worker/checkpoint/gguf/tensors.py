@@ -25,7 +25,7 @@ from gpu_worker.checkpoint.gguf.file import GGUFFile, StoredTensor
 from octavo_core.errors import StartupError
 
 Index = NDArray[np.int64]
-MOST_ROWS = 2**24  # of a matrix whose rows are reordered
+MAX_ROWS = 2**24  # of a matrix whose rows are reordered
 _IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.+)")
 _READ_AS_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 _MODULES = {
@@ -233,7 +233,7 @@ def _rearrange_delta_net(layer: dict[str, View], net: DeltaNetConfig) -> None:
 
 def _swapped(*sizes: int) -> Index:
     """The places that read rows stored in these four dimensions with the middle two swapped."""
-    if (rows := math.prod(sizes)) > MOST_ROWS:
+    if (rows := math.prod(sizes)) > MAX_ROWS:
         raise StartupError(f"The GGUF file's keys call for a layer of {rows:,} rows.")
     return np.arange(rows).reshape(sizes).swapaxes(1, 2).flatten()
 

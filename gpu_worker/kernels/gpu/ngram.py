@@ -11,7 +11,7 @@ from gpu_worker.kernels.step import TableTensors
 TILE = tl.constexpr(2048)
 MAX_SPAN = tl.constexpr(step.MAX_SPAN)
 SHORTEST_MATCH = tl.constexpr(step.SHORTEST_MATCH)
-LONGEST_MATCH = tl.constexpr(step.LONGEST_MATCH)
+MAX_MATCH = tl.constexpr(step.MAX_MATCH)
 LOOK_BACK = tl.constexpr(step.LOOK_BACK)
 
 
@@ -35,7 +35,7 @@ def _draft_ngrams(
             distances = 1 + first + tl.arange(0, TILE)
             agree = distances <= reach
             lengths = tl.zeros((TILE,), tl.int32)
-            for back in tl.static_range(LONGEST_MATCH):
+            for back in tl.static_range(MAX_MATCH):
                 agree &= distances + back <= before
                 recent = tl.load(newest - back, back <= before, 0)
                 agree &= tl.load(newest - back - distances, agree, 0) == recent
@@ -44,7 +44,7 @@ def _draft_ngrams(
         best = tl.max(ranks)
         length, distance = best // LOOK_BACK, LOOK_BACK - best % LOOK_BACK
 
-        earned = tl.where(length == LONGEST_MATCH, most, tl.minimum(most, length - 1))
+        earned = tl.where(length == MAX_MATCH, most, tl.minimum(most, length - 1))
         count = tl.where(length >= SHORTEST_MATCH, earned, 0)
         ahead = tl.arange(0, MAX_SPAN)
         drafts = tl.load(newest + 1 - distance + ahead % distance, ahead < count)

@@ -18,7 +18,7 @@ from gpu_worker.kernels.gpu.packing import PackedMatrix
 from gpu_worker.kernels.gpu.tiles import ceil_div
 from gpu_worker.kernels.gpu.unpack import scale_rows, unpack
 
-LEAST_STEPS = 4  # of a program's loop, or its loads could not run ahead
+MIN_STEPS = 4  # of a program's loop, or its loads could not run ahead
 WIDEN_ROWS, WIDEN_COLUMNS = 8, 512
 FINISH_TILE = 1024  # outputs
 
@@ -27,7 +27,7 @@ def count_splits(matrix: PackedMatrix, tiling: Tiling, tokens: int, programs: in
     """The most runs of the inputs that give no more than so many programs."""
     tiles = ceil_div(matrix.rows, tiling.rows) * ceil_div(tokens, tiling.tokens)
     steps = ceil_div(matrix.layout.columns, tiling.inputs)
-    splits = max(1, min(programs // tiles, steps // LEAST_STEPS))
+    splits = max(1, min(programs // tiles, steps // MIN_STEPS))
     return ceil_div(steps, ceil_div(steps, splits))  # so that none is empty
 
 

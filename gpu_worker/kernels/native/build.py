@@ -16,7 +16,7 @@ from pathlib import Path
 from gpu_worker.platform.cache_folder import cache_folder
 from octavo_core.errors import StartupError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).with_name("csrc")
 # Left to itself a compiler fuses a * b + c in some copies of a loop and not in others, and a
@@ -103,7 +103,7 @@ def load_library(instruction_set: str) -> ctypes.CDLL:
             compile_library(compiler, flags, cached)
         return ctypes.CDLL(str(cached))
     except OSError as error:
-        log.warning("The CPU kernels cannot be cached, so each start compiles them: %s", error)
+        logger.warning("The CPU kernels cannot be cached, so each start compiles them: %s", error)
     try:
         with tempfile.TemporaryDirectory() as folder:
             compile_library(compiler, flags, Path(folder, name))

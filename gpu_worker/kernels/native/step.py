@@ -31,7 +31,7 @@ class NativeStepOps:
             rows=rows,
             wanted=wanted,
             shortest=step.SHORTEST_MATCH,
-            longest=step.LONGEST_MATCH,
+            longest=step.MAX_MATCH,
             look_back=step.LOOK_BACK,
         )
 

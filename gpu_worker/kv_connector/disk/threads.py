@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from queue import Empty, Queue
 from threading import Event, Lock, Thread
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 4.0  # for a whole call, so that a slow disk holds nobody longer than a dead one
 TICK_SECONDS = 1.0
@@ -89,7 +89,7 @@ class DiskThreads:
             if not task.abandoned:
                 task.work(task)
         except Exception:
-            log.exception("The disk tier failed at a task, which costs only misses.")
+            logger.exception("The disk tier failed at a task, which costs only misses.")
         finally:
             self._running[place] = None
             task.done.set()

@@ -36,7 +36,7 @@ from gpu_worker.kv_connector.disk.threads import DiskThreads, Task
 from gpu_worker.kv_connector.entries import Bytes, Key, Shape
 from octavo_core.errors import StartupError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 MAX_BLOCKS = 2**24  # each takes about 200 bytes of memory
 _FOLDER_BYTES = 2 * 4096
@@ -206,7 +206,7 @@ class DiskTier:
         self._announce(own)
         self._keep_up(own)
         if (short := (self.capacity - own.slots) * slot_bytes(self._shape) - folder.free()) > 0:
-            log.warning(
+            logger.warning(
                 "The disk of %s has %.3g GiB less free than --kv-disk-size lets this rank take, "
                 "so KV may fill it.",
                 self._path,
@@ -292,7 +292,7 @@ class DiskTier:
         with self._lock:
             first, self.damaged = blocks and not self.damaged, self.damaged + blocks
         if first:
-            log.warning(
+            logger.warning(
                 "Damaged KV was found in %s. It is dropped, and computed again.", self._path
             )
 
@@ -304,7 +304,7 @@ class DiskTier:
             if is_news := now - self._logged.get(fault, -math.inf) > _LOG_AGAIN_SECONDS:
                 self._logged[fault] = now
         if is_news and fault:
-            log.warning("The disk tier in %s costs misses for now: %s.", self._path, fault)
+            logger.warning("The disk tier in %s costs misses for now: %s.", self._path, fault)
         elif is_news:
-            log.info("The disk tier in %s works again.", self._path)
+            logger.info("The disk tier in %s works again.", self._path)
         self._changed([])

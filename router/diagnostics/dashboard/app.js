@@ -10,7 +10,7 @@ const POLL_MS = 1000;
 const TIMEOUT_MS = 5000; // the router waits less than this for a scheduler or its own processes
 const SMOOTHING_SECONDS = 5;
 const STEP_SLOTS = 120;
-const MOST_REPLICAS = 64;
+const MAX_REPLICAS = 64;
 const TONES = { outage: "bad", warning: "warn", tuning: "warn", notice: "plain" };
 const TIERS = { host: "Host memory", disk: "Disk" };
 
@@ -106,8 +106,8 @@ function showReplica(row, replica) {
 function showReplicas({ replicas: all, models, adapters, generating }) {
   const load = (replica) => replica.running + replica.waiting;
   const byConcern = (a, b) => Boolean(b.state) - Boolean(a.state) || load(b) - load(a);
-  const crowded = all.length > MOST_REPLICAS;
-  const shown = crowded ? all.toSorted(byConcern).slice(0, MOST_REPLICAS) : all;
+  const crowded = all.length > MAX_REPLICAS;
+  const shown = crowded ? all.toSorted(byConcern).slice(0, MAX_REPLICAS) : all;
   const { rows } = $("replicas");
   while (rows.length > shown.length) $("replicas").deleteRow(-1);
   while (rows.length < shown.length) {
@@ -116,7 +116,7 @@ function showReplicas({ replicas: all, models, adapters, generating }) {
   shown.forEach((replica, index) => showReplica(rows[index], replica));
 
   const replicas = `${all.length} replica${all.length === 1 ? "" : "s"}`;
-  const note = crowded ? ` (the ${MOST_REPLICAS} troubled or busiest are shown)` : "";
+  const note = crowded ? ` (the ${MAX_REPLICAS} troubled or busiest are shown)` : "";
   const tuned = adapters.length ? [`${adapters.length} adapter${adapters.length === 1 ? "" : "s"}`] : [];
   setText($("models"), [...models, ...tuned, replicas + note].join(" · "));
   const [chosen, names] = [$("model").value, generating];

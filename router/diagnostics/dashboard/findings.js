@@ -2,7 +2,7 @@
 
 import { $, setText } from "./page.js";
 
-const MOST_NAMED = 8;
+const MAX_NAMED = 8;
 
 const cards = new Map(); // by code and model
 
@@ -12,8 +12,8 @@ function isSelected(node) {
 }
 
 function seenOn(replicas) {
-  const more = replicas.length > MOST_NAMED ? ` and ${replicas.length - MOST_NAMED} more` : "";
-  return replicas.length ? `Seen on ${replicas.slice(0, MOST_NAMED).join(", ")}${more}` : "";
+  const more = replicas.length > MAX_NAMED ? ` and ${replicas.length - MAX_NAMED} more` : "";
+  return replicas.length ? `Seen on ${replicas.slice(0, MAX_NAMED).join(", ")}${more}` : "";
 }
 
 function fill(card, { code, severity, title, evidence, advice, flag, value, replicas }) {

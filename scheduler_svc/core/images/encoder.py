@@ -19,9 +19,9 @@ from scheduler_svc.core.plan_builder import PlanBuilder
 from scheduler_svc.core.queues.fair_queue import FairQueue
 from scheduler_svc.core.request_state import RequestState, RunningRequest
 
-MOST_PLAN_BYTES = 24 << 20  # of the files in one plan, unless it has only one
+MAX_PLAN_BYTES = 24 << 20  # of the files in one plan, unless it has only one
 # With so many of a key's requests held for each attention rank, more would only take up rows.
-MOST_HELD = 2
+MAX_HELD = 2
 
 
 class EncoderScheduler:
@@ -51,7 +51,7 @@ class EncoderScheduler:
         """Whether the requests before it in its key already have more to encode than steps take."""
         rank, tenant = self._queue.rank, state.request.tenant
         own = [each for each in self._held if each.running and each.request.tenant == tenant]
-        return sum(rank(each) < rank(state) for each in own) >= MOST_HELD * len(self.caches)
+        return sum(rank(each) < rank(state) for each in own) >= MAX_HELD * len(self.caches)
 
     def first_chunk(
         self, step: PlanBuilder, state: RequestState, placement: Placement
@@ -133,7 +133,7 @@ class EncoderScheduler:
             if state.running:
                 cache.wait_to_open(state)
             return BlockedReason.ENCODER
-        is_too_large = step.image_bytes and step.image_bytes + len(file.data) > MOST_PLAN_BYTES
+        is_too_large = step.image_bytes and step.image_bytes + len(file.data) > MAX_PLAN_BYTES
         if is_too_large and file.digest not in cache:
             return BlockedReason.ENCODER
         return BlockedReason.NOTHING

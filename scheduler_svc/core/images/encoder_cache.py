@@ -13,7 +13,7 @@ from octavo_core.protocol.images import EncoderChanges, EncoderSpec, ImageFile, 
 from scheduler_svc.core.images.pieces import Piece
 from scheduler_svc.core.request_state import RequestState
 
-MOST_FILE_BYTES = 512 << 20  # a rank keeps each image's file too, in host memory
+MAX_FILE_BYTES = 512 << 20  # a rank keeps each image's file too, in host memory
 
 
 @dataclass(slots=True)
@@ -94,7 +94,7 @@ class EncoderCache:
         return self._read.union(self._open.values())
 
     def _holds(self, tokens: int, file_bytes: int) -> bool:
-        return tokens <= self._spec.cache_tokens and file_bytes <= MOST_FILE_BYTES
+        return tokens <= self._spec.cache_tokens and file_bytes <= MAX_FILE_BYTES
 
     def _evict(self, wanted: Container[bytes]) -> None:
         pinned = self._pinned()

@@ -16,7 +16,7 @@ from scheduler_svc.core.queues.fair_queue import FairQueue
 from scheduler_svc.core.request_state import RequestState
 
 # So many of a key's waiting prompts have their images prepared. The replica keeps few pixels.
-MOST_PREPARED = 8
+MAX_PREPARED = 8
 
 
 @dataclass(slots=True)
@@ -72,7 +72,7 @@ class ImageGate:
         tenant = state.request.tenant
         if new := [digest for digest in digests if digest not in self._tasks]:
             askers, rank = self._askers[tenant], self._rank(state)
-            if sum(self._rank(each) < rank for each in askers) >= MOST_PREPARED:
+            if sum(self._rank(each) < rank for each in askers) >= MAX_PREPARED:
                 return False
             askers.add(state)
             self._tasks |= {digest: _Task() for digest in new}

@@ -15,7 +15,7 @@ from scheduler_svc.core.kv_loads.transfers import Transfers
 from scheduler_svc.core.observer import PlannerObserver
 from scheduler_svc.core.request_state import RequestState
 
-MOST_SETBACKS = 4  # after which a request computes what it lacks
+MAX_SETBACKS = 4  # after which a request computes what it lacks
 STALE_SECONDS = 2.0  # of the replica's work, after which a request near its turn asks again
 
 
@@ -149,7 +149,7 @@ class Prefetches:
     def _choices(self, prefetch: Prefetch) -> dict[int, LoadChoice]:
         if prefetch.load is not None or self.queries.awaits_tiers(prefetch):
             return {}
-        if prefetch.setbacks >= MOST_SETBACKS:
+        if prefetch.setbacks >= MAX_SETBACKS:
             self.queries.stop_awaiting_source(prefetch)
             return {}
         ranks = [prefetch.attention_rank] if prefetch.owner else range(len(self._caches))

@@ -17,7 +17,7 @@ from scheduler_svc.core.kv_loads.prefetch import Offer, Prefetch
 from scheduler_svc.core.kv_loads.rates import Rates
 
 # After so many answers in a row that show nothing new, only the end of the prefill is waited for.
-MOST_EMPTY_ANSWERS = 256
+MAX_EMPTY_ANSWERS = 256
 
 _TIERS = list(Tier)
 
@@ -107,7 +107,7 @@ class Queries:
 
     def _follow(self, asked: _Asked, shown: int) -> None:
         column, empty = asked.column + shown, 0 if shown else asked.empty_answers + 1
-        if column < len(asked.prefetch.names) and empty < MOST_EMPTY_ANSWERS:
+        if column < len(asked.prefetch.names) and empty < MAX_EMPTY_ANSWERS:
             self._send(asked._replace(column=column, empty_answers=empty))
 
     def _send(self, asked: _Asked) -> int:

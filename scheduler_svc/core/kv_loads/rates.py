@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from octavo_core.protocol.kv_transfer import FAILED_RATE, PROBE_EVERY, KVRates, Tier
 
-LEAST_SAMPLES = 3  # before a tier may lose
+MIN_SAMPLES = 3  # before a tier may lose
 KEPT_SAMPLES = 32
 LINK_SAMPLES = 12  # pulls, of which one is likely to have had the link to itself
 SIZE_RATIO = 4  # within which two loads are alike
@@ -54,7 +54,7 @@ class _Samples:
 
     def add(self, sample: _Sample) -> None:
         self._latest_first.appendleft(sample)
-        if len(samples := self._latest_first) >= LEAST_SAMPLES:
+        if len(samples := self._latest_first) >= MIN_SAMPLES:
             longest = nlargest(self._counted, samples, key=lambda each: int(each.size).bit_length())
             self.reported = self._summary(
                 [each.rate for each in longest if each.size] or [FAILED_RATE]
@@ -63,16 +63,16 @@ class _Samples:
     def seconds(self, tokens: float) -> float:
         least, most = tokens / SIZE_RATIO, tokens * SIZE_RATIO
         alike = (rate for size, rate in self._latest_first if least <= size <= most)
-        rates = list(islice(alike, LEAST_SAMPLES))
-        return tokens / max(rates) if len(rates) == LEAST_SAMPLES else 0.0
+        rates = list(islice(alike, MIN_SAMPLES))
+        return tokens / max(rates) if len(rates) == MIN_SAMPLES else 0.0
 
 
 class Rates:
     def __init__(self) -> None:
         self._compute = self._compute_weight = 0.0
         self._tiers = {
-            Tier.HOST: _Samples(LEAST_SAMPLES, median_high),
-            Tier.DISK: _Samples(LEAST_SAMPLES, median_high),
+            Tier.HOST: _Samples(MIN_SAMPLES, median_high),
+            Tier.DISK: _Samples(MIN_SAMPLES, median_high),
             # Routers add the wait behind other pulls themselves, so they need a free link's rate.
             Tier.PEER: _Samples(LINK_SAMPLES, max),
         }

@@ -14,17 +14,17 @@ from scheduler_svc.core.kv_cache.entries import CacheEntry
 from scheduler_svc.core.kv_cache.groups import is_gapped
 from scheduler_svc.core.kv_cache.prefix_cache import Hit
 
-LEAST_NAMES = 4096  # of a generation
+MIN_NAMES = 4096  # of a generation
 BYTES_PER_NAME = 8  # so that at most 3% of probes find a name that is not there
-MOST_BYTES = 32 << 20  # of a generation; larger tiers get more false positives
+MAX_BYTES = 32 << 20  # of a generation; larger tiers get more false positives
 
 
 class TierFilter:
     def __init__(self, spec: ReplicaSpec) -> None:
         blocks = spec.tier_blocks
         self.has_tiers = blocks > 0
-        self._most_names = max(blocks, LEAST_NAMES)
-        size = min(BYTES_PER_NAME * self._most_names, MOST_BYTES) if blocks else 1
+        self._most_names = max(blocks, MIN_NAMES)
+        size = min(BYTES_PER_NAME * self._most_names, MAX_BYTES) if blocks else 1
         self._bits = 8 * size
         self._young, self._old, self._young_names = bytearray(size), bytearray(size), 0
         self._is_gapped = is_gapped(spec)

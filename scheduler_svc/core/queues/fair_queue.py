@@ -24,7 +24,7 @@ from scheduler_svc.core.request_state import RequestState, RunningRequest
 from scheduler_svc.core.row_table import Mask, Rows
 
 # Of one key in one plan, so that its long queue of requests that cannot start slows no other key.
-MOST_CANDIDATES = 256
+MAX_CANDIDATES = 256
 
 
 @dataclass(slots=True, eq=False)
@@ -85,7 +85,7 @@ class FairQueue:
     def candidates(self, key: Key) -> Iterator[RequestState]:
         candidates = key.waiting.candidates(self.now, key.running)
         is_limited = self.is_shared or self._takes_images  # many may wait for the encoder
-        return islice(candidates, MOST_CANDIDATES) if is_limited else candidates
+        return islice(candidates, MAX_CANDIDATES) if is_limited else candidates
 
     def _last_first(self, tenant: str) -> Iterator[RequestState]:
         key = self._keys[tenant]

@@ -17,7 +17,7 @@ Reason = Literal["queue_full", "shed"]  # on arrival, or after it had a place
 
 # Preempted and resumed requests cannot be shed. Where they fill the queue, it stretches to this
 # many times its limits for the keys that hold less.
-MOST_STRETCH = 2
+MAX_STRETCH = 2
 
 
 class Refusal(NamedTuple):
@@ -116,7 +116,7 @@ class QueueLimits:
                 usage.change(largest, -len(choices), -choices[0].num_tokens)
             else:
                 del sheddable[largest]
-                stretch = MOST_STRETCH
+                stretch = MAX_STRETCH
         return shed
 
     def _sheddable(self, tenant: str) -> Iterator[Prompt]:

@@ -16,7 +16,7 @@ ByKey = NDArray[np.float64]
 # A row counts as the tokens of so many steps, before it has generated them. Otherwise a key that
 # is one token behind would take every free row, and the keys would run in long turns.
 LOOKAHEAD_STEPS = 64
-MOST_DEBTS = 1024  # of keys that have no request here
+MAX_DEBTS = 1024  # of keys that have no request here
 _NOBODY = 0  # the slot that owns the vacant rows
 
 
@@ -49,7 +49,7 @@ class Shares:
         self._free_slots.append(slot)
         if len(self._free_slots) == len(self.weights) - 1:
             self._debts.clear()
-        elif len(self._debts) > MOST_DEBTS:
+        elif len(self._debts) > MAX_DEBTS:
             del self._debts[next(iter(self._debts))]
 
     def set_weight(self, slot: int, weight: float) -> None:

@@ -11,8 +11,8 @@ from gpu_worker.lora.store import HostStore
 from gpu_worker.service import adapter_library
 from gpu_worker.service.adapter_library import (
     KEEP_SECONDS,
-    LEAST_KEEP_SECONDS,
-    MOST_SPARE,
+    MAX_SPARE,
+    MIN_KEEP_SECONDS,
     AdapterLibrary,
 )
 from octavo_core.errors import StartupError
@@ -115,14 +115,14 @@ async def test_a_replaced_adapter_is_held_while_it_is_used_and_a_while_longer(re
 
 
 async def test_frequent_replacements_leave_only_the_latest_few(replica):
-    records = [replica.record("tune", f"step-{step}", 1 + step) for step in range(MOST_SPARE + 9)]
+    records = [replica.record("tune", f"step-{step}", 1 + step) for step in range(MAX_SPARE + 9)]
     for record in records:
         await replica.library.change([record])
         replica.now += 0.01
-    replica.wait(LEAST_KEEP_SECONDS - 1)
+    replica.wait(MIN_KEEP_SECONDS - 1)
     assert len(replica.held) == len(records)
     replica.wait(2)
-    assert replica.held == {each.digest for each in records[-1 - MOST_SPARE :]}
+    assert replica.held == {each.digest for each in records[-1 - MAX_SPARE :]}
 
 
 async def test_names_and_unloads_are_bounded(replica, monkeypatch):

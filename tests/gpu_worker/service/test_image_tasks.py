@@ -50,7 +50,7 @@ async def test_one_keys_slow_images_leave_a_thread_for_another_keys(link):
         link.ask(number, HANGS, "greedy")
     link.ask(10, tenant="other")
     assert (await link.reply(10)).expansion == fake_expansion(b"image")
-    assert len(link.replies) == 1 and len(link.store.prepared) <= image_tasks.MOST_THREADS
+    assert len(link.replies) == 1 and len(link.store.prepared) <= image_tasks.MAX_THREADS
     link.store.released.set()
     await until(lambda: len(link.replies) == 11)
 
@@ -79,7 +79,7 @@ async def test_images_that_wait_are_dropped_when_their_scheduler_goes(link):
     await asyncio.sleep(0)
     link.store.released.set()
     await asyncio.sleep(0.05)
-    assert len(link.store.prepared) < image_tasks.MOST_THREADS and not link.replies
+    assert len(link.store.prepared) < image_tasks.MAX_THREADS and not link.replies
 
 
 async def test_it_outlives_a_store_that_raises_and_a_stream_that_breaks(link, monkeypatch):

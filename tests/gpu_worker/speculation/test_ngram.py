@@ -6,17 +6,17 @@ from hypothesis import strategies as st
 
 from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.native.ops import NativeOps
-from gpu_worker.kernels.step import LONGEST_MATCH, SHORTEST_MATCH
+from gpu_worker.kernels.step import MAX_MATCH, SHORTEST_MATCH
 from gpu_worker.speculation.ngram import NgramDrafter
 from tests.support.driving import request_table
 
 
 def look_up(tokens, wanted):
     """The same search, written the slow and obvious way."""
-    for length in range(LONGEST_MATCH, SHORTEST_MATCH - 1, -1):
+    for length in range(MAX_MATCH, SHORTEST_MATCH - 1, -1):
         for end in range(len(tokens) - 1, length - 1, -1):
             if tokens[end - length : end] == tokens[-length:]:
-                count = wanted if length == LONGEST_MATCH else min(wanted, length - 1)
+                count = wanted if length == MAX_MATCH else min(wanted, length - 1)
                 return (tokens[end:] * count)[:count]
     return []
 

@@ -58,7 +58,7 @@ class FakeGateway(BaseHTTPRequestHandler):
 @pytest.fixture
 def gateway(monkeypatch):
     monkeypatch.setattr(connection, "FIRST_PAUSE_SECONDS", 0.005)
-    monkeypatch.setattr(connection, "LONGEST_PAUSE_SECONDS", 0.02)
+    monkeypatch.setattr(connection, "MAX_PAUSE_SECONDS", 0.02)
     with ThreadingHTTPServer(("127.0.0.1", 0), FakeGateway) as server:
         server.url, server.answer = f"http://127.0.0.1:{server.server_port}", lambda _: 200
         server.prompts, server.probes, server.awake, server.over = [], 0, Event(), Event()

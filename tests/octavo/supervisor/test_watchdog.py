@@ -37,7 +37,7 @@ class FakeWorker:
 @pytest.fixture
 def start(monkeypatch):
     monkeypatch.setattr(watchdog, "SAMPLE_SECONDS", 0.02)
-    monkeypatch.setattr(watchdog, "_LONGEST_SAMPLE_SECONDS", 0.05)
+    monkeypatch.setattr(watchdog, "_MAX_SAMPLE_SECONDS", 0.05)
     with ExitStack() as stack:
 
         def start(command, loaded, then):

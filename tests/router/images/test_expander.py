@@ -80,7 +80,7 @@ async def test_callers_share_a_call_that_outlasts_the_first_and_later_ones_find_
 
 
 async def test_a_key_that_has_abandoned_too_many_is_refused_new_ones_until_they_end(monkeypatch):
-    monkeypatch.setattr(expander, "MAX_ABANDONED_BYTES", 2 * expander.LEAST_BYTES)
+    monkeypatch.setattr(expander, "MAX_ABANDONED_BYTES", 2 * expander.MIN_BYTES)
     async with asking(scheduler := fleet(1)) as ask:
         callers = [ask(letter) for letter in (b"a", b"b", b"c")]
         replies = [await scheduler.query() for _ in callers]

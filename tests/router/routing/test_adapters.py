@@ -320,7 +320,7 @@ async def test_a_request_with_no_output_takes_the_new_weights_if_the_old_are_gon
 
 
 async def test_a_request_that_waits_for_a_slot_moves_only_to_where_it_gets_one(monkeypatch):
-    monkeypatch.setattr(requeue, "LEAST_WAIT", 0.0)
+    monkeypatch.setattr(requeue, "MIN_WAIT", 0.0)
     monkeypatch.setattr(requeue, "ROUND_SECONDS", 0.005)
     scheduler = adapter_scheduler(1)
     for replica_id in ("r0", "taken", "free"):

@@ -24,7 +24,7 @@ def patient(monkeypatch):
     monkeypatch.setattr("router.routing.ejection.VERDICT_SECONDS", 3600)
     monkeypatch.setattr("router.routing.ejection.REST_SECONDS", 0.01)
     monkeypatch.setattr("router.routing.ejection.FIRST_PAUSE", 3600)
-    monkeypatch.setattr("router.routing.ejection.LONGEST_PAUSE", 3600)
+    monkeypatch.setattr("router.routing.ejection.MAX_PAUSE", 3600)
 
 
 def ejected(router):
@@ -77,7 +77,7 @@ async def test_stream_goes_on_elsewhere_and_its_replica_is_out_until_it_passes_a
 
 
 async def test_pause_between_probes_doubles_up_to_a_limit(short_pauses, monkeypatch):
-    monkeypatch.setattr("router.routing.ejection.LONGEST_PAUSE", 0.1)
+    monkeypatch.setattr("router.routing.ejection.MAX_PAUSE", 0.1)
     async with scheduler_of(2) as scheduler, running_router(scheduler) as router:
         fleet, pauses = router.dispatcher.routing.fleet, []
 

@@ -46,7 +46,7 @@ async def test_resumed_request_keeps_its_seed_and_output_and_ignores_late_update
 @pytest.fixture
 def endless_window(monkeypatch):
     """Every token that may be held is, for longer than any test waits."""
-    for name in ("SHORTEST_WINDOW", "LONGEST_WINDOW"):
+    for name in ("SHORTEST_WINDOW", "MAX_WINDOW"):
         monkeypatch.setattr(f"router.routing.waker.{name}", 3600)
 
 

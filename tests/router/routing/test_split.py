@@ -384,8 +384,8 @@ async def test_over_a_slow_link_the_call_runs_whole_where_it_holds_up_fewer_stre
 
 async def test_call_that_has_claimed_room_on_a_decoder_goes_there_over_a_slow_link(monkeypatch):
     monkeypatch.setattr(requeue, "ROUND_SECONDS", 0.005)
-    monkeypatch.setattr(requeue, "LEAST_WAIT", 0.0)
-    monkeypatch.setattr(requeue, "MOST_WAIT_FOR_CACHE", 0.0)
+    monkeypatch.setattr(requeue, "MIN_WAIT", 0.0)
+    monkeypatch.setattr(requeue, "MAX_WAIT_FOR_CACHE", 0.0)
     slow = {"kv_rates": replace(RATES, peer=10.0)}
     async with fleet("p", "d0", "d1") as (scheduler, router):
         for name, running in ("p", 9), ("d0", 1), ("d1", 8):
@@ -418,8 +418,8 @@ async def test_call_for_one_token_runs_whole_on_a_prefill_replica_unless_that_is
 
 async def test_requeuer_leaves_a_request_that_waits_for_kv_and_moves_one_that_is_stuck(monkeypatch):
     monkeypatch.setattr(requeue, "ROUND_SECONDS", 0.005)
-    monkeypatch.setattr(requeue, "LEAST_WAIT", 0.0)
-    monkeypatch.setattr(requeue, "MOST_WAIT_FOR_CACHE", 0.0)
+    monkeypatch.setattr(requeue, "MIN_WAIT", 0.0)
+    monkeypatch.setattr(requeue, "MAX_WAIT_FOR_CACHE", 0.0)
     async with fleet("p", "d0", "d1") as (scheduler, router):
         call = long_call(router)
         leg, decoder, request = await split(scheduler)
@@ -438,8 +438,8 @@ async def test_requeuer_leaves_a_request_that_waits_for_kv_and_moves_one_that_is
 
 async def test_requeuer_moves_no_stream_to_a_prefill_replica(monkeypatch):
     monkeypatch.setattr(requeue, "ROUND_SECONDS", 0.005)
-    monkeypatch.setattr(requeue, "LEAST_WAIT", 0.0)
-    prefills = [replica(f"p{i}") for i in range(requeue.MOST_TARGETS)]
+    monkeypatch.setattr(requeue, "MIN_WAIT", 0.0)
+    prefills = [replica(f"p{i}") for i in range(requeue.MAX_TARGETS)]
     async with fleet(*prefills, "d0") as (scheduler, router):
         call = start(router)
         _, [request] = await scheduler.submission()

@@ -146,8 +146,8 @@ async def test_preempted_stream_that_moves_to_a_sooner_start_pulls_from_its_queu
 async def test_request_with_no_source_stays_while_its_replica_only_waits_for_kv(monkeypatch):
     """It may be waiting for another request's pull of the same prefix."""
     monkeypatch.setattr(requeue, "ROUND_SECONDS", 0.005)
-    monkeypatch.setattr(requeue, "LEAST_WAIT", 0.0)
-    monkeypatch.setattr(requeue, "MOST_WAIT_FOR_CACHE", 0.0)
+    monkeypatch.setattr(requeue, "MIN_WAIT", 0.0)
+    monkeypatch.setattr(requeue, "MAX_WAIT_FOR_CACHE", 0.0)
     async with begun_on_a(replica("b"), runs=False) as (scheduler, router, request):
         scheduler.loads["a"] = {"waiting": 2, "loading": 1}
         [a] = (each for each in router.dispatcher.routing.fleet.replicas() if each.id == "a")

@@ -4,7 +4,7 @@ import pytest
 
 from octavo_core.protocol.request import End
 from scheduler_svc.core.adapter_slots import CLOSE_AFTER, PREEMPT_AFTER
-from scheduler_svc.core.queues.fair_queue import MOST_CANDIDATES
+from scheduler_svc.core.queues.fair_queue import MAX_CANDIDATES
 from tests.support.planning import Rig
 
 PROMPT = list(range(1, 10))
@@ -75,13 +75,13 @@ def test_base_requests_and_loaded_adapters_pass_any_number_that_wait(tenant):
     rig = rig_with(1)
     rig.submit(PROMPT, LONG, adapter="a", tenant=tenant)
     run(rig, 2)
-    for _ in range(2 * MOST_CANDIDATES):
+    for _ in range(2 * MAX_CANDIDATES):
         rig.submit(PROMPT, 2, adapter="b")
     later = [rig.submit(PROMPT, 9), rig.submit([7], 9, adapter="a")]
     run(rig, 3)
     assert all(rig.outputs[each] for each in later)
     load = rig.planner.load()
-    assert (load.waiting, load.blocked_by) == (2 * MOST_CANDIDATES, "adapter_slot")
+    assert (load.waiting, load.blocked_by) == (2 * MAX_CANDIDATES, "adapter_slot")
     assert load.free_adapter_slots == 0
 
 

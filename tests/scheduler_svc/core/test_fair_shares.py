@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import pytest
 
 from octavo_core.protocol.request import End
-from scheduler_svc.core.queues.fair_queue import MOST_CANDIDATES
-from scheduler_svc.core.queues.shares import LOOKAHEAD_STEPS, MOST_DEBTS
+from scheduler_svc.core.queues.fair_queue import MAX_CANDIDATES
+from scheduler_svc.core.queues.shares import LOOKAHEAD_STEPS, MAX_DEBTS
 from tests.support.planning import VOCAB_SIZE, Rig
 
 
@@ -322,11 +322,11 @@ def test_preemption_between_keys_changes_no_seeded_output():
 def test_state_is_bounded_however_many_keys_come_and_go():
     rig = Rig(block_size=16, num_blocks=256)
     rig.submit([1], 3000, tenant="stays")
-    for i in range(2 * MOST_DEBTS):
+    for i in range(2 * MAX_DEBTS):
         rig.submit([2], 1, tenant=str(i))
         rig.step()
     shares = rig.planner.queue.shares
-    assert (len(shares.weights), len(shares._debts)) == (4, MOST_DEBTS)
+    assert (len(shares.weights), len(shares._debts)) == (4, MAX_DEBTS)
 
 
 def test_the_load_says_what_holds_requests_back_and_whose_turn_it_is():
@@ -359,4 +359,4 @@ def test_a_plan_looks_at_only_a_part_of_a_queue_that_cannot_start(monkeypatch):
     )
     rig.submit([3], tenant="quiet")
     rig.step()
-    assert len(asked) <= MOST_CANDIDATES + 1
+    assert len(asked) <= MAX_CANDIDATES + 1

@@ -1,7 +1,7 @@
 """The planner beside grammars that are slow. The fake engine checks every use of a matcher."""
 
 from octavo_core.protocol.request import End
-from scheduler_svc.core.grammar_gate import MOST_TASKS
+from scheduler_svc.core.grammar_gate import MAX_TASKS
 from tests.support.fake_matchers import FakeMatchers
 from tests.support.planning import Rig
 
@@ -51,12 +51,12 @@ def test_a_request_takes_no_row_and_preempts_nobody_until_its_matcher_is_ready()
 
 def test_one_keys_many_grammars_leave_room_for_anothers():
     rig = rig_with(ready=lambda: False)
-    for i in range(3 * MOST_TASKS):
+    for i in range(3 * MAX_TASKS):
         rig.submit([1], grammar=f"heavy {i}", tenant="heavy")
     rig.submit([1], grammar="light", tenant="light")
     rig.step()
     compiled = rig.engine.matchers.compiled
-    assert len(compiled) == MOST_TASKS + 1 and "light" in compiled
+    assert len(compiled) == MAX_TASKS + 1 and "light" in compiled
 
 
 def test_an_aborted_request_leaves_no_matcher_behind():

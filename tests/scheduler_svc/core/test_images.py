@@ -10,8 +10,8 @@ from octavo_core.protocol.images import ImageReply
 from octavo_core.protocol.kv_transfer import Tier
 from octavo_core.protocol.request import IMAGE_ERROR, End
 from scheduler_svc.core.images import encoder, encoder_cache
-from scheduler_svc.core.images.gate import MOST_PREPARED
-from scheduler_svc.core.kv_loads.rates import LEAST_SAMPLES
+from scheduler_svc.core.images.gate import MAX_PREPARED
+from scheduler_svc.core.kv_loads.rates import MIN_SAMPLES
 from tests.support.fake_images import BROKEN, ENCODER_ERROR, UNENCODABLE, fake_image, image_limits
 from tests.support.planning import Rig
 from tests.support.tiered_planning import KINDS, TieredRig, assert_all_right
@@ -118,11 +118,11 @@ def test_a_long_queue_has_only_its_first_images_prepared():
     for name in range(40):
         rig.submit([image(name), 7], priority=1)
     rig.plan()
-    assert len(rig.image_tasks) == MOST_PREPARED
+    assert len(rig.image_tasks) == MAX_PREPARED
     rig.submit([image("urgent"), 7], priority=0)
     rig.submit([image("another key's"), 7], priority=1, tenant="other")
     rig.plan()
-    assert len(rig.image_tasks) == MOST_PREPARED + 2
+    assert len(rig.image_tasks) == MAX_PREPARED + 2
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_encoding_counts_towards_a_share():
 
 
 def test_a_plan_carries_a_limited_number_of_bytes(monkeypatch):
-    monkeypatch.setattr(encoder, "MOST_PLAN_BYTES", 2500)
+    monkeypatch.setattr(encoder, "MAX_PLAN_BYTES", 2500)
     rig = image_rig(step=512)
     sizes = [1000, 1001, 1002, 5000, 1003]
     rig.submit([*(image(b"x" * size) for size in sizes), 7])
@@ -222,7 +222,7 @@ def test_a_slow_tier_is_read_if_that_spares_a_slower_encoding(encoding, cache, r
 
     rig.engine.launch, prompt = launch_and_encode, [*text(0, 8), image("a"), *text(1, 9)]
     answered(rig, prompt, [image("b", 16, 16), 7])
-    for _ in range(1 + LEAST_SAMPLES):
+    for _ in range(1 + MIN_SAMPLES):
         answered(rig, text(2, 33))
         rig.evict_all()
     assert rig.loaded(answered(rig, prompt))[0][1] == 32 * restores
@@ -246,7 +246,7 @@ def test_an_image_that_a_running_request_has_yet_to_reach_is_kept():
 
 
 def test_the_files_that_a_rank_keeps_are_limited(monkeypatch):
-    monkeypatch.setattr(encoder_cache, "MOST_FILE_BYTES", 2500)
+    monkeypatch.setattr(encoder_cache, "MAX_FILE_BYTES", 2500)
     rig = image_rig()
     answered(rig, [*(image(b"x" * size) for size in range(1000, 1005)), 7])
     assert len(rig.engine.encoder.files) == 2

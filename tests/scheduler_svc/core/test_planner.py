@@ -111,7 +111,7 @@ def test_requests_that_arrive_together_compute_a_cold_prefix_once(budget):
 
 
 def test_a_crowd_of_cached_prompts_is_spread_over_plans_of_bounded_size(monkeypatch):
-    monkeypatch.setattr("scheduler_svc.core.plan_builder.MOST_ADMITTED_BYTES", 3 * 41 * 4)
+    monkeypatch.setattr("scheduler_svc.core.plan_builder.MAX_ADMITTED_BYTES", 3 * 41 * 4)
     rig = Rig()
     requests = [rig.submit(tokens(41), 1) for _ in range(8)]
     assert [len(rig.step().new_requests) for _ in range(3)] == [3, 3, 2]

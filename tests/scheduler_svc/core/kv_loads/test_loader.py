@@ -10,8 +10,8 @@ from octavo_core.protocol.step_stats import BlockedReason
 from scheduler_svc.core import preemption
 from scheduler_svc.core.kv_loads.loader import LOOKAHEAD
 from scheduler_svc.core.kv_loads.prefetches import STALE_SECONDS
-from scheduler_svc.core.kv_loads.queries import MOST_EMPTY_ANSWERS
-from scheduler_svc.core.kv_loads.rates import LEAST_SAMPLES
+from scheduler_svc.core.kv_loads.queries import MAX_EMPTY_ANSWERS
+from scheduler_svc.core.kv_loads.rates import MIN_SAMPLES
 from tests.support.tiered_planning import (
     KINDS,
     LoadEvents,
@@ -203,7 +203,7 @@ def test_split_is_pulled_in_rounds_and_its_windows_and_state_last(kind):
 
 def test_split_is_pulled_however_slowly_and_needs_no_word_of_the_end_once_all_has_come():
     peer, rig, request_id = split()
-    for _ in range(LEAST_SAMPLES):
+    for _ in range(MIN_SAMPLES):
         rig.planner.loader.rates.loaded({Tier.PEER: 32}, 100.0, 32, 0)
     rig.planner.loader.rates.computed(1000, 0.001)
     peer.finish()
@@ -232,7 +232,7 @@ def test_split_keeps_what_has_come_and_computes_the_rest(fault):
 def test_split_does_not_ask_for_ever_of_a_source_that_shows_nothing():
     peer, rig, request_id = split()
     while rig.queries:
-        assert len(rig.queries) == 1 and len(rig.all_queries) <= MOST_EMPTY_ANSWERS
+        assert len(rig.queries) == 1 and len(rig.all_queries) <= MAX_EMPTY_ANSWERS
         start_loads(rig)
     assert (rig.planner.load().loading, rig.planner.load().free_blocks) == (1, 64)
     peer.finish()
@@ -420,7 +420,7 @@ def test_loaded_snapshot_outlasts_the_requests_that_overtake_it():
 
 @pytest.mark.parametrize("tenant", ["", "other"])
 def test_long_prompt_is_not_starved_by_a_stream_of_loads(tenant, monkeypatch):
-    monkeypatch.setattr(preemption, "MOST_OVERTAKEN", 4)
+    monkeypatch.setattr(preemption, "MAX_OVERTAKEN", 4)
     prompts = [prompt(seed, 13) for seed in range(24)]
     rig = evicted(TieredRig(num_blocks=16), *prompts)
     for turn, each in enumerate(prompts):

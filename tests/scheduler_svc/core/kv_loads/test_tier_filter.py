@@ -7,7 +7,7 @@ import pytest
 from octavo_core.protocol.kv_transfer import KVReport, TierUsage
 from scheduler_svc.core.kv_cache.entries import CacheEntry
 from scheduler_svc.core.kv_cache.prefix_cache import Hit
-from scheduler_svc.core.kv_loads.tier_filter import LEAST_NAMES, TierFilter
+from scheduler_svc.core.kv_loads.tier_filter import MIN_NAMES, TierFilter
 from tests.support.tiered_planning import (
     KINDS,
     TieredRig,
@@ -74,9 +74,9 @@ def test_kept_prefix_is_found_behind_a_hit_that_ends_between_indexed_depths():
 def test_filter_keeps_as_many_names_as_the_tiers_and_does_not_fill_up():
     tiers, chance = TierFilter(TieredRig().spec), random.Random(0)
     tiers.note_report(KVReport(usage=TierUsage()))
-    names = [chance.randbytes(16) for _ in range(10 * LEAST_NAMES)]
+    names = [chance.randbytes(16) for _ in range(10 * MIN_NAMES)]
     for start in range(0, len(names), 64):
         tiers.note_eviction([CacheEntry(0, name, 0, 1) for name in names[start : start + 64]])
     found = [tiers.may_deepen([name], Hit(0, [], 0)) for name in names]
-    assert all(found[-LEAST_NAMES:])
-    assert sum(found[: 4 * LEAST_NAMES]) < 0.04 * 4 * LEAST_NAMES
+    assert all(found[-MIN_NAMES:])
+    assert sum(found[: 4 * MIN_NAMES]) < 0.04 * 4 * MIN_NAMES
