@@ -25,6 +25,7 @@ from gpu_worker.platform.copies import Array, Event, to_device, to_host
 from gpu_worker.speculation.speculator import Receive
 from octavo_core.protocol.images import ImageSpan
 from octavo_core.protocol.plan import Plan
+from octavo_core.protocol.request import IMAGE_FAULT
 
 _NOT_FINITE = "has no finite embeddings; in float16 try --dtype bfloat16, or see the worker's log"
 
@@ -50,7 +51,7 @@ class StepImages:
         for entry, overlap, _ in self._reads:
             if self._broken[first : (first := first + overlap.length)].any():
                 reason = self._reasons.get(overlap.digest, _NOT_FINITE)
-                errors.setdefault(entry, f"image {overlap.image + 1} {reason}")
+                errors.setdefault(entry, f"{IMAGE_FAULT}{overlap.image + 1} {reason}")
         return errors
 
 

@@ -19,6 +19,8 @@ Floats = NDArray[np.float32]
 # How a worker begins an error that is certainly the request's own, and would recur anywhere.
 GRAMMAR_ERROR = "the grammar "
 IMAGE_ERROR = "an image "  # and then the `error` of an `ImageReply`
+# How it begins, ahead of a number, if an image may fare better elsewhere, as with more memory.
+IMAGE_FAULT = "image "
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from octavo_core.frontend.output_processor import OutputProcessor
 from octavo_core.protocol.kv_transfer import KVSource
-from octavo_core.protocol.request import Request
+from octavo_core.protocol.request import IMAGE_FAULT, Request
 from router.routing.pool import Replica
 from router.routing.scheduler_client import SchedulerClient
 
@@ -21,7 +21,12 @@ class Fault(NamedTuple):
     source: Replica | None = None  # from which it was told to pull the call's KV
 
     def is_proven_by(self, finisher: Replica) -> bool:
-        """Whether the call's end there shows it. A source that has failed too may be the cause."""
+        """Whether the call's end there shows it. A source that has failed too may be the cause.
+
+        A client can choose an image that only some sound replicas have the memory or the time for.
+        """
+        if self.error.startswith(IMAGE_FAULT):
+            return False
         return finisher is not self.replica and (self.source is None or self.source.is_sound)
 
 

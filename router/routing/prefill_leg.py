@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from octavo_core.protocol.request import End, Request, Sampling, Update
+from octavo_core.protocol.request import IMAGE_ERROR, End, Request, Sampling, Update
 from router.routing.attempts import Attempt, Fault, History
 from router.routing.ejection import Ejector
 from router.routing.fleet import Fleet
@@ -105,7 +105,7 @@ class PrefillLeg:
                 attempt.choice.log.has_started = True
         if update.end is None:
             return
-        if update.end is End.FAILED:
+        if update.end is End.FAILED and not update.error.startswith(IMAGE_ERROR):
             fault = Fault(self.replica, -1, update.error or "a prefill failed on its replica")
             self._history.leg_fault = fault
             self._ejector.suspect(fault, self._request.label)

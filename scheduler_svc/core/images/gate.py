@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from octavo_core.protocol.images import ImageFile, ImageReply
-from octavo_core.protocol.request import IMAGE_ERROR
+from octavo_core.protocol.request import IMAGE_ERROR, IMAGE_FAULT
 from octavo_core.protocol.step_stats import BlockedReason
 from scheduler_svc.core.attention_ranks import ReplicaKVCache
 from scheduler_svc.core.images.encoder import EncoderScheduler, file_of
@@ -101,5 +101,5 @@ class ImageGate:
 def _error(state: RequestState, digest: bytes, reply: ImageReply) -> str:
     number = 1 + [image.digest for image in state.request.images].index(digest)
     if reply.unavailable:
-        return f"this replica could not prepare image {number} of the prompt: {reply.error}"
+        return f"{IMAGE_FAULT}{number} {reply.error}"
     return f"{IMAGE_ERROR}of the prompt (number {number}) {reply.error}"

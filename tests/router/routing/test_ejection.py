@@ -162,6 +162,20 @@ async def test_replicas_that_pass_probes_go_for_proven_faults_but_never_over_hal
         await until(lambda: len(ejected(router)) < 2 and router.dispatcher.ready)
 
 
+async def test_image_that_only_one_replica_fails_goes_on_elsewhere_and_takes_nobody_out():
+    error = "image 1 is too large for the memory that the vision tower has"
+    async with (
+        scheduler_of(2) as scheduler,
+        running_router(scheduler, routing_policy="round-robin") as router,
+    ):
+        for _ in range(3):
+            visited = []
+            while "r0" not in visited:
+                visited = await serve(scheduler, call := start(router, max_tokens=1), {"r0"}, error)
+                assert await call == [7]
+        assert not ejected(router)
+
+
 async def test_one_key_of_several_cannot_take_out_a_replica_that_passes_probes():
     async with (
         scheduler_of(2) as scheduler,

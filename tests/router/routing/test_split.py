@@ -9,7 +9,7 @@ import pytest
 
 from octavo_core.errors import RequestFailed
 from octavo_core.protocol.kv_transfer import Handover, KVRates, KVSpec, Role
-from octavo_core.protocol.request import End, Sampling, Update
+from octavo_core.protocol.request import IMAGE_ERROR, End, Sampling, Update
 from router.routing import ejection, prefill_leg, requeue
 from tests.router.routing.calls import start, tokens
 from tests.router.scripted import ScriptedScheduler, running_router, spec, until
@@ -203,6 +203,17 @@ async def test_prefill_replica_that_fails_legs_is_probed_and_taken_out():
         await until(lambda: router.replicas() == 1)
         await finish(scheduler, call, request)
         assert await whole(scheduler, long_call(router)) == "d"
+
+
+async def test_broken_image_is_not_held_against_the_prefill_replica():
+    async with fleet("p", "d") as (scheduler, router):
+        call = long_call(router)
+        leg, _, request = await split(scheduler)
+        for each in (leg, request):
+            scheduler.send(each, end=End.FAILED, error=f"{IMAGE_ERROR}is cut short")
+        with pytest.raises(RequestFailed, match="is cut short"):
+            await call
+        assert not router.dispatcher.routing.fleet.failures
 
 
 async def test_decoder_is_not_blamed_for_the_kv_of_a_leg_that_failed():

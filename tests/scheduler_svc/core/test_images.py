@@ -102,7 +102,7 @@ def test_a_broken_image_fails_only_its_requests():
     assert is_right(rig, sound)
 
 
-def test_a_replica_that_cannot_prepare_an_image_takes_the_blame_and_is_asked_again():
+def test_a_replica_that_cannot_prepare_an_image_leaves_it_to_others_and_is_asked_again():
     rig = image_rig()
     first = rig.submit([image("a"), 7])
     rig.plan()
@@ -110,7 +110,7 @@ def test_a_replica_that_cannot_prepare_an_image_takes_the_blame_and_is_asked_aga
     rig.planner.image_prepared(rig.image_tasks.pop().digest, reply)
     answered(rig, [image("a"), 7])
     last = rig.updates[first][-1]
-    assert last.end is End.FAILED and not last.error.startswith(IMAGE_ERROR)
+    assert (last.end, last.error) == (End.FAILED, "image 1 took too long")
 
 
 def test_a_long_queue_has_only_its_first_images_prepared():
