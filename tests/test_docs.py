@@ -60,7 +60,7 @@ def test_files_that_are_named_exist(page):
     folders = "benchmarks|deploy|gpu_worker|octavo_core|protos|router|scheduler_svc|scripts|tests"
     text = page.read_text()
     named = re.findall(rf"[` ]((?:{folders})/[\w./-]*)", text)
-    named += [f"benchmarks/{name}.py" for name in re.findall(r"-m benchmarks\.(\w+)", text)]
+    named += [f"{name.replace('.', '/')}.py" for name in re.findall(r"-m (benchmarks[\w.]+)", text)]
     assert [path for path in named if not (ROOT / path).exists()] == []
 
 

@@ -61,7 +61,7 @@ def routed_without_redis(output):
 async def test_no_request_fails_and_the_hit_rate_returns(cluster):
     store = cluster.redis()
     scheduler = cluster.scheduler(redis_url=store.url)
-    # Long enough for a busy machine. The default's bound is measured in benchmarks/capacity.py.
+    # Long enough for a busy machine. benchmarks/fleet/capacity.py measures the default's bound.
     router = cluster.router(scheduler, redis_url=store.url, redis_timeout=0.5)
     cluster.fake_worker(scheduler, b"", replicas=8, no_check_kv=True, step_seconds=0.005)
     async with await connect(router, 8) as client:

@@ -1,6 +1,6 @@
 """How fast KV travels between two processes, beside a bare TCP socket in the same run.
 
-    python -m benchmarks.kv_transfer [--block-mib 2 0.625] [--gib 1] [--repeats 5]
+    python -m benchmarks.fleet.kv_transfer [--block-mib 2 0.625] [--gib 1] [--repeats 5]
 
 Both ends are the real transport. The peer copies each block out of a pool, and the puller copies it
 into another, as workers on a CPU do; the socket goes from pool to pool. The pools are larger than

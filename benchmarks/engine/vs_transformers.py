@@ -1,6 +1,6 @@
 """One stream and a mixed queue on a CPU: Octavo through Generate, beside transformers.
 
-    python -m benchmarks.cpu_transformers --shape gemma3-270m
+    python -m benchmarks.engine.vs_transformers --shape gemma3-270m
 
 Both load one checkpoint of random bfloat16 weights at a published model's shapes, compute in the
 same type on the same threads, and take turns. On the queue transformers runs in two ways, and the
@@ -30,7 +30,14 @@ from transformers import (
     GenerationConfig,
 )
 
-from benchmarks.cpu_peers import DTYPES, PREFILL_TOKENS, WARM_UP, Engine, served, take_turns
+from benchmarks.engine.vs_llama_cpp import (
+    DTYPES,
+    PREFILL_TOKENS,
+    WARM_UP,
+    Engine,
+    served,
+    take_turns,
+)
 from octavo.bench.grpc_target import GrpcTarget
 from octavo.bench.presets import PRESETS
 from octavo.bench.workload import Turn, Workload

@@ -1,7 +1,7 @@
 """The four routing policies on chats, on shared documents and on one hot prefix.
 
-    python -m benchmarks.routing --replicas 2 --real
-    python -m benchmarks.routing --replicas 64 --step-ms 60
+    python -m benchmarks.fleet.routing --replicas 2 --real
+    python -m benchmarks.fleet.routing --replicas 64 --step-ms 60
 
 Router, scheduler and Redis are the real ones. With --real so are the workers, on a small random
 model; otherwise they are fakes that take a fixed time for a step and for each token in it.

@@ -1,6 +1,6 @@
 """From `octavo serve` to its first token, with every cache warm, beside `import torch` alone.
 
-python benchmarks/warm_start.py [MODEL] [--rounds 5]
+python -m benchmarks.engine.warm_start [MODEL] [--rounds 5]
 """
 
 import argparse

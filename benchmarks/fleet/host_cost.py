@@ -1,7 +1,7 @@
 """What the host costs a token, on the null device, where the GPU takes no time.
 
     git worktree add ../octavo-0.1.0 2cfa70c
-    .venv-null-device/bin/python tests/null_device/run.py -m benchmarks.host_cost \\
+    .venv-null-device/bin/python tests/null_device/run.py -m benchmarks.fleet.host_cost \\
         --baseline ../octavo-0.1.0
 
 Each checkout runs `octavo serve` with its default settings at Qwen3-0.6B's shapes, and one client

@@ -1,6 +1,6 @@
 """What each form of weights costs and loses, on a real model on the CPU. Linux only.
 
-    python -m benchmarks.quantized_forms FOLDER [--rows Q8_0 int8 ...] [--no-speed]
+    python -m benchmarks.engine.quantized_forms FOLDER [--rows Q8_0 int8 ...] [--no-speed]
 
 FOLDER keeps the checkpoints from one run to the next; all of them take 5 GB. llama-quantize and
 llama-perplexity come from PATH or from `scripts/fetch_tools.sh --slow`.
@@ -30,7 +30,7 @@ import tokenizers
 import torch
 from safetensors import safe_open
 
-from benchmarks.gguf_models import REAL, gguf_file
+from benchmarks.engine.gguf_models import REAL, gguf_file
 from gpu_worker.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.forward_batch import ForwardBatch

@@ -1,7 +1,7 @@
 """Texts a second through `octavo serve` over HTTP, as a ratio to sentence-transformers.
 
-    python -m benchmarks.embeddings
-    python -m benchmarks.embeddings --model intfloat/e5-small-v2 --types float32 int8 --texts 500
+    python -m benchmarks.engine.vs_sentence_transformers
+    python -m benchmarks.engine.vs_sentence_transformers --types float32 int8 --texts 500
 
 The library runs in this process, in float32 and with its defaults, under which it sorts the texts
 by length to save padding. The server gets them unsorted, and its time includes the client's. A

@@ -1,6 +1,6 @@
 """This machine's memory bandwidth and peak arithmetic, and how near the native linear kernel comes.
 
-    python benchmarks/cpu_limits.py [--threads N]
+    python -m benchmarks.engine.cpu_limits [--threads N]
 
 Every figure is the best of several runs, in the best instruction set that there is. A workload's
 limit is its bytes over the bandwidth, or its operations over the peak, whichever is longer.

@@ -1,7 +1,7 @@
 """C1 to C4 on a CPU: Octavo through Generate, beside llama.cpp's server and the machine's limit.
 
-    python -m benchmarks.cpu_peers --llama-server PATH --gguf SMOLLM2_BF16.gguf
-    python -m benchmarks.cpu_peers --llama-server PATH --model Q8_0.gguf Q4_0.gguf --quick
+    python -m benchmarks.engine.vs_llama_cpp --llama-server PATH --gguf SMOLLM2_BF16.gguf
+    python -m benchmarks.engine.vs_llama_cpp --llama-server PATH --model Q8_0.gguf Q4_0.gguf --quick
 
 Engines take turns in every round, because a machine's speed drifts by more than they differ. All
 are measured by `octavo bench`'s client. llama.cpp runs in several settings, and its best on each
@@ -29,7 +29,7 @@ import torch
 import uvloop
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.cpu_limits import Limits, measure_limits
+from benchmarks.engine.cpu_limits import Limits, measure_limits
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from octavo.bench.grpc_target import GrpcTarget
 from octavo.bench.http_target import HttpTarget

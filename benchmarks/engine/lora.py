@@ -1,8 +1,8 @@
 """Throughput with eight LoRA adapters in the batch, as a share of a worker's without LoRA.
 
-    python -m benchmarks.lora
-    python -m benchmarks.lora --ranks 8 16 64
-    python -m benchmarks.lora --quantization int8
+    python -m benchmarks.engine.lora
+    python -m benchmarks.engine.lora --ranks 8 16 64
+    python -m benchmarks.engine.lora --quantization int8
 
 The requests take the adapters in turn. Each adapter changes every linear layer, with random float32
 weights. The workers are all loaded at once and take turns step by step, because a machine's speed

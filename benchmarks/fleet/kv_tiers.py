@@ -1,9 +1,9 @@
 """What the tiers and pulls are worth: first tokens, the cost with no reuse, and hits on chats.
 
-    python -m benchmarks.kv_tiers first-token
-    python -m benchmarks.kv_tiers pull-rate
-    python -m benchmarks.kv_tiers no-reuse
-    python -m benchmarks.kv_tiers chats
+    python -m benchmarks.fleet.kv_tiers first-token
+    python -m benchmarks.fleet.kv_tiers pull-rate
+    python -m benchmarks.fleet.kv_tiers no-reuse
+    python -m benchmarks.fleet.kv_tiers chats
 
 Every process is the real one. `pull-rate` and `chats` have small random models, and the others
 SmolLM2-360M.
@@ -21,8 +21,8 @@ from pathlib import Path
 import numpy as np
 import uvloop
 
-from benchmarks import routing
-from benchmarks.fake_link import BYTES_A_TOKEN
+from benchmarks.fleet import routing
+from benchmarks.fleet.fake_link import BYTES_A_TOKEN
 from octavo import AsyncClient, SamplingParams
 from octavo_core.api.call import Receipt
 from tests.fleet.traffic import connect, expect_replicas

@@ -1,6 +1,6 @@
 """Prefill and decode apart, against as many plain replicas, under long prompts and running streams.
 
-    python -m benchmarks.split [--gb-per-second 1.9] [--only chunks|mixes|links|throughput]
+    python -m benchmarks.fleet.split [--gb-per-second 1.9] [--only chunks|mixes|links|throughput]
 
 Routers, scheduler and Redis are the real ones. The workers are fakes, timed like an 8B model on an
 H100, and so is the link between them; see fake_link.py. No prompt shares a prefix with another.
@@ -26,7 +26,7 @@ import numpy as np
 import psutil
 import uvloop
 
-from benchmarks.fake_link import BYTES_A_TOKEN, TOKEN_SECONDS, VOCAB_SIZE
+from benchmarks.fleet.fake_link import BYTES_A_TOKEN, TOKEN_SECONDS, VOCAB_SIZE
 from octavo import AsyncClient, SamplingParams
 from scheduler_svc.core.kv_loads.rates import MIN_SAMPLES
 from tests.fleet.traffic import connect, expect_replicas
@@ -204,7 +204,9 @@ class Bench:
     async def _clients(self, setup: Setup) -> AsyncIterator[Sequence[AsyncClient]]:
         options = {"replicas": REPLICAS, "slowdown": self._slowdown, **setup._asdict()}
         del options["mix"]
-        workers = self._cluster.fake_worker(self._scheduler, b"", "benchmarks.fake_link", **options)
+        workers = self._cluster.fake_worker(
+            self._scheduler, b"", "benchmarks.fleet.fake_link", **options
+        )
         async with contextlib.AsyncExitStack() as stack:
             connected = [await connect(router, REPLICAS) for router in self._routers]
             clients = [await stack.enter_async_context(each) for each in connected]

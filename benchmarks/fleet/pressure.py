@@ -1,10 +1,10 @@
 """A server under more than it should be given.
 
-python -m benchmarks.pressure streams-real      2,048 streams at once on SmolLM2-135M-Instruct
-python -m benchmarks.pressure streams-fake      10,000 on timed fake workers
-python -m benchmarks.pressure overload          ten times what the real model can serve
-python -m benchmarks.pressure overload-shared   the same, with every process on every core
-python -m benchmarks.pressure long-prompt       128,000 tokens of text beside a running stream
+python -m benchmarks.fleet.pressure streams-real      2,048 streams at once on SmolLM2-135M-Instruct
+python -m benchmarks.fleet.pressure streams-fake      10,000 on timed fake workers
+python -m benchmarks.fleet.pressure overload          ten times what the real model can serve
+python -m benchmarks.fleet.pressure overload-shared   the same, with every process on every core
+python -m benchmarks.fleet.pressure long-prompt       128,000 tokens of text beside a running stream
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Each rank's memory on the CPU, at its peak while loading and once loaded. Linux only.
 
-    python benchmarks/rank_memory.py [--model MODEL] [--layouts 1x1 2x1 2x1e 1x2 2x2]
+    python -m benchmarks.engine.rank_memory [--model MODEL] [--layouts 1x1 2x1 2x1e 1x2 2x2]
 
 A layout is tensor size x pipeline size, with an e for expert parallelism.
 """

@@ -1,7 +1,7 @@
 """Speculative decoding beside plain decoding.
 
-    python -m benchmarks.speculation speed --concurrency 1
-    python -m benchmarks.speculation step-cost
+    python -m benchmarks.engine.speculation speed --concurrency 1
+    python -m benchmarks.engine.speculation step-cost
 
 `speed` serves real prompts with no drafter, with n-grams and with a draft model. All three are
 loaded at once and take turns step by step, because a machine's speed drifts by more than they

@@ -1,6 +1,6 @@
 """What one router, one scheduler and one Redis can carry, and what a failing Redis costs a call.
 
-    python -m benchmarks.capacity
+    python -m benchmarks.fleet.capacity
 
 The three are real processes, and the workers timed fakes. The load generator shares the
 machine with them, so throughput would measure the machine. Each figure is instead the CPU time
@@ -174,7 +174,7 @@ async def steady_replicas(cluster: Cluster, replicas: int) -> None:
 async def bare(cluster: Cluster) -> None:
     """One replica's calls and messages through a server that only tokenises and writes."""
     port = free_port()
-    command = [sys.executable, "-m", "benchmarks.bare_server"]
+    command = [sys.executable, "-m", "benchmarks.fleet.bare_server"]
     command += as_flags({"port": port, "step_seconds": STEP_SECONDS})
     server = Service(command, cluster.folder / "bare.log", None, port)
     cluster.services.append(server)

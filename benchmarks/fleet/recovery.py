@@ -1,6 +1,6 @@
 """How soon a fleet recovers from a stuck queue, and from a replica that fails every request.
 
-    python -m benchmarks.recovery
+    python -m benchmarks.fleet.recovery
 
 Routers and schedulers are real processes, and the workers timed fakes. A worker has joined from
 the moment that the first router lists it, which is polled every 5 ms.

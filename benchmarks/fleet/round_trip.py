@@ -1,6 +1,6 @@
 """What a network between a scheduler and its worker costs in throughput.
 
-    python -m benchmarks.round_trip
+    python -m benchmarks.fleet.round_trip
 
 Router and scheduler are real processes, and the worker a timed fake. Its stream passes through a
 proxy on loopback that holds every byte for half the round trip. Runs with and without the delay

@@ -1,6 +1,6 @@
 """One API key's first-token time beside another key that is heavy but legal.
 
-python -m benchmarks.neighbours [CLIENT ...] [--seconds 24] [--rate 1] [--model MODEL]
+python -m benchmarks.fleet.neighbours [CLIENT ...] [--seconds 24] [--rate 1] [--model MODEL]
 
 It runs a real router, scheduler and worker, by default on a tiny random Llama, where any work of
 the host stands out. It needs Linux, and exits with 1 if a row fails. See docs/performance.md.
@@ -24,7 +24,7 @@ import numpy as np
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks import heavy_clients
+from benchmarks.fleet import heavy_clients
 from tests.support.fake_engine import MODEL
 from tests.support.services import Cluster, Service, wait_for
 

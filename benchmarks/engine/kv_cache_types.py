@@ -1,7 +1,7 @@
 """What a float8 KV cache costs and saves.
 
-    python -m benchmarks.kv_cache_types speed
-    python -m benchmarks.kv_cache_types accuracy HuggingFaceTB/SmolLM2-135M-Instruct
+    python -m benchmarks.engine.kv_cache_types speed
+    python -m benchmarks.engine.kv_cache_types accuracy HuggingFaceTB/SmolLM2-135M-Instruct
 
 `speed` times one layer's attention over each type of cache, with cold caches, as in a model.
 `accuracy` compares a model's predictions for a text with those over a float32 cache.

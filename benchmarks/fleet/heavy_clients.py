@@ -1,4 +1,4 @@
-"""Clients that keep to every limit and cost as much as they can, for `benchmarks.neighbours`.
+"""Clients that keep to every limit and cost as much as they can, for `benchmarks.fleet.neighbours`.
 
 They write to bare sockets, so that most of the machine is left to the server.
 """

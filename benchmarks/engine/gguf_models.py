@@ -1,6 +1,6 @@
 """Writes GGUF files for other benchmarks, and has llama-quantize round them.
 
-    python -m benchmarks.gguf_models FOLDER --model smollm2-360m --types Q8_0 Q4_0 Q4_K_M
+    python -m benchmarks.engine.gguf_models FOLDER --model smollm2-360m --types Q8_0 Q4_0 Q4_K_M
 
 llama-quantize comes from PATH or from `scripts/fetch_tools.sh --slow`. A file that is there is
 kept. The models of Llama's shapes have random weights and SmolLM2's tokenizer.
