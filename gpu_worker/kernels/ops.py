@@ -351,7 +351,7 @@ class Ops(StepOps, LoRAOps, EncoderOps, Protocol):
         """A gated delta net between its two products, which takes each request's slot forward.
 
         `x` is [tokens, `net.shape.projections` side by side], and the result [tokens, outputs]. A
-        padding token's result is zero. `torch_delta_net.py` is its reference.
+        padding token's result is zero. `pytorch/delta_net.py` is its reference.
         """
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:

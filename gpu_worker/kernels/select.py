@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.native.build import NativeUnavailable, choose_instruction_set
 from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.ops import Ops
+from gpu_worker.kernels.pytorch.ops import TorchOps
 
 if TYPE_CHECKING:
     from gpu_worker.kernels.gpu.ops import TritonOps
@@ -22,7 +22,7 @@ class Backends(NamedTuple):
 def find_backends(device: torch.device, cpu_isa: str = "auto") -> Backends:
     if device.type == "cuda":
         from gpu_worker.kernels.gpu.ops import TritonOps
-        from gpu_worker.kernels.portable import PortableOps
+        from gpu_worker.kernels.pytorch.portable import PortableOps
 
         card = torch.cuda.get_device_properties(device)
         processors = card.multi_processor_count

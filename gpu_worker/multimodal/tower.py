@@ -9,7 +9,7 @@ from torch.nn.attention import sdpa_kernel
 from transformers import AutoModel
 
 from gpu_worker.checkpoint.weights import Weights
-from gpu_worker.kernels.two_way import ANY_LENGTH
+from gpu_worker.kernels.pytorch.two_way import ANY_LENGTH
 from gpu_worker.multimodal.families import Family
 from gpu_worker.multimodal.pixels import Piece
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpu_worker.kernels import torch_delta_net
 from gpu_worker.kernels.delta_net import DeltaNetShape, DeltaNetWeights
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import Ops
+from gpu_worker.kernels.pytorch.delta_net import delta_net
 from gpu_worker.kernels.state_cache import StateCache
 from gpu_worker.selfcheck.case import Case, Inputs
 
@@ -66,7 +66,7 @@ def delta_net_case(ops: Ops, inputs: Inputs, shape: DeltaNetShape, name: str, st
     return Case(
         name,
         lambda: tuple(ops.delta_net(x, net, own, replace(batch)) for x, batch in pairs),
-        tuple(torch_delta_net.delta_net(x, net, twin, batch) for x, batch in pairs),
+        tuple(delta_net(x, net, twin, batch) for x, batch in pairs),
         bytes_read=requests * shape.slot_bytes if requests == tokens else 0,
         operations=7 * tokens * shape.outputs * shape.key_dim,
     )

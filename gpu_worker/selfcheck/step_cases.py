@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.ops import Ops
+from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.kernels.step import (
     LOGPROB_COLUMNS,
     BatchTensors,

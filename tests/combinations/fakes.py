@@ -7,7 +7,7 @@ from unittest.mock import patch
 import torch
 
 from gpu_worker.kernels.native.ops import NativeOps
-from gpu_worker.kernels.torch_quantized import TorchQuantizedOps
+from gpu_worker.kernels.pytorch.quantized import TorchQuantizedOps
 from gpu_worker.multimodal.encoder import Encoder
 from tests.combinations import forked_ranks
 

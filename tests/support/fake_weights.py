@@ -5,7 +5,7 @@ import torch
 from gpu_worker.checkpoint.tensor_names import text_name
 from gpu_worker.checkpoint.weights import Weights
 from gpu_worker.distributed.group import Group
-from gpu_worker.kernels.portable import PortableOps
+from gpu_worker.kernels.pytorch.portable import PortableOps
 from gpu_worker.layers.builder import LayerBuilder
 from gpu_worker.quantization.unquantized import UnquantizedMethod
 

@@ -35,7 +35,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
-from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.models.loader import load_model
 from gpu_worker.quantization.formats import format_of
 from octavo_core.settings.worker import WorkerSettings

@@ -19,7 +19,7 @@ from gpu_worker.kernels.forward_batch import ForwardBatch, SortedTokens
 from gpu_worker.kernels.gpu.choices import Choices
 from gpu_worker.kernels.gpu.tiles import ceil_div, count_tiles, dense_rows, locate_tile
 from gpu_worker.kernels.lora import LINE, Segments, SlotMemory
-from gpu_worker.kernels.torch_lora import PlainPairs
+from gpu_worker.kernels.pytorch.lora import PlainPairs
 
 SORT_TILE = tl.constexpr(1024)
 TILE_TOKENS = tl.constexpr(16)

@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gpu_worker.kernels.common import CommonOps
 from gpu_worker.kernels.delta_net import DeltaNetWeights
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.gpu import activations, layers, sampling
@@ -28,6 +27,7 @@ from gpu_worker.kernels.gpu.routing import route
 from gpu_worker.kernels.gpu.tiles import dense
 from gpu_worker.kernels.moe import PLAIN, ExpertOptions
 from gpu_worker.kernels.ops import AttentionSpec, Experts, KVCache, Linear, Table
+from gpu_worker.kernels.pytorch.common import CommonOps
 from gpu_worker.kernels.quantized import Part, QuantizedMatrix
 from gpu_worker.kernels.state_cache import StateCache
 

@@ -36,9 +36,9 @@ from gpu_worker.kernels.ops import (
     SamplingMetadata,
     Table,
 )
+from gpu_worker.kernels.pytorch.two_way import attend_two_way
 from gpu_worker.kernels.quantized import Form, Part, QuantizedMatrix, round_matrix
 from gpu_worker.kernels.state_cache import StateCache
-from gpu_worker.kernels.two_way import attend_two_way
 
 
 class NativeOps(NativeStepOps, NativeLoRAOps, NativeEncoderOps):

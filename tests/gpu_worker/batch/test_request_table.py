@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from gpu_worker.batch.input_buffer import MAX_WRITES
-from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.kernels.pytorch.ops import TorchOps
 from tests.support.driving import request_table
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.ops import Ops
+from gpu_worker.kernels.pytorch.ops import TorchOps
 from tests.support.backends import fastest_ops
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}

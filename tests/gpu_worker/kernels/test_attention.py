@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 
 from gpu_worker.kernels import reference
-from gpu_worker.kernels.cpu import decode, prefill
-from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.ops import AttentionSpec
+from gpu_worker.kernels.pytorch import decode, prefill
+from gpu_worker.kernels.pytorch.ops import TorchOps
 from tests.support.paged import FAR_BLOCK, make_batch, make_cache, poisoned_cache
 
 BATCHES = {

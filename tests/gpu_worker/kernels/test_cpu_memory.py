@@ -4,7 +4,7 @@ import sys
 
 PROGRAM = """
 import psutil, torch
-from gpu_worker.kernels.cpu.linear import prepare_linear
+from gpu_worker.kernels.pytorch.linear import prepare_linear
 
 linears = [prepare_linear(torch.randn(width, 64)) for width in (64, 256)]
 before = psutil.Process().memory_info().rss

@@ -9,7 +9,7 @@ from gpu_worker.forward.cuda_graph import CudaGraphCapture, GraphRunner
 from gpu_worker.forward.step import Step
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.ops import AttentionSpec, KVCache
-from gpu_worker.kernels.portable import PortableOps
+from gpu_worker.kernels.pytorch.portable import PortableOps
 from gpu_worker.kernels.step import Requests
 from gpu_worker.kv_cache.pool import BlockLayout, KVPool
 from gpu_worker.kv_cache.spec import KVCacheSpec

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gpu_worker.kernels.ops import AttentionSpec
-from gpu_worker.kernels.portable import PortableOps
+from gpu_worker.kernels.pytorch.portable import PortableOps
 from tests.support import kv_float8
 from tests.support.kv_float8 import FLOAT8, attention_and_expected, latent_and_expected
 from tests.support.paged import make_batch

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from gpu_worker.kernels import reference
-from gpu_worker.kernels.cpu import latent
 from gpu_worker.kernels.ops import KVCache, LatentRope
+from gpu_worker.kernels.pytorch import latent
 from tests.support.latents import latent_inputs, make_latent_cache
 from tests.support.paged import make_batch
 

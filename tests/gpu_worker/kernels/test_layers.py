@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from gpu_worker.kernels import reference
-from gpu_worker.kernels.cpu import linear
 from gpu_worker.kernels.ops import HeadNorm, KVCache
+from gpu_worker.kernels.pytorch import linear
 from tests.support.paged import contents, make_batch, make_cache
 
 

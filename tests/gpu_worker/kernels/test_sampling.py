@@ -71,7 +71,7 @@ def test_cutoffs_keep_exactly_the_twins_tokens(backend, vocabulary, rounded):
     logits = logits.mul(4).round().div(4) if rounded else logits
     metadata = draws_for(settings, backend.device)
     if backend.name == "torch":
-        from gpu_worker.kernels.cpu.sampling import cutoffs
+        from gpu_worker.kernels.pytorch.sampling import cutoffs
 
         found = cutoffs(logits, metadata, torch.arange(len(settings)))
     elif backend.name == "native":

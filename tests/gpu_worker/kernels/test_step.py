@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.mixed import Kernel
+from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.selfcheck.kernels import check_kernel
 from tests.support.driving import step_shapes
 

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpu_worker.kernels import reference, two_way
-from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.kernels import reference
 from gpu_worker.kernels.forward_batch import ImageTokens, Piece
 from gpu_worker.kernels.ops import AttentionSpec, KVCache
+from gpu_worker.kernels.pytorch import two_way
+from gpu_worker.kernels.pytorch.ops import TorchOps
 from tests.support.kv_float8 import FLOAT8, attention_and_expected
 from tests.support.paged import make_batch, poisoned_cache
 

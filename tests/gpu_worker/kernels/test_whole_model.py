@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from gpu_worker.forward.cuda_graph import CudaGraphCapture
-from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.kernels.select import Backends
 from gpu_worker.startup.warmup import run_dummy_steps
 from octavo_core.protocol.request import Sampling

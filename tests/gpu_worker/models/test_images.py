@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.kernels.select import Backends
 from gpu_worker.runner import image_inputs
 from tests.support.driving import load, load_with_graphs

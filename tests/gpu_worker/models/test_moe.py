@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from gpu_worker.checkpoint import weights
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import check_layout
-from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.layers.norm import NormedInput
 from octavo_core.errors import StartupError
 from tests.support import logits

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
-from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.kernels.quantized import Form, QuantizedMatrix
 from gpu_worker.models import loader
 from gpu_worker.quantization.rounding import read_floats

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
-from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.models.loader import load_model
 from gpu_worker.quantization.rounding import FORMS, round_matrix
 from octavo_core.errors import StartupError

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from gpu_worker.kernels.common import CommonOps
+from gpu_worker.kernels.pytorch.common import CommonOps
 from gpu_worker.kernels.select import Backends
 from gpu_worker.kv_cache.spec import KVCacheSpec
 from gpu_worker.models.model import ForwardOutput

@@ -7,10 +7,10 @@ import torch
 
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
-from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.delta_net import DeltaNetSlots
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.native.ops import NativeOps
+from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.kernels.select import find_backends
 from gpu_worker.selfcheck.case import TOLERANCES
 from gpu_worker.selfcheck.kernels import check_kernel

@@ -9,7 +9,7 @@ from gpu_worker.distributed.group import Group
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.ops import Ops
-from gpu_worker.kernels.portable import PortableOps
+from gpu_worker.kernels.pytorch.portable import PortableOps
 from gpu_worker.kernels.select import find_backends
 from gpu_worker.selfcheck.case import TOLERANCES, tolerance_of
 from gpu_worker.selfcheck.kernels import check_kernel

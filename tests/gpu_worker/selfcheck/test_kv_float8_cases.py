@@ -9,7 +9,7 @@ from gpu_worker.checkpoint.config import HeadShape
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.ops import AttentionSpec
-from gpu_worker.kernels.portable import PortableOps
+from gpu_worker.kernels.pytorch.portable import PortableOps
 from gpu_worker.kernels.select import find_backends
 from gpu_worker.selfcheck.case import TOLERANCES
 from gpu_worker.selfcheck.kernels import check_kernel

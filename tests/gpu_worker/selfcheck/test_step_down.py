@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 
 from gpu_worker.distributed.group import Group
 from gpu_worker.forward.native_replay import NativeReplay
-from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.native.ops import NativeOps
-from gpu_worker.kernels.portable import PortableOps
+from gpu_worker.kernels.pytorch.ops import TorchOps
+from gpu_worker.kernels.pytorch.portable import PortableOps
 from gpu_worker.kernels.select import Backends
 from gpu_worker.runner.model_runner import ModelRunner
 from gpu_worker.selfcheck.faults import FaultNote, Level, WatchedEngine

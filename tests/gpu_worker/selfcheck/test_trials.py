@@ -8,8 +8,8 @@ import torch
 
 from gpu_worker.checkpoint.families import FAMILIES
 from gpu_worker.distributed.group import Group
-from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.mixed import Kernel
+from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.kernels.select import find_backends
 from gpu_worker.selfcheck.attention_cases import TWIN_TOKENS, attention_case
 from gpu_worker.selfcheck.case import TOLERANCES, Inputs, worst_error

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from gpu_worker.distributed.group import Group
-from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.gpu.choices import Choice, Choices
 from gpu_worker.kernels.mixed import Kernel
-from gpu_worker.kernels.portable import PortableOps
+from gpu_worker.kernels.pytorch.ops import TorchOps
+from gpu_worker.kernels.pytorch.portable import PortableOps
 from gpu_worker.kernels.select import Backends
 from gpu_worker.selfcheck import choice_cache, step_down, tuning
 from gpu_worker.selfcheck.case import Case

@@ -4,8 +4,8 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.native.ops import NativeOps
+from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.kernels.step import MAX_MATCH, SHORTEST_MATCH
 from gpu_worker.speculation.ngram import NgramDrafter
 from tests.support.driving import request_table

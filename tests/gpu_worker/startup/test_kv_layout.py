@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from gpu_worker.distributed.group import Group
-from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.mixed import Kernel
+from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.kernels.select import Backends
 from gpu_worker.startup import kv_layout, parts
 from gpu_worker.startup.kv_layout import agree_on_shape

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.kernels.select import Backends
 from octavo.bench.presets import QUANTIZED_SHAPES, SHAPES, write_shape
 from octavo_core.protocol.request import Sampling

@@ -4,9 +4,9 @@ import subprocess
 import pytest
 import torch
 
-from gpu_worker.kernels.cpu.ops import TorchOps
 from gpu_worker.kernels.native import build
 from gpu_worker.kernels.native.ops import NativeOps
+from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.kernels.select import find_backends
 from octavo_core.errors import StartupError
 from tests.support.backends import fastest_ops

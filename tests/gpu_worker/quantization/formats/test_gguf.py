@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.checkpoint.gguf.file import FLOAT_TYPES, QUANTIZED_TYPES
 from gpu_worker.checkpoint.gguf.weights import GGUFWeights
-from gpu_worker.kernels.cpu.ops import TorchOps
+from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.models.loader import load_model
 from gpu_worker.quantization.format import StoredMatrix
 from gpu_worker.quantization.formats import format_of

@@ -17,9 +17,9 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpu_worker.kernels.cpu.cache import all_rows, cache_matrix, cache_shape, first_rows, gather
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import AttentionSpec, KVCache
+from gpu_worker.kernels.pytorch.cache import all_rows, cache_matrix, cache_shape, first_rows, gather
 
 MAX_ENTRIES = 2**21  # in one pattern, give or take a token; bounds the temporaries
 MAX_GATHERED = 384  # keys. Copying that few for a lone token is quicker than a sparse product.

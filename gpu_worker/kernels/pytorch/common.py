@@ -9,9 +9,9 @@ from torch import Tensor
 
 from gpu_worker.kernels.dense_table import DenseTable
 from gpu_worker.kernels.ops import HeadLinear, KVCache, Linear, Ops, Table
-from gpu_worker.kernels.torch_encoder import TorchEncoderOps
-from gpu_worker.kernels.torch_quantized import TorchQuantizedOps
-from gpu_worker.kernels.two_way import attend_two_way
+from gpu_worker.kernels.pytorch.encoder import TorchEncoderOps
+from gpu_worker.kernels.pytorch.quantized import TorchQuantizedOps
+from gpu_worker.kernels.pytorch.two_way import attend_two_way
 
 
 class CommonOps(TorchQuantizedOps, TorchEncoderOps):

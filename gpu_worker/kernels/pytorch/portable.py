@@ -11,15 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.kernels import reference
-from gpu_worker.kernels.common import CommonOps, widened
-from gpu_worker.kernels.cpu.latent import latent_attention
-from gpu_worker.kernels.cpu.prefill import prefill_attention
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.moe import PLAIN, ExpertOptions
 from gpu_worker.kernels.ops import AttentionSpec, Experts, KVCache, Linear
-from gpu_worker.kernels.torch_delta_net import delta_net
-from gpu_worker.kernels.torch_lora import TorchLoRAOps
-from gpu_worker.kernels.torch_step import TorchStepOps
+from gpu_worker.kernels.pytorch.common import CommonOps, widened
+from gpu_worker.kernels.pytorch.delta_net import delta_net
+from gpu_worker.kernels.pytorch.latent import latent_attention
+from gpu_worker.kernels.pytorch.lora import TorchLoRAOps
+from gpu_worker.kernels.pytorch.prefill import prefill_attention
+from gpu_worker.kernels.pytorch.step import TorchStepOps
 
 
 class PortableOps(CommonOps, TorchStepOps, TorchLoRAOps):

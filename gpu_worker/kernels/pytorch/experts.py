@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from gpu_worker.kernels import reference
-from gpu_worker.kernels.cpu.layers import act_and_mul
-from gpu_worker.kernels.cpu.linear import prepare_linear
 from gpu_worker.kernels.moe import Clamp, ExpertOptions
+from gpu_worker.kernels.pytorch.layers import act_and_mul
+from gpu_worker.kernels.pytorch.linear import prepare_linear
 
 
 class GroupedExperts:

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpu_worker.kernels.cpu.cache import all_rows, cache_matrix, cache_shape
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.kv_float8 import narrow
 from gpu_worker.kernels.ops import Activation, HeadNorm, KVCache, Parts
+from gpu_worker.kernels.pytorch.cache import all_rows, cache_matrix, cache_shape
 from gpu_worker.kernels.reference import ACTIVATIONS
 
 

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpu_worker.kernels.cpu.cache import all_rows, cache_shape, first_rows, gather
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import AttentionSpec, KVCache
+from gpu_worker.kernels.pytorch.cache import all_rows, cache_shape, first_rows, gather
 
 MAX_QUERIES = 128  # in a tile
 MAX_SCORES = 2**24  # in a tile, over all heads

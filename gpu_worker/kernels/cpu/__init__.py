@@ -1,1 +1,0 @@
-"""The operations in batched PyTorch, arranged for a CPU."""
