@@ -14,7 +14,6 @@ from gpu_worker.checkpoint.gguf.weights import GGUFWeights
 from gpu_worker.checkpoint.tensor_names import decoder_name, text_name
 from gpu_worker.checkpoint.weights import DummyWeights, StoredWeights, Weights
 from gpu_worker.distributed.group import Group
-from gpu_worker.distributed.sharding import check_layout
 from gpu_worker.kernels.ops import Ops
 from gpu_worker.kv_cache.float8 import CacheStorage
 from gpu_worker.layers.builder import LayerBuilder
@@ -24,6 +23,7 @@ from gpu_worker.models.model import Model
 from gpu_worker.platform.device import is_out_of_memory
 from gpu_worker.platform.heap import return_freed_memory
 from gpu_worker.quantization.choose import choose_format, method_of
+from gpu_worker.quantization.format import Format
 from octavo_core.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -43,10 +43,8 @@ def load_model(
 ) -> Model:
     """The model will take positions below `max_context`, by default all that it was made for."""
     config, started = checkpoint.config, time.monotonic()
-    check_layout(config, group.tp_size, group.pp_size, group.expert_parallel, group.dp_size)
     format = choose_format(checkpoint, quantization)
-    how = f" ({format.name})" if format else ""
-    logger.info("Loading %s weights of a %s model%s.", _kind(checkpoint), config.model_type, how)
+    _log_start(checkpoint, format)
     storage = CacheStorage.of(checkpoint, kv_dtype)
     model: Model
     with explaining_lack_of_memory(device):
@@ -89,8 +87,10 @@ def explaining_lack_of_memory(device: torch.device) -> Iterator[None]:
         ) from error
 
 
-def _kind(checkpoint: Checkpoint) -> str:
-    return "the" if checkpoint.weight_files else "random"
+def _log_start(checkpoint: Checkpoint, format: Format | None) -> None:
+    kind = "the" if checkpoint.weight_files else "random"
+    how = f" ({format.name})" if format else ""
+    logger.info("Loading %s weights of a %s model%s.", kind, checkpoint.config.model_type, how)
 
 
 def decoder_weights(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Weights:
