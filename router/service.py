@@ -60,12 +60,7 @@ async def serve(
                 started.push_async_callback(grpc_server.stop)
                 if process.shares_ports:
                     started.enter_context(serve_private_port(dispatcher))
-                logger.info(
-                    "Listening for gRPC on %s and for HTTP on %s%s.",
-                    rpc.join_address(service.host, grpc_port),
-                    rpc.join_address(service.host, http_port),
-                    ", with TLS" if router.ssl_certfile else "",
-                )
+                _log_ports(service.host, grpc_port, http_port, bool(router.ssl_certfile))
                 await terminated.wait()
                 logger.info("Draining %d open requests.", dispatcher.open_requests)
                 await dispatcher.drain(service.drain_timeout)
@@ -73,6 +68,15 @@ async def serve(
                     task.cancel()
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
+
+
+def _log_ports(host: str, grpc_port: int, http_port: int, has_tls: bool) -> None:
+    logger.info(
+        "Listening for gRPC on %s and for HTTP on %s%s.",
+        rpc.join_address(host, grpc_port),
+        rpc.join_address(host, http_port),
+        ", with TLS" if has_tls else "",
+    )
 
 
 def _tune_interpreter() -> None:

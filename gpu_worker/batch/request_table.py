@@ -56,28 +56,10 @@ class RequestTable:
         self.ops = ops
         self.device = device
         self.spare = count  # one more row, never admitted, for padding to point at
-
-        rows, blocks = count + 1, -(-max_len // spec.model.block_size) * span
-        own = [
-            (rows, max_len),
-            (rows,),
-            (rows,),
-            (split.count if split else len(spec.kv_groups), rows, blocks),
-            (rows,),
-            (rows,),
-        ]
-        shapes = [np.empty(shape, np.int32) for shape in own]
-        memory, tensors = packed_zeros(
-            shapes + settings_shapes(rows, spec.model.vocab_size), device
-        )
-        self.memory = memory.view(torch.int32)
-        self.tensors = TableTensors(*tensors[: len(own) - 1])
-        self.adapter_slots = tensors[len(own) - 1]  # counted from 1, and 0 for the base model
         self._adapts = spec.max_loras > 0
-        self.tokens, self.computed, self.drafted, self.block_tables, self.rope_shifts = self.tensors
-        # A drafter reads an image's placeholders as text, so its positions never shift.
-        self.unshifted = self.tensors._replace(rope_shifts=torch.zeros_like(self.rope_shifts))
-        self.settings = join_settings(tensors[len(own) :])
+
+        groups = split.count if split else len(spec.kv_groups)
+        self._allocate(groups, -(-max_len // spec.model.block_size) * span, spec.model.vocab_size)
 
         # A graph has room for every row among its decoding requests, and again among its chunks.
         self.inputs = InputBuffer(2 * count, count * self.width, device)
@@ -92,6 +74,20 @@ class RequestTable:
         self.min_computed = np.zeros(count, np.int32)  # bounds on `computed`
         self.max_computed = np.zeros(count, np.int32)
         self.generations = np.zeros(count, np.int64)  # tells a row's request from the one before
+
+    def _allocate(self, groups: int, blocks: int, vocab_size: int) -> None:
+        """The table's memory, and each of its tensors as a view of that."""
+        rows = self.count + 1
+        own = [(rows, self.max_len), (rows,), (rows,), (groups, rows, blocks), (rows,), (rows,)]
+        shapes = [np.empty(shape, np.int32) for shape in own] + settings_shapes(rows, vocab_size)
+        memory, tensors = packed_zeros(shapes, self.device)
+        self.memory = memory.view(torch.int32)
+        self.tensors = TableTensors(*tensors[: len(own) - 1])
+        self.tokens, self.computed, self.drafted, self.block_tables, self.rope_shifts = self.tensors
+        self.adapter_slots = tensors[len(own) - 1]  # counted from 1, and 0 for the base model
+        self.settings = join_settings(tensors[len(own) :])
+        # A drafter reads an image's placeholders as text, so its positions never shift.
+        self.unshifted = self.tensors._replace(rope_shifts=torch.zeros_like(self.rope_shifts))
 
     def apply(self, plan: Plan) -> None:
         """Take in a plan's new requests and blocks."""

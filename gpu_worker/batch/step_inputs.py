@@ -35,6 +35,13 @@ class StepInputs:
         self.num_results = int(self.result_counts.sum())
         self.download_tokens = downloader(request_table.results.token_ids[: self.num_results])
 
+        self.layout = self._lay_out(request_table, sampling, envelope)
+        self._steady = self.layout.num_decodes == len(rows) == np.count_nonzero(sampling)
+        self._key = _key(plan, drafts)
+
+    def _lay_out(self, table: RequestTable, sampling: Array, envelope: GraphShape | None) -> Layout:
+        """It also notes where each entry's tokens and samples have come to lie."""
+        rows, counts, drafts = self.rows, self.counts, self.drafts
         decoding = counts == 1
         order = (~decoding).argsort(kind="stable")
         lens = (counts + drafts)[order]
@@ -47,26 +54,19 @@ class StepInputs:
         self.sample_entries = entries = order[requests]
         samples = sample_lines(
             len(entries),
-            rows=np.where(sampling, rows, request_table.spare)[entries],
+            rows=np.where(sampling, rows, table.spare)[entries],
             offsets=self.sample_offsets,
             spans=self.spans[entries] * (self.sample_offsets == 0),
             result_indices=self.first_results[entries],
             tokens=(self.first_tokens + counts - 1)[entries] + self.sample_offsets,
         )
         decodes = int(np.count_nonzero(decoding))
-        self.layout = Layout.of(
-            request_table,
-            rows[order],
-            lens,
-            decodes,
-            drafts=drafts[order],
-            samples=samples,
-            envelope=envelope,
+        rows, drafts = rows[order], drafts[order]
+        return Layout.of(
+            table, rows, lens, decodes, drafts=drafts, samples=samples, envelope=envelope
         )
-        self._steady = decodes == len(rows) == np.count_nonzero(sampling)
-        self._key = _key(plan, drafts)
 
-    def serve(self, plan: Plan, drafts: Array, envelope: GraphShape | None) -> bool:
+    def reusable_for(self, plan: Plan, drafts: Array, envelope: GraphShape | None) -> bool:
         """Whether they are also those of the next plan, as they mostly are while streams decode."""
         same = _key(plan, drafts) == self._key and envelope == self.layout.envelope
         return self._steady and not plan.new_requests and same

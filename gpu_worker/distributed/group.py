@@ -13,6 +13,7 @@ Under data-parallel attention a stage is several tensor groups, one for each att
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar
@@ -25,6 +26,8 @@ from gpu_worker.distributed.sharding import share
 from gpu_worker.kernels.host_call import on_host
 
 T = TypeVar("T")
+# Fills a tensor with the next one that the stage before has sent.
+Receive = Callable[[Tensor], None]
 
 
 @dataclass(frozen=True, kw_only=True)

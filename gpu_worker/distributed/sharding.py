@@ -68,19 +68,7 @@ def check_layout(
         raise StartupError(f"{name} has no experts; drop --enable-expert-parallel.")
     if dp_size > 1:
         _check_attention_ranks(config, dp_size, tp_size if expert_parallel else 1)
-    columns = min(mlp.intermediate_size for mlp in config.mlps)
-    limits = {"attention heads": config.heads, "MLP columns": columns}
-    if config.per_layer_embedding_size:
-        limits["columns in a per-layer embedding"] = config.per_layer_embedding_size
-    if nets := [mixer for mixer in config.mixers if isinstance(mixer, DeltaNetConfig)]:
-        limits["value heads in a delta net"] = min(net.value_heads for net in nets)
-    if config.experts and expert_parallel:
-        limits["experts"] = config.experts.count
-    elif config.experts:
-        limits["columns in an expert"] = config.experts.intermediate_size
-    if config.experts and config.experts.shared:
-        limits["columns in its shared expert"] = config.experts.shared.intermediate_size
-    what, most = min(limits.items(), key=lambda limit: limit[1])
+    what, most = _narrowest_split(config, expert_parallel)
     if tp_size > most:
         raise StartupError(
             f"This model has {most} {what}, so --tensor-parallel-size can be 1 to {most}, "
@@ -96,6 +84,23 @@ def check_layout(
             f"This model's last {config.layers - stages + 1} layers share their KV and so one "
             f"stage, so --pipeline-parallel-size can be 1 to {stages}, not {pp_size}."
         )
+
+
+def _narrowest_split(config: DecoderConfig, expert_parallel: bool) -> tuple[str, int]:
+    """Of all that a tensor group shares out, what there is least of, and how much."""
+    columns = min(mlp.intermediate_size for mlp in config.mlps)
+    limits = {"attention heads": config.heads, "MLP columns": columns}
+    if config.per_layer_embedding_size:
+        limits["columns in a per-layer embedding"] = config.per_layer_embedding_size
+    if nets := [mixer for mixer in config.mixers if isinstance(mixer, DeltaNetConfig)]:
+        limits["value heads in a delta net"] = min(net.value_heads for net in nets)
+    if config.experts and expert_parallel:
+        limits["experts"] = config.experts.count
+    elif config.experts:
+        limits["columns in an expert"] = config.experts.intermediate_size
+    if config.experts and config.experts.shared:
+        limits["columns in its shared expert"] = config.experts.shared.intermediate_size
+    return min(limits.items(), key=lambda limit: limit[1])
 
 
 def _check_attention_ranks(config: DecoderConfig, dp_size: int, holders_in_each: int) -> None:

@@ -16,8 +16,9 @@ class ForwardOutput(NamedTuple):
     hidden: Tensor  # after the final norm, on the last stage
     aux: tuple[Tensor, ...] = ()  # the residual stream as it enters each layer that was asked for
 
-    def head(self, tokens: int) -> "ForwardOutput":
-        return ForwardOutput(self.hidden[:tokens], tuple(each[:tokens] for each in self.aux))
+    def copy_of_first(self, tokens: int) -> "ForwardOutput":
+        hidden, *aux = (each[:tokens].clone() for each in (self.hidden, *self.aux))
+        return ForwardOutput(hidden, tuple(aux))
 
     def after(self, earlier: "ForwardOutput | None") -> "ForwardOutput":
         """With the `aux` of earlier stages ahead of its own."""

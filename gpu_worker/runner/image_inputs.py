@@ -18,11 +18,11 @@ from gpu_worker.batch.image_layout import Overlap, check_spans, overlaps, rope_s
 from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.batch.step_inputs import StepInputs
 from gpu_worker.checkpoint.config import DecoderConfig
+from gpu_worker.distributed.group import Receive
 from gpu_worker.kernels.forward_batch import ImageTokens, Piece
 from gpu_worker.multimodal.encoder_cache import EncoderCache
 from gpu_worker.multimodal.pixels import BrokenImage
 from gpu_worker.platform.copies import Array, Event, to_device, to_host
-from gpu_worker.speculation.speculator import Receive
 from octavo_core.protocol.images import ImageSpan
 from octavo_core.protocol.plan import Plan
 from octavo_core.protocol.request import IMAGE_FAULT

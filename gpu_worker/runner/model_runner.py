@@ -19,6 +19,7 @@ from gpu_worker.batch.layout import Layout, ragged
 from gpu_worker.batch.peers import Peers
 from gpu_worker.batch.request_table import RequestTable, RowState
 from gpu_worker.batch.step_inputs import StepInputs
+from gpu_worker.distributed.group import Receive
 from gpu_worker.engine import ImageStore, LaunchedStep
 from gpu_worker.forward.cuda_graph import GraphCapture
 from gpu_worker.forward.model_forward import ModelForward
@@ -32,28 +33,23 @@ from gpu_worker.platform.copies import Array, Event, to_device
 from gpu_worker.platform.device import make_current
 from gpu_worker.runner.async_output import AsyncOutput, Timeline
 from gpu_worker.runner.image_inputs import ImageInputs, StepImages
-from gpu_worker.runner.state_copies import (
-    check_state_copies,
-    clear_states,
-    restore_states,
-    save_states,
-)
+from gpu_worker.runner.plan_checks import check_plan
+from gpu_worker.runner.state_copies import clear_states, restore_states, save_states
 from gpu_worker.sampling.grammar_bitmask import GrammarMasks, GrammarOutcome
 from gpu_worker.sampling.logprobs import LogprobsReporter
 from gpu_worker.sampling.sampler import Sampler
-from gpu_worker.speculation.speculator import Drafts, Receive, Speculator
-from octavo_core.protocol.plan import MAX_PLAN_STEPS, Plan, StateCopy, StepResult
+from gpu_worker.speculation.speculator import Drafts, Speculator
+from octavo_core.protocol.plan import Plan, StateCopy, StepResult
 from octavo_core.protocol.replica import ReplicaSpec
 
 
-@dataclass(slots=True, kw_only=True, eq=False)
+@dataclass(slots=True, eq=False)
 class ForwardPass:
     """A plan whose steps have been launched."""
 
     number: int
     inputs: StepInputs
-    hidden: Tensor  # of its last step; on the last stage, with any padding, or only the samples'
-    aux: tuple[Tensor, ...]  # the hidden states so far that the drafter reads, if they travel on
+    states: ForwardOutput  # of its last step; on the last stage, padded, or only the samples'
     drafts: Drafts | None
     grammars: GrammarOutcome
     timeline: Timeline
@@ -62,7 +58,7 @@ class ForwardPass:
     @property
     def outgoing(self) -> list[Tensor]:
         """What the next stage receives, in order."""
-        hidden = [self.hidden, *self.aux] if len(self.inputs.rows) else []
+        hidden = [self.states.hidden, *self.states.aux] if len(self.inputs.rows) else []
         hidden += [self.images.tokens.embeddings] if self.images else []
         shared = self.drafts.shared if self.drafts else None
         return hidden if shared is None else [shared, *hidden]
@@ -142,24 +138,13 @@ class ModelRunner:
             self.kv_connector.after_launch(plan)
 
         timeline = Timeline(self._last_end, start, drafted, drafted, encoding)
-        hidden, aux = states.hidden, []
         if not model_forward.model.last_stage:  # they are sent later, and a replay reuses them
-            states = states.head(inputs.layout.num_tokens)
-            hidden, *aux = (each.clone() for each in (states.hidden, *states.aux))
+            states = states.copy_of_first(inputs.layout.num_tokens)
             self._finish(timeline)
-        return ForwardPass(
-            number=plan.number,
-            inputs=inputs,
-            hidden=hidden,
-            aux=tuple(aux),
-            drafts=drafts,
-            grammars=grammars,
-            timeline=timeline,
-            images=images,
-        )
+        return ForwardPass(plan.number, inputs, states, drafts, grammars, timeline, images)
 
     def _apply(self, plan: Plan) -> None:
-        _check(plan, self.spec)
+        check_plan(plan, self.spec)
         self.request_table.apply(plan)
         self.request_table.check_room(plan.rows, plan.counts * plan.steps + plan.drafts)
         restore_states(self.model_forward.pool, plan.restores)
@@ -181,7 +166,7 @@ class ModelRunner:
 
     def _inputs_of(self, plan: Plan, places: Array, peers: Peers | None) -> StepInputs:
         envelope = peers.envelope() if peers else None
-        if not (self._inputs and self._inputs.serve(plan, places, envelope)):
+        if not (self._inputs and self._inputs.reusable_for(plan, places, envelope)):
             self._inputs = StepInputs(plan, places, self.request_table, envelope)
         return self._inputs
 
@@ -247,7 +232,7 @@ class ModelRunner:
             timeline=forward.timeline,
             token_ids=inputs.download_tokens(),
             logprobs=self._logprobs.of_outputs(inputs),
-            prompt_logprobs=self._logprobs.of_prompts(forward.hidden, inputs),
+            prompt_logprobs=self._logprobs.of_prompts(forward.states.hidden, inputs),
             grammars=forward.grammars,
             images=forward.images,
         )
@@ -321,22 +306,3 @@ class ModelRunner:
             self._inputs,
         )
         torch.cuda.empty_cache()
-
-
-def _check(plan: Plan, spec: ReplicaSpec) -> None:
-    """Kernels make addresses of these, unchecked."""
-    if plan.steps > MAX_PLAN_STEPS:
-        raise ValueError(f"Plan {plan.number} has more than {MAX_PLAN_STEPS} steps")
-    check_state_copies(plan, spec)
-    slots = [load.slot for load in plan.adapter_loads]
-    slots += [new.adapter_slot for new in plan.new_requests if new.adapter_slot is not None]
-    if slots and not 0 <= min(slots) <= max(slots) < spec.max_loras:
-        raise ValueError(f"Plan {plan.number} names an adapter slot beyond the {spec.max_loras}")
-    limits = [(plan.block_ids, spec.num_blocks, "block")]
-    for changes in plan.kv_changes:
-        named = [changes.evicted, changes.cached, *(load.entries for load in changes.loads)]
-        limits += [(entries.block_ids, spec.num_blocks, "block") for entries in named]
-    limits += [(new.token_ids, spec.model.vocab_size, "token") for new in plan.new_requests]
-    for ids, limit, kind in limits:
-        if len(ids) and not 0 <= ids.min() <= ids.max() < limit:
-            raise ValueError(f"Plan {plan.number} holds a {kind} id that is not below {limit}")

@@ -29,7 +29,8 @@ class PoolingRunner(ModelRunner):
 
     @torch.inference_mode()
     def collect(self, forward: ForwardPass) -> LaunchedStep:
-        ended = self._pool(forward.hidden, forward.inputs) if len(forward.inputs.rows) else None
+        inputs = forward.inputs
+        ended = self._pool(forward.states.hidden, inputs) if len(inputs.rows) else None
         step = super().collect(forward)
         return _PooledStep(step, *ended) if ended else step
 

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.platform.copies import to_device
 from octavo_core.protocol.plan import Plan, StateCopy
-from octavo_core.protocol.replica import ReplicaSpec
 
 
 def restore_states(pool: KVPool, restores: Iterable[StateCopy]) -> None:
@@ -29,16 +28,3 @@ def save_states(pool: KVPool, saves: Iterable[StateCopy], step: int) -> None:
     for copy in saves:
         if copy.step == step:
             pool.save_state(copy.row, *to_device([copy.block_ids], pool.slots.device))
-
-
-def check_state_copies(plan: Plan, spec: ReplicaSpec) -> None:
-    """A GPU checks an index only by ending the process."""
-    for copy in (*plan.restores, *plan.saves):
-        ids = copy.block_ids
-        if len(ids) != spec.snapshot_blocks or ((ids < 0) | (ids >= spec.num_blocks)).any():
-            raise ValueError(
-                f"Plan {plan.number} holds a snapshot that is not {spec.snapshot_blocks} blocks "
-                f"with ids below {spec.num_blocks}"
-            )
-        if not (0 <= copy.row < spec.max_num_seqs and 0 <= copy.step < plan.steps):
-            raise ValueError(f"Plan {plan.number} copies state at a row or step that it lacks")

@@ -40,7 +40,7 @@ def probe(runner: ModelRunner) -> Probe:
     receive = None if model.first_stage else _receive_fixed
     for plan in _plans(runner, Sampling(max_tokens=1, logprobs=ALTERNATIVES)):
         forward = runner.forward(plan, receive)
-        seen.hidden.append(forward.hidden[: forward.inputs.layout.num_tokens].clone())
+        seen.hidden.append(forward.states.hidden[: forward.inputs.layout.num_tokens].clone())
         if model.last_stage:
             result = runner.collect(forward).result()
             seen.logprobs += [result.logprobs[0]] if generates else []

@@ -64,11 +64,7 @@ async def serve(
             while not (stop.is_set() or leaving.done() or running.done()):
                 await _watch(loop, service)
             stop.set()
-            if leaving.done():
-                logger.info("Draining, because another node of the replica is leaving")
-                client.drain(within=leaving.result())
-            else:
-                client.drain()
+            _drain(client, leaving)
             while not running.done():
                 await _watch(loop, service)
             running.result()
@@ -100,6 +96,14 @@ async def serve_follower(
                 logger.warning("Leaving, though node 0 has not drained (--drain-timeout)")
                 return
         ended.result()
+
+
+def _drain(client: SchedulerClient, leaving: Future[float]) -> None:
+    if leaving.done():
+        logger.info("Draining, because another node of the replica is leaving")
+        client.drain(within=leaving.result())
+    else:
+        client.drain()
 
 
 async def _watch(loop: StepLoop, service: ServiceSettings) -> None:

@@ -5,7 +5,6 @@ noise, penalties and mask that plain decoding would have used there. So drafts d
 tokens a step yields, and never which.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,16 +14,13 @@ from torch import Tensor
 from gpu_worker.batch.peers import Peers
 from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.batch.step_inputs import StepInputs
-from gpu_worker.distributed.group import Group
+from gpu_worker.distributed.group import Group, Receive
 from gpu_worker.forward.cuda_graph import GraphCapture
 from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.models.model import ForwardOutput
 from gpu_worker.platform.copies import Array, to_device
 from gpu_worker.speculation.drafter import Drafter
 from octavo_core.protocol.plan import Plan
-
-# Fills a tensor with the next one that the stage before has sent.
-Receive = Callable[[Tensor], None]
 
 
 @dataclass(frozen=True, slots=True, eq=False)

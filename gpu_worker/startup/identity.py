@@ -44,6 +44,7 @@ def describe_model(
     vocab_size = checkpoint.config.vocab_size
     eos_ids = {*checkpoint.eos_ids, *(tokenizer.eos_ids if tokenizer else ())}
     digest = hashlib.sha256(bundle).hexdigest() if bundle else ""
+    template_kwargs = _template_kwargs(checkpoint, settings)
     traits = {
         "checkpoint": checkpoint.fingerprint,  # the weights, the config and the pooling
         "tokenizer": digest,  # the template too
@@ -51,15 +52,8 @@ def describe_model(
         "block_size": settings.block_size,
         "eos_ids": sorted(eos_ids),
         "sampling_defaults": dict(checkpoint.sampling_defaults),
+        **_optional_traits(format, kv_dtype_of(settings), side, template_kwargs),
     }
-    if format:
-        traits["quantization"] = format.name
-    if kv_dtype := kv_dtype_of(settings):
-        traits["kv_dtype"] = str(kv_dtype)
-    if side.vision:
-        traits["images"] = side.vision.processor_settings
-    if template_kwargs := _template_kwargs(checkpoint, settings):
-        traits["template_kwargs"] = template_kwargs
     return ModelSpec(
         name=name,
         identity=hashlib.sha256(json.dumps(traits, sort_keys=True).encode()).hexdigest()[:32],
@@ -75,6 +69,22 @@ def describe_model(
         no_images=side.no_images,
         pooling=checkpoint.pooling.spec if checkpoint.pooling else None,
     )
+
+
+def _optional_traits(
+    format: Format | None, kv_dtype: torch.dtype | None, side: VisionSide, template_kwargs: str
+) -> dict[str, object]:
+    """Each is left out unless it is in use, so that a new one changes no other model's identity."""
+    traits: dict[str, object] = {}
+    if format:
+        traits["quantization"] = format.name
+    if kv_dtype:
+        traits["kv_dtype"] = str(kv_dtype)
+    if side.vision:
+        traits["images"] = side.vision.processor_settings
+    if template_kwargs:
+        traits["template_kwargs"] = template_kwargs
+    return traits
 
 
 def _template_kwargs(checkpoint: Checkpoint, settings: WorkerSettings) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -73,25 +74,15 @@ def run_batch(
 ) -> None:
     """Run a file in OpenAI's batch format. The same command resumes after an interruption."""
     from octavo.batch import run_batch
-    from octavo.supervisor.server import local_server
 
-    if (model is None) == (url is None):
-        raise StartupError("Give either --model, to load one, or --url of a running server.")
-    if url and strict_requests:
-        raise StartupError("With --url, --strict-requests is a flag of that server.")
+    _check_target(model, url, strict_requests)
     routing = RouterSettings(strict_requests=strict_requests)
     service = ServiceSettings(port=0, grpc_port=0, log_level="warning")
     settings = ServerSettings(worker, replicas, parallel, planning, routing, service=service)
-
-    @contextmanager
-    def start_server() -> Iterator[str]:
-        with local_server(str(model), settings) as server:
-            yield server.http_url
-
     summary = run_batch(
         input_file,
         output_file,
-        server=url or start_server,
+        server=url or partial(_start_server, str(model), settings),
         api_key=api_key,
         concurrency=concurrency,
         overwrite=overwrite,
@@ -100,3 +91,18 @@ def run_batch(
     typer.echo(summary, err=True)
     if fail_on_error and summary.failed:
         raise typer.Exit(3)  # 1 is a run that stopped, and 2 a wrong command line
+
+
+def _check_target(model: str | None, url: str | None, strict_requests: bool) -> None:
+    if (model is None) == (url is None):
+        raise StartupError("Give either --model, to load one, or --url of a running server.")
+    if url and strict_requests:
+        raise StartupError("With --url, --strict-requests is a flag of that server.")
+
+
+@contextmanager
+def _start_server(model: str, settings: ServerSettings) -> Iterator[str]:
+    from octavo.supervisor.server import local_server
+
+    with local_server(model, settings) as server:
+        yield server.http_url

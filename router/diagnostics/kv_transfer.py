@@ -196,7 +196,11 @@ def _unpaired_roles(pool: Pool, roles: set[Role]) -> Iterator[Finding]:
         advice = "Give both sides the same release, flags and kind of device, or take --role off."
     else:
         return
-    yield Finding(
+    yield _no_partner(alone, evidence, advice, flag, value)
+
+
+def _no_partner(alone: Pool, evidence: str, advice: str, flag: str, value: str | None) -> Finding:
+    return Finding(
         code="role_unpaired",
         severity=Severity.WARNING,
         title=f"A {alone[0].spec.role} replica has no partner",
