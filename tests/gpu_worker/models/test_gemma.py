@@ -9,8 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.checkpoint.transformers_config import parse
-from gpu_worker.distributed.group import Group
-from gpu_worker.distributed.sharding import stage_layers
+from gpu_worker.distributed.sharding import check_layout, stage_layers
 from gpu_worker.kv_cache.spec import SharedCacheSpec
 from gpu_worker.layers.rope import rope_table
 from gpu_worker.models.decoder import Decoder
@@ -113,7 +112,7 @@ def test_no_stage_boundary_parts_a_layer_from_the_kv_that_it_reads(tmp_path):
     stages = [stage_layers(config, 3, stage) for stage in range(3)]
     assert stages == [range(7), range(7, 13), range(13, 35)]
     with pytest.raises(StartupError, match=r"last 22 layers share their KV.* 1 to 14, not 15"):
-        load(tmp_path, Group(pp_size=15), load_format="dummy")
+        check_layout(config, tp_size=1, pp_size=15, expert_parallel=False)
 
 
 @pytest.mark.slow
