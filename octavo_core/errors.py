@@ -65,3 +65,8 @@ class RequestFailed(OctavoError):
 
 class GrammarFailed(InvalidRequest, RequestFailed):
     """A grammar that compiled could not be followed to its end. Sending it again will not help."""
+
+
+def printable(text: str) -> str:
+    """Protobuf refuses the lone surrogates with which Python spells a path that is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()

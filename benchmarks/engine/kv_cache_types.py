@@ -23,7 +23,8 @@ from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.ops import AttentionSpec
 from gpu_worker.kv_cache.float8 import KV_DTYPES
-from gpu_worker.kv_cache.pool import BlockLayout, KVPool
+from gpu_worker.kv_cache.layout import BlockLayout
+from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.kv_cache.spec import KVCacheSpec
 from gpu_worker.models.loader import load_model
 from octavo_core.settings.worker import WorkerSettings

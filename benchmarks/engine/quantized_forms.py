@@ -36,7 +36,8 @@ from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import Ops
 from gpu_worker.kv_cache.float8 import kv_dtype_of
-from gpu_worker.kv_cache.pool import BlockLayout, KVPool
+from gpu_worker.kv_cache.layout import BlockLayout
+from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.models.loader import load_model
 from gpu_worker.models.model import Model
 from gpu_worker.platform.heap import return_freed_memory

@@ -39,6 +39,13 @@ def is_harmless(name: str) -> bool:
     return bool(_HARMLESS.fullmatch(name))
 
 
+def unexpected_tensor(name: str, model_type: str) -> StartupError:
+    return StartupError(
+        f"The checkpoint holds {name}, which has no place in the {model_type} model that its "
+        f"config.json describes."
+    )
+
+
 def tensor_names(file: Path) -> list[str]:
     try:
         with safe_open(file, "pt") as stored:
@@ -51,12 +58,8 @@ def refuse_quantized(files: Sequence[Path]) -> None:
     for file in files:
         with safe_open(file, "pt") as stored:
             for name in filter(lambda name: name.endswith("weight"), stored.keys()):
-                if (kind := stored.get_slice(name).get_dtype()) not in (
-                    "F64",
-                    "F32",
-                    "F16",
-                    "BF16",
-                ):
+                kind = stored.get_slice(name).get_dtype()
+                if kind not in ("F64", "F32", "F16", "BF16"):
                     raise _quantized(name, kind)
 
 

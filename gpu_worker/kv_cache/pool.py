@@ -25,8 +25,6 @@ from gpu_worker.kernels.state_cache import StateCache
 from gpu_worker.kv_cache.layout import ALIGNMENT, BlockLayout
 from gpu_worker.kv_cache.spec import PagedCacheSpec, StateCacheSpec
 
-__all__ = ["BlockLayout", "KVPool"]
-
 
 class KVPool:
     def __init__(
@@ -52,14 +50,6 @@ class KVPool:
     def blocks(self) -> Tensor:
         """[blocks, block_bytes] uint8."""
         return self._memory
-
-    def read_blocks(self, block_ids: Tensor) -> Tensor:
-        """A copy of these blocks: [blocks, block_bytes] uint8."""
-        return self._memory[block_ids]
-
-    def write_blocks(self, block_ids: Tensor, blocks: Tensor) -> None:
-        """Overwrite blocks with those read from a pool of the same layout and backend."""
-        self._memory[block_ids] = blocks
 
     def save_state(self, slot: int, block_ids: Tensor) -> None:
         """Copy a slot into a snapshot's blocks. This rank may need only the first few, or none."""

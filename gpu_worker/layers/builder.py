@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpu_worker.checkpoint.config import DecoderConfig, QueryScale, Rope
 from gpu_worker.checkpoint.pooling_config import PoolingConfig
-from gpu_worker.checkpoint.weights import Weights, is_harmless
+from gpu_worker.checkpoint.weights import Weights, is_harmless, unexpected_tensor
 from gpu_worker.distributed.all_to_all import AllToAllExperts
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.sharding import share, stage_layers
@@ -17,7 +17,6 @@ from gpu_worker.kv_cache.float8 import CacheStorage
 from gpu_worker.layers.rope import rope_table
 from gpu_worker.lora.slots import AddLoRA, LoRASlots
 from gpu_worker.quantization.method import LinearMethod, LinearSpec
-from octavo_core.errors import StartupError
 
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
@@ -81,7 +80,4 @@ class LayerBuilder:
             expert = _EXPERT.search(name)
             if (expert and int(expert[1]) in elsewhere) or is_harmless(name):
                 continue
-            raise StartupError(
-                f"The checkpoint holds {name}, which has no place in the "
-                f"{self.config.model_type} model that its config.json describes."
-            )
+            raise unexpected_tensor(name, self.config.model_type)

@@ -14,7 +14,7 @@ from threading import Lock
 from typing import IO, Generic, Protocol, TypeVar
 
 from gpu_worker.lora.sources import SourceError, locate
-from octavo_core.errors import StartupError
+from octavo_core.errors import StartupError, printable
 from octavo_core.protocol.adapters import AdapterFault, AdapterReply, AdapterSpec
 from octavo_core.protocol.plan import AdapterLoad
 from octavo_core.runtime.open_files import allow_open_files
@@ -69,11 +69,11 @@ class HostStore(Generic[S]):
                     return failure
         except StartupError as error:
             fault = error.fault if isinstance(error, SourceError) else AdapterFault.INVALID
-            return AdapterReply(fault=fault, error=_printable(str(error)))
+            return AdapterReply(fault=fault, error=printable(str(error)))
         except Exception as error:  # it costs this load, and not the replica
             logger.exception("Cannot read the adapter at %r.", path)
             reason = f"Reading {path} failed ({type(error).__name__}); the worker's log has more."
-            return AdapterReply(fault=AdapterFault.INVALID, error=_printable(reason))
+            return AdapterReply(fault=AdapterFault.INVALID, error=printable(reason))
         spec = AdapterSpec(name="", path=source.path, digest=adapter.digest, rank=adapter.rank)
         return AdapterReply(spec=spec)
 
@@ -158,8 +158,3 @@ def _no_room(error: Exception) -> AdapterReply:
     )
     logger.error("%s", reason)
     return AdapterReply(fault=AdapterFault.LIMIT, error=reason)
-
-
-def _printable(text: str) -> str:
-    """Protobuf refuses the lone surrogates with which Python spells a path that is not UTF-8."""
-    return text.encode(errors="backslashreplace").decode()

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from gpu_worker.checkpoint.families.encoders import EncoderConfig
-from gpu_worker.checkpoint.weights import Weights, is_harmless
+from gpu_worker.checkpoint.weights import Weights, is_harmless, unexpected_tensor
 from gpu_worker.kernels.encoder import Packing
 from gpu_worker.kernels.ops import Linear, Ops
 from gpu_worker.platform.copies import Array, to_device
 from gpu_worker.quantization.method import LinearMethod, LinearSpec, Projection
-from octavo_core.errors import StartupError
 from octavo_core.protocol.plan import NewRequest
 
 
@@ -162,7 +161,4 @@ def _refuse_unread(weights: Weights, config: EncoderConfig) -> None:
         in_body = name.startswith(("embeddings.", "encoder."))
         derived = is_harmless(name) or name == "embeddings.token_type_ids"
         if in_body and name not in weights.used and not derived:
-            raise StartupError(
-                f"The checkpoint holds {name}, which has no place in the {config.model_type} model "
-                f"that its config.json describes."
-            )
+            raise unexpected_tensor(name, config.model_type)

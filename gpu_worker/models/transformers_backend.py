@@ -22,12 +22,13 @@ from gpu_worker.checkpoint.blame import blame_weights
 from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.checkpoint.tensor_names import text_name
 from gpu_worker.checkpoint.transformers_config import auto_class, first_line, parse, unsupported
-from gpu_worker.checkpoint.weights import Weights, is_harmless, refuse_quantized
+from gpu_worker.checkpoint.weights import Weights, is_harmless, refuse_quantized, unexpected_tensor
 from gpu_worker.distributed.all_to_all import AllToAllExperts
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import AttentionSpec, KVCache, Ops
 from gpu_worker.kv_cache.float8 import CacheStorage
-from gpu_worker.kv_cache.pool import BlockLayout, KVPool
+from gpu_worker.kv_cache.layout import BlockLayout
+from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.kv_cache.spec import CacheSpec, KVCacheSpec
 from gpu_worker.models.model import ForwardOutput
 from octavo_core.errors import StartupError
@@ -240,15 +241,15 @@ def load_transformers_backend(
     )
     try:
         model = _stored(checkpoint, dtype) if checkpoint.weight_files else _dummy(checkpoint, dtype)
-        fallback = TransformersBackend(model.to(device).eval().requires_grad_(False), ops)
-        fallback.switch_to_paged_attention(checkpoint.weight_files)
+        backend = TransformersBackend(model.to(device).eval().requires_grad_(False), ops)
+        backend.switch_to_paged_attention(checkpoint.weight_files)
     except (StartupError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # hundreds of architectures can fail in as many ways
         raise StartupError(
             f"transformers cannot run this {name} model with paged attention ({first_line(error)})."
         ) from error
-    return fallback
+    return backend
 
 
 @contextmanager
@@ -280,10 +281,7 @@ def _stored(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     layers = {name.rpartition(".")[0] for name, _ in model.named_parameters()}
     for name in sorted(report["unexpected_keys"]):
         if name.rpartition(".")[0] in layers and not is_harmless(name):
-            raise StartupError(
-                f"The checkpoint holds {name}, which has no place in the {config.model_type} "
-                f"model that its config.json describes."
-            )
+            raise unexpected_tensor(name, config.model_type)
     return model
 
 

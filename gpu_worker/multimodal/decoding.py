@@ -38,7 +38,7 @@ _MAX_AT_ONCE = 8
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, MAX_IMAGE_BYTES)
 
 
-class Decoder:
+class ImageDecoder:
     """Any thread may call it. The pictures in use have `MAX_IMAGE_PIXELS` at most between them."""
 
     def __init__(self) -> None:

@@ -23,7 +23,7 @@ class _Unfinished:
     done: set[int] = field(default_factory=set)
 
 
-class Encoder:
+class ImageEncoder:
     """It holds an image's file only while some piece of it is yet to be encoded."""
 
     def __init__(

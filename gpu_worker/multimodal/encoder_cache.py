@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from gpu_worker.distributed.group import Group
-from gpu_worker.multimodal.encoder import Encoder, Outcome
+from gpu_worker.multimodal.encoder import ImageEncoder, Outcome
 from gpu_worker.multimodal.pixels import BrokenImage
 from octavo_core.protocol.images import EncoderChanges
 
 
 class EncoderCache:
     def __init__(
-        self, encoder: Encoder | None, group: Group, empty: Callable[[int], Tensor]
+        self, encoder: ImageEncoder | None, group: Group, empty: Callable[[int], Tensor]
     ) -> None:
         """`empty` makes room for so many embeddings."""
         self._encoder, self._group, self._empty = encoder, group, empty

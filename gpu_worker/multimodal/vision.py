@@ -15,8 +15,8 @@ from gpu_worker.checkpoint.config import DecoderConfig, Json
 from gpu_worker.checkpoint.hub import offline
 from gpu_worker.checkpoint.weights import DummyWeights, StoredWeights
 from gpu_worker.distributed.group import Group
-from gpu_worker.multimodal.decoding import Decoder
-from gpu_worker.multimodal.encoder import Encoder
+from gpu_worker.multimodal.decoding import ImageDecoder
+from gpu_worker.multimodal.encoder import ImageEncoder
 from gpu_worker.multimodal.encoder_cache import EncoderCache
 from gpu_worker.multimodal.families import FAMILIES
 from gpu_worker.multimodal.pixels import BrokenImage, Pixels, TextOnly
@@ -110,7 +110,7 @@ class Vision:
 
     def store(self, limits: EncoderSpec, context: int) -> PixelStore | None:
         """On a rank with a tower."""
-        decoder = Decoder()
+        decoder = ImageDecoder()
 
         def process(data: bytes) -> Pixels:
             with decoder.picture(data) as picture:
@@ -121,7 +121,7 @@ class Vision:
 
     def encoder_cache(self, store: PixelStore | None) -> EncoderCache | None:
         """On the first stage. Later ones are sent their embeddings."""
-        encoder = Encoder(store.pixels, self._tower) if store else None
+        encoder = ImageEncoder(store.pixels, self._tower) if store else None
         return None if self._group.pp_rank else EncoderCache(encoder, self._group, self._empty)
 
     def cache_bytes(self, budget: int, context: int) -> int:

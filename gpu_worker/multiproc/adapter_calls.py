@@ -63,7 +63,7 @@ def _first_fault(replies: list[AdapterReply]) -> AdapterReply:
     return AdapterReply(fault=reply.fault, error=f"Rank {rank}: {reply.error}")
 
 
-class CallServer:
+class AdapterCallServer:
     """A rank's end: runs the executor's calls on its store, in threads."""
 
     def __init__(self, store: AdapterStore, channel: Channel) -> None:

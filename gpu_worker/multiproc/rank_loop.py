@@ -9,19 +9,16 @@ Under data-parallel attention a rank runs its own part of the plan, and the exec
 parts' results.
 """
 
-import logging
-import time
 from collections import deque
 from queue import Empty, Queue
 
 import torch.distributed as dist
-from torch import Tensor
 
-from gpu_worker.batch.peers import Peers
+from gpu_worker.batch.dp_metadata import DPMetadata
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.plan_parts import part_of
 from gpu_worker.engine import LaunchedStep
-from gpu_worker.multiproc.adapter_calls import CallServer
+from gpu_worker.multiproc.adapter_calls import AdapterCallServer
 from gpu_worker.multiproc.channel import Channel
 from gpu_worker.multiproc.image_calls import ImageCallServer
 from gpu_worker.multiproc.kv_calls import KVCallServer
@@ -30,8 +27,6 @@ from octavo_core.pb import internal_pb2 as pb
 from octavo_core.pb.ranks_pb2 import KVCall, RankMessage
 from octavo_core.protocol import codec
 from octavo_core.protocol.plan import Plan, StepResult
-
-logger = logging.getLogger(__name__)
 
 _BUSY_POLL_SECONDS = 0.0001  # blocking on a step instead would leave the next plan unlaunched
 
@@ -43,11 +38,10 @@ class RankLoop:
         self._runner, self._group, self._channel = runner, group, channel
         self._sampling: deque[LaunchedStep] = deque()  # on the last stage
         self._passed_on: deque[tuple[ForwardPass, list[dist.Work]]] = deque()  # on the others
-        self._adapters = CallServer(runner.adapters, channel) if runner.adapters else None
+        self._adapters = AdapterCallServer(runner.adapters, channel) if runner.adapters else None
         self._images = ImageCallServer(runner.images, channel) if runner.images else None
         connector = runner.kv_connector
         self._kv = KVCallServer(connector, channel, kv_queries) if connector else None
-        self._started = 0.0
 
     def serve(self, inbox: Queue[RankMessage]) -> None:
         while True:
@@ -68,20 +62,15 @@ class RankLoop:
                 self._kv.run(message.kv_call)
 
     def _launch(self, plan: Plan) -> None:
-        group, self._started = self._group, time.time()
-        peers = None
+        group, dp = self._group, None
         if group.dp_size > 1:
-            peers, plan = Peers.of(plan, group.dp_size), part_of(plan, group.dp_rank, group.dp_size)
-        launched = self._runner.forward(plan, self._receive if group.pp_rank > 0 else None, peers)
+            dp = DPMetadata.of(plan, group.dp_size)
+            plan = part_of(plan, group.dp_rank, group.dp_size)
+        launched = self._runner.forward(plan, group.receive if group.pp_rank > 0 else None, dp)
         if group.pp_rank == group.pp_size - 1:
             self._sampling.append(self._runner.collect(launched))
         else:
             self._passed_on.append((launched, [group.send(part) for part in launched.outgoing]))
-        logger.debug("Ran plan %d from %.6f to %.6f.", plan.number, self._started, time.time())
-
-    def _receive(self, tensor: Tensor) -> None:
-        self._group.receive(tensor)
-        self._started = time.time()  # waiting for the stage before is not work
 
     def _report_finished(self) -> None:
         while self._sampling and self._sampling[0].done():

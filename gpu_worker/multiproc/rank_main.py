@@ -15,7 +15,7 @@ from threading import Event, Thread
 from gpu_worker.multiproc.channel import HEARTBEAT_SECONDS, Channel
 from gpu_worker.multiproc.node import Assignment
 from gpu_worker.multiproc.transport import join
-from octavo_core.errors import OctavoError
+from octavo_core.errors import OctavoError, printable
 from octavo_core.pb.ranks_pb2 import KVCall, LogRecord, RankHello, RankMessage
 from octavo_core.protocol import codec
 
@@ -60,15 +60,10 @@ def main() -> None:
 
 def _describe(error: Exception, rank: int) -> str:
     if isinstance(error, OctavoError):
-        return _printable(str(error))
+        return printable(str(error))
     time.sleep(HEARTBEAT_SECONDS)  # if a peer's death is the cause, this rank is ended meanwhile
     logger.exception("Failed.")
     return f"Rank {rank} failed ({type(error).__name__})."
-
-
-def _printable(text: str) -> str:
-    """Protobuf refuses the lone surrogates with which Python spells a path that is not UTF-8."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 def _run(
@@ -120,7 +115,7 @@ class _Forwarder(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if self._rank == 0 or record.levelno != logging.INFO:  # all would say much the same
-            text = _printable(self.format(record))
+            text = printable(self.format(record))
             entry = LogRecord(logger=record.name, level=record.levelno, text=text)
             self._channel.send(RankMessage(log=entry))
 

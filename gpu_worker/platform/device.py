@@ -75,9 +75,8 @@ def make_current(device: torch.device) -> None:
 
 def is_out_of_memory(error: Exception) -> bool:
     # The CPU's allocator has no exception of its own.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(
-        error
-    )
+    on_cpu = "allocate memory" in str(error)
+    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def is_cuda_fault(error: BaseException) -> bool:

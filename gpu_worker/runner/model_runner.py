@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpu_worker.batch.dp_metadata import DPMetadata
 from gpu_worker.batch.layout import Layout, ragged
-from gpu_worker.batch.peers import Peers
 from gpu_worker.batch.request_table import RequestTable, RowState
 from gpu_worker.batch.step_inputs import StepInputs
 from gpu_worker.distributed.group import Receive
@@ -101,23 +101,23 @@ class ModelRunner:
 
     @torch.inference_mode()
     def forward(
-        self, plan: Plan, receive: Receive | None = None, peers: Peers | None = None
+        self, plan: Plan, receive: Receive | None = None, dp: DPMetadata | None = None
     ) -> ForwardPass:
         """Apply a plan and run its steps. Later stages must pass `receive`.
 
-        Attention ranks must pass `peers` with their parts of a plan, unless all parts are alike.
+        Attention ranks must pass `dp` with their parts of a plan, unless all parts are alike.
         """
         request_table, model_forward = self.request_table, self.model_forward
         make_current(request_table.device)
         self._apply(plan)
         encoding = self.image_inputs.apply(plan) if self.image_inputs else None
-        computes = bool(len(plan.rows) or peers)
+        computes = bool(len(plan.rows) or dp)
         grammars = GrammarOutcome(tasks=self._masks.release_matchers(plan, computes))
 
         masked = self._masks.constrain(plan.rows)
-        drafting = Event(request_table.device) if np.count_nonzero((peers or plan).drafts) else None
-        drafts = self.speculator.draft(plan, receive, masked, peers) if drafting else None
-        inputs = self._inputs_of(plan, drafts.places if drafts else plan.drafts, peers)
+        drafting = Event(request_table.device) if np.count_nonzero((dp or plan).drafts) else None
+        drafts = self.speculator.draft(plan, receive, masked, dp) if drafting else None
+        inputs = self._inputs_of(plan, drafts.places if drafts else plan.drafts, dp)
         received = self._receive(receive, inputs) if receive and len(plan.rows) else None
         images = self.image_inputs.of_step(inputs, receive) if self.image_inputs else None
         prepare = partial(self._prepare, received, images)
@@ -164,8 +164,8 @@ class ModelRunner:
             for new_request in plan.new_requests:
                 part.admit(new_request)
 
-    def _inputs_of(self, plan: Plan, places: Array, peers: Peers | None) -> StepInputs:
-        envelope = peers.envelope() if peers else None
+    def _inputs_of(self, plan: Plan, places: Array, dp: DPMetadata | None) -> StepInputs:
+        envelope = dp.envelope() if dp else None
         if not (self._inputs and self._inputs.reusable_for(plan, places, envelope)):
             self._inputs = StepInputs(plan, places, self.request_table, envelope)
         return self._inputs

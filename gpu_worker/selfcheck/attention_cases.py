@@ -12,7 +12,8 @@ from gpu_worker.checkpoint.config import HeadShape
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.forward_batch import ForwardBatch, ImageTokens, Piece
 from gpu_worker.kernels.ops import HeadNorm, KVCache, Ops
-from gpu_worker.kv_cache.pool import BlockLayout, KVPool
+from gpu_worker.kv_cache.layout import BlockLayout
+from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.kv_cache.spec import KVCacheSpec, PagedCacheSpec
 from gpu_worker.selfcheck.case import Case, Inputs, Result
 from gpu_worker.selfcheck.shapes import AttentionShape, RopeShape

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from gpu_worker.batch.peers import Peers
+from gpu_worker.batch.dp_metadata import DPMetadata
 from gpu_worker.batch.step_inputs import StepInputs
 from gpu_worker.forward.cuda_graph import GraphCapture
 from gpu_worker.kernels.native.launcher import Launcher
@@ -36,7 +36,7 @@ class Drafter(ABC):
         `flush` the table before reading it outside a step.
         """
 
-    def propose_among(self, peers: Peers | None, rows: Array, wanted: Array) -> None:
+    def propose_among(self, dp: DPMetadata | None, rows: Array, wanted: Array) -> None:
         """Called for it, also with no rows if another attention rank has some."""
         if len(rows):
             self.propose(rows, wanted)

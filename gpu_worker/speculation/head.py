@@ -13,8 +13,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from gpu_worker.batch.dp_metadata import DPMetadata
 from gpu_worker.batch.layout import GraphShape, Layout, sample_lines
-from gpu_worker.batch.peers import Peers
 from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.batch.step_inputs import StepInputs
 from gpu_worker.forward.cuda_graph import MAX_DECODE_TOKENS, GraphCapture
@@ -92,16 +92,16 @@ class HeadDrafter(Drafter):
     def propose(self, rows: Array, wanted: Array) -> None:
         self.propose_among(None, rows, wanted)
 
-    def propose_among(self, peers: Peers | None, rows: Array, wanted: Array) -> None:
+    def propose_among(self, dp: DPMetadata | None, rows: Array, wanted: Array) -> None:
         """Where attention ranks share the head's experts, each takes part in every pass."""
         table = self._table
-        peers = peers if self.model_forward.model.exchanges else None
+        dp = dp if self.model_forward.model.exchanges else None
         table.put(table.drafted, rows, np.zeros_like(rows))
         wanted = wanted * (table.min_computed[rows] > 0)  # else there is no position before
         # The rows change only when one has all its drafts, so the passes between share an upload.
         done = 0
-        for depth in sorted(set((peers.drafts if peers else wanted).tolist()) - {0}):
-            layout = self._layout(rows[wanted >= depth], _envelope(peers, depth) if peers else None)
+        for depth in sorted(set((dp.drafts if dp else wanted).tolist()) - {0}):
+            layout = self._layout(rows[wanted >= depth], _envelope(dp, depth) if dp else None)
             run_step = self.model_forward.prepare(layout, growth=depth - 1)
             for _ in range(done, depth):
                 run_step()
@@ -115,6 +115,6 @@ class HeadDrafter(Drafter):
         )
 
 
-def _envelope(peers: Peers, depth: int) -> GraphShape:
-    most = int(np.bincount(peers.owners[peers.drafts >= depth]).max())
+def _envelope(dp: DPMetadata, depth: int) -> GraphShape:
+    most = int(np.bincount(dp.owners[dp.drafts >= depth]).max())
     return GraphShape(most, decodes=most, width=1, samples=most)

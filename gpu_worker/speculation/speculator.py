@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.batch.peers import Peers
+from gpu_worker.batch.dp_metadata import DPMetadata
 from gpu_worker.batch.request_table import RequestTable
 from gpu_worker.batch.step_inputs import StepInputs
 from gpu_worker.distributed.group import Group, Receive
@@ -58,7 +58,7 @@ class Speculator:
             self.drafter.record(launcher)
 
     def draft(
-        self, plan: Plan, receive: Receive | None, masked: bool, peers: Peers | None = None
+        self, plan: Plan, receive: Receive | None, masked: bool, dp: DPMetadata | None = None
     ) -> Drafts | None:
         """None if the step will make them itself. If `masked`, a grammar must see them first."""
         in_step = self.drafter is not None and self.drafter.in_step
@@ -67,7 +67,7 @@ class Speculator:
         table, asking, shared = self._request_table, np.flatnonzero(plan.drafts), None
         rows, wanted = plan.rows[asking], plan.drafts[asking]
         if self.drafter:
-            self.drafter.propose_among(peers, rows, wanted)
+            self.drafter.propose_among(dp, rows, wanted)
         if not len(rows):  # only other attention ranks draft
             return None
         group = self._group

@@ -8,7 +8,7 @@ import torch
 
 from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.pytorch.quantized import TorchQuantizedOps
-from gpu_worker.multimodal.encoder import Encoder
+from gpu_worker.multimodal.encoder import ImageEncoder
 from tests.combinations import forked_ranks
 
 
@@ -30,8 +30,10 @@ def unrounded_activations():
 
 
 def images_one_by_one():
-    together = Encoder._encode
-    return patch.object(Encoder, "_encode", lambda e, jobs: [together(e, [j])[0] for j in jobs])
+    together = ImageEncoder._encode
+    return patch.object(
+        ImageEncoder, "_encode", lambda e, jobs: [together(e, [j])[0] for j in jobs]
+    )
 
 
 def float64_products():

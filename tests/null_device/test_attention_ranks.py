@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gpu_worker.batch.peers import Peers
+from gpu_worker.batch.dp_metadata import DPMetadata
 from gpu_worker.distributed.all_to_all import MAX_RECEIVED_TOKENS
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.plan_parts import part_of
@@ -50,8 +50,8 @@ def rank(tmp_path_factory):
     runner = engine.runner
 
     def launch(plan):
-        part, peers = part_of(plan, group.dp_rank, RANKS), Peers.of(plan, RANKS)
-        return runner.collect(runner.forward(part, None, peers))
+        part, dp = part_of(plan, group.dp_rank, RANKS), DPMetadata.of(plan, RANKS)
+        return runner.collect(runner.forward(part, None, dp))
 
     def run(counts):
         """The graphs that it replays, and the tokens that it receives outside any."""

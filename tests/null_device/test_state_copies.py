@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from gpu_worker.kv_cache.pool import BlockLayout, KVPool
+from gpu_worker.kv_cache.layout import BlockLayout
+from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.kv_cache.spec import LatentCacheSpec, StateCacheSpec
 from gpu_worker.runner.state_copies import restore_states, save_states
 from octavo_core.protocol.plan import StateCopy

@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 
-from gpu_worker.batch.peers import Peers
+from gpu_worker.batch.dp_metadata import DPMetadata
 from gpu_worker.distributed import all_to_all
 from gpu_worker.distributed.group import Group
 from gpu_worker.distributed.plan_parts import ResultJoiner, part_of
@@ -132,8 +132,8 @@ class _Rank:
 
     def run(self, plan):
         runner, group = self._runner, self._group
-        part, peers = part_of(plan, group.dp_rank, group.dp_size), Peers.of(plan, group.dp_size)
-        return runner.collect(runner.forward(part, None, peers)).result()
+        part, dp = part_of(plan, group.dp_rank, group.dp_size), DPMetadata.of(plan, group.dp_size)
+        return runner.collect(runner.forward(part, None, dp)).result()
 
 
 @cache

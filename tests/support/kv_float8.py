@@ -4,7 +4,8 @@ import torch
 
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.ops import AttentionSpec, KVCache
-from gpu_worker.kv_cache.pool import BlockLayout, KVPool
+from gpu_worker.kv_cache.layout import BlockLayout
+from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.kv_cache.spec import KVCacheSpec, LatentCacheSpec
 from tests.support.paged import FAR_BLOCK, fill_contexts, make_batch, poison_pool
 

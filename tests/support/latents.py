@@ -2,7 +2,8 @@
 
 import torch
 
-from gpu_worker.kv_cache.pool import BlockLayout, KVPool
+from gpu_worker.kv_cache.layout import BlockLayout
+from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.kv_cache.spec import LatentCacheSpec
 from tests.support.paged import FAR_BLOCK, poison_cache
 

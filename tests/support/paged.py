@@ -6,7 +6,8 @@ import torch
 
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kernels.ops import SamplingMetadata
-from gpu_worker.kv_cache.pool import BlockLayout, KVPool
+from gpu_worker.kv_cache.layout import BlockLayout
+from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.kv_cache.spec import KVCacheSpec
 
 FAR_BLOCK = 2**31 - 1  # fills the tables past each context: following one is a wild read

@@ -11,7 +11,8 @@ from gpu_worker.kernels import reference
 from gpu_worker.kernels.ops import AttentionSpec, KVCache
 from gpu_worker.kernels.pytorch.portable import PortableOps
 from gpu_worker.kernels.step import Requests
-from gpu_worker.kv_cache.pool import BlockLayout, KVPool
+from gpu_worker.kv_cache.layout import BlockLayout
+from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.kv_cache.spec import KVCacheSpec
 from gpu_worker.models.model import ForwardOutput
 from tests.support.driving import request_table

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from gpu_worker.kv_cache.pool import BlockLayout, KVPool
+from gpu_worker.kv_cache.layout import BlockLayout
+from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.kv_cache.spec import KVCacheSpec, LatentCacheSpec, SharedCacheSpec, StateCacheSpec
 from octavo_core.protocol.request import Sampling
 from tests.support.backends import fastest_ops
@@ -46,13 +47,13 @@ def test_state_returns_from_scattered_blocks_on_a_stage_with_either_kind_of_laye
     pool = KVPool(layout, 20, fastest_ops(CPU), CPU, slots=3)
     states = [cache.memory for cache, spec in zip(pool.caches, specs, strict=True) if spec is STATE]
     before = [each.normal_().clone() for each in states]
-    everything, ids = torch.arange(20), torch.randperm(20, dtype=torch.int32)
-    pool.write_blocks(everything, torch.full_like(pool.read_blocks(everything), 7))
+    ids = torch.randperm(20, dtype=torch.int32)
+    pool.blocks.fill_(7)
     pool.save_state(0, ids[:9])
     pool.restore_state(2, ids[:9])
     for now, old in zip(states, before, strict=True):
         assert torch.equal(now, old[[0, 1, 0]])
-    assert (pool.read_blocks(ids[9:]) == 7).all()
+    assert (pool.blocks[ids[9:]] == 7).all()
 
 
 def test_blocks_copied_into_another_pool_serve_a_prefix_hit(tiny_folder, tiny_reference):
@@ -62,7 +63,7 @@ def test_blocks_copied_into_another_pool_serve_a_prefix_hit(tiny_folder, tiny_re
     driver.generate([prompt], Sampling(max_tokens=1))
     used = source.request_table.block_tables[0, 0, :7].long()
     poison(target.model_forward)
-    target.model_forward.pool.write_blocks(used, source.model_forward.pool.read_blocks(used))
+    target.model_forward.pool.blocks[used] = source.model_forward.pool.blocks[used]
     driver.engine = target
     [answer] = driver.generate([prompt], Sampling(max_tokens=6))
     assert answer.cached_tokens == 28

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gpu_worker.distributed.group import Group
-from gpu_worker.multimodal.encoder import Encoder
+from gpu_worker.multimodal.encoder import ImageEncoder
 from gpu_worker.multimodal.encoder_cache import EncoderCache
 from gpu_worker.multimodal.pixels import BrokenImage, Pixels
 from gpu_worker.multimodal.store import PixelStore
@@ -23,7 +23,7 @@ class Fakes:
     def __init__(self, capacity=1000):
         self.decoded, self.batches = [], []
         self.store = PixelStore(self.process, capacity)
-        encoder = Encoder(self.store.pixels, self.tower)
+        encoder = ImageEncoder(self.store.pixels, self.tower)
         self.cache = EncoderCache(encoder, Group.single(), torch.empty)
 
     def process(self, data):

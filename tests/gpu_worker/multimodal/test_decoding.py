@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 from gpu_worker.multimodal import decoding
-from gpu_worker.multimodal.decoding import Decoder
+from gpu_worker.multimodal.decoding import ImageDecoder
 from gpu_worker.multimodal.pixels import BrokenImage
 from octavo_core.api.call import ImagePrompt
 from octavo_core.frontend.image_sources import image_sources
@@ -22,7 +22,7 @@ HOLE[5:20, 9:30] = True
 
 
 def decoded(data):
-    with Decoder().picture(data) as image:
+    with ImageDecoder().picture(data) as image:
         assert image.mode == "RGB"
         return np.array(image)
 
@@ -214,7 +214,7 @@ def test_a_file_that_is_cut_anywhere_says_so(format):
 
 def test_a_large_picture_waits_until_there_is_room_for_it(monkeypatch):
     monkeypatch.setattr(decoding, "MAX_IMAGE_PIXELS", 48 * 32 * 2)
-    decoder, data, entered = Decoder(), saved(CLEAN), threading.Event()
+    decoder, data, entered = ImageDecoder(), saved(CLEAN), threading.Event()
 
     def third():
         with decoder.picture(data):

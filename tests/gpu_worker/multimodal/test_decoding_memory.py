@@ -10,12 +10,12 @@ SIDE = 8192
 # In a process of its own, since what malloc keeps depends on all that it has done.
 PROGRAM = """
 import pathlib, sys, psutil
-from gpu_worker.multimodal.decoding import Decoder
+from gpu_worker.multimodal.decoding import ImageDecoder
 from gpu_worker.platform.heap import keep_freed_buffers
 
 keep_freed_buffers()
 before = psutil.Process().memory_info().rss
-with Decoder().picture(pathlib.Path(sys.argv[1]).read_bytes()) as picture:
+with ImageDecoder().picture(pathlib.Path(sys.argv[1]).read_bytes()) as picture:
     pixels = picture.resize((1000, 1000))  # which outlives it, as a processor's result does
 del picture
 print(psutil.Process().memory_info().rss - before)

@@ -29,7 +29,7 @@ OTHERS = st.sampled_from([b"\xff", b"\xff\xd3", b"\xff\1", b"\xff\xfe\0\0"]) | s
 
 
 def decoded(data):
-    with decoding.Decoder().picture(data) as image:
+    with decoding.ImageDecoder().picture(data) as image:
         assert image.mode == "RGB"
         return np.array(image)
 

@@ -6,7 +6,7 @@ from threading import Event
 import pytest
 
 from gpu_worker.lora.store import HostStore
-from gpu_worker.multiproc.adapter_calls import CallServer, RankStores
+from gpu_worker.multiproc.adapter_calls import AdapterCallServer, RankStores
 from octavo_core.pb.ranks_pb2 import RankMessage
 from octavo_core.protocol.adapters import AdapterFault
 from octavo_core.protocol.plan import AdapterLoad
@@ -22,7 +22,7 @@ class Rank(FakeSlots):
         super().__init__()
         self.folder, self.called, self.answers = folder, Event(), True
         back = type("Channel", (), {"send": lambda _, message: deliver(self, message)})()
-        self._server = CallServer(HostStore(self, WorkerSettings()), back)
+        self._server = AdapterCallServer(HostStore(self, WorkerSettings()), back)
 
     def read(self, folder):
         return super().read(self.folder)

@@ -120,7 +120,7 @@ def test_random_or_rounded_weights_draft_and_pass_the_start_up_check(tiny_folder
 
 def test_the_heads_kv_is_in_the_models_blocks(tiny_folder, tiny_runner, tmp_path):
     def block_bytes(runner):
-        return runner.model_forward.pool.read_blocks(torch.tensor([0])).numel()
+        return runner.model_forward.pool.blocks.shape[1]
 
     with closing(load(tiny_folder, spec_model=str(write_eagle3(tmp_path)))) as runner:
         keys_and_values, tokens, kv_heads, head_dim, size = 2, 4, 2, 16, 4

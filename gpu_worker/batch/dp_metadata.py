@@ -1,4 +1,4 @@
-"""What a plan asks of all attention ranks, from which each works out the same shapes by itself.
+"""What a plan asks of all data-parallel attention ranks, from which each finds the same shapes.
 
 A captured exchange has a fixed size, so the ranks must pad a step alike. They all have the whole
 plan, and take the most that any of them computes: no word passes between them for that.
@@ -14,7 +14,7 @@ from octavo_core.protocol.plan import Plan
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Peers:
+class DPMetadata:
     """Arrays go by the entries of the whole plan, this rank's among them."""
 
     owners: Array  # the attention rank of each
@@ -22,11 +22,11 @@ class Peers:
     drafts: Array
 
     @staticmethod
-    def of(plan: Plan, attention_ranks: int) -> "Peers | None":
+    def of(plan: Plan, attention_ranks: int) -> "DPMetadata | None":
         """None if no rank computes anything."""
         if not len(plan.rows):
             return None
-        return Peers(plan.rows % attention_ranks, plan.counts, plan.drafts)
+        return DPMetadata(plan.rows % attention_ranks, plan.counts, plan.drafts)
 
     def envelope(self) -> GraphShape:
         """A shape that holds the step of every rank."""
