@@ -1,7 +1,6 @@
 """The choices that a model's shapes leave open on a GPU, and the cases that each is timed on."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -34,7 +33,7 @@ DECODES: dict[str, Requests] = {
     "a long context among 63 short": [(1, 100)] * 63 + [(1, 16_000)],
 }
 PROMPT_TOKENS = 2048
-CHAIN_WEIGHTS, MAX_CHAIN = 2**28, 8
+CHAIN_WEIGHTS, MAX_CHAIN = 2**28, 8  # of the products that are timed in a row
 CHUNKS: dict[str, Requests] = {"a long prompt": [(4096, 4096)], "short chunks": [(250, 600)] * 8}
 
 
@@ -42,6 +41,7 @@ class Trial(NamedTuple):
     kernel: Kernel
     choice: Choice[Any]
     cases: Callable[[], list[Case]]  # made only if they are needed
+    chain: int = 1  # how many of each case, with inputs of their own, are timed in a row
 
 
 def trials(ops: TritonOps, inputs: Inputs) -> Iterator[Trial]:
@@ -74,21 +74,21 @@ def _product_trials(ops: TritonOps, inputs: Inputs, shape: LinearShape) -> Itera
         choice = product_choice(matrix, most)
         if shape.normed:
             choice = fused_choice(matrix, most, shape.gated)
-        cases = partial(_product_chain, ops, inputs, shape, None, tokens, shape.normed)
-        yield Trial(Kernel.LINEAR, choice, cases)
+        cases = partial(_product_cases, ops, inputs, shape, None, tokens, shape.normed)
+        yield Trial(Kernel.LINEAR, choice, cases, _chain(shape, tokens))
 
 
-def _product_chain(
+def _product_cases(
     ops: Ops, inputs: Inputs, shape: LinearShape, form: Form | None, tokens: int, normed: bool
 ) -> list[Case]:
+    product = linear_cases.ProductCases(ops, inputs, shape, form)
+    return [product.after_norm(tokens) if normed else product.alone(tokens)]
+
+
+def _chain(shape: LinearShape, tokens: int) -> int:
     """Products of one size in a row, as in a step: a short one alone would time only its launch."""
     length = CHAIN_WEIGHTS // (shape.outputs * shape.inputs) if tokens < PROMPT_TOKENS else 1
-    products = [
-        linear_cases.ProductCases(ops, inputs, shape, form)
-        for _ in range(min(max(length, 1), MAX_CHAIN))
-    ]
-    links = [each.after_norm(tokens) if normed else each.alone(tokens) for each in products]
-    return [replace(links[-1], run=lambda: [link.run() for link in links][-1])]
+    return min(max(length, 1), MAX_CHAIN)
 
 
 def _quantized_trials(
@@ -98,8 +98,9 @@ def _quantized_trials(
     product = Product(form, *sizes, ops.choices.capability)
     for most, tokens in zip((*TILED_TOKENS, None), (*GPU_TOKENS[:-1], PROMPT_TOKENS), strict=True):
         normed = shape.normed and tokens == 1
-        cases = partial(_product_chain, ops, inputs, shape, form, tokens, normed)
-        yield Trial(Kernel.QUANTIZED_LINEAR, way_choice(product, most), cases)
+        cases = partial(_product_cases, ops, inputs, shape, form, tokens, normed)
+        choice = way_choice(product, most)
+        yield Trial(Kernel.QUANTIZED_LINEAR, choice, cases, _chain(shape, tokens))
 
 
 def _attention_trials(ops: Ops, inputs: Inputs, sizes: HeadShape, plain: bool) -> Iterator[Trial]:

@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from gpu_worker.kernels.gpu.choices import Choice, Choices
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.select import Backends
 from gpu_worker.platform.device import is_cuda_fault, is_out_of_memory
-from gpu_worker.selfcheck.case import Case, Inputs, tolerance_of, worst_error
+from gpu_worker.selfcheck.case import Case, Inputs, Result, tolerance_of, worst_error
 from gpu_worker.selfcheck.choice_cache import ChoiceCache
 from gpu_worker.selfcheck.kernels import describe
 from gpu_worker.selfcheck.shapes import KernelShapes
@@ -40,9 +40,9 @@ def tune(
     tuner = Tuner(ops.choices, ChoiceCache(device, ops.choices.processors))
     for shapes in models:
         tolerance = tolerance_of(shapes.dtype, device)
-        for kernel, choice, cases in trials(ops, Inputs(shapes, device, thorough=False)):
-            if problem := tuner.decide(choice, cases, tolerance):
-                problems[kernel, ops.name] = problem
+        for trial in trials(ops, Inputs(shapes, device, thorough=False)):
+            if problem := tuner.decide(trial.choice, trial.cases, tolerance, trial.chain):
+                problems[trial.kernel, ops.name] = problem
     torch.cuda.empty_cache()  # or the weights would pin what the cases have left
     if tuner.timed:
         seconds, folder = time.monotonic() - started, tuner.cache.folder
@@ -57,9 +57,16 @@ class Tuner:
         self._choices = choices
 
     def decide(
-        self, choice: Choice[Any], make_cases: Callable[[], list[Case]], tolerance: float
+        self,
+        choice: Choice[Any],
+        make_cases: Callable[[], list[Case]],
+        tolerance: float,
+        chain: int = 1,
     ) -> str | None:
-        """Says what is wrong if no candidate is right."""
+        """Says what is wrong if no candidate is right.
+
+        A cached winner is checked again, since the start-up check does not reach every one.
+        """
         winner = self.cache.read(choice) if len(choice.candidates) > 1 else 0
         if winner == 0:  # which the start-up check covers
             return None
@@ -68,12 +75,14 @@ class Tuner:
             cases = make_cases()
             if winner is None or self._problem(choice, winner, cases, tolerance):
                 self._count_timing()
+                self._choices[choice] = choice.candidates[0]  # making a case may run it
+                chains = list(zip(cases, *(make_cases() for _ in range(chain - 1)), strict=True))
                 for index in range(len(choice.candidates)):
                     problems[index] = self._problem(choice, index, cases, tolerance)
                 if all(problems.values()):
                     self._choices[choice] = choice.candidates[0]
                     return problems[0]
-                winner = self._fastest(choice, _right(problems), cases)
+                winner = self._fastest(choice, _right(problems), chains)
                 self.cache.write(choice, winner)
         except Exception as error:  # memory may run out, and a capture can fail in any way
             if is_cuda_fault(error):
@@ -89,11 +98,13 @@ class Tuner:
             logger.info("Timing kernels on this card. Later starts reuse the results.")
         self.timed += 1
 
-    def _fastest(self, choice: Choice[Any], indices: list[int], cases: list[Case]) -> int:
+    def _fastest(
+        self, choice: Choice[Any], indices: list[int], chains: Sequence[Sequence[Case]]
+    ) -> int:
         seconds = dict.fromkeys(indices, math.inf)
         for index in indices * ROUNDS if len(indices) > 1 else ():
             self._choices[choice] = choice.candidates[index]
-            mean = statistics.geometric_mean(gpu_seconds(case.run) for case in cases)
+            mean = statistics.geometric_mean(gpu_seconds(partial(_run, each)) for each in chains)
             seconds[index] = min(seconds[index], mean * (1 if index else MARGIN))
         return min(seconds, key=seconds.__getitem__)
 
@@ -113,6 +124,10 @@ class Tuner:
         problem = f"{name}: an error of {error:.2g} where {tolerance:g} is allowed"
         logger.warning("%s is left out of: %s (%s).", candidate, choice.name, problem)
         return problem
+
+
+def _run(chain: Sequence[Case]) -> list[Result]:
+    return [case.run() for case in chain]
 
 
 def _error_of(case: Case) -> float:

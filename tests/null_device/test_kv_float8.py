@@ -43,7 +43,7 @@ def test_the_start_up_check_and_the_timings_launch(tmp_path, model):
         for ops in (fastest, unpipelined):
             outcomes = [each for k in KERNELS for each in check_kernel(k, ops, sizes, CUDA)]
             assert {each.problem for each in outcomes} == {None}
-        for kernel, choice, cases in trials(fastest, Inputs(sizes, CUDA, thorough=False)):
+        for kernel, choice, cases, _ in trials(fastest, Inputs(sizes, CUDA, thorough=False)):
             if kernel in KERNELS and "CUDNN" not in str(choice.candidates):
                 fastest.choices[choice] = choice.candidates[-1]
                 cases()[0].run()

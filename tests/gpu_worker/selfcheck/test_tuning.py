@@ -32,17 +32,21 @@ class Tile(NamedTuple):
 class FakeCard:
     """One start of a worker."""
 
-    def __init__(self, *tiles, name="a product", processors=3, broken=()):
+    def __init__(self, *tiles, name="a product", processors=3, broken=(), chain=1):
         self.choice, self.choices = Choice(name, tiles), Choices(processors, True)
         self.tuner = tuning.Tuner(self.choices, ChoiceCache(CPU, processors))
-        self.runs, self._broken = [], broken
+        self.runs, self.made_under, self._broken = [], [], broken
         self._out = torch.zeros(1)  # an allocator gives each run the same memory
-        case = Case("its case", self._run, torch.ones(1))
-        self.problem = self.tuner.decide(self.choice, lambda: [case], 1e-3)
+        self.problem = self.tuner.decide(self.choice, self._make_cases, 1e-3, chain)
         self.chosen = self.choices[self.choice]
+
+    def _make_cases(self):
+        self.made_under.append(self.choices[self.choice])
+        return [Case("its case", self._run, torch.ones(1))]
 
     def _run(self):
         self.runs.append(tile := self.choices[self.choice])
+        self._out.seconds = tile.seconds
         if tile.fault == "writes nothing":
             return self._out
         if tile.fault not in (None, "wrong"):
@@ -52,11 +56,8 @@ class FakeCard:
 
 @pytest.fixture(autouse=True)
 def fake_timing(tmp_path, monkeypatch):
-    def seconds(run):
-        return run.__self__.choices[run.__self__.choice].seconds
-
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(tuning, "gpu_seconds", seconds)
+    monkeypatch.setattr(tuning, "gpu_seconds", lambda work: sum(out.seconds for out in work()))
 
 
 def test_the_fastest_that_is_right_wins(caplog):
@@ -78,6 +79,17 @@ def test_a_warm_start_times_nothing(tiles, rechecked):
     cold, warm = (FakeCard(*map(Tile, tiles)) for _ in range(2))
     assert (cold.tuner.timed, warm.tuner.timed) == (1, 0)
     assert (warm.chosen, warm.runs) == (Tile(1), rechecked)
+
+
+def test_a_chain_is_made_only_to_be_timed():
+    cold, warm = (FakeCard(Tile(2), Tile(1), chain=8) for _ in range(2))
+    assert (len(cold.made_under), cold.runs.count(Tile(1))) == (8, 1 + 8 * tuning.ROUNDS)
+    assert (len(warm.made_under), warm.runs) == (1, [Tile(1)])
+
+
+def test_a_chain_is_not_made_under_a_winner_that_has_gone_wrong():
+    FakeCard(Tile(2), Tile(1))
+    assert FakeCard(Tile(2), Tile(1), broken=[Tile(1)], chain=3).made_under == [Tile(2)] * 3
 
 
 def test_a_winner_that_has_gone_wrong_is_replaced():
