@@ -4,11 +4,9 @@ import re
 
 import pytest
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.checkpoint.config import DecoderConfig, DeltaNetConfig, LatentAttentionConfig
 from octavo import LLM
 from octavo_core.errors import InvalidRequest, StartupError
-from octavo_core.settings.worker import WorkerSettings
 from tests.combinations import features as drawn
 from tests.combinations.case import Case
 from tests.combinations.comparison import assert_plain_run_is_right, comparison_for
@@ -17,6 +15,7 @@ from tests.combinations.features import F
 from tests.combinations.fleet import Fleet, Services
 from tests.combinations.journey import Journey
 from tests.combinations.models import MODELS, Files
+from tests.support.opening import opened
 from tests.support.programs import ROOT
 from tests.support.services import Cluster
 
@@ -52,7 +51,7 @@ def services():
 
 
 def kinds_of(case):
-    config = open_checkpoint(str(case.path), WorkerSettings(**case.plain().flags())).config
+    config = opened(case.path, **case.plain().flags()).config
     if not isinstance(config, DecoderConfig):
         return {F.BACKEND}
     by_class = {DeltaNetConfig: F.RECURRENT, LatentAttentionConfig: F.LATENT}

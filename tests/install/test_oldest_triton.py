@@ -19,5 +19,6 @@ def test_it_compiles_every_kernel(tmp_path):
     within = {"cwd": ROOT, "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
     found = run(sys.executable, "-c", "import triton; print(triton.__version__)", **within)
     assert found.startswith(f"{version}.")
-    compile_tests = sorted(ROOT.glob("tests/gpu_worker/kernels/test_*compile.py"))
+    compile_tests = sorted(ROOT.glob("tests/gpu_worker/kernels/gpu/test_*compile.py"))
+    assert compile_tests
     run(sys.executable, "-m", "pytest", "-q", *compile_tests, **within)

@@ -1,9 +1,12 @@
 """An engine that fails as soon as it asks the null device for something that it should not."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import NamedTuple
 
+from gpu_worker.runner.dummy_plan import dummy_plan
+from octavo_core.protocol.request import Sampling
 from tests.null_device.device import Kind, take_calls
 
 NEVER_AFTER_START_UP = (Kind.VIOLATION, Kind.COMPILE, Kind.SYNC, Kind.PAGEABLE_COPY)
@@ -81,3 +84,16 @@ def check_operations(measured, recorded):
     if rises:
         advice = "If that is meant, run `make test-null-device ARGS=--record-operations`."
         raise DeviceFault(f"more operations: {'; '.join(rises)}. {advice}")
+
+
+REPLAY = "graph replay"
+
+
+def launch(engine, rows, options=(), drafts=0, steps=1):
+    """The calls of a plan that admits its requests, each with a new block, and decodes them."""
+    sampling = Sampling(max_tokens=99, **dict(options) | {"prompt_logprobs": None})
+    plan = dummy_plan(engine.spec, sampling, [3] * rows, [1] * rows, drafts)
+    engine.launch(replace(plan, steps=steps)).result()
+    _, calls = engine.steps.pop()
+    replays = calls[Kind.LAUNCH].pop(REPLAY, 0)
+    return replays, calls[Kind.LAUNCH].total(), calls[Kind.GRAPH_NODE].total()

@@ -8,6 +8,7 @@ from octavo.bench.presets import QUANTIZED_SHAPES, SHAPES, write_shape
 from octavo_core.protocol.request import Sampling
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.driving import Driver, random_prompts
+from tests.support.opening import opened
 from tests.support.published import deepseek, gemma, glm4_moe, gpt_oss, qwen_hybrid
 
 QWEN, LLAMA = SHAPES["qwen0.6b"], SHAPES["llama8b"]
@@ -126,3 +127,7 @@ WORKLOADS = {
     "long prompt among streams": Workload([[100] * 40, [32_000]]),
     "sampling options": Workload([[50] * 7, [300] * 7, [9] * 100], SAMPLING_OPTIONS),
 }
+
+
+def config_of(shape, folder):
+    return opened(write_shape(shape, folder), load_format="dummy").config

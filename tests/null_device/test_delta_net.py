@@ -5,7 +5,6 @@ from itertools import count
 
 import torch
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.delta_net import DeltaNetShape
 from gpu_worker.kernels.select import find_backends
@@ -13,10 +12,9 @@ from gpu_worker.selfcheck import tuning
 from gpu_worker.selfcheck.case import Inputs
 from gpu_worker.selfcheck.delta_net_cases import Run, delta_net_case, delta_net_shapes
 from gpu_worker.selfcheck.shapes import shapes_of
-from octavo.bench.presets import write_shape
-from octavo_core.settings.worker import WorkerSettings
 from tests.null_device.checks import NEVER_AFTER_START_UP, forbidding
 from tests.null_device.device import Kind
+from tests.null_device.scenarios import config_of
 from tests.support.published.qwen_hybrid import CONFIGS
 
 CUDA = torch.device("cuda")
@@ -31,8 +29,7 @@ def test_fla_takes_long_chunks_after_its_trial(tmp_path, monkeypatch, caplog):
     timings, gpu_seconds = count(), tuning.gpu_seconds
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(tuning, "gpu_seconds", ever_faster)
-    folder = write_shape(CONFIGS["Qwen/Qwen3.5-0.8B"], tmp_path)
-    config = open_checkpoint(str(folder), WorkerSettings(load_format="dummy")).config
+    config = config_of(CONFIGS["Qwen/Qwen3.5-0.8B"], tmp_path)
     shapes = shapes_of(config, Group.single(), torch.bfloat16, 16, max_drafts=3)
     shapes, backends = replace(shapes, calls=shapes.of(DeltaNetShape)), find_backends(CUDA)
     assert not tuning.tune(backends, [shapes], CUDA)

@@ -3,16 +3,15 @@
 import pytest
 import torch
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.select import find_backends
 from gpu_worker.selfcheck.kernels import check_kernel
 from gpu_worker.selfcheck.shapes import shapes_of
 from octavo.bench.presets import write_shape
-from octavo_core.settings.worker import WorkerSettings
 from tests.null_device.checks import CheckedEngine, forbidding
 from tests.null_device.device import Kind
+from tests.null_device.scenarios import config_of
 from tests.support.driving import random_prompts
 from tests.support.encoders import last_updates, load
 
@@ -52,8 +51,7 @@ def test_a_step_only_queues_work(tmp_path, shape, flags):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @torch.inference_mode()
 def test_the_check_launches_on_every_backend(tmp_path, dtype):
-    folder = str(write_shape(RERANKER, tmp_path))
-    config = open_checkpoint(folder, WorkerSettings(load_format="dummy")).config
+    config = config_of(RERANKER, tmp_path)
     shapes = shapes_of(config, Group.single(), dtype, 16)
     for ops in find_backends(CUDA).by_speed:
         with forbidding([Kind.VIOLATION], f"checking {ops.name}"):

@@ -7,13 +7,9 @@ import torch
 
 from gpu_worker.runner.dummy_plan import dummy_plan
 from octavo_core.protocol.request import Sampling
-from tests.null_device.checks import (
-    NEVER_AFTER_START_UP,
-    forbidding,
-)
+from tests.null_device.checks import NEVER_AFTER_START_UP, REPLAY, forbidding, launch
 from tests.null_device.device import Kind
 from tests.null_device.scenarios import QWEN, WORKLOADS, Model
-from tests.null_device.test_steps import REPLAY, launch
 from tests.support.published import eagle3, qwen_hybrid
 
 QWEN3_8B = QWEN | {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32}

@@ -6,14 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.select import find_backends
 from gpu_worker.runner.image_inputs import ImageInputs
 from gpu_worker.selfcheck.kernels import check_kernel
 from gpu_worker.selfcheck.shapes import shapes_of
-from octavo.bench.presets import write_shape
 from octavo_core.protocol.images import (
     EncoderSpec,
     Expansion,
@@ -23,8 +21,7 @@ from octavo_core.protocol.images import (
     ImageSpec,
 )
 from octavo_core.protocol.request import End
-from octavo_core.settings.worker import WorkerSettings
-from tests.null_device.scenarios import GEMMA_MOE, GREEDY, HYBRID, Model
+from tests.null_device.scenarios import GEMMA_MOE, GREEDY, HYBRID, Model, config_of
 from tests.support.driving import Driver, random_prompts
 from tests.support.published import gemma, qwen_vl
 
@@ -60,11 +57,6 @@ class FakeEncoderCache:
 @pytest.fixture(scope="module", params=MODELS)
 def shapes(request):
     return MODELS[request.param]
-
-
-def config_of(shape, folder):
-    settings = WorkerSettings(load_format="dummy")
-    return open_checkpoint(str(write_shape(shape, folder)), settings).config
 
 
 def take_images(engine, config):

@@ -10,7 +10,6 @@ from itertools import count, product
 import pytest
 import torch
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.select import find_backends
@@ -20,11 +19,9 @@ from gpu_worker.selfcheck.kernels import check_kernel
 from gpu_worker.selfcheck.shapes import shapes_of
 from gpu_worker.selfcheck.steps import probe
 from gpu_worker.selfcheck.trials import trials
-from octavo.bench.presets import write_shape
-from octavo_core.settings.worker import WorkerSettings
 from tests.null_device.checks import CheckedEngine, forbidding
 from tests.null_device.device import Kind
-from tests.null_device.scenarios import MODELS, WORKLOADS
+from tests.null_device.scenarios import MODELS, WORKLOADS, config_of
 from tests.support.forms import FORMS
 
 CUDA = torch.device("cuda")
@@ -35,8 +32,7 @@ CUDA = torch.device("cuda")
 )
 @torch.inference_mode()
 def test_every_case_launches_on_every_backend(tmp_path, model):
-    folder = write_shape(MODELS[model].shape, tmp_path)
-    config = open_checkpoint(str(folder), WorkerSettings(load_format="dummy")).config
+    config = config_of(MODELS[model].shape, tmp_path)
     shapes = shapes_of(config, Group.single(), torch.bfloat16, 16)
     for ops in find_backends(CUDA).by_speed:
         # PyTorch's attention reads its lengths back from the device, so it cannot run here.
@@ -54,8 +50,7 @@ def test_every_case_launches_on_every_backend(tmp_path, model):
 )
 @torch.inference_mode()
 def test_every_quantised_case_and_candidate_launches(tmp_path, model, form):
-    folder = write_shape(MODELS[model].shape, tmp_path)
-    config = open_checkpoint(str(folder), WorkerSettings(load_format="dummy")).config
+    config = config_of(MODELS[model].shape, tmp_path)
     shapes = shapes_of(config, Group.single(), torch.bfloat16, 16)
     shapes = replace(shapes, forms=(FORMS[form],), table_forms=(FORMS[form],))
     fastest, plain, _ = find_backends(CUDA).by_speed

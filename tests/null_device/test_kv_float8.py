@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.select import find_backends
@@ -13,11 +12,9 @@ from gpu_worker.selfcheck.case import Inputs
 from gpu_worker.selfcheck.kernels import check_kernel
 from gpu_worker.selfcheck.shapes import shapes_of
 from gpu_worker.selfcheck.trials import trials
-from octavo.bench.presets import write_shape
-from octavo_core.settings.worker import WorkerSettings
 from tests.null_device.checks import forbidding
 from tests.null_device.device import Kind
-from tests.null_device.scenarios import MODELS
+from tests.null_device.scenarios import MODELS, config_of
 
 CUDA, E4M3 = torch.device("cuda"), torch.float8_e4m3fn
 KERNELS = (Kernel.ATTENTION, Kernel.LATENT_ATTENTION)
@@ -35,8 +32,7 @@ def shapes(model):
 
 @torch.inference_mode()
 def test_the_start_up_check_and_the_timings_launch(tmp_path, model):
-    folder = write_shape(MODELS[model].shape, tmp_path)
-    config = open_checkpoint(str(folder), WorkerSettings(load_format="dummy")).config
+    config = config_of(MODELS[model].shape, tmp_path)
     sizes = shapes_of(config, Group.single(), torch.bfloat16, 16, kv_dtype=E4M3)
     fastest, unpipelined, _ = find_backends(CUDA).by_speed
     with forbidding([Kind.VIOLATION], "checking a float8 cache"):

@@ -6,18 +6,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.select import find_backends
 from gpu_worker.selfcheck.kernels import check_kernel
 from gpu_worker.selfcheck.shapes import shapes_of
-from octavo.bench.presets import write_shape
 from octavo_core.protocol.request import End
-from octavo_core.settings.worker import WorkerSettings
 from tests.null_device.checks import NEVER_AFTER_START_UP, CheckedEngine, forbidding
 from tests.null_device.device import Kind
-from tests.null_device.scenarios import GREEDY, LLAMA, SAMPLING_OPTIONS, Model
+from tests.null_device.scenarios import GREEDY, LLAMA, SAMPLING_OPTIONS, Model, config_of
 from tests.support.driving import Driver, random_prompts
 from tests.support.serving_adapters import hold, write_random_adapter
 
@@ -62,8 +59,7 @@ def test_more_adapters_than_slots(engine, tmp_path):
 
 @torch.inference_mode()
 def test_the_start_up_checks_cases_launch(tmp_path):
-    folder = str(write_shape(SHAPE, tmp_path))
-    config = open_checkpoint(folder, WorkerSettings(load_format="dummy")).config
+    config = config_of(SHAPE, tmp_path)
     shapes = replace(shapes_of(config, Group.single(), torch.bfloat16, 16), lora_rank=64)
     for ops in find_backends(CUDA).by_speed[:-1]:  # PyTorch's reads its counts back
         with forbidding([Kind.VIOLATION], f"checking {ops.name}"):

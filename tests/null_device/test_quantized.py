@@ -13,9 +13,9 @@ from gpu_worker.selfcheck.step_down import StepDown
 from gpu_worker.startup.parts import RunnerParts
 from octavo.bench.presets import QUANTIZED_SHAPES, write_shape
 from octavo_core.settings.worker import WorkerSettings
+from tests.null_device.checks import launch
 from tests.null_device.device import Kind
 from tests.null_device.scenarios import QUANTIZED, WORKLOADS
-from tests.null_device.test_steps import launch
 from tests.support.forms import matrix_of
 
 

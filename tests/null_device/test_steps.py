@@ -1,20 +1,14 @@
 """Start-up, graph capture and steps at real shapes. `CheckedEngine` fails on any fault in them."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from gpu_worker.runner.dummy_plan import dummy_plan
 from octavo_core.protocol.request import Sampling
-from tests.null_device.checks import (
-    NEVER_AFTER_START_UP,
-    forbidding,
-)
+from tests.null_device.checks import NEVER_AFTER_START_UP, REPLAY, forbidding, launch
 from tests.null_device.device import Kind
 from tests.null_device.scenarios import MODELS, SAMPLING_OPTIONS, WORKLOADS
 
-REPLAY = "graph replay"
 MAX_OPERATIONS = 210  # at the shapes of Qwen3-0.6B
 
 
@@ -40,16 +34,6 @@ def test_the_pool_the_graphs_and_large_steps_fill_about_the_cards_share(engine):
     WORKLOADS["prefill"].run(engine)
     _, total = torch.cuda.mem_get_info()
     assert 0.8 < torch.cuda.memory_reserved() / total < 0.91
-
-
-def launch(engine, rows, options=(), drafts=0, steps=1):
-    """The calls of a plan that admits its requests, each with a new block, and decodes them."""
-    sampling = Sampling(max_tokens=99, **dict(options) | {"prompt_logprobs": None})
-    plan = dummy_plan(engine.spec, sampling, [3] * rows, [1] * rows, drafts)
-    engine.launch(replace(plan, steps=steps)).result()
-    _, calls = engine.steps.pop()
-    replays = calls[Kind.LAUNCH].pop(REPLAY, 0)
-    return replays, calls[Kind.LAUNCH].total(), calls[Kind.GRAPH_NODE].total()
 
 
 @pytest.mark.parametrize("rows", [1, 37, 256])

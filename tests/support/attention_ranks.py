@@ -28,7 +28,7 @@ from gpu_worker.startup.warmup import run_dummy_steps
 from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.fake_engine import TimedStep
-from tests.support.tape import TapeCapture, _one_kernel, capturable_ops
+from tests.support.tape import TapeCapture, capturable_ops, one_kernel
 
 RANKS = 4
 CPU = torch.device("cpu")
@@ -97,10 +97,10 @@ class _Engine:
 class _TapedGroup(Group):
     """A tape repeats each collective on the same tensors, as a graph does NCCL's."""
 
-    all_gather_rows = _one_kernel(Group.all_gather_rows)
-    all_to_all = _one_kernel(Group.all_to_all)
-    _sum = _one_kernel(Group._sum)
-    _gather = _one_kernel(Group._gather)
+    all_gather_rows = one_kernel(Group.all_gather_rows)
+    all_to_all = one_kernel(Group.all_to_all)
+    _sum = one_kernel(Group._sum)
+    _gather = one_kernel(Group._gather)
 
 
 class _Rank:

@@ -7,6 +7,7 @@ from gpu_worker.checkpoint.weights import Weights
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.pytorch.portable import PortableOps
 from gpu_worker.layers.builder import LayerBuilder
+from gpu_worker.layers.decoder_layer import DecoderLayer
 from gpu_worker.quantization.unquantized import UnquantizedMethod
 
 
@@ -32,3 +33,9 @@ class FakeWeights(Weights):
     def builder(self, config):
         place = {"ops": PortableOps(), "group": Group.single(), "max_context": 8}
         return LayerBuilder(config=config, weights=self, method=UnquantizedMethod(), **place)
+
+
+def last_layers_shapes(config):
+    weights = FakeWeights()
+    DecoderLayer(weights.builder(config), "layer", config.layer(config.layers - 1))
+    return {name.removeprefix("layer."): shape for name, shape in weights.shapes.items()}

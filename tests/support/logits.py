@@ -5,14 +5,13 @@ from itertools import accumulate
 
 import torch
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.forward_batch import ForwardBatch
 from gpu_worker.kv_cache.layout import BlockLayout
 from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.models.loader import load_model
-from octavo_core.settings.worker import WorkerSettings
 from tests.support.backends import fastest_ops
+from tests.support.opening import opened
 from tests.support.paged import poison_pool
 
 CPU = torch.device("cpu")
@@ -20,7 +19,7 @@ BLOCK = 4
 
 
 def load(folder, group=None, dtype=torch.float32, kv_dtype=None, **settings):
-    checkpoint = open_checkpoint(str(folder), WorkerSettings(**settings))
+    checkpoint = opened(folder, **settings)
     return load_model(
         checkpoint, fastest_ops(CPU), CPU, dtype, group or Group.single(), kv_dtype=kv_dtype
     )

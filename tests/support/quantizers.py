@@ -34,14 +34,13 @@ from torch import nn
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.models.loader import load_model
 from gpu_worker.quantization.formats import format_of
-from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import edit_config, edit_weights, reference_model
+from tests.support.fake_groups import fake_groups
 from tests.support.logits import CPU, paged_logits, random_texts
-from tests.support.threaded_ranks import fake_groups
+from tests.support.opening import opened
 
 # Widths that groups of 32 divide, though two or three ranks cut such a group.
 SIZES = {"num_hidden_layers": 2, "hidden_size": 96, "intermediate_size": 160}
@@ -264,7 +263,7 @@ def quantization_of(folder):
 @torch.inference_mode()
 def assert_loads_exactly(pair, ranks=1):
     """With PyTorch's products, which round no activation."""
-    checkpoint, ops = open_checkpoint(str(pair.quantised), WorkerSettings()), _RecordingOps()
+    checkpoint, ops = opened(pair.quantised), _RecordingOps()
     groups = fake_groups(ranks, expert_parallel=False)
     models = [load_model(checkpoint, ops, CPU, torch.float32, group) for group in groups]
     assert ops.forms

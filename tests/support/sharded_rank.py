@@ -8,12 +8,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.kv_cache.spec import KVCacheSpec
 from gpu_worker.multiproc.rendezvous import join_group
 from octavo_core.settings.parallel import ParallelSettings
-from octavo_core.settings.worker import WorkerSettings
 from tests.support.logits import CPU, load, paged_logits, random_texts
+from tests.support.opening import opened
 
 RANKS = 4
 LENGTHS = (19, 3)
@@ -31,7 +30,7 @@ def main(folder, rank, port, listener_fd):
     results = {}
     for checkpoint in sorted(path for path in folder.iterdir() if path.is_dir()):
         load_format = "dummy" if checkpoint.name == "dummy" else "auto"
-        sparse = open_checkpoint(str(checkpoint), WorkerSettings()).config.experts
+        sparse = opened(checkpoint).config.experts
         for size, group in groups.items():
             for experts in (False, True) if sparse else (False,):
                 model = load(

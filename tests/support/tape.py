@@ -86,7 +86,7 @@ class TapeCapture:
         return replay
 
 
-def _one_kernel(function):
+def one_kernel(function):
     """Put a function on the tape whole: like a kernel, it may then look at its tensors' values."""
 
     def call(*args, **kwargs):
@@ -101,32 +101,32 @@ def _one_kernel(function):
 class CapturableOps(TorchOps):
     """The CPU's operations, made to take a batch as the Triton kernels do."""
 
-    apply_writes = _one_kernel(TorchOps.apply_writes)
-    draft_ngrams = _one_kernel(TorchOps.draft_ngrams)
-    build_batch = _one_kernel(TorchOps.build_batch)
-    choose = _one_kernel(TorchOps.choose)
-    find_slots = _one_kernel(TorchOps.find_slots)
-    sort_by_slot = _one_kernel(TorchOps.sort_by_slot)
-    add_lora = _one_kernel(TorchOps.add_lora)
-    delta_net = staticmethod(_one_kernel(TorchOps.delta_net))
-    latent_rope_and_store = staticmethod(_one_kernel(TorchOps.latent_rope_and_store))
+    apply_writes = one_kernel(TorchOps.apply_writes)
+    draft_ngrams = one_kernel(TorchOps.draft_ngrams)
+    build_batch = one_kernel(TorchOps.build_batch)
+    choose = one_kernel(TorchOps.choose)
+    find_slots = one_kernel(TorchOps.find_slots)
+    sort_by_slot = one_kernel(TorchOps.sort_by_slot)
+    add_lora = one_kernel(TorchOps.add_lora)
+    delta_net = staticmethod(one_kernel(TorchOps.delta_net))
+    latent_rope_and_store = staticmethod(one_kernel(TorchOps.latent_rope_and_store))
 
     def prepare_linear(self, *args):
-        return _one_kernel(super().prepare_linear(*args))
+        return one_kernel(super().prepare_linear(*args))
 
     def prepare_experts(self, *args):
-        return _one_kernel(super().prepare_experts(*args))
+        return one_kernel(super().prepare_experts(*args))
 
-    @_one_kernel
+    @one_kernel
     def rope_and_store(self, qkv, cos_sin, cache, batch, *args, **kwargs):
         fresh = replace(batch)  # with no memo
         return TorchOps.rope_and_store(qkv, cos_sin, cache, fresh, *args, **kwargs)
 
-    @_one_kernel
+    @one_kernel
     def attention(self, queries, cache, batch, *args, **kwargs):
         return super().attention(queries, cache, _read_lengths(batch), *args, **kwargs)
 
-    @_one_kernel
+    @one_kernel
     def latent_attention(self, absorbed, rope_queries, cache, batch, scale):
         return super().latent_attention(absorbed, rope_queries, cache, _read_lengths(batch), scale)
 

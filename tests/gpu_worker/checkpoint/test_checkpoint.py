@@ -9,13 +9,12 @@ import torch
 from safetensors.torch import load_file
 
 from gpu_worker.checkpoint import fingerprint
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.checkpoint.overrides import overridden
 from octavo import LLM, SamplingParams
 from octavo_core.errors import StartupError
-from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import edit_config, edit_weights, reference_model, write_checkpoint
 from tests.support.logits import assert_matches, load
+from tests.support.opening import opened
 
 INDEX = "model.safetensors.index.json"
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -29,10 +28,6 @@ def original(tmp_path_factory):
 @pytest.fixture
 def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "model")
-
-
-def opened(folder, **settings):
-    return open_checkpoint(str(folder), WorkerSettings(**settings))
 
 
 def refusal(folder, **settings):

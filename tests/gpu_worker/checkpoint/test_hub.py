@@ -1,39 +1,28 @@
 """The real hub client, against a fake hub on loopback."""
 
-import hashlib
 import json
 import os
 import socket
 import subprocess
 import sys
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
 
 import pytest
-from huggingface_hub import (
-    close_session,
-    constants,
-    get_session,
-    hf_hub_download,
-    set_client_factory,
-)
-from huggingface_hub.utils._http import default_client_factory
+from huggingface_hub import close_session, constants, get_session, hf_hub_download
 from typer.testing import CliRunner
 
 from gpu_worker.checkpoint import fingerprint
 from gpu_worker.checkpoint import hub as hub_module
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from octavo.cli.main import build_app
 from octavo_core.errors import StartupError
 from octavo_core.runtime import logs
-from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import write_checkpoint
+from tests.support.fake_hub import COMMIT
 from tests.support.gguf_files import convert
+from tests.support.opening import opened
 from tests.support.pooling_checkpoints import write_embedder
 
-COMMIT = "c0ffee" * 6 + "0123"
-DECOYS = ["pytorch_model.bin", "modeling_own.py", "consolidated.safetensors", "onnx/config.json"]
-DECOYS += ["trainer_state.json", "LICENSE.txt"]
+pytestmark = pytest.mark.usefixtures("hub_guard")
+
 NEXT_COMMIT = "decade" * 6 + "4567"
 JUDGE = """
 import sys
@@ -42,130 +31,24 @@ open_checkpoint(sys.argv[1], WorkerSettings())
 """
 
 
-class StandInHub(BaseHTTPRequestHandler):
-    """Offers acme/tiny, and acme/gated whose files it withholds."""
-
-    def do_GET(self):
-        path, files = self.path.partition("?")[0], self.server.files
-        self.server.paths.append(path)
-        if self.server.page:
-            self.wfile.write(
-                b"HTTP/1.0 200 OK\r\nContent-Type: text/html\r\n\r\n" + self.server.page
-            )
-        elif "/acme/down" in path:
-            self._reply(500)
-        elif "/acme/tiny" not in path and "/acme/gated" not in path:
-            self._reply(404, code="RepoNotFound")
-        elif "/nightly" in path:
-            self._reply(404, code="RevisionNotFound")
-        elif path.startswith("/api/"):
-            siblings = [{"rfilename": name} for name in files]
-            self._reply(200, json.dumps({"id": "x", "siblings": siblings}).encode())
-        elif "/acme/gated" in path:
-            self._reply(403, code="GatedRepo")
-        elif (name := path.split("/", 5)[5]) not in files:
-            self._reply(404, code="EntryNotFound")
-        elif name in self.server.withheld:
-            self._reply(403, code="GatedRepo")
-        else:
-            self._reply(200, files[name])
-
-    do_HEAD = do_GET
-
-    def _reply(self, status, body=b"", code=""):
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("X-Repo-Commit", self.server.commit)
-        self.send_header("X-Error-Code", code)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-class Guard:
-    """Points the hub's client at a port of the test's own, and stops any request to another."""
-
-    def __init__(self, monkeypatch):
-        self.stopped = []
-        self._monkeypatch, self._port = monkeypatch, None
-
-    def point_at(self, port):
-        self._port, endpoint = port, f"http://127.0.0.1:{port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        self._monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        self._monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-
-    def new_session(self):
-        session = default_client_factory()
-        session.event_hooks["request"].insert(0, self._check)
-        return session
-
-    def _check(self, request):
-        if (request.url.host, request.url.port) != ("127.0.0.1", self._port):
-            self.stopped.append(str(request.url))
-            raise AssertionError(f"a request was about to go to {request.url}")
-
-
-@pytest.fixture(autouse=True)
-def guard(monkeypatch):
-    monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)  # which has a client of its own
-    guard = Guard(monkeypatch)
-    # A factory, because the client replaces its session after a failure to connect.
-    set_client_factory(guard.new_session)
-    yield guard
-    set_client_factory(default_client_factory)
-    assert guard.stopped == []  # the code under test turns any exception into a sentence
-
-
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("source"), shard_size="400KB")
-
-
-@pytest.fixture
-def hub(source, tmp_path, monkeypatch, guard):
-    with ThreadingHTTPServer(("127.0.0.1", 0), StandInHub) as server:
-        server.files = {file.name: file.read_bytes() for file in source.iterdir()}
-        server.files |= {name: name.encode() for name in DECOYS}
-        server.commit, server.withheld, server.page = COMMIT, set(), None
-        server.paths = []
-        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        guard.point_at(server.server_port)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        yield server
-        server.shutdown()
-
-
-def opened(model, **settings):
-    return open_checkpoint(str(model), WorkerSettings(**settings))
-
-
 def names(folder):
     return {str(file.relative_to(folder)) for file in folder.rglob("*")}
 
 
-def test_the_guard_outlives_a_session(guard):
+def test_the_guard_outlives_a_session(hub_guard):
     close_session()
     with socket.create_server(("127.0.0.1", 0)) as other:
         url = f"http://127.0.0.1:{other.getsockname()[1]}/"
         with pytest.raises(AssertionError, match="about to go"):
             get_session().get(url, timeout=1)
-    assert guard.stopped.pop() == url
+    assert hub_guard.stopped.pop() == url
 
 
-def test_only_configs_and_the_indexed_weights_are_downloaded(hub, source):
-    assert names(opened("acme/tiny").folder) == names(source)
+def test_only_configs_and_the_indexed_weights_are_downloaded(hub, hub_folder):
+    assert names(opened("acme/tiny").folder) == names(hub_folder)
 
 
-def test_the_download_command_leaves_a_worker_nothing_to_fetch(hub, source, monkeypatch):
+def test_the_download_command_leaves_a_worker_nothing_to_fetch(hub, hub_folder, monkeypatch):
     monkeypatch.setattr(logs, "configure", lambda *_: None)  # it would replace pytest's handlers
     flags = ["--spec-model", "acme/tiny-draft", "--device=cuda", "-tp", "8", "--step-timeout=9"]
     ran = CliRunner().invoke(build_app(), ["download", "acme/tiny", *flags])
@@ -175,7 +58,7 @@ def test_the_download_command_leaves_a_worker_nothing_to_fetch(hub, source, monk
     hub.files = {}
     folders = [opened(name).folder for name in ("acme/tiny", "acme/tiny-draft")]
     assert ran.stdout.splitlines() == [str(each) for each in folders]
-    assert all(names(each) >= names(source) for each in folders)
+    assert all(names(each) >= names(hub_folder) for each in folders)
 
 
 def test_a_download_draws_no_bar_into_a_log(hub, capfd):
@@ -195,8 +78,8 @@ def test_a_model_is_refused_before_its_weights_are_downloaded(hub, tmp_path):
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
-def test_a_download_has_its_folders_fingerprint_without_being_hashed(hub, source, monkeypatch):
-    expected = opened(source).fingerprint
+def test_a_download_has_its_folders_fingerprint_without_being_hashed(hub, hub_folder, monkeypatch):
+    expected = opened(hub_folder).fingerprint
     monkeypatch.delattr(fingerprint, "hash_file")
     assert opened("acme/tiny").fingerprint == expected
 
@@ -211,11 +94,11 @@ def test_a_download_in_the_store_that_repositories_share_is_not_hashed(hub, tmp_
     assert opened(downloaded.folder).fingerprint == downloaded.fingerprint
 
 
-def test_without_a_network_a_cached_model_opens_and_another_is_explained(hub, guard):
+def test_without_a_network_a_cached_model_opens_and_another_is_explained(hub, hub_guard):
     cached = opened("acme/tiny")
     with socket.socket() as deaf:  # holds a port that refuses every connection
         deaf.bind(("127.0.0.1", 0))
-        guard.point_at(deaf.getsockname()[1])
+        hub_guard.point_at(deaf.getsockname()[1])
         assert opened("acme/tiny") == cached
         with pytest.raises(StartupError, match="acme/other is not fully cached and the hub cannot"):
             opened("acme/other")
@@ -241,11 +124,11 @@ def test_a_repository_with_only_pickled_weights_is_refused(hub):
         opened("acme/tiny")
 
 
-def test_a_cached_model_opens_when_the_hub_is_silent(hub, guard, monkeypatch, caplog):
+def test_a_cached_model_opens_when_the_hub_is_silent(hub, hub_guard, monkeypatch, caplog):
     cached = opened("acme/tiny")
     monkeypatch.setattr(hub_module, "ANSWER_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:  # it accepts, and never answers
-        guard.point_at(silent.getsockname()[1])
+        hub_guard.point_at(silent.getsockname()[1])
         assert opened("acme/tiny") == cached
     assert f"its cached commit {COMMIT} is used" in caplog.text
 
@@ -256,11 +139,11 @@ def test_a_cached_model_opens_behind_a_proxy_that_answers_with_a_page(hub):
     assert opened("acme/tiny") == cached
 
 
-def test_a_cache_that_another_program_filled_opens_offline(hub, source, monkeypatch):
-    for file in source.iterdir():
+def test_a_cache_that_another_program_filled_opens_offline(hub, hub_folder, monkeypatch):
+    for file in hub_folder.iterdir():
         hf_hub_download("acme/tiny", file.name)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert opened("acme/tiny").fingerprint == opened(source).fingerprint
+    assert opened("acme/tiny").fingerprint == opened(hub_folder).fingerprint
 
 
 def publish_again(hub):
@@ -310,10 +193,10 @@ def test_named_templates_are_downloaded(hub):
     assert (opened("acme/tiny").tokenizer_folder / name).read_bytes() == hub.files[name]
 
 
-def test_a_tokenizer_may_come_from_elsewhere_into_a_chosen_cache(hub, source, tmp_path):
+def test_a_tokenizer_may_come_from_elsewhere_into_a_chosen_cache(hub, hub_folder, tmp_path):
     hub.files = {"tokenizer.json": b"{}", "model.safetensors": b"unwanted"}
-    checkpoint = opened(source, tokenizer="acme/tiny", download_dir=str(tmp_path / "other"))
-    assert checkpoint.folder == source
+    checkpoint = opened(hub_folder, tokenizer="acme/tiny", download_dir=str(tmp_path / "other"))
+    assert checkpoint.folder == hub_folder
     assert checkpoint.tokenizer_folder.is_relative_to(tmp_path / "other")
     assert names(checkpoint.tokenizer_folder) == {"tokenizer.json"}
 

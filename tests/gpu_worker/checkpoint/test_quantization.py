@@ -5,12 +5,11 @@ import json
 import pytest
 import torch
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.kernels.quantized import Form
 from gpu_worker.quantization.formats import format_of
 from octavo_core.errors import StartupError
-from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import SIZES
+from tests.support.opening import opened
 from tests.support.published import quantized as published
 
 LLAMA = SIZES | {"model_type": "llama", "dtype": "bfloat16"}
@@ -27,13 +26,13 @@ MODULES = {
 }
 
 
-def opened(folder, said=None, files=None, **config):
+def opened_with(folder, said=None, files=None, **config):
     for name, content in {
         "config.json": LLAMA | config | {"quantization_config": said},
         **(files or {}),
     }.items():
         (folder / name).write_text(json.dumps(content))
-    return open_checkpoint(str(folder), WorkerSettings(load_format="dummy"))
+    return opened(folder, load_format="dummy")
 
 
 def compressed(**weights):
@@ -73,7 +72,7 @@ PUBLISHED = {
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_published_config_tells_the_form_of_each_layer(tmp_path, name):
-    checkpoint = opened(tmp_path, getattr(published, name))
+    checkpoint = opened_with(tmp_path, getattr(published, name))
     assert forms(checkpoint) == PUBLISHED[name]
     assert format_of(checkpoint).forms >= set(PUBLISHED[name].values())
 
@@ -108,7 +107,7 @@ def test_a_published_config_tells_the_form_of_each_layer(tmp_path, name):
     ],
 )
 def test_a_config_may_single_out_layers(tmp_path, said, expected):
-    assert forms(opened(tmp_path, said)) == expected
+    assert forms(opened_with(tmp_path, said)) == expected
 
 
 @pytest.mark.parametrize(
@@ -170,18 +169,18 @@ def test_a_config_may_single_out_layers(tmp_path, said, expected):
 )
 def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, said, cause):
     with pytest.raises(StartupError) as caught:
-        opened(tmp_path, said)
+        opened_with(tmp_path, said)
     assert cause in str(caught.value)
 
 
 def test_mlx_is_refused_though_it_keeps_the_config_of_its_source(tmp_path):
     with pytest.raises(StartupError, match="quantised with MLX"):
-        opened(tmp_path, published.GPT_OSS, quantization={"group_size": 64, "bits": 4})
+        opened_with(tmp_path, published.GPT_OSS, quantization={"group_size": 64, "bits": 4})
 
 
 def test_a_model_for_transformers_code_is_refused(tmp_path):
     with pytest.raises(StartupError, match="takes only float weights, not AWQ"):
-        opened(tmp_path, AWQ, model_type="olmo2")
+        opened_with(tmp_path, AWQ, model_type="olmo2")
 
 
 def test_zeros_and_rotations_that_are_in_the_weights_are_no_obstacle(tmp_path):
@@ -189,13 +188,15 @@ def test_zeros_and_rotations_that_are_in_the_weights_are_no_obstacle(tmp_path):
         "sparsity_config": {"format": "dense", "sparsity_structure": "2:4"},
         "transform_config": {"config_groups": {"R1": ROTATION}},
     }
-    assert forms(opened(tmp_path, compressed() | folded)) == forms(opened(tmp_path, compressed()))
+    assert forms(opened_with(tmp_path, compressed() | folded)) == forms(
+        opened_with(tmp_path, compressed())
+    )
 
 
 @pytest.mark.parametrize("key", ["text_config", "compression_config"])
 def test_the_config_may_stand_elsewhere_in_config_json(tmp_path, key):
     said = {"quantization_config": AWQ} if key == "text_config" else AWQ
-    assert opened(tmp_path, **{key: said}).quantization.name == "AWQ"
+    assert opened_with(tmp_path, **{key: said}).quantization.name == "AWQ"
 
 
 @pytest.mark.parametrize(
@@ -206,7 +207,7 @@ def test_the_config_may_stand_elsewhere_in_config_json(tmp_path, key):
     ],
 )
 def test_scales_for_the_kv_cache_alone_leave_the_weights_floats(tmp_path, said):
-    assert opened(tmp_path, said).quantization is None
+    assert opened_with(tmp_path, said).quantization is None
 
 
 @pytest.mark.parametrize(
@@ -218,11 +219,11 @@ def test_scales_for_the_kv_cache_alone_leave_the_weights_floats(tmp_path, said):
     ],
 )
 def test_a_side_file_is_read_and_is_part_of_the_fingerprint(tmp_path, name, one, other):
-    first, second = (opened(tmp_path, files={name: content}) for content in (one, other))
+    first, second = (opened_with(tmp_path, files={name: content}) for content in (one, other))
     assert first.quantization.schemes != second.quantization.schemes
     assert first.fingerprint != second.fingerprint
 
 
 def test_a_side_file_adds_what_config_json_leaves_out(tmp_path):
     with pytest.raises(StartupError, match=r"Marlin, says its config\.json with quantize_config"):
-        opened(tmp_path, GPTQ, {"quantize_config.json": {"is_marlin_format": True}})
+        opened_with(tmp_path, GPTQ, {"quantize_config.json": {"is_marlin_format": True}})

@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.checkpoint.tokenizer_cache import cached_bundle
 from gpu_worker.startup.report import describe_task
 from octavo_core.errors import StartupError
@@ -16,6 +15,7 @@ from octavo_core.protocol.pooling import PoolingSpec, Task
 from octavo_core.settings.worker import WorkerSettings
 from octavo_core.text.tokenizer import Tokenizer
 from tests.support.checkpoints import edit_config, write_checkpoint
+from tests.support.opening import opened
 from tests.support.pooling_checkpoints import (
     PAIR_TEMPLATE,
     random_texts,
@@ -50,10 +50,6 @@ def originals(tmp_path_factory):
 @pytest.fixture
 def copy(originals, tmp_path):
     return lambda name: shutil.copytree(originals[name], tmp_path / name)
-
-
-def opened(folder, **flags):
-    return open_checkpoint(str(folder), WorkerSettings(**flags))
 
 
 def edit_modules(folder, edit):

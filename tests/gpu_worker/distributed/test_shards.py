@@ -6,7 +6,6 @@ from gpu_worker.checkpoint.config import ModelConfig
 from gpu_worker.checkpoint.families import FAMILIES
 from gpu_worker.distributed.sharding import check_layout, share, share_heads
 from octavo_core.errors import StartupError
-from octavo_core.settings.parallel import ParallelSettings
 
 RAW = {
     "vocab_size": 100,
@@ -70,22 +69,3 @@ def test_every_query_head_is_on_one_rank_beside_its_kv_head():
 def test_an_impossible_layout_is_refused_with_the_sizes_that_work(config, layout, sentence):
     with pytest.raises(StartupError, match=sentence):
         check_layout(config, *layout)
-
-
-def test_nodes_must_fit_the_ranks():
-    assert (
-        ParallelSettings(tensor_parallel_size=3, pipeline_parallel_size=2, nnodes=2).local_ranks
-        == 3
-    )
-    with pytest.raises(StartupError, match="--nnodes 2 must divide"):
-        ParallelSettings(tensor_parallel_size=3, nnodes=2)
-    with pytest.raises(StartupError, match="--node-rank must be below"):
-        ParallelSettings(tensor_parallel_size=2, nnodes=2, node_rank=2)
-
-
-def test_the_master_address_must_name_one_machine():
-    for address in ("10.0.0.1", "fd00::1", "localhost", "worker-0.octavo.default.svc."):
-        ParallelSettings(master_addr=address)
-    for address in ("", "0.0.0.0", "::", "a..b", "10.0.0.1:29500", "tcp://node"):
-        with pytest.raises(StartupError, match="--master-addr must be one name"):
-            ParallelSettings(master_addr=address)

@@ -1,17 +1,12 @@
 from dataclasses import replace
 from unittest.mock import Mock
 
-import numpy as np
 import pytest
 import torch
 
 from gpu_worker.kernels.host_call import on_host
 from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.native.recording import Buffers, NotReplayable, Recording, RowCount
-from gpu_worker.kv_connector.entries import pack
-from gpu_worker.runner.dummy_plan import dummy_plan
-from octavo_core.protocol.kv_transfer import NO_ENTRIES, KVChanges
-from octavo_core.protocol.request import Sampling
 from tests.support.driving import (
     SCENARIOS,
     Driver,
@@ -21,11 +16,6 @@ from tests.support.driving import (
     load,
     mixed_requests,
     poison,
-)
-from tests.support.kv_ranks import chain
-
-NO_CHANGES = KVChanges(
-    attention_rank=0, dropped=NO_ENTRIES.block_ids, evicted=NO_ENTRIES, cached=NO_ENTRIES
 )
 
 
@@ -62,28 +52,6 @@ def test_a_step_is_one_native_call(runner, requests, monkeypatch):
     monkeypatch.setattr(runner, "launch", lambda plan: steps.append(plan.steps) or launch(plan))
     driver.generate(requests[0], [replace(each, prompt_logprobs=None) for each in requests[1]])
     assert launcher.run.call_count == sum(steps[: len(driver.results)])
-
-
-@pytest.mark.parametrize(
-    ("change", "error"),
-    [
-        ({"block_ids": np.array([256], np.int32)}, "block id"),
-        ({"block_ids": np.array([-1], np.int32)}, "block id"),
-        ({"kv_changes": [replace(NO_CHANGES, evicted=pack(chain("a", [256])))]}, "block id"),
-        ({"counts": np.array([257], np.int32)}, "passes the context"),
-        ({"steps": 65}, "more than 64 steps"),
-    ],
-)
-def test_a_plan_that_would_reach_outside_the_buffers_is_refused(tiny_runner, change, error):
-    plan = dummy_plan(tiny_runner.spec, Sampling(max_tokens=1), cached=[0], counts=[2])
-    with pytest.raises((ValueError, IndexError), match=error):
-        tiny_runner.launch(replace(plan, **change))
-
-
-def test_a_plan_over_the_budget_is_refused(tiny_runner):
-    plan = dummy_plan(tiny_runner.spec, Sampling(max_tokens=1), cached=[0] * 3, counts=[171] * 3)
-    with pytest.raises(IndexError, match="more than its budget"):
-        tiny_runner.launch(plan)
 
 
 def record(work, rows=8):

@@ -8,8 +8,8 @@ import torch
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.encoder import Packing
 from gpu_worker.kernels.pytorch.ops import TorchOps
-from tests.gpu_worker.kernels.conftest import TOLERANCES, Backend
 from tests.support.backends import fastest_ops
+from tests.support.kernel_backend import TOLERANCES, Backend
 from tests.support.native_builds import BUILDS, native_ops
 
 

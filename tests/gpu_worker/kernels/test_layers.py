@@ -4,7 +4,6 @@ import torch.nn.functional as F
 
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.ops import HeadNorm, KVCache
-from gpu_worker.kernels.pytorch import linear
 from tests.support.paged import contents, make_batch, make_cache
 
 
@@ -152,34 +151,3 @@ def test_linear(backend, dtype, rows, outputs, inputs, with_bias):
     wide_bias = bias.double() if with_bias else None
     backend.assert_close(out, F.linear(x.double(), weight.double(), wide_bias).to(dtype))
     assert torch.equal(weight, before)  # it may be the embedding too
-
-
-@pytest.mark.parametrize(
-    "make_weight",
-    [
-        pytest.param(lambda w: w.bfloat16().float(), id="from_bfloat16"),
-        pytest.param(lambda w: w, id="true_float32"),
-        pytest.param(lambda w: w.bfloat16().float() * 2**22, id="too_large_for_float16"),
-        pytest.param(lambda w: w.bfloat16().float() * 2**-14, id="too_small_for_float16"),
-    ],
-)
-def test_cpu_linear_keeps_float32_accuracy_whatever_the_weights(make_weight):
-    weight, x = make_weight(torch.randn(200, 576) * 0.05), torch.randn(5, 576)
-    exact = F.linear(x.double(), weight.double())
-    assert torch.dist(linear.prepare_linear(weight)(x), exact) < 1e-6 * exact.norm()
-
-
-@pytest.mark.skipif("fbgemm" not in torch.backends.quantized.supported_engines, reason="not x86")
-def test_cpu_linear_halves_the_weights_of_a_16_bit_checkpoint():
-    weight = (torch.randn(200, 576) * 0.02).bfloat16().float()
-    assert linear.half_packed(weight, None) is not None
-
-
-def test_cpu_linear_works_without_pytorchs_private_routes(monkeypatch):
-    def absent(*args):
-        raise RuntimeError("not built for this processor")
-
-    monkeypatch.setattr(torch.ops.quantized, "linear_prepack_fp16", absent)
-    monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", absent)
-    weight, bias, x = torch.randn(8, 16).half().float(), torch.randn(8), torch.randn(2, 16)
-    assert torch.equal(linear.prepare_linear(weight, bias)(x), F.linear(x, weight, bias))

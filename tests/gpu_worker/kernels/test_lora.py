@@ -3,7 +3,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.lora import Pair
 from gpu_worker.kernels.mixed import Kernel
@@ -11,8 +10,8 @@ from gpu_worker.kernels.select import find_backends
 from gpu_worker.selfcheck.case import TOLERANCES
 from gpu_worker.selfcheck.kernels import check_kernel
 from gpu_worker.selfcheck.shapes import shapes_of
-from octavo_core.settings.worker import WorkerSettings
 from tests.support.lora_kernels import Slots, assert_adds_adapters
+from tests.support.opening import opened
 from tests.support.paged import make_batch
 
 CPU = torch.device("cpu")
@@ -83,7 +82,7 @@ def test_a_packed_pair_has_the_size_that_slots_are_made_for(backend, sizes):
 @pytest.mark.parametrize("kind", TOLERANCES, ids=str)
 @torch.inference_mode()
 def test_the_start_up_check_passes_and_notices_a_wrong_slot(tiny_folder, kind, monkeypatch):
-    config = open_checkpoint(str(tiny_folder), WorkerSettings()).config
+    config = opened(tiny_folder).config
     shapes = replace(shapes_of(config, Group.single(), kind, 16), lora_rank=16)
     for ops in find_backends(CPU).by_speed:
         assert max(each.error for each in check_kernel(Kernel.LORA, ops, shapes, CPU)) < (
@@ -91,26 +90,3 @@ def test_the_start_up_check_passes_and_notices_a_wrong_slot(tiny_folder, kind, m
         )
         monkeypatch.setattr(ops, "find_slots", lambda *_: None)
         assert all(each.problem for each in check_kernel(Kernel.LORA, ops, shapes, CPU))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float32], ids=str)
-def test_the_kernels_compile_for_real_gpus(capability, kind):
-    pytest.importorskip("triton")
-    from gpu_worker.kernels.gpu.ops import TritonOps
-    from tests.gpu_worker.kernels.test_compile import LORA, compile_all
-
-    def run():
-        ops, ids = TritonOps(processors=108), torch.zeros(3, dtype=torch.int32)
-        slots = Slots(ops, [(64, 8, 8)], 4096, (4096, 1024, 1024), kind)
-        for x in (torch.empty(3, 4096, dtype=kind), ids):
-            slots.add(torch.empty(3, 6144, dtype=kind), x, ids)
-        ops.find_slots(ids, replace(make_batch([(1, 1)]), rows=ids), ids)
-        ops.sort_by_slot(ids, ids, 4)
-
-    compiled = compile_all(capability, run)
-    assert {each.name for each in compiled} == LORA
-    if kind != torch.float32:
-        dots = [each for each in compiled if "mma" in each.asm["ptx"]]
-        assert {each.name for each in dots} == {"_shrink", "_expand"}

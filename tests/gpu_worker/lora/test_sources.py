@@ -10,8 +10,10 @@ from octavo.cli.main import build_app
 from octavo_core.protocol.adapters import AdapterFault
 from octavo_core.runtime import logs
 from octavo_core.settings.worker import WorkerSettings
-from tests.gpu_worker.checkpoint.test_hub import COMMIT, guard, hub, source  # noqa: F401
 from tests.support.fake_adapters import write_adapter
+from tests.support.fake_hub import COMMIT
+
+pytestmark = pytest.mark.usefixtures("hub_guard")
 
 
 def allowing(*places):
@@ -64,7 +66,7 @@ def test_what_is_no_folder_of_plain_files_is_refused_unopened(allowed):
 
 @pytest.mark.parametrize("weights", WEIGHT_FILES)
 @pytest.mark.parametrize("place", ["hub:acme", "hub:ACME/tiny"])
-def test_an_allowed_repository_is_fetched_and_pinned_to_its_commit(hub, place, weights):  # noqa: F811
+def test_an_allowed_repository_is_fetched_and_pinned_to_its_commit(hub, place, weights):
     hub.files = {CONFIG_FILE: b"{}", weights: b"weights", "optimizer.pt": b"large"}
     folder, path = locate("acme/tiny", allowing(place), trusted=False)
     assert {file.name for file in folder.iterdir()} == {CONFIG_FILE, weights}
@@ -74,7 +76,7 @@ def test_an_allowed_repository_is_fetched_and_pinned_to_its_commit(hub, place, w
 
 
 @pytest.mark.parametrize("place", ["hub:acm", "hub:acme/tin", "hub:tiny", "/acme"])
-def test_the_hub_is_not_asked_for_another_repository(hub, place):  # noqa: F811
+def test_the_hub_is_not_asked_for_another_repository(hub, place):
     assert fault_of("acme/tiny", allowing(place)) is AdapterFault.NOT_ALLOWED
     assert not hub.paths
 
@@ -85,9 +87,9 @@ def test_a_folder_cannot_pass_for_an_allowed_repository(tmp_path, monkeypatch):
     assert fault_of("acme/tiny", allowing("hub:acme")) is AdapterFault.NOT_ALLOWED
 
 
-def test_download_fetches_the_adapters_too(hub, source, monkeypatch):  # noqa: F811
+def test_download_fetches_the_adapters_too(hub, hub_folder, monkeypatch):
     monkeypatch.setattr(logs, "configure", lambda *_: None)
     hub.files = {CONFIG_FILE: b"{}", WEIGHT_FILES[0]: b"weights"}
-    line = ["download", str(source), "--enable-lora", "--lora-modules", "tune=acme/tiny"]
+    line = ["download", str(hub_folder), "--enable-lora", "--lora-modules", "tune=acme/tiny"]
     model, adapter = CliRunner().invoke(build_app(), line).stdout.split()
-    assert model == str(source) and WEIGHT_FILES[0] in os.listdir(adapter)  # noqa: PTH208
+    assert model == str(hub_folder) and WEIGHT_FILES[0] in os.listdir(adapter)  # noqa: PTH208

@@ -3,16 +3,15 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.checkpoint.config import MixerConfig
 from gpu_worker.distributed.group import Group
 from gpu_worker.kv_cache.spec import KVCacheSpec
 from gpu_worker.layers.mixer import MIXERS
 from gpu_worker.models.loader import load_model
-from octavo_core.settings.worker import WorkerSettings
 from tests.support.backends import fastest_ops
 from tests.support.checkpoints import edit_weights, reference_model, write_checkpoint
 from tests.support.logits import CPU, assert_matches, load
+from tests.support.opening import opened
 from tests.support.paged import make_batch, make_cache
 
 
@@ -40,7 +39,7 @@ def test_a_layer_takes_the_mixer_that_its_config_names(tmp_path, monkeypatch):
     )
     attention = [f"model.layers.1.self_attn.{part}_proj.weight" for part in "qkvo"]
     edit_weights(tmp_path, drop=attention, add={"model.layers.1.gain.weight": gain})
-    checkpoint = open_checkpoint(str(tmp_path), WorkerSettings())
+    checkpoint = opened(tmp_path)
     first, _, last = checkpoint.config.mixers
     config = replace(checkpoint.config, mixers=(first, FakeMixerConfig(), last))
     monkeypatch.setitem(MIXERS, FakeMixerConfig, FakeMixer)

@@ -7,7 +7,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.checkpoint.transformers_config import parse
 from gpu_worker.distributed.sharding import check_layout, stage_layers
 from gpu_worker.kv_cache.spec import SharedCacheSpec
@@ -31,6 +30,7 @@ from tests.support.driving import load as load_runner
 from tests.support.fake_weights import FakeWeights
 from tests.support.journeys import JOURNEYS
 from tests.support.logits import assert_matches, load, paged_logits, random_texts
+from tests.support.opening import config_of, opened
 from tests.support.published.gemma import CONFIGS, TENSORS
 from tests.support.replicas import start
 
@@ -48,15 +48,10 @@ UNIFIED = {
 }
 
 
-def described(folder, config):
-    edit_config(folder, **config)
-    return open_checkpoint(str(folder), WorkerSettings(load_format="dummy")).config
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_published_config_asks_for_the_tensors_that_were_published(tmp_path, name):
-    config, weights = described(tmp_path, CONFIGS[name]), FakeWeights()
+    config, weights = config_of(tmp_path, CONFIGS[name]), FakeWeights()
     Decoder(weights.builder(config))
     with torch.device("meta"):
         reference = AutoModelForCausalLM.from_config(parse(CONFIGS[name]).get_text_config())
@@ -94,7 +89,7 @@ def test_gemma_4s_head_shapes_are_read_from_the_published_keys(tmp_path, family)
 
 
 def test_ropes_table_leaves_out_the_pairs_that_do_not_turn(tmp_path):
-    ropes = {each.rope for each in described(tmp_path, CONFIGS["google/gemma-4-31B-it"]).mixers}
+    ropes = {each.rope for each in config_of(tmp_path, CONFIGS["google/gemma-4-31B-it"]).mixers}
     assert {rope.dim: rope_table(rope, 1).shape[1] for rope in ropes} == {256: 256, 512: 128}
 
 
@@ -108,7 +103,7 @@ def test_layers_that_share_kv_keep_none_and_ignore_their_stored_projections(tmp_
 
 
 def test_no_stage_boundary_parts_a_layer_from_the_kv_that_it_reads(tmp_path):
-    config = described(tmp_path, CONFIGS["google/gemma-4-E2B-it"])
+    config = config_of(tmp_path, CONFIGS["google/gemma-4-E2B-it"])
     stages = [stage_layers(config, 3, stage) for stage in range(3)]
     assert stages == [range(7), range(7, 13), range(13, 35)]
     with pytest.raises(StartupError, match=r"last 22 layers share their KV.* 1 to 14, not 15"):
@@ -155,7 +150,8 @@ def test_bfloat16_rounds_the_embeddings_scale_and_not_one_plus_a_weight(tmp_path
 
 def test_float16_is_never_chosen_and_is_warned_of(tmp_path, caplog):
     write_checkpoint(tmp_path, "gemma2")
-    config = described(tmp_path, {"dtype": "float16"})
+    edit_config(tmp_path, dtype="float16")
+    config = opened(tmp_path).config
     assert choose_dtype(WorkerSettings(), torch.device("cuda"), config.auto_dtype) == torch.bfloat16
     with caplog.at_level(logging.WARNING, "gpu_worker"):
         load(tmp_path, dtype=torch.float16)
@@ -187,4 +183,4 @@ def test_dummy_weights_give_finite_logits(tmp_path, family):
 def test_a_config_that_cannot_work_is_refused(tmp_path, setting, cause):
     config = {"model_type": "gemma4_text", **FAMILIES["gemma4_text"], "vocab_size": 131}
     with pytest.raises(StartupError, match=cause):
-        described(tmp_path, config | setting)
+        config_of(tmp_path, config | setting)

@@ -7,12 +7,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.checkpoint.config import AttentionConfig
 from gpu_worker.distributed.sharding import check_layout
 from gpu_worker.layers.decoder_layer import DecoderLayer
 from octavo_core.errors import StartupError
-from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import (
     FAMILIES,
     edit_config,
@@ -22,15 +20,11 @@ from tests.support.checkpoints import (
 )
 from tests.support.fake_weights import FakeWeights
 from tests.support.logits import assert_matches, load
+from tests.support.opening import config_of
 from tests.support.published.qwen_hybrid import CONFIGS, TENSORS
 
 NEXT = CONFIGS["Qwen/Qwen3-Next-80B-A3B-Instruct"]
 BARE = {kind: {"model_type": kind} for kind in ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")}
-
-
-def described(folder, config):
-    edit_config(folder, **config)
-    return open_checkpoint(str(folder), WorkerSettings(load_format="dummy")).config
 
 
 def assert_reads_exactly(config, index, shapes):
@@ -41,7 +35,7 @@ def assert_reads_exactly(config, index, shapes):
 
 @pytest.mark.parametrize("name", TENSORS)
 def test_each_kind_of_layer_reads_the_tensors_that_were_published(tmp_path, name):
-    config = described(tmp_path, CONFIGS[name])
+    config = config_of(tmp_path, CONFIGS[name])
     for index, other in ((2, "self_attn"), (3, "linear_attn")):
         own = {key: shape for key, shape in TENSORS[name].items() if not key.startswith(other)}
         assert_reads_exactly(config, index, own)
@@ -50,7 +44,7 @@ def test_each_kind_of_layer_reads_the_tensors_that_were_published(tmp_path, name
 @pytest.mark.parametrize("name", CONFIGS | BARE)
 def test_a_config_means_what_it_does_in_transformers(tmp_path, name):
     raw = (CONFIGS | BARE)[name]
-    config, text = described(tmp_path, raw), AutoConfig.for_model(**deepcopy(raw)).get_text_config()
+    config, text = config_of(tmp_path, raw), AutoConfig.for_model(**deepcopy(raw)).get_text_config()
     attending = [isinstance(mixer, AttentionConfig) for mixer in config.mixers]
     assert attending == [kind == "full_attention" for kind in text.layer_types]
     assert config.max_context == text.max_position_embeddings
@@ -105,10 +99,10 @@ def test_the_decay_rates_keep_their_float32_in_a_bfloat16_model(tmp_path):
 )
 def test_a_config_that_cannot_work_is_refused_by_name(tmp_path, changes, message):
     with pytest.raises(StartupError, match=message):
-        described(tmp_path, NEXT | changes)
+        config_of(tmp_path, NEXT | changes)
 
 
 def test_ranks_cannot_outnumber_the_value_heads(tmp_path):
-    config = described(tmp_path, NEXT | {"linear_num_key_heads": 1, "linear_num_value_heads": 3})
+    config = config_of(tmp_path, NEXT | {"linear_num_key_heads": 1, "linear_num_value_heads": 3})
     with pytest.raises(StartupError, match=r"3 value heads in a delta net, .* 1 to 3, not 4"):
         check_layout(config, 4, 1, False)

@@ -7,9 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from octavo_core.errors import StartupError
-from octavo_core.settings.worker import WorkerSettings
 from tests.support import driving
 from tests.support.checkpoints import (
     FAMILIES,
@@ -20,6 +18,7 @@ from tests.support.checkpoints import (
     write_checkpoint,
 )
 from tests.support.logits import assert_matches, load, paged_logits, random_texts
+from tests.support.opening import opened
 
 
 def rename(folder, new_name):
@@ -93,9 +92,7 @@ def test_longrope_keeps_to_the_set_of_frequencies_that_the_context_calls_for(tmp
         with torch.inference_mode():
             expected = reference(torch.tensor([text]), use_cache=False).logits[0]
         torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
-    short, long = (
-        open_checkpoint(str(tmp_path), WorkerSettings(max_model_len=asked)) for asked in (None, 33)
-    )
+    short, long = (opened(tmp_path, max_model_len=asked) for asked in (None, 33))
     assert (short.config.max_context, long.config.max_context) == (32, 256)
     assert short.fingerprint != long.fingerprint
 

@@ -1,12 +1,7 @@
 """What only ranks on GPUs do (profile, capture graphs, keep every draft slot), done on a CPU."""
 
-from collections import deque
-from dataclasses import dataclass, field
-
 import pytest
-import torch
 
-from gpu_worker.distributed.group import Group
 from gpu_worker.forward.cuda_graph import CudaGraphCapture
 from gpu_worker.startup.builder import load_runner
 from gpu_worker.startup.warmup import run_dummy_steps
@@ -14,62 +9,9 @@ from octavo_core.protocol.request import Sampling
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import greedy, reference_model, write_checkpoint
 from tests.support.driving import Driver, forbid_eager_steps, random_prompts
+from tests.support.fake_groups import Pipeline, Unconnected
 from tests.support.replicas import WORKER
 from tests.support.tape import TapeCapture, capturable_ops
-
-
-@dataclass(frozen=True, kw_only=True)
-class Unconnected(Group):
-    """Notes each collective in place of running it."""
-
-    calls: list = field(default_factory=list)
-
-    def min(self, value, patience=None):
-        return value
-
-    def gather(self, value):
-        return [value] * self.size
-
-    def broadcast(self, tensor):
-        self.calls.append(("broadcast", tensor.shape, tensor.dtype))
-
-    def all_reduce(self, partial):
-        assert partial.is_contiguous()  # as NCCL needs
-        self.calls.append(("sum", partial.shape, partial.dtype))
-        return partial
-
-    def all_gather(self, columns):
-        self.calls.append(("join", columns.shape, columns.dtype))
-        return torch.cat([columns] * self.tp_size, dim=1)
-
-
-class Pipeline:
-    """An engine that takes each plan through its stages in turn."""
-
-    def __init__(self, stages):
-        self.spec, self._stages = stages[0].spec, stages
-
-    def launch(self, plan):
-        sent, passes = deque(), []
-        for stage in self._stages:
-            receive = (lambda tensor: tensor.copy_(sent.popleft())) if passes else None
-            passes.append(stage.forward(plan, receive))
-            assert not sent
-            sent.extend(passes[-1].outgoing)
-        output = self._stages[-1].collect(passes.pop())
-        return PipedStep(output, list(zip(self._stages[:-1], passes, strict=True)))
-
-
-@dataclass
-class PipedStep:
-    output: object
-    earlier: list
-
-    def result(self):
-        result = self.output.result()
-        for stage, launched in self.earlier:
-            stage.absorb(launched, result)
-        return result
 
 
 @pytest.fixture(scope="module")

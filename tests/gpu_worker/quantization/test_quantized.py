@@ -8,17 +8,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.kernels.quantized import Form, QuantizedMatrix
 from gpu_worker.models import loader
 from gpu_worker.quantization.rounding import read_floats
 from octavo_core.errors import StartupError
-from octavo_core.settings.worker import WorkerSettings
 from tests.support import logits
 from tests.support.checkpoints import FAMILIES, edit_weights, reference_model, write_checkpoint
+from tests.support.fake_groups import fake_groups
 from tests.support.logits import CPU, paged_logits, random_texts
-from tests.support.threaded_ranks import fake_groups
+from tests.support.opening import opened
 
 STEP = 2**-5
 QUICK = ("qwen2", "qwen3_moe", "gpt_oss", "deepseek_v3", "qwen3_5")
@@ -70,7 +69,7 @@ def logits_of(monkeypatch):
 
     def run(folder, format, ranks=1, expert_parallel=False):
         monkeypatch.setattr(loader, "choose_format", lambda *_: format)
-        checkpoint = open_checkpoint(str(folder), WorkerSettings())
+        checkpoint = opened(folder)
         groups = fake_groups(ranks, expert_parallel)
         models = [loader.load_model(checkpoint, TorchOps(), CPU, torch.float32, g) for g in groups]
         with ThreadPoolExecutor(ranks) as pool:
@@ -89,7 +88,7 @@ def test_a_family_matches_transformers_however_it_is_cut(tmp_path, logits_of, fa
     folder = write_on_a_grid(tmp_path, family)
     with torch.inference_mode():
         expected = reference_model(folder)(torch.tensor(TEXTS), use_cache=False).logits[0]
-    sparse = open_checkpoint(str(folder), WorkerSettings()).config.experts is not None
+    sparse = opened(folder).config.experts is not None
     for format, ranks, expert_parallel in (
         (FakeFormat(), 1, False),
         (FakeFormat(), 3, False),

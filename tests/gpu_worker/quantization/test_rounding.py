@@ -6,7 +6,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.models.loader import load_model
@@ -17,6 +16,7 @@ from tests.support import logits
 from tests.support.checkpoints import edit_weights, reference_model, write_checkpoint
 from tests.support.driving import load
 from tests.support.logits import CPU, assert_matches, paged_logits, random_texts
+from tests.support.opening import opened
 
 
 def rounded(weight, element):
@@ -29,7 +29,7 @@ def rounded(weight, element):
 
 
 def model_of(folder, ops, element=None):
-    checkpoint = open_checkpoint(str(folder), WorkerSettings())
+    checkpoint = opened(folder)
     return load_model(checkpoint, ops, CPU, torch.float32, Group(), quantization=element)
 
 

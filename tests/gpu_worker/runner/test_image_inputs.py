@@ -18,20 +18,12 @@ from gpu_worker.startup.builder import load_runner
 from octavo_core.protocol.request import End
 from octavo_core.settings.worker import WorkerSettings
 from octavo_core.text.tokenizer import Tokenizer
-from tests.gpu_worker.multiproc.test_gpu_paths import Pipeline, Unconnected
 from tests.support.attention_ranks import Ranks
 from tests.support.checkpoints import write_checkpoint
 from tests.support.draft_heads import write_eagle3, write_with_mtp
 from tests.support.driving import Driver, assert_same_answers, load
-from tests.support.image_journeys import (
-    GREEDY,
-    JOURNEYS,
-    TALL,
-    WIDE,
-    Chats,
-    checked,
-    run,
-)
+from tests.support.fake_groups import Pipeline, Unconnected
+from tests.support.image_journeys import GREEDY, JOURNEYS, TALL, WIDE, Chats, checked, run
 from tests.support.replicas import WORKER
 from tests.support.serving_adapters import hold
 from tests.support.vision_checkpoints import write_vision_checkpoint

@@ -1,10 +1,15 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from llguidance import LLMatcher
 
+from gpu_worker.kv_connector.entries import pack
 from gpu_worker.runner.async_output import NOTHING_TO_CHOOSE
+from gpu_worker.runner.dummy_plan import dummy_plan
 from gpu_worker.startup.warmup import run_dummy_steps
+from octavo_core.protocol.kv_transfer import NO_ENTRIES, KVChanges
 from octavo_core.protocol.request import End, Sampling
 from tests.support.checkpoints import greedy
 from tests.support.driving import (
@@ -17,6 +22,7 @@ from tests.support.driving import (
     poison,
     random_prompts,
 )
+from tests.support.kv_ranks import chain
 
 GREEDY = Sampling(max_tokens=12)
 
@@ -135,3 +141,30 @@ def test_a_plan_may_only_release_rows_and_their_grammars_are_let_go(worded_folde
     assert (len(result.counts), len(result.token_ids)) == (0, 0)
     assert not runner._masks.matchers._by_id
     assert not runner._masks._constraints
+
+
+NO_CHANGES = KVChanges(
+    attention_rank=0, dropped=NO_ENTRIES.block_ids, evicted=NO_ENTRIES, cached=NO_ENTRIES
+)
+
+
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [
+        ({"block_ids": np.array([256], np.int32)}, "block id"),
+        ({"block_ids": np.array([-1], np.int32)}, "block id"),
+        ({"kv_changes": [replace(NO_CHANGES, evicted=pack(chain("a", [256])))]}, "block id"),
+        ({"counts": np.array([257], np.int32)}, "passes the context"),
+        ({"steps": 65}, "more than 64 steps"),
+    ],
+)
+def test_a_plan_that_would_reach_outside_the_buffers_is_refused(tiny_runner, change, error):
+    plan = dummy_plan(tiny_runner.spec, Sampling(max_tokens=1), cached=[0], counts=[2])
+    with pytest.raises((ValueError, IndexError), match=error):
+        tiny_runner.launch(replace(plan, **change))
+
+
+def test_a_plan_over_the_budget_is_refused(tiny_runner):
+    plan = dummy_plan(tiny_runner.spec, Sampling(max_tokens=1), cached=[0] * 3, counts=[171] * 3)
+    with pytest.raises(IndexError, match="more than its budget"):
+        tiny_runner.launch(plan)

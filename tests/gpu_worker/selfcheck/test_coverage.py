@@ -23,6 +23,7 @@ from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import FAMILIES, SIZES, edit_weights, write_checkpoint
 from tests.support.draft_heads import write_eagle3, write_with_mtp
 from tests.support.logits import CPU, paged_logits, random_texts
+from tests.support.opening import opened
 
 
 def kind(tensor):
@@ -79,7 +80,7 @@ class LoneRank(Group):
 )
 @torch.inference_mode()
 def test_every_call_of_a_family_is_among_the_cases(tmp_path, family):
-    checkpoint = open_checkpoint(str(write_checkpoint(tmp_path, family)), WorkerSettings())
+    checkpoint = opened(write_checkpoint(tmp_path, family))
     served, group = set(), LoneRank(rank=1, tp_size=2)
     model = load_model(checkpoint, spying(served), CPU, torch.bfloat16, group)
     paged_logits([model], random_texts([10]))

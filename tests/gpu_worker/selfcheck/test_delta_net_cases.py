@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.delta_net import DeltaNetSlots
 from gpu_worker.kernels.mixed import Kernel
@@ -16,16 +15,15 @@ from gpu_worker.selfcheck.case import TOLERANCES
 from gpu_worker.selfcheck.kernels import check_kernel
 from gpu_worker.selfcheck.shapes import shapes_of
 from octavo_core.protocol.request import Sampling
-from octavo_core.settings.worker import WorkerSettings
-from tests.support.checkpoints import edit_config, write_checkpoint
+from tests.support.checkpoints import write_checkpoint
 from tests.support.driving import Driver, load, random_prompts
+from tests.support.opening import config_of
 from tests.support.published.qwen_hybrid import CONFIGS
 
 
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
-    edit_config(folder := tmp_path_factory.mktemp("shapes"), **CONFIGS["Qwen/Qwen3.6-27B"])
-    return open_checkpoint(str(folder), WorkerSettings(load_format="dummy")).config
+    return config_of(tmp_path_factory.mktemp("shapes"), CONFIGS["Qwen/Qwen3.6-27B"])
 
 
 def one_rank(config, dtype, drafts=3):

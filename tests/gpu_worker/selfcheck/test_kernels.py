@@ -4,7 +4,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.mixed import Kernel
@@ -14,8 +13,8 @@ from gpu_worker.kernels.select import find_backends
 from gpu_worker.selfcheck.case import TOLERANCES, tolerance_of
 from gpu_worker.selfcheck.kernels import check_kernel
 from gpu_worker.selfcheck.shapes import shapes_of
-from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import write_checkpoint
+from tests.support.opening import opened
 
 
 def test_every_method_of_ops_belongs_to_a_checked_kernel():
@@ -40,7 +39,7 @@ def config(tmp_path_factory):
     """Dense and expert layers, head norms, and a window."""
     sliding = {"use_sliding_window": True, "sliding_window": 40}
     folder = write_checkpoint(tmp_path_factory.mktemp("moe"), "qwen3_moe", **sliding)
-    return open_checkpoint(str(folder), WorkerSettings()).config
+    return opened(folder).config
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -59,7 +58,7 @@ def test_every_backend_passes_with_room_to_spare(config, device, dtype, group):
 @pytest.fixture(scope="module")
 def latent_config(tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("latent"), "deepseek_v3")
-    return open_checkpoint(str(folder), WorkerSettings()).config
+    return opened(folder).config
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

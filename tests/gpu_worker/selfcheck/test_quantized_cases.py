@@ -5,17 +5,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.select import find_backends
 from gpu_worker.selfcheck.kernels import check_kernel
 from gpu_worker.selfcheck.shapes import shapes_of
-from octavo_core.settings.worker import WorkerSettings
 from tests.support.backends import fastest_ops
 from tests.support.checkpoints import write_checkpoint
 from tests.support.forms import FORMS
 from tests.support.logits import CPU
+from tests.support.opening import opened
 
 KERNELS = Kernel.QUANTIZED_LINEAR, Kernel.QUANTIZED_EXPERTS
 
@@ -23,7 +22,7 @@ KERNELS = Kernel.QUANTIZED_LINEAR, Kernel.QUANTIZED_EXPERTS
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("moe"), "gpt_oss")
-    return open_checkpoint(str(folder), WorkerSettings()).config
+    return opened(folder).config
 
 
 @torch.inference_mode()

@@ -10,7 +10,7 @@ from octavo_core.protocol import codec
 from octavo_core.protocol.adapters import AdapterFault
 from octavo_core.protocol.request import End, Submission
 from octavo_core.settings.worker import WorkerSettings
-from tests.gpu_worker.service.test_scheduler_client import Fleet
+from tests.gpu_worker.service.fleet import Fleet
 from tests.router.scripted import until
 from tests.support.fake_adapters import write_adapter
 from tests.support.fake_engine import FakeEngine, fake_spec

@@ -14,7 +14,7 @@ from octavo_core.protocol.hashing import HASH_BYTES, hash_blocks
 from octavo_core.protocol.kv_transfer import STATE, KVEntries, KVReport
 from octavo_core.protocol.request import End, Request, Sampling, Submission
 from octavo_core.runtime import rpc
-from tests.gpu_worker.service.test_scheduler_client import Fleet
+from tests.gpu_worker.service.fleet import Fleet
 from tests.router.scripted import until
 from tests.support.fake_engine import FakeEngine, expected_output, fake_spec
 from tests.support.fake_kv import FakeKV

@@ -10,7 +10,6 @@ import gguf
 import pytest
 import torch
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.checkpoint.gguf import tokenizer_folder
 from gpu_worker.checkpoint.gguf.choice import GGUFChoice, read_choice
 from gpu_worker.distributed.group import Group
@@ -20,6 +19,7 @@ from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import write_checkpoint
 from tests.support.gguf_files import convert
 from tests.support.logits import load, paged_logits, random_texts
+from tests.support.opening import opened
 
 FILES = ["README.md", "config.json", "mmproj-F16.gguf", "m-BF16.gguf", "m-f16.gguf"]
 FILES += ["m-UD-Q4_K_XL.gguf", "m.Q4_K_M.gguf", "m-Q4_K_S.gguf", "imatrix_m.gguf"]
@@ -38,10 +38,6 @@ def write(folder, tmp_path, monkeypatch):
     return lambda keys=None, type="Q8_0", name="m.gguf": convert(
         folder, tmp_path / name, type, keys
     )
-
-
-def opened(model, **settings):
-    return open_checkpoint(str(model), WorkerSettings(**settings))
 
 
 def refusal(model, **settings):

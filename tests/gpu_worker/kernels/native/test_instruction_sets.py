@@ -15,13 +15,12 @@ from gpu_worker.selfcheck.kernels import check_kernel
 from tests.support import kv_float8
 from tests.support.delta_net import SHAPE, Session
 from tests.support.driving import step_shapes
+from tests.support.kernel_backend import TOLERANCES
 from tests.support.latents import latent_inputs, make_latent_cache
 from tests.support.lora_kernels import Slots, assert_adds_adapters
 from tests.support.native_builds import BUILDS, native_ops
 from tests.support.paged import FAR_BLOCK, make_batch, make_metadata
 from tests.support.routers import ROUTERS, assert_routes_match, routing_inputs
-
-TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}
 
 
 @pytest.fixture(scope="module", params=BUILDS)

@@ -10,7 +10,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.checkpoint.gguf.file import FLOAT_TYPES, QUANTIZED_TYPES
 from gpu_worker.checkpoint.gguf.weights import GGUFWeights
 from gpu_worker.kernels.pytorch.ops import TorchOps
@@ -18,12 +17,12 @@ from gpu_worker.models.loader import load_model
 from gpu_worker.quantization.format import StoredMatrix
 from gpu_worker.quantization.formats import format_of
 from gpu_worker.quantization.formats import gguf as gguf_format
-from octavo_core.settings.worker import WorkerSettings
 from tests.support import gguf_files, logits
 from tests.support.checkpoints import edit_config, edit_weights, reference_model, write_checkpoint
+from tests.support.fake_groups import fake_groups
 from tests.support.forms import FORMS
 from tests.support.logits import CPU, load, paged_logits, random_texts
-from tests.support.threaded_ranks import fake_groups
+from tests.support.opening import opened
 
 TEXTS = random_texts([23])
 # K types need rows of 256 weights.
@@ -33,10 +32,6 @@ FEW_EXPERTS = {"num_local_experts": 3, "num_experts": 3, "moe_intermediate_size"
 FEW_EXPERTS["mlp_only_layers"] = []
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
-
-
-def opened(path, **settings):
-    return open_checkpoint(str(path), WorkerSettings(**settings))
 
 
 @pytest.fixture

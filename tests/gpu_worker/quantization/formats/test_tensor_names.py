@@ -6,12 +6,12 @@ from functools import partial
 import pytest
 import torch
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.quantization.formats import format_of
 from octavo_core.errors import StartupError
-from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import edit_config, edit_weights, write_checkpoint
+from tests.support.fake_groups import fake_groups
 from tests.support.logits import load
+from tests.support.opening import opened
 from tests.support.quantizers import (
     SIZES,
     assert_loads_exactly,
@@ -19,7 +19,6 @@ from tests.support.quantizers import (
     scheme,
     stored_tensors,
 )
-from tests.support.threaded_ranks import fake_groups
 
 EXPERT = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj\.(\w+)")
 
@@ -105,5 +104,5 @@ def test_a_stray_tensor_is_refused_by_the_rank_that_holds_its_expert(tmp_path):
 def test_the_start_up_check_covers_the_groups_of_a_shard_in_activation_order(tmp_path):
     said = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True}
     edit_config(write_checkpoint(tmp_path, **SIZES), quantization_config=said)
-    forms = format_of(open_checkpoint(str(tmp_path), WorkerSettings())).forms
+    forms = format_of(opened(tmp_path)).forms
     assert {form.group for form in forms} == {128, 32}

@@ -7,15 +7,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.models.loader import load_model
 from gpu_worker.selfcheck.kernels import check_kernel
 from gpu_worker.selfcheck.shapes import KernelShapes, LinearShape
-from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import reference_model, write_checkpoint
+from tests.support.opening import opened
 from tests.support.paged import make_batch, make_cache
 
 pytest.importorskip("triton")
@@ -119,7 +118,7 @@ def test_a_rank_that_fuses_and_one_that_does_not_agree_with_transformers(backend
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1}
     folder = write_checkpoint(tmp_path, "llama", attention_bias=True, mlp_bias=True, **sizes)
     checkpoint, device = (
-        open_checkpoint(str(folder), WorkerSettings()),
+        opened(folder),
         torch.device(backend.device),
     )
     turn, barrier, partials = threading.Lock(), threading.Barrier(2, timeout=60), {}

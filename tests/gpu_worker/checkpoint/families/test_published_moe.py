@@ -8,24 +8,12 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
-from gpu_worker.layers.decoder_layer import DecoderLayer
-from octavo_core.settings.worker import WorkerSettings
-from tests.support.fake_weights import FakeWeights
+from tests.support.checkpoints import edit_config
+from tests.support.fake_weights import last_layers_shapes
+from tests.support.opening import config_of, opened
 from tests.support.published import glm4_moe, gpt_oss, hy_v3, minimax_m2
 
 GPT_OSS = gpt_oss.CONFIGS["openai/gpt-oss-20b"]
-
-
-def opened(folder, raw):
-    (folder / "config.json").write_text(json.dumps(raw))
-    return open_checkpoint(str(folder), WorkerSettings(load_format="dummy"))
-
-
-def last_layers_shapes(config):
-    weights = FakeWeights()
-    DecoderLayer(weights.builder(config), "layer", config.layer(config.layers - 1))
-    return {name.removeprefix("layer."): shape for name, shape in weights.shapes.items()}
 
 
 @pytest.mark.parametrize(
@@ -39,7 +27,7 @@ def last_layers_shapes(config):
     ids=lambda each: each if isinstance(each, str) else "",
 )
 def test_a_layer_reads_the_published_tensors(tmp_path, family, name):
-    config = opened(tmp_path, family.CONFIGS[name]).config
+    config = config_of(tmp_path, family.CONFIGS[name])
     assert sorted(last_layers_shapes(config)) == sorted(family.LAYER)
 
 
@@ -51,7 +39,7 @@ def test_a_published_config_means_what_it_does_in_transformers(tmp_path, name):
     raw = deepcopy(CONFIGS[name]) | {"num_hidden_layers": 4}
     if "layer_types" in raw:
         del raw["layer_types"][4:]
-    config = opened(tmp_path, raw).config
+    config = config_of(tmp_path, raw)
     with torch.device("meta"):
         theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**raw)).model
     numbers = sum(map(math.prod, last_layers_shapes(config).values()))
@@ -65,7 +53,7 @@ def test_a_published_config_means_what_it_does_in_transformers(tmp_path, name):
 
 def test_gpt_oss_adds_up_to_the_size_in_its_index(tmp_path):
     """MXFP4 keeps 32 weights in 17 bytes."""
-    config = opened(tmp_path, GPT_OSS).config
+    config = config_of(tmp_path, GPT_OSS)
     sizes = [(math.prod(shape), len(shape)) for shape in last_layers_shapes(config).values()]
     layer = sum(size * 17 // 32 if dimensions == 3 else size * 2 for size, dimensions in sizes)
     rest = 2 * (2 * config.vocab_size + 1) * config.hidden_size
@@ -74,8 +62,9 @@ def test_gpt_oss_adds_up_to_the_size_in_its_index(tmp_path):
 
 def test_gpt_oss_stops_after_a_call_as_well_as_after_an_answer(tmp_path):
     (tmp_path / "generation_config.json").write_text(json.dumps(gpt_oss.GENERATION))
-    assert opened(tmp_path, GPT_OSS).eos_ids == (199999, 200002, 200012)
+    edit_config(tmp_path, **GPT_OSS)
+    assert opened(tmp_path, load_format="dummy").eos_ids == (199999, 200002, 200012)
 
 
 def test_gpt_oss_saved_in_float16_runs_in_bfloat16(tmp_path):
-    assert opened(tmp_path, GPT_OSS | {"dtype": "float16"}).config.auto_dtype == "bfloat16"
+    assert config_of(tmp_path, GPT_OSS | {"dtype": "float16"}).auto_dtype == "bfloat16"

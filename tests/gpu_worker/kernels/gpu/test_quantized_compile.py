@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 
 from gpu_worker.kernels.gpu.ops import TritonOps
 from gpu_worker.kernels.gpu.quantized_linear import TILED_TOKENS, Product, way_choice
-from tests.gpu_worker.kernels.test_compile import QUANTIZED, compile_all, overlaps_loads
+from tests.support.triton_compile import QUANTIZED, compile_all, overlaps_loads
 from tests.support.triton_modes import recording
 
 pytestmark = pytest.mark.slow

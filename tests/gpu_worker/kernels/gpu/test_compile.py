@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -24,14 +24,17 @@ from gpu_worker.kernels.gpu.flash import Heads
 from gpu_worker.kernels.gpu.linear import BATCHES, Matrix, fused_choice
 from gpu_worker.kernels.gpu.ops import TritonOps
 from gpu_worker.kernels.gpu.prefill import prefill_choice
+from tests.support.triton_compile import (
+    LORA,
+    QUANTIZED,
+    SHARED_MEMORY,
+    compile_all,
+    misaligned,
+    overlaps_loads,
+)
 from tests.support.triton_modes import recording
 
 OPS = TritonOps(processors=108)
-# Bytes a program may use. Code for sm_80 also has to fit sm_86 and sm_89, which have the least.
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
-QUANTIZED = {"_packed_matmul", "_finish", "_widen", "_round_inputs"}
-LORA = {"_shrink", "_expand", "_find_slots", "_sort_by_slot"}
-MULTIPLIES = re.compile(r"= (tt\.dot|ttng\.warp_group_dot) ")
 
 
 @dataclass(frozen=True)
@@ -109,18 +112,6 @@ class Model:
         self.begin_and_end_step()
 
 
-def compile_all(capability, run, shared_memory=SHARED_MEMORY):
-    with recording(capability) as variants:
-        run()
-    compiled = [variant.compile() for variant in variants.values()]
-    assert compiled
-    for kernel in compiled:
-        assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= shared_memory[capability], kernel.name
-        assert ".tf32" not in kernel.asm["ptx"], kernel.name
-    return compiled
-
-
 def launched_kernels():
     """The name of every function in the package that is launched with a grid."""
     names = set()
@@ -128,28 +119,9 @@ def launched_kernels():
         module = importlib.import_module(found.name)
         source = module.__loader__.get_source(found.name)
         names |= {name for name in vars(module) if re.search(rf" {name}\[(\(|grid)", source)}
-    # See test_lora.py, and the test_*_compile.py of latents, delta nets and quantised weights.
+    # See the test_*_compile.py of adapters, latents, delta nets and quantised weights.
     names -= QUANTIZED | LORA | {"_gemm"}  # which only a timing chooses
     return {name for name in names if "_latent_" not in name and "_delta_" not in name}
-
-
-def inner_loops(ir):
-    """The bodies of the loops that hold no other, going by their indentation."""
-    for _, body in re.findall(r"^( +)(?:%.*)?scf\.for .*\n((?:\1 .*\n)+)", ir, re.MULTILINE):
-        yield from inner_loops(body) if "scf.for" in body else [body]
-
-
-def overlaps_loads(kernel):
-    """Whether every loop that multiplies has a later tile on its way while it does.
-
-    A copy that is waited for straight away is asynchronous only in name. So each such loop must
-    start copies of its own, and wait only until some are still pending.
-    """
-    multiplying = [body for body in inner_loops(kernel.asm["ttgir"]) if MULTIPLIES.search(body)]
-    assert multiplying
-    waits = [re.findall(r"ttg\.async_wait .*num = (\d+)", body) for body in multiplying]
-    copies = all("async_copy_global_to_local" in body for body in multiplying)
-    return copies and all(pending and "0" not in pending for pending in waits)
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -273,16 +245,6 @@ def test_the_options_of_rope_and_the_activations_compile():
         OPS.prepare_linear(model.empty(64, 512)).after_norm(x, weight, 1e-6, x, "gelu_tanh")
 
     compile_all(80, run)
-
-
-def misaligned(record):
-    """The same tensors, each one element into a larger buffer."""
-
-    def shift(tensor):
-        return torch.cat((tensor.flatten()[:1], tensor.flatten()))[1:].view(tensor.shape)
-
-    values = {name: getattr(record, name) for name in record.__slots__}
-    return replace(record, **{k: shift(v) for k, v in values.items() if torch.is_tensor(v)})
 
 
 def test_no_size_compiles_anything_after_the_warm_up():

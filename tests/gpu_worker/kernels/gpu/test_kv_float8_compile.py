@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 
 from gpu_worker.kernels.gpu.ops import TritonOps
 from gpu_worker.kernels.ops import AttentionSpec
-from tests.gpu_worker.kernels.test_compile import compile_all, overlaps_loads
+from tests.support.triton_compile import compile_all, overlaps_loads
 
 pytestmark = pytest.mark.slow
 BATCH = make_batch([(1, 1)], [(5, 5)])

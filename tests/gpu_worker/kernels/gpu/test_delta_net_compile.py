@@ -12,8 +12,8 @@ pytest.importorskip("triton")
 
 from gpu_worker.kernels.gpu.delta_net import chunked_choice
 from gpu_worker.kernels.gpu.ops import TritonOps
-from tests.gpu_worker.kernels.test_compile import compile_all, misaligned
 from tests.support.delta_net import FakeChunkedRule
+from tests.support.triton_compile import compile_all, misaligned
 from tests.support.triton_modes import recording
 
 CPU = torch.device("cpu")

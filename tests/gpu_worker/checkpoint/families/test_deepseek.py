@@ -9,9 +9,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from gpu_worker.layers.rope import rope_table
 from octavo_core.errors import StartupError
-from tests.gpu_worker.checkpoint.test_published_moe import last_layers_shapes, opened
 from tests.support.checkpoints import edit_config, edit_weights, reference_model, write_checkpoint
+from tests.support.fake_weights import last_layers_shapes
 from tests.support.logits import assert_matches, load
+from tests.support.opening import config_of
 from tests.support.published.deepseek import (
     CONFIGS,
     GLM_FLASH,
@@ -24,7 +25,7 @@ from tests.support.published.deepseek import (
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_published_config_means_what_it_does_in_transformers(tmp_path, name):
-    config = opened(tmp_path, CONFIGS[name]).config
+    config = config_of(tmp_path, CONFIGS[name])
     text = deepcopy(CONFIGS[name].get("text_config", CONFIGS[name]))
     kind = text["model_type"].replace("kimi_k2", "deepseek_v3")
     text |= {"model_type": kind, "num_hidden_layers": 4, "auto_map": {}}
@@ -46,7 +47,7 @@ def test_a_published_config_means_what_it_does_in_transformers(tmp_path, name):
 def test_kimi_k2s_layers_read_the_names_in_its_index(tmp_path):
     """The index also has a scale for each FP8 matrix, and rope's frequencies."""
     dense, sparse = (
-        last_layers_shapes(opened(tmp_path, K2 | {"num_hidden_layers": count}).config)
+        last_layers_shapes(config_of(tmp_path, K2 | {"num_hidden_layers": count}))
         for count in (1, 2)
     )
     names = ["lm_head.weight", "model.embed_tokens.weight", "model.norm.weight"]
@@ -59,7 +60,7 @@ def test_kimi_k2s_layers_read_the_names_in_its_index(tmp_path):
 
 
 def test_glm_flashs_layers_read_the_published_tensors(tmp_path):
-    assert last_layers_shapes(opened(tmp_path, GLM_FLASH).config) == GLM_FLASH_LAYER
+    assert last_layers_shapes(config_of(tmp_path, GLM_FLASH)) == GLM_FLASH_LAYER
 
 
 def test_kimi_k2_loads_as_published_without_its_code(tmp_path):
@@ -91,4 +92,4 @@ def test_only_the_declared_multi_token_layer_is_passed_over(tmp_path):
 )
 def test_a_config_that_cannot_be_served_is_refused_by_name(tmp_path, changes, message):
     with pytest.raises(StartupError, match=message):
-        opened(tmp_path, V3 | changes)
+        config_of(tmp_path, V3 | changes)

@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 from gpu_worker.kernels.gpu.flash import Heads
 from gpu_worker.kernels.gpu.latent_attention import latent_decode_choice, latent_prefill_choice
 from gpu_worker.kernels.gpu.ops import TritonOps
-from tests.gpu_worker.kernels.test_compile import compile_all, overlaps_loads
+from tests.support.triton_compile import compile_all, overlaps_loads
 
 pytestmark = pytest.mark.slow
 ATTENTION = {"_latent_decode", "_latent_prefill"}

@@ -1,25 +1,18 @@
 """Phi, Mistral 3 and Qwen's vision models at their real sizes, on a device that holds no data."""
 
-import json
 from copy import deepcopy
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModel
 
-from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.layers.rope import rope_table
 from gpu_worker.models.decoder import Decoder
-from octavo_core.settings.worker import WorkerSettings
 from tests.support.fake_weights import FakeWeights
+from tests.support.opening import config_of
 from tests.support.published import mistral3, phi, qwen_vl
 
 CONFIGS = phi.CONFIGS | mistral3.CONFIGS | qwen_vl.CONFIGS
-
-
-def config_of(folder, raw, **settings):
-    (folder / "config.json").write_text(json.dumps(raw))
-    return open_checkpoint(str(folder), WorkerSettings(load_format="dummy", **settings)).config
 
 
 def assert_reads_all(config, shapes):
