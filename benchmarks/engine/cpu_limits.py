@@ -6,7 +6,6 @@ Every figure is the best of several runs, in the best instruction set that there
 limit is its bytes over the bandwidth, or its operations over the peak, whichever is longer.
 """
 
-import argparse
 import ctypes
 import subprocess
 import tempfile
@@ -17,6 +16,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.harness import argument_parser
 from gpu_worker.kernels.native import build
 from gpu_worker.kernels.native.launcher import Launcher
 from gpu_worker.kernels.native.memory import HugePageAllocator
@@ -88,7 +88,7 @@ def report_linear(limits: Limits, threads: int, dtype: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     threads = parser.parse_args().threads
     limits = measure_limits(threads)

@@ -1,25 +1,25 @@
 """Writes GGUF files for other benchmarks, and has llama-quantize round them.
 
-    python -m benchmarks.engine.gguf_models FOLDER --model smollm2-360m --types Q8_0 Q4_0 Q4_K_M
+    python -m benchmarks.engine.gguf_models FOLDER --model smollm2-360m --types BF16 F16 Q8_0
 
 llama-quantize comes from PATH or from `scripts/fetch_tools.sh --slow`. A file that is there is
 kept. The models of Llama's shapes have random weights and SmolLM2's tokenizer.
 """
 
-import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
+from benchmarks.harness import SMOLLM_135M, SMOLLM_360M, argument_parser
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.checkpoint.hub import fetch_tokenizer
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.gguf_files import convert, llama_quantize, tokenizer_keys, write_gguf
 
 REAL = {
-    "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "smollm2-135m": SMOLLM_135M,
+    "smollm2-360m": SMOLLM_360M,
 }
 RANDOM = {
     "llama-3.2-1b": {
@@ -72,7 +72,7 @@ def _random_weights(config: dict) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = argument_parser(__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", choices=[*REAL, *RANDOM], default="smollm2-135m")
     parser.add_argument("--types", nargs="+", default=["Q8_0", "Q4_0", "Q4_K_M"])

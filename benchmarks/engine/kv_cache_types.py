@@ -7,7 +7,6 @@
 `accuracy` compares a model's predictions for a text with those over a float32 cache.
 """
 
-import argparse
 from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -18,6 +17,7 @@ from rich.table import Table
 from torch import Tensor
 from transformers import AutoTokenizer
 
+from benchmarks.harness import argument_parser
 from benchmarks.kernel_speed import BLOCK_SIZE, Bench
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.distributed.group import Group
@@ -91,7 +91,7 @@ def accuracy(device: torch.device, name: str, text: str, count: int) -> Table:
 
 @torch.inference_mode()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = argument_parser(__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("speed")

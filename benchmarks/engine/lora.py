@@ -11,7 +11,6 @@ drifts. The planner is the real one, and no text or network is involved.
 
 import argparse
 import statistics
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,6 +18,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.engine.turns import step_in_turn
+from benchmarks.harness import SMOLLM_135M, argument_parser
 from gpu_worker.runner.model_runner import ModelRunner
 from octavo_core.protocol.request import Sampling
 from tests.support.driving import Driver, load, random_prompts
@@ -48,24 +49,20 @@ class Contender(NamedTuple):
 
 
 def race(contenders: dict[str, Contender], workload: Workload, seed: int) -> dict[str, float]:
-    """Each one's output tokens a second. Whoever has had the least time takes the next step."""
+    """Each one's output tokens a second."""
     rng = np.random.default_rng(seed)
     lengths, outputs = (
         rng.integers(*bounds, workload.requests, endpoint=True).tolist()
         for bounds in (workload.tokens_in, workload.tokens_out)
     )
-    drivers, seconds = {}, dict.fromkeys(contenders, 0.0)
+    drivers = {}
     for name, (runner, digests) in contenders.items():
         drivers[name] = driver = Driver(runner, max_num_seqs=workload.at_a_time)
         for i, prompt in enumerate(random_prompts(lengths, runner.spec.model.vocab_size, seed)):
             driver.submit(
                 prompt, Sampling(max_tokens=outputs[i]), adapter=digests[i % len(digests)]
             )
-    while busy := [name for name, driver in drivers.items() if not driver.planner.idle]:
-        name, started = min(busy, key=seconds.__getitem__), time.perf_counter()
-        drivers[name].step()
-        seconds[name] += time.perf_counter() - started
-    return {name: sum(outputs) / spent for name, spent in seconds.items()}
+    return {name: sum(outputs) / spent for name, spent in step_in_turn(drivers)}  # the last counts
 
 
 def load_contenders(args: argparse.Namespace, folder: Path) -> dict[str, Contender]:
@@ -87,10 +84,8 @@ def load_contenders(args: argparse.Namespace, folder: Path) -> dict[str, Contend
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = argument_parser(__doc__)
+    parser.add_argument("--model", default=SMOLLM_135M)
     parser.add_argument("--ranks", type=int, nargs="+", default=[16])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--idle", action="store_true", help="also time --enable-lora on its own")

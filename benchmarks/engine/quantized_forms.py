@@ -10,19 +10,15 @@ comes with Python as `pydoc_data.topics`. It is scored as llama-perplexity score
 tokens, of which the first half is only context. No tool here is given calibration data.
 """
 
-import argparse
 import math
-import multiprocessing
 import re
 import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import numpy as np
 import psutil
@@ -31,6 +27,15 @@ import torch
 from safetensors import safe_open
 
 from benchmarks.engine.gguf_models import REAL, gguf_file
+from benchmarks.harness import (
+    MIB,
+    argument_parser,
+    exactly,
+    in_new_process,
+    memory_bytes,
+    print_header,
+    print_row,
+)
 from gpu_worker.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.forward_batch import ForwardBatch
@@ -41,12 +46,13 @@ from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.models.loader import load_model
 from gpu_worker.models.model import Model
 from gpu_worker.platform.heap import return_freed_memory
-from octavo import LLM, SamplingParams
+from octavo import LLM
 from octavo_core.settings.worker import WorkerSettings
 from tests.support.backends import fastest_ops
 from tests.support.programs import find_program
+from tests.support.services import as_flags
 
-CPU, CHUNK, BLOCK, MIB = torch.device("cpu"), 512, 16, 2**20
+CPU, CHUNK, BLOCK = torch.device("cpu"), 512, 16
 REFERENCE = "16-bit"
 FLAGS = {
     REFERENCE: {},
@@ -113,20 +119,16 @@ def packed_bytes(checkpoint: Checkpoint, rounded: bool) -> int:
     return total
 
 
-def memory(field: str) -> int:
-    return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
-
-
 def load_and_score(model: str, flags: dict, tokens: np.ndarray, reference: Path) -> dict:
     """The first to be scored leaves its log-probabilities in `reference`."""
     settings = WorkerSettings(**flags)
     checkpoint, ops = open_checkpoint(model, settings), fastest_ops(CPU)
     return_freed_memory()  # as loading will, which must not count in its favour
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
-    before, anonymous = memory("VmRSS"), memory("RssAnon")
+    before, anonymous = memory_bytes("VmRSS"), memory_bytes("RssAnon")
     place = ops, CPU, torch.float32, Group.single(), CHUNK
     loaded = load_model(checkpoint, *place, settings.quantization, kv_dtype=kv_dtype_of(settings))
-    peak, resident = memory("VmHWM") - before, memory("RssAnon") - anonymous
+    peak, resident = memory_bytes("VmHWM") - before, memory_bytes("RssAnon") - anonymous
     files = {str(file.resolve()) for file in checkpoint.weight_files}
     resident += sum(each.rss for each in psutil.Process().memory_maps() if each.path in files)
     packed = packed_bytes(checkpoint, bool(settings.quantization))
@@ -175,11 +177,10 @@ def speeds(model: str, flags: dict, tokens: np.ndarray) -> dict:
     llm = LLM(model, device="cpu", enable_prefix_caching=False, **sizes, **flags)
 
     def seconds(prompt: int, output: int) -> float:
-        params = SamplingParams(temperature=0, max_tokens=output, ignore_eos=True)
         given, times = {"prompt_token_ids": tokens[0, :prompt].tolist()}, []
         for _ in range(2):
             started = time.perf_counter()
-            llm.generate(given, params, use_tqdm=False)
+            llm.generate(given, exactly(output), use_tqdm=False)
             times.append(time.perf_counter() - started)
         return min(times)
 
@@ -190,20 +191,13 @@ def llama_perplexity(model: str, tokens: np.ndarray, scratch: Path) -> float:
     """The file that it saves begins with its tokens, which must be ours."""
     text, saved = scratch / "text", scratch / "logits"
     text.write_text(prose())
-    flags = {"--model": model, "--file": text, "--ctx-size": CHUNK, "--chunks": len(tokens)}
-    flags |= {"--threads": torch.get_num_threads(), "--save-all-logits": saved}
-    command = [find_program("llama-perplexity"), "--no-escape"]
-    command += [str(word) for pair in flags.items() for word in pair]
+    flags = {"model": model, "file": text, "ctx_size": CHUNK, "chunks": len(tokens)}
+    flags |= {"threads": torch.get_num_threads(), "save_all_logits": saved}
+    command = [find_program("llama-perplexity"), "--no-escape", *as_flags(flags)]
     said = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, errors="replace")
     if not np.array_equal(np.fromfile(saved, np.int32, tokens.size, offset=20), tokens.ravel()):
         raise SystemExit("llama.cpp cut the text into other tokens.")
     return float(re.findall(r"Final estimate: PPL = ([\d.]+)", said)[0])
-
-
-def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Memory that one row has freed would hide what the next one takes."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def measure(model: str, row: str, tokens: np.ndarray, scratch: Path, speed: bool) -> dict:
@@ -217,7 +211,7 @@ def measure(model: str, row: str, tokens: np.ndarray, scratch: Path, speed: bool
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = argument_parser(__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", choices=REAL, default="smollm2-360m")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
@@ -230,8 +224,7 @@ def main() -> None:
     if not 1 < args.chunks <= len(ids) // CHUNK:
         parser.error(f"--chunks must be from 2 to {len(ids) // CHUNK}")
     tokens = np.array(ids[: args.chunks * CHUNK], np.int32).reshape(-1, CHUNK)
-    print("| Form |", " | ".join(title for title, _ in COLUMNS.values()), "|")
-    print("|---" * (1 + len(COLUMNS)) + "|")
+    print_header("Form", *(title for title, _ in COLUMNS.values()))
     with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
         for row in dict.fromkeys([REFERENCE, *args.rows]):
             model = checkpoint_of(args.folder, args.model, row)
@@ -239,7 +232,7 @@ def main() -> None:
             cells = (
                 f.format(found[key]) if key in found else "" for key, (_, f) in COLUMNS.items()
             )
-            print(f"| {row} |", " | ".join(cells), "|", flush=True)
+            print_row(row, *cells)
 
 
 if __name__ == "__main__":

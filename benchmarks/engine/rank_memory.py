@@ -5,23 +5,14 @@
 A layout is tensor size x pipeline size, with an e for expert parallelism.
 """
 
-import argparse
-import multiprocessing
-import re
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
-from pathlib import Path
 
 import psutil
 
+from benchmarks.harness import MIB, argument_parser, in_new_process, memory_bytes
 from gpu_worker.multiproc.launch import start_engine
 from octavo_core.settings.parallel import ParallelSettings
 from octavo_core.settings.worker import WorkerSettings
-
-
-def mebibytes(pid: int, field: str) -> int:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(re.findall(rf"{field}:\s*(\d+) kB", status)[0]) // 1024
 
 
 def measure(model: str, layout: str) -> str:
@@ -35,19 +26,18 @@ def measure(model: str, layout: str) -> str:
     worker = WorkerSettings(device="cpu", num_gpu_blocks_override=16)  # leaves the KV pool out
     with closing(start_engine(model, worker, parallel)):
         ranks = psutil.Process().children() or [psutil.Process()]
-        peak, loaded = ([mebibytes(rank.pid, key) for rank in ranks] for key in ("VmHWM", "VmRSS"))
+        fields = "VmHWM", "VmRSS"
+        peak, loaded = ([memory_bytes(key, rank.pid) // MIB for rank in ranks] for key in fields)
     return f"{layout:6} peak {peak} MiB, loaded {loaded} MiB"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--layouts", nargs="+", default=["1x1", "2x1", "2x1e", "1x2", "2x2"])
     options = parser.parse_args()
     for layout in options.layouts:
-        # A process's peak never falls, so each layout gets a new one.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            print(pool.submit(measure, options.model, layout).result(), flush=True)
+        print(in_new_process(measure, options.model, layout), flush=True)
 
 
 if __name__ == "__main__":

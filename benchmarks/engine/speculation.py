@@ -13,7 +13,6 @@ the shapes of Llama-3.1-8B and Llama-3.2-1B. Its weights are random, so it shows
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -24,6 +23,8 @@ from unittest.mock import patch
 
 from transformers import AutoTokenizer
 
+from benchmarks.engine.turns import step_in_turn
+from benchmarks.harness import SMOLLM_135M, SMOLLM_360M, argument_parser
 from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.kernels.select import find_backends
 from gpu_worker.models.loader import load_model
@@ -86,20 +87,19 @@ class Run:
 def race(
     drivers: dict[str, Driver], prompts: Sequence[list[int]], samplings: Sequence[Sampling]
 ) -> dict[str, Run]:
-    """Whoever has had the least time takes the next step. Its queue refills each free row."""
+    """Each driver's queue refills its free rows."""
     runs = {
         name: Run([driver.submit(*pair) for pair in zip(prompts, samplings, strict=True)])
         for name, driver in drivers.items()
     }
-    while busy := [name for name, driver in drivers.items() if not driver.planner.idle]:
-        name = min(busy, key=lambda each: runs[each].seconds)
-        run, started = runs[name], time.perf_counter()
+    prompting = set(drivers)
+    for name, seconds in step_in_turn(drivers):
+        run = runs[name]
+        run.seconds = seconds
         first_batch = run.answers[: drivers[name].engine.spec.max_num_seqs]
-        prompting = not all(answer.token_ids for answer in first_batch)
-        drivers[name].step()
-        run.seconds += time.perf_counter() - started
-        if prompting:
-            run.prompt_seconds = run.seconds
+        if name in prompting and all(answer.token_ids for answer in first_batch):
+            prompting.remove(name)
+            run.prompt_seconds = seconds
     return runs
 
 
@@ -220,13 +220,11 @@ def step_cost(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argument_parser(__doc__)
     modes = parser.add_subparsers(required=True)
     real = modes.add_parser("speed")
-    real.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    real.add_argument("--spec-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    real.add_argument("--model", default=SMOLLM_360M)
+    real.add_argument("--spec-model", default=SMOLLM_135M)
     real.add_argument("--spec-quantization", default="auto")
     real.add_argument("--device", default="auto")
     real.add_argument("--dtype", default="auto")

@@ -1,60 +1,66 @@
 """C1 to C4 on a CPU: Octavo through Generate, beside llama.cpp's server and the machine's limit.
 
-    python -m benchmarks.engine.vs_llama_cpp --llama-server PATH --gguf SMOLLM2_BF16.gguf
-    python -m benchmarks.engine.vs_llama_cpp --llama-server PATH --model Q8_0.gguf Q4_0.gguf --quick
+    python -m benchmarks.engine.vs_llama_cpp --llama-server PATH --gguf BF16.gguf F16.gguf
+    python -m benchmarks.engine.vs_llama_cpp --llama-server PATH --model Q8_0.gguf --quick
 
-Engines take turns in every round, because a machine's speed drifts by more than they differ. All
-are measured by `octavo bench`'s client. llama.cpp runs in several settings, and its best on each
-workload counts. The limit comes from the bandwidth and the peak rate that cpu_limits.py measures.
-A model that is a GGUF file, such as gguf_models.py writes, is given to both engines.
+The engines take turns in every round. llama.cpp runs with each file in several settings, and its
+best on each workload counts. The limit comes from the bandwidth and the peak rate that
+cpu_limits.py measures. A --model that is a GGUF file, such as gguf_models.py writes, is given to
+both engines.
 """
 
 import argparse
 import asyncio
-import json
-import socket
 import statistics
 import subprocess
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-import psutil
+import numpy as np
 import torch
-import uvloop
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from benchmarks.engine.cpu_limits import Limits, measure_limits
+from benchmarks.engine.turns import (
+    DTYPES,
+    PREFILL_TOKENS,
+    Engine,
+    Runs,
+    Seconds,
+    Servers,
+    median_of_best,
+    print_seconds,
+    take_turns,
+)
+from benchmarks.harness import (
+    SMOLLM_135M,
+    argument_parser,
+    print_header,
+    print_row,
+)
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
-from octavo.bench.grpc_target import GrpcTarget
 from octavo.bench.http_target import HttpTarget
 from octavo.bench.presets import PRESETS
-from octavo.bench.summary import summarize
-from octavo.bench.target import Target
-from octavo.bench.traffic import Level, Traffic
-from octavo.bench.workload import Span, Workload
-from octavo.supervisor.layout import ServerSettings
-from octavo.supervisor.server import local_server
+from octavo.bench.workload import Workload
 from octavo_core.errors import OctavoError
-from octavo_core.settings.service import ServiceSettings
 from octavo_core.settings.worker import WorkerSettings
+from tests.support.services import as_flags, free_port
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DTYPES = ("float32", "bfloat16")
-WARM_UP = Workload(count=1, inputs=Span(32, 32), outputs=Span(8, 8))
-PREFILL_TOKENS = 512  # in a step, as the worker's default has it
+PEER = "llama.cpp"
 # Flash attention helps it on long prompts and hurts on short ones. With two slots it reuses a
 # shared prefix, and with 16 it batches more.
 LLAMA_SETTINGS = {
-    "-np 16 -c 34816 -fa off": ("C1", "C2", "C4"),
-    "-np 16 -c 34816 -fa on": ("C1", "C2", "C4"),
-    "-np 2 -c 4352 -fa off": ("C1", "C3"),
-    "-np 2 -c 4352 -fa on": ("C3", "C4"),
+    "-np 16 -c 34816 -fa off": ("C1", "C2"),
+    "-np 16 -c 34816 -fa on": ("C2",),
+    "-np 2 -c 4352 -fa off": ("C1", "C3", "C4"),
+    "-np 2 -c 4352 -fa on": ("C1", "C3", "C4"),
 }
 # For --quick: the setting that is usually its best on each workload.
 QUICK_SETTINGS = {
@@ -62,30 +68,17 @@ QUICK_SETTINGS = {
     "-np 2 -c 4352 -fa on": ("C3", "C4"),
 }
 QUICK_C1_ROUNDS = 5  # it is short, and varies the most
+PLAINLY_SLOWER = 1.5  # than llama.cpp's best on a workload; such a setting does not run it again
+FLOAT32, BUSY = "Octavo float32", "Octavo float32, a core busy"
 
-Engine = Callable[[Workload], float]  # runs a workload, and gives the seconds that it took
 Settings = dict[str, tuple[str, ...]]  # llama.cpp's flags, and the workloads to run with them
-
-
-def served(loop: asyncio.Runner, target: Target) -> Engine:
-    def run(workload: Workload) -> float:
-        traffic = Traffic(target, workload).run(workload.draw(), Level(workload.concurrency))
-        summary = summarize([loop.run(traffic)])
-        if summary.failed or summary.ended_early:
-            raise OctavoError(f"{target.address} left work undone: {summary.failures or 'short'}")
-        return summary.seconds
-
-    loop.run(target.open())
-    return run
 
 
 @contextmanager
 def llama_server(program: str, gguf: str, more: list[str]) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = {"--host": "127.0.0.1", "--port": port, "--model": gguf}
-    flags["--threads"] = torch.get_num_threads()
-    command = [program, *(str(word) for flag in flags.items() for word in flag), *more]
+    port = free_port()
+    flags = {"host": "127.0.0.1", "port": port, "model": gguf, "threads": torch.get_num_threads()}
+    command = [program, *as_flags(flags), *more]
     url = f"http://127.0.0.1:{port}"
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
@@ -106,29 +99,13 @@ async def _lists_a_model(url: str) -> bool:
     return bool(target.model)
 
 
-def transformers_generate(model: Any) -> Engine:
-    model.generation_config.eos_token_id = None
-
-    def run(workload: Workload) -> float:
-        [[turn]] = workload.draw()
-        ids = torch.tensor([turn.prompt])
-        start = time.perf_counter()
-        out = model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=turn.max_tokens
-        )
-        assert out.shape[1] == ids.shape[1] + turn.max_tokens
-        return time.perf_counter() - start
-
-    return run
-
-
 def limit_seconds(workload: Workload, config: Any, limits: Limits, dtype: str) -> float:
     """Prefill in full steps with a shared prefix computed once, then decode in full batches."""
     hidden, layers = config.hidden_size, config.num_hidden_layers
     kv_width = hidden // config.num_attention_heads * config.num_key_value_heads
     body = layers * hidden * (2 * hidden + 2 * kv_width + 3 * config.intermediate_size)
     weights, per_key = body + hidden * config.vocab_size, 4 * hidden * layers
-    turns = [(len(turn.prompt), turn.max_tokens - 1) for [turn] in workload.draw()]  # type: ignore[arg-type]
+    turns = [(len(turn.prompt), turn.max_tokens - 1) for [turn] in workload.draw()]
     shared = len(turns) - workload.num_prefixes
     prefill = sum(prompt for prompt, _ in turns) - shared * workload.prefix_len
     prefill_keys = (sum(prompt**2 for prompt, _ in turns) - shared * workload.prefix_len**2) / 2
@@ -142,77 +119,80 @@ def limit_seconds(workload: Workload, config: Any, limits: Limits, dtype: str) -
     ) + limits.seconds(2 * weights * steps, 2 * weights * decode + per_key * decode_keys, dtype)
 
 
-@contextmanager
-def busy_core() -> Iterator[None]:
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
-        try:
-            yield
-        finally:
-            process.kill()
-
-
 def beside_a_busy_core(engine: Engine) -> Engine:
     def run(workload: Workload) -> float:
-        with busy_core():
-            return engine(workload)
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as spinner:
+            try:
+                return engine(workload)
+            finally:
+                spinner.kill()
 
     return run
 
 
-def others_cpu_seconds() -> float:
-    """A clock that runs while the cores serve anyone but this script and its children."""
-    times, me = psutil.cpu_times(), psutil.Process()
-    ours = sum(sum(each.cpu_times()[:2]) for each in [me, *me.children(recursive=True)])
-    return times.user + times.nice + times.system + getattr(times, "steal", 0.0) - ours
+def start_engines(model: str, args: argparse.Namespace, servers: Servers) -> dict[str, Engine]:
+    octavo = partial(servers.octavo, model, num_gpu_blocks_override=1024)
+    engines = {f"Octavo {dtype}": octavo(dtype=dtype) for dtype in args.dtypes}
+    if args.avx2:
+        engines[f"{FLOAT32}, AVX2"] = octavo(dtype="float32", cpu_isa="avx2")
+    if args.busy:
+        engines[BUSY] = beside_a_busy_core(engines[FLOAT32])
+    for file, (flags, workloads) in product(args.gguf or [model], args.settings.items()):
+        if set(workloads) & set(args.workloads):
+            url = servers.enter_context(llama_server(args.llama_server, file, flags.split()))
+            engines[f"{PEER} {Path(file).stem}: {flags}"] = servers.engine(HttpTarget(url))
+    return engines
 
 
-def runs(name: str, workload: Workload, settings: Settings) -> bool:
-    if name == "transformers":
-        return workload.count == 1
-    return workload.name in settings.get(name.removeprefix("llama.cpp "), [workload.name])
+def skips(settings: Settings, engine: str, workload: str, runs: Runs) -> bool:
+    if not engine.startswith(PEER):
+        return False
+    if engine not in runs:
+        return workload not in settings[engine.rpartition(": ")[2]]
+    return min(runs[engine]) > PLAINLY_SLOWER * median_of_best(runs, PEER)
 
 
-def take_turns(
-    engines: dict[str, Engine],
-    workloads: list[Workload],
-    rounds: int,
-    settings: Settings = LLAMA_SETTINGS,
-) -> dict[str, dict[str, list[float]]]:
-    seconds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for engine in engines.values():
-        engine(WARM_UP)
-    for number in range(rounds):
-        for workload in workloads:
-            for name in reversed(engines) if number % 2 else engines:
-                if not runs(name, workload, settings):
-                    continue
-                start, before = time.perf_counter(), others_cpu_seconds()
-                seconds[workload.name][name].append(took := engines[name](workload))
-                others = (others_cpu_seconds() - before) / (time.perf_counter() - start)
-                print(
-                    f"round {number + 1} {workload.name} {name:<36} {took:6.2f} s   "
-                    f"other processes took {max(others, 0):.2f} cores",
-                    file=sys.stderr,
-                )
-    return seconds
+def print_ratios(model: str, seconds: Seconds, limits: dict[str, list[float]]) -> None:
+    """`limits` has an engine's least seconds for each workload."""
+
+    def medians(engine: str) -> np.ndarray:
+        return np.array([statistics.median(runs[engine]) for runs in seconds.values()])
+
+    peer = np.array([median_of_best(runs, PEER) for runs in seconds.values()])
+    ours = [name for name in next(iter(seconds.values())) if not name.startswith(PEER)]
+    print_header(Path(model).name, *seconds)
+    print_row(f"{PEER}, seconds", *map("{:.2f}".format, peer))
+    for name in ours:
+        against = medians(FLOAT32) if name == BUSY else peer
+        what = "share of the quiet speed" if name == BUSY else "times its speed"
+        print_row(f"{name}, {what}", *map("{:.2f}".format, against / medians(name)))
+    for name, least in limits.items():
+        print_row(f"{name}, share of the limit", *map("{:.0%}".format, least / medians(name)))
 
 
-def print_table(title: str, seconds: dict[str, list[float]], limits: dict[str, float]) -> None:
-    medians = {name: statistics.median(times) for name, times in seconds.items()}
-    peer = min((medians[name] for name in medians if name.startswith("llama.cpp")), default=None)
-    print(f"\n{title:<36} seconds (range)        over llama.cpp's best, and share of the limit")
-    for name, times in seconds.items():
-        line = f"{name:<36} {medians[name]:6.2f} ({min(times):5.2f}-{max(times):5.2f})"
-        line += f"   {peer / medians[name]:5.2f}" if peer else " " * 8
-        print(line + (f"  {limits[name] / medians[name]:4.0%}" if name in limits else ""))
+def measure(model: str, args: argparse.Namespace, limits: Limits | None) -> None:
+    vocab_size = open_checkpoint(model, WorkerSettings()).config.vocab_size
+    workloads = {name: replace(PRESETS[name], vocab_size=vocab_size) for name in args.workloads}
+    repeats = {"C1": QUICK_C1_ROUNDS} if args.quick else {}
+    turns = [each for name, each in workloads.items() for _ in range(repeats.get(name, 1))]
+    with Servers() as servers:
+        engines = start_engines(model, args, servers)
+        seconds = take_turns(engines, turns, args.rounds, partial(skips, args.settings))
+    least = {}
+    if limits:
+        config = AutoConfig.from_pretrained(model)
+        for dtype in args.dtypes:
+            each = [limit_seconds(work, config, limits, dtype) for work in workloads.values()]
+            least[f"Octavo {dtype}"] = each
+    print_seconds(seconds)
+    print_ratios(model, seconds, least)
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    names = ["C1", "C2", "C3", "C4"]
-    parser.add_argument("--model", nargs="+", default=[MODEL], help="each is measured in turn")
+    parser, names = argument_parser(__doc__), ["C1", "C2", "C3", "C4"]
+    parser.add_argument("--llama-server", required=True, help="the program")
+    parser.add_argument("--gguf", nargs="+", help="the model in 16 bits")
+    parser.add_argument("--model", nargs="+", default=[SMOLLM_135M], help="each in turn")
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, help="both; for GGUF, float32")
     parser.add_argument("--rounds", type=int, help="3; with --quick, 1")
@@ -223,19 +203,15 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--avx2", action="store_true", help="also Octavo's AVX2 kernels")
     parser.add_argument("--busy", action="store_true", help="also beside a process that spins")
-    parser.add_argument("--transformers", action="store_true", help="also its generate()")
-    parser.add_argument("--output-json", type=Path, help="every run's seconds")
-    parser.add_argument("--llama-server", help="the program, to start with --gguf")
-    parser.add_argument("--gguf", help="the model in 16 bits")
     args = parser.parse_args()
-    args.same_file = all(model.endswith(".gguf") for model in args.model)
-    if len(args.model) > 1 and not args.same_file:
+    same_file = all(model.endswith(".gguf") for model in args.model)
+    if len(args.model) > 1 and not same_file:
         parser.error("several models must all be GGUF files")
-    if args.transformers and args.same_file:
-        parser.error("--transformers takes no GGUF file")
-    if bool(args.gguf) != (bool(args.llama_server) and not args.same_file):
-        parser.error("--gguf goes with --llama-server, for a --model that is no GGUF file")
-    args.dtypes = args.dtypes or (DTYPES[:1] if args.same_file else DTYPES)
+    if bool(args.gguf) == same_file:
+        parser.error("give --gguf if, and only if, --model is no GGUF file")
+    args.dtypes = args.dtypes or (DTYPES[:1] if same_file else DTYPES)
+    if args.busy and "float32" not in args.dtypes:
+        parser.error("--busy needs float32 among --dtypes")
     args.settings = QUICK_SETTINGS if args.quick else LLAMA_SETTINGS
     if args.rounds is None:
         args.rounds = 1 if args.quick else 3
@@ -244,63 +220,15 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def start_engines(model: str, args: argparse.Namespace, stack: ExitStack) -> dict[str, Engine]:
-    targets: dict[str, Target] = {}
-    service = ServiceSettings(port=0, grpc_port=0, log_level="warning")
-    workers = {f"Octavo {dtype}": {"dtype": dtype} for dtype in args.dtypes}
-    if args.avx2:
-        workers["Octavo float32, AVX2"] = {"dtype": "float32", "cpu_isa": "avx2"}
-    for name, flags in workers.items():
-        worker = WorkerSettings(
-            device="cpu", num_gpu_blocks_override=1024, kernel_check="strict", **flags
-        )
-        server = local_server(model, ServerSettings(worker, service=service))
-        targets[name] = GrpcTarget(stack.enter_context(server).grpc_address)
-    for flags, workloads in args.settings.items():
-        if args.llama_server and set(workloads) & set(args.workloads):
-            server = llama_server(args.llama_server, args.gguf or model, flags.split())
-            targets[f"llama.cpp {flags}"] = HttpTarget(stack.enter_context(server))
-    loop = stack.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
-    engines = {name: served(loop, target) for name, target in targets.items()}
-    for target in targets.values():
-        stack.callback(lambda target=target: loop.run(target.close()))
-    if args.busy:
-        first = next(iter(workers))
-        engines[f"{first}, a core busy"] = beside_a_busy_core(engines[first])
-    if args.transformers:
-        loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-        engines["transformers"] = transformers_generate(loaded)
-    return engines
-
-
-def measure(
-    model: str, args: argparse.Namespace, limits: Limits
-) -> dict[str, dict[str, list[float]]]:
-    vocab_size = open_checkpoint(model, WorkerSettings()).config.vocab_size
-    workloads = {name: replace(PRESETS[name], vocab_size=vocab_size) for name in args.workloads}
-    repeats = {"C1": QUICK_C1_ROUNDS} if args.quick else {}
-    turns = [each for name, each in workloads.items() for _ in range(repeats.get(name, 1))]
-    with ExitStack() as stack:
-        seconds = take_turns(start_engines(model, args, stack), turns, args.rounds, args.settings)
-    print(f"\n{model}")
-    for name, workload in workloads.items():
-        bounds = {}
-        if not args.same_file:  # the limits are those of float weights
-            config = AutoConfig.from_pretrained(model)
-            bounds = {f"Octavo {d}": limit_seconds(workload, config, limits, d) for d in DTYPES}
-        print_table(name, seconds[name], bounds)
-    return seconds
-
-
 def main() -> None:
-    args, limits = parse_arguments(), measure_limits(torch.get_num_threads())
-    peaks = ", ".join(
-        f"{rate / 1e9:.0f} Gop/s in {dtype}" for dtype, rate in limits.operations_per_second.items()
-    )
-    print(f"Limits: {limits.bytes_per_second / 1e9:.1f} GB/s, {peaks}")
-    seconds = {model: measure(model, args, limits) for model in args.model}
-    if args.output_json:
-        args.output_json.write_text(json.dumps(seconds, indent=2) + "\n")
+    args, limits = parse_arguments(), None
+    if args.gguf:  # the limits are those of float weights
+        limits = measure_limits(torch.get_num_threads())
+        peaks = limits.operations_per_second.items()
+        rates = ", ".join(f"{rate / 1e9:.0f} Gop/s in {dtype}" for dtype, rate in peaks)
+        print(f"Limits: {limits.bytes_per_second / 1e9:.1f} GB/s, {rates}")
+    for model in args.model:
+        measure(model, args, limits)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers.utils import logging
 
+from benchmarks.harness import argument_parser, print_header, print_row
 from gpu_worker.checkpoint.checkpoint import open_checkpoint
 from gpu_worker.kernels.native.build import choose_instruction_set
 from octavo_core.protocol.pooling import Task
@@ -117,15 +118,13 @@ def compare(model: str, texts: list[str], args: argparse.Namespace) -> None:
             server.wait()
     baseline, expected = results.pop(LIBRARY)
     for name, (rate, actual) in results.items():
-        speeds = f"{rate:.1f} | {baseline:.1f} | {rate / baseline:.2f}"
-        errors = f"{least_cosine(actual, expected)} | {abs(actual - expected).max():.1e}"
-        print(f"| {model} | {name} | {speeds} | {errors} |", flush=True)
+        speeds = f"{baseline:.1f}", name, f"{rate:.1f}", f"{rate / baseline:.2f}"
+        errors = f"{abs(actual - expected).max():.1e}", least_cosine(actual, expected)
+        print_row(model, *speeds, *errors)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argument_parser(__doc__)
     parser.add_argument("--model", nargs="+", default=MODELS)
     parser.add_argument("--types", nargs="+", choices=TYPES, default=["float32", "bfloat16"])
     parser.add_argument("--device", default="cpu")
@@ -142,10 +141,10 @@ def main() -> None:
     place = choose_instruction_set() if args.device == "cpu" else args.device
     print(
         f"{len(texts)} texts of {min(words)} to {max(words)} words, {statistics.mean(words):.0f} "
-        f"on average; {place}, {torch.get_num_threads()} threads.\n\n"
-        "| Model | Type | Texts/s | Library | Ratio | Least cosine | Largest difference |\n"
-        "|---|---|---|---|---|---|---|"
+        f"on average; {place}, {torch.get_num_threads()} threads."
     )
+    speeds = "Library, texts/s", "Type", "Texts/s", "Times its speed"
+    print_header("Model", *speeds, "Largest difference", "Least cosine")
     for model in args.model:
         compare(model, texts, args)
 

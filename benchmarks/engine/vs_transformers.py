@@ -9,20 +9,15 @@ batching, where the model supports that. Every engine has at most 16 requests ru
 """
 
 import argparse
-import asyncio
-import json
 import statistics
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-import uvloop
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -30,22 +25,21 @@ from transformers import (
     GenerationConfig,
 )
 
-from benchmarks.engine.vs_llama_cpp import (
+from benchmarks.engine.turns import (
     DTYPES,
     PREFILL_TOKENS,
     WARM_UP,
     Engine,
-    served,
+    Seconds,
+    Servers,
+    median_of_best,
+    print_seconds,
     take_turns,
 )
-from octavo.bench.grpc_target import GrpcTarget
+from benchmarks.harness import argument_parser, print_header, print_row
 from octavo.bench.presets import PRESETS
 from octavo.bench.workload import Turn, Workload
-from octavo.supervisor.layout import ServerSettings
-from octavo.supervisor.server import local_server
 from octavo_core.errors import OctavoError
-from octavo_core.settings.service import ServiceSettings
-from octavo_core.settings.worker import WorkerSettings
 
 SHAPES: dict[str, dict[str, Any]] = {
     "gemma3-270m": {
@@ -76,7 +70,6 @@ SHAPES: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 262_144,
     },
 }
-TARGETS = {"C1": 2, "C2": 4}  # times transformers' speed
 BATCH = 16
 OCTAVO, GENERATE, CONTINUOUS = "Octavo", "transformers generate()", "transformers continuous"
 
@@ -140,16 +133,8 @@ def continuous_batches(model: Any) -> Engine:
     return run
 
 
-def start_engines(folder: str, dtype: str, stack: ExitStack) -> dict[str, Engine]:
-    worker = WorkerSettings(
-        device="cpu", dtype=dtype, max_model_len=4096, max_num_seqs=BATCH, kernel_check="strict"
-    )
-    service = ServiceSettings(port=0, grpc_port=0, log_level="warning")
-    server = stack.enter_context(local_server(folder, ServerSettings(worker, service=service)))
-    loop = stack.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
-    target = GrpcTarget(server.grpc_address)
-    engines = {OCTAVO: served(loop, target)}
-    stack.callback(lambda: loop.run(target.close()))
+def start_engines(folder: str, dtype: str, servers: Servers) -> dict[str, Engine]:
+    engines = {OCTAVO: servers.octavo(folder, dtype=dtype, max_model_len=4096, max_num_seqs=BATCH)}
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
     model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0)
     engines[GENERATE] = static_batches(model)
@@ -163,25 +148,23 @@ def start_engines(folder: str, dtype: str, stack: ExitStack) -> dict[str, Engine
     return engines
 
 
-def print_table(name: str, seconds: dict[str, list[float]]) -> None:
-    medians = {engine: statistics.median(times) for engine, times in seconds.items()}
-    print(f"\n{name:<26} seconds (range)")
-    for engine, times in seconds.items():
-        print(f"{engine:<26} {medians[engine]:6.2f} ({min(times):5.2f}-{max(times):5.2f})")
-    best = min(median for engine, median in medians.items() if engine != OCTAVO)
-    print(f"{best / medians[OCTAVO]:.2f} times transformers' best; the target is {TARGETS[name]}")
+def print_ratios(shape: str, seconds: Seconds) -> None:
+    columns, cells = ["Shapes"], [shape]
+    for name, runs in seconds.items():
+        ours = statistics.median(runs[OCTAVO])
+        columns += [f"{name}, seconds", "Times transformers"]
+        cells += [f"{ours:.2f}", f"{median_of_best(runs, 'transformers') / ours:.1f}"]
+    print_header(*columns)
+    print_row(*cells)
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argument_parser(__doc__)
     parser.add_argument("--shape", choices=list(SHAPES), required=True)
     parser.add_argument("--dtype", choices=DTYPES, default="float32")
     parser.add_argument("--stream-rounds", type=int, default=3, help="of C1; 0 leaves it out")
     parser.add_argument("--queue-rounds", type=int, default=1, help="of C2; 0 leaves it out")
     parser.add_argument("--requests", type=int, default=PRESETS["C2"].count, help="in the queue")
-    parser.add_argument("--output-json", type=Path, help="every run's seconds")
     args = parser.parse_args()
     if args.requests < 1 or min(args.stream_rounds, args.queue_rounds) < 0:
         parser.error("--requests must be at least 1, and rounds at least 0")
@@ -193,16 +176,13 @@ def main() -> None:
     vocabulary = SHAPES[args.shape]["vocab_size"]
     stream = replace(PRESETS["C1"], vocab_size=vocabulary)
     queue = replace(PRESETS["C2"], vocab_size=vocabulary, count=args.requests)
-    with ExitStack() as stack:
-        folder = stack.enter_context(TemporaryDirectory(prefix="octavo-bench-"))
+    with TemporaryDirectory(prefix="octavo-bench-") as folder, Servers() as servers:
         write_checkpoint(args.shape, folder)
-        engines = start_engines(folder, args.dtype, stack)
+        engines = start_engines(folder, args.dtype, servers)
         seconds = take_turns(engines, [stream], args.stream_rounds)
         seconds |= take_turns(engines, [queue], args.queue_rounds)
-    for name, by_engine in seconds.items():
-        print_table(name, by_engine)
-    if args.output_json:
-        args.output_json.write_text(json.dumps(seconds, indent=2) + "\n")
+    print_seconds(seconds)
+    print_ratios(args.shape, seconds)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,23 @@
 """From `octavo serve` to its first token, with every cache warm, beside `import torch` alone.
 
-python -m benchmarks.engine.warm_start [MODEL] [--rounds 5]
+    python -m benchmarks.engine.warm_start [MODEL] [--rounds 3]
+
+The two take turns, and the medians count.
 """
 
-import argparse
-import socket
 import statistics
 import subprocess
 import sys
 import time
 
+from benchmarks.harness import (
+    SMOLLM_135M,
+    argument_parser,
+    print_header,
+    print_row,
+)
 from octavo import Client, SamplingParams
+from tests.support.services import free_port
 
 
 def import_torch() -> float:
@@ -21,8 +28,7 @@ def import_torch() -> float:
 
 
 def first_token(model: str) -> float:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-m", "octavo", "serve", model, "--device", "cpu"]
     command += ["--port", "0", "--grpc-port", str(port), "--log-level", "warning"]
     started = time.perf_counter()
@@ -38,14 +44,15 @@ def first_token(model: str) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser = argument_parser(__doc__)
+    parser.add_argument("model", nargs="?", default=SMOLLM_135M)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     first_token(args.model)  # fills the caches
     rounds = [(import_torch(), first_token(args.model)) for _ in range(args.rounds)]
     imports, starts = (statistics.median(column) for column in zip(*rounds, strict=True))
-    print(f"import torch {imports:.2f} s, first token {starts:.2f} s: {starts / imports:.2f} times")
+    print_header("First token", "`import torch`", "Ratio")
+    print_row(f"{starts:.1f} s", f"{imports:.1f} s", f"{starts / imports:.1f}")
 
 
 if __name__ == "__main__":

@@ -1,44 +1,39 @@
 """What one router, one scheduler and one Redis can carry, and what a failing Redis costs a call.
 
-    python -m benchmarks.fleet.capacity
+    python -m benchmarks.fleet.capacity [--part replicas-1 --part bare ...]
 
 The three are real processes, and the workers timed fakes. The load generator shares the
 machine with them, so throughput would measure the machine. Each figure is instead the CPU time
 that one process spent on a unit of work, under a load that leaves every process time to spare.
 """
 
-import argparse
 import asyncio
 import random
 import re
 import signal
 import sys
 import time
-import timeit
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import replace
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from itertools import count
 from typing import Any
 
 import grpc
-import httpx2
 import psutil
 import redis
 import uvloop
 
-from kv_registry.lookup import Holders
-from kv_registry.prefix_keys import indexed_prefixes
+from benchmarks.harness import (
+    argument_parser,
+    cpu_seconds,
+    random_prompt,
+)
 from octavo import AsyncClient, SamplingParams
 from octavo_core.pb.inference_pb2 import GenerateRequest
-from octavo_core.protocol.hashing import hash_blocks
-from octavo_core.protocol.kv_transfer import KVSpec
-from router.routing.policy import RouteInput, choose
-from router.routing.pool import Pool, Replica
 from tests.fleet.traffic import connect
-from tests.support.fake_engine import fake_spec
+from tests.support.scraping import get
 from tests.support.services import PATIENCE, Cluster, Service, as_flags, free_port
 
 PROMPT_TOKENS = 1024
@@ -61,27 +56,11 @@ async def cpu_us(services: list[Service], work: Awaitable[Any]) -> list[float]:
     """The microseconds of CPU that each service spends, over all its threads, during `work`."""
 
     def spent() -> list[float]:
-        return [sum(psutil.Process(each.process.pid).cpu_times()[:2]) for each in services]
+        return [cpu_seconds(each.process.pid) for each in services]
 
     before = spent()
     await work
     return [1e6 * (end - start) for start, end in zip(before, spent(), strict=True)]
-
-
-def stream(clients: list[AsyncClient], streams: int, tokens: int) -> Awaitable[Any]:
-    params = SamplingParams(max_tokens=tokens, ignore_eos=True)
-    return asyncio.gather(
-        *(clients[i % len(clients)].generate([i + 10], params) for i in range(streams))
-    )
-
-
-async def stream_over_http(router: Service, streams: int, tokens: int) -> None:
-    body = {"model": "fake", "prompt": "Hello", "stream": True}
-    body |= {"max_tokens": tokens, "ignore_eos": True}
-    async with httpx2.AsyncClient(base_url=router.http_url, trust_env=False, timeout=60) as http:
-        posts = (http.post("/v1/completions", json=body) for _ in range(streams))
-        for response in await asyncio.gather(*posts):
-            response.raise_for_status()
 
 
 class SteadyLoad:
@@ -131,9 +110,9 @@ class SteadyLoad:
 
 
 async def counters(scheduler: Service, after_seconds: float = 0) -> Counter[str]:
-    async with httpx2.AsyncClient(trust_env=False) as http:
-        await asyncio.sleep(after_seconds)
-        text = (await http.get(f"{scheduler.http_url}/metrics")).text
+    """From one scrape, whose cost is part of the load."""
+    await asyncio.sleep(after_seconds)
+    text = (await asyncio.to_thread(get, scheduler, "/metrics")).text
     totals: Counter[str] = Counter()
     for name, value in re.findall(r"^octavo:(\w+)_total\S* (\S+)$", text, re.MULTILINE):
         totals[name] += round(float(value))
@@ -190,50 +169,6 @@ async def bare(cluster: Cluster) -> None:
     report("  Server", spent / MEASURE_SECONDS / 1000, "ms of CPU a second")
 
 
-async def streaming(cluster: Cluster) -> None:
-    """One replica. Two batch sizes part the scheduler's cost of a step from that of a token."""
-    scheduler = cluster.scheduler()
-    routers = [cluster.router(scheduler) for _ in range(4)]
-    cluster.fake_worker(scheduler, replicas=1, no_check_kv=True, step_seconds=STEP_SECONDS)
-    async with AsyncExitStack() as stack:
-        clients = [await stack.enter_async_context(await connect(each, 1)) for each in routers]
-        both, steps = [scheduler, routers[0]], 240
-        await stream(clients, 8, 8)
-        few, few_router = await cpu_us(both, stream(clients[:1], 4, steps))
-        many, router = await cpu_us(both, stream(clients[:1], 64, steps))
-        spread, _ = await cpu_us(both, stream(clients, 64, steps))
-        _, http = await cpu_us(both, stream_over_http(routers[0], 64, steps))
-    for name, small, large in (("Scheduler", few, many), ("Router", few_router, router)):
-        token = (large - small) / (60 * steps)
-        report(f"{name}, a step of one replica", small / steps - 4 * token, "us")
-        report(f"{name}, a token in it", token, "us")
-    report(
-        "Scheduler, each further router that a step writes to", (spread - many) / 3 / steps, "us"
-    )
-    report("Router, a token over HTTP, with its share of the step", http / (64 * steps), "us")
-
-
-async def saturated(cluster: Cluster) -> None:
-    """More tokens than one router can send singly, so that messages and steps merge."""
-    scheduler = cluster.scheduler()
-    router = cluster.router(scheduler)
-    replicas, streams, steps = 4, 512, 400
-    cluster.fake_worker(scheduler, replicas=replicas, no_check_kv=True, step_seconds=STEP_SECONDS)
-    params = SamplingParams(max_tokens=steps, ignore_eos=True)
-    async with await connect(router, replicas) as client:
-
-        async def messages(prompt: int) -> int:
-            return sum([1 async for _ in client.generate_stream([prompt], params)])
-
-        started, counts = time.monotonic(), asyncio.gather(*map(messages, range(10, 10 + streams)))
-        spent = await cpu_us([scheduler, router], counts)
-        seconds, tokens = time.monotonic() - started, streams * steps
-    report(f"Saturated by {streams} streams, delivered", tokens / seconds, "tokens a second")
-    report("Saturated, in a message", tokens / sum(counts.result()), "tokens")
-    for name, each in zip(("Scheduler", "Router"), spent, strict=True):
-        report(f"{name}, a token when saturated, all included", each / tokens, "us")
-
-
 async def calls(cluster: Cluster) -> None:
     """Cold prompts into full caches, so that each is looked up, stored, and evicts another."""
     store = cluster.redis().ready()
@@ -246,7 +181,7 @@ async def calls(cluster: Cluster) -> None:
         async def send(as_text: bool) -> None:
             for _ in range(total // 8):
                 words = " ".join(random.choices(WORDS, k=PROMPT_TOKENS))
-                ids = random.choices(range(10, 40_000), k=PROMPT_TOKENS)
+                ids = random_prompt(PROMPT_TOKENS)
                 await client.generate(words if as_text else ids, ONE_TOKEN)
 
         await asyncio.gather(*(send(False) for _ in range(4)))
@@ -287,45 +222,12 @@ async def failing_redis(client: AsyncClient, store: Service) -> None:
             report(f"Slowest call less its prefill, Redis {state}", 1000 * max(await load), "ms")
 
 
-async def watching(cluster: Cluster) -> None:
-    """Load reports about 256 replicas, which a trickle of calls keeps at ten a second."""
-    scheduler = cluster.scheduler()
-    router = cluster.router(scheduler)
-    replicas, seconds = 256, 5
-    cluster.fake_worker(scheduler, b"", replicas=replicas, no_check_kv=True, step_seconds=0.1)
-    async with await connect(router, replicas) as client:
-        spent = await cpu_us([router, scheduler], stream([client], 1, 10 * seconds))
-    for name, each in zip(("Router", "Scheduler"), spent, strict=True):
-        report(f"{name}, keeping track of a replica", each / replicas / seconds, "us a second")
-
-
-async def choosing(_: Cluster) -> None:
-    prefix_keys = indexed_prefixes(hash_blocks(b"", range(PROMPT_TOKENS), 16))
-    route_input = RouteInput(
-        prefill_tokens=PROMPT_TOKENS, context_tokens=2000, prefix_keys=prefix_keys
-    )
-    holders = Holders({f"r{i}": 8 for i in range(16)})
-    spec = fake_spec()
-    pool = Pool(spec.model)
-    for size in (16, 1000):
-        for kind in ("replicas", "peers"):
-            specs = [replace(spec, id=f"r{i}", kv=None) for i in range(size)]
-            if kind == "peers":
-                kv = partial(KVSpec, layout="alike", block_bytes=4096)
-                specs = [replace(each, kv=kv(addresses=(each.id,))) for each in specs]
-            pool.set_replicas([Replica(each, "") for each in specs])
-            runs = timeit.repeat(
-                lambda: choose("prefix", pool, route_input, holders), number=1000, repeat=3
-            )
-            report(f"Router, choosing among {size:,} {kind}", 1000 * min(runs), "us")
-
-
 PARTS = {f"replicas-{n}": partial(steady_replicas, replicas=n) for n in (1, 2, 4)}
-PARTS |= {part.__name__: part for part in (bare, streaming, saturated, calls, watching, choosing)}
+PARTS |= {part.__name__: part for part in (bare, calls)}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argument_parser(__doc__)
     parser.add_argument("--part", action="append", choices=PARTS, help="by default, all")
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:  # gRPC keeps to one loop
         for name in parser.parse_args().part or PARTS:

@@ -1,4 +1,4 @@
-"""Clients that keep to every limit and cost as much as they can, for `benchmarks.fleet.neighbours`.
+"""Clients that keep to every limit and cost as much as they can, for neighbours.py.
 
 They write to bare sockets, so that most of the machine is left to the server.
 """
@@ -14,18 +14,16 @@ from itertools import count
 
 import uvloop
 
+from benchmarks.harness import random_prompt
+
 KEY = "heavy"
 FLOOD = 100  # times the light client's load
 CHAT = "/v1/chat/completions"
 LOGPROBS = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 20}
 
 
-def fresh_prompt(length: int) -> list[int]:
-    return random.choices(range(1000, 40_000), k=length)
-
-
 def light_request() -> dict:
-    return {"prompt": fresh_prompt(32), "max_tokens": 64, "ignore_eos": True, "stream": True}
+    return {"prompt": random_prompt(32), "max_tokens": 64, "ignore_eos": True, "stream": True}
 
 
 class HeavyClient:
@@ -68,7 +66,7 @@ class HeavyClient:
     async def long_prompts(self) -> None:
         """Four prompts of 7,800 tokens at once, with n=128"""
         options = {"n": 128, "max_tokens": 16, "ignore_eos": True}
-        await self._repeat(4, lambda: options | {"prompt": fresh_prompt(7800)})
+        await self._repeat(4, lambda: options | {"prompt": random_prompt(7800)})
 
     async def flood(self) -> None:
         """The light client's requests, at 100 times its rate"""

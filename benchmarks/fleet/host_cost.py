@@ -9,7 +9,6 @@ measures them in turn through Generate. The null device samples token 0 every ti
 tokenizer is one in which that token is text.
 """
 
-import argparse
 import asyncio
 import shutil
 import statistics
@@ -23,6 +22,7 @@ from pathlib import Path
 import psutil
 import uvloop
 
+from benchmarks.harness import argument_parser, cpu_seconds, print_header, print_row
 from gpu_worker.checkpoint.hub import fetch_tokenizer
 from octavo.bench.grpc_target import GrpcTarget
 from octavo.bench.presets import PRESETS, SHAPES, write_shape
@@ -64,14 +64,14 @@ def serve(cluster: Cluster, checkout: Path, model: Path) -> Service:
     return server
 
 
-def cpu_seconds(server: Service) -> Figures:
+def cpu_by_service(server: Service) -> Figures:
     """The supervisor is the router's process in one layout, and idle in the other."""
     parent = psutil.Process(server.process.pid)
     seconds = dict.fromkeys(SERVICES, 0.0)
     for process in (parent, *parent.children(recursive=True)):
         service = next((name for name in SERVICES if name in process.cmdline()), "router")
-        seconds[service] += sum(process.cpu_times()[:2])
-    return seconds | {"client": sum(psutil.Process().cpu_times()[:2])}
+        seconds[service] += cpu_seconds(process.pid)
+    return seconds | {"client": cpu_seconds()}
 
 
 def measurer(loop: asyncio.Runner, server: Service, stack: ExitStack) -> Callable[..., Figures]:
@@ -81,44 +81,39 @@ def measurer(loop: asyncio.Runner, server: Service, stack: ExitStack) -> Callabl
 
     def measure(workload: Workload) -> Figures:
         workload = replace(workload, vocab_size=50_000)
-        turns, before = workload.draw(), cpu_seconds(server)
+        turns, before = workload.draw(), cpu_by_service(server)
         samples = loop.run(Traffic(target, workload).run(turns, Level(workload.concurrency)))
-        after, summary = cpu_seconds(server), summarize([samples])
+        after, summary = cpu_by_service(server), summarize([samples])
         if summary.failed or summary.ended_early or not summary.ttft_ms or not summary.tpot_ms:
             sys.exit(f"Error: work was left undone: {summary.failures or 'short replies'}")
+        spent = {name: (after[name] - before[name]) / summary.output_tokens for name in after}
         return {
-            "tokens a second": summary.output_tokens_per_second,
-            "first token, ms": summary.ttft_ms.mean,
-            "later token, ms": summary.tpot_ms.mean,
-            **{
-                f"{name} CPU, µs a token": 1e6
-                * (after[name] - before[name])
-                / summary.output_tokens
-                for name in after
-            },
+            "Tokens a second": summary.output_tokens_per_second,
+            "First token, ms": summary.ttft_ms.mean,
+            "Later token, ms": summary.tpot_ms.mean,
+            **{f"{name.title()}, µs of CPU a token": 1e6 * each for name, each in spent.items()},
         }
 
     return measure
 
 
-def print_table(title: str, runs: dict[str, list[Figures]]) -> None:
-    print(
-        f"\n{title:<28}"
-        + "".join(f"{name:>12}" for name in runs)
-        + "       ratio" * (len(runs) > 1)
-    )
-    for figure in runs["this"][0]:
-        medians = [statistics.median(run[figure] for run in each) for each in runs.values()]
-        ratios = [medians[0] / baseline for baseline in medians[1:]]
-        print(f"{figure:<28}" + "".join(f"{value:12.2f}" for value in [*medians, *ratios]))
+def print_table(runs: dict[str, dict[str, list[Figures]]]) -> None:
+    """`runs` is by workload and then by checkout. The baseline's medians go in brackets."""
+
+    def cell(figure: str, by_checkout: dict[str, list[Figures]]) -> str:
+        medians = (statistics.median(run[figure] for run in each) for each in by_checkout.values())
+        own, *baseline = (f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in medians)
+        return own + "".join(f" ({each})" for each in baseline)
+
+    print_header("", *runs)
+    for figure in runs[WORKLOADS[0].name]["this"][0]:
+        print_row(figure, *(cell(figure, by_checkout) for by_checkout in runs.values()))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argument_parser(__doc__)
     parser.add_argument("--baseline", type=Path, help="a checkout to measure beside this one")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     if not is_loaded():
         parser.error("this runs under tests/null_device/run.py")
@@ -136,8 +131,7 @@ def main() -> None:
             for workload in WORKLOADS:
                 for name in reversed(engines) if number % 2 else engines:
                     runs[workload.name][name].append(engines[name](workload))
-    for title, by_checkout in runs.items():
-        print_table(title, by_checkout)
+    print_table(runs)
 
 
 if __name__ == "__main__":

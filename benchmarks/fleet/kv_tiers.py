@@ -23,16 +23,23 @@ import uvloop
 
 from benchmarks.fleet import routing
 from benchmarks.fleet.fake_link import BYTES_A_TOKEN
-from octavo import AsyncClient, SamplingParams
+from benchmarks.harness import (
+    SMOLLM_360M,
+    argument_parser,
+    exactly,
+    print_header,
+    print_row,
+    random_prompt,
+)
+from octavo import AsyncClient
 from octavo_core.api.call import Receipt
 from tests.fleet.traffic import connect, expect_replicas
 from tests.support.scraping import metric
 from tests.support.services import Cluster, Service
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PREFIX_TOKENS, QUESTION_TOKENS = 4000, 16
 ONE_PROMPT = {"num_gpu_blocks_override": 256, "max_model_len": 4096}
-ONE_TOKEN = SamplingParams(max_tokens=1, temperature=0)
+ONE_TOKEN = exactly(1)
 PULLED_TOKENS = 2000
 KV_OF_8B = {
     "num_hidden_layers": 32,
@@ -42,19 +49,15 @@ KV_OF_8B = {
     "max_position_embeddings": 2048,
 }
 FRESH_PROMPTS, FRESH_TOKENS = 8, 192
-FRESH_REPLY = SamplingParams(max_tokens=32, temperature=0, ignore_eos=True)
+FRESH_REPLY = exactly(32)
 CHAT_REPLICAS, CHAT_BLOCKS, CHAT_TURNS, OVERSUBSCRIPTION = 4, 320, 6, 4
-
-
-def words(draw: random.Random, count: int) -> list[int]:
-    return draw.choices(range(1000, 40_000), k=count)
 
 
 # ---- The first token after a long prefix ----
 
 
 async def ask(client: AsyncClient, prefix: list[int]) -> tuple[float, Receipt]:
-    prompt = prefix + words(random.Random(), QUESTION_TOKENS)
+    prompt = prefix + random_prompt(QUESTION_TOKENS)
     started = time.perf_counter()
     receipt = (await client.generate(prompt, ONE_TOKEN)).outputs[0].receipt
     assert receipt
@@ -75,7 +78,7 @@ async def first_token(cluster: Cluster, args: argparse.Namespace) -> None:
     router = cluster.router(scheduler, redis_url=redis_url, routing_policy="round-robin")
     tiers = {"kv_offloading_size": 1, "kv_disk_path": disk, "kv_disk_size": 2}
     holder = cluster.worker(args.model, scheduler, **ONE_PROMPT, **tiers)
-    prefixes = [words(random.Random(seed), PREFIX_TOKENS) for seed in range(2)]
+    prefixes = [random_prompt(PREFIX_TOKENS, seed) for seed in range(2)]
     found: dict[str, list[tuple[float, Receipt]]] = {}
     async with await connect(router, 1) as client:
         found["Computed"] = [await ask(client, prefix) for prefix in prefixes]
@@ -94,17 +97,21 @@ async def first_token(cluster: Cluster, args: argparse.Namespace) -> None:
         turns = [await ask(client, prefix) for prefix in 2 * prefixes for _ in range(2)]
         holder_id = found["Disk, after a restart"][0][1].replica
         found["A peer"] = [each for each in turns if each[1].replica != holder_id]
+    print_first_tokens(found)
 
-    computed = min(seconds for seconds, _ in found["Computed"])
-    print("| The prefix is from | First token | Times sooner | Restored | Transferred |")
-    print("|---|---|---|---|---|")
+
+def print_first_tokens(found: dict[str, list[tuple[float, Receipt]]]) -> None:
+    """The last two columns show that each prefix came from where its row says."""
+    computed = statistics.median(seconds for seconds, _ in found["Computed"])
+    print_header("The prefix is from", "First token", "Times sooner", "Restored", "Transferred")
     for source, samples in found.items():
         seconds = [each for each, _ in samples]
-        restored = min(receipt.restored_tokens for _, receipt in samples)
-        transferred = min(receipt.transferred_tokens for _, receipt in samples)
-        print(
-            f"| {source} | {min(seconds):.2f} to {max(seconds):.2f} s "
-            f"| {computed / statistics.median(seconds):.0f} | {restored} | {transferred} |"
+        print_row(
+            source,
+            f"{min(seconds):.2f} to {max(seconds):.2f} s",
+            f"{computed / statistics.median(seconds):.0f}",
+            min(receipt.restored_tokens for _, receipt in samples),
+            min(receipt.transferred_tokens for _, receipt in samples),
         )
 
 
@@ -142,9 +149,9 @@ def _pulled(scheduler: Service) -> list[float]:
 # ---- Traffic that reuses nothing ----
 
 
-async def fresh_round(client: AsyncClient, seed: int) -> float:
-    draw, started = random.Random(seed), time.perf_counter()
-    prompts = [words(draw, FRESH_TOKENS) for _ in range(FRESH_PROMPTS)]
+async def fresh_round(client: AsyncClient) -> float:
+    prompts = [random_prompt(FRESH_TOKENS) for _ in range(FRESH_PROMPTS)]
+    started = time.perf_counter()
     await asyncio.gather(*(client.generate(prompt, FRESH_REPLY) for prompt in prompts))
     return time.perf_counter() - started
 
@@ -161,14 +168,13 @@ async def no_reuse(cluster: Cluster, args: argparse.Namespace) -> None:
     seconds: dict[str, list[float]] = {name: [] for name in setups}
     for seed in range(-2, args.rounds):  # the first two fill the pool and the host tier
         for name in random.Random(seed).sample(list(setups), len(setups)):
-            taken = await fresh_round(clients[name], seed + 2)
+            taken = await fresh_round(clients[name])
             seconds[name] += [taken] * (seed >= 0)
-    print("| Tiers | Throughput, to that with none | Range over the rounds |\n|---|---|---|")
+    print_header("Tiers", "Throughput, to that with none", "Range over the rounds")
     for name, own in seconds.items():
         ratios = [plain / each for plain, each in zip(seconds["No tiers"], own, strict=True)]
-        print(
-            f"| {name} | {statistics.median(ratios):.3f} | {min(ratios):.3f} to {max(ratios):.3f} |"
-        )
+        spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
+        print_row(name, f"{statistics.median(ratios):.3f}", spread)
         await clients[name].close()
 
 
@@ -198,7 +204,7 @@ async def chats(cluster: Cluster, args: argparse.Namespace) -> None:
         "Host memory of five pools": {"kv_offloading_size": 0.075},
         "Host memory of one pool, and disk": {"kv_offloading_size": 0.015} | disk,
     }
-    print("| Tiers | Of the possible hits | First token p50 | p99 |\n|---|---|---|---|")
+    print_header("Each worker's tiers", "Of the possible hits", "First token p50", "p99")
     for name, tiers in setups.items():
         with Cluster() as fleet:
             redis_url = fleet.redis().ready().url
@@ -210,12 +216,9 @@ async def chats(cluster: Cluster, args: argparse.Namespace) -> None:
             async with await connect(router, CHAT_REPLICAS) as client:
                 clients = routing.CLIENTS * CHAT_REPLICAS
                 tally = await routing.play(client, many_chats(), clients, "chats")
-        cuts = statistics.quantiles(tally.first_token_seconds, n=100)
-        print(
-            f"| {name} | {tally.cached_tokens / tally.possible_tokens:.1%} "
-            f"| {1000 * cuts[49]:.0f} ms | {1000 * cuts[98]:.0f} ms |",
-            flush=True,
-        )
+        waits = 1000 * np.percentile(tally.first_token_seconds, [50, 99])
+        hits = tally.cached_tokens / tally.possible_tokens
+        print_row(name, f"{hits:.1%}", *(f"{each:.0f} ms" for each in waits))
 
 
 def main() -> None:
@@ -225,9 +228,9 @@ def main() -> None:
         "no-reuse": no_reuse,
         "chats": chats,
     }
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argument_parser(__doc__)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--model", default=SMOLLM_360M)
     parser.add_argument("--rounds", type=int, default=7, help="of pull-rate and no-reuse")
     args = parser.parse_args()
     with Cluster() as cluster:

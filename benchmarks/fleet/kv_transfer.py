@@ -11,7 +11,6 @@ give up the GIL, as torch's do. `GIL wait` is the time in which that thread neit
 for a core. It needs Linux.
 """
 
-import argparse
 import multiprocessing
 import socket
 import tempfile
@@ -23,6 +22,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.harness import argument_parser, print_header, print_row
 from gpu_worker.kv_connector.entries import Key, Shape
 from gpu_worker.kv_connector.grpc.transport import GrpcTransport
 from octavo_core.settings.peers import PeerSettings
@@ -147,13 +147,12 @@ def report(puller, passes, repeats):
     rounds = [[puller.seconds_a_gb(way, passes) for way in ways] for _ in range(repeats)]
     costs = np.median(rounds, axis=0)
     idle, _, _ = puller.steps_beside(time.sleep, 0.3)
-    print("| | GB/s | of bare TCP | CPU s a GB: peer, puller ", end="")
-    print(f"| GB/s beside steps | A step of {idle:.1f} ms | GIL wait |")
-    print("|---" * 7 + "|")
+    alone = "GB/s", "Of bare TCP", "CPU s a GB: peer, puller"
+    print_header("", *alone, "GB/s beside steps", f"A step of {idle:.1f} ms", "GIL wait")
     for way, (peer, own, seconds) in zip(ways, costs, strict=True):
         step, blocked, (_, _, beside) = puller.steps_beside(puller.seconds_a_gb, way, passes)
-        alone = f"{1 / seconds:.2f} | {costs[0][2] / seconds:.0%} | {peer:.2f}, {own:.2f}"
-        print(f"| {way} | {alone} | {1 / beside:.2f} | {step:.1f} ms | {blocked:.1f} ms |")
+        alone = f"{1 / seconds:.2f}", f"{costs[0][2] / seconds:.0%}", f"{peer:.2f}, {own:.2f}"
+        print_row(way, *alone, f"{1 / beside:.2f}", f"{step:.1f} ms", f"{blocked:.1f} ms")
 
 
 def measure(shape, links, passes, repeats):
@@ -168,7 +167,7 @@ def measure(shape, links, passes, repeats):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = argument_parser(__doc__)
     parser.add_argument("--block-mib", type=float, nargs="+", default=[2, 0.625])
     parser.add_argument("--gib", type=float, default=1, help="sent in each repeat")
     parser.add_argument("--repeats", type=int, default=5)
@@ -185,7 +184,7 @@ def main():
         }
         passes = max(1, round(options.gib * 2**30 / POOL_BYTES))
         for size in sizes:
-            print(f"\nBlocks of {size / 2**20:g} MiB\n")
+            print(f"\nBlocks of {size / 2**20:g} MiB")
             measure(Shape("benchmark", 1, size, 0), links, passes, options.repeats)
 
 

@@ -1,17 +1,17 @@
 """One API key's first-token time beside another key that is heavy but legal.
 
-python -m benchmarks.fleet.neighbours [CLIENT ...] [--seconds 24] [--rate 1] [--model MODEL]
+    python -m benchmarks.fleet.neighbours [CLIENT ...] [--seconds 24] [--rate 1] [--model MODEL]
 
 It runs a real router, scheduler and worker, by default on a tiny random Llama, where any work of
-the host stands out. It needs Linux, and exits with 1 if a row fails. See docs/performance.md.
+the host stands out. A fake worker writes the replies that are never read. A row passes if no
+request of the light key fails, its p99 is within three times that of the run alone plus two of
+the longest steps, and the router's memory stays bounded. It exits with 1 if a row fails.
 """
 
-import argparse
 import asyncio
 import json
 import multiprocessing
 import random
-import re
 import resource
 import time
 from collections import Counter
@@ -25,7 +25,14 @@ import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.fleet import heavy_clients
-from tests.support.fake_engine import MODEL
+from benchmarks.harness import (
+    MIB,
+    SMOLLM_135M,
+    argument_parser,
+    memory_bytes,
+    print_header,
+    print_row,
+)
 from tests.support.services import Cluster, Service, wait_for
 
 REPLY_MEMORY_MIB = 64
@@ -45,11 +52,6 @@ class Trial:
     @property
     def p99(self) -> float:
         return float(np.percentile(self.first_tokens or [np.inf], 99, method="higher"))
-
-
-def resident_mib(service: Service) -> float:
-    status = Path(f"/proc/{service.process.pid}/status").read_text()
-    return int(re.search(r"VmRSS:\s+(\d+)", status)[1]) / 1024
 
 
 async def ask(http: httpx2.AsyncClient, due: float) -> float:
@@ -111,7 +113,7 @@ async def run_trial(router: Service, name: str | None, seconds: float, rate: flo
                 heavy = loop.run_in_executor(process, heavy_clients.run, *arguments)
             light = asyncio.create_task(light_load(http, seconds, rate))
             while not light.done():
-                peak = max(peak, resident_mib(router))
+                peak = max(peak, memory_bytes("VmRSS", router.process.pid) / MIB)
                 await asyncio.wait([light], timeout=0.02)
             statuses = await heavy if heavy else Counter()
         statuses += Counter(shed=await ended_by_the_router(http) - shed_before)
@@ -126,7 +128,7 @@ def tiny_model(folder: Path) -> Path:
     from tests.support.checkpoints import write_checkpoint
 
     sizes = {"vocab_size": 49_152, "max_position_embeddings": 8192, "eos_token_id": 2}
-    return write_checkpoint(folder / "model", tokenizer=fetch_tokenizer(MODEL), **sizes)
+    return write_checkpoint(folder / "model", tokenizer=fetch_tokenizer(SMOLLM_135M), **sizes)
 
 
 def start(cluster: Cluster, model: str | None) -> Service:
@@ -155,7 +157,7 @@ def report(name: str, trial: Trial, quiet: Trial) -> bool:
         ", ".join(f"{status}: {number}" for status, number in sorted(trial.heavy.items())[::-1]),
         "yes" if passes else "NO",
     ]
-    print(f"| {' | '.join(cells)} |", *trial.failures[:1], flush=True)
+    print_row(*cells, *trial.failures[:1])
     return passes
 
 
@@ -164,7 +166,7 @@ async def measure(router: Service, names: list[str], seconds: float, rate: float
     quiet = await run_trial(router, None, seconds, rate)
     columns = ["Beside", "p50 ms", "p99 ms", "Longest step ms", "Bound ms", "Failed"]
     columns += ["Router's peak MiB", "Its requests, by status", "Passes"]
-    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    print_header(*columns)
     passed = [report("nobody", quiet, quiet)]
     for name in names:
         passed.append(report(name, await run_trial(router, name, seconds, rate), quiet))
@@ -177,11 +179,8 @@ def main() -> None:
         f"  {name:20}{getattr(heavy_clients.HeavyClient, name).__doc__}"
         for name in heavy_clients.CLIENTS
     )
-    parser = argparse.ArgumentParser(
-        description=__doc__,
-        epilog="\n".join(["clients:", *described]),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = argument_parser(__doc__)
+    parser.epilog = "\n".join(["clients:", *described])
     parser.add_argument("clients", nargs="*", default=heavy_clients.CLIENTS, metavar="CLIENT")
     parser.add_argument("--seconds", type=float, default=24, help="beside each client")
     parser.add_argument("--rate", type=float, default=1, help="the light key's requests a second")

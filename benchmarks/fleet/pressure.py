@@ -1,13 +1,14 @@
 """A server under more than it should be given.
 
-python -m benchmarks.fleet.pressure streams-real      2,048 streams at once on SmolLM2-135M-Instruct
-python -m benchmarks.fleet.pressure streams-fake      10,000 on timed fake workers
-python -m benchmarks.fleet.pressure overload          ten times what the real model can serve
-python -m benchmarks.fleet.pressure overload-shared   the same, with every process on every core
-python -m benchmarks.fleet.pressure long-prompt       128,000 tokens of text beside a running stream
+    python -m benchmarks.fleet.pressure TRIAL
+
+streams-real      2,048 streams at once on SmolLM2-135M-Instruct
+streams-fake      10,000 on timed fake workers
+overload          ten times what the real model can serve
+overload-shared   the same, with every process on every core
+long-prompt       128,000 tokens of text beside a running stream, on a timed fake worker
 """
 
-import argparse
 import asyncio
 import gc
 import multiprocessing
@@ -16,7 +17,7 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count, pairwise
+from itertools import pairwise
 
 import grpc
 import httpx2
@@ -24,20 +25,10 @@ import numpy as np
 import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from octavo import AsyncClient, Overloaded, SamplingParams
-from tests.soak.fleet import gauge
-from tests.support.fake_engine import MODEL
+from benchmarks.harness import SMOLLM_135M, argument_parser, exactly, random_prompt
+from octavo import AsyncClient, Overloaded
+from tests.support.scraping import metric
 from tests.support.services import Cluster, Service, wait_for
-
-_seeds = count()
-
-
-def fresh_prompt(length: int) -> list[int]:
-    return random.Random(next(_seeds)).choices(range(1000, 40_000), k=length)
-
-
-def exactly(tokens: int) -> SamplingParams:
-    return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
 
 
 def _probe(http_url: str, grpc_address: str, started, stop, slowest) -> None:
@@ -77,7 +68,7 @@ async def crowd(router: Service, streams: int, tokens: int, ramp_seconds: float 
 
     async def one(client: AsyncClient, index: int) -> None:
         await asyncio.sleep(ramp_seconds * index / streams)
-        stream = client.generate_stream(fresh_prompt(2), exactly(tokens))
+        stream = client.generate_stream(random_prompt(2), exactly(tokens))
         arrivals = [time.perf_counter() async for delta in stream for _ in delta.token_ids]
         assert len(arrivals) == tokens
         spans.append((arrivals[0], arrivals[-1]))
@@ -98,7 +89,7 @@ async def crowd(router: Service, streams: int, tokens: int, ramp_seconds: float 
 
 async def streams_real(cluster: Cluster) -> None:
     limits = {"max_num_seqs": 2048, "max_num_batched_tokens": 4096, "num_gpu_blocks_override": 4096}
-    await crowd(cluster.serve(MODEL, **limits).ready(), 2048, 6)
+    await crowd(cluster.serve(SMOLLM_135M, **limits).ready(), 2048, 6)
 
 
 async def streams_fake(cluster: Cluster) -> None:
@@ -108,7 +99,7 @@ async def streams_fake(cluster: Cluster) -> None:
         scheduler, replicas=10, max_num_seqs=1280, step_seconds=4.0, no_check_kv=True
     )
     cluster.ready()
-    await asyncio.to_thread(wait_for, lambda: gauge(router, "replicas") == [10])
+    await asyncio.to_thread(wait_for, lambda: metric(router, "replicas") == 10)
     await crowd(router, 10_000, 21, ramp_seconds=67)
 
 
@@ -121,13 +112,13 @@ async def overload(cluster: Cluster) -> None:
     scheduler = cluster.scheduler(max_queued_requests=16)
     router = cluster.router(scheduler)
     os.sched_setaffinity(0, [own])
-    cluster.worker(MODEL, scheduler, max_num_seqs=16, env={"OMP_NUM_THREADS": "1"})
+    cluster.worker(SMOLLM_135M, scheduler, max_num_seqs=16, env={"OMP_NUM_THREADS": "1"})
     os.sched_setaffinity(0, others)
     await flood(router.ready())
 
 
 async def overload_shared(cluster: Cluster) -> None:
-    await flood(cluster.serve(MODEL, max_num_seqs=16, max_queued_requests=16).ready())
+    await flood(cluster.serve(SMOLLM_135M, max_num_seqs=16, max_queued_requests=16).ready())
 
 
 async def flood(server: Service, seconds: float = 30) -> None:
@@ -136,7 +127,7 @@ async def flood(server: Service, seconds: float = 30) -> None:
     async def one(client: AsyncClient) -> None:
         asked = time.perf_counter()
         try:
-            await client.generate(fresh_prompt(16), exactly(8))
+            await client.generate(random_prompt(16), exactly(8))
             served.append(time.perf_counter())
         except Overloaded:
             refused.append(time.perf_counter() - asked)
@@ -197,12 +188,15 @@ async def long_prompt(cluster: Cluster) -> None:
         )
 
 
-if __name__ == "__main__":
+def main() -> None:
     trials = streams_real, streams_fake, overload, overload_shared, long_prompt
     by_name = {trial.__name__.replace("_", "-"): trial for trial in trials}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = argument_parser(__doc__)
     parser.add_argument("trial", choices=by_name)
-    with Cluster() as started_cluster:
-        uvloop.run(asyncio.wait_for(by_name[parser.parse_args().trial](started_cluster), 600))
+    trial = by_name[parser.parse_args().trial]
+    with Cluster() as cluster:
+        uvloop.run(asyncio.wait_for(trial(cluster), 600))
+
+
+if __name__ == "__main__":
+    main()

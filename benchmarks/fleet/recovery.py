@@ -6,7 +6,6 @@ Routers and schedulers are real processes, and the workers timed fakes. A worker
 the moment that the first router lists it, which is polled every 5 ms.
 """
 
-import argparse
 import asyncio
 import signal
 import time
@@ -14,6 +13,7 @@ from contextlib import AsyncExitStack
 
 import uvloop
 
+from benchmarks.harness import argument_parser, print_header, print_row
 from octavo import AsyncClient, SamplingParams
 from tests.fleet.traffic import Streams, calls, connect, replicas_of
 from tests.support.services import Cluster
@@ -33,7 +33,7 @@ async def when_started(client: AsyncClient, prompt: list[int], params: SamplingP
     return times[0]
 
 
-async def stuck_queue(cluster: Cluster, routers: int, requests: int) -> str:
+async def stuck_queue(cluster: Cluster, routers: int, requests: int) -> None:
     """Two endless streams hold one worker's rows. Another joins, on the other scheduler."""
     schedulers = [cluster.scheduler(), cluster.scheduler()]
     services = [cluster.router(schedulers) for _ in range(routers)]
@@ -49,9 +49,7 @@ async def stuck_queue(cluster: Cluster, routers: int, requests: int) -> str:
         joined = await when_replicas(clients[0], 2)
         waits = sorted(start - joined for start in await starts)
         await endless.cancel()
-    return (
-        f"{routers:7} {requests:7} {waits[0]:7.2f} {waits[len(waits) // 2]:7.2f} {waits[-1]:7.2f}"
-    )
+    print_row(requests, routers, *(f"{waits[at]:.2f}" for at in (0, len(waits) // 2, -1)))
 
 
 async def broken_replica(cluster: Cluster, streams: int) -> str:
@@ -68,19 +66,19 @@ async def broken_replica(cluster: Cluster, streams: int) -> str:
         back = await when_replicas(client, 2)
         moved = sum(receipt.migrations for receipt in (await running.finish()).receipts)
     return (
-        f"A broken replica was out after {out - broke:.2f} s, and back {back - out:.2f} s after it "
-        f"was mended. {moved} of {streams} streams moved, and none failed."
+        f"\nA broken replica was out after {out - broke:.2f} s, and back {back - out:.2f} s after "
+        f"it was mended. {moved} of {streams} streams moved, and none failed."
     )
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__.splitlines()[0]).parse_args()
+    argument_parser(__doc__).parse_args()
     print("Seconds from a worker's joining to the first tokens of the requests that waited.")
-    print("routers waiting   first  median    last")
+    print_header("Requests", "Routers", "First", "Median", "Last")
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         for case in STUCK_CASES:
             with Cluster() as cluster:
-                print(runner.run(stuck_queue(cluster, *case)), flush=True)
+                runner.run(stuck_queue(cluster, *case))
         with Cluster() as cluster:
             print(runner.run(broken_replica(cluster, 64)))
 

@@ -10,7 +10,6 @@ trip that the scheduler measured, its own work and gRPC's included.
 
 import argparse
 import asyncio
-import re
 import socket
 import statistics
 import time
@@ -18,12 +17,18 @@ from contextlib import suppress
 from queue import Queue
 from threading import Thread
 
-import httpx2
 import uvloop
 
-from octavo import AsyncClient, SamplingParams
+from benchmarks.harness import (
+    argument_parser,
+    exactly,
+    print_header,
+    print_row,
+)
+from octavo import AsyncClient
 from tests.fleet.traffic import connect
-from tests.support.services import Cluster, Service
+from tests.support.scraping import metric
+from tests.support.services import Cluster
 
 RUN_SECONDS, RUNS = 1.5, 3
 CASES = [(0.001, 1), (0.002, 16), (0.006, 64)]  # a step's seconds, and the streams
@@ -63,16 +68,9 @@ class DelayingProxy:
 
 
 async def tokens_a_second(client: AsyncClient, streams: int, tokens: int) -> float:
-    params, started = SamplingParams(max_tokens=tokens, ignore_eos=True), time.monotonic()
+    params, started = exactly(tokens), time.monotonic()
     await asyncio.gather(*(client.generate([10 + i], params) for i in range(streams)))
     return streams * tokens / (time.monotonic() - started)
-
-
-async def measured_round_trip(scheduler: Service) -> float:
-    async with httpx2.AsyncClient(trust_env=False) as http:
-        text = (await http.get(f"{scheduler.http_url}/metrics")).text
-    [seconds] = re.findall(r"^octavo:plan_round_trip_seconds\S* (\S+)$", text, re.MULTILINE)
-    return float(seconds)
 
 
 async def compare(
@@ -90,23 +88,22 @@ async def compare(
             proxy.round_trip, tokens = round_trip, round(RUN_SECONDS / step_seconds)
             rates[round_trip].append(await tokens_a_second(client, streams, tokens))
     near, far = map(statistics.median, rates.values())
-    print(
-        f"{1000 * step_seconds:7.0f} {streams:7} {streams / step_seconds:9,.0f} {near:9,.0f} "
-        f"{far:9,.0f} {far / near:6.3f} {1000 * await measured_round_trip(scheduler):8.1f}",
-        flush=True,
-    )
+    measured = await asyncio.to_thread(metric, scheduler, "plan_round_trip_seconds")
+    speeds = (f"{each:,.0f}" for each in (streams / step_seconds, near, far))
+    ratio, trip = f"{far / near:.3f}", f"{1000 * measured:.1f}"
+    print_row(f"{1000 * step_seconds:.0f}", streams, *speeds, ratio, trip)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argument_parser(__doc__)
     parser.add_argument("--round-trip-ms", type=float, default=2.0)
     parser.add_argument("--plan-window", type=int, help="for the scheduler")
     parser.add_argument("--max-plan-steps", type=int, help="for the scheduler")
     options = parser.parse_args()
     if options.round_trip_ms <= 0:
         parser.error("--round-trip-ms must be above 0")
-    print("Tokens a second: the device's limit, with no delay, and with the delay.")
-    print("step ms streams     limit  no delay   delayed  ratio  trip ms")
+    speeds = "The fake's limit, tokens/s", "No delay", "Delayed", "Ratio"
+    print_header("Step, ms", "Streams", *speeds, "Round trip, ms")
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         for step_seconds, streams in CASES:
             with Cluster() as cluster:

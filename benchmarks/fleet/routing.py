@@ -1,7 +1,7 @@
 """The four routing policies on chats, on shared documents and on one hot prefix.
 
+    python -m benchmarks.fleet.routing --replicas 8 --pulls
     python -m benchmarks.fleet.routing --replicas 2 --real
-    python -m benchmarks.fleet.routing --replicas 64 --step-ms 60
 
 Router, scheduler and Redis are the real ones. With --real so are the workers, on a small random
 model; otherwise they are fakes that take a fixed time for a step and for each token in it.
@@ -20,7 +20,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import uvloop
 
-from octavo import AsyncClient, SamplingParams
+from benchmarks.harness import argument_parser, exactly, print_header, print_row
+from octavo import AsyncClient
 from octavo_core.protocol.hashing import hash_blocks
 from tests.fleet.traffic import connect
 from tests.support.services import Cluster, Service
@@ -30,7 +31,7 @@ VOCAB_SIZE, BLOCK_SIZE = 1000, 16
 CACHE_BLOCKS = 640  # for each replica, as are the counts below
 CLIENTS, REQUESTS, CHATS, DOCUMENTS = 4, 60, 10, 6
 SYSTEM_TOKENS, TURN_TOKENS, DOCUMENT_TOKENS, QUESTION_TOKENS = 128, 128, 1024, 16
-REPLY = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True)
+REPLY = exactly(4)
 TOKENS_PER_STEP_TIME = 200  # each this many tokens in a fake's step add its base time again
 
 
@@ -135,8 +136,8 @@ async def compare(cluster: Cluster, args: argparse.Namespace) -> None:
         for policy in args.policy or POLICIES
     }
     start_workers(cluster, scheduler, args)
-    print("| Workload | Policy | Hit rate | Of possible | First token p50 | p99 | Busiest / mean |")
-    print("|---|---|---|---|---|---|---|")
+    hits, waits = ("Prompt tokens not computed", "Of the possible"), ("First token p50", "p99")
+    print_header("Workload", "Policy", *hits, *waits, "Busiest / mean")
     for workload in args.workload or WORKLOADS:
         for policy, router in routers.items():
             threads = WORKLOADS[workload](random.Random(args.seed), args.replicas)
@@ -145,16 +146,13 @@ async def compare(cluster: Cluster, args: argparse.Namespace) -> None:
                 tally = await play(client, threads, CLIENTS * args.replicas, workload + policy)
             p50, p99 = 1000 * np.percentile(tally.first_token_seconds, [50, 99])
             busiest = max(tally.requests.values()) * args.replicas / tally.requests.total()
-            print(
-                f"| {workload} | {policy} | {tally.cached_tokens / tally.prompt_tokens:.0%} "
-                f"| {tally.cached_tokens / tally.possible_tokens:.0%} "
-                f"| {p50:.0f} ms | {p99:.0f} ms | {busiest:.2f} |",
-                flush=True,
-            )
+            totals = tally.prompt_tokens, tally.possible_tokens
+            shares = (f"{tally.cached_tokens / total:.0%}" for total in totals)
+            print_row(workload, policy, *shares, f"{p50:.0f} ms", f"{p99:.0f} ms", f"{busiest:.2f}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argument_parser(__doc__)
     parser.add_argument("--replicas", type=int, default=8)
     parser.add_argument("--real", action="store_true", help="real workers, not fakes")
     parser.add_argument("--pulls", action="store_true", help="fakes pull KV, as real workers do")

@@ -27,6 +27,7 @@ import psutil
 import uvloop
 
 from benchmarks.fleet.fake_link import BYTES_A_TOKEN, TOKEN_SECONDS, VOCAB_SIZE
+from benchmarks.harness import argument_parser, print_header, print_row
 from octavo import AsyncClient, SamplingParams
 from scheduler_svc.core.kv_loads.rates import MIN_SAMPLES
 from tests.fleet.traffic import connect, expect_replicas
@@ -35,13 +36,12 @@ from tests.support.services import Cluster
 REPLICAS, ROUTERS = 4, 4
 CHAT_TOKENS, REPLY_TOKENS = 128, (100, 300)
 CALLS_A_SECOND = 18.0
-DEFAULT_BUDGET, SMALL_BUDGETS = 8192, (2048, 512)  # --max-num-batched-tokens
-OTHER_LINKS = (0.5, 1.0, 1.5, 3.0)  # GB/s
+DEFAULT_BUDGET, SMALL_BUDGET = 8192, 512  # --max-num-batched-tokens
+OTHER_LINKS = (0.5, 1.0, 3.0)  # GB/s
 SATURATING_CLIENTS = 512  # each asks again as soon as it has its reply
 SATURATING_CALLS, RAMP_SECONDS = 1200, 1.0
 WARM_UP_SECONDS = 2.5  # longer than a call lasts
 PRIMING_TOKENS = 600
-TARGET_CUT = 3
 
 
 class Mix(NamedTuple):
@@ -230,44 +230,34 @@ class Bench:
             return await saturated(self._routers[0].http_url, Clock(self._slowdown))
 
 
-def head(title: str, *columns: str) -> None:
-    print(f"\n{title}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-
-
-def row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
 def milliseconds(seconds: list[float], *percentiles: float) -> str:
     return " / ".join(f"{each:,.0f}" for each in 1000 * np.percentile(seconds, percentiles))
 
 
-async def latency_table(bench: Bench, title: str, setups: Sequence[Setup]) -> list[float]:
-    """Returns each one's cut in p99, against plain replicas at their defaults."""
+async def latency_table(bench: Bench, title: str, setups: Sequence[Setup]) -> None:
+    """The cut in p99 is against plain replicas at their defaults."""
     gaps = "Inter-token p50 / p99 / p99.9", "Cut in p99", "p99, long prompts' streams"
     waits = "First token p50 / p99, long", "The same, chat"
-    head(f"{title} (ms)", "Replicas", "Long", "Split", *gaps, *waits, "CPU")
-    cuts = []
+    print(f"\n{title} (ms)")
+    print_header("Replicas", "Long", "Split", *gaps, *waits, "CPU")
     for setup in setups:
         plain = await bench.latency(Setup(mix=setup.mix))
         chats, long, cpu_percent = found = await bench.latency(setup)
-        cuts.append(plain.gap(99) / found.gap(99))
-        row(
+        print_row(
             setup,
             setup.mix,
             f"{found.split_share:.0%}",
             milliseconds(chats.gaps + long.gaps, 50, 99, 99.9),
-            f"{cuts[-1]:.1f}",
+            f"{plain.gap(99) / found.gap(99):.1f}",
             milliseconds(long.gaps, 99),
             milliseconds(long.first_tokens, 50, 99),
             milliseconds(chats.first_tokens, 50, 99),
             f"{cpu_percent:.0f}%",
         )
-    return cuts
 
 
 async def chunks(bench: Bench, split: Setup) -> None:
-    plain = [Setup(budget=budget) for budget in (DEFAULT_BUDGET, *SMALL_BUDGETS)]
+    plain = [Setup(budget=budget) for budget in (DEFAULT_BUDGET, SMALL_BUDGET)]
     await latency_table(bench, "By the plain replicas' tokens a step", [*plain, split])
 
 
@@ -279,29 +269,20 @@ async def mixes(bench: Bench, split: Setup) -> None:
 async def links(bench: Bench, split: Setup) -> None:
     rates = sorted({*OTHER_LINKS, split.gb_per_second})
     setups = [split._replace(gb_per_second=rate) for rate in rates]
-    cuts = await latency_table(bench, "By the link's rate", setups)
-    found = [await bench.latency(setup) for setup in setups]
+    await latency_table(bench, "By the link's rate", setups)
     print(f"\nA replica makes up to {BYTES_A_TOKEN / TOKEN_SECONDS / 1e9:.1f} GB/s of KV.")
-    for claim, holds in [
-        ("Most long prompts are split", [each.split_share > 0.5 for each in found]),
-        (f"The cut is {TARGET_CUT} or more", [cut >= TARGET_CUT for cut in cuts]),
-    ]:
-        lasting = [rate for place, rate in enumerate(rates) if all(holds[place:])]
-        print(claim, f"from {lasting[0]:g} GB/s up." if lasting else "at no rate for good.")
 
 
 async def throughput(bench: Bench, split: Setup) -> None:
     columns = "Replicas", "Split", "Prompt tokens/s", "Output tokens/s", "Of the first row", "CPU"
-    head(
-        f"{SATURATING_CALLS:,} calls, {SATURATING_CLIENTS} at a time, {MIX.share:.0%} long",
-        *columns,
-    )
+    print(f"\n{SATURATING_CALLS:,} calls, {SATURATING_CLIENTS} at a time, {MIX.share:.0%} long")
+    print_header(*columns)
     slow, first = split._replace(gb_per_second=OTHER_LINKS[0]), 0.0
-    for setup in (Setup(), Setup(budget=SMALL_BUDGETS[-1]), split, slow):
+    for setup in (Setup(), Setup(budget=SMALL_BUDGET), split, slow):
         prompts, outputs, split_share, cpu_percent = await bench.throughput(setup)
         first = first or outputs
         rates = f"{prompts:,.0f}", f"{outputs:,.0f}", f"{outputs / first:.0%}"
-        row(setup, f"{split_share:.0%}", *rates, f"{cpu_percent:.0f}%")
+        print_row(setup, f"{split_share:.0%}", *rates, f"{cpu_percent:.0f}%")
 
 
 PARTS = {"chunks": chunks, "mixes": mixes, "links": links, "throughput": throughput}
@@ -319,7 +300,7 @@ async def measure(cluster: Cluster, args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argument_parser(__doc__)
     parser.add_argument("--gb-per-second", type=float, default=1.9, help="of each worker's link")
     parser.add_argument("--prefill-replicas", type=int, default=2, choices=range(1, REPLICAS))
     parser.add_argument("--seconds", type=float, default=12, help="of each trial, after a warm-up")
