@@ -2,6 +2,7 @@
 
 A `KeyboardInterrupt` that is raised inside gRPC can leave one of its locks held, and every later
 call on that channel then hangs. So it cancels the call, and is raised once gRPC has returned.
+That takes wrapping Python's SIGINT handler, which displaces any handler that C code has set.
 """
 
 import signal

@@ -3,6 +3,9 @@
 A few tokens only stream the weights, so our kernels unpack them in registers. Many tokens would
 unpack each weight many times. For those the matrix is widened once, into a scratch that all layers
 share, and cuBLAS multiplies it; or, if it was made for that, the inputs are rounded to 8 bits.
+
+`torch._weight_int4pack_mm` is not used. It takes only bfloat16, rounds each group's offset to that,
+and has a layout of its own, so prompts would need a second copy of the weights.
 """
 
 from collections.abc import Sequence
