@@ -17,6 +17,7 @@ from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import DialSettings, ServiceSettings
 from router.dispatch import Dispatcher
 from router.grpc_server import GrpcServer
+from router.http.server import HttpServer
 from router.routing import probe
 from router.routing.fleet import Fleet
 
@@ -211,3 +212,15 @@ async def running_router(*schedulers, wait=True, heartbeat_timeout=30, channel_o
         with contextlib.suppress(asyncio.CancelledError):
             await following
         dispatcher.close()
+
+
+@contextlib.asynccontextmanager
+async def http_port(router):
+    """Serves a running router's HTTP API too, on a free port."""
+    settings = router.dispatcher.routing.settings
+    server = HttpServer(router.dispatcher, ServiceSettings(port=0), settings)
+    port = await server.start()
+    try:
+        yield port
+    finally:
+        await server.stop()

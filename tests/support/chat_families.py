@@ -4,11 +4,9 @@ The templates are written for these tests. Each keeps the habits of its family's
 matter to a server: its markers, what it leaves out and what it refuses.
 """
 
-import json
 from functools import cache
 
-import tokenizers
-
+from tests.support.bundles import edited_bundle
 from tests.support.fake_engine import VOCAB_SIZE, smollm_bundle
 
 WIDE_VOCAB_SIZE = VOCAB_SIZE + 8
@@ -66,9 +64,4 @@ def family_bundle(name):
     if name == "smollm":
         return smollm_bundle()
     template, special, added = FAMILIES[name]
-    header, _, definition = smollm_bundle().partition(b"\n")
-    backend = tokenizers.Tokenizer.from_buffer(definition)
-    backend.add_special_tokens(special)
-    backend.add_tokens(added)
-    settings = json.loads(header) | {"templates": {"default": template}}
-    return f"{json.dumps(settings)}\n{backend.to_str()}".encode()
+    return edited_bundle(smollm_bundle(), template, added=added, special=special)

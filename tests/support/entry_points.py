@@ -16,10 +16,7 @@ import httpx2
 
 from octavo import LLM, AsyncClient, Client
 from octavo_core.protocol.request import End
-from octavo_core.settings.router import RouterSettings
-from octavo_core.settings.service import ServiceSettings
-from router.http.server import HttpServer
-from tests.router.scripted import PATIENCE, ScriptedScheduler, running_router
+from tests.router.scripted import PATIENCE, ScriptedScheduler, http_port, running_router
 from tests.support.chat_families import WIDE_VOCAB_SIZE, family_bundle
 from tests.support.fake_engine import EOS, FakeEngine, fake_spec
 
@@ -63,9 +60,8 @@ async def entry_points(family, **flags):
         _, tokenizer = await router.dispatcher.resolve("")
         stack.callback(asyncio.create_task(_answer(scheduler, tokenizer, ran)).cancel)
 
-        server = HttpServer(router.dispatcher, ServiceSettings(port=0), RouterSettings(**flags))
-        url, address = f"http://127.0.0.1:{await server.start()}", f"127.0.0.1:{router.port}"
-        stack.push_async_callback(server.stop)
+        port = await stack.enter_async_context(http_port(router))
+        url, address = f"http://127.0.0.1:{port}", f"127.0.0.1:{router.port}"
         http = httpx2.AsyncClient(base_url=url, timeout=PATIENCE, trust_env=False)
         with patch("octavo.llm._start_engine", lambda *_: _RecordingEngine(spec, bundle, ran)):
             llm = LLM("fake", **flags)

@@ -5,7 +5,6 @@ told to go wrong; any other, such as a real PNG, is one piece. An image's embedd
 its digest, so a request's tokens depend on its images' bytes.
 """
 
-import json
 import os
 import re
 import signal
@@ -13,6 +12,7 @@ import threading
 from collections import Counter
 
 from octavo_core.protocol.images import EncoderSpec, Expansion, ImageReply, ImageSpec
+from tests.support.bundles import edited_bundle
 
 # Control tokens of SmolLM2's tokenizer.
 PLACEHOLDER, TOKEN_ID, SEPARATOR = "<empty_output>", 16, "<file_sep>"
@@ -43,9 +43,7 @@ def image_limits(*, step_tokens=512, cache_tokens=4096, max_per_prompt=100, bidi
 
 def with_image_template(bundle):
     """SmolLM2's tokenizer bundle, with a chat template that writes a placeholder for an image."""
-    settings, rest = bundle.split(b"\n", 1)
-    changed = json.loads(settings) | {"templates": {"default": _TEMPLATE}}
-    return json.dumps(changed).encode() + b"\n" + rest
+    return edited_bundle(bundle, _TEMPLATE)
 
 
 def fake_image(content=b"", lengths=(LENGTH,)):

@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import islice
 
 import numpy as np
 
@@ -37,7 +38,7 @@ def walked_replies(processor, tokenizer, params, count):
     ]
     fragments = [tokenizer.encode(each) for each in markers + _AWKWARD]
     replies = (_walk(start.deep_copy(), tokenizer, fragments, seed) for seed in range(count * 4))
-    found = list(map(next, [(each for each in replies if each is not None)] * count))
+    found = list(islice((each for each in replies if each is not None), count))
     assert len(found) == count, "too few walks came to an end"
     return found
 

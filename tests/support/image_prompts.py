@@ -1,7 +1,6 @@
 """Prompts with fake images, prepared as a router prepares them."""
 
 import base64
-import json
 from dataclasses import replace
 from functools import cache
 
@@ -13,6 +12,7 @@ from octavo_core.frontend.input_processor import prepare
 from octavo_core.protocol.hashing import image_digest
 from octavo_core.protocol.images import ImageFile
 from octavo_core.text.tokenizer import Tokenizer
+from tests.support.bundles import edited_bundle
 from tests.support.fake_engine import smollm_bundle
 from tests.support.fake_images import PLACEHOLDER, fake_expansion, image_limits
 from tests.support.texts import MODEL_SPEC
@@ -31,9 +31,7 @@ TEMPLATE = (
 
 def vision_bundle():
     """SmolLM2's tokenizer, with a template that shows the fake's images."""
-    header, _, definition = smollm_bundle().partition(b"\n")
-    settings = json.loads(header) | {"templates": {"default": TEMPLATE}}
-    return json.dumps(settings).encode() + b"\n" + definition
+    return edited_bundle(smollm_bundle(), TEMPLATE)
 
 
 @cache

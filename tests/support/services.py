@@ -41,6 +41,12 @@ def wait_for(condition, what="the condition", timeout=PATIENCE):
     return value
 
 
+def run_octavo(*arguments):
+    """The `octavo` command, to its end."""
+    command = [*OCTAVO, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False)
+
+
 def as_flags(options):
     flags = []
     for name, value in options.items():

@@ -12,6 +12,7 @@ from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.frontend.input_processor import prepare
 from octavo_core.protocol.replica import ModelSpec
 from octavo_core.text.tokenizer import Tokenizer
+from tests.support.bundles import edited_bundle
 from tests.support.fake_engine import EOS, MODEL, VOCAB_SIZE, smollm_bundle
 
 MODEL_SPEC = ModelSpec(
@@ -40,13 +41,7 @@ def smollm():
 
 def smollm_with(*, template=None, added=(), special=()):
     """The same with another template or more tokens, as its fine-tuned relatives have."""
-    header, _, definition = smollm_bundle().partition(b"\n")
-    settings, backend = json.loads(header), Backend.from_buffer(definition)
-    backend.add_tokens(list(added))
-    backend.add_special_tokens(list(special))
-    if template is not None:
-        settings["templates"] = {"default": template}
-    return Tokenizer(f"{json.dumps(settings)}\n{backend.to_str()}".encode())
+    return Tokenizer(edited_bundle(smollm_bundle(), template, added=added, special=special))
 
 
 def write_sentencepiece(folder, **config):

@@ -6,10 +6,7 @@ import httpx2
 import pytest
 
 from octavo_core.protocol.request import End, Update
-from octavo_core.settings.router import RouterSettings
-from octavo_core.settings.service import ServiceSettings
-from router.http.server import HttpServer
-from tests.router.scripted import PATIENCE, ScriptedScheduler, running_router, spec
+from tests.router.scripted import PATIENCE, ScriptedScheduler, http_port, running_router, spec
 
 
 class Served:
@@ -64,11 +61,7 @@ async def serve(tmp_path):
             served.router = await stack.enter_async_context(
                 running_router(served.scheduler, **flags)
             )
-            server = HttpServer(
-                served.router.dispatcher, ServiceSettings(port=0), RouterSettings(**flags)
-            )
-            served.port = await server.start()
-            stack.push_async_callback(server.stop)
+            served.port = await stack.enter_async_context(http_port(served.router))
             served.url = f"http://127.0.0.1:{served.port}"
             client = httpx2.AsyncClient(
                 base_url=served.url, timeout=PATIENCE, trust_env=False, verify=False

@@ -15,11 +15,15 @@ import pytest
 
 from octavo_core.pb import inference_pb2 as pb
 from octavo_core.protocol.request import End, Logprobs, Update
-from octavo_core.settings.router import RouterSettings
-from octavo_core.settings.service import ServiceSettings
 from router.admission import reply_memory
-from router.http.server import HttpServer
-from tests.router.scripted import PATIENCE, ScriptedScheduler, running_router, spec, until
+from tests.router.scripted import (
+    PATIENCE,
+    ScriptedScheduler,
+    http_port,
+    running_router,
+    spec,
+    until,
+)
 from tests.support.fake_engine import smollm_bundle
 
 MIB = 1 << 20
@@ -41,11 +45,9 @@ async def serving(mebibytes, bundle=b""):
     async with (
         ScriptedScheduler(replica, bundle=bundle) as scheduler,
         running_router(scheduler, channel_options=options, **flags) as router,
+        http_port(router) as port,
         contextlib.AsyncExitStack() as stack,
     ):
-        server = HttpServer(router.dispatcher, ServiceSettings(port=0), RouterSettings(**flags))
-        port = await server.start()
-        stack.push_async_callback(server.stop)
         client = httpx2.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=PATIENCE)
         await stack.enter_async_context(client)
 

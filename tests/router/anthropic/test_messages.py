@@ -100,15 +100,17 @@ def test_input_that_is_not_json_is_kept_as_text(api, arguments):
     assert block["input"] == {"INVALID_JSON": arguments}
 
 
-def test_input_streams_in_pieces_only_for_a_tool_that_asks(api):
+def test_input_streams_as_the_model_writes_it_only_for_a_tool_that_asks(api):
+    written = CITY.replace(": ", ":")  # input that waits to be read is written anew
+    messages = user(script(FULL_REPLY.replace(CITY, written)))
+
     def pieces(**more):
         tools = [TOOLS[0] | more, TOOLS[1]]
-        events = named_events(
-            post(api, messages=user(script(FULL_REPLY)), tools=tools, stream=True)
-        )
+        events = named_events(post(api, messages=messages, tools=tools, stream=True))
         return [e["delta"]["partial_json"] for e in events if e.get("index") == 2 and "delta" in e]
 
-    assert pieces() == [CITY] == ["".join(pieces(eager_input_streaming=True))]
+    assert pieces() == [CITY]
+    assert "".join(pieces(eager_input_streaming=True)) == written
 
 
 def test_stop_reasons(api):

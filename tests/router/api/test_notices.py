@@ -11,6 +11,7 @@ from octavo_core.api.notices import MAX_HEADER_BYTES
 from router.api.notices import MAX_LOGGED_NAMES, IgnoredFieldPolicy, Notices
 from tests.support.http_apis import KEY, ignored_fields
 from tests.support.openai_api import user
+from tests.support.scraping import metric
 from tests.support.services import PATIENCE
 
 CHAT = "/v1/chat/completions"
@@ -115,8 +116,7 @@ def test_setting_that_the_model_lacks_is_treated_as_unknown(api, strict):
 
 def test_each_request_is_counted_and_each_name_logged_once(api, scripted_routers):
     def counted():
-        line = re.search(r"\noctavo:ignored_fields_total\S* (.*)", api.get("/metrics").text)
-        return float(line[1])
+        return metric(scripted_routers[0], "ignored_fields_total")
 
     post(api, "/v1/completions", chat_id="private")
     before = counted()

@@ -62,6 +62,10 @@ def sign_in(page, key):
     return page
 
 
+def state_of(router):
+    return httpx2.get(f"{router.http_url}/dashboard/state", headers={"x-api-key": KEY}).json()
+
+
 def try_prompt(page, prompt, length=128, mode="text"):
     page.get_by_label("Try a prompt").fill(prompt)
     page.get_by_label("Kind of prompt").select_option(mode)
@@ -92,19 +96,6 @@ def test_the_address_leads_to_the_dashboard_and_docs_needs_no_other_host(router,
     expect(page.locator(".opblock.is-open")).to_contain_text("The conversation so far")
     page.get_by_role("link", name="Dashboard").click()
     expect(page.get_by_role("status")).to_have_text("Key needed")
-
-
-def test_every_field_of_every_request_has_a_description(router):
-    document = httpx2.get(f"{router.http_url}/openapi.json").json()
-    bodies = [op.get("requestBody") for path in document["paths"].values() for op in path.values()]
-    shapes, pending, seen = document["components"]["schemas"], [bodies], set()
-    while pending:
-        found = set(re.findall(r"#/components/schemas/([\w-]+)", str(pending.pop()))) - seen
-        seen |= found
-        pending += [shapes[name] for name in found]
-    fields = [(s, *each) for s in seen for each in shapes[s].get("properties", {}).items()]
-    assert len(fields) > 200
-    assert [f"{shape}.{name}" for shape, name, field in fields if "description" not in field] == []
 
 
 def test_each_wrong_key_is_answered_by_the_field_and_none_is_stored(router, open_page):
@@ -160,8 +151,7 @@ def test_under_load_it_shows_figures_and_advice_that_can_be_copied(router, page,
 
 def test_shares_add_up_and_a_status_is_announced_once(router, page):
     """The router's reply is changed on its way, since no real pool stays at 12.5% and 87.5%."""
-    headers = {"Authorization": f"Bearer {KEY}"}
-    state = httpx2.get(f"{router.http_url}/dashboard/state", headers=headers).json()
+    state = state_of(router)
     state["replicas"][0] |= {"blocks": 8, "free_blocks": 7, "cached_blocks": 7}
     page.route("**/state", lambda route: route.fulfill(json=state))
     expect(page.locator(".pool span").first).to_have_text("13% in use, 87% cached, of 8 blocks")
@@ -175,8 +165,7 @@ def test_the_sources_of_tokens_the_tiers_and_a_role_are_shown(router, page):
     """As above. test_outages.py has the page over a fleet that really splits and restores."""
     expect(page.locator(".tiers").first).to_have_text(re.compile(r"Host memory: [\d.]+% of 70 KiB"))
     expect(page.locator(".role").first).to_be_empty()
-    headers = {"Authorization": f"Bearer {KEY}"}
-    state = httpx2.get(f"{router.http_url}/dashboard/state", headers=headers).json()
+    state = state_of(router)
     disk = {"name": "disk", "used": 0.25, "bytes": 16 * 2**30}
     state["replicas"][0] |= {"role": "decode", "tiers": [disk], "loading": 2}
     state["sources"] = {"computed": 1000, "host": 2500, "peer": 1500}
@@ -285,8 +274,7 @@ def test_a_file_or_a_model_that_will_not_do_is_explained(router, page):
     page.get_by_label("Kind of prompt").select_option("chat")
     expect(adding).to_be_visible()
 
-    headers = {"Authorization": f"Bearer {KEY}"}
-    state = httpx2.get(f"{router.http_url}/dashboard/state", headers=headers).json()
+    state = state_of(router)
     page.route("**/state", lambda route: route.fulfill(json=state | {"image_models": []}))
     expect(adding).to_be_hidden()
     give_file(page, "paste", png(9))

@@ -2,7 +2,6 @@
 
 import json
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, pairwise
 
@@ -10,7 +9,7 @@ import httpx2
 import pytest
 
 from octavo import Client, Overloaded, SamplingParams
-from tests.support.services import OCTAVO, Cluster, free_port, wait_for
+from tests.support.services import Cluster, free_port, run_octavo, wait_for
 
 _serial = count(10)
 
@@ -26,8 +25,8 @@ def findings(router):
     return {finding["code"]: finding for finding in diagnosis["findings"]}
 
 
-def octavo(*arguments):
-    return subprocess.run([*OCTAVO, *arguments], capture_output=True, text=True, check=False)
+def remedy(finding):
+    return finding["flag"], finding["value"]
 
 
 @pytest.fixture(scope="module")
@@ -69,22 +68,20 @@ def serve(services):
 def test_a_healthy_run_gets_no_finding(serve, send):
     # In one process and in waves, so that a busy machine cannot load one replica more.
     router = serve({"token_seconds": 1e-4, "spec_tokens": 4, "replicas": 2})
-    assert "idle" in octavo("doctor", router.http_url).stdout
+    assert "idle" in run_octavo("doctor", router.http_url).stdout
     for _ in range(4):
         send(router, prompts(12, 100), 60)
     assert findings(router) == {}
-    assert octavo("doctor", router.http_url).stdout.startswith("Healthy. Nothing held")
+    assert run_octavo("doctor", router.http_url).stdout.startswith("Healthy. Nothing held")
 
 
-def test_a_small_kv_pool(serve, send):
+def test_a_small_kv_pool_is_named_with_a_size_that_would_do(serve, send):
     router = serve({"num_blocks": 24})
     send(router, prompts(12, 40), 56)
     found = findings(router)
     assert list(found) == ["kv_pool"]
-    assert (found["kv_pool"]["flag"], found["kv_pool"]["value"] >= 48) == (
-        "--num-gpu-blocks-override",
-        True,
-    )
+    assert found["kv_pool"]["flag"] == "--num-gpu-blocks-override"
+    assert found["kv_pool"]["value"] >= 48
 
 
 def test_a_small_kv_pool_is_named_before_more_replicas_on_a_full_device(serve, send):
@@ -93,18 +90,18 @@ def test_a_small_kv_pool_is_named_before_more_replicas_on_a_full_device(serve, s
     assert list(findings(router)) == ["kv_pool"]
 
 
-def test_a_low_sequence_cap_as_the_command_tells_it(serve, send):
+def test_the_command_names_a_low_sequence_cap_in_text_and_json(serve, send):
     router = serve({"max_num_seqs": 2})
     send(router, prompts(12, 40), 20)
     assert list(findings(router)) == ["sequence_cap"]
-    told = octavo("doctor", router.http_url).stdout
+    told = run_octavo("doctor", router.http_url).stdout
     assert "All 2 rows were taken" in told
     assert "Try: --max-num-seqs 16" in told
-    (finding,) = json.loads(octavo("doctor", router.http_url, "--json").stdout)["findings"]
-    assert (finding["flag"], finding["value"]) == ("--max-num-seqs", 16)
+    (finding,) = json.loads(run_octavo("doctor", router.http_url, "--json").stdout)["findings"]
+    assert remedy(finding) == ("--max-num-seqs", 16)
 
 
-def test_a_small_token_budget(serve, send):
+def test_a_small_token_budget_is_named(serve, send):
     router = serve({"max_num_batched_tokens": 32, "token_seconds": 1e-5})
     send(router, prompts(16, 200), 2)
     found = findings(router)
@@ -112,7 +109,7 @@ def test_a_small_token_budget(serve, send):
     assert found["token_budget"]["value"] == 128
 
 
-def test_long_prefills_that_stall_decodes(serve, send):
+def test_prefills_that_stall_decodes_get_a_smaller_budget(serve, send):
     router = serve({"token_seconds": 4e-4, "max_num_batched_tokens": 4096})
     with ThreadPoolExecutor() as pool:
         streams = pool.submit(send, router, prompts(4, 8), 80)
@@ -124,7 +121,7 @@ def test_long_prefills_that_stall_decodes(serve, send):
     assert found["prefill_stalls"]["value"] == 256  # three decode steps' worth is 162 tokens
 
 
-def test_prefixes_evicted_before_reuse(serve, send):
+def test_prefixes_evicted_before_reuse_get_a_pool_that_holds_them(serve, send):
     router = serve({"num_blocks": 40})
     documents = prompts(6, 161)  # 60 blocks to cache
     send(router, documents * 3, 1, at_once=1)
@@ -152,18 +149,15 @@ def test_roles_need_the_prefix_cache(cluster):
     assert findings(router)["role_unpaired"]["flag"] == "--enable-prefix-caching"
 
 
-def test_uneven_replicas(serve, send):
+def test_uneven_replicas_get_another_routing_policy(serve, send):
     router = serve({"step_seconds": 0.02}, {"step_seconds": 0.1})
     send(router, prompts(24, 8), 20)
     found = findings(router)
     assert list(found) == ["uneven"]
-    assert (found["uneven"]["flag"], found["uneven"]["value"]) == (
-        "--routing-policy",
-        "least-loaded",
-    )
+    assert remedy(found["uneven"]) == ("--routing-policy", "least-loaded")
 
 
-def test_speculation_that_does_not_pay(serve, send):
+def test_speculation_that_does_not_pay_is_named(serve, send):
     router = serve({"spec_tokens": 4, "token_seconds": 1e-3, "reject_drafts": True})
     send(router, prompts(8, 8), 60)
     found = findings(router)
@@ -187,7 +181,7 @@ def test_no_replica_is_asked_for_while_a_limit_holds_one_back(serve, send):
     assert "sequence_cap" in found and "overload" not in found
 
 
-def test_a_starved_device_and_an_unreachable_redis(cluster, send):
+def test_a_starved_device_and_an_unreachable_redis_are_named(cluster, send):
     nowhere = f"redis://127.0.0.1:{free_port()}"
     scheduler = cluster.scheduler(plan_window=1, redis_url=nowhere)
     router = cluster.router(scheduler, redis_url=nowhere)
@@ -196,13 +190,10 @@ def test_a_starved_device_and_an_unreachable_redis(cluster, send):
     assert list(findings(router)) == ["redis"]
     assert "this router and 1 scheduler (" in findings(router)["redis"]["evidence"]
     wait_for(lambda: send(router, prompts(1, 8), 1000) and "starved" in findings(router))
-    assert (findings(router)["starved"]["flag"], findings(router)["starved"]["value"]) == (
-        "--plan-window",
-        2,
-    )
+    assert remedy(findings(router)["starved"]) == ("--plan-window", 2)
 
 
-def test_no_replica_and_then_refusals(cluster):
+def test_a_start_with_no_replica_and_then_refusals_are_named(cluster):
     scheduler = cluster.scheduler()
     router = cluster.router(scheduler, max_open_requests=1)
     wait_for(lambda: "Connected" in router.log)
@@ -219,7 +210,7 @@ def test_no_replica_and_then_refusals(cluster):
 def test_the_trace_has_every_step_in_order_and_what_held_the_queue(serve, send, tmp_path):
     router = serve({"max_num_seqs": 2})
     send(router, prompts(4, 40), 10)
-    assert octavo("trace", router.http_url, "-o", tmp_path / "trace.json").returncode == 0
+    assert run_octavo("trace", router.http_url, "-o", tmp_path / "trace.json").returncode == 0
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     steps = [event for event in events if event["ph"] == "X" and "args" in event]
     assert sum(step["args"]["prefill_tokens"] for step in steps) == 4 * 40
@@ -230,6 +221,6 @@ def test_the_trace_has_every_step_in_order_and_what_held_the_queue(serve, send, 
 
 
 def test_no_server_is_one_sentence():
-    failed = octavo("doctor", f"127.0.0.1:{free_port()}")
+    failed = run_octavo("doctor", f"127.0.0.1:{free_port()}")
     assert failed.returncode == 1
     assert failed.stderr.startswith("Error: No router's HTTP port answers at")

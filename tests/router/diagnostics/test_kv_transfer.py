@@ -15,7 +15,7 @@ from octavo_core.protocol.kv_transfer import FAILED_RATE, KVRates, KVSpec, Role,
 from octavo_core.protocol.step_stats import KVSummary, Record, StepSummary
 from router.diagnostics.doctor import diagnose
 from router.routing.fleet import LongPrompt
-from tests.router.diagnostics.test_health import HOUR, NOW, attached, lost, snapshot_of
+from tests.router.diagnostics.snapshots import HOUR, NOW, attached, lost, snapshot_of
 from tests.support.programs import ROOT
 
 MIB = 2**20

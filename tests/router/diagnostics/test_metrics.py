@@ -6,11 +6,11 @@ from contextlib import suppress
 import httpx2
 import pytest
 import yaml
-from prometheus_client.parser import text_string_to_metric_families
 
 from octavo import Client, OctavoError, SamplingParams
 from tests.support.checkpoints import write_checkpoint
 from tests.support.programs import ROOT
+from tests.support.scraping import samples
 from tests.support.services import Cluster, wait_for
 
 
@@ -30,11 +30,6 @@ def served(tmp_path_factory):
         )
         wait_for(lambda: "Octavo is serving" in server.ready().log)
         yield server
-
-
-def samples(server):
-    text = httpx2.get(f"{server.http_url}/metrics").raise_for_status().text
-    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
 
 def totals(server):

@@ -4,7 +4,6 @@ doctor, the chart's alert rules in a real Prometheus, and the page in Chromium."
 import json
 import re
 import signal
-import subprocess
 from itertools import count
 
 import httpx2
@@ -14,7 +13,7 @@ from playwright.sync_api import expect
 
 from tests.e2e.test_serve import CONFIG, DUMMY
 from tests.support.prometheus import RULES, Prometheus
-from tests.support.services import OCTAVO, wait_for
+from tests.support.services import run_octavo, wait_for
 
 PROMPT, FAILING_TOKEN = [1, 2, 3], 666
 KEY = "an-admins-key"
@@ -64,8 +63,7 @@ class Fleet:
         return finding
 
     def doctor(self):
-        command = [*OCTAVO, "doctor", self.router.http_url]
-        return subprocess.run(command, capture_output=True, text=True, check=False)
+        return run_octavo("doctor", self.router.http_url)
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """What is said of the routes: in the OpenAPI document, and to a client that asks for another."""
 
+import re
+
 import pytest
 from jsonschema import Draft202012Validator
 
@@ -52,3 +54,16 @@ def test_example_reply_and_error_match_the_document(api, endpoint):
     check(operation["requestBody"], body)
     check(operation["responses"]["200"], api.post(endpoint.path, json=body).json())
     check(operation["responses"]["4XX"], api.post(endpoint.path, json={"model": 1}).json())
+
+
+def test_every_field_of_every_request_has_a_description(api):
+    document = api.get("/openapi.json").json()
+    bodies = [op.get("requestBody") for path in document["paths"].values() for op in path.values()]
+    shapes, pending, seen = document["components"]["schemas"], [bodies], set()
+    while pending:
+        found = set(re.findall(r"#/components/schemas/([\w-]+)", str(pending.pop()))) - seen
+        seen |= found
+        pending += [shapes[name] for name in found]
+    fields = [(s, *each) for s in seen for each in shapes[s].get("properties", {}).items()]
+    assert len(fields) > 200
+    assert [f"{shape}.{name}" for shape, name, field in fields if "description" not in field] == []

@@ -7,19 +7,15 @@ from contextlib import ExitStack
 import psutil
 import uvloop
 
-from octavo_core.settings.router import RouterSettings
-from octavo_core.settings.service import ServiceSettings
-from router.http.server import HttpServer
-from tests.router.scripted import running_router
+from tests.router.scripted import http_port, running_router
 
 BURST = 96
 
 
 def test_burst_of_connections_is_accepted_in_a_few_passes_of_the_loop():
     async def passes():
-        async with running_router(wait=False) as router:
-            server = HttpServer(router.dispatcher, ServiceSettings(port=0), RouterSettings())
-            port, count = await server.start(), 0
+        async with running_router(wait=False) as router, http_port(router) as port:
+            count = 0
             with ExitStack() as clients:
                 for _ in range(BURST):
                     clients.enter_context(socket.create_connection(("127.0.0.1", port)))
@@ -28,7 +24,6 @@ def test_burst_of_connections_is_accepted_in_a_few_passes_of_the_loop():
                 while files() < before + BURST:
                     await asyncio.sleep(0)
                     count += 1
-            await server.stop()
         return count
 
     assert uvloop.run(passes()) < BURST / 3

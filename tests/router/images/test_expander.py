@@ -7,38 +7,17 @@ from dataclasses import replace
 import pytest
 
 from octavo_core.errors import InvalidRequest, Overloaded, RequestFailed, Unavailable
-from octavo_core.protocol import codec
 from octavo_core.protocol.images import Expansion, ImageFile, ImageReply
 from router.images import cache, expander
 from router.images.cache import ENTRY_BYTES, ExpansionCache
 from router.images.expander import Expander, IdentityGone, Question
 from router.routing.policy import RouteInput
-from tests.router.scripted import PATIENCE, ScriptedScheduler, running_router, spec, until
+from tests.router.images.scripted_images import BUSY, ImageScheduler
+from tests.router.scripted import PATIENCE, running_router, spec, until
 
 EXPANSION = Expansion(text="<image>", lengths=(1,))
 EXPANDED = ImageReply(expansion=EXPANSION)
-BUSY = ImageReply(error="found no room", unavailable=True)
 DIED = replace(BUSY, suspect=True)
-
-
-class ImageScheduler(ScriptedScheduler):
-    def __init__(self, *replicas):
-        super().__init__(*replicas)
-        self.asked = []  # replica ids
-        self._pending = asyncio.Queue()
-
-    async def ExpandImage(self, query, context):
-        self.asked.append(query.replica_id)
-        self._pending.put_nowait(reply := asyncio.Future())
-        return codec.encode_image_reply(await reply)
-
-    async def query(self):
-        """The future of the next one's reply."""
-        return await asyncio.wait_for(self._pending.get(), PATIENCE)
-
-    async def answer(self, *replies):
-        for reply in replies:
-            (await self.query()).set_result(reply)
 
 
 @contextlib.asynccontextmanager

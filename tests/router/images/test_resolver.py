@@ -16,7 +16,7 @@ from octavo_core.protocol.request import IMAGE_ERROR, End
 from router.admission.bodies import BodyBudget
 from router.admission.exchange import Exchange
 from router.keys import ANONYMOUS
-from tests.router.images.test_expander import BUSY, ImageScheduler
+from tests.router.images.scripted_images import BUSY, ImageScheduler
 from tests.router.scripted import running_router, spec
 from tests.support.fake_engine import smollm_bundle
 from tests.support.fake_images import fake_expansion, fake_image, image_limits, with_image_template

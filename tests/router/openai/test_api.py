@@ -109,8 +109,10 @@ def test_models_are_listed_and_retrieved(client, http):
     ids=str,
 )
 def test_streamed_completion_equals_unstreamed(client, options):
-    reply = complete_both_ways(client, **{"model": MODEL, "prompt": "Hello", "seed": 1} | options)
-    assert [choice.index for choice in reply.choices] == list(range(len(reply.choices)))
+    request = {"model": MODEL, "prompt": "Hello", "seed": 1, "n": 1} | options
+    prompts = len(request["prompt"]) if isinstance(request["prompt"], list) else 1
+    reply = complete_both_ways(client, **request)
+    assert [choice.index for choice in reply.choices] == list(range(prompts * request["n"]))
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,7 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic_core import to_json
 
-from octavo_core.api import json_size, limits
-from octavo_core.api.call import TokenLogprob
 from octavo_core.api.checks import aliased
 from octavo_core.chat.validation import validate_chat
 from octavo_core.errors import InvalidRequest
@@ -16,7 +13,6 @@ from octavo_core.frontend.input_processor import prepare
 from router.api.endpoint import Caller
 from router.http.body import parse_object, validate
 from router.http.endpoints import ENDPOINTS, error_response
-from router.openai.logprobs import LogprobColumns, TokenFormatter, chat_logprobs, ranked_logprobs
 from router.openai.requests import CompletionRequest
 from tests.support.fake_engine import fake_spec
 from tests.support.openai_api import WEATHER_TOOL, user
@@ -128,45 +124,6 @@ def test_null_is_the_same_as_absent(names):
     assert (nulled.prompt, nulled.params) == (plain.prompt, plain.params)
 
 
-@given(st.lists(st.text('\\"[{,a', max_size=6), max_size=6), st.integers(1, 9))
-def test_body_is_measured_exactly_before_it_is_parsed_whatever_its_strings_hold(texts, piece):
-    sent = json.dumps({"texts": texts}).encode() + b" " * 10
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_size, "_SCAN_BYTES", piece)
-        patch.setattr(limits, "MAX_BODY_PARTS", len(texts) + 3)
-        assert parse_object(sent) == {"texts": texts}
-        patch.setattr(limits, "MAX_BODY_PARTS", len(texts) + 2)
-        patch.setattr(json, "loads", None)
-        with pytest.raises(InvalidRequest, match="holds more than"):
-            parse_object(sent)
-
-
-@given(st.lists(st.text('\\"u0\x01aé🙂', max_size=8), max_size=6), st.integers(1, 9), st.booleans())
-def test_only_ascii_strings_may_take_a_body_past_32_mib(texts, piece, escaped):
-    sent = json.dumps(texts, ensure_ascii=escaped, separators=(",", ":")).encode()
-    wide = "".join(each for each in texts if not each.isascii())
-    size = len("[]") + max(0, len(texts) - 1)
-    size += len(wide.encode("utf-16-le")) // 2 if escaped else len(wide.encode())
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_size, "_SCAN_BYTES", piece)
-        patch.setattr(limits, "MAX_BODY_PARTS", len(texts) + 1)
-        patch.setattr(limits, "MAX_PLAIN_REQUEST_BYTES", size)
-        json_size.check_json_size("body", sent)
-        patch.setattr(limits, "MAX_PLAIN_REQUEST_BYTES", size - 1)
-        with pytest.raises(InvalidRequest, match="outside its ASCII strings"):
-            json_size.check_json_size("body", sent)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_large_body_is_read_as_a_small_one_is(encoding):
-    document = {"é🙂": ['\\"\n\x00', 10**30, -0.1, 1e-320, None, True, {}]}
-    text = json.dumps(document, ensure_ascii=False).ljust(9 << 20)
-    assert parse_object(text.encode(encoding)) == document
-    for fault in ("NaN", "1e999", '"\\ud800"', "[" * 70 + "1" + "]" * 70, "9" * 5000, "tru"):
-        with pytest.raises(InvalidRequest):
-            parse_object(text.replace("true", fault).encode(encoding))
-
-
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_constraint_that_tools_would_override_is_refused(choice):
     with pytest.raises(InvalidRequest, match="guided_regex: cannot be combined with tools"):
@@ -210,26 +167,3 @@ def test_every_sampling_field_reaches_the_input():
     [call] = inputs_of(fields | extras)
     assert {name: getattr(call.params, name) for name in fields} == fields
     assert (call.priority, call.cache_salt, call.params.logit_bias) == (-2, "s", {7: -100})
-
-
-def test_worse_token_with_the_same_text_does_not_overwrite_the_better():
-    formatter = TokenFormatter(smollm(), as_ids=False)
-    better, worse = [each for each in range(300) if formatter.text(each) == "\ufffd"][:2]
-    columns = LogprobColumns(1, formatter)
-    columns.add([TokenLogprob(worse, "", -3.0, (TokenLogprob(better, "", -0.5),))])
-    written = json.loads(to_json(columns.take()))
-    assert (written["token_logprobs"], written["top_logprobs"]) == ([-3.0], [{"\ufffd": -0.5}])
-
-
-def test_logprob_of_minus_infinity_is_still_a_json_number():
-    impossible = TokenLogprob(5, "", float("-inf"), (TokenLogprob(6, "", float("-inf")),))
-    formatter = TokenFormatter(None, as_ids=True)
-    columns = LogprobColumns(1, formatter)
-    columns.add([impossible])
-    layouts = (
-        columns.take(),
-        chat_logprobs([impossible], 1, formatter),
-        ranked_logprobs([impossible], 1),
-    )
-    for layout in layouts:
-        assert "-9999" in json.dumps(json.loads(to_json(layout)), allow_nan=False)

@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.chat_families import WIDE_VOCAB_SIZE, family_bundle
 from tests.support.fake_engine import script
+from tests.support.http_apis import CITY
 from tests.support.openai_api import (
     CLOCK_TOOL,
     WEATHER_TOOL,
@@ -16,7 +17,6 @@ from tests.support.openai_api import (
 from tests.support.services import PATIENCE, Cluster
 
 TOOLS = [WEATHER_TOOL, CLOCK_TOOL]
-CITY = '{"city": "Tromsø 😀"}'
 WEATHER = f'{{"name": "weather", "arguments": {CITY}}}'
 CLOCK = '{"name": "clock", "arguments": {}}'
 HERMES = f"<tool_call>\n{WEATHER}\n</tool_call>\n<tool_call>\n{CLOCK}\n</tool_call>"

@@ -1,15 +1,14 @@
 """What the tests of records do to a router, as its users would."""
 
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 
 import httpx2
-from prometheus_client.parser import text_string_to_metric_families
 
 from octavo import Client, SamplingParams
-from tests.support.services import OCTAVO, PATIENCE, wait_for
+from tests.support.scraping import samples
+from tests.support.services import PATIENCE, run_octavo, wait_for
 
 FAILING_TOKEN = 49_000
 PRIVATE = "mulberry"  # a word of every text prompt
@@ -116,10 +115,8 @@ class Fleet(ExitStack):
         wait_for(is_met, f"a phase of {request_id}")
 
     def samples(self):
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
-        return [sample for family in families for sample in family.samples]
+        return samples(self.router)
 
 
 def explain(*arguments, key="red"):
-    command = [*OCTAVO, "explain", *arguments, "--api-key", f"{key}-secret"]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    return run_octavo("explain", *arguments, "--api-key", f"{key}-secret")

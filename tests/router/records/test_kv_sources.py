@@ -3,12 +3,11 @@
 import json
 from collections import Counter
 
-import httpx2
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from octavo.batch import run_batch
 from tests.router.records.fleet import auth, tokens
+from tests.support.scraping import samples
 from tests.support.services import wait_for
 
 LENGTH, LOADED = 129, 128  # eight blocks, and a last token that is always computed
@@ -29,11 +28,10 @@ def fleet(fleet):
 
 
 def scheduler_figures(fleet, name, model, label="source"):
-    text, summed = httpx2.get(f"{fleet.scheduler.http_url}/metrics").text, Counter()
-    for family in text_string_to_metric_families(text):
-        for sample in family.samples:
-            if sample.name == f"octavo:{name}" and sample.labels["model_name"] == model:
-                summed[sample.labels[label]] += sample.value
+    summed = Counter()
+    for sample in samples(fleet.scheduler):
+        if sample.name == f"octavo:{name}" and sample.labels["model_name"] == model:
+            summed[sample.labels[label]] += sample.value
     return +summed
 
 

@@ -1,16 +1,15 @@
 """The names and the buckets here are those of vLLM's `v1/metrics/loggers.py`."""
 
-import json
 import re
 from collections import Counter
 from math import inf
 
-import httpx2
 import pytest
 
 from tests.router.records.fleet import phases_of
-from tests.support.programs import ROOT, find_program
-from tests.support.services import Service, free_port, wait_for
+from tests.support.programs import ROOT
+from tests.support.prometheus import Prometheus
+from tests.support.services import wait_for
 
 TOKENS = "1 2 5 10 20 50 100 200 500 1000 2000 5000"  # as far as a context of 8,192
 REQUEST = "0.3 0.5 0.8 1 1.5 2 2.5 5 10 15 20 30 40 50 60 120 240 480 960 1920 7680"
@@ -120,23 +119,12 @@ def test_a_request_for_a_model_with_no_replica_is_waiting_and_the_names_need_the
 
 
 @pytest.mark.slow
-def test_prometheus_answers_the_queries_of_boards_and_autoscalers(fleet, tmp_path):
-    job = {"job_name": "vllm", "static_configs": [{"targets": [f"127.0.0.1:{fleet.router.port}"]}]}
-    config = {"global": {"scrape_interval": "500ms"}, "scrape_configs": [job]}
-    (tmp_path / "prometheus.yml").write_text(json.dumps(config))
-    port = free_port()
-    command = [find_program("prometheus"), f"--web.listen-address=127.0.0.1:{port}"]
-    prometheus = Service(command, tmp_path / "log", port, cwd=tmp_path)
-    fleet.cluster.services.append(prometheus)
+def test_prometheus_answers_the_queries_of_boards_and_autoscalers(fleet):
+    prometheus = Prometheus(fleet.cluster, [fleet.router]).scraped()
 
     def answer(query):
         fleet.complete("", max_tokens=15)
-        try:
-            reply = httpx2.get(f"{prometheus.http_url}/api/v1/query", params={"query": query})
-        except httpx2.TransportError:
-            return None
-        results = reply.json()["data"]["result"] if reply.is_success else []
-        return any(0 < float(each["value"][1]) < inf for each in results)
+        return any(0 < float(each["value"][1]) < inf for each in prometheus.query(query))
 
     of_model = '{model_name="fake"}'
     for name in BUCKETS:

@@ -1,7 +1,6 @@
 """What becomes of a call when its replica refuses it, leaves or dies."""
 
 import asyncio
-import logging
 import time
 from dataclasses import replace
 
@@ -370,8 +369,7 @@ async def test_authority_that_is_unreadable_for_a_moment_only_delays_a_connectio
         assert "Cannot read ca.pem" in caplog.text
 
 
-async def test_stall_of_the_router_is_not_taken_for_a_frozen_scheduler(caplog):
-    caplog.set_level(logging.WARNING)
+async def test_stall_of_the_router_is_not_taken_for_a_frozen_scheduler():
     async with scheduler_of(1) as s, running_router(s, heartbeat_timeout=1) as router:
         call = start(router, max_tokens=1)
         _, [request] = await s.submission()

@@ -24,8 +24,8 @@ from router.routing import recent_prefixes, supply
 from router.routing.kv_costs import STALE_SECONDS
 from router.routing.policy import choose
 from router.routing.pool import SUSPECT_SECONDS, Replica
-from tests.router.routing import test_policy as plain
-from tests.router.routing.test_policy import POLICIES, load, pool_of, route_input, text
+from tests.router.routing import pools as plain
+from tests.router.routing.pools import POLICIES, load, pool_of, route_input, text
 
 DEPTH, PREFIX, TAIL = 128, 2048, 40
 PROMPT = route_input(text(0, PREFIX + TAIL))
