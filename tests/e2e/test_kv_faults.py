@@ -74,7 +74,7 @@ async def evict(fleet):
 
 @pytest.mark.parametrize("role", ["both", "prefill"])
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-async def test_a_peer_that_fails_in_mid_transfer(fleet, fault, role):
+async def test_a_peer_that_fails_in_mid_transfer_changes_no_bit(fleet, fault, role):
     port = free_port()
     holder = fleet.start(role=role, kv_port=port, kv_advertise_host=RELAY_HOST)
     async with fleet, relay(port, KV_BYTES // 2, lambda: holder.signal(fault)) as passed:
@@ -91,7 +91,7 @@ async def test_a_peer_that_fails_in_mid_transfer(fleet, fault, role):
         await fleet.nothing_is_held()
 
 
-async def test_a_registry_that_names_a_holder_which_has_lost_the_prefix(fleet):
+async def test_a_prefix_that_its_registered_holder_has_lost_is_computed(fleet):
     port = free_port()
     fleet.start(kv_port=port, kv_advertise_host=RELAY_HOST)
     async with fleet, relay(port) as passed:
@@ -114,7 +114,7 @@ async def test_a_registry_that_names_a_holder_which_has_lost_the_prefix(fleet):
         await fleet.nothing_is_held()
 
 
-async def test_blocks_that_were_damaged_on_disk(fleet):
+async def test_blocks_that_were_damaged_on_disk_are_counted_and_computed(fleet):
     disk = {"kv_disk_path": fleet.cluster.folder / "kv", "kv_disk_size": 0.125}
     worker = fleet.start(**disk)
     async with fleet:
@@ -132,7 +132,7 @@ async def test_blocks_that_were_damaged_on_disk(fleet):
         await fleet.nothing_is_held()
 
 
-async def test_a_disk_that_takes_no_more(fleet):
+async def test_a_disk_that_takes_no_more_fails_no_request(fleet):
     disk = {"kv_disk_path": fleet.cluster.folder / "kv", "kv_disk_size": 0.125}
     worker = fleet.start(kv_offloading_size=0.004, **disk)
     async with fleet:

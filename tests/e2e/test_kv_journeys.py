@@ -71,7 +71,7 @@ async def test_a_real_models_bits_survive_a_restore_a_pull_a_warm_drain_and_a_sp
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
-async def test_so_do_those_of_every_kind_of_cache(cluster, kind):
+async def test_every_kind_of_cache_keeps_its_bits_on_the_same_journey(cluster, kind):
     family, options = KINDS[kind]
     model, name = write_checkpoint(cluster.folder / "model", family, **SMALL), ""
     if kind == "adapter":

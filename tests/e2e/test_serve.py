@@ -1,55 +1,28 @@
 """`octavo serve` as a supervisor: it starts, restarts and stops its children, or says why not."""
 
-import json
 import os
 import re
 import signal
 import socket
-from contextlib import suppress
 from functools import partial
 
 import psutil
 import pytest
 
 from octavo import Client, SamplingParams
-from tests.support.services import PATIENCE, Cluster, wait_for
+from tests.support.dummy_model import DUMMY, write_dummy_model
+from tests.support.services import PATIENCE, Cluster, children, gone, wait_for
 
-CONFIG = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "vocab_size": 100,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "max_position_embeddings": 4096,
-}
-DUMMY = {"load_format": "dummy", "device": "cpu", "num_gpu_blocks_override": 256}
 SEEDED = SamplingParams(seed=1, max_tokens=600, ignore_eos=True)
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """A bare config.json, beside files that would shadow our packages if they were importable."""
-    path = tmp_path_factory.mktemp("model")
-    (path / "config.json").write_text(json.dumps(CONFIG))
+    path = write_dummy_model(tmp_path_factory.mktemp("model"))
     for name in ("router", "octavo_core", "gpu_worker"):
         (path / f"{name}.py").write_text("raise SystemExit('a file of the user was imported')")
     return path
-
-
-def children(server, command=None):
-    found = []
-    for child in psutil.Process(server.process.pid).children(recursive=True):
-        with suppress(psutil.Error):
-            found += [child] if command in (None, *child.cmdline()[-1:]) else []
-    return found
-
-
-def gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def stream_through(server, disturb):
@@ -171,9 +144,8 @@ def test_a_taken_port_is_one_sentence(folder, flag):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         sentence = last_words(folder, **{flag: port})
-    assert (
-        sentence == f"Error: Port {port} is in use; choose another with --{flag.replace('_', '-')}."
-    )
+    spelt = flag.replace("_", "-")
+    assert sentence == f"Error: Port {port} is in use; choose another with --{spelt}."
 
 
 def test_a_model_that_cannot_load_is_one_sentence(tmp_path):

@@ -1,6 +1,5 @@
 """The real SmolVLM behind real services, on pictures that the tests draw."""
 
-import base64
 import json
 
 import openai
@@ -10,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from octavo import Client, SamplingParams
+from tests.support.image_prompts import say
 from tests.support.scraping import metric
 from tests.support.services import Cluster, wait_for
 from tests.support.vision_checkpoints import saved, user
@@ -37,13 +37,8 @@ def sign(word):
 def chat(*parts):
     """One turn in OpenAI's form, of texts, pictures and files."""
 
-    def part(given):
-        if isinstance(given, str):
-            return {"type": "text", "text": given}
-        data = base64.b64encode(given if isinstance(given, bytes) else saved(given)).decode()
-        return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
-
-    return [{"role": "user", "content": list(map(part, parts))}]
+    files = (saved(each) if isinstance(each, Image.Image) else each for each in parts)
+    return [say("user", *files)]
 
 
 def transformers_answer(parts, **pixels):

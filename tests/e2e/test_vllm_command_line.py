@@ -6,8 +6,10 @@ import pytest
 
 from tests.support.checkpoints import write_checkpoint
 from tests.support.openai_api import user
-from tests.support.services import OCTAVO, Cluster, Service, free_port, wait_for
+from tests.support.services import Cluster, wait_for
 from tests.support.vllm_flags import ROWS
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on /v1/completions
 
 COMMONEST = list(dict.fromkeys(row.flag for row in ROWS))[:30]
 # Of a flag's rows the last counts, so it must suit the model below.
@@ -32,13 +34,8 @@ def server():
         model = write_checkpoint(cluster.folder / "model", "qwen3_moe", vocab_size=49152)
         config = cluster.folder / "config.yaml"
         config.write_text(CONFIG, encoding="utf-8-sig", newline="\r\n")
-        port, grpc_port = free_port(), free_port()
-        words = [word for row in STARTING for word in row.words]
-        words += ["--config", config, "--port", port, "--grpc-port", grpc_port]
-        command = [*OCTAVO, "serve", "--model", *map(str, [model, *words])]
-        log = cluster.folder / "serve.log"
-        cluster.services.append(Service(command, log, port, env={"VLLM_API_KEY": "secret"}))
-        yield cluster.services[0].ready()
+        words = ["--model", model, *(word for row in STARTING for word in row.words)]
+        yield cluster.octavo("serve", *words, config=config, env={"VLLM_API_KEY": "secret"}).ready()
 
 
 @pytest.fixture
@@ -68,9 +65,8 @@ def test_each_harmless_flag_gets_one_log_line(server):
 
 
 def test_vllms_variable_guards_the_server(server):
-    assert (
-        httpx2.post(f"{server.http_url}/v1/completions", json={"prompt": "Hi"}).status_code == 401
-    )
+    reply = httpx2.post(f"{server.http_url}/v1/completions", json={"prompt": "Hi"})
+    assert reply.status_code == 401
 
 
 def test_a_json_list_of_origins_lets_them_in(server):

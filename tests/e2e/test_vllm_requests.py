@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 from typing import Literal
 
 import httpx2
@@ -17,7 +18,8 @@ from tests.support.checkpoints import edit_config, edit_weights
 from tests.support.fake_engine import EOS, MODEL
 from tests.support.http_apis import ignored_fields
 from tests.support.openai_api import user
-from tests.support.services import OCTAVO, PATIENCE, Cluster, Service, free_port
+from tests.support.schemas import record
+from tests.support.services import PATIENCE, Cluster
 
 pytestmark = pytest.mark.slow
 
@@ -48,19 +50,14 @@ def completion(service, **body):
     return succeeded(post(service, "/v1/completions", **{"prompt": "Snow is"} | body))["choices"][0]
 
 
+def prompt_ids(service, **body):
+    choice = completion(service, prompt="a b c d e", return_token_ids=True, **body)
+    return choice["prompt_token_ids"]
+
+
 def prompt_of(service, messages, **body):
     reply = succeeded(chat(service, messages=messages, return_token_ids=True, **body))
     return succeeded(post(service, "/detokenize", tokens=reply["prompt_token_ids"]))["prompt"]
-
-
-def form(**properties):
-    required = list(properties)
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": required,
-        "additionalProperties": False,
-    }
 
 
 def fill_in(service, schema, **body):
@@ -76,7 +73,7 @@ def valid_answer(response, schema):
 
 
 def test_call_that_was_cut_off_can_be_sent_back(server):
-    parameters = form(text={"type": "string", "minLength": 200})
+    parameters = record(text={"type": "string", "minLength": 200})
     tools = [{"type": "function", "function": {"name": "write", "parameters": parameters}}]
     question = user("Write about snow.")
     cut = chat(server, messages=question, tools=tools, tool_choice="required", max_tokens=30)
@@ -95,9 +92,9 @@ def test_earlier_refusal_is_in_the_prompt(server):
 
 
 SCHEMAS = {
-    "a key under a pattern too": form(stars={"type": "integer", "minimum": 1, "maximum": 5})
+    "a key under a pattern too": record(stars={"type": "integer", "minimum": 1, "maximum": 5})
     | {"patternProperties": {"^stars$": {"type": "integer"}}},
-    "Zod's optional": form(
+    "Zod's optional": record(
         ok={"anyOf": [{"anyOf": [{"not": {}}, {"type": "boolean"}]}, {"type": "null"}]}
     ),
 }
@@ -134,17 +131,17 @@ def test_keys_of_a_record_match_their_pattern(server):
 
 @pytest.mark.parametrize("name", ["path", "binary"])
 def test_format_that_only_annotates_is_accepted(server, name):
-    succeeded(fill_in(server, form(value={"type": "string", "format": name}), max_tokens=2))
+    succeeded(fill_in(server, record(value={"type": "string", "format": name}), max_tokens=2))
 
 
 def test_set_is_accepted_and_its_keyword_named(server):
     numbers = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
-    response = fill_in(server, form(value=numbers), max_tokens=2)
+    response = fill_in(server, record(value=numbers), max_tokens=2)
     assert response.headers["x-octavo-dropped-keywords"].endswith("value.uniqueItems")
 
 
 def test_schema_does_not_start_again_in_a_continued_message(server):
-    schema, start = form(hot={"type": "boolean"}), '{"hot":'
+    schema, start = record(hot={"type": "boolean"}), '{"hot":'
     messages = [*user("Is fire hot?"), {"role": "assistant", "content": start}]
     open_ended = {"continue_final_message": True, "add_generation_prompt": False}
     response = fill_in(server, schema, messages=messages, **open_ended)
@@ -168,9 +165,8 @@ def test_fields_that_were_not_asked_for_are_null(server):
 
 
 def test_own_token_is_the_first_of_its_alternatives(server):
-    logprobs = completion(server, prompt="Snow is plaid", max_tokens=0, echo=True, logprobs=1)[
-        "logprobs"
-    ]
+    choice = completion(server, prompt="Snow is plaid", max_tokens=0, echo=True, logprobs=1)
+    logprobs = choice["logprobs"]
     tops = logprobs["top_logprobs"][1:]
     assert [next(iter(top)) for top in tops] == logprobs["tokens"][1:]
     assert max(map(len, tops)) == 2
@@ -183,10 +179,7 @@ def test_logprobs_of_chosen_ids_are_reported(server):
 
 
 def test_prompt_is_truncated_on_the_side_that_is_named(server):
-    def ids(**body):
-        return completion(server, prompt="a b c d e", return_token_ids=True, **body)[
-            "prompt_token_ids"
-        ]
+    ids = partial(prompt_ids, server)
 
     kept = [ids(truncate_prompt_tokens=2, truncation_side=side) for side in ("left", "right")]
     assert kept == [ids()[-2:], ids()[:2]]
@@ -195,9 +188,9 @@ def test_prompt_is_truncated_on_the_side_that_is_named(server):
 def test_prompt_text_and_the_tokenizer_are_shown(server):
     shown = succeeded(chat(server, return_prompt_text=True))["prompt_text"]
     assert shown == prompt_of(server, user("Hello"))
-    assert succeeded(post(server, "/tokenize", messages=user("Hello"), add_special_tokens=True))[
-        "count"
-    ]
+    library = tokenizers.Tokenizer.from_file(str(fetch_tokenizer(MODEL) / "tokenizer.json"))
+    counted = succeeded(post(server, "/tokenize", messages=user("Hello"), add_special_tokens=True))
+    assert counted["tokens"] == library.encode(shown).ids
     info = httpx2.get(f"{server.http_url}/tokenizer_info", timeout=PATIENCE).json()
     assert info["tokenizer_class"] == "GPT2Tokenizer"
 
@@ -215,12 +208,8 @@ def altered(server, tmp_path_factory):
     )
     tokenizer.save(str(folder / "tokenizer.json"))
     with Cluster() as cluster:
-        ports = free_port(), free_port()
-        command = [*OCTAVO, "serve", str(folder), *VLLM_FLAGS.split()]
-        command += ["--served-model-name", "small", "tiny", "--chat-template", PARTS_TEMPLATE]
-        command += ["--port", str(ports[0]), "--grpc-port", str(ports[1])]
-        cluster.services.append(Service(command, cluster.folder / "serve.log", *ports))
-        yield cluster.services[0].ready()
+        words = folder, *VLLM_FLAGS.split(), "--served-model-name", "small", "tiny"
+        yield cluster.octavo("serve", *words, chat_template=PARTS_TEMPLATE).ready()
 
 
 def test_vllm_flags_give_the_names_and_the_context(altered):
@@ -242,9 +231,6 @@ def test_reply_ends_at_the_length_that_the_model_names(altered):
 
 
 def test_truncated_prompt_keeps_its_bos(altered):
-    def ids(**body):
-        return completion(altered, prompt="a b c d e", return_token_ids=True, **body)[
-            "prompt_token_ids"
-        ]
+    ids = partial(prompt_ids, altered)
 
     assert ids(truncate_prompt_tokens=4) == [0, *ids()[-3:]]

@@ -3,13 +3,13 @@
 import shutil
 import signal
 
-import httpx2
 import pytest
 
 from octavo import Client, ModelNotFound, SamplingParams, Unavailable
 from octavo_core.protocol.request import Sampling
 from tests.support.fake_adapters import write_adapter
 from tests.support.fake_engine import expected_output
+from tests.support.scraping import metric
 from tests.support.services import PATIENCE, Cluster, wait_for
 
 pytestmark = pytest.mark.slow
@@ -53,7 +53,7 @@ class Fleet(Cluster):
 def fleet():
     with Fleet() as fleet:
         yield fleet
-        assert not any("Traceback" in each.log for each in fleet.services), fleet.logs()
+        fleet.assert_no_traceback()
 
 
 def begin(client, name):
@@ -84,9 +84,7 @@ def test_a_stream_keeps_its_weights_when_it_loses_its_name_its_files_its_slot_an
     finish = begin(client, "tune")
     new = fleet.load(client, "tune", "new")
     assert answer(client, "tune") == expected(new, 4)  # it is more urgent, and takes the one slot
-    metrics = httpx2.get(f"{fleet.the_scheduler.http_url}/metrics").text
-    [loads] = [line for line in metrics.splitlines() if line.startswith("octavo:lora_slot_loads")]
-    assert float(loads.split()[-1]) >= 2
+    assert metric(fleet.the_scheduler, "lora_slot_loads_total") >= 2
     fleet.the_scheduler.kill()
     fleet.the_scheduler.start()
     tokens, receipt = finish()

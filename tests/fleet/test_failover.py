@@ -6,11 +6,9 @@ import signal
 
 import pytest
 
-from gpu_worker.checkpoint.hub import fetch_tokenizer
 from octavo import SamplingParams
+from tests.fleet.real_workers import WORKER, small_model
 from tests.fleet.traffic import Streams, connect, expect_replicas
-from tests.support.checkpoints import write_checkpoint
-from tests.support.fake_engine import MODEL, VOCAB_SIZE
 from tests.support.services import PATIENCE, Cluster, free_port
 
 TOKENS = 48
@@ -37,12 +35,6 @@ CALLS = [
     )
     for seed in range(32)
 ]
-WORKER = {"device": "cpu", "num_gpu_blocks_override": 512, "env": {"OMP_NUM_THREADS": "1"}}
-
-
-def small_model(cluster):
-    sizes = {"hidden_size": 24, "num_hidden_layers": 2, "vocab_size": VOCAB_SIZE}
-    return write_checkpoint(cluster.folder / "model", tokenizer=fetch_tokenizer(MODEL), **sizes)
 
 
 class Fleet:

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 import httpx2
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from octavo import AsyncClient, SamplingParams
 from octavo_core.errors import Overloaded
+from tests.support.scraping import metric
 from tests.support.services import PATIENCE, wait_for
 
 KEYS = "keys: [{name: a, key: sk-a, weight: 3}, {name: b, key: sk-b}]\n"
@@ -32,18 +32,10 @@ class Fleet:
         yield
         self.worker.signal(signal.SIGCONT)
 
-    def metric(self, name, **labels):
-        text = httpx2.get(f"{self.scheduler.http_url}/metrics", timeout=PATIENCE, verify=False).text
-        samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
-        return sum(
-            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
-        )
-
     async def holds(self, requests):
         def count():
-            return sum(
-                self.metric(f"octavo:num_requests_{each}") for each in ("running", "waiting")
-            )
+            names = "num_requests_running", "num_requests_waiting"
+            return sum(metric(self.scheduler, name) or 0 for name in names)
 
         await asyncio.to_thread(wait_for, lambda: count() == requests)
 
@@ -100,8 +92,8 @@ async def test_a_flood_is_shed_with_the_error_of_a_refusal_and_the_other_key_is_
         assert "--max-queued-requests" in str(shed_call.exception())
         results = await asyncio.gather(*served, *(each for each in calls if each is not shed_call))
     assert [len(each.outputs[0].token_ids) for each in results] == [5] * 2 + [50] * 11
-    counts = [fleet.metric("octavo:queue_refusals_total", reason=r) for r in ("queue_full", "shed")]
-    assert counts == [1, 2]
+    for reason, count in ("queue_full", 1), ("shed", 2):
+        assert metric(fleet.scheduler, "queue_refusals_total", reason=reason) == count
 
 
 def test_an_empty_queue_takes_a_prompt_that_alone_passes_its_limits(cluster):

@@ -4,7 +4,6 @@ A fake's tokens depend on its images, and it fails a plan that reads one that it
 """
 
 import asyncio
-import base64
 import os
 import re
 import signal
@@ -13,6 +12,7 @@ from itertools import groupby
 
 import httpx2
 import pytest
+from redis import Redis
 
 from octavo import Client, SamplingParams
 from octavo_core.api.limits import MAX_IMAGE_BYTES, MAX_PROMPT_IMAGE_BYTES
@@ -33,8 +33,9 @@ from tests.support.fake_images import (
     fake_image,
 )
 from tests.support.image_host import ImageHost
+from tests.support.image_prompts import data_url
 from tests.support.scraping import get, metric
-from tests.support.services import OCTAVO, PATIENCE, Cluster, Service, free_port, wait_for
+from tests.support.services import PATIENCE, Cluster, wait_for
 
 CALM = {"heartbeat_timeout": 30}
 WORKER = {"images": True, "drain_timeout": 0, **CALM}
@@ -72,17 +73,13 @@ def post(router, path, *urls, **fields):
     return httpx2.post(router.http_url + path, json=body, timeout=PATIENCE, trust_env=False)
 
 
-def data_url(file):
-    return f"data:image/png;base64,{base64.b64encode(file).decode()}"
-
-
 def assert_nothing_is_held(cluster, *schedulers):
     for scheduler in schedulers:
         wait_for(
             lambda s=scheduler: not any(metric(s, name) for name in HELD), "an empty scheduler"
         )
         assert metric(scheduler, "image_memory_bytes") == 0
-    assert not any("Traceback" in each.log for each in cluster.services)
+    cluster.assert_no_traceback()
 
 
 # ---- A fleet that stays sound ----
@@ -93,12 +90,9 @@ def sound():
     """Four replicas, and no Redis. The domains are given as vLLM's users give them."""
     with Cluster() as cluster, ImageHost() as cluster.host:
         cluster.the_scheduler = scheduler = cluster.scheduler(**CALM)
-        ports = free_port(), free_port()
-        command = [*OCTAVO, "router", "--allowed-media-domains", "localhost", cluster.host.address]
-        command += ["--scheduler-address", scheduler.grpc_address, "--heartbeat-timeout", "30"]
-        command += ["--port", str(ports[0]), "--grpc-port", str(ports[1])]
-        cluster.the_router = Service(command, cluster.folder / "router.log", *ports)
-        cluster.services.append(cluster.the_router)
+        words = "--allowed-media-domains", "localhost", cluster.host.address
+        words += "--scheduler-address", scheduler.grpc_address
+        cluster.the_router = cluster.octavo("router", *words, **CALM)
         cluster.fake_worker(scheduler, replicas=4, **WORKER)
         cluster.ready()
         yield cluster
@@ -278,16 +272,21 @@ async def test_with_redis_a_question_finds_an_image_that_lies_deep_in_its_prompt
     scheduler = cluster.scheduler(**redis, **CALM)
     router = cluster.router(scheduler, redis_timeout=PATIENCE, **redis, **CALM)
     cluster.fake_worker(scheduler, replicas=4, **WORKER)
+
+    def prefixes():
+        with Redis.from_url(redis["redis_url"]) as index:
+            return len(index.keys("octavo:p:*"))
+
     async with await connect(router, 4) as client:
         for number in range(4):
             system = [{"role": "system", "content": f" {number}" * 200}]
-            file, outputs = new_image(lengths=(500,)), []
-            for text in ("Who?", "Why?"):
-                outputs += (await client.chat(system + chat(file, text=text), params())).outputs
-                await asyncio.sleep(0.5)  # the scheduler tells Redis
-            assert outputs[0].receipt.replica == outputs[1].receipt.replica
-            assert outputs[1].receipt.route_reason == "prefix"
-            assert outputs[1].usage.cached_tokens >= 0.9 * outputs[1].usage.prompt_tokens
+            file, known = new_image(lengths=(500,)), prefixes()
+            [first] = (await client.chat(system + chat(file, text="Who?"), params())).outputs
+            await until(lambda known=known: prefixes() > known)
+            [second] = (await client.chat(system + chat(file, text="Why?"), params())).outputs
+            assert second.receipt.replica == first.receipt.replica
+            assert second.receipt.route_reason == "prefix"
+            assert second.usage.cached_tokens >= 0.9 * second.usage.prompt_tokens
 
 
 @pytest.mark.slow

@@ -1,12 +1,10 @@
 """--api-keys-file in real processes, and a list of prompts against a real scheduler's queue."""
 
-import json
-
 import httpx2
 import pytest
 
-from tests.e2e.test_serve import CONFIG, DUMMY
-from tests.fleet.test_router_processes import CONNECTIONS, by_process
+from tests.fleet.router_processes import CONNECTIONS, by_process
+from tests.support.dummy_model import DUMMY, write_dummy_model
 from tests.support.services import PATIENCE, wait_for
 
 pytestmark = pytest.mark.slow
@@ -20,10 +18,13 @@ def post(service, secret="none", **more):
 
 
 def test_every_process_of_serve_reloads_and_they_share_a_keys_rate(cluster, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     (path := tmp_path / "my keys.yaml").write_text("keys: [{name: old, key: sk-old}]\n")
     server = cluster.serve(
-        tmp_path, api_keys_file=path, api_key="sk-flag", api_server_count=2, **DUMMY
+        write_dummy_model(tmp_path),
+        api_keys_file=path,
+        api_key="sk-flag",
+        api_server_count=2,
+        **DUMMY,
     )
     wait_for(lambda: "Octavo is serving" in server.ready().log)
     statuses = [post(server, each).status_code for each in ("sk-old", "sk-flag", "sk-new")]

@@ -8,7 +8,7 @@ import httpx2
 import pytest
 
 from octavo import Client
-from tests.fleet.test_failover import WORKER, small_model
+from tests.fleet.real_workers import WORKER, small_model
 from tests.support.adapters import edit_adapter_config, peft_tokens, train_adapter
 from tests.support.openai_api import sdk
 from tests.support.services import PATIENCE, Cluster, free_port, wait_for
@@ -89,7 +89,7 @@ class Fleet:
 def fleet():
     with Cluster() as cluster:
         yield Fleet(cluster)
-        assert not any("Traceback" in each.log for each in cluster.services), cluster.logs()
+        cluster.assert_no_traceback()
 
 
 def test_adapters_loaded_through_one_router_give_pefts_tokens_through_another(fleet):

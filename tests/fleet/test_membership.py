@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from octavo_core.errors import ModelNotFound, Overloaded, RequestFailed, Unavailable
+from octavo_core.errors import Overloaded, RequestFailed, Unavailable
 from tests.fleet.traffic import Streams, assert_undisturbed, calls, connect, expect_replicas, until
 from tests.support.services import PATIENCE
 
@@ -31,7 +31,7 @@ async def test_two_routers_serve_two_models_of_two_schedulers_as_they_join_and_l
 
         joiner.signal(signal.SIGTERM)
         await expect_replicas(one, 4)
-        with pytest.raises((ModelNotFound, Unavailable)):
+        with pytest.raises(Unavailable, match="No replica of b"):
             await one.generate(*asked[0], model="b")
         assert await asyncio.to_thread(joiner.wait) == 0
         joiner.start()

@@ -5,32 +5,17 @@ import signal
 from contextlib import asynccontextmanager
 from itertools import count
 
-import grpc
 import pytest
 
 from octavo import SamplingParams
-from octavo_core.pb import internal_pb2 as pb
-from octavo_core.pb.internal_pb2_grpc import SchedulerStub
 from octavo_core.protocol.request import Sampling
-from tests.fleet.traffic import Streams, connect, until
+from tests.fleet.traffic import Streams, connect, expect_spread, until
 from tests.support.fake_engine import expected_output
 from tests.support.services import PATIENCE, free_port
 
 CALM = {"heartbeat_timeout": 30}
 WORKER = {"bundle": b"", "step_seconds": 0.02, "rebalance_interval": 0.2, "host_blocks": 256} | CALM
 TOKENS = 60
-
-
-async def replicas_on(scheduler):
-    async with grpc.aio.insecure_channel(scheduler.grpc_address) as channel:
-        ask = SchedulerStub(channel).CountReplicas
-        return (await ask(pb.Empty(), wait_for_ready=True, timeout=PATIENCE)).replicas
-
-
-async def expect_spread(schedulers, wanted):
-    async with asyncio.timeout(PATIENCE):
-        while sorted([await replicas_on(each) for each in schedulers]) != wanted:  # noqa: ASYNC110
-            await asyncio.sleep(0.1)
 
 
 @asynccontextmanager
@@ -85,9 +70,8 @@ async def test_schedulers_even_out_after_a_joint_start_an_eviction_and_a_scale_u
         await expect_spread(schedulers, [2, 2, 2])
     assert moves(*workers) - before == 3 + 2
     assert any(receipt.migrations for receipt in receipts)
-    assert not any(
-        "its stream ended" in each.log or "Traceback" in each.log for each in cluster.services
-    )
+    assert not any("its stream ended" in each.log for each in cluster.services)
+    cluster.assert_no_traceback()
 
 
 @pytest.mark.slow

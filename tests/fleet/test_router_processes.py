@@ -1,6 +1,5 @@
 """--api-server-count: several real router processes behind one pair of ports."""
 
-import json
 import signal
 import socket
 from collections import Counter
@@ -9,7 +8,6 @@ from unittest.mock import Mock
 
 import httpx2
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from octavo import Client, SamplingParams
 from octavo.supervisor.layout import lay_out_router
@@ -17,11 +15,11 @@ from octavo.supervisor.supervisor import Supervisor
 from octavo_core.errors import StartupError, Unavailable
 from octavo_core.settings.router import RouterSettings
 from octavo_core.settings.service import DialSettings, RegistrySettings, ServiceSettings
-from tests.e2e.test_serve import CONFIG, DUMMY, children, gone
-from tests.support.services import Cluster, free_port, wait_for
+from tests.fleet.router_processes import CONNECTIONS, by_process
+from tests.support.dummy_model import DUMMY, write_dummy_model
+from tests.support.scraping import get
+from tests.support.services import Cluster, children, free_port, gone, wait_for
 
-# The kernel picks a process for each connection. This many miss one of two once in 2 ** 23 runs.
-CONNECTIONS = 24
 SHORT = SamplingParams(max_tokens=3, ignore_eos=True)
 LONG = SamplingParams(max_tokens=150, ignore_eos=True, seed=1)
 
@@ -44,20 +42,6 @@ def start_router(fleet, **options):
 @pytest.fixture(scope="module")
 def router(fleet):
     return start_router(fleet, max_open_requests=CONNECTIONS)
-
-
-def get(router, path):
-    """On a connection of its own, so any process may answer."""
-    return httpx2.get(router.http_url + path, timeout=60, verify=False).raise_for_status()
-
-
-def by_process(router, name):
-    values = Counter()
-    for family in text_string_to_metric_families(get(router, "/metrics").text):
-        for sample in family.samples:
-            if sample.name == name and sample.labels["source"] == "router":
-                values[sample.labels["process"]] += sample.value
-    return values
 
 
 def call_over_grpc(router):
@@ -138,7 +122,8 @@ def test_death_of_a_process_costs_only_its_streams_and_sigterm_drains_all(router
     assert set(outcomes) == {150, "lost"}
 
     def is_back():
-        get(router, "/health")  # never from a process that has yet to find the replica
+        # Never from a process that has yet to find the replica.
+        assert get(router, "/health").is_success
         return by_process(router, "octavo:source_up") == {"0": 1, "1": 1}
 
     wait_for(is_back)
@@ -177,7 +162,7 @@ def test_frozen_process_is_named_by_the_doctor_and_replaced(fleet):
 def test_processes_start_without_a_replica_and_do_not_outlive_their_supervisor(cluster):
     router = cluster.router(f"127.0.0.1:{free_port()}", api_server_count=2)
     wait_for(lambda: router.log.count("Listening") == 2)
-    assert get(router, "/health/live") and not router.healthy()
+    assert get(router, "/health/live").is_success and not router.healthy()
     processes = children(router)
     router.kill()
     wait_for(lambda: all(map(gone, processes)))
@@ -192,8 +177,7 @@ def test_process_that_cannot_start_ends_the_router_with_its_reason(cluster):
 
 @pytest.mark.slow
 def test_serve_is_ready_when_every_process_is(cluster, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
-    server = cluster.serve(tmp_path, api_server_count=3, **DUMMY)
+    server = cluster.serve(write_dummy_model(tmp_path), api_server_count=3, **DUMMY)
     wait_for(lambda: "Octavo is serving" in server.ready().log)
     assert by_process(server, "octavo:replicas") == {"0": 1, "1": 1, "2": 1}
     assert 'octavo:source_up{source="worker-0"} 1.0' in get(server, "/metrics").text

@@ -3,7 +3,6 @@
 Most workers are fakes with the real connector and transport. A step that reads a wrong block fails.
 """
 
-import asyncio
 import contextlib
 import random
 import signal
@@ -12,13 +11,16 @@ from dataclasses import replace
 
 import httpx2
 import pytest
+from redis import Redis
 
+from kv_registry.prefix_keys import indexed_prefixes
 from octavo import SamplingParams
 from octavo_core.errors import RequestFailed
+from octavo_core.protocol.hashing import cache_root, hash_blocks
 from octavo_core.protocol.request import Sampling
 from scheduler_svc.core.kv_loads.rates import MIN_SAMPLES
-from tests.fleet.test_failover import WORKER as REAL_WORKER
-from tests.fleet.test_failover import small_model
+from tests.fleet.real_workers import WORKER as REAL_WORKER
+from tests.fleet.real_workers import small_model
 from tests.fleet.traffic import Streams, assert_undisturbed, connect, expect_replicas, until
 from tests.support.fake_adapters import write_adapter
 from tests.support.fake_engine import expected_output
@@ -73,7 +75,7 @@ class Fleet:
         replicas = names * sum(map(len, self.workers.values()))
         async with await connect(self.router, replicas, **options) as client:
             yield client
-        assert not any("Traceback" in each.log for each in self.cluster.services)
+        self.cluster.assert_no_traceback()
 
     def count(self, role, name):
         return metric(self.schedulers[role], name) or 0
@@ -114,6 +116,7 @@ def sound():
         (keys := cluster.folder / "keys.yaml").write_text(KEYS)
         redis = {"redis_url": cluster.redis().ready().url}
         fleet = Fleet(cluster, redis | {"redis_timeout": 5, "api_keys_file": keys}, **redis)
+        fleet.redis_url = redis["redis_url"]
         fleet.digest = write_adapter(cluster.folder / "tune", "weights")
         lora = {"enable_lora": True, "lora_modules": f"tune={cluster.folder / 'tune'}"}
         fleet.add(*ROLES, token_seconds=0.0001, **lora)
@@ -187,8 +190,11 @@ async def test_key_pays_once_for_a_split_call_and_shares_its_kv_with_no_other(so
 async def test_leg_pulls_the_earlier_turn_from_the_decoder(sound):
     [(turn, params)] = long_calls(length=500)
     async with sound.client(**SOUND) as client:
-        await client.generate(turn, params)
-        await asyncio.sleep(0.5)  # for Redis to hear of it
+        [output] = (await client.generate(turn, params)).outputs
+        root = cache_root(output.receipt.system_fingerprint, tenant="name:other")
+        deepest, *_ = indexed_prefixes(hash_blocks(root, turn, BLOCK))
+        with Redis.from_url(sound.redis_url) as index:
+            await until(lambda: index.exists(b"octavo:p:" + deepest.hash))
         before, asked = sound.computed(), [(turn + long_calls()[0][0], params)]
         streams = await Streams(client, asked).finish()
     assert_undisturbed(streams, asked)
@@ -265,7 +271,8 @@ async def test_next_decoder_follows_the_same_leg(cluster):
 @pytest.mark.slow
 async def test_broken_prefill_replica_fails_no_request_and_is_taken_out(cluster):
     fleet, asked = Fleet(cluster), long_calls(2)
-    fleet.add("prefill", fail_all=True), fleet.add("decode")
+    fleet.add("prefill", fail_all=True)
+    fleet.add("decode")
     async with fleet.client() as client:
         assert_undisturbed(await Streams(client, asked).finish(), asked)
         await expect_replicas(client, 1)
@@ -275,7 +282,8 @@ async def test_broken_prefill_replica_fails_no_request_and_is_taken_out(cluster)
 @pytest.mark.slow
 async def test_full_prefill_replica_leaves_its_prompts_to_the_decoder(cluster):
     fleet, asked = Fleet(cluster, prefill={"max_queued_requests": 1}), long_calls(4)
-    fleet.add("prefill", max_num_seqs=1, token_seconds=0.001), fleet.add("decode")
+    fleet.add("prefill", max_num_seqs=1, token_seconds=0.001)
+    fleet.add("decode")
     async with fleet.client() as client:
         streams = await Streams(client, asked).finish()
     assert_undisturbed(streams, asked)
@@ -288,7 +296,8 @@ async def test_full_prefill_replica_leaves_its_prompts_to_the_decoder(cluster):
 )
 async def test_prompt_is_not_split_if_its_kv_could_not_be_used(cluster, scheduler, worker):
     fleet, asked = Fleet(cluster, **scheduler), long_calls()
-    fleet.add("prefill", **worker), fleet.add("decode")
+    fleet.add("prefill", **worker)
+    fleet.add("decode")
     async with fleet.client() as client:
         assert_undisturbed(await Streams(client, asked).finish(), asked)
     assert fleet.outcomes("split", "no_replica") == [0, 1]

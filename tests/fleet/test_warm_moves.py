@@ -12,8 +12,14 @@ import redis
 
 from gpu_worker.service.scheduler_client import LEAVE_SECONDS
 from octavo import SamplingParams
-from tests.fleet.test_rebalance import expect_spread
-from tests.fleet.traffic import Streams, assert_undisturbed, connect, expect_replicas, until
+from tests.fleet.traffic import (
+    Streams,
+    assert_undisturbed,
+    connect,
+    expect_replicas,
+    expect_spread,
+    until,
+)
 from tests.support.scraping import metric
 from tests.support.services import PATIENCE, free_port
 
@@ -51,10 +57,6 @@ async def exit_code(service, timeout=PATIENCE):
     return await asyncio.to_thread(service.process.wait, timeout)
 
 
-def assert_no_traceback(cluster):
-    assert not any("Traceback" in each.log for each in cluster.services)
-
-
 # ---- A worker changes its scheduler ----
 
 
@@ -85,7 +87,7 @@ async def test_a_schedulers_restart_keeps_the_cache_and_tells_the_registry(clust
     assert (again.receipt.replica, again.receipt.route_reason) == (new_id, "prefix")
     hit = SNAPSHOT_HIT if "snapshot_blocks" in kind else HIT
     assert (again.usage.cached_tokens, again.receipt.transferred_tokens) == (hit, 0)
-    assert_no_traceback(cluster)
+    cluster.assert_no_traceback()
 
 
 @pytest.mark.slow
@@ -112,7 +114,7 @@ async def test_a_worker_that_moves_to_another_scheduler_keeps_its_pool_and_its_t
     assert (in_host.usage.cached_tokens, in_host.receipt.restored_tokens) == (HIT, HIT)
     with redis.Redis.from_url(registry.url) as store:
         await until(lambda: store.scard(f"octavo:r:{new_id}/host"))
-    assert_no_traceback(cluster)
+    cluster.assert_no_traceback()
 
 
 # ---- A worker drains ----
@@ -155,7 +157,7 @@ async def test_a_drain_moves_streams_with_the_kv_of_their_prompts_and_outputs(cl
     pulled = metric(drain.scheduler, "prompt_tokens_by_source_total", source="peer")
     assert pulled >= 3 * (HIT + 64)
     assert await exit_code(drain.leaving) == 0
-    assert_no_traceback(cluster)
+    cluster.assert_no_traceback()
 
 
 @pytest.mark.slow
@@ -172,7 +174,7 @@ async def test_streams_go_on_if_the_draining_worker_is_lost_in_mid_transfer(clus
     drain.leaving.signal(how)
     assert sum(await drain.finish()) < 3 * HIT
     await until(lambda: metric(drain.scheduler, "kv_cache_usage_perc") == 0)
-    assert_no_traceback(cluster)
+    cluster.assert_no_traceback()
 
 
 @pytest.mark.slow
@@ -207,4 +209,4 @@ async def test_a_drained_worker_finds_its_pool_on_disk_when_it_starts_again(clus
         worker.start()
         again = await ask(client, 0)
     assert again.usage.cached_tokens == again.receipt.restored_tokens == hit > 0
-    assert_no_traceback(cluster)
+    cluster.assert_no_traceback()

@@ -2,7 +2,11 @@
 
 import asyncio
 
+import grpc
+
 from octavo import AsyncClient, SamplingParams
+from octavo_core.pb import internal_pb2 as pb
+from octavo_core.pb.internal_pb2_grpc import SchedulerStub
 from octavo_core.protocol.request import Sampling
 from tests.support.fake_engine import expected_output
 from tests.support.services import PATIENCE
@@ -88,3 +92,15 @@ class Streams:
     async def cancel(self):
         self._reading.cancel()
         await asyncio.gather(self._reading, return_exceptions=True)
+
+
+async def replicas_on(scheduler):
+    async with grpc.aio.insecure_channel(scheduler.grpc_address) as channel:
+        ask = SchedulerStub(channel).CountReplicas
+        return (await ask(pb.Empty(), wait_for_ready=True, timeout=PATIENCE)).replicas
+
+
+async def expect_spread(schedulers, wanted):
+    async with asyncio.timeout(PATIENCE):
+        while sorted([await replicas_on(each) for each in schedulers]) != wanted:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)

@@ -1,10 +1,19 @@
 """The paths that a terminal gives `/image`. test_client.py has the conversation."""
 
+import re
+import shlex
+
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from octavo import InvalidRequest
 from octavo.chat_images import read_image, typed_path
 from octavo_core.api.limits import MAX_IMAGE_BYTES
+from tests.support.damage import (
+    cases,
+    texts_with,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -40,3 +49,33 @@ def test_a_file_that_cannot_be_sent_is_refused_by_its_path(tmp_path):
     for typed, reason in (reasons | {"missing": "No such file", "x" * 300: "too long"}).items():
         with pytest.raises(InvalidRequest, match=f"^{typed}: .*{reason}"):
             read_image(typed_path(typed))
+
+
+TERMINALS = [
+    str,
+    lambda path: shlex.quote(str(path)),
+    lambda path: re.sub(r"(\W)", r"\\\1", str(path)),
+    lambda path: path.as_uri(),
+]
+FILE_NAMES = texts_with(" '\"\\%#~$&(\udce9")
+
+
+@cases(0.5)
+@given(FILE_NAMES, st.sampled_from(TERMINALS))
+@example("caf\udce9", TERMINALS[-1])
+def test_a_file_of_any_name_is_found_as_a_terminal_drops_it(tmp_path, name, spell):
+    (path := tmp_path / f"{name}.png").write_bytes(b"image")
+    try:
+        assert read_image(typed_path(spell(path))) == b"image"
+    finally:
+        path.unlink()
+
+
+@cases(0.5)
+@given(
+    st.lists(st.sampled_from([*"'\"\\ ~\0\udcff", "file://", "%00", "%ff", "missing", "x" * 300]))
+)
+@example(["file://", "%00"])
+def test_a_path_that_leads_to_no_file_is_refused(pieces):
+    with pytest.raises(InvalidRequest):
+        read_image(typed_path("".join(pieces)))

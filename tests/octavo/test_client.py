@@ -17,7 +17,7 @@ from octavo_core.protocol.request import Sampling
 from tests.support.certificates import write_certificate
 from tests.support.fake_engine import expected_output, script
 from tests.support.fake_images import BROKEN, BROKEN_ERROR, fake_image
-from tests.support.services import OCTAVO, PATIENCE, Cluster, free_port, wait_for
+from tests.support.services import OCTAVO, PATIENCE, Cluster, free_port, run_octavo, wait_for
 from tests.support.texts import smollm
 
 KEY, FAILS = "a-key", 999
@@ -112,7 +112,6 @@ async def test_async_client_gives_the_same_answers_concurrently(client, async_cl
         (octavo.ModelNotFound, "absent", [1], FOUR, {"model": "absent"}),
         (octavo.RequestFailed, "told to fail", [FAILS], FOUR, {}),
         (octavo.TimedOut, "timeout", [1], ENDLESS, {"model": "slow", "timeout": 0.2}),
-        (octavo.InvalidRequest, "^request: ", [1], SamplingParams(regex="a" * (96 << 20)), {}),
         (TypeError, "max_tokens", [1], None, {"max_tokens": 1}),
     ],
 )
@@ -123,6 +122,14 @@ async def test_statuses_become_octavos_errors(
         client.generate(prompt, params, **more)
     with pytest.raises(kind, match=message):
         await async_client.generate(prompt, params, **more)
+
+
+async def test_request_past_the_size_limit_is_refused_by_name(client, async_client):
+    params = SamplingParams(regex="a" * (96 << 20))
+    with pytest.raises(octavo.InvalidRequest, match=r"^request: "):
+        client.generate([1], params)
+    with pytest.raises(octavo.InvalidRequest, match=r"^request: "):
+        await async_client.generate([1], params)
 
 
 @pytest.mark.parametrize("api_key", [None, "wrong", "clé\n"])
@@ -253,8 +260,7 @@ def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(options):
 
 
 def test_chat_with_no_server_says_how_to_start_one():
-    command = [*OCTAVO, "chat", f"127.0.0.1:{free_port()}"]
-    ran = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    ran = run_octavo("chat", f"127.0.0.1:{free_port()}")
     assert ran.returncode == 1
     assert "`octavo serve MODEL`" in ran.stderr
     assert len(ran.stderr.splitlines()) == 1

@@ -1,9 +1,5 @@
 """Images in `LLM`: its own logic over the fake engine, and its ids against transformers'."""
 
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
-
 import pytest
 import torch
 from huggingface_hub import snapshot_download
@@ -12,6 +8,7 @@ from transformers import AutoProcessor, ProcessorMixin
 from octavo import LLM, InvalidRequest, SamplingParams, Unavailable
 from tests.support.fake_engine import FakeEngine, fake_spec
 from tests.support.fake_images import BROKEN, PLACEHOLDER, fake_image, image_limits
+from tests.support.image_host import ImageHost
 from tests.support.image_prompts import data_url, say, vision_bundle, vision_tokenizer
 from tests.support.vision_checkpoints import (
     KINDS,
@@ -93,25 +90,15 @@ def test_closed_llm_says_so_when_asked_for_an_images_tokens(start):
         llm.tokenize([say("user", CAT)])
 
 
-def test_remote_image_is_fetched_once_and_only_from_an_allowed_host(start, tmp_path):
-    asked = []
-
-    class Files(SimpleHTTPRequestHandler):
-        def log_request(self, *_):
-            asked.append(self.path)
-
-    (tmp_path / "cat.png").write_bytes(CAT)
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Files, directory=tmp_path)) as server:
-        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        host = f"127.0.0.1:{server.server_port}"
-        chat = at_url(f"http://{host}/cat.png")
+def test_remote_image_is_fetched_once_and_only_from_an_allowed_host(start):
+    with ImageHost() as host:
+        chat = at_url(host.offer(CAT))
         with pytest.raises(InvalidRequest, match="allowed-media-domains"):
             start()[0].chat(chat, FOUR)
-        assert not asked
-        llm, _ = start(allowed_media_domains=[host])
+        assert not host.connections
+        llm, _ = start(allowed_media_domains=[host.address])
         first, second, sent = tokens(llm.chat([chat, chat, at_url(data_url(CAT))], FOUR))
-        server.shutdown()
-    assert first == second == sent and asked == ["/cat.png"]
+    assert first == second == sent and len(host.requests) == 1
 
 
 def conversations(wide, tall):

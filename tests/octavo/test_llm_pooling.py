@@ -1,12 +1,11 @@
 """`LLM.embed` and `LLM.score` on small random checkpoints, against sentence-transformers."""
 
-import json
-
 import numpy as np
 import pytest
 
 from octavo import LLM, ContextTooLong, InvalidRequest, PoolingParams
 from tests.support import pooling_checkpoints as checkpoints
+from tests.support.checkpoints import edit_config
 from tests.support.pooling_checkpoints import random_texts
 
 CONTEXT = 24
@@ -27,17 +26,13 @@ def scores(llm, *sides, **options):
     return [each.outputs.score for each in llm.score(*sides, **QUIET, **options)]
 
 
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
 @pytest.fixture(scope="module")
 def embedder(tmp_path_factory):
     """It has a default prompt, and puts its texts in lower case."""
     folder = checkpoints.write_embedder(tmp_path_factory.mktemp("embedder"))
-    edit(folder / "sentence_bert_config.json", do_lower_case=True)
+    edit_config(folder, name="sentence_bert_config.json", do_lower_case=True)
     prompts = {"prompts": {"query": "Query : "}, "default_prompt_name": "query"}
-    edit(folder / "config_sentence_transformers.json", **prompts)
+    edit_config(folder, name="config_sentence_transformers.json", **prompts)
     reference = checkpoints.reference_embedder(folder)
     reference.max_seq_length = CONTEXT
     with load(folder) as llm:

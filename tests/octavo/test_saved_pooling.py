@@ -36,14 +36,14 @@ def assert_scores_as_the_library(folder, **flags):
 
 
 @pytest.mark.parametrize("family", ["bert", "qwen3"])
-def test_a_prompt_lower_case_a_dense_module_and_a_cut(tmp_path, family):
+def test_a_prompt_lower_case_a_dense_module_and_a_cut_all_apply(tmp_path, family):
     write_embedder(tmp_path, family, dense=[{"out_features": 20}])
     edit_config(tmp_path, name=WHOLE, **PROMPT, truncate_dim=12)
     edit_config(tmp_path, name=TRANSFORMER, do_lower_case=True)
     assert_embeds_as_the_library(tmp_path)
 
 
-def test_an_embedder_that_was_saved_with_a_chat_template(tmp_path):
+def test_an_embedder_that_was_saved_with_a_chat_template_uses_it(tmp_path):
     template = "{% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %}" + OPENS_REPLY
     write_embedder(tmp_path, "llama", template=template)
     edit_config(tmp_path, name=WHOLE, **PROMPT)
@@ -52,7 +52,7 @@ def test_an_embedder_that_was_saved_with_a_chat_template(tmp_path):
     assert_embeds_as_the_library(tmp_path)
 
 
-def test_an_encoder_with_no_files_of_the_library(tmp_path):
+def test_an_encoder_with_no_files_of_the_library_gets_its_defaults(tmp_path):
     assert_embeds_as_the_library(write_bare(tmp_path, "roberta", AutoModel))
 
 
@@ -62,7 +62,7 @@ def test_a_pair_has_one_token_type_if_the_tokenizer_gives_the_model_none(tmp_pat
     assert_scores_as_the_library(tmp_path)
 
 
-def test_a_decoder_with_a_classifier(tmp_path):
+def test_a_decoder_with_a_classifier_scores_by_it(tmp_path):
     assert_scores_as_the_library(write_reranker(tmp_path, "llama"))
 
 
@@ -72,7 +72,7 @@ def test_a_decoder_that_pads_with_its_last_token_scores_at_the_one_before(tmp_pa
     assert_scores_as_the_library(tmp_path)
 
 
-def test_a_language_model_with_an_instruction_and_a_template_of_its_choice(tmp_path):
+def test_a_language_model_scores_with_its_instruction_and_the_template_that_it_names(tmp_path):
     write_reranker(tmp_path, "qwen3", by_tokens=True)
     (tmp_path / "additional_chat_templates").mkdir()
     (tmp_path / "additional_chat_templates/reranker.jinja").write_text("mat " + PAIR_TEMPLATE)
@@ -82,7 +82,7 @@ def test_a_language_model_with_an_instruction_and_a_template_of_its_choice(tmp_p
     assert_scores_as_the_library(tmp_path, runner="pooling")
 
 
-def test_an_encoder_that_is_scored_by_a_dense_module(tmp_path):
+def test_an_encoder_may_be_scored_by_a_dense_module(tmp_path):
     dense = [{"out_features": 1, "module_output_name": "scores"}]
     write_embedder(tmp_path, mode="cls", dense=dense, normalize=False)
     edit_config(tmp_path, name=WHOLE, model_type="CrossEncoder")

@@ -63,7 +63,6 @@ def test_every_output_that_ends_normally_validates(runs, name):
 def test_most_outputs_do_end_and_they_vary(runs):
     outputs = [output for name in SCHEMAS for output in runs[0][name]]
     ended = [output.text for output in outputs if output.finish_reason == "stop"]
-    print(f"{len(ended)} of {len(outputs)} outputs over {len(SCHEMAS)} schemas ended normally")
     assert len(SCHEMAS) >= 30
     assert len(ended) >= 0.9 * len(outputs)
     assert len(set(ended)) >= 0.7 * len(ended)

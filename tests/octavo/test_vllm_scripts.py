@@ -68,7 +68,7 @@ def llm(folder):
         yield llm
 
 
-def test_a_script_that_applies_the_template_itself(llm, folder):
+def test_a_script_that_applies_the_template_itself_gets_transformers_tokens(llm, folder):
     tokenizer = llm.get_tokenizer()
     text = tokenizer.apply_chat_template(user("Hi"), tokenize=False, add_generation_prompt=True)
     ids = tokenizer(text).input_ids
@@ -83,12 +83,12 @@ def test_a_script_that_applies_the_template_itself(llm, folder):
     assert not (folder / "ran").exists()
 
 
-def test_a_template_for_one_call(llm):
+def test_a_template_for_one_call_does_not_outlast_it(llm):
     assert llm.chat(user("Hi"), ONE, chat_template=TEMPLATE)[0].prompt == "[Hi]"
     assert "<|im_start|>user\nHi" in llm.chat(user("Hi"), ONE)[0].prompt
 
 
-def test_seed_and_template_of_the_llm(folder, caplog):
+def test_the_llms_seed_repeats_a_script_and_its_template_reaches_the_tokenizer(folder, caplog):
     def draws():
         with load(folder, seed=7, chat_template=TEMPLATE) as llm:
             assert llm.get_tokenizer().apply_chat_template(user("Hi"), tokenize=False) == "[Hi]"
@@ -114,7 +114,7 @@ def test_default_parameters_can_be_read_changed_and_copied(llm):
     assert hash(SamplingParams(seed=1)) == hash(SamplingParams(seed=1))
 
 
-def test_structured_outputs(llm):
+def test_structured_outputs_bind_the_reply_and_equal_our_own_fields(llm):
     params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["yes", "no"]))
     assert llm.generate("Hi", params)[0].outputs[0].text in ("yes", "no")
     params.structured_outputs = StructuredOutputsParams(json={"const": 7})
@@ -169,7 +169,7 @@ def test_tokenization_kwargs_truncate(llm):
     assert result.prompt_token_ids == [5, 6]
 
 
-def test_reset_prefix_cache(llm):
+def test_reset_prefix_cache_forgets_every_prompt(llm):
     def cached():
         return llm.generate(list(range(100, 140)), ONE)[0].num_cached_tokens
 

@@ -124,3 +124,8 @@ def spliced(draw, data, pieces=(), within=None):
             case "end":
                 del data[at:]
     return bytes(data)
+
+
+def texts_with(signs):
+    letters = st.sampled_from(signs) | st.characters(categories=["L", "N"])
+    return st.lists(letters, min_size=1, max_size=12).map("".join)

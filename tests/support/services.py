@@ -13,6 +13,8 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+import psutil
+
 from tests.support.fake_engine import smollm_bundle
 from tests.support.fake_images import with_image_template
 from tests.support.programs import ROOT, find_program
@@ -44,7 +46,7 @@ def wait_for(condition, what="the condition", timeout=PATIENCE):
 def run_octavo(*arguments):
     """The `octavo` command, to its end."""
     command = [*OCTAVO, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False)
+    return subprocess.run(command, input="", capture_output=True, text=True, timeout=PATIENCE)
 
 
 def as_flags(options):
@@ -57,6 +59,21 @@ def as_flags(options):
             for each in value if isinstance(value, list | tuple) else [value]:
                 flags += [f"--{flag}", str(each)]
     return flags
+
+
+def children(service, command=None):
+    """Its descendants, or those that run this one of Octavo's commands."""
+    found = []
+    for child in psutil.Process(service.process.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            found += [child] if command in (None, *child.cmdline()[-1:]) else []
+    return found
+
+
+def gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 class Service:
@@ -159,8 +176,16 @@ class Cluster:
             service.ready(needs=running)
         return self
 
+    def assert_no_traceback(self):
+        for service in self.services:
+            assert "Traceback" not in service.log, service.log
+
+    def octavo(self, command, *words, **options):
+        """For a command line whose exact words matter. The ports and the options follow them."""
+        return self._start(command, [*OCTAVO, command, *map(str, words)], **options)
+
     def serve(self, model, **options):
-        return self._start("serve", [*OCTAVO, "serve", str(model)], **options)
+        return self.octavo("serve", model, **options)
 
     def scheduler(self, program=OCTAVO, **options):
         return self._start("scheduler", [*program, "scheduler"], **options)

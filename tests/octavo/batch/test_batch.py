@@ -13,7 +13,7 @@ from octavo.batch import BatchTotals, lines, run_batch, server
 from octavo_core.errors import OctavoError
 from tests.support.fake_engine import MODEL, script
 from tests.support.programs import ROOT
-from tests.support.services import OCTAVO, PATIENCE, Cluster, free_port, wait_for
+from tests.support.services import OCTAVO, PATIENCE, Cluster, free_port, run_octavo, wait_for
 
 KEY = "batch-key"
 ANSWERS = ["né 😀", "two\u2028lines", "three"]
@@ -288,18 +288,7 @@ def test_command_loads_a_model_of_its_own(source, output):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     body = {"model": MODEL, "messages": messages, "temperature": 0, "max_tokens": 8}
     source.write_text(request("france", body=body), encoding="utf-8")
-    command = [
-        *OCTAVO,
-        "run-batch",
-        "-i",
-        source,
-        "-o",
-        output,
-        "--model",
-        MODEL,
-        "--device",
-        "cpu",
-    ]
-    subprocess.run(command, check=True, timeout=PATIENCE)
+    ran = run_octavo("run-batch", "-i", source, "-o", output, "--model", MODEL, "--device", "cpu")
+    assert ran.returncode == 0, ran.stderr
     [(_, answer)] = answers(output)
     assert "Paris" in answer

@@ -1,4 +1,4 @@
-"""A report that 0.1.0 wrote of the samples in test_summary.py, beside this release's."""
+"""A report that 0.1.0 wrote of the run in samples.py, beside this release's."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ from octavo.bench.report import Report
 from octavo.bench.summary import Objectives, summarize
 from octavo.bench.traffic import Level
 from octavo.bench.workload import Span, Workload
-from tests.octavo.bench.test_summary import RUN
+from tests.octavo.bench.samples import RUN
 
 RELEASED = Path(__file__).with_name("report_0.1.0.json")
 

@@ -15,7 +15,7 @@ from octavo_core.errors import Overloaded
 WORKLOAD = Workload(count=6, inputs=Span(4, 4), outputs=Span(2, 2))
 
 
-class StandInTarget:
+class FakeTarget:
     """Awaits `before(number of the call)`, then answers with two tokens."""
 
     def __init__(self, before=None):
@@ -46,7 +46,7 @@ def test_arrivals_are_poisson_and_follow_the_seed():
 
 
 async def test_a_closed_loop_keeps_its_limit_and_is_due_when_a_place_frees():
-    target = StandInTarget(lambda number: asyncio.sleep(0.01))
+    target = FakeTarget(lambda number: asyncio.sleep(0.01))
     samples = await run(target, Level(concurrency=2))
     assert (target.peak, len(samples)) == (2, 6)
     dues, ends = sorted(s.due for s in samples), sorted(s.ended for s in samples)
@@ -55,25 +55,27 @@ async def test_a_closed_loop_keeps_its_limit_and_is_due_when_a_place_frees():
 
 async def test_arrivals_do_not_wait_for_replies():
     everyone = asyncio.Barrier(6)
-    samples = await run(StandInTarget(lambda _: everyone.wait()), Level(None, 500), timeout=60)
+    samples = await run(FakeTarget(lambda _: everyone.wait()), Level(None, 500), timeout=60)
     assert [sample.error for sample in samples] == [None] * 6
 
 
 @pytest.mark.parametrize("stalled", ["server", "client"])
 async def test_a_stall_is_charged_to_the_requests_that_were_due_during_it(stalled):
     async def stall(number):
-        if number == 1:
-            await asyncio.sleep(0.2) if stalled == "server" else time.sleep(0.2)  # noqa: ASYNC251
+        if number == 1 and stalled == "server":
+            await asyncio.sleep(0.2)
+        elif number == 1:
+            time.sleep(0.2)  # noqa: ASYNC251
 
     level = Level(1 if stalled == "server" else None, request_rate=1000)
-    samples = sorted(await run(StandInTarget(stall), level), key=lambda sample: sample.due)
+    samples = sorted(await run(FakeTarget(stall), level), key=lambda sample: sample.due)
     timetable = arrivals(6, 1000, seed=0)
     assert [s.due - samples[0].due for s in samples] == pytest.approx(timetable, abs=1e-6)
     assert all(sample.first - sample.due > 0.19 - timetable[-1] for sample in samples)
 
 
 async def test_each_turn_holds_the_replies_before_it_and_waits_out_the_think_time():
-    target = StandInTarget()
+    target = FakeTarget()
     samples = await run(target, Level(), replace(WORKLOAD, count=1, turns=3), think_time=0.02)
     first, _, third = (call.prompt.messages for call in target.calls)
     assert [message["role"] for message in third] == ["user", "assistant"] * 2 + ["user"]
@@ -87,14 +89,12 @@ async def test_turns_after_a_failure_are_counted_as_failed():
         if number == 2:
             raise Overloaded("full")
 
-    samples = await run(
-        StandInTarget(refuse_the_second), Level(), replace(WORKLOAD, count=1, turns=4)
-    )
+    samples = await run(FakeTarget(refuse_the_second), Level(), replace(WORKLOAD, count=1, turns=4))
     assert [s.error for s in samples] == [None, "full", EARLIER_TURN_FAILED, EARLIER_TURN_FAILED]
 
 
 async def test_a_request_that_hangs_fails_and_is_closed():
-    target = StandInTarget(lambda number: asyncio.Event().wait())
+    target = FakeTarget(lambda number: asyncio.Event().wait())
     samples = await run(target, Level(3), timeout=0.01)
     assert [sample.error for sample in samples] == ["not done in 0.01 s (--request-timeout)"] * 6
     assert target.open_streams == 0

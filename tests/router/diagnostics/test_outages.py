@@ -11,7 +11,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from tests.e2e.test_serve import CONFIG, DUMMY
+from tests.support.dummy_model import DUMMY, write_dummy_model
 from tests.support.prometheus import RULES, Prometheus
 from tests.support.services import run_octavo, wait_for
 
@@ -179,8 +179,7 @@ def test_the_only_model_is_missed_even_if_it_drained(start):
 
 @pytest.mark.slow
 def test_serve_is_told_to_stop_under_load(cluster, open_page, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
-    server = cluster.serve(tmp_path, max_num_seqs=1, drain_timeout=600, **DUMMY)
+    server = cluster.serve(write_dummy_model(tmp_path), max_num_seqs=1, drain_timeout=600, **DUMMY)
     prometheus, page = Prometheus(cluster, [server]), open_page(server.ready())
     prometheus.scraped()
     body = {"prompt": PROMPT, "max_tokens": 4000, "ignore_eos": True, "n": 64, "stream": True}

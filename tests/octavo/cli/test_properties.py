@@ -1,9 +1,7 @@
-"""What a user types or saves for the command: vLLM's flags, paths of images, and datasets."""
+"""Flags and --config files in any spelling, with any value, and damaged."""
 
 import json
-import os
 import re
-import shlex
 from dataclasses import fields
 from unittest.mock import patch
 
@@ -13,75 +11,36 @@ import yaml
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from octavo.bench.dataset import read_dataset
-from octavo.bench.workload import Span, Turn
-from octavo.chat_images import read_image, typed_path
-from octavo.cli.main import build_app
 from octavo.supervisor.layout import ServerSettings
-from octavo_core.api.call import Chat
-from octavo_core.errors import InvalidRequest, OctavoError, StartupError
+from octavo_core.errors import StartupError
 from octavo_core.settings.flags import flag_name
 from octavo_core.settings.lora_modules import as_words, parse_lora_modules
 from octavo_core.settings.vllm import flags
 from tests.support.damage import (
     cases,
     edited,
-    json_files,
     json_values,
     refused_only_with,
     spliced,
+    texts_with,
 )
 from tests.support.vllm_flags import ROWS
 
 USAGE_ERROR = typer.BadParameter.__base__
 ACCEPTED = [row.words for row in ROWS if row.outcome != "refused"]
-KEYS = [
-    "method",
-    "model",
-    "num_speculative_tokens",
-    "kv_connector",
-    "OffloadingConnector",
-    "cpu_bytes_to_use",
-    "image",
-    "kv_connector_extra_config",
-    "name",
-    "path",
-    "backend",
-    "pooling_type",
-    "dimensions",
-    "count",
-    "rope_type",
-    "ngram",
-]
+KEYS = ["method", "model", "num_speculative_tokens", "ngram", "image", "count", "name", "path"]
+KEYS += ["kv_connector", "OffloadingConnector", "kv_connector_extra_config", "cpu_bytes_to_use"]
+KEYS += ["backend", "pooling_type", "dimensions", "rope_type"]
 FLAGS = sorted(
     {*flags.CONVERSIONS, *(name for name, rule in flags.RULES.items() if callable(rule))}
 )
-WORDS = [
-    "auto",
-    "-1",
-    "32k",
-    "1.5G",
-    "9" * 5000 + "k",
-    "[1]",
-    "[[]]",
-    '["a"',
-    "[" * 5000,
-    "image=1",
-    "a=b",
-]
-
-
-@pytest.fixture(scope="module")
-def command():
-    return typer.main.get_command(build_app())
+WORDS = ["auto", "-1", "32k", "1.5G", "9" * 5000 + "k", "image=1", "a=b"]
+WORDS += ["[1]", "[[]]", '["a"', "[" * 5000]
 
 
 @pytest.fixture
 def serve(command, monkeypatch, tmp_path):
     """The model and the settings with which `octavo serve` would start."""
-    for name in [name for name in os.environ if name.startswith(("OCTAVO_", "VLLM_"))]:
-        monkeypatch.delenv(name)
-    monkeypatch.setattr("octavo_core.runtime.logs.configure", lambda *_: None)
     monkeypatch.chdir(tmp_path)
 
     def serve(words, config=None):
@@ -164,19 +123,8 @@ def test_only_a_flag_that_takes_json_takes_a_path_into_it(serve, flag):
 
 
 CONFIG = b"max-model-len: 4k\nserved-model-name: [a, b]\nhf-overrides: {a: &x [1], b: *x}\n"
-SYNTAX = [
-    b"&x ",
-    b"*x",
-    b"<<: ",
-    b"? ",
-    b"- ",
-    b": ",
-    b"!!set ",
-    b"!!int ",
-    b"!!bool ",
-    b"\n",
-    b"[",
-]
+SYNTAX = [b"&x ", b"*x", b"<<: ", b"? ", b"- ", b": ", b"\n", b"["]
+SYNTAX += [b"!!set ", b"!!int ", b"!!bool "]
 
 
 @cases(0.5)
@@ -188,11 +136,6 @@ def test_a_damaged_config_file_is_read_or_refused(serve, config):
         serve([], config)
 
 
-def texts_with(signs):
-    letters = st.sampled_from(signs) | st.characters(categories=["L", "N"])
-    return st.lists(letters, min_size=1, max_size=12).map("".join)
-
-
 PRINTABLE = texts_with(" ={}\"'\\😀")
 
 
@@ -201,82 +144,3 @@ PRINTABLE = texts_with(" ={}\"'\\😀")
 def test_adapters_pass_through_a_variable_unchanged(paths):
     variable = " ".join(as_words({"name": name, "path": path} for name, path in paths.items()))
     assert parse_lora_modules(variable.split()) == paths
-
-
-TERMINALS = [
-    str,
-    lambda path: shlex.quote(str(path)),
-    lambda path: re.sub(r"(\W)", r"\\\1", str(path)),
-    lambda path: path.as_uri(),
-]
-FILE_NAMES = texts_with(" '\"\\%#~$&(\udce9")
-
-
-@cases(0.5)
-@given(FILE_NAMES, st.sampled_from(TERMINALS))
-@example("caf\udce9", TERMINALS[-1])
-def test_a_file_of_any_name_is_found_as_a_terminal_drops_it(tmp_path, name, spell):
-    (path := tmp_path / f"{name}.png").write_bytes(b"image")
-    try:
-        assert read_image(typed_path(spell(path))) == b"image"
-    finally:
-        path.unlink()
-
-
-@cases(0.5)
-@given(
-    st.lists(st.sampled_from([*"'\"\\ ~\0\udcff", "file://", "%00", "%ff", "missing", "x" * 300]))
-)
-@example(["file://", "%00"])
-def test_a_path_that_leads_to_no_file_is_refused(tmp_path, monkeypatch, pieces):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HOME", str(tmp_path))
-    with pytest.raises(InvalidRequest):
-        read_image(typed_path("".join(pieces)))
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-# Each layout of a line, with the prompt that it stands for.
-LAYOUTS = [
-    lambda text: ({"prompt": text}, text),
-    lambda text: ({"prompt_token_ids": [*text.encode()]}, [*text.encode()]),
-    lambda text: ({"messages": [user(text)]}, Chat([user(text)], ())),
-    lambda text: ({"turns": [text]}, Chat([user(text)])),
-    lambda text: ({"conversations": [{"from": "human", "value": text}]}, Chat([user(text)])),
-]
-
-
-def dataset(path, content):
-    path.write_bytes(content)
-    return read_dataset(path, None, Span(7, 7), override=False, seed=0)
-
-
-@cases(0.3)
-@given(
-    st.lists(
-        st.tuples(st.sampled_from(LAYOUTS), st.text(min_size=1), st.integers(1, 2**31 - 1)),
-        min_size=1,
-        max_size=4,
-    ),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
-    st.sampled_from(["\n", "\r\n", "\n\n"]),
-)
-def test_a_dataset_comes_back_however_it_was_saved(tmp_path, rows, encoding, newline):
-    lines = [layout(text)[0] | {"max_tokens": length} for layout, text, length in rows]
-    content = newline.join(json.dumps(line, ensure_ascii=False) for line in lines).encode(encoding)
-    expected = [[Turn(layout(text)[1], length)] for layout, text, length in rows]
-    assert dataset(tmp_path / "prompts.jsonl", content) == expected
-
-
-@cases(0.5)
-@given(
-    json_files(*(layout("a")[0] | {"output_len": 5} for layout in LAYOUTS), words=["body", "tools"])
-)
-def test_a_damaged_dataset_is_read_or_refused(tmp_path, content):
-    with refused_only_with(OctavoError):
-        assert all(
-            turn.max_tokens > 0 for each in dataset(tmp_path / "d", content) for turn in each
-        )

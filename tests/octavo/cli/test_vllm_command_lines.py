@@ -1,14 +1,11 @@
 """vLLM's command lines, YAML files and variables, as far as the settings that they lead to."""
 
 import json
-import os
 import shlex
 from dataclasses import asdict, fields
 
 import pytest
-import typer
 
-from octavo.cli.main import build_app
 from octavo.supervisor.layout import ServerSettings
 from octavo_core.errors import StartupError
 from octavo_core.settings.lora_modules import parse_lora_modules
@@ -19,13 +16,8 @@ from tests.support.vllm_flags import ROWS
 OWN = {setting.name for group in fields(ServerSettings) for setting in fields(group.type)}
 
 
-@pytest.fixture(scope="module")
-def octavo():
-    return typer.main.get_command(build_app())
-
-
 @pytest.fixture
-def serve(octavo, monkeypatch):
+def serve(command, monkeypatch):
     """The model and the settings with which `octavo serve` would start."""
     started = {}
 
@@ -35,14 +27,11 @@ def serve(octavo, monkeypatch):
         for group in asdict(settings).values():
             started.update(group)
 
-    for name in [name for name in os.environ if name.startswith(("OCTAVO_", "VLLM_"))]:
-        monkeypatch.delenv(name)
     monkeypatch.setattr("octavo.supervisor.server.run_server", record)
-    monkeypatch.setattr("octavo_core.runtime.logs.configure", lambda *_: None)
 
     def serve(line):
         words = shlex.split(line) if isinstance(line, str) else line
-        octavo.main(["serve", *words], standalone_mode=False)
+        command.main(["serve", *words], standalone_mode=False)
         return dict(started)
 
     return serve
@@ -58,7 +47,7 @@ def config(tmp_path):
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row.flag} {row.outcome}")
-def test_published_flag(serve, caplog, row):
+def test_a_published_flag_is_honoured_noted_or_refused_as_listed(serve, caplog, row):
     if row.outcome == "refused":
         with pytest.raises(
             StartupError, match=f"^{row.flag} asks for {row.expected}, which Octavo"
@@ -150,7 +139,7 @@ def test_no_rule_is_hidden_by_another_or_by_a_flag_of_ours():
         ),
     ],
 )
-def test_spellings(serve, vllms, ours):
+def test_vllms_spelling_gives_the_same_settings_as_ours(serve, vllms, ours):
     assert serve(vllms) == serve(ours)
 
 
@@ -287,7 +276,7 @@ SAME = """m -tp 2 --max-model-len 8192 --enforce-eager --no-enable-prefix-cachin
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_a_config_file_as_people_save_it(serve, config, encoding, newline):
+def test_a_config_file_as_people_save_it_equals_its_flags(serve, config, encoding, newline):
     assert serve(config(YAML.replace("\n", newline), encoding)) == serve(SAME)
 
 
