@@ -2,10 +2,9 @@
 
 import json
 import re
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 
-import httpx2
 import pytest
 import yaml
 
@@ -20,8 +19,8 @@ from tests.deploy.chart import (
     variables,
 )
 from tests.deploy.examples import KEDA, OPERATORS
-from tests.support.programs import find_program
-from tests.support.services import Service, free_port, wait_for
+from tests.support.prometheus import Prometheus
+from tests.support.services import wait_for
 
 ALERTS = yaml.safe_load((CHART / "files/alerts.yml").read_text())
 JSON = {"Content-Type": "application/json"}
@@ -77,47 +76,20 @@ def test_an_alert_can_be_left_out_and_the_dashboard_is_the_one_in_the_repository
     assert board["data"] == {"octavo.json": (CHART / "files/grafana-dashboard.json").read_text()}
 
 
-class Prometheus:
+class TwoFleets(Prometheus):
     """Scrapes the services as two fleets, so that a query that is not scoped counts twice."""
 
     def __init__(self, cluster, services, groups):
-        targets = [f"127.0.0.1:{each.port}" for each in services]
-        jobs = [
-            {
-                "job_name": fleet,
-                "static_configs": [
-                    {"targets": targets, "labels": {"namespace": NAMESPACE, "fleet": fleet}}
-                ],
-            }
-            for fleet in ("octavo", "other")
-        ]
-        often = {"scrape_interval": "1s", "evaluation_interval": "1s"}
-        config = {"global": often, "scrape_configs": jobs, "rule_files": ["rules.yml"]}
-        (cluster.folder / "prometheus.yml").write_text(json.dumps(config))
-        (cluster.folder / "rules.yml").write_text(json.dumps({"groups": groups}))
-        self._address = f"127.0.0.1:{free_port()}"
-        command = [find_program("prometheus"), "--config.file=prometheus.yml"]
-        command += ["--storage.tsdb.path=data", f"--web.listen-address={self._address}"]
-        self._service = Service(
-            command, cluster.folder / "prometheus.log", None, cwd=cluster.folder
-        )
-        cluster.services.append(self._service)
+        (file := cluster.folder / "rules.yml").write_text(json.dumps({"groups": groups}))
+        fleets = [{"namespace": NAMESPACE, "fleet": fleet} for fleet in ("octavo", "other")]
+        super().__init__(cluster, services, file, fleets)
+        self.ready()
 
-    def query(self, expression):
-        """Its series, or None while Prometheus starts."""
-        assert self._service.process.poll() is None, self._service.log
-        with suppress(httpx2.TransportError):
-            url = f"http://{self._address}/api/v1/query"
-            reply = httpx2.get(url, params={"query": expression}, trust_env=False)
-            if reply.status_code != 503:
-                return reply.raise_for_status().json()["data"]["result"]
-        return None
-
-    def wait(self, queries, **wanted):
+    def expect(self, queries, **wanted):
         """Until each query gives one series, as an autoscaler demands, with the wanted value."""
 
         def values(name):
-            return [float(each["value"][1]) for each in self.query(queries[name]) or ()]
+            return [float(each["value"][1]) for each in self.query(queries[name])]
 
         wait_for(lambda: all(values(name) == [wanted[name]] for name in wanted), wanted, 90)
 
@@ -140,6 +112,17 @@ def adapter_queries(objects):
     return queries
 
 
+@contextmanager
+def long_calls(router, model, count):
+    """They stay open until the block ends."""
+    body = json.dumps({"model": model, "prompt": "Hi", "max_tokens": 4000, "ignore_eos": True})
+    with ExitStack() as stack:
+        for _ in range(count):
+            connection = stack.enter_context(closing(HTTPConnection("127.0.0.1", router.port)))
+            connection.request("POST", "/v1/completions", body, JSON)
+        yield
+
+
 @pytest.mark.slow
 def test_autoscalers_see_their_own_models_load_even_from_zero(cluster):
     sleeper = render(monitoring={"alerts": {"enabled": True}}, worker=KEDA | {"model": "acme/a"})
@@ -160,28 +143,20 @@ def test_autoscalers_see_their_own_models_load_even_from_zero(cluster):
     slow = {"step_seconds": 0.1, "max_num_seqs": 2, "max_model_len": 4096, "num_blocks": 1024}
     second = cluster.fake_worker(scheduler, name="acme/b", **slow)
     cluster.ready()
-    prometheus = Prometheus(cluster, [scheduler, router], groups)
+    prometheus = TwoFleets(cluster, [scheduler, router], groups)
 
-    with ExitStack() as calls:
-
-        def call(model, count):
-            body = {"model": model, "prompt": "Hi", "max_tokens": 4000, "ignore_eos": True}
-            for _ in range(count):
-                connection = calls.enter_context(closing(HTTPConnection("127.0.0.1", router.port)))
-                connection.request("POST", "/v1/completions", json.dumps(body), JSON)
-
-        call("acme/b", 3)
-        prometheus.wait(adapter, running=2, waiting=1)
-        prometheus.wait(keda, open=0, waiting=0, used=0)
+    with long_calls(router, "acme/b", 3):
+        prometheus.expect(adapter, running=2, waiting=1)
+        prometheus.expect(keda, open=0, waiting=0, used=0)
         assert prometheus.query(no_replica) == []  # at zero on purpose
 
-        call("acme/a", 5)
-        prometheus.wait(keda, open=5, waiting=0, used=0)
-        cluster.fake_worker(scheduler, name="acme/a", **slow)
-        prometheus.wait(keda, open=5, waiting=3, used=1)
-        prometheus.wait(adapter, running=2, waiting=1)
+        with long_calls(router, "acme/a", 5):
+            prometheus.expect(keda, open=5, waiting=0, used=0)
+            cluster.fake_worker(scheduler, name="acme/a", **slow)
+            prometheus.expect(keda, open=5, waiting=3, used=1)
+            prometheus.expect(adapter, running=2, waiting=1)
 
-    prometheus.wait(keda, open=0, waiting=0)
+    prometheus.expect(keda, open=0, waiting=0)
     second.kill()
     lost = wait_for(lambda: prometheus.query(no_replica), "the alert's series")
     assert [each["metric"]["model_name"] for each in lost] == ["acme/b"]
@@ -207,17 +182,14 @@ def test_each_pool_scales_on_the_load_of_its_own_role(cluster):
     slow = {"name": "acme/a", "step_seconds": 0.1, "max_model_len": 4096, "num_blocks": 1024}
     cluster.fake_worker(scheduler, role="prefill", **slow)
     cluster.ready()
-    prometheus = Prometheus(cluster, [scheduler, router], recorded["spec"]["groups"])
-    body = json.dumps({"model": "acme/a", "prompt": "Hi", "max_tokens": 4000, "ignore_eos": True})
+    prometheus = TwoFleets(cluster, [scheduler, router], recorded["spec"]["groups"])
 
-    with closing(HTTPConnection("127.0.0.1", router.port)) as call:
-        call.request("POST", "/v1/completions", body, JSON)
-        prometheus.wait(prefill, open=1)
-        prometheus.wait(decode, running=0)
-    prometheus.wait(prefill, open=0)
+    with long_calls(router, "acme/a", 1):
+        prometheus.expect(prefill, open=1)
+        prometheus.expect(decode, running=0)
+    prometheus.expect(prefill, open=0)
     cluster.fake_worker(scheduler, role="decode", **slow).ready()
-    prometheus.wait({"roles": 'count(octavo:replica_role{fleet="octavo"})'}, roles=2)
-    with closing(HTTPConnection("127.0.0.1", router.port)) as call:
-        call.request("POST", "/v1/completions", body, JSON)
-        prometheus.wait(decode, running=1)
-        prometheus.wait(prefill, open=0)
+    prometheus.expect({"roles": 'count(octavo:replica_role{fleet="octavo"})'}, roles=2)
+    with long_calls(router, "acme/a", 1):
+        prometheus.expect(decode, running=1)
+        prometheus.expect(prefill, open=0)

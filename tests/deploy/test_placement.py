@@ -44,8 +44,8 @@ def test_spreading_gives_way_to_the_values_and_to_a_replica_across_nodes():
 
 
 def test_a_worker_is_told_its_attention_ranks():
-    [container] = worker_pod(dataParallelAttentionSize=8)["spec"]["containers"]
-    assert {"name": "OCTAVO_DATA_PARALLEL_ATTENTION_SIZE", "value": "8"} in container["env"]
+    pod = worker_pod(dataParallelAttentionSize=8)
+    assert variables(pod)["OCTAVO_DATA_PARALLEL_ATTENTION_SIZE"] == "8"
 
 
 def test_only_workers_that_use_gpus_tolerate_their_taint():

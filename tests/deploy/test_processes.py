@@ -1,18 +1,15 @@
 """Real processes from the very commands, variables and probes of the Compose file and the chart."""
 
-import json
-import re
 import ssl
 import subprocess
 import sys
-import urllib.error
-import urllib.request
 import uuid
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
+import httpx2
 import pytest
 import redis
 
@@ -23,7 +20,8 @@ from tests.deploy.examples import SPLIT
 from tests.deploy.tiny import NEW_TOKENS, PROMPT
 from tests.support.certificates import write_certificate
 from tests.support.fake_engine import MODEL
-from tests.support.services import wait_for
+from tests.support.scraping import samples
+from tests.support.services import PATIENCE, wait_for
 
 GREEDY = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True)
 EAGER_TO_SPLIT = ["--split-min-tokens=32", "--split-patience=1000"]
@@ -86,6 +84,39 @@ def test_the_compose_file_serves_and_stops_in_good_order(cluster, tiny):
         assert set(engine.stop(*engine.hosts(service))) == {0}
 
 
+def complete_over_tls(address, authority, api_key):
+    """The text, or the status of a refusal."""
+    context = ssl.create_default_context(cadata=authority)
+    context.check_hostname = False  # the certificate names no container's address
+    body = {"model": "tiny", "prompt": PROMPT, "max_tokens": NEW_TOKENS, "temperature": 0}
+    options = {"headers": {"Authorization": f"Bearer {api_key}"}, "timeout": PATIENCE}
+    reply = httpx2.post(f"https://{address}/v1/completions", json=body, verify=context, **options)
+    return reply.json()["choices"][0]["text"] if reply.is_success else reply.status_code
+
+
+def start_with_the_scheduler_last(engine):
+    """Until it comes, Kubernetes must send the router and the worker nothing, nor restart them."""
+    [router], [worker] = engine.hosts("router"), engine.hosts("worker")
+    engine.start(router, worker)
+    engine.wait(router, kinds=["startup", "liveness"])
+    engine.wait(worker, kinds=["liveness"])
+    for host, kind in [(router, "readiness"), (worker, "readiness"), (worker, "startup")]:
+        assert not engine.probe(host, kind)
+    engine.start(*engine.hosts("scheduler"), *engine.hosts("redis"))
+    engine.wait(*engine.hosts())
+
+
+def four_releases(router):
+    shared = {"internal": {"tlsSecret": "private"}, "redis": {"urlSecret": "the-redis-redis"}}
+    named = CPU_WORKER | {"args": ["--served-model-name", "tiny"]}
+    return [
+        *chart.alone("router", router=router, **shared),
+        *chart.alone("scheduler", **shared),
+        *chart.alone("worker", worker=named, **shared),
+        *chart.alone("redis"),
+    ]
+
+
 @pytest.mark.slow
 def test_four_releases_with_keys_and_tls_form_one_fleet(cluster, tiny):
     tls = tls_secret(cluster.folder)
@@ -95,66 +126,29 @@ def test_four_releases_with_keys_and_tls_form_one_fleet(cluster, tiny):
         "clients": {"keys": "first-key second-key\n"},
         "teams": {"keys.yaml": "keys: [{name: team, key: team-key}]"},
     }
-    shared = {"internal": {"tlsSecret": "private"}, "redis": {"urlSecret": "the-redis-redis"}}
     router_values = {"replicas": 1, "tlsSecret": "public", "apiKeySecret": "clients"}
     router_values["apiKeysFileSecret"] = "teams"
-    named = CPU_WORKER | {"args": ["--served-model-name", "tiny"]}
-    objects = [
-        *chart.alone("router", router=router_values, **shared),
-        *chart.alone("scheduler", **shared),
-        *chart.alone("worker", worker=named, **shared),
-        *chart.alone("redis"),
-    ]
+    objects = four_releases(router_values)
     engine = Engine(cluster, chart.containers(objects, own_secrets), {MODEL: tiny.folder})
-    [router], [worker] = engine.hosts("router"), engine.hosts("worker")
+    start_with_the_scheduler_last(engine)
 
-    # With no scheduler yet, Kubernetes must send these two no traffic and restart neither.
-    engine.start(router, worker)
-    engine.wait(router, kinds=["startup", "liveness"])
-    engine.wait(worker, kinds=["liveness"])
-    for host, kind in [(router, "readiness"), (worker, "readiness"), (worker, "startup")]:
-        assert not engine.probe(host, kind)
-
-    engine.start(*engine.hosts("scheduler"), *engine.hosts("redis"))
-    engine.wait(*engine.hosts())
-    address = engine.address(router, 8000)
-    ask = partial(helm_test, address, own_secrets)
+    [router] = engine.hosts("router")
+    ask = partial(helm_test, address := engine.address(router, 8000), own_secrets)
     wait_for(lambda: ask(router=router_values) == (0, "tiny answers.\n"), "`helm test` to pass")
-    context = ssl.create_default_context(cadata=tls["ca.crt"])
-    context.check_hostname = False  # the certificate names no container's address
-
-    def complete(api_key):
-        body = {"model": "tiny", "prompt": PROMPT, "max_tokens": NEW_TOKENS, "temperature": 0}
-        request = urllib.request.Request(
-            f"https://{address}/v1/completions",
-            json.dumps(body).encode(),
-            {"Authorization": f"Bearer {api_key}", "Content-Type": "application/json"},
-        )
-        with urllib.request.urlopen(request, context=context) as response:
-            return json.load(response)["choices"][0]["text"]
-
+    complete = partial(complete_over_tls, address, tls["ca.crt"])
     assert complete("first-key") == complete("second-key") == complete("team-key") == tiny.text
-    with pytest.raises(urllib.error.HTTPError, match="401"):
-        complete("third-key")
+    assert complete("third-key") == 401
     assert_redis_is_used(engine, chart.secrets(objects)["the-redis-redis"]["password"])
 
-    engine.update_secret(
-        router, "/etc/octavo/keys", {"keys.yaml": "keys: [{name: new, key: new-key}]"}
-    )
-
-    def admitted():
-        with suppress(urllib.error.HTTPError):
-            return complete("new-key")
-
-    wait_for(admitted, "the router to read the new keys")
-    with pytest.raises(urllib.error.HTTPError, match="401"):
-        complete("team-key")
-
+    new_keys = {"keys.yaml": "keys: [{name: new, key: new-key}]"}
+    engine.update_secret(router, "/etc/octavo/keys", new_keys)
+    wait_for(lambda: complete("new-key") == tiny.text, "the router to read the new keys")
+    assert complete("team-key") == 401
     status, said = ask(router=router_values | {"apiKeySecret": ""})
-    assert (status, said.endswith("Set router.testKeySecret.\n")) == (1, True)
+    assert status == 1 and said.endswith("Set router.testKeySecret.\n")
 
     # With no worker the router must stay in its Service, to say why calls fail.
-    engine.stop(worker)
+    engine.stop(*engine.hosts("worker"))
     wait_for(lambda: "no worker" in ask(router=router_values)[1], "`helm test` to fail")
     assert engine.probe(router, "readiness")
 
@@ -199,11 +193,9 @@ def assert_kv_passes_between_the_roles(engine, tiny):
             return output.receipt.transferred_tokens
 
         wait_for(transferred, "a prompt to be split", 60)
-    with urllib.request.urlopen(f"http://{engine.address(scheduler, 8001)}/metrics") as page:
-        capacities = re.findall(
-            r"^octavo:kv_tier_capacity_blocks{.*} (.*)", page.read().decode(), re.M
-        )
-    assert [float(each) > 0 for each in capacities] == [True] * 4
+    page = SimpleNamespace(http_url=f"http://{engine.address(scheduler, 8001)}")
+    capacities = [s.value for s in samples(page) if s.name == "octavo:kv_tier_capacity_blocks"]
+    assert len(capacities) == 4 and min(capacities) > 0
 
 
 @pytest.mark.slow

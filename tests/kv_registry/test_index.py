@@ -234,7 +234,7 @@ async def test_cancellation_is_never_lost_amid_a_command(store):
         assert (await asyncio.wait([task], timeout=10))[0]
 
 
-async def test_password_and_tls(cluster, run, caplog):
+async def test_index_works_with_a_password_over_tls_and_logs_no_password(cluster, run, caplog):
     (cert, key), port = write_certificate(cluster.folder), free_port()
     tls = ["--tls-port", str(port), "--tls-cert-file", cert, "--tls-key-file", key]
     cluster.redis("--requirepass", "s3cret", "--tls-auth-clients", "no", *tls).ready()

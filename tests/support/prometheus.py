@@ -14,13 +14,18 @@ RULES = ROOT / "deploy/helm/octavo/files/alerts.yml"
 class Prometheus(Service):
     """The cluster ends it. It looks for targets only 5 s after its start, so make it early."""
 
-    def __init__(self, cluster, targets):
+    def __init__(self, cluster, targets, rules=RULES, labels=({},)):
+        """Each target is scraped once under each set of `labels`."""
         port, config = free_port(), cluster.folder / "prometheus.yml"
-        scraped = [{"targets": [f"127.0.0.1:{each.port}" for each in targets]}]
+        addresses = [f"127.0.0.1:{each.port}" for each in targets]
+        jobs = [
+            {"job_name": f"job-{number}", "static_configs": [{"targets": addresses, "labels": own}]}
+            for number, own in enumerate(labels)
+        ]
         settings = {
             "global": {"scrape_interval": "1s", "evaluation_interval": "500ms"},
-            "rule_files": [str(RULES)],
-            "scrape_configs": [{"job_name": "any", "static_configs": scraped}],
+            "rule_files": [str(rules)],
+            "scrape_configs": jobs,
         }
         config.write_text(yaml.safe_dump(settings))
         command = [find_program("prometheus"), f"--config.file={config}"]
@@ -28,7 +33,7 @@ class Prometheus(Service):
         command += [f"--storage.tsdb.path={cluster.folder / 'prometheus'}"]
         super().__init__(command, cluster.folder / "prometheus.log", port)
         cluster.services.append(self)
-        self._targets = len(targets)
+        self._targets = len(targets) * len(labels)
 
     def scraped(self):
         """Waits until every target has answered a scrape that began after this call."""

@@ -273,9 +273,10 @@ def start_loads(rig):
     rig.run()
 
 
-def assert_all_right(rig):
+def assert_all_right(rig, may_fail=False):
     rig.finish()
     for request_id, end in rig.ends.items():
+        assert may_fail or end not in (End.FAILED, End.REFUSED), rig.updates[request_id][-1].error
         assert end is not End.LENGTH or rig.outputs[request_id] == rig.expected(request_id)
     assert rig.ends.keys() == rig.requests.keys()
 

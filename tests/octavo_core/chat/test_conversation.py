@@ -146,6 +146,7 @@ def test_prompt_is_that_of_transformers_wherever_that_loses_nothing(habit):
         except Exception:
             theirs = ""
         is_whole = words(theirs) == words(chat)
+        assert is_whole or habit != "faithful", "transformers rendered nothing to compare with"
         assert (rendered(TEMPLATES[habit], chat).prompt == theirs) == is_whole, name
 
 

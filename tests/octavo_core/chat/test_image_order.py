@@ -44,7 +44,7 @@ HABITS = {
     "puts the system last": chatml(messages="messages | rejectattr('role', 'eq', 'system')")
     + chatml(messages="messages | selectattr('role', 'eq', 'system')"),
 }
-A, B, C, D = FILES = [fake_image(b"W_%c" % name, (n, 2)) for n, name in enumerate(b"abcd", 1)]
+A, B, C, D = [fake_image(b"W_%c" % name, (n, 2)) for n, name in enumerate(b"abcd", 1)]
 TOOL = {"type": "function", "function": {"name": "look", "description": "Looks."}}
 CALLING = {"tool_calls": [{"id": n, "function": {"name": "look"}} for n in ("one", "two")]}
 RESULTS = [say("tool", "W_r", B, tool_call_id="two"), say("tool", C, "W_s", tool_call_id="one")]

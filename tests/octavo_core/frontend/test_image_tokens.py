@@ -1,4 +1,4 @@
-"""From images' placeholders to their spans. test_image_ids.py compares with transformers."""
+"""From images' placeholders to their spans. test_llm_images.py compares with transformers."""
 
 import tracemalloc
 from dataclasses import replace

@@ -90,12 +90,16 @@ def over_the_wire(message):
     return type(message).FromString(message.SerializeToString())
 
 
+def assert_survives_the_wire(name, value):
+    message = over_the_wire(getattr(codec, f"encode_{name}")(value))
+    np.testing.assert_equal(asdict(getattr(codec, f"decode_{name}")(message)), asdict(value))
+
+
 @pytest.mark.parametrize(
     ("name", "value"), [("replica", REPLICA), ("load", LOAD), ("plan", PLAN), ("result", RESULT)]
 )
 def test_a_value_survives_the_wire(name, value):
-    message = over_the_wire(getattr(codec, f"encode_{name}")(value))
-    np.testing.assert_equal(asdict(getattr(codec, f"decode_{name}")(message)), asdict(value))
+    assert_survives_the_wire(name, value)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +115,7 @@ def test_a_value_survives_the_wire(name, value):
     ],
 )
 def test_every_field_survives_the_wire(name, cls):
-    test_a_value_survives_the_wire(name, example(cls))
+    assert_survives_the_wire(name, example(cls))
 
 
 def test_every_field_of_a_request_survives_the_wire():

@@ -10,11 +10,9 @@ from pathlib import Path
 from typing import Annotated, Literal
 from uuid import UUID
 
-import numpy as np
 import pytest
 from jsonschema import Draft202012Validator
 from jsonschema.validators import validator_for
-from llguidance import LLTokenizer
 from pydantic import UUID4, BaseModel, Field, SecretStr, StringConstraints, create_model
 
 from octavo_core.errors import InvalidRequest
@@ -22,10 +20,11 @@ from octavo_core.structured import sandbox
 from octavo_core.structured.grammar import new_matcher
 from octavo_core.structured.json_schema import enforceable_schema, with_options
 from octavo_core.structured.schema_rewriter import rewrite
+from tests.octavo_core.structured.byte_walks import BYTES, walks
+from tests.support.image_host import ImageHost
 from tests.support.schemas import BOOLEAN, INTEGER, STRING, array, record
 from tests.support.texts import prepared
 
-BYTES = LLTokenizer("byte")
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
 
 
@@ -40,25 +39,6 @@ def matcher_of(schema, strict=True):
 def accepts(matcher, text):
     matcher, tokens = matcher.deep_copy(), list(text.encode())
     return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
-
-
-def walks(start, count):
-    """Random walks through a grammar, none of which may meet a dead end."""
-    chance, weights, found = random.Random(0), np.full(BYTES.vocab_size, 0.02), []
-    weights[32:127] = 1
-    weights[[*b'"}],', BYTES.eos_token]] = 25
-    for _ in range(count):
-        matcher, text = start.deep_copy(), []
-        while len(text) < 400:
-            allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(weights)] > 0
-            assert not matcher.is_error(), (bytes(text), matcher.get_error())
-            [token] = chance.choices(range(len(weights)), cum_weights=np.cumsum(weights * allowed))
-            if token == BYTES.eos_token:
-                found.append(bytes(text).decode())
-                break
-            matcher.consume_token(token)
-            text.append(token)
-    return found
 
 
 def samples(start, count=25):
@@ -285,7 +265,7 @@ def test_only_the_keywords_at_fault_are_dropped():
 
 @pytest.mark.parametrize(
     ("keyword", "value"),
-    [("type", "dict"), ("required", True), ("$ref", "https://a.test/b"), ("maxLength", "9")],
+    [("type", "dict"), ("required", True), ("$ref", "other.json"), ("maxLength", "9")],
 )
 def test_mistake_in_a_tool_is_dropped_but_one_in_a_response_format_is_refused(keyword, value):
     schema = record(a={keyword: value})
@@ -293,6 +273,15 @@ def test_mistake_in_a_tool_is_dropped_but_one_in_a_response_format_is_refused(ke
     assert accepts(matcher_of(schema, strict=False), '{"a":1}')
     with pytest.raises(InvalidRequest, match=r"json_schema: properties\.a"):
         prepared(json_schema=schema, strict_schema=False)
+
+
+def test_reference_to_a_url_is_refused_and_never_fetched():
+    with ImageHost() as host:
+        schema = record(a={"$ref": host.offer(b'{"type": "integer"}')})
+        assert enforceable_schema("s", schema, strict=False).dropped == ("s.properties.a.$ref",)
+        with pytest.raises(InvalidRequest, match=r"json_schema: properties\.a"):
+            prepared(json_schema=schema, strict_schema=False)
+    assert not host.connections
 
 
 def test_format_that_json_schema_does_not_define_is_named_but_never_refused():

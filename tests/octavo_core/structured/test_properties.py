@@ -9,7 +9,7 @@ from jsonschema import Draft202012Validator
 from octavo_core.errors import InvalidRequest
 from octavo_core.structured.grammar import new_matcher
 from octavo_core.structured.json_schema import enforceable_schema, with_options
-from tests.octavo_core.structured.test_json_schema import BYTES, walks
+from tests.octavo_core.structured.byte_walks import BYTES, walks
 from tests.support.damage import cases, edited, refused_only_with
 from tests.support.schemas import BOOLEAN, INTEGER, STRING, array, record
 

@@ -292,11 +292,11 @@ def test_requests_that_read_a_failed_chunks_blocks_start_again_without_them(kind
     rig.plan()
     others = [rig.submit([*start, 7]), rig.submit([*start[:40], *text(2, 9)])]
     rig.answer_all()
-    assert_all_right(rig)
+    assert_all_right(rig, may_fail=True)
     assert rig.ends[failing] is rig.ends[others[0]] is End.FAILED
     assert rig.updates[others[0]][-1].error == ENCODER_ERROR
     assert rig.ends[others[1]] is End.LENGTH
-    assert not rig.planner.kv_cache.lookup(rig.state(start)).depth > 10
+    assert rig.planner.kv_cache.lookup(rig.state(start)).depth <= 10
 
 
 def test_a_sharer_that_leaves_in_mid_prompt_leaves_no_block_of_a_failed_image():
@@ -332,7 +332,7 @@ def test_the_error_that_a_sharer_had_from_anothers_image_ends_none_of_its_choice
     ids = rig.submit_choices(2, [*text(0, 8), image("a"), 7], temperature=1.0)
     rig.plan()
     rig.results[1] = replace(rig.results[1], errors={1: "NaN", 2: "NaN"})
-    assert_all_right(rig)
+    assert_all_right(rig, may_fail=True)
     assert [rig.ends[each] for each in ids] == [End.LENGTH] * 2 and rig.cached(ids[0])[0] == 8
 
 
@@ -447,7 +447,7 @@ def run_random_traffic(seed):
             rig.plan()
         elif due := [action for action, each in zip(actions, answers, strict=True) if each]:
             rng.choice(due)()
-    assert_all_right(rig)
+    assert_all_right(rig, may_fail=True)
     for request_id, end in rig.ends.items():
         files = b"".join(file.data for file in rig.requests[request_id].image_files)
         assert (
@@ -469,6 +469,6 @@ def test_random_traffic_keeps_the_contract_and_ends(seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("first", range(100, 400, 100))
-def test_much_random_traffic(first):
+def test_much_random_traffic_keeps_the_contract_and_ends(first):
     for seed in range(first, first + 100):
         run_random_traffic(seed)

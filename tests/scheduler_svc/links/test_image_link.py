@@ -10,8 +10,7 @@ from octavo_core.protocol import codec
 from octavo_core.protocol.images import PREPARE_SECONDS, ImageReply
 from octavo_core.protocol.request import End
 from scheduler_svc.image_memory import ImageMemory
-from tests.scheduler_svc.links.test_kv_link import wait
-from tests.scheduler_svc.test_scheduler import Bench, heard
+from tests.scheduler_svc.bench import Bench, heard
 from tests.support.fake_images import fake_expansion, fake_image, image_limits
 
 MEBIBYTE = 1 << 20
@@ -64,7 +63,7 @@ async def test_an_image_that_gets_no_answer_is_given_up_and_a_late_answer_is_dro
     call = await bench.expand()
     bench.send([1])
     tasks = [await anext(bench.tasks) for _ in range(2)]
-    wait(bench, PREPARE_SECONDS + 1)
+    bench.wait(PREPARE_SECONDS + 1)
     assert (await call).suspect and (await heard(bench.router))[1] == {1: End.FAILED}
     for task in tasks:
         bench.answer(task)

@@ -17,7 +17,7 @@ from octavo_core.protocol.kv_transfer import (
 from octavo_core.protocol.request import End
 from scheduler_svc.links.kv_link import LOAD_OVERRUN_SECONDS, QUERY_SECONDS
 from scheduler_svc.scheduler import HANDOVER_SECONDS
-from tests.scheduler_svc.test_scheduler import Bench, heard
+from tests.scheduler_svc.bench import Bench, heard
 
 KV = KVSpec(layout="fake", block_bytes=1)
 LAST_PART = KVReport(inventory=[NO_ENTRIES])
@@ -30,19 +30,13 @@ def bench_with_a_request(kv=KV):
     return bench, router, bench.submit(router, 1, [1] * 9, 50)
 
 
-def wait(bench, seconds):
-    for _ in range(int(seconds)):
-        bench.replica.silent_seconds = 0
-        bench.scheduler.tick(1)
-
-
 async def test_no_plan_is_made_before_the_last_part_of_the_inventory_however_long_that_takes():
     bench, router, expected = bench_with_a_request()
     for part in (PART, PART, LAST_PART):
-        wait(bench, 15)
+        bench.wait(15)
         assert not bench.replica.planner.in_flight
         bench.scheduler.report_kv(bench.replica, part)
-    wait(bench, 15)
+    bench.wait(15)
     await bench.run()
     assert await heard(router) == ({1: expected}, {1: End.LENGTH})
 
@@ -50,7 +44,7 @@ async def test_no_plan_is_made_before_the_last_part_of_the_inventory_however_lon
 async def test_a_replica_whose_inventory_stops_coming_is_lost_and_its_requests_move():
     bench, router, _ = bench_with_a_request()
     bench.scheduler.report_kv(bench.replica, PART)
-    wait(bench, 21)
+    bench.wait(21)
     assert "--step-timeout" in bench.scheduler.departures.read()[0].reason
     assert (await heard(router))[1] == {1: End.MOVED}
 
@@ -78,9 +72,9 @@ def answer(bench):
 
 async def test_a_prefix_is_computed_if_its_query_is_not_answered_and_a_late_answer_is_ignored():
     bench, router, expected = bench_with_a_query()
-    wait(bench, QUERY_SECONDS)
+    bench.wait(QUERY_SECONDS)
     assert not bench.replica.planner.in_flight
-    wait(bench, 1)
+    bench.wait(1)
     answer(bench)
     await bench.run()
     assert await heard(router) == ({1: expected}, {1: End.LENGTH})
@@ -92,15 +86,15 @@ async def test_a_replica_is_lost_if_a_load_outlasts_its_deadline_counted_from_it
     answer(bench)
     plan = codec.decode_plan(await anext(bench.plans))
     (load,) = plan.kv_changes[0].loads
-    wait(bench, 15)
+    bench.wait(15)
     bench.scheduler.complete(bench.replica, bench.rig.engine.launch(plan).output, 0.0)
-    wait(bench, load.seconds + LOAD_OVERRUN_SECONDS + 20)
+    bench.wait(load.seconds + LOAD_OVERRUN_SECONDS + 20)
     assert bench.scheduler.replicas
     if load_ends:
         loaded = KVLoaded(id=load.id, sources=np.zeros(2, np.uint8), seconds=1.0)
         bench.scheduler.report_kv(bench.replica, KVReport(loaded=[loaded]))
         await bench.run()
-    wait(bench, 1)
+    bench.wait(1)
     assert bool(bench.scheduler.replicas) == load_ends
     assert (await heard(router))[1] == {1: End.LENGTH if load_ends else End.MOVED}
 

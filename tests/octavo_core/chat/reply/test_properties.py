@@ -16,7 +16,7 @@ from octavo_core.chat.reply.response_template import UnsupportedTemplate, from_r
 from octavo_core.chat.reply.schema import ANY_VALUE
 from octavo_core.chat.reply.writer import write_calls
 from octavo_core.settings.parsers import Parsers
-from tests.octavo_core.chat.reply.test_response_template import FIELDS, response_template
+from tests.octavo_core.chat.reply.response_templates import FIELDS, response_template
 from tests.support.damage import cases, edited, refused_only_with
 from tests.support.reply_shapes import (
     EOS,

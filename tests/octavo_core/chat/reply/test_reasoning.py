@@ -10,6 +10,7 @@ from octavo_core.frontend.input_processor import prepare
 from octavo_core.settings.parsers import Parsers
 from octavo_core.structured.grammar import grammar_tokenizer, new_matcher
 from octavo_core.text.detokenizer import Detokenizer
+from tests.support import grammar_walk
 from tests.support.fake_engine import fake_spec
 from tests.support.reply_shapes import (
     QUESTION,
@@ -73,8 +74,7 @@ def admits(prepared, text):
     tokenizer = prepared.tokenizer
     vocabulary = grammar_tokenizer(tokenizer, tokenizer.vocab_size, tokenizer.eos_ids)
     matcher = new_matcher(vocabulary, prepared.requests[0].sampling.grammar)
-    ids = tokenizer.encode(text)
-    return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+    return grammar_walk.admits(matcher, tokenizer, text)
 
 
 @pytest.mark.parametrize("special", [True, False])

@@ -76,8 +76,8 @@ def test_all_that_a_forced_grammar_admits_is_read_as_valid_calls(tokenizer):
 
 def test_no_call_escapes_the_grammar_of_strict_tools(tokenizer):
     strict = reply_processor(tokenizer, TOOLS)
-    for text in walked_replies(strict, tokenizer, FREE, 8):
-        valid_calls(strict, text)
+    called = [valid_calls(strict, text)[1] for text in walked_replies(strict, tokenizer, FREE, 8)]
+    assert any(called), "no walk made a call"
 
 
 @pytest.mark.parametrize("choice", ["required", "auto"])

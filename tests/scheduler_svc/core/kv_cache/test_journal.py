@@ -332,7 +332,8 @@ def test_an_adopted_cache_gives_the_same_hits_and_is_published(limits):
     assert not rig.restart()
     changes = rig.planner.kv_cache.published.take_changes()
     assert sorted(changes) == sorted((*each, True) for each in published) != []
-    assert cached_tokens(rig) == cached_tokens(undisturbed) >= [32, 32]
+    hits = cached_tokens(rig)
+    assert hits == cached_tokens(undisturbed) and min(hits) >= 32
 
 
 def test_an_adopted_prefix_is_evicted_in_the_inventorys_order_and_withdrawn():

@@ -117,7 +117,7 @@ def test_keys_share_equally_by_default_whatever_their_backlogs_and_priorities():
     clients = Client("a", 20, 20, 200, priority=-9), Client("b", 60, 10, 16), Client("c", 8, 30, 16)
     traffic.run(100, *clients)
     tokens = traffic.run(700, *clients)
-    assert max(tokens.values()) < 1.1 * min(tokens.values())
+    assert max(tokens.values()) < 1.1 * min(tokens[client.tenant] for client in clients)
 
 
 @pytest.mark.parametrize("concurrency", [0, 1])
@@ -359,4 +359,4 @@ def test_a_plan_looks_at_only_a_part_of_a_queue_that_cannot_start(monkeypatch):
     )
     rig.submit([3], tenant="quiet")
     rig.step()
-    assert len(asked) <= MAX_CANDIDATES + 1
+    assert 0 < len(asked) <= MAX_CANDIDATES + 1
