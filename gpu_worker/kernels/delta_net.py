@@ -1,4 +1,4 @@
-"""The gated delta net: a mixer whose memory of the past has a fixed size.
+"""The gated delta net (GDN): linear attention, whose memory of the past has a fixed size.
 
 Each value head keeps a matrix, its *state*, that maps keys to values. For each token:
 

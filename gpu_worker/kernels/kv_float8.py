@@ -1,4 +1,4 @@
-"""Keys and values in one byte each.
+"""The FP8 KV cache: keys and values in one byte each.
 
 A byte is a small float. E4M3 has three bits of fraction and reaches 448; E5M2 has two and reaches
 57,344. Each KV head has one scale for its keys and one for its values, and an element stands for

@@ -1,7 +1,7 @@
 """The operations that models and the sampler are written in, whatever the device.
 
-`TritonOps` runs them on a GPU, and `NativeOps` or `TorchOps` on a CPU. `reference.py` says in a few
-lines what each one computes, and every backend is checked against that.
+`TritonOps` or `PortableOps` runs them on a GPU, and `NativeOps` or `TorchOps` on a CPU.
+`reference.py` says in a few lines what each one computes, and every backend is checked against it.
 """
 
 from collections.abc import Iterable, Sequence
@@ -300,7 +300,7 @@ class Ops(StepOps, LoRAOps, EncoderOps, Protocol):
     def attention(
         self, queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
     ) -> Tensor:
-        """Causal attention over the cache, which already holds this step's keys and values.
+        """Causal paged attention over the cache, which already holds this step's keys and values.
 
         `queries` (any strides) and the result (contiguous) are [tokens, heads, head_dim]. A padding
         token's result is zero. A block table's columns behind the window are never followed.
@@ -339,7 +339,7 @@ class Ops(StepOps, LoRAOps, EncoderOps, Protocol):
         batch: ForwardBatch,
         scale: float,
     ) -> Tensor:
-        """Causal attention of all heads over one latent cache, which holds this step's tokens.
+        """MLA: causal attention of all heads over one latent cache, which holds this step's tokens.
 
         A score is `absorbed` times a latent plus `rope_queries` times its rope key. The values are
         the latents, so the result is [tokens, heads, latent_dim] too. Padding gives zeros.

@@ -1,4 +1,4 @@
-"""What each operation computes, in plain PyTorch: the twins that the kernels are tested against.
+"""What each operation computes, in plain PyTorch. The kernels are tested against these.
 
 They are written to be read, and serve requests only where a faster kernel has failed its check.
 """
@@ -324,13 +324,13 @@ def cutoffs(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     """The lowest logit that each row keeps: [rows]."""
     vocabulary = logits.shape[1]
     ranked = logits.sort(descending=True).values
-    odds = ((ranked - ranked[:, :1]).double() / metadata.temperatures[:, None]).exp()
+    probs = ((ranked - ranked[:, :1]).double() / metadata.temperatures[:, None]).exp()
     top_ks = torch.where(metadata.top_ks > 0, metadata.top_ks, vocabulary).clamp(max=vocabulary)
     kept = ranked >= ranked.gather(1, top_ks[:, None].long() - 1)
-    mass = (odds * kept).cumsum(-1)
+    mass = (probs * kept).cumsum(-1)
     top_ps = metadata.top_ps[:, None]
-    kept &= (mass - odds < top_ps * mass[:, -1:]) | (top_ps >= 1)
-    kept &= odds >= metadata.min_ps[:, None]
+    kept &= (mass - probs < top_ps * mass[:, -1:]) | (top_ps >= 1)
+    kept &= probs >= metadata.min_ps[:, None]
     return ranked.gather(1, (kept.sum(-1, keepdim=True) - 1).clamp(min=0))[:, 0]
 
 

@@ -146,7 +146,7 @@ class Results(NamedTuple):
 
 
 class StepOps(Protocol):
-    """The part of `Ops` that works on the request table. `pytorch/step.py` holds the twins.
+    """The part of `Ops` that works on the request table. `pytorch/step.py` is its reference.
 
     A pass of a draft model is `drafting`. It starts behind the drafts that a row already has,
     leaves `computed` alone, and adds the token that it chooses to those drafts.

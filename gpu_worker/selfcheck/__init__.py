@@ -1,1 +1,1 @@
-"""Checks kernels against their twins, and replayed steps against eager ones, before serving."""
+"""Checks kernels against their references, and replayed steps against eager ones, at start."""

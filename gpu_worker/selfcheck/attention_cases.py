@@ -20,8 +20,8 @@ from gpu_worker.selfcheck.shapes import AttentionShape, RopeShape
 from gpu_worker.selfcheck.stored import case_scales, contents, unrounded_copy
 
 Requests = Sequence[tuple[int, int]]  # the tokens in the batch, and the length of the context
-MAX_WINDOW = 8192  # that a case slides; the twin would take too long over a longer one
-TWIN_TOKENS = 512  # of a chunk at a time, since the twin holds all their scores
+MAX_WINDOW = 8192  # that a case slides; the reference would be too slow over a longer one
+PIECE_TOKENS = 512  # of a chunk at a time, since the reference holds all their scores
 
 
 def attention_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
@@ -117,8 +117,8 @@ def in_pieces(batch: ForwardBatch, requests: Requests, size: int) -> ForwardBatc
     """The same tokens, with each long chunk as several requests that share its blocks."""
     owners, pieces = [], []
     for request, (count, length) in enumerate(requests):
-        for first in range(length - count, length, TWIN_TOKENS):
-            end = min(first + TWIN_TOKENS, length)
+        for first in range(length - count, length, PIECE_TOKENS):
+            end = min(first + PIECE_TOKENS, length)
             owners.append(request)
             pieces.append((end - first, end))
     return _batch([], pieces, batch.block_tables[owners], size)
@@ -126,21 +126,21 @@ def in_pieces(batch: ForwardBatch, requests: Requests, size: int) -> ForwardBatc
 
 def _store_case(ops: Ops, inputs: Inputs, heads: HeadShape) -> Case:
     batch, cache = _paged(ops, inputs, heads, [(1, 40)], [(21, 30)])
-    twin = unrounded_copy(cache, inputs.shapes.dtype)
+    exact = unrounded_copy(cache, inputs.shapes.dtype)
     keys, values = inputs.normal(2, 22, heads.kv_heads, heads.head_dim)
 
     def store() -> Result:
         ops.store(keys, values, cache, batch)
-        return contents(cache, twin)
+        return contents(cache, exact)
 
-    reference.store(keys, values, twin, batch)
-    return Case(f"the KV write, {heads.kv_heads} x {heads.head_dim}", store, contents(twin, twin))
+    reference.store(keys, values, exact, batch)
+    return Case(f"the KV write, {heads.kv_heads} x {heads.head_dim}", store, contents(exact, exact))
 
 
 def _rope_case(ops: Ops, inputs: Inputs, shape: RopeShape) -> Case:
     heads, kv_heads, dim = shape.heads
     batch, cache = _paged(ops, inputs, shape.heads, [(1, 40)], [(21, 30)])
-    twin = unrounded_copy(cache, inputs.shapes.dtype)
+    exact = unrounded_copy(cache, inputs.shapes.dtype)
     # Far from a mean square of 1, so that a norm which is left out shows.
     projected = inputs.normal(22, shape.stride, std=3)
     width = (heads + (len(shape.parts) - 1) * kv_heads) * dim
@@ -150,14 +150,12 @@ def _rope_case(ops: Ops, inputs: Inputs, shape: RopeShape) -> Case:
     options = (batch, _head_norm(inputs, shape, len(projected)), shape.parts, scales, shape.spread)
 
     def run() -> Result:
-        qkv = projected.clone()[:, :width]
-        return ops.rope_and_store(qkv, cos_sin, cache, *options).flatten(0, 1), *contents(
-            cache, twin
-        )
+        queries = ops.rope_and_store(projected.clone()[:, :width], cos_sin, cache, *options)
+        return queries.flatten(0, 1), *contents(cache, exact)
 
-    expected = reference.rope_and_store(projected[:, :width], cos_sin, twin, *options)
+    expected = reference.rope_and_store(projected[:, :width], cos_sin, exact, *options)
     name = "rope" if shape.parts == "q" else "rope and the KV write"
-    return Case(f"{name}, {heads} x {dim}", run, (expected.flatten(0, 1), *contents(twin, twin)))
+    return Case(f"{name}, {heads} x {dim}", run, (expected.flatten(0, 1), *contents(exact, exact)))
 
 
 def _head_norm(inputs: Inputs, shape: RopeShape, tokens: int) -> HeadNorm | None:

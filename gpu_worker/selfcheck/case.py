@@ -1,4 +1,4 @@
-"""One call of one kernel, with what its twin gives for the same inputs."""
+"""One call of one kernel, with what its reference gives for the same inputs."""
 
 import math
 from collections.abc import Callable

@@ -60,13 +60,13 @@ def delta_net_case(ops: Ops, inputs: Inputs, shape: DeltaNetShape, name: str, st
     batches = [batch_of(runs, 1 + shape.lag, inputs.device) for runs in steps]
     projected = [inputs.normal(len(batch.positions), sum(shape.projections)) for batch in batches]
     slots = 1 + max(run.slot for runs in steps for run in runs)
-    own, twin = (stale_cache(shape, slots, inputs.device) for _ in range(2))
+    own, expected = (stale_cache(shape, slots, inputs.device) for _ in range(2))
     pairs = list(zip(projected, batches, strict=True))
     requests, tokens = sum(map(len, steps)), sum(map(len, projected))
     return Case(
         name,
         lambda: tuple(ops.delta_net(x, net, own, replace(batch)) for x, batch in pairs),
-        tuple(delta_net(x, net, twin, batch) for x, batch in pairs),
+        tuple(delta_net(x, net, expected, batch) for x, batch in pairs),
         bytes_read=requests * shape.slot_bytes if requests == tokens else 0,
         operations=7 * tokens * shape.outputs * shape.key_dim,
     )

@@ -15,7 +15,7 @@ from gpu_worker.layers.moe import routing_spec
 from gpu_worker.quantization.method import expert_activation
 from gpu_worker.selfcheck.case import Case, Inputs
 
-DISTINCT_EXPERTS = 3  # a layer repeats these, which keeps the twin quick
+DISTINCT_EXPERTS = 3  # a layer repeats these, which keeps the reference quick
 CANDIDATES = 8  # rows of logits that are drawn for each one that is used
 
 

@@ -81,7 +81,7 @@ def _product_cases(ops: Ops, inputs: Inputs, shape: LatentShape) -> Iterator[Cas
 def _rope_case(ops: Ops, inputs: Inputs, shape: LatentShape) -> Case:
     batch, cache = _paged(ops, inputs, shape, [(1, 40)], [(21, 30)])
     rows = cache.keys.to(inputs.shapes.dtype, copy=True)
-    twin = KVCache(rows, rows[..., : shape.latent_dim])
+    exact = KVCache(rows, rows[..., : shape.latent_dim])
     queries = inputs.normal(22, shape.heads, shape.nope_dim + shape.rope_dim)[..., shape.nope_dim :]
     # Far from a mean square of 1, so that a norm which is left out shows.
     compressed = inputs.normal(22, shape.query_rank + cache.head_dim, std=3)[:, shape.query_rank :]
@@ -90,12 +90,12 @@ def _rope_case(ops: Ops, inputs: Inputs, shape: LatentShape) -> Case:
     rope = LatentRope(inputs.norm_weight(shape.latent_dim), 1e-6, cos_sin, shape.interleaved)
 
     def results(turned: Tensor, of: KVCache) -> tuple[Tensor, Tensor]:
-        return turned.flatten(0, 1), contents(of, twin)[0]
+        return turned.flatten(0, 1), contents(of, exact)[0]
 
     return Case(
         "rope and the write of latents",
         lambda: results(ops.latent_rope_and_store(queries, compressed, rope, cache, batch), cache),
-        results(reference.latent_rope_and_store(queries, compressed, rope, twin, batch), twin),
+        results(reference.latent_rope_and_store(queries, compressed, rope, exact, batch), exact),
     )
 
 

@@ -1,4 +1,4 @@
-"""Cases for every kernel but the products and attention."""
+"""Cases for the embedding, the norms and the activations."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gpu_worker.kernels import reference
-from gpu_worker.kernels.ops import Ops, SamplingMetadata
+from gpu_worker.kernels.ops import Ops
 from gpu_worker.selfcheck.case import Case, Inputs
 from gpu_worker.selfcheck.shapes import GateShape, NormShape, RopeShape
 
@@ -57,40 +57,3 @@ def activation_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
         logits = inputs.normal(3, width, std=cap, dtype=torch.float32)
         expected = reference.soft_cap(logits, cap)
         yield Case("the logits' cap", lambda: ops.soft_cap(logits.clone(), cap), expected)
-
-
-def sampling_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
-    """Each marks the chosen tokens in rows of zeros, so that any other token is a large error."""
-    # One limit at a time, and so hot that without it almost any token would be drawn.
-    settings = {
-        "greedy": (0.0, 0, 1.0, 0.0),
-        "temperature": (1.3, 0, 1.0, 0.0),
-        "top-k": (8.0, 5, 1.0, 0.0),
-        "top-p": (8.0, 0, 0.02, 0.0),
-        "min-p": (8.0, 0, 1.0, 0.7),
-    }
-    rows = 32 if inputs.thorough else 3
-    logits = inputs.normal(rows, inputs.shapes.vocab_size, std=3, dtype=torch.float32)
-    counting = torch.arange(rows, dtype=torch.int32, device=inputs.device)
-
-    def marked(tokens: Tensor) -> Tensor:
-        return torch.zeros_like(logits).scatter_(1, tokens.long()[:, None], 1.0)
-
-    def sample(metadata: SamplingMetadata) -> Tensor:
-        return marked(ops.sample(logits, metadata))
-
-    for name, (temperature, top_k, top_p, min_p) in settings.items():
-        metadata = SamplingMetadata(
-            temperatures=logits.new_full((rows,), temperature),
-            top_ks=counting.new_full((rows,), top_k),
-            top_ps=logits.new_full((rows,), top_p),
-            min_ps=logits.new_full((rows,), min_p),
-            seeds=counting.long() * -(2**40 + 1),
-            choices=counting,
-            positions=counting * 7,
-            # As the sampler sets them, since a backend may then take a shorter path.
-            any_random=temperature > 0,
-            any_truncated=top_k > 0 or top_p < 1 or min_p > 0,
-        )
-        expected = marked(reference.sample(logits, metadata))
-        yield Case(f"{name}, {rows} rows", partial(sample, metadata), expected)

@@ -13,8 +13,8 @@ from gpu_worker.quantization.cutting import take_rows
 from gpu_worker.selfcheck.case import Case, Inputs
 from gpu_worker.selfcheck.shapes import LinearShape
 
-# A large matrix repeats this many rows. That keeps the twin quick, and since no tile's size is a
-# multiple of it, a misplaced tile still shows.
+# A large matrix repeats this many rows. That keeps the reference quick, and since no tile's size is
+# a multiple of it, a misplaced tile still shows.
 DISTINCT_ROWS = 251
 BATCH_TOKENS = (1, 13, 61, 125, 250, 4000)  # one for each kernel that a GPU may choose
 EPS = 1e-5

@@ -116,12 +116,11 @@ class KernelShapes:
     held_experts: int = 0
     forms: tuple[Form, ...] = ()  # of its quantised layers
     table_forms: tuple[Form, ...] = ()  # of its embedding and its head
+    lora_rank: int = 0  # the highest that an adapter may have; 0 if none is served
 
     @property
     def cache_dtype(self) -> torch.dtype:
         return self.kv_dtype or self.dtype
-
-    lora_rank: int = 0  # the highest that an adapter may have; 0 if none is served
 
     def of(self, kind: type[T]) -> list[T]:
         return [each for each in self.calls if isinstance(each, kind)]

@@ -1,7 +1,7 @@
 """Cases for the kernels at the two ends of a step. Each runs on a small request table of its own.
 
-Token ids and positions must be exact. So a case marks the values that differ from the twin's, and
-expects no mark.
+Token ids and positions must be exact. So a case marks the values that differ from the reference's,
+and expects no mark.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.kernels.ops import Ops
+from gpu_worker.kernels import reference
+from gpu_worker.kernels.ops import Ops, SamplingMetadata
 from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.kernels.step import (
     LOGPROB_COLUMNS,
@@ -28,7 +29,6 @@ from gpu_worker.kernels.step import (
     settings_shapes,
 )
 from gpu_worker.selfcheck.case import Case, Inputs
-from gpu_worker.selfcheck.layer_cases import sampling_cases
 
 SPARE, MAX_LEN, GROUPS = 8, 2200, 2  # rows this long span several tiles
 TOLERANCE = 1e-3  # on a logit or a logprob
@@ -56,7 +56,7 @@ def batch_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
 
 def choice_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
     """Five tokens lead in every row of logits, and each row's settings change which one wins."""
-    yield from sampling_cases(ops, inputs)
+    yield from _sampling_cases(ops, inputs)
     vocabulary = inputs.shapes.vocab_size
     best = torch.tensor([-1, 0, 33, 1, 34]) % vocabulary
     table, settings = _table(best, inputs.shapes.block_size), _settings(best, vocabulary)
@@ -80,6 +80,43 @@ def choice_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
     firsts = offsets == 0
     state, samples = (logits[firsts], table, settings), Samples(*(s[firsts] for s in samples))
     yield _case("a draft model's choice", partial(_choose, True), ops, inputs, *state, samples)
+
+
+def _sampling_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
+    """Each marks the chosen tokens in rows of zeros, so that any other token is a large error."""
+    # One limit at a time, and so hot that without it almost any token would be drawn.
+    settings = {
+        "greedy": (0.0, 0, 1.0, 0.0),
+        "temperature": (1.3, 0, 1.0, 0.0),
+        "top-k": (8.0, 5, 1.0, 0.0),
+        "top-p": (8.0, 0, 0.02, 0.0),
+        "min-p": (8.0, 0, 1.0, 0.7),
+    }
+    rows = 32 if inputs.thorough else 3
+    logits = inputs.normal(rows, inputs.shapes.vocab_size, std=3, dtype=torch.float32)
+    counting = torch.arange(rows, dtype=torch.int32, device=inputs.device)
+
+    def marked(tokens: Tensor) -> Tensor:
+        return torch.zeros_like(logits).scatter_(1, tokens.long()[:, None], 1.0)
+
+    def sample(metadata: SamplingMetadata) -> Tensor:
+        return marked(ops.sample(logits, metadata))
+
+    for name, (temperature, top_k, top_p, min_p) in settings.items():
+        metadata = SamplingMetadata(
+            temperatures=logits.new_full((rows,), temperature),
+            top_ks=counting.new_full((rows,), top_k),
+            top_ps=logits.new_full((rows,), top_p),
+            min_ps=logits.new_full((rows,), min_p),
+            seeds=counting.long() * -(2**40 + 1),
+            choices=counting,
+            positions=counting * 7,
+            # As the sampler sets them, since a backend may then take a shorter path.
+            any_random=temperature > 0,
+            any_truncated=top_k > 0 or top_p < 1 or min_p > 0,
+        )
+        expected = marked(reference.sample(logits, metadata))
+        yield Case(f"{name}, {rows} rows", partial(sample, metadata), expected)
 
 
 def _table(alphabet: Tensor, block_size: int) -> TableTensors:

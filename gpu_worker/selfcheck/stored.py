@@ -1,8 +1,8 @@
-"""The caches that cases write into, and how what a kernel wrote is compared with its twin's.
+"""The caches that cases write into, and how what a kernel wrote is compared with the reference.
 
-Two right kernels may differ in a last bit, and then round to different float8 values. So the twin
-keeps its keys and values unrounded, and a byte is wrong only by as far as the twin's value lies
-outside those that round to it.
+Two right kernels may differ in a last bit, and then round to different float8 values. So the
+reference writes its keys and values unrounded, into an `exact` cache, and a byte is wrong only by
+as far as the exact value lies outside those that round to it.
 """
 
 import torch
@@ -27,12 +27,12 @@ def unrounded_copy(cache: KVCache, dtype: torch.dtype) -> KVCache:
     return KVCache(cache.keys.to(dtype, copy=True), cache.values.to(dtype, copy=True))
 
 
-def contents(cache: KVCache, twin: KVCache) -> tuple[Tensor, Tensor]:
+def contents(cache: KVCache, exact: KVCache) -> tuple[Tensor, Tensor]:
     """Its keys and values: a row for each head of each slot, and zeros where none is written."""
     keys, values = cache.keys, cache.values
     if cache.scales is not None:
-        keys = _nearest_meant(keys, cache.scales[0], twin.keys)
-        values = _nearest_meant(values, cache.scales[1], twin.values)
+        keys = _nearest_meant(keys, cache.scales[0], exact.keys)
+        values = _nearest_meant(values, cache.scales[1], exact.values)
     return keys.nan_to_num().flatten(0, 2), values.nan_to_num().flatten(0, 2)
 
 

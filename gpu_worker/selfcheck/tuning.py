@@ -1,4 +1,4 @@
-"""Makes a GPU backend's choices: the fastest candidate on this card that also matches its twin."""
+"""Makes a GPU backend's choices: of the candidates that are right, the fastest on this card."""
 
 import logging
 import math

@@ -24,11 +24,11 @@ def launches(ops, inputs):
 @pytest.mark.parametrize(
     ("layout", "pipelined", "kernels"),
     [
-        ("64_by_1024", True, {"_divide", "_decode"}),
-        ("1_by_32768", True, {"_divide", "_decode"}),
-        ("1_by_32768", False, {"_divide", "_decode", "_merge"}),
-        ("prefill_4096", True, {"_prefill"}),
-        ("chunk_after_4000", True, {"_prefill"}),
+        ("64_by_1024", True, {"_divide_decoding", "_paged_decode"}),
+        ("1_by_32768", True, {"_divide_decoding", "_paged_decode"}),
+        ("1_by_32768", False, {"_divide_decoding", "_paged_decode", "_merge_attention"}),
+        ("prefill_4096", True, {"_paged_prefill"}),
+        ("chunk_after_4000", True, {"_paged_prefill"}),
     ],
 )
 def test_a_case_launches_its_kernels(shape, layout, pipelined, kernels):
@@ -42,5 +42,5 @@ def test_pytorchs_flash_attention_takes_a_prompt_without_waiting(shape):
     queries, cache, *_ = inputs = make_inputs(ops, shape, "prefill_4096", "cuda")
     ops.choices[backend_choice(FLASH, Heads.of(cache, queries))] = FLASH
     launched = launches(ops, inputs)
-    assert "_prefill" not in launched
+    assert "_paged_prefill" not in launched
     assert any("flash_fwd" in name for name in launched)

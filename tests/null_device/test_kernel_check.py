@@ -99,7 +99,7 @@ def kernels_of(engine, workload, kind):
 def test_a_checked_start_serves_with_the_winners_of_its_timings(checked_start, caplog):
     engine = checked_start()
     assert "not timed" not in caplog.text
-    assert {"_matvec", "_merge"} <= kernels_of(engine, "one stream", Kind.GRAPH_NODE)
+    assert {"_matvec", "_merge_attention"} <= kernels_of(engine, "one stream", Kind.GRAPH_NODE)
     assert all(calls[Kind.GRAPH_NODE] for plan, calls in engine.steps if len(plan.rows))
     assert "_gemm" in kernels_of(engine, "batch of 256", Kind.GRAPH_NODE)
     assert any("flash_fwd" in name for name in kernels_of(engine, "prefill", Kind.LAUNCH))
@@ -109,5 +109,5 @@ def test_a_checked_start_serves_with_the_winners_of_its_timings(checked_start, c
 
     warm = checked_start(enforce_eager=True, num_gpu_blocks_override=4096)
     assert not warm.start_up[Kind.CAPTURE]  # as every timing would be
-    assert "_merge" in kernels_of(warm, "short prompts among streams", Kind.LAUNCH)
+    assert "_merge_attention" in kernels_of(warm, "short prompts among streams", Kind.LAUNCH)
     warm.runner.close()

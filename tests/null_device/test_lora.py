@@ -54,7 +54,8 @@ def test_more_adapters_than_slots(engine, tmp_path):
     decoding = [calls for plan, calls in engine.steps if len(plan.rows) and plan.counts.max() == 1]
     assert decoding
     for calls in decoding:
-        assert (calls[Kind.GRAPH_NODE]["_expand"], calls[Kind.LAUNCH]["_expand"]) == (2 * 4 + 2, 0)
+        assert calls[Kind.GRAPH_NODE]["_lora_expand"] == 2 * 4 + 2
+        assert not calls[Kind.LAUNCH]["_lora_expand"]
 
 
 @torch.inference_mode()

@@ -37,4 +37,4 @@ def test_texts_of_any_length_are_pooled(engine):
         assert {len(answer.pooled) for answer in answers} == {engine.spec.model.pooling.dimensions}
     _, calls = engine.steps[0]
     assert calls[Kind.GRAPH_NODE]
-    assert not calls[Kind.GRAPH_NODE]["_commit"]  # which writes a sampled token
+    assert not calls[Kind.GRAPH_NODE]["_commit_tokens"]  # which writes a sampled token

@@ -78,5 +78,5 @@ def test_a_prompt_is_rounded_for_fp8_by_output_and_otherwise_widened(engine, mod
     engine.steps.clear()
     WORKLOADS["prefill"].run(engine)
     launched = {name for _, calls in engine.steps for name in calls[Kind.LAUNCH]}
-    ways = {"llama8b-fp8": {"_round_inputs"}, "gpt-oss-mxfp4": set()}.get(model, {"_widen"})
-    assert launched & {"_round_inputs", "_widen"} == ways
+    ways = {"llama8b-fp8": {"_round_inputs"}, "gpt-oss-mxfp4": set()}.get(model, {"_dequantize"})
+    assert launched & {"_round_inputs", "_dequantize"} == ways

@@ -9,8 +9,8 @@ from tests.support.triton_modes import recording
 
 # Bytes a program may use. Code for sm_80 also has to fit sm_86 and sm_89, which have the least.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
-QUANTIZED = {"_packed_matmul", "_finish", "_widen", "_round_inputs"}
-LORA = {"_shrink", "_expand", "_find_slots", "_sort_by_slot"}
+QUANTIZED = {"_packed_matmul", "_sum_splits", "_dequantize", "_round_inputs"}
+LORA = {"_lora_shrink", "_lora_expand", "_find_slots"}
 MULTIPLIES = re.compile(r"= (tt\.dot|ttng\.warp_group_dot) ")
 
 

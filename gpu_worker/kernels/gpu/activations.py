@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""The activations, and the soft cap. Each is a sigmoid at heart, computed in float32."""
+"""SwiGLU (`silu_and_mul`), GeGLU and the soft cap. Each is one sigmoid, computed in float32."""
 
 import triton
 import triton.language as tl

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""The start of a step on a GPU: update the request table, then read the batch from it."""
+"""The start of a step on a GPU: update the request table, and prepare the inputs from it."""
 
 import triton
 import triton.language as tl

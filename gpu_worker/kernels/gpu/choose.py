@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""The end of a step on a GPU: from logits to tokens in the request table.
+"""The end of a step on a GPU: process the logits, sample, verify drafts and write the tokens.
 
 The kernels are the same whatever the requests ask for, so that one graph serves them all. Each
 reads its row's settings, and skips what they do not ask for.
@@ -57,7 +57,7 @@ def choose(
     shared = (logits, unchanged, table, settings.logits, samples, *sizes)
     draws = DrawSettings(*(each.new_empty(count) for each in settings.draws))
     positions = table.computed.new_empty(count)
-    _prepare[(count,)](
+    _process_logits[(count,)](
         *shared,
         torch.empty_like(logits, dtype=torch.int32),
         bitmask or Bitmask(positions, positions),  # unread then, and no second variant to compile
@@ -70,11 +70,11 @@ def choose(
     drawn = sample(logits, SamplingMetadata(**draws._asdict(), positions=positions))
     lanes = min(MAX_LANES, power_of_two(vocabulary))
     depth = power_of_two(ceil_div(vocabulary, lanes))
-    _commit[(count,)](*shared, drawn, results, lanes, depth, num_warps=8)
+    _commit_tokens[(count,)](*shared, drawn, results, lanes, depth, num_warps=8)
 
 
 @triton.jit(do_not_specialize=["max_len", "drafting", "masked"])
-def _prepare(
+def _process_logits(
     logits: tl.tensor, unchanged: tl.tensor, table: TableTensors, settings: LogitSettings,
     samples: Samples, max_len: tl.tensor, drafting: tl.tensor, WIDTH: tl.constexpr,
     VOCABULARY: tl.constexpr, tally: tl.tensor, bitmask: Bitmask, masked: tl.tensor,
@@ -116,7 +116,7 @@ def _prepare(
 
 
 @triton.jit(do_not_specialize=["max_len", "drafting"])
-def _commit(
+def _commit_tokens(
     logits: tl.tensor, unchanged: tl.tensor, table: TableTensors, settings: LogitSettings,
     samples: Samples, max_len: tl.tensor, drafting: tl.tensor, WIDTH: tl.constexpr,
     VOCABULARY: tl.constexpr, drawn: tl.tensor, results: Results, LANES: tl.constexpr,

@@ -1,11 +1,12 @@
 # mypy: allow-untyped-decorators
-"""Attention for decoding tokens, with the keys of the whole batch shared out evenly.
+"""Paged attention for decoding tokens: split-KV (Flash-Decoding), in equal shares of the batch.
 
 Memory bounds it, so a step is as slow as the program that reads the most. An *item* is one tile of
-a request's query rows, and its work is the tiles of keys that those rows see. `_divide` lays the
-items' work end to end and gives each program of a fixed grid an equal run of it, as Stream-K does
-for products (Osama and others, arXiv 2301.03598). So a program may take many short contexts or a
-piece of a long one, and since only the device reads lengths, one CUDA graph serves them all.
+a request's query rows, and its work is the tiles of keys that those rows see. `_divide_decoding`
+lays the items' work end to end and gives each program of a fixed grid an equal *run* of it, as
+Stream-K does for products (Osama and others, arXiv 2301.03598). So a program may take many short
+contexts or a piece of a long one, and since only the device reads lengths, one CUDA graph serves
+them all.
 
 An item that lies in several runs leaves a *part* in each. The program that finishes last merges
 them, or else a kernel of its own does. Both add in a fixed order, so no result depends on timing.
@@ -89,12 +90,13 @@ def decode(call: AttentionCall, choices: Choices) -> None:
     runs = max(1, tiling.programs * choices.processors // shape.kv_heads)
     work = batch.once(("work", window, shape, runs), lambda: divide(batch, window, shape, runs))
     # A run holds at most two parts: of an item that began before it, and of one that ends after.
+    # A part is its rows' results, and the base-2 log-sum-exp (LSE) of their scores.
     log_totals = call.out.new_empty((2 * runs, shape.kv_heads, ROWS), dtype=torch.float32)
     parts = log_totals.new_empty((*log_totals.shape, shape.head_dim))
     shared = (*work, len(work.starts) - 1, items_per_request(batch, shape), parts, log_totals)
 
     apart = tiling.merges_apart or not choices.pipelined  # a step down also does without atomics
-    _decode[(shape.kv_heads, runs)](
+    _paged_decode[(shape.kv_heads, runs)](
         *call.arguments(),
         *shared,
         not apart,
@@ -116,15 +118,15 @@ def merge_apart(
     grid = (shape.kv_heads, len(work.spans), min(shape.rows, batch.max_decode_len * shape.group))
     shared = (*work, len(work.starts) - 1, items_per_request(batch, shape), parts, log_totals)
     tile = _merge_tile(shape, apart=True)
-    _merge[grid](out, batch.query_start_loc, *shared, shape, *tile, **choices.overlap)
+    _merge_attention[grid](out, batch.query_start_loc, *shared, shape, *tile, **choices.overlap)
 
 
 def divide(batch: ForwardBatch, window: int | None, shape: Shape, runs: int) -> Work:
     per_request = items_per_request(batch, shape)
     items, ints = batch.num_decodes * per_request, batch.seq_lens.new_empty
     work = Work(ints(items + 1), ints(runs, 2), ints(runs, shape.kv_heads))
-    lengths = (batch.query_start_loc, batch.seq_lens, window)
-    _divide[(runs,)](*lengths, *work, items, per_request, shape, power_of_two(shape.kv_heads))
+    lengths, heads = (batch.query_start_loc, batch.seq_lens, window), power_of_two(shape.kv_heads)
+    _divide_decoding[(runs,)](*lengths, *work, items, per_request, shape, heads)
     return work
 
 
@@ -139,7 +141,7 @@ def items_per_request(batch: ForwardBatch, shape: Shape) -> int:
 
 
 @triton.jit(do_not_specialize=["query_start_loc", "seq_lens", "items", "per_request"])
-def _divide(
+def _divide_decoding(
     query_start_loc: tl.tensor, seq_lens: tl.tensor, window: tl.tensor, starts: tl.tensor,
     spans: tl.tensor, arrivals: tl.tensor, items: tl.tensor, per_request: tl.tensor,
     SHAPE: tl.constexpr, HEADS: tl.constexpr,
@@ -190,7 +192,7 @@ def run_bounds(total: tl.tensor, run: tl.tensor, runs: tl.tensor) -> tl.tuple:
 
 
 @triton.jit(do_not_specialize=[*PER_STEP, "items", "per_request"])
-def _decode(
+def _paged_decode(
     queries: tl.tensor, out: tl.tensor, cache: tl.tensor, kv_scales: tl.tensor,
     query_start_loc: tl.tensor, seq_lens: tl.tensor, tables: tl.tensor, table_stride: tl.tensor,
     block_stride: tl.tensor, scale: tl.tensor, window: tl.tensor, softcap: tl.tensor,
@@ -240,7 +242,7 @@ def _decode(
 
 
 @triton.jit(do_not_specialize=["query_start_loc", "items", "per_request"])
-def _merge(
+def _merge_attention(
     out: tl.tensor, query_start_loc: tl.tensor, starts: tl.tensor, spans: tl.tensor,
     arrivals: tl.tensor, items: tl.tensor, per_request: tl.tensor, parts: tl.tensor,
     log_totals: tl.tensor, SHAPE: tl.constexpr, MERGED_ROWS: tl.constexpr,

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""The gated delta net on a GPU; `kernels/delta_net.py` has the idea.
+"""The gated delta net (GDN) on a GPU; `kernels/delta_net.py` has the idea.
 
 One kernel convolves all the tokens at once. In a second, a program holds the state of one head of
 one request in registers, and takes it through that request's tokens one at a time. That is right

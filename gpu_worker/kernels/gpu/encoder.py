@@ -1,4 +1,4 @@
-"""Attention within packed texts, by the kernels that PyTorch runs its own jagged tensors on."""
+"""Attention within packed texts (varlen), by the kernels behind PyTorch's jagged tensors."""
 
 import torch
 import torch.nn.functional as F

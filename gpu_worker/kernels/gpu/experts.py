@@ -1,27 +1,26 @@
 # mypy: allow-untyped-decorators
-"""A mixture of experts on a GPU, in four launches and with no word from the host.
+"""Fused MoE: a mixture of experts in four launches, with no word from the host.
 
-A *pair* is one token with one of its chosen experts. `_sort` sorts the pairs by expert.
-`_multiply` takes a tile of one expert's pairs through that expert's matrix: once for gate and up
-with the activation fused, and once for down. `_combine` sums each token's pairs. An expert that
-no token chose is never read, and there are no atomics, so the result is the same every run.
-Quantised experts differ only in how `_multiply` loads a tile of weights.
+A *pair* is one token with one of its chosen experts, and `sort.py` sorts the pairs by expert.
+`_fused_moe` is a grouped GEMM that takes a tile of one expert's pairs through that expert's matrix:
+once for gate and up with the activation fused, and once for down. `_moe_sum` adds each token's
+pairs. An expert that no token chose is never read, and there are no atomics, so the result is the
+same every run. Quantised experts differ only in how a tile of weights is loaded.
 """
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from gpu_worker.kernels.gpu.activations import activate
 from gpu_worker.kernels.gpu.packing import PackedMatrix, as_arguments
+from gpu_worker.kernels.gpu.sort import counting_sort
 from gpu_worker.kernels.gpu.tiles import ceil_div, count_tiles, dense, locate_tile
 from gpu_worker.kernels.gpu.unpack import scale_rows, unpack
 from gpu_worker.kernels.moe import Clamp, ExpertActivation, ExpertOptions
 
-SORT_TILE = 1024  # pairs
 COMBINE_TILE = 512  # columns
 
 
@@ -70,9 +69,7 @@ class TritonExperts:
         experts, hidden, width = self._count, x.shape[1], self._width
         (tokens, top_k), pairs = ids.shape, ids.numel()
         ids = dense(ids)
-        order = x.new_empty(pairs, dtype=torch.int32)
-        starts = x.new_empty(experts + 1, dtype=torch.int32)
-        _sort[(experts,)](ids, order, starts, pairs, self._first, SORT_TILE)
+        order, starts = counting_sort(ids, self._first, experts)
 
         tiling = FEW if pairs <= FEW.pairs * self._among else MANY
         inner, outer = x.new_empty(pairs, width), x.new_empty(pairs, hidden)
@@ -80,7 +77,7 @@ class TritonExperts:
         _launch_multiply(inner, self._down, outer, order, starts, tiling, self._stages)
 
         out = x.new_empty(tokens, hidden)
-        _combine[(tokens, ceil_div(hidden, COMBINE_TILE))](
+        _moe_sum[(tokens, ceil_div(hidden, COMBINE_TILE))](
             outer, ids, dense(weights), out, self._first, experts, top_k, hidden, COMBINE_TILE
         )
         return out
@@ -101,7 +98,7 @@ def _launch_multiply(
     clamp = product.activation if isinstance(product.activation, Clamp) else None
     tile_outputs = tiling.outputs if gated else 2 * tiling.outputs
     programs = count_tiles(pairs, experts, tiling.pairs) * ceil_div(outputs, tile_outputs)
-    _multiply[(programs,)](
+    _fused_moe[(programs,)](
         x,
         weights,
         product.weight.order if isinstance(product.weight, PackedMatrix) else None,
@@ -126,36 +123,15 @@ def _launch_multiply(
     )
 
 
-@triton.jit(do_not_specialize=["pairs"])
-def _sort(
-    ids: tl.tensor, order: tl.tensor, starts: tl.tensor, pairs: tl.tensor, FIRST: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    """A counting sort. Each program finds where its expert's pairs begin, then lists them."""
-    expert = tl.program_id(0)
-    lanes = tl.arange(0, TILE)
-    before = tl.zeros((TILE,), tl.int32)
-    for first in range(0, pairs, TILE):
-        chosen = tl.load(ids + first + lanes, first + lanes < pairs, -1) - FIRST
-        before += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
-    cursor = tl.sum(before)
-    tl.store(starts + expert, cursor)
-    for first in range(0, pairs, TILE):
-        mine = tl.load(ids + first + lanes, first + lanes < pairs, -1) - FIRST == expert
-        tl.store(order + cursor + tl.cumsum(mine.to(tl.int32), 0) - 1, first + lanes, mine)
-        cursor += tl.sum(mine.to(tl.int32))
-    tl.store(starts + expert + 1, cursor, expert == tl.num_programs(0) - 1)
-
-
 @triton.jit
-def _multiply(
+def _fused_moe(
     x: tl.tensor, weight: tl.tensor, input_order: tl.tensor, bias: tl.tensor, out: tl.tensor,
     order: tl.tensor, starts: tl.tensor, EXPERTS: tl.constexpr, LAYOUT: tl.constexpr,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
-    PAIRS_PER_ROW: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr, TILE_PAIRS: tl.constexpr, TILE_OUTPUTS: tl.constexpr,
-    TILE_INPUTS: tl.constexpr,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr, GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, TILE_PAIRS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """x is [pairs / PAIRS_PER_ROW, INPUTS] and out [pairs, OUTPUTS], both in unsorted order."""
     across = tl.cdiv(OUTPUTS, TILE_OUTPUTS)
     expert, offset = locate_tile(tl.program_id(0) // across, starts, EXPERTS, 1, TILE_PAIRS)
     first, end = tl.load(starts + expert) + offset, tl.load(starts + expert + 1)
@@ -215,7 +191,7 @@ def _multiply(
 
 
 @triton.jit
-def _combine(
+def _moe_sum(
     outer: tl.tensor, ids: tl.tensor, weights: tl.tensor, out: tl.tensor, FIRST: tl.constexpr,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, HIDDEN: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip

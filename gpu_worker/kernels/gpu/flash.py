@@ -6,8 +6,8 @@ others, arXiv 2205.14135). For each row it keeps the largest score so far, the s
 exponentials under that peak, and the values weighted by them, and rescales when the peak rises.
 Scores are in base 2, because `exp2` is one instruction.
 
-A row is one head of one token. The heads that share a KV head sit in the same tile, so a key
-that has been loaded serves all of them.
+A row is one head of one token. The heads that share a KV head (GQA) sit in the same tile, so a
+key that has been loaded serves all of them.
 """
 
 from typing import NamedTuple
@@ -233,12 +233,12 @@ def attend(
             scores = tl.where(visible, scores, float("-inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        odds = tl.exp2(scores - new_peak[:, None])
+        probs = tl.exp2(scores - new_peak[:, None])
         shrink = tl.exp2(peak - new_peak)
         at, inside = row_pointers(values, slots, live, SHAPE)
         v = load_stored(at, inside, q.dtype, SHAPE)
-        weighted = tl.dot(odds.to(v.dtype), v, weighted * shrink[:, None], input_precision="ieee")
-        total = total * shrink + tl.sum(odds, 1)
+        weighted = tl.dot(probs.to(v.dtype), v, weighted * shrink[:, None], input_precision="ieee")
+        total = total * shrink + tl.sum(probs, 1)
         peak = new_peak
     return weighted, peak, total
 

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""Products whose tiles the tensor memory accelerator (TMA) copies, from compute capability 9.0.
+"""A GEMM whose tiles the tensor memory accelerator (TMA) copies, from compute capability 9.0.
 
 Two things set them apart from cuBLAS's. A gated product applies its activation, so gates and ups
 never reach memory, and the weights are fetched while the kernel before still runs. Programs are

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""Keys and values in one byte each: `kv_float8.py`, one folder up, has the idea.
+"""The FP8 KV cache on a GPU; `kernels/kv_float8.py` has the idea.
 
 Triton has no E4M3 type before compute capability 8.9, so kernels are given the cache as bytes. A
 tile is widened to the queries' type, which holds every float8 value exactly, and multiplied as any

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""Latent attention on a GPU.
+"""Multi-head latent attention (MLA) on a GPU, with absorbed queries.
 
 It is attention with one KV head, so a tile's rows are the heads of a token, and then of the next.
 A tile of latents is loaded once and serves all of them, as keys and again as values. The rope part
@@ -254,10 +254,10 @@ def _attend(
         scores = tl.where(visible, scores * (scale * LOG2_E), float("-inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        odds, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        probs, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         weighted *= shrink[:, None]
-        weighted = tl.dot(odds.to(latents.dtype), latents, weighted, input_precision="ieee")
-        total = total * shrink + tl.sum(odds, 1)
+        weighted = tl.dot(probs.to(latents.dtype), latents, weighted, input_precision="ieee")
+        total = total * shrink + tl.sum(probs, 1)
         peak = new_peak
     result, log_total = finish((weighted, peak, total))
     return value_scaled(result, kv_scales, 0, SHAPE), log_total

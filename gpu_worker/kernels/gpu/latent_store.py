@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""Rope for latent attention, and the write of each token's latent and rope key, in one kernel."""
+"""MLA's rope, and the write of each token's latent and rope key, in one kernel."""
 
 import triton
 import triton.language as tl

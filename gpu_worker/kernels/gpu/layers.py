@@ -1,5 +1,8 @@
 # mypy: allow-untyped-decorators
-"""Norms, rope and the KV write: each reads its input once and computes in float32."""
+"""RMSNorm with its residual add, and rope with the KV write (vLLM's `reshape_and_cache`).
+
+Each reads its input once and computes in float32.
+"""
 
 from typing import NamedTuple
 

@@ -1,11 +1,11 @@
 # mypy: allow-untyped-decorators
-"""`LoRAOps` on a GPU: two launches for each product, and no word from the host.
+"""`LoRAOps` on a GPU, after Punica's SGMV: two launches a product, and no word from the host.
 
-`_shrink` takes a tile of one adapter's tokens through its A, and `_expand` through its B. Both read
-the rank from the slot's directory, and a program with no tokens or no pair ends at once. A few
-tokens would give `_shrink` few programs, so it cuts the inputs into runs, whose results `_expand`
-adds up. The cut depends on the width alone and there are no atomics, so a token's result is the
-same in any batch.
+`_lora_shrink` takes a tile of one adapter's tokens through its A, and `_lora_expand` through its B.
+Both read the rank from the slot's directory, and a program with no tokens or no pair ends at once.
+A few tokens would give the shrink few programs, so it cuts the inputs into runs (split-K), whose
+results the expand adds up. The cut depends on the width alone and there are no atomics, so a
+token's result is the same in any batch.
 """
 
 from math import gcd
@@ -17,11 +17,12 @@ from torch import Tensor
 
 from gpu_worker.kernels.forward_batch import ForwardBatch, SortedTokens
 from gpu_worker.kernels.gpu.choices import Choices
+from gpu_worker.kernels.gpu.sort import counting_sort
 from gpu_worker.kernels.gpu.tiles import ceil_div, count_tiles, dense_rows, locate_tile
 from gpu_worker.kernels.lora import LINE, Segments, SlotMemory
 from gpu_worker.kernels.pytorch.lora import PlainPairs
 
-SORT_TILE = tl.constexpr(1024)
+FILL_TILE = tl.constexpr(1024)
 TILE_TOKENS = tl.constexpr(16)
 TILE_RANKS = tl.constexpr(16)
 TILE_INPUTS = tl.constexpr(128)
@@ -38,10 +39,7 @@ class TritonLoRAOps(PlainPairs):
         _find_slots[(programs,)](row_slots, batch.rows, batch.query_start_loc, out, len(out))
 
     def sort_by_slot(self, token_slots: Tensor, picks: Tensor | None, slots: int) -> SortedTokens:
-        count = len(token_slots if picks is None else picks)
-        order, starts = token_slots.new_empty(count), token_slots.new_empty(slots + 1)
-        _sort_by_slot[(slots,)](token_slots, picks, order, starts, count)
-        return SortedTokens(order, starts)
+        return SortedTokens(*counting_sort(token_slots, 1, slots, picks))
 
     def add_lora(
         self, out: Tensor, x: Tensor, memory: SlotMemory, segments: Segments, tokens: SortedTokens
@@ -69,8 +67,10 @@ class TritonLoRAOps(PlainPairs):
             "RANKS": shape[3],
             "num_stages": 3 if self.choices.pipelined else 1,
         }
-        _shrink[(tiles, len(widths), runs * rank_tiles)](x, x.stride(0), ONE_HOT=one_hot, **shared)
-        _expand[(tiles, len(widths), ceil_div(max(widths), TILE_OUTPUTS.value))](
+        _lora_shrink[(tiles, len(widths), runs * rank_tiles)](
+            x, x.stride(0), ONE_HOT=one_hot, **shared
+        )
+        _lora_expand[(tiles, len(widths), ceil_div(max(widths), TILE_OUTPUTS.value))](
             out, out.stride(0), segments.device_bounds, MULTIPLE=gcd(16, *segments.bounds), **shared
         )
         return out
@@ -86,39 +86,9 @@ def _find_slots(
     listed = request < tl.num_programs(0) - 1
     slot = tl.load(row_slots + tl.load(rows + request, listed, 0), listed, 0)
     end = tl.load(query_start_loc + request + 1, listed, tokens)
-    for first in range(tl.load(query_start_loc + request), end, SORT_TILE):
-        at = first + tl.arange(0, SORT_TILE)
+    for first in range(tl.load(query_start_loc + request), end, FILL_TILE):
+        at = first + tl.arange(0, FILL_TILE)
         tl.store(out + at, tl.zeros_like(at) + slot, at < end)
-
-
-@triton.jit
-def _slots_from(
-    token_slots: tl.tensor, picks: tl.tensor, first: tl.tensor, count: tl.tensor
-) -> tl.tensor:
-    at = first + tl.arange(0, SORT_TILE)
-    tokens = at
-    if picks is not None:
-        tokens = tl.load(picks + at, at < count, 0)
-    return tl.load(token_slots + tokens, at < count, 0)
-
-
-@triton.jit(do_not_specialize=["count"])
-def _sort_by_slot(
-    token_slots: tl.tensor, picks: tl.tensor, order: tl.tensor, starts: tl.tensor, count: tl.tensor
-) -> None:
-    """A counting sort. Each program finds where its slot's tokens begin, then lists them."""
-    slot = tl.program_id(0) + 1
-    before = tl.zeros((SORT_TILE,), tl.int32)
-    for first in range(0, count, SORT_TILE):
-        own = _slots_from(token_slots, picks, first, count)
-        before += ((own > 0) & (own < slot)).to(tl.int32)
-    cursor = tl.sum(before)
-    tl.store(starts + slot - 1, cursor)
-    for first in range(0, count, SORT_TILE):
-        mine = (_slots_from(token_slots, picks, first, count) == slot).to(tl.int32)
-        tl.store(order + cursor + tl.cumsum(mine, 0) - 1, first + tl.arange(0, SORT_TILE), mine > 0)
-        cursor += tl.sum(mine)
-    tl.store(starts + slot, cursor, slot == tl.num_programs(0))
 
 
 @triton.jit
@@ -137,7 +107,7 @@ def _locate(
 
 
 @triton.jit(do_not_specialize=["slots", "slot_lines", "first_entry"])
-def _shrink(
+def _lora_shrink(
     x: tl.tensor, stride: tl.tensor, low: tl.tensor, weights: tl.tensor, directories: tl.tensor,
     order: tl.tensor, starts: tl.tensor, slots: tl.tensor, slot_lines: tl.tensor,
     first_entry: tl.tensor, LINE: tl.constexpr, INPUTS: tl.constexpr, RUNS: tl.constexpr,
@@ -170,7 +140,7 @@ def _shrink(
 
 
 @triton.jit(do_not_specialize=["slots", "slot_lines", "first_entry"])
-def _expand(
+def _lora_expand(
     out: tl.tensor, stride: tl.tensor, bounds: tl.tensor, low: tl.tensor, weights: tl.tensor,
     directories: tl.tensor, order: tl.tensor, starts: tl.tensor, slots: tl.tensor,
     slot_lines: tl.tensor, first_entry: tl.tensor, LINE: tl.constexpr, INPUTS: tl.constexpr,

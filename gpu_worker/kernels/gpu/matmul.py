@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""Products of a few tokens, with the residual add and the norm before and the activation after.
+"""GEMV and skinny GEMM, with the residual add and the norm before and the activation after.
 
 A program takes some tokens through a few rows of the weights. The norm divides a token by one
 number, so that division can wait until after the product, and one pass over the inputs gives both

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""The n-gram search on a GPU: a program for each row scores every earlier place in it."""
+"""N-gram drafting (prompt lookup): a program for each row scores every earlier place in it."""
 
 import triton
 import triton.language as tl

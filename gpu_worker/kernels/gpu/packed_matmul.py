@@ -1,9 +1,9 @@
 # mypy: allow-untyped-decorators
-"""Products of 16-bit inputs with packed weights, and the widening of packed rows into memory.
+"""Weight-only quantised products (W4A16, W8A16), and the dequantising of rows into memory.
 
 A product of a few tokens is bound by reading the weights, and a narrow matrix has too few tiles of
-rows to keep a card reading. So the inputs are split between programs too. Each stores its partial
-sums, and a second kernel adds them in a fixed order.
+rows to keep a card reading. So the inputs are split between programs too (split-K). Each stores its
+partial sums, and a second kernel adds them in a fixed order.
 """
 
 import torch
@@ -63,7 +63,7 @@ def finish(
     """[splits, tokens, outputs] -> [tokens, outputs]: added up, scaled, and with the bias."""
     splits, tokens, outputs = sums.shape
     out = sums.new_empty(tokens, outputs, dtype=dtype)
-    _finish[(tokens, ceil_div(outputs, FINISH_TILE))](
+    _sum_splits[(tokens, ceil_div(outputs, FINISH_TILE))](
         sums, token_scales, row_scales, bias, out, splits, outputs, FINISH_TILE, **choices.overlap
     )
     return out
@@ -72,7 +72,7 @@ def finish(
 def widen(matrix: PackedMatrix, out: Tensor, first: int, ids: Tensor | None = None) -> Tensor:
     """Fills `out` with the rows from `first` on, or else with rows `ids - first`, or zeros."""
     grid = (ceil_div(len(out), WIDEN_ROWS), ceil_div(out.shape[1], WIDEN_COLUMNS))
-    _widen[grid](
+    _dequantize[grid](
         matrix.planes, ids, out, first, len(out), matrix.rows, matrix.layout, WIDEN_ROWS,
         WIDEN_COLUMNS,
     )  # fmt: skip
@@ -108,7 +108,7 @@ def _packed_matmul(
 
 
 @triton.jit(do_not_specialize=["splits"])
-def _finish(
+def _sum_splits(
     sums: tl.tensor, token_scales: tl.tensor, row_scales: tl.tensor, bias: tl.tensor,
     out: tl.tensor, splits: tl.tensor, outputs: tl.tensor, TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -128,7 +128,7 @@ def _finish(
 
 
 @triton.jit(do_not_specialize=["ids", "first", "count", "outputs"])
-def _widen(
+def _dequantize(
     planes: tl.tuple, ids: tl.tensor, out: tl.tensor, first: tl.tensor, count: tl.tensor,
     outputs: tl.tensor, LAYOUT: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -1,7 +1,8 @@
 # mypy: allow-untyped-decorators
-"""Changes to a row of logits on a GPU. One program makes them all, one after another.
+"""Logits processors on a GPU: biases, bad words, bitmasks and penalties.
 
-Each touches only the tokens that it names, so a row that asks for none costs a few loads.
+One program applies them all to a row, one after another. Each touches only the tokens that it
+names, so a row that asks for none costs a few loads.
 """
 
 import triton

@@ -1,8 +1,9 @@
 # mypy: allow-untyped-decorators
-"""Attention for prompt chunks. Arithmetic bounds it, so tiles are tall and few of them are masked.
+"""Paged attention for prompt chunks: chunked prefill, after any cached prefix.
 
-The host's counts only size the grid, so upper bounds will do. Programs read the lengths from the
-device, and those left without a query exit at once.
+Arithmetic bounds it, so tiles are tall and few of them are masked. The host's counts only size the
+grid, so upper bounds will do. Programs read the lengths from the device, and those left without a
+query exit at once.
 """
 
 from functools import cache
@@ -59,7 +60,7 @@ def prefill(call: AttentionCall, chunks: range, choices: Choices) -> None:
     shape = call.heads.tiled(tiling.rows, tiling.keys, choices.converts_float8)
     tokens = sum(call.batch.prefill_lens[chunks.start : chunks.stop])
     tiles = count_tiles(tokens * shape.group, len(chunks), shape.rows)
-    _prefill[(tiles * shape.kv_heads,)](
+    _paged_prefill[(tiles * shape.kv_heads,)](
         *call.arguments(),
         call.batch.num_decodes + chunks.start,
         len(chunks),
@@ -70,7 +71,7 @@ def prefill(call: AttentionCall, chunks: range, choices: Choices) -> None:
 
 
 @triton.jit(do_not_specialize=[*PER_STEP, "first_request", "requests"])
-def _prefill(
+def _paged_prefill(
     queries: tl.tensor, out: tl.tensor, cache: tl.tensor, kv_scales: tl.tensor,
     query_start_loc: tl.tensor, seq_lens: tl.tensor, tables: tl.tensor, table_stride: tl.tensor,
     block_stride: tl.tensor, scale: tl.tensor, window: tl.tensor, softcap: tl.tensor,

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""Products in 8 bits on both sides, by PyTorch, for checkpoints that were made for them.
+"""W8A8 products in FP8 or int8, by PyTorch, for checkpoints that were made for them.
 
 Tensor cores multiply 8-bit numbers twice as fast as 16-bit ones. Each token is rounded to the
 weights' type under a scale of its own, or under one for each group if the weights have groups.

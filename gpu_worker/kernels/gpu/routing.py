@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""Choosing each token's experts on a GPU, in one launch where PyTorch would need up to a dozen.
+"""MoE routing (top-k softmax or sigmoid, grouped top-k) in one launch, in place of up to a dozen.
 
 A program holds one token's scores in registers, with a row for each group of experts, and takes
 the best that is left `top_k` times. Of equal scores the first wins, so all ranks choose alike.

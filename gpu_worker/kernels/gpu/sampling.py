@@ -2,7 +2,7 @@
 """Gumbel-max sampling on a GPU, with the noise of `noise.py` hashed in registers.
 
 Each row is cut into stretches, so that one row occupies many processors. `_gumbel_argmax` finds the
-winner of each stretch and `_pick` the winner among those. Greedy rows take the same path, with
+winner of each stretch and `_pick_winner` the best of those. Greedy rows take the same path, with
 no noise. Ties go to the left, so padding past the vocabulary never wins.
 """
 
@@ -43,7 +43,7 @@ def sample(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
         vocabulary,
         stretch,
     )
-    _pick[(rows,)](scores, winners, out, stretches, power_of_two(stretches), num_warps=1)
+    _pick_winner[(rows,)](scores, winners, out, stretches, power_of_two(stretches), num_warps=1)
     return out
 
 
@@ -69,7 +69,7 @@ def _gumbel_argmax(
 
 
 @triton.jit
-def _pick(
+def _pick_winner(
     scores: tl.tensor, winners: tl.tensor, out: tl.tensor, STRETCHES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -27,7 +27,7 @@ def cutoffs(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     lanes = min(MAX_LANES, power_of_two(vocabulary))
     out = logits.new_empty(rows)
     limits = (metadata.temperatures, metadata.top_ks, metadata.top_ps, metadata.min_ps)
-    _cutoff[(rows,)](
+    _sampling_cutoff[(rows,)](
         logits,
         torch.empty_like(logits),
         out,
@@ -40,7 +40,7 @@ def cutoffs(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
 
 
 @triton.jit(do_not_specialize=["temperatures", "top_ks", "top_ps", "min_ps"])
-def _cutoff(
+def _sampling_cutoff(
     logits: tl.tensor, scratch: tl.tensor, out: tl.tensor, temperatures: tl.tensor,
     top_ks: tl.tensor, top_ps: tl.tensor, min_ps: tl.tensor, VOCABULARY: tl.constexpr,
     LANES: tl.constexpr,

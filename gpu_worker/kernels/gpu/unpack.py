@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""A tile of any quantised matrix, widened in registers. Every kernel reads packed weights so.
+"""Dequantises a tile of any packed matrix in registers. Every kernel reads packed weights so.
 
 An H100's memory delivers a 4-bit weight in the time of five instructions, so those count as much as
 the bytes do. Converting an integer to a float is slow. Instead, a code of b bits is put at the

@@ -15,7 +15,7 @@ from gpu_worker.kernels.pytorch.two_way import attend_two_way
 
 
 class CommonOps(TorchQuantizedOps, TorchEncoderOps):
-    """The part of `Ops` that `TritonOps` and `TorchOps` share."""
+    """The part of `Ops` that every backend but the native one shares."""
 
     launcher: None = None
     attend_two_way = staticmethod(attend_two_way)
@@ -59,5 +59,6 @@ def _multiply_heads(weight: Tensor, x: Tensor) -> Tensor:
 
 
 def widened(linear: Linear, weight: Tensor) -> Linear:
+    """As a `wide` product: it takes any float type, and returns float32."""
     dtype = weight.dtype
     return lambda x: linear(x.to(dtype)).float()

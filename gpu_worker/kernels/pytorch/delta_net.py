@@ -1,4 +1,4 @@
-"""The gated delta net in PyTorch, a token at a time: the twin of the kernels in C and Triton.
+"""The gated delta net in PyTorch, a token at a time: the reference for C and Triton.
 
 It also serves where neither of them does. It reads values, so on a GPU it waits for the device.
 """

@@ -1,4 +1,4 @@
-"""Latent attention in PyTorch, on any device.
+"""Latent attention (MLA) in PyTorch, on any device.
 
 Every head reads the same latents, so the heads of a few tokens are the rows of two plain products.
 Decoding and prompts go the same way.

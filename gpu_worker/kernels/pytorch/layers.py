@@ -24,9 +24,8 @@ def rms_norm(
     total = x if residual is None else x + residual
     if total.shape[-1] == len(weight):
         return _normalized(total, weight, eps), total
-    return _normalized(torch.unflatten(total, -1, (-1, len(weight))), weight, eps).flatten(
-        -2
-    ), total
+    runs = torch.unflatten(total, -1, (-1, len(weight)))
+    return _normalized(runs, weight, eps).flatten(-2), total
 
 
 def act_and_mul(gate: Tensor, x: Tensor, activation: Activation) -> Tensor:

@@ -56,7 +56,7 @@ class PortableOps(CommonOps, TorchStepOps, TorchLoRAOps):
     def attention(
         self, queries: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
     ) -> Tensor:
-        """Every request as a prompt chunk. The twin would hold all of a long one's scores."""
+        """Every request as a prompt chunk. The reference holds all a long one's scores."""
 
         def as_chunks() -> ForwardBatch:
             lens = tuple(batch.query_start_loc.diff().tolist())

@@ -1,4 +1,4 @@
-"""Attention for prompt chunks on a CPU.
+"""Attention for prompt chunks, on any device.
 
 A chunk has enough queries to repay one copy of its keys and values out of the cache. It is then
 taken a tile of queries at a time, which bounds the mask and skips the keys that a tile cannot see.

@@ -1,4 +1,4 @@
-"""`StepOps` in PyTorch, a row at a time: the twins of the kernels at the two ends of a step.
+"""`StepOps` in PyTorch, a row at a time: the references for the two ends of a step.
 
 They also serve where no faster backend does. They read values, so on a GPU they wait for it.
 """

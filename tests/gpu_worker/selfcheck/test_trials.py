@@ -11,7 +11,7 @@ from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.kernels.select import find_backends
-from gpu_worker.selfcheck.attention_cases import TWIN_TOKENS, attention_case
+from gpu_worker.selfcheck.attention_cases import PIECE_TOKENS, attention_case
 from gpu_worker.selfcheck.case import TOLERANCES, Inputs, worst_error
 from gpu_worker.selfcheck.quantized_cases import GPU_TOKENS
 from gpu_worker.selfcheck.shapes import AttentionShape, LinearShape, shapes_of
@@ -75,10 +75,10 @@ def test_the_start_up_check_has_a_case_for_every_quantised_way():
     assert reached == [*TILED_TOKENS, None]
 
 
-def test_the_twin_takes_a_long_chunk_in_pieces_and_gives_the_same():
+def test_the_reference_takes_a_long_chunk_in_pieces_and_gives_the_same():
     small = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
     inputs = Inputs(shapes_for(SHAPES["qwen0.6b"] | small), torch.device("cpu"), thorough=False)
-    chunks = [(2 * TWIN_TOKENS + 3, 2 * TWIN_TOKENS + 40), (TWIN_TOKENS, TWIN_TOKENS)]
+    chunks = [(2 * PIECE_TOKENS + 3, 2 * PIECE_TOKENS + 40), (PIECE_TOKENS, PIECE_TOKENS)]
     [shape] = inputs.shapes.of(AttentionShape)
     case = attention_case(TorchOps(), inputs, "long", shape, [(2, 9)], chunks)
     assert worst_error(case.run(), case.expected) < TOLERANCES[torch.bfloat16]

@@ -136,7 +136,7 @@ def test_every_kernel_compiles_and_fits(capability):
     compiled = compile_all(capability, run)
     assert {kernel.name for kernel in compiled} == launched_kernels()
     for kernel in compiled:
-        if kernel.name in ("_prefill", "_decode", "_multiply", "_matmul"):
+        if kernel.name in ("_paged_prefill", "_paged_decode", "_fused_moe", "_matmul"):
             assert "mma" in kernel.asm["ptx"], f"{kernel.name} uses no tensor cores"
             assert overlaps_loads(kernel), kernel.name
 
@@ -159,7 +159,7 @@ def test_every_router_and_kind_of_expert_compiles_and_fits(capability):
                 experts(model.empty(tokens, 2880), *routes)
 
     for kernel in compile_all(capability, run):
-        assert kernel.name != "_multiply" or overlaps_loads(kernel)
+        assert kernel.name != "_fused_moe" or overlaps_loads(kernel)
 
 
 @pytest.mark.parametrize("stages", [1, 3])
@@ -169,7 +169,7 @@ def test_a_loop_that_waits_for_each_load_is_noticed(stages):
     choice = decode_choice(model.attention_heads)
     planted = choice.candidates[0]._replace(stages=stages)
     compiled = compile_all(90, lambda: model.attend_with(make_batch([(1, 1)]), choice, planted))
-    [kernel] = (each for each in compiled if each.name == "_decode")
+    [kernel] = (each for each in compiled if each.name == "_paged_decode")
     assert ("cp.async" in kernel.asm["ptx"]) == (stages == 3)
     assert not overlaps_loads(kernel)
 

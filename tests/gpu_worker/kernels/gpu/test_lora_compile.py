@@ -31,4 +31,4 @@ def test_the_kernels_compile_for_real_gpus(capability, kind):
     assert {each.name for each in compiled} == LORA
     if kind != torch.float32:
         dots = [each for each in compiled if "mma" in each.asm["ptx"]]
-        assert {each.name for each in dots} == {"_shrink", "_expand"}
+        assert {each.name for each in dots} == {"_lora_shrink", "_lora_expand"}

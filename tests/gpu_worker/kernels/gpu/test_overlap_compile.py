@@ -21,8 +21,8 @@ from tests.support.triton_modes import recording
 # Loads, stores, atomics and copies. A prefetch is only a hint, and L2 is coherent.
 ACCESS = re.compile(r"\b(ld|st|atom|red)\.[\w.:]*global|\bcp\.async\.(ca|cg|bulk\.tensor)")
 PREFETCHING = {"_matvec", "_gemm"}
-EARLY = PREFETCHING | {"_rms_norm", "_act_and_mul", "_rope_and_store", "_decode", "_merge"}
-EARLY |= {"_matmul", "_packed_matmul", "_finish"}
+EARLY = PREFETCHING | {"_rms_norm", "_act_and_mul", "_rope_and_store", "_paged_decode"}
+EARLY |= {"_merge_attention", "_matmul", "_packed_matmul", "_sum_splits"}
 
 
 def empty(*shape):

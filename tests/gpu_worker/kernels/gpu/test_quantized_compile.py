@@ -54,9 +54,9 @@ def test_every_way_and_the_experts_use_tensor_cores_and_load_ahead(capability, f
 
     compiled = compile_all(capability, run)
     unused = set() if (form, capability) == ("fp8-block", 90) else {"_round_inputs"}
-    assert {kernel.name for kernel in compiled} >= QUANTIZED - unused | {"_matvec", "_multiply"}
+    assert {kernel.name for kernel in compiled} >= QUANTIZED - unused | {"_matvec", "_fused_moe"}
     for kernel in compiled:
-        if kernel.name in ("_packed_matmul", "_multiply"):
+        if kernel.name in ("_packed_matmul", "_fused_moe"):
             assert "mma" in kernel.asm["ptx"], f"{kernel.name} uses no tensor cores"
             assert overlaps_loads(kernel), kernel.name
 

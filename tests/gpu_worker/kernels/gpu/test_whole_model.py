@@ -84,8 +84,9 @@ def test_gives_the_cpus_tokens_and_compiles_nothing_after_warm_up(
     assert_same_answers(replayed, expected)
     assert answers[0].accepted > 0
     assert set(variants) == warm
-    launched = {key[0].removeprefix("_latent") for key in warm}
-    assert {"_prefill", "_decode", "_multiply", "_matvec", "_cutoff"} <= launched
+    launched = {key[0].replace("_latent", "_paged") for key in warm}
+    wanted = {"_paged_prefill", "_paged_decode", "_fused_moe", "_matvec", "_sampling_cutoff"}
+    assert wanted <= launched
 
 
 @pytest.mark.slow
