@@ -1,4 +1,4 @@
-// The activations, and the soft cap. Each is a sigmoid at heart, so each costs one exponential.
+// The activations, and the soft cap. Each is one sigmoid, and so costs one exponential.
 #pragma once
 
 #include "kernels.h"

@@ -1,4 +1,4 @@
-// Rotary embedding, and writing a step's keys and values into the cache.
+// Rotary embedding (rope), and writing a step's keys and values into the cache.
 #include "cache.h"
 
 #include "layers.h"

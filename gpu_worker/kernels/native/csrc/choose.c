@@ -5,7 +5,7 @@
 #include "pool.h"
 #include "sampling.h"
 
-enum { NO_TOKEN = -1, REJECTED = -2, NOT_DRAFTED = -3 };  // as in `step.py`
+enum { NO_TOKEN = -1, REJECTED = -2, NOT_DRAFTED = -3 };  // as in `kernels/step.py`
 
 static void apply_bitmask(float *logits, int64_t vocabulary, const int32_t *words) {
     for (int64_t token = 0; token < vocabulary; token++)

@@ -1,4 +1,4 @@
-// The gated delta net; `delta_net.py`, two folders up, has the idea.
+// The gated delta net (GDN); `kernels/delta_net.py` has the idea.
 //
 // Prompts and decoding take the same path, a token at a time, so chunking cannot change a bit. A
 // task is one head of one request. The values of a head do not mix, so its state is cut into

@@ -1,4 +1,4 @@
-// A mixture of experts: runs every expert on the tokens that chose it.
+// A mixture of experts (MoE): runs every expert on the tokens that chose it.
 #include "activations.h"
 #include "matmul.h"
 #include "pool.h"

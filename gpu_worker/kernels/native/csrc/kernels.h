@@ -2,7 +2,7 @@
 //
 // `structs.py` reads this file to build its ctypes, so a field is declared only here. Keep to one
 // field a line, each a pointer, an int64_t, a double or a struct from further up. Strides count
-// elements, not bytes. `ops.py` and `reference.py`, one folder up, say what each kernel computes.
+// elements, not bytes. `kernels/ops.py` and `kernels/reference.py` say what each one computes.
 //
 // No kernel's result for a row depends on the other rows or on the number of threads.
 #pragma once
@@ -35,7 +35,7 @@ int64_t run_calls(const Call *calls, int64_t count, int64_t threads);
 
 enum { UNQUANTIZED, UINT4, UINT5, UINT6, UINT8, FP4, FP8 };
 
-// How a weight is quantised, as in `quantized.py`. All zeros if it is not.
+// How a weight is quantised, as in `kernels/quantized.py`. All zeros if it is not.
 typedef struct {
     int64_t element;
     int64_t group;
@@ -116,8 +116,8 @@ typedef struct {
     int64_t renormalize;
     double scale;
     const float *expert_scales;  // or NULL
-    int32_t *ids;    // [rows, top_k]
-    float *weights;  // [rows, top_k]
+    int32_t *ids;                // [rows, top_k]
+    float *weights;              // [rows, top_k]
 } Route;
 void route(const Route *, int64_t rows);
 
@@ -125,8 +125,8 @@ void route(const Route *, int64_t rows);
 
 typedef struct {
     Matrix x;
-    const int32_t *ids;
-    const float *weights;
+    const int32_t *ids;    // [rows, top_k]
+    const float *weights;  // the same
     int64_t top_k;
     const PackedWeight *gate_up;  // [count]
     const PackedWeight *down;     // [count]
@@ -151,15 +151,6 @@ typedef struct {
     Matrix out;
 } Embed;
 void embed(const Embed *, int64_t rows);
-
-// The same from a packed table.
-typedef struct {
-    PackedWeight table;
-    int64_t first;
-    const int32_t *ids;
-    Matrix out;
-} LookUp;
-void look_up(const LookUp *, int64_t rows);
 
 // out = x * factor + y
 typedef struct {
@@ -205,6 +196,17 @@ typedef struct {
 } ActAndMul;
 void act_and_mul(const ActAndMul *, int64_t rows);
 
+// ---- table.c
+
+// As `embed`, from a packed table.
+typedef struct {
+    PackedWeight table;
+    int64_t first;
+    const int32_t *ids;
+    Matrix out;
+} LookUp;
+void look_up(const LookUp *, int64_t rows);
+
 // ---- cache.c
 
 // Within a block, each head's keys are transposed: see `attention_chunk.c` for why.
@@ -248,7 +250,7 @@ void rope_and_store(const RopeAndStore *, int64_t rows);
 // ---- attention.c
 
 typedef struct {
-    Matrix queries;
+    Matrix queries;       // [rows, heads * key_dim], or heads * value_dim with a latent cache
     Matrix rope_queries;  // with a latent cache, the part of each query past `value_dim`
     Cache cache;
     int64_t requests;  // at most: those that start at `rows` or later are not looked at
@@ -257,8 +259,8 @@ typedef struct {
     const int32_t *block_tables;
     int64_t block_table_stride;
     double scale;
-    int64_t window;  // 0 for none
-    double softcap;  // 0 for none
+    int64_t window;      // 0 for none
+    double softcap;      // 0 for none
     const float *sinks;  // [heads], or NULL
     Matrix out;
 } Attention;
@@ -370,7 +372,7 @@ typedef struct {
 } Cutoffs;
 void cutoffs(const Cutoffs *, int64_t rows);
 
-// ---- batch.c: `step.py`, two folders up, describes these structs and the ones for choose.c
+// ---- batch.c: `kernels/step.py` describes these structs and the ones for choose.c
 
 typedef struct {
     int32_t *memory;
@@ -475,7 +477,7 @@ typedef struct {
 } Choose;
 void choose(const Choose *, int64_t rows);
 
-// ---- lora.c: `lora.py`, two folders up, describes these
+// ---- lora.c: `kernels/lora.py` describes these
 
 typedef struct {
     int32_t *lanes;  // of a vector, on which the layout of a pair depends

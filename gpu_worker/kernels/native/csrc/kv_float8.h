@@ -1,4 +1,4 @@
-// Keys and values in one byte each: `kv_float8.py`, two folders up, has the idea.
+// The FP8 KV cache; `kernels/kv_float8.py` has the idea.
 //
 // No instruction converts such a byte, but one converts float16. E5M2 is the top half of a float16.
 // E4M3, shifted into place, is a float16 that is 256 times too small, and that factor is folded

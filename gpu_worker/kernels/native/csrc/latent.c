@@ -1,5 +1,5 @@
-// What latent attention needs around the attention kernel: a product for each head, and the write
-// of a token's latent and rope key.
+// What latent attention (MLA) needs around the attention kernel: a product for each head, and the
+// write of a token's latent and rope key.
 #include "cache.h"
 #include "layers.h"
 #include "matmul.h"

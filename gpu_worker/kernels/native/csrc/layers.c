@@ -1,4 +1,4 @@
-// The kernels that go through a row element by element: embedding, norm and activation.
+// The kernels that go through a row element by element: embedding, RMSNorm and SwiGLU.
 #include "layers.h"
 
 #include <math.h>

@@ -1,4 +1,4 @@
-// Adds each token's own low-rank adapter to a product. `lora.py`, two folders up, has the idea.
+// LoRA: adds each token's own adapter to a product. `kernels/lora.py` has the idea.
 //
 // When decoding, an adapter has a token or two, so the time goes to reading it from memory. peft
 // saves float32, and rounding that to a 16-bit float would show in the logits. So a weight is a

@@ -1,4 +1,4 @@
-// x @ weight.T over packed weights.
+// GEMM and GEMV: x @ weight.T over packed weights.
 //
 // The innermost loop multiplies a *tile* of up to TILE_ROWS rows by one panel, with every sum in
 // a register. With few rows the time goes to reading the panel from memory, so a full tile costs

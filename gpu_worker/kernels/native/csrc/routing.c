@@ -1,4 +1,4 @@
-// Chooses each token's experts. `moe.py`, two folders up, describes the settings.
+// MoE routing: each token's top-k experts. `kernels/moe.py` describes the settings.
 #include <math.h>
 
 #include "elements.h"

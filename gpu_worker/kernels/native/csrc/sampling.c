@@ -1,4 +1,4 @@
-// Draws a token by the Gumbel-max trick, with the noise that `noise.py` defines.
+// Draws a token by the Gumbel-max trick, with the noise that `kernels/noise.py` defines.
 //
 // Nothing is sorted. Top-k, top-p and min-p each come down to a lowest logit to keep, and the
 // first two find it by bisection.
@@ -78,8 +78,8 @@ static float bisect(const float *logits, const float *weights, int64_t count, fl
 // Tokens too unlikely to make up 1 - top_p between them cannot be kept. That is usually nearly
 // all of them, so they are counted in the total and left out of the bisection.
 static float top_p_cutoff(const float *logits, int64_t count, float top, float lowest, Draw draw) {
-    float *candidates = scratch(SCRATCH_TASK, 2 * count * sizeof(float)),
-          *odds = candidates + count;
+    float *candidates = scratch(SCRATCH_TASK, 2 * count * sizeof(float));
+    float *probs = candidates + count;
     float negligible = (1 - draw.top_p) / count, inverse = 1 / draw.temperature;
     int64_t found = 0;
     double total = 0;
@@ -90,9 +90,9 @@ static float top_p_cutoff(const float *logits, int64_t count, float top, float l
         if (!any(weights >= negligible)) continue;
         for (int lane = 0; lane < LANES; lane++)
             if (weights[lane] >= negligible)
-                candidates[found] = x[lane], odds[found++] = weights[lane];
+                candidates[found] = x[lane], probs[found++] = weights[lane];
     }
-    return bisect(candidates, odds, found, top, draw.top_p * total);
+    return bisect(candidates, probs, found, top, draw.top_p * total);
 }
 
 static float cutoff(const float *logits, int64_t count, float top, Draw draw) {
