@@ -18,6 +18,7 @@ _DASHBOARD_PARTS = [
     "image.js",
     "page.js",
     "prompt.js",
+    "replicas.js",
 ]
 _FILES = {
     "/dashboard": _OWN / "dashboard" / "index.html",

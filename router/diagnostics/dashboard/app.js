@@ -1,20 +1,16 @@
 // Polls the router and fills in the page.
 
-import { bytes, count, drawLine, drawSteps, duration } from "./charts.js";
+import { drawLine } from "./charts.js";
 import { showFindings } from "./findings.js";
-import { $, call, setKey, setText } from "./page.js";
 import { offerImages } from "./image.js";
-import "./prompt.js";
+import { $, call, count, duration, setKey, setText, sum } from "./page.js";
+import { offerModels } from "./prompt.js";
+import { MAX_REPLICAS, showReplicas } from "./replicas.js";
 
 const POLL_MS = 1000;
 const TIMEOUT_MS = 5000; // the router waits less than this for a scheduler or its own processes
 const SMOOTHING_SECONDS = 5;
-const STEP_SLOTS = 120;
-const MAX_REPLICAS = 64;
 const TONES = { outage: "bad", warning: "warn", tuning: "warn", notice: "plain" };
-const TIERS = { host: "Host memory", disk: "Disk" };
-
-const sum = (values) => values.reduce((a, b) => a + b, 0);
 
 function setStatus(text, tone) {
   setText($("status"), text);
@@ -58,71 +54,12 @@ function showSources({ sources }) {
   }
 }
 
-function describeTiers({ tiers, loading }) {
-  const lines = tiers.map((tier) => `${TIERS[tier.name]}: ${count(100 * tier.used)}% of ${bytes(tier.bytes)}`);
-  if (loading) lines.push(`Loading KV for ${count(loading)} of the waiting`);
-  return lines.join("\n");
-}
-
-function showPool(part, { blocks, free_blocks, cached_blocks }) {
-  const [used, cached] = blocks ? [1 - free_blocks / blocks, cached_blocks / blocks] : [0, 0];
-  part(".used").style.width = `${100 * used}%`;
-  part(".cached").style.width = `${100 * cached}%`;
-  // Rounded one by one, the two could add up to 101.
-  const inUse = Math.round(100 * used);
-  const onlyCached = Math.round(100 * (used + cached)) - inUse;
-  const usage = `${inUse}% in use, ${onlyCached}% cached, of ${count(blocks)} blocks`;
-  setText(part(".pool span"), blocks ? usage : "An encoder keeps no KV");
-}
-
-function describeSlots({ slots, free_adapter_slots: free, adapters_in_slots: names, blocked_by }) {
-  if (!slots) return "";
-  const waits = blocked_by === "adapter_slot" ? " Requests wait for one." : "";
-  const loaded = names.length ? ` Loaded: ${names.join(", ")}.` : "";
-  return `${slots - free} of ${slots} adapter slots in use.${waits}${loaded}`;
-}
-
-function showReplica(row, replica) {
-  const part = (selector) => row.querySelector(selector);
-  setText(part(".id"), replica.replica_id);
-  setText(part(".role"), replica.role === "both" ? "" : replica.role);
-  setText(part(".state"), replica.state);
-  setText(part(".model"), replica.model);
-  setText(part(".slots"), describeSlots(replica));
-  setText(part(".running"), count(replica.running));
-  setText(part(".waiting"), count(replica.waiting));
-  showPool(part, replica);
-  setText(part(".tiers"), describeTiers(replica));
-  const { steps, state } = replica;
-  row.classList.toggle("stale", state === "no figures");
-  const mean = (field) => sum(steps.map((step) => step[field])) / steps.length;
-  drawSteps(part("canvas"), steps, STEP_SLOTS);
-  const typical = () =>
-    `${count(mean(0))} decode and ${count(mean(1))} prefill tokens a step, in ${duration(mean(2))}`;
-  const none = state === "no figures" ? "" : "No step has ended in the last minute";
-  setText(part(".steps span"), steps.length ? typical() : none);
-}
-
-function showReplicas({ replicas: all, models, adapters, generating }) {
-  const load = (replica) => replica.running + replica.waiting;
-  const byConcern = (a, b) => Boolean(b.state) - Boolean(a.state) || load(b) - load(a);
-  const crowded = all.length > MAX_REPLICAS;
-  const shown = crowded ? all.toSorted(byConcern).slice(0, MAX_REPLICAS) : all;
-  const { rows } = $("replicas");
-  while (rows.length > shown.length) $("replicas").deleteRow(-1);
-  while (rows.length < shown.length) {
-    $("replicas").append($("replica").content.firstElementChild.cloneNode(true));
-  }
-  shown.forEach((replica, index) => showReplica(rows[index], replica));
-
-  const replicas = `${all.length} replica${all.length === 1 ? "" : "s"}`;
+function showModels({ replicas, models, adapters }) {
+  const counted = ({ length }, noun) => `${length} ${noun}${length === 1 ? "" : "s"}`;
+  const crowded = replicas.length > MAX_REPLICAS;
   const note = crowded ? ` (the ${MAX_REPLICAS} troubled or busiest are shown)` : "";
-  const tuned = adapters.length ? [`${adapters.length} adapter${adapters.length === 1 ? "" : "s"}`] : [];
-  setText($("models"), [...models, ...tuned, replicas + note].join(" · "));
-  const [chosen, names] = [$("model").value, generating];
-  if (String([...$("model").options].map((option) => option.value)) !== String(names)) {
-    $("model").replaceChildren(...names.map((m) => new Option(m, m, false, m === chosen)));
-  }
+  const tuned = adapters.length ? [counted(adapters, "adapter")] : [];
+  setText($("models"), [...models, ...tuned, counted(replicas, "replica") + note].join(" · "));
 }
 
 let answeredAt;
@@ -138,6 +75,8 @@ function showState(state) {
   showCharts(state);
   showSources(state);
   showReplicas(state);
+  showModels(state);
+  offerModels(state);
   offerImages(state);
 }
 

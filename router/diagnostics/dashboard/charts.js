@@ -1,16 +1,5 @@
 // The page's two kinds of chart, drawn on canvases.
 
-export const count = (value) =>
-  value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
-
-export const duration = (seconds) =>
-  seconds < 1 ? `${count(seconds * 1000)} ms` : `${count(seconds)} s`;
-
-export function bytes(value) {
-  const power = Math.min(4, Math.floor(Math.log2(Math.max(1, value)) / 10));
-  return `${count(value / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
-}
-
 // A canvas cannot read a colour that depends on the theme, so the element resolves it.
 function colour(canvas, name) {
   canvas.style.color = `var(--${name})`;

@@ -12,8 +12,10 @@ const isOffered = () => takers.includes($("model").value) && $("mode").value ===
 export const imageUrl = () => (isOffered() ? chosen : undefined);
 
 // An error calls the image by its place in the request, which the page's user has never seen.
-export const withImageName = (error) =>
-  imageUrl() ? error.replace(/^messages\[0\]\.content\[0\]:/, () => $("image-name").textContent) : error;
+export function withImageName(error) {
+  const name = () => $("image-name").textContent;
+  return imageUrl() ? error.replace(/^messages\[0\]\.content\[0\]:/, name) : error;
+}
 
 export function offerImages({ image_models, most_image_bytes }) {
   [takers, mostBytes] = [image_models, most_image_bytes];

@@ -13,6 +13,19 @@ export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
+export const sum = (values) => values.reduce((a, b) => a + b, 0);
+
+export const count = (value) =>
+  value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
+
+export const duration = (seconds) =>
+  seconds < 1 ? `${count(seconds * 1000)} ms` : `${count(seconds)} s`;
+
+export function bytes(value) {
+  const power = Math.min(4, Math.floor(Math.log2(Math.max(1, value)) / 10));
+  return `${count(value / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
 // Never in the browser's storage, which any other page of this origin could read.
 let key = "";
 

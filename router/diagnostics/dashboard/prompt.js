@@ -1,10 +1,17 @@
 // The form that tries a prompt.
 
-import { duration } from "./charts.js";
 import { imageUrl, withImageName } from "./image.js";
-import { $, call, element } from "./page.js";
+import { $, call, duration, element } from "./page.js";
 
 let running;
+
+// An unchanged list is left alone, or a menu that is open would close.
+export function offerModels({ generating }) {
+  const menu = $("model");
+  if (String([...menu.options].map((option) => option.value)) === String(generating)) return;
+  const chosen = menu.value;
+  menu.replaceChildren(...generating.map((name) => new Option(name, name, false, name === chosen)));
+}
 
 async function post(path, body, signal) {
   const reply = await call(path, { method: "POST", body: JSON.stringify(body), signal });
@@ -84,7 +91,8 @@ async function generate(signal) {
   for await (const { error, choices, usage } of events(reply)) {
     if (error) throw new Error(error.message);
     const [choice] = choices;
-    appendToAnswer(choice?.text ?? (choice?.delta?.reasoning ?? "") + (choice?.delta?.content ?? ""));
+    const { reasoning, content } = choice?.delta ?? {};
+    appendToAnswer(choice?.text ?? (reasoning ?? "") + (content ?? ""));
     if (choice?.receipt) finished = choice;
     if (usage && finished) showReceipt(finished, usage, context);
   }
