@@ -9,6 +9,18 @@ DOCKER ?= docker
 TAG ?= $(shell sed -n 's/^appVersion: //p' deploy/helm/octavo/Chart.yaml)
 IMAGE = $(if $(REGISTRY),$(REGISTRY:%/=%)/)octavo
 
+# A Python that will not do is refused before it leaves an environment for the next run to trip on.
+define create_environment
+@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+	echo "Octavo needs Python 3.11 or later. Install one, and name it: make PYTHON=python3.12" >&2; \
+	exit 1; }
+@$(PYTHON) -c 'import ensurepip' 2>/dev/null || { \
+	echo "$(PYTHON) lacks its venv module. On Debian and Ubuntu: apt-get install" \
+		"$$($(PYTHON) -c 'import sys; print("python3.%d-venv" % sys.version_info.minor)')" >&2; \
+	exit 1; }
+$(PYTHON) -m venv $(1)
+endef
+
 .PHONY: serve test test-slow test-clients test-quantizers test-gpu test-null-device fuzz lint format stubs docs surface tools constraints images push clean
 
 serve: .venv/.worker ## Serve MODEL. Further flags go in ARGS.
@@ -16,7 +28,7 @@ serve: .venv/.worker ## Serve MODEL. Further flags go in ARGS.
 
 # Tests start hundreds of processes, which should not each compile the source.
 # Two files run at a time. Idle OpenMP threads must sleep, or each would spin on the other's core.
-test: .venv/.dev tools ## Run the tests. Options for pytest go in ARGS.
+test: tools .venv/.dev ## Run the tests. Options for pytest go in ARGS.
 	$(BIN)/python -m compileall -q $(PACKAGES) tests/support
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
@@ -79,24 +91,24 @@ clean:
 	rm -rf .venv .venv-clients .venv-quantizers $(NULL_ENV) .tools .gpu-wheels
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(call create_environment,.venv)
 
 .venv-clients/.ready .venv-quantizers/.ready: .venv-%/.ready: tests/%/requirements.txt
-	$(PYTHON) -m venv $(@D)
+	$(call create_environment,$(@D))
 	$(@D)/bin/python -m pip install --quiet --requirement $<
 	@touch $@
 
 # It has a torch of its own, and each torch names its Triton.
 $(NULL_ENV)/.ready: tests/null_device/requirements.txt pyproject.toml constraints.txt
 	@echo "Installing a CUDA build of torch into $(NULL_ENV); that takes about 6 GB."
-	$(PYTHON) -m venv $(NULL_ENV)
+	$(call create_environment,$(NULL_ENV))
 	grep -vE '^(torch|triton)==' constraints.txt >$(NULL_ENV)/constraints.txt
 	$(NULL_ENV)/bin/python -m pip install --quiet --constraint $(NULL_ENV)/constraints.txt \
 		--requirement $< --editable ".[worker,gpu]"
 	@touch $@
 
 .venv/.worker: pyproject.toml constraints.txt | $(BIN)/python
-	@echo "Installing Octavo into .venv; the first time takes a few minutes."
+	@echo "Installing Octavo into .venv; the first time takes a few minutes, and about 6 GB with CUDA."
 	$(INSTALL) --editable ".[worker]"
 	@touch $@
 

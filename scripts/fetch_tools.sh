@@ -14,20 +14,21 @@ if [[ ${1-} == --slow ]]; then
         "llama-quantize:llama.cpp=*=cpu*")
 fi
 
-missing=()
+programs=() packages=()
 for pair in "${wanted[@]}"; do
-    command -v "${pair%%:*}" >/dev/null || missing+=("${pair##*:}")
+    command -v "${pair%%:*}" >/dev/null || programs+=("${pair%%:*}") packages+=("${pair##*:}")
 done
 
-if ((${#missing[@]})); then
+if ((${#programs[@]})); then
     conda=$(command -v micromamba || command -v mamba || command -v conda) || {
-        echo "The tests need ${missing[*]}. Install them, or micromamba to have them fetched." >&2
+        echo "The tests need ${programs[*]}. Put them on PATH, or install micromamba" \
+            "(https://github.com/mamba-org/micromamba-releases) and run this again to fetch them." >&2
         exit 1
     }
-    echo "Fetching ${missing[*]} into .tools."
+    echo "Fetching ${programs[*]} into .tools."
     [[ -d .tools/conda-meta ]] && verb=install || verb=create
     "$conda" "$verb" --yes --quiet --prefix "$PWD/.tools" --override-channels \
-        --channel conda-forge "${missing[@]}"
+        --channel conda-forge "${packages[@]}"
 fi
 
 # conda-forge's llama.cpp lacks its converter and its vocabularies. The source distribution of

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPException
@@ -15,6 +16,7 @@ from octavo_core.protocol.pooling import Task
 from octavo_core.runtime.rpc import join_address
 
 _METRICS_SECONDS = 5.0
+_NO_GRPCURL = "grpcurl is not on PATH; it comes from https://github.com/fullstorydev/grpcurl\n"
 
 
 class LocalServer(Supervisor):
@@ -39,7 +41,7 @@ class LocalServer(Supervisor):
             f"  HTTP  {self.http_url}/v1\n"
             f"The dashboard is at {self.http_url}/dashboard\n"
             f"Try\n  {shlex.join(command)} octavo.v1.Inference/{method}\n"
-        )
+        ) + ("" if shutil.which("grpcurl") else _NO_GRPCURL)
 
     def _task(self) -> str:
         """From the router's metrics, which need no key. "" if they do not come."""
