@@ -4,9 +4,12 @@ import ast
 import sys
 from importlib.metadata import packages_distributions
 
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from octavo.install import require_worker_extra
+from octavo_core.errors import StartupError
 from tests.install.requirements import PYPROJECT, declared, oldest, pinned
 from tests.support.programs import ROOT
 
@@ -42,3 +45,16 @@ def test_every_requirement_admits_its_oldest_and_its_tested_version():
     for name, requirement in declared().items():
         assert oldest(requirement) in requirement.specifier
         assert tested[name] in requirement.specifier, name
+
+
+def test_any_missing_package_of_the_worker_extra_is_named_with_the_extra(monkeypatch):
+    require_worker_extra()
+    extra = {
+        Requirement(each).name for each in PYPROJECT["project"]["optional-dependencies"]["worker"]
+    }
+    for name in extra - {"sentencepiece", "triton"}:  # only some tokenizers, and only a GPU
+        module = {"pillow": "PIL"}.get(name, name.replace("-", "_"))
+        with monkeypatch.context() as patch:
+            patch.setitem(sys.modules, module, None)
+            with pytest.raises(StartupError, match=rf"needs {module}; .*\[worker\]"):
+                require_worker_extra()
