@@ -100,6 +100,7 @@ def load_library(instruction_set: str) -> ctypes.CDLL:
     try:
         if not cached.exists():
             cached.parent.mkdir(parents=True, exist_ok=True)
+            logger.info("Compiling the CPU kernels, once, into %s.", cached.parent)
             compile_library(compiler, flags, cached)
         return ctypes.CDLL(str(cached))
     except OSError as error:

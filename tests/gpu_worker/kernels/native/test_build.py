@@ -32,7 +32,8 @@ def test_the_kernels_compile_without_warnings():
     )
 
 
-def test_a_library_is_compiled_once_and_again_when_its_source_changes(source, monkeypatch):
+def test_a_library_is_compiled_once_and_again_when_its_source_changes(source, monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
     assert load("portable").answer() == 1
     with monkeypatch.context() as patch:
         patch.setattr(build, "compile_library", None)
@@ -40,6 +41,7 @@ def test_a_library_is_compiled_once_and_again_when_its_source_changes(source, mo
     source.write_text("int answer(void) { return 2; }")
     assert load("portable").answer() == 2
     assert len(list((source.parent / "cache/octavo/kernels").iterdir())) == 2
+    assert caplog.text.count("Compiling the CPU kernels") == 2
 
 
 def test_a_cache_that_cannot_be_written_costs_only_a_warning(source, monkeypatch, caplog):
