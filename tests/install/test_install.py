@@ -102,6 +102,13 @@ def test_the_wheel_holds_every_file_of_our_packages_and_nothing_else(wheel, sour
     assert not packages & {"protos", "tests", "scripts"}
 
 
+def test_the_sdist_builds_the_same_wheel(wheel, source, tmp_path):
+    builder = Environment.create(tmp_path)
+    builder.install("build")
+    builder.run("-m", "build", "--outdir", ".", source)  # the sdist, and a wheel from that
+    assert (builder.folder / wheel.name).read_bytes() == wheel.read_bytes()
+
+
 def test_without_the_extra_the_client_router_and_scheduler_run(light, cluster, tiny):
     assert light.heavy_packages() == []
     scheduler = light.start(cluster, "scheduler", redis_url=(redis := cluster.redis().url))
