@@ -67,12 +67,11 @@ class Child:
         return f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
 
     def kill(self) -> None:
-        """End it and any ranks that it started."""
+        """End it and any ranks that it started. The caller waits for `process`."""
         if self.process.stdin and not self.process.stdin.closed:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.stdin.close()
-            self.process.wait()
 
 
 def die_with_supervisor() -> None:

@@ -54,6 +54,8 @@ class Supervisor:
     def __exit__(self, *exception: object) -> None:
         for child in self._children:
             child.kill()
+        for child in self._children:  # only now, or one would log the loss of another
+            child.process.wait()
         self._held.close()
 
     def wait_until_ready(self, stop: Event, path: str = "/health") -> bool:

@@ -292,3 +292,4 @@ def test_command_loads_a_model_of_its_own(source, output):
     assert ran.returncode == 0, ran.stderr
     [(_, answer)] = answers(output)
     assert "Paris" in answer
+    assert "is gone" not in ran.stderr
