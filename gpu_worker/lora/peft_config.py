@@ -16,6 +16,7 @@ import regex
 
 from gpu_worker.lora.sources import CONFIG_FILE
 from octavo_core.errors import StartupError
+from octavo_core.runtime.cgroup import available_memory
 
 MAX_CONFIG_BYTES = 2**22
 MATCH_SECONDS = 1.0
@@ -142,6 +143,12 @@ def read_file(path: Path, most_bytes: int) -> bytes:
             raise AdapterError(f"The adapter's folder has no {path.name}.")
         if (size := path.stat().st_size) > most_bytes:
             raise AdapterError(f"{path.name} has {size:,} bytes, and the limit is {most_bytes:,}.")
+        # Its bytes and what is parsed from them are held at once. Running out kills the replica.
+        if 2 * size > (available := available_memory(all_file_cache=True)):
+            raise AdapterError(
+                f"{path.name} has {size:,} bytes. Reading it takes twice that, and the worker has "
+                f"{available:,} bytes of memory left."
+            )
         with path.open("rb") as file:
             return file.read(size)
     except OSError as error:

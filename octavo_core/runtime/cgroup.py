@@ -15,24 +15,30 @@ import psutil
 MOUNT = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
-# Limit, usage, and the line of memory.stat for file cache that the kernel would give up.
+# Limit, usage, and the lines of memory.stat for file cache, in the order that it is given up.
 _MEMORY_FILES = (
-    ("memory.max", "memory.current", "inactive_file"),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ("memory.max", "memory.current", "inactive_file", "active_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file", "total_active_file"),
 )
 
 
-def available_memory(mount: Path = MOUNT, membership: Path = MEMBERSHIP) -> int:
-    """Bytes that can still be taken without swapping or meeting a limit."""
+def available_memory(
+    mount: Path = MOUNT, membership: Path = MEMBERSHIP, *, all_file_cache: bool = False
+) -> int:
+    """Bytes that can still be taken without swapping or meeting a limit.
+
+    With `all_file_cache`, that includes the cache of files that have been used of late.
+    """
     available = psutil.virtual_memory().available
     for group in _groups("memory", mount, membership):
-        for limit_file, usage_file, cache_line in _MEMORY_FILES:
+        for limit_file, usage_file, inactive, active in _MEMORY_FILES:
             # A missing file is the other version's; "max" is no limit.
             with contextlib.suppress(OSError, ValueError):
                 limit = int((group / limit_file).read_text())
                 usage = int((group / usage_file).read_text())
                 stat = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
-                available = min(available, limit - usage + int(stat.get(cache_line, 0)))
+                cache = int(stat.get(inactive, 0)) + all_file_cache * int(stat.get(active, 0))
+                available = min(available, limit - usage + cache)
     return max(available, 0)
 
 

@@ -1,5 +1,6 @@
 """Adapters that peft trained, through real routers, schedulers and workers and OpenAI's client."""
 
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
@@ -9,7 +10,7 @@ import pytest
 
 from octavo import Client
 from tests.fleet.real_workers import WORKER, small_model
-from tests.support.adapters import edit_adapter_config, peft_tokens, train_adapter
+from tests.support.adapters import ADAPTER_WEIGHTS, edit_adapter_config, peft_tokens, train_adapter
 from tests.support.openai_api import sdk
 from tests.support.services import PATIENCE, Cluster, free_port, wait_for
 
@@ -110,6 +111,16 @@ def test_a_refused_replacement_says_why_and_leaves_the_old_adapter_serving(fleet
     ]:
         response = fleet.load(NAMES[0], path, load_inplace=True)
         assert response.status_code == status and reason in response.json()["error"]["message"]
+    assert fleet.stream(NAMES[0])[0] == fleet.expected[NAMES[0]]
+
+
+def test_an_adapter_over_the_size_limit_is_refused_unread(fleet):
+    shutil.copytree(fleet.allowed / "newer", huge := fleet.allowed / "huge")
+    os.truncate(huge / ADAPTER_WEIGHTS, 16 * 2**30 + 1)  # sparse, so it takes no disk
+    response = fleet.load("huge", huge)
+    assert response.status_code == 400
+    assert "17,179,869,185 bytes, and the limit is 17,179,869,184" in response.text
+    assert "huge" not in fleet.names()
     assert fleet.stream(NAMES[0])[0] == fleet.expected[NAMES[0]]
 
 

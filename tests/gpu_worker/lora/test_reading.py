@@ -212,6 +212,15 @@ def test_limits_on_a_files_size_and_a_patterns_time(read, folder, monkeypatch):
         read(folder)
 
 
+def test_a_file_that_the_workers_memory_cannot_hold_is_refused(read, folder, monkeypatch):
+    needed = 2 * (folder / ADAPTER_WEIGHTS).stat().st_size
+    monkeypatch.setattr(peft_config, "available_memory", lambda **_: needed)
+    read(folder)
+    monkeypatch.setattr(peft_config, "available_memory", lambda **_: needed - 1)
+    with pytest.raises(AdapterError, match=f"{needed - 1:,} bytes of memory left"):
+        read(folder)
+
+
 def test_a_start_that_changed_the_base_is_refused_as_peft_saves_it(read, tiny_folder, tmp_path):
     for name, settings in {
         "pissa": {"init_lora_weights": "pissa"},

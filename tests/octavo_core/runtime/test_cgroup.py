@@ -10,7 +10,7 @@ VERSION_2 = {
     "membership": "0::/pod/app\n",
     "pod/memory.max": f"{100 * MB}\n",
     "pod/memory.current": f"{70 * MB}\n",
-    "pod/memory.stat": f"anon 1\ninactive_file {20 * MB}\n",
+    "pod/memory.stat": f"anon 1\ninactive_file {20 * MB}\nactive_file {5 * MB}\n",
     "pod/cpu.max": "150000 100000\n",
     "pod/app/memory.max": "max\n",
     "pod/app/memory.current": "1\n",
@@ -22,7 +22,9 @@ VERSION_1 = {
     "membership": "5:pids:/docker/1\n4:memory:/docker/1\n1:cpu,cpuacct:/docker/1\n",
     "memory/memory.limit_in_bytes": f"{100 * MB}\n",
     "memory/memory.usage_in_bytes": f"{70 * MB}\n",
-    "memory/memory.stat": f"inactive_file 1\ntotal_inactive_file {20 * MB}\n",
+    "memory/memory.stat": (
+        f"inactive_file 1\ntotal_inactive_file {20 * MB}\ntotal_active_file {5 * MB}\n"
+    ),
     "cpu/cpu.cfs_quota_us": "150000\n",
     "cpu/cpu.cfs_period_us": "100000\n",
 }
@@ -42,6 +44,7 @@ def mounted(folder, files):
 @pytest.mark.parametrize("files", [VERSION_1, VERSION_2], ids=["v1", "v2"])
 def test_the_tightest_limit_counts_and_file_cache_does_not(tmp_path, files):
     assert available_memory(*mounted(tmp_path, files)) == 50 * MB
+    assert available_memory(*mounted(tmp_path, files), all_file_cache=True) == 55 * MB
     assert cpu_quota(*mounted(tmp_path, files)) == 1.5
 
 
