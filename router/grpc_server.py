@@ -29,6 +29,7 @@ from router.admission.bodies import OpenBody
 from router.admission.exchange import Exchange
 from router.admission.failures import FailureLog, drop_tracebacks_soon
 from router.admission.reply_memory import PACKED_VALUE_BYTES, HeldReply, encoded_size
+from router.admission.uploads import Uploads
 from router.api.token_query import TokenQuery, answer_query
 from router.dispatch import Dispatcher
 from router.keys import bearer_key, check_may_change_adapters
@@ -46,6 +47,9 @@ FEW_LOGPROBS = 32
 _RECORDED = ("Generate", "Embed", "Rerank")
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    # Left to itself, gRPC widens its window until it takes in whole requests that nobody has read.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1 << 20),
     # Pings find a client that vanished without a word, whose requests would otherwise stay open.
     ("grpc.keepalive_time_ms", 60_000),
     # Silent and idle connections give their places back. A client's next call reconnects.
@@ -73,6 +77,7 @@ class InferenceServicer:
         self._dispatcher = dispatcher
         self._admission = dispatcher.admission
         self._tool_call_parser = tool_call_parser
+        self._uploads = Uploads()
 
     def handlers(self) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]:
         streamed, unary = (
@@ -208,21 +213,26 @@ class InferenceServicer:
             try:
                 secret = bearer_key(header("authorization") or "")
                 exchange.key = self._admission.keyring.find(secret)
-                with self._admission.bodies.open(exchange.key) as body:
+                with OpenBody(self._admission.bodies, exchange.key) as body:
                     exchange.body = body
-                    request = await self._read(context, kind, body, exchange.key.tenant)
+                    request = await self._read(context, kind, body, exchange)
                     exchange.stages.enter("parse")
                     yield exchange, request
                 if exchange.rate_headers:
                     context.set_trailing_metadata(tuple(exchange.rate_headers.items()))
             except BaseException as error:
                 self._admission.failures.record(exchange, error)
-                if not isinstance(error, Exception):
+                if not isinstance(error, Exception) or isinstance(error, grpc.aio.AbortError):
                     raise
                 await _abort(context, exchange, error)
 
-    async def _read(self, context: Context, kind: type[M], body: OpenBody, tenant: str) -> M:
-        data = await context.read()
+    async def _read(self, context: Context, kind: type[M], body: OpenBody, exchange: Exchange) -> M:
+        async def refuse(error: Exception) -> None:
+            self._admission.failures.record(exchange, error)
+            await _abort(context, exchange, error)
+
+        tenant = exchange.key.tenant
+        data = await self._uploads.receive(tenant, context.read, refuse)
         if not isinstance(data, bytes):
             reason = f"it was larger than {MAX_REQUEST_BYTES} bytes, or the client left first"
             raise Unreadable(f"No request arrived: {reason}.")

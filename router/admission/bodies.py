@@ -10,14 +10,6 @@ MAX_OPEN_BODY_BYTES = 512 * 2**20
 SMALL_BODY_BYTES = 16_384  # never refused or counted: the number of requests bounds these
 
 
-class BodyBudget:
-    def __init__(self, most: int = MAX_OPEN_BODY_BYTES) -> None:
-        self._limit = SharedLimit(most)
-
-    def open(self, key: Key) -> "OpenBody":
-        return OpenBody(self._limit, key)
-
-
 class OpenBody:
     """Counts a body as it arrives, and until the `with` block ends."""
 

@@ -10,7 +10,7 @@ from octavo_core.api.pooling import PoolingInput
 from octavo_core.errors import Overloaded, TooLarge
 from octavo_core.runtime.shared_limit import SharedLimit
 from octavo_core.settings.router import RouterSettings
-from router.admission.bodies import BodyBudget
+from router.admission.bodies import MAX_OPEN_BODY_BYTES
 from router.admission.failures import FailureLog
 from router.admission.key_metrics import KeyMetrics
 from router.admission.keyring import Keyring
@@ -31,7 +31,7 @@ class Admission:
         self.keyring = Keyring(settings.api_key, settings.api_keys_file, self._use_keys)
         self.usage = UsageCounter(self.rates, self._key_metrics)
         self.failures = FailureLog(metrics, self._key_metrics)
-        self.bodies = BodyBudget()
+        self.bodies = SharedLimit(MAX_OPEN_BODY_BYTES)
         self.open = SharedLimit(settings.max_open_requests)
         self.idle = asyncio.Event()  # set whenever the last open request ends
         self._key_metrics.watch_file(lambda: not self.keyring.error)

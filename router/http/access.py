@@ -9,6 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from octavo_core.errors import OctavoError, PermissionDenied
+from router.admission.bodies import OpenBody
 from router.admission.control import Admission
 from router.admission.exchange import Exchange
 from router.diagnostics import routes as diagnostics
@@ -77,7 +78,7 @@ class Access:
             self._admission.usage.count_request(exchange, generates=runs_a_model(scope))
 
     async def _serve(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._admission.bodies.open(exchange.key) as body:
+        with OpenBody(self._admission.bodies, exchange.key) as body:
             exchange.body = body
 
             async def counted() -> Message:

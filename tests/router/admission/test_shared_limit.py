@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from octavo_core.errors import Overloaded
 from octavo_core.runtime.shared_limit import SharedLimit
-from router.admission.bodies import SMALL_BODY_BYTES, BodyBudget
+from router.admission.bodies import SMALL_BODY_BYTES, OpenBody
 from router.keys import Key
 
 
@@ -47,17 +47,17 @@ def test_total_never_passes_twice_the_limit(asks):
 
 
 def test_full_budget_refuses_only_large_bodies_of_the_key_that_filled_it():
-    budget, flood = BodyBudget(100_000), key("flood")
-    with budget.open(flood) as first:
+    budget, flood = SharedLimit(100_000), key("flood")
+    with OpenBody(budget, flood) as first:
         first.grow(10_000)
         first.grow(90_000)
-        with budget.open(flood) as second:
+        with OpenBody(budget, flood) as second:
             second.grow(SMALL_BODY_BYTES)
             with pytest.raises(Overloaded, match="100000 bytes"):
                 second.grow(1)
-        with budget.open(key("other")) as body:
+        with OpenBody(budget, key("other")) as body:
             body.grow(50_000)
-    with budget.open(flood) as body:
+    with OpenBody(budget, flood) as body:
         body.grow(100_000)
         with pytest.raises(Overloaded):
             body.grow(1)

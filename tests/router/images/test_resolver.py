@@ -13,7 +13,8 @@ from octavo_core.api.sampling_params import SamplingParams
 from octavo_core.errors import Overloaded, RequestFailed
 from octavo_core.protocol.images import ImageReply
 from octavo_core.protocol.request import IMAGE_ERROR, End
-from router.admission.bodies import BodyBudget
+from octavo_core.runtime.shared_limit import SharedLimit
+from router.admission.bodies import OpenBody
 from router.admission.exchange import Exchange
 from router.keys import ANONYMOUS
 from tests.router.images.scripted_images import BUSY, ImageScheduler
@@ -88,7 +89,7 @@ async def test_an_image_that_breaks_only_as_it_runs_is_not_held_against_its_repl
 
 
 async def test_fetched_bytes_count_against_the_memory_for_bodies():
-    with ImageHost() as host, BodyBudget(100_000).open(ANONYMOUS) as body:
+    with ImageHost() as host, OpenBody(SharedLimit(100_000), ANONYMOUS) as body:
         async with serving(1, allowed_media_domains=(host.address,)) as (_, router):
             with pytest.raises(Overloaded, match="100000 bytes of request bodies"):
                 await asyncio.wait_for(generate(router, host.offer(bytes(100_001)), body), 10)
