@@ -27,9 +27,10 @@ def admits(start, tokenizer, text):
     return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
 
 
-def walked_replies(processor, tokenizer, params, count):
+def walked_replies(processor, tokenizer, params, count, prefix=""):
     """It tries the format's own markers and awkward characters first, then any allowed token."""
     start = start_of(processor, tokenizer, params)
+    assert start.consume_tokens(tokenizer.encode(prefix)), start.get_error()
     markers = [
         piece
         for pattern in processor.new_parser.args[0].patterns()
@@ -40,7 +41,7 @@ def walked_replies(processor, tokenizer, params, count):
     replies = (_walk(start.deep_copy(), tokenizer, fragments, seed) for seed in range(count * 4))
     found = list(islice((each for each in replies if each is not None), count))
     assert len(found) == count, "too few walks came to an end"
-    return found
+    return [prefix + each for each in found]
 
 
 def _walk(matcher, tokenizer, fragments, seed):

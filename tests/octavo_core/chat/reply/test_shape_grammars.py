@@ -76,8 +76,12 @@ def test_all_that_a_forced_grammar_admits_is_read_as_valid_calls(tokenizer):
 
 def test_no_call_escapes_the_grammar_of_strict_tools(tokenizer):
     strict = reply_processor(tokenizer, TOOLS)
-    called = [valid_calls(strict, text)[1] for text in walked_replies(strict, tokenizer, FREE, 8)]
-    assert any(called), "no walk made a call"
+    for text in walked_replies(strict, tokenizer, FREE, 8):
+        valid_calls(strict, text)
+    # In some shapes no walk begins a call by itself.
+    begun = rendered_reply(tokenizer, calls=GOOD).partition("7")[0]
+    for text in walked_replies(strict, tokenizer, FREE, 3, prefix=begun):
+        assert valid_calls(strict, text)[1], text
 
 
 @pytest.mark.parametrize("choice", ["required", "auto"])
