@@ -196,7 +196,10 @@ class Driver:
         return answers
 
     def tokens(self, prompts, samplings):
-        return [answer.token_ids for answer in self.generate(prompts, samplings)]
+        """None may fail, or two engines that fail alike would pass for right."""
+        answers = self.generate(prompts, samplings)
+        assert not any(answer.error for answer in answers), answers
+        return [answer.token_ids for answer in answers]
 
 
 # Driver options for the ways in which a request's path through the engine can differ. The tight
@@ -234,6 +237,7 @@ def mixed_requests(max_tokens=24):
 
 
 def assert_same_answers(answers, expected):
+    assert not any(each.error for each in expected), expected
     assert [a.token_ids for a in answers] == [e.token_ids for e in expected]
     assert [a.end for a in answers] == [e.end for e in expected]
     for answer, wanted in zip(answers, expected, strict=True):

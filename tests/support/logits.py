@@ -1,16 +1,19 @@
 """Drives a `Model` over a paged cache by hand, with no runner or planner in between."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 
 import torch
 
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.forward_batch import ForwardBatch
+from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.kv_cache.layout import BlockLayout
 from gpu_worker.kv_cache.pool import KVPool
 from gpu_worker.models.loader import load_model
 from tests.support.backends import fastest_ops
+from tests.support.fake_groups import fake_groups
 from tests.support.opening import opened
 from tests.support.paged import poison_pool
 
@@ -18,11 +21,10 @@ CPU = torch.device("cpu")
 BLOCK = 4
 
 
-def load(folder, group=None, dtype=torch.float32, kv_dtype=None, **settings):
-    checkpoint = opened(folder, **settings)
-    return load_model(
-        checkpoint, fastest_ops(CPU), CPU, dtype, group or Group.single(), kv_dtype=kv_dtype
-    )
+def load(folder, group=None, dtype=torch.float32, kv_dtype=None, ops=None, **settings):
+    place = ops or fastest_ops(CPU), CPU, dtype, group or Group.single()
+    rounding = {"quantization": settings.get("quantization"), "kv_dtype": kv_dtype}
+    return load_model(opened(folder, **settings), *place, **rounding)
 
 
 def random_texts(lengths=(45, 9, 30), vocab=131):
@@ -36,7 +38,8 @@ def paged_logits(stages, texts):
     width = -(-max(map(len, texts)) // BLOCK)
     blocks = len(texts) * width
     tables = torch.randperm(blocks, generator=torch.Generator().manual_seed(0)).view(-1, width)
-    caches = [_poisoned(stage.cache_specs, blocks, len(texts)) for stage in stages]
+    ops = getattr(stages[0], "ops", None) or fastest_ops(CPU)  # transformers' models show none
+    caches = [_poisoned(ops, stage.cache_specs, blocks, len(texts)) for stage in stages]
     logits, done = [[] for _ in texts], [0] * len(texts)
     while live := [i for i, text in enumerate(texts) if done[i] < len(text)]:
         # A text goes in chunks of 7 while they last, and its last few tokens one at a time.
@@ -52,6 +55,14 @@ def paged_logits(stages, texts):
     return [torch.cat(parts) for parts in logits]
 
 
+def logits_on_ranks(folder, text, ranks, expert_parallel=False, ops=None, **settings):
+    """The ranks are threads. Their kernels are PyTorch's, which round no activation."""
+    groups = fake_groups(ranks, expert_parallel)
+    models = [load(folder, group, ops=ops or TorchOps(), **settings) for group in groups]
+    with ThreadPoolExecutor(ranks) as pool:
+        return next(pool.map(lambda model: paged_logits([model], [text])[0], models))
+
+
 @torch.inference_mode()
 def assert_matches(reference, *stages):
     texts = random_texts()
@@ -60,9 +71,9 @@ def assert_matches(reference, *stages):
         torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
 
 
-def _poisoned(specs, blocks, slots):
+def _poisoned(ops, specs, blocks, slots):
     layout = BlockLayout(specs, [0] * len(specs), BLOCK)
-    pool = KVPool(layout, blocks, fastest_ops(CPU), CPU, slots)
+    pool = KVPool(layout, blocks, ops, CPU, slots)
     poison_pool(pool)
     return pool.caches
 

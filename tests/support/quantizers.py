@@ -8,11 +8,9 @@ import json
 import re
 import shutil
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
-from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -35,11 +33,9 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from gpu_worker.kernels.pytorch.ops import TorchOps
-from gpu_worker.models.loader import load_model
 from gpu_worker.quantization.formats import format_of
 from tests.support.checkpoints import edit_config, edit_weights, reference_model
-from tests.support.fake_groups import fake_groups
-from tests.support.logits import CPU, paged_logits, random_texts
+from tests.support.logits import logits_on_ranks, random_texts
 from tests.support.opening import opened
 
 # Widths that groups of 32 divide, though two or three ranks cut such a group.
@@ -263,18 +259,12 @@ def quantization_of(folder):
 @torch.inference_mode()
 def assert_loads_exactly(pair, ranks=1):
     """With PyTorch's products, which round no activation."""
-    checkpoint, ops = opened(pair.quantised), _RecordingOps()
-    groups = fake_groups(ranks, expert_parallel=False)
-    models = [load_model(checkpoint, ops, CPU, torch.float32, group) for group in groups]
+    [text], ops = random_texts([23]), _RecordingOps()
+    found = logits_on_ranks(pair.quantised, text, ranks, ops=ops)
     assert ops.forms
     if ranks == 1:
-        assert ops.forms <= format_of(checkpoint).forms, "the start-up check would miss a form"
-    [text] = texts = random_texts([23])
-    with (
-        patch("tests.support.logits.fastest_ops", lambda _: ops),
-        ThreadPoolExecutor(ranks) as pool,
-    ):
-        [found] = next(pool.map(lambda model: paged_logits([model], texts), models))
+        listed = format_of(opened(pair.quantised)).forms
+        assert ops.forms <= listed, "the start-up check would miss a form"
     expected = reference_model(pair.dequantised)(torch.tensor([text]), use_cache=False).logits[0]
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
 

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 from huggingface_hub import close_session, constants, get_session, hf_hub_download
+from transformers.utils.logging import enable_progress_bar
 from typer.testing import CliRunner
 
 from gpu_worker.checkpoint import fingerprint
@@ -62,6 +63,7 @@ def test_the_download_command_leaves_a_worker_nothing_to_fetch(hub, hub_folder, 
 
 
 def test_a_download_draws_no_bar_into_a_log(hub, capfd):
+    enable_progress_bar()  # which writing a checkpoint has turned off
     opened("acme/tiny")
     assert "\r" not in capfd.readouterr().err
 

@@ -115,10 +115,9 @@ def test_more_choices_than_the_open_groups_hold_are_refused(backend):
 @pytest.mark.parametrize("backend", ["interpreter"], indirect=True)
 @pytest.mark.parametrize("family", ["gpt_oss", "glm4_moe", "qwen2_moe"])
 @torch.inference_mode()
-def test_a_model_on_tritons_kernels_matches_transformers(backend, family, tmp_path, monkeypatch):
+def test_a_model_on_tritons_kernels_matches_transformers(backend, family, tmp_path):
     folder = write_checkpoint(tmp_path, family, num_hidden_layers=2)
-    monkeypatch.setattr("tests.support.logits.fastest_ops", lambda device: backend.ops)
     [text] = texts = random_texts([10])
-    [ours] = paged_logits([load(folder)], texts)
+    [ours] = paged_logits([load(folder, ops=backend.ops)], texts)
     expected = reference_model(folder)(torch.tensor([text])).logits[0]
     torch.testing.assert_close(ours, expected, atol=2e-4, rtol=1e-4)

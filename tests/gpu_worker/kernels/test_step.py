@@ -12,7 +12,8 @@ from tests.support.driving import step_shapes
 
 
 def problems(kernel, ops, vocab_size, device="cpu"):
-    outcomes = check_kernel(kernel, ops, step_shapes(vocab_size), torch.device(device))
+    outcomes = list(check_kernel(kernel, ops, step_shapes(vocab_size), torch.device(device)))
+    assert outcomes
     return {each.case: each.problem for each in outcomes if each.problem}
 
 

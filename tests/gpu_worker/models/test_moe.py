@@ -10,7 +10,6 @@ from gpu_worker.distributed.sharding import check_layout
 from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.layers.norm import NormedInput
 from octavo_core.errors import StartupError
-from tests.support import logits
 from tests.support.checkpoints import edit_config, edit_weights, reference_model, write_checkpoint
 from tests.support.logits import assert_matches, load, paged_logits, random_texts
 
@@ -70,11 +69,9 @@ def test_a_multi_token_head_is_passed_over_but_no_other_extra_layer(tmp_path, fa
 
 @pytest.mark.parametrize("backend", ["native", "PyTorch"])
 @torch.inference_mode()
-def test_a_float32_router_loses_nothing_in_a_16_bit_model(tmp_path, monkeypatch, backend):
+def test_a_float32_router_loses_nothing_in_a_16_bit_model(tmp_path, backend):
     theirs = reference_model(write_checkpoint(tmp_path, "glm4_moe")).model.layers[1].mlp.gate
-    if backend == "PyTorch":
-        monkeypatch.setattr(logits, "fastest_ops", lambda device: TorchOps())
-    model = load(tmp_path, dtype=torch.bfloat16)
+    model = load(tmp_path, dtype=torch.bfloat16, ops=TorchOps() if backend == "PyTorch" else None)
     stream = torch.randn(50, 96, generator=torch.Generator().manual_seed(0)).bfloat16()
     x = NormedInput(model.ops, stream, None, torch.ones(96).bfloat16(), 1e-6)
     ours = model.layers[1].mlp.router(x, None)

@@ -5,11 +5,8 @@ import logging
 import pytest
 import torch
 from huggingface_hub import constants
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    Starcoder2Model,
-)
+from transformers import AutoConfig, AutoModelForCausalLM, Starcoder2Model
+from transformers.utils.logging import enable_progress_bar
 
 from octavo_core.errors import StartupError
 from tests.support.checkpoints import (
@@ -19,7 +16,7 @@ from tests.support.checkpoints import (
     reference_model,
     write_checkpoint,
 )
-from tests.support.logits import assert_matches, load
+from tests.support.logits import assert_matches, load, paged_logits, random_texts
 
 # The texts run to 45 tokens, far past these windows.
 MIXED = {
@@ -63,6 +60,7 @@ def test_a_config_that_quantises_only_the_kv_cache_is_served(tmp_path):
 
 def test_loading_draws_no_bar_into_a_log(tmp_path, capsys):
     write_checkpoint(tmp_path, "gpt2")
+    enable_progress_bar()  # which writing a checkpoint has turned off
     capsys.readouterr()
     load(tmp_path)
     assert "\r" not in capsys.readouterr().err
@@ -208,5 +206,7 @@ def test_a_checkpoints_own_code_is_never_run(tmp_path, model_type):
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])
 def test_kernels_that_a_config_names_are_not_fetched(tmp_path, load_format):
     write_checkpoint(tmp_path, "olmoe", **SERVED["olmoe"])
+    plain = paged_logits([load(tmp_path, load_format=load_format)], texts := random_texts([9]))
     edit_config(tmp_path, attn_implementation="acme/attention", experts_implementation="sonicmoe")
-    load(tmp_path, load_format=load_format)  # offline, so a fetch would fail it
+    model = load(tmp_path, load_format=load_format)  # offline, so a fetch would fail it
+    torch.testing.assert_close(paged_logits([model], texts), plain, rtol=0, atol=0)

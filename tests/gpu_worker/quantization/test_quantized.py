@@ -1,25 +1,22 @@
 """Every family loads quantised, on any ranks, and computes what transformers does."""
 
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.kernels.quantized import Form, QuantizedMatrix
 from gpu_worker.models import loader
 from gpu_worker.quantization.rounding import read_floats
 from octavo_core.errors import StartupError
-from tests.support import logits
 from tests.support.checkpoints import FAMILIES, edit_weights, reference_model, write_checkpoint
-from tests.support.fake_groups import fake_groups
-from tests.support.logits import CPU, paged_logits, random_texts
+from tests.support.logits import logits_on_ranks, random_texts
 from tests.support.opening import opened
 
 STEP = 2**-5
+TEXTS = random_texts([12])
 QUICK = ("qwen2", "qwen3_moe", "gpt_oss", "deepseek_v3", "qwen3_5")
 
 
@@ -65,20 +62,11 @@ class FakeFormat:
 
 @pytest.fixture
 def logits_of(monkeypatch):
-    monkeypatch.setattr(logits, "fastest_ops", lambda _: TorchOps())  # it rounds no activation
-
     def run(folder, format, ranks=1, expert_parallel=False):
         monkeypatch.setattr(loader, "choose_format", lambda *_: format)
-        checkpoint = opened(folder)
-        groups = fake_groups(ranks, expert_parallel)
-        models = [loader.load_model(checkpoint, TorchOps(), CPU, torch.float32, g) for g in groups]
-        with ThreadPoolExecutor(ranks) as pool:
-            return next(pool.map(lambda model: paged_logits([model], TEXTS)[0], models))
+        return logits_on_ranks(folder, *TEXTS, ranks, expert_parallel)
 
     return run
-
-
-TEXTS = random_texts([12])
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.pytorch.ops import TorchOps
-from gpu_worker.models.loader import load_model
 from gpu_worker.quantization.rounding import FORMS, round_matrix
 from octavo_core.errors import StartupError
 from octavo_core.settings.worker import WorkerSettings
@@ -16,7 +14,6 @@ from tests.support import logits
 from tests.support.checkpoints import edit_weights, reference_model, write_checkpoint
 from tests.support.driving import load
 from tests.support.logits import CPU, assert_matches, paged_logits, random_texts
-from tests.support.opening import opened
 
 
 def rounded(weight, element):
@@ -28,32 +25,27 @@ def rounded(weight, element):
     return torch.fake_quantize_per_channel_affine(weight, largest / 127, zeros, 0, -127, 127)
 
 
-def model_of(folder, ops, element=None):
-    checkpoint = opened(folder)
-    return load_model(checkpoint, ops, CPU, torch.float32, Group(), quantization=element)
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("floats"), "qwen3_moe")
 
 
 @pytest.mark.parametrize("element", FORMS)
-def test_every_projection_is_rounded_but_no_router_or_table(folder, tmp_path, monkeypatch, element):
+def test_every_projection_is_rounded_but_no_router_or_table(folder, tmp_path, element):
     stored = load_file(folder / "model.safetensors")
     changed = {name: rounded(t, element) for name, t in stored.items() if "_proj." in name}
     edit_weights(shutil.copytree(folder, tmp_path / "rounded"), add=changed)
-    monkeypatch.setattr(logits, "fastest_ops", lambda _: TorchOps())  # it rounds no activation
-    assert_matches(reference_model(tmp_path / "rounded"), model_of(folder, TorchOps(), element))
+    model = logits.load(folder, ops=TorchOps(), quantization=element)  # it rounds no activation
+    assert_matches(reference_model(tmp_path / "rounded"), model)
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "granitemoe", "qwen3_vl_moe"])
-def test_stacked_experts_are_rounded_too(tmp_path, monkeypatch, family):
+def test_stacked_experts_are_rounded_too(tmp_path, family):
     folder, ops, packed = write_checkpoint(tmp_path, family, num_hidden_layers=1), TorchOps(), []
     right = ops.prepare_quantized_experts
     ops.prepare_quantized_experts = lambda *args: packed.append(1) or right(*args)
-    monkeypatch.setattr(logits, "fastest_ops", lambda _: ops)
-    exact, near = (paged_logits([model_of(folder, ops, q)], random_texts()) for q in (None, "int8"))
+    models = (logits.load(folder, ops=ops, quantization=each) for each in (None, "int8"))
+    exact, near = (paged_logits([model], random_texts()) for model in models)
     errors = (torch.cat(near) - torch.cat(exact)).norm(dim=1) / torch.cat(exact).norm(dim=1)
     assert packed == [1]
     assert 0 < errors.median() < 0.04

@@ -2,7 +2,6 @@
 
 import weakref
 from contextlib import closing
-from dataclasses import replace
 
 import pytest
 import torch
@@ -17,14 +16,14 @@ from tests.support.draft_heads import (
     write_with_mtp,
 )
 from tests.support.driving import Driver, load, random_prompts
+from tests.support.logits import logits_on_ranks
 from tests.support.quantizers import SIZES, compressed_tensors, scheme
-from tests.support.replicas import start
 
 PROMPTS = random_prompts([3, 19])
 HOT = Sampling(max_tokens=12, temperature=3.0, seed=1, logprobs=0)
 
 
-def test_a_multi_token_head_is_read_in_its_model_s_format(tmp_path, monkeypatch):
+def test_a_multi_token_head_is_read_in_its_models_format(tmp_path, monkeypatch):
     """The native kernels round no activation for FP8, so the bound is the usual one."""
     floats = write_with_mtp(tmp_path / "floats", "glm4_moe")
     ignore = ("lm_head", r"re:.*\.gate$")  # so its copy of the LM head has scales too
@@ -52,16 +51,13 @@ def test_a_quantised_copy_drafts_for_its_model(four_bits):
     assert all(answer.accepted for answer in drafted)
 
 
-@pytest.mark.slow
 def test_random_weights_are_the_same_model_on_any_ranks(four_bits):
-    """Ranks round their own activations, so the two agree only so far."""
-    forced = replace(HOT, allowed_token_ids=frozenset({5}))
-    found = []
-    for tensor in (1, 2):
-        with closing(start(four_bits[1], tensor=tensor, load_format="dummy")) as replica:
-            answers = Driver(replica).generate(PROMPTS, forced)
-        found.append(torch.cat([torch.tensor(answer.logprobs.chosen) for answer in answers]))
-    assert (found[0] - found[1]).abs().max() < found[0].std() / 5
+    one, *several = (
+        logits_on_ranks(four_bits[1], PROMPTS[1], ranks, load_format="dummy") for ranks in (1, 2, 3)
+    )
+    assert one.std() > 0.01
+    for found in several:
+        torch.testing.assert_close(found, one, rtol=0, atol=1e-4 * one.std())
 
 
 def test_loading_holds_one_product_or_expert_at_a_time(tmp_path, monkeypatch):

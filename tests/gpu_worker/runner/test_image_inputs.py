@@ -178,9 +178,8 @@ def test_no_drafter_changes_the_output(folder, chats, tmp_path, drafter):
 
 
 @pytest.mark.slow
-def test_a_multi_token_head_changes_no_output(tmp_path, monkeypatch):
-    monkeypatch.setattr("tests.support.draft_heads.write_checkpoint", write_vision_checkpoint)
-    chats = Chats(write_with_mtp(tmp_path, "qwen3_5"))
+def test_a_multi_token_head_changes_no_output(tmp_path):
+    chats = Chats(write_with_mtp(tmp_path, "qwen3_5", write_vision_checkpoint))
     with closing(load(tmp_path, spec_method="mtp", spec_tokens=3)) as runner:
         driver = Driver(runner, drafts=[3, 0, 1], max_num_batched_tokens=9)
         answers = checked(driver, chats.two, chats.one) + checked(driver, chats.again)

@@ -117,7 +117,7 @@ def test_a_failure_midway_does_not_carry_over_to_the_next_use_of_the_grammar(run
     # llguidance gives up on reaching a stop string, which it would have to take back.
     sampling = replace(samplings[0], grammar='start: "(" word ")"\nword[stop="!"]: /[a-c]{3}/')
     first, second = (Driver(runner, drafts=[0]).generate([[5]], sampling)[0] for _ in range(2))
-    assert first.token_ids
+    assert first.token_ids and first.end == End.FAILED
     assert (second.token_ids, second.end) == (first.token_ids, first.end)
 
 

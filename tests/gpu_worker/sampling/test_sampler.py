@@ -112,12 +112,12 @@ def wide_runner(tiny_folder):
 )
 @pytest.mark.parametrize("varied", ["seed", "choice"])
 def test_frequencies_fit_the_exact_distribution(wide_runner, tiny_reference, options, varied):
-    metadata, prompt = 1500, PROMPT[:5]
+    draws, prompt = 1500, PROMPT[:5]
     sampling = Sampling(max_tokens=1, **options)
-    samplings = [replace(sampling, **{varied: index}) for index in range(metadata)]
-    tokens = np.ravel(Driver(wide_runner).tokens([prompt] * metadata, samplings))
+    samplings = [replace(sampling, **{varied: index}) for index in range(draws)]
+    tokens = np.ravel(Driver(wide_runner).tokens([prompt] * draws, samplings))
     observed = np.bincount(tokens, minlength=131)
-    expected = metadata * exact_distribution(tiny_reference, prompt, [], sampling)
+    expected = draws * exact_distribution(tiny_reference, prompt, [], sampling)
     assert not observed[expected == 0].any()
     # The test is valid only for cells that expect five or more, so the rare tokens share one.
     cells = np.where(expected >= 5, np.arange(131), expected.argmax())

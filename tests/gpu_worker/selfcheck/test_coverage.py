@@ -97,10 +97,8 @@ def test_every_call_of_a_head_is_among_the_cases(tmp_path, method):
         edit_weights(own, add={"input_norm.weight": torch.ones(3 * SIZES["hidden_size"])})
         settings = WorkerSettings(spec_method=method, spec_model=str(own))
     served, group = set(), LoneRank(rank=1, tp_size=2)
-    checkpoint, place = (
-        open_checkpoint(name, settings),
-        (spying(served), CPU, torch.bfloat16, group),
-    )
+    checkpoint = open_checkpoint(name, settings)
+    place = spying(served), CPU, torch.bfloat16, group
     model, source = load_model(checkpoint, *place), open_head(name, checkpoint, settings, group)
     head, inputs = load_head(source, checkpoint, model, *place, 16), len(source.config.aux_layers)
 

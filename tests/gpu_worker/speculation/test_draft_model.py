@@ -4,16 +4,16 @@ import json
 import shutil
 
 import pytest
-import tokenizers
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from gpu_worker.speculation.pairing import open_draft
 from octavo_core.errors import StartupError
 from octavo_core.protocol.request import Sampling
 from octavo_core.settings.worker import WorkerSettings
 from octavo_core.text.tokenizer import Tokenizer, bundle_tokenizer
-from tests.support.checkpoints import greedy
+from tests.support.checkpoints import edit_config, greedy
 from tests.support.driving import (
     SCENARIOS,
     Driver,
@@ -38,9 +38,7 @@ def draft_passes(runner, monkeypatch):
 
 
 def edited_copy(folder, destination, edit_weight=None, **config):
-    shutil.copytree(folder, destination)
-    path = destination / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    edit_config(shutil.copytree(folder, destination), **config)
     if edit_weight:
         weights = load_file(folder / "model.safetensors")
         for name in ("model.embed_tokens.weight", "lm_head.weight"):
@@ -137,12 +135,12 @@ def test_a_draft_model_with_another_tokenizer_is_refused(worded_folder, tmp_path
 @pytest.mark.slow
 def test_a_draft_model_need_not_know_tokens_that_it_has_no_rows_for(worded_folder, tmp_path):
     """The GGUF file of a small Gemma 3 ends before the large ones' token for an image."""
-    backend = tokenizers.Tokenizer.from_file(str(worded_folder / "tokenizer.json"))
-    draft = edited_copy(worded_folder, tmp_path / "draft", vocab_size=backend.get_vocab_size())
-    backend.add_special_tokens(["<image>"])
-    larger = edited_copy(worded_folder, tmp_path / "larger")
-    backend.save(f"{larger}/tokenizer.json")
-    open_draft(draft, WorkerSettings(), Tokenizer(bundle_tokenizer(larger)))
+    larger = AutoTokenizer.from_pretrained(worded_folder)
+    draft = edited_copy(worded_folder, tmp_path / "draft", vocab_size=len(larger))
+    larger.add_tokens("<image>", special_tokens=True)
+    larger.save_pretrained(tmp_path / "larger")
+    tokenizer = Tokenizer(bundle_tokenizer(tmp_path / "larger"))
+    assert open_draft(draft, WorkerSettings(), tokenizer).config.vocab_size < tokenizer.vocab_size
 
 
 def test_a_draft_model_in_8_bits_is_nearly_always_right_and_changes_no_token(

@@ -142,9 +142,12 @@ def test_the_first_files_of_gemma_2_get_the_window_and_caps_that_they_lack(tmp_p
 
 
 def test_a_file_of_floats_can_be_rounded_as_it_loads(write, folder):
-    models = (load(each, quantization="int8") for each in (write(type="F32"), folder))
-    ours, theirs = (paged_logits([model], random_texts([5]))[0] for model in models)
-    assert torch.equal(ours, theirs)
+    def logits(model, **settings):
+        return paged_logits([load(model, **settings)], random_texts([5]))[0]
+
+    rounded = logits(write(type="F32"), quantization="int8")
+    assert torch.equal(rounded, logits(folder, quantization="int8"))
+    assert not torch.equal(rounded, logits(folder))
 
 
 @pytest.mark.parametrize(

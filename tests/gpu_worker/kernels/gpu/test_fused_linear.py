@@ -117,10 +117,7 @@ def test_a_rank_that_fuses_and_one_that_does_not_agree_with_transformers(backend
     sizes = {"num_hidden_layers": 2, "hidden_size": 24, "intermediate_size": 21, "head_dim": 16}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1}
     folder = write_checkpoint(tmp_path, "llama", attention_bias=True, mlp_bias=True, **sizes)
-    checkpoint, device = (
-        opened(folder),
-        torch.device(backend.device),
-    )
+    checkpoint, device = opened(folder), torch.device(backend.device)
     turn, barrier, partials = threading.Lock(), threading.Barrier(2, timeout=60), {}
 
     class Threads(Group):

@@ -4,10 +4,12 @@ import torch
 from gpu_worker.kernels import noise
 from tests.support.paged import make_metadata
 
-triton = pytest.importorskip("triton")
-tl = pytest.importorskip("triton.language")
-sampling = pytest.importorskip("gpu_worker.kernels.gpu.sampling")
-random_bits, gumbel = sampling.random_bits, sampling.gumbel
+pytest.importorskip("triton")
+
+import triton
+import triton.language as tl
+
+from gpu_worker.kernels.gpu.sampling import gumbel, random_bits
 
 pytestmark = pytest.mark.parametrize(
     "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True

@@ -1,7 +1,6 @@
 """GGUF files give the logits of their dequantised weights in transformers."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 
 import gguf
@@ -12,16 +11,13 @@ from safetensors.torch import load_file
 
 from gpu_worker.checkpoint.gguf.file import FLOAT_TYPES, QUANTIZED_TYPES
 from gpu_worker.checkpoint.gguf.weights import GGUFWeights
-from gpu_worker.kernels.pytorch.ops import TorchOps
-from gpu_worker.models.loader import load_model
 from gpu_worker.quantization.format import StoredMatrix
 from gpu_worker.quantization.formats import format_of
 from gpu_worker.quantization.formats import gguf as gguf_format
-from tests.support import gguf_files, logits
+from tests.support import gguf_files
 from tests.support.checkpoints import edit_config, edit_weights, reference_model, write_checkpoint
-from tests.support.fake_groups import fake_groups
 from tests.support.forms import FORMS
-from tests.support.logits import CPU, load, paged_logits, random_texts
+from tests.support.logits import CPU, load, logits_on_ranks, paged_logits, random_texts
 from tests.support.opening import opened
 
 TEXTS = random_texts([23])
@@ -34,22 +30,13 @@ LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_fac
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 
 
-@pytest.fixture
-def assert_same_logits(monkeypatch):
-    monkeypatch.setattr(logits, "fastest_ops", lambda _: TorchOps())  # it rounds no activation
-
-    def check(path, folder, layouts=((1, False),)):
-        with torch.inference_mode():
-            expected = reference_model(folder)(torch.tensor(TEXTS), use_cache=False).logits[0]
-        for ranks, expert_parallel in layouts:
-            groups, place = fake_groups(ranks, expert_parallel), (TorchOps(), CPU, torch.float32)
-            models = [load_model(opened(path), *place, group) for group in groups]
-            with ThreadPoolExecutor(ranks) as pool:
-                found = next(pool.map(lambda model: paged_logits([model], TEXTS)[0], models))
-            torch.testing.assert_close(found, expected, atol=5e-4, rtol=1e-4)
-        return expected
-
-    return check
+def assert_same_logits(path, folder, layouts=((1, False),)):
+    with torch.inference_mode():
+        expected = reference_model(folder)(torch.tensor(TEXTS), use_cache=False).logits[0]
+    for layout in layouts:
+        found = logits_on_ranks(path, *TEXTS, *layout)
+        torch.testing.assert_close(found, expected, atol=5e-4, rtol=1e-4)
+    return expected
 
 
 @pytest.fixture(scope="module")
@@ -90,9 +77,7 @@ def test_any_bytes_of_a_type_are_the_weights_that_the_gguf_package_reads(
         ("qwen3_moe", FEW_EXPERTS),
     ],
 )
-def test_a_file_of_mixed_types_gives_the_logits_of_its_weights(
-    tmp_path, assert_same_logits, family, config
-):
+def test_a_file_of_mixed_types_gives_the_logits_of_its_weights(tmp_path, family, config):
     folder = write_checkpoint(tmp_path / "model", family, **SIZES | config)
     floats = gguf_files.convert(gguf_files.make_weights_distinct(folder), tmp_path / "F32.gguf")
     types, kept = cycle(QUANTIZED_TYPES + FLOAT_TYPES), {}
@@ -187,9 +172,7 @@ def swap_stacks(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CONVERTED)
-def test_what_llama_cpp_converts_and_quantises_gives_transformers_logits(
-    converted, tmp_path, assert_same_logits, name
-):
+def test_what_llama_cpp_converts_and_quantises_gives_transformers_logits(converted, tmp_path, name):
     floats = converted / f"{name}.gguf"
     assert_same_logits(floats, converted / name)
     type = "MXFP4_MOE" if name == "gpt-oss" else "Q4_K_M"
@@ -201,13 +184,10 @@ def test_what_llama_cpp_converts_and_quantises_gives_transformers_logits(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("type", ["Q8_0", "Q6_K", "Q5_K_M", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "F16"])
-def test_each_type_of_llama_quantize_gives_transformers_logits(
-    converted, tmp_path, assert_same_logits, monkeypatch, type
-):
+def test_each_type_of_llama_quantize_gives_transformers_logits(converted, tmp_path, type):
     floats = converted / "llama3.gguf"
     path = gguf_files.llama_quantize(floats, tmp_path / "m.gguf", type)
     twin = gguf_files.write_dequantized(converted / "llama3", floats, path, tmp_path / "twin")
     expected = assert_same_logits(path, twin)
-    monkeypatch.undo()  # the fastest kernels round activations to 8 bits
-    found = paged_logits([load(path)], TEXTS)[0]
+    found = paged_logits([load(path)], TEXTS)[0]  # the fastest kernels round activations to 8 bits
     assert (found - expected).norm() < 0.04 * expected.norm()
