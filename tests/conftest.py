@@ -16,7 +16,9 @@ settings.register_profile(
 settings.load_profile("octavo")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    # The oldest transformers that is allowed has only this name for its cache.
+    config.addinivalue_line("filterwarnings", "ignore:`past_key_values` is deprecated")
     # A shell's background job ignores SIGINT, and so would the programs that tests send Ctrl-C to.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if "fla" not in sys.modules and importlib.util.find_spec("fla"):

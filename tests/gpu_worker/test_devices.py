@@ -19,8 +19,9 @@ from octavo_core.structured.grammar import build_grammar
 from octavo_core.text.tokenizer import Tokenizer
 from tests.support.checkpoints import reference_model, write_checkpoint
 from tests.support.driving import Driver, load_with_graphs, poison, random_prompts
+from tests.support.marks import each_device
 
-pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+pytestmark = each_device
 
 # It has windows and capped scores, and this activation sends it to the transformers backend.
 CONFIGS = {"gemma2": {"hidden_activation": "gelu"}}

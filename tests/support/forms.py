@@ -40,3 +40,24 @@ def matrix_of(form, outputs, inputs, seed=0, device="cpu", *, shuffled=False, sh
         order = torch.randperm(inputs, generator=generator, device=device, dtype=torch.int32)
         matrix = replace(matrix, order=order)
     return take_inputs(matrix, shard) if shard else matrix
+
+
+# Bits for each weight in a file, by the formats' own definitions, for rows of 1,024.
+FILE_BITS = {
+    "Q8_0": 8.5,
+    "Q4_0": 4.5,
+    "Q4_1": 5,
+    "Q5_0": 5.5,
+    "Q5_1": 6,
+    "Q4_K": 4.5,
+    "Q5_K": 5.5,
+    "Q6_K": 6.5625,
+    "MXFP4": 4.25,
+    "NVFP4": 4.5,
+    "AWQ": 4 + 20 / 64,
+    "W4A16": 4 + 16 / 128,
+    "GPTQ-8": 8 + 24 / 128,
+    "int8": 8,
+    "fp8": 8,
+    "fp8-block": 8,
+}

@@ -11,7 +11,7 @@ from tests.support.gguf_files import convert
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
-def test_in_safetensors(tmp_path, dtype):
+def test_a_nan_in_safetensors_is_named(tmp_path, dtype):
     path = tmp_path / "model.safetensors"
     tensors = {"a.input_global_scale": torch.tensor(torch.inf), "a.weight": torch.ones(2).to(dtype)}
     save_file(tensors, path)
@@ -20,7 +20,7 @@ def test_in_safetensors(tmp_path, dtype):
     assert "b.weight in" in blame_weights([path])
 
 
-def test_in_a_gguf_file(tmp_path):
+def test_a_nan_scale_in_a_gguf_file_is_named(tmp_path):
     folder = write_checkpoint(tmp_path / "floats", intermediate_size=64)
     path = convert(folder, tmp_path / "m.gguf", "Q8_0")
     assert blame_weights([path]) is None

@@ -32,12 +32,11 @@ from tests.support.driving import (
     poison,
     random_prompts,
 )
+from tests.support.marks import each_device
 from tests.support.tape import TapeCapture
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
-
-@pytest.mark.parametrize("device", DEVICES)
+@each_device
 @pytest.mark.parametrize("drafter", [None, "ngram", "draft_model"])
 def test_graphs_give_the_answers_of_eager_steps(tiny_folder, device, drafter):
     eager = each_alone(load(tiny_folder, device=device, enforce_eager=True), *mixed_requests())
@@ -55,7 +54,7 @@ def test_graphs_give_the_answers_of_eager_steps(tiny_folder, device, drafter):
         assert not spec_model or sum(a.accepted for a in answers) > (50 if roomy else 0)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@each_device
 def test_padding_touches_no_live_slot_or_row(tiny_folder, device):
     runner = load_with_graphs(tiny_folder, device, spec_method="ngram")
     request_table, cache = runner.request_table, runner.model_forward.pool.caches[0]
@@ -113,7 +112,7 @@ def test_a_short_ladder_holds_mixed_steps_until_launches_stop_mattering(hidden_s
             assert shape.decodes <= max(4, 8 * len(decodes))
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@each_device
 def test_a_step_that_no_graph_holds_runs_eagerly(tiny_folder, device):
     """It has more chunks than its tokens make room for."""
     requests = random_prompts([3] * 9), Sampling(max_tokens=2)
@@ -123,7 +122,7 @@ def test_a_step_that_no_graph_holds_runs_eagerly(tiny_folder, device):
     assert Driver(runner).tokens(*requests) == Driver(eager).tokens(*requests)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@each_device
 def test_a_replay_sees_new_values_in_tensors_and_nowhere_else(device):
     """What makes the fake worth testing with: it behaves as a real graph does."""
     record = TapeCapture() if device == "cpu" else CudaGraphCapture()
@@ -137,7 +136,7 @@ def test_a_replay_sees_new_values_in_tensors_and_nowhere_else(device):
 
 
 @pytest.mark.parametrize("read", [int, torch.nonzero])
-def test_the_stand_in_refuses_work_that_waits_for_the_device(read):
+def test_the_fake_capture_refuses_work_that_waits_for_the_device(read):
     with pytest.raises(AssertionError, match="waits for the device"):
         TapeCapture()(lambda: read(torch.ones(1)))
 

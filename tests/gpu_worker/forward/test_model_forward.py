@@ -8,9 +8,9 @@ from gpu_worker.layers.decoder_layer import DecoderLayer
 from octavo_core.protocol.request import Sampling
 from tests.support.checkpoints import greedy, reference_model, write_checkpoint
 from tests.support.driving import Driver, load, random_prompts
+from tests.support.marks import each_device
 
 PROMPTS = random_prompts([120, 7, 150])
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def first_step(folder, device, sampling, monkeypatch):
@@ -27,7 +27,7 @@ def first_step(folder, device, sampling, monkeypatch):
     return answers, heights[: len(runner.model_forward.model.layers)]
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@each_device
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_the_last_mlp_skips_tokens_that_nobody_reads(tmp_path, family, device, monkeypatch):
     folder = write_checkpoint(tmp_path, family)

@@ -56,7 +56,7 @@ def test_any_block_size(backend, block_size):
 
 @pytest.mark.parametrize("window", [1, 40, 1000])
 @pytest.mark.parametrize("layout", ["ragged_drafts", "one_long_context", "later_chunks"])
-def test_sliding_window(backend, layout, window):
+def test_a_sliding_window_matches_its_twin(backend, layout, window):
     check(backend, BATCHES[layout], heads=(2, 1), window=window)
 
 

@@ -36,7 +36,7 @@ def test_chunks_and_decoding_give_transformers_results(backend, dtype):
     ],
     ids=["no drafts", "one tap", "narrow values", "published"],
 )
-def test_other_shapes(backend, shape):
+def test_other_shapes_give_transformers_results(backend, shape):
     session = session_on(backend, shape=shape)
     session.step(Run(0, 0, 5))
     session.step(Run(0, 5 - shape.lag, 1))

@@ -7,6 +7,7 @@ from gpu_worker.kernels.ops import AttentionSpec
 from gpu_worker.kernels.pytorch.portable import PortableOps
 from tests.support import kv_float8
 from tests.support.kv_float8 import FLOAT8, attention_and_expected, latent_and_expected
+from tests.support.marks import triton_only
 from tests.support.paged import make_batch
 
 E4M3 = FLOAT8["e4m3"]
@@ -53,14 +54,12 @@ def test_latent_attention_is_that_over_the_widened_cache(backend, dtype, kv_dtyp
         backend.assert_close(ops.latent_attention(*inputs), expected)
 
 
-def test_the_last_step_down_of_a_gpu(kv_dtype):
+def test_portable_ops_write_and_read_as_pytorch_does(kv_dtype):
     kv_float8.assert_rounds_as_pytorch(PortableOps(), kv_dtype)
     kv_float8.assert_reads_every_byte(PortableOps(), kv_dtype, torch.bfloat16)
 
 
-@pytest.mark.parametrize(
-    "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
+@triton_only
 def test_pytorchs_flash_attention_reads_a_fresh_chunk_rounded(backend, monkeypatch):
     from gpu_worker.kernels.gpu import attention
     from gpu_worker.kernels.gpu.flash import Heads
@@ -78,7 +77,7 @@ def test_pytorchs_flash_attention_reads_a_fresh_chunk_rounded(backend, monkeypat
 
 
 @pytest.mark.parametrize("backend", ["interpreter"], indirect=True)
-def test_the_conversion_of_newer_cards(backend):
+def test_the_conversion_of_newer_cards_gives_the_same_attention(backend):
     """The interpreter's own reads NaN as 480, so this shows only that numbers are right."""
     backend.ops = type(backend.ops)(processors=3, capability=90)
     check(backend, MIXED, torch.float16)

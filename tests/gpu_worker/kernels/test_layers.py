@@ -9,7 +9,7 @@ from tests.support.paged import contents, make_batch, make_cache
 
 @pytest.mark.parametrize("with_residual", [False, True])
 @pytest.mark.parametrize("hidden", [64, 576])
-def test_rms_norm(backend, dtype, hidden, with_residual):
+def test_rms_norm_matches_its_twin(backend, dtype, hidden, with_residual):
     x, weight = backend.random(3, hidden, dtype=dtype), backend.random(hidden, dtype=dtype)
     residual = backend.random(3, hidden, dtype=dtype) if with_residual else None
     expected = reference.rms_norm(x.clone(), weight, 1e-2, residual)
@@ -30,16 +30,17 @@ def test_a_short_weight_norms_each_run_apart(backend, dtype):
     backend.assert_close(backend.ops.rms_norm(x, weight, 1e-2)[0], expected.view(3, 80))
 
 
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.bfloat16], ids=["f16", "bf16"], indirect=True
+)
 def test_a_float32_weight_near_one_is_not_rounded_before_it_multiplies(backend, dtype):
-    if dtype == torch.float32:
-        pytest.skip("nothing is rounded")
     x = backend.random(4, 256, dtype=dtype)
     weight = 1 + backend.random(256, scale=torch.finfo(dtype).eps / 3)
     exact = F.rms_norm(x.double(), [256], weight.double(), 1e-6).to(dtype)
     assert (backend.ops.rms_norm(x, weight, 1e-6)[0] != exact).float().mean() < 0.01
 
 
-def test_sum_squares(backend, dtype):
+def test_sum_squares_weighs_each_run_of_columns(backend, dtype):
     x = backend.random(3, 2400, dtype=dtype)[:, 8:]
     expected = [x[:, :2100].double().square().mean(1), x[:, 2100:2170].double().square().sum(1)]
     sums = backend.ops.sum_squares(x, (2100, 70), (1 / 2100, 1))
@@ -48,7 +49,7 @@ def test_sum_squares(backend, dtype):
 
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)
 @pytest.mark.parametrize(("gates", "width"), [(5, 5), (1536, 1536), (1, 37)])
-def test_gated_activation(backend, dtype, activation, gates, width):
+def test_a_gated_activation_matches_its_twin(backend, dtype, activation, gates, width):
     both = backend.random(3, gates + width, dtype=dtype, scale=2)
     both[:2, 0] = torch.tensor([-200, 200])
     gate, x = both.split([gates, width], dim=1)
@@ -71,7 +72,7 @@ def caches(backend, kv_heads, dim, dtype):
 
 @pytest.mark.parametrize("normed", [False, True])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (15, 5, 80), (1, 1, 256)])
-def test_rope_and_store(backend, dtype, heads, kv_heads, dim, normed):
+def test_rope_and_store_matches_its_twin(backend, dtype, heads, kv_heads, dim, normed):
     batch = make_batch([(1, 9), (1, 0)], [(4, 6)], block_size=4, device=backend.device)
     cache, expected_cache = caches(backend, kv_heads, dim, dtype)
     qkv = backend.random(6, (heads + 2 * kv_heads) * dim, dtype=dtype)
@@ -99,7 +100,7 @@ ROPE_OPTIONS = {
 
 
 @pytest.mark.parametrize("name", ROPE_OPTIONS)
-def test_rope_options(backend, dtype, name):
+def test_each_option_of_rope_matches_its_twin(backend, dtype, name):
     option = ROPE_OPTIONS[name].get
     dim, parts = option("dim", 40), option("parts", "qkv")
     batch = make_batch([(1, 9), (1, 0)], [(4, 6)], block_size=4, device=backend.device)
@@ -142,7 +143,9 @@ def test_padding_tokens_change_no_slot(backend):
 
 @pytest.mark.parametrize("with_bias", [False, True])
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 37, 1100), (1, 99, 24), (19, 70, 96)])
-def test_linear(backend, dtype, rows, outputs, inputs, with_bias):
+def test_linear_matches_pytorch_and_leaves_its_weight_alone(
+    backend, dtype, rows, outputs, inputs, with_bias
+):
     weight = backend.random(outputs, inputs, dtype=dtype, scale=inputs**-0.5)
     bias = backend.random(outputs, dtype=dtype) if with_bias else None
     x = backend.random(rows, 2 * inputs, dtype=dtype)[:, inputs:]

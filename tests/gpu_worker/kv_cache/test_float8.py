@@ -33,8 +33,6 @@ FP8 = {"kv_cache_dtype": "fp8", "num_gpu_blocks_override": 2048}
 DRAFTING = FP8 | {"spec_method": "ngram", "spec_tokens": 3}
 LAYER = "model.layers.1.self_attn"
 slow = pytest.mark.slow
-# The oldest transformers that is allowed has only this name for its cache.
-pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 
 class RoundingCache(DynamicCache):
@@ -169,12 +167,12 @@ def test_a_large_bias_of_the_keys_is_warned_of(tmp_path, caplog):
     assert warning.startswith(f"{name} reaches 300,")
 
 
-def test_e5m2(tiny_folder):
+def test_e5m2_matches_transformers_with_a_rounding_cache(tiny_folder):
     with closing(load(tiny_folder, kv_cache_dtype="fp8_e5m2")) as runner:
         assert_matches(runner, rounding(tiny_folder, dtype=torch.float8_e5m2))
 
 
-def test_through_transformers_code(tmp_path):
+def test_the_transformers_backend_takes_a_float8_cache(tmp_path):
     scales = calibrate(write_checkpoint(tmp_path, "starcoder2", sliding_window=6))
     with closing(load(tmp_path, **FP8)) as runner:
         assert_matches(runner, rounding(tmp_path, scales))

@@ -8,8 +8,9 @@ import torch
 
 from gpu_worker.kv_connector.array_memory import ArrayMemory
 from gpu_worker.kv_connector.gpu_memory import GpuMemory
+from tests.support.marks import each_device
 
-pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+pytestmark = each_device
 
 BLOCKS, BLOCK_BYTES = 80, 2**20  # more than is bounced at once
 

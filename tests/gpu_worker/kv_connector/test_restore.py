@@ -18,6 +18,7 @@ from tests.support.checkpoints import edit_weights, write_checkpoint
 from tests.support.draft_heads import write_eagle3, write_with_mtp
 from tests.support.driving import FixedDrafts, random_prompts
 from tests.support.kv_ranks import eventually
+from tests.support.marks import each_device, slow_except
 
 SETTINGS = {"device": "cpu", "dtype": "float32", "kernel_check": "off", "block_size": 4}
 SETTINGS |= {"num_gpu_blocks_override": 40, "max_num_seqs": 4, "max_model_len": 100}
@@ -74,10 +75,7 @@ KINDS = {
 QUICK = ("windows", "recurrent with drafts")
 
 
-@pytest.fixture(
-    scope="module",
-    params=[pytest.param(kind, marks=() if kind in QUICK else pytest.mark.slow) for kind in KINDS],
-)
+@pytest.fixture(scope="module", params=slow_except(QUICK, KINDS))
 def start(request, tmp_path_factory):
     folder, settings = KINDS[request.param](tmp_path_factory.mktemp("model"))
     return lambda **more: LLM(str(folder), **SETTINGS | settings | more)
@@ -168,7 +166,7 @@ def test_an_entry_is_whole_from_the_moment_that_it_is_offered(start):
     assert not changed
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@each_device
 def test_a_restore_brings_back_every_byte(start, device):
     """That includes a draft head's KV, which no output shows."""
     prompts = random_prompts([75])
@@ -237,7 +235,8 @@ def test_a_program_that_never_closes_its_llm_still_saves_to_disk(tiny_folder, tm
 def test_closing_frees_the_pool_and_the_tier_and_ends_their_threads(tiny_folder, tmp_path):
     before = set(threading.enumerate())
     with LLM(str(tiny_folder), **SETTINGS | HOST, kv_disk_path=str(tmp_path)) as llm:
-        flush_pool(llm, generate(llm, random_prompts([75]))[0])
+        generate(llm, prompts := random_prompts([75]))
+        flush_pool(llm, *prompts)
         connector = runner_of(llm).kv_connector
         memory = [weakref.ref(connector._memory._pool), weakref.ref(connector.store.host._slots)]
         del connector

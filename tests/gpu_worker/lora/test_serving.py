@@ -9,23 +9,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from gpu_worker.kernels.select import Backends
 from gpu_worker.runner.dummy_plan import dummy_plan
-from gpu_worker.startup import parts
 from octavo_core.errors import StartupError
 from octavo_core.protocol.plan import AdapterLoad
 from octavo_core.protocol.request import Sampling
 from tests.support.adapters import models_of, peft_model, train_adapter
+from tests.support.backends import use_backends
 from tests.support.checkpoints import FAMILIES, edit_weights, reference_model, write_checkpoint
 from tests.support.draft_heads import write_eagle3, write_with_mtp
 from tests.support.driving import Driver, forbid_eager_steps, load, load_with_graphs, random_prompts
-from tests.support.serving_adapters import (
-    SCORED,
-    SETTINGS,
-    assert_as_in_peft,
-    generate,
-    hold,
-)
+from tests.support.marks import slow_except
+from tests.support.serving_adapters import SCORED, SETTINGS, assert_as_in_peft, generate, hold
 from tests.support.tape import capturable_ops
 
 LORA = {"enable_lora": True, "max_loras": 8, "max_lora_rank": 16}
@@ -125,7 +119,7 @@ def test_a_whole_step_in_tritons_interpreter(tiny_folder, folders, models, monke
     from gpu_worker.kernels.gpu.ops import TritonOps
     from tests.support.triton_modes import interpreting
 
-    monkeypatch.setattr(parts, "find_backends", lambda *_: Backends((TritonOps(processors=3),)))
+    use_backends(monkeypatch, TritonOps(processors=3))
     chosen, sampling = (0, 1, 7, 8), replace(SCORED, max_tokens=1)
     with interpreting(), closing(load(tiny_folder, **LORA | {"max_loras": 3})) as runner:
         answers, _ = generate(runner, [folders[i] for i in chosen], [PROMPTS[3]] * 4, sampling)
@@ -134,7 +128,7 @@ def test_a_whole_step_in_tritons_interpreter(tiny_folder, folders, models, monke
 
 
 @pytest.mark.gpu
-def test_on_a_gpu(tiny_folder, folders, models):
+def test_adapters_give_pefts_tokens_on_a_gpu(tiny_folder, folders, models):
     with closing(load(tiny_folder, device="cuda", kernel_check="strict", **LORA)) as runner:
         for slots in (8, 2):
             answers, _ = generate(runner, folders, PROMPTS, steps=3, window=3, max_loras=slots)
@@ -238,10 +232,7 @@ def test_modules_that_transformers_renames(tmp_path, family, router):
 QUICK = ("phi3",)
 
 
-@pytest.mark.parametrize(
-    "family",
-    [pytest.param(each, marks=() if each in QUICK else pytest.mark.slow) for each in FAMILIES],
-)
+@pytest.mark.parametrize("family", slow_except(QUICK, FAMILIES))
 def test_every_linear_layer_of_every_family(tmp_path, family):
     base = write_checkpoint(tmp_path / "base", family)
     model = reference_model(base)

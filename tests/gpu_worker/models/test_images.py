@@ -2,15 +2,17 @@
 
 from contextlib import closing
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
 
 from gpu_worker.kernels.pytorch.ops import TorchOps
-from gpu_worker.kernels.select import Backends
 from gpu_worker.runner import image_inputs
+from tests.support.backends import use_backends
 from tests.support.driving import load, load_with_graphs
 from tests.support.image_journeys import JOURNEYS, Chats, alone, in_tiny_chunks
+from tests.support.marks import slow_except
 from tests.support.replicas import start
 from tests.support.vision_checkpoints import KINDS, write_vision_checkpoint
 
@@ -18,20 +20,14 @@ SETTINGS = {"spec_method": "ngram", "spec_tokens": 3, "num_gpu_blocks_override":
 QUICK = ("qwen3_vl", "gemma3")
 
 
-def kinds(*names):
-    return [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in names]
-
-
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     """Gives a kind's folder and chats."""
-    made = {}
 
+    @cache
     def write(kind):
-        if kind not in made:
-            folder = write_vision_checkpoint(tmp_path_factory.mktemp(kind), kind)
-            made[kind] = folder, Chats(folder)
-        return made[kind]
+        folder = write_vision_checkpoint(tmp_path_factory.mktemp(kind), kind)
+        return folder, Chats(folder)
 
     return write
 
@@ -42,7 +38,7 @@ def travel(engine, chats, journeys=JOURNEYS):
             journey(engine, chats)
 
 
-@pytest.mark.parametrize("kind", kinds(*KINDS))
+@pytest.mark.parametrize("kind", slow_except(QUICK, KINDS))
 def test_on_one_rank(written, kind):
     folder, chats = written(kind)
     travel(load(folder, **SETTINGS), chats)
@@ -58,9 +54,7 @@ def test_beside_padded_graphs(written, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["qwen2_5_vl", "gemma4"])
 def test_on_pytorchs_kernels(written, kind, monkeypatch):
-    monkeypatch.setattr(
-        "gpu_worker.startup.parts.find_backends", lambda *_: Backends((TorchOps(),))
-    )
+    use_backends(monkeypatch, TorchOps())
     folder, chats = written(kind)
     travel(load(folder, **SETTINGS), chats, [in_tiny_chunks])
 
@@ -109,7 +103,7 @@ BREAKS = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "spoil"), BREAKS, ids=["M-RoPE", "deepstack", "two-way"])
-def test_the_comparison_fails_without(written, kind, spoil, monkeypatch):
+def test_the_comparison_fails_with_a_feature_switched_off(written, kind, spoil, monkeypatch):
     folder, chats = written(kind)
     right = image_inputs.ImageInputs.of_step
 

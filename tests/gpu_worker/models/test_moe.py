@@ -83,7 +83,7 @@ def test_a_float32_router_loses_nothing_in_a_16_bit_model(tmp_path, backend):
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "glm4_moe", "minimax_m2", "qwen2_moe"])
-def test_dummy_weights_run(tmp_path, family):
+def test_dummy_weights_give_finite_logits(tmp_path, family):
     (write_checkpoint(tmp_path, family) / "model.safetensors").unlink()
     model = load(tmp_path, dtype=torch.float16, load_format="dummy")
     [result] = paged_logits([model], random_texts([10]))

@@ -78,7 +78,7 @@ def test_the_text_half_of_a_multimodal_model_is_served(tmp_path):
     assert_matches(reference_model(tmp_path), load(tmp_path))
 
 
-def test_so_is_one_that_transformers_has_no_text_class_for(tmp_path):
+def test_a_multimodal_model_with_no_text_class_is_served(tmp_path):
     write_checkpoint(tmp_path, "smolvlm", model_type="llama", hidden_act="gelu")
     assert_matches(reference_model(tmp_path), load(tmp_path))
 
@@ -92,7 +92,7 @@ def test_so_is_one_that_transformers_has_no_text_class_for(tmp_path):
         ("gemma2", {"rope_parameters": {"rope_type": "proportional"}}, "no proportional rope"),
     ],
 )
-def test_so_is_a_native_family_with_a_setting_that_our_layers_lack(
+def test_a_native_family_with_a_setting_that_our_layers_lack_is_served(
     tmp_path, caplog, family, setting, reason
 ):
     write_checkpoint(tmp_path, family, **setting)

@@ -157,7 +157,7 @@ def test_what_is_half_transparent_is_paler():
 
 
 @pytest.mark.parametrize("format", ["PNG", "GIF"])
-def test_so_is_a_palettes_transparent_colour(format):
+def test_a_palettes_transparent_colour_is_white(format):
     colours, indices = np.unique(PIXELS.reshape(-1, 3), axis=0, return_inverse=True)
     indices = np.where(HOLE, len(colours), indices.reshape(HOLE.shape))
     image = Image.fromarray(indices.astype(np.uint8))

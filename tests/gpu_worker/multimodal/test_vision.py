@@ -14,6 +14,7 @@ from octavo_core.text.tokenizer import Tokenizer
 from tests.support.checkpoints import edit_config, edit_weights
 from tests.support.driving import Driver, load
 from tests.support.image_journeys import Chats, run
+from tests.support.marks import slow_except
 from tests.support.vision_checkpoints import (
     KINDS,
     Reference,
@@ -27,7 +28,7 @@ from tests.support.vision_checkpoints import (
 PICTURES = [picture(90, 40), picture(21, 33, seed=1)]
 # The other kinds have the tower and the processor of one of these.
 DISTINCT = ["idefics3", "qwen2_5_vl", "qwen3_vl", "gemma3", "gemma4", "gemma4_unified"]
-EVERY_KIND = [k if k in DISTINCT else pytest.param(k, marks=pytest.mark.slow) for k in KINDS]
+EVERY_KIND = slow_except(DISTINCT, KINDS)
 
 
 def start(folder, **settings):

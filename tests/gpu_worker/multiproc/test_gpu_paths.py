@@ -10,6 +10,7 @@ from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import greedy, reference_model, write_checkpoint
 from tests.support.driving import Driver, forbid_eager_steps, random_prompts
 from tests.support.fake_groups import Pipeline, Unconnected
+from tests.support.marks import each_device
 from tests.support.replicas import WORKER
 from tests.support.tape import TapeCapture, capturable_ops
 
@@ -51,7 +52,7 @@ def test_ranks_that_share_a_layer_warm_up_with_the_same_collectives(folder, pp_r
     assert set(recorded) == ({"sum", "join"} if pp_rank else {"sum"})
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@each_device
 def test_stages_that_replay_graphs_give_transformers_tokens(folder, device):
     recorders = [TapeCapture() if device == "cpu" else CudaGraphCapture() for _ in range(3)]
     stages = [

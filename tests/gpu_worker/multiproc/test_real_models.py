@@ -53,7 +53,7 @@ def generated(engine, prompts, tokens=TOKENS):
     ],
     ids=str,
 )
-def test_published_model(model, layout):
+def test_a_published_model_gives_transformers_tokens(model, layout):
     prompts, expected = transformers_answers(model)
     assert generated(start(model, **layout), prompts) == expected
 

@@ -24,9 +24,9 @@ from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import SIZES, edit_config, edit_weights, randomize
 from tests.support.driving import random_prompts
 from tests.support.encoders import last_updates, load, pool
+from tests.support.marks import each_device
 
 FAMILIES = ["bert", "roberta", "xlm-roberta"]
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 PADDING = 1
 # The longest fills RoBERTa's table of positions. The last holds the token that it does not count.
 PROMPTS = [*random_prompts([1, 254, 7, 33, 2, 150]), [5, PADDING, PADDING, 9, 4]]
@@ -65,14 +65,14 @@ def bert(tmp_path_factory):
     return folder, means(write(folder))
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@each_device
 @pytest.mark.parametrize("family", FAMILIES)
 def test_embeddings_match_transformers(tmp_path, family, device):
     expected = means(write(tmp_path, family))
     assert_close(pool(load(tmp_path, device=device), PROMPTS), expected)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@each_device
 @pytest.mark.parametrize("family", FAMILIES)
 def test_scores_of_pairs_match_transformers(tmp_path, family, device):
     model = write(tmp_path, family, AutoModelForSequenceClassification)
@@ -118,7 +118,7 @@ def test_a_text_has_the_same_bits_alone_and_in_any_crowd(bert):
     np.testing.assert_array_equal(pool(small, PROMPTS[::-1]), alone[::-1])
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@each_device
 @pytest.mark.parametrize(
     "flags",
     [{"dtype": "bfloat16"}, {"dtype": "float16"}, {"quantization": "int8"}],
@@ -186,7 +186,7 @@ def spoil(folder, name, row):
     edit_weights(folder, add={name: tensor})
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@each_device
 def test_output_that_is_not_finite_fails_only_its_own_text(tmp_path, device):
     write(tmp_path)
     prompts = [[3, 4, 5], [3, 43, 5], [6] * 40]  # no step at start has that token

@@ -13,6 +13,7 @@ from gpu_worker.quantization.rounding import read_floats
 from octavo_core.errors import StartupError
 from tests.support.checkpoints import FAMILIES, edit_weights, reference_model, write_checkpoint
 from tests.support.logits import logits_on_ranks, random_texts
+from tests.support.marks import slow_except
 from tests.support.opening import opened
 
 STEP = 2**-5
@@ -69,9 +70,7 @@ def logits_of(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(f, marks=() if f in QUICK else pytest.mark.slow) for f in FAMILIES]
-)
+@pytest.mark.parametrize("family", slow_except(QUICK, FAMILIES))
 def test_a_family_matches_transformers_however_it_is_cut(tmp_path, logits_of, family):
     folder = write_on_a_grid(tmp_path, family)
     with torch.inference_mode():

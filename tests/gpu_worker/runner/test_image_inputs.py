@@ -11,14 +11,13 @@ import pytest
 import torch
 
 from gpu_worker.kernels.pytorch.ops import TorchOps
-from gpu_worker.kernels.select import Backends
 from gpu_worker.multimodal.tower import Tower
-from gpu_worker.startup import parts
 from gpu_worker.startup.builder import load_runner
 from octavo_core.protocol.request import End
 from octavo_core.settings.worker import WorkerSettings
 from octavo_core.text.tokenizer import Tokenizer
 from tests.support.attention_ranks import Ranks
+from tests.support.backends import use_backends
 from tests.support.checkpoints import write_checkpoint
 from tests.support.draft_heads import write_eagle3, write_with_mtp
 from tests.support.driving import Driver, assert_same_answers, load
@@ -77,7 +76,7 @@ def test_a_broken_image_fails_its_readers_alone_and_leaves_nothing_cached(
 def test_a_broken_image_spares_a_request_that_shares_the_text_before_it(folder, chats, monkeypatch):
     """PyTorch's attention lets a NaN reach the earlier tokens of its chunk."""
     bad, good = (chats.of("Say briefly what this picture shows:", each) for each in (TALL, WIDE))
-    monkeypatch.setattr(parts, "find_backends", lambda *_: Backends((TorchOps(),)))
+    use_backends(monkeypatch, TorchOps())
     with closing(load(folder)) as runner:
         break_tower(monkeypatch, bad.images[0].num_embeddings)
         broken, sound = run(Driver(runner), bad, good)

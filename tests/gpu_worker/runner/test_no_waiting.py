@@ -8,13 +8,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from gpu_worker.kernels.pytorch.common import CommonOps
-from gpu_worker.kernels.select import Backends
 from gpu_worker.kv_cache.spec import KVCacheSpec
 from gpu_worker.models.model import ForwardOutput
 from gpu_worker.platform import copies
 from gpu_worker.sampling import logprobs
 from gpu_worker.startup import builder, parts
 from gpu_worker.startup.warmup import run_dummy_steps
+from tests.support.backends import use_backends
 from tests.support.driving import Driver, load, mixed_requests
 from tests.support.tape import TapeCapture
 
@@ -45,7 +45,7 @@ class Shapes(CommonOps):
 def test_steps_run_on_a_device_that_holds_no_values(tiny_folder, monkeypatch, drafter):
     """Reading a meta tensor raises, as does arithmetic between one and a host tensor."""
     monkeypatch.setattr(builder, "choose_device", lambda _: torch.device("meta"))
-    monkeypatch.setattr(parts, "find_backends", lambda *_: Backends((Shapes(),)))
+    use_backends(monkeypatch, Shapes())
     monkeypatch.setattr(parts, "load_model", lambda *_, **__: Shapes())
     downloads = []
     for module in (copies, logprobs):

@@ -1,5 +1,7 @@
 """Decoders that embed and rerank, against sentence-transformers and transformers."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 import torch
@@ -25,6 +27,7 @@ from tests.support.driving import (
     poison,
     random_prompts,
 )
+from tests.support.marks import each_device
 from tests.support.pooling_checkpoints import (
     random_texts,
     reference_embedder,
@@ -208,7 +211,7 @@ def test_a_vector_that_is_not_finite_fails_only_its_request(tmp_path):
     assert sound.end == End.STOP
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@each_device
 @pytest.mark.parametrize("how", ["LAST", "MEAN", "score"])
 def test_graphs_give_what_transformers_does(tmp_path, device, how):
     auto_class = AutoModelForSequenceClassification if how == "score" else AutoModel
@@ -230,19 +233,15 @@ def test_graphs_give_what_transformers_does(tmp_path, device, how):
 def test_several_ranks_give_the_same(request, model, layout):
     folder = request.getfixturevalue(model)
     prompts, expected = (scores if model == "by_tokens" else embeddings)(folder)
-    engine = start(folder, **layout, runner="pooling")
-    try:
+    with closing(start(folder, **layout, runner="pooling")) as engine:
         assert_close(pooled(engine, prompts, max_num_batched_tokens=13), expected)
-    finally:
-        engine.close()
 
 
 @pytest.mark.slow
 def test_attention_ranks_give_the_same(tmp_path):
     folder = write_embedder(tmp_path, "qwen3_moe", mode="mean", normalize=False)
     prompts, expected = embeddings(folder)
-    engine = start(folder, experts=True, parallel={"data_parallel_attention_size": 2})
-    try:
+    with closing(
+        start(folder, experts=True, parallel={"data_parallel_attention_size": 2})
+    ) as engine:
         assert_close(pooled(engine, prompts, max_num_batched_tokens=13), expected)
-    finally:
-        engine.close()

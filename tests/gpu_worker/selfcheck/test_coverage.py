@@ -23,6 +23,7 @@ from octavo_core.settings.worker import WorkerSettings
 from tests.support.checkpoints import FAMILIES, SIZES, edit_weights, write_checkpoint
 from tests.support.draft_heads import write_eagle3, write_with_mtp
 from tests.support.logits import CPU, paged_logits, random_texts
+from tests.support.marks import slow_except
 from tests.support.opening import opened
 
 
@@ -74,10 +75,7 @@ class LoneRank(Group):
         return [own] * self.tp_size
 
 
-@pytest.mark.parametrize(
-    "family",
-    [x if x == "minimax_m2" else pytest.param(x, marks=pytest.mark.slow) for x in FAMILIES],
-)
+@pytest.mark.parametrize("family", slow_except(["minimax_m2"], FAMILIES))
 @torch.inference_mode()
 def test_every_call_of_a_family_is_among_the_cases(tmp_path, family):
     checkpoint = opened(write_checkpoint(tmp_path, family))

@@ -17,6 +17,7 @@ from gpu_worker.selfcheck.shapes import shapes_of
 from octavo_core.protocol.request import Sampling
 from tests.support.checkpoints import write_checkpoint
 from tests.support.driving import Driver, load, random_prompts
+from tests.support.marks import each_device
 from tests.support.opening import config_of
 from tests.support.published.qwen_hybrid import CONFIGS
 
@@ -30,7 +31,7 @@ def one_rank(config, dtype, drafts=3):
     return shapes_of(config, Group(rank=1, tp_size=16), dtype, 16, drafts)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@each_device
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("drafts", [0, 1, 4])
 def test_every_backend_passes_with_room_to_spare(config, device, dtype, drafts):

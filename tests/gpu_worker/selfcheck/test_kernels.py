@@ -14,6 +14,7 @@ from gpu_worker.selfcheck.case import TOLERANCES, tolerance_of
 from gpu_worker.selfcheck.kernels import check_kernel
 from gpu_worker.selfcheck.shapes import shapes_of
 from tests.support.checkpoints import write_checkpoint
+from tests.support.marks import each_device
 from tests.support.opening import opened
 
 
@@ -42,7 +43,7 @@ def config(tmp_path_factory):
     return opened(folder).config
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@each_device
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("group", [Group(), Group(rank=1, tp_size=2, expert_parallel=True)])
 @torch.inference_mode()
@@ -61,7 +62,7 @@ def latent_config(tmp_path_factory):
     return opened(folder).config
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@each_device
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @torch.inference_mode()
 def test_latent_attention_passes_with_room_to_spare(latent_config, device, dtype):

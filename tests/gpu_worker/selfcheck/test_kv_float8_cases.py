@@ -15,6 +15,7 @@ from gpu_worker.selfcheck.case import TOLERANCES
 from gpu_worker.selfcheck.kernels import check_kernel
 from gpu_worker.selfcheck.shapes import AttentionShape, KernelShapes, LatentShape, RopeShape
 from tests.support.kv_float8 import FLOAT8
+from tests.support.marks import each_device
 
 CPU = torch.device("cpu")
 HEADS = HeadShape(6, 2, 24)
@@ -42,7 +43,7 @@ def outcomes(ops, dtype, kind="e4m3", device=CPU):
         yield from check_kernel(kernel, ops, shapes, device)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@each_device
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("kind", FLOAT8)
 def test_every_backend_passes_with_room_to_spare(device, dtype, kind):

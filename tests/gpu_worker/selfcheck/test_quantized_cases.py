@@ -14,6 +14,7 @@ from tests.support.backends import fastest_ops
 from tests.support.checkpoints import write_checkpoint
 from tests.support.forms import FORMS
 from tests.support.logits import CPU
+from tests.support.marks import each_device
 from tests.support.opening import opened
 
 KERNELS = Kernel.QUANTIZED_LINEAR, Kernel.QUANTIZED_EXPERTS
@@ -33,7 +34,7 @@ def problems(config, kernel, ops, forms, dtype=torch.float32, device=CPU):
     return [each for each in outcomes if each.problem]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@each_device
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kernel", KERNELS, ids=str)
 def test_every_backend_passes_in_every_form(config, kernel, dtype, device):

@@ -17,7 +17,6 @@ from gpu_worker.forward.native_replay import NativeReplay
 from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.pytorch.ops import TorchOps
 from gpu_worker.kernels.pytorch.portable import PortableOps
-from gpu_worker.kernels.select import Backends
 from gpu_worker.runner.model_runner import ModelRunner
 from gpu_worker.selfcheck.faults import FaultNote, Level, WatchedEngine
 from gpu_worker.service.first_step import require_finite_logits
@@ -25,6 +24,7 @@ from gpu_worker.startup.builder import load_runner
 from octavo_core.errors import RestartNeeded, StartupError
 from octavo_core.protocol.request import Sampling
 from octavo_core.settings.worker import WorkerSettings
+from tests.support.backends import use_backends
 from tests.support.checkpoints import edit_weights, greedy, reference_model, write_checkpoint
 from tests.support.driving import Driver, load, random_prompts
 
@@ -283,7 +283,7 @@ def test_each_cuda_fault_makes_the_next_start_one_step_lower(
             raise RuntimeError(FAULT)
 
     by_speed = (Crashing(), Crashing(), PortableOps())
-    monkeypatch.setattr("gpu_worker.startup.parts.find_backends", lambda *_: Backends(by_speed))
+    use_backends(monkeypatch, *by_speed)
     with pytest.raises(RuntimeError, match=FAULT):
         start(kernel_check="strict")
     for level in (Level.NO_REPLAY, Level.SIMPLER_KERNELS, Level.PYTORCH):

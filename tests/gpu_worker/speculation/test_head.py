@@ -35,6 +35,7 @@ from tests.support.driving import (
     random_prompts,
 )
 from tests.support.fake_engine import MODEL
+from tests.support.marks import slow_except
 from tests.support.replicas import start
 
 MTP_FAMILIES = ["deepseek_v3", "glm4_moe", "glm4_moe_lite", "qwen3_5", "qwen3_5_moe", "qwen3_next"]
@@ -61,11 +62,7 @@ def write_pair(folder, family):
 
 
 @pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param(family, marks=() if family in QUICK else pytest.mark.slow)
-        for family in (*EAGLE3_TARGETS, "gemma4", *MTP_FAMILIES)
-    ],
+    scope="module", params=slow_except(QUICK, (*EAGLE3_TARGETS, "gemma4", *MTP_FAMILIES))
 )
 def pair(request, tmp_path_factory):
     return write_pair(tmp_path_factory.mktemp(request.param), request.param)

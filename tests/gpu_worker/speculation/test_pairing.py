@@ -46,7 +46,7 @@ LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
         ({"quantization_config": {"quant_method": "fp8"}}, "quantised with FP8"),
     ],
 )
-def test_an_eagle3_config_that_does_not_fit(tiny_folder, tmp_path, changes, message):
+def test_an_eagle3_config_that_does_not_fit_is_refused(tiny_folder, tmp_path, changes, message):
     edit_config(write_eagle3(tmp_path), **changes)
     with pytest.raises(StartupError, match=message):
         load(tiny_folder, spec_method="eagle3", spec_model=str(tmp_path))
@@ -60,7 +60,7 @@ def test_an_eagle3_config_that_does_not_fit(tiny_folder, tmp_path, changes, mess
         ({"fc.bias": torch.zeros(96)}, "holds fc.bias"),
     ],
 )
-def test_eagle3_tensors_that_do_not_fit(tiny_folder, tmp_path, tensors, message):
+def test_eagle3_tensors_that_do_not_fit_are_refused(tiny_folder, tmp_path, tensors, message):
     edit_weights(write_eagle3(tmp_path), add=tensors)
     with pytest.raises(StartupError, match=message):
         load(tiny_folder, spec_model=str(tmp_path))
@@ -88,7 +88,7 @@ def test_a_head_is_no_model(tmp_path):
         load(write_eagle3(tmp_path))
 
 
-def test_a_family_with_no_multi_token_head(tiny_folder):
+def test_a_family_with_no_multi_token_head_refuses_mtp(tiny_folder):
     with pytest.raises(StartupError, match=f"{tiny_folder} has no multi-token head"):
         load(tiny_folder, spec_method="mtp")
 

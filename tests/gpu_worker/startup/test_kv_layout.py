@@ -12,9 +12,9 @@ import torch
 from gpu_worker.distributed.group import Group
 from gpu_worker.kernels.mixed import Kernel
 from gpu_worker.kernels.pytorch.ops import TorchOps
-from gpu_worker.kernels.select import Backends
-from gpu_worker.startup import kv_layout, parts
+from gpu_worker.startup import kv_layout
 from gpu_worker.startup.kv_layout import agree_on_shape
+from tests.support.backends import use_backends
 from tests.support.checkpoints import write_checkpoint
 from tests.support.draft_heads import write_eagle3, write_with_mtp
 from tests.support.driving import load
@@ -63,7 +63,7 @@ def test_it_differs_with_the_weights_but_not_with_their_place(tiny_folder, usual
 
 
 def test_it_differs_with_the_order_that_a_backend_gives_the_bytes(tiny_folder, usual, monkeypatch):
-    monkeypatch.setattr(parts, "find_backends", lambda *_: Backends((TorchOps(),)))
+    use_backends(monkeypatch, TorchOps())
     assert layout_of(tiny_folder) != usual
 
 

@@ -81,19 +81,21 @@ def test_a_checkpoint_with_no_usable_vision_side_serves_text(folder, caplog, dam
     assert any(cause in line for line in warnings_in(caplog))
 
 
-def test_so_does_one_whose_tower_is_of_another_family(tmp_path):
+def test_a_model_whose_tower_is_of_another_family_serves_text(tmp_path):
     model = start(write_checkpoint(tmp_path, "mistral3")).spec.model
     assert model.no_images == "the vision tower of mistral3 is not supported"
 
 
 @pytest.mark.parametrize("pad", [-1, 320])
-def test_so_does_one_with_no_per_layer_embedding_for_an_image(tmp_path, pad):
+def test_a_model_with_no_per_layer_embedding_for_an_image_serves_text(tmp_path, pad):
     edit_text_config(write_vision_checkpoint(tmp_path, "gemma4_e2b"), pad_token_id=pad)
     assert "pad_token_id" in start(tmp_path).spec.model.no_images
 
 
 @pytest.mark.parametrize(("name", "sees"), [("QWEN3VLMOE", True), ("QWEN3MOE", False)])
-def test_so_does_a_gguf_file(tmp_path, caplog, monkeypatch, name, sees):
+def test_a_gguf_file_serves_text_and_names_a_missing_tower(
+    tmp_path, caplog, monkeypatch, name, sees
+):
     monkeypatch.setitem(gguf_files.ARCHITECTURES, "qwen3_moe", gguf.MODEL_ARCH[name])
     folder = write_checkpoint(tmp_path, "qwen3_moe", mlp_only_layers=[], decoder_sparse_step=1)
     path = gguf_files.convert(folder, tmp_path / "model.gguf")

@@ -8,6 +8,7 @@ import torch
 
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.ops import AttentionSpec
+from tests.support.marks import triton_only
 from tests.support.paged import make_batch, make_cache, poisoned_cache
 
 pytest.importorskip("triton")
@@ -17,10 +18,6 @@ from triton.runtime.interpreter import interpreter_builder
 from gpu_worker.kernels.gpu import decode
 from gpu_worker.kernels.gpu.flash import Heads
 from gpu_worker.kernels.gpu.ops import TritonOps
-
-triton_only = pytest.mark.parametrize(
-    "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
 
 
 @pytest.mark.parametrize("backend", ["interpreter"], indirect=True)

@@ -14,6 +14,7 @@ from gpu_worker.models.loader import load_model
 from gpu_worker.selfcheck.kernels import check_kernel
 from gpu_worker.selfcheck.shapes import KernelShapes, LinearShape
 from tests.support.checkpoints import reference_model, write_checkpoint
+from tests.support.marks import triton_only
 from tests.support.opening import opened
 from tests.support.paged import make_batch, make_cache
 
@@ -29,9 +30,7 @@ from gpu_worker.kernels.gpu.linear import (
 from gpu_worker.kernels.gpu.ops import TritonOps
 from gpu_worker.selfcheck import linear_cases
 
-pytestmark = pytest.mark.parametrize(
-    "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
+pytestmark = triton_only
 
 
 def check(backend, dtype, most, tokens, outputs, inputs, *, gated, extras, scale=3.0, norm=None):

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from gpu_worker.kernels import noise
+from tests.support.marks import triton_only
 from tests.support.paged import make_metadata
 
 pytest.importorskip("triton")
@@ -11,9 +12,7 @@ import triton.language as tl
 
 from gpu_worker.kernels.gpu.sampling import gumbel, random_bits
 
-pytestmark = pytest.mark.parametrize(
-    "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
+pytestmark = triton_only
 
 
 @triton.jit

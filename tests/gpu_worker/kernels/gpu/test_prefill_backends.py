@@ -7,6 +7,7 @@ import torch
 
 from gpu_worker.kernels import reference
 from gpu_worker.kernels.ops import AttentionSpec
+from tests.support.marks import triton_only
 from tests.support.paged import make_batch, poisoned_cache
 
 pytest.importorskip("triton")
@@ -16,9 +17,7 @@ from gpu_worker.kernels.gpu.flash import Heads
 from gpu_worker.kernels.gpu.prefill import prefill_choice
 from gpu_worker.kernels.gpu.sdpa import TorchPrefill
 
-pytestmark = pytest.mark.parametrize(
-    "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
+pytestmark = triton_only
 
 PADDED, ANY = TorchPrefill("FLASH_ATTENTION", 28, 32), TorchPrefill("FLASH_ATTENTION", 20)
 CHUNKS = [(5, 5), (29, 29), (21, 21), (30, 41), (7, 7), (37, 37)]  # the fourth has a prefix

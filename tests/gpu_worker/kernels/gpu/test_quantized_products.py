@@ -11,7 +11,8 @@ from gpu_worker.kernels.moe import PLAIN, Clamp, ExpertOptions
 from gpu_worker.kernels.quantized import Form
 from gpu_worker.quantization.cutting import take_rows
 from gpu_worker.selfcheck.case import TOLERANCES, worst_error
-from tests.support.forms import FORMS, matrix_of
+from tests.support.forms import FILE_BITS, FORMS, matrix_of
+from tests.support.marks import slow_except, triton_only
 
 pytest.importorskip("triton")
 
@@ -22,13 +23,9 @@ from gpu_worker.kernels.gpu.packing import pack
 from gpu_worker.kernels.gpu.quantized_linear import TILED_TOKENS, Product, way_choice
 from gpu_worker.kernels.gpu.rounded_matmul import can_round, round_inputs
 
-pytestmark = pytest.mark.parametrize(
-    "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
+pytestmark = triton_only
 QUICK = ("AWQ", "NVFP4", "Q5_K", "fp8")
-EVERY_FORM = [
-    name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in FORMS
-]
+EVERY_FORM = slow_except(QUICK, FORMS)
 
 
 def assert_near(actual, expected, dtype, slack=0.0):
@@ -267,13 +264,8 @@ def test_an_expert_that_no_token_chose_is_not_read(backend):
     assert experts(backend.random(2, 32), ones.int(), ones).isfinite().all()
 
 
-# Bits a weight in each format's own files.
-STORED_BITS = {"Q4_0": 4.5, "Q5_1": 6, "Q8_0": 8.5, "Q4_K": 4.5, "Q5_K": 5.5, "Q6_K": 6.5625}
-STORED_BITS |= {"MXFP4": 4.25, "NVFP4": 4.5, "AWQ": 4 + 20 / 64, "fp8-block": 8, "int8": 8}
-
-
 def test_weights_take_about_their_size_in_the_file(backend):
-    for form, bits in STORED_BITS.items():
+    for form, bits in FILE_BITS.items():
         rows = take_rows(matrix_of(form, 8, 2880, device=backend.device), slice(4))
         held = [each for each in pack(rows, False).planes if isinstance(each, torch.Tensor)]
         assert sum(each.untyped_storage().nbytes() for each in held) <= 1.15 * 4 * 2880 * bits / 8

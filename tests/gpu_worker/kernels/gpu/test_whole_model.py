@@ -6,9 +6,9 @@ import pytest
 
 from gpu_worker.forward.cuda_graph import CudaGraphCapture
 from gpu_worker.kernels.pytorch.ops import TorchOps
-from gpu_worker.kernels.select import Backends
 from gpu_worker.startup.warmup import run_dummy_steps
 from octavo_core.protocol.request import Sampling
+from tests.support.backends import use_backends
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.driving import (
     Driver,
@@ -19,6 +19,7 @@ from tests.support.driving import (
     random_prompts,
 )
 from tests.support.image_journeys import Chats, checked
+from tests.support.marks import triton_only
 from tests.support.tape import TapeCapture
 from tests.support.vision_checkpoints import write_vision_checkpoint
 
@@ -37,9 +38,7 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize(
-    "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
+@triton_only
 @pytest.mark.parametrize(
     "family",
     [
@@ -66,9 +65,7 @@ def test_gives_the_cpus_tokens_and_compiles_nothing_after_warm_up(
     prompts = [[5, 5, 5, 5], [9, 8, 7, 6, 5, 4, 3, 2, 1, 9, 8]]
     expected = Driver(load(folder, **SETTINGS)).generate(prompts, samplings)
 
-    monkeypatch.setattr(
-        "gpu_worker.startup.parts.find_backends", lambda *_: Backends((backend.ops,))
-    )
+    use_backends(monkeypatch, backend.ops)
     runner = load(folder, device=backend.device, enforce_eager=True, **SETTINGS)
     with recording(run=True) as variants:
         run_dummy_steps(runner)
@@ -90,9 +87,7 @@ def test_gives_the_cpus_tokens_and_compiles_nothing_after_warm_up(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
+@triton_only
 def test_gemma_4_with_every_option_gives_the_cpus_tokens(backend, tmp_path, monkeypatch):
     layers = {"num_hidden_layers": 3, "num_kv_shared_layers": 1, "sliding_window": 4}
     kinds = ["sliding_attention", "full_attention", "full_attention"]
@@ -101,9 +96,7 @@ def test_gemma_4_with_every_option_gives_the_cpus_tokens(backend, tmp_path, monk
     folder = write_checkpoint(tmp_path, "gemma4_text", **own | {"layer_types": kinds})
     prompts, sampling = [[9, 8, 7, 6, 5, 4, 3]], Sampling(max_tokens=2, logprobs=2)
     expected = Driver(load(folder)).generate(prompts, sampling)
-    monkeypatch.setattr(
-        "gpu_worker.startup.parts.find_backends", lambda *_: Backends((backend.ops,))
-    )
+    use_backends(monkeypatch, backend.ops)
     runner = load(folder, device=backend.device, enforce_eager=True)
     poison(runner.model_forward)
     assert_same_answers(Driver(runner).generate(prompts, sampling), expected)
@@ -132,7 +125,7 @@ def test_warm_up_also_compiles_the_kernels_of_a_draft_model(
     """Its sizes are its own, and one row alone takes other kernels than many do."""
     sizes = {"hidden_size": 48, "num_hidden_layers": 1, "max_position_embeddings": draft_context}
     ops = UnlaunchedOps(processors=1)
-    monkeypatch.setattr("gpu_worker.startup.parts.find_backends", lambda *_: Backends((ops,)))
+    use_backends(monkeypatch, ops)
     draft = str(write_checkpoint(tmp_path, **sizes))
     runner = load(tiny_folder, spec_model=draft, max_num_batched_tokens=128)
     with recording() as variants:
@@ -146,9 +139,7 @@ def test_warm_up_also_compiles_the_kernels_of_a_draft_model(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "backend", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
+@triton_only
 @pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3"])
 def test_images_give_transformers_tokens_and_compile_nothing_after_warm_up(
     backend, tmp_path, monkeypatch, kind
@@ -158,9 +149,7 @@ def test_images_give_transformers_tokens_and_compile_nothing_after_warm_up(
         sizes["layer_types"] = ["sliding_attention", "full_attention"]
     monkeypatch.setattr("torch.backends.cudnn.allow_tf32", False)  # in a tower's convolution
     chats = Chats(write_vision_checkpoint(tmp_path, kind, **sizes))
-    monkeypatch.setattr(
-        "gpu_worker.startup.parts.find_backends", lambda *_: Backends((backend.ops,))
-    )
+    use_backends(monkeypatch, backend.ops)
     limits = {"max_num_seqs": 2, "max_num_batched_tokens": 20, "max_model_len": 64}
     runner = load(tmp_path, device=backend.device, enforce_eager=True, **limits)
     with recording(run=True) as variants:

@@ -68,7 +68,7 @@ def fill_visible(cache, batch, window):
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 45), (67, 130), (9, 2101)])
-def test_linear(ops, dtype, outputs, inputs):
+def test_linear_matches_its_twin_with_the_same_bits_in_any_batch(ops, dtype, outputs, inputs):
     weight = noise(outputs, inputs, dtype=dtype, scale=inputs**-0.5)
     bias, x = noise(outputs, dtype=dtype), noise(61, inputs, dtype=dtype)
     linear = ops.prepare_linear(weight, bias)
@@ -103,7 +103,7 @@ def test_float32_rows_lose_nothing_on_bfloat16_weights(ops, outputs, inputs):
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 101), (64, 96)])
-def test_weights_rounded_to_8_bits(ops, dtype, outputs, inputs):
+def test_weights_rounded_to_8_bits_give_the_rounded_product(ops, dtype, outputs, inputs):
     weight = noise(outputs, inputs, dtype=dtype, scale=inputs**-0.5)
     weight[1::9] = 0
     bias, x = noise(outputs, dtype=dtype), noise(27, inputs, dtype=dtype)
@@ -138,7 +138,7 @@ def test_conversions_round_as_pytorch_does(ops, narrow):
 
 
 @pytest.mark.parametrize("width", [1, 19, 4099])
-def test_row_kernels(ops, dtype, width):
+def test_norms_activations_and_embedding_match_their_twins(ops, dtype, width):
     x, y, weight = (noise(*shape, width, dtype=dtype) for shape in [(7,), (7,), ()])
     for residual in (None, y):
         expected = reference.rms_norm(x, weight, 0.01, residual)
@@ -156,14 +156,14 @@ def test_row_kernels(ops, dtype, width):
 
 
 @pytest.mark.parametrize("router", ROUTERS)
-def test_routing(ops, dtype, router):
+def test_routing_matches_its_twin(ops, dtype, router):
     logits, spec = routing_inputs(router, 13, dtype)
     assert_routes_match(ops.route(logits, spec), reference.route(logits, spec))
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh", Clamp(1.702, 0.7)], ids=str)
 @pytest.mark.parametrize(("tokens", "count", "top_k"), [(1, 1, 1), (13, 19, 3), (1030, 3, 2)])
-def test_experts(ops, dtype, tokens, count, top_k, activation):
+def test_experts_match_their_twin(ops, dtype, tokens, count, top_k, activation):
     ids, weights = ops.route(torch.rand(tokens, count), RoutingSpec(top_k=top_k))
     first, x = count // 3, noise(tokens, 21, dtype=dtype)
     gate_up = noise(count - first, 2 * 11, 21, dtype=dtype, scale=0.2)
@@ -183,7 +183,7 @@ def test_experts(ops, dtype, tokens, count, top_k, activation):
     ("dim", "turned", "block_size", "normed", "parts"),
     [(2, 2, 1, False, "qkv"), (38, 22, 4, True, "qkv"), (38, 22, 4, True, "qk")],
 )
-def test_rope_and_store(ops, dtype, dim, turned, block_size, normed, parts):
+def test_rope_and_store_matches_its_twin(ops, dtype, dim, turned, block_size, normed, parts):
     batch = make_batch([(1, 9), (1, 0)], [(5, 7)], block_size=block_size)
     cache, expected_cache = (nan_cache(ops, batch, 3, dim, dtype, block_size) for _ in range(2))
     qkv, cos_sin = noise(7, 15 * dim, dtype=dtype), torch.randn(9, turned).clamp(-1, 1)
@@ -196,7 +196,7 @@ def test_rope_and_store(ops, dtype, dim, turned, block_size, normed, parts):
 
 
 @pytest.mark.parametrize("case", range(12))
-def test_attention(ops, dtype, case):
+def test_attention_matches_its_twin_with_the_same_bits_alone(ops, dtype, case):
     pick = random.Random(case).choice
     dim, block_size = [2, 22, 64, 80][case % 4], [1, 2, 8, 16, 32, 256][case % 6]
     kv_heads, group = pick([1, 2]), pick([1, 3, 7])
@@ -223,7 +223,9 @@ def test_attention(ops, dtype, case):
     ("heads", "latent_dim", "rope_dim", "block_size"),
     [(3, 22, 2, 1), (5, 7, 6, 256), (48, 64, 6, 8)],
 )
-def test_latent_attention(ops, dtype, heads, latent_dim, rope_dim, block_size):
+def test_latent_attention_matches_its_twin_with_the_same_bits_alone(
+    ops, dtype, heads, latent_dim, rope_dim, block_size
+):
     batch = make_batch([(1, 1), (3, 129), (1, 0)], [(15, 270)], block_size=block_size)
     inputs = latent_inputs(ops, batch, heads, latent_dim, rope_dim, dtype, block_size)
     absorbed, turned, cache, _, scale = inputs
@@ -238,7 +240,7 @@ def test_latent_attention(ops, dtype, heads, latent_dim, rope_dim, block_size):
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_what_latent_attention_does_before(ops, dtype, interleaved):
+def test_latent_rope_and_head_products_match_their_twins(ops, dtype, interleaved):
     batch = make_batch([(1, 9), (1, 0)], [(5, 7)], block_size=4)
     cache, twin = (make_latent_cache(ops, 7, 4, 19, 22, dtype) for _ in range(2))
     queries, compressed = noise(7, 3, 22, dtype=dtype), noise(7, 41, dtype=dtype)
@@ -261,7 +263,7 @@ def test_float8_converts_as_pytorch_does(ops, kv_dtype):
     ("kind", "dims", "block_size"),
     [("e4m3", [64], 16), ("e4m3", [22], 2), ("e5m2", [80], 256), ("e4m3", [32, 6], 8)],
 )
-def test_attention_over_float8(ops, dtype, kind, dims, block_size):
+def test_attention_over_float8_is_that_over_the_widened_cache(ops, dtype, kind, dims, block_size):
     """With two `dims` it is latent."""
     batch = make_batch([(1, 1), (3, 129), (1, 0)], [(15, 270)], block_size=block_size)
     types = dtype, kv_float8.FLOAT8[kind]
@@ -297,7 +299,7 @@ def test_a_delta_nets_bits_depend_on_no_chunking_batch_or_drafts(ops, dtype):
 
 
 @pytest.mark.parametrize(("inputs", "widths"), [(1, (1, 2)), (45, (37, 130))])
-def test_lora(ops, dtype, inputs, widths):
+def test_each_token_gets_its_adapter_with_the_same_bits_in_any_batch(ops, dtype, inputs, widths):
     slots = Slots(ops, [(1, 18), (7, 0), (0, 0)], inputs, widths, dtype)
     token_slots = torch.cat([torch.ones(60), torch.randint(4, (30,))])
     out, x = torch.randn(90, sum(widths)).to(dtype), noise(90, inputs, dtype=dtype)
@@ -308,7 +310,7 @@ def test_lora(ops, dtype, inputs, widths):
 
 
 @pytest.mark.parametrize("vocabulary", [1, 19, 1003])
-def test_sampling(ops, vocabulary):
+def test_sampling_draws_its_twins_tokens(ops, vocabulary):
     torch.manual_seed(0)
     settings = torch.cartesian_prod(
         *map(torch.tensor, [(0, 0.7, 4), (0.0, 1, 7, 900), (1, 0.9, 0.2), (0, 0.1)])
@@ -324,6 +326,6 @@ def test_sampling(ops, vocabulary):
 
 @pytest.mark.parametrize("vocab_size", [37, 1003])
 @pytest.mark.parametrize("kernel", [Kernel.BATCH, Kernel.SAMPLING], ids=str)
-def test_the_two_ends_of_a_step(ops, kernel, vocab_size):
+def test_batches_and_sampling_pass_the_start_up_check(ops, kernel, vocab_size):
     outcomes = check_kernel(kernel, ops, step_shapes(vocab_size), torch.device("cpu"))
     assert {each.problem for each in outcomes} == {None}

@@ -10,7 +10,7 @@ from gpu_worker.kernels.moe import ExpertOptions, RoutingSpec
 from gpu_worker.kernels.native.ops import NativeOps
 from gpu_worker.kernels.native.quantized import rounded_inputs
 from gpu_worker.kernels.quantized import Form
-from tests.support.forms import FORMS, matrix_of
+from tests.support.forms import FILE_BITS, FORMS, matrix_of
 from tests.support.native_builds import ARM_DOT, BUILDS, native_ops
 
 # With these, which no checkpoint is known to use, every loop of the kernel is tested.
@@ -22,25 +22,6 @@ RARE = {
     "int8 by 16, offsets": Form(element="int8", group=16, offsets=True),
 }
 every_form = pytest.mark.parametrize("form", [*FORMS.values(), *RARE.values()], ids=[*FORMS, *RARE])
-# Bits for each weight in a file, by the formats' own definitions, for rows of 1,024.
-FILE_BITS = {
-    "Q8_0": 8.5,
-    "Q4_0": 4.5,
-    "Q4_1": 5,
-    "Q5_0": 5.5,
-    "Q5_1": 6,
-    "Q4_K": 4.5,
-    "Q5_K": 5.5,
-    "Q6_K": 6.5625,
-    "MXFP4": 4.25,
-    "NVFP4": 4.5,
-    "AWQ": 4 + 20 / 64,
-    "W4A16": 4 + 16 / 128,
-    "GPTQ-8": 8 + 24 / 128,
-    "int8": 8,
-    "fp8": 8,
-    "fp8-block": 8,
-}
 
 
 @pytest.fixture(scope="module", params=[*BUILDS, ARM_DOT])
