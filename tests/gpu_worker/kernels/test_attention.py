@@ -35,7 +35,7 @@ def check(backend, layout, dtype=torch.float32, heads=(6, 2), dim=64, block_size
 
 
 @pytest.mark.parametrize("layout", BATCHES)
-def test_matches_twin_over_shuffled_blocks_in_a_pool_of_nan(backend, dtype, layout):
+def test_matches_the_reference_over_shuffled_blocks_in_a_pool_of_nan(backend, dtype, layout):
     check(backend, BATCHES[layout], dtype)
 
 
@@ -56,7 +56,7 @@ def test_any_block_size(backend, block_size):
 
 @pytest.mark.parametrize("window", [1, 40, 1000])
 @pytest.mark.parametrize("layout", ["ragged_drafts", "one_long_context", "later_chunks"])
-def test_a_sliding_window_matches_its_twin(backend, layout, window):
+def test_a_sliding_window_matches_the_reference(backend, layout, window):
     check(backend, BATCHES[layout], heads=(2, 1), window=window)
 
 
@@ -148,7 +148,7 @@ def test_cpu_does_not_pad_short_requests_to_a_long_one():
     assert 0 < allocated < 2 * cache.keys.nbytes  # padded, the keys alone would be 60 times that
 
 
-def test_twin_agrees_with_pytorchs_own_attention():
+def test_the_reference_agrees_with_pytorchs_own_attention():
     batch = make_batch(prefills=[(12, 12)], block_size=4)
     cache = make_cache(TorchOps(), 5, 4, 2, 16, torch.float32)
     queries, keys, values = torch.randn(12, 6, 16), torch.randn(12, 2, 16), torch.randn(12, 2, 16)

@@ -1,4 +1,4 @@
-"""An encoder's operations on each backend and in each native build, against their twins."""
+"""An encoder's operations on each backend and in each native build, against the reference."""
 
 from itertools import accumulate
 
@@ -52,7 +52,7 @@ def test_layer_norm_keeps_a_small_variance_beside_a_large_mean(backend):
 
 
 @pytest.mark.parametrize("approximate", [False, True])
-def test_each_kind_of_gelu_matches_its_twin(backend, dtype, approximate):
+def test_each_kind_of_gelu_matches_the_reference(backend, dtype, approximate):
     """In float32 the two kinds are twenty tolerances apart."""
     x = torch.linspace(-12, 12, 7 * 331).view(7, 331).to(backend.device, dtype)
     x[3, :2] = torch.tensor([-6e4, 6e4])

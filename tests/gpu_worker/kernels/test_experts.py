@@ -24,7 +24,7 @@ def routed(backend, tokens, experts, top_k, dtype=torch.float32, hidden=72):
 @pytest.mark.parametrize(
     ("tokens", "experts", "top_k"), [(1, 8, 2), (13, 5, 3), (7, 3, 1), (150, 3, 2)]
 )
-def test_matches_twin(backend, dtype, tokens, experts, top_k):
+def test_matches_the_reference(backend, dtype, tokens, experts, top_k):
     weights, inputs = layer(backend, experts, dtype), routed(backend, tokens, experts, top_k, dtype)
     out = backend.ops.prepare_experts(*weights)(*inputs)
     backend.assert_close(out, reference.experts(*inputs, *weights))
@@ -69,7 +69,7 @@ def test_a_rank_that_no_token_chose_gives_zeros(backend, elsewhere):
 
 @pytest.mark.parametrize("tokens", [5, 150])
 @pytest.mark.parametrize("activation", ["gelu_tanh", Clamp(1.702, 0.7)], ids=str)
-def test_biases_and_other_activations_match_their_twin(backend, dtype, activation, tokens):
+def test_biases_and_other_activations_match_the_reference(backend, dtype, activation, tokens):
     weights, inputs = layer(backend, 2, dtype), routed(backend, tokens, 3, 2, dtype)
     biases = [backend.random(2, each.shape[1], dtype=dtype) for each in weights]
     # Only one of the ranks that slice an expert is given its last bias.
@@ -89,7 +89,7 @@ def test_the_clamp_does_not_hide_a_broken_weight(backend, row):
 
 
 @pytest.mark.parametrize("router", ROUTERS)
-def test_routing_matches_its_twin(backend, router):
+def test_routing_matches_the_reference(backend, router):
     logits, spec = routing_inputs(router, 3, torch.float16, backend.device)
     assert_routes_match(backend.ops.route(logits, spec), reference.route(logits, spec))
 

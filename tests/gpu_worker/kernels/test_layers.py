@@ -9,7 +9,7 @@ from tests.support.paged import contents, make_batch, make_cache
 
 @pytest.mark.parametrize("with_residual", [False, True])
 @pytest.mark.parametrize("hidden", [64, 576])
-def test_rms_norm_matches_its_twin(backend, dtype, hidden, with_residual):
+def test_rms_norm_matches_the_reference(backend, dtype, hidden, with_residual):
     x, weight = backend.random(3, hidden, dtype=dtype), backend.random(hidden, dtype=dtype)
     residual = backend.random(3, hidden, dtype=dtype) if with_residual else None
     expected = reference.rms_norm(x.clone(), weight, 1e-2, residual)
@@ -49,7 +49,7 @@ def test_sum_squares_weighs_each_run_of_columns(backend, dtype):
 
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)
 @pytest.mark.parametrize(("gates", "width"), [(5, 5), (1536, 1536), (1, 37)])
-def test_a_gated_activation_matches_its_twin(backend, dtype, activation, gates, width):
+def test_a_gated_activation_matches_the_reference(backend, dtype, activation, gates, width):
     both = backend.random(3, gates + width, dtype=dtype, scale=2)
     both[:2, 0] = torch.tensor([-200, 200])
     gate, x = both.split([gates, width], dim=1)
@@ -72,7 +72,7 @@ def caches(backend, kv_heads, dim, dtype):
 
 @pytest.mark.parametrize("normed", [False, True])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (15, 5, 80), (1, 1, 256)])
-def test_rope_and_store_matches_its_twin(backend, dtype, heads, kv_heads, dim, normed):
+def test_rope_and_store_matches_the_reference(backend, dtype, heads, kv_heads, dim, normed):
     batch = make_batch([(1, 9), (1, 0)], [(4, 6)], block_size=4, device=backend.device)
     cache, expected_cache = caches(backend, kv_heads, dim, dtype)
     qkv = backend.random(6, (heads + 2 * kv_heads) * dim, dtype=dtype)
@@ -100,7 +100,7 @@ ROPE_OPTIONS = {
 
 
 @pytest.mark.parametrize("name", ROPE_OPTIONS)
-def test_each_option_of_rope_matches_its_twin(backend, dtype, name):
+def test_each_option_of_rope_matches_the_reference(backend, dtype, name):
     option = ROPE_OPTIONS[name].get
     dim, parts = option("dim", 40), option("parts", "qkv")
     batch = make_batch([(1, 9), (1, 0)], [(4, 6)], block_size=4, device=backend.device)

@@ -46,7 +46,7 @@ def warped(logits, temperature, top_k, top_p, min_p):
 
 
 @pytest.mark.parametrize("vocabulary", [3, 50, 5003])
-def test_rows_with_different_settings_match_twin(backend, vocabulary):
+def test_rows_with_different_settings_match_the_reference(backend, vocabulary):
     logits = backend.random(len(SETTINGS), vocabulary, scale=3)
     logits[:, 1::7] = -torch.inf
     metadata, before = draws_for(SETTINGS, backend.device, positions=5), logits.clone()
@@ -65,7 +65,7 @@ def test_a_vocabulary_of_49155_reaches_its_last_token(backend):
 
 @pytest.mark.parametrize("rounded", [False, True], ids=["distinct", "ties"])
 @pytest.mark.parametrize("vocabulary", [50, 5003])
-def test_cutoffs_keep_exactly_the_twins_tokens(backend, vocabulary, rounded):
+def test_cutoffs_keep_exactly_the_references_tokens(backend, vocabulary, rounded):
     settings = [each for each in SETTINGS if each[0] > 0]
     logits = backend.random(len(settings), vocabulary, scale=3)
     logits = logits.mul(4).round().div(4) if rounded else logits
@@ -84,7 +84,7 @@ def test_cutoffs_keep_exactly_the_twins_tokens(backend, vocabulary, rounded):
 
 
 @pytest.mark.parametrize("setting", [each for each in SETTINGS if each[0] > 0], ids=str)
-def test_twin_keeps_the_tokens_that_transformers_keeps(setting):
+def test_the_reference_keeps_the_tokens_that_transformers_keeps(setting):
     logits = torch.randn(5003, generator=torch.Generator().manual_seed(0)) * 3
     kept = logits >= reference.cutoffs(logits[None], draws_for([setting]))
     assert torch.equal(kept, warped(logits, *setting).isfinite())

@@ -1,4 +1,4 @@
-"""Attention at real models' shapes and serving's lengths, against its twin."""
+"""Attention at real models' shapes and serving's lengths, against the reference."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ from tests.support.serving_shapes import BATCHES, TOLERANCE, make_inputs, worst_
 )
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("layout", BATCHES)
-def test_matches_twin_in_bfloat16(backend, shape, layout):
+def test_matches_the_reference_in_bfloat16(backend, shape, layout):
     inputs = make_inputs(backend.ops, shape, layout, backend.device)
     errors = [worst_error(ops.attention(*inputs), inputs) for ops in backend.attention_variants()]
     assert all(error < TOLERANCE for error in errors), errors

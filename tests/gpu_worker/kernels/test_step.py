@@ -17,12 +17,12 @@ def problems(kernel, ops, vocab_size, device="cpu"):
     return {each.case: each.problem for each in outcomes if each.problem}
 
 
-def test_writes_drafts_and_batches_are_the_twins(backend):
+def test_writes_drafts_and_batches_are_the_references(backend):
     assert problems(Kernel.BATCH, backend.ops, 131, backend.device) == {}
 
 
 @pytest.mark.parametrize("vocab_size", [131, 8200])
-def test_chosen_tokens_and_logprobs_are_the_twins(backend, vocab_size):
+def test_chosen_tokens_and_logprobs_are_the_references(backend, vocab_size):
     assert problems(Kernel.SAMPLING, backend.ops, vocab_size, backend.device) == {}
 
 

@@ -32,7 +32,7 @@ def attended(ops, queries, cache, batch, spec):
 
 
 @pytest.mark.parametrize("window", [None, 1, 5, 20, 70])
-def test_the_twin_is_attention_under_transformers_mask(window):
+def test_the_reference_is_attention_under_transformers_mask(window):
     batch, spec = image_batch("cpu"), AttentionSpec(0.3, window)
     cache = poisoned_cache(TorchOps(), batch, 2, 16, torch.float32)
     queries, seen = torch.randn(51, 2, 16), torch.arange(90)
@@ -46,7 +46,7 @@ def test_the_twin_is_attention_under_transformers_mask(window):
 
 
 @pytest.mark.parametrize("window", [None, 5, 70])
-def test_matches_twin_over_shuffled_blocks_in_a_pool_of_nan(backend, dtype, window):
+def test_matches_the_reference_over_shuffled_blocks_in_a_pool_of_nan(backend, dtype, window):
     batch, spec = image_batch(backend.device), AttentionSpec(0.3, window)
     cache = poisoned_cache(backend.ops, batch, 2, 16, dtype)
     inputs = backend.random(51, 8, 16, dtype=dtype)[:, :6], cache, batch, spec

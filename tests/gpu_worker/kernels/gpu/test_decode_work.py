@@ -55,7 +55,7 @@ def test_one_long_context_among_63_short_is_shared_by_every_program(backend, mon
         ([(0, 0), (0, 0)], None, 2),
     ],
 )
-def test_the_division_matches_its_twin(backend, decodes, window, runs):
+def test_the_division_matches_the_reference(backend, decodes, window, runs):
     batch = make_batch(decodes, [(5, 5)], device=backend.device)
     batch = replace(batch, max_decode_len=max(batch.max_decode_len, 1))
     shape = Heads(3, 3, 16, 16, torch.float16).tiled(16, 64)

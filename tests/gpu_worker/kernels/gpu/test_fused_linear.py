@@ -57,7 +57,9 @@ def check(backend, dtype, most, tokens, outputs, inputs, *, gated, extras, scale
     ("most", "tokens", "outputs", "inputs"),
     [(1, 1, 10, 2100), (1, 1, 6, 24), (16, 3, 70, 200)],
 )
-def test_matches_twin_at_odd_sizes(backend, dtype, most, tokens, outputs, inputs, gated, extras):
+def test_matches_the_reference_at_odd_sizes(
+    backend, dtype, most, tokens, outputs, inputs, gated, extras
+):
     check(backend, dtype, most, tokens, outputs, inputs, gated=gated, extras=extras)
 
 
@@ -74,7 +76,9 @@ def with_tma(backend):
     ("most", "tokens", "outputs", "inputs"),
     [(16, 3, 80, 200), (64, 33, 144, 72), (256, 130, 48, 136)],
 )
-def test_tiles_that_tma_copies_match_twin(with_tma, most, tokens, outputs, inputs, gated, extras):
+def test_tiles_that_tma_copies_match_the_reference(
+    with_tma, most, tokens, outputs, inputs, gated, extras
+):
     check(with_tma, torch.float16, most, tokens, outputs, inputs, gated=gated, extras=extras)
 
 

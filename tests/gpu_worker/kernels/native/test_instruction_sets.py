@@ -1,4 +1,4 @@
-"""Every native kernel against its twin on odd sizes, in every build that can run here."""
+"""Every native kernel against the reference on odd sizes, in every build that can run here."""
 
 import random
 from dataclasses import replace
@@ -68,7 +68,7 @@ def fill_visible(cache, batch, window):
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 45), (67, 130), (9, 2101)])
-def test_linear_matches_its_twin_with_the_same_bits_in_any_batch(ops, dtype, outputs, inputs):
+def test_linear_matches_the_reference_with_the_same_bits_in_any_batch(ops, dtype, outputs, inputs):
     weight = noise(outputs, inputs, dtype=dtype, scale=inputs**-0.5)
     bias, x = noise(outputs, dtype=dtype), noise(61, inputs, dtype=dtype)
     linear = ops.prepare_linear(weight, bias)
@@ -138,7 +138,7 @@ def test_conversions_round_as_pytorch_does(ops, narrow):
 
 
 @pytest.mark.parametrize("width", [1, 19, 4099])
-def test_norms_activations_and_embedding_match_their_twins(ops, dtype, width):
+def test_norms_activations_and_embedding_match_the_reference(ops, dtype, width):
     x, y, weight = (noise(*shape, width, dtype=dtype) for shape in [(7,), (7,), ()])
     for residual in (None, y):
         expected = reference.rms_norm(x, weight, 0.01, residual)
@@ -156,14 +156,14 @@ def test_norms_activations_and_embedding_match_their_twins(ops, dtype, width):
 
 
 @pytest.mark.parametrize("router", ROUTERS)
-def test_routing_matches_its_twin(ops, dtype, router):
+def test_routing_matches_the_reference(ops, dtype, router):
     logits, spec = routing_inputs(router, 13, dtype)
     assert_routes_match(ops.route(logits, spec), reference.route(logits, spec))
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh", Clamp(1.702, 0.7)], ids=str)
 @pytest.mark.parametrize(("tokens", "count", "top_k"), [(1, 1, 1), (13, 19, 3), (1030, 3, 2)])
-def test_experts_match_their_twin(ops, dtype, tokens, count, top_k, activation):
+def test_experts_match_the_reference(ops, dtype, tokens, count, top_k, activation):
     ids, weights = ops.route(torch.rand(tokens, count), RoutingSpec(top_k=top_k))
     first, x = count // 3, noise(tokens, 21, dtype=dtype)
     gate_up = noise(count - first, 2 * 11, 21, dtype=dtype, scale=0.2)
@@ -183,7 +183,7 @@ def test_experts_match_their_twin(ops, dtype, tokens, count, top_k, activation):
     ("dim", "turned", "block_size", "normed", "parts"),
     [(2, 2, 1, False, "qkv"), (38, 22, 4, True, "qkv"), (38, 22, 4, True, "qk")],
 )
-def test_rope_and_store_matches_its_twin(ops, dtype, dim, turned, block_size, normed, parts):
+def test_rope_and_store_matches_the_reference(ops, dtype, dim, turned, block_size, normed, parts):
     batch = make_batch([(1, 9), (1, 0)], [(5, 7)], block_size=block_size)
     cache, expected_cache = (nan_cache(ops, batch, 3, dim, dtype, block_size) for _ in range(2))
     qkv, cos_sin = noise(7, 15 * dim, dtype=dtype), torch.randn(9, turned).clamp(-1, 1)
@@ -196,7 +196,7 @@ def test_rope_and_store_matches_its_twin(ops, dtype, dim, turned, block_size, no
 
 
 @pytest.mark.parametrize("case", range(12))
-def test_attention_matches_its_twin_with_the_same_bits_alone(ops, dtype, case):
+def test_attention_matches_the_reference_with_the_same_bits_alone(ops, dtype, case):
     pick = random.Random(case).choice
     dim, block_size = [2, 22, 64, 80][case % 4], [1, 2, 8, 16, 32, 256][case % 6]
     kv_heads, group = pick([1, 2]), pick([1, 3, 7])
@@ -223,7 +223,7 @@ def test_attention_matches_its_twin_with_the_same_bits_alone(ops, dtype, case):
     ("heads", "latent_dim", "rope_dim", "block_size"),
     [(3, 22, 2, 1), (5, 7, 6, 256), (48, 64, 6, 8)],
 )
-def test_latent_attention_matches_its_twin_with_the_same_bits_alone(
+def test_latent_attention_matches_the_reference_with_the_same_bits_alone(
     ops, dtype, heads, latent_dim, rope_dim, block_size
 ):
     batch = make_batch([(1, 1), (3, 129), (1, 0)], [(15, 270)], block_size=block_size)
@@ -240,7 +240,7 @@ def test_latent_attention_matches_its_twin_with_the_same_bits_alone(
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_latent_rope_and_head_products_match_their_twins(ops, dtype, interleaved):
+def test_latent_rope_and_head_products_match_the_reference(ops, dtype, interleaved):
     batch = make_batch([(1, 9), (1, 0)], [(5, 7)], block_size=4)
     cache, twin = (make_latent_cache(ops, 7, 4, 19, 22, dtype) for _ in range(2))
     queries, compressed = noise(7, 3, 22, dtype=dtype), noise(7, 41, dtype=dtype)
@@ -310,7 +310,7 @@ def test_each_token_gets_its_adapter_with_the_same_bits_in_any_batch(ops, dtype,
 
 
 @pytest.mark.parametrize("vocabulary", [1, 19, 1003])
-def test_sampling_draws_its_twins_tokens(ops, vocabulary):
+def test_sampling_draws_the_references_tokens(ops, vocabulary):
     torch.manual_seed(0)
     settings = torch.cartesian_prod(
         *map(torch.tensor, [(0, 0.7, 4), (0.0, 1, 7, 900), (1, 0.9, 0.2), (0, 0.1)])
