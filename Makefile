@@ -46,6 +46,7 @@ test-gpu: .venv/.dev ## Only the tests that need a CUDA device.
 	$(BIN)/pytest -m gpu $(ARGS)
 
 test-null-device: $(NULL_ENV)/.ready ## The GPU path on a CUDA build of torch, with no GPU.
+	$(NULL_ENV)/bin/python -m pytest -q -m slow tests/gpu_worker/kernels/test_delta_net.py # only it has fla
 	$(NULL_ENV)/bin/python tests/null_device/run.py -m pytest tests/null_device $(ARGS)
 
 fuzz: .venv/.dev ## Every property with fresh seeds, and the C kernels under the sanitizers, for MINUTES.
