@@ -28,7 +28,7 @@ def test_the_kernels_compile_for_real_gpus(capability, kind):
         ops.sort_by_slot(ids, ids, 4)
 
     compiled = compile_all(capability, run)
-    assert {each.name for each in compiled} == LORA
+    assert {each.name for each in compiled} == LORA | {"_counting_sort"}
     if kind != torch.float32:
         dots = [each for each in compiled if "mma" in each.asm["ptx"]]
         assert {each.name for each in dots} == {"_lora_shrink", "_lora_expand"}
