@@ -17,7 +17,13 @@ from octavo.results import ModelInfo
 from octavo_core.api.call import Delta
 from octavo_core.api.limits import MAX_PROMPT_IMAGE_BYTES
 from octavo_core.api.sampling_params import SamplingParams
-from octavo_core.errors import ContextTooLong, InvalidRequest, ModelNotFound, OctavoError
+from octavo_core.errors import (
+    ContextTooLong,
+    InvalidRequest,
+    ModelNotFound,
+    OctavoError,
+    Unauthenticated,
+)
 
 History = list[dict[str, Any]]
 
@@ -133,7 +139,10 @@ class _Conversation:
 
 
 async def _choose_model(client: AsyncClient, wanted: str) -> ModelInfo:
-    served = await client.models()
+    try:
+        served = await client.models()
+    except Unauthenticated:
+        raise Unauthenticated(f"The server at {client.address} needs a valid --api-key.") from None
     models = [model for model in served if model.task == "generate"]
     if served and not models:
         raise ModelNotFound(f"The server at {client.address} has no model that generates text.")

@@ -234,6 +234,11 @@ def test_chat_forgets_the_oldest_exchange_when_the_context_is_full(talk):
     assert "context is full" in printed.err
 
 
+def test_chat_without_a_key_names_the_flag(talk):
+    with pytest.raises(octavo.Unauthenticated, match="needs a valid --api-key"):
+        talk("hi", api_key=None)
+
+
 def test_chat_names_the_models_to_choose_from(talk):
     with pytest.raises(octavo.ModelNotFound, match="--model: fast, slow"):
         talk("hi", model="")
