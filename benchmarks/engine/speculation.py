@@ -21,10 +21,17 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 from transformers import AutoTokenizer
 
 from benchmarks.engine.turns import step_in_turn
-from benchmarks.harness import SMOLLM_135M, SMOLLM_360M, argument_parser
+from benchmarks.harness import (
+    SMOLLM_135M,
+    SMOLLM_360M,
+    argument_parser,
+    print_header,
+    print_row,
+)
 from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.kernels.select import find_backends
 from gpu_worker.models.loader import load_model
@@ -104,50 +111,48 @@ def race(
 
 
 def report(work: str, runs: dict[str, Run]) -> None:
-    plain = runs["plain"]
+    """A row for each drafter, with its speed over plain decoding's."""
+    plain = runs.pop("plain")
     tokens = sum(len(answer.token_ids) for answer in plain.answers)
-    print(f"{work}: {tokens} tokens, {tokens / plain.seconds:.1f} a second with no drafter")
     for name, run in runs.items():
-        if run is not plain:
-            decoding = (plain.seconds - plain.prompt_seconds) / (run.seconds - run.prompt_seconds)
-            pairs = zip(run.answers, plain.answers, strict=True)
-            print(
-                f"  {name:12} {plain.seconds / run.seconds:.2f} times in all, "
-                f"{decoding:.2f} after the prompts; "
-                f"{sum(answer.accepted for answer in run.answers)} of "
-                f"{sum(answer.drafted for answer in run.answers)} drafts accepted; "
-                f"{sum(a.token_ids != b.token_ids for a, b in pairs)} outputs differ",
-                flush=True,
-            )
+        decoding = (plain.seconds - plain.prompt_seconds) / (run.seconds - run.prompt_seconds)
+        accepted, drafted = np.sum([(each.accepted, each.drafted) for each in run.answers], axis=0)
+        pairs = zip(run.answers, plain.answers, strict=True)
+        differ = sum(a.token_ids != b.token_ids for a, b in pairs)
+        speeds = f"{plain.seconds / run.seconds:.2f}", f"{decoding:.2f}"
+        rate = f"{tokens / plain.seconds:.1f}"
+        print_row(work, rate, name, *speeds, f"{accepted} of {drafted}", differ)
 
 
 def shared_weights() -> Callable[..., Model]:
     """Two copies of the same weights can differ in speed by several percent, so load only one."""
     models: dict[str, Model] = {}
 
-    def load_once(checkpoint: Checkpoint, *rest: Any) -> Model:
+    def load_once(checkpoint: Checkpoint, *rest: Any, **options: Any) -> Model:
         if checkpoint.fingerprint not in models:
-            models[checkpoint.fingerprint] = load_model(checkpoint, *rest)
+            models[checkpoint.fingerprint] = load_model(checkpoint, *rest, **options)
         return models[checkpoint.fingerprint]
 
     return load_once
 
 
-def speed(args: argparse.Namespace) -> None:
+def load_drivers(args: argparse.Namespace) -> dict[str, Driver]:
     common = {"device": args.device, "dtype": args.dtype, "block_size": 16, "max_model_len": 512}
     common |= {"max_num_seqs": args.concurrency, "num_gpu_blocks_override": 32 * args.concurrency}
     drafters = {
         "n-gram": {"spec_method": "ngram"},
         "draft model": {"spec_model": args.spec_model, "spec_quantization": args.spec_quantization},
+        "plain": {},  # last, so that the shared model is built to undo drafts
     }
     with (
         patch("gpu_worker.startup.parts.load_model", shared_weights()),
         patch("gpu_worker.startup.parts.find_backends", cache(find_backends)),  # they go together
     ):
-        drivers = {
-            name: Driver(load(args.model, **common, **drafter))
-            for name, drafter in ({"plain": {}} | drafters).items()
-        }
+        return {name: Driver(load(args.model, **common, **how)) for name, how in drafters.items()}
+
+
+def speed(args: argparse.Namespace) -> None:
+    drivers = load_drivers(args)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     stop_ids = frozenset(drivers["plain"].engine.spec.model.eos_ids)
 
@@ -167,6 +172,8 @@ def speed(args: argparse.Namespace) -> None:
         return race(drivers, prompts, samplings)
 
     serve(["Hello."], max_tokens=1)  # reads the weights in, and caches the system prompt
+    speeds = "Plain, tokens a second", "Drafter", "Times plain", "After the prompts"
+    print_header("Work", *speeds, "Drafts accepted", "Outputs that differ")
     if args.concurrency == 1:
         for work, texts in WORK.items():
             report(work, serve(texts[:1], args.max_tokens))

@@ -37,7 +37,8 @@ TOKENIZER = "openai-community/gpt2"
 SHAPE = SHAPES["qwen0.6b"]
 SERVICES = ("worker", "scheduler", "router")
 WORKLOADS = (
-    Workload(name="1 stream", count=2, inputs=Span(32, 32), outputs=Span(512, 512), concurrency=1),
+    # Several, because a process's CPU time is counted in ticks of 10 ms.
+    Workload(name="1 stream", count=8, inputs=Span(32, 32), outputs=Span(512, 512), concurrency=1),
     Workload(name="256 streams", count=256, inputs=Span(32, 32), outputs=Span(256, 256)),
     PRESETS["W2"],
     Workload(name="short calls", count=40, inputs=Span(32, 32), outputs=Span(8, 8), concurrency=1),
