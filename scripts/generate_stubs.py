@@ -1,4 +1,7 @@
-"""Regenerate octavo_core/pb from protos/, or write the stubs under another root to compare."""
+"""Regenerate octavo_core/pb from protos/, or write the stubs under another root to compare.
+
+python scripts/generate_stubs.py [ROOT]    # or `make stubs`
+"""
 
 import sys
 from pathlib import Path

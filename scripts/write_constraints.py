@@ -1,4 +1,7 @@
-"""Write constraints.txt: the installed version of everything that Octavo and its extras need."""
+"""Write constraints.txt: the installed version of everything that Octavo and its extras need.
+
+python scripts/write_constraints.py    # or `make constraints`
+"""
 
 from importlib.metadata import distribution
 from pathlib import Path

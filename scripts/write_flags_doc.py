@@ -1,4 +1,7 @@
-"""Rewrite the tables of docs/configuration.md from the definitions of the flags."""
+"""Rewrite the tables of docs/configuration.md from the definitions of the flags.
+
+python scripts/write_flags_doc.py    # or `make docs`
+"""
 
 import inspect
 from dataclasses import Field, fields
