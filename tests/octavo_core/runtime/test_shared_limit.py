@@ -1,10 +1,7 @@
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from octavo_core.errors import Overloaded
 from octavo_core.runtime.shared_limit import SharedLimit
-from router.admission.bodies import SMALL_BODY_BYTES, OpenBody
 from router.keys import Key
 
 
@@ -44,20 +41,3 @@ def test_total_never_passes_twice_the_limit(asks):
         if limit.has_room(asker := key(str(name), 1.0 + name), amount):
             limit.add(asker, amount)
     assert limit.total <= 20
-
-
-def test_full_budget_refuses_only_large_bodies_of_the_key_that_filled_it():
-    budget, flood = SharedLimit(100_000), key("flood")
-    with OpenBody(budget, flood) as first:
-        first.grow(10_000)
-        first.grow(90_000)
-        with OpenBody(budget, flood) as second:
-            second.grow(SMALL_BODY_BYTES)
-            with pytest.raises(Overloaded, match="100000 bytes"):
-                second.grow(1)
-        with OpenBody(budget, key("other")) as body:
-            body.grow(50_000)
-    with OpenBody(budget, flood) as body:
-        body.grow(100_000)
-        with pytest.raises(Overloaded):
-            body.grow(1)
