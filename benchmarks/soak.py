@@ -1,6 +1,7 @@
 """Real services and Redis on loopback, under mixed traffic and a seeded schedule of faults.
 
-python -m benchmarks.soak [--requests 100000] [--faults 100] [--seed 0] [--kv full]
+python -m benchmarks.soak [--requests 100000] [--faults 100] [--seed 0]
+                          [--features windowed | --kv full]
 """
 
 import argparse
@@ -10,9 +11,28 @@ from functools import partial
 
 import uvloop
 
+from tests.soak.feature_fleet import VARIANTS, FeatureFleet
 from tests.soak.fleet import Fleet
 from tests.soak.kv_fleet import CACHES, KVFleet
-from tests.soak.run import soak
+from tests.soak.run import CHECKPOINTS, Report, soak
+
+MIN_GROWTH = 100  # items, for a container to be listed
+
+
+def show(report: Report) -> None:
+    outcomes = report.outcomes
+    print(f"{outcomes.total():,} requests in {report.seconds:.0f} s: {dict(outcomes)}")
+    print(f"{report.faults.total()} faults: {dict(report.faults)}")
+    print(", ".join(f"{times:,} {what}" for what, times in report.shown.items()))
+    print("MiB, threads, descriptors and children at idle, after each quarter:")
+    for process in report.vitals[-1]:
+        print(f"  {process}:", *(tuple(each[process]) for each in report.vitals if process in each))
+    print("Objects and containers that grew in the second half:")
+    for service, last in report.censuses[-1].items():
+        for name, more in (last - report.censuses[CHECKPOINTS // 2 - 1][service]).items():
+            if more >= MIN_GROWTH:
+                print(f"  {service} {name}:", *(each[service][name] for each in report.censuses))
+    print(*report.problems() or ["Every promise held."], sep="\n")
 
 
 async def main() -> int:
@@ -21,22 +41,20 @@ async def main() -> int:
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--minutes", type=float, default=45, help="after which it gives up")
+    fleets = parser.add_mutually_exclusive_group()
+    about = "use real workers of this kind, with images, adapters, tiers and pooling models"
+    fleets.add_argument("--features", choices=VARIANTS, help=about)
     about = "use fake workers with this kind of cache, and with tiers, peers and roles"
-    parser.add_argument("--kv", choices=CACHES, help=about)
+    fleets.add_argument("--kv", choices=CACHES, help=about)
     args = parser.parse_args()
-    start = partial(KVFleet, cache=args.kv) if args.kv else Fleet
+    start = Fleet
+    if args.features:
+        start = partial(FeatureFleet, variant=args.features)
+    elif args.kv:
+        start = partial(KVFleet, cache=args.kv)
     async with asyncio.timeout(60 * args.minutes):
         report = await soak(args.requests, args.faults, args.seed, start=start)
-    print(
-        f"{report.outcomes.total():,} requests in {report.seconds:.0f} s: {dict(report.outcomes)}"
-    )
-    print(f"{report.faults.total()} faults: {dict(report.faults)}")
-    print(", ".join(f"{times:,} {what}" for what, times in report.shown.items()))
-    for service in report.vitals[0]:
-        print(
-            f"{service} (MiB, threads, descriptors):", *(tuple(v[service]) for v in report.vitals)
-        )
-    print(*report.problems() or ["Every promise held."], sep="\n")
+    show(report)
     return bool(report.problems())
 
 

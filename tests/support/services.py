@@ -190,11 +190,11 @@ class Cluster:
     def scheduler(self, program=OCTAVO, **options):
         return self._start("scheduler", [*program, "scheduler"], **options)
 
-    def router(self, schedulers, **options):
-        return self._start("router", [*OCTAVO, "router"], schedulers, **options)
+    def router(self, schedulers, program=OCTAVO, **options):
+        return self._start("router", [*program, "router"], schedulers, **options)
 
-    def worker(self, model, schedulers, **options):
-        return self._start("worker", [*OCTAVO, "worker", str(model)], schedulers, **options)
+    def worker(self, model, schedulers, program=OCTAVO, **options):
+        return self._start("worker", [*program, "worker", str(model)], schedulers, **options)
 
     def fake_worker(self, schedulers, bundle=None, module="tests.support.fake_worker", **options):
         """See fake_worker.py for the options. The tokenizer is SmolLM2's; b"" gives none."""

@@ -1,0 +1,103 @@
+"""Runs the module `WATCHED_MODULE` as a service that the soak can look into, and break.
+
+SIGUSR2 writes a census to `WATCHED_FOLDER`: for each of Octavo's classes, how many objects live,
+and how much each of their containers holds. SIGUSR1 toggles a fake fault in a worker, which
+then fails every request.
+"""
+
+import gc
+import json
+import os
+import runpy
+import signal
+import sys
+from collections import Counter, deque
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from octavo_core.runtime.shared_limit import SharedLimit
+
+PACKAGES = "router", "scheduler_svc", "gpu_worker", "kv_registry", "octavo_core"
+# A router's caches would otherwise take some 100,000 requests to fill, and look like a leak.
+CACHE_BYTES = 1 << 20
+
+_frozen = []  # the collector no longer lists these
+_seen = Counter()
+
+
+@cache
+def _is_ours(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] in PACKAGES
+
+
+def _ours() -> list:
+    return [each for each in gc.get_objects() if _is_ours(type(each))]
+
+
+def _freeze(freeze=gc.freeze) -> None:
+    _frozen.extend(_ours())
+    freeze()
+
+
+def take_census() -> Counter[str]:
+    gc.collect()
+    census = _seen.copy()
+    for each in (*_frozen, *_ours()):
+        kind = type(each)
+        census[kind.__name__] += 1
+        slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
+        for name in (*slots, *getattr(each, "__dict__", ())):
+            if isinstance(value := getattr(each, name, None), SharedLimit):
+                census[f"{kind.__name__}.{name}"] += value.total
+            elif isinstance(value, Counter):
+                census[f"{kind.__name__}.{name}"] += value.total()
+            elif isinstance(value, dict | list | set | deque):
+                census[f"{kind.__name__}.{name}"] += len(value)
+    return census
+
+
+def _write_census(*_) -> None:
+    path = Path(os.environ["WATCHED_FOLDER"], f"census-{os.getpid()}")
+    path.write_text(json.dumps(take_census()))
+    path.rename(path.with_suffix(".json"))
+
+
+def _watch_steps() -> None:
+    from gpu_worker.service.step_loop import StepLoop
+
+    submit, is_broken = StepLoop.submit, False
+
+    def toggle(*_):
+        nonlocal is_broken
+        is_broken = not is_broken
+
+    def submit_watched(loop, plan, report):
+        def fail(result):
+            errors = dict.fromkeys(range(len(plan.rows)), "the soak has broken this replica")
+            report(replace(result, errors=errors))
+
+        _seen["multi-step plans"] += plan.steps > 1
+        submit(loop, plan, fail if is_broken else report)
+
+    StepLoop.submit = submit_watched
+    signal.signal(signal.SIGUSR1, toggle)
+
+
+def _shrink_caches() -> None:
+    from router.images.cache import ExpansionCache
+    from router.records import recorder
+
+    ExpansionCache.__init__.__defaults__ = (CACHE_BYTES,)
+    assert recorder.MAX_RECORD_BYTES > CACHE_BYTES
+    recorder.MAX_RECORD_BYTES = CACHE_BYTES
+
+
+if __name__ == "__main__":
+    gc.freeze = _freeze
+    signal.signal(signal.SIGUSR2, _write_census)
+    if sys.argv[1] == "worker":
+        _watch_steps()
+    elif sys.argv[1] == "router":
+        _shrink_caches()
+    runpy.run_module(os.environ["WATCHED_MODULE"], run_name="__main__")
