@@ -2,7 +2,8 @@
 
 Only an address is known of a peer, and another worker may have it a moment later. So nothing is
 held against one for long: connections that fail are forgotten, and a silent peer is probed beside
-the calls, which fail at once until it answers.
+the calls, which fail at once until it answers. The silence may be that of one connection, which a
+firewall has dropped, so a probe that goes unanswered is followed by one on a new connection.
 """
 
 from collections.abc import Iterator
@@ -68,10 +69,14 @@ class Link:
         """An iterator of frames that is also a `grpc.Call`."""
         return self._pull(wanted, seconds, self._metadata)
 
+    @property
+    def is_dead(self) -> bool:
+        return (probe := self._probe) is not None and _timed_out(probe)
+
     def is_back(self) -> bool:
         """Whether a silent peer answers again. A refusal will do, since that costs no wait."""
         with self._probing:
-            if self._probe is None or _timed_out(self._probe):
+            if self._probe is None:
                 self._probe = self._ask.future(pb.Question(), self.silence_seconds, self._metadata)
                 with suppress(grpc.FutureTimeoutError):
                     self._probe.exception(_PROBE_SECONDS)
@@ -130,7 +135,7 @@ class Links:
             if self._closed:
                 raise PeerFailed("The transport has closed.")
             try:
-                link = self._links.pop(peer, None) or Link(peer, self._settings, self._shape)
+                link = self._reuse_or_dial(peer)
             except StartupError as error:  # a bad address, or the authority's file in mid-swap
                 raise PeerFailed(str(error)) from None
             self._links[peer] = link
@@ -141,6 +146,16 @@ class Links:
                 if not oldest.users:
                     oldest.close()
             return link
+
+    def _reuse_or_dial(self, peer: str) -> Link:
+        old = self._links.pop(peer, None)
+        if old and not old.is_dead:
+            return old
+        if old and not old.users:
+            old.close()
+        link = Link(peer, self._settings, self._shape)
+        link.silent = old is not None
+        return link
 
     def _give_back(self, peer: str, link: Link) -> None:
         with self._lock:

@@ -1,16 +1,19 @@
 """Peers and pullers in processes of their own, which are killed and frozen in mid-transfer."""
 
+import asyncio
 import signal
 import sys
 import threading
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, aclosing, closing, suppress
 
 import psutil
 import pytest
 
 from gpu_worker.kv_connector.grpc import links, server
 from gpu_worker.kv_connector.transport import PeerFailed
+from octavo_core.runtime.rpc import split_address
+from tests.support.faulty_proxy import FaultyProxy
 from tests.support.kv_peers import FakeHolder, checked, keys_of, shape_of
 from tests.support.services import Service, free_port, wait_for
 
@@ -89,6 +92,23 @@ def test_only_the_first_call_waits_for_a_frozen_peer_and_it_is_used_once_it_thaw
 
     process.signal(signal.SIGCONT)
     wait_for(lambda: pulls(puller, peer), "the peer to be used again", 60)
+
+
+async def test_a_peer_is_used_again_after_the_network_has_dropped_its_connection_in_silence(
+    transport,
+):
+    address = transport(SHAPE).serve(FakeHolder(SHAPE))
+    proxy, puller = FaultyProxy(split_address(address)[1]), transport(SHAPE, silence_seconds=0.3)
+
+    def until_it_pulls():
+        wait_for(lambda: pulls(puller, proxy.address), "a pull", 30)
+
+    await proxy.start()
+    async with aclosing(proxy):
+        await asyncio.to_thread(until_it_pulls)
+        await proxy.blackhole(0)
+        assert not await asyncio.to_thread(pulls, puller, proxy.address)
+        await asyncio.to_thread(until_it_pulls)
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
