@@ -180,6 +180,8 @@ class _BaseClient:
                 lost = Unavailable(f"No Octavo server answers at {self.address}; {advice}.")
                 lost.add_note(f"gRPC says: {details}")
                 return lost
+            if code is grpc.StatusCode.CANCELLED:  # a stopping server's answer to its last calls
+                return Unavailable(f"The call to {self.address} was cut off by a shutdown.")
             if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
                 return InvalidRequest("request", details)
         return grpc_codec.error_of(code, details, trailers)
