@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 
 from octavo_core.errors import ModelNotFound, Unavailable
 from tests.soak.cases import EMBEDDER, RERANKER, Mix
-from tests.soak.fleet import FAULTS, MODEL, Fleet
+from tests.soak.fleet import FAULTS, MODEL, SHORT_LENGTHS, Fleet
 from tests.soak.traffic import ADMIN, CHANGING, FLOODING, Traffic
 from tests.support.services import Cluster, Service
 
@@ -57,7 +57,7 @@ class FeatureFleet(Fleet):
     """The second scheduler drafts, lengthens plans and loads KV wherever it may."""
 
     faults: ClassVar = [*FAULTS, ("kill", "embedder"), ("freeze", "embedder")]
-    mix = Mix(KINDS, {MODEL: 80, CHANGING: 3} | ADAPTERS, (2, 3, 4, 6, 8, 24), document_words=30)
+    mix = Mix(KINDS, {MODEL: 80, CHANGING: 3} | ADAPTERS, SHORT_LENGTHS, document_words=30)
     salts = 8
     routing: ClassVar = {"split_min_tokens": 96}
     planning: ClassVar = {"max_queued_requests": 96, "max_plan_steps": 4}

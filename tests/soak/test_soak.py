@@ -3,14 +3,16 @@ from typing import ClassVar
 
 import pytest
 
+from tests.soak.cases import Mix
 from tests.soak.feature_fleet import VARIANTS, FeatureFleet
-from tests.soak.fleet import PROCESS_FAULTS, Fleet
+from tests.soak.fleet import KINDS, MODEL, PROCESS_FAULTS, Fleet
 from tests.soak.kv_fleet import CACHES, KVFleet
 from tests.soak.run import soak
 
 
 class SmallFleet(Fleet):
     faults = PROCESS_FAULTS
+    mix = Mix(KINDS, {MODEL: 1})
     router_parts: ClassVar = [1]
 
 
