@@ -8,6 +8,7 @@ The whole table is one run of 32-bit words. So whatever the host changes in it i
 which goes up with the next step's inputs, and that step's first kernel puts them in place.
 """
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -97,6 +98,10 @@ class RequestTable:
             blocks = plan.block_groups, plan.block_rows, plan.block_columns, plan.block_ids
             *places, ids = self._split.translate(*blocks) if self._split else blocks
             self.put(self.block_tables, np.ravel_multi_index(places, self.block_tables.shape), ids)
+
+    def released_by(self, plan: Plan) -> Sequence[int]:
+        """A scheduler's first plan releases every row, since the one before may have died."""
+        return plan.released_rows.tolist() if plan.number else range(len(self.generations))
 
     def _admit(self, new_requests: list[NewRequest]) -> None:
         admitted = np.array([new_request.row for new_request in new_requests])

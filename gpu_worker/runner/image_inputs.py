@@ -74,7 +74,7 @@ class ImageInputs:
 
     def apply(self, plan: Plan) -> tuple[Event, Event] | None:
         """Take in a plan's requests, and encode. Returns when that began and ended, if it did."""
-        for row in plan.released_rows.tolist():
+        for row in self._table.released_by(plan):
             self._spans.pop(row, None)
         for new in plan.new_requests:
             check_spans(new, self._mrope)

@@ -159,7 +159,7 @@ class ModelRunner:
             self._sampler.admit(plan.new_requests)
         self._masks.start_tasks(plan)
         for part in self._row_states:
-            for row in plan.released_rows.tolist():
+            for row in self.request_table.released_by(plan):
                 part.release(row)
             for new_request in plan.new_requests:
                 part.admit(new_request)

@@ -97,6 +97,20 @@ def test_a_new_scheduler_is_not_kept_waiting_by_the_last_ones_grammars(runner, c
     assert len(compiler.grammars) < 16 or runner._masks._compiler.threads._share == 16
 
 
+def test_a_new_scheduler_frees_what_the_last_one_left_in_its_rows(runner):
+    old = Driver(runner, drafts=[0], max_num_batched_tokens=8)
+    for _ in range(2):
+        old.submit([1], under(DIGITS, max_tokens=100))
+    while len(runner._masks._constraints) < 2:
+        old.step()
+    old.submit([1] * 40, Sampling(max_tokens=1, prompt_logprobs=1))
+    while not runner._logprobs.scores_prompts:
+        old.step()
+    Driver(runner, drafts=[0]).generate([[1]], under(""))
+    assert not runner._masks._constraints
+    assert not runner._logprobs.scores_prompts  # which makes every step keep all its hidden states
+
+
 @pytest.mark.parametrize(
     "options",
     [{"drafts": [0]}, {"drafts": [2, 0], "window": 3}, {"drafts": [0], "num_blocks": 14}],
