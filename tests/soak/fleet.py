@@ -148,6 +148,8 @@ class Fleet:
 
     def is_whole(self) -> bool:
         """Every router has every replica, and none is taken out."""
+        for each in self.services:
+            assert each.process.poll() is None, f"{each.log_path.stem} has exited by itself"
         replicas = len(self.services) - len(self.routers) - len(self.schedulers)
         return all(metric(each, "replicas") == replicas for each in self.routers)
 

@@ -1,6 +1,7 @@
 """Traffic and faults together, and the verdict."""
 
 import asyncio
+import gc
 import random
 import shutil
 import tempfile
@@ -64,10 +65,12 @@ async def soak(
     """Send at least `requests`, and go on for as long as the faults take."""
     with Cluster() as cluster:
         run, has_passed = Run(start(cluster), random.Random(seed)), False
+        gc.freeze()  # a collection that walked torch would stall every link
         try:
             await run.through(requests, faults, cases)
             has_passed = not run.report.problems()
         finally:
+            gc.unfreeze()
             await run.fleet.close()
             if not has_passed:
                 kept = tempfile.mkdtemp(prefix="octavo-soak-")
