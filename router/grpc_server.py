@@ -222,7 +222,7 @@ class InferenceServicer:
                     context.set_trailing_metadata(tuple(exchange.rate_headers.items()))
             except BaseException as error:
                 self._admission.failures.record(exchange, error)
-                if not isinstance(error, Exception) or isinstance(error, grpc.aio.AbortError):
+                if not isinstance(error, Exception) or context.done():  # as a refused upload is
                     raise
                 await _abort(context, exchange, error)
 

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import resource
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -81,6 +82,23 @@ async def test_a_refused_upload_is_told_why_and_the_kept_ones_are_answered(monke
                 await call.write(b"")
                 assert pb.ListModelsResponse.FromString(await call).models
     assert caplog.text.count("Overloaded on ListModels") == 2
+    assert "ERROR" not in caplog.text
+
+
+async def test_a_client_that_leaves_as_its_upload_is_refused_logs_no_error(monkeypatch, caplog):
+    sizes = itertools.count(0, 2 * MAX_GROWTH_BYTES)
+
+    def heap_bytes():
+        if size := next(sizes):
+            for call in calls:
+                call.cancel()
+            time.sleep(0.1)  # so gRPC knows that they have left, and the event loop does not
+        return size
+
+    monkeypatch.setattr(uploads, "heap_bytes", heap_bytes)
+    async with ScriptedScheduler(spec("r0")) as scheduler, running_router(scheduler) as router:
+        calls = [router.channel.stream_unary(LIST_MODELS)() for _ in range(KEPT_UPLOADS + 8)]
+        await until(lambda: "Overloaded on ListModels" in caplog.text)
     assert "ERROR" not in caplog.text
 
 
