@@ -10,10 +10,17 @@ from typing import Any, Literal, get_args, get_origin
 
 from octavo.cli import services
 from octavo_core.settings.flags import Settings, flag_name
+from octavo_core.settings.peers import KVPortSettings
+from octavo_core.settings.service import DialSettings
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/configuration.md"
 MARK = "<!-- `make docs` writes the rest of this page. -->\n"
 COMMANDS = services.serve, services.router, services.scheduler, services.worker
+# A group is otherwise headed by its class's name.
+HEADINGS: dict[type[Settings], str] = {
+    DialSettings: "Finding schedulers",
+    KVPortSettings: "Serving KV to other workers",
+}
 
 
 def _row(setting: Field[Any]) -> str:
@@ -36,7 +43,8 @@ def render() -> str:
                 takers.setdefault(parameter.annotation, []).append(f"`{command.__name__}`")
     page = PAGE.read_text().partition(MARK)[0] + MARK
     for group, commands in takers.items():
-        page += f"\n## {group.__name__.removesuffix('Settings')}\n\nFor {', '.join(commands)}.\n\n"
+        heading = HEADINGS.get(group, group.__name__.removesuffix("Settings"))
+        page += f"\n## {heading}\n\nFor {', '.join(commands)}.\n\n"
         page += "| Flag | Default | Meaning |\n|---|---|---|\n" + "".join(map(_row, fields(group)))
     return page
 
