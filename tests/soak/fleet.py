@@ -206,6 +206,7 @@ class Fleet:
 
     def _break(self, worker: Service) -> None:
         """It fails every request until it has been taken out, and is then mended."""
+        wait_for(self.is_whole, "every replica")
         worker.signal(signal.SIGUSR1)
         wait_for(lambda: metric(self.routers[0], "replicas_ejected"), "an ejection")
         worker.signal(signal.SIGUSR1)
