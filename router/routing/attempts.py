@@ -1,9 +1,10 @@
 """A choice's stay on one replica, and what a call remembers of its earlier ones."""
 
+import time
 from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from octavo_core.frontend.output_processor import OutputProcessor
 from octavo_core.protocol.kv_transfer import KVSource
@@ -12,13 +13,15 @@ from router.routing.pool import Replica
 from router.routing.scheduler_client import SchedulerClient
 
 
-class Fault(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Fault:
     """A replica failed a call. Whether through its own fault is not yet known."""
 
     replica: Replica
     choice: int
     error: str
     source: Replica | None = None  # from which it was told to pull the call's KV
+    at: float = field(default_factory=time.monotonic)
 
     def is_proven_by(self, finisher: Replica) -> bool:
         """Whether the call's end there shows it. A source that has failed too may be the cause.

@@ -88,6 +88,8 @@ class Ejector:
         if not self._fleet.takes_requests(replica):
             return
         standing = self._standings[replica]
+        if fault.at < standing.returned_at:  # it has been taken out for that, and mended since
+            return
         standing.add_proof(tenant, now)
         if standing.is_proven(len(self._tenants), now):
             serving, ejected = self._count_peers(replica)

@@ -162,6 +162,25 @@ async def test_replicas_that_pass_probes_go_for_proven_faults_but_never_over_hal
         await until(lambda: len(ejected(router)) < 2 and router.dispatcher.ready)
 
 
+async def test_mended_replica_is_not_taken_out_again_for_what_it_failed_before(short_pauses):
+    async with scheduler_of(2) as scheduler, running_router(scheduler) as router:
+        scheduler.loads = {"r1": {"running": 50}}  # so that r0 is tried first
+        await until(lambda: router.metric("model_requests_running", "m"))
+        calls = [start(router, max_tokens=1) for _ in range(3)]
+        failing = [await scheduler.submission() for _ in calls]
+        assert {replica for replica, _ in failing} == {"r0"}
+        scheduler.broken.add("r0")
+        scheduler.send_all([Update(r.id, 0, end=End.FAILED, error=NAN) for _, [r] in failing])
+        moved = [await scheduler.submission() for _ in calls]
+        await until(lambda: ejected(router))
+        scheduler.broken.clear()
+        await until(lambda: not ejected(router))
+        probes = len(scheduler.probes)
+        scheduler.send_all([Update(r.id, 0, [7], end=End.LENGTH) for _, [r] in moved])
+        await asyncio.gather(*calls)
+        assert (ejected(router), len(scheduler.probes)) == (set(), probes)
+
+
 async def test_image_that_only_one_replica_fails_goes_on_elsewhere_and_takes_nobody_out():
     error = "image 1 is too large for the memory that the vision tower has"
     async with (
