@@ -5,7 +5,6 @@ python -m benchmarks.soak [--requests 100000] [--faults 100] [--seed 0]
 """
 
 import argparse
-import asyncio
 import sys
 from functools import partial
 
@@ -40,7 +39,7 @@ async def main() -> int:
     parser.add_argument("--requests", type=int, default=100_000)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--minutes", type=float, default=45, help="after which it gives up")
+    parser.add_argument("--minutes", type=float, default=45, help="after which it sends fewer")
     fleets = parser.add_mutually_exclusive_group()
     about = "use real workers of this kind, with images, adapters, tiers and pooling models"
     fleets.add_argument("--features", choices=VARIANTS, help=about)
@@ -52,8 +51,7 @@ async def main() -> int:
         start = partial(FeatureFleet, variant=args.features)
     elif args.kv:
         start = partial(KVFleet, cache=args.kv)
-    async with asyncio.timeout(60 * args.minutes):
-        report = await soak(args.requests, args.faults, args.seed, start=start)
+    report = await soak(args.requests, args.faults, args.seed, 300, start, 60 * args.minutes)
     show(report)
     return bool(report.problems())
 

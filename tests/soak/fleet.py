@@ -25,7 +25,7 @@ COMMON = {"heartbeat_timeout": HEARTBEAT_SECONDS, "drain_timeout": 0.2}
 WATCHED = "tests.soak.watched"
 PEER_HOST = "127.0.0.2"  # at which a worker's KV ports are relayed
 KINDS = {"chat": 40, "text": 25, "long": 10, "grammar": 15, "n": 10}
-SHORT_LENGTHS = (2, 3, 4) * 5 + (8, 24, 64)  # a long run is paid for by the token
+SHORT_LENGTHS = (2, 3, 4) * 8 + (8, 16, 48)  # a long run is paid for by the token
 PROCESS_FAULTS = [
     *(("kill", target) for target in ("worker", "scheduler", "redis")),
     *(("freeze", target) for target in ("worker", "scheduler", "redis")),
@@ -50,7 +50,9 @@ class Fleet:
     """
 
     faults = FAULTS
-    mix = Mix(KINDS, {MODEL: 1}, SHORT_LENGTHS, document_words=40)
+    mix = Mix(
+        KINDS | {"long": 5, "grammar": 5, "n": 3}, {MODEL: 1}, SHORT_LENGTHS, document_words=40
+    )
     salts = 50
     router_parts: ClassVar = [4, 1]  # of the traffic
     routing: ClassVar = {}

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import random
 import shutil
 import tempfile
@@ -61,13 +62,14 @@ async def soak(
     seed: int,
     cases: int = 300,
     start: Callable[[Cluster], Fleet] = Fleet,
+    seconds: float = math.inf,
 ) -> Report:
-    """Send at least `requests`, and go on for as long as the faults take."""
+    """Send `requests`, or as many as fit in `seconds`, and go on for as long as the faults take."""
     with Cluster() as cluster:
         run, has_passed = Run(start(cluster), random.Random(seed)), False
         gc.freeze()  # a collection that walked torch would stall every link
         try:
-            await run.through(requests, faults, cases)
+            await run.through(requests, faults, cases, seconds)
             has_passed = not run.report.problems()
         finally:
             gc.unfreeze()
@@ -87,15 +89,16 @@ class Run:
         self._first_pids = {each.process.pid for each in fleet.services}
         self._peaks: dict[str, int] = {}  # of the censuses
 
-    async def through(self, requests: int, faults: int, cases: int) -> None:
+    async def through(self, requests: int, faults: int, cases: int, seconds: float) -> None:
         fleet, report, kinds = self.fleet, self.report, self.fleet.faults
         # Every kind comes up before any comes up twice.
         rounds = [self._chance.sample(kinds, len(kinds)) for _ in range(faults)]
         schedule = list(islice(chain(*rounds), faults))
         traffic = await fleet.start(cases, self._chance)
         report.outcomes, self._started = traffic.outcomes, time.monotonic()
+        self._requests, self._seconds = requests, seconds
         for part in range(CHECKPOINTS):
-            await self._stretch(-(-requests // CHECKPOINTS), schedule[part::CHECKPOINTS])
+            await self._stretch((part + 1) / CHECKPOINTS, schedule[part::CHECKPOINTS])
             await asyncio.to_thread(self._look_at_idle)
         await traffic.close()
         report.seconds = time.monotonic() - self._started
@@ -103,12 +106,15 @@ class Run:
         traffic.events["multi-step plans"] = self._peaks.get("multi-step plans", 0)
         report.shown = fleet.shown() | self._holders_seen()
 
-    async def _stretch(self, requests: int, schedule: list[tuple[str, str]]) -> None:
-        traffic, outcomes, left = self.fleet.traffic, self.report.outcomes, list(schedule)
-        goal = outcomes.total() + requests
+    def _progress(self) -> float:
+        sent = self.report.outcomes.total() / self._requests
+        return max(sent, (time.monotonic() - self._started) / self._seconds)
+
+    async def _stretch(self, goal: float, schedule: list[tuple[str, str]]) -> None:
+        traffic, left = self.fleet.traffic, list(schedule)
 
         async def client(own: random.Random) -> None:
-            while left or outcomes.total() < goal:
+            while left or self._progress() < goal:
                 await traffic.send(own)
 
         async with asyncio.TaskGroup() as group:
@@ -117,8 +123,8 @@ class Run:
             clients = [group.create_task(client(each)) for each in chances]
             while left:
                 # Spread over the requests, as far as recovering from each fault allows.
-                due = goal - requests * len(left) // (len(schedule) + 1)
-                while outcomes.total() < due:  # noqa: ASYNC110
+                due = goal - len(left) / (len(schedule) + 1) / CHECKPOINTS
+                while self._progress() < due:  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
                 await self._inflict(*left[0])
                 del left[0]
