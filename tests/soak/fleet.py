@@ -49,7 +49,8 @@ class Fleet:
     show a leak. Every connection between services passes through a `FaultyProxy`.
     """
 
-    faults = FAULTS
+    # So small a model computes a prefix sooner than it could pull one.
+    faults: ClassVar = [each for each in FAULTS if "worker-worker" not in each]
     mix = Mix(
         KINDS | {"long": 5, "grammar": 5, "n": 3}, {MODEL: 1}, SHORT_LENGTHS, document_words=40
     )
@@ -90,7 +91,7 @@ class Fleet:
         sizes = {"vocab_size": 320, "num_hidden_layers": 1, "max_position_embeddings": 1024}
         write_checkpoint(write_sentencepiece(folder), eos_token_id=2, **sizes)
         limits = {"num_gpu_blocks_override": 64, "max_num_seqs": 64}
-        return [self._start_worker(folder, MODEL, **self._peering(), **limits) for _ in range(2)]
+        return [self._start_worker(folder, MODEL, **limits) for _ in range(2)]
 
     def _start_worker(self, folder: Path, name: str, **options) -> Service:
         options |= {"served_model_name": name, "device": "cpu", "kernel_check": "off"}

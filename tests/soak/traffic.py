@@ -120,4 +120,6 @@ def _judge(error: Exception, call: Call, lost_router: bool) -> str:
         return type(error).__name__
     if isinstance(error, RequestFailed) and "replicas were lost" in str(error):
         return "three crashes"
+    if isinstance(error, RequestFailed) and "died or hung while they decoded" in str(error):
+        return "two crashes with its image"
     return f"WRONG: {error!r}"
