@@ -21,6 +21,7 @@ from octavo_core.errors import (
     Unavailable,
 )
 from octavo_core.protocol.adapters import AdapterFault, AdapterReply, AdapterSpec
+from octavo_core.protocol.pooling import Task
 from octavo_core.settings.adapter_limits import MAX_PATH_CHARS, name_problem
 from router.routing.fleet import Fleet
 from router.routing.pool import Replica, ServedModel
@@ -97,8 +98,12 @@ class AdapterLoader:
             )
         if (loaded := fleet.adapters.find(name)) and not fleet.is_retired(loaded.base):
             return loaded.base
-        serving = {pool.model.name for pool in fleet.serving()} or set(fleet.catalog.models)
-        bases = sorted([base for base in serving if self._with_slots(base)] or serving)
+        known, serving = fleet.catalog.models, {pool.model.name for pool in fleet.serving()}
+        # A model whose replicas are all away may be the one that takes adapters.
+        away = [base for base in known.keys() - serving if not fleet.is_retired(base)]
+        away = [base for base in away if known[base].task in (None, Task.GENERATE)]
+        with_slots = [base for base in serving if self._with_slots(base)]
+        bases = sorted(with_slots or away or serving or known)
         if len(bases) > 1:
             raise InvalidRequest("base_model_name", f"must be one of {', '.join(bases)}")
         return bases[0]

@@ -108,6 +108,18 @@ async def test_a_load_has_a_time_limit_and_outlasts_the_loss_of_a_scheduler(monk
         assert (await loading).replicas == 1
 
 
+async def test_a_load_that_names_no_base_waits_for_the_model_whose_replicas_are_away():
+    others = spec("r1", name="plain"), spec("r2", name="other")
+    scheduler = AdapterScheduler(with_slots("r0"), *others)
+    async with scheduler, running_router(scheduler) as router:
+        scheduler.announce(*others)
+        await until(lambda: router.replicas() == 2)
+        loading = asyncio.create_task(load(router, "x", "/a"))
+        await asyncio.wait([loading], timeout=0.05)
+        scheduler.announce(with_slots("r3"), *others)
+        assert (await loading).model_spec.name == "m"
+
+
 async def test_names_and_base_models_are_checked():
     replicas = with_slots("r0", aliases=("alias",)), spec("r1", name="plain")
     async with AdapterScheduler(*replicas) as scheduler, running_router(scheduler) as router:
