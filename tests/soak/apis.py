@@ -67,7 +67,10 @@ class Clients:
 
     def __init__(self, grpc_address: str, http_url: str, keys: list[str]) -> None:
         self.grpc = {key: AsyncClient(grpc_address, api_key=key) for key in keys}
-        self._http = httpx2.AsyncClient(base_url=http_url, timeout=None, trust_env=False)
+        few = httpx2.Limits(max_keepalive_connections=4)  # idle ones count among the descriptors
+        self._http = httpx2.AsyncClient(
+            base_url=http_url, timeout=None, limits=few, trust_env=False
+        )
 
     async def close(self) -> None:
         for client in self.grpc.values():

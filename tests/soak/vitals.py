@@ -30,14 +30,14 @@ HOLDERS = {
     "requests": "Placement SchedulerClient._open RouterStream.placements Planner._requests",
     "key shares": "SharedLimit._held FairQueue._keys QueueLimits._choices UsageCounter._swept",
     "replies": "ReplyMemory.replies ReplyMemory.left_behind Waker._streams",
-    "bodies": "BodyBudget._limit",
+    "bodies": "Admission.bodies Uploads._open",
     "grammars": "GrammarGate._calls GrammarGate._busy Matchers._by_id GrammarMasks._constraints",
     "loads": "Prefetches.by_state Transfers._under_way Queries._asked RankConnector._loads "
     "Staging._staged Staging._fillings Links._in_use _Senders._starts",
     "splits": "PrefillLeg",
     "adapters": "AdapterSlots.requests AdapterSlots._parked Replica._adapter_calls",
     "images": "RouterStream.images ImageGate._tasks EncoderScheduler._unread EncoderCache._open "
-    "Expander._calls Expander._abandoned PixelStore._coming Encoder._images",
+    "Expander._calls Expander._abandoned PixelStore._coming ImageEncoder._images",
     "pooling": "PoolingPlacement PooledRequests.finishing",
 }
 HOLDERS = {what: names.split() for what, names in HOLDERS.items()}
