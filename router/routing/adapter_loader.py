@@ -98,12 +98,12 @@ class AdapterLoader:
             )
         if (loaded := fleet.adapters.find(name)) and not fleet.is_retired(loaded.base):
             return loaded.base
-        known, serving = fleet.catalog.models, {pool.model.name for pool in fleet.serving()}
+        models, serving = fleet.catalog.models, {pool.model.name for pool in fleet.serving()}
         # A model whose replicas are all away may be the one that takes adapters.
-        away = [base for base in known.keys() - serving if not fleet.is_retired(base)]
-        away = [base for base in away if known[base].task in (None, Task.GENERATE)]
+        away = [base for base in models.keys() - serving if not fleet.is_retired(base)]
+        away = [base for base in away if models[base].task in (None, Task.GENERATE)]
         with_slots = [base for base in serving if self._with_slots(base)]
-        bases = sorted(with_slots or away or serving or known)
+        bases = sorted(with_slots or away or serving or models)
         if len(bases) > 1:
             raise InvalidRequest("base_model_name", f"must be one of {', '.join(bases)}")
         return bases[0]
