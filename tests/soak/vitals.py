@@ -5,12 +5,14 @@ import re
 import signal
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from tests.soak.watched import RANK
 from tests.support.scraping import get
 from tests.support.services import Service, wait_for
 
@@ -66,12 +68,29 @@ def vitals_of(service: Service) -> dict[str, Vitals]:
 
 
 def census_of(services: list[Service]) -> list[Counter[str]]:
-    paths = [each.log_path.with_name(f"census-{each.process.pid}.json") for each in services]
-    for service, path in zip(services, paths, strict=True):
-        path.unlink(missing_ok=True)
-        service.signal(signal.SIGUSR2)
-    wait_for(lambda: all(path.exists() for path in paths), "a census")
-    return [Counter(json.loads(path.read_text())) for path in paths]
+    """A worker's includes its ranks."""
+    paths = [[_ask_census(process, each) for process in _with_ranks(each)] for each in services]
+    wait_for(lambda: all(path.exists() for own in paths for path in own), "a census")
+    censuses = [Counter[str]() for _ in services]
+    for census, own in zip(censuses, paths, strict=True):
+        for path in own:
+            census.update(json.loads(path.read_text()))
+    return censuses
+
+
+def _with_ranks(service: Service) -> list[psutil.Process]:
+    found = [top := psutil.Process(service.process.pid)]
+    for child in top.children():
+        with suppress(psutil.NoSuchProcess):  # a helper may end
+            found += [child] if RANK in child.cmdline() else []
+    return found
+
+
+def _ask_census(process: psutil.Process, service: Service) -> Path:
+    path = service.log_path.with_name(f"census-{process.pid}.json")
+    path.unlink(missing_ok=True)
+    process.send_signal(signal.SIGUSR2)
+    return path
 
 
 def samples_of(service: Service) -> list[Sample]:

@@ -10,6 +10,7 @@ import json
 import os
 import runpy
 import signal
+import subprocess
 import sys
 from collections import Counter, deque
 from dataclasses import replace
@@ -21,6 +22,8 @@ from octavo_core.runtime.shared_limit import SharedLimit
 PACKAGES = "router", "scheduler_svc", "gpu_worker", "kv_registry", "octavo_core"
 # A router's caches would otherwise take some 100,000 requests to fill, and look like a leak.
 CACHE_BYTES = 1 << 20
+
+RANK = "gpu_worker.multiproc.rank_main"
 
 _frozen = []  # the collector no longer lists these
 _seen = Counter()
@@ -84,6 +87,17 @@ def _watch_steps() -> None:
     signal.signal(signal.SIGUSR1, toggle)
 
 
+def _watch_ranks() -> None:
+    start = subprocess.Popen.__init__
+
+    def start_watched(process, args, *more, **options):
+        if RANK in args:
+            args = [sys.executable, "-m", "tests.soak.watched", *args[args.index(RANK) :]]
+        start(process, args, *more, **options)
+
+    subprocess.Popen.__init__ = start_watched
+
+
 def _shrink_caches() -> None:
     from router.images.cache import ExpansionCache
     from router.records import recorder
@@ -98,6 +112,8 @@ if __name__ == "__main__":
     signal.signal(signal.SIGUSR2, _write_census)
     if sys.argv[1] == "worker":
         _watch_steps()
+        _watch_ranks()
     elif sys.argv[1] == "router":
         _shrink_caches()
-    runpy.run_module(os.environ["WATCHED_MODULE"], run_name="__main__")
+    module = sys.argv.pop(1) if sys.argv[1] == RANK else os.environ["WATCHED_MODULE"]
+    runpy.run_module(module, run_name="__main__")
