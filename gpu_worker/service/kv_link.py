@@ -21,7 +21,7 @@ from octavo_core.errors import Unavailable
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
 from octavo_core.protocol.kv_transfer import NO_ENTRIES, STATE, KVChanges, KVEntries, KVReport
-from octavo_core.protocol.plan import Plan, StepResult
+from octavo_core.protocol.plan import Plan, StepResult, reset_plan
 from octavo_core.protocol.replica import ReplicaSpec
 
 logger = logging.getLogger(__name__)
@@ -92,21 +92,11 @@ class KVLink:
 def _drop_all(spec: ReplicaSpec) -> Plan:
     """A plan that computes nothing, and takes the name from every block."""
     blocks, none = np.arange(spec.of_attention_rank().num_blocks, dtype=np.int32), NO_ENTRIES
-    return Plan(
-        number=0,
-        kv_changes=[
+    return reset_plan(
+        [
             KVChanges(attention_rank=rank, dropped=blocks, evicted=none, cached=none)
             for rank in range(spec.attention_ranks)
-        ],
-        released_rows=blocks[:0],
-        new_requests=(),
-        block_groups=blocks[:0],
-        block_rows=blocks[:0],
-        block_columns=blocks[:0],
-        block_ids=blocks[:0],
-        rows=blocks[:0],
-        counts=blocks[:0],
-        drafts=blocks[:0],
+        ]
     )
 
 

@@ -26,10 +26,11 @@ from gpu_worker.service.image_tasks import ImageTasks
 from gpu_worker.service.kv_link import KVLink
 from gpu_worker.service.metrics import WorkerMetrics
 from gpu_worker.service.step_loop import StepLoop
+from gpu_worker.service.threads import running_future
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
 from octavo_core.protocol.balance import ReplicaCount
-from octavo_core.protocol.plan import Plan, StepResult
+from octavo_core.protocol.plan import Plan, StepResult, reset_plan
 from octavo_core.settings.service import DialSettings, RebalanceSettings, ServiceSettings
 
 logger = logging.getLogger(__name__)
@@ -59,6 +60,7 @@ class SchedulerClient:
         self._adapters: AdapterLibrary | None = None
         self._images: ImageTasks | None = None
         self._kv: KVLink | None = None
+        self._has_had_plans = False  # since it last looked for a scheduler
         self._draining = False
         self._leave_by = math.inf
 
@@ -113,6 +115,8 @@ class SchedulerClient:
 
     async def _search(self, engine: Engine, pause: float) -> None:
         await asyncio.wrap_future(self._loop.abandon())  # a stuck worker is offered to nobody
+        if self._has_had_plans:
+            await self._release_requests()
         while not self._attachment:
             await asyncio.sleep(pause)
             address, pause = await self._discovery.choose(), RETRY_SECONDS
@@ -120,6 +124,12 @@ class SchedulerClient:
                 await self._attach(engine, address)
             except Refused as error:
                 self._discovery.warn(address, f"Cannot use the scheduler at {address}: {error}")
+
+    async def _release_requests(self) -> None:
+        """Those of a lost scheduler. The next one's first plan would, but may be long in coming."""
+        self._has_had_plans, ran = False, running_future()
+        self._loop.submit(reset_plan(), lambda _: ran.set_result(None))
+        await asyncio.wrap_future(ran)
 
     async def _rebalance(self, engine: Engine, current: Attachment) -> None:
         """Move to a scheduler that is lighter at two surveys in a row, so not to one that flaps."""
@@ -177,7 +187,7 @@ class SchedulerClient:
                     )
                     self._discovery.warn(address, f"Leaving the scheduler at {address}: {reason}")
                     return
-                plan = codec.decode_plan(message)
+                plan, self._has_had_plans = codec.decode_plan(message), True
                 self._loop.submit(plan, partial(self._report, current, time.monotonic(), plan))
                 for each in plan.new_requests:
                     logger.debug("Given row %d", each.row, extra={"request_id": each.label})

@@ -108,6 +108,24 @@ class Plan:
     released_matchers: Sequence[int] = ()
 
 
+def reset_plan(kv_changes: Sequence[KVChanges] = ()) -> Plan:
+    """It computes nothing. Like any plan numbered 0, it ends all that earlier plans began."""
+    none = np.zeros(0, np.int32)
+    return Plan(
+        number=0,
+        kv_changes=kv_changes,
+        released_rows=none,
+        new_requests=(),
+        block_groups=none,
+        block_rows=none,
+        block_columns=none,
+        block_ids=none,
+        rows=none,
+        counts=none,
+        drafts=none,
+    )
+
+
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class StepResult:
     """The outcome of one plan. Arrays and keys go by the plan's entries."""

@@ -193,7 +193,8 @@ class FakeEngine:
         self.load_adapters(plan)
         spent = int(plan.counts.sum() + plan.drafts.sum())
         news = len(plan.released_rows) or plan.matcher_tasks or plan.kv_changes
-        assert spent or news or plan.encoder_changes or self.matchers.by_id
+        is_reset = plan.number == 0  # a worker gives itself one when it has lost its scheduler
+        assert spent or news or plan.encoder_changes or self.matchers.by_id or is_reset
         assert spent <= self.spec.max_num_batched_tokens
         assert len(set(plan.rows.tolist())) == len(plan.rows)
         assert plan.steps == 1 or (spent == len(plan.rows) and self.spec.pp_size == 1)

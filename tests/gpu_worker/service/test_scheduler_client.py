@@ -154,6 +154,23 @@ async def test_a_worker_attaches_again_only_when_its_last_step_has_ended(fleet, 
     await until(lambda: client.attached)
 
 
+async def test_a_lost_schedulers_grammars_are_released_though_no_request_follows(fleet):
+    engine = FakeEngine(fake_spec())
+    scheduler, replica, _ = await fleet.attached(engine)
+    engine.matchers._ready = lambda: False
+    request = Request(
+        id=0,
+        prompt=np.int32([1, 2]),
+        sampling=Sampling(max_tokens=2, grammar="a grammar"),
+        cache_root=b"",
+        prompt_hashes=[],
+    )
+    scheduler.receive(scheduler.connect(), [Submission(replica_id=replica.id, requests=[request])])
+    await until(lambda: engine.matchers.by_id)
+    scheduler.detach(replica, End.LOST, "it was frozen")
+    await until(lambda: not engine.matchers.by_id)
+
+
 async def slow_link(fleet, port, bytes_a_second):
     """A port that leads to another through a narrow link with a long buffer."""
 
