@@ -15,8 +15,8 @@ import numpy as np
 
 from gpu_worker.engine import KVConnector
 from gpu_worker.service.attachment import Attachment
-from gpu_worker.service.step_loop import StepLoop
-from gpu_worker.service.threads import running_future, start_daemon
+from gpu_worker.service.step_loop import StepLoop, run_own_plan
+from gpu_worker.service.threads import start_daemon
 from octavo_core.errors import Unavailable
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
@@ -84,9 +84,7 @@ class KVLink:
             self._failed_rows.clear()
 
     async def _forget_pool(self) -> None:
-        ran = running_future()
-        self._loop.submit(_drop_all(self._spec), lambda _: ran.set_result(None))
-        await asyncio.wrap_future(ran)
+        await run_own_plan(self._loop, _drop_all(self._spec))
 
 
 def _drop_all(spec: ReplicaSpec) -> Plan:

@@ -25,8 +25,7 @@ from gpu_worker.service.failure_log import FailureLog
 from gpu_worker.service.image_tasks import ImageTasks
 from gpu_worker.service.kv_link import KVLink
 from gpu_worker.service.metrics import WorkerMetrics
-from gpu_worker.service.step_loop import StepLoop
-from gpu_worker.service.threads import running_future
+from gpu_worker.service.step_loop import StepLoop, run_own_plan
 from octavo_core.pb import internal_pb2 as pb
 from octavo_core.protocol import codec
 from octavo_core.protocol.balance import ReplicaCount
@@ -127,9 +126,8 @@ class SchedulerClient:
 
     async def _release_requests(self) -> None:
         """Those of a lost scheduler. The next one's first plan would, but may be long in coming."""
-        self._has_had_plans, ran = False, running_future()
-        self._loop.submit(reset_plan(), lambda _: ran.set_result(None))
-        await asyncio.wrap_future(ran)
+        self._has_had_plans = False
+        await run_own_plan(self._loop, reset_plan())
 
     async def _rebalance(self, engine: Engine, current: Attachment) -> None:
         """Move to a scheduler that is lighter at two surveys in a row, so not to one that flaps."""

@@ -4,6 +4,7 @@ It runs in a thread of its own, and the network is somebody else's business. Wit
 plans, step n+1 is already queued on the device when step n ends, so the device never waits.
 """
 
+import asyncio
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,6 +13,7 @@ from queue import Empty, Queue
 from threading import Thread
 
 from gpu_worker.engine import Engine, LaunchedStep
+from gpu_worker.service.threads import running_future
 from octavo_core.errors import Unavailable
 from octavo_core.protocol.plan import Plan, StepResult
 
@@ -100,3 +102,10 @@ class StepLoop:
             idle, self._idle = self._idle, None
             if idle.set_running_or_notify_cancel():
                 idle.set_result(None)
+
+
+async def run_own_plan(loop: StepLoop, plan: Plan) -> None:
+    """Queue a plan that no scheduler sent, so whose result is for nobody, and wait for its end."""
+    ended = running_future()
+    loop.submit(plan, lambda _: ended.set_result(None))
+    await asyncio.wrap_future(ended)
