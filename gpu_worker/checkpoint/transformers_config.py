@@ -1,6 +1,7 @@
 """Decides from its config whether a model outside the native families can be served."""
 
 from copy import deepcopy
+from threading import Lock
 from typing import Any
 
 from transformers import (
@@ -17,6 +18,9 @@ from octavo_core.errors import StartupError
 
 ORDINARY_LAYERS = {"full_attention", "sliding_attention"}
 UNSTATED_CONTEXT = 2048
+# While transformers builds a model, it swaps out its weight tying and torch's default type for the
+# whole process. Two threads that overlapped would leave them so.
+BUILDING = Lock()
 
 
 def unsupported(model_type: str, reason: str) -> StartupError:

@@ -21,7 +21,13 @@ from gpu_worker.checkpoint import hub
 from gpu_worker.checkpoint.blame import blame_weights
 from gpu_worker.checkpoint.checkpoint import Checkpoint
 from gpu_worker.checkpoint.tensor_names import text_name
-from gpu_worker.checkpoint.transformers_config import auto_class, first_line, parse, unsupported
+from gpu_worker.checkpoint.transformers_config import (
+    BUILDING,
+    auto_class,
+    first_line,
+    parse,
+    unsupported,
+)
 from gpu_worker.checkpoint.weights import Weights, is_harmless, refuse_quantized, unexpected_tensor
 from gpu_worker.distributed.all_to_all import AllToAllExperts
 from gpu_worker.kernels.forward_batch import ForwardBatch
@@ -240,7 +246,8 @@ def load_transformers_backend(
         checkpoint.config.not_native or f"{name} has no native description.",
     )
     try:
-        model = _stored(checkpoint, dtype) if checkpoint.weight_files else _dummy(checkpoint, dtype)
+        with BUILDING:
+            model = (_stored if checkpoint.weight_files else _dummy)(checkpoint, dtype)
         backend = TransformersBackend(model.to(device).eval().requires_grad_(False), ops)
         backend.switch_to_paged_attention(checkpoint.weight_files)
     except (StartupError, torch.OutOfMemoryError):

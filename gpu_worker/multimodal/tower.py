@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 from transformers import AutoModel
 
+from gpu_worker.checkpoint.transformers_config import BUILDING
 from gpu_worker.checkpoint.weights import Weights
 from gpu_worker.kernels.pytorch.two_way import ANY_LENGTH
 from gpu_worker.multimodal.families import Family
@@ -27,7 +28,7 @@ class Tower:
     """It takes no memory until it is loaded."""
 
     def __init__(self, family: Family, config: Any, dtype: torch.dtype) -> None:
-        with torch.device("meta"):
+        with BUILDING, torch.device("meta"):
             model = AutoModel.from_config(
                 config, dtype=dtype, attn_implementation="sdpa", trust_remote_code=False
             )

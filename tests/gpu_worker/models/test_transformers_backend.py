@@ -1,11 +1,13 @@
 """Architectures with no native description run through transformers, or are refused by name."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import pytest
 import torch
 from huggingface_hub import constants
-from transformers import AutoConfig, AutoModelForCausalLM, Starcoder2Model
+from transformers import AutoConfig, AutoModelForCausalLM, GPT2LMHeadModel, Starcoder2Model
 from transformers.utils.logging import enable_progress_bar
 
 from octavo_core.errors import StartupError
@@ -64,6 +66,29 @@ def test_loading_draws_no_bar_into_a_log(tmp_path, capsys):
     capsys.readouterr()
     load(tmp_path)
     assert "\r" not in capsys.readouterr().err
+
+
+def test_two_threads_that_load_at_once_leave_transformers_as_it_was(tmp_path, monkeypatch):
+    """It builds a model with weight tying swapped out, and then puts back what it found."""
+    reference = reference_model(write_checkpoint(tmp_path, "gpt2", tie_word_embeddings=True))
+    build, first_began, second_began = GPT2LMHeadModel.__init__, Event(), Event()
+
+    def build_so_that_the_second_ends_last(model, config):
+        if first_began.is_set():
+            second_began.set()
+            first.exception()
+        else:
+            first_began.set()
+            second_began.wait(0.5)
+        build(model, config)
+
+    with monkeypatch.context() as patch, ThreadPoolExecutor(1) as thread:
+        patch.setattr(GPT2LMHeadModel, "__init__", build_so_that_the_second_ends_last)
+        first = thread.submit(load, tmp_path)
+        assert first_began.wait(60)
+        second = load(tmp_path)
+    for model in first.result(), second, load(tmp_path):
+        assert_matches(reference, model)
 
 
 def test_the_text_half_of_a_multimodal_model_is_served(tmp_path):
