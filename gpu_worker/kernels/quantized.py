@@ -127,14 +127,14 @@ def code_values(codes: Tensor, element: Element) -> Tensor:
     if element == "fp8":
         return codes.view(torch.float8_e4m3fn).float()
     if element == "fp4":
-        return torch.tensor(FP4_VALUES, device=codes.device)[codes.int()]
+        return torch.tensor(FP4_VALUES, dtype=torch.float32, device=codes.device)[codes.int()]
     return codes.float()
 
 
 def round_matrix(weight: Tensor, form: Form, device: torch.device) -> QuantizedMatrix:
     """In 8 bits, with a scale for each output that brings its largest weight to the range's end."""
     codes = torch.empty(weight.shape, dtype=torch.uint8, device=device)
-    scales = torch.empty(len(weight), 1, device=device)
+    scales = torch.empty(len(weight), 1, dtype=torch.float32, device=device)
     pieces = (torch.split(tensor, ROWS_AT_ONCE) for tensor in (weight, codes, scales))
     for rows, out, scale in zip(*pieces, strict=True):
         wide = rows.to(device).to(torch.float32, copy=True)

@@ -32,7 +32,8 @@ class DeltaNet:
 
         def read(part: str, shape: tuple[int, ...], *rows: range) -> Tensor:
             """Some are published in float32, so none is rounded to the model's type."""
-            out = torch.empty(*map(len, rows), *shape[len(rows) :], device=build.weights.device)
+            own = (*map(len, rows), *shape[len(rows) :])
+            out = torch.empty(own, dtype=torch.float32, device=build.weights.device)
             build.weights.read_into(out, f"{name}.{part}", shape, *rows)
             return out
 

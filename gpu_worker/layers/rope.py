@@ -20,7 +20,7 @@ def rope_table(rope: Rope, positions: int) -> Tensor:
     """[positions, n] float32: a cosine for each frequency but the still, then a sine for each."""
     frequencies = 1 / rope.theta ** (torch.arange(0, rope.dim, 2).float() / rope.dim)
     if rope.factors:
-        frequencies /= torch.tensor(rope.factors)
+        frequencies /= frequencies.new_tensor(rope.factors)
     slowed = _slowed_share(rope, frequencies)
     frequencies = frequencies * (1 - slowed) + frequencies / rope.factor * slowed
     angles = torch.outer(torch.arange(positions).float(), frequencies[: rope.dim // 2 - rope.still])
@@ -53,5 +53,5 @@ def _slowed_share(rope: Rope, frequencies: Tensor) -> Tensor:
         if rope.truncate:
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, 2 * count - 1)
-        return ((torch.arange(count) - first) / (last - first or 1e-3)).clamp(0, 1)
+        return ((torch.arange(count).float() - first) / (last - first or 1e-3)).clamp(0, 1)
     return torch.full_like(frequencies, rope.kind == "linear")

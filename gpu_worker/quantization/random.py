@@ -26,8 +26,10 @@ def random_matrix(
         return torch.randint(low, high, shape, generator=generator, device=device, dtype=dtype)
 
     def about(size: float, columns: int, dtype: torch.dtype) -> Tensor:
-        spread = torch.rand((outputs, columns), generator=generator, device=device) + 0.5
-        return (spread * size).to(dtype)
+        spread = torch.rand(
+            outputs, columns, generator=generator, dtype=torch.float32, device=device
+        )
+        return ((spread + 0.5) * size).to(dtype)
 
     levels = 1 << form.bits
     codes = whole(0, levels, inputs)

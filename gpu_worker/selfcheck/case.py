@@ -59,8 +59,10 @@ class Inputs:
         self._generator = torch.Generator(device).manual_seed(0)
 
     def normal(self, *shape: int, std: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
-        values = torch.randn(shape, generator=self._generator, device=self.device).mul_(std)
-        return values.to(dtype or self.shapes.dtype)
+        values = torch.randn(
+            shape, generator=self._generator, dtype=torch.float32, device=self.device
+        )
+        return values.mul_(std).to(dtype or self.shapes.dtype)
 
     def unroundable(self, tokens: int, width: int) -> Tensor:
         """Activations that no rounding to 8 bits changes: each token has one size, or zero."""

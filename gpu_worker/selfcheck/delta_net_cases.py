@@ -80,7 +80,7 @@ def random_weights(inputs: Inputs, shape: DeltaNetShape) -> DeltaNetWeights:
         shape=shape,
         conv=normal(shape.taps, shape.channels) * shape.taps**-0.5,
         # Some heads remember hundreds of tokens, and some only a few.
-        rates=torch.logspace(-3, 0, shape.value_heads, device=inputs.device),
+        rates=torch.logspace(-3, 0, shape.value_heads, dtype=torch.float32, device=inputs.device),
         step_bias=normal(shape.value_heads),
         norm=1 + 0.2 * normal(shape.value_dim),
         eps=1e-6,
@@ -90,7 +90,8 @@ def random_weights(inputs: Inputs, shape: DeltaNetShape) -> DeltaNetWeights:
 def stale_cache(shape: DeltaNetShape, slots: int, device: torch.device) -> StateCache:
     """Slots of NaN, with another layer's between them."""
     words = -(-sum(shape.slot_words) // 16) * 16
-    return StateCache(torch.full((slots, words + 16), torch.nan, device=device)[:, 16:])
+    memory = torch.full((slots, words + 16), torch.nan, dtype=torch.float32, device=device)
+    return StateCache(memory[:, 16:])
 
 
 def batch_of(runs: Sequence[Run], width: int, device: torch.device) -> ForwardBatch:

@@ -55,7 +55,7 @@ def _clear_logits(inputs: Inputs, moe: MoEConfig, spec: RoutingSpec, tokens: int
     rows = inputs.normal(CANDIDATES * (tokens + 4), moe.router_outputs, dtype=dtype)
     logits, spec = rows[:, : moe.count].float(), replace(spec, expert_scales=None)
     choice = reference.route(logits, spec)[0].sort().values
-    changes = torch.zeros(len(rows), device=inputs.device)
+    changes = logits.new_zeros(len(rows))
     for _ in range(4):
         noise = inputs.normal(*logits.shape, std=2e-3, dtype=torch.float32)
         for noisy in (logits + noise, logits - noise):

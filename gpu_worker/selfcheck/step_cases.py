@@ -69,8 +69,9 @@ def choice_cases(ops: Ops, inputs: Inputs) -> Iterator[Case]:
     offsets = _ints([0, 1, 2, 3, 4, 0, 0, 1, 0, 0, 0, 0, 0, 0])
     spans = _ints([5, 0, 0, 0, 0, 1, 2, 0, 0, 1, 1, 1, 1, 1])
     samples = Samples(rows, offsets, spans, 2 * _ints(range(len(rows))), torch.zeros_like(rows))
-    logits = torch.randn(len(rows), vocabulary, generator=torch.Generator().manual_seed(0))
-    logits[:, best] = torch.tensor([12.0, 11, 10, 9, 8])
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(len(rows), vocabulary, generator=generator, dtype=torch.float32)
+    logits[:, best] = logits.new_tensor([12, 11, 10, 9, 8])
     logits[-1, best[2]] = torch.nan
     words = torch.stack([_all_but(best[:count], vocabulary) for count in (1, 3)])
     bitmask = Bitmask(torch.where(rows == 6, 1, -1).int(), words)
@@ -142,7 +143,7 @@ def _settings(best: Tensor, vocabulary: int) -> RowSettings:
     s.bad_counts[3], s.bad_ids[3, :8] = 8, best[[3, 4, 0, 1, 4, 3, 4, 2]]
     s.bad_lens[3, :8] = _ints([0, 0, 3, 1, 0, 0, 0, 4])
     s.restricted[4], s.allowed[4] = 1, _all_but(best[:2], vocabulary)
-    s.penalised[5], s.penalties[5] = 1, torch.tensor([1.5, 0.02, -0.4])
+    s.penalised[5], s.penalties[5] = 1, s.penalties.new_tensor([1.5, 0.02, -0.4])
     draws.temperatures[6], draws.top_ks[6], draws.top_ps[6] = 30, 50, 1
     draws.seeds[6], draws.choices[6] = -(2**40 + 1), 2
     return settings

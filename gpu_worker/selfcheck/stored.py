@@ -40,7 +40,7 @@ def _nearest_meant(stored: Tensor, scales: Tensor, wanted: Tensor) -> Tensor:
     """Of all the numbers that round to each byte, the nearest to the one that is wanted."""
     sizes = torch.arange(128, dtype=torch.uint8).view(stored.dtype).float()
     finite = int(sizes.isfinite().sum())
-    edges = torch.full((129,), torch.nan)
+    edges = sizes.new_full((129,), torch.nan)
     edges[0], edges[finite] = 0, torch.inf
     edges[1:finite] = (sizes[: finite - 1] + sizes[1:finite]) / 2
     codes, edges = stored.view(torch.uint8).long(), edges.to(stored.device)

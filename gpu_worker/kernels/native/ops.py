@@ -283,7 +283,8 @@ class NativeOps(NativeStepOps, NativeLoRAOps, NativeEncoderOps):
 
     def cutoffs(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
         """The lowest logit that `sample` would keep in each row."""
-        lowest, fields = torch.empty(len(logits)), _sample_fields(logits, metadata, None)
+        lowest = torch.empty(len(logits), dtype=torch.float32)
+        fields = _sample_fields(logits, metadata, None)
         self._launch("cutoffs", len(logits), sample=fields, lowest=lowest)
         return lowest
 

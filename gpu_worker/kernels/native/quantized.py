@@ -25,7 +25,7 @@ def rounded_inputs(matrix: QuantizedMatrix, x: Tensor) -> Tensor:
     columns = x if matrix.order is None else pad(x, (0, 1))[:, matrix.order]
     runs = torch.unflatten(pad(columns, (0, -matrix.columns % run)), 1, (-1, run))
     tops = runs.abs().amax(2, keepdim=True).clamp(min=SMALLEST_TOP)
-    whole = (runs * torch.div(torch.tensor(127.0), tops)).round()
+    whole = (runs * torch.div(tops.new_tensor(127), tops)).round()
     rounded = (whole * (tops / 127)).flatten(1)[:, : matrix.columns]
     if matrix.order is None:
         return rounded
@@ -76,7 +76,8 @@ def _row_scales(matrix: QuantizedMatrix) -> Tensor | None:
     broken = (matrix.codes.amax(1) == 0xFF) | (matrix.codes.view(torch.int8).amax(1) == 0x7F)
     if not broken.any():
         return scales
-    return (torch.ones(len(broken)) if scales is None else scales).masked_fill_(broken, torch.nan)
+    scales = torch.ones(len(broken), dtype=torch.float32) if scales is None else scales
+    return scales.masked_fill_(broken, torch.nan)
 
 
 def _arrays(matrix: QuantizedMatrix) -> dict[str, Tensor | None]:

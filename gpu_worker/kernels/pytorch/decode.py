@@ -142,10 +142,9 @@ def _pattern(tokens: slice, slots: Tensor, lengths: Tensor, cache: KVCache, head
     columns = slots.index_select(0, seen).add_((kv_heads * head_stride).index_select(0, rows))
     row_starts = torch.cat((row_lengths.new_zeros(1), row_lengths.cumsum(0)))
     shape = (len(row_lengths), width)
+    zeros = torch.zeros(len(columns), dtype=torch.float32)
     with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
-        matrix = torch.sparse_csr_tensor(
-            row_starts, columns, torch.zeros(len(columns)), shape, check_invariants=False
-        )
+        matrix = torch.sparse_csr_tensor(row_starts, columns, zeros, shape, check_invariants=False)
     filled = row_lengths > 0
     runs = row_starts[:-1][filled].numpy(), row_lengths[filled].numpy()
     return Pattern(tokens, matrix, row_starts, columns, runs, widened)

@@ -30,7 +30,7 @@ class GroupedExperts:
         groups = x.index_select(0, tokens).split_with_sizes(counts)
         outputs = [self._run(expert, group) for expert, group in zip(experts, groups, strict=True)]
         weighted = torch.cat(outputs).float().mul_(weights.flatten()[order, None])
-        return torch.zeros(x.shape).index_add_(0, tokens, weighted).to(x.dtype)
+        return weighted.new_zeros(x.shape).index_add_(0, tokens, weighted).to(x.dtype)
 
     def _run(self, expert: int, x: Tensor) -> Tensor:
         if expert not in self._mlps:

@@ -5,6 +5,7 @@ taken a tile of queries at a time, which bounds the mask and skips the keys that
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -63,9 +64,10 @@ def _attend(queries: Tensor, seen: Tensor, spec: AttentionSpec) -> Tensor:
     """`seen` is [2 * kv_heads, keys, head_dim], and ends with the queries' own keys."""
     scale, window, softcap = spec.scale, spec.window, spec.softcap
     count, length = len(queries), seen.shape[1]
-    mask = torch.full((count, length), -torch.inf).triu_(length - count + 1)
+    hidden = partial(torch.full, (count, length), -torch.inf, dtype=torch.float32)
+    mask = hidden().triu_(length - count + 1)
     if window is not None:
-        mask += torch.full((count, length), -torch.inf).tril_(length - count - window)
+        mask += hidden().tril_(length - count - window)
     keys, values = seen[None].chunk(2, dim=1)
     by_head = queries.transpose(0, 1)[None]
     if softcap is None and spec.sinks is None:
