@@ -40,7 +40,8 @@ PRESENT |= {"numpy", "tokenizers", "safetensors", "huggingface-hub", "pillow"}
 GRPCIO = "grpcio==1.84.*"  # the health and reflection packages refuse a grpcio older than they are
 GLIBC_MINORS = range(17, 32)  # llguidance needs 2.31
 
-MARKS_GPU = re.compile(r"\bmark\.gpu\b")
+# The mark, and the decorators in tests/support/marks.py that give it.
+MARKS_GPU = re.compile(r"\b(mark\.gpu|each_device|triton_only)\b")
 ALONE = "gpu(alone=True)"  # tests that need much of the card's memory
 MAX_WORKERS = 12  # each has a CUDA context of its own
 GRACE_SECONDS = 15  # for pytest to print its failures once it is interrupted

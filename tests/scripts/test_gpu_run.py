@@ -131,7 +131,6 @@ def test_at_the_deadline_a_command_is_interrupted_and_its_children_are_ended(tmp
     wait_for(ended, "the child to end")
 
 
-@pytest.mark.slow
 def test_the_files_that_it_finds_hold_every_gpu_test():
     command = [sys.executable, "-m", "pytest", "-m", "gpu", "--collect-only", "-q"]
     lines = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.splitlines()
