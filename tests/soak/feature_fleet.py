@@ -54,7 +54,10 @@ CHANGE_SECONDS, FLOOD_SECONDS, FLOOD_REQUESTS = 2, 60, 400
 
 
 class FeatureFleet(Fleet):
-    """The second scheduler drafts, lengthens plans and loads KV wherever it may."""
+    """The second scheduler drafts, lengthens plans and loads KV wherever it may.
+
+    The last worker dials only that one. Under the first, so small a model all but stops pulling.
+    """
 
     faults: ClassVar = [*FAULTS, ("kill", "embedder"), ("freeze", "embedder")]
     mix = Mix(KINDS, {MODEL: 80, CHANGING: 3} | ADAPTERS, SHORT_LENGTHS, document_words=30)
@@ -88,9 +91,10 @@ class FeatureFleet(Fleet):
         options["allowed_lora_sources"] = self._adapters
         options["lora_modules"] = [f"{name}={self._adapters / name}" for name in ADAPTERS]
         ranks = variant.flags.get("tensor_parallel_size", 1)
+        dialled = [self.schedulers] * (len(variant.roles) - 1) + [self.schedulers[-1:]]
         return [
-            self._start_worker(model, MODEL, role=role, **self._peering(ranks), **options)
-            for role in variant.roles
+            self._start_worker(model, MODEL, own, role=role, **self._peering(ranks), **options)
+            for role, own in zip(variant.roles, dialled, strict=True)
         ]
 
     def _write_model(self) -> Path:

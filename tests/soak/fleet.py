@@ -93,10 +93,10 @@ class Fleet:
         limits = {"num_gpu_blocks_override": 64, "max_num_seqs": 64}
         return [self._start_worker(folder, MODEL, **limits) for _ in range(2)]
 
-    def _start_worker(self, folder: Path, name: str, **options) -> Service:
+    def _start_worker(self, folder: Path, name: str, schedulers=None, **options) -> Service:
         options |= {"served_model_name": name, "device": "cpu", "kernel_check": "off"}
         options |= COMMON | self._watched()
-        return self.cluster.worker(folder, self._dial("scheduler-worker"), **options)
+        return self.cluster.worker(folder, self._dial("scheduler-worker", schedulers), **options)
 
     def _watched(self, module: str = "octavo") -> dict:
         env = {"WATCHED_MODULE": module, "WATCHED_FOLDER": str(self.cluster.folder)}
@@ -106,8 +106,8 @@ class Fleet:
         self.links[kind].append(link := FaultyProxy(target, *at))
         return link.address
 
-    def _dial(self, kind: str) -> list[str]:
-        return [self._link(kind, each.grpc_port) for each in self.schedulers]
+    def _dial(self, kind: str, schedulers: list[Service] | None = None) -> list[str]:
+        return [self._link(kind, each.grpc_port) for each in schedulers or self.schedulers]
 
     def _registry(self) -> dict:
         return {"redis_url": f"redis://{self._link('redis link', self.redis.port)}"}
