@@ -1,8 +1,8 @@
 """Runs the module `WATCHED_MODULE` as a service that the soak can look into, and break.
 
 SIGUSR2 writes a census to `WATCHED_FOLDER`: for each of Octavo's classes, how many objects live,
-and how much each of their containers holds. SIGUSR1 toggles a fake fault in a worker, which
-then fails every request.
+and how much each of their containers holds; and how much memory is in use. SIGUSR1 toggles a fake
+fault in a worker, which then fails every request.
 """
 
 import gc
@@ -16,6 +16,8 @@ from collections import Counter, deque
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+
+import psutil
 
 from octavo_core.runtime.shared_limit import SharedLimit
 
@@ -45,7 +47,10 @@ def _freeze(freeze=gc.freeze) -> None:
 
 def take_census() -> Counter[str]:
     gc.collect()
-    census = _seen.copy()
+    census, heap = _seen.copy(), psutil.heap_info()
+    # Resident memory also grows with the holes between these.
+    census["KiB in use from malloc"] = (heap.heap_used + heap.mmap_used) // 1024
+    census["Python's blocks in use"] = sys.getallocatedblocks()
     for each in (*_frozen, *_ours()):
         kind = type(each)
         census[kind.__name__] += 1
