@@ -24,6 +24,8 @@ from octavo_core.runtime.shared_limit import SharedLimit
 PACKAGES = "router", "scheduler_svc", "gpu_worker", "kv_registry", "octavo_core"
 # A router's caches would otherwise take some 100,000 requests to fill, and look like a leak.
 CACHE_BYTES = 1 << 20
+# And a scheduler's ring of plans, of some MiB for each replica, becomes resident only as it fills.
+RING_PLANS = 512
 
 RANK = "gpu_worker.multiproc.rank_main"
 
@@ -112,6 +114,13 @@ def _shrink_caches() -> None:
     recorder.MAX_RECORD_BYTES = CACHE_BYTES
 
 
+def _shrink_rings() -> None:
+    from scheduler_svc.stats.recorder import CAPACITY, Recorder
+
+    assert Recorder.__init__.__defaults__ == (CAPACITY,)
+    Recorder.__init__.__defaults__ = (RING_PLANS,)
+
+
 if __name__ == "__main__":
     gc.freeze = _freeze
     signal.signal(signal.SIGUSR2, _write_census)
@@ -120,5 +129,7 @@ if __name__ == "__main__":
         _watch_ranks()
     elif sys.argv[1] == "router":
         _shrink_caches()
+    elif sys.argv[1] == "scheduler":
+        _shrink_rings()
     module = sys.argv.pop(1) if sys.argv[1] == RANK else os.environ["WATCHED_MODULE"]
     runpy.run_module(module, run_name="__main__")
